@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+LISTEN ?= 127.0.0.1:50051
+GENERATED ?= service
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: help run test lint format proto bench lock
+
+help: ## List these commands
+	@awk -F ':.*## ' '/^[a-z]+:.*## /{printf "make %-7s %s\n", $$1, $$2}' Makefile
+
+run: $(VENV)/.run ## Serve policies/ on LISTEN (127.0.0.1:50051)
+	@exec $(BIN)/rolegate serve --policies policies --listen $(LISTEN) $(ARGS)
+
+test: $(VENV)/.dev ## Run the tests; ARGS go to pytest
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.dev ## Run ruff, mypy, import-linter and buf, and check the generated code
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint proto
+	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(MAKE) -s proto GENERATED=$$fresh \
+	  && diff -r -x __init__.py -x __pycache__ $$fresh/rolegate/v1 service/rolegate/v1 \
+	  || { echo "The generated code has drifted: run make proto"; exit 1; }
+
+format: $(VENV)/.dev ## Format the code
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+proto: $(VENV)/.dev ## Generate service/rolegate/v1 from proto/
+	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(GENERATED) \
+	  --grpc_python_out=$(GENERATED) --mypy_out=quiet:$(GENERATED) \
+	  --mypy_grpc_out=quiet:$(GENERATED) proto/rolegate/v1/*.proto
+
+bench: $(VENV)/.dev ## Measure rolegate against its peers; ARGS go to the benchmark
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+COMPILE = $(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
+  --no-emit-package casbin pyproject.toml
+lock: ## Write the locks in .ci/ again from pyproject.toml (needs the venv of make test)
+	$(COMPILE) --all-extras --group dev -o .ci/requirements-dev.txt
+	$(COMPILE) -c .ci/requirements-dev.txt -o .ci/requirements-run.txt
+
+# --no-deps keeps out the older `casbin` distribution; see docs/installing.md.
+$(VENV)/.run $(VENV)/.dev: $(VENV)/.%: .ci/requirements-%.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rolegate needs Python 3.11 or newer: make PYTHON=python3.11")'
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@echo "Installing $< into $(VENV)"
+	@$(BIN)/pip install -qq --no-deps -r $<
+	@$(BIN)/pip install -qq --no-deps -e .
+	@touch $@

@@ -1,0 +1,1 @@
+"""Generated from proto/rolegate/v1 by `make proto`."""

@@ -1,0 +1,1 @@
+"""Names, the catalog, rules, Casbin snapshots, decisions and refusals. No I/O."""

@@ -1,0 +1,102 @@
+"""The catalog: the alphabet of permissions, and what each tool needs."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+from urllib.parse import unquote
+
+from rolegate.core import limits
+from rolegate.core.addresses import WRITE, Access
+
+Kind = Literal["tool", "prompt", "resource"]
+
+TEMPLATE_VARIABLE = re.compile(r"\{([A-Za-z_][A-Za-z0-9_]*)\}")
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    """A tool, prompt or resource. One that requires nothing is public."""
+
+    name: str
+    requires: tuple[str, ...]
+    addresses: tuple[tuple[str, Access], ...] = ()
+
+
+@dataclass(frozen=True)
+class Catalog:
+    permissions: Mapping[str, str]  # name → label
+    tools: Mapping[str, Tool]
+    prompts: Mapping[str, Tool] = field(default_factory=dict)
+    resources: Mapping[str, Tool] = field(default_factory=dict)
+    read_only: frozenset[str] = frozenset()
+    workspace_noun: str = "mailbox"
+
+    def section(self, kind: Kind) -> Mapping[str, Tool]:
+        return (
+            self.tools if kind == "tool" else self.prompts if kind == "prompt" else self.resources
+        )
+
+    def resource(self, uri: str) -> tuple[Tool, dict[str, str]] | None:
+        """The entry for a URI, and its template's values. One that fits two templates has none."""
+        if uri in self.resources:
+            return self.resources[uri], {}
+        if len(uri) > limits.URI:
+            return None
+        fits = [(entry, m) for shape, entry in self._templates if (m := shape.fullmatch(uri))]
+        if len(fits) != 1:
+            return None
+        entry, match = fits[0]
+        values = {name: unquote(value) for name, value in match.groupdict().items()}
+        # A variable is one path segment, so a template cannot be walked out of.
+        if any(v in (".", "..") or "/" in v or "\\" in v for v in values.values()):
+            return None
+        return entry, values
+
+    @cached_property
+    def _templates(self) -> list[tuple[re.Pattern[str], Tool]]:
+        return [
+            (_shape(uri), entry)
+            for uri, entry in self.resources.items()
+            if TEMPLATE_VARIABLE.search(uri)
+        ]
+
+    def narrowed_by(self, other: "Catalog") -> "Catalog":
+        """The catalog that allows only what both allow."""
+        # Dropping a resource's entry could hand its URI to a laxer template, so drop them all.
+        same_resources = self.resources.keys() == other.resources.keys()
+        return Catalog(
+            permissions={**self.permissions, **other.permissions},
+            tools=_stricter(self.tools, other.tools),
+            prompts=_stricter(self.prompts, other.prompts),
+            resources=_stricter(self.resources, other.resources) if same_resources else {},
+            read_only=self.read_only & other.read_only,
+            workspace_noun=other.workspace_noun,
+        )
+
+
+def _shape(template: str) -> re.Pattern[str]:
+    parts = TEMPLATE_VARIABLE.split(template)
+    return re.compile(
+        "".join(f"(?P<{p}>[^/?#]+)" if i % 2 else re.escape(p) for i, p in enumerate(parts))
+    )
+
+
+def _stricter(ours: Mapping[str, Tool], theirs: Mapping[str, Tool]) -> dict[str, Tool]:
+    return {
+        name: Tool(
+            name,
+            tuple(dict.fromkeys(tool.requires + theirs[name].requires)),
+            _most_access(tool.addresses + theirs[name].addresses),
+        )
+        for name, tool in ours.items()
+        if name in theirs
+    }
+
+
+def _most_access(bindings: Iterable[tuple[str, Access]]) -> tuple[tuple[str, Access], ...]:
+    merged: dict[str, Access] = {}
+    for argument, access in bindings:
+        merged[argument] = WRITE if merged.get(argument) == WRITE else access
+    return tuple(merged.items())

@@ -1,0 +1,14 @@
+"""The limits that the docs promise."""
+
+REQUEST_BYTES = 1024 * 1024
+BATCH_CHECKS = 1000
+ADDRESSES = 100
+ADDRESS_TEXT = 1000
+SCOPES = 1000
+NAME = 255
+URI = 2000
+FILE_BYTES = 256 * 1024 * 1024
+APP_WORKSPACES = 100
+CREDENTIALS = 1000
+# Casbin follows nine links, and the first is the one from a user to their role.
+ROLE_INCLUSIONS = 8

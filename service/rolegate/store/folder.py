@@ -1,0 +1,129 @@
+"""Reads a policy folder, with everything that is wrong in it."""
+
+import stat
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+import webencodings
+
+from rolegate.core import limits
+from rolegate.core.catalog import Catalog
+from rolegate.core.catalog_file import CATALOG, read_catalog
+from rolegate.core.errors import Error, InvalidPolicy, Problem, errors_in
+from rolegate.core.names import printable
+from rolegate.core.policy import Policy
+from rolegate.core.rule_file import FILES, read_rules, split_lines
+from rolegate.core.rules import Model, Rule, line_of, model_of
+from rolegate.core.validation import faults
+from rolegate.store.shipped import MODEL_FILES, enforcers, model_problems
+
+POLICY_FILES = (CATALOG, *FILES.values())
+
+
+@dataclass(slots=True)
+class Folder:
+    """What a folder, or a database, holds.
+
+    `rules` has every well-formed rule, valid or not, with its line number or row id. `sources`
+    names the file or table of each model.
+    """
+
+    texts: dict[str, str] = field(default_factory=dict)
+    catalog: Catalog | None = None
+    rules: dict[Rule, int] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+    sources: Mapping[Model, str] = field(default_factory=lambda: FILES)
+    revision: str = ""
+
+    @property
+    def readable(self) -> bool:
+        """False if a file is missing or undecodable, or the catalog is invalid."""
+        return self.catalog is not None and all(name in self.texts for name in POLICY_FILES)
+
+    def policy(self) -> Policy:
+        """Raises InvalidPolicy if there is any error."""
+        if self.catalog is None or errors_in(self.problems):
+            raise InvalidPolicy(self.problems)
+        return Policy.build(self.catalog, self.rules, enforcers(), self.revision)
+
+    def validate(self) -> None:
+        """Adds what is wrong with the rules taken together."""
+        lines = cache(lambda name: split_lines(self.texts[name]))
+        for fault in faults(self.rules, self.catalog) if self.catalog else ():
+            name, number = self.sources[model_of(fault.rule)], self.rules[fault.rule]
+            text = lines(name)[number - 1] if name in self.texts else line_of(fault.rule)
+            self.problems.append(
+                Problem(name, number, fault.message, printable(text, 200), fault.fix, fault.warning)
+            )
+        self.problems.sort(key=lambda problem: (problem.warning, problem.source, problem.line))
+
+
+def read_folder(path: Path) -> Folder:
+    """Raises Error only if there is no such folder."""
+    return parse_folder(*read_texts(path))
+
+
+def read_texts(path: Path) -> tuple[dict[str, str], list[Problem]]:
+    if not path.is_dir():
+        raise Error(f"there is no policy folder at {path}; `rolegate init {path}` writes one")
+    texts = {}
+    problems: list[Problem] = []
+    for name in (*POLICY_FILES, *MODEL_FILES):
+        try:
+            if name in POLICY_FILES or (path / name).exists():
+                texts[name] = read_text(path / name)
+        except InvalidPolicy as error:
+            problems += error.problems
+    return texts, problems
+
+
+def parse_folder(texts: Mapping[str, str], problems: list[Problem]) -> Folder:
+    folder = Folder(dict(texts), problems=list(problems), revision=_revision(texts))
+    for name in MODEL_FILES:
+        if name in texts:
+            folder.problems += model_problems(name, texts[name])
+    try:
+        if CATALOG in texts:
+            folder.catalog = read_catalog(texts[CATALOG])
+    except InvalidPolicy as error:
+        folder.problems += error.problems
+    for model, name in FILES.items():
+        rules, unreadable = read_rules(model, texts.get(name, ""))
+        folder.rules |= rules
+        folder.problems += unreadable
+    folder.validate()
+    return folder
+
+
+def _revision(texts: Mapping[str, str]) -> str:
+    """The same for the same files, on every replica."""
+    digest = sha256()
+    for name in POLICY_FILES:
+        digest.update(sha256(texts.get(name, "").encode()).digest())
+    return digest.hexdigest()[:12]
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or what a BOM declares. Raises InvalidPolicy."""
+
+    def unreadable(message: str, fix: str, line: int = 0) -> InvalidPolicy:
+        return InvalidPolicy([Problem(path.name, line, message, fix=fix)])
+
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise unreadable("this is not a file", "replace it with one")
+        if status.st_size > limits.FILE_BYTES:
+            raise unreadable("the file is over the limit of 256 MiB", "use --rules database")
+        text: str = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0]
+    except FileNotFoundError:
+        raise unreadable("the file is missing", f"create it in {path.parent}") from None
+    except OSError as error:
+        raise unreadable(f"the file cannot be read: {error.strerror}", "") from None
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise unreadable("the file is not UTF-8", "save it as UTF-8", line) from None
+    return text

@@ -1,0 +1,25 @@
+"""The `rolegate` command.
+
+It exits 0 for allowed, valid or no difference; 1 for refused, invalid or different; 2 otherwise.
+"""
+
+import sys
+import traceback
+
+from rolegate.cli.app import app
+from rolegate.cli.output import complain, print_problems
+from rolegate.client import RolegateError
+from rolegate.core.errors import Error, InvalidPolicy
+
+
+def main() -> None:
+    try:
+        app(prog_name="rolegate")
+    except InvalidPolicy as error:
+        print_problems(error.problems, err=True)
+        complain("the policy is invalid")
+    except (Error, RolegateError, OSError) as error:
+        complain(str(error))
+    except Exception:
+        traceback.print_exc()  # our own fault, but it must not exit 1, which means "refused"
+    sys.exit(2)

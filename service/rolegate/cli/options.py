@@ -1,0 +1,50 @@
+"""Flags that several commands share. Every flag has a ROLEGATE_… variable of the same name."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import platformdirs
+import typer
+
+
+def flag(name: str, help: str, **settings: Any) -> Any:
+    variable = "ROLEGATE_" + name.removeprefix("--").upper().replace("-", "_")
+    return typer.Option(name, help=help, envvar=variable, **settings)
+
+
+def typed(context: typer.Context, parameter: str) -> bool:
+    """Whether a flag was given on the command line, which outranks the environment."""
+    source = context.get_parameter_source(parameter)
+    return source is not None and source.name == "COMMANDLINE"
+
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+DEFAULT_STATE = platformdirs.user_state_path("rolegate")
+
+Json = Annotated[bool, flag("--json", "Print JSON.")]
+Policies = Annotated[
+    Path | None,
+    flag("--policies", "The policy folder. Default: the shipped policy.", metavar="DIR"),
+]
+Database = Annotated[
+    str | None,
+    flag("--database", "sqlite:///FILE or postgresql://USER@HOST/NAME", metavar="URL"),
+]
+State = Annotated[
+    Path,
+    flag("--state", "Where the SQLite database and the admin token are kept.", metavar="DIR"),
+]
+
+# How to reach a running service.
+Server = Annotated[str, flag("--server", "The service: HOST:PORT or unix:PATH.", metavar="ADDRESS")]
+ServerTls = Annotated[bool, flag("--server-tls", "Use TLS, trusting the usual roots.")]
+ServerCa = Annotated[
+    Path | None, flag("--server-ca", "Use TLS, trusting this CA (PEM).", metavar="FILE")
+]
+ClientCert = Annotated[
+    Path | None, flag("--client-cert", "A client certificate (PEM).", metavar="FILE")
+]
+ClientKey = Annotated[Path | None, flag("--client-key", "Its key (PEM).", metavar="FILE")]
+UnsafePlaintext = Annotated[
+    bool, flag("--unsafe-plaintext", "Reach a service on another machine without TLS.")
+]

@@ -1,0 +1,31 @@
+"""Finds the policy for commands that need no server."""
+
+import os
+from pathlib import Path
+
+import typer
+
+from rolegate.cli.options import typed
+from rolegate.cli.output import working
+from rolegate.core.errors import Error
+from rolegate.store.folder import Folder, read_folder
+from rolegate.store.shipped import SHIPPED
+
+
+def read_source(context: typer.Context, policies: Path | None, database: str | None) -> Folder:
+    """The folder or the database that a command's --policies and --database name."""
+    if typed(context, "policies") and typed(context, "database"):
+        raise Error("give --policies or --database, not both")
+    # With rules in files, ROLEGATE_DATABASE names a database that holds only credentials.
+    preferred = policies is None or os.environ.get("ROLEGATE_RULES") == "database"
+    if database and (typed(context, "database") or (preferred and not typed(context, "policies"))):
+        return read_database(database)
+    with working("Reading the policy"):
+        return read_folder(policies or SHIPPED)
+
+
+def read_database(url: str) -> Folder:
+    from rolegate.store.stored_policy import read_stored
+
+    with working("Reading the database"):
+        return read_stored(url)

@@ -1,0 +1,181 @@
+"""The asyncio client."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Self, TypeVar
+
+import grpc
+
+from rolegate.client import _channel
+from rolegate.client._channel import Tls
+from rolegate.client._errors import Unavailable, translate
+from rolegate.client._requests import Bindings, Kind, Resolved, describe
+from rolegate.client._stream import CheckStream
+from rolegate.client._values import Caller, Decision, decision
+from rolegate.v1 import account_pb2_grpc, admin_pb2_grpc, policy_pb2, policy_pb2_grpc
+
+_Request = TypeVar("_Request")
+_Response = TypeVar("_Response")
+
+
+class AsyncClient:
+    """`Client` for asyncio, with the same arguments and methods.
+
+    It may be made before there is an event loop, and belongs to the loop that first uses it.
+    Checks share one stream, unless `stream` is false.
+    """
+
+    def __init__(
+        self,
+        target: str = _channel.DEFAULT_TARGET,
+        *,
+        token: str | None = None,
+        tls: Tls | None = None,
+        timeout: float = _channel.DEFAULT_TIMEOUT,
+        unsafe_plaintext: bool = False,
+        stream: bool = True,
+    ) -> None:
+        self._target = target
+        self._metadata = _channel.metadata(token)
+        self._credentials = _channel.credentials(target, tls, unsafe_plaintext)
+        self._timeout = timeout
+        self._use_stream = stream
+        self._stream: CheckStream | None = None
+        self._down = False
+        self._bindings = Bindings()
+
+    @cached_property
+    def _channel(self) -> grpc.aio.Channel:
+        if self._credentials:
+            return grpc.aio.secure_channel(self._target, self._credentials, _channel.OPTIONS)
+        return grpc.aio.insecure_channel(self._target, _channel.OPTIONS)
+
+    @cached_property
+    def policy(self) -> policy_pb2_grpc.PolicyServiceAsyncStub:
+        return policy_pb2_grpc.PolicyServiceStub(self._channel)
+
+    @cached_property
+    def accounts(self) -> account_pb2_grpc.AccountServiceAsyncStub:
+        return account_pb2_grpc.AccountServiceStub(self._channel)
+
+    @cached_property
+    def admin(self) -> admin_pb2_grpc.AdminServiceAsyncStub:
+        return admin_pb2_grpc.AdminServiceStub(self._channel)
+
+    async def check(
+        self,
+        caller: Caller,
+        workspace: str,
+        tool: str,
+        arguments: Mapping[str, object] | None = None,
+        *,
+        resolved: Resolved = (),
+        kind: Kind = "tool",
+        timeout: float | None = None,
+    ) -> Decision:
+        """See `Client.check`."""
+        deadline = self._deadline(timeout)
+        request = self._bindings.request(caller, workspace, tool, arguments, resolved, kind)
+        while True:
+            response = await self._ask(request, deadline)
+            if not self._bindings.amend(request, response, arguments):
+                return decision(response)
+
+    async def list_tools(
+        self, caller: Caller, workspace: str, *, timeout: float | None = None
+    ) -> policy_pb2.ListAllowedToolsResponse:
+        """See `Client.list_tools`."""
+        request = describe(policy_pb2.ListAllowedToolsRequest, caller, workspace)
+        listed = await self.call(self.policy.ListAllowedTools, request, timeout=timeout)
+        self._bindings.learn(listed)
+        return listed
+
+    async def who_am_i(
+        self, caller: Caller, workspace: str = "", *, timeout: float | None = None
+    ) -> policy_pb2.WhoAmIResponse:
+        """See `Client.who_am_i`."""
+        request = describe(policy_pb2.WhoAmIRequest, caller, workspace)
+        return await self.call(self.policy.WhoAmI, request, timeout=timeout)
+
+    async def watch(self) -> AsyncIterator[policy_pb2.WatchPolicyResponse]:
+        """Whose tool lists may have changed. It outlives outages, and after each says: everyone."""
+        policy = self.policy
+        while self.__dict__.get("policy") is policy:  # until closed
+            call = policy.WatchPolicy(
+                policy_pb2.WatchPolicyRequest(), metadata=self._metadata, wait_for_ready=True
+            )
+            try:
+                async for change in call:
+                    yield change
+            except grpc.RpcError as error:
+                if not isinstance(failure := translate(error), Unavailable):
+                    raise failure from None
+            finally:
+                call.cancel()
+            await asyncio.sleep(_channel.RECONNECT_WAIT)
+
+    async def call(
+        self,
+        method: grpc.aio.UnaryUnaryMultiCallable[_Request, _Response],
+        request: _Request,
+        *,
+        timeout: float | None = None,
+    ) -> _Response:
+        """See `Client.call`."""
+        deadline = self._deadline(timeout)
+        if self._down:
+            await self._await_connection(deadline)
+        try:
+            return await method(request, timeout=_left(deadline), metadata=self._metadata)
+        except grpc.RpcError as error:
+            failure = translate(error)
+            self._down = isinstance(failure, Unavailable)
+            raise failure from None
+
+    async def _ask(
+        self, request: policy_pb2.CheckInvokeRequest, deadline: float
+    ) -> policy_pb2.CheckInvokeResponse:
+        if not self._use_stream:
+            return await self.call(self.policy.CheckInvoke, request, timeout=_left(deadline))
+        if self._down:
+            await self._await_connection(deadline)
+        if self._stream is None or self._stream.ended:
+            call = self.policy.StreamCheckInvoke(metadata=self._metadata)
+            self._stream = CheckStream(call, self._timeout, self._mark_down)
+        return await self._stream.check(request, deadline)
+
+    def _mark_down(self) -> None:
+        self._down = True
+
+    async def _await_connection(self, deadline: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(_channel.RECONNECT_WAIT, _left(deadline) / 2)):
+                await self._channel.channel_ready()
+            self._down = False
+
+    def _deadline(self, timeout: float | None) -> float:
+        return asyncio.get_running_loop().time() + (self._timeout if timeout is None else timeout)
+
+    async def close(self) -> None:
+        """Fails the checks in flight. Using the client again opens a new connection."""
+        if self._stream is not None:
+            self._stream.end(Unavailable("the client was closed"))
+        channel = self.__dict__.get("_channel")
+        for name in ("_channel", "policy", "accounts", "admin"):
+            self.__dict__.pop(name, None)
+        if channel is not None:
+            await channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _left(deadline: float) -> float:
+    return deadline - asyncio.get_running_loop().time()

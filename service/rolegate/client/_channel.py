@@ -1,0 +1,73 @@
+"""How both clients connect."""
+
+import ipaddress
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+DEFAULT_TARGET = "127.0.0.1:50051"
+DEFAULT_TIMEOUT = 5.0
+
+# After a failure the next call waits this long for a connection. That is longer than the pause
+# between attempts, so the first call after the service returns gets through.
+RECONNECT_WAIT = 0.5
+
+OPTIONS = (
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 250),
+    # Without pings, a stream to a host that vanished would stay open for good.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_receive_message_length", 64 * 1024 * 1024),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tls:
+    """PEM files. With no `ca`, the roots that gRPC ships are trusted."""
+
+    ca: str | Path | None = None
+    cert: str | Path | None = None
+    key: str | Path | None = None
+
+    def __post_init__(self) -> None:
+        if (self.cert is None) != (self.key is None):
+            raise ValueError("a client certificate needs both `cert` and `key`")
+
+
+def credentials(
+    target: str, tls: Tls | None, unsafe_plaintext: bool
+) -> grpc.ChannelCredentials | None:
+    if tls is not None:
+        ca, key, cert = (Path(p).read_bytes() if p else None for p in (tls.ca, tls.key, tls.cert))
+        return grpc.ssl_channel_credentials(ca, key, cert)
+    if not (unsafe_plaintext or is_local(target)):
+        raise ValueError(
+            f"{target} is not on this machine, so tokens and verdicts would travel in the clear: "
+            "use TLS, or allow unsafe plaintext if something else encrypts the connection"
+        )
+    return None
+
+
+def metadata(token: str | None) -> tuple[tuple[str, str], ...]:
+    if token is None:
+        return ()
+    if not re.fullmatch(r"[!-~]+", token):
+        raise ValueError("the caller token must be printable ASCII, with no spaces")
+    return (("authorization", f"Bearer {token}"),)
+
+
+def is_local(target: str) -> bool:
+    """Whether HOST:PORT or unix:PATH stays on this machine."""
+    host = target.rpartition(":")[0].strip("[]")
+    if target.startswith("unix:") or host == "localhost":
+        return True
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,1 @@
+"""The gRPC services, caller authentication, logs and metrics."""

@@ -1,0 +1,1 @@
+"""What the tests share: real server processes, databases and policy folders."""

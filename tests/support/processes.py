@@ -1,0 +1,108 @@
+"""The real `rolegate` command, and real server processes on loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from rolegate.client import AsyncClient, Client
+
+ROOT = Path(__file__).resolve().parents[2]
+ROLEGATE = [sys.executable, "-m", "rolegate"]
+ADMIN_TOKEN = "admin-token-for-tests-only"
+
+
+def clean_env(**variables):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("ROLEGATE_")}
+    return inherited | {name: str(value) for name, value in variables.items()}
+
+
+def rolegate(*arguments, input="", cwd=None, **variables):
+    """Runs the command to its end. Keywords in capitals are environment variables."""
+    return subprocess.run(
+        [*ROLEGATE, *map(str, arguments)],
+        input=input,
+        cwd=cwd,
+        env=clean_env(**variables),
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+
+
+def eventually(condition, seconds=20):
+    """The first true value of `condition()`. The limit only ends a test that would hang."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+class Server:
+    """`rolegate serve ARGUMENTS…` on a free port, with its state and log in `home`."""
+
+    def __init__(self, home, *arguments, listen="127.0.0.1:0", **variables):
+        self.home = Path(home)
+        self.home.mkdir(parents=True, exist_ok=True)
+        self.state = self.home / "state"
+        self.address = listen
+        self.arguments = [str(argument) for argument in arguments]
+        variables = {"ROLEGATE_ADMIN_TOKEN": ADMIN_TOKEN} | variables
+        self.env = clean_env(**{k: v for k, v in variables.items() if v is not None})
+        self.process = None
+        self._clients = []
+
+    def start(self, seconds=60):
+        """After `stop` or `kill`, it starts again at the same address."""
+        already = len(self.events("listening"))
+        command = [*ROLEGATE, "serve", "--listen", self.address, "--state", str(self.state)]
+        with (self.home / "server.log").open("ab") as log:
+            self.process = subprocess.Popen(
+                command + self.arguments, env=self.env, stdout=log, stderr=log
+            )
+
+        def listening():
+            assert self.process.poll() is None, self.log()
+            return self.events("listening")[already:]
+
+        self.address = eventually(listening, seconds)[0]["address"]
+        return self
+
+    def stop(self, how=signal.SIGTERM):
+        """Returns the exit status."""
+        self.process.send_signal(how)
+        try:
+            return self.process.wait(30)
+        finally:
+            self.process.kill()
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    def log(self):
+        path = self.home / "server.log"
+        return path.read_text() if path.exists() else ""
+
+    def events(self, name):
+        lines = (line for line in self.log().splitlines() if line[:1] + line[-1:] == "{}")
+        return [event for event in map(json.loads, lines) if event.get("event") == name]
+
+    def client(self, token=ADMIN_TOKEN, **settings):
+        self._clients.append(Client(self.address, token=token, **{"timeout": 20} | settings))
+        return self._clients[-1]
+
+    def async_client(self, token=ADMIN_TOKEN, **settings):
+        return AsyncClient(self.address, token=token, **{"timeout": 20} | settings)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        for client in self._clients:
+            client.close()
+        if self.process is not None:
+            self.stop()

@@ -1,20 +1,22 @@
 """What can be wrong with well-formed rules when they are taken together."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
 from rolegate.core import limits
 from rolegate.core.catalog import Catalog
-from rolegate.core.errors import nearest
 from rolegate.core.names import ANY, ROLE_PREFIX, quoted
-from rolegate.core.rules import Grant, Inclusion, Membership, Rule
+from rolegate.core.rules import AddressGrant, Grant, Inclusion, Membership, Rule
+from rolegate.core.spelling import Speller
 
-# A search for the nearest word is slow, and a file can hold any number of mistakes.
-_MOST_SUGGESTIONS = 100
+# Each search for a broken chain goes over every link, and a file can hold any number of them.
+_MOST_CHAINS = 100
+
+Definition = Grant | Inclusion
+_Defined = defaultdict[str, Counter[str]]  # workspace → role → how many lines define it
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,16 +27,20 @@ class Fault:
     warning: bool = False
 
 
-def faults(rules: Collection[Rule], catalog: Catalog) -> Iterator[Fault]:
-    """Unknown permissions and roles, cycles, and chains deeper than Casbin follows."""
-    defined: defaultdict[str, set[str]] = defaultdict(set)  # workspace → roles
+def faults(rules: Collection[Rule], catalog: Catalog | None) -> Iterator[Fault]:
+    """Unknown permissions and roles, wrong case, cycles, and chains deeper than Casbin follows.
+
+    Without a catalog, permissions go unchecked.
+    """
+    defined: _Defined = defaultdict(Counter)
     inclusions: defaultdict[str, list[Inclusion]] = defaultdict(list)
     for rule in rules:
-        if isinstance(rule, Grant | Inclusion):
-            defined[rule.workspace].add(rule.role)
-        if isinstance(rule, Inclusion):
-            inclusions[rule.workspace].append(rule)
+        if isinstance(rule, Definition):
+            defined[rule.workspace][rule.role] += 1
+            if isinstance(rule, Inclusion):
+                inclusions[rule.workspace].append(rule)
     yield from _unknown_names(rules, catalog, defined)
+    yield from _wrongly_cased(rules, defined)
 
     shared = inclusions.pop(ANY, [])
     broken = list(_broken_chains(shared, []))
@@ -45,37 +51,52 @@ def faults(rules: Collection[Rule], catalog: Catalog) -> Iterator[Fault]:
 
 
 def _unknown_names(
-    rules: Collection[Rule], catalog: Catalog, defined: defaultdict[str, set[str]]
+    rules: Collection[Rule], catalog: Catalog | None, defined: _Defined
 ) -> Iterator[Fault]:
     anywhere = set().union(*defined.values())
     everywhere = defined[ANY]
-
-    @cache
-    def suggest(word: str, workspace: str | None) -> str | None:
-        if suggest.cache_info().currsize >= _MOST_SUGGESTIONS:
-            return None
-        known = catalog.permissions if workspace is None else everywhere | defined[workspace]
-        return nearest(word, known)
-
+    speller = Speller()
     for rule in rules:
         if isinstance(rule, Grant):
-            if rule.permission != ANY and rule.permission not in catalog.permissions:
-                match = suggest(rule.permission, None)
-                fix = f"did you mean {quoted(match)}?" if match else "add it to catalog.toml"
-                yield Fault(rule, f"unknown permission {quoted(rule.permission)}", fix)
-        elif isinstance(rule, Membership | Inclusion):
+            if catalog and rule.permission != ANY and rule.permission not in catalog.permissions:
+                fix = speller.did_you_mean(rule.permission, catalog.permissions)
+                message = f"unknown permission {quoted(rule.permission)}"
+                yield Fault(rule, message, fix or "add it to catalog.toml")
+        elif not isinstance(rule, AddressGrant):
             role = rule.role if isinstance(rule, Membership) else rule.included
-            if role in everywhere or role in defined[rule.workspace]:
+            own = defined.get(rule.workspace, everywhere)
+            if role in everywhere or role in own:
                 continue
             written = quoted(ROLE_PREFIX + role)
             fix = f"define it: p, {ROLE_PREFIX}{role}, {rule.workspace}, PERMISSION"
             if role not in anywhere:
-                if match := suggest(role, rule.workspace):
-                    fix = f"did you mean {quoted(ROLE_PREFIX + match)}?"
-                yield Fault(rule, f"unknown role {written}", fix)
+                match = speller.did_you_mean(role, everywhere, own, prefix=ROLE_PREFIX)
+                yield Fault(rule, f"unknown role {written}", match or fix)
             elif rule.workspace != ANY:
                 message = f"role {written} gives nothing here: only other workspaces define it"
                 yield Fault(rule, message, fix, warning=True)
+
+
+def _wrongly_cased(rules: Collection[Rule], defined: _Defined) -> Iterator[Fault]:
+    """A line for "role:admin" would define a second role, and leave "role:Admin" as it was."""
+    shared = _usual_spellings(defined[ANY])
+    meant = {}
+    for workspace, roles in defined.items():
+        own = _usual_spellings(roles)
+        for role in roles:
+            folded = role.casefold()
+            if (usual := shared.get(folded, own[folded])) != role:
+                meant[workspace, role] = usual
+    for rule in rules if meant else ():
+        if isinstance(rule, Definition) and (other := meant.get((rule.workspace, rule.role))):
+            message = f"role {quoted(ROLE_PREFIX + rule.role)} differs from another only in case"
+            yield Fault(rule, message, f"did you mean {quoted(ROLE_PREFIX + other)}?")
+
+
+def _usual_spellings(roles: Counter[str]) -> dict[str, str]:
+    # Ties go by spelling, capitals first, so that the order of the rules cannot matter.
+    by_use = sorted(roles, key=lambda role: (-roles[role], role), reverse=True)
+    return {role.casefold(): role for role in by_use}
 
 
 def _broken_chains(own: list[Inclusion], shared: list[Inclusion]) -> Iterator[Fault]:
@@ -83,7 +104,7 @@ def _broken_chains(own: list[Inclusion], shared: list[Inclusion]) -> Iterator[Fa
     blamable = {(link.role, link.included): link for link in own}
     sound = {(link.role, link.included) for link in shared}
     links = dict.fromkeys([*blamable, *sorted(sound)])
-    for _ in range(_MOST_SUGGESTIONS):
+    for _ in range(_MOST_CHAINS):
         if not (found := _broken_chain(links)):
             return
         chain, message = found
@@ -93,7 +114,8 @@ def _broken_chains(own: list[Inclusion], shared: list[Inclusion]) -> Iterator[Fa
                 del links[pair]
                 yield Fault(blamable[pair], f"{message}: {shown}", "remove one of these links")
     for pair in links.keys() - sound:
-        yield Fault(blamable[pair], "the roles here have too many cycles to list")
+        message = "the roles here have too many cycles to list"
+        yield Fault(blamable[pair], message, "mend those listed, and validate again")
 
 
 def _broken_chain(links: Collection[tuple[str, str]]) -> tuple[list[str], str] | None:

@@ -13,9 +13,10 @@ from rolegate.core import limits
 from rolegate.core.catalog import Catalog
 from rolegate.core.catalog_file import CATALOG, read_catalog
 from rolegate.core.errors import Error, InvalidPolicy, Problem, errors_in
-from rolegate.core.names import printable
+from rolegate.core.lines import shown, split_lines
+from rolegate.core.mistakes import likely_mistakes, unreachable
 from rolegate.core.policy import Policy
-from rolegate.core.rule_file import FILES, read_rules, split_lines
+from rolegate.core.rule_file import FILES, read_rules
 from rolegate.core.rules import Model, Rule, line_of, model_of
 from rolegate.core.validation import faults
 from rolegate.store.shipped import MODEL_FILES, enforcers, model_problems
@@ -50,15 +51,25 @@ class Folder:
         return Policy.build(self.catalog, self.rules, enforcers(), self.revision)
 
     def validate(self) -> None:
-        """Adds what is wrong with the rules taken together."""
+        """Adds what is wrong with the rules taken together, and what is likely a mistake."""
+        found = list(faults(self.rules, self.catalog))
+        # Without the roles, every address and tool would look like a mistake.
+        if self.sources != FILES or FILES["roles"] in self.texts:
+            found += likely_mistakes(self.rules)
+            if self.catalog:
+                self.problems += unreachable(self.rules, self.catalog, self.texts.get(CATALOG, ""))
         lines = cache(lambda name: split_lines(self.texts[name]))
-        for fault in faults(self.rules, self.catalog) if self.catalog else ():
-            name, number = self.sources[model_of(fault.rule)], self.rules[fault.rule]
+        for fault in found:
+            name, number = self.place(fault.rule)
             text = lines(name)[number - 1] if name in self.texts else line_of(fault.rule)
             self.problems.append(
-                Problem(name, number, fault.message, printable(text, 200), fault.fix, fault.warning)
+                Problem(name, number, fault.message, shown(text), fault.fix, fault.warning)
             )
         self.problems.sort(key=lambda problem: (problem.warning, problem.source, problem.line))
+
+    def place(self, rule: Rule) -> tuple[str, int]:
+        """The file and line, or the table and row, of one of the rules."""
+        return self.sources[model_of(rule)], self.rules[rule]
 
 
 def read_folder(path: Path) -> Folder:
@@ -109,8 +120,8 @@ def _revision(texts: Mapping[str, str]) -> str:
 def read_text(path: Path) -> str:
     """UTF-8, or what a BOM declares. Raises InvalidPolicy."""
 
-    def unreadable(message: str, fix: str, line: int = 0) -> InvalidPolicy:
-        return InvalidPolicy([Problem(path.name, line, message, fix=fix)])
+    def unreadable(message: str, fix: str, line: int = 0, text: str = "") -> InvalidPolicy:
+        return InvalidPolicy([Problem(path.name, line, message, text, fix)])
 
     try:
         status = path.stat()
@@ -122,8 +133,14 @@ def read_text(path: Path) -> str:
     except FileNotFoundError:
         raise unreadable("the file is missing", f"create it in {path.parent}") from None
     except OSError as error:
-        raise unreadable(f"the file cannot be read: {error.strerror}", "") from None
+        raise unreadable(
+            f"the file cannot be read: {error.strerror}", "check its permissions"
+        ) from None
     except UnicodeDecodeError as error:
-        line = len(error.object[: error.start + 1].splitlines())
-        raise unreadable("the file is not UTF-8", "save it as UTF-8", line) from None
+        above = split_lines(error.object[: error.start].decode(error.encoding))
+        rest = error.object[error.start :][:200].decode(error.encoding, "backslashreplace")
+        message = f"the file is not {error.encoding.upper()}: it may be in a legacy code page"
+        fix = 'save it as UTF-8 ("CSV UTF-8" in a spreadsheet)'
+        line = shown(above[-1] + split_lines(rest)[0])
+        raise unreadable(message, fix, len(above), line) from None
     return text

@@ -1,0 +1,51 @@
+"""`rolegate validate`, and how other commands stop at an invalid policy."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import typer
+
+from rolegate.cli.options import Database, Json, Policies
+from rolegate.cli.output import out, print_json, print_problems
+from rolegate.core.errors import Problem, errors_in
+from rolegate.core.wording import counted
+
+
+def validate(
+    context: typer.Context, policies: Policies = None, database: Database = None, json: Json = False
+) -> None:
+    """Report every error and warning in a policy. Exits 1 if there is an error."""
+    from rolegate.cli.sources import read_source
+
+    folder = read_source(context, policies, database)
+    tools = len(folder.catalog.tools) if folder.catalog else 0
+    valid = not errors_in(folder.problems)
+    if json:
+        print_json(problems_report(folder.problems) | {"rules": len(folder.rules), "tools": tools})
+    elif valid:
+        print_problems(folder.problems)
+        sizes = [counted(len(folder.rules), "rule"), counted(tools, "tool")]
+        warnings = [counted(len(folder.problems), "warning")] if folder.problems else []
+        out.print(f"Valid: {', '.join(sizes + warnings)}", style="green")
+    else:
+        print_invalid(folder.problems)
+    raise typer.Exit(0 if valid else 1)
+
+
+def problems_report(problems: Sequence[Problem]) -> dict[str, object]:
+    return {"valid": not errors_in(problems), "problems": [asdict(p) for p in problems]}
+
+
+def print_invalid(problems: Sequence[Problem]) -> None:
+    print_problems(problems)
+    errors = len(errors_in(problems))
+    warnings = f", {counted(len(problems) - errors, 'warning')}" if len(problems) > errors else ""
+    out.print(f"Invalid: {counted(errors, 'error')}{warnings}", style="bold red")
+
+
+def exit_invalid(problems: Sequence[Problem], json: bool) -> typer.Exit:
+    if json:
+        print_json(problems_report(problems))
+    else:
+        print_invalid(problems)
+    return typer.Exit(1)

@@ -1,0 +1,187 @@
+import os
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rolegate.core import limits
+from rolegate.core.errors import Error, InvalidPolicy, errors_in
+from rolegate.store.folder import POLICY_FILES, read_folder
+from rolegate.store.shipped import SHIPPED
+from tests.support.policies import append, copy_shipped, edit
+
+CLEAN = read_folder(SHIPPED)
+
+SAVED_AS = {
+    "a BOM": lambda text: text.encode("utf-8-sig"),
+    "UTF-16 LE": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode("utf-16-le"),
+    "UTF-16 BE": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+}
+
+
+def problems(folder):
+    return [str(problem) for problem in read_folder(folder).problems]
+
+
+def test_the_shipped_policy_has_no_error_and_no_warning():
+    assert CLEAN.problems == []
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_files_give_the_same_policy_however_they_are_saved(policies, form):
+    for name in POLICY_FILES:
+        (policies / name).write_bytes(SAVED_AS[form](CLEAN.texts[name]))
+    folder = read_folder(policies)
+    assert (folder.catalog, folder.rules, folder.problems) == (CLEAN.catalog, CLEAN.rules, [])
+
+
+def test_a_legacy_code_page_is_an_error_at_its_line(policies):
+    (policies / "roles.csv").write_bytes("\r\ng, josé, role:Owner, acme\r\n".encode("cp1252"))
+    folder = read_folder(policies)
+    [problem] = folder.problems
+    assert (problem.source, problem.line) == ("roles.csv", 2)
+    assert problem.text == r"g, jos\xe9, role:Owner, acme"
+    assert "legacy code page" in problem.message and "UTF-8" in problem.fix
+    assert not folder.readable
+
+
+def test_utf16_that_is_cut_short_is_an_error_at_its_line(policies):
+    (policies / "addresses.csv").write_bytes("# a\r\n# b\r\n# c".encode("utf-16")[:-1])
+    assert [problem.line for problem in read_folder(policies).problems] == [3]
+
+
+def test_every_error_in_every_file_is_reported_at_once(policies):
+    edit(policies / "catalog.toml", 'requires = ["audit:read"]', 'requires = ["audit:raed"]')
+    (policies / "roles.csv").write_text(
+        "p, role:Viewer, *, emails:read\ng, ana role:Viewer, acme\ng, bo, role:Veiwer, acme\n"
+    )
+    (policies / "addresses.csv").write_text("p, bo, acme, *acme.example, write\n")
+    found = read_folder(policies).problems
+    assert [(problem.source, problem.text) for problem in errors_in(found)] == [
+        ("addresses.csv", "p, bo, acme, *acme.example, write"),
+        ("catalog.toml", 'requires = ["audit:raed"]'),
+        ("roles.csv", "g, ana role:Viewer, acme"),
+        ("roles.csv", "g, bo, role:Veiwer, acme"),
+    ]
+    assert all(problem.line and problem.fix for problem in found)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("g, ana, role:Veiwer, acme", 'unknown role "role:Veiwer"; did you mean "role:Viewer"?'),
+        ("g, ana, role:viewer, acme", 'did you mean "role:Viewer"?'),
+        ("g, ana, role:Traige, acme", 'did you mean "role:Triage"?'),
+        ("g, role:Billing, role:VIEWER, *", 'did you mean "role:Viewer"?'),
+        ("g, ana, role:Zzz, acme", "define it: p, role:Zzz, acme, PERMISSION"),
+        ("p, role:viewer, *, emails:send", 'only in case; did you mean "role:Viewer"?'),
+        ("p, role:owner, acme, emails:send", 'only in case; did you mean "role:Owner"?'),
+        ("p, role:Viewer, *, email:send", 'did you mean "emails:send"?'),
+        ("p, role:Viewer, *, Emails:Send", 'did you mean "emails:send"?'),
+        ("g, role:Viewer, role:Triage, acme", "roles include each other in a cycle"),
+    ],
+)
+def test_a_rule_that_names_something_wrongly_is_an_error(policies, line, words):
+    append(policies / "roles.csv", line)
+    folder = read_folder(policies)
+    assert [p for p in errors_in(folder.problems) if p.text == line and words in str(p)]
+    with pytest.raises(InvalidPolicy):
+        folder.policy()
+
+
+def test_one_misspelling_in_many_workspaces_gets_its_suggestion_every_time(policies):
+    append(policies / "roles.csv", *(f"g, ana, role:Veiwer, w{n}" for n in range(500)))
+    assert [p.fix for p in read_folder(policies).problems] == ['did you mean "role:Viewer"?'] * 500
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "words"),
+    [
+        ("addresses.csv", "p, vera, globex, *, read", '"vera" is not a member of "globex"'),
+        ("roles.csv", "g, Vera, role:Viewer, acme", '"Vera" differs from "vera" only in case'),
+        ("roles.csv", "g, vera, role:Viewer, ACME", '"ACME" differs from "acme" only in case'),
+        ("roles.csv", "g, ｖera, role:Viewer, acme", "how its letters are encoded"),
+        ("roles.csv", "g, “ana”, role:Viewer, acme", "quotation mark"),
+        ("roles.csv", "g, 1.08E+20, role:Viewer, acme", "spreadsheet rounded"),
+        ("roles.csv", "g, josÃ©, role:Viewer, acme", "wrong encoding"),
+        ("roles.csv", "g, ana, role:Viewer, acme // new", "a comment starts with"),
+        ("roles.csv", "g, Triage, role:Billing, acme", 'write "role:Triage"'),
+        ("roles.csv", "p, role:Veiwer, *, rules:read", 'did you mean "role:Viewer"?'),
+        ("roles.csv", "g, ana, role:Triage, globex", "only other workspaces define it"),
+    ],
+)
+def test_a_likely_mistake_is_a_warning_that_leaves_the_policy_valid(policies, name, line, words):
+    append(policies / name, line)
+    folder = read_folder(policies)
+    [problem] = folder.problems
+    assert (problem.warning, problem.source, problem.text) == (True, name, line)
+    assert words in str(problem)
+    assert folder.policy().member("vera", "acme")
+
+
+def test_a_tool_that_no_role_reaches_is_a_warning(policies):
+    edit(policies / "roles.csv", "p, role:Owner, *, *", "g, role:Owner, role:Admin, *")
+    [problem] = read_folder(policies).problems
+    assert (problem.warning, problem.text) == (True, "[tools.deleteMailbox]")
+    assert problem.fix == 'grant "workspace:delete" to a role'
+    append(policies / "roles.csv", "p, role:Triage, acme, workspace:delete")
+    assert problems(policies) == []
+
+
+def test_a_missing_folder_says_how_to_make_one(tmp_path):
+    with pytest.raises(Error, match="rolegate init"):
+        read_folder(tmp_path / "nowhere")
+
+
+def test_a_missing_file_is_the_only_problem_reported(policies):
+    (policies / "roles.csv").unlink()
+    assert problems(policies) == [f"roles.csv: the file is missing; create it in {policies}"]
+
+
+def test_a_pipe_in_place_of_a_file_is_refused_without_waiting(policies):
+    (policies / "addresses.csv").unlink()
+    os.mkfifo(policies / "addresses.csv")
+    assert "this is not a file" in problems(policies)[0]
+
+
+def test_a_file_over_the_limit_is_refused_unread(policies):
+    os.truncate(policies / "addresses.csv", limits.FILE_BYTES + 1)
+    assert "over the limit of 256 MiB" in problems(policies)[0]
+
+
+def test_a_copy_of_a_model_may_differ_only_in_comments(policies):
+    model = (SHIPPED / "roles.conf").read_text()
+    (policies / "roles.conf").write_text("# ours\n" + model)
+    assert problems(policies) == []
+    (policies / "roles.conf").write_text(model.replace("&&", "||"))
+    assert "differs from the shipped Casbin model" in problems(policies)[0]
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("any-bytes")
+
+
+@settings(max_examples=200)
+@given(
+    name=st.sampled_from(POLICY_FILES),
+    start=st.sampled_from([b"", b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"]),
+    noise=st.binary(max_size=20) | st.text("[]{}=.\"',;#\n\r\\ pg0", max_size=8).map(str.encode),
+    at=st.integers(0, 4000),
+    cut=st.sampled_from([0, 1, 10, 10_000]),
+)
+def test_any_bytes_give_a_policy_or_a_located_error(scratch, name, start, noise, at, cut):
+    clean = CLEAN.texts[name].encode()
+    at %= len(clean)
+    content = start + clean[:at] + noise + clean[at + cut :]
+    (copy_shipped(scratch) / name).write_bytes(content)
+    folder = read_folder(scratch)
+    for problem in folder.problems:
+        assert problem.source in POLICY_FILES and problem.fix
+        assert problem.line or problem.message == "the catalog has no tools"
+        assert (str(problem) + problem.text).isprintable()
+    if not errors_in(folder.problems):
+        assert set(folder.policy().rules()) == set(folder.rules)

@@ -1,0 +1,122 @@
+"""Who a request acts for, and in which workspace."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
+from mcp.server.auth.provider import AccessToken
+from mcp.server.connection import Connection
+from mcp.server.context import ServerRequestContext
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+
+from rolegate.client import AsyncClient, Caller, InvalidRequest
+from rolegate.mcp._failures import misconfigured, refused
+from rolegate.mcp._tokens import RolegateToken
+
+Context = ServerRequestContext[Any, Any]
+
+# With no session, the workspace travels as this argument. Many tools have a `workspace` already.
+ACTIVE_CONNECTION = "activeConnection"
+_ACTIVE = "rolegate.active"
+
+
+@dataclass(frozen=True, slots=True)
+class Actor:
+    """Fixed when a request arrives, so that no switch comes between its check and its handler."""
+
+    caller: Caller
+    workspace: str  # empty if none has been chosen
+
+
+def session_of(ctx: Context) -> Connection | None:
+    """The conversation's own state. The 2026 revision and stateless HTTP have none."""
+    connection = ctx.session._connection  # the SDK gives middleware no public way to it
+    if ctx.protocol_version in MODERN_PROTOCOL_VERSIONS or not connection.has_standalone_channel:
+        return None
+    return connection
+
+
+def subject_of(token: AccessToken) -> str:
+    """Never `client_id`: that names the app, though some verifiers put the user there."""
+    subject = token.subject or (token.claims or {}).get("sub")
+    if not isinstance(subject, str) or not subject:
+        raise refused("invalid_token", "this token names no user")
+    return subject
+
+
+@dataclass(frozen=True, kw_only=True)
+class Actors:
+    client: AsyncClient
+    local: Caller | None
+    identify: Callable[[AccessToken], Caller]
+    workspace: str | Callable[[AccessToken], str]
+    pinned: bool
+
+    async def of(self, ctx: Context, named: object = None) -> Actor:
+        """`named` is the workspace that the call itself names, if any."""
+        if named is not None and not isinstance(named, str):
+            raise InvalidRequest(f'"{ACTIVE_CONNECTION}" must be a string')
+        token = _token(ctx)
+        caller = self._caller(token)
+        chosen = named or _active(ctx) or _in_url(ctx)
+        if self.pinned:
+            only = self._configured(token)
+            if chosen and chosen != only:
+                raise refused("workspace_not_allowed", "this server works in one workspace only")
+            return Actor(caller, only)
+        if not chosen and isinstance(token, RolegateToken):
+            chosen = token.default_workspace
+        chosen = chosen or self._configured(token)
+        if not chosen and (caller.token or caller.app):
+            chosen = (await self.client.who_am_i(caller)).default_workspace
+        return Actor(caller, chosen)
+
+    def _caller(self, token: AccessToken | None) -> Caller:
+        if isinstance(token, RolegateToken):
+            return Caller(token=token.token, resource=token.resource or "")
+        if token is not None:
+            return self.identify(token)
+        if self.local is None:
+            raise misconfigured("without HTTP there is no access token: pass `user` to protect()")
+        return self.local
+
+    def _configured(self, token: AccessToken | None) -> str:
+        if isinstance(self.workspace, str):
+            return self.workspace
+        if isinstance(token, RolegateToken):
+            return token.default_workspace
+        return self.workspace(token) if token else ""
+
+
+def activate(ctx: Context, session: Connection, workspace: str) -> None:
+    session.state[_ACTIVE] = (_owner(ctx), workspace)
+
+
+def _active(ctx: Context) -> str:
+    session = session_of(ctx)
+    owner, workspace = session.state.get(_ACTIVE, (None, "")) if session else (None, "")
+    return workspace if workspace and owner == _owner(ctx) else ""
+
+
+def _owner(ctx: Context) -> object:
+    # The SDK ties a session to `subject`, which a verifier may have left in the claims alone.
+    token = _token(ctx)
+    return token and (token.claims or {}).get("sub")
+
+
+def _token(ctx: Context) -> AccessToken | None:
+    """None only off HTTP, so that a listener without authentication never acts as `user`."""
+    if ctx.request is None:
+        return None
+    user = ctx.request.scope.get("user")
+    if not isinstance(user, AuthenticatedUser):
+        raise misconfigured("an HTTP request has no verified token: give the server a verifier")
+    return user.access_token
+
+
+def _in_url(ctx: Context) -> str:
+    if ctx.request is None:
+        return ""
+    found = ctx.request.path_params.get("workspace") or ctx.request.query_params.get("workspace")
+    return str(found or "")

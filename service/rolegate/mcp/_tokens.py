@@ -1,0 +1,75 @@
+"""Accepts rolegate's API keys and app tokens as bearer tokens."""
+
+import re
+
+from mcp.server.auth.provider import AccessToken
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from rolegate.client import AsyncClient, Caller, InvalidRequest, RolegateError
+from rolegate.mcp._failures import undecided
+
+_BEARER = re.compile(r"[!-~]{1,4096}")
+
+
+class RolegateToken(AccessToken):
+    """The guard hands one of these back to the service on every check, so its reach is live."""
+
+    default_workspace: str
+
+
+class TokenVerifier:
+    """For `MCPServer(token_verifier=…)`. `resource` is this server's URL, as clients know it.
+
+    A token that was issued for a resource is valid only where `resource` equals it.
+    """
+
+    def __init__(self, client: AsyncClient, *, resource: str = "") -> None:
+        self._client = client
+        self._resource = resource
+
+    async def verify_token(self, token: str) -> AccessToken | None:
+        """`subject` is the owner, and `client_id` the app or the key's id.
+
+        An outage raises `Unavailable`, since None would make clients throw good tokens away. A
+        protected server answers that with HTTP 503.
+        """
+        if not _BEARER.fullmatch(token):
+            return None
+        try:
+            me = await self._client.who_am_i(Caller(token=token, resource=self._resource))
+        except InvalidRequest:
+            return None
+        if me.HasField("refusal") or not me.user:
+            return None
+        return RolegateToken(
+            token=token,
+            client_id=me.app or me.key_id,
+            subject=me.user,
+            scopes=[permission.name for permission in me.permissions],
+            resource=self._resource or None,
+            default_workspace=me.default_workspace,
+        )
+
+
+class OutageResponses:
+    """ASGI middleware, outside authentication: a token that cannot be verified now gets a 503."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
+        async def sending(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, sending)
+        except RolegateError as error:
+            if started or scope["type"] != "http":
+                raise
+            body = {"jsonrpc": "2.0", "id": None, "error": undecided(error).error.model_dump()}
+            await JSONResponse(body, 503, {"Retry-After": "1"})(scope, receive, send)

@@ -1,0 +1,69 @@
+"""`python -m rolegate.demo`: the mail server, on stdio or on a loopback port."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import platformdirs
+import typer
+from mcp.server.auth.settings import AuthSettings
+from typer import Option
+
+from rolegate.client import AsyncClient
+from rolegate.demo import mail_server
+from rolegate.mcp import TokenVerifier
+
+MAILDIR = platformdirs.user_state_path("rolegate") / "mail"
+
+
+def main(
+    server: Annotated[
+        str, Option(envvar="ROLEGATE_SERVER", help="The rolegate service.")
+    ] = "127.0.0.1:50051",
+    user: Annotated[
+        str | None, Option(envvar="ROLEGATE_USER", help="Serve stdio, as this user.")
+    ] = None,
+    workspace: Annotated[str, Option(envvar="ROLEGATE_WORKSPACE", help="Where they start.")] = "",
+    port: Annotated[
+        int | None,
+        Option(envvar="ROLEGATE_PORT", min=1, max=65535, help="Serve HTTP, to keys and tokens."),
+    ] = None,
+    maildir: Annotated[
+        Path, Option(envvar="ROLEGATE_MAILDIR", help="Where mail is kept.")
+    ] = MAILDIR,
+    smtp: Annotated[
+        str | None, Option(envvar="ROLEGATE_SMTP", metavar="HOST:PORT", help="Also send it there.")
+    ] = None,
+) -> None:
+    """A small mail MCP server, guarded by rolegate."""
+    if (user is None) == (port is None):
+        raise typer.BadParameter("give either --user, for stdio, or --port, for HTTP")
+    relay = None
+    if smtp:
+        host, _, number = smtp.rpartition(":")
+        if not host or not number.isdecimal():
+            raise typer.BadParameter("--smtp is HOST:PORT")
+        relay = (host.strip("[]"), int(number))
+    try:
+        client = AsyncClient(server, token=_frontend_token())
+    except (ValueError, OSError) as error:
+        raise typer.BadParameter(str(error)) from None
+
+    if port is None:
+        mail_server(client, maildir, smtp=relay, user=user, workspace=workspace).run()
+        return
+    url = f"http://127.0.0.1:{port}/mcp"
+    auth = AuthSettings.model_validate({"issuer_url": url, "resource_server_url": None})
+    verifier = TokenVerifier(client, resource=url)
+    mail = mail_server(client, maildir, smtp=relay, auth=auth, token_verifier=verifier)
+    mail.run("streamable-http", port=port)
+
+
+def _frontend_token() -> str | None:
+    file = os.environ.get("ROLEGATE_FRONTEND_TOKEN_FILE")
+    text = Path(file).read_text() if file else os.environ.get("ROLEGATE_FRONTEND_TOKEN", "")
+    return next(iter(text.replace(",", " ").split()), None)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,86 @@
+"""The mail tools. All that they do about access is `protect`, `current_call` and one `require`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from mcp.server.mcpserver import MCPServer
+from mcp.types import ToolAnnotations
+from pydantic import Field
+
+from rolegate.client import AsyncClient
+from rolegate.demo.mail import TEMPLATES, Mail, Post, Rule, Summary, Template, fill
+from rolegate.mcp import current_call, protect
+
+Sender = Annotated[str, Field(validation_alias="from", description="One of your addresses.")]
+Recipients = Annotated[list[str], Field(min_length=1, max_length=100)]
+Line = Annotated[str, Field(max_length=500)]
+Body = Annotated[str, Field(max_length=1_000_000)]
+
+READS = ToolAnnotations(read_only_hint=True)
+
+
+def mail_server(
+    client: AsyncClient,
+    maildir: Path,
+    *,
+    smtp: tuple[str, int] | None = None,
+    user: str | None = None,
+    workspace: str = "",
+    **settings: Any,
+) -> MCPServer[Any]:
+    """Mail is kept under `maildir`, and also handed to the `smtp` host and port if there is one.
+
+    `user` and `workspace` go to `protect`. `settings` go to `MCPServer`: `auth`, with either
+    `token_verifier` or `auth_server_provider`, to serve HTTP.
+    """
+    server: MCPServer[Any] = MCPServer("rolegate-mail", **settings)
+    protect(server, client, user=user, workspace=workspace)
+    post = Post(maildir, smtp)
+
+    @server.tool(name="sendEmail")
+    def send_email(sender: Sender, to: Recipients, subject: Line, body: Body) -> Summary:
+        """Send an email."""
+        return post.send(current_call().workspace, sender, to, subject, body)
+
+    @server.tool(name="sendWithTemplate")
+    def send_with_template(
+        sender: Sender, to: Recipients, template: Line, values: dict[str, Line]
+    ) -> Summary:
+        """Send an email made from a template, with `values` in its $placeholders."""
+        return post.send(current_call().workspace, sender, to, *fill(template, values))
+
+    @server.tool(name="createRule")
+    def create_rule(subject_contains: Line, label: Line) -> Rule:
+        """Label every thread whose subject contains some text."""
+        rule = Rule(subject_contains=subject_contains, label=label, author=current_call().user)
+        return post.add_rule(current_call().workspace, rule)
+
+    @server.tool(name="listThreads", annotations=READS)
+    def list_threads(mailbox: str) -> list[Summary]:
+        """The newest threads of one address."""
+        return post.search(current_call().workspace, mailbox, "")
+
+    @server.tool(name="searchEmails", annotations=READS)
+    def search_emails(mailbox: str, query: Line) -> list[Summary]:
+        """The newest threads of one address whose subject or body contains `query`."""
+        return post.search(current_call().workspace, mailbox, query)
+
+    @server.tool(name="getThread", annotations=READS)
+    def get_thread(id: str) -> Mail:
+        """Read a thread."""
+        call = current_call()
+        mail = post.get(call.workspace, id)
+        call.require_blocking(mail.mailbox, "read")  # only the handler knows whose thread it is
+        return mail
+
+    @server.tool(name="listTemplates", annotations=READS)
+    def list_templates() -> list[Template]:
+        """The templates that sendWithTemplate takes."""
+        return list(TEMPLATES.values())
+
+    @server.tool(name="listRules", annotations=READS)
+    def list_rules() -> list[Rule]:
+        """The rules that label threads."""
+        return post.rules(current_call().workspace)
+
+    return server

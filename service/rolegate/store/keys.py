@@ -1,0 +1,70 @@
+"""API keys. Functions that write run under the database's write lock."""
+
+import secrets
+from typing import Any
+
+import sqlalchemy as sa
+
+from rolegate.core import limits
+from rolegate.core.names import quoted
+from rolegate.store import history
+from rolegate.store.credentials import KEY_PREFIX, Reach, digest, new_secret
+from rolegate.store.errors import Exhausted, NotFound
+from rolegate.store.history import Author
+from rolegate.store.schema import api_keys, now
+
+Key = sa.Row[Any]
+
+
+def create(
+    connection: sa.Connection, author: Author, user: str, workspace: str, name: str, reach: Reach
+) -> tuple[str, Key]:
+    held = connection.scalar(sa.select(sa.func.count()).where(api_keys.c.user_id == user)) or 0
+    if held >= limits.CREDENTIALS:
+        raise Exhausted(f"this user is at the limit of {limits.CREDENTIALS:,} keys")
+    secret = new_secret(KEY_PREFIX)
+    insert = api_keys.insert().values(
+        id=f"key_{secrets.token_hex(8)}",
+        token_hash=digest(secret),
+        user_id=user,
+        workspace=workspace,
+        name=name,
+        create_time=now(),
+        **reach.columns(),
+    )
+    key = connection.execute(insert.returning(api_keys)).one()
+    history.record(connection, author, [workspace], user, added=[describe(key)])
+    return secret, key
+
+
+def page(connection: sa.Connection, user: str, workspace: str, after: str, most: int) -> list[Key]:
+    query = sa.select(api_keys).where(api_keys.c.user_id == user, api_keys.c.id > after)
+    if workspace:
+        query = query.where(api_keys.c.workspace == workspace)
+    return list(connection.execute(query.order_by(api_keys.c.id).limit(most)))
+
+
+def rotate(connection: sa.Connection, author: Author, user: str, key_id: str) -> tuple[str, Key]:
+    secret = new_secret(KEY_PREFIX)
+    update = api_keys.update().where(api_keys.c.user_id == user, api_keys.c.id == key_id)
+    key = connection.execute(update.values(token_hash=digest(secret)).returning(api_keys)).first()
+    if key is None:
+        raise NotFound("this user has no key with that id")
+    history.record(connection, author, [key.workspace], user, added=[f"a new secret for {key.id}"])
+    return secret, key
+
+
+def revoke(connection: sa.Connection, author: Author, user: str, key_id: str) -> bool:
+    gone = delete(connection, user, api_keys.c.id == key_id)
+    for key in gone:
+        history.record(connection, author, [key.workspace], user, removed=[describe(key)])
+    return bool(gone)
+
+
+def delete(connection: sa.Connection, user: str, *where: sa.ColumnElement[bool]) -> list[Key]:
+    statement = api_keys.delete().where(api_keys.c.user_id == user, *where)
+    return list(connection.execute(statement.returning(api_keys)))
+
+
+def describe(key: Key) -> str:
+    return f"key {key.id} {quoted(key.name)} in {key.workspace}: {Reach.of(key)}"

@@ -1,0 +1,44 @@
+"""Alembic migrations. A file in versions/ is named for its revision, and is final once released."""
+
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from rolegate.core.errors import Error
+from rolegate.core.names import quoted
+
+VERSION_TABLE = "rolegate_schema"
+
+_HERE = Path(__file__).parent
+_KNOWN = sorted(path.name[:4] for path in (_HERE / "versions").glob("[0-9]*.py"))
+
+
+def version(connection: sa.Connection) -> str | None:
+    """None for an empty database. Raises Error for one that a newer release has migrated."""
+    if not sa.inspect(connection).has_table(VERSION_TABLE):
+        return None
+    found: str | None = connection.scalar(
+        sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE))
+    )
+    if found is not None and found not in _KNOWN:
+        raise Error(
+            f"the database has schema {quoted(found)}, which is newer than this rolegate "
+            f"({_KNOWN[-1]}); it was left untouched, so upgrade rolegate"
+        )
+    return found
+
+
+def is_current(connection: sa.Connection) -> bool:
+    return version(connection) == _KNOWN[-1]
+
+
+def upgrade(connection: sa.Connection) -> None:
+    """Runs in the caller's transaction, which holds the write lock."""
+    if is_current(connection):
+        return
+    from alembic import command  # slow to import, and seldom needed
+    from alembic.config import Config
+
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(_HERE).replace("%", "%%"))
+    command.upgrade(config, "head")

@@ -1,0 +1,129 @@
+"""The tables as the newest migration leaves them."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from rolegate.core.rules import Model
+
+metadata = sa.MetaData()
+
+
+class Moment(sa.TypeDecorator[datetime]):
+    """A time in UTC. SQLite keeps no zone."""
+
+    impl = sa.DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return value if value is None or value.tzinfo else value.replace(tzinfo=UTC)
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def live(table: sa.Table) -> sa.ColumnElement[bool]:
+    return table.c.expire_time.is_(None) | (table.c.expire_time > now())
+
+
+# An allowlist: NULL does not narrow, and [] leaves nothing.
+Words = sa.JSON(none_as_null=True)
+Serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+
+
+def _required(name: str, kind: Any = sa.Text, **settings: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False, **settings)
+
+
+def _rule_table(name: str) -> sa.Table:
+    cells = (sa.Column(c, sa.String(255)) for c in ("ptype", "v0", "v1", "v2", "v3", "v4", "v5"))
+    return sa.Table(name, metadata, sa.Column("id", sa.Integer, primary_key=True), *cells)
+
+
+RULES: dict[Model, sa.Table] = {
+    "roles": _rule_table("casbin_rule"),
+    "addresses": _rule_table("casbin_address_rule"),
+}
+# Spelled as in the index that serves it.
+RULE_WORKSPACE = sa.literal_column(
+    "coalesce(CASE WHEN ptype = 'g' THEN v2 ELSE v1 END, '')", sa.Text
+)
+
+catalogs = sa.Table(
+    "rolegate_catalog", metadata, _required("id", sa.Integer, primary_key=True), _required("text")
+)
+
+# Triggers add a row for each workspace whose rules a statement touches, in commit order. The
+# random stamp tells a revision from one with the same number in a restored database.
+revisions = sa.Table(
+    "rolegate_revision",
+    metadata,
+    _required("revision", Serial, primary_key=True),
+    _required("stamp"),
+    _required("workspace"),
+)
+
+history = sa.Table(
+    "rolegate_history",
+    metadata,
+    _required("id", Serial, primary_key=True),
+    _required("time", Moment),
+    *(
+        _required(name)
+        for name in ("revision", "caller", "actor", "action", "workspace", "user_id")
+    ),
+    _required("added", Words),
+    _required("removed", Words),
+)
+
+requests = sa.Table(
+    "rolegate_request",
+    metadata,
+    _required("id", primary_key=True),
+    _required("time", Moment),
+    _required("fingerprint"),
+    _required("revision"),
+    _required("changed", sa.Boolean),
+)
+
+
+def _reach() -> tuple[sa.Column[Any], ...]:
+    return (
+        sa.Column("scopes", Words),
+        sa.Column("addresses", Words),
+        sa.Column("expire_time", Moment),
+    )
+
+
+api_keys = sa.Table(
+    "rolegate_api_key",
+    metadata,
+    _required("id", primary_key=True),
+    *(_required(name) for name in ("token_hash", "user_id", "workspace", "name")),
+    _required("create_time", Moment),
+    *_reach(),
+)
+
+approvals = sa.Table(
+    "rolegate_approval",
+    metadata,
+    _required("id", primary_key=True),
+    *(_required(name) for name in ("user_id", "app", "name")),
+    _required("workspaces", Words),
+    _required("approve_time", Moment),
+    *_reach(),
+)
+
+# A token's own reach is what was approved when it was issued.
+app_tokens = sa.Table(
+    "rolegate_app_token",
+    metadata,
+    _required("token_hash", primary_key=True),
+    sa.Column("approval_id", sa.ForeignKey(approvals.c.id, ondelete="CASCADE"), nullable=False),
+    _required("workspaces", Words),
+    _required("resource"),
+    _required("create_time", Moment),
+    *_reach(),
+)

@@ -1,0 +1,131 @@
+"""Rules from the database. After a change, only the workspaces that it touched are read again."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import sqlalchemy as sa
+
+from rolegate.core.catalog import Catalog
+from rolegate.core.errors import Problem
+from rolegate.core.names import ANY
+from rolegate.core.policy import Policy
+from rolegate.core.rules import Grant, Inclusion, Rule, line_of, model_of
+from rolegate.core.validation import faults
+from rolegate.store import rule_tables
+from rolegate.store.database import Database
+from rolegate.store.probes import Mark, probe_for
+from rolegate.store.schema import RULE_WORKSPACE
+from rolegate.store.shipped import enforcers
+from rolegate.store.source import SharedRun, log, report
+
+_MOST_WORKSPACES = 500  # past this, reading everything is as quick
+
+
+@dataclass(slots=True)
+class _Shard:
+    rules: dict[Rule, int] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+    def definitions(self) -> Iterator[Grant | Inclusion]:
+        return (rule for rule in self.rules if isinstance(rule, Grant | Inclusion))
+
+    def drop_invalid(self, beside: Iterable[Rule], catalog: Catalog) -> list[Rule]:
+        """An invalid row grants nothing."""
+        dropped = []
+        for fault in faults([*self.rules, *beside], catalog):
+            if not fault.warning and fault.rule in self.rules:
+                table, row = rule_tables.TABLES[model_of(fault.rule)], self.rules.pop(fault.rule)
+                self.problems.append(
+                    Problem(table, row, fault.message, line_of(fault.rule), fault.fix)
+                )
+                dropped.append(fault.rule)
+        return dropped
+
+
+@dataclass(frozen=True, slots=True)
+class _Loaded:
+    mark: Mark | None = None
+    policy: Policy | None = None
+    problems: dict[str, list[Problem]] = field(default_factory=dict)
+    # Roles that a dropped rule for "*" includes: defining one anywhere may mend that rule.
+    awaited: frozenset[str] = frozenset()
+
+
+class SqlSource:
+    def __init__(self, database: Database) -> None:
+        self.name = database.name
+        self._database = database
+        self._probe = probe_for(database)
+        self._loaded = _Loaded()
+        self.refreshed = SharedRun(self._refresh)
+
+    def current(self) -> Policy | None:
+        loaded = self._loaded
+        return loaded.policy if self._probe.at_once() == loaded.mark else None
+
+    def problems(self) -> Sequence[Problem]:
+        return [problem for some in self._loaded.problems.values() for problem in some]
+
+    async def _refresh(self) -> Policy:
+        if await self._probe.ask() != self._loaded.mark:
+            before = self._loaded.problems
+            self._loaded = await asyncio.to_thread(self._load, self._loaded)
+            if self._loaded.problems != before:
+                report(self.problems())
+        assert self._loaded.policy is not None
+        return self._loaded.policy
+
+    def _load(self, old: _Loaded) -> _Loaded:
+        with self._database.reading() as connection:
+            mark = rule_tables.newest(connection)
+            return _patch(connection, old, mark) or _load_all(connection, mark)
+
+
+def _patch(connection: sa.Connection, old: _Loaded, mark: Mark) -> _Loaded | None:
+    if old.mark is None or old.policy is None:
+        return None
+    touched = rule_tables.touched_since(connection, *old.mark)
+    if touched is None or ANY in touched or len(touched) > _MOST_WORKSPACES:
+        return None
+    shards = {name: _Shard() for name in touched} | _read(connection, RULE_WORKSPACE.in_(touched))
+    if any(rule.role in old.awaited for s in shards.values() for rule in s.definitions()):
+        return None
+    kept = {name: some for name, some in old.problems.items() if name not in shards}
+    policy, problems = _replace(old.policy, shards, mark)
+    return _Loaded(mark, policy, kept | problems, old.awaited)
+
+
+def _load_all(connection: sa.Connection, mark: Mark) -> _Loaded:
+    catalog = rule_tables.stored_catalog(connection)
+    shards = _read(connection)
+    connection.rollback()
+    shared = shards.pop(ANY, _Shard())
+    dropped = shared.drop_invalid((r for s in shards.values() for r in s.definitions()), catalog)
+    policy, problems = _replace(Policy.build(catalog, shared.rules, enforcers()), shards, mark)
+    if shared.problems:
+        problems[ANY] = shared.problems
+    log.info("policy loaded", revision=policy.revision, rules=policy.rule_count())
+    awaited = frozenset(rule.included for rule in dropped if isinstance(rule, Inclusion))
+    return _Loaded(mark, policy, problems, awaited)
+
+
+def _read(connection: sa.Connection, *where: sa.ColumnElement[bool]) -> dict[str, _Shard]:
+    shards: defaultdict[str, _Shard] = defaultdict(_Shard)
+    for workspace, number, rule in rule_tables.read_rows(connection, *where):
+        if isinstance(rule, Problem):
+            shards[workspace].problems.append(rule)
+        else:
+            shards[workspace].rules[rule] = number
+    return shards
+
+
+def _replace(
+    policy: Policy, shards: dict[str, _Shard], mark: Mark
+) -> tuple[Policy, dict[str, list[Problem]]]:
+    shared = list(policy.shared.rules())
+    for shard in shards.values():
+        shard.drop_invalid(shared, policy.catalog)
+    changed = policy.replacing(((name, s.rules) for name, s in shards.items()), str(mark[0]))
+    return changed, {name: shard.problems for name, shard in shards.items() if shard.problems}

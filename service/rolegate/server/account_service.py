@@ -1,0 +1,180 @@
+"""AccountService: API keys and connected apps."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from rolegate.core import limits, names
+from rolegate.core.errors import Malformed
+from rolegate.server import wire
+from rolegate.server.accounts import Accounts, read_workspaces
+from rolegate.server.gate import Context
+from rolegate.server.paging import Page
+from rolegate.store import apps, history, keys
+from rolegate.store.credentials import Reach
+from rolegate.store.history import Author
+from rolegate.v1 import account_pb2 as pb
+from rolegate.v1.common_pb2 import AddressAllowlist, Scopes
+
+
+class AccountService:
+    def __init__(self, accounts: Accounts) -> None:
+        self._change = accounts.change
+        self._read = accounts.database.read
+
+    async def CreateApiKey(
+        self, request: pb.CreateApiKeyRequest, context: Context
+    ) -> pb.CreateApiKeyResponse:
+        user, workspace = names.user(request.user), names.workspace(request.workspace)
+        name, reach = names.label(request.name, "name"), read_reach(request)
+        if not name.strip():
+            raise Malformed("name is empty")
+        secret, key = await self._change(
+            context,
+            "CreateApiKey",
+            request.actor,
+            lambda c, author: keys.create(c, author, user, workspace, name, reach),
+            user=user,
+            member_of=[workspace],
+        )
+        return pb.CreateApiKeyResponse(token=secret, key=_key_message(key))
+
+    async def ListApiKeys(
+        self, request: pb.ListApiKeysRequest, _: Context
+    ) -> pb.ListApiKeysResponse:
+        user, page = names.user(request.user), Page(request)
+        workspace = request.workspace and names.workspace(request.workspace)
+        rows = await self._read(lambda c: keys.page(c, user, workspace, page.after, page.fetch))
+        found, token = page.cut(rows, lambda key: key.id)
+        return pb.ListApiKeysResponse(keys=map(_key_message, found), next_page_token=token)
+
+    async def RotateApiKey(
+        self, request: pb.RotateApiKeyRequest, context: Context
+    ) -> pb.RotateApiKeyResponse:
+        user, key_id = names.user(request.user), names.name(request.id, "id")
+        secret, key = await self._change(
+            context, "RotateApiKey", request.actor, lambda c, by: keys.rotate(c, by, user, key_id)
+        )
+        return pb.RotateApiKeyResponse(token=secret, key=_key_message(key))
+
+    async def RevokeApiKey(
+        self, request: pb.RevokeApiKeyRequest, context: Context
+    ) -> pb.RevokeApiKeyResponse:
+        user, key_id = names.user(request.user), names.name(request.id, "id")
+        changed = await self._change(
+            context, "RevokeApiKey", request.actor, lambda c, by: keys.revoke(c, by, user, key_id)
+        )
+        return pb.RevokeApiKeyResponse(changed=changed)
+
+    async def ApproveApp(
+        self, request: pb.ApproveAppRequest, context: Context
+    ) -> pb.ApproveAppResponse:
+        user, app = names.user(request.user), names.name(request.app, "app")
+        name, reach = names.label(request.name, "name"), read_reach(request)
+        workspaces = read_workspaces(request.workspaces)
+        approval = await self._change(
+            context,
+            "ApproveApp",
+            request.actor,
+            lambda c, author: apps.approve(c, author, user, app, name, workspaces, reach),
+            user=user,
+            member_of=workspaces,
+        )
+        return pb.ApproveAppResponse(app=app_message(approval))
+
+    async def ListConnectedApps(
+        self, request: pb.ListConnectedAppsRequest, _: Context
+    ) -> pb.ListConnectedAppsResponse:
+        user, page = names.user(request.user), Page(request)
+        rows = await self._read(lambda c: apps.page(c, user, page.after, page.fetch))
+        found, token = page.cut(rows, lambda approval: approval.app)
+        return pb.ListConnectedAppsResponse(apps=map(app_message, found), next_page_token=token)
+
+    async def IssueAppToken(
+        self, request: pb.IssueAppTokenRequest, context: Context
+    ) -> pb.IssueAppTokenResponse:
+        user, app = names.user(request.user), names.name(request.app, "app")
+        reach, resource = read_reach(request), read_resource(request.resource)
+        secret, expiry = await self._change(
+            context,
+            "IssueAppToken",
+            request.actor,
+            lambda c, author: apps.issue_token(c, author, user, app, reach, resource),
+        )
+        response = pb.IssueAppTokenResponse(token=secret)
+        if expiry:
+            response.expire_time.FromDatetime(expiry)
+        return response
+
+    async def RevokeApp(
+        self, request: pb.RevokeAppRequest, context: Context
+    ) -> pb.RevokeAppResponse:
+        user, app = names.user(request.user), names.name(request.app, "app")
+        changed = await self._change(
+            context, "RevokeApp", request.actor, lambda c, by: apps.revoke(c, by, user, app)
+        )
+        return pb.RevokeAppResponse(changed=changed)
+
+    async def RevokeUser(
+        self, request: pb.RevokeUserRequest, context: Context
+    ) -> pb.RevokeUserResponse:
+        user = names.user(request.user)
+
+        def revoke(connection: sa.Connection, author: Author) -> pb.RevokeUserResponse:
+            own_keys, own_apps = keys.delete(connection, user), apps.delete(connection, user)
+            if removed := [*map(keys.describe, own_keys), *map(apps.describe, own_apps)]:
+                history.record(connection, author, [names.ANY], user, removed=removed)
+            return pb.RevokeUserResponse(keys=len(own_keys), apps=len(own_apps))
+
+        return await self._change(context, "RevokeUser", request.actor, revoke)
+
+
+def read_reach(request: Any) -> Reach:
+    """From whichever of `scopes`, `address_allowlist` and `expire_time` a request has set."""
+    given = {field.name: value for field, value in request.ListFields()}
+    scopes = wire.read_scopes(given["scopes"]) if "scopes" in given else None
+    for scope in scopes or ():
+        names.label(scope, "a scope")
+    return Reach(
+        scopes,
+        wire.read_allowlist(given["address_allowlist"]) if "address_allowlist" in given else None,
+        wire.read_expiry(given["expire_time"]) if "expire_time" in given else None,
+    )
+
+
+def read_resource(resource: str) -> str:
+    if len(resource) > limits.URI or not resource.isprintable():
+        raise Malformed(f"resource is a URL of at most {limits.URI:,} printable characters")
+    return resource
+
+
+def _reach_fields(row: sa.Row[Any]) -> dict[str, Any]:
+    scopes, addresses = row.scopes, row.addresses
+    return {
+        "scopes": None if scopes is None else Scopes(permissions=scopes),
+        "address_allowlist": None if addresses is None else AddressAllowlist(addresses=addresses),
+        "expire_time": row.expire_time,
+    }
+
+
+def _key_message(key: keys.Key) -> pb.ApiKey:
+    return pb.ApiKey(
+        id=key.id,
+        user=key.user_id,
+        workspace=key.workspace,
+        name=key.name,
+        create_time=key.create_time,
+        **_reach_fields(key),
+    )
+
+
+def app_message(approval: apps.Approval) -> pb.ConnectedApp:
+    return pb.ConnectedApp(
+        user=approval.user_id,
+        app=approval.app,
+        name=approval.name,
+        workspaces=approval.workspaces,
+        approve_time=approval.approve_time,
+        token_count=approval.token_count,
+        **_reach_fields(approval),
+    )

@@ -1,0 +1,66 @@
+"""Changes to a person's credentials, for every service that makes them."""
+
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from rolegate.core import limits, names
+from rolegate.core.errors import Malformed
+from rolegate.server import wire
+from rolegate.server.gate import Context, Gate
+from rolegate.server.tokens import Level
+from rolegate.store import rule_edits
+from rolegate.store.database import Database
+from rolegate.store.errors import NotNow
+from rolegate.store.file_source import FileSource
+from rolegate.store.history import Author
+from rolegate.store.source import RuleSource
+
+_T = TypeVar("_T")
+
+
+class Accounts:
+    def __init__(self, source: RuleSource, database: Database, gate: Gate) -> None:
+        self.database = database
+        self._source = source
+        self._gate = gate
+
+    async def change(
+        self,
+        context: Context,
+        action: str,
+        actor: str,
+        work: Callable[[sa.Connection, Author], _T],
+        *,
+        user: str = "",
+        member_of: Collection[str] = (),
+    ) -> _T:
+        """Runs `work` in one transaction, if `user` is a member of each workspace `member_of`."""
+        files = self._source if isinstance(self._source, FileSource) else None
+        if files and member_of:
+            policy = await files.refreshed()
+            _require(member_of, policy.memberships(user, member_of))
+        caller = self._gate.admit(context, Level.ACCOUNT).name.lower()
+        # Revoking must work while the folder is unreadable, so it does not wait for a reading.
+        author = Author(action, caller, wire.read_actor(actor), files.revision if files else None)
+
+        def transaction(connection: sa.Connection) -> _T:
+            # Under the lock, or a key could be made just after RemoveMember deleted the others.
+            if not files and member_of:
+                _require(member_of, rule_edits.workspaces_of(connection, user, member_of))
+            return work(connection, author)
+
+        return await self.database.write(transaction)
+
+
+def read_workspaces(workspaces: Collection[str]) -> list[str]:
+    if not 1 <= len(workspaces) <= limits.APP_WORKSPACES:
+        raise Malformed(f"an approval lists 1 to {limits.APP_WORKSPACES} workspaces")
+    return list(dict.fromkeys(map(names.workspace, workspaces)))
+
+
+def _require(wanted: Collection[str], held: Collection[str]) -> None:
+    for workspace in wanted:
+        if workspace not in held:
+            raise NotNow(f"this user is not a member of {names.quoted(workspace)}")

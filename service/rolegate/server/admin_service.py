@@ -1,0 +1,209 @@
+"""AdminService: roles, members, addresses, the history and the status."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from hashlib import sha256
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from rolegate.core import addresses, names
+from rolegate.core.errors import Malformed, errors_in
+from rolegate.core.policy import Policy
+from rolegate.core.rule_file import FILES
+from rolegate.core.rules import Model, Rule
+from rolegate.core.workspace import Person
+from rolegate.server import wire
+from rolegate.server.gate import Context
+from rolegate.server.monitor import Monitor
+from rolegate.server.paging import BAD_TOKEN, Page
+from rolegate.store import history, rule_edits
+from rolegate.store.database import Database
+from rolegate.store.errors import NotNow
+from rolegate.store.file_source import FileSource
+from rolegate.store.history import Author
+from rolegate.store.rule_changes import Change, commit
+from rolegate.store.rule_edits import Edit
+from rolegate.store.source import RuleSource
+from rolegate.v1 import admin_pb2 as pb
+
+_MOST_PROBLEMS = 1000
+
+
+class AdminService:
+    def __init__(self, source: RuleSource, database: Database, monitor: Monitor) -> None:
+        self._source = source
+        self._database = database
+        self._monitor = monitor
+
+    async def CreateRole(self, request: pb.CreateRoleRequest, _: Context) -> pb.CreateRoleResponse:
+        self._require_database("roles")
+        role = _read_role(request)
+        outcome = await self._change(request, lambda c: rule_edits.create_role(c, *role))
+        return pb.CreateRoleResponse(**outcome)
+
+    async def UpdateRole(self, request: pb.UpdateRoleRequest, _: Context) -> pb.UpdateRoleResponse:
+        self._require_database("roles")
+        role = _read_role(request)
+        outcome = await self._change(request, lambda c: rule_edits.update_role(c, *role))
+        return pb.UpdateRoleResponse(**outcome)
+
+    async def DeleteRole(self, request: pb.DeleteRoleRequest, _: Context) -> pb.DeleteRoleResponse:
+        self._require_database("roles")
+        role = names.workspace_or_any(request.workspace), names.role(request.name)
+        heir = request.move_members_to and names.role(request.move_members_to)
+        outcome = await self._change(request, lambda c: rule_edits.delete_role(c, *role, heir))
+        return pb.DeleteRoleResponse(**outcome)
+
+    async def SetMember(self, request: pb.SetMemberRequest, _: Context) -> pb.SetMemberResponse:
+        self._require_database("roles")
+        who, roles = _read_person(request), set(map(names.role, request.roles))
+        outcome = await self._change(request, lambda c: rule_edits.set_member(c, *who, roles))
+        return pb.SetMemberResponse(**outcome)
+
+    async def RemoveMember(
+        self, request: pb.RemoveMemberRequest, _: Context
+    ) -> pb.RemoveMemberResponse:
+        self._require_database("roles")
+        who = _read_person(request)
+        outcome = await self._change(request, lambda c: rule_edits.remove_member(c, *who))
+        return pb.RemoveMemberResponse(**outcome)
+
+    async def GrantAddress(
+        self, request: pb.GrantAddressRequest, _: Context
+    ) -> pb.GrantAddressResponse:
+        self._require_database("addresses")
+        grant = *_read_person(request), addresses.pattern(request.address)
+        access = wire.read_access(request.access)
+        outcome = await self._change(request, lambda c: rule_edits.set_address(c, *grant, access))
+        return pb.GrantAddressResponse(**outcome)
+
+    async def RevokeAddress(
+        self, request: pb.RevokeAddressRequest, _: Context
+    ) -> pb.RevokeAddressResponse:
+        self._require_database("addresses")
+        grant = *_read_person(request), addresses.pattern(request.address)
+        outcome = await self._change(request, lambda c: rule_edits.set_address(c, *grant, None))
+        return pb.RevokeAddressResponse(**outcome)
+
+    async def ListRoles(self, request: pb.ListRolesRequest, _: Context) -> pb.ListRolesResponse:
+        workspace, page = names.workspace_or_any(request.workspace), Page(request)
+        policy = await self._source.refreshed()
+        roles: dict[tuple[str, str], pb.Role] = {}
+        for place in filter(None, (policy.shared, policy.workspaces.get(workspace))):
+            for field, pairs in (
+                ("permissions", place.book.grants),
+                ("includes", place.book.links),
+            ):
+                for name, value in pairs:
+                    blank = pb.Role(workspace=place.name, name=name)
+                    getattr(roles.setdefault((name, place.name), blank), field).append(value)
+        found, token = page.of(roles.values(), lambda role: f"{role.name}\t{role.workspace}")
+        return pb.ListRolesResponse(roles=found, revision=policy.revision, next_page_token=token)
+
+    async def ListMembers(
+        self, request: pb.ListMembersRequest, _: Context
+    ) -> pb.ListMembersResponse:
+        page, policy = Page(request), await self._source.refreshed()
+        people = _people(policy, request)
+        users, token = page.of((u for u, person in people.items() if person.standing.roles), str)
+        return pb.ListMembersResponse(
+            members=(pb.Member(user=user, roles=people[user].standing.roles) for user in users),
+            revision=policy.revision,
+            next_page_token=token,
+        )
+
+    async def ListAddresses(
+        self, request: pb.ListAddressesRequest, _: Context
+    ) -> pb.ListAddressesResponse:
+        page, policy = Page(request), await self._source.refreshed()
+        grants = (
+            (user, pattern, access)
+            for user, person in _people(policy, request).items()
+            for pattern, access in person.addresses().items()
+        )
+        found, token = page.of(grants, lambda grant: "\t".join(grant[:2]))
+        response = pb.ListAddressesResponse(revision=policy.revision, next_page_token=token)
+        for user, pattern, access in found:
+            response.addresses.add(user=user, address=pattern, access=wire.ACCESS_NUMBERS[access])
+        return response
+
+    async def ListHistory(
+        self, request: pb.ListHistoryRequest, _: Context
+    ) -> pb.ListHistoryResponse:
+        workspace = request.workspace and names.workspace_or_any(request.workspace)
+        user, page = request.user and names.user(request.user), Page(request)
+        if page.after and not (page.after.isdecimal() and len(page.after) <= 18):
+            raise Malformed(BAD_TOKEN)
+        before = int(page.after) if page.after else None
+        rows = await self._database.read(
+            lambda c: history.entries(c, workspace, user, before, page.fetch)
+        )
+        found, token = page.cut(rows, lambda row: str(row.id))
+        response = pb.ListHistoryResponse(next_page_token=token)
+        for row in found:
+            columns = row._asdict()
+            response.entries.add(user=columns.pop("user_id"), **columns)
+        return response
+
+    async def GetStatus(self, _: pb.GetStatusRequest, __: Context) -> pb.GetStatusResponse:
+        outage, problems = await self._monitor.look(), self._source.problems()
+        status = pb.GetStatusResponse(
+            version=version("rolegate"),
+            rules="files" if isinstance(self._source, FileSource) else "database",
+            source=self._source.name,
+            outage=outage,
+            error_count=len(errors_in(problems)),
+            problems=(pb.Problem(**asdict(problem)) for problem in problems[:_MOST_PROBLEMS]),
+        )
+        if policy := self._monitor.in_force:
+            status.revision, status.rule_count = policy.revision, policy.rule_count()
+            status.workspace_count = len(policy.workspaces)
+            status.tool_count = len(policy.catalog.tools)
+        return status
+
+    def _require_database(self, model: Model) -> None:
+        if isinstance(self._source, FileSource):
+            file = Path(self._source.name) / FILES[model]
+            raise NotNow(f"rules come from files: edit {file}, or serve with --rules database")
+
+    async def _change(self, request: Any, edit: Callable[[sa.Connection], Edit]) -> dict[str, Any]:
+        action = request.DESCRIPTOR.name.removesuffix("Request")
+        whole = action.encode() + request.SerializeToString(deterministic=True)
+        change = Change(
+            Author(action, "admin", wire.read_actor(request.actor)),
+            request.workspace,
+            getattr(request, "user", ""),
+            edit,
+            request.if_revision if request.HasField("if_revision") else None,
+            names.label(request.request_id, "request_id"),
+            sha256(whole).hexdigest(),
+        )
+        revision, changed = await self._database.write(lambda c: commit(c, change))
+        return {"revision": revision, "changed": changed}
+
+
+def _read_role(request: pb.CreateRoleRequest | pb.UpdateRoleRequest) -> tuple[str, str, set[Rule]]:
+    workspace, role = names.workspace_or_any(request.workspace), names.role(request.name)
+    permissions = [
+        p if p == names.ANY else names.name(p, "permission") for p in request.permissions
+    ]
+    includes = [names.role(included) for included in request.includes]
+    return workspace, role, rule_edits.definition(workspace, role, permissions, includes)
+
+
+def _read_person(request: Any) -> tuple[str, str]:
+    return names.workspace(request.workspace), names.user(request.user)
+
+
+def _people(
+    policy: Policy, request: pb.ListMembersRequest | pb.ListAddressesRequest
+) -> dict[str, Person]:
+    place = policy.workspaces.get(names.workspace(request.workspace))
+    people = place.people if place else {}
+    if request.user:
+        user = names.user(request.user)
+        return {user: people[user]} if user in people else {}
+    return people

@@ -1,0 +1,92 @@
+"""Works out whose tool lists may have changed, for WatchPolicy."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from rolegate.core.policy import Policy
+from rolegate.core.workspace import Workspace
+from rolegate.v1.policy_pb2 import WatchPolicyResponse
+
+# Past this many names a change concerns "everyone", so a slow reader holds little memory.
+MOST_NAMES = 1000
+
+
+@dataclass(slots=True)
+class Change:
+    everyone: bool = False
+    workspaces: set[str] = field(default_factory=set)
+    users: set[str] = field(default_factory=set)
+
+    def __bool__(self) -> bool:
+        return bool(self.everyone or self.workspaces or self.users)
+
+    def add(self, other: "Change") -> None:
+        self.workspaces |= other.workspaces
+        self.users |= other.users
+        if self.everyone or other.everyone or len(self.workspaces) + len(self.users) >= MOST_NAMES:
+            self.everyone, self.workspaces, self.users = True, set(), set()
+
+
+def between(old: Policy, new: Policy) -> Change:
+    if old.catalog != new.catalog or _definitions(old.shared) != _definitions(new.shared):
+        return Change(everyone=True)
+    change = Change()
+    for name in old.workspaces.keys() | new.workspaces.keys():
+        was, now = old.workspaces.get(name), new.workspaces.get(name)
+        if was is now:
+            continue
+        if _definitions(was) != _definitions(now):
+            change.workspaces.add(name)
+        change.users.update(user for user, _ in _members(was) ^ _members(now))
+    return change
+
+
+def _definitions(place: Workspace | None) -> object:
+    return (place.book.grants, place.book.links) if place else ((), ())
+
+
+def _members(place: Workspace | None) -> set[tuple[str, tuple[str, ...]]]:
+    people = place.people.items() if place else ()
+    return {(user, person.standing.roles) for user, person in people if person.standing.roles}
+
+
+class ChangeFeed:
+    def __init__(self) -> None:
+        self.revision = ""
+        self.watchers: set[Watcher] = set()
+
+    def publish(self, change: Change) -> None:
+        if change:
+            for watcher in self.watchers:
+                watcher.pending.add(change)
+                watcher.ready.set()
+
+    @contextmanager
+    def watch(self) -> Iterator["Watcher"]:
+        watcher = Watcher(self)
+        self.watchers.add(watcher)
+        try:
+            yield watcher
+        finally:
+            self.watchers.discard(watcher)
+
+
+class Watcher:
+    def __init__(self, feed: ChangeFeed) -> None:
+        self._feed = feed
+        self.pending = Change(everyone=True)
+        self.ready = asyncio.Event()
+        self.ready.set()
+
+    async def next(self) -> WatchPolicyResponse:
+        await self.ready.wait()
+        self.ready.clear()
+        change, self.pending = self.pending, Change()
+        return WatchPolicyResponse(
+            revision=self._feed.revision,
+            everyone=change.everyone,
+            workspaces=sorted(change.workspaces),
+            users=sorted(change.users),
+        )

@@ -1,0 +1,61 @@
+"""Addresses to listen on."""
+
+import ipaddress
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from rolegate.core.errors import Error
+from rolegate.core.names import quoted
+
+
+@dataclass(frozen=True, slots=True)
+class Listener:
+    host: str = ""
+    port: int = 0
+    path: Path | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Listener":
+        if text.startswith("unix:") and (path := text.removeprefix("unix:").removeprefix("//")):
+            return cls(path=Path(path).absolute())
+        host, _, port = text.rpartition(":")
+        if not host or not (port.isascii() and port.isdigit() and int(port) < 2**16):
+            raise Error(f"{quoted(text)} is not HOST:PORT or unix:PATH")
+        return cls(host.strip("[]"), int(port))
+
+    def __str__(self) -> str:
+        if self.path:
+            return f"unix:{self.path}"
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_local(self) -> bool:
+        try:
+            local = self.path or self.host == "localhost"
+            return bool(local or ipaddress.ip_address(self.host).is_loopback)
+        except ValueError:
+            return False
+
+    def bind(self, *, shared: bool = False) -> socket.socket:
+        """A bound TCP socket that does not listen, so it holds the port and takes no calls."""
+        bound = socket.socket(socket.AF_INET6 if ":" in self.host else socket.AF_INET)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+        try:
+            bound.bind((self.host, self.port))
+        except OSError as error:
+            bound.close()
+            raise Error(f"cannot listen on {self}: {error.strerror}") from None
+        return bound
+
+    def require_free(self) -> None:
+        """gRPC would take over another server's socket file, and gives no cause when it fails."""
+        if self.path is None:
+            self.bind().close()
+        elif not self.path.parent.is_dir():
+            raise Error(f"cannot listen on {self}: there is no such folder")
+        elif self.path.exists():
+            with socket.socket(socket.AF_UNIX) as other:
+                if not self.path.is_socket() or other.connect_ex(str(self.path)) == 0:
+                    raise Error(f"cannot listen on {self}: it is in use")

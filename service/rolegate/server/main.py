@@ -1,0 +1,52 @@
+"""Starts a server, alone or as several workers."""
+
+import json
+import shlex
+import sys
+from functools import partial
+from typing import NoReturn
+
+import structlog
+
+from rolegate.server import metrics
+from rolegate.server.logs import configure_logs
+from rolegate.server.settings import Settings
+from rolegate.server.tokens import Level, generate_admin_token
+from rolegate.server.worker import Ready, run_then_exit, work
+
+log = structlog.get_logger()
+
+
+def serve(settings: Settings) -> NoReturn:
+    """Raises Error if it cannot start."""
+    configure_logs(settings.log_level)
+    for listener in settings.listeners:
+        listener.require_free()
+    if Level.ADMIN not in settings.tokens:
+        generate_admin_token(settings.state)
+    if settings.rules == "database" and settings.policies:
+        log.warning("--policies is not read with --rules database; `rolegate apply` loads it")
+    announce = partial(_announce, settings)
+    if settings.workers > 1:
+        from rolegate.server.supervisor import supervise
+
+        run_then_exit(supervise(settings, announce))
+    if settings.metrics:
+        log.info("serving metrics", address=str(metrics.expose(settings.metrics)))
+    run_then_exit(work(settings, announce, None))
+
+
+def _announce(settings: Settings, ready: Ready) -> None:
+    for listener in ready.listeners:
+        log.info("listening", address=str(listener), rules=settings.rules)
+    # With "-", standard output belongs to the decision log.
+    out = sys.stderr if settings.decision_log == "-" else sys.stdout
+    if ready.someone and not settings.exposed and not settings.tls_cert:
+        user, workspace = ready.someone
+        request = json.dumps({"caller": {"user": user}, "workspace": workspace})
+        listener = ready.listeners[0]
+        target = shlex.quote(f"unix://{listener.path}" if listener.path else str(listener))
+        token = "" if settings.policy_is_open else ' -H "authorization: Bearer $TOKEN"'
+        call = f"-d {shlex.quote(request)} {target} rolegate.v1.PolicyService/ListAllowedTools"
+        out.write(f"rolegate is ready. Try:\n  grpcurl -plaintext{token} {call}\n")
+        out.flush()

@@ -1,0 +1,54 @@
+"""How a server is set up, and which set-ups are refused as unsafe."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from rolegate.core.errors import Error
+from rolegate.server.listeners import Listener
+from rolegate.server.tokens import Level, TokenSource
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    listeners: tuple[Listener, ...]
+    state: Path
+    database: str = field(repr=False)
+    rules: Literal["files", "database"]
+    policies: Path | None  # None: the shipped policy
+    tokens: dict[Level, TokenSource] = field(repr=False)
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    proxy_ends_tls: bool = False
+    workers: int = 1
+    metrics: Listener | None = None
+    decision_log: str | None = None
+    otel: bool = False
+    log_level: str = "info"
+
+    @property
+    def exposed(self) -> bool:
+        """Whether callers from other machines can get in."""
+        return self.proxy_ends_tls or not all(listener.is_local for listener in self.listeners)
+
+    @property
+    def policy_is_open(self) -> bool:
+        return not self.exposed and Level.FRONTEND not in self.tokens
+
+    def __post_init__(self) -> None:
+        if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
+            raise Error("TLS needs both --tls-cert and --tls-key")
+        if self.metrics and self.metrics.path:
+            raise Error("--metrics takes HOST:PORT")
+        if not self.exposed:
+            return
+        if self.rules == "files" and self.policies is None:
+            raise Error("the shipped policy serves on loopback only; name yours with --policies")
+        if not self.tokens:
+            raise Error("a listener beyond loopback needs a token: set ROLEGATE_FRONTEND_TOKEN")
+        if not (self.tls_cert or self.proxy_ends_tls):
+            raise Error(
+                "a listener beyond loopback needs TLS: give --tls-cert and --tls-key, "
+                "or --unsafe-proxy-ends-tls if a proxy in front ends it"
+            )

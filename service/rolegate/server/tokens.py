@@ -1,0 +1,110 @@
+"""Caller tokens: which front ends, host applications and admins may call."""
+
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import IntEnum
+from hashlib import sha256
+from pathlib import Path
+
+from rolegate.core.errors import Error
+
+ADMIN_TOKEN_FILE = "admin.token"  # noqa: S105
+
+
+class Level(IntEnum):
+    """Each opens what the ones before it open."""
+
+    FRONTEND = 1
+    ACCOUNT = 2
+    ADMIN = 3
+
+    @property
+    def variable(self) -> str:
+        return f"ROLEGATE_{self.name}_TOKEN"
+
+
+@dataclass(frozen=True, slots=True)
+class TokenSource:
+    """Tokens split by commas or white space, in a variable or in a file."""
+
+    name: str
+    text: str = field(default="", repr=False)
+    file: Path | None = None
+
+    def read(self) -> list[str]:
+        try:
+            text = self.file.read_text("utf-8-sig") if self.file else self.text
+        except (OSError, UnicodeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+            raise Error(f"cannot read {self.name} ({self.file}): {cause}") from None
+        tokens = text.replace(",", " ").split()
+        # An unset shell variable must not leave the service open.
+        if not tokens or not all(re.fullmatch("[!-~]+", token) for token in tokens):
+            raise Error(f"{self.name} must hold one or more tokens of printable ASCII")
+        return tokens
+
+
+def configured_tokens(environment: Mapping[str, str] = os.environ) -> dict[Level, TokenSource]:
+    sources = {}
+    for level in Level:
+        variable, file_form = level.variable, f"{level.variable}_FILE"
+        if variable in environment and file_form in environment:
+            raise Error(f"set {variable} or {file_form}, not both")
+        if variable in environment:
+            sources[level] = TokenSource(variable, environment[variable])
+        elif file_form in environment:
+            sources[level] = TokenSource(file_form, file=Path(environment[file_form]))
+    return sources
+
+
+def stored_admin_token(state: Path) -> TokenSource:
+    return TokenSource("the admin token", file=state / ADMIN_TOKEN_FILE)
+
+
+def generate_admin_token(state: Path) -> None:
+    """Leaves one that is there alone. The file has mode 0600, and is never seen half written."""
+    state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=state) as draft, suppress(FileExistsError):
+        print(secrets.token_urlsafe(32), file=draft, flush=True)
+        os.link(draft.name, state / ADMIN_TOKEN_FILE)
+
+
+class CallerTokens:
+    def __init__(self, sources: Mapping[Level, TokenSource]) -> None:
+        self._sources = sources
+        self._levels: dict[bytes, Level] = {}
+        if faults := self.reload():
+            raise faults[0]
+
+    def reload(self) -> list[Error]:
+        """Reads the token files again. One that cannot be read opens nothing."""
+        levels: dict[bytes, Level] = {}
+        faults = []
+        for level, source in sorted(self._sources.items()):
+            try:
+                for token in source.read():
+                    if levels.setdefault(_digest(token), level) is not level:
+                        raise Error(f"{source.name} holds a token that a lesser level also has")
+            except Error as fault:
+                faults.append(fault)
+        self._levels = levels
+        return faults
+
+    def level_of(self, metadata: Iterable[tuple[str, str | bytes]]) -> Level | None:
+        for key, value in metadata:
+            if key == "authorization" and isinstance(value, str):
+                scheme, _, token = value.partition(" ")
+                # Digests are compared, so the time taken tells nothing about a token.
+                return (
+                    self._levels.get(_digest(token.strip())) if scheme.lower() == "bearer" else None
+                )
+        return None
+
+
+def _digest(token: str) -> bytes:
+    return sha256(token.encode(errors="replace")).digest()

@@ -1,0 +1,97 @@
+"""Between the messages of rolegate.v1 and the core's values. Readers raise Malformed."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from functools import lru_cache
+
+from google.protobuf.struct_pb2 import Struct, Value
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from rolegate.core import addresses, limits, names
+from rolegate.core.addresses import READ, WRITE, Access
+from rolegate.core.catalog import Tool
+from rolegate.core.errors import Malformed
+from rolegate.core.refusals import Refusal
+from rolegate.v1 import common_pb2, policy_pb2
+
+ACCESS_NUMBERS = {READ: common_pb2.ACCESS_READ, WRITE: common_pb2.ACCESS_WRITE}
+_ACCESS = {number: access for access, number in ACCESS_NUMBERS.items()}
+
+
+def read_access(number: common_pb2.Access.ValueType) -> Access:
+    if number not in _ACCESS:
+        raise Malformed("access must be ACCESS_READ or ACCESS_WRITE")
+    return _ACCESS[number]
+
+
+def read_scopes(scopes: common_pb2.Scopes) -> frozenset[str]:
+    if len(scopes.permissions) > limits.SCOPES:
+        raise Malformed(f"scopes are over the limit of {limits.SCOPES:,}")
+    return frozenset(scopes.permissions)
+
+
+def read_allowlist(allowlist: common_pb2.AddressAllowlist) -> frozenset[str]:
+    if len(allowlist.addresses) > limits.ADDRESSES:
+        raise Malformed(f"the allowlist is over the limit of {limits.ADDRESSES} addresses")
+    return frozenset(map(addresses.pattern, allowlist.addresses))
+
+
+def read_resolved(entries: Iterable[common_pb2.AddressAccess]) -> list[tuple[str, Access]]:
+    resolved = [(entry.address, read_access(entry.access)) for entry in entries]
+    if len(resolved) > limits.ADDRESSES:
+        raise Malformed(f"resolved_addresses is over the limit of {limits.ADDRESSES} addresses")
+    return resolved
+
+
+def read_arguments(arguments: Struct) -> dict[str, object]:
+    fields = arguments.fields
+    return {name: fields[name].string_value or _value(fields[name]) for name in fields}
+
+
+def _value(value: Value) -> object:
+    """Only text and lists of text can be addresses, so anything else is just `False`."""
+    match value.WhichOneof("kind"):
+        case "string_value":
+            return ""
+        case "null_value" | None:
+            return None
+        case "list_value":
+            items = value.list_value.values[: limits.ADDRESSES + 1]
+            return [item.HasField("string_value") and item.string_value for item in items]
+    return False
+
+
+def read_expiry(time: Timestamp) -> datetime:
+    try:
+        moment = time.ToDatetime(UTC)
+    except ValueError:
+        raise Malformed("expire_time is not a valid time") from None
+    # In another zone, the very last hours would read back as the year 10000.
+    if not datetime.now(UTC) < moment < datetime(9999, 1, 1, tzinfo=UTC):
+        raise Malformed("expire_time must lie in the future, before the year 9999")
+    return moment
+
+
+def read_actor(actor: str) -> str:
+    return actor and names.label(actor, "actor")
+
+
+@lru_cache(maxsize=1024)
+def refusal_message(refusal: Refusal) -> policy_pb2.Refusal:
+    """Shared between answers, so copy it and never change it."""
+    return policy_pb2.Refusal(
+        message=refusal.message,
+        reason=policy_pb2.RefusalReason.Value(f"REFUSAL_REASON_{refusal.code.upper()}"),
+        code=refusal.code,
+        roles=refusal.roles,
+        permission=refusal.permission,
+        missing_permissions=refusal.missing,
+        address=refusal.address,
+        access=ACCESS_NUMBERS[refusal.access] if refusal.access else common_pb2.ACCESS_UNSPECIFIED,
+        arguments=refusal.arguments,
+    )
+
+
+def tool_message(tool: Tool) -> policy_pb2.Tool:
+    bound = [argument for argument, _ in tool.addresses]
+    return policy_pb2.Tool(name=tool.name, address_arguments=bound, requires=tool.requires)

@@ -133,6 +133,7 @@ def test_a_bad_role_line_gives_no_rule_and_says_how_to_mend_it(line, words):
         ("p, ana, acme, *acme.example, write", 'did you mean "*@acme.example"?'),
         ("p, ana, acme, @acme.example, write", 'did you mean "*@acme.example"?'),
         ("p, ana, acme, *@*.acme.example, write", "no pattern covers subdomains"),
+        ("p, ana, acme, *@BÜCHER.example, write", 'did you mean "*@xn--bcher-kva.example"?'),
         ("p, ana, acme, help*@acme.example, write", "write one address"),
         ("p, ana, acme, Ana <ana@acme.example>, write", 'did you mean "ana@acme.example"?'),
         ("p, ana, acme, ana@acme.example", "a cell is missing"),

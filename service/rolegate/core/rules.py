@@ -181,7 +181,7 @@ def _pattern(cell: str) -> str:
     try:
         return addresses.pattern(cell)
     except Malformed as error:
-        meant = addresses.address(cell) or "*@" + cell.lstrip("*@.")
+        meant = addresses.address(cell.lower()) or "*@" + cell.lower().lstrip("*@.")
         fix = "write one address, *@DOMAIN for one whole domain, or *"
         with suppress(Malformed):
             if "." in meant:

@@ -2,8 +2,19 @@
 
 import typer
 
-from rolegate.cli import validating
+from rolegate.cli import comparing, explaining, moving, surveying, testing, validating
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(validating.validate)
+    for command in (
+        moving.init,
+        validating.validate,
+        explaining.explain,
+        comparing.diff,
+        testing.test,
+        surveying.who_can,
+        surveying.matrix,
+        moving.apply,
+        moving.export,
+    ):
+        app.command()(command)

@@ -2,13 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import typer
 
 from rolegate.cli.options import Database, Json, Policies
-from rolegate.cli.output import out, print_json, print_problems
-from rolegate.core.errors import Problem, errors_in
+from rolegate.cli.output import errors, out, print_json, print_problems, working
+from rolegate.core.errors import InvalidPolicy, Problem, errors_in
 from rolegate.core.wording import counted
+
+if TYPE_CHECKING:
+    from rolegate.core.policy import Policy
+    from rolegate.store.folder import Folder
 
 
 def validate(
@@ -32,15 +37,28 @@ def validate(
     raise typer.Exit(0 if valid else 1)
 
 
+def policy_of(folder: "Folder") -> "Policy":
+    """The policy that a service would decide by. Raises InvalidPolicy if there is none."""
+    invalid = errors_in(folder.problems)
+    with working("Indexing the policy"):
+        policy = folder.in_force()
+    if policy is None:
+        raise InvalidPolicy(invalid)
+    if invalid:
+        errors.print("These rows are invalid, and grant nothing:", style="bold")
+        print_problems(invalid, err=True)
+    return policy
+
+
 def problems_report(problems: Sequence[Problem]) -> dict[str, object]:
     return {"valid": not errors_in(problems), "problems": [asdict(p) for p in problems]}
 
 
 def print_invalid(problems: Sequence[Problem]) -> None:
     print_problems(problems)
-    errors = len(errors_in(problems))
-    warnings = f", {counted(len(problems) - errors, 'warning')}" if len(problems) > errors else ""
-    out.print(f"Invalid: {counted(errors, 'error')}{warnings}", style="bold red")
+    warned = sum(problem.warning for problem in problems)
+    warnings = f", {counted(warned, 'warning')}" if warned else ""
+    out.print(f"Invalid: {counted(len(problems) - warned, 'error')}{warnings}", style="bold red")
 
 
 def exit_invalid(problems: Sequence[Problem], json: bool) -> typer.Exit:

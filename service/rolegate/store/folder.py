@@ -50,6 +50,20 @@ class Folder:
             raise InvalidPolicy(self.problems)
         return Policy.build(self.catalog, self.rules, enforcers(), self.revision)
 
+    def sound_rules(self) -> list[Rule]:
+        """Those at which there is no error."""
+        invalid = {(problem.source, problem.line) for problem in errors_in(self.problems)}
+        return [rule for rule in self.rules if not invalid or self.place(rule) not in invalid]
+
+    def in_force(self) -> Policy | None:
+        """What a service started on this would decide by, if anything.
+
+        It does not start on an invalid folder, but in a database it passes over invalid rows.
+        """
+        if self.catalog is None or (self.sources == FILES and errors_in(self.problems)):
+            return None
+        return Policy.build(self.catalog, self.sound_rules(), enforcers(), self.revision)
+
     def validate(self) -> None:
         """Adds what is wrong with the rules taken together, and what is likely a mistake."""
         found = list(faults(self.rules, self.catalog))

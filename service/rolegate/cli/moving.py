@@ -1,0 +1,176 @@
+"""`rolegate init`, `apply` and `export`: policy into a folder, and between it and a database."""
+
+import getpass
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from rolegate.cli.comparing import Everything
+from rolegate.cli.options import DEFAULT_STATE, Database, Json, State, flag
+from rolegate.cli.output import errors, out, print_json, print_problems, working
+from rolegate.cli.validating import exit_invalid
+from rolegate.core.catalog_file import CATALOG
+from rolegate.core.errors import errors_in
+from rolegate.core.names import printable
+from rolegate.core.rule_file import FILES, write_rule, write_rules
+from rolegate.core.rules import Rule, model_of
+from rolegate.core.wording import counted
+
+if TYPE_CHECKING:
+    from rolegate.core.diff import Diff
+    from rolegate.store.stored_policy import Plan
+
+_MOST_LINES = 100
+
+_Target = Annotated[Path, typer.Argument(help="The folder to write.", metavar="DIR")]
+
+
+def init(folder: _Target, json: Json = False) -> None:
+    """Write a starter policy folder, with its tests. No file is overwritten."""
+    from rolegate.core.expectations_file import EXPECTATIONS
+    from rolegate.store.folder import POLICY_FILES, read_text
+    from rolegate.store.folder_writing import write_folder
+    from rolegate.store.shipped import SHIPPED
+
+    texts = {name: read_text(SHIPPED / name) for name in (*POLICY_FILES, EXPECTATIONS)}
+    write_folder(folder, texts, overwrite=False, otherwise="name another folder")
+    if json:
+        print_json({"files": list(texts)})
+        return
+    path = printable(shlex.quote(str(folder)), 2000)
+    out.print(f"Wrote {', '.join(texts)} in {path}.")
+    out.print("Its tools and people are examples: put your own in their place. Then:")
+    for command in ("validate", "test", "serve"):
+        out.print(f"  rolegate {command} --policies {path}", style="cyan")
+
+
+def export(
+    folder: _Target,
+    database: Database = None,
+    state: State = DEFAULT_STATE,
+    force: Annotated[bool, flag("--force", "Overwrite the policy files in DIR.")] = False,
+    json: Json = False,
+) -> None:
+    """Write a database's policy as a folder. Exits 1 if the database holds invalid rows."""
+    from rolegate.cli.sources import read_database
+    from rolegate.store.database import default_url
+    from rolegate.store.folder_writing import write_folder
+
+    stored = read_database(database or default_url(state))
+    invalid = errors_in(stored.problems)
+    with working("Writing the folder"):
+        rules = stored.sound_rules()
+        texts = {CATALOG: stored.texts[CATALOG]}
+        texts |= {name: write_rules(model, rules) for model, name in FILES.items()}
+        write_folder(folder, texts, overwrite=force, otherwise="--force overwrites them")
+    if json:
+        report = {"files": list(texts), "rules": len(rules), "revision": stored.revision}
+        print_json(report | {"problems": [asdict(problem) for problem in invalid]})
+    else:
+        out.print(printable(f"Wrote {counted(len(rules), 'rule')} in {folder}.", 2000))
+        if invalid:
+            errors.print("These grant nothing, and invalid rows were left out:", style="bold")
+            print_problems(invalid, err=True)
+    raise typer.Exit(1 if invalid else 0)
+
+
+def apply(
+    policies: Annotated[Path, flag("--policies", "The policy folder to load.", metavar="DIR")],
+    database: Database = None,
+    state: State = DEFAULT_STATE,
+    yes: Annotated[bool, flag("--yes", "Do not ask.")] = False,
+    everything: Everything = False,
+    json: Json = False,
+) -> None:
+    """Make a database's policy equal to a folder's: show what changes, ask, and commit.
+
+    Exits 1 if the folder is invalid, or if there were changes and they were not made.
+    """
+    from rolegate.cli.diff_report import as_json
+    from rolegate.core.diff import compare
+    from rolegate.store.database import default_url
+    from rolegate.store.folder import read_folder
+    from rolegate.store.stored_policy import plan_apply
+
+    with working("Reading the policy"):
+        folder = read_folder(policies)
+    if errors_in(folder.problems):
+        raise exit_invalid(folder.problems, json)
+    print_problems(folder.problems, err=True)
+    with working("Comparing with the database"):
+        plan = plan_apply(database or default_url(state), folder)
+        found = compare(plan.before.in_force() if plan.before else None, folder.policy())
+
+    if plan.empty and not json:
+        out.print("The database already holds this policy.")
+    elif not plan.empty and not (json and yes):
+        (errors if json else out).print(_plan_text(plan, found, everything))
+    revision = None
+    if not plan.empty and (yes or _agreed()):
+        with working("Applying"):
+            revision = plan.commit(_actor())
+    if json:
+        print_json(
+            {
+                "valid": True,
+                "applied": revision is not None,
+                "revision": revision,
+                "added": _lines(plan.added),
+                "removed": _lines(plan.removed),
+                "invalid_rows": [asdict(problem) for problem in plan.junk],
+                "catalog_changed": plan.catalog_changed,
+                "diff": as_json(found),
+            }
+        )
+    elif revision is not None:
+        out.print(f"Applied as revision {revision}.", style="green")
+    raise typer.Exit(0 if plan.empty or revision is not None else 1)
+
+
+def _lines(rules: Sequence[Rule]) -> list[dict[str, str]]:
+    return [{"file": FILES[model_of(rule)], "text": write_rule(rule)} for rule in rules]
+
+
+def _plan_text(plan: "Plan", found: "Diff", everything: bool) -> Text:
+    from rolegate.cli.diff_report import as_text
+
+    text = Text()
+    most = None if everything else _MOST_LINES
+    for title, sign, colour, lines in (
+        ("Rules to add", "+", "green", [write_rule(rule) for rule in plan.added]),
+        ("Rules to remove", "-", "red", [write_rule(rule) for rule in plan.removed]),
+        ("Invalid rows to delete", "-", "red", [f"{p.text}  ({p})" for p in plan.junk]),
+    ):
+        if lines:
+            text.append(f"{title} ({len(lines):,})\n", "bold")
+            text.append("".join(f"  {sign} {printable(t, 2000)}\n" for t in lines[:most]), colour)
+            if hidden := len(lines) - len(lines[:most]):
+                text.append(f"  and {hidden:,} more, which --all shows\n")
+            text.append("\n")
+    if plan.catalog_changed:
+        text.append(f"{CATALOG} will be {'replaced' if plan.before else 'stored'}.\n\n", "bold")
+    return text.append(as_text(found, everything))
+
+
+def _agreed() -> bool:
+    errors.print("Apply these changes? [y/N] ", end="")
+    answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
+    if answer.strip().lower() in (b"y", b"yes"):
+        return True
+    reason = "Nothing was changed." if answer else "\nNo answer, so nothing was changed."
+    errors.print(f"{reason} --yes applies without asking.")
+    return False
+
+
+def _actor() -> str:
+    """Who the history says made the change."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return ""

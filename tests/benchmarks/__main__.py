@@ -1,0 +1,113 @@
+"""Measures rolegate against its peers. docs/performance.md has the method."""
+
+import argparse
+import asyncio
+import gc
+import json
+import os
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from tests.benchmarks import report
+from tests.benchmarks.chart import chart
+from tests.benchmarks.lab import SCALES, SERVERS, Lab
+from tests.benchmarks.measures import SECTIONS
+from tests.benchmarks.oracle import WrongAnswer
+from tests.benchmarks.programs import NotInstalled
+from tests.benchmarks.targets import TARGETS
+from tests.support.processes import ROOT
+
+STARTED = time.monotonic()
+
+
+def say(words):
+    print(f"{time.monotonic() - STARTED:4.0f} s  {words}", file=sys.stderr, flush=True)
+
+
+def plan(sections, servers):
+    """(section, server) for what was asked, and for whatever its targets are compared against."""
+    asked = {(s, name) for s in sections for name in SECTIONS[s].servers.split() if name in servers}
+    for target in TARGETS:
+        if target.against and tuple(target.figure.split()[:2]) in asked:
+            asked.add(tuple(target.against.split()[:2]))
+    every = ((s, name) for s, section in SECTIONS.items() for name in section.servers.split())
+    return [(s, name) for s, name in every if (s, name) in asked and name in servers]
+
+
+async def run(trials, scale, seed):
+    load, samplers, not_run = os.getloadavg()[0], {}, {}
+    async with Lab(scale, seed) as lab:
+        for section, name in trials:
+            say(f"preparing {section}: {name}")
+            try:
+                samplers[section, name] = await SECTIONS[section].measure(lab, name)
+            except NotInstalled as reason:
+                not_run[SERVERS[name]] = str(reason)
+            # Or the client would be charged for collections that walk the workloads.
+            gc.collect()
+            gc.freeze()
+
+        taken = {trial: [] for trial in samplers}
+        in_rounds = [trial for trial in samplers if SECTIONS[trial[0]].in_rounds]
+        for number in range(scale.rounds if in_rounds else 0):
+            say(f"round {number + 1} of {scale.rounds}")
+            for trial in reversed(in_rounds) if number % 2 else in_rounds:
+                taken[trial].append(await samplers[trial]())
+        samples = {}
+        for (section, name), rounds in taken.items():
+            if not rounds:
+                say(f"measuring {section}: {name}")
+                rounds.append(await samplers[section, name]())
+            samples.setdefault(section, {})[name] = rounds
+        return report.summarise(lab, samples, not_run, load)
+
+
+def read_options():
+    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
+    for flag, names in (("--sections", SECTIONS), ("--servers", SERVERS)):
+        words = f"any of: {', '.join(names)}"
+        parser.add_argument(flag, nargs="+", choices=names, metavar="NAME", help=words)
+    parser.add_argument("--scale", choices=SCALES, default="full")
+    parser.add_argument("--rounds", type=int, help="instead of the scale's own number")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument(
+        "--out", type=Path, default=ROOT / "dist/bench", help="a folder for the results"
+    )
+    parser.add_argument("--write-docs", action="store_true", help="fill in docs/performance.md")
+    options = parser.parse_args()
+    if options.write_docs and (options.sections or options.servers or options.scale != "full"):
+        parser.error("--write-docs needs the whole run at full scale")
+    if options.rounds is not None and options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return options
+
+
+def main():
+    options = read_options()
+    # Servers start while gRPC channels are open, and they exec at once.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    scale = SCALES[options.scale]
+    scale = replace(scale, rounds=options.rounds or scale.rounds)
+    trials = plan(options.sections or SECTIONS, options.servers or SERVERS)
+    try:
+        results = asyncio.run(run(trials, scale, options.seed))
+    except WrongAnswer as error:
+        sys.exit(f"Wrong answer: {error}")
+
+    parts, picture = report.markdown(results), chart(results["medians"])
+    page = "\n".join(parts.values())
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "results.md").write_text(page)
+    (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    (options.out / "results.svg").write_text(picture)
+    if options.write_docs:
+        report.fill(ROOT / "docs/performance.md", parts)
+        (ROOT / "docs/performance.svg").write_text(picture)
+    print(page)
+    say(f"wrote results.md, results.json and results.svg in {options.out}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""The servers of one run. Each starts when it is first needed, and lives until the run ends."""
+
+import tempfile
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import psycopg
+
+from tests.benchmarks.cerbos import cerbos
+from tests.benchmarks.opa import opa
+from tests.benchmarks.ours import do_nothing, rolegate
+from tests.benchmarks.programs import NotInstalled
+from tests.benchmarks.stock_casbin import stock_casbin
+from tests.benchmarks.workload import Workload
+from tests.support.postgres import Postgres, binaries
+from tests.support.services import apply
+
+
+@dataclass(frozen=True)
+class Scale:
+    workspaces: int
+    checks: int  # in a pass
+    rounds: int
+    crowd: int  # members of the one large workspace
+    strangers: int  # calls with unknown names
+
+    def size(self, name):
+        """In workspaces."""
+        sizes = {"small": max(self.workspaces // 100, 1), "large": self.workspaces * 10}
+        return sizes.get(name.rpartition("-")[2], self.workspaces)
+
+
+SCALES = {
+    "full": Scale(workspaces=1000, checks=10_000, rounds=5, crowd=5000, strangers=1_000_000),
+    "quick": Scale(workspaces=100, checks=2000, rounds=3, crowd=500, strangers=100_000),
+    "tiny": Scale(workspaces=5, checks=400, rounds=1, crowd=20, strangers=2000),
+}
+
+SERVERS = {
+    "files": "rolegate, files",
+    "sqlite": "rolegate, SQLite",
+    "postgresql": "rolegate, PostgreSQL",
+    "opa": "OPA",
+    "cerbos": "Cerbos",
+    "pycasbin": "stock pycasbin",
+    "nothing": "grpcio doing nothing",
+    "log": "rolegate, `--decision-log`",
+    "metrics": "rolegate, `--metrics`",
+    "token": "rolegate, a caller token",
+    "unix": "rolegate, a Unix socket",
+    "workers": "rolegate, `--workers 2`",
+    "files-small": "rolegate, files",
+    "files-large": "rolegate, files",
+    "sqlite-large": "rolegate, SQLite",
+    "postgresql-large": "rolegate, PostgreSQL",
+}
+
+
+class Lab(AsyncExitStack):
+    def __init__(self, scale, seed):
+        super().__init__()
+        self.scale = scale
+        self.seed = seed
+        self.databases = {}  # the URL, by server
+        self.versions = {}
+        self._home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rolegate-")))
+        self._policies = {}
+        self._servers = {}
+        self._postgres = None
+
+    def home(self):
+        return Path(tempfile.mkdtemp(dir=self._home))
+
+    def policy(self, workspaces, members=10):
+        """A workload, and its policy folder."""
+        if (workspaces, members) not in self._policies:
+            workload = Workload(workspaces, members, self.seed)
+            self._policies[workspaces, members] = workload, workload.write(self.home() / "policy")
+        return self._policies[workspaces, members]
+
+    def fresh(self, workload, folder, *arguments, **settings):
+        """A rolegate of the caller's own, with rules from files."""
+        return rolegate(workload, self.home(), "--policies", folder, *arguments, **settings)
+
+    async def server(self, name):
+        """Raises NotInstalled."""
+        if name not in self._servers:
+            server = self._servers[name] = await self.enter_async_context(self._start(name))
+            if hasattr(server, "version"):
+                self.versions[SERVERS[name]] = server.version
+        return self._servers[name]
+
+    def _start(self, name):
+        home, kind = self.home(), name.partition("-")[0]
+        workload, folder = policy = self.policy(self.scale.size(name))
+        match kind:
+            case "files":
+                return self.fresh(*policy)
+            case "log":
+                return self.fresh(*policy, "--decision-log", home / "decisions.jsonl")
+            case "metrics":
+                return self.fresh(*policy, "--metrics", "127.0.0.1:0")
+            case "token":
+                return self.fresh(*policy, token="front-end-token-for-benchmarks")
+            case "unix":
+                return self.fresh(*policy, listen=f"unix:{home}/socket")
+            case "workers":
+                return self.fresh(*policy, workers=2)
+            case "sqlite":
+                url = self.databases[name] = apply(f"sqlite:///{home}/rules.db", folder)
+                return rolegate(workload, home, "--rules", "database", "--database", url)
+            case "postgresql":
+                url = self.databases[name] = self._fill_postgres(folder)
+                arguments = ("--rules", "database", "--database", url)
+                return rolegate(workload, home, *arguments, postgres=self._postgres)
+            case "pycasbin":
+                return stock_casbin(*policy)
+        return {"opa": opa, "cerbos": cerbos, "nothing": do_nothing}[kind](workload, home)
+
+    def _fill_postgres(self, folder):
+        if not binaries():
+            raise NotInstalled("PostgreSQL's `initdb` is not on PATH")
+        self._postgres = self._postgres or self.enter_context(Postgres())
+        url = apply(self._postgres.new_database(), folder)
+        with psycopg.connect(url, autocommit=True) as connection:
+            # Left to autovacuum, this would happen during some pass, and be charged to it.
+            connection.execute("VACUUM ANALYZE")
+            self.versions["PostgreSQL"] = connection.info.parameter_status(
+                "server_version"
+            ).split()[0]
+        return url

@@ -1,0 +1,153 @@
+"""A run's samples as JSON and as Markdown."""
+
+import platform
+import re
+import statistics
+from collections import Counter
+from contextlib import suppress
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+from tests.benchmarks import oracle
+from tests.benchmarks.lab import SERVERS, Scale
+from tests.benchmarks.measures import SECTIONS
+from tests.benchmarks.targets import TARGETS
+from tests.benchmarks.workload import RULES_IN_A_WORKSPACE
+
+COLUMNS = {
+    "cpu": "Server CPU, µs",
+    "database_cpu": "PostgreSQL CPU, µs",
+    "client_cpu": "Client CPU, µs",
+    "per_second": "A second",
+    "p50": "p50 of a call, µs",
+    "ms": "Time, ms",
+    "extra_ms": "More than the next check, ms",
+    "megabytes": "Resident, MB",
+    "sizes": "Resident after each tenth of the calls, MB",
+}
+_WITH_SPREAD = {"cpu", "p50", "ms", "extra_ms"}
+_MARKED = re.compile(r"(<!-- bench:(\w+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
+
+
+def summarise(lab, samples, not_run, load):
+    """All that a run found, as plain values. `samples` are by section, then by server."""
+    medians = {}
+    for section, servers in samples.items():
+        for server, rounds in servers.items():
+            for field in rounds[0].keys() - {"sizes"}:
+                medians[f"{section} {server} {field}"] = statistics.median(r[field] for r in rounds)
+            if "database_cpu" in rounds[0]:
+                both = (r["cpu"] + r["database_cpu"] for r in rounds)
+                medians[f"{section} {server} all_cpu"] = statistics.median(both)
+    scale = lab.scale
+    sizes = asdict(scale) | {
+        "usual": scale.workspaces,
+        "large": scale.size("large"),
+        "rules": scale.workspaces * RULES_IN_A_WORKSPACE,
+        "few_rules": scale.size("small") * RULES_IN_A_WORKSPACE,
+    }
+    workload, _ = lab.policy(scale.workspaces)
+    mix = Counter(oracle.verdict(workload, check) for check in workload.checks(scale.checks))
+    packages = {name: version(name) for name in ("rolegate", "grpcio", "pycasbin")}
+    return {
+        "machine": _machine(),
+        "load_before": load,
+        "versions": {"Python": platform.python_version()} | packages | lab.versions,
+        "scale": asdict(scale),
+        "seed": lab.seed,
+        "mix": dict(mix.most_common()),
+        "not_run": not_run,
+        "targets": [
+            asdict(target) | {"title": target.title.format(**sizes), "found": target.judge(medians)}
+            for target in TARGETS
+            if target.figure.split()[0] in samples
+        ],
+        "medians": dict(sorted(medians.items())),
+        "samples": samples,
+    }
+
+
+def _machine():
+    model = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):
+        model = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    memory = psutil.virtual_memory().total / 2**30
+    return f"{psutil.cpu_count()} cores of {model}, {memory:.0f} GiB, {platform.system()}"
+
+
+def number(value):
+    digits = 0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2
+    return f"{value:,.{digits}f}"
+
+
+def markdown(results):
+    """The parts that the docs page has places for."""
+    figures = [_section(results, name) for name in results["samples"]]
+    return {"run": _run(results), "targets": _targets(results), "figures": "\n".join(figures)}
+
+
+def fill(page, parts):
+    """Replaces what stands between `<!-- bench:NAME -->` and `<!-- /bench -->`."""
+    page.write_text(_MARKED.sub(lambda m: m[1] + parts[m[2]] + m[3], page.read_text()))
+
+
+def _table(head, rows, left=1):
+    rule = ["---"] * left + ["---:"] * (len(head) - left)
+    return "".join(f"| {' | '.join(row)} |\n" for row in (head, rule, *rows))
+
+
+def _run(results):
+    scale, versions = results["scale"], results["versions"].items()
+    mix = (f"{n / scale['checks']:.0%} `{code}`" for code, n in results["mix"].items())
+    lines = [
+        f"Machine: {results['machine']}; load average {results['load_before']:.1f} at the start.",
+        f"Versions: {', '.join(f'{name} {number}' for name, number in versions)}.",
+        f"Scale: {scale['workspaces']:,} workspaces, {scale['checks']:,} checks a pass, "
+        f"{scale['rounds']} rounds, seed {results['seed']}.",
+        f"Answers: {', '.join(mix)}.",
+        *(f"Not run: {name}, since {why}." for name, why in results["not_run"].items()),
+    ]
+    return "".join(f"- {line}\n" for line in lines)
+
+
+def _targets(results):
+    rows = []
+    for target in results["targets"]:
+        found, bound, unit = target["found"], target["bound"], target["unit"]
+        measured = f"{number(found['value'])}{unit}" if found else "not run"
+        goal = result = ""
+        if bound is not None:
+            goal = f"at {'least' if target['cheaper'] else 'most'} {bound:g}{unit}"
+        if found and bound is not None:
+            miss = abs(found["value"] / bound - 1)
+            result = "met" if found["met"] else f"**missed** by {miss:.0%}"
+        rows.append([target["title"], measured, goal, result])
+    return _table(["Measure", "Measured", "Target", "Result"], rows)
+
+
+def _section(results, name):
+    servers, scale = results["samples"][name], Scale(**results["scale"])
+    fields = [field for field in COLUMNS if any(field in rounds[0] for rounds in servers.values())]
+    rows = []
+    for server, rounds in servers.items():
+        label = SERVERS[server]
+        if name in ("size", "change"):
+            label += f", {scale.size(server):,} workspaces"
+        rows.append([label, *(_cell(field, rounds) for field in fields)])
+    table = _table(["Server", *(COLUMNS[field] for field in fields)], rows)
+    return f"### {SECTIONS[name].title}\n\n{table}"
+
+
+def _cell(field, rounds):
+    if field not in rounds[0]:
+        return ""
+    values = [sample[field] for sample in rounds]
+    if field == "sizes":
+        return ", ".join(map(number, values[0]))
+    cell = number(statistics.median(values))
+    if field in _WITH_SPREAD and len(values) > 1:
+        cell += f" ({number(min(values))}–{number(max(values))})"
+    return cell

@@ -1,0 +1,79 @@
+"""What rolegate is meant to reach, and whether a run shows that it does."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    """Figures are named "section server field". With no `against`, the bound is absolute."""
+
+    title: str  # may name the sizes of the scale
+    figure: str
+    against: str | None
+    bound: float | None
+    unit: str = "×"
+    cheaper: bool = False  # the bound is a least saving, not a most cost
+
+    def judge(self, medians):
+        """The measured value and whether it is within the bound; None if a figure is missing."""
+        if self.figure not in medians or (self.against and self.against not in medians):
+            return None
+        value = medians[self.figure] / (medians[self.against] if self.against else 1)
+        if self.cheaper:
+            value = 1 / value
+        if self.bound is None:
+            return {"value": value, "met": None}
+        return {"value": value, "met": value >= self.bound if self.cheaper else value <= self.bound}
+
+
+def cheaper(title, figure, against, bound):
+    return Target(title, figure, against, bound, "× cheaper", cheaper=True)
+
+
+def _after_a_change(store, name, size):
+    title = f"First check after a change in {store}, {{{size}:,}} workspaces"
+    return Target(title, f"change {name} extra_ms", None, 10, " ms more")
+
+
+_OPA = "checks opa cpu"
+_OURS = "checks files cpu"
+
+TARGETS = [
+    cheaper("Checks, against OPA", _OURS, _OPA, 6),
+    cheaper("Checks on PostgreSQL, against OPA", "checks postgresql cpu", _OPA, 3),
+    cheaper("The same, with PostgreSQL's own CPU", "checks postgresql all_cpu", _OPA, None),
+    cheaper("Batches, against OPA's single checks", "batches files cpu", _OPA, 10),
+    cheaper("Batches, against OPA's batches", "batches files cpu", "batches opa cpu", None),
+    Target("First pass, against OPA's single checks", "cold files cpu", _OPA, 1.5),
+    Target("First pass, against OPA's batches", "cold files cpu", "batches opa cpu", None),
+    Target(
+        "One at a time, p50, against doing nothing",
+        "latency files p50",
+        "latency nothing p50",
+        1.25,
+    ),
+    Target("One at a time, p50, against OPA", "latency files p50", "latency opa p50", None),
+    Target("Unary check, against doing nothing", "unary files cpu", "unary nothing cpu", 1.25),
+    Target("Unary check, against OPA", "unary files cpu", _OPA, None),
+    Target("Tool list, against doing nothing", "lists files cpu", "lists nothing cpu", 1.25),
+    Target("Tool list, against OPA", "lists files cpu", "lists opa cpu", None),
+    cheaper("Tool list, against Cerbos", "lists files cpu", "lists cerbos cpu", 10),
+    Target(
+        "{large:,} workspaces, against {usual:,}", "size files-large cpu", "size files cpu", 1.2
+    ),
+    Target("{rules:,} rules, against {few_rules:,}", "size files cpu", "size files-small cpu", 1.5),
+    Target("Memory, against OPA", "memory files megabytes", "memory opa megabytes", 1),
+    _after_a_change("SQLite", "sqlite", "usual"),
+    _after_a_change("SQLite", "sqlite-large", "large"),
+    _after_a_change("PostgreSQL", "postgresql", "usual"),
+    _after_a_change("PostgreSQL", "postgresql-large", "large"),
+    Target("First answer in a workspace of {crowd:,} members", "crowd files ms", None, 100, " ms"),
+    Target(
+        "Memory over {strangers:,} checks with unknown names, peak against the first tenth",
+        "strangers files growth",
+        None,
+        1.05,
+    ),
+    Target("Checks with `--decision-log`, against without", "checks log cpu", _OURS, None),
+    Target("Checks with `--metrics`, against without", "checks metrics cpu", _OURS, None),
+]

@@ -1,0 +1,38 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.benchmarks.lab import SCALES, Lab
+from tests.benchmarks.meter import run_pass
+from tests.benchmarks.oracle import WrongAnswer
+from tests.benchmarks.workload import MIX
+from tests.support.processes import ROOT, clean_env
+
+
+def test_a_tiny_run_agrees_with_the_oracle_and_names_the_peer_that_is_missing(tmp_path):
+    command = [sys.executable, "-m", "tests.benchmarks", "--scale", "tiny", "--out", tmp_path]
+    command += ["--servers", "files", "opa", "--sections", "checks", "batches", "unary", "lists"]
+    env = clean_env(OPA=tmp_path / "absent")
+    run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+
+    assert run.returncode == 0, run.stderr
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["mix"].keys() == MIX.keys()
+    assert results["medians"]["checks files cpu"] > 0
+    assert results["not_run"].keys() == {"OPA"}
+    assert "| Checks, against OPA | not run |" in run.stdout
+    assert "rolegate, files" in (tmp_path / "results.svg").read_text()
+
+
+@pytest.mark.anyio
+async def test_a_wrong_answer_fails_the_pass():
+    async with Lab(SCALES["tiny"], seed=1) as lab:
+        server = await lab.server("files")
+        check = next(server.workload.every_address())
+        await run_pass(server, "check", [check], 1)
+
+        server.workload.member(check.user, check.workspace).addresses.clear()
+        with pytest.raises(WrongAnswer, match="gave allowed, not address_not_granted"):
+            await run_pass(server, "check", [check], 1)

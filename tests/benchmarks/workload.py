@@ -1,0 +1,176 @@
+"""A seeded policy, and the requests that every server is asked about it."""
+
+from dataclasses import dataclass
+from itertools import islice
+from random import Random
+from typing import NamedTuple
+
+PERMISSIONS = [f"area{n // 2}:{('read', 'write')[n % 2]}" for n in range(30)]
+# How many permissions each role has. Which ones they are differs by workspace.
+ROLES = {"Admin": 26, "Member": 18, "Support": 10, "Viewer": 6}
+RULES_IN_A_WORKSPACE = 100
+ARGUMENT = "mailbox"
+
+# What a request sets out to be, in a hundred. Only the oracle says what its answer is.
+MIX = {
+    "allowed": 70,
+    "missing_permission": 12,
+    "address_not_granted": 6,
+    "not_a_member": 4,
+    "missing_scope": 4,
+    "unknown_tool": 2,
+    "address_required": 1,
+    "invalid_address": 1,
+}
+
+
+class Tool(NamedTuple):
+    requires: tuple[str, ...]  # none for a public tool
+    access: str | None  # to the address in ARGUMENT, if it takes one
+
+
+class Check(NamedTuple):
+    user: str
+    workspace: str
+    tool: str
+    address: str | None = None
+    scopes: tuple[str, ...] | None = None
+
+
+@dataclass
+class Member:
+    role: str
+    addresses: dict[str, str]  # the access to each
+
+
+@dataclass
+class Workspace:
+    roles: dict[str, frozenset[str]]
+    members: dict[str, Member]
+
+
+def _tool(number):
+    if number >= 58:
+        return Tool((), None)
+    requires = {PERMISSIONS[number % 30], PERMISSIONS[number // 3 if number > 45 else number % 30]}
+    return Tool(tuple(sorted(requires)), (None, "read", None, "write", None)[number % 5])
+
+
+TOOLS = {f"tool{number}": _tool(number) for number in range(60)}
+
+
+class Workload:
+    def __init__(self, workspaces, members=10, seed=1):
+        self.seed = seed
+        random = Random(seed)
+        self.workspaces = {f"w{n}": _workspace(random, n, members) for n in range(workspaces)}
+        self.people = [(u, w) for w, place in self.workspaces.items() for u in place.members]
+
+    def write(self, folder):
+        """As a policy folder."""
+        folder.mkdir(parents=True)
+        (folder / "catalog.toml").write_text("".join(f"{line}\n" for line in _catalog()))
+        with (folder / "roles.csv").open("w") as roles:
+            for name, place in self.workspaces.items():
+                for role, permissions in place.roles.items():
+                    roles.writelines(f"p, role:{role}, {name}, {p}\n" for p in sorted(permissions))
+                for user, member in place.members.items():
+                    roles.write(f"g, {user}, role:{member.role}, {name}\n")
+        with (folder / "addresses.csv").open("w") as addresses:
+            for user, name in self.people:
+                for address, access in self.member(user, name).addresses.items():
+                    addresses.write(f"p, {user}, {name}, {address}, {access}\n")
+        return folder
+
+    def member(self, user, workspace):
+        place = self.workspaces.get(workspace)
+        return place and place.members.get(user)
+
+    def tools_of(self, user, workspace):
+        """The tools, beyond the public ones, that a member's role reaches."""
+        held = self.workspaces[workspace].roles[self.member(user, workspace).role]
+        return [name for name, t in TOOLS.items() if t.requires and held.issuperset(t.requires)]
+
+    def checks(self, count):
+        """All different."""
+        random, found = Random(self.seed), {}
+        for aim in random.choices(list(MIX), list(MIX.values()), k=count):
+            tries = (self._check(random, aim) for _ in range(1000))
+            found[next(check for check in tries if check and check not in found)] = None
+        return list(found)
+
+    def askers(self, count):
+        """Different members, each with their workspace."""
+        return Random(self.seed).sample(self.people, min(count, len(self.people)))
+
+    def every_address(self):
+        """Checks that put each grant to each use that its holder's role has for it."""
+        for user, workspace in self.people:
+            tools = {TOOLS[name].access: name for name in self.tools_of(user, workspace)}
+            for address in self.member(user, workspace).addresses:
+                yield from (Check(user, workspace, tools[a], address) for a in tools if a)
+
+    def every_role(self):
+        """One holder of each role in each workspace."""
+        for name, place in self.workspaces.items():
+            yield from ((user, name) for user in islice(place.members, len(ROLES)))
+
+    def _check(self, random, aim):
+        user, workspace = random.choice(self.people)
+        names = self.tools_of(user, workspace)
+        if aim == "missing_permission":
+            names = [name for name, tool in TOOLS.items() if tool.requires and name not in names]
+        elif "address" in aim:
+            names = [name for name in names if TOOLS[name].access]
+        elif aim == "allowed":
+            names += [name for name, tool in TOOLS.items() if not tool.requires]
+        if not names:
+            return None
+        tool = TOOLS[name := random.choice(names)]
+
+        address = scopes = None
+        if tool.access:
+            grants = self.member(user, workspace).addresses
+            usable = [a for a, access in grants.items() if access in (tool.access, "write")]
+            others = [a for a in grants if a not in usable] + [f"ceo@{workspace}.example"]
+            address = random.choice(others if aim == "address_not_granted" else usable)
+        if aim == "missing_scope":
+            scopes = tuple(p for p in random.sample(PERMISSIONS, 5) if p not in tool.requires)
+        elif random.random() < 0.1:
+            scopes = tuple(sorted({*random.sample(PERMISSIONS, 4), *tool.requires}))
+        check = Check(user, workspace, name, address, scopes)
+
+        if aim == "not_a_member":
+            return check._replace(user=random.choice(self.people)[0])
+        if aim == "unknown_tool":
+            return check._replace(tool=f"{name}Old")
+        if aim == "address_required":
+            return check._replace(address=None)
+        if aim == "invalid_address":
+            return check._replace(address=address.partition("@")[0])
+        return check
+
+
+def _workspace(random, number, size):
+    roles = {role: frozenset(random.sample(PERMISSIONS, n)) for role, n in ROLES.items()}
+    domain, members = f"w{number}.example", {}
+    for seat in range(size):
+        addresses = {
+            f"person{seat}@{domain}": "write",
+            f"team{random.randrange(3)}@{domain}": random.choice(("read", "write")),
+            f"archive@{domain}": "read",
+        }
+        members[f"user-{number}-{seat}"] = Member(list(ROLES)[seat % len(ROLES)], addresses)
+    return Workspace(roles, members)
+
+
+def _catalog():
+    yield "[permissions]"
+    for permission in PERMISSIONS:
+        area, access = permission.split(":")
+        yield f'"{permission}" = "{access.title()} {area}"'
+    for name, tool in TOOLS.items():
+        yield f"[tools.{name}]"
+        yield f"requires = {list(tool.requires)}" if tool.requires else "public = true"
+        if tool.access:
+            yield f'addresses = {{ {ARGUMENT} = "{tool.access}" }}'

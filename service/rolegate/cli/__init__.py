@@ -20,6 +20,8 @@ def main() -> None:
         complain("the policy is invalid")
     except (Error, RolegateError, OSError) as error:
         complain(str(error))
+    except UnicodeEncodeError:
+        complain("an argument is not valid text in this locale")
     except Exception:
         traceback.print_exc()  # our own fault, but it must not exit 1, which means "refused"
     sys.exit(2)

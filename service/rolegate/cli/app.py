@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from rolegate.cli import authoring, demo, fronting, serving
+from rolegate.cli import asking, authoring, credentials, demo, fronting, managing, serving
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -39,5 +39,5 @@ def _root(
     """Authorization for MCP servers: an agent never reaches further than its person."""
 
 
-for _module in (serving, authoring, fronting, demo):
+for _module in (serving, asking, authoring, managing, credentials, fronting, demo):
     _module.register(app)

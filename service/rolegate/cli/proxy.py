@@ -1,0 +1,149 @@
+"""`rolegate proxy`."""
+
+from __future__ import annotations
+
+import socket
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from rolegate.cli import options, upstreams
+from rolegate.cli.options import flag
+from rolegate.cli.output import errors
+from rolegate.client import AsyncClient, Caller, Tls
+from rolegate.core import names
+from rolegate.core.errors import Error
+
+if TYPE_CHECKING:
+    from rolegate.mcp._proxy.bearers import Issuer
+
+Workspace = Annotated[
+    str, flag("--workspace", "The one workspace in which calls are checked.", metavar="NAME")
+]
+User = Annotated[
+    str | None,
+    flag("--user", "Serve stdio, as this user. Or set ROLEGATE_KEY to a key.", metavar="NAME"),
+]
+Listen = Annotated[
+    str | None, flag("--http", "Serve HTTP at /mcp, to callers with a token.", metavar="HOST:PORT")
+]
+PublicUrl = Annotated[
+    str | None, flag("--public-url", "The URL of /mcp as clients know it.", metavar="URL")
+]
+Cert = Annotated[
+    Path | None,
+    flag("--http-cert", "Serve HTTPS, with this certificate (PEM).", metavar="FILE", exists=True),
+]
+Key = Annotated[Path | None, flag("--http-key", "Its key (PEM).", metavar="FILE", exists=True)]
+HttpPlaintext = Annotated[
+    bool, flag("--unsafe-http-plaintext", "Serve beyond loopback without TLS: a balancer ends it.")
+]
+JwtIssuer = Annotated[
+    str | None, flag("--jwt-issuer", "Also accept JWTs with this `iss`.", metavar="URL")
+]
+JwtAudience = Annotated[
+    str | None, flag("--jwt-audience", "The `aud` that they must have.", metavar="TEXT")
+]
+JwksUrl = Annotated[str | None, flag("--jwks-url", "The issuer's public keys.", metavar="URL")]
+JwtUserClaim = Annotated[
+    str, flag("--jwt-user-claim", "The claim that holds the user id.", metavar="NAME")
+]
+JwtScopes = Annotated[
+    Literal["narrow", "ignore"], flag("--jwt-scopes", "Whether a JWT's scopes narrow the role.")
+]
+
+
+def proxy(
+    workspace: Workspace,
+    command: upstreams.Command = None,
+    upstream: upstreams.UpstreamUrl = None,
+    user: User = None,
+    http: Listen = None,
+    public_url: PublicUrl = None,
+    http_cert: Cert = None,
+    http_key: Key = None,
+    unsafe_http_plaintext: HttpPlaintext = False,
+    jwt_issuer: JwtIssuer = None,
+    jwt_audience: JwtAudience = None,
+    jwks_url: JwksUrl = None,
+    jwt_user_claim: JwtUserClaim = "sub",
+    jwt_scopes: JwtScopes = "narrow",
+    server: options.Server = options.DEFAULT_ADDRESS,
+    server_tls: options.ServerTls = False,
+    server_ca: options.ServerCa = None,
+    client_cert: options.ClientCert = None,
+    client_key: options.ClientKey = None,
+    unsafe_plaintext: options.UnsafePlaintext = False,
+) -> None:
+    """Guard an unmodified MCP server, in one workspace."""
+    source = upstreams.source(command, upstream, unsafe_plaintext)
+    from rolegate.mcp._proxy.serving import Http, serve_http, serve_stdio
+
+    names.workspace(workspace)
+    key = upstreams.secret("ROLEGATE_KEY")
+    if [user, key, http].count(None) != 2:
+        raise Error("say who is calling, with exactly one of --user, ROLEGATE_KEY and --http")
+    try:
+        secure = server_tls or server_ca or client_cert or client_key
+        client = AsyncClient(
+            server,
+            token=upstreams.secret("ROLEGATE_FRONTEND_TOKEN"),
+            tls=Tls(ca=server_ca, cert=client_cert, key=client_key) if secure else None,
+            unsafe_plaintext=unsafe_plaintext,
+        )
+    except ValueError as error:
+        raise Error(str(error)) from None
+
+    issuer = _issuer(jwt_issuer, jwt_audience, jwks_url, jwt_user_claim, unsafe_plaintext)
+    if http is None:
+        if issuer or public_url or http_cert or http_key:
+            raise Error("JWTs, --public-url and --http-cert need --http")
+        caller = Caller(token=key) if key else Caller(names.user(user or ""))
+        upstreams.run(serve_stdio(source, client, workspace, caller))
+        return
+
+    host, port = _address(http)
+    if (http_cert is None) != (http_key is None):
+        raise Error("give both --http-cert and --http-key")
+    if not upstreams.is_loopback(host):
+        if not (http_cert or unsafe_http_plaintext):
+            raise Error("beyond loopback, --http needs --http-cert or --unsafe-http-plaintext")
+        if not public_url:
+            raise Error("beyond loopback, --http needs --public-url")
+    if public_url:
+        upstreams.check_url("--public-url", public_url, plaintext=True)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, port), family=family) as listener:
+        place = f"{http.rpartition(':')[0]}:{listener.getsockname()[1]}"
+        url = f"{'https' if http_cert else 'http'}://{place}/mcp"
+        settings = Http(
+            listener=listener,
+            url=public_url or url,
+            cert=http_cert,
+            key=http_key,
+            issuer=issuer,
+            narrow_by_scopes=jwt_scopes == "narrow",
+        )
+        upstreams.run(
+            serve_http(source, client, workspace, settings, lambda: errors.print(f"Serving {url}"))
+        )
+
+
+def _issuer(
+    url: str | None, audience: str | None, jwks_url: str | None, claim: str, plaintext: bool
+) -> Issuer | None:
+    from rolegate.mcp._proxy.bearers import Issuer
+
+    if not (url or audience or jwks_url):
+        return None
+    if not (url and audience and jwks_url):
+        raise Error("JWTs need all of --jwt-issuer, --jwt-audience and --jwks-url")
+    upstreams.check_url("--jwt-issuer", url, plaintext=True)
+    upstreams.check_url("--jwks-url", jwks_url, plaintext=plaintext)
+    return Issuer(url=url, audience=audience, jwks_url=jwks_url, user_claim=claim)
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise Error("--http is HOST:PORT, such as 127.0.0.1:8000")
+    return host.strip("[]"), int(port)

@@ -1,0 +1,98 @@
+"""What `proxy` and `scan` share: how the other MCP server is named and reached."""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import logging
+import os
+import re
+from collections.abc import Coroutine
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+from urllib.parse import urlsplit
+
+import typer
+
+from rolegate.cli.options import flag
+from rolegate.core.errors import Error
+
+if TYPE_CHECKING:
+    from rolegate.mcp._proxy.upstream import Source
+
+_T = TypeVar("_T")
+
+Command = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[-- COMMAND…]", help="A command that serves MCP on stdio."),
+]
+UpstreamUrl = Annotated[
+    str | None,
+    flag(
+        "--upstream",
+        "A Streamable HTTP URL, in place of COMMAND. ROLEGATE_UPSTREAM_TOKEN is sent to it.",
+        metavar="URL",
+    ),
+]
+
+
+def source(command: list[str] | None, url: str | None, unsafe_plaintext: bool) -> Source:
+    if find_spec("mcp") is None:
+        raise Error("this command needs the MCP SDK: install rolegate with its extra, [mcp]")
+    from rolegate.mcp._proxy.upstream import Source
+
+    if bool(command) == bool(url):
+        raise Error("name the MCP server either with -- COMMAND… or with --upstream URL")
+    if command:
+        return Source(command=command)
+    assert url
+    token = secret("ROLEGATE_UPSTREAM_TOKEN")
+    check_url("--upstream", url, plaintext=unsafe_plaintext or token is None)
+    return Source(url=url, token=token)
+
+
+def run(work: Coroutine[None, None, _T]) -> _T:
+    from mcp import MCPError
+
+    from rolegate.mcp._proxy.upstream import Unreachable
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    try:
+        return asyncio.run(work)
+    except Unreachable as error:
+        raise Error(str(error)) from None
+    except MCPError as error:
+        raise Error(f"the upstream answered with an error: {error}") from None
+
+
+def secret(variable: str) -> str | None:
+    """The first token in a variable or its _FILE form. No flag takes one: `ps` would show it."""
+    text, file = os.environ.get(variable), os.environ.get(f"{variable}_FILE")
+    if text and file:
+        raise Error(f"set {variable} or {variable}_FILE, not both")
+    if not (text or file):
+        return None
+    tokens = (text or Path(file or "").read_text(errors="replace")).replace(",", " ").split()
+    if not tokens or not re.fullmatch(r"[!-~]+", tokens[0]):
+        raise Error(f"{variable}{'_FILE' if file else ''} holds no token of printable ASCII")
+    return tokens[0]
+
+
+def check_url(name: str, url: str, *, plaintext: bool) -> None:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or not url.isprintable() or " " in url:
+        raise Error(f"{name} must be an http or https URL")
+    if parts.scheme == "http" and not (plaintext or is_loopback(parts.hostname or "")):
+        raise Error(f"{name} is on another machine: use https, or pass --unsafe-plaintext")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

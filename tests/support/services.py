@@ -5,11 +5,11 @@ from google.protobuf.message_factory import GetMessageClass
 from rolegate.client import Caller
 from rolegate.store.folder import read_folder
 from rolegate.store.stored_policy import plan_apply
-from rolegate.v1 import account_pb2, admin_pb2, policy_pb2
+from rolegate.v1 import account_pb2, admin_pb2, oauth_pb2, policy_pb2
 
 SUPPORT = {"from": "support@acme.example"}
 
-_STUBS = {"policy": policy_pb2, "accounts": account_pb2, "admin": admin_pb2}
+_STUBS = {"policy": policy_pb2, "accounts": account_pb2, "oauth": oauth_pb2, "admin": admin_pb2}
 
 
 def call(client, method, /, timeout=None, **fields):

@@ -16,7 +16,13 @@ from rolegate.client._errors import Unavailable, translate
 from rolegate.client._requests import Bindings, Kind, Resolved, describe
 from rolegate.client._stream import CheckStream
 from rolegate.client._values import Caller, Decision, decision
-from rolegate.v1 import account_pb2_grpc, admin_pb2_grpc, policy_pb2, policy_pb2_grpc
+from rolegate.v1 import (
+    account_pb2_grpc,
+    admin_pb2_grpc,
+    oauth_pb2_grpc,
+    policy_pb2,
+    policy_pb2_grpc,
+)
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
@@ -61,6 +67,10 @@ class AsyncClient:
     @cached_property
     def accounts(self) -> account_pb2_grpc.AccountServiceAsyncStub:
         return account_pb2_grpc.AccountServiceStub(self._channel)
+
+    @cached_property
+    def oauth(self) -> oauth_pb2_grpc.OAuthServiceAsyncStub:
+        return oauth_pb2_grpc.OAuthServiceStub(self._channel)
 
     @cached_property
     def admin(self) -> admin_pb2_grpc.AdminServiceAsyncStub:
@@ -165,7 +175,7 @@ class AsyncClient:
         if self._stream is not None:
             self._stream.end(Unavailable("the client was closed"))
         channel = self.__dict__.get("_channel")
-        for name in ("_channel", "policy", "accounts", "admin"):
+        for name in ("_channel", "policy", "accounts", "oauth", "admin"):
             self.__dict__.pop(name, None)
         if channel is not None:
             await channel.close()

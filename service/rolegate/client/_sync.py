@@ -14,7 +14,13 @@ from rolegate.client._channel import Tls
 from rolegate.client._errors import Unavailable, translate
 from rolegate.client._requests import Bindings, Kind, Resolved, describe
 from rolegate.client._values import Caller, Decision, decision
-from rolegate.v1 import account_pb2_grpc, admin_pb2_grpc, policy_pb2, policy_pb2_grpc
+from rolegate.v1 import (
+    account_pb2_grpc,
+    admin_pb2_grpc,
+    oauth_pb2_grpc,
+    policy_pb2,
+    policy_pb2_grpc,
+)
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
@@ -50,6 +56,7 @@ class Client:
         self._bindings = Bindings()
         self.policy = policy_pb2_grpc.PolicyServiceStub(self._channel)
         self.accounts = account_pb2_grpc.AccountServiceStub(self._channel)
+        self.oauth = oauth_pb2_grpc.OAuthServiceStub(self._channel)
         self.admin = admin_pb2_grpc.AdminServiceStub(self._channel)
 
     def check(

@@ -1,5 +1,6 @@
 """AccountService: API keys and connected apps."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import sqlalchemy as sa
@@ -80,7 +81,20 @@ class AccountService:
             user=user,
             member_of=workspaces,
         )
-        return pb.ApproveAppResponse(app=app_message(approval))
+        return pb.ApproveAppResponse(app=_app_message(approval))
+
+    async def NarrowApp(
+        self, request: pb.NarrowAppRequest, context: Context
+    ) -> pb.NarrowAppResponse:
+        user, app = names.user(request.user), names.name(request.app, "app")
+        workspaces, reach = read_workspaces(request.workspaces), read_reach(request)
+        approval = await self._change(
+            context,
+            "NarrowApp",
+            request.actor,
+            lambda c, author: apps.narrow(c, author, user, app, workspaces, reach),
+        )
+        return pb.NarrowAppResponse(app=_app_message(approval))
 
     async def ListConnectedApps(
         self, request: pb.ListConnectedAppsRequest, _: Context
@@ -88,7 +102,7 @@ class AccountService:
         user, page = names.user(request.user), Page(request)
         rows = await self._read(lambda c: apps.page(c, user, page.after, page.fetch))
         found, token = page.cut(rows, lambda approval: approval.app)
-        return pb.ListConnectedAppsResponse(apps=map(app_message, found), next_page_token=token)
+        return pb.ListConnectedAppsResponse(apps=map(_app_message, found), next_page_token=token)
 
     async def IssueAppToken(
         self, request: pb.IssueAppTokenRequest, context: Context
@@ -148,10 +162,14 @@ def read_resource(resource: str) -> str:
     return resource
 
 
+def scopes_message(scopes: Iterable[str] | None) -> Scopes | None:
+    return None if scopes is None else Scopes(permissions=sorted(scopes))
+
+
 def _reach_fields(row: sa.Row[Any]) -> dict[str, Any]:
-    scopes, addresses = row.scopes, row.addresses
+    addresses = row.addresses
     return {
-        "scopes": None if scopes is None else Scopes(permissions=scopes),
+        "scopes": scopes_message(row.scopes),
         "address_allowlist": None if addresses is None else AddressAllowlist(addresses=addresses),
         "expire_time": row.expire_time,
     }
@@ -168,7 +186,7 @@ def _key_message(key: keys.Key) -> pb.ApiKey:
     )
 
 
-def app_message(approval: apps.Approval) -> pb.ConnectedApp:
+def _app_message(approval: apps.Approval) -> pb.ConnectedApp:
     return pb.ConnectedApp(
         user=approval.user_id,
         app=approval.app,
@@ -176,5 +194,7 @@ def app_message(approval: apps.Approval) -> pb.ConnectedApp:
         workspaces=approval.workspaces,
         approve_time=approval.approve_time,
         token_count=approval.token_count,
+        refresh_token_count=approval.refresh_token_count,
+        redirect_uri=approval.redirect_uri,
         **_reach_fields(approval),
     )

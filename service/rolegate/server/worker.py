@@ -30,6 +30,7 @@ from rolegate.server.gate import Gate
 from rolegate.server.listeners import Listener
 from rolegate.server.metrics import Metrics
 from rolegate.server.monitor import Monitor, repeat
+from rolegate.server.oauth_service import OAuthService
 from rolegate.server.policy_service import PolicyService
 from rolegate.server.settings import Settings
 from rolegate.server.tokens import CallerTokens, Level, stored_admin_token
@@ -38,7 +39,7 @@ from rolegate.store.file_source import FileSource
 from rolegate.store.shipped import SHIPPED
 from rolegate.store.source import RuleSource, report
 from rolegate.store.sql_source import SqlSource
-from rolegate.v1 import account_pb2, admin_pb2, policy_pb2
+from rolegate.v1 import account_pb2, admin_pb2, oauth_pb2, policy_pb2
 
 if TYPE_CHECKING:
     from rolegate.server.tracing import Tracing
@@ -59,9 +60,15 @@ OPTIONS = (
 
 _POLICY = policy_pb2.DESCRIPTOR.services_by_name["PolicyService"]
 _ACCOUNT = account_pb2.DESCRIPTOR.services_by_name["AccountService"]
+_OAUTH = oauth_pb2.DESCRIPTOR.services_by_name["OAuthService"]
 _ADMIN = admin_pb2.DESCRIPTOR.services_by_name["AdminService"]
 # Each service, and the least token that opens it.
-_LEVELS = {_POLICY: Level.FRONTEND, _ACCOUNT: Level.ACCOUNT, _ADMIN: Level.ADMIN}
+_LEVELS = {
+    _POLICY: Level.FRONTEND,
+    _ACCOUNT: Level.ACCOUNT,
+    _OAUTH: Level.ACCOUNT,
+    _ADMIN: Level.ADMIN,
+}
 
 log = structlog.get_logger()
 
@@ -98,6 +105,7 @@ async def work(settings: Settings, announce: Callable[[Ready], None], crew: Crew
     servicers: dict[ServiceDescriptor, object] = {
         _POLICY: PolicyService(source, database, gate, feed, metrics, decision_log, tracing),
         _ACCOUNT: AccountService(accounts),
+        _OAUTH: OAuthService(accounts, source),
         _ADMIN: AdminService(source, database, monitor),
     }
     # Left on, SO_REUSEPORT would let a second server with another policy share the port unseen.

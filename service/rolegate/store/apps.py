@@ -1,20 +1,20 @@
 """Approvals of connected apps, and their tokens. Functions that write run under the write lock."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 
 from rolegate.core import limits
-from rolegate.store import history
+from rolegate.store import history, oauth_clients
 from rolegate.store.credentials import APP_TOKEN_PREFIX, Reach, digest, new_secret
 from rolegate.store.errors import Exhausted, NotNow
 from rolegate.store.history import Author
-from rolegate.store.schema import app_tokens, approvals, live, now
+from rolegate.store.schema import app_tokens, approvals, grants, keep_newest, live, now
 
-Approval = sa.Row[Any]  # with its token_count
+Approval = sa.Row[Any]  # with its token_count and refresh_token_count
 
 
 def approve(
@@ -25,34 +25,44 @@ def approve(
     name: str,
     workspaces: Sequence[str],
     reach: Reach,
+    redirect_uri: str = "",
 ) -> Approval:
     # An expired approval goes with its tokens, so that approving again revives none.
     delete(connection, user, ~live(approvals))
-    values = {
-        "name": name,
-        "workspaces": list(workspaces),
-        "approve_time": now(),
-        **reach.columns(),
-    }
+    values: dict[str, Any] = {"name": name, "approve_time": now()}
+    if redirect_uri:
+        values["redirect_uri"] = redirect_uri
     if before := find(connection, user, app):
-        connection.execute(approvals.update().where(approvals.c.id == before.id).values(values))
+        _rewrite(connection, before.id, list(workspaces), reach, **values)
     else:
         held = connection.scalar(sa.select(sa.func.count()).where(approvals.c.user_id == user))
         if (held or 0) >= limits.CREDENTIALS:
             raise Exhausted(f"this user is at the limit of {limits.CREDENTIALS:,} connected apps")
         delete(connection, user, approvals.c.app == app)  # one that expired this very moment
+        values |= {"workspaces": list(workspaces), **reach.columns()}
         new = approvals.insert().values(id=secrets.token_hex(16), user_id=user, app=app, **values)
         connection.execute(new)
-    after = connection.execute(_select(user).where(approvals.c.app == app)).one()
-    history.record(
-        connection,
-        author,
-        [*workspaces, *(before.workspaces if before else ())],
-        user,
-        added=[describe(after)],
-        removed=[describe(before)] if before else [],
-    )
-    return after
+        oauth_clients.note_approved(connection, app)
+    return _recorded(connection, author, user, app, before)
+
+
+def narrow(
+    connection: sa.Connection,
+    author: Author,
+    user: str,
+    app: str,
+    workspaces: Collection[str],
+    reach: Reach,
+) -> Approval:
+    before = _require(connection, user, app)
+    kept = [name for name in before.workspaces if name in workspaces]
+    if not kept:
+        raise NotNow("the app has none of those workspaces; RevokeApp takes them all away")
+    left = Reach.of(before).within(reach)
+    if (kept, left) == (before.workspaces, Reach.of(before)):
+        return before
+    _rewrite(connection, before.id, kept, left)
+    return _recorded(connection, author, user, app, before)
 
 
 def find(connection: sa.Connection, user: str, app: str) -> Approval | None:
@@ -67,28 +77,38 @@ def page(connection: sa.Connection, user: str, after: str, most: int) -> list[Ap
 def issue_token(
     connection: sa.Connection, author: Author, user: str, app: str, asked: Reach, resource: str
 ) -> tuple[str, datetime | None]:
-    approval = find(connection, user, app)
-    if approval is None:
-        raise NotNow("this user has no live approval for that app")
-    own = app_tokens.c.approval_id == approval.id
-    newest = sa.select(app_tokens.c.token_hash).where(own, live(app_tokens))
-    newest = newest.order_by(app_tokens.c.create_time.desc()).limit(limits.CREDENTIALS - 1)
-    connection.execute(app_tokens.delete().where(own, app_tokens.c.token_hash.not_in(newest)))
+    approval = _require(connection, user, app)
+    reach = Reach.of(approval).within(asked)
+    secret = add_token(connection, approval.id, approval.workspaces, reach, resource)
+    added = [f"a token for app {app}: {reach}"]
+    history.record(connection, author, approval.workspaces, user, added=added)
+    return secret, reach.expire_time
 
-    secret, reach = new_secret(APP_TOKEN_PREFIX), Reach.of(approval).within(asked)
+
+def add_token(
+    connection: sa.Connection,
+    approval_id: str,
+    workspaces: Sequence[str],
+    reach: Reach,
+    resource: str,
+    grant_id: str | None = None,
+) -> str:
+    own = app_tokens.c.approval_id == approval_id
+    connection.execute(app_tokens.delete().where(own, ~live(app_tokens)))
+    keep_newest(connection, app_tokens.c.create_time, limits.CREDENTIALS - 1, own)
+    secret = new_secret(APP_TOKEN_PREFIX)
     connection.execute(
         app_tokens.insert().values(
             token_hash=digest(secret),
-            approval_id=approval.id,
-            workspaces=approval.workspaces,
+            approval_id=approval_id,
+            grant_id=grant_id,
+            workspaces=workspaces,
             resource=resource,
             create_time=now(),
             **reach.columns(),
         )
     )
-    added = [f"a token for app {app}: {reach}"]
-    history.record(connection, author, approval.workspaces, user, added=added)
-    return secret, reach.expire_time
+    return secret
 
 
 def revoke(connection: sa.Connection, author: Author, user: str, app: str) -> bool:
@@ -99,27 +119,24 @@ def revoke(connection: sa.Connection, author: Author, user: str, app: str) -> bo
 
 
 def delete(connection: sa.Connection, user: str, *where: sa.ColumnElement[bool]) -> list[Approval]:
-    """Their tokens go with them, by the foreign key."""
+    """Their grants and tokens go with them, by the foreign key."""
     statement = approvals.delete().where(approvals.c.user_id == user, *where)
-    return list(connection.execute(statement.returning(approvals)))
+    gone = list(connection.execute(statement.returning(approvals)))
+    oauth_clients.note_removed(connection, [approval.app for approval in gone])
+    return gone
 
 
 def leave_workspace(connection: sa.Connection, user: str, workspace: str) -> list[str]:
     """Takes a workspace from the user's approvals and tokens for good. Returns what went."""
-    theirs = sa.select(approvals.c.id).where(approvals.c.user_id == user)
     gone = []
-    for table, key, own in (
-        (app_tokens, app_tokens.c.token_hash, app_tokens.c.approval_id.in_(theirs)),
-        (approvals, approvals.c.id, approvals.c.user_id == user),
-    ):
-        for row in connection.execute(sa.select(table).where(own)).all():
-            if workspace not in row.workspaces:
-                continue
-            rest = [name for name in row.workspaces if name != workspace]
-            statement = table.update().values(workspaces=rest) if rest else table.delete()
-            connection.execute(statement.where(key == getattr(row, key.name)))
-            if table is approvals:
-                gone.append(f"app {row.app} in {workspace}")
+    for row in connection.execute(sa.select(approvals).where(approvals.c.user_id == user)).all():
+        if workspace not in row.workspaces:
+            continue
+        gone.append(f"app {row.app} in {workspace}")
+        if rest := [name for name in row.workspaces if name != workspace]:
+            _rewrite(connection, row.id, rest, Reach.of(row))
+        else:
+            delete(connection, user, approvals.c.id == row.id)
     return gone
 
 
@@ -127,9 +144,55 @@ def describe(approval: Approval) -> str:
     return f"app {approval.app} in {', '.join(approval.workspaces)}: {Reach.of(approval)}"
 
 
-def _select(user: str) -> sa.Select[Any]:
-    tokens = sa.select(sa.func.count()).where(
-        app_tokens.c.approval_id == approvals.c.id, live(app_tokens)
+def _rewrite(
+    connection: sa.Connection, approval_id: str, workspaces: list[str], reach: Reach, **more: Any
+) -> None:
+    """What the approval loses, its grants and tokens lose for good: no later one gives it back."""
+    update = approvals.update().where(approvals.c.id == approval_id)
+    connection.execute(update.values(workspaces=workspaces, **reach.columns(), **more))
+    for table, key in ((grants, grants.c.id), (app_tokens, app_tokens.c.token_hash)):
+        own = sa.select(table).where(table.c.approval_id == approval_id)
+        for row in connection.execute(own).all():
+            this = key == getattr(row, key.name)
+            kept = [name for name in row.workspaces if name in workspaces]
+            left = Reach.of(row).within(reach)
+            if not kept:
+                connection.execute(table.delete().where(this))
+            elif (kept, left) != (row.workspaces, Reach.of(row)):
+                values = {"workspaces": kept, **left.columns()}
+                connection.execute(table.update().where(this).values(values))
+
+
+def _recorded(
+    connection: sa.Connection, author: Author, user: str, app: str, before: Approval | None
+) -> Approval:
+    after = connection.execute(_select(user).where(approvals.c.app == app)).one()
+    history.record(
+        connection,
+        author,
+        [*after.workspaces, *(before.workspaces if before else ())],
+        user,
+        added=[describe(after)],
+        removed=[describe(before)] if before else [],
     )
-    counted = tokens.scalar_subquery().label("token_count")
-    return sa.select(approvals, counted).where(approvals.c.user_id == user)
+    return after
+
+
+def _require(connection: sa.Connection, user: str, app: str) -> Approval:
+    approval = find(connection, user, app)
+    if approval is None:
+        raise NotNow("this user has no live approval for that app")
+    return approval
+
+
+def _select(user: str) -> sa.Select[Any]:
+    def count(table: sa.Table, *where: sa.ColumnElement[bool]) -> sa.ScalarSelect[int]:
+        own = table.c.approval_id == approvals.c.id
+        return sa.select(sa.func.count()).where(own, live(table), *where).scalar_subquery()
+
+    refreshing = grants.c.refresh_hash.is_not(None), grants.c.use_by > now()
+    return sa.select(
+        approvals,
+        count(app_tokens).label("token_count"),
+        count(grants, *refreshing).label("refresh_token_count"),
+    ).where(approvals.c.user_id == user)

@@ -28,6 +28,15 @@ def live(table: sa.Table) -> sa.ColumnElement[bool]:
     return table.c.expire_time.is_(None) | (table.c.expire_time > now())
 
 
+def keep_newest(
+    connection: sa.Connection, time: sa.Column[datetime], most: int, among: sa.ColumnElement[bool]
+) -> None:
+    """Deletes the rows `among` some of a table's, but for the `most` with the latest `time`."""
+    (key,) = time.table.primary_key
+    older = sa.select(key).where(among).order_by(time.desc()).offset(most)
+    connection.execute(time.table.delete().where(key.in_(older)))
+
+
 # An allowlist: NULL does not narrow, and [] leaves nothing.
 Words = sa.JSON(none_as_null=True)
 Serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
@@ -114,9 +123,56 @@ approvals = sa.Table(
     _required("workspaces", Words),
     _required("approve_time", Moment),
     *_reach(),
+    _required("redirect_uri", server_default=""),
 )
 
-# A token's own reach is what was approved when it was issued.
+# `standing` is "new", "approved" or "removed", and `time` is since when.
+clients = sa.Table(
+    "rolegate_oauth_client",
+    metadata,
+    _required("id", primary_key=True),
+    *(_required(name) for name in ("name", "auth_method", "secret_hash", "standing")),
+    _required("redirect_uris", Words),
+    _required("refreshes", sa.Boolean),
+    _required("time", Moment),
+)
+
+
+def _code_binding() -> tuple[sa.Column[Any], ...]:
+    texts = (_required(name) for name in ("redirect_uri", "code_challenge", "resource"))
+    return *texts, _required("redirect_uri_omitted", sa.Boolean)
+
+
+authorizations = sa.Table(
+    "rolegate_oauth_authorization",
+    metadata,
+    _required("id_hash", primary_key=True),
+    sa.Column("client_id", sa.ForeignKey(clients.c.id, ondelete="CASCADE"), nullable=False),
+    _required("client_approved", sa.Boolean),
+    *_code_binding(),
+    sa.Column("state", sa.Text),
+    sa.Column("scopes", Words),
+    _required("expire_time", Moment),
+)
+
+# One consent's code, and then its chain of refresh tokens. `use_by` is when the newest one lapses.
+grants = sa.Table(
+    "rolegate_oauth_grant",
+    metadata,
+    _required("id", primary_key=True),
+    sa.Column("approval_id", sa.ForeignKey(approvals.c.id, ondelete="CASCADE"), nullable=False),
+    _required("code_hash"),
+    *_code_binding(),
+    _required("code_spent", sa.Boolean),
+    sa.Column("chain_hash", sa.Text),
+    sa.Column("refresh_hash", sa.Text),
+    _required("use_time", Moment),
+    _required("use_by", Moment),
+    _required("workspaces", Words),
+    *_reach(),
+)
+
+# A token's own reach is what was approved when it was issued, less what has been taken since.
 app_tokens = sa.Table(
     "rolegate_app_token",
     metadata,
@@ -126,4 +182,5 @@ app_tokens = sa.Table(
     _required("resource"),
     _required("create_time", Moment),
     *_reach(),
+    sa.Column("grant_id", sa.ForeignKey(grants.c.id, ondelete="CASCADE")),
 )

@@ -345,6 +345,8 @@ class ConnectedApp(_message.Message):
     APPROVE_TIME_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     TOKEN_COUNT_FIELD_NUMBER: _builtins.int
+    REFRESH_TOKEN_COUNT_FIELD_NUMBER: _builtins.int
+    REDIRECT_URI_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """Who approved it."""
     app: _builtins.str
@@ -352,7 +354,11 @@ class ConnectedApp(_message.Message):
     name: _builtins.str
     """The name that the app gave for itself. Nobody has verified it."""
     token_count: _builtins.int
-    """How many live tokens it holds."""
+    """How many live access tokens it holds."""
+    refresh_token_count: _builtins.int
+    """How many live refresh tokens it holds, each of which can get it more."""
+    redirect_uri: _builtins.str
+    """Where its latest OAuth consent was sent. Empty if there has been none."""
     @_builtins.property
     def workspaces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The workspaces it reaches. The first is its default."""
@@ -367,7 +373,7 @@ class ConnectedApp(_message.Message):
 
     @_builtins.property
     def approve_time(self) -> _timestamp_pb2.Timestamp:
-        """When the approval was last given or changed."""
+        """When the approval was last given. NarrowApp leaves this alone."""
 
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
@@ -385,10 +391,12 @@ class ConnectedApp(_message.Message):
         approve_time: _timestamp_pb2.Timestamp | None = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         token_count: _builtins.int = ...,
+        refresh_token_count: _builtins.int = ...,
+        redirect_uri: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["address_allowlist", b"address_allowlist", "approve_time", b"approve_time", "expire_time", b"expire_time", "scopes", b"scopes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address_allowlist", b"address_allowlist", "app", b"app", "approve_time", b"approve_time", "expire_time", b"expire_time", "name", b"name", "scopes", b"scopes", "token_count", b"token_count", "user", b"user", "workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address_allowlist", b"address_allowlist", "app", b"app", "approve_time", b"approve_time", "expire_time", b"expire_time", "name", b"name", "redirect_uri", b"redirect_uri", "refresh_token_count", b"refresh_token_count", "scopes", b"scopes", "token_count", b"token_count", "user", b"user", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -477,6 +485,78 @@ class ApproveAppResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ApproveAppResponse: _TypeAlias = ApproveAppResponse  # noqa: Y015
+
+@_typing.final
+class NarrowAppRequest(_message.Message):
+    """What an app may keep."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    APP_FIELD_NUMBER: _builtins.int
+    WORKSPACES_FIELD_NUMBER: _builtins.int
+    SCOPES_FIELD_NUMBER: _builtins.int
+    ADDRESS_ALLOWLIST_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    """Required."""
+    app: _builtins.str
+    """Required. An app that this user has approved."""
+    actor: _builtins.str
+    """The person making the change, for the history."""
+    @_builtins.property
+    def workspaces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """1 to 100 workspaces to keep. FAILED_PRECONDITION if the app has none of them."""
+
+    @_builtins.property
+    def scopes(self) -> _common_pb2.Scopes:
+        """The permissions to keep. Absent: those it has."""
+
+    @_builtins.property
+    def address_allowlist(self) -> _common_pb2.AddressAllowlist:
+        """The addresses to keep. Absent: those it has."""
+
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+        app: _builtins.str = ...,
+        workspaces: _abc.Iterable[_builtins.str] | None = ...,
+        scopes: _common_pb2.Scopes | None = ...,
+        address_allowlist: _common_pb2.AddressAllowlist | None = ...,
+        actor: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["address_allowlist", b"address_allowlist", "scopes", b"scopes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "address_allowlist", b"address_allowlist", "app", b"app", "scopes", b"scopes", "user", b"user", "workspaces", b"workspaces"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NarrowAppRequest: _TypeAlias = NarrowAppRequest  # noqa: Y015
+
+@_typing.final
+class NarrowAppResponse(_message.Message):
+    """What is left."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    APP_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def app(self) -> Global___ConnectedApp:
+        """The approval."""
+
+    def __init__(
+        self,
+        *,
+        app: Global___ConnectedApp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["app", b"app"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NarrowAppResponse: _TypeAlias = NarrowAppResponse  # noqa: Y015
 
 @_typing.final
 class ListConnectedAppsRequest(_message.Message):

@@ -71,6 +71,11 @@ class AccountServiceStub:
                 request_serializer=rolegate_dot_v1_dot_account__pb2.ApproveAppRequest.SerializeToString,
                 response_deserializer=rolegate_dot_v1_dot_account__pb2.ApproveAppResponse.FromString,
                 _registered_method=True)
+        self.NarrowApp = channel.unary_unary(
+                '/rolegate.v1.AccountService/NarrowApp',
+                request_serializer=rolegate_dot_v1_dot_account__pb2.NarrowAppRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_account__pb2.NarrowAppResponse.FromString,
+                _registered_method=True)
         self.ListConnectedApps = channel.unary_unary(
                 '/rolegate.v1.AccountService/ListConnectedApps',
                 request_serializer=rolegate_dot_v1_dot_account__pb2.ListConnectedAppsRequest.SerializeToString,
@@ -138,7 +143,17 @@ class AccountServiceServicer:
 
     def ApproveApp(self, request, context):
         """Records a user's approval of an app, replacing any earlier one. A narrower
-        approval narrows the app's tokens at once; a wider one never widens them.
+        approval narrows the app's tokens at once and for good; a wider one never
+        widens them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def NarrowApp(self, request, context):
+        """Cuts an approval and its tokens down to what they share with the request.
+        Unlike ApproveApp it can neither widen an approval nor bring one back, so it
+        is safe to call from a page that has gone stale.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -160,8 +175,8 @@ class AccountServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RevokeApp(self, request, context):
-        """Deletes an approval and all its tokens. Approving again revives none of
-        them. Safe to repeat.
+        """Deletes an approval and all its tokens, OAuth codes and refresh tokens.
+        Approving again revives none of them. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -202,6 +217,11 @@ def add_AccountServiceServicer_to_server(servicer, server):
                     servicer.ApproveApp,
                     request_deserializer=rolegate_dot_v1_dot_account__pb2.ApproveAppRequest.FromString,
                     response_serializer=rolegate_dot_v1_dot_account__pb2.ApproveAppResponse.SerializeToString,
+            ),
+            'NarrowApp': grpc.unary_unary_rpc_method_handler(
+                    servicer.NarrowApp,
+                    request_deserializer=rolegate_dot_v1_dot_account__pb2.NarrowAppRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_account__pb2.NarrowAppResponse.SerializeToString,
             ),
             'ListConnectedApps': grpc.unary_unary_rpc_method_handler(
                     servicer.ListConnectedApps,
@@ -371,6 +391,33 @@ class AccountService:
             '/rolegate.v1.AccountService/ApproveApp',
             rolegate_dot_v1_dot_account__pb2.ApproveAppRequest.SerializeToString,
             rolegate_dot_v1_dot_account__pb2.ApproveAppResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def NarrowApp(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AccountService/NarrowApp',
+            rolegate_dot_v1_dot_account__pb2.NarrowAppRequest.SerializeToString,
+            rolegate_dot_v1_dot_account__pb2.NarrowAppResponse.FromString,
             options,
             channel_credentials,
             insecure,

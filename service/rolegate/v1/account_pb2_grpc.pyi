@@ -55,7 +55,13 @@ class AccountServiceStub:
     """Deletes a key. Safe to repeat."""
     ApproveApp: _grpc.UnaryUnaryMultiCallable[_account_pb2.ApproveAppRequest, _account_pb2.ApproveAppResponse]
     """Records a user's approval of an app, replacing any earlier one. A narrower
-    approval narrows the app's tokens at once; a wider one never widens them.
+    approval narrows the app's tokens at once and for good; a wider one never
+    widens them.
+    """
+    NarrowApp: _grpc.UnaryUnaryMultiCallable[_account_pb2.NarrowAppRequest, _account_pb2.NarrowAppResponse]
+    """Cuts an approval and its tokens down to what they share with the request.
+    Unlike ApproveApp it can neither widen an approval nor bring one back, so it
+    is safe to call from a page that has gone stale.
     """
     ListConnectedApps: _grpc.UnaryUnaryMultiCallable[_account_pb2.ListConnectedAppsRequest, _account_pb2.ListConnectedAppsResponse]
     """A user's live approvals."""
@@ -64,8 +70,8 @@ class AccountServiceStub:
     is used. An approval keeps its newest 1,000 tokens.
     """
     RevokeApp: _grpc.UnaryUnaryMultiCallable[_account_pb2.RevokeAppRequest, _account_pb2.RevokeAppResponse]
-    """Deletes an approval and all its tokens. Approving again revives none of
-    them. Safe to repeat.
+    """Deletes an approval and all its tokens, OAuth codes and refresh tokens.
+    Approving again revives none of them. Safe to repeat.
     """
     RevokeUser: _grpc.UnaryUnaryMultiCallable[_account_pb2.RevokeUserRequest, _account_pb2.RevokeUserResponse]
     """Deletes all of a user's keys, approvals and tokens. Their roles stay. Safe
@@ -99,7 +105,13 @@ class AccountServiceAsyncStub(AccountServiceStub):
     """Deletes a key. Safe to repeat."""
     ApproveApp: _aio.UnaryUnaryMultiCallable[_account_pb2.ApproveAppRequest, _account_pb2.ApproveAppResponse]  # type: ignore[assignment]
     """Records a user's approval of an app, replacing any earlier one. A narrower
-    approval narrows the app's tokens at once; a wider one never widens them.
+    approval narrows the app's tokens at once and for good; a wider one never
+    widens them.
+    """
+    NarrowApp: _aio.UnaryUnaryMultiCallable[_account_pb2.NarrowAppRequest, _account_pb2.NarrowAppResponse]  # type: ignore[assignment]
+    """Cuts an approval and its tokens down to what they share with the request.
+    Unlike ApproveApp it can neither widen an approval nor bring one back, so it
+    is safe to call from a page that has gone stale.
     """
     ListConnectedApps: _aio.UnaryUnaryMultiCallable[_account_pb2.ListConnectedAppsRequest, _account_pb2.ListConnectedAppsResponse]  # type: ignore[assignment]
     """A user's live approvals."""
@@ -108,8 +120,8 @@ class AccountServiceAsyncStub(AccountServiceStub):
     is used. An approval keeps its newest 1,000 tokens.
     """
     RevokeApp: _aio.UnaryUnaryMultiCallable[_account_pb2.RevokeAppRequest, _account_pb2.RevokeAppResponse]  # type: ignore[assignment]
-    """Deletes an approval and all its tokens. Approving again revives none of
-    them. Safe to repeat.
+    """Deletes an approval and all its tokens, OAuth codes and refresh tokens.
+    Approving again revives none of them. Safe to repeat.
     """
     RevokeUser: _aio.UnaryUnaryMultiCallable[_account_pb2.RevokeUserRequest, _account_pb2.RevokeUserResponse]  # type: ignore[assignment]
     """Deletes all of a user's keys, approvals and tokens. Their roles stay. Safe
@@ -170,7 +182,19 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_account_pb2.ApproveAppResponse, _abc.Awaitable[_account_pb2.ApproveAppResponse]]:
         """Records a user's approval of an app, replacing any earlier one. A narrower
-        approval narrows the app's tokens at once; a wider one never widens them.
+        approval narrows the app's tokens at once and for good; a wider one never
+        widens them.
+        """
+
+    @_abc_1.abstractmethod
+    def NarrowApp(
+        self,
+        request: _account_pb2.NarrowAppRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_account_pb2.NarrowAppResponse, _abc.Awaitable[_account_pb2.NarrowAppResponse]]:
+        """Cuts an approval and its tokens down to what they share with the request.
+        Unlike ApproveApp it can neither widen an approval nor bring one back, so it
+        is safe to call from a page that has gone stale.
         """
 
     @_abc_1.abstractmethod
@@ -197,8 +221,8 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _account_pb2.RevokeAppRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_account_pb2.RevokeAppResponse, _abc.Awaitable[_account_pb2.RevokeAppResponse]]:
-        """Deletes an approval and all its tokens. Approving again revives none of
-        them. Safe to repeat.
+        """Deletes an approval and all its tokens, OAuth codes and refresh tokens.
+        Approving again revives none of them. Safe to repeat.
         """
 
     @_abc_1.abstractmethod

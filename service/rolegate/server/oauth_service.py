@@ -1,0 +1,248 @@
+"""OAuthService: what an OAuth authorization server has to remember."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+import sqlalchemy as sa
+import structlog
+from google.protobuf.duration_pb2 import Duration
+
+from rolegate.core import names
+from rolegate.core.errors import Malformed
+from rolegate.server import redirects
+from rolegate.server.account_service import read_reach, read_resource, scopes_message
+from rolegate.server.accounts import Accounts, read_workspaces
+from rolegate.server.gate import Context
+from rolegate.store import oauth_clients, oauth_grants
+from rolegate.store.errors import Exhausted, NotFound
+from rolegate.store.oauth_clients import Asked, ClientClaim
+from rolegate.store.oauth_grants import CodeExchange, RefreshExchange, Replay
+from rolegate.store.schema import now
+from rolegate.store.source import RuleSource
+from rolegate.v1 import oauth_pb2 as pb
+
+_T = TypeVar("_T")
+
+MOST_STRANGERS_WAITING = 64
+_LONGEST_NAME, _LONGEST_STATE, _LONGEST_SCOPE = 100, 2000, 8000
+_CHALLENGE = re.compile(r"[A-Za-z0-9_-]{43}")
+_VERIFIER = re.compile(r"[A-Za-z0-9._~-]{43,128}")
+_AUTH_METHODS = {
+    pb.CLIENT_AUTH_METHOD_NONE: oauth_clients.PUBLIC,
+    pb.CLIENT_AUTH_METHOD_CLIENT_SECRET_POST: "client_secret_post",
+    pb.CLIENT_AUTH_METHOD_CLIENT_SECRET_BASIC: "client_secret_basic",
+}
+_AUTH_METHOD_NUMBERS = {name: number for number, name in _AUTH_METHODS.items()}
+
+log = structlog.get_logger()
+
+
+class OAuthService:
+    """Anyone who reaches a front end can cause these calls. So a secret is looked up before the
+    write lock is taken for it, and writes that need no secret have a short queue of their own.
+    """
+
+    def __init__(self, accounts: Accounts, source: RuleSource) -> None:
+        self._change = accounts.change
+        self._read, self._write = accounts.database.read, accounts.database.write
+        self._source = source
+        self._strangers_turn = asyncio.Lock()
+        self._strangers = 0
+
+    async def RegisterClient(
+        self, request: pb.RegisterClientRequest, _: Context
+    ) -> pb.RegisterClientResponse:
+        if len(request.name) > _LONGEST_NAME:
+            raise Malformed(f"name is over the limit of {_LONGEST_NAME} characters")
+        name = names.label(request.name, "name").strip()
+        uris = redirects.read_redirect_uris(request.redirect_uris)
+        if (method := _AUTH_METHODS.get(request.auth_method)) is None:
+            raise Malformed("auth_method is required")
+        secret, client = await self._write_for_stranger(
+            lambda c: oauth_clients.register(c, name, uris, method, request.refreshes)
+        )
+        return pb.RegisterClientResponse(client=_client_message(client), secret=secret)
+
+    async def GetClient(self, request: pb.GetClientRequest, _: Context) -> pb.GetClientResponse:
+        claim = _read_client(request.client)
+        client = await self._read(lambda c: oauth_clients.get(c, claim.id))
+        return pb.GetClientResponse(
+            client=_client_message(client), authenticated=claim.proves(client)
+        )
+
+    async def StartAuthorization(
+        self, request: pb.StartAuthorizationRequest, _: Context
+    ) -> pb.StartAuthorizationResponse:
+        client_id = names.name(request.client_id, "client_id")
+        if not _CHALLENGE.fullmatch(request.code_challenge):
+            raise Malformed("code_challenge must be a SHA-256 digest in unpadded base64url")
+        if len(request.state) > _LONGEST_STATE or not request.state.isprintable():
+            raise Malformed(f"state is at most {_LONGEST_STATE:,} printable characters")
+        scopes = await self._permissions_in(request.scope)
+        asked = Asked(
+            redirect_uri=redirects.read_redirect_uri(request.redirect_uri),
+            redirect_uri_omitted=request.redirect_uri_omitted,
+            code_challenge=request.code_challenge,
+            resource=_read_resource(request.resource),
+            state=request.state if request.HasField("state") else None,
+            scopes=None if scopes is None else sorted(scopes),
+        )
+        client = await self._read(lambda c: oauth_clients.get(c, client_id))
+        redirects.require_registered(asked.redirect_uri, client.redirect_uris)
+        secret = await self._write_for_stranger(
+            lambda c: oauth_clients.start_authorization(c, client_id, asked),
+            # An approved client's people must get through while strangers fill the queue.
+            most_waiting=MOST_STRANGERS_WAITING * (2 if client.standing == "approved" else 1),
+        )
+        return pb.StartAuthorizationResponse(id=secret)
+
+    async def GetAuthorization(
+        self, request: pb.GetAuthorizationRequest, _: Context
+    ) -> pb.GetAuthorizationResponse:
+        asked, client = await self._read(lambda c: oauth_clients.get_authorization(c, request.id))
+        return pb.GetAuthorizationResponse(
+            authorization=pb.Authorization(
+                client=_client_message(client),
+                redirect_uri=asked.redirect_uri,
+                state=asked.state,
+                resource=asked.resource,
+                scopes=scopes_message(asked.scopes),
+            )
+        )
+
+    async def ApproveAuthorization(
+        self, request: pb.ApproveAuthorizationRequest, context: Context
+    ) -> pb.ApproveAuthorizationResponse:
+        user, workspaces = names.user(request.user), read_workspaces(request.workspaces)
+        scopes = read_reach(request).scopes
+        if scopes is None and not request.whole_role:
+            raise Malformed("set scopes, or set whole_role to true")
+        code = await self._change(
+            context,
+            "ApproveAuthorization",
+            request.actor,
+            lambda c, author: oauth_grants.consent(c, author, request.id, user, workspaces, scopes),
+            user=user,
+            member_of=workspaces,
+        )
+        return pb.ApproveAuthorizationResponse(code=code)
+
+    async def DenyAuthorization(
+        self, request: pb.DenyAuthorizationRequest, _: Context
+    ) -> pb.DenyAuthorizationResponse:
+        await self._write(lambda c: oauth_clients.take_authorization(c, request.id))
+        return pb.DenyAuthorizationResponse()
+
+    async def GetCode(self, request: pb.GetCodeRequest, _: Context) -> pb.GetCodeResponse:
+        client_id = names.name(request.client_id, "client_id")
+        grant = await self._read(lambda c: oauth_grants.of_code(c, client_id, request.code))
+        return pb.GetCodeResponse(
+            code_challenge=grant.code_challenge,
+            redirect_uri=grant.redirect_uri,
+            redirect_uri_omitted=grant.redirect_uri_omitted,
+        )
+
+    async def ExchangeCode(
+        self, request: pb.ExchangeCodeRequest, context: Context
+    ) -> pb.ExchangeCodeResponse:
+        if not _VERIFIER.fullmatch(request.code_verifier):
+            raise Malformed("code_verifier is 43 to 128 letters, digits and marks from -._~")
+        exchange = CodeExchange(
+            client=_read_client(request.client),
+            code=request.code,
+            verifier=request.code_verifier,
+            redirect_uri=request.redirect_uri,
+            resource=_read_resource(request.resource),
+        )
+        return pb.ExchangeCodeResponse(tokens=await self._spend(context, "ExchangeCode", exchange))
+
+    async def ExchangeRefreshToken(
+        self, request: pb.ExchangeRefreshTokenRequest, context: Context
+    ) -> pb.ExchangeRefreshTokenResponse:
+        exchange = RefreshExchange(
+            client=_read_client(request.client),
+            token=request.refresh_token,
+            resource=_read_resource(request.resource),
+            scopes=await self._permissions_in(request.scope),
+        )
+        tokens = await self._spend(context, "ExchangeRefreshToken", exchange)
+        return pb.ExchangeRefreshTokenResponse(tokens=tokens)
+
+    async def RevokeToken(
+        self, request: pb.RevokeTokenRequest, context: Context
+    ) -> pb.RevokeTokenResponse:
+        client = _read_client(request.client)
+        grant = await self._read(lambda c: oauth_grants.of_token(c, client, request.token))
+        if grant is None:
+            return pb.RevokeTokenResponse(changed=False)
+        changed = await self._change(
+            context,
+            "RevokeToken",
+            client.id,
+            lambda c, author: oauth_grants.end(c, author, grant, "the app gave them up"),
+        )
+        return pb.RevokeTokenResponse(changed=changed)
+
+    async def _spend(
+        self, context: Context, action: str, exchange: CodeExchange | RefreshExchange
+    ) -> pb.OAuthTokens:
+        await self._read(exchange.check)
+        outcome = await self._change(context, action, exchange.client.id, exchange.spend)
+        if isinstance(outcome, Replay):
+            log.warning(
+                "grant ended by a replay", method=action, user=outcome.user, app=outcome.app
+            )
+            raise NotFound("this was spent already, so every token that came from it is revoked")
+        assert outcome.reach.expire_time is not None
+        seconds = round((outcome.reach.expire_time - now()).total_seconds())
+        return pb.OAuthTokens(
+            access_token=outcome.access_token,
+            lifetime=Duration(seconds=max(seconds, 0)),
+            refresh_token=outcome.refresh_token,
+            scopes=scopes_message(outcome.reach.scopes),
+        )
+
+    async def _permissions_in(self, scope: str) -> frozenset[str] | None:
+        """Clients send words such as `offline_access` without meaning to ask for nothing."""
+        if len(scope) > _LONGEST_SCOPE:
+            raise Malformed(f"scope is over the limit of {_LONGEST_SCOPE:,} characters")
+        if not scope.strip():
+            return None
+        policy = await self._source.refreshed()
+        return frozenset(scope.split()).intersection(policy.catalog.permissions) or None
+
+    async def _write_for_stranger(
+        self, work: Callable[[sa.Connection], _T], most_waiting: int = MOST_STRANGERS_WAITING
+    ) -> _T:
+        """One at a time, so that a flood is never ahead of a revocation or a refresh."""
+        if self._strangers >= most_waiting:
+            raise Exhausted("too many registrations and authorizations are waiting")
+        self._strangers += 1
+        try:
+            async with self._strangers_turn:
+                return await self._write(work)
+        finally:
+            self._strangers -= 1
+
+
+def _read_client(client: pb.ClientCredentials) -> ClientClaim:
+    return ClientClaim(names.name(client.id, "the client's id"), client.secret)
+
+
+def _read_resource(resource: str) -> str:
+    # A token with no resource would be valid at every server.
+    if not resource:
+        raise Malformed("resource is empty")
+    return read_resource(resource)
+
+
+def _client_message(client: oauth_clients.Client) -> pb.OAuthClient:
+    return pb.OAuthClient(
+        id=client.id,
+        name=client.name,
+        redirect_uris=client.redirect_uris,
+        auth_method=_AUTH_METHOD_NUMBERS[client.auth_method],
+        refreshes=client.refreshes,
+    )

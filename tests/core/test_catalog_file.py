@@ -48,6 +48,7 @@ def test_a_catalog_holds_tools_prompts_and_resources():
         ("[tools.a]\npublic = True", 2, "write true or false"),
         ("[tools.a]\nrequires = [“mail:read”]", 2, "curly quotes"),
         ("[tools.a]\n\xa0public = true", 2, "non-breaking"),
+        ("```toml", 1, "Markdown fence"),
         ("<<<<<<< HEAD", 1, "a merge-conflict marker"),
     ],
 )

@@ -114,7 +114,7 @@ class _Reader(TomlFile):
 
     def _words(self, path: Keys, value: object, what: str) -> str:
         if not isinstance(value, str) or not value.strip():
-            self.report(path, f"{what} is not text", "write some words in quotes")
+            self.report(path, f"{what} is empty or not text", "write some words in quotes")
             return ""
         self.valid(path, names.label, value, what)
         return value

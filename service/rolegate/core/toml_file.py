@@ -18,6 +18,7 @@ Keys = tuple[str | int, ...]
 
 _TOKEN = re.compile(r"""(?:"((?:[^"\\]|\\.)*+)"|'([^']*+)'|([\w-]++))\s*+([.=\]]?)|#.*""")
 _FIXES = (
+    (r"^\s*+```", "remove the Markdown fence"),
     ("\0", "save the file as UTF-8"),
     ("[\u2018\u2019\u201c\u201d\u201e]", 'replace the curly quotes with plain ones (")'),
     (r"[^\S \t]|[\u200b\ufeff]", "replace the non-breaking or invisible space with a plain one"),

@@ -3,6 +3,7 @@
 It exits 0 for allowed, valid or no difference; 1 for refused, invalid or different; 2 otherwise.
 """
 
+import io
 import sys
 import traceback
 
@@ -13,6 +14,8 @@ from rolegate.core.errors import Error, InvalidPolicy
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's code page may lack a user's letters
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     try:
         app(prog_name="rolegate")
     except InvalidPolicy as error:

@@ -2,6 +2,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from sqlalchemy import make_url
 
 from rolegate.store.folder import read_folder
 from rolegate.store.stored_policy import read_stored
@@ -56,6 +57,22 @@ def test_apply_changes_nothing_without_a_yes(policies, url, answer):
     assert read_stored(url).rules == before
 
 
+def test_apply_names_the_database_without_its_password(policies, database):
+    if database.startswith("postgresql"):
+        database = make_url(database).set(password="secret").render_as_string(hide_password=False)
+    name = make_url(database).database
+    ran = apply(policies, database, input="y\n")
+    assert f"{name}? [y/N]" in ran.err and ran.out.endswith(f"{name}\n")
+    assert "secret" not in ran.out + ran.err
+
+
+@pytest.mark.parametrize("command", ["apply --yes --policies", "export --force"])
+def test_an_unset_variable_does_not_select_the_default_database(policies, tmp_path, command):
+    ran = run(*command.split(), policies, "--database", "", "--state", tmp_path / "state")
+    assert ran.code == 2 and "--database is empty" in ran.err
+    assert not (tmp_path / "state").exists()
+
+
 def test_a_declined_first_apply_makes_no_database(policies, tmp_path):
     assert apply(policies, f"sqlite:///{tmp_path}/new.db").code == 1
     assert not (tmp_path / "new.db").exists()
@@ -71,7 +88,7 @@ def test_an_invalid_folder_is_not_applied(policies, url):
 
 
 def test_a_change_made_while_apply_asks_is_not_overwritten(policies, url, monkeypatch):
-    def agree_after_another_change():
+    def agree_after_another_change(_):
         add_row(url, "g", "zed", "role:Viewer", "acme")
         return True
 

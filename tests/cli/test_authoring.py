@@ -10,7 +10,7 @@ import pytest
 
 from tests.cli.in_process import run
 from tests.support.policies import VIEWER_REFUSAL, append, edit
-from tests.support.processes import ROLEGATE, clean_env
+from tests.support.processes import ROLEGATE, clean_env, rolegate
 
 
 @pytest.fixture
@@ -63,11 +63,18 @@ def test_output_is_coloured_on_a_terminal_and_plain_in_a_pipe(policies):
     assert b"\x1b[31m" in shown and b"[red]\\x1b]0;title\\x07" in shown
 
 
+def test_a_report_is_utf8_whatever_the_code_page_of_its_pipe(starter, policies):
+    append(policies / "roles.csv", "g, Тазо, role:Viewer, acme")
+    ran = rolegate("diff", starter, policies, PYTHONIOENCODING="cp1252")
+    assert ran.returncode == 1 and "Тазо in acme (no role → Viewer)" in ran.stdout
+
+
 @pytest.mark.parametrize(
     ("command", "words"),
     [
         ("validate --policies /no/such/folder", "there is no policy folder"),
         ("test --policies /no/such/folder", "there is no policy folder"),
+        ("validate --database=", "--database is empty"),
         ("explain role:Owner acme sendEmail", 'may not start with "role:"'),
         ("explain vera * sendEmail", 'holds a "*"'),
         ("explain vera acme sendEmail --arg from", "NAME=VALUE"),
@@ -88,6 +95,20 @@ def test_an_invalid_folder_gets_no_answer(policies, command):
     append(policies / "roles.csv", "g, ana role:Viewer, acme")
     ran = run(*command.split(), "--policies", policies)
     assert (ran.code, ran.out) == (2, "") and "a cell is missing" in ran.err
+
+
+@pytest.mark.parametrize(
+    "command", ["validate", "test", "explain vera acme whoAmI", "who-can whoAmI acme", "matrix"]
+)
+def test_an_answer_about_the_shipped_policy_says_so(starter, command):
+    assert "the shipped policy" in run(*command.split()).err
+    assert "the shipped policy" not in run(*command.split(), "--policies", starter).err
+
+
+def test_explain_says_which_arguments_it_did_not_check():
+    arguments = "--arg", "from=support@acme.example", "--arg", "to=ceo@acme.example"
+    ran = run("explain", "mina", "acme", "sendEmail", *arguments)
+    assert ran.code == 0 and '"to" was not checked' in ran.err and '"from"' not in ran.err
 
 
 def test_explain_cites_the_file_and_line_of_every_step(policies):
@@ -127,7 +148,9 @@ def test_the_lines_that_explain_offers_allow_the_call(policies):
         ("mina acme sendEmail", "--arg from=ADDRESS"),
         ("mina acme sendEmail --arg from=sales@acme.example", "mina may only read sales@"),
         ("mina acme sendEmail --arg from=support@acme.example --arg from=x", '"x" is not exactly'),
-        ("mina acme getThread --scope emails:send", "No line can allow this"),
+        ("mina acme getThread --scope emails:send", "no line can give that"),
+        ("vera acme sendEmail", "other members.\n\nThe call must name its address"),
+        ("vera acme sendEmail --arg from=x", "must give exactly one address"),
         ("mina acme sendemail", 'did you mean "sendEmail"?'),
         ("Mina acme getThread", 'did you mean "mina"?'),
         ("mina acne getThread", 'did you mean "acme"?'),

@@ -89,6 +89,7 @@ def test_a_false_or_misspelt_expectation_fails_with_its_reason(text, reason):
         ("", 0, "there are no tests"),
         ("tests = []", 0, "there are no tests"),
         ("version = 2\nnew = 1", 1, "reads only version 1"),
+        ('version = "1"', 1, "version is not a whole number"),
         ('[tests]\nuser = "vi"', 1, "write [[tests]]"),
         ('[[test]]\nuser = "vi"', 1, 'did you mean "tests"?'),
         (VI, 1, "does not say what is allowed"),

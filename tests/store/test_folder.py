@@ -131,6 +131,18 @@ def test_a_tool_that_no_role_reaches_is_a_warning(policies):
     assert problems(policies) == []
 
 
+def test_an_emptied_address_file_is_a_warning(policies):
+    (policies / "addresses.csv").write_text("")
+    [problem] = read_folder(policies).problems
+    assert (problem.warning, problem.source) == (True, "addresses.csv")
+    assert 'nobody can use "listThreads", "searchEmails", "sendEmail" and 6 more' in problem.message
+
+
+def test_a_file_in_place_of_the_folder_is_called_a_file(policies):
+    with pytest.raises(Error, match="is a file, not a policy folder"):
+        read_folder(policies / "roles.csv")
+
+
 def test_a_missing_folder_says_how_to_make_one(tmp_path):
     with pytest.raises(Error, match="rolegate init"):
         read_folder(tmp_path / "nowhere")
@@ -181,7 +193,7 @@ def test_any_bytes_give_a_policy_or_a_located_error(scratch, name, start, noise,
     folder = read_folder(scratch)
     for problem in folder.problems:
         assert problem.source in POLICY_FILES and problem.fix
-        assert problem.line or problem.message == "the catalog has no tools"
+        assert problem.line or problem.message.startswith(("the catalog has no", "no address is"))
         assert (str(problem) + problem.text).isprintable()
     if not errors_in(folder.problems):
         assert set(folder.policy().rules()) == set(folder.rules)

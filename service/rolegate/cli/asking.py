@@ -54,7 +54,7 @@ def check(
     request = pb.CheckInvokeRequest(
         caller=_caller(user, scope, app), workspace=workspace, tool=tool
     )
-    request.arguments.update(_arguments(arg or []))
+    request.arguments.update(call_arguments(arg or []))
     if policy := _at_rest(connection, context, policies, database, app):
         from rolegate.server import answers
 
@@ -187,7 +187,7 @@ def _plain(user: str, scopes: list[str] | None) -> Caller:
     return Caller(names.user(user), frozenset(scopes) if scopes else None)
 
 
-def _arguments(pairs: list[str]) -> dict[str, str | list[str]]:
+def call_arguments(pairs: list[str]) -> dict[str, str | list[str]]:
     values: dict[str, list[str]] = {}
     for pair in pairs:
         name, equals, value = pair.partition("=")

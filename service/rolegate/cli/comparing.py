@@ -42,11 +42,10 @@ def diff(
 
 
 def _policy(source: str, side: str) -> "Policy":
-    from rolegate.cli.sources import read_database
+    from rolegate.cli.sources import read_database, refuse_empty
     from rolegate.store.folder import read_folder
 
-    if not source:  # an unset shell variable, which as a path would be the current folder
-        raise Error(f"{side} is empty; name a policy folder or a database URL")
+    refuse_empty(source, side)
     if "://" in source:
         folder = read_database(source)
     else:

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
+from rolegate.cli.asking import call_arguments
 from rolegate.cli.citations import Citation, citation_lines, cite
 from rolegate.cli.options import Database, Json, Policies, flag
-from rolegate.cli.output import out, print_json, working
+from rolegate.cli.output import errors, out, print_json, working
 from rolegate.cli.validating import policy_of
 from rolegate.core import names
 from rolegate.core.callers import Caller
 from rolegate.core.catalog import Kind
 from rolegate.core.catalog_file import CATALOG
-from rolegate.core.errors import Error
 from rolegate.core.lines import shown
 from rolegate.core.names import printable, quoted
 from rolegate.core.rule_file import FILES, write_rule
@@ -28,8 +28,9 @@ if TYPE_CHECKING:
 
 _BEYOND_RULES = {
     "unknown_tool": f"No rule can allow this until {CATALOG} has an entry for it.",
-    "missing_scope": "No line can allow this: the credential's scopes must include the permission.",
-    "address_required": "Name the address, as in --arg {argument}=ADDRESS.",
+    "missing_scope": "The credential's scopes must include the permission: no line can give that.",
+    "address_required": "The call must name its address, as in --arg {argument}=ADDRESS.",
+    "invalid_address": "The call must give exactly one address in each value.",
 }
 
 
@@ -52,12 +53,13 @@ def explain(
     json: Json = False,
 ) -> None:
     """Show each step of a decision, and the lines that would allow it. Exits 1 if refused."""
-    from rolegate.cli.sources import read_source
+    from rolegate.cli.sources import read_source, say_if_shipped
     from rolegate.core.explain import Call, steps
     from rolegate.core.remedies import remedies
 
     caller = Caller(names.user(user), frozenset(scope) if scope else None)
-    call = Call(caller, names.workspace(workspace), tool, _arguments(arg or []), kind)
+    call = Call(caller, names.workspace(workspace), tool, call_arguments(arg or []), kind)
+    say_if_shipped(policies, database)
     folder = read_source(context, policies, database)
     policy = policy_of(folder)
     with working("Deciding"):
@@ -88,21 +90,16 @@ def explain(
             text.append("Allowed", "bold green")
         else:
             text.append(printable(refusal.message, 2000), "bold red").append(_remedies_text(ways))
-            if hint := _BEYOND_RULES.get(refusal.code):
-                argument = printable(next(iter(refusal.arguments), ""), 255)
+            remaining = ways[0].remaining if ways else refusal
+            if remaining and (hint := _BEYOND_RULES.get(remaining.code)):
+                argument = printable(next(iter(remaining.arguments), ""), 255)
                 text.append("\n\n" + hint.format(argument=argument))
         out.print(text)
+    # An answer that ignored an address could be taken to allow it.
+    for name in sorted(call.arguments.keys() - dict(entry.addresses).keys()) if entry else ():
+        note = f"The argument {quoted(name)} was not checked: {CATALOG} does not bind it."
+        errors.print(note, style="yellow")
     raise typer.Exit(1 if refusal else 0)
-
-
-def _arguments(pairs: list[str]) -> dict[str, object]:
-    values: dict[str, list[str]] = {}
-    for pair in pairs:
-        name, equals, value = pair.partition("=")
-        if not name or not equals:
-            raise Error(f"--arg takes NAME=VALUE, not {quoted(pair)}")
-        values.setdefault(name, []).append(value)
-    return {name: given if len(given) > 1 else given[0] for name, given in values.items()}
 
 
 def _catalog_line(folder: "Folder", kind: Kind, name: str) -> Citation:
@@ -122,8 +119,7 @@ def _steps_text(cited: list[tuple["Step", list[Citation]]]) -> Text:
 def _remedies_text(ways: list["Remedy"]) -> Text:
     text = Text()
     for number, way in enumerate(ways):
-        goal = "To allow it" if way.sufficient else "To allow it once its address or scope is right"
-        text.append("\n\nOr add:" if number else f"\n\n{goal}, add:")
+        text.append("\n\nOr add:" if number else "\n\nTo allow it, add:")
         for rule in way.rules:
             text.append(f"\n  {FILES[model_of(rule)]}", "cyan")
             text.append(f"  {printable(write_rule(rule), 2000)}", "green")

@@ -59,10 +59,9 @@ def export(
 ) -> None:
     """Write a database's policy as a folder. Exits 1 if the database holds invalid rows."""
     from rolegate.cli.sources import read_database
-    from rolegate.store.database import default_url
     from rolegate.store.folder_writing import write_folder
 
-    stored = read_database(database or default_url(state))
+    stored = read_database(_url(database, state))
     invalid = errors_in(stored.problems)
     with working("Writing the folder"):
         rules = stored.sound_rules()
@@ -94,17 +93,17 @@ def apply(
     """
     from rolegate.cli.diff_report import as_json
     from rolegate.core.diff import compare
-    from rolegate.store.database import default_url
     from rolegate.store.folder import read_folder
     from rolegate.store.stored_policy import plan_apply
 
+    url = _url(database, state)
     with working("Reading the policy"):
         folder = read_folder(policies)
     if errors_in(folder.problems):
         raise exit_invalid(folder.problems, json)
     print_problems(folder.problems, err=True)
     with working("Comparing with the database"):
-        plan = plan_apply(database or default_url(state), folder)
+        plan = plan_apply(url, folder)
         found = compare(plan.before.in_force() if plan.before else None, folder.policy())
 
     if plan.empty and not json:
@@ -112,7 +111,7 @@ def apply(
     elif not plan.empty and not (json and yes):
         (errors if json else out).print(_plan_text(plan, found, everything))
     revision = None
-    if not plan.empty and (yes or _agreed()):
+    if not plan.empty and (yes or _agreed(url)):
         with working("Applying"):
             revision = plan.commit(_actor())
     if json:
@@ -129,8 +128,24 @@ def apply(
             }
         )
     elif revision is not None:
-        out.print(f"Applied as revision {revision}.", style="green")
+        out.print(f"Applied as revision {revision} of {_named(url)}", style="green")
     raise typer.Exit(0 if plan.empty or revision is not None else 1)
+
+
+def _url(database: str | None, state: Path) -> str:
+    from rolegate.cli.sources import refuse_empty
+    from rolegate.store.database import default_url
+
+    refuse_empty(database, "--database")
+    return database or default_url(state)
+
+
+def _named(url: str) -> str:
+    """Without its password. A variable may have chosen it, so the admin is told which it is."""
+    from rolegate.store import database
+
+    with database.Database(url) as opened:
+        return printable(opened.name, 2000)
 
 
 def _lines(rules: Sequence[Rule]) -> list[dict[str, str]]:
@@ -158,8 +173,8 @@ def _plan_text(plan: "Plan", found: "Diff", everything: bool) -> Text:
     return text.append(as_text(found, everything))
 
 
-def _agreed() -> bool:
-    errors.print("Apply these changes? [y/N] ", end="")
+def _agreed(url: str) -> bool:
+    errors.print(f"Apply these changes to {_named(url)}? [y/N] ", end="")
     answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
     if answer.strip().lower() in (b"y", b"yes"):
         return True

@@ -38,12 +38,13 @@ def who_can(
     json: Json = False,
 ) -> None:
     """List the members who may call a tool in a workspace. Exits 1 if nobody may."""
-    from rolegate.cli.sources import read_source
+    from rolegate.cli.sources import read_source, say_if_shipped
     from rolegate.core import reach
 
     canonical = None if address is None else addresses.address(address)
     if address is not None and canonical is None:
         raise Error(f"{quoted(address)} is not exactly one address")
+    say_if_shipped(policies, database)
     policy = policy_of(read_source(context, policies, database))
     with working("Asking about each member"):
         entry = policy.catalog.tools[_known("tool", tool, policy.catalog.tools)]
@@ -81,11 +82,12 @@ def matrix(
     json: Json = False,
 ) -> None:
     """Show which role has which tool."""
-    from rolegate.cli.sources import read_source
+    from rolegate.cli.sources import read_source, say_if_shipped
     from rolegate.core import reach
 
     if as_csv and json:
         raise Error("give --csv or --json, not both")
+    say_if_shipped(policies, database)
     policy = policy_of(read_source(context, policies, database))
     with working("Asking about each role"):
         where = (

@@ -37,11 +37,13 @@ def test(
     json: Json = False,
 ) -> None:
     """Check a policy folder against its expectations.toml. Exits 1 if any fails."""
+    from rolegate.cli.sources import say_if_shipped
     from rolegate.core.expectations import failures
     from rolegate.core.expectations_file import EXPECTATIONS, read_expectations
     from rolegate.store.folder import read_folder, read_text
     from rolegate.store.shipped import SHIPPED
 
+    say_if_shipped(policies)
     path = policies or SHIPPED
     try:
         with working("Reading the policy"):

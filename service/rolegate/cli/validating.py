@@ -20,8 +20,9 @@ def validate(
     context: typer.Context, policies: Policies = None, database: Database = None, json: Json = False
 ) -> None:
     """Report every error and warning in a policy. Exits 1 if there is an error."""
-    from rolegate.cli.sources import read_source
+    from rolegate.cli.sources import read_source, say_if_shipped
 
+    say_if_shipped(policies, database)
     folder = read_source(context, policies, database)
     tools = len(folder.catalog.tools) if folder.catalog else 0
     valid = not errors_in(folder.problems)

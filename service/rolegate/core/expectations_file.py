@@ -45,7 +45,9 @@ class _Reader(TomlFile):
     def expectations(self) -> list[Expectation]:
         document = self.parse()
         version = document.get("version", VERSION)
-        if type(version) is not int or version != VERSION:
+        if type(version) is not int:
+            self.report(("version",), "version is not a whole number", f"write version = {VERSION}")
+        elif version != VERSION:
             message = f"this release reads only version {VERSION}"
             self.report(("version",), message, f"upgrade rolegate, or write version = {VERSION}")
             self.finish()

@@ -11,10 +11,12 @@ from rolegate.core.catalog import Catalog
 from rolegate.core.catalog_file import CATALOG, KINDS
 from rolegate.core.errors import Problem
 from rolegate.core.names import ANY, ROLE_PREFIX, quoted
+from rolegate.core.rule_file import FILES
 from rolegate.core.rules import AddressGrant, Grant, Inclusion, Membership, Rule
 from rolegate.core.spelling import Speller
 from rolegate.core.toml_file import TomlFile
 from rolegate.core.validation import Definition, Fault
+from rolegate.core.wording import some_of
 
 _OTHER_COMMENT = re.compile("#|;|//| --").search
 _MANGLED = re.compile(
@@ -100,6 +102,16 @@ def _misspelt_definitions(roles: dict[str, Rule], held: set[str]) -> Iterator[Fa
             fix := speller.did_you_mean(role, used, prefix=ROLE_PREFIX, likeness=0.8)
         ):
             yield Fault(rule, f"nobody holds {quoted(ROLE_PREFIX + role)}", fix, warning=True)
+
+
+def no_addresses(rules: Iterable[Rule], catalog: Catalog) -> list[Problem]:
+    """A failed export leaves an empty file, which is valid and takes every address away."""
+    bound = [t.name for kind in KINDS for t in catalog.section(kind).values() if t.addresses]
+    if not bound or any(isinstance(rule, AddressGrant) for rule in rules):
+        return []
+    message = f"no address is granted, so nobody can use {some_of([*map(quoted, bound)], 3)}"
+    fix = "add lines such as: p, USER, WORKSPACE, ADDRESS, write"
+    return [Problem(FILES["addresses"], 0, message, fix=fix, warning=True)]
 
 
 def unreachable(rules: Iterable[Rule], catalog: Catalog, catalog_text: str) -> list[Problem]:

@@ -14,6 +14,7 @@ from rolegate.core.diff import compare
 from rolegate.core.explain import Call
 from rolegate.core.policy import Policy
 from rolegate.core.reach import Entry, role_reach
+from rolegate.core.refusals import Refusal
 from rolegate.core.rules import AddressGrant, Grant, Membership, Rule
 
 
@@ -22,8 +23,12 @@ class Remedy(NamedTuple):
     # What else the lines would do.
     other_entries: int
     other_people: int
-    # False if the call would still lack what no line can give: a scope or a valid argument.
-    sufficient: bool
+    # What no line can give, and the call would still lack: a scope or a valid argument.
+    remaining: Refusal | None
+
+    @property
+    def sufficient(self) -> bool:
+        return self.remaining is None
 
 
 def remedies(policy: Policy, call: Call) -> list[Remedy]:
@@ -48,7 +53,7 @@ def remedies(policy: Policy, call: Call) -> list[Remedy]:
                 rules,
                 len(gained - {Entry(call.kind, tool.name)}),
                 len(people - {call.caller.user}),
-                call.refusal(trial) is None,
+                call.refusal(trial),
             )
         )
     return sorted(found, key=lambda remedy: (remedy.other_people, remedy.other_entries))

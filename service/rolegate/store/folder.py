@@ -14,7 +14,7 @@ from rolegate.core.catalog import Catalog
 from rolegate.core.catalog_file import CATALOG, read_catalog
 from rolegate.core.errors import Error, InvalidPolicy, Problem, errors_in
 from rolegate.core.lines import shown, split_lines
-from rolegate.core.mistakes import likely_mistakes, unreachable
+from rolegate.core.mistakes import likely_mistakes, no_addresses, unreachable
 from rolegate.core.policy import Policy
 from rolegate.core.rule_file import FILES, read_rules
 from rolegate.core.rules import Model, Rule, line_of, model_of
@@ -92,6 +92,8 @@ def read_folder(path: Path) -> Folder:
 
 
 def read_texts(path: Path) -> tuple[dict[str, str], list[Problem]]:
+    if path.is_file():
+        raise Error(f"{path} is a file, not a policy folder with {', '.join(POLICY_FILES)}")
     if not path.is_dir():
         raise Error(f"there is no policy folder at {path}; `rolegate init {path}` writes one")
     texts = {}
@@ -119,6 +121,9 @@ def parse_folder(texts: Mapping[str, str], problems: list[Problem]) -> Folder:
         rules, unreadable = read_rules(model, texts.get(name, ""))
         folder.rules |= rules
         folder.problems += unreadable
+    name = FILES["addresses"]
+    if folder.catalog and name in texts and all(p.source != name for p in folder.problems):
+        folder.problems += no_addresses(folder.rules, folder.catalog)
     folder.validate()
     return folder
 

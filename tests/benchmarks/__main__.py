@@ -61,7 +61,7 @@ async def run(trials, scale, seed):
                 say(f"measuring {section}: {name}")
                 rounds.append(await samplers[section, name]())
             samples.setdefault(section, {})[name] = rounds
-        return report.summarise(lab, samples, not_run, load)
+        return report.summarise(lab, trials, samples, not_run, load)
 
 
 def read_options():

@@ -16,14 +16,15 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from tests.benchmarks.meter import Contender
 from tests.benchmarks.programs import find, output, running
-from tests.benchmarks.workload import TOOLS, Check
+from tests.benchmarks.workload import ROLES, TOOLS, Check
 from tests.support.postgres import free_port
 
 SERVICE = "cerbos.svc.v1.CerbosService"
 EFFECT_ALLOW = 1
-OUT_OF_REACH = (
-    "(has(P.attr.scopes) && !R.attr.requires.all(p, p in P.attr.scopes))"
-    " || (has(R.attr.address) && !(R.attr.address in P.attr.addresses))"
+OUTSIDER = "Outsider"
+WITHIN_REACH = (
+    "(!has(P.attr.scopes) || R.attr.requires.all(p, p in P.attr.scopes))"
+    " && (!has(R.attr.address) || R.attr.address in P.attr.addresses)"
 )
 
 
@@ -50,7 +51,7 @@ class Cerbos(Contender):
         request = self._request()
         principal, resource = request.principal, request.resources.add(actions=actions).resource
         principal.id = check.user
-        principal.roles.append(member.role if member else "Stranger")
+        principal.roles.append(member.role if member else OUTSIDER)
         resource.kind, resource.id, resource.scope = "workspace", check.workspace, check.workspace
         if tool and check.scopes is not None:
             principal.attr["scopes"].list_value.extend(check.scopes)
@@ -68,18 +69,20 @@ def _policy(scope, rules):
     return json.dumps({"apiVersion": "api.cerbos.dev/v1", "resourcePolicy": policy})
 
 
+def _allow(actions, roles):
+    return {"actions": actions, "roles": roles, "effect": "EFFECT_ALLOW"}
+
+
 def _write_policies(workload, folder):
+    """With no wildcards: one in each workspace makes Cerbos many times slower."""
     folder.mkdir()
     public = [name for name, tool in TOOLS.items() if not tool.requires]
-    everyone = {"actions": public, "roles": ["*"], "effect": "EFFECT_ALLOW"}
-    (folder / "everywhere.json").write_text(_policy("", [everyone]))
-    narrowing = {"actions": ["*"], "roles": ["*"], "effect": "EFFECT_DENY"}
-    narrowing["condition"] = {"match": {"expr": OUT_OF_REACH}}
-    rules = {name: [narrowing] for name in workload.workspaces}
+    (folder / "everywhere.json").write_text(_policy("", [_allow(public, [*ROLES, OUTSIDER])]))
+    condition = {"condition": {"match": {"expr": WITHIN_REACH}}}
+    rules = {name: [] for name in workload.workspaces}
     for user, name in workload.every_role():
         if actions := workload.tools_of(user, name):
-            role = workload.member(user, name).role
-            rules[name].append({"actions": actions, "roles": [role], "effect": "EFFECT_ALLOW"})
+            rules[name].append(_allow(actions, [workload.member(user, name).role]) | condition)
     for name, some in rules.items():
         (folder / f"{name}.json").write_text(_policy(name, some))
     return folder

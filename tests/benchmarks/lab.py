@@ -32,7 +32,7 @@ class Scale:
 
 
 SCALES = {
-    "full": Scale(workspaces=1000, checks=10_000, rounds=5, crowd=5000, strangers=1_000_000),
+    "full": Scale(workspaces=1000, checks=10_000, rounds=7, crowd=5000, strangers=1_000_000),
     "quick": Scale(workspaces=100, checks=2000, rounds=3, crowd=500, strangers=100_000),
     "tiny": Scale(workspaces=5, checks=400, rounds=1, crowd=20, strangers=2000),
 }
@@ -42,6 +42,7 @@ SERVERS = {
     "sqlite": "rolegate, SQLite",
     "postgresql": "rolegate, PostgreSQL",
     "opa": "OPA",
+    "opa-tuned": "OPA, tuned for speed",
     "cerbos": "Cerbos",
     "pycasbin": "stock pycasbin",
     "nothing": "grpcio doing nothing",
@@ -67,6 +68,8 @@ class Lab(AsyncExitStack):
         self._home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rolegate-")))
         self._policies = {}
         self._servers = {}
+        self._warm = set()
+        self._requests = {}
         self._postgres = None
 
     def home(self):
@@ -86,12 +89,26 @@ class Lab(AsyncExitStack):
     async def server(self, name):
         """Raises NotInstalled."""
         if name not in self._servers:
-            server = self._servers[name] = await self.enter_async_context(self._start(name))
+            server = self._servers[name] = await self.enter_async_context(self.start(name))
             if hasattr(server, "version"):
-                self.versions[SERVERS[name]] = server.version
+                self.versions[SERVERS[name.partition("-")[0]]] = server.version
         return self._servers[name]
 
-    def _start(self, name):
+    async def warm_server(self, name):
+        server = await self.server(name)
+        if name not in self._warm:
+            self._warm.add(name)
+            await server.warm()
+        return server
+
+    def requests(self, make, count, draw):
+        """`make(count, draw)`, made once for all the servers."""
+        if (key := (make, count, draw)) not in self._requests:
+            self._requests[key] = make(count, draw)
+        return self._requests[key]
+
+    def start(self, name):
+        """A server of the caller's own. Raises NotInstalled, here or on entering."""
         home, kind = self.home(), name.partition("-")[0]
         workload, folder = policy = self.policy(self.scale.size(name))
         match kind:
@@ -116,7 +133,9 @@ class Lab(AsyncExitStack):
                 return rolegate(workload, home, *arguments, postgres=self._postgres)
             case "pycasbin":
                 return stock_casbin(*policy)
-        return {"opa": opa, "cerbos": cerbos, "nothing": do_nothing}[kind](workload, home)
+            case "opa":
+                return opa(workload, home, tuned=name == "opa-tuned")
+        return {"cerbos": cerbos, "nothing": do_nothing}[kind](workload, home)
 
     def _fill_postgres(self, folder):
         if not binaries():

@@ -4,6 +4,7 @@ A measure is given the lab and a server's name. It gets ready, and returns the f
 one sample.
 """
 
+import os
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,11 +14,11 @@ from itertools import count, islice
 import sqlalchemy as sa
 
 from rolegate.store.database import Database
-from tests.benchmarks.meter import run_pass
-from tests.benchmarks.workload import TOOLS, Check, Workload
+from tests.benchmarks.meter import BATCH, IN_FLIGHT, run_pass
+from tests.benchmarks.workload import TOOLS, Check, Member, Workload
+from tests.support.policies import append
 
-IN_FLIGHT = 32
-BATCH = 100
+REPEATS = 3  # or a pass would be too short to tell sizes apart
 # Slow servers get this part of a pass, so that each takes about as long as the others.
 PART = {"cerbos": 0.25, "pycasbin": 0.0008}
 
@@ -25,21 +26,34 @@ in_batches = partial(run_pass, method="batch", in_flight=4, batch=BATCH)
 
 
 def warm(method, in_flight, part=1.0, batch=None):
-    """The same requests again, after a pass that is not counted."""
+    """Each pass has new requests, the same for every server. The first pass is not counted."""
 
     async def measure(lab, name):
-        server = await lab.server(name)
-        size = max(round(lab.scale.checks * part * PART.get(name, 1)), 1)
-        if method == "tools":
-            requests = server.workload.askers(size)
-        else:  # a small policy has too few different requests, so there a pass repeats
-            different = min(size, len(server.workload.people) * 20)
-            requests = server.workload.checks(different) * (size // different)
-        sample = partial(run_pass, server, method, requests, in_flight, batch)
+        server = await lab.warm_server(name)
+        make = server.workload.askers if method == "tools" else server.workload.checks
+        draws = (f"{method} {in_flight} {number}" for number in range(lab.scale.rounds + 1))
+        passes = [lab.requests(make, round(lab.scale.checks * part), draw) for draw in draws]
+
+        async def sample():
+            requests = passes.pop()
+            share = max(round(len(requests) * PART.get(name, 1)), 1)
+            return await run_pass(server, method, requests[:share], in_flight, batch)
+
         await sample()
         return sample
 
     return measure
+
+
+async def repeated(lab, name):
+    """The same requests again, since warming all of the largest policy would take minutes."""
+    server = await lab.server(name)
+    # A small policy has too few different requests to fill a pass.
+    different = min(lab.scale.checks, len(server.workload.people) * 20)
+    requests = server.workload.checks(different) * (lab.scale.checks // different)
+    sample = partial(in_batches, server, requests=requests * REPEATS)
+    await sample()
+    return sample
 
 
 async def first_pass(lab, _):
@@ -93,18 +107,38 @@ async def after_a_change(lab, name):
     return sample
 
 
+async def after_an_edit(lab, _):
+    """A member is added to roles.csv, and the next check must already show it."""
+    workload = Workload(lab.scale.workspaces, seed=lab.seed)
+    folder = workload.write(lab.home() / "policy")
+    server = await lab.enter_async_context(lab.fresh(workload, folder))
+    (user, workspace), numbers = workload.people[0], count()
+    tool = next(name for name in workload.tools_of(user, workspace) if not TOOLS[name].access)
+
+    async def sample():
+        newcomer, role = f"newcomer-{next(numbers)}", workload.member(user, workspace).role
+        workload.workspaces[workspace].members[newcomer] = Member(role, {})
+        append(folder / "roles.csv", f"g, {newcomer}, role:{role}, {workspace}")
+        check = Check(newcomer, workspace, tool)
+        return {"extra_ms": await _milliseconds(server, check) - await _milliseconds(server, check)}
+
+    return sample
+
+
 async def _milliseconds(server, check):
     return (await run_pass(server, "unary", [check], 1))["p50"] / 1000
 
 
 async def memory(lab, name):
-    server = await lab.server(name)
+    """On a fresh server, so that the figure does not depend on which other sections ran."""
+    await lab.server(name)  # tells now if it is not installed
 
     async def sample():
-        await run_pass(server, "tools", list(server.workload.every_role()), IN_FLIGHT)
-        if hasattr(server, "batch"):
-            await in_batches(server, requests=list(server.workload.every_address()))
-        return {"megabytes": server.megabytes()}
+        async with lab.start(name) as server:
+            await server.warm()
+            checks = server.workload.checks(round(lab.scale.checks * PART.get(name, 1)))
+            await run_pass(server, "check", checks, IN_FLIGHT)
+            return {"megabytes": server.megabytes()}
 
     return sample
 
@@ -128,12 +162,16 @@ async def strangers(lab, _):
 
     async def sample():
         sizes = []
-        async with lab.fresh(workload, workload.write(lab.home() / "policy")) as server:
+        folder = workload.write(lab.home() / "policy")
+        observed = ("--metrics", "127.0.0.1:0", "--decision-log", os.devnull)
+        async with lab.fresh(workload, folder, *observed) as server:
             for _ in range(10):
                 some = list(islice(checks, lab.scale.strangers // 10))
-                await in_batches(server, requests=some)
-                askers = [check[:2] for check in some[: len(some) // 200]]
-                await run_pass(server, "tools", askers, IN_FLIGHT)
+                few, many = len(some) // 200, len(some) // 5
+                await run_pass(server, "unary", some[:few], IN_FLIGHT)
+                await run_pass(server, "check", some[few:many], IN_FLIGHT)
+                await in_batches(server, requests=some[many:])
+                await run_pass(server, "tools", [check[:2] for check in some[:few]], IN_FLIGHT)
                 sizes.append(server.megabytes())
         return {"growth": max(sizes) / sizes[0], "sizes": sizes}
 
@@ -150,15 +188,18 @@ class Section:
 
 _STORES = "files sqlite postgresql"
 _FLAGS = "log metrics token unix workers"
-_batches = warm("batch", 4, batch=BATCH)
 
 SECTIONS = {
     "checks": Section(
         "Checks, 32 in flight",
         warm("check", IN_FLIGHT),
-        f"{_STORES} opa cerbos pycasbin nothing {_FLAGS}",
+        f"{_STORES} opa opa-tuned cerbos pycasbin nothing {_FLAGS}",
     ),
-    "batches": Section("Batches of 100", _batches, f"{_STORES} opa nothing log metrics workers"),
+    "batches": Section(
+        "Batches of 100",
+        warm("batch", 4, batch=BATCH),
+        f"{_STORES} opa opa-tuned nothing log metrics workers",
+    ),
     "cold": Section("A fresh server's first pass, in batches of 100", first_pass, "files"),
     "latency": Section(
         "One check at a time", warm("check", 1, 0.1), f"{_STORES} opa cerbos nothing unix"
@@ -169,13 +210,14 @@ SECTIONS = {
     "lists": Section(
         "Tool lists, 32 in flight", warm("tools", IN_FLIGHT, 0.15), f"{_STORES} opa cerbos nothing"
     ),
-    "size": Section("Policy size, in batches of 100", _batches, "files-small files files-large"),
+    "size": Section("Policy size, in batches of 100", repeated, "files-small files files-large"),
     "change": Section(
         "The first check after a member's role changes in SQL",
         after_a_change,
         "sqlite sqlite-large postgresql postgresql-large",
     ),
+    "edit": Section("The first check after an edit to a file", after_an_edit, "files"),
     "crowd": Section("The first answer in one large workspace", first_answer, "files"),
-    "memory": Section("Memory, all warm", memory, "files opa cerbos", in_rounds=False),
+    "memory": Section("Memory, all warm", memory, "files opa opa-tuned cerbos", in_rounds=False),
     "strangers": Section("Memory under unknown names", strangers, "files", in_rounds=False),
 }

@@ -11,6 +11,9 @@ import psutil
 
 from tests.benchmarks import oracle
 
+IN_FLIGHT = 32
+BATCH = 100
+
 
 class Contender:
     """A server under measurement. It has those of `check`, `unary`, `batch` and `tools` it can."""
@@ -25,6 +28,11 @@ class Contender:
 
     def database_processes(self):
         return []
+
+    async def warm(self):
+        """Fills whatever it keeps for the policy, so that no later pass pays for that."""
+        some = {check.workspace: check for check in self.workload.every_address()}
+        await run_pass(self, "check", list(some.values()), IN_FLIGHT)
 
     def megabytes(self):
         return sum(process.memory_info().rss for process in self.processes()) / 1e6

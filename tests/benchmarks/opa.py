@@ -71,12 +71,13 @@ def _data(workload):
 
 
 @asynccontextmanager
-async def opa(workload, home):
+async def opa(workload, home, tuned):
+    """`tuned` spends memory on speed, so it must not be the OPA that memory is compared with."""
     program, port, data = find("opa"), free_port(), home / "data.json"
     data.write_text(json.dumps(_data(workload)))
     command = [program, "run", "--server", "--addr", f"127.0.0.1:{port}", "--log-level", "error"]
-    command += ["--skip-version-check", "--disable-telemetry", "--optimize-store-for-read-speed"]
-    with running([*command, POLICY, data], port, home) as pid:
+    command += ["--skip-version-check", *(["--optimize-store-for-read-speed"] if tuned else [])]
+    with running([*command, POLICY, data], port, home, GOGC=400 if tuned else 100) as pid:
         server = Opa(workload, pid, port, output(program, "version").split()[1])
         try:
             yield server

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from rolegate.client import AsyncClient, Caller
 from rolegate.v1 import policy_pb2 as pb
-from tests.benchmarks.meter import Contender
+from tests.benchmarks.meter import BATCH, IN_FLIGHT, Contender, run_pass
 from tests.benchmarks.programs import running
 from tests.benchmarks.workload import ARGUMENT
 from tests.support.postgres import free_port
@@ -23,6 +23,12 @@ class Rolegate(Contender):
 
     def database_processes(self):
         return self._postgres.processes() if self._postgres else []
+
+    async def warm(self):
+        for client in self._clients if self.decides else ():
+            worker = Rolegate(self.workload, self.pid, [client])
+            await run_pass(worker, "tools", list(self.workload.every_role()), IN_FLIGHT)
+            await run_pass(worker, "batch", list(self.workload.every_address()), 4, BATCH)
 
     async def check(self, check):
         decision = await self._client(check.workspace).check(
@@ -51,7 +57,6 @@ class Rolegate(Contender):
         return [tool.name for tool in listed.tools]
 
     def _client(self, workspace):
-        """Always the same one, so that a request goes to the worker that it has warmed."""
         return self._clients[hash(workspace) % len(self._clients)]
 
 

@@ -2,9 +2,10 @@
 
 import os
 import shutil
-import socket
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+import psutil
 
 from tests.support.processes import ROOT, clean_env, eventually
 
@@ -26,21 +27,29 @@ def output(*command, **variables):
 
 @contextmanager
 def running(command, port, home, **variables):
-    """Gives the process id, once the port takes connections."""
+    """Gives the id of the process that listens, which a launcher such as npm's is not."""
     log = home / "server.log"
     with log.open("wb") as file:
         process = subprocess.Popen(
             command, cwd=ROOT, env=clean_env(**variables), stdout=file, stderr=file
         )
 
-    def listening():
+    main = psutil.Process(process.pid)
+
+    def listener():
         assert process.poll() is None, log.read_text()
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
+        for member in (main, *main.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                sockets = member.net_connections("tcp")
+                if any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets):
+                    return member.pid
+        return None
 
     try:
-        eventually(listening, 300)
-        yield process.pid
+        yield eventually(listener, 300)
     finally:
+        with suppress(psutil.NoSuchProcess):
+            for child in main.children(recursive=True):
+                child.kill()
         process.kill()
         process.wait()

@@ -32,7 +32,7 @@ _WITH_SPREAD = {"cpu", "p50", "ms", "extra_ms"}
 _MARKED = re.compile(r"(<!-- bench:(\w+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
 
 
-def summarise(lab, samples, not_run, load):
+def summarise(lab, trials, samples, not_run, load):
     """All that a run found, as plain values. `samples` are by section, then by server."""
     medians = {}
     for section, servers in samples.items():
@@ -51,6 +51,7 @@ def summarise(lab, samples, not_run, load):
     }
     workload, _ = lab.policy(scale.workspaces)
     mix = Counter(oracle.verdict(workload, check) for check in workload.checks(scale.checks))
+    asked = {f"{section} {name}" for section, name in trials}
     packages = {name: version(name) for name in ("rolegate", "grpcio", "pycasbin")}
     return {
         "machine": _machine(),
@@ -63,7 +64,7 @@ def summarise(lab, samples, not_run, load):
         "targets": [
             asdict(target) | {"title": target.title.format(**sizes), "found": target.judge(medians)}
             for target in TARGETS
-            if target.figure.split()[0] in samples
+            if target.figure.rpartition(" ")[0] in asked
         ],
         "medians": dict(sorted(medians.items())),
         "samples": samples,
@@ -123,7 +124,7 @@ def _targets(results):
             goal = f"at {'least' if target['cheaper'] else 'most'} {bound:g}{unit}"
         if found and bound is not None:
             miss = abs(found["value"] / bound - 1)
-            result = "met" if found["met"] else f"**missed** by {miss:.0%}"
+            result = "met" if found["met"] else f"**missed** by {max(miss, 0.01):.0%}"
         rows.append([target["title"], measured, goal, result])
     return _table(["Measure", "Measured", "Target", "Result"], rows)
 

@@ -20,6 +20,9 @@ class StockCasbin(Contender):
     def processes(self):
         return []
 
+    async def warm(self):
+        """It keeps no verdicts, and a check in each workspace would take minutes."""
+
     async def check(self, check):
         user, workspace, name, address, scopes = check
         if (tool := TOOLS.get(name)) is None:

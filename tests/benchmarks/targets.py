@@ -40,6 +40,7 @@ _OURS = "checks files cpu"
 
 TARGETS = [
     cheaper("Checks, against OPA", _OURS, _OPA, 6),
+    cheaper("Checks, against OPA tuned for speed", _OURS, "checks opa-tuned cpu", None),
     cheaper("Checks on PostgreSQL, against OPA", "checks postgresql cpu", _OPA, 3),
     cheaper("The same, with PostgreSQL's own CPU", "checks postgresql all_cpu", _OPA, None),
     cheaper("Batches, against OPA's single checks", "batches files cpu", _OPA, 10),
@@ -53,6 +54,7 @@ TARGETS = [
         1.25,
     ),
     Target("One at a time, p50, against OPA", "latency files p50", "latency opa p50", None),
+    Target("One at a time, CPU, against OPA", "latency files cpu", "latency opa cpu", None),
     Target("Unary check, against doing nothing", "unary files cpu", "unary nothing cpu", 1.25),
     Target("Unary check, against OPA", "unary files cpu", _OPA, None),
     Target("Tool list, against doing nothing", "lists files cpu", "lists nothing cpu", 1.25),
@@ -67,6 +69,13 @@ TARGETS = [
     _after_a_change("SQLite", "sqlite-large", "large"),
     _after_a_change("PostgreSQL", "postgresql", "usual"),
     _after_a_change("PostgreSQL", "postgresql-large", "large"),
+    Target(
+        "First check after an edit to a file, {usual:,} workspaces",
+        "edit files extra_ms",
+        None,
+        None,
+        " ms more",
+    ),
     Target("First answer in a workspace of {crowd:,} members", "crowd files ms", None, 100, " ms"),
     Target(
         "Memory over {strangers:,} checks with unknown names, peak against the first tenth",
@@ -75,5 +84,6 @@ TARGETS = [
         1.05,
     ),
     Target("Checks with `--decision-log`, against without", "checks log cpu", _OURS, None),
+    Target("Batches with it, against without", "batches log cpu", "batches files cpu", None),
     Target("Checks with `--metrics`, against without", "checks metrics cpu", _OURS, None),
 ]

@@ -2,13 +2,16 @@ import json
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from tests.benchmarks.lab import SCALES, Lab
 from tests.benchmarks.meter import run_pass
 from tests.benchmarks.oracle import WrongAnswer
+from tests.benchmarks.programs import running
 from tests.benchmarks.workload import MIX
-from tests.support.processes import ROOT, clean_env
+from tests.support.postgres import free_port
+from tests.support.processes import ROOT, clean_env, eventually, has_ended
 
 
 def test_a_tiny_run_agrees_with_the_oracle_and_names_the_peer_that_is_missing(tmp_path):
@@ -24,6 +27,15 @@ def test_a_tiny_run_agrees_with_the_oracle_and_names_the_peer_that_is_missing(tm
     assert results["not_run"].keys() == {"OPA"}
     assert "| Checks, against OPA | not run |" in run.stdout
     assert "rolegate, files" in (tmp_path / "results.svg").read_text()
+
+
+def test_a_peer_behind_a_launcher_is_measured_itself_and_is_not_left_running(tmp_path):
+    port = free_port()
+    peer = [sys.executable, "-m", "http.server", "--bind", "127.0.0.1", "-d", tmp_path, str(port)]
+    with running(["sh", "-c", '"$@"; exit', "launcher", *peer], port, tmp_path) as pid:
+        process = psutil.Process(pid)
+        assert process.cmdline()[1:3] == ["-m", "http.server"]
+    eventually(lambda: has_ended(process))
 
 
 @pytest.mark.anyio

@@ -91,17 +91,17 @@ class Workload:
         held = self.workspaces[workspace].roles[self.member(user, workspace).role]
         return [name for name, t in TOOLS.items() if t.requires and held.issuperset(t.requires)]
 
-    def checks(self, count):
-        """All different."""
-        random, found = Random(self.seed), {}
+    def checks(self, count, draw=""):
+        """All different. Each `draw` gives others."""
+        random, found = Random(f"{self.seed} {draw}"), {}
         for aim in random.choices(list(MIX), list(MIX.values()), k=count):
             tries = (self._check(random, aim) for _ in range(1000))
             found[next(check for check in tries if check and check not in found)] = None
         return list(found)
 
-    def askers(self, count):
+    def askers(self, count, draw=""):
         """Different members, each with their workspace."""
-        return Random(self.seed).sample(self.people, min(count, len(self.people)))
+        return Random(f"{self.seed} {draw}").sample(self.people, min(count, len(self.people)))
 
     def every_address(self):
         """Checks that put each grant to each use that its holder's role has for it."""

@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 from rolegate.client import AsyncClient, Client
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -40,6 +42,14 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def has_ended(process):
+    """For a `psutil.Process`. In a container, nothing may ever collect an orphan."""
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Server:

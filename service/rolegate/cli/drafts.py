@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from rolegate.core.catalog import TEMPLATE_VARIABLE, Catalog, Kind, Tool
-from rolegate.core.catalog_file import read_catalog
+from rolegate.core.catalog_file import KINDS, read_catalog
 from rolegate.core.errors import InvalidPolicy
 from rolegate.core.names import printable, quoted
 from rolegate.mcp._own_tools import OWN
-from rolegate.mcp._proxy.upstream import Offering
+from rolegate.mcp._proxy.survey import Offering
 
-_KINDS: tuple[Kind, ...] = ("tool", "prompt", "resource")
 _ADDRESS_WORDS = {"from", "sender", "mailbox", "fromaddress", "fromemail", "sendas"}
 _HEADING = """\
 # A draft: review every entry, and delete those that nobody should use.
@@ -128,7 +127,7 @@ def drift(served: Sequence[Entry], catalog: Catalog) -> list[Difference]:
             found += _mismatches(entry, tool, catalog)
     found += [
         Difference("not_served", kind, name, "the server does not list it")
-        for kind in _KINDS
+        for kind in KINDS
         for name in catalog.section(kind)
         if (kind, name) not in used
     ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import socket
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -12,6 +12,7 @@ from rolegate.cli.output import errors
 from rolegate.client import AsyncClient, Caller, Tls
 from rolegate.core import names
 from rolegate.core.errors import Error
+from rolegate.server.listeners import Listener
 
 if TYPE_CHECKING:
     from rolegate.mcp._proxy.bearers import Issuer
@@ -101,19 +102,21 @@ def proxy(
         upstreams.run(serve_stdio(source, client, workspace, caller))
         return
 
-    host, port = _address(http)
+    place = Listener.parse(http)
+    if place.path:
+        raise Error("--http is HOST:PORT, such as 127.0.0.1:8000")
     if (http_cert is None) != (http_key is None):
         raise Error("give both --http-cert and --http-key")
-    if not upstreams.is_loopback(host):
+    if not place.is_local:
         if not (http_cert or unsafe_http_plaintext):
             raise Error("beyond loopback, --http needs --http-cert or --unsafe-http-plaintext")
         if not public_url:
             raise Error("beyond loopback, --http needs --public-url")
     if public_url:
         upstreams.check_url("--public-url", public_url, plaintext=True)
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server((host, port), family=family) as listener:
-        place = f"{http.rpartition(':')[0]}:{listener.getsockname()[1]}"
+    with place.bind() as listener:
+        listener.listen()
+        place = replace(place, port=listener.getsockname()[1])
         url = f"{'https' if http_cert else 'http'}://{place}/mcp"
         settings = Http(
             listener=listener,
@@ -140,10 +143,3 @@ def _issuer(
     upstreams.check_url("--jwt-issuer", url, plaintext=True)
     upstreams.check_url("--jwks-url", jwks_url, plaintext=plaintext)
     return Issuer(url=url, audience=audience, jwks_url=jwks_url, user_claim=claim)
-
-
-def _address(text: str) -> tuple[str, int]:
-    host, _, port = text.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise Error("--http is HOST:PORT, such as 127.0.0.1:8000")
-    return host.strip("[]"), int(port)

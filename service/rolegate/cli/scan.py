@@ -45,7 +45,7 @@ def scan(
     """Draft a catalog for an MCP server, or report how one has drifted from it."""
     source = upstreams.source(command, upstream, unsafe_plaintext)
     from rolegate.cli.drafts import draft, drift, entries
-    from rolegate.mcp._proxy.upstream import survey
+    from rolegate.mcp._proxy.survey import survey
 
     if prefix is not None:
         names.name(f"{names.name(prefix, '--prefix')}:write", "permission")

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import ipaddress
 import logging
 import os
-import re
 from collections.abc import Coroutine
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +15,8 @@ import typer
 
 from rolegate.cli.options import flag
 from rolegate.core.errors import Error
+from rolegate.server.listeners import Listener
+from rolegate.server.tokens import TokenSource
 
 if TYPE_CHECKING:
     from rolegate.mcp._proxy.upstream import Source
@@ -68,15 +68,12 @@ def run(work: Coroutine[None, None, _T]) -> _T:
 
 def secret(variable: str) -> str | None:
     """The first token in a variable or its _FILE form. No flag takes one: `ps` would show it."""
-    text, file = os.environ.get(variable), os.environ.get(f"{variable}_FILE")
-    if text and file:
+    given, file = os.environ.get(variable), os.environ.get(f"{variable}_FILE")
+    if given and file:
         raise Error(f"set {variable} or {variable}_FILE, not both")
-    if not (text or file):
-        return None
-    tokens = (text or Path(file or "").read_text(errors="replace")).replace(",", " ").split()
-    if not tokens or not re.fullmatch(r"[!-~]+", tokens[0]):
-        raise Error(f"{variable}{'_FILE' if file else ''} holds no token of printable ASCII")
-    return tokens[0]
+    if file:
+        return TokenSource(f"{variable}_FILE", file=Path(file)).read()[0]
+    return TokenSource(variable, given).read()[0] if given else None
 
 
 def check_url(name: str, url: str, *, plaintext: bool) -> None:
@@ -87,12 +84,5 @@ def check_url(name: str, url: str, *, plaintext: bool) -> None:
         valid = False
     if not valid or not url.isprintable() or " " in url:
         raise Error(f"{name} must be an http or https URL")
-    if parts.scheme == "http" and not (plaintext or is_loopback(parts.hostname or "")):
+    if parts.scheme == "http" and not (plaintext or Listener(parts.hostname or "").is_local):
         raise Error(f"{name} is on another machine: use https, or pass --unsafe-plaintext")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False

@@ -41,7 +41,7 @@ def main(
     relay = None
     if smtp:
         host, _, number = smtp.rpartition(":")
-        if not host or not number.isdecimal():
+        if not host or not number.isdecimal() or int(number) > 65535:
             raise typer.BadParameter("--smtp is HOST:PORT")
         relay = (host.strip("[]"), int(number))
     try:

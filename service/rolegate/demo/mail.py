@@ -88,15 +88,12 @@ class Post:
         message["Date"] = formatdate(usegmt=True)
         message["Message-ID"] = make_msgid(domain=author.domain)
         message.set_content(body)
-        if self._smtp:
-            try:
-                with smtplib.SMTP(*self._smtp, local_hostname="localhost", timeout=30) as relay:
-                    relay.send_message(message, author.addr_spec, [r.addr_spec for r in recipients])
-            except OSError as error:
-                raise ToolError(f"the mail was not sent: {error}") from None
+        rejected = self._relay(message, author, recipients)
         message[_MAILBOX] = author.addr_spec
         with self._writing:
             key = self._maildir(workspace).add(message.as_bytes(policy=policy.SMTPUTF8))
+        if rejected:
+            raise ToolError(f"the mail was sent, but not to {', '.join(rejected)}")
         return _summary(self.get(workspace, key))
 
     def get(self, workspace: str, key: str) -> Mail:
@@ -126,6 +123,17 @@ class Post:
             with (self._folder(workspace) / "rules.jsonl").open("ab") as file:
                 file.write(rule.model_dump_json().encode() + b"\n")
         return rule
+
+    def _relay(self, message: EmailMessage, author: Address, to: Sequence[Address]) -> list[str]:
+        """Returns the recipients whom the SMTP server rejected, if it took any."""
+        if self._smtp is None:
+            return []
+        envelope = [recipient.addr_spec for recipient in to]
+        try:
+            with smtplib.SMTP(*self._smtp, local_hostname="localhost", timeout=30) as relay:
+                return list(relay.send_message(message, author.addr_spec, envelope))
+        except OSError as error:
+            raise ToolError(f"the mail was not sent: {error}") from None
 
     def _maildir(self, workspace: str) -> Maildir:
         return Maildir(self._folder(workspace), create=False)

@@ -133,6 +133,12 @@ def running_call() -> Call | None:
     return None if call is None or call._over else call
 
 
+async def check_again() -> None:
+    """For a call that had to wait after its check: the verdict may have gone stale."""
+    if call := running_call():
+        await call._passage.check(call._target)
+
+
 @contextmanager
 def running(call: Call) -> Iterator[None]:
     token = _current.set(call)

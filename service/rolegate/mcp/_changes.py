@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 
 from rolegate.client import AsyncClient, RolegateError, Unavailable
 from rolegate.mcp._actors import Actor
@@ -12,7 +12,7 @@ from rolegate.v1.policy_pb2 import ListAllowedToolsResponse, WatchPolicyResponse
 
 # A change for everyone has every listener ask again, and checks must not queue behind them all.
 _REFRESHES_AT_ONCE = 16
-_PAUSE = 2.0
+_PAUSE = 2.0  # seconds; longer than WatchPolicy lags
 
 Notify = Callable[[Section], Awaitable[None]]
 
@@ -78,17 +78,23 @@ class Listener:
         self._turns = turns
         self._shown: dict[Section, int | None] = {}  # a hash of the names, or None if outdated
         self._stirred = asyncio.Event()
+        self._later: asyncio.TimerHandle | None = None
         # Held while a list is fetched, so that a change meanwhile is compared with that list.
         self._fetching = asyncio.Lock()
         self._task = _detached(self._run())
 
-    async def show(self, actor: Actor, sections: Iterable[Section]) -> ListAllowedToolsResponse:
+    async def show(self, actor: Actor, sections: Sequence[Section]) -> ListAllowedToolsResponse:
         """What the caller may use now. They will be told when these sections differ from it."""
         async with self._fetching:
             self.actor = actor
-            listed = await allowed(self._client, actor)
-            self.user = listed.user
-            self._shown |= {section: hash(names(listed, section)) for section in sections}
+            try:
+                listed = await allowed(self._client, actor)
+            except Unavailable:
+                # A client that got no list will not ask again unless it is told to.
+                self._shown |= dict.fromkeys(sections)
+                self._stir_later()
+                raise
+            self._note(listed, sections)
             return listed
 
     def stir(self) -> None:
@@ -101,6 +107,13 @@ class Listener:
 
     def stop(self) -> None:
         self._task.cancel()
+        if self._later:
+            self._later.cancel()
+
+    def _stir_later(self) -> None:
+        if self._later:
+            self._later.cancel()
+        self._later = asyncio.get_running_loop().call_later(_PAUSE, self.stir)
 
     async def _run(self) -> None:
         while True:
@@ -110,17 +123,24 @@ class Listener:
                 for section in await self._changed():
                     await self._notify(section)
             except Unavailable:
-                await asyncio.sleep(_PAUSE)
-                self.stir()
+                self._stir_later()
             except RolegateError as error:
                 logger.debug("a list could not be refreshed: %s", error)
 
     async def _changed(self) -> list[Section]:
         async with self._turns, self._fetching:
-            listed = await allowed(self._client, self.actor)
-            before = self._shown
-            self._shown = {section: hash(names(listed, section)) for section in before}
-            return [section for section in before if before[section] != self._shown[section]]
+            return self._note(await allowed(self._client, self.actor), list(self._shown))
+
+    def _note(self, listed: ListAllowedToolsResponse, sections: Sequence[Section]) -> list[Section]:
+        """Returns the sections that differ from what was last shown."""
+        now = {section: hash(names(listed, section)) for section in sections}
+        changed = [section for section in sections if self._shown.get(section) != now[section]]
+        self.user = listed.user
+        self._shown |= now
+        if changed:
+            # The watch samples the policy, so it misses an edit that is undone at once.
+            self._stir_later()
+        return changed
 
 
 def _detached(work: Coroutine[None, None, None]) -> asyncio.Task[None]:

@@ -36,7 +36,7 @@ class _Undecided(Undecided, ToolError):
 @dataclass
 class _Request:
     guard: Guard
-    dispatched: bool = False  # the call that the guard checked has reached FastMCP
+    awaited: bool  # the call that the guard checks has yet to reach FastMCP
 
 
 _request: ContextVar[_Request | None] = ContextVar("rolegate_fastmcp_request", default=None)
@@ -44,7 +44,7 @@ _request: ContextVar[_Request | None] = ContextVar("rolegate_fastmcp_request", d
 
 def install(guard: Guard, server: FastMCP[Any]) -> None:
     async def guarded(ctx: Context, call_next: CallNext) -> HandlerResult:
-        token = _request.set(_Request(guard))
+        token = _request.set(_Request(guard, awaited=ctx.method in _COMPONENTS))
         try:
             return await guard(ctx, call_next)
         finally:
@@ -132,7 +132,7 @@ class _NestedCalls(Middleware):
             raise _raisable(
                 misconfigured("a call came from outside the guard: protect the outermost server")
             )
-        first, request.dispatched = not request.dispatched, True
+        first, request.awaited = request.awaited, False
         if first and target == call._target:
             return await call_next(context)
         with running(await call._passage.check(target)):

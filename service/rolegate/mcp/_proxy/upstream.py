@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 import anyio
 import httpx2
 from anyio.abc import TaskGroup, TaskStatus
-from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp import Client, MCPError, StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import ValidationError
 
+from rolegate.mcp._call import check_again
 from rolegate.mcp._failures import UNDECIDED, Failure, logger
 from rolegate.mcp._lists import Section
 from rolegate.mcp._subscriptions import EVENTS
@@ -25,7 +27,7 @@ _CHANGES: dict[str, Section] = {f"notifications/{name}/list_changed": name for n
 
 
 class Unreachable(Exception):
-    """The upstream could not be started, or did not complete a handshake."""
+    """The upstream could not be started, or does not answer as an MCP server."""
 
 
 @dataclass(frozen=True)
@@ -60,23 +62,33 @@ class Upstream:
     async def ask(self, request: Callable[[Client], Awaitable[_T]]) -> _T:
         """A request that may have reached the upstream is never sent twice."""
         try:
-            link = await self._connected()
+            link = await self._ready()
             try:
                 return await request(link.client)
             except SessionNotFoundError:  # it has restarted, and did not take the request
                 link.lost.set()
-                return await request(await self.client())
+                return await request((await self._ready()).client)
         except Unreachable as error:
             logger.error("%s", error)
             raise _failure("cannot be reached. Try again shortly.", retryable=True) from None
         except (ConnectionClosedError, SessionNotFoundError) as error:
-            logger.error("the upstream did not answer: %s", error)
+            logger.error("the upstream did not answer: %s", cause(error))
             raise _failure("did not answer. The call may have run.", retryable=False) from None
+        except ValidationError as error:  # which the SDK would blame on the caller's parameters
+            logger.error("the upstream's answer is not MCP: %s", cause(error))
+            raise _failure("answered wrongly. The call may have run.", retryable=False) from None
 
     async def close(self) -> None:
         if self._link is not None:
             self._link.lost.set()
             await self._link.closed.wait()
+
+    async def _ready(self) -> _Link:
+        if self._link is not None and not self._link.lost.is_set():
+            return self._link
+        link = await self._connected()
+        await check_again()  # a start can take minutes
+        return link
 
     async def _connected(self) -> _Link:
         async with self._connecting:
@@ -85,7 +97,7 @@ class Upstream:
                     with anyio.fail_after(_STARTING):
                         link: _Link = await self._tasks.start(self._hold)
                 except Exception as error:
-                    raise Unreachable(f"the upstream cannot be reached: {_cause(error)}") from None
+                    raise Unreachable(f"the upstream cannot be reached: {cause(error)}") from None
                 self._link = link
                 self._changed_all()
             return self._link
@@ -108,7 +120,7 @@ class Upstream:
         except Exception as error:
             if link is None:
                 raise
-            logger.error("the connection to the upstream broke: %s", _cause(error))
+            logger.error("the connection to the upstream broke: %s", cause(error))
         finally:
             lost.set()
             if link is not None:
@@ -132,7 +144,7 @@ class Upstream:
                     async for event in events:
                         self.on_change(next(name for name in EVENTS if EVENTS[name] == event))
             except Exception as error:
-                logger.debug("the upstream's change stream ended: %s", _cause(error))
+                logger.debug("the upstream's change stream ended: %s", cause(error))
             await anyio.sleep(5)
 
     def _changed_all(self) -> None:
@@ -202,50 +214,8 @@ def _failure(words: str, *, retryable: bool) -> Failure:
     return Failure(UNDECIDED, message, {"rolegate/error": parts})
 
 
-def _cause(error: BaseException) -> str:
+def cause(error: BaseException) -> str:
+    """On one line, since the words may be the upstream's."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return str(error) or type(error).__name__
-
-
-@dataclass(frozen=True)
-class Offering:
-    name: str
-    tools: list[types.Tool]
-    prompts: list[types.Prompt]
-    resources: list[types.Resource]
-    templates: list[types.ResourceTemplate]
-
-
-async def survey(source: Source) -> Offering:
-    """All that a server lists. Nothing of it is called."""
-    async with connected(source) as upstream:
-        client = await upstream.client()
-        offered = client.server_capabilities
-        return Offering(
-            client.server_info.name if client.server_info else "",
-            await _all(client.list_tools, "tools") if offered.tools else [],
-            await _all(client.list_prompts, "prompts") if offered.prompts else [],
-            await _all(client.list_resources, "resources") if offered.resources else [],
-            await _templates(client) if offered.resources else [],
-        )
-
-
-async def _templates(client: Client) -> list[Any]:
-    try:
-        return await _all(client.list_resource_templates, "resource_templates")
-    except MCPError as error:
-        if error.code != types.METHOD_NOT_FOUND:  # the capability does not promise templates
-            raise
-        return []
-
-
-async def _all(list_page: Callable[..., Awaitable[Any]], key: str) -> list[Any]:
-    entries, cursor = [], None
-    for _ in range(1000):
-        with anyio.fail_after(_STARTING):
-            page = await list_page(cursor=cursor)
-        entries += getattr(page, key)
-        if (cursor := page.next_cursor) is None:
-            return entries
-    raise Unreachable(f"the upstream's list of {key} is over the limit of 1,000 pages")
+    return " ".join(str(error).split()) or type(error).__name__

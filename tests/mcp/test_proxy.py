@@ -1,0 +1,211 @@
+"""The proxy on stdio, in front of a URL, and with flags that cannot work."""
+
+import asyncio
+import datetime
+import ipaddress
+import json
+import ssl
+import subprocess
+from contextlib import AsyncExitStack
+from urllib.parse import urlsplit
+
+import httpx2
+import psutil
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from mcp import Client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.server.mcpserver import Context, MCPServer
+from typer.testing import CliRunner
+
+from rolegate.cli.app import app
+from rolegate.core.errors import Error
+from tests.mcp.proxies import Backend, http_proxy, proxy_flags
+from tests.mcp.support import (
+    FRONTEND_TOKEN,
+    NEW,
+    OLD,
+    api_key,
+    connect,
+    listening,
+    node_module,
+    python,
+    refusal,
+    text,
+    tool_names,
+)
+from tests.support.needs import program
+from tests.support.processes import ROLEGATE, clean_env, rolegate
+
+pytestmark = pytest.mark.anyio
+
+WRITING = {"write_file", "edit_file", "create_directory", "move_file"}
+
+
+async def test_the_filesystem_server_lets_an_editor_write_and_a_reader_only_read(serve, tmp_path):
+    files, policies = tmp_path / "files", tmp_path / "policy"
+    for folder in (files, policies):
+        folder.mkdir()
+    script = node_module("@modelcontextprotocol/server-filesystem/dist/index.js")
+    command = ["--", program("node"), script, files]
+    drafted = rolegate("scan", "--prefix", "files", "--unsafe-trust-hints", *command)
+    (policies / "catalog.toml").write_text(drafted.stdout)
+    (policies / "addresses.csv").write_text("# none\n")
+    (policies / "roles.csv").write_text(
+        "p, role:Reader, *, files:read\np, role:Editor, *, files:write\n"
+        "g, role:Editor, role:Reader, *\ng, rita, role:Reader, acme\ng, eddy, role:Editor, acme\n"
+    )
+    flags = proxy_flags(serve("--policies", policies))
+    note = {"path": str(files / "note.txt")}
+
+    def as_user(user):
+        return python(
+            "-m", "rolegate", *flags, "--user", user, *command, ROLEGATE_FRONTEND_TOKEN=""
+        )
+
+    async with connect(as_user("eddy"), OLD) as editor:
+        everything = set(await tool_names(editor))
+        assert everything > WRITING
+        assert not (await editor.call_tool("write_file", note | {"content": "first"})).is_error
+    async with connect(as_user("rita"), NEW) as reader:
+        assert set(await tool_names(reader)) == everything - WRITING
+        refused = await reader.call_tool("write_file", note | {"content": "second"})
+        assert refusal(refused)["message"] == (
+            "Refused (missing_permission): your role in this workspace is Reader, "
+            'which does not include "Make changes with files"'
+        )
+        assert text(await reader.call_tool("read_text_file", note)) == "first"
+
+
+def certificate(home):
+    key = ec.generate_private_key(ec.SECP256R1())
+    name, now = x509.Name.from_rfc4514_string("CN=proxy"), datetime.datetime.now(datetime.UTC)
+    hosts = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    day = datetime.timedelta(days=1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    cert = builder.add_extension(hosts, critical=False).sign(key, hashes.SHA256())
+    pem, pkcs8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    path = home / "proxy.pem"
+    path.write_bytes(
+        cert.public_bytes(pem) + key.private_bytes(pem, pkcs8, serialization.NoEncryption())
+    )
+    return path
+
+
+async def test_a_url_gets_its_own_token_never_the_callers_and_may_restart(office_service, tmp_path):
+    bearers, steps = set(), []
+
+    def upstream():
+        server = MCPServer("contacts", log_level=None)
+
+        @server.tool(name="listContacts")
+        async def list_contacts(ctx: Context) -> str:
+            await ctx.report_progress(1, 1)
+            return "ana"
+
+        inner = server.streamable_http_app()
+
+        async def recording(scope, receive, send):
+            if scope["type"] == "http":
+                bearers.add(dict(scope["headers"]).get(b"authorization"))
+            await inner(scope, receive, send)
+
+        return recording
+
+    async def on_progress(*step):
+        steps.append(step)
+
+    pem = certificate(tmp_path)
+    headers = {"Authorization": f"Bearer {api_key(office_service, 'vera', 'acme').token}"}
+    async with AsyncExitStack() as stack, AsyncExitStack() as first_run:
+        behind = await first_run.enter_async_context(listening(upstream()))
+        flags = ["--upstream", behind, "--http-cert", pem, "--http-key", pem]
+        proxy = http_proxy(office_service, tmp_path, *flags, ROLEGATE_UPSTREAM_TOKEN="its-own")
+        url = await asyncio.to_thread(stack.enter_context, proxy)
+        trust = ssl.create_default_context(cafile=pem)
+        async with (
+            httpx2.AsyncClient(headers=headers, verify=trust, timeout=60) as http,
+            Client(streamable_http_client(url, http_client=http)) as client,
+        ):
+            assert text(await client.call_tool("listContacts", None, None, on_progress)) == "ana"
+            assert steps == [(1, 1, None)]
+            await first_run.aclose()
+            failed = await client.call_tool("listContacts")
+            assert failed.meta["rolegate/error"]["code"] == "upstream_unavailable"
+            async with listening(upstream(), urlsplit(behind).port):
+                assert text(await client.call_tool("listContacts")) == "ana"
+    assert bearers == {b"Bearer its-own"}
+
+
+def test_on_stdio_a_key_names_the_caller_and_a_signal_leaves_no_child(office_service, tmp_path):
+    (tmp_path / "tokens").write_text(f"{FRONTEND_TOKEN}\nthe-next-token\n")
+    env = clean_env(
+        ROLEGATE_KEY=api_key(office_service, "vera", "acme").token,
+        ROLEGATE_FRONTEND_TOKEN_FILE=tmp_path / "tokens",
+    )
+    backend = Backend(tmp_path)
+    command = [*ROLEGATE, *proxy_flags(office_service), *backend.command, "--linger"]
+    meta = {
+        "io.modelcontextprotocol/protocolVersion": NEW,
+        "io.modelcontextprotocol/clientCapabilities": {},
+    }
+
+    def call(name):
+        params = {"name": name, "_meta": meta}
+        return {"jsonrpc": "2.0", "id": name, "method": "tools/call", "params": params}
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=env, **pipes) as process:
+        try:
+            for message in ([call("createRule")], call("whoAmI")):
+                print(json.dumps(message), file=process.stdin, flush=True)
+            answer = next(a for a in map(json.loads, process.stdout) if a.get("id") == "whoAmI")
+            [child] = psutil.Process(process.pid).children()
+        finally:
+            process.terminate()
+        process.wait(30)
+    assert answer["result"]["structuredContent"]["user"] == "vera"
+    assert backend.read("tools/call") == []
+    assert not child.is_running()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--user mina", "name the MCP server"),
+        ("--user mina --upstream http://127.0.0.1:1 -- cat", "name the MCP server"),
+        ("--user mina --upstream ftp://127.0.0.1", "http or https URL"),
+        ("--user mina --upstream http://[", "http or https URL"),
+        ("-- cat", "say who is calling"),
+        ("--user mina --http 127.0.0.1:0 -- cat", "say who is calling"),
+        ("--user role:Owner -- cat", "may not start with"),
+        ("--user mina --workspace * -- cat", "workspace"),
+        ("--user mina --server mail.example:1 -- cat", "in the clear"),
+        ("--user mina --public-url https://mail.example -- cat", "need --http"),
+        ("--http 8000 -- cat", "HOST:PORT"),
+        ("--http 0.0.0.0:0 -- cat", "needs --http-cert"),
+        ("--http 0.0.0.0:0 --unsafe-http-plaintext -- cat", "needs --public-url"),
+        ("--http 127.0.0.1:0 --jwt-issuer https://issuer.example -- cat", "all of"),
+        (
+            "--http 127.0.0.1:0 --jwt-issuer https://issuer.example --jwt-audience mail "
+            "--jwks-url http://issuer.example/keys -- cat",
+            "use https",
+        ),
+        ("--user mina -- no-such-program", "No such file"),
+        ("--user mina -- false", "cannot be reached"),
+    ],
+)
+def test_a_mistake_is_named(arguments, words):
+    result = CliRunner().invoke(app, ["proxy", "--workspace", "acme", *arguments.split()])
+    assert isinstance(result.exception, Error), result.output
+    assert words in str(result.exception)
+
+
+def test_without_the_extra_the_command_says_what_to_install():
+    script = "import sys; sys.modules['mcp'] = None; from rolegate.cli import main; main()"
+    command = [ROLEGATE[0], "-c", script, "scan", "--", "cat"]
+    result = subprocess.run(command, capture_output=True, text=True, env=clean_env())
+    assert result.returncode == 2
+    assert "[mcp]" in result.stderr

@@ -1,0 +1,129 @@
+"""Drafting a catalog, and finding drift."""
+
+import asyncio
+import json
+
+import pytest
+from mcp import types
+from mcp.server.lowlevel import Server
+from typer.testing import CliRunner
+
+from rolegate.cli.app import app
+from rolegate.core.catalog_file import read_catalog
+from rolegate.core.errors import InvalidPolicy
+from tests.cli.in_process import run
+from tests.mcp.proxies import Backend
+from tests.mcp.support import listening
+
+pytestmark = pytest.mark.anyio
+
+INJECTION = 'fine"]\npublic = true\r[tools.extra]\x7f\u2028\npublic = true'
+
+
+def tool(name, *arguments, reads=None, description=None):
+    return types.Tool(
+        name=name,
+        description=description,
+        input_schema={"type": "object", "properties": {each: {} for each in arguments}},
+        annotations=types.ToolAnnotations(read_only_hint=reads),
+    )
+
+
+@pytest.fixture(scope="module")
+async def scan():
+    pages = [
+        [tool("get-env", reads=True, description=INJECTION), tool(INJECTION), tool("whoAmI")],
+        [tool("send", "from", "to", reads=False), tool("a.b\\c"), tool("get-env", reads=True)],
+    ]
+
+    async def list_tools(ctx, params):
+        page = int(params.cursor or 0)
+        return types.ListToolsResult(tools=pages[page], next_cursor=None if page else "1")
+
+    async def list_prompts(ctx, params):
+        return types.ListPromptsResult(prompts=[types.Prompt(name="reply", description=INJECTION)])
+
+    async def list_resources(ctx, params):
+        return types.ListResourcesResult(resources=[types.Resource(uri="notes://a", name="a")])
+
+    async def list_templates(ctx, params):
+        uris = ["notes://{name}", "files://{+path}"]
+        return types.ListResourceTemplatesResult(
+            resource_templates=[types.ResourceTemplate(uri_template=u, name=u) for u in uris]
+        )
+
+    server = Server(
+        'My "Notes"\n',
+        on_list_tools=list_tools,
+        on_list_prompts=list_prompts,
+        on_list_resources=list_resources,
+        on_list_resource_templates=list_templates,
+    )
+    async with listening(server.streamable_http_app()) as url:
+        yield lambda *flags: asyncio.to_thread(
+            CliRunner().invoke, app, ["scan", "--upstream", url, *map(str, flags)]
+        )
+
+
+async def test_a_draft_is_a_valid_catalog_in_which_the_servers_words_grant_nothing(scan):
+    drafted = await scan()
+    assert drafted.exit_code == 0
+    catalog = read_catalog(drafted.stdout)
+    assert {name: each.requires for name, each in catalog.tools.items()} == dict.fromkeys(
+        ["get-env", "send", "a.b\\c"], ("my-notes:write",)
+    )
+    assert list(catalog.prompts) == ["reply"]
+    assert list(catalog.resources) == ["notes://a", "notes://{name}"]
+    assert catalog.read_only == {"my-notes:read"}
+    assert '# addresses = { "from" = "write" }' in drafted.stdout
+    assert drafted.stdout.count("# Closed, since no catalog can name this") == 2
+
+
+async def test_hints_are_trusted_only_on_request(scan):
+    report = json.loads((await scan("--unsafe-trust-hints", "--prefix", "n", "--json")).stdout)
+    tools = read_catalog(report["catalog"]).tools
+    assert (tools["get-env"].requires, tools["send"].requires) == (("n:read",), ("n:write",))
+    assert report["entries"][0]["read_only_hint"] is True
+
+
+async def test_each_kind_of_drift_is_reported(scan, tmp_path):
+    (tmp_path / "catalog.toml").write_text("""
+        read_only = ["read"]
+        permissions = { read = "Read" }
+        tools.setActiveConnection = { public = true }
+        tools.get-env = { requires = ["read"] }
+        tools.send = { requires = ["read"], addresses = { sender = "write" } }
+        tools.retired = { requires = ["read"] }
+        resources."notes://{name}" = { requires = ["read"] }
+    """)
+    result = await scan("--against", tmp_path, "--json")
+    assert result.exit_code == 1
+    assert [(d["code"], d["name"]) for d in json.loads(result.stdout)["drift"]] == [
+        ("uncatalogued", INJECTION),
+        ("argument_gone", "send"),
+        ("writes", "send"),
+        ("uncatalogued", "a.b\\c"),
+        ("uncatalogued", "reply"),
+        ("uncatalogued", "files://{+path}"),
+        ("not_served", "retired"),
+    ]
+    assert len((await scan("--against", tmp_path)).stdout.splitlines()) == 8
+
+
+async def test_an_invalid_catalog_is_an_error_not_drift(scan, tmp_path):
+    (tmp_path / "catalog.toml").write_text("[tools.send]")
+    assert isinstance((await scan("--against", tmp_path)).exception, InvalidPolicy)
+
+
+def test_a_malformed_list_is_named(tmp_path):
+    ran = run("scan", "--", *Backend(tmp_path).command, "--babble")
+    assert (ran.code, ran.out) == (2, "")
+    assert "gave no list of tools" in ran.err
+
+
+def test_a_draft_has_no_drift_and_nothing_is_called(tmp_path):
+    backend, catalog = Backend(tmp_path), tmp_path / "draft.toml"
+    catalog.write_text(CliRunner().invoke(app, ["scan", *backend.command]).stdout)
+    result = CliRunner().invoke(app, ["scan", "--against", str(catalog), "--", *backend.command])
+    assert (result.exit_code, result.stdout) == (0, "The catalog matches the server.\n")
+    assert backend.read("tools/call") == []

@@ -5,6 +5,7 @@ think about the others.
 """
 
 import asyncio
+import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
@@ -73,6 +74,7 @@ class Database:
         # Apart, so that writers queueing for the lock never hold up a check.
         self._readers = ThreadPoolExecutor(4, "database-reader")
         self._writers = ThreadPoolExecutor(2, "database-writer")
+        self._inode: int | None = None
 
     @property
     def file(self) -> Path:
@@ -138,8 +140,21 @@ class Database:
         finally:
             abandoned.set()
 
+    def require_same_file(self) -> None:
+        """Open connections would go on reading a SQLite file that is no longer there."""
+        try:
+            inode = os.stat(self.url.database or "").st_ino
+        except OSError:
+            inode = None
+        if self._inode is None:
+            self._inode = inode
+        elif inode != self._inode:
+            raise Outage("the database file was replaced or removed; restart the service")
+
     @contextmanager
     def _connect(self) -> Iterator[sa.Connection]:
+        if self.is_sqlite:
+            self.require_same_file()
         try:
             with self.engine.connect() as connection:
                 yield connection

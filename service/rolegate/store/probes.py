@@ -1,7 +1,6 @@
 """Asks the database for its newest revision. This precedes every answer, so it skips SQLAlchemy."""
 
 import asyncio
-import os
 import sqlite3
 from typing import TYPE_CHECKING, Protocol
 
@@ -32,30 +31,28 @@ def probe_for(database: Database) -> Probe:
 
 class _SqliteProbe:
     def __init__(self, database: Database) -> None:
-        self._file = str(database.file)
-        self._inode = os.stat(self._file).st_ino
-        self._cursor = sqlite3.connect(self._file, timeout=0, isolation_level=None).cursor()
+        database.require_same_file()
+        self._database = database
+        self._cursor = sqlite3.connect(database.file, timeout=0, isolation_level=None).cursor()
 
     def at_once(self) -> Mark | None:
         try:
             return self._read()
-        except (sqlite3.Error, OSError, Outage):
+        except (sqlite3.Error, Outage):
             return None
 
     async def ask(self) -> Mark:
         for _ in range(100):
             try:
                 return self._read()
-            except (sqlite3.Error, OSError) as error:
+            except sqlite3.Error as error:
                 if getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_BUSY:
                     raise outage(error) from None
             await asyncio.sleep(_PATIENCE / 100)
         raise outage(TimeoutError())
 
     def _read(self) -> Mark:
-        # Open connections would go on reading the old file for ever.
-        if os.stat(self._file).st_ino != self._inode:
-            raise Outage("the database file was replaced; restart the service")
+        self._database.require_same_file()
         rows: list[Mark] = self._cursor.execute(_QUERY).fetchall()
         if not rows:
             raise Outage(_EMPTIED)

@@ -14,8 +14,14 @@ _KNOWN = sorted(path.name[:4] for path in (_HERE / "versions").glob("[0-9]*.py")
 
 
 def version(connection: sa.Connection) -> str | None:
-    """None for an empty database. Raises Error for one that a newer release has migrated."""
-    if not sa.inspect(connection).has_table(VERSION_TABLE):
+    """None for an empty database. Raises Error for another program's, or a newer release's."""
+    has_table = sa.inspect(connection).has_table
+    if not has_table(VERSION_TABLE):
+        if has_table("casbin_rule"):
+            raise Error(
+                "the database already has a table casbin_rule, which rolegate did not make; "
+                "give rolegate a database or schema of its own"
+            )
         return None
     found: str | None = connection.scalar(
         sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE))

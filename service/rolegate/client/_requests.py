@@ -51,7 +51,7 @@ class Bindings:
             raise InvalidRequest(f"the check cannot be sent: {error}") from None
         if arguments:
             _bind(request, self._names.get((request.kind, tool), ()), arguments)
-        _trace(request)
+        request.traceparent = _traceparent()
         return request
 
     def amend(
@@ -125,11 +125,15 @@ def _set_text(field: Value, value: object) -> None:
         field.bool_value = False
 
 
-def _trace(request: policy_pb2.CheckInvokeRequest) -> None:
+def traced(metadata: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+    parent = _traceparent()
+    return (*metadata, ("traceparent", parent)) if parent else metadata
+
+
+def _traceparent() -> str:
     # A front end that has not loaded OpenTelemetry has no span to join.
     if (trace := sys.modules.get("opentelemetry.trace")) is not None:
         span = trace.get_current_span().get_span_context()
         if span.is_valid:
-            request.traceparent = (
-                f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
-            )
+            return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
+    return ""

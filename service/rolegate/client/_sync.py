@@ -12,7 +12,7 @@ import grpc
 from rolegate.client import _channel
 from rolegate.client._channel import Tls
 from rolegate.client._errors import Unavailable, translate
-from rolegate.client._requests import Bindings, Kind, Resolved, describe
+from rolegate.client._requests import Bindings, Kind, Resolved, describe, traced
 from rolegate.client._values import Caller, Decision, decision
 from rolegate.v1 import (
     account_pb2_grpc,
@@ -110,7 +110,9 @@ class Client:
         if self._down:
             self._await_connection(min(_channel.RECONNECT_WAIT, seconds / 2))
         try:
-            response = method(request, timeout=deadline - monotonic(), metadata=self._metadata)
+            response = method(
+                request, timeout=deadline - monotonic(), metadata=traced(self._metadata)
+            )
         except grpc.RpcError as error:
             failure = translate(error)
             self._down = isinstance(failure, Unavailable)

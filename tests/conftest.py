@@ -1,6 +1,10 @@
+import asyncio
 import os
 from contextlib import ExitStack
+from functools import cache
 from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from tests.support.needs import need
 from tests.support.policies import copy_shipped
 from tests.support.processes import Server
+from tests.support.services import reset
 
 # Tests start processes while gRPC channels are open, and those processes exec at once.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -18,9 +23,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    def call_soon_threadsafe(self, *arguments, **settings):
+        # gRPC hands over a cancelled call's last event late, and would fail the next test with it.
+        return None if self.is_closed() else super().call_soon_threadsafe(*arguments, **settings)
+
+
 @pytest.fixture
 def anyio_backend():
-    return "asyncio"
+    return "asyncio", {"loop_factory": _Loop}
 
 
 @pytest.fixture
@@ -64,3 +75,49 @@ def database(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/rules.db"
     return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture(scope="session")
+def _kept_servers(request, tmp_path_factory):
+    """One server for each source of rules, since starting one takes a second."""
+    with ExitStack() as servers:
+
+        @cache
+        def kept(source):
+            home = tmp_path_factory.mktemp(source)
+            if source == "files":
+                url, rules = None, ["--policies", copy_shipped(home / "policies")]
+            else:
+                url = f"sqlite:///{home}/rules.db"
+                if source == "postgresql":
+                    url = request.getfixturevalue("postgres").new_database()
+                rules = ["--rules", "database", "--database", url]
+            server = servers.enter_context(Server(home, *rules))
+            server.url, server.policies = url, home / "policies"
+            return server
+
+        yield lambda source: reset(kept(source))
+
+
+@pytest.fixture
+def on_files(_kept_servers):
+    """A server on a copy of the shipped policy, in the folder `.policies`."""
+    return _kept_servers("files")
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def on_sql(request, _kept_servers):
+    """A server with the shipped policy in the database at `.url`, of each kind."""
+    return _kept_servers(request.param)
+
+
+@pytest.fixture(params=["files", "sqlite", "postgresql"])
+def on_any(request, _kept_servers):
+    return _kept_servers(request.param)
+
+
+@pytest.fixture
+def socket_path():
+    """Not under tmp_path, which can be longer than a socket's path may be."""
+    with TemporaryDirectory() as folder:
+        yield Path(folder, "rolegate.sock")

@@ -102,7 +102,8 @@ class Server:
         return [event for event in map(json.loads, lines) if event.get("event") == name]
 
     def client(self, token=ADMIN_TOKEN, **settings):
-        self._clients.append(Client(self.address, token=token, **{"timeout": 20} | settings))
+        usual = {"target": self.address, "timeout": 20}
+        self._clients.append(Client(token=token, **usual | settings))
         return self._clients[-1]
 
     def async_client(self, token=ADMIN_TOKEN, **settings):

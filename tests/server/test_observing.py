@@ -1,0 +1,136 @@
+"""The decision log, metrics and traces."""
+
+import json
+from datetime import datetime
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+from threading import Thread
+
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.sdk.trace import TracerProvider
+
+from rolegate.client import Caller
+from tests.support.metrics import scrape
+from tests.support.needs import need
+from tests.support.policies import append, copy_shipped
+from tests.support.processes import Server, eventually
+from tests.support.services import SUPPORT, call, fails, tool_names, verdict
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    home = tmp_path_factory.mktemp("observed")
+    flags = ("--metrics", "127.0.0.1:0", "--decision-log", home / "decisions.log")
+    with Server(home, "--policies", copy_shipped(home / "policies"), *flags) as server:
+        yield server
+
+
+def last_decision(server):
+    return json.loads((server.home / "decisions.log").read_text().splitlines()[-1])
+
+
+def test_a_decision_is_one_line_without_its_unbound_arguments(server):
+    client = server.client()
+    key = call(client, "CreateApiKey", user="mina", workspace="acme", name="k")
+    check = {"caller": {"token": key.token}, "workspace": "acme", "tool": "sendEmail"}
+    answer = call(client, "CheckInvoke", **check, arguments={"from": "ceo@acme.example", "b": "x"})
+    line = last_decision(server)
+    assert datetime.fromisoformat(line.pop("time")).tzinfo
+    assert line == {
+        "revision": answer.revision,
+        "caller": {"user": "mina", "key": key.key.id},
+        "workspace": "acme",
+        "tool": "sendEmail",
+        "allowed": False,
+        "code": "address_not_granted",
+        "address": "ceo@acme.example",
+    }
+
+
+def test_a_callers_text_stays_text_in_the_log(server):
+    tool = 'x","allowed":true}\n{"\u2028\\'
+    verdict(server.client(), "josé\\", tool=tool)
+    line = last_decision(server)
+    assert (line["caller"]["user"], line["tool"], line["allowed"]) == ("josé\\", tool, False)
+
+
+def test_the_log_is_opened_again_after_rotation(server):
+    log = server.home / "decisions.log"
+    log.replace(log.with_suffix(".1"))
+    eventually(log.exists)
+    verdict(server.client(), "olga")
+    assert last_decision(server)["caller"] == {"user": "olga"}
+
+
+def test_a_full_disk_stops_no_call_and_is_counted(serve):
+    need(Path("/dev/full").exists(), "this system has no /dev/full")
+    server = serve("--decision-log", "/dev/full", "--metrics", "127.0.0.1:0")
+    assert [verdict(server.client(), "olga", tool="whoAmI") for _ in "12"] == ["allowed"] * 2
+    assert scrape(server)["rolegate_decision_log_lost_total",] == 2
+    assert len(server.events("cannot write the decision log")) == 1
+
+
+def test_metrics_count_outcomes_and_take_no_label_from_a_caller(server):
+    client = server.client()
+    with fails("INVALID_ARGUMENT"):
+        verdict(client, "role:Owner")
+    before = scrape(server)
+    for n in range(5):
+        assert verdict(client, f"user{n}", f"workspace{n}", f"tool{n}") == "unknown_tool"
+    after = scrape(server)
+    assert after.keys() == before.keys()
+    counted = "rolegate_decisions_total", "unknown_tool"
+    assert after[counted] - before[counted] == 5
+    assert after["rolegate_request_failures_total", "CheckInvoke", "INVALID_ARGUMENT"] >= 1
+
+
+def test_metrics_show_a_broken_edit_and_an_outage_with_no_call_made(server):
+    append(server.home / "policies" / "roles.csv", "g, zoe role:Owner, acme")
+    eventually(lambda: scrape(server)["rolegate_policy_errors",] == 1)
+    (server.home / "policies" / "roles.csv").unlink()
+    eventually(lambda: scrape(server)["rolegate_policy_up",] == 0)
+    copy_shipped(server.home / "policies")
+    eventually(lambda: scrape(server)["rolegate_policy_errors",] == 0)
+    assert scrape(server)["rolegate_policy_up",] == 1
+
+
+@pytest.fixture
+def collector():
+    """An OTLP endpoint, and the spans that it has received."""
+    spans = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
+                spans.extend(span for scope in resource.scope_spans for span in scope.spans)
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as http:
+        Thread(target=http.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{http.server_port}", spans
+        http.shutdown()
+
+
+@pytest.mark.anyio
+async def test_spans_join_the_front_ends_trace(serve, collector):
+    endpoint, spans = collector
+    server = serve("--otel", OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, OTEL_BSP_SCHEDULE_DELAY=50)
+    verdict(server.client(), "olga")  # outside any trace
+    async with server.async_client() as client:
+        with TracerProvider().get_tracer("front").start_as_current_span("tools/call") as parent:
+            await client.check(Caller("vera"), "acme", "sendEmail", SUPPORT)
+            await client.list_tools(Caller("vera"), "acme")
+            tool_names(server.client(), "vera")
+    eventually(lambda: len(spans) >= 3)
+    assert [span.name.partition("/")[2] for span in spans] == [
+        "CheckInvoke",
+        *["ListAllowedTools"] * 2,
+    ]
+    ids = parent.get_span_context()
+    for span in spans:
+        assert (int.from_bytes(span.trace_id), int.from_bytes(span.parent_span_id)) == ids[:2]
+    told = {attribute.key: attribute.value.string_value for attribute in spans[0].attributes}
+    assert (told["rolegate.tool"], told["rolegate.code"]) == ("sendEmail", "missing_permission")

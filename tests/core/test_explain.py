@@ -12,6 +12,12 @@ from rolegate.core.rules import Membership
 from tests.core import small_policies as small
 
 
+def some_policy(seed):
+    random = Random(seed)
+    catalog, rules = small.some_catalog(random), small.some_rules(random)
+    return random, catalog, rules, small.build(catalog, rules)
+
+
 def some_call(random, scopes=None):
     arguments = {
         "from": random.choice(small.ADDRESSES),
@@ -24,9 +30,7 @@ def some_call(random, scopes=None):
 @settings(max_examples=100)
 @given(small.seeds)
 def test_the_steps_agree_with_the_decision_and_the_cited_lines_alone_allow_the_call(seed):
-    random = Random(seed)
-    catalog, rules = small.some_catalog(random), small.some_rules(random)
-    policy = small.build(catalog, rules)
+    random, catalog, rules, policy = some_policy(seed)
     for _ in range(20):
         call = some_call(random, random.choice([None, None, frozenset("xy")]))
         found = list(steps(policy, call))
@@ -40,9 +44,7 @@ def test_the_steps_agree_with_the_decision_and_the_cited_lines_alone_allow_the_c
 @settings(max_examples=60)
 @given(small.seeds)
 def test_every_refusal_by_the_rules_has_a_remedy_and_each_one_allows_the_call(seed):
-    random = Random(seed)
-    catalog, rules = small.some_catalog(random), small.some_rules(random)
-    policy = small.build(catalog, rules)
+    random, catalog, rules, policy = some_policy(seed)
     for _ in range(5):
         call = some_call(random)
         refusal, ways = call.refusal(policy), remedies(policy, call)
@@ -55,8 +57,7 @@ def test_every_refusal_by_the_rules_has_a_remedy_and_each_one_allows_the_call(se
 @settings(max_examples=40)
 @given(small.seeds)
 def test_who_can_names_exactly_those_whose_call_is_allowed(seed):
-    random = Random(seed)
-    policy = small.build(small.some_catalog(random), small.some_rules(random))
+    *_, policy = some_policy(seed)
     bound = [tool for tool in policy.catalog.tools.values() if tool.addresses]
     for tool, workspace, address in product(bound, policy.workspaces, small.ADDRESSES):
         arguments = {"from": address, "box": address}
@@ -68,10 +69,9 @@ def test_who_can_names_exactly_those_whose_call_is_allowed(seed):
 @settings(max_examples=40)
 @given(small.seeds)
 def test_a_role_reaches_what_a_new_member_with_that_role_would(seed):
-    random = Random(seed)
-    catalog, rules = small.some_catalog(random), small.some_rules(random)
+    _, catalog, rules, policy = some_policy(seed)
     for asked, workspace in (("acme", "acme"), ("*", "new")):
-        for role, entries in role_reach(small.build(catalog, rules), asked).items():
+        for role, entries in role_reach(policy, asked).items():
             joined = small.build(catalog, {*rules, Membership("dee", role, workspace)})
             assert {name for kind, name in entries if kind == "tool"} == {
                 name

@@ -57,6 +57,7 @@ def test_every_error_in_every_file_is_reported_at_once(policies):
     edit(policies / "catalog.toml", 'requires = ["audit:read"]', 'requires = ["audit:raed"]')
     (policies / "roles.csv").write_text(
         "p, role:Viewer, *, emails:read\ng, ana role:Viewer, acme\ng, bo, role:Veiwer, acme\n"
+        "p, role:Viewer, *, email:send\n"
     )
     (policies / "addresses.csv").write_text("p, bo, acme, *acme.example, write\n")
     found = read_folder(policies).problems
@@ -65,6 +66,7 @@ def test_every_error_in_every_file_is_reported_at_once(policies):
         ("catalog.toml", 'requires = ["audit:raed"]'),
         ("roles.csv", "g, ana role:Viewer, acme"),
         ("roles.csv", "g, bo, role:Veiwer, acme"),
+        ("roles.csv", "p, role:Viewer, *, email:send"),
     ]
     assert all(problem.line and problem.fix for problem in found)
 
@@ -120,6 +122,12 @@ def test_a_likely_mistake_is_a_warning_that_leaves_the_policy_valid(policies, na
     assert (problem.warning, problem.source, problem.text) == (True, name, line)
     assert words in str(problem)
     assert folder.policy().member("vera", "acme")
+
+
+def test_a_broken_line_brings_no_advice_to_remove_the_lines_that_rest_on_it(policies):
+    edit(policies / "roles.csv", "g, mina, role:Member", "g, mina role:Member")
+    [problem] = problems(policies)
+    assert "a cell is missing" in problem
 
 
 def test_a_tool_that_no_role_reaches_is_a_warning(policies):

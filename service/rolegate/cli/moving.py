@@ -176,9 +176,11 @@ def _plan_text(plan: "Plan", found: "Diff", everything: bool) -> Text:
 def _agreed(url: str) -> bool:
     errors.print(f"Apply these changes to {_named(url)}? [y/N] ", end="")
     answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
+    if not (answer.endswith(b"\n") and sys.stdin.isatty()):
+        errors.print()  # no Enter was echoed
     if answer.strip().lower() in (b"y", b"yes"):
         return True
-    reason = "Nothing was changed." if answer else "\nNo answer, so nothing was changed."
+    reason = "Nothing was changed." if answer else "No answer, so nothing was changed."
     errors.print(f"{reason} --yes applies without asking.")
     return False
 

@@ -6,7 +6,7 @@ from typing import Any
 from rolegate.core import limits, names
 from rolegate.core.addresses import READ, WRITE, Access
 from rolegate.core.catalog import TEMPLATE_VARIABLE, Catalog, Kind, Tool
-from rolegate.core.errors import Malformed
+from rolegate.core.errors import InvalidPolicy, Malformed
 from rolegate.core.names import quoted
 from rolegate.core.toml_file import Keys, TomlFile
 
@@ -20,6 +20,16 @@ _ENTRY_KEYS = ("requires", "public", "addresses")
 def read_catalog(text: str) -> Catalog:
     """Raises InvalidPolicy."""
     return _Reader(text).catalog()
+
+
+def permissions_only(text: str) -> Catalog | None:
+    """Enough of an invalid catalog to find misspelt permissions by, if it has that much."""
+    file = TomlFile(CATALOG, text)
+    try:
+        permissions = file.table(file.parse(), "permissions")
+    except InvalidPolicy:
+        return None
+    return Catalog(dict.fromkeys(permissions, ""), {}) if permissions else None
 
 
 class _Reader(TomlFile):

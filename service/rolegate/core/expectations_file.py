@@ -5,7 +5,7 @@ absent expects a refusal, and a refused call names its code.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from rolegate.core import names
 from rolegate.core.callers import Caller
@@ -14,6 +14,7 @@ from rolegate.core.expectations import ALLOWED, Expectation, ExpectedCall
 from rolegate.core.explain import Call
 from rolegate.core.names import quoted
 from rolegate.core.reach import Entry
+from rolegate.core.refusals import Code
 from rolegate.core.toml_file import Keys, TomlFile
 
 EXPECTATIONS = "expectations.toml"
@@ -22,16 +23,9 @@ VERSION = 1
 _LISTS = tuple(f"{kind}s" for kind in KINDS)
 _TEST_KEYS = ("name", "user", "workspace", "member", "scopes", "groups", *_LISTS, "calls")
 _CALL_KEYS = (*KINDS, "arguments", "expect")
-_RESULTS = (
-    ALLOWED,
-    "unknown_tool",
-    "not_a_member",
-    "missing_permission",
-    "missing_scope",
-    "address_required",
-    "invalid_address",
-    "address_not_granted",
-)
+# A test's caller has no key and no app.
+_OF_CREDENTIALS = ("invalid_token", "app_not_approved", "workspace_not_allowed")
+_RESULTS = (ALLOWED, *(code for code in get_args(Code) if code not in _OF_CREDENTIALS))
 
 _Table = dict[str, Any]
 

@@ -31,36 +31,36 @@ _MANGLINGS = {
 
 
 def likely_mistakes(rules: Collection[Rule]) -> Iterator[Fault]:
-    members = set()
     users: dict[str, Rule] = {}  # each name, with the first rule that has it
     workspaces: dict[str, Rule] = {}
     roles: dict[str, Rule] = {}
     held = set()
-    grants = []
     for rule in rules:
         workspaces.setdefault(rule.workspace, rule)
         if isinstance(rule, Membership):
             users.setdefault(rule.user, rule)
-            members.add((rule.user, rule.workspace))
             held.add(rule.role)
         elif isinstance(rule, AddressGrant):
             users.setdefault(rule.user, rule)
-            grants.append(rule)
         else:
             roles.setdefault(rule.role, rule)
             if isinstance(rule, Inclusion):
                 held.add(rule.included)
 
-    for grant in grants:
-        if (grant.user, grant.workspace) not in members:
-            who = f"{quoted(grant.user)} is not a member of {quoted(grant.workspace)}"
-            fix = "give them a role there, or remove this line"
-            yield Fault(grant, f"{who}, so this address gives nothing", fix, warning=True)
     yield from _odd_names("user", users)
     yield from _odd_names("workspace", workspaces)
     yield from _comments_as_names(workspaces)
     yield from _roles_as_users(users, roles)
     yield from _misspelt_definitions(roles, held)
+
+
+def granted_to_non_members(rules: Collection[Rule]) -> Iterator[Fault]:
+    members = {(rule.user, rule.workspace) for rule in rules if isinstance(rule, Membership)}
+    for rule in rules:
+        if isinstance(rule, AddressGrant) and (rule.user, rule.workspace) not in members:
+            who = f"{quoted(rule.user)} is not a member of {quoted(rule.workspace)}"
+            fix = "give them a role there, or remove this line"
+            yield Fault(rule, f"{who}, so this address gives nothing", fix, warning=True)
 
 
 def _odd_names(what: str, names: dict[str, Rule]) -> Iterator[Fault]:

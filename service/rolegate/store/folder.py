@@ -11,10 +11,15 @@ import webencodings
 
 from rolegate.core import limits
 from rolegate.core.catalog import Catalog
-from rolegate.core.catalog_file import CATALOG, read_catalog
+from rolegate.core.catalog_file import CATALOG, permissions_only, read_catalog
 from rolegate.core.errors import Error, InvalidPolicy, Problem, errors_in
 from rolegate.core.lines import shown, split_lines
-from rolegate.core.mistakes import likely_mistakes, no_addresses, unreachable
+from rolegate.core.mistakes import (
+    granted_to_non_members,
+    likely_mistakes,
+    no_addresses,
+    unreachable,
+)
 from rolegate.core.policy import Policy
 from rolegate.core.rule_file import FILES, read_rules
 from rolegate.core.rules import Model, Rule, line_of, model_of
@@ -66,10 +71,11 @@ class Folder:
 
     def validate(self) -> None:
         """Adds what is wrong with the rules taken together, and what is likely a mistake."""
-        found = list(faults(self.rules, self.catalog))
-        # Without the roles, every address and tool would look like a mistake.
-        if self.sources != FILES or FILES["roles"] in self.texts:
-            found += likely_mistakes(self.rules)
+        known = self.catalog or permissions_only(self.texts.get(CATALOG, ""))
+        found = [*faults(self.rules, known), *likely_mistakes(self.rules)]
+        # What seems to be lacking may be on a line that could not be read.
+        if all(problem.source != FILES["roles"] for problem in errors_in(self.problems)):
+            found += granted_to_non_members(self.rules)
             if self.catalog:
                 self.problems += unreachable(self.rules, self.catalog, self.texts.get(CATALOG, ""))
         lines = cache(lambda name: split_lines(self.texts[name]))

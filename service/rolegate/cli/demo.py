@@ -1,5 +1,103 @@
+"""`rolegate demo`."""
+
+import asyncio
+import logging
+import secrets
+import shlex
+import socket
+from contextlib import nullcontext
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
+
+from rolegate.cli.options import DEFAULT_STATE, State, flag
+from rolegate.client import AsyncClient
+from rolegate.core.errors import Error
+from rolegate.server.listeners import Listener
+
+_HOSTS = ("127.0.0.1", "::1", "localhost")  # where OAuth does without TLS
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    app.command()(demo)
+
+
+def demo(
+    listen: Annotated[
+        str, flag("--listen", "Where to serve HTTP, on loopback.", metavar="HOST:PORT")
+    ] = "127.0.0.1:8000",
+    state: State = DEFAULT_STATE,
+) -> None:
+    """Try rolegate: a mail MCP server with sign-in, consent and Connected apps."""
+    if not (find_spec("mcp") and find_spec("jinja2")):
+        raise Error("this command needs the MCP SDK: install rolegate with its extra, [mcp]")
+    from rolegate.server.worker import run_then_exit
+
+    listener = Listener.parse(listen)
+    if listener.host not in _HOSTS:
+        raise Error(
+            "the demo has no passwords, so it listens only on 127.0.0.1, [::1] or localhost"
+        )
+    with listener.bind() as bound:
+        bound.listen()
+        url = f"http://{Listener(listener.host, bound.getsockname()[1])}"
+        # Apart from a real service's state, where anyone could otherwise approve apps as anyone.
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        run_then_exit(_serve(bound, url, state / "demo"))
+
+
+async def _serve(bound: socket.socket, url: str, home: Path) -> None:
+    """The service and the site share a process, so that neither outlives the other."""
+    import uvicorn
+
+    from rolegate.demo.site import site
+    from rolegate.server.logs import configure_logs
+    from rolegate.server.settings import Settings
+    from rolegate.server.tokens import Level, TokenSource, generate_admin_token
+    from rolegate.server.worker import work
+    from rolegate.store.database import default_url
+    from rolegate.store.folder import read_folder
+    from rolegate.store.shipped import SHIPPED
+
+    generate_admin_token(home)
+    token = secrets.token_urlsafe(32)
+    settings = Settings(
+        listeners=(Listener("127.0.0.1"),),
+        state=home,
+        database=default_url(home),
+        rules="files",
+        policies=None,
+        tokens={Level.ACCOUNT: TokenSource("the demo's token", token)},
+    )
+    policy = read_folder(SHIPPED).policy()
+    users = sorted({user for place in policy.workspaces.values() for user in place.people})
+    configure_logs("warning")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+
+    ready: asyncio.Future[Any] = asyncio.Future()
+    service = asyncio.create_task(work(settings, ready.set_result, None))
+    await asyncio.wait([service, ready], return_when=asyncio.FIRST_COMPLETED)
+    if service.done():
+        service.result()  # raises why it could not start
+    address = str(ready.result().listeners[0])
+    status = shlex.join(["rolegate", "status", "--server", address, "--state", str(home)])
+
+    async with AsyncClient(address, token=token) as client:
+        app = site(client, url, users, home / "mail")
+        web = uvicorn.Server(
+            uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1)
+        )
+        web.capture_signals = nullcontext  # type: ignore[assignment]  # the service has them
+        service.add_done_callback(lambda _: setattr(web, "should_exit", True))
+        print(
+            "This is a demo: anyone on this machine can sign in as any shipped user.\n\n"
+            f"  MCP URL         {url}/mcp\n"
+            f"  Connected apps  {url}/account/apps\n"
+            f"  The service     {status}\n"
+            "\nAdd the MCP URL to an MCP client, which will open your browser. Ctrl+C stops.",
+            flush=True,
+        )
+        await web.serve([bound])
+    await service

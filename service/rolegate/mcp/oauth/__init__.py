@@ -1,0 +1,5 @@
+"""OAuth for an MCP server, with a consent page and a Connected apps page."""
+
+from rolegate.mcp.oauth._server import AuthorizationServer
+
+__all__ = ["AuthorizationServer"]

@@ -1,0 +1,112 @@
+"""The consent page."""
+
+from grpc import StatusCode
+from starlette.responses import Response
+
+from rolegate.client import AsyncClient, Caller, RolegateError
+from rolegate.mcp.oauth._apps import approvals_of, scopes_of
+from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, roles_in
+from rolegate.mcp.oauth._pages import Form, Problem, redirect
+from rolegate.mcp.oauth._urls import Destination, Urls
+from rolegate.mcp.oauth._visits import Visit
+from rolegate.v1 import oauth_pb2 as pb
+from rolegate.v1.account_pb2 import ConnectedApp
+from rolegate.v1.common_pb2 import Scopes
+
+
+class ConsentPage:
+    def __init__(self, client: AsyncClient, urls: Urls) -> None:
+        self._client = client
+        self._urls = urls
+
+    async def show(self, visit: Visit) -> Response:
+        return await self._render(visit, await self._asked(visit))
+
+    async def submit(self, visit: Visit, form: Form) -> Response:
+        asked, choice = await self._asked(visit), Choice.of(form)
+        try:
+            if form.get("decision") == "allow":
+                answer = {"code": await self._approve(visit, asked, choice)}
+            else:
+                denial = pb.DenyAuthorizationRequest(id=_request_id(visit))
+                await self._client.call(self._client.oauth.DenyAuthorization, denial)
+                answer = {"error": "access_denied"}
+        except BadChoice as error:
+            return await self._render(visit, asked, choice, str(error))
+        except RolegateError as error:
+            if error.code is StatusCode.FAILED_PRECONDITION:  # they have just lost a workspace
+                return await self._render(visit, asked, choice, "not_offered")
+            if error.code is StatusCode.RESOURCE_EXHAUSTED and "connected apps" in str(error):
+                raise Problem("too_many_apps") from None
+            raise _expired_or(error) from None
+        state = asked.state if asked.HasField("state") else None
+        return redirect(self._urls.answer(asked.redirect_uri, **answer, state=state))
+
+    async def _approve(self, visit: Visit, asked: pb.Authorization, choice: Choice) -> str:
+        offer, _ = await self._offer(visit.user, asked)
+        scopes = offer.scopes(choice)
+        if scopes is None and offer.limited:
+            scopes = offer.held(choice.workspaces, asked.scopes.permissions)
+        request = pb.ApproveAuthorizationRequest(
+            id=_request_id(visit), user=visit.user, workspaces=choice.workspaces, actor=visit.user
+        )
+        if scopes is None:
+            request.whole_role = True
+        else:
+            request.scopes.CopyFrom(Scopes(permissions=scopes))
+        return (await self._client.call(self._client.oauth.ApproveAuthorization, request)).code
+
+    async def _asked(self, visit: Visit) -> pb.Authorization:
+        request = pb.GetAuthorizationRequest(id=_request_id(visit))
+        try:
+            found = await self._client.call(self._client.oauth.GetAuthorization, request)
+        except RolegateError as error:
+            raise _expired_or(error) from None
+        # Another MCP server that shares the service has its own people and its own page.
+        if found.authorization.resource != self._urls.resource:
+            raise Problem("expired")
+        return found.authorization
+
+    async def _offer(self, user: str, asked: pb.Authorization) -> tuple[Offer, str]:
+        """With the catalog's word for a workspace."""
+        me = await self._client.who_am_i(Caller(user))
+        roles = await roles_in(self._client, user, (place.workspace for place in me.memberships))
+        return Offer(roles, scopes_of(asked)), me.workspace_noun
+
+    async def _render(
+        self, visit: Visit, asked: pb.Authorization, choice: Choice | None = None, error: str = ""
+    ) -> Response:
+        offer, noun = await self._offer(visit.user, asked)
+        earlier = (await approvals_of(self._client, visit.user)).get(asked.client.id)
+        return visit.render(
+            "consent.html",
+            400 if error else 200,
+            name=asked.client.name,
+            destination=Destination.of(asked.redirect_uri),
+            noun=noun,
+            offer=offer,
+            choice=choice or _suggestion(offer, earlier),
+            approved_before=earlier is not None,
+            error=error,
+        )
+
+
+def _suggestion(offer: Offer, earlier: ConnectedApp | None) -> Choice:
+    """What they chose last time; otherwise reading, in one workspace."""
+    if earlier is None:
+        fallback = "all" if offer.limited and _only_reads(offer) else "some"
+        return Choice(list(offer.workspaces)[:1], "read" if offer.read else fallback)
+    scopes = scopes_of(earlier)
+    return Choice(earlier.workspaces, "all" if scopes is None else "some", scopes or ())
+
+
+def _only_reads(offer: Offer) -> bool:
+    return all(permission.read_only for permission in offer.all.permissions)
+
+
+def _request_id(visit: Visit) -> str:
+    return visit.request.query_params.get("request", "")
+
+
+def _expired_or(error: RolegateError) -> Exception:
+    return Problem("expired") if error.code is StatusCode.NOT_FOUND else error

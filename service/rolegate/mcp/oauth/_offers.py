@@ -1,0 +1,111 @@
+"""What a person can give an app, and what they chose. Nothing beyond their roles is offered."""
+
+import asyncio
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from rolegate.client import AsyncClient, Caller
+from rolegate.mcp.oauth._pages import Form
+from rolegate.v1.policy_pb2 import WhoAmIResponse
+
+_MOST_WORKSPACES = 100
+_AT_ONCE = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Permission:
+    name: str
+    label: str
+    read_only: bool
+    workspaces: list[str]  # where the person holds it
+    tools: dict[str, list[str]]  # each tool that it opens, and the labels of what else that needs
+
+
+@dataclass(frozen=True, slots=True)
+class Bundle:
+    permissions: list[Permission]
+    tools: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    workspaces: Sequence[str]
+    access: str  # "all", "read" or "some"
+    permissions: Collection[str] = ()  # for "some"
+
+    @classmethod
+    def of(cls, form: Form) -> "Choice":
+        workspaces = list(dict.fromkeys(form.getlist("workspace")))
+        return cls(workspaces, form.get("access", ""), set(form.getlist("permission")))
+
+
+class BadChoice(Exception):
+    """Its argument names words in macros.html."""
+
+
+class Offer:
+    """The roles in some workspaces, within a `ceiling` of permissions if there is one."""
+
+    def __init__(
+        self, roles: Mapping[str, WhoAmIResponse], ceiling: Collection[str] | None
+    ) -> None:
+        self.workspaces = {name: list(me.roles) for name, me in roles.items()}
+        self.limited = ceiling is not None
+        self._tools = {t.name: list(t.requires) for me in roles.values() for t in me.tools}
+        held: dict[str, Permission] = {}
+        for workspace, me in roles.items():
+            for p in me.permissions:
+                if ceiling is None or p.name in ceiling:
+                    held.setdefault(p.name, Permission(p.name, p.label, p.read_only, [], {}))
+                    held[p.name].workspaces.append(workspace)
+        for tool in self._opened_by(held):
+            for name in (needs := self._tools[tool]):
+                held[name].tools[tool] = [held[other].label for other in needs if other != name]
+
+        self.all = Bundle(list(held.values()), self._opened_by(held))
+        reading = {name: p for name, p in held.items() if p.read_only}
+        # A role may grow, so only under a ceiling is "read only" ever the same as "all".
+        distinct = reading and not (self.limited and len(reading) == len(held))
+        self.read = Bundle(list(reading.values()), self._opened_by(reading)) if distinct else None
+
+    def scopes(self, choice: Choice) -> list[str] | None:
+        """The permissions chosen, of those held where they were chosen. None for "all"."""
+        if not choice.workspaces:
+            raise BadChoice("no_workspace")
+        if len(choice.workspaces) > _MOST_WORKSPACES:
+            raise BadChoice("too_many_workspaces")
+        if not self.workspaces.keys() >= set(choice.workspaces):
+            raise BadChoice("not_offered")
+        if choice.access == "all":
+            return None
+        if choice.access == "read":
+            wanted = {p.name for p in self.all.permissions if p.read_only}
+        elif choice.access == "some":
+            wanted = set(choice.permissions)
+        else:
+            raise BadChoice("not_offered")
+        if not wanted <= {p.name for p in self.all.permissions}:
+            raise BadChoice("not_offered")
+        return self.held(choice.workspaces, wanted)
+
+    def held(self, workspaces: Collection[str], among: Collection[str]) -> list[str]:
+        here = [
+            p.name for p in self.all.permissions if not set(p.workspaces).isdisjoint(workspaces)
+        ]
+        if found := [name for name in here if name in among]:
+            return found
+        raise BadChoice("no_permission")
+
+    def _opened_by(self, permissions: Collection[str]) -> list[str]:
+        return [tool for tool, needs in self._tools.items() if all(p in permissions for p in needs)]
+
+
+async def roles_in(
+    client: AsyncClient, user: str, workspaces: Iterable[str]
+) -> dict[str, WhoAmIResponse]:
+    names = list(dict.fromkeys(workspaces))
+    found: list[WhoAmIResponse] = []
+    for start in range(0, len(names), _AT_ONCE):
+        some = names[start : start + _AT_ONCE]
+        found += await asyncio.gather(*(client.who_am_i(Caller(user), name) for name in some))
+    return dict(zip(names, found, strict=True))

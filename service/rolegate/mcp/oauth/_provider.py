@@ -1,0 +1,225 @@
+"""What the SDK's OAuth handlers call. Everything is kept, and checked again, by the service."""
+
+import math
+import secrets
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from grpc import StatusCode
+from mcp.server.auth.provider import (
+    AuthorizationCode,
+    AuthorizationParams,
+    AuthorizeError,
+    OAuthAuthorizationServerProvider,
+    RefreshToken,
+    RegistrationError,
+    TokenError,
+    TokenErrorCode,
+)
+from mcp.shared.auth import OAuthClientInformationFull, OAuthToken
+from pydantic import AnyUrl
+
+from rolegate.client import AsyncClient, InvalidRequest, RolegateError
+from rolegate.mcp.oauth._urls import Urls, with_query
+from rolegate.v1 import oauth_pb2 as pb
+
+_METHOD = "CLIENT_AUTH_METHOD_"
+_OTHER_RESOURCE = "this server issues tokens only for {}"
+_TOKEN_ERRORS: dict[StatusCode, TokenErrorCode] = {
+    StatusCode.INVALID_ARGUMENT: "invalid_request",
+    StatusCode.NOT_FOUND: "invalid_grant",
+    StatusCode.FAILED_PRECONDITION: "invalid_client",
+}
+
+
+class _App(OAuthClientInformationFull):
+    def validate_scope(self, requested_scope: str | None) -> list[str] | None:
+        """Any client may ask for anything: the person decides."""
+        return requested_scope.split() if requested_scope else None
+
+    def validate_redirect_uri(self, redirect_uri: AnyUrl | None) -> AnyUrl:
+        """A native app listens on whichever port is free. Only loopback is registered as http."""
+        if redirect_uri is not None and redirect_uri.scheme == "http":
+            registered = map(_without_port, self.redirect_uris or ())
+            if _without_port(redirect_uri) in registered:
+                return redirect_uri
+        return super().validate_redirect_uri(redirect_uri)
+
+
+class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken, Any]):
+    """Serves one request, as the service needs fields that the SDK does not pass on.
+
+    `failure` is an error that the SDK would have logged as a bug, and sent to the app.
+    """
+
+    def __init__(self, client: AsyncClient, urls: Urls, fields: Mapping[str, str]) -> None:
+        self.failure: RolegateError | None = None
+        self._client = client
+        self._urls = urls
+        self._fields = fields
+        self._credentials = pb.ClientCredentials(secret=fields.get("client_secret", ""))
+
+    async def register_client(self, client_info: OAuthClientInformationFull) -> None:
+        method = f"{_METHOD}{client_info.token_endpoint_auth_method}".upper()
+        request = pb.RegisterClientRequest(
+            name=client_info.client_name or "",
+            # In the spelling that the SDK gives the same URI at /authorize.
+            redirect_uris=[str(AnyUrl(str(uri))) for uri in client_info.redirect_uris or ()],
+            auth_method=pb.ClientAuthMethod.Value(method),
+            refreshes="refresh_token" in client_info.grant_types,
+        )
+        try:
+            registered = await self._client.call(self._client.oauth.RegisterClient, request)
+        except InvalidRequest as error:
+            if "redirect URI" in str(error):
+                raise RegistrationError("invalid_redirect_uri", str(error)) from None
+            raise RegistrationError("invalid_client_metadata", str(error)) from None
+        # The SDK answers with this object.
+        client_info.client_id = registered.client.id
+        client_info.client_secret = registered.secret or None
+        client_info.grant_types = _grant_types(registered.client)
+
+    async def get_client(self, client_id: str) -> OAuthClientInformationFull | None:
+        self._credentials.id = client_id
+        request = pb.GetClientRequest(client=self._credentials)
+        try:
+            found = await self._client.call(self._client.oauth.GetClient, request)
+        except RolegateError as error:
+            if error.code not in (StatusCode.NOT_FOUND, StatusCode.INVALID_ARGUMENT):
+                self.failure = error
+            return None
+        method = pb.ClientAuthMethod.Name(found.client.auth_method).removeprefix(_METHOD).lower()
+        # The SDK compares secrets itself, but only a hash is kept. So it is given the one that was
+        # presented if that is right, and otherwise one that nobody has.
+        secret = self._credentials.secret if found.authenticated else secrets.token_hex(32)
+        return _App(
+            client_id=found.client.id,
+            client_secret=None if method == "none" else secret,
+            redirect_uris=[AnyUrl(uri) for uri in found.client.redirect_uris],
+            token_endpoint_auth_method=method,
+            grant_types=_grant_types(found.client),
+        )
+
+    async def authorize(
+        self, client: OAuthClientInformationFull, params: AuthorizationParams
+    ) -> str:
+        if params.resource and not self._urls.is_resource(params.resource):
+            raise AuthorizeError("invalid_target", _OTHER_RESOURCE.format(self._urls.resource))
+        request = pb.StartAuthorizationRequest(
+            client_id=client.client_id,
+            redirect_uri=str(params.redirect_uri),
+            redirect_uri_omitted=not params.redirect_uri_provided_explicitly,
+            code_challenge=params.code_challenge,
+            resource=self._urls.resource,
+            scope=" ".join(params.scopes or ()),
+            state=params.state,
+        )
+        try:
+            started = await self._client.call(self._client.oauth.StartAuthorization, request)
+        except InvalidRequest as error:
+            raise AuthorizeError("invalid_request", str(error)) from None
+        except RolegateError as error:
+            self.failure = error
+            raise AuthorizeError("temporarily_unavailable") from None
+        return with_query(self._urls.consent, request=started.id)
+
+    async def load_authorization_code(
+        self, client: OAuthClientInformationFull, authorization_code: str
+    ) -> AuthorizationCode | None:
+        request = pb.GetCodeRequest(client_id=client.client_id, code=authorization_code)
+        try:
+            bound = await self._client.call(self._client.oauth.GetCode, request)
+        except RolegateError as error:
+            if error.code is StatusCode.NOT_FOUND:
+                return None
+            raise
+        return AuthorizationCode(
+            code=authorization_code,
+            client_id=client.client_id,
+            code_challenge=bound.code_challenge,
+            redirect_uri=AnyUrl(bound.redirect_uri),
+            # A client that named none at first may still name the one that was used.
+            redirect_uri_provided_explicitly=(
+                not bound.redirect_uri_omitted or "redirect_uri" in self._fields
+            ),
+            scopes=[],
+            expires_at=math.inf,  # the service finds only live codes
+        )
+
+    async def exchange_authorization_code(
+        self, client: OAuthClientInformationFull, authorization_code: AuthorizationCode
+    ) -> OAuthToken:
+        request = pb.ExchangeCodeRequest(
+            client=self._credentials,
+            code=authorization_code.code,
+            code_verifier=self._fields.get("code_verifier", ""),
+            redirect_uri=str(authorization_code.redirect_uri),  # which the SDK has compared
+            resource=self._resource(),
+        )
+        try:
+            return _token(
+                (await self._client.call(self._client.oauth.ExchangeCode, request)).tokens
+            )
+        except RolegateError as error:
+            _raise_for_app(error)
+
+    async def load_refresh_token(
+        self, client: OAuthClientInformationFull, refresh_token: str
+    ) -> RefreshToken:
+        """Looks nothing up: a spent token must reach the exchange, which ends its grant.
+
+        Scopes beyond the grant are left out there, since a client goes on asking for what the
+        person has taken away.
+        """
+        scopes = self._fields.get("scope", "").split()
+        return RefreshToken(token=refresh_token, client_id=client.client_id, scopes=scopes)
+
+    async def exchange_refresh_token(
+        self, client: OAuthClientInformationFull, refresh_token: RefreshToken, scopes: list[str]
+    ) -> OAuthToken:
+        request = pb.ExchangeRefreshTokenRequest(
+            client=self._credentials,
+            refresh_token=refresh_token.token,
+            resource=self._resource(),
+            scope=" ".join(scopes),
+        )
+        try:
+            answer = await self._client.call(self._client.oauth.ExchangeRefreshToken, request)
+        except RolegateError as error:
+            _raise_for_app(error)
+        return _token(answer.tokens)
+
+    async def load_access_token(self, token: str) -> None:
+        """Only /revoke asks, and it goes on to `load_refresh_token`. RevokeToken takes both."""
+
+    async def revoke_token(self, token: RefreshToken) -> None:
+        request = pb.RevokeTokenRequest(client=self._credentials, token=token.token)
+        await self._client.call(self._client.oauth.RevokeToken, request)
+
+    def _resource(self) -> str:
+        if (named := self._fields.get("resource")) and not self._urls.is_resource(named):
+            raise TokenError("invalid_target", _OTHER_RESOURCE.format(self._urls.resource))
+        return self._urls.resource
+
+
+def _raise_for_app(error: RolegateError) -> NoReturn:
+    if error.code in _TOKEN_ERRORS:
+        raise TokenError(_TOKEN_ERRORS[error.code], str(error)) from None
+    raise error
+
+
+def _token(tokens: pb.OAuthTokens) -> OAuthToken:
+    return OAuthToken(
+        access_token=tokens.access_token,
+        expires_in=tokens.lifetime.seconds,
+        refresh_token=tokens.refresh_token or None,
+        scope=" ".join(tokens.scopes.permissions) if tokens.HasField("scopes") else None,
+    )
+
+
+def _grant_types(client: pb.OAuthClient) -> list[str]:
+    return ["authorization_code", "refresh_token"] if client.refreshes else ["authorization_code"]
+
+
+def _without_port(uri: AnyUrl) -> tuple[str | None, ...]:
+    return uri.scheme, uri.username, uri.password, uri.host, uri.path, uri.query, uri.fragment

@@ -1,0 +1,55 @@
+"""Puts the endpoints and the pages together, for a front end to mount."""
+
+from os import PathLike
+
+from mcp.server.auth.settings import AuthSettings
+from starlette.routing import Route
+
+from rolegate.client import AsyncClient
+from rolegate.mcp._tokens import TokenVerifier
+from rolegate.mcp.oauth._apps import AppsPage
+from rolegate.mcp.oauth._consent import ConsentPage
+from rolegate.mcp.oauth._endpoints import Endpoints
+from rolegate.mcp.oauth._pages import Pages
+from rolegate.mcp.oauth._urls import Urls
+from rolegate.mcp.oauth._visits import Door, SignedIn
+
+
+class AuthorizationServer:
+    """Issues one MCP server's tokens. It keeps nothing itself, so any replica can take any request.
+
+    client: holds the account token.
+    resource: the MCP server's URL, as clients know it. Tokens are valid only there.
+    signed_in: gives the user id of the person whose browser made a request, or None.
+    sign_in_url: where everyone else is sent, with the URL to come back to as `next`.
+    issuer: the URL under which the endpoints and pages are. By default, the origin of `resource`.
+    templates: a folder of templates that replace those of the same name.
+
+    Give `settings` and `token_verifier` to the MCP server, and add `routes` to the application at
+    the root of the issuer's host. `apps_url` is the Connected apps page, to link to.
+    """
+
+    def __init__(
+        self,
+        client: AsyncClient,
+        *,
+        resource: str,
+        signed_in: SignedIn,
+        sign_in_url: str,
+        issuer: str | None = None,
+        templates: str | PathLike[str] | None = None,
+    ) -> None:
+        if not isinstance(client, AsyncClient):
+            raise TypeError("`client` must be a rolegate.client.AsyncClient")
+        urls = Urls(resource, issuer)
+        pages = Pages(urls, templates)
+        door = Door(pages, signed_in, sign_in_url)
+
+        self.settings: AuthSettings = urls.settings
+        self.token_verifier = TokenVerifier(client, resource=urls.resource)
+        self.apps_url: str = urls.apps
+        self.routes: list[Route] = [
+            *Endpoints(client, urls, pages).routes(),
+            door.route(urls.consent, ConsentPage(client, urls)),
+            door.route(urls.apps, AppsPage(client, urls)),
+        ]

@@ -1,0 +1,82 @@
+"""This server's own URLs, which never come from a request's Host, and those that apps give it."""
+
+from dataclasses import dataclass
+from typing import Literal
+from urllib.parse import unquote, urlencode, urlsplit
+
+from mcp.server.auth.routes import validate_issuer_url
+from mcp.server.auth.settings import AuthSettings
+from pydantic import AnyHttpUrl, AnyUrl, ValidationError
+
+LOOPBACK = ("127.0.0.1", "[::1]", "localhost")
+
+
+class Urls:
+    def __init__(self, resource: str, issuer: str | None) -> None:
+        server = _own_url("resource", resource)
+        base = _origin(server) if issuer is None else str(_own_url("issuer", issuer))
+        self.settings = AuthSettings.model_validate(
+            {
+                "issuer_url": base.rstrip("/"),
+                "resource_server_url": resource,
+                "validate_token_resource": True,
+            }
+        )
+        self.resource = str(self.settings.resource_server_url)
+        self.issuer = str(self.settings.issuer_url)
+        self.origin = _origin(self.settings.issuer_url)
+        self.consent = f"{self.issuer}/consent"
+        self.apps = f"{self.issuer}/account/apps"
+
+    def is_resource(self, url: str) -> bool:
+        """A query is left out, since a client's URL may name a workspace in one."""
+        try:
+            spelled = str(AnyHttpUrl(url))
+        except ValidationError:
+            return False
+        return spelled.partition("?")[0].rstrip("/") == self.resource.rstrip("/")
+
+    def answer(self, redirect_uri: str, **fields: str | None) -> str:
+        """`iss` tells a client with several servers which one is answering (RFC 9207)."""
+        return with_query(redirect_uri, **fields, iss=self.issuer)
+
+
+@dataclass(frozen=True, slots=True)
+class Destination:
+    """Who receives a code. Unlike its name, an app cannot make this up."""
+
+    kind: Literal["web", "loopback", "scheme"]
+    name: str
+
+    @classmethod
+    def of(cls, redirect_uri: str) -> "Destination":
+        parts = urlsplit(redirect_uri)
+        if parts.scheme not in ("http", "https"):
+            # In app://trusted.example/ the host means nothing.
+            return cls("scheme", f"{parts.scheme}:")
+        return cls("loopback" if AnyUrl(redirect_uri).host in LOOPBACK else "web", parts.netloc)
+
+
+def with_query(url: str, **fields: str | None) -> str:
+    """Leaves the URL as it is written, which the SDK's `construct_redirect_uri` does not."""
+    query = urlencode({name: value for name, value in fields.items() if value is not None})
+    return f"{url}{'&' if '?' in url else '?'}{query}"
+
+
+def path_of(url: str) -> str:
+    return unquote(urlsplit(url).path)
+
+
+def _own_url(name: str, text: str) -> AnyHttpUrl:
+    try:
+        url = AnyHttpUrl(text)
+        validate_issuer_url(url)
+    except ValueError:
+        raise ValueError(
+            f"`{name}` must be an https URL, or http on loopback, with no query or fragment"
+        ) from None
+    return url
+
+
+def _origin(url: AnyUrl) -> str:
+    return f"{url.scheme}://{urlsplit(str(url)).netloc}"

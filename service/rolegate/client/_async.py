@@ -13,8 +13,8 @@ import grpc
 from rolegate.client import _channel
 from rolegate.client._channel import Tls
 from rolegate.client._errors import Unavailable, translate
-from rolegate.client._requests import Bindings, Kind, Resolved, describe, traced
-from rolegate.client._stream import CheckStream
+from rolegate.client._requests import Bindings, Kind, Resolved, describe
+from rolegate.client._stream import UNPARSED, CheckStream
 from rolegate.client._values import Caller, Decision, decision
 from rolegate.v1 import (
     account_pb2_grpc,
@@ -26,6 +26,7 @@ from rolegate.v1 import (
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
+_CLOSED = "the client was closed"
 
 
 class AsyncClient:
@@ -52,6 +53,8 @@ class AsyncClient:
         self._use_stream = stream
         self._stream: CheckStream | None = None
         self._down = False
+        self._connecting: asyncio.Task[None] | None = None
+        self._connected = asyncio.Event()
         self._bindings = Bindings()
 
     @cached_property
@@ -124,6 +127,10 @@ class AsyncClient:
             except grpc.RpcError as error:
                 if not isinstance(failure := translate(error), Unavailable):
                     raise failure from None
+            except asyncio.CancelledError:
+                if _is_cancelled():
+                    raise
+                return
             finally:
                 call.cancel()
             await asyncio.sleep(_channel.RECONNECT_WAIT)
@@ -140,11 +147,18 @@ class AsyncClient:
         if self._down:
             await self._await_connection(deadline)
         try:
-            return await method(request, timeout=_left(deadline), metadata=traced(self._metadata))
+            response = await method(request, timeout=_left(deadline), metadata=self._metadata)
         except grpc.RpcError as error:
             failure = translate(error)
             self._down = isinstance(failure, Unavailable)
             raise failure from None
+        except asyncio.CancelledError:
+            if _is_cancelled():
+                raise
+            raise Unavailable(_CLOSED) from None
+        if response is None:
+            raise Unavailable(UNPARSED)
+        return response
 
     async def _ask(
         self, request: policy_pb2.CheckInvokeRequest, deadline: float
@@ -153,19 +167,41 @@ class AsyncClient:
             return await self.call(self.policy.CheckInvoke, request, timeout=_left(deadline))
         if self._down:
             await self._await_connection(deadline)
-        if self._stream is None or self._stream.ended:
-            call = self.policy.StreamCheckInvoke(metadata=self._metadata)
-            self._stream = CheckStream(call, self._timeout, self._mark_down)
-        return await self._stream.check(request, deadline)
+        channel = self._channel
+        while True:
+            if self._stream is None or self._stream.ended:
+                call = self.policy.StreamCheckInvoke(metadata=self._metadata)
+                self._stream = CheckStream(call, self._timeout, self._mark_down, self._probe)
+            if (response := await self._stream.check(request, deadline)) is not None:
+                return response
+            self._require_open(channel)
 
     def _mark_down(self) -> None:
         self._down = True
 
+    async def _probe(self) -> None:
+        await self.call(self.policy.BatchCheckInvoke, policy_pb2.BatchCheckInvokeRequest())
+
     async def _await_connection(self, deadline: float) -> None:
+        channel = self._channel
+        # One wait for all: gRPC keeps each, even a cancelled one, until the outage ends.
+        if self._connecting is None or self._connecting.done():
+            connected = self._connected = asyncio.Event()
+            self._connecting = asyncio.create_task(self._connect(channel))
+            self._connecting.add_done_callback(lambda _: connected.set())
         with suppress(TimeoutError):
             async with asyncio.timeout(min(_channel.RECONNECT_WAIT, _left(deadline) / 2)):
-                await self._channel.channel_ready()
-            self._down = False
+                await self._connected.wait()
+        self._require_open(channel)
+
+    async def _connect(self, channel: grpc.aio.Channel) -> None:
+        await channel.channel_ready()
+        self._down = False
+
+    def _require_open(self, channel: grpc.aio.Channel) -> None:
+        """After a wait, or a check from before `close` would open a new connection."""
+        if self.__dict__.get("_channel") is not channel:
+            raise Unavailable(_CLOSED)
 
     def _deadline(self, timeout: float | None) -> float:
         return asyncio.get_running_loop().time() + (self._timeout if timeout is None else timeout)
@@ -173,7 +209,10 @@ class AsyncClient:
     async def close(self) -> None:
         """Fails the checks in flight. Using the client again opens a new connection."""
         if self._stream is not None:
-            self._stream.end(Unavailable("the client was closed"))
+            self._stream.end(Unavailable(_CLOSED))
+        if self._connecting is not None:
+            self._connecting.cancel()
+        self._stream = self._connecting = None
         channel = self.__dict__.get("_channel")
         for name in ("_channel", "policy", "accounts", "oauth", "admin"):
             self.__dict__.pop(name, None)
@@ -189,3 +228,9 @@ class AsyncClient:
 
 def _left(deadline: float) -> float:
     return deadline - asyncio.get_running_loop().time()
+
+
+def _is_cancelled() -> bool:
+    """Whether this task is. gRPC raises CancelledError too, in each call of a closing channel."""
+    task = asyncio.current_task()
+    return task is None or task.cancelling() > 0

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from copy import copy
+from itertools import chain, islice
 
 import grpc
 
@@ -25,33 +26,40 @@ _WINDOW = 4
 _MOST_WAITING = 10_000
 
 
-@dataclass(slots=True)
-class _Check:
-    request: CheckInvokeRequest
-    size: int
-    answer: asyncio.Future[CheckInvokeResponse]
+UNPARSED = "the service's answer cannot be parsed"  # gRPC gives None for one
+
+_Answer = asyncio.Future[CheckInvokeResponse | None]
 
 
 class CheckStream:
-    """One call's lifetime. Once it is `ended` it takes no more checks, and a new one is opened."""
+    """One call's lifetime. Once it is `ended` it takes no more checks, and a new one is opened.
+
+    `patience` is how long a message may go unanswered. `probe` makes some other call, and raises
+    the RolegateError that it meets.
+    """
 
     def __init__(
         self,
         call: grpc.aio.StreamStreamCall[BatchCheckInvokeRequest, BatchCheckInvokeResponse],
         patience: float,
         on_failure: Callable[[], None],
+        probe: Callable[[], Awaitable[object]],
     ) -> None:
         self.ended = False
         self._call = call
         self._patience = patience
         self._on_failure = on_failure
+        self._probe = probe
         self._loop = asyncio.get_running_loop()
-        self._waiting: deque[_Check] = deque()
-        self._sent: deque[tuple[float, list[_Check]]] = deque()
+        self._waiting: dict[_Answer, tuple[CheckInvokeRequest, int]] = {}  # with sizes, in order
+        self._sent: deque[tuple[float, list[_Answer]]] = deque()
         self._wake = asyncio.Event()
         self._tasks = (asyncio.create_task(self._write()), asyncio.create_task(self._read()))
 
-    async def check(self, request: CheckInvokeRequest, deadline: float) -> CheckInvokeResponse:
+    async def check(
+        self, request: CheckInvokeRequest, deadline: float
+    ) -> CheckInvokeResponse | None:
+        """None if this stream was given up before the check was sent: ask on the next."""
         size = request.ByteSize() + _FRAMING
         if size > _MOST_BYTES:  # sent, it would end the stream for every other check too
             raise InvalidRequest("the check is over the limit of 1 MiB")
@@ -59,12 +67,16 @@ class CheckStream:
             raise Unavailable(
                 f"{_MOST_WAITING:,} checks are already waiting", grpc.StatusCode.RESOURCE_EXHAUSTED
             )
-        answer: asyncio.Future[CheckInvokeResponse] = self._loop.create_future()
-        self._waiting.append(_Check(request, size, answer))
+        answer: _Answer = self._loop.create_future()
+        self._waiting[answer] = request, size
         self._wake.set()
-        timer = self._loop.call_at(deadline, self._expire, answer)
+        timer = self._loop.call_at(deadline, _expire, answer)
         try:
             return await answer
+        except (Unavailable, asyncio.CancelledError):
+            self._waiting.pop(answer, None)
+            self._give_up_if_stuck()
+            raise
         finally:
             timer.cancel()
 
@@ -74,63 +86,85 @@ class CheckStream:
         self._call.cancel()
         for task in self._tasks:
             task.cancel()
-        for checks in (self._waiting, *(checks for _, checks in self._sent)):
-            for check in checks:
-                if not check.answer.done():
-                    check.answer.set_exception(error.with_traceback(None))
+        for answer in chain(self._waiting, *(answers for _, answers in self._sent)):
+            if not answer.done():
+                answer.set_exception(copy(error))  # one for all would gather all their tracebacks
         self._waiting.clear()
         self._sent.clear()
 
-    def _expire(self, answer: asyncio.Future[CheckInvokeResponse]) -> None:
-        late = Unavailable("no answer before the deadline", grpc.StatusCode.DEADLINE_EXCEEDED)
-        if not answer.done():
-            answer.set_exception(late)
-        while self._waiting and self._waiting[0].answer.done():
-            self._waiting.popleft()
-        # Answers come in order, so one that never comes would hold up all the rest.
-        if self._sent and self._loop.time() - self._sent[0][0] > self._patience:
+    def _give_up_if_stuck(self) -> None:
+        """Answers come in order, so one that never comes would hold up all the rest."""
+        if self.ended or not self._sent or self._loop.time() - self._sent[0][0] <= self._patience:
+            return
+        if all(a.done() for _, answers in reversed(self._sent) for a in reversed(answers)):
+            for answer in self._waiting:
+                if not answer.done():
+                    answer.set_result(None)
             self.end(Unavailable("the service stopped answering"))
 
-    def _take(self) -> list[_Check]:
-        checks: list[_Check] = []
-        room = _MOST_BYTES
-        while self._waiting and len(checks) < _MOST_CHECKS and self._waiting[0].size <= room:
-            check = self._waiting.popleft()
-            if not check.answer.done():
-                checks.append(check)
-                room -= check.size
-        return checks
+    def _take(self) -> BatchCheckInvokeRequest:
+        """The next message, which from now counts as sent."""
+        answers, requests, room = [], [], _MOST_BYTES
+        for answer, (request, size) in islice(self._waiting.items(), _MOST_CHECKS):
+            if (room := room - size) < 0:
+                break
+            answers.append(answer)
+            requests.append(request)
+        for answer in answers:
+            del self._waiting[answer]
+        self._sent.append((self._loop.time(), answers))
+        return BatchCheckInvokeRequest(checks=requests)
 
     async def _write(self) -> None:
         while True:
             await self._wake.wait()
             self._wake.clear()
-            while len(self._sent) < _WINDOW and (checks := self._take()):
-                self._sent.append((self._loop.time(), checks))
-                message = BatchCheckInvokeRequest(checks=[check.request for check in checks])
+            while self._waiting and len(self._sent) < _WINDOW:
                 try:
-                    await self._call.write(message)
+                    await self._call.write(self._take())
                 except (grpc.RpcError, asyncio.InvalidStateError):
                     return  # the reader learns why
 
     async def _read(self) -> None:
-        failure: RolegateError = Unavailable("the service closed the stream")
+        failure: RolegateError | None = None
         try:
-            async for response in self._call:
-                if not self._sent or len(self._sent[0][1]) != len(response.results):
-                    failure = Unavailable("the service's answers do not match the checks")
-                    break
-                _, checks = self._sent.popleft()
-                for check, result in zip(checks, response.results, strict=True):
-                    if not check.answer.done():
-                        check.answer.set_result(result)
-                if self._waiting:
-                    self._wake.set()
+            failure = await self._deliver()
         except grpc.RpcError as error:
-            failure = translate(error)
-            if failure.code is grpc.StatusCode.INTERNAL:  # how a write to a dying stream ends
-                failure = Unavailable("the stream broke")
+            self._on_failure()
+            if error.code() is grpc.StatusCode.INTERNAL:
+                self.ended = True
+                failure = await self._hidden_cause()
+            else:
+                failure = translate(error)
         finally:
-            if not self.ended:
-                self._on_failure()
-                self.end(failure)
+            self.end(failure or Unavailable("the stream broke"))
+
+    async def _hidden_cause(self) -> RolegateError | None:
+        """A write to a dying stream turns its status into INTERNAL, even for a refused token."""
+        try:
+            await self._probe()
+        except RolegateError as error:
+            if error.code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
+                return error
+        return None
+
+    async def _deliver(self) -> RolegateError:
+        """Hands out answers until there is a reason to stop."""
+        async for response in self._call:
+            if response is None:
+                return Unavailable(UNPARSED)
+            if not self._sent or len(self._sent[0][1]) != len(response.results):
+                return Unavailable("the service's answers do not match the checks")
+            _, answers = self._sent.popleft()
+            for answer, result in zip(answers, response.results, strict=True):
+                if not answer.done():
+                    answer.set_result(result)
+            if self._waiting:
+                self._wake.set()
+        return Unavailable("the service closed the stream")
+
+
+def _expire(answer: _Answer) -> None:
+    if not answer.done():
+        late = Unavailable("no answer before the deadline", grpc.StatusCode.DEADLINE_EXCEEDED)
+        answer.set_exception(late)

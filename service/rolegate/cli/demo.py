@@ -6,13 +6,13 @@ import secrets
 import shlex
 import socket
 from contextlib import nullcontext
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from rolegate.cli.options import DEFAULT_STATE, State, flag
+from rolegate.cli.upstreams import require_sdk
 from rolegate.client import AsyncClient
 from rolegate.core.errors import Error
 from rolegate.server.listeners import Listener
@@ -31,8 +31,7 @@ def demo(
     state: State = DEFAULT_STATE,
 ) -> None:
     """Try rolegate: a mail MCP server with sign-in, consent and Connected apps."""
-    if not (find_spec("mcp") and find_spec("jinja2")):
-        raise Error("this command needs the MCP SDK: install rolegate with its extra, [mcp]")
+    require_sdk("jinja2")
     from rolegate.server.worker import run_then_exit
 
     listener = Listener.parse(listen)
@@ -56,7 +55,7 @@ async def _serve(bound: socket.socket, url: str, home: Path) -> None:
     from rolegate.server.logs import configure_logs
     from rolegate.server.settings import Settings
     from rolegate.server.tokens import Level, TokenSource, generate_admin_token
-    from rolegate.server.worker import work
+    from rolegate.server.worker import Ready, work
     from rolegate.store.database import default_url
     from rolegate.store.folder import read_folder
     from rolegate.store.shipped import SHIPPED
@@ -76,28 +75,27 @@ async def _serve(bound: socket.socket, url: str, home: Path) -> None:
     configure_logs("warning")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
 
-    ready: asyncio.Future[Any] = asyncio.Future()
+    ready: asyncio.Future[Ready] = asyncio.Future()
     service = asyncio.create_task(work(settings, ready.set_result, None))
-    await asyncio.wait([service, ready], return_when=asyncio.FIRST_COMPLETED)
-    if service.done():
-        service.result()  # raises why it could not start
+    await _first(service, ready)
     address = str(ready.result().listeners[0])
     status = shlex.join(["rolegate", "status", "--server", address, "--state", str(home)])
 
-    async with AsyncClient(address, token=token) as client:
-        app = site(client, url, users, home / "mail")
-        web = uvicorn.Server(
-            uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1)
-        )
-        web.capture_signals = nullcontext  # type: ignore[assignment]  # the service has them
-        service.add_done_callback(lambda _: setattr(web, "should_exit", True))
-        print(
-            "This is a demo: anyone on this machine can sign in as any shipped user.\n\n"
-            f"  MCP URL         {url}/mcp\n"
-            f"  Connected apps  {url}/account/apps\n"
-            f"  The service     {status}\n"
-            "\nAdd the MCP URL to an MCP client, which will open your browser. Ctrl+C stops.",
-            flush=True,
-        )
-        await web.serve([bound])
-    await service
+    app = site(AsyncClient(address, token=token), url, users, home / "mail")
+    web = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
+    web.capture_signals = nullcontext  # type: ignore[assignment]  # the service has them
+    print(
+        "This is a demo: anyone on this machine can sign in as any shipped user.\n\n"
+        f"  MCP URL         {url}/mcp\n"
+        f"  Connected apps  {url}/account/apps\n"
+        f"  The service     {status}\n"
+        "\nAdd the MCP URL to an MCP client, which will open your browser. Ctrl+C stops.",
+        flush=True,
+    )
+    # The site keeps nothing, and its clients hold streams open, so it is not waited for.
+    await _first(service, asyncio.create_task(web.serve([bound])))
+
+
+async def _first(*futures: asyncio.Future[Any]) -> None:
+    """Waits for one to end, and raises what it raised."""
+    await next(asyncio.as_completed(futures))

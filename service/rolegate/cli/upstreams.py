@@ -37,9 +37,13 @@ UpstreamUrl = Annotated[
 ]
 
 
-def source(command: list[str] | None, url: str | None, unsafe_plaintext: bool) -> Source:
-    if find_spec("mcp") is None:
+def require_sdk(*also: str) -> None:
+    if not all(map(find_spec, ("mcp", *also))):
         raise Error("this command needs the MCP SDK: install rolegate with its extra, [mcp]")
+
+
+def source(command: list[str] | None, url: str | None, unsafe_plaintext: bool) -> Source:
+    require_sdk()
     from rolegate.mcp._proxy.upstream import Source
 
     if bool(command) == bool(url):

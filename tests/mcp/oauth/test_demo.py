@@ -160,12 +160,11 @@ async def test_read_only_then_in_full_then_removed(demo, page):
         await expect(page.get_by_role("status")).to_contain_text("Saved")
         assert refusal(await sender.call_tool("sendEmail", MAIL))["code"] == "missing_scope"
 
-    assert demo.stop() == 0
-    assert "Traceback" not in demo.log.read_text()
-    demo.start()
-    await senders_auth.refresh()
-    async with Client(demo.mcp_url, auth=senders_auth) as again:
-        assert {"listThreads", "sendEmail"} & set(await tool_names(again)) == {"listThreads"}
+        assert demo.stop() == 0  # with the first client's stream still open
+        assert "Traceback" not in demo.log.read_text()
+        demo.start()
+        await senders_auth.refresh()
+        assert {"listThreads", "sendEmail"} & set(await tool_names(sender)) == {"listThreads"}
 
 
 async def test_denying_leaves_no_approval_or_token(demo, page):

@@ -1,6 +1,6 @@
 """OAuthService and NarrowApp, on a real server with each database."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -300,6 +300,15 @@ def test_flood_of_requests_spares_those_of_approved_clients(app, client, service
         stranger.code(dropped)
     assert app.code(spared)
     sql(service, table.delete())
+
+
+def test_strangers_past_the_queue_are_turned_away_while_it_waits(client, service):
+    with ThreadPoolExecutor(65) as pool:
+        with service.database.writing():
+            waiting = [pool.submit(App, client) for _ in range(65)]
+            with fails("RESOURCE_EXHAUSTED", "too many registrations"):
+                next(as_completed(waiting)).result()
+        assert sum(registration.exception() is None for registration in waiting) == 64
 
 
 def test_registration_is_bounded_and_redirects_are_safe(client):

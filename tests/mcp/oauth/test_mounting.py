@@ -1,7 +1,6 @@
 """The ways in which a host application can set the authorization server up."""
 
 import pytest
-from pydantic import AnyHttpUrl
 
 from rolegate.mcp import protect
 from tests.mcp.oauth.support import ACCOUNT_TOKEN, ALLOW, APPS, Host, caller, query, values, words
@@ -51,7 +50,7 @@ async def test_fastmcp_server_sends_clients_here_and_takes_the_tokens(host, acco
     host.http = host.browser(None)
     resource = (await host.http.get("/.well-known/oauth-protected-resource/mcp")).json()
     issuer = (await host.http.get("/.well-known/oauth-authorization-server")).json()["issuer"]
-    assert list(map(AnyHttpUrl, resource["authorization_servers"])) == [AnyHttpUrl(issuer)]
+    assert resource["authorization_servers"] == [issuer]
     tokens = await (await host.app()).connect()
     assert (await verifier.verify_token(tokens["access_token"])).subject == "mina"
 

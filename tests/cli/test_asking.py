@@ -6,6 +6,7 @@ from tests.cli.in_process import run
 from tests.support.policies import VIEWER_REFUSAL, append
 from tests.support.postgres import free_port
 from tests.support.processes import ADMIN_TOKEN, rolegate
+from tests.support.services import apply, sql
 
 SEND = ("acme", "sendEmail", "--arg", "from=support@acme.example")
 
@@ -29,6 +30,13 @@ def test_check_takes_lists_and_scopes_and_prints_json(ask):
     listed = ask("check", "mina", *SEND, "--arg", "from=ceo@acme.example", "--json").json
     assert (listed["allowed"], listed["refusal"]["address"]) == (False, "ceo@acme.example")
     assert "missing_scope" in ask("check", "mina", *SEND, "--scope", "emails:read").out
+
+
+def test_check_passes_over_an_invalid_row_as_the_service_does(policies, tmp_path):
+    url = apply(f"sqlite:///{tmp_path}/rules.db", policies)
+    sql(url, "INSERT INTO casbin_rule (ptype, v0) VALUES ('g', 'zoe, role:Owner, acme')")
+    codes = [run("check", user, *SEND, "--database", url).code for user in ("mina", "zoe")]
+    assert codes == [0, 1]
 
 
 def test_tools_prints_a_name_a_line(ask):

@@ -21,8 +21,10 @@ def main() -> None:
     except InvalidPolicy as error:
         print_problems(error.problems, err=True)
         complain("the policy is invalid")
-    except (Error, RolegateError, OSError) as error:
+    except (Error, RolegateError) as error:
         complain(str(error))
+    except OSError as error:
+        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except UnicodeEncodeError:
         complain("an argument is not valid text in this locale")
     except Exception:

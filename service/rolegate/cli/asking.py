@@ -8,7 +8,7 @@ from rich.text import Text
 
 from rolegate.cli.connection import Connection, connected
 from rolegate.cli.options import Database, Json, Policies, flag, typed
-from rolegate.cli.output import errors, out, print_json, print_problems, print_table
+from rolegate.cli.output import out, print_json, print_problems, print_table
 from rolegate.core import names
 from rolegate.core.callers import Caller
 from rolegate.core.errors import Error, Problem
@@ -87,7 +87,8 @@ def tools(
     if policy := _at_rest(connection, context, policies, database, app):
         from rolegate.server import answers
 
-        response = answers.list_tools(policy, _plain(user, scope), workspace)
+        encoded = answers.list_tools(policy, _plain(user, scope), workspace)
+        response = pb.ListAllowedToolsResponse.FromString(encoded)
     else:
         request = pb.ListAllowedToolsRequest(caller=_caller(user, scope, app), workspace=workspace)
         response = connection.call(connection.client.policy.ListAllowedTools, request)
@@ -171,11 +172,11 @@ def _at_rest(
         return None
     if app is not None:
         raise Error("--app needs --server, since the service keeps the approvals")
-    from rolegate.cli.sources import read_source
+    from rolegate.cli.sources import read_source, say_if_shipped
+    from rolegate.cli.validating import policy_of
 
-    if policies is None and database is None and errors.is_terminal:
-        errors.print("By the shipped policy; --policies or --server names yours.", style="dim")
-    return read_source(context, policies, database).policy()
+    say_if_shipped(policies, database)
+    return policy_of(read_source(context, policies, database))
 
 
 def _caller(user: str, scopes: list[str] | None, app: str | None) -> pb.Caller:

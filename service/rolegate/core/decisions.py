@@ -10,7 +10,7 @@ from rolegate.core.catalog import Kind, Tool
 from rolegate.core.errors import Malformed
 from rolegate.core.policy import Policy
 from rolegate.core.refusals import Refusal
-from rolegate.core.workspace import Person
+from rolegate.core.workspace import Listing, Person
 
 NO_ARGUMENTS: Mapping[str, object] = MappingProxyType({})
 
@@ -53,15 +53,15 @@ def admit(policy: Policy, caller: Caller, workspace: str, tool: Tool) -> Refusal
     )
 
 
-def listed(policy: Policy, caller: Caller, workspace: str) -> tuple[tuple[Tool, ...], ...]:
-    """The tools, the prompts and the resources that `admit` lets through."""
+def listed(policy: Policy, caller: Caller, workspace: str) -> Listing:
+    """All that `admit` lets through."""
     member = policy.member(caller.user, workspace)
     # For a caller whom nothing narrows, the list depends on their roles alone.
     standing = member.standing if member and caller == Caller(caller.user) else None
     if standing is not None and standing.listed is not None:
         return standing.listed
     catalog = policy.catalog
-    found = tuple(
+    found = Listing(
         tuple(tool for tool in section.values() if not admit(policy, caller, workspace, tool))
         for section in (catalog.tools, catalog.prompts, catalog.resources)
     )
@@ -87,10 +87,13 @@ def _permission_refusal(
     if member is None:
         return refusals.not_a_member(policy.catalog)
     standing = member.standing
-    if missing := [p for p in tool.requires if not standing[p]]:
-        return refusals.missing_permission(policy.catalog, standing.roles, missing)
+    for permission in tool.requires:
+        if not standing[permission]:
+            missing = [p for p in tool.requires if not standing[p]]
+            return refusals.missing_permission(policy.catalog, standing.roles, missing)
     scopes = caller.scopes
-    if scopes is not None and (missing := [p for p in tool.requires if p not in scopes]):
+    if scopes is not None and not scopes.issuperset(tool.requires):
+        missing = [p for p in tool.requires if p not in scopes]
         return refusals.missing_scope(policy.catalog, caller, standing.roles, missing)
     return None
 

@@ -42,6 +42,8 @@ class Enforcers:
         self._addresses = _Enforcer(casbin.Enforcer.new_model(text=addresses_model))
         # The default matching function makes loading links quadratic.
         self._roles.get_role_manager().add_matching_func(None)
+        # Workspaces whose roles differ still ask many of the same questions.
+        self.includes_memoised = lru_cache(maxsize=2048)(self.includes)
         # Callers choose the addresses that meet a wildcard, so this memo needs a bound.
         self.covers_memoised = lru_cache(maxsize=8192)(self.covers)
 

@@ -43,7 +43,14 @@ class RoleBook:
         candidates = [grant for grant in grants if grant[1] == permission or grant[1] == ANY]
         if not links:  # then only a role that is held can match
             candidates = [grant for grant in candidates if grant[0] in held]
-        return bool(candidates) and self.enforcers.includes(held, links, candidates, permission)
+        ask = self.enforcers.includes_memoised
+        return bool(candidates) and ask(held, links, tuple(candidates), permission)
+
+
+class Listing(tuple[tuple[Tool, ...], ...]):
+    """The tools, the prompts and the resources that a caller is shown."""
+
+    encoded: bytes | None = None  # the server memoises here
 
 
 class Standing(dict[str, bool]):
@@ -54,7 +61,7 @@ class Standing(dict[str, bool]):
     def __init__(self, book: RoleBook, roles: tuple[str, ...]) -> None:
         self._book = book
         self.roles = roles
-        self.listed: tuple[tuple[Tool, ...], ...] | None = None  # decisions.py memoises here
+        self.listed: Listing | None = None  # decisions.py memoises here
 
     def __missing__(self, permission: str) -> bool:
         verdict = self[permission] = self._book.includes(self.roles, permission)

@@ -45,22 +45,21 @@ def check(
     return refusal
 
 
-def list_tools(policy: Policy, caller: Caller, workspace: str) -> pb.ListAllowedToolsResponse:
+def list_tools(policy: Policy, caller: Caller, workspace: str) -> bytes:
+    """A ListAllowedToolsResponse. Encoded messages can be joined, so a list is encoded once."""
     response = pb.ListAllowedToolsResponse(revision=policy.revision, user=caller.user)
     if refusal := credential_refusal(policy, caller, names.workspace(workspace)):
         response.refusal.CopyFrom(wire.refusal_message(refusal))
-        return response
-    for field, entries in zip(
-        ("tools", "prompts", "resources"), listed(policy, caller, workspace), strict=True
-    ):
-        if entries:
-            response.MergeFromString(b"".join([_encoded(field, entry) for entry in entries]))
-    return response
+        return response.SerializeToString()
+    listing = listed(policy, caller, workspace)
+    if listing.encoded is None:
+        sections = zip(("tools", "prompts", "resources"), listing, strict=True)
+        listing.encoded = b"".join(_encoded(field, e) for field, some in sections for e in some)
+    return listing.encoded + response.SerializeToString()
 
 
 @lru_cache(maxsize=8192)
 def _encoded(field: str, entry: Tool) -> bytes:
-    """Encoded messages can be joined, which is much quicker than building each entry again."""
     response = pb.ListAllowedToolsResponse()
     getattr(response, field).append(wire.tool_message(entry))
     return response.SerializeToString()

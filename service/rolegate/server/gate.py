@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import grpc
 import structlog
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from rolegate.core.errors import Error, Malformed, Outage
@@ -145,12 +145,11 @@ class Gate:
             return response
 
         # Requests are parsed above, so that bad bytes are INVALID_ARGUMENT and need a token too.
-        encode = GetMessageClass(method.output_type).SerializeToString
         if method.client_streaming:
-            return grpc.stream_stream_rpc_method_handler(handle, None, encode)
+            return grpc.stream_stream_rpc_method_handler(handle, None, _encode)
         if method.server_streaming:
-            return grpc.unary_stream_rpc_method_handler(handle, None, encode)
-        return grpc.unary_unary_rpc_method_handler(handle, None, encode)
+            return grpc.unary_stream_rpc_method_handler(handle, None, _encode)
+        return grpc.unary_unary_rpc_method_handler(handle, None, _encode)
 
     def _status(self, method: str, error: Exception) -> tuple[grpc.StatusCode, str]:
         if isinstance(error, DecodeError):
@@ -165,6 +164,10 @@ class Gate:
         if self._metrics:
             self._metrics.failed(method, code.name)
         return code, message
+
+
+def _encode(response: Message | bytes) -> bytes:
+    return response if isinstance(response, bytes) else response.SerializeToString()
 
 
 class Stream:

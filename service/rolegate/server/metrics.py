@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import get_args
 
-from rolegate.core.errors import Error
-from rolegate.core.refusals import Code
+from rolegate.core.errors import Error, Malformed
+from rolegate.core.refusals import Code, Refusal
 from rolegate.server.listeners import Listener
 
 _BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0)
@@ -54,7 +54,8 @@ class Metrics:
     def failed(self, method: str, status: str) -> None:
         self._failures.labels(method, status).inc()
 
-    def decided(self, outcomes: list[str]) -> None:
+    def decided(self, verdicts: list[Refusal | Malformed | None]) -> None:
+        outcomes = ["allowed" if v is None else getattr(v, "code", "malformed") for v in verdicts]
         counts: Iterable[tuple[str, int]]
         counts = ((outcomes[0], 1),) if len(outcomes) == 1 else Counter(outcomes).items()
         for outcome, count in counts:

@@ -1,6 +1,7 @@
 """PolicyService: makes sure of a fresh policy and the callers' credentials, then answers."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from time import perf_counter
 from typing import TYPE_CHECKING, TypeVar
 
@@ -50,7 +51,8 @@ class PolicyService:
     async def CheckInvoke(
         self, request: pb.CheckInvokeRequest, context: Context
     ) -> pb.CheckInvokeResponse:
-        (response,) = (await self._check_all((request,), context)).results
+        response = pb.CheckInvokeResponse()
+        await self._check_all((request,), lambda: response, context)
         if response.HasField("error"):
             raise Malformed(response.error.message)
         return response
@@ -58,7 +60,9 @@ class PolicyService:
     async def BatchCheckInvoke(
         self, request: pb.BatchCheckInvokeRequest, context: Context
     ) -> pb.BatchCheckInvokeResponse:
-        return await self._check_all(request.checks, context)
+        response = pb.BatchCheckInvokeResponse()
+        await self._check_all(request.checks, response.results.add, context)
+        return response
 
     async def StreamCheckInvoke(self, _: object, context: Context) -> None:
         """One message at a time, so a client that stops reading stops being read."""
@@ -67,14 +71,15 @@ class PolicyService:
                 started = perf_counter()
                 self._gate.admit(context, Level.FRONTEND)  # the token may have been withdrawn
                 checks = pb.BatchCheckInvokeRequest.FromString(message).checks
-                response = await self._check_all(checks, context)
+                response = pb.BatchCheckInvokeResponse()
+                await self._check_all(checks, response.results.add, context)
                 if self._time_message:
                     self._time_message(perf_counter() - started)
                 await context.write(response)
 
     async def ListAllowedTools(
         self, request: pb.ListAllowedToolsRequest, context: Context
-    ) -> pb.ListAllowedToolsResponse:
+    ) -> bytes:
         return await self._describe("ListAllowedTools", answers.list_tools, request, context)
 
     async def WhoAmI(self, request: pb.WhoAmIRequest, context: Context) -> pb.WhoAmIResponse:
@@ -96,72 +101,59 @@ class PolicyService:
     ) -> _T:
         started = perf_counter()
         caller = _read_caller(request.caller)
+        policy = self._source.current() or await self._refreshed(context)
         if isinstance(caller, Claim):
-            policy, known = await self._wait(context, [caller])
-            caller = known[caller]
-        else:
-            policy = self._source.current() or (await self._wait(context, ()))[0]
+            caller = (await self._resolve([request.caller], context))[caller]
         response = answer(policy, caller, request.workspace)
         if self._tracing:
             self._tracing.answered(method, context, perf_counter() - started, policy)
         return response
 
     async def _check_all(
-        self, requests: Sequence[pb.CheckInvokeRequest], context: Context
-    ) -> pb.BatchCheckInvokeResponse:
+        self,
+        requests: Sequence[pb.CheckInvokeRequest],
+        next_response: Callable[[], pb.CheckInvokeResponse],
+        context: Context,
+    ) -> None:
         started = perf_counter()
         if len(requests) > limits.BATCH_CHECKS:
             raise Malformed(f"the batch is over the limit of {limits.BATCH_CHECKS:,} checks")
-        asked: list[tuple[pb.CheckInvokeRequest, Caller | Claim | Malformed]] = []
-        claims = set()
-        for request in requests:
-            try:
-                who = _read_caller(request.caller)
-            except Malformed as error:
-                asked.append((request, error))
-                continue
-            asked.append((request, who))
-            if type(who) is Claim:
-                claims.add(who)
-
-        known: dict[Claim, Caller] = {}
-        if claims or (policy := self._source.current()) is None:
-            policy, known = await self._wait(context, claims)
-
-        batch = pb.BatchCheckInvokeResponse()
-        add = batch.results.add
+        policy = self._source.current() or await self._refreshed(context)
+        known: dict[Claim, Caller] | None = None
         checked: list[Checked] = []
-        outcomes = []
-        for request, asker in asked:
-            response = add()
+        for request in requests:
+            response = next_response()
             try:
-                if isinstance(asker, Malformed):
-                    raise asker
-                caller = known[asker] if isinstance(asker, Claim) else asker
-                refusal = answers.check(policy, caller, request, response)
+                caller = _read_caller(request.caller)
+                if isinstance(caller, Claim):
+                    known = known or await self._resolve([r.caller for r in requests], context)
+                    caller = known[caller]
+                checked.append((request, caller, answers.check(policy, caller, request, response)))
             except Malformed as error:
                 response.allowed, response.revision = False, policy.revision
                 response.error.code, response.error.message = "INVALID_ARGUMENT", str(error)
                 checked.append((request, None, error.with_traceback(None)))
-                outcomes.append("malformed")
-            else:
-                checked.append((request, caller, refusal))
-                outcomes.append("allowed" if refusal is None else refusal.code)
 
         if self._metrics:
-            self._metrics.decided(outcomes)
+            self._metrics.decided([outcome for _, _, outcome in checked])
         if self._decision_log and not self._decision_log.write(policy, checked) and self._metrics:
             self._metrics.unlogged.inc(len(checked))
         if self._tracing:
             self._tracing.checked(context, perf_counter() - started, policy, checked)
-        return batch
 
-    async def _wait(
-        self, context: Context, claims: Collection[Claim]
-    ) -> tuple[Policy, dict[Claim, Caller]]:
+    async def _refreshed(self, context: Context) -> Policy:
         async with self._gate.waiting(context):
-            known = await self._database.read(lambda c: resolve(c, claims)) if claims else {}
-            return self._source.current() or await self._source.refreshed(), known
+            return await self._source.refreshed()
+
+    async def _resolve(self, callers: list[pb.Caller], context: Context) -> dict[Claim, Caller]:
+        """Looks up all the credentials of a request together."""
+        claims = set()
+        for message in callers:
+            with suppress(Malformed):
+                if isinstance(claim := _read_caller(message), Claim):
+                    claims.add(claim)
+        async with self._gate.waiting(context):
+            return await self._database.read(lambda connection: resolve(connection, claims))
 
 
 def _read_caller(message: pb.Caller) -> Caller | Claim:

@@ -5,6 +5,7 @@ import json
 import os
 import time
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 
 from rolegate.core.catalog_file import CATALOG
@@ -21,6 +22,7 @@ _STILL_IF_UNFINISHED = 0.3
 _STILL_IF_WHOLE_SECONDS = 2.1
 _GIVE_UP = 10.0
 
+_SIGNED = attrgetter("st_ctime_ns", "st_mtime_ns", "st_size", "st_ino", "st_dev")
 _Signature = list[tuple[int, int, int, int, int] | None]  # for each file: ctime first
 _Reading = tuple[dict[str, str], list[Problem]]
 
@@ -150,8 +152,7 @@ def _sign(paths: list[bytes]) -> _Signature:
     signature: _Signature = []
     for path in paths:
         try:
-            s = os.stat(path)
-            signature.append((s.st_ctime_ns, s.st_mtime_ns, s.st_size, s.st_ino, s.st_dev))
+            signature.append(_SIGNED(os.stat(path)))
         except OSError:
             signature.append(None)
     return signature

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ssl
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -105,8 +106,8 @@ def proxy(
     place = Listener.parse(http)
     if place.path:
         raise Error("--http is HOST:PORT, such as 127.0.0.1:8000")
-    if (http_cert is None) != (http_key is None):
-        raise Error("give both --http-cert and --http-key")
+    if http_cert or http_key:
+        _check_certificate(http_cert, http_key)
     if not place.is_local:
         if not (http_cert or unsafe_http_plaintext):
             raise Error("beyond loopback, --http needs --http-cert or --unsafe-http-plaintext")
@@ -129,6 +130,17 @@ def proxy(
         upstreams.run(
             serve_http(source, client, workspace, settings, lambda: errors.print(f"Serving {url}"))
         )
+
+
+def _check_certificate(cert: Path | None, key: Path | None) -> None:
+    if not (cert and key):
+        raise Error("give both --http-cert and --http-key")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
+    except ssl.SSLError:
+        raise Error(
+            "--http-cert and --http-key must be a certificate and its unencrypted key, in PEM"
+        ) from None
 
 
 def _issuer(

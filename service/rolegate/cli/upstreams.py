@@ -61,13 +61,27 @@ def run(work: Coroutine[None, None, _T]) -> _T:
 
     from rolegate.mcp._proxy.upstream import Unreachable
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    handler = logging.StreamHandler()
+    handler.addFilter(_without_traceback)
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(name)s: %(message)s", handlers=[handler]
+    )
     try:
         return asyncio.run(work)
     except Unreachable as error:
         raise Error(str(error)) from None
     except MCPError as error:
         raise Error(f"the upstream answered with an error: {error}") from None
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    """What the SDK's client logs, such as a banner on stdout, is the upstream's fault, not ours."""
+    from rolegate.mcp._proxy.upstream import cause
+
+    if record.name.startswith("mcp.client") and record.exc_info and record.exc_info[1]:
+        record.msg = f"{record.getMessage()}: {cause(record.exc_info[1])}"
+        record.args, record.exc_info = (), None
+    return True
 
 
 def secret(variable: str) -> str | None:

@@ -184,6 +184,7 @@ async def _transport(source: Source, lost: anyio.Event) -> AsyncIterator[Any]:
                 headers={"Authorization": f"Bearer {source.token}"} if source.token else {},
                 timeout=httpx2.Timeout(30, read=None),  # how long a tool may take is the caller's
                 limits=httpx2.Limits(max_connections=None),
+                event_hooks={"response": [_log_challenge]},
             )
             await stack.enter_async_context(http)
             opened = streamable_http_client(
@@ -206,6 +207,14 @@ async def _transport(source: Source, lost: anyio.Event) -> AsyncIterator[Any]:
                 tasks.start_soon(relay)
                 yield received, outgoing
                 tasks.cancel_scope.cancel()
+
+
+async def _log_challenge(response: httpx2.Response) -> None:
+    """The SDK's error leaves out the status."""
+    if response.status_code in (401, 403):
+        logger.error(
+            "the upstream answered %d: check ROLEGATE_UPSTREAM_TOKEN", response.status_code
+        )
 
 
 def _failure(words: str, *, retryable: bool) -> Failure:

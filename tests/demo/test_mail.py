@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from rolegate.demo import mail_server
 from rolegate.demo.__main__ import main
 from rolegate.demo.mail import Post
-from tests.mcp.support import MAIL, NEW, connect, refusal, smtp_server, text, tool_names
+from tests.mcp.support import MAIL, NEW, closing, connect, refusal, smtp_server, text, tool_names
 
 pytestmark = pytest.mark.anyio
 
@@ -23,7 +23,7 @@ def anyio_backend():
 
 @pytest.fixture(scope="module")
 async def gate(shipped):
-    async with shipped.async_client() as client:
+    async with closing(shipped.async_client()) as client:
         yield client
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.mcp.support import FRONTEND_TOKEN
+from tests.mcp.support import FRONTEND_TOKEN, closing
 from tests.support.policies import append, copy_shipped
 from tests.support.processes import Server
 
@@ -39,7 +39,7 @@ def anyio_backend():
 
 @pytest.fixture(scope="module")
 async def gate(office_service):
-    async with office_service.async_client(FRONTEND_TOKEN) as client:
+    async with closing(office_service.async_client(FRONTEND_TOKEN)) as client:
         yield client
 
 

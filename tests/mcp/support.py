@@ -14,10 +14,11 @@ from aiosmtpd.smtp import SMTP
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
-from rolegate.v1 import account_pb2
+from rolegate.client import Caller
 from tests.support.needs import need
 from tests.support.policies import edit
 from tests.support.processes import ROOT, clean_env
+from tests.support.services import call
 
 OLD, NEW = "2025-11-25", "2026-07-28"
 both_revisions = pytest.mark.parametrize("revision", [OLD, NEW])
@@ -175,6 +176,17 @@ def demoted(service):
 
 
 @asynccontextmanager
+async def closing(client):
+    """For an `AsyncClient` whose event loop is about to end."""
+    async with client:
+        yield client
+    # gRPC reports a cancelled stream late, and fails the next test if its loop is gone. One more
+    # answer comes through the same queue, behind that report.
+    async with client:
+        await client.who_am_i(Caller("nobody"))
+
+
+@asynccontextmanager
 async def stopped(service):
     await asyncio.to_thread(service.stop)
     try:
@@ -184,14 +196,12 @@ async def stopped(service):
 
 
 def api_key(service, user, workspace, **fields):
-    client = service.client()
-    request = account_pb2.CreateApiKeyRequest(user=user, workspace=workspace, name="test", **fields)
-    return client.call(client.accounts.CreateApiKey, request)
+    return call(
+        service.client(), "CreateApiKey", user=user, workspace=workspace, name="test", **fields
+    )
 
 
 def app_token(service, user, *workspaces, app="assistant", resource="", **fields):
     client = service.client()
-    approval = account_pb2.ApproveAppRequest(user=user, app=app, workspaces=workspaces, **fields)
-    client.call(client.accounts.ApproveApp, approval)
-    request = account_pb2.IssueAppTokenRequest(user=user, app=app, resource=resource)
-    return client.call(client.accounts.IssueAppToken, request).token
+    call(client, "ApproveApp", user=user, app=app, workspaces=workspaces, **fields)
+    return call(client, "IssueAppToken", user=user, app=app, resource=resource).token

@@ -10,7 +10,6 @@ from mcp.server.mcpserver import MCPServer
 from rolegate import mcp
 from rolegate.client import Caller
 from rolegate.mcp import fastmcp
-from rolegate.v1 import account_pb2
 from tests.mcp.office import Office
 from tests.mcp.support import (
     NEW,
@@ -24,11 +23,11 @@ from tests.mcp.support import (
     text,
     tool_names,
 )
+from tests.support.services import SUPPORT, call
 
 pytestmark = pytest.mark.anyio
 
 HERE = "https://mail.example/mcp"
-SUPPORT = {"from": "support@acme.example"}
 
 
 @pytest.fixture(params=["mcp", "fastmcp"])
@@ -77,9 +76,7 @@ async def test_bad_revoked_and_misdirected_tokens_are_challenged(keyed, office_s
     key = api_key(office_service, "mina", "acme")
     async with keyed.http() as url:
         assert await status(url, key.token) != 401
-        admin = office_service.client()
-        revoke = account_pb2.RevokeApiKeyRequest(user="mina", id=key.key.id)
-        admin.call(admin.accounts.RevokeApiKey, revoke)
+        call(office_service.client(), "RevokeApiKey", user="mina", id=key.key.id)
         for token in (key.token, elsewhere, "nonsense", "é", "x" * 3000, "x" * 9000):
             assert await status(url, token) == 401
 

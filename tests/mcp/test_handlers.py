@@ -7,10 +7,21 @@ from fastmcp import FastMCP
 from fastmcp.server.middleware.caching import ResponseCachingMiddleware
 from fastmcp.server.providers.addressing import hashed_backend_name
 from fastmcp.server.transforms.search import RegexSearchTransform
+from mcp import types
 
 from rolegate.mcp import current_call, protect
 from tests.mcp.office import Office
-from tests.mcp.support import NEW, OLD, both_revisions, connect, edited, refusal, text, tool_names
+from tests.mcp.support import (
+    NEW,
+    OLD,
+    both_revisions,
+    connect,
+    edited,
+    refusal,
+    refusal_code,
+    text,
+    tool_names,
+)
 from tests.support.policies import VIEWER_REFUSAL
 
 pytestmark = pytest.mark.anyio
@@ -27,6 +38,33 @@ async def test_a_handler_checks_an_address_that_it_resolved(office, revision, ho
         assert (parts["code"], parts["address"]) == ("address_not_granted", OTHERS["mailbox"])
         assert office.ran == []
         assert text(await client.call_tool("getThread", OWN | {"how": how})) == "mina in acme"
+
+
+@both_revisions
+async def test_a_resources_handler_checks_an_address_too(office, revision):
+    office = office(user="olga")
+
+    async def foreign() -> str:
+        await current_call().require("help@globex.example", "read")
+        return "secret"
+
+    office.server.resource(uri := "mail://boxes/olga@acme.example/foreign")(foreign)
+    async with connect(office.low, revision) as client:
+        assert await refusal_code(client.read_resource(uri)) == "address_not_granted"
+
+
+async def test_a_completion_does_not_open_its_prompt_to_a_fastmcp_handler(gate):
+    office = Office("fastmcp", gate, user="vera")
+
+    async def complete(ctx, params):
+        await office.server.render_prompt("summarize", {})
+
+    office.low.add_request_handler("completion/complete", types.CompleteRequestParams, complete)
+    async with connect(office.low, NEW) as client:
+        typing = client.complete(
+            types.PromptReference(name="summarize"), {"name": "mailbox", "value": ""}
+        )
+        assert await refusal_code(typing) == "address_required"
 
 
 async def test_a_handler_may_catch_a_refusal(office):

@@ -16,10 +16,9 @@ from tests.mcp.support import (
     text,
     tool_names,
 )
+from tests.support.services import SUPPORT
 
 pytestmark = [pytest.mark.anyio, both_revisions]
-
-SUPPORT = {"from": "support@acme.example"}
 
 
 async def test_a_hidden_tool_called_by_name_is_refused_and_the_connection_lives_on(

@@ -6,7 +6,6 @@ import pytest
 
 from rolegate.client import Caller
 from rolegate.mcp._protect import guard_of
-from rolegate.v1 import account_pb2
 from tests.mcp.office import Office
 from tests.mcp.support import (
     OLD,
@@ -49,11 +48,7 @@ async def test_a_switch_changes_the_sessions_list(office):
 async def test_a_narrowed_app_is_told(gate, office_service):
     token = app_token(office_service, "mina", "acme", app="narrowed")
     async with hearing(Office("mcp", gate, user=Caller(token=token)).low, OLD) as (client, heard):
-        narrower = account_pb2.ApproveAppRequest(
-            user="mina", app="narrowed", workspaces=["acme"], scopes={}
-        )
-        admin = office_service.client()
-        admin.call(admin.accounts.ApproveApp, narrower)
+        app_token(office_service, "mina", "acme", app="narrowed", scopes={})
         await until(lambda: heard)
         assert await tool_names(client) == ["whoAmI", "setActiveConnection"]
 

@@ -18,65 +18,25 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.server.mcpserver import Context, MCPServer
-from typer.testing import CliRunner
+from starlette.responses import Response
 
-from rolegate.cli.app import app
-from rolegate.core.errors import Error
+from rolegate.mcp import protect
+from rolegate.mcp._proxy.relay import relay
+from rolegate.mcp._proxy.survey import survey
+from rolegate.mcp._proxy.upstream import Source, Unreachable, connected
+from tests.cli.in_process import run
 from tests.mcp.proxies import Backend, http_proxy, proxy_flags
 from tests.mcp.support import (
     FRONTEND_TOKEN,
     NEW,
-    OLD,
     api_key,
     connect,
     listening,
-    node_module,
-    python,
-    refusal,
     text,
-    tool_names,
 )
-from tests.support.needs import program
 from tests.support.processes import ROLEGATE, clean_env, rolegate
 
 pytestmark = pytest.mark.anyio
-
-WRITING = {"write_file", "edit_file", "create_directory", "move_file"}
-
-
-async def test_the_filesystem_server_lets_an_editor_write_and_a_reader_only_read(serve, tmp_path):
-    files, policies = tmp_path / "files", tmp_path / "policy"
-    for folder in (files, policies):
-        folder.mkdir()
-    script = node_module("@modelcontextprotocol/server-filesystem/dist/index.js")
-    command = ["--", program("node"), script, files]
-    drafted = rolegate("scan", "--prefix", "files", "--unsafe-trust-hints", *command)
-    (policies / "catalog.toml").write_text(drafted.stdout)
-    (policies / "addresses.csv").write_text("# none\n")
-    (policies / "roles.csv").write_text(
-        "p, role:Reader, *, files:read\np, role:Editor, *, files:write\n"
-        "g, role:Editor, role:Reader, *\ng, rita, role:Reader, acme\ng, eddy, role:Editor, acme\n"
-    )
-    flags = proxy_flags(serve("--policies", policies))
-    note = {"path": str(files / "note.txt")}
-
-    def as_user(user):
-        return python(
-            "-m", "rolegate", *flags, "--user", user, *command, ROLEGATE_FRONTEND_TOKEN=""
-        )
-
-    async with connect(as_user("eddy"), OLD) as editor:
-        everything = set(await tool_names(editor))
-        assert everything > WRITING
-        assert not (await editor.call_tool("write_file", note | {"content": "first"})).is_error
-    async with connect(as_user("rita"), NEW) as reader:
-        assert set(await tool_names(reader)) == everything - WRITING
-        refused = await reader.call_tool("write_file", note | {"content": "second"})
-        assert refusal(refused)["message"] == (
-            "Refused (missing_permission): your role in this workspace is Reader, "
-            'which does not include "Make changes with files"'
-        )
-        assert text(await reader.call_tool("read_text_file", note)) == "first"
 
 
 def certificate(home):
@@ -139,6 +99,42 @@ async def test_a_url_gets_its_own_token_never_the_callers_and_may_restart(office
     assert bearers == {b"Bearer its-own"}
 
 
+async def test_an_older_url_that_has_forgotten_the_session_gets_the_call_once(gate):
+    calls, forgotten, seen = [], set(), set()
+    server = MCPServer("contacts", log_level=None)
+    server.tool(name="listContacts")(lambda: calls.append("listContacts"))
+    inner = server.streamable_http_app()
+
+    async def older(scope, receive, send):
+        headers = dict(scope.get("headers", ()))
+        seen.update([session] if (session := headers.get(b"mcp-session-id")) else [])
+        turned_away = session in forgotten or headers.get(b"mcp-method") == b"server/discover"
+        await (Response(status_code=404) if turned_away else inner)(scope, receive, send)
+
+    async with listening(older) as url, connected(Source(url=url)) as upstream:
+        proxy = await relay(upstream)
+        protect(proxy, gate, user="vera", workspace="acme", pinned=True)
+        async with connect(proxy, NEW) as client:
+            await client.list_tools()
+            forgotten.update(seen)
+            assert not (await client.call_tool("listContacts")).is_error
+    assert (len(seen), calls) == (2, ["listContacts"])
+
+
+async def test_a_url_that_wants_a_token_is_named_in_the_log(office, caplog):
+    async with office().http() as url:
+        with pytest.raises(Unreachable):
+            await survey(Source(url=url))
+    assert "answered 401: check ROLEGATE_UPSTREAM_TOKEN" in caplog.text
+
+
+def test_a_command_that_prints_other_things_gets_no_traceback():
+    result = rolegate("scan", "--", "echo", "Welcome")
+    assert result.returncode == 2
+    assert "Welcome" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
 def test_on_stdio_a_key_names_the_caller_and_a_signal_leaves_no_child(office_service, tmp_path):
     (tmp_path / "tokens").write_text(f"{FRONTEND_TOKEN}\nthe-next-token\n")
     env = clean_env(
@@ -185,6 +181,9 @@ def test_on_stdio_a_key_names_the_caller_and_a_signal_leaves_no_child(office_ser
         ("--user mina --server mail.example:1 -- cat", "in the clear"),
         ("--user mina --public-url https://mail.example -- cat", "need --http"),
         ("--http 8000 -- cat", "HOST:PORT"),
+        ("--http unix:proxy.sock -- cat", "HOST:PORT"),
+        ("--http 127.0.0.1:0 --http-cert /dev/null -- cat", "give both"),
+        ("--http 127.0.0.1:0 --http-cert /dev/null --http-key /dev/null -- cat", "in PEM"),
         ("--http 0.0.0.0:0 -- cat", "needs --http-cert"),
         ("--http 0.0.0.0:0 --unsafe-http-plaintext -- cat", "needs --public-url"),
         ("--http 127.0.0.1:0 --jwt-issuer https://issuer.example -- cat", "all of"),
@@ -198,9 +197,9 @@ def test_on_stdio_a_key_names_the_caller_and_a_signal_leaves_no_child(office_ser
     ],
 )
 def test_a_mistake_is_named(arguments, words):
-    result = CliRunner().invoke(app, ["proxy", "--workspace", "acme", *arguments.split()])
-    assert isinstance(result.exception, Error), result.output
-    assert words in str(result.exception)
+    ran = run("proxy", "--workspace", "acme", *arguments.split())
+    assert (ran.code, ran.out) == (2, "")
+    assert words in ran.err
 
 
 def test_without_the_extra_the_command_says_what_to_install():

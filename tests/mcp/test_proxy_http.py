@@ -33,12 +33,12 @@ from tests.mcp.support import (
     tool_names,
     until,
 )
+from tests.support.services import SUPPORT
 
 pytestmark = pytest.mark.anyio
 
 ISSUER, AUDIENCE = "https://issuer.example", "mail"
 SIGNING_KEY = ec.generate_private_key(ec.SECP256R1())
-SUPPORT = {"from": "support@acme.example"}
 
 
 def signed(key=SIGNING_KEY, algorithm="ES256", kid="one", **changes):
@@ -246,6 +246,18 @@ async def test_a_jwts_scopes_narrow_its_users_role(url):
         assert await tool_names(client) == ["whoAmI", "sendEmail"]
     async with connect(url, OLD, signed(scope=None)) as client:
         assert await tool_names(client) == ["whoAmI"]
+
+
+async def test_another_claim_can_name_the_user_and_scopes_can_be_ignored(
+    office_service, jwks_url, tmp_path
+):
+    flags = ["--jwt-issuer", ISSUER, "--jwt-audience", AUDIENCE, "--jwks-url", jwks_url]
+    flags += ["--jwt-user-claim", "login", "--jwt-scopes", "ignore"]
+    with http_proxy(office_service, tmp_path, *flags, "--", *Backend(tmp_path).command) as url:
+        async with connect(url, NEW, signed(sub="olga", login="mina", scope=None)) as client:
+            assert await tool_names(client) == ["whoAmI", "listContacts", "sendEmail"]
+        only_sub = {"Authorization": f"Bearer {signed()}"}
+        assert httpx2.post(url, json={}, headers=only_sub).status_code == 401
 
 
 async def test_any_other_bearer_is_challenged(url, office_service):

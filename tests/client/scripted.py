@@ -51,6 +51,8 @@ class Scripted:
             async for request in requests:
                 users = [check.caller.user for check in request.checks]
                 self._messages.put_nowait(Message(users, context, status))
+            if not status.done():
+                status.set_result(grpc.StatusCode.OK)
 
         reader = asyncio.create_task(read())
         try:

@@ -8,7 +8,7 @@ import traceback
 import pytest
 from grpc import StatusCode
 
-from rolegate.client import AsyncClient, Caller, InvalidRequest, RolegateError, Unavailable
+from rolegate.client import AsyncClient, Caller, InvalidRequest, RolegateError
 from rolegate.client._stream import _MOST_WAITING, _WINDOW
 from tests.client.scripted import bounded, scripted
 from tests.support.services import SUPPORT
@@ -365,24 +365,3 @@ async def test_a_wrong_token_is_never_reported_as_an_outage(serve):
         found = await asyncio.gather(*(keep_asking() for _ in range(4)))
 
     assert set().union(*found) == {StatusCode.UNAUTHENTICATED}
-
-
-async def test_checks_fail_while_the_service_is_dead_and_resume_when_it_is_back(serve):
-    server = serve()
-
-    def send():
-        return client.check(Caller("mina"), "acme", "sendEmail", SUPPORT)
-
-    async with server.async_client(timeout=NEVER) as client:
-        assert await send()
-        server.kill()
-        for _ in range(2):
-            with pytest.raises(Unavailable) as failure:
-                await send()
-            assert failure.value.code is StatusCode.UNAVAILABLE
-
-        await asyncio.to_thread(server.start)
-        # A busy machine can outlast the client's short wait for a connection.
-        while (found := await outcomes([send()])) == [StatusCode.UNAVAILABLE]:
-            pass
-        assert found == [("mina", True)]

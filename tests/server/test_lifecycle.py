@@ -4,7 +4,6 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import psycopg
 import pytest
 
@@ -20,11 +19,6 @@ def refused_start(tmp_path, *flags, listen="127.0.0.1:0"):
     ran = rolegate("serve", "--state", tmp_path / "other", "--listen", listen, *flags)
     assert (ran.returncode, "Traceback" in ran.stderr) == (2, False), ran.stderr
     return ran.stderr
-
-
-def workers(server):
-    children = psutil.Process(server.process.pid).children()
-    return [c for c in children if c.status() != "zombie" and "spawn_main" in str(c.cmdline())]
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -80,7 +74,7 @@ def test_workers_share_the_ports_the_metrics_and_the_log_and_a_dead_one_is_repla
     # A worker that starts beside a typo must still know the last good policy.
     append(policies / "roles.csv", "g, zoe role:Owner, acme", "g, vera, role:Member, acme")
     edit(policies / "roles.csv", "g, mina, role:Member, acme\n", "")
-    for worker in workers(server):
+    for worker in server.workers():
         worker.kill()
     eventually(lambda: len(server.events("worker replaced")) == 2, 60)
     assert ask_everywhere("mina") == {"not_a_member"}
@@ -92,7 +86,7 @@ def test_workers_share_the_ports_the_metrics_and_the_log_and_a_dead_one_is_repla
     verdicts = [json.loads(line)["allowed"] for line in log.read_text().splitlines()]
     assert verdicts.count(True) == 20
 
-    left = workers(server)
+    left = server.workers()
     assert server.stop() == 0
     assert [worker for worker in left if worker.is_running()] == []
 

@@ -93,6 +93,10 @@ class Server:
     def kill(self):
         self.stop(signal.SIGKILL)
 
+    def workers(self):
+        children = psutil.Process(self.process.pid).children()
+        return [c for c in children if not has_ended(c) and "spawn_main" in str(c.cmdline())]
+
     def log(self):
         path = self.home / "server.log"
         return path.read_text() if path.exists() else ""

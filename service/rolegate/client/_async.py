@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self, TypeVar
 
 import grpc
@@ -170,17 +170,14 @@ class AsyncClient:
         channel = self._channel
         while True:
             if self._stream is None or self._stream.ended:
-                call = self.policy.StreamCheckInvoke(metadata=self._metadata)
-                self._stream = CheckStream(call, self._timeout, self._mark_down, self._probe)
+                open_call = partial(self.policy.StreamCheckInvoke, metadata=self._metadata)
+                self._stream = CheckStream(open_call, self._timeout, self._mark_down)
             if (response := await self._stream.check(request, deadline)) is not None:
                 return response
             self._require_open(channel)
 
     def _mark_down(self) -> None:
         self._down = True
-
-    async def _probe(self) -> None:
-        await self.call(self.policy.BatchCheckInvoke, policy_pb2.BatchCheckInvokeRequest())
 
     async def _await_connection(self, deadline: float) -> None:
         channel = self._channel

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from contextlib import suppress
 from copy import copy
 from itertools import chain, islice
 
@@ -29,27 +30,23 @@ _MOST_WAITING = 10_000
 UNPARSED = "the service's answer cannot be parsed"  # gRPC gives None for one
 
 _Answer = asyncio.Future[CheckInvokeResponse | None]
+_Call = grpc.aio.StreamStreamCall[BatchCheckInvokeRequest, BatchCheckInvokeResponse]
 
 
 class CheckStream:
     """One call's lifetime. Once it is `ended` it takes no more checks, and a new one is opened.
 
-    `patience` is how long a message may go unanswered. `probe` makes some other call, and raises
-    the RolegateError that it meets.
+    `patience` is how long a message may go unanswered.
     """
 
     def __init__(
-        self,
-        call: grpc.aio.StreamStreamCall[BatchCheckInvokeRequest, BatchCheckInvokeResponse],
-        patience: float,
-        on_failure: Callable[[], None],
-        probe: Callable[[], Awaitable[object]],
+        self, open_call: Callable[[], _Call], patience: float, on_failure: Callable[[], None]
     ) -> None:
         self.ended = False
-        self._call = call
+        self._open = open_call
+        self._call = open_call()
         self._patience = patience
         self._on_failure = on_failure
-        self._probe = probe
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[_Answer, tuple[CheckInvokeRequest, int]] = {}  # with sizes, in order
         self._sent: deque[tuple[float, list[_Answer]]] = deque()
@@ -116,12 +113,13 @@ class CheckStream:
         return BatchCheckInvokeRequest(checks=requests)
 
     async def _write(self) -> None:
+        call = self._call
         while True:
             await self._wake.wait()
             self._wake.clear()
             while self._waiting and len(self._sent) < _WINDOW:
                 try:
-                    await self._call.write(self._take())
+                    await call.write(self._take())
                 except (grpc.RpcError, asyncio.InvalidStateError):
                     return  # the reader learns why
 
@@ -140,12 +138,21 @@ class CheckStream:
             self.end(failure or Unavailable("the stream broke"))
 
     async def _hidden_cause(self) -> RolegateError | None:
-        """A write to a dying stream turns its status into INTERNAL, even for a refused token."""
+        """A write to a dying stream turns its status into INTERNAL, even for a refused token.
+
+        So this opens another and writes nothing, to hear what the service has against it.
+        """
+        self._call = self._open()
         try:
-            await self._probe()
-        except RolegateError as error:
-            if error.code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
-                return error
+            async with asyncio.timeout(self._patience):
+                await self._call.wait_for_connection()
+                with suppress(grpc.aio.InternalError):
+                    await self._call.done_writing()
+                await self._call.read()
+        except grpc.RpcError as error:
+            return None if error.code() is grpc.StatusCode.INTERNAL else translate(error)
+        except TimeoutError:
+            pass
         return None
 
     async def _deliver(self) -> RolegateError:

@@ -50,6 +50,9 @@ OPTIONS = (
     ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
     # Calls beyond this wait at their own client, so one connection cannot queue ahead of the rest.
     ("grpc.max_concurrent_streams", 128),
+    # By default gRPC cancels calls at random, health checks too, once 1,000 wait to be started.
+    ("grpc.server.max_pending_requests", 32_768),
+    ("grpc.server.max_pending_requests_hard_limit", 32_768),
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     ("grpc.keepalive_permit_without_calls", 1),

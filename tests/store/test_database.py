@@ -1,3 +1,5 @@
+import subprocess
+
 import casbin
 import pytest
 import sqlalchemy as sa
@@ -10,6 +12,8 @@ from rolegate.core.errors import Error, Outage
 from rolegate.store import schema
 from rolegate.store.database import Database
 from rolegate.store.shipped import SHIPPED
+from rolegate.store.stored_policy import read_stored
+from tests.support.postgres import binaries
 from tests.support.services import apply, sql
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*expression-based index")
@@ -56,6 +60,20 @@ def test_the_migrations_make_the_columns_that_the_code_uses(database):
             context = MigrationContext.configure(connection, opts={"compare_type": False})
             differences = compare_metadata(context, schema.history.metadata)
     assert not [d for d in differences if d[0] in ("add_table", "add_column", "remove_column")]
+
+
+def test_a_postgresql_dump_restores_with_its_triggers(postgres, tmp_path):
+    old, new, dump = (
+        apply(postgres.new_database(), SHIPPED),
+        postgres.new_database(),
+        tmp_path / "d",
+    )
+    subprocess.run([binaries() / "pg_dump", "-Fc", "-f", dump, old], check=True)
+    subprocess.run([binaries() / "pg_restore", "--single-transaction", "-d", new, dump], check=True)
+    restored = read_stored(new)
+    assert restored.rules == read_stored(old).rules
+    sql(new, "DELETE FROM casbin_rule WHERE v0 = 'olga'")
+    assert int(read_stored(new).revision) > int(restored.revision)
 
 
 def test_a_newer_database_is_refused_untouched(database):

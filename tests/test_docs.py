@@ -1,0 +1,67 @@
+"""Follows the docs to the letter, and compares what the commands print."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rolegate.cli.options import DEFAULT_ADDRESS
+from tests.support.needs import program
+from tests.support.processes import ADMIN_TOKEN, ROOT, clean_env
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# A block is a shell transcript, or lines to add to the file that is named just above it.
+BLOCK = re.compile(r"(?:`([^`\n]+)`:\n\n)?^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+COMMAND = re.compile(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+ALREADY_SERVING = re.compile(r"^make run|With `rolegate serve` running", re.MULTILINE)
+
+
+def shell(command, **variables):
+    env = clean_env(**variables)
+    env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.run(["sh", "-c", command], env=env, text=True, timeout=100, **streams)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda page: page.name
+)
+def test_each_command_prints_what_the_page_shows(page, tmp_path, monkeypatch, serve):
+    monkeypatch.chdir(tmp_path)
+    text, ran = page.read_text(), 0
+    if "$ grpcurl" in text:
+        program("grpcurl")
+    address = serve().address if ALREADY_SERVING.search(text) else "no service was started"
+    for file, language, body in BLOCK.findall(text):
+        if file and language != "console":
+            Path(file).parent.mkdir(exist_ok=True)
+            with Path(file).open("a") as opened:
+                opened.write(body.replace(DEFAULT_ADDRESS, address))
+        for command, shown in COMMAND.findall(body) if language == "console" else ():
+            ran += 1
+            if command.startswith("rolegate serve "):
+                address = serve(*shlex.split(command.removesuffix("&"))[2:]).address
+                continue
+            service = {"ROLEGATE_SERVER": address, "ROLEGATE_ADMIN_TOKEN": ADMIN_TOKEN}
+            done = shell(command.replace(DEFAULT_ADDRESS, address), **service)
+            expected = ".*".join(map(re.escape, shown.split("…")))
+            assert re.fullmatch(expected, done.stdout, re.DOTALL), f"$ {command}\n{done.stdout}"
+            assert done.returncode in (0, 1), command
+    assert ran == text.count("\n$ ")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_link_leads_to_a_file_and_its_heading(page):
+    for path, _, anchor in (
+        x.partition("#") for x in re.findall(r"\]\((\S+?)\)", page.read_text())
+    ):
+        if "://" in path:
+            continue
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]

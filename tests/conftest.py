@@ -29,7 +29,7 @@ class _Loop(asyncio.SelectorEventLoop):
         return None if self.is_closed() else super().call_soon_threadsafe(*arguments, **settings)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio", {"loop_factory": _Loop}
 

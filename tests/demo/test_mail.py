@@ -11,19 +11,14 @@ from typer.testing import CliRunner
 from rolegate.demo import mail_server
 from rolegate.demo.__main__ import main
 from rolegate.demo.mail import Post
-from tests.mcp.support import MAIL, NEW, closing, connect, refusal, smtp_server, text, tool_names
+from tests.mcp.support import MAIL, NEW, connect, refusal, smtp_server, text, tool_names
 
 pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture(scope="module")
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture(scope="module")
 async def gate(shipped):
-    async with closing(shipped.async_client()) as client:
+    async with shipped.async_client() as client:
         yield client
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.mcp.support import FRONTEND_TOKEN, closing
+from tests.mcp.support import FRONTEND_TOKEN
 from tests.support.policies import append, copy_shipped
 from tests.support.processes import Server
 
@@ -33,13 +33,8 @@ def office_service(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture(scope="module")
 async def gate(office_service):
-    async with closing(office_service.async_client(FRONTEND_TOKEN)) as client:
+    async with office_service.async_client(FRONTEND_TOKEN) as client:
         yield client
 
 

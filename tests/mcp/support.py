@@ -14,7 +14,6 @@ from aiosmtpd.smtp import SMTP
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
-from rolegate.client import Caller
 from tests.support.needs import need
 from tests.support.policies import edit
 from tests.support.processes import ROOT, clean_env
@@ -173,17 +172,6 @@ def edited(path, old, new):
 def demoted(service):
     roles = service.policies / "roles.csv"
     return edited(roles, "g, mina, role:Member, acme", "g, mina, role:Viewer, acme")
-
-
-@asynccontextmanager
-async def closing(client):
-    """For an `AsyncClient` whose event loop is about to end."""
-    async with client:
-        yield client
-    # gRPC reports a cancelled stream late, and fails the next test if its loop is gone. One more
-    # answer comes through the same queue, behind that report.
-    async with client:
-        await client.who_am_i(Caller("nobody"))
 
 
 @asynccontextmanager

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.mcp.manual import ADDRESS, block, blocks, write_files
-from tests.mcp.support import NEW, api_key, closing, connect, listening, refusal, text
+from tests.mcp.support import NEW, api_key, connect, listening, refusal, text
 from tests.support.processes import ROOT, Server
 
 pytestmark = pytest.mark.anyio
@@ -42,7 +42,7 @@ async def test_the_same_tools_serve_a_key_over_http(service, heading, app):
     on_stdio, module = block(PAGE, "# notes.py"), {"__name__": "notes"}
     tools = on_stdio[on_stdio.index("\nnotes:") :]
     exec(block(PAGE, heading).replace(ADDRESS, service.address) + tools, module)
-    async with closing(module["client"]), listening(getattr(module["server"], app)()) as url:
+    async with module["client"], listening(getattr(module["server"], app)()) as url:
         async with connect(url, NEW, api_key(service, "mina", "acme").token) as client:
             added = await client.call_tool("addNote", {"text": "Hi"})
         async with connect(url, NEW, api_key(service, "mina", "globex").token) as client:

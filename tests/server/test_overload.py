@@ -87,6 +87,13 @@ async def test_a_burst_waits_its_turn_and_no_call_is_cancelled(shipped):
     assert {getattr(answer, "code", None) or answer.allowed for answer in answers} == {True}
 
 
+async def test_calls_past_the_limit_of_one_connection_wait_and_none_is_refused(shipped):
+    async with shipped.async_client(timeout=PATIENCE) as client:
+        for _ in range(3):
+            answers = await asyncio.gather(*(client.who_am_i(Caller("mina")) for _ in range(500)))
+            assert {answer.user for answer in answers} == {"mina"}
+
+
 async def test_a_stream_past_the_limit_is_refused_until_another_closes(serve):
     server = serve()
 

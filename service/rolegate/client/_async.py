@@ -13,7 +13,7 @@ import grpc
 from rolegate.client import _channel
 from rolegate.client._channel import Tls
 from rolegate.client._errors import Unavailable, translate
-from rolegate.client._requests import Bindings, Kind, Resolved, describe
+from rolegate.client._requests import Bindings, Kind, Resolved, describe, traced
 from rolegate.client._stream import UNPARSED, CheckStream
 from rolegate.client._values import Caller, Decision, decision
 from rolegate.v1 import (
@@ -147,7 +147,9 @@ class AsyncClient:
         if self._down:
             await self._await_connection(deadline)
         try:
-            response = await method(request, timeout=_left(deadline), metadata=self._metadata)
+            response = await method(
+                request, timeout=_left(deadline), metadata=traced(self._metadata)
+            )
         except grpc.RpcError as error:
             failure = translate(error)
             self._down = isinstance(failure, Unavailable)

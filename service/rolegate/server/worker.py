@@ -50,6 +50,8 @@ OPTIONS = (
     ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
     # Calls beyond this wait at their own client, so one connection cannot queue ahead of the rest.
     ("grpc.max_concurrent_streams", 128),
+    # Or answered calls count until Python frees them, and a client within the limit is refused.
+    ("grpc.http.overload_protection", 0),
     # By default gRPC cancels calls at random, health checks too, once 1,000 wait to be started.
     ("grpc.server.max_pending_requests", 32_768),
     ("grpc.server.max_pending_requests_hard_limit", 32_768),

@@ -133,7 +133,8 @@ class PolicyServiceServicer:
     def WatchPolicy(self, request, context):
         """Says whose tool lists may have changed, so that a front end can send
         tools/list_changed. The first response comes at once, with `everyone` set.
-        Responses may lag a change by a second; checks never do.
+        The policy is sampled, so responses may lag a change by a second, and miss
+        one that is undone within that time. Checks never do either.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

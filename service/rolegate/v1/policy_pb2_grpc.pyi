@@ -64,7 +64,8 @@ class PolicyServiceStub:
     WatchPolicy: _grpc.UnaryStreamMultiCallable[_policy_pb2.WatchPolicyRequest, _policy_pb2.WatchPolicyResponse]
     """Says whose tool lists may have changed, so that a front end can send
     tools/list_changed. The first response comes at once, with `everyone` set.
-    Responses may lag a change by a second; checks never do.
+    The policy is sampled, so responses may lag a change by a second, and miss
+    one that is undone within that time. Checks never do either.
     """
 
 @_typing.type_check_only
@@ -103,7 +104,8 @@ class PolicyServiceAsyncStub(PolicyServiceStub):
     WatchPolicy: _aio.UnaryStreamMultiCallable[_policy_pb2.WatchPolicyRequest, _policy_pb2.WatchPolicyResponse]  # type: ignore[assignment]
     """Says whose tool lists may have changed, so that a front end can send
     tools/list_changed. The first response comes at once, with `everyone` set.
-    Responses may lag a change by a second; checks never do.
+    The policy is sampled, so responses may lag a change by a second, and miss
+    one that is undone within that time. Checks never do either.
     """
 
 class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -175,7 +177,8 @@ class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_policy_pb2.WatchPolicyResponse], _abc.AsyncIterator[_policy_pb2.WatchPolicyResponse]]:
         """Says whose tool lists may have changed, so that a front end can send
         tools/list_changed. The first response comes at once, with `everyone` set.
-        Responses may lag a change by a second; checks never do.
+        The policy is sampled, so responses may lag a change by a second, and miss
+        one that is undone within that time. Checks never do either.
         """
 
 def add_PolicyServiceServicer_to_server(servicer: PolicyServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -56,6 +56,7 @@ SERVERS = {
     "sqlite-large": "rolegate, SQLite",
     "postgresql-large": "rolegate, PostgreSQL",
 }
+PEERS = ("opa", "opa-tuned", "cerbos")
 
 
 class Lab(AsyncExitStack):

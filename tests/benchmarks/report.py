@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from tests.benchmarks import oracle
-from tests.benchmarks.lab import SERVERS, Scale
+from tests.benchmarks.lab import PEERS, SERVERS, Scale
 from tests.benchmarks.measures import SECTIONS
 from tests.benchmarks.targets import TARGETS
 from tests.benchmarks.workload import RULES_IN_A_WORKSPACE
@@ -87,7 +87,12 @@ def number(value):
 def markdown(results):
     """The parts that the docs page has places for."""
     figures = [_section(results, name) for name in results["samples"]]
-    return {"run": _run(results), "targets": _targets(results), "figures": "\n".join(figures)}
+    return {
+        "run": _run(results),
+        "targets": _targets(results),
+        "losses": _losses(results),
+        "figures": "\n".join(figures),
+    }
 
 
 def fill(page, parts):
@@ -127,6 +132,18 @@ def _targets(results):
             result = "met" if found["met"] else f"**missed** by {max(miss, 0.01):.0%}"
         rows.append([target["title"], measured, goal, result])
     return _table(["Measure", "Measured", "Target", "Result"], rows)
+
+
+def _losses(results):
+    """Each comparison in which a peer is ahead."""
+    lines = []
+    for target in results["targets"]:
+        peer = target["found"] and target["against"] and target["against"].split()[1]
+        if peer in PEERS:
+            value = target["found"]["value"]
+            if (cost := 1 / value if target["cheaper"] else value) > 1:
+                lines.append(f"- {target['title']}: rolegate takes {number(cost)}× as much.\n")
+    return "".join(lines) or "No peer was ahead in this run.\n"
 
 
 def _section(results, name):

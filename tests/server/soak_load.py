@@ -12,6 +12,7 @@ from tests.benchmarks import oracle
 # These only end a soak that would go on for ever.
 PATIENCE = 60
 _MOST_CALLS = 50_000
+_PAUSE = 0.05
 
 
 class Load:
@@ -73,7 +74,8 @@ class Load:
                 behind.discard(number)
                 if not self._behind:
                     self._caught_up.set()
-            await asyncio.sleep(random.random() / 100)  # or the callers would march in step
+            # Or the callers would march in step, and starve a process that is starting.
+            await asyncio.sleep(random.random() * _PAUSE)
         raise AssertionError("the soak did not end")
 
     def _judge(self, request, answer, oldest):

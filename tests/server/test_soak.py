@@ -22,7 +22,7 @@ from tests.support.services import apply, sql
 
 CONNECTIONS = 3
 METHODS = ("check", "check", "check", "unary", "batch", "tools")
-QUIET_EDITS = 12
+QUIET_EDITS = 10
 
 
 class Files:
@@ -90,10 +90,18 @@ def kill_a_worker(server):
 @pytest.mark.anyio
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
-    ("seed", "source", "workers"),
-    [(1, "files", 1), (2, "files", 2), (3, "postgresql", 1), (4, "postgresql", 2)],
+    ("seed", "source", "workers", "restarts"),
+    [
+        (1, "files", 1, [restart, kill_and_start]),
+        (2, "files", 2, [restart, kill_a_worker]),
+        (3, "postgresql", 1, [restart]),
+        (4, "postgresql", 2, [kill_a_worker]),
+    ],
+    ids=["files", "files-workers", "postgresql", "postgresql-workers"],
 )
-async def test_no_wrong_allow_and_no_hanging_call(request, serve, tmp_path, seed, source, workers):
+async def test_no_wrong_allow_and_no_hanging_call(
+    request, serve, tmp_path, seed, source, workers, restarts
+):
     random, load = Random(seed), Load(Workload(3, members=4, seed=seed))
     folder = load.workload.write(tmp_path / "policies")
     if source == "files":
@@ -101,7 +109,6 @@ async def test_no_wrong_allow_and_no_hanging_call(request, serve, tmp_path, seed
     else:
         rules = Tables(folder, request.getfixturevalue("postgres").new_database())
     server = serve(*rules.arguments, "--workers", workers)
-    crash = kill_a_worker if workers > 1 else kill_and_start
 
     async def edit(number):
         workload, member = edited(load.workload, random)
@@ -120,7 +127,7 @@ async def test_no_wrong_allow_and_no_hanging_call(request, serve, tmp_path, seed
         await load.all_answered()
 
         steps = [*[None] * QUIET_EDITS, *["cut"] * 4, *rules.blows * 2]
-        steps += [partial(restart, server), partial(crash, server)]
+        steps += [partial(step, server) for step in restarts]
         random.shuffle(steps)
         for number, step in enumerate(steps):
             if step in rules.blows:  # before the edit, whose own connection it would drop

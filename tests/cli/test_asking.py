@@ -66,6 +66,19 @@ def test_a_missing_service_or_token_is_said_plainly(shipped, tmp_path):
     assert (tokenless.code, "ROLEGATE_ADMIN_TOKEN" in tokenless.err) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("flags", "variables", "named"),
+    [
+        (["--server", ""], {}, "--server"),
+        (["--policies="], {}, "--policies"),
+        ([], {"ROLEGATE_SERVER": ""}, "ROLEGATE_SERVER"),
+    ],
+)
+def test_an_unset_shell_variable_selects_no_default(flags, variables, named):
+    ran = run("check", "olga", "acme", "deleteMailbox", *flags, **variables)
+    assert (ran.code, f"{named} is empty" in ran.err) == (2, True)
+
+
 def test_version_says_which_casbin_is_loaded():
     assert "casbin " in rolegate("--version").stdout
 

@@ -88,4 +88,4 @@ def test_an_invalid_side_is_named_and_is_not_a_difference(old, policies):
     ran = run("diff", old, policies)
     assert (ran.code, ran.out) == (2, "")
     assert "lacks the prefix" in ran.err and "NEW is invalid" in ran.err
-    assert "OLD is empty" in run("diff", "", policies).err
+    assert "an argument is empty" in run("diff", "", policies).err

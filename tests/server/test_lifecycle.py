@@ -28,10 +28,6 @@ def test_the_service_does_not_start_on_an_invalid_folder(tmp_path, policies, cou
     assert said.count('roles.csv:51: unknown role "role:Veiwer"') == 1
 
 
-def test_an_unset_shell_variable_does_not_select_the_default_database(tmp_path):
-    assert "--database is empty" in refused_start(tmp_path, "--database", "")
-
-
 def test_a_second_server_cannot_take_a_unix_socket_but_a_restart_can(serve, tmp_path, socket_path):
     server = serve(listen=f"unix:{socket_path}")
     assert "in use" in refused_start(tmp_path, listen=server.address)

@@ -4,10 +4,12 @@ It exits 0 for allowed, valid or no difference; 1 for refused, invalid or differ
 """
 
 import io
+import os
 import sys
 import traceback
 
 from rolegate.cli.app import app
+from rolegate.cli.options import refuse_empty
 from rolegate.cli.output import complain, print_problems
 from rolegate.client import RolegateError
 from rolegate.core.errors import Error, InvalidPolicy
@@ -17,6 +19,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's code page may lack a user's letters
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     try:
+        refuse_empty(sys.argv[1:], os.environ)
         app(prog_name="rolegate")
     except InvalidPolicy as error:
         print_problems(error.problems, err=True)

@@ -42,10 +42,9 @@ def diff(
 
 
 def _policy(source: str, side: str) -> "Policy":
-    from rolegate.cli.sources import read_database, refuse_empty
+    from rolegate.cli.sources import read_database
     from rolegate.store.folder import read_folder
 
-    refuse_empty(source, side)
     if "://" in source:
         folder = read_database(source)
     else:

@@ -133,10 +133,8 @@ def apply(
 
 
 def _url(database: str | None, state: Path) -> str:
-    from rolegate.cli.sources import refuse_empty
     from rolegate.store.database import default_url
 
-    refuse_empty(database, "--database")
     return database or default_url(state)
 
 

@@ -1,15 +1,34 @@
 """Flags that several commands share. Every flag has a ROLEGATE_… variable of the same name."""
 
+from collections.abc import Mapping, Sequence
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
 import platformdirs
 import typer
 
+from rolegate.core.errors import Error
+
 
 def flag(name: str, help: str, **settings: Any) -> Any:
     variable = "ROLEGATE_" + name.removeprefix("--").upper().replace("-", "_")
     return typer.Option(name, help=help, envvar=variable, **settings)
+
+
+def refuse_empty(arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+    """An unset shell variable must not select a default, such as no client certificates."""
+    own = list(takewhile("--".__ne__, arguments))
+    empty = [
+        name for name, value in environment.items() if name.startswith("ROLEGATE_") and not value
+    ]
+    for before, argument in pairwise(["", *own]):
+        if not argument:
+            empty.append(before if before.startswith("--") else "an argument")
+        elif argument.startswith("--") and argument.partition("=")[1:] == ("=", ""):
+            empty.append(argument[:-1])
+    if empty:
+        raise Error(f"{empty[0]} is empty; give it a value, or leave it out")
 
 
 def typed(context: typer.Context, parameter: str) -> bool:

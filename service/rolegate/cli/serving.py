@@ -53,15 +53,12 @@ def serve(
     Caller tokens come from ROLEGATE_FRONTEND_TOKEN, ROLEGATE_ACCOUNT_TOKEN and
     ROLEGATE_ADMIN_TOKEN, or from the files that the same names with _FILE give.
     """
-    from rolegate.cli.sources import refuse_empty
     from rolegate.server import main
     from rolegate.server.listeners import Listener
     from rolegate.server.settings import Settings
     from rolegate.server.tokens import configured_tokens
     from rolegate.store.database import default_url
 
-    refuse_empty(database, "--database")
-    refuse_empty(decision_log, "--decision-log")
     main.serve(
         Settings(
             listeners=tuple(map(Listener.parse, listen)),

@@ -16,7 +16,6 @@ def read_source(context: typer.Context, policies: Path | None, database: str | N
     """The folder or the database that a command's --policies and --database name."""
     if typed(context, "policies") and typed(context, "database"):
         raise Error("give --policies or --database, not both")
-    refuse_empty(database, "--database")
     # With rules in files, ROLEGATE_DATABASE names a database that holds only credentials.
     preferred = policies is None or os.environ.get("ROLEGATE_RULES") == "database"
     if database and (typed(context, "database") or (preferred and not typed(context, "policies"))):
@@ -29,12 +28,6 @@ def say_if_shipped(policies: Path | None, database: str | None = None) -> None:
     """Run inside a folder of one's own, a pass would otherwise be taken for that folder's."""
     if policies is None and database is None:
         errors.print("This is the shipped policy; --policies DIR names yours.", style="yellow")
-
-
-def refuse_empty(value: str | None, what: str) -> None:
-    """An unset shell variable must not select the default, or the current folder."""
-    if value == "":
-        raise Error(f"{what} is empty; is a shell variable unset?")
 
 
 def read_database(url: str) -> Folder:

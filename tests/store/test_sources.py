@@ -1,11 +1,17 @@
 """Races that only a shared event loop can stage exactly."""
 
 import asyncio
+import gc
+import resource
+import threading
+import weakref
 
 import pytest
 
+from rolegate.store.database import Database
 from rolegate.store.file_source import FileSource
 from rolegate.store.source import SharedRun
+from tests.support.policies import append
 
 pytestmark = pytest.mark.anyio
 
@@ -40,3 +46,37 @@ async def test_a_request_never_shares_a_probe_that_began_before_it():
     may_end.set()
     assert await asyncio.gather(early, *late) == ["old", "new", "new"]
     assert runs == ["old", "new"]
+
+
+async def test_a_failure_to_read_passes_with_no_file_changing(policies):
+    source = FileSource(policies)
+    await source.start()
+    append(policies / "roles.csv", "g, zoe, role:Viewer, acme")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        (outage,) = await asyncio.gather(source.refreshed(), return_exceptions=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert "Too many open files" in str(outage)
+    assert (await source.refreshed()).member("zoe", "acme")
+
+
+async def test_work_whose_caller_gave_up_is_not_kept_behind_a_stuck_database(tmp_path):
+    class Work:
+        def __call__(self, _):
+            stuck.wait()
+
+    stuck, alive = threading.Event(), weakref.WeakSet()
+    with Database(f"sqlite:///{tmp_path}/db") as database:
+        for _ in range(100):
+            alive.add(work := Work())
+            reading = asyncio.create_task(database.read(work))
+            await asyncio.sleep(0)
+            reading.cancel()
+            await asyncio.wait([reading])
+        gc.collect()
+        kept = len(alive)
+        stuck.set()
+        assert kept < 10
+        assert await database.read(lambda _: "answered") == "answered"

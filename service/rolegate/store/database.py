@@ -51,6 +51,20 @@ def outage(error: BaseException) -> Outage:
     return Outage(f"the database cannot be used: {printable(words, 300)}")
 
 
+class _Threads:
+    """Work waits here, and not in the pool's queue, which would keep it after its caller left."""
+
+    def __init__(self, count: int, name: str) -> None:
+        self._pool = ThreadPoolExecutor(count, name)
+        self._free = asyncio.Semaphore(count)
+
+    async def run(self, work: Callable[[], _T]) -> _T:
+        await self._free.acquire()
+        loop, running = asyncio.get_running_loop(), self._pool.submit(work)
+        running.add_done_callback(lambda _: loop.call_soon_threadsafe(self._free.release))
+        return await asyncio.wrap_future(running)
+
+
 class Database:
     """Every method raises Outage if the database cannot be used."""
 
@@ -72,8 +86,8 @@ class Database:
         if self.is_sqlite:
             sa.event.listen(self.engine, "connect", _configure_sqlite)
         # Apart, so that writers queueing for the lock never hold up a check.
-        self._readers = ThreadPoolExecutor(4, "database-reader")
-        self._writers = ThreadPoolExecutor(2, "database-writer")
+        self._readers = _Threads(4, "database-reader")
+        self._writers = _Threads(2, "database-writer")
         self._inode: int | None = None
 
     @property
@@ -122,7 +136,7 @@ class Database:
             with self.reading() as connection:
                 return work(connection)
 
-        return await asyncio.wrap_future(self._readers.submit(run))
+        return await self._readers.run(run)
 
     async def write(self, work: Callable[[sa.Connection], _T]) -> _T:
         abandoned = Event()
@@ -136,7 +150,7 @@ class Database:
                 return result
 
         try:
-            return await asyncio.wrap_future(self._writers.submit(run))
+            return await self._writers.run(run)
         finally:
             abandoned.set()
 

@@ -44,6 +44,7 @@ class FileSource:
         self._policy: Policy | None = None
         self._last_good: Policy | None = None
         self._outage = ""
+        self._unread: list[Problem] = []
         self._problems: Sequence[Problem] = ()
         self.refreshed = SharedRun(self._refresh)
 
@@ -64,15 +65,25 @@ class FileSource:
         return self._problems
 
     async def _refresh(self) -> Policy:
-        if _sign(self._paths) != self._signature:
+        if _sign(self._paths) != self._signature or await self._reads_differently():
             await self._load()
             report(self._problems)
         if self._policy is None:
             raise Outage(self._outage)
         return self._policy
 
+    async def _reads_differently(self) -> bool:
+        """A failure to read, such as for want of file handles, can pass with no file changing."""
+        if not self._unread:
+            return False
+        try:
+            return (await asyncio.to_thread(read_texts, self._folder))[1] != self._unread
+        except Error:
+            return True
+
     async def _load(self) -> None:
         signature, reading = await self._read_when_still()
+        self._unread = [] if isinstance(reading, Error) else reading[1]
         try:
             if isinstance(reading, Error):
                 raise reading

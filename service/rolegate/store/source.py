@@ -44,6 +44,8 @@ class SharedRun(Generic[_T]):
     def __call__(self) -> asyncio.Future[_T]:
         outcome: asyncio.Future[_T] = asyncio.get_running_loop().create_future()
         self._waiting.append(outcome)
+        if len(self._waiting) % 1024 == 0:  # a run is stuck, and callers have given up
+            self._waiting = [waiting for waiting in self._waiting if not waiting.done()]
         if self._runner is None:
             self._runner = asyncio.create_task(self._run())
         return outcome

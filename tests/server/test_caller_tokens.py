@@ -78,6 +78,7 @@ def test_no_token_appears_in_the_database_or_the_logs(guarded):
     secrets.append(call(client, "IssueAppToken", user="mina", app="helper").token)
     for secret in secrets:
         verdict(client, Caller(token=secret))
+        verdict(client, Caller(secret), secret, f"Bearer {secret}")
         with fails("INVALID_ARGUMENT"):
             verdict(client, Caller("mina", token=secret))
     kept = b"".join(path.read_bytes() for path in guarded.home.rglob("*") if path.is_file())

@@ -18,6 +18,7 @@ from rolegate.core.errors import Error, Malformed
 from rolegate.core.policy import Policy
 from rolegate.core.refusals import Refusal
 from rolegate.server.answers import KINDS
+from rolegate.store.credentials import SECRET
 from rolegate.v1.policy_pb2 import KIND_RESOURCE, CheckInvokeRequest
 
 log = structlog.get_logger()
@@ -42,7 +43,8 @@ class DecisionLog:
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         now = f"{_second(seconds)}.{nanoseconds // 1000:06}Z"
         head = f'{{"time":"{now}","revision":"{policy.revision}"'
-        data = "".join([_line(head, policy, *check) for check in checks]).encode()
+        lines = "".join([_line(head, policy, *check) for check in checks])
+        data = SECRET.sub(r"\1...", lines).encode()  # a key may be given as a user by mistake
         try:
             self._append(data)
         except OSError as error:

@@ -3,6 +3,7 @@
 Credentials are read from the database for every request. Nothing is cached, so nothing is stale.
 """
 
+import re
 import secrets
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from rolegate.core.callers import Caller, Credential, both
 from rolegate.store.schema import api_keys, app_tokens, approvals, live
 
 KEY_PREFIX, APP_TOKEN_PREFIX = "rgk_", "rga_"
+SECRET = re.compile(r"(rg[a-z]_)[A-Za-z0-9_-]{43}")  # whatever `new_secret` makes
 
 
 @dataclass(frozen=True, slots=True)

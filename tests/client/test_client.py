@@ -100,7 +100,7 @@ async def test_a_value_that_cannot_travel_is_refused_or_an_error_never_an_allow(
         assert (await send(client, arguments={"from": value})).refusal.code == "invalid_address"
     with pytest.raises(InvalidRequest, match="limit of 100"):
         await send(client, arguments={"from": [sender] * 100 + ["ceo@acme.example"] * 10**5})
-    for user in ("", None, "\ud800", "role:Owner"):
+    for user in ("", None, "\ud800", "role:Owner", "x" * 2**21):
         with pytest.raises(InvalidRequest):
             await send(client, user)
     assert await send(client)

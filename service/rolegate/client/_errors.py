@@ -21,8 +21,10 @@ class Unavailable(RolegateError):
 class InvalidRequest(RolegateError):
     """The request is malformed or past a limit. Trying again will not help."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message, grpc.StatusCode.INVALID_ARGUMENT)
+    def __init__(
+        self, message: str, code: grpc.StatusCode = grpc.StatusCode.INVALID_ARGUMENT
+    ) -> None:
+        super().__init__(message, code)
 
 
 _TRANSIENT = {
@@ -37,6 +39,8 @@ def translate(error: grpc.RpcError) -> RolegateError:
     code, message = error.code(), error.details() or error.code().name
     if code is grpc.StatusCode.INVALID_ARGUMENT:
         return InvalidRequest(message)
+    if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in message:
+        return InvalidRequest(message, code)  # gRPC's limit on size shares its status with overload
     if code in _TRANSIENT:
         return Unavailable(message, code)
     return RolegateError(message, code)

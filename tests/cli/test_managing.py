@@ -50,7 +50,7 @@ def test_history_shows_who_changed_which_lines(cli):
     cli(f"members set vera acme Member --actor olga --if-revision {revision}")
     assert "changed since" in cli(f"members set vera acme Owner --if-revision {revision}", 2).err
     title, *lines = rows(cli("history --workspace acme"))
-    assert "SetMember by olga (admin)" in title
+    assert "SetMember in acme by olga (admin)" in title
     assert lines == ["- g, vera, role:Viewer, acme", "+ g, vera, role:Member, acme"]
 
 

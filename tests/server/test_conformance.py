@@ -96,6 +96,37 @@ def test_a_shared_role_changes_in_every_workspace(admin):
         call(admin, "DeleteRole", workspace="*", name="Viewer", move_members_to="Billing")
 
 
+def test_a_change_that_would_leave_a_shared_role_standing_does_not_claim_success(admin):
+    here = {"workspace": "acme", "name": "Billing"}
+    with fails("FAILED_PRECONDITION", "can only add"):
+        call(admin, "UpdateRole", **here, permissions=["audit:read"])
+    call(admin, "UpdateRole", **here, permissions=["audit:read"], in_addition=True)
+    assert {"readAuditLog", "changePlan"} <= set(tool_names(admin, "bill"))
+    for workspace in ("*", "acme"):
+        with fails("FAILED_PRECONDITION", "would stay"):
+            call(admin, "DeleteRole", workspace=workspace, name="Billing", move_members_to="Viewer")
+    call(admin, "DeleteRole", **here)
+    assert {"readAuditLog", "changePlan"} & set(tool_names(admin, "bill")) == {"changePlan"}
+    call(admin, "DeleteRole", workspace="*", name="Billing", move_members_to="Viewer")
+    assert members(admin)["bill"] == ["Viewer"]
+
+
+def test_a_role_that_only_another_workspace_defines_gives_nothing_as_in_files(on_sql, admin):
+    def standing():
+        return verdict(admin, "zoe", "globex"), call(admin, "GetStatus").error_count
+
+    insert = "INSERT INTO casbin_rule (ptype, v0, v1, v2) VALUES "
+    assert standing() == ("not_a_member", 0)
+    sql(on_sql.url, insert + "('g', 'zoe', 'role:Triage', 'globex')")
+    assert standing() == ("missing_permission", 0)
+    call(admin, "SetMember", workspace="globex", user="vera", roles=["Viewer"])
+    assert standing() == ("missing_permission", 0)
+    call(admin, "DeleteRole", workspace="acme", name="Triage", move_members_to="Viewer")
+    assert standing() == ("not_a_member", 1)
+    sql(on_sql.url, insert + "('p', 'role:Triage', 'initech', '*')")
+    assert standing() == ("missing_permission", 0)
+
+
 def test_a_name_that_is_in_use_cannot_be_defined_again(admin):
     for workspace, name in [("acme", "Viewer"), ("*", "Triage")]:
         with fails("ALREADY_EXISTS"):
@@ -152,7 +183,7 @@ def test_removing_a_member_removes_all_their_access_there_and_none_elsewhere(adm
         ("RemoveMember", {"user": ""}, "user is empty"),
         ("CreateRole", {"name": "R", "permissions": ["emails:sned"]}, "emails:send"),
         ("CreateRole", {"name": "R"}, "needs a permission"),
-        ("UpdateRole", {"name": "Viewer", "includes": ["Admin"]}, "cycle"),
+        ("UpdateRole", {"name": "Viewer", "includes": ["Admin"], "in_addition": True}, "cycle"),
         ("GrantAddress", {"user": "vera", "address": "*acme.example", "access": 2}, "not an add"),
         ("GrantAddress", {"user": "vera", "address": "*"}, "access must be"),
     ],

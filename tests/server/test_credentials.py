@@ -1,5 +1,6 @@
 """API keys and connected apps, with rules from each source."""
 
+import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -79,6 +80,22 @@ def test_a_key_is_listed_rotated_and_revoked_by_its_owner_alone(client):
     assert verdict(client, new, tool="whoAmI") == "invalid_token"
     listed = client.list_tools(new, "acme")
     assert (listed.tools, listed.refusal.code) == ([], "invalid_token")
+
+
+def test_a_leaked_key_is_revoked_by_its_secret(client):
+    key = new_key(client)
+    assert call(client, "RevokeApiKey", user="mina", id=key.token).changed
+    assert verdict(client, key) == "invalid_token"
+
+
+def test_a_workspaces_history_tells_nothing_of_another(client):
+    new_key(client)
+    approve(client, workspaces=["acme", "globex"])
+    call(client, "RevokeUser", user="mina")
+    entries = call(client, "ListHistory", workspace="globex").entries
+    assert [entry.action for entry in entries] == ["RevokeUser", "IssueAppToken", "ApproveApp"]
+    assert not {"acme", "backup"} & set(re.findall(r"\w+", str(entries)))
+    assert not call(client, "ListHistory", workspace="initech").entries
 
 
 def test_what_has_expired_is_refused_and_approving_again_revives_no_token(on_any, client):

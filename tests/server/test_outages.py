@@ -89,6 +89,28 @@ def test_a_database_that_is_down_at_the_start_is_named_without_its_password(tmp_
     assert "the database cannot be used" in ran.stderr
 
 
+def test_without_its_triggers_a_database_is_an_outage_and_not_a_stale_policy(serve, database):
+    server = serve("--rules", "database", "--database", apply(database, SHIPPED))
+    client = server.client()
+    assert verdict(client, "mina") == "allowed"
+    if database.startswith("sqlite"):
+        ((mend,),) = sql(
+            database, "SELECT sql FROM sqlite_master WHERE name LIKE '%n_rule_after_d%'"
+        )
+        sql(database, "DROP TRIGGER casbin_rule_after_delete")
+    else:
+        mend = "ALTER TABLE casbin_rule ENABLE TRIGGER rolegate_deleted"
+        sql(database, mend.replace("ENABLE", "DISABLE"))
+    with fails("UNAVAILABLE", "triggers"):
+        call(client, "RemoveMember", workspace="acme", user="mina")
+    sql(database, "DELETE FROM casbin_rule WHERE v0 = 'mina'")
+    eventually(lambda: health(server) == "NOT_SERVING")
+    with fails("UNAVAILABLE", "triggers"):
+        verdict(client, "mina")
+    sql(database, mend)
+    assert verdict(client, "mina") == "not_a_member"
+
+
 def test_a_restored_backup_counts_even_at_the_same_revision(serve, tmp_path):
     live, backup = tmp_path / "live.db", tmp_path / "backup.db"
     url = apply(f"sqlite:///{live}", SHIPPED)

@@ -85,7 +85,7 @@ def rotate_key(
 def revoke_key(
     connection: Connection, user: str, key_id: str, actor: Actor = "", json: Json = False
 ) -> None:
-    """Delete a key."""
+    """Delete a key, named by its id or its secret."""
     gone = _call(connection, "RevokeApiKey", actor, user=user, id=key_id)
     _print(gone, json, "Revoked." if gone.changed else "Nothing to revoke: no such key of theirs.")
 

@@ -66,26 +66,41 @@ def list_roles(connection: Connection, workspace: AnyWorkspace = "*", json: Json
     )
 
 
-def _defining(method: Literal["CreateRole", "UpdateRole"]) -> Callable[..., None]:
-    @connected(Level.ADMIN)
-    def define(
-        connection: Connection,
-        role: str,
-        workspace: AnyWorkspace,
-        permission: Permissions = None,
-        include: Includes = None,
-        actor: Actor = "",
-        if_revision: IfRevision = None,
-        json: Json = False,
-    ) -> None:
-        fields = {"permissions": permission, "includes": map(_bare, include or ())}
-        _change(connection, method, workspace, actor, if_revision, json, name=_bare(role), **fields)
+@roles.command("create")
+@connected(Level.ADMIN)
+def create_role(
+    connection: Connection,
+    role: str,
+    workspace: AnyWorkspace,
+    permission: Permissions = None,
+    include: Includes = None,
+    actor: Actor = "",
+    if_revision: IfRevision = None,
+    json: Json = False,
+) -> None:
+    """Define a role."""
+    fields = _definition(role, permission, include)
+    _change(connection, "CreateRole", workspace, actor, if_revision, json, **fields)
 
-    return define
 
-
-roles.command("create", help="Define a role.")(_defining("CreateRole"))
-roles.command("update", help="Replace all that a role holds.")(_defining("UpdateRole"))
+@roles.command("update")
+@connected(Level.ADMIN)
+def update_role(
+    connection: Connection,
+    role: str,
+    workspace: AnyWorkspace,
+    permission: Permissions = None,
+    include: Includes = None,
+    in_addition: Annotated[
+        bool, flag("--in-addition", "Set what one workspace adds to a role that all share.")
+    ] = False,
+    actor: Actor = "",
+    if_revision: IfRevision = None,
+    json: Json = False,
+) -> None:
+    """Replace a role's definition."""
+    fields = _definition(role, permission, include) | {"in_addition": in_addition}
+    _change(connection, "UpdateRole", workspace, actor, if_revision, json, **fields)
 
 
 @roles.command("delete")
@@ -202,7 +217,7 @@ def history(
     connection: Connection,
     workspace: Annotated[str, flag("--workspace", "Only this workspace.", metavar="NAME")] = "",
     user: OnlyUser = "",
-    limit: Annotated[int, flag("--limit", "How many changes.", min=1, metavar="N")] = 50,
+    limit: Annotated[int, flag("--limit", "How many changes.", min=1, max=10**9, metavar="N")] = 50,
     json: Json = False,
 ) -> None:
     """Show who changed what, newest first."""
@@ -214,7 +229,8 @@ def history(
         return
     for entry in entries:
         by = f"{entry.actor} ({entry.caller})" if entry.actor else entry.caller
-        title = f"{moment(entry.time)}  {entry.action} by {by}, revision {entry.revision}"
+        where = entry.workspace and f" in {entry.workspace}"
+        title = f"{moment(entry.time)}  {entry.action}{where} by {by}, revision {entry.revision}"
         out.print(printable(title, 1000), style="bold")
         for sign, lines, colour in (("-", entry.removed, "red"), ("+", entry.added, "green")):
             for line in lines:
@@ -247,6 +263,12 @@ def acting(actor: str) -> str:
         return actor or getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
         return ""
+
+
+def _definition(
+    role: str, permissions: list[str] | None, includes: list[str] | None
+) -> dict[str, Any]:
+    return {"name": _bare(role), "permissions": permissions, "includes": map(_bare, includes or ())}
 
 
 def _bare(role: str) -> str:

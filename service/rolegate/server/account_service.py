@@ -136,8 +136,8 @@ class AccountService:
 
         def revoke(connection: sa.Connection, author: Author) -> pb.RevokeUserResponse:
             own_keys, own_apps = keys.delete(connection, user), apps.delete(connection, user)
-            if removed := [*map(keys.describe, own_keys), *map(apps.describe, own_apps)]:
-                history.record(connection, author, [names.ANY], user, removed=removed)
+            removed = [*map(keys.describe, own_keys), *apps.describe(*own_apps)]
+            history.record(connection, author, user, removed=removed)
             return pb.RevokeUserResponse(keys=len(own_keys), apps=len(own_apps))
 
         return await self._change(context, "RevokeUser", request.actor, revoke)

@@ -46,7 +46,7 @@ class AdminService:
 
     async def UpdateRole(self, request: pb.UpdateRoleRequest, _: Context) -> pb.UpdateRoleResponse:
         self._require_database("roles")
-        role = _read_role(request)
+        role = *_read_role(request), request.in_addition
         outcome = await self._change(request, lambda c: rule_edits.update_role(c, *role))
         return pb.UpdateRoleResponse(**outcome)
 

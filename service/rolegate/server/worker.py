@@ -137,6 +137,8 @@ async def work(settings: Settings, announce: Callable[[Ready], None], crew: Crew
         loop.add_reader(crew.supervisor, stop.set)
     await server.start()
     chores = [*monitor.chores(), _Rotation(tokens, decision_log).follow]
+    if isinstance(source, SqlSource):
+        chores.append(source.audit)
     tasks = [asyncio.create_task(repeat(chore)) for chore in chores]
     announce(Ready(listeners, _someone(monitor.in_force)))
 

@@ -80,8 +80,8 @@ def issue_token(
     approval = _require(connection, user, app)
     reach = Reach.of(approval).within(asked)
     secret = add_token(connection, approval.id, approval.workspaces, reach, resource)
-    added = [f"a token for app {app}: {reach}"]
-    history.record(connection, author, approval.workspaces, user, added=added)
+    added = history.in_each(approval.workspaces, f"a token for app {app}: {reach}")
+    history.record(connection, author, user, added=added)
     return secret, reach.expire_time
 
 
@@ -113,8 +113,7 @@ def add_token(
 
 def revoke(connection: sa.Connection, author: Author, user: str, app: str) -> bool:
     gone = delete(connection, user, approvals.c.app == app)
-    for approval in gone:
-        history.record(connection, author, approval.workspaces, user, removed=[describe(approval)])
+    history.record(connection, author, user, removed=describe(*gone))
     return bool(gone)
 
 
@@ -126,13 +125,13 @@ def delete(connection: sa.Connection, user: str, *where: sa.ColumnElement[bool])
     return gone
 
 
-def leave_workspace(connection: sa.Connection, user: str, workspace: str) -> list[str]:
+def leave_workspace(connection: sa.Connection, user: str, workspace: str) -> list[history.Line]:
     """Takes a workspace from the user's approvals and tokens for good. Returns what went."""
     gone = []
     for row in connection.execute(sa.select(approvals).where(approvals.c.user_id == user)).all():
         if workspace not in row.workspaces:
             continue
-        gone.append(f"app {row.app} in {workspace}")
+        gone.append((workspace, _in_words(row)))
         if rest := [name for name in row.workspaces if name != workspace]:
             _rewrite(connection, row.id, rest, Reach.of(row))
         else:
@@ -140,8 +139,12 @@ def leave_workspace(connection: sa.Connection, user: str, workspace: str) -> lis
     return gone
 
 
-def describe(approval: Approval) -> str:
-    return f"app {approval.app} in {', '.join(approval.workspaces)}: {Reach.of(approval)}"
+def describe(*approved: Approval) -> list[history.Line]:
+    return [(workspace, _in_words(row)) for row in approved for workspace in row.workspaces]
+
+
+def _in_words(approval: Approval) -> str:
+    return f"app {approval.app}: {Reach.of(approval)}"
 
 
 def _rewrite(
@@ -167,14 +170,8 @@ def _recorded(
     connection: sa.Connection, author: Author, user: str, app: str, before: Approval | None
 ) -> Approval:
     after = connection.execute(_select(user).where(approvals.c.app == app)).one()
-    history.record(
-        connection,
-        author,
-        [*after.workspaces, *(before.workspaces if before else ())],
-        user,
-        added=[describe(after)],
-        removed=[describe(before)] if before else [],
-    )
+    removed = describe(before) if before else []
+    history.record(connection, author, user, added=describe(after), removed=removed)
     return after
 
 

@@ -1,16 +1,20 @@
 """The history of changes. An entry is written in its change's transaction."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
 from rolegate.core.names import ANY
+from rolegate.core.rules import Rule, line_of
 from rolegate.store import rule_tables
 from rolegate.store.schema import history, now
 
 _MOST_LINES = 1000
+
+Line = tuple[str, str]  # a workspace, and a rule or a credential in words
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,25 +30,32 @@ class Author:
 def record(
     connection: sa.Connection,
     author: Author,
-    workspaces: Collection[str],
     user: str = "",
     *,
-    added: Collection[str] = (),
-    removed: Collection[str] = (),
+    added: Iterable[Line] = (),
+    removed: Iterable[Line] = (),
 ) -> None:
-    connection.execute(
-        history.insert().values(
-            time=now(),
-            revision=author.revision or str(rule_tables.newest(connection)[0]),
-            caller=author.caller,
-            actor=author.actor,
-            action=author.action,
-            workspace=next(iter(workspaces)) if len(set(workspaces)) == 1 else ANY,
-            user_id=user,
-            added=_bounded(added),
-            removed=_bounded(removed),
-        )
-    )
+    """An entry for each workspace, so that one's history tells nothing of another."""
+    changes: defaultdict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, lines in enumerate((added, removed)):
+        for workspace, line in lines:
+            changes[workspace][side].append(line)
+    revision = author.revision or str(rule_tables.newest(connection)[0])
+    common = asdict(author) | {"time": now(), "revision": revision, "user_id": user}
+    rows = [
+        common | {"workspace": workspace, "added": _bounded(came), "removed": _bounded(went)}
+        for workspace, (came, went) in sorted(changes.items())
+    ]
+    if rows:
+        connection.execute(history.insert(), rows)
+
+
+def of_rules(rules: Iterable[Rule]) -> list[Line]:
+    return [(rule.workspace, line_of(rule)) for rule in rules]
+
+
+def in_each(workspaces: Iterable[str], words: str) -> list[Line]:
+    return [(workspace, words) for workspace in workspaces]
 
 
 def entries(

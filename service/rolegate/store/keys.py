@@ -33,7 +33,7 @@ def create(
         **reach.columns(),
     )
     key = connection.execute(insert.returning(api_keys)).one()
-    history.record(connection, author, [workspace], user, added=[describe(key)])
+    history.record(connection, author, user, added=[describe(key)])
     return secret, key
 
 
@@ -50,14 +50,15 @@ def rotate(connection: sa.Connection, author: Author, user: str, key_id: str) ->
     key = connection.execute(update.values(token_hash=digest(secret)).returning(api_keys)).first()
     if key is None:
         raise NotFound("this user has no key with that id")
-    history.record(connection, author, [key.workspace], user, added=[f"a new secret for {key.id}"])
+    history.record(connection, author, user, added=[(key.workspace, f"a new secret for {key.id}")])
     return secret, key
 
 
 def revoke(connection: sa.Connection, author: Author, user: str, key_id: str) -> bool:
-    gone = delete(connection, user, api_keys.c.id == key_id)
-    for key in gone:
-        history.record(connection, author, [key.workspace], user, removed=[describe(key)])
+    """By its id, or by its secret, which is all that a leak shows."""
+    named = (api_keys.c.id == key_id) | (api_keys.c.token_hash == digest(key_id))
+    gone = delete(connection, user, named)
+    history.record(connection, author, user, removed=map(describe, gone))
     return bool(gone)
 
 
@@ -66,5 +67,5 @@ def delete(connection: sa.Connection, user: str, *where: sa.ColumnElement[bool])
     return list(connection.execute(statement.returning(api_keys)))
 
 
-def describe(key: Key) -> str:
-    return f"key {key.id} {quoted(key.name)} in {key.workspace}: {Reach.of(key)}"
+def describe(key: Key) -> history.Line:
+    return key.workspace, f"key {key.id} {quoted(key.name)}: {Reach.of(key)}"

@@ -68,8 +68,10 @@ class CodeExchange:
         if grant.code_spent:
             return _replayed(connection, author, grant, "its code was used twice")
         refreshes = oauth_clients.get(connection, self.client.id).refreshes
-        added = [f"OAuth tokens for app {grant.app}: {Reach.of(grant)}"]
-        history.record(connection, author, grant.workspaces, grant.user_id, added=added)
+        added = history.in_each(
+            grant.workspaces, f"OAuth tokens for app {grant.app}: {Reach.of(grant)}"
+        )
+        history.record(connection, author, grant.user_id, added=added)
         return _issue(connection, grant, new_secret("rgr_") if refreshes else None, None)
 
 
@@ -155,8 +157,8 @@ def end(connection: sa.Connection, author: Author, grant: Grant, why: str) -> bo
     """Its access tokens go with it, by the foreign key."""
     if not connection.execute(grants.delete().where(grants.c.id == grant.id)).rowcount:
         return False
-    removed = [f"OAuth tokens for app {grant.app}: {why}"]
-    history.record(connection, author, grant.workspaces, grant.user_id, removed=removed)
+    removed = history.in_each(grant.workspaces, f"OAuth tokens for app {grant.app}: {why}")
+    history.record(connection, author, grant.user_id, removed=removed)
     return True
 
 

@@ -15,6 +15,7 @@ from rolegate.store.errors import NotNow, Outdated
 from rolegate.store.history import Author
 from rolegate.store.rule_edits import Edit, definitions
 from rolegate.store.schema import now, requests
+from rolegate.store.triggers import require_triggers
 
 _REQUESTS_KEPT = timedelta(hours=24)
 
@@ -36,6 +37,7 @@ def commit(connection: sa.Connection, change: Change) -> tuple[str, bool]:
         return outcome
     if rule_tables.catalog_text(connection) is None:
         raise NotNow(rule_tables.NO_POLICY)
+    require_triggers(connection)
     if change.if_revision is not None:
         _require_unchanged(connection, change.workspace, change.if_revision)
 
@@ -44,15 +46,8 @@ def commit(connection: sa.Connection, change: Change) -> tuple[str, bool]:
     _validate(connection, change.workspace, added, removed)
     rule_tables.write_rules(connection, added, removed)
     revision, changed = rule_tables.settle(connection), bool(added or removed or edit.revoked)
-    if changed:
-        history.record(
-            connection,
-            change.author,
-            [change.workspace],
-            change.user,
-            added=[line_of(rule) for rule in added],
-            removed=[*map(line_of, removed), *edit.revoked],
-        )
+    came, went = history.of_rules(added), history.of_rules(removed) + edit.revoked
+    history.record(connection, change.author, change.user, added=came, removed=went)
     if change.request_id:
         outcome_row = {"fingerprint": change.fingerprint, "revision": revision, "changed": changed}
         connection.execute(

@@ -11,6 +11,7 @@ from rolegate.core.names import ANY, ROLE_PREFIX, quoted
 from rolegate.core.rules import AddressGrant, Grant, Inclusion, Membership, Rule
 from rolegate.store import apps, keys
 from rolegate.store.errors import AlreadyExists, NotFound, NotNow
+from rolegate.store.history import Line
 from rolegate.store.rule_tables import read_rules
 from rolegate.store.schema import RULE_WORKSPACE, api_keys
 
@@ -23,7 +24,7 @@ class Edit:
 
     old: set[Rule]
     new: set[Rule]
-    revoked: list[str] = field(default_factory=list)
+    revoked: list[Line] = field(default_factory=list)
 
 
 def definitions(connection: sa.Connection, workspace: str) -> set[Grant | Inclusion]:
@@ -51,10 +52,18 @@ def create_role(connection: sa.Connection, workspace: str, role: str, new: set[R
     return Edit(old, new)
 
 
-def update_role(connection: sa.Connection, workspace: str, role: str, new: set[Rule]) -> Edit:
+def update_role(
+    connection: sa.Connection, workspace: str, role: str, new: set[Rule], in_addition: bool
+) -> Edit:
     lines = [rule for rule in definitions(connection, workspace) if rule.role == role]
     if not any(rule.workspace in (workspace, ANY) for rule in lines):
         raise NotFound(f"role {quoted(role)} is not defined for {quoted(workspace)}")
+    # Or an admin who meant to narrow the role here would be told that it had changed.
+    if workspace != ANY and not in_addition and any(rule.workspace == ANY for rule in lines):
+        raise NotNow(
+            f'role {quoted(role)} is defined for "*", and one workspace can only add to it: '
+            "set in_addition (--in-addition), or create a narrower role"
+        )
     return Edit({rule for rule in lines if rule.workspace == workspace}, new)
 
 
@@ -64,16 +73,17 @@ def delete_role(connection: sa.Connection, workspace: str, role: str, heir: str)
     lines = [rule for rule in definitions(connection, workspace) if rule.role == role]
     own: set[Rule] = {rule for rule in lines if rule.workspace == workspace}
     remains = {rule.workspace for rule in lines} - {workspace}
-    if not own and ANY in remains:
-        raise NotNow(f'role {quoted(role)} is defined for "*", so it can only be deleted there')
-    if not own or ANY in remains:
-        return Edit(own, set())
+    if ANY in remains and own and not heir:
+        return Edit(own, set())  # only what this workspace added
+    if remains:
+        where = quoted(min(remains))
+        raise NotNow(f"role {quoted(role)} would stay, since it is defined for {where}")
+    if not own:
+        return Edit(set(), set())
 
-    # The uses that rest on this definition, and on no other.
     uses = read_rules(
         connection, _HELD == ROLE_PREFIX + role, *_meeting(workspace), models=["roles"]
     )
-    uses = {rule for rule in uses if rule.workspace not in remains}
     for link in uses:
         if isinstance(link, Inclusion):
             raise NotNow(f"role {quoted(link.role)} includes {quoted(role)}; change that first")

@@ -4,21 +4,23 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import sqlalchemy as sa
 
 from rolegate.core.catalog import Catalog
-from rolegate.core.errors import Problem
+from rolegate.core.errors import Outage, Problem
 from rolegate.core.names import ANY
 from rolegate.core.policy import Policy
-from rolegate.core.rules import Grant, Inclusion, Rule, line_of, model_of
-from rolegate.core.validation import faults
+from rolegate.core.rules import Inclusion, Membership, Rule, line_of, model_of
+from rolegate.core.validation import Definition, faults
 from rolegate.store import rule_tables
 from rolegate.store.database import Database
 from rolegate.store.probes import Mark, probe_for
 from rolegate.store.schema import RULE_WORKSPACE
 from rolegate.store.shipped import enforcers
 from rolegate.store.source import SharedRun, log, report
+from rolegate.store.triggers import MissingTriggers, require_triggers
 
 _MOST_WORKSPACES = 500  # past this, reading everything is as quick
 
@@ -28,20 +30,26 @@ class _Shard:
     rules: dict[Rule, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
 
-    def definitions(self) -> Iterator[Grant | Inclusion]:
-        return (rule for rule in self.rules if isinstance(rule, Grant | Inclusion))
+    def definitions(self) -> Iterator[Definition]:
+        return (rule for rule in self.rules if isinstance(rule, Definition))
 
-    def drop_invalid(self, beside: Iterable[Rule], catalog: Catalog) -> list[Rule]:
+    def roles(self) -> set[str]:
+        return {rule.role for rule in self.definitions()}
+
+    def borrowed(self, shared: set[str]) -> set[str]:
+        """Roles that it uses, but that neither it nor "*" defines."""
+        used = {rule.role for rule in self.rules if isinstance(rule, Membership)}
+        used |= {rule.included for rule in self.rules if isinstance(rule, Inclusion)}
+        return used - shared - self.roles()
+
+    def drop_invalid(self, beside: Iterable[Rule], catalog: Catalog) -> None:
         """An invalid row grants nothing."""
-        dropped = []
         for fault in faults([*self.rules, *beside], catalog):
             if not fault.warning and fault.rule in self.rules:
                 table, row = rule_tables.TABLES[model_of(fault.rule)], self.rules.pop(fault.rule)
                 self.problems.append(
                     Problem(table, row, fault.message, line_of(fault.rule), fault.fix)
                 )
-                dropped.append(fault.rule)
-        return dropped
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +57,9 @@ class _Loaded:
     mark: Mark | None = None
     policy: Policy | None = None
     problems: dict[str, list[Problem]] = field(default_factory=dict)
-    # Roles that a dropped rule for "*" includes: defining one anywhere may mend that rule.
-    awaited: frozenset[str] = frozenset()
+    # Each borrowed role, with a line of each workspace that defines it. A row that uses one is
+    # valid while there is any, and this is all that one workspace's rows depend on in another's.
+    lenders: dict[str, dict[str, Rule]] = field(default_factory=dict)
 
 
 class SqlSource:
@@ -67,6 +76,15 @@ class SqlSource:
 
     def problems(self) -> Sequence[Problem]:
         return [problem for some in self._loaded.problems.values() for problem in some]
+
+    async def audit(self) -> None:
+        """Forgets the policy if the triggers have gone, so that calls fail until they are back."""
+        try:
+            await self._database.read(require_triggers)
+        except MissingTriggers:
+            self._loaded = _Loaded()
+        except Outage:
+            pass  # the probe reports it
 
     async def _refresh(self) -> Policy:
         if await self._probe.ask() != self._loaded.mark:
@@ -90,25 +108,40 @@ def _patch(connection: sa.Connection, old: _Loaded, mark: Mark) -> _Loaded | Non
     if touched is None or ANY in touched or len(touched) > _MOST_WORKSPACES:
         return None
     shards = {name: _Shard() for name in touched} | _read(connection, RULE_WORKSPACE.in_(touched))
-    if any(rule.role in old.awaited for s in shards.values() for rule in s.definitions()):
-        return None
+    shared = {rule.role for rule in old.policy.shared.rules() if isinstance(rule, Definition)}
+    for name, shard in shards.items():
+        lent = {role for role, lenders in old.lenders.items() if name in lenders}
+        if (
+            lent != shard.roles() & old.lenders.keys()
+            or shard.borrowed(shared) - old.lenders.keys()
+        ):
+            return None
     kept = {name: some for name, some in old.problems.items() if name not in shards}
-    policy, problems = _replace(old.policy, shards, mark)
-    return _Loaded(mark, policy, kept | problems, old.awaited)
+    policy, problems = _replace(old.policy, shards, old.lenders, mark)
+    return _Loaded(mark, policy, kept | problems, old.lenders)
 
 
 def _load_all(connection: sa.Connection, mark: Mark) -> _Loaded:
+    require_triggers(connection)
     catalog = rule_tables.stored_catalog(connection)
     shards = _read(connection)
     connection.rollback()
     shared = shards.pop(ANY, _Shard())
-    dropped = shared.drop_invalid((r for s in shards.values() for r in s.definitions()), catalog)
-    policy, problems = _replace(Policy.build(catalog, shared.rules, enforcers()), shards, mark)
+    borrowed = shared.borrowed(set())
+    shared.drop_invalid((r for s in shards.values() for r in s.definitions()), catalog)
+    everywhere = shared.roles()
+    borrowed = borrowed.union(*(shard.borrowed(everywhere) for shard in shards.values()))
+    lenders: dict[str, dict[str, Rule]] = {role: {} for role in borrowed}
+    for name, shard in shards.items() if borrowed else ():
+        for rule in shard.definitions():
+            if rule.role in borrowed:
+                lenders[rule.role][name] = rule
+    empty = Policy.build(catalog, shared.rules, enforcers())
+    policy, problems = _replace(empty, shards, lenders, mark)
     if shared.problems:
         problems[ANY] = shared.problems
     log.info("policy loaded", revision=policy.revision, rules=policy.rule_count())
-    awaited = frozenset(rule.included for rule in dropped if isinstance(rule, Inclusion))
-    return _Loaded(mark, policy, problems, awaited)
+    return _Loaded(mark, policy, problems, lenders)
 
 
 def _read(connection: sa.Connection, *where: sa.ColumnElement[bool]) -> dict[str, _Shard]:
@@ -122,10 +155,12 @@ def _read(connection: sa.Connection, *where: sa.ColumnElement[bool]) -> dict[str
 
 
 def _replace(
-    policy: Policy, shards: dict[str, _Shard], mark: Mark
+    policy: Policy, shards: dict[str, _Shard], lenders: dict[str, dict[str, Rule]], mark: Mark
 ) -> tuple[Policy, dict[str, list[Problem]]]:
     shared = list(policy.shared.rules())
     for shard in shards.values():
-        shard.drop_invalid(shared, policy.catalog)
+        borrowed = shard.borrowed(set()) & lenders.keys() if lenders else ()
+        lent = (rule for role in borrowed for rule in islice(lenders[role].values(), 1))
+        shard.drop_invalid([*shared, *lent], policy.catalog)
     changed = policy.replacing(((name, s.rules) for name, s in shards.items()), str(mark[0]))
     return changed, {name: shard.problems for name, shard in shards.items() if shard.problems}

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from rolegate.core.catalog_file import CATALOG, read_catalog
 from rolegate.core.errors import Error, InvalidPolicy, Problem, errors_in
 from rolegate.core.names import ANY
-from rolegate.core.rules import MODELS, Rule, line_of, model_of
+from rolegate.core.rules import MODELS, Rule, model_of
 from rolegate.store import history, migrations, rule_tables
 from rolegate.store.database import Database
 from rolegate.store.errors import Outdated
@@ -15,6 +15,7 @@ from rolegate.store.folder import Folder
 from rolegate.store.history import Author
 from rolegate.store.rule_tables import TABLES
 from rolegate.store.schema import RULES, catalogs
+from rolegate.store.triggers import require_triggers
 
 
 def read_stored(url: str) -> Folder:
@@ -56,6 +57,7 @@ class Plan:
         with Database(self.url) as database:
             database.migrate()
             with database.writing() as connection:
+                require_triggers(connection)
                 if not self._still_holds(connection):
                     raise Outdated("the database changed meanwhile, so nothing was applied")
                 if not self.empty:
@@ -74,15 +76,13 @@ class Plan:
             ids += [row.line for row in self.junk if row.source == TABLES[model]]
             rule_tables.delete_rows(connection, model, ids)
         rule_tables.write_rules(connection, self.added, ())
-        added = [line_of(rule) for rule in self.added]
-        workspaces = {rule.workspace for rule in (*self.added, *self.removed)}
+        added, removed = history.of_rules(self.added), history.of_rules(self.removed)
         if self.catalog_changed:
             connection.execute(catalogs.delete())
             connection.execute(catalogs.insert().values(id=1, text=self.wanted.texts[CATALOG]))
-            added.append(f"a new {CATALOG}")
-            workspaces.add(ANY)
-        removed = [*map(line_of, self.removed), *(row.text for row in self.junk)]
-        history.record(connection, author, workspaces, added=added, removed=removed)
+            added.append((ANY, f"a new {CATALOG}"))
+        removed += [("", row.text) for row in self.junk]
+        history.record(connection, author, added=added, removed=removed)
 
 
 def plan_apply(url: str, folder: Folder) -> Plan:

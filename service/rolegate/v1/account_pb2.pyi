@@ -290,7 +290,7 @@ class RevokeApiKeyRequest(_message.Message):
     user: _builtins.str
     """Required. The key's owner."""
     id: _builtins.str
-    """Required."""
+    """Required. The key's id, or its secret."""
     actor: _builtins.str
     """The person making the change, for the history."""
     def __init__(

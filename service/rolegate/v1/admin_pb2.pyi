@@ -146,6 +146,7 @@ class UpdateRoleRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     PERMISSIONS_FIELD_NUMBER: _builtins.int
     INCLUDES_FIELD_NUMBER: _builtins.int
+    IN_ADDITION_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     IF_REVISION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
@@ -153,6 +154,10 @@ class UpdateRoleRequest(_message.Message):
     """Required. A workspace, or "*" for every workspace."""
     name: _builtins.str
     """Required. Without the "role:" prefix."""
+    in_addition: _builtins.bool
+    """Required to name one workspace for a role that is defined for "*". The role
+    then holds all this there as well; nothing that "*" gives is taken away.
+    """
     actor: _builtins.str
     """The person making the change, for the history."""
     if_revision: _builtins.str
@@ -174,13 +179,14 @@ class UpdateRoleRequest(_message.Message):
         name: _builtins.str = ...,
         permissions: _abc.Iterable[_builtins.str] | None = ...,
         includes: _abc.Iterable[_builtins.str] | None = ...,
+        in_addition: _builtins.bool = ...,
         actor: _builtins.str = ...,
         if_revision: _builtins.str | None = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "includes", b"includes", "name", b"name", "permissions", b"permissions", "request_id", b"request_id", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "in_addition", b"in_addition", "includes", b"includes", "name", b"name", "permissions", b"permissions", "request_id", b"request_id", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
     _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
@@ -820,7 +826,9 @@ Global___ListAddressesResponse: _TypeAlias = ListAddressesResponse  # noqa: Y015
 
 @_typing.final
 class HistoryEntry(_message.Message):
-    """One change."""
+    """One change, in one workspace. A change that concerns several has an entry for
+    each, so that one workspace's history tells nothing of another.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -847,7 +855,9 @@ class HistoryEntry(_message.Message):
     action: _builtins.str
     """The RPC's name, or "Apply"."""
     workspace: _builtins.str
-    """The workspace concerned; "*" if there are several or all."""
+    """The workspace; "*" for the catalog and the roles that all share; empty for
+    rows that spelled no rule.
+    """
     user: _builtins.str
     """The user concerned, if there is one."""
     @_builtins.property

@@ -44,7 +44,8 @@ class AdminServiceStub:
     NOT_FOUND            the role to update does not exist
     ALREADY_EXISTS       the role to create exists, and differs
     FAILED_PRECONDITION  rules come from files (the message names the file to
-    edit), or the role to delete is in use
+    edit), the role to delete is in use, or the role is also
+    defined elsewhere
     ABORTED              `if_revision` is out of date; read again, and retry
     UNAVAILABLE          the change may or may not have been made; retry it
     """
@@ -136,7 +137,8 @@ class AdminServiceServicer:
     NOT_FOUND            the role to update does not exist
     ALREADY_EXISTS       the role to create exists, and differs
     FAILED_PRECONDITION  rules come from files (the message names the file to
-    edit), or the role to delete is in use
+    edit), the role to delete is in use, or the role is also
+    defined elsewhere
     ABORTED              `if_revision` is out of date; read again, and retry
     UNAVAILABLE          the change may or may not have been made; retry it
     """
@@ -149,15 +151,16 @@ class AdminServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def UpdateRole(self, request, context):
-        """Replaces what a role holds in a workspace. For a role that is defined for
-        "*", naming one workspace sets what the role holds there in addition.
+        """Replaces a role's definition for a workspace, or for "*".
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DeleteRole(self, request, context):
-        """Deletes a role's definition, and moves its members to another role.
+        """Deletes a role, and moves its members to another. For a role that is defined
+        for "*", naming one workspace deletes only what that workspace added; every
+        such addition must go before the role itself.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -316,7 +319,8 @@ class AdminService:
     NOT_FOUND            the role to update does not exist
     ALREADY_EXISTS       the role to create exists, and differs
     FAILED_PRECONDITION  rules come from files (the message names the file to
-    edit), or the role to delete is in use
+    edit), the role to delete is in use, or the role is also
+    defined elsewhere
     ABORTED              `if_revision` is out of date; read again, and retry
     UNAVAILABLE          the change may or may not have been made; retry it
     """

@@ -45,7 +45,8 @@ class AdminServiceStub:
       NOT_FOUND            the role to update does not exist
       ALREADY_EXISTS       the role to create exists, and differs
       FAILED_PRECONDITION  rules come from files (the message names the file to
-                           edit), or the role to delete is in use
+                           edit), the role to delete is in use, or the role is also
+                           defined elsewhere
       ABORTED              `if_revision` is out of date; read again, and retry
       UNAVAILABLE          the change may or may not have been made; retry it
     """
@@ -57,11 +58,12 @@ class AdminServiceStub:
     CreateRole: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CreateRoleRequest, _admin_pb2.CreateRoleResponse]
     """Defines a role. Its name must be free wherever the role will apply."""
     UpdateRole: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UpdateRoleRequest, _admin_pb2.UpdateRoleResponse]
-    """Replaces what a role holds in a workspace. For a role that is defined for
-    "*", naming one workspace sets what the role holds there in addition.
-    """
+    """Replaces a role's definition for a workspace, or for "*"."""
     DeleteRole: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DeleteRoleRequest, _admin_pb2.DeleteRoleResponse]
-    """Deletes a role's definition, and moves its members to another role."""
+    """Deletes a role, and moves its members to another. For a role that is defined
+    for "*", naming one workspace deletes only what that workspace added; every
+    such addition must go before the role itself.
+    """
     ListRoles: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListRolesRequest, _admin_pb2.ListRolesResponse]
     """The role definitions that apply in a workspace."""
     SetMember: _grpc.UnaryUnaryMultiCallable[_admin_pb2.SetMemberRequest, _admin_pb2.SetMemberResponse]
@@ -101,7 +103,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
       NOT_FOUND            the role to update does not exist
       ALREADY_EXISTS       the role to create exists, and differs
       FAILED_PRECONDITION  rules come from files (the message names the file to
-                           edit), or the role to delete is in use
+                           edit), the role to delete is in use, or the role is also
+                           defined elsewhere
       ABORTED              `if_revision` is out of date; read again, and retry
       UNAVAILABLE          the change may or may not have been made; retry it
     """
@@ -110,11 +113,12 @@ class AdminServiceAsyncStub(AdminServiceStub):
     CreateRole: _aio.UnaryUnaryMultiCallable[_admin_pb2.CreateRoleRequest, _admin_pb2.CreateRoleResponse]  # type: ignore[assignment]
     """Defines a role. Its name must be free wherever the role will apply."""
     UpdateRole: _aio.UnaryUnaryMultiCallable[_admin_pb2.UpdateRoleRequest, _admin_pb2.UpdateRoleResponse]  # type: ignore[assignment]
-    """Replaces what a role holds in a workspace. For a role that is defined for
-    "*", naming one workspace sets what the role holds there in addition.
-    """
+    """Replaces a role's definition for a workspace, or for "*"."""
     DeleteRole: _aio.UnaryUnaryMultiCallable[_admin_pb2.DeleteRoleRequest, _admin_pb2.DeleteRoleResponse]  # type: ignore[assignment]
-    """Deletes a role's definition, and moves its members to another role."""
+    """Deletes a role, and moves its members to another. For a role that is defined
+    for "*", naming one workspace deletes only what that workspace added; every
+    such addition must go before the role itself.
+    """
     ListRoles: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListRolesRequest, _admin_pb2.ListRolesResponse]  # type: ignore[assignment]
     """The role definitions that apply in a workspace."""
     SetMember: _aio.UnaryUnaryMultiCallable[_admin_pb2.SetMemberRequest, _admin_pb2.SetMemberResponse]  # type: ignore[assignment]
@@ -153,7 +157,8 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
       NOT_FOUND            the role to update does not exist
       ALREADY_EXISTS       the role to create exists, and differs
       FAILED_PRECONDITION  rules come from files (the message names the file to
-                           edit), or the role to delete is in use
+                           edit), the role to delete is in use, or the role is also
+                           defined elsewhere
       ABORTED              `if_revision` is out of date; read again, and retry
       UNAVAILABLE          the change may or may not have been made; retry it
     """
@@ -172,9 +177,7 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.UpdateRoleRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.UpdateRoleResponse, _abc.Awaitable[_admin_pb2.UpdateRoleResponse]]:
-        """Replaces what a role holds in a workspace. For a role that is defined for
-        "*", naming one workspace sets what the role holds there in addition.
-        """
+        """Replaces a role's definition for a workspace, or for "*"."""
 
     @_abc_1.abstractmethod
     def DeleteRole(
@@ -182,7 +185,10 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.DeleteRoleRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.DeleteRoleResponse, _abc.Awaitable[_admin_pb2.DeleteRoleResponse]]:
-        """Deletes a role's definition, and moves its members to another role."""
+        """Deletes a role, and moves its members to another. For a role that is defined
+        for "*", naming one workspace deletes only what that workspace added; every
+        such addition must go before the role itself.
+        """
 
     @_abc_1.abstractmethod
     def ListRoles(

@@ -5,12 +5,13 @@ import sys
 
 import httpx2
 import pytest
+from fastmcp.server.auth import MultiAuth
 from mcp.server.mcpserver import MCPServer
 
 from rolegate import mcp
 from rolegate.client import Caller
 from rolegate.mcp import fastmcp
-from tests.mcp.office import Office
+from tests.mcp.office import Badges, Office
 from tests.mcp.support import (
     NEW,
     OLD,
@@ -60,6 +61,20 @@ async def test_a_keys_own_limits_count(keyed, office_service, revision):
             refused = await client.call_tool("setActiveConnection", {"workspace": "acme"})
             assert refusal(refused)["code"] == "workspace_not_allowed"
     assert keyed.ran == ["listContacts"]
+
+
+@pytest.mark.parametrize("module", [mcp, fastmcp])
+async def test_a_key_keeps_its_limits_beside_another_issuer(module, gate, office_service):
+    verifiers = {"own": module.TokenVerifier(gate), "other": Badges()}
+    office = Office("fastmcp", gate, verifier=lambda: MultiAuth(verifiers=verifiers))
+    key = api_key(office_service, "mina", "globex")
+    async with office.http() as url:
+        async with connect(url, NEW, key.token) as client:
+            refused = await client.call_tool("listContacts", {"activeConnection": "acme"})
+            assert refusal(refused)["code"] == "workspace_not_allowed"
+            assert text(await client.call_tool("listContacts")) == "mina in globex"
+        async with connect(url, NEW, "vera") as client:
+            assert text(await client.call_tool("listContacts")) == "vera in acme"
 
 
 async def test_an_app_has_its_users_role_in_each_workspace_not_only_the_default(

@@ -12,7 +12,7 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from rolegate.client import AsyncClient, Caller, InvalidRequest
 from rolegate.mcp._failures import misconfigured, refused
-from rolegate.mcp._tokens import RolegateToken
+from rolegate.mcp._tokens import RolegateToken, restored
 
 Context = ServerRequestContext[Any, Any]
 
@@ -112,7 +112,7 @@ def _token(ctx: Context) -> AccessToken | None:
     user = ctx.request.scope.get("user")
     if not isinstance(user, AuthenticatedUser):
         raise misconfigured("an HTTP request has no verified token: give the server a verifier")
-    return user.access_token
+    return restored(user.access_token)
 
 
 def _in_url(ctx: Context) -> str:

@@ -10,12 +10,24 @@ from rolegate.client import AsyncClient, Caller, InvalidRequest, RolegateError
 from rolegate.mcp._failures import undecided
 
 _BEARER = re.compile(r"[!-~]{1,4096}")
+_CLAIM = "rolegate/default_workspace"
 
 
 class RolegateToken(AccessToken):
     """The guard hands one of these back to the service on every check, so its reach is live."""
 
     default_workspace: str
+
+
+def restored(token: AccessToken) -> AccessToken:
+    """FastMCP's MultiAuth copies a token into its own class. A key must keep its limits then.
+
+    Another issuer gains nothing by this claim: the service does not know its tokens.
+    """
+    workspace = (token.claims or {}).get(_CLAIM)
+    if isinstance(token, RolegateToken) or not isinstance(workspace, str):
+        return token
+    return RolegateToken.model_validate(token.model_dump() | {"default_workspace": workspace})
 
 
 class TokenVerifier:
@@ -48,6 +60,7 @@ class TokenVerifier:
             subject=me.user,
             scopes=[permission.name for permission in me.permissions],
             resource=self._resource or None,
+            claims={_CLAIM: me.default_workspace},
             default_workspace=me.default_workspace,
         )
 

@@ -5,7 +5,7 @@ import sys
 
 import httpx2
 import pytest
-from fastmcp.server.auth import MultiAuth
+from fastmcp.server.auth import MultiAuth, RemoteAuthProvider
 from mcp.server.mcpserver import MCPServer
 
 from rolegate import mcp
@@ -20,7 +20,9 @@ from tests.mcp.support import (
     both_revisions,
     connect,
     error_of,
+    listening,
     refusal,
+    stopped,
     text,
     tool_names,
 )
@@ -75,6 +77,23 @@ async def test_a_key_keeps_its_limits_beside_another_issuer(module, gate, office
             assert text(await client.call_tool("listContacts")) == "mina in globex"
         async with connect(url, NEW, "vera") as client:
             assert text(await client.call_tool("listContacts")) == "vera in acme"
+
+
+async def test_an_outage_is_503_however_the_verifier_is_wrapped_or_served(gate, office_service):
+    own = fastmcp.TokenVerifier(gate)
+    wrapped = [
+        RemoteAuthProvider(own, ["https://mail.example"], "https://mail.example"),
+        MultiAuth(verifiers=[own]),
+    ]
+    apps = [Office("fastmcp", gate, verifier=lambda a=a: a).server.http_app() for a in wrapped]
+    official = Office("mcp", gate, verifier=lambda: mcp.TokenVerifier(gate))
+    apps.append(official.server.sse_app(sse_path="/mcp"))
+    async with stopped(office_service), httpx2.AsyncClient() as http:
+        for app in apps:
+            async with listening(app) as url:
+                answer = await http.get(url, headers={"Authorization": "Bearer any"})
+            assert answer.status_code == 503
+            assert answer.json()["error"]["data"]["rolegate/error"]["retryable"]
 
 
 async def test_an_app_has_its_users_role_in_each_workspace_not_only_the_default(

@@ -68,13 +68,16 @@ def protect(
         low = server._lowlevel_server if isinstance(server, MCPServer) else server
         guard = _new_guard(low, actors, unsafe_open_methods)
         _put_first(guard, low)
-        _answer_outages(low)
+        _answer_outages(low, "streamable_http_app")
+        if isinstance(server, MCPServer):
+            _answer_outages(server, "sse_app")
     else:
         from rolegate.mcp._fastmcp import install
 
         low = server._mcp_server
         guard = _new_guard(low, actors, unsafe_open_methods)
         install(guard, server)
+        _answer_outages(server, "http_app")
     _check_at_start(guard, low)
 
 
@@ -106,16 +109,16 @@ def _put_first(guard: Guard, server: Server[Any]) -> None:
     guard.misplaced = misplaced
 
 
-def _answer_outages(server: Server[Any]) -> None:
-    """The SDK's app has no hook outside its authentication, where a verifier's outage is raised."""
-    build = server.streamable_http_app
+def _answer_outages(server: object, builder: str) -> None:
+    """An SDK's app has no hook outside its authentication, where a verifier's outage is raised."""
+    build: Callable[..., Starlette] = getattr(server, builder)
 
-    def streamable_http_app(**settings: Any) -> Starlette:
-        app = build(**settings)
+    def build_app(*arguments: Any, **settings: Any) -> Starlette:
+        app = build(*arguments, **settings)
         app.add_middleware(OutageResponses)
         return app
 
-    server.streamable_http_app = streamable_http_app  # type: ignore[method-assign]
+    setattr(server, builder, build_app)
 
 
 def _check_at_start(guard: Guard, server: Server[Any]) -> None:

@@ -1,15 +1,22 @@
 """rolegate's keys and app tokens, for `FastMCP(auth=…)`. `rolegate.mcp.protect` does the rest."""
 
 from fastmcp.server import auth
-from starlette.middleware import Middleware
 
-from rolegate.client import AsyncClient
+from rolegate.client import AsyncClient, RolegateError, Unavailable
 from rolegate.mcp import _tokens
 
 __all__ = ["TokenVerifier"]
 
 
 class _Token(_tokens.RolegateToken, auth.AccessToken):
+    pass
+
+
+class _Unverified(RolegateError, auth.TokenVerificationError):
+    """MultiAuth takes any other exception for a bad token."""
+
+
+class _Unavailable(_Unverified, Unavailable):
     pass
 
 
@@ -21,8 +28,9 @@ class TokenVerifier(auth.TokenVerifier):
         self._verifier = _tokens.TokenVerifier(client, resource=resource)
 
     async def verify_token(self, token: str) -> auth.AccessToken | None:
-        verified = await self._verifier.verify_token(token)
+        try:
+            verified = await self._verifier.verify_token(token)
+        except RolegateError as error:
+            kind = _Unavailable if isinstance(error, Unavailable) else _Unverified
+            raise kind(str(error), error.code) from None
         return _Token.model_validate(verified.model_dump(exclude_none=True)) if verified else None
-
-    def get_middleware(self) -> list[Middleware]:
-        return [Middleware(_tokens.OutageResponses), *super().get_middleware()]

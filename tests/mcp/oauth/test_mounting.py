@@ -1,9 +1,13 @@
 """The ways in which a host application can set the authorization server up."""
 
 import pytest
+from mcp import Client
+from mcp.client.streamable_http import streamable_http_client
 
-from rolegate.mcp import protect
+from tests.mcp.manual import ADDRESS, block
 from tests.mcp.oauth.support import ACCOUNT_TOKEN, ALLOW, APPS, Host, caller, query, values, words
+from tests.mcp.support import refusal
+from tests.support.oauth import RESOURCE
 from tests.support.services import verdict
 
 pytestmark = pytest.mark.anyio
@@ -35,24 +39,26 @@ async def test_issuer_with_a_path_leaves_the_hosts_own_routes_free(account_clien
     assert verdict(account_service.rpc, caller(await (await host.app()).connect())) == "allowed"
 
 
-async def test_fastmcp_server_sends_clients_here_and_takes_the_tokens(host, account_client):
-    from fastmcp import FastMCP
-    from fastmcp.server.auth import RemoteAuthProvider
-
-    from rolegate.mcp.fastmcp import TokenVerifier
-
-    verifier = TokenVerifier(account_client, resource="https://mail.example/mcp")
-    issuers = [host.oauth.settings.issuer_url]
-    server = FastMCP(auth=RemoteAuthProvider(verifier, issuers, "https://mail.example"))
-    protect(server, account_client)
-    host.asgi = server.http_app()
-    host.asgi.routes.extend(host.oauth.routes)
-    host.http = host.browser(None)
-    resource = (await host.http.get("/.well-known/oauth-protected-resource/mcp")).json()
-    issuer = (await host.http.get("/.well-known/oauth-authorization-server")).json()["issuer"]
-    assert resource["authorization_servers"] == [issuer]
-    tokens = await (await host.app()).connect()
-    assert (await verifier.verify_token(tokens["access_token"])).subject == "mina"
+@pytest.mark.parametrize("sdk", ["mcp", "fastmcp"])
+async def test_documented_server_holds_an_app_to_its_consent(
+    sdk, host, account_service, monkeypatch
+):
+    monkeypatch.setenv("ROLEGATE_ACCOUNT_TOKEN", ACCOUNT_TOKEN)
+    code, module = block("consent.md", "AuthorizationServer("), {}
+    code += block("consent.md", "FastMCP(") if sdk == "fastmcp" else ""
+    code = code.replace("request.session", "request.cookies")
+    exec(code.replace(ADDRESS, account_service.address), module)
+    module["server"].tool(name="saveContact")(lambda: "saved")
+    host.asgi = app = module["app"]
+    host.http = http = host.browser(None)
+    async with module["client"], app.router.lifespan_context(app):
+        resource = (await http.get("/.well-known/oauth-protected-resource/mcp")).json()
+        issuer = (await http.get("/.well-known/oauth-authorization-server")).json()["issuer"]
+        assert resource["authorization_servers"] == [issuer]
+        tokens = await (await host.app()).connect(access="read")
+        http.headers["Authorization"] = f"Bearer {tokens['access_token']}"
+        async with Client(streamable_http_client(RESOURCE, http_client=http)) as client:
+            assert refusal(await client.call_tool("saveContact"))["code"] == "missing_scope"
 
 
 async def test_templates_can_be_replaced_or_extended_and_still_escape(account_client, tmp_path):

@@ -174,6 +174,7 @@ def test_on_stdio_a_key_names_the_caller_and_a_signal_leaves_no_child(office_ser
         ("--user mina --upstream http://127.0.0.1:1 -- cat", "name the MCP server"),
         ("--user mina --upstream ftp://127.0.0.1", "http or https URL"),
         ("--user mina --upstream http://[", "http or https URL"),
+        ("--http 127.0.0.1:0 --public-url https://a%b/mcp -- cat", "http or https URL"),
         ("-- cat", "say who is calling"),
         ("--user mina --http 127.0.0.1:0 -- cat", "say who is calling"),
         ("--user role:Owner -- cat", "may not start with"),

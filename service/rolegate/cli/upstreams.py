@@ -95,7 +95,10 @@ def secret(variable: str) -> str | None:
 
 
 def check_url(name: str, url: str, *, plaintext: bool) -> None:
+    from pydantic import AnyHttpUrl
+
     try:
+        AnyHttpUrl(url)  # as the SDK will read it
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:

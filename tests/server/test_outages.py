@@ -1,11 +1,13 @@
 """The database stops, hangs or is replaced, and the service is killed."""
 
+import asyncio
 import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from itertools import count
 
+import psycopg
 import pytest
 
 from rolegate.client import Caller, Unavailable
@@ -79,6 +81,21 @@ def test_with_rules_from_files_only_credentials_need_the_database(serve, own_pos
         assert health(server) == "NOT_SERVING"
         assert health(server, "rolegate.v1.PolicyService") == "SERVING"
     assert verdict(client, key) == "allowed"
+
+
+@pytest.mark.anyio
+async def test_a_key_that_waits_for_the_database_holds_up_no_plain_user(serve, postgres):
+    url = postgres.new_database()
+    server = serve("--database", url)
+    key = new_key(server.client())
+    async with server.async_client() as client:
+        with psycopg.connect(url) as blocker:
+            blocker.execute("LOCK TABLE rolegate_api_key")
+            waiting = asyncio.create_task(client.check(key, "acme", "whoAmI"))
+            await asyncio.sleep(0)
+            assert await client.check(Caller("mina"), "acme", "whoAmI")
+            assert not waiting.done()
+        assert await waiting
 
 
 def test_a_database_that_is_down_at_the_start_is_named_without_its_password(tmp_path, own_postgres):

@@ -33,7 +33,7 @@ class AsyncClient:
     """`Client` for asyncio, with the same arguments and methods.
 
     It may be made before there is an event loop, and belongs to the loop that first uses it.
-    Checks share one stream, unless `stream` is false.
+    Checks share a stream, unless `stream` is false.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class AsyncClient:
         self._credentials = _channel.credentials(target, tls, unsafe_plaintext)
         self._timeout = timeout
         self._use_stream = stream
-        self._stream: CheckStream | None = None
+        self._streams: dict[bool, CheckStream] = {}
         self._down = False
         self._connecting: asyncio.Task[None] | None = None
         self._connected = asyncio.Event()
@@ -93,8 +93,10 @@ class AsyncClient:
         """See `Client.check`."""
         deadline = self._deadline(timeout)
         request = self._bindings.request(caller, workspace, tool, arguments, resolved, kind)
+        # Keys and apps wait for the database, and must not hold up or fail a plain user's checks.
+        keyed = bool(caller.token or caller.app)
         while True:
-            response = await self._ask(request, deadline)
+            response = await self._ask(request, deadline, keyed)
             if not self._bindings.amend(request, response, arguments):
                 return decision(response)
 
@@ -163,7 +165,7 @@ class AsyncClient:
         return response
 
     async def _ask(
-        self, request: policy_pb2.CheckInvokeRequest, deadline: float
+        self, request: policy_pb2.CheckInvokeRequest, deadline: float, keyed: bool
     ) -> policy_pb2.CheckInvokeResponse:
         if not self._use_stream:
             return await self.call(self.policy.CheckInvoke, request, timeout=_left(deadline))
@@ -171,10 +173,13 @@ class AsyncClient:
             await self._await_connection(deadline)
         channel = self._channel
         while True:
-            if self._stream is None or self._stream.ended:
+            stream = self._streams.get(keyed)
+            if stream is None or stream.ended:
                 open_call = partial(self.policy.StreamCheckInvoke, metadata=self._metadata)
-                self._stream = CheckStream(open_call, self._timeout, self._mark_down)
-            if (response := await self._stream.check(request, deadline)) is not None:
+                stream = self._streams[keyed] = CheckStream(
+                    open_call, self._timeout, self._mark_down
+                )
+            if (response := await stream.check(request, deadline)) is not None:
                 return response
             self._require_open(channel)
 
@@ -207,11 +212,11 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Fails the checks in flight. Using the client again opens a new connection."""
-        if self._stream is not None:
-            self._stream.end(Unavailable(_CLOSED))
+        for stream in self._streams.values():
+            stream.end(Unavailable(_CLOSED))
         if self._connecting is not None:
             self._connecting.cancel()
-        self._stream = self._connecting = None
+        self._streams, self._connecting = {}, None
         channel = self.__dict__.get("_channel")
         for name in ("_channel", "policy", "accounts", "oauth", "admin"):
             self.__dict__.pop(name, None)

@@ -9,7 +9,7 @@ import psycopg
 
 from tests.benchmarks.cerbos import cerbos
 from tests.benchmarks.opa import opa
-from tests.benchmarks.ours import do_nothing, rolegate
+from tests.benchmarks.ours import do_nothing, give_keys, rolegate
 from tests.benchmarks.programs import NotInstalled
 from tests.benchmarks.stock_casbin import stock_casbin
 from tests.benchmarks.workload import Workload
@@ -49,6 +49,7 @@ SERVERS = {
     "log": "rolegate, `--decision-log`",
     "metrics": "rolegate, `--metrics`",
     "token": "rolegate, a caller token",
+    "keys": "rolegate, API keys in SQLite",
     "unix": "rolegate, a Unix socket",
     "workers": "rolegate, `--workers 2`",
     "files-small": "rolegate, files",
@@ -121,6 +122,9 @@ class Lab(AsyncExitStack):
                 return self.fresh(*policy, "--metrics", "127.0.0.1:0")
             case "token":
                 return self.fresh(*policy, token="front-end-token-for-benchmarks")
+            case "keys":
+                url = f"sqlite:///{home}/keys.db"
+                return self.fresh(*policy, "--database", url, keys=give_keys(workload, url))
             case "unix":
                 return self.fresh(*policy, listen=f"unix:{home}/socket")
             case "workers":

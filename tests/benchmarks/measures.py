@@ -187,7 +187,7 @@ class Section:
 
 
 _STORES = "files sqlite postgresql"
-_FLAGS = "log metrics token unix workers"
+_FLAGS = "log metrics token keys unix workers"
 
 SECTIONS = {
     "checks": Section(
@@ -202,7 +202,7 @@ SECTIONS = {
     ),
     "cold": Section("A fresh server's first pass, in batches of 100", first_pass, "files"),
     "latency": Section(
-        "One check at a time", warm("check", 1, 0.1), f"{_STORES} opa cerbos nothing unix"
+        "One check at a time", warm("check", 1, 0.1), f"{_STORES} opa cerbos nothing keys unix"
     ),
     "unary": Section(
         "Unary CheckInvoke, 32 in flight", warm("unary", IN_FLIGHT, 0.2), f"{_STORES} nothing"

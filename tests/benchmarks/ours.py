@@ -4,6 +4,10 @@ import sys
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from rolegate.client import AsyncClient, Caller
+from rolegate.store.credentials import Reach
+from rolegate.store.database import Database
+from rolegate.store.history import Author
+from rolegate.store.keys import create
 from rolegate.v1 import policy_pb2 as pb
 from tests.benchmarks.meter import BATCH, IN_FLIGHT, Contender, run_pass
 from tests.benchmarks.programs import running
@@ -15,11 +19,12 @@ PATIENCE = 300
 
 
 class Rolegate(Contender):
-    def __init__(self, workload, pid, clients, postgres=None):
+    def __init__(self, workload, pid, clients, postgres=None, keys=None):
         self.workload = workload
         self.pid = pid
         self._clients = clients
         self._postgres = postgres
+        self._keys = keys or {}
 
     def database_processes(self):
         return self._postgres.processes() if self._postgres else []
@@ -31,8 +36,9 @@ class Rolegate(Contender):
             await run_pass(worker, "batch", list(self.workload.every_address()), 4, BATCH)
 
     async def check(self, check):
+        key = self._keys.get(check[:2], "")
         decision = await self._client(check.workspace).check(
-            Caller(check.user, scopes=check.scopes),
+            Caller("" if key else check.user, token=key, scopes=check.scopes),
             check.workspace,
             check.tool,
             check.address and {ARGUMENT: check.address},
@@ -75,7 +81,9 @@ def _verdict(response):
 
 
 @asynccontextmanager
-async def rolegate(workload, home, *arguments, workers=1, token=None, postgres=None, **settings):
+async def rolegate(
+    workload, home, *arguments, workers=1, token=None, postgres=None, keys=None, **settings
+):
     server = Server(
         home, *arguments, "--workers", workers, ROLEGATE_FRONTEND_TOKEN=token, **settings
     )
@@ -95,7 +103,18 @@ async def rolegate(workload, home, *arguments, workers=1, token=None, postgres=N
             if len(clients) == workers:
                 break
         assert len(clients) == workers, "a worker takes no connections"
-        yield Rolegate(workload, server.process.pid, list(clients.values()), postgres)
+        yield Rolegate(workload, server.process.pid, list(clients.values()), postgres, keys)
+
+
+def give_keys(workload, url):
+    """A key for each member, by user and workspace."""
+    author = Author("CreateApiKey", "cli", revision="none")
+    with Database(url) as database:
+        database.migrate()
+        with database.writing() as connection:
+            return {
+                who: create(connection, author, *who, "key", Reach())[0] for who in workload.people
+            }
 
 
 def _connections(server):

@@ -1,10 +1,11 @@
 """The catalog: the alphabet of permissions, and what each tool needs."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from rolegate.core import limits
@@ -39,27 +40,33 @@ class Catalog:
         )
 
     def resource(self, uri: str) -> tuple[Tool, dict[str, str]] | None:
-        """The entry for a URI, and its template's values. One that fits two templates has none."""
+        """The entry for a URI, and its template's values.
+
+        One that a server could read as fitting another entry, however it is spelled, has none.
+        """
         if uri in self.resources:
             return self.resources[uri], {}
-        if len(uri) > limits.URI:
+        if len(uri) > limits.URI or uri != uri.strip():
             return None
-        fits = [(entry, m) for shape, entry in self._templates if (m := shape.fullmatch(uri))]
-        if len(fits) != 1:
+        loose = _loosely(uri)
+        fits = [(entry, exact) for entry, exact, wide in self._shapes if wide.fullmatch(loose)]
+        if len(fits) != 1 or not loose.isprintable():
             return None
-        entry, match = fits[0]
+        entry, exact = fits[0]
+        if not (match := exact.fullmatch(uri)):
+            return None
         values = {name: unquote(value) for name, value in match.groupdict().items()}
         # A variable is one path segment, so a template cannot be walked out of.
-        if any(v in (".", "..") or "/" in v or "\\" in v for v in values.values()):
+        segments = [_loosely(value) for value in values.values()]
+        if any(s in (".", "..") or "/" in s or "\\" in s for s in segments):
             return None
         return entry, values
 
     @cached_property
-    def _templates(self) -> list[tuple[re.Pattern[str], Tool]]:
+    def _shapes(self) -> list[tuple[Tool, re.Pattern[str], re.Pattern[str]]]:
         return [
-            (_shape(uri), entry)
+            (entry, _shape(uri, str, "[^/?#]+"), _shape(uri, _loosely, "[^/]+"))
             for uri, entry in self.resources.items()
-            if TEMPLATE_VARIABLE.search(uri)
         ]
 
     def narrowed_by(self, other: "Catalog") -> "Catalog":
@@ -76,10 +83,17 @@ class Catalog:
         )
 
 
-def _shape(template: str) -> re.Pattern[str]:
-    parts = TEMPLATE_VARIABLE.split(template)
+def _loosely(text: str) -> str:
+    """Without the differences that some URL parser or file system ignores."""
+    for _ in range(3):  # some servers decode more than once
+        text = unquote(normalize("NFKD", text)).casefold()
+    return normalize("NFKD", text)
+
+
+def _shape(template: str, spelled: Callable[[str], str], variable: str) -> re.Pattern[str]:
+    parts = enumerate(TEMPLATE_VARIABLE.split(template))
     return re.compile(
-        "".join(f"(?P<{p}>[^/?#]+)" if i % 2 else re.escape(p) for i, p in enumerate(parts))
+        "".join(f"(?P<{p}>{variable})" if i % 2 else re.escape(spelled(p)) for i, p in parts)
     )
 
 

@@ -31,10 +31,12 @@ def decide(
     if refusal := credential_refusal(policy, caller, workspace):
         return refusal
 
-    if kind == "resource":
-        tool, arguments = policy.catalog.resource(name) or (None, arguments)
+    if kind == "tool":
+        tool = policy.catalog.tools.get(name)
+    elif kind == "prompt":
+        tool = policy.catalog.prompts.get(name)
     else:
-        tool = policy.catalog.section(kind).get(name)
+        tool, arguments = policy.catalog.resource(name) or (None, arguments)
     if tool is None:
         return refusals.unknown_tool(kind, name)
 

@@ -26,12 +26,13 @@ def check(
 ) -> Refusal | None:
     """Fills in `response`, or raises Malformed and leaves it as it was."""
     tool, kind, resolved = request.tool, KINDS.get(request.kind), request.resolved_addresses
+    workspace = request.workspace
     if not tool or kind is None:
         raise Malformed("kind is unknown" if tool else "tool is empty")
     refusal = decide(
         policy,
         caller,
-        names.workspace(request.workspace),
+        workspace if workspace in policy.workspaces else names.workspace(workspace),
         tool,
         wire.read_arguments(request.arguments) if request.HasField("arguments") else NO_ARGUMENTS,
         wire.read_resolved(resolved) if resolved else (),

@@ -75,14 +75,17 @@ class Gate:
         )
 
     def admit(self, context: Context, needed: Level) -> Level:
-        if needed is Level.FRONTEND and self._policy_is_open:
-            return needed
         level = self._tokens.level_of(context.invocation_metadata() or ())
         if level is None:
             raise Unauthenticated(f'send "authorization: Bearer TOKEN" with {needed.variable}')
         if level < needed:
             raise Forbidden(f"this call needs {needed.variable}")
         return level
+
+    def readmit(self, context: Context) -> None:
+        """For each message of a PolicyService stream, since a token may have been withdrawn."""
+        if not self._policy_is_open:
+            self.admit(context, Level.FRONTEND)
 
     @asynccontextmanager
     async def waiting(self, context: Context) -> AsyncIterator[None]:
@@ -124,13 +127,16 @@ class Gate:
         timed = None if method.server_streaming or not self._metrics else self._metrics.timer(name)
         # PolicyService seldom waits, and says so itself when it does.
         always_waits = level is not Level.FRONTEND
+        needs_token = always_waits or not self._policy_is_open
+        parse = None if method.client_streaming else request_type.FromString
 
         async def handle(request: Any, context: Context) -> Any:
-            started = perf_counter()
+            started = perf_counter() if timed else 0
             try:
-                self.admit(context, level)
-                if not method.client_streaming:
-                    request = request_type.FromString(request)
+                if needs_token:
+                    self.admit(context, level)
+                if parse:
+                    request = parse(request)
                 if always_waits:
                     async with self.waiting(context):
                         response = await work(request, context)

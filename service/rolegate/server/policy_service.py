@@ -16,7 +16,6 @@ from rolegate.server.changes import ChangeFeed
 from rolegate.server.decision_log import Checked, DecisionLog
 from rolegate.server.gate import Context, Gate
 from rolegate.server.metrics import Metrics
-from rolegate.server.tokens import Level
 from rolegate.store.credentials import Claim, digest, resolve
 from rolegate.store.database import Database
 from rolegate.store.source import RuleSource
@@ -69,7 +68,7 @@ class PolicyService:
         with self._gate.stream() as stream:
             while (message := await stream.idle(context.read)) is not EOF:
                 started = perf_counter()
-                self._gate.admit(context, Level.FRONTEND)  # the token may have been withdrawn
+                self._gate.readmit(context)
                 checks = pb.BatchCheckInvokeRequest.FromString(message).checks
                 response = pb.BatchCheckInvokeResponse()
                 await self._check_all(checks, response.results.add, context)
@@ -89,7 +88,7 @@ class PolicyService:
         with self._gate.stream() as stream, self._feed.watch() as watcher:
             while True:
                 change = await stream.idle(watcher.next)
-                self._gate.admit(context, Level.FRONTEND)
+                self._gate.readmit(context)
                 await context.write(change)
 
     async def _describe(

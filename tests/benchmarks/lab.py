@@ -32,7 +32,7 @@ class Scale:
 
 
 SCALES = {
-    "full": Scale(workspaces=1000, checks=10_000, rounds=7, crowd=5000, strangers=1_000_000),
+    "full": Scale(workspaces=1000, checks=6000, rounds=15, crowd=5000, strangers=1_000_000),
     "quick": Scale(workspaces=100, checks=2000, rounds=3, crowd=500, strangers=100_000),
     "tiny": Scale(workspaces=5, checks=400, rounds=1, crowd=20, strangers=2000),
 }

@@ -34,14 +34,15 @@ _MARKED = re.compile(r"(<!-- bench:(\w+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
 
 def summarise(lab, trials, samples, not_run, load):
     """All that a run found, as plain values. `samples` are by section, then by server."""
-    medians = {}
+    series = {}
     for section, servers in samples.items():
         for server, rounds in servers.items():
             for field in rounds[0].keys() - {"sizes"}:
-                medians[f"{section} {server} {field}"] = statistics.median(r[field] for r in rounds)
+                series[f"{section} {server} {field}"] = [r[field] for r in rounds]
             if "database_cpu" in rounds[0]:
-                both = (r["cpu"] + r["database_cpu"] for r in rounds)
-                medians[f"{section} {server} all_cpu"] = statistics.median(both)
+                series[f"{section} {server} all_cpu"] = [
+                    r["cpu"] + r["database_cpu"] for r in rounds
+                ]
     scale = lab.scale
     sizes = asdict(scale) | {
         "usual": scale.workspaces,
@@ -62,11 +63,11 @@ def summarise(lab, trials, samples, not_run, load):
         "mix": dict(mix.most_common()),
         "not_run": not_run,
         "targets": [
-            asdict(target) | {"title": target.title.format(**sizes), "found": target.judge(medians)}
+            asdict(target) | {"title": target.title.format(**sizes), "found": target.judge(series)}
             for target in TARGETS
             if target.figure.rpartition(" ")[0] in asked
         ],
-        "medians": dict(sorted(medians.items())),
+        "medians": {name: statistics.median(series[name]) for name in sorted(series)},
         "samples": samples,
     }
 

@@ -1,6 +1,9 @@
 """What rolegate is meant to reach, and whether a run shows that it does."""
 
 from dataclasses import dataclass
+from itertools import repeat
+from operator import truediv
+from statistics import median
 
 
 @dataclass(frozen=True)
@@ -14,11 +17,12 @@ class Target:
     unit: str = "×"
     cheaper: bool = False  # the bound is a least saving, not a most cost
 
-    def judge(self, medians):
+    def judge(self, series):
         """The measured value and whether it is within the bound; None if a figure is missing."""
-        if self.figure not in medians or (self.against and self.against not in medians):
+        if self.figure not in series or (self.against and self.against not in series):
             return None
-        value = medians[self.figure] / (medians[self.against] if self.against else 1)
+        # Round by round, since a shared machine's speed drifts.
+        value = median(map(truediv, series[self.figure], series.get(self.against, repeat(1))))
         if self.cheaper:
             value = 1 / value
         if self.bound is None:

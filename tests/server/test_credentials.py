@@ -101,7 +101,7 @@ def test_a_workspaces_history_tells_nothing_of_another(client):
 def test_what_has_expired_is_refused_and_approving_again_revives_no_token(on_any, client):
     key, token = new_key(client, expire_time=TOMORROW), approve(client, expire_time=TOMORROW)
     assert {verdict(client, key), verdict(client, token)} == {"allowed"}
-    past = "SET expire_time = '2001-01-01 00:00:00'"
+    past = f"SET expire_time = '{datetime.now(UTC)}'"
     url = on_any.url or default_url(on_any.state)
     sql(url, f"UPDATE rolegate_api_key {past}", f"UPDATE rolegate_approval {past}")
     assert verdict(client, Caller("mina", app="helper")) == "app_not_approved"

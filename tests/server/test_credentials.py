@@ -1,5 +1,6 @@
 """API keys and connected apps, with rules from each source."""
 
+import asyncio
 import re
 from datetime import UTC, datetime, timedelta
 
@@ -191,6 +192,30 @@ def test_a_token_for_one_server_is_invalid_at_another(client):
     assert verdict(client, Caller(token=token, resource="https://mail.example/mcp")) == "allowed"
     for resource in ("https://other.example/mcp", ""):
         assert verdict(client, Caller(token=token, resource=resource)) == "invalid_token"
+
+
+@pytest.mark.anyio
+async def test_callers_who_share_a_lookup_each_get_their_own_credential(on_any, client):
+    callers = {
+        new_key(client): "mina",
+        new_key(client, "vera"): "vera",
+        approve(client, "ünï'code", "bill"): "bill",
+        Caller("bill", app="ünï'code"): "bill",
+        Caller(token="rga_unknown"): "",
+    }
+    async with on_any.async_client(stream=False) as unary:
+        asked = list(callers) * 20
+        answers = await asyncio.gather(*(unary.check(who, "acme", "whoAmI") for who in asked))
+    assert [(a.user, a.allowed) for a in answers] == [(callers[w], callers[w] != "") for w in asked]
+
+
+def test_a_token_expires_before_its_approval(on_any, client):
+    approve(client)
+    token = new_token(client, expire_time=TOMORROW)
+    assert verdict(client, token) == "allowed"
+    url = on_any.url or default_url(on_any.state)
+    sql(url, f"UPDATE rolegate_app_token SET expire_time = '{datetime.now(UTC)}'")
+    assert verdict(client, token) == "invalid_token"
 
 
 def test_each_check_of_a_batch_has_its_own_credential(client):

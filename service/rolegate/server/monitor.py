@@ -18,7 +18,7 @@ from rolegate.server.gate import Context
 from rolegate.server.metrics import Metrics
 from rolegate.store import history
 from rolegate.store.database import Database
-from rolegate.store.probes import probe_for
+from rolegate.store.probes import Probe
 from rolegate.store.source import RuleSource, SharedRun
 
 _PAUSE = 0.5
@@ -40,7 +40,7 @@ class Monitor(health.aio.HealthServicer):  # type: ignore[misc]
         super().__init__()
         self._source = source
         self._database = database
-        self._probe = SharedRun(probe_for(database).ask)
+        self._probe = SharedRun(Probe(database).ask)
         self._feed = feed
         self._metrics = metrics
         self._services = services

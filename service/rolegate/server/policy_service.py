@@ -16,7 +16,7 @@ from rolegate.server.changes import ChangeFeed
 from rolegate.server.decision_log import Checked, DecisionLog
 from rolegate.server.gate import Context, Gate
 from rolegate.server.metrics import Metrics
-from rolegate.store.credentials import Claim, digest, resolve
+from rolegate.store.claims import Claim, Claims
 from rolegate.store.database import Database
 from rolegate.store.source import RuleSource
 from rolegate.v1 import policy_pb2 as pb
@@ -39,7 +39,7 @@ class PolicyService:
         tracing: "Tracing | None",
     ) -> None:
         self._source = source
-        self._database = database
+        self._claims = Claims(database)
         self._gate = gate
         self._feed = feed
         self._metrics = metrics
@@ -152,7 +152,7 @@ class PolicyService:
                 if isinstance(claim := _read_caller(message), Claim):
                     claims.add(claim)
         async with self._gate.waiting(context):
-            return await self._database.read(lambda connection: resolve(connection, claims))
+            return await self._claims.resolve(claims)
 
 
 def _read_caller(message: pb.Caller) -> Caller | Claim:
@@ -161,7 +161,7 @@ def _read_caller(message: pb.Caller) -> Caller | Claim:
     if token:
         if user or message.HasField("app"):
             raise Malformed("a caller with a token has no user or app; the token says both")
-        return Claim(scopes, digest(token), message.resource)
+        return Claim.to_secret(token, scopes, message.resource)
     if not user:
         raise Malformed("the caller needs a user or a token")
     if message.HasField("app"):

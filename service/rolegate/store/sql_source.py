@@ -16,7 +16,7 @@ from rolegate.core.rules import Inclusion, Membership, Rule, line_of, model_of
 from rolegate.core.validation import Definition, faults
 from rolegate.store import rule_tables
 from rolegate.store.database import Database
-from rolegate.store.probes import Mark, probe_for
+from rolegate.store.probes import Mark, Probe
 from rolegate.store.schema import RULE_WORKSPACE
 from rolegate.store.shipped import enforcers
 from rolegate.store.source import SharedRun, log, report
@@ -66,7 +66,7 @@ class SqlSource:
     def __init__(self, database: Database) -> None:
         self.name = database.name
         self._database = database
-        self._probe = probe_for(database)
+        self._probe = Probe(database)
         self._loaded = _Loaded()
         self.refreshed = SharedRun(self._refresh)
 

@@ -70,6 +70,17 @@ def test_a_domain_grant_covers_that_domain_alone(policy, sender, verdict):
     assert code(policy, Caller("olga"), sender=sender) == verdict
 
 
+def test_an_address_that_was_allowed_once_opens_nothing_else(policy):
+    mina, sales = Caller("mina"), "sales@acme.example"
+    support = {"from": "support@acme.example"}
+    for _ in range(2):
+        assert decide(policy, mina, "acme", "listThreads", {"mailbox": sales}) is None
+        assert decide(policy, mina, "acme", "sendEmail", support) is None
+        assert decide(policy, mina, "acme", "sendEmail", support, [(sales, "write")]) is not None
+        assert code(policy, mina, sender=sales) == "address_not_granted"
+        assert code(policy, key("mina", addresses=frozenset({sales}))) == "address_not_granted"
+
+
 def test_an_allowlist_narrows_addresses_and_never_adds_one(policy):
     assert code(policy, key("olga", addresses=frozenset())) == "address_not_granted"
     assert code(policy, key("olga", addresses=frozenset({"support@acme.example"}))) == "allowed"

@@ -108,6 +108,10 @@ def _address_refusal(
     arguments: Mapping[str, object],
     resolved: Sequence[tuple[str, Access]],
 ) -> Refusal | None:
+    allowlist = caller.credential.addresses if caller.credential else None
+    if member and allowlist is None and not resolved and member.has_used(tool, arguments):
+        return None
+
     roles = member.standing.roles if member else ()
     absent = []
     written: list[tuple[str | None, object, Access]] = []
@@ -134,7 +138,6 @@ def _address_refusal(
         wanted.append((argument, address, access))
 
     catalog, enforcers = policy.catalog, policy.enforcers
-    allowlist = caller.credential.addresses if caller.credential else None
     for want in wanted:
         _, address, access = want
         # The allowlist comes first, so that a key learns nothing of addresses beyond it.

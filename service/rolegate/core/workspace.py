@@ -4,7 +4,7 @@ Rules never change here; a change makes a new Workspace. Every memo is keyed by 
 policy holds, so no caller can grow one.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from weakref import WeakValueDictionary
 
 from rolegate.core.addresses import READ, WRITE, Access, patterns_over
@@ -107,6 +107,15 @@ class Person:
             ):
                 return True
         return False
+
+    def has_used(self, tool: Tool, arguments: Mapping[str, object]) -> bool:
+        """Whether Casbin has already allowed each of a call's addresses, just as it is written."""
+        for name, access in tool.addresses:
+            text = arguments.get(name)
+            own = self._addresses.get(text) if type(text) is str and ANY not in text else None
+            if own is None or not (own.write if access == WRITE else own.read):
+                return False
+        return True
 
     def addresses(self) -> dict[str, Access]:
         """Each granted pattern, with the most access to it."""

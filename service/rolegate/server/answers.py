@@ -34,7 +34,9 @@ def check(
         caller,
         workspace if workspace in policy.workspaces else names.workspace(workspace),
         tool,
-        wire.read_arguments(request.arguments) if request.HasField("arguments") else NO_ARGUMENTS,
+        wire.read_arguments(request.arguments)
+        if wire.check_has(request, "arguments")
+        else NO_ARGUMENTS,
         wire.read_resolved(resolved) if resolved else (),
         kind,
     )
@@ -42,15 +44,16 @@ def check(
     response.user = caller.user
     response.revision = policy.revision
     if refusal is not None:
-        response.refusal.CopyFrom(wire.refusal_message(refusal))
+        wire.write_refusal(response.refusal, refusal)
     return refusal
 
 
 def list_tools(policy: Policy, caller: Caller, workspace: str) -> bytes:
     """A ListAllowedToolsResponse. Encoded messages can be joined, so a list is encoded once."""
-    response = pb.ListAllowedToolsResponse(revision=policy.revision, user=caller.user)
+    response = pb.ListAllowedToolsResponse()
+    response.revision, response.user = policy.revision, caller.user
     if refusal := credential_refusal(policy, caller, names.workspace(workspace)):
-        response.refusal.CopyFrom(wire.refusal_message(refusal))
+        wire.write_refusal(response.refusal, refusal)
         return response.SerializeToString()
     listing = listed(policy, caller, workspace)
     if listing.encoded is None:

@@ -45,6 +45,7 @@ class PolicyService:
         self._metrics = metrics
         self._decision_log = decision_log
         self._tracing = tracing
+        self._observed = bool(metrics or decision_log or tracing)
         self._time_message = metrics.timer("StreamCheckInvoke") if metrics else None
 
     async def CheckInvoke(
@@ -127,7 +128,9 @@ class PolicyService:
                 if isinstance(caller, Claim):
                     known = known or await self._resolve([r.caller for r in requests], context)
                     caller = known[caller]
-                checked.append((request, caller, answers.check(policy, caller, request, response)))
+                refusal = answers.check(policy, caller, request, response)
+                if self._observed:
+                    checked.append((request, caller, refusal))
             except Malformed as error:
                 response.allowed, response.revision = False, policy.revision
                 response.error.code, response.error.message = "INVALID_ARGUMENT", str(error)
@@ -157,13 +160,13 @@ class PolicyService:
 
 def _read_caller(message: pb.Caller) -> Caller | Claim:
     user, token = message.user, message.token
-    scopes = wire.read_scopes(message.scopes) if message.HasField("scopes") else None
+    scopes = wire.read_scopes(message.scopes) if wire.caller_has(message, "scopes") else None
     if token:
-        if user or message.HasField("app"):
+        if user or wire.caller_has(message, "app"):
             raise Malformed("a caller with a token has no user or app; the token says both")
         return Claim.to_secret(token, scopes, message.resource)
     if not user:
         raise Malformed("the caller needs a user or a token")
-    if message.HasField("app"):
+    if wire.caller_has(message, "app"):
         return Claim(scopes, user=names.user(user), app=names.name(message.app, "app"))
     return Caller(names.user(user), scopes)

@@ -17,6 +17,10 @@ from rolegate.v1 import common_pb2, policy_pb2
 ACCESS_NUMBERS = {READ: common_pb2.ACCESS_READ, WRITE: common_pb2.ACCESS_WRITE}
 _ACCESS = {number: access for access, number in ACCESS_NUMBERS.items()}
 
+# Looking a method up on a message costs as much as calling it, and these run for every check.
+caller_has = policy_pb2.Caller.HasField
+check_has = policy_pb2.CheckInvokeRequest.HasField
+
 
 def read_access(number: common_pb2.Access.ValueType) -> Access:
     if number not in _ACCESS:
@@ -25,9 +29,10 @@ def read_access(number: common_pb2.Access.ValueType) -> Access:
 
 
 def read_scopes(scopes: common_pb2.Scopes) -> frozenset[str]:
-    if len(scopes.permissions) > limits.SCOPES:
+    permissions = scopes.permissions[: limits.SCOPES + 1]
+    if len(permissions) > limits.SCOPES:
         raise Malformed(f"scopes are over the limit of {limits.SCOPES:,}")
-    return frozenset(scopes.permissions)
+    return frozenset(permissions)
 
 
 def read_allowlist(allowlist: common_pb2.AddressAllowlist) -> frozenset[str]:
@@ -90,6 +95,18 @@ def refusal_message(refusal: Refusal) -> policy_pb2.Refusal:
         access=ACCESS_NUMBERS[refusal.access] if refusal.access else common_pb2.ACCESS_UNSPECIFIED,
         arguments=refusal.arguments,
     )
+
+
+def write_refusal(message: policy_pb2.Refusal, refusal: Refusal) -> None:
+    if not refusal.address:
+        message.CopyFrom(refusal_message(refusal))
+        return
+    # An address seldom comes again, but the other parts do.
+    code, _, roles, permission, missing, address, access, arguments = refusal
+    message.CopyFrom(
+        refusal_message(Refusal(code, "", roles, permission, missing, "", access, arguments))
+    )
+    message.message, message.address = refusal.message, address
 
 
 def tool_message(tool: Tool) -> policy_pb2.Tool:

@@ -5,7 +5,17 @@ from typing import Annotated
 
 import typer
 
-from rolegate.cli import asking, authoring, credentials, demo, fronting, managing, serving
+from rolegate.cli import (
+    asking,
+    authoring,
+    credentials,
+    demo,
+    fronting,
+    history,
+    members,
+    roles,
+    serving,
+)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -39,5 +49,5 @@ def _root(
     """Authorization for MCP servers: an agent never reaches further than its person."""
 
 
-for _module in (serving, asking, authoring, managing, credentials, fronting, demo):
+for _module in (serving, asking, authoring, roles, members, history, credentials, fronting, demo):
     _module.register(app)

@@ -1,0 +1,105 @@
+"""`rolegate roles`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from rolegate.cli.connection import Connection, connected
+from rolegate.cli.managing import PAGE, Actor, IfRevision, bare, change, print_pages
+from rolegate.cli.options import Json, flag
+from rolegate.server.tokens import Level
+from rolegate.v1 import admin_pb2 as pb
+
+AnyWorkspace = Annotated[str, typer.Argument(help="A workspace, or '*' for all of them.")]
+Permissions = Annotated[
+    list[str] | None, flag("--permission", "A permission. May be repeated.", metavar="PERMISSION")
+]
+Includes = Annotated[
+    list[str] | None, flag("--include", "A role to include. May be repeated.", metavar="ROLE")
+]
+
+roles = typer.Typer(help="List and change roles.", no_args_is_help=True)
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(roles, name="roles")
+
+
+@roles.command("list")
+@connected(Level.ADMIN)
+def list_roles(connection: Connection, workspace: AnyWorkspace = "*", json: Json = False) -> None:
+    """List the roles that apply in a workspace."""
+    request = pb.ListRolesRequest(workspace=workspace, page_size=PAGE)
+    print_pages(
+        connection.pages(connection.client.admin.ListRoles, request),
+        "roles",
+        json,
+        ["ROLE", "WORKSPACE", "INCLUDES", "PERMISSIONS"],
+        lambda role: [
+            role.name,
+            role.workspace,
+            ", ".join(role.includes),
+            ", ".join(role.permissions),
+        ],
+    )
+
+
+@roles.command("create")
+@connected(Level.ADMIN)
+def create_role(
+    connection: Connection,
+    role: str,
+    workspace: AnyWorkspace,
+    permission: Permissions = None,
+    include: Includes = None,
+    actor: Actor = "",
+    if_revision: IfRevision = None,
+    json: Json = False,
+) -> None:
+    """Define a role."""
+    fields = _definition(role, permission, include)
+    change(connection, "CreateRole", workspace, actor, if_revision, json, **fields)
+
+
+@roles.command("update")
+@connected(Level.ADMIN)
+def update_role(
+    connection: Connection,
+    role: str,
+    workspace: AnyWorkspace,
+    permission: Permissions = None,
+    include: Includes = None,
+    in_addition: Annotated[
+        bool, flag("--in-addition", "Set what one workspace adds to a role that all share.")
+    ] = False,
+    actor: Actor = "",
+    if_revision: IfRevision = None,
+    json: Json = False,
+) -> None:
+    """Replace a role's definition."""
+    fields = _definition(role, permission, include) | {"in_addition": in_addition}
+    change(connection, "UpdateRole", workspace, actor, if_revision, json, **fields)
+
+
+@roles.command("delete")
+@connected(Level.ADMIN)
+def delete_role(
+    connection: Connection,
+    role: str,
+    workspace: AnyWorkspace,
+    heir: Annotated[
+        str, flag("--move-members-to", "The role that its members get.", metavar="ROLE")
+    ] = "",
+    actor: Actor = "",
+    if_revision: IfRevision = None,
+    json: Json = False,
+) -> None:
+    """Delete a role."""
+    fields = {"name": bare(role), "move_members_to": bare(heir)}
+    change(connection, "DeleteRole", workspace, actor, if_revision, json, **fields)
+
+
+def _definition(
+    role: str, permissions: list[str] | None, includes: list[str] | None
+) -> dict[str, Any]:
+    return {"name": bare(role), "permissions": permissions, "includes": map(bare, includes or ())}

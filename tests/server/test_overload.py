@@ -12,6 +12,7 @@ import pytest
 from rolegate.client import Caller, Unavailable
 from rolegate.server.gate import MOST_STREAMS, MOST_WAITING
 from rolegate.v1 import policy_pb2 as pb
+from rolegate.v1.account_pb2 import RevokeUserRequest
 from rolegate.v1.policy_pb2_grpc import PolicyServiceStub
 from tests.support.services import call, health
 
@@ -65,6 +66,24 @@ async def test_calls_past_the_limit_on_waiting_are_refused_and_the_rest_answered
         answers = await asyncio.gather(*checks, return_exceptions=True)
         assert sum(not isinstance(a, Exception) and a.allowed for a in answers) == MOST_WAITING
         assert await clients[0].check(key, "acme", "whoAmI")
+
+
+async def test_a_queue_of_changes_does_not_crowd_out_checks(serve, postgres):
+    url = postgres.new_database()
+    server = serve("--database", url)
+    key = Caller(token=call(server.client(), "CreateApiKey", **KEY).token)
+    request = RevokeUserRequest(user="zoe")
+
+    async with connections(server, MOST_WAITING + 1) as clients:
+        with psycopg.connect(url) as blocker:
+            blocker.execute("DELETE FROM casbin_rule")  # takes the lock that every change needs
+            changes = [asyncio.create_task(c.call(c.accounts.RevokeUser, request)) for c in clients]
+            with pytest.raises(Unavailable, match="limit of 1,000 waiting"):
+                await next(asyncio.as_completed(changes))
+            assert await clients[0].check(key, "acme", "whoAmI")
+            for change in changes:
+                change.cancel()
+            await asyncio.gather(*changes, return_exceptions=True)
 
 
 async def test_a_burst_waits_its_turn_and_no_call_is_cancelled(shipped):

@@ -59,7 +59,7 @@ class Gate:
         self._tokens = tokens
         self._policy_is_open = policy_is_open
         self._metrics = metrics
-        self._waiting = 0
+        self._waiting = {True: 0, False: 0}
         self._streams: set[Stream] = set()
 
     def serve(
@@ -88,20 +88,23 @@ class Gate:
             self.admit(context, Level.FRONTEND)
 
     @asynccontextmanager
-    async def waiting(self, context: Context) -> AsyncIterator[None]:
-        """Around any wait for the store. It ends early enough for the caller to hear why."""
-        if self._waiting >= MOST_WAITING:
+    async def waiting(self, context: Context, deciding: bool = True) -> AsyncIterator[None]:
+        """Around any wait for the store. It ends early enough for the caller to hear why.
+
+        Decisions have places of their own, so that a queue of changes cannot crowd them out.
+        """
+        if self._waiting[deciding] >= MOST_WAITING:
             raise Exhausted(f"the service is at its limit of {MOST_WAITING:,} waiting requests")
         left = context.time_remaining()
         seconds = _LONGEST_WAIT if left is None else min(_LONGEST_WAIT, max(left * 0.8, left - 0.5))
-        self._waiting += 1
+        self._waiting[deciding] += 1
         try:
             async with asyncio.timeout(seconds):
                 yield
         except TimeoutError:
             raise Outage("the policy or the database did not answer in time") from None
         finally:
-            self._waiting -= 1
+            self._waiting[deciding] -= 1
 
     @contextmanager
     def stream(self) -> Iterator["Stream"]:
@@ -138,7 +141,7 @@ class Gate:
                 if parse:
                     request = parse(request)
                 if always_waits:
-                    async with self.waiting(context):
+                    async with self.waiting(context, deciding=False):
                         response = await work(request, context)
                 else:
                     response = await work(request, context)

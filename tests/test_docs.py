@@ -15,7 +15,8 @@ from tests.support.processes import ADMIN_TOKEN, ROOT, clean_env
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A block is a shell transcript, or lines to add to the file that is named just above it.
 BLOCK = re.compile(r"(?:`([^`\n]+)`:\n\n)?^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-COMMAND = re.compile(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+# A command goes on over lines that are indented by four spaces, if one of them ends in a backslash.
+COMMAND = re.compile(r"^\$ (.*(?:(?:\n    .*)*\\\n.*)?)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 ALREADY_SERVING = re.compile(r"^make run|With `rolegate serve` running", re.MULTILINE)
 
 

@@ -1,7 +1,7 @@
 """Who is calling, and how far their credential lets them reach."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, TypeVar
 
 _T = TypeVar("_T")
 
@@ -23,7 +23,8 @@ class Credential:
     addresses: frozenset[str] | None  # patterns
 
 
-class Caller(NamedTuple):
+@dataclass(slots=True)  # one is made for each check, and a frozen one is slow to make
+class Caller:
     """`scopes` of None do not narrow the role. A caller with a `fault` is refused everything."""
 
     user: str

@@ -49,8 +49,10 @@ def read_resolved(entries: Iterable[common_pb2.AddressAccess]) -> list[tuple[str
 
 
 def read_arguments(arguments: Struct) -> dict[str, object]:
-    fields = arguments.fields
-    return {name: fields[name].string_value or _value(fields[name]) for name in fields}
+    fields, values = arguments.fields, {}
+    for name in fields:
+        values[name] = fields[name].string_value or _value(fields[name])
+    return values
 
 
 def _value(value: Value) -> object:

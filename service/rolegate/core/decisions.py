@@ -59,7 +59,7 @@ def listed(policy: Policy, caller: Caller, workspace: str) -> Listing:
     """All that `admit` lets through."""
     member = policy.member(caller.user, workspace)
     # For a caller whom nothing narrows, the list depends on their roles alone.
-    unnarrowed = caller.scopes is caller.credential is caller.fault is None
+    unnarrowed = caller.scopes is None and caller.credential is None and caller.fault is None
     standing = member.standing if member and unnarrowed else None
     if standing is not None and standing.listed is not None:
         return standing.listed

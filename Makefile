@@ -5,7 +5,7 @@ GENERATED ?= service
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: help run test lint format proto bench lock
+.PHONY: help run test compat lint format proto bench lock
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z]+:.*## /{printf "make %-7s %s\n", $$1, $$2}' Makefile
@@ -14,7 +14,10 @@ run: $(VENV)/.run ## Serve policies/ on LISTEN (127.0.0.1:50051)
 	@exec $(BIN)/rolegate serve --policies policies --listen $(LISTEN) $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests; ARGS go to pytest
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal --ignore tests/release $(ARGS)
+
+compat: $(VENV)/.dev ## Check the API, names, flags and stored data against the commit in .ci/released
+	$(BIN)/pytest -n 2 tests/release $(ARGS)
 
 lint: $(VENV)/.dev ## Run ruff, mypy, import-linter and buf, and check the generated code
 	$(BIN)/ruff check .

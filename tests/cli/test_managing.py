@@ -5,7 +5,8 @@ import pytest
 from rolegate.client import Caller
 from tests.cli.in_process import run
 from tests.support.processes import ADMIN_TOKEN
-from tests.support.services import sql, verdict
+from tests.support.rpc import verdict
+from tests.support.services import sql
 
 pytestmark = pytest.mark.parametrize("on_sql", ["sqlite"], indirect=True)
 

@@ -12,7 +12,7 @@ import pytest
 from rolegate.client import AsyncClient, Caller, Client, InvalidRequest, Unavailable
 from rolegate.v1 import policy_pb2_grpc
 from tests.support.policies import edit
-from tests.support.services import SUPPORT
+from tests.support.rpc import SUPPORT
 
 pytestmark = pytest.mark.anyio
 

@@ -11,7 +11,7 @@ from grpc import StatusCode
 from rolegate.client import AsyncClient, Caller, InvalidRequest, RolegateError
 from rolegate.client._stream import _MOST_WAITING, _WINDOW
 from tests.client.scripted import bounded, scripted
-from tests.support.services import SUPPORT
+from tests.support.rpc import SUPPORT
 
 pytestmark = pytest.mark.anyio
 

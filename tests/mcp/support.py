@@ -17,7 +17,7 @@ from mcp.client.streamable_http import streamable_http_client
 from tests.support.needs import need
 from tests.support.policies import edit
 from tests.support.processes import ROOT, clean_env
-from tests.support.services import call
+from tests.support.rpc import call
 
 OLD, NEW = "2025-11-25", "2026-07-28"
 both_revisions = pytest.mark.parametrize("revision", [OLD, NEW])

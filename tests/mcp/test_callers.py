@@ -26,7 +26,7 @@ from tests.mcp.support import (
     text,
     tool_names,
 )
-from tests.support.services import SUPPORT, call
+from tests.support.rpc import SUPPORT, call
 
 pytestmark = pytest.mark.anyio
 

@@ -16,7 +16,7 @@ from tests.mcp.support import (
     text,
     tool_names,
 )
-from tests.support.services import SUPPORT
+from tests.support.rpc import SUPPORT
 
 pytestmark = [pytest.mark.anyio, both_revisions]
 

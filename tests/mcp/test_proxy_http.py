@@ -33,7 +33,7 @@ from tests.mcp.support import (
     tool_names,
     until,
 )
-from tests.support.services import SUPPORT
+from tests.support.rpc import SUPPORT
 
 pytestmark = pytest.mark.anyio
 

@@ -11,7 +11,7 @@ from rolegate.core.catalog import Tool
 from rolegate.core.rules import MODELS, Grant, line_of, model_of
 from tests.core import small_policies as small
 from tests.support.processes import ROOT
-from tests.support.services import call, tool_names
+from tests.support.rpc import call, tool_names
 
 USERS, WORKSPACES = [*small.USERS, "stranger"], [*small.WORKSPACES, "nowhere"]
 

@@ -10,7 +10,8 @@ import pytest
 from rolegate import v1
 from rolegate.client import Caller
 from tests.support.processes import ADMIN_TOKEN, Server, eventually, rolegate
-from tests.support.services import call, fails, health, verdict
+from tests.support.rpc import call, fails, verdict
+from tests.support.services import health
 
 TOKENS = ["front-end-secret", "account-secret", ADMIN_TOKEN]
 # The index in TOKENS of the least that opens each service.

@@ -6,7 +6,8 @@ from rolegate.client import Caller
 from rolegate.store.folder import read_folder
 from rolegate.v1.common_pb2 import ACCESS_READ, ACCESS_WRITE
 from tests.support.policies import VIEWER_REFUSAL
-from tests.support.services import SUPPORT, call, fails, pages, sql, tool_names, verdict
+from tests.support.rpc import SUPPORT, call, fails, pages, tool_names, verdict
+from tests.support.services import sql
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ import pytest
 from rolegate.client import Caller
 from rolegate.store.database import default_url
 from tests.support.policies import edit
-from tests.support.services import SUPPORT, apply, call, fails, pages, sql, tool_names, verdict
+from tests.support.rpc import SUPPORT, call, fails, pages, tool_names, verdict
+from tests.support.services import apply, sql
 
 READ_ONLY = {"permissions": ["emails:read", "templates:read"]}
 TOMORROW = datetime.now(UTC).replace(microsecond=0) + timedelta(days=1)

@@ -7,7 +7,8 @@ import pytest
 
 from rolegate.client import Caller
 from tests.support.policies import VIEWER_REFUSAL, append, copy_shipped, edit
-from tests.support.services import SUPPORT, call, fails, health, tool_names, verdict
+from tests.support.rpc import SUPPORT, call, fails, tool_names, verdict
+from tests.support.services import health
 
 MEMBER, VIEWER = "g, mina, role:Member, acme", "g, mina, role:Viewer, acme"
 TYPO = "g, zoe role:Owner, acme"

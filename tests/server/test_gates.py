@@ -6,7 +6,8 @@ import pytest
 from rolegate.client import Caller
 from rolegate.v1 import policy_pb2 as pb
 from tests.support.policies import VIEWER_REFUSAL
-from tests.support.services import SUPPORT, call, fails, health, tool_names, verdict
+from tests.support.rpc import SUPPORT, call, fails, tool_names, verdict
+from tests.support.services import health
 
 MINA = {"caller": {"user": "mina"}, "workspace": "acme", "tool": "sendEmail"}
 

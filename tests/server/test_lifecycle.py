@@ -12,7 +12,8 @@ from rolegate.store.shipped import SHIPPED
 from tests.support.metrics import scrape
 from tests.support.policies import append, edit
 from tests.support.processes import eventually, rolegate
-from tests.support.services import apply, call, sql, verdict
+from tests.support.rpc import call, verdict
+from tests.support.services import apply, sql
 
 
 def refused_start(tmp_path, *flags, listen="127.0.0.1:0"):

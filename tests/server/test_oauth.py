@@ -13,7 +13,8 @@ from rolegate.store.database import Database
 from rolegate.v1 import oauth_pb2
 from tests.support.oauth import CALLBACK, App
 from tests.support.processes import Server
-from tests.support.services import apply, call, verdict
+from tests.support.rpc import call, verdict
+from tests.support.services import apply
 
 READ, SEND = "emails:read", "emails:send"
 THREAD = {"tool": "getThread", "arguments": {}}

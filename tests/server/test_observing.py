@@ -15,7 +15,7 @@ from tests.support.metrics import scrape
 from tests.support.needs import need
 from tests.support.policies import append, copy_shipped
 from tests.support.processes import Server, eventually
-from tests.support.services import SUPPORT, call, fails, tool_names, verdict
+from tests.support.rpc import SUPPORT, call, fails, tool_names, verdict
 
 
 @pytest.fixture(scope="module")

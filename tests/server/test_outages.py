@@ -14,7 +14,8 @@ from rolegate.client import Caller, Unavailable
 from rolegate.store.shipped import SHIPPED
 from tests.support.postgres import Postgres
 from tests.support.processes import eventually, rolegate
-from tests.support.services import apply, call, fails, health, pages, sql, verdict
+from tests.support.rpc import call, fails, pages, verdict
+from tests.support.services import apply, health, sql
 
 
 @pytest.fixture(scope="module")

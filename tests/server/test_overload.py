@@ -14,7 +14,8 @@ from rolegate.server.gate import MOST_STREAMS, MOST_WAITING
 from rolegate.v1 import policy_pb2 as pb
 from rolegate.v1.account_pb2 import RevokeUserRequest
 from rolegate.v1.policy_pb2_grpc import PolicyServiceStub
-from tests.support.services import call, health
+from tests.support.rpc import call
+from tests.support.services import health
 
 pytestmark = pytest.mark.anyio
 

@@ -9,7 +9,8 @@ import pytest
 from rolegate.client import Caller, RolegateError
 from rolegate.store.shipped import SHIPPED
 from tests.support.processes import Server
-from tests.support.services import apply, call, sql, verdict
+from tests.support.rpc import call, verdict
+from tests.support.services import apply, sql
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from rolegate.client import Caller, Tls
 from tests.cli.in_process import run
 from tests.support.processes import ADMIN_TOKEN, rolegate
-from tests.support.services import fails, verdict
+from tests.support.rpc import fails, verdict
 
 
 def self_signed(folder, name):

@@ -1,7 +1,8 @@
 import pytest
 
 from tests.support.policies import append, edit
-from tests.support.services import apply, call
+from tests.support.rpc import call
+from tests.support.services import apply
 
 pytestmark = pytest.mark.anyio
 

@@ -5,7 +5,7 @@ from hashlib import sha256
 
 from rolegate.client import Caller
 from rolegate.v1 import oauth_pb2
-from tests.support.services import call
+from tests.support.rpc import call
 
 VERIFIER = "v" * 43
 CHALLENGE = urlsafe_b64encode(sha256(VERIFIER.encode()).digest()).decode().rstrip("=")

@@ -3,7 +3,7 @@ import pytest
 from tests.mcp.oauth.support import ACCOUNT_TOKEN, Host
 from tests.support.policies import copy_shipped
 from tests.support.processes import Server
-from tests.support.services import call
+from tests.support.rpc import call
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import pytest
 from rolegate.client import AsyncClient
 from tests.mcp.oauth.support import ALLOW, Host, caller, error, query, submit, words
 from tests.support.oauth import CALLBACK, RESOURCE
-from tests.support.services import verdict
+from tests.support.rpc import verdict
 
 pytestmark = pytest.mark.anyio
 

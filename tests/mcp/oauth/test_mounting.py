@@ -8,7 +8,7 @@ from tests.mcp.manual import ADDRESS, block
 from tests.mcp.oauth.support import ACCOUNT_TOKEN, ALLOW, APPS, Host, caller, query, values, words
 from tests.mcp.support import refusal
 from tests.support.oauth import RESOURCE
-from tests.support.services import verdict
+from tests.support.rpc import verdict
 
 pytestmark = pytest.mark.anyio
 

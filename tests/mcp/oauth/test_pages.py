@@ -9,7 +9,7 @@ from rolegate.store.database import Database, default_url
 from tests.mcp.oauth.support import ALLOW, APPS, Host, caller, query, submit, values, words
 from tests.mcp.support import demoted, edited
 from tests.support.oauth import approval
-from tests.support.services import call, tool_names, verdict
+from tests.support.rpc import call, tool_names, verdict
 
 pytestmark = pytest.mark.anyio
 

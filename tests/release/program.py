@@ -1,0 +1,111 @@
+"""A program written against the release: `program.py fill|read|carry_on ADDRESS SECRETS`.
+
+It runs in a process of its own, with the released client or with today's, and prints JSON.
+"""
+
+import asyncio
+import json
+import sys
+from datetime import UTC, datetime, timedelta
+from itertools import product
+from pathlib import Path
+from types import SimpleNamespace
+
+from google.protobuf.json_format import MessageToDict
+
+import rolegate
+from rolegate.client import AsyncClient, Caller, Client, RolegateError
+from tests.support.oauth import RESOURCE, App
+from tests.support.processes import ADMIN_TOKEN
+from tests.support.rpc import call, pages, verdict
+
+USERS = ["olga", "mina", "vera", "bill", "theo", "adam", "josé", "nobody"]
+WORKSPACES = ["acme", "globex"]
+SENDERS = ["support@acme.example", "sales@acme.example", "josé@acme.example", "no address", []]
+PROMOTION = {"workspace": "acme", "user": "josé", "roles": ["Sender"], "request_id": "first"}
+
+
+def fill(client, _):
+    """Stores something of every kind. Returns the secrets that were given out."""
+    role = {"workspace": "acme", "name": "Sender", "actor": "olga"}
+    call(client, "CreateRole", **role, permissions=["emails:send"], includes=["Viewer"])
+    call(client, "SetMember", **PROMOTION)
+    call(client, "GrantAddress", workspace="acme", user="josé", address="*@acme.example", access=2)
+    call(client, "RemoveMember", workspace="acme", user="theo")
+
+    reading = {"scopes": {"permissions": ["emails:read"]}}
+    narrow = {
+        "address_allowlist": {"addresses": ["sales@acme.example"]},
+        "expire_time": datetime.now(UTC) + timedelta(days=1),
+    }
+    tokens = {}
+    for name, limits in {"key": {}, "reading": reading, "narrow": narrow, "revoked": {}}.items():
+        made = call(client, "CreateApiKey", user="mina", workspace="acme", name=name, **limits)
+        tokens[name] = made.token
+    call(client, "RevokeApiKey", user="mina", id=tokens["revoked"])
+    call(client, "ApproveApp", user="mina", app="helper", workspaces=WORKSPACES[::-1], **narrow)
+    tokens["app"] = call(client, "IssueAppToken", user="mina", app="helper", **reading).token
+
+    app = App(client)
+    first = app.connect()
+    second = app.refresh(first)
+    return {
+        "tokens": tokens | {"oauth": second.access_token},
+        "client": app.credentials,
+        "spent": first.refresh_token,
+        "refresh": second.refresh_token,
+        "code": app.code(),
+        "asked": app.ask(),
+    }
+
+
+def read(client, secrets):
+    """All that can be learnt without changing anything."""
+    callers = {user: Caller(user) for user in USERS} | {"helper": Caller("mina", app="helper")}
+    callers |= {name: Caller(token=t, resource=RESOURCE) for name, t in secrets["tokens"].items()}
+    found = {}
+    for (name, caller), workspace in product(callers.items(), WORKSPACES):
+        told = [client.who_am_i(caller, workspace), client.list_tools(caller, workspace)]
+        found[f"{name} in {workspace}"] = [*map(MessageToDict, told)]
+    for method, fields in [
+        *product(["ListRoles", "ListMembers", "ListAddresses"], [{"workspace": "acme"}]),
+        *product(["ListApiKeys", "ListConnectedApps"], [{"user": "mina"}]),
+        ("ListHistory", {}),
+    ]:
+        found[method] = [MessageToDict(p) for p in pages(client, method, **fields, page_size=3)]
+    found["asked"] = MessageToDict(call(client, "GetAuthorization", id=secrets["asked"]))
+    return found | {"checks": asyncio.run(_checks(callers))}
+
+
+async def _checks(callers):
+    found = {}
+    async with AsyncClient(sys.argv[2], token=ADMIN_TOKEN, timeout=20) as client:
+        for (name, caller), workspace, sender in product(callers.items(), WORKSPACES, SENDERS):
+            decision = await client.check(caller, workspace, "sendEmail", {"from": sender})
+            answer = "allowed" if decision else MessageToDict(decision.refusal)
+            found[f"{name} in {workspace} as {sender}"] = answer
+    return found
+
+
+def carry_on(client, secrets):
+    """Finishes what `fill` left under way."""
+    app = App(client)
+    app.id, app.credentials = secrets["client"]["id"], secrets["client"]
+    refreshed = app.refresh(SimpleNamespace(refresh_token=secrets["refresh"]))
+    issued = [refreshed, app.exchange(secrets["code"]), app.connect(id=secrets["asked"])]
+    found = {"issued": [verdict(client, app.caller(tokens)) for tokens in issued]}
+    try:
+        app.refresh(SimpleNamespace(refresh_token=secrets["spent"]))
+    except RolegateError as error:
+        found["replayed"] = [error.code.name, verdict(client, app.caller(refreshed))]
+    call(client, "RemoveMember", workspace="acme", user="josé")
+    call(client, "SetMember", **PROMOTION)
+    return found | {"retried": verdict(client, "josé")}
+
+
+if __name__ == "__main__":
+    step, address, file = sys.argv[1:]
+    kept = json.loads(Path(file).read_text()) if Path(file).exists() else None
+    with Client(address, token=ADMIN_TOKEN, timeout=20) as connected:
+        result = {"fill": fill, "read": read, "carry_on": carry_on}[step](connected, kept)
+    print(json.dumps({"code": rolegate.__file__, "result": result}))

@@ -1,0 +1,127 @@
+"""What programs can rely on: public Python names, commands, flags and routes.
+
+Run as a program, it prints that of whichever rolegate it imports, as JSON.
+"""
+
+import importlib
+import inspect
+import json
+import pkgutil
+from importlib.util import find_spec
+from typing import Literal, get_args, get_origin
+
+import typer
+
+
+def surface():
+    """Each promised thing, by a name such as "rolegate serve --listen", with what is promised."""
+    from rolegate import v1
+    from rolegate.cli.app import app
+    from rolegate.demo.__main__ import main
+
+    demo = typer.Typer(add_completion=False)
+    demo.command()(main)
+    found = {f"rolegate.v1.{module.name}": {} for module in pkgutil.iter_modules(v1.__path__)}
+    for name in ("client", "mcp", "mcp.fastmcp", "mcp.oauth", "demo", "embedded", "testing"):
+        if find_spec(f"rolegate.{name}"):
+            found.update(_module(importlib.import_module(f"rolegate.{name}")))
+    found.update(_instances())
+    found.update(_command("rolegate", typer.main.get_command(app)))
+    found.update(_command("python -m rolegate.demo", typer.main.get_command(demo)))
+    return json.loads(json.dumps(found, default=_plain))
+
+
+def breaks(old, new):
+    """Whatever could stop a program that was written against `old`."""
+    for name, promised in old.items():
+        if name not in new:
+            yield f"{name} is gone"
+            continue
+        for aspect, was in promised.items():
+            now = new[name].get(aspect)
+            if not _KEPT.get(aspect, lambda was, now: was == now)(was, now):
+                yield f"{name}: {aspect} was {was}, and is {now}"
+
+
+_KEPT = {
+    "positional": lambda was, now: now[: len(was)] == was,
+    "required": lambda was, now: set(now) <= set(was),
+    "bases": lambda was, now: set(was) <= set(now),
+    "choices": lambda was, now: not now or (was and set(was) <= set(now)),
+}
+
+
+def _module(module):
+    for export in module.__all__:
+        value, name = getattr(module, export), f"{module.__name__}.{export}"
+        if not inspect.isclass(value):
+            yield from _function(name, value)
+            continue
+        bases = [base.__name__ for base in value.__mro__[1:] if not base.__name__.startswith("_")]
+        yield name, {"bases": bases}
+        for member, attribute in inspect.getmembers(value):
+            protocol = member.endswith(("enter__", "exit__", "__bool__"))
+            # Only the guard makes a Call.
+            constructor = member == "__init__" and export != "Call"
+            if member.startswith("_") and not (protocol or constructor):
+                continue
+            if inspect.isfunction(attribute):
+                yield from _function(f"{name}.{member}", attribute)
+            else:
+                yield f"{name}.{member}", {}
+
+
+def _function(name, function):
+    parameters = inspect.signature(function).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    yield (
+        name,
+        {
+            "async": inspect.iscoroutinefunction(function),
+            "positional": [p.name for p in named if p.kind is not p.KEYWORD_ONLY],
+            "required": [p.name for p in named if p.default is p.empty],
+        },
+    )
+    for p in parameters:
+        yield f"{name}({p.name})", {} if p.default is p.empty else {"default": p.default}
+
+
+def _instances():
+    """Attributes that only `__init__` sets, and the HTTP routes."""
+    from rolegate.client import AsyncClient, Client, RolegateError
+    from rolegate.mcp import Refused
+    from rolegate.mcp.oauth import AuthorizationServer
+    from rolegate.v1.policy_pb2 import Refusal
+
+    oauth = AuthorizationServer(
+        AsyncClient(), resource="https://mail.example/mcp", signed_in=str, sign_in_url="/login"
+    )
+    with Client() as client:  # it connects only when it is called
+        for instance in (client, RolegateError(""), Refused(Refusal()), oauth):
+            public = (name for name in vars(instance) if not name.startswith("_"))
+            yield from ((f"{type(instance).__name__}().{name}", {}) for name in public)
+    for route in oauth.routes:
+        yield from ((f"{method} {route.path}", {}) for method in route.methods)
+
+
+def _command(name, command):
+    arguments = [p for p in command.params if p.param_type_name == "argument"]
+    required = [p.opts[0] for p in command.params if p.required]
+    yield name, {"positional": [[p.name, p.nargs] for p in arguments], "required": required}
+    for p in command.params:
+        for flag in (*p.opts, *p.secondary_opts):
+            kind = p.type_descriptor.annotation
+            promised = {"variable": p.envvar, "default": p.default, "repeats": p.multiple}
+            promised["switch"] = kind is bool
+            promised["choices"] = get_args(kind) if get_origin(kind) is Literal else ()
+            yield f"{name} {flag}", promised
+    for word, subcommand in getattr(command, "commands", {}).items():
+        yield from _command(f"{name} {word}", subcommand)
+
+
+def _plain(value):
+    return sorted(value) if isinstance(value, frozenset | set) else str(value)
+
+
+if __name__ == "__main__":
+    print(json.dumps(surface()))

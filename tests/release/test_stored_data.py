@@ -1,0 +1,70 @@
+"""What the release stored opens whole."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.policies import VIEWER_REFUSAL
+from tests.support.processes import ROOT, clean_env, rolegate
+
+MIGRATIONS = "service/rolegate/store/migrations/versions"
+
+
+def test_no_released_migration_is_edited(release):
+    files = sorted((release / MIGRATIONS).glob("*.py"))
+    assert files
+    for file in files:
+        assert (ROOT / MIGRATIONS / file.name).read_bytes() == file.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "validate",
+        "test",
+        "matrix acme",
+        "who-can sendEmail acme",
+        "whoami bill acme",
+        "explain theo acme sendEmail --arg from=sales@acme.example",
+    ],
+)
+def test_the_released_policy_folder_reads_as_it_did(release, released, command):
+    arguments = [*command.split(), "--json", "--policies", release / "policies"]
+    then, now = rolegate(*arguments, **released), rolegate(*arguments)
+    assert (now.returncode, json.loads(now.stdout)) == (then.returncode, json.loads(then.stdout))
+
+
+def test_a_database_that_the_release_wrote_is_served_whole_to_both_clients(
+    release, released, database, serve, tmp_path
+):
+    def run(step, server, **variables):
+        command = [sys.executable, "-m", "tests.release.program", step, server.address, secrets]
+        ran = json.loads(subprocess.check_output(command, cwd=ROOT, env=clean_env(**variables)))
+        assert Path(ran["code"]).is_relative_to(release if variables else ROOT)
+        return ran["result"]
+
+    secrets, flags = tmp_path / "secrets.json", ("--rules", "database", "--database", database)
+    apply = ("apply", "--yes", "--policies", release / "policies", "--database", database)
+    assert rolegate(*apply, **released).returncode == 0
+    old = serve(*flags, **released)
+    secrets.write_text(json.dumps(run("fill", old, **released)))
+    before = run("read", old, **released)
+    old.stop()
+
+    checks = before["checks"]
+    assert checks["vera in acme as support@acme.example"]["message"] == VIEWER_REFUSAL
+    assert checks["revoked in acme as support@acme.example"]["code"] == "invalid_token"
+    for caller in ("josé", "key", "oauth"):
+        assert checks[f"{caller} in acme as support@acme.example"] == "allowed"
+
+    new = serve(*flags)
+    assert run("read", new, **released) == before
+    assert run("read", new) == before
+    assert run("carry_on", new, **released) == {
+        "issued": ["allowed"] * 3,
+        "replayed": ["NOT_FOUND", "invalid_token"],
+        "retried": "not_a_member",
+    }

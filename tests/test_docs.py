@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rolegate.cli.options import DEFAULT_ADDRESS
+from rolegate.cli.shared.options import DEFAULT_ADDRESS
 from tests.support.needs import program
 from tests.support.processes import ADMIN_TOKEN, ROOT, clean_env
 

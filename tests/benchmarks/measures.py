@@ -13,7 +13,7 @@ from itertools import count, islice
 
 import sqlalchemy as sa
 
-from rolegate.store.database import Database
+from rolegate.store.sql.database import Database
 from tests.benchmarks.meter import BATCH, IN_FLIGHT, run_pass
 from tests.benchmarks.workload import TOOLS, Check, Member, Workload
 from tests.support.policies import append

@@ -4,10 +4,10 @@ import sys
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from rolegate.client import AsyncClient, Caller
-from rolegate.store.credentials import Reach
-from rolegate.store.database import Database
-from rolegate.store.history import Author
-from rolegate.store.keys import create
+from rolegate.store.credentials.keys import create
+from rolegate.store.credentials.restrictions import Restrictions
+from rolegate.store.sql.database import Database
+from rolegate.store.sql.history import Author
 from rolegate.v1 import policy_pb2 as pb
 from tests.benchmarks.meter import BATCH, IN_FLIGHT, Contender, run_pass
 from tests.benchmarks.programs import running
@@ -113,7 +113,8 @@ def give_keys(workload, url):
         database.migrate()
         with database.writing() as connection:
             return {
-                who: create(connection, author, *who, "key", Reach())[0] for who in workload.people
+                who: create(connection, author, *who, "key", Restrictions())[0]
+                for who in workload.people
             }
 
 

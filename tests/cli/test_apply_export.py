@@ -4,8 +4,8 @@ from contextlib import closing
 import pytest
 from sqlalchemy import make_url
 
-from rolegate.store.folder import read_folder
-from rolegate.store.stored_policy import read_stored
+from rolegate.store.files.folder import read_folder
+from rolegate.store.sql.stored_policy import read_stored
 from tests.cli.in_process import run
 from tests.support.policies import append, edit
 
@@ -92,7 +92,7 @@ def test_a_change_made_while_apply_asks_is_not_overwritten(policies, url, monkey
         add_row(url, "g", "zed", "role:Viewer", "acme")
         return True
 
-    monkeypatch.setattr("rolegate.cli.moving._agreed", agree_after_another_change)
+    monkeypatch.setattr("rolegate.cli.apply._agreed", agree_after_another_change)
     promote_vera(policies)
     ran = apply(policies, url)
     assert ran.code == 2 and "changed meanwhile" in ran.err

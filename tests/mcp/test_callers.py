@@ -187,7 +187,7 @@ async def test_settings_that_cannot_work_are_errors(gate, office_service):
 def test_the_official_sdk_is_guarded_without_fastmcp_or_the_services_code():
     program = """
 import pathlib, sys
-sys.modules.update(dict.fromkeys(["fastmcp", "casbin", "sqlalchemy", "rolegate.core"]))
+sys.modules.update(dict.fromkeys(["fastmcp", "casbin", "sqlalchemy", "rolegate.model"]))
 from rolegate.client import AsyncClient
 from rolegate.demo import mail_server
 mail_server(AsyncClient(), pathlib.Path("unused"), user="mina")

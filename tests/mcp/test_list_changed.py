@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from rolegate.client import Caller
-from rolegate.mcp._protect import guard_of
+from rolegate.mcp.guard.protect import guard_of
 from tests.mcp.office import Office
 from tests.mcp.support import (
     OLD,

@@ -21,9 +21,9 @@ from mcp.server.mcpserver import Context, MCPServer
 from starlette.responses import Response
 
 from rolegate.mcp import protect
-from rolegate.mcp._proxy.relay import relay
-from rolegate.mcp._proxy.survey import survey
-from rolegate.mcp._proxy.upstream import Source, Unreachable, connected
+from rolegate.mcp.proxy.relay import relay
+from rolegate.mcp.proxy.survey import survey
+from rolegate.mcp.proxy.upstream import Source, Unreachable, connected
 from tests.cli.in_process import run
 from tests.mcp.proxies import Backend, http_proxy, proxy_flags
 from tests.mcp.support import (

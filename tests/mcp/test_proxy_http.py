@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from rolegate.client import Unavailable
 from rolegate.mcp import TokenVerifier
-from rolegate.mcp._proxy.bearers import Bearers, Issuer
+from rolegate.mcp.proxy.bearers import Bearers, Issuer
 from tests.mcp.proxies import Backend, http_proxy
 from tests.mcp.support import (
     NEW,

@@ -9,8 +9,8 @@ from mcp.server.lowlevel import Server
 from typer.testing import CliRunner
 
 from rolegate.cli.app import app
-from rolegate.core.catalog_file import read_catalog
-from rolegate.core.errors import InvalidPolicy
+from rolegate.formats.catalog_file import read_catalog
+from rolegate.model.problems import InvalidPolicy
 from tests.cli.in_process import run
 from tests.mcp.proxies import Backend
 from tests.mcp.support import listening

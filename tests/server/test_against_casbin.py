@@ -7,9 +7,9 @@ import casbin
 import pytest
 
 from rolegate.client import Caller
-from rolegate.core.catalog import Tool
-from rolegate.core.rules import MODELS, Grant, line_of, model_of
-from tests.core import small_policies as small
+from rolegate.model.catalog import Entry
+from rolegate.model.rules import MODELS, PermissionGrant, line_of, model_of
+from tests.support import small_policies as small
 from tests.support.processes import ROOT
 from tests.support.rpc import call, tool_names
 
@@ -19,7 +19,7 @@ USERS, WORKSPACES = [*small.USERS, "stranger"], [*small.WORKSPACES, "nowhere"]
 def write_policy(folder, random):
     """Returns the tools."""
     tools = small.some_catalog(random).tools
-    tools["read"] = Tool("read", ("x",), (("box", "read"),))
+    tools["read"] = Entry("read", ("x",), (("box", "read"),))
     catalog = ["[permissions]", *(f'{name} = "{name}"' for name in [*small.PERMISSIONS, "spare"])]
     for tool in tools.values():
         catalog += [
@@ -28,7 +28,7 @@ def write_policy(folder, random):
             "addresses = {" + ", ".join(f'{a} = "{access}"' for a, access in tool.addresses) + "}",
         ]
     (folder / "catalog.toml").write_text("\n".join([*catalog, ""]))
-    rules = small.some_rules(random) | {Grant(role, "*", "spare") for role in small.ROLES}
+    rules = small.some_rules(random) | {PermissionGrant(role, "*", "spare") for role in small.ROLES}
     for model in MODELS:
         lines = sorted(line_of(rule) + "\n" for rule in rules if model_of(rule) == model)
         (folder / f"{model}.csv").write_text("".join(lines))

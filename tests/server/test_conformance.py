@@ -3,7 +3,7 @@
 import pytest
 
 from rolegate.client import Caller
-from rolegate.store.folder import read_folder
+from rolegate.store.files.folder import read_folder
 from rolegate.v1.common_pb2 import ACCESS_READ, ACCESS_WRITE
 from tests.support.policies import VIEWER_REFUSAL
 from tests.support.rpc import SUPPORT, call, fails, pages, tool_names, verdict

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from rolegate.client import Caller
-from rolegate.store.database import default_url
+from rolegate.store.sql.database import default_url
 from tests.support.policies import edit
 from tests.support.rpc import SUPPORT, call, fails, pages, tool_names, verdict
 from tests.support.services import apply, sql

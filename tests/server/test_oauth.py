@@ -8,8 +8,8 @@ import pytest
 import sqlalchemy as sa
 
 from rolegate.client import Caller, RolegateError
-from rolegate.store import schema
-from rolegate.store.database import Database
+from rolegate.store.sql import schema
+from rolegate.store.sql.database import Database
 from rolegate.v1 import oauth_pb2
 from tests.support.oauth import CALLBACK, App
 from tests.support.processes import Server

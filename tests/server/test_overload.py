@@ -10,7 +10,7 @@ import psycopg
 import pytest
 
 from rolegate.client import Caller, Unavailable
-from rolegate.server.gate import MOST_STREAMS, MOST_WAITING
+from rolegate.server.grpc.dispatcher import MOST_STREAMS, MOST_WAITING
 from rolegate.v1 import policy_pb2 as pb
 from rolegate.v1.account_pb2 import RevokeUserRequest
 from rolegate.v1.policy_pb2_grpc import PolicyServiceStub

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from rolegate.core.errors import Error
+from rolegate.model.errors import Error
 from rolegate.server.listeners import Listener
 from rolegate.server.settings import Settings
 from rolegate.server.tokens import CallerTokens, configured_tokens

@@ -8,11 +8,11 @@ from alembic.migration import MigrationContext
 from casbin_sqlalchemy_adapter import Adapter
 from sqlalchemy.orm import declarative_base
 
-from rolegate.core.errors import Error, Outage
-from rolegate.store import schema
-from rolegate.store.database import Database
+from rolegate.model.errors import Error, Outage
 from rolegate.store.shipped import SHIPPED
-from rolegate.store.stored_policy import read_stored
+from rolegate.store.sql import schema
+from rolegate.store.sql.database import Database
+from rolegate.store.sql.stored_policy import read_stored
 from tests.support.postgres import binaries
 from tests.support.services import apply, sql
 

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rolegate.core import limits
-from rolegate.core.errors import Error, InvalidPolicy, errors_in
-from rolegate.store.folder import POLICY_FILES, read_folder
+from rolegate.model import limits
+from rolegate.model.errors import Error
+from rolegate.model.problems import InvalidPolicy, errors_in
+from rolegate.store.files.folder import POLICY_FILES, read_folder
 from rolegate.store.shipped import SHIPPED
 from tests.support.policies import append, copy_shipped, edit
 

@@ -8,9 +8,9 @@ import weakref
 
 import pytest
 
-from rolegate.store.database import Database
-from rolegate.store.file_source import FileSource
-from rolegate.store.source import SharedRun
+from rolegate.store.coalescer import Coalescer
+from rolegate.store.files.source import FileSource
+from rolegate.store.sql.database import Database
 from tests.support.policies import append
 
 pytestmark = pytest.mark.anyio
@@ -37,7 +37,7 @@ async def test_a_request_never_shares_a_probe_that_began_before_it():
         await may_end.wait()
         return runs[-1]
 
-    shared = SharedRun(probe)
+    shared = Coalescer(probe)
     early = shared()
     await began.wait()
     world[0] = "new"

@@ -5,9 +5,9 @@ import shutil
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from rolegate.store.database import Database, default_url
-from rolegate.store.folder import read_folder
-from rolegate.store.stored_policy import plan_apply
+from rolegate.store.files.folder import read_folder
+from rolegate.store.sql.database import Database, default_url
+from rolegate.store.sql.stored_policy import plan_apply
 from tests.support.policies import copy_shipped
 
 

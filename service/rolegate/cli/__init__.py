@@ -9,10 +9,11 @@ import sys
 import traceback
 
 from rolegate.cli.app import app
-from rolegate.cli.options import refuse_empty
-from rolegate.cli.output import complain, print_problems
+from rolegate.cli.shared.options import refuse_empty
+from rolegate.cli.shared.output import complain, print_problems
 from rolegate.client import RolegateError
-from rolegate.core.errors import Error, InvalidPolicy
+from rolegate.model.errors import Error
+from rolegate.model.problems import InvalidPolicy
 
 
 def main() -> None:

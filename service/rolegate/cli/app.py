@@ -6,15 +6,29 @@ from typing import Annotated
 import typer
 
 from rolegate.cli import (
-    asking,
-    authoring,
-    credentials,
+    addresses,
+    apply,
+    apps,
+    check,
     demo,
-    fronting,
+    diff,
+    explain,
+    export,
     history,
+    init,
+    keys,
+    matrix,
     members,
+    proxy,
     roles,
-    serving,
+    scan,
+    serve,
+    status,
+    test,
+    tools,
+    validate,
+    who_can,
+    whoami,
 )
 
 app = typer.Typer(
@@ -49,5 +63,30 @@ def _root(
     """Authorization for MCP servers: an agent never reaches further than its person."""
 
 
-for _module in (serving, asking, authoring, roles, members, history, credentials, fronting, demo):
-    _module.register(app)
+for _command in (
+    serve.serve,
+    check.check,
+    tools.tools,
+    whoami.whoami,
+    status.status,
+    init.init,
+    validate.validate,
+    explain.explain,
+    diff.diff,
+    test.test,
+    who_can.who_can,
+    matrix.matrix,
+    apply.apply,
+    export.export,
+    history.history,
+):
+    app.command()(_command)
+for _command in (proxy.proxy, scan.scan):
+    # Whatever follows the first word of COMMAND is the command's own, even without "--".
+    app.command(context_settings={"allow_interspersed_args": False})(_command)
+app.command()(demo.demo)
+app.add_typer(roles.roles, name="roles")
+app.add_typer(members.members, name="members")
+app.add_typer(addresses.addresses, name="addresses")
+app.add_typer(keys.keys, name="keys")
+app.add_typer(apps.apps, name="apps")

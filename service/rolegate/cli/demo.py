@@ -9,19 +9,13 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
-from rolegate.cli.options import DEFAULT_STATE, State, flag
-from rolegate.cli.upstreams import require_sdk
+from rolegate.cli.shared.options import DEFAULT_STATE, State, flag
+from rolegate.cli.shared.upstreams import require_sdk
 from rolegate.client import AsyncClient
-from rolegate.core.errors import Error
+from rolegate.model.errors import Error
 from rolegate.server.listeners import Listener
 
 _HOSTS = ("127.0.0.1", "::1", "localhost")  # where OAuth does without TLS
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(demo)
 
 
 def demo(
@@ -32,7 +26,7 @@ def demo(
 ) -> None:
     """Try rolegate: a mail MCP server with sign-in, consent and Connected apps."""
     require_sdk("jinja2")
-    from rolegate.server.worker import run_then_exit
+    from rolegate.server.workers.worker import run_then_exit
 
     listener = Listener.parse(listen)
     if listener.host not in _HOSTS:
@@ -52,13 +46,13 @@ async def _serve(bound: socket.socket, url: str, home: Path) -> None:
     import uvicorn
 
     from rolegate.demo.site import site
-    from rolegate.server.logs import configure_logs
     from rolegate.server.settings import Settings
+    from rolegate.server.telemetry.logs import configure_logs
     from rolegate.server.tokens import Level, TokenSource, generate_admin_token
-    from rolegate.server.worker import Ready, work
-    from rolegate.store.database import default_url
-    from rolegate.store.folder import read_folder
+    from rolegate.server.workers.worker import Ready, work
+    from rolegate.store.files.folder import read_folder
     from rolegate.store.shipped import SHIPPED
+    from rolegate.store.sql.database import default_url
 
     generate_admin_token(home)
     token = secrets.token_urlsafe(32)

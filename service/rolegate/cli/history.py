@@ -3,19 +3,13 @@
 from itertools import islice
 from typing import Annotated
 
-import typer
-
-from rolegate.cli.connection import Connection, connected
-from rolegate.cli.managing import PAGE, OnlyUser, moment
-from rolegate.cli.options import Json, flag
-from rolegate.cli.output import out, print_json
-from rolegate.core.names import printable
+from rolegate.cli.shared.admin import PAGE, OnlyUser, moment
+from rolegate.cli.shared.connection import Connection, connected
+from rolegate.cli.shared.options import Json, flag
+from rolegate.cli.shared.output import out, print_json
+from rolegate.model.names import printable
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(history)
 
 
 @connected(Level.ADMIN)

@@ -7,16 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from rolegate.cli import options, upstreams
-from rolegate.cli.options import flag
-from rolegate.cli.output import errors
+from rolegate.cli.shared import options, upstreams
+from rolegate.cli.shared.options import flag
+from rolegate.cli.shared.output import errors
 from rolegate.client import AsyncClient, Caller, Tls
-from rolegate.core import names
-from rolegate.core.errors import Error
+from rolegate.model import names
+from rolegate.model.errors import Error
 from rolegate.server.listeners import Listener
 
 if TYPE_CHECKING:
-    from rolegate.mcp._proxy.bearers import Issuer
+    from rolegate.mcp.proxy.bearers import Issuer
 
 Workspace = Annotated[
     str, flag("--workspace", "The one workspace in which calls are checked.", metavar="NAME")
@@ -78,7 +78,7 @@ def proxy(
 ) -> None:
     """Guard an unmodified MCP server, in one workspace."""
     source = upstreams.source(command, upstream, unsafe_plaintext)
-    from rolegate.mcp._proxy.serving import Http, serve_http, serve_stdio
+    from rolegate.mcp.proxy.serving import Http, serve_http, serve_stdio
 
     names.workspace(workspace)
     key = upstreams.secret("ROLEGATE_KEY")
@@ -146,7 +146,7 @@ def _check_certificate(cert: Path | None, key: Path | None) -> None:
 def _issuer(
     url: str | None, audience: str | None, jwks_url: str | None, claim: str, plaintext: bool
 ) -> Issuer | None:
-    from rolegate.mcp._proxy.bearers import Issuer
+    from rolegate.mcp.proxy.bearers import Issuer
 
     if not (url or audience or jwks_url):
         return None

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-from rolegate.cli.connection import Connection, connected
-from rolegate.cli.managing import PAGE, Actor, IfRevision, bare, change, print_pages
-from rolegate.cli.options import Json, flag
+from rolegate.cli.shared.admin import PAGE, Actor, IfRevision, bare, change, print_pages
+from rolegate.cli.shared.connection import Connection, connected
+from rolegate.cli.shared.options import Json, flag
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb
 
@@ -19,10 +19,6 @@ Includes = Annotated[
 ]
 
 roles = typer.Typer(help="List and change roles.", no_args_is_help=True)
-
-
-def register(app: typer.Typer) -> None:
-    app.add_typer(roles, name="roles")
 
 
 @roles.command("list")

@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from rolegate.cli import options, upstreams
-from rolegate.cli.options import flag
-from rolegate.cli.output import out, print_json, print_table
-from rolegate.core import names
-from rolegate.core.catalog import Catalog
-from rolegate.core.catalog_file import CATALOG, read_catalog
-from rolegate.core.errors import Error
+from rolegate.cli.shared import options, upstreams
+from rolegate.cli.shared.options import flag
+from rolegate.cli.shared.output import out, print_json, print_table
+from rolegate.formats.catalog_file import CATALOG, read_catalog
+from rolegate.model import names
+from rolegate.model.catalog import Catalog
+from rolegate.model.errors import Error
 
 Against = Annotated[
     Path | None,
@@ -44,8 +44,8 @@ def scan(
 ) -> None:
     """Draft a catalog for an MCP server, or report how one has drifted from it."""
     source = upstreams.source(command, upstream, unsafe_plaintext)
-    from rolegate.cli.drafts import draft, drift, entries
-    from rolegate.mcp._proxy.survey import survey
+    from rolegate.cli.reports.catalog_draft import draft, drift, entries
+    from rolegate.mcp.proxy.survey import survey
 
     if prefix is not None:
         names.name(f"{names.name(prefix, '--prefix')}:write", "permission")

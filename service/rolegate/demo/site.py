@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from rolegate.client import AsyncClient, Caller
 from rolegate.demo.server import mail_server
 from rolegate.mcp.oauth import AuthorizationServer
-from rolegate.mcp.oauth._pages import Pages, Problem, read_form, redirect
+from rolegate.mcp.oauth._pages import PageError, Pages, read_form, redirect
 from rolegate.mcp.oauth._urls import Urls
 from rolegate.mcp.oauth._visits import comes_from
 
@@ -49,10 +49,10 @@ def site(client: AsyncClient, url: str, users: Sequence[str], maildir: Path) -> 
 
     async def sign_in(request: Request) -> Response:
         if not comes_from(request, origin):
-            raise Problem("forbidden")
+            raise PageError("forbidden")
         user = (await read_form(request)).get("user", "")
         if user not in users:
-            raise Problem("forbidden")
+            raise PageError("forbidden")
         back = request.query_params.get("next", "")
         response = redirect(back if back.startswith(f"{origin}/") else oauth.apps_url)
         response.set_cookie(_COOKIE, quote(user), httponly=True)

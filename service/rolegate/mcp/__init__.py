@@ -1,8 +1,8 @@
 """Guards an MCP server, made with the official SDK or with FastMCP: see `protect`."""
 
-from rolegate.mcp._call import Call, current_call
 from rolegate.mcp._failures import Refused
-from rolegate.mcp._protect import protect
 from rolegate.mcp._tokens import TokenVerifier
+from rolegate.mcp.guard.call import Call, current_call
+from rolegate.mcp.guard.protect import protect
 
 __all__ = ["Call", "Refused", "TokenVerifier", "current_call", "protect"]

@@ -5,15 +5,16 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from rolegate.core import limits, names
-from rolegate.core.errors import Malformed
+from rolegate.model import limits, names
+from rolegate.model.errors import Malformed
 from rolegate.server import wire
 from rolegate.server.accounts import Accounts, read_workspaces
-from rolegate.server.gate import Context
+from rolegate.server.grpc.dispatcher import Context
 from rolegate.server.paging import Page
-from rolegate.store import apps, history, keys
-from rolegate.store.credentials import Reach
-from rolegate.store.history import Author
+from rolegate.store.credentials import apps, keys
+from rolegate.store.credentials.restrictions import Restrictions
+from rolegate.store.sql import history
+from rolegate.store.sql.history import Author
 from rolegate.v1 import account_pb2 as pb
 from rolegate.v1.common_pb2 import AddressAllowlist, Scopes
 
@@ -27,14 +28,14 @@ class AccountService:
         self, request: pb.CreateApiKeyRequest, context: Context
     ) -> pb.CreateApiKeyResponse:
         user, workspace = names.user(request.user), names.workspace(request.workspace)
-        name, reach = names.label(request.name, "name"), read_reach(request)
+        name, restrictions = names.label(request.name, "name"), read_restrictions(request)
         if not name.strip():
             raise Malformed("name is empty")
         secret, key = await self._change(
             context,
             "CreateApiKey",
             request.actor,
-            lambda c, author: keys.create(c, author, user, workspace, name, reach),
+            lambda c, author: keys.create(c, author, user, workspace, name, restrictions),
             user=user,
             member_of=[workspace],
         )
@@ -71,13 +72,13 @@ class AccountService:
         self, request: pb.ApproveAppRequest, context: Context
     ) -> pb.ApproveAppResponse:
         user, app = names.user(request.user), names.name(request.app, "app")
-        name, reach = names.label(request.name, "name"), read_reach(request)
+        name, restrictions = names.label(request.name, "name"), read_restrictions(request)
         workspaces = read_workspaces(request.workspaces)
         approval = await self._change(
             context,
             "ApproveApp",
             request.actor,
-            lambda c, author: apps.approve(c, author, user, app, name, workspaces, reach),
+            lambda c, author: apps.approve(c, author, user, app, name, workspaces, restrictions),
             user=user,
             member_of=workspaces,
         )
@@ -87,12 +88,12 @@ class AccountService:
         self, request: pb.NarrowAppRequest, context: Context
     ) -> pb.NarrowAppResponse:
         user, app = names.user(request.user), names.name(request.app, "app")
-        workspaces, reach = read_workspaces(request.workspaces), read_reach(request)
+        workspaces, restrictions = read_workspaces(request.workspaces), read_restrictions(request)
         approval = await self._change(
             context,
             "NarrowApp",
             request.actor,
-            lambda c, author: apps.narrow(c, author, user, app, workspaces, reach),
+            lambda c, author: apps.narrow(c, author, user, app, workspaces, restrictions),
         )
         return pb.NarrowAppResponse(app=_app_message(approval))
 
@@ -108,12 +109,12 @@ class AccountService:
         self, request: pb.IssueAppTokenRequest, context: Context
     ) -> pb.IssueAppTokenResponse:
         user, app = names.user(request.user), names.name(request.app, "app")
-        reach, resource = read_reach(request), read_resource(request.resource)
+        restrictions, resource = read_restrictions(request), read_resource(request.resource)
         secret, expiry = await self._change(
             context,
             "IssueAppToken",
             request.actor,
-            lambda c, author: apps.issue_token(c, author, user, app, reach, resource),
+            lambda c, author: apps.issue_token(c, author, user, app, restrictions, resource),
         )
         response = pb.IssueAppTokenResponse(token=secret)
         if expiry:
@@ -143,13 +144,13 @@ class AccountService:
         return await self._change(context, "RevokeUser", request.actor, revoke)
 
 
-def read_reach(request: Any) -> Reach:
+def read_restrictions(request: Any) -> Restrictions:
     """From whichever of `scopes`, `address_allowlist` and `expire_time` a request has set."""
     given = {field.name: value for field, value in request.ListFields()}
     scopes = wire.read_scopes(given["scopes"]) if "scopes" in given else None
     for scope in scopes or ():
         names.label(scope, "a scope")
-    return Reach(
+    return Restrictions(
         scopes,
         wire.read_allowlist(given["address_allowlist"]) if "address_allowlist" in given else None,
         wire.read_expiry(given["expire_time"]) if "expire_time" in given else None,
@@ -166,7 +167,7 @@ def scopes_message(scopes: Iterable[str] | None) -> Scopes | None:
     return None if scopes is None else Scopes(permissions=sorted(scopes))
 
 
-def _reach_fields(row: sa.Row[Any]) -> dict[str, Any]:
+def _restriction_fields(row: sa.Row[Any]) -> dict[str, Any]:
     addresses = row.addresses
     return {
         "scopes": scopes_message(row.scopes),
@@ -182,7 +183,7 @@ def _key_message(key: keys.Key) -> pb.ApiKey:
         workspace=key.workspace,
         name=key.name,
         create_time=key.create_time,
-        **_reach_fields(key),
+        **_restriction_fields(key),
     )
 
 
@@ -196,5 +197,5 @@ def _app_message(approval: apps.Approval) -> pb.ConnectedApp:
         token_count=approval.token_count,
         refresh_token_count=approval.refresh_token_count,
         redirect_uri=approval.redirect_uri,
-        **_reach_fields(approval),
+        **_restriction_fields(approval),
     )

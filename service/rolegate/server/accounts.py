@@ -5,17 +5,16 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from rolegate.core import limits, names
-from rolegate.core.errors import Malformed
+from rolegate.model import limits, names
+from rolegate.model.errors import FailedPrecondition, Malformed
 from rolegate.server import wire
-from rolegate.server.gate import Context, Gate
+from rolegate.server.grpc.dispatcher import Context, Gate
 from rolegate.server.tokens import Level
-from rolegate.store import rule_edits
-from rolegate.store.database import Database
-from rolegate.store.errors import NotNow
-from rolegate.store.file_source import FileSource
-from rolegate.store.history import Author
+from rolegate.store.files.source import FileSource
 from rolegate.store.source import RuleSource
+from rolegate.store.sql import rule_edits
+from rolegate.store.sql.database import Database
+from rolegate.store.sql.history import Author
 
 _T = TypeVar("_T")
 
@@ -63,4 +62,4 @@ def read_workspaces(workspaces: Collection[str]) -> list[str]:
 def _require(wanted: Collection[str], held: Collection[str]) -> None:
     for workspace in wanted:
         if workspace not in held:
-            raise NotNow(f"this user is not a member of {names.quoted(workspace)}")
+            raise FailedPrecondition(f"this user is not a member of {names.quoted(workspace)}")

@@ -9,24 +9,24 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from rolegate.core import addresses, names
-from rolegate.core.errors import Malformed, errors_in
-from rolegate.core.policy import Policy
-from rolegate.core.rule_file import FILES
-from rolegate.core.rules import Model, Rule
-from rolegate.core.workspace import Person
+from rolegate.decision.policy import Policy
+from rolegate.decision.workspace import Person
+from rolegate.formats.rule_file import FILES
+from rolegate.model import addresses, names
+from rolegate.model.errors import FailedPrecondition, Malformed
+from rolegate.model.problems import errors_in
+from rolegate.model.rules import Model, Rule
 from rolegate.server import wire
-from rolegate.server.gate import Context
+from rolegate.server.grpc.dispatcher import Context
 from rolegate.server.monitor import Monitor
 from rolegate.server.paging import BAD_TOKEN, Page
-from rolegate.store import history, rule_edits
-from rolegate.store.database import Database
-from rolegate.store.errors import NotNow
-from rolegate.store.file_source import FileSource
-from rolegate.store.history import Author
-from rolegate.store.rule_changes import Change, commit
-from rolegate.store.rule_edits import Edit
+from rolegate.store.files.source import FileSource
 from rolegate.store.source import RuleSource
+from rolegate.store.sql import history, rule_edits
+from rolegate.store.sql.database import Database
+from rolegate.store.sql.history import Author
+from rolegate.store.sql.rule_changes import RuleChange, commit
+from rolegate.store.sql.rule_edits import Edit
 from rolegate.v1 import admin_pb2 as pb
 
 _MOST_PROBLEMS = 1000
@@ -167,12 +167,14 @@ class AdminService:
     def _require_database(self, model: Model) -> None:
         if isinstance(self._source, FileSource):
             file = Path(self._source.name) / FILES[model]
-            raise NotNow(f"rules come from files: edit {file}, or serve with --rules database")
+            raise FailedPrecondition(
+                f"rules come from files: edit {file}, or serve with --rules database"
+            )
 
     async def _change(self, request: Any, edit: Callable[[sa.Connection], Edit]) -> dict[str, Any]:
         action = request.DESCRIPTOR.name.removesuffix("Request")
         whole = action.encode() + request.SerializeToString(deterministic=True)
-        change = Change(
+        change = RuleChange(
             Author(action, "admin", wire.read_actor(request.actor)),
             request.workspace,
             getattr(request, "user", ""),

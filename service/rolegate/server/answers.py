@@ -2,14 +2,14 @@
 
 from functools import lru_cache
 
-from rolegate.core import names
-from rolegate.core.callers import Caller
-from rolegate.core.catalog import Kind, Tool
-from rolegate.core.decisions import NO_ARGUMENTS, credential_refusal, decide, listed
-from rolegate.core.errors import Malformed
-from rolegate.core.identity import identify
-from rolegate.core.policy import Policy
-from rolegate.core.refusals import Refusal
+from rolegate.decision.decide import NO_ARGUMENTS, credential_refusal, decide, listed
+from rolegate.decision.identity import identify
+from rolegate.decision.policy import Policy
+from rolegate.decision.refusals import Refusal
+from rolegate.model import names
+from rolegate.model.callers import Caller
+from rolegate.model.catalog import Entry, Kind
+from rolegate.model.errors import Malformed
 from rolegate.server import wire
 from rolegate.v1 import policy_pb2 as pb
 
@@ -63,7 +63,7 @@ def list_tools(policy: Policy, caller: Caller, workspace: str) -> bytes:
 
 
 @lru_cache(maxsize=8192)
-def _encoded(field: str, entry: Tool) -> bytes:
+def _encoded(field: str, entry: Entry) -> bytes:
     response = pb.ListAllowedToolsResponse()
     getattr(response, field).append(wire.tool_message(entry))
     return response.SerializeToString()

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from rolegate.core.policy import Policy
-from rolegate.core.workspace import Workspace
+from rolegate.decision.policy import Policy
+from rolegate.decision.workspace import Workspace
 from rolegate.v1.policy_pb2 import WatchPolicyResponse
 
 # Past this many names a change concerns "everyone", so a slow reader holds little memory.
@@ -14,7 +14,7 @@ MOST_NAMES = 1000
 
 
 @dataclass(slots=True)
-class Change:
+class AffectedLists:
     everyone: bool = False
     workspaces: set[str] = field(default_factory=set)
     users: set[str] = field(default_factory=set)
@@ -22,17 +22,17 @@ class Change:
     def __bool__(self) -> bool:
         return bool(self.everyone or self.workspaces or self.users)
 
-    def add(self, other: "Change") -> None:
+    def add(self, other: "AffectedLists") -> None:
         self.workspaces |= other.workspaces
         self.users |= other.users
         if self.everyone or other.everyone or len(self.workspaces) + len(self.users) >= MOST_NAMES:
             self.everyone, self.workspaces, self.users = True, set(), set()
 
 
-def between(old: Policy, new: Policy) -> Change:
+def between(old: Policy, new: Policy) -> AffectedLists:
     if old.catalog != new.catalog or _definitions(old.shared) != _definitions(new.shared):
-        return Change(everyone=True)
-    change = Change()
+        return AffectedLists(everyone=True)
+    change = AffectedLists()
     for name in old.workspaces.keys() | new.workspaces.keys():
         was, now = old.workspaces.get(name), new.workspaces.get(name)
         if was is now:
@@ -57,7 +57,7 @@ class ChangeFeed:
         self.revision = ""
         self.watchers: set[Watcher] = set()
 
-    def publish(self, change: Change) -> None:
+    def publish(self, change: AffectedLists) -> None:
         if change:
             for watcher in self.watchers:
                 watcher.pending.add(change)
@@ -76,14 +76,14 @@ class ChangeFeed:
 class Watcher:
     def __init__(self, feed: ChangeFeed) -> None:
         self._feed = feed
-        self.pending = Change(everyone=True)
+        self.pending = AffectedLists(everyone=True)
         self.ready = asyncio.Event()
         self.ready.set()
 
     async def next(self) -> WatchPolicyResponse:
         await self.ready.wait()
         self.ready.clear()
-        change, self.pending = self.pending, Change()
+        change, self.pending = self.pending, AffectedLists()
         return WatchPolicyResponse(
             revision=self._feed.revision,
             everyone=change.everyone,

@@ -5,8 +5,8 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from rolegate.core.errors import Error
-from rolegate.core.names import quoted
+from rolegate.model.errors import Error
+from rolegate.model.names import quoted
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,11 +8,11 @@ from typing import NoReturn
 
 import structlog
 
-from rolegate.server import metrics
-from rolegate.server.logs import configure_logs
 from rolegate.server.settings import Settings
+from rolegate.server.telemetry import metrics
+from rolegate.server.telemetry.logs import configure_logs
 from rolegate.server.tokens import Level, generate_admin_token
-from rolegate.server.worker import Ready, run_then_exit, work
+from rolegate.server.workers.worker import Ready, run_then_exit, work
 
 log = structlog.get_logger()
 
@@ -28,7 +28,7 @@ def serve(settings: Settings) -> NoReturn:
         log.warning("--policies is not read with --rules database; `rolegate apply` loads it")
     announce = partial(_announce, settings)
     if settings.workers > 1:
-        from rolegate.server.supervisor import supervise
+        from rolegate.server.workers.supervisor import supervise
 
         run_then_exit(supervise(settings, announce))
     if settings.metrics:

@@ -11,15 +11,17 @@ from typing import Any
 import structlog
 from grpc_health.v1 import health, health_pb2
 
-from rolegate.core.errors import Outage, errors_in
-from rolegate.core.policy import Policy
-from rolegate.server.changes import MOST_NAMES, Change, ChangeFeed, between
-from rolegate.server.gate import Context
-from rolegate.server.metrics import Metrics
-from rolegate.store import history
-from rolegate.store.database import Database
-from rolegate.store.probes import Probe
-from rolegate.store.source import RuleSource, SharedRun
+from rolegate.decision.policy import Policy
+from rolegate.model.errors import Outage
+from rolegate.model.problems import errors_in
+from rolegate.server.changes import MOST_NAMES, AffectedLists, ChangeFeed, between
+from rolegate.server.grpc.dispatcher import Context
+from rolegate.server.telemetry.metrics import Metrics
+from rolegate.store.coalescer import Coalescer
+from rolegate.store.source import RuleSource
+from rolegate.store.sql import history
+from rolegate.store.sql.database import Database
+from rolegate.store.sql.probe import Probe
 
 _PAUSE = 0.5
 _HEALTH_PATIENCE = 3.0
@@ -40,7 +42,7 @@ class Monitor(health.aio.HealthServicer):  # type: ignore[misc]
         super().__init__()
         self._source = source
         self._database = database
-        self._probe = SharedRun(Probe(database).ask)
+        self._probe = Coalescer(Probe(database).ask)
         self._feed = feed
         self._metrics = metrics
         self._services = services
@@ -108,7 +110,7 @@ class Monitor(health.aio.HealthServicer):  # type: ignore[misc]
             self._history_seen, users = await self._database.read(look)
         except Outage:
             return  # the probe reports it
-        self._feed.publish(Change(users=users))
+        self._feed.publish(AffectedLists(users=users))
 
     async def _note(self, part: str, outage: str) -> None:
         if outage != self._outages[part]:
@@ -116,7 +118,9 @@ class Monitor(health.aio.HealthServicer):  # type: ignore[misc]
                 log.error(f"{part} unavailable", cause=outage)
             else:
                 log.info(f"{part} available")
-                self._feed.publish(Change(everyone=True))  # lists that failed can be had again
+                self._feed.publish(
+                    AffectedLists(everyone=True)
+                )  # lists that failed can be had again
         self._outages[part] = outage
         if self._metrics:
             gauge = self._metrics.policy_up if part == "policy" else self._metrics.database_up

@@ -9,18 +9,17 @@ import sqlalchemy as sa
 import structlog
 from google.protobuf.duration_pb2 import Duration
 
-from rolegate.core import names
-from rolegate.core.errors import Malformed
+from rolegate.model import names
+from rolegate.model.errors import Exhausted, Malformed, NotFound
 from rolegate.server import redirects
-from rolegate.server.account_service import read_reach, read_resource, scopes_message
+from rolegate.server.account_service import read_resource, read_restrictions, scopes_message
 from rolegate.server.accounts import Accounts, read_workspaces
-from rolegate.server.gate import Context
-from rolegate.store import oauth_clients, oauth_grants
-from rolegate.store.errors import Exhausted, NotFound
-from rolegate.store.oauth_clients import Asked, ClientClaim
-from rolegate.store.oauth_grants import CodeExchange, RefreshExchange, Replay
-from rolegate.store.schema import now
+from rolegate.server.grpc.dispatcher import Context
+from rolegate.store.oauth import oauth_clients, oauth_grants
+from rolegate.store.oauth.oauth_clients import AuthorizationRequest, ClientClaim
+from rolegate.store.oauth.oauth_grants import CodeExchange, RefreshExchange, Replay
 from rolegate.store.source import RuleSource
+from rolegate.store.sql.schema import now
 from rolegate.v1 import oauth_pb2 as pb
 
 _T = TypeVar("_T")
@@ -81,7 +80,7 @@ class OAuthService:
         if len(request.state) > _LONGEST_STATE or not request.state.isprintable():
             raise Malformed(f"state is at most {_LONGEST_STATE:,} printable characters")
         scopes = await self._permissions_in(request.scope)
-        asked = Asked(
+        asked = AuthorizationRequest(
             redirect_uri=redirects.read_redirect_uri(request.redirect_uri),
             redirect_uri_omitted=request.redirect_uri_omitted,
             code_challenge=request.code_challenge,
@@ -116,7 +115,7 @@ class OAuthService:
         self, request: pb.ApproveAuthorizationRequest, context: Context
     ) -> pb.ApproveAuthorizationResponse:
         user, workspaces = names.user(request.user), read_workspaces(request.workspaces)
-        scopes = read_reach(request).scopes
+        scopes = read_restrictions(request).scopes
         if scopes is None and not request.whole_role:
             raise Malformed("set scopes, or set whole_role to true")
         code = await self._change(
@@ -195,13 +194,13 @@ class OAuthService:
                 "grant ended by a replay", method=action, user=outcome.user, app=outcome.app
             )
             raise NotFound("this was spent already, so every token that came from it is revoked")
-        assert outcome.reach.expire_time is not None
-        seconds = round((outcome.reach.expire_time - now()).total_seconds())
+        assert outcome.restrictions.expire_time is not None
+        seconds = round((outcome.restrictions.expire_time - now()).total_seconds())
         return pb.OAuthTokens(
             access_token=outcome.access_token,
             lifetime=Duration(seconds=max(seconds, 0)),
             refresh_token=outcome.refresh_token,
-            scopes=scopes_message(outcome.reach.scopes),
+            scopes=scopes_message(outcome.restrictions.scopes),
         )
 
     async def _permissions_in(self, scope: str) -> frozenset[str] | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from heapq import nsmallest
 from typing import Protocol, TypeVar
 
-from rolegate.core.errors import Malformed
+from rolegate.model.errors import Malformed
 
 _T = TypeVar("_T")
 _USUAL, _MOST = 100, 1000

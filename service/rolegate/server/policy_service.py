@@ -7,22 +7,22 @@ from typing import TYPE_CHECKING, TypeVar
 
 from grpc.aio import EOF
 
-from rolegate.core import limits, names
-from rolegate.core.callers import Caller
-from rolegate.core.errors import Malformed
-from rolegate.core.policy import Policy
+from rolegate.decision.policy import Policy
+from rolegate.model import limits, names
+from rolegate.model.callers import Caller
+from rolegate.model.errors import Malformed
 from rolegate.server import answers, wire
 from rolegate.server.changes import ChangeFeed
-from rolegate.server.decision_log import Checked, DecisionLog
-from rolegate.server.gate import Context, Gate
-from rolegate.server.metrics import Metrics
-from rolegate.store.claims import Claim, Claims
-from rolegate.store.database import Database
+from rolegate.server.grpc.dispatcher import Context, Gate
+from rolegate.server.telemetry.decision_log import Checked, DecisionLog
+from rolegate.server.telemetry.metrics import Metrics
+from rolegate.store.credentials.claims import Claim, Claims
 from rolegate.store.source import RuleSource
+from rolegate.store.sql.database import Database
 from rolegate.v1 import policy_pb2 as pb
 
 if TYPE_CHECKING:
-    from rolegate.server.tracing import Tracing
+    from rolegate.server.telemetry.tracing import Tracing
 
 _T = TypeVar("_T")
 

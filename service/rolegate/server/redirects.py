@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Iterable
 from urllib.parse import urlsplit
 
-from rolegate.core import limits
-from rolegate.core.errors import Malformed
-from rolegate.core.names import quoted
+from rolegate.model import limits
+from rolegate.model.errors import Malformed
+from rolegate.model.names import quoted
 
 MOST = 10
 

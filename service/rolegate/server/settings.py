@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from rolegate.core.errors import Error
+from rolegate.model.errors import Error
 from rolegate.server.listeners import Listener
 from rolegate.server.tokens import Level, TokenSource
 

@@ -11,7 +11,7 @@ from enum import IntEnum
 from hashlib import sha256
 from pathlib import Path
 
-from rolegate.core.errors import Error
+from rolegate.model.errors import Error
 
 ADMIN_TOKEN_FILE = "admin.token"  # noqa: S105
 

@@ -7,11 +7,11 @@ from functools import lru_cache
 from google.protobuf.struct_pb2 import Struct, Value
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from rolegate.core import addresses, limits, names
-from rolegate.core.addresses import READ, WRITE, Access
-from rolegate.core.catalog import Tool
-from rolegate.core.errors import Malformed
-from rolegate.core.refusals import Refusal
+from rolegate.decision.refusals import Refusal
+from rolegate.model import addresses, limits, names
+from rolegate.model.addresses import READ, WRITE, Access
+from rolegate.model.catalog import Entry
+from rolegate.model.errors import Malformed
 from rolegate.v1 import common_pb2, policy_pb2
 
 ACCESS_NUMBERS = {READ: common_pb2.ACCESS_READ, WRITE: common_pb2.ACCESS_WRITE}
@@ -111,6 +111,6 @@ def write_refusal(message: policy_pb2.Refusal, refusal: Refusal) -> None:
     message.message, message.address = refusal.message, address
 
 
-def tool_message(tool: Tool) -> policy_pb2.Tool:
+def tool_message(tool: Entry) -> policy_pb2.Tool:
     bound = [argument for argument, _ in tool.addresses]
     return policy_pb2.Tool(name=tool.name, address_arguments=bound, requires=tool.requires)

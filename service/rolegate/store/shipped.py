@@ -8,8 +8,8 @@ from pathlib import Path
 
 import casbin
 
-from rolegate.core.enforcers import Enforcers
-from rolegate.core.errors import InvalidPolicy, Problem
+from rolegate.decision.enforcers import Enforcers
+from rolegate.model.problems import InvalidPolicy, Problem
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 

@@ -1,15 +1,13 @@
-"""What a source of rules promises, and how requests share the work of keeping it fresh."""
+"""What a source of rules promises."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Awaitable, Sequence
+from typing import Protocol
 
 import structlog
 
-from rolegate.core.errors import Problem, errors_in
-from rolegate.core.policy import Policy
+from rolegate.decision.policy import Policy
+from rolegate.model.problems import Problem, errors_in
 
-_T = TypeVar("_T")
 _MOST_LOGGED = 20
 
 log = structlog.get_logger()
@@ -31,39 +29,6 @@ class RuleSource(Protocol):
 
     def problems(self) -> Sequence[Problem]:
         """What was wrong at the last reading, errors first."""
-
-
-class SharedRun(Generic[_T]):
-    """Gives each caller the outcome of a run that began after they called. Runs never overlap."""
-
-    def __init__(self, work: Callable[[], Awaitable[_T]]) -> None:
-        self._work = work
-        self._waiting: list[asyncio.Future[_T]] = []
-        self._runner: asyncio.Task[None] | None = None
-
-    def __call__(self) -> asyncio.Future[_T]:
-        outcome: asyncio.Future[_T] = asyncio.get_running_loop().create_future()
-        self._waiting.append(outcome)
-        if len(self._waiting) % 1024 == 0:  # a run is stuck, and callers have given up
-            self._waiting = [waiting for waiting in self._waiting if not waiting.done()]
-        if self._runner is None:
-            self._runner = asyncio.create_task(self._run())
-        return outcome
-
-    async def _run(self) -> None:
-        while self._waiting:
-            served, self._waiting = self._waiting, []
-            try:
-                result = await self._work()
-            except Exception as error:
-                for outcome in served:
-                    if not outcome.done():
-                        outcome.set_exception(error)
-            else:
-                for outcome in served:
-                    if not outcome.done():
-                        outcome.set_result(result)
-        self._runner = None
 
 
 def report(problems: Sequence[Problem]) -> None:

@@ -6,7 +6,7 @@ from starlette.responses import Response
 from rolegate.client import AsyncClient, Caller, RolegateError
 from rolegate.mcp.oauth._apps import approvals_of, scopes_of
 from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, roles_in
-from rolegate.mcp.oauth._pages import Form, Problem, redirect
+from rolegate.mcp.oauth._pages import Form, PageError, redirect
 from rolegate.mcp.oauth._urls import Destination, Urls
 from rolegate.mcp.oauth._visits import Visit
 from rolegate.v1 import oauth_pb2 as pb
@@ -37,7 +37,7 @@ class ConsentPage:
             if error.code is StatusCode.FAILED_PRECONDITION:  # they have just lost a workspace
                 return await self._render(visit, asked, choice, "not_offered")
             if error.code is StatusCode.RESOURCE_EXHAUSTED and "connected apps" in str(error):
-                raise Problem("too_many_apps") from None
+                raise PageError("too_many_apps") from None
             raise _expired_or(error) from None
         state = asked.state if asked.HasField("state") else None
         return redirect(self._urls.answer(asked.redirect_uri, **answer, state=state))
@@ -64,7 +64,7 @@ class ConsentPage:
             raise _expired_or(error) from None
         # Another MCP server that shares the service has its own people and its own page.
         if found.authorization.resource != self._urls.resource:
-            raise Problem("expired")
+            raise PageError("expired")
         return found.authorization
 
     async def _offer(self, user: str, asked: pb.Authorization) -> tuple[Offer, str]:
@@ -109,4 +109,4 @@ def _request_id(visit: Visit) -> str:
 
 
 def _expired_or(error: RolegateError) -> Exception:
-    return Problem("expired") if error.code is StatusCode.NOT_FOUND else error
+    return PageError("expired") if error.code is StatusCode.NOT_FOUND else error

@@ -48,7 +48,7 @@ _HEADERS = {
 }
 
 
-class Problem(Exception):
+class PageError(Exception):
     """Ends a request with problem.html, which has the words for each name."""
 
     def __init__(self, name: ProblemName) -> None:
@@ -79,7 +79,7 @@ class Pages:
         async def answer(request: Request) -> Response:
             try:
                 return await handle(request)
-            except Problem as problem:
+            except PageError as problem:
                 return self.problem(request, problem.name)
             except RolegateError as error:
                 return self._failure(request, error)

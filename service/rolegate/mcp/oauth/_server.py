@@ -12,7 +12,7 @@ from rolegate.mcp.oauth._consent import ConsentPage
 from rolegate.mcp.oauth._endpoints import Endpoints
 from rolegate.mcp.oauth._pages import Pages
 from rolegate.mcp.oauth._urls import Urls
-from rolegate.mcp.oauth._visits import Door, SignedIn
+from rolegate.mcp.oauth._visits import SessionCheck, SignedIn
 
 
 class AuthorizationServer:
@@ -43,13 +43,13 @@ class AuthorizationServer:
             raise TypeError("`client` must be a rolegate.client.AsyncClient")
         urls = Urls(resource, issuer)
         pages = Pages(urls, templates)
-        door = Door(pages, signed_in, sign_in_url)
+        sessions = SessionCheck(pages, signed_in, sign_in_url)
 
         self.settings: AuthSettings = urls.settings
         self.token_verifier = TokenVerifier(client, resource=urls.resource)
         self.apps_url: str = urls.apps
         self.routes: list[Route] = [
             *Endpoints(client, urls, pages).routes(),
-            door.route(urls.consent, ConsentPage(client, urls)),
-            door.route(urls.apps, AppsPage(client, urls)),
+            sessions.route(urls.consent, ConsentPage(client, urls)),
+            sessions.route(urls.apps, AppsPage(client, urls)),
         ]

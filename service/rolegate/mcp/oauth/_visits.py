@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from rolegate.mcp.oauth._pages import Form, Pages, Problem, read_form, redirect
+from rolegate.mcp.oauth._pages import Form, PageError, Pages, read_form, redirect
 from rolegate.mcp.oauth._urls import with_query
 
 SignedIn = Callable[[Request], Awaitable[str | None] | str | None]
@@ -37,7 +37,7 @@ class Page(Protocol):
     async def submit(self, visit: Visit, form: Form) -> Response: ...
 
 
-class Door:
+class SessionCheck:
     def __init__(self, pages: Pages, signed_in: SignedIn, sign_in_url: str) -> None:
         self._pages = pages
         self._signed_in = signed_in
@@ -55,7 +55,7 @@ class Door:
     async def _enter(self, request: Request, url: str, page: Page) -> Response:
         # A host that reads `request.user` would otherwise let an app approve itself.
         if isinstance(request.scope.get("user"), AuthenticatedUser):
-            raise Problem("forbidden")
+            raise PageError("forbidden")
         answer = self._signed_in(request)
         user = await answer if isawaitable(answer) else answer
         if not isinstance(user, str | None):
@@ -74,7 +74,7 @@ class Door:
             form = await read_form(request)
             signed = hmac.compare_digest(form.get("csrf_token", "").encode(), token.encode())
             if not (signed and comes_from(request, self._origin)):
-                raise Problem("forbidden")
+                raise PageError("forbidden")
             return await page.submit(visit, form)
         response = await page.show(visit)
         if not kept:

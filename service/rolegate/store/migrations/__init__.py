@@ -4,8 +4,8 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from rolegate.core.errors import Error
-from rolegate.core.names import quoted
+from rolegate.model.errors import Error
+from rolegate.model.names import quoted
 
 VERSION_TABLE = "rolegate_schema"
 

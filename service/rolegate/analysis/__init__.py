@@ -1,0 +1,1 @@
+"""Questions that admins ask of a policy: explain, diff, who-can, expectations and lint."""

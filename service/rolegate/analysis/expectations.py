@@ -1,0 +1,94 @@
+"""Finds where a policy disagrees with an admin's expectations."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rolegate.analysis.explain import Call, steps
+from rolegate.decision.decide import admit
+from rolegate.decision.policy import Policy
+from rolegate.model.catalog import KINDS, EntryName
+from rolegate.model.errors import Malformed
+from rolegate.model.expectations import ALLOWED, Expectation
+from rolegate.model.names import printable, quoted
+from rolegate.model.rules import Rule
+from rolegate.model.spelling import Speller
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    line: int
+    message: str
+    rules: tuple[Rule, ...] = ()  # those that allowed what should have been refused
+
+
+def failures(policy: Policy, expected: Expectation) -> list[Failure]:
+    # With the wrong idea of who is a member, every other failure would only repeat that one.
+    if found := list(_wrong_caller(policy, expected)):
+        return found
+    return [*_wrong_list(policy, expected), *_wrong_calls(policy, expected)]
+
+
+def _wrong_caller(policy: Policy, expected: Expectation) -> Iterator[Failure]:
+    """A misspelt user or scope is refused everything, and must not pass for that reason."""
+    user, workspace = expected.caller.user, expected.workspace
+    member = policy.member(user, workspace)
+    if member is None and expected.member:
+        message = f"{user} is not a member of {workspace}; if that is meant, write member = false"
+        yield Failure(expected.line, message)
+    elif member is not None and not expected.member:
+        roles = " and ".join(member.standing.roles)
+        yield Failure(
+            expected.line, f"{user} should not be a member of {workspace}, but is {roles}"
+        )
+    for scope in sorted((expected.caller.scopes or set()) - policy.catalog.permissions.keys()):
+        match = Speller().did_you_mean(scope, policy.catalog.permissions)
+        yield Failure(expected.line, _with(f"the scope {quoted(scope)} is no permission", match))
+
+
+def _wrong_list(policy: Policy, expected: Expectation) -> Iterator[Failure]:
+    speller = Speller()
+    for kind, name in expected.listed:
+        if name not in (section := policy.catalog.section(kind)):
+            match = speller.did_you_mean(name, section)
+            yield Failure(expected.line, _with(f"the catalog has no {kind} {quoted(name)}", match))
+    listed = set(expected.listed)
+    for kind in KINDS:
+        for tool in policy.catalog.section(kind).values():
+            entry = EntryName(kind, tool.name)
+            refusal = admit(policy, expected.caller, expected.workspace, tool)
+            if refusal and entry in listed:
+                yield Failure(expected.line, f"{entry} should be allowed. {refusal.message}")
+            elif not refusal and entry not in listed:
+                how = "allowed" if tool.requires else "public"
+                call = Call(expected.caller, expected.workspace, tool.name, kind=kind)
+                rules = _allowing(policy, call, "permission")
+                yield Failure(expected.line, f"{entry} is not listed here, but is {how}", rules)
+
+
+def _wrong_calls(policy: Policy, expected: Expectation) -> Iterator[Failure]:
+    for wanted in expected.calls:
+        call = wanted.call
+        given = ", ".join(f"{name} = {value}" for name, value in call.arguments.items())
+        what = printable(
+            f"{EntryName(call.kind, call.name)}" + (f" ({given})" if given else ""), 200
+        )
+        should = ALLOWED if wanted.result == ALLOWED else f"refused ({wanted.result})"
+        try:
+            refusal = call.refusal(policy)
+        except Malformed as error:
+            yield Failure(wanted.line, f"{what} should be {should}, but is malformed: {error}")
+            continue
+        if refusal is None and wanted.result != ALLOWED:
+            rules = _allowing(policy, call, "permission", "address")
+            yield Failure(wanted.line, f"{what} should be {should}, but is allowed", rules)
+        elif refusal is not None and refusal.code != wanted.result:
+            yield Failure(wanted.line, f"{what} should be {should}. {refusal.message}")
+
+
+def _allowing(policy: Policy, call: Call, *about: str) -> tuple[Rule, ...]:
+    cited = (rule for step in steps(policy, call) if step.about in about for rule in step.rules)
+    return tuple(dict.fromkeys(cited))
+
+
+def _with(message: str, match: str) -> str:
+    return f"{message}; {match}" if match else message

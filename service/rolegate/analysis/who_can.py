@@ -1,0 +1,83 @@
+"""Who, and which role, can reach what. Every answer comes from `decisions`."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rolegate.decision.decide import admit, decide, listed
+from rolegate.decision.policy import Policy
+from rolegate.decision.validation import Definition
+from rolegate.decision.workspace import Person
+from rolegate.model.addresses import READ, WRITE, Access
+from rolegate.model.callers import Caller
+from rolegate.model.catalog import KINDS, Entry, EntryName
+from rolegate.model.names import ANY
+from rolegate.model.rules import Membership
+
+# No user or workspace can have this name, so no rule is about it.
+NOBODY = ""
+
+
+class AllowedMember(NamedTuple):
+    user: str
+    roles: tuple[str, ...]
+    addresses: dict[str, Access]
+
+
+def entries(sections: Iterable[Iterable[Entry]]) -> list[EntryName]:
+    """Flattens what `listed` returns."""
+    return [
+        EntryName(kind, tool.name)
+        for kind, tools in zip(KINDS, sections, strict=True)
+        for tool in tools
+    ]
+
+
+def access_to(policy: Policy, member: Person | None, address: str) -> Access | None:
+    """The most that a member may do with an address, or with all that a pattern covers."""
+    for access in (WRITE, READ):
+        if member is not None and member.may_use(address, access, policy.enforcers):
+            return access
+    return None
+
+
+def who_can(
+    policy: Policy, tool: Entry, workspace: str, address: str | None = None
+) -> list[AllowedMember]:
+    """The members who may call `tool` on `address`, or without one, who have it in their list.
+
+    `address` goes in every bound argument. Where there is none, it must be readable.
+    """
+    found = []
+    for user in sorted(policy.workspaces[workspace].people):
+        member, caller = policy.member(user, workspace), Caller(user)
+        if member is None or admit(policy, caller, workspace, tool):
+            continue
+        if address is None:
+            needs = {access for _, access in tool.addresses}
+            granted = {
+                pattern: access
+                for pattern, access in sorted(member.addresses().items())
+                if access in needs or READ in needs
+            }
+        else:
+            arguments = {name: address for name, _ in tool.addresses}
+            if decide(policy, caller, workspace, tool.name, arguments, [(address, READ)]):
+                continue
+            granted = {address: access_to(policy, member, address) or READ}
+        found.append(AllowedMember(user, member.standing.roles, granted))
+    return found
+
+
+def definitions(policy: Policy, workspace: str) -> list[Definition]:
+    """The lines that define roles in one workspace alone, or with "*" in all."""
+    place = policy.shared if workspace == ANY else policy.workspaces.get(workspace)
+    return [rule for rule in place.rules() if isinstance(rule, Definition)] if place else []
+
+
+def role_reach(policy: Policy, workspace: str = ANY) -> dict[str, frozenset[EntryName]]:
+    """What someone who held just one role would see listed, for each role of a workspace."""
+    own = [] if workspace == ANY else definitions(policy, workspace)
+    roles = sorted({rule.role for rule in (*definitions(policy, ANY), *own)})
+    holders = [Membership(role, role, NOBODY) for role in roles]
+    trial = policy.replacing([(NOBODY, [*own, *holders])], policy.revision)
+    return {role: frozenset(entries(listed(trial, Caller(role), NOBODY))) for role in roles}

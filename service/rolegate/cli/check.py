@@ -1,0 +1,60 @@
+"""`rolegate check`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rolegate.cli.shared.connection import Connection, connected
+from rolegate.cli.shared.options import Database, Json, Policies, flag
+from rolegate.cli.shared.output import out, print_json
+from rolegate.cli.shared.questions import (
+    App,
+    Scopes,
+    call_arguments,
+    caller_message,
+    local_policy,
+    plain_caller,
+)
+from rolegate.server.tokens import Level
+from rolegate.v1 import policy_pb2 as pb
+
+if TYPE_CHECKING:
+    pass
+
+
+@connected(Level.FRONTEND)
+def check(
+    connection: Connection,
+    context: typer.Context,
+    user: str,
+    workspace: str,
+    tool: str,
+    arg: Annotated[
+        list[str] | None,
+        flag("--arg", "An argument. Repeat a name for a list.", metavar="NAME=VALUE"),
+    ] = None,
+    scope: Scopes = None,
+    app: App = None,
+    policies: Policies = None,
+    database: Database = None,
+    json: Json = False,
+) -> None:
+    """Say whether a user may call a tool: by a policy folder, a database or --server."""
+    request = pb.CheckInvokeRequest(
+        caller=caller_message(user, scope, app), workspace=workspace, tool=tool
+    )
+    request.arguments.update(call_arguments(arg or []))
+    if policy := local_policy(connection, context, policies, database, app):
+        from rolegate.server import answers
+
+        response = pb.CheckInvokeResponse()
+        answers.check(policy, plain_caller(user, scope), request, response)
+    else:
+        response = connection.call(connection.client.policy.CheckInvoke, request)
+    if json:
+        print_json(response)
+    elif response.allowed:
+        out.print("Allowed", style="green")
+    else:
+        out.print(response.refusal.message, style="red")
+    raise typer.Exit(0 if response.allowed else 1)

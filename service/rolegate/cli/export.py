@@ -1,0 +1,54 @@
+"""`rolegate export`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rolegate.cli.shared.options import (
+    DEFAULT_STATE,
+    Database,
+    Json,
+    State,
+    TargetFolder,
+    database_url,
+    flag,
+)
+from rolegate.cli.shared.output import errors, out, print_json, print_problems, working
+from rolegate.formats.catalog_file import CATALOG
+from rolegate.formats.rule_file import FILES, write_rules
+from rolegate.model.names import printable
+from rolegate.model.problems import errors_in
+from rolegate.model.wording import counted
+
+if TYPE_CHECKING:
+    pass
+
+
+def export(
+    folder: TargetFolder,
+    database: Database = None,
+    state: State = DEFAULT_STATE,
+    force: Annotated[bool, flag("--force", "Overwrite the policy files in DIR.")] = False,
+    json: Json = False,
+) -> None:
+    """Write a database's policy as a folder. Exits 1 if the database holds invalid rows."""
+    from rolegate.cli.shared.sources import read_database
+    from rolegate.store.files.writer import write_folder
+
+    stored = read_database(database_url(database, state))
+    invalid = errors_in(stored.problems)
+    with working("Writing the folder"):
+        rules = stored.sound_rules()
+        texts = {CATALOG: stored.texts[CATALOG]}
+        texts |= {name: write_rules(model, rules) for model, name in FILES.items()}
+        write_folder(folder, texts, overwrite=force, otherwise="--force overwrites them")
+    if json:
+        report = {"files": list(texts), "rules": len(rules), "revision": stored.revision}
+        print_json(report | {"problems": [asdict(problem) for problem in invalid]})
+    else:
+        out.print(printable(f"Wrote {counted(len(rules), 'rule')} in {folder}.", 2000))
+        if invalid:
+            errors.print("These grant nothing, and invalid rows were left out:", style="bold")
+            print_problems(invalid, err=True)
+    raise typer.Exit(1 if invalid else 0)

@@ -1,0 +1,87 @@
+"""`rolegate keys`."""
+
+import typer
+
+from rolegate.cli.shared.admin import PAGE, Actor, print_pages
+from rolegate.cli.shared.connection import Connection, connected
+from rolegate.cli.shared.credentials import (
+    RESTRICTION_COLUMNS,
+    Addresses,
+    ExpiresIn,
+    call_accounts,
+    print_outcome,
+    print_secret,
+    restriction_cells,
+    restriction_fields,
+)
+from rolegate.cli.shared.options import Json
+from rolegate.cli.shared.questions import Scopes
+from rolegate.server.tokens import Level
+from rolegate.v1 import account_pb2 as pb
+
+keys = typer.Typer(help="List and change API keys.", no_args_is_help=True)
+
+
+@keys.command("list")
+@connected(Level.ACCOUNT)
+def list_keys(connection: Connection, user: str, json: Json = False) -> None:
+    """List a user's keys."""
+    request = pb.ListApiKeysRequest(user=user, page_size=PAGE)
+    print_pages(
+        connection.pages(connection.client.accounts.ListApiKeys, request),
+        "keys",
+        json,
+        ["ID", "NAME", "WORKSPACE", *RESTRICTION_COLUMNS],
+        lambda key: [key.id, key.name, key.workspace, *restriction_cells(key)],
+    )
+
+
+@keys.command("create")
+@connected(Level.ACCOUNT)
+def create_key(
+    connection: Connection,
+    user: str,
+    workspace: str,
+    name: str,
+    scope: Scopes = None,
+    address: Addresses = None,
+    expires_in: ExpiresIn = None,
+    actor: Actor = "",
+    json: Json = False,
+) -> None:
+    """Make a key, and print its secret."""
+    restrictions = restriction_fields(scope, address, expires_in)
+    made = call_accounts(
+        connection, "CreateApiKey", actor, user=user, workspace=workspace, name=name, **restrictions
+    )
+    print_secret(made, json, f"Made {made.key.id}.")
+
+
+@keys.command("rotate")
+@connected(Level.ACCOUNT)
+def rotate_key(
+    connection: Connection, user: str, key_id: str, actor: Actor = "", json: Json = False
+) -> None:
+    """Give a key a new secret, and end the old one."""
+    made = call_accounts(connection, "RotateApiKey", actor, user=user, id=key_id)
+    print_secret(made, json, "The old secret has ended.")
+
+
+@keys.command("revoke")
+@connected(Level.ACCOUNT)
+def revoke_key(
+    connection: Connection, user: str, key_id: str, actor: Actor = "", json: Json = False
+) -> None:
+    """Delete a key, named by its id or its secret."""
+    gone = call_accounts(connection, "RevokeApiKey", actor, user=user, id=key_id)
+    print_outcome(
+        gone, json, "Revoked." if gone.changed else "Nothing to revoke: no such key of theirs."
+    )
+
+
+@keys.command("revoke-user")
+@connected(Level.ACCOUNT)
+def revoke_user(connection: Connection, user: str, actor: Actor = "", json: Json = False) -> None:
+    """Delete all of a user's keys, connected apps and tokens."""
+    gone = call_accounts(connection, "RevokeUser", actor, user=user)
+    print_outcome(gone, json, f"Revoked {gone.keys} key(s) and {gone.apps} app(s).")

@@ -1,0 +1,93 @@
+"""`rolegate matrix`."""
+
+import csv
+import io
+import re
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from rolegate.cli.reports.problems import policy_of
+from rolegate.cli.shared.options import Database, Json, Policies, flag
+from rolegate.cli.shared.output import errors, print_json, print_table, working
+from rolegate.model.catalog import KINDS
+from rolegate.model.errors import Error
+from rolegate.model.names import ANY, printable
+from rolegate.model.spelling import require_known
+from rolegate.model.wording import some_of
+
+# What a spreadsheet would run, or turn into a number, a date or a truth value.
+_NOT_TEXT = re.compile(
+    r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d",
+    re.IGNORECASE,
+).match
+
+
+def matrix(
+    context: typer.Context,
+    workspace: Annotated[
+        str | None,
+        typer.Argument(
+            help="Default: the roles as all workspaces have them.", metavar="[WORKSPACE]"
+        ),
+    ] = None,
+    as_csv: Annotated[bool, flag("--csv", "Print CSV, for a spreadsheet.")] = False,
+    policies: Policies = None,
+    database: Database = None,
+    json: Json = False,
+) -> None:
+    """Show which role has which tool."""
+    from rolegate.analysis import who_can as analysis
+    from rolegate.cli.shared.sources import read_source, say_if_shipped
+
+    if as_csv and json:
+        raise Error("give --csv or --json, not both")
+    say_if_shipped(policies, database)
+    policy = policy_of(read_source(context, policies, database))
+    with working("Asking about each role"):
+        where = (
+            ANY
+            if workspace is None or workspace == ANY
+            else require_known("workspace", workspace, policy.workspaces)
+        )
+        has = analysis.role_reach(policy, where)
+    roles = sorted(has, key=lambda role: -len(has[role]))
+    entries = analysis.entries(policy.catalog.section(kind).values() for kind in KINDS)
+    if json:
+        report: dict[str, object] = {"workspace": where, "roles": roles}
+        for kind in KINDS:
+            own = (entry for entry in entries if entry.kind == kind)
+            report[f"{kind}s"] = {e.name: [role for role in roles if e in has[role]] for e in own}
+        print_json(report)
+    elif as_csv:
+        rows = (
+            [_as_text(str(e)), *("yes" if e in has[r] else "no" for r in roles)] for e in entries
+        )
+        _print_csv([["tool", *map(_as_text, roles)], *rows])
+    else:
+        rows = ([str(e), *("yes" if e in has[r] else "-" for r in roles)] for e in entries)
+        print_table(["TOOL", *roles], rows)
+
+    custom = sorted(
+        n for n, place in policy.workspaces.items() if place.book.grants or place.book.links
+    )
+    if where == ANY and custom and not json:
+        note = f"Roles differ in {some_of(custom, 3)}: see `rolegate matrix WORKSPACE`."
+        errors.print(printable(note, 2000), style="dim")
+
+
+def _as_text(name: str) -> str:
+    # Where a spreadsheet splits at ";", each part of a name starts a cell.
+    parts = printable(name, 2100).split(";")
+    return ";".join(f"'{part}" if _NOT_TEXT(part) else part for part in parts)
+
+
+def _print_csv(rows: Sequence[Sequence[str]]) -> None:
+    table = io.StringIO()
+    csv.writer(table).writerows(rows)
+    text = table.getvalue()
+    # Without a BOM, Excel reads anything beyond ASCII in a legacy code page.
+    sys.stdout.buffer.write(text.encode("ascii" if text.isascii() else "utf-8-sig"))
+    sys.stdout.flush()

@@ -1,0 +1,1 @@
+"""The longer reports that commands print."""

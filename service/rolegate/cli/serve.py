@@ -1,0 +1,81 @@
+"""`rolegate serve`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from rolegate.cli.shared.options import (
+    DEFAULT_ADDRESS,
+    DEFAULT_STATE,
+    Database,
+    Policies,
+    State,
+    database_url,
+    flag,
+)
+
+
+def serve(
+    policies: Policies = None,
+    listen: Annotated[
+        list[str], flag("--listen", "HOST:PORT or unix:PATH. May be repeated.", metavar="ADDRESS")
+    ] = [DEFAULT_ADDRESS],  # noqa: B006
+    state: State = DEFAULT_STATE,
+    database: Database = None,
+    rules: Annotated[
+        Literal["files", "database"], flag("--rules", "Where the rules are kept.")
+    ] = "files",
+    workers: Annotated[
+        int, flag("--workers", "Serving processes.", min=1, max=256, metavar="N")
+    ] = 1,
+    tls_cert: Annotated[
+        Path | None, flag("--tls-cert", "The certificate chain (PEM).", metavar="FILE")
+    ] = None,
+    tls_key: Annotated[Path | None, flag("--tls-key", "Its key (PEM).", metavar="FILE")] = None,
+    tls_client_ca: Annotated[
+        Path | None,
+        flag("--tls-client-ca", "Require client certificates from this CA (PEM).", metavar="FILE"),
+    ] = None,
+    proxy_ends_tls: Annotated[
+        bool, flag("--unsafe-proxy-ends-tls", "Listen beyond loopback without TLS.")
+    ] = False,
+    metrics: Annotated[
+        str | None, flag("--metrics", "Serve Prometheus metrics here.", metavar="HOST:PORT")
+    ] = None,
+    decision_log: Annotated[
+        str | None,
+        flag("--decision-log", "Append a JSON line for each check; - is stdout.", metavar="FILE"),
+    ] = None,
+    otel: Annotated[bool, flag("--otel", "Export traces, as the OTEL_… variables say.")] = False,
+    log_level: Annotated[
+        Literal["info", "warning", "error"], flag("--log-level", "The least that is logged.")
+    ] = "info",
+) -> None:
+    """Run the service.
+
+    Caller tokens come from ROLEGATE_FRONTEND_TOKEN, ROLEGATE_ACCOUNT_TOKEN and
+    ROLEGATE_ADMIN_TOKEN, or from the files that the same names with _FILE give.
+    """
+    from rolegate.server import main
+    from rolegate.server.listeners import Listener
+    from rolegate.server.settings import Settings
+    from rolegate.server.tokens import configured_tokens
+
+    main.serve(
+        Settings(
+            listeners=tuple(map(Listener.parse, listen)),
+            state=state,
+            database=database_url(database, state),
+            rules=rules,
+            policies=policies,
+            tokens=configured_tokens(),
+            tls_cert=tls_cert,
+            tls_key=tls_key,
+            tls_client_ca=tls_client_ca,
+            proxy_ends_tls=proxy_ends_tls,
+            workers=workers,
+            metrics=Listener.parse(metrics) if metrics else None,
+            decision_log=decision_log,
+            otel=otel,
+            log_level=log_level,
+        )
+    )

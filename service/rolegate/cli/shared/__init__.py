@@ -1,0 +1,1 @@
+"""What several commands share: flags, output, and the way to a policy or a service."""

@@ -1,0 +1,102 @@
+"""How commands reach a running service, and the flags that say so."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, wraps
+from typing import Any, TypeVar
+
+import grpc
+
+from rolegate.cli.shared import options
+from rolegate.client import Client, RolegateError, Tls
+from rolegate.client._channel import is_local
+from rolegate.model.errors import Error
+from rolegate.server.tokens import Level, configured_tokens, stored_admin_token
+
+_TIMEOUT = 30.0
+_Response = TypeVar("_Response")
+_Command = Callable[..., None]
+
+
+@dataclass
+class Connection:
+    """Its fields after `needs` are flags of every command that `connected` wraps."""
+
+    needs: Level
+    server: options.Server = ""
+    state: options.State = options.DEFAULT_STATE
+    server_tls: options.ServerTls = False
+    server_ca: options.ServerCa = None
+    client_cert: options.ClientCert = None
+    client_key: options.ClientKey = None
+    unsafe_plaintext: options.UnsafePlaintext = False
+
+    @property
+    def target(self) -> str:
+        return self.server or options.DEFAULT_ADDRESS
+
+    @cached_property
+    def client(self) -> Client:
+        try:
+            tls = Tls(ca=self.server_ca, cert=self.client_cert, key=self.client_key)
+            return Client(
+                self.target,
+                token=self._token(),
+                tls=tls if self.server_tls or tls != Tls() else None,
+                timeout=_TIMEOUT,
+                unsafe_plaintext=self.unsafe_plaintext,
+            )
+        except ValueError as error:
+            raise Error(str(error)) from None
+
+    def call(
+        self, method: "grpc.UnaryUnaryMultiCallable[Any, _Response]", request: Any
+    ) -> _Response:
+        try:
+            return self.client.call(method, request)
+        except RolegateError as error:
+            if error.code is grpc.StatusCode.UNAUTHENTICATED:
+                hint = "set that variable, or give --state the folder that the service uses"
+                raise Error(f"the service wants a token ({error}); {hint}") from None
+            if error.code is grpc.StatusCode.UNAVAILABLE:
+                raise Error(f"the service at {self.target} is unavailable: {error}") from None
+            raise
+
+    def pages(self, method: Any, request: Any) -> Iterator[Any]:
+        while True:
+            page = self.call(method, request)
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def _token(self) -> str | None:
+        """The least that will do. The state folder's is for this machine's service alone."""
+        sources = configured_tokens()
+        stored = stored_admin_token(self.state)
+        if is_local(self.target) and stored.file and os.access(stored.file, os.R_OK):
+            sources.setdefault(Level.ADMIN, stored)
+        enough = [level for level in sources if level >= self.needs]
+        return sources[min(enough)].read()[0] if enough else None
+
+
+def connected(needs: Level) -> Callable[[_Command], _Command]:
+    """Turns a command's first parameter, a Connection, into the flags that describe one."""
+    flags = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        for parameter in list(inspect.signature(Connection).parameters.values())[1:]
+    ]
+
+    def wrap(command: _Command) -> _Command:
+        @wraps(command)
+        def run(**given: Any) -> None:
+            command(Connection(needs, **{f.name: given.pop(f.name) for f in flags}), **given)
+
+        parameters = [*list(inspect.signature(command).parameters.values())[1:], *flags]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return wrap

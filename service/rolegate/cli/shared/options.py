@@ -1,0 +1,81 @@
+"""Flags that several commands share. Every flag has a ROLEGATE_… variable of the same name."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise, takewhile
+from pathlib import Path
+from typing import Annotated, Any
+
+import platformdirs
+import typer
+
+from rolegate.model.errors import Error
+
+
+def flag(name: str, help: str, **settings: Any) -> Any:
+    variable = "ROLEGATE_" + name.removeprefix("--").upper().replace("-", "_")
+    return typer.Option(name, help=help, envvar=variable, **settings)
+
+
+def refuse_empty(arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+    """An unset shell variable must not select a default, such as no client certificates."""
+    own = list(takewhile("--".__ne__, arguments))
+    empty = [
+        name for name, value in environment.items() if name.startswith("ROLEGATE_") and not value
+    ]
+    for before, argument in pairwise(["", *own]):
+        if not argument:
+            empty.append(before if before.startswith("--") else "an argument")
+        elif argument.startswith("--") and argument.partition("=")[1:] == ("=", ""):
+            empty.append(argument[:-1])
+    if empty:
+        raise Error(f"{empty[0]} is empty; give it a value, or leave it out")
+
+
+def typed(context: typer.Context, parameter: str) -> bool:
+    """Whether a flag was given on the command line, which outranks the environment."""
+    source = context.get_parameter_source(parameter)
+    return source is not None and source.name == "COMMANDLINE"
+
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+DEFAULT_STATE = platformdirs.user_state_path("rolegate")
+
+Json = Annotated[bool, flag("--json", "Print JSON.")]
+Policies = Annotated[
+    Path | None,
+    flag("--policies", "The policy folder. Default: the shipped policy.", metavar="DIR"),
+]
+Database = Annotated[
+    str | None,
+    flag("--database", "sqlite:///FILE or postgresql://USER@HOST/NAME", metavar="URL"),
+]
+State = Annotated[
+    Path,
+    flag("--state", "Where the SQLite database and the admin token are kept.", metavar="DIR"),
+]
+
+# How to reach a running service.
+Server = Annotated[str, flag("--server", "The service: HOST:PORT or unix:PATH.", metavar="ADDRESS")]
+ServerTls = Annotated[bool, flag("--server-tls", "Use TLS, trusting the usual roots.")]
+ServerCa = Annotated[
+    Path | None, flag("--server-ca", "Use TLS, trusting this CA (PEM).", metavar="FILE")
+]
+ClientCert = Annotated[
+    Path | None, flag("--client-cert", "A client certificate (PEM).", metavar="FILE")
+]
+ClientKey = Annotated[Path | None, flag("--client-key", "Its key (PEM).", metavar="FILE")]
+UnsafePlaintext = Annotated[
+    bool, flag("--unsafe-plaintext", "Reach a service on another machine without TLS.")
+]
+
+
+TargetFolder = Annotated[Path, typer.Argument(help="The folder to write.", metavar="DIR")]
+
+
+Everything = Annotated[bool, flag("--all", "Name everyone and every change, however many.")]
+
+
+def database_url(database: str | None, state: Path) -> str:
+    from rolegate.store.sql.database import default_url
+
+    return database or default_url(state)

@@ -1,0 +1,74 @@
+"""Printing: coloured on a terminal, plain in a pipe. Nobody's text is ever read as markup."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from rolegate.model.names import printable
+from rolegate.model.problems import Problem
+from rolegate.v1 import common_pb2
+
+out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+errors = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+
+def complain(message: str) -> None:
+    errors.print(Text.assemble(("rolegate: ", "bold red"), printable(message, 2000)))
+
+
+def print_json(report: object) -> None:
+    """A message is printed with the field names of its .proto."""
+    print(json.dumps(report, indent=2, ensure_ascii=False, default=_fields))
+
+
+def _fields(message: Message) -> object:
+    return MessageToDict(
+        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+    )
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Columns that are never wrapped or cut, so that grep finds whole names."""
+    table = [header, *([printable(cell, 2000) for cell in row] for row in rows)]
+    widths = [max(cell_len(row[i]) for row in table) for i in range(len(header))]
+    lines = [
+        "  ".join(c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True)).rstrip()
+        for row in table
+    ]
+    out.print(lines[0], style="bold")
+    print(*lines[1:], sep="\n", end="\n" if len(lines) > 1 else "")
+
+
+def print_problems(problems: Iterable[Problem], *, err: bool = False) -> None:
+    report = Text()
+    for problem in problems:
+        report.append(f"{problem}\n", "yellow" if problem.warning else "red")
+        if problem.text:
+            report.append(f"    {problem.text}\n", "dim")
+    (errors if err else out).print(report, end="")
+
+
+@contextmanager
+def working(words: str) -> Iterator[None]:
+    """A spinner for long work, on a terminal only."""
+    if not errors.is_terminal:
+        yield
+        return
+    with errors.status(Text(words)):
+        yield
+
+
+def print_fields(**fields: str) -> None:
+    width = max(map(len, fields)) + 2
+    for name, value in fields.items():
+        out.print(Text.assemble((name.ljust(width), "bold"), value or "none"))
+
+
+def access_word(access: common_pb2.Access.ValueType) -> str:
+    return common_pb2.Access.Name(access).removeprefix("ACCESS_").lower()

@@ -1,0 +1,39 @@
+"""`rolegate status`."""
+
+from typing import TYPE_CHECKING
+
+import typer
+
+from rolegate.cli.shared.connection import Connection, connected
+from rolegate.cli.shared.options import Json
+from rolegate.cli.shared.output import print_fields, print_json, print_problems
+from rolegate.model.problems import Problem
+from rolegate.server.tokens import Level
+from rolegate.v1 import admin_pb2
+
+if TYPE_CHECKING:
+    pass
+
+
+@connected(Level.ADMIN)
+def status(connection: Connection, json: Json = False) -> None:
+    """Show what a running service serves. Exits 1 if its policy has errors, 2 in an outage."""
+    found = connection.call(connection.client.admin.GetStatus, admin_pb2.GetStatusRequest())
+    if json:
+        print_json(found)
+    else:
+        state = f"serving, with {found.error_count:,} error(s)" if found.error_count else "serving"
+        size = (
+            f"{found.rule_count:,} rules, {found.workspace_count:,} workspaces, "
+            f"{found.tool_count:,} tools"
+        )
+        print_fields(
+            State=f"UNAVAILABLE: {found.outage}" if found.outage else state,
+            Version=found.version,
+            Rules=f"{found.rules}: {found.source}",
+            Policy=found.revision and f"revision {found.revision}: {size}",
+        )
+        print_problems(
+            Problem(p.source, p.line, p.message, p.text, p.fix, p.warning) for p in found.problems
+        )
+    raise typer.Exit(2 if found.outage else 1 if found.error_count else 0)

@@ -1,0 +1,122 @@
+"""`rolegate test`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, NamedTuple, TypedDict
+from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
+
+import typer
+from rich.text import Text
+
+from rolegate.cli.reports.citations import Citation, citation_lines, cite
+from rolegate.cli.reports.problems import exit_invalid
+from rolegate.cli.shared.options import Json, Policies, flag
+from rolegate.cli.shared.output import out, print_json, working
+from rolegate.model.errors import Error
+from rolegate.model.names import printable
+from rolegate.model.problems import InvalidPolicy, Problem, errors_in
+from rolegate.model.wording import counted
+
+
+class _Failure(TypedDict):
+    line: int
+    message: str
+    rules: list[Citation]
+
+
+class _Result(NamedTuple):
+    name: str
+    line: int
+    failures: list[_Failure]
+
+
+def test(
+    policies: Policies = None,
+    junit: Annotated[
+        Path | None, flag("--junit", "Also write a JUnit XML report.", metavar="FILE")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Check a policy folder against its expectations.toml. Exits 1 if any fails."""
+    from rolegate.analysis.expectations import failures
+    from rolegate.cli.shared.sources import say_if_shipped
+    from rolegate.formats.expectations_file import EXPECTATIONS, read_expectations
+    from rolegate.store.files.folder import read_folder, read_text
+    from rolegate.store.shipped import SHIPPED
+
+    say_if_shipped(policies)
+    path = policies or SHIPPED
+    try:
+        with working("Reading the policy"):
+            folder = read_folder(path)
+    except Error as error:
+        _write_junit(junit, EXPECTATIONS, [], [Problem(EXPECTATIONS, 0, str(error))])
+        raise
+    problems = errors_in(folder.problems)
+    try:
+        expectations = read_expectations(read_text(path / EXPECTATIONS))
+    except InvalidPolicy as error:
+        problems += error.problems
+    if problems:
+        _write_junit(junit, EXPECTATIONS, [], problems)
+        raise exit_invalid(problems, json)
+
+    results = []
+    with working("Testing"):
+        policy = folder.policy()
+        for expected in expectations:
+            found = [
+                _Failure(line=f.line, message=f.message, rules=cite(folder, f.rules))
+                for f in failures(policy, expected)
+            ]
+            results.append(_Result(expected.name, expected.line, found))
+    failed = [result for result in results if result.failures]
+    _write_junit(junit, EXPECTATIONS, results, [])
+    if json:
+        tests = [result._asdict() | {"passed": not result.failures} for result in results]
+        print_json({"valid": True, "passed": not failed, "tests": tests})
+    else:
+        for result in failed:
+            out.print(Text.assemble(("FAILED ", "bold red"), printable(result.name, 600)))
+            out.print(_reasons(EXPECTATIONS, result))
+        summary = f"{counted(len(results) - len(failed), 'test')} passed"
+        summary += f", {len(failed):,} failed" if failed else ""
+        out.print(summary, style="bold red" if failed else "green")
+    raise typer.Exit(1 if failed else 0)
+
+
+def _reasons(file: str, result: _Result) -> Text:
+    text = Text()
+    for failure in result.failures:
+        text.append(f"  {file}:{failure['line']}: {printable(failure['message'], 2000)}\n")
+        text.append(citation_lines(failure["rules"], 6))
+    return text
+
+
+def _write_junit(
+    path: Path | None, file: str, results: Sequence[_Result], problems: Sequence[Problem]
+) -> None:
+    """A run that cannot start is a test in error, so that CI never shows an earlier report."""
+    if path is None:
+        return
+    counts = {
+        "tests": str(len(results) + bool(problems)),
+        "failures": str(sum(bool(result.failures) for result in results)),
+        "errors": str(int(bool(problems))),
+    }
+    root = Element("testsuites", counts)
+    suite = SubElement(root, "testsuite", {"name": "rolegate"} | counts)
+    # `printable` also escapes the characters that XML cannot hold.
+    for result in results:
+        where = {"classname": "expectations", "file": file, "line": str(result.line)}
+        case = SubElement(suite, "testcase", where, name=printable(result.name, 600))
+        if result.failures:
+            message = printable(result.failures[0]["message"], 2000)
+            SubElement(case, "failure", message=message).text = _reasons(file, result).plain
+    if problems:
+        case = SubElement(suite, "testcase", classname="expectations", name="the files are valid")
+        lines = [printable(str(problem), 2000) for problem in problems]
+        SubElement(case, "error", message=lines[0]).text = "\n".join(lines)
+    indent(root)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)

@@ -1,0 +1,46 @@
+"""`rolegate tools`."""
+
+from typing import TYPE_CHECKING
+
+import typer
+
+from rolegate.cli.shared.connection import Connection, connected
+from rolegate.cli.shared.options import Database, Json, Policies
+from rolegate.cli.shared.output import out, print_json
+from rolegate.cli.shared.questions import App, Scopes, caller_message, local_policy, plain_caller
+from rolegate.server.tokens import Level
+from rolegate.v1 import policy_pb2 as pb
+
+if TYPE_CHECKING:
+    pass
+
+
+@connected(Level.FRONTEND)
+def tools(
+    connection: Connection,
+    context: typer.Context,
+    user: str,
+    workspace: str,
+    scope: Scopes = None,
+    app: App = None,
+    policies: Policies = None,
+    database: Database = None,
+    json: Json = False,
+) -> None:
+    """List the tools that a user sees in a workspace."""
+    if policy := local_policy(connection, context, policies, database, app):
+        from rolegate.server import answers
+
+        encoded = answers.list_tools(policy, plain_caller(user, scope), workspace)
+        response = pb.ListAllowedToolsResponse.FromString(encoded)
+    else:
+        request = pb.ListAllowedToolsRequest(
+            caller=caller_message(user, scope, app), workspace=workspace
+        )
+        response = connection.call(connection.client.policy.ListAllowedTools, request)
+    if json:
+        print_json(response)
+    else:
+        for line in filter(None, [response.refusal.message, *(t.name for t in response.tools)]):
+            out.print(line)
+    raise typer.Exit(1 if response.HasField("refusal") else 0)

@@ -1,1 +1,0 @@
-"""Names, the catalog, rules, Casbin snapshots, decisions and refusals. No I/O."""

@@ -1,0 +1,72 @@
+"""Casbin, which gives every role and address verdict.
+
+`enforce` scans every rule, and remembers every name it is asked about. So the index in
+`workspace.py` hands it only the rules that could match, and it is asked about one stand-in member
+in one stand-in workspace, which lets members and workspaces with the same rules share a verdict.
+"""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from threading import Lock
+from typing import Any
+
+import casbin
+
+from rolegate.model.addresses import Access
+from rolegate.model.names import ROLE_PREFIX
+
+_MEMBER, _HERE = "member", "here"
+
+# Threads that call `enforce` at once crash it or get wrong allows, even on separate enforcers.
+_LOCK = Lock()
+
+
+class _Enforcer(casbin.Enforcer):  # type: ignore[misc]
+    """Parses its matcher once, which is most of the cost of a small `enforce`."""
+
+    _matcher: Any = None
+
+    def _get_expression(self, expr: str, functions: Any = None) -> Any:
+        if self._matcher is None:
+            self._matcher = super()._get_expression(expr, functions)
+        return self._matcher
+
+    def judge(self, rules: list[list[str]], *request: str) -> bool:
+        self.model["p"]["p"].policy = rules
+        return self.enforce(*request) is True
+
+
+class Enforcers:
+    def __init__(self, roles_model: str, addresses_model: str) -> None:
+        self._roles = _Enforcer(casbin.Enforcer.new_model(text=roles_model))
+        self._addresses = _Enforcer(casbin.Enforcer.new_model(text=addresses_model))
+        # The default matching function makes loading links quadratic.
+        self._roles.get_role_manager().add_matching_func(None)
+        # Workspaces whose roles differ still ask many of the same questions.
+        self.includes_memoised = lru_cache(maxsize=2048)(self.includes)
+        # Callers choose the addresses that meet a wildcard, so this memo needs a bound.
+        self.covers_memoised = lru_cache(maxsize=8192)(self.covers)
+
+    def includes(
+        self,
+        held: Iterable[str],
+        links: Iterable[tuple[str, str]],
+        grants: Iterable[tuple[str, str]],
+        permission: str,
+    ) -> bool:
+        """Whether the roles `held` reach `permission`, by (role, included) and (role, granted)."""
+        rules = [[ROLE_PREFIX + role, _HERE, granted] for role, granted in grants]
+        with _LOCK:
+            manager = self._roles.get_role_manager()
+            manager.clear()
+            for role in held:
+                manager.add_link(_MEMBER, ROLE_PREFIX + role, _HERE)
+            for role, included in links:
+                manager.add_link(ROLE_PREFIX + role, ROLE_PREFIX + included, _HERE)
+            return self._roles.judge(rules, _MEMBER, _HERE, permission)
+
+    def covers(self, pattern: str, granted: Access, address: str, access: Access) -> bool:
+        """Whether one grant gives `access` to a canonical address."""
+        with _LOCK:
+            rule = [_MEMBER, _HERE, pattern, granted]
+            return self._addresses.judge([rule], _MEMBER, _HERE, address, access)

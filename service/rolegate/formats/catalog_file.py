@@ -1,0 +1,143 @@
+"""Reads catalog.toml, and reports all that is wrong with it at once."""
+
+import re
+from typing import Any
+
+from rolegate.formats.toml_file import Keys, TomlFile
+from rolegate.model import limits, names
+from rolegate.model.addresses import READ, WRITE, Access
+from rolegate.model.catalog import TEMPLATE_VARIABLE, Catalog, Entry
+from rolegate.model.errors import Malformed
+from rolegate.model.names import quoted
+from rolegate.model.problems import InvalidPolicy
+
+CATALOG = "catalog.toml"
+
+_SECTIONS = ("workspace_noun", "read_only", "permissions", "tools", "prompts", "resources")
+_ENTRY_KEYS = ("requires", "public", "addresses")
+
+
+def read_catalog(text: str) -> Catalog:
+    """Raises InvalidPolicy."""
+    return _Reader(text).catalog()
+
+
+def permissions_only(text: str) -> Catalog | None:
+    """Enough of an invalid catalog to find misspelt permissions by, if it has that much."""
+    file = TomlFile(CATALOG, text)
+    try:
+        permissions = file.table(file.parse(), "permissions")
+    except InvalidPolicy:
+        return None
+    return Catalog(dict.fromkeys(permissions, ""), {}) if permissions else None
+
+
+class _Reader(TomlFile):
+    def __init__(self, text: str) -> None:
+        super().__init__(CATALOG, text)
+        self._permissions: dict[str, str] = {}
+
+    def catalog(self) -> Catalog:
+        document = self.parse()
+        self.known_keys((), document, _SECTIONS)
+        for name, label in self.table(document, "permissions").items():
+            self.valid(("permissions", name), names.name, name, "permission")
+            self._permissions[name] = self._words(("permissions", name), label, "a label")
+        noun = document.get("workspace_noun", "mailbox")
+        catalog = Catalog(
+            permissions=self._permissions,
+            tools=self._entries(document, "tools"),
+            prompts=self._entries(document, "prompts"),
+            resources=self._entries(document, "resources"),
+            read_only=frozenset(self._list(("read_only",), document.get("read_only", []))),
+            workspace_noun=self._words(("workspace_noun",), noun, "workspace_noun"),
+        )
+        if not self.problems and not (catalog.tools or catalog.prompts or catalog.resources):
+            self.report((), "the catalog has no tools", "add a [tools.NAME] table for each")
+        self.finish()
+        return catalog
+
+    def _entries(self, document: dict[str, Any], section: str) -> dict[str, Entry]:
+        entries = {}
+        for name, entry in self.table(document, section).items():
+            path = (section, name)
+            if section == "resources":
+                self.valid(path, _check_uri, name)
+            else:
+                self.valid(path, names.name, name, section[:-1])
+            if not isinstance(entry, dict):
+                self.report(path, f"{quoted(name)} is not a table", f"write [{section}.NAME]")
+                continue
+            if dotted := [k for k in entry if k not in _ENTRY_KEYS and isinstance(entry[k], dict)]:
+                fix = self.did_you_mean(dotted[0], _ENTRY_KEYS)
+                fix = fix or f"quote a name with a dot: [{section}.{quoted(f'{name}.{dotted[0]}')}]"
+                self.report((*path, dotted[0]), f"unknown key {quoted(dotted[0])}", fix)
+                continue
+            self.known_keys(path, entry, _ENTRY_KEYS)
+            entries[name] = Entry(name, self._requires(path, entry), self._bindings(path, entry))
+        return entries
+
+    def _requires(self, path: Keys, entry: dict[str, Any]) -> tuple[str, ...]:
+        what = f"{str(path[0])[:-1]} {quoted(str(path[1]))}"
+        public = entry.get("public", False)
+        choose = 'give it either requires = ["PERMISSION"] or public = true'
+        if not isinstance(public, bool):
+            self.report(
+                (*path, "public"), f"{what}: public is not true or false", "write it unquoted"
+            )
+        elif public and "requires" in entry:
+            self.report(path, f"{what} is public and also has requires", choose)
+        elif not public and "requires" not in entry:
+            self.report(path, f"{what} is not public and has no requires", choose)
+        elif entry.get("requires") == []:
+            self.report((*path, "requires"), f"{what} has an empty requires", choose)
+        return self._list((*path, "requires"), entry.get("requires", []))
+
+    def _bindings(self, path: Keys, entry: dict[str, Any]) -> tuple[tuple[str, Access], ...]:
+        here = (*path, "addresses")
+        example = 'write addresses = { from = "write" }'
+        table = entry.get("addresses", {})
+        if not isinstance(table, dict):
+            self.report(here, "addresses is not a table", example)
+            return ()
+        for argument, access in table.items():
+            self.valid(here, names.name, argument, "argument")
+            if access not in (READ, WRITE):
+                self.report(here, f'access to {quoted(argument)} is not "read" or "write"', example)
+            if path[0] == "resources" and argument not in TEMPLATE_VARIABLE.findall(str(path[1])):
+                self.report(
+                    here,
+                    f"the URI has no variable {quoted(argument)}",
+                    "name one of its {variables}",
+                )
+        return tuple(table.items())
+
+    def _list(self, path: Keys, value: object) -> tuple[str, ...]:
+        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+            self.report(path, f"{path[-1]} is not a list of permissions", 'write ["PERMISSION"]')
+            return ()
+        for permission in value:
+            if permission not in self._permissions:
+                fix = self.did_you_mean(permission, self._permissions) or "add it to [permissions]"
+                self.report(path, f"unknown permission {quoted(permission)}", fix, permission)
+        return tuple(dict.fromkeys(value))
+
+    def _words(self, path: Keys, value: object, what: str) -> str:
+        if not isinstance(value, str) or not value.strip():
+            self.report(path, f"{what} is empty or not text", "write some words in quotes")
+            return ""
+        self.valid(path, names.label, value, what)
+        return value
+
+
+def _check_uri(uri: str) -> None:
+    if not uri or len(uri) > limits.URI or not uri.isprintable():
+        raise Malformed(f"a resource's URI is 1 to {limits.URI:,} printable characters")
+    variables = TEMPLATE_VARIABLE.findall(uri)
+    crowded = any(len(TEMPLATE_VARIABLE.findall(part)) > 1 for part in re.split("[/?#]", uri))
+    unread = re.search("[{}]", TEMPLATE_VARIABLE.sub("", uri))
+    if unread or crowded or len(set(variables)) < len(variables):
+        raise Malformed(
+            f"{quoted(uri)} is not a simple template: "
+            "each {variable} stands once, and no two in one path segment"
+        )

@@ -1,0 +1,81 @@
+"""Splits one line of a rule file into cells, as editors and spreadsheets save it.
+
+Each line is read alone, separator and all, so that no line can hide or bend another. The csv
+module cannot do this: it either repairs a broken quote in silence or refuses a space beside one.
+"""
+
+import re
+
+from rolegate.model.rules import BadRule
+
+# Every kind of space, and what is invisible in pasted text and joined files. No name ends in one.
+BLANK = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\u200b\u2060\ufeff"
+
+_SPACE = "[" + BLANK.replace("\t", "") + "]"
+_ANY_SPACE = f"[{BLANK}]"
+# A tab beside a comma or a semicolon is only padding.
+_SEPARATOR = re.compile(rf'{_ANY_SPACE}*+(?:"[^"]*+")*+[^,;\t]*+(?:{_ANY_SPACE}*+([,;])|\t)')
+_CELL = {
+    separator: re.compile(rf'{space}*+(?:"((?:[^"]++|"")*+)"{space}*+|(?!")([^{separator}]*+))')
+    for separator, space in ((",", _ANY_SPACE), (";", _ANY_SPACE), ("\t", _SPACE))
+}
+_COMMENT = re.compile(r"(?:^|\s)#")
+# A spreadsheet quotes a comment along with the cell before it, but "Team #2" is meant as a name.
+_QUOTED_COMMENT = re.compile(r"^\s*+#|\s#(?!\S)")
+_ONLY_SEPARATORS = re.compile(rf'(?:[,;{BLANK}]|"{_ANY_SPACE}*+")*+').fullmatch
+_OTHER_LINE_BREAK = re.compile("[\v\f\x85\u2028\u2029]").search
+
+# Most lines are plain words, all quoted or none, and these take a fraction of the time.
+_WORD = re.compile(r"[\w.@|+*:-]++")
+_PLAIN = re.compile(rf'("?)[pg]\1(?=([,;\t]))(?:\2 ?\1{_WORD.pattern}\1)++\2*+').fullmatch
+
+
+def split_cells(line: str) -> list[str]:
+    """The cells, without padding, quotes, a comment or empty ones at the end. Raises BadRule."""
+    if _PLAIN(line):
+        return _WORD.findall(line)
+    line = line.strip(BLANK)
+    if "\0" in line:
+        raise BadRule("the line holds NUL bytes, as UTF-16 without a BOM does", "save it as UTF-8")
+    if _OTHER_LINE_BREAK(line):
+        # Some editors show two lines here, and the second could pass as part of a comment.
+        raise BadRule("the line holds a line break that is not CR or LF", "type the break again")
+    if _ONLY_SEPARATORS(line):
+        return []
+    cells = _split(line)
+    if len(cells) == 1 and line.startswith('"'):
+        # A spreadsheet that expects another separator keeps the whole line in one cell.
+        return _split(cells[0])
+    return cells
+
+
+def _split(line: str) -> list[str]:
+    found = _SEPARATOR.match(line)
+    separator = (found[1] or "\t") if found else ","
+    cells = []
+    last_is_bare = False
+    position = 0
+    while position < len(line):
+        cell = _CELL[separator].match(line, position)
+        if cell is None:
+            raise BadRule("a quote is not closed", 'close it on this line, or remove the "')
+        bare = cell[1] is None
+        text = cell[2] if bare else cell[1].replace('""', '"')
+        comment = (_COMMENT if bare else _QUOTED_COMMENT).search(text)
+        cells.append(text[: comment.start() if comment else None].strip(BLANK))
+        last_is_bare = bare if cells[-1] else last_is_bare
+        position = cell.end() + 1
+        if comment or line.startswith("#", cell.end()):
+            break
+        if line[cell.end() : position] not in ("", separator):
+            if _ONLY_SEPARATORS(line, cell.end()):
+                break
+            raise BadRule("text follows a closing quote", "put quotes around whole cells only")
+    while cells and not cells[-1]:
+        cells.pop()
+    if len(cells) > 1 and last_is_bare and cells[-1].endswith(";"):
+        raise BadRule(
+            'the last ";" could be a separator or part of a name',
+            "remove it, or put the name in double quotes",
+        )
+    return cells

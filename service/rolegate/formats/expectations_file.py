@@ -1,0 +1,152 @@
+"""Reads expectations.toml.
+
+Nothing that is forgotten, empty or misspelt may make a test pass. So every key is known, what is
+absent expects a refusal, and a refused call names its code.
+"""
+
+from collections.abc import Callable
+from typing import Any, get_args
+
+from rolegate.analysis.explain import Call
+from rolegate.decision.refusals import Code
+from rolegate.formats.toml_file import Keys, TomlFile
+from rolegate.model import names
+from rolegate.model.callers import Caller
+from rolegate.model.catalog import KINDS, EntryName
+from rolegate.model.expectations import ALLOWED, Expectation, ExpectedCall
+from rolegate.model.names import quoted
+
+EXPECTATIONS = "expectations.toml"
+VERSION = 1
+
+_LISTS = tuple(f"{kind}s" for kind in KINDS)
+_TEST_KEYS = ("name", "user", "workspace", "member", "scopes", "groups", *_LISTS, "calls")
+_CALL_KEYS = (*KINDS, "arguments", "expect")
+# A test's caller has no key and no app.
+_OF_CREDENTIALS = ("invalid_token", "app_not_approved", "workspace_not_allowed")
+_RESULTS = (ALLOWED, *(code for code in get_args(Code) if code not in _OF_CREDENTIALS))
+
+_Table = dict[str, Any]
+
+
+def read_expectations(text: str) -> list[Expectation]:
+    """Raises InvalidPolicy."""
+    return _Reader(EXPECTATIONS, text).expectations()
+
+
+class _Reader(TomlFile):
+    def expectations(self) -> list[Expectation]:
+        document = self.parse()
+        version = document.get("version", VERSION)
+        if type(version) is not int:
+            self.report(("version",), "version is not a whole number", f"write version = {VERSION}")
+        elif version != VERSION:
+            message = f"this release reads only version {VERSION}"
+            self.report(("version",), message, f"upgrade rolegate, or write version = {VERSION}")
+            self.finish()
+        self.known_keys((), document, ("version", "groups", "tests"))
+        groups = {}
+        for name, group in self.table(document, "groups").items():
+            groups[name] = self._group(("groups", name), group)
+        tests = [
+            self._test(keys, table, groups) for keys, table in self._tables((), document, "tests")
+        ]
+        if not tests and not self.problems:
+            self.report((), "there are no tests", "add a [[tests]] table for each")
+        self.finish()
+        return tests
+
+    def _group(self, keys: Keys, group: object) -> list[EntryName]:
+        if not isinstance(group, dict):
+            self.report(
+                keys, "a group is not a table", 'write [groups.NAME], then tools = ["TOOL"]'
+            )
+            return []
+        self.known_keys(keys, group, _LISTS)
+        return self._entries(keys, group)
+
+    def _test(self, keys: Keys, test: _Table, groups: dict[str, list[EntryName]]) -> Expectation:
+        self.known_keys(keys, test, _TEST_KEYS)
+        user = self._text(keys, test, "user", names.user)
+        workspace = self._text(keys, test, "workspace", names.workspace)
+        name = self._text(keys, test, "name", lambda n: names.label(n, "name"), required=False)
+        member = test.get("member", True)
+        if not isinstance(member, bool):
+            self.report((*keys, "member"), "member is not true or false", "write it unquoted")
+        if not test.keys() & {"groups", *_LISTS}:
+            fix = 'add tools = ["TOOL"], or tools = [] if everything is refused'
+            self.report(keys, "this test does not say what is allowed", fix)
+        listed = self._entries(keys, test)
+        for group in self._strings(keys, test, "groups"):
+            if group not in groups:
+                fix = self.did_you_mean(group, groups) or "add a [groups.NAME] table"
+                self.report((*keys, "groups"), f"unknown group {quoted(group)}", fix, group)
+            listed += groups.get(group, [])
+        scopes = frozenset(self._strings(keys, test, "scopes")) if "scopes" in test else None
+        caller = Caller(user, scopes)
+        return Expectation(
+            name or f"{user} in {workspace}",
+            self.locate(keys),
+            caller,
+            workspace,
+            member,
+            tuple(dict.fromkeys(listed)),
+            tuple(
+                self._call(*call, caller, workspace) for call in self._tables(keys, test, "calls")
+            ),
+        )
+
+    def _call(self, keys: Keys, call: _Table, caller: Caller, workspace: str) -> ExpectedCall:
+        self.known_keys(keys, call, _CALL_KEYS)
+        kind, *others = [kind for kind in KINDS if kind in call] or [KINDS[0]]
+        if others:
+            self.report(keys, f"this call has both {kind} and {others[0]}", "write two calls")
+        name = self._text(keys, call, kind)
+        result = self._text(keys, call, "expect")
+        if result and result not in _RESULTS:
+            fix = f"write one of {', '.join(_RESULTS)}"
+            self.report((*keys, "expect"), f"unknown result {quoted(result)}", fix)
+        arguments = call.get("arguments", {})
+        if not isinstance(arguments, dict):
+            fix = 'write arguments = { from = "ADDRESS" }'
+            self.report((*keys, "arguments"), "arguments is not a table", fix)
+        elif kind == "resource" and arguments:
+            self.report((*keys, "arguments"), "a resource has no arguments", "put them in its URI")
+        asked = Call(caller, workspace, name, arguments, kind)
+        return ExpectedCall(asked, result, self.locate(keys))
+
+    def _entries(self, keys: Keys, table: _Table) -> list[EntryName]:
+        return [EntryName(k, name) for k in KINDS for name in self._strings(keys, table, f"{k}s")]
+
+    def _tables(self, keys: Keys, table: _Table, key: str) -> list[tuple[Keys, _Table]]:
+        value = table.get(key, [])
+        if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+            return [((*keys, key, number), item) for number, item in enumerate(value)]
+        header = "tests.calls" if keys else "tests"
+        self.report((*keys, key), f"{key} is not a list of tables", f"write [[{header}]] over each")
+        return []
+
+    def _strings(self, keys: Keys, table: _Table, key: str) -> list[str]:
+        value = table.get(key, [])
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            return value
+        self.report((*keys, key), f"{key} is not a list of names", f'write {key} = ["NAME"]')
+        return []
+
+    def _text(
+        self,
+        keys: Keys,
+        table: _Table,
+        key: str,
+        check: Callable[[str], object] = str,
+        required: bool = True,
+    ) -> str:
+        value = table.get(key)
+        if isinstance(value, str) and value.strip():
+            self.valid((*keys, key), check, value)
+            return value
+        if value is not None:
+            self.report((*keys, key), f"{key} is empty or not text", f'write {key} = "…"')
+        elif required:
+            self.report(keys, f"{key} is missing", f'add {key} = "…"')
+        return ""

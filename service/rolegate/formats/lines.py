@@ -1,0 +1,18 @@
+"""What the readers of every policy file share: lines, and how one is shown in a problem."""
+
+import re
+
+from rolegate.model.names import printable
+
+CONFLICT = "a merge-conflict marker"
+CONFLICT_FIX = "finish the merge: keep the right lines and delete the markers"
+
+is_conflict_marker = re.compile(r'[\s"]*+(?:<{7}|>{7}|\|{7}|={7}(?!=))').match
+
+
+def split_lines(text: str) -> list[str]:
+    return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
+def shown(line: str) -> str:
+    return printable(line, 200)

@@ -1,0 +1,1 @@
+"""The middleware that `protect` installs. It is private; `rolegate.mcp` has the public names."""

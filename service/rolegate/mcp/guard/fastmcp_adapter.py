@@ -1,0 +1,154 @@
+"""Fits the guard to FastMCP, which has middleware of its own and lets handlers call other tools."""
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from fastmcp import FastMCP
+from fastmcp.exceptions import ToolError
+from fastmcp.server.dependencies import fastmcp_request_ctx
+from fastmcp.server.middleware import Middleware, MiddlewareContext
+from fastmcp.server.middleware.caching import ResponseCachingMiddleware
+from mcp.server.context import CallNext, HandlerResult
+
+from rolegate.mcp._failures import Failure, Refused, Undecided, misconfigured
+from rolegate.mcp.guard import lists
+from rolegate.mcp.guard.actors import Context
+from rolegate.mcp.guard.call import Target, running, running_call
+from rolegate.mcp.guard.middleware import Guard
+
+Next = Callable[[MiddlewareContext[Any]], Awaitable[Any]]
+
+# FastMCP runs its middleware for these in the handler, and for other methods before the SDK's.
+_COMPONENTS = frozenset({"tools/call", "prompts/get", "resources/read", *lists.LISTS})
+
+
+class _Refused(Refused, ToolError):
+    """FastMCP masks any other exception from a handler, and logs it as a crash."""
+
+
+class _Undecided(Undecided, ToolError):
+    pass
+
+
+@dataclass
+class _Request:
+    guard: Guard
+    awaited: bool  # the call that the guard checks has yet to reach FastMCP
+
+
+_request: ContextVar[_Request | None] = ContextVar("rolegate_fastmcp_request", default=None)
+
+
+def install(guard: Guard, server: FastMCP[Any]) -> None:
+    async def guarded(ctx: Context, call_next: CallNext) -> HandlerResult:
+        token = _request.set(_Request(guard, awaited=ctx.method in _COMPONENTS))
+        try:
+            return await guard(ctx, call_next)
+        finally:
+            _request.reset(token)
+
+    async def early(ctx: Context, call_next: CallNext) -> HandlerResult:
+        return await (call_next(ctx) if ctx.method in _COMPONENTS else guarded(ctx, call_next))
+
+    async def late(ctx: Context, call_next: CallNext) -> HandlerResult:
+        """Inside FastMCP's span, so that checks join its trace."""
+        return await (guarded(ctx, call_next) if ctx.method in _COMPONENTS else call_next(ctx))
+
+    def misplaced() -> str | None:
+        if server.middleware[:1] != [nested]:
+            return "middleware was put in front of the guard: append it, or call protect() last"
+        if any(_caches_results(layer) for layer in server.middleware):
+            return (
+                "ResponseCachingMiddleware would serve one workspace's results in another, and "
+                "skip the checks that handlers make: disable it for resources and prompts, and "
+                "for tools either disable it or name the `included_tools`"
+            )
+        return None
+
+    nested = _NestedCalls(guard)
+    server.middleware.insert(0, nested)
+    server._mcp_server.middleware.insert(0, early)
+    server._mcp_server.middleware.append(late)
+    guard.misplaced = misplaced
+    guard.raisable = _raisable
+
+
+def _caches_results(layer: Middleware) -> bool:
+    if not isinstance(layer, ResponseCachingMiddleware):
+        return False
+    tools = layer._call_tool_settings
+    others = (layer._read_resource_settings, layer._get_prompt_settings)
+    every_tool = tools.get("enabled") is not False and not tools.get("included_tools")
+    return every_tool or any(settings.get("enabled") is not False for settings in others)
+
+
+def _raisable(failure: Failure) -> Failure:
+    raisable: _Refused | _Undecided
+    if isinstance(failure, Refused):
+        raisable = _Refused(failure.refusal)
+    else:
+        raisable = _Undecided(failure.code, failure.message, failure.data)
+    raisable.log_level = logging.DEBUG
+    return raisable
+
+
+class _NestedCalls(Middleware):
+    """Checks what does not come straight off the wire: a handler's calls, or a parent server's."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+
+    async def on_call_tool(self, context: MiddlewareContext[Any], call_next: Next) -> Any:
+        target = Target("tool", context.message.name, context.message.arguments or {})
+        return await self._run(target, context, call_next)
+
+    async def on_get_prompt(self, context: MiddlewareContext[Any], call_next: Next) -> Any:
+        target = Target("prompt", context.message.name, context.message.arguments or {})
+        return await self._run(target, context, call_next)
+
+    async def on_read_resource(self, context: MiddlewareContext[Any], call_next: Next) -> Any:
+        return await self._run(Target("resource", str(context.message.uri)), context, call_next)
+
+    async def on_list_tools(self, context: MiddlewareContext[Any], call_next: Next) -> Any:
+        return await self._kept(await call_next(context), "tools", "name")
+
+    async def on_list_prompts(self, context: MiddlewareContext[Any], call_next: Next) -> Any:
+        return await self._kept(await call_next(context), "prompts", "name")
+
+    async def on_list_resources(self, context: MiddlewareContext[Any], call_next: Next) -> Any:
+        return await self._kept(await call_next(context), "resources", "uri")
+
+    async def on_list_resource_templates(
+        self, context: MiddlewareContext[Any], call_next: Next
+    ) -> Any:
+        return await self._kept(await call_next(context), "resources", "uri_template")
+
+    async def _run(self, target: Target, context: MiddlewareContext[Any], call_next: Next) -> Any:
+        request, call = _request.get(), running_call()
+        if request is None or request.guard is not self._guard or call is None:
+            raise _raisable(
+                misconfigured("a call came from outside the guard: protect the outermost server")
+            )
+        first, request.awaited = request.awaited, False
+        if first and target == call._target:
+            return await call_next(context)
+        with running(await call._scope.check(target)):
+            return await call_next(context)
+
+    async def _kept(self, entries: Sequence[Any], section: lists.Section, key: str) -> Any:
+        request, call = _request.get(), running_call()
+        if request is None or request.guard is not self._guard:
+            # Either start-up code is looking, or a client of a server that this one is mounted in.
+            return entries if fastmcp_request_ctx.get() is None else []
+        if call is None:
+            return entries  # the guard filters this list on its way out
+        client, actor = self._guard.client, call._scope.actor
+        listed = await lists.allowed(client, actor)
+        if key == "uri":
+            kept = await lists.readable(client, actor, listed, (str(e.uri) for e in entries))
+        else:
+            kept = lists.names(listed, section)
+        return [entry for entry in entries if str(getattr(entry, key)) in kept]

@@ -1,0 +1,223 @@
+"""The guard. It sits where both SDKs parse JSON-RPC, and lets through only what it knows."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from mcp import MCPError
+from mcp.server.context import CallNext, HandlerResult
+from mcp.server.lowlevel import Server
+from mcp.types import (
+    INVALID_PARAMS,
+    METHOD_NOT_FOUND,
+    SERVER_INFO_META_KEY,
+    CompleteRequestParams,
+    ToolListChangedNotification,
+)
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+
+from rolegate.client import RolegateError
+from rolegate.mcp._failures import Failure, misconfigured, refused, undecided
+from rolegate.mcp.guard import lists, own_tools
+from rolegate.mcp.guard.actors import (
+    ACTIVE_CONNECTION,
+    Actor,
+    Actors,
+    Context,
+    activate,
+    session_of,
+)
+from rolegate.mcp.guard.call import Call, RequestScope, Target, running
+from rolegate.mcp.guard.changes import ListChanges
+from rolegate.mcp.guard.completions import completed
+from rolegate.mcp.guard.lists import LISTS, Wire, from_server, private
+from rolegate.mcp.guard.subscriptions import (
+    EVENTS,
+    serve_listen,
+    session_listener,
+    updates_while_readable,
+)
+
+# These reach nothing that the catalog could name.
+_OPEN = frozenset(
+    {
+        "ping",
+        "server/discover",
+        "logging/setLevel",
+        "resources/unsubscribe",
+        "notifications/initialized",
+        "notifications/cancelled",
+        "notifications/progress",
+        "notifications/roots/list_changed",
+    }
+)
+
+
+class Guard:
+    """Middleware of the SDK's low-level server. An adapter puts it in its place there."""
+
+    def __init__(self, server: Server[Any], actors: Actors, also_open: Collection[str]) -> None:
+        self.client = actors.client
+        self.changes = ListChanges(actors.client)
+        # What each adapter sets: why the guard is not safe where it stands, if it is not; and
+        # how a failure is raised inside a handler.
+        self.misplaced: Callable[[], str | None] = lambda: None
+        self.raisable: Callable[[Failure], Failure] = lambda failure: failure
+        self._server = server
+        self._actors = actors
+        self._open = _OPEN | frozenset(also_open)
+        self._methods = dict.fromkeys(LISTS, self._list) | {
+            "initialize": self._initialize,
+            "tools/call": self._call_tool,
+            "prompts/get": self._get_prompt,
+            "resources/read": self._read_resource,
+            "resources/subscribe": self._subscribe,
+            "subscriptions/listen": self._listen,
+            "completion/complete": self._complete,
+        }
+        if guarded := sorted(self._methods.keys() & self._open):
+            raise ValueError(f"{guarded[0]} is guarded, and cannot be opened")
+
+    async def __call__(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        if ctx.method in self._open:
+            return await call_next(ctx)
+        if ctx.request_id is None:
+            return None
+        if ctx.method not in self._methods:
+            raise MCPError(METHOD_NOT_FOUND, "Method not found", ctx.method)
+        try:
+            if problem := self.misplaced():
+                raise misconfigured(problem)
+            return await self._methods[ctx.method](ctx, call_next)
+        except RolegateError as error:
+            failure: Failure = undecided(error)
+        except Failure as error:
+            failure = error
+        if ctx.method == "tools/call":  # clients show the model a result, but may hide an error
+            return self._finished(ctx, failure.result())
+        raise MCPError.from_error_data(failure.error)
+
+    async def _initialize(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        result = await from_server(ctx, call_next)
+        if session_of(ctx):
+            result["capabilities"] = {
+                name: offered | {"listChanged": True} if name in EVENTS else offered
+                for name, offered in result["capabilities"].items()
+            }
+        return result
+
+    async def _list(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        section, key, name = LISTS[ctx.method]
+        actor = await self._actors.of(ctx)
+        if session := session_of(ctx):
+            listed = await session_listener(self.changes, session, actor).show(actor, [section])
+        else:
+            listed = await lists.allowed(self.client, actor)
+        page = await from_server(ctx, call_next)
+        if key == "resources":
+            uris = (entry[name] for entry in page[key])
+            kept = await lists.readable(self.client, actor, listed, uris)
+        else:
+            kept = lists.names(listed, section)
+        page[key] = [entry for entry in page[key] if entry[name] in kept]
+        if key == "tools":
+            page[key] = own_tools.with_own_tools(
+                page[key],
+                first_page=(ctx.params or {}).get("cursor") is None,
+                pinned=self._actors.pinned,
+                session=session is not None,
+            )
+        return private(ctx, page)
+
+    async def _call_tool(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        name, arguments = _text(ctx, "name"), _arguments(ctx)
+        named = arguments.pop(ACTIVE_CONNECTION, None)
+        actor = await self._actors.of(ctx, named)
+        if name == own_tools.WHO_AM_I:
+            served = await own_tools.served_tools(ctx, call_next)
+            pinned = self._actors.pinned
+            result = await own_tools.who_am_i(self.client, actor, served, pinned=pinned)
+            return self._finished(ctx, result)
+        if name == own_tools.SWITCH:
+            result = await self._switch(ctx, call_next, actor, arguments.get("workspace"))
+            return self._finished(ctx, result)
+        ctx = replace(ctx, params={**(ctx.params or {}), "arguments": arguments})
+        return await self._run(ctx, call_next, actor, Target("tool", name, dict(arguments)))
+
+    async def _switch(self, ctx: Context, call_next: CallNext, actor: Actor, to: object) -> Wire:
+        if self._actors.pinned:
+            raise refused("workspace_not_allowed", "this server works in one workspace only")
+        me = await own_tools.membership(self.client, actor, to)
+        served = await own_tools.served_tools(ctx, call_next)
+        if session := session_of(ctx):
+            activate(ctx, session, me.workspace)
+            moved = Actor(actor.caller, me.workspace)
+            listener = session_listener(self.changes, session, moved)
+            listener.actor = moved
+            listener.stir()
+            # On this request's own stream too, for a client that keeps no other open.
+            await ctx.session.send_notification(ToolListChangedNotification(), ctx.request_id)
+        return own_tools.switched(me, served, session=session is not None)
+
+    async def _get_prompt(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        target = Target("prompt", _text(ctx, "name"), _arguments(ctx))
+        return await self._run(ctx, call_next, await self._actors.of(ctx), target)
+
+    async def _read_resource(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        target = Target("resource", _text(ctx, "uri"))
+        result = await self._run(ctx, call_next, await self._actors.of(ctx), target)
+        return private(ctx, result) if "contents" in result else result
+
+    async def _subscribe(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        target = Target("resource", _text(ctx, "uri"))
+        actor = await self._actors.of(ctx)
+        screen = updates_while_readable(self.client, actor)
+        return await self._run(ctx, lambda ctx: screen(ctx, call_next), actor, target)
+
+    async def _listen(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        actor = await self._actors.of(ctx)
+        return await serve_listen(self.client, self.changes, actor, ctx, call_next)
+
+    async def _complete(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        params = CompleteRequestParams.model_validate(ctx.params or {}, by_name=False)
+        actor = await self._actors.of(ctx)
+        target, user = await completed(self.client, actor, params)
+        if user is None:
+            return await self._run(ctx, call_next, actor, target)
+        with running(Call(RequestScope(self.client, actor, self.raisable), target, user)):
+            return await call_next(ctx)
+
+    async def _run(self, ctx: Context, call_next: CallNext, actor: Actor, target: Target) -> Wire:
+        scope = RequestScope(self.client, actor, self.raisable)
+        with running(await scope.check(target)):
+            result = await from_server(ctx, call_next)
+        # An SDK may have turned a handler's refusal into bare text, without its parts.
+        failure = scope.last_failure
+        if failure and result.get("isError") and _says(result, failure.message):
+            raise failure
+        return result
+
+    def _finished(self, ctx: Context, result: Wire) -> Wire:
+        """The SDK adds no envelope to a result that middleware made."""
+        if ctx.protocol_version not in MODERN_PROTOCOL_VERSIONS:
+            return result
+        meta = {**result.get("_meta", {}), SERVER_INFO_META_KEY: self._server.server_info_stamp}
+        return result | {"resultType": "complete", "_meta": meta}
+
+
+def _text(ctx: Context, key: str) -> str:
+    value = (ctx.params or {}).get(key)
+    if not isinstance(value, str):
+        raise MCPError(INVALID_PARAMS, f'"{key}" must be a string')
+    return value
+
+
+def _arguments(ctx: Context) -> Wire:
+    arguments = (ctx.params or {}).get("arguments")
+    if arguments is not None and not isinstance(arguments, Mapping):
+        raise MCPError(INVALID_PARAMS, '"arguments" must be an object')
+    return dict(arguments or {})
+
+
+def _says(result: Wire, message: str) -> bool:
+    return any(message in block.get("text", "") for block in result.get("content", ()))

@@ -1,0 +1,150 @@
+"""The two tools that the guard supplies: whoAmI and setActiveConnection."""
+
+import json
+from collections.abc import Collection
+from dataclasses import replace
+
+from mcp.server.context import CallNext
+
+from rolegate.client import AsyncClient, InvalidRequest
+from rolegate.mcp._failures import Refused, refused
+from rolegate.mcp.guard.actors import ACTIVE_CONNECTION, Actor, Context
+from rolegate.mcp.guard.lists import Wire, from_server
+from rolegate.v1.common_pb2 import ACCESS_WRITE
+from rolegate.v1.policy_pb2 import WhoAmIResponse
+
+WHO_AM_I = "whoAmI"
+SWITCH = "setActiveConnection"
+OWN = (WHO_AM_I, SWITCH)
+
+_MOST_PAGES = 100
+_WHO_AM_I: Wire = {
+    "name": WHO_AM_I,
+    "description": (
+        "Who you are acting as: the active workspace, your role and addresses there, your other "
+        "workspaces, and why each hidden tool is hidden. Call it when a tool is missing or refused."
+    ),
+    "inputSchema": {"type": "object", "properties": {}},
+    "annotations": {"readOnlyHint": True, "openWorldHint": False},
+}
+_SWITCH: Wire = {
+    "name": SWITCH,
+    "inputSchema": {
+        "type": "object",
+        "properties": {"workspace": {"type": "string", "description": "As whoAmI names it."}},
+        "required": ["workspace"],
+    },
+    "annotations": {"destructiveHint": False, "idempotentHint": True, "openWorldHint": False},
+}
+_ARGUMENT = {"type": "string", "description": f"What {SWITCH} returned, if you have called it."}
+
+
+def with_own_tools(
+    tools: list[Wire], *, first_page: bool, pinned: bool, session: bool
+) -> list[Wire]:
+    """The server's tools of the same names are dropped: calls to them never reach it."""
+    tools = [_WHO_AM_I] * first_page + [tool for tool in tools if tool["name"] not in OWN]
+    if pinned:
+        return tools
+    description = "Move to another of your workspaces, where your role may differ."
+    if not session:
+        tools = [_taking_workspace(tool) for tool in tools]
+        description += f" Pass the `{ACTIVE_CONNECTION}` that it returns to every later call."
+    if first_page:
+        tools.insert(1, _SWITCH | {"description": description})
+    return tools
+
+
+def _taking_workspace(tool: Wire) -> Wire:
+    schema = tool["inputSchema"]
+    properties = {**schema.get("properties", {}), ACTIVE_CONNECTION: _ARGUMENT}
+    return tool | {"inputSchema": schema | {"properties": properties}}
+
+
+async def served_tools(ctx: Context, call_next: CallNext) -> set[str]:
+    """The names of all the server's tools. One catalog may describe several servers."""
+    params = {key: value for key, value in (ctx.params or {}).items() if key == "_meta"}
+    served: set[str] = set()
+    for _ in range(_MOST_PAGES):
+        page = await from_server(replace(ctx, method="tools/list", params=params), call_next)
+        served.update(tool["name"] for tool in page["tools"])
+        if page.get("nextCursor") is None:
+            break
+        params = params | {"cursor": page["nextCursor"]}
+    return served.difference(OWN)
+
+
+async def who_am_i(client: AsyncClient, actor: Actor, served: set[str], *, pinned: bool) -> Wire:
+    """It needs no entry in the catalog, and explains a refused credential rather than fail."""
+    me = await client.who_am_i(actor.caller, actor.workspace)
+    report: Wire = {
+        "user": me.user,
+        "workspace": me.workspace or None,
+        "roles": list(me.roles),
+        "permissions": [{"name": p.name, "label": p.label} for p in me.permissions],
+        "addresses": [
+            {"address": a.address, "access": "write" if a.access == ACCESS_WRITE else "read"}
+            for a in me.addresses
+        ],
+        "memberships": [
+            {"workspace": m.workspace, "roles": list(m.roles)}
+            for m in me.memberships
+            if not pinned or m.workspace == me.workspace
+        ],
+        "tools": _usable(me, served),
+        "hidden_tools": [
+            {"name": tool.name, "why": tool.refusal.message}
+            for tool in me.hidden_tools
+            if tool.name in served
+        ],
+    }
+    if me.app:
+        report["app"] = me.app
+    if me.HasField("refusal"):
+        report["note"] = me.refusal.message
+    elif not me.workspace:
+        report |= {"tools": [], "hidden_tools": []}
+        report["note"] = f"No workspace is active. Choose one with {SWITCH}."
+    elif closed := served - {t.name for t in me.tools} - {t.name for t in me.hidden_tools}:
+        # Only how many: an admin may have left them out so that nobody learns of them.
+        report["note"] = f"The catalog leaves out {len(closed)} of this server's tools."
+    return _result(report)
+
+
+async def membership(client: AsyncClient, actor: Actor, workspace: object) -> WhoAmIResponse:
+    """Raises Refused unless the caller belongs to the workspace, and may go there."""
+    if not isinstance(workspace, str) or not workspace:
+        raise InvalidRequest('the argument "workspace" must name a workspace')
+    me = await client.who_am_i(actor.caller, workspace)
+    if me.HasField("refusal"):
+        raise Refused(me.refusal)
+    if not me.roles:
+        raise refused("not_a_member", f"you are not a member of this {me.workspace_noun}")
+    for hidden in me.hidden_tools:
+        if hidden.name == SWITCH:  # the catalog asks a permission for it
+            raise Refused(hidden.refusal)
+    return me
+
+
+def switched(me: WhoAmIResponse, served: set[str], *, session: bool) -> Wire:
+    report: Wire = {
+        "workspace": me.workspace,
+        "roles": list(me.roles),
+        "tools": _usable(me, served),
+    }
+    if not session:
+        report[ACTIVE_CONNECTION] = me.workspace
+        report["note"] = (
+            f"Pass {ACTIVE_CONNECTION} as an argument of every later call. "
+            "A call without it runs in the default workspace."
+        )
+    return _result(report)
+
+
+def _usable(me: WhoAmIResponse, served: Collection[str]) -> list[str]:
+    return [tool.name for tool in me.tools if tool.name in served]
+
+
+def _result(report: Wire) -> Wire:
+    text = json.dumps(report, ensure_ascii=False)
+    return {"content": [{"type": "text", "text": text}], "structuredContent": report}

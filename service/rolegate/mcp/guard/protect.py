@@ -1,0 +1,138 @@
+"""Puts the guard in front of everything else in a server."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any
+
+from mcp.server.auth.provider import AccessToken
+from mcp.server.lowlevel import Server
+from mcp.server.mcpserver import MCPServer
+from starlette.applications import Starlette
+
+from rolegate.client import AsyncClient, Caller
+from rolegate.mcp._tokens import OutageResponses
+from rolegate.mcp.guard.actors import Actors, subject_of
+from rolegate.mcp.guard.middleware import Guard
+
+if TYPE_CHECKING:
+    from fastmcp import FastMCP
+
+_MARK = "_rolegate_guard"
+
+
+def protect(
+    server: MCPServer[Any] | Server[Any] | FastMCP[Any],
+    client: AsyncClient,
+    *,
+    user: str | Caller | None = None,
+    workspace: str | Callable[[AccessToken], str] = "",
+    pinned: bool = False,
+    narrow_by_scopes: bool = True,
+    identify: Callable[[AccessToken], Caller] | None = None,
+    unsafe_open_methods: Collection[str] = (),
+) -> None:
+    """Filters the server's lists, and checks every call before its handler runs.
+
+    user: whom the server acts for on stdio. Over HTTP only a verified access token counts.
+    workspace: where calls run if neither the request nor a rolegate token names a workspace. It
+        may be a function of the access token.
+    pinned: `workspace` is the only one, and no switch is offered.
+    narrow_by_scopes: whether the scopes of another issuer's token narrow the role. If they do, a
+        token with no scopes may do nothing.
+    identify: turns another issuer's token into a caller, in place of its subject and scopes.
+    unsafe_open_methods: JSON-RPC methods, such as an extension's, to let through unchecked.
+    """
+    if pinned and not workspace:
+        raise ValueError("a pinned server needs a `workspace`")
+    if identify and not narrow_by_scopes:
+        raise ValueError("`identify` decides on scopes itself, so leave out `narrow_by_scopes`")
+    if isinstance(unsafe_open_methods, str):
+        raise TypeError("`unsafe_open_methods` is a list of methods, not one string")
+    if not isinstance(client, AsyncClient):
+        raise TypeError("`client` must be a rolegate.client.AsyncClient")
+
+    def by_subject(token: AccessToken) -> Caller:
+        return Caller(subject_of(token), scopes=token.scopes if narrow_by_scopes else None)
+
+    actors = Actors(
+        client=client,
+        local=Caller(user) if isinstance(user, str) else user,
+        identify=identify or by_subject,
+        workspace=workspace,
+        pinned=pinned,
+    )
+    if isinstance(server, MCPServer | Server):
+        low = server._lowlevel_server if isinstance(server, MCPServer) else server
+        guard = _new_guard(low, actors, unsafe_open_methods)
+        _put_first(guard, low)
+        _answer_outages(low, "streamable_http_app")
+        if isinstance(server, MCPServer):
+            _answer_outages(server, "sse_app")
+    else:
+        from rolegate.mcp.guard.fastmcp_adapter import install
+
+        low = server._mcp_server
+        guard = _new_guard(low, actors, unsafe_open_methods)
+        install(guard, server)
+        _answer_outages(server, "http_app")
+    _check_at_start(guard, low)
+
+
+def guard_of(server: Server[Any]) -> Guard:
+    guard: Guard = getattr(server, _MARK)
+    return guard
+
+
+def _new_guard(server: Server[Any], actors: Actors, also_open: Collection[str]) -> Guard:
+    if hasattr(server, _MARK):
+        raise ValueError("this server is protected already")
+    setattr(server, _MARK, Guard(server, actors, also_open))
+    return guard_of(server)
+
+
+def _put_first(guard: Guard, server: Server[Any]) -> None:
+    """Only the SDK's own layers, for tracing and request state, stay in front of it."""
+
+    def place() -> int:
+        own = takewhile(lambda m: type(m).__module__.startswith("mcp.server."), server.middleware)
+        return len(list(own))
+
+    def misplaced() -> str | None:
+        if server.middleware[place() :][:1] != [guard]:
+            return "middleware was put in front of the guard: append it, or call protect() last"
+        return None
+
+    server.middleware.insert(place(), guard)
+    guard.misplaced = misplaced
+
+
+def _answer_outages(server: object, builder: str) -> None:
+    """An SDK's app has no hook outside its authentication, where a verifier's outage is raised."""
+    build: Callable[..., Starlette] = getattr(server, builder)
+
+    def build_app(*arguments: Any, **settings: Any) -> Starlette:
+        app = build(*arguments, **settings)
+        app.add_middleware(OutageResponses)
+        return app
+
+    setattr(server, builder, build_app)
+
+
+def _check_at_start(guard: Guard, server: Server[Any]) -> None:
+    lifespan = server.lifespan
+
+    def check() -> None:
+        if problem := guard.misplaced():
+            raise RuntimeError(problem)
+
+    @asynccontextmanager
+    async def checked(server: Server[Any]) -> AsyncIterator[Any]:
+        check()
+        async with lifespan(server) as state:
+            yield state
+
+    check()
+    server.lifespan = checked

@@ -1,0 +1,1 @@
+"""Values that every layer shares: names, the catalog, rules, requests and decisions."""

@@ -1,0 +1,101 @@
+"""The one rule for names, in files, SQL and RPCs: every reader must give a name back unchanged."""
+
+import re
+
+from rolegate.model import limits
+from rolegate.model.errors import Malformed
+
+ANY = "*"
+ROLE_PREFIX = "role:"
+
+_PLAIN = re.compile(rf"[A-Za-z0-9_.@|+-]{{1,{limits.NAME - len(ROLE_PREFIX)}}}").fullmatch
+# Control characters and surrogates, and the invisible ones that make two names look alike.
+_CONTROL = re.compile(
+    "[\x00-\x1f\x7f-\x9f\u200b\u200e\u200f\u2028-\u202e\u2060\u2066-\u2069\ud800-\udfff\ufeff]"
+)
+_FORBIDDEN = {",": "a comma", '"': "a double quote", "*": 'a "*"'}
+_COMMENT = re.compile(r"(?:^|\s)#")
+_CLOSING = {"(": ")", "[": "]"}
+
+
+def name(text: str, what: str) -> str:
+    """`text`, if it is a valid name. Otherwise the error calls it `what`."""
+    if not _PLAIN(text) and (fault := _fault(text)):
+        raise Malformed(f"{what} {quoted(text)} {fault}" if text else f"{what} is empty")
+    return text
+
+
+def user(text: str) -> str:
+    if not _PLAIN(text):
+        _unprefixed(name(text, "user"), "user")
+    return text
+
+
+def role(text: str) -> str:
+    """A role's name without its prefix, with which it must still fit a column."""
+    if not _PLAIN(text):
+        name(ROLE_PREFIX + _unprefixed(name(text, "role"), "role"), "role")
+    return text
+
+
+def workspace(text: str) -> str:
+    return text if _PLAIN(text) else name(text, "workspace")
+
+
+def workspace_or_any(text: str) -> str:
+    return ANY if text == ANY else workspace(text)
+
+
+def label(text: str, what: str) -> str:
+    """Free text for people to read, which may be empty."""
+    if len(text) > limits.NAME:
+        raise Malformed(f"{what} is over the limit of {limits.NAME} characters")
+    if _CONTROL.search(text):
+        raise Malformed(f"{what} {quoted(text)} holds a control character")
+    return text
+
+
+def printable(text: str, most: int) -> str:
+    """Someone's text, made safe for a model, a log or a terminal: cut short, with escapes."""
+    if len(text) > most:
+        text = text[:most] + "…"
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def quoted(text: str) -> str:
+    return '"' + printable(text, 80).replace('"', '\\"') + '"'
+
+
+def _unprefixed(text: str, what: str) -> str:
+    if text[: len(ROLE_PREFIX)].lower() == ROLE_PREFIX:
+        raise Malformed(f'{what} {quoted(text)} may not start with "{ROLE_PREFIX}"')
+    return text
+
+
+def _fault(text: str) -> str | None:
+    if not text:
+        return "is empty"
+    if len(text) > limits.NAME:
+        return f"is over the limit of {limits.NAME} characters"
+    if _CONTROL.search(text):
+        return "holds a control or invisible character"
+    if text != text.strip():
+        return "is padded with spaces"
+    for character, words in _FORBIDDEN.items():
+        if character in text:
+            return f"holds {words}"
+    if _COMMENT.search(text):
+        return 'holds a "#" that would start a comment'
+    return None if _balanced(text) else "holds an unbalanced bracket"
+
+
+def _balanced(text: str) -> bool:
+    expected = []
+    for bracket in re.findall(r"[][()]", text):
+        if bracket in _CLOSING:
+            expected.append(_CLOSING[bracket])
+        elif not expected or expected.pop() != bracket:
+            return False
+    return not expected

@@ -1,0 +1,37 @@
+"""What is wrong with a policy, and where."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rolegate.model.errors import Error
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """Something wrong at a place in a policy. `line` is 0 where there is no single place."""
+
+    source: str
+    line: int
+    message: str
+    text: str = ""
+    fix: str = ""
+    warning: bool = False
+
+    def __str__(self) -> str:
+        place = f"{self.source}:{self.line}" if self.line else self.source
+        kind = "warning: " if self.warning else ""
+        return f"{place}: {kind}{self.message}" + (f"; {self.fix}" if self.fix else "")
+
+
+class InvalidPolicy(Error):
+    """A policy with errors. It carries every problem found."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = tuple(problems)
+        errors = errors_in(self.problems)
+        more = f" (and {len(errors) - 1:,} more)" if len(errors) > 1 else ""
+        super().__init__(f"{errors[0]}{more}")
+
+
+def errors_in(problems: Iterable[Problem]) -> list[Problem]:
+    return [problem for problem in problems if not problem.warning]

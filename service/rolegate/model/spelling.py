@@ -1,0 +1,47 @@
+"""Suggests the nearest known word, at a bounded cost however many mistakes a file holds."""
+
+from collections.abc import Collection, Iterable
+from difflib import SequenceMatcher, get_close_matches
+
+from rolegate.model import limits
+from rolegate.model.errors import Error
+from rolegate.model.names import quoted
+
+_MOST_COMPARISONS = 50_000
+
+
+class Speller:
+    def __init__(self) -> None:
+        self._left = _MOST_COMPARISONS
+        self._found: dict[tuple[str, int], str | None] = {}
+
+    def did_you_mean(
+        self, word: str, *known: Collection[str], prefix: str = "", likeness: float = 0
+    ) -> str:
+        """The question, or "". The collections must outlive the speller, unchanged."""
+        matches = [match for words in known if (match := self._nearest(word, words))]
+        match = nearest(word, matches) if len(set(matches)) > 1 else next(iter(matches), None)
+        if match is None or (likeness and SequenceMatcher(None, word, match).ratio() < likeness):
+            return ""
+        return f"did you mean {quoted(prefix + match)}?"
+
+    def _nearest(self, word: str, words: Collection[str]) -> str | None:
+        key = word, id(words)
+        if key not in self._found and len(words) <= self._left and len(word) <= limits.NAME:
+            self._left -= len(words)
+            self._found[key] = nearest(word, words)
+        return self._found.get(key)
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that `word` is most likely a misspelling of."""
+    by_folded = {candidate.casefold(): candidate for candidate in sorted(known)}
+    matches = get_close_matches(word.casefold(), by_folded, n=1)
+    return by_folded[matches[0]] if matches else None
+
+
+def require_known(what: str, name: str, known: Collection[str]) -> str:
+    if name not in known:
+        match = Speller().did_you_mean(name, known)
+        raise Error(f"the policy has no {what} {quoted(name)}" + (f"; {match}" if match else ""))
+    return name

@@ -1,0 +1,1 @@
+"""Serves the application over gRPC."""

@@ -1,0 +1,78 @@
+"""Prometheus metrics. Every label comes from a short fixed list, never from a caller."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import get_args
+
+from rolegate.decision.refusals import Code, Refusal
+from rolegate.model.errors import Error, Malformed
+from rolegate.server.listeners import Listener
+
+_BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        # Imported late: it reads PROMETHEUS_MULTIPROC_DIR, which a worker sets, only once.
+        import prometheus_client as prometheus
+
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        decisions = prometheus.Counter("rolegate_decisions", "Checks, by outcome.", ["outcome"])
+        outcomes = ("allowed", "malformed", *get_args(Code))
+        self._decisions = {outcome: decisions.labels(outcome).inc for outcome in outcomes}
+        self._seconds = prometheus.Histogram(
+            "rolegate_request_seconds",
+            "Time to answer a request, or a message on a stream.",
+            ["method"],
+            buckets=_BUCKETS,
+        )
+        self._failures = prometheus.Counter(
+            "rolegate_request_failures", "Requests that did not end in OK.", ["method", "status"]
+        )
+        self.unlogged = prometheus.Counter(
+            "rolegate_decision_log_lost", "Decisions that could not be written to the log."
+        )
+        self.policy_up = prometheus.Gauge(
+            "rolegate_policy_up", "1 if the policy can be read.", multiprocess_mode="livemin"
+        )
+        self.database_up = prometheus.Gauge(
+            "rolegate_database_up", "1 if the database answers.", multiprocess_mode="livemin"
+        )
+        self.policy_errors = prometheus.Gauge(
+            "rolegate_policy_errors", "Invalid lines or rows.", multiprocess_mode="livemax"
+        )
+        self.rules = prometheus.Gauge(
+            "rolegate_policy_rules", "Rules in force.", multiprocess_mode="livemax"
+        )
+        workers = prometheus.Gauge("rolegate_workers", "Live workers.", multiprocess_mode="livesum")
+        workers.set(1)
+
+    def timer(self, method: str) -> Callable[[float], None]:
+        return self._seconds.labels(method).observe
+
+    def failed(self, method: str, status: str) -> None:
+        self._failures.labels(method, status).inc()
+
+    def decided(self, verdicts: list[Refusal | Malformed | None]) -> None:
+        outcomes = ["allowed" if v is None else getattr(v, "code", "malformed") for v in verdicts]
+        counts: Iterable[tuple[str, int]]
+        counts = ((outcomes[0], 1),) if len(outcomes) == 1 else Counter(outcomes).items()
+        for outcome, count in counts:
+            self._decisions[outcome](count)
+
+
+def expose(listener: Listener, workers_folder: Path | None = None) -> Listener:
+    """Serves /metrics from a thread: this process's own, or the sum of the workers'."""
+    import prometheus_client as prometheus
+    from prometheus_client.multiprocess import MultiProcessCollector
+
+    registry = prometheus.REGISTRY
+    if workers_folder is not None:
+        registry = prometheus.CollectorRegistry()
+        MultiProcessCollector(registry, str(workers_folder))  # type: ignore[no-untyped-call]
+    try:
+        server, _ = prometheus.start_http_server(listener.port, listener.host, registry)
+    except OSError as error:
+        raise Error(f"cannot serve metrics on {listener}: {error.strerror}") from None
+    return Listener(listener.host, server.server_port)

@@ -1,0 +1,1 @@
+"""The serving process, and the supervisor that runs several of them."""

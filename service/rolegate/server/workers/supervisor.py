@@ -1,0 +1,145 @@
+"""Runs several workers on the same ports, and replaces any that dies."""
+
+import asyncio
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import structlog
+
+from rolegate.model.errors import Error
+from rolegate.model.problems import InvalidPolicy
+from rolegate.server.listeners import Listener
+from rolegate.server.settings import Settings
+from rolegate.server.telemetry import metrics
+from rolegate.server.telemetry.logs import configure_logs
+from rolegate.server.workers import relay
+from rolegate.server.workers.worker import GRACE, Ready, WorkerGroup, run_then_exit, work
+
+_LONGEST_PAUSE = 10.0
+
+log = structlog.get_logger()
+
+
+async def supervise(settings: Settings, announce: Callable[[Ready], None]) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    with ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rolegate-")))
+        # Holding each port keeps it ours while workers come and go, and settles what port 0 means.
+        listeners = tuple(
+            listener
+            if listener.path
+            else replace(
+                listener, port=cleanup.enter_context(listener.bind(shared=True)).getsockname()[1]
+            )
+            for listener in settings.listeners
+        )
+        if settings.metrics:
+            log.info("serving metrics", address=str(metrics.expose(settings.metrics, folder)))
+        slots = [_Slot(settings, folder, listeners, n) for n in range(settings.workers)]
+        tasks: list[asyncio.Task[None]] = []
+        try:
+            ready = await asyncio.gather(*(slot.start() for slot in slots))
+            for path in (listener.path for listener in listeners if listener.path):
+                cleanup.callback((await relay.serve(path, [s.socket for s in slots])).close)
+                cleanup.callback(path.unlink, missing_ok=True)
+            tasks += [asyncio.create_task(slot.keep_filled()) for slot in slots]
+            announce(replace(ready[0], listeners=listeners))
+            await stop.wait()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*(slot.stop() for slot in slots))
+
+
+class _Slot:
+    """A place for one worker."""
+
+    def __init__(
+        self, settings: Settings, folder: Path, listeners: tuple[Listener, ...], number: int
+    ) -> None:
+        self.socket = folder / f"{number}.sock"
+        self._settings = settings
+        self._folder = folder
+        self._listeners = tuple(listener for listener in listeners if not listener.path)
+        if self._listeners != listeners:
+            self._listeners += (Listener(path=self.socket),)
+        self._process: BaseProcess | None = None
+
+    async def start(self) -> Ready:
+        spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
+        ours, theirs = spawn.Pipe(duplex=False)
+        arguments = (self._settings, self._folder, self._listeners, theirs)
+        self._process = spawn.Process(target=_run_worker, args=arguments)
+        self._process.start()
+        theirs.close()
+        with ours:
+            await _readable(ours.fileno())
+            try:
+                outcome = ours.recv()
+            except EOFError:
+                outcome = "a worker died while starting"
+        if isinstance(outcome, Ready):
+            return outcome
+        raise Error(outcome) if isinstance(outcome, str) else InvalidPolicy(outcome)
+
+    async def keep_filled(self) -> None:
+        from prometheus_client.multiprocess import mark_process_dead
+
+        pause = 0.0
+        while self._process is not None:
+            await _readable(self._process.sentinel)
+            self._process.join()
+            log.error("worker died", worker=self._process.pid, status=self._process.exitcode)
+            mark_process_dead(self._process.pid, str(self._folder))  # type: ignore[no-untyped-call]
+            await asyncio.sleep(pause)
+            try:
+                await self.start()
+            except Error as error:
+                log.error("worker cannot start", cause=str(error))
+                pause = min(pause * 2 + 0.5, _LONGEST_PAUSE)
+            else:
+                log.info("worker replaced", worker=self._process.pid)
+                pause = 0.0
+
+    async def stop(self) -> None:
+        if self._process is not None:
+            self._process.terminate()
+            await asyncio.to_thread(self._process.join, GRACE + 5)
+            self._process.kill()
+
+
+async def _readable(descriptor: int) -> None:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(descriptor)
+
+
+def _run_worker(
+    settings: Settings, folder: Path, listeners: tuple[Listener, ...], report: Connection
+) -> None:
+    os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
+    configure_logs(settings.log_level)
+    supervisor = multiprocessing.parent_process()
+    assert supervisor is not None
+    try:
+        run_then_exit(
+            work(settings, report.send, WorkerGroup(folder, listeners, supervisor.sentinel))
+        )
+    except (Error, OSError) as error:
+        with suppress(OSError):
+            report.send(error.problems if isinstance(error, InvalidPolicy) else str(error))
+        sys.exit(2)

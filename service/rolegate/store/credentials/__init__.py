@@ -1,0 +1,1 @@
+"""API keys, connected apps and their tokens, in the database."""

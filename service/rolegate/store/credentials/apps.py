@@ -1,0 +1,208 @@
+"""Approvals of connected apps, and their tokens. Functions that write run under the write lock."""
+
+import secrets
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from rolegate.model import limits
+from rolegate.model.errors import Exhausted, FailedPrecondition
+from rolegate.store.credentials.restrictions import Restrictions
+from rolegate.store.credentials.secret import APP_TOKEN_PREFIX, digest, new_secret
+from rolegate.store.oauth import oauth_clients
+from rolegate.store.sql import history
+from rolegate.store.sql.history import Author
+from rolegate.store.sql.schema import app_tokens, approvals, grants, keep_newest, live, now
+
+Approval = sa.Row[Any]  # with its token_count and refresh_token_count
+
+
+def approve(
+    connection: sa.Connection,
+    author: Author,
+    user: str,
+    app: str,
+    name: str,
+    workspaces: Sequence[str],
+    restrictions: Restrictions,
+    redirect_uri: str = "",
+) -> Approval:
+    # An expired approval goes with its tokens, so that approving again revives none.
+    delete(connection, user, ~live(approvals))
+    values: dict[str, Any] = {"name": name, "approve_time": now()}
+    if redirect_uri:
+        values["redirect_uri"] = redirect_uri
+    if before := find(connection, user, app):
+        _rewrite(connection, before.id, list(workspaces), restrictions, **values)
+    else:
+        held = connection.scalar(sa.select(sa.func.count()).where(approvals.c.user_id == user))
+        if (held or 0) >= limits.CREDENTIALS:
+            raise Exhausted(f"this user is at the limit of {limits.CREDENTIALS:,} connected apps")
+        delete(connection, user, approvals.c.app == app)  # one that expired this very moment
+        values |= {"workspaces": list(workspaces), **restrictions.columns()}
+        new = approvals.insert().values(id=secrets.token_hex(16), user_id=user, app=app, **values)
+        connection.execute(new)
+        oauth_clients.note_approved(connection, app)
+    return _recorded(connection, author, user, app, before)
+
+
+def narrow(
+    connection: sa.Connection,
+    author: Author,
+    user: str,
+    app: str,
+    workspaces: Collection[str],
+    restrictions: Restrictions,
+) -> Approval:
+    before = _require(connection, user, app)
+    kept = [name for name in before.workspaces if name in workspaces]
+    if not kept:
+        raise FailedPrecondition(
+            "the app has none of those workspaces; RevokeApp takes them all away"
+        )
+    left = Restrictions.of(before).within(restrictions)
+    if (kept, left) == (before.workspaces, Restrictions.of(before)):
+        return before
+    _rewrite(connection, before.id, kept, left)
+    return _recorded(connection, author, user, app, before)
+
+
+def find(connection: sa.Connection, user: str, app: str) -> Approval | None:
+    return connection.execute(_select(user).where(approvals.c.app == app, live(approvals))).first()
+
+
+def page(connection: sa.Connection, user: str, after: str, most: int) -> list[Approval]:
+    query = _select(user).where(approvals.c.app > after, live(approvals))
+    return list(connection.execute(query.order_by(approvals.c.app).limit(most)))
+
+
+def issue_token(
+    connection: sa.Connection,
+    author: Author,
+    user: str,
+    app: str,
+    asked: Restrictions,
+    resource: str,
+) -> tuple[str, datetime | None]:
+    approval = _require(connection, user, app)
+    restrictions = Restrictions.of(approval).within(asked)
+    secret = add_token(connection, approval.id, approval.workspaces, restrictions, resource)
+    added = history.in_each(approval.workspaces, f"a token for app {app}: {restrictions}")
+    history.record(connection, author, user, added=added)
+    return secret, restrictions.expire_time
+
+
+def add_token(
+    connection: sa.Connection,
+    approval_id: str,
+    workspaces: Sequence[str],
+    restrictions: Restrictions,
+    resource: str,
+    grant_id: str | None = None,
+) -> str:
+    own = app_tokens.c.approval_id == approval_id
+    connection.execute(app_tokens.delete().where(own, ~live(app_tokens)))
+    keep_newest(connection, app_tokens.c.create_time, limits.CREDENTIALS - 1, own)
+    secret = new_secret(APP_TOKEN_PREFIX)
+    connection.execute(
+        app_tokens.insert().values(
+            token_hash=digest(secret),
+            approval_id=approval_id,
+            grant_id=grant_id,
+            workspaces=workspaces,
+            resource=resource,
+            create_time=now(),
+            **restrictions.columns(),
+        )
+    )
+    return secret
+
+
+def revoke(connection: sa.Connection, author: Author, user: str, app: str) -> bool:
+    gone = delete(connection, user, approvals.c.app == app)
+    history.record(connection, author, user, removed=describe(*gone))
+    return bool(gone)
+
+
+def delete(connection: sa.Connection, user: str, *where: sa.ColumnElement[bool]) -> list[Approval]:
+    """Their grants and tokens go with them, by the foreign key."""
+    statement = approvals.delete().where(approvals.c.user_id == user, *where)
+    gone = list(connection.execute(statement.returning(approvals)))
+    oauth_clients.note_removed(connection, [approval.app for approval in gone])
+    return gone
+
+
+def leave_workspace(connection: sa.Connection, user: str, workspace: str) -> list[history.Line]:
+    """Takes a workspace from the user's approvals and tokens for good. Returns what went."""
+    gone = []
+    for row in connection.execute(sa.select(approvals).where(approvals.c.user_id == user)).all():
+        if workspace not in row.workspaces:
+            continue
+        gone.append((workspace, _in_words(row)))
+        if rest := [name for name in row.workspaces if name != workspace]:
+            _rewrite(connection, row.id, rest, Restrictions.of(row))
+        else:
+            delete(connection, user, approvals.c.id == row.id)
+    return gone
+
+
+def describe(*approved: Approval) -> list[history.Line]:
+    return [(workspace, _in_words(row)) for row in approved for workspace in row.workspaces]
+
+
+def _in_words(approval: Approval) -> str:
+    return f"app {approval.app}: {Restrictions.of(approval)}"
+
+
+def _rewrite(
+    connection: sa.Connection,
+    approval_id: str,
+    workspaces: list[str],
+    restrictions: Restrictions,
+    **more: Any,
+) -> None:
+    """What the approval loses, its grants and tokens lose for good: no later one gives it back."""
+    update = approvals.update().where(approvals.c.id == approval_id)
+    connection.execute(update.values(workspaces=workspaces, **restrictions.columns(), **more))
+    for table, key in ((grants, grants.c.id), (app_tokens, app_tokens.c.token_hash)):
+        own = sa.select(table).where(table.c.approval_id == approval_id)
+        for row in connection.execute(own).all():
+            this = key == getattr(row, key.name)
+            kept = [name for name in row.workspaces if name in workspaces]
+            left = Restrictions.of(row).within(restrictions)
+            if not kept:
+                connection.execute(table.delete().where(this))
+            elif (kept, left) != (row.workspaces, Restrictions.of(row)):
+                values = {"workspaces": kept, **left.columns()}
+                connection.execute(table.update().where(this).values(values))
+
+
+def _recorded(
+    connection: sa.Connection, author: Author, user: str, app: str, before: Approval | None
+) -> Approval:
+    after = connection.execute(_select(user).where(approvals.c.app == app)).one()
+    removed = describe(before) if before else []
+    history.record(connection, author, user, added=describe(after), removed=removed)
+    return after
+
+
+def _require(connection: sa.Connection, user: str, app: str) -> Approval:
+    approval = find(connection, user, app)
+    if approval is None:
+        raise FailedPrecondition("this user has no live approval for that app")
+    return approval
+
+
+def _select(user: str) -> sa.Select[Any]:
+    def count(table: sa.Table, *where: sa.ColumnElement[bool]) -> sa.ScalarSelect[int]:
+        own = table.c.approval_id == approvals.c.id
+        return sa.select(sa.func.count()).where(own, live(table), *where).scalar_subquery()
+
+    refreshing = grants.c.refresh_hash.is_not(None), grants.c.use_by > now()
+    return sa.select(
+        approvals,
+        count(app_tokens).label("token_count"),
+        count(grants, *refreshing).label("refresh_token_count"),
+    ).where(approvals.c.user_id == user)

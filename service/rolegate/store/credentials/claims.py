@@ -1,0 +1,133 @@
+"""Looks up the keys and apps that callers claim. Nothing is cached, so nothing is stale."""
+
+import json
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from rolegate.model.callers import Caller, Credential
+from rolegate.store.coalescer import Coalescer
+from rolegate.store.credentials.restrictions import Restrictions
+from rolegate.store.credentials.secret import KEY_PREFIX, digest
+from rolegate.store.sql.database import Database
+from rolegate.store.sql.direct import Rows, connect_directly
+from rolegate.store.sql.schema import now
+
+_PATIENCE = 30.0  # each request stops waiting by its own deadline
+
+# $1 is the time. {first} and {second} test for being in a list, which is sent as JSON.
+_KEYS = """
+    SELECT token_hash, user_id, id, workspace, scopes, addresses FROM rolegate_api_key
+    WHERE token_hash {first} AND (expire_time IS NULL OR expire_time > $1)"""
+_APPROVALS = """
+    SELECT user_id, app, workspaces, scopes, addresses FROM rolegate_approval
+    WHERE user_id {first} AND app {second} AND (expire_time IS NULL OR expire_time > $1)"""
+_TOKENS = """
+    SELECT t.token_hash, t.resource, t.workspaces, t.scopes, t.addresses,
+        a.user_id, a.app, a.workspaces, a.scopes, a.addresses
+    FROM rolegate_app_token t JOIN rolegate_approval a ON a.id = t.approval_id
+    WHERE t.token_hash {first}
+        AND (t.expire_time IS NULL OR t.expire_time > $1)
+        AND (a.expire_time IS NULL OR a.expire_time > $1)"""
+_AMONG_IN_SQLITE = "IN (SELECT value FROM json_each({}))"
+_AMONG_IN_POSTGRESQL = "= ANY (ARRAY(SELECT json_array_elements_text({})))"
+
+
+class Claim(NamedTuple):
+    """A credential that has yet to be looked up: a secret's digest, or a user and an app."""
+
+    scopes: frozenset[str] | None
+    key_hash: str = ""
+    token_hash: str = ""
+    resource: str = ""
+    user: str = ""
+    app: str = ""
+
+    @classmethod
+    def to_secret(cls, secret: str, scopes: frozenset[str] | None, resource: str) -> "Claim":
+        if secret.startswith(KEY_PREFIX):
+            return cls(scopes, key_hash=digest(secret))
+        return cls(scopes, token_hash=digest(secret), resource=resource)
+
+
+class Claims:
+    """Requests that wait together share a reading, which starts after each of them has asked."""
+
+    def __init__(self, database: Database) -> None:
+        self._direct = connect_directly(database, _PATIENCE)
+        among = _AMONG_IN_SQLITE if database.is_sqlite else _AMONG_IN_POSTGRESQL
+        self._lists = {"first": among.format("$2"), "second": among.format("$3")}
+        self._wanted: dict[object, Collection[Claim]] = {}
+        self._reading = Coalescer(self._read)
+
+    async def resolve(self, claims: Collection[Claim]) -> dict[Claim, Caller]:
+        """The caller for each of `claims`, among others. Raises Outage."""
+        self._wanted[request := object()] = claims
+        try:
+            return await self._reading()
+        finally:
+            self._wanted.pop(request, None)
+
+    async def _read(self) -> dict[Claim, Caller]:
+        claims = set[Claim]().union(*self._wanted.values())
+        self._wanted = {}
+        keys, tokens, apps = {}, {}, {}
+        for key_hash, user, key_id, workspace, *narrowed in await self._live(
+            _KEYS, (claim.key_hash for claim in claims)
+        ):
+            keys[key_hash] = Credential(user, "key", key_id, (workspace,), *map(_set, narrowed))
+        for row in await self._live(_TOKENS, (claim.token_hash for claim in claims)):
+            tokens[row[0]] = row[1], _within(_approval(*row[5:]), *row[2:5])
+        for row in await self._live(_APPROVALS, (c.user for c in claims), (c.app for c in claims)):
+            apps[row[:2]] = _approval(*row)
+
+        callers = {}
+        for claim in claims:
+            if claim.app:
+                found = apps.get((claim.user, claim.app))
+            elif claim.key_hash:
+                found = keys.get(claim.key_hash)
+            else:
+                resource, found = tokens.get(claim.token_hash, ("", None))
+                if resource not in ("", claim.resource):
+                    found = None
+            callers[claim] = (
+                Caller.holding(found, claim.scopes)
+                if found is not None
+                else Caller(claim.user, fault="app_not_approved" if claim.app else "invalid_token")
+            )
+        return callers
+
+    async def _live(self, query: str, *among: Iterable[str]) -> Rows:
+        lists = [list(set(filter(None, values))) for values in among]
+        if not all(lists):
+            return []
+        moment = now().isoformat(" ", "microseconds")  # SQLite compares it as text
+        return await self._direct.ask(
+            query.format_map(self._lists), moment, *map(json.dumps, lists)
+        )
+
+
+def _approval(
+    user: str, app: str, workspaces: str, scopes: str | None, addresses: str | None
+) -> Credential:
+    return Credential(
+        user, "app", app, tuple(json.loads(workspaces)), _set(scopes), _set(addresses)
+    )
+
+
+def _within(
+    approved: Credential, workspaces: str, scopes: str | None, addresses: str | None
+) -> Credential:
+    """What is approved now ∩ what a token was issued for."""
+    restrictions = Restrictions(approved.scopes, approved.addresses).within(
+        Restrictions(_set(scopes), _set(addresses))
+    )
+    issued = json.loads(workspaces)
+    kept = tuple(name for name in approved.workspaces if name in issued)
+    return Credential(
+        approved.user, "app", approved.id, kept, restrictions.scopes, restrictions.addresses
+    )
+
+
+def _set(stored: str | None) -> frozenset[str] | None:
+    return None if stored is None else frozenset(json.loads(stored))

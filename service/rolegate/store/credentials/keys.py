@@ -1,0 +1,77 @@
+"""API keys. Functions that write run under the database's write lock."""
+
+import secrets
+from typing import Any
+
+import sqlalchemy as sa
+
+from rolegate.model import limits
+from rolegate.model.errors import Exhausted, NotFound
+from rolegate.model.names import quoted
+from rolegate.store.credentials.restrictions import Restrictions
+from rolegate.store.credentials.secret import KEY_PREFIX, digest, new_secret
+from rolegate.store.sql import history
+from rolegate.store.sql.history import Author
+from rolegate.store.sql.schema import api_keys, now
+
+Key = sa.Row[Any]
+
+
+def create(
+    connection: sa.Connection,
+    author: Author,
+    user: str,
+    workspace: str,
+    name: str,
+    restrictions: Restrictions,
+) -> tuple[str, Key]:
+    held = connection.scalar(sa.select(sa.func.count()).where(api_keys.c.user_id == user)) or 0
+    if held >= limits.CREDENTIALS:
+        raise Exhausted(f"this user is at the limit of {limits.CREDENTIALS:,} keys")
+    secret = new_secret(KEY_PREFIX)
+    insert = api_keys.insert().values(
+        id=f"key_{secrets.token_hex(8)}",
+        token_hash=digest(secret),
+        user_id=user,
+        workspace=workspace,
+        name=name,
+        create_time=now(),
+        **restrictions.columns(),
+    )
+    key = connection.execute(insert.returning(api_keys)).one()
+    history.record(connection, author, user, added=[describe(key)])
+    return secret, key
+
+
+def page(connection: sa.Connection, user: str, workspace: str, after: str, most: int) -> list[Key]:
+    query = sa.select(api_keys).where(api_keys.c.user_id == user, api_keys.c.id > after)
+    if workspace:
+        query = query.where(api_keys.c.workspace == workspace)
+    return list(connection.execute(query.order_by(api_keys.c.id).limit(most)))
+
+
+def rotate(connection: sa.Connection, author: Author, user: str, key_id: str) -> tuple[str, Key]:
+    secret = new_secret(KEY_PREFIX)
+    update = api_keys.update().where(api_keys.c.user_id == user, api_keys.c.id == key_id)
+    key = connection.execute(update.values(token_hash=digest(secret)).returning(api_keys)).first()
+    if key is None:
+        raise NotFound("this user has no key with that id")
+    history.record(connection, author, user, added=[(key.workspace, f"a new secret for {key.id}")])
+    return secret, key
+
+
+def revoke(connection: sa.Connection, author: Author, user: str, key_id: str) -> bool:
+    """By its id, or by its secret, which is all that a leak shows."""
+    named = (api_keys.c.id == key_id) | (api_keys.c.token_hash == digest(key_id))
+    gone = delete(connection, user, named)
+    history.record(connection, author, user, removed=map(describe, gone))
+    return bool(gone)
+
+
+def delete(connection: sa.Connection, user: str, *where: sa.ColumnElement[bool]) -> list[Key]:
+    statement = api_keys.delete().where(api_keys.c.user_id == user, *where)
+    return list(connection.execute(statement.returning(api_keys)))
+
+
+def describe(key: Key) -> history.Line:
+    return key.workspace, f"key {key.id} {quoted(key.name)}: {Restrictions.of(key)}"

@@ -1,0 +1,1 @@
+"""A policy that is kept as a folder of files."""

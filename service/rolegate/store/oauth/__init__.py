@@ -1,0 +1,1 @@
+"""OAuth clients, authorizations and grants, in the database."""

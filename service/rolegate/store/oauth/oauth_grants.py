@@ -1,0 +1,225 @@
+"""Grants: one consent's code, and the tokens that descend from it.
+
+A refresh token is CHAIN.LINK. All of a grant's have the same secret chain, so any spent one is
+recognised with no row of its own. Functions that write run under the write lock.
+"""
+
+import secrets
+from base64 import urlsafe_b64encode
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from hashlib import sha256
+from typing import Any
+
+import sqlalchemy as sa
+
+from rolegate.model.errors import NotFound
+from rolegate.store.credentials import apps
+from rolegate.store.credentials.restrictions import Restrictions
+from rolegate.store.credentials.secret import digest, new_secret
+from rolegate.store.oauth import oauth_clients
+from rolegate.store.oauth.oauth_clients import ClientClaim
+from rolegate.store.sql import history
+from rolegate.store.sql.history import Author
+from rolegate.store.sql.schema import app_tokens, approvals, grants, keep_newest, live, now
+
+CODE_LIFETIME = timedelta(minutes=5)
+ACCESS_LIFETIME = timedelta(hours=1)
+REFRESH_LIFETIME = timedelta(days=30)
+GRANTS_PER_APPROVAL = 100
+
+OAuthGrant = sa.Row[Any]  # with its approval's user_id and app
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    access_token: str = field(repr=False)
+    refresh_token: str = field(repr=False)
+    restrictions: Restrictions
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    """A spent secret came back, and its grant was ended. Not raised, for that would undo it."""
+
+    user: str
+    app: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CodeExchange:
+    client: ClientClaim
+    code: str = field(repr=False)
+    verifier: str = field(repr=False)
+    redirect_uri: str
+    resource: str
+
+    def check(self, connection: sa.Connection) -> OAuthGrant:
+        oauth_clients.authenticate(connection, self.client)
+        grant = of_code(connection, self.client.id, self.code)
+        challenge = urlsafe_b64encode(sha256(self.verifier.encode()).digest()).rstrip(b"=")
+        if challenge.decode() != grant.code_challenge:
+            raise NotFound("code_verifier does not match the challenge")
+        omitted = grant.redirect_uri_omitted and not self.redirect_uri
+        if not omitted and self.redirect_uri != grant.redirect_uri:
+            raise NotFound("redirect_uri is not the one to which the code was sent")
+        return _for_resource(grant, self.resource)
+
+    def spend(self, connection: sa.Connection, author: Author) -> Tokens | Replay:
+        grant = self.check(connection)
+        if grant.code_spent:
+            return _replayed(connection, author, grant, "its code was used twice")
+        refreshes = oauth_clients.get(connection, self.client.id).refreshes
+        added = history.in_each(
+            grant.workspaces, f"OAuth tokens for app {grant.app}: {Restrictions.of(grant)}"
+        )
+        history.record(connection, author, grant.user_id, added=added)
+        return _issue(connection, grant, new_secret("rgr_") if refreshes else None, None)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RefreshExchange:
+    client: ClientClaim
+    token: str = field(repr=False)
+    resource: str
+    scopes: frozenset[str] | None
+
+    def check(self, connection: sa.Connection) -> OAuthGrant:
+        oauth_clients.authenticate(connection, self.client)
+        grant = _find(connection, self.client.id, grants.c.chain_hash == digest(_chain(self.token)))
+        if grant is None:
+            raise NotFound("the refresh token is unknown, expired or revoked")
+        return _for_resource(grant, self.resource)
+
+    def spend(self, connection: sa.Connection, author: Author) -> Tokens | Replay:
+        grant = self.check(connection)
+        if digest(self.token) != grant.refresh_hash:
+            return _replayed(connection, author, grant, "a refresh token was used twice")
+        # No history: nothing that the app may do has changed, and it happens every hour.
+        return _issue(connection, grant, _chain(self.token), self.scopes)
+
+
+def consent(
+    connection: sa.Connection,
+    author: Author,
+    authorization: str,
+    user: str,
+    workspaces: Sequence[str],
+    scopes: frozenset[str] | None,
+) -> str:
+    """Records the approval, and returns the code."""
+    asked, client = oauth_clients.take_authorization(connection, authorization)
+    restrictions = Restrictions(scopes).within(
+        Restrictions(None if asked.scopes is None else frozenset(asked.scopes))
+    )
+    # Consent does not ask about addresses or expiry, so it does not lift them.
+    if before := apps.find(connection, user, client.id):
+        restrictions = restrictions.within(
+            Restrictions(None, Restrictions.of(before).addresses, before.expire_time)
+        )
+    approval = apps.approve(
+        connection,
+        author,
+        user,
+        client.id,
+        client.name,
+        workspaces,
+        restrictions,
+        asked.redirect_uri,
+    )
+
+    connection.execute(grants.delete().where(grants.c.use_by <= now()))
+    own = grants.c.approval_id == approval.id
+    keep_newest(connection, grants.c.use_time, GRANTS_PER_APPROVAL - 1, own)
+    code = new_secret("rgc_")
+    connection.execute(
+        grants.insert().values(
+            id=secrets.token_hex(16),
+            approval_id=approval.id,
+            code_hash=digest(code),
+            code_spent=False,
+            code_challenge=asked.code_challenge,
+            redirect_uri=asked.redirect_uri,
+            redirect_uri_omitted=asked.redirect_uri_omitted,
+            resource=asked.resource,
+            use_time=now(),
+            use_by=now() + CODE_LIFETIME,
+            workspaces=approval.workspaces,
+            **restrictions.columns(),
+        )
+    )
+    return code
+
+
+def of_code(connection: sa.Connection, client_id: str, code: str) -> OAuthGrant:
+    grant = _find(connection, client_id, grants.c.code_hash == digest(code))
+    if grant is None:
+        raise NotFound("the code is unknown, expired or revoked")
+    return grant
+
+
+def of_token(connection: sa.Connection, client: ClientClaim, token: str) -> OAuthGrant | None:
+    oauth_clients.authenticate(connection, client)
+    issuer = sa.select(app_tokens.c.grant_id).where(app_tokens.c.token_hash == digest(token))
+    return _find(connection, client.id, grants.c.id == issuer.scalar_subquery()) or _find(
+        connection, client.id, grants.c.chain_hash == digest(_chain(token))
+    )
+
+
+def end(connection: sa.Connection, author: Author, grant: OAuthGrant, why: str) -> bool:
+    """Its access tokens go with it, by the foreign key."""
+    if not connection.execute(grants.delete().where(grants.c.id == grant.id)).rowcount:
+        return False
+    removed = history.in_each(grant.workspaces, f"OAuth tokens for app {grant.app}: {why}")
+    history.record(connection, author, grant.user_id, removed=removed)
+    return True
+
+
+def _replayed(connection: sa.Connection, author: Author, grant: OAuthGrant, why: str) -> Replay:
+    """One of the two who held the secret is a thief, and there is no telling which."""
+    end(connection, author, grant, why)
+    return Replay(grant.user_id, grant.app)
+
+
+def _issue(
+    connection: sa.Connection, grant: OAuthGrant, chain: str | None, scopes: frozenset[str] | None
+) -> Tokens:
+    time = now()
+    refresh_token = new_secret(f"{chain}.") if chain else ""
+    connection.execute(
+        grants.update()
+        .where(grants.c.id == grant.id)
+        .values(
+            code_spent=True,
+            chain_hash=digest(chain) if chain else None,
+            refresh_hash=digest(refresh_token) if chain else None,
+            use_time=time,
+            use_by=time + (REFRESH_LIFETIME if chain else ACCESS_LIFETIME),
+        )
+    )
+    # The one before stays, for the calls that are on their way.
+    keep_newest(connection, app_tokens.c.create_time, 1, app_tokens.c.grant_id == grant.id)
+    restrictions = Restrictions.of(grant).within(Restrictions(scopes, None, time + ACCESS_LIFETIME))
+    access_token = apps.add_token(
+        connection, grant.approval_id, grant.workspaces, restrictions, grant.resource, grant.id
+    )
+    return Tokens(access_token, refresh_token, restrictions)
+
+
+def _find(
+    connection: sa.Connection, client_id: str, which: sa.ColumnElement[bool]
+) -> OAuthGrant | None:
+    query = sa.select(grants, approvals.c.user_id, approvals.c.app).join_from(grants, approvals)
+    usable = live(approvals), live(grants), grants.c.use_by > now()
+    return connection.execute(query.where(which, approvals.c.app == client_id, *usable)).first()
+
+
+def _for_resource(grant: OAuthGrant, resource: str) -> OAuthGrant:
+    if resource != grant.resource:
+        raise NotFound("the grant is for another resource")
+    return grant
+
+
+def _chain(refresh_token: str) -> str:
+    return refresh_token.partition(".")[0]

@@ -1,0 +1,1 @@
+"""The database, and the rules and history that are kept in it."""

@@ -1,0 +1,120 @@
+"""Small reads from the event loop. They precede answers, so they skip SQLAlchemy and threads."""
+
+import asyncio
+import sqlite3
+from typing import TYPE_CHECKING, Any, Protocol
+
+from rolegate.model.errors import Outage
+from rolegate.store.sql.database import Database, outage
+
+if TYPE_CHECKING:
+    import psycopg
+
+Rows = list[tuple[Any, ...]]  # PostgreSQL gives every value as text
+
+_BUSY_PAUSE = 0.02
+
+
+class DirectConnection(Protocol):
+    def at_once(self, query: str) -> Rows | None:
+        """The rows, if they can be had without waiting."""
+
+    async def ask(self, query: str, *values: str) -> Rows:
+        """The rows, or Outage. `values` are $1, $2… One call at a time."""
+
+
+def connect_directly(database: Database, patience: float) -> DirectConnection:
+    return (_Sqlite if database.is_sqlite else _Postgresql)(database, patience)
+
+
+class _Sqlite:
+    def __init__(self, database: Database, patience: float) -> None:
+        database.require_same_file()
+        self._database = database
+        self._patience = patience
+        self._cursor = sqlite3.connect(database.file, timeout=0, isolation_level=None).cursor()
+
+    def at_once(self, query: str) -> Rows | None:
+        try:
+            self._database.require_same_file()
+            return self._cursor.execute(query).fetchall()
+        except (sqlite3.Error, Outage):
+            return None
+
+    async def ask(self, query: str, *values: str) -> Rows:
+        named = {str(number): value for number, value in enumerate(values, 1)}
+        for _ in range(round(self._patience / _BUSY_PAUSE)):
+            self._database.require_same_file()
+            try:
+                return self._cursor.execute(query, named).fetchall()
+            except sqlite3.Error as error:
+                if getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_BUSY:
+                    raise outage(error) from None
+            await asyncio.sleep(_BUSY_PAUSE)
+        raise outage(TimeoutError())
+
+
+class _Postgresql:
+    """Drives libpq from the event loop. psycopg's own async waits on a hung server to cancel."""
+
+    def __init__(self, database: Database, patience: float) -> None:
+        import psycopg
+
+        self._driver = psycopg
+        self._patience = patience
+        _, self._settings = database.engine.dialect.create_connect_args(database.url)
+        self._settings = {**self._settings, "client_encoding": "UTF8"}
+        self._connection: psycopg.AsyncConnection | None = None
+
+    def at_once(self, query: str) -> None:
+        return None
+
+    async def ask(self, query: str, *values: str) -> Rows:
+        try:
+            async with asyncio.timeout(self._patience):
+                if self._connection is not None:
+                    try:
+                        return await self._query(self._connection.pgconn, query, values)
+                    except self._driver.OperationalError:
+                        self._disconnect()  # it may have died long ago, and the server be well
+                self._connection = await self._driver.AsyncConnection.connect(**self._settings)
+                return await self._query(self._connection.pgconn, query, values)
+        except (self._driver.Error, TimeoutError) as error:
+            self._disconnect()
+            raise outage(error) from None
+        except asyncio.CancelledError:
+            self._disconnect()  # or the next query would take this one's answer
+            raise
+
+    async def _query(
+        self, link: "psycopg.pq.abc.PGconn", query: str, values: tuple[str, ...]
+    ) -> Rows:
+        loop, socket, readable = asyncio.get_running_loop(), link.socket, asyncio.Event()
+        link.send_query_params(query.encode(), [value.encode() for value in values])
+        while link.flush():  # noqa: ASYNC110  only a very large batch fills the socket
+            await asyncio.sleep(_BUSY_PAUSE)
+        answer = None
+        loop.add_reader(socket, readable.set)
+        try:
+            while True:
+                while link.is_busy():
+                    await readable.wait()
+                    readable.clear()
+                    link.consume_input()
+                if (result := link.get_result()) is None:
+                    break
+                answer = result
+        finally:
+            loop.remove_reader(socket)
+        if answer is None or answer.status != self._driver.pq.ExecStatus.TUPLES_OK:
+            raise self._driver.OperationalError(link.get_error_message())
+        columns, value = range(answer.nfields), answer.get_value
+        return [
+            tuple(None if (cell := value(row, at)) is None else cell.decode() for at in columns)
+            for row in range(answer.ntuples)
+        ]
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            self._connection.pgconn.finish()
+            self._connection = None

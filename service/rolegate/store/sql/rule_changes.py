@@ -1,0 +1,88 @@
+"""Makes an admin's change: once, only if its condition holds, validated, and with its history."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from rolegate.decision.validation import faults
+from rolegate.model.errors import Conflict, FailedPrecondition, Malformed
+from rolegate.model.names import ANY
+from rolegate.model.rules import AddressGrant, Rule, line_of
+from rolegate.store.sql import history, rule_tables
+from rolegate.store.sql.history import Author
+from rolegate.store.sql.rule_edits import Edit, definitions
+from rolegate.store.sql.schema import now, requests
+from rolegate.store.sql.triggers import require_triggers
+
+_REQUESTS_KEPT = timedelta(hours=24)
+
+
+@dataclass(frozen=True, slots=True)
+class RuleChange:
+    author: Author
+    workspace: str
+    user: str
+    edit: Callable[[sa.Connection], Edit]
+    if_revision: str | None = None
+    request_id: str = ""
+    fingerprint: str = ""  # of the whole request
+
+
+def commit(connection: sa.Connection, change: RuleChange) -> tuple[str, bool]:
+    """The revision, and whether anything changed. Runs under the write lock."""
+    if change.request_id and (outcome := _earlier_outcome(connection, change)):
+        return outcome
+    if rule_tables.catalog_text(connection) is None:
+        raise FailedPrecondition(rule_tables.NO_POLICY)
+    require_triggers(connection)
+    if change.if_revision is not None:
+        _require_unchanged(connection, change.workspace, change.if_revision)
+
+    edit = change.edit(connection)
+    added, removed = edit.new - edit.old, edit.old - edit.new
+    _validate(connection, change.workspace, added, removed)
+    rule_tables.write_rules(connection, added, removed)
+    revision, changed = rule_tables.settle(connection), bool(added or removed or edit.revoked)
+    came, went = history.of_rules(added), history.of_rules(removed) + edit.revoked
+    history.record(connection, change.author, change.user, added=came, removed=went)
+    if change.request_id:
+        outcome_row = {"fingerprint": change.fingerprint, "revision": revision, "changed": changed}
+        connection.execute(
+            requests.insert().values(id=change.request_id, time=now(), **outcome_row)
+        )
+    return revision, changed
+
+
+def _earlier_outcome(connection: sa.Connection, change: RuleChange) -> tuple[str, bool] | None:
+    connection.execute(requests.delete().where(requests.c.time < now() - _REQUESTS_KEPT))
+    row = connection.execute(sa.select(requests).where(requests.c.id == change.request_id)).first()
+    if row is None:
+        return None
+    if row.fingerprint != change.fingerprint:
+        raise Malformed("this request_id was used for another request")
+    return row.revision, row.changed
+
+
+def _require_unchanged(connection: sa.Connection, workspace: str, revision: str) -> None:
+    if not (revision.isascii() and revision.isdigit() and len(revision) <= 18):
+        raise Malformed("if_revision is not a revision that this service gave out")
+    touched = rule_tables.touched_since(connection, int(revision), None)
+    if touched is None or (touched if workspace == ANY else touched & {workspace, ANY}):
+        raise Conflict(f"the rules have changed since revision {revision}; read them again")
+
+
+def _validate(
+    connection: sa.Connection, workspace: str, added: set[Rule], removed: set[Rule]
+) -> None:
+    """Refuses what a change would break. Rows that were invalid before do not stand in its way."""
+    if all(isinstance(rule, AddressGrant) for rule in added):
+        return
+    catalog = rule_tables.stored_catalog(connection)
+    before: set[Rule] = set(definitions(connection, workspace))
+    known = {fault.rule for fault in faults(before, catalog)}
+    for fault in faults((before - removed) | added, catalog):
+        if fault.rule in added or (fault.rule not in known and not fault.warning):
+            hint = f"; {fault.fix}" if fault.fix.startswith("did you") else ""
+            raise Malformed(f"{line_of(fault.rule)}: {fault.message}{hint}")

@@ -1,0 +1,186 @@
+"""The tables as the newest migration leaves them."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from rolegate.model.rules import Model
+
+metadata = sa.MetaData()
+
+
+class Moment(sa.TypeDecorator[datetime]):
+    """A time in UTC. SQLite keeps no zone."""
+
+    impl = sa.DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return value if value is None or value.tzinfo else value.replace(tzinfo=UTC)
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def live(table: sa.Table) -> sa.ColumnElement[bool]:
+    return table.c.expire_time.is_(None) | (table.c.expire_time > now())
+
+
+def keep_newest(
+    connection: sa.Connection, time: sa.Column[datetime], most: int, among: sa.ColumnElement[bool]
+) -> None:
+    """Deletes the rows `among` some of a table's, but for the `most` with the latest `time`."""
+    (key,) = time.table.primary_key
+    older = sa.select(key).where(among).order_by(time.desc()).offset(most)
+    connection.execute(time.table.delete().where(key.in_(older)))
+
+
+# An allowlist: NULL does not narrow, and [] leaves nothing.
+Words = sa.JSON(none_as_null=True)
+Serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+
+
+def _required(name: str, kind: Any = sa.Text, **settings: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False, **settings)
+
+
+def _rule_table(name: str) -> sa.Table:
+    cells = (sa.Column(c, sa.String(255)) for c in ("ptype", "v0", "v1", "v2", "v3", "v4", "v5"))
+    return sa.Table(name, metadata, sa.Column("id", sa.Integer, primary_key=True), *cells)
+
+
+RULES: dict[Model, sa.Table] = {
+    "roles": _rule_table("casbin_rule"),
+    "addresses": _rule_table("casbin_address_rule"),
+}
+# Spelled as in the index that serves it.
+RULE_WORKSPACE = sa.literal_column(
+    "coalesce(CASE WHEN ptype = 'g' THEN v2 ELSE v1 END, '')", sa.Text
+)
+
+catalogs = sa.Table(
+    "rolegate_catalog", metadata, _required("id", sa.Integer, primary_key=True), _required("text")
+)
+
+# Triggers add a row for each workspace whose rules a statement touches, in commit order. The
+# random stamp tells a revision from one with the same number in a restored database.
+revisions = sa.Table(
+    "rolegate_revision",
+    metadata,
+    _required("revision", Serial, primary_key=True),
+    _required("stamp"),
+    _required("workspace"),
+)
+
+history = sa.Table(
+    "rolegate_history",
+    metadata,
+    _required("id", Serial, primary_key=True),
+    _required("time", Moment),
+    *(
+        _required(name)
+        for name in ("revision", "caller", "actor", "action", "workspace", "user_id")
+    ),
+    _required("added", Words),
+    _required("removed", Words),
+)
+
+requests = sa.Table(
+    "rolegate_request",
+    metadata,
+    _required("id", primary_key=True),
+    _required("time", Moment),
+    _required("fingerprint"),
+    _required("revision"),
+    _required("changed", sa.Boolean),
+)
+
+
+def _restrictions() -> tuple[sa.Column[Any], ...]:
+    return (
+        sa.Column("scopes", Words),
+        sa.Column("addresses", Words),
+        sa.Column("expire_time", Moment),
+    )
+
+
+api_keys = sa.Table(
+    "rolegate_api_key",
+    metadata,
+    _required("id", primary_key=True),
+    *(_required(name) for name in ("token_hash", "user_id", "workspace", "name")),
+    _required("create_time", Moment),
+    *_restrictions(),
+)
+
+approvals = sa.Table(
+    "rolegate_approval",
+    metadata,
+    _required("id", primary_key=True),
+    *(_required(name) for name in ("user_id", "app", "name")),
+    _required("workspaces", Words),
+    _required("approve_time", Moment),
+    *_restrictions(),
+    _required("redirect_uri", server_default=""),
+)
+
+# `standing` is "new", "approved" or "removed", and `time` is since when.
+clients = sa.Table(
+    "rolegate_oauth_client",
+    metadata,
+    _required("id", primary_key=True),
+    *(_required(name) for name in ("name", "auth_method", "secret_hash", "standing")),
+    _required("redirect_uris", Words),
+    _required("refreshes", sa.Boolean),
+    _required("time", Moment),
+)
+
+
+def _code_binding() -> tuple[sa.Column[Any], ...]:
+    texts = (_required(name) for name in ("redirect_uri", "code_challenge", "resource"))
+    return *texts, _required("redirect_uri_omitted", sa.Boolean)
+
+
+authorizations = sa.Table(
+    "rolegate_oauth_authorization",
+    metadata,
+    _required("id_hash", primary_key=True),
+    sa.Column("client_id", sa.ForeignKey(clients.c.id, ondelete="CASCADE"), nullable=False),
+    _required("client_approved", sa.Boolean),
+    *_code_binding(),
+    sa.Column("state", sa.Text),
+    sa.Column("scopes", Words),
+    _required("expire_time", Moment),
+)
+
+# One consent's code, and then its chain of refresh tokens. `use_by` is when the newest one lapses.
+grants = sa.Table(
+    "rolegate_oauth_grant",
+    metadata,
+    _required("id", primary_key=True),
+    sa.Column("approval_id", sa.ForeignKey(approvals.c.id, ondelete="CASCADE"), nullable=False),
+    _required("code_hash"),
+    *_code_binding(),
+    _required("code_spent", sa.Boolean),
+    sa.Column("chain_hash", sa.Text),
+    sa.Column("refresh_hash", sa.Text),
+    _required("use_time", Moment),
+    _required("use_by", Moment),
+    _required("workspaces", Words),
+    *_restrictions(),
+)
+
+# A token's own reach is what was approved when it was issued, less what has been taken since.
+app_tokens = sa.Table(
+    "rolegate_app_token",
+    metadata,
+    _required("token_hash", primary_key=True),
+    sa.Column("approval_id", sa.ForeignKey(approvals.c.id, ondelete="CASCADE"), nullable=False),
+    _required("workspaces", Words),
+    _required("resource"),
+    _required("create_time", Moment),
+    *_restrictions(),
+    sa.Column("grant_id", sa.ForeignKey(grants.c.id, ondelete="CASCADE")),
+)

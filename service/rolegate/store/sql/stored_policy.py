@@ -1,0 +1,121 @@
+"""The database's policy as a whole: read like a folder, or replaced by one."""
+
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from rolegate.formats.catalog_file import CATALOG, read_catalog
+from rolegate.model.errors import Conflict, Error
+from rolegate.model.names import ANY
+from rolegate.model.problems import InvalidPolicy, Problem, errors_in
+from rolegate.model.rules import MODELS, Rule, model_of
+from rolegate.store import migrations
+from rolegate.store.files.folder import Folder
+from rolegate.store.sql import history, rule_tables
+from rolegate.store.sql.database import Database
+from rolegate.store.sql.history import Author
+from rolegate.store.sql.rule_tables import TABLES
+from rolegate.store.sql.schema import RULES, catalogs
+from rolegate.store.sql.triggers import require_triggers
+
+
+def read_stored(url: str) -> Folder:
+    """Changes nothing, and makes no database where there is none."""
+    with Database(url) as database:
+        if database.is_sqlite and not database.file.exists():
+            raise Error(f"there is no database at {database.file}")
+        stored, _ = _read(database)
+    if CATALOG not in stored.texts:
+        raise Error(rule_tables.NO_POLICY)
+    return stored
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What applying a folder would do. `junk` is the rows that spell no rule, which go too."""
+
+    url: str
+    stored: Folder
+    wanted: Folder
+    added: list[Rule]
+    removed: list[Rule]
+    junk: list[Problem]
+
+    @property
+    def before(self) -> Folder | None:
+        return self.stored if CATALOG in self.stored.texts else None
+
+    @property
+    def catalog_changed(self) -> bool:
+        return self.stored.texts.get(CATALOG) != self.wanted.texts[CATALOG]
+
+    @property
+    def empty(self) -> bool:
+        return not (self.added or self.removed or self.junk or self.catalog_changed)
+
+    def commit(self, actor: str) -> str:
+        """One transaction. Raises Conflict if the rules have changed since the plan."""
+        with Database(self.url) as database:
+            database.migrate()
+            with database.writing() as connection:
+                require_triggers(connection)
+                if not self._still_holds(connection):
+                    raise Conflict("the database changed meanwhile, so nothing was applied")
+                if not self.empty:
+                    self._write(connection, Author("Apply", "cli", actor))
+                return rule_tables.settle(connection)
+
+    def _still_holds(self, connection: sa.Connection) -> bool:
+        if self.stored.revision:
+            return str(rule_tables.newest(connection)[0]) == self.stored.revision
+        tables = (catalogs, *RULES.values())  # there were none when the plan was made
+        return not any(connection.execute(table.select().limit(1)).first() for table in tables)
+
+    def _write(self, connection: sa.Connection, author: Author) -> None:
+        for model in MODELS:
+            ids = [self.stored.rules[rule] for rule in self.removed if model_of(rule) == model]
+            ids += [row.line for row in self.junk if row.source == TABLES[model]]
+            rule_tables.delete_rows(connection, model, ids)
+        rule_tables.write_rules(connection, self.added, ())
+        added, removed = history.of_rules(self.added), history.of_rules(self.removed)
+        if self.catalog_changed:
+            connection.execute(catalogs.delete())
+            connection.execute(catalogs.insert().values(id=1, text=self.wanted.texts[CATALOG]))
+            added.append((ANY, f"a new {CATALOG}"))
+        removed += [("", row.text) for row in self.junk]
+        history.record(connection, author, added=added, removed=removed)
+
+
+def plan_apply(url: str, folder: Folder) -> Plan:
+    """Changes nothing. Raises InvalidPolicy if the folder has errors."""
+    if errors_in(folder.problems):
+        raise InvalidPolicy(folder.problems)
+    with Database(url) as database:
+        absent = database.is_sqlite and not database.file.exists()
+        stored, junk = (Folder(), []) if absent else _read(database)
+    added = [rule for rule in folder.rules if rule not in stored.rules]
+    removed = [rule for rule in stored.rules if rule not in folder.rules]
+    return Plan(url, stored, folder, added, removed, junk)
+
+
+def _read(database: Database) -> tuple[Folder, list[Problem]]:
+    stored, junk = Folder(sources=TABLES), []
+    with database.reading() as connection:
+        if migrations.version(connection) is None:
+            return stored, []
+        stored.revision = str(rule_tables.newest(connection)[0])
+        text = rule_tables.catalog_text(connection)
+        for _, number, rule in rule_tables.read_rows(connection):
+            if isinstance(rule, Problem):
+                junk.append(rule)
+            else:
+                stored.rules[rule] = number
+    stored.problems += junk
+    try:
+        if text is not None:
+            stored.texts[CATALOG] = text
+            stored.catalog = read_catalog(text)
+    except InvalidPolicy as error:
+        stored.problems += error.problems
+    stored.validate()
+    return stored, junk

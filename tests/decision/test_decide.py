@@ -1,0 +1,129 @@
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+
+from rolegate.decision.decide import decide
+from rolegate.decision.validation import faults
+from rolegate.model.callers import Caller, Credential
+from rolegate.model.catalog import Catalog, Entry
+from rolegate.model.rules import Inclusion, Membership, PermissionGrant
+from rolegate.store.files.folder import read_folder
+from rolegate.store.shipped import SHIPPED
+from tests.support import small_policies as small
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return read_folder(SHIPPED).policy()
+
+
+def code(policy, caller, workspace="acme", tool="sendEmail", sender="support@acme.example"):
+    refusal = decide(policy, caller, workspace, tool, {"from": sender})
+    return refusal.code if refusal else "allowed"
+
+
+def key(user, scopes=None, addresses=None):
+    return Caller.holding(Credential(user, "key", "key_1", ("acme",), scopes, addresses))
+
+
+def test_the_first_refusal_in_the_table_wins(policy):
+    nothing = frozenset()
+    calls = {
+        "invalid_token": (Caller("", fault="invalid_token"), "globex", "nope", None),
+        "app_not_approved": (Caller("zoe", fault="app_not_approved"), "globex", "nope", None),
+        "workspace_not_allowed": (key("zoe", nothing), "globex", "nope", None),
+        "unknown_tool": (key("zoe", nothing), "acme", "nope", None),
+        "not_a_member": (key("zoe", nothing), "acme", "sendEmail", None),
+        "missing_permission": (key("vera", nothing), "acme", "sendEmail", None),
+        "missing_scope": (key("mina", nothing), "acme", "sendEmail", None),
+        "address_required": (key("mina"), "acme", "sendEmail", None),
+        "invalid_address": (key("mina"), "acme", "sendEmail", ["ceo@acme.example", "ceo"]),
+        "address_not_granted": (key("mina"), "acme", "sendEmail", "ceo@acme.example"),
+        "allowed": (key("mina"), "acme", "sendEmail", "support@acme.example"),
+    }
+    assert [code(policy, *call) for call in calls.values()] == list(calls)
+
+
+@pytest.mark.parametrize(
+    ("sender", "verdict"),
+    [
+        ("anyone@acme.example", "allowed"),
+        ("Olga <OLGA@ACME.EXAMPLE>", "allowed"),
+        (["a@acme.example", "b@acme.example"], "allowed"),
+        (["a@acme.example", "b@evil.example"], "address_not_granted"),
+        ("x@evil.example", "address_not_granted"),
+        ("x@mail.acme.example", "address_not_granted"),
+        ("x@notacme.example", "address_not_granted"),
+        ("x@acme.example.evil.example", "address_not_granted"),
+        ("x@аcme.example", "address_not_granted"),  # a Cyrillic letter
+        ("x@evil.example,y@acme.example", "invalid_address"),
+        ("*@acme.example", "invalid_address"),
+        ("", "invalid_address"),
+        (7, "invalid_address"),
+        ([], "address_required"),
+    ],
+)
+def test_a_domain_grant_covers_that_domain_alone(policy, sender, verdict):
+    assert code(policy, Caller("olga"), sender=sender) == verdict
+
+
+def test_an_address_that_was_allowed_once_opens_nothing_else(policy):
+    mina, sales = Caller("mina"), "sales@acme.example"
+    support = {"from": "support@acme.example"}
+    for _ in range(2):
+        assert decide(policy, mina, "acme", "listThreads", {"mailbox": sales}) is None
+        assert decide(policy, mina, "acme", "sendEmail", support) is None
+        assert decide(policy, mina, "acme", "sendEmail", support, [(sales, "write")]) is not None
+        assert code(policy, mina, sender=sales) == "address_not_granted"
+        assert code(policy, key("mina", addresses=frozenset({sales}))) == "address_not_granted"
+
+
+def test_an_allowlist_narrows_addresses_and_never_adds_one(policy):
+    assert code(policy, key("olga", addresses=frozenset())) == "address_not_granted"
+    assert code(policy, key("olga", addresses=frozenset({"support@acme.example"}))) == "allowed"
+    everything = key("mina", addresses=frozenset({"*"}))
+    assert code(policy, everything, sender="ceo@acme.example") == "address_not_granted"
+
+
+@pytest.mark.parametrize(("links", "valid"), [(8, True), (9, False)])
+def test_a_chain_of_roles_is_valid_exactly_as_deep_as_casbin_follows_it(links, valid):
+    catalog = Catalog({"x": "X"}, {"t": Entry("t", ("x",))})
+    rules = [Membership("ana", "R0", "acme"), PermissionGrant(f"R{links}", "*", "x")]
+    rules += [Inclusion(f"R{n}", f"R{n + 1}", "*") for n in range(links)]
+    assert (not list(faults(rules, catalog))) == valid
+    assert (code(small.build(catalog, rules), Caller("ana"), tool="t") == "allowed") == valid
+
+
+def every_answer(policy, each=map):
+    def answer(question):
+        user, workspace, tool, address = question
+        return decide(policy, Caller(user), workspace, tool, {"from": address, "box": address})
+
+    return list(each(answer, product(small.USERS, small.WORKSPACES, small.TOOLS, small.ADDRESSES)))
+
+
+@settings(max_examples=30)
+@given(small.seeds)
+def test_a_warm_policy_with_one_workspace_replaced_answers_like_a_new_one(seed):
+    random = Random(seed)
+    catalog, old, other = small.some_catalog(random), *(small.some_rules(random) for _ in "12")
+    warm = small.build(catalog, old)
+    before = every_answer(warm)
+    acme = {rule for rule in other if rule.workspace == "acme"}
+    new = acme | {rule for rule in old if rule.workspace != "acme"}
+    replaced = warm.replacing([("acme", acme)], "")
+    assert every_answer(replaced) == every_answer(small.build(catalog, new))
+    assert every_answer(warm) == before
+
+
+@settings(max_examples=10)
+@given(small.seeds)
+def test_threads_get_the_answers_that_one_thread_gets(seed):
+    random = Random(seed)
+    catalog, rules = small.some_catalog(random), small.some_rules(random)
+    with ThreadPoolExecutor(8) as threads:
+        together = every_answer(small.build(catalog, rules), threads.map)
+    assert together == every_answer(small.build(catalog, rules))

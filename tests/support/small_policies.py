@@ -1,0 +1,64 @@
+"""Random policies over so few names that every question about them can be asked."""
+
+from itertools import combinations, product
+
+from hypothesis import strategies as st
+
+from rolegate.decision.policy import Policy
+from rolegate.model.catalog import Catalog, Entry
+from rolegate.model.rules import AddressGrant, Inclusion, Membership, PermissionGrant
+from rolegate.store.shipped import enforcers
+
+USERS = ["ana", "bo", "cy"]
+WORKSPACES = ["acme", "globex"]
+ROLES = ["A", "B", "C"]
+PERMISSIONS = ["x", "y", "z"]
+TOOLS = ["t", "u", "v"]
+PATTERNS = ["*", "*@a.example", "*@b.example", "1@a.example", "2@a.example", "1@b.example"]
+# One for each way in which the patterns can cover an address.
+ADDRESSES = [*PATTERNS[3:], "9@a.example", "9@b.example", "9@c.example"]
+ACCESS = ["read", "write"]
+
+_ANYWHERE = [*WORKSPACES, "*"]
+_KINDS_OF_RULE = [
+    [PermissionGrant(*cells) for cells in product(ROLES, _ANYWHERE, [*PERMISSIONS, "*"])],
+    [Inclusion(*pair, where) for pair in combinations(ROLES, 2) for where in _ANYWHERE],
+    [Membership(*cells) for cells in product(USERS, ROLES, WORKSPACES)],
+    [AddressGrant(*cells) for cells in product(USERS, WORKSPACES, PATTERNS, ACCESS)],
+]
+
+# Hypothesis's own sets are mostly near empty, and then nobody has anything.
+seeds = st.integers(0, 2**32)
+
+
+def some_rules(random):
+    return {
+        rule
+        for kind, most in zip(_KINDS_OF_RULE, (7, 2, 7, 16), strict=True)
+        for rule in random.sample(kind, random.randint(most // 2, most))
+    }
+
+
+def edited(random, rules):
+    """`rules` with a few added or taken away."""
+    flips = {random.choice(random.choice(_KINDS_OF_RULE)) for _ in range(random.randint(0, 3))}
+    return (rules ^ flips) - {rule for rule in sorted(rules, key=str) if random.random() < 0.05}
+
+
+def some_catalog(random):
+    def section():
+        return {
+            name: Entry(
+                name,
+                tuple(random.sample(PERMISSIONS, random.randint(0, 2))),
+                tuple((a, random.choice(ACCESS)) for a in ("from", "box") if random.random() < 0.4),
+            )
+            for name in TOOLS
+            if random.random() < 0.8
+        }
+
+    return Catalog({name: name.upper() for name in PERMISSIONS}, section(), section())
+
+
+def build(catalog, rules):
+    return Policy.build(catalog, rules, enforcers())

@@ -4,6 +4,8 @@ LISTEN ?= 127.0.0.1:50051
 GENERATED ?= service
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# Tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help run test compat lint format proto bench lock
 

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.doors import Embedded
 from tests.support.needs import need
 from tests.support.policies import copy_shipped
 from tests.support.processes import Server
@@ -78,42 +79,51 @@ def database(request, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def _kept_servers(request, tmp_path_factory):
-    """One server for each source of rules, since starting one takes a second."""
-    with ExitStack() as servers:
+def services(request, tmp_path_factory):
+    """Gives a service on the shipped policy, for a door and a source of rules.
+
+    Each is kept for the next test, since starting a server takes a second. It has a copy of the
+    policy in `.policies`, and its credentials in `.database`. If the rules are there, so is `.url`.
+    """
+    with ExitStack() as running:
 
         @cache
-        def kept(source):
-            home = tmp_path_factory.mktemp(source)
-            if source == "files":
-                url, rules = None, ["--policies", copy_shipped(home / "policies")]
-            else:
-                url = f"sqlite:///{home}/rules.db"
-                if source == "postgresql":
-                    url = request.getfixturevalue("postgres").new_database()
-                rules = ["--rules", "database", "--database", url]
-            server = servers.enter_context(Server(home, *rules))
-            server.url, server.policies = url, home / "policies"
+        def kept(door, source):
+            home = tmp_path_factory.mktemp(f"{door}-{source}")
+            policies, database = copy_shipped(home / "policies"), f"sqlite:///{home}/rolegate.db"
+            if source == "postgresql":
+                database = request.getfixturevalue("postgres").new_database()
+            rules = "files" if source == "files" else "database"
+            if door == "embedded":
+                return running.enter_context(Embedded(policies, database, rules))
+            flags = ("--policies", policies, "--database", database, "--rules", rules)
+            server = running.enter_context(Server(home, *flags))
+            server.policies, server.database = policies, database
+            server.url = None if source == "files" else database
             return server
 
-        yield lambda source: reset(kept(source))
+        yield lambda door, source: reset(kept(door, source))
 
 
 @pytest.fixture
-def on_files(_kept_servers):
-    """A server on a copy of the shipped policy, in the folder `.policies`."""
-    return _kept_servers("files")
+def door():
+    """How a test reaches the service. Under conformance/, each test runs through every door."""
+    return "grpc"
+
+
+@pytest.fixture
+def on_files(services, door):
+    return services(door, "files")
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
-def on_sql(request, _kept_servers):
-    """A server with the shipped policy in the database at `.url`, of each kind."""
-    return _kept_servers(request.param)
+def on_sql(request, services, door):
+    return services(door, request.param)
 
 
 @pytest.fixture(params=["files", "sqlite", "postgresql"])
-def on_any(request, _kept_servers):
-    return _kept_servers(request.param)
+def on_any(request, services, door):
+    return services(door, request.param)
 
 
 @pytest.fixture

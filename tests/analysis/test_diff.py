@@ -9,6 +9,7 @@ from rolegate.decision.decide import decide
 from rolegate.model.addresses import patterns_over
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry
+from rolegate.model.request import Request
 from rolegate.model.rules import AddressGrant, Membership, PermissionGrant
 from tests.support import small_policies as small
 
@@ -23,11 +24,11 @@ def answers(catalog, rules):
     yes = set()
     for user, workspace in ASKED:
         for kind, name in product(("tool", "prompt"), small.TOOLS):
-            refusal = decide(policy, Caller(user), workspace, name, kind=kind)
+            refusal = decide(policy, Request(Caller(user), workspace, name, kind=kind)).refusal
             if refusal is None or refusal.code == "address_required":
                 yes.add((user, workspace, kind, name))
         for wanted in product(small.ADDRESSES, small.ACCESS):
-            if decide(probe, Caller(user), workspace, "probe", resolved=[wanted]) is None:
+            if decide(probe, Request(Caller(user), workspace, "probe", resolved=[wanted])):
                 yes.add((user, workspace, *wanted))
     return yes
 
@@ -60,7 +61,8 @@ def test_diff_equals_the_difference_found_by_asking_every_question(seed):
     diff = compare(small.build(catalog, rules), small.build(new_catalog, new_rules))
 
     before, after = answers(catalog, rules), answers(new_catalog, new_rules)
-    members = {(r.user, r.workspace) for r in rules | new_rules if isinstance(r, Membership)}
+    valid = {*small.build(catalog, rules).rules(), *small.build(new_catalog, new_rules).rules()}
+    members = {(r.user, r.workspace) for r in valid if isinstance(r, Membership)}
     assert claimed(diff, members) == (sorted(after - before), sorted(before - after))
     if new_catalog == catalog:
         assert diff.different == (before != after)

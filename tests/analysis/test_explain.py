@@ -1,20 +1,26 @@
+from dataclasses import replace
 from itertools import product
 from random import Random
 
 from hypothesis import given, settings
 
-from rolegate.analysis.explain import Call, steps
+from rolegate.analysis.explain import explain
 from rolegate.analysis.remedies import remedies
-from rolegate.analysis.who_can import role_reach, who_can
-from rolegate.decision.decide import admit, decide
-from rolegate.model.callers import Caller
-from rolegate.model.rules import Membership
+from rolegate.analysis.who_can import entries_by_role, who_can
+from rolegate.decision.decide import decide, why_hidden
+from rolegate.model.callers import Caller, Credential
+from rolegate.model.request import Request
+from rolegate.model.rules import Membership, PermissionGrant
 from tests.support import small_policies as small
+
+# Makes every role exist, and opens no tool.
+SPARE = {PermissionGrant(role, "*", "spare") for role in small.ROLES}
 
 
 def some_policy(seed):
     random = Random(seed)
-    catalog, rules = small.some_catalog(random), small.some_rules(random)
+    catalog, rules = small.some_catalog(random), small.some_rules(random) | SPARE
+    catalog = replace(catalog, permissions={**catalog.permissions, "spare": "Spare"})
     return random, catalog, rules, small.build(catalog, rules)
 
 
@@ -24,7 +30,7 @@ def some_call(random, scopes=None):
         "box": random.sample(small.ADDRESSES, random.randint(1, 2)),
     }
     user, workspace = random.choice(small.USERS), random.choice([*small.WORKSPACES, "new"])
-    return Call(Caller(user, scopes), workspace, random.choice(small.TOOLS), arguments)
+    return Request(Caller(user, scopes), workspace, random.choice(small.TOOLS), arguments)
 
 
 @settings(max_examples=100)
@@ -33,12 +39,18 @@ def test_the_steps_agree_with_the_decision_and_the_cited_lines_alone_allow_the_c
     random, catalog, rules, policy = some_policy(seed)
     for _ in range(20):
         call = some_call(random, random.choice([None, None, frozenset("xy")]))
-        found = list(steps(policy, call))
-        cited = {rule for step in found for rule in step.rules}
+        if random.random() < 0.3:
+            allowlist = frozenset(random.sample(small.PATTERNS, 3))
+            key = Credential(call.caller.user, "key", "key_1", ("acme",), None, allowlist)
+            call.caller = Caller.holding(key, call.caller.scopes)
+        decision = decide(policy, call, traced=True)
+        assert decision.refusal == decide(policy, call).refusal
+        found = list(explain(policy, decision))
+        cited = {rule for finding in found for rule in finding.rules}
         assert cited <= rules
-        assert all(step.passed for step in found) == (call.refusal(policy) is None)
-        if call.refusal(policy) is None:
-            assert call.refusal(small.build(catalog, cited)) is None
+        assert all(finding.passed for finding in found) == decision.allowed
+        if decision.allowed:
+            assert decide(small.build(catalog, cited | SPARE), call)
 
 
 @settings(max_examples=60)
@@ -47,11 +59,12 @@ def test_every_refusal_by_the_rules_has_a_remedy_and_each_one_allows_the_call(se
     random, catalog, rules, policy = some_policy(seed)
     for _ in range(5):
         call = some_call(random)
-        refusal, ways = call.refusal(policy), remedies(policy, call)
+        decision = decide(policy, call, traced=True)
+        refusal, ways = decision.refusal, remedies(policy, decision)
         assert bool(ways) == (refusal is not None and refusal.code != "unknown_tool")
         for way in ways:
             assert way.sufficient and not rules & set(way.rules)
-            assert call.refusal(small.build(catalog, rules | set(way.rules))) is None
+            assert decide(small.build(catalog, rules | set(way.rules)), call)
 
 
 @settings(max_examples=40)
@@ -62,7 +75,9 @@ def test_who_can_names_exactly_those_whose_call_is_allowed(seed):
     for tool, workspace, address in product(bound, policy.workspaces, small.ADDRESSES):
         arguments = {"from": address, "box": address}
         assert [able.user for able in who_can(policy, tool, workspace, address)] == [
-            u for u in small.USERS if not decide(policy, Caller(u), workspace, tool.name, arguments)
+            u
+            for u in small.USERS
+            if decide(policy, Request(Caller(u), workspace, tool.name, arguments))
         ]
 
 
@@ -71,10 +86,10 @@ def test_who_can_names_exactly_those_whose_call_is_allowed(seed):
 def test_a_role_reaches_what_a_new_member_with_that_role_would(seed):
     _, catalog, rules, policy = some_policy(seed)
     for asked, workspace in (("acme", "acme"), ("*", "new")):
-        for role, entries in role_reach(policy, asked).items():
+        for role, entries in entries_by_role(policy, asked).items():
             joined = small.build(catalog, {*rules, Membership("dee", role, workspace)})
             assert {name for kind, name in entries if kind == "tool"} == {
                 name
                 for name, tool in catalog.tools.items()
-                if not admit(joined, Caller("dee"), workspace, tool)
+                if not why_hidden(joined, Caller("dee"), workspace, tool)
             }

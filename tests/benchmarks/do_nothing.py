@@ -8,7 +8,7 @@ import sys
 
 import grpc
 
-from rolegate.server.workers.worker import OPTIONS
+from rolegate.server.grpc.server import OPTIONS
 from rolegate.v1 import policy_pb2 as pb
 from tests.benchmarks.workload import ARGUMENT, TOOLS
 

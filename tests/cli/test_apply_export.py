@@ -96,7 +96,7 @@ def test_a_change_made_while_apply_asks_is_not_overwritten(policies, url, monkey
     promote_vera(policies)
     ran = apply(policies, url)
     assert ran.code == 2 and "changed meanwhile" in ran.err
-    assert read_stored(url).policy().member("vera", "acme").standing.roles == ("Viewer",)
+    assert read_stored(url).policy().member("vera", "acme").roles == ("Viewer",)
 
 
 def test_without_a_database_both_use_the_state_folder(policies, tmp_path):

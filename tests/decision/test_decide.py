@@ -5,10 +5,11 @@ from random import Random
 import pytest
 from hypothesis import given, settings
 
+from rolegate.decision.compiler import recompile
 from rolegate.decision.decide import decide
-from rolegate.decision.validation import faults
-from rolegate.model.callers import Caller, Credential
+from rolegate.model.callers import Caller, Claim, Credential
 from rolegate.model.catalog import Catalog, Entry
+from rolegate.model.request import Request
 from rolegate.model.rules import Inclusion, Membership, PermissionGrant
 from rolegate.store.files.folder import read_folder
 from rolegate.store.shipped import SHIPPED
@@ -21,7 +22,7 @@ def policy():
 
 
 def code(policy, caller, workspace="acme", tool="sendEmail", sender="support@acme.example"):
-    refusal = decide(policy, caller, workspace, tool, {"from": sender})
+    refusal = decide(policy, Request(caller, workspace, tool, {"from": sender})).refusal
     return refusal.code if refusal else "allowed"
 
 
@@ -32,8 +33,8 @@ def key(user, scopes=None, addresses=None):
 def test_the_first_refusal_in_the_table_wins(policy):
     nothing = frozenset()
     calls = {
-        "invalid_token": (Caller("", fault="invalid_token"), "globex", "nope", None),
-        "app_not_approved": (Caller("zoe", fault="app_not_approved"), "globex", "nope", None),
+        "invalid_token": (Caller("", rejected="invalid_token"), "globex", "nope", None),
+        "app_not_approved": (Caller("zoe", rejected="app_not_approved"), "globex", "nope", None),
         "workspace_not_allowed": (key("zoe", nothing), "globex", "nope", None),
         "unknown_tool": (key("zoe", nothing), "acme", "nope", None),
         "not_a_member": (key("zoe", nothing), "acme", "sendEmail", None),
@@ -74,9 +75,9 @@ def test_an_address_that_was_allowed_once_opens_nothing_else(policy):
     mina, sales = Caller("mina"), "sales@acme.example"
     support = {"from": "support@acme.example"}
     for _ in range(2):
-        assert decide(policy, mina, "acme", "listThreads", {"mailbox": sales}) is None
-        assert decide(policy, mina, "acme", "sendEmail", support) is None
-        assert decide(policy, mina, "acme", "sendEmail", support, [(sales, "write")]) is not None
+        assert decide(policy, Request(mina, "acme", "listThreads", {"mailbox": sales}))
+        assert decide(policy, Request(mina, "acme", "sendEmail", support))
+        assert not decide(policy, Request(mina, "acme", "sendEmail", support, [(sales, "write")]))
         assert code(policy, mina, sender=sales) == "address_not_granted"
         assert code(policy, key("mina", addresses=frozenset({sales}))) == "address_not_granted"
 
@@ -93,14 +94,15 @@ def test_a_chain_of_roles_is_valid_exactly_as_deep_as_casbin_follows_it(links, v
     catalog = Catalog({"x": "X"}, {"t": Entry("t", ("x",))})
     rules = [Membership("ana", "R0", "acme"), PermissionGrant(f"R{links}", "*", "x")]
     rules += [Inclusion(f"R{n}", f"R{n + 1}", "*") for n in range(links)]
-    assert (not list(faults(rules, catalog))) == valid
+    assert (not small.build(catalog, rules).problems) == valid
     assert (code(small.build(catalog, rules), Caller("ana"), tool="t") == "allowed") == valid
 
 
 def every_answer(policy, each=map):
     def answer(question):
         user, workspace, tool, address = question
-        return decide(policy, Caller(user), workspace, tool, {"from": address, "box": address})
+        arguments = {"from": address, "box": address}
+        return decide(policy, Request(Caller(user), workspace, tool, arguments)).refusal
 
     return list(each(answer, product(small.USERS, small.WORKSPACES, small.TOOLS, small.ADDRESSES)))
 
@@ -114,7 +116,7 @@ def test_a_warm_policy_with_one_workspace_replaced_answers_like_a_new_one(seed):
     before = every_answer(warm)
     acme = {rule for rule in other if rule.workspace == "acme"}
     new = acme | {rule for rule in old if rule.workspace != "acme"}
-    replaced = warm.replacing([("acme", acme)], "")
+    replaced = recompile(warm, {"acme": acme})
     assert every_answer(replaced) == every_answer(small.build(catalog, new))
     assert every_answer(warm) == before
 
@@ -127,3 +129,43 @@ def test_threads_get_the_answers_that_one_thread_gets(seed):
     with ThreadPoolExecutor(8) as threads:
         together = every_answer(small.build(catalog, rules), threads.map)
     assert together == every_answer(small.build(catalog, rules))
+
+
+def test_a_claim_that_nobody_looked_up_gives_nothing(policy):
+    assert code(policy, Caller.claiming(Claim(None, user="mina", app="a"))) == "app_not_approved"
+    assert (
+        code(policy, Caller.claiming(Claim(None, key_hash="0")), tool="whoAmI") == "invalid_token"
+    )
+
+
+@settings(max_examples=60)
+@given(small.seeds)
+def test_no_edit_to_one_workspace_changes_an_answer_in_another(seed):
+    def acme_after(rules):
+        policy = small.build(catalog, rules)
+        questions = product(small.USERS, small.TOOLS, small.ADDRESSES)
+        return policy.problems.get("acme", []), [
+            decide(policy, Request(Caller(user), "acme", tool, {"from": box, "box": box})).refusal
+            for user, tool, box in questions
+        ]
+
+    random = Random(seed)
+    catalog, rules = small.some_catalog(random), sorted(small.some_rules(random), key=str)
+    others = [rule for rule in rules if rule.workspace != "globex"]
+    globex = [rule for rule in small.some_rules(random) if rule.workspace == "globex"]
+    assert acme_after(rules) == acme_after(others) == acme_after(others + globex)
+
+
+@settings(max_examples=60)
+@given(small.seeds)
+def test_what_the_compiler_keeps_is_valid_by_itself(seed):
+    random = Random(seed)
+    catalog = small.some_catalog(random)
+    rules = small.some_rules(random) | {
+        PermissionGrant(random.choice("ABCa"), random.choice(["*", "acme"]), random.choice("xq")),
+        Inclusion("C", "A", random.choice(["*", "acme"])),
+    }
+    kept = rules - {problem.rule for problem in small.build(catalog, rules).all_problems()}
+    again = small.build(catalog, kept)
+    assert (again.problems, set(again.rules())) == ({}, kept)
+    assert every_answer(again) == every_answer(small.build(catalog, rules))

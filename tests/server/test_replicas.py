@@ -1,4 +1,4 @@
-"""Two server processes on one PostgreSQL."""
+"""Two server processes on one database."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -8,6 +8,7 @@ import pytest
 
 from rolegate.client import Caller, RolegateError
 from rolegate.store.shipped import SHIPPED
+from tests.support.oauth import App
 from tests.support.processes import Server
 from tests.support.rpc import call, verdict
 from tests.support.services import apply, sql
@@ -91,3 +92,34 @@ def test_concurrent_admins_lose_no_update(replicas):
         list(admins.map(add, both * 4, wanted))
     assert set(read(both[1])[0]) == {first, *wanted}
     assert {m.user for m in call(both[1], "ListMembers", workspace="globex").members} > set(wanted)
+
+
+def test_replicas_share_grants_across_a_crash(serve, database, policies):
+    rules = ("--rules", "database", "--database", apply(database, policies))
+    first, second = serve(*rules), serve(*rules)
+    one, two = first.client(), second.client()
+    app = App(one)
+
+    def attempt(step, secret, via):
+        try:
+            return step(secret, via)
+        except RolegateError as error:
+            assert error.code.name == "NOT_FOUND"
+
+    for step, secret in ((app.exchange, app.code()), (app.refresh, app.connect())):
+        with ThreadPoolExecutor(6) as pool:
+            racing = [pool.submit(attempt, step, secret, via) for via in (one, two) * 3]
+        (won,) = filter(None, (racer.result() for racer in racing))
+        assert verdict(two, app.caller(won)) == "invalid_token"
+
+    tokens, asked = app.connect(workspaces=["acme", "globex"]), app.ask()
+    first.kill()
+    tokens = app.refresh(tokens, two)
+    app.client = one = first.start().client()
+    assert verdict(one, app.caller(tokens)) == "allowed"
+
+    call(two, "RemoveMember", workspace="acme", user="mina")
+    call(two, "SetMember", workspace="acme", user="mina", roles=["Member"])
+    again = app.connect(id=asked, workspaces=["acme", "globex"])
+    assert verdict(two, app.caller(again), tool="getThread") == "allowed"
+    assert verdict(two, app.caller(app.refresh(tokens))) == "workspace_not_allowed"

@@ -46,7 +46,7 @@ def test_a_legacy_code_page_is_an_error_at_its_line(policies):
     assert (problem.source, problem.line) == ("roles.csv", 2)
     assert problem.text == r"g, jos\xe9, role:Owner, acme"
     assert "legacy code page" in problem.message and "UTF-8" in problem.fix
-    assert not folder.readable
+    assert "roles.csv" not in folder.texts
 
 
 def test_utf16_that_is_cut_short_is_an_error_at_its_line(policies):

@@ -7,6 +7,7 @@ import threading
 import weakref
 
 import pytest
+import structlog
 
 from rolegate.store.coalescer import Coalescer
 from rolegate.store.files.source import FileSource
@@ -17,8 +18,7 @@ pytestmark = pytest.mark.anyio
 
 
 async def test_a_half_saved_line_is_not_taken_for_a_rule(policies):
-    source = FileSource(policies)
-    await source.start()
+    source = FileSource(policies, structlog.get_logger())
     with (policies / "roles.csv").open("a") as file:
         print("g, zoe, role:Owner, acme", end="", file=file, flush=True)
         reading = source.refreshed()
@@ -49,8 +49,7 @@ async def test_a_request_never_shares_a_probe_that_began_before_it():
 
 
 async def test_a_failure_to_read_passes_with_no_file_changing(policies):
-    source = FileSource(policies)
-    await source.start()
+    source = FileSource(policies, structlog.get_logger())
     append(policies / "roles.csv", "g, zoe, role:Viewer, acme")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))

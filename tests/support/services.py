@@ -6,7 +6,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rolegate.store.files.folder import read_folder
-from rolegate.store.sql.database import Database, default_url
+from rolegate.store.sql.database import Database
 from rolegate.store.sql.stored_policy import plan_apply
 from tests.support.policies import copy_shipped
 
@@ -28,8 +28,10 @@ def reset(server):
     """Back to the shipped policy, with no credentials."""
     shutil.rmtree(server.policies, ignore_errors=True)
     copy_shipped(server.policies)
-    url = apply(server.url, server.policies) if server.url else default_url(server.state)
-    sql(url, *(f"DELETE FROM rolegate_{t}" for t in ("api_key", "approval", "history", "request")))
+    if server.url:
+        apply(server.url, server.policies)
+    tables = ("api_key", "approval", "history", "request")
+    sql(server.database, *(f"DELETE FROM rolegate_{table}" for table in tables))
     return server
 
 

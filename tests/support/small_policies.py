@@ -4,7 +4,7 @@ from itertools import combinations, product
 
 from hypothesis import strategies as st
 
-from rolegate.decision.policy import Policy
+from rolegate.decision.compiler import compile_policy
 from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.rules import AddressGrant, Inclusion, Membership, PermissionGrant
 from rolegate.store.shipped import enforcers
@@ -32,6 +32,7 @@ seeds = st.integers(0, 2**32)
 
 
 def some_rules(random):
+    """Some may name a role that their workspace lacks, and so be invalid."""
     return {
         rule
         for kind, most in zip(_KINDS_OF_RULE, (7, 2, 7, 16), strict=True)
@@ -61,4 +62,4 @@ def some_catalog(random):
 
 
 def build(catalog, rules):
-    return Policy.build(catalog, rules, enforcers())
+    return compile_policy(catalog, rules, enforcers())

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rolegate.analysis.who_can import NOBODY, access_to, entries
-from rolegate.decision.decide import listed
+from rolegate.analysis.who_can import NOBODY, access_to, entry_names
+from rolegate.decision.compiler import compile_policy
+from rolegate.decision.listing import ListingCache
 from rolegate.decision.policy import Policy
-from rolegate.decision.workspace import Person, RoleDefinitions
+from rolegate.decision.workspace import Person
 from rolegate.model.addresses import READ, WRITE, Access, patterns_over
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import KINDS, Catalog, Entry, EntryName
@@ -73,9 +74,9 @@ class Diff:
 
 def compare(old: Policy | None, new: Policy) -> Diff:
     """Groups with a gain come first, and then the larger. None allows nothing."""
-    old = old or Policy.build(Catalog({}, {}), (), new.enforcers)
+    old = old or compile_policy(Catalog({}, {}), (), new.enforcers)
     catalog = list(_catalog_changes(old.catalog, new.catalog))
-    same_everywhere = not catalog and _same_book(old.shared.book, new.shared.book)
+    same_everywhere = not catalog and old.shared.same_as(new.shared)
     tool_change = _ToolChanges(old, new)
     tools: defaultdict[tuple[ToolChange, tuple[Roles, Roles] | None], list[AffectedMember]] = (
         defaultdict(list)
@@ -84,7 +85,7 @@ def compare(old: Policy | None, new: Policy) -> Diff:
 
     for workspace in sorted(old.workspaces.keys() | new.workspaces.keys()):
         places = [p.workspaces[workspace] for p in (old, new) if workspace in p.workspaces]
-        same_roles = same_everywhere and _same_book(places[0].book, places[-1].book)
+        same_roles = same_everywhere and places[0].definitions.same_as(places[-1].definitions)
         for user in sorted(places[0].people.keys() | places[-1].people.keys()):
             was, now = old.member(user, workspace), new.member(user, workspace)
             if was is None and now is None:
@@ -112,25 +113,22 @@ def compare(old: Policy | None, new: Policy) -> Diff:
 
 
 def _roles(member: Person | None) -> Roles:
-    return member.standing.roles if member else ()
-
-
-def _same_book(ours: RoleDefinitions, theirs: RoleDefinitions) -> bool:
-    return ours.grants == theirs.grants and ours.links == theirs.links
+    return member.roles if member else ()
 
 
 class _ToolChanges:
-    """Compares two lists once for each pair of standings, on which alone they depend."""
+    """Compares two lists once for each pair of role sets, on which alone they depend."""
 
     def __init__(self, old: Policy, new: Policy) -> None:
         self._policies = old, new
+        self._lists = ListingCache(lambda listed: set(entry_names(listed)))
         self._known: dict[tuple[int, ...], ToolChange] = {}
 
     def __call__(self, user: str, workspace: str) -> ToolChange:
         members = (policy.member(user, workspace) for policy in self._policies)
-        key = tuple(id(member.standing if member else None) for member in members)
+        key = tuple(id(member.role_set if member else None) for member in members)
         if key not in self._known:
-            was, now = (set(entries(listed(p, Caller(user), workspace))) for p in self._policies)
+            was, now = (self._lists.get(p, Caller(user), workspace) for p in self._policies)
             self._known[key] = ToolChange(_ordered(now - was), _ordered(was - now))
         return self._known[key]
 
@@ -162,8 +160,8 @@ def _address_changes(
 
 
 def _catalog_changes(old: Catalog, new: Catalog) -> Iterator[EntryChange]:
-    def needs(tool: Entry | None) -> object:
-        return tool and (set(tool.requires), set(tool.addresses))
+    def needs(entry: Entry | None) -> object:
+        return entry and (set(entry.requires), set(entry.addresses))
 
     for kind in KINDS:
         before, after = old.section(kind), new.section(kind)

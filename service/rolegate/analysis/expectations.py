@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rolegate.analysis.explain import Call, steps
-from rolegate.decision.decide import admit
+from rolegate.decision.decide import decide, why_hidden
 from rolegate.decision.policy import Policy
 from rolegate.model.catalog import KINDS, EntryName
+from rolegate.model.decision import AddressStep, PermissionStep, Step
 from rolegate.model.errors import Malformed
 from rolegate.model.expectations import ALLOWED, Expectation
 from rolegate.model.names import printable, quoted
+from rolegate.model.request import Request
 from rolegate.model.rules import Rule
-from rolegate.model.spelling import Speller
+from rolegate.model.spelling import Speller, with_hint
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,13 +37,15 @@ def _wrong_caller(policy: Policy, expected: Expectation) -> Iterator[Failure]:
         message = f"{user} is not a member of {workspace}; if that is meant, write member = false"
         yield Failure(expected.line, message)
     elif member is not None and not expected.member:
-        roles = " and ".join(member.standing.roles)
+        roles = " and ".join(member.roles)
         yield Failure(
             expected.line, f"{user} should not be a member of {workspace}, but is {roles}"
         )
     for scope in sorted((expected.caller.scopes or set()) - policy.catalog.permissions.keys()):
         match = Speller().did_you_mean(scope, policy.catalog.permissions)
-        yield Failure(expected.line, _with(f"the scope {quoted(scope)} is no permission", match))
+        yield Failure(
+            expected.line, with_hint(f"the scope {quoted(scope)} is no permission", match)
+        )
 
 
 def _wrong_list(policy: Policy, expected: Expectation) -> Iterator[Failure]:
@@ -50,45 +53,44 @@ def _wrong_list(policy: Policy, expected: Expectation) -> Iterator[Failure]:
     for kind, name in expected.listed:
         if name not in (section := policy.catalog.section(kind)):
             match = speller.did_you_mean(name, section)
-            yield Failure(expected.line, _with(f"the catalog has no {kind} {quoted(name)}", match))
+            yield Failure(
+                expected.line, with_hint(f"the catalog has no {kind} {quoted(name)}", match)
+            )
     listed = set(expected.listed)
     for kind in KINDS:
-        for tool in policy.catalog.section(kind).values():
-            entry = EntryName(kind, tool.name)
-            refusal = admit(policy, expected.caller, expected.workspace, tool)
-            if refusal and entry in listed:
-                yield Failure(expected.line, f"{entry} should be allowed. {refusal.message}")
-            elif not refusal and entry not in listed:
-                how = "allowed" if tool.requires else "public"
-                call = Call(expected.caller, expected.workspace, tool.name, kind=kind)
-                rules = _allowing(policy, call, "permission")
-                yield Failure(expected.line, f"{entry} is not listed here, but is {how}", rules)
+        for entry in policy.catalog.section(kind).values():
+            named = EntryName(kind, entry.name)
+            refusal = why_hidden(policy, expected.caller, expected.workspace, entry)
+            if refusal and named in listed:
+                yield Failure(expected.line, f"{named} should be allowed. {refusal.message}")
+            elif not refusal and named not in listed:
+                how = "allowed" if entry.requires else "public"
+                request = Request(expected.caller, expected.workspace, entry.name, kind=kind)
+                rules = _allowing(policy, request, PermissionStep)
+                yield Failure(expected.line, f"{named} is not listed here, but is {how}", rules)
 
 
 def _wrong_calls(policy: Policy, expected: Expectation) -> Iterator[Failure]:
     for wanted in expected.calls:
-        call = wanted.call
+        call = wanted.request
         given = ", ".join(f"{name} = {value}" for name, value in call.arguments.items())
         what = printable(
             f"{EntryName(call.kind, call.name)}" + (f" ({given})" if given else ""), 200
         )
         should = ALLOWED if wanted.result == ALLOWED else f"refused ({wanted.result})"
         try:
-            refusal = call.refusal(policy)
+            refusal = decide(policy, call).refusal
         except Malformed as error:
             yield Failure(wanted.line, f"{what} should be {should}, but is malformed: {error}")
             continue
         if refusal is None and wanted.result != ALLOWED:
-            rules = _allowing(policy, call, "permission", "address")
+            rules = _allowing(policy, call, PermissionStep, AddressStep)
             yield Failure(wanted.line, f"{what} should be {should}, but is allowed", rules)
         elif refusal is not None and refusal.code != wanted.result:
             yield Failure(wanted.line, f"{what} should be {should}. {refusal.message}")
 
 
-def _allowing(policy: Policy, call: Call, *about: str) -> tuple[Rule, ...]:
-    cited = (rule for step in steps(policy, call) if step.about in about for rule in step.rules)
+def _allowing(policy: Policy, request: Request, *kinds: type[Step]) -> tuple[Rule, ...]:
+    trace = decide(policy, request, traced=True).trace
+    cited = (rule for step in trace if isinstance(step, kinds) for rule in step.rules)
     return tuple(dict.fromkeys(cited))
-
-
-def _with(message: str, match: str) -> str:
-    return f"{message}; {match}" if match else message

@@ -1,147 +1,102 @@
-"""The steps of one decision, each with the rules that settled it.
+"""Puts the trace of a decision into words."""
 
-The verdict is `decide`'s, and each step's is Casbin's. This module only finds the lines to cite.
-"""
-
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from functools import partial
 from typing import Literal, NamedTuple
 
-from rolegate.analysis.who_can import definitions
-from rolegate.decision.decide import decide
 from rolegate.decision.policy import Policy
-from rolegate.decision.refusals import Refusal
-from rolegate.decision.workspace import Person
-from rolegate.model import addresses
-from rolegate.model.addresses import Access
-from rolegate.model.callers import Caller
-from rolegate.model.catalog import Entry, Kind
-from rolegate.model.names import ANY, quoted
-from rolegate.model.rules import AddressGrant, Inclusion, Membership, PermissionGrant, Rule
-from rolegate.model.spelling import Speller
+from rolegate.model import limits
+from rolegate.model.catalog import Entry
+from rolegate.model.decision import (
+    AddressStep,
+    CatalogStep,
+    CredentialStep,
+    Decision,
+    MembershipStep,
+    PermissionStep,
+    ScopeStep,
+)
+from rolegate.model.names import quoted
+from rolegate.model.request import Request
+from rolegate.model.rules import Rule
+from rolegate.model.spelling import Speller, with_hint
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
-    caller: Caller
-    workspace: str
-    name: str
-    arguments: Mapping[str, object] = field(default_factory=dict)
-    kind: Kind = "tool"
-
-    def refusal(self, policy: Policy) -> Refusal | None:
-        return decide(
-            policy, self.caller, self.workspace, self.name, self.arguments, kind=self.kind
-        )
-
-    def target(self, policy: Policy) -> tuple[Entry | None, Mapping[str, object]]:
-        """The catalog's entry, and the arguments, which a resource has in its URI."""
-        if self.kind == "resource":
-            return policy.catalog.resource(self.name) or (None, {})
-        return policy.catalog.section(self.kind).get(self.name), self.arguments
-
-
-class Step(NamedTuple):
-    about: Literal["catalog", "membership", "permission", "scope", "address"]
+class Finding(NamedTuple):
+    about: Literal["credential", "catalog", "membership", "permission", "scope", "address"]
     passed: bool
     words: str
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[Rule, ...]
 
 
-def steps(policy: Policy, call: Call) -> Iterator[Step]:
-    """All of them, also past the first that fails, so that one edit can mend everything."""
-    tool, arguments = call.target(policy)
-    if tool is None:
-        match = Speller().did_you_mean(call.name, policy.catalog.section(call.kind))
-        words = f"the catalog has no {call.kind} {quoted(call.name)}"
-        yield Step("catalog", False, f"{words}; {match}" if match else words)
-        return
-    needs = f"requires {' and '.join(tool.requires)}" if tool.requires else "is public"
-    yield Step("catalog", True, f"{tool.name} {needs}")
-
-    member = policy.member(call.caller.user, call.workspace)
-    if tool.requires or tool.addresses:
-        yield _membership(policy, call, member)
-    for permission in tool.requires if member else ():
-        yield _permission(policy, call, permission)
-    if call.caller.scopes is not None:
-        for permission in tool.requires:
-            within = permission in call.caller.scopes
-            yield Step("scope", within, f"{permission} is {'' if within else 'not '}in the scopes")
-    for argument, access in tool.addresses:
-        value = arguments.get(argument)
-        if value is None or value == []:
-            words = f"the argument {quoted(argument)} must name an address to {access}"
-            yield Step("address", False, words, _address_grants(call, member))
-        for text in value if isinstance(value, list) else [] if value is None else [value]:
-            yield _address(policy, call, member, text, access)
+def explain(policy: Policy, decision: Decision) -> Iterator[Finding]:
+    """A finding for each step of a traced decision. `policy` gives labels and spelling hints."""
+    request = decision.request
+    is_member = all(step.passed for step in decision.trace if isinstance(step, MembershipStep))
+    for step in decision.trace:
+        found = partial(Finding, passed=step.passed, rules=step.rules)
+        match step:
+            case CredentialStep():
+                refusal = None if step.passed else decision.refusal
+                words = refusal.sentence if refusal else "the key or app may be used here"
+                yield found("credential", words=words)
+            case CatalogStep():
+                yield found("catalog", words=_catalog(policy, request, decision.entry))
+            case MembershipStep():
+                yield found("membership", words=_membership(policy, request, step))
+            case PermissionStep():
+                yield found("permission", words=_permission(policy, step))
+            case ScopeStep():
+                words = f"{step.permission} is {'' if step.passed else 'not '}in the scopes"
+                yield found("scope", words=words)
+            case AddressStep():
+                yield found("address", words=_address(request.caller.user, step, is_member))
 
 
-def _membership(policy: Policy, call: Call, member: Person | None) -> Step:
-    user, workspace = call.caller.user, call.workspace
-    if member is not None:
-        roles = member.standing.roles
-        held = tuple(Membership(user, role, workspace) for role in roles)
-        return Step("membership", True, f"{user} is {' and '.join(roles)} in {workspace}", held)
+def _catalog(policy: Policy, request: Request, entry: Entry | None) -> str:
+    if entry is None:
+        hint = Speller().did_you_mean(request.name, policy.catalog.section(request.kind))
+        return with_hint(f"the catalog has no {request.kind} {quoted(request.name)}", hint)
+    needs = f"requires {' and '.join(entry.requires)}" if entry.requires else "is public"
+    return f"{entry.name} {needs}"
+
+
+def _membership(policy: Policy, request: Request, step: MembershipStep) -> str:
+    user, workspace = request.caller.user, request.workspace
+    if step.passed:
+        return f"{user} is {' and '.join(step.roles)} in {workspace}"
     words = f"{user} has no role in {workspace}"
-    if place := policy.workspaces.get(workspace):
-        match = "" if user in place.people else Speller().did_you_mean(user, place.people)
-    else:
-        words += ", which no rule names"
-        match = Speller().did_you_mean(workspace, policy.workspaces)
-    return Step("membership", False, f"{words}; {match}" if match else words)
+    place = policy.workspaces.get(workspace)
+    if place is None:
+        hint = Speller().did_you_mean(workspace, policy.workspaces)
+        return with_hint(f"{words}, which no rule names", hint)
+    hint = "" if user in place.people else Speller().did_you_mean(user, place.people)
+    return with_hint(words, hint)
 
 
-def _permission(policy: Policy, call: Call, permission: str) -> Step:
-    member = policy.member(call.caller.user, call.workspace)
-    assert member is not None
-    what = f"{permission} ({quoted(policy.catalog.permissions[permission])})"
-    lines = [*definitions(policy, call.workspace), *definitions(policy, ANY)]
-    # Breadth first, so that the chain cited is a shortest one.
-    chains: dict[str, tuple[Rule, ...]] = dict.fromkeys(member.standing.roles, ())
-    queue = list(chains)
-    for role in queue:
-        for rule in lines:
-            if rule.role == role and isinstance(rule, Inclusion) and rule.included not in chains:
-                chains[rule.included] = (*chains[role], rule)
-                queue.append(rule.included)
-    if not member.standing[permission]:
-        return Step("permission", False, f"no line grants {what} to {' or '.join(queue)}")
-    grant = min(
-        (
-            rule
-            for rule in lines
-            if isinstance(rule, PermissionGrant)
-            and rule.role in chains
-            and rule.permission in (permission, ANY)
-        ),
-        key=lambda rule: len(chains[rule.role]),
-    )
-    return Step("permission", True, f"{grant.role} has {what}", (*chains[grant.role], grant))
+def _permission(policy: Policy, step: PermissionStep) -> str:
+    what = f"{step.permission} ({quoted(policy.catalog.permissions[step.permission])})"
+    if step.passed:
+        return f"{step.roles[0]} has {what}"
+    return f"no line grants {what} to {' or '.join(step.roles)}"
 
 
-def _address(
-    policy: Policy, call: Call, member: Person | None, text: object, access: Access
-) -> Step:
-    address = addresses.address(text) if isinstance(text, str) else None
-    if address is None:
-        return Step("address", False, f"{quoted(str(text))} is not exactly one address")
-    user = call.caller.user
-    place = policy.workspaces.get(call.workspace)
-    over = addresses.patterns_over(address)
-    person = place.people.get(user) if place else None
-    near = tuple(grant for grant in _address_grants(call, person) if grant.pattern in over)
-    if member is None:
-        words = f"{address} is not granted: an address counts only for a member"
-        return Step("address", False, words, near)
-    if not member.may_use(address, access, policy.enforcers):
-        if near:
-            return Step("address", False, f"{user} may only read {address}", near)
-        return Step("address", False, f"no line grants {address} to {user}")
-    covering = (g for g in near if policy.enforcers.covers(g.pattern, g.access, address, access))
-    return Step("address", True, f"{user} may {access} {address}", (next(covering),))
-
-
-def _address_grants(call: Call, person: Person | None) -> tuple[AddressGrant, ...]:
-    grants = person.address_grants() if person else ()
-    return tuple(AddressGrant(call.caller.user, call.workspace, *grant) for grant in grants)
+def _address(user: str, step: AddressStep, is_member: bool) -> str:
+    use = step.use
+    match step.obstacle:
+        case None:
+            return f"{user} may {use.access} {use.address}"
+        case "absent":
+            return f"the argument {quoted(str(use.argument))} must name an address to {use.access}"
+        case "invalid":
+            return f"{quoted(str(use.given))} is not exactly one address"
+        case "too many":
+            return f"the argument {quoted(str(use.argument))} has over {limits.ADDRESSES} addresses"
+        case "not on the allowlist":
+            return f"{use.address} is not on the allowlist of the key or app"
+        case "read only":
+            return f"{user} may only read {use.address}"
+        case "not granted":
+            if is_member:
+                return f"no line grants {use.address} to {user}"
+            return f"{use.address} is not granted: an address counts only for a member"

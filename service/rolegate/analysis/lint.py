@@ -2,19 +2,25 @@
 
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from rolegate.decision.validation import Definition, RuleProblem
+from rolegate.decision.policy import Policy
+from rolegate.decision.role_graph import closure
+from rolegate.decision.validation import how_to_define
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import FILES
 from rolegate.formats.toml_file import TomlFile
-from rolegate.model import limits
 from rolegate.model.catalog import KINDS, Catalog
 from rolegate.model.names import ANY, ROLE_PREFIX, quoted
-from rolegate.model.problems import Problem
-from rolegate.model.rules import AddressGrant, Inclusion, Membership, PermissionGrant, Rule
+from rolegate.model.problems import Problem, RuleProblem
+from rolegate.model.rules import (
+    AddressGrant,
+    Definition,
+    Inclusion,
+    Membership,
+    Rule,
+)
 from rolegate.model.spelling import Speller
 from rolegate.model.wording import some_of
 
@@ -28,6 +34,28 @@ _MANGLINGS = {
     "number": ("looks like an id that a spreadsheet rounded", "format the column as text"),
     "decoded": ("looks as if it was once read in the wrong encoding", "type it again"),
 }
+
+
+def as_in_a_folder(problems: Sequence[RuleProblem], rules: Iterable[Rule]) -> Iterator[RuleProblem]:
+    """The compiler's problems, as a folder reports them.
+
+    One error stops a whole folder, so a line that names another workspace's role is a warning
+    there. It is left out of the policy all the same.
+    """
+    defined = {rule.role for rule in rules if isinstance(rule, Definition)} if problems else set()
+    broken = {
+        problem.rule.role
+        for problem in problems
+        if isinstance(problem.rule, Definition) and problem.unknown_role not in defined
+    }
+    for problem in problems:
+        role, rule = problem.unknown_role, problem.rule
+        if role not in defined:
+            yield problem
+        elif role not in broken:  # or its error would come again at each line that names the role
+            written = quoted(ROLE_PREFIX + role)
+            message = f"role {written} gives nothing here: only other workspaces define it"
+            yield RuleProblem(rule, message, how_to_define(role, rule.workspace), warning=True)
 
 
 def likely_mistakes(rules: Collection[Rule]) -> Iterator[RuleProblem]:
@@ -116,16 +144,16 @@ def no_addresses(rules: Iterable[Rule], catalog: Catalog) -> list[Problem]:
     return [Problem(FILES["addresses"], 0, message, fix=fix, warning=True)]
 
 
-def unreachable(rules: Iterable[Rule], catalog: Catalog, catalog_text: str) -> list[Problem]:
+def unreachable(policy: Policy, catalog_text: str) -> list[Problem]:
     """A warning for each tool, prompt and resource whose permissions no one role has."""
     needs = {
-        (kind, tool.name): frozenset(tool.requires)
+        (kind, entry.name): frozenset(entry.requires)
         for kind in KINDS
-        for tool in catalog.section(kind).values()
-        if tool.requires
+        for entry in policy.catalog.section(kind).values()
+        if entry.requires
     }
     unmet = set(needs.values())
-    for permissions in _permission_sets(rules):
+    for permissions in _permission_sets(policy):
         unmet = {need for need in unmet if ANY not in permissions and not need <= permissions}
         if not unmet:
             return []
@@ -137,23 +165,11 @@ def unreachable(rules: Iterable[Rule], catalog: Catalog, catalog_text: str) -> l
     return [replace(problem, warning=True) for problem in file.problems]
 
 
-def _permission_sets(rules: Iterable[Rule]) -> Iterator[frozenset[str]]:
-    """What each role has, in each workspace that defines any. It decides nothing but a warning."""
-    books: defaultdict[str, defaultdict[str, list[Definition]]]
-    books = defaultdict(lambda: defaultdict(list))
-    for rule in rules:
-        if isinstance(rule, Definition):
-            books[rule.workspace][rule.role].append(rule)
-    shared = books[ANY]
-    seen = set()
-    for own in (shared, *(book for book in books.values() if book is not shared)):
-        for role in {*shared, *own}:
-            level, permissions = {role}, set()
-            for _ in range(limits.ROLE_INCLUSIONS + 1):
-                lines = [r for book in (shared, own) for name in level for r in book.get(name, ())]
-                permissions |= {r.permission for r in lines if isinstance(r, PermissionGrant)}
-                if not (level := {r.included for r in lines if isinstance(r, Inclusion)}):
-                    break
-            if (found := frozenset(permissions)) not in seen:
-                seen.add(found)
-                yield found
+def _permission_sets(policy: Policy) -> Iterator[set[str]]:
+    """What each role has, in each workspace that defines any. Asking Casbin would take too long."""
+    own = dict.fromkeys(place.definitions for place in policy.workspaces.values())
+    for definitions in (policy.shared, *own):
+        grants, links = definitions.in_force()
+        for role in {role for role, _ in grants + links}:
+            included = closure([role], links)
+            yield {permission for granted_to, permission in grants if granted_to in included}

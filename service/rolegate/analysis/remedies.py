@@ -6,15 +6,15 @@ from itertools import count
 from typing import NamedTuple
 
 from rolegate.analysis.diff import compare
-from rolegate.analysis.explain import Call
-from rolegate.analysis.who_can import role_reach
-from rolegate.decision.decide import admit
+from rolegate.analysis.who_can import entries_by_role
+from rolegate.decision.compiler import recompile
+from rolegate.decision.decide import decide, why_hidden
 from rolegate.decision.policy import Policy
-from rolegate.decision.refusals import Refusal
-from rolegate.model import addresses
 from rolegate.model.addresses import WRITE
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Entry, EntryName
+from rolegate.model.decision import AddressStep, Decision, Refusal
+from rolegate.model.request import Request
 from rolegate.model.rules import AddressGrant, Membership, PermissionGrant, Rule
 
 
@@ -31,57 +31,59 @@ class Remedy(NamedTuple):
         return self.remaining is None
 
 
-def remedies(policy: Policy, call: Call) -> list[Remedy]:
-    """Alternatives, the one that gives away least first."""
-    tool, _ = call.target(policy)
-    if tool is None or call.refusal(policy) is None:
+def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
+    """Alternatives for a traced decision, the one that gives away least first."""
+    request, entry = decision.request, decision.entry
+    if entry is None or decision.allowed:
         return []
-    place = policy.workspaces.get(call.workspace)
+    user, workspace = request.caller.user, request.workspace
+    place = policy.workspaces.get(workspace)
     # Only this workspace can change, so the trials leave out the others.
-    policy = replace(policy, workspaces={call.workspace: place} if place else {})
+    policy = replace(policy, workspaces={workspace: place} if place else {})
     found = []
-    for roles in _role_lines(policy, call, tool):
-        rules = (*roles, *_address_lines(_adding(policy, call, roles), call))
-        trial = _adding(policy, call, rules)
-        if not rules or admit(trial, Caller(call.caller.user), call.workspace, tool):
+    for roles in _role_lines(policy, request, entry):
+        with_roles = decide(_adding(policy, workspace, roles), request, traced=True)
+        rules = (*roles, *_address_lines(with_roles))
+        trial = _adding(policy, workspace, rules)
+        if not rules or why_hidden(trial, Caller(user), workspace, entry):
             continue
         groups = compare(policy, trial).tools
-        gained = {entry for change, _ in groups for entry in change.gained}
-        people = {who.user for _, group in groups for who in group}
+        gained = {name for change, _ in groups for name in change.gained}
+        people = {member.user for _, group in groups for member in group}
         found.append(
             Remedy(
                 rules,
-                len(gained - {EntryName(call.kind, tool.name)}),
-                len(people - {call.caller.user}),
-                call.refusal(trial),
+                len(gained - {EntryName(request.kind, entry.name)}),
+                len(people - {user}),
+                decide(trial, request).refusal,
             )
         )
     return sorted(found, key=lambda remedy: (remedy.other_people, remedy.other_entries))
 
 
-def _adding(policy: Policy, call: Call, rules: Sequence[Rule]) -> Policy:
-    place = policy.workspaces.get(call.workspace)
-    return policy.replacing([(call.workspace, [*(place.rules() if place else ()), *rules])], "")
+def _adding(policy: Policy, workspace: str, rules: Sequence[Rule]) -> Policy:
+    place = policy.workspaces.get(workspace)
+    return recompile(policy, {workspace: [*(place.rules() if place else ()), *rules]})
 
 
-def _role_lines(policy: Policy, call: Call, tool: Entry) -> Iterator[list[Rule]]:
-    user, workspace = call.caller.user, call.workspace
+def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list[Rule]]:
+    user, workspace = request.caller.user, request.workspace
     member = policy.member(user, workspace)
-    missing = [p for p in tool.requires if member is None or not member.standing[p]]
+    missing = member.role_set.missing(entry.requires) if member else entry.requires
     if not missing and member is not None:
         yield []
         return
-    reach = role_reach(policy, workspace)
-    able = [role for role in reach if EntryName(call.kind, tool.name) in reach[role]]
+    opened = entries_by_role(policy, workspace)
+    able = [role for role in opened if EntryName(request.kind, entry.name) in opened[role]]
     if able:
-        yield [Membership(user, min(able, key=lambda role: len(reach[role])), workspace)]
+        yield [Membership(user, min(able, key=lambda role: len(opened[role])), workspace)]
     if member is not None:
-        role = member.standing.roles[0]
+        role = member.roles[0]
         yield [PermissionGrant(role, workspace, permission) for permission in missing]
     elif not able:
         # A public tool's address needs a member, and only a permission makes a role.
         missing = missing or list(policy.catalog.permissions)[:1]
-        taken = {role.casefold() for role in reach}
+        taken = {role.casefold() for role in opened}
         role = next(f"Custom{n}" for n in count(1) if f"custom{n}" not in taken)
         yield [
             *(PermissionGrant(role, workspace, p) for p in missing),
@@ -89,17 +91,13 @@ def _role_lines(policy: Policy, call: Call, tool: Entry) -> Iterator[list[Rule]]
         ]
 
 
-def _address_lines(policy: Policy, call: Call) -> list[Rule]:
-    tool, arguments = call.target(policy)
-    member = policy.member(call.caller.user, call.workspace)
+def _address_lines(decision: Decision) -> list[Rule]:
+    user, workspace = decision.request.caller.user, decision.request.workspace
     lines: dict[str, Rule] = {}
-    for argument, access in tool.addresses if tool else ():
-        value = arguments.get(argument)
-        for text in value if isinstance(value, list) else [value]:
-            address = addresses.address(text) if isinstance(text, str) else None
-            if not address or not member or member.may_use(address, access, policy.enforcers):
-                continue
+    for step in decision.trace:
+        if isinstance(step, AddressStep) and step.obstacle in ("read only", "not granted"):
+            address, access = str(step.use.address), step.use.access
             # In a file, "#" would start a comment, so only its domain can be granted.
             if not address.startswith("#") and (address not in lines or access == WRITE):
-                lines[address] = AddressGrant(call.caller.user, call.workspace, address, access)
+                lines[address] = AddressGrant(user, workspace, address, access)
     return list(lines.values())

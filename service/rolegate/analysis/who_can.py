@@ -1,16 +1,18 @@
-"""Who, and which role, can reach what. Every answer comes from `decisions`."""
+"""Who, and which role, can reach what. Every answer comes from `decide`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from rolegate.decision.decide import admit, decide, listed
+from rolegate.decision.compiler import recompile
+from rolegate.decision.decide import decide, why_hidden
+from rolegate.decision.listing import listing
 from rolegate.decision.policy import Policy
-from rolegate.decision.validation import Definition
 from rolegate.decision.workspace import Person
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.callers import Caller
-from rolegate.model.catalog import KINDS, Entry, EntryName
+from rolegate.model.catalog import Entry, EntryName, Kind
 from rolegate.model.names import ANY
+from rolegate.model.request import Request
 from rolegate.model.rules import Membership
 
 # No user or workspace can have this name, so no rule is about it.
@@ -23,13 +25,8 @@ class AllowedMember(NamedTuple):
     addresses: dict[str, Access]
 
 
-def entries(sections: Iterable[Iterable[Entry]]) -> list[EntryName]:
-    """Flattens what `listed` returns."""
-    return [
-        EntryName(kind, tool.name)
-        for kind, tools in zip(KINDS, sections, strict=True)
-        for tool in tools
-    ]
+def entry_names(listed: Mapping[Kind, Iterable[Entry]]) -> list[EntryName]:
+    return [EntryName(kind, entry.name) for kind, entries in listed.items() for entry in entries]
 
 
 def access_to(policy: Policy, member: Person | None, address: str) -> Access | None:
@@ -50,7 +47,7 @@ def who_can(
     found = []
     for user in sorted(policy.workspaces[workspace].people):
         member, caller = policy.member(user, workspace), Caller(user)
-        if member is None or admit(policy, caller, workspace, tool):
+        if member is None or why_hidden(policy, caller, workspace, tool):
             continue
         if address is None:
             needs = {access for _, access in tool.addresses}
@@ -61,23 +58,19 @@ def who_can(
             }
         else:
             arguments = {name: address for name, _ in tool.addresses}
-            if decide(policy, caller, workspace, tool.name, arguments, [(address, READ)]):
+            if not decide(
+                policy, Request(caller, workspace, tool.name, arguments, [(address, READ)])
+            ):
                 continue
             granted = {address: access_to(policy, member, address) or READ}
-        found.append(AllowedMember(user, member.standing.roles, granted))
+        found.append(AllowedMember(user, member.roles, granted))
     return found
 
 
-def definitions(policy: Policy, workspace: str) -> list[Definition]:
-    """The lines that define roles in one workspace alone, or with "*" in all."""
-    place = policy.shared if workspace == ANY else policy.workspaces.get(workspace)
-    return [rule for rule in place.rules() if isinstance(rule, Definition)] if place else []
-
-
-def role_reach(policy: Policy, workspace: str = ANY) -> dict[str, frozenset[EntryName]]:
+def entries_by_role(policy: Policy, workspace: str = ANY) -> dict[str, frozenset[EntryName]]:
     """What someone who held just one role would see listed, for each role of a workspace."""
-    own = [] if workspace == ANY else definitions(policy, workspace)
-    roles = sorted({rule.role for rule in (*definitions(policy, ANY), *own)})
+    own = [] if workspace == ANY else policy.definitions(workspace)
+    roles = sorted({rule.role for rule in (*policy.definitions(ANY), *own)})
     holders = [Membership(role, role, NOBODY) for role in roles]
-    trial = policy.replacing([(NOBODY, [*own, *holders])], policy.revision)
-    return {role: frozenset(entries(listed(trial, Caller(role), NOBODY))) for role in roles}
+    trial = recompile(policy, {NOBODY: [*own, *holders]})
+    return {role: frozenset(entry_names(listing(trial, Caller(role), NOBODY))) for role in roles}

@@ -7,14 +7,7 @@ import typer
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Database, Json, Policies, flag
 from rolegate.cli.shared.output import out, print_json
-from rolegate.cli.shared.questions import (
-    App,
-    Scopes,
-    call_arguments,
-    caller_message,
-    local_policy,
-    plain_caller,
-)
+from rolegate.cli.shared.questions import App, Scopes, call_arguments, caller_message, local_policy
 from rolegate.server.tokens import Level
 from rolegate.v1 import policy_pb2 as pb
 
@@ -45,10 +38,11 @@ def check(
     )
     request.arguments.update(call_arguments(arg or []))
     if policy := local_policy(connection, context, policies, database, app):
-        from rolegate.server import answers
+        from rolegate.app import answers, messages
+        from rolegate.decision.decide import decide
 
-        response = pb.CheckInvokeResponse()
-        answers.check(policy, plain_caller(user, scope), request, response)
+        decision = decide(policy, messages.read_check(request))
+        response = answers.check(decision, pb.CheckInvokeResponse())
     else:
         response = connection.call(connection.client.policy.CheckInvoke, request)
     if json:

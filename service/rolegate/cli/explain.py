@@ -18,13 +18,14 @@ from rolegate.model import names
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Kind
 from rolegate.model.names import printable, quoted
+from rolegate.model.request import Request
 from rolegate.model.rules import model_of
 from rolegate.model.wording import counted
 
 if TYPE_CHECKING:
-    from rolegate.analysis.explain import Step
+    from rolegate.analysis.explain import Finding
     from rolegate.analysis.remedies import Remedy
-    from rolegate.store.files.folder import Folder
+    from rolegate.store.parsed_policy import ParsedPolicy
 
 _BEYOND_RULES = {
     "unknown_tool": f"No rule can allow this until {CATALOG} has an entry for it.",
@@ -53,24 +54,26 @@ def explain(
     json: Json = False,
 ) -> None:
     """Show each step of a decision, and the lines that would allow it. Exits 1 if refused."""
-    from rolegate.analysis.explain import Call, steps
+    from rolegate.analysis.explain import explain as findings_of
     from rolegate.analysis.remedies import remedies
     from rolegate.cli.shared.sources import read_source, say_if_shipped
+    from rolegate.decision.decide import decide
 
     caller = Caller(names.user(user), frozenset(scope) if scope else None)
-    call = Call(caller, names.workspace(workspace), tool, call_arguments(arg or []), kind)
+    arguments = call_arguments(arg or [])
+    request = Request(caller, names.workspace(workspace), tool, arguments, kind=kind)
     say_if_shipped(policies, database)
     folder = read_source(context, policies, database)
     policy = policy_of(folder)
     with working("Deciding"):
-        refusal = call.refusal(policy)
-        entry, _ = call.target(policy)
+        decision = decide(policy, request, traced=True)
+        refusal, entry = decision.refusal, decision.entry
         in_catalog = [_catalog_line(folder, kind, entry.name)] if entry else []
         cited = [
             (step, in_catalog if step.about == "catalog" else cite(folder, step.rules))
-            for step in steps(policy, call)
+            for step in findings_of(policy, decision)
         ]
-        ways = remedies(policy, call)
+        ways = remedies(policy, decision)
 
     if json:
         print_json(
@@ -96,19 +99,19 @@ def explain(
                 text.append("\n\n" + hint.format(argument=argument))
         out.print(text)
     # An answer that ignored an address could be taken to allow it.
-    for name in sorted(call.arguments.keys() - dict(entry.addresses).keys()) if entry else ():
+    for name in sorted(arguments.keys() - dict(entry.addresses).keys()) if entry else ():
         note = f"The argument {quoted(name)} was not checked: {CATALOG} does not bind it."
         errors.print(note, style="yellow")
     raise typer.Exit(1 if refusal else 0)
 
 
-def _catalog_line(folder: "Folder", kind: Kind, name: str) -> Citation:
+def _catalog_line(folder: "ParsedPolicy", kind: Kind, name: str) -> Citation:
     file = TomlFile(CATALOG, folder.texts[CATALOG])
     line = file.locate((f"{kind}s", name))
     return Citation(source=CATALOG, line=line, text=shown(file.lines[line - 1].strip()))
 
 
-def _steps_text(cited: list[tuple["Step", list[Citation]]]) -> Text:
+def _steps_text(cited: list[tuple["Finding", list[Citation]]]) -> Text:
     text = Text()
     for step, lines in cited:
         text.append(*(("yes  ", "green") if step.passed else ("no   ", "bold red")))

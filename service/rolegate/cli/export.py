@@ -39,7 +39,7 @@ def export(
     stored = read_database(database_url(database, state))
     invalid = errors_in(stored.problems)
     with working("Writing the folder"):
-        rules = stored.sound_rules()
+        rules = stored.valid_rules()
         texts = {CATALOG: stored.texts[CATALOG]}
         texts |= {name: write_rules(model, rules) for model, name in FILES.items()}
         write_folder(folder, texts, overwrite=force, otherwise="--force overwrites them")

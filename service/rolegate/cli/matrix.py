@@ -52,9 +52,9 @@ def matrix(
             if workspace is None or workspace == ANY
             else require_known("workspace", workspace, policy.workspaces)
         )
-        has = analysis.role_reach(policy, where)
+        has = analysis.entries_by_role(policy, where)
     roles = sorted(has, key=lambda role: -len(has[role]))
-    entries = analysis.entries(policy.catalog.section(kind).values() for kind in KINDS)
+    entries = analysis.entry_names({kind: policy.catalog.section(kind).values() for kind in KINDS})
     if json:
         report: dict[str, object] = {"workspace": where, "roles": roles}
         for kind in KINDS:
@@ -70,9 +70,7 @@ def matrix(
         rows = ([str(e), *("yes" if e in has[r] else "-" for r in roles)] for e in entries)
         print_table(["TOOL", *roles], rows)
 
-    custom = sorted(
-        n for n, place in policy.workspaces.items() if place.book.grants or place.book.links
-    )
+    custom = sorted(name for name in policy.workspaces if policy.definitions(name))
     if where == ANY and custom and not json:
         note = f"Roles differ in {some_of(custom, 3)}: see `rolegate matrix WORKSPACE`."
         errors.print(printable(note, 2000), style="dim")

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import ssl
+from collections.abc import Awaitable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
+import typer
+
 from rolegate.cli.shared import options, upstreams
-from rolegate.cli.shared.options import flag
+from rolegate.cli.shared.options import flag, typed
 from rolegate.cli.shared.output import errors
 from rolegate.client import AsyncClient, Caller, Tls
 from rolegate.model import names
@@ -16,6 +20,7 @@ from rolegate.model.errors import Error
 from rolegate.server.listeners import Listener
 
 if TYPE_CHECKING:
+    from rolegate.embedded import AsyncEngine
     from rolegate.mcp.proxy.bearers import Issuer
 
 Workspace = Annotated[
@@ -52,9 +57,20 @@ JwtUserClaim = Annotated[
 JwtScopes = Annotated[
     Literal["narrow", "ignore"], flag("--jwt-scopes", "Whether a JWT's scopes narrow the role.")
 ]
+Embed = Annotated[
+    Path | None,
+    flag("--embed", "Decide by this policy folder, with no service.", metavar="DIR"),
+]
+EmbedDatabase = Annotated[
+    str | None, flag("--database", "With --embed: where keys and apps are kept.", metavar="URL")
+]
+EmbedRules = Annotated[
+    Literal["files", "database"], flag("--rules", "With --embed: where the rules are kept.")
+]
 
 
 def proxy(
+    context: typer.Context,
     workspace: Workspace,
     command: upstreams.Command = None,
     upstream: upstreams.UpstreamUrl = None,
@@ -69,6 +85,9 @@ def proxy(
     jwks_url: JwksUrl = None,
     jwt_user_claim: JwtUserClaim = "sub",
     jwt_scopes: JwtScopes = "narrow",
+    embed: Embed = None,
+    database: EmbedDatabase = None,
+    rules: EmbedRules = "files",
     server: options.Server = options.DEFAULT_ADDRESS,
     server_tls: options.ServerTls = False,
     server_ca: options.ServerCa = None,
@@ -84,23 +103,35 @@ def proxy(
     key = upstreams.secret("ROLEGATE_KEY")
     if [user, key, http].count(None) != 2:
         raise Error("say who is calling, with exactly one of --user, ROLEGATE_KEY and --http")
+    issuer = _issuer(jwt_issuer, jwt_audience, jwks_url, jwt_user_claim, unsafe_plaintext)
+    client: AsyncClient | AsyncEngine
     try:
-        secure = server_tls or server_ca or client_cert or client_key
-        client = AsyncClient(
-            server,
-            token=upstreams.secret("ROLEGATE_FRONTEND_TOKEN"),
-            tls=Tls(ca=server_ca, cert=client_cert, key=client_key) if secure else None,
-            unsafe_plaintext=unsafe_plaintext,
-        )
+        if _embeds(context, embed):
+            from rolegate.embedded import AsyncEngine
+
+            if not (database or user or issuer):
+                raise Error("with --embed, keys and app tokens need --database")
+            client = AsyncEngine(embed, database=database, rules=rules)
+        else:
+            secure = server_tls or server_ca or client_cert or client_key
+            client = AsyncClient(
+                server,
+                token=upstreams.secret("ROLEGATE_FRONTEND_TOKEN"),
+                tls=Tls(ca=server_ca, cert=client_cert, key=client_key) if secure else None,
+                unsafe_plaintext=unsafe_plaintext,
+            )
     except ValueError as error:
         raise Error(str(error)) from None
 
-    issuer = _issuer(jwt_issuer, jwt_audience, jwks_url, jwt_user_claim, unsafe_plaintext)
+    async def then_close(serving: Awaitable[None]) -> None:
+        async with client:
+            await serving
+
     if http is None:
         if issuer or public_url or http_cert or http_key:
             raise Error("JWTs, --public-url and --http-cert need --http")
         caller = Caller(token=key) if key else Caller(names.user(user or ""))
-        upstreams.run(serve_stdio(source, client, workspace, caller))
+        upstreams.run(then_close(serve_stdio(source, client, workspace, caller)))
         return
 
     place = Listener.parse(http)
@@ -127,9 +158,19 @@ def proxy(
             issuer=issuer,
             narrow_by_scopes=jwt_scopes == "narrow",
         )
-        upstreams.run(
-            serve_http(source, client, workspace, settings, lambda: errors.print(f"Serving {url}"))
-        )
+        ready = partial(errors.print, f"Serving {url}")
+        upstreams.run(then_close(serve_http(source, client, workspace, settings, ready)))
+
+
+def _embeds(context: typer.Context, embed: Path | None) -> bool:
+    """Whether to decide in this process. It must be clear which policy is meant."""
+    if typed(context, "embed") and typed(context, "server"):
+        raise Error("give --embed or --server, not both")
+    if embed is not None and not typed(context, "server"):
+        return True
+    if typed(context, "database") or typed(context, "rules"):
+        raise Error("--database and --rules need --embed")
+    return False
 
 
 def _check_certificate(cert: Path | None, key: Path | None) -> None:

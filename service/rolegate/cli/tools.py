@@ -7,7 +7,7 @@ import typer
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Database, Json, Policies
 from rolegate.cli.shared.output import out, print_json
-from rolegate.cli.shared.questions import App, Scopes, caller_message, local_policy, plain_caller
+from rolegate.cli.shared.questions import App, Scopes, caller_message, local_policy
 from rolegate.server.tokens import Level
 from rolegate.v1 import policy_pb2 as pb
 
@@ -28,15 +28,15 @@ def tools(
     json: Json = False,
 ) -> None:
     """List the tools that a user sees in a workspace."""
+    request = pb.ListAllowedToolsRequest(
+        caller=caller_message(user, scope, app), workspace=workspace
+    )
     if policy := local_policy(connection, context, policies, database, app):
-        from rolegate.server import answers
+        from rolegate.app import answers, messages
 
-        encoded = answers.list_tools(policy, plain_caller(user, scope), workspace)
+        encoded = answers.list_tools(policy, messages.read_caller(request.caller), workspace)
         response = pb.ListAllowedToolsResponse.FromString(encoded)
     else:
-        request = pb.ListAllowedToolsRequest(
-            caller=caller_message(user, scope, app), workspace=workspace
-        )
         response = connection.call(connection.client.policy.ListAllowedTools, request)
     if json:
         print_json(response)

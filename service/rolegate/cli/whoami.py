@@ -13,7 +13,7 @@ from rolegate.cli.shared.output import (
     print_json,
     print_table,
 )
-from rolegate.cli.shared.questions import App, Scopes, caller_message, local_policy, plain_caller
+from rolegate.cli.shared.questions import App, Scopes, caller_message, local_policy
 from rolegate.server.tokens import Level
 from rolegate.v1 import policy_pb2 as pb
 
@@ -34,12 +34,12 @@ def whoami(
     json: Json = False,
 ) -> None:
     """Show what a user holds in a workspace, and why each hidden tool is hidden."""
+    request = pb.WhoAmIRequest(caller=caller_message(user, scope, app), workspace=workspace)
     if policy := local_policy(connection, context, policies, database, app):
-        from rolegate.server import answers
+        from rolegate.app import answers, messages
 
-        me = answers.who_am_i(policy, plain_caller(user, scope), workspace)
+        me = answers.who_am_i(policy, messages.read_caller(request.caller), workspace)
     else:
-        request = pb.WhoAmIRequest(caller=caller_message(user, scope, app), workspace=workspace)
         me = connection.call(connection.client.policy.WhoAmI, request)
     if json:
         print_json(me)

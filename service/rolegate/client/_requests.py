@@ -65,7 +65,8 @@ class Bindings:
         if not arguments or refusal.reason != policy_pb2.REFUSAL_REASON_ADDRESS_REQUIRED:
             return False
         self._remember(request.kind, request.tool, refusal.arguments)
-        unsent = [n for n in refusal.arguments if n in arguments and n not in request.arguments]
+        given = (name for name in refusal.arguments if arguments.get(name) is not None)
+        unsent = [name for name in given if name not in request.arguments]
         _bind(request, unsent, arguments)
         return bool(unsent)
 

@@ -1,82 +1,76 @@
-"""The decision. Lists, checks, WhoAmI, explain and diff all rest on `admit` and `decide`."""
+"""The decision. Checks, lists, WhoAmI, explain and diff all rest on this module."""
 
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 
 from rolegate.decision import refusals
 from rolegate.decision.policy import Policy
-from rolegate.decision.refusals import Refusal
-from rolegate.decision.workspace import Listing, Person
-from rolegate.model import addresses, limits
-from rolegate.model.addresses import READ, WRITE, Access
+from rolegate.decision.trace import Trace
+from rolegate.decision.workspace import Person
+from rolegate.model import limits
+from rolegate.model.addresses import READ, WRITE, patterns_over
 from rolegate.model.callers import Caller
-from rolegate.model.catalog import Entry, Kind
+from rolegate.model.catalog import Entry
+from rolegate.model.decision import Decision, Obstacle, Refusal
 from rolegate.model.errors import Malformed
+from rolegate.model.request import AddressUse, Request, address_uses
 
-NO_ARGUMENTS: Mapping[str, object] = MappingProxyType({})
 
+def decide(policy: Policy, request: Request, *, traced: bool = False) -> Decision:
+    """Raises Malformed for an argument with too many addresses.
 
-def decide(
-    policy: Policy,
-    caller: Caller,
-    workspace: str,
-    name: str,
-    arguments: Mapping[str, object] = NO_ARGUMENTS,
-    resolved: Sequence[tuple[str, Access]] = (),
-    kind: Kind = "tool",
-) -> Refusal | None:
-    """The first refusal that applies, or None if the call is allowed.
-
-    Raises Malformed for an argument with too many addresses.
+    A trace goes on past the first refusal, so that it shows all that the call lacks.
     """
-    if refusal := credential_refusal(policy, caller, workspace):
+    entry, arguments = policy.catalog.find(request.kind, request.name, request.arguments)
+    trace = Trace(policy, request) if traced else None
+    refusal = _first_refusal(policy, request, entry, arguments, trace)
+    steps = trace.steps if trace else ()
+    return Decision(refusal is None, refusal, request, entry, policy.revision, steps)
+
+
+def _first_refusal(
+    policy: Policy,
+    request: Request,
+    entry: Entry | None,
+    arguments: Mapping[str, object],
+    trace: Trace | None,
+) -> Refusal | None:
+    """Goes down the table of refusal codes."""
+    caller = request.caller
+    refusal = credential_refusal(policy, caller, request.workspace)
+    if trace:
+        trace.start(refusal, entry)
+    if refusal:
+        return refusal
+    if entry is None:
+        return refusals.unknown_tool(request.kind, request.name)
+
+    member = policy.member(caller.user, request.workspace)
+    refusal = _permission_refusal(policy, caller, member, entry, trace)
+    if (refusal and not trace) or not (entry.addresses or request.resolved):
         return refusal
 
-    if kind == "tool":
-        tool = policy.catalog.tools.get(name)
-    elif kind == "prompt":
-        tool = policy.catalog.prompts.get(name)
-    else:
-        tool, arguments = policy.catalog.resource(name) or (None, arguments)
-    if tool is None:
-        return refusals.unknown_tool(kind, name)
-
-    member = policy.member(caller.user, workspace)
-    if refusal := _permission_refusal(policy, caller, member, tool):
+    blocked = []
+    for use in address_uses(entry, arguments, request.resolved):
+        obstacle = _obstacle(policy, caller, member, use)
+        if trace:
+            trace.address(member, use, obstacle)
+        if obstacle:
+            blocked.append((use, obstacle))
+    if refusal or not blocked:
         return refusal
-    if tool.addresses or resolved:
-        return _address_refusal(policy, caller, member, tool, arguments, resolved)
-    return None
+    return _address_refusal(policy, caller, member.roles if member else (), entry, blocked)
 
 
-def admit(policy: Policy, caller: Caller, workspace: str, tool: Entry) -> Refusal | None:
-    """`decide` up to the addresses: why a tool is left out of the caller's list, if it is."""
+def why_hidden(policy: Policy, caller: Caller, workspace: str, entry: Entry) -> Refusal | None:
+    """`decide` up to the addresses: why an entry is left out of the caller's list, if it is."""
     return credential_refusal(policy, caller, workspace) or _permission_refusal(
-        policy, caller, policy.member(caller.user, workspace), tool
+        policy, caller, policy.member(caller.user, workspace), entry, None
     )
-
-
-def listed(policy: Policy, caller: Caller, workspace: str) -> Listing:
-    """All that `admit` lets through."""
-    member = policy.member(caller.user, workspace)
-    # For a caller whom nothing narrows, the list depends on their roles alone.
-    unnarrowed = caller.scopes is None and caller.credential is None and caller.fault is None
-    standing = member.standing if member and unnarrowed else None
-    if standing is not None and standing.listed is not None:
-        return standing.listed
-    catalog = policy.catalog
-    found = Listing(
-        tuple(tool for tool in section.values() if not admit(policy, caller, workspace, tool))
-        for section in (catalog.tools, catalog.prompts, catalog.resources)
-    )
-    if standing is not None:
-        standing.listed = found
-    return found
 
 
 def credential_refusal(policy: Policy, caller: Caller, workspace: str) -> Refusal | None:
-    if caller.fault is not None:
-        invalid = caller.fault == "invalid_token"
+    if caller.rejected is not None:
+        invalid = caller.rejected == "invalid_token"
         return refusals.INVALID_TOKEN if invalid else refusals.APP_NOT_APPROVED
     if caller.credential is not None and workspace not in caller.credential.workspaces:
         return refusals.workspace_not_allowed(policy.catalog, caller)
@@ -84,77 +78,58 @@ def credential_refusal(policy: Policy, caller: Caller, workspace: str) -> Refusa
 
 
 def _permission_refusal(
-    policy: Policy, caller: Caller, member: Person | None, tool: Entry
+    policy: Policy, caller: Caller, member: Person | None, entry: Entry, trace: Trace | None
 ) -> Refusal | None:
-    if not tool.requires:
-        return None
+    requires, scopes = entry.requires, caller.scopes
+    not_held = requires if member is None else member.role_set.missing(requires)
+    not_in_scope = () if scopes is None else _outside(scopes, requires)
+    if trace:
+        trace.permissions(member, entry, not_held, not_in_scope)
+
     if member is None:
-        return refusals.not_a_member(policy.catalog)
-    standing = member.standing
-    for permission in tool.requires:
-        if not standing[permission]:
-            missing = [p for p in tool.requires if not standing[p]]
-            return refusals.missing_permission(policy.catalog, standing.roles, missing)
-    scopes = caller.scopes
-    if scopes is not None and not scopes.issuperset(tool.requires):
-        missing = [p for p in tool.requires if p not in scopes]
-        return refusals.missing_scope(policy.catalog, caller, standing.roles, missing)
+        return refusals.not_a_member(policy.catalog) if requires else None
+    if not_held:
+        return refusals.missing_permission(policy.catalog, member.roles, not_held)
+    if not_in_scope:
+        return refusals.missing_scope(policy.catalog, caller, member.roles, not_in_scope)
     return None
+
+
+def _outside(scopes: frozenset[str], permissions: Sequence[str]) -> list[str]:
+    return [permission for permission in permissions if permission not in scopes]
+
+
+def _obstacle(
+    policy: Policy, caller: Caller, member: Person | None, use: AddressUse
+) -> Obstacle | None:
+    address = use.address
+    if address is None:
+        return use.flaw
+    # The allowlist comes first, so that a key learns nothing of addresses beyond it.
+    allowlist = caller.credential.addresses if caller.credential else None
+    if allowlist is not None and allowlist.isdisjoint(patterns_over(address)):
+        return "not on the allowlist"
+    if member is None:
+        return "not granted"
+    if member.may_use(address, use.access, policy.enforcers):
+        return None
+    readable = use.access == WRITE and member.may_use(address, READ, policy.enforcers)
+    return "read only" if readable else "not granted"
 
 
 def _address_refusal(
     policy: Policy,
     caller: Caller,
-    member: Person | None,
-    tool: Entry,
-    arguments: Mapping[str, object],
-    resolved: Sequence[tuple[str, Access]],
-) -> Refusal | None:
-    allowlist = caller.credential.addresses if caller.credential else None
-    if member and allowlist is None and not resolved and member.has_used(tool, arguments):
-        return None
-
-    roles = member.standing.roles if member else ()
-    absent = []
-    written: list[tuple[str | None, object, Access]] = []
-    for name, access in tool.addresses:
-        value = arguments.get(name)
-        if value is None or value == []:
-            absent.append(name)
-        elif not isinstance(value, list):
-            written.append((name, value, access))
-        elif len(value) <= limits.ADDRESSES:
-            written += [(name, item, access) for item in value]
-        else:
-            raise Malformed(f'"{name}" is over the limit of {limits.ADDRESSES} addresses')
-    if absent:
-        return refusals.address_required(roles, tool, absent)
-    if resolved:
-        written += [(None, text, access) for text, access in resolved]
-
-    wanted = []
-    for argument, text, access in written:
-        address = addresses.address(text) if isinstance(text, str) else None
-        if address is None:
-            return refusals.invalid_address(roles, argument, text)
-        wanted.append((argument, address, access))
-
-    catalog, enforcers = policy.catalog, policy.enforcers
-    for want in wanted:
-        _, address, access = want
-        # The allowlist comes first, so that a key learns nothing of addresses beyond it.
-        if allowlist is not None and not _on(allowlist, address, policy):
-            return refusals.address_not_granted(catalog, caller, roles, tool, want, "allowlist")
-        if member is None or not member.may_use(address, access, enforcers):
-            readable = access == WRITE and member and member.may_use(address, READ, enforcers)
-            return refusals.address_not_granted(
-                catalog, caller, roles, tool, want, "read only" if readable else "not granted"
-            )
-    return None
-
-
-def _on(allowlist: frozenset[str], address: str, policy: Policy) -> bool:
-    return any(
-        pattern in allowlist and policy.enforcers.covers_memoised(pattern, WRITE, address, WRITE)
-        for pattern in addresses.patterns_over(address)
-    )
+    roles: tuple[str, ...],
+    entry: Entry,
+    blocked: list[tuple[AddressUse, Obstacle]],
+) -> Refusal:
+    for use, obstacle in blocked:
+        if obstacle == "too many":
+            raise Malformed(f'"{use.argument}" is over the limit of {limits.ADDRESSES} addresses')
+    if absent := [str(use.argument) for use, obstacle in blocked if obstacle == "absent"]:
+        return refusals.address_required(roles, entry, absent)
+    for use, obstacle in blocked:
+        if obstacle == "invalid":
+            return refusals.invalid_address(roles, use)
+    return refusals.address_not_granted(policy.catalog, caller, roles, entry, *blocked[0])

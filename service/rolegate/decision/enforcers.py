@@ -1,8 +1,9 @@
-"""Casbin, which gives every role and address verdict.
+"""Casbin, which confirms every permission and address that a rule allows.
 
 `enforce` scans every rule, and remembers every name it is asked about. So the index in
-`workspace.py` hands it only the rules that could match, and it is asked about one stand-in member
-in one stand-in workspace, which lets members and workspaces with the same rules share a verdict.
+`roles.py` and `workspace.py` hands it only the rules that could match, and refuses by itself where
+there are none. Casbin is asked about one stand-in member in one stand-in workspace, which lets
+members and workspaces with the same rules share a verdict.
 """
 
 from collections.abc import Iterable

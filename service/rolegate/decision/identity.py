@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from rolegate.decision.decide import admit, credential_refusal
+from rolegate.decision.decide import credential_refusal, why_hidden
 from rolegate.decision.policy import Policy
-from rolegate.decision.refusals import Refusal
 from rolegate.model.addresses import WRITE, Access, overlap
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Entry
+from rolegate.model.decision import Refusal
 
 
 @dataclass(slots=True)
@@ -29,23 +29,23 @@ def identify(policy: Policy, caller: Caller, workspace: str) -> Identity:
     default = credential.workspaces[0] if credential and credential.workspaces else ""
     me = Identity(workspace or default, default)
     me.refusal = credential_refusal(policy, caller, me.workspace)
-    if caller.fault is None:
+    if caller.rejected is None:
         reach = credential.workspaces if credential else None
         me.memberships = policy.memberships(caller.user, reach)
     if me.refusal:
         return me
 
     for tool in policy.catalog.tools.values():
-        if refusal := admit(policy, caller, me.workspace, tool):
+        if refusal := why_hidden(policy, caller, me.workspace, tool):
             me.hidden[tool.name] = refusal
         else:
             me.tools.append(tool)
     if member := policy.member(caller.user, me.workspace):
-        me.roles = member.standing.roles
+        me.roles = member.roles
         me.permissions = [
             permission
             for permission in policy.catalog.permissions
-            if member.standing[permission]
+            if member.role_set.has(permission)
             and (caller.scopes is None or permission in caller.scopes)
         ]
         me.addresses = _within(member.addresses(), credential.addresses if credential else None)

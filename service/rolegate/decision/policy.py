@@ -1,51 +1,35 @@
-"""A snapshot of the whole policy. A change makes a new one, which is swapped in."""
+"""A snapshot of the whole policy. A change compiles a new one, which is swapped in."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from rolegate.decision.enforcers import Enforcers
-from rolegate.decision.workspace import Person, RoleDefinitionsPool, Workspace
+from rolegate.decision.roles import RoleDefinitions, RoleDefinitionsPool
+from rolegate.decision.workspace import Person, Workspace
 from rolegate.model.catalog import Catalog
 from rolegate.model.names import ANY
-from rolegate.model.rules import Rule
+from rolegate.model.problems import RuleProblem
+from rolegate.model.rules import Definition, Rule
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Policy:
     catalog: Catalog
     revision: str
-    shared: Workspace  # the role definitions for "*"
     workspaces: Mapping[str, Workspace]
+    problems: Mapping[str, Sequence[RuleProblem]]  # the rules that give nothing, by workspace
     enforcers: Enforcers
-    books: RoleDefinitionsPool
+    pool: RoleDefinitionsPool
 
-    @classmethod
-    def build(
-        cls, catalog: Catalog, rules: Iterable[Rule], enforcers: Enforcers, revision: str = ""
-    ) -> "Policy":
-        """Indexes rules in which `validation.faults` finds no error."""
-        grouped: defaultdict[str, list[Rule]] = defaultdict(list)
-        for rule in rules:
-            grouped[rule.workspace].append(rule)
-        books = RoleDefinitionsPool(grouped.pop(ANY, ()), enforcers)
-        empty = cls(catalog, revision, Workspace(ANY, (), books.shared), {}, enforcers, books)
-        return empty.replacing(grouped.items(), revision)
-
-    def replacing(self, changed: Iterable[tuple[str, Collection[Rule]]], revision: str) -> "Policy":
-        """This policy with some workspaces' rules replaced. The others keep their memos."""
-        workspaces = dict(self.workspaces)
-        for name, rules in changed:
-            if rules:
-                workspaces[name] = Workspace(name, rules, self.books.of(rules))
-            else:
-                workspaces.pop(name, None)
-        return replace(self, workspaces=workspaces, revision=revision)
+    @property
+    def shared(self) -> RoleDefinitions:
+        """The role definitions for "*"."""
+        return self.pool.shared
 
     def member(self, user: str, workspace: str) -> Person | None:
         place = self.workspaces.get(workspace)
         person = place.people.get(user) if place is not None else None
-        return person if person is not None and person.standing.roles else None
+        return person if person is not None and person.roles else None
 
     def memberships(
         self, user: str, among: Iterable[str] | None = None
@@ -54,11 +38,22 @@ class Policy:
         if among is None:
             among = [name for name, place in self.workspaces.items() if user in place.people]
         found = ((name, self.member(user, name)) for name in sorted(among))
-        return {name: person.standing.roles for name, person in found if person is not None}
+        return {name: person.roles for name, person in found if person is not None}
+
+    def definitions(self, workspace: str) -> list[Definition]:
+        """The lines that define roles in one workspace alone, or with "*" in all."""
+        if workspace == ANY:
+            return self.shared.rules(ANY)
+        place = self.workspaces.get(workspace)
+        return place.definitions.rules(workspace) if place else []
 
     def rules(self) -> Iterator[Rule]:
-        for place in (self.shared, *self.workspaces.values()):
+        yield from self.shared.rules(ANY)
+        for place in self.workspaces.values():
             yield from place.rules()
 
     def rule_count(self) -> int:
-        return sum(place.rule_count for place in (self.shared, *self.workspaces.values()))
+        return len(self.definitions(ANY)) + sum(p.rule_count for p in self.workspaces.values())
+
+    def all_problems(self) -> list[RuleProblem]:
+        return [problem for found in self.problems.values() for problem in found]

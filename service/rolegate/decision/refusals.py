@@ -2,41 +2,13 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Literal, NamedTuple
 
-from rolegate.model.addresses import READ, Access
+from rolegate.model.addresses import READ
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry, Kind
+from rolegate.model.decision import Obstacle, Refusal
 from rolegate.model.names import printable, quoted
-
-Code = Literal[
-    "invalid_token",
-    "app_not_approved",
-    "workspace_not_allowed",
-    "unknown_tool",
-    "not_a_member",
-    "missing_permission",
-    "missing_scope",
-    "address_required",
-    "invalid_address",
-    "address_not_granted",
-]
-
-
-class Refusal(NamedTuple):
-    code: Code
-    sentence: str
-    roles: tuple[str, ...] = ()
-    permission: str = ""
-    missing: tuple[str, ...] = ()
-    address: str = ""
-    access: Access | None = None
-    arguments: tuple[str, ...] = ()
-
-    @property
-    def message(self) -> str:
-        return f"Refused ({self.code}): {self.sentence}"
-
+from rolegate.model.request import AddressUse
 
 INVALID_TOKEN = Refusal("invalid_token", "this key or token is unknown, expired or revoked")
 APP_NOT_APPROVED = Refusal(
@@ -57,7 +29,7 @@ def not_a_member(catalog: Catalog) -> Refusal:
     return Refusal("not_a_member", f"you are not a member of this {catalog.workspace_noun}")
 
 
-def missing_permission(catalog: Catalog, roles: tuple[str, ...], missing: list[str]) -> Refusal:
+def missing_permission(catalog: Catalog, roles: tuple[str, ...], missing: Sequence[str]) -> Refusal:
     label = catalog.permissions[missing[0]]
     return _missing_permission(catalog.workspace_noun, roles, tuple(missing), label)
 
@@ -72,25 +44,26 @@ def _missing_permission(
 
 
 def missing_scope(
-    catalog: Catalog, caller: Caller, roles: tuple[str, ...], missing: list[str]
+    catalog: Catalog, caller: Caller, roles: tuple[str, ...], missing: Sequence[str]
 ) -> Refusal:
     held = _which_includes(catalog, roles, missing[0])
     sentence = f"{held}, but this {_credential(caller)} does not"
     return Refusal("missing_scope", sentence, roles, missing[0], tuple(missing))
 
 
-def address_required(roles: tuple[str, ...], tool: Entry, absent: Sequence[str]) -> Refusal:
+def address_required(roles: tuple[str, ...], entry: Entry, absent: Sequence[str]) -> Refusal:
     which = _listed([f'"{argument}"' for argument in absent])
     sentence = (
         f"the argument {which} must name an address"
         if len(absent) == 1
         else f"the arguments {which} must each name an address"
     )
-    bound = tuple(argument for argument, _ in tool.addresses)
+    bound = tuple(argument for argument, _ in entry.addresses)
     return Refusal("address_required", sentence, roles, arguments=bound)
 
 
-def invalid_address(roles: tuple[str, ...], argument: str | None, value: object) -> Refusal:
+def invalid_address(roles: tuple[str, ...], use: AddressUse) -> Refusal:
+    argument, value = use.argument, use.given
     where = f'the argument "{argument}"' if argument else "a resolved address"
     if isinstance(value, str):
         sentence = f"{where} holds {quoted(value)}, which is not exactly one address"
@@ -103,20 +76,20 @@ def address_not_granted(
     catalog: Catalog,
     caller: Caller,
     roles: tuple[str, ...],
-    tool: Entry,
-    wanted: tuple[str | None, str, Access],
-    why: Literal["not granted", "read only", "allowlist"],
+    entry: Entry,
+    use: AddressUse,
+    obstacle: Obstacle,
 ) -> Refusal:
-    argument, address, access = wanted
+    argument, address, access = use.argument, use.address or "", use.access
     shown = printable(address, 80)
-    if why == "allowlist":
+    if obstacle == "not on the allowlist":
         sentence = f"this {_credential(caller)} may not use the address {shown}"
-    elif why == "read only":
+    elif obstacle == "read only":
         sentence = f"the address {shown} is granted to you for reading only"
     else:
         purpose = " for reading" if access == READ else ""
         sentence = f"the address {shown} is not granted to you{purpose}"
-    permission = tool.requires[0] if tool.requires else ""
+    permission = entry.requires[0] if entry.requires else ""
     if permission:
         sentence = f"{_which_includes(catalog, roles, permission)}, but {sentence}"
     arguments = (argument,) if argument else ()

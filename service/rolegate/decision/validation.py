@@ -1,96 +1,110 @@
-"""What can be wrong with well-formed rules when they are taken together."""
+"""What can be wrong with one workspace's rules when they are taken together."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from graphlib import CycleError, TopologicalSorter
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from itertools import pairwise
 
-from rolegate.model import limits
+from rolegate.decision.role_graph import broken_chain, closure
 from rolegate.model.catalog import Catalog
 from rolegate.model.names import ANY, ROLE_PREFIX, quoted
-from rolegate.model.rules import AddressGrant, Inclusion, Membership, PermissionGrant, Rule
+from rolegate.model.problems import RuleProblem
+from rolegate.model.rules import Definition, Inclusion, Membership, PermissionGrant, Rule
 from rolegate.model.spelling import Speller
 
 # Each search for a broken chain goes over every link, and a file can hold any number of them.
 _MOST_CHAINS = 100
 
-Definition = PermissionGrant | Inclusion
-_Defined = defaultdict[str, Counter[str]]  # workspace → role → how many lines define it
 
+class Validator:
+    """Judges a workspace by its own rules and the valid rules for "*", and never by another's.
 
-@dataclass(frozen=True, slots=True)
-class RuleProblem:
-    rule: Rule
-    message: str
-    fix: str = ""
-    warning: bool = False
-
-
-def faults(rules: Collection[Rule], catalog: Catalog | None) -> Iterator[RuleProblem]:
-    """Unknown permissions and roles, wrong case, cycles, and chains deeper than Casbin follows.
-
-    Without a catalog, permissions go unchecked.
+    A role exists in a workspace if valid lines give it some permission there.
     """
-    defined: _Defined = defaultdict(Counter)
-    inclusions: defaultdict[str, list[Inclusion]] = defaultdict(list)
-    for rule in rules:
-        if isinstance(rule, Definition):
-            defined[rule.workspace][rule.role] += 1
-            if isinstance(rule, Inclusion):
-                inclusions[rule.workspace].append(rule)
-    yield from _unknown_names(rules, catalog, defined)
-    yield from _wrongly_cased(rules, defined)
 
-    shared = inclusions.pop(ANY, [])
-    broken = list(_broken_chains(shared, []))
-    yield from broken
-    if not broken:
-        for own in inclusions.values():
-            yield from _broken_chains(own, shared)
+    def __init__(self, catalog: Catalog, shared: Collection[Rule]) -> None:
+        self._permissions = catalog.permissions
+        self._speller = Speller()
+        definitions = [rule for rule in shared if isinstance(rule, Definition)]
+        self._spellings = {rule.role.casefold(): rule.role for rule in definitions}
+        self._links = [rule for rule in definitions if isinstance(rule, Inclusion)]
+        self._roles = _existing_roles((), definitions)
+        # A link for "*" may name a role that each workspace defines in its own way.
+        self._open_links = [link for link in self._links if link.included not in self._roles]
 
+    def definition_problems(self, rules: Iterable[Rule]) -> list[RuleProblem]:
+        """Unknown permissions, wrong case, cycles, and chains deeper than Casbin follows."""
+        definitions = [rule for rule in rules if isinstance(rule, Definition)]
+        links = [rule for rule in definitions if isinstance(rule, Inclusion)]
+        return [
+            *self._unknown_permissions(definitions),
+            *self._wrongly_cased(definitions),
+            *(_broken_chains(links, self._links) if links else ()),
+        ]
 
-def _unknown_names(
-    rules: Collection[Rule], catalog: Catalog | None, defined: _Defined
-) -> Iterator[RuleProblem]:
-    anywhere = set().union(*defined.values())
-    everywhere = defined[ANY]
-    speller = Speller()
-    for rule in rules:
-        if isinstance(rule, PermissionGrant):
-            if catalog and rule.permission != ANY and rule.permission not in catalog.permissions:
-                fix = speller.did_you_mean(rule.permission, catalog.permissions)
+    def unknown_roles(self, rules: Collection[Rule]) -> list[RuleProblem]:
+        """`rules` are one workspace's, without those that have `definition_problems`."""
+        roles = self._roles_beside(rules)
+        return [
+            self._unknown_role(rule, role, roles)
+            for rule in rules
+            if (role := _named_role(rule)) and role not in roles
+        ]
+
+    def dangling_links(self, workspaces: Iterable[Iterable[Rule]]) -> list[RuleProblem]:
+        """Links for "*" to a role that exists in no workspace, and which so give nothing."""
+        links = self._open_links
+        for rules in workspaces if links else ():
+            roles = self._roles_beside(rules)
+            if not (links := [link for link in links if link.included not in roles]):
+                break
+        return [self._unknown_role(link, link.included, self._roles) for link in links]
+
+    def _roles_beside(self, rules: Iterable[Rule]) -> frozenset[str]:
+        return _existing_roles(self._roles, [*rules, *self._open_links])
+
+    def _unknown_permissions(self, definitions: list[Definition]) -> Iterator[RuleProblem]:
+        known = self._permissions
+        for rule in definitions:
+            if (
+                isinstance(rule, PermissionGrant)
+                and rule.permission not in known
+                and rule.permission != ANY
+            ):
+                fix = self._speller.did_you_mean(rule.permission, known)
                 message = f"unknown permission {quoted(rule.permission)}"
                 yield RuleProblem(rule, message, fix or "add it to catalog.toml")
-        elif not isinstance(rule, AddressGrant):
-            role = rule.role if isinstance(rule, Membership) else rule.included
-            own = defined.get(rule.workspace, everywhere)
-            if role in everywhere or role in own:
-                continue
-            written = quoted(ROLE_PREFIX + role)
-            fix = f"define it: p, {ROLE_PREFIX}{role}, {rule.workspace}, PERMISSION"
-            if role not in anywhere:
-                match = speller.did_you_mean(role, everywhere, own, prefix=ROLE_PREFIX)
-                yield RuleProblem(rule, f"unknown role {written}", match or fix)
-            elif rule.workspace != ANY:
-                message = f"role {written} gives nothing here: only other workspaces define it"
-                yield RuleProblem(rule, message, fix, warning=True)
+
+    def _wrongly_cased(self, definitions: list[Definition]) -> Iterator[RuleProblem]:
+        """A line for "role:admin" would define a second role, and leave "role:Admin" as it was."""
+        own = _usual_spellings(Counter(rule.role for rule in definitions))
+        for rule in definitions:
+            folded = rule.role.casefold()
+            if (usual := self._spellings.get(folded) or own[folded]) != rule.role:
+                message = (
+                    f"role {quoted(ROLE_PREFIX + rule.role)} differs from another only in case"
+                )
+                yield RuleProblem(rule, message, f"did you mean {quoted(ROLE_PREFIX + usual)}?")
+
+    def _unknown_role(self, rule: Rule, role: str, known: frozenset[str]) -> RuleProblem:
+        fix = self._speller.did_you_mean(role, known, prefix=ROLE_PREFIX)
+        message = f"unknown role {quoted(ROLE_PREFIX + role)}"
+        return RuleProblem(rule, message, fix or how_to_define(role, rule.workspace), False, role)
 
 
-def _wrongly_cased(rules: Collection[Rule], defined: _Defined) -> Iterator[RuleProblem]:
-    """A line for "role:admin" would define a second role, and leave "role:Admin" as it was."""
-    shared = _usual_spellings(defined[ANY])
-    meant = {}
-    for workspace, roles in defined.items():
-        own = _usual_spellings(roles)
-        for role in roles:
-            folded = role.casefold()
-            if (usual := shared.get(folded, own[folded])) != role:
-                meant[workspace, role] = usual
-    for rule in rules if meant else ():
-        if isinstance(rule, Definition) and (other := meant.get((rule.workspace, rule.role))):
-            message = f"role {quoted(ROLE_PREFIX + rule.role)} differs from another only in case"
-            yield RuleProblem(rule, message, f"did you mean {quoted(ROLE_PREFIX + other)}?")
+def how_to_define(role: str, workspace: str) -> str:
+    return f"define it: p, {ROLE_PREFIX}{role}, {workspace}, PERMISSION"
+
+
+def _named_role(rule: Rule) -> str:
+    if isinstance(rule, Membership):
+        return rule.role
+    return rule.included if isinstance(rule, Inclusion) else ""
+
+
+def _existing_roles(known: Iterable[str], rules: Collection[Rule]) -> frozenset[str]:
+    granted = {rule.role for rule in rules if isinstance(rule, PermissionGrant)}
+    upward = [(rule.included, rule.role) for rule in rules if isinstance(rule, Inclusion)]
+    return frozenset(closure([*known, *granted], upward))
 
 
 def _usual_spellings(roles: Counter[str]) -> dict[str, str]:
@@ -105,7 +119,7 @@ def _broken_chains(own: list[Inclusion], shared: list[Inclusion]) -> Iterator[Ru
     sound = {(link.role, link.included) for link in shared}
     links = dict.fromkeys([*blamable, *sorted(sound)])
     for _ in range(_MOST_CHAINS):
-        if not (found := _broken_chain(links)):
+        if not (found := broken_chain(links)):
             return
         chain, message = found
         shown = " → ".join(chain[:12]) + (" → …" if len(chain) > 12 else "")
@@ -118,21 +132,3 @@ def _broken_chains(own: list[Inclusion], shared: list[Inclusion]) -> Iterator[Ru
     for pair in links.keys() - sound:
         message = "the roles here have too many cycles to list"
         yield RuleProblem(blamable[pair], message, "mend those listed, and validate again")
-
-
-def _broken_chain(links: Collection[tuple[str, str]]) -> tuple[list[str], str] | None:
-    includes: defaultdict[str, list[str]] = defaultdict(list)
-    for role, included in links:
-        includes[role].append(included)
-    try:
-        order = list(TopologicalSorter(includes).static_order())
-    except CycleError as error:
-        return error.args[1][::-1], "roles include each other in a cycle"
-    longest: dict[str, list[str]] = {}
-    for role in order:
-        below = max((longest[included] for included in includes[role]), key=len, default=[])
-        longest[role] = [role, *below]
-        if len(below) > limits.ROLE_INCLUSIONS:
-            message = f"a chain of more than {limits.ROLE_INCLUSIONS} included roles is too deep"
-            return longest[role], f"{message} for Casbin"
-    return None

@@ -7,7 +7,7 @@ from mcp.server.mcpserver import MCPServer
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
-from rolegate.client import AsyncClient
+from rolegate.client._interface import PolicyClient
 from rolegate.demo.mail import TEMPLATES, Mail, Post, Rule, Summary, Template, fill
 from rolegate.mcp import current_call, protect
 
@@ -20,7 +20,7 @@ READS = ToolAnnotations(read_only_hint=True)
 
 
 def mail_server(
-    client: AsyncClient,
+    client: PolicyClient,
     maildir: Path,
     *,
     smtp: tuple[str, int] | None = None,

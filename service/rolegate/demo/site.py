@@ -11,7 +11,8 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rolegate.client import AsyncClient, Caller
+from rolegate.client import Caller
+from rolegate.client._interface import AccountClient
 from rolegate.demo.server import mail_server
 from rolegate.mcp.oauth import AuthorizationServer
 from rolegate.mcp.oauth._pages import PageError, Pages, read_form, redirect
@@ -22,7 +23,7 @@ _TEMPLATES = Path(__file__).with_name("templates")
 _COOKIE = "rolegate_demo_user"
 
 
-def site(client: AsyncClient, url: str, users: Sequence[str], maildir: Path) -> Starlette:
+def site(client: AccountClient, url: str, users: Sequence[str], maildir: Path) -> Starlette:
     """`url` is the site's own origin. Whoever reaches it can be any of `users`."""
 
     def signed_in(request: Request) -> str | None:

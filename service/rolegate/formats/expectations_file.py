@@ -7,14 +7,14 @@ absent expects a refusal, and a refused call names its code.
 from collections.abc import Callable
 from typing import Any, get_args
 
-from rolegate.analysis.explain import Call
-from rolegate.decision.refusals import Code
 from rolegate.formats.toml_file import Keys, TomlFile
 from rolegate.model import names
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import KINDS, EntryName
+from rolegate.model.decision import RefusalCode
 from rolegate.model.expectations import ALLOWED, Expectation, ExpectedCall
 from rolegate.model.names import quoted
+from rolegate.model.request import Request
 
 EXPECTATIONS = "expectations.toml"
 VERSION = 1
@@ -24,7 +24,7 @@ _TEST_KEYS = ("name", "user", "workspace", "member", "scopes", "groups", *_LISTS
 _CALL_KEYS = (*KINDS, "arguments", "expect")
 # A test's caller has no key and no app.
 _OF_CREDENTIALS = ("invalid_token", "app_not_approved", "workspace_not_allowed")
-_RESULTS = (ALLOWED, *(code for code in get_args(Code) if code not in _OF_CREDENTIALS))
+_RESULTS = (ALLOWED, *(code for code in get_args(RefusalCode) if code not in _OF_CREDENTIALS))
 
 _Table = dict[str, Any]
 
@@ -112,7 +112,7 @@ class _Reader(TomlFile):
             self.report((*keys, "arguments"), "arguments is not a table", fix)
         elif kind == "resource" and arguments:
             self.report((*keys, "arguments"), "a resource has no arguments", "put them in its URI")
-        asked = Call(caller, workspace, name, arguments, kind)
+        asked = Request(caller, workspace, name, arguments, kind=kind)
         return ExpectedCall(asked, result, self.locate(keys))
 
     def _entries(self, keys: Keys, table: _Table) -> list[EntryName]:

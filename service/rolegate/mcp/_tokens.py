@@ -6,7 +6,8 @@ from mcp.server.auth.provider import AccessToken
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rolegate.client import AsyncClient, Caller, InvalidRequest, RolegateError
+from rolegate.client import Caller, InvalidRequest, RolegateError
+from rolegate.client._interface import PolicyClient
 from rolegate.mcp._failures import undecided
 
 _BEARER = re.compile(r"[!-~]{1,4096}")
@@ -36,7 +37,7 @@ class TokenVerifier:
     A token that was issued for a resource is valid only where `resource` equals it.
     """
 
-    def __init__(self, client: AsyncClient, *, resource: str = "") -> None:
+    def __init__(self, client: PolicyClient, *, resource: str = "") -> None:
         self._client = client
         self._resource = resource
 

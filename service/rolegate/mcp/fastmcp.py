@@ -2,7 +2,8 @@
 
 from fastmcp.server import auth
 
-from rolegate.client import AsyncClient, RolegateError, Unavailable
+from rolegate.client import RolegateError, Unavailable
+from rolegate.client._interface import PolicyClient
 from rolegate.mcp import _tokens
 
 __all__ = ["TokenVerifier"]
@@ -23,7 +24,7 @@ class _Unavailable(_Unverified, Unavailable):
 class TokenVerifier(auth.TokenVerifier):
     """See `rolegate.mcp.TokenVerifier`."""
 
-    def __init__(self, client: AsyncClient, *, resource: str = "") -> None:
+    def __init__(self, client: PolicyClient, *, resource: str = "") -> None:
         super().__init__()
         self._verifier = _tokens.TokenVerifier(client, resource=resource)
 

@@ -1,7 +1,7 @@
 """Who is calling, and how far their credential lets them reach."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Final, Literal, NamedTuple, TypeVar
 
 _T = TypeVar("_T")
 
@@ -23,14 +23,32 @@ class Credential:
     addresses: frozenset[str] | None  # patterns
 
 
+class Claim(NamedTuple):
+    """A credential that has yet to be looked up: a secret's digest, or a user and an app."""
+
+    scopes: frozenset[str] | None
+    key_hash: str = ""
+    token_hash: str = ""
+    resource: str = ""
+    user: str = ""
+    app: str = ""
+
+
 @dataclass(slots=True)  # one is made for each check, and a frozen one is slow to make
 class Caller:
-    """`scopes` of None do not narrow the role. A caller with a `fault` is refused everything."""
+    """`scopes` of None do not narrow the role. A `rejected` caller is refused everything."""
 
     user: str
     scopes: frozenset[str] | None = None
     credential: Credential | None = None
-    fault: Literal["invalid_token", "app_not_approved"] | None = None
+    rejected: Literal["invalid_token", "app_not_approved"] | None = None
+    claim: Claim | None = None
+
+    @classmethod
+    def claiming(cls, claim: Claim) -> "Caller":
+        """Rejected, so that a claim gives nothing until a look-up replaces this caller."""
+        rejected: Final = "app_not_approved" if claim.app else "invalid_token"
+        return cls(claim.user, rejected=rejected, claim=claim)
 
     @classmethod
     def holding(cls, credential: Credential, scopes: frozenset[str] | None = None) -> "Caller":

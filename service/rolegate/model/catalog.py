@@ -1,4 +1,4 @@
-"""The catalog: the alphabet of permissions, and what each tool needs."""
+"""The catalog: the alphabet of permissions, and what each tool, prompt and resource needs."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -39,6 +39,14 @@ class Catalog:
         return (
             self.tools if kind == "tool" else self.prompts if kind == "prompt" else self.resources
         )
+
+    def find(
+        self, kind: Kind, name: str, arguments: Mapping[str, object]
+    ) -> tuple[Entry | None, Mapping[str, object]]:
+        """The entry for a call, and the call's arguments, which a resource has in its URI."""
+        if kind == "resource":
+            return self.resource(name) or (None, {})
+        return (self.tools if kind == "tool" else self.prompts).get(name), arguments
 
     def resource(self, uri: str) -> tuple[Entry, dict[str, str]] | None:
         """The entry for a URI, and its template's values.
@@ -102,10 +110,10 @@ def _stricter(ours: Mapping[str, Entry], theirs: Mapping[str, Entry]) -> dict[st
     return {
         name: Entry(
             name,
-            tuple(dict.fromkeys(tool.requires + theirs[name].requires)),
-            _most_access(tool.addresses + theirs[name].addresses),
+            tuple(dict.fromkeys(entry.requires + theirs[name].requires)),
+            _most_access(entry.addresses + theirs[name].addresses),
         )
-        for name, tool in ours.items()
+        for name, entry in ours.items()
         if name in theirs
     }
 

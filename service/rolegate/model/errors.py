@@ -1,33 +1,62 @@
-"""Errors whose messages are written for people."""
+"""Errors. The message is for people; programs go by `code` and `reason`."""
+
+from typing import ClassVar, Literal
+
+# Tells apart errors that have the same code. The .proto files list these too.
+Reason = Literal["", "INVALID_REDIRECT_URI", "TOO_MANY_APPS", "TOO_MANY_KEYS"]
 
 
 class Error(Exception):
-    """Anything that is not a fault of rolegate's own."""
+    """`code` is one of gRPC's status names, which every door uses."""
+
+    code: ClassVar[str] = "INTERNAL"
+
+    def __init__(self, message: str, reason: Reason = "") -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class Malformed(Error):
     """A request or value that can never be valid."""
 
+    code = "INVALID_ARGUMENT"
+
 
 class Outage(Error):
-    """The policy or the database cannot be read, so nothing can be decided."""
+    """Nothing can be decided now, as when the policy or the database cannot be read."""
+
+    code = "UNAVAILABLE"
 
 
 class NotFound(Error):
-    pass
+    code = "NOT_FOUND"
 
 
 class AlreadyExists(Error):
-    pass
+    code = "ALREADY_EXISTS"
 
 
 class FailedPrecondition(Error):
     """Something else has to change first."""
 
+    code = "FAILED_PRECONDITION"
+
 
 class Conflict(Error):
     """The change was based on a revision that no longer holds."""
 
+    code = "ABORTED"
+
 
 class Exhausted(Error):
     """A limit on how many of something there may be."""
+
+    code = "RESOURCE_EXHAUSTED"
+
+
+class Unauthenticated(Error):
+    code = "UNAUTHENTICATED"
+
+
+class Forbidden(Error):
+    code = "PERMISSION_DENIED"

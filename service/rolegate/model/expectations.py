@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from rolegate.analysis.explain import Call
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import EntryName
+from rolegate.model.request import Request
 
 ALLOWED = "allowed"
 
 
 @dataclass(frozen=True, slots=True)
 class ExpectedCall:
-    call: Call
+    request: Request
     result: str  # ALLOWED or a refusal's code
     line: int
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rolegate.model.errors import Error
+from rolegate.model.rules import Rule
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,3 +36,17 @@ class InvalidPolicy(Error):
 
 def errors_in(problems: Iterable[Problem]) -> list[Problem]:
     return [problem for problem in problems if not problem.warning]
+
+
+@dataclass(frozen=True, slots=True)
+class RuleProblem:
+    """Something wrong with a well-formed rule. Whoever read the rule knows its place."""
+
+    rule: Rule
+    message: str
+    fix: str = ""
+    warning: bool = False
+    unknown_role: str = ""  # set if what is wrong is that the rule names this role
+
+    def at(self, source: str, line: int, text: str) -> Problem:
+        return Problem(source, line, self.message, text, self.fix, self.warning)

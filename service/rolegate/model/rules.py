@@ -56,7 +56,8 @@ class AddressGrant:
         return "p", self.user, self.workspace, self.pattern, self.access
 
 
-Rule = PermissionGrant | Inclusion | Membership | AddressGrant
+Definition = PermissionGrant | Inclusion  # the lines that define a role
+Rule = Definition | Membership | AddressGrant
 
 _SHAPES = {
     ("roles", "p"): "p, role:NAME, WORKSPACE or *, PERMISSION or *",

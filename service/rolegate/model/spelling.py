@@ -13,24 +13,20 @@ _MOST_COMPARISONS = 50_000
 class Speller:
     def __init__(self) -> None:
         self._left = _MOST_COMPARISONS
-        self._found: dict[tuple[str, int], str | None] = {}
+        self._found: dict[tuple[str, int], tuple[str | None, object]] = {}
 
     def did_you_mean(
-        self, word: str, *known: Collection[str], prefix: str = "", likeness: float = 0
+        self, word: str, known: Collection[str], *, prefix: str = "", likeness: float = 0
     ) -> str:
-        """The question, or "". The collections must outlive the speller, unchanged."""
-        matches = [match for words in known if (match := self._nearest(word, words))]
-        match = nearest(word, matches) if len(set(matches)) > 1 else next(iter(matches), None)
+        """The question, or "". `known` must not change while the speller is in use."""
+        key = word, id(known)
+        if key not in self._found and len(known) <= self._left and len(word) <= limits.NAME:
+            self._left -= len(known)
+            self._found[key] = nearest(word, known), known  # kept, so that its id is not reused
+        match, _ = self._found.get(key, (None, None))
         if match is None or (likeness and SequenceMatcher(None, word, match).ratio() < likeness):
             return ""
         return f"did you mean {quoted(prefix + match)}?"
-
-    def _nearest(self, word: str, words: Collection[str]) -> str | None:
-        key = word, id(words)
-        if key not in self._found and len(words) <= self._left and len(word) <= limits.NAME:
-            self._left -= len(words)
-            self._found[key] = nearest(word, words)
-        return self._found.get(key)
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
@@ -42,6 +38,10 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
 
 def require_known(what: str, name: str, known: Collection[str]) -> str:
     if name not in known:
-        match = Speller().did_you_mean(name, known)
-        raise Error(f"the policy has no {what} {quoted(name)}" + (f"; {match}" if match else ""))
+        hint = Speller().did_you_mean(name, known)
+        raise Error(with_hint(f"the policy has no {what} {quoted(name)}", hint))
     return name
+
+
+def with_hint(words: str, hint: str) -> str:
+    return f"{words}; {hint}" if hint else words

@@ -1,16 +1,17 @@
 """What a source of rules promises."""
 
 from collections.abc import Awaitable, Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
-import structlog
+from structlog.typing import FilteringBoundLogger
 
 from rolegate.decision.policy import Policy
 from rolegate.model.problems import Problem, errors_in
 
 _MOST_LOGGED = 20
 
-log = structlog.get_logger()
+# Each door brings its own: the service writes JSON lines, and an embedded engine uses `logging`.
+Logger = FilteringBoundLogger
 
 
 class RuleSource(Protocol):
@@ -19,10 +20,17 @@ class RuleSource(Protocol):
     That rests on a probe made after the asking, never on a timer or a notification.
     """
 
-    name: str
+    name: str  # the folder, or the database without its password
+    revision: str  # of the last policy that was in force
+
+    @property
+    def kind(self) -> Literal["files", "database"]: ...
 
     def current(self) -> Policy | None:
-        """The policy, if a probe that needs no waiting shows it to be fresh."""
+        """The policy, if a probe that needs no waiting shows it to be fresh.
+
+        Any thread may call this. The other methods belong to one event loop.
+        """
 
     def refreshed(self) -> Awaitable[Policy]:
         """The policy, read again if need be. Raises Outage if it cannot be read."""
@@ -30,8 +38,13 @@ class RuleSource(Protocol):
     def problems(self) -> Sequence[Problem]:
         """What was wrong at the last reading, errors first."""
 
+    async def audit(self) -> None:
+        """Makes sure that a change would still be noticed. Call it regularly."""
 
-def report(problems: Sequence[Problem]) -> None:
+    def close(self) -> None: ...
+
+
+def report(log: Logger, problems: Sequence[Problem]) -> None:
     for problem in problems[:_MOST_LOGGED]:
         write = log.warning if problem.warning else log.error
         write("policy problem", problem=str(problem), text=problem.text)

@@ -38,6 +38,9 @@ class AccountServiceStub:
     approved the app
     NOT_FOUND            this user has no such key
     RESOURCE_EXHAUSTED   the user has 1,000 keys, or 1,000 connected apps
+
+    Those two limits share their status with overload. So its details hold a
+    google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
     """
 
     def __init__(self, channel):
@@ -111,6 +114,9 @@ class AccountServiceServicer:
     approved the app
     NOT_FOUND            this user has no such key
     RESOURCE_EXHAUSTED   the user has 1,000 keys, or 1,000 connected apps
+
+    Those two limits share their status with overload. So its details hold a
+    google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
     """
 
     def CreateApiKey(self, request, context):
@@ -264,6 +270,9 @@ class AccountService:
     approved the app
     NOT_FOUND            this user has no such key
     RESOURCE_EXHAUSTED   the user has 1,000 keys, or 1,000 connected apps
+
+    Those two limits share their status with overload. So its details hold a
+    google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
     """
 
     @staticmethod

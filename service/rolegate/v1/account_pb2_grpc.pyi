@@ -39,6 +39,9 @@ class AccountServiceStub:
                            approved the app
       NOT_FOUND            this user has no such key
       RESOURCE_EXHAUSTED   the user has 1,000 keys, or 1,000 connected apps
+
+    Those two limits share their status with overload. So its details hold a
+    google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
     """
 
     @_typing.overload
@@ -92,6 +95,9 @@ class AccountServiceAsyncStub(AccountServiceStub):
                            approved the app
       NOT_FOUND            this user has no such key
       RESOURCE_EXHAUSTED   the user has 1,000 keys, or 1,000 connected apps
+
+    Those two limits share their status with overload. So its details hold a
+    google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -141,6 +147,9 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
                            approved the app
       NOT_FOUND            this user has no such key
       RESOURCE_EXHAUSTED   the user has 1,000 keys, or 1,000 connected apps
+
+    Those two limits share their status with overload. So its details hold a
+    google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
     """
 
     @_abc_1.abstractmethod

@@ -847,8 +847,8 @@ class HistoryEntry(_message.Message):
     revision: _builtins.str
     """The policy's revision just after it."""
     caller: _builtins.str
-    """What presented the change: "admin" or "account" for those tokens, or "cli"
-    for `rolegate apply`.
+    """What presented the change: "admin" or "account" for those tokens, "cli"
+    for `rolegate apply`, or "embedded" for an engine in someone's own process.
     """
     actor: _builtins.str
     """The person that the caller named, if any."""

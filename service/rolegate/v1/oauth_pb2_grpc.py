@@ -49,6 +49,11 @@ class OAuthServiceStub:
     client's id or secret is wrong (OAuth's invalid_client)
     RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
     registrations and authorizations are waiting
+
+    The details of some statuses hold a google.rpc.ErrorInfo with a reason:
+
+    INVALID_REDIRECT_URI  a redirect URI is unsafe, or is not registered
+    TOO_MANY_APPS         the user has 1,000 connected apps
     """
 
     def __init__(self, channel):
@@ -133,6 +138,11 @@ class OAuthServiceServicer:
     client's id or secret is wrong (OAuth's invalid_client)
     RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
     registrations and authorizations are waiting
+
+    The details of some statuses hold a google.rpc.ErrorInfo with a reason:
+
+    INVALID_REDIRECT_URI  a redirect URI is unsafe, or is not registered
+    TOO_MANY_APPS         the user has 1,000 connected apps
     """
 
     def RegisterClient(self, request, context):
@@ -301,6 +311,11 @@ class OAuthService:
     client's id or secret is wrong (OAuth's invalid_client)
     RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
     registrations and authorizations are waiting
+
+    The details of some statuses hold a google.rpc.ErrorInfo with a reason:
+
+    INVALID_REDIRECT_URI  a redirect URI is unsafe, or is not registered
+    TOO_MANY_APPS         the user has 1,000 connected apps
     """
 
     @staticmethod

@@ -50,6 +50,11 @@ class OAuthServiceStub:
                            client's id or secret is wrong (OAuth's invalid_client)
       RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
                            registrations and authorizations are waiting
+
+    The details of some statuses hold a google.rpc.ErrorInfo with a reason:
+
+      INVALID_REDIRECT_URI  a redirect URI is unsafe, or is not registered
+      TOO_MANY_APPS         the user has 1,000 connected apps
     """
 
     @_typing.overload
@@ -120,6 +125,11 @@ class OAuthServiceAsyncStub(OAuthServiceStub):
                            client's id or secret is wrong (OAuth's invalid_client)
       RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
                            registrations and authorizations are waiting
+
+    The details of some statuses hold a google.rpc.ErrorInfo with a reason:
+
+      INVALID_REDIRECT_URI  a redirect URI is unsafe, or is not registered
+      TOO_MANY_APPS         the user has 1,000 connected apps
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -186,6 +196,11 @@ class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
                            client's id or secret is wrong (OAuth's invalid_client)
       RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
                            registrations and authorizations are waiting
+
+    The details of some statuses hold a google.rpc.ErrorInfo with a reason:
+
+      INVALID_REDIRECT_URI  a redirect URI is unsafe, or is not registered
+      TOO_MANY_APPS         the user has 1,000 connected apps
     """
 
     @_abc_1.abstractmethod

@@ -10,7 +10,7 @@ from rolegate.model.names import printable
 from rolegate.model.rules import Rule
 
 if TYPE_CHECKING:
-    from rolegate.store.files.folder import Folder
+    from rolegate.store.parsed_policy import ParsedPolicy
 
 
 class Citation(TypedDict):
@@ -19,7 +19,7 @@ class Citation(TypedDict):
     text: str
 
 
-def cite(folder: "Folder", rules: Iterable[Rule]) -> list[Citation]:
+def cite(folder: "ParsedPolicy", rules: Iterable[Rule]) -> list[Citation]:
     places = ((*folder.place(rule), write_rule(rule)) for rule in rules)
     return [Citation(source=source, line=line, text=text) for source, line, text in places]
 

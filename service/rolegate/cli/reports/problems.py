@@ -12,10 +12,10 @@ from rolegate.model.wording import counted
 
 if TYPE_CHECKING:
     from rolegate.decision.policy import Policy
-    from rolegate.store.files.folder import Folder
+    from rolegate.store.parsed_policy import ParsedPolicy
 
 
-def policy_of(folder: "Folder") -> "Policy":
+def policy_of(folder: "ParsedPolicy") -> "Policy":
     """The policy that a service would decide by. Raises InvalidPolicy if there is none."""
     invalid = errors_in(folder.problems)
     with working("Indexing the policy"):

@@ -8,7 +8,6 @@ import typer
 from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.options import flag, typed
 from rolegate.model import names
-from rolegate.model.callers import Caller
 from rolegate.model.errors import Error
 from rolegate.v1 import common_pb2
 from rolegate.v1 import policy_pb2 as pb
@@ -62,7 +61,3 @@ def call_arguments(pairs: list[str]) -> dict[str, str | list[str]]:
             raise Error(f"--arg takes NAME=VALUE, not {names.quoted(pair)}")
         values.setdefault(name, []).append(value)
     return {name: given[0] if len(given) == 1 else given for name, given in values.items()}
-
-
-def plain_caller(user: str, scopes: list[str] | None) -> Caller:
-    return Caller(names.user(user), frozenset(scopes) if scopes else None)

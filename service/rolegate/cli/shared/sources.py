@@ -8,11 +8,14 @@ import typer
 from rolegate.cli.shared.options import typed
 from rolegate.cli.shared.output import errors, working
 from rolegate.model.errors import Error
-from rolegate.store.files.folder import Folder, read_folder
+from rolegate.store.files.folder import read_folder
+from rolegate.store.parsed_policy import ParsedPolicy
 from rolegate.store.shipped import SHIPPED
 
 
-def read_source(context: typer.Context, policies: Path | None, database: str | None) -> Folder:
+def read_source(
+    context: typer.Context, policies: Path | None, database: str | None
+) -> ParsedPolicy:
     """The folder or the database that a command's --policies and --database name."""
     if typed(context, "policies") and typed(context, "database"):
         raise Error("give --policies or --database, not both")
@@ -30,7 +33,7 @@ def say_if_shipped(policies: Path | None, database: str | None = None) -> None:
         errors.print("This is the shipped policy; --policies DIR names yours.", style="yellow")
 
 
-def read_database(url: str) -> Folder:
+def read_database(url: str) -> ParsedPolicy:
     from rolegate.store.sql.stored_policy import read_stored
 
     with working("Reading the database"):

@@ -10,7 +10,8 @@ from mcp.server.connection import Connection
 from mcp.server.context import ServerRequestContext
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
-from rolegate.client import AsyncClient, Caller, InvalidRequest
+from rolegate.client import Caller, InvalidRequest
+from rolegate.client._interface import PolicyClient
 from rolegate.mcp._failures import misconfigured, refused
 from rolegate.mcp._tokens import RolegateToken, restored
 
@@ -47,7 +48,7 @@ def subject_of(token: AccessToken) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Actors:
-    client: AsyncClient
+    client: PolicyClient
     local: Caller | None
     identify: Callable[[AccessToken], Caller]
     workspace: str | Callable[[AccessToken], str]

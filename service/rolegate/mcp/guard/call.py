@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import anyio.from_thread
 
-from rolegate.client import AsyncClient, Caller, RolegateError
+from rolegate.client import Caller, RolegateError
+from rolegate.client._interface import PolicyClient
 from rolegate.mcp._failures import Failure, Refused, misconfigured, refused, undecided
 from rolegate.mcp.guard.actors import Actor
 
@@ -29,10 +30,10 @@ class Target:
 class RequestScope:
     """One request's way through the guard, which nested calls share."""
 
-    client: AsyncClient
+    client: PolicyClient
     actor: Actor
     # Gives a failure the type that this SDK lets out of a handler.
-    raisable: Callable[[Failure], Failure]
+    raisable: Callable[[Failure], Failure] = lambda failure: failure
     last_failure: Failure | None = None
     unawaited: int = 0
 

@@ -4,7 +4,8 @@ import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 
-from rolegate.client import AsyncClient, RolegateError, Unavailable
+from rolegate.client import RolegateError, Unavailable
+from rolegate.client._interface import PolicyClient
 from rolegate.mcp._failures import logger
 from rolegate.mcp.guard.actors import Actor
 from rolegate.mcp.guard.lists import Section, allowed, names
@@ -20,7 +21,7 @@ Notify = Callable[[Section], Awaitable[None]]
 class ListChanges:
     """The watch runs only while someone listens."""
 
-    def __init__(self, client: AsyncClient) -> None:
+    def __init__(self, client: PolicyClient) -> None:
         self._client = client
         self._listeners: set[Listener] = set()
         self._watch: asyncio.Task[None] | None = None
@@ -69,7 +70,7 @@ class Listener:
     """One session or listen stream. It has its own task, so a slow client delays no other."""
 
     def __init__(
-        self, client: AsyncClient, actor: Actor, notify: Notify, turns: asyncio.Semaphore
+        self, client: PolicyClient, actor: Actor, notify: Notify, turns: asyncio.Semaphore
     ) -> None:
         self.actor = actor
         self.user: str | None = None

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from mcp.types import CompleteRequestParams, PromptReference
 
-from rolegate.client import AsyncClient
+from rolegate.client._interface import PolicyClient
 from rolegate.mcp.guard.actors import Actor
 from rolegate.mcp.guard.call import Kind, Target
 from rolegate.mcp.guard.lists import allowed
@@ -14,7 +14,7 @@ _VARIABLE = re.compile(r"\{(\w+)\}")
 
 
 async def completed(
-    client: AsyncClient, actor: Actor, params: CompleteRequestParams
+    client: PolicyClient, actor: Actor, params: CompleteRequestParams
 ) -> tuple[Target, str | None]:
     """What to check; or, where the address is still being typed, the user whose list shows it."""
     listed = await allowed(client, actor)

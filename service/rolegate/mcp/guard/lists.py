@@ -8,7 +8,8 @@ from mcp.server.context import CallNext, HandlerResult
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import BaseModel
 
-from rolegate.client import AsyncClient, InvalidRequest
+from rolegate.client import InvalidRequest
+from rolegate.client._interface import PolicyClient
 from rolegate.mcp.guard.actors import Actor, Context
 from rolegate.v1.policy_pb2 import ListAllowedToolsResponse
 
@@ -25,7 +26,7 @@ LISTS: dict[str, tuple[Section, str, str]] = {
 _CHECKS_AT_ONCE = 200
 
 
-async def allowed(client: AsyncClient, actor: Actor) -> ListAllowedToolsResponse:
+async def allowed(client: PolicyClient, actor: Actor) -> ListAllowedToolsResponse:
     if not actor.workspace:
         return ListAllowedToolsResponse()
     return await client.list_tools(actor.caller, actor.workspace)
@@ -36,7 +37,7 @@ def names(listed: ListAllowedToolsResponse, section: Section) -> frozenset[str]:
 
 
 async def readable(
-    client: AsyncClient, actor: Actor, listed: ListAllowedToolsResponse, uris: Iterable[str]
+    client: PolicyClient, actor: Actor, listed: ListAllowedToolsResponse, uris: Iterable[str]
 ) -> frozenset[str]:
     """Which of these URIs the caller may read. Only the service matches templates."""
     entries = names(listed, "resources")
@@ -50,7 +51,7 @@ async def readable(
     return frozenset(found)
 
 
-async def _readable(client: AsyncClient, actor: Actor, uris: Sequence[str]) -> list[str]:
+async def _readable(client: PolicyClient, actor: Actor, uris: Sequence[str]) -> list[str]:
     checks = (client.check(actor.caller, actor.workspace, uri, kind="resource") for uri in uris)
     found = []
     for uri, answer in zip(

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from mcp.server.context import CallNext
 
-from rolegate.client import AsyncClient, InvalidRequest
+from rolegate.client import InvalidRequest
+from rolegate.client._interface import PolicyClient
 from rolegate.mcp._failures import Refused, refused
 from rolegate.mcp.guard.actors import ACTIVE_CONNECTION, Actor, Context
 from rolegate.mcp.guard.lists import Wire, from_server
@@ -74,7 +75,7 @@ async def served_tools(ctx: Context, call_next: CallNext) -> set[str]:
     return served.difference(OWN)
 
 
-async def who_am_i(client: AsyncClient, actor: Actor, served: set[str], *, pinned: bool) -> Wire:
+async def who_am_i(client: PolicyClient, actor: Actor, served: set[str], *, pinned: bool) -> Wire:
     """It needs no entry in the catalog, and explains a refused credential rather than fail."""
     me = await client.who_am_i(actor.caller, actor.workspace)
     report: Wire = {
@@ -111,7 +112,7 @@ async def who_am_i(client: AsyncClient, actor: Actor, served: set[str], *, pinne
     return _result(report)
 
 
-async def membership(client: AsyncClient, actor: Actor, workspace: object) -> WhoAmIResponse:
+async def membership(client: PolicyClient, actor: Actor, workspace: object) -> WhoAmIResponse:
     """Raises Refused unless the caller belongs to the workspace, and may go there."""
     if not isinstance(workspace, str) or not workspace:
         raise InvalidRequest('the argument "workspace" must name a workspace')

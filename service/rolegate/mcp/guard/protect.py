@@ -12,7 +12,8 @@ from mcp.server.lowlevel import Server
 from mcp.server.mcpserver import MCPServer
 from starlette.applications import Starlette
 
-from rolegate.client import AsyncClient, Caller
+from rolegate.client import Caller
+from rolegate.client._interface import PolicyClient, require_interface
 from rolegate.mcp._tokens import OutageResponses
 from rolegate.mcp.guard.actors import Actors, subject_of
 from rolegate.mcp.guard.middleware import Guard
@@ -25,7 +26,7 @@ _MARK = "_rolegate_guard"
 
 def protect(
     server: MCPServer[Any] | Server[Any] | FastMCP[Any],
-    client: AsyncClient,
+    client: PolicyClient,
     *,
     user: str | Caller | None = None,
     workspace: str | Callable[[AccessToken], str] = "",
@@ -36,6 +37,7 @@ def protect(
 ) -> None:
     """Filters the server's lists, and checks every call before its handler runs.
 
+    client: an `AsyncClient`, an `AsyncEngine`, or anything else with their interface.
     user: whom the server acts for on stdio. Over HTTP only a verified access token counts.
     workspace: where calls run if neither the request nor a rolegate token names a workspace. It
         may be a function of the access token.
@@ -51,8 +53,7 @@ def protect(
         raise ValueError("`identify` decides on scopes itself, so leave out `narrow_by_scopes`")
     if isinstance(unsafe_open_methods, str):
         raise TypeError("`unsafe_open_methods` is a list of methods, not one string")
-    if not isinstance(client, AsyncClient):
-        raise TypeError("`client` must be a rolegate.client.AsyncClient")
+    require_interface(client, PolicyClient)
 
     def by_subject(token: AccessToken) -> Caller:
         return Caller(subject_of(token), scopes=token.scopes if narrow_by_scopes else None)

@@ -18,7 +18,8 @@ from mcp.shared.subscriptions import (
 )
 from mcp.types import SubscriptionsListenRequestParams
 
-from rolegate.client import AsyncClient, RolegateError
+from rolegate.client import RolegateError
+from rolegate.client._interface import PolicyClient
 from rolegate.mcp.guard.actors import Actor, Context
 from rolegate.mcp.guard.changes import ListChanges, Listener
 from rolegate.mcp.guard.lists import Section, readable
@@ -45,7 +46,7 @@ def session_listener(changes: ListChanges, session: Connection, actor: Actor) ->
 
 
 async def serve_listen(
-    client: AsyncClient, changes: ListChanges, actor: Actor, ctx: Context, call_next: CallNext
+    client: PolicyClient, changes: ListChanges, actor: Actor, ctx: Context, call_next: CallNext
 ) -> HandlerResult:
     """The SDK's bus reaches every listener, so a change for one user is sent on the stream here."""
     params = dict(ctx.params or {})
@@ -72,7 +73,7 @@ async def serve_listen(
 
 
 def updates_while_readable(
-    client: AsyncClient, actor: Actor, sent: asyncio.Event | None = None
+    client: PolicyClient, actor: Actor, sent: asyncio.Event | None = None
 ) -> OutgoingMiddleware:
     """A subscription outlives its check, so each update is checked again."""
 

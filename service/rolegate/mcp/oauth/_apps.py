@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 from grpc import StatusCode
 from starlette.responses import Response
 
-from rolegate.client import AsyncClient, RolegateError, Unavailable
+from rolegate.client import RolegateError, Unavailable
+from rolegate.client._interface import AccountClient
 from rolegate.mcp._failures import logger
 from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, roles_in
 from rolegate.mcp.oauth._pages import Form, redirect
@@ -38,7 +39,7 @@ class App:
 
 
 class AppsPage:
-    def __init__(self, client: AsyncClient, urls: Urls) -> None:
+    def __init__(self, client: AccountClient, urls: Urls) -> None:
         self._client = client
         self._urls = urls
 
@@ -106,7 +107,7 @@ class AppsPage:
         )
 
 
-async def approvals_of(client: AsyncClient, user: str) -> dict[str, pb.ConnectedApp]:
+async def approvals_of(client: AccountClient, user: str) -> dict[str, pb.ConnectedApp]:
     request = pb.ListConnectedAppsRequest(user=user, page_size=_MOST_APPS)
     listed = await client.call(client.accounts.ListConnectedApps, request)
     return {approval.app: approval for approval in listed.apps}

@@ -3,7 +3,8 @@
 from grpc import StatusCode
 from starlette.responses import Response
 
-from rolegate.client import AsyncClient, Caller, RolegateError
+from rolegate.client import Caller, RolegateError
+from rolegate.client._interface import AccountClient
 from rolegate.mcp.oauth._apps import approvals_of, scopes_of
 from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, roles_in
 from rolegate.mcp.oauth._pages import Form, PageError, redirect
@@ -15,7 +16,7 @@ from rolegate.v1.common_pb2 import Scopes
 
 
 class ConsentPage:
-    def __init__(self, client: AsyncClient, urls: Urls) -> None:
+    def __init__(self, client: AccountClient, urls: Urls) -> None:
         self._client = client
         self._urls = urls
 
@@ -36,7 +37,7 @@ class ConsentPage:
         except RolegateError as error:
             if error.code is StatusCode.FAILED_PRECONDITION:  # they have just lost a workspace
                 return await self._render(visit, asked, choice, "not_offered")
-            if error.code is StatusCode.RESOURCE_EXHAUSTED and "connected apps" in str(error):
+            if error.reason == "TOO_MANY_APPS":
                 raise PageError("too_many_apps") from None
             raise _expired_or(error) from None
         state = asked.state if asked.HasField("state") else None

@@ -20,7 +20,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from rolegate.client import AsyncClient, RolegateError, Unavailable
+from rolegate.client import RolegateError, Unavailable
+from rolegate.client._interface import AccountClient
 from rolegate.mcp._failures import undecided
 from rolegate.mcp.oauth._pages import Handle, Pages, limited, read_form
 from rolegate.mcp.oauth._provider import Provider
@@ -30,7 +31,7 @@ _REGISTRATION = ClientRegistrationOptions(enabled=True)
 
 
 class Endpoints:
-    def __init__(self, client: AsyncClient, urls: Urls, pages: Pages) -> None:
+    def __init__(self, client: AccountClient, urls: Urls, pages: Pages) -> None:
         self._client = client
         self._urls = urls
         self._pages = pages

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from rolegate.client import AsyncClient, Caller
+from rolegate.client import Caller
+from rolegate.client._interface import AccountClient
 from rolegate.mcp.oauth._pages import Form
 from rolegate.v1.policy_pb2 import WhoAmIResponse
 
@@ -101,7 +102,7 @@ class Offer:
 
 
 async def roles_in(
-    client: AsyncClient, user: str, workspaces: Iterable[str]
+    client: AccountClient, user: str, workspaces: Iterable[str]
 ) -> dict[str, WhoAmIResponse]:
     names = list(dict.fromkeys(workspaces))
     found: list[WhoAmIResponse] = []

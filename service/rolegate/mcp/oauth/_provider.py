@@ -19,7 +19,8 @@ from mcp.server.auth.provider import (
 from mcp.shared.auth import OAuthClientInformationFull, OAuthToken
 from pydantic import AnyUrl
 
-from rolegate.client import AsyncClient, InvalidRequest, RolegateError
+from rolegate.client import InvalidRequest, RolegateError
+from rolegate.client._interface import AccountClient
 from rolegate.mcp.oauth._urls import Urls, with_query
 from rolegate.v1 import oauth_pb2 as pb
 
@@ -52,7 +53,7 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
     `failure` is an error that the SDK would have logged as a bug, and sent to the app.
     """
 
-    def __init__(self, client: AsyncClient, urls: Urls, fields: Mapping[str, str]) -> None:
+    def __init__(self, client: AccountClient, urls: Urls, fields: Mapping[str, str]) -> None:
         self.failure: RolegateError | None = None
         self._client = client
         self._urls = urls
@@ -71,7 +72,7 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
         try:
             registered = await self._client.call(self._client.oauth.RegisterClient, request)
         except InvalidRequest as error:
-            if "redirect URI" in str(error):
+            if error.reason == "INVALID_REDIRECT_URI":
                 raise RegistrationError("invalid_redirect_uri", str(error)) from None
             raise RegistrationError("invalid_client_metadata", str(error)) from None
         # The SDK answers with this object.

@@ -5,7 +5,7 @@ from os import PathLike
 from mcp.server.auth.settings import AuthSettings
 from starlette.routing import Route
 
-from rolegate.client import AsyncClient
+from rolegate.client._interface import AccountClient, PolicyClient, require_interface
 from rolegate.mcp._tokens import TokenVerifier
 from rolegate.mcp.oauth._apps import AppsPage
 from rolegate.mcp.oauth._consent import ConsentPage
@@ -31,7 +31,7 @@ class AuthorizationServer:
 
     def __init__(
         self,
-        client: AsyncClient,
+        client: AccountClient,
         *,
         resource: str,
         signed_in: SignedIn,
@@ -39,8 +39,7 @@ class AuthorizationServer:
         issuer: str | None = None,
         templates: str | PathLike[str] | None = None,
     ) -> None:
-        if not isinstance(client, AsyncClient):
-            raise TypeError("`client` must be a rolegate.client.AsyncClient")
+        require_interface(client, PolicyClient, AccountClient)
         urls = Urls(resource, issuer)
         pages = Pages(urls, templates)
         sessions = SessionCheck(pages, signed_in, sign_in_url)

@@ -19,7 +19,8 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
-from rolegate.client import AsyncClient, Caller
+from rolegate.client import Caller
+from rolegate.client._interface import PolicyClient
 from rolegate.mcp._tokens import TokenVerifier
 from rolegate.mcp.guard.protect import guard_of, protect
 from rolegate.mcp.proxy.bearers import Bearers, Issuer
@@ -37,7 +38,7 @@ class Http:
     narrow_by_scopes: bool
 
 
-async def serve_stdio(source: Source, client: AsyncClient, workspace: str, caller: Caller) -> None:
+async def serve_stdio(source: Source, client: PolicyClient, workspace: str, caller: Caller) -> None:
     async with (
         _guarded(source, client, workspace, user=caller) as (server, upstream),
         anyio.create_task_group() as tasks,
@@ -50,7 +51,7 @@ async def serve_stdio(source: Source, client: AsyncClient, workspace: str, calle
 
 
 async def serve_http(
-    source: Source, client: AsyncClient, workspace: str, http: Http, ready: Callable[[], None]
+    source: Source, client: PolicyClient, workspace: str, http: Http, ready: Callable[[], None]
 ) -> None:
     guarded = _guarded(source, client, workspace, narrow_by_scopes=http.narrow_by_scopes)
     async with guarded as (server, _):
@@ -89,9 +90,9 @@ async def serve_http(
 
 @asynccontextmanager
 async def _guarded(
-    source: Source, client: AsyncClient, workspace: str, **settings: Any
+    source: Source, client: PolicyClient, workspace: str, **settings: Any
 ) -> AsyncIterator[tuple[Server[Any], Upstream]]:
-    async with client, connected(source) as upstream:
+    async with connected(source) as upstream:
         server = await relay(upstream)
         # The upstream knows nothing of workspaces, so a switch would change only the check.
         protect(server, client, workspace=workspace, pinned=True, **settings)

@@ -5,32 +5,28 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from json.encoder import encode_basestring_ascii as _json
 
 import structlog
 
+from rolegate.app.checks import Outcome
 from rolegate.decision.policy import Policy
-from rolegate.decision.refusals import Refusal
 from rolegate.model import limits
-from rolegate.model.callers import Caller
 from rolegate.model.errors import Error, Malformed
-from rolegate.server.answers import KINDS
+from rolegate.server.telemetry.metrics import Metrics
 from rolegate.store.credentials.secret import SECRET
-from rolegate.v1.policy_pb2 import KIND_RESOURCE, CheckInvokeRequest
 
 log = structlog.get_logger()
-
-# The caller is None where that part of the check was the malformed one.
-Checked = tuple[CheckInvokeRequest, Caller | None, Refusal | Malformed | None]
 
 
 class DecisionLog:
     """`target` is a file to append to, or "-" for standard output."""
 
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, metrics: Metrics | None) -> None:
+        self._metrics = metrics
         self._target = target
         self._failing = False
         try:
@@ -38,12 +34,12 @@ class DecisionLog:
         except OSError as error:
             raise Error(f"cannot write the decision log {target}: {error.strerror}") from None
 
-    def write(self, policy: Policy, checks: Iterable[Checked]) -> bool:
-        """False if the lines were lost. A full disk stops no one's work, but it is reported."""
+    def record(self, policy: Policy, outcomes: Sequence[Outcome]) -> None:
+        """A full disk stops no one's work, but it is reported."""
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         now = f"{_second(seconds)}.{nanoseconds // 1000:06}Z"
         head = f'{{"time":"{now}","revision":"{policy.revision}"'
-        lines = "".join([_line(head, policy, *check) for check in checks])
+        lines = "".join([_line(head, outcome) for outcome in outcomes])
         data = SECRET.sub(r"\1...", lines).encode()  # a key may be given as a user by mistake
         try:
             self._append(data)
@@ -51,9 +47,10 @@ class DecisionLog:
             if not self._failing:
                 log.error("cannot write the decision log", cause=error.strerror)
             self._failing = True
-            return False
-        self._failing = False
-        return True
+            if self._metrics:
+                self._metrics.unlogged(len(outcomes))
+        else:
+            self._failing = False
 
     def follow_rotation(self) -> None:
         """Opens the file again if it has been moved away."""
@@ -91,30 +88,24 @@ def _second(seconds: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
-def _line(
-    head: str,
-    policy: Policy,
-    request: CheckInvokeRequest,
-    caller: Caller | None,
-    outcome: Refusal | Malformed | None,
-) -> str:
+def _line(head: str, outcome: Outcome) -> str:
     """Written by hand, since json.dumps would cost more than the decision does."""
-    if caller is None or isinstance(outcome, Malformed):
+    if isinstance(outcome, Malformed):
         # Any field of a malformed check might be a secret in the wrong place.
         return f'{head},"allowed":false,"code":"malformed"}}\n'
-    who = f'"user":{_json(caller.user)}'
-    if credential := caller.credential:
+    request, refusal = outcome.request, outcome.refusal
+    who = f'"user":{_json(request.caller.user)}'
+    if credential := request.caller.credential:
         who += f',"{credential.kind}":{_json(credential.id)}'
-    what, kind = request.tool, request.kind
-    if kind == KIND_RESOURCE:  # a URI can hold arguments, so only its catalog entry is named
-        found = policy.catalog.resource(what)
-        what = found[0].name if found else ""
+    what = request.name
+    if request.kind == "resource":  # a URI can hold arguments, so only its catalog entry is named
+        what = outcome.entry.name if outcome.entry else ""
     verdict = '"allowed":true'
-    if outcome is not None:
-        verdict = f'"allowed":false,"code":"{outcome.code}"'
-        if outcome.address:
-            verdict += f',"address":{_json(outcome.address)}'
+    if refusal is not None:
+        verdict = f'"allowed":false,"code":"{refusal.code}"'
+        if refusal.address:
+            verdict += f',"address":{_json(refusal.address)}'
     return (
         f'{head},"caller":{{{who}}},"workspace":{_json(request.workspace)},'
-        f'"{KINDS[kind]}":{_json(what[: limits.NAME])},{verdict}}}\n'
+        f'"{request.kind}":{_json(what[: limits.NAME])},{verdict}}}\n'
     )

@@ -1,11 +1,14 @@
 """Prometheus metrics. Every label comes from a short fixed list, never from a caller."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import get_args
 
-from rolegate.decision.refusals import Code, Refusal
+from rolegate.app.checks import Outcome
+from rolegate.app.monitor import Monitor
+from rolegate.decision.policy import Policy
+from rolegate.model.decision import RefusalCode
 from rolegate.model.errors import Error, Malformed
 from rolegate.server.listeners import Listener
 
@@ -19,7 +22,7 @@ class Metrics:
 
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         decisions = prometheus.Counter("rolegate_decisions", "Checks, by outcome.", ["outcome"])
-        outcomes = ("allowed", "malformed", *get_args(Code))
+        outcomes = ("allowed", "malformed", *get_args(RefusalCode))
         self._decisions = {outcome: decisions.labels(outcome).inc for outcome in outcomes}
         self._seconds = prometheus.Histogram(
             "rolegate_request_seconds",
@@ -30,19 +33,19 @@ class Metrics:
         self._failures = prometheus.Counter(
             "rolegate_request_failures", "Requests that did not end in OK.", ["method", "status"]
         )
-        self.unlogged = prometheus.Counter(
+        self._unlogged = prometheus.Counter(
             "rolegate_decision_log_lost", "Decisions that could not be written to the log."
         )
-        self.policy_up = prometheus.Gauge(
+        self._policy_up = prometheus.Gauge(
             "rolegate_policy_up", "1 if the policy can be read.", multiprocess_mode="livemin"
         )
-        self.database_up = prometheus.Gauge(
+        self._database_up = prometheus.Gauge(
             "rolegate_database_up", "1 if the database answers.", multiprocess_mode="livemin"
         )
-        self.policy_errors = prometheus.Gauge(
+        self._policy_errors = prometheus.Gauge(
             "rolegate_policy_errors", "Invalid lines or rows.", multiprocess_mode="livemax"
         )
-        self.rules = prometheus.Gauge(
+        self._rules = prometheus.Gauge(
             "rolegate_policy_rules", "Rules in force.", multiprocess_mode="livemax"
         )
         workers = prometheus.Gauge("rolegate_workers", "Live workers.", multiprocess_mode="livesum")
@@ -54,12 +57,33 @@ class Metrics:
     def failed(self, method: str, status: str) -> None:
         self._failures.labels(method, status).inc()
 
-    def decided(self, verdicts: list[Refusal | Malformed | None]) -> None:
-        outcomes = ["allowed" if v is None else getattr(v, "code", "malformed") for v in verdicts]
+    def unlogged(self, count: int) -> None:
+        self._unlogged.inc(count)
+
+    def record(self, _: Policy, outcomes: Sequence[Outcome]) -> None:
+        labels = [
+            "malformed" if isinstance(o, Malformed) else o.refusal.code if o.refusal else "allowed"
+            for o in outcomes
+        ]
         counts: Iterable[tuple[str, int]]
-        counts = ((outcomes[0], 1),) if len(outcomes) == 1 else Counter(outcomes).items()
-        for outcome, count in counts:
-            self._decisions[outcome](count)
+        counts = ((labels[0], 1),) if len(labels) == 1 else Counter(labels).items()
+        for label, count in counts:
+            self._decisions[label](count)
+
+    def follow(self, monitor: Monitor) -> None:
+        """Sets the gauges after each of the monitor's looks."""
+        counted = None
+
+        async def update() -> None:
+            nonlocal counted
+            self._policy_up.set(not monitor.outages["policy"])
+            self._database_up.set(not monitor.outages["database"])
+            self._policy_errors.set(monitor.error_count)
+            if (policy := monitor.in_force) and policy.revision != counted:
+                counted = policy.revision
+                self._rules.set(policy.rule_count())
+
+        monitor.listeners.append(update)
 
 
 def expose(listener: Listener, workers_folder: Path | None = None) -> Listener:

@@ -10,10 +10,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from rolegate.app.checks import Outcome
 from rolegate.decision.policy import Policy
 from rolegate.model.errors import Malformed
-from rolegate.server.grpc.dispatcher import Context
-from rolegate.server.telemetry.decision_log import Checked
 
 
 class Tracing:
@@ -27,25 +26,14 @@ class Tracing:
         self._propagator = TraceContextTextMapPropagator()
 
     def checked(
-        self, context: Context, seconds: float, policy: Policy, checks: Iterable[Checked]
+        self, parents: Iterable[str], seconds: float, policy: Policy, outcomes: Iterable[Outcome]
     ) -> None:
-        shared = _traceparent(context)
-        for request, _, outcome in checks:
-            if not (parent := request.traceparent or shared):
-                continue
-            attributes: dict[str, str | bool] = {"rolegate.allowed": outcome is None}
-            if isinstance(outcome, Malformed):
-                attributes["rolegate.code"] = "malformed"
-            else:
-                attributes["rolegate.workspace"] = request.workspace
-                if request.tool in policy.catalog.tools:
-                    attributes["rolegate.tool"] = request.tool
-                if outcome is not None:
-                    attributes["rolegate.code"] = outcome.code
-            self._span("CheckInvoke", parent, seconds, policy, attributes)
+        for parent, outcome in zip(parents, outcomes, strict=True):
+            if parent:
+                self._span("CheckInvoke", parent, seconds, policy, _attributes(policy, outcome))
 
-    def answered(self, method: str, context: Context, seconds: float, policy: Policy) -> None:
-        if parent := _traceparent(context):
+    def answered(self, method: str, parent: str, seconds: float, policy: Policy) -> None:
+        if parent:
             self._span(method, parent, seconds, policy, {})
 
     def close(self) -> None:
@@ -68,6 +56,16 @@ class Tracing:
         ).end()
 
 
-def _traceparent(context: Context) -> str:
-    metadata = context.invocation_metadata() or ()
-    return next((str(value) for key, value in metadata if key == "traceparent"), "")
+def _attributes(policy: Policy, outcome: Outcome) -> dict[str, str | bool]:
+    if isinstance(outcome, Malformed):
+        return {"rolegate.allowed": False, "rolegate.code": "malformed"}
+    request = outcome.request
+    found: dict[str, str | bool] = {
+        "rolegate.allowed": outcome.allowed,
+        "rolegate.workspace": request.workspace,
+    }
+    if request.name in policy.catalog.tools:
+        found["rolegate.tool"] = request.name
+    if outcome.refusal is not None:
+        found["rolegate.code"] = outcome.refusal.code
+    return found

@@ -39,7 +39,8 @@ def approve(
     else:
         held = connection.scalar(sa.select(sa.func.count()).where(approvals.c.user_id == user))
         if (held or 0) >= limits.CREDENTIALS:
-            raise Exhausted(f"this user is at the limit of {limits.CREDENTIALS:,} connected apps")
+            message = f"this user is at the limit of {limits.CREDENTIALS:,} connected apps"
+            raise Exhausted(message, "TOO_MANY_APPS")
         delete(connection, user, approvals.c.app == app)  # one that expired this very moment
         values |= {"workspaces": list(workspaces), **restrictions.columns()}
         new = approvals.insert().values(id=secrets.token_hex(16), user_id=user, app=app, **values)

@@ -2,12 +2,10 @@
 
 import json
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
 
-from rolegate.model.callers import Caller, Credential
+from rolegate.model.callers import Caller, Claim, Credential
 from rolegate.store.coalescer import Coalescer
 from rolegate.store.credentials.restrictions import Restrictions
-from rolegate.store.credentials.secret import KEY_PREFIX, digest
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.direct import Rows, connect_directly
 from rolegate.store.sql.schema import now
@@ -32,23 +30,6 @@ _AMONG_IN_SQLITE = "IN (SELECT value FROM json_each({}))"
 _AMONG_IN_POSTGRESQL = "= ANY (ARRAY(SELECT json_array_elements_text({})))"
 
 
-class Claim(NamedTuple):
-    """A credential that has yet to be looked up: a secret's digest, or a user and an app."""
-
-    scopes: frozenset[str] | None
-    key_hash: str = ""
-    token_hash: str = ""
-    resource: str = ""
-    user: str = ""
-    app: str = ""
-
-    @classmethod
-    def to_secret(cls, secret: str, scopes: frozenset[str] | None, resource: str) -> "Claim":
-        if secret.startswith(KEY_PREFIX):
-            return cls(scopes, key_hash=digest(secret))
-        return cls(scopes, token_hash=digest(secret), resource=resource)
-
-
 class Claims:
     """Requests that wait together share a reading, which starts after each of them has asked."""
 
@@ -60,12 +41,15 @@ class Claims:
         self._reading = Coalescer(self._read)
 
     async def resolve(self, claims: Collection[Claim]) -> dict[Claim, Caller]:
-        """The caller for each of `claims`, among others. Raises Outage."""
+        """The caller for each of `claims` that is live, among others. Raises Outage."""
         self._wanted[request := object()] = claims
         try:
             return await self._reading()
         finally:
             self._wanted.pop(request, None)
+
+    def close(self) -> None:
+        self._direct.close()
 
     async def _read(self) -> dict[Claim, Caller]:
         claims = set[Claim]().union(*self._wanted.values())
@@ -90,11 +74,8 @@ class Claims:
                 resource, found = tokens.get(claim.token_hash, ("", None))
                 if resource not in ("", claim.resource):
                     found = None
-            callers[claim] = (
-                Caller.holding(found, claim.scopes)
-                if found is not None
-                else Caller(claim.user, fault="app_not_approved" if claim.app else "invalid_token")
-            )
+            if found is not None:
+                callers[claim] = Caller.holding(found, claim.scopes)
         return callers
 
     async def _live(self, query: str, *among: Iterable[str]) -> Rows:

@@ -27,7 +27,9 @@ def create(
 ) -> tuple[str, Key]:
     held = connection.scalar(sa.select(sa.func.count()).where(api_keys.c.user_id == user)) or 0
     if held >= limits.CREDENTIALS:
-        raise Exhausted(f"this user is at the limit of {limits.CREDENTIALS:,} keys")
+        raise Exhausted(
+            f"this user is at the limit of {limits.CREDENTIALS:,} keys", "TOO_MANY_KEYS"
+        )
     secret = new_secret(KEY_PREFIX)
     insert = api_keys.insert().values(
         id=f"key_{secrets.token_hex(8)}",

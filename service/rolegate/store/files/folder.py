@@ -2,98 +2,27 @@
 
 import stat
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
 import webencodings
 
 from rolegate.analysis.lint import (
-    granted_to_non_members,
-    likely_mistakes,
     no_addresses,
-    unreachable,
 )
-from rolegate.decision.policy import Policy
-from rolegate.decision.validation import faults
-from rolegate.formats.catalog_file import CATALOG, permissions_only, read_catalog
+from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.formats.lines import shown, split_lines
 from rolegate.formats.rule_file import FILES, read_rules
 from rolegate.model import limits
-from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Error
-from rolegate.model.problems import InvalidPolicy, Problem, errors_in
-from rolegate.model.rules import Model, Rule, line_of, model_of
-from rolegate.store.shipped import MODEL_FILES, enforcers, model_problems
+from rolegate.model.problems import InvalidPolicy, Problem
+from rolegate.store.parsed_policy import ParsedPolicy
+from rolegate.store.shipped import MODEL_FILES, model_problems
 
 POLICY_FILES = (CATALOG, *FILES.values())
 
 
-@dataclass(slots=True)
-class Folder:
-    """What a folder, or a database, holds.
-
-    `rules` has every well-formed rule, valid or not, with its line number or row id. `sources`
-    names the file or table of each model.
-    """
-
-    texts: dict[str, str] = field(default_factory=dict)
-    catalog: Catalog | None = None
-    rules: dict[Rule, int] = field(default_factory=dict)
-    problems: list[Problem] = field(default_factory=list)
-    sources: Mapping[Model, str] = field(default_factory=lambda: FILES)
-    revision: str = ""
-
-    @property
-    def readable(self) -> bool:
-        """False if a file is missing or undecodable, or the catalog is invalid."""
-        return self.catalog is not None and all(name in self.texts for name in POLICY_FILES)
-
-    def policy(self) -> Policy:
-        """Raises InvalidPolicy if there is any error."""
-        if self.catalog is None or errors_in(self.problems):
-            raise InvalidPolicy(self.problems)
-        return Policy.build(self.catalog, self.rules, enforcers(), self.revision)
-
-    def sound_rules(self) -> list[Rule]:
-        """Those at which there is no error."""
-        invalid = {(problem.source, problem.line) for problem in errors_in(self.problems)}
-        return [rule for rule in self.rules if not invalid or self.place(rule) not in invalid]
-
-    def in_force(self) -> Policy | None:
-        """What a service started on this would decide by, if anything.
-
-        It does not start on an invalid folder, but in a database it passes over invalid rows.
-        """
-        if self.catalog is None or (self.sources == FILES and errors_in(self.problems)):
-            return None
-        return Policy.build(self.catalog, self.sound_rules(), enforcers(), self.revision)
-
-    def validate(self) -> None:
-        """Adds what is wrong with the rules taken together, and what is likely a mistake."""
-        known = self.catalog or permissions_only(self.texts.get(CATALOG, ""))
-        found = [*faults(self.rules, known), *likely_mistakes(self.rules)]
-        # What seems to be lacking may be on a line that could not be read.
-        if all(problem.source != FILES["roles"] for problem in errors_in(self.problems)):
-            found += granted_to_non_members(self.rules)
-            if self.catalog:
-                self.problems += unreachable(self.rules, self.catalog, self.texts.get(CATALOG, ""))
-        lines = cache(lambda name: split_lines(self.texts[name]))
-        for fault in found:
-            name, number = self.place(fault.rule)
-            text = lines(name)[number - 1] if name in self.texts else line_of(fault.rule)
-            self.problems.append(
-                Problem(name, number, fault.message, shown(text), fault.fix, fault.warning)
-            )
-        self.problems.sort(key=lambda problem: (problem.warning, problem.source, problem.line))
-
-    def place(self, rule: Rule) -> tuple[str, int]:
-        """The file and line, or the table and row, of one of the rules."""
-        return self.sources[model_of(rule)], self.rules[rule]
-
-
-def read_folder(path: Path) -> Folder:
+def read_folder(path: Path) -> ParsedPolicy:
     """Raises Error only if there is no such folder."""
     return parse_folder(*read_texts(path))
 
@@ -114,8 +43,8 @@ def read_texts(path: Path) -> tuple[dict[str, str], list[Problem]]:
     return texts, problems
 
 
-def parse_folder(texts: Mapping[str, str], problems: list[Problem]) -> Folder:
-    folder = Folder(dict(texts), problems=list(problems), revision=_revision(texts))
+def parse_folder(texts: Mapping[str, str], problems: list[Problem]) -> ParsedPolicy:
+    folder = ParsedPolicy(dict(texts), problems=list(problems), revision=_revision(texts))
     for name in MODEL_FILES:
         if name in texts:
             folder.problems += model_problems(name, texts[name])
@@ -131,7 +60,7 @@ def parse_folder(texts: Mapping[str, str], problems: list[Problem]) -> Folder:
     name = FILES["addresses"]
     if folder.catalog and name in texts and all(p.source != name for p in folder.problems):
         folder.problems += no_addresses(folder.rules, folder.catalog)
-    folder.validate()
+    folder.compile()
     return folder
 
 

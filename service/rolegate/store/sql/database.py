@@ -44,6 +44,14 @@ def default_url(state: Path) -> str:
     return sa.URL.create("sqlite", database=str(state.resolve() / "rolegate.db")).render_as_string()
 
 
+def absolute_url(url: str) -> str:
+    """One that names the same SQLite file after the working folder has changed."""
+    parsed = _parse(url)
+    if parsed.drivername != "sqlite":
+        return url
+    return parsed.set(database=str(Path(parsed.database or "").absolute())).render_as_string()
+
+
 def outage(error: BaseException) -> Outage:
     """The driver's first line only: the rest can quote a statement and its values."""
     cause = error.orig if isinstance(error, DBAPIError) else error
@@ -63,6 +71,9 @@ class _Threads:
         loop, running = asyncio.get_running_loop(), self._pool.submit(work)
         running.add_done_callback(lambda _: loop.call_soon_threadsafe(self._free.release))
         return await asyncio.wrap_future(running)
+
+    def close(self) -> None:
+        self._pool.shutdown()
 
 
 class Database:
@@ -154,6 +165,12 @@ class Database:
         finally:
             abandoned.set()
 
+    def close(self) -> None:
+        """Waits for the work that is under way."""
+        self._readers.close()
+        self._writers.close()
+        self.engine.dispose()
+
     def require_same_file(self) -> None:
         """Open connections would go on reading a SQLite file that is no longer there."""
         try:
@@ -191,7 +208,7 @@ class Database:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.engine.dispose()
+        self.close()
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:

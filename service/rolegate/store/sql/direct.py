@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+from threading import Lock
 from typing import TYPE_CHECKING, Any, Protocol
 
 from rolegate.model.errors import Outage
@@ -17,10 +18,12 @@ _BUSY_PAUSE = 0.02
 
 class DirectConnection(Protocol):
     def at_once(self, query: str) -> Rows | None:
-        """The rows, if they can be had without waiting."""
+        """The rows, if they can be had without waiting. Any thread may call this."""
 
     async def ask(self, query: str, *values: str) -> Rows:
         """The rows, or Outage. `values` are $1, $2… One call at a time."""
+
+    def close(self) -> None: ...
 
 
 def connect_directly(database: Database, patience: float) -> DirectConnection:
@@ -32,12 +35,17 @@ class _Sqlite:
         database.require_same_file()
         self._database = database
         self._patience = patience
-        self._cursor = sqlite3.connect(database.file, timeout=0, isolation_level=None).cursor()
+        self._cursor = sqlite3.connect(
+            database.file, timeout=0, isolation_level=None, check_same_thread=False
+        ).cursor()
+        # Threads that shared the cursor, or its view of the database, could read an old revision.
+        self._lock = Lock()
 
     def at_once(self, query: str) -> Rows | None:
         try:
             self._database.require_same_file()
-            return self._cursor.execute(query).fetchall()
+            with self._lock:
+                return self._cursor.execute(query).fetchall()
         except (sqlite3.Error, Outage):
             return None
 
@@ -46,12 +54,17 @@ class _Sqlite:
         for _ in range(round(self._patience / _BUSY_PAUSE)):
             self._database.require_same_file()
             try:
-                return self._cursor.execute(query, named).fetchall()
+                with self._lock:
+                    return self._cursor.execute(query, named).fetchall()
             except sqlite3.Error as error:
                 if getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_BUSY:
                     raise outage(error) from None
             await asyncio.sleep(_BUSY_PAUSE)
         raise outage(TimeoutError())
+
+    def close(self) -> None:
+        with self._lock:
+            self._cursor.connection.close()
 
 
 class _Postgresql:
@@ -76,14 +89,14 @@ class _Postgresql:
                     try:
                         return await self._query(self._connection.pgconn, query, values)
                     except self._driver.OperationalError:
-                        self._disconnect()  # it may have died long ago, and the server be well
+                        self.close()  # it may have died long ago, and the server be well
                 self._connection = await self._driver.AsyncConnection.connect(**self._settings)
                 return await self._query(self._connection.pgconn, query, values)
         except (self._driver.Error, TimeoutError) as error:
-            self._disconnect()
+            self.close()
             raise outage(error) from None
         except asyncio.CancelledError:
-            self._disconnect()  # or the next query would take this one's answer
+            self.close()  # or the next query would take this one's answer
             raise
 
     async def _query(
@@ -114,7 +127,7 @@ class _Postgresql:
             for row in range(answer.ntuples)
         ]
 
-    def _disconnect(self) -> None:
+    def close(self) -> None:
         if self._connection is not None:
             self._connection.pgconn.finish()
             self._connection = None

@@ -40,7 +40,7 @@ def record(
     for side, lines in enumerate((added, removed)):
         for workspace, line in lines:
             changes[workspace][side].append(line)
-    revision = author.revision or str(rule_tables.newest(connection)[0])
+    revision = author.revision or str(rule_tables.newest(connection).number)
     common = asdict(author) | {"time": now(), "revision": revision, "user_id": user}
     rows = [
         common | {"workspace": workspace, "added": _bounded(came), "removed": _bounded(went)}

@@ -6,10 +6,11 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
-from rolegate.decision.validation import faults
+from rolegate.decision.compiler import compile_policy
 from rolegate.model.errors import Conflict, FailedPrecondition, Malformed
 from rolegate.model.names import ANY
 from rolegate.model.rules import AddressGrant, Rule, line_of
+from rolegate.store.shipped import enforcers
 from rolegate.store.sql import history, rule_tables
 from rolegate.store.sql.history import Author
 from rolegate.store.sql.rule_edits import Edit, definitions
@@ -81,8 +82,8 @@ def _validate(
         return
     catalog = rule_tables.stored_catalog(connection)
     before: set[Rule] = set(definitions(connection, workspace))
-    known = {fault.rule for fault in faults(before, catalog)}
-    for fault in faults((before - removed) | added, catalog):
-        if fault.rule in added or (fault.rule not in known and not fault.warning):
-            hint = f"; {fault.fix}" if fault.fix.startswith("did you") else ""
-            raise Malformed(f"{line_of(fault.rule)}: {fault.message}{hint}")
+    known = {p.rule for p in compile_policy(catalog, before, enforcers()).all_problems()}
+    for problem in compile_policy(catalog, (before - removed) | added, enforcers()).all_problems():
+        if problem.rule in added or problem.rule not in known:
+            hint = f"; {problem.fix}" if problem.fix.startswith("did you") else ""
+            raise Malformed(f"{line_of(problem.rule)}: {problem.message}{hint}")

@@ -82,8 +82,7 @@ def stored_catalog(connection: sa.Connection) -> Catalog:
 
 def newest(connection: sa.Connection) -> Revision:
     query = sa.select(revisions.c.revision, revisions.c.stamp).order_by(revisions.c.revision.desc())
-    revision, stamp = connection.execute(query.limit(1)).one()
-    return revision, stamp
+    return Revision(*connection.execute(query.limit(1)).one())
 
 
 def touched_since(connection: sa.Connection, revision: int, stamp: str | None) -> set[str] | None:

@@ -1,23 +1,21 @@
 """Rules from the database. After a change, only the workspaces that it touched are read again."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Final
 
 import sqlalchemy as sa
 
+from rolegate.decision.compiler import compile_policy, recompile
 from rolegate.decision.policy import Policy
-from rolegate.decision.validation import Definition, faults
-from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Outage
 from rolegate.model.names import ANY
 from rolegate.model.problems import Problem
-from rolegate.model.rules import Inclusion, Membership, Rule, line_of, model_of
+from rolegate.model.rules import Rule, line_of, model_of
 from rolegate.store.coalescer import Coalescer
 from rolegate.store.shipped import enforcers
-from rolegate.store.source import log, report
+from rolegate.store.source import Logger, report
 from rolegate.store.sql import rule_tables
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.probe import Probe, Revision
@@ -27,142 +25,105 @@ from rolegate.store.sql.triggers import MissingTriggers, require_triggers
 _MOST_WORKSPACES = 500  # past this, reading everything is as quick
 
 
-@dataclass(slots=True)
-class _Shard:
-    rules: dict[Rule, int] = field(default_factory=dict)
-    problems: list[Problem] = field(default_factory=list)
-
-    def definitions(self) -> Iterator[Definition]:
-        return (rule for rule in self.rules if isinstance(rule, Definition))
-
-    def roles(self) -> set[str]:
-        return {rule.role for rule in self.definitions()}
-
-    def borrowed(self, shared: set[str]) -> set[str]:
-        """Roles that it uses, but that neither it nor "*" defines."""
-        used = {rule.role for rule in self.rules if isinstance(rule, Membership)}
-        used |= {rule.included for rule in self.rules if isinstance(rule, Inclusion)}
-        return used - shared - self.roles()
-
-    def drop_invalid(self, beside: Iterable[Rule], catalog: Catalog) -> None:
-        """An invalid row grants nothing."""
-        for fault in faults([*self.rules, *beside], catalog):
-            if not fault.warning and fault.rule in self.rules:
-                table, row = rule_tables.TABLES[model_of(fault.rule)], self.rules.pop(fault.rule)
-                self.problems.append(
-                    Problem(table, row, fault.message, line_of(fault.rule), fault.fix)
-                )
-
-
 @dataclass(frozen=True, slots=True)
 class _Loaded:
-    mark: Revision | None = None
-    policy: Policy | None = None
-    problems: dict[str, list[Problem]] = field(default_factory=dict)
-    # Each borrowed role, with a line of each workspace that defines it. A row that uses one is
-    # valid while there is any, and this is all that one workspace's rows depend on in another's.
-    lenders: dict[str, dict[str, Rule]] = field(default_factory=dict)
+    revision: Revision
+    policy: Policy
+    unreadable: dict[str, list[Problem]]  # the rows that spell no rule, by workspace
+    row_ids: dict[Rule, int]  # of the rules that a problem names, or may come to name
+
+    def problems(self) -> list[Problem]:
+        found = [problem for some in self.unreadable.values() for problem in some]
+        for problem in self.policy.all_problems():
+            rule = problem.rule
+            table = rule_tables.TABLES[model_of(rule)]
+            found.append(problem.at(table, self.row_ids[rule], line_of(rule)))
+        return found
 
 
 class SqlSource:
-    def __init__(self, database: Database) -> None:
+    kind: Final = "database"
+
+    def __init__(self, database: Database, log: Logger) -> None:
         self.name = database.name
+        self.revision = ""
         self._database = database
+        self._log = log
         self._probe = Probe(database)
-        self._loaded = _Loaded()
+        self._loaded: _Loaded | None = None
+        self._problems: Sequence[Problem] = ()
         self.refreshed = Coalescer(self._refresh)
 
     def current(self) -> Policy | None:
         loaded = self._loaded
-        return loaded.policy if self._probe.at_once() == loaded.mark else None
+        return loaded.policy if loaded and self._probe.is_at(loaded.revision) else None
 
     def problems(self) -> Sequence[Problem]:
-        return [problem for some in self._loaded.problems.values() for problem in some]
+        return self._problems
 
     async def audit(self) -> None:
         """Forgets the policy if the triggers have gone, so that calls fail until they are back."""
         try:
             await self._database.read(require_triggers)
         except MissingTriggers:
-            self._loaded = _Loaded()
+            self._loaded, self._problems = None, ()
         except Outage:
             pass  # the probe reports it
 
+    def close(self) -> None:
+        self._probe.close()
+
     async def _refresh(self) -> Policy:
-        if await self._probe.ask() != self._loaded.mark:
-            before = self._loaded.problems
-            self._loaded = await asyncio.to_thread(self._load, self._loaded)
-            if self._loaded.problems != before:
-                report(self.problems())
-        assert self._loaded.policy is not None
-        return self._loaded.policy
+        newest = await self._probe.ask()
+        loaded = self._loaded
+        if loaded is None or loaded.revision != newest:
+            loaded = self._loaded = await asyncio.to_thread(self._load, loaded)
+            self.revision = loaded.policy.revision
+            before, self._problems = self._problems, loaded.problems()
+            if self._problems != before:
+                report(self._log, self._problems)
+        return loaded.policy
 
-    def _load(self, old: _Loaded) -> _Loaded:
+    def _load(self, old: _Loaded | None) -> _Loaded:
         with self._database.reading() as connection:
-            mark = rule_tables.newest(connection)
-            return _patch(connection, old, mark) or _load_all(connection, mark)
+            revision = rule_tables.newest(connection)
+            if old is not None:
+                touched = rule_tables.touched_since(connection, *old.revision)
+                if touched is not None and ANY not in touched and len(touched) <= _MOST_WORKSPACES:
+                    return _patched(old, connection, touched, revision)
+            require_triggers(connection)
+            catalog = rule_tables.stored_catalog(connection)
+            rules, unreadable = _read(connection)
+        policy = compile_policy(catalog, rules, enforcers(), str(revision.number))
+        self._log.info("policy loaded", revision=policy.revision, rules=policy.rule_count())
+        return _Loaded(revision, policy, unreadable, _ids_to_keep(policy, rules))
 
 
-def _patch(connection: sa.Connection, old: _Loaded, mark: Revision) -> _Loaded | None:
-    if old.mark is None or old.policy is None:
-        return None
-    touched = rule_tables.touched_since(connection, *old.mark)
-    if touched is None or ANY in touched or len(touched) > _MOST_WORKSPACES:
-        return None
-    shards = {name: _Shard() for name in touched} | _read(connection, RULE_WORKSPACE.in_(touched))
-    shared = {rule.role for rule in old.policy.shared.rules() if isinstance(rule, Definition)}
-    for name, shard in shards.items():
-        lent = {role for role, lenders in old.lenders.items() if name in lenders}
-        if (
-            lent != shard.roles() & old.lenders.keys()
-            or shard.borrowed(shared) - old.lenders.keys()
-        ):
-            return None
-    kept = {name: some for name, some in old.problems.items() if name not in shards}
-    policy, problems = _replace(old.policy, shards, old.lenders, mark)
-    return _Loaded(mark, policy, kept | problems, old.lenders)
+def _patched(
+    old: _Loaded, connection: sa.Connection, touched: set[str], revision: Revision
+) -> _Loaded:
+    rules, unreadable = _read(connection, RULE_WORKSPACE.in_(touched))
+    changed: dict[str, list[Rule]] = {name: [] for name in touched}
+    for rule in rules:
+        changed[rule.workspace].append(rule)
+    policy = recompile(old.policy, changed, str(revision.number))
+    unreadable = {w: some for w, some in old.unreadable.items() if w not in touched} | unreadable
+    return _Loaded(revision, policy, unreadable, _ids_to_keep(policy, old.row_ids | rules))
 
 
-def _load_all(connection: sa.Connection, mark: Revision) -> _Loaded:
-    require_triggers(connection)
-    catalog = rule_tables.stored_catalog(connection)
-    shards = _read(connection)
-    connection.rollback()
-    shared = shards.pop(ANY, _Shard())
-    borrowed = shared.borrowed(set())
-    shared.drop_invalid((r for s in shards.values() for r in s.definitions()), catalog)
-    everywhere = shared.roles()
-    borrowed = borrowed.union(*(shard.borrowed(everywhere) for shard in shards.values()))
-    lenders: dict[str, dict[str, Rule]] = {role: {} for role in borrowed}
-    for name, shard in shards.items() if borrowed else ():
-        for rule in shard.definitions():
-            if rule.role in borrowed:
-                lenders[rule.role][name] = rule
-    empty = Policy.build(catalog, shared.rules, enforcers())
-    policy, problems = _replace(empty, shards, lenders, mark)
-    if shared.problems:
-        problems[ANY] = shared.problems
-    log.info("policy loaded", revision=policy.revision, rules=policy.rule_count())
-    return _Loaded(mark, policy, problems, lenders)
-
-
-def _read(connection: sa.Connection, *where: sa.ColumnElement[bool]) -> dict[str, _Shard]:
-    shards: defaultdict[str, _Shard] = defaultdict(_Shard)
+def _read(
+    connection: sa.Connection, *where: sa.ColumnElement[bool]
+) -> tuple[dict[Rule, int], dict[str, list[Problem]]]:
+    rules: dict[Rule, int] = {}
+    unreadable: dict[str, list[Problem]] = {}
     for workspace, number, rule in rule_tables.read_rows(connection, *where):
         if isinstance(rule, Problem):
-            shards[workspace].problems.append(rule)
+            unreadable.setdefault(workspace, []).append(rule)
         else:
-            shards[workspace].rules[rule] = number
-    return shards
+            rules[rule] = number
+    return rules, unreadable
 
 
-def _replace(
-    policy: Policy, shards: dict[str, _Shard], lenders: dict[str, dict[str, Rule]], mark: Revision
-) -> tuple[Policy, dict[str, list[Problem]]]:
-    shared = list(policy.shared.rules())
-    for shard in shards.values():
-        borrowed = shard.borrowed(set()) & lenders.keys() if lenders else ()
-        lent = (rule for role in borrowed for rule in islice(lenders[role].values(), 1))
-        shard.drop_invalid([*shared, *lent], policy.catalog)
-    changed = policy.replacing(((name, s.rules) for name, s in shards.items()), str(mark[0]))
-    return changed, {name: shard.problems for name, shard in shards.items() if shard.problems}
+def _ids_to_keep(policy: Policy, row_ids: Mapping[Rule, int]) -> dict[Rule, int]:
+    invalid = (problem.rule for problem in policy.all_problems())
+    return {rule: row_ids[rule] for rule in (*policy.definitions(ANY), *invalid)}

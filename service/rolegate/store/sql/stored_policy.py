@@ -10,7 +10,7 @@ from rolegate.model.names import ANY
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
 from rolegate.model.rules import MODELS, Rule, model_of
 from rolegate.store import migrations
-from rolegate.store.files.folder import Folder
+from rolegate.store.parsed_policy import ParsedPolicy
 from rolegate.store.sql import history, rule_tables
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.history import Author
@@ -19,7 +19,7 @@ from rolegate.store.sql.schema import RULES, catalogs
 from rolegate.store.sql.triggers import require_triggers
 
 
-def read_stored(url: str) -> Folder:
+def read_stored(url: str) -> ParsedPolicy:
     """Changes nothing, and makes no database where there is none."""
     with Database(url) as database:
         if database.is_sqlite and not database.file.exists():
@@ -35,14 +35,14 @@ class Plan:
     """What applying a folder would do. `junk` is the rows that spell no rule, which go too."""
 
     url: str
-    stored: Folder
-    wanted: Folder
+    stored: ParsedPolicy
+    wanted: ParsedPolicy
     added: list[Rule]
     removed: list[Rule]
     junk: list[Problem]
 
     @property
-    def before(self) -> Folder | None:
+    def before(self) -> ParsedPolicy | None:
         return self.stored if CATALOG in self.stored.texts else None
 
     @property
@@ -67,7 +67,7 @@ class Plan:
 
     def _still_holds(self, connection: sa.Connection) -> bool:
         if self.stored.revision:
-            return str(rule_tables.newest(connection)[0]) == self.stored.revision
+            return str(rule_tables.newest(connection).number) == self.stored.revision
         tables = (catalogs, *RULES.values())  # there were none when the plan was made
         return not any(connection.execute(table.select().limit(1)).first() for table in tables)
 
@@ -86,24 +86,25 @@ class Plan:
         history.record(connection, author, added=added, removed=removed)
 
 
-def plan_apply(url: str, folder: Folder) -> Plan:
+def plan_apply(url: str, folder: ParsedPolicy) -> Plan:
     """Changes nothing. Raises InvalidPolicy if the folder has errors."""
     if errors_in(folder.problems):
         raise InvalidPolicy(folder.problems)
     with Database(url) as database:
         absent = database.is_sqlite and not database.file.exists()
-        stored, junk = (Folder(), []) if absent else _read(database)
-    added = [rule for rule in folder.rules if rule not in stored.rules]
-    removed = [rule for rule in stored.rules if rule not in folder.rules]
+        stored, junk = (ParsedPolicy(), []) if absent else _read(database)
+    wanted = dict.fromkeys(folder.valid_rules())
+    added = [rule for rule in wanted if rule not in stored.rules]
+    removed = [rule for rule in stored.rules if rule not in wanted]
     return Plan(url, stored, folder, added, removed, junk)
 
 
-def _read(database: Database) -> tuple[Folder, list[Problem]]:
-    stored, junk = Folder(sources=TABLES), []
+def _read(database: Database) -> tuple[ParsedPolicy, list[Problem]]:
+    stored, junk = ParsedPolicy(sources=TABLES), []
     with database.reading() as connection:
         if migrations.version(connection) is None:
             return stored, []
-        stored.revision = str(rule_tables.newest(connection)[0])
+        stored.revision = str(rule_tables.newest(connection).number)
         text = rule_tables.catalog_text(connection)
         for _, number, rule in rule_tables.read_rows(connection):
             if isinstance(rule, Problem):
@@ -117,5 +118,5 @@ def _read(database: Database) -> tuple[Folder, list[Problem]]:
             stored.catalog = read_catalog(text)
     except InvalidPolicy as error:
         stored.problems += error.problems
-    stored.validate()
+    stored.compile()
     return stored, junk

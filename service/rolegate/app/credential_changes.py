@@ -5,12 +5,10 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
+from rolegate.app import messages
+from rolegate.app.context import CallContext
 from rolegate.model import limits, names
 from rolegate.model.errors import FailedPrecondition, Malformed
-from rolegate.server import wire
-from rolegate.server.grpc.dispatcher import Context, Gate
-from rolegate.server.tokens import Level
-from rolegate.store.files.source import FileSource
 from rolegate.store.source import RuleSource
 from rolegate.store.sql import rule_edits
 from rolegate.store.sql.database import Database
@@ -19,15 +17,14 @@ from rolegate.store.sql.history import Author
 _T = TypeVar("_T")
 
 
-class Accounts:
-    def __init__(self, source: RuleSource, database: Database, gate: Gate) -> None:
+class CredentialChanges:
+    def __init__(self, source: RuleSource, database: Database) -> None:
         self.database = database
         self._source = source
-        self._gate = gate
 
     async def change(
         self,
-        context: Context,
+        context: CallContext,
         action: str,
         actor: str,
         work: Callable[[sa.Connection, Author], _T],
@@ -36,13 +33,13 @@ class Accounts:
         member_of: Collection[str] = (),
     ) -> _T:
         """Runs `work` in one transaction, if `user` is a member of each workspace `member_of`."""
-        files = self._source if isinstance(self._source, FileSource) else None
+        files = self._source if self._source.kind == "files" else None
         if files and member_of:
             policy = await files.refreshed()
             _require(member_of, policy.memberships(user, member_of))
-        caller = self._gate.admit(context, Level.ACCOUNT).name.lower()
         # Revoking must work while the folder is unreadable, so it does not wait for a reading.
-        author = Author(action, caller, wire.read_actor(actor), files.revision if files else None)
+        revision = files.revision if files else None
+        author = Author(action, context.sender, messages.read_actor(actor), revision)
 
         def transaction(connection: sa.Connection) -> _T:
             # Under the lock, or a key could be made just after RemoveMember deleted the others.

@@ -5,12 +5,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from rolegate.app import messages
+from rolegate.app.context import CallContext
+from rolegate.app.credential_changes import CredentialChanges, read_workspaces
+from rolegate.app.paging import Page
+from rolegate.app.requests import scopes_of
 from rolegate.model import limits, names
 from rolegate.model.errors import Malformed
-from rolegate.server import wire
-from rolegate.server.accounts import Accounts, read_workspaces
-from rolegate.server.grpc.dispatcher import Context
-from rolegate.server.paging import Page
 from rolegate.store.credentials import apps, keys
 from rolegate.store.credentials.restrictions import Restrictions
 from rolegate.store.sql import history
@@ -20,12 +21,12 @@ from rolegate.v1.common_pb2 import AddressAllowlist, Scopes
 
 
 class AccountService:
-    def __init__(self, accounts: Accounts) -> None:
-        self._change = accounts.change
-        self._read = accounts.database.read
+    def __init__(self, changes: CredentialChanges) -> None:
+        self._change = changes.change
+        self._read = changes.database.read
 
     async def CreateApiKey(
-        self, request: pb.CreateApiKeyRequest, context: Context
+        self, request: pb.CreateApiKeyRequest, context: CallContext
     ) -> pb.CreateApiKeyResponse:
         user, workspace = names.user(request.user), names.workspace(request.workspace)
         name, restrictions = names.label(request.name, "name"), read_restrictions(request)
@@ -42,7 +43,7 @@ class AccountService:
         return pb.CreateApiKeyResponse(token=secret, key=_key_message(key))
 
     async def ListApiKeys(
-        self, request: pb.ListApiKeysRequest, _: Context
+        self, request: pb.ListApiKeysRequest, _: CallContext
     ) -> pb.ListApiKeysResponse:
         user, page = names.user(request.user), Page(request)
         workspace = request.workspace and names.workspace(request.workspace)
@@ -51,7 +52,7 @@ class AccountService:
         return pb.ListApiKeysResponse(keys=map(_key_message, found), next_page_token=token)
 
     async def RotateApiKey(
-        self, request: pb.RotateApiKeyRequest, context: Context
+        self, request: pb.RotateApiKeyRequest, context: CallContext
     ) -> pb.RotateApiKeyResponse:
         user, key_id = names.user(request.user), names.name(request.id, "id")
         secret, key = await self._change(
@@ -60,7 +61,7 @@ class AccountService:
         return pb.RotateApiKeyResponse(token=secret, key=_key_message(key))
 
     async def RevokeApiKey(
-        self, request: pb.RevokeApiKeyRequest, context: Context
+        self, request: pb.RevokeApiKeyRequest, context: CallContext
     ) -> pb.RevokeApiKeyResponse:
         user, key_id = names.user(request.user), names.name(request.id, "id")
         changed = await self._change(
@@ -69,7 +70,7 @@ class AccountService:
         return pb.RevokeApiKeyResponse(changed=changed)
 
     async def ApproveApp(
-        self, request: pb.ApproveAppRequest, context: Context
+        self, request: pb.ApproveAppRequest, context: CallContext
     ) -> pb.ApproveAppResponse:
         user, app = names.user(request.user), names.name(request.app, "app")
         name, restrictions = names.label(request.name, "name"), read_restrictions(request)
@@ -85,7 +86,7 @@ class AccountService:
         return pb.ApproveAppResponse(app=_app_message(approval))
 
     async def NarrowApp(
-        self, request: pb.NarrowAppRequest, context: Context
+        self, request: pb.NarrowAppRequest, context: CallContext
     ) -> pb.NarrowAppResponse:
         user, app = names.user(request.user), names.name(request.app, "app")
         workspaces, restrictions = read_workspaces(request.workspaces), read_restrictions(request)
@@ -98,7 +99,7 @@ class AccountService:
         return pb.NarrowAppResponse(app=_app_message(approval))
 
     async def ListConnectedApps(
-        self, request: pb.ListConnectedAppsRequest, _: Context
+        self, request: pb.ListConnectedAppsRequest, _: CallContext
     ) -> pb.ListConnectedAppsResponse:
         user, page = names.user(request.user), Page(request)
         rows = await self._read(lambda c: apps.page(c, user, page.after, page.fetch))
@@ -106,7 +107,7 @@ class AccountService:
         return pb.ListConnectedAppsResponse(apps=map(_app_message, found), next_page_token=token)
 
     async def IssueAppToken(
-        self, request: pb.IssueAppTokenRequest, context: Context
+        self, request: pb.IssueAppTokenRequest, context: CallContext
     ) -> pb.IssueAppTokenResponse:
         user, app = names.user(request.user), names.name(request.app, "app")
         restrictions, resource = read_restrictions(request), read_resource(request.resource)
@@ -122,7 +123,7 @@ class AccountService:
         return response
 
     async def RevokeApp(
-        self, request: pb.RevokeAppRequest, context: Context
+        self, request: pb.RevokeAppRequest, context: CallContext
     ) -> pb.RevokeAppResponse:
         user, app = names.user(request.user), names.name(request.app, "app")
         changed = await self._change(
@@ -131,7 +132,7 @@ class AccountService:
         return pb.RevokeAppResponse(changed=changed)
 
     async def RevokeUser(
-        self, request: pb.RevokeUserRequest, context: Context
+        self, request: pb.RevokeUserRequest, context: CallContext
     ) -> pb.RevokeUserResponse:
         user = names.user(request.user)
 
@@ -147,13 +148,15 @@ class AccountService:
 def read_restrictions(request: Any) -> Restrictions:
     """From whichever of `scopes`, `address_allowlist` and `expire_time` a request has set."""
     given = {field.name: value for field, value in request.ListFields()}
-    scopes = wire.read_scopes(given["scopes"]) if "scopes" in given else None
+    scopes = scopes_of(given["scopes"].permissions) if "scopes" in given else None
     for scope in scopes or ():
         names.label(scope, "a scope")
     return Restrictions(
         scopes,
-        wire.read_allowlist(given["address_allowlist"]) if "address_allowlist" in given else None,
-        wire.read_expiry(given["expire_time"]) if "expire_time" in given else None,
+        messages.read_allowlist(given["address_allowlist"])
+        if "address_allowlist" in given
+        else None,
+        messages.read_expiry(given["expire_time"]) if "expire_time" in given else None,
     )
 
 

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from rolegate.client import Caller
+from tests.support.doors import serving
 from tests.support.policies import VIEWER_REFUSAL, append, copy_shipped, edit
 from tests.support.rpc import SUPPORT, call, fails, tool_names, verdict
-from tests.support.services import health
 
 MEMBER, VIEWER = "g, mina, role:Member, acme", "g, mina, role:Viewer, acme"
 TYPO = "g, zoe role:Owner, acme"
@@ -83,11 +83,9 @@ def test_a_typo_is_reported_with_its_place_and_locks_nobody_else_out(on_files, c
     status = call(client, "GetStatus")
     (problem,) = status.problems
     assert (problem.source, problem.line, problem.text) == ("roles.csv", line, TYPO)
-    assert (status.error_count, status.outage, health(on_files)) == (1, "", "SERVING")
+    assert (status.error_count, status.outage, serving(on_files)) == (1, "", True)
     # Casbin, which has built enforcers by now, silences loggers that it finds.
-    assert (
-        f"roles.csv:{line}: a cell is missing" in on_files.events("policy problem")[-1]["problem"]
-    )
+    assert f"roles.csv:{line}: a cell is missing" in on_files.log()
 
 
 def test_a_broken_edit_takes_away_but_gives_nothing_until_it_is_mended(on_files, client, roles):
@@ -139,10 +137,10 @@ def test_an_unreadable_policy_is_an_outage_until_it_is_mended(on_files, client, 
         verdict(client, "mina")
     with fails("UNAVAILABLE", cause):
         tool_names(client, "mina")
-    assert health(on_files) == "NOT_SERVING"
+    assert not serving(on_files)
     assert cause in call(client, "GetStatus").outage
     copy_shipped(on_files.policies)
-    assert (verdict(client, "mina"), health(on_files)) == ("allowed", "SERVING")
+    assert (verdict(client, "mina"), serving(on_files)) == ("allowed", True)
 
 
 def test_a_user_who_is_taken_out_of_the_file_has_their_key_suspended(client, roles):
@@ -158,3 +156,12 @@ def test_a_change_by_rpc_names_the_file_to_edit(on_files, client):
         call(client, "SetMember", workspace="acme", user="zoe", roles=["Viewer"])
     with fails("FAILED_PRECONDITION", str(on_files.policies / "addresses.csv")):
         call(client, "RevokeAddress", workspace="acme", user="mina", address="*")
+
+
+def test_a_role_that_only_another_workspace_defines_makes_no_member(client, roles):
+    append(roles, "g, zoe, role:Triage, globex")
+    (problem,) = call(client, "GetStatus").problems
+    assert (problem.warning, verdict(client, "zoe", "globex")) == (True, "not_a_member")
+    lines = roles.read_text().splitlines(keepends=True)
+    roles.write_text("".join(line for line in lines if "role:Triage, acme" not in line))
+    assert verdict(client, "zoe", "globex") == "not_a_member"

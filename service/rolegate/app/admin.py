@@ -9,18 +9,17 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from rolegate.app import messages
+from rolegate.app.context import CallContext
+from rolegate.app.monitor import Monitor
+from rolegate.app.paging import BAD_TOKEN, Page
 from rolegate.decision.policy import Policy
 from rolegate.decision.workspace import Person
 from rolegate.formats.rule_file import FILES
 from rolegate.model import addresses, names
 from rolegate.model.errors import FailedPrecondition, Malformed
 from rolegate.model.problems import errors_in
-from rolegate.model.rules import Model, Rule
-from rolegate.server import wire
-from rolegate.server.grpc.dispatcher import Context
-from rolegate.server.monitor import Monitor
-from rolegate.server.paging import BAD_TOKEN, Page
-from rolegate.store.files.source import FileSource
+from rolegate.model.rules import Inclusion, Model, Rule
 from rolegate.store.source import RuleSource
 from rolegate.store.sql import history, rule_edits
 from rolegate.store.sql.database import Database
@@ -33,90 +32,107 @@ _MOST_PROBLEMS = 1000
 
 
 class AdminService:
-    def __init__(self, source: RuleSource, database: Database, monitor: Monitor) -> None:
+    def __init__(self, source: RuleSource, database: Database | None, monitor: Monitor) -> None:
         self._source = source
         self._database = database
         self._monitor = monitor
 
-    async def CreateRole(self, request: pb.CreateRoleRequest, _: Context) -> pb.CreateRoleResponse:
+    async def CreateRole(
+        self, request: pb.CreateRoleRequest, context: CallContext
+    ) -> pb.CreateRoleResponse:
         self._require_database("roles")
         role = _read_role(request)
-        outcome = await self._change(request, lambda c: rule_edits.create_role(c, *role))
+        outcome = await self._change(request, context, lambda c: rule_edits.create_role(c, *role))
         return pb.CreateRoleResponse(**outcome)
 
-    async def UpdateRole(self, request: pb.UpdateRoleRequest, _: Context) -> pb.UpdateRoleResponse:
+    async def UpdateRole(
+        self, request: pb.UpdateRoleRequest, context: CallContext
+    ) -> pb.UpdateRoleResponse:
         self._require_database("roles")
         role = *_read_role(request), request.in_addition
-        outcome = await self._change(request, lambda c: rule_edits.update_role(c, *role))
+        outcome = await self._change(request, context, lambda c: rule_edits.update_role(c, *role))
         return pb.UpdateRoleResponse(**outcome)
 
-    async def DeleteRole(self, request: pb.DeleteRoleRequest, _: Context) -> pb.DeleteRoleResponse:
+    async def DeleteRole(
+        self, request: pb.DeleteRoleRequest, context: CallContext
+    ) -> pb.DeleteRoleResponse:
         self._require_database("roles")
         role = names.workspace_or_any(request.workspace), names.role(request.name)
         heir = request.move_members_to and names.role(request.move_members_to)
-        outcome = await self._change(request, lambda c: rule_edits.delete_role(c, *role, heir))
+        outcome = await self._change(
+            request, context, lambda c: rule_edits.delete_role(c, *role, heir)
+        )
         return pb.DeleteRoleResponse(**outcome)
 
-    async def SetMember(self, request: pb.SetMemberRequest, _: Context) -> pb.SetMemberResponse:
+    async def SetMember(
+        self, request: pb.SetMemberRequest, context: CallContext
+    ) -> pb.SetMemberResponse:
         self._require_database("roles")
         who, roles = _read_person(request), set(map(names.role, request.roles))
-        outcome = await self._change(request, lambda c: rule_edits.set_member(c, *who, roles))
+        outcome = await self._change(
+            request, context, lambda c: rule_edits.set_member(c, *who, roles)
+        )
         return pb.SetMemberResponse(**outcome)
 
     async def RemoveMember(
-        self, request: pb.RemoveMemberRequest, _: Context
+        self, request: pb.RemoveMemberRequest, context: CallContext
     ) -> pb.RemoveMemberResponse:
         self._require_database("roles")
         who = _read_person(request)
-        outcome = await self._change(request, lambda c: rule_edits.remove_member(c, *who))
+        outcome = await self._change(request, context, lambda c: rule_edits.remove_member(c, *who))
         return pb.RemoveMemberResponse(**outcome)
 
     async def GrantAddress(
-        self, request: pb.GrantAddressRequest, _: Context
+        self, request: pb.GrantAddressRequest, context: CallContext
     ) -> pb.GrantAddressResponse:
         self._require_database("addresses")
         grant = *_read_person(request), addresses.pattern(request.address)
-        access = wire.read_access(request.access)
-        outcome = await self._change(request, lambda c: rule_edits.set_address(c, *grant, access))
+        access = messages.read_access(request.access)
+        outcome = await self._change(
+            request, context, lambda c: rule_edits.set_address(c, *grant, access)
+        )
         return pb.GrantAddressResponse(**outcome)
 
     async def RevokeAddress(
-        self, request: pb.RevokeAddressRequest, _: Context
+        self, request: pb.RevokeAddressRequest, context: CallContext
     ) -> pb.RevokeAddressResponse:
         self._require_database("addresses")
         grant = *_read_person(request), addresses.pattern(request.address)
-        outcome = await self._change(request, lambda c: rule_edits.set_address(c, *grant, None))
+        outcome = await self._change(
+            request, context, lambda c: rule_edits.set_address(c, *grant, None)
+        )
         return pb.RevokeAddressResponse(**outcome)
 
-    async def ListRoles(self, request: pb.ListRolesRequest, _: Context) -> pb.ListRolesResponse:
+    async def ListRoles(self, request: pb.ListRolesRequest, _: CallContext) -> pb.ListRolesResponse:
         workspace, page = names.workspace_or_any(request.workspace), Page(request)
         policy = await self._source.refreshed()
         roles: dict[tuple[str, str], pb.Role] = {}
-        for place in filter(None, (policy.shared, policy.workspaces.get(workspace))):
-            for field, pairs in (
-                ("permissions", place.book.grants),
-                ("includes", place.book.links),
-            ):
-                for name, value in pairs:
-                    blank = pb.Role(workspace=place.name, name=name)
-                    getattr(roles.setdefault((name, place.name), blank), field).append(value)
+        for place in {names.ANY, workspace}:
+            for rule in policy.definitions(place):
+                role = roles.setdefault(
+                    (rule.role, place), pb.Role(workspace=place, name=rule.role)
+                )
+                if isinstance(rule, Inclusion):
+                    role.includes.append(rule.included)
+                else:
+                    role.permissions.append(rule.permission)
         found, token = page.of(roles.values(), lambda role: f"{role.name}\t{role.workspace}")
         return pb.ListRolesResponse(roles=found, revision=policy.revision, next_page_token=token)
 
     async def ListMembers(
-        self, request: pb.ListMembersRequest, _: Context
+        self, request: pb.ListMembersRequest, _: CallContext
     ) -> pb.ListMembersResponse:
         page, policy = Page(request), await self._source.refreshed()
         people = _people(policy, request)
-        users, token = page.of((u for u, person in people.items() if person.standing.roles), str)
+        users, token = page.of((u for u, person in people.items() if person.roles), str)
         return pb.ListMembersResponse(
-            members=(pb.Member(user=user, roles=people[user].standing.roles) for user in users),
+            members=(pb.Member(user=user, roles=people[user].roles) for user in users),
             revision=policy.revision,
             next_page_token=token,
         )
 
     async def ListAddresses(
-        self, request: pb.ListAddressesRequest, _: Context
+        self, request: pb.ListAddressesRequest, _: CallContext
     ) -> pb.ListAddressesResponse:
         page, policy = Page(request), await self._source.refreshed()
         grants = (
@@ -127,17 +143,21 @@ class AdminService:
         found, token = page.of(grants, lambda grant: "\t".join(grant[:2]))
         response = pb.ListAddressesResponse(revision=policy.revision, next_page_token=token)
         for user, pattern, access in found:
-            response.addresses.add(user=user, address=pattern, access=wire.ACCESS_NUMBERS[access])
+            response.addresses.add(
+                user=user, address=pattern, access=messages.ACCESS_NUMBERS[access]
+            )
         return response
 
     async def ListHistory(
-        self, request: pb.ListHistoryRequest, _: Context
+        self, request: pb.ListHistoryRequest, _: CallContext
     ) -> pb.ListHistoryResponse:
         workspace = request.workspace and names.workspace_or_any(request.workspace)
         user, page = request.user and names.user(request.user), Page(request)
         if page.after and not (page.after.isdecimal() and len(page.after) <= 18):
             raise Malformed(BAD_TOKEN)
         before = int(page.after) if page.after else None
+        if self._database is None:
+            return pb.ListHistoryResponse()
         rows = await self._database.read(
             lambda c: history.entries(c, workspace, user, before, page.fetch)
         )
@@ -148,11 +168,11 @@ class AdminService:
             response.entries.add(user=columns.pop("user_id"), **columns)
         return response
 
-    async def GetStatus(self, _: pb.GetStatusRequest, __: Context) -> pb.GetStatusResponse:
+    async def GetStatus(self, _: pb.GetStatusRequest, __: CallContext) -> pb.GetStatusResponse:
         outage, problems = await self._monitor.look(), self._source.problems()
         status = pb.GetStatusResponse(
             version=version("rolegate"),
-            rules="files" if isinstance(self._source, FileSource) else "database",
+            rules=self._source.kind,
             source=self._source.name,
             outage=outage,
             error_count=len(errors_in(problems)),
@@ -165,17 +185,19 @@ class AdminService:
         return status
 
     def _require_database(self, model: Model) -> None:
-        if isinstance(self._source, FileSource):
+        if self._source.kind == "files":
             file = Path(self._source.name) / FILES[model]
             raise FailedPrecondition(
                 f"rules come from files: edit {file}, or serve with --rules database"
             )
 
-    async def _change(self, request: Any, edit: Callable[[sa.Connection], Edit]) -> dict[str, Any]:
+    async def _change(
+        self, request: Any, context: CallContext, edit: Callable[[sa.Connection], Edit]
+    ) -> dict[str, Any]:
         action = request.DESCRIPTOR.name.removesuffix("Request")
         whole = action.encode() + request.SerializeToString(deterministic=True)
         change = RuleChange(
-            Author(action, "admin", wire.read_actor(request.actor)),
+            Author(action, context.sender, messages.read_actor(request.actor)),
             request.workspace,
             getattr(request, "user", ""),
             edit,
@@ -183,6 +205,7 @@ class AdminService:
             names.label(request.request_id, "request_id"),
             sha256(whole).hexdigest(),
         )
+        assert self._database is not None  # it holds the rules
         revision, changed = await self._database.write(lambda c: commit(c, change))
         return {"revision": revision, "changed": changed}
 

@@ -1,10 +1,13 @@
 """What every source of rules must do: reading on all three, and changing on both databases."""
 
+import re
+
 import pytest
 
 from rolegate.client import Caller
 from rolegate.store.files.folder import read_folder
 from rolegate.v1.common_pb2 import ACCESS_READ, ACCESS_WRITE
+from tests.cli.in_process import run
 from tests.support.policies import VIEWER_REFUSAL
 from tests.support.rpc import SUPPORT, call, fails, pages, tool_names, verdict
 from tests.support.services import sql
@@ -112,20 +115,62 @@ def test_a_change_that_would_leave_a_shared_role_standing_does_not_claim_success
     assert members(admin)["bill"] == ["Viewer"]
 
 
-def test_a_role_that_only_another_workspace_defines_gives_nothing_as_in_files(on_sql, admin):
-    def standing():
-        return verdict(admin, "zoe", "globex"), call(admin, "GetStatus").error_count
+INSERT = "INSERT INTO casbin_rule (ptype, v0, v1, v2) VALUES "
 
-    insert = "INSERT INTO casbin_rule (ptype, v0, v1, v2) VALUES "
-    assert standing() == ("not_a_member", 0)
-    sql(on_sql.url, insert + "('g', 'zoe', 'role:Triage', 'globex')")
-    assert standing() == ("missing_permission", 0)
-    call(admin, "SetMember", workspace="globex", user="vera", roles=["Viewer"])
-    assert standing() == ("missing_permission", 0)
+
+def test_a_row_that_names_another_workspaces_role_is_invalid_whatever_happens_there(on_sql, admin):
+    def standing():
+        problems = [problem.text for problem in call(admin, "GetStatus").problems]
+        return verdict(admin, "zoe", "globex"), problems
+
+    invalid = ("not_a_member", ["g, zoe, role:Triage, globex"])
+    sql(on_sql.url, INSERT + "('g', 'zoe', 'role:Triage', 'globex')")
+    assert standing() == invalid
     call(admin, "DeleteRole", workspace="acme", name="Triage", move_members_to="Viewer")
-    assert standing() == ("not_a_member", 1)
-    sql(on_sql.url, insert + "('p', 'role:Triage', 'initech', '*')")
-    assert standing() == ("missing_permission", 0)
+    assert standing() == invalid
+    sql(on_sql.url, INSERT + "('p', 'role:Triage', 'initech', '*')")
+    assert standing() == invalid
+    call(admin, "CreateRole", workspace="globex", name="Triage", permissions=["emails:read"])
+    assert standing() == ("missing_permission", [])
+
+
+def test_a_shared_role_may_include_one_that_each_workspace_defines_for_itself(on_sql, admin):
+    def standing():
+        places = ("acme", "globex")
+        verdicts = [verdict(admin, "zoe", place, "listTemplates") for place in places]
+        return verdicts, call(admin, "GetStatus").error_count
+
+    with fails("INVALID_ARGUMENT", "unknown role"):
+        call(admin, "CreateRole", workspace="*", name="Lead", includes=["Nobody"])
+    call(admin, "CreateRole", workspace="acme", name="Local", permissions=["templates:read"])
+    call(admin, "CreateRole", workspace="*", name="Lead", includes=["Local"])
+    sql(
+        on_sql.url,
+        INSERT + "('g', 'zoe', 'role:Lead', 'acme'), ('g', 'zoe', 'role:Lead', 'globex')",
+    )
+    assert standing() == (["allowed", "not_a_member"], 1)
+    sql(on_sql.url, "DELETE FROM casbin_rule WHERE v0 = 'role:Local'")
+    assert standing() == (["not_a_member"] * 2, 3)
+    sql(on_sql.url, INSERT + "('p', 'role:Local', 'globex', 'templates:read')")
+    assert standing() == (["not_a_member", "allowed"], 1)
+
+
+def test_the_command_line_reads_a_database_as_the_service_does(on_sql, admin):
+    rows = [
+        "('p', 'role:Ops', '*', 'no:such')",
+        "('p', 'role:ops', 'acme', 'templates:read')",
+        "('g', 'zoe', 'role:ops', 'acme')",
+        "('g', 'eve', 'role:Ops', 'acme')",
+    ]
+    sql(on_sql.url, INSERT + ", ".join(rows))
+    for user, expected in (("zoe", "allowed"), ("eve", "not_a_member")):
+        ran = run("check", user, "acme", "listTemplates", "--database", on_sql.url, "--json").json
+        assert ran.get("refusal", {}).get("code", "allowed") == expected
+        assert verdict(admin, user, tool="listTemplates") == expected
+    reported = run("validate", "--database", on_sql.url, "--json").json["problems"]
+    assert sorted((p["line"], p["message"]) for p in reported if not p["warning"]) == sorted(
+        (p.line, p.message) for p in call(admin, "GetStatus").problems
+    )
 
 
 def test_a_name_that_is_in_use_cannot_be_defined_again(admin):
@@ -232,11 +277,12 @@ def test_a_conditional_change_minds_its_own_workspace_only(admin):
     assert members(admin)["zoe"] == ["Viewer"]
 
 
-def test_the_history_says_who_changed_what_and_when(admin):
+def test_the_history_says_who_changed_what_and_when(admin, door):
     made = call(admin, "SetMember", workspace="acme", user="vera", roles=["Member"], actor="olga")
     call(admin, "CreateApiKey", user="mina", workspace="globex", name="backup")
     key, promotion = history(admin)
-    assert (promotion.action, promotion.caller, promotion.actor) == ("SetMember", "admin", "olga")
+    sender = {"grpc": "admin", "embedded": "embedded"}[door]
+    assert (promotion.action, promotion.caller, promotion.actor) == ("SetMember", sender, "olga")
     assert promotion.added == ["g, vera, role:Member, acme"]
     assert promotion.removed == ["g, vera, role:Viewer, acme"]
     assert promotion.revision == made.revision == admin.who_am_i(Caller("vera")).revision
@@ -287,7 +333,10 @@ def test_an_invalid_row_grants_nothing_and_is_reported(on_sql, admin):
     assert verdicts == ["not_a_member", "missing_permission", "allowed"]
     status = call(admin, "GetStatus")
     assert (status.error_count, {p.source for p in status.problems}) == (5, {"casbin_rule"})
-    assert on_sql.events("policy has errors")[-1]["errors"] == 5
+    assert re.search(
+        r'errors"?(: |=)5\b',
+        next(line for line in on_sql.log().splitlines()[::-1] if "has errors" in line),
+    )
     assert call(admin, "SetMember", workspace="acme", user="zoe", roles=["Viewer"]).changed
 
 

@@ -30,26 +30,22 @@ class AffectedLists:
 
 
 def between(old: Policy, new: Policy) -> AffectedLists:
-    if old.catalog != new.catalog or _definitions(old.shared) != _definitions(new.shared):
+    if old.catalog != new.catalog or not old.shared.same_as(new.shared):
         return AffectedLists(everyone=True)
     change = AffectedLists()
     for name in old.workspaces.keys() | new.workspaces.keys():
         was, now = old.workspaces.get(name), new.workspaces.get(name)
         if was is now:
             continue
-        if _definitions(was) != _definitions(now):
+        if old.definitions(name) != new.definitions(name):
             change.workspaces.add(name)
         change.users.update(user for user, _ in _members(was) ^ _members(now))
     return change
 
 
-def _definitions(place: Workspace | None) -> object:
-    return (place.book.grants, place.book.links) if place else ((), ())
-
-
 def _members(place: Workspace | None) -> set[tuple[str, tuple[str, ...]]]:
     people = place.people.items() if place else ()
-    return {(user, person.standing.roles) for user, person in people if person.standing.roles}
+    return {(user, person.roles) for user, person in people if person.roles}
 
 
 class ChangeFeed:
@@ -59,12 +55,13 @@ class ChangeFeed:
 
     def publish(self, change: AffectedLists) -> None:
         if change:
-            for watcher in self.watchers:
+            for watcher in self.watchers.copy():
                 watcher.pending.add(change)
                 watcher.ready.set()
 
     @contextmanager
     def watch(self) -> Iterator["Watcher"]:
+        """Any thread may start or end a watch. `Watcher.next` belongs to the event loop."""
         watcher = Watcher(self)
         self.watchers.add(watcher)
         try:

@@ -1,25 +1,57 @@
-"""Between the messages of rolegate.v1 and the core's values. Readers raise Malformed."""
+"""Between the messages of rolegate.v1 and the model's values. Readers raise Malformed."""
 
-from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import lru_cache
 
 from google.protobuf.struct_pb2 import Struct, Value
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from rolegate.decision.refusals import Refusal
+from rolegate.app.requests import caller_of, request_of
 from rolegate.model import addresses, limits, names
 from rolegate.model.addresses import READ, WRITE, Access
-from rolegate.model.catalog import Entry
+from rolegate.model.callers import Caller
+from rolegate.model.catalog import Entry, Kind
+from rolegate.model.decision import Refusal
 from rolegate.model.errors import Malformed
+from rolegate.model.request import Request
 from rolegate.v1 import common_pb2, policy_pb2
 
 ACCESS_NUMBERS = {READ: common_pb2.ACCESS_READ, WRITE: common_pb2.ACCESS_WRITE}
 _ACCESS = {number: access for access, number in ACCESS_NUMBERS.items()}
+_KINDS: dict[int, Kind] = {
+    policy_pb2.KIND_UNSPECIFIED: "tool",
+    policy_pb2.KIND_TOOL: "tool",
+    policy_pb2.KIND_PROMPT: "prompt",
+    policy_pb2.KIND_RESOURCE: "resource",
+}
+
 
 # Looking a method up on a message costs as much as calling it, and these run for every check.
-caller_has = policy_pb2.Caller.HasField
-check_has = policy_pb2.CheckInvokeRequest.HasField
+_caller_has = policy_pb2.Caller.HasField
+_check_has = policy_pb2.CheckInvokeRequest.HasField
+
+
+def read_check(message: policy_pb2.CheckInvokeRequest) -> Request:
+    resolved = message.resolved_addresses
+    return request_of(
+        read_caller(message.caller),
+        message.workspace,
+        message.tool,
+        _read_arguments(message.arguments) if _check_has(message, "arguments") else {},
+        [(entry.address, read_access(entry.access)) for entry in resolved] if resolved else (),
+        _KINDS.get(message.kind),
+    )
+
+
+def read_caller(message: policy_pb2.Caller) -> Caller:
+    token = message.token
+    return caller_of(
+        message.user,
+        message.scopes.permissions[: limits.SCOPES + 1] if _caller_has(message, "scopes") else None,
+        message.app if _caller_has(message, "app") else None,
+        token,
+        token and message.resource,
+    )
 
 
 def read_access(number: common_pb2.Access.ValueType) -> Access:
@@ -28,27 +60,13 @@ def read_access(number: common_pb2.Access.ValueType) -> Access:
     return _ACCESS[number]
 
 
-def read_scopes(scopes: common_pb2.Scopes) -> frozenset[str]:
-    permissions = scopes.permissions[: limits.SCOPES + 1]
-    if len(permissions) > limits.SCOPES:
-        raise Malformed(f"scopes are over the limit of {limits.SCOPES:,}")
-    return frozenset(permissions)
-
-
 def read_allowlist(allowlist: common_pb2.AddressAllowlist) -> frozenset[str]:
     if len(allowlist.addresses) > limits.ADDRESSES:
         raise Malformed(f"the allowlist is over the limit of {limits.ADDRESSES} addresses")
     return frozenset(map(addresses.pattern, allowlist.addresses))
 
 
-def read_resolved(entries: Iterable[common_pb2.AddressAccess]) -> list[tuple[str, Access]]:
-    resolved = [(entry.address, read_access(entry.access)) for entry in entries]
-    if len(resolved) > limits.ADDRESSES:
-        raise Malformed(f"resolved_addresses is over the limit of {limits.ADDRESSES} addresses")
-    return resolved
-
-
-def read_arguments(arguments: Struct) -> dict[str, object]:
+def _read_arguments(arguments: Struct) -> dict[str, object]:
     fields, values = arguments.fields, {}
     for name in fields:
         values[name] = fields[name].string_value or _value(fields[name])
@@ -111,6 +129,6 @@ def write_refusal(message: policy_pb2.Refusal, refusal: Refusal) -> None:
     message.message, message.address = refusal.message, address
 
 
-def tool_message(tool: Entry) -> policy_pb2.Tool:
-    bound = [argument for argument, _ in tool.addresses]
-    return policy_pb2.Tool(name=tool.name, address_arguments=bound, requires=tool.requires)
+def tool_message(entry: Entry) -> policy_pb2.Tool:
+    bound = [argument for argument, _ in entry.addresses]
+    return policy_pb2.Tool(name=entry.name, address_arguments=bound, requires=entry.requires)

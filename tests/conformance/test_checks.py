@@ -1,20 +1,18 @@
 """Both gates, on the shipped policy."""
 
-import grpc
 import pytest
 
-from rolegate.client import Caller
+from rolegate.client import Caller, InvalidRequest
 from rolegate.v1 import policy_pb2 as pb
 from tests.support.policies import VIEWER_REFUSAL
 from tests.support.rpc import SUPPORT, call, fails, tool_names, verdict
-from tests.support.services import health
 
 MINA = {"caller": {"user": "mina"}, "workspace": "acme", "tool": "sendEmail"}
 
 
-@pytest.fixture
-def client(shipped):
-    return shipped.client(token=None)
+@pytest.fixture(scope="module")
+def client(services, door):
+    return services(door, "files").client(token=None)
 
 
 def refusal(client, user, tool="sendEmail", arguments=SUPPORT, workspace="acme", **caller):
@@ -89,6 +87,58 @@ def test_a_list_names_the_bound_arguments_and_so_does_a_call_without_them(client
 def test_a_bound_argument_is_text_or_a_list_of_text(client, sender, code):
     answer = call(client, "CheckInvoke", **MINA, arguments={"from": sender})
     assert (answer.allowed, answer.refusal.code) == (not code, code)
+    assert verdict(client, "mina", arguments={"from": sender}) == (code or "allowed")
+
+
+@pytest.mark.parametrize(
+    ("sender", "code"),
+    [
+        (("support@acme.example",), "allowed"),
+        ((), "address_required"),
+        (b"support@acme.example", "invalid_address"),
+        ({"support@acme.example"}, "invalid_address"),
+        ("support@acme.example\udc80", "invalid_address"),
+        (" " * 1000 + "<support@acme.example>", "invalid_address"),
+    ],
+)
+def test_a_python_value_that_json_lacks_is_judged_alike(client, sender, code):
+    assert verdict(client, "mina", arguments={"from": sender}) == code
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"caller": Caller()},
+        {"caller": Caller(7)},
+        {"caller": Caller("role:Owner")},
+        {"caller": Caller("mina", app="")},
+        {"caller": Caller("mina", token="rgk_x")},
+        {"caller": Caller(token="rgk_\udc80")},
+        {"caller": Caller("mina", scopes=["x"] * 1001)},
+        {"workspace": ""},
+        {"workspace": None},
+        {"workspace": "*"},
+        {"tool": ""},
+        {"tool": 7},
+        {"tool": "\udc80"},
+        {"kind": "widget"},
+        {"arguments": {"from": ["support@acme.example"] * 101}},
+        {"resolved": [("support@acme.example", "delete")]},
+        {"resolved": [(7, "read")]},
+        {"resolved": [("support@acme.example", "read")] * 101},
+    ],
+    ids=lambda change: ascii(change)[:50],
+)
+def test_a_check_that_can_never_be_valid_raises_and_is_not_a_refusal(client, change):
+    with pytest.raises(InvalidRequest):
+        verdict(client, **{"caller": "mina"} | change)
+
+
+def test_changing_an_answer_changes_no_later_one(client):
+    refusal(client, "vera").Clear()
+    client.list_tools(Caller("vera"), "acme").tools.add(name="sendEmail")
+    assert refusal(client, "vera").message == VIEWER_REFUSAL
+    assert "sendEmail" not in tool_names(client, "vera")
 
 
 def test_an_address_that_the_handler_resolved_is_checked(client):
@@ -177,18 +227,3 @@ def test_a_batch_holds_a_thousand_checks_in_order(client):
     assert [(r.user, r.allowed) for r in results] == [(u, u in ("mina", "olga")) for u in users]
     with fails("INVALID_ARGUMENT", "limit of 1,000 checks"):
         call(client, "BatchCheckInvoke", checks=[*checks, MINA])
-
-
-def test_a_request_over_a_mebibyte_is_refused_with_the_limit(client):
-    with fails("RESOURCE_EXHAUSTED", "1048576"):
-        call(client, "CheckInvoke", **MINA, arguments={"body": "x" * 2**20})
-
-
-def test_bytes_that_are_no_message_are_an_invalid_argument(shipped):
-    with grpc.insecure_channel(shipped.address) as channel, pytest.raises(grpc.RpcError) as caught:
-        channel.unary_unary("/rolegate.v1.PolicyService/CheckInvoke")(b"\xff\xff\xff", timeout=20)
-    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
-
-
-def test_health_answers_for_the_server_and_for_each_service(shipped):
-    assert health(shipped) == health(shipped, "rolegate.v1.PolicyService") == "SERVING"

@@ -6,8 +6,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from rolegate.client import Caller
-from rolegate.store.sql.database import default_url
+from rolegate.client import Caller, RolegateError
+from rolegate.store.sql import schema
+from rolegate.store.sql.database import Database
 from tests.support.policies import edit
 from tests.support.rpc import SUPPORT, call, fails, pages, tool_names, verdict
 from tests.support.services import apply, sql
@@ -104,8 +105,7 @@ def test_what_has_expired_is_refused_and_approving_again_revives_no_token(on_any
     key, token = new_key(client, expire_time=TOMORROW), approve(client, expire_time=TOMORROW)
     assert {verdict(client, key), verdict(client, token)} == {"allowed"}
     past = f"SET expire_time = '{datetime.now(UTC)}'"
-    url = on_any.url or default_url(on_any.state)
-    sql(url, f"UPDATE rolegate_api_key {past}", f"UPDATE rolegate_approval {past}")
+    sql(on_any.database, f"UPDATE rolegate_api_key {past}", f"UPDATE rolegate_approval {past}")
     assert verdict(client, Caller("mina", app="helper")) == "app_not_approved"
     approve(client)
     assert {verdict(client, key), verdict(client, token)} == {"invalid_token"}
@@ -214,8 +214,7 @@ def test_a_token_expires_before_its_approval(on_any, client):
     approve(client)
     token = new_token(client, expire_time=TOMORROW)
     assert verdict(client, token) == "allowed"
-    url = on_any.url or default_url(on_any.state)
-    sql(url, f"UPDATE rolegate_app_token SET expire_time = '{datetime.now(UTC)}'")
+    sql(on_any.database, f"UPDATE rolegate_app_token SET expire_time = '{datetime.now(UTC)}'")
     assert verdict(client, token) == "invalid_token"
 
 
@@ -238,3 +237,22 @@ def test_each_check_of_a_batch_has_its_own_credential(client):
         ("mina", "app_not_approved"),
         ("", "invalid_token"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("table", "make", "reason"),
+    [("api_keys", new_key, "TOO_MANY_KEYS"), ("approvals", approve, "TOO_MANY_APPS")],
+)
+def test_a_users_limit_is_told_from_overload_by_its_reason(on_files, table, make, reason):
+    client, table = on_files.client(), getattr(schema, table)
+    make(client)
+    with Database(on_files.database) as database, database.writing() as connection:
+        row = connection.execute(table.select()).one()._asdict()
+        connection.execute(table.delete())
+        unique = [name for name in ("id", "token_hash", "app") if name in row]
+        connection.execute(
+            table.insert(), [row | dict.fromkeys(unique, str(n)) for n in range(1000)]
+        )
+    with pytest.raises(RolegateError) as raised:
+        make(client)
+    assert (raised.value.code.name, raised.value.reason) == ("RESOURCE_EXHAUSTED", reason)

@@ -6,19 +6,18 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import sqlalchemy as sa
-import structlog
 from google.protobuf.duration_pb2 import Duration
 
+from rolegate.app import redirects
+from rolegate.app.accounts import read_resource, read_restrictions, scopes_message
+from rolegate.app.context import CallContext
+from rolegate.app.credential_changes import CredentialChanges, read_workspaces
 from rolegate.model import names
 from rolegate.model.errors import Exhausted, Malformed, NotFound
-from rolegate.server import redirects
-from rolegate.server.account_service import read_resource, read_restrictions, scopes_message
-from rolegate.server.accounts import Accounts, read_workspaces
-from rolegate.server.grpc.dispatcher import Context
 from rolegate.store.oauth import oauth_clients, oauth_grants
 from rolegate.store.oauth.oauth_clients import AuthorizationRequest, ClientClaim
 from rolegate.store.oauth.oauth_grants import CodeExchange, RefreshExchange, Replay
-from rolegate.store.source import RuleSource
+from rolegate.store.source import Logger, RuleSource
 from rolegate.store.sql.schema import now
 from rolegate.v1 import oauth_pb2 as pb
 
@@ -35,23 +34,22 @@ _AUTH_METHODS = {
 }
 _AUTH_METHOD_NUMBERS = {name: number for number, name in _AUTH_METHODS.items()}
 
-log = structlog.get_logger()
-
 
 class OAuthService:
     """Anyone who reaches a front end can cause these calls. So a secret is looked up before the
     write lock is taken for it, and writes that need no secret have a short queue of their own.
     """
 
-    def __init__(self, accounts: Accounts, source: RuleSource) -> None:
-        self._change = accounts.change
-        self._read, self._write = accounts.database.read, accounts.database.write
+    def __init__(self, changes: CredentialChanges, source: RuleSource, log: Logger) -> None:
+        self._change = changes.change
+        self._read, self._write = changes.database.read, changes.database.write
         self._source = source
+        self._log = log
         self._strangers_turn = asyncio.Lock()
         self._strangers = 0
 
     async def RegisterClient(
-        self, request: pb.RegisterClientRequest, _: Context
+        self, request: pb.RegisterClientRequest, _: CallContext
     ) -> pb.RegisterClientResponse:
         if len(request.name) > _LONGEST_NAME:
             raise Malformed(f"name is over the limit of {_LONGEST_NAME} characters")
@@ -64,7 +62,7 @@ class OAuthService:
         )
         return pb.RegisterClientResponse(client=_client_message(client), secret=secret)
 
-    async def GetClient(self, request: pb.GetClientRequest, _: Context) -> pb.GetClientResponse:
+    async def GetClient(self, request: pb.GetClientRequest, _: CallContext) -> pb.GetClientResponse:
         claim = _read_client(request.client)
         client = await self._read(lambda c: oauth_clients.get(c, claim.id))
         return pb.GetClientResponse(
@@ -72,7 +70,7 @@ class OAuthService:
         )
 
     async def StartAuthorization(
-        self, request: pb.StartAuthorizationRequest, _: Context
+        self, request: pb.StartAuthorizationRequest, _: CallContext
     ) -> pb.StartAuthorizationResponse:
         client_id = names.name(request.client_id, "client_id")
         if not _CHALLENGE.fullmatch(request.code_challenge):
@@ -98,7 +96,7 @@ class OAuthService:
         return pb.StartAuthorizationResponse(id=secret)
 
     async def GetAuthorization(
-        self, request: pb.GetAuthorizationRequest, _: Context
+        self, request: pb.GetAuthorizationRequest, _: CallContext
     ) -> pb.GetAuthorizationResponse:
         asked, client = await self._read(lambda c: oauth_clients.get_authorization(c, request.id))
         return pb.GetAuthorizationResponse(
@@ -112,7 +110,7 @@ class OAuthService:
         )
 
     async def ApproveAuthorization(
-        self, request: pb.ApproveAuthorizationRequest, context: Context
+        self, request: pb.ApproveAuthorizationRequest, context: CallContext
     ) -> pb.ApproveAuthorizationResponse:
         user, workspaces = names.user(request.user), read_workspaces(request.workspaces)
         scopes = read_restrictions(request).scopes
@@ -129,12 +127,12 @@ class OAuthService:
         return pb.ApproveAuthorizationResponse(code=code)
 
     async def DenyAuthorization(
-        self, request: pb.DenyAuthorizationRequest, _: Context
+        self, request: pb.DenyAuthorizationRequest, _: CallContext
     ) -> pb.DenyAuthorizationResponse:
         await self._write(lambda c: oauth_clients.take_authorization(c, request.id))
         return pb.DenyAuthorizationResponse()
 
-    async def GetCode(self, request: pb.GetCodeRequest, _: Context) -> pb.GetCodeResponse:
+    async def GetCode(self, request: pb.GetCodeRequest, _: CallContext) -> pb.GetCodeResponse:
         client_id = names.name(request.client_id, "client_id")
         grant = await self._read(lambda c: oauth_grants.of_code(c, client_id, request.code))
         return pb.GetCodeResponse(
@@ -144,7 +142,7 @@ class OAuthService:
         )
 
     async def ExchangeCode(
-        self, request: pb.ExchangeCodeRequest, context: Context
+        self, request: pb.ExchangeCodeRequest, context: CallContext
     ) -> pb.ExchangeCodeResponse:
         if not _VERIFIER.fullmatch(request.code_verifier):
             raise Malformed("code_verifier is 43 to 128 letters, digits and marks from -._~")
@@ -158,7 +156,7 @@ class OAuthService:
         return pb.ExchangeCodeResponse(tokens=await self._spend(context, "ExchangeCode", exchange))
 
     async def ExchangeRefreshToken(
-        self, request: pb.ExchangeRefreshTokenRequest, context: Context
+        self, request: pb.ExchangeRefreshTokenRequest, context: CallContext
     ) -> pb.ExchangeRefreshTokenResponse:
         exchange = RefreshExchange(
             client=_read_client(request.client),
@@ -170,7 +168,7 @@ class OAuthService:
         return pb.ExchangeRefreshTokenResponse(tokens=tokens)
 
     async def RevokeToken(
-        self, request: pb.RevokeTokenRequest, context: Context
+        self, request: pb.RevokeTokenRequest, context: CallContext
     ) -> pb.RevokeTokenResponse:
         client = _read_client(request.client)
         grant = await self._read(lambda c: oauth_grants.of_token(c, client, request.token))
@@ -185,12 +183,12 @@ class OAuthService:
         return pb.RevokeTokenResponse(changed=changed)
 
     async def _spend(
-        self, context: Context, action: str, exchange: CodeExchange | RefreshExchange
+        self, context: CallContext, action: str, exchange: CodeExchange | RefreshExchange
     ) -> pb.OAuthTokens:
         await self._read(exchange.check)
         outcome = await self._change(context, action, exchange.client.id, exchange.spend)
         if isinstance(outcome, Replay):
-            log.warning(
+            self._log.warning(
                 "grant ended by a replay", method=action, user=outcome.user, app=outcome.app
             )
             raise NotFound("this was spent already, so every token that came from it is revoked")

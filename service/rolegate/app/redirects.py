@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterable
 from urllib.parse import urlsplit
 
 from rolegate.model import limits
-from rolegate.model.errors import Malformed
+from rolegate.model.errors import Malformed, Reason
 from rolegate.model.names import quoted
 
 MOST = 10
+_REASON: Reason = "INVALID_REDIRECT_URI"
 
 # No backslash, space or fragment, on which a browser and this parser might disagree.
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:[A-Za-z0-9._~:/?@!$&'()*+,;=%\[\]|^{}-]+")
@@ -23,19 +24,21 @@ _NOT_AN_APP = re.compile(
 
 def read_redirect_uris(uris: Collection[str]) -> list[str]:
     if not 1 <= len(uris) <= MOST:
-        raise Malformed(f"a client has 1 to {MOST} redirect URIs")
+        raise Malformed(f"a client has 1 to {MOST} redirect URIs", _REASON)
     return list(dict.fromkeys(map(read_redirect_uri, uris)))
 
 
 def read_redirect_uri(uri: str) -> str:
     if fault := _fault(uri):
-        raise Malformed(f"redirect URI {quoted(uri)} {fault}")
+        raise Malformed(f"redirect URI {quoted(uri)} {fault}", _REASON)
     return uri
 
 
 def require_registered(uri: str, registered: Iterable[str]) -> None:
     if _without_loopback_port(uri) not in map(_without_loopback_port, registered):
-        raise Malformed(f"redirect URI {quoted(uri)} is not one that this client registered")
+        raise Malformed(
+            f"redirect URI {quoted(uri)} is not one that this client registered", _REASON
+        )
 
 
 def _fault(uri: str) -> str | None:

@@ -1,36 +1,39 @@
-"""OAuthService and NarrowApp, on a real server with each database."""
+"""OAuthService and NarrowApp, with each database."""
 
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
 from datetime import timedelta
 
 import pytest
 import sqlalchemy as sa
 
-from rolegate.client import Caller, RolegateError
+from rolegate.client import Caller, InvalidRequest
+from rolegate.store.shipped import SHIPPED
 from rolegate.store.sql import schema
 from rolegate.store.sql.database import Database
 from rolegate.v1 import oauth_pb2
+from tests.support.doors import Embedded
 from tests.support.oauth import CALLBACK, App
 from tests.support.processes import Server
-from tests.support.rpc import call, verdict
-from tests.support.services import apply
+from tests.support.rpc import call, fails, verdict
 
 READ, SEND = "emails:read", "emails:send"
 THREAD = {"tool": "getThread", "arguments": {}}
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgresql"])
-def service(request, tmp_path_factory):
+def service(request, door, tmp_path_factory):
     """Shared, since each test has clients of its own."""
     home = tmp_path_factory.mktemp("oauth")
     if request.param == "sqlite":
         url = f"sqlite:///{home}/rolegate.db"
     else:
         url = request.getfixturevalue("postgres").new_database()
-    tokens = {"ROLEGATE_FRONTEND_TOKEN": "front", "ROLEGATE_ACCOUNT_TOKEN": "account"}
-    with Server(home, "--database", url, **tokens) as server, Database(url) as server.database:
-        yield server
+    if door == "embedded":
+        service = Embedded(SHIPPED, url)
+    else:
+        service = Server(home, "--database", url, ROLEGATE_ACCOUNT_TOKEN="account")
+    with service, Database(url) as service.database:
+        yield service
 
 
 @pytest.fixture(scope="module")
@@ -41,13 +44,6 @@ def client(service):
 @pytest.fixture
 def app(client):
     return App(client)
-
-
-@contextmanager
-def fails(status, words=""):
-    with pytest.raises(RolegateError, match=words or None) as raised:
-        yield
-    assert raised.value.code.name == status
 
 
 def sql(service, statement, *rows):
@@ -77,12 +73,6 @@ def test_consent_gives_tokens_that_reach_what_was_chosen(app, client):
     listed = app.approval()
     assert (listed.name, listed.redirect_uri) == ("Assistant", CALLBACK)
     assert (listed.token_count, listed.refresh_token_count) == (1, 1)
-
-
-def test_front_end_token_opens_no_oauth_call(service):
-    for method in oauth_pb2.DESCRIPTOR.services_by_name["OAuthService"].methods:
-        with fails("PERMISSION_DENIED"):
-            call(service.client("front"), method.name)
 
 
 def test_empty_requests_are_refused(client):
@@ -336,8 +326,9 @@ def test_registration_is_bounded_and_redirects_are_safe(client):
             )
         ),
     ):
-        with fails("INVALID_ARGUMENT"):
+        with pytest.raises(InvalidRequest) as raised:
             App(client, **fields)
+        assert raised.value.reason == ("INVALID_REDIRECT_URI" if "redirect_uris" in fields else "")
 
 
 def test_redirect_must_be_registered_but_for_a_loopback_port(client):
@@ -353,34 +344,3 @@ def test_redirect_must_be_registered_but_for_a_loopback_port(client):
     ):
         with fails("INVALID_ARGUMENT", "not one that this client registered"):
             app.ask(redirect_uri=uri)
-
-
-def test_replicas_share_grants_across_a_crash(serve, database, policies):
-    rules = ("--rules", "database", "--database", apply(database, policies))
-    first, second = serve(*rules), serve(*rules)
-    one, two = first.client(), second.client()
-    app = App(one)
-
-    def attempt(step, secret, via):
-        try:
-            return step(secret, via)
-        except RolegateError as error:
-            assert error.code.name == "NOT_FOUND"
-
-    for step, secret in ((app.exchange, app.code()), (app.refresh, app.connect())):
-        with ThreadPoolExecutor(6) as pool:
-            racing = [pool.submit(attempt, step, secret, via) for via in (one, two) * 3]
-        (won,) = filter(None, (racer.result() for racer in racing))
-        assert verdict(two, app.caller(won)) == "invalid_token"
-
-    tokens, asked = app.connect(workspaces=["acme", "globex"]), app.ask()
-    first.kill()
-    tokens = app.refresh(tokens, two)
-    app.client = one = first.start().client()
-    assert verdict(one, app.caller(tokens)) == "allowed"
-
-    call(two, "RemoveMember", workspace="acme", user="mina")
-    call(two, "SetMember", workspace="acme", user="mina", roles=["Member"])
-    again = app.connect(id=asked, workspaces=["acme", "globex"])
-    assert verdict(two, app.caller(again), **THREAD) == "allowed"
-    assert verdict(two, app.caller(app.refresh(tokens))) == "workspace_not_allowed"

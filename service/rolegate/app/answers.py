@@ -1,0 +1,75 @@
+"""PolicyService's answers, given a fresh policy and a known caller. No I/O."""
+
+from functools import lru_cache
+
+from rolegate.app import messages
+from rolegate.decision.decide import credential_refusal
+from rolegate.decision.identity import identify
+from rolegate.decision.listing import Listing, ListingCache
+from rolegate.decision.policy import Policy
+from rolegate.model import names
+from rolegate.model.callers import Caller
+from rolegate.model.catalog import Entry
+from rolegate.model.decision import Decision
+from rolegate.v1 import policy_pb2 as pb
+
+
+def check(decision: Decision, response: pb.CheckInvokeResponse) -> pb.CheckInvokeResponse:
+    """Fills in `response`, which may be part of a batch's."""
+    response.allowed = decision.allowed
+    response.user = decision.request.caller.user
+    response.revision = decision.revision
+    if decision.refusal is not None:
+        messages.write_refusal(response.refusal, decision.refusal)
+    return response
+
+
+def list_tools(policy: Policy, caller: Caller, workspace: str) -> bytes:
+    """A ListAllowedToolsResponse. Encoded messages can be joined, so a list is encoded once."""
+    response = pb.ListAllowedToolsResponse()
+    response.revision, response.user = policy.revision, caller.user
+    if refusal := credential_refusal(policy, caller, names.workspace(workspace)):
+        messages.write_refusal(response.refusal, refusal)
+        return response.SerializeToString()
+    return _ENCODED_LISTS.get(policy, caller, workspace) + response.SerializeToString()
+
+
+def _encode_list(listed: Listing) -> bytes:
+    return b"".join(_encoded(f"{kind}s", e) for kind, entries in listed.items() for e in entries)
+
+
+_ENCODED_LISTS = ListingCache(_encode_list)
+
+
+@lru_cache(maxsize=8192)
+def _encoded(field: str, entry: Entry) -> bytes:
+    response = pb.ListAllowedToolsResponse()
+    getattr(response, field).append(messages.tool_message(entry))
+    return response.SerializeToString()
+
+
+def who_am_i(policy: Policy, caller: Caller, workspace: str) -> pb.WhoAmIResponse:
+    me = identify(policy, caller, workspace and names.workspace(workspace))
+    catalog, credential = policy.catalog, caller.credential
+    response = pb.WhoAmIResponse(
+        user=caller.user,
+        workspace=me.workspace,
+        roles=me.roles,
+        tools=map(messages.tool_message, me.tools),
+        revision=policy.revision,
+        refusal=messages.refusal_message(me.refusal) if me.refusal else None,
+        default_workspace=me.default_workspace,
+        app=credential.id if credential and credential.kind == "app" else "",
+        key_id=credential.id if credential and credential.kind == "key" else "",
+        workspace_noun=catalog.workspace_noun,
+    )
+    for name in me.permissions:
+        label = catalog.permissions[name]
+        response.permissions.add(name=name, label=label, read_only=name in catalog.read_only)
+    for pattern, access in me.addresses.items():
+        response.addresses.add(address=pattern, access=messages.ACCESS_NUMBERS[access])
+    for name, roles in me.memberships.items():
+        response.memberships.add(workspace=name, roles=roles)
+    for name, refusal in me.hidden.items():
+        response.hidden_tools.add(name=name, refusal=messages.refusal_message(refusal))
+    return response

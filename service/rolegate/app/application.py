@@ -1,0 +1,133 @@
+"""Puts the parts of the service together, for a door to call."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
+
+from rolegate.app.accounts import AccountService
+from rolegate.app.admin import AdminService
+from rolegate.app.checks import Checks, Observer
+from rolegate.app.context import CallContext
+from rolegate.app.credential_changes import CredentialChanges
+from rolegate.app.monitor import Monitor
+from rolegate.app.oauth import OAuthService
+from rolegate.app.policy_service import PolicyService, Tracer
+from rolegate.app.waiting import WaitLimit
+from rolegate.app.watch import ChangeFeed
+from rolegate.model.errors import Error, FailedPrecondition
+from rolegate.store.credentials.claims import Claims
+from rolegate.store.files.source import FileSource
+from rolegate.store.source import Logger, RuleSource
+from rolegate.store.sql.database import Database
+from rolegate.store.sql.source import SqlSource
+from rolegate.v1 import account_pb2, admin_pb2, oauth_pb2, policy_pb2
+
+Handler = Callable[[Any, CallContext], Awaitable[Message | bytes]]  # bytes are a message, encoded
+Chore = Callable[[], Awaitable[None]]
+
+POLICY_SERVICE = policy_pb2.DESCRIPTOR.services_by_name["PolicyService"]
+ACCOUNT_SERVICE = account_pb2.DESCRIPTOR.services_by_name["AccountService"]
+OAUTH_SERVICE = oauth_pb2.DESCRIPTOR.services_by_name["OAuthService"]
+ADMIN_SERVICE = admin_pb2.DESCRIPTOR.services_by_name["AdminService"]
+
+_PAUSE = 0.5  # seconds between the runs of a chore
+
+
+class Application:
+    """Rules come from the folder `policies` or, if that is None, from the database.
+
+    With no database it writes nothing to disk, and has no keys, apps or history. Raises Error if it
+    cannot start. Once it is made, it belongs to one event loop.
+    """
+
+    def __init__(
+        self,
+        policies: Path | None,
+        database_url: str | None,
+        log: Logger,
+        *,
+        last_good: Path | None = None,
+        observers: Sequence[Observer] = (),
+        tracer: Tracer | None = None,
+    ) -> None:
+        database = self._database = None if database_url is None else Database(database_url)
+        rules: RuleSource | None = FileSource(policies, log, last_good) if policies else None
+        if database:
+            database.migrate()  # after the folder, so that an invalid one leaves it untouched
+            rules = rules or SqlSource(database, log)
+        assert rules is not None
+        self._rules = rules
+        self._claims = Claims(database) if database else None
+        self._log = log
+        self._waiting = WaitLimit()
+        self._chores: list[asyncio.Task[None]] = []
+
+        self.checks = Checks(rules, self._claims, observers)
+        self.feed = ChangeFeed()
+        self.monitor = Monitor(rules, database, self.feed, log)
+        self._services: dict[object, object] = {
+            POLICY_SERVICE: PolicyService(self.checks, tracer),
+            ADMIN_SERVICE: AdminService(rules, database, self.monitor),
+        }
+        if database:
+            changes = CredentialChanges(rules, database)
+            self._services[ACCOUNT_SERVICE] = AccountService(changes)
+            self._services[OAUTH_SERVICE] = OAuthService(changes, rules, log)
+
+    def handler(self, method: MethodDescriptor) -> Handler:
+        """What answers a unary RPC."""
+        service = self._services.get(method.containing_service)
+        if service is None:
+            return _needs_database
+        work: Handler = getattr(service, method.name)
+        if method.containing_service is POLICY_SERVICE:
+            return work  # it seldom waits, and has a limit of its own for when it does
+
+        async def waiting(request: Any, context: CallContext) -> Message | bytes:
+            async with self._waiting.place(context.deadline):
+                return await work(request, context)
+
+        return waiting
+
+    def for_caller(self, error: Exception, method: str) -> Error:
+        """What a door reports. A fault of rolegate's own is logged, and its words stay here."""
+        if isinstance(error, Error) and error.code != Error.code:
+            return error
+        self._log.error("internal error", method=method, exc_info=error)
+        return Error("internal error; the server's log has more")
+
+    async def start(self, *chores: Chore) -> None:
+        """Looks at the policy and the database, now and regularly. It repeats `chores` too."""
+        monitor = self.monitor
+        await monitor.look()
+        await monitor.look_at_history()
+        looks = (monitor.look_at_policy, monitor.look_at_database, monitor.look_at_history)
+        every = (*looks, self._rules.audit, *chores)
+        self._chores = [asyncio.create_task(self._repeat(chore)) for chore in every]
+
+    def stop(self) -> None:
+        """Ends the chores. Calls are still answered."""
+        for task in self._chores:
+            task.cancel()
+
+    def close(self) -> None:
+        """Call it once nothing runs on the event loop any more."""
+        for part in (self._rules, self._claims, self.monitor, self._database):
+            if part is not None:
+                part.close()
+
+    async def _repeat(self, chore: Chore) -> None:
+        while True:
+            await asyncio.sleep(_PAUSE)
+            try:
+                await chore()
+            except Exception:
+                self._log.exception("internal error")
+
+
+async def _needs_database(_: object, __: CallContext) -> NoReturn:
+    raise FailedPrecondition("keys and apps are kept in a database, and none was given")

@@ -1,0 +1,75 @@
+"""Decides requests by a policy and credentials that are read after the requests arrived."""
+
+from collections.abc import Callable, Sequence
+
+from rolegate.app.waiting import WaitLimit
+from rolegate.decision.decide import decide
+from rolegate.decision.policy import Policy
+from rolegate.model.callers import Caller
+from rolegate.model.decision import Decision
+from rolegate.model.errors import Malformed
+from rolegate.model.request import Request
+from rolegate.store.credentials.claims import Claims
+from rolegate.store.source import RuleSource
+
+Outcome = Decision | Malformed  # in a batch, a malformed check fails alone
+Observer = Callable[[Policy, Sequence[Outcome]], None]
+
+
+class Checks:
+    """With no `claims` there is no database, and so no key or app is known."""
+
+    def __init__(
+        self, rules: RuleSource, claims: Claims | None, observers: Sequence[Observer]
+    ) -> None:
+        self._rules = rules
+        self._claims = claims
+        self._observers = observers
+        # Checks have places of their own, so that a queue of changes cannot crowd them out.
+        self._waiting = WaitLimit()
+
+    async def decide_all(
+        self, requests: Sequence[Request | Malformed], deadline: float | None
+    ) -> tuple[Policy, list[Outcome]]:
+        """An outcome for each, in order, all by one policy. Raises Outage."""
+        policy = self._rules.current() or await self._refreshed(deadline)
+        if claiming := [r for r in requests if isinstance(r, Request) and r.caller.claim]:
+            callers = await self._look_up([request.caller for request in claiming], deadline)
+            for request, caller in zip(claiming, callers, strict=True):
+                request.caller = caller
+        return policy, self._decide(policy, requests)
+
+    def decide_at_once(self, request: Request) -> Outcome | None:
+        """None if `decide_all` would have to wait. Any thread may call this."""
+        policy = None if request.caller.claim else self._rules.current()
+        return None if policy is None else self._decide(policy, (request,))[0]
+
+    async def snapshot(self, caller: Caller, deadline: float | None) -> tuple[Policy, Caller]:
+        """The policy, and the caller as their credential now stands. Raises Outage."""
+        policy = self._rules.current() or await self._refreshed(deadline)
+        return policy, (await self._look_up([caller], deadline))[0] if caller.claim else caller
+
+    def _decide(self, policy: Policy, requests: Sequence[Request | Malformed]) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        for request in requests:
+            try:
+                outcomes.append(
+                    decide(policy, request) if isinstance(request, Request) else request
+                )
+            except Malformed as error:
+                outcomes.append(error.with_traceback(None))
+        for observe in self._observers:
+            observe(policy, outcomes)
+        return outcomes
+
+    async def _refreshed(self, deadline: float | None) -> Policy:
+        async with self._waiting.place(deadline):
+            return await self._rules.refreshed()
+
+    async def _look_up(self, callers: list[Caller], deadline: float | None) -> list[Caller]:
+        """A caller whose claim is not live stays as it is: rejected."""
+        if self._claims is None:
+            return callers
+        async with self._waiting.place(deadline):
+            live = await self._claims.resolve({c.claim for c in callers if c.claim})
+        return [live.get(caller.claim, caller) if caller.claim else caller for caller in callers]

@@ -1,0 +1,97 @@
+"""PolicyService's unary calls, and so each message of its stream of checks."""
+
+from collections.abc import Callable, Iterable, Sequence
+from time import perf_counter
+from typing import Protocol, TypeVar
+
+from rolegate.app import answers, messages
+from rolegate.app.checks import Checks, Outcome
+from rolegate.app.context import CallContext
+from rolegate.decision.policy import Policy
+from rolegate.model import limits
+from rolegate.model.callers import Caller
+from rolegate.model.decision import Decision
+from rolegate.model.errors import Malformed
+from rolegate.model.request import Request
+from rolegate.v1 import policy_pb2 as pb
+
+_T = TypeVar("_T")
+
+
+class Tracer(Protocol):
+    """Makes a span for each answer that has a W3C traceparent."""
+
+    def checked(
+        self, parents: Iterable[str], seconds: float, policy: Policy, outcomes: Iterable[Outcome]
+    ) -> None: ...
+
+    def answered(self, method: str, parent: str, seconds: float, policy: Policy) -> None: ...
+
+
+class PolicyService:
+    def __init__(self, checks: Checks, tracer: Tracer | None) -> None:
+        self._checks = checks
+        self._tracer = tracer
+
+    async def CheckInvoke(
+        self, request: pb.CheckInvokeRequest, context: CallContext
+    ) -> pb.CheckInvokeResponse:
+        _, (outcome,) = await self._check_all((request,), context)
+        if isinstance(outcome, Malformed):
+            raise outcome
+        return answers.check(outcome, pb.CheckInvokeResponse())
+
+    async def BatchCheckInvoke(
+        self, request: pb.BatchCheckInvokeRequest, context: CallContext
+    ) -> pb.BatchCheckInvokeResponse:
+        if len(request.checks) > limits.BATCH_CHECKS:
+            raise Malformed(f"the batch is over the limit of {limits.BATCH_CHECKS:,} checks")
+        policy, outcomes = await self._check_all(request.checks, context)
+        response = pb.BatchCheckInvokeResponse()
+        add = response.results.add
+        for outcome in outcomes:
+            if isinstance(outcome, Decision):
+                answers.check(outcome, add())
+            else:
+                error = pb.CheckError(code=outcome.code, message=str(outcome))
+                add(allowed=False, revision=policy.revision, error=error)
+        return response
+
+    async def ListAllowedTools(
+        self, request: pb.ListAllowedToolsRequest, context: CallContext
+    ) -> bytes:
+        return await self._describe("ListAllowedTools", answers.list_tools, request, context)
+
+    async def WhoAmI(self, request: pb.WhoAmIRequest, context: CallContext) -> pb.WhoAmIResponse:
+        return await self._describe("WhoAmI", answers.who_am_i, request, context)
+
+    async def _describe(
+        self,
+        method: str,
+        answer: Callable[[Policy, Caller, str], _T],
+        request: pb.ListAllowedToolsRequest | pb.WhoAmIRequest,
+        context: CallContext,
+    ) -> _T:
+        started = perf_counter()
+        caller = messages.read_caller(request.caller)
+        policy, caller = await self._checks.snapshot(caller, context.deadline)
+        response = answer(policy, caller, request.workspace)
+        if self._tracer:
+            self._tracer.answered(method, context.traceparent, perf_counter() - started, policy)
+        return response
+
+    async def _check_all(
+        self, checks: Sequence[pb.CheckInvokeRequest], context: CallContext
+    ) -> tuple[Policy, list[Outcome]]:
+        started = perf_counter()
+        requests: list[Request | Malformed] = []
+        for check in checks:
+            try:
+                requests.append(messages.read_check(check))
+            except Malformed as error:
+                requests.append(error.with_traceback(None))
+        policy, outcomes = await self._checks.decide_all(requests, context.deadline)
+        if self._tracer:
+            parents = (check.traceparent or context.traceparent for check in checks)
+            self._tracer.checked(parents, perf_counter() - started, policy, outcomes)
+        return policy, outcomes

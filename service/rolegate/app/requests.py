@@ -1,0 +1,51 @@
+"""Makes callers and requests from what a door was given. Each function raises Malformed."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from rolegate.model import limits, names
+from rolegate.model.addresses import Access
+from rolegate.model.callers import Caller, Claim
+from rolegate.model.catalog import KINDS, Kind
+from rolegate.model.errors import Malformed
+from rolegate.model.request import Request
+from rolegate.store.credentials.secret import KEY_PREFIX, digest
+
+
+def caller_of(
+    user: str, scopes: Collection[str] | None, app: str | None, token: str, resource: str
+) -> Caller:
+    narrowed = None if scopes is None else scopes_of(scopes)
+    if token:
+        if user or app is not None:
+            raise Malformed("a caller with a token has no user or app; the token says both")
+        if token.startswith(KEY_PREFIX):
+            return Caller.claiming(Claim(narrowed, key_hash=digest(token)))
+        return Caller.claiming(Claim(narrowed, token_hash=digest(token), resource=resource))
+    if not user:
+        raise Malformed("the caller needs a user or a token")
+    if app is not None:
+        return Caller.claiming(Claim(narrowed, user=names.user(user), app=names.name(app, "app")))
+    return Caller(names.user(user), narrowed)
+
+
+def scopes_of(scopes: Collection[str]) -> frozenset[str]:
+    if len(scopes) > limits.SCOPES:
+        raise Malformed(f"scopes are over the limit of {limits.SCOPES:,}")
+    return frozenset(scopes)
+
+
+def request_of(
+    caller: Caller,
+    workspace: str,
+    name: str,
+    arguments: Mapping[str, object],
+    resolved: Sequence[tuple[str, Access]],
+    kind: Kind | None,
+) -> Request:
+    if not name:
+        raise Malformed("tool is empty")
+    if kind is None or kind not in KINDS:
+        raise Malformed("kind is unknown")
+    if len(resolved) > limits.ADDRESSES:
+        raise Malformed(f"resolved_addresses is over the limit of {limits.ADDRESSES} addresses")
+    return Request(caller, names.workspace(workspace), name, arguments, resolved, kind)

@@ -1,0 +1,33 @@
+"""Bounds how many requests wait for the store, and for how long."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from rolegate.model.errors import Exhausted, Outage
+
+MOST_WAITING = 1000
+_LONGEST_WAIT = 30.0
+
+
+class WaitLimit:
+    def __init__(self) -> None:
+        self._waiting = 0
+
+    @asynccontextmanager
+    async def place(self, deadline: float | None) -> AsyncIterator[None]:
+        """Around a wait. It ends before the deadline, so that the caller hears why."""
+        if self._waiting >= MOST_WAITING:
+            raise Exhausted(f"the service is at its limit of {MOST_WAITING:,} waiting requests")
+        left = math.inf if deadline is None else deadline - time.monotonic()
+        seconds = min(_LONGEST_WAIT, max(left * 0.8, left - 0.5))
+        self._waiting += 1
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            raise Outage("the policy or the database did not answer in time") from None
+        finally:
+            self._waiting -= 1

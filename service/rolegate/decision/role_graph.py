@@ -1,0 +1,49 @@
+"""Follows the links by which one role includes another.
+
+It serves validation, citations and lint. In a decision it is Casbin that follows the links.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from graphlib import CycleError, TopologicalSorter
+
+from rolegate.model import limits
+
+Link = tuple[str, str]  # a role, and a role that it includes
+
+
+def closure(roles: Iterable[str], links: Iterable[Link]) -> dict[str, tuple[Link, ...]]:
+    """`roles` and every role that they include, each with a shortest chain of links to it."""
+    includes = _by_role(links)
+    chains: dict[str, tuple[Link, ...]] = dict.fromkeys(roles, ())
+    queue = list(chains)
+    for role in queue:
+        for included in includes.get(role, ()):
+            if included not in chains:
+                chains[included] = (*chains[role], (role, included))
+                queue.append(included)
+    return chains
+
+
+def broken_chain(links: Iterable[Link]) -> tuple[list[str], str] | None:
+    """A cycle, or a chain that is deeper than Casbin follows, with what is wrong in words."""
+    includes = _by_role(links)
+    try:
+        order = list(TopologicalSorter(includes).static_order())
+    except CycleError as error:
+        return error.args[1][::-1], "roles include each other in a cycle"
+    longest: dict[str, list[str]] = {}
+    for role in order:
+        below = max((longest[included] for included in includes[role]), key=len, default=[])
+        longest[role] = [role, *below]
+        if len(below) > limits.ROLE_INCLUSIONS:
+            message = f"a chain of more than {limits.ROLE_INCLUSIONS} included roles is too deep"
+            return longest[role], f"{message} for Casbin"
+    return None
+
+
+def _by_role(links: Iterable[Link]) -> defaultdict[str, list[str]]:
+    includes: defaultdict[str, list[str]] = defaultdict(list)
+    for role, included in links:
+        includes[role].append(included)
+    return includes

@@ -1,0 +1,126 @@
+"""What the blocking engine and the asyncio one share: everything but how they wait."""
+
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from copy import deepcopy
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from time import monotonic
+from types import SimpleNamespace
+from typing import Any, Literal
+
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+from rolegate import client
+from rolegate.app.context import CallContext
+from rolegate.client._channel import DEFAULT_TIMEOUT
+from rolegate.client._requests import Kind, Resolved
+from rolegate.embedded._runtime import Runtime
+from rolegate.embedded._values import client_decision, read_request
+from rolegate.model.errors import Error
+from rolegate.store.sql.database import absolute_url
+
+
+class BaseEngine:
+    def __init__(
+        self,
+        policies: str | PathLike[str] | None = None,
+        *,
+        database: str | None = None,
+        rules: Literal["files", "database"] = "files",
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        if rules not in ("files", "database"):
+            raise ValueError('`rules` is "files" or "database"')
+        # An unset variable must not select the working folder, or do without the database.
+        if policies == "" or database == "":
+            raise ValueError("`policies` and `database` may not be empty")
+        if rules == "files" and policies is None:
+            raise ValueError('name the policy folder, or give `database` and rules="database"')
+        if rules == "database" and database is None:
+            raise ValueError('rules="database" needs a `database`')
+        # Not resolved, since an admin may swap a symlink to the folder.
+        self._policies = Path(policies).absolute() if policies and rules == "files" else None
+        try:
+            self._database = database and absolute_url(database)
+        except Error as error:
+            raise ValueError(str(error)) from None
+        self._timeout = timeout
+        self._lock = threading.Lock()
+        self._open: tuple[Runtime, weakref.finalize[[], BaseEngine]] | None = None
+        self._runtime()
+
+    def _runtime(self) -> Runtime:
+        """After `close`, this starts again, as a client connects again."""
+        if (opened := self._open) is None:
+            with self._lock:
+                if (opened := self._open) is None:
+                    runtime = Runtime(self._policies, self._database)
+                    opened = self._open = runtime, weakref.finalize(self, runtime.stop)
+        opened[0].require_same_process()
+        return opened[0]
+
+    def _close(self) -> None:
+        with self._lock:
+            opened, self._open = self._open, None
+        if opened is not None:
+            runtime, finalizer = opened
+            finalizer.detach()
+            runtime.close()
+
+    def _deadline(self, timeout: float | None) -> float:
+        return monotonic() + (self._timeout if timeout is None else timeout)
+
+    def _check(
+        self,
+        caller: client.Caller,
+        workspace: str,
+        tool: str,
+        arguments: Mapping[str, object] | None,
+        resolved: Resolved,
+        kind: Kind,
+        timeout: float | None,
+    ) -> client.Decision | Future[client.Decision]:
+        """Most checks need no waiting, and are decided in the caller's own thread."""
+        runtime = self._runtime()
+        checks = runtime.application.checks
+        try:
+            request = read_request(caller, workspace, tool, arguments, resolved, kind)
+            if (outcome := checks.decide_at_once(request)) is not None:
+                return client_decision(outcome)
+        except Exception as error:
+            raise runtime.failure("CheckInvoke", error) from None
+        deadline = self._deadline(timeout)
+
+        async def wait() -> client.Decision:
+            _, (outcome,) = await checks.decide_all([request], deadline)
+            return client_decision(outcome)
+
+        return runtime.submit("CheckInvoke", wait)
+
+    def _submit(
+        self, method: MethodDescriptor, request: Message, timeout: float | None
+    ) -> Future[Message]:
+        if getattr(request, "DESCRIPTOR", None) is not method.input_type:
+            raise client.InvalidRequest(f"{method.name} takes a {method.input_type.name}")
+        runtime, context = self._runtime(), CallContext(self._deadline(timeout), "embedded")
+        handler, request = runtime.application.handler(method), deepcopy(request)
+
+        async def answer() -> Message:
+            response = await handler(request, context)
+            if isinstance(response, bytes):
+                return GetMessageClass(method.output_type).FromString(response)
+            return response
+
+        return runtime.submit(method.name, answer)
+
+
+def stub(service: ServiceDescriptor, call: Callable[..., object]) -> Any:
+    """Stands in for a generated stub. It has the unary methods."""
+    unary = (method for method in service.methods if not method.server_streaming)
+    return SimpleNamespace(**{method.name: partial(call, method) for method in unary})

@@ -1,0 +1,116 @@
+"""Runs the application on a thread and an event loop of its own.
+
+So an engine works from any thread and any event loop, and keeps looking at its store while its
+caller is busy.
+"""
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
+
+import grpc
+import structlog
+
+from rolegate.app.application import Application
+from rolegate.client._errors import RolegateError, Unavailable, error_of
+from rolegate.model.errors import Error, Outage
+from rolegate.model.problems import InvalidPolicy
+from rolegate.store.source import Logger
+
+_T = TypeVar("_T")
+
+_CLOSED = "the engine was closed"
+_LONGEST_CLOSE = 10.0
+
+# Through `logging`, as a library should. structlog's default is stdout, which may carry MCP.
+_log: Logger = structlog.wrap_logger(
+    logging.getLogger("rolegate.embedded"),
+    processors=[
+        structlog.dev.ConsoleRenderer(
+            colors=False, pad_event_to=0, exception_formatter=structlog.dev.plain_traceback
+        )
+    ],
+    wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+)
+
+
+class Runtime:
+    """Raises RolegateError if the service would not start on the same policy and database."""
+
+    def __init__(self, policies: Path | None, database: str | None) -> None:
+        try:
+            self.application = Application(policies, database, _log)
+        except InvalidPolicy as error:
+            message = f"the policy is invalid: {error}; `rolegate validate` lists every problem"
+            raise RolegateError(message, grpc.StatusCode.FAILED_PRECONDITION) from None
+        except Outage as error:
+            raise Unavailable(str(error)) from None
+        except Error as error:
+            raise RolegateError(str(error), grpc.StatusCode.FAILED_PRECONDITION) from None
+        self._process = os.getpid()
+        self._loop = asyncio.SelectorEventLoop()
+        self._stopped = asyncio.Event()
+        self._closing = False
+        self._closing_lock = threading.RLock()
+        self._thread = threading.Thread(target=self._run, name="rolegate", daemon=True)
+        self._thread.start()
+        self.submit("start", self.application.start).result()
+
+    def require_same_process(self) -> None:
+        """A forked child has no thread to look at the store, and shares its connections."""
+        if os.getpid() != self._process:
+            message = "the engine was made before this process forked; make one in each worker"
+            raise RolegateError(message, grpc.StatusCode.FAILED_PRECONDITION)
+
+    def submit(self, method: str, work: Callable[[], Awaitable[_T]]) -> Future[_T]:
+        """The future fails only with RolegateError. Cancelling it cancels the work."""
+        with self._closing_lock:  # or work could reach a loop that will never run again
+            if self._closing:
+                raise Unavailable(_CLOSED)
+            return asyncio.run_coroutine_threadsafe(self._answer(method, work), self._loop)
+
+    def failure(self, method: str, cause: Exception) -> RolegateError:
+        """What the client would raise."""
+        error = self.application.for_caller(cause, method)
+        return error_of(grpc.StatusCode[error.code], str(error), error.reason)
+
+    def stop(self) -> None:
+        """Fails the calls in flight, and lets the thread end."""
+        if os.getpid() != self._process:
+            return
+        with self._closing_lock:
+            if not self._closing:
+                self._closing = True
+                self._loop.call_soon_threadsafe(self._stopped.set)
+
+    def close(self) -> None:
+        self.stop()
+        self._thread.join(_LONGEST_CLOSE)
+
+    async def _answer(self, method: str, work: Callable[[], Awaitable[_T]]) -> _T:
+        try:
+            return await work()
+        except Exception as error:
+            raise self.failure(method, error) from None
+        except asyncio.CancelledError:
+            if self._closing:
+                raise Unavailable(_CLOSED) from None
+            raise
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._until_stopped())
+
+    async def _until_stopped(self) -> None:
+        await self._stopped.wait()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._loop.shutdown_default_executor()
+        self.application.close()

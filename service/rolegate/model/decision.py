@@ -1,0 +1,96 @@
+"""The answer to a request, and the trace of how it was reached."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from rolegate.model.addresses import Access
+from rolegate.model.catalog import Entry
+from rolegate.model.request import AddressUse, Flaw, Request
+from rolegate.model.rules import Rule
+
+RefusalCode = Literal[
+    "invalid_token",
+    "app_not_approved",
+    "workspace_not_allowed",
+    "unknown_tool",
+    "not_a_member",
+    "missing_permission",
+    "missing_scope",
+    "address_required",
+    "invalid_address",
+    "address_not_granted",
+]
+
+# Why a call cannot use an address.
+Obstacle = Flaw | Literal["not on the allowlist", "read only", "not granted"]
+
+
+class Refusal(NamedTuple):
+    code: RefusalCode
+    sentence: str
+    roles: tuple[str, ...] = ()
+    permission: str = ""
+    missing: tuple[str, ...] = ()
+    address: str = ""
+    access: Access | None = None
+    arguments: tuple[str, ...] = ()
+
+    @property
+    def message(self) -> str:
+        return f"Refused ({self.code}): {self.sentence}"
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One thing that a decision looked at, and the rules that bore on it."""
+
+    passed: bool
+    rules: tuple[Rule, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class CredentialStep(Step):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class CatalogStep(Step):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class MembershipStep(Step):
+    roles: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class PermissionStep(Step):
+    permission: str
+    roles: tuple[str, ...]  # the one that has it or, if none does, all that were searched
+
+
+@dataclass(frozen=True, slots=True)
+class ScopeStep(Step):
+    permission: str
+
+
+@dataclass(frozen=True, slots=True)
+class AddressStep(Step):
+    use: AddressUse
+    obstacle: Obstacle | None
+
+
+@dataclass(slots=True)  # one is made for each check, and a frozen one is slow to make
+class Decision:
+    """It is true only if the request is allowed."""
+
+    allowed: bool
+    refusal: Refusal | None
+    request: Request
+    entry: Entry | None  # the catalog's, if it has one for the request
+    revision: str
+    trace: Sequence[Step]  # empty unless it was asked for
+
+    def __bool__(self) -> bool:
+        return self.allowed

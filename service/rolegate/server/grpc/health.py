@@ -1,0 +1,43 @@
+"""The standard health service."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from grpc_health.v1 import health
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from rolegate.app.application import POLICY_SERVICE
+from rolegate.app.monitor import Monitor
+from rolegate.server.grpc.dispatcher import Context
+
+_PATIENCE = 3.0
+
+
+class Health(health.aio.HealthServicer):  # type: ignore[misc]
+    def __init__(self, monitor: Monitor, services: Sequence[str]) -> None:
+        super().__init__()
+        self._monitor = monitor
+        self._services = services
+        monitor.listeners.append(self._update)
+
+    async def Check(self, request: HealthCheckRequest, context: Context) -> Any:
+        """Looks afresh, so that health agrees with what a call would get now."""
+        left = context.time_remaining()
+        only_policy = request.service == POLICY_SERVICE.full_name
+        try:
+            async with asyncio.timeout(min(_PATIENCE, (left or _PATIENCE) * 0.8)):
+                await (self._monitor.look_at_policy() if only_policy else self._monitor.look())
+        except TimeoutError:
+            return HealthCheckResponse(status="NOT_SERVING")
+        return await super().Check(request, context)
+
+    async def _update(self) -> None:
+        outages = self._monitor.outages
+        for service in ("", *self._services):
+            # From files, a plain user's checks need no database.
+            needs = ["policy"] if service == POLICY_SERVICE.full_name else outages
+            down = any(outages[need] for need in needs)
+            await self.set(
+                service, HealthCheckResponse.NOT_SERVING if down else HealthCheckResponse.SERVING
+            )

@@ -1,0 +1,81 @@
+"""What a folder or a database holds, compiled, with everything that is wrong in it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+from rolegate.analysis import lint
+from rolegate.decision.compiler import compile_policy
+from rolegate.decision.policy import Policy
+from rolegate.formats.catalog_file import CATALOG, permissions_only
+from rolegate.formats.lines import shown, split_lines
+from rolegate.formats.rule_file import FILES
+from rolegate.model.catalog import Catalog
+from rolegate.model.problems import InvalidPolicy, Problem, errors_in
+from rolegate.model.rules import Model, PermissionGrant, Rule, line_of, model_of
+from rolegate.store.shipped import enforcers
+
+
+@dataclass(slots=True)
+class ParsedPolicy:
+    """`rules` has every well-formed rule, valid or not, with its line number or row id.
+
+    `sources` names the file or table of each model.
+    """
+
+    texts: dict[str, str] = field(default_factory=dict)
+    catalog: Catalog | None = None
+    rules: dict[Rule, int] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+    sources: Mapping[Model, str] = field(default_factory=lambda: FILES)
+    revision: str = ""
+    _compiled: Policy = field(init=False, repr=False)
+
+    def compile(self) -> None:
+        """Call it once, when all is read. It adds the invalid rules and the likely mistakes."""
+        catalog = self.catalog or self._stand_in_catalog()
+        self._compiled = compile_policy(catalog, self.rules, enforcers(), self.revision)
+        found = self._compiled.all_problems()
+        if self.sources == FILES:
+            found = list(lint.as_in_a_folder(found, self.rules))
+        found += lint.likely_mistakes(self.rules)
+        # What seems to be lacking may be on a line that could not be read.
+        if all(problem.source != FILES["roles"] for problem in errors_in(self.problems)):
+            found += lint.granted_to_non_members(self.rules)
+            self.problems += lint.unreachable(self._compiled, self.texts.get(CATALOG, ""))
+        lines = cache(lambda name: split_lines(self.texts[name]))
+        for problem in found:
+            name, number = self.place(problem.rule)
+            text = lines(name)[number - 1] if name in self.texts else line_of(problem.rule)
+            self.problems.append(problem.at(name, number, shown(text)))
+        self.problems.sort(key=lambda problem: (problem.warning, problem.source, problem.line))
+
+    def in_force(self) -> Policy | None:
+        """What a service started on this would decide by, if anything.
+
+        It does not start on an invalid folder, but in a database it passes over invalid rows.
+        """
+        if self.catalog is None or (self.sources == FILES and errors_in(self.problems)):
+            return None
+        return self._compiled
+
+    def policy(self) -> Policy:
+        """`in_force`, but raises InvalidPolicy if there is none."""
+        if (policy := self.in_force()) is None:
+            raise InvalidPolicy(self.problems)
+        return policy
+
+    def valid_rules(self) -> list[Rule]:
+        invalid = {problem.rule for problem in self._compiled.all_problems()}
+        return [rule for rule in self.rules if rule not in invalid]
+
+    def place(self, rule: Rule) -> tuple[str, int]:
+        """The file and line, or the table and row, of one of the rules."""
+        return self.sources[model_of(rule)], self.rules[rule]
+
+    def _stand_in_catalog(self) -> Catalog:
+        """For an invalid one, so that the rules' own problems are still found."""
+        granted = (rule.permission for rule in self.rules if isinstance(rule, PermissionGrant))
+        return permissions_only(self.texts.get(CATALOG, "")) or Catalog(
+            dict.fromkeys(granted, ""), {}
+        )

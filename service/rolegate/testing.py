@@ -1,0 +1,75 @@
+"""Helps to unit-test the handlers of a guarded server against a real policy."""
+
+import asyncio
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar, cast
+
+from rolegate import client
+from rolegate.client._interface import PolicyClient
+from rolegate.client._requests import Kind, Resolved
+from rolegate.decision.decide import decide
+from rolegate.embedded import AsyncEngine, Engine
+from rolegate.embedded._values import client_decision, read_request
+from rolegate.mcp import Call
+from rolegate.mcp.guard.actors import Actor
+from rolegate.mcp.guard.call import Access, RequestScope, Target, running
+from rolegate.model.catalog import Entry
+
+__all__ = ["acting_as"]
+
+_T = TypeVar("_T")
+
+# A handler that is called directly belongs to no tool, so it runs as one that needs nothing.
+_HANDLER = Entry("handler", ())
+
+
+@contextmanager
+def acting_as(
+    engine: Engine | AsyncEngine, user: str | client.Caller, workspace: str
+) -> Iterator[Call]:
+    """Inside it, `current_call()` works, and `require` checks addresses by the engine's policy.
+
+    It does not check that `user` may call any tool; `engine.check` tells that. Raises `Refused`
+    for a key or an app that may not be used in the workspace.
+    """
+    caller = client.Caller(user) if isinstance(user, str) else user
+    scope = RequestScope(cast(PolicyClient, _AddressChecks(engine)), Actor(caller, workspace))
+    target = Target("tool", _HANDLER.name)
+    call = _DirectCall(scope, target, _blocking(scope.check(target)).user)
+    with running(call):
+        yield call
+
+
+class _DirectCall(Call):
+    def require_blocking(self, address: str, access: Access) -> None:
+        """A test calls the handler itself, so it may have no event loop, or be blocking it."""
+        _blocking(self.require(address, access))
+
+
+class _AddressChecks:
+    """The engine's `check`, by its policy with `_HANDLER` as the only tool."""
+
+    def __init__(self, engine: Engine | AsyncEngine) -> None:
+        self._engine = engine
+
+    async def check(
+        self, caller: client.Caller, workspace: str, *_: object, resolved: Resolved, kind: Kind
+    ) -> client.Decision:
+        runtime, deadline = self._engine._runtime(), self._engine._deadline(None)
+
+        async def answer() -> client.Decision:
+            request = read_request(caller, workspace, _HANDLER.name, None, resolved, kind)
+            checks = runtime.application.checks
+            policy, request.caller = await checks.snapshot(request.caller, deadline)
+            catalog = replace(policy.catalog, tools={_HANDLER.name: _HANDLER})
+            return client_decision(decide(replace(policy, catalog=catalog), request))
+
+        return await asyncio.wrap_future(runtime.submit("acting_as", answer))
+
+
+def _blocking(work: Coroutine[None, None, _T]) -> _T:
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, work).result()

@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test compat lint format proto bench lock
+.PHONY: help run test soak compat lint format proto bench lock
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z]+:.*## /{printf "make %-7s %s\n", $$1, $$2}' Makefile
@@ -16,7 +16,10 @@ run: $(VENV)/.run ## Serve policies/ on LISTEN (127.0.0.1:50051)
 	@exec $(BIN)/rolegate serve --policies policies --listen $(LISTEN) $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests; ARGS go to pytest
-	$(BIN)/pytest -n 3 --dist worksteal --ignore tests/release $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal --ignore tests/release -m "not soak" $(ARGS)
+
+soak: $(VENV)/.dev ## Run the long tests that look for races: load, restarts and many edits
+	$(BIN)/pytest -n 3 --dist worksteal -m soak $(ARGS)
 
 compat: $(VENV)/.dev ## Check the API, names, flags and stored data against the commit in .ci/released
 	$(BIN)/pytest -n 2 tests/release $(ARGS)

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 from contextlib import ExitStack
 from functools import cache
@@ -22,6 +23,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # The SDKs and their models are millions of objects, which every collection would walk again.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
 
 
 class _Loop(asyncio.SelectorEventLoop):

@@ -5,10 +5,12 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import pytest
 
 from rolegate.cli.shared.options import DEFAULT_ADDRESS
+from tests.support.forked import Forked
 from tests.support.needs import program
 from tests.support.processes import ADMIN_TOKEN, ROOT, clean_env
 
@@ -22,6 +24,10 @@ ALREADY_SERVING = re.compile(r"^make run|With `rolegate serve` running", re.MULT
 
 def shell(command, **variables):
     env = clean_env(**variables)
+    if command.startswith("rolegate ") and not set(command) & set("|&;<>$*"):
+        with NamedTemporaryFile() as log:
+            status = Forked(shlex.split(command)[1:], env, Path(log.name)).wait(100)
+            return subprocess.CompletedProcess(command, status, log.read().decode())
     env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return subprocess.run(["sh", "-c", command], env=env, text=True, timeout=100, **streams)

@@ -85,7 +85,13 @@ async def rolegate(
     workload, home, *arguments, workers=1, token=None, postgres=None, keys=None, **settings
 ):
     server = Server(
-        home, *arguments, "--workers", workers, ROLEGATE_FRONTEND_TOKEN=token, **settings
+        home,
+        *arguments,
+        "--workers",
+        workers,
+        forked=False,
+        ROLEGATE_FRONTEND_TOKEN=token,
+        **settings,
     )
     async with AsyncExitStack() as cleanup:
         cleanup.push(server).start(PATIENCE)

@@ -162,3 +162,12 @@ def test_invalid_rows_grant_nothing_are_reported_and_go_with_the_next_apply(
 def test_a_wrong_database_is_a_message_without_its_password(tmp_path, policies, url):
     ran = run("diff", url.format(tmp_path), policies)
     assert (ran.code, ran.out) == (2, "") and "secret" not in ran.err
+
+
+def test_a_line_that_names_another_workspaces_role_is_not_stored(policies, tmp_path):
+    url = f"sqlite:///{tmp_path}/rules.db"
+    append(policies / "roles.csv", "g, zoe, role:Triage, globex")
+    applied = run("apply", "--policies", policies, "--database", url, "--yes")
+    assert (applied.code, "gives nothing here" in applied.err) == (0, True)
+    assert run("validate", "--database", url).out.startswith("Valid: 45 rules")
+    assert "already holds" in run("apply", "--policies", policies, "--database", url).out

@@ -5,7 +5,9 @@ import re
 import pytest
 
 from rolegate.client import Caller
+from rolegate.embedded._sync import Engine
 from rolegate.store.files.folder import read_folder
+from rolegate.store.shipped import SHIPPED
 from rolegate.v1.common_pb2 import ACCESS_READ, ACCESS_WRITE
 from tests.cli.in_process import run
 from tests.support.policies import VIEWER_REFUSAL
@@ -31,10 +33,11 @@ def history(client, **filters):
     return call(client, "ListHistory", **filters).entries
 
 
-def test_every_source_gives_the_shipped_policys_answers(reader, shipped):
+def test_every_source_gives_the_shipped_policys_answers(reader):
+    shipped = Engine(SHIPPED)
     for user in ("olga", "mina", "vera", "bill", "devi", "theo", "adam", "zoe"):
         for workspace in ("acme", "globex"):
-            ours, theirs = (c.who_am_i(Caller(user), workspace) for c in (reader, shipped.client()))
+            ours, theirs = (c.who_am_i(Caller(user), workspace) for c in (reader, shipped))
             ours.revision = theirs.revision
             assert ours == theirs
     refused = reader.check(Caller("vera"), "acme", "sendEmail", SUPPORT)

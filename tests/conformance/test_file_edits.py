@@ -33,8 +33,9 @@ def test_demoted_member_is_refused_on_the_next_call(client, roles):
     assert "sendEmail" not in tool_names(client, "mina")
 
 
-def test_200_flips_of_the_same_size_give_no_stale_answer(client, roles):
-    for _ in range(100):
+@pytest.mark.parametrize("flips", [20, pytest.param(200, marks=pytest.mark.soak)])
+def test_flips_of_the_same_size_give_no_stale_answer(client, roles, flips):
+    for _ in range(flips // 2):
         edit(roles, MEMBER, VIEWER)
         assert verdict(client, "mina") == "missing_permission"
         edit(roles, VIEWER, MEMBER)

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.mcp.support import FRONTEND_TOKEN
+from tests.support.doors import Embedded
 from tests.support.policies import append, copy_shipped
 from tests.support.processes import Server
 
@@ -21,15 +22,36 @@ addresses = { mailbox = "read" }
 """
 
 
-@pytest.fixture(scope="session")
-def office_service(tmp_path_factory):
-    """One service for the guard's tests. A test that edits its `policies` puts them back."""
-    home = tmp_path_factory.mktemp("office")
+def _policy(home):
     policies = copy_shipped(home / "policies")
     append(policies / "catalog.toml", BEYOND_TOOLS)
+    return policies
+
+
+@pytest.fixture(scope="session")
+def office_server(tmp_path_factory):
+    home = tmp_path_factory.mktemp("office")
+    policies = _policy(home)
     with Server(home, "--policies", policies, ROLEGATE_FRONTEND_TOKEN=FRONTEND_TOKEN) as server:
         server.policies = policies
         yield server
+
+
+@pytest.fixture(scope="session")
+def office_engine(tmp_path_factory):
+    home = tmp_path_factory.mktemp("office")
+    with Embedded(_policy(home), f"sqlite:///{home}/rolegate.db") as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def office_service(request):
+    """A server, or an engine in a module that sets IN_PROCESS.
+
+    A test that edits its `policies` puts them back.
+    """
+    in_process = getattr(request.module, "IN_PROCESS", False)
+    return request.getfixturevalue("office_engine" if in_process else "office_server")
 
 
 @pytest.fixture(scope="module")

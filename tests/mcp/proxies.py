@@ -2,12 +2,13 @@
 
 import json
 import re
-import subprocess
+import signal
 import sys
 from contextlib import contextmanager
 
 from tests.mcp.support import FRONTEND_TOKEN
-from tests.support.processes import ROLEGATE, ROOT, clean_env, eventually
+from tests.support.forked import Forked
+from tests.support.processes import ROOT, clean_env, eventually
 
 
 class Backend:
@@ -36,26 +37,28 @@ class Backend:
 
 
 def proxy_flags(service):
-    return ["proxy", "--server", service.address, "--workspace", "acme"]
+    """With no service, the caller adds --embed."""
+    return ["proxy", *(["--server", service.address] if service else []), "--workspace", "acme"]
 
 
 @contextmanager
 def http_proxy(service, home, *arguments, **variables):
     """Gives its URL. It must stop cleanly."""
     log = home / "proxy.log"
-    command = [*ROLEGATE, *proxy_flags(service), "--http", "127.0.0.1:0", *map(str, arguments)]
+    log.write_text("")
+    command = [*proxy_flags(service), "--http", "127.0.0.1:0", *arguments]
     env = clean_env(ROLEGATE_FRONTEND_TOKEN=FRONTEND_TOKEN, **variables)
-    with log.open("w") as file, subprocess.Popen(command, env=env, stderr=file) as process:
+    process = Forked(command, env, log)
 
-        def serving():
-            assert process.poll() is None, log.read_text()
-            return re.search(r"Serving (\S+)\n", log.read_text())
+    def serving():
+        assert process.poll() is None, log.read_text()
+        return re.search(r"Serving (\S+)\n", log.read_text())
 
+    try:
+        yield eventually(serving, 60)[1]
+    finally:
+        process.send_signal(signal.SIGTERM)
         try:
-            yield eventually(serving, 60)[1]
+            assert process.wait(30) == 0, log.read_text()
         finally:
-            process.terminate()
-            try:
-                assert process.wait(30) == 0, log.read_text()
-            finally:
-                process.kill()
+            process.kill()

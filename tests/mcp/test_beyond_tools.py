@@ -8,6 +8,7 @@ from mcp.shared.subscriptions import ResourceUpdated
 from tests.mcp.support import NEW, OLD, both_revisions, connect, edited, refusal_code, until
 
 pytestmark = pytest.mark.anyio
+IN_PROCESS = True
 
 FOLDERS = "mail://boxes/{mailbox}/{folder}"
 SUPPORT = "mail://boxes/support@acme.example/sent"

@@ -25,6 +25,7 @@ from tests.mcp.support import (
 from tests.support.policies import VIEWER_REFUSAL
 
 pytestmark = pytest.mark.anyio
+IN_PROCESS = True
 
 OWN, OTHERS = {"mailbox": "sales@acme.example"}, {"mailbox": "olga@acme.example"}
 

@@ -19,6 +19,7 @@ from tests.mcp.support import (
 from tests.support.rpc import SUPPORT
 
 pytestmark = [pytest.mark.anyio, both_revisions]
+IN_PROCESS = True
 
 
 async def test_a_hidden_tool_called_by_name_is_refused_and_the_connection_lives_on(

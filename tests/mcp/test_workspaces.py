@@ -17,6 +17,7 @@ from tests.mcp.support import (
 from tests.support.policies import VIEWER_REFUSAL
 
 pytestmark = pytest.mark.anyio
+IN_PROCESS = True
 
 
 async def who(client, **arguments):

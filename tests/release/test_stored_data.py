@@ -49,7 +49,7 @@ def test_a_database_that_the_release_wrote_is_served_whole_to_both_clients(
     secrets, flags = tmp_path / "secrets.json", ("--rules", "database", "--database", database)
     apply = ("apply", "--yes", "--policies", release / "policies", "--database", database)
     assert rolegate(*apply, **released).returncode == 0
-    old = serve(*flags, **released)
+    old = serve(*flags, forked=False, **released)
     secrets.write_text(json.dumps(run("fill", old, **released)))
     before = run("read", old, **released)
     old.stop()

@@ -31,9 +31,12 @@ def replicas(cluster):
     return cluster
 
 
-def test_1000_changes_through_one_are_each_seen_by_the_others_next_call(replicas):
+@pytest.mark.parametrize("changes", [20, pytest.param(1000, marks=pytest.mark.soak)])
+def test_changes_through_one_are_each_seen_by_the_others_next_call(replicas, changes):
     _, one, other = replicas
-    for role, expected in [("Viewer", "missing_permission"), ("Member", "allowed")] * 500:
+    for role, expected in [("Viewer", "missing_permission"), ("Member", "allowed")] * (
+        changes // 2
+    ):
         made = call(one, "SetMember", workspace="acme", user="mina", roles=[role])
         assert (made.changed, verdict(other, "mina")) == (True, expected)
 

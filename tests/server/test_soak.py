@@ -87,6 +87,7 @@ def kill_a_worker(server):
     eventually(lambda: len(server.events("worker replaced")) > replaced, PATIENCE)
 
 
+@pytest.mark.soak
 @pytest.mark.anyio
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(

@@ -206,3 +206,11 @@ def test_any_bytes_give_a_policy_or_a_located_error(scratch, name, start, noise,
         assert (str(problem) + problem.text).isprintable()
     if not errors_in(folder.problems):
         assert set(folder.policy().rules()) == set(folder.rules)
+
+
+def test_a_typo_in_a_roles_only_line_is_one_error_and_not_one_for_each_member(policies):
+    lines = ["p, role:Audit, *, audit:raed", "g, role:Lead, role:Audit, *"]
+    append(policies / "roles.csv", *lines, "g, zoe, role:Audit, acme", "g, eve, role:Audit, globex")
+    assert [(p.line, p.message) for p in read_folder(policies).problems] == [
+        (51, 'unknown permission "audit:raed"')
+    ]

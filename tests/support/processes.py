@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from rolegate.client import AsyncClient, Client
+from tests.support.forked import Forked
 
 ROOT = Path(__file__).resolve().parents[2]
 ROLEGATE = [sys.executable, "-m", "rolegate"]
@@ -53,9 +54,13 @@ def has_ended(process):
 
 
 class Server:
-    """`rolegate serve ARGUMENTS…` on a free port, with its state and log in `home`."""
+    """`rolegate serve ARGUMENTS…` on a free port, with its state and log in `home`.
 
-    def __init__(self, home, *arguments, listen="127.0.0.1:0", **variables):
+    Pass `forked=False` where the interpreter must be new: for other code, or to measure it.
+    """
+
+    def __init__(self, home, *arguments, listen="127.0.0.1:0", forked=True, **variables):
+        self._forked = forked
         self.home = Path(home)
         self.home.mkdir(parents=True, exist_ok=True)
         self.state = self.home / "state"
@@ -69,11 +74,14 @@ class Server:
     def start(self, seconds=60):
         """After `stop` or `kill`, it starts again at the same address."""
         already = len(self.events("listening"))
-        command = [*ROLEGATE, "serve", "--listen", self.address, "--state", str(self.state)]
-        with (self.home / "server.log").open("ab") as log:
-            self.process = subprocess.Popen(
-                command + self.arguments, env=self.env, stdout=log, stderr=log
-            )
+        command = ["serve", "--listen", self.address, "--state", str(self.state), *self.arguments]
+        if self._forked:
+            self.process = Forked(command, self.env, self.home / "server.log")
+        else:
+            with (self.home / "server.log").open("ab") as log:
+                self.process = subprocess.Popen(
+                    ROLEGATE + command, env=self.env, stdout=log, stderr=log
+                )
 
         def listening():
             assert self.process.poll() is None, self.log()

@@ -5,10 +5,13 @@ import shutil
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from rolegate.store.files.folder import read_folder
+from rolegate.store.files.folder import POLICY_FILES, read_folder
+from rolegate.store.shipped import SHIPPED
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.stored_policy import plan_apply
 from tests.support.policies import copy_shipped
+
+_NEWEST = "SELECT max(revision) FROM rolegate_revision"
 
 
 def apply(url, folder):
@@ -24,19 +27,27 @@ def sql(url, *statements):
         return result.all() if result.returns_rows else None
 
 
-def reset(server):
-    """Back to the shipped policy, with no credentials."""
-    shutil.rmtree(server.policies, ignore_errors=True)
-    copy_shipped(server.policies)
-    if server.url:
-        apply(server.url, server.policies)
-    tables = ("api_key", "approval", "history", "request")
-    sql(server.database, *(f"DELETE FROM rolegate_{table}" for table in tables))
-    return server
-
-
 def health(server, service=""):
     with grpc.insecure_channel(server.address) as channel:
         request = health_pb2.HealthCheckRequest(service=service)
         answer = health_pb2_grpc.HealthStub(channel).Check(request, timeout=20)
     return health_pb2.HealthCheckResponse.ServingStatus.Name(answer.status)
+
+
+def reset(service):
+    """Back to the shipped policy, with no credentials."""
+    if _contents(service.policies) != {f: (SHIPPED / f).read_bytes() for f in POLICY_FILES}:
+        shutil.rmtree(service.policies, ignore_errors=True)
+        copy_shipped(service.policies)
+    if service.url and sql(service.url, _NEWEST) != getattr(service, "applied", None):
+        apply(service.url, service.policies)
+        service.applied = sql(service.url, _NEWEST)
+    tables = ("api_key", "approval", "history", "request")
+    sql(service.database, *(f"DELETE FROM rolegate_{table}" for table in tables))
+    return service
+
+
+def _contents(folder):
+    """None for anything but a plain file."""
+    plain = (path for path in folder.glob("*") if path.is_file() and not path.is_symlink())
+    return dict.fromkeys(p.name for p in folder.glob("*")) | {p.name: p.read_bytes() for p in plain}

@@ -111,6 +111,8 @@ def proxy(
 
             if not (database or user or issuer):
                 raise Error("with --embed, keys and app tokens need --database")
+            if rules == "database" and not database:
+                raise Error("--rules database needs --database")
             client = AsyncEngine(embed, database=database, rules=rules)
         else:
             secure = server_tls or server_ca or client_cert or client_key

@@ -5,7 +5,7 @@ would read a user "eve, admin, victim" as three cells.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -26,6 +26,9 @@ _KEPT_REVISIONS = 10_000
 # The adapter takes a statement for each row, which is too slow for a whole policy.
 _BULK = 200
 _CHUNK = 5000
+
+# Every change is validated against the catalog, which seldom changes.
+_read_catalog = lru_cache(maxsize=1)(read_catalog)
 
 Row = tuple[str, int, Rule | Problem]  # workspace, id, and what the row says
 
@@ -75,7 +78,7 @@ def stored_catalog(connection: sa.Connection) -> Catalog:
     if (text := catalog_text(connection)) is None:
         raise Outage(NO_POLICY)
     try:
-        return read_catalog(text)
+        return _read_catalog(text)
     except InvalidPolicy as error:
         raise Outage(f"the stored catalog is invalid: {error}") from None
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from rolegate.model import limits, names
 from rolegate.model.addresses import Access
 from rolegate.model.callers import Caller, Claim
-from rolegate.model.catalog import KINDS, Kind
+from rolegate.model.catalog import Kind
 from rolegate.model.errors import Malformed
 from rolegate.model.request import Request
 from rolegate.store.credentials.secret import KEY_PREFIX, digest
@@ -44,8 +44,8 @@ def request_of(
 ) -> Request:
     if not name:
         raise Malformed("tool is empty")
-    if kind is None or kind not in KINDS:
+    if kind is None:
         raise Malformed("kind is unknown")
     if len(resolved) > limits.ADDRESSES:
         raise Malformed(f"resolved_addresses is over the limit of {limits.ADDRESSES} addresses")
-    return Request(caller, names.workspace(workspace), name, arguments, resolved, kind)
+    return Request(caller, workspace, name, arguments, resolved, kind)

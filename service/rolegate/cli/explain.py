@@ -61,7 +61,7 @@ def explain(
 
     caller = Caller(names.user(user), frozenset(scope) if scope else None)
     arguments = call_arguments(arg or [])
-    request = Request(caller, names.workspace(workspace), tool, arguments, kind=kind)
+    request = Request(caller, workspace, tool, arguments, kind=kind)
     say_if_shipped(policies, database)
     folder = read_source(context, policies, database)
     policy = policy_of(folder)

@@ -6,7 +6,7 @@ from rolegate.decision import refusals
 from rolegate.decision.policy import Policy
 from rolegate.decision.trace import Trace
 from rolegate.decision.workspace import Person
-from rolegate.model import limits
+from rolegate.model import limits, names
 from rolegate.model.addresses import READ, WRITE, patterns_over
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Entry
@@ -16,10 +16,12 @@ from rolegate.model.request import AddressUse, Request, address_uses
 
 
 def decide(policy: Policy, request: Request, *, traced: bool = False) -> Decision:
-    """Raises Malformed for an argument with too many addresses.
+    """Raises Malformed for an invalid workspace name, or an argument with too many addresses.
 
     A trace goes on past the first refusal, so that it shows all that the call lacks.
     """
+    if request.workspace not in policy.workspaces:
+        names.workspace(request.workspace)
     entry, arguments = policy.catalog.find(request.kind, request.name, request.arguments)
     trace = Trace(policy, request) if traced else None
     refusal = _first_refusal(policy, request, entry, arguments, trace)

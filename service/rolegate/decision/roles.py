@@ -3,7 +3,7 @@
 Every memo is keyed by names that the policy holds, so no caller can grow one.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from weakref import WeakValueDictionary
 
 from rolegate.decision.enforcers import Enforcers
@@ -73,11 +73,12 @@ class RoleSet:
             verdict = self._verdicts[permission] = self.definitions.includes(self.roles, permission)
         return verdict
 
-    def missing(self, permissions: Sequence[str]) -> Sequence[str]:
+    def missing(self, permissions: Iterable[str]) -> tuple[str, ...]:
+        lacking: tuple[str, ...] = ()
         for permission in permissions:
-            if not self._verdicts.get(permission):
-                return [permission for permission in permissions if not self.has(permission)]
-        return ()
+            if not (self._verdicts.get(permission) or self.has(permission)):
+                lacking += (permission,)
+        return lacking
 
 
 class RoleDefinitionsPool:

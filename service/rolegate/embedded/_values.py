@@ -8,6 +8,7 @@ from rolegate.app.checks import Outcome
 from rolegate.app.requests import caller_of, request_of
 from rolegate.client._requests import Kind, Resolved
 from rolegate.model.addresses import READ, WRITE
+from rolegate.model.catalog import KINDS
 from rolegate.model.errors import Malformed
 from rolegate.model.request import Request
 from rolegate.v1 import policy_pb2
@@ -29,7 +30,9 @@ def read_request(
         if any(access not in (READ, WRITE) for _, access in looked_up):
             raise Malformed('access must be "read" or "write"')
         who = caller_of(caller.user, caller.scopes, caller.app, caller.token, caller.resource)
-        return request_of(who, workspace, tool, dict(arguments or ()), looked_up, kind)
+        return request_of(
+            who, workspace, tool, dict(arguments or ()), looked_up, kind if kind in KINDS else None
+        )
     except (TypeError, UnicodeError) as error:
         raise Malformed(f"the check cannot be read: {error}") from None
 

@@ -9,6 +9,7 @@ ANY = "*"
 ROLE_PREFIX = "role:"
 
 _PLAIN = re.compile(rf"[A-Za-z0-9_.@|+-]{{1,{limits.NAME - len(ROLE_PREFIX)}}}").fullmatch
+_PLAIN_OR_PREFIXED = re.compile(rf"[A-Za-z0-9_.@|+:-]{{1,{limits.NAME}}}").fullmatch
 # Control characters and surrogates, and the invisible ones that make two names look alike.
 _CONTROL = re.compile(
     "[\x00-\x1f\x7f-\x9f\u200b\u200e\u200f\u2028-\u202e\u2060\u2066-\u2069\ud800-\udfff\ufeff]"
@@ -20,7 +21,7 @@ _CLOSING = {"(": ")", "[": "]"}
 
 def name(text: str, what: str) -> str:
     """`text`, if it is a valid name. Otherwise the error calls it `what`."""
-    if not _PLAIN(text) and (fault := _fault(text)):
+    if not _PLAIN_OR_PREFIXED(text) and (fault := _fault(text)):
         raise Malformed(f"{what} {quoted(text)} {fault}" if text else f"{what} is empty")
     return text
 

@@ -96,14 +96,13 @@ def main():
     except WrongAnswer as error:
         sys.exit(f"Wrong answer: {error}")
 
-    parts, picture = report.markdown(results), chart(results["medians"])
-    page = "\n".join(parts.values())
+    page, picture = report.markdown(results), chart(results["medians"])
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "results.md").write_text(page)
     (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     (options.out / "results.svg").write_text(picture)
     if options.write_docs:
-        report.fill(ROOT / "docs/performance.md", parts)
+        report.fill(ROOT / "docs/performance.md", report.docs_parts(results))
         (ROOT / "docs/performance.svg").write_text(picture)
     print(page)
     say(f"wrote results.md, results.json and results.svg in {options.out}")

@@ -9,8 +9,8 @@ from tests.benchmarks.report import number
 _SHOWN = ("files", "sqlite", "postgresql", "opa", "cerbos", "nothing")
 _COLOURS = {"opa": "#d9822b", "cerbos": "#d9822b", "nothing": "#9aa4b1"}
 _OURS = "#2563c9"
+# Only measures in which every server is asked in the same way.
 _PANELS = {
-    "checks cpu": "Checks, 32 in flight: server CPU for each",
     "batches cpu": "Batches of 100: server CPU for each check",
     "lists cpu": "Tool lists: server CPU for each",
     "latency p50": "One check at a time: median wait",

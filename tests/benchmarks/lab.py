@@ -57,7 +57,6 @@ SERVERS = {
     "sqlite-large": "rolegate, SQLite",
     "postgresql-large": "rolegate, PostgreSQL",
 }
-PEERS = ("opa", "opa-tuned", "cerbos")
 
 
 class Lab(AsyncExitStack):

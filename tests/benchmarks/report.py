@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from tests.benchmarks import oracle
-from tests.benchmarks.lab import PEERS, SERVERS, Scale
+from tests.benchmarks.lab import SERVERS, Scale
 from tests.benchmarks.measures import SECTIONS
 from tests.benchmarks.targets import TARGETS
 from tests.benchmarks.workload import RULES_IN_A_WORKSPACE
@@ -29,6 +29,19 @@ COLUMNS = {
     "sizes": "Resident after each tenth of the calls, MB",
 }
 _WITH_SPREAD = {"cpu", "p50", "ms", "extra_ms"}
+_IN_DOCS = [field for field in COLUMNS if field not in ("client_cpu", "per_second")]
+# What is measured, the section of rolegate's figure, and the peer's figure.
+LIKE_FOR_LIKE = [
+    ("Batches of 100, server CPU", "batches", "batches opa cpu"),
+    ("One check at a time, median wait", "latency", "latency opa p50"),
+    ("One check at a time, server CPU", "latency", "latency opa cpu"),
+    ("A request for each check, 32 in flight, server CPU", "unary", "checks opa cpu"),
+    ("Tool lists, server CPU", "lists", "lists opa cpu"),
+    ("Memory", "memory", "memory opa megabytes"),
+    ("One check at a time, median wait", "latency", "latency cerbos p50"),
+    ("A request for each check, 32 in flight, server CPU", "unary", "checks cerbos cpu"),
+    ("Tool lists, server CPU", "lists", "lists cerbos cpu"),
+]
 _MARKED = re.compile(r"(<!-- bench:(\w+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
 
 
@@ -86,14 +99,15 @@ def number(value):
 
 
 def markdown(results):
+    """The whole report, with the targets."""
+    sections = (_section(results, name, COLUMNS) for name in results["samples"])
+    return "\n".join([_run(results), _targets(results), *sections])
+
+
+def docs_parts(results):
     """The parts that the docs page has places for."""
-    figures = [_section(results, name) for name in results["samples"]]
-    return {
-        "run": _run(results),
-        "targets": _targets(results),
-        "losses": _losses(results),
-        "figures": "\n".join(figures),
-    }
+    sections = (_section(results, name, _IN_DOCS, spread=False) for name in results["samples"])
+    return {"run": _run(results), "peers": _peers(results), "figures": "\n".join(sections)}
 
 
 def fill(page, parts):
@@ -135,38 +149,40 @@ def _targets(results):
     return _table(["Measure", "Measured", "Target", "Result"], rows)
 
 
-def _losses(results):
-    """Each comparison in which a peer is ahead."""
-    lines = []
-    for target in results["targets"]:
-        peer = target["found"] and target["against"] and target["against"].split()[1]
-        if peer in PEERS:
-            value = target["found"]["value"]
-            if (cost := 1 / value if target["cheaper"] else value) > 1:
-                lines.append(f"- {target['title']}: rolegate takes {number(cost)}× as much.\n")
-    return "".join(lines) or "No peer was ahead in this run.\n"
+def _peers(results):
+    """Only comparisons in which both servers are asked in the same way."""
+    rows = []
+    for title, ours, theirs in LIKE_FOR_LIKE:
+        section, peer, field = theirs.split()
+        by_server = results["samples"].get(section, {})
+        if peer in by_server:
+            pairs = zip(results["samples"][ours]["files"], by_server[peer], strict=True)
+            ratio = statistics.median(us[field] / them[field] for us, them in pairs)
+            words = f"{ratio:.1f}× as much" if ratio >= 1 else f"{1 / ratio:.1f}× less"
+            rows.append([title, SERVERS[peer], words])
+    return _table(["Measure", "Against", "rolegate takes"], rows, left=2)
 
 
-def _section(results, name):
+def _section(results, name, columns, spread=True):
     servers, scale = results["samples"][name], Scale(**results["scale"])
-    fields = [field for field in COLUMNS if any(field in rounds[0] for rounds in servers.values())]
+    fields = [field for field in columns if any(field in rounds[0] for rounds in servers.values())]
     rows = []
     for server, rounds in servers.items():
         label = SERVERS[server]
         if name in ("size", "change"):
             label += f", {scale.size(server):,} workspaces"
-        rows.append([label, *(_cell(field, rounds) for field in fields)])
+        rows.append([label, *(_cell(field, rounds, spread) for field in fields)])
     table = _table(["Server", *(COLUMNS[field] for field in fields)], rows)
     return f"### {SECTIONS[name].title}\n\n{table}"
 
 
-def _cell(field, rounds):
+def _cell(field, rounds, spread):
     if field not in rounds[0]:
         return ""
     values = [sample[field] for sample in rounds]
     if field == "sizes":
         return ", ".join(map(number, values[0]))
     cell = number(statistics.median(values))
-    if field in _WITH_SPREAD and len(values) > 1:
+    if spread and field in _WITH_SPREAD and len(values) > 1:
         cell += f" ({number(min(values))}–{number(max(values))})"
     return cell

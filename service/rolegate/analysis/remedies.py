@@ -82,7 +82,7 @@ def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list
         yield [PermissionGrant(role, workspace, permission) for permission in missing]
     elif not able:
         # A public tool's address needs a member, and only a permission makes a role.
-        missing = missing or list(policy.catalog.permissions)[:1]
+        missing = missing or tuple(policy.catalog.permissions)[:1]
         taken = {role.casefold() for role in opened}
         role = next(f"Custom{n}" for n in count(1) if f"custom{n}" not in taken)
         yield [

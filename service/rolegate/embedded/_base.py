@@ -20,7 +20,7 @@ from rolegate import client
 from rolegate.app.context import CallContext
 from rolegate.client._channel import DEFAULT_TIMEOUT
 from rolegate.client._requests import Kind, Resolved
-from rolegate.embedded._runtime import Runtime
+from rolegate.embedded._runtime import Runtime, log
 from rolegate.embedded._values import client_decision, read_request
 from rolegate.model.errors import Error
 from rolegate.store.sql.database import absolute_url
@@ -44,6 +44,8 @@ class BaseEngine:
             raise ValueError('name the policy folder, or give `database` and rules="database"')
         if rules == "database" and database is None:
             raise ValueError('rules="database" needs a `database`')
+        if rules == "database" and policies is not None:
+            log.warning("the policy folder is not read, since the rules are in the database")
         # Not resolved, since an admin may swap a symlink to the folder.
         self._policies = Path(policies).absolute() if policies and rules == "files" else None
         try:

@@ -28,7 +28,7 @@ _CLOSED = "the engine was closed"
 _LONGEST_CLOSE = 10.0
 
 # Through `logging`, as a library should. structlog's default is stdout, which may carry MCP.
-_log: Logger = structlog.wrap_logger(
+log: Logger = structlog.wrap_logger(
     logging.getLogger("rolegate.embedded"),
     processors=[
         structlog.dev.ConsoleRenderer(
@@ -44,7 +44,7 @@ class Runtime:
 
     def __init__(self, policies: Path | None, database: str | None) -> None:
         try:
-            self.application = Application(policies, database, _log)
+            self.application = Application(policies, database, log)
         except InvalidPolicy as error:
             message = f"the policy is invalid: {error}; `rolegate validate` lists every problem"
             raise RolegateError(message, grpc.StatusCode.FAILED_PRECONDITION) from None

@@ -190,8 +190,8 @@ class CheckInvokeRequest(_message.Message):
 
     @_builtins.property
     def resolved_addresses(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.AddressAccess]:
-        """Addresses that the handler looked up itself, such as the mailbox of a
-        thread id. They are checked as well as the bound arguments. At most 100.
+        """Addresses that the handler looked up itself, such as the one that owns
+        a thread. They are checked as well as the bound arguments. At most 100.
         """
 
     def __init__(

@@ -92,8 +92,8 @@ class PolicyServiceServicer:
     """
 
     def ListAllowedTools(self, request, context):
-        """The tools to show the model. This is a courtesy: the list goes stale, so
-        call CheckInvoke before every tool runs.
+        """The tools to show the model. The list can be out of date, so also call
+        CheckInvoke before every tool runs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -45,8 +45,8 @@ class PolicyServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> PolicyServiceAsyncStub: ...
     ListAllowedTools: _grpc.UnaryUnaryMultiCallable[_policy_pb2.ListAllowedToolsRequest, _policy_pb2.ListAllowedToolsResponse]
-    """The tools to show the model. This is a courtesy: the list goes stale, so
-    call CheckInvoke before every tool runs.
+    """The tools to show the model. The list can be out of date, so also call
+    CheckInvoke before every tool runs.
     """
     CheckInvoke: _grpc.UnaryUnaryMultiCallable[_policy_pb2.CheckInvokeRequest, _policy_pb2.CheckInvokeResponse]
     """The boundary. Run the tool only if `allowed` is true."""
@@ -85,8 +85,8 @@ class PolicyServiceAsyncStub(PolicyServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListAllowedTools: _aio.UnaryUnaryMultiCallable[_policy_pb2.ListAllowedToolsRequest, _policy_pb2.ListAllowedToolsResponse]  # type: ignore[assignment]
-    """The tools to show the model. This is a courtesy: the list goes stale, so
-    call CheckInvoke before every tool runs.
+    """The tools to show the model. The list can be out of date, so also call
+    CheckInvoke before every tool runs.
     """
     CheckInvoke: _aio.UnaryUnaryMultiCallable[_policy_pb2.CheckInvokeRequest, _policy_pb2.CheckInvokeResponse]  # type: ignore[assignment]
     """The boundary. Run the tool only if `allowed` is true."""
@@ -128,8 +128,8 @@ class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _policy_pb2.ListAllowedToolsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_policy_pb2.ListAllowedToolsResponse, _abc.Awaitable[_policy_pb2.ListAllowedToolsResponse]]:
-        """The tools to show the model. This is a courtesy: the list goes stale, so
-        call CheckInvoke before every tool runs.
+        """The tools to show the model. The list can be out of date, so also call
+        CheckInvoke before every tool runs.
         """
 
     @_abc_1.abstractmethod

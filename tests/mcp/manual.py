@@ -17,9 +17,9 @@ def block(page, words):
     return found
 
 
-def write_files(page, home, address=ADDRESS):
+def write_files(page, home):
     """Saves each block whose first line is a comment that names a file."""
     for each in blocks(page):
         if named := re.match(r"# ([\w/]+\.\w+)\n", each):
             (home / named[1]).parent.mkdir(exist_ok=True)
-            (home / named[1]).write_text(each.replace(ADDRESS, address))
+            (home / named[1]).write_text(each)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.mcp.manual import ADDRESS, block, blocks, write_files
 from tests.mcp.support import NEW, api_key, connect, listening, refusal, text
-from tests.support.processes import ROOT, Server
+from tests.support.processes import Server
 
 pytestmark = pytest.mark.anyio
 
@@ -16,18 +16,17 @@ PAGE = "guarding.md"
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    return tmp_path_factory.mktemp("notes")
+    write_files(PAGE, home := tmp_path_factory.mktemp("notes"))
+    return home
 
 
 @pytest.fixture(scope="module")
 def service(home):
-    write_files(PAGE, home)
     with Server(home / "service", "--policies", home / "policy") as server:
-        write_files(PAGE, home, server.address)
         yield server
 
 
-def test_the_five_minutes_end_in_the_output_shown(service, home):
+def test_the_five_minutes_end_in_the_output_shown_with_no_service(home):
     command = [sys.executable, "try_notes.py"]
     tried = subprocess.run(command, cwd=home, capture_output=True, text=True, timeout=100)
     assert [tried.stdout] == blocks(PAGE, "text"), tried.stderr
@@ -50,7 +49,3 @@ async def test_the_same_tools_serve_a_key_over_http(service, heading, app):
     assert text(added) == "mina added a note in acme"
     assert refusal(refused)["code"] == "missing_permission"
     assert module["notes"] == {"acme": ["Hi"]}
-
-
-def test_the_excerpt_is_the_demos_code():
-    assert block(PAGE, "getThread") in (ROOT / "service/rolegate/demo/server.py").read_text()

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from tests.mcp.manual import ADDRESS, block, blocks, write_files
+from tests.mcp.manual import block, blocks, write_files
 from tests.mcp.proxies import http_proxy
 from tests.mcp.support import (
     FRONTEND_TOKEN,
@@ -44,10 +44,14 @@ def command(home):
 
 
 @pytest.fixture(scope="module")
-def service(home, command):
+def drafted(home, command):
     words = shlex.split(block(PAGE, "> policy/catalog.toml").replace("\\\n", ""))
-    drafted = rolegate(*words[words.index("scan") : words.index("--")], *command)
-    (home / "policy/catalog.toml").write_text(drafted.stdout)
+    scanned = rolegate(*words[words.index("scan") : words.index("--")], *command)
+    (home / "policy/catalog.toml").write_text(scanned.stdout)
+
+
+@pytest.fixture(scope="module")
+def service(home, drafted):
     with Server(home, "--policies", home / "policy", ROLEGATE_FRONTEND_TOKEN=FRONTEND_TOKEN) as it:
         yield it
 
@@ -68,8 +72,8 @@ async def only_reads(reader, note):
     return tools
 
 
-async def test_the_client_configuration_lets_a_reader_only_read(service, home, command):
-    configured = block(PAGE, '"command"').replace(ADDRESS, service.address)
+async def test_the_client_configuration_lets_a_reader_only_read(drafted, home, command):
+    configured = block(PAGE, '"command"').replace('"policy"', f'"{home}/policy"')
     flags = json.loads(configured)["mcpServers"]["files"]["args"]
     note = home / "files/old.txt"
     note.write_text("old")

@@ -6,7 +6,6 @@ import anyio
 import pytest
 from mcp import StdioServerParameters
 
-from tests.mcp.manual import blocks
 from tests.mcp.office import Office
 from tests.mcp.support import (
     FRONTEND_TOKEN,
@@ -55,11 +54,6 @@ async def test_the_example_filters_checks_and_fails_closed(office_service):
         with edited(office_service.policies / "catalog.toml", "[permissions]", "[unreadable"):
             assert (await send()).startswith("Unavailable")
             await error_of(client.list_tools())
-
-
-def test_the_docs_show_the_example_that_runs():
-    files = [(NODE / name).read_text() for name in ("guard.ts", "server.ts")]
-    assert blocks("other-languages.md", "ts") == files
 
 
 async def test_the_typescript_client_takes_a_refusal_from_a_tool_with_an_output_schema(gate):

@@ -158,9 +158,24 @@ def test_a_shared_role_may_include_one_that_each_workspace_defines_for_itself(on
     assert standing() == (["not_a_member", "allowed"], 1)
 
 
-def test_the_command_line_reads_a_database_as_the_service_does(on_sql, admin):
+def test_a_shared_role_cannot_be_changed_so_that_it_leaves_members_without_it(admin):
+    call(admin, "CreateRole", workspace="globex", name="Local", permissions=["templates:read"])
+    billing = {"workspace": "*", "name": "Billing", "includes": ["Local"]}
+    call(admin, "UpdateRole", **billing, permissions=["billing:read"])
+    with fails("INVALID_ARGUMENT", "g, bill, role:Billing, acme: unknown role"):
+        call(admin, "UpdateRole", **billing)
+    assert (members(admin)["bill"], call(admin, "GetStatus").error_count) == (
+        ["Billing", "Viewer"],
+        0,
+    )
+
+
+@pytest.mark.parametrize(
+    "invalid", ["('p', 'role:Ops', '*', 'no:such')", "('g', 'role:Ops', 'role:Nobody', '*')"]
+)
+def test_the_command_line_reads_a_database_as_the_service_does(on_sql, admin, invalid):
     rows = [
-        "('p', 'role:Ops', '*', 'no:such')",
+        invalid,
         "('p', 'role:ops', 'acme', 'templates:read')",
         "('g', 'zoe', 'role:ops', 'acme')",
         "('g', 'eve', 'role:Ops', 'acme')",

@@ -54,7 +54,9 @@ def as_in_a_folder(problems: Sequence[RuleProblem], rules: Iterable[Rule]) -> It
             yield problem
         elif role not in broken:  # or its error would come again at each line that names the role
             written = quoted(ROLE_PREFIX + role)
-            message = f"role {written} gives nothing here: only other workspaces define it"
+            message = (
+                f"role {written} gives nothing here: only other workspaces give it permissions"
+            )
             yield RuleProblem(rule, message, how_to_define(role, rule.workspace), warning=True)
 
 

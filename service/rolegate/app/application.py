@@ -98,7 +98,7 @@ class Application:
         if isinstance(error, Error) and error.code != Error.code:
             return error
         self._log.error("internal error", method=method, exc_info=error)
-        return Error("internal error; the server's log has more")
+        return Error("internal error; rolegate's log has more")
 
     async def start(self, *chores: Chore) -> None:
         """Looks at the policy and the database, now and regularly. It repeats `chores` too."""

@@ -1,6 +1,6 @@
 """`rolegate check`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -10,9 +10,6 @@ from rolegate.cli.shared.output import out, print_json
 from rolegate.cli.shared.questions import App, Scopes, call_arguments, caller_message, local_policy
 from rolegate.server.tokens import Level
 from rolegate.v1 import policy_pb2 as pb
-
-if TYPE_CHECKING:
-    pass
 
 
 @connected(Level.FRONTEND)

@@ -1,7 +1,7 @@
 """`rolegate export`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -20,9 +20,6 @@ from rolegate.formats.rule_file import FILES, write_rules
 from rolegate.model.names import printable
 from rolegate.model.problems import errors_in
 from rolegate.model.wording import counted
-
-if TYPE_CHECKING:
-    pass
 
 
 def export(

@@ -1,7 +1,6 @@
 """`rolegate init`."""
 
 import shlex
-from typing import TYPE_CHECKING
 
 from rolegate.cli.shared.options import (
     Json,
@@ -9,9 +8,6 @@ from rolegate.cli.shared.options import (
 )
 from rolegate.cli.shared.output import out, print_json
 from rolegate.model.names import printable
-
-if TYPE_CHECKING:
-    pass
 
 
 def init(folder: TargetFolder, json: Json = False) -> None:

@@ -64,9 +64,6 @@ Embed = Annotated[
 EmbedDatabase = Annotated[
     str | None, flag("--database", "With --embed: where keys and apps are kept.", metavar="URL")
 ]
-EmbedRules = Annotated[
-    Literal["files", "database"], flag("--rules", "With --embed: where the rules are kept.")
-]
 
 
 def proxy(
@@ -87,7 +84,6 @@ def proxy(
     jwt_scopes: JwtScopes = "narrow",
     embed: Embed = None,
     database: EmbedDatabase = None,
-    rules: EmbedRules = "files",
     server: options.Server = options.DEFAULT_ADDRESS,
     server_tls: options.ServerTls = False,
     server_ca: options.ServerCa = None,
@@ -111,9 +107,7 @@ def proxy(
 
             if not (database or user or issuer):
                 raise Error("with --embed, keys and app tokens need --database")
-            if rules == "database" and not database:
-                raise Error("--rules database needs --database")
-            client = AsyncEngine(embed, database=database, rules=rules)
+            client = AsyncEngine(embed, database=database)
         else:
             secure = server_tls or server_ca or client_cert or client_key
             client = AsyncClient(
@@ -170,8 +164,8 @@ def _embeds(context: typer.Context, embed: Path | None) -> bool:
         raise Error("give --embed or --server, not both")
     if embed is not None and not typed(context, "server"):
         return True
-    if typed(context, "database") or typed(context, "rules"):
-        raise Error("--database and --rules need --embed")
+    if typed(context, "database"):
+        raise Error("--database needs --embed")
     return False
 
 

@@ -1,7 +1,5 @@
 """`rolegate status`."""
 
-from typing import TYPE_CHECKING
-
 import typer
 
 from rolegate.cli.shared.connection import Connection, connected
@@ -10,9 +8,6 @@ from rolegate.cli.shared.output import print_fields, print_json, print_problems
 from rolegate.model.problems import Problem
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2
-
-if TYPE_CHECKING:
-    pass
 
 
 @connected(Level.ADMIN)

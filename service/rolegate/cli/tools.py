@@ -1,7 +1,5 @@
 """`rolegate tools`."""
 
-from typing import TYPE_CHECKING
-
 import typer
 
 from rolegate.cli.shared.connection import Connection, connected
@@ -10,9 +8,6 @@ from rolegate.cli.shared.output import out, print_json
 from rolegate.cli.shared.questions import App, Scopes, caller_message, local_policy
 from rolegate.server.tokens import Level
 from rolegate.v1 import policy_pb2 as pb
-
-if TYPE_CHECKING:
-    pass
 
 
 @connected(Level.FRONTEND)

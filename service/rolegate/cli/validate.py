@@ -1,7 +1,5 @@
 """`rolegate validate`."""
 
-from typing import TYPE_CHECKING
-
 import typer
 
 from rolegate.cli.reports.problems import print_invalid, problems_report
@@ -9,9 +7,6 @@ from rolegate.cli.shared.options import Database, Json, Policies
 from rolegate.cli.shared.output import out, print_json, print_problems
 from rolegate.model.problems import errors_in
 from rolegate.model.wording import counted
-
-if TYPE_CHECKING:
-    pass
 
 
 def validate(

@@ -25,9 +25,9 @@ class Validator:
         self._permissions = catalog.permissions
         self._speller = Speller()
         definitions = [rule for rule in shared if isinstance(rule, Definition)]
-        self._spellings = {rule.role.casefold(): rule.role for rule in definitions}
         self._links = [rule for rule in definitions if isinstance(rule, Inclusion)]
         self._roles = _existing_roles((), definitions)
+        self._spellings = {role.casefold(): role for role in self._roles}
         # A link for "*" may name a role that each workspace defines in its own way.
         self._open_links = [link for link in self._links if link.included not in self._roles]
 
@@ -77,6 +77,11 @@ class Validator:
     def _wrongly_cased(self, definitions: list[Definition]) -> Iterator[RuleProblem]:
         """A line for "role:admin" would define a second role, and leave "role:Admin" as it was."""
         own = _usual_spellings(Counter(rule.role for rule in definitions))
+        if self._open_links:  # their roles count as shared only where they exist
+            here = self._roles_beside(definitions)
+            own |= {
+                link.role.casefold(): link.role for link in self._open_links if link.role in here
+            }
         for rule in definitions:
             folded = rule.role.casefold()
             if (usual := self._spellings.get(folded) or own[folded]) != rule.role:

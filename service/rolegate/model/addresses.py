@@ -23,7 +23,11 @@ _LABEL = r"(?!-)[a-z0-9_-]{1,63}(?<!-)"
 _DOMAIN = re.compile(rf"{_LABEL}(?:\.{_LABEL})*")
 _ATOM = r"[a-z0-9!#$%&'+/=?^_`{|}~\x80-\U0010ffff-]+"
 _LOCAL = re.compile(rf"{_ATOM}(?:\.{_ATOM})*")
-_CANONICAL = re.compile(rf"[a-z0-9_+-]+(?:\.[a-z0-9_+-]+)*@{_DOMAIN.pattern}").fullmatch
+# Most addresses are short and already canonical. At this length no label can be too long.
+_SHORT = 64
+_CANONICAL = re.compile(
+    r"[a-z0-9_+-]++(?:\.[a-z0-9_+-]++)*+@[a-z0-9_]++(?:[.-][a-z0-9_]++)*+"
+).fullmatch
 _WORD = r'[^@<>,;:"\\()\[\]]'
 _NAMED = re.compile(rf'(?:{_WORD}|"[^@<>"\\]*"|\({_WORD}*\))*<([^<>]*)>')
 _ASCII_LOWER = {c: c + 32 for c in range(ord("A"), ord("Z") + 1)}
@@ -31,7 +35,7 @@ _ASCII_LOWER = {c: c + 32 for c in range(ord("A"), ord("Z") + 1)}
 
 def address(text: str) -> str | None:
     """The one address in `text`, bare or as `Name <address>`; None if it is anything else."""
-    if len(text) <= _LONGEST and _CANONICAL(text):
+    if len(text) <= _SHORT and _CANONICAL(text):
         return text
     if len(text) > limits.ADDRESS_TEXT or not _legible(text):
         return None
@@ -41,7 +45,7 @@ def address(text: str) -> str | None:
 
 def pattern(text: str) -> str:
     """What a grant names: an address, `*@DOMAIN` or `*`."""
-    if text == ANY or (len(text) <= _LONGEST and _CANONICAL(text)):
+    if text == ANY or (len(text) <= _SHORT and _CANONICAL(text)):
         return text
     if len(text) <= _LONGEST and _legible(text):
         if text.startswith("*@") and (domain := _domain(text[2:])):

@@ -7,7 +7,7 @@ Reason = Literal["", "INVALID_REDIRECT_URI", "TOO_MANY_APPS", "TOO_MANY_KEYS"]
 
 
 class Error(Exception):
-    """`code` is one of gRPC's status names, which every door uses."""
+    """`code` is one of gRPC's status names, however the call came in."""
 
     code: ClassVar[str] = "INTERNAL"
 

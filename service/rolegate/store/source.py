@@ -10,7 +10,7 @@ from rolegate.model.problems import Problem, errors_in
 
 _MOST_LOGGED = 20
 
-# Each door brings its own: the service writes JSON lines, and an embedded engine uses `logging`.
+# The caller supplies it: the service writes JSON lines, and an embedded engine uses `logging`.
 Logger = FilteringBoundLogger
 
 

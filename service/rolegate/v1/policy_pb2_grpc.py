@@ -100,7 +100,7 @@ class PolicyServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CheckInvoke(self, request, context):
-        """The boundary. Run the tool only if `allowed` is true.
+        """Decides one call. Run the tool only if `allowed` is true.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -49,7 +49,7 @@ class PolicyServiceStub:
     CheckInvoke before every tool runs.
     """
     CheckInvoke: _grpc.UnaryUnaryMultiCallable[_policy_pb2.CheckInvokeRequest, _policy_pb2.CheckInvokeResponse]
-    """The boundary. Run the tool only if `allowed` is true."""
+    """Decides one call. Run the tool only if `allowed` is true."""
     BatchCheckInvoke: _grpc.UnaryUnaryMultiCallable[_policy_pb2.BatchCheckInvokeRequest, _policy_pb2.BatchCheckInvokeResponse]
     """Up to 1,000 checks against one revision. A malformed check fails alone."""
     StreamCheckInvoke: _grpc.StreamStreamMultiCallable[_policy_pb2.BatchCheckInvokeRequest, _policy_pb2.BatchCheckInvokeResponse]
@@ -89,7 +89,7 @@ class PolicyServiceAsyncStub(PolicyServiceStub):
     CheckInvoke before every tool runs.
     """
     CheckInvoke: _aio.UnaryUnaryMultiCallable[_policy_pb2.CheckInvokeRequest, _policy_pb2.CheckInvokeResponse]  # type: ignore[assignment]
-    """The boundary. Run the tool only if `allowed` is true."""
+    """Decides one call. Run the tool only if `allowed` is true."""
     BatchCheckInvoke: _aio.UnaryUnaryMultiCallable[_policy_pb2.BatchCheckInvokeRequest, _policy_pb2.BatchCheckInvokeResponse]  # type: ignore[assignment]
     """Up to 1,000 checks against one revision. A malformed check fails alone."""
     StreamCheckInvoke: _aio.StreamStreamMultiCallable[_policy_pb2.BatchCheckInvokeRequest, _policy_pb2.BatchCheckInvokeResponse]  # type: ignore[assignment]
@@ -138,7 +138,7 @@ class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _policy_pb2.CheckInvokeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_policy_pb2.CheckInvokeResponse, _abc.Awaitable[_policy_pb2.CheckInvokeResponse]]:
-        """The boundary. Run the tool only if `allowed` is true."""
+        """Decides one call. Run the tool only if `allowed` is true."""
 
     @_abc_1.abstractmethod
     def BatchCheckInvoke(

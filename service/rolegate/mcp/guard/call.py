@@ -1,4 +1,4 @@
-"""The boundary, and what a handler may know of the check that let it run."""
+"""Checks a call, and tells its handler what was checked."""
 
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager

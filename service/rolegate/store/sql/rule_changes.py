@@ -78,10 +78,16 @@ def _validate(
     connection: sa.Connection, workspace: str, added: set[Rule], removed: set[Rule]
 ) -> None:
     """Refuses what a change would break. Rows that were invalid before do not stand in its way."""
-    if all(isinstance(rule, AddressGrant) for rule in added):
+    # A shared role that loses a line may stop existing in a workspace where someone holds it.
+    may_strand_members = workspace == ANY and bool(removed)
+    if not may_strand_members and all(isinstance(rule, AddressGrant) for rule in added):
         return
     catalog = rule_tables.stored_catalog(connection)
-    before: set[Rule] = set(definitions(connection, workspace))
+    before: set[Rule] = (
+        rule_tables.read_rules(connection, models=["roles"])
+        if may_strand_members
+        else set(definitions(connection, workspace))
+    )
     known = {p.rule for p in compile_policy(catalog, before, enforcers()).all_problems()}
     for problem in compile_policy(catalog, (before - removed) | added, enforcers()).all_problems():
         if problem.rule in added or problem.rule not in known:

@@ -113,7 +113,7 @@ def test_one_misspelling_in_many_workspaces_gets_its_suggestion_every_time(polic
         ("roles.csv", "g, ana, role:Viewer, acme // new", "a comment starts with"),
         ("roles.csv", "g, Triage, role:Billing, acme", 'write "role:Triage"'),
         ("roles.csv", "p, role:Veiwer, *, rules:read", 'did you mean "role:Viewer"?'),
-        ("roles.csv", "g, ana, role:Triage, globex", "only other workspaces define it"),
+        ("roles.csv", "g, ana, role:Triage, globex", "only other workspaces give it permissions"),
     ],
 )
 def test_a_likely_mistake_is_a_warning_that_leaves_the_policy_valid(policies, name, line, words):

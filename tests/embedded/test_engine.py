@@ -62,6 +62,7 @@ logging.getLogger("host").info("still heard")
     ran = python(program, tmp_path, HOME=tmp_path, XDG_STATE_HOME=tmp_path, TMPDIR=tmp_path)
     assert (ran.returncode, ran.stdout) == (0, ""), ran.stderr
     assert "rolegate.embedded: policy problem" in ran.stderr
+    assert "casbin" not in ran.stderr
     assert ran.stderr.endswith("host: still heard\n")
     assert (os.listdir(tmp_path), len(os.listdir(policies))) == (["policy"], 3)
 

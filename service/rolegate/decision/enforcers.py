@@ -6,6 +6,7 @@ there are none. Casbin is asked about one stand-in member in one stand-in worksp
 members and workspaces with the same rules share a verdict.
 """
 
+import logging
 from collections.abc import Iterable
 from functools import lru_cache
 from threading import Lock
@@ -39,6 +40,8 @@ class _Enforcer(casbin.Enforcer):  # type: ignore[misc]
 
 class Enforcers:
     def __init__(self, roles_model: str, addresses_model: str) -> None:
+        # An enforcer turns this off too, but only after its model has filled the host's log.
+        logging.getLogger("casbin.policy").disabled = True
         self._roles = _Enforcer(casbin.Enforcer.new_model(text=roles_model))
         self._addresses = _Enforcer(casbin.Enforcer.new_model(text=addresses_model))
         # The default matching function makes loading links quadratic.

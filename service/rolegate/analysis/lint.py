@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from rolegate.decision.policy import Policy
-from rolegate.decision.role_graph import closure
+from rolegate.decision.role_graph import by_role, closure
 from rolegate.decision.validation import how_to_define
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import FILES
@@ -171,7 +171,6 @@ def _permission_sets(policy: Policy) -> Iterator[set[str]]:
     """What each role has, in each workspace that defines any. Asking Casbin would take too long."""
     own = dict.fromkeys(place.definitions for place in policy.workspaces.values())
     for definitions in (policy.shared, *own):
-        grants, links = definitions.in_force()
-        for role in {role for role, _ in grants + links}:
-            included = closure([role], links)
-            yield {permission for granted_to, permission in grants if granted_to in included}
+        grants, links = map(by_role, definitions.in_force())
+        for role in {*grants, *links}:
+            yield {p for included in closure([role], links) for p in grants.get(included, ())}

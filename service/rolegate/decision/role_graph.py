@@ -4,7 +4,7 @@ It serves validation, citations and lint. In a decision it is Casbin that follow
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 
 from rolegate.model import limits
@@ -12,9 +12,13 @@ from rolegate.model import limits
 Link = tuple[str, str]  # a role, and a role that it includes
 
 
-def closure(roles: Iterable[str], links: Iterable[Link]) -> dict[str, tuple[Link, ...]]:
-    """`roles` and every role that they include, each with a shortest chain of links to it."""
-    includes = _by_role(links)
+def closure(
+    roles: Iterable[str], includes: Mapping[str, Iterable[str]]
+) -> dict[str, tuple[Link, ...]]:
+    """`roles` and every role that they include, each with a shortest chain of links to it.
+
+    `includes` is `by_role` of the links.
+    """
     chains: dict[str, tuple[Link, ...]] = dict.fromkeys(roles, ())
     queue = list(chains)
     for role in queue:
@@ -27,7 +31,7 @@ def closure(roles: Iterable[str], links: Iterable[Link]) -> dict[str, tuple[Link
 
 def broken_chain(links: Iterable[Link]) -> tuple[list[str], str] | None:
     """A cycle, or a chain that is deeper than Casbin follows, with what is wrong in words."""
-    includes = _by_role(links)
+    includes = by_role(links)
     try:
         order = list(TopologicalSorter(includes).static_order())
     except CycleError as error:
@@ -42,8 +46,9 @@ def broken_chain(links: Iterable[Link]) -> tuple[list[str], str] | None:
     return None
 
 
-def _by_role(links: Iterable[Link]) -> defaultdict[str, list[str]]:
-    includes: defaultdict[str, list[str]] = defaultdict(list)
-    for role, included in links:
-        includes[role].append(included)
-    return includes
+def by_role(pairs: Iterable[tuple[str, str]]) -> defaultdict[str, list[str]]:
+    """Groups links, or grants, by the role that has them."""
+    grouped: defaultdict[str, list[str]] = defaultdict(list)
+    for role, value in pairs:
+        grouped[role].append(value)
+    return grouped

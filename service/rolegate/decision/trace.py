@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from rolegate.decision.policy import Policy
-from rolegate.decision.role_graph import closure
+from rolegate.decision.role_graph import by_role, closure
 from rolegate.decision.workspace import Person
 from rolegate.model.addresses import WRITE, patterns_over
 from rolegate.model.catalog import Entry
@@ -71,7 +71,7 @@ class Trace:
         """Cites a shortest chain of lines from a role that is held to the permission."""
         own = member.role_set.definitions
         grants, links = own.in_force()
-        chains = closure(member.roles, links)
+        chains = closure(member.roles, by_role(links))
         if not held:
             return PermissionStep(False, (), permission, tuple(chains))
         role, granted = grant = min(

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import pairwise
 
-from rolegate.decision.role_graph import broken_chain, closure
+from rolegate.decision.role_graph import broken_chain, by_role, closure
 from rolegate.model.catalog import Catalog
 from rolegate.model.names import ANY, ROLE_PREFIX, quoted
 from rolegate.model.problems import RuleProblem
@@ -109,7 +109,7 @@ def _named_role(rule: Rule) -> str:
 def _existing_roles(known: Iterable[str], rules: Collection[Rule]) -> frozenset[str]:
     granted = {rule.role for rule in rules if isinstance(rule, PermissionGrant)}
     upward = [(rule.included, rule.role) for rule in rules if isinstance(rule, Inclusion)]
-    return frozenset(closure([*known, *granted], upward))
+    return frozenset(closure([*known, *granted], by_role(upward)))
 
 
 def _usual_spellings(roles: Counter[str]) -> dict[str, str]:

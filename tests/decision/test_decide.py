@@ -1,4 +1,6 @@
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import product
 from random import Random
 
@@ -11,6 +13,7 @@ from rolegate.model.callers import Caller, Claim, Credential
 from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.request import Request
 from rolegate.model.rules import Inclusion, Membership, PermissionGrant
+from rolegate.model.selection import Selection
 from rolegate.store.files.folder import read_folder
 from rolegate.store.shipped import SHIPPED
 from tests.support import small_policies as small
@@ -109,16 +112,34 @@ def every_answer(policy, each=map):
 
 @settings(max_examples=30)
 @given(small.seeds)
-def test_a_warm_policy_with_one_workspace_replaced_answers_like_a_new_one(seed):
+def test_a_warm_policy_with_some_rules_replaced_answers_like_a_new_one(seed):
     random = Random(seed)
-    catalog, old, other = small.some_catalog(random), *(small.some_rules(random) for _ in "12")
-    warm = small.build(catalog, old)
-    before = every_answer(warm)
-    acme = {rule for rule in other if rule.workspace == "acme"}
-    new = acme | {rule for rule in old if rule.workspace != "acme"}
-    replaced = recompile(warm, {"acme": acme})
+    catalog, old = small.some_catalog(random), small.some_rules(random)
+    warm, new = small.build(catalog, old), small.edited(random, old)
+    before, selection = every_answer(warm), Selection.of(old ^ new)
+    replaced = recompile(warm, selection, filter(selection.holds, new))
     assert every_answer(replaced) == every_answer(small.build(catalog, new))
     assert every_answer(warm) == before
+
+
+@settings(max_examples=150)
+@given(small.seeds)
+def test_a_policy_that_is_edited_step_by_step_has_the_rules_and_problems_of_a_new_one(seed):
+    def contents(policy):
+        problems = Counter((p.rule, p.message, p.fix) for p in policy.all_problems())
+        return set(policy.rules()), policy.rule_count(), set(policy.workspaces), problems
+
+    random = Random(seed)
+    whole, rules = small.some_catalog(random), small.some_rules(random)
+    policy = small.build(whole, rules)
+    for _ in range(12):
+        before, rules = rules, small.edited(random, rules, invalid=True)
+        known = {name: name for name in small.PERMISSIONS if random.random() < 0.9}
+        catalog, selection = replace(whole, permissions=known), Selection.of(before ^ rules)
+        if random.random() < 0.1:
+            selection[random.choice(["*", "acme"])] = None
+        policy = recompile(policy, selection, filter(selection.holds, rules), "", catalog)
+        assert contents(policy) == contents(small.build(catalog, rules))
 
 
 @settings(max_examples=10)

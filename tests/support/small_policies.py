@@ -26,6 +26,10 @@ _KINDS_OF_RULE = [
     [Membership(*cells) for cells in product(USERS, ROLES, WORKSPACES)],
     [AddressGrant(*cells) for cells in product(USERS, WORKSPACES, PATTERNS, ACCESS)],
 ]
+_KINDS_OF_MISTAKE = [
+    [PermissionGrant(*cells) for cells in product("aDd", _ANYWHERE, "xq")],
+    [Inclusion(*cells) for cells in product("ABCDd", "ABCDd", _ANYWHERE)],
+]
 
 # Hypothesis's own sets are mostly near empty, and then nobody has anything.
 seeds = st.integers(0, 2**32)
@@ -40,9 +44,10 @@ def some_rules(random):
     }
 
 
-def edited(random, rules):
-    """`rules` with a few added or taken away."""
-    flips = {random.choice(random.choice(_KINDS_OF_RULE)) for _ in range(random.randint(0, 3))}
+def edited(random, rules, invalid=False):
+    """`rules` with a few added or taken away. If `invalid`, also cycles and roles in wrong case."""
+    kinds = _KINDS_OF_RULE + _KINDS_OF_MISTAKE * invalid
+    flips = {random.choice(random.choice(kinds)) for _ in range(random.randint(0, 3))}
     return (rules ^ flips) - {rule for rule in sorted(rules, key=str) if random.random() < 0.05}
 
 

@@ -12,6 +12,7 @@ from rolegate.analysis.who_can import NOBODY, access_to, entry_names
 from rolegate.decision.compiler import compile_policy
 from rolegate.decision.listing import ListingCache
 from rolegate.decision.policy import Policy
+from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Person
 from rolegate.model.addresses import READ, WRITE, Access, patterns_over
 from rolegate.model.callers import Caller
@@ -122,11 +123,10 @@ class _ToolChanges:
     def __init__(self, old: Policy, new: Policy) -> None:
         self._policies = old, new
         self._lists = ListingCache(lambda listed: set(entry_names(listed)))
-        self._known: dict[tuple[int, ...], ToolChange] = {}
+        self._known: dict[tuple[RoleSet | None, ...], ToolChange] = {}
 
     def __call__(self, user: str, workspace: str) -> ToolChange:
-        members = (policy.member(user, workspace) for policy in self._policies)
-        key = tuple(id(member.role_set if member else None) for member in members)
+        key = tuple(policy.role_set(user, workspace) for policy in self._policies)
         if key not in self._known:
             was, now = (self._lists.get(p, Caller(user), workspace) for p in self._policies)
             self._known[key] = ToolChange(_ordered(now - was), _ordered(was - now))

@@ -16,6 +16,7 @@ from rolegate.model.catalog import Entry, EntryName
 from rolegate.model.decision import AddressStep, Decision, Refusal
 from rolegate.model.request import Request
 from rolegate.model.rules import AddressGrant, Membership, PermissionGrant, Rule
+from rolegate.model.selection import Selection
 
 
 class Remedy(NamedTuple):
@@ -39,12 +40,12 @@ def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
     user, workspace = request.caller.user, request.workspace
     place = policy.workspaces.get(workspace)
     # Only this workspace can change, so the trials leave out the others.
-    policy = replace(policy, workspaces={workspace: place} if place else {})
+    policy = replace(policy, workspaces={workspace: place} if place else {}, problems={})
     found = []
     for roles in _role_lines(policy, request, entry):
-        with_roles = decide(_adding(policy, workspace, roles), request, traced=True)
+        with_roles = decide(_adding(policy, roles), request, traced=True)
         rules = (*roles, *_address_lines(with_roles))
-        trial = _adding(policy, workspace, rules)
+        trial = _adding(policy, rules)
         if not rules or why_hidden(trial, Caller(user), workspace, entry):
             continue
         groups = compare(policy, trial).tools
@@ -61,15 +62,15 @@ def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
     return sorted(found, key=lambda remedy: (remedy.other_people, remedy.other_entries))
 
 
-def _adding(policy: Policy, workspace: str, rules: Sequence[Rule]) -> Policy:
-    place = policy.workspaces.get(workspace)
-    return recompile(policy, {workspace: [*(place.rules() if place else ()), *rules]})
+def _adding(policy: Policy, rules: Sequence[Rule]) -> Policy:
+    selection = Selection.of(rules)
+    return recompile(policy, selection, [*policy.rules_in(selection), *rules])
 
 
 def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list[Rule]]:
     user, workspace = request.caller.user, request.workspace
-    member = policy.member(user, workspace)
-    missing = member.role_set.missing(entry.requires) if member else entry.requires
+    member = policy.role_set(user, workspace)
+    missing = member.missing(entry.requires) if member else entry.requires
     if not missing and member is not None:
         yield []
         return

@@ -1,6 +1,7 @@
 """Who, and which role, can reach what. Every answer comes from `decide`."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from rolegate.decision.compiler import recompile
@@ -14,6 +15,7 @@ from rolegate.model.catalog import Entry, EntryName, Kind
 from rolegate.model.names import ANY
 from rolegate.model.request import Request
 from rolegate.model.rules import Membership
+from rolegate.model.selection import Selection
 
 # No user or workspace can have this name, so no rule is about it.
 NOBODY = ""
@@ -72,5 +74,6 @@ def entries_by_role(policy: Policy, workspace: str = ANY) -> dict[str, frozenset
     own = [] if workspace == ANY else policy.definitions(workspace)
     roles = sorted({rule.role for rule in (*policy.definitions(ANY), *own)})
     holders = [Membership(role, role, NOBODY) for role in roles]
-    trial = recompile(policy, {NOBODY: [*own, *holders]})
+    moved = (replace(rule, workspace=NOBODY) for rule in own)
+    trial = recompile(policy, Selection({NOBODY: None}), [*moved, *holders])
     return {role: frozenset(entry_names(listing(trial, Caller(role), NOBODY))) for role in roles}

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from rolegate.decision.policy import Policy
-from rolegate.decision.workspace import Workspace
+from rolegate.decision.roles import Pairs
+from rolegate.decision.workspace import Person, Workspace
 from rolegate.v1.policy_pb2 import WatchPolicyResponse
 
 # Past this many names a change concerns "everyone", so a slow reader holds little memory.
@@ -37,15 +38,23 @@ def between(old: Policy, new: Policy) -> AffectedLists:
         was, now = old.workspaces.get(name), new.workspaces.get(name)
         if was is now:
             continue
-        if old.definitions(name) != new.definitions(name):
+        if _role_lines(was) != _role_lines(now):
             change.workspaces.add(name)
-        change.users.update(user for user, _ in _members(was) ^ _members(now))
+        before, after = (place.people if place else {} for place in (was, now))
+        if before is not after:
+            change.users.update(_members_unlike(before, after), _members_unlike(after, before))
     return change
 
 
-def _members(place: Workspace | None) -> set[tuple[str, tuple[str, ...]]]:
-    people = place.people.items() if place else ()
-    return {(user, person.roles) for user, person in people if person.roles}
+def _role_lines(place: Workspace | None) -> tuple[Pairs, Pairs]:
+    return (place.definitions.grants, place.definitions.links) if place else ((), ())
+
+
+def _members_unlike(some: dict[str, Person], others: dict[str, Person]) -> Iterator[str]:
+    for user, person in some.items():
+        other = others.get(user)
+        if other is not person and person.roles != (other.roles if other else ()):
+            yield user
 
 
 class ChangeFeed:

@@ -5,8 +5,8 @@ follows: a folder with an invalid line is refused, and a database serves its oth
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Sequence
+from typing import TypeVar
 
 from rolegate.decision.enforcers import Enforcers
 from rolegate.decision.policy import Policy
@@ -16,44 +16,128 @@ from rolegate.decision.workspace import Workspace
 from rolegate.model.catalog import Catalog
 from rolegate.model.names import ANY
 from rolegate.model.problems import RuleProblem
-from rolegate.model.rules import Rule
+from rolegate.model.rules import Definition, Membership, Rule
+from rolegate.model.selection import ROLE_LINES, Selection, user_of
+
+_T = TypeVar("_T")
 
 
 def compile_policy(
     catalog: Catalog, rules: Iterable[Rule], enforcers: Enforcers, revision: str = ""
 ) -> Policy:
-    grouped: defaultdict[str, list[Rule]] = defaultdict(list)
-    for rule in rules:
-        grouped[rule.workspace].append(rule)
-    shared = grouped.pop(ANY, [])
-    problems = Validator(catalog, ()).definition_problems(shared)
-    pool = RoleDefinitionsPool(_without(shared, problems), enforcers)
-    empty = Policy(catalog, revision, {}, {ANY: problems}, enforcers, pool)
-    return recompile(empty, grouped, revision)
+    empty = Policy(catalog, revision, {}, {}, enforcers, RoleDefinitionsPool((), enforcers))
+    grouped = _by_workspace(rules)
+    return _compile(empty, Selection(dict.fromkeys(grouped)), grouped, catalog, revision)
 
 
 def recompile(
-    policy: Policy, changed: Mapping[str, Collection[Rule]], revision: str = ""
+    policy: Policy,
+    selection: Selection,
+    rules: Iterable[Rule],
+    revision: str = "",
+    catalog: Catalog | None = None,
 ) -> Policy:
-    """`policy` with all the rules of some workspaces replaced. The others keep their memos."""
-    validator = Validator(policy.catalog, policy.definitions(ANY))
-    workspaces, problems = dict(policy.workspaces), dict(policy.problems)
-    for name, rules in changed.items():
-        found = validator.definition_problems(rules)
-        found += validator.unknown_roles(_without(rules, found))
-        problems[name] = found
-        if valid := _without(rules, found):
-            workspaces[name] = Workspace(name, valid, policy.pool.of(valid))
-        else:
-            workspaces.pop(name, None)
+    """What `compile_policy` would give if the rules in `selection` were `rules`.
 
-    # Only the report looks across workspaces: such a link stays in the policy, and gives nothing.
-    dangling = validator.dangling_links(w.definitions.rules(w.name) for w in workspaces.values())
-    problems[ANY] = [p for p in problems.get(ANY, ()) if not p.unknown_role] + dangling
-    problems = {name: found for name, found in problems.items() if found}
-    return replace(policy, revision=revision, workspaces=workspaces, problems=problems)
+    It costs in proportion to the selection, and all else keeps its memos.
+    """
+    return _compile(policy, selection, _by_workspace(rules), catalog or policy.catalog, revision)
 
 
-def _without(rules: Collection[Rule], problems: Collection[RuleProblem]) -> Collection[Rule]:
+def _by_workspace(rules: Iterable[Rule]) -> defaultdict[str, list[Rule]]:
+    grouped: defaultdict[str, list[Rule]] = defaultdict(list)
+    for rule in rules:
+        grouped[rule.workspace].append(rule)
+    return grouped
+
+
+def _compile(
+    old: Policy,
+    selection: Selection,
+    rules: defaultdict[str, list[Rule]],
+    catalog: Catalog,
+    revision: str,
+) -> Policy:
+    workspaces, problems, pool = dict(old.workspaces), dict(old.problems), old.pool
+    broken = [problem for problem in problems.get(ANY, ()) if not problem.unknown_role]
+    common = ANY in selection or catalog.permissions != old.catalog.permissions
+    if common:
+        shared = rules[ANY] if ANY in selection else [*old.definitions(ANY), *_rules_of(broken)]
+        shared = list(dict.fromkeys(shared))
+        broken = Validator(catalog, None).definition_problems(shared)
+        pool = RoleDefinitionsPool(_without(shared, broken), old.enforcers)
+        pool = old.pool if pool.shared.same_as(old.shared) else pool
+    validator = Validator(catalog, pool.shared)
+    before = Validator(old.catalog, old.shared) if common else None
+
+    for name in dict.fromkeys([*workspaces, *problems, *selection]) if common else selection:
+        if name == ANY:
+            continue
+        users = selection.get(name, set())
+        place, invalid = workspaces.get(name), problems.get(name, ())
+        if users is None or place is None:
+            place = Workspace(name, pool.of(()), {})
+        if users is None:
+            users, invalid = {ROLE_LINES}, ()
+        doubted = before is not None and (
+            bool(invalid) or not validator.accepts_as(before, place.definitions)
+        )
+        place, found = _patch(place, invalid, users, rules.get(name, []), validator, pool, doubted)
+        _put(workspaces, name, place if place.rule_count else None)
+        _put(problems, name, found or None)
+
+    if common or any(users is None or ROLE_LINES in users for users in selection.values()):
+        # Only the report looks across workspaces: such a link stays in the policy, and gives nothing.
+        dangling = validator.dangling_links(place.definitions for place in workspaces.values())
+        _put(problems, ANY, broken + dangling or None)
+    return Policy(catalog, revision, workspaces, problems, old.enforcers, pool)
+
+
+def _patch(
+    place: Workspace,
+    invalid: Sequence[RuleProblem],
+    users: Collection[str],
+    rules: list[Rule],
+    validator: Validator,
+    pool: RoleDefinitionsPool,
+    doubted: bool,
+) -> tuple[Workspace, list[RuleProblem]]:
+    """Replaces the rules of `users`. If `doubted`, what is valid here may have changed too."""
+    rules = list(dict.fromkeys(rules))
+    found = [problem for problem in invalid if user_of(problem.rule) not in users]
+    definitions = pool.like(place.definitions)
+    if doubted or ROLE_LINES in users:
+        if ROLE_LINES not in users:
+            rules += place.definitions.rules(place.name)
+        rules += _rules_of(found)
+        lines = [rule for rule in rules if isinstance(rule, Definition)]
+        found = validator.definition_problems(lines)
+        found += validator.unknown_links(_without(lines, found))
+        definitions = pool.of(_without(lines, found))
+        rules = [rule for rule in rules if not isinstance(rule, Definition)]
+        roles = validator.roles_beside(definitions)
+        # A role that came or went makes other people's lines valid or invalid.
+        others = {user_of(rule) for rule in rules if isinstance(rule, Membership)}
+        others.update(u for u, p in place.people.items() if not roles.issuperset(p.roles))
+        rules += place.rules_of(others.difference(users))
+        users = others.union(users) if place.people else ()
+    if rules:
+        unknown = validator.unknown_roles(rules, validator.roles_beside(definitions))
+        rules, found = _without(rules, unknown), found + unknown
+    return place.changed(definitions, users, rules), found
+
+
+def _put(mapping: dict[str, _T], name: str, value: _T | None) -> None:
+    if value is None:
+        mapping.pop(name, None)
+    else:
+        mapping[name] = value
+
+
+def _rules_of(problems: Iterable[RuleProblem]) -> list[Rule]:
+    return list(dict.fromkeys(problem.rule for problem in problems))
+
+
+def _without(rules: Sequence[Rule], problems: Collection[RuleProblem]) -> list[Rule]:
     invalid = {problem.rule for problem in problems}
-    return [rule for rule in rules if rule not in invalid] if invalid else rules
+    return [rule for rule in rules if rule not in invalid] if invalid else list(rules)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from rolegate.decision import refusals
 from rolegate.decision.policy import Policy
+from rolegate.decision.roles import RoleSet
 from rolegate.decision.trace import Trace
 from rolegate.decision.workspace import Person
 from rolegate.model import limits, names
@@ -16,7 +17,7 @@ from rolegate.model.request import AddressUse, Request, address_uses
 
 
 def decide(policy: Policy, request: Request, *, traced: bool = False) -> Decision:
-    """Raises Malformed for an invalid workspace name, or an argument with too many addresses.
+    """Raises Malformed for an invalid workspace name, or addresses that are over a limit.
 
     A trace goes on past the first refusal, so that it shows all that the call lacks.
     """
@@ -46,17 +47,24 @@ def _first_refusal(
     if entry is None:
         return refusals.unknown_tool(request.kind, request.name)
 
-    member = policy.member(caller.user, request.workspace)
-    refusal = _permission_refusal(policy, caller, member, entry, trace)
+    held = policy.role_set(caller.user, request.workspace)
+    refusal = _permission_refusal(policy, caller, held, entry, trace)
     if (refusal and not trace) or not (entry.addresses or request.resolved):
         return refusal
 
-    blocked = []
+    member = policy.member(caller.user, request.workspace)
+    blocked: list[tuple[AddressUse, Obstacle]] = []
     for use in address_uses(entry, arguments, request.resolved):
+        counts = True
+        if use.unread:  # slow to read, and needless once the call is sure to be refused
+            counts = not blocked
+            if not (counts or trace):
+                continue
+            use.read()
         obstacle = _obstacle(policy, caller, member, use)
         if trace:
             trace.address(member, use, obstacle)
-        if obstacle:
+        if obstacle and counts:
             blocked.append((use, obstacle))
     if refusal or not blocked:
         return refusal
@@ -66,7 +74,7 @@ def _first_refusal(
 def why_hidden(policy: Policy, caller: Caller, workspace: str, entry: Entry) -> Refusal | None:
     """`decide` up to the addresses: why an entry is left out of the caller's list, if it is."""
     return credential_refusal(policy, caller, workspace) or _permission_refusal(
-        policy, caller, policy.member(caller.user, workspace), entry, None
+        policy, caller, policy.role_set(caller.user, workspace), entry, None
     )
 
 
@@ -80,20 +88,20 @@ def credential_refusal(policy: Policy, caller: Caller, workspace: str) -> Refusa
 
 
 def _permission_refusal(
-    policy: Policy, caller: Caller, member: Person | None, entry: Entry, trace: Trace | None
+    policy: Policy, caller: Caller, held: RoleSet | None, entry: Entry, trace: Trace | None
 ) -> Refusal | None:
     requires, scopes = entry.requires, caller.scopes
-    not_held = requires if member is None else member.role_set.missing(requires)
+    not_held = requires if held is None else held.missing(requires)
     not_in_scope = () if scopes is None else _outside(scopes, requires)
     if trace:
-        trace.permissions(member, entry, not_held, not_in_scope)
+        trace.permissions(held, entry, not_held, not_in_scope)
 
-    if member is None:
+    if held is None:
         return refusals.not_a_member(policy.catalog) if requires else None
     if not_held:
-        return refusals.missing_permission(policy.catalog, member.roles, not_held)
+        return refusals.missing_permission(policy.catalog, held.roles, not_held)
     if not_in_scope:
-        return refusals.missing_scope(policy.catalog, caller, member.roles, not_in_scope)
+        return refusals.missing_scope(policy.catalog, caller, held.roles, not_in_scope)
     return None
 
 

@@ -55,11 +55,11 @@ class Enforcers:
         self,
         held: Iterable[str],
         links: Iterable[tuple[str, str]],
-        grants: Iterable[tuple[str, str]],
+        grant: tuple[str, str],
         permission: str,
     ) -> bool:
         """Whether the roles `held` reach `permission`, by (role, included) and (role, granted)."""
-        rules = [[ROLE_PREFIX + role, _HERE, granted] for role, granted in grants]
+        rules = [[ROLE_PREFIX + grant[0], _HERE, grant[1]]]
         with _LOCK:
             manager = self._roles.get_role_manager()
             manager.clear()

@@ -23,13 +23,13 @@ class Identity:
     hidden: dict[str, Refusal] = field(default_factory=dict)
 
 
-def identify(policy: Policy, caller: Caller, workspace: str) -> Identity:
+def identify(policy: Policy, caller: Caller, workspace: str, memberships: bool = True) -> Identity:
     """An empty `workspace` is the credential's default, if there is a credential."""
     credential = caller.credential
     default = credential.workspaces[0] if credential and credential.workspaces else ""
     me = Identity(workspace or default, default)
     me.refusal = credential_refusal(policy, caller, me.workspace)
-    if caller.rejected is None:
+    if memberships and caller.rejected is None:
         reach = credential.workspaces if credential else None
         me.memberships = policy.memberships(caller.user, reach)
     if me.refusal:
@@ -40,13 +40,14 @@ def identify(policy: Policy, caller: Caller, workspace: str) -> Identity:
             me.hidden[tool.name] = refusal
         else:
             me.tools.append(tool)
-    if member := policy.member(caller.user, me.workspace):
+    member = policy.member(caller.user, me.workspace)
+    held = policy.role_set(caller.user, me.workspace)
+    if member and held:
         me.roles = member.roles
         me.permissions = [
             permission
             for permission in policy.catalog.permissions
-            if member.role_set.has(permission)
-            and (caller.scopes is None or permission in caller.scopes)
+            if held.has(permission) and (caller.scopes is None or permission in caller.scopes)
         ]
         me.addresses = _within(member.addresses(), credential.addresses if credential else None)
     return me

@@ -34,12 +34,12 @@ class ListingCache(Generic[_T]):
         self._kept: WeakKeyDictionary[RoleSet, tuple[Catalog, _T]] = WeakKeyDictionary()
 
     def get(self, policy: Policy, caller: Caller, workspace: str) -> _T:
-        member = policy.member(caller.user, workspace)
+        held = policy.role_set(caller.user, workspace)
         # Only for a caller whom nothing narrows does the list depend on their roles alone.
-        if member is None or caller.scopes is not None or caller.credential or caller.rejected:
+        if held is None or caller.scopes is not None or caller.credential or caller.rejected:
             return self._render(listing(policy, caller, workspace))
-        kept = self._kept.get(member.role_set)
+        kept = self._kept.get(held)
         if kept is None or kept[0] is not policy.catalog:
             rendered = self._render(listing(policy, caller, workspace))
-            kept = self._kept[member.role_set] = policy.catalog, rendered
+            kept = self._kept[held] = policy.catalog, rendered
         return kept[1]

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from rolegate.decision.enforcers import Enforcers
-from rolegate.decision.roles import RoleDefinitions, RoleDefinitionsPool
+from rolegate.decision.roles import RoleDefinitions, RoleDefinitionsPool, RoleSet
 from rolegate.decision.workspace import Person, Workspace
 from rolegate.model.catalog import Catalog
 from rolegate.model.names import ANY
 from rolegate.model.problems import RuleProblem
 from rolegate.model.rules import Definition, Rule
+from rolegate.model.selection import ROLE_LINES, Selection
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -30,6 +31,13 @@ class Policy:
         place = self.workspaces.get(workspace)
         person = place.people.get(user) if place is not None else None
         return person if person is not None and person.roles else None
+
+    def role_set(self, user: str, workspace: str) -> RoleSet | None:
+        """None if the user is no member."""
+        place = self.workspaces.get(workspace)
+        if place is None or (person := place.people.get(user)) is None or not person.roles:
+            return None
+        return place.definitions.role_set(person.roles)
 
     def memberships(
         self, user: str, among: Iterable[str] | None = None
@@ -52,8 +60,16 @@ class Policy:
         for place in self.workspaces.values():
             yield from place.rules()
 
+    def rules_in(self, selection: Selection) -> Iterator[Rule]:
+        for name, users in selection.items():
+            if users is None or ROLE_LINES in users:
+                yield from self.definitions(name)
+            if place := self.workspaces.get(name):
+                yield from place.rules_of(place.people if users is None else users)
+
     def rule_count(self) -> int:
-        return len(self.definitions(ANY)) + sum(p.rule_count for p in self.workspaces.values())
+        shared = len(self.shared.grants) + len(self.shared.links)
+        return shared + sum(place.rule_count for place in self.workspaces.values())
 
     def all_problems(self) -> list[RuleProblem]:
         return [problem for found in self.problems.values() for problem in found]

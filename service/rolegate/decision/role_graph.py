@@ -1,6 +1,6 @@
 """Follows the links by which one role includes another.
 
-It serves validation, citations and lint. In a decision it is Casbin that follows the links.
+In a decision it finds the chain that Casbin is then asked to confirm.
 """
 
 from collections import defaultdict

@@ -3,14 +3,20 @@
 Every memo is keyed by names that the policy holds, so no caller can grow one.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
+from operator import itemgetter
 from weakref import WeakValueDictionary
 
 from rolegate.decision.enforcers import Enforcers
+from rolegate.decision.role_graph import Link, by_role, closure
 from rolegate.model.names import ANY
 from rolegate.model.rules import Definition, Inclusion, PermissionGrant, Rule
 
-_Pairs = tuple[tuple[str, str], ...]
+Pairs = tuple[tuple[str, str], ...]
+
+_PERMISSION = itemgetter(1)
+_MOST_KEPT = 100_000
 
 
 class RoleDefinitions:
@@ -19,40 +25,34 @@ class RoleDefinitions:
     __slots__ = ("__weakref__", "_role_sets", "enforcers", "grants", "links", "shared")
 
     def __init__(
-        self, grants: _Pairs, links: _Pairs, shared: "RoleDefinitions | None", enforcers: Enforcers
+        self, grants: Pairs, links: Pairs, shared: "RoleDefinitions | None", enforcers: Enforcers
     ) -> None:
-        self.grants = grants  # (role, permission)
+        self.grants = grants  # (role, permission), sorted by permission
         self.links = links  # (role, included role)
         self.shared = shared  # the definitions for "*"
         self.enforcers = enforcers
-        self._role_sets: WeakValueDictionary[tuple[str, ...], RoleSet] = WeakValueDictionary()
+        self._role_sets: dict[tuple[str, ...], RoleSet] = {}
 
     def role_set(self, roles: tuple[str, ...]) -> "RoleSet":
         role_set = self._role_sets.get(roles)
         if role_set is None:
+            if len(self._role_sets) >= _MOST_KEPT:  # most of them are no longer held
+                self._role_sets.clear()
             role_set = self._role_sets[roles] = RoleSet(self, roles)
         return role_set
 
-    def in_force(self) -> tuple[_Pairs, _Pairs]:
+    def in_force(self) -> tuple[Pairs, Pairs]:
         """The grants and the links that apply in the workspace: its own, then those for "*"."""
         if self.shared is None:
             return self.grants, self.links
         return self.grants + self.shared.grants, self.links + self.shared.links
 
-    def includes(self, held: tuple[str, ...], permission: str) -> bool:
-        grants, links = self.in_force()
-        candidates = [grant for grant in grants if grant[1] == permission or grant[1] == ANY]
-        if not links:  # then only a role that is held can match
-            candidates = [grant for grant in candidates if grant[0] in held]
-        ask = self.enforcers.includes_memoised
-        return bool(candidates) and ask(held, links, tuple(candidates), permission)
-
     def same_as(self, other: "RoleDefinitions") -> bool:
-        return self.grants == other.grants and self.links == other.links
+        return self is other or (self.grants == other.grants and self.links == other.links)
 
     def rules(self, workspace: str) -> list[Definition]:
         return [
-            *(PermissionGrant(role, workspace, permission) for role, permission in self.grants),
+            *(PermissionGrant(role, workspace, p) for role, p in sorted(self.grants)),
             *(Inclusion(role, included, workspace) for role, included in self.links),
         ]
 
@@ -60,17 +60,24 @@ class RoleDefinitions:
 class RoleSet:
     """The roles that someone holds. Members with the same roles and definitions share one."""
 
-    __slots__ = ("__weakref__", "_verdicts", "definitions", "roles")
+    # It keeps no reference to its definitions, since that would be a cycle.
+    __slots__ = ("__weakref__", "_chains", "_enforcers", "_grants", "_verdicts", "roles")
 
     def __init__(self, definitions: RoleDefinitions, roles: tuple[str, ...]) -> None:
-        self.definitions = definitions
+        layers = [layer for layer in (definitions, definitions.shared) if layer is not None]
         self.roles = roles
+        self._grants = tuple(layer.grants for layer in layers if layer.grants)
+        self._chains = closure(roles, by_role(link for layer in layers for link in layer.links))
+        self._enforcers = definitions.enforcers
         self._verdicts: dict[str, bool] = {}
 
     def has(self, permission: str) -> bool:
         verdict = self._verdicts.get(permission)
         if verdict is None:
-            verdict = self._verdicts[permission] = self.definitions.includes(self.roles, permission)
+            way = self.way_to(permission)
+            verdict = self._verdicts[permission] = way is not None and (
+                self._enforcers.includes_memoised(self.roles, *way, permission)
+            )
         return verdict
 
     def missing(self, permissions: Iterable[str]) -> tuple[str, ...]:
@@ -80,33 +87,70 @@ class RoleSet:
                 lacking += (permission,)
         return lacking
 
+    def reached(self) -> tuple[str, ...]:
+        """The roles, and every role that they include."""
+        return tuple(self._chains)
+
+    def way_to(self, permission: str) -> tuple[tuple[Link, ...], tuple[str, str]] | None:
+        """A shortest chain of links to a role that has the permission, and that role's grant."""
+        chains = self._chains
+        found = [
+            (len(chains[grant[0]]), layer, grant)
+            for layer, grants in enumerate(self._grants)
+            for name in (permission, ANY)
+            for grant in _grants_of(name, grants)
+            if grant[0] in chains
+        ]
+        if not found:
+            return None
+        _, _, grant = min(found)
+        return chains[grant[0]], grant
+
+
+def _grants_of(permission: str, grants: Pairs) -> Pairs:
+    start = bisect_left(grants, permission, key=_PERMISSION)
+    return grants[start : bisect_right(grants, permission, start, key=_PERMISSION)]
+
+
+def pairs_of(rules: Iterable[Rule]) -> tuple[set[tuple[str, str]], set[Link]]:
+    """The grants and the links among `rules`."""
+    grants, links = set(), set()
+    for rule in rules:
+        if isinstance(rule, PermissionGrant):
+            grants.add((rule.role, rule.permission))
+        elif isinstance(rule, Inclusion):
+            links.add((rule.role, rule.included))
+    return grants, links
+
 
 class RoleDefinitionsPool:
-    """Makes the definitions of one catalog and one set of shared roles, each only once."""
+    """Makes the definitions that go with one set of shared roles, each only once."""
 
     def __init__(self, shared_rules: Iterable[Rule], enforcers: Enforcers) -> None:
         self._pairs: dict[tuple[str, str], tuple[str, str]] = {}
-        self._made: WeakValueDictionary[tuple[_Pairs, _Pairs], RoleDefinitions] = (
+        self._made: WeakValueDictionary[tuple[Pairs, Pairs], RoleDefinitions] = (
             WeakValueDictionary()
         )
-        self.shared = RoleDefinitions(*self._definitions(shared_rules), None, enforcers)
+        self.shared = RoleDefinitions(*self._sorted(shared_rules), None, enforcers)
 
     def of(self, rules: Iterable[Rule]) -> RoleDefinitions:
-        key = self._definitions(rules)
+        return self._with(self._sorted(rules))
+
+    def like(self, other: RoleDefinitions) -> RoleDefinitions:
+        """The same lines as `other` has, beside this pool's shared roles."""
+        return other if other.shared is self.shared else self._with((other.grants, other.links))
+
+    def _with(self, key: tuple[Pairs, Pairs]) -> RoleDefinitions:
         made = self._made.get(key)
         if made is None:
             made = self._made[key] = RoleDefinitions(*key, self.shared, self.shared.enforcers)
         return made
 
-    def _definitions(self, rules: Iterable[Rule]) -> tuple[_Pairs, _Pairs]:
-        grants, links = set(), set()
-        for rule in rules:
-            if isinstance(rule, PermissionGrant):
-                grants.add((rule.role, rule.permission))
-            elif isinstance(rule, Inclusion):
-                links.add((rule.role, rule.included))
-        if len(self._pairs) > 100_000:
+    def _sorted(self, rules: Iterable[Rule]) -> tuple[Pairs, Pairs]:
+        grants, links = pairs_of(rules)
+        if len(self._pairs) > _MOST_KEPT:
             self._pairs.clear()
         # Most workspaces repeat the same pairs, and one copy of each is a third of the memory.
         once = self._pairs.setdefault
-        return tuple(once(pair, pair) for pair in sorted(grants)), tuple(sorted(links))
+        in_order = sorted(grants, key=itemgetter(1, 0))
+        return tuple(once(pair, pair) for pair in in_order), tuple(sorted(links))

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from rolegate.decision.policy import Policy
-from rolegate.decision.role_graph import by_role, closure
+from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Person
 from rolegate.model.addresses import WRITE, patterns_over
 from rolegate.model.catalog import Entry
@@ -39,17 +39,17 @@ class Trace:
 
     def permissions(
         self,
-        member: Person | None,
+        held: RoleSet | None,
         entry: Entry,
         not_held: Collection[str],
         not_in_scope: Collection[str],
     ) -> None:
         if entry.requires or entry.addresses:
-            roles = member.roles if member else ()
+            roles = held.roles if held else ()
             lines = tuple(Membership(self._user, role, self._workspace) for role in roles)
-            self.steps.append(MembershipStep(member is not None, lines, roles))
-        if member is not None:
-            self.steps += [self._permission(member, p, p not in not_held) for p in entry.requires]
+            self.steps.append(MembershipStep(held is not None, lines, roles))
+        if held is not None:
+            self.steps += [self._permission(held, p, p not in not_held) for p in entry.requires]
         if self._caller.scopes is not None:
             self.steps += [ScopeStep(p not in not_in_scope, (), p) for p in entry.requires]
 
@@ -67,21 +67,16 @@ class Trace:
             lines = tuple(line for line in lines if line.access in (use.access, WRITE))[:1]
         self.steps.append(AddressStep(obstacle is None, lines, use, obstacle))
 
-    def _permission(self, member: Person, permission: str, held: bool) -> PermissionStep:
+    def _permission(self, held: RoleSet, permission: str, passed: bool) -> PermissionStep:
         """Cites a shortest chain of lines from a role that is held to the permission."""
-        own = member.role_set.definitions
-        grants, links = own.in_force()
-        chains = closure(member.roles, by_role(links))
-        if not held:
-            return PermissionStep(False, (), permission, tuple(chains))
-        role, granted = grant = min(
-            (grant for grant in grants if grant[0] in chains and grant[1] in (permission, ANY)),
-            key=lambda grant: len(chains[grant[0]]),
-        )
+        if not passed or (way := held.way_to(permission)) is None:
+            return PermissionStep(False, (), permission, held.reached())
+        chain, (role, granted) = way
         here = self._workspace
+        own = self._policy.workspaces[here].definitions
         lines: tuple[Rule, ...] = (
-            *(Inclusion(*link, here if link in own.links else ANY) for link in chains[role]),
-            PermissionGrant(role, here if grant in own.grants else ANY, granted),
+            *(Inclusion(*link, here if link in own.links else ANY) for link in chain),
+            PermissionGrant(role, here if (role, granted) in own.grants else ANY, granted),
         )
         return PermissionStep(True, lines, permission, (role,))
 

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import pairwise
 
-from rolegate.decision.role_graph import broken_chain, by_role, closure
+from rolegate.decision.role_graph import Link, broken_chain, by_role, closure
+from rolegate.decision.roles import RoleDefinitions, pairs_of
 from rolegate.model.catalog import Catalog
 from rolegate.model.names import ANY, ROLE_PREFIX, quoted
 from rolegate.model.problems import RuleProblem
@@ -21,15 +22,14 @@ class Validator:
     A role exists in a workspace if valid lines give it some permission there.
     """
 
-    def __init__(self, catalog: Catalog, shared: Collection[Rule]) -> None:
+    def __init__(self, catalog: Catalog, shared: RoleDefinitions | None) -> None:
         self._permissions = catalog.permissions
         self._speller = Speller()
-        definitions = [rule for rule in shared if isinstance(rule, Definition)]
-        self._links = [rule for rule in definitions if isinstance(rule, Inclusion)]
-        self._roles = _existing_roles((), definitions)
+        self._links = shared.links if shared else ()
+        self._roles = _existing_roles((), shared.grants if shared else (), self._links)
         self._spellings = {role.casefold(): role for role in self._roles}
         # A link for "*" may name a role that each workspace defines in its own way.
-        self._open_links = [link for link in self._links if link.included not in self._roles]
+        self._open_links = [link for link in self._links if link[1] not in self._roles]
 
     def definition_problems(self, rules: Iterable[Rule]) -> list[RuleProblem]:
         """Unknown permissions, wrong case, cycles, and chains deeper than Casbin follows."""
@@ -41,26 +41,50 @@ class Validator:
             *(_broken_chains(links, self._links) if links else ()),
         ]
 
-    def unknown_roles(self, rules: Collection[Rule]) -> list[RuleProblem]:
-        """`rules` are one workspace's, without those that have `definition_problems`."""
-        roles = self._roles_beside(rules)
+    def unknown_links(self, definitions: Collection[Rule]) -> list[RuleProblem]:
+        """`definitions` are one workspace's, without those that have `definition_problems`."""
+        if not any(isinstance(rule, Inclusion) for rule in definitions):
+            return []
+        return self.unknown_roles(definitions, self._roles_with(*pairs_of(definitions)))
+
+    def unknown_roles(self, rules: Iterable[Rule], roles: frozenset[str]) -> list[RuleProblem]:
         return [
             self._unknown_role(rule, role, roles)
             for rule in rules
             if (role := _named_role(rule)) and role not in roles
         ]
 
-    def dangling_links(self, workspaces: Iterable[Iterable[Rule]]) -> list[RuleProblem]:
+    def roles_beside(self, definitions: RoleDefinitions) -> frozenset[str]:
+        """The roles that exist in a workspace with these definitions."""
+        return self._roles_with(definitions.grants, definitions.links)
+
+    def dangling_links(self, workspaces: Iterable[RoleDefinitions]) -> list[RuleProblem]:
         """Links for "*" to a role that exists in no workspace, and which so give nothing."""
         links = self._open_links
-        for rules in workspaces if links else ():
-            roles = self._roles_beside(rules)
-            if not (links := [link for link in links if link.included not in roles]):
+        for definitions in dict.fromkeys(workspaces) if links else ():
+            roles = self.roles_beside(definitions)
+            if not (links := [link for link in links if link[1] not in roles]):
                 break
-        return [self._unknown_role(link, link.included, self._roles) for link in links]
+        return [self._unknown_role(Inclusion(*link, ANY), link[1], self._roles) for link in links]
 
-    def _roles_beside(self, rules: Iterable[Rule]) -> frozenset[str]:
-        return _existing_roles(self._roles, [*rules, *self._open_links])
+    def accepts_as(self, other: "Validator", own: RoleDefinitions) -> bool:
+        """Whether a workspace that `other` found valid is sure to be valid here, unexamined."""
+        if self._open_links != other._open_links or not self._roles >= other._roles:
+            return False
+        if own.links and self._links != other._links:
+            return False
+        if not self._permissions.keys() >= other._permissions.keys() and any(
+            permission not in self._permissions and permission != ANY
+            for _, permission in own.grants
+        ):
+            return False
+        if self._roles == other._roles:
+            return True
+        named = {role for role, _ in (*own.grants, *own.links)}
+        return all(self._spellings.get(role.casefold(), role) == role for role in named)
+
+    def _roles_with(self, grants: Iterable[Link], links: Iterable[Link]) -> frozenset[str]:
+        return _existing_roles(self._roles, grants, [*links, *self._open_links])
 
     def _unknown_permissions(self, definitions: list[Definition]) -> Iterator[RuleProblem]:
         known = self._permissions
@@ -78,10 +102,8 @@ class Validator:
         """A line for "role:admin" would define a second role, and leave "role:Admin" as it was."""
         own = _usual_spellings(Counter(rule.role for rule in definitions))
         if self._open_links:  # their roles count as shared only where they exist
-            here = self._roles_beside(definitions)
-            own |= {
-                link.role.casefold(): link.role for link in self._open_links if link.role in here
-            }
+            here = self._roles_with(*pairs_of(definitions))
+            own |= {role.casefold(): role for role, _ in self._open_links if role in here}
         for rule in definitions:
             folded = rule.role.casefold()
             if (usual := self._spellings.get(folded) or own[folded]) != rule.role:
@@ -106,10 +128,11 @@ def _named_role(rule: Rule) -> str:
     return rule.included if isinstance(rule, Inclusion) else ""
 
 
-def _existing_roles(known: Iterable[str], rules: Collection[Rule]) -> frozenset[str]:
-    granted = {rule.role for rule in rules if isinstance(rule, PermissionGrant)}
-    upward = [(rule.included, rule.role) for rule in rules if isinstance(rule, Inclusion)]
-    return frozenset(closure([*known, *granted], by_role(upward)))
+def _existing_roles(
+    known: Iterable[str], grants: Iterable[tuple[str, str]], links: Iterable[Link]
+) -> frozenset[str]:
+    upward = by_role((included, role) for role, included in links)
+    return frozenset(closure({*known, *(role for role, _ in grants)}, upward))
 
 
 def _usual_spellings(roles: Counter[str]) -> dict[str, str]:
@@ -118,11 +141,12 @@ def _usual_spellings(roles: Counter[str]) -> dict[str, str]:
     return {role.casefold(): role for role in by_use}
 
 
-def _broken_chains(own: list[Inclusion], shared: list[Inclusion]) -> Iterator[RuleProblem]:
+def _broken_chains(own: list[Inclusion], shared: Iterable[Link]) -> Iterator[RuleProblem]:
     """Blames links of `own`, so that without them the rest is sound. `shared` must be sound."""
     blamable = {(link.role, link.included): link for link in own}
-    sound = {(link.role, link.included) for link in shared}
-    links = dict.fromkeys([*blamable, *sorted(sound)])
+    sound = set(shared)
+    # Sorted, so that the order of the rules cannot change which links are blamed.
+    links = dict.fromkeys([*sorted(blamable), *sorted(sound)])
     for _ in range(_MOST_CHAINS):
         if not (found := broken_chain(links)):
             return

@@ -1,13 +1,15 @@
 """One workspace's rules, indexed, with Casbin's verdicts memoised.
 
-Rules never change here; a change makes a new Workspace. Every memo is keyed by names that the
-policy holds, so no caller can grow one.
+Rules never change here. A change makes a new Workspace, which shares the people whom it left alone.
+Every memo is keyed by names that the policy holds, so no caller can grow one.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
 
 from rolegate.decision.enforcers import Enforcers
-from rolegate.decision.roles import RoleDefinitions, RoleSet
+from rolegate.decision.roles import RoleDefinitions
 from rolegate.model.addresses import READ, WRITE, Access, patterns_over
 from rolegate.model.rules import AddressGrant, Membership, Rule
 
@@ -29,11 +31,10 @@ _GRANTED: dict[Access, tuple[Access, ...]] = {READ: (READ,), WRITE: (WRITE,)}
 class Person:
     """A user in a workspace. One with addresses but no role is no member."""
 
-    __slots__ = ("_addresses", "role_set", "roles")
+    __slots__ = ("_addresses", "roles")
 
-    def __init__(self, role_set: RoleSet, addresses: dict[str, _Address]) -> None:
-        self.role_set = role_set
-        self.roles = role_set.roles
+    def __init__(self, roles: tuple[str, ...], addresses: dict[str, _Address]) -> None:
+        self.roles = roles
         self._addresses = addresses
 
     def may_use(self, address: str, access: Access, enforcers: Enforcers) -> bool:
@@ -61,35 +62,60 @@ class Person:
         return ((p, access) for p, a in self._addresses.items() for access in a.granted)
 
 
+@dataclass(frozen=True, slots=True, eq=False)
 class Workspace:
-    __slots__ = ("definitions", "name", "people", "rule_count")
+    name: str
+    definitions: RoleDefinitions
+    people: dict[str, Person]
+    people_rule_count: int = 0
 
-    def __init__(self, name: str, rules: Iterable[Rule], definitions: RoleDefinitions) -> None:
-        roles: dict[str, set[str]] = {}
-        addresses: dict[str, dict[str, _Address]] = {}
-        self.rule_count = len(definitions.grants) + len(definitions.links)
-        for rule in rules:
-            if isinstance(rule, Membership):
-                roles.setdefault(rule.user, set()).add(rule.role)
-                self.rule_count += 1
-            elif isinstance(rule, AddressGrant):
-                own = addresses.setdefault(rule.user, {})
-                both = rule.pattern in own and own[rule.pattern].granted != _GRANTED[rule.access]
-                own[rule.pattern] = _Address((READ, WRITE) if both else _GRANTED[rule.access])
-                self.rule_count += 1
-        self.name = name
-        self.definitions = definitions
-        self.people = {
-            user: Person(
-                definitions.role_set(tuple(sorted(roles.get(user, ())))), addresses.get(user, {})
-            )
-            for user in roles | addresses
-        }
+    @property
+    def rule_count(self) -> int:
+        return len(self.definitions.grants) + len(self.definitions.links) + self.people_rule_count
 
     def rules(self) -> Iterator[Rule]:
         yield from self.definitions.rules(self.name)
-        for user, person in self.people.items():
-            for role in person.roles:
-                yield Membership(user, role, self.name)
-            for pattern, access in person.address_grants():
-                yield AddressGrant(user, self.name, pattern, access)
+        yield from self.rules_of(self.people)
+
+    def rules_of(self, users: Iterable[str]) -> Iterator[Membership | AddressGrant]:
+        for user in users:
+            if person := self.people.get(user):
+                for role in person.roles:
+                    yield Membership(user, role, self.name)
+                for pattern, access in person.address_grants():
+                    yield AddressGrant(user, self.name, pattern, access)
+
+    def changed(
+        self, definitions: RoleDefinitions, users: Collection[str], rules: Collection[Rule]
+    ) -> "Workspace":
+        """With the memberships and grants of `users` taken out, and `rules` put in."""
+        if not users and not rules:
+            return Workspace(self.name, definitions, self.people, self.people_rule_count)
+        count = self.people_rule_count - sum(1 for _ in self.rules_of(users)) + len(rules)
+        people, new = self.people.copy(), _people(rules)
+        for user in users:
+            if user not in new:
+                people.pop(user, None)
+        people.update(new)
+        return Workspace(self.name, definitions, people, count)
+
+
+def _people(rules: Iterable[Rule]) -> dict[str, Person]:
+    roles: dict[str, list[str]] = {}
+    addresses: dict[str, dict[str, _Address]] = {}
+    for rule in rules:
+        if isinstance(rule, Membership):
+            roles.setdefault(rule.user, []).append(rule.role)
+        elif isinstance(rule, AddressGrant):
+            own = addresses.setdefault(rule.user, {})
+            both = rule.pattern in own
+            own[rule.pattern] = _Address((READ, WRITE) if both else _GRANTED[rule.access])
+    return {
+        user: Person(_in_order(*roles.get(user, ())), addresses.get(user, {}))
+        for user in roles | addresses
+    }
+
+
+@lru_cache(maxsize=4096)  # so that members with the same roles share one tuple
+def _in_order(*roles: str) -> tuple[str, ...]:
+    return tuple(sorted(roles))

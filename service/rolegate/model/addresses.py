@@ -6,6 +6,7 @@ different addresses, or as several, is no address.
 
 import re
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Literal
 
 import idna
@@ -19,6 +20,7 @@ READ: Access = "read"
 WRITE: Access = "write"
 
 _LONGEST = 254
+_LONGEST_LABEL = 63
 _LABEL = r"(?!-)[a-z0-9_-]{1,63}(?<!-)"
 _DOMAIN = re.compile(rf"{_LABEL}(?:\.{_LABEL})*")
 _ATOM = r"[a-z0-9!#$%&'+/=?^_`{|}~\x80-\U0010ffff-]+"
@@ -41,6 +43,12 @@ def address(text: str) -> str | None:
         return None
     named = _NAMED.fullmatch(text)
     return _bare(named[1] if named else text)
+
+
+def unicode_domain(text: str) -> str | None:
+    """The domain that `address` would have to encode, which costs a hundred times all the rest."""
+    _, at, domain = text.rpartition("@")
+    return domain if at and not domain.isascii() and len(text) <= limits.ADDRESS_TEXT else None
 
 
 def pattern(text: str) -> str:
@@ -87,8 +95,17 @@ def _bare(text: str) -> str | None:
 def _domain(text: str) -> str | None:
     text = text.translate(_ASCII_LOWER)
     if not text.isascii():
-        try:
-            text = idna.encode(text, strict=True).decode("ascii")
-        except UnicodeError:
-            return None
+        text = _encoded(text)
     return text if len(text) <= _LONGEST - 2 and _DOMAIN.fullmatch(text) else None
+
+
+@lru_cache(maxsize=1024)
+def _encoded(domain: str) -> str:
+    """Empty if it is no domain."""
+    # idna would encode a long label before refusing it, in quadratic time.
+    if max(map(len, domain.split("."))) > _LONGEST_LABEL:
+        return ""
+    try:
+        return idna.encode(domain, strict=True).decode("ascii")
+    except UnicodeError:
+        return ""

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rolegate.model import limits
-from rolegate.model.addresses import Access, address
+from rolegate.model.addresses import Access, address, unicode_domain
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Entry, Kind
+from rolegate.model.errors import Malformed
 
 Flaw = Literal["absent", "invalid", "too many"]
 
@@ -33,17 +34,22 @@ class AddressUse:
     given: object
     address: str | None  # in its canonical spelling; None unless `given` is exactly one address
     flaw: Flaw = "invalid"  # why `address` is None, if it is
+    unread: bool = False  # its domain is not ASCII, so `address` is None until `read` is called
+
+    def read(self) -> None:
+        self.address, self.unread = address(str(self.given)), False
 
 
 def address_uses(
     entry: Entry, arguments: Mapping[str, object], resolved: Sequence[tuple[str, Access]]
 ) -> list[AddressUse]:
-    """Every address that a call would use."""
+    """Every address that a call would use. Raises Malformed."""
     uses = []
+    domains: set[str] = set()
     for name, access in entry.addresses:
         value = arguments.get(name)
         if isinstance(value, str):
-            uses.append(AddressUse(name, access, value, address(value)))
+            uses.append(_use(name, access, value, domains))
         elif not isinstance(value, list | tuple):
             uses.append(
                 AddressUse(name, access, value, None, "absent" if value is None else "invalid")
@@ -53,9 +59,22 @@ def address_uses(
         elif len(value) > limits.ADDRESSES:
             uses.append(AddressUse(name, access, value, None, "too many"))
         else:
-            for item in value:
-                found = address(item) if isinstance(item, str) else None
-                uses.append(AddressUse(name, access, item, found))
+            uses += [_use(name, access, item, domains) for item in value]
     for text, access in resolved:
-        uses.append(AddressUse(None, access, text, address(text)))
+        uses.append(_use(None, access, text, domains))
+    if domains and sum(map(len, domains)) > limits.UNICODE_DOMAINS:
+        raise Malformed(
+            f"the domains that are not ASCII are over the limit of {limits.UNICODE_DOMAINS:,} "
+            'characters in all; write them in their "xn--" form'
+        )
     return uses
+
+
+def _use(argument: str | None, access: Access, given: object, domains: set[str]) -> AddressUse:
+    """Adds the domain of an address that it leaves unread to `domains`."""
+    if not isinstance(given, str):
+        return AddressUse(argument, access, given, None)
+    if given.isascii() or (domain := unicode_domain(given)) is None:
+        return AddressUse(argument, access, given, address(given))
+    domains.add(domain)
+    return AddressUse(argument, access, given, None, unread=True)

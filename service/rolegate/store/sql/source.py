@@ -13,6 +13,7 @@ from rolegate.model.errors import Outage
 from rolegate.model.names import ANY
 from rolegate.model.problems import Problem
 from rolegate.model.rules import Rule, line_of, model_of
+from rolegate.model.selection import Selection
 from rolegate.store.coalescer import Coalescer
 from rolegate.store.shipped import enforcers
 from rolegate.store.source import Logger, report
@@ -103,10 +104,7 @@ def _patched(
     old: _Loaded, connection: sa.Connection, touched: set[str], revision: Revision
 ) -> _Loaded:
     rules, unreadable = _read(connection, RULE_WORKSPACE.in_(touched))
-    changed: dict[str, list[Rule]] = {name: [] for name in touched}
-    for rule in rules:
-        changed[rule.workspace].append(rule)
-    policy = recompile(old.policy, changed, str(revision.number))
+    policy = recompile(old.policy, Selection(dict.fromkeys(touched)), rules, str(revision.number))
     unreadable = {w: some for w, some in old.unreadable.items() if w not in touched} | unreadable
     return _Loaded(revision, policy, unreadable, _ids_to_keep(policy, old.row_ids | rules))
 

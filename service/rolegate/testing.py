@@ -63,7 +63,7 @@ class _AddressChecks:
         async def answer() -> client.Decision:
             request = read_request(caller, workspace, _HANDLER.name, None, resolved, kind)
             checks = runtime.application.checks
-            policy, request.caller = await checks.snapshot(request.caller, deadline)
+            policy, request.caller = await checks.snapshot(request.caller, workspace, deadline)
             catalog = replace(policy.catalog, tools={_HANDLER.name: _HANDLER})
             return client_decision(decide(replace(policy, catalog=catalog), request))
 

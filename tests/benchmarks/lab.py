@@ -69,6 +69,7 @@ class Lab(AsyncExitStack):
         self._home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rolegate-")))
         self._policies = {}
         self._servers = {}
+        self._crowded = {}
         self._warm = set()
         self._requests = {}
         self._postgres = None
@@ -111,7 +112,7 @@ class Lab(AsyncExitStack):
     def start(self, name):
         """A server of the caller's own. Raises NotInstalled, here or on entering."""
         home, kind = self.home(), name.partition("-")[0]
-        workload, folder = policy = self.policy(self.scale.size(name))
+        workload, _ = policy = self.policy(self.scale.size(name))
         match kind:
             case "files":
                 return self.fresh(*policy)
@@ -128,18 +129,31 @@ class Lab(AsyncExitStack):
                 return self.fresh(*policy, listen=f"unix:{home}/socket")
             case "workers":
                 return self.fresh(*policy, workers=2)
-            case "sqlite":
-                url = self.databases[name] = apply(f"sqlite:///{home}/rules.db", folder)
-                return rolegate(workload, home, "--rules", "database", "--database", url)
-            case "postgresql":
-                url = self.databases[name] = self._fill_postgres(folder)
-                arguments = ("--rules", "database", "--database", url)
-                return rolegate(workload, home, *arguments, postgres=self._postgres)
+            case "sqlite" | "postgresql":
+                server, self.databases[name] = self._on_sql(kind, *policy)
+                return server
             case "pycasbin":
                 return stock_casbin(*policy)
             case "opa":
                 return opa(workload, home, tuned=name == "opa-tuned")
         return {"cerbos": cerbos, "nothing": do_nothing}[kind](workload, home)
+
+    async def crowded(self, kind):
+        """A server that also has one very large workspace, and its database's URL."""
+        if kind not in self._crowded:
+            workload = Workload(self.scale.workspaces, seed=self.seed)
+            workload.add_crowd(self.scale.crowd * 10)
+            server, url = self._on_sql(kind, workload, workload.write(self.home() / "policy"))
+            self._crowded[kind] = await self.enter_async_context(server), url
+        return self._crowded[kind]
+
+    def _on_sql(self, kind, workload, folder):
+        home, sqlite = self.home(), kind == "sqlite"
+        url = apply(f"sqlite:///{home}/rules.db", folder) if sqlite else self._fill_postgres(folder)
+        arguments = ("--rules", "database", "--database", url)
+        return rolegate(
+            workload, home, *arguments, postgres=None if sqlite else self._postgres
+        ), url
 
     def _fill_postgres(self, folder):
         if not binaries():

@@ -5,18 +5,14 @@ one sample.
 """
 
 import os
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
 
-import sqlalchemy as sa
-
-from rolegate.store.sql.database import Database
-from tests.benchmarks.meter import BATCH, IN_FLIGHT, run_pass
-from tests.benchmarks.workload import TOOLS, Check, Member, Workload
-from tests.support.policies import append
+from tests.benchmarks import changes, extremes
+from tests.benchmarks.meter import BATCH, IN_FLIGHT, milliseconds, run_pass
+from tests.benchmarks.workload import TOOLS, Check, Workload
 
 REPEATS = 3  # or a pass would be too short to tell sizes apart
 # Slow servers get this part of a pass, so that each takes about as long as the others.
@@ -73,60 +69,9 @@ async def first_answer(lab, _):
 
     async def sample():
         async with lab.fresh(workload, folder) as server:
-            return {"ms": await _milliseconds(server, check)}
+            return {"ms": await milliseconds(server, check)}
 
     return sample
-
-
-async def after_a_change(lab, name):
-    """A member's role is changed by plain SQL, and the next check must already show it."""
-    server = await lab.server(name)
-    database = lab.enter_context(Database(lab.databases[name]))
-    workload = server.workload
-    update = sa.text("UPDATE casbin_rule SET v1 = :role WHERE id = :id")
-    rows = sa.text("SELECT id, v0, v2 FROM casbin_rule WHERE ptype = 'g' AND v1 = 'role:Admin'")
-    with database.reading() as connection:
-        admins = connection.execute(rows).all()[:5]
-
-    async def sample():
-        extra = []
-        for row, user, workspace in admins:
-            member, as_admin = workload.member(user, workspace), workload.tools_of(user, workspace)
-            for role in ("Viewer", "Admin"):
-                member.role = "Viewer"
-                tool = min(set(as_admin) - set(workload.tools_of(user, workspace)))
-                check = Check(user, workspace, tool, next(iter(member.addresses)))
-                member.role = role
-                with database.writing() as connection:
-                    connection.execute(update, {"role": f"role:{role}", "id": row})
-                first = await _milliseconds(server, check)
-                extra.append(first - await _milliseconds(server, check))
-        return {"extra_ms": statistics.median(extra)}
-
-    await sample()
-    return sample
-
-
-async def after_an_edit(lab, _):
-    """A member is added to roles.csv, and the next check must already show it."""
-    workload = Workload(lab.scale.workspaces, seed=lab.seed)
-    folder = workload.write(lab.home() / "policy")
-    server = await lab.enter_async_context(lab.fresh(workload, folder))
-    (user, workspace), numbers = workload.people[0], count()
-    tool = next(name for name in workload.tools_of(user, workspace) if not TOOLS[name].access)
-
-    async def sample():
-        newcomer, role = f"newcomer-{next(numbers)}", workload.member(user, workspace).role
-        workload.workspaces[workspace].members[newcomer] = Member(role, {})
-        append(folder / "roles.csv", f"g, {newcomer}, role:{role}, {workspace}")
-        check = Check(newcomer, workspace, tool)
-        return {"extra_ms": await _milliseconds(server, check) - await _milliseconds(server, check)}
-
-    return sample
-
-
-async def _milliseconds(server, check):
-    return (await run_pass(server, "unary", [check], 1))["p50"] / 1000
 
 
 async def memory(lab, name):
@@ -213,10 +158,39 @@ SECTIONS = {
     "size": Section("Policy size, in batches of 100", repeated, "files-small files files-large"),
     "change": Section(
         "The first check after a member's role changes in SQL",
-        after_a_change,
+        changes.after_a_change,
         "sqlite sqlite-large postgresql postgresql-large",
     ),
-    "edit": Section("The first check after an edit to a file", after_an_edit, "files"),
+    "member": Section(
+        "SetMember and the next check, in a large workspace and a small one",
+        changes.set_member,
+        "sqlite postgresql",
+    ),
+    "bulk": Section(
+        "Large changes in SQL, and the checks beside them",
+        changes.in_bulk,
+        "sqlite postgresql",
+        in_rounds=False,
+    ),
+    "edit": Section(
+        "The first check after a one-line edit to a file, more than the next",
+        changes.after_an_edit,
+        "files files-large",
+        in_rounds=False,
+    ),
+    "wide": Section(
+        "A first tool list with 2,000 tools, 500 permissions and 300 roles",
+        extremes.first_list,
+        "files",
+    ),
+    "consent": Section(
+        "The consent page, for a user in many workspaces and in a tenth as many",
+        extremes.consent_page,
+        "files",
+    ),
+    "unicode": Section(
+        "A check with 100 addresses that are not granted", extremes.unicode_addresses, "files"
+    ),
     "crowd": Section("The first answer in one large workspace", first_answer, "files"),
     "memory": Section("Memory, all warm", memory, "files opa opa-tuned cerbos", in_rounds=False),
     "strangers": Section("Memory under unknown names", strangers, "files", in_rounds=False),

@@ -92,3 +92,15 @@ async def run_pass(server, method, requests, in_flight, batch=None):
         oracle.compare(server, requests, chain.from_iterable(answers) if batch else answers)
     figures = {name: spent / len(requests) * 1e6 for name, spent in seconds.items()}
     return figures | {"per_second": len(requests) / elapsed, "p50": statistics.median(waits) * 1e6}
+
+
+async def milliseconds(server, check):
+    """For one unary check."""
+    return (await run_pass(server, "unary", [check], 1))["p50"] / 1000
+
+
+async def timed(call):
+    """The milliseconds that an awaitable takes, and its result."""
+    started = time.perf_counter()
+    result = await call
+    return (time.perf_counter() - started) * 1000, result

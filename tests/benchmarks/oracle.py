@@ -49,3 +49,9 @@ def compare(server, requests, answers):
                 right = right == "allowed"
         if answer != right:
             raise WrongAnswer(f"{type(server).__name__} gave {answer}, not {right}, to {request}")
+
+
+def expect(found, expected):
+    """For a question about something that the workload does not hold."""
+    if found != expected:
+        raise WrongAnswer(f"rolegate gave {found}, not {expected}")

@@ -19,10 +19,11 @@ PATIENCE = 300
 
 
 class Rolegate(Contender):
-    def __init__(self, workload, pid, clients, postgres=None, keys=None):
+    def __init__(self, workload, pid, clients, postgres=None, keys=None, admin=None):
         self.workload = workload
         self.pid = pid
         self._clients = clients
+        self.client = admin  # with the admin token
         self._postgres = postgres
         self._keys = keys or {}
 
@@ -61,6 +62,9 @@ class Rolegate(Contender):
         user, workspace = asker
         listed = await self._client(workspace).list_tools(Caller(user), workspace)
         return [tool.name for tool in listed.tools]
+
+    async def admin(self, method, request):
+        return await self.client.call(getattr(self.client.admin, method), request)
 
     def _client(self, workspace):
         return self._clients[hash(workspace) % len(self._clients)]
@@ -109,7 +113,8 @@ async def rolegate(
             if len(clients) == workers:
                 break
         assert len(clients) == workers, "a worker takes no connections"
-        yield Rolegate(workload, server.process.pid, list(clients.values()), postgres, keys)
+        admin = await cleanup.enter_async_context(server.async_client(timeout=PATIENCE))
+        yield Rolegate(workload, server.process.pid, list(clients.values()), postgres, keys, admin)
 
 
 def give_keys(workload, url):

@@ -25,6 +25,19 @@ COLUMNS = {
     "p50": "p50 of a call, µs",
     "ms": "Time, ms",
     "extra_ms": "More than the next check, ms",
+    "large_ms": "Large, ms",
+    "small_ms": "Small, ms",
+    "add_ms": "Adding a user's addresses, ms",
+    "remove_ms": "RemoveMember of that user, ms",
+    "load_ms": "The load, ms",
+    "own_ms": "Slowest check in that workspace, ms",
+    "others_ms": "Slowest check in another, ms",
+    "member_ms": "A member, ms",
+    "catalog_ms": "A tool, ms",
+    "shared_ms": "A new `*` role, ms",
+    "unshared_ms": "Its removal, ms",
+    "ascii_cpu": "ASCII, server CPU, µs",
+    "unicode_cpu": "Unicode, server CPU, µs",
     "megabytes": "Resident, MB",
     "sizes": "Resident after each tenth of the calls, MB",
 }
@@ -60,6 +73,9 @@ def summarise(lab, trials, samples, not_run, load):
     sizes = asdict(scale) | {
         "usual": scale.workspaces,
         "large": scale.size("large"),
+        "big_crowd": scale.crowd * 10,
+        "hoard": scale.crowd * 2,
+        "many_rules": scale.size("large") * RULES_IN_A_WORKSPACE,
         "rules": scale.workspaces * RULES_IN_A_WORKSPACE,
         "few_rules": scale.size("small") * RULES_IN_A_WORKSPACE,
     }
@@ -169,7 +185,7 @@ def _section(results, name, columns, spread=True):
     rows = []
     for server, rounds in servers.items():
         label = SERVERS[server]
-        if name in ("size", "change"):
+        if name in ("size", "change", "edit"):
             label += f", {scale.size(server):,} workspaces"
         rows.append([label, *(_cell(field, rounds, spread) for field in fields)])
     table = _table(["Server", *(COLUMNS[field] for field in fields)], rows)

@@ -39,6 +39,32 @@ def _after_a_change(store, name, size):
     return Target(title, f"change {name} extra_ms", None, 10, " ms more")
 
 
+def _large_changes(store, name):
+    yield Target(
+        f"SetMember and a check in {store}, among {{big_crowd:,}} members against 10",
+        f"member {name} large_ms",
+        f"member {name} small_ms",
+        3,
+    )
+    yield Target(
+        f"Removing {{hoard:,}} rows from {store}, against adding them",
+        f"bulk {name} remove_ms",
+        f"bulk {name} add_ms",
+        1.5,
+    )
+    yield Target(
+        f"Slowest check beside a large change in {store}, against its load",
+        f"bulk {name} others_ms",
+        f"bulk {name} load_ms",
+        None,
+    )
+
+
+def _after_an_edit(name, size):
+    title = f"The slowest kind of one-line edit at {{{size}:,}} rules, against a full load"
+    return Target(title, f"edit {name} slowest_ms", f"edit {name} load_ms", 0.1)
+
+
 _OPA = "checks opa cpu"
 _OURS = "checks files cpu"
 
@@ -83,12 +109,22 @@ TARGETS = [
     _after_a_change("SQLite", "sqlite-large", "large"),
     _after_a_change("PostgreSQL", "postgresql", "usual"),
     _after_a_change("PostgreSQL", "postgresql-large", "large"),
+    *_large_changes("SQLite", "sqlite"),
+    *_large_changes("PostgreSQL", "postgresql"),
+    _after_an_edit("files", "rules"),
+    _after_an_edit("files-large", "many_rules"),
+    Target("First tool list with 2,000 tools and 300 roles", "wide files ms", None, 350, " ms"),
     Target(
-        "First check after an edit to a file, {usual:,} workspaces",
-        "edit files extra_ms",
-        None,
-        None,
-        " ms more",
+        "Consent page for {usual:,} workspaces, against a tenth as many",
+        "consent files large_ms",
+        "consent files small_ms",
+        12,
+    ),
+    Target(
+        "100 Unicode addresses that are not granted, against ASCII",
+        "unicode files unicode_cpu",
+        "unicode files ascii_cpu",
+        5,
     ),
     Target("First answer in a workspace of {crowd:,} members", "crowd files ms", None, 100, " ms"),
     Target(

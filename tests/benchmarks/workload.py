@@ -66,6 +66,10 @@ class Workload:
         self.workspaces = {f"w{n}": _workspace(random, n, members) for n in range(workspaces)}
         self.people = [(u, w) for w, place in self.workspaces.items() for u in place.members]
 
+    def add_crowd(self, members):
+        """One more workspace, named "crowd", which is not among `people`."""
+        self.workspaces["crowd"] = _workspace(Random(self.seed), len(self.workspaces), members)
+
     def write(self, folder):
         """As a policy folder."""
         folder.mkdir(parents=True)
@@ -77,9 +81,10 @@ class Workload:
                 for user, member in place.members.items():
                     roles.write(f"g, {user}, role:{member.role}, {name}\n")
         with (folder / "addresses.csv").open("w") as addresses:
-            for user, name in self.people:
-                for address, access in self.member(user, name).addresses.items():
-                    addresses.write(f"p, {user}, {name}, {address}, {access}\n")
+            for name, place in self.workspaces.items():
+                for user, member in place.members.items():
+                    for address, access in member.addresses.items():
+                        addresses.write(f"p, {user}, {name}, {address}, {access}\n")
         return folder
 
     def member(self, user, workspace):

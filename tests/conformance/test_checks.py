@@ -227,3 +227,11 @@ def test_a_batch_holds_a_thousand_checks_in_order(client):
     assert [(r.user, r.allowed) for r in results] == [(u, u in ("mina", "olga")) for u in users]
     with fails("INVALID_ARGUMENT", "limit of 1,000 checks"):
         call(client, "BatchCheckInvoke", checks=[*checks, MINA])
+
+
+def test_who_am_i_can_leave_out_the_memberships_and_nothing_else(on_files):
+    ask = {"caller": {"user": "mina"}, "workspace": "acme"}
+    whole = call(on_files.client(), "WhoAmI", **ask)
+    assert whole.memberships
+    whole.ClearField("memberships")
+    assert call(on_files.client(), "WhoAmI", **ask, omit_memberships=True) == whole

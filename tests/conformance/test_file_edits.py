@@ -93,7 +93,7 @@ def test_a_broken_edit_takes_away_but_gives_nothing_until_it_is_mended(on_files,
     append(roles, TYPO, "g, vera, role:Member, acme", "p, role:Triage, acme, emails:send")
     edit(roles, MEMBER, "")
     append(on_files.policies / "addresses.csv", "p, olga, acme, *, write")
-    edit(on_files.policies / "catalog.toml", 'requires = ["workspace:delete"]', "public = true")
+    edit(on_files.policies / "catalog.toml", 'requires = ["audit:read"]', "public = true")
 
     def verdicts():
         return [
@@ -101,7 +101,7 @@ def test_a_broken_edit_takes_away_but_gives_nothing_until_it_is_mended(on_files,
             verdict(client, "vera"),
             verdict(client, "theo"),
             verdict(client, "olga", arguments={"from": "a@globex.example"}),
-            verdict(client, "bill", tool="deleteMailbox"),
+            verdict(client, "bill", tool="readAuditLog"),
         ]
 
     assert "allowed" not in verdicts()

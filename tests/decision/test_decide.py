@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import product
 from random import Random
 
+import idna
 import pytest
 from hypothesis import given, settings
 
@@ -11,8 +12,9 @@ from rolegate.decision.compiler import recompile
 from rolegate.decision.decide import decide
 from rolegate.model.callers import Caller, Claim, Credential
 from rolegate.model.catalog import Catalog, Entry
+from rolegate.model.errors import Malformed
 from rolegate.model.request import Request
-from rolegate.model.rules import Inclusion, Membership, PermissionGrant
+from rolegate.model.rules import AddressGrant, Inclusion, Membership, PermissionGrant
 from rolegate.model.selection import Selection
 from rolegate.store.files.folder import read_folder
 from rolegate.store.shipped import SHIPPED
@@ -190,3 +192,28 @@ def test_what_the_compiler_keeps_is_valid_by_itself(seed):
     again = small.build(catalog, kept)
     assert (again.problems, set(again.rules())) == ({}, kept)
     assert every_answer(again) == every_answer(small.build(catalog, rules))
+
+
+def test_unicode_domains_are_not_encoded_once_the_call_is_sure_to_be_refused(policy, monkeypatch):
+    encoded, encode = [], idna.encode
+    monkeypatch.setattr(
+        idna, "encode", lambda name, **how: encoded.append(name) or encode(name, **how)
+    )
+    senders = [f"a@b\xfccher.shop{n}" for n in range(99)] + ["a@\u2603.example"]
+    request = Request(Caller("mina"), "acme", "sendEmail", {"from": senders})
+    refusal = decide(policy, request).refusal
+    assert (refusal.code, refusal.address) == ("address_not_granted", "a@xn--bcher-kva.shop0")
+    assert len(encoded) == 1
+    assert decide(policy, request, traced=True).refusal == refusal
+
+
+def test_every_unicode_domain_is_read_before_an_allow_and_their_length_is_limited():
+    catalog = Catalog({"x": "x"}, {"t": Entry("t", ("x",), (("from", "write"),))})
+    rules = [PermissionGrant("A", "*", "x"), Membership("ana", "A", "acme")]
+    policy = small.build(catalog, [*rules, AddressGrant("ana", "acme", "*", "write")])
+    senders = [f"a@b\xfccher-{n}.example" for n in range(100)]
+    assert code(policy, Caller("ana"), tool="t", sender=senders) == "allowed"
+    last_is_invalid = [*senders[1:], "a@\u2603.example"]
+    assert code(policy, Caller("ana"), tool="t", sender=last_is_invalid) == "invalid_address"
+    with pytest.raises(Malformed, match="limit of 2,500 characters"):
+        code(policy, Caller("ana"), tool="t", sender=[f"{a}.{'b' * 20}" for a in senders])

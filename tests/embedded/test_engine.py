@@ -50,12 +50,14 @@ def test_with_no_database_it_writes_nothing_and_leaves_stdout_and_logging_alone(
 import logging, structlog
 from rolegate.client import Caller
 from rolegate.embedded import Engine
+from rolegate.v1.admin_pb2 import GetStatusRequest
 
 logging.basicConfig(format="%(name)s: %(message)s", level="INFO")
 engine = Engine("policy")
 with open("policy/roles.csv", "a") as roles:
     roles.write("g, zoe role:Owner, acme\\n")
 assert engine.check(Caller("mina"), "acme", "listContacts")
+assert engine.call(engine.admin.GetStatus, GetStatusRequest()).error_count == 1
 assert not structlog.is_configured()
 logging.getLogger("host").info("still heard")
 """

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rolegate.formats.cells import split_cells
-from rolegate.formats.rule_file import read_rules, write_rules
+from rolegate.formats.rule_file import RuleFile, write_rules
 from rolegate.model import addresses, names
 from rolegate.model.errors import Malformed
 from rolegate.model.problems import errors_in
@@ -18,6 +18,11 @@ from rolegate.model.rules import (
 
 ANA = Membership("ana", "Admin", "acme")
 FIRST = {"roles": "g, bo, role:Viewer, acme", "addresses": "p, bo, acme, bo@acme.example, read"}
+
+
+def read_rules(model, text):
+    file, _ = RuleFile(model).edited(text)
+    return file.numbered(), list(file.problems)
 
 
 def only_problem(model, line):

@@ -14,7 +14,7 @@ from rolegate.client import Caller, Unavailable
 from rolegate.store.shipped import SHIPPED
 from tests.support.postgres import Postgres
 from tests.support.processes import eventually, rolegate
-from tests.support.rpc import call, fails, pages, verdict
+from tests.support.rpc import call, fails, new_key, pages, verdict
 from tests.support.services import apply, health, sql
 
 
@@ -31,10 +31,6 @@ def stopped(postgres):
         yield
     finally:
         postgres.start()
-
-
-def new_key(client):
-    return Caller(token=call(client, "CreateApiKey", user="mina", workspace="acme", name="k").token)
 
 
 @pytest.mark.parametrize("outage", [stopped, Postgres.hung], ids=["stopped", "hung"])
@@ -122,9 +118,9 @@ def test_without_its_triggers_a_database_is_an_outage_and_not_a_stale_policy(ser
     with fails("UNAVAILABLE", "triggers"):
         call(client, "RemoveMember", workspace="acme", user="mina")
     sql(database, "DELETE FROM casbin_rule WHERE v0 = 'mina'")
-    eventually(lambda: health(server) == "NOT_SERVING")
     with fails("UNAVAILABLE", "triggers"):
         verdict(client, "mina")
+    assert health(server) == "NOT_SERVING"
     sql(database, mend)
     assert verdict(client, "mina") == "not_a_member"
 

@@ -1,4 +1,5 @@
 import os
+from random import Random
 
 import pytest
 from hypothesis import given, settings
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 from rolegate.model import limits
 from rolegate.model.errors import Error
 from rolegate.model.problems import InvalidPolicy, errors_in
-from rolegate.store.files.folder import POLICY_FILES, read_folder
+from rolegate.store.files.folder import POLICY_FILES, Folder, read_folder
 from rolegate.store.shipped import SHIPPED
 from tests.support.policies import append, copy_shipped, edit
 
@@ -214,3 +215,34 @@ def test_a_typo_in_a_roles_only_line_is_one_error_and_not_one_for_each_member(po
     assert [(p.line, p.message) for p in read_folder(policies).problems] == [
         (51, 'unknown permission "audit:raed"')
     ]
+
+
+LINES = [
+    *CLEAN.texts["roles.csv"].splitlines()[-12:],
+    *CLEAN.texts["addresses.csv"].splitlines()[-4:],
+    *("G;Vera;role:Viewer;acme", "g,vera,role:Viewer,acme", "g, zoe, role:Triage, globex"),
+    *("p, role:Triage, *, rules:read", "p, role:viewer, acme, rules:read", "p, role:New, *, nope"),
+    *("g, role:Viewer, role:Owner, acme", "A title", "vera, acme", "g, zoe role:Owner, acme", ""),
+]
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 2**32))
+def test_a_folder_that_is_edited_step_by_step_reads_like_a_new_one(seed):
+    def contents(folder):
+        parsed = folder.parsed()
+        rules = set(folder.compiled.rules())
+        return folder.is_valid(), rules, parsed.rules, sorted(map(str, parsed.problems))
+
+    random, texts = Random(seed), dict(CLEAN.texts)
+    folder, _ = Folder().edited(texts, [])
+    for _ in range(8):
+        name = random.choice(["roles.csv", "roles.csv", "addresses.csv"])
+        lines = texts[name].split("\n")
+        for _ in range(random.randint(1, 2)):
+            at = random.choice([0, len(lines), random.randrange(len(lines) + 1)])
+            lines[at : at + random.randint(0, 2)] = random.sample(LINES, random.randint(0, 2))
+        texts = texts | {name: "\n".join(lines)}
+        folder, _ = folder.edited(texts, [])
+        assert contents(folder) == contents(Folder().edited(texts, [])[0])
+        assert folder.is_valid() == (not errors_in(folder.parsed().problems))

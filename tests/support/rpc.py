@@ -43,6 +43,10 @@ def tool_names(client, caller, workspace="acme"):
     return [tool.name for tool in client.list_tools(caller, workspace).tools]
 
 
+def new_key(client, user="mina"):
+    return Caller(token=call(client, "CreateApiKey", user=user, workspace="acme", name="k").token)
+
+
 @contextmanager
 def fails(status, words=""):
     with pytest.raises(RolegateError) as caught:

@@ -1,5 +1,6 @@
 """AdminService: roles, members, addresses, the history and the status."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import asdict
 from hashlib import sha256
@@ -20,10 +21,12 @@ from rolegate.model import addresses, names
 from rolegate.model.errors import FailedPrecondition, Malformed
 from rolegate.model.problems import errors_in
 from rolegate.model.rules import Inclusion, Model, Rule
+from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.store.source import RuleSource
 from rolegate.store.sql import history, rule_edits
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.history import Author
+from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.rule_changes import RuleChange, commit
 from rolegate.store.sql.rule_edits import Edit
 from rolegate.v1 import admin_pb2 as pb
@@ -105,7 +108,7 @@ class AdminService:
 
     async def ListRoles(self, request: pb.ListRolesRequest, _: CallContext) -> pb.ListRolesResponse:
         workspace, page = names.workspace_or_any(request.workspace), Page(request)
-        policy = await self._source.refreshed()
+        policy = await self._policy_for(workspace, {ROLE_LINES})
         roles: dict[tuple[str, str], pb.Role] = {}
         for place in {names.ANY, workspace}:
             for rule in policy.definitions(place):
@@ -122,8 +125,7 @@ class AdminService:
     async def ListMembers(
         self, request: pb.ListMembersRequest, _: CallContext
     ) -> pb.ListMembersResponse:
-        page, policy = Page(request), await self._source.refreshed()
-        people = _people(policy, request)
+        page, (policy, people) = Page(request), await self._people(request)
         users, token = page.of((u for u, person in people.items() if person.roles), str)
         return pb.ListMembersResponse(
             members=(pb.Member(user=user, roles=people[user].roles) for user in users),
@@ -134,10 +136,10 @@ class AdminService:
     async def ListAddresses(
         self, request: pb.ListAddressesRequest, _: CallContext
     ) -> pb.ListAddressesResponse:
-        page, policy = Page(request), await self._source.refreshed()
+        page, (policy, people) = Page(request), await self._people(request)
         grants = (
             (user, pattern, access)
-            for user, person in _people(policy, request).items()
+            for user, person in people.items()
             for pattern, access in person.addresses().items()
         )
         found, token = page.of(grants, lambda grant: "\t".join(grant[:2]))
@@ -169,20 +171,43 @@ class AdminService:
         return response
 
     async def GetStatus(self, _: pb.GetStatusRequest, __: CallContext) -> pb.GetStatusResponse:
-        outage, problems = await self._monitor.look(), self._source.problems()
+        monitor = self._monitor
+        await asyncio.gather(monitor.follow_policy(), monitor.look_at_database())
+        outage, problems = (
+            monitor.outages["policy"] or monitor.outages["database"],
+            monitor.problems,
+        )
         status = pb.GetStatusResponse(
             version=version("rolegate"),
             rules=self._source.kind,
             source=self._source.name,
             outage=outage,
+            blocked="" if monitor.outages["database"] else await monitor.blocked(),
             error_count=len(errors_in(problems)),
             problems=(pb.Problem(**asdict(problem)) for problem in problems[:_MOST_PROBLEMS]),
         )
-        if policy := self._monitor.in_force:
+        if policy := monitor.in_force:
             status.revision, status.rule_count = policy.revision, policy.rule_count()
             status.workspace_count = len(policy.workspaces)
             status.tool_count = len(policy.catalog.tools)
         return status
+
+    async def _policy_for(self, workspace: str, users: set[str] | None) -> Policy:
+        async def wanted() -> Selection:
+            return Selection({workspace: users})
+
+        return await self._source.refreshed_for(wanted)
+
+    async def _people(
+        self, request: pb.ListMembersRequest | pb.ListAddressesRequest
+    ) -> tuple[Policy, dict[str, Person]]:
+        workspace = names.workspace(request.workspace)
+        user = request.user and names.user(request.user)
+        policy = await self._policy_for(workspace, {user, ROLE_LINES} if user else None)
+        people = place.people if (place := policy.workspaces.get(workspace)) else {}
+        if user:
+            people = {user: people[user]} if user in people else {}
+        return policy, people
 
     def _require_database(self, model: Model) -> None:
         if self._source.kind == "files":
@@ -206,7 +231,7 @@ class AdminService:
             sha256(whole).hexdigest(),
         )
         assert self._database is not None  # it holds the rules
-        revision, changed = await self._database.write(lambda c: commit(c, change))
+        revision, changed = await self._database.write(lambda c: commit(c, change), Lock.RULES)
         return {"revision": revision, "changed": changed}
 
 
@@ -221,14 +246,3 @@ def _read_role(request: pb.CreateRoleRequest | pb.UpdateRoleRequest) -> tuple[st
 
 def _read_person(request: Any) -> tuple[str, str]:
     return names.workspace(request.workspace), names.user(request.user)
-
-
-def _people(
-    policy: Policy, request: pb.ListMembersRequest | pb.ListAddressesRequest
-) -> dict[str, Person]:
-    place = policy.workspaces.get(names.workspace(request.workspace))
-    people = place.people if place else {}
-    if request.user:
-        user = names.user(request.user)
-        return {user: people[user]} if user in people else {}
-    return people

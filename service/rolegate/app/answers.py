@@ -48,8 +48,10 @@ def _encoded(field: str, entry: Entry) -> bytes:
     return response.SerializeToString()
 
 
-def who_am_i(policy: Policy, caller: Caller, workspace: str) -> pb.WhoAmIResponse:
-    me = identify(policy, caller, workspace and names.workspace(workspace))
+def who_am_i(
+    policy: Policy, caller: Caller, workspace: str, memberships: bool = True
+) -> pb.WhoAmIResponse:
+    me = identify(policy, caller, workspace and names.workspace(workspace), memberships)
     catalog, credential = policy.catalog, caller.credential
     response = pb.WhoAmIResponse(
         user=caller.user,

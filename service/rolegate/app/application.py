@@ -103,11 +103,9 @@ class Application:
     async def start(self, *chores: Chore) -> None:
         """Looks at the policy and the database, now and regularly. It repeats `chores` too."""
         monitor = self.monitor
-        await monitor.look()
-        await monitor.look_at_history()
-        looks = (monitor.look_at_policy, monitor.look_at_database, monitor.look_at_history)
-        every = (*looks, self._rules.audit, *chores)
-        self._chores = [asyncio.create_task(self._repeat(chore)) for chore in every]
+        looks = (monitor.follow_policy, monitor.look_at_database, monitor.look_at_history)
+        await asyncio.gather(*(look() for look in looks))
+        self._chores = [asyncio.create_task(self._repeat(chore)) for chore in (*looks, *chores)]
 
     def stop(self) -> None:
         """Ends the chores. Calls are still answered."""

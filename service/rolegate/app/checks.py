@@ -1,19 +1,24 @@
 """Decides requests by a policy and credentials that are read after the requests arrived."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 
 from rolegate.app.waiting import WaitLimit
 from rolegate.decision.decide import decide
 from rolegate.decision.policy import Policy
+from rolegate.model import names
 from rolegate.model.callers import Caller
 from rolegate.model.decision import Decision
 from rolegate.model.errors import Malformed
 from rolegate.model.request import Request
+from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.store.credentials.claims import Claims
 from rolegate.store.source import RuleSource
 
 Outcome = Decision | Malformed  # in a batch, a malformed check fails alone
 Observer = Callable[[Policy, Sequence[Outcome]], None]
+_Asked = Iterable[tuple[Caller, str | None]]  # who asks, and about which workspace
 
 
 class Checks:
@@ -32,7 +37,9 @@ class Checks:
         self, requests: Sequence[Request | Malformed], deadline: float | None
     ) -> tuple[Policy, list[Outcome]]:
         """An outcome for each, in order, all by one policy. Raises Outage."""
-        policy = self._rules.current() or await self._refreshed(deadline)
+        policy = self._rules.current() or await self._refreshed(
+            ((r.caller, r.workspace) for r in requests if isinstance(r, Request)), deadline
+        )
         if claiming := [r for r in requests if isinstance(r, Request) and r.caller.claim]:
             callers = await self._look_up([request.caller for request in claiming], deadline)
             for request, caller in zip(claiming, callers, strict=True):
@@ -44,9 +51,14 @@ class Checks:
         policy = None if request.caller.claim else self._rules.current()
         return None if policy is None else self._decide(policy, (request,))[0]
 
-    async def snapshot(self, caller: Caller, deadline: float | None) -> tuple[Policy, Caller]:
-        """The policy, and the caller as their credential now stands. Raises Outage."""
-        policy = self._rules.current() or await self._refreshed(deadline)
+    async def snapshot(
+        self, caller: Caller, workspace: str | None, deadline: float | None
+    ) -> tuple[Policy, Caller]:
+        """The policy, and the caller as their credential now stands. Raises Outage.
+
+        The policy is right for the caller in `workspace` or, if that is None, wherever they reach.
+        """
+        policy = self._rules.current() or await self._refreshed([(caller, workspace)], deadline)
         return policy, (await self._look_up([caller], deadline))[0] if caller.claim else caller
 
     def _decide(self, policy: Policy, requests: Sequence[Request | Malformed]) -> list[Outcome]:
@@ -62,14 +74,28 @@ class Checks:
             observe(policy, outcomes)
         return outcomes
 
-    async def _refreshed(self, deadline: float | None) -> Policy:
+    async def _refreshed(self, asked: _Asked, deadline: float | None) -> Policy:
         async with self._waiting.place(deadline):
-            return await self._rules.refreshed()
+            return await self._rules.refreshed_for(partial(self._concerned, asked, deadline))
+
+    async def _concerned(self, asked: _Asked, deadline: float | None) -> Selection | None:
+        """The rules that the answers can depend on. None for a plain user's in every workspace."""
+        asked, selection = list(asked), Selection()
+        callers = await self._look_up([caller for caller, _ in asked], deadline)
+        for caller, (claimed, workspace) in zip(callers, asked, strict=True):
+            if workspace is None and not claimed.claim:
+                return None
+            reach = caller.credential.workspaces if caller.credential else ()
+            for name in reach if workspace is None else (workspace,):
+                with suppress(Malformed):  # `decide` reports it
+                    selection.add(names.workspace(name), caller.user, ROLE_LINES)
+        return selection
 
     async def _look_up(self, callers: list[Caller], deadline: float | None) -> list[Caller]:
         """A caller whose claim is not live stays as it is: rejected."""
-        if self._claims is None:
+        claims = {caller.claim for caller in callers if caller.claim}
+        if self._claims is None or not claims:
             return callers
         async with self._waiting.place(deadline):
-            live = await self._claims.resolve({c.claim for c in callers if c.claim})
+            live = await self._claims.resolve(claims)
         return [live.get(caller.claim, caller) if caller.claim else caller for caller in callers]

@@ -10,9 +10,10 @@ from rolegate.app.context import CallContext
 from rolegate.model import limits, names
 from rolegate.model.errors import FailedPrecondition, Malformed
 from rolegate.store.source import RuleSource
-from rolegate.store.sql import rule_edits
+from rolegate.store.sql import locks, rule_edits
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.history import Author
+from rolegate.store.sql.locks import Lock
 
 _T = TypeVar("_T")
 
@@ -41,13 +42,16 @@ class CredentialChanges:
         revision = files.revision if files else None
         author = Author(action, context.sender, messages.read_actor(actor), revision)
 
-        def transaction(connection: sa.Connection) -> _T:
-            # Under the lock, or a key could be made just after RemoveMember deleted the others.
-            if not files and member_of:
-                _require(member_of, rule_edits.workspaces_of(connection, user, member_of))
+        if files or not member_of:
+            return await self.database.write(lambda connection: work(connection, author))
+
+        def as_a_member(connection: sa.Connection) -> _T:
+            _require(member_of, rule_edits.workspaces_of(connection, user, member_of))
+            locks.take(connection, Lock.CREDENTIALS)
             return work(connection, author)
 
-        return await self.database.write(transaction)
+        # Under that lock, or a key could be made just after RemoveMember deleted the others.
+        return await self.database.write(as_a_member, Lock.RULES)
 
 
 def read_workspaces(workspaces: Collection[str]) -> list[str]:

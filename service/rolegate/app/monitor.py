@@ -4,18 +4,24 @@ No verdict depends on this: every request makes its own probe.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from rolegate.app.watch import MOST_NAMES, AffectedLists, ChangeFeed, between
 from rolegate.decision.policy import Policy
 from rolegate.model.errors import Outage
-from rolegate.model.problems import errors_in
+from rolegate.model.problems import Problem, errors_in
+from rolegate.model.selection import Selection
 from rolegate.store.coalescer import Coalescer
 from rolegate.store.source import Logger, RuleSource
-from rolegate.store.sql import history
+from rolegate.store.sql import history, locks
 from rolegate.store.sql.database import Database
+from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.probe import Probe
+
+_MOST_LOGGED = 20
+_BLOCKED_AFTER = 1.0  # seconds
 
 
 class Monitor:
@@ -26,10 +32,15 @@ class Monitor:
     ) -> None:
         self.outages = {"policy": "", "database": ""}
         self.listeners: list[Callable[[], Awaitable[None]]] = []  # called after each look
+        self.problems: Sequence[Problem] = ()
+        self.error_count = 0
         self._source = source
         self._database = database
         self._probe = Probe(database) if database else None
         self._ask_database = Coalescer(self._probe.ask) if self._probe else None
+        self._find_blocker = (
+            Coalescer(partial(_blocker, database, source.kind == "database")) if database else None
+        )
         self._feed = feed
         self._log = log
         self._policy: Policy | None = None
@@ -40,27 +51,44 @@ class Monitor:
         """As of the last look."""
         return None if self.outages["policy"] else self._policy
 
-    @property
-    def error_count(self) -> int:
-        return len(errors_in(self._source.problems()))
-
-    async def look(self) -> str:
-        """Why calls would be answered UNAVAILABLE, if they would."""
+    async def look(self) -> None:
+        """Brings `outages` up to date, and waits no longer than a call would."""
         await asyncio.gather(self.look_at_policy(), self.look_at_database())
-        return self.outages["policy"] or self.outages["database"]
 
     async def look_at_policy(self) -> None:
+        async def nobody() -> Selection:
+            return Selection()
+
+        try:
+            await self._source.refreshed_for(nobody)
+        except Outage as outage:
+            await self._note("policy", str(outage))
+        else:
+            await self._note("policy", "")
+
+    async def follow_policy(self) -> None:
+        """Waits for the whole policy, and tells the watchers and the log what has changed."""
         try:
             policy = await self._source.refreshed()
         except Outage as outage:
             await self._note("policy", str(outage))
-            return
-        before, self._policy = self._policy, policy
-        if policy is not before:
-            self._feed.revision = policy.revision
-            if before is not None and self._feed.watchers:
-                self._feed.publish(between(before, policy))
-        await self._note("policy", "")
+        else:
+            before, self._policy, self._feed.revision = self._policy, policy, policy.revision
+            await self._note("policy", "")
+            if before is not None and before is not policy and self._feed.watchers:
+                self._feed.publish(await asyncio.to_thread(between, before, policy))
+        problems = await self._source.problems()
+        if problems != self.problems:
+            self.problems, self.error_count = problems, len(errors_in(problems))
+            self._report()
+            await self._tell_listeners()
+
+    async def blocked(self) -> str:
+        """What keeps changes waiting, if anything. It takes a second or two to find that out."""
+        with suppress(Outage):  # the probe reports it
+            if self._find_blocker:
+                return await self._find_blocker()
+        return ""
 
     async def look_at_database(self) -> None:
         try:
@@ -94,5 +122,25 @@ class Monitor:
                 self._log.info(f"{part} available")
                 self._feed.publish(AffectedLists(everyone=True))  # failed lists can be had again
         self.outages[part] = outage
+        await self._tell_listeners()
+
+    async def _tell_listeners(self) -> None:
         for listener in self.listeners:
             await listener()
+
+    def _report(self) -> None:
+        for problem in self.problems[:_MOST_LOGGED]:
+            write = self._log.warning if problem.warning else self._log.error
+            write("policy problem", problem=str(problem), text=problem.text)
+        if self.error_count:
+            self._log.error("policy has errors", errors=self.error_count, see="rolegate status")
+
+
+async def _blocker(database: Database, holds_rules: bool) -> str:
+    if holder := await database.read(lambda c: locks.holder(c, Lock.CREDENTIALS, _BLOCKED_AFTER)):
+        return f"every change, revocations too, waits for {holder}"
+    if holds_rules and (
+        holder := await database.read(lambda c: locks.holder(c, Lock.RULES, _BLOCKED_AFTER))
+    ):
+        return f"changes to rules, new keys and new approvals wait for {holder}"
+    return ""

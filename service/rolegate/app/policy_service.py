@@ -1,6 +1,7 @@
 """PolicyService's unary calls, and so each message of its stream of checks."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Protocol, TypeVar
 
@@ -60,21 +61,27 @@ class PolicyService:
     async def ListAllowedTools(
         self, request: pb.ListAllowedToolsRequest, context: CallContext
     ) -> bytes:
-        return await self._describe("ListAllowedTools", answers.list_tools, request, context)
+        return await self._describe(
+            "ListAllowedTools", answers.list_tools, request, request.workspace, context
+        )
 
     async def WhoAmI(self, request: pb.WhoAmIRequest, context: CallContext) -> pb.WhoAmIResponse:
-        return await self._describe("WhoAmI", answers.who_am_i, request, context)
+        omit = request.omit_memberships
+        answer = partial(answers.who_am_i, memberships=not omit)
+        about = request.workspace if omit and request.workspace else None
+        return await self._describe("WhoAmI", answer, request, about, context)
 
     async def _describe(
         self,
         method: str,
         answer: Callable[[Policy, Caller, str], _T],
         request: pb.ListAllowedToolsRequest | pb.WhoAmIRequest,
+        about: str | None,
         context: CallContext,
     ) -> _T:
         started = perf_counter()
         caller = messages.read_caller(request.caller)
-        policy, caller = await self._checks.snapshot(caller, context.deadline)
+        policy, caller = await self._checks.snapshot(caller, about, context.deadline)
         response = answer(policy, caller, request.workspace)
         if self._tracer:
             self._tracer.answered(method, context.traceparent, perf_counter() - started, policy)

@@ -28,6 +28,8 @@ class WaitLimit:
             async with asyncio.timeout(seconds):
                 yield
         except TimeoutError:
-            raise Outage("the policy or the database did not answer in time") from None
+            raise Outage(
+                "the policy or the database did not answer in time; see `rolegate status`"
+            ) from None
         finally:
             self._waiting -= 1

@@ -52,7 +52,7 @@ async def _serve(bound: socket.socket, url: str, home: Path) -> None:
     from rolegate.server.workers.worker import Ready, work
     from rolegate.store.files.folder import read_folder
     from rolegate.store.shipped import SHIPPED
-    from rolegate.store.sql.database import default_url
+    from rolegate.store.sql.urls import default_url
 
     generate_admin_token(home)
     token = secrets.token_urlsafe(32)

@@ -12,12 +12,14 @@ from rolegate.v1 import admin_pb2
 
 @connected(Level.ADMIN)
 def status(connection: Connection, json: Json = False) -> None:
-    """Show what a running service serves. Exits 1 if its policy has errors, 2 in an outage."""
+    """Show what a running service serves. Exits 1 on errors or blocked changes, 2 in an outage."""
     found = connection.call(connection.client.admin.GetStatus, admin_pb2.GetStatusRequest())
     if json:
         print_json(found)
     else:
         state = f"serving, with {found.error_count:,} error(s)" if found.error_count else "serving"
+        if found.blocked:
+            state += f", but {found.blocked}"
         size = (
             f"{found.rule_count:,} rules, {found.workspace_count:,} workspaces, "
             f"{found.tool_count:,} tools"
@@ -31,4 +33,4 @@ def status(connection: Connection, json: Json = False) -> None:
         print_problems(
             Problem(p.source, p.line, p.message, p.text, p.fix, p.warning) for p in found.problems
         )
-    raise typer.Exit(2 if found.outage else 1 if found.error_count else 0)
+    raise typer.Exit(2 if found.outage else 1 if found.error_count or found.blocked else 0)

@@ -9,7 +9,7 @@ import grpc
 
 from rolegate.client._requests import Kind, Resolved
 from rolegate.client._values import Caller, Decision
-from rolegate.v1 import account_pb2_grpc, oauth_pb2_grpc, policy_pb2
+from rolegate.v1 import account_pb2_grpc, oauth_pb2_grpc, policy_pb2, policy_pb2_grpc
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
@@ -39,6 +39,9 @@ class PolicyClient(Protocol):
 
 
 class AccountClient(PolicyClient, Protocol):
+    @property
+    def policy(self) -> policy_pb2_grpc.PolicyServiceAsyncStub: ...
+
     @property
     def accounts(self) -> account_pb2_grpc.AccountServiceAsyncStub: ...
 

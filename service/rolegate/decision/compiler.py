@@ -60,10 +60,11 @@ def _compile(
 ) -> Policy:
     workspaces, problems, pool = dict(old.workspaces), dict(old.problems), old.pool
     broken = [problem for problem in problems.get(ANY, ()) if not problem.unknown_role]
-    common = ANY in selection or catalog.permissions != old.catalog.permissions
+    common = selection.has_role_lines(ANY) or catalog.permissions != old.catalog.permissions
     if common:
-        shared = rules[ANY] if ANY in selection else [*old.definitions(ANY), *_rules_of(broken)]
-        shared = list(dict.fromkeys(shared))
+        shared = list(dict.fromkeys(rules[ANY]))
+        if not selection.has_role_lines(ANY):
+            shared = [*old.definitions(ANY), *_rules_of(broken)]
         broken = Validator(catalog, None).definition_problems(shared)
         pool = RoleDefinitionsPool(_without(shared, broken), old.enforcers)
         pool = old.pool if pool.shared.same_as(old.shared) else pool
@@ -86,8 +87,8 @@ def _compile(
         _put(workspaces, name, place if place.rule_count else None)
         _put(problems, name, found or None)
 
-    if common or any(users is None or ROLE_LINES in users for users in selection.values()):
-        # Only the report looks across workspaces: such a link stays in the policy, and gives nothing.
+    if common or any(map(selection.has_role_lines, selection)):
+        # Only this report looks across workspaces. Such a link stays, and gives nothing.
         dangling = validator.dangling_links(place.definitions for place in workspaces.values())
         _put(problems, ANY, broken + dangling or None)
     return Policy(catalog, revision, workspaces, problems, old.enforcers, pool)

@@ -10,7 +10,7 @@ from rolegate.model.catalog import Catalog
 from rolegate.model.names import ANY
 from rolegate.model.problems import RuleProblem
 from rolegate.model.rules import Definition, Rule
-from rolegate.model.selection import ROLE_LINES, Selection
+from rolegate.model.selection import Selection
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -62,7 +62,7 @@ class Policy:
 
     def rules_in(self, selection: Selection) -> Iterator[Rule]:
         for name, users in selection.items():
-            if users is None or ROLE_LINES in users:
+            if selection.has_role_lines(name):
                 yield from self.definitions(name)
             if place := self.workspaces.get(name):
                 yield from place.rules_of(place.people if users is None else users)

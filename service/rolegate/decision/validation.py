@@ -67,6 +67,10 @@ class Validator:
                 break
         return [self._unknown_role(Inclusion(*link, ANY), link[1], self._roles) for link in links]
 
+    def has_roles_of(self, other: "Validator") -> bool:
+        """Whether the shared roles are the same, with the same links, whatever they permit."""
+        return self._roles == other._roles and self._links == other._links
+
     def accepts_as(self, other: "Validator", own: RoleDefinitions) -> bool:
         """Whether a workspace that `other` found valid is sure to be valid here, unexamined."""
         if self._open_links != other._open_links or not self._roles >= other._roles:

@@ -23,7 +23,7 @@ from rolegate.client._requests import Kind, Resolved
 from rolegate.embedded._runtime import Runtime, log
 from rolegate.embedded._values import client_decision, read_request
 from rolegate.model.errors import Error
-from rolegate.store.sql.database import absolute_url
+from rolegate.store.sql.urls import absolute_url
 
 
 class BaseEngine:

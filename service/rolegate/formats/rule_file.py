@@ -4,8 +4,12 @@ Casbin's own file adapter drops or bends lines without a word, so it is never us
 """
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import chain, compress, count
+from math import inf
+from operator import ne
 
 from rolegate.formats import titles
 from rolegate.formats.cells import BLANK, split_cells
@@ -31,21 +35,94 @@ _ORDER = (AddressGrant, PermissionGrant, Inclusion, Membership)
 _PREFIX = re.compile(r"role\s*+:", re.IGNORECASE | re.ASCII).match
 
 
-def read_rules(model: Model, text: str) -> tuple[dict[Rule, int], list[Problem]]:
-    """Each rule with the first line that states it, and the lines that state none."""
-    rules: dict[Rule, int] = {}
-    problems = []
-    lines = split_lines(text)
-    for number, line in enumerate(lines, 1):
-        try:
-            if cells := split_cells(line):
-                rules.setdefault(parse_rule(model, _respelt(model, cells)), number)
-        except Malformed as error:
-            message, fix = str(error), error.fix if isinstance(error, BadRule) else "correct it"
-            if is_conflict_marker(line):
-                message, fix = CONFLICT, CONFLICT_FIX
-            problems.append(Problem(FILES[model], number, message, shown(line), fix))
-    return rules, list(_excusing_titles(problems, lines, rules))
+@dataclass(frozen=True, slots=True)
+class RuleFile:
+    """A file, read line by line. With only a `model`, it is the empty file."""
+
+    model: Model
+    text: str = ""
+    problems: Sequence[Problem] = ()  # the lines that state no rule
+    _by_line: Sequence[Rule | None] = (None,)
+    _faults: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # line → message, fix
+
+    def rules(self) -> Iterator[Rule]:
+        """In order. One that is stated twice comes twice."""
+        return filter(None, self._by_line)
+
+    def numbered(self) -> dict[Rule, int]:
+        """Each rule with the first line that states it."""
+        rules: dict[Rule, int] = {}
+        for number, rule in enumerate(self._by_line, 1):
+            if rule:
+                rules.setdefault(rule, number)
+        return rules
+
+    def edited(self, text: str) -> tuple["RuleFile", list[Rule]]:
+        """The file with another text, and the rules on the lines that came or went.
+
+        Only the new lines are parsed.
+        """
+        if text == self.text:
+            return self, []
+        old, lines = split_lines(self.text), split_lines(text)
+        head = _alike(old, lines)
+        tail = min(_alike(old[::-1], lines[::-1]), len(old) - head, len(lines) - head)
+        end, middle = len(old) - tail, lines[head : len(lines) - tail]
+        known = dict(zip(old[head:end], self._by_line[head:end], strict=True))
+        faults, changed, by_line = dict(self._faults), [], list(self._by_line[:head])
+        for line in middle:
+            rule = known.get(line)
+            if rule is None and (rule := _parse(self.model, line, faults)):
+                changed.append(rule)
+            by_line.append(rule)
+        by_line += self._by_line[end:]
+        if known:
+            changed += filter(None, map(known.get, known.keys() - middle))
+
+        faulty = {n: line for n, line in enumerate(lines if faults else (), 1) if line in faults}
+        faults = {line: faults[line] for line in faulty.values()}
+        problems = list(_problems(FILES[self.model], faulty, faults, by_line))
+        return RuleFile(self.model, text, problems, by_line, faults), changed
+
+
+def _alike(some: list[str], others: list[str]) -> int:
+    """How many lines at the start are the same."""
+    return next(compress(count(), map(ne, some, others)), min(len(some), len(others)))
+
+
+def _parse(model: Model, line: str, faults: dict[str, tuple[str, str]]) -> Rule | None:
+    try:
+        if cells := split_cells(line):
+            return parse_rule(model, _respelt(model, cells))
+    except Malformed as error:
+        fix = error.fix if isinstance(error, BadRule) else "correct it"
+        faults[line] = (CONFLICT, CONFLICT_FIX) if is_conflict_marker(line) else (str(error), fix)
+    return None
+
+
+def _problems(
+    name: str,
+    faulty: Mapping[int, str],
+    faults: Mapping[str, tuple[str, str]],
+    by_line: Sequence[Rule | None],
+) -> Iterator[Problem]:
+    """Errors, but for titles and headers above the first rule."""
+    first = next(compress(count(1), by_line), None)
+
+    @cache
+    def known() -> set[str]:
+        cells = chain.from_iterable(rule.cells()[1:] for rule in filter(None, by_line))
+        return {cell.removeprefix(ROLE_PREFIX) for cell in set(cells)}
+
+    for number, line in faulty.items():
+        message, fix = faults[line]
+        above = number < (first or inf) and message != CONFLICT and len(line) <= titles.LONGEST
+        # With no rule below it, prose is more likely the wrong file than a title.
+        if above and (titles.names_columns(line) or (first and titles.could_be_title(line, known))):
+            message, fix = "skipped as a title or header", 'start it with "#" to make it a comment'
+            yield Problem(name, number, message, shown(line), fix, warning=True)
+        else:
+            yield Problem(name, number, message, shown(line), fix)
 
 
 def _respelt(model: Model, cells: list[str]) -> list[str]:
@@ -66,25 +143,6 @@ def _respelt(model: Model, cells: list[str]) -> list[str]:
 def _role(cell: str) -> str:
     prefix = _PREFIX(cell)
     return ROLE_PREFIX + cell[prefix.end() :].lstrip(BLANK) if prefix else cell
-
-
-def _excusing_titles(
-    problems: list[Problem], lines: list[str], rules: dict[Rule, int]
-) -> Iterator[Problem]:
-    first = next(iter(rules.values()), len(lines) + 1)
-    known: set[str] = set()
-    if problems and problems[0].line < first:
-        known = {cell.removeprefix(ROLE_PREFIX) for rule in rules for cell in rule.cells()[1:]}
-    for problem in problems:
-        line = lines[problem.line - 1]
-        if problem.line > first or problem.message == CONFLICT or len(line) > titles.LONGEST:
-            yield problem
-        # With no rule below it, prose is more likely the wrong file than a title.
-        elif titles.names_columns(line) or (rules and titles.could_be_title(line, known)):
-            message, fix = "skipped as a title or header", 'start it with "#" to make it a comment'
-            yield replace(problem, message=message, fix=fix, warning=True)
-        else:
-            yield problem
 
 
 def write_rule(rule: Rule) -> str:

@@ -5,7 +5,7 @@ title would take someone's access away.
 """
 
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 _WORDS = re.compile(r"[^\W_]+")
 _CELLS = re.compile(r"[,;\t|]")
@@ -37,11 +37,13 @@ def names_columns(line: str) -> bool:
     return len(words) > 2 and "role:" not in line.lower() and all(map(_is_column, words))
 
 
-def could_be_title(line: str, known: Container[str]) -> bool:
-    """`known` has the names that the file's rules use."""
+def could_be_title(line: str, known: Callable[[], Container[str]]) -> bool:
+    """`known` gives the names that the file's rules use, which takes a pass over them all."""
     cells = {cell.strip().strip('"') for cell in _CELLS.split(line)}
-    data = [cell for cell in cells if cell in known and not _is_column(cell.lower())]
-    return len(data) < 2 and not _RULE_SIGNS.search(line)
+    words = [cell for cell in cells if cell and not _is_column(cell.lower())]
+    if _RULE_SIGNS.search(line):
+        return False
+    return len(words) < 2 or sum(word in known() for word in words) < 2
 
 
 def _is_column(word: str) -> bool:

@@ -25,6 +25,11 @@ class Entry:
     requires: tuple[str, ...]
     addresses: tuple[tuple[str, Access], ...] = ()
 
+    def narrowed_by(self, other: "Entry") -> "Entry":
+        """The entry that needs all that either needs."""
+        requires = tuple(dict.fromkeys(self.requires + other.requires))
+        return Entry(self.name, requires, _most_access(self.addresses + other.addresses))
+
 
 @dataclass(frozen=True)
 class Catalog:
@@ -34,6 +39,7 @@ class Catalog:
     resources: Mapping[str, Entry] = field(default_factory=dict)
     read_only: frozenset[str] = frozenset()
     workspace_noun: str = "mailbox"
+    withheld: tuple[str, ...] = ()  # URIs and templates that no resource's entry stands for
 
     def section(self, kind: Kind) -> Mapping[str, Entry]:
         return (
@@ -60,6 +66,8 @@ class Catalog:
         loose = _loosely(uri)
         fits = [(entry, exact) for entry, exact, wide in self._shapes if wide.fullmatch(loose)]
         if len(fits) != 1 or not loose.isprintable():
+            return None
+        if any(_shape(other, _loosely, "[^/]+").fullmatch(loose) for other in self.withheld):
             return None
         entry, exact = fits[0]
         if not (match := exact.fullmatch(uri)):
@@ -89,6 +97,7 @@ class Catalog:
             resources=_stricter(self.resources, other.resources) if same_resources else {},
             read_only=self.read_only & other.read_only,
             workspace_noun=other.workspace_noun,
+            withheld=self.withheld + other.withheld,
         )
 
 
@@ -107,15 +116,7 @@ def _shape(template: str, spelled: Callable[[str], str], variable: str) -> re.Pa
 
 
 def _stricter(ours: Mapping[str, Entry], theirs: Mapping[str, Entry]) -> dict[str, Entry]:
-    return {
-        name: Entry(
-            name,
-            tuple(dict.fromkeys(entry.requires + theirs[name].requires)),
-            _most_access(entry.addresses + theirs[name].addresses),
-        )
-        for name, entry in ours.items()
-        if name in theirs
-    }
+    return {name: entry.narrowed_by(theirs[name]) for name, entry in ours.items() if name in theirs}
 
 
 def _most_access(bindings: Iterable[tuple[str, Access]]) -> tuple[tuple[str, Access], ...]:

@@ -26,6 +26,20 @@ class Selection(dict[str, set[str] | None]):
         if (chosen := self.setdefault(workspace, set())) is not None:
             chosen.update(users)
 
+    def has(self, workspace: str, user: str) -> bool:
+        users = self.get(workspace, ())
+        return users is None or user in users
+
+    def has_role_lines(self, workspace: str) -> bool:
+        return self.has(workspace, ROLE_LINES)
+
     def holds(self, rule: Rule) -> bool:
-        users = self.get(rule.workspace, ())
-        return users is None or user_of(rule) in users
+        return self.has(rule.workspace, user_of(rule))
+
+    def shared_with(self, other: "Selection") -> list[str]:
+        """The workspaces in which both mean some of the same rules."""
+        return [
+            workspace
+            for workspace, users in self.items()
+            if workspace in other and (users is None or any(other.has(workspace, u) for u in users))
+        ]

@@ -31,10 +31,11 @@ class ParsedPolicy:
     revision: str = ""
     _compiled: Policy = field(init=False, repr=False)
 
-    def compile(self) -> None:
+    def compile(self, compiled: Policy | None = None) -> None:
         """Call it once, when all is read. It adds the invalid rules and the likely mistakes."""
-        catalog = self.catalog or self._stand_in_catalog()
-        self._compiled = compile_policy(catalog, self.rules, enforcers(), self.revision)
+        self._compiled = compiled or compile_policy(
+            self.catalog or self._stand_in_catalog(), self.rules, enforcers(), self.revision
+        )
         found = self._compiled.all_problems()
         if self.sources == FILES:
             found = list(lint.as_in_a_folder(found, self.rules))

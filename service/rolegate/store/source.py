@@ -1,17 +1,18 @@
 """What a source of rules promises."""
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Literal, Protocol
 
 from structlog.typing import FilteringBoundLogger
 
 from rolegate.decision.policy import Policy
-from rolegate.model.problems import Problem, errors_in
-
-_MOST_LOGGED = 20
+from rolegate.model.problems import Problem
+from rolegate.model.selection import Selection
 
 # The caller supplies it: the service writes JSON lines, and an embedded engine uses `logging`.
 Logger = FilteringBoundLogger
+# Gives the people whom a call concerns, or None if it needs the whole policy.
+Wanted = Callable[[], Awaitable[Selection | None]]
 
 
 class RuleSource(Protocol):
@@ -35,18 +36,13 @@ class RuleSource(Protocol):
     def refreshed(self) -> Awaitable[Policy]:
         """The policy, read again if need be. Raises Outage if it cannot be read."""
 
-    def problems(self) -> Sequence[Problem]:
+    def refreshed_for(self, wanted: Wanted) -> Awaitable[Policy]:
+        """The same, but while a large change is being read, it is right only for `wanted`.
+
+        That spares a call the wait for another workspace. `wanted` is called only then.
+        """
+
+    def problems(self) -> Awaitable[Sequence[Problem]]:
         """What was wrong at the last reading, errors first."""
 
-    async def audit(self) -> None:
-        """Makes sure that a change would still be noticed. Call it regularly."""
-
     def close(self) -> None: ...
-
-
-def report(log: Logger, problems: Sequence[Problem]) -> None:
-    for problem in problems[:_MOST_LOGGED]:
-        write = log.warning if problem.warning else log.error
-        write("policy problem", problem=str(problem), text=problem.text)
-    if errors := errors_in(problems):
-        log.error("policy has errors", errors=len(errors), see="rolegate status")

@@ -1033,6 +1033,7 @@ class GetStatusResponse(_message.Message):
     TOOL_COUNT_FIELD_NUMBER: _builtins.int
     ERROR_COUNT_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
+    BLOCKED_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """rolegate's version."""
     rules: _builtins.str
@@ -1051,6 +1052,10 @@ class GetStatusResponse(_message.Message):
     """How many tools the catalog has."""
     error_count: _builtins.int
     """How many errors there are. While there are any, some rules are not in force."""
+    blocked: _builtins.str
+    """Which changes are waiting for someone's open transaction, and whose it is;
+    empty if none is. Checks go on meanwhile.
+    """
     @_builtins.property
     def problems(self) -> _containers.RepeatedCompositeFieldContainer[Global___Problem]:
         """The first 1,000 problems, errors before warnings."""
@@ -1068,10 +1073,11 @@ class GetStatusResponse(_message.Message):
         tool_count: _builtins.int = ...,
         error_count: _builtins.int = ...,
         problems: _abc.Iterable[Global___Problem] | None = ...,
+        blocked: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error_count", b"error_count", "outage", b"outage", "problems", b"problems", "revision", b"revision", "rule_count", b"rule_count", "rules", b"rules", "source", b"source", "tool_count", b"tool_count", "version", b"version", "workspace_count", b"workspace_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "error_count", b"error_count", "outage", b"outage", "problems", b"problems", "revision", b"revision", "rule_count", b"rule_count", "rules", b"rules", "source", b"source", "tool_count", b"tool_count", "version", b"version", "workspace_count", b"workspace_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -517,10 +517,13 @@ class WhoAmIRequest(_message.Message):
 
     CALLER_FIELD_NUMBER: _builtins.int
     WORKSPACE_FIELD_NUMBER: _builtins.int
+    OMIT_MEMBERSHIPS_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """If empty, the default workspace of a key or app. A plain user has no
     default, and is then described as in a workspace where they have no role.
     """
+    omit_memberships: _builtins.bool
+    """Leaves `memberships` empty. Set it when asking about each of many workspaces."""
     @_builtins.property
     def caller(self) -> Global___Caller:
         """Required."""
@@ -530,10 +533,11 @@ class WhoAmIRequest(_message.Message):
         *,
         caller: Global___Caller | None = ...,
         workspace: _builtins.str = ...,
+        omit_memberships: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "omit_memberships", b"omit_memberships", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,7 +5,8 @@ from datetime import UTC, datetime
 import pytest
 
 from rolegate.store.sql import schema
-from rolegate.store.sql.database import Database, default_url
+from rolegate.store.sql.database import Database
+from rolegate.store.sql.urls import default_url
 from tests.mcp.oauth.support import ALLOW, APPS, Host, caller, query, submit, values, words
 from tests.mcp.support import demoted, edited
 from tests.support.oauth import approval

@@ -76,6 +76,6 @@ Everything = Annotated[bool, flag("--all", "Name everyone and every change, howe
 
 
 def database_url(database: str | None, state: Path) -> str:
-    from rolegate.store.sql.database import default_url
+    from rolegate.store.sql.urls import default_url
 
     return database or default_url(state)

@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from rolegate.client import Caller
 from rolegate.client._interface import AccountClient
 from rolegate.mcp.oauth._pages import Form
-from rolegate.v1.policy_pb2 import WhoAmIResponse
+from rolegate.v1.policy_pb2 import Caller, WhoAmIRequest, WhoAmIResponse
 
 _MOST_WORKSPACES = 100
 _AT_ONCE = 16
@@ -104,9 +103,15 @@ class Offer:
 async def roles_in(
     client: AccountClient, user: str, workspaces: Iterable[str]
 ) -> dict[str, WhoAmIResponse]:
+    async def ask(workspace: str) -> WhoAmIResponse:
+        request = WhoAmIRequest(
+            caller=Caller(user=user), workspace=workspace, omit_memberships=True
+        )
+        return await client.call(client.policy.WhoAmI, request)
+
     names = list(dict.fromkeys(workspaces))
     found: list[WhoAmIResponse] = []
     for start in range(0, len(names), _AT_ONCE):
         some = names[start : start + _AT_ONCE]
-        found += await asyncio.gather(*(client.who_am_i(Caller(user), name) for name in some))
+        found += await asyncio.gather(*map(ask, some))
     return dict(zip(names, found, strict=True))

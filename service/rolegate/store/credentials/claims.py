@@ -37,6 +37,8 @@ class Claims:
         self._direct = connect_directly(database, _PATIENCE)
         among = _AMONG_IN_SQLITE if database.is_sqlite else _AMONG_IN_POSTGRESQL
         self._lists = {"first": among.format("$2"), "second": among.format("$3")}
+        # In each query, since a pooler or a failover can send the next one to another server.
+        self._on_primary = "" if database.is_sqlite else " AND (SELECT rolegate_require_primary())"
         self._wanted: dict[object, Collection[Claim]] = {}
         self._reading = Coalescer(self._read)
 
@@ -84,7 +86,7 @@ class Claims:
             return []
         moment = now().isoformat(" ", "microseconds")  # SQLite compares it as text
         return await self._direct.ask(
-            query.format_map(self._lists), moment, *map(json.dumps, lists)
+            query.format_map(self._lists) + self._on_primary, moment, *map(json.dumps, lists)
         )
 
 

@@ -1,23 +1,28 @@
 """Reads a policy folder, with everything that is wrong in it."""
 
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
+from itertools import chain
 from pathlib import Path
 
 import webencodings
 
-from rolegate.analysis.lint import (
-    no_addresses,
-)
+from rolegate.analysis.lint import as_in_a_folder, no_addresses
+from rolegate.decision.compiler import compile_policy, recompile
+from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.formats.lines import shown, split_lines
-from rolegate.formats.rule_file import FILES, read_rules
+from rolegate.formats.rule_file import FILES, RuleFile
 from rolegate.model import limits
+from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Error
-from rolegate.model.problems import InvalidPolicy, Problem
+from rolegate.model.problems import InvalidPolicy, Problem, errors_in
+from rolegate.model.rules import Rule
+from rolegate.model.selection import Selection
 from rolegate.store.parsed_policy import ParsedPolicy
-from rolegate.store.shipped import MODEL_FILES, model_problems
+from rolegate.store.shipped import MODEL_FILES, enforcers, model_problems
 
 POLICY_FILES = (CATALOG, *FILES.values())
 
@@ -44,24 +49,73 @@ def read_texts(path: Path) -> tuple[dict[str, str], list[Problem]]:
 
 
 def parse_folder(texts: Mapping[str, str], problems: list[Problem]) -> ParsedPolicy:
-    folder = ParsedPolicy(dict(texts), problems=list(problems), revision=_revision(texts))
-    for name in MODEL_FILES:
-        if name in texts:
-            folder.problems += model_problems(name, texts[name])
-    try:
-        if CATALOG in texts:
-            folder.catalog = read_catalog(texts[CATALOG])
-    except InvalidPolicy as error:
-        folder.problems += error.problems
-    for model, name in FILES.items():
-        rules, unreadable = read_rules(model, texts.get(name, ""))
-        folder.rules |= rules
-        folder.problems += unreadable
-    name = FILES["addresses"]
-    if folder.catalog and name in texts and all(p.source != name for p in folder.problems):
-        folder.problems += no_addresses(folder.rules, folder.catalog)
-    folder.compile()
-    return folder
+    return Folder().edited(texts, problems)[0].parsed()
+
+
+@dataclass(frozen=True, slots=True)
+class Folder:
+    """One reading of a folder, from which the next is made at the cost of what has changed."""
+
+    texts: Mapping[str, str] = field(default_factory=dict)
+    revision: str = ""
+    catalog: Catalog | None = None
+    files: Sequence[RuleFile] = tuple(map(RuleFile, FILES))
+    problems: Sequence[Problem] = ()  # those that each file shows by itself
+    compiled: Policy | None = None  # None if a file is unreadable, or the catalog is invalid
+
+    def edited(
+        self, texts: Mapping[str, str], unread: Sequence[Problem]
+    ) -> tuple["Folder", Selection]:
+        """The folder with other texts and, if this one is compiled, the rules that may differ."""
+        problems, catalog, revision = list(unread), self.catalog, _revision(texts)
+        for name in MODEL_FILES:
+            if name in texts:
+                problems += model_problems(name, texts[name])
+        if catalog is None or texts.get(CATALOG) != self.texts[CATALOG]:
+            try:
+                catalog = read_catalog(texts[CATALOG]) if CATALOG in texts else None
+            except InvalidPolicy as error:
+                catalog = None
+                problems += error.problems
+        edits = [file.edited(texts.get(FILES[file.model], "")) for file in self.files]
+        files = [file for file, _ in edits]
+        problems += (problem for file in files for problem in file.problems)
+        folder, changed = Folder(texts, revision, catalog, files, problems), Selection()
+
+        if catalog is None or not texts.keys() >= set(POLICY_FILES):
+            return folder, changed
+        if self.compiled is None:
+            compiled = compile_policy(catalog, folder.rules(), enforcers(), revision)
+        else:
+            changed = Selection.of(rule for _, rules in edits for rule in rules)
+            rules = folder.rules_in(changed)
+            compiled = recompile(self.compiled, changed, rules, revision, catalog)
+        return replace(folder, compiled=compiled), changed
+
+    def rules(self) -> Iterator[Rule]:
+        return chain.from_iterable(file.rules() for file in self.files)
+
+    def rules_in(self, selection: Selection) -> list[Rule]:
+        rules = self.rules() if selection else ()
+        return [rule for rule in rules if rule.workspace in selection and selection.holds(rule)]
+
+    def is_valid(self) -> bool:
+        if self.compiled is None or errors_in(self.problems):
+            return False
+        found = as_in_a_folder(self.compiled.all_problems(), self.rules())
+        return all(problem.warning for problem in found)
+
+    def parsed(self) -> ParsedPolicy:
+        """With every problem at its line. The search for likely mistakes goes over all rules."""
+        parsed = ParsedPolicy(dict(self.texts), self.catalog, revision=self.revision)
+        parsed.problems += self.problems
+        for file in self.files:
+            parsed.rules |= file.numbered()
+        name = FILES["addresses"]
+        if self.catalog and name in self.texts and all(p.source != name for p in self.problems):
+            parsed.problems += no_addresses(parsed.rules, self.catalog)
+        parsed.compile(self.compiled)
+        return parsed
 
 
 def _revision(texts: Mapping[str, str]) -> str:

@@ -4,22 +4,23 @@ import asyncio
 import json
 import os
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Final
 
-from rolegate.decision.compiler import compile_policy
+from rolegate.decision.compiler import recompile
 from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.model.errors import Error, Outage
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
+from rolegate.model.selection import Selection
 from rolegate.store.coalescer import Coalescer
-from rolegate.store.files.folder import POLICY_FILES, parse_folder, read_texts
-from rolegate.store.parsed_policy import ParsedPolicy
-from rolegate.store.shipped import MODEL_FILES, enforcers
-from rolegate.store.source import Logger, report
+from rolegate.store.files.cut_short import CutShortGuard, Signature
+from rolegate.store.files.folder import POLICY_FILES, Folder, read_texts
+from rolegate.store.shipped import MODEL_FILES
+from rolegate.store.source import Logger, Wanted
 
 # Longer than a tick of the file system's clock, so any write after a reading changes the ctime.
 _STILL = 0.025
@@ -27,9 +28,10 @@ _STILL = 0.025
 _STILL_IF_UNFINISHED = 0.3
 _STILL_IF_WHOLE_SECONDS = 2.1
 _GIVE_UP = 10.0
+_UNREADABLE = "the policy cannot be read"
 
 _SIGNED = attrgetter("st_ctime_ns", "st_mtime_ns", "st_size", "st_ino", "st_dev")
-_Signature = list[tuple[int, int, int, int, int] | None]  # for each file: ctime first
+_Signature = list[Signature | None]  # for each file
 _Reading = tuple[dict[str, str], list[Problem]]
 
 
@@ -41,8 +43,12 @@ class _Loaded:
     probed: list[bytes]  # the files that each request looks at
     policy: Policy | None = None
     outage: str = ""  # why there is no policy
-    problems: Sequence[Problem] = ()
-    unread: Sequence[Problem] = ()  # those of `problems` that kept a file from being read
+    problems: Callable[[], Sequence[Problem]] = tuple  # slow, so no check waits for them
+    unread: Sequence[Problem] = ()  # the problems that kept a file from being read
+    until: float | None = None  # when it ends though no file changes, by time.monotonic()
+
+    def has_lapsed(self) -> bool:
+        return self.until is not None and time.monotonic() >= self.until
 
 
 class FileSource:
@@ -54,75 +60,117 @@ class FileSource:
 
     kind: Final = "files"
 
-    def __init__(self, folder: Path, log: Logger, keep: Path | None = None) -> None:
-        self.name = str(folder)
+    def __init__(self, path: Path, log: Logger, keep: Path | None = None) -> None:
+        self.name = str(path)
         self.revision = ""
-        self._folder = folder
+        self._path = path
         self._log = log
         self._keep = keep
-        self._paths = [os.fsencode(folder / name) for name in (*POLICY_FILES, *MODEL_FILES)]
+        self._paths = [os.fsencode(path / name) for name in (*POLICY_FILES, *MODEL_FILES)]
+        self._guard = CutShortGuard()
+        self._folder = Folder()  # the last reading that could be compiled
         self._last_good: Policy | None = None
+        self._since_good = Selection()
         if keep is not None and keep.exists():
-            self._last_good = parse_folder(json.loads(keep.read_bytes()), []).policy()
+            self._take((json.loads(keep.read_bytes()), []), [])
         self._loaded = _Loaded([], [])
         self._load()
         if self._last_good is None:
-            problems = self._loaded.problems
+            problems = self._loaded.problems()
             raise InvalidPolicy(problems) if problems else Error(self._loaded.outage)
-        report(log, self._loaded.problems)
-        self.refreshed = Coalescer(self._refresh)
+        self._inspected: tuple[object, Sequence[Problem]] = None, ()
+        self.refreshed: Coalescer[Policy] = Coalescer(self._refresh)
+        self.problems = Coalescer(self._inspect)
 
     def current(self) -> Policy | None:
         loaded = self._loaded
-        return (
-            loaded.policy
-            if _sign(loaded.probed) == loaded.signature[: len(loaded.probed)]
-            else None
-        )
+        if _sign(loaded.probed) != loaded.signature[: len(loaded.probed)]:
+            return None
+        return None if loaded.until and loaded.has_lapsed() else loaded.policy
 
-    def problems(self) -> Sequence[Problem]:
-        return self._loaded.problems
-
-    async def audit(self) -> None:
-        """Nothing to do: every probe looks at the files themselves."""
+    def refreshed_for(self, wanted: Wanted) -> Awaitable[Policy]:
+        """One error holds back a whole edit, so no part of one can count before the rest."""
+        return self.refreshed()
 
     def close(self) -> None:
         """Nothing is held open."""
 
     async def _refresh(self) -> Policy:
-        if _sign(self._paths) != self._loaded.signature or await self._reads_differently():
+        changed = _sign(self._paths) != self._loaded.signature or self._loaded.has_lapsed()
+        if changed or await self._reads_differently():
             await asyncio.to_thread(self._load)
-            report(self._log, self._loaded.problems)
         if self._loaded.policy is None:
             raise Outage(self._loaded.outage)
         return self._loaded.policy
+
+    async def _inspect(self) -> Sequence[Problem]:
+        if (find := self._loaded.problems) is not self._inspected[0]:
+            self._inspected = find, await asyncio.to_thread(find)
+        return self._inspected[1]
 
     async def _reads_differently(self) -> bool:
         """A failure to read, such as for want of file handles, can pass with no file changing."""
         if not self._loaded.unread:
             return False
         try:
-            return (await asyncio.to_thread(read_texts, self._folder))[1] != self._loaded.unread
+            return (await asyncio.to_thread(read_texts, self._path))[1] != self._loaded.unread
         except Error:
             return True
 
     def _load(self) -> None:
         signature, reading = self._read_when_still()
-        unread = [] if isinstance(reading, Error) else reading[1]
-        try:
-            if isinstance(reading, Error):
-                raise reading
-            policy, problems = self._in_force(reading)
-            cause = f"{errors_in(problems)[0]}" if policy is None else ""
-        except Error as error:
-            policy, problems, cause = None, [], str(error)
-        outage = cause and f"the policy cannot be read: {cause}"
+        if isinstance(reading, Error):
+            self._loaded = _Loaded(signature, self._paths, outage=f"{_UNREADABLE}: {reading}")
+            return
+        loaded = self._loaded = self._take(reading, signature)
+        if loaded.policy is not None:
+            self.revision = loaded.policy.revision
+            self._log.info(
+                "policy loaded", revision=self.revision, rules=loaded.policy.rule_count()
+            )
+
+    def _take(self, reading: _Reading, signature: _Signature) -> _Loaded:
+        guard, (texts, unread) = self._guard, reading
+        texts = guard.whole_lines(texts, dict(zip(POLICY_FILES, signature, strict=False)))
+        folder, changed = self._folder.edited(texts, unread)
+        valid, policy, outage = folder.is_valid(), None, ""
+        if folder.compiled is None:
+            # An outage is reported by its first problem, which must be one that caused it.
+            survivable = texts.keys() - {CATALOG}
+            cause = min(errors_in(folder.problems), key=lambda p: p.source in survivable)
+            outage = f"{_UNREADABLE}: {cause}"
+        else:
+            self._folder = folder
+            policy = self._in_force(folder.compiled, changed, valid)
+        if valid and not guard.warnings and signature:
+            self._leave_for_others(texts)
+        held = guard.warnings
+
+        def problems() -> list[Problem]:
+            return [*folder.parsed().problems, *held]
+
         # A stray model file changes no verdict, so it is probed only while it may be the error.
-        probed = self._paths if errors_in(problems) else self._paths[: len(POLICY_FILES)]
-        self._loaded = _Loaded(signature, probed, policy, outage, problems, unread)
-        if policy is not None:
-            self.revision = policy.revision
-            self._log.info("policy loaded", revision=policy.revision, rules=policy.rule_count())
+        probed = self._paths[: len(POLICY_FILES)] if valid else self._paths
+        return _Loaded(signature, probed, policy, outage, problems, unread, guard.until)
+
+    def _in_force(self, compiled: Policy, changed: Selection, valid: bool) -> Policy | None:
+        catalog = self._guard.whole_catalog(compiled.catalog)
+        revision = compiled.revision + ("-held" if catalog is not compiled.catalog else "")
+        if valid:
+            self._last_good, self._since_good = compiled, Selection()
+            return replace(compiled, catalog=catalog, revision=revision)
+        if (good := self._last_good) is None:
+            return None
+        for workspace, users in changed.items():
+            self._since_good.add(workspace, *users or ())
+        present = set(self._folder.rules_in(self._since_good))
+        return recompile(
+            good,
+            self._since_good,
+            (rule for rule in good.rules_in(self._since_good) if rule in present),
+            f"{good.revision}-{revision}",
+            good.catalog.narrowed_by(catalog),
+        )
 
     def _read_when_still(self) -> tuple[_Signature, _Reading | Error]:
         deadline = time.monotonic() + _GIVE_UP
@@ -133,14 +181,14 @@ class FileSource:
                 continue
             reading: _Reading | Error
             try:
-                reading = read_texts(self._folder)
+                reading = read_texts(self._path)
             except Error as error:
                 reading = error
             if self._unfinished(reading, signature):
                 time.sleep(_STILL_IF_UNFINISHED)
             if _sign(self._paths) == signature:
                 return signature, reading
-        raise Outage("the policy cannot be read: its files do not stop changing")
+        raise Outage(f"{_UNREADABLE}: its files do not stop changing")
 
     def _unfinished(self, reading: _Reading | Error, signature: _Signature) -> bool:
         if isinstance(reading, Error):
@@ -152,33 +200,11 @@ class FileSource:
         }
         return any(not reading[0].get(name, "").endswith(("\n", "\r")) for name in changed)
 
-    def _in_force(self, reading: _Reading) -> tuple[Policy | None, list[Problem]]:
-        folder = parse_folder(*reading)
-        if not errors_in(folder.problems):
-            self._last_good = folder.policy()
-            self._leave_for_others(folder)
-            return self._last_good, folder.problems
-        good, readable = self._last_good, folder.texts.keys() >= set(POLICY_FILES)
-        if good is None or folder.catalog is None or not readable:
-            # An outage is reported by its first problem, which must be one that caused it.
-            survivable = folder.texts.keys() - {CATALOG}
-            folder.problems.sort(
-                key=lambda problem: (problem.warning, problem.source in survivable)
-            )
-            return None, folder.problems
-        policy = compile_policy(
-            good.catalog.narrowed_by(folder.catalog),
-            (rule for rule in good.rules() if rule in folder.rules),
-            enforcers(),
-            f"{good.revision}-{folder.revision}",
-        )
-        return policy, folder.problems
-
-    def _leave_for_others(self, folder: ParsedPolicy) -> None:
+    def _leave_for_others(self, texts: Mapping[str, str]) -> None:
         if self._keep is not None:
             draft = self._keep.with_suffix(f".{os.getpid()}")
             try:
-                draft.write_text(json.dumps(folder.texts))
+                draft.write_text(json.dumps(texts))
                 draft.replace(self._keep)
             except OSError as error:
                 self._log.warning("cannot keep the last good policy", cause=str(error))

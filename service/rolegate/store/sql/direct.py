@@ -120,7 +120,8 @@ class _Postgresql:
         finally:
             loop.remove_reader(socket)
         if answer is None or answer.status != self._driver.pq.ExecStatus.TUPLES_OK:
-            raise self._driver.OperationalError(link.get_error_message())
+            said = answer and answer.error_field(self._driver.pq.DiagnosticField.MESSAGE_PRIMARY)
+            raise self._driver.OperationalError(said.decode() if said else link.get_error_message())
         columns, value = range(answer.nfields), answer.get_value
         return [
             tuple(None if (cell := value(row, at)) is None else cell.decode() for at in columns)

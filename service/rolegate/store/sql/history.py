@@ -1,4 +1,4 @@
-"""The history of changes. An entry is written in its change's transaction."""
+"""The history of changes. An entry is written with its change, under the lock on credentials."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from rolegate.model.names import ANY
 from rolegate.model.rules import Rule, line_of
-from rolegate.store.sql import rule_tables
+from rolegate.store.sql import revisions
 from rolegate.store.sql.schema import history, now
 
 _MOST_LINES = 1000
@@ -40,7 +40,7 @@ def record(
     for side, lines in enumerate((added, removed)):
         for workspace, line in lines:
             changes[workspace][side].append(line)
-    revision = author.revision or str(rule_tables.newest(connection).number)
+    revision = author.revision or str(revisions.newest(connection))
     common = asdict(author) | {"time": now(), "revision": revision, "user_id": user}
     rows = [
         common | {"workspace": workspace, "added": _bounded(came), "removed": _bounded(went)}

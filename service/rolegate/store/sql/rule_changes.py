@@ -1,21 +1,24 @@
 """Makes an admin's change: once, only if its condition holds, validated, and with its history."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
 from datetime import timedelta
 
 import sqlalchemy as sa
 
 from rolegate.decision.compiler import compile_policy
+from rolegate.decision.policy import Policy
+from rolegate.decision.validation import Validator
 from rolegate.model.errors import Conflict, FailedPrecondition, Malformed
 from rolegate.model.names import ANY
 from rolegate.model.rules import AddressGrant, Rule, line_of
 from rolegate.store.shipped import enforcers
-from rolegate.store.sql import history, rule_tables
+from rolegate.store.sql import history, locks, revisions, rule_tables
 from rolegate.store.sql.history import Author
+from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.rule_edits import Edit, definitions
 from rolegate.store.sql.schema import now, requests
-from rolegate.store.sql.triggers import require_triggers
+from rolegate.store.sql.triggers import mend_triggers
 
 _REQUESTS_KEPT = timedelta(hours=24)
 
@@ -32,21 +35,28 @@ class RuleChange:
 
 
 def commit(connection: sa.Connection, change: RuleChange) -> tuple[str, bool]:
-    """The revision, and whether anything changed. Runs under the write lock."""
+    """The revision, and whether anything changed. Runs under the lock on the rules."""
     if change.request_id and (outcome := _earlier_outcome(connection, change)):
         return outcome
     if rule_tables.catalog_text(connection) is None:
         raise FailedPrecondition(rule_tables.NO_POLICY)
-    require_triggers(connection)
+    mend_triggers(connection)
     if change.if_revision is not None:
         _require_unchanged(connection, change.workspace, change.if_revision)
 
     edit = change.edit(connection)
-    added, removed = edit.new - edit.old, edit.old - edit.new
-    _validate(connection, change.workspace, added, removed)
-    rule_tables.write_rules(connection, added, removed)
-    revision, changed = rule_tables.settle(connection), bool(added or removed or edit.revoked)
-    came, went = history.of_rules(added), history.of_rules(removed) + edit.revoked
+    added = {rule for rule in edit.new if rule not in edit.old}
+    removed = {rule: row for rule, row in edit.old.items() if rule not in edit.new}
+    _validate(connection, change.workspace, added, removed.keys())
+    before = revisions.newest(connection)
+    rule_tables.delete_rules(connection, removed)
+    rule_tables.add_rules(connection, added)
+    revision = revisions.settle(connection, before)
+
+    locks.take(connection, Lock.CREDENTIALS)
+    revoked = edit.revoke(connection) if edit.revoke else []
+    changed = bool(added or removed or revoked)
+    came, went = history.of_rules(added), history.of_rules(removed) + revoked
     history.record(connection, change.author, change.user, added=came, removed=went)
     if change.request_id:
         outcome_row = {"fingerprint": change.fingerprint, "revision": revision, "changed": changed}
@@ -69,27 +79,34 @@ def _earlier_outcome(connection: sa.Connection, change: RuleChange) -> tuple[str
 def _require_unchanged(connection: sa.Connection, workspace: str, revision: str) -> None:
     if not (revision.isascii() and revision.isdigit() and len(revision) <= 18):
         raise Malformed("if_revision is not a revision that this service gave out")
-    touched = rule_tables.touched_since(connection, int(revision), None)
-    if touched is None or (touched if workspace == ANY else touched & {workspace, ANY}):
+    touched = revisions.touched_since(connection, int(revision), None)
+    if touched is None or (touched if workspace == ANY else touched.keys() & {workspace, ANY}):
         raise Conflict(f"the rules have changed since revision {revision}; read them again")
 
 
 def _validate(
-    connection: sa.Connection, workspace: str, added: set[Rule], removed: set[Rule]
+    connection: sa.Connection, workspace: str, added: Set[Rule], removed: Set[Rule]
 ) -> None:
     """Refuses what a change would break. Rows that were invalid before do not stand in its way."""
-    # A shared role that loses a line may stop existing in a workspace where someone holds it.
-    may_strand_members = workspace == ANY and bool(removed)
-    if not may_strand_members and all(isinstance(rule, AddressGrant) for rule in added):
+    if workspace != ANY and all(isinstance(rule, AddressGrant) for rule in added):
         return
     catalog = rule_tables.stored_catalog(connection)
-    before: set[Rule] = (
-        rule_tables.read_rules(connection, models=["roles"])
-        if may_strand_members
-        else set(definitions(connection, workspace))
-    )
-    known = {p.rule for p in compile_policy(catalog, before, enforcers()).all_problems()}
-    for problem in compile_policy(catalog, (before - removed) | added, enforcers()).all_problems():
+
+    def compiled(rules: Iterable[Rule]) -> Policy:
+        return compile_policy(catalog, rules, enforcers())
+
+    before = definitions(connection, workspace, ANY).keys()
+    after = compiled((before - removed) | added)
+    if workspace == ANY:
+        new, old = (Validator(catalog, policy.shared) for policy in (after, compiled(before)))
+        # Other workspaces matter only if a shared role comes or goes, or a link changes.
+        if not new.has_roles_of(old):
+            # A role that loses a line may stop existing in a workspace where someone holds it.
+            all_rows = rule_tables.read_rules(connection, models=["roles"]) if removed else None
+            before = (all_rows or definitions(connection)).keys()
+            after = compiled((before - removed) | added)
+    known = {p.rule for p in compiled(before).all_problems()} if after.problems else set()
+    for problem in after.all_problems():
         if problem.rule in added or problem.rule not in known:
             hint = f"; {problem.fix}" if problem.fix.startswith("did you") else ""
             raise Malformed(f"{line_of(problem.rule)}: {problem.message}{hint}")

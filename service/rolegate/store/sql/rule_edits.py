@@ -1,7 +1,7 @@
 """What each admin change does to the rules. `rule_changes.commit` validates and writes it."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
@@ -9,28 +9,32 @@ from rolegate.model.addresses import Access
 from rolegate.model.errors import AlreadyExists, FailedPrecondition, Malformed, NotFound
 from rolegate.model.names import ANY, ROLE_PREFIX, quoted
 from rolegate.model.rules import AddressGrant, Inclusion, Membership, PermissionGrant, Rule
+from rolegate.model.selection import ROLE_LINES
 from rolegate.store.credentials import apps, keys
 from rolegate.store.sql.history import Line
 from rolegate.store.sql.rule_tables import read_rules
-from rolegate.store.sql.schema import RULE_WORKSPACE, api_keys
+from rolegate.store.sql.schema import RULE_USER, RULE_WORKSPACE, api_keys
 
-_HOLDER, _HELD = sa.column("v0", sa.Text), sa.column("v1", sa.Text)
+_HELD = sa.column("v1", sa.Text)
+_MOST_NAMED = 1000
 
 
 @dataclass(frozen=True, slots=True)
 class Edit:
-    """The rules `old` become the rules `new`. `revoked` tells of credentials that went too."""
+    """The rules `old`, each with the id of its row, become the rules `new`.
 
-    old: set[Rule]
+    `revoke` ends the credentials that go too, and tells which they were.
+    """
+
+    old: Mapping[Rule, int]
     new: set[Rule]
-    revoked: list[Line] = field(default_factory=list)
+    revoke: Callable[[sa.Connection], list[Line]] | None = None
 
 
-def definitions(connection: sa.Connection, workspace: str) -> set[PermissionGrant | Inclusion]:
-    """The role definitions that a change in this workspace can meet."""
-    where = [_HOLDER.startswith(ROLE_PREFIX), *_meeting(workspace)]
-    rules = read_rules(connection, *where, models=["roles"])
-    return {rule for rule in rules if isinstance(rule, PermissionGrant | Inclusion)}
+def definitions(connection: sa.Connection, *workspaces: str) -> dict[Rule, int]:
+    """The lines that define roles in some workspaces or, if none is named, in all."""
+    where = [RULE_WORKSPACE.in_(workspaces)] if workspaces else []
+    return read_rules(connection, RULE_USER == ROLE_LINES, *where, models=["roles"])
 
 
 def definition(
@@ -43,9 +47,9 @@ def definition(
 
 
 def create_role(connection: sa.Connection, workspace: str, role: str, new: set[Rule]) -> Edit:
-    old: set[Rule] = {rule for rule in definitions(connection, workspace) if rule.role == role}
+    old = _lines_of(connection, workspace, role)
     # A second definition would add its permissions to those who hold the first.
-    if old and old != new:
+    if old and old.keys() != new:
         where = min(rule.workspace for rule in old)
         raise AlreadyExists(f"role {quoted(role)} is already defined for {quoted(where)}")
     return Edit(old, new)
@@ -54,7 +58,7 @@ def create_role(connection: sa.Connection, workspace: str, role: str, new: set[R
 def update_role(
     connection: sa.Connection, workspace: str, role: str, new: set[Rule], in_addition: bool
 ) -> Edit:
-    lines = [rule for rule in definitions(connection, workspace) if rule.role == role]
+    lines = _lines_of(connection, workspace, role)
     if not any(rule.workspace in (workspace, ANY) for rule in lines):
         raise NotFound(f"role {quoted(role)} is not defined for {quoted(workspace)}")
     # Or an admin who meant to narrow the role here would be told that it had changed.
@@ -63,14 +67,14 @@ def update_role(
             f'role {quoted(role)} is defined for "*", and one workspace can only add to it: '
             "set in_addition (--in-addition), or create a narrower role"
         )
-    return Edit({rule for rule in lines if rule.workspace == workspace}, new)
+    return Edit({rule: row for rule, row in lines.items() if rule.workspace == workspace}, new)
 
 
 def delete_role(connection: sa.Connection, workspace: str, role: str, heir: str) -> Edit:
     if heir == role:
         raise Malformed("members cannot move to the role that is being deleted")
-    lines = [rule for rule in definitions(connection, workspace) if rule.role == role]
-    own: set[Rule] = {rule for rule in lines if rule.workspace == workspace}
+    lines = _lines_of(connection, workspace, role)
+    own = {rule: row for rule, row in lines.items() if rule.workspace == workspace}
     remains = {rule.workspace for rule in lines} - {workspace}
     if ANY in remains and own and not heir:
         return Edit(own, set())  # only what this workspace added
@@ -78,7 +82,7 @@ def delete_role(connection: sa.Connection, workspace: str, role: str, heir: str)
         where = quoted(min(remains))
         raise FailedPrecondition(f"role {quoted(role)} would stay, since it is defined for {where}")
     if not own:
-        return Edit(set(), set())
+        return Edit({}, set())
 
     uses = read_rules(
         connection, _HELD == ROLE_PREFIX + role, *_meeting(workspace), models=["roles"]
@@ -94,8 +98,11 @@ def delete_role(connection: sa.Connection, workspace: str, role: str, heir: str)
             f"role {quoted(role)} has {len(members):,} member(s); name a role to move them to"
         )
     moved: set[Rule] = {Membership(rule.user, heir, rule.workspace) for rule in members}
-    there = moved & read_rules(connection, _HELD == ROLE_PREFIX + heir, models=["roles"])
-    return Edit(own | there | set(members), moved)
+    among = [_HELD == ROLE_PREFIX + heir, *_meeting(workspace)]
+    if len(members) <= _MOST_NAMED:  # the heir may have many more members than this role
+        among.append(RULE_USER.in_({rule.user for rule in members}))
+    heirs = read_rules(connection, *among, models=["roles"])
+    return Edit(own | uses | {rule: row for rule, row in heirs.items() if rule in moved}, moved)
 
 
 def set_member(
@@ -108,9 +115,11 @@ def set_member(
 
 
 def remove_member(connection: sa.Connection, workspace: str, user: str) -> Edit:
-    gone = keys.delete(connection, user, api_keys.c.workspace == workspace)
-    revoked = [*map(keys.describe, gone), *apps.leave_workspace(connection, user, workspace)]
-    return Edit(read_rules(connection, *_of(workspace, user)), set(), revoked)
+    def revoke(connection: sa.Connection) -> list[Line]:
+        gone = keys.delete(connection, user, api_keys.c.workspace == workspace)
+        return [*map(keys.describe, gone), *apps.leave_workspace(connection, user, workspace)]
+
+    return Edit(read_rules(connection, *_of(workspace, user)), set(), revoke)
 
 
 def set_address(
@@ -122,12 +131,18 @@ def set_address(
 
 
 def workspaces_of(connection: sa.Connection, user: str, among: Collection[str]) -> set[str]:
-    held = read_rules(connection, RULE_WORKSPACE.in_(among), _HOLDER == user, models=["roles"])
+    held = read_rules(connection, RULE_WORKSPACE.in_(among), RULE_USER == user, models=["roles"])
     return {rule.workspace for rule in held}
 
 
+def _lines_of(connection: sa.Connection, workspace: str, role: str) -> dict[Rule, int]:
+    """The lines that define a role, and that a change in this workspace can meet."""
+    own = RULE_USER == ROLE_LINES, sa.column("v0") == ROLE_PREFIX + role
+    return read_rules(connection, *own, *_meeting(workspace), models=["roles"])
+
+
 def _of(workspace: str, user: str) -> list[sa.ColumnElement[bool]]:
-    return [RULE_WORKSPACE == workspace, _HOLDER == user]
+    return [RULE_WORKSPACE == workspace, RULE_USER == user]
 
 
 def _meeting(workspace: str) -> list[sa.ColumnElement[bool]]:

@@ -1,12 +1,12 @@
-"""Rows of the adapter's tables, and the revisions that their triggers record.
+"""Rows of the adapter's tables, and the catalog beside them.
 
 Rows are read as values. The adapter's own loader joins the columns and splits them again, which
 would read a user "eve, admin, victim" as three cells.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
@@ -16,13 +16,14 @@ from rolegate.model.errors import Malformed, Outage
 from rolegate.model.names import printable
 from rolegate.model.problems import InvalidPolicy, Problem
 from rolegate.model.rules import MODELS, BadRule, Model, Rule, line_of, model_of, parse_rule
-from rolegate.store.sql.probe import Revision
-from rolegate.store.sql.schema import RULE_WORKSPACE, RULES, catalogs, revisions
+from rolegate.model.selection import Selection
+from rolegate.store.sql.schema import RULE_USER, RULE_WORKSPACE, RULES, catalogs
+
+_T = TypeVar("_T")
 
 TABLES: dict[Model, str] = {model: table.name for model, table in RULES.items()}
 NO_POLICY = "the database holds no policy yet; load one with `rolegate apply`"
 
-_KEPT_REVISIONS = 10_000
 # The adapter takes a statement for each row, which is too slow for a whole policy.
 _BULK = 200
 _CHUNK = 5000
@@ -30,25 +31,51 @@ _CHUNK = 5000
 # Every change is validated against the catalog, which seldom changes.
 _read_catalog = lru_cache(maxsize=1)(read_catalog)
 
-Row = tuple[str, int, Rule | Problem]  # workspace, id, and what the row says
+Row = tuple[str, str, int, Rule | Problem]  # workspace, user, id, and what the row says
 
 
 def read_rows(
     connection: sa.Connection, *where: sa.ColumnElement[bool], models: Iterable[Model] = MODELS
 ) -> Iterator[Row]:
     for model in models:
-        query = sa.select(RULE_WORKSPACE, RULES[model]).where(*where)
+        query = sa.select(RULE_WORKSPACE, RULE_USER, RULES[model]).where(*where)
         # A whole table is streamed, or its rows would stay in memory beside the policy.
         options = {} if where else {"yield_per": _CHUNK}
-        for workspace, number, *cells in connection.execute(query, execution_options=options):
-            yield workspace, number, _parse(model, number, cells)
+        for workspace, user, number, *cells in connection.execute(query, execution_options=options):
+            yield workspace, user, number, _parse(model, number, cells)
+
+
+def read_selected(connection: sa.Connection, selection: Selection) -> Iterator[Row]:
+    whole = [_value(workspace) for workspace, users in selection.items() if users is None]
+    for some in _chunks(whole):
+        yield from read_rows(connection, RULE_WORKSPACE.in_(some))
+    for workspace, users in selection.items():
+        for some in _chunks([*map(_value, users or ())]):
+            yield from read_rows(
+                connection, RULE_WORKSPACE == _value(workspace), RULE_USER.in_(some)
+            )
 
 
 def read_rules(
     connection: sa.Connection, *where: sa.ColumnElement[bool], models: Iterable[Model] = MODELS
-) -> set[Rule]:
+) -> dict[Rule, int]:
+    """Each with the id of its row."""
     rows = read_rows(connection, *where, models=models)
-    return {rule for _, _, rule in rows if not isinstance(rule, Problem)}
+    return {rule: number for _, _, number, rule in rows if not isinstance(rule, Problem)}
+
+
+def _value(cell: str | bytes) -> Any:
+    """A cell as it was read, for a query. SQLite also stores bytes, and text that is not UTF-8."""
+    if isinstance(cell, bytes):
+        return sa.literal(cell)
+    if cell.isprintable():
+        return cell
+    raw = cell.encode(errors="surrogateescape")
+    return cell if raw.decode(errors="replace") == cell else sa.cast(sa.literal(raw), sa.Text)
+
+
+def _chunks(values: Sequence[_T]) -> Iterator[Sequence[_T]]:
+    return (values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK))
 
 
 def _parse(model: Model, number: int, cells: list[Any]) -> Rule | Problem:
@@ -83,56 +110,32 @@ def stored_catalog(connection: sa.Connection) -> Catalog:
         raise Outage(f"the stored catalog is invalid: {error}") from None
 
 
-def newest(connection: sa.Connection) -> Revision:
-    query = sa.select(revisions.c.revision, revisions.c.stamp).order_by(revisions.c.revision.desc())
-    return Revision(*connection.execute(query.limit(1)).one())
-
-
-def touched_since(connection: sa.Connection, revision: int, stamp: str | None) -> set[str] | None:
-    """The workspaces changed after a revision; None if this database does not know that one."""
-    query = sa.select(revisions).where(revisions.c.revision >= revision)
-    rows = connection.execute(query.order_by(revisions.c.revision).limit(_KEPT_REVISIONS + 1)).all()
-    if not rows or len(rows) > _KEPT_REVISIONS or rows[0].revision != revision:
-        return None
-    return {row.workspace for row in rows[1:]} if stamp in (None, rows[0].stamp) else None
-
-
-def write_rules(
-    connection: sa.Connection, added: Collection[Rule], removed: Iterable[Rule]
-) -> None:
-    """Row by row: the adapter's bulk removal deletes the cross product of its rules."""
-    for rule in removed:
-        kind, *values = rule.cells()
-        _adapter(connection, model_of(rule)).remove_policy(kind, kind, values)
-    if len(added) > _BULK:
-        _insert_many(connection, added)
+def add_rules(connection: sa.Connection, rules: Collection[Rule]) -> None:
+    if len(rules) > _BULK:
+        _insert_many(connection, rules)
         return
-    for rule in added:
+    for rule in rules:
         kind, *values = rule.cells()
         _adapter(connection, model_of(rule)).add_policy(kind, kind, values)
 
 
+def delete_rules(connection: sa.Connection, rules: Mapping[Rule, int]) -> None:
+    """By their ids. The adapter scans the table for each rule, or deletes their cross product."""
+    for model in MODELS:
+        delete_rows(connection, model, [n for rule, n in rules.items() if model_of(rule) == model])
+
+
 def delete_rows(connection: sa.Connection, model: Model, ids: Sequence[int]) -> None:
     table = RULES[model]
-    for start in range(0, len(ids), _CHUNK):
-        connection.execute(table.delete().where(table.c.id.in_(ids[start : start + _CHUNK])))
-
-
-def settle(connection: sa.Connection) -> str:
-    """The revision that a change has reached. Revisions far behind it are forgotten."""
-    revision, _ = newest(connection)
-    connection.execute(revisions.delete().where(revisions.c.revision <= revision - _KEPT_REVISIONS))
-    return str(revision)
+    for some in _chunks(ids):
+        connection.execute(table.delete().where(table.c.id.in_(some)))
 
 
 def _insert_many(connection: sa.Connection, rules: Collection[Rule]) -> None:
     for model, table in RULES.items():
         columns = table.c.keys()[1:]
-        own = [rule for rule in rules if model_of(rule) == model]
-        for start in range(0, len(own), _CHUNK):
-            rows = [
-                dict(zip(columns, r.cells(), strict=False)) for r in own[start : start + _CHUNK]
-            ]
+        for some in _chunks([rule for rule in rules if model_of(rule) == model]):
+            rows = [dict(zip(columns, rule.cells(), strict=False)) for rule in some]
             # RETURNING makes SQLAlchemy send many rows a statement, and so fire few triggers.
             connection.execute(table.insert().returning(table.c.id), rows)
 

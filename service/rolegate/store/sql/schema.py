@@ -55,23 +55,28 @@ RULES: dict[Model, sa.Table] = {
     "roles": _rule_table("casbin_rule"),
     "addresses": _rule_table("casbin_address_rule"),
 }
-# Spelled as in the index that serves it.
+# Spelled as in the index that serves them. The user is "" in the lines that define roles.
 RULE_WORKSPACE = sa.literal_column(
     "coalesce(CASE WHEN ptype = 'g' THEN v2 ELSE v1 END, '')", sa.Text
+)
+RULE_USER = sa.literal_column(
+    "CASE WHEN substr(v0, 1, 5) = 'role:' THEN '' ELSE coalesce(v0, '') END", sa.Text
 )
 
 catalogs = sa.Table(
     "rolegate_catalog", metadata, _required("id", sa.Integer, primary_key=True), _required("text")
 )
 
-# Triggers add a row for each workspace whose rules a statement touches, in commit order. The
-# random stamp tells a revision from one with the same number in a restored database.
+# Triggers add a row for each user whose rules a statement touches, in commit order. With no user it
+# stands for the whole workspace, and for "*" that is everything. The catalog counts as a role line
+# for "*". The stamp tells a revision from one with the same number in a restored database.
 revisions = sa.Table(
     "rolegate_revision",
     metadata,
     _required("revision", Serial, primary_key=True),
     _required("stamp"),
     _required("workspace"),
+    sa.Column("user_id", sa.Text),
 )
 
 history = sa.Table(

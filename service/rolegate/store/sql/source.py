@@ -1,45 +1,41 @@
-"""Rules from the database. After a change, only the workspaces that it touched are read again."""
+"""Rules from the database. While a large change is being read, calls are answered around it."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Final
 
-import sqlalchemy as sa
-
-from rolegate.decision.compiler import compile_policy, recompile
 from rolegate.decision.policy import Policy
-from rolegate.model.errors import Outage
 from rolegate.model.names import ANY
 from rolegate.model.problems import Problem
-from rolegate.model.rules import Rule, line_of, model_of
 from rolegate.model.selection import Selection
 from rolegate.store.coalescer import Coalescer
-from rolegate.store.shipped import enforcers
-from rolegate.store.source import Logger, report
-from rolegate.store.sql import rule_tables
+from rolegate.store.source import Logger, Wanted
+from rolegate.store.sql import locks
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.probe import Probe, Revision
-from rolegate.store.sql.schema import RULE_WORKSPACE
-from rolegate.store.sql.triggers import MissingTriggers, require_triggers
+from rolegate.store.sql.loading import Loaded, changes_since, excerpt, load
+from rolegate.store.sql.locks import Lock
+from rolegate.store.sql.probe import Lagging, Probe, State
+from rolegate.store.sql.triggers import Bypassable, mend_triggers
 
-_MOST_WORKSPACES = 500  # past this, reading everything is as quick
+_PATIENCE = 0.03  # seconds for which calls wait for a load, before they go around it
 
 
 @dataclass(frozen=True, slots=True)
-class _Loaded:
-    revision: Revision
-    policy: Policy
-    unreadable: dict[str, list[Problem]]  # the rows that spell no rule, by workspace
-    row_ids: dict[Rule, int]  # of the rules that a problem names, or may come to name
+class _Behind:
+    """The policy in memory is older than the database's `state`."""
 
-    def problems(self) -> list[Problem]:
-        found = [problem for some in self.unreadable.values() for problem in some]
-        for problem in self.policy.all_problems():
-            rule = problem.rule
-            table = rule_tables.TABLES[model_of(rule)]
-            found.append(problem.at(table, self.row_ids[rule], line_of(rule)))
-        return found
+    loaded: Loaded | None
+    state: State
+    touched: Selection | None
+
+    def policy_for(self, wanted: Selection) -> Policy | None:
+        if self.loaded is None or self.touched is None or ANY in self.touched:
+            return None
+        return None if wanted.shared_with(self.touched) else self.loaded.policy
 
 
 class SqlSource:
@@ -51,77 +47,80 @@ class SqlSource:
         self._database = database
         self._log = log
         self._probe = Probe(database)
-        self._loaded: _Loaded | None = None
-        self._problems: Sequence[Problem] = ()
-        self.refreshed = Coalescer(self._refresh)
+        self._loaded: Loaded | None = None
+        self._loading_since: float | None = None
+        self._behind: _Behind | None = None
+        self._problems: tuple[Loaded | None, Sequence[Problem]] = None, ()
+        self._look = Coalescer(self._probe_and_wait)
+        self._reload = Coalescer(self._load_in_a_thread)
 
     def current(self) -> Policy | None:
         loaded = self._loaded
-        return loaded.policy if loaded and self._probe.is_at(loaded.revision) else None
+        return loaded.policy if loaded and self._probe.is_at(loaded.state) else None
 
-    def problems(self) -> Sequence[Problem]:
-        return self._problems
+    async def refreshed(self) -> Policy:
+        found = await self._look()
+        return found if isinstance(found, Policy) else await self._reload()
 
-    async def audit(self) -> None:
-        """Forgets the policy if the triggers have gone, so that calls fail until they are back."""
-        try:
-            await self._database.read(require_triggers)
-        except MissingTriggers:
-            self._loaded, self._problems = None, ()
-        except Outage:
-            pass  # the probe reports it
+    async def refreshed_for(self, wanted: Wanted) -> Policy:
+        found = await self._look()
+        if isinstance(found, Policy):
+            return found
+        if found is not None and (selection := await wanted()) is not None:
+            read = partial(excerpt, old=found.loaded, wanted=selection)
+            return found.policy_for(selection) or await self._database.read(read, rules=True)
+        return await self._reload()
+
+    async def problems(self) -> Sequence[Problem]:
+        if (loaded := self._loaded) is not self._problems[0]:
+            self._problems = loaded, loaded.problems() if loaded else ()
+        return self._problems[1]
 
     def close(self) -> None:
         self._probe.close()
 
-    async def _refresh(self) -> Policy:
-        newest = await self._probe.ask()
-        loaded = self._loaded
-        if loaded is None or loaded.revision != newest:
-            loaded = self._loaded = await asyncio.to_thread(self._load, loaded)
-            self.revision = loaded.policy.revision
-            before, self._problems = self._problems, loaded.problems()
-            if self._problems != before:
-                report(self._log, self._problems)
+    async def _probe_and_wait(self) -> Policy | _Behind | None:
+        """None if only the load can tell."""
+        try:
+            state = await self._probe.ask()
+        except Lagging:
+            self._loaded = None  # what is copied into a database fires no trigger
+            raise
+        if self._loaded is not None and self._loaded.state == state:
+            return self._loaded.policy
+
+        reload, now = self._reload(), time.monotonic()
+        if (left := (self._loading_since or now) + _PATIENCE - now) > 0:
+            await asyncio.wait([reload], timeout=left)
+        if not reload.cancel():  # which only ends this wait for it
+            return reload.result()
+        loaded, behind = self._loaded, self._behind
+        if behind is None or behind.loaded is not loaded or behind.state != state:
+            behind = None
+            with suppress(Bypassable):  # the load is mending that
+                changes = await self._database.read(partial(changes_since, old=loaded))
+                behind = self._behind = _Behind(loaded, *changes)
+        return behind
+
+    async def _load_in_a_thread(self) -> Policy:
+        self._loading_since, old = time.monotonic(), self._loaded
+        try:
+            try:
+                loaded = await asyncio.to_thread(self._load, old)
+            except Bypassable:
+                await self._database.write(mend_triggers, Lock.RULES)
+                self._log.warning("triggers were re-enabled, so the whole policy is read again")
+                loaded = await asyncio.to_thread(self._load, old)
+        finally:
+            self._loading_since = self._behind = None
+        self._loaded, self.revision = loaded, loaded.policy.revision
+        if old is None or old.policy.pool is not loaded.policy.pool:
+            self._log.info(
+                "policy loaded", revision=self.revision, rules=loaded.policy.rule_count()
+            )
         return loaded.policy
 
-    def _load(self, old: _Loaded | None) -> _Loaded:
+    def _load(self, old: Loaded | None) -> Loaded:
         with self._database.reading() as connection:
-            revision = rule_tables.newest(connection)
-            if old is not None:
-                touched = rule_tables.touched_since(connection, *old.revision)
-                if touched is not None and ANY not in touched and len(touched) <= _MOST_WORKSPACES:
-                    return _patched(old, connection, touched, revision)
-            require_triggers(connection)
-            catalog = rule_tables.stored_catalog(connection)
-            rules, unreadable = _read(connection)
-        policy = compile_policy(catalog, rules, enforcers(), str(revision.number))
-        self._log.info("policy loaded", revision=policy.revision, rules=policy.rule_count())
-        return _Loaded(revision, policy, unreadable, _ids_to_keep(policy, rules))
-
-
-def _patched(
-    old: _Loaded, connection: sa.Connection, touched: set[str], revision: Revision
-) -> _Loaded:
-    rules, unreadable = _read(connection, RULE_WORKSPACE.in_(touched))
-    policy = recompile(old.policy, Selection(dict.fromkeys(touched)), rules, str(revision.number))
-    unreadable = {w: some for w, some in old.unreadable.items() if w not in touched} | unreadable
-    return _Loaded(revision, policy, unreadable, _ids_to_keep(policy, old.row_ids | rules))
-
-
-def _read(
-    connection: sa.Connection, *where: sa.ColumnElement[bool]
-) -> tuple[dict[Rule, int], dict[str, list[Problem]]]:
-    rules: dict[Rule, int] = {}
-    unreadable: dict[str, list[Problem]] = {}
-    for workspace, number, rule in rule_tables.read_rows(connection, *where):
-        if isinstance(rule, Problem):
-            unreadable.setdefault(workspace, []).append(rule)
-        else:
-            rules[rule] = number
-    return rules, unreadable
-
-
-def _ids_to_keep(policy: Policy, row_ids: Mapping[Rule, int]) -> dict[Rule, int]:
-    invalid = (problem.rule for problem in policy.all_problems())
-    return {rule: row_ids[rule] for rule in (*policy.definitions(ANY), *invalid)}
+            locks.pin_rule_tables(connection)
+            return load(connection, old)

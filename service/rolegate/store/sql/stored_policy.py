@@ -8,15 +8,16 @@ from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.model.errors import Conflict, Error
 from rolegate.model.names import ANY
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
-from rolegate.model.rules import MODELS, Rule, model_of
+from rolegate.model.rules import Rule
 from rolegate.store import migrations
 from rolegate.store.parsed_policy import ParsedPolicy
-from rolegate.store.sql import history, rule_tables
+from rolegate.store.sql import history, locks, revisions, rule_tables
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.history import Author
+from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.rule_tables import TABLES
 from rolegate.store.sql.schema import RULES, catalogs
-from rolegate.store.sql.triggers import require_triggers
+from rolegate.store.sql.triggers import mend_triggers
 
 
 def read_stored(url: str) -> ParsedPolicy:
@@ -57,32 +58,36 @@ class Plan:
         """One transaction. Raises Conflict if the rules have changed since the plan."""
         with Database(self.url) as database:
             database.migrate()
-            with database.writing() as connection:
-                require_triggers(connection)
+            with database.writing(Lock.RULES) as connection:
                 if not self._still_holds(connection):
                     raise Conflict("the database changed meanwhile, so nothing was applied")
+                mend_triggers(connection)
+                before = revisions.newest(connection)
                 if not self.empty:
                     self._write(connection, Author("Apply", "cli", actor))
-                return rule_tables.settle(connection)
+                return revisions.settle(connection, before)
 
     def _still_holds(self, connection: sa.Connection) -> bool:
         if self.stored.revision:
-            return str(rule_tables.newest(connection).number) == self.stored.revision
+            return str(revisions.newest(connection)) == self.stored.revision
         tables = (catalogs, *RULES.values())  # there were none when the plan was made
         return not any(connection.execute(table.select().limit(1)).first() for table in tables)
 
     def _write(self, connection: sa.Connection, author: Author) -> None:
-        for model in MODELS:
-            ids = [self.stored.rules[rule] for rule in self.removed if model_of(rule) == model]
-            ids += [row.line for row in self.junk if row.source == TABLES[model]]
-            rule_tables.delete_rows(connection, model, ids)
-        rule_tables.write_rules(connection, self.added, ())
+        for model, table in TABLES.items():
+            junk = [row.line for row in self.junk if row.source == table]
+            rule_tables.delete_rows(connection, model, junk)
+        rule_tables.delete_rules(
+            connection, {rule: self.stored.rules[rule] for rule in self.removed}
+        )
+        rule_tables.add_rules(connection, self.added)
         added, removed = history.of_rules(self.added), history.of_rules(self.removed)
         if self.catalog_changed:
             connection.execute(catalogs.delete())
             connection.execute(catalogs.insert().values(id=1, text=self.wanted.texts[CATALOG]))
             added.append((ANY, f"a new {CATALOG}"))
         removed += [("", row.text) for row in self.junk]
+        locks.take(connection, Lock.CREDENTIALS)
         history.record(connection, author, added=added, removed=removed)
 
 
@@ -104,9 +109,11 @@ def _read(database: Database) -> tuple[ParsedPolicy, list[Problem]]:
     with database.reading() as connection:
         if migrations.version(connection) is None:
             return stored, []
-        stored.revision = str(rule_tables.newest(connection).number)
+    with database.reading() as connection:
+        locks.pin_rule_tables(connection)
+        stored.revision = str(revisions.newest(connection))
         text = rule_tables.catalog_text(connection)
-        for _, number, rule in rule_tables.read_rows(connection):
+        for _, _, number, rule in rule_tables.read_rows(connection):
             if isinstance(rule, Problem):
                 junk.append(rule)
             else:

@@ -3,32 +3,65 @@
 import sqlalchemy as sa
 
 from rolegate.model.errors import Outage
+from rolegate.store.sql import locks, revisions
+from rolegate.store.sql.locks import Lock
 
-_TABLES = "('casbin_rule', 'casbin_address_rule', 'rolegate_catalog')"
-# For each kind of database: how many the migrations make, and how many are at work.
-_COUNTS = {
+_TABLES = "'casbin_rule', 'casbin_address_rule', 'rolegate_catalog'"
+# For each kind of database: how many the migrations make, and those that are at work. With each
+# comes the statement that would make it fire in every session, if it does not.
+_TRIGGERS = {
     "sqlite": (
         13,
-        f"SELECT count(*) FROM sqlite_master WHERE type = 'trigger' AND tbl_name IN {_TABLES}"  # noqa: S608
-        " AND instr(sql, 'rolegate_revision')",
+        f"""SELECT NULL FROM sqlite_master WHERE type = 'trigger' AND tbl_name IN ({_TABLES})
+        AND instr(sql, 'rolegate_revision')""",  # noqa: S608
     ),
     "postgresql": (
-        14,
-        "SELECT count(*) FROM pg_trigger JOIN pg_class ON pg_class.oid = tgrelid"  # noqa: S608
-        f" WHERE relname IN {_TABLES} AND pg_table_is_visible(tgrelid)"
-        " AND starts_with(tgname, 'rolegate_') AND tgenabled IN ('O', 'A')",
+        18,
+        f"""SELECT CASE WHEN tgenabled = 'O' THEN
+            concat('ALTER TABLE ', relname, ' ENABLE ALWAYS TRIGGER ', quote_ident(tgname)) END
+        FROM pg_trigger JOIN pg_class ON pg_class.oid = tgrelid
+        WHERE relname IN ({_TABLES}, 'rolegate_revision', 'rolegate_history')
+        AND pg_table_is_visible(tgrelid) AND starts_with(tgname, 'rolegate_')
+        AND tgenabled IN ('O', 'A')""",  # noqa: S608
     ),
 }
 
 
-class MissingTriggers(Outage):
-    pass
+class Bypassable(Outage):
+    """ENABLE TRIGGER, as pg_restore runs it, leaves one that a session can switch off unseen."""
 
 
 def require_triggers(connection: sa.Connection) -> None:
-    made, query = _COUNTS[connection.dialect.name]
-    if connection.exec_driver_sql(query).scalar_one() < made:
-        raise MissingTriggers(
-            "the database cannot be used: triggers on its rule tables are missing or disabled, so "
+    if statements := _repairs(connection):
+        raise _bypassable(statements)
+
+
+def mend_triggers(connection: sa.Connection) -> None:
+    """Like `require_triggers`, but it mends what it can. Runs under the lock on the rules."""
+    if not (statements := _repairs(connection)):
+        return
+    locks.take(connection, Lock.CREDENTIALS, seconds=1)
+    try:
+        for statement in statements:
+            connection.exec_driver_sql(statement)
+    except sa.exc.DBAPIError:  # another role owns the tables, or someone is writing to them
+        raise _bypassable(statements) from None
+    revisions.touch_everything(connection)
+
+
+def _repairs(connection: sa.Connection) -> list[str]:
+    made, query = _TRIGGERS[connection.dialect.name]
+    at_work = connection.exec_driver_sql(query).scalars().all()
+    if len(at_work) < made:
+        raise Outage(
+            "the database cannot be used: triggers on its tables are missing or disabled, so "
             "changes would go unnoticed; enable them, or restore the whole database"
         )
+    return sorted(filter(None, at_work))
+
+
+def _bypassable(statements: list[str]) -> Bypassable:
+    return Bypassable(
+        "the database cannot be used: its triggers do not fire in every session, so changes could "
+        f"go unnoticed; as the tables' owner, run: {'; '.join(statements)}"
+    )

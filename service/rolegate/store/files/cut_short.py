@@ -1,0 +1,142 @@
+"""Keeps a file that is only half saved from giving access.
+
+A writer that saves in place can pause anywhere, and what it has written so far may be valid. Lost
+lines mostly take access away. Where their loss would give some, that waits until the file is still.
+"""
+
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+
+from rolegate.formats.catalog_file import CATALOG
+from rolegate.formats.rule_file import FILES
+from rolegate.formats.toml_file import TomlFile
+from rolegate.model.catalog import KINDS, TEMPLATE_VARIABLE, Catalog, Entry, EntryName
+from rolegate.model.names import printable
+from rolegate.model.problems import Problem
+
+STILL = 5.0
+_LONGEST_LINE = 2000
+
+Signature = tuple[int, int, int, int, int]  # ctime, mtime, size, inode and device
+
+
+@dataclass(slots=True)
+class _Save:
+    signature: Signature | None
+    text: str
+    trusted_from: float = 0  # by time.monotonic()
+    # What the file had, back to the last save that was trusted.
+    earlier_texts: tuple[str, ...] = ()
+    earlier_entries: dict[EntryName, Entry] = field(default_factory=dict)
+    # The catalog as it is written, and as it is in force.
+    written: Catalog | None = None
+    in_force: Catalog | None = None
+
+
+class CutShortGuard:
+    """Give each reading to `whole_lines`, and then its catalog to `whole_catalog`."""
+
+    def __init__(self) -> None:
+        self.warnings: list[Problem] = []  # about what is held back in this reading
+        self.until: float | None = None  # when the first of that is due, by time.monotonic()
+        self._saves: dict[str, _Save] = {}
+        self._labels: dict[str, str] = {}
+        self._now = 0.0
+
+    def whole_lines(
+        self, texts: Mapping[str, str], signatures: Mapping[str, Signature | None]
+    ) -> dict[str, str]:
+        """Without a last line that stops inside a name: "acme-test" must not become "acme"."""
+        self.warnings, self.until, self._now = [], None, time.monotonic()
+        whole = dict(texts)
+        for name in texts.keys() & {CATALOG, *FILES.values()}:
+            text, save = texts[name], self._note(name, texts[name], signatures.get(name))
+            start = max(text.rfind("\n"), text.rfind("\r", -_LONGEST_LINE)) + 1
+            if name != CATALOG and any(_cut_from(old, text[start:]) for old in save.earlier_texts):
+                whole[name] = text[:start]
+                self._hold(name, "the last line is the start of one that it had")
+        return whole
+
+    def whole_catalog(self, catalog: Catalog) -> Catalog:
+        """With the restrictions that its end may have lost."""
+        save = self._saves[CATALOG]
+        save.written = save.in_force = catalog
+        self._labels |= catalog.permissions
+        if not save.earlier_entries:
+            return catalog
+        had, has = save.earlier_entries, _entries(catalog)
+        laxer = [name for name, entry in has.items() if name in had and _laxer(entry, had[name])]
+        # In a text that has only lost its end, any entry may have had a table of addresses there.
+        shortened = (old != save.text and old.startswith(save.text) for old in save.earlier_texts)
+        if laxer and not any(shortened):
+            last = _last_entry(catalog, save.text)
+            laxer = [name for name in laxer if name == last]
+        for name in laxer:
+            entry = has[name].narrowed_by(had[name])
+            section = {f"{name.kind}s": {**catalog.section(name.kind), name.name: entry}}
+            labels = {**catalog.permissions, **{p: self._labels[p] for p in entry.requires}}
+            catalog = replace(catalog, permissions=labels, **section)  # type: ignore[arg-type]
+            self._hold(CATALOG, f"{printable(str(name), 80)} has lost a restriction")
+        if lost := _lost_resources(had, catalog):
+            catalog = replace(catalog, withheld=lost)
+            self._hold(CATALOG, "resources are gone from its end, and a template might cover them")
+        save.in_force = catalog
+        return catalog
+
+    def _note(self, name: str, text: str, signature: Signature | None) -> _Save:
+        last = self._saves.get(name)
+        if last and last.trusted_from <= self._now:
+            last.earlier_texts = ()
+            if last.written:  # an invalid catalog says nothing of what the next may have lost
+                last.earlier_entries, last.in_force = {}, last.written
+        if last and last.signature == signature and last.text == text:
+            return last
+        save = self._saves[name] = _Save(signature, text)
+        # A rename brings another inode, and a file that is complete.
+        if last and (not last.signature or not signature or last.signature[3:] == signature[3:]):
+            save.trusted_from = self._now + STILL
+            save.earlier_texts = (*last.earlier_texts[:1], last.text)
+            save.earlier_entries = last.earlier_entries | _entries(last.in_force)
+        return save
+
+    def _hold(self, name: str, why: str) -> None:
+        due = self._saves[name].trusted_from
+        self.until = min(due, self.until or due)
+        fix = f"what this would allow counts once the file has been still for {STILL:g} s"
+        message = f"the file may be half saved: {why}"
+        self.warnings.append(Problem(name, 0, message, fix=fix, warning=True))
+
+
+def _cut_from(text: str, start: str) -> bool:
+    """Whether a line of `text` begins with `start`, and goes on with more of the same cell."""
+    if not start or len(start) > _LONGEST_LINE:
+        return False
+    found = re.finditer(re.escape(start) + r'(?= *[^\s#,;"])', text)
+    return any(text[match.start() - 1 : match.start()] in ("", "\n", "\r") for match in found)
+
+
+def _entries(catalog: Catalog | None) -> dict[EntryName, Entry]:
+    sections = ((kind, catalog.section(kind)) for kind in KINDS) if catalog else ()
+    return {EntryName(kind, name): entry for kind, some in sections for name, entry in some.items()}
+
+
+def _laxer(entry: Entry, before: Entry) -> bool:
+    fewer_permissions = set(entry.requires) < set(before.requires)
+    return fewer_permissions or entry.narrowed_by(before).addresses != entry.addresses
+
+
+def _last_entry(catalog: Catalog, text: str) -> EntryName:
+    file = TomlFile(CATALOG, text)
+    ends = (EntryName(kind, name) for kind in KINDS for name in list(catalog.section(kind))[-1:])
+    return max(ends, key=lambda end: file.locate((f"{end.kind}s", end.name)))
+
+
+def _lost_resources(had: Mapping[EntryName, Entry], catalog: Catalog) -> tuple[str, ...]:
+    """Those that came after all that are left. A laxer template would take over their URIs."""
+    if not any(map(TEMPLATE_VARIABLE.search, catalog.resources)):
+        return ()
+    uris = [name.name for name in had if name.kind == "resource"]
+    return tuple(takewhile(lambda uri: uri not in catalog.resources, reversed(uris)))

@@ -1,0 +1,98 @@
+"""Reads the database's rules into a policy. After a change, it reads only what that touched."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from rolegate.decision.compiler import compile_policy, recompile
+from rolegate.decision.policy import Policy
+from rolegate.model.names import ANY
+from rolegate.model.problems import Problem
+from rolegate.model.rules import Rule, line_of, model_of
+from rolegate.model.selection import ROLE_LINES, Selection
+from rolegate.store.shipped import enforcers
+from rolegate.store.sql import revisions, rule_tables
+from rolegate.store.sql.probe import State, state_in
+from rolegate.store.sql.rule_tables import Row
+from rolegate.store.sql.triggers import require_triggers
+
+_Unreadable = list[tuple[str, str, Problem]]  # rows that spell no rule, with workspace and user
+
+_FEW_WORKSPACES = 500
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    state: State
+    policy: Policy
+    unreadable: _Unreadable
+    row_ids: dict[Rule, int]  # of the rules that a problem names
+
+    def problems(self) -> list[Problem]:
+        found = [problem for _, _, problem in self.unreadable]
+        for problem in self.policy.all_problems():
+            rule = problem.rule
+            table = rule_tables.TABLES[model_of(rule)]
+            found.append(problem.at(table, self.row_ids[rule], line_of(rule)))
+        return found
+
+
+def changes_since(connection: sa.Connection, old: Loaded | None) -> tuple[State, Selection | None]:
+    """The state, and the rules that may differ from `old`'s. None if any may."""
+    state = state_in(connection)
+    if old is None or old.state.layout != state.layout:
+        require_triggers(connection)
+        return state, None
+    return state, revisions.touched_since(connection, old.state.revision, old.state.stamp)
+
+
+def load(connection: sa.Connection, old: Loaded | None) -> Loaded:
+    state, touched = changes_since(connection, old)
+    revision = str(state.revision)
+    if old is not None and old.state == state:
+        return old
+    # Each touched workspace takes its own queries, so at some point reading all is quicker.
+    if (
+        old is None
+        or touched is None
+        or len(touched) > max(_FEW_WORKSPACES, len(old.policy.workspaces) // 2)
+    ):
+        catalog = rule_tables.stored_catalog(connection)
+        rules, unreadable = _sorted_out(rule_tables.read_rows(connection))
+        policy, known = compile_policy(catalog, rules, enforcers(), revision), {}
+    else:
+        catalog = rule_tables.stored_catalog(connection) if ANY in touched else old.policy.catalog
+        rules, unreadable = _sorted_out(rule_tables.read_selected(connection, touched))
+        unreadable += [row for row in old.unreadable if not touched.has(*row[:2])]
+        policy, known = recompile(old.policy, touched, rules, revision, catalog), old.row_ids
+
+    # A rule that nobody touched can have become invalid, when its role went.
+    invalid = [problem.rule for problem in policy.all_problems()]
+    unseen = Selection.of(rule for rule in invalid if rule not in rules and rule not in known)
+    rules |= _sorted_out(rule_tables.read_selected(connection, unseen))[0]
+    row_ids = {rule: rules[rule] if rule in rules else known[rule] for rule in invalid}
+    return Loaded(state, policy, unreadable, row_ids)
+
+
+def excerpt(connection: sa.Connection, old: Loaded | None, wanted: Selection) -> Policy:
+    """A policy that is right for `wanted`, and costs no more than that, whatever has changed."""
+    state, touched = changes_since(connection, old)
+    if old is None or touched is None or ANY in touched:
+        rows = rule_tables.read_selected(connection, Selection(wanted | {ANY: {ROLE_LINES}}))
+        catalog = rule_tables.stored_catalog(connection)
+        return compile_policy(catalog, _sorted_out(rows)[0], enforcers(), str(state.revision))
+    stale = Selection({name: wanted[name] for name in wanted.shared_with(touched)})
+    rules, _ = _sorted_out(rule_tables.read_selected(connection, stale))
+    return recompile(old.policy, Selection(dict.fromkeys(stale)), rules, str(state.revision))
+
+
+def _sorted_out(rows: Iterable[Row]) -> tuple[dict[Rule, int], _Unreadable]:
+    rules: dict[Rule, int] = {}
+    unreadable: _Unreadable = []
+    for workspace, user, number, rule in rows:
+        if isinstance(rule, Problem):
+            unreadable.append((workspace, user, rule))
+        else:
+            rules[rule] = number
+    return rules, unreadable

@@ -1,0 +1,91 @@
+"""The two locks that writers take. On SQLite both are the one lock of the file.
+
+Changes under a lock happen one after another, so none needs to think about the others. There are
+two so that a key can be revoked while a long change to the rules, or someone's open transaction,
+goes on. A change that needs both takes RULES first, and CREDENTIALS as late as it can.
+"""
+
+import time
+from enum import Enum
+
+import sqlalchemy as sa
+from sqlalchemy.exc import OperationalError
+
+LONGEST_WAIT = 60
+
+_RULE_TABLES = "casbin_rule, casbin_address_rule, rolegate_catalog, rolegate_revision"
+
+
+class Lock(Enum):
+    RULES = 8245928625453036646  # the triggers take it for plain SQL
+    CREDENTIALS = 8245928625453036645  # and the history
+
+
+_TABLES = {
+    Lock.RULES: _RULE_TABLES,
+    Lock.CREDENTIALS: "rolegate_api_key, rolegate_approval, rolegate_app_token, rolegate_history",
+}
+
+_HOLDERS = sa.text("""
+    SELECT DISTINCT pid FROM pg_locks JOIN pg_database d ON d.oid = database
+    WHERE granted AND datname = current_database() AND (
+        locktype = 'advisory' AND (CAST(classid AS bigint) << 32) + CAST(objid AS bigint) = :key
+        OR relation = ANY (CAST(string_to_array(:tables, ', ') AS regclass[]))
+        AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock'))
+    ORDER BY pid""")
+
+
+def take(connection: sa.Connection, lock: Lock, seconds: float = LONGEST_WAIT) -> None:
+    """Until the transaction ends. No later statement waits longer for a lock either."""
+    if connection.dialect.name == "postgresql":
+        connection.exec_driver_sql(
+            f"SET LOCAL lock_timeout = '{seconds}s'; "
+            f"SET LOCAL idle_in_transaction_session_timeout = '{LONGEST_WAIT}s'; "
+            f"SELECT pg_advisory_xact_lock({lock.value})"
+        )
+
+
+def pin_rule_tables(connection: sa.Connection) -> None:
+    """Call it first in a transaction. One that began before a TRUNCATE would find no rows."""
+    deadline = time.monotonic() + LONGEST_WAIT
+    while connection.dialect.name == "postgresql":
+        try:
+            # It lets go often, or it could deadlock someone who truncates one table after another.
+            connection.exec_driver_sql(
+                f"SET LOCAL lock_timeout = '0.4s'; LOCK {_RULE_TABLES} IN ACCESS SHARE MODE"
+            )
+            return
+        except OperationalError as error:
+            if not _timed_out(error) or time.monotonic() > deadline:
+                raise
+            connection.rollback()
+
+
+def holder(connection: sa.Connection, lock: Lock, seconds: float) -> str:
+    """What keeps a writer from the lock or its tables for that long, in words, if anything does."""
+    connection.rollback()
+    try:
+        if connection.dialect.name == "sqlite":
+            connection.exec_driver_sql(f"PRAGMA busy_timeout = {seconds * 1000:.0f}")
+            try:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            finally:
+                connection.exec_driver_sql(f"PRAGMA busy_timeout = {LONGEST_WAIT * 1000}")
+        else:
+            take(connection, lock, seconds)
+            connection.exec_driver_sql(f"LOCK {_TABLES[lock]} IN ROW EXCLUSIVE MODE")
+        return ""
+    except OperationalError as error:
+        if not _timed_out(error):
+            raise
+    finally:
+        connection.rollback()
+    if connection.dialect.name == "sqlite":
+        return "an open transaction on the SQLite file"
+    pids = connection.scalars(_HOLDERS, {"key": lock.value, "tables": _TABLES[lock]})
+    return f"an open transaction (PostgreSQL pid {', '.join(map(str, pids)) or 'unknown'})"
+
+
+def _timed_out(error: OperationalError) -> bool:
+    busy = getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+    return busy or getattr(error.orig, "sqlstate", "") == "55P03"

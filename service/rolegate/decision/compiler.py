@@ -80,9 +80,7 @@ def _compile(
             place = Workspace(name, pool.of(()), {})
         if users is None:
             users, invalid = {ROLE_LINES}, ()
-        doubted = before is not None and (
-            bool(invalid) or not validator.accepts_as(before, place.definitions)
-        )
+        doubted = before is not None and (bool(invalid) or not validator.accepts_as(before, place))
         place, found = _patch(place, invalid, users, rules.get(name, []), validator, pool, doubted)
         _put(workspaces, name, place if place.rule_count else None)
         _put(problems, name, found or None)

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from rolegate.decision.role_graph import Link, broken_chain, by_role, closure
 from rolegate.decision.roles import RoleDefinitions, pairs_of
+from rolegate.decision.workspace import Workspace
 from rolegate.model.catalog import Catalog
 from rolegate.model.names import ANY, ROLE_PREFIX, quoted
 from rolegate.model.problems import RuleProblem
@@ -71,11 +72,10 @@ class Validator:
         """Whether the shared roles are the same, with the same links, whatever they permit."""
         return self._roles == other._roles and self._links == other._links
 
-    def accepts_as(self, other: "Validator", own: RoleDefinitions) -> bool:
+    def accepts_as(self, other: "Validator", place: Workspace) -> bool:
         """Whether a workspace that `other` found valid is sure to be valid here, unexamined."""
-        if self._open_links != other._open_links or not self._roles >= other._roles:
-            return False
-        if own.links and self._links != other._links:
+        own = place.definitions
+        if self._open_links != other._open_links or (own.links and not self.has_roles_of(other)):
             return False
         if not self._permissions.keys() >= other._permissions.keys() and any(
             permission not in self._permissions and permission != ANY
@@ -84,8 +84,11 @@ class Validator:
             return False
         if self._roles == other._roles:
             return True
-        named = {role for role, _ in (*own.grants, *own.links)}
-        return all(self._spellings.get(role.casefold(), role) == role for role in named)
+        defined = {role for role, _ in own.grants}
+        if any(self._spellings.get(role.casefold(), role) != role for role in defined):
+            return False
+        lost = other._roles - self._roles - defined
+        return not lost or all(lost.isdisjoint(person.roles) for person in place.people.values())
 
     def _roles_with(self, grants: Iterable[Link], links: Iterable[Link]) -> frozenset[str]:
         return _existing_roles(self._roles, grants, [*links, *self._open_links])

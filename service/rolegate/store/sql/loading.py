@@ -38,18 +38,38 @@ class Loaded:
         return found
 
 
-def changes_since(connection: sa.Connection, old: Loaded | None) -> tuple[State, Selection | None]:
-    """The state, and the rules that may differ from `old`'s. None if any may."""
+@dataclass(frozen=True, slots=True)
+class Changes:
+    """How the database, in some `state`, differs from a policy that was loaded from it."""
+
+    since: Loaded | None
+    state: State
+    touched: Selection | None  # None if any rule may differ
+
+    def policy_for(self, wanted: Selection) -> Policy | None:
+        """The old policy, if it is still right for `wanted`."""
+        if self.since is None or self.touched is None or ANY in self.touched:
+            return None
+        return None if wanted.shared_with(self.touched) else self.since.policy
+
+
+def changes_since(
+    connection: sa.Connection, old: Loaded | None, known: Changes | None = None
+) -> Changes:
+    """`known` is an earlier answer for the same `old`, which may still hold."""
     state = state_in(connection)
+    if known is not None and known.state == state:
+        return known
     if old is None or old.state.layout != state.layout:
         require_triggers(connection)
-        return state, None
-    return state, revisions.touched_since(connection, old.state.revision, old.state.stamp)
+        return Changes(old, state, None)
+    touched = revisions.touched_since(connection, old.state.revision, old.state.stamp)
+    return Changes(old, state, touched)
 
 
 def load(connection: sa.Connection, old: Loaded | None) -> Loaded:
-    state, touched = changes_since(connection, old)
-    revision = str(state.revision)
+    changes = changes_since(connection, old)
+    state, touched, revision = changes.state, changes.touched, str(changes.state.revision)
     if old is not None and old.state == state:
         return old
     # Each touched workspace takes its own queries, so at some point reading all is quicker.
@@ -75,16 +95,17 @@ def load(connection: sa.Connection, old: Loaded | None) -> Loaded:
     return Loaded(state, policy, unreadable, row_ids)
 
 
-def excerpt(connection: sa.Connection, old: Loaded | None, wanted: Selection) -> Policy:
+def excerpt(connection: sa.Connection, known: Changes, wanted: Selection) -> Policy:
     """A policy that is right for `wanted`, and costs no more than that, whatever has changed."""
-    state, touched = changes_since(connection, old)
+    changes = changes_since(connection, known.since, known)
+    old, touched, revision = changes.since, changes.touched, str(changes.state.revision)
     if old is None or touched is None or ANY in touched:
         rows = rule_tables.read_selected(connection, Selection(wanted | {ANY: {ROLE_LINES}}))
         catalog = rule_tables.stored_catalog(connection)
-        return compile_policy(catalog, _sorted_out(rows)[0], enforcers(), str(state.revision))
+        return compile_policy(catalog, _sorted_out(rows)[0], enforcers(), revision)
     stale = Selection({name: wanted[name] for name in wanted.shared_with(touched)})
     rules, _ = _sorted_out(rule_tables.read_selected(connection, stale))
-    return recompile(old.policy, Selection(dict.fromkeys(stale)), rules, str(state.revision))
+    return recompile(old.policy, Selection(dict.fromkeys(stale)), rules, revision)
 
 
 def _sorted_out(rows: Iterable[Row]) -> tuple[dict[Rule, int], _Unreadable]:

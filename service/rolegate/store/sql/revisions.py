@@ -12,6 +12,21 @@ _TIDY_EVERY = 100
 
 _NUMBER, _WORKSPACE, _USER = revisions.c.revision, revisions.c.workspace, revisions.c.user_id
 
+_LATER = _NUMBER > sa.bindparam("since")
+_CROWDED = _WORKSPACE.in_(
+    sa.select(_WORKSPACE)
+    .where(_LATER)
+    .group_by(_WORKSPACE)
+    .having(sa.func.count(_USER.distinct()) > _MOST_USERS)
+    .correlate(None)
+)
+# The revision itself comes too, as the one row that has a stamp.
+_TOUCHED = (
+    sa.select(sa.case((~_LATER, revisions.c.stamp)), _WORKSPACE, sa.case((~_CROWDED, _USER)))
+    .where(_NUMBER >= sa.bindparam("since"))
+    .distinct()
+)
+
 
 def newest(connection: sa.Connection) -> int:
     number: int = connection.execute(sa.select(_NUMBER).order_by(_NUMBER.desc()).limit(1)).one()[0]
@@ -20,13 +35,11 @@ def newest(connection: sa.Connection) -> int:
 
 def touched_since(connection: sa.Connection, revision: int, stamp: str | None) -> Selection | None:
     """What has changed after a revision. None if that may be everything, or is no longer known."""
-    first = sa.case((_NUMBER == revision, revisions.c.stamp))
-    query = sa.select(first, _WORKSPACE, _USER).where(_NUMBER >= revision).distinct()
     known, touched = False, Selection()
-    for its_stamp, workspace, user in connection.execute(query):
+    for its_stamp, workspace, user in connection.execute(_TOUCHED, {"since": revision}):
         if its_stamp is not None:
             known = stamp in (None, its_stamp)
-        elif user is None or len(touched.get(workspace) or ()) >= _MOST_USERS:
+        elif user is None:
             touched[workspace] = None
         else:
             touched.add(workspace, user)
@@ -42,14 +55,12 @@ def settle(connection: sa.Connection, before: int) -> str:
     revision = newest(connection)
     if revision - before > _TIDY_EVERY:
         # Or one large change would push out the revisions from which other replicas go on.
-        own = _NUMBER > before
-        crowded = sa.select(_WORKSPACE).where(own).group_by(_WORKSPACE)
-        crowded = crowded.having(sa.func.count(_USER.distinct()) > _MOST_USERS)
-        connection.execute(
-            revisions.update().where(own, _WORKSPACE.in_(crowded)).values(user_id=None)
-        )
-        last = sa.select(sa.func.max(_NUMBER)).where(own).group_by(_WORKSPACE, _USER)
-        connection.execute(revisions.delete().where(own, _NUMBER.not_in(last)))
+        last = sa.select(sa.func.max(_NUMBER)).where(_LATER).group_by(_WORKSPACE, _USER)
+        for statement in (
+            revisions.update().where(_LATER, _CROWDED).values(user_id=None),
+            revisions.delete().where(_LATER, _NUMBER.not_in(last.correlate(None))),
+        ):
+            connection.execute(statement, {"since": before})
     if revision // _TIDY_EVERY != before // _TIDY_EVERY:
         oldest = sa.select(_NUMBER).where(_NUMBER <= before).order_by(_NUMBER.desc()).offset(_KEPT)
         connection.execute(revisions.delete().where(_NUMBER <= oldest.limit(1).scalar_subquery()))

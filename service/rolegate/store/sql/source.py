@@ -4,38 +4,21 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Final
 
 from rolegate.decision.policy import Policy
-from rolegate.model.names import ANY
 from rolegate.model.problems import Problem
-from rolegate.model.selection import Selection
 from rolegate.store.coalescer import Coalescer
 from rolegate.store.source import Logger, Wanted
 from rolegate.store.sql import locks
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.loading import Loaded, changes_since, excerpt, load
+from rolegate.store.sql.loading import Changes, Loaded, changes_since, excerpt, load
 from rolegate.store.sql.locks import Lock
-from rolegate.store.sql.probe import Lagging, Probe, State
+from rolegate.store.sql.probe import Lagging, Probe
 from rolegate.store.sql.triggers import Bypassable, mend_triggers
 
 _PATIENCE = 0.03  # seconds for which calls wait for a load, before they go around it
-
-
-@dataclass(frozen=True, slots=True)
-class _Behind:
-    """The policy in memory is older than the database's `state`."""
-
-    loaded: Loaded | None
-    state: State
-    touched: Selection | None
-
-    def policy_for(self, wanted: Selection) -> Policy | None:
-        if self.loaded is None or self.touched is None or ANY in self.touched:
-            return None
-        return None if wanted.shared_with(self.touched) else self.loaded.policy
 
 
 class SqlSource:
@@ -49,7 +32,7 @@ class SqlSource:
         self._probe = Probe(database)
         self._loaded: Loaded | None = None
         self._loading_since: float | None = None
-        self._behind: _Behind | None = None
+        self._behind: Changes | None = None
         self._problems: tuple[Loaded | None, Sequence[Problem]] = None, ()
         self._look = Coalescer(self._probe_and_wait)
         self._reload = Coalescer(self._load_in_a_thread)
@@ -67,7 +50,7 @@ class SqlSource:
         if isinstance(found, Policy):
             return found
         if found is not None and (selection := await wanted()) is not None:
-            read = partial(excerpt, old=found.loaded, wanted=selection)
+            read = partial(excerpt, known=found, wanted=selection)
             return found.policy_for(selection) or await self._database.read(read, rules=True)
         return await self._reload()
 
@@ -79,8 +62,8 @@ class SqlSource:
     def close(self) -> None:
         self._probe.close()
 
-    async def _probe_and_wait(self) -> Policy | _Behind | None:
-        """None if only the load can tell."""
+    async def _probe_and_wait(self) -> Policy | Changes | None:
+        """The policy or, while it is still being loaded, how it is behind, if that is known."""
         try:
             state = await self._probe.ask()
         except Lagging:
@@ -95,11 +78,12 @@ class SqlSource:
         if not reload.cancel():  # which only ends this wait for it
             return reload.result()
         loaded, behind = self._loaded, self._behind
-        if behind is None or behind.loaded is not loaded or behind.state != state:
+        if behind is None or behind.since is not loaded or behind.state != state:
             behind = None
             with suppress(Bypassable):  # the load is mending that
-                changes = await self._database.read(partial(changes_since, old=loaded))
-                behind = self._behind = _Behind(loaded, *changes)
+                behind = self._behind = await self._database.read(
+                    partial(changes_since, old=loaded)
+                )
         return behind
 
     async def _load_in_a_thread(self) -> Policy:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ssl
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from rolegate.cli.shared.output import errors
 from rolegate.client import AsyncClient, Caller, Tls
 from rolegate.model import names
 from rolegate.model.errors import Error
+from rolegate.server.certificates import Certificates
 from rolegate.server.listeners import Listener
 
 if TYPE_CHECKING:
@@ -133,8 +134,7 @@ def proxy(
     place = Listener.parse(http)
     if place.path:
         raise Error("--http is HOST:PORT, such as 127.0.0.1:8000")
-    if http_cert or http_key:
-        _check_certificate(http_cert, http_key)
+    tls = _tls(http_cert, http_key) if http_cert or http_key else None
     if not place.is_local:
         if not (http_cert or unsafe_http_plaintext):
             raise Error("beyond loopback, --http needs --http-cert or --unsafe-http-plaintext")
@@ -149,8 +149,7 @@ def proxy(
         settings = Http(
             listener=listener,
             url=public_url or url,
-            cert=http_cert,
-            key=http_key,
+            tls=tls,
             issuer=issuer,
             narrow_by_scopes=jwt_scopes == "narrow",
         )
@@ -169,15 +168,20 @@ def _embeds(context: typer.Context, embed: Path | None) -> bool:
     return False
 
 
-def _check_certificate(cert: Path | None, key: Path | None) -> None:
+def _tls(cert: Path | None, key: Path | None) -> Callable[[], ssl.SSLContext]:
+    """Gives the context for a new connection, by the files as they now are."""
+    from rolegate.mcp._failures import logger
+
     if not (cert and key):
         raise Error("give both --http-cert and --http-key")
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
-    except ssl.SSLError:
-        raise Error(
-            "--http-cert and --http-key must be a certificate and its unencrypted key, in PEM"
-        ) from None
+    certificates = Certificates(cert, key)
+
+    def newest() -> ssl.SSLContext:
+        certificates.follow(partial(logger.error, "the last good certificate stays in use: %s"))
+        assert certificates.context
+        return certificates.context
+
+    return newest
 
 
 def _issuer(

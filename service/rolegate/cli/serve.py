@@ -27,6 +27,16 @@ def serve(
     workers: Annotated[
         int, flag("--workers", "Serving processes.", min=1, max=256, metavar="N")
     ] = 1,
+    max_connection_age: Annotated[
+        float,
+        flag(
+            "--max-connection-age",
+            "Ask clients to connect again after this long; 0 is never.",
+            min=0,
+            max=1_000_000,
+            metavar="SECONDS",
+        ),
+    ] = 0,
     tls_cert: Annotated[
         Path | None, flag("--tls-cert", "The certificate chain (PEM).", metavar="FILE")
     ] = None,
@@ -73,6 +83,7 @@ def serve(
             tls_client_ca=tls_client_ca,
             proxy_ends_tls=proxy_ends_tls,
             workers=workers,
+            max_connection_age=max_connection_age,
             metrics=Listener.parse(metrics) if metrics else None,
             decision_log=decision_log,
             otel=otel,

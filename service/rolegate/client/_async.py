@@ -174,7 +174,7 @@ class AsyncClient:
         channel = self._channel
         while True:
             stream = self._streams.get(keyed)
-            if stream is None or stream.ended:
+            if stream is None or stream.retired:
                 open_call = partial(self.policy.StreamCheckInvoke, metadata=self._metadata)
                 stream = self._streams[keyed] = CheckStream(
                     open_call, self._timeout, self._mark_down

@@ -23,7 +23,10 @@ OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.max_receive_message_length", 64 * 1024 * 1024),
     ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.enable_retries", 0),
+    # With no retry policy, gRPC sends again only a call that the service never saw, such as one
+    # that began just as its connection was retired.
+    ("grpc.enable_retries", 1),
+    ("grpc.service_config_disable_resolution", 1),
 )
 
 

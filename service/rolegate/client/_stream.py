@@ -25,7 +25,8 @@ _FRAMING = 4  # bytes around each check in a message
 # Messages that may be unanswered. Checks that arrive meanwhile travel together in the next.
 _WINDOW = 4
 _MOST_WAITING = 10_000
-
+# Seconds. A call stays on its connection, even once the service has asked for a new one.
+_LIFETIME = 10.0
 
 UNPARSED = "the service's answer cannot be parsed"  # gRPC gives None for one
 
@@ -34,7 +35,7 @@ _Call = grpc.aio.StreamStreamCall[BatchCheckInvokeRequest, BatchCheckInvokeRespo
 
 
 class CheckStream:
-    """One call's lifetime. Once it is `ended` it takes no more checks, and a new one is opened.
+    """One call's lifetime. Once it is `retired` it takes no more checks, and a new one is opened.
 
     `patience` is how long a message may go unanswered.
     """
@@ -42,7 +43,8 @@ class CheckStream:
     def __init__(
         self, open_call: Callable[[], _Call], patience: float, on_failure: Callable[[], None]
     ) -> None:
-        self.ended = False
+        self.retired = False
+        self._ended = False
         self._open = open_call
         self._call = open_call()
         self._patience = patience
@@ -52,6 +54,7 @@ class CheckStream:
         self._sent: deque[tuple[float, list[_Answer]]] = deque()
         self._wake = asyncio.Event()
         self._tasks = (asyncio.create_task(self._write()), asyncio.create_task(self._read()))
+        self._timer = self._loop.call_later(_LIFETIME, self._age)
 
     async def check(
         self, request: CheckInvokeRequest, deadline: float
@@ -79,7 +82,8 @@ class CheckStream:
 
     def end(self, error: RolegateError) -> None:
         """Fails every check that has no answer yet."""
-        self.ended = True
+        self.retired = self._ended = True
+        self._timer.cancel()
         self._call.cancel()
         for task in self._tasks:
             task.cancel()
@@ -89,14 +93,28 @@ class CheckStream:
         self._waiting.clear()
         self._sent.clear()
 
+    def _age(self) -> None:
+        """Repeats, in case the last answers never come."""
+        self._timer = self._loop.call_later(_LIFETIME, self._age)
+        if not self._ended:
+            self._retire()
+            self._give_up_if_stuck()
+
+    def _retire(self) -> None:
+        """The checks that were sent get their answers here. The rest move to the next stream."""
+        self.retired = True
+        for answer in self._waiting:
+            if not answer.done():
+                answer.set_result(None)
+        self._waiting.clear()
+        self._wake.set()
+
     def _give_up_if_stuck(self) -> None:
         """Answers come in order, so one that never comes would hold up all the rest."""
-        if self.ended or not self._sent or self._loop.time() - self._sent[0][0] <= self._patience:
+        if self._ended or not self._sent or self._loop.time() - self._sent[0][0] <= self._patience:
             return
         if all(a.done() for _, answers in reversed(self._sent) for a in reversed(answers)):
-            for answer in self._waiting:
-                if not answer.done():
-                    answer.set_result(None)
+            self._retire()
             self.end(Unavailable("the service stopped answering"))
 
     def _take(self) -> BatchCheckInvokeRequest:
@@ -114,14 +132,14 @@ class CheckStream:
 
     async def _write(self) -> None:
         call = self._call
-        while True:
-            await self._wake.wait()
-            self._wake.clear()
-            while self._waiting and len(self._sent) < _WINDOW:
-                try:
+        # If a write fails, the reader learns why.
+        with suppress(grpc.RpcError, grpc.aio.InternalError, asyncio.InvalidStateError):
+            while not self.retired:
+                await self._wake.wait()
+                self._wake.clear()
+                while self._waiting and len(self._sent) < _WINDOW:
                     await call.write(self._take())
-                except (grpc.RpcError, asyncio.InvalidStateError):
-                    return  # the reader learns why
+            await call.done_writing()
 
     async def _read(self) -> None:
         failure: RolegateError | None = None
@@ -130,7 +148,7 @@ class CheckStream:
         except grpc.RpcError as error:
             self._on_failure()
             if error.code() is grpc.StatusCode.INTERNAL:
-                self.ended = True
+                self.retired = self._ended = True
                 failure = await self._hidden_cause()
             else:
                 failure = translate(error)

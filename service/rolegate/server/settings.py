@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from rolegate.model.errors import Error
+from rolegate.server.certificates import Certificates, Pem
 from rolegate.server.listeners import Listener
 from rolegate.server.tokens import Level, TokenSource
 
@@ -22,6 +23,7 @@ class Settings:
     tls_client_ca: Path | None = None
     proxy_ends_tls: bool = False
     workers: int = 1
+    max_connection_age: float = 0  # seconds; 0 is never
     metrics: Listener | None = None
     decision_log: str | None = None
     otel: bool = False
@@ -35,6 +37,11 @@ class Settings:
     @property
     def policy_is_open(self) -> bool:
         return not self.exposed and Level.FRONTEND not in self.tokens
+
+    def certificates(self, last_good: Pem | None = None) -> Certificates | None:
+        if self.tls_cert is None or self.tls_key is None:
+            return None
+        return Certificates(self.tls_cert, self.tls_key, self.tls_client_ca, last_good)
 
     def __post_init__(self) -> None:
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):

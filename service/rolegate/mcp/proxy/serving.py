@@ -2,10 +2,10 @@
 
 import signal
 import socket
+import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -32,8 +32,7 @@ from rolegate.mcp.proxy.upstream import Source, Upstream, connected
 class Http:
     listener: socket.socket
     url: str  # as clients know it
-    cert: Path | None
-    key: Path | None
+    tls: Callable[[], ssl.SSLContext] | None  # asked for each connection
     issuer: Issuer | None
     narrow_by_scopes: bool
 
@@ -72,14 +71,10 @@ async def serve_http(
             custom_starlette_routes=[Route("/healthz", _alive)],
         )
         config = uvicorn.Config(
-            app,
-            ssl_certfile=http.cert,
-            ssl_keyfile=http.key,
-            log_config=None,
-            access_log=False,
-            timeout_graceful_shutdown=10,
+            app, log_config=None, access_log=False, timeout_graceful_shutdown=10
         )
         config.load()
+        config.ssl = _renewing(http.tls) if http.tls else None
         # uvicorn raises the signal again once it has stopped, and the upstream is yet to close.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(web, "should_exit", True))
@@ -98,6 +93,13 @@ async def _guarded(
         protect(server, client, workspace=workspace, pinned=True, **settings)
         upstream.on_change = guard_of(server).changes.announce
         yield server, upstream
+
+
+def _renewing(newest: Callable[[], ssl.SSLContext]) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    # OpenSSL calls this in every handshake, whether or not the client names a host.
+    context.sni_callback = lambda connection, *_: setattr(connection, "context", newest())
+    return context
 
 
 async def _stop_on_signal(upstream: Upstream) -> None:

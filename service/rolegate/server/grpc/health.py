@@ -11,6 +11,7 @@ from rolegate.app.application import POLICY_SERVICE
 from rolegate.app.monitor import Monitor
 from rolegate.server.grpc.dispatcher import Context
 
+_LIVENESS = "liveness"
 _PATIENCE = 3.0
 
 
@@ -19,10 +20,13 @@ class Health(health.aio.HealthServicer):  # type: ignore[misc]
         super().__init__()
         self._monitor = monitor
         self._services = services
+        self._draining = False
         monitor.listeners.append(self._update)
 
     async def Check(self, request: HealthCheckRequest, context: Context) -> Any:
         """Looks afresh, so that health agrees with what a call would get now."""
+        if request.service == _LIVENESS:
+            return HealthCheckResponse(status="SERVING")
         left = context.time_remaining()
         only_policy = request.service == POLICY_SERVICE.full_name
         try:
@@ -32,12 +36,18 @@ class Health(health.aio.HealthServicer):  # type: ignore[misc]
             return HealthCheckResponse(status="NOT_SERVING")
         return await super().Check(request, context)
 
+    async def drain(self) -> None:
+        """Not `enter_graceful_shutdown`, which would fail liveness too."""
+        self._draining = True
+        await self._update()
+
     async def _update(self) -> None:
+        await self.set(_LIVENESS, HealthCheckResponse.SERVING)  # for Watch
         outages = self._monitor.outages
         for service in ("", *self._services):
             # From files, a plain user's checks need no database.
             needs = ["policy"] if service == POLICY_SERVICE.full_name else outages
-            down = any(outages[need] for need in needs)
+            down = self._draining or any(outages[need] for need in needs)
             await self.set(
                 service, HealthCheckResponse.NOT_SERVING if down else HealthCheckResponse.SERVING
             )

@@ -1,7 +1,7 @@
 """The gRPC server: its options, TLS, services and listeners."""
 
-import ssl
 from dataclasses import replace
+from math import ceil
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
@@ -16,11 +16,11 @@ from rolegate.app.application import (
 )
 from rolegate.model import limits
 from rolegate.model.errors import Error
+from rolegate.server.certificates import Certificates
 from rolegate.server.grpc.dispatcher import Dispatcher, Streamer
 from rolegate.server.grpc.health import Health
 from rolegate.server.grpc.streams import Streams
 from rolegate.server.listeners import Listener
-from rolegate.server.settings import Settings
 from rolegate.server.tokens import Level
 
 OPTIONS = (
@@ -49,9 +49,15 @@ _LEVELS = {
 
 
 class GrpcServer:
-    def __init__(self, application: Application, dispatcher: Dispatcher, share_ports: bool) -> None:
+    def __init__(
+        self, application: Application, dispatcher: Dispatcher, share_ports: bool, max_age: float
+    ) -> None:
         # Left on, SO_REUSEPORT would let a second server with another policy share the port unseen.
-        self._server = grpc.aio.server(options=(*OPTIONS, ("grpc.so_reuseport", share_ports)))
+        options = [*OPTIONS, ("grpc.so_reuseport", share_ports)]
+        if max_age:
+            # With no grace period, so that an old connection lasts until its calls have ended.
+            options.append(("grpc.max_connection_age_ms", ceil(max_age * 1000)))
+        self._server = grpc.aio.server(options=options)
         streams = self._streams = Streams(application, dispatcher)
         streamers: dict[str, Streamer] = {
             "StreamCheckInvoke": streams.check,
@@ -66,13 +72,13 @@ class GrpcServer:
             [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
 
-    def listen(self, listener: Listener, credentials: grpc.ServerCredentials | None) -> Listener:
+    def listen(self, listener: Listener, certificates: Certificates | None) -> Listener:
         """Returns the listener with the port that it got."""
         try:
-            if credentials is None or listener.path:
+            if certificates is None or listener.path:
                 port = self._server.add_insecure_port(str(listener))
             else:
-                port = self._server.add_secure_port(str(listener), credentials)
+                port = self._server.add_secure_port(str(listener), _credentials(certificates))
         except RuntimeError:
             raise Error(f"cannot listen on {listener}") from None
         return listener if listener.path else replace(listener, port=port)
@@ -81,23 +87,25 @@ class GrpcServer:
         await self._server.start()
 
     async def stop(self, grace: float) -> None:
-        await self._health.enter_graceful_shutdown()
+        await self._health.drain()
         self._streams.stop()
         await self._server.stop(grace)
 
 
-def tls_credentials(settings: Settings) -> grpc.ServerCredentials | None:
-    if settings.tls_cert is None or settings.tls_key is None:
-        return None
-    pair = settings.tls_key.read_bytes(), settings.tls_cert.read_bytes()
-    clients = settings.tls_client_ca.read_bytes() if settings.tls_client_ca else None
-    try:  # gRPC would only say that it cannot bind
-        trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        trial.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
-        if settings.tls_client_ca:
-            trial.load_verify_locations(settings.tls_client_ca)
-    except ssl.SSLError as error:
-        raise Error(
-            f"the TLS files must be PEM, with the certificate's own unencrypted key: {error}"
-        ) from None
-    return grpc.ssl_server_credentials([pair], clients, require_client_auth=clients is not None)
+def _credentials(certificates: Certificates) -> grpc.ServerCredentials:
+    """For one listener, since each must be told of a renewal."""
+    served = certificates.pem
+
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        pair = served.key, served.cert
+        return grpc.ssl_server_certificate_configuration([pair], served.client_ca)
+
+    def renewed() -> grpc.ServerCertificateConfiguration | None:
+        """gRPC calls this before each handshake."""
+        nonlocal served
+        before, served = served, certificates.pem
+        return None if served is before else configuration()
+
+    return grpc.dynamic_ssl_server_credentials(
+        configuration(), renewed, require_client_authentication=served.client_ca is not None
+    )

@@ -17,6 +17,7 @@ import structlog
 
 from rolegate.model.errors import Error
 from rolegate.model.problems import InvalidPolicy
+from rolegate.server.certificates import Certificates, Pem
 from rolegate.server.listeners import Listener
 from rolegate.server.settings import Settings
 from rolegate.server.telemetry import metrics
@@ -46,8 +47,11 @@ async def supervise(settings: Settings, announce: Callable[[Ready], None]) -> No
         )
         if settings.metrics:
             log.info("serving metrics", address=str(metrics.expose(settings.metrics, folder)))
-        slots = [_Slot(settings, folder, listeners, n) for n in range(settings.workers)]
-        tasks: list[asyncio.Task[None]] = []
+        certificates = settings.certificates()
+        slots = [
+            _Slot(settings, folder, listeners, certificates, n) for n in range(settings.workers)
+        ]
+        tasks = [asyncio.create_task(_follow(certificates))] if certificates else []
         try:
             ready = await asyncio.gather(*(slot.start() for slot in slots))
             for path in (listener.path for listener in listeners if listener.path):
@@ -62,15 +66,28 @@ async def supervise(settings: Settings, announce: Callable[[Ready], None]) -> No
             await asyncio.gather(*(slot.stop() for slot in slots))
 
 
+async def _follow(certificates: Certificates) -> None:
+    """So that a worker can be replaced while the files are broken. The workers report faults."""
+    while True:
+        await asyncio.sleep(0.5)
+        certificates.follow(lambda _: None)
+
+
 class _Slot:
     """A place for one worker."""
 
     def __init__(
-        self, settings: Settings, folder: Path, listeners: tuple[Listener, ...], number: int
+        self,
+        settings: Settings,
+        folder: Path,
+        listeners: tuple[Listener, ...],
+        certificates: Certificates | None,
+        number: int,
     ) -> None:
         self.socket = folder / f"{number}.sock"
         self._settings = settings
         self._folder = folder
+        self._certificates = certificates
         self._listeners = tuple(listener for listener in listeners if not listener.path)
         if self._listeners != listeners:
             self._listeners += (Listener(path=self.socket),)
@@ -79,7 +96,8 @@ class _Slot:
     async def start(self) -> Ready:
         spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
         ours, theirs = spawn.Pipe(duplex=False)
-        arguments = (self._settings, self._folder, self._listeners, theirs)
+        pem = self._certificates.pem if self._certificates else None
+        arguments = (self._settings, self._folder, self._listeners, pem, theirs)
         self._process = spawn.Process(target=_run_worker, args=arguments)
         self._process.start()
         theirs.close()
@@ -129,16 +147,19 @@ async def _readable(descriptor: int) -> None:
 
 
 def _run_worker(
-    settings: Settings, folder: Path, listeners: tuple[Listener, ...], report: Connection
+    settings: Settings,
+    folder: Path,
+    listeners: tuple[Listener, ...],
+    pem: Pem | None,
+    report: Connection,
 ) -> None:
     os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
     configure_logs(settings.log_level)
     supervisor = multiprocessing.parent_process()
     assert supervisor is not None
+    group = WorkerGroup(folder, listeners, supervisor.sentinel, pem)
     try:
-        run_then_exit(
-            work(settings, report.send, WorkerGroup(folder, listeners, supervisor.sentinel))
-        )
+        run_then_exit(work(settings, report.send, group))
     except (Error, OSError) as error:
         with suppress(OSError):
             report.send(error.problems if isinstance(error, InvalidPolicy) else str(error))

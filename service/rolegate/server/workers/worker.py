@@ -16,8 +16,9 @@ import structlog
 from rolegate.app.application import Application
 from rolegate.decision.policy import Policy
 from rolegate.model.errors import Error
+from rolegate.server.certificates import Certificates, Pem
 from rolegate.server.grpc.dispatcher import Dispatcher
-from rolegate.server.grpc.server import GrpcServer, tls_credentials
+from rolegate.server.grpc.server import GrpcServer
 from rolegate.server.listeners import Listener
 from rolegate.server.settings import Settings
 from rolegate.server.telemetry.decision_log import DecisionLog
@@ -47,13 +48,14 @@ class WorkerGroup:
     folder: Path
     listeners: tuple[Listener, ...]
     supervisor: int  # a file descriptor that becomes readable when the supervisor is gone
+    last_good_tls: Pem | None
 
 
 async def work(
     settings: Settings, announce: Callable[[Ready], None], group: WorkerGroup | None
 ) -> None:
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
-    credentials = tls_credentials(settings)
+    certificates = settings.certificates(group.last_good_tls if group else None)
     tokens = CallerTokens({Level.ADMIN: stored_admin_token(settings.state)} | settings.tokens)
     metrics = Metrics() if settings.metrics else None
     decision_log = DecisionLog(settings.decision_log, metrics) if settings.decision_log else None
@@ -69,16 +71,16 @@ async def work(
     if metrics:
         metrics.follow(application.monitor)
     dispatcher = Dispatcher(application, tokens, settings.policy_is_open, metrics, settings.otel)
-    server = GrpcServer(application, dispatcher, share_ports=group is not None)
+    server = GrpcServer(application, dispatcher, group is not None, settings.max_connection_age)
 
-    await application.start(_Rotation(tokens, decision_log).follow)
+    await application.start(_Rotation(tokens, certificates, decision_log).follow)
     # The policy is millions of objects with no cycles, and a collection would walk them all.
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000, 20, 100)
 
     wanted = group.listeners if group else settings.listeners
-    listeners = tuple(server.listen(listener, credentials) for listener in wanted)
+    listeners = tuple(server.listen(listener, certificates) for listener in wanted)
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
     if group:
@@ -104,10 +106,16 @@ def run_then_exit(serving: Coroutine[None, None, None]) -> NoReturn:
 
 
 class _Rotation:
-    """Follows token files and the decision log as they are rotated."""
+    """Follows token files, TLS files and the decision log as they are rotated."""
 
-    def __init__(self, tokens: CallerTokens, decision_log: DecisionLog | None) -> None:
+    def __init__(
+        self,
+        tokens: CallerTokens,
+        certificates: Certificates | None,
+        decision_log: DecisionLog | None,
+    ) -> None:
         self._tokens = tokens
+        self._certificates = certificates
         self._decision_log = decision_log
         self._faults: list[str] = []
 
@@ -116,6 +124,10 @@ class _Rotation:
         if faults and faults != self._faults:
             log.error("caller tokens refused", causes=faults)
         self._faults = faults
+        if self._certificates and self._certificates.follow(
+            lambda cause: log.error("TLS files refused", cause=cause)
+        ):
+            log.info("TLS files renewed")
         if self._decision_log:
             self._decision_log.follow_rotation()
 

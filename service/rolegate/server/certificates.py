@@ -1,0 +1,68 @@
+"""A listener's TLS files, followed as they are renewed."""
+
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rolegate.model.errors import Error
+
+
+@dataclass(frozen=True, slots=True)
+class Pem:
+    cert: bytes
+    key: bytes = field(repr=False)
+    client_ca: bytes | None
+
+
+class Certificates:
+    """`pem` is what the files held when they last fitted together. Raises Error if they never did.
+
+    `context` serves the same certificate. It is None as long as `pem` is the `last_good` given.
+    """
+
+    def __init__(
+        self, cert: Path, key: Path, client_ca: Path | None = None, last_good: Pem | None = None
+    ) -> None:
+        self._cert, self._key, self._client_ca = cert, key, client_ca
+        self._fault = ""
+        self.context: ssl.SSLContext | None = None
+        if last_good:
+            self.pem = last_good
+        else:
+            self._load()
+
+    def follow(self, report: Callable[[str], object]) -> bool:
+        """Whether the files were renewed. A fault is reported once, and changes nothing."""
+        before, fault = self.pem, ""
+        try:
+            if self._read() != before:
+                self._load()
+        except Error as error:
+            if (fault := str(error)) != self._fault:
+                report(fault)
+        self._fault = fault
+        return self.pem is not before
+
+    def _load(self) -> None:
+        pem = self._read()
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:  # gRPC would only say that it cannot bind
+            context.load_cert_chain(self._cert, self._key, password="")
+            if self._client_ca:
+                context.load_verify_locations(self._client_ca)
+        except OSError as error:
+            raise Error(
+                f"the TLS files must be in PEM, with the certificate's own unencrypted key: {error}"
+            ) from None
+        if self._read() == pem:
+            self.pem, self.context = pem, context
+        else:  # `ssl` takes only paths, so it may have approved other contents
+            self._load()
+
+    def _read(self) -> Pem:
+        try:
+            clients = self._client_ca.read_bytes() if self._client_ca else None
+            return Pem(self._cert.read_bytes(), self._key.read_bytes(), clients)
+        except OSError as error:
+            raise Error(f"cannot read {error.filename}: {error.strerror}") from None

@@ -59,9 +59,10 @@ class AsyncClient:
 
     @cached_property
     def _channel(self) -> grpc.aio.Channel:
+        options = _channel.options(self._target)
         if self._credentials:
-            return grpc.aio.secure_channel(self._target, self._credentials, _channel.OPTIONS)
-        return grpc.aio.insecure_channel(self._target, _channel.OPTIONS)
+            return grpc.aio.secure_channel(self._target, self._credentials, options)
+        return grpc.aio.insecure_channel(self._target, options)
 
     @cached_property
     def policy(self) -> policy_pb2_grpc.PolicyServiceAsyncStub:

@@ -14,7 +14,7 @@ DEFAULT_TIMEOUT = 5.0
 # between attempts, so the first call after the service returns gets through.
 RECONNECT_WAIT = 0.5
 
-OPTIONS = (
+_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 250),
     # Without pings, a stream to a host that vanished would stay open for good.
@@ -65,12 +65,32 @@ def metadata(token: str | None) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {token}"),)
 
 
+def options(target: str) -> tuple[tuple[str, int], ...]:
+    # gRPC would hand even a loopback connection, and so the token, to the environment's proxy.
+    return (*_OPTIONS, ("grpc.enable_http_proxy", int(not is_local(target))))
+
+
 def is_local(target: str) -> bool:
-    """Whether HOST:PORT or unix:PATH stays on this machine."""
-    host = target.rpartition(":")[0].strip("[]")
-    if target.startswith("unix:") or host == "localhost":
+    """Whether a target stays on this machine, in any of the ways that gRPC lets one be written."""
+    scheme, _, rest = target.partition(":")
+    if scheme in ("unix", "unix-abstract"):
         return True
+    addresses = [target]
+    if scheme in ("ipv4", "ipv6"):
+        addresses = rest.lstrip("/").split(",")
+    elif scheme == "dns":  # one that names its own DNS server could lead anywhere
+        addresses = [re.sub(r"^(///|/(?!/))", "", rest)]
+    return all(is_loopback(_host(address)) for address in addresses)
+
+
+def is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        address = ipaddress.ip_address(host)
     except ValueError:
-        return False
+        return host.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def _host(address: str) -> str:
+    parts = re.fullmatch(r"(?:\[(.+)\]|([^:]+))(?::\w+)?", address)
+    return parts[1] or parts[2] if parts else address

@@ -46,10 +46,11 @@ class Client:
     ) -> None:
         self._metadata = _channel.metadata(token)
         credentials = _channel.credentials(target, tls, unsafe_plaintext)
+        options = _channel.options(target)
         self._channel = (
-            grpc.secure_channel(target, credentials, _channel.OPTIONS)
+            grpc.secure_channel(target, credentials, options)
             if credentials
-            else grpc.insecure_channel(target, _channel.OPTIONS)
+            else grpc.insecure_channel(target, options)
         )
         self._timeout = timeout
         self._down = False

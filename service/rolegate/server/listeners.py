@@ -1,10 +1,10 @@
 """Addresses to listen on."""
 
-import ipaddress
 import socket
 from dataclasses import dataclass
 from pathlib import Path
 
+from rolegate.client._channel import is_loopback
 from rolegate.model.errors import Error
 from rolegate.model.names import quoted
 
@@ -31,11 +31,7 @@ class Listener:
 
     @property
     def is_local(self) -> bool:
-        try:
-            local = self.path or self.host == "localhost"
-            return bool(local or ipaddress.ip_address(self.host).is_loopback)
-        except ValueError:
-            return False
+        return self.path is not None or is_loopback(self.host)
 
     def bind(self, *, shared: bool = False) -> socket.socket:
         """A bound TCP socket that does not listen, so it holds the port and takes no calls."""

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 import typer
 
 from rolegate.cli.shared.options import flag
+from rolegate.client._channel import is_loopback
 from rolegate.model.errors import Error
-from rolegate.server.listeners import Listener
 from rolegate.server.tokens import TokenSource
 
 if TYPE_CHECKING:
@@ -105,5 +105,5 @@ def check_url(name: str, url: str, *, plaintext: bool) -> None:
         valid = False
     if not valid or not url.isprintable() or " " in url:
         raise Error(f"{name} must be an http or https URL")
-    if parts.scheme == "http" and not (plaintext or Listener(parts.hostname or "").is_local):
+    if parts.scheme == "http" and not (plaintext or is_loopback(parts.hostname or "")):
         raise Error(f"{name} is on another machine: use https, or pass --unsafe-plaintext")

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import anyio.to_thread
+import httpx2
 import jwt
 from mcp.server.auth.provider import AccessToken
 
 from rolegate.client import Unavailable
+from rolegate.client._channel import is_loopback
 from rolegate.mcp._tokens import TokenVerifier
 
 # No HMAC: a key set is public, so anyone could sign with a secret found in it.
@@ -38,7 +40,8 @@ class Bearers:
 class _Jwts:
     def __init__(self, issuer: Issuer) -> None:
         self._issuer = issuer
-        self._keys = jwt.PyJWKClient(issuer.jwks_url, timeout=5)
+        local = is_loopback(httpx2.URL(issuer.jwks_url).host)
+        self._keys = (_LocalKeys if local else jwt.PyJWKClient)(issuer.jwks_url, timeout=5)
 
     def verify(self, token: str) -> AccessToken | None:
         try:
@@ -69,9 +72,24 @@ class _Jwts:
         except (jwt.PyJWTError, ValueError, OSError) as error:
             raise Unavailable(f"the issuer's keys cannot be read: {error}") from None
         try:
-            return self._keys.get_signing_key(key_id)  # fetches again, for a key that is new
+            # For a key that may be new, this fetches again, but at most every 30 seconds.
+            return self._keys.get_signing_key(key_id)
         except (jwt.PyJWKClientConnectionError, ValueError, OSError) as error:
             raise Unavailable(f"the issuer's keys cannot be read: {error}") from None
+
+
+class _LocalKeys(jwt.PyJWKClient):
+    """PyJWT would ask the environment's proxy, which could then answer with keys of its own."""
+
+    def fetch_data(self) -> Any:
+        try:
+            with httpx2.Client(transport=httpx2.HTTPTransport(), timeout=self.timeout) as http:
+                keys = http.get(self.uri).raise_for_status().json()
+        except httpx2.HTTPError as error:
+            raise jwt.PyJWKClientConnectionError(str(error)) from None
+        if self.jwk_set_cache is not None and isinstance(keys, dict):
+            self.jwk_set_cache.put(keys)
+        return keys
 
 
 def _scopes(claims: dict[str, Any]) -> list[str]:

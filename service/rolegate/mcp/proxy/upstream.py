@@ -15,6 +15,7 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
+from rolegate.client._channel import is_loopback
 from rolegate.mcp._failures import UNDECIDED, Failure, logger
 from rolegate.mcp.guard.call import check_again
 from rolegate.mcp.guard.lists import Section
@@ -180,10 +181,14 @@ async def _transport(source: Source, lost: anyio.Event) -> AsyncIterator[Any]:
             env = {k: v for k, v in os.environ.items() if not k.upper().startswith("ROLEGATE_")}
             opened = stdio_client(StdioServerParameters(command=program, args=arguments, env=env))
         else:
+            limits = httpx2.Limits(max_connections=None)
+            local = is_loopback(httpx2.URL(source.url).host)
             http = httpx2.AsyncClient(
                 headers={"Authorization": f"Bearer {source.token}"} if source.token else {},
                 timeout=httpx2.Timeout(30, read=None),  # how long a tool may take is the caller's
-                limits=httpx2.Limits(max_connections=None),
+                limits=limits,
+                # A transport of our own skips the environment's proxy, but not its SSL_CERT_FILE.
+                transport=httpx2.AsyncHTTPTransport(limits=limits) if local else None,
                 event_hooks={"response": [_log_challenge]},
             )
             await stack.enter_async_context(http)

@@ -1,16 +1,20 @@
 """OpenTelemetry spans that join the front end's trace. A request outside any trace makes none."""
 
+import os
 import time
 from collections.abc import Iterable
+from contextlib import suppress
+from urllib.parse import urlsplit
 
 from opentelemetry import trace
-from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import DEFAULT_ENDPOINT, OTLPSpanExporter
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from rolegate.app.checks import Outcome
+from rolegate.client._channel import is_loopback
 from rolegate.decision.policy import Policy
 from rolegate.model.errors import Malformed
 
@@ -19,6 +23,7 @@ class Tracing:
     """The exporter and the sampler take their settings from the standard OTEL_… variables."""
 
     def __init__(self) -> None:
+        _skip_proxy_for_loopback()
         named = Resource.create({"service.name": "rolegate"}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=named)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
@@ -54,6 +59,18 @@ class Tracing:
             {**attributes, "rolegate.revision": policy.revision},
             start_time=time.time_ns() - int(seconds * 1e9),
         ).end()
+
+
+def _skip_proxy_for_loopback() -> None:
+    """The exporter has no setting for this, and nothing else in the service makes HTTP requests."""
+    endpoint = (
+        os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+        or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")
+        or DEFAULT_ENDPOINT
+    )
+    with suppress(ValueError):  # the exporter reports a bad URL
+        if is_loopback(urlsplit(endpoint).hostname or ""):
+            os.environ["no_proxy"] = "*"
 
 
 def _attributes(policy: Policy, outcome: Outcome) -> dict[str, str | bool]:

@@ -15,6 +15,7 @@ from tests.support.metrics import scrape
 from tests.support.needs import need
 from tests.support.policies import append, copy_shipped
 from tests.support.processes import Server, eventually
+from tests.support.recording_proxy import RecordingProxy
 from tests.support.rpc import SUPPORT, call, fails, tool_names, verdict
 
 
@@ -67,7 +68,8 @@ def test_a_full_disk_stops_no_call_and_is_counted(serve):
     need(Path("/dev/full").exists(), "this system has no /dev/full")
     server = serve("--decision-log", "/dev/full", "--metrics", "127.0.0.1:0")
     assert [verdict(server.client(), "olga", tool="whoAmI") for _ in "12"] == ["allowed"] * 2
-    assert scrape(server)["rolegate_decision_log_lost_total",] == 2
+    eventually(lambda: scrape(server)["rolegate_decision_log_lost_total",] == 2)
+    assert server.stop() == 0
     assert len(server.events("cannot write the decision log")) == 1
 
 
@@ -114,17 +116,27 @@ def collector():
         http.shutdown()
 
 
+@pytest.fixture
+def proxy():
+    with RecordingProxy() as proxy:
+        yield proxy
+
+
 @pytest.mark.anyio
-async def test_spans_join_the_front_ends_trace(serve, collector):
+async def test_spans_join_the_front_ends_trace_and_reach_loopback_by_no_proxy(
+    serve, collector, proxy
+):
     endpoint, spans = collector
-    server = serve("--otel", OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, OTEL_BSP_SCHEDULE_DELAY=50)
+    otel = {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_BSP_SCHEDULE_DELAY": 50}
+    server = serve("--otel", **otel, **proxy.variables)
     verdict(server.client(), "olga")  # outside any trace
     async with server.async_client() as client:
         with TracerProvider().get_tracer("front").start_as_current_span("tools/call") as parent:
             await client.check(Caller("vera"), "acme", "sendEmail", SUPPORT)
             await client.list_tools(Caller("vera"), "acme")
             tool_names(server.client(), "vera")
-    eventually(lambda: len(spans) >= 3)
+    eventually(lambda: len(spans) >= 3 or proxy.requests)
+    assert proxy.requests == []
     assert [span.name.partition("/")[2] for span in spans] == [
         "CheckInvoke",
         *["ListAllowedTools"] * 2,
@@ -134,3 +146,15 @@ async def test_spans_join_the_front_ends_trace(serve, collector):
         assert (int.from_bytes(span.trace_id), int.from_bytes(span.parent_span_id)) == ids[:2]
     told = {attribute.key: attribute.value.string_value for attribute in spans[0].attributes}
     assert (told["rolegate.tool"], told["rolegate.code"]) == ("sendEmail", "missing_permission")
+
+
+def test_spans_for_another_machine_use_the_proxy_and_a_librarys_complaint_is_a_json_line(
+    serve, proxy
+):
+    otel = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://collector.invalid", "OTEL_BSP_SCHEDULE_DELAY": 1}
+    server = serve("--otel", **otel, **proxy.variables)
+    with TracerProvider().get_tracer("front").start_as_current_span("tools/call"):
+        verdict(server.client(), "olga")
+    line = eventually(lambda: [x for x in server.log().splitlines() if "Failed to export" in x])[0]
+    assert json.loads(line)["logger"].startswith("opentelemetry.")
+    assert set(proxy.requests) == {"POST http://collector.invalid/v1/traces"}

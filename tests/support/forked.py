@@ -59,5 +59,6 @@ def _main(arguments, env, log):
     with log.open("ab") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
+    sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115  (the old one may think it can seek)
     sys.argv = ["rolegate", *arguments]
     main()

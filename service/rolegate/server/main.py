@@ -1,6 +1,7 @@
 """Starts a server, alone or as several workers."""
 
 import json
+import os
 import shlex
 import sys
 from functools import partial
@@ -10,7 +11,8 @@ import structlog
 
 from rolegate.server.settings import Settings
 from rolegate.server.telemetry import metrics
-from rolegate.server.telemetry.logs import configure_logs
+from rolegate.server.telemetry.line_writer import LineWriter
+from rolegate.server.telemetry.logs import configure_logs, standard_error
 from rolegate.server.tokens import Level, generate_admin_token
 from rolegate.server.workers.worker import Ready, run_then_exit, work
 
@@ -39,14 +41,15 @@ def serve(settings: Settings) -> NoReturn:
 def _announce(settings: Settings, ready: Ready) -> None:
     for listener in ready.listeners:
         log.info("listening", address=str(listener), rules=settings.rules)
-    # With "-", standard output belongs to the decision log.
-    out = sys.stderr if settings.decision_log == "-" else sys.stdout
     if ready.someone and not settings.exposed and not settings.tls_cert:
         user, workspace = ready.someone
         request = json.dumps({"caller": {"user": user}, "workspace": workspace})
         listener = ready.listeners[0]
-        target = shlex.quote(f"unix://{listener.path}" if listener.path else str(listener))
+        # grpcurl skips the environment's proxy for loopback, but not for "LOCALHOST".
+        target = shlex.quote(f"unix://{listener.path}" if listener.path else str(listener).lower())
         token = "" if settings.policy_is_open else ' -H "authorization: Bearer $TOKEN"'
         call = f"-d {shlex.quote(request)} {target} rolegate.v1.PolicyService/ListAllowedTools"
-        out.write(f"rolegate is ready. Try:\n  grpcurl -plaintext{token} {call}\n")
-        out.flush()
+        # With "-", standard output belongs to the decision log.
+        taken = settings.decision_log == "-"
+        out = standard_error() if taken else LineWriter("standard output", sys.__stdout__)
+        out.write(os.fsencode(f"rolegate is ready. Try:\n  grpcurl -plaintext{token} {call}\n"))

@@ -107,5 +107,7 @@ def _credentials(certificates: Certificates) -> grpc.ServerCredentials:
         return None if served is before else configuration()
 
     return grpc.dynamic_ssl_server_credentials(
-        configuration(), renewed, require_client_authentication=served.client_ca is not None
+        configuration(),
+        renewed,  # type: ignore[arg-type]  # the stubs forget None
+        require_client_authentication=served.client_ca is not None,
     )

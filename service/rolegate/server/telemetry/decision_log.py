@@ -1,86 +1,35 @@
 """One JSON line for each check. It never holds a token, or an argument but a refused address."""
 
-import fcntl
-import os
-import stat
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import lru_cache
 from json.encoder import encode_basestring_ascii as _json
-
-import structlog
 
 from rolegate.app.checks import Outcome
 from rolegate.decision.policy import Policy
 from rolegate.model import limits
 from rolegate.model.errors import Error, Malformed
-from rolegate.server.telemetry.metrics import Metrics
+from rolegate.server.telemetry.line_writer import LineWriter
 from rolegate.store.credentials.secret import SECRET
-
-log = structlog.get_logger()
 
 
 class DecisionLog:
     """`target` is a file to append to, or "-" for standard output."""
 
-    def __init__(self, target: str, metrics: Metrics | None) -> None:
-        self._metrics = metrics
-        self._target = target
-        self._failing = False
+    def __init__(self, target: str) -> None:
         try:
-            self._open()
+            self.writer = LineWriter("decision log", sys.__stdout__ if target == "-" else target)
         except OSError as error:
             raise Error(f"cannot write the decision log {target}: {error.strerror}") from None
 
     def record(self, policy: Policy, outcomes: Sequence[Outcome]) -> None:
-        """A full disk stops no one's work, but it is reported."""
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         now = f"{_second(seconds)}.{nanoseconds // 1000:06}Z"
         head = f'{{"time":"{now}","revision":"{policy.revision}"'
         lines = "".join([_line(head, outcome) for outcome in outcomes])
-        data = SECRET.sub(r"\1...", lines).encode()  # a key may be given as a user by mistake
-        try:
-            self._append(data)
-        except OSError as error:
-            if not self._failing:
-                log.error("cannot write the decision log", cause=error.strerror)
-            self._failing = True
-            if self._metrics:
-                self._metrics.unlogged(len(outcomes))
-        else:
-            self._failing = False
-
-    def follow_rotation(self) -> None:
-        """Opens the file again if it has been moved away."""
-        if self._target == "-":
-            return
-        with suppress(OSError):
-            if not os.path.exists(self._target) or not os.path.samestat(
-                os.stat(self._target), os.fstat(self._file)
-            ):
-                moved = self._file
-                self._open()
-                os.close(moved)
-
-    def _open(self) -> None:
-        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-        self._file = (
-            sys.stdout.fileno() if self._target == "-" else os.open(self._target, flags, 0o600)
-        )
-        self._appends_whole = stat.S_ISREG(os.fstat(self._file).st_mode)
-
-    def _append(self, data: bytes) -> None:
-        # A pipe splits long writes, so there the workers take turns.
-        if not self._appends_whole:
-            fcntl.lockf(self._file, fcntl.LOCK_EX)
-        try:
-            while data:
-                data = data[os.write(self._file, data) :]
-        finally:
-            if not self._appends_whole:
-                fcntl.lockf(self._file, fcntl.LOCK_UN)
+        # A key may be given as a user by mistake.
+        self.writer.write(SECRET.sub(r"\1...", lines).encode())
 
 
 @lru_cache(maxsize=1)

@@ -3,20 +3,38 @@
 import logging
 import os
 import sys
+from contextlib import suppress
+from functools import cache
+from typing import NoReturn
 
 import structlog
 
+from rolegate.server.telemetry.line_writer import OWN, LineWriter
+
+log = structlog.get_logger()
+
+
+@cache
+def standard_error() -> LineWriter:
+    return LineWriter(OWN, sys.__stderr__)
+
 
 def configure_logs(level: str) -> None:
+    writer = standard_error()
+
     def add_pid(
         _: object, __: str, event: structlog.typing.EventDict
     ) -> structlog.typing.EventDict:
         event["pid"] = os.getpid()
         return event
 
+    def write(_: object, __: str, rendered: object) -> NoReturn:
+        writer.write(f"{rendered}\n".encode(errors="backslashreplace"))
+        raise structlog.DropEvent
+
     render: list[structlog.typing.Processor] = (
         [structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)]
-        if sys.stderr.isatty()
+        if os.isatty(2)
         else [add_pid, structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     )
     # Apart from the `logging` module, which building a Casbin enforcer reconfigures.
@@ -25,10 +43,25 @@ def configure_logs(level: str) -> None:
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper("iso"),
             *render,
+            write,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(
             logging.getLevelNamesMapping()[level.upper()]
         ),
-        # One write a line, so that workers' lines do not mix.
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=structlog.ReturnLoggerFactory(),
     )
+    # Each of these would write to standard error by itself, and wait for its reader.
+    logging.basicConfig(handlers=[_Libraries(logging.WARNING)], force=True)
+    logging.captureWarnings(True)
+    sys.unraisablehook = lambda ignored: log.error("internal error", exc_info=ignored.exc_value)
+    # So does gRPC's core, for each failed handshake, and it cannot be told to write elsewhere.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+
+
+class _Libraries(logging.Handler):
+    """Puts what libraries log into the service's log."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = logging.ERROR if record.levelno >= logging.ERROR else logging.WARNING
+        with suppress(TypeError, ValueError):  # a message that does not fit its arguments
+            log.log(level, record.getMessage(), logger=record.name, exc_info=record.exc_info)

@@ -11,13 +11,14 @@ from rolegate.decision.policy import Policy
 from rolegate.model.decision import RefusalCode
 from rolegate.model.errors import Error, Malformed
 from rolegate.server.listeners import Listener
+from rolegate.server.telemetry.logs import standard_error
 
 _BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0)
 
 
 class Metrics:
     def __init__(self) -> None:
-        # Imported late: it reads PROMETHEUS_MULTIPROC_DIR, which a worker sets, only once.
+        # Imported late: it reads PROMETHEUS_MULTIPROC_DIR, which the supervisor sets, only once.
         import prometheus_client as prometheus
 
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -33,9 +34,10 @@ class Metrics:
         self._failures = prometheus.Counter(
             "rolegate_request_failures", "Requests that did not end in OK.", ["method", "status"]
         )
-        self._unlogged = prometheus.Counter(
+        self.unlogged = prometheus.Counter(
             "rolegate_decision_log_lost", "Decisions that could not be written to the log."
-        )
+        ).inc
+        count_lost_log_lines()
         self._policy_up = prometheus.Gauge(
             "rolegate_policy_up", "1 if the policy can be read.", multiprocess_mode="livemin"
         )
@@ -56,9 +58,6 @@ class Metrics:
 
     def failed(self, method: str, status: str) -> None:
         self._failures.labels(method, status).inc()
-
-    def unlogged(self, count: int) -> None:
-        self._unlogged.inc(count)
 
     def record(self, _: Policy, outcomes: Sequence[Outcome]) -> None:
         labels = [
@@ -84,6 +83,13 @@ class Metrics:
                 self._rules.set(policy.rule_count())
 
         monitor.listeners.append(update)
+
+
+def count_lost_log_lines() -> None:
+    import prometheus_client as prometheus
+
+    lost = prometheus.Counter("rolegate_log_lost", "Lines of the service's own log that were lost.")
+    standard_error().count_losses(lost.inc)
 
 
 def expose(listener: Listener, workers_folder: Path | None = None) -> Listener:

@@ -45,7 +45,9 @@ async def supervise(settings: Settings, announce: Callable[[Ready], None]) -> No
             )
             for listener in settings.listeners
         )
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)  # for the workers too
         if settings.metrics:
+            metrics.count_lost_log_lines()
             log.info("serving metrics", address=str(metrics.expose(settings.metrics, folder)))
         certificates = settings.certificates()
         slots = [
@@ -153,7 +155,6 @@ def _run_worker(
     pem: Pem | None,
     report: Connection,
 ) -> None:
-    os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
     configure_logs(settings.log_level)
     supervisor = multiprocessing.parent_process()
     assert supervisor is not None

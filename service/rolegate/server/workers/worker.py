@@ -4,7 +4,6 @@ import asyncio
 import gc
 import os
 import signal
-import sys
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -22,6 +21,7 @@ from rolegate.server.grpc.server import GrpcServer
 from rolegate.server.listeners import Listener
 from rolegate.server.settings import Settings
 from rolegate.server.telemetry.decision_log import DecisionLog
+from rolegate.server.telemetry.logs import standard_error
 from rolegate.server.telemetry.metrics import Metrics
 from rolegate.server.tokens import CallerTokens, Level, stored_admin_token
 from rolegate.store.shipped import SHIPPED
@@ -58,7 +58,9 @@ async def work(
     certificates = settings.certificates(group.last_good_tls if group else None)
     tokens = CallerTokens({Level.ADMIN: stored_admin_token(settings.state)} | settings.tokens)
     metrics = Metrics() if settings.metrics else None
-    decision_log = DecisionLog(settings.decision_log, metrics) if settings.decision_log else None
+    decision_log = DecisionLog(settings.decision_log) if settings.decision_log else None
+    if metrics and decision_log:
+        decision_log.writer.count_losses(metrics.unlogged)
     tracing = _tracing() if settings.otel else None
     application = Application(
         (settings.policies or SHIPPED) if settings.rules == "files" else None,
@@ -96,12 +98,16 @@ async def work(
     await server.stop(GRACE)
     if tracing:
         tracing.close()
+    if decision_log:
+        decision_log.writer.finish()
 
 
 def run_then_exit(serving: Coroutine[None, None, None]) -> NoReturn:
     """A thread that is stuck on a hung database would keep an ordinary exit waiting for ever."""
-    asyncio.new_event_loop().run_until_complete(serving)
-    sys.stdout.flush()
+    try:
+        asyncio.new_event_loop().run_until_complete(serving)
+    finally:
+        standard_error().finish()
     os._exit(0)
 
 
@@ -129,7 +135,7 @@ class _Rotation:
         ):
             log.info("TLS files renewed")
         if self._decision_log:
-            self._decision_log.follow_rotation()
+            self._decision_log.writer.follow_rotation()
 
 
 def _tracing() -> "Tracing":

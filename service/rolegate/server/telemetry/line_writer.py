@@ -1,0 +1,132 @@
+"""Writes a log's lines without ever waiting for a reader or raising, and counts those it loses."""
+
+import errno
+import os
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from threading import Condition, Thread
+from typing import TextIO
+
+import structlog
+
+from rolegate.server.telemetry.log_file import LogFile
+
+BUFFER_BYTES = 4 * 1024 * 1024
+OWN = "service log"  # which has nowhere to say that it cannot be written
+_LAST_WAIT = 1.0  # seconds
+
+log = structlog.get_logger()
+
+
+class LineWriter:
+    """A regular file has each line when `write` returns. Anything else gets it from a thread.
+
+    `name` is what the service's log calls it. `target` is a path, or a standard stream, which is
+    None if it was closed. Raises OSError if the path cannot be opened.
+    """
+
+    def __init__(self, name: str, target: str | TextIO | None) -> None:
+        self._name = name
+        self._path = target if isinstance(target, str) else None
+        self._file: LogFile | None = None  # None until a FIFO has a reader
+        self._changed = Condition()
+        self._buffer = bytearray()
+        self._thread: Thread | None = None
+        self._count: Callable[[int], None] | None = None
+        self._lost = self._reported = 0
+        if isinstance(target, str):
+            self._open(target)
+        else:
+            self._file = LogFile(
+                os.dup(target.fileno()) if target else os.open(os.devnull, os.O_WRONLY)
+            )
+
+    def write(self, lines: bytes) -> None:
+        """Takes whole lines, from any thread."""
+        with self._changed:
+            if self._file and self._file.is_regular and not self._buffer:
+                self._note(*self._file.write(lines))
+                return
+            fits = lines.rfind(b"\n", 0, BUFFER_BYTES - len(self._buffer)) + 1
+            self._buffer += lines[:fits]
+            if self._thread is None:
+                self._thread = Thread(target=self._send, name=self._name, daemon=True)
+                self._thread.start()
+            self._changed.notify_all()
+            if fits < len(lines):
+                self._note(lines.count(b"\n", fits), "its reader is not keeping up")
+
+    def count_losses(self, count: Callable[[int], None]) -> None:
+        """`count` hears of each loss, and of those so far."""
+        with self._changed:
+            self._count = count
+            count(self._lost)
+
+    def follow_rotation(self) -> None:
+        """Opens the path again if the file has been moved away, or a FIFO had no reader."""
+        if self._path is None:
+            return
+        with suppress(OSError):
+            if self._file and os.path.samestat(os.stat(self._path), self._file.status):
+                return
+        with suppress(OSError):
+            self._open(self._path)
+
+    def finish(self) -> None:
+        """Before the process ends, gives the reader a moment to take what is left."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: not self._buffer, _LAST_WAIT):
+                self._note(self._buffer.count(b"\n"), "its reader is not keeping up")
+            self._report()
+
+    def _open(self, path: str) -> None:
+        file = None
+        try:
+            # Or opening a FIFO would wait for its reader.
+            flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK
+            file = LogFile(os.open(path, flags, 0o600))
+        except OSError as error:
+            if error.errno != errno.ENXIO or not stat.S_ISFIFO(os.stat(path).st_mode):
+                raise
+        with self._changed:
+            self._file = file
+            self._changed.notify_all()
+
+    def _send(self) -> None:
+        while True:
+            with self._changed:
+                file = self._changed.wait_for(lambda: self._buffer and self._file)
+            if isinstance(file, LogFile) and file.is_ready(500):  # or look for a rotated one
+                with file.turn() as room:
+                    lines = self._first_lines(room)
+                    lost, cause = file.write(lines)
+                with self._changed:
+                    del self._buffer[: len(lines)]
+                    if lost or not self._buffer:
+                        self._note(lost, cause)
+                    self._changed.notify_all()
+
+    def _first_lines(self, room: int) -> bytes:
+        """As many as fit, and at least one."""
+        with self._changed:
+            end = self._buffer.rfind(b"\n", 0, room) + 1 or self._buffer.find(b"\n") + 1
+            return bytes(self._buffer[:end])
+
+    def _note(self, lost: int, cause: str) -> None:
+        """Logs when losses begin, and how many there were when they end."""
+        if not lost:
+            self._report()
+            return
+        began = self._lost == self._reported
+        self._lost += lost
+        if self._count:
+            self._count(lost)
+        if began and self._name != OWN:
+            log.error(f"cannot write the {self._name}", cause=cause)
+
+    def _report(self) -> None:
+        if lines := self._lost - self._reported:
+            self._reported = self._lost
+            # The total too, since this line may itself be lost.
+            log.error(f"{self._name} lines lost", lines=lines, total=self._lost)

@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 
@@ -19,12 +19,14 @@ class Message:
     users: list[str]
     context: grpc.aio.ServicerContext
     status: asyncio.Future  # of its stream
+    answered: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def answer(self, users=None):
         """Allows those whose names start with "ok". Each result names its user."""
         users = self.users if users is None else users
         results = [{"user": user, "allowed": user.startswith("ok")} for user in users]
         await self.context.write(pb.BatchCheckInvokeResponse(results=results).SerializeToString())
+        self.answered.set()
 
     def end_stream(self, code):
         self.status.set_result(code)
@@ -48,9 +50,13 @@ class Scripted:
         status = asyncio.get_running_loop().create_future()
 
         async def read():
+            last = None
             async for request in requests:
                 users = [check.caller.user for check in request.checks]
-                self._messages.put_nowait(Message(users, context, status))
+                last = Message(users, context, status)
+                self._messages.put_nowait(last)
+            if last:
+                await last.answered.wait()
             if not status.done():
                 status.set_result(grpc.StatusCode.OK)
 

@@ -148,6 +148,28 @@ async def test_an_unsent_check_moves_on_from_a_stream_that_stops_answering(servi
         assert await outcomes(unsent) == answers_to("ok-unsent")
 
 
+async def test_an_old_stream_gets_its_answers_while_unsent_checks_move_on(client, service):
+    held, messages = await fill_window(client, service)
+    unsent = ask(client, "ok-unsent")
+    await asyncio.sleep(0)
+    client._streams[False]._age()
+
+    assert await answer_messages(service, 1) == [["ok-unsent"]]
+    assert await outcomes(unsent) == answers_to("ok-unsent")
+    for message in messages:
+        await message.answer()
+    assert await outcomes(held) == answers_to(*many(_WINDOW))
+
+
+async def test_closing_fails_the_checks_of_an_old_stream_too(client, service):
+    held, _ = await fill_window(client, service)
+    client._streams[False]._age()
+    await still_works(client, service)
+    await client.close()
+
+    assert await outcomes(held) == [StatusCode.UNAVAILABLE] * _WINDOW
+
+
 @pytest.mark.parametrize("place", range(3))
 async def test_the_answer_to_a_cancelled_check_goes_to_no_other(client, service, place):
     users = ["no-a", "no-b"]

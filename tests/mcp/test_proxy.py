@@ -1,8 +1,6 @@
 """The proxy on stdio, in front of a URL, and with flags that cannot work."""
 
 import asyncio
-import datetime
-import ipaddress
 import json
 import ssl
 import subprocess
@@ -12,9 +10,6 @@ from urllib.parse import urlsplit
 import httpx2
 import psutil
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.server.mcpserver import Context, MCPServer
@@ -34,24 +29,10 @@ from tests.mcp.support import (
     listening,
     text,
 )
+from tests.support.certificates import self_signed
 from tests.support.processes import ROLEGATE, clean_env, rolegate
 
 pytestmark = pytest.mark.anyio
-
-
-def certificate(home):
-    key = ec.generate_private_key(ec.SECP256R1())
-    name, now = x509.Name.from_rfc4514_string("CN=proxy"), datetime.datetime.now(datetime.UTC)
-    hosts = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    day = datetime.timedelta(days=1)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    cert = builder.add_extension(hosts, critical=False).sign(key, hashes.SHA256())
-    pem, pkcs8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-    path = home / "proxy.pem"
-    path.write_bytes(
-        cert.public_bytes(pem) + key.private_bytes(pem, pkcs8, serialization.NoEncryption())
-    )
-    return path
 
 
 async def test_a_url_gets_its_own_token_never_the_callers_and_may_restart(office_service, tmp_path):
@@ -77,11 +58,11 @@ async def test_a_url_gets_its_own_token_never_the_callers_and_may_restart(office
     async def on_progress(*step):
         steps.append(step)
 
-    pem = certificate(tmp_path)
+    pem, key = self_signed(tmp_path, "proxy")
     headers = {"Authorization": f"Bearer {api_key(office_service, 'vera', 'acme').token}"}
     async with AsyncExitStack() as stack, AsyncExitStack() as first_run:
         behind = await first_run.enter_async_context(listening(upstream()))
-        flags = ["--upstream", behind, "--http-cert", pem, "--http-key", pem]
+        flags = ["--upstream", behind, "--http-cert", pem, "--http-key", key]
         proxy = http_proxy(office_service, tmp_path, *flags, ROLEGATE_UPSTREAM_TOKEN="its-own")
         url = await asyncio.to_thread(stack.enter_context, proxy)
         trust = ssl.create_default_context(cafile=pem)
@@ -97,6 +78,19 @@ async def test_a_url_gets_its_own_token_never_the_callers_and_may_restart(office
             async with listening(upstream(), urlsplit(behind).port):
                 assert text(await client.call_tool("listContacts")) == "ana"
     assert bearers == {b"Bearer its-own"}
+
+
+def test_a_renewed_certificate_is_served_once_its_key_is_there(office_service, tmp_path):
+    (cert, key), renewed = self_signed(tmp_path, "old"), self_signed(tmp_path, "new")
+    old, new = cert.read_text(), renewed[0].read_text()
+    flags = ["--http-cert", cert, "--http-key", key, "--", *Backend(tmp_path).command]
+    with http_proxy(office_service, tmp_path, *flags) as url:
+        address = "127.0.0.1", urlsplit(url).port
+        renewed[0].replace(cert)
+        assert [ssl.get_server_certificate(address) for _ in "12"] == [old, old]
+        renewed[1].replace(key)
+        assert ssl.get_server_certificate(address) == new
+    assert (tmp_path / "proxy.log").read_text().count("last good certificate") == 1
 
 
 async def test_an_older_url_that_has_forgotten_the_session_gets_the_call_once(gate):

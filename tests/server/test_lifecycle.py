@@ -4,8 +4,11 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import psycopg
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from rolegate.client import Caller, Unavailable
 from rolegate.store.shipped import SHIPPED
@@ -13,7 +16,7 @@ from tests.support.metrics import scrape
 from tests.support.policies import append, edit
 from tests.support.processes import eventually, rolegate
 from tests.support.rpc import call, verdict
-from tests.support.services import apply, sql
+from tests.support.services import apply, health, sql
 
 
 def refused_start(tmp_path, *flags, listen="127.0.0.1:0"):
@@ -53,6 +56,28 @@ async def test_a_stop_finishes_calls_in_flight_and_does_not_wait_for_idle_stream
                 await streaming.check(Caller("mina"), "acme", "whoAmI")
         assert in_flight.result().changed
         assert server.process.wait(30) == 0
+
+
+def test_liveness_holds_through_an_outage_and_a_stop(serve, policies):
+    server = serve("--policies", policies)
+    with grpc.insecure_channel(server.address) as channel:
+        live, ready = (
+            HealthStub(channel).Watch(HealthCheckRequest(service=name), timeout=60)
+            for name in ("liveness", "")
+        )
+        assert next(live).status == next(ready).status == HealthCheckResponse.SERVING
+        (policies / "roles.csv").rename(policies / "away")
+        assert (health(server), health(server, "liveness")) == ("NOT_SERVING", "SERVING")
+        assert next(ready).status == HealthCheckResponse.NOT_SERVING
+        (policies / "away").rename(policies / "roles.csv")
+        assert health(server) == "SERVING"
+        assert next(ready).status == HealthCheckResponse.SERVING
+
+        server.process.send_signal(signal.SIGTERM)
+        assert next(ready).status == HealthCheckResponse.NOT_SERVING
+        server.kill()
+        with pytest.raises(grpc.RpcError):  # and no other status before it
+            next(live)
 
 
 def test_workers_share_the_ports_the_metrics_and_the_log_and_a_dead_one_is_replaced(

@@ -14,6 +14,8 @@ from rolegate.server.telemetry.log_file import LogFile
 
 BUFFER_BYTES = 4 * 1024 * 1024
 OWN = "service log"  # which has nowhere to say that it cannot be written
+_BACKLOG = BUFFER_BYTES // 4
+_PACE = 20e6  # bytes a second, well below what the thread can send
 _LAST_WAIT = 1.0  # seconds
 
 log = structlog.get_logger()
@@ -56,6 +58,9 @@ class LineWriter:
             self._changed.notify_all()
             if fits < len(lines):
                 self._note(lines.count(b"\n", fits), "its reader is not keeping up")
+            if len(self._buffer) > _BACKLOG and self._file and self._file.is_ready(0):
+                # The reader has room, so the thread is short of the GIL. Lend it for a moment.
+                self._changed.wait_for(lambda: len(self._buffer) <= _BACKLOG, len(lines) / _PACE)
 
     def count_losses(self, count: Callable[[int], None]) -> None:
         """`count` hears of each loss, and of those so far."""

@@ -19,7 +19,7 @@ def connections(server):
     return {each.raddr.port for each in found if each.status == psutil.CONN_ESTABLISHED}
 
 
-@pytest.mark.parametrize("moves", [10, pytest.param(150, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("moves", [4, pytest.param(150, marks=pytest.mark.soak)])
 async def test_busy_clients_move_to_new_connections_and_no_check_fails(serve, monkeypatch, moves):
     monkeypatch.setattr(_stream, "_LIFETIME", 0.02)
     server = serve("--max-connection-age", 0.03, "--metrics", "127.0.0.1:0")

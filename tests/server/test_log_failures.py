@@ -209,6 +209,7 @@ for writer in writers:
 """
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("kind", ["pipe", "file"])
 def test_long_lines_of_several_workers_and_logs_do_not_mix(tmp_path, fifo, kind):
     path = fifo.open().path if kind == "pipe" else tmp_path / "log"
@@ -226,6 +227,7 @@ def test_long_lines_of_several_workers_and_logs_do_not_mix(tmp_path, fifo, kind)
     assert sorted(read().splitlines()[2:]) == sorted(expected)
 
 
+@pytest.mark.soak
 def test_a_worker_that_is_stuck_in_its_turn_silences_no_other(serve, fifo):
     server = serve("--decision-log", fifo.open().path)
     with fifo.path.open("wb") as stuck:

@@ -11,8 +11,10 @@ import sqlalchemy as sa
 from rolegate.model.rules import AddressGrant
 from rolegate.store.files.folder import read_folder
 from rolegate.store.sql.database import Database
+from rolegate.store.sql.history import Author
 from rolegate.store.sql.locks import Lock
-from rolegate.store.sql.rule_tables import add_rules
+from rolegate.store.sql.rule_changes import RuleChange, commit
+from rolegate.store.sql.rule_edits import Edit
 from rolegate.v1 import admin_pb2
 from tests.benchmarks.meter import milliseconds, timed
 from tests.benchmarks.oracle import expect
@@ -91,7 +93,8 @@ async def in_bulk(lab, name):
     server, url = await lab.crowded(name)
     database, workload = lab.enter_context(Database(url)), server.workload
     count = lab.scale.crowd * 2
-    grants = [AddressGrant("hoarder", "w1", f"box{n}@w1.example", "read") for n in range(count)]
+    grants = {AddressGrant("hoarder", "w1", f"box{n}@w1.example", "read") for n in range(count)}
+    addition = RuleChange(Author("Add", "cli"), "w1", "hoarder", lambda _: Edit({}, grants))
     removal = admin_pb2.RemoveMemberRequest(workspace="w1", user="hoarder")
     members = workload.workspaces["crowd"].members
     checks = {
@@ -111,7 +114,7 @@ async def in_bulk(lab, name):
     async def sample():
         times = defaultdict(list)
         for role in ("Viewer", "Admin", "Support"):
-            times["add_ms"].append(write(lambda connection: add_rules(connection, grants)))
+            times["add_ms"].append(write(lambda connection: commit(connection, addition)))
             await loaded()
             times["remove_ms"].append((await timed(server.admin("RemoveMember", removal)))[0])
             await loaded()

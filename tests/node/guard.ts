@@ -7,8 +7,10 @@ const { ROLEGATE_SERVER = "127.0.0.1:50051", ROLEGATE_FRONTEND_TOKEN, PROTO_DIR 
 const api: any = grpc.loadPackageDefinition(
   loadSync("rolegate/v1/policy.proto", { includeDirs: [PROTO_DIR], arrays: true }),
 );
-// Plaintext is for loopback. Elsewhere use grpc.credentials.createSsl().
-const policy = new api.rolegate.v1.PolicyService(ROLEGATE_SERVER, grpc.credentials.createInsecure());
+// Plaintext is for loopback, and must not go to an http_proxy. Elsewhere use createSsl().
+const policy = new api.rolegate.v1.PolicyService(ROLEGATE_SERVER, grpc.credentials.createInsecure(), {
+  "grpc.enable_http_proxy": 0,
+});
 
 export type Actor = { caller: { user: string }; workspace: string };
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.policies import VIEWER_REFUSAL
 from tests.support.processes import ROOT, clean_env, rolegate
+from tests.support.rpc import call, new_key, verdict
 
 MIGRATIONS = "service/rolegate/store/migrations/versions"
 
@@ -68,3 +69,19 @@ def test_a_database_that_the_release_wrote_is_served_whole_to_both_clients(
         "replayed": ["NOT_FOUND", "invalid_token"],
         "retried": "not_a_member",
     }
+
+
+def test_a_released_replica_goes_on_beside_the_one_that_migrates(
+    release, released, database, serve
+):
+    apply = ("apply", "--yes", "--policies", release / "policies", "--database", database)
+    assert rolegate(*apply, **released).returncode == 0
+    flags = ("--rules", "database", "--database", database)
+    old = serve(*flags, forked=False, **released).client()
+    assert verdict(old, "mina") == "allowed"
+    new = serve(*flags).client()
+    for one, other, user in ((old, new, "mina"), (new, old, "olga")):
+        key = new_key(other, user)
+        assert verdict(one, key) == "allowed"
+        assert call(one, "RemoveMember", workspace="acme", user=user).changed
+        assert (verdict(other, user), verdict(other, key)) == ("not_a_member", "invalid_token")

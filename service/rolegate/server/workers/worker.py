@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import signal
+import sys
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -80,6 +81,8 @@ async def work(
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000, 20, 100)
+    # While a thread loads the policy, a call waits this long each time that it needs the GIL back.
+    sys.setswitchinterval(0.0005)
 
     wanted = group.listeners if group else settings.listeners
     listeners = tuple(server.listen(listener, certificates) for listener in wanted)

@@ -22,9 +22,10 @@ def upgrade() -> None:
     for table in _RULE_TABLES:
         columns = f"({_WORKSPACE.format('')}), ({_USER.format('')})"
         op.execute(f"CREATE INDEX {table}_user ON {table} ({columns})")
-    for table in _RULE_TABLES:  # last, since from here on PostgreSQL makes readers wait
-        op.execute(f"DROP INDEX IF EXISTS {table}_workspace")
+    # From here on, running replicas wait. They read this table first, so it is locked first.
     op.add_column("rolegate_revision", sa.Column("user_id", sa.Text))
+    for table in _RULE_TABLES:
+        op.execute(f"DROP INDEX IF EXISTS {table}_workspace")
     for statement in _sqlite_triggers() if sqlite else _postgresql_triggers() + _postgresql_state():
         op.execute(statement)
 
@@ -146,7 +147,8 @@ def _postgresql_state() -> list[str]:
             SELECT r.revision, r.stamp INTO number, stamp
             FROM rolegate_revision r ORDER BY r.revision DESC LIMIT 1;
             SELECT concat_ws(' ', sum(CAST(CAST(xmin AS text) AS bigint)), {files}) INTO layout
-            FROM pg_trigger WHERE tgrelid IN ({watched}) AND starts_with(tgname, 'rolegate_');
+            FROM pg_trigger WHERE tgrelid = ANY (CAST((SELECT ARRAY[{watched}]) AS oid[]))
+            AND NOT tgisinternal;
             lag := rolegate_lag();
         END $$""",  # noqa: S608
     ]

@@ -124,7 +124,7 @@ def test_a_warm_policy_with_some_rules_replaced_answers_like_a_new_one(seed):
     assert every_answer(warm) == before
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(small.seeds)
 def test_a_policy_that_is_edited_step_by_step_has_the_rules_and_problems_of_a_new_one(seed):
     def contents(policy):

@@ -78,7 +78,7 @@ async def test_a_queue_of_changes_does_not_crowd_out_checks(serve, postgres):
 
     async with connections(server, MOST_WAITING + 1) as clients:
         with psycopg.connect(url) as blocker:
-            blocker.execute("DELETE FROM casbin_rule")  # takes the lock that every change needs
+            blocker.execute("LOCK rolegate_api_key IN SHARE MODE")  # which stops writers only
             changes = [asyncio.create_task(c.call(c.accounts.RevokeUser, request)) for c in clients]
             with pytest.raises(Unavailable, match="limit of 1,000 waiting"):
                 await next(asyncio.as_completed(changes))

@@ -1,5 +1,6 @@
 """A writer saves a file in place, and pauses."""
 
+import os
 import time
 
 import pytest
@@ -131,3 +132,27 @@ def test_access_is_taken_away_at_once_while_a_restriction_is_kept(engine, catalo
     assert verdict(engine, "olga", arguments={"from": "a@b.example"}) == "address_not_granted"
     edit(policies / "roles.csv", "g, olga, role:Owner, acme", "")
     assert verdict(engine, "olga") == "not_a_member"
+
+
+def test_an_editor_that_moves_the_old_file_aside_is_saving_in_place(engine, catalog):
+    text = catalog.replace(catalog.with_suffix(".toml~")).read_text()
+    catalog.write_text(text.partition(BINDING)[0])
+    assert verdict(engine, "mina", arguments=CEO) == "address_not_granted"
+
+
+def test_a_new_file_that_is_written_after_it_got_its_name_is_saved_in_place(engine, catalog):
+    text, draft = catalog.read_text(), catalog.with_suffix(".new")
+    draft.write_text(text)
+    draft.replace(catalog)
+    catalog.write_text(text.partition(BINDING)[0])
+    later = catalog.parent.stat().st_mtime_ns + 10**7
+    os.utime(catalog, ns=(later, later))
+    assert verdict(engine, "mina", arguments=CEO) == "address_not_granted"
+
+
+def test_a_last_line_that_was_already_in_force_stays_in_force(engine, policies):
+    roles = policies / "roles.csv"
+    lines = "g, zoe, role:Owner, acme-test\ng, zoe, role:Owner, acme"
+    for text in (roles.read_text() + lines, f"# a comment\n{roles.read_text()}{lines}"):
+        roles.write_text(text)
+        assert verdict(engine, "zoe", tool="listRules") == "allowed"

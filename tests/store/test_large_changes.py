@@ -83,7 +83,8 @@ def test_every_change_counts_on_the_next_call_while_a_load_goes_on(
     assert engine.who_am_i(Caller("mina"), "acme").roles == ["Member"]
 
 
-def test_after_random_changes_it_answers_like_a_new_policy(database, tmp_path, stuck_load):
+@pytest.mark.parametrize("steps", [4, pytest.param(30, marks=pytest.mark.soak)])
+def test_after_random_changes_it_answers_like_a_new_policy(database, tmp_path, stuck_load, steps):
     def agrees():
         policy = read_stored(database).policy()
         for user, workspace, tool in product(small.USERS, small.WORKSPACES, small.PERMISSIONS):
@@ -99,7 +100,7 @@ def test_after_random_changes_it_answers_like_a_new_policy(database, tmp_path, s
         (tmp_path / name).write_text(text)
     random, rules = Random(1), set()
     with Engine(database=apply(database, tmp_path), rules="database", timeout=20) as engine:
-        for step in range(12):
+        for step in range(steps):
             old, rules = rules, small.edited(random, rules or small.some_rules(random), True)
             with stuck_load():
                 write(database, sorted(rules - old, key=line_of), old - rules)

@@ -4,11 +4,14 @@ A writer that saves in place can pause anywhere, and what it has written so far 
 lines mostly take access away. Where their loss would give some, that waits until the file is still.
 """
 
+import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from pathlib import Path
 
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import FILES
@@ -26,7 +29,9 @@ Signature = tuple[int, int, int, int, int]  # ctime, mtime, size, inode and devi
 @dataclass(slots=True)
 class _Save:
     signature: Signature | None
+    folder: int | None  # its inode
     text: str
+    whole_lines: str = ""  # the text as it is in force
     trusted_from: float = 0  # by time.monotonic()
     # What the file had, back to the last save that was trusted.
     earlier_texts: tuple[str, ...] = ()
@@ -39,9 +44,10 @@ class _Save:
 class CutShortGuard:
     """Give each reading to `whole_lines`, and then its catalog to `whole_catalog`."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path) -> None:
         self.warnings: list[Problem] = []  # about what is held back in this reading
         self.until: float | None = None  # when the first of that is due, by time.monotonic()
+        self._folder = folder
         self._saves: dict[str, _Save] = {}
         self._labels: dict[str, str] = {}
         self._now = 0.0
@@ -55,9 +61,10 @@ class CutShortGuard:
         for name in texts.keys() & {CATALOG, *FILES.values()}:
             text, save = texts[name], self._note(name, texts[name], signatures.get(name))
             start = max(text.rfind("\n"), text.rfind("\r", -_LONGEST_LINE)) + 1
-            if name != CATALOG and any(_cut_from(old, text[start:]) for old in save.earlier_texts):
+            if name != CATALOG and _is_cut(text[start:], save.earlier_texts):
                 whole[name] = text[:start]
                 self._hold(name, "the last line is the start of one that it had")
+            save.whole_lines = whole[name]
         return whole
 
     def whole_catalog(self, catalog: Catalog) -> Catalog:
@@ -94,13 +101,26 @@ class CutShortGuard:
                 last.earlier_entries, last.in_force = {}, last.written
         if last and last.signature == signature and last.text == text:
             return last
-        save = self._saves[name] = _Save(signature, text)
-        # A rename brings another inode, and a file that is complete.
-        if last and (not last.signature or not signature or last.signature[3:] == signature[3:]):
+        save = self._saves[name] = _Save(signature, None, text)
+        renamed = False
+        with suppress(OSError):
+            save.folder = self._folder.stat().st_ino
+            renamed = last is not None and self._came_by_rename(name, last, save)
+        if last and not renamed:
             save.trusted_from = self._now + STILL
-            save.earlier_texts = (*last.earlier_texts[:1], last.text)
+            save.earlier_texts = (*last.earlier_texts[:1], last.whole_lines)
             save.earlier_entries = last.earlier_entries | _entries(last.in_force)
         return save
+
+    def _came_by_rename(self, name: str, last: _Save, save: _Save) -> bool:
+        """Such a file was complete before it got its name."""
+        if not (last.signature and save.signature) or last.signature[3:] == save.signature[3:]:
+            return False
+        if last.folder != save.folder or (self._folder / name).is_symlink():
+            return True
+        # Some editors move the old file aside, or delete it, and then write a new one in its place.
+        moved_aside = last.signature[3] in {entry.inode() for entry in os.scandir(self._folder)}
+        return not moved_aside and save.signature[1] <= self._folder.stat().st_mtime_ns
 
     def _hold(self, name: str, why: str) -> None:
         due = self._saves[name].trusted_from
@@ -110,12 +130,18 @@ class CutShortGuard:
         self.warnings.append(Problem(name, 0, message, fix=fix, warning=True))
 
 
-def _cut_from(text: str, start: str) -> bool:
-    """Whether a line of `text` begins with `start`, and goes on with more of the same cell."""
-    if not start or len(start) > _LONGEST_LINE:
+def _is_cut(line: str, texts: Iterable[str]) -> bool:
+    """Whether `texts` had this line only with more in its last cell."""
+    if not line or len(line) > _LONGEST_LINE:
         return False
-    found = re.finditer(re.escape(start) + r'(?= *[^\s#,;"])', text)
-    return any(text[match.start() - 1 : match.start()] in ("", "\n", "\r") for match in found)
+    pattern = re.compile(re.escape(line) + r'( *[^\s#,;"])?')
+    goes_on = [
+        match[1]
+        for text in texts
+        for match in pattern.finditer(text)
+        if text[match.start() - 1 : match.start()] in ("", "\n", "\r")
+    ]
+    return bool(goes_on) and all(goes_on)
 
 
 def _entries(catalog: Catalog | None) -> dict[EntryName, Entry]:

@@ -67,7 +67,7 @@ class FileSource:
         self._log = log
         self._keep = keep
         self._paths = [os.fsencode(path / name) for name in (*POLICY_FILES, *MODEL_FILES)]
-        self._guard = CutShortGuard()
+        self._guard = CutShortGuard(path)
         self._folder = Folder()  # the last reading that could be compiled
         self._last_good: Policy | None = None
         self._since_good = Selection()

@@ -1,5 +1,6 @@
 """Reads the database's rules into a policy. After a change, it reads only what that touched."""
 
+from collections import ChainMap
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -23,18 +24,24 @@ _FEW_WORKSPACES = 500
 
 
 @dataclass(frozen=True, slots=True)
+class _Invalid:
+    """One workspace's rows that spell a rule, but no valid one."""
+
+    row_ids: dict[Rule, int]
+    problems: list[Problem]
+
+
+@dataclass(frozen=True, slots=True)
 class Loaded:
     state: State
     policy: Policy
     unreadable: _Unreadable
-    row_ids: dict[Rule, int]  # of the rules that a problem names
+    invalid: dict[str, _Invalid]
 
     def problems(self) -> list[Problem]:
         found = [problem for _, _, problem in self.unreadable]
-        for problem in self.policy.all_problems():
-            rule = problem.rule
-            table = rule_tables.TABLES[model_of(rule)]
-            found.append(problem.at(table, self.row_ids[rule], line_of(rule)))
+        for rows in self.invalid.values():
+            found += rows.problems
         return found
 
 
@@ -80,19 +87,34 @@ def load(connection: sa.Connection, old: Loaded | None) -> Loaded:
     ):
         catalog = rule_tables.stored_catalog(connection)
         rules, unreadable = _sorted_out(rule_tables.read_rows(connection))
-        policy, known = compile_policy(catalog, rules, enforcers(), revision), {}
-    else:
-        catalog = rule_tables.stored_catalog(connection) if ANY in touched else old.policy.catalog
-        rules, unreadable = _sorted_out(rule_tables.read_selected(connection, touched))
-        unreadable += [row for row in old.unreadable if not touched.has(*row[:2])]
-        policy, known = recompile(old.policy, touched, rules, revision, catalog), old.row_ids
+        policy = compile_policy(catalog, rules, enforcers(), revision)
+        return Loaded(state, policy, unreadable, _locate(connection, policy, rules, None))
+    catalog = rule_tables.stored_catalog(connection) if ANY in touched else old.policy.catalog
+    rules, unreadable = _sorted_out(rule_tables.read_selected(connection, touched))
+    unreadable += [row for row in old.unreadable if not touched.has(*row[:2])]
+    policy = recompile(old.policy, touched, rules, revision, catalog)
+    return Loaded(state, policy, unreadable, _locate(connection, policy, rules, old))
 
-    # A rule that nobody touched can have become invalid, when its role went.
-    invalid = [problem.rule for problem in policy.all_problems()]
-    unseen = Selection.of(rule for rule in invalid if rule not in rules and rule not in known)
-    rules |= _sorted_out(rule_tables.read_selected(connection, unseen))[0]
-    row_ids = {rule: rules[rule] if rule in rules else known[rule] for rule in invalid}
-    return Loaded(state, policy, unreadable, row_ids)
+
+def _locate(
+    connection: sa.Connection, policy: Policy, read: dict[Rule, int], old: Loaded | None
+) -> dict[str, _Invalid]:
+    """Finds the row of each of the policy's problems. `read` has the rows that were just read."""
+    invalid = dict(old.invalid) if old else {}
+    for workspace, found in policy.problems.items():
+        if old and found is old.policy.problems.get(workspace):
+            continue
+        ids = ChainMap({}, read, invalid[workspace].row_ids if workspace in invalid else {})
+        # A rule that nobody touched can have become invalid, when its role went.
+        unseen = Selection.of(problem.rule for problem in found if problem.rule not in ids)
+        ids.update(_sorted_out(rule_tables.read_selected(connection, unseen))[0])
+        row_ids = {problem.rule: ids[problem.rule] for problem in found}
+        problems = [
+            p.at(rule_tables.TABLES[model_of(p.rule)], row_ids[p.rule], line_of(p.rule))
+            for p in found
+        ]
+        invalid[workspace] = _Invalid(row_ids, problems)
+    return {workspace: invalid[workspace] for workspace in policy.problems}
 
 
 def excerpt(connection: sa.Connection, known: Changes, wanted: Selection) -> Policy:

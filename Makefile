@@ -16,7 +16,7 @@ run: $(VENV)/.run ## Serve policies/ on LISTEN (127.0.0.1:50051)
 	@exec $(BIN)/rolegate serve --policies policies --listen $(LISTEN) $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests; ARGS go to pytest
-	$(BIN)/pytest -n 4 --dist worksteal --ignore tests/release -m "not soak" $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal --ignore tests/release -m "not soak" $(ARGS)
 
 soak: $(VENV)/.dev ## Run the long tests that look for races: load, restarts and many edits
 	$(BIN)/pytest -n 3 --dist worksteal -m soak $(ARGS)

@@ -129,7 +129,7 @@ def test_a_warm_policy_with_some_rules_replaced_answers_like_a_new_one(seed):
 def test_a_policy_that_is_edited_step_by_step_has_the_rules_and_problems_of_a_new_one(seed):
     def contents(policy):
         problems = Counter((p.rule, p.message, p.fix) for p in policy.all_problems())
-        return set(policy.rules()), policy.rule_count(), set(policy.workspaces), problems
+        return small.rules_of(policy), policy.rule_count(), set(policy.workspaces), problems
 
     random = Random(seed)
     whole, rules = small.some_catalog(random), small.some_rules(random)
@@ -190,7 +190,7 @@ def test_what_the_compiler_keeps_is_valid_by_itself(seed):
     }
     kept = rules - {problem.rule for problem in small.build(catalog, rules).all_problems()}
     again = small.build(catalog, kept)
-    assert (again.problems, set(again.rules())) == ({}, kept)
+    assert (again.problems, small.rules_of(again)) == ({}, kept)
     assert every_answer(again) == every_answer(small.build(catalog, rules))
 
 

@@ -11,6 +11,7 @@ from rolegate.model.problems import InvalidPolicy, errors_in
 from rolegate.store.files.folder import POLICY_FILES, Folder, read_folder
 from rolegate.store.shipped import SHIPPED
 from tests.support.policies import append, copy_shipped, edit
+from tests.support.small_policies import rules_of
 
 CLEAN = read_folder(SHIPPED)
 
@@ -206,7 +207,7 @@ def test_any_bytes_give_a_policy_or_a_located_error(scratch, name, start, noise,
         assert problem.line or problem.message.startswith(("the catalog has no", "no address is"))
         assert (str(problem) + problem.text).isprintable()
     if not errors_in(folder.problems):
-        assert set(folder.policy().rules()) == set(folder.rules)
+        assert rules_of(folder.policy()) == set(folder.rules)
 
 
 def test_a_typo_in_a_roles_only_line_is_one_error_and_not_one_for_each_member(policies):
@@ -231,7 +232,7 @@ LINES = [
 def test_a_folder_that_is_edited_step_by_step_reads_like_a_new_one(seed):
     def contents(folder):
         parsed = folder.parsed()
-        rules = set(folder.compiled.rules())
+        rules = rules_of(folder.compiled)
         return folder.is_valid(), rules, parsed.rules, sorted(map(str, parsed.problems))
 
     random, texts = Random(seed), dict(CLEAN.texts)

@@ -1,6 +1,7 @@
 """Sets up and inspects a service from outside: its database and its health."""
 
 import shutil
+from functools import cache
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -12,6 +13,7 @@ from rolegate.store.sql.stored_policy import plan_apply
 from tests.support.policies import copy_shipped
 
 _NEWEST = "SELECT max(revision) FROM rolegate_revision"
+_kept_open = cache(Database)  # hundreds of tests reset the same few services
 
 
 def apply(url, folder):
@@ -21,7 +23,12 @@ def apply(url, folder):
 
 def sql(url, *statements):
     """Plain SQL, as an operator would type it. Returns the last statement's rows, if it has any."""
-    with Database(url) as database, database.engine.begin() as connection:
+    with Database(url) as database:
+        return _run(database, *statements)
+
+
+def _run(database, *statements):
+    with database.engine.begin() as connection:
         for statement in statements:
             result = connection.exec_driver_sql(statement)
         return result.all() if result.returns_rows else None
@@ -39,11 +46,12 @@ def reset(service):
     if _contents(service.policies) != {f: (SHIPPED / f).read_bytes() for f in POLICY_FILES}:
         shutil.rmtree(service.policies, ignore_errors=True)
         copy_shipped(service.policies)
-    if service.url and sql(service.url, _NEWEST) != getattr(service, "applied", None):
+    database = _kept_open(service.database)
+    if service.url and _run(database, _NEWEST) != getattr(service, "applied", None):
         apply(service.url, service.policies)
-        service.applied = sql(service.url, _NEWEST)
+        service.applied = _run(database, _NEWEST)
     tables = ("api_key", "approval", "history", "request")
-    sql(service.database, *(f"DELETE FROM rolegate_{table}" for table in tables))
+    _run(database, *(f"DELETE FROM rolegate_{table}" for table in tables))
     return service
 
 

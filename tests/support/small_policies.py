@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from rolegate.decision.compiler import compile_policy
 from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.rules import AddressGrant, Inclusion, Membership, PermissionGrant
+from rolegate.model.selection import Selection
 from rolegate.store.shipped import enforcers
 
 USERS = ["ana", "bo", "cy"]
@@ -68,3 +69,8 @@ def some_catalog(random):
 
 def build(catalog, rules):
     return compile_policy(catalog, rules, enforcers())
+
+
+def rules_of(policy):
+    """Those that are in force."""
+    return set(policy.rules_in(Selection(dict.fromkeys(["*", *policy.workspaces]))))

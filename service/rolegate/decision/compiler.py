@@ -60,6 +60,7 @@ def _compile(
 ) -> Policy:
     workspaces, problems, pool = dict(old.workspaces), dict(old.problems), old.pool
     broken = [problem for problem in problems.get(ANY, ()) if not problem.unknown_role]
+    # Whether something has changed by which every workspace is judged.
     common = selection.has_role_lines(ANY) or catalog.permissions != old.catalog.permissions
     if common:
         shared = list(dict.fromkeys(rules[ANY]))
@@ -80,6 +81,7 @@ def _compile(
             place = Workspace(name, pool.of(()), {})
         if users is None:
             users, invalid = {ROLE_LINES}, ()
+        # Most workspaces come through such a change as valid as they were.
         doubted = before is not None and (bool(invalid) or not validator.accepts_as(before, place))
         place, found = _patch(place, invalid, users, rules.get(name, []), validator, pool, doubted)
         _put(workspaces, name, place if place.rule_count else None)

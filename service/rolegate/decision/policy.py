@@ -55,11 +55,6 @@ class Policy:
         place = self.workspaces.get(workspace)
         return place.definitions.rules(workspace) if place else []
 
-    def rules(self) -> Iterator[Rule]:
-        yield from self.shared.rules(ANY)
-        for place in self.workspaces.values():
-            yield from place.rules()
-
     def rules_in(self, selection: Selection) -> Iterator[Rule]:
         for name, users in selection.items():
             if selection.has_role_lines(name):

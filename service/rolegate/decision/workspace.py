@@ -73,10 +73,6 @@ class Workspace:
     def rule_count(self) -> int:
         return len(self.definitions.grants) + len(self.definitions.links) + self.people_rule_count
 
-    def rules(self) -> Iterator[Rule]:
-        yield from self.definitions.rules(self.name)
-        yield from self.rules_of(self.people)
-
     def rules_of(self, users: Iterable[str]) -> Iterator[Membership | AddressGrant]:
         for user in users:
             if person := self.people.get(user):

@@ -1,4 +1,4 @@
-"""Approvals of connected apps, and their tokens. Functions that write run under the write lock."""
+"""Approvals of connected apps, and their tokens. Writes hold the lock on credentials."""
 
 import secrets
 from collections.abc import Collection, Sequence

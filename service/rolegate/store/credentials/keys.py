@@ -1,4 +1,4 @@
-"""API keys. Functions that write run under the database's write lock."""
+"""API keys. Writes hold the lock on credentials."""
 
 import secrets
 from typing import Any

@@ -39,7 +39,7 @@ def is_current(connection: sa.Connection) -> bool:
 
 
 def upgrade(connection: sa.Connection) -> None:
-    """Runs in the caller's transaction, which holds the write lock."""
+    """Runs in the caller's transaction, which holds both locks."""
     if is_current(connection):
         return
     from alembic import command  # slow to import, and seldom needed

@@ -1,7 +1,7 @@
 """OAuth clients, and their requests that await a person's answer.
 
 Anyone can make both, so each is kept in pools that drop their oldest. What a person has approved
-is never in the same pool as what nobody has. Functions that write run under the write lock.
+is never in the same pool as what nobody has. Writes hold the lock on credentials.
 """
 
 import hmac

@@ -1,7 +1,7 @@
 """Grants: one consent's code, and the tokens that descend from it.
 
 A refresh token is CHAIN.LINK. All of a grant's have the same secret chain, so any spent one is
-recognised with no row of its own. Functions that write run under the write lock.
+recognised with no row of its own. Writes hold the lock on credentials.
 """
 
 import secrets

@@ -61,7 +61,8 @@ def test_diff_equals_the_difference_found_by_asking_every_question(seed):
     diff = compare(small.build(catalog, rules), small.build(new_catalog, new_rules))
 
     before, after = answers(catalog, rules), answers(new_catalog, new_rules)
-    valid = {*small.build(catalog, rules).rules(), *small.build(new_catalog, new_rules).rules()}
+    valid = small.rules_of(small.build(catalog, rules))
+    valid |= small.rules_of(small.build(new_catalog, new_rules))
     members = {(r.user, r.workspace) for r in valid if isinstance(r, Membership)}
     assert claimed(diff, members) == (sorted(after - before), sorted(before - after))
     if new_catalog == catalog:

@@ -142,9 +142,11 @@ async def after_an_edit(lab, name):
     async def sample():
         workload = Workload(lab.scale.size(name), seed=lab.seed)
         folder = workload.write(lab.home() / "policy")
-        started, times = time.perf_counter(), defaultdict(list)
-        read_folder(folder)
-        times["load_ms"].append((time.perf_counter() - started) * 1000)
+        times = defaultdict(list)
+        for _ in range(3):
+            started = time.perf_counter()
+            read_folder(folder)
+            times["load_ms"].append((time.perf_counter() - started) * 1000)
         user, workspace = workload.people[0]
         place, role = workload.workspaces[workspace], workload.member(user, workspace).role
         tool = next(name for name in workload.tools_of(user, workspace) if not TOOLS[name].access)

@@ -11,7 +11,9 @@ is_conflict_marker = re.compile(r'[\s"]*+(?:<{7}|>{7}|\|{7}|={7}(?!=))').match
 
 
 def split_lines(text: str) -> list[str]:
-    return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.split("\n")
 
 
 def shown(line: str) -> str:

@@ -57,17 +57,22 @@ class Folder:
     """One reading of a folder, from which the next is made at the cost of what has changed."""
 
     texts: Mapping[str, str] = field(default_factory=dict)
-    revision: str = ""
+    digests: Sequence[bytes] = ()  # of each of POLICY_FILES
     catalog: Catalog | None = None
     files: Sequence[RuleFile] = tuple(map(RuleFile, FILES))
     problems: Sequence[Problem] = ()  # those that each file shows by itself
     compiled: Policy | None = None  # None if a file is unreadable, or the catalog is invalid
 
+    @property
+    def revision(self) -> str:
+        """The same for the same files, on every replica."""
+        return sha256(b"".join(self.digests)).hexdigest()[:12]
+
     def edited(
         self, texts: Mapping[str, str], unread: Sequence[Problem]
     ) -> tuple["Folder", Selection]:
         """The folder with other texts and, if this one is compiled, the rules that may differ."""
-        problems, catalog, revision = list(unread), self.catalog, _revision(texts)
+        problems, catalog = list(unread), self.catalog
         for name in MODEL_FILES:
             if name in texts:
                 problems += model_problems(name, texts[name])
@@ -80,16 +85,22 @@ class Folder:
         edits = [file.edited(texts.get(FILES[file.model], "")) for file in self.files]
         files = [file for file, _ in edits]
         problems += (problem for file in files for problem in file.problems)
-        folder, changed = Folder(texts, revision, catalog, files, problems), Selection()
+        digests = [
+            self.digests[index]
+            if name in texts and texts[name] == self.texts.get(name)
+            else sha256(texts.get(name, "").encode()).digest()
+            for index, name in enumerate(POLICY_FILES)
+        ]
+        folder, changed = Folder(texts, digests, catalog, files, problems), Selection()
 
         if catalog is None or not texts.keys() >= set(POLICY_FILES):
             return folder, changed
         if self.compiled is None:
-            compiled = compile_policy(catalog, folder.rules(), enforcers(), revision)
+            compiled = compile_policy(catalog, folder.rules(), enforcers(), folder.revision)
         else:
             changed = Selection.of(rule for _, rules in edits for rule in rules)
             rules = folder.rules_in(changed)
-            compiled = recompile(self.compiled, changed, rules, revision, catalog)
+            compiled = recompile(self.compiled, changed, rules, folder.revision, catalog)
         return replace(folder, compiled=compiled), changed
 
     def rules(self) -> Iterator[Rule]:
@@ -116,14 +127,6 @@ class Folder:
             parsed.problems += no_addresses(parsed.rules, self.catalog)
         parsed.compile(self.compiled)
         return parsed
-
-
-def _revision(texts: Mapping[str, str]) -> str:
-    """The same for the same files, on every replica."""
-    digest = sha256()
-    for name in POLICY_FILES:
-        digest.update(sha256(texts.get(name, "").encode()).digest())
-    return digest.hexdigest()[:12]
 
 
 def read_text(path: Path) -> str:

@@ -175,7 +175,7 @@ def _peers(results):
             pairs = zip(results["samples"][ours]["files"], by_server[peer], strict=True)
             ratio = statistics.median(us[field] / them[field] for us, them in pairs)
             words = f"{ratio:.1f}× as much" if ratio >= 1 else f"{1 / ratio:.1f}× less"
-            rows.append([title, SERVERS[peer], words])
+            rows.append([title, SERVERS[peer], "the same" if words.startswith("1.0") else words])
     return _table(["Measure", "Against", "rolegate takes"], rows, left=2)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,9 @@ import pytest
 
 from rolegate.client import AsyncClient, Caller, Client, InvalidRequest, Unavailable
 from rolegate.v1 import policy_pb2_grpc
-from tests.support.policies import edit
+from tests.support.metrics import scrape
+from tests.support.policies import append, copy_shipped, edit
+from tests.support.processes import Server
 from tests.support.rpc import SUPPORT
 
 pytestmark = pytest.mark.anyio
@@ -83,6 +86,52 @@ async def test_only_bound_arguments_are_sent_even_when_the_catalog_changes(
     )
     assert (await send(client)).refusal.address == "ana@example.org"
     assert [sorted(check.arguments) for check in checks] == [["from"], ["from"], ["from", "to"]]
+
+
+@pytest.fixture(scope="module")
+def observed(tmp_path_factory):
+    home = tmp_path_factory.mktemp("observed")
+    policies = copy_shipped(home / "policies")
+    move = '[tools.move]\nrequires = ["emails:read"]\naddresses = { from = "write", to = "read" }'
+    append(policies / "catalog.toml", move)
+    flags = ("--metrics", "127.0.0.1:0", "--decision-log", home / "decisions.log")
+    with Server(home, "--policies", policies, *flags) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "outcome"),
+    [
+        ("sendEmail", MAIL, "allowed"),
+        ("sendEmail", {"from": None}, "address_required"),
+        ("sendEmail", MAIL | {"from": None}, "address_required"),
+        ("sendEmail", MAIL | {"from": []}, "address_required"),
+        ("sendEmail", {"body": "no sender"}, "address_required"),
+        ("sendEmail", MAIL | {"from": [None]}, "invalid_address"),
+        ("sendEmail", MAIL | {"from": {}}, "invalid_address"),
+        ("move", MAIL | {"to": "sales@acme.example"}, "allowed"),
+        ("move", MAIL | {"to": None}, "address_required"),
+    ],
+)
+async def test_each_check_is_logged_and_counted_once(connect, observed, tool, arguments, outcome):
+    def recorded():
+        lines = (observed.home / "decisions.log").read_text().splitlines()
+        counts = [n for key, n in scrape(observed).items() if key[0] == "rolegate_decisions_total"]
+        return [json.loads(line).get("code", "allowed") for line in lines], sum(counts)
+
+    client, (logged, counted) = connect(observed.address), recorded()
+    for _ in ("before the client knows the bound arguments", "after"):
+        decision = await done(client.check(Caller("mina"), "acme", tool, arguments))
+        assert ("allowed" if decision else decision.refusal.code) == outcome
+    assert recorded() == ([*logged, outcome, outcome], counted + 2)
+
+
+async def test_a_missing_address_is_asked_about_at_most_twice(connect, tapped):
+    target, checks = tapped
+    for arguments, asked in (({"from": None}, 1), (MAIL | {"from": None}, 2)):
+        checks.clear()
+        refusal = (await send(connect(target), arguments=arguments)).refusal
+        assert (refusal.code, len(checks)) == ("address_required", asked)
 
 
 async def test_no_verdict_is_cached(connect, on_files):

@@ -71,6 +71,13 @@ def test_a_list_names_the_bound_arguments_and_so_does_a_call_without_them(client
     assert (refused.code, refused.arguments) == ("address_required", ["from"])
 
 
+def test_pruning_changes_no_verdict(client):
+    for arguments in ({}, {"from": None}, {"from": "ceo@acme.example"}):
+        pruned = call(client, "CheckInvoke", **MINA, arguments=arguments, pruned=True)
+        assert not pruned.allowed
+        assert pruned == call(client, "CheckInvoke", **MINA, arguments=arguments)
+
+
 @pytest.mark.parametrize(
     ("sender", "code"),
     [

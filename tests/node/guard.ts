@@ -39,7 +39,8 @@ export async function guarded(
 ): Promise<CallToolResult> {
   let verdict;
   try {
-    verdict = await ask("CheckInvoke", { ...actor, tool });
+    // `pruned` keeps an answer that only asks for arguments out of the decision log.
+    verdict = await ask("CheckInvoke", { ...actor, tool, pruned: true });
     if (verdict.refusal?.code === "address_required") {
       // The refusal names the arguments that hold addresses. No others leave this process.
       const fields = Object.fromEntries(verdict.refusal.arguments.map((n: string) => [n, value(args[n])]));

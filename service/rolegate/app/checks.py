@@ -21,6 +21,11 @@ Observer = Callable[[Policy, Sequence[Outcome]], None]
 _Asked = Iterable[tuple[Caller, str | None]]  # who asks, and about which workspace
 
 
+def is_final(outcome: Outcome) -> bool:
+    """Only these are logged, counted and traced, so that each call appears once."""
+    return isinstance(outcome, Malformed) or outcome.allowed or not outcome.provisional
+
+
 class Checks:
     """With no `claims` there is no database, and so no key or app is known."""
 
@@ -70,8 +75,9 @@ class Checks:
                 )
             except Malformed as error:
                 outcomes.append(error.with_traceback(None))
-        for observe in self._observers:
-            observe(policy, outcomes)
+        if self._observers and (final := list(filter(is_final, outcomes))):
+            for observe in self._observers:
+                observe(policy, final)
         return outcomes
 
     async def _refreshed(self, asked: _Asked, deadline: float | None) -> Policy:

@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Protocol, TypeVar
 
 from rolegate.app import answers, messages
-from rolegate.app.checks import Checks, Outcome
+from rolegate.app.checks import Checks, Outcome, is_final
 from rolegate.app.context import CallContext
 from rolegate.decision.policy import Policy
 from rolegate.model import limits
@@ -94,11 +94,16 @@ class PolicyService:
         requests: list[Request | Malformed] = []
         for check in checks:
             try:
-                requests.append(messages.read_check(check))
+                request = messages.read_check(check)
+                request.pruned = check.pruned
+                requests.append(request)
             except Malformed as error:
                 requests.append(error.with_traceback(None))
         policy, outcomes = await self._checks.decide_all(requests, context.deadline)
         if self._tracer:
-            parents = (check.traceparent or context.traceparent for check in checks)
+            parents = (
+                (check.traceparent or context.traceparent) if is_final(outcome) else ""
+                for check, outcome in zip(checks, outcomes, strict=True)
+            )
             self._tracer.checked(parents, perf_counter() - started, policy, outcomes)
         return policy, outcomes

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Literal, TypeVar
 
-from google.protobuf.struct_pb2 import Value
+from google.protobuf.struct_pb2 import NULL_VALUE, Value
 
 from rolegate.client._errors import InvalidRequest
 from rolegate.client._values import Caller
@@ -50,7 +50,12 @@ class Bindings:
         except (UnicodeError, TypeError, KeyError) as error:
             raise InvalidRequest(f"the check cannot be sent: {error}") from None
         if arguments:
-            _bind(request, self._names.get((request.kind, tool), ()), arguments)
+            bound = self._names.get((request.kind, tool), ())
+            _bind(request, bound, arguments)
+            for name, value in arguments.items():
+                if value is not None and name not in bound:
+                    request.pruned = True
+                    break
         request.traceparent = _traceparent()
         return request
 
@@ -65,8 +70,9 @@ class Bindings:
         if not arguments or refusal.reason != policy_pb2.REFUSAL_REASON_ADDRESS_REQUIRED:
             return False
         self._remember(request.kind, request.tool, refusal.arguments)
-        given = (name for name in refusal.arguments if arguments.get(name) is not None)
-        unsent = [name for name in given if name not in request.arguments]
+        if not request.pruned:
+            return False
+        unsent = [name for name in refusal.arguments if name not in request.arguments.fields]
         _bind(request, unsent, arguments)
         return bool(unsent)
 
@@ -105,12 +111,12 @@ def _fill(message: policy_pb2.Caller, caller: Caller) -> None:
 def _bind(
     request: policy_pb2.CheckInvokeRequest, names: Iterable[str], arguments: Mapping[str, object]
 ) -> None:
+    """Sets every name, whatever it holds, so that none is asked for twice."""
     for name in names:
-        value = arguments.get(name)
+        value, field = arguments.get(name), request.arguments.fields[name]
         if value is None:
-            continue
-        field = request.arguments.fields[name]
-        if isinstance(value, list | tuple):
+            field.null_value = NULL_VALUE
+        elif isinstance(value, list | tuple):
             field.list_value.SetInParent()
             for item in value[: _MOST_ADDRESSES + 1]:
                 _set_text(field.list_value.values.add(), item)

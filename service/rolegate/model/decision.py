@@ -94,3 +94,11 @@ class Decision:
 
     def __bool__(self) -> bool:
         return self.allowed
+
+    @property
+    def provisional(self) -> bool:
+        """Whether it only asks for arguments that were pruned, so the check will come again."""
+        refusal, request = self.refusal, self.request
+        if not request.pruned or refusal is None or refusal.code != "address_required":
+            return False
+        return any(name not in request.arguments for name in refusal.arguments)

@@ -23,6 +23,7 @@ class Request:
     arguments: Mapping[str, object] = field(default_factory=dict)
     resolved: Sequence[tuple[str, Access]] = ()  # addresses that the handler looked up itself
     kind: Kind = "tool"
+    pruned: bool = False  # the front end holds more arguments, and sends them if it is asked to
 
 
 @dataclass(slots=True)

@@ -168,6 +168,7 @@ class CheckInvokeRequest(_message.Message):
     RESOLVED_ADDRESSES_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    PRUNED_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Required. The workspace in which the tool will run."""
     tool: _builtins.str
@@ -177,6 +178,12 @@ class CheckInvokeRequest(_message.Message):
     traceparent: _builtins.str
     """A W3C traceparent, for checks that share a batch or stream and so cannot
     carry their own in metadata.
+    """
+    pruned: _builtins.bool
+    """The call has arguments that are left out of `arguments`, and the front end
+    will ask again with any that address_required names, sending null for one
+    that the call lacks. Such an answer is then not logged, counted or traced.
+    This changes no verdict.
     """
     @_builtins.property
     def caller(self) -> Global___Caller:
@@ -204,10 +211,11 @@ class CheckInvokeRequest(_message.Message):
         resolved_addresses: _abc.Iterable[_common_pb2.AddressAccess] | None = ...,
         kind: Global___Kind.ValueType = ...,
         traceparent: _builtins.str = ...,
+        pruned: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "caller", b"caller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "caller", b"caller", "kind", b"kind", "resolved_addresses", b"resolved_addresses", "tool", b"tool", "traceparent", b"traceparent", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "caller", b"caller", "kind", b"kind", "pruned", b"pruned", "resolved_addresses", b"resolved_addresses", "tool", b"tool", "traceparent", b"traceparent", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

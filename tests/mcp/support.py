@@ -108,6 +108,16 @@ async def tool_names(client):
             return found
 
 
+async def offered(client):
+    """Each tool that takes `activeConnection`: its choices, and whether it is required."""
+    schemas = {tool.name: tool.input_schema for tool in (await client.list_tools()).tools}
+    return {
+        name: (argument.get("enum"), "activeConnection" in schema.get("required", ()))
+        for name, schema in schemas.items()
+        if (argument := schema["properties"].get("activeConnection"))
+    }
+
+
 def text(result):
     return result.content[0].text
 
@@ -131,10 +141,10 @@ async def refusal_code(request):
 
 
 async def move(client, workspace):
-    """The arguments that later calls pass, as the revision requires."""
+    """The arguments that later calls pass."""
     moved = await client.call_tool("setActiveConnection", {"workspace": workspace})
     assert not moved.is_error, moved
-    return {k: v for k, v in moved.structured_content.items() if k == "activeConnection"}
+    return {"activeConnection": moved.structured_content["activeConnection"]}
 
 
 async def until(condition):

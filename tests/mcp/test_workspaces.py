@@ -2,17 +2,22 @@
 
 import pytest
 
+from rolegate.client import Caller
 from tests.mcp.support import (
     NEW,
     OLD,
+    api_key,
     both_revisions,
     connect,
     edited,
+    hearing,
     move,
+    offered,
     refusal,
     refusal_code,
     text,
     tool_names,
+    until,
 )
 from tests.support.policies import VIEWER_REFUSAL
 
@@ -76,11 +81,19 @@ async def test_the_catalog_can_ask_a_permission_for_the_switch(office, office_se
 
 async def test_a_session_keeps_the_switch_and_lists_for_it(office):
     async with connect(office().low, OLD) as client:
-        assert await move(client, "globex") == {}
-        tools = (await client.list_tools()).tools
+        await move(client, "globex")
+        assert "sendEmail" not in await tool_names(client)
         assert text(await client.call_tool("listContacts")) == "mina in globex"
-    assert "sendEmail" not in [tool.name for tool in tools]
-    assert not any("activeConnection" in tool.input_schema["properties"] for tool in tools)
+
+
+async def test_a_client_that_opens_a_session_for_each_call_can_carry_the_switch(office):
+    async with office().http() as url:
+        async with connect(url, OLD, "mina") as client:
+            assert (await offered(client))["listContacts"] == (None, False)
+        async with connect(url, OLD, "mina") as client:
+            in_globex = await move(client, "globex")
+        async with connect(url, OLD, "mina") as client:
+            assert text(await client.call_tool("listContacts", in_globex)) == "mina in globex"
 
 
 @pytest.mark.parametrize(("revision", "stateless"), [(NEW, False), (OLD, True)])
@@ -92,9 +105,34 @@ async def test_without_a_session_the_switch_travels_as_an_argument(office, revis
         before = (await client.list_tools()).tools
         assert await move(client, "globex") == {"activeConnection": "globex"}
         assert (await client.list_tools()).tools == before
-        assert "activeConnection" in before[-1].input_schema["properties"]
+        tools = await offered(client)
+        assert tools.pop("whoAmI") == (["acme", "globex"], False)
+        assert tools == {tool.name: (["acme", "globex"], True) for tool in before[2:]}
+        [get_thread] = [tool.input_schema for tool in before if tool.name == "getThread"]
+        assert get_thread["required"] == ["mailbox", "activeConnection"]
+        assert '"acme"' in get_thread["properties"]["activeConnection"]["description"]
         assert text(await client.call_tool("listContacts")) == "mina in acme"
         assert (await who(client, activeConnection="globex"))["roles"] == ["Viewer"]
+
+
+async def test_a_caller_with_one_workspace_is_asked_for_none(office, office_service):
+    key = api_key(office_service, "mina", "acme")
+    for user in ("vera", Caller(token=key.token)):
+        async with connect(office(user=user).low, NEW) as client:
+            assert (await offered(client))["listContacts"] == (None, False)
+
+
+async def test_a_second_workspace_changes_a_list_that_has_no_session(office, office_service):
+    async with hearing(office(user="vera").low, NEW) as (client, heard):
+        with edited(office_service.policies / "roles.csv", "g, adam,", "g, vera,"):
+            await until(lambda: heard)
+            assert (await offered(client))["listContacts"] == (["acme", "globex"], True)
+
+
+async def test_a_prompt_that_names_a_workspace_runs_there(office):
+    async with connect(office().low, NEW) as client:
+        in_globex = client.get_prompt("draftReply", {"activeConnection": "globex"})
+        assert await refusal_code(in_globex) == "missing_permission"
 
 
 @both_revisions

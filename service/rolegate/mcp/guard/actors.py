@@ -1,8 +1,8 @@
 """Who a request acts for, and in which workspace."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.server.auth.provider import AccessToken
@@ -12,12 +12,20 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from rolegate.client import Caller, InvalidRequest
 from rolegate.client._interface import PolicyClient
-from rolegate.mcp._failures import misconfigured, refused
+from rolegate.mcp._failures import Refused, misconfigured, refused
 from rolegate.mcp._tokens import RolegateToken, restored
+from rolegate.v1.policy_pb2 import WhoAmIResponse
 
 Context = ServerRequestContext[Any, Any]
 
-# With no session, the workspace travels as this argument. Many tools have a `workspace` already.
+# How a caller chooses a workspace:
+#   pinned     there is no choice
+#   session    by the argument, or else by the session's switch, or else there is a default
+#   stateless  by the argument, or else there is a default
+#   explicit   by the argument, which only a caller with one workspace may leave out
+Mode = Literal["pinned", "session", "stateless", "explicit"]
+
+# The argument by which a call names its workspace. Many tools have a `workspace` already.
 ACTIVE_CONNECTION = "activeConnection"
 _ACTIVE = "rolegate.active"
 
@@ -28,6 +36,17 @@ class Actor:
 
     caller: Caller
     workspace: str  # empty if none has been chosen
+    mode: Mode = "pinned"
+    switched_to: str = ""  # by this session, if there is one
+
+    def in_only_workspace(self, me: WhoAmIResponse) -> "Actor":
+        """In the caller's one workspace, or in none if they have several.
+
+        One that is merely left over does not count: the call was meant for the one that is lost.
+        """
+        only = me.memberships[0].workspace if len(me.memberships) == 1 else ""
+        meant = self.switched_to or (me.default_workspace if me.app or me.key_id else only)
+        return replace(self, workspace=only if only == meant else "")
 
 
 def session_of(ctx: Context) -> Connection | None:
@@ -53,6 +72,7 @@ class Actors:
     identify: Callable[[AccessToken], Caller]
     workspace: str | Callable[[AccessToken], str]
     pinned: bool
+    explicit: bool
 
     async def of(self, ctx: Context, named: object = None) -> Actor:
         """`named` is the workspace that the call itself names, if any."""
@@ -60,18 +80,24 @@ class Actors:
             raise InvalidRequest(f'"{ACTIVE_CONNECTION}" must be a string')
         token = _token(ctx)
         caller = self._caller(token)
-        chosen = named or _active(ctx) or _in_url(ctx)
-        if self.pinned:
-            only = self._configured(token)
-            if chosen and chosen != only:
-                raise refused("workspace_not_allowed", "this server works in one workspace only")
-            return Actor(caller, only)
+        active, in_url = _active(ctx), _in_url(ctx)
+        if self.pinned or (self.explicit and in_url):
+            # As a mere default, the URL would catch each call that forgets the argument.
+            only = self._configured(token) if self.pinned else in_url
+            if (named or in_url or only) != only:
+                raise one_workspace_only()
+            return Actor(caller, only, "pinned")
+        if self.explicit:
+            # A switch chooses nothing here, since some clients share a session among chats.
+            actor = Actor(caller, named or "", "explicit", active)
+            return actor if named else actor.in_only_workspace(await self.client.who_am_i(caller))
+        chosen = named or active or in_url
         if not chosen and isinstance(token, RolegateToken):
             chosen = token.default_workspace
         chosen = chosen or self._configured(token)
         if not chosen and (caller.token or caller.app):
             chosen = (await self.client.who_am_i(caller)).default_workspace
-        return Actor(caller, chosen)
+        return Actor(caller, chosen, "session" if session_of(ctx) else "stateless")
 
     def _caller(self, token: AccessToken | None) -> Caller:
         if isinstance(token, RolegateToken):
@@ -88,6 +114,10 @@ class Actors:
         if isinstance(token, RolegateToken):
             return token.default_workspace
         return self.workspace(token) if token else ""
+
+
+def one_workspace_only() -> Refused:
+    return refused("workspace_not_allowed", "this server works in one workspace only")
 
 
 def activate(ctx: Context, session: Connection, workspace: str) -> None:

@@ -11,7 +11,7 @@ import anyio.from_thread
 from rolegate.client import Caller, RolegateError
 from rolegate.client._interface import PolicyClient
 from rolegate.mcp._failures import Failure, Refused, misconfigured, refused, undecided
-from rolegate.mcp.guard.actors import Actor
+from rolegate.mcp.guard.actors import ACTIVE_CONNECTION, Actor
 
 Kind = Literal["tool", "prompt", "resource"]
 Access = Literal["read", "write"]
@@ -49,7 +49,7 @@ class RequestScope:
     async def _allowed_user(self, target: Target, resolved: tuple[tuple[str, Access], ...]) -> str:
         caller, workspace = self.actor.caller, self.actor.workspace
         if not workspace:
-            raise refused("no_workspace", "no workspace is active; whoAmI lists yours")
+            raise refused("no_workspace", _how_to_choose(self.actor, target.kind))
         decision = await self.client.check(
             caller, workspace, target.name, target.arguments, resolved=resolved, kind=target.kind
         )
@@ -71,6 +71,14 @@ class RequestScope:
         for bound in entry.address_arguments if entry else target.arguments:
             if folded.count(_fold(bound)) > 1:
                 raise refused("invalid_address", "an address argument is given in two spellings")
+
+
+def _how_to_choose(actor: Actor, kind: Kind) -> str:
+    if actor.mode != "explicit":
+        return "no workspace is active; whoAmI lists yours"
+    if kind == "resource":
+        return "a resource cannot name a workspace; add ?workspace=NAME to the server's URL"
+    return f'the argument "{ACTIVE_CONNECTION}" must name a workspace; whoAmI lists yours'
 
 
 def _fold(name: str) -> str:

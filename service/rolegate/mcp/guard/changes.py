@@ -8,8 +8,9 @@ from rolegate.client import RolegateError, Unavailable
 from rolegate.client._interface import PolicyClient
 from rolegate.mcp._failures import logger
 from rolegate.mcp.guard.actors import Actor
-from rolegate.mcp.guard.lists import Section, allowed, names
-from rolegate.v1.policy_pb2 import ListAllowedToolsResponse, WatchPolicyResponse
+from rolegate.mcp.guard.lists import Section
+from rolegate.mcp.guard.views import View, view_of
+from rolegate.v1.policy_pb2 import WatchPolicyResponse
 
 # A change for everyone has every listener ask again, and checks must not queue behind them all.
 _REFRESHES_AT_ONCE = 16
@@ -61,7 +62,7 @@ class ListChanges:
         workspaces, users = set(change.workspaces), set(change.users)
         for listener in self._listeners:
             unknown = listener.user is None
-            named = listener.user in users or listener.actor.workspace in workspaces
+            named = listener.user in users or not workspaces.isdisjoint(listener.workspaces)
             if change.everyone or unknown or named:
                 listener.stir()
 
@@ -74,29 +75,35 @@ class Listener:
     ) -> None:
         self.actor = actor
         self.user: str | None = None
+        self._reach: Sequence[str] = ()
         self._client = client
         self._notify = notify
         self._turns = turns
-        self._shown: dict[Section, int | None] = {}  # a hash of the names, or None if outdated
+        self._shown: dict[Section, int | None] = {}  # a fingerprint, or None if outdated
         self._stirred = asyncio.Event()
         self._later: asyncio.TimerHandle | None = None
         # Held while a list is fetched, so that a change meanwhile is compared with that list.
         self._fetching = asyncio.Lock()
         self._task = _detached(self._run())
 
-    async def show(self, actor: Actor, sections: Sequence[Section]) -> ListAllowedToolsResponse:
+    @property
+    def workspaces(self) -> Sequence[str]:
+        """Those whose roles bear on the lists."""
+        return self._reach if self.actor.mode == "explicit" else (self.actor.workspace,)
+
+    async def show(self, actor: Actor, sections: Sequence[Section]) -> View:
         """What the caller may use now. They will be told when these sections differ from it."""
         async with self._fetching:
             self.actor = actor
             try:
-                listed = await allowed(self._client, actor)
+                view = await view_of(self._client, actor)
             except Unavailable:
                 # A client that got no list will not ask again unless it is told to.
                 self._shown |= dict.fromkeys(sections)
                 self._stir_later()
                 raise
-            self._note(listed, sections)
-            return listed
+            self._note(view, sections)
+            return view
 
     def stir(self) -> None:
         self._stirred.set()
@@ -130,13 +137,13 @@ class Listener:
 
     async def _changed(self) -> list[Section]:
         async with self._turns, self._fetching:
-            return self._note(await allowed(self._client, self.actor), list(self._shown))
+            return self._note(await view_of(self._client, self.actor), list(self._shown))
 
-    def _note(self, listed: ListAllowedToolsResponse, sections: Sequence[Section]) -> list[Section]:
+    def _note(self, view: View, sections: Sequence[Section]) -> list[Section]:
         """Returns the sections that differ from what was last shown."""
-        now = {section: hash(names(listed, section)) for section in sections}
+        now = {section: view.fingerprint(section) for section in sections}
         changed = [section for section in sections if self._shown.get(section) != now[section]]
-        self.user = listed.user
+        self.user, self._reach = view.user, view.workspaces
         self._shown |= now
         if changed:
             # The watch samples the policy, so it misses an edit that is undone at once.

@@ -12,19 +12,21 @@ from mcp.types import (
     METHOD_NOT_FOUND,
     SERVER_INFO_META_KEY,
     CompleteRequestParams,
+    PromptReference,
     ToolListChangedNotification,
 )
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from rolegate.client import RolegateError
-from rolegate.mcp._failures import Failure, misconfigured, refused, undecided
-from rolegate.mcp.guard import lists, own_tools
+from rolegate.mcp._failures import Failure, misconfigured, undecided
+from rolegate.mcp.guard import active_connection, lists, own_tools
 from rolegate.mcp.guard.actors import (
     ACTIVE_CONNECTION,
     Actor,
     Actors,
     Context,
     activate,
+    one_workspace_only,
     session_of,
 )
 from rolegate.mcp.guard.call import Call, RequestScope, Target, running
@@ -37,6 +39,7 @@ from rolegate.mcp.guard.subscriptions import (
     session_listener,
     updates_while_readable,
 )
+from rolegate.mcp.guard.views import view_of
 
 # These reach nothing that the catalog could name.
 _OPEN = frozenset(
@@ -110,23 +113,21 @@ class Guard:
         section, key, name = LISTS[ctx.method]
         actor = await self._actors.of(ctx)
         if session := session_of(ctx):
-            listed = await session_listener(self.changes, session, actor).show(actor, [section])
+            view = await session_listener(self.changes, session, actor).show(actor, [section])
         else:
-            listed = await lists.allowed(self.client, actor)
+            view = await view_of(self.client, actor)
         page = await from_server(ctx, call_next)
         if key == "resources":
             uris = (entry[name] for entry in page[key])
-            kept = await lists.readable(self.client, actor, listed, uris)
+            kept = await lists.readable(self.client, view.actor, view.listed, uris)
         else:
-            kept = lists.names(listed, section)
+            kept = frozenset(view.entries[section])
         page[key] = [entry for entry in page[key] if entry[name] in kept]
         if key == "tools":
-            page[key] = own_tools.with_own_tools(
-                page[key],
-                first_page=(ctx.params or {}).get("cursor") is None,
-                pinned=self._actors.pinned,
-                session=session is not None,
-            )
+            first_page = (ctx.params or {}).get("cursor") is None
+            page[key] = own_tools.with_own_tools(page[key], view, first_page=first_page)
+        elif key == "prompts" and actor.mode == "explicit":
+            page[key] = [active_connection.on_prompt(prompt, view) for prompt in page[key]]
         return private(ctx, page)
 
     async def _call_tool(self, ctx: Context, call_next: CallNext) -> HandlerResult:
@@ -135,33 +136,37 @@ class Guard:
         actor = await self._actors.of(ctx, named)
         if name == own_tools.WHO_AM_I:
             served = await own_tools.served_tools(ctx, call_next)
-            pinned = self._actors.pinned
-            result = await own_tools.who_am_i(self.client, actor, served, pinned=pinned)
-            return self._finished(ctx, result)
+            return self._finished(ctx, await own_tools.who_am_i(self.client, actor, served))
         if name == own_tools.SWITCH:
             result = await self._switch(ctx, call_next, actor, arguments.get("workspace"))
             return self._finished(ctx, result)
-        ctx = replace(ctx, params={**(ctx.params or {}), "arguments": arguments})
+        ctx = _with(ctx, arguments=arguments)
         return await self._run(ctx, call_next, actor, Target("tool", name, dict(arguments)))
 
     async def _switch(self, ctx: Context, call_next: CallNext, actor: Actor, to: object) -> Wire:
-        if self._actors.pinned:
-            raise refused("workspace_not_allowed", "this server works in one workspace only")
+        if actor.mode == "pinned":
+            raise one_workspace_only()
         me = await own_tools.membership(self.client, actor, to)
         served = await own_tools.served_tools(ctx, call_next)
         if session := session_of(ctx):
             activate(ctx, session, me.workspace)
-            moved = Actor(actor.caller, me.workspace)
+            moved = replace(actor, workspace=me.workspace, switched_to=me.workspace)
             listener = session_listener(self.changes, session, moved)
             listener.actor = moved
             listener.stir()
+        if actor.mode == "session":
             # On this request's own stream too, for a client that keeps no other open.
             await ctx.session.send_notification(ToolListChangedNotification(), ctx.request_id)
-        return own_tools.switched(me, served, session=session is not None)
+        return own_tools.switched(me, served, actor.mode)
 
     async def _get_prompt(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        target = Target("prompt", _text(ctx, "name"), _arguments(ctx))
-        return await self._run(ctx, call_next, await self._actors.of(ctx), target)
+        name, arguments = _text(ctx, "name"), _arguments(ctx)
+        named = None
+        if ACTIVE_CONNECTION in arguments:
+            named = arguments.pop(ACTIVE_CONNECTION)
+            ctx = _with(ctx, arguments=arguments)
+        actor = await self._actors.of(ctx, named)
+        return await self._run(ctx, call_next, actor, Target("prompt", name, dict(arguments)))
 
     async def _read_resource(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         target = Target("resource", _text(ctx, "uri"))
@@ -180,7 +185,17 @@ class Guard:
 
     async def _complete(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         params = CompleteRequestParams.model_validate(ctx.params or {}, by_name=False)
-        actor = await self._actors.of(ctx)
+        given = params.context.arguments if params.context else None
+        named = None
+        if given and ACTIVE_CONNECTION in given:
+            named = given.pop(ACTIVE_CONNECTION)
+            ctx = _with(ctx, context={"arguments": given})
+        actor = await self._actors.of(ctx, named)
+        asks_where = params.argument.name == ACTIVE_CONNECTION and actor.mode == "explicit"
+        if asks_where and isinstance(params.ref, PromptReference):
+            view = await view_of(self.client, actor)
+            result = active_connection.completion(view, params.ref.name, params.argument.value)
+            return self._finished(ctx, result)
         target, user = await completed(self.client, actor, params)
         if user is None:
             return await self._run(ctx, call_next, actor, target)
@@ -217,6 +232,10 @@ def _arguments(ctx: Context) -> Wire:
     if arguments is not None and not isinstance(arguments, Mapping):
         raise MCPError(INVALID_PARAMS, '"arguments" must be an object')
     return dict(arguments or {})
+
+
+def _with(ctx: Context, **params: object) -> Context:
+    return replace(ctx, params={**(ctx.params or {}), **params})
 
 
 def _says(result: Wire, message: str) -> bool:

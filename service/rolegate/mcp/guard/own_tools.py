@@ -9,8 +9,10 @@ from mcp.server.context import CallNext
 from rolegate.client import InvalidRequest
 from rolegate.client._interface import PolicyClient
 from rolegate.mcp._failures import Refused, refused
-from rolegate.mcp.guard.actors import ACTIVE_CONNECTION, Actor, Context
+from rolegate.mcp.guard.active_connection import on_tool
+from rolegate.mcp.guard.actors import ACTIVE_CONNECTION, Actor, Context, Mode
 from rolegate.mcp.guard.lists import Wire, from_server
+from rolegate.mcp.guard.views import View
 from rolegate.v1.common_pb2 import ACCESS_WRITE
 from rolegate.v1.policy_pb2 import WhoAmIResponse
 
@@ -30,6 +32,10 @@ _WHO_AM_I: Wire = {
 }
 _SWITCH: Wire = {
     "name": SWITCH,
+    "description": (
+        "Move to another of your workspaces, where your role may differ. "
+        f"Pass the `{ACTIVE_CONNECTION}` that it returns to every later call."
+    ),
     "inputSchema": {
         "type": "object",
         "properties": {"workspace": {"type": "string", "description": "As whoAmI names it."}},
@@ -37,29 +43,23 @@ _SWITCH: Wire = {
     },
     "annotations": {"destructiveHint": False, "idempotentHint": True, "openWorldHint": False},
 }
-_ARGUMENT = {"type": "string", "description": f"What {SWITCH} returned, if you have called it."}
+# Even a session cannot promise to keep the switch, since some clients open one for each call.
+_IF_FORGOTTEN = {
+    "session": "A call without it may run in the default workspace.",
+    "stateless": "A call without it runs in the default workspace.",
+    "explicit": "Only a user with one workspace may leave it out.",
+}
 
 
-def with_own_tools(
-    tools: list[Wire], *, first_page: bool, pinned: bool, session: bool
-) -> list[Wire]:
+def with_own_tools(tools: list[Wire], view: View, *, first_page: bool) -> list[Wire]:
     """The server's tools of the same names are dropped: calls to them never reach it."""
-    tools = [_WHO_AM_I] * first_page + [tool for tool in tools if tool["name"] not in OWN]
-    if pinned:
-        return tools
-    description = "Move to another of your workspaces, where your role may differ."
-    if not session:
-        tools = [_taking_workspace(tool) for tool in tools]
-        description += f" Pass the `{ACTIVE_CONNECTION}` that it returns to every later call."
-    if first_page:
-        tools.insert(1, _SWITCH | {"description": description})
-    return tools
-
-
-def _taking_workspace(tool: Wire) -> Wire:
-    schema = tool["inputSchema"]
-    properties = {**schema.get("properties", {}), ACTIVE_CONNECTION: _ARGUMENT}
-    return tool | {"inputSchema": schema | {"properties": properties}}
+    tools = [tool for tool in tools if tool["name"] not in OWN]
+    if view.actor.mode == "pinned":
+        return [_WHO_AM_I] * first_page + tools
+    where = view.entries["tools"]
+    tools = [on_tool(tool, view, where[tool["name"]], required=view.must_name) for tool in tools]
+    own = [on_tool(_WHO_AM_I, view, view.workspaces, required=False), _SWITCH]
+    return own * first_page + tools
 
 
 async def served_tools(ctx: Context, call_next: CallNext) -> set[str]:
@@ -75,7 +75,7 @@ async def served_tools(ctx: Context, call_next: CallNext) -> set[str]:
     return served.difference(OWN)
 
 
-async def who_am_i(client: PolicyClient, actor: Actor, served: set[str], *, pinned: bool) -> Wire:
+async def who_am_i(client: PolicyClient, actor: Actor, served: set[str]) -> Wire:
     """It needs no entry in the catalog, and explains a refused credential rather than fail."""
     me = await client.who_am_i(actor.caller, actor.workspace)
     report: Wire = {
@@ -90,7 +90,7 @@ async def who_am_i(client: PolicyClient, actor: Actor, served: set[str], *, pinn
         "memberships": [
             {"workspace": m.workspace, "roles": list(m.roles)}
             for m in me.memberships
-            if not pinned or m.workspace == me.workspace
+            if actor.mode != "pinned" or m.workspace == me.workspace
         ],
         "tools": _usable(me, served),
         "hidden_tools": [
@@ -101,11 +101,16 @@ async def who_am_i(client: PolicyClient, actor: Actor, served: set[str], *, pinn
     }
     if me.app:
         report["app"] = me.app
-    if me.HasField("refusal"):
+    if not actor.workspace and (me.memberships or not me.HasField("refusal")):
+        # The service may have described a credential's default, in which no call would run.
+        report |= {
+            key: [] for key in ("roles", "permissions", "addresses", "tools", "hidden_tools")
+        }
+        explicit = actor.mode == "explicit"
+        how = f"Name one in {ACTIVE_CONNECTION}" if explicit else f"Choose one with {SWITCH}"
+        report |= {"workspace": None, "note": f"No workspace is active. {how}."}
+    elif me.HasField("refusal"):
         report["note"] = me.refusal.message
-    elif not me.workspace:
-        report |= {"tools": [], "hidden_tools": []}
-        report["note"] = f"No workspace is active. Choose one with {SWITCH}."
     elif closed := served - {t.name for t in me.tools} - {t.name for t in me.hidden_tools}:
         # Only how many: an admin may have left them out so that nobody learns of them.
         report["note"] = f"The catalog leaves out {len(closed)} of this server's tools."
@@ -127,18 +132,14 @@ async def membership(client: PolicyClient, actor: Actor, workspace: object) -> W
     return me
 
 
-def switched(me: WhoAmIResponse, served: set[str], *, session: bool) -> Wire:
+def switched(me: WhoAmIResponse, served: set[str], mode: Mode) -> Wire:
     report: Wire = {
         "workspace": me.workspace,
         "roles": list(me.roles),
         "tools": _usable(me, served),
+        ACTIVE_CONNECTION: me.workspace,
+        "note": f"Pass {ACTIVE_CONNECTION} to every later call. {_IF_FORGOTTEN[mode]}",
     }
-    if not session:
-        report[ACTIVE_CONNECTION] = me.workspace
-        report["note"] = (
-            f"Pass {ACTIVE_CONNECTION} as an argument of every later call. "
-            "A call without it runs in the default workspace."
-        )
     return _result(report)
 
 

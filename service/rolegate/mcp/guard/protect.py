@@ -31,6 +31,7 @@ def protect(
     user: str | Caller | None = None,
     workspace: str | Callable[[AccessToken], str] = "",
     pinned: bool = False,
+    explicit_workspace: bool = False,
     narrow_by_scopes: bool = True,
     identify: Callable[[AccessToken], Caller] | None = None,
     unsafe_open_methods: Collection[str] = (),
@@ -42,6 +43,8 @@ def protect(
     workspace: where calls run if neither the request nor a rolegate token names a workspace. It
         may be a function of the access token.
     pinned: `workspace` is the only one, and no switch is offered.
+    explicit_workspace: no default counts, so a caller with several workspaces names one in every
+        call. The lists hold what they may use in any of them. A pinned server has only one.
     narrow_by_scopes: whether the scopes of another issuer's token narrow the role. If they do, a
         token with no scopes may do nothing.
     identify: turns another issuer's token into a caller, in place of its subject and scopes.
@@ -64,6 +67,7 @@ def protect(
         identify=identify or by_subject,
         workspace=workspace,
         pinned=pinned,
+        explicit=explicit_workspace,
     )
     if isinstance(server, MCPServer | Server):
         low = server._lowlevel_server if isinstance(server, MCPServer) else server

@@ -61,12 +61,12 @@ async def serve_listen(
     listener = changes.listen(actor, notify)
     try:
         sections = [section for section in EVENTS if getattr(wanted, f"{section}_list_changed")]
-        listed = await listener.show(actor, sections)
+        view = await listener.show(actor, sections)
         if uris := wanted.resource_subscriptions:
-            kept = await readable(client, actor, listed, uris)
+            kept = await readable(client, view.actor, view.listed, uris)
             narrowed = {"resourceSubscriptions": [uri for uri in uris if uri in kept]}
             params["notifications"] = params["notifications"] | narrowed
-        screen = updates_while_readable(client, actor, acknowledged)
+        screen = updates_while_readable(client, view.actor, acknowledged)
         return await screen(replace(ctx, params=params), call_next)
     finally:
         changes.drop(listener)

@@ -1,0 +1,81 @@
+"""What a caller is shown: the entries that they may use, and in which workspaces."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import get_args
+
+from rolegate.client._interface import PolicyClient
+from rolegate.mcp.guard.actors import Actor
+from rolegate.mcp.guard.lists import Section, allowed, names
+from rolegate.v1.policy_pb2 import ListAllowedToolsResponse
+
+# A user may have thousands of workspaces, and other callers' requests must not queue behind them.
+_LISTS_AT_ONCE = 16
+
+# Each entry's name, and the workspaces to offer with it. There may be none to offer.
+Entries = Mapping[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    actor: Actor
+    user: str
+    listed: ListAllowedToolsResponse  # in the actor's workspace
+    workspaces: tuple[str, ...]  # all that the caller can reach, where the lists show them
+    entries: Mapping[Section, Entries]
+
+    @property
+    def must_name(self) -> bool:
+        """Whether the lists mark `activeConnection` as required."""
+        if self.actor.mode == "explicit":
+            return not self.actor.workspace
+        return len(self.workspaces) > 1
+
+    def fingerprint(self, section: Section) -> int:
+        """It changes when that list does."""
+        entries = self.entries[section]
+        required = self.must_name and any(entries.values())
+        own_tools = self.workspaces if section == "tools" else ()
+        return hash((frozenset(entries.items()), required, own_tools))
+
+
+async def view_of(client: PolicyClient, actor: Actor) -> View:
+    if actor.mode == "explicit":
+        return await _in_every_workspace(client, actor)
+    listed = await allowed(client, actor)
+    user, workspaces = listed.user, tuple[str, ...]()
+    if actor.mode == "stateless":
+        me = await client.who_am_i(actor.caller)
+        user = me.user
+        if len(me.memberships) > 1:
+            workspaces = tuple(membership.workspace for membership in me.memberships)
+    entries = {
+        section: dict.fromkeys(names(listed, section), workspaces if section == "tools" else ())
+        for section in get_args(Section)
+    }
+    return View(actor, user, listed, workspaces, entries)
+
+
+async def _in_every_workspace(client: PolicyClient, actor: Actor) -> View:
+    me = await client.who_am_i(actor.caller)
+    actor = actor.in_only_workspace(me)
+    workspaces = tuple(membership.workspace for membership in me.memberships)
+    listed = ListAllowedToolsResponse()
+    places: dict[Section, dict[str, list[str]]] = {"tools": {}, "prompts": {}}
+    for start in range(0, len(workspaces), _LISTS_AT_ONCE):
+        some = workspaces[start : start + _LISTS_AT_ONCE]
+        answers = await asyncio.gather(*(client.list_tools(actor.caller, each) for each in some))
+        for workspace, there in zip(some, answers, strict=True):
+            if workspace == actor.workspace:
+                listed = there
+            for section, found in places.items():
+                for name in names(there, section):
+                    found.setdefault(name, []).append(workspace)
+    entries: dict[Section, Entries] = {
+        section: {name: tuple(where) for name, where in found.items()}
+        for section, found in places.items()
+    }
+    # A resource has no arguments, and so can be read only where no workspace has to be named.
+    entries["resources"] = dict.fromkeys(names(listed, "resources"), ())
+    return View(actor, me.user, listed, workspaces, entries)

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import ssl
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
-from functools import partial
+from collections.abc import Awaitable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rolegate.cli.shared import options, upstreams
+from rolegate.cli.shared import jwts, options, upstreams, web
 from rolegate.cli.shared.options import flag, typed
-from rolegate.cli.shared.output import errors
 from rolegate.client import AsyncClient, Caller, Tls
 from rolegate.model import names
 from rolegate.model.errors import Error
-from rolegate.server.certificates import Certificates
-from rolegate.server.listeners import Listener
 
 if TYPE_CHECKING:
     from rolegate.embedded import AsyncEngine
-    from rolegate.mcp.proxy.bearers import Issuer
 
 Workspace = Annotated[
     str, flag("--workspace", "The one workspace in which calls are checked.", metavar="NAME")
@@ -30,33 +23,6 @@ Workspace = Annotated[
 User = Annotated[
     str | None,
     flag("--user", "Serve stdio, as this user. Or set ROLEGATE_KEY to a key.", metavar="NAME"),
-]
-Listen = Annotated[
-    str | None, flag("--http", "Serve HTTP at /mcp, to callers with a token.", metavar="HOST:PORT")
-]
-PublicUrl = Annotated[
-    str | None, flag("--public-url", "The URL of /mcp as clients know it.", metavar="URL")
-]
-Cert = Annotated[
-    Path | None,
-    flag("--http-cert", "Serve HTTPS, with this certificate (PEM).", metavar="FILE", exists=True),
-]
-Key = Annotated[Path | None, flag("--http-key", "Its key (PEM).", metavar="FILE", exists=True)]
-HttpPlaintext = Annotated[
-    bool, flag("--unsafe-http-plaintext", "Serve beyond loopback without TLS: a balancer ends it.")
-]
-JwtIssuer = Annotated[
-    str | None, flag("--jwt-issuer", "Also accept JWTs with this `iss`.", metavar="URL")
-]
-JwtAudience = Annotated[
-    str | None, flag("--jwt-audience", "The `aud` that they must have.", metavar="TEXT")
-]
-JwksUrl = Annotated[str | None, flag("--jwks-url", "The issuer's public keys.", metavar="URL")]
-JwtUserClaim = Annotated[
-    str, flag("--jwt-user-claim", "The claim that holds the user id.", metavar="NAME")
-]
-JwtScopes = Annotated[
-    Literal["narrow", "ignore"], flag("--jwt-scopes", "Whether a JWT's scopes narrow the role.")
 ]
 Embed = Annotated[
     Path | None,
@@ -73,16 +39,21 @@ def proxy(
     command: upstreams.Command = None,
     upstream: upstreams.UpstreamUrl = None,
     user: User = None,
-    http: Listen = None,
-    public_url: PublicUrl = None,
-    http_cert: Cert = None,
-    http_key: Key = None,
-    unsafe_http_plaintext: HttpPlaintext = False,
-    jwt_issuer: JwtIssuer = None,
-    jwt_audience: JwtAudience = None,
-    jwks_url: JwksUrl = None,
-    jwt_user_claim: JwtUserClaim = "sub",
-    jwt_scopes: JwtScopes = "narrow",
+    http: web.Listen = None,
+    public_url: web.PublicUrl = None,
+    allow_origin: web.AllowOrigin = None,
+    http_cert: web.Cert = None,
+    http_key: web.Key = None,
+    unsafe_http_plaintext: web.Plaintext = False,
+    jwt_issuer: jwts.IssuerUrl = None,
+    jwt_audience: jwts.Audience = None,
+    jwt_client_id: jwts.ClientId = None,
+    jwks_url: jwts.JwksUrl = None,
+    jwt_user_claim: jwts.UserClaim = "sub",
+    jwt_scopes: jwts.Scopes = "narrow",
+    jwt_advertise: jwts.Advertise = None,
+    jwt_scope_prefix: jwts.ScopePrefix = None,
+    jwt_bare_scopes: jwts.BareScopes = False,
     embed: Embed = None,
     database: EmbedDatabase = None,
     server: options.Server = options.DEFAULT_ADDRESS,
@@ -94,13 +65,24 @@ def proxy(
 ) -> None:
     """Guard an unmodified MCP server, in one workspace."""
     source = upstreams.source(command, upstream, unsafe_plaintext)
-    from rolegate.mcp.proxy.serving import Http, serve_http, serve_stdio
+    from rolegate.mcp.proxy.serving import serve_http, serve_stdio
 
     names.workspace(workspace)
     key = upstreams.secret("ROLEGATE_KEY")
     if [user, key, http].count(None) != 2:
         raise Error("say who is calling, with exactly one of --user, ROLEGATE_KEY and --http")
-    issuer = _issuer(jwt_issuer, jwt_audience, jwks_url, jwt_user_claim, unsafe_plaintext)
+    issuer = jwts.issuer(
+        url=jwt_issuer,
+        audience=jwt_audience,
+        client_ids=jwt_client_id or [],
+        jwks_url=jwks_url,
+        user_claim=jwt_user_claim,
+        scopes=jwt_scopes,
+        advertised=jwt_advertise or [],
+        scope_prefix=jwt_scope_prefix or "",
+        bare_scopes=jwt_bare_scopes,
+        plaintext=unsafe_plaintext,
+    )
     client: AsyncClient | AsyncEngine
     try:
         if _embeds(context, embed):
@@ -125,35 +107,22 @@ def proxy(
             await serving
 
     if http is None:
-        if issuer or public_url or http_cert or http_key:
-            raise Error("JWTs, --public-url and --http-cert need --http")
+        if issuer or public_url or allow_origin or http_cert or http_key:
+            raise Error("JWTs, --public-url, --allow-origin and --http-cert need --http")
         caller = Caller(token=key) if key else Caller(names.user(user or ""))
         upstreams.run(then_close(serve_stdio(source, client, workspace, caller)))
         return
 
-    place = Listener.parse(http)
-    if place.path:
-        raise Error("--http is HOST:PORT, such as 127.0.0.1:8000")
-    tls = _tls(http_cert, http_key) if http_cert or http_key else None
-    if not place.is_local:
-        if not (http_cert or unsafe_http_plaintext):
-            raise Error("beyond loopback, --http needs --http-cert or --unsafe-http-plaintext")
-        if not public_url:
-            raise Error("beyond loopback, --http needs --public-url")
-    if public_url:
-        upstreams.check_url("--public-url", public_url, plaintext=True)
-    with place.bind() as listener:
-        listener.listen()
-        place = replace(place, port=listener.getsockname()[1])
-        url = f"{'https' if http_cert else 'http'}://{place}/mcp"
-        settings = Http(
-            listener=listener,
-            url=public_url or url,
-            tls=tls,
-            issuer=issuer,
-            narrow_by_scopes=jwt_scopes == "narrow",
-        )
-        ready = partial(errors.print, f"Serving {url}")
+    with web.listening(
+        http,
+        public_url=public_url,
+        origins=allow_origin or [],
+        cert=http_cert,
+        key=http_key,
+        plaintext=unsafe_http_plaintext,
+        issuer=issuer,
+        scopes=jwt_scopes,
+    ) as (settings, ready):
         upstreams.run(then_close(serve_http(source, client, workspace, settings, ready)))
 
 
@@ -166,33 +135,3 @@ def _embeds(context: typer.Context, embed: Path | None) -> bool:
     if typed(context, "database"):
         raise Error("--database needs --embed")
     return False
-
-
-def _tls(cert: Path | None, key: Path | None) -> Callable[[], ssl.SSLContext]:
-    """Gives the context for a new connection, by the files as they now are."""
-    from rolegate.mcp._failures import logger
-
-    if not (cert and key):
-        raise Error("give both --http-cert and --http-key")
-    certificates = Certificates(cert, key)
-
-    def newest() -> ssl.SSLContext:
-        certificates.follow(partial(logger.error, "the last good certificate stays in use: %s"))
-        assert certificates.context
-        return certificates.context
-
-    return newest
-
-
-def _issuer(
-    url: str | None, audience: str | None, jwks_url: str | None, claim: str, plaintext: bool
-) -> Issuer | None:
-    from rolegate.mcp.proxy.bearers import Issuer
-
-    if not (url or audience or jwks_url):
-        return None
-    if not (url and audience and jwks_url):
-        raise Error("JWTs need all of --jwt-issuer, --jwt-audience and --jwks-url")
-    upstreams.check_url("--jwt-issuer", url, plaintext=True)
-    upstreams.check_url("--jwks-url", jwks_url, plaintext=plaintext)
-    return Issuer(url=url, audience=audience, jwks_url=jwks_url, user_claim=claim)

@@ -1,6 +1,11 @@
 """Who may call the proxy over HTTP: a rolegate key or token, or a JWT of one issuer."""
 
+import json
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
 import anyio.to_thread
@@ -10,60 +15,130 @@ from mcp.server.auth.provider import AccessToken
 
 from rolegate.client import Unavailable
 from rolegate.client._channel import is_loopback
+from rolegate.mcp._failures import logger
 from rolegate.mcp._tokens import TokenVerifier
+from rolegate.mcp.proxy.scopes import ScopeNames
 
 # No HMAC: a key set is public, so anyone could sign with a secret found in it.
 _ALGORITHMS = [f"{family}{bits}" for family in ("RS", "PS", "ES") for bits in (256, 384, 512)]
 _ALGORITHMS += ["EdDSA"]
 _CLOCK_SKEW = 30
+_SECONDS_BETWEEN_LINES = 60
+_LONGEST_VALUE = 200
+
+# PyJWT's own messages can quote a token that nobody has signed. The first that fits is used.
+_FAULTS: dict[type[jwt.PyJWTError], tuple[str, str]] = {
+    jwt.PyJWKClientError: ("kid", "is not in the key set: check --jwks-url"),
+    jwt.InvalidAlgorithmError: ("alg", "is not that of its key, or is not RSA, ECDSA or EdDSA"),
+    jwt.InvalidSignatureError: ("signature", "does not match its key"),
+    jwt.ExpiredSignatureError: ("exp", "has passed"),
+    jwt.ImmatureSignatureError: ("nbf or iat", "is in the future: check this machine's clock"),
+    jwt.PyJWTError: ("form", "is not that of a valid JWT"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Issuer:
     url: str
-    audience: str
+    audience: str | None  # None only with `client_ids`
     jwks_url: str
     user_claim: str
+    client_ids: Sequence[str] = ()
+    scope_names: ScopeNames = ScopeNames()
+    advertised: Sequence[str] = ()
+
+
+class _Invalid(Exception):
+    """`part` comes from the code or a flag, never from the token, so there are only a few."""
+
+    def __init__(self, part: str, fault: str) -> None:
+        super().__init__(f"its {part} {fault}")
+        self.part = part
 
 
 class Bearers:
-    def __init__(self, own: TokenVerifier, issuer: Issuer | None) -> None:
+    """`resource` is the proxy's URL, as clients know it."""
+
+    def __init__(
+        self,
+        own: TokenVerifier,
+        issuer: Issuer | None,
+        resource: str = "",
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self._own = own
-        self._jwts = _Jwts(issuer) if issuer else None
+        self._jwts = _Jwts(issuer, resource) if issuer else None
+        self._clock = clock
+        self._quiet_until: dict[str, float] = {}
+        self._unlogged: Counter[str] = Counter()
 
     async def verify_token(self, token: str) -> AccessToken | None:
         if self._jwts and token.count(".") == 2:
-            return await anyio.to_thread.run_sync(self._jwts.verify, token)
-        return await self._own.verify_token(token)
+            try:
+                return await anyio.to_thread.run_sync(self._jwts.verify, token)
+            except _Invalid as invalid:
+                self._log(invalid)
+                return None
+        verified = await self._own.verify_token(token)
+        if self._jwts and not verified:
+            # Some issuers give an opaque or encrypted token when they do not know the audience.
+            self._log(_Invalid("kind", "is neither a signed JWT nor a live rolegate key or token"))
+        return verified
+
+    def _log(self, invalid: _Invalid) -> None:
+        """Anyone can send tokens, so each part gets one line a minute. None hides another."""
+        part, now = invalid.part, self._clock()
+        if now < self._quiet_until.get(part, now):
+            self._unlogged[part] += 1
+            return
+        self._quiet_until[part] = now + _SECONDS_BETWEEN_LINES
+        more = self._unlogged.pop(part, 0)
+        since = f" ({more} more since the last such line)" if more else ""
+        logger.warning("a token was refused: %s%s", invalid, since)
 
 
 class _Jwts:
-    def __init__(self, issuer: Issuer) -> None:
+    def __init__(self, issuer: Issuer, resource: str) -> None:
         self._issuer = issuer
+        self._resource = resource.removesuffix("/")
         local = is_loopback(httpx2.URL(issuer.jwks_url).host)
-        self._keys = (_LocalKeys if local else jwt.PyJWKClient)(issuer.jwks_url, timeout=5)
+        # Firewalls in front of some issuers turn away urllib's own User-Agent.
+        headers = {"User-Agent": f"rolegate/{version('rolegate')}"}
+        keys = _LocalKeys if local else jwt.PyJWKClient
+        self._keys = keys(issuer.jwks_url, headers=headers, timeout=5)
 
-    def verify(self, token: str) -> AccessToken | None:
-        try:
-            key = self._key(jwt.get_unverified_header(token).get("kid", ""))
-            claims = jwt.decode(
-                token,
-                key,
-                algorithms=_ALGORITHMS,
-                issuer=self._issuer.url,
-                audience=self._issuer.audience,
-                leeway=_CLOCK_SKEW,
-                options={"require": ["exp", "iss", "aud"]},
-            )
-        except jwt.PyJWTError:
-            return None
-        user = claims.get(self._issuer.user_claim)
+    def verify(self, token: str) -> AccessToken:
+        issuer, claims = self._issuer, self._signed_claims(token)
+        _require("iss", claims.get("iss"), [issuer.url])
+        if issuer.client_ids:
+            _require("client_id", claims.get("client_id"), issuer.client_ids)
+        if issuer.audience is not None:
+            _require("aud", claims.get("aud"), [issuer.audience])
+        elif "aud" in claims:  # the same client may hold tokens that are bound to other servers
+            _require("aud", claims["aud"], [self._resource, f"{self._resource}/"])
+        user = claims.get(issuer.user_claim)
         if not isinstance(user, str) or not user:
-            return None
-        app = claims.get("client_id") or claims.get("azp") or ""
+            raise _Invalid(issuer.user_claim, "is missing or is not text: check --jwt-user-claim")
+        app = claims.get("client_id") or claims.get("azp") or claims.get("cid") or ""
+        scopes = issuer.scope_names.permissions(_scopes(claims))
         return AccessToken(
-            token=token, client_id=str(app), subject=user, scopes=_scopes(claims), claims=claims
+            token=token, client_id=str(app), subject=user, scopes=scopes, claims=claims
         )
+
+    def _signed_claims(self, token: str) -> dict[str, Any]:
+        try:
+            return jwt.decode(
+                token,
+                self._key(jwt.get_unverified_header(token).get("kid", "")),
+                algorithms=_ALGORITHMS,
+                leeway=_CLOCK_SKEW,
+                options={"require": ["exp"], "verify_aud": False},
+            )
+        except jwt.MissingRequiredClaimError as error:
+            raise _Invalid(error.claim, "is missing") from None
+        except jwt.PyJWTError as error:
+            fault = next(fault for kind, fault in _FAULTS.items() if isinstance(error, kind))
+            raise _Invalid(*fault) from None
 
     def _key(self, key_id: str) -> jwt.PyJWK:
         """A key set that cannot be read is an outage. A key that is not in it is a bad token."""
@@ -84,12 +159,20 @@ class _LocalKeys(jwt.PyJWKClient):
     def fetch_data(self) -> Any:
         try:
             with httpx2.Client(transport=httpx2.HTTPTransport(), timeout=self.timeout) as http:
-                keys = http.get(self.uri).raise_for_status().json()
+                keys = http.get(self.uri, headers=self.headers).raise_for_status().json()
         except httpx2.HTTPError as error:
             raise jwt.PyJWKClientConnectionError(str(error)) from None
         if self.jwk_set_cache is not None and isinstance(keys, dict):
             self.jwk_set_cache.put(keys)
         return keys
+
+
+def _require(claim: str, value: object, accepted: Sequence[str]) -> None:
+    """The issuer has signed `value`, so it can be logged. Only `aud` may be a list."""
+    values = value if claim == "aud" and isinstance(value, list) else [value]
+    if not any(each in accepted for each in values):
+        found = "missing" if value is None else json.dumps(value)[:_LONGEST_VALUE]
+        raise _Invalid(claim, f"is {found}, and must be {' or '.join(map(json.dumps, accepted))}")
 
 
 def _scopes(claims: dict[str, Any]) -> list[str]:

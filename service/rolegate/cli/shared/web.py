@@ -1,0 +1,119 @@
+"""The flags with which `proxy` serves HTTP."""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from rolegate.cli.shared import upstreams
+from rolegate.cli.shared.options import flag
+from rolegate.cli.shared.output import errors
+from rolegate.model.errors import Error
+from rolegate.model.names import quoted
+from rolegate.server.certificates import Certificates
+from rolegate.server.listeners import Listener
+
+if TYPE_CHECKING:
+    from rolegate.mcp.proxy.bearers import Issuer
+    from rolegate.mcp.proxy.scopes import ScopeMode
+    from rolegate.mcp.proxy.web import Http
+
+Listen = Annotated[
+    str | None, flag("--http", "Serve HTTP at /mcp, to callers with a token.", metavar="HOST:PORT")
+]
+PublicUrl = Annotated[
+    str | None, flag("--public-url", "The URL of /mcp as clients know it.", metavar="URL")
+]
+AllowOrigin = Annotated[
+    list[str] | None,
+    flag("--allow-origin", "Let this site's pages call (CORS). Repeatable.", metavar="ORIGIN"),
+]
+Cert = Annotated[
+    Path | None,
+    flag("--http-cert", "Serve HTTPS, with this certificate (PEM).", metavar="FILE", exists=True),
+]
+Key = Annotated[Path | None, flag("--http-key", "Its key (PEM).", metavar="FILE", exists=True)]
+Plaintext = Annotated[
+    bool, flag("--unsafe-http-plaintext", "Serve beyond loopback without TLS: a balancer ends it.")
+]
+
+
+@contextmanager
+def listening(
+    address: str,
+    *,
+    public_url: str | None,
+    origins: Sequence[str],
+    cert: Path | None,
+    key: Path | None,
+    plaintext: bool,
+    issuer: Issuer | None,
+    scopes: ScopeMode,
+) -> Iterator[tuple[Http, Callable[[], None]]]:
+    """Checks the flags and opens the port. Gives the settings, and a function that announces it."""
+    from rolegate.mcp.proxy.web import Http
+
+    place = Listener.parse(address)
+    if place.path:
+        raise Error("--http is HOST:PORT, such as 127.0.0.1:8000")
+    tls = _tls(cert, key) if cert or key else None
+    if not place.is_local:
+        if not (cert or plaintext):
+            raise Error("beyond loopback, --http needs --http-cert or --unsafe-http-plaintext")
+        if not public_url:
+            raise Error("beyond loopback, --http needs --public-url")
+    if public_url:
+        upstreams.check_url("--public-url", public_url, plaintext=True)
+    origins = [_origin(origin) for origin in origins]
+    with place.bind() as listener:
+        listener.listen()
+        place = replace(place, port=listener.getsockname()[1])
+        url = f"{'https' if cert else 'http'}://{place}/mcp"
+        settings = Http(
+            listener=listener,
+            url=public_url or url,
+            local=not public_url,
+            tls=tls,
+            origins=origins,
+            issuer=issuer,
+            scopes=scopes,
+            metrics_token=upstreams.secret("ROLEGATE_METRICS_TOKEN"),
+        )
+        yield settings, partial(errors.print, f"Serving {url}")
+
+
+def _origin(text: str) -> str:
+    from pydantic import AnyUrl
+
+    from rolegate.mcp.proxy.web import origin_of
+
+    with suppress(ValueError):
+        url = AnyUrl(text)
+        origin = origin_of(url)
+        if url.host and not {"*", ","} & set(url.host) and str(url).removesuffix("/") == origin:
+            return origin
+    raise Error(
+        f"--allow-origin {quoted(text)} is not one origin, such as https://app.example, "
+        "with no path and no wildcard"
+    )
+
+
+def _tls(cert: Path | None, key: Path | None) -> Callable[[], ssl.SSLContext]:
+    """Gives the context for a new connection, by the files as they now are."""
+    from rolegate.mcp._failures import logger
+
+    if not (cert and key):
+        raise Error("give both --http-cert and --http-key")
+    certificates = Certificates(cert, key)
+
+    def newest() -> ssl.SSLContext:
+        certificates.follow(partial(logger.error, "the last good certificate stays in use: %s"))
+        assert certificates.context
+        return certificates.context
+
+    return newest

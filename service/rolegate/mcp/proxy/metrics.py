@@ -1,0 +1,109 @@
+"""The proxy's Prometheus metrics. Every label comes from a short fixed list."""
+
+import asyncio
+from collections.abc import Mapping
+from time import perf_counter
+
+from mcp import MCPError
+from mcp.server.context import CallNext, HandlerResult
+from mcp.types.methods import SPEC_CLIENT_METHODS
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from rolegate.mcp.guard.actors import Context
+from rolegate.v1.policy_pb2 import RefusalReason
+
+_BUCKETS = (0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0)
+# An upstream can put any code in its answer, so only these become labels.
+_CODES = (
+    *(
+        value.name.removeprefix("REFUSAL_REASON_").lower()
+        for value in RefusalReason.DESCRIPTOR.values
+    ),
+    "no_workspace",
+    "invalid_request",
+    "misconfigured",
+    "unavailable",
+    "upstream_unavailable",
+)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        # Imported late: it reads PROMETHEUS_MULTIPROC_DIR, which the service sets, only once.
+        import prometheus_client as prometheus
+
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self._registry)
+        self._requests = prometheus.Counter(
+            "rolegate_proxy_requests",
+            "MCP requests, by method and outcome.",
+            ["method", "outcome"],
+            registry=self._registry,
+        )
+        self._seconds = prometheus.Histogram(
+            "rolegate_proxy_request_seconds",
+            "Time to answer an MCP request, with the upstream's share.",
+            ["method"],
+            buckets=_BUCKETS,
+            registry=self._registry,
+        )
+        self._responses = prometheus.Counter(
+            "rolegate_proxy_http_responses",
+            "HTTP responses of the MCP endpoint, by status.",
+            ["status"],
+            registry=self._registry,
+        )
+
+    async def count_request(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        """MCP middleware, in front of the guard."""
+        if ctx.request_id is None:
+            return await call_next(ctx)
+        method = ctx.method if ctx.method in SPEC_CLIENT_METHODS else "other"
+        outcome, started = "error", perf_counter()
+        try:
+            result = await call_next(ctx)
+            failed = (
+                result.get("_meta") if isinstance(result, dict) and result.get("isError") else None
+            )
+            outcome = _code(failed) or "allowed"
+            return result
+        except MCPError as error:
+            outcome = _code(error.data) or "error"
+            raise
+        except asyncio.CancelledError:
+            outcome = "cancelled"
+            raise
+        finally:
+            self._requests.labels(method, outcome).inc()
+            if method != "subscriptions/listen":  # it lasts for as long as the client stays
+                self._seconds.labels(method).observe(perf_counter() - started)
+
+    def count_responses(self, app: ASGIApp) -> ASGIApp:
+        """ASGI middleware, which also sees the requests that end before their body is read."""
+
+        async def counting(scope: Scope, receive: Receive, send: Send) -> None:
+            async def sending(message: Message) -> None:
+                if message["type"] == "http.response.start":
+                    self._responses.labels(int(message["status"])).inc()
+                await send(message)
+
+            await app(scope, receive, sending)
+
+        return counting
+
+    def response(self) -> Response:
+        import prometheus_client as prometheus
+
+        text = prometheus.generate_latest(self._registry)
+        return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
+
+
+def _code(parts: object) -> str | None:
+    """The code of a refusal or an outage, from a result's `_meta` or an error's `data`."""
+    if not isinstance(parts, Mapping):
+        return None
+    failure = parts.get("rolegate/refusal") or parts.get("rolegate/error")
+    code = failure.get("code") if isinstance(failure, Mapping) else None
+    return code if code in _CODES else None

@@ -1,0 +1,157 @@
+"""Answers HTTP 403 `insufficient_scope` to a call that only its JWT's scopes stand in the way of.
+
+The guard decides as ever. `StepUpClient` notices such a refusal, and `StepUp` sends the challenge
+in place of the guard's answer. A request is parsed once, and an allowed one is checked once.
+"""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+
+from mcp.server.context import CallNext, HandlerResult
+from mcp.types import RequestId
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from rolegate.client import Caller, Decision, InvalidRequest
+from rolegate.client._interface import PolicyClient
+from rolegate.client._requests import Kind, Resolved
+from rolegate.mcp._failures import Refused
+from rolegate.mcp.guard.actors import Context
+from rolegate.mcp.proxy.scopes import ScopeNames, is_scope
+from rolegate.v1 import policy_pb2
+
+# A list or a completion is not worth sending a person to sign in again.
+_METHODS = frozenset({"tools/call", "prompts/get", "resources/read", "resources/subscribe"})
+_KEY = "rolegate.step_up"
+
+
+@dataclass
+class _Exchange:
+    """One HTTP request. It has a `refusal` once more scope is known to help."""
+
+    request_id: RequestId | None = None
+    refusal: policy_pb2.Refusal | None = None
+    permissions: Sequence[str] = ()
+
+
+_exchange: ContextVar[_Exchange | None] = ContextVar("rolegate_step_up", default=None)
+
+
+class StepUpClient:
+    """The guard's client. Only a JWT's caller has `scopes`: a key cannot get more by signing in."""
+
+    def __init__(self, client: PolicyClient) -> None:
+        self._client = client
+
+    async def check(
+        self,
+        caller: Caller,
+        workspace: str,
+        tool: str,
+        arguments: Mapping[str, object] | None = None,
+        *,
+        resolved: Resolved = (),
+        kind: Kind = "tool",
+    ) -> Decision:
+        async def check(caller: Caller) -> Decision:
+            return await self._client.check(
+                caller, workspace, tool, arguments, resolved=resolved, kind=kind
+            )
+
+        decision = await check(caller)
+        exchange, refusal = _exchange.get(), decision.refusal
+        if exchange and caller.scopes is not None and refusal and refusal.code == "missing_scope":
+            # Some clients ask for just what a challenge names, so it keeps what the token has.
+            wider = [*caller.scopes, *refusal.missing_permissions]
+            # Addresses are checked after scopes, and might still refuse the call.
+            with suppress(InvalidRequest):
+                if all(map(is_scope, refusal.missing_permissions)) and await check(
+                    replace(caller, scopes=wider)
+                ):
+                    exchange.refusal, exchange.permissions = refusal, wider
+        return decision
+
+    async def list_tools(
+        self, caller: Caller, workspace: str
+    ) -> policy_pb2.ListAllowedToolsResponse:
+        """Has every tool of the role, since a model never calls one that it has not seen.
+
+        Prompts and resources stay narrowed: their lists also open completions and updates.
+        """
+        listed = await self._client.list_tools(caller, workspace)
+        if caller.scopes is None:
+            return listed
+        of_role = await self._client.list_tools(replace(caller, scopes=None), workspace)
+        widened = policy_pb2.ListAllowedToolsResponse()
+        widened.CopyFrom(listed)
+        widened.ClearField("tools")
+        widened.tools.extend(of_role.tools)
+        return widened
+
+    async def who_am_i(self, caller: Caller, workspace: str = "") -> policy_pb2.WhoAmIResponse:
+        return await self._client.who_am_i(caller, workspace)
+
+    def watch(self) -> AsyncIterator[policy_pb2.WatchPolicyResponse]:
+        return self._client.watch()
+
+
+async def follow_request(ctx: Context, call_next: CallNext) -> HandlerResult:
+    """MCP middleware. A session's requests run in its own task, not in that of their POST."""
+    exchange = ctx.request.scope.get(_KEY) if ctx.request and ctx.method in _METHODS else None
+    if exchange:
+        exchange.request_id = ctx.request_id
+    token = _exchange.set(exchange)
+    try:
+        return await call_next(ctx)
+    finally:
+        _exchange.reset(token)
+
+
+class StepUp:
+    """ASGI middleware. In a session the SDK sends 200 before the check, so that is held back."""
+
+    def __init__(self, app: ASGIApp, names: ScopeNames, metadata_url: str) -> None:
+        self._app = app
+        self._names = names
+        self._metadata_url = metadata_url
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] != "POST":
+            await self._app(scope, receive, send)
+            return
+        exchange = _Exchange()
+        held: Message | None = None
+        challenged = False
+
+        async def sending(message: Message) -> None:
+            nonlocal held, challenged
+            if message["type"] == "http.response.start":
+                held = message
+                return
+            if held:
+                start, held = held, None
+                challenged = exchange.refusal is not None
+                await (
+                    self._challenge(exchange)(scope, receive, send) if challenged else send(start)
+                )
+            if not challenged:
+                await send(message)
+
+        await self._app({**scope, _KEY: exchange}, receive, sending)
+        if held:  # the client left first
+            await send(held)
+
+    def _challenge(self, exchange: _Exchange) -> Response:
+        assert exchange.refusal
+        # The protocol leaves refresh tokens to the client.
+        wanted = self._names.to_request(p for p in exchange.permissions if p != "offline_access")
+        challenge = (
+            f'Bearer error="insufficient_scope", scope="{" ".join(wanted)}", '
+            f'resource_metadata="{self._metadata_url}"'
+        )
+        # For a client that cannot sign in again.
+        error = Refused(exchange.refusal).error.model_dump()
+        body = {"jsonrpc": "2.0", "id": exchange.request_id, "error": error}
+        return JSONResponse(body, 403, {"WWW-Authenticate": challenge})

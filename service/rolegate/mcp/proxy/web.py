@@ -1,0 +1,159 @@
+"""Serves a guarded server over HTTP. Every URL that it gives out comes from `Http.url`."""
+
+import hmac
+import signal
+import socket
+import ssl
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+import uvicorn
+from mcp.server.auth.middleware.auth_context import AuthContextMiddleware
+from mcp.server.auth.middleware.bearer_auth import BearerAuthBackend, RequireAuthMiddleware
+from mcp.server.auth.routes import cors_middleware
+from mcp.server.context import ServerMiddleware
+from mcp.server.lowlevel import Server
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.server.transport_security import TransportSecuritySettings
+from pydantic import AnyHttpUrl, AnyUrl
+from starlette.applications import Starlette
+from starlette.middleware.authentication import AuthenticationMiddleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from rolegate.client._channel import is_loopback
+from rolegate.client._interface import PolicyClient
+from rolegate.mcp._tokens import OutageResponses, TokenVerifier
+from rolegate.mcp.guard.protect import guard_of
+from rolegate.mcp.proxy.bearers import Bearers, Issuer
+from rolegate.mcp.proxy.metrics import Metrics
+from rolegate.mcp.proxy.scopes import ScopeMode
+from rolegate.mcp.proxy.sign_in import SignIn
+from rolegate.mcp.proxy.step_up import StepUp, follow_request
+
+_METADATA = "/.well-known/oauth-protected-resource"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Http:
+    listener: socket.socket
+    url: str  # as clients know it
+    local: bool  # on loopback, with no balancer in front
+    tls: Callable[[], ssl.SSLContext] | None  # asked for each connection
+    origins: Sequence[str]  # of the other sites whose pages may call
+    issuer: Issuer | None
+    scopes: ScopeMode
+    metrics_token: str | None = field(repr=False)
+
+
+async def serve(
+    server: Server[Any],
+    client: PolicyClient,
+    http: Http,
+    metrics: Metrics,
+    ready: Callable[[], None],
+) -> None:
+    """Returns after SIGINT or SIGTERM."""
+    app = _app(server, client, http, metrics)
+    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=10)
+    config.load()
+    config.ssl = _renewing(http.tls) if http.tls else None
+    web = uvicorn.Server(config)
+    # uvicorn raises the signal again once it has stopped, and the upstream is yet to close.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: setattr(web, "should_exit", True))
+    ready()
+    await web.serve([http.listener])
+
+
+def origin_of(url: AnyUrl) -> str:
+    """As a browser writes it: in lower case and Punycode, without a default port."""
+    usual = {"http": 80, "https": 443}.get(url.scheme)
+    return f"{url.scheme}://{url.host}" + ("" if url.port in (None, usual) else f":{url.port}")
+
+
+def _app(server: Server[Any], client: PolicyClient, http: Http, metrics: Metrics) -> Starlette:
+    public = AnyHttpUrl(http.url)
+    # Every request needs a token, which a rebound page lacks, and balancers rewrite Host.
+    security = TransportSecuritySettings(
+        validate_host=False, allowed_origins=[origin_of(public), *http.origins]
+    )
+    sessions = StreamableHTTPSessionManager(server, security_settings=security)
+    routes = [Route("/healthz", _alive), Route("/metrics", partial(_scrape, http, metrics))]
+
+    # From the inside out.
+    endpoint: ASGIApp = sessions.handle_request
+    _observe(server, metrics.count_request)
+    if http.issuer:
+        sign_in = SignIn(http.url, http.issuer)
+        if http.scopes == "step-up":
+            _observe(server, follow_request)
+            endpoint = StepUp(endpoint, http.issuer.scope_names, str(sign_in.metadata_url))
+        endpoint = sign_in.required(endpoint)
+        metadata = OutageResponses(cors_middleware(sign_in.metadata, ["GET", "OPTIONS"]))
+        paths = _spellings(sign_in.metadata_url.path, f"{_METADATA}/mcp", _METADATA)
+        routes += [Route(path, metadata, methods=["GET", "OPTIONS"]) for path in paths]
+    else:  # there is nowhere to sign in, so there is no metadata
+        endpoint = RequireAuthMiddleware(endpoint, [])
+    bearers = Bearers(TokenVerifier(client, resource=http.url), http.issuer, http.url)
+    endpoint = AuthenticationMiddleware(AuthContextMiddleware(endpoint), BearerAuthBackend(bearers))
+    endpoint = CORSMiddleware(
+        metrics.count_responses(OutageResponses(endpoint)),
+        allow_origins=http.origins,
+        allow_methods=["GET", "POST", "DELETE"],
+        allow_headers=["*"],  # each tool can have Mcp-Param-… headers of its own
+        expose_headers=["Mcp-Session-Id", "WWW-Authenticate", "Retry-After"],
+    )
+    # A balancer may strip the public path's prefix, or leave it.
+    routes += [Route(path, endpoint) for path in _spellings("/mcp", public.path)]
+
+    app = Starlette(routes=routes, lifespan=lambda _: sessions.run())
+    app.router.redirect_slashes = False  # it would take the URL from the request
+    return app
+
+
+def _spellings(*paths: str | None) -> list[str]:
+    """Each path, with and without a slash at its end."""
+    bare = {unquote(path or "").rstrip("/") for path in paths}
+    return sorted({path + end or "/" for path in bare for end in ("", "/")})
+
+
+def _observe(server: Server[Any], middleware: ServerMiddleware[Any]) -> None:
+    """The guard wants nothing in front of it that could answer in its place. These never do."""
+    server.middleware.insert(0, middleware)
+    guard_of(server).misplaced = lambda: None
+
+
+def _renewing(newest: Callable[[], ssl.SSLContext]) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    # OpenSSL calls this in every handshake, whether or not the client names a host.
+    context.sni_callback = lambda connection, *_: setattr(connection, "context", newest())
+    return context
+
+
+async def _alive(request: Request) -> Response:
+    return PlainTextResponse("ok\n")
+
+
+async def _scrape(http: Http, metrics: Metrics, request: Request) -> Response:
+    """The counts tell what a team does, so a caller's own key or JWT does not open them."""
+    if http.metrics_token:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        right = hmac.compare_digest(token.encode(), http.metrics_token.encode())
+        if not (right and scheme.lower() == "bearer"):
+            return Response(None, 401, {"WWW-Authenticate": 'Bearer realm="metrics"'})
+    elif not (http.local and _is_direct(request)):
+        return PlainTextResponse("To read metrics here, set ROLEGATE_METRICS_TOKEN.\n", 403)
+    return metrics.response()
+
+
+def _is_direct(request: Request) -> bool:
+    """A tunnel, or a page whose name was rebound, also connects from loopback."""
+    forwarded = "forwarded" in request.headers or "x-forwarded-for" in request.headers
+    return not forwarded and is_loopback(request.url.hostname or "")

@@ -25,6 +25,10 @@ ClientId = Annotated[
     flag("--jwt-client-id", "Or the `client_id`, as for Cognito. Repeatable.", metavar="ID"),
 ]
 JwksUrl = Annotated[str | None, flag("--jwks-url", "The issuer's public keys.", metavar="URL")]
+AuthorizationServer = Annotated[
+    str | None,
+    flag("--jwt-authorization-server", "Where clients sign in, if not at `iss`.", metavar="URL"),
+]
 UserClaim = Annotated[
     str, flag("--jwt-user-claim", "The claim that holds the user id.", metavar="NAME")
 ]
@@ -51,6 +55,7 @@ def issuer(
     audience: str | None,
     client_ids: Sequence[str],
     jwks_url: str | None,
+    authorization_server: str | None,
     user_claim: str,
     scopes: ScopeMode,
     advertised: Sequence[str],
@@ -62,7 +67,7 @@ def issuer(
     from rolegate.mcp.proxy.scopes import ScopeNames, is_scope
 
     about_scopes = scopes == "step-up" or advertised or scope_prefix or bare_scopes
-    if not (url or audience or client_ids or jwks_url or about_scopes):
+    if not (url or audience or client_ids or jwks_url or authorization_server or about_scopes):
         return None
     if not (url and (audience or client_ids) and jwks_url):
         raise Error(
@@ -70,6 +75,8 @@ def issuer(
         )
     upstreams.check_url("--jwt-issuer", url, plaintext=True)
     upstreams.check_url("--jwks-url", jwks_url, plaintext=plaintext)
+    if authorization_server:
+        upstreams.check_url("--jwt-authorization-server", authorization_server, plaintext=True)
     if bare_scopes and not scope_prefix:
         raise Error("--jwt-bare-scopes needs --jwt-scope-prefix")
     for word in filter(None, [scope_prefix, *advertised]):
@@ -83,6 +90,7 @@ def issuer(
         audience=audience,
         client_ids=client_ids,
         jwks_url=jwks_url,
+        authorization_server=authorization_server,
         user_claim=user_claim,
         scope_names=ScopeNames(scope_prefix, bare_scopes),
         advertised=advertised,

@@ -46,6 +46,7 @@ class Issuer:
     client_ids: Sequence[str] = ()
     scope_names: ScopeNames = ScopeNames()
     advertised: Sequence[str] = ()
+    authorization_server: str | None = None  # where clients sign in, if not at `url`
 
 
 class _Invalid(Exception):

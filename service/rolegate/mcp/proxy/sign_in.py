@@ -26,7 +26,7 @@ class SignIn:
         metadata = ProtectedResourceMetadata.model_validate(
             {
                 "resource": self._url,
-                "authorization_servers": [self._issuer.url],
+                "authorization_servers": [self._issuer.authorization_server or self._issuer.url],
                 "scopes_supported": await self._scopes() or None,
             }
         )

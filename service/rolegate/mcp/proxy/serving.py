@@ -34,9 +34,8 @@ async def serve_stdio(source: Source, client: PolicyClient, workspace: str, call
 async def serve_http(
     source: Source, client: PolicyClient, workspace: str, http: web.Http, ready: Callable[[], None]
 ) -> None:
-    if http.scopes == "step-up":
-        client = StepUpClient(client)
-    guarded = _guarded(source, client, workspace, narrow_by_scopes=http.scopes != "ignore")
+    checks = StepUpClient(client) if http.scopes == "step-up" else client
+    guarded = _guarded(source, checks, workspace, narrow_by_scopes=http.scopes != "ignore")
     async with guarded as (server, _):
         await web.serve(server, client, http, Metrics(), ready)
 

@@ -1,5 +1,6 @@
 """Signing in to the proxy at another issuer: its claims, its scopes, and asking for more."""
 
+import asyncio
 import time
 from importlib.metadata import version
 
@@ -26,6 +27,7 @@ from tests.mcp.support import (
     refusal_code,
     text,
     tool_names,
+    until,
 )
 from tests.mcp.test_proxy_http import AUDIENCE, ISSUER, signed
 from tests.support.rpc import SUPPORT
@@ -209,6 +211,19 @@ async def test_a_client_that_cannot_sign_in_reads_the_refusal_and_goes_on(
         assert (await olga.list_resources()).resources == []
         assert text(await olga.call_tool("listContacts")) == "done"
     assert (len(backend.read("tools/call")), backend.read("resources/read")) == (1, [])
+
+
+@both_revisions
+async def test_a_challenge_leaves_a_call_that_is_under_way_alone(stepping, token, revision):
+    url, backend = stepping
+    backend.forget()
+    async with connect(url, revision, token()) as mina:
+        hanging = asyncio.create_task(mina.call_tool("listContacts", {"do": "hang"}))
+        await until(lambda: backend.read("tools/call"))
+        assert await refusal_code(mina.call_tool("sendEmail", SUPPORT)) == "missing_scope"
+        assert not hanging.done()
+        hanging.cancel()
+        await until(lambda: backend.read("notifications/cancelled"))
 
 
 def test_the_challenge_keeps_the_tokens_scopes_and_stays_one_header(stepping, token):

@@ -4,7 +4,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
@@ -44,7 +44,7 @@ class Issuer:
     jwks_url: str
     user_claim: str
     client_ids: Sequence[str] = ()
-    scope_names: ScopeNames = ScopeNames()
+    scope_names: ScopeNames = field(default_factory=ScopeNames)
     advertised: Sequence[str] = ()
     authorization_server: str | None = None  # where clients sign in, if not at `url`
 

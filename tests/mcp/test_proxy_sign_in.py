@@ -1,7 +1,9 @@
 """Signing in to the proxy at another issuer: its claims, its scopes, and asking for more."""
 
 import asyncio
+import re
 import time
+import tomllib
 from importlib.metadata import version
 
 import httpx2
@@ -22,6 +24,7 @@ from tests.mcp.support import (
     api_key,
     both_revisions,
     connect,
+    edited,
     error_of,
     refusal,
     refusal_code,
@@ -30,7 +33,7 @@ from tests.mcp.support import (
     until,
 )
 from tests.mcp.test_proxy_http import AUDIENCE, ISSUER, signed
-from tests.support.rpc import SUPPORT
+from tests.support.rpc import SUPPORT, call
 
 pytestmark = pytest.mark.anyio
 
@@ -234,8 +237,8 @@ def test_the_challenge_keeps_the_tokens_scopes_and_stays_one_header(stepping, to
     meta = {"protocolVersion": NEW, "clientCapabilities": {}}
     params = {"name": "sendEmail", "arguments": SUPPORT}
     params["_meta"] = {f"io.modelcontextprotocol/{key}": value for key, value in meta.items()}
-    call = {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": params}
-    answer = httpx2.post(url, json=call, headers=headers)
+    body = {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": params}
+    answer = httpx2.post(url, json=body, headers=headers)
     assert (answer.status_code, answer.json()["id"]) == (403, 7)
     assert answer.headers["WWW-Authenticate"] == (
         'Bearer error="insufficient_scope", scope="mail/contacts:read mail/emails:send", '
@@ -252,6 +255,42 @@ async def test_a_cognito_token_is_accepted_by_flags(office_service, provider, to
         other = {"Authorization": f"Bearer {token(aud=None, client_id='other')}"}
         assert httpx2.post(url, json={}, headers=other).status_code == 401
     assert 'its client_id is "other", and must be "app"' in (tmp_path / "proxy.log").read_text()
+
+
+def advertised(url):
+    """In the challenge, and in the metadata."""
+    challenge = httpx2.post(url, json={}).headers["WWW-Authenticate"]
+    fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
+    metadata = httpx2.get(fields["resource_metadata"]).json()
+    return fields.get("scope", "").split(), metadata.get("scopes_supported", [])
+
+
+@pytest.mark.parametrize("mode", ["narrow", "step-up", "ignore"])
+def test_the_catalogs_permissions_are_advertised(provider, policies, tmp_path, mode):
+    file = policies / "catalog.toml"
+    catalog = tomllib.loads(file.read_text())
+    names = {"narrow": catalog["permissions"], "step-up": catalog["read_only"], "ignore": []}[mode]
+    scopes = [f"mail/{name}" for name in names]
+    flags = [*jwt_flags(provider), "--jwt-audience", AUDIENCE, "--jwt-scopes", mode]
+    flags += ["--jwt-scope-prefix", "mail/", "--embed", policies]
+    with http_proxy(None, tmp_path, *flags, "--", *Backend(tmp_path).command) as url:
+        assert advertised(url) == (scopes, scopes)
+        if mode == "narrow":
+            many = [f"more:{number}" for number in range(300)]
+            lines = "".join(f'"{name}" = "More"\n' for name in [*many, "two words"])
+            with edited(file, "[permissions]\n", f"[permissions]\n{lines}"):
+                assert advertised(url) == ([], [f"mail/{name}" for name in many] + scopes)
+
+
+def test_the_service_gives_the_catalog_only_when_asked_and_not_to_a_key(office_service):
+    def count(caller, **fields):
+        me = call(office_service.client(), "WhoAmI", caller=caller, **fields)
+        return len(me.catalog_permissions)
+
+    assert count({"user": "nobody"}, include_catalog=True) == 21
+    assert count({"user": "olga"}) == 0
+    for token in (api_key(office_service, "olga", "acme").token, "wrong"):
+        assert count({"token": token}, include_catalog=True) == 0
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,11 @@ def _encoded(field: str, entry: Entry) -> bytes:
 
 
 def who_am_i(
-    policy: Policy, caller: Caller, workspace: str, memberships: bool = True
+    policy: Policy,
+    caller: Caller,
+    workspace: str,
+    memberships: bool = True,
+    whole_catalog: bool = False,
 ) -> pb.WhoAmIResponse:
     me = identify(policy, caller, workspace and names.workspace(workspace), memberships)
     catalog, credential = policy.catalog, caller.credential
@@ -65,9 +69,14 @@ def who_am_i(
         key_id=credential.id if credential and credential.kind == "key" else "",
         workspace_noun=catalog.workspace_noun,
     )
-    for name in me.permissions:
-        label = catalog.permissions[name]
-        response.permissions.add(name=name, label=label, read_only=name in catalog.read_only)
+    shown = catalog.permissions if whole_catalog and not (credential or caller.rejected) else ()
+    for field, permissions in (
+        (response.permissions, me.permissions),
+        (response.catalog_permissions, shown),
+    ):
+        for name in permissions:
+            label = catalog.permissions[name]
+            field.add(name=name, label=label, read_only=name in catalog.read_only)
     for pattern, access in me.addresses.items():
         response.addresses.add(address=pattern, access=messages.ACCESS_NUMBERS[access])
     for name, roles in me.memberships.items():

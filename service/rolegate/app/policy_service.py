@@ -67,7 +67,9 @@ class PolicyService:
 
     async def WhoAmI(self, request: pb.WhoAmIRequest, context: CallContext) -> pb.WhoAmIResponse:
         omit = request.omit_memberships
-        answer = partial(answers.who_am_i, memberships=not omit)
+        answer = partial(
+            answers.who_am_i, memberships=not omit, whole_catalog=request.include_catalog
+        )
         about = request.workspace if omit and request.workspace else None
         return await self._describe("WhoAmI", answer, request, about, context)
 

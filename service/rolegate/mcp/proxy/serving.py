@@ -10,7 +10,7 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
 from rolegate.client import Caller
-from rolegate.client._interface import PolicyClient
+from rolegate.client._interface import AccountClient, PolicyClient
 from rolegate.mcp.guard.protect import guard_of, protect
 from rolegate.mcp.proxy import web
 from rolegate.mcp.proxy.metrics import Metrics
@@ -32,7 +32,7 @@ async def serve_stdio(source: Source, client: PolicyClient, workspace: str, call
 
 
 async def serve_http(
-    source: Source, client: PolicyClient, workspace: str, http: web.Http, ready: Callable[[], None]
+    source: Source, client: AccountClient, workspace: str, http: web.Http, ready: Callable[[], None]
 ) -> None:
     checks = StepUpClient(client) if http.scopes == "step-up" else client
     guarded = _guarded(source, checks, workspace, narrow_by_scopes=http.scopes != "ignore")

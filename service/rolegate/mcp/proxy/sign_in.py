@@ -9,17 +9,22 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from rolegate.client._interface import AccountClient
 from rolegate.mcp.proxy.bearers import Issuer
+from rolegate.mcp.proxy.scopes import ScopeMode
+from rolegate.v1 import policy_pb2
 
 # Balancers refuse large response headers. A client then takes the scopes from the metadata.
 _LONGEST_SCOPE_PARAMETER = 2000
 
 
 class SignIn:
-    def __init__(self, url: str, issuer: Issuer) -> None:
+    def __init__(self, url: str, issuer: Issuer, mode: ScopeMode, client: AccountClient) -> None:
         self.metadata_url = build_resource_metadata_url(AnyHttpUrl(url))
         self._url = url
         self._issuer = issuer
+        self._mode = mode
+        self._client = client
 
     async def metadata(self, request: Request) -> Response:
         """RFC 9728."""
@@ -45,4 +50,13 @@ class SignIn:
         return challenging
 
     async def _scopes(self) -> list[str]:
-        return list(self._issuer.advertised)
+        if self._issuer.advertised or self._mode == "ignore":
+            return list(self._issuer.advertised)
+        # Nobody has signed in yet, and the catalog is the same for any user.
+        anyone = policy_pb2.Caller(user="anonymous")
+        request = policy_pb2.WhoAmIRequest(caller=anyone, include_catalog=True)
+        permissions = (
+            await self._client.call(self._client.policy.WhoAmI, request)
+        ).catalog_permissions
+        first = [p for p in permissions if p.read_only and self._mode == "step-up"]
+        return self._issuer.scope_names.to_request(p.name for p in first or permissions)

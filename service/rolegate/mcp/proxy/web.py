@@ -28,7 +28,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from rolegate.client._channel import is_loopback
-from rolegate.client._interface import PolicyClient
+from rolegate.client._interface import AccountClient
 from rolegate.mcp._tokens import OutageResponses, TokenVerifier
 from rolegate.mcp.guard.protect import guard_of
 from rolegate.mcp.proxy.bearers import Bearers, Issuer
@@ -54,7 +54,7 @@ class Http:
 
 async def serve(
     server: Server[Any],
-    client: PolicyClient,
+    client: AccountClient,
     http: Http,
     metrics: Metrics,
     ready: Callable[[], None],
@@ -78,7 +78,7 @@ def origin_of(url: AnyUrl) -> str:
     return f"{url.scheme}://{url.host}" + ("" if url.port in (None, usual) else f":{url.port}")
 
 
-def _app(server: Server[Any], client: PolicyClient, http: Http, metrics: Metrics) -> Starlette:
+def _app(server: Server[Any], client: AccountClient, http: Http, metrics: Metrics) -> Starlette:
     public = AnyHttpUrl(http.url)
     # Every request needs a token, which a rebound page lacks, and balancers rewrite Host.
     security = TransportSecuritySettings(
@@ -91,7 +91,7 @@ def _app(server: Server[Any], client: PolicyClient, http: Http, metrics: Metrics
     endpoint: ASGIApp = sessions.handle_request
     _observe(server, metrics.count_request)
     if http.issuer:
-        sign_in = SignIn(http.url, http.issuer)
+        sign_in = SignIn(http.url, http.issuer, http.scopes, client)
         if http.scopes == "step-up":
             _observe(server, follow_request)
             endpoint = StepUp(endpoint, http.issuer.scope_names, str(sign_in.metadata_url))

@@ -1,12 +1,16 @@
-"""`rolegate proxy` as a process."""
+"""`rolegate proxy`, and a server to stand behind it."""
 
 import json
 import re
 import signal
 import sys
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 
-from tests.mcp.support import FRONTEND_TOKEN
+from rolegate.mcp.proxy.serving import Proxy, guarded
+from rolegate.mcp.proxy.upstream.handshake import Hello
+from rolegate.mcp.proxy.upstream.keeper import Upstream
+from rolegate.mcp.proxy.upstream.source import Source
+from tests.mcp.support import FRONTEND_TOKEN, connect
 from tests.support.forked import Forked
 from tests.support.processes import ROOT, clean_env, eventually
 
@@ -17,6 +21,7 @@ class Backend:
     def __init__(self, home):
         self._log = home / "backend.jsonl"
         self._log.touch()
+        self.script({})
         self.command = [sys.executable, "-I", str(ROOT / "tests/mcp/backend.py"), str(self._log)]
 
     @contextmanager
@@ -28,12 +33,36 @@ class Backend:
         finally:
             hold.unlink()
 
+    def script(self, answers):
+        """By method or cursor: a result, an error's code, "exit", or None for silence."""
+
+        def scripted(answer):
+            if isinstance(answer, int):
+                return {"reply": {"error": {"code": answer, "message": "No."}}}
+            return answer if answer == "exit" else {"reply": answer and {"result": answer}}
+
+        draft = self._log.with_suffix(".draft")
+        draft.write_text(json.dumps({key: scripted(each) for key, each in answers.items()}))
+        draft.replace(self._log.with_suffix(".jsonl.script"))
+
     def forget(self):
         self._log.write_text("")
 
     def read(self, method):
         whole_lines = self._log.read_text().split("\n")[:-1]
         return [m for m in map(json.loads, whole_lines) if m.get("method") == method]
+
+
+@asynccontextmanager
+async def proxied(gate, revision, *, user="mina", client=(), **source):
+    """A client of a proxy that runs in this process, as it does on stdio."""
+    proxy = Proxy(source=Source(**source), workspace="acme", roots=lambda uri: True)
+    upstream = Upstream(proxy.source, Hello(), private=True)
+    async with (
+        guarded(proxy, upstream, gate, user=user) as server,
+        connect(server, revision, validate_tool_results=False, **dict(client)) as connected,
+    ):
+        yield connected
 
 
 def proxy_flags(service):

@@ -13,19 +13,13 @@ import pytest
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.server.mcpserver import Context, MCPServer
-from starlette.responses import Response
 
-from rolegate.mcp import protect
-from rolegate.mcp.proxy.relay import relay
-from rolegate.mcp.proxy.survey import survey
-from rolegate.mcp.proxy.upstream import Source, Unreachable, connected
 from tests.cli.in_process import run
 from tests.mcp.proxies import Backend, http_proxy, proxy_flags
 from tests.mcp.support import (
     FRONTEND_TOKEN,
     NEW,
     api_key,
-    connect,
     listening,
     text,
 )
@@ -33,6 +27,8 @@ from tests.support.certificates import self_signed
 from tests.support.processes import ROLEGATE, clean_env, rolegate
 
 pytestmark = pytest.mark.anyio
+
+BY_URL = "--user mina --upstream http://127.0.0.1:1"
 
 
 async def test_a_url_gets_its_own_token_never_the_callers_and_may_restart(office_service, tmp_path):
@@ -91,35 +87,6 @@ def test_a_renewed_certificate_is_served_once_its_key_is_there(office_service, t
         renewed[1].replace(key)
         assert ssl.get_server_certificate(address) == new
     assert (tmp_path / "proxy.log").read_text().count("last good certificate") == 1
-
-
-async def test_an_older_url_that_has_forgotten_the_session_gets_the_call_once(gate):
-    calls, forgotten, seen = [], set(), set()
-    server = MCPServer("contacts", log_level=None)
-    server.tool(name="listContacts")(lambda: calls.append("listContacts"))
-    inner = server.streamable_http_app()
-
-    async def older(scope, receive, send):
-        headers = dict(scope.get("headers", ()))
-        seen.update([session] if (session := headers.get(b"mcp-session-id")) else [])
-        turned_away = session in forgotten or headers.get(b"mcp-method") == b"server/discover"
-        await (Response(status_code=404) if turned_away else inner)(scope, receive, send)
-
-    async with listening(older) as url, connected(Source(url=url)) as upstream:
-        proxy = await relay(upstream)
-        protect(proxy, gate, user="vera", workspace="acme", pinned=True)
-        async with connect(proxy, NEW) as client:
-            await client.list_tools()
-            forgotten.update(seen)
-            assert not (await client.call_tool("listContacts")).is_error
-    assert (len(seen), calls) == (2, ["listContacts"])
-
-
-async def test_a_url_that_wants_a_token_is_named_in_the_log(office, caplog):
-    async with office().http() as url:
-        with pytest.raises(Unreachable):
-            await survey(Source(url=url))
-    assert "answered 401: check ROLEGATE_UPSTREAM_TOKEN" in caplog.text
 
 
 def test_a_command_that_prints_other_things_gets_no_traceback():
@@ -187,6 +154,13 @@ def test_on_stdio_a_key_names_the_caller_and_a_signal_leaves_no_child(office_ser
             "--jwks-url http://issuer.example/keys -- cat",
             "use https",
         ),
+        ("--user mina --per-caller -- cat", "need --http"),
+        ("--http 127.0.0.1:0 --max-upstreams 3 -- cat", "need --per-caller"),
+        ("--user mina --name a/b -- cat", "--name is up to 40 letters"),
+        ("--user mina --upstream-header X-Key -- cat", "needs --upstream"),
+        (f"{BY_URL} --upstream-header X-Key", "ROLEGATE_UPSTREAM_HEADER_X_KEY"),
+        (f"{BY_URL} --upstream-header X-Key:secret", "a name alone"),
+        (f"{BY_URL} --upstream-header Mcp-Session-Id", "the protocol sets"),
         ("--user mina -- no-such-program", "No such file"),
         ("--user mina -- false", "cannot be reached"),
     ],

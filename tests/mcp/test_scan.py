@@ -14,6 +14,7 @@ from rolegate.model.problems import InvalidPolicy
 from tests.cli.in_process import run
 from tests.mcp.proxies import Backend
 from tests.mcp.support import listening
+from tests.support.policies import copy_shipped, edit
 
 pytestmark = pytest.mark.anyio
 
@@ -116,9 +117,11 @@ async def test_an_invalid_catalog_is_an_error_not_drift(scan, tmp_path):
 
 
 def test_a_malformed_list_is_named(tmp_path):
-    ran = run("scan", "--", *Backend(tmp_path).command, "--babble")
+    backend = Backend(tmp_path)
+    backend.script({"tools/list": {"tools": "none"}})
+    ran = run("scan", "--", *backend.command)
     assert (ran.code, ran.out) == (2, "")
-    assert "gave no list of tools" in ran.err
+    assert "tools is not a list" in ran.err
 
 
 def test_a_draft_has_no_drift_and_nothing_is_called(tmp_path):
@@ -127,3 +130,63 @@ def test_a_draft_has_no_drift_and_nothing_is_called(tmp_path):
     result = CliRunner().invoke(app, ["scan", "--against", str(catalog), "--", *backend.command])
     assert (result.exit_code, result.stdout) == (0, "The catalog matches the server.\n")
     assert backend.read("tools/call") == []
+
+
+def test_two_servers_share_one_catalog_and_none_of_their_entries(tmp_path):
+    catalog = copy_shipped(tmp_path / "policies") / "catalog.toml"
+    before = catalog.read_text()
+    backend = Backend(tmp_path).command
+    for name in ("notes", "mail"):
+        assert run("scan", "--name", name, "--into", catalog.parent, "--", *backend).code == 0
+
+    merged, shipped = read_catalog(catalog.read_text()), read_catalog(before)
+    assert set(before.splitlines()) <= set(catalog.read_text().splitlines())
+    assert shipped.tools.items() < merged.tools.items()
+    assert merged.tools["mail/sendEmail"].requires == ("mail:write",)
+    assert merged.resource("notes/mail://invoices")[0].requires == ("notes:read",)
+    assert merged.read_only - shipped.read_only == {"notes:read", "mail:read"}
+    assert run("scan", "--name", "mail", "--against", catalog, "--", *backend).code == 0
+    edit(catalog, '"notes/sendEmail"', '"notes/retired"')
+    drift = run("scan", "--name", "notes", "--against", catalog, "--json", "--", *backend).json
+    assert [each["name"] for each in drift["drift"]] == ["notes/sendEmail", "notes/retired"]
+
+
+def test_a_second_merge_opens_nothing(tmp_path):
+    command = ["scan", "--name", "mail", "--into", tmp_path / "new", *Backend(tmp_path).command]
+    catalog = tmp_path / "new/catalog.toml"
+    assert "Added 7 entries" in run(*command).out
+    edit(catalog, '[tools."mail/dumpSecrets"]\nrequires = ["mail:write"]\n', "")
+    assert [entry["name"] for entry in run(*command, ROLEGATE_JSON="1").json["added"]] == [
+        "mail/dumpSecrets"
+    ]
+    after = catalog.read_text()
+    assert '# [tools."mail/dumpSecrets"]' in after
+    assert "mail/dumpSecrets" not in read_catalog(after).tools
+    assert "nothing to add" in run(*command).out
+    assert catalog.read_text() == after
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        '\ufeff[permissions]\r\nread = "Read" # kept\r\n\r\n[tools.a]\r\nrequires = ["read"]',
+        'permissions = { read = "Read" }\nread_only = ["read"]\n[tools.a]\nrequires = ["read"]\n',
+        'permissions.read = "Read"\ntools.a.requires = ["read"]\n',
+        "[tools.a]\npublic = true\n",
+    ],
+)
+def test_a_merge_takes_a_catalog_however_it_is_written(tmp_path, before):
+    (catalog := tmp_path / "catalog.toml").write_bytes(before.encode())
+    assert run("scan", "--name", "m", "--into", tmp_path, *Backend(tmp_path).command).code == 0
+    after = catalog.read_bytes().decode()
+    assert read_catalog(after).tools.keys() >= {"a", "m/sendEmail"}
+    assert "m:read" in read_catalog(after).read_only
+    assert after.count("\r\n") == (after.count("\n") if "\r" in before else 0)
+
+
+@pytest.mark.parametrize("before", ["tools = { a = { public = true } }\n", "[tools.a]\n"])
+def test_a_catalog_that_cannot_be_added_to_is_left_alone(tmp_path, before):
+    (catalog := tmp_path / "catalog.toml").write_text(before)
+    ran = run("scan", "--name", "m", "--into", tmp_path, *Backend(tmp_path).command)
+    assert (ran.code, catalog.read_text()) == (2, before)
+    assert "catalog.toml" in ran.err

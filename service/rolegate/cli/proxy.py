@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rolegate.cli.shared import jwts, options, upstreams, web
+from rolegate.cli.shared import jwts, options, relaying, upstreams, web
 from rolegate.cli.shared.options import flag, typed
 from rolegate.client import AsyncClient, Caller, Tls
 from rolegate.model import names
@@ -38,8 +38,16 @@ def proxy(
     workspace: Workspace,
     command: upstreams.Command = None,
     upstream: upstreams.UpstreamUrl = None,
+    upstream_header: upstreams.UpstreamHeaders = None,
+    no_discover: upstreams.NoDiscover = False,
+    max_message_mib: upstreams.MaxMessage = upstreams.MAX_MESSAGE,
+    name: upstreams.Name = None,
     user: User = None,
     http: web.Listen = None,
+    per_caller: relaying.PerCaller = False,
+    max_upstreams: relaying.MaxUpstreams = 20,
+    idle_seconds: relaying.IdleSeconds = 600,
+    unsafe_roots: relaying.UnsafeRoots = False,
     public_url: web.PublicUrl = None,
     allow_origin: web.AllowOrigin = None,
     http_cert: web.Cert = None,
@@ -65,11 +73,26 @@ def proxy(
     unsafe_plaintext: options.UnsafePlaintext = False,
 ) -> None:
     """Guard an unmodified MCP server, in one workspace."""
-    source = upstreams.source(command, upstream, unsafe_plaintext)
-    from rolegate.mcp.proxy.serving import serve_http, serve_stdio
+    source = upstreams.source(
+        command,
+        upstream,
+        headers=upstream_header,
+        no_discover=no_discover,
+        max_message=max_message_mib,
+        plaintext=unsafe_plaintext,
+    )
+    from rolegate.mcp.proxy.serving import Proxy, serve_http, serve_stdio
 
-    names.workspace(workspace)
-    key = upstreams.secret("ROLEGATE_KEY")
+    upstreams.check_name(name)
+    settings = Proxy(
+        source=source,
+        workspace=names.workspace(workspace),
+        name=name,
+        roots=relaying.roots(unsafe=unsafe_roots, over_http=http is not None, policies=embed),
+        per_caller=relaying.bounds(context, per_caller, max_upstreams, idle_seconds),
+        state_key=relaying.state_key(),
+    )
+    key = upstreams.bearer("ROLEGATE_KEY")
     if [user, key, http].count(None) != 2:
         raise Error("say who is calling, with exactly one of --user, ROLEGATE_KEY and --http")
     issuer = jwts.issuer(
@@ -97,7 +120,7 @@ def proxy(
             secure = server_tls or server_ca or client_cert or client_key
             client = AsyncClient(
                 server,
-                token=upstreams.secret("ROLEGATE_FRONTEND_TOKEN"),
+                token=upstreams.frontend_token(),
                 tls=Tls(ca=server_ca, cert=client_cert, key=client_key) if secure else None,
                 unsafe_plaintext=unsafe_plaintext,
             )
@@ -109,10 +132,11 @@ def proxy(
             await serving
 
     if http is None:
-        if issuer or public_url or allow_origin or http_cert or http_key:
-            raise Error("JWTs, --public-url, --allow-origin and --http-cert need --http")
+        if issuer or public_url or allow_origin or http_cert or http_key or per_caller:
+            flags = "--public-url, --allow-origin, --http-cert and --per-caller"
+            raise Error(f"JWTs, {flags} need --http")
         caller = Caller(token=key) if key else Caller(names.user(user or ""))
-        upstreams.run(then_close(serve_stdio(source, client, workspace, caller)))
+        upstreams.run(then_close(serve_stdio(settings, client, caller)), name)
         return
 
     with web.listening(
@@ -124,8 +148,8 @@ def proxy(
         plaintext=unsafe_http_plaintext,
         issuer=issuer,
         scopes=jwt_scopes,
-    ) as (settings, ready):
-        upstreams.run(then_close(serve_http(source, client, workspace, settings, ready)))
+    ) as (front, ready):
+        upstreams.run(then_close(serve_http(settings, client, front, ready)), name)
 
 
 def _embeds(context: typer.Context, embed: Path | None) -> bool:

@@ -1,9 +1,11 @@
 """`rolegate scan`."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,8 +14,12 @@ from rolegate.cli.shared.options import flag
 from rolegate.cli.shared.output import out, print_json, print_table
 from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.model import names
-from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Error
+from rolegate.store.files.writer import write_folder
+
+if TYPE_CHECKING:
+    from rolegate.cli.reports.catalog_draft import Difference
+    from rolegate.cli.reports.catalog_merge import Merged
 
 Against = Annotated[
     Path | None,
@@ -23,9 +29,17 @@ Against = Annotated[
         metavar="PATH",
     ),
 ]
+Into = Annotated[
+    Path | None,
+    flag("--into", "With --name: add the draft to this policy folder's catalog.", metavar="DIR"),
+]
 Prefix = Annotated[
     str | None,
-    flag("--prefix", "Draft NAME:read and NAME:write. Default: the server's.", metavar="NAME"),
+    flag(
+        "--prefix",
+        "Draft NAME:read and NAME:write. Default: --name, or the server's.",
+        metavar="NAME",
+    ),
 ]
 TrustHints = Annotated[
     bool,
@@ -36,6 +50,11 @@ TrustHints = Annotated[
 def scan(
     command: upstreams.Command = None,
     upstream: upstreams.UpstreamUrl = None,
+    upstream_header: upstreams.UpstreamHeaders = None,
+    no_discover: upstreams.NoDiscover = False,
+    max_message_mib: upstreams.MaxMessage = upstreams.MAX_MESSAGE,
+    name: upstreams.Name = None,
+    into: Into = None,
     against: Against = None,
     prefix: Prefix = None,
     unsafe_trust_hints: TrustHints = False,
@@ -43,28 +62,51 @@ def scan(
     json: options.Json = False,
 ) -> None:
     """Draft a catalog for an MCP server, or report how one has drifted from it."""
-    source = upstreams.source(command, upstream, unsafe_plaintext)
+    source = upstreams.source(
+        command,
+        upstream,
+        headers=upstream_header,
+        no_discover=no_discover,
+        max_message=max_message_mib,
+        plaintext=unsafe_plaintext,
+    )
     from rolegate.cli.reports.catalog_draft import draft, drift, entries
-    from rolegate.mcp.proxy.survey import survey
+    from rolegate.mcp.proxy.upstream.survey import survey
 
+    upstreams.check_name(name)
     if prefix is not None:
         names.name(f"{names.name(prefix, '--prefix')}:write", "permission")
-    catalog = _read(against) if against else None
-    offering = upstreams.run(survey(source))
-    served = entries(offering)
+    if into and (against or not name):
+        raise Error("--into needs --name, and does not go with --against")
+    if into:
+        upstreams.require_sdk("tomlkit")
+    catalog = read_catalog(_read(against)) if against else None
+    offering = upstreams.run(survey(source), name)
+    served = entries(offering, name)
+    if catalog is not None:
+        _report_drift(drift(served, catalog, name), json)
+    if not served:
+        raise Error("the server lists no tools, prompts or resources")
+    prefix = prefix or name or "-".join(re.findall(r"[a-z0-9]+", offering.name.lower()))[:40]
+    prefix = prefix or "mcp"
 
-    if catalog is None:
-        if not served:
-            raise Error("the server lists no tools, prompts or resources")
-        prefix = prefix or "-".join(re.findall(r"[a-z0-9]+", offering.name.lower()))[:40] or "mcp"
-        text = draft(served, prefix, trust_hints=unsafe_trust_hints)
-        if json:
-            print_json({"catalog": text, "entries": [asdict(entry) for entry in served]})
-        else:
-            print(text, end="")
+    if into:
+        from rolegate.cli.reports.catalog_merge import merge
+
+        before = _read(into) if (into / CATALOG).exists() else None
+        merged = merge(before, served, prefix, trust_hints=unsafe_trust_hints)
+        if merged.text != before:
+            write_folder(into, {CATALOG: merged.text}, overwrite=True, otherwise="")
+        _report_merge(merged, into / CATALOG, json)
         return
+    text = draft(served, prefix, trust_hints=unsafe_trust_hints)
+    if json:
+        print_json({"catalog": text, "entries": [asdict(entry) for entry in served]})
+    else:
+        print(text, end="")
 
-    found = drift(served, catalog)
+
+def _report_drift(found: list[Difference], json: bool) -> None:
     if json:
         print_json({"drift": [asdict(difference) for difference in found]})
     elif found:
@@ -75,9 +117,26 @@ def scan(
     raise typer.Exit(1 if found else 0)
 
 
-def _read(path: Path) -> Catalog:
+def _report_merge(merged: Merged, file: Path, json: bool) -> None:
+    added = [asdict(entry) for entry in merged.added]
+    count = f"{len(added)} {'entry' if len(added) == 1 else 'entries'}"
+    if json:
+        print_json({"added": added, "commented_out": merged.closed})
+    elif not added:
+        out.print(f"There is nothing to add to {file}.")
+    elif merged.closed:
+        out.print(
+            f"Added {count} to {file} as comments, since roles may hold the permissions already. "
+            "Uncomment those that they should open."
+        )
+    else:
+        out.print(f"Added {count} to {file}. Review the draft, and grant its permissions to roles.")
+
+
+def _read(path: Path) -> str:
+    """With its line endings as they are."""
     file = path / CATALOG if path.is_dir() else path
     try:
-        return read_catalog(file.read_text(encoding="utf-8-sig"))
+        return file.read_bytes().decode("utf-8-sig")
     except UnicodeError:
         raise Error(f"{file} is not UTF-8") from None

@@ -43,6 +43,11 @@ def refused(code: str, sentence: str) -> Refused:
     return Refused(Refusal(code=code, message=f"Refused ({code}): {sentence}"))
 
 
+def unknown_tool(name: str) -> Refused:
+    """For a tool of the catalog's that this server lacks."""
+    return refused("unknown_tool", f'there is no tool named "{name}"')
+
+
 class Undecided(Failure):
     """There is no verdict, so nothing runs."""
 

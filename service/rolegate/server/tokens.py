@@ -36,13 +36,15 @@ class TokenSource:
     text: str = field(default="", repr=False)
     file: Path | None = None
 
-    def read(self) -> list[str]:
+    def whole(self) -> str:
         try:
-            text = self.file.read_text("utf-8-sig") if self.file else self.text
+            return self.file.read_text("utf-8-sig") if self.file else self.text
         except (OSError, UnicodeError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
             raise Error(f"cannot read {self.name} ({self.file}): {cause}") from None
-        tokens = text.replace(",", " ").split()
+
+    def read(self) -> list[str]:
+        tokens = self.whole().replace(",", " ").split()
         # An unset shell variable must not leave the service open.
         if not tokens or not all(re.fullmatch("[!-~]+", token) for token in tokens):
             raise Error(f"{self.name} must hold one or more tokens of printable ASCII")

@@ -7,13 +7,14 @@ from typing import Any
 
 from rolegate.formats.catalog_file import read_catalog
 from rolegate.mcp.guard.own_tools import OWN
-from rolegate.mcp.proxy.survey import Offering
+from rolegate.mcp.proxy.naming import prefix_of
+from rolegate.mcp.proxy.upstream.survey import Offering
 from rolegate.model.catalog import KINDS, TEMPLATE_VARIABLE, Catalog, Entry, Kind
 from rolegate.model.names import printable, quoted
 from rolegate.model.problems import InvalidPolicy
 
 _ADDRESS_WORDS = {"from", "sender", "mailbox", "fromaddress", "fromemail", "sendas"}
-_HEADING = """\
+HEADING = """\
 # A draft: review every entry, and delete those that nobody should use.
 # The comments are the server's own claims. A tool that calls itself read-only may
 # still reveal secrets, or write.
@@ -37,56 +38,85 @@ class Difference:
     message: str
 
 
-def entries(offering: Offering) -> list[ServedEntry]:
-    """Without the guard's own tools, which need no entry, and without repeats."""
+def entries(offering: Offering, server: str | None) -> list[ServedEntry]:
+    """Under their names in the catalog. The guard's own tools need no entry."""
+    start = prefix_of(server)
     found = [
         ServedEntry(
             "tool",
-            tool.name,
-            tool.description or "",
-            _properties(tool.input_schema),
-            tool.annotations.read_only_hint if tool.annotations else None,
+            start + tool["name"],
+            tool.get("description") or "",
+            tuple(tool["inputSchema"].get("properties", ())),
+            _read_only_hint(tool),
         )
         for tool in offering.tools
-        if tool.name not in OWN
+        if tool["name"] not in OWN
     ]
     found += [
-        ServedEntry("prompt", p.name, p.description or "", tuple(a.name for a in p.arguments or ()))
-        for p in offering.prompts
+        ServedEntry(
+            "prompt",
+            start + prompt["name"],
+            prompt.get("description") or "",
+            tuple(argument["name"] for argument in prompt.get("arguments") or ()),
+        )
+        for prompt in offering.prompts
     ]
-    uris = [(resource.uri, resource.description) for resource in offering.resources]
-    uris += [(template.uri_template, template.description) for template in offering.templates]
+    uris = {each["uri"]: each for each in offering.resources}
+    uris |= {each["uriTemplate"]: each for each in offering.templates}
     found += [
-        ServedEntry("resource", uri, description or "", tuple(TEMPLATE_VARIABLE.findall(uri)))
-        for uri, description in uris
+        ServedEntry(
+            "resource",
+            start + uri,
+            each.get("description") or "",
+            tuple(TEMPLATE_VARIABLE.findall(uri)),
+        )
+        for uri, each in uris.items()
     ]
-    return list({(entry.kind, entry.name): entry for entry in found}.values())
+    return found
 
 
-def _properties(schema: dict[str, Any]) -> tuple[str, ...]:
-    properties = schema.get("properties")
-    return tuple(properties) if isinstance(properties, dict) else ()
+def _read_only_hint(tool: dict[str, Any]) -> bool | None:
+    hint = (tool.get("annotations") or {}).get("readOnlyHint")
+    return hint if isinstance(hint, bool) else None
+
+
+def permissions(prefix: str) -> dict[str, str]:
+    """The one for reading, and then the one for writing, with their labels."""
+    return {
+        f"{prefix}:read": f"Read with {prefix}",
+        f"{prefix}:write": f"Make changes with {prefix}",
+    }
 
 
 def draft(served: Sequence[ServedEntry], prefix: str, *, trust_hints: bool) -> str:
-    read, write = _string(f"{prefix}:read"), _string(f"{prefix}:write")
-    head = (
-        f'{_HEADING}\nworkspace_noun = "workspace"\nread_only = [{read}]\n\n[permissions]\n'
-        f"{read} = {_string(f'Read with {prefix}')}\n"
-        f"{write} = {_string(f'Make changes with {prefix}')}\n"
+    tables = (table(entry, prefix, trust_hints=trust_hints) for entry in served)
+    return "\n".join([f"{HEADING}\n{_head(prefix)}", *tables])
+
+
+def table(entry: ServedEntry, prefix: str, *, trust_hints: bool, closed: bool = False) -> str:
+    """An entry, with the server's words about it. A `closed` one is commented out."""
+    read, write = map(_string, permissions(prefix))
+    reads = entry.kind != "tool" or (trust_hints and entry.read_only_hint)
+    lines = [f"{header(entry)}\n", f"requires = [{read if reads else write}]\n"]
+    try:
+        read_catalog(_head(prefix) + "".join(lines))
+    except InvalidPolicy as error:
+        why = error.problems[0].message
+        return _comment(f"Closed, since no catalog can name this {entry.kind}: {why}")
+    lines = [f"# {line}" for line in lines] if closed else lines
+    return "".join([*_notes(entry), *lines, *_bindings(entry, reads)])
+
+
+def header(entry: ServedEntry) -> str:
+    return f"[{entry.kind}s.{_string(entry.name)}]"
+
+
+def _head(prefix: str) -> str:
+    labels = (
+        f"{_string(name)} = {_string(label)}\n" for name, label in permissions(prefix).items()
     )
-    parts = [head]
-    for entry in served:
-        reads = entry.kind != "tool" or (trust_hints and entry.read_only_hint)
-        table = f"[{entry.kind}s.{_string(entry.name)}]\nrequires = [{read if reads else write}]\n"
-        try:
-            read_catalog(head + table)
-        except InvalidPolicy as error:
-            why = error.problems[0].message
-            parts.append(_comment(f"Closed, since no catalog can name this {entry.kind}: {why}"))
-        else:
-            parts.append("".join(_notes(entry)) + table + "".join(_bindings(entry, reads)))
-    return "\n".join(parts)
+    read = _string(f"{prefix}:read")
+    return f'workspace_noun = "workspace"\nread_only = [{read}]\n\n[permissions]\n{"".join(labels)}'
 
 
 def _notes(entry: ServedEntry) -> Iterator[str]:
@@ -113,11 +143,11 @@ def _comment(text: str, most: int = 300) -> str:
     return f"# {printable(text, most)}\n"
 
 
-def drift(served: Sequence[ServedEntry], catalog: Catalog) -> list[Difference]:
-    found = []
-    used = {("tool", name) for name in OWN}
+def drift(served: Sequence[ServedEntry], catalog: Catalog, server: str | None) -> list[Difference]:
+    found, start = [], prefix_of(server)
+    used = {("tool", start + name) for name in OWN}
     for entry in served:
-        tool = _entry_for(entry, catalog)
+        tool = entry_for(entry, catalog)
         if tool is None:
             message = "the catalog lacks it, so it is refused to everyone"
             found.append(Difference("uncatalogued", entry.kind, entry.name, message))
@@ -129,12 +159,12 @@ def drift(served: Sequence[ServedEntry], catalog: Catalog) -> list[Difference]:
         Difference("not_served", kind, name, "the server does not list it")
         for kind in KINDS
         for name in catalog.section(kind)
-        if (kind, name) not in used
+        if name.startswith(start) and (kind, name) not in used
     ]
     return found
 
 
-def _entry_for(entry: ServedEntry, catalog: Catalog) -> Entry | None:
+def entry_for(entry: ServedEntry, catalog: Catalog) -> Entry | None:
     if entry.kind == "resource" and "{" not in entry.name:
         return (catalog.resource(entry.name) or (None,))[0]
     return catalog.section(entry.kind).get(entry.name)

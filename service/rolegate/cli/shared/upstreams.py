@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import re
 from collections.abc import Coroutine
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,7 +20,7 @@ from rolegate.model.errors import Error
 from rolegate.server.tokens import TokenSource
 
 if TYPE_CHECKING:
-    from rolegate.mcp.proxy.upstream import Source
+    from rolegate.mcp.proxy.upstream.source import Source
 
 _T = TypeVar("_T")
 
@@ -35,6 +36,30 @@ UpstreamUrl = Annotated[
         metavar="URL",
     ),
 ]
+UpstreamHeaders = Annotated[
+    list[str] | None,
+    flag(
+        "--upstream-header",
+        "Send this header too. The value of X-Api-Key is in ROLEGATE_UPSTREAM_HEADER_X_API_KEY.",
+        metavar="NAME",
+    ),
+]
+NoDiscover = Annotated[
+    bool, flag("--no-discover", "Never send server/discover, at which some older servers complain.")
+]
+MaxMessage = Annotated[
+    int, flag("--max-message-mib", "The largest message to take from it.", metavar="N", min=1)
+]
+Name = Annotated[
+    str | None,
+    flag(
+        "--name", "Its entries in the catalog are NAME/TOOL, beside other servers'.", metavar="NAME"
+    ),
+]
+
+MAX_MESSAGE = 32
+_TOKEN = "ROLEGATE_UPSTREAM_TOKEN"  # noqa: S105
+_OWN_HEADERS = re.compile(r"accept(-encoding)?|content-.*|mcp-.*|last-event-id|transfer-encoding")
 
 
 def require_sdk(*also: str) -> None:
@@ -42,56 +67,98 @@ def require_sdk(*also: str) -> None:
         raise Error("this command needs the MCP SDK: install rolegate with its extra, [mcp]")
 
 
-def source(command: list[str] | None, url: str | None, unsafe_plaintext: bool) -> Source:
+def source(
+    command: list[str] | None,
+    url: str | None,
+    *,
+    headers: list[str] | None,
+    no_discover: bool,
+    max_message: int,
+    plaintext: bool,
+) -> Source:
     require_sdk()
-    from rolegate.mcp.proxy.upstream import Source
+    from rolegate.mcp.proxy.upstream.source import MEBIBYTE, Source
 
     if bool(command) == bool(url):
         raise Error("name the MCP server either with -- COMMAND… or with --upstream URL")
-    if command:
-        return Source(command=command)
-    assert url
-    token = secret("ROLEGATE_UPSTREAM_TOKEN")
-    check_url("--upstream", url, plaintext=unsafe_plaintext or token is None)
-    return Source(url=url, token=token)
+    if headers and not url:
+        raise Error("--upstream-header needs --upstream")
+    values = _headers(headers or []) if url else {}
+    if url:
+        check_url("--upstream", url, plaintext=plaintext or not values)
+    return Source(command or (), url or "", values, not no_discover, max_message * MEBIBYTE)
 
 
-def run(work: Coroutine[None, None, _T]) -> _T:
+def check_name(name: str | None) -> None:
+    if name is not None and not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,39}", name):
+        raise Error('--name is up to 40 letters, digits, "_", "." and "-", such as files')
+
+
+def run(work: Coroutine[None, None, _T], name: str | None = None) -> _T:
     from mcp import MCPError
 
-    from rolegate.mcp.proxy.upstream import Unreachable
+    from rolegate.mcp.proxy.upstream.source import UpstreamError, one_line
 
-    handler = logging.StreamHandler()
-    handler.addFilter(_without_traceback)
-    logging.basicConfig(
-        format="%(asctime)s %(levelname)s %(name)s: %(message)s", handlers=[handler]
-    )
+    server = f" [{name}]" if name else ""
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s %(name)s{server}: %(message)s")
     try:
         return asyncio.run(work)
-    except Unreachable as error:
+    except UpstreamError as error:
         raise Error(str(error)) from None
     except MCPError as error:
-        raise Error(f"the upstream answered with an error: {error}") from None
-
-
-def _without_traceback(record: logging.LogRecord) -> bool:
-    """What the SDK's client logs, such as a banner on stdout, is the upstream's fault, not ours."""
-    from rolegate.mcp.proxy.upstream import cause
-
-    if record.name.startswith("mcp.client") and record.exc_info and record.exc_info[1]:
-        record.msg = f"{record.getMessage()}: {cause(record.exc_info[1])}"
-        record.args, record.exc_info = (), None
-    return True
+        raise Error(f"the upstream answered with an error: {one_line(error)}") from None
 
 
 def secret(variable: str) -> str | None:
-    """The first token in a variable or its _FILE form. No flag takes one: `ps` would show it."""
+    """The first line of a variable or its _FILE form. No flag takes one: `ps` would show it."""
+    if not (given := _token_source(variable)):
+        return None
+    first = given.whole().strip().partition("\n")[0].strip()
+    if not re.fullmatch("[ -~]+", first):
+        raise Error(f"{given.name} must hold one line of printable ASCII")
+    return first
+
+
+def bearer(variable: str) -> str | None:
+    """A secret that is sent after "Bearer", a word which people often paste along with it."""
+    token = secret(variable)
+    token = token and re.sub("(?i)^bearer +", "", token)
+    if token and " " in token:
+        advice = "; for another scheme, use --upstream-header Authorization"
+        raise Error(f"{variable} holds a space{advice if variable == _TOKEN else ''}")
+    return token
+
+
+def frontend_token() -> str | None:
+    """The service reads the same variable as a list of tokens. The first one is sent."""
+    given = _token_source("ROLEGATE_FRONTEND_TOKEN")
+    return next((t for t in given.read() if t.lower() != "bearer"), None) if given else None
+
+
+def _token_source(variable: str) -> TokenSource | None:
     given, file = os.environ.get(variable), os.environ.get(f"{variable}_FILE")
     if given and file:
         raise Error(f"set {variable} or {variable}_FILE, not both")
     if file:
-        return TokenSource(f"{variable}_FILE", file=Path(file)).read()[0]
-    return TokenSource(variable, given).read()[0] if given else None
+        return TokenSource(f"{variable}_FILE", file=Path(file))
+    return TokenSource(variable, given) if given else None
+
+
+def _headers(names: list[str]) -> dict[str, str]:
+    token = bearer(_TOKEN)
+    if token and "authorization" in map(str.lower, names):
+        raise Error(f"give {_TOKEN} or --upstream-header Authorization, not both")
+    headers = {"authorization": f"Bearer {token}"} if token else {}
+    for name in names:
+        if not re.fullmatch("[A-Za-z0-9_-]+", name):  # it may hold the secret, so it is not shown
+            raise Error("--upstream-header takes a name alone; its value comes from a variable")
+        if _OWN_HEADERS.fullmatch(name.lower()):
+            raise Error(f"--upstream-header cannot be {name}, which the protocol sets")
+        variable = "ROLEGATE_UPSTREAM_HEADER_" + name.upper().replace("-", "_")
+        if (value := secret(variable)) is None:
+            raise Error(f"--upstream-header {name} needs its value in {variable}")
+        headers[name.lower()] = value
+    return headers
 
 
 def check_url(name: str, url: str, *, plaintext: bool) -> None:

@@ -82,7 +82,7 @@ def listening(
             origins=origins,
             issuer=issuer,
             scopes=scopes,
-            metrics_token=upstreams.secret("ROLEGATE_METRICS_TOKEN"),
+            metrics_token=upstreams.bearer("ROLEGATE_METRICS_TOKEN"),
         )
         yield settings, partial(errors.print, f"Serving {url}")
 

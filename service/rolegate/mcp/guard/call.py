@@ -1,6 +1,6 @@
 """Checks a call, and tells its handler what was checked."""
 
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -142,10 +142,14 @@ def running_call() -> Call | None:
     return None if call is None or call._over else call
 
 
-async def check_again() -> None:
-    """For a call that had to wait after its check: the verdict may have gone stale."""
-    if call := running_call():
+def recheck() -> Callable[[], Awaitable[None]]:
+    """Gives a way to check the running call again, for when it has waited after its check."""
+    call = current_call()
+
+    async def check() -> None:
         await call._scope.check(call._target)
+
+    return check
 
 
 @contextmanager

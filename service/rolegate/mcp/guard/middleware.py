@@ -1,6 +1,6 @@
 """The guard. It sits where both SDKs parse JSON-RPC, and lets through only what it knows."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +15,12 @@ from mcp.types import (
     PromptReference,
     ToolListChangedNotification,
 )
+from mcp.types.methods import CLIENT_REQUESTS
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from rolegate.client import RolegateError
-from rolegate.mcp._failures import Failure, misconfigured, undecided
-from rolegate.mcp.guard import active_connection, lists, own_tools
+from rolegate.mcp._failures import Failure, Refused, misconfigured, undecided, unknown_tool
+from rolegate.mcp.guard import active_connection, lists, own_tools, tasks
 from rolegate.mcp.guard.actors import (
     ACTIVE_CONNECTION,
     Actor,
@@ -45,13 +46,22 @@ from rolegate.mcp.guard.views import view_of
 _OPEN = frozenset(
     {
         "ping",
-        "server/discover",
         "logging/setLevel",
         "resources/unsubscribe",
         "notifications/initialized",
         "notifications/cancelled",
         "notifications/progress",
         "notifications/roots/list_changed",
+    }
+)
+# Refusals that tell a member of a tool, as if the server had it.
+_ABOUT_THE_TOOL = frozenset(
+    {
+        "missing_permission",
+        "missing_scope",
+        "address_required",
+        "invalid_address",
+        "address_not_granted",
     }
 )
 
@@ -66,11 +76,15 @@ class Guard:
         # how a failure is raised inside a handler.
         self.misplaced: Callable[[], str | None] = lambda: None
         self.raisable: Callable[[Failure], Failure] = lambda failure: failure
+        # The proxy sets this, since the catalog may hold the tools of other servers too.
+        self.serves: Callable[[Context, str], Awaitable[bool]] | None = None
         self._server = server
         self._actors = actors
-        self._open = _OPEN | frozenset(also_open)
+        self._open = _OPEN | frozenset(also_open) - {"server/discover"}
+        self._hides_tasks = "tasks/get" not in self._open
         self._methods = dict.fromkeys(LISTS, self._list) | {
-            "initialize": self._initialize,
+            "initialize": self._greet,
+            "server/discover": self._greet,
             "tools/call": self._call_tool,
             "prompts/get": self._get_prompt,
             "resources/read": self._read_resource,
@@ -86,7 +100,8 @@ class Guard:
             return await call_next(ctx)
         if ctx.request_id is None:
             return None
-        if ctx.method not in self._methods:
+        removed = (ctx.method, ctx.protocol_version) not in CLIENT_REQUESTS
+        if removed or ctx.method not in self._methods:
             raise MCPError(METHOD_NOT_FOUND, "Method not found", ctx.method)
         try:
             if problem := self.misplaced():
@@ -100,8 +115,10 @@ class Guard:
             return self._finished(ctx, failure.result())
         raise MCPError.from_error_data(failure.error)
 
-    async def _initialize(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+    async def _greet(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         result = await from_server(ctx, call_next)
+        if self._hides_tasks:
+            result["capabilities"] = tasks.not_advertised(result["capabilities"])
         if session_of(ctx):
             result["capabilities"] = {
                 name: offered | {"listChanged": True} if name in EVENTS else offered
@@ -124,6 +141,9 @@ class Guard:
             kept = frozenset(view.entries[section])
         page[key] = [entry for entry in page[key] if entry[name] in kept]
         if key == "tools":
+            if self._hides_tasks:
+                plain = (tool for tool in page[key] if not tasks.runs_only_as_task(tool))
+                page[key] = [tasks.as_plain_call(tool) for tool in plain]
             first_page = (ctx.params or {}).get("cursor") is None
             page[key] = own_tools.with_own_tools(page[key], view, first_page=first_page)
         elif key == "prompts" and actor.mode == "explicit":
@@ -141,7 +161,13 @@ class Guard:
             result = await self._switch(ctx, call_next, actor, arguments.get("workspace"))
             return self._finished(ctx, result)
         ctx = _with(ctx, arguments=arguments)
-        return await self._run(ctx, call_next, actor, Target("tool", name, dict(arguments)))
+        try:
+            return await self._run(ctx, call_next, actor, Target("tool", name, dict(arguments)))
+        except Refused as refused:
+            about_it = refused.refusal.code in _ABOUT_THE_TOOL
+            if about_it and self.serves and not await self.serves(ctx, name):
+                raise unknown_tool(name) from None
+            raise
 
     async def _switch(self, ctx: Context, call_next: CallNext, actor: Actor, to: object) -> Wire:
         if actor.mode == "pinned":

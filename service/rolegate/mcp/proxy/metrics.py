@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rolegate.mcp.guard.actors import Context
+from rolegate.mcp.proxy.upstream.keeper import Event
 from rolegate.v1.policy_pb2 import RefusalReason
 
 _BUCKETS = (0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0)
@@ -55,6 +56,20 @@ class Metrics:
             ["status"],
             registry=self._registry,
         )
+        self._upstreams = prometheus.Gauge(
+            "rolegate_proxy_upstreams", "Upstreams that are connected.", registry=self._registry
+        )
+        self._upstream_events = prometheus.Counter(
+            "rolegate_proxy_upstream_events",
+            "How often an upstream was connected, failed to start, or was lost.",
+            ["event"],
+            registry=self._registry,
+        )
+
+    def count_upstream(self, event: Event) -> None:
+        self._upstreams.inc((event == "connected") - (event == "closed"))
+        if event != "closed":
+            self._upstream_events.labels(event).inc()
 
     async def count_request(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         """MCP middleware, in front of the guard."""

@@ -1,110 +1,156 @@
 """A server whose handlers ask the upstream. Each request is built anew from what was checked."""
 
-from importlib.metadata import version
+import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from mcp import types
 from mcp.server.lowlevel import Server
-from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler
-from mcp.shared.dispatcher import ProgressFnT
-from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
+from rolegate.mcp._failures import logger, unknown_tool
 from rolegate.mcp.guard.actors import Context
-from rolegate.mcp.proxy.upstream import Upstream
+from rolegate.mcp.guard.call import recheck
+from rolegate.mcp.guard.lists import LISTS, Wire, wire
+from rolegate.mcp.proxy.calls import RelayedCall
+from rolegate.mcp.proxy.downstream import LOG_LEVEL, Downstream, Roots
+from rolegate.mcp.proxy.pool import Pool
+from rolegate.mcp.proxy.subscriptions import SessionSubscriptions, Streams
+from rolegate.mcp.proxy.upstream.link import Link, Request
+from rolegate.mcp.proxy.upstream.listing import page
+from rolegate.mcp.proxy.upstream.mending import mended
+from rolegate.mcp.proxy.upstream.source import UpstreamError
+from rolegate.mcp.proxy.upstream.survey import server_info
 
-Page = types.PaginatedRequestParams | None
-
-
-async def relay(upstream: Upstream) -> Server[Any]:
-    client = await upstream.client()
-    offered = client.server_capabilities
-    info = client.server_info or types.Implementation(name="rolegate", version=version("rolegate"))
-    handlers = _Handlers(upstream, has_tools=offered.tools is not None)
-    return Server(
-        info.name,
-        version=info.version,
-        title=info.title,
-        instructions=client.instructions,
-        get_tool_input_schema=handlers.schemas.get,
-        on_list_tools=handlers.list_tools,
-        on_call_tool=handlers.call_tool,
-        on_list_prompts=handlers.list_prompts if offered.prompts else None,
-        on_get_prompt=handlers.get_prompt if offered.prompts else None,
-        on_list_resources=handlers.list_resources if offered.resources else None,
-        on_list_resource_templates=handlers.list_templates if offered.resources else None,
-        on_read_resource=handlers.read_resource if offered.resources else None,
-        on_completion=handlers.complete if offered.completions else None,
-        # Nothing is published here: the guard writes to each stream what concerns its caller.
-        on_subscriptions_listen=ListenHandler(InMemorySubscriptionBus()),
-    )
+_Handler = Callable[[Context, Downstream, Any], Awaitable[Wire]]
 
 
-class _Handlers:
-    def __init__(self, upstream: Upstream, *, has_tools: bool) -> None:
+class Relay:
+    def __init__(self, first: Link, pool: Pool, streams: Streams, roots: Roots) -> None:
+        """It offers what the upstream offered on `first`."""
+        self._pool = pool
+        self._streams = streams
+        self._roots = roots
         # As last listed. Without them the SDK would list the tools again before every call.
-        self.schemas: dict[str, dict[str, Any]] = {}
-        self._ask = upstream.ask
-        self._has_tools = has_tools
+        self._schemas: dict[str, Wire] = {}
+        info, instructions = server_info(first), first.offer.get("instructions")
+        self.server: Server[Any] = Server(
+            **dict(info),
+            instructions=instructions if isinstance(instructions, str) else None,
+            get_tool_input_schema=self._schemas.get,
+        )
+        self._add("tools/list", types.PaginatedRequestParams, self._list)
+        self._add("tools/call", types.CallToolRequestParams, self._call)
+        self._add("subscriptions/listen", types.SubscriptionsListenRequestParams, self._listen)
+        if first.offers("prompts"):
+            self._add("prompts/list", types.PaginatedRequestParams, self._list)
+            self._add("prompts/get", types.GetPromptRequestParams, self._call)
+        if first.offers("resources"):
+            self._add("resources/list", types.PaginatedRequestParams, self._list)
+            self._add("resources/templates/list", types.PaginatedRequestParams, self._list)
+            self._add("resources/read", types.ReadResourceRequestParams, self._call)
+        if first.offers("resources", "subscribe"):
+            self._add("resources/subscribe", types.SubscribeRequestParams, self._subscribe)
+            self._add("resources/unsubscribe", types.UnsubscribeRequestParams, self._unsubscribe)
+        if first.offers("completions"):
+            self._add("completion/complete", types.CompleteRequestParams, self._complete)
+        if first.offers("logging"):
+            self._add("logging/setLevel", types.SetLevelRequestParams, self._set_level)
+        self.server.add_notification_handler(
+            "notifications/roots/list_changed", types.NotificationParams, self._roots_changed
+        )
 
-    async def list_tools(self, ctx: Context, page: Page) -> types.ListToolsResult:
-        if not self._has_tools:
-            return types.ListToolsResult(tools=[])
-        listed = await self._ask(lambda client: client.list_tools(cursor=_cursor(page)))
-        if _cursor(page) is None:
-            self.schemas.clear()
-        for tool in listed.tools:
-            self.schemas[tool.name] = tool.input_schema
-            if _older(ctx) and (tool.output_schema or {}).get("type") != "object":
-                tool.output_schema = None
+    async def serves(self, ctx: Context, tool: str) -> bool:
+        """For a call that is refused either way, and so does not wait long for the upstream."""
+        downstream = Downstream(ctx, self._roots)
+        try:
+            async with asyncio.timeout(5), self._pool.lease(downstream) as seat:
+                return await seat.serves(tool, downstream)
+        except (UpstreamError, TimeoutError):
+            return True
+
+    def _add(self, method: str, params_type: type[Any], handler: _Handler) -> None:
+        async def handle(ctx: Context, params: Any) -> Wire:
+            try:
+                return await handler(ctx, Downstream(ctx, self._roots), params)
+            except UpstreamError as error:
+                logger.error("%s", error)
+                raise error.failure() from None
+
+        self.server.add_request_handler(method, params_type, handle)
+
+    async def _list(
+        self, ctx: Context, downstream: Downstream, params: types.PaginatedRequestParams
+    ) -> Wire:
+        cursor = {} if params.cursor is None else {"cursor": params.cursor}
+        request = Request(ctx.method, cursor, capabilities=downstream.capabilities)
+        async with self._pool.lease(downstream) as seat:
+            listed = await page(seat.upstream, request, downstream.version)
+        if LISTS[ctx.method][0] == "tools":
+            if not cursor:
+                self._schemas.clear()
+            self._schemas.update((tool["name"], tool["inputSchema"]) for tool in listed["tools"])
         return listed
 
-    async def call_tool(
-        self, ctx: Context, params: types.CallToolRequestParams
-    ) -> types.CallToolResult:
-        progress = _progress(ctx)
-        result = await self._ask(
-            lambda client: client.call_tool(params.name, params.arguments, None, progress)
-        )
-        if _older(ctx) and not isinstance(result.structured_content, dict):
-            return types.CallToolResult(**result.model_dump(exclude={"structured_content"}))
-        return result
+    async def _call(self, ctx: Context, downstream: Downstream, params: Any) -> Wire:
+        if ctx.method == "resources/read":
+            checked = {"uri": params.uri}
+        else:
+            checked = {"name": params.name, "arguments": params.arguments or {}}
+        answers, state = None, None
+        if downstream.modern:
+            answers, state = (ctx.params or {}).get("inputResponses"), params.request_state
+        check = recheck()
+        async with self._pool.lease(downstream) as seat:
+            if ctx.method == "tools/call" and state is None and not seat.knows(params.name):
+                if not await seat.serves(params.name, downstream):
+                    raise unknown_tool(params.name)
+                await check()
+            request = Request(
+                ctx.method,
+                checked,
+                check=check,
+                progress=downstream.progress_token is not None,
+                capabilities=downstream.capabilities,
+                log_level=downstream.log_level or (None if downstream.modern else "debug"),
+                schema=seat.schemas.get(params.name) if ctx.method == "tools/call" else None,
+            )
+            return await RelayedCall(seat, downstream, request).run(answers, state)
 
-    async def list_prompts(self, ctx: Context, page: Page) -> types.ListPromptsResult:
-        return await self._ask(lambda client: client.list_prompts(cursor=_cursor(page)))
+    async def _complete(
+        self, ctx: Context, downstream: Downstream, params: types.CompleteRequestParams
+    ) -> Wire:
+        checked = {key: value for key, value in wire(params).items() if key != "_meta"}
+        async with self._pool.lease(downstream) as seat:
+            result = await seat.upstream.ask(Request(ctx.method, checked, check=recheck()))
+        return mended(ctx.method, downstream.version, result)
 
-    async def get_prompt(
-        self, ctx: Context, params: types.GetPromptRequestParams
-    ) -> types.GetPromptResult:
-        return await self._ask(lambda client: client.get_prompt(params.name, params.arguments))
+    async def _listen(
+        self, ctx: Context, downstream: Downstream, params: types.SubscriptionsListenRequestParams
+    ) -> Wire:
+        return await self._streams.serve(self._pool, ctx, downstream, params.notifications)
 
-    async def list_resources(self, ctx: Context, page: Page) -> types.ListResourcesResult:
-        return await self._ask(lambda client: client.list_resources(cursor=_cursor(page)))
+    async def _subscribe(
+        self, ctx: Context, downstream: Downstream, params: types.SubscribeRequestParams
+    ) -> Wire:
+        async with self._pool.lease(downstream) as seat:
+            await SessionSubscriptions.of(downstream).add(ctx, seat.updates, params.uri)
+        return {}
 
-    async def list_templates(self, ctx: Context, page: Page) -> types.ListResourceTemplatesResult:
-        return await self._ask(lambda client: client.list_resource_templates(cursor=_cursor(page)))
+    async def _unsubscribe(
+        self, ctx: Context, downstream: Downstream, params: types.UnsubscribeRequestParams
+    ) -> Wire:
+        SessionSubscriptions.of(downstream).remove(params.uri)
+        return {}
 
-    async def read_resource(
-        self, ctx: Context, params: types.ReadResourceRequestParams
-    ) -> types.ReadResourceResult:
-        return await self._ask(lambda client: client.read_resource(params.uri))
+    async def _set_level(
+        self, ctx: Context, downstream: Downstream, params: types.SetLevelRequestParams
+    ) -> Wire:
+        """An upstream of the caller's own is told before the next call."""
+        if downstream.session:
+            downstream.session.state[LOG_LEVEL] = params.level
+        return {}
 
-    async def complete(
-        self, ctx: Context, params: types.CompleteRequestParams
-    ) -> types.CompleteResult:
-        argument = {"name": params.argument.name, "value": params.argument.value}
-        given = params.context.arguments if params.context else None
-        return await self._ask(lambda client: client.complete(params.ref, argument, given))
-
-
-def _cursor(page: Page) -> str | None:
-    return page.cursor if page else None
-
-
-def _older(ctx: Context) -> bool:
-    """Before 2026, structured output had to be an object. The text content says the same."""
-    return ctx.protocol_version not in MODERN_PROTOCOL_VERSIONS
-
-
-def _progress(ctx: Context) -> ProgressFnT | None:
-    wanted = (ctx.meta or {}).get("progress_token") is not None
-    return ctx.session.report_progress if wanted else None
+    async def _roots_changed(self, ctx: Context, params: types.NotificationParams) -> None:
+        downstream = Downstream(ctx, self._roots)
+        if downstream.can_answer("roots/list") and (seat := self._pool.own(downstream)):
+            seat.upstream.notify(ctx.method)

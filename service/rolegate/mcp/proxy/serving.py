@@ -1,61 +1,124 @@
-"""Offers the guarded relay on stdio, or over HTTP."""
+"""Starts the upstream, and offers the guarded relay on stdio or over HTTP."""
 
+import io
+import select
 import signal
+import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
+from mcp import types
 from mcp.server.lowlevel import Server
+from mcp.server.request_state import RequestStateBoundary, RequestStateSecurity
 from mcp.server.stdio import stdio_server
+from pydantic_core import from_json
 
 from rolegate.client import Caller
 from rolegate.client._interface import AccountClient, PolicyClient
 from rolegate.mcp.guard.protect import guard_of, protect
 from rolegate.mcp.proxy import web
+from rolegate.mcp.proxy.calls import ANSWER_WITHIN
+from rolegate.mcp.proxy.downstream import Roots, relayed_capabilities
 from rolegate.mcp.proxy.metrics import Metrics
-from rolegate.mcp.proxy.relay import relay
+from rolegate.mcp.proxy.naming import Named
+from rolegate.mcp.proxy.pool import Bounds, One, PerCaller, Pool
+from rolegate.mcp.proxy.relay import Relay
 from rolegate.mcp.proxy.step_up import StepUpClient
-from rolegate.mcp.proxy.upstream import Source, Upstream, connected
+from rolegate.mcp.proxy.subscriptions import Streams
+from rolegate.mcp.proxy.upstream.handshake import Hello
+from rolegate.mcp.proxy.upstream.keeper import Upstream
+from rolegate.mcp.proxy.upstream.source import Source
+
+_FIRST_REQUEST_WITHIN = 2  # seconds; after that it is a person at a terminal, who wants any error
 
 
-async def serve_stdio(source: Source, client: PolicyClient, workspace: str, caller: Caller) -> None:
-    async with (
-        _guarded(source, client, workspace, user=caller) as (server, upstream),
-        anyio.create_task_group() as tasks,
-    ):
-        tasks.start_soon(_stop_on_signal, upstream)
-        async with stdio_server() as (incoming, outgoing):
-            await server.run(incoming, outgoing, server.create_initialization_options())
-        await upstream.close()  # while signals are still caught: an impatient client sends one now
-        tasks.cancel_scope.cancel()
+@dataclass(frozen=True, kw_only=True)
+class Proxy:
+    source: Source
+    workspace: str
+    name: str | None = None
+    roots: Roots = None
+    per_caller: Bounds | None = None
+    state_key: str | None = field(default=None, repr=False)  # the same on every replica
+
+
+async def serve_stdio(proxy: Proxy, client: PolicyClient, caller: Caller) -> None:
+    upstream = Upstream(proxy.source, _hello_on_stdin(proxy.roots), private=True)
+    async with guarded(proxy, upstream, client, user=caller) as server:
+        # The SDK's own reader would miss what has been peeked at.
+        stdin = anyio.wrap_file(io.TextIOWrapper(sys.stdin.buffer, "utf-8", "replace"))
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(_stop_on_signal, upstream)
+            async with stdio_server(stdin) as (incoming, outgoing):
+                await server.run(incoming, outgoing, server.create_initialization_options())
+            await upstream.aclose()  # while signals are caught: an impatient client sends one now
+            tasks.cancel_scope.cancel()
 
 
 async def serve_http(
-    source: Source, client: AccountClient, workspace: str, http: web.Http, ready: Callable[[], None]
+    proxy: Proxy, client: AccountClient, http: web.Http, ready: Callable[[], None]
 ) -> None:
+    metrics = Metrics()
+    upstream = Upstream(proxy.source, Hello(), private=False, on_event=metrics.count_upstream)
     checks = StepUpClient(client) if http.scopes == "step-up" else client
-    guarded = _guarded(source, checks, workspace, narrow_by_scopes=http.scopes != "ignore")
-    async with guarded as (server, _):
-        await web.serve(server, client, http, Metrics(), ready)
+    async with guarded(proxy, upstream, checks, narrow_by_scopes=http.scopes != "ignore") as server:
+        await web.serve(server, client, http, metrics, ready)
 
 
 @asynccontextmanager
-async def _guarded(
-    source: Source, client: PolicyClient, workspace: str, **settings: Any
-) -> AsyncIterator[tuple[Server[Any], Upstream]]:
-    async with connected(source) as upstream:
-        server = await relay(upstream)
+async def guarded(
+    proxy: Proxy, upstream: Upstream, client: PolicyClient, **settings: Any
+) -> AsyncIterator[Server[Any]]:
+    """Raises UpstreamError if the upstream does not start."""
+    async with aclosing(upstream):
+        first, streams = await upstream.link(), Streams()
+        pool: Pool
+        if proxy.per_caller:
+            pool = PerCaller(upstream, proxy.per_caller, streams.announce)
+            await upstream.aclose()
+        else:
+            pool = One(upstream)
+        relay = Relay(first, pool, streams, proxy.roots)
+        server = relay.server
+        server.middleware.append(_sealing(proxy))
+        client = Named(client, proxy.name) if proxy.name else client
         # The upstream knows nothing of workspaces, so a switch would change only the check.
-        protect(server, client, workspace=workspace, pinned=True, **settings)
+        protect(server, client, workspace=proxy.workspace, pinned=True, **settings)
+        guard_of(server).serves = relay.serves
         upstream.on_change = guard_of(server).changes.announce
-        yield server, upstream
+        async with aclosing(pool):
+            yield server
+
+
+def _sealing(proxy: Proxy) -> RequestStateBoundary:
+    """The upstream cannot tell callers apart, so its `requestState` is tied to one here."""
+    if proxy.state_key:
+        security = RequestStateSecurity(keys=[proxy.state_key], ttl=ANSWER_WITHIN)
+    else:
+        security = RequestStateSecurity.ephemeral(ttl=ANSWER_WITHIN)
+    return RequestStateBoundary(security, default_audience=f"{proxy.workspace} {proxy.name}")
+
+
+def _hello_on_stdin(roots: Roots) -> Hello:
+    """The upstream is greeted as the client greets the proxy, so that it starts only once."""
+    with suppress(OSError, ValueError):
+        if select.select([sys.stdin], [], [], _FIRST_REQUEST_WITHIN)[0]:
+            assert isinstance(sys.stdin.buffer, io.BufferedReader)
+            match from_json(sys.stdin.buffer.peek().partition(b"\n")[0]):
+                case {"method": "initialize", "params": {"capabilities": declared}}:
+                    return Hello(False, relayed_capabilities(declared, roots))
+                case {"params": {"_meta": {types.CLIENT_CAPABILITIES_META_KEY: declared}}}:
+                    return Hello(True, relayed_capabilities(declared, roots))
+    return Hello()
 
 
 async def _stop_on_signal(upstream: Upstream) -> None:
     """The thread that reads stdin cannot be cancelled, so the signal itself ends the process."""
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         number = await anext(signals)
-        await upstream.close()
+        await upstream.aclose()
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)

@@ -1,0 +1,107 @@
+"""The MCP client that sent a request: what it can be asked, and how it is told things."""
+
+from collections.abc import Callable
+from typing import Any, get_args
+
+from mcp import MCPError, types
+from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
+from mcp.shared.message import ServerMessageMetadata
+from mcp.types.methods import parse_server_notification
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import RootModel, ValidationError
+
+from rolegate.mcp.guard.actors import Context, session_of
+from rolegate.mcp.guard.lists import Wire, wire
+from rolegate.mcp.proxy.upstream.inbox import Notice
+from rolegate.mcp.proxy.upstream.source import warn_once
+
+# Whether the upstream may learn of a root, by its URI. With None, roots are not offered at all.
+Roots = Callable[[str], bool] | None
+
+LOG_LEVEL = "rolegate.log_level"  # in a session's state
+_LEVELS = get_args(types.LoggingLevel)
+_NEEDS = {
+    "elicitation/create": "elicitation",
+    "sampling/createMessage": "sampling",
+    "roots/list": "roots",
+}
+_FEATURES = {"elicitation": ("form", "url"), "sampling": ("context", "tools"), "roots": ()}
+
+
+def relayed_capabilities(declared: object, roots: Roots) -> Wire:
+    """Tasks and extensions are left out, since the proxy does not relay them."""
+    found: Wire = {}
+    for name, features in _FEATURES.items():
+        if isinstance(declared, dict) and isinstance(given := declared.get(name), dict):
+            found[name] = {feature: {} for feature in features if given.get(feature) is not None}
+            if name == "roots" and given.get("listChanged"):
+                found[name] = {"listChanged": True}
+    if roots is None:
+        found.pop("roots", None)
+    return found
+
+
+class Downstream:
+    def __init__(self, ctx: Context, roots: Roots) -> None:
+        self.modern = ctx.protocol_version in MODERN_PROTOCOL_VERSIONS
+        self.version = ctx.protocol_version
+        self.session = session_of(ctx)
+        self.capabilities = relayed_capabilities(wire(ctx.session.client_capabilities), roots)
+        self.progress_token = (ctx.meta or {}).get("progress_token")
+        user = ctx.request.scope.get("user") if ctx.request else None
+        token = user.access_token if isinstance(user, AuthenticatedUser) else None
+        self.user = token.subject if token else None
+        # One person with one key or app. It stays the same when a token is refreshed.
+        self.caller = (type(token), token.subject, token.client_id) if token else None
+        self._ctx = ctx
+        self._roots = roots
+
+    @property
+    def log_level(self) -> str | None:
+        """The level that the client has asked for, if it has."""
+        if self.session:
+            return self.session.state.get(LOG_LEVEL)
+        level = dict(self._ctx.meta or {}).get(types.LOG_LEVEL_META_KEY)
+        return str(level) if level in _LEVELS else None
+
+    def can_answer(self, method: str) -> bool:
+        return _NEEDS.get(method) in self.capabilities
+
+    async def tell(self, notice: Notice, *, during_request: bool = True) -> None:
+        params = notice.params
+        if notice.method == "notifications/progress":
+            if self.progress_token is None:
+                return
+            params = params | {"progressToken": self.progress_token}
+        elif notice.method == "notifications/message":
+            least = self.log_level or (None if self.modern else _LEVELS[0])
+            if not least or params.get("level") not in _LEVELS[_LEVELS.index(least) :]:
+                return
+        try:
+            notification: Any = parse_server_notification(notice.method, self.version, params)
+        except (KeyError, ValidationError):
+            warn_once(f"the upstream's {notice.method} is not valid in {self.version}")
+            return
+        related = self._ctx.request_id if during_request else None
+        await self._ctx.session.send_notification(notification, related)
+
+    async def ask(self, method: str, params: Wire, *, during_request: bool = True) -> Wire:
+        """Raises MCPError."""
+        if not self.can_answer(method):
+            raise MCPError(types.INVALID_REQUEST, f"The client does not support {method[:80]}")
+        # As it came: the client is the judge of what it can show.
+        request: Any = types.Request[Wire, str](method=method, params=params)
+        related = ServerMessageMetadata(self._ctx.request_id if during_request else None)
+        try:
+            answer = await self._ctx.session.send_request(request, RootModel[Wire], None, related)
+        except ValidationError:
+            raise MCPError(types.INVALID_PARAMS, "The client's answer is not valid") from None
+        return self.screened(answer.root)
+
+    def screened(self, answer: Wire) -> Wire:
+        """A server may take a root as leave to work there, on the proxy's own machine."""
+        if "roots" not in answer:
+            return answer
+        given = answer["roots"] if isinstance(answer["roots"], list) else []
+        uris = (root for root in given if isinstance(root, dict) and "uri" in root)
+        return {"roots": [root for root in uris if self._roots and self._roots(str(root["uri"]))]}

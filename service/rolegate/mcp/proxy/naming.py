@@ -1,0 +1,65 @@
+"""`--name`: one catalog holds several servers, and each entry begins with its server's name."""
+
+from collections.abc import AsyncIterator, Mapping, MutableSequence
+from copy import deepcopy
+from typing import TypeVar
+
+from rolegate.client import Caller, Decision
+from rolegate.client._interface import PolicyClient
+from rolegate.client._requests import Kind, Resolved
+from rolegate.v1 import policy_pb2
+
+_Entry = TypeVar("_Entry", policy_pb2.Tool, policy_pb2.HiddenTool)
+
+
+def prefix_of(name: str | None) -> str:
+    return f"{name}/" if name else ""
+
+
+class Named:
+    """A client that sees one server's part of the catalog, under the names that the server uses."""
+
+    def __init__(self, client: PolicyClient, name: str) -> None:
+        self._client = client
+        self._prefix = prefix_of(name)
+
+    async def check(
+        self,
+        caller: Caller,
+        workspace: str,
+        tool: str,
+        arguments: Mapping[str, object] | None = None,
+        *,
+        resolved: Resolved = (),
+        kind: Kind = "tool",
+    ) -> Decision:
+        decision = await self._client.check(
+            caller, workspace, self._prefix + tool, arguments, resolved=resolved, kind=kind
+        )
+        if refusal := decision.refusal:  # the model knows the tool by its bare name
+            refusal.message = refusal.message.replace(f'named "{self._prefix}', 'named "', 1)
+        return decision
+
+    async def list_tools(
+        self, caller: Caller, workspace: str
+    ) -> policy_pb2.ListAllowedToolsResponse:
+        listed = deepcopy(await self._client.list_tools(caller, workspace))
+        for entries in (listed.tools, listed.prompts, listed.resources):
+            self._keep_ours(entries)
+        return listed
+
+    async def who_am_i(self, caller: Caller, workspace: str = "") -> policy_pb2.WhoAmIResponse:
+        me = deepcopy(await self._client.who_am_i(caller, workspace))
+        self._keep_ours(me.tools)
+        self._keep_ours(me.hidden_tools)
+        return me
+
+    def watch(self) -> AsyncIterator[policy_pb2.WatchPolicyResponse]:
+        return self._client.watch()
+
+    def _keep_ours(self, entries: MutableSequence[_Entry]) -> None:
+        ours = [deepcopy(entry) for entry in entries if entry.name.startswith(self._prefix)]
+        for entry in ours:
+            entry.name = entry.name.removeprefix(self._prefix)
+        del entries[:]
+        entries.extend(ours)

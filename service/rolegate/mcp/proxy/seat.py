@@ -1,0 +1,107 @@
+"""An upstream in use, with all that the proxy remembers about it."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from mcp import MCPError
+
+from rolegate.mcp._failures import Failure
+from rolegate.mcp.guard.lists import Wire
+from rolegate.mcp.proxy.downstream import Downstream
+from rolegate.mcp.proxy.upstream.inbox import Check, Inbox, Notice, Question
+from rolegate.mcp.proxy.upstream.keeper import Upstream
+from rolegate.mcp.proxy.upstream.link import Request
+from rolegate.mcp.proxy.upstream.listing import whole
+from rolegate.mcp.proxy.upstream.source import UpstreamError, warn_once
+from rolegate.mcp.proxy.upstream.updates import Updates
+
+
+@dataclass(frozen=True)
+class Paused:
+    """A call that waits for its caller to come back with an answer."""
+
+    inbox: Inbox
+    question: Question
+    expiry: asyncio.TimerHandle
+
+
+class Seat:
+    def __init__(self, upstream: Upstream) -> None:
+        self.upstream = upstream
+        self.updates = Updates(upstream)
+        self.paused: dict[str, Paused] = {}
+        self.schemas: dict[str, Wire] = {}  # of the tools that it is known to serve
+        self.last_check: Check | None = None  # of the latest call
+        self.last_used = 0.0
+        self._requests = 0
+        self._downstream: Downstream | None = None
+        self._taken = asyncio.Event()
+        self._listed_at = -1
+        self._listing: asyncio.Task[None] | None = None
+        if upstream.outside:
+            upstream.spawn(self._relay_outside(upstream.outside))
+
+    @property
+    def private(self) -> bool:
+        return self.upstream.outside is not None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests or self.paused or self.updates)
+
+    @contextmanager
+    def taken_by(self, downstream: Downstream) -> Iterator["Seat"]:
+        self._downstream = downstream
+        self._taken.set()
+        self._requests += 1
+        try:
+            yield self
+        finally:
+            self._requests -= 1
+            self.last_used = asyncio.get_running_loop().time()
+
+    def knows(self, tool: str) -> bool:
+        return tool in self.schemas and self._listed_at == self.upstream.changes
+
+    async def serves(self, tool: str, downstream: Downstream) -> bool:
+        """It is asked again before the answer is no: not every server says when it gains a tool."""
+        earlier = self._listing if self._listing and not self._listing.done() else None
+        if earlier and not self.knows(tool):  # it may have been asked for too soon
+            await asyncio.wait([earlier])
+        if not self.knows(tool) and not (earlier and self._listed_at < 0):
+            await self.upstream.link()
+            if self._listing is None or self._listing.done():
+                self._listing = self.upstream.spawn(self._list(downstream.capabilities))
+            await asyncio.wait([self._listing])
+        # Where its list cannot be read, the upstream itself must say.
+        return tool in self.schemas or self._listed_at < 0
+
+    async def _list(self, capabilities: Wire) -> None:
+        changes, request = self.upstream.changes, Request("tools/list", capabilities=capabilities)
+        try:
+            listed = await whole(self.upstream, request)
+        except (MCPError, UpstreamError) as error:
+            warn_once(f"the upstream's tools cannot be listed: {error}")
+            self._listed_at = -1
+        else:
+            self.schemas = {tool["name"]: tool["inputSchema"] for tool in listed}
+            self._listed_at = changes
+
+    async def _relay_outside(self, outside: Inbox) -> None:
+        """Between calls, only a session can be reached, and only its roots may be asked for."""
+        await self._taken.wait()  # on stdio, the upstream is ready before its client is
+        while True:
+            item, to = await outside.next(), self._downstream
+            reachable = to if to and to.session else None
+            if isinstance(item, Question):
+                if reachable and item.method == "roots/list":
+                    item.ask(reachable.ask(item.method, item.params, during_request=False))
+                else:
+                    item.decline("The client can be asked only during a call")
+            elif isinstance(item, Notice) and reachable:
+                with suppress(Failure):
+                    if self.last_check and not item.method.endswith("/list_changed"):
+                        await self.last_check()  # it is what the upstream most likely speaks of
+                    await reachable.tell(item, during_request=False)

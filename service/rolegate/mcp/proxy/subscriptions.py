@@ -1,0 +1,98 @@
+"""Passes resource updates, and list changes of a caller's own upstream, to those who asked."""
+
+import asyncio
+from collections.abc import Hashable
+from contextlib import AsyncExitStack, suppress
+
+from mcp import MCPError, types
+from mcp.shared.subscriptions import (
+    SUBSCRIPTION_ID_META_KEY,
+    event_matches,
+    event_to_notification,
+)
+
+from rolegate.mcp.guard.actors import Context
+from rolegate.mcp.guard.lists import Section, Wire
+from rolegate.mcp.guard.subscriptions import EVENTS
+from rolegate.mcp.proxy.downstream import Downstream
+from rolegate.mcp.proxy.pool import Pool
+from rolegate.mcp.proxy.upstream.updates import Subscriber, Updates
+
+_MOST_STREAMS = 1024
+_STATE = "rolegate.subscriptions"
+
+
+class Streams:
+    """`subscriptions/listen`. The guard screens each stream, and adds changes of policy to it."""
+
+    def __init__(self) -> None:
+        self._open: dict[Subscriber, Hashable] = {}
+
+    def announce(self, caller: Hashable, section: Section) -> None:
+        for subscriber, owner in self._open.items():
+            if owner == caller:
+                subscriber.tell(EVENTS[section])
+
+    async def serve(
+        self, pool: Pool, ctx: Context, downstream: Downstream, wanted: types.SubscriptionFilter
+    ) -> Wire:
+        if len(self._open) >= _MOST_STREAMS:
+            raise MCPError(types.INTERNAL_ERROR, "Subscription limit reached")
+        subscriber, meta = Subscriber(), {SUBSCRIPTION_ID_META_KEY: ctx.request_id}
+        async with AsyncExitStack() as stack:
+            self._open[subscriber] = downstream.caller
+            stack.callback(self._open.pop, subscriber)
+            if uris := wanted.resource_subscriptions:
+                updates = (await stack.enter_async_context(pool.lease(downstream))).updates
+                stack.callback(updates.remove, subscriber, uris)
+                for uri in uris:
+                    with suppress(MCPError):  # the acknowledgement says which were accepted
+                        await updates.add(subscriber, uri)
+            accepted = [uri for uri in uris or () if uri in subscriber.uris] or None
+            wanted = wanted.model_copy(update={"resource_subscriptions": accepted})
+            params = types.SubscriptionsAcknowledgedNotificationParams(
+                notifications=wanted, _meta=meta
+            )
+            send = ctx.session.send_notification
+            await send(types.SubscriptionsAcknowledgedNotification(params=params), ctx.request_id)
+            async for event in subscriber.events():
+                if event_matches(wanted, frozenset(accepted or ()), event):
+                    await send(event_to_notification(event, meta), ctx.request_id)
+        return {"_meta": meta}
+
+
+class SessionSubscriptions:
+    """`resources/subscribe`. They end with the session."""
+
+    def __init__(self) -> None:
+        self._subscriber = Subscriber()
+        self._updates: Updates | None = None
+        self._ctx: Context
+        self._task = asyncio.create_task(self._relay())
+
+    @classmethod
+    def of(cls, downstream: Downstream) -> "SessionSubscriptions":
+        if (session := downstream.session) is None:
+            raise MCPError(types.INVALID_REQUEST, "A subscription needs a session")
+        if _STATE not in session.state:
+            session.state[_STATE] = cls()
+            session.exit_stack.callback(session.state[_STATE]._end)
+        found: SessionSubscriptions = session.state[_STATE]
+        return found
+
+    async def add(self, ctx: Context, updates: Updates, uri: str) -> None:
+        # The guard checks each update that is sent through a subscribing request's context.
+        self._ctx, self._updates = ctx, updates
+        await updates.add(self._subscriber, uri)
+
+    def remove(self, *uris: str) -> None:
+        if self._updates is not None:
+            self._updates.remove(self._subscriber, uris)
+
+    def _end(self) -> None:
+        self._task.cancel()
+        self.remove(*self._subscriber.uris)
+
+    async def _relay(self) -> None:
+        async for event in self._subscriber.events():
+            await self._ctx.session.send_notification(event_to_notification(event, {}))

@@ -1,0 +1,104 @@
+"""An upstream that is a child process, with one message on each line."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+
+import anyio
+from anyio.abc import Process
+from mcp.os.posix.utilities import terminate_posix_process_tree
+
+from rolegate.mcp.guard.lists import Wire
+from rolegate.mcp.proxy.upstream.source import Source, UpstreamError, warn_once
+from rolegate.mcp.proxy.upstream.transport import Receiver, decode, encode, too_large, unreadable
+
+_GONE = (anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
+_EDGE = 200  # bytes at each end of a line, where the id of a response stands
+_VERSION = rb'(?:\s*,?\s*"jsonrpc"\s*:\s*"2\.0"\s*,?)?\s*'
+_ID = rb'"id"\s*:\s*"?(\d{1,18})"?'
+_ID_FIRST = re.compile(rb"\s*\{" + _VERSION + _ID + _VERSION + rb',?\s*"(?:result|error)"')
+_ID_LAST = re.compile(rb"[}]" + _VERSION + rb",?\s*" + _ID + _VERSION + rb"\}\s*$")
+_SKIPPED_AT_MOST = 8  # times the limit; a line that goes on beyond that may never end
+
+
+class Command:
+    def __init__(self, source: Source, receiver: Receiver) -> None:
+        self._source = source
+        self._receiver = receiver
+        self._writing = anyio.Lock()
+        self._process: Process
+
+    async def open(self) -> None:
+        env = {k: v for k, v in os.environ.items() if not k.upper().startswith("ROLEGATE_")}
+        try:
+            self._process = await anyio.open_process(
+                self._source.command, env=env, stderr=None, start_new_session=True
+            )
+        except OSError as error:
+            raise UpstreamError("cannot be started", str(error), sent=False) from None
+
+    async def send(self, message: Wire, headers: Mapping[str, str]) -> None:
+        assert self._process.stdin
+        try:
+            async with self._writing:
+                await self._process.stdin.send(encode(message) + b"\n")
+        except _GONE:
+            self._receiver.lose(await self._ended())
+
+    async def listen(self) -> None:
+        assert self._process.stdout
+        limit = self._source.largest_message
+        line, length = bytearray(), 0
+        with suppress(*_GONE):
+            async for chunk in self._process.stdout:
+                for index, part in enumerate(chunk.split(b"\n")):
+                    if index:
+                        self._take(bytes(line), length)
+                        line, length = bytearray(), 0
+                    line += part
+                    length += len(part)
+                    if length > limit:
+                        del line[_EDGE:-_EDGE]
+                if length > limit * _SKIPPED_AT_MOST:
+                    self._receiver.lose(too_large(limit))
+                    return
+        self._receiver.lose(await self._ended())
+
+    async def close(self) -> None:
+        assert self._process.stdin
+        with anyio.move_on_after(2), suppress(*_GONE):
+            await self._process.stdin.aclose()
+            await self._exit()
+        await terminate_posix_process_tree(self._process)  # with any browser that it has left
+        with anyio.move_on_after(2), suppress(*_GONE):
+            await self._process.aclose()
+
+    def _take(self, line: bytes, length: int) -> None:
+        """A line that cannot be read fails the request that it answers, and no other."""
+        limit = self._source.largest_message
+        try:
+            if length <= limit:
+                self._receiver.receive(decode(line), length)
+                return
+            error = too_large(limit)
+        except ValueError as fault:
+            error = unreadable(fault)
+        if found := _ID_FIRST.match(line[:_EDGE]) or _ID_LAST.search(line[-_EDGE:]):
+            self._receiver.fail(int(found[1]), error)
+        elif length > limit or b'"jsonrpc"' in line:  # someone may be waiting for it
+            self._receiver.lose(error)
+        elif words := line[:_EDGE].decode(errors="replace").strip():
+            warn_once(f"the upstream printed a line that is not MCP: {words}")
+
+    async def _exit(self) -> None:
+        # Not `wait`, which also waits for a grandchild to let go of the pipes.
+        while self._process.returncode is None:  # noqa: ASYNC110
+            await anyio.sleep(0.01)
+
+    async def _ended(self) -> UpstreamError:
+        with anyio.move_on_after(0.5):
+            await self._exit()
+        status = self._process.returncode
+        why = "it closed its pipes" if status is None else f"it exited with status {status}"
+        return UpstreamError("did not answer", why)

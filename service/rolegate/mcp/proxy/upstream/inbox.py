@@ -1,0 +1,116 @@
+"""What the upstream has said about one request, in order, until the caller takes it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass
+
+from mcp import MCPError
+from mcp.types import INVALID_REQUEST
+
+from rolegate.mcp._failures import Failure
+from rolegate.mcp.guard.lists import Wire
+from rolegate.mcp.proxy.upstream.source import warn_once
+
+_MOST_WAITING = 1000
+
+Check = Callable[[], Awaitable[None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    method: str
+    params: Wire
+
+
+@dataclass(eq=False)
+class Question:
+    """A request of the upstream's: for elicitation, sampling or roots."""
+
+    method: str
+    params: Wire
+    calls: Sequence["Inbox"]  # on stdio, any of those that are running may have asked it
+    reply: Callable[[Wire], None]  # only the first reply is sent
+    _asking: asyncio.Task[None] | None = None
+
+    def decline(self, why: str) -> None:
+        self.reply({"error": {"code": INVALID_REQUEST, "message": why}})
+
+    async def answer(self, result: Wire) -> None:
+        """An answer lets a call go on, perhaps long after its check."""
+        for call in self.calls:
+            try:
+                assert call.check
+                await call.check()
+            except Failure as failure:
+                call.end(failure)
+                self.decline("The call is no longer allowed")
+        self.reply({"result": result})
+
+    def ask(self, asking: Coroutine[None, None, Wire]) -> None:
+        """In a task of its own, since a call may report progress or end while a person thinks."""
+
+        async def run() -> None:
+            try:
+                await self.answer(await asking)
+            except MCPError as error:
+                self.reply({"error": error.error.model_dump(exclude_none=True)})
+            finally:
+                self.decline("The client gave no answer")
+
+        self._asking = asyncio.create_task(run())
+
+    def withdraw(self) -> None:
+        if self._asking:
+            self._asking.cancel()
+
+
+class Inbox:
+    """It never makes the upstream wait, which would let one slow caller hold up all the others."""
+
+    def __init__(self, most_bytes: int, check: Check | None = None) -> None:
+        self.check = check  # set for a call: a tool, a prompt or a resource
+        self.paused = False  # while its caller has gone away to answer a question
+        self.ended = False
+        self.on_end: Callable[[], None] = lambda: None
+        self._room = most_bytes
+        self._items: asyncio.Queue[tuple[Notice | Question | Wire | Exception, int]]
+        self._items = asyncio.Queue()
+
+    def put(self, item: Notice | Question, size: int) -> None:
+        if not self.ended and size <= self._room and self._items.qsize() < _MOST_WAITING:
+            self._room -= size
+            self._items.put_nowait((item, size))
+        elif isinstance(item, Question):
+            item.decline("The client cannot be asked now")
+        elif not self.ended:
+            warn_once("the upstream notifies faster than a caller reads, so some are dropped")
+
+    def end(self, outcome: Wire | Exception) -> None:
+        if not self.ended:
+            self.ended = True
+            self._items.put_nowait((outcome, 0))
+            self.on_end()
+
+    async def next(self) -> Notice | Question | Wire:
+        """The last is the result, unless an MCPError or an UpstreamError is raised."""
+        item, size = await self._items.get()
+        self._room += size
+        if isinstance(item, Exception):
+            raise item
+        return item
+
+    async def result(self) -> Wire:
+        try:
+            while not isinstance(item := await self.next(), dict):
+                if isinstance(item, Question):
+                    item.decline("The client cannot be asked now")
+            return item
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Cancels the request, if it is still running."""
+        self.end({})
+        while not self._items.empty():
+            if isinstance(item := self._items.get_nowait()[0], Question):
+                item.decline("The call has ended")

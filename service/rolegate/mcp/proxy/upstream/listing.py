@@ -1,0 +1,58 @@
+"""Reads the upstream's lists, a page at a time or whole."""
+
+import asyncio
+from dataclasses import replace
+
+from mcp import MCPError
+from mcp.types import METHOD_NOT_FOUND
+from mcp.types.version import LATEST_PROTOCOL_VERSION
+from pydantic_core import to_json
+
+from rolegate.mcp.guard.lists import LISTS, Wire
+from rolegate.mcp.proxy.upstream.keeper import Upstream
+from rolegate.mcp.proxy.upstream.link import Request
+from rolegate.mcp.proxy.upstream.mending import mended
+from rolegate.mcp.proxy.upstream.source import UpstreamError, warn_once
+from rolegate.mcp.proxy.upstream.transport import too_large
+
+_MOST_PAGES = 1000
+_PATIENCE = 120  # seconds, for one page
+
+
+async def page(upstream: Upstream, request: Request, version: str) -> Wire:
+    """A list that the upstream does not implement is empty."""
+    section = LISTS[request.method][0]
+    offered = (await upstream.link()).offers(section)
+    result: Wire = {}
+    try:
+        if offered or section == "tools":  # some servers have tools, and forget to say so
+            async with asyncio.timeout(_PATIENCE):
+                result = await upstream.ask(request)
+    except TimeoutError:
+        raise UpstreamError("did not answer", f"{request.method} took too long") from None
+    except MCPError as error:
+        if offered and error.code != METHOD_NOT_FOUND:
+            raise
+        if offered and request.method != "resources/templates/list":
+            warn_once(f"the upstream offers {section}, but does not implement {request.method}")
+    result = mended(request.method, version, result)
+    if result.get("nextCursor") == request.params.get("cursor"):  # it would go on for ever
+        result.pop("nextCursor", None)
+    return result
+
+
+async def whole(upstream: Upstream, request: Request) -> list[Wire]:
+    _, key, name = LISTS[request.method]
+    entries: dict[str, Wire] = {}
+    cursors: set[str] = set()
+    size = 0
+    while len(cursors) < _MOST_PAGES:
+        listed = await page(upstream, request, LATEST_PROTOCOL_VERSION)
+        entries |= {entry[name]: entry for entry in listed[key]}
+        if (size := size + len(to_json(listed))) > upstream.source.largest_message:
+            raise too_large(upstream.source.largest_message)
+        if (cursor := listed.get("nextCursor")) is None or cursor in cursors:
+            return list(entries.values())
+        cursors.add(cursor)
+        request = replace(request, params={"cursor": cursor})
+    raise UpstreamError(f"has a list of {key} that is over the limit of {_MOST_PAGES:,} pages")

@@ -1,0 +1,147 @@
+"""Makes the upstream's results valid for the caller's revision. One odd entry spoils no other."""
+
+from collections.abc import Callable
+from typing import Any, get_args
+
+from mcp.types import InputRequiredResult, methods
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import BaseModel, ValidationError
+
+from rolegate.mcp.guard.lists import LISTS, Wire
+from rolegate.mcp.guard.tasks import as_plain_call, runs_only_as_task
+from rolegate.mcp.proxy.upstream.source import UpstreamError, warn_once
+
+_ENTRIES = {method: key for method, (_, key, _) in LISTS.items()} | {
+    "tools/call": "content",
+    "prompts/get": "messages",
+    "resources/read": "contents",
+}
+# What an entry cannot do without. Any other field can be left out if it is at fault.
+_ESSENTIAL = {"name", "uri", "uriTemplate", "inputSchema", "role", "content", "resource"}
+_ESSENTIAL |= {"type", "text", "data", "blob"}
+_LEFT_OUT = {"type": "text", "text": "[The server sent content that is not valid MCP.]"}
+_ENVELOPE = {"resultType": "complete", "cacheScope": "private", "ttlMs": 0}
+
+
+def mended(method: str, version: str, result: Wire) -> Wire:
+    """Raises UpstreamError if nothing of use is left."""
+    if result.get("resultType") not in (None, "complete"):
+        raise UpstreamError("answered wrongly", f"its resultType is {result['resultType']!r}")
+
+    # Nearly anything would pass as the other member of the union, which asks for input.
+    surface = methods.SERVER_RESULTS[method, version]
+    model: Any = (get_args(surface) or [surface])[0]
+
+    def valid(candidate: Wire) -> bool:
+        return _fits(model, candidate | _ENVELOPE)
+
+    key = _ENTRIES.get(method, "completion")
+    given = result.get(key)
+    if method == "completion/complete":
+        core: Wire = {key: _completion(given)}
+    elif given is None or isinstance(given, list):  # Go writes an empty list as null
+        core = {key: _entries(method, given or [], lambda entries: valid({key: entries}))}
+    else:
+        raise UpstreamError("answered wrongly", f"in {method}, {key} is not a list")
+
+    rest = {name: value for name, value in result.items() if name not in (key, *_ENVELOPE)}
+    if "isError" in rest:  # were it left out, a failure would pass for a success
+        rest["isError"] = rest["isError"] not in (None, False, "false")
+    if "nextCursor" in rest:
+        rest["nextCursor"] = str(rest["nextCursor"] or "") or None
+    older = version not in MODERN_PROTOCOL_VERSIONS
+    if older and not isinstance(rest.get("structuredContent"), dict):
+        rest.pop("structuredContent", None)  # only an object was allowed; the text says the same
+    bare: Wire = {key: {"values": []} if key == "completion" else []}
+    return _valid_part(bare, rest, valid, f"a result of {method}") | core | _ENVELOPE
+
+
+def asks_validly(result: Wire) -> bool:
+    """A question cannot be mended, since that might change what a person agrees to."""
+    return _fits(InputRequiredResult, result)
+
+
+def _fits(model: type[BaseModel], value: Wire) -> bool:
+    try:
+        model.model_validate(value, by_name=False)
+    except ValidationError:
+        return False
+    return True
+
+
+def _entries(method: str, entries: list[Any], valid: Callable[[list[Any]], bool]) -> list[Any]:
+    if method == "tools/list":
+        entries = [_tool(tool) for tool in entries if not _needs_tasks(tool)]
+    if valid(entries):
+        return entries
+    kept = []
+    for entry in entries:
+        if (usable := _entry(method, entry, lambda one: valid([one]))) is not None:
+            kept.append(usable)
+            continue
+        warn_once(f"{_label(method, entry)} is not valid MCP, and is left out")
+        if method == "tools/call":  # the model should know that something is missing
+            kept.append(_LEFT_OUT)
+    return kept
+
+
+def _entry(method: str, entry: object, valid: Callable[[Wire], bool]) -> Wire | None:
+    if not isinstance(entry, dict):
+        return None
+    if valid(entry):
+        return entry
+    if method in LISTS and not isinstance(entry.get("name"), str):
+        entry = entry | {"name": entry.get("uri") or entry.get("uriTemplate")}
+    essential = _ESSENTIAL | ({"mimeType"} if entry.get("type") in ("image", "audio") else set())
+    core = {name: value for name, value in entry.items() if name in essential}
+    return _valid_part(core, entry, valid, _label(method, entry)) if valid(core) else None
+
+
+def _valid_part(core: Wire, fields: Wire, valid: Callable[[Wire], bool], label: str) -> Wire:
+    if valid(core | fields):
+        return core | fields
+    faulty = [name for name in list(fields)[:100] if not valid(core | {name: fields[name]})]
+    warn_once(f"{label} is passed on without its {' and '.join(faulty)}")
+    kept = core | {name: fields[name] for name in list(fields)[:100] if name not in faulty}
+    return kept if valid(kept) else core
+
+
+def _needs_tasks(tool: Any) -> bool:
+    if needs := isinstance(tool, dict) and runs_only_as_task(tool):
+        warn_once(f"{_label('tools/list', tool)} runs only as a task, and is left out")
+    return needs
+
+
+def _tool(tool: Any) -> Any:
+    """A call's arguments are always an object, whatever the schema forgets to say."""
+    if not isinstance(tool, dict):
+        return tool
+    given = tool.get("inputSchema")
+    schema = (given if isinstance(given, dict) else {}) | {"type": "object"}
+    if isinstance(properties := schema.pop("properties", None), dict):
+        schema["properties"] = {
+            name: each if isinstance(each, dict | bool) else {} for name, each in properties.items()
+        }
+    if isinstance(required := schema.pop("required", None), list):
+        schema["required"] = [name for name in required if isinstance(name, str)]
+    if not isinstance(schema.get("$schema", ""), str):
+        del schema["$schema"]
+    if schema != given:
+        warn_once(f"{_label('tools/list', tool)} has an inputSchema that had to be mended")
+    return as_plain_call(tool) | {"inputSchema": schema}
+
+
+def _completion(given: object) -> Wire:
+    given = given if isinstance(given, dict) else {}
+    values = given["values"] if isinstance(given.get("values"), list) else []
+    completion: Wire = {"values": [value for value in values if isinstance(value, str)][:100]}
+    if isinstance(given.get("total"), int):
+        completion["total"] = given["total"]
+    if "hasMore" in given or len(values) > 100:
+        completion["hasMore"] = bool(given.get("hasMore")) or len(values) > 100
+    return completion
+
+
+def _label(method: str, entry: object) -> str:
+    name = entry.get("name") if isinstance(entry, dict) and method in LISTS else None
+    return f"in the upstream's {method}, " + (f"{name!r:.80}" if name else "an entry")

@@ -1,0 +1,211 @@
+"""An upstream that serves Streamable HTTP."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import anyio
+import httpx2
+from mcp.shared._httpx_utils import stream_within_origin
+from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
+
+from rolegate.client._channel import is_loopback
+from rolegate.mcp.guard.lists import Wire
+from rolegate.mcp.proxy.upstream.source import Source, UpstreamError, one_line, warn_once
+from rolegate.mcp.proxy.upstream.transport import Receiver, decode, encode, too_large, unreadable
+
+_SESSION = "mcp-session-id"
+_CREDENTIALS = "check ROLEGATE_UPSTREAM_TOKEN or --upstream-header"
+_PATH = "check the URL's path, which is often /mcp; the old HTTP+SSE transport is not supported"
+_CAUSES = {
+    3: "it redirects elsewhere, which is not followed: give --upstream the final URL",
+    401: _CREDENTIALS,
+    403: f"{_CREDENTIALS}, and which hosts it accepts",
+    404: _PATH,
+    405: _PATH,
+    413: "the request is too large for it",
+    421: "it does not accept this host name",
+    429: "it limits how often it may be asked",
+    5: "it is failing, or a gateway cannot reach it",
+}
+_TURNED_AWAY = (401, 403, 404, 405, 413, 421, 429)  # statuses with which nothing has run
+
+
+@dataclass
+class _Position:
+    """Where a stream of events broke off, and how long the server asks us to wait then."""
+
+    event: str = ""
+    pause: float = 1.0
+
+
+class Url:
+    def __init__(self, source: Source, receiver: Receiver) -> None:
+        self._source = source
+        self._receiver = receiver
+        self._session: dict[str, str] = {}  # the headers that every later request carries
+        self._initialized = asyncio.Event()
+        self._http: httpx2.AsyncClient
+
+    async def open(self) -> None:
+        limits = httpx2.Limits(max_connections=None)
+        local = is_loopback(httpx2.URL(self._source.url).host)
+        self._http = httpx2.AsyncClient(
+            headers={"User-Agent": f"rolegate/{version('rolegate')}"},
+            timeout=httpx2.Timeout(30, read=None),  # how long a tool may take is the caller's
+            limits=limits,
+            # A transport of our own skips the environment's proxy, but not its SSL_CERT_FILE.
+            transport=httpx2.AsyncHTTPTransport(limits=limits) if local else None,
+            event_hooks={"response": [_skip_body_of_redirect]},
+        )
+        self._http.headers.update(self._source.headers)
+
+    async def send(self, message: Wire, headers: Mapping[str, str]) -> None:
+        request_id = message.get("id") if "method" in message else None
+        if message.get("method") == "notifications/initialized":
+            self._session[MCP_PROTOCOL_VERSION_HEADER] = headers[MCP_PROTOCOL_VERSION_HEADER]
+        position, body = _Position(), None
+        headers = {"content-type": "application/json", **headers}
+        async with self._request("POST", headers, encode(message)) as response:
+            if message.get("method") == "initialize" and _SESSION in response.headers:
+                self._session[_SESSION] = response.headers[_SESSION]
+            if response.is_success and _is_stream(response):
+                if request_id is not None:
+                    await self._read_events(response, position, request_id)
+            else:
+                body = await self._read_body(response)
+        if message.get("method") == "notifications/initialized":
+            self._initialized.set()
+        if request_id is None:
+            return
+        if body is not None:
+            self._receiver.receive(_answer(response, body, request_id), len(body), request_id)
+        # Once the request is answered, this task is cancelled at its next wait.
+        while position.event:
+            await asyncio.sleep(position.pause)
+            await self._resume(position, request_id)
+        raise UpstreamError("did not answer", "its response ended too soon")
+
+    async def listen(self) -> None:
+        await self._initialized.wait()  # which never happens on 2026-07-28
+        position, failures = _Position(), 0
+        while True:
+            try:
+                await self._resume(position, None)
+                failures = 0
+            except UpstreamError as error:
+                if error.status:
+                    position.event = ""
+                if error.status in (400, 404, 405, 406, 501):  # it offers no such stream
+                    return
+                failures = min(failures + 1, 5)
+            await asyncio.sleep(position.pause * 2**failures)
+
+    async def close(self) -> None:
+        if _SESSION in self._session:
+            with anyio.move_on_after(2), suppress(UpstreamError):
+                async with self._request("DELETE", {}):
+                    pass
+        await self._http.aclose()
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, headers: Mapping[str, str], content: bytes | None = None
+    ) -> AsyncIterator[httpx2.Response]:
+        headers = {"accept": "application/json, text/event-stream", **self._session, **headers}
+        try:
+            async with stream_within_origin(
+                self._http, method, self._source.url, headers=headers, content=content
+            ) as response:
+                yield response
+        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
+            sent = method != "POST"
+            raise UpstreamError("cannot be reached", one_line(error), sent=sent) from None
+        except httpx2.HTTPError as error:  # whose words may quote a secret header
+            raise UpstreamError("did not answer", type(error).__name__) from None
+
+    async def _resume(self, position: _Position, request_id: int | None) -> None:
+        headers = {"last-event-id": position.event} if position.event else {}
+        async with self._request("GET", headers) as response:
+            if not (response.is_success and _is_stream(response)):
+                status = 405 if response.is_success else response.status_code
+                why = f"it answered {response.status_code} when asked for the rest of a response"
+                raise UpstreamError("did not answer", why, status=status if not request_id else 0)
+            await self._read_events(response, position, request_id)
+
+    async def _read_events(
+        self, response: httpx2.Response, position: _Position, request_id: int | None
+    ) -> None:
+        limit = self._source.largest_message
+        try:
+            async for event in httpx2.EventSource(response, max_event_size=limit):
+                if event.id and event.id.isascii() and event.id.isprintable():
+                    position.event = event.id
+                if event.retry is not None:
+                    position.pause = max(min(event.retry, 30_000), 100) / 1000
+                if event.event == "message" and event.data:
+                    self._take(event.data.encode(), request_id)
+        except httpx2.SSEError:
+            raise too_large(limit) from None
+        except httpx2.TransportError:
+            if not position.event:
+                raise
+
+    def _take(self, data: bytes, request_id: int | None) -> None:
+        try:
+            self._receiver.receive(decode(data), len(data), request_id)
+        except ValueError as error:
+            if b'"jsonrpc"' in data:
+                raise unreadable(error) from None
+            warn_once("the upstream sent an event that is not MCP")
+
+    async def _read_body(self, response: httpx2.Response) -> bytes:
+        body = bytearray()
+        async for chunk in response.aiter_bytes():
+            body += chunk
+            if len(body) > self._source.largest_message:
+                raise too_large(self._source.largest_message)
+        return bytes(body)
+
+
+def _answer(response: httpx2.Response, body: bytes, request_id: int) -> object:
+    status = response.status_code
+    try:
+        answer = decode(body)
+    except ValueError as error:
+        if response.is_success and body.lstrip()[:1] in (b"{", b"["):
+            raise unreadable(error) from None
+        answer = None
+    if response.is_success and answer is not None:
+        return answer
+    in_session = _SESSION in response.request.headers
+    # 2026-07-28 sends some ordinary errors as 400 or 404, and other servers do too.
+    its_own = isinstance(answer, dict) and "error" in answer and answer.get("id") == request_id
+    if its_own and status not in (401, 403) and not (status == 404 and in_session):
+        return answer
+    if response.is_success:
+        why = f"its answer is not MCP: {_PATH}"
+    elif status in (400, 404) and in_session:
+        why = "it may have forgotten the session"
+    else:
+        why = _CAUSES.get(status) or _CAUSES.get(status // 100) or "it does not accept the request"
+    # A refusal of credentials may quote them.
+    if status not in (401, 403) and (words := body[:200].decode(errors="replace").strip()):
+        why += f"; it says: {words}"
+    raise UpstreamError(
+        f"answered HTTP {status}", why, sent=status not in _TURNED_AWAY, status=status
+    )
+
+
+def _is_stream(response: httpx2.Response) -> bool:
+    return bool(response.headers.get("content-type", "").lower().startswith("text/event-stream"))
+
+
+async def _skip_body_of_redirect(response: httpx2.Response) -> None:
+    """The SDK would read all of it before it follows the redirect."""
+    if response.is_redirect:
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        await response.stream.aclose()
+        response.stream = httpx2.ByteStream(b"")

@@ -7,19 +7,23 @@ export PATH := $(BIN):$(PATH)
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test soak compat lint format proto bench lock
+.PHONY: help run test soak conformance compat lint format proto bench lock
 
 help: ## List these commands
-	@awk -F ':.*## ' '/^[a-z]+:.*## /{printf "make %-7s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z]+:.*## /{printf "make %-11s %s\n", $$1, $$2}' Makefile
 
 run: $(VENV)/.run ## Serve policies/ on LISTEN (127.0.0.1:50051)
 	@exec $(BIN)/rolegate serve --policies policies --listen $(LISTEN) $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests; ARGS go to pytest
-	$(BIN)/pytest -n 3 --dist worksteal --ignore tests/release -m "not soak" $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal --ignore tests/release --ignore tests/protocol \
+	  -m "not soak" $(ARGS)
 
 soak: $(VENV)/.dev ## Run the long tests that look for races: load, restarts and many edits
 	$(BIN)/pytest -n 3 --dist worksteal -m soak $(ARGS)
+
+conformance: $(VENV)/.dev ## Run the MCP conformance suite through the proxy (needs Node.js 22)
+	$(BIN)/pytest -n 2 --dist worksteal tests/protocol $(ARGS)
 
 compat: $(VENV)/.dev ## Check the API, names, flags and stored data against the commit in .ci/released
 	$(BIN)/pytest -n 2 tests/release $(ARGS)

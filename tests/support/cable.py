@@ -26,6 +26,9 @@ class Cable:
         for end in self._ends:
             end.transport.abort()
 
+    def _carried(self, data):
+        return data
+
     async def _join(self, requests, to_client):
         self._joins.add(task := asyncio.current_task())
         with suppress(OSError):
@@ -38,7 +41,7 @@ class Cable:
         self._ends.add(writer)
         with suppress(OSError):
             while data := await reader.read(2**16):
-                writer.write(data)
+                writer.write(self._carried(data))
                 await writer.drain()
         writer.close()
         self._ends.discard(writer)

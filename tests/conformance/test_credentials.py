@@ -36,6 +36,12 @@ def new_token(client, app="helper", user="mina", **reach):
     return Caller(token=call(client, "IssueAppToken", user=user, app=app, **reach).token)
 
 
+def test_direction_marks_are_stripped_from_the_name_of_a_key_or_app(on_files):
+    client, named = on_files.client(), {"user": "mina", "name": "\u200fגיבוי\u200e"}
+    assert call(client, "CreateApiKey", **named, workspace="acme").key.name == "גיבוי"
+    assert call(client, "ApproveApp", **named, app="a", workspaces=["acme"]).app.name == "גיבוי"
+
+
 def test_a_keys_authority_is_its_owners_live_role_within_its_scopes(on_any, client):
     key = new_key(client, scopes={"permissions": ["emails:send", "rules:write"]})
     assert tool_names(client, key) == ["whoAmI", "setActiveConnection", "sendEmail"]

@@ -144,7 +144,7 @@ def test_code_used_twice_ends_its_tokens_and_no_others(app, client):
     assert verdict(client, app.caller(other)) == "allowed"
 
 
-def test_reused_refresh_token_ends_the_grant_however_old(app, client):
+def test_refresh_token_from_before_the_last_ends_the_grant(app, client):
     first = app.connect()
     second = app.refresh(first)
     third = app.refresh(second)
@@ -155,6 +155,48 @@ def test_reused_refresh_token_ends_the_grant_however_old(app, client):
     assert verdict(client, app.caller(third)) == "invalid_token"
     with fails("NOT_FOUND"):
         app.refresh(third)
+
+
+def test_previous_refresh_token_is_accepted_for_two_minutes(app, client, service):
+    first = app.connect()
+    given = [app.refresh(first) for _ in range(3)]
+    age(service, schema.grants.c.use_time, timedelta(seconds=90))
+    given.append(app.refresh(first, scope=READ))
+    assert len({tokens.refresh_token for tokens in given}) == 1
+    verdicts = [verdict(client, app.caller(tokens)) for tokens in (first, *given)]
+    assert verdicts == ["allowed"] * 4 + ["missing_scope"]
+    age(service, schema.grants.c.use_time, timedelta(seconds=30))
+    with fails("NOT_FOUND", "spent already"):
+        app.refresh(first)
+    assert {verdict(client, app.caller(tokens)) for tokens in given} == {"invalid_token"}
+
+
+def test_tokens_of_a_repeated_refresh_outlive_the_grace_and_the_next_refresh(app, client, service):
+    first = app.connect()
+    given = [app.refresh(first) for _ in range(3)]
+    age(service, schema.grants.c.use_time, timedelta(minutes=30))
+    given.append(app.refresh(given[0]))
+    assert {verdict(client, app.caller(tokens)) for tokens in given} == {"allowed"}
+
+
+def test_repeated_consent_gives_a_new_code_and_undoes_nothing(app, client, service):
+    consent = {"id": app.ask(), "repeat_key": "browser"}
+    tokens = app.connect(**consent)
+    keep = {"workspaces": ["acme"], "scopes": {"permissions": [READ]}}
+    call(client, "NarrowApp", user="mina", app=app.id, **keep)
+    for again in (app.connect(**consent), tokens):
+        assert verdict(client, app.caller(again)) == "missing_scope"
+    for change in ({"repeat_key": ""}, {"repeat_key": "other"}, {"user": "olga"}, {"scopes": []}):
+        with fails("NOT_FOUND"):
+            app.code(**consent | change)
+    call(client, "RevokeApp", user="mina", app=app.id)
+    with fails("NOT_FOUND"):
+        app.code(**consent)
+
+    app.code(**(consent := consent | {"id": app.ask()}))
+    age(service, schema.authorizations.c.expire_time, timedelta(minutes=2))
+    with fails("NOT_FOUND"):
+        app.code(**consent)
 
 
 def test_refresh_token_is_bound_and_is_no_access_token(app, client):
@@ -305,7 +347,9 @@ def test_strangers_past_the_queue_are_turned_away_while_it_waits(client, service
 def test_registration_is_bounded_and_redirects_are_safe(client):
     for fields in (
         {"name": "n" * 101},
-        {"name": "Mail\u202egnp"},
+        {"name": "two\nlines"},
+        {"document_url": "https://publisher.example/client.json"},
+        {"document_url": "client_1", "auth_method": oauth_pb2.CLIENT_AUTH_METHOD_NONE},
         {"auth_method": 0},
         {"redirect_uris": [f"{CALLBACK}/{n}" for n in range(11)]},
         *(

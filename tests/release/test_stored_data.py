@@ -7,11 +7,21 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.oauth import App
 from tests.support.policies import VIEWER_REFUSAL
 from tests.support.processes import ROOT, clean_env, rolegate
 from tests.support.rpc import call, new_key, verdict
 
 MIGRATIONS = "service/rolegate/store/migrations/versions"
+
+
+def as_released(now, then):
+    """Today's client also reads the fields that were added since."""
+    for page, old_page in zip(now["ListConnectedApps"], then["ListConnectedApps"], strict=True):
+        for app, old_app in zip(page["apps"], old_page["apps"], strict=True):
+            assert app.pop("defaultWorkspace") == old_app["workspaces"][0]
+            assert app.pop("lastTokenTime")
+    return now
 
 
 def test_no_released_migration_is_edited(release):
@@ -63,7 +73,7 @@ def test_a_database_that_the_release_wrote_is_served_whole_to_both_clients(
 
     new = serve(*flags)
     assert run("read", new, **released) == before
-    assert run("read", new) == before
+    assert as_released(run("read", new), before) == before
     assert run("carry_on", new, **released) == {
         "issued": ["allowed"] * 3,
         "replayed": ["NOT_FOUND", "invalid_token"],
@@ -79,7 +89,17 @@ def test_a_released_replica_goes_on_beside_the_one_that_migrates(
     flags = ("--rules", "database", "--database", database)
     old = serve(*flags, forked=False, **released).client()
     assert verdict(old, "mina") == "allowed"
+    app, both = App(old), ["acme", "globex"]
+    stored = app.connect(workspaces=both)
     new = serve(*flags).client()
+    # Either may have issued a grant, and either may refresh it.
+    written = app.refresh(app.refresh(app.connect(workspaces=both), new), old)
+    call(new, "NarrowApp", user="mina", app=app.id, workspaces=["globex"])
+    for tokens in (stored, app.refresh(stored, old), written, app.refresh(written, new)):
+        me = new.who_am_i(app.caller(tokens))
+        assert (me.workspace, me.refusal.code) == ("acme", "workspace_not_allowed")
+        assert verdict(new, app.caller(tokens), "globex", "listTemplates") == "allowed"
+
     for one, other, user in ((old, new, "mina"), (new, old, "olga")):
         key = new_key(other, user)
         assert verdict(one, key) == "allowed"

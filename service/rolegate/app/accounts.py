@@ -18,18 +18,31 @@ from rolegate.store.sql import history
 from rolegate.store.sql.history import Author
 from rolegate.v1 import account_pb2 as pb
 from rolegate.v1.common_pb2 import AddressAllowlist, Scopes
+from rolegate.v1.policy_pb2 import Permission
 
 
 class AccountService:
     def __init__(self, changes: CredentialChanges) -> None:
         self._change = changes.change
         self._read = changes.database.read
+        self._source = changes.source
+
+    async def ListPermissions(
+        self, request: pb.ListPermissionsRequest, _: CallContext
+    ) -> pb.ListPermissionsResponse:
+        catalog = (await self._source.refreshed()).catalog
+        return pb.ListPermissionsResponse(
+            permissions=(
+                Permission(name=name, label=label, read_only=name in catalog.read_only)
+                for name, label in catalog.permissions.items()
+            )
+        )
 
     async def CreateApiKey(
         self, request: pb.CreateApiKeyRequest, context: CallContext
     ) -> pb.CreateApiKeyResponse:
         user, workspace = names.user(request.user), names.workspace(request.workspace)
-        name, restrictions = names.label(request.name, "name"), read_restrictions(request)
+        name, restrictions = names.display_name(request.name), read_restrictions(request)
         if not name.strip():
             raise Malformed("name is empty")
         secret, key = await self._change(
@@ -73,7 +86,7 @@ class AccountService:
         self, request: pb.ApproveAppRequest, context: CallContext
     ) -> pb.ApproveAppResponse:
         user, app = names.user(request.user), names.name(request.app, "app")
-        name, restrictions = names.label(request.name, "name"), read_restrictions(request)
+        name, restrictions = names.display_name(request.name), read_restrictions(request)
         workspaces = read_workspaces(request.workspaces)
         approval = await self._change(
             context,
@@ -90,11 +103,12 @@ class AccountService:
     ) -> pb.NarrowAppResponse:
         user, app = names.user(request.user), names.name(request.app, "app")
         workspaces, restrictions = read_workspaces(request.workspaces), read_restrictions(request)
+        default = request.default_workspace and names.workspace(request.default_workspace)
         approval = await self._change(
             context,
             "NarrowApp",
             request.actor,
-            lambda c, author: apps.narrow(c, author, user, app, workspaces, restrictions),
+            lambda c, by: apps.narrow(c, by, user, app, workspaces, restrictions, default),
         )
         return pb.NarrowAppResponse(app=_app_message(approval))
 
@@ -200,5 +214,7 @@ def _app_message(approval: apps.Approval) -> pb.ConnectedApp:
         token_count=approval.token_count,
         refresh_token_count=approval.refresh_token_count,
         redirect_uri=approval.redirect_uri,
+        default_workspace=apps.default_workspace(approval),
+        last_token_time=approval.last_token_time,
         **_restriction_fields(approval),
     )

@@ -15,7 +15,7 @@ from rolegate.app.credential_changes import CredentialChanges, read_workspaces
 from rolegate.model import names
 from rolegate.model.errors import Exhausted, Malformed, NotFound
 from rolegate.store.oauth import oauth_clients, oauth_grants
-from rolegate.store.oauth.oauth_clients import AuthorizationRequest, ClientClaim
+from rolegate.store.oauth.oauth_clients import AuthorizationClaim, AuthorizationRequest, ClientClaim
 from rolegate.store.oauth.oauth_grants import CodeExchange, RefreshExchange, Replay
 from rolegate.store.source import Logger, RuleSource
 from rolegate.store.sql.schema import now
@@ -51,14 +51,24 @@ class OAuthService:
     async def RegisterClient(
         self, request: pb.RegisterClientRequest, _: CallContext
     ) -> pb.RegisterClientResponse:
-        if len(request.name) > _LONGEST_NAME:
+        name = names.display_name(request.name).strip()
+        if len(name) > _LONGEST_NAME:
             raise Malformed(f"name is over the limit of {_LONGEST_NAME} characters")
-        name = names.label(request.name, "name").strip()
         uris = redirects.read_redirect_uris(request.redirect_uris)
         if (method := _AUTH_METHODS.get(request.auth_method)) is None:
             raise Malformed("auth_method is required")
+        if url := request.document_url:
+            if not names.name(url, "document_url").startswith("https://"):
+                raise Malformed("document_url must be an https URL")
+            if method != oauth_clients.PUBLIC:
+                raise Malformed("a client with a metadata document has no secret")
+            # It is registered at each sign-in, which must not wait in the strangers' queue.
+            known = await self._read(lambda c: oauth_clients.find(c, url))
+            described = name, uris, request.refreshes
+            if known and (known.name, known.redirect_uris, known.refreshes) == described:
+                return pb.RegisterClientResponse(client=_client_message(known))
         secret, client = await self._write_for_stranger(
-            lambda c: oauth_clients.register(c, name, uris, method, request.refreshes)
+            lambda c: oauth_clients.register(c, name, uris, method, request.refreshes, url)
         )
         return pb.RegisterClientResponse(client=_client_message(client), secret=secret)
 
@@ -98,7 +108,8 @@ class OAuthService:
     async def GetAuthorization(
         self, request: pb.GetAuthorizationRequest, _: CallContext
     ) -> pb.GetAuthorizationResponse:
-        asked, client = await self._read(lambda c: oauth_clients.get_authorization(c, request.id))
+        claim = AuthorizationClaim(request.id, request.repeat_key)
+        asked, client = await self._read(lambda c: oauth_clients.get_authorization(c, claim))
         return pb.GetAuthorizationResponse(
             authorization=pb.Authorization(
                 client=_client_message(client),
@@ -116,11 +127,12 @@ class OAuthService:
         scopes = read_restrictions(request).scopes
         if scopes is None and not request.whole_role:
             raise Malformed("set scopes, or set whole_role to true")
+        claim = AuthorizationClaim(request.id, request.repeat_key)
         code = await self._change(
             context,
             "ApproveAuthorization",
             request.actor,
-            lambda c, author: oauth_grants.consent(c, author, request.id, user, workspaces, scopes),
+            lambda c, author: oauth_grants.consent(c, author, claim, user, workspaces, scopes),
             user=user,
             member_of=workspaces,
         )
@@ -129,7 +141,8 @@ class OAuthService:
     async def DenyAuthorization(
         self, request: pb.DenyAuthorizationRequest, _: CallContext
     ) -> pb.DenyAuthorizationResponse:
-        await self._write(lambda c: oauth_clients.take_authorization(c, request.id))
+        claim = AuthorizationClaim(request.id, request.repeat_key)
+        await self._write(lambda c: oauth_clients.deny(c, claim))
         return pb.DenyAuthorizationResponse()
 
     async def GetCode(self, request: pb.GetCodeRequest, _: CallContext) -> pb.GetCodeResponse:

@@ -33,15 +33,21 @@ def list_apps(connection: Connection, user: str, json: Json = False) -> None:
         connection.pages(connection.client.accounts.ListConnectedApps, request),
         "apps",
         json,
-        ["APP", "NAME", "WORKSPACES", "TOKENS", *RESTRICTION_COLUMNS],
+        ["APP", "NAME", "WORKSPACES", "TOKENS", *RESTRICTION_COLUMNS, "DEFAULT"],
         lambda a: [
             a.app,
             a.name,
             ", ".join(a.workspaces),
             str(a.token_count),
             *restriction_cells(a),
+            _default_cell(a),
         ],
     )
+
+
+def _default_cell(app: pb.ConnectedApp) -> str:
+    default = app.default_workspace or app.workspaces[0]  # an older service names none
+    return default if default in app.workspaces else f"{default} (lost)"
 
 
 @apps.command("approve")
@@ -58,7 +64,10 @@ def approve_app(
     actor: Actor = "",
     json: Json = False,
 ) -> None:
-    """Approve an app for a user, replacing any earlier approval."""
+    """Approve an app for a user, replacing any earlier approval.
+
+    The first workspace is its default.
+    """
     fields = {"user": user, "app": app, "name": name, "workspaces": workspace}
     approved = call_accounts(
         connection, "ApproveApp", actor, **fields, **restriction_fields(scope, address, expires_in)

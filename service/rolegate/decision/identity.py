@@ -26,7 +26,7 @@ class Identity:
 def identify(policy: Policy, caller: Caller, workspace: str, memberships: bool = True) -> Identity:
     """An empty `workspace` is the credential's default, if there is a credential."""
     credential = caller.credential
-    default = credential.workspaces[0] if credential and credential.workspaces else ""
+    default = credential.default_workspace if credential else ""
     me = Identity(workspace or default, default)
     me.refusal = credential_refusal(policy, caller, me.workspace)
     if memberships and caller.rejected is None:

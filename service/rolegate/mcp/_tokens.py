@@ -53,7 +53,9 @@ class TokenVerifier:
             me = await self._client.who_am_i(Caller(token=token, resource=self._resource))
         except InvalidRequest:
             return None
-        if me.HasField("refusal") or not me.user:
+        # An app that has lost its default workspace still has its others. The default stays on
+        # the token, so that a call which names no workspace is checked there, and refused.
+        if me.refusal.code not in ("", "workspace_not_allowed") or not me.user:
             return None
         return RolegateToken(
             token=token,

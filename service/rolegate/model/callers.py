@@ -18,9 +18,10 @@ class Credential:
     user: str
     kind: Literal["key", "app"]
     id: str
-    workspaces: tuple[str, ...]  # the first is the default
+    workspaces: tuple[str, ...]
     scopes: frozenset[str] | None
     addresses: frozenset[str] | None  # patterns
+    default_workspace: str = ""  # not among `workspaces` once it has been taken away
 
 
 class Claim(NamedTuple):

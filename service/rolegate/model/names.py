@@ -10,10 +10,11 @@ ROLE_PREFIX = "role:"
 
 _PLAIN = re.compile(rf"[A-Za-z0-9_.@|+-]{{1,{limits.NAME - len(ROLE_PREFIX)}}}").fullmatch
 _PLAIN_OR_PREFIXED = re.compile(rf"[A-Za-z0-9_.@|+:-]{{1,{limits.NAME}}}").fullmatch
-# Control characters and surrogates, and the invisible ones that make two names look alike.
-_CONTROL = re.compile(
-    "[\x00-\x1f\x7f-\x9f\u200b\u200e\u200f\u2028-\u202e\u2060\u2066-\u2069\ud800-\udfff\ufeff]"
-)
+# Direction marks and spaces of no width, which make two names look alike.
+_INVISIBLE = "\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff"
+# Those, and control characters and surrogates.
+_CONTROL = re.compile(f"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff{_INVISIBLE}]")
+_STRIPPED = re.compile(f"[{_INVISIBLE}\u061c]")  # with the Arabic mark, which a name may hold
 _FORBIDDEN = {",": "a comma", '"': "a double quote", "*": 'a "*"'}
 _COMMENT = re.compile(r"(?:^|\s)#")
 _CLOSING = {"(": ")", "[": "]"}
@@ -54,6 +55,11 @@ def label(text: str, what: str) -> str:
     if _CONTROL.search(text):
         raise Malformed(f"{what} {quoted(text)} holds a control character")
     return text
+
+
+def display_name(text: str) -> str:
+    """The label of a key or app. Keyboards and translations add direction marks unasked."""
+    return label(_STRIPPED.sub("", text), "name")
 
 
 def printable(text: str, most: int) -> str:

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from rolegate.v1 import common_pb2 as _common_pb2
+from rolegate.v1 import policy_pb2 as _policy_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -19,6 +20,47 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+@_typing.final
+class ListPermissionsRequest(_message.Message):
+    """Asks for the catalog's permissions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListPermissionsRequest: _TypeAlias = ListPermissionsRequest  # noqa: Y015
+
+@_typing.final
+class ListPermissionsResponse(_message.Message):
+    """The catalog's permissions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PERMISSIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def permissions(self) -> _containers.RepeatedCompositeFieldContainer[_policy_pb2.Permission]:
+        """In catalog order."""
+
+    def __init__(
+        self,
+        *,
+        permissions: _abc.Iterable[_policy_pb2.Permission] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["permissions", b"permissions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListPermissionsResponse: _TypeAlias = ListPermissionsResponse  # noqa: Y015
 
 @_typing.final
 class ApiKey(_message.Message):
@@ -347,6 +389,8 @@ class ConnectedApp(_message.Message):
     TOKEN_COUNT_FIELD_NUMBER: _builtins.int
     REFRESH_TOKEN_COUNT_FIELD_NUMBER: _builtins.int
     REDIRECT_URI_FIELD_NUMBER: _builtins.int
+    DEFAULT_WORKSPACE_FIELD_NUMBER: _builtins.int
+    LAST_TOKEN_TIME_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """Who approved it."""
     app: _builtins.str
@@ -359,9 +403,13 @@ class ConnectedApp(_message.Message):
     """How many live refresh tokens it holds, each of which can get it more."""
     redirect_uri: _builtins.str
     """Where its latest OAuth consent was sent. Empty if there has been none."""
+    default_workspace: _builtins.str
+    """Where a call runs that names no workspace. It stays when RemoveMember or
+    NarrowApp takes it from `workspaces`, and such a call is then refused.
+    """
     @_builtins.property
     def workspaces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The workspaces it reaches. The first is its default."""
+        """The workspaces it reaches. Its default is the first, unless it has lost that."""
 
     @_builtins.property
     def scopes(self) -> _common_pb2.Scopes:
@@ -379,6 +427,12 @@ class ConnectedApp(_message.Message):
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """Absent: never."""
 
+    @_builtins.property
+    def last_token_time(self) -> _timestamp_pb2.Timestamp:
+        """When its newest access token was issued. Absent if there was none, or all
+        have been revoked.
+        """
+
     def __init__(
         self,
         *,
@@ -393,10 +447,12 @@ class ConnectedApp(_message.Message):
         token_count: _builtins.int = ...,
         refresh_token_count: _builtins.int = ...,
         redirect_uri: _builtins.str = ...,
+        default_workspace: _builtins.str = ...,
+        last_token_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["address_allowlist", b"address_allowlist", "approve_time", b"approve_time", "expire_time", b"expire_time", "scopes", b"scopes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["address_allowlist", b"address_allowlist", "approve_time", b"approve_time", "expire_time", b"expire_time", "last_token_time", b"last_token_time", "scopes", b"scopes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address_allowlist", b"address_allowlist", "app", b"app", "approve_time", b"approve_time", "expire_time", b"expire_time", "name", b"name", "redirect_uri", b"redirect_uri", "refresh_token_count", b"refresh_token_count", "scopes", b"scopes", "token_count", b"token_count", "user", b"user", "workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address_allowlist", b"address_allowlist", "app", b"app", "approve_time", b"approve_time", "default_workspace", b"default_workspace", "expire_time", b"expire_time", "last_token_time", b"last_token_time", "name", b"name", "redirect_uri", b"redirect_uri", "refresh_token_count", b"refresh_token_count", "scopes", b"scopes", "token_count", b"token_count", "user", b"user", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -497,11 +553,16 @@ class NarrowAppRequest(_message.Message):
     WORKSPACES_FIELD_NUMBER: _builtins.int
     SCOPES_FIELD_NUMBER: _builtins.int
     ADDRESS_ALLOWLIST_FIELD_NUMBER: _builtins.int
+    DEFAULT_WORKSPACE_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """Required."""
     app: _builtins.str
     """Required. An app that this user has approved."""
+    default_workspace: _builtins.str
+    """Makes one of the kept workspaces the default of the approval, and of each
+    token that reaches it. Empty: each keeps its default, even if it loses it.
+    """
     actor: _builtins.str
     """The person making the change, for the history."""
     @_builtins.property
@@ -524,11 +585,12 @@ class NarrowAppRequest(_message.Message):
         workspaces: _abc.Iterable[_builtins.str] | None = ...,
         scopes: _common_pb2.Scopes | None = ...,
         address_allowlist: _common_pb2.AddressAllowlist | None = ...,
+        default_workspace: _builtins.str = ...,
         actor: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["address_allowlist", b"address_allowlist", "scopes", b"scopes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "address_allowlist", b"address_allowlist", "app", b"app", "scopes", b"scopes", "user", b"user", "workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "address_allowlist", b"address_allowlist", "app", b"app", "default_workspace", b"default_workspace", "scopes", b"scopes", "user", b"user", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

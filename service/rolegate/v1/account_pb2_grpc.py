@@ -49,6 +49,11 @@ class AccountServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.ListPermissions = channel.unary_unary(
+                '/rolegate.v1.AccountService/ListPermissions',
+                request_serializer=rolegate_dot_v1_dot_account__pb2.ListPermissionsRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_account__pb2.ListPermissionsResponse.FromString,
+                _registered_method=True)
         self.CreateApiKey = channel.unary_unary(
                 '/rolegate.v1.AccountService/CreateApiKey',
                 request_serializer=rolegate_dot_v1_dot_account__pb2.CreateApiKeyRequest.SerializeToString,
@@ -119,6 +124,13 @@ class AccountServiceServicer:
     google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
     """
 
+    def ListPermissions(self, request, context):
+        """The catalog's permissions, to put the scopes of a key or app into words.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateApiKey(self, request, context):
         """Makes a key for one workspace.
         """
@@ -150,7 +162,7 @@ class AccountServiceServicer:
     def ApproveApp(self, request, context):
         """Records a user's approval of an app, replacing any earlier one. A narrower
         approval narrows the app's tokens at once and for good; a wider one never
-        widens them.
+        widens them. Tokens keep the default workspace that they were issued with.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -199,6 +211,11 @@ class AccountServiceServicer:
 
 def add_AccountServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'ListPermissions': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPermissions,
+                    request_deserializer=rolegate_dot_v1_dot_account__pb2.ListPermissionsRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_account__pb2.ListPermissionsResponse.SerializeToString,
+            ),
             'CreateApiKey': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateApiKey,
                     request_deserializer=rolegate_dot_v1_dot_account__pb2.CreateApiKeyRequest.FromString,
@@ -274,6 +291,33 @@ class AccountService:
     Those two limits share their status with overload. So its details hold a
     google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
     """
+
+    @staticmethod
+    def ListPermissions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AccountService/ListPermissions',
+            rolegate_dot_v1_dot_account__pb2.ListPermissionsRequest.SerializeToString,
+            rolegate_dot_v1_dot_account__pb2.ListPermissionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def CreateApiKey(request,

@@ -48,6 +48,8 @@ class AccountServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> AccountServiceAsyncStub: ...
+    ListPermissions: _grpc.UnaryUnaryMultiCallable[_account_pb2.ListPermissionsRequest, _account_pb2.ListPermissionsResponse]
+    """The catalog's permissions, to put the scopes of a key or app into words."""
     CreateApiKey: _grpc.UnaryUnaryMultiCallable[_account_pb2.CreateApiKeyRequest, _account_pb2.CreateApiKeyResponse]
     """Makes a key for one workspace."""
     ListApiKeys: _grpc.UnaryUnaryMultiCallable[_account_pb2.ListApiKeysRequest, _account_pb2.ListApiKeysResponse]
@@ -59,7 +61,7 @@ class AccountServiceStub:
     ApproveApp: _grpc.UnaryUnaryMultiCallable[_account_pb2.ApproveAppRequest, _account_pb2.ApproveAppResponse]
     """Records a user's approval of an app, replacing any earlier one. A narrower
     approval narrows the app's tokens at once and for good; a wider one never
-    widens them.
+    widens them. Tokens keep the default workspace that they were issued with.
     """
     NarrowApp: _grpc.UnaryUnaryMultiCallable[_account_pb2.NarrowAppRequest, _account_pb2.NarrowAppResponse]
     """Cuts an approval and its tokens down to what they share with the request.
@@ -101,6 +103,8 @@ class AccountServiceAsyncStub(AccountServiceStub):
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
+    ListPermissions: _aio.UnaryUnaryMultiCallable[_account_pb2.ListPermissionsRequest, _account_pb2.ListPermissionsResponse]  # type: ignore[assignment]
+    """The catalog's permissions, to put the scopes of a key or app into words."""
     CreateApiKey: _aio.UnaryUnaryMultiCallable[_account_pb2.CreateApiKeyRequest, _account_pb2.CreateApiKeyResponse]  # type: ignore[assignment]
     """Makes a key for one workspace."""
     ListApiKeys: _aio.UnaryUnaryMultiCallable[_account_pb2.ListApiKeysRequest, _account_pb2.ListApiKeysResponse]  # type: ignore[assignment]
@@ -112,7 +116,7 @@ class AccountServiceAsyncStub(AccountServiceStub):
     ApproveApp: _aio.UnaryUnaryMultiCallable[_account_pb2.ApproveAppRequest, _account_pb2.ApproveAppResponse]  # type: ignore[assignment]
     """Records a user's approval of an app, replacing any earlier one. A narrower
     approval narrows the app's tokens at once and for good; a wider one never
-    widens them.
+    widens them. Tokens keep the default workspace that they were issued with.
     """
     NarrowApp: _aio.UnaryUnaryMultiCallable[_account_pb2.NarrowAppRequest, _account_pb2.NarrowAppResponse]  # type: ignore[assignment]
     """Cuts an approval and its tokens down to what they share with the request.
@@ -151,6 +155,14 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
     Those two limits share their status with overload. So its details hold a
     google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
     """
+
+    @_abc_1.abstractmethod
+    def ListPermissions(
+        self,
+        request: _account_pb2.ListPermissionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_account_pb2.ListPermissionsResponse, _abc.Awaitable[_account_pb2.ListPermissionsResponse]]:
+        """The catalog's permissions, to put the scopes of a key or app into words."""
 
     @_abc_1.abstractmethod
     def CreateApiKey(
@@ -192,7 +204,7 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_account_pb2.ApproveAppResponse, _abc.Awaitable[_account_pb2.ApproveAppResponse]]:
         """Records a user's approval of an app, replacing any earlier one. A narrower
         approval narrows the app's tokens at once and for good; a wider one never
-        widens them.
+        widens them. Tokens keep the default workspace that they were issued with.
         """
 
     @_abc_1.abstractmethod

@@ -61,7 +61,9 @@ class OAuthClient(_message.Message):
     AUTH_METHOD_FIELD_NUMBER: _builtins.int
     REFRESHES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Its client_id, which is the `app` of its approvals."""
+    """Its client_id, which is the `app` of its approvals. It starts with https://
+    only if it is the URL of the client's metadata document.
+    """
     name: _builtins.str
     """The name that it gave for itself. Nobody has verified it."""
     auth_method: Global___ClientAuthMethod.ValueType
@@ -125,12 +127,21 @@ class RegisterClientRequest(_message.Message):
     REDIRECT_URIS_FIELD_NUMBER: _builtins.int
     AUTH_METHOD_FIELD_NUMBER: _builtins.int
     REFRESHES_FIELD_NUMBER: _builtins.int
+    DOCUMENT_URL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Up to 100 characters, with no control characters."""
+    """Up to 100 characters, with no control characters. Direction marks and
+    spaces of no width are stripped.
+    """
     auth_method: Global___ClientAuthMethod.ValueType
     """Required."""
     refreshes: _builtins.bool
     """Whether it is to be given refresh tokens."""
+    document_url: _builtins.str
+    """Set if the other fields come from a Client ID Metadata Document, which the
+    front end has just fetched from this https URL. The URL becomes the client's
+    id, so it follows the rule for names. The client must be public. Registering
+    it again replaces its fields, and keeps its approvals.
+    """
     @_builtins.property
     def redirect_uris(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """1 to 10, each of up to 2,000 ASCII characters, with no fragment or user
@@ -144,10 +155,11 @@ class RegisterClientRequest(_message.Message):
         redirect_uris: _abc.Iterable[_builtins.str] | None = ...,
         auth_method: Global___ClientAuthMethod.ValueType = ...,
         refreshes: _builtins.bool = ...,
+        document_url: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["auth_method", b"auth_method", "name", b"name", "redirect_uris", b"redirect_uris", "refreshes", b"refreshes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auth_method", b"auth_method", "document_url", b"document_url", "name", b"name", "redirect_uris", b"redirect_uris", "refreshes", b"refreshes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -357,16 +369,20 @@ class GetAuthorizationRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    REPEAT_KEY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Required."""
+    repeat_key: _builtins.str
+    """Also finds a request whose answer had this key, while that can be repeated."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
+        repeat_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "repeat_key", b"repeat_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -407,6 +423,7 @@ class ApproveAuthorizationRequest(_message.Message):
     WORKSPACES_FIELD_NUMBER: _builtins.int
     SCOPES_FIELD_NUMBER: _builtins.int
     WHOLE_ROLE_FIELD_NUMBER: _builtins.int
+    REPEAT_KEY_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Required."""
@@ -414,6 +431,12 @@ class ApproveAuthorizationRequest(_message.Message):
     """Required. Who is signed in. Must be a member of every workspace listed."""
     whole_role: _builtins.bool
     """All that the role allows, now and later. Must be true."""
+    repeat_key: _builtins.str
+    """A secret that only this person's browser has. For 2 minutes, the same answer
+    with the same key succeeds again, as a double click needs. It changes no
+    approval, and gives a new code that reaches what the first now does. If
+    empty, the answer cannot be repeated.
+    """
     actor: _builtins.str
     """The person making the change, for the history."""
     @_builtins.property
@@ -432,11 +455,12 @@ class ApproveAuthorizationRequest(_message.Message):
         workspaces: _abc.Iterable[_builtins.str] | None = ...,
         scopes: _common_pb2.Scopes | None = ...,
         whole_role: _builtins.bool = ...,
+        repeat_key: _builtins.str = ...,
         actor: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "scopes", b"scopes", "whole_role", b"whole_role"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "actor", b"actor", "id", b"id", "scopes", b"scopes", "user", b"user", "whole_role", b"whole_role", "workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "actor", b"actor", "id", b"id", "repeat_key", b"repeat_key", "scopes", b"scopes", "user", b"user", "whole_role", b"whole_role", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_access: _TypeAlias = _typing.Literal["scopes", "whole_role"]  # noqa: Y015
     _WhichOneofArgType_access: _TypeAlias = _typing.Literal["access", b"access"]  # noqa: Y015
@@ -473,16 +497,20 @@ class DenyAuthorizationRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    REPEAT_KEY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Required."""
+    repeat_key: _builtins.str
+    """As in ApproveAuthorizationRequest."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
+        repeat_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "repeat_key", b"repeat_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -490,7 +518,7 @@ Global___DenyAuthorizationRequest: _TypeAlias = DenyAuthorizationRequest  # noqa
 
 @_typing.final
 class DenyAuthorizationResponse(_message.Message):
-    """The request is gone."""
+    """The request is closed."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -30,7 +30,8 @@ class OAuthServiceStub:
     pages are a front end's. It needs the account or admin token.
 
     /register     RegisterClient
-    /authorize    GetClient, StartAuthorization
+    /authorize    GetClient, or RegisterClient for a metadata document; then
+    StartAuthorization
     consent page  GetAuthorization, then ApproveAuthorization or DenyAuthorization
     /token        ExchangeCode, ExchangeRefreshToken
     /revoke       RevokeToken
@@ -119,7 +120,8 @@ class OAuthServiceServicer:
     pages are a front end's. It needs the account or admin token.
 
     /register     RegisterClient
-    /authorize    GetClient, StartAuthorization
+    /authorize    GetClient, or RegisterClient for a metadata document; then
+    StartAuthorization
     consent page  GetAuthorization, then ApproveAuthorization or DenyAuthorization
     /token        ExchangeCode, ExchangeRefreshToken
     /revoke       RevokeToken
@@ -210,9 +212,11 @@ class OAuthServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ExchangeRefreshToken(self, request, context):
-        """Spends a refresh token, within 30 days of its issue. Presenting a spent one,
-        however old, fails and ends the grant. A grant keeps its two newest access
-        tokens.
+        """Spends a refresh token, within 30 days of its issue. For 2 minutes after
+        that it can be presented again, unless its successor has been spent. It then
+        gives the same refresh token, and one more access token. Any other spent
+        token fails, and ends the grant. A grant keeps the access tokens of its last
+        two refreshes, up to 100.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -292,7 +296,8 @@ class OAuthService:
     pages are a front end's. It needs the account or admin token.
 
     /register     RegisterClient
-    /authorize    GetClient, StartAuthorization
+    /authorize    GetClient, or RegisterClient for a metadata document; then
+    StartAuthorization
     consent page  GetAuthorization, then ApproveAuthorization or DenyAuthorization
     /token        ExchangeCode, ExchangeRefreshToken
     /revoke       RevokeToken

@@ -31,7 +31,8 @@ class OAuthServiceStub:
     pages are a front end's. It needs the account or admin token.
 
       /register     RegisterClient
-      /authorize    GetClient, StartAuthorization
+      /authorize    GetClient, or RegisterClient for a metadata document; then
+                    StartAuthorization
       consent page  GetAuthorization, then ApproveAuthorization or DenyAuthorization
       /token        ExchangeCode, ExchangeRefreshToken
       /revoke       RevokeToken
@@ -91,9 +92,11 @@ class OAuthServiceStub:
     in every other way fails, and ends the grant.
     """
     ExchangeRefreshToken: _grpc.UnaryUnaryMultiCallable[_oauth_pb2.ExchangeRefreshTokenRequest, _oauth_pb2.ExchangeRefreshTokenResponse]
-    """Spends a refresh token, within 30 days of its issue. Presenting a spent one,
-    however old, fails and ends the grant. A grant keeps its two newest access
-    tokens.
+    """Spends a refresh token, within 30 days of its issue. For 2 minutes after
+    that it can be presented again, unless its successor has been spent. It then
+    gives the same refresh token, and one more access token. Any other spent
+    token fails, and ends the grant. A grant keeps the access tokens of its last
+    two refreshes, up to 100.
     """
     RevokeToken: _grpc.UnaryUnaryMultiCallable[_oauth_pb2.RevokeTokenRequest, _oauth_pb2.RevokeTokenResponse]
     """Ends the grant of an access or refresh token (RFC 7009). The approval
@@ -106,7 +109,8 @@ class OAuthServiceAsyncStub(OAuthServiceStub):
     pages are a front end's. It needs the account or admin token.
 
       /register     RegisterClient
-      /authorize    GetClient, StartAuthorization
+      /authorize    GetClient, or RegisterClient for a metadata document; then
+                    StartAuthorization
       consent page  GetAuthorization, then ApproveAuthorization or DenyAuthorization
       /token        ExchangeCode, ExchangeRefreshToken
       /revoke       RevokeToken
@@ -163,9 +167,11 @@ class OAuthServiceAsyncStub(OAuthServiceStub):
     in every other way fails, and ends the grant.
     """
     ExchangeRefreshToken: _aio.UnaryUnaryMultiCallable[_oauth_pb2.ExchangeRefreshTokenRequest, _oauth_pb2.ExchangeRefreshTokenResponse]  # type: ignore[assignment]
-    """Spends a refresh token, within 30 days of its issue. Presenting a spent one,
-    however old, fails and ends the grant. A grant keeps its two newest access
-    tokens.
+    """Spends a refresh token, within 30 days of its issue. For 2 minutes after
+    that it can be presented again, unless its successor has been spent. It then
+    gives the same refresh token, and one more access token. Any other spent
+    token fails, and ends the grant. A grant keeps the access tokens of its last
+    two refreshes, up to 100.
     """
     RevokeToken: _aio.UnaryUnaryMultiCallable[_oauth_pb2.RevokeTokenRequest, _oauth_pb2.RevokeTokenResponse]  # type: ignore[assignment]
     """Ends the grant of an access or refresh token (RFC 7009). The approval
@@ -177,7 +183,8 @@ class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
     pages are a front end's. It needs the account or admin token.
 
       /register     RegisterClient
-      /authorize    GetClient, StartAuthorization
+      /authorize    GetClient, or RegisterClient for a metadata document; then
+                    StartAuthorization
       consent page  GetAuthorization, then ApproveAuthorization or DenyAuthorization
       /token        ExchangeCode, ExchangeRefreshToken
       /revoke       RevokeToken
@@ -286,9 +293,11 @@ class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _oauth_pb2.ExchangeRefreshTokenRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_oauth_pb2.ExchangeRefreshTokenResponse, _abc.Awaitable[_oauth_pb2.ExchangeRefreshTokenResponse]]:
-        """Spends a refresh token, within 30 days of its issue. Presenting a spent one,
-        however old, fails and ends the grant. A grant keeps its two newest access
-        tokens.
+        """Spends a refresh token, within 30 days of its issue. For 2 minutes after
+        that it can be presented again, unless its successor has been spent. It then
+        gives the same refresh token, and one more access token. Any other spent
+        token fails, and ends the grant. A grant keeps the access tokens of its last
+        two refreshes, up to 100.
         """
 
     @_abc_1.abstractmethod

@@ -11,12 +11,13 @@ from rolegate.model import limits
 from rolegate.model.errors import Exhausted, FailedPrecondition
 from rolegate.store.credentials.restrictions import Restrictions
 from rolegate.store.credentials.secret import APP_TOKEN_PREFIX, digest, new_secret
+from rolegate.store.credentials.workspaces import default_of
 from rolegate.store.oauth import oauth_clients
 from rolegate.store.sql import history
 from rolegate.store.sql.history import Author
 from rolegate.store.sql.schema import app_tokens, approvals, grants, keep_newest, live, now
 
-Approval = sa.Row[Any]  # with its token_count and refresh_token_count
+Approval = sa.Row[Any]  # with its token_count, refresh_token_count and last_token_time
 
 
 def approve(
@@ -29,13 +30,18 @@ def approve(
     restrictions: Restrictions,
     redirect_uri: str = "",
 ) -> Approval:
+    """The first workspace is the default. Tokens that were issued before keep their own."""
     # An expired approval goes with its tokens, so that approving again revives none.
     delete(connection, user, ~live(approvals))
-    values: dict[str, Any] = {"name": name, "approve_time": now()}
+    values: dict[str, Any] = {
+        "name": name,
+        "approve_time": now(),
+        "default_workspace": workspaces[0],
+    }
     if redirect_uri:
         values["redirect_uri"] = redirect_uri
     if before := find(connection, user, app):
-        _rewrite(connection, before.id, list(workspaces), restrictions, **values)
+        _rewrite(connection, before, list(workspaces), restrictions, **values)
     else:
         held = connection.scalar(sa.select(sa.func.count()).where(approvals.c.user_id == user))
         if (held or 0) >= limits.CREDENTIALS:
@@ -45,7 +51,7 @@ def approve(
         values |= {"workspaces": list(workspaces), **restrictions.columns()}
         new = approvals.insert().values(id=secrets.token_hex(16), user_id=user, app=app, **values)
         connection.execute(new)
-        oauth_clients.note_approved(connection, app)
+    oauth_clients.note_approved(connection, app)
     return _recorded(connection, author, user, app, before)
 
 
@@ -56,6 +62,7 @@ def narrow(
     app: str,
     workspaces: Collection[str],
     restrictions: Restrictions,
+    new_default: str,
 ) -> Approval:
     before = _require(connection, user, app)
     kept = [name for name in before.workspaces if name in workspaces]
@@ -64,10 +71,17 @@ def narrow(
             "the app has none of those workspaces; RevokeApp takes them all away"
         )
     left = Restrictions.of(before).within(restrictions)
-    if (kept, left) == (before.workspaces, Restrictions.of(before)):
+    if new_default and new_default not in kept:
+        raise FailedPrecondition("the new default is not among the workspaces that the app keeps")
+    if not new_default and (kept, left) == (before.workspaces, Restrictions.of(before)):
         return before
-    _rewrite(connection, before.id, kept, left)
+    kept.sort(key=lambda name: name != new_default)
+    _rewrite(connection, before, kept, left, new_default)
     return _recorded(connection, author, user, app, before)
+
+
+def default_workspace(approval: Approval) -> str:
+    return default_of(approval.default_workspace, approval.workspaces, approval.workspaces)
 
 
 def find(connection: sa.Connection, user: str, app: str) -> Approval | None:
@@ -89,7 +103,7 @@ def issue_token(
 ) -> tuple[str, datetime | None]:
     approval = _require(connection, user, app)
     restrictions = Restrictions.of(approval).within(asked)
-    secret = add_token(connection, approval.id, approval.workspaces, restrictions, resource)
+    secret = add_token(connection, approval.id, approval, restrictions, resource)
     added = history.in_each(approval.workspaces, f"a token for app {app}: {restrictions}")
     history.record(connection, author, user, added=added)
     return secret, restrictions.expire_time
@@ -98,11 +112,12 @@ def issue_token(
 def add_token(
     connection: sa.Connection,
     approval_id: str,
-    workspaces: Sequence[str],
+    parent: sa.Row[Any],
     restrictions: Restrictions,
     resource: str,
     grant_id: str | None = None,
 ) -> str:
+    """The token has the workspaces and the default of its `parent`, an approval or a grant."""
     own = app_tokens.c.approval_id == approval_id
     connection.execute(app_tokens.delete().where(own, ~live(app_tokens)))
     keep_newest(connection, app_tokens.c.create_time, limits.CREDENTIALS - 1, own)
@@ -112,7 +127,8 @@ def add_token(
             token_hash=digest(secret),
             approval_id=approval_id,
             grant_id=grant_id,
-            workspaces=workspaces,
+            workspaces=parent.workspaces,
+            default_workspace=parent.default_workspace,
             resource=resource,
             create_time=now(),
             **restrictions.columns(),
@@ -143,7 +159,7 @@ def leave_workspace(connection: sa.Connection, user: str, workspace: str) -> lis
             continue
         gone.append((workspace, _in_words(row)))
         if rest := [name for name in row.workspaces if name != workspace]:
-            _rewrite(connection, row.id, rest, Restrictions.of(row))
+            _rewrite(connection, row, rest, Restrictions.of(row))
         else:
             delete(connection, user, approvals.c.id == row.id)
     return gone
@@ -159,24 +175,34 @@ def _in_words(approval: Approval) -> str:
 
 def _rewrite(
     connection: sa.Connection,
-    approval_id: str,
+    before: Approval,
     workspaces: list[str],
     restrictions: Restrictions,
+    new_default: str = "",
     **more: Any,
 ) -> None:
-    """What the approval loses, its grants and tokens lose for good: no later one gives it back."""
-    update = approvals.update().where(approvals.c.id == approval_id)
-    connection.execute(update.values(workspaces=workspaces, **restrictions.columns(), **more))
+    """What the approval loses, its grants and tokens lose for good: no later one gives it back.
+
+    Each keeps its default, even if it loses that workspace, unless it reaches `new_default`.
+    """
+
+    def reach(row: sa.Row[Any], kept: list[str], left: Restrictions) -> dict[str, Any]:
+        stored = row.default_workspace or before.default_workspace
+        default = default_of(stored, row.workspaces, before.workspaces)
+        default = new_default if new_default in kept else default
+        return {"workspaces": kept, "default_workspace": default, **left.columns()}
+
+    update = approvals.update().where(approvals.c.id == before.id)
+    connection.execute(update.values(reach(before, workspaces, restrictions) | more))
     for table, key in ((grants, grants.c.id), (app_tokens, app_tokens.c.token_hash)):
-        own = sa.select(table).where(table.c.approval_id == approval_id)
+        own = sa.select(table).where(table.c.approval_id == before.id)
         for row in connection.execute(own).all():
             this = key == getattr(row, key.name)
             kept = [name for name in row.workspaces if name in workspaces]
-            left = Restrictions.of(row).within(restrictions)
+            values = reach(row, kept, Restrictions.of(row).within(restrictions))
             if not kept:
                 connection.execute(table.delete().where(this))
-            elif (kept, left) != (row.workspaces, Restrictions.of(row)):
-                values = {"workspaces": kept, **left.columns()}
+            elif any(getattr(row, column) != value for column, value in values.items()):
                 connection.execute(table.update().where(this).values(values))
 
 
@@ -185,7 +211,10 @@ def _recorded(
 ) -> Approval:
     after = connection.execute(_select(user).where(approvals.c.app == app)).one()
     removed = describe(before) if before else []
-    history.record(connection, author, user, added=describe(after), removed=removed)
+    added, default = describe(after), default_workspace(after)
+    if before and default != default_workspace(before):
+        added.append((default, f"the default workspace of app {app}"))
+    history.record(connection, author, user, added=added, removed=removed)
     return after
 
 
@@ -202,8 +231,10 @@ def _select(user: str) -> sa.Select[Any]:
         return sa.select(sa.func.count()).where(own, live(table), *where).scalar_subquery()
 
     refreshing = grants.c.refresh_hash.is_not(None), grants.c.use_by > now()
+    issued = sa.select(sa.func.max(app_tokens.c.create_time))
     return sa.select(
         approvals,
+        issued.where(app_tokens.c.approval_id == approvals.c.id).label("last_token_time"),
         count(app_tokens).label("token_count"),
         count(grants, *refreshing).label("refresh_token_count"),
     ).where(approvals.c.user_id == user)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from rolegate.model.callers import Caller, Claim, Credential
 from rolegate.store.coalescer import Coalescer
 from rolegate.store.credentials.restrictions import Restrictions
+from rolegate.store.credentials.workspaces import default_of
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.direct import Rows, connect_directly
 from rolegate.store.sql.schema import now
@@ -17,11 +18,12 @@ _KEYS = """
     SELECT token_hash, user_id, id, workspace, scopes, addresses FROM rolegate_api_key
     WHERE token_hash {first} AND (expire_time IS NULL OR expire_time > $1)"""
 _APPROVALS = """
-    SELECT user_id, app, workspaces, scopes, addresses FROM rolegate_approval
+    SELECT user_id, app, workspaces, scopes, addresses, default_workspace FROM rolegate_approval
     WHERE user_id {first} AND app {second} AND (expire_time IS NULL OR expire_time > $1)"""
 _TOKENS = """
     SELECT t.token_hash, t.resource, t.workspaces, t.scopes, t.addresses,
-        a.user_id, a.app, a.workspaces, a.scopes, a.addresses
+        coalesce(t.default_workspace, a.default_workspace),
+        a.user_id, a.app, a.workspaces, a.scopes, a.addresses, a.default_workspace
     FROM rolegate_app_token t JOIN rolegate_approval a ON a.id = t.approval_id
     WHERE t.token_hash {first}
         AND (t.expire_time IS NULL OR t.expire_time > $1)
@@ -60,9 +62,12 @@ class Claims:
         for key_hash, user, key_id, workspace, *narrowed in await self._live(
             _KEYS, (claim.key_hash for claim in claims)
         ):
-            keys[key_hash] = Credential(user, "key", key_id, (workspace,), *map(_set, narrowed))
+            scopes, addresses = map(_set, narrowed)
+            keys[key_hash] = Credential(
+                user, "key", key_id, (workspace,), scopes, addresses, workspace
+            )
         for row in await self._live(_TOKENS, (claim.token_hash for claim in claims)):
-            tokens[row[0]] = row[1], _within(_approval(*row[5:]), *row[2:5])
+            tokens[row[0]] = row[1], _within(_approval(*row[6:]), *row[2:6])
         for row in await self._live(_APPROVALS, (c.user for c in claims), (c.app for c in claims)):
             apps[row[:2]] = _approval(*row)
 
@@ -91,15 +96,24 @@ class Claims:
 
 
 def _approval(
-    user: str, app: str, workspaces: str, scopes: str | None, addresses: str | None
+    user: str,
+    app: str,
+    workspaces: str,
+    scopes: str | None,
+    addresses: str | None,
+    default: str | None,
 ) -> Credential:
-    return Credential(
-        user, "app", app, tuple(json.loads(workspaces)), _set(scopes), _set(addresses)
-    )
+    held = tuple(json.loads(workspaces))
+    default = default_of(default, held, held)
+    return Credential(user, "app", app, held, _set(scopes), _set(addresses), default)
 
 
 def _within(
-    approved: Credential, workspaces: str, scopes: str | None, addresses: str | None
+    approved: Credential,
+    workspaces: str,
+    scopes: str | None,
+    addresses: str | None,
+    default: str | None,
 ) -> Credential:
     """What is approved now ∩ what a token was issued for."""
     restrictions = Restrictions(approved.scopes, approved.addresses).within(
@@ -107,8 +121,15 @@ def _within(
     )
     issued = json.loads(workspaces)
     kept = tuple(name for name in approved.workspaces if name in issued)
+    default = default_of(default, issued, approved.workspaces)
     return Credential(
-        approved.user, "app", approved.id, kept, restrictions.scopes, restrictions.addresses
+        approved.user,
+        "app",
+        approved.id,
+        kept,
+        restrictions.scopes,
+        restrictions.addresses,
+        default,
     )
 
 

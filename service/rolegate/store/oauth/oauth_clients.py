@@ -19,7 +19,9 @@ from rolegate.store.sql.schema import approvals, authorizations, clients, keep_n
 
 POOL = 10_000
 TIME_TO_ANSWER = timedelta(minutes=30)
+TIME_TO_REPEAT = timedelta(minutes=2)
 PUBLIC = "none"
+DENIED = "denied"
 
 Client = sa.Row[Any]
 Authorization = sa.Row[Any]
@@ -45,37 +47,59 @@ class AuthorizationRequest:
     scopes: list[str] | None
 
 
+@dataclass(frozen=True, slots=True)
+class AuthorizationClaim:
+    """Names a request. With the `repeat_key` of its answer, it also names an answered one."""
+
+    secret: str = field(repr=False)
+    repeat_key: str = field(repr=False)
+
+    @property
+    def answered_hash(self) -> str:
+        """Not the digest of any secret, so an older release cannot take it for an open request."""
+        return f"{digest(self.secret)}.{digest(self.repeat_key)}"
+
+
 def register(
     connection: sa.Connection,
     name: str,
     redirect_uris: list[str],
     auth_method: str,
     refreshes: bool,
+    document_url: str,
 ) -> tuple[str, Client]:
+    """A client with a metadata document has its URL as id, and is replaced at each reading."""
+    described = {"name": name, "redirect_uris": redirect_uris, "refreshes": refreshes}
+    if document_url:
+        update = clients.update().where(clients.c.id == document_url).values(described)
+        if known := connection.execute(update.returning(clients)).first():
+            return "", known
     keep_newest(connection, clients.c.time, POOL - 1, clients.c.standing == "new")
     secret = "" if auth_method == PUBLIC else new_secret("rgs_")
     insert = clients.insert().values(
-        id=f"client_{secrets.token_hex(16)}",
-        name=name,
-        redirect_uris=redirect_uris,
+        id=document_url or f"client_{secrets.token_hex(16)}",
         auth_method=auth_method,
         secret_hash=secret and digest(secret),
-        refreshes=refreshes,
         standing="new",
         time=now(),
+        **described,
     )
     return secret, connection.execute(insert.returning(clients)).one()
 
 
+def find(connection: sa.Connection, client_id: str) -> Client | None:
+    return connection.execute(sa.select(clients).where(clients.c.id == client_id)).first()
+
+
 def get(connection: sa.Connection, client_id: str) -> Client:
-    client = _find(connection, client_id)
+    client = find(connection, client_id)
     if client is None:
         raise NotFound("there is no such client")
     return client
 
 
 def authenticate(connection: sa.Connection, claim: ClientClaim) -> Client:
-    client = _find(connection, claim.id)
+    client = find(connection, claim.id)
     if client is None or not claim.proves(client):
         raise FailedPrecondition("the client's id or secret is wrong")
     return client
@@ -116,20 +140,36 @@ def start_authorization(
     return secret
 
 
-def get_authorization(connection: sa.Connection, secret: str) -> tuple[Authorization, Client]:
-    named = authorizations.c.id_hash == digest(secret)
+def get_authorization(
+    connection: sa.Connection, claim: AuthorizationClaim, answer: str | None = None
+) -> tuple[Authorization, Client]:
+    """Given an `answer`, it finds an answered request only if that was its answer."""
+    named = authorizations.c.id_hash.in_([digest(claim.secret), claim.answered_hash])
     found = connection.execute(sa.select(authorizations).where(named, live(authorizations))).first()
-    if found is None:
+    if found is None or (answer and found.answer not in (None, answer)):
         raise NotFound("the authorization is unknown, expired or already answered")
     return found, get(connection, found.client_id)
 
 
-def take_authorization(connection: sa.Connection, secret: str) -> tuple[Authorization, Client]:
-    """So that it is answered only once."""
-    found, client = get_authorization(connection, secret)
-    connection.execute(authorizations.delete().where(authorizations.c.id_hash == found.id_hash))
-    return found, client
+def close_authorization(
+    connection: sa.Connection, claim: AuthorizationClaim, answer: str, grant_id: str | None = None
+) -> None:
+    """From now on it takes no other answer, and this one only with the same `repeat_key`."""
+    still_open = authorizations.c.id_hash == digest(claim.secret)
+    if not claim.repeat_key:
+        connection.execute(authorizations.delete().where(still_open))
+        return
+    update = authorizations.update().where(still_open)
+    connection.execute(
+        update.values(
+            id_hash=claim.answered_hash,
+            answer=answer,
+            grant_id=grant_id,
+            expire_time=now() + TIME_TO_REPEAT,
+        )
+    )
 
 
-def _find(connection: sa.Connection, client_id: str) -> Client | None:
-    return connection.execute(sa.select(clients).where(clients.c.id == client_id)).first()
+def deny(connection: sa.Connection, claim: AuthorizationClaim) -> None:
+    get_authorization(connection, claim, DENIED)
+    close_authorization(connection, claim, DENIED)

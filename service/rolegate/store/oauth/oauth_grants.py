@@ -1,9 +1,12 @@
 """Grants: one consent's code, and the tokens that descend from it.
 
 A refresh token is CHAIN.LINK. All of a grant's have the same secret chain, so any spent one is
-recognised with no row of its own. Writes hold the lock on credentials.
+recognised with no row of its own. Each link is derived from the token before it and a random salt.
+So a repeated refresh gets the same successor, and the chain never forks, which would hide a theft.
+Writes hold the lock on credentials.
 """
 
+import json
 import secrets
 from base64 import urlsafe_b64encode
 from collections.abc import Sequence
@@ -17,9 +20,9 @@ import sqlalchemy as sa
 from rolegate.model.errors import NotFound
 from rolegate.store.credentials import apps
 from rolegate.store.credentials.restrictions import Restrictions
-from rolegate.store.credentials.secret import digest, new_secret
+from rolegate.store.credentials.secret import derived_secret, digest, new_secret
 from rolegate.store.oauth import oauth_clients
-from rolegate.store.oauth.oauth_clients import ClientClaim
+from rolegate.store.oauth.oauth_clients import AuthorizationClaim, ClientClaim
 from rolegate.store.sql import history
 from rolegate.store.sql.history import Author
 from rolegate.store.sql.schema import app_tokens, approvals, grants, keep_newest, live, now
@@ -27,7 +30,9 @@ from rolegate.store.sql.schema import app_tokens, approvals, grants, keep_newest
 CODE_LIFETIME = timedelta(minutes=5)
 ACCESS_LIFETIME = timedelta(hours=1)
 REFRESH_LIFETIME = timedelta(days=30)
+REFRESH_GRACE = timedelta(minutes=2)
 GRANTS_PER_APPROVAL = 100
+ACCESS_TOKENS_PER_GRANT = 100
 
 OAuthGrant = sa.Row[Any]  # with its approval's user_id and app
 
@@ -75,7 +80,9 @@ class CodeExchange:
             grant.workspaces, f"OAuth tokens for app {grant.app}: {Restrictions.of(grant)}"
         )
         history.record(connection, author, grant.user_id, added=added)
-        return _issue(connection, grant, new_secret("rgr_") if refreshes else None, None)
+        refresh_token = new_secret(f"{new_secret('rgr_')}.") if refreshes else ""
+        _advance(connection, grant, refresh_token, None)
+        return _issue(connection, grant, refresh_token, None)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -94,22 +101,42 @@ class RefreshExchange:
 
     def spend(self, connection: sa.Connection, author: Author) -> Tokens | Replay:
         grant = self.check(connection)
-        if digest(self.token) != grant.refresh_hash:
-            return _replayed(connection, author, grant, "a refresh token was used twice")
+        if digest(self.token) == grant.refresh_hash:
+            salt = secrets.token_hex(32)
+            successor = self._successor(salt)
+            _advance(connection, grant, successor, salt)
+        else:
+            # An app's windows share a token and refresh it at once, and answers get lost.
+            successor = self._successor(grant.refresh_salt or "")
+            if digest(successor) != grant.refresh_hash or now() > grant.use_time + REFRESH_GRACE:
+                return _replayed(connection, author, grant, "a refresh token was used twice")
         # No history: nothing that the app may do has changed, and it happens every hour.
-        return _issue(connection, grant, _chain(self.token), self.scopes)
+        return _issue(connection, grant, successor, self.scopes)
+
+    def _successor(self, salt: str) -> str:
+        return derived_secret(f"{_chain(self.token)}.", self.token, salt)
 
 
 def consent(
     connection: sa.Connection,
     author: Author,
-    authorization: str,
+    authorization: AuthorizationClaim,
     user: str,
     workspaces: Sequence[str],
     scopes: frozenset[str] | None,
 ) -> str:
     """Records the approval, and returns the code."""
-    asked, client = oauth_clients.take_authorization(connection, authorization)
+    chosen = user, list(workspaces), None if scopes is None else sorted(scopes)
+    answer = digest(json.dumps(chosen))
+    asked, client = oauth_clients.get_authorization(connection, authorization, answer)
+    if asked.answer:
+        # A repeat approves nothing, so it cannot undo a narrowing. It gets a code of its own,
+        # since the app may have spent the first, and spending that again would end its tokens.
+        first = _find(connection, client.id, grants.c.id == asked.grant_id)
+        if first is None:
+            raise NotFound("what was approved has ended")
+        return _start(connection, asked, first.approval_id, first)[1]
+
     restrictions = Restrictions(scopes).within(
         Restrictions(None if asked.scopes is None else frozenset(asked.scopes))
     )
@@ -128,27 +155,8 @@ def consent(
         restrictions,
         asked.redirect_uri,
     )
-
-    connection.execute(grants.delete().where(grants.c.use_by <= now()))
-    own = grants.c.approval_id == approval.id
-    keep_newest(connection, grants.c.use_time, GRANTS_PER_APPROVAL - 1, own)
-    code = new_secret("rgc_")
-    connection.execute(
-        grants.insert().values(
-            id=secrets.token_hex(16),
-            approval_id=approval.id,
-            code_hash=digest(code),
-            code_spent=False,
-            code_challenge=asked.code_challenge,
-            redirect_uri=asked.redirect_uri,
-            redirect_uri_omitted=asked.redirect_uri_omitted,
-            resource=asked.resource,
-            use_time=now(),
-            use_by=now() + CODE_LIFETIME,
-            workspaces=approval.workspaces,
-            **restrictions.columns(),
-        )
-    )
+    grant_id, code = _start(connection, asked, approval.id, approval)
+    oauth_clients.close_authorization(connection, authorization, answer, grant_id)
     return code
 
 
@@ -182,27 +190,68 @@ def _replayed(connection: sa.Connection, author: Author, grant: OAuthGrant, why:
     return Replay(grant.user_id, grant.app)
 
 
-def _issue(
-    connection: sa.Connection, grant: OAuthGrant, chain: str | None, scopes: frozenset[str] | None
-) -> Tokens:
+def _start(
+    connection: sa.Connection,
+    asked: oauth_clients.Authorization,
+    approval_id: str,
+    parent: sa.Row[Any],
+) -> tuple[str, str]:
+    """The id and code of a new grant, with the reach of `parent`: an approval or a grant."""
+    connection.execute(grants.delete().where(grants.c.use_by <= now()))
+    own = grants.c.approval_id == approval_id
+    keep_newest(connection, grants.c.use_time, GRANTS_PER_APPROVAL - 1, own)
+    grant_id, code = secrets.token_hex(16), new_secret("rgc_")
+    connection.execute(
+        grants.insert().values(
+            id=grant_id,
+            approval_id=approval_id,
+            code_hash=digest(code),
+            code_spent=False,
+            code_challenge=asked.code_challenge,
+            redirect_uri=asked.redirect_uri,
+            redirect_uri_omitted=asked.redirect_uri_omitted,
+            resource=asked.resource,
+            use_time=now(),
+            use_by=now() + CODE_LIFETIME,
+            workspaces=parent.workspaces,
+            default_workspace=parent.default_workspace,
+            **Restrictions.of(parent).columns(),
+        )
+    )
+    return grant_id, code
+
+
+def _advance(
+    connection: sa.Connection, grant: OAuthGrant, refresh_token: str, salt: str | None
+) -> None:
+    """Spends the grant's code or refresh token. The next is `refresh_token`, unless it is empty."""
     time = now()
-    refresh_token = new_secret(f"{chain}.") if chain else ""
     connection.execute(
         grants.update()
         .where(grants.c.id == grant.id)
         .values(
             code_spent=True,
-            chain_hash=digest(chain) if chain else None,
-            refresh_hash=digest(refresh_token) if chain else None,
+            chain_hash=digest(_chain(refresh_token)) if refresh_token else None,
+            refresh_hash=digest(refresh_token) if refresh_token else None,
+            refresh_salt=salt,
             use_time=time,
-            use_by=time + (REFRESH_LIFETIME if chain else ACCESS_LIFETIME),
+            use_by=time + (REFRESH_LIFETIME if refresh_token else ACCESS_LIFETIME),
         )
     )
-    # The one before stays, for the calls that are on their way.
-    keep_newest(connection, app_tokens.c.create_time, 1, app_tokens.c.grant_id == grant.id)
-    restrictions = Restrictions.of(grant).within(Restrictions(scopes, None, time + ACCESS_LIFETIME))
+    # The access tokens of the exchange before stay, for the calls that are on their way.
+    older = app_tokens.c.grant_id == grant.id, app_tokens.c.create_time < grant.use_time
+    connection.execute(app_tokens.delete().where(*older))
+
+
+def _issue(
+    connection: sa.Connection, grant: OAuthGrant, refresh_token: str, scopes: frozenset[str] | None
+) -> Tokens:
+    own = app_tokens.c.grant_id == grant.id
+    keep_newest(connection, app_tokens.c.create_time, ACCESS_TOKENS_PER_GRANT - 1, own)
+    asked = Restrictions(scopes, None, now() + ACCESS_LIFETIME)
+    restrictions = Restrictions.of(grant).within(asked)
     access_token = apps.add_token(
-        connection, grant.approval_id, grant.workspaces, restrictions, grant.resource, grant.id
+        connection, grant.approval_id, grant, restrictions, grant.resource, grant.id
     )
     return Tokens(access_token, refresh_token, restrictions)
 

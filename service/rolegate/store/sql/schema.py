@@ -111,6 +111,14 @@ def _restrictions() -> tuple[sa.Column[Any], ...]:
     )
 
 
+def _workspaces() -> tuple[sa.Column[Any], ...]:
+    """The default stays when it is taken from the list, so that no other workspace replaces it.
+
+    It is NULL in rows that an older release wrote; see `credentials.workspaces.default_of`.
+    """
+    return _required("workspaces", Words), sa.Column("default_workspace", sa.Text)
+
+
 api_keys = sa.Table(
     "rolegate_api_key",
     metadata,
@@ -125,7 +133,7 @@ approvals = sa.Table(
     metadata,
     _required("id", primary_key=True),
     *(_required(name) for name in ("user_id", "app", "name")),
-    _required("workspaces", Words),
+    *_workspaces(),
     _required("approve_time", Moment),
     *_restrictions(),
     _required("redirect_uri", server_default=""),
@@ -148,6 +156,7 @@ def _code_binding() -> tuple[sa.Column[Any], ...]:
     return *texts, _required("redirect_uri_omitted", sa.Boolean)
 
 
+# An answered one is kept a little longer, under another `id_hash`, with the grant of a yes.
 authorizations = sa.Table(
     "rolegate_oauth_authorization",
     metadata,
@@ -158,6 +167,8 @@ authorizations = sa.Table(
     sa.Column("state", sa.Text),
     sa.Column("scopes", Words),
     _required("expire_time", Moment),
+    sa.Column("answer", sa.Text),
+    sa.Column("grant_id", sa.ForeignKey("rolegate_oauth_grant.id", ondelete="CASCADE")),
 )
 
 # One consent's code, and then its chain of refresh tokens. `use_by` is when the newest one lapses.
@@ -171,9 +182,10 @@ grants = sa.Table(
     _required("code_spent", sa.Boolean),
     sa.Column("chain_hash", sa.Text),
     sa.Column("refresh_hash", sa.Text),
+    sa.Column("refresh_salt", sa.Text),
     _required("use_time", Moment),
     _required("use_by", Moment),
-    _required("workspaces", Words),
+    *_workspaces(),
     *_restrictions(),
 )
 
@@ -183,7 +195,7 @@ app_tokens = sa.Table(
     metadata,
     _required("token_hash", primary_key=True),
     sa.Column("approval_id", sa.ForeignKey(approvals.c.id, ondelete="CASCADE"), nullable=False),
-    _required("workspaces", Words),
+    *_workspaces(),
     _required("resource"),
     _required("create_time", Moment),
     *_restrictions(),

@@ -1,9 +1,19 @@
 import pytest
+from playwright.async_api import async_playwright, expect
 
-from tests.mcp.oauth.support import ACCOUNT_TOKEN, Host
+from tests.mcp.oauth.support import ACCOUNT_TOKEN, Host, Site
+from tests.mcp.support import listening
+from tests.support.needs import program
 from tests.support.policies import copy_shipped
 from tests.support.processes import Server
 from tests.support.rpc import call
+
+PATIENCE = 60_000  # only ends a test that would hang
+LOOPBACK_ONLY = [
+    "--disable-background-networking",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +37,29 @@ def host(account_service, account_client):
     """A host application, at which mina has no apps yet."""
     call(account_service.rpc, "RevokeUser", user="mina")
     return Host(account_client)
+
+
+@pytest.fixture
+async def site(host, account_client):
+    """Another, on a loopback port."""
+    async with listening(site := Site()) as mcp_url:
+        site.url, site.host = mcp_url.removesuffix("/mcp"), Host(account_client, mcp_url)
+        async with site.host.asgi.router.lifespan_context(site.host.asgi):
+            yield site
+
+
+@pytest.fixture(scope="module")
+async def chromium():
+    path = program("chromium")
+    expect.set_options(timeout=PATIENCE)
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=path, args=LOOPBACK_ONLY)
+        yield browser
+        await browser.close()
+
+
+@pytest.fixture
+async def page(chromium):
+    async with await chromium.new_context(viewport={"width": 320, "height": 640}) as context:
+        context.set_default_timeout(PATIENCE)
+        yield await context.new_page()

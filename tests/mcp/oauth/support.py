@@ -1,19 +1,24 @@
 """A host application in this process, and a person and an app that speak HTTP to it."""
 
+import asyncio
+import json
 import re
 from html import unescape
 from urllib.parse import parse_qsl, urlsplit
 
 import httpx2
 from mcp.server.mcpserver import MCPServer
+from starlette.responses import PlainTextResponse
 
 from rolegate.client import Caller
 from rolegate.mcp import protect
 from rolegate.mcp.oauth import AuthorizationServer
+from tests.mcp.support import until
 from tests.support.oauth import CALLBACK, CHALLENGE, RESOURCE, VERIFIER
 
 ACCOUNT_TOKEN = "account-token-for-tests-only"
 APPS = "/account/apps"
+DOCUMENT = "https://publisher.example/oauth/client.json"
 
 
 class Host:
@@ -21,12 +26,26 @@ class Host:
 
     def __init__(self, client, resource=RESOURCE, **settings):
         usual = {"signed_in": lambda request: request.cookies.get("user"), "sign_in_url": "/login"}
+        usual["client_documents"] = self._published
+        self.documents = {}
         self.oauth = AuthorizationServer(client, resource=resource, **usual | settings)
         server = MCPServer(auth=self.oauth.settings, token_verifier=self.oauth.token_verifier)
         protect(server, client)
         self.asgi = server.streamable_http_app()
         self.asgi.routes.extend(self.oauth.routes)
         self.http = self.browser(None)
+
+    async def _published(self, url):
+        if url not in self.documents:
+            raise OSError("nothing is there")
+        document = self.documents[url]
+        return document if isinstance(document, bytes) else json.dumps(document).encode()
+
+    def publish(self, url=DOCUMENT, **metadata):
+        """An app that does not register, since its id is the URL of this document."""
+        usual = {"client_id": url, "client_name": "Assistant", "redirect_uris": [CALLBACK]}
+        self.documents[url] = given(usual | metadata)
+        return App(self, {"client_id": url})
 
     def browser(self, user="mina"):
         return httpx2.AsyncClient(
@@ -43,6 +62,34 @@ class Host:
         registered = await self.register(**metadata)
         assert registered.status_code == 201, registered.text
         return App(self, registered.json())
+
+
+class Site:
+    """Serves a `host` to a real client. `/back` stands for an app, and keeps what it is `told`.
+
+    While `double_click` is set, each answer takes 200 ms, and the answer to a first post also waits
+    for the second, so that no test depends on how fast it clicks.
+    """
+
+    def __init__(self):
+        self.told, self.double_click, self.posts = [], False, 0
+
+    async def __call__(self, scope, receive, send):
+        async def slowly(message):
+            if self.double_click and message["type"] == "http.response.start":
+                if scope["method"] == "POST":
+                    self.posts += 1
+                    await until(lambda: self.posts > 1)
+                await asyncio.sleep(0.2)
+            await send(message)
+
+        if scope["type"] != "http":
+            return
+        if scope["path"] == "/back":
+            self.told.append(dict(parse_qsl(scope["query_string"].decode())))
+            await PlainTextResponse("Back at the app")(scope, receive, slowly)
+        else:
+            await self.host.asgi(scope, receive, slowly)
 
 
 class App:
@@ -90,6 +137,10 @@ class App:
 
 
 ALLOW = {"decision": "allow", "workspace": "acme", "access": "all"}
+
+
+def button(within, name):
+    return within.get_by_role("button", name=name)
 
 
 def given(fields):

@@ -12,21 +12,14 @@ import httpx2
 import pytest
 from mcp import Client
 from mcp.client.oauth import AuthorizationFailedError, BrowserAuth, OAuthError
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
+from tests.mcp.oauth.support import button
 from tests.mcp.support import MAIL, refusal, tool_names
-from tests.support.needs import program
 from tests.support.oauth import CALLBACK, CHALLENGE
 from tests.support.processes import ROLEGATE, clean_env, eventually, rolegate
 
 pytestmark = pytest.mark.anyio
-
-PATIENCE = 60_000  # only ends a test that would hang
-LOOPBACK_ONLY = [
-    "--disable-background-networking",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 
 
 class Demo:
@@ -64,27 +57,6 @@ def demo(tmp_path_factory):
         yield demo
     finally:
         demo.stop()
-
-
-@pytest.fixture(scope="module")
-async def chromium():
-    path = program("chromium")
-    expect.set_options(timeout=PATIENCE)
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=path, args=LOOPBACK_ONLY)
-        yield browser
-        await browser.close()
-
-
-@pytest.fixture
-async def page(chromium):
-    async with await chromium.new_context(viewport={"width": 320, "height": 640}) as context:
-        context.set_default_timeout(PATIENCE)
-        yield await context.new_page()
-
-
-def button(within, name):
-    return within.get_by_role("button", name=name)
 
 
 async def back_at_the_app(page):
@@ -147,6 +119,8 @@ async def test_read_only_then_in_full_then_removed(demo, page):
         card = page.get_by_role("region", name="Reader")
         await expect(card).to_contain_text("2 access tokens, 1 refresh token")
         await button(card, "Remove").click()
+        await button(page, "Yes, remove it").click()
+        await expect(page.get_by_role("status")).to_contain_text("Reader is removed")
         await expect(page.get_by_role("heading", level=2)).to_have_text(["Sender"])
         assert (await http.post("/mcp", headers=bearer)).status_code == 401
         with pytest.raises(OAuthError, match="invalid_grant"):

@@ -1,12 +1,13 @@
 """The OAuth endpoints, as an app meets them."""
 
+import asyncio
 import html
 import re
 
 import pytest
 
 from rolegate.client import AsyncClient
-from tests.mcp.oauth.support import ALLOW, Host, caller, error, query, submit, words
+from tests.mcp.oauth.support import ALLOW, App, Host, caller, error, query, submit, words
 from tests.support.oauth import CALLBACK, RESOURCE
 from tests.support.rpc import verdict
 
@@ -55,14 +56,15 @@ async def test_code_is_refused_with_anything_changed(host):
     assert (await app.exchange(code, resource=RESOURCE)).status_code == 200
 
 
-async def test_reused_refresh_token_is_refused_and_ends_its_successor(host, account_service):
+async def test_windows_may_refresh_at_once_but_an_older_token_ends_the_grant(host, account_service):
     app = await host.app()
     first = await app.connect()
-    second = (await app.refresh(first)).json()
-    assert verdict(account_service.rpc, caller(second)) == "allowed"
+    windows = [a.json() for a in await asyncio.gather(*(app.refresh(first) for _ in "123"))]
+    assert {verdict(account_service.rpc, caller(tokens)) for tokens in windows} == {"allowed"}
+    third = (await app.refresh(windows[0])).json()
     assert error(await app.refresh(first)) == INVALID_GRANT
-    assert error(await app.refresh(second)) == INVALID_GRANT
-    assert verdict(account_service.rpc, caller(second)) == "invalid_token"
+    assert error(await app.refresh(third)) == INVALID_GRANT
+    assert verdict(account_service.rpc, caller(third)) == "invalid_token"
 
 
 async def test_refresh_that_asks_for_more_gets_what_was_approved(host):
@@ -102,6 +104,34 @@ async def test_each_way_for_a_client_to_prove_itself(host):
     for wrong in ({}, {"auth": (app.id, "wrong")}, {"auth": (app.id, ""), **in_header}):
         assert error(await app.exchange(code, **wrong)) == (401, "invalid_client")
     assert (await app.exchange(code, auth=(app.id, app.secret), **in_header)).status_code == 200
+
+
+@pytest.mark.parametrize("unset", [{}, {"token_endpoint_auth_method": None, "grant_types": None}])
+async def test_client_that_names_no_method_is_told_basic_and_may_use_either(host, unset):
+    registered = (await host.register(**unset, response_types=[], scope="", other=[1])).json()
+    assert registered["token_endpoint_auth_method"] == "client_secret_basic"
+    assert registered["response_types"] == ["code"]
+    assert registered["grant_types"] == ["authorization_code", "refresh_token"]
+    app = App(host, registered)
+    tokens, in_header = await app.connect(), {"client_id": None, "client_secret": None}
+    for wrong in ({"auth": (app.id, "wrong")}, {"auth": (app.id, "")}, {"client_id": app.id}):
+        assert error(await app.refresh(tokens, **in_header | wrong)) == (401, "invalid_client")
+    assert (await app.refresh(tokens, auth=(app.id, app.secret), **in_header)).status_code == 200
+
+
+async def test_client_gets_only_the_grants_that_it_names(host):
+    app = await host.app(grant_types=["authorization_code"])
+    assert "refresh_token" not in await app.connect()
+
+
+@pytest.mark.parametrize(
+    "marked", ["\u200fעוזר\u200f", "\u2068עוזר\u2069", "\u202eעו\u061cזר\u200b"]
+)
+async def test_direction_marks_are_stripped_from_a_name(host, marked):
+    registered = (await host.register(client_name=marked)).json()
+    assert registered["client_name"] == "עוזר"
+    page = await host.browser().get(await App(host, registered).consent_url())
+    assert "<bdi>עוזר</bdi>" in page.text
 
 
 @pytest.mark.parametrize("kind", ["access_token", "refresh_token"])
@@ -156,6 +186,7 @@ async def test_registration_is_bounded(host):
         ({"client_name": "n" * 101}, "invalid_client_metadata"),
         ({"client_name": "two\nlines"}, "invalid_client_metadata"),
         ({"redirect_uris": None}, "invalid_redirect_uri"),
+        ({"redirect_uris": []}, "invalid_redirect_uri"),
         ({"redirect_uris": [f"{CALLBACK}/{n}" for n in range(11)]}, "invalid_redirect_uri"),
         ({"redirect_uris": ["javascript:alert(1)"]}, "invalid_redirect_uri"),
         ({"redirect_uris": ["http://assistant.example/"]}, "invalid_redirect_uri"),
@@ -169,6 +200,8 @@ async def test_malformed_bodies_are_the_senders_fault(host, path):
     form = "application/x-www-form-urlencoded"
     for kind, body in [
         ("application/json", b'{"client_name": "\\ud800"'),
+        ("application/json", b'{"jwks": ' + b"[" * 30000 + b"]" * 30000 + b"}"),
+        ("application/json", b'{"client_name": NaN, "scope": 1e999}'),
         (form, b"client_id=%ff%00&\xff=\xfe&csrf_token=\xc3\xa9"),
         (form, b"a=1&" * 3000),
         (form, b"a" * 65537),

@@ -87,6 +87,90 @@ async def test_consenting_again_starts_from_the_last_choice(host):
     assert "approved this app before" in words(page)
 
 
+@pytest.mark.parametrize(
+    ("scope", "access"),
+    [(None, "read"), (None, "all"), ("emails:read emails:send", "all"), ("emails:read", "all")],
+)
+async def test_consenting_again_names_the_choice_as_it_was_made(host, scope, access):
+    app = await host.app()
+    both = {"workspace": ["acme", "globex"], "default": "globex"}
+    await app.connect(await app.consent_url(scope=scope), access=access, **both)
+    page = await host.browser().get(await app.consent_url(scope=scope))
+    assert values(page, "access", checked=True) == [access]
+    assert values(page, "default", checked=True) == ["globex"]
+
+
+async def test_default_is_the_one_chosen_and_must_be_ticked(host, rpc):
+    app, both = await host.app(), ["acme", "globex"]
+    for workspaces, posted, default in [
+        (both, "globex", "globex"),
+        (both, None, "acme"),
+        (["globex"], "acme", "globex"),
+    ]:
+        tokens = await app.connect(workspace=workspaces, default=posted)
+        assert rpc.who_am_i(caller(tokens)).default_workspace == default
+    form = ALLOW | {"workspace": both, "default": "initech"}
+    assert "Choose a default" in words(
+        await submit(host.browser(), await app.consent_url(), **form)
+    )
+
+
+@pytest.mark.parametrize("decision", ["allow", "deny"])
+async def test_only_the_same_answer_from_the_same_person_and_browser_repeats(host, rpc, decision):
+    app, mina = await host.app(), host.browser()
+    url, form = await app.consent_url(), ALLOW | {"decision": decision, "access": "read"}
+    # Another open request gives each browser a token, since this one's page is gone.
+    other = await app.consent_url()
+    answers = [query(await submit(mina, other, url, **form)) for _ in "12"]
+    assert [answer.get("error") for answer in answers] == [
+        None if decision == "allow" else "access_denied"
+    ] * 2
+    approved = approval(rpc, app.id)
+    switched = host.browser("olga")
+    switched.cookies["__Host-rolegate_csrf"] = mina.cookies["__Host-rolegate_csrf"]
+    for browser, change in [
+        (host.browser(), {}),
+        (switched, {}),
+        (mina, {"decision": "allow", "access": "all"}),
+        (mina, {"decision": "deny" if decision == "allow" else "allow"}),
+    ]:
+        assert (await submit(browser, other, url, **form | change)).status_code == 404
+    assert (await mina.get(url)).status_code == 404
+    assert approval(rpc, app.id) == approved
+
+
+async def test_notice_names_the_app_once_and_only_to_its_person(host):
+    app, mina, olga = await host.app(client_name="<b>Mailer"), host.browser(), host.browser("olga")
+    await app.connect()
+    answer = await submit(mina, APPS, action="remove", app=app.id)
+    assert answer.headers["location"] == host.oauth.apps_url
+    for name in ("__Host-rolegate_csrf", "__Host-rolegate_notice"):
+        olga.cookies[name] = mina.cookies[name]
+    assert "removed" not in words(await olga.get(APPS, params={"done": "remove"}))
+    assert "<b>Mailer is removed" in words(await mina.get(APPS))
+    assert "removed" not in words(await mina.get(APPS))
+
+
+async def test_namesakes_and_signed_out_apps_can_be_told_apart(host, rpc):
+    live, gone = await host.app(), await host.app()
+    await live.connect()
+    await gone.post("/revoke", token=(await gone.connect())["access_token"])
+    call(rpc, "ApproveApp", user="mina", app="by-rpc", name="Backup", workspaces=["acme"])
+    cards = words(await host.browser().get(APPS)).split(" Remove ")
+    titles = ["Backup", f"Assistant ({live.id[-6:]})", f"Assistant ({gone.id[-6:]})"]
+    assert all(map(str.endswith, cards, titles))
+    assert ["Signed out" in card for card in cards[1:]] == [False, False, True]
+    assert ["Last token" in card for card in cards[1:]] == [False, True, False]
+
+
+async def test_read_only_app_stays_so_in_words_after_a_demotion(host, account_service):
+    await (await host.app()).connect(access="read")
+    with demoted(account_service):
+        shown = words(await host.browser().get(APPS))
+    assert "May do Read only" in shown
+    assert "If your role comes to allow it: See rules, See members" in shown
+
+
 async def test_request_is_answered_once_and_only_allow_allows(host, rpc):
     app, mina = await host.app(), host.browser()
     url = await app.consent_url()
@@ -195,7 +279,7 @@ async def test_connected_apps_says_what_each_may_do_and_holds(host, rpc, account
     assert "Expires 4 Mar 2099, 05:06 UTC Holds 0 access tokens" in shown
     with demoted(account_service):
         shown = words(await host.browser().get(APPS))
-    assert "Only what you chose Read email If your role comes to allow it: emails:send" in shown
+    assert "Only what you chose Read email If your role comes to allow it: Send email" in shown
 
 
 async def test_narrowing_holds_at_once_and_a_stale_page_undoes_nothing(host, rpc):
@@ -224,7 +308,9 @@ async def test_app_can_be_removed_while_the_policy_is_unreadable(host, rpc, acco
     app = await host.app()
     tokens = await app.connect(access="read")
     with edited(account_service.policies / "catalog.toml", "[permissions]", "[permissions"):
-        answer = await submit(host.browser(), APPS, action="remove", app=app.id)
+        assert "emails:read" not in words(await host.browser().get(APPS))
+        confirm = f"{APPS}?remove={app.id}"
+        answer = await submit(host.browser(), confirm, APPS, action="remove", app=app.id)
     assert answer.status_code == 303
     assert verdict(rpc, caller(tokens)) == "invalid_token"
 

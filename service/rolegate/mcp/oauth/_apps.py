@@ -1,8 +1,10 @@
 """The Connected apps page."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from typing import Any
 
 from grpc import StatusCode
 from starlette.responses import Response
@@ -10,32 +12,44 @@ from starlette.responses import Response
 from rolegate.client import RolegateError, Unavailable
 from rolegate.client._interface import AccountClient
 from rolegate.mcp._failures import logger
+from rolegate.mcp.oauth._documents import publisher_of
 from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, roles_in
 from rolegate.mcp.oauth._pages import Form, redirect
-from rolegate.mcp.oauth._urls import Destination, Urls, with_query
+from rolegate.mcp.oauth._urls import Destination, Urls
 from rolegate.mcp.oauth._visits import Visit
 from rolegate.v1 import account_pb2 as pb
 from rolegate.v1.common_pb2 import Scopes
 from rolegate.v1.oauth_pb2 import Authorization
-from rolegate.v1.policy_pb2 import WhoAmIResponse
+from rolegate.v1.policy_pb2 import Permission, WhoAmIResponse
 
 _MOST_APPS = 1000  # a user's limit, so one page holds them all
+_LONGEST_NOTICE_NAME = 120  # so that its cookie fits
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class App:
     id: str
     name: str
+    title: str  # its name, with part of its id if another of the person's apps has that name
+    publisher: str | None
     destination: Destination | None  # None if it was not approved through OAuth
     workspaces: list[str]
+    default: str
     scopes: list[str] | None
+    permissions: list[Permission]  # those of its scopes that the catalog knows
     addresses: list[str] | None
     approved: datetime
+    last_token: datetime | None
     expires: datetime | None
     access_tokens: int
     refresh_tokens: int
     offer: Offer | None  # None while the policy cannot be read
-    choice: Choice  # what it has now
+    choice: Choice  # what its form shows
+
+    @property
+    def signed_out(self) -> bool:
+        """An app that was approved another way may hold tokens of the host application's own."""
+        return self.destination is not None and not (self.access_tokens or self.refresh_tokens)
 
 
 class AppsPage:
@@ -44,38 +58,54 @@ class AppsPage:
         self._urls = urls
 
     async def show(self, visit: Visit) -> Response:
-        return await self._render(visit, done=visit.request.query_params.get("done", ""))
+        apps, values = await self._read(visit.user)
+        if (leaving := visit.request.query_params.get("remove")) is None:
+            values |= visit.notice()
+            return visit.render("apps.html", apps=list(apps.values()), **values)
+        if leaving not in apps:
+            return redirect(self._urls.apps)
+        return visit.render("remove.html", app=apps[leaving], **values)
 
     async def submit(self, visit: Visit, form: Form) -> Response:
-        app, action = form.get("app", ""), form.get("action")
+        app, action, choice = form.get("app", ""), form.get("action", ""), Choice.of(form)
+        approvals = await approvals_of(self._client, visit.user)
+        title = _titles(approvals.values()).get(app, "")
+        if action == "remove":
+            # The second click of two finds the app gone. Its form still has the title.
+            title = title or form.get("title", "")
         try:
+            if not title:
+                raise BadChoice("no_app")
             if action == "remove":
                 await self._remove(visit.user, app)
             elif action == "narrow":
-                await self._narrow(visit.user, app, Choice.of(form))
+                await self._narrow(approvals[app], choice)
             else:
                 raise BadChoice("not_offered")
         except BadChoice as error:
-            return await self._render(visit, error=str(error), error_app=app)
-        return redirect(with_query(self._urls.apps, done=action))
+            return await self._complain(visit, app, choice, str(error))
+        title = title[:_LONGEST_NOTICE_NAME]
+        return visit.redirect_with_notice(self._urls.apps, done=action, done_title=title)
 
     async def _remove(self, user: str, app: str) -> None:
         request = pb.RevokeAppRequest(user=user, app=app, actor=user)
-        if not (await self._client.call(self._client.accounts.RevokeApp, request)).changed:
-            raise BadChoice("no_app")
+        await self._client.call(self._client.accounts.RevokeApp, request)
 
-    async def _narrow(self, user: str, app: str, choice: Choice) -> None:
-        approval = (await approvals_of(self._client, user)).get(app)
-        if approval is None:
-            raise BadChoice("no_app")
-        roles = await roles_in(self._client, user, approval.workspaces)
-        scopes = Offer(roles, scopes_of(approval)).scopes(choice)
+    async def _narrow(self, approval: pb.ConnectedApp, choice: Choice) -> None:
+        roles = await roles_in(self._client, approval.user, approval.workspaces)
+        offer = Offer(roles, scopes_of(approval))
+        # The second click of two still ticks what went with the workspaces that the first took.
+        left = [p.name for p in offer.all.permissions if p.name in choice.permissions]
+        scopes = offer.scopes(replace(choice, permissions=left))
+        if choice.default and choice.default not in choice.workspaces:
+            raise BadChoice("no_default")
         request = pb.NarrowAppRequest(
-            user=user,
-            app=app,
+            user=approval.user,
+            app=approval.app,
             workspaces=choice.workspaces,
+            default_workspace=choice.default,
             scopes=None if scopes is None else Scopes(permissions=scopes),
-            actor=user,
+            actor=approval.user,
         )
         try:
             await self._client.call(self._client.accounts.NarrowApp, request)
@@ -84,27 +114,36 @@ class AppsPage:
                 raise BadChoice("not_offered") from None
             raise
 
-    async def _render(
-        self, visit: Visit, *, done: str = "", error: str = "", error_app: str = ""
-    ) -> Response:
-        approvals = (await approvals_of(self._client, visit.user)).values()
+    async def _complain(self, visit: Visit, app: str, choice: Choice, error: str) -> Response:
+        apps, values = await self._read(visit.user)
+        values |= {"error": error}
+        if app in apps:
+            apps[app] = replace(apps[app], choice=choice)
+            values |= {"error_app": app}
+        status = 404 if error == "no_app" else 400
+        return visit.render("apps.html", status, apps=list(apps.values()), **values)
+
+    async def _read(self, user: str) -> tuple[dict[str, App], dict[str, Any]]:
+        """The person's apps, in the order of the page, and the other values of its templates."""
+        approvals = (await approvals_of(self._client, user)).values()
         workspaces = (name for approval in approvals for name in approval.workspaces)
         try:
-            roles = await roles_in(self._client, visit.user, workspaces)
+            roles = await roles_in(self._client, user, workspaces)
+            catalog = await self._client.call(
+                self._client.accounts.ListPermissions, pb.ListPermissionsRequest()
+            )
         except Unavailable as outage:
             # Removing an app needs no policy, and must not wait for one to be mended.
             logger.warning("roles could not be read: %s", outage)
-            roles = {}
-        apps = [_app(approval, roles) for approval in approvals]
-        return visit.render(
-            "apps.html",
-            {"": 200, "no_app": 404}.get(error, 400),
-            apps=sorted(apps, key=lambda app: app.approved, reverse=True),
-            noun=next((me.workspace_noun for me in roles.values()), "workspace"),
-            done=done,
-            error=error,
-            error_app=error_app,
-        )
+            roles, catalog = {}, pb.ListPermissionsResponse()
+        titles = _titles(approvals)
+        apps = [_app(found, titles[found.app], roles, catalog.permissions) for found in approvals]
+        apps.sort(key=lambda app: (not app.signed_out, app.approved), reverse=True)
+        return {app.id: app for app in apps}, {
+            "noun": next((me.workspace_noun for me in roles.values()), "workspace"),
+            "most_workspaces": max((len(app.workspaces) for app in apps), default=0),
+            **dict.fromkeys(("done", "done_title", "error", "error_app"), ""),
+        }
 
 
 async def approvals_of(client: AccountClient, user: str) -> dict[str, pb.ConnectedApp]:
@@ -117,18 +156,41 @@ def scopes_of(holder: pb.ConnectedApp | Authorization) -> list[str] | None:
     return list(holder.scopes.permissions) if holder.HasField("scopes") else None
 
 
-def _app(approval: pb.ConnectedApp, roles: Mapping[str, WhoAmIResponse]) -> App:
+def _titles(approvals: Collection[pb.ConnectedApp]) -> dict[str, str]:
+    named = Counter(approval.name.casefold() for approval in approvals)
+
+    def title(app: str, name: str) -> str:
+        if name and named[name.casefold()] > 1:
+            # The id of a client that registered itself is long and random.
+            return f"{name} ({app[-6:] if app.startswith('client_') else app})"
+        return name or app
+
+    return {approval.app: title(approval.app, approval.name) for approval in approvals}
+
+
+def _app(
+    approval: pb.ConnectedApp,
+    title: str,
+    roles: Mapping[str, WhoAmIResponse],
+    catalog: Collection[Permission],
+) -> App:
     scopes, workspaces = scopes_of(approval), list(approval.workspaces)
-    offer = Offer({name: roles[name] for name in workspaces}, scopes) if roles else None
+    default = approval.default_workspace
+    offer = Offer({name: roles[name] for name in workspaces}, scopes, default) if roles else None
     has = approval.HasField
     return App(
         id=approval.app,
         name=approval.name,
+        title=title,
+        publisher=publisher_of(approval.app) if approval.redirect_uri else None,
         destination=Destination.of(approval.redirect_uri) if approval.redirect_uri else None,
         workspaces=workspaces,
+        default=default,
         scopes=scopes,
+        permissions=[permission for permission in catalog if permission.name in (scopes or ())],
         addresses=list(approval.address_allowlist.addresses) if has("address_allowlist") else None,
         approved=approval.approve_time.ToDatetime(UTC),
+        last_token=approval.last_token_time.ToDatetime(UTC) if has("last_token_time") else None,
         expires=approval.expire_time.ToDatetime(UTC) if has("expire_time") else None,
         access_tokens=approval.token_count,
         refresh_tokens=approval.refresh_token_count,

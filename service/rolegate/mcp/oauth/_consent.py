@@ -6,6 +6,7 @@ from starlette.responses import Response
 from rolegate.client import Caller, RolegateError
 from rolegate.client._interface import AccountClient
 from rolegate.mcp.oauth._apps import approvals_of, scopes_of
+from rolegate.mcp.oauth._documents import publisher_of
 from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, roles_in
 from rolegate.mcp.oauth._pages import Form, PageError, redirect
 from rolegate.mcp.oauth._urls import Destination, Urls
@@ -24,12 +25,14 @@ class ConsentPage:
         return await self._render(visit, await self._asked(visit))
 
     async def submit(self, visit: Visit, form: Form) -> Response:
-        asked, choice = await self._asked(visit), Choice.of(form)
+        # A browser drops the answer to the first click of two, so the second must succeed too.
+        repeat_key = visit.csrf_token
+        asked, choice = await self._asked(visit, repeat_key), Choice.of(form)
         try:
             if form.get("decision") == "allow":
-                answer = {"code": await self._approve(visit, asked, choice)}
+                answer = {"code": await self._approve(visit, asked, choice, repeat_key)}
             else:
-                denial = pb.DenyAuthorizationRequest(id=_request_id(visit))
+                denial = pb.DenyAuthorizationRequest(id=_request_id(visit), repeat_key=repeat_key)
                 await self._client.call(self._client.oauth.DenyAuthorization, denial)
                 answer = {"error": "access_denied"}
         except BadChoice as error:
@@ -43,13 +46,19 @@ class ConsentPage:
         state = asked.state if asked.HasField("state") else None
         return redirect(self._urls.answer(asked.redirect_uri, **answer, state=state))
 
-    async def _approve(self, visit: Visit, asked: pb.Authorization, choice: Choice) -> str:
+    async def _approve(
+        self, visit: Visit, asked: pb.Authorization, choice: Choice, repeat_key: str
+    ) -> str:
         offer, _ = await self._offer(visit.user, asked)
         scopes = offer.scopes(choice)
         if scopes is None and offer.limited:
             scopes = offer.held(choice.workspaces, asked.scopes.permissions)
         request = pb.ApproveAuthorizationRequest(
-            id=_request_id(visit), user=visit.user, workspaces=choice.workspaces, actor=visit.user
+            id=_request_id(visit),
+            user=visit.user,
+            workspaces=choice.default_first(),
+            repeat_key=repeat_key,
+            actor=visit.user,
         )
         if scopes is None:
             request.whole_role = True
@@ -57,8 +66,8 @@ class ConsentPage:
             request.scopes.CopyFrom(Scopes(permissions=scopes))
         return (await self._client.call(self._client.oauth.ApproveAuthorization, request)).code
 
-    async def _asked(self, visit: Visit) -> pb.Authorization:
-        request = pb.GetAuthorizationRequest(id=_request_id(visit))
+    async def _asked(self, visit: Visit, repeat_key: str = "") -> pb.Authorization:
+        request = pb.GetAuthorizationRequest(id=_request_id(visit), repeat_key=repeat_key)
         try:
             found = await self._client.call(self._client.oauth.GetAuthorization, request)
         except RolegateError as error:
@@ -83,6 +92,8 @@ class ConsentPage:
             "consent.html",
             400 if error else 200,
             name=asked.client.name,
+            publisher=publisher_of(asked.client.id),
+            most_workspaces=len(offer.workspaces),
             destination=Destination.of(asked.redirect_uri),
             noun=noun,
             offer=offer,
@@ -96,9 +107,12 @@ def _suggestion(offer: Offer, earlier: ConnectedApp | None) -> Choice:
     """What they chose last time; otherwise reading, in one workspace."""
     if earlier is None:
         fallback = "all" if offer.limited and _only_reads(offer) else "some"
-        return Choice(list(offer.workspaces)[:1], "read" if offer.read else fallback)
+        first = next(iter(offer.workspaces), "")
+        return Choice([first], "read" if offer.read else fallback, default=first)
     scopes = scopes_of(earlier)
-    return Choice(earlier.workspaces, "all" if scopes is None else "some", scopes or ())
+    workspaces = [name for name in earlier.workspaces if name in offer.workspaces]
+    default = next(iter(workspaces), "")  # an approval lists its default first
+    return Choice(workspaces, offer.access_of(workspaces, scopes), scopes or (), default)
 
 
 def _only_reads(offer: Offer) -> bool:

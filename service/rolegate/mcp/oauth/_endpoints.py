@@ -2,8 +2,8 @@
 
 import json
 from base64 import b64decode
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from mcp.server.auth import routes
@@ -14,27 +14,33 @@ from mcp.server.auth.handlers.revoke import RevocationHandler
 from mcp.server.auth.handlers.token import TokenHandler
 from mcp.server.auth.middleware.client_auth import ClientAuthenticator
 from mcp.server.auth.settings import ClientRegistrationOptions, RevocationOptions
+from pydantic_core import from_json, to_json
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message
 
 from rolegate.client import RolegateError, Unavailable
 from rolegate.client._interface import AccountClient
 from rolegate.mcp._failures import undecided
+from rolegate.mcp.oauth._documents import Fetch
 from rolegate.mcp.oauth._pages import Handle, Pages, limited, read_form
-from rolegate.mcp.oauth._provider import Provider
+from rolegate.mcp.oauth._provider import AuthorizingProvider, Provider
 from rolegate.mcp.oauth._urls import Destination, Urls, path_of
 
 _REGISTRATION = ClientRegistrationOptions(enabled=True)
+_UNSET: tuple[object, ...] = (None, "", [])
 
 
 class Endpoints:
-    def __init__(self, client: AccountClient, urls: Urls, pages: Pages) -> None:
+    def __init__(
+        self, client: AccountClient, urls: Urls, pages: Pages, fetch: Fetch | None
+    ) -> None:
         self._client = client
         self._urls = urls
         self._pages = pages
+        self._fetch = fetch
 
     def routes(self) -> list[Route]:
         issuer, base = self._urls.settings.issuer_url, path_of(self._urls.issuer)
@@ -42,11 +48,12 @@ class Endpoints:
             issuer, None, _REGISTRATION, RevocationOptions(enabled=True)
         )
         metadata.authorization_response_iss_parameter_supported = True
+        metadata.client_id_metadata_document_supported = self._fetch is not None
         discovery = routes.cors_middleware(MetadataHandler(metadata).handle, ["GET", "OPTIONS"])
-        for_apps: dict[str, Callable[[Provider], Handle]] = {
-            routes.REGISTRATION_PATH: lambda p: RegistrationHandler(p, _REGISTRATION).handle,
-            routes.TOKEN_PATH: lambda p: TokenHandler(p, ClientAuthenticator(p)).handle,
-            routes.REVOCATION_PATH: lambda p: RevocationHandler(p, ClientAuthenticator(p)).handle,
+        for_apps: dict[str, Handle] = {
+            routes.REGISTRATION_PATH: self._register,
+            routes.TOKEN_PATH: partial(self._as_client, TokenHandler),
+            routes.REVOCATION_PATH: partial(self._as_client, RevocationHandler),
         }
         return [
             Route(
@@ -56,36 +63,45 @@ class Endpoints:
             ),
             self._pages.route(str(metadata.authorization_endpoint), self._authorize, "GET", "POST"),
             *(
-                Route(base + path, self._for_apps(handler), methods=["POST", "OPTIONS"])
+                Route(base + path, _for_apps(handler), methods=["POST", "OPTIONS"])
                 for path, handler in for_apps.items()
             ),
         ]
 
-    def _for_apps(self, handler: Callable[[Provider], Handle]) -> ASGIApp:
-        async def handle(request: Request) -> Response:
-            await request.body()  # so that it can be read again, whatever its type
-            fields = {name: value for name, value in (await read_form(request)).items() if value}
-            provider = Provider(self._client, self._urls, _basic_secret(request) | fields)
-            try:
-                response = await handler(provider)(request)
-            except RolegateError as error:
-                return _no_answer(error)
-            return _no_answer(provider.failure) if provider.failure else response
+    async def _register(self, request: Request) -> Response:
+        """A member that is null or empty gets its default, as one that is left out does."""
+        body, given = await request.body(), {}
+        with suppress(ValueError):  # the SDK says what is wrong
+            if isinstance(metadata := from_json(body), dict):
+                given = {name: value for name, value in metadata.items() if value not in _UNSET}
+                body = to_json({"redirect_uris": None} | given)
 
-        # No cookie counts here, so an app that runs in a browser may call from any origin.
-        return CORSMiddleware(
-            limited(handle), allow_origins=["*"], allow_methods=["POST"], allow_headers=["*"]
-        )
+        async def receive() -> Message:
+            return {"type": "http.request", "body": body}
+
+        provider = Provider(self._client, self._urls, given)
+        handler = RegistrationHandler(provider, _REGISTRATION)
+        return await handler.handle(Request(request.scope, receive))
+
+    async def _as_client(
+        self, handler: type[TokenHandler | RevocationHandler], request: Request
+    ) -> Response:
+        fields = {name: value for name, value in (await read_form(request)).items() if value}
+        provider = Provider(self._client, self._urls, fields, _basic_secret(request))
+        response: Response = await handler(provider, ClientAuthenticator(provider)).handle(request)
+        if provider.failure:
+            raise provider.failure
+        return response
 
     async def _authorize(self, request: Request) -> Response:
         await read_form(request)
-        provider = Provider(self._client, self._urls, {})
+        provider = AuthorizingProvider(self._client, self._urls, self._fetch)
         response: Response = await AuthorizationHandler(provider).handle(request)
         if provider.failure:
             raise provider.failure
         location = response.headers.get("location")
         if location is None:
-            detail = json.loads(bytes(response.body))["error_description"]
+            detail = provider.bad_document or json.loads(bytes(response.body))["error_description"]
             return self._pages.problem(request, "bad_request", detail=detail)
         query = parse_qs(urlsplit(location).query)
         if "error" not in query:
@@ -101,13 +117,28 @@ class Endpoints:
         )
 
 
-def _basic_secret(request: Request) -> dict[str, str]:
+def _for_apps(handler: Handle) -> ASGIApp:
+    async def handle(request: Request) -> Response:
+        await request.body()  # so that it can be read again, whatever its type
+        await read_form(request)  # which refuses a file
+        try:
+            return await handler(request)
+        except RolegateError as error:
+            return _no_answer(error)
+
+    # No cookie counts here, so an app that runs in a browser may call from any origin.
+    return CORSMiddleware(
+        limited(handle), allow_origins=["*"], allow_methods=["POST"], allow_headers=["*"]
+    )
+
+
+def _basic_secret(request: Request) -> str:
     """The SDK reads this header too, and refuses one that is malformed."""
     scheme, _, encoded = request.headers.get("authorization", "").partition(" ")
     if scheme == "Basic":
         with suppress(ValueError):
-            return {"client_secret": unquote(b64decode(encoded).decode().partition(":")[2])}
-    return {}
+            return unquote(b64decode(encoded).decode().partition(":")[2])
+    return ""
 
 
 def _no_answer(error: RolegateError) -> Response:

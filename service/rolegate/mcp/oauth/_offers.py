@@ -32,11 +32,19 @@ class Choice:
     workspaces: Sequence[str]
     access: str  # "all", "read" or "some"
     permissions: Collection[str] = ()  # for "some"
+    default: str = ""  # the default workspace, if one was chosen
 
     @classmethod
     def of(cls, form: Form) -> "Choice":
         workspaces = list(dict.fromkeys(form.getlist("workspace")))
-        return cls(workspaces, form.get("access", ""), set(form.getlist("permission")))
+        permissions = set(form.getlist("permission"))
+        return cls(workspaces, form.get("access", ""), permissions, form.get("default", ""))
+
+    def default_first(self) -> list[str]:
+        """A lone workspace is the default: the page then says so, and hides the question."""
+        if self.default and self.default not in self.workspaces and len(self.workspaces) > 1:
+            raise BadChoice("no_default")
+        return sorted(self.workspaces, key=lambda name: name != self.default)
 
 
 class BadChoice(Exception):
@@ -44,16 +52,27 @@ class BadChoice(Exception):
 
 
 class Offer:
-    """The roles in some workspaces, within a `ceiling` of permissions if there is one."""
+    """The roles in some workspaces, within a `ceiling` of permissions if there is one.
+
+    `default` is the default workspace of an app that is being narrowed.
+    """
 
     def __init__(
-        self, roles: Mapping[str, WhoAmIResponse], ceiling: Collection[str] | None
+        self,
+        roles: Mapping[str, WhoAmIResponse],
+        ceiling: Collection[str] | None,
+        default: str = "",
     ) -> None:
+        self.default = default
         self.workspaces = {name: list(me.roles) for name, me in roles.items()}
+        self.positions = {name: position for position, name in enumerate(roles)}
         self.limited = ceiling is not None
         self._tools = {t.name: list(t.requires) for me in roles.values() for t in me.tools}
+        self.tool_workspaces: dict[str, list[str]] = {}  # where the person may use each tool
         held: dict[str, Permission] = {}
         for workspace, me in roles.items():
+            for listed in me.tools:
+                self.tool_workspaces.setdefault(listed.name, []).append(workspace)
             for p in me.permissions:
                 if ceiling is None or p.name in ceiling:
                     held.setdefault(p.name, Permission(p.name, p.label, p.read_only, [], {}))
@@ -88,13 +107,23 @@ class Offer:
             raise BadChoice("not_offered")
         return self.held(choice.workspaces, wanted)
 
+    def access_of(self, workspaces: Collection[str], scopes: Collection[str] | None) -> str:
+        """The choice that would give these scopes again, and no more."""
+        if scopes is None:
+            return "all"
+        here = self._held_in(workspaces)
+        given = [p for p in here if p.name in scopes]
+        if self.read and given and given == [p for p in here if p.read_only]:
+            return "read"
+        return "all" if self.limited and given and given == here else "some"
+
     def held(self, workspaces: Collection[str], among: Collection[str]) -> list[str]:
-        here = [
-            p.name for p in self.all.permissions if not set(p.workspaces).isdisjoint(workspaces)
-        ]
-        if found := [name for name in here if name in among]:
+        if found := [p.name for p in self._held_in(workspaces) if p.name in among]:
             return found
         raise BadChoice("no_permission")
+
+    def _held_in(self, workspaces: Collection[str]) -> list[Permission]:
+        return [p for p in self.all.permissions if not set(p.workspaces).isdisjoint(workspaces)]
 
     def _opened_by(self, permissions: Collection[str]) -> list[str]:
         return [tool for tool, needs in self._tools.items() if all(p in permissions for p in needs)]

@@ -21,10 +21,12 @@ from pydantic import AnyUrl
 
 from rolegate.client import InvalidRequest, RolegateError
 from rolegate.client._interface import AccountClient
-from rolegate.mcp.oauth._urls import Urls, with_query
+from rolegate.mcp.oauth._documents import BadDocument, Fetch, read_document
+from rolegate.mcp.oauth._urls import Urls, as_the_sdk_spells, with_query, without_port
 from rolegate.v1 import oauth_pb2 as pb
 
 _METHOD = "CLIENT_AUTH_METHOD_"
+_BASIC = "client_secret_basic"
 _OTHER_RESOURCE = "this server issues tokens only for {}"
 _TOKEN_ERRORS: dict[StatusCode, TokenErrorCode] = {
     StatusCode.INVALID_ARGUMENT: "invalid_request",
@@ -41,8 +43,8 @@ class _App(OAuthClientInformationFull):
     def validate_redirect_uri(self, redirect_uri: AnyUrl | None) -> AnyUrl:
         """A native app listens on whichever port is free. Only loopback is registered as http."""
         if redirect_uri is not None and redirect_uri.scheme == "http":
-            registered = map(_without_port, self.redirect_uris or ())
-            if _without_port(redirect_uri) in registered:
+            registered = map(without_port, self.redirect_uris or ())
+            if without_port(redirect_uri) in registered:
                 return redirect_uri
         return super().validate_redirect_uri(redirect_uri)
 
@@ -53,19 +55,24 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
     `failure` is an error that the SDK would have logged as a bug, and sent to the app.
     """
 
-    def __init__(self, client: AccountClient, urls: Urls, fields: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        client: AccountClient,
+        urls: Urls,
+        fields: Mapping[str, str],
+        basic_secret: str = "",
+    ) -> None:
         self.failure: RolegateError | None = None
         self._client = client
         self._urls = urls
         self._fields = fields
-        self._credentials = pb.ClientCredentials(secret=fields.get("client_secret", ""))
+        self._credentials = pb.ClientCredentials(secret=fields.get("client_secret", basic_secret))
 
     async def register_client(self, client_info: OAuthClientInformationFull) -> None:
         method = f"{_METHOD}{client_info.token_endpoint_auth_method}".upper()
         request = pb.RegisterClientRequest(
             name=client_info.client_name or "",
-            # In the spelling that the SDK gives the same URI at /authorize.
-            redirect_uris=[str(AnyUrl(str(uri))) for uri in client_info.redirect_uris or ()],
+            redirect_uris=map(as_the_sdk_spells, client_info.redirect_uris or ()),
             auth_method=pb.ClientAuthMethod.Value(method),
             refreshes="refresh_token" in client_info.grant_types,
         )
@@ -78,7 +85,12 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
         # The SDK answers with this object.
         client_info.client_id = registered.client.id
         client_info.client_secret = registered.secret or None
+        client_info.client_name = registered.client.name or None
         client_info.grant_types = _grant_types(registered.client)
+        client_info.response_types = ["code"]
+        if "token_endpoint_auth_method" not in self._fields:
+            # RFC 7591's default. It is stored as client_secret_post, so that both ways work.
+            client_info.token_endpoint_auth_method = _BASIC
 
     async def get_client(self, client_id: str) -> OAuthClientInformationFull | None:
         self._credentials.id = client_id
@@ -89,16 +101,21 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
             if error.code not in (StatusCode.NOT_FOUND, StatusCode.INVALID_ARGUMENT):
                 self.failure = error
             return None
-        method = pb.ClientAuthMethod.Name(found.client.auth_method).removeprefix(_METHOD).lower()
+        return self._app(found.client, found.authenticated)
+
+    def _app(self, client: pb.OAuthClient, authenticated: bool) -> _App:
+        method = pb.ClientAuthMethod.Name(client.auth_method).removeprefix(_METHOD).lower()
+        if method == "client_secret_post" and "client_secret" not in self._fields:
+            method = _BASIC  # which any client with a secret may use (RFC 6749)
         # The SDK compares secrets itself, but only a hash is kept. So it is given the one that was
         # presented if that is right, and otherwise one that nobody has.
-        secret = self._credentials.secret if found.authenticated else secrets.token_hex(32)
+        secret = self._credentials.secret if authenticated else secrets.token_hex(32)
         return _App(
-            client_id=found.client.id,
+            client_id=client.id,
             client_secret=None if method == "none" else secret,
-            redirect_uris=[AnyUrl(uri) for uri in found.client.redirect_uris],
+            redirect_uris=[AnyUrl(uri) for uri in client.redirect_uris],
             token_endpoint_auth_method=method,
-            grant_types=_grant_types(found.client),
+            grant_types=_grant_types(client),
         )
 
     async def authorize(
@@ -203,6 +220,34 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
         return self._urls.resource
 
 
+class AuthorizingProvider(Provider):
+    """For /authorize, the only endpoint that reads a client's metadata document.
+
+    `bad_document` says why that could not be used.
+    """
+
+    def __init__(self, client: AccountClient, urls: Urls, fetch: Fetch | None) -> None:
+        super().__init__(client, urls, {})
+        self.bad_document = ""
+        self._fetch = fetch
+
+    async def get_client(self, client_id: str) -> OAuthClientInformationFull | None:
+        if "://" not in client_id:
+            return await super().get_client(client_id)
+        try:
+            if self._fetch is None:
+                raise BadDocument("this server takes only clients that register")
+            request = await read_document(client_id, self._fetch)
+            registered = await self._client.call(self._client.oauth.RegisterClient, request)
+        except (BadDocument, InvalidRequest) as error:
+            self.bad_document = f"The app's metadata document cannot be used: {error}"
+        except RolegateError as error:
+            self.failure = error
+        else:
+            return self._app(registered.client, authenticated=True)
+        return None
+
+
 def _raise_for_app(error: RolegateError) -> NoReturn:
     if error.code in _TOKEN_ERRORS:
         raise TokenError(_TOKEN_ERRORS[error.code], str(error)) from None
@@ -220,7 +265,3 @@ def _token(tokens: pb.OAuthTokens) -> OAuthToken:
 
 def _grant_types(client: pb.OAuthClient) -> list[str]:
     return ["authorization_code", "refresh_token"] if client.refreshes else ["authorization_code"]
-
-
-def _without_port(uri: AnyUrl) -> tuple[str | None, ...]:
-    return uri.scheme, uri.username, uri.password, uri.host, uri.path, uri.query, uri.fragment

@@ -9,7 +9,9 @@ from rolegate.client._interface import AccountClient, PolicyClient, require_inte
 from rolegate.mcp._tokens import TokenVerifier
 from rolegate.mcp.oauth._apps import AppsPage
 from rolegate.mcp.oauth._consent import ConsentPage
+from rolegate.mcp.oauth._documents import Fetch
 from rolegate.mcp.oauth._endpoints import Endpoints
+from rolegate.mcp.oauth._fetcher import PublicFetcher
 from rolegate.mcp.oauth._pages import Pages
 from rolegate.mcp.oauth._urls import Urls
 from rolegate.mcp.oauth._visits import SessionCheck, SignedIn
@@ -24,6 +26,9 @@ class AuthorizationServer:
     sign_in_url: where everyone else is sent, with the URL to come back to as `next`.
     issuer: the URL under which the endpoints and pages are. By default, the origin of `resource`.
     templates: a folder of templates that replace those of the same name.
+    client_documents: whether a client's id may be the URL of its metadata document. In place of
+        True, give an async function that fetches such a URL's body or raises OSError. Anyone can
+        choose the URL, so that function must keep away from your own network.
 
     Give `settings` and `token_verifier` to the MCP server, and add `routes` to the application at
     the root of the issuer's host. `apps_url` is the Connected apps page, to link to.
@@ -38,17 +43,19 @@ class AuthorizationServer:
         sign_in_url: str,
         issuer: str | None = None,
         templates: str | PathLike[str] | None = None,
+        client_documents: bool | Fetch = True,
     ) -> None:
         require_interface(client, PolicyClient, AccountClient)
         urls = Urls(resource, issuer)
         pages = Pages(urls, templates)
         sessions = SessionCheck(pages, signed_in, sign_in_url)
+        fetch = PublicFetcher() if client_documents is True else client_documents or None
 
         self.settings: AuthSettings = urls.settings
         self.token_verifier = TokenVerifier(client, resource=urls.resource)
         self.apps_url: str = urls.apps
         self.routes: list[Route] = [
-            *Endpoints(client, urls, pages).routes(),
+            *Endpoints(client, urls, pages, fetch).routes(),
             sessions.route(urls.consent, ConsentPage(client, urls)),
             sessions.route(urls.apps, AppsPage(client, urls)),
         ]

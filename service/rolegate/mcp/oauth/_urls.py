@@ -63,6 +63,15 @@ def with_query(url: str, **fields: str | None) -> str:
     return f"{url}{'&' if '?' in url else '?'}{query}"
 
 
+def as_the_sdk_spells(uri: AnyUrl) -> str:
+    """At /authorize it gives an empty path a slash, which it does not do in a client's metadata."""
+    return str(AnyUrl(str(uri)))
+
+
+def without_port(uri: AnyUrl) -> tuple[str | None, ...]:
+    return uri.scheme, uri.username, uri.password, uri.host, uri.path, uri.query, uri.fragment
+
+
 def path_of(url: str) -> str:
     return unquote(urlsplit(url).path)
 

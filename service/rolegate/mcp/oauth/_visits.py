@@ -1,7 +1,9 @@
 """Lets a signed-in person through to a page, and a post only if it came from that page."""
 
 import hmac
+import json
 import secrets
+from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from inspect import isawaitable
@@ -17,18 +19,51 @@ from rolegate.mcp.oauth._urls import with_query
 
 SignedIn = Callable[[Request], Awaitable[str | None] | str | None]
 
+_NOTICE_SECONDS = 60
+
 
 @dataclass(frozen=True, slots=True)
 class Visit:
     pages: Pages
     request: Request
     user: str
-    csrf_token: str
+    csrf_token: str  # only this person has it, and only in this browser
+    cookies: "Cookies"
 
     def render(self, template: str, status: int = 200, **values: Any) -> Response:
         return self.pages.render(
             self.request, template, status, user=self.user, csrf_token=self.csrf_token, **values
         )
+
+    def redirect_with_notice(self, url: str, **notice: str) -> Response:
+        """In a cookie, since a URL would show the notice again, and to whoever opens it."""
+        response = redirect(url)
+        text = urlsafe_b64encode(json.dumps(notice).encode()).decode().rstrip("=")
+        signed = f"{text}.{_signature(self.csrf_token, text)}"
+        self.cookies.set(response, "notice", signed, _NOTICE_SECONDS)
+        return response
+
+    def notice(self) -> dict[str, str]:
+        """What the last post left for this person, if anything."""
+        text, _, signature = self.cookies.get(self.request, "notice").partition(".")
+        if not _same(signature, _signature(self.csrf_token, text)):
+            return {}
+        return dict(json.loads(urlsafe_b64decode(text + "==")))
+
+
+@dataclass(frozen=True, slots=True)
+class Cookies:
+    secure: bool
+
+    def get(self, request: Request, name: str) -> str:
+        return request.cookies.get(self._prefixed(name), "")
+
+    def set(self, response: Response, name: str, value: str, seconds: int | None = None) -> None:
+        response.set_cookie(self._prefixed(name), value, seconds, secure=self.secure, httponly=True)
+
+    def _prefixed(self, name: str) -> str:
+        # With __Host-, no sibling domain can plant the cookie.
+        return f"__Host-rolegate_{name}" if self.secure else f"rolegate_{name}"
 
 
 class Page(Protocol):
@@ -43,9 +78,7 @@ class SessionCheck:
         self._signed_in = signed_in
         self._sign_in_url = sign_in_url
         self._origin = pages.urls.origin
-        self._secure = self._origin.startswith("https:")
-        # With the prefix, no sibling domain can plant the cookie.
-        self._cookie = "__Host-rolegate_csrf" if self._secure else "rolegate_csrf"
+        self._cookies = Cookies(secure=self._origin.startswith("https:"))
 
     def route(self, url: str, page: Page) -> Route:
         return self._pages.route(
@@ -64,21 +97,23 @@ class SessionCheck:
             here = with_query(url, request=request.query_params.get("request")).removesuffix("?")
             return redirect(with_query(self._sign_in_url, next=here))
 
-        kept = request.cookies.get(self._cookie)
+        kept = self._cookies.get(request, "csrf")
         secret = kept or secrets.token_urlsafe(32)
         # The browser holds the key, so replicas share none. Signing the user ties a form to the
         # person to whom it was shown.
-        token = hmac.new(secret.encode(), user.encode(), "sha256").hexdigest()
-        visit = Visit(self._pages, request, user, token)
+        token = _signature(secret, user)
+        visit = Visit(self._pages, request, user, token, self._cookies)
         if request.method == "POST":
             form = await read_form(request)
-            signed = hmac.compare_digest(form.get("csrf_token", "").encode(), token.encode())
+            signed = _same(form.get("csrf_token", ""), token)
             if not (signed and comes_from(request, self._origin)):
                 raise PageError("forbidden")
             return await page.submit(visit, form)
         response = await page.show(visit)
         if not kept:
-            response.set_cookie(self._cookie, secret, secure=self._secure, httponly=True)
+            self._cookies.set(response, "csrf", secret)
+        if self._cookies.get(request, "notice"):
+            self._cookies.set(response, "notice", "", seconds=0)
         return response
 
 
@@ -87,3 +122,11 @@ def comes_from(request: Request, origin: str) -> bool:
     if site := request.headers.get("sec-fetch-site"):
         return site == "same-origin"
     return request.headers.get("origin", origin) == origin
+
+
+def _signature(key: str, text: str) -> str:
+    return hmac.new(key.encode(), text.encode(), "sha256").hexdigest()
+
+
+def _same(given: str, expected: str) -> bool:
+    return hmac.compare_digest(given.encode(), expected.encode())

@@ -1,0 +1,76 @@
+"""Client ID Metadata Documents: a client's id is an https URL, at which it describes itself."""
+
+import re
+from collections.abc import Awaitable, Callable
+
+import httpx2
+from mcp.server.auth.errors import stringify_pydantic_error
+from mcp.shared.auth import OAuthClientInformationFull
+from pydantic import ValidationError
+
+from rolegate.mcp.oauth._urls import as_the_sdk_spells, without_port
+from rolegate.v1 import oauth_pb2 as pb
+
+Fetch = Callable[[str], Awaitable[bytes]]
+
+_LONGEST_URL = 255  # the service's limit for an app's id
+# No user name, fragment or backslash, so that the host which is shown is the one that is asked.
+_URL = re.compile(
+    r"https://([A-Za-z0-9-]{1,63}\.)*[A-Za-z0-9-]{1,63}(:[0-9]{1,5})?/[A-Za-z0-9._~:/?@!$&+;=%-]*"
+)
+_DOT_SEGMENT = re.compile(r"[^?]*/(\.|%2e){1,2}([/?]|$)", re.IGNORECASE)
+
+
+class BadDocument(Exception):
+    """Says what is wrong, in words for the app's developer."""
+
+
+class _Document(OAuthClientInformationFull):
+    token_endpoint_auth_methods_supported: list[str] | None = None
+
+
+async def read_document(url: str, fetch: Fetch) -> pb.RegisterClientRequest:
+    if not _is_document_url(url):
+        raise BadDocument(
+            f"its URL must be https, with a path and at most {_LONGEST_URL} plain characters, and "
+            "with no user name, fragment or dot segment"
+        )
+    try:
+        document = _Document.model_validate_json(await fetch(url))
+    except OSError as error:
+        raise BadDocument(str(error)) from None
+    except ValidationError as error:
+        raise BadDocument(stringify_pydantic_error(error)) from None
+    if document.client_id != url:
+        raise BadDocument("its client_id is not its own URL")
+    if document.client_secret:
+        raise BadDocument("it publishes a client_secret")
+    # Some clients prefer private_key_jwt, and list "none" as what they can do without it.
+    methods = document.token_endpoint_auth_methods_supported or ()
+    if "none" not in (document.token_endpoint_auth_method or "none", *methods):
+        raise BadDocument('its token_endpoint_auth_method must be "none"')
+    if "authorization_code" not in document.grant_types or "code" not in document.response_types:
+        raise BadDocument("it must allow the authorization code flow")
+    # Native apps list a loopback URI for each port that they may use, and any port matches.
+    uris = {without_port(u) if u.scheme == "http" else u: u for u in document.redirect_uris or ()}
+    return pb.RegisterClientRequest(
+        name=document.client_name or "",
+        redirect_uris=map(as_the_sdk_spells, uris.values()),
+        auth_method=pb.CLIENT_AUTH_METHOD_NONE,
+        refreshes="refresh_token" in document.grant_types,
+        document_url=url,
+    )
+
+
+def publisher_of(client_id: str) -> str | None:
+    """The host that vouches for a client. One that registered itself has none."""
+    return httpx2.URL(client_id).netloc.decode() if _is_document_url(client_id) else None
+
+
+def _is_document_url(text: str) -> bool:
+    if len(text) > _LONGEST_URL or not _URL.fullmatch(text) or _DOT_SEGMENT.match(text):
+        return False
+    try:
+        return (httpx2.URL(text).port or 0) <= 65535
+    except httpx2.InvalidURL:
+        return False

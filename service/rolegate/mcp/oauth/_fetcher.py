@@ -1,0 +1,99 @@
+"""Fetches a URL that a stranger chose, without letting them reach this server's own network."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from ipaddress import IPv4Address, ip_address, ip_network
+
+import httpx2
+
+MOST_BYTES = 16 * 1024
+_AT_ONCE = 64
+_CONNECT_SECONDS = 2  # for each address
+_HEADERS = {"Accept": "application/json", "Accept-Encoding": "identity", "User-Agent": "rolegate"}
+
+_GLOBAL_UNICAST, _NAT64 = ip_network("2000::/3"), ip_network("64:ff9b::/96")
+# Some versions of Python count these as global.
+_SPECIAL = [ip_network(block) for block in ("192.0.0.0/24", "2002::/16", "3fff::/20")]
+
+# A look-up cannot be cancelled, so slow ones must not fill the application's own threads.
+_LOOKUPS = ThreadPoolExecutor(16, "rolegate-dns")
+_tls = cache(httpx2.create_ssl_context)
+
+
+async def _resolve(host: str) -> list[str]:
+    lookup = _LOOKUPS.submit(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
+    return [str(found[4][0]) for found in await asyncio.wrap_future(lookup)]
+
+
+def _transport() -> httpx2.AsyncBaseTransport:
+    return httpx2.AsyncHTTPTransport(verify=_tls())
+
+
+@dataclass(frozen=True, slots=True)
+class PublicFetcher:
+    """Gives the body of an https URL. Raises OSError, in words that are safe to show."""
+
+    resolve: Callable[[str], Awaitable[Sequence[str]]] = _resolve
+    transport: Callable[[], httpx2.AsyncBaseTransport] = _transport
+    seconds: float = 5
+    _places: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_AT_ONCE))
+
+    async def __call__(self, url: str) -> bytes:
+        target = httpx2.URL(url)
+        try:
+            async with asyncio.timeout(self.seconds), self._places:
+                for address in await self._public_addresses(target.raw_host.decode()):
+                    with suppress(httpx2.TransportError):
+                        return await self._get(target, address)
+        except TimeoutError:
+            raise OSError(f"it did not arrive within {self.seconds:g} seconds") from None
+        raise OSError("its host did not answer over https with a valid certificate")
+
+    async def _public_addresses(self, host: str) -> Sequence[str]:
+        addresses: Sequence[str] = ()
+        with suppress(OSError):
+            addresses = await self.resolve(host)
+        # The same words for both, so that nobody learns which internal names exist.
+        if not addresses or not all(map(_is_public, addresses)):
+            raise OSError("its host is unknown, or is not on the public internet")
+        return addresses
+
+    async def _get(self, target: httpx2.URL, address: str) -> bytes:
+        """It connects to the address that was checked, since a second look-up could give another.
+
+        A bare transport follows no redirect and uses no proxy. Each fetch has its own, so that no
+        connection with one host's certificate is used again for another at the same address.
+        """
+        request = httpx2.Request(
+            "GET",
+            target.copy_with(host=address),
+            headers=_HEADERS | {"Host": target.netloc.decode()},
+            extensions={
+                "sni_hostname": target.raw_host.decode(),
+                "timeout": {"connect": _CONNECT_SECONDS},
+            },
+        )
+        async with self.transport() as transport:
+            response = await transport.handle_async_request(request)
+            if response.status_code != 200:
+                raise OSError(f"its host answered HTTP {response.status_code}, and not 200")
+            body = b""
+            async for chunk in response.aiter_raw():
+                if len(body := body + chunk) > MOST_BYTES:
+                    raise OSError(f"it is over the limit of {MOST_BYTES // 1024} KiB")
+            return body
+
+
+def _is_public(text: str) -> bool:
+    address = ip_address(text)
+    if address in _NAT64:
+        address = IPv4Address(address.packed[-4:])
+    if address.version == 6 and address not in _GLOBAL_UNICAST:
+        return False
+    special = address.is_multicast or any(address in block for block in _SPECIAL)
+    return address.is_global and not special

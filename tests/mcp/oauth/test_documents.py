@@ -118,8 +118,7 @@ async def test_documents_can_be_turned_off(host, account_client):
 
 
 async def test_official_client_signs_in_with_its_document(site):
-    site.host.publish(redirect_uris=["http://127.0.0.1/callback"])
-    back = "http://127.0.0.1:0/callback"
+    site.host.publish(redirect_uris=["http://127.0.0.1/cimd/callback"])
 
     async def allow(url):
         async with httpx2.AsyncClient(trust_env=False) as http:
@@ -128,9 +127,15 @@ async def test_official_client_signs_in_with_its_document(site):
             answer = await submit(site.host.browser(), consent, **ALLOW)
             await http.get(answer.headers["location"])
 
-    auth = BrowserAuth("Assistant", open_url=allow, client_metadata_url=DOCUMENT, redirect_uri=back)
+    auth = BrowserAuth("Assistant", open_url=allow, client_metadata_url=DOCUMENT)
     async with Client(f"{site.url}/mcp", auth=auth) as client:
         assert (await client.call_tool("whoAmI")).structured_content["app"] == DOCUMENT
+
+
+async def test_server_as_shipped_will_not_fetch_from_itself(site, account_client):
+    own = site.url.replace("http://127.0.0.1", "https://localhost") + "/back"
+    app = App(Host(account_client, client_documents=True), {"client_id": own})
+    assert "not on the public internet" in await refusal_of(app)
 
 
 def fetcher(answer, *addresses, **settings):

@@ -103,17 +103,21 @@ def test_replicas_share_grants_across_a_crash(serve, database, policies):
     one, two = first.client(), second.client()
     app = App(one)
 
-    def attempt(step, secret, via):
-        try:
-            return step(secret, via)
-        except RolegateError as error:
-            assert error.code.name == "NOT_FOUND"
+    def race(step, secret):
+        def attempt(via):
+            try:
+                return step(secret, via)
+            except RolegateError as error:
+                assert error.code.name == "NOT_FOUND"
 
-    for step, secret in ((app.exchange, app.code()), (app.refresh, app.connect())):
         with ThreadPoolExecutor(6) as pool:
-            racing = [pool.submit(attempt, step, secret, via) for via in (one, two) * 3]
-        (won,) = filter(None, (racer.result() for racer in racing))
-        assert verdict(two, app.caller(won)) == "invalid_token"
+            return list(filter(None, pool.map(attempt, (one, two) * 3)))
+
+    (won,) = race(app.exchange, app.code())
+    assert verdict(two, app.caller(won)) == "invalid_token"
+    windows = race(app.refresh, app.connect())
+    assert [verdict(two, app.caller(tokens)) for tokens in windows] == ["allowed"] * 6
+    assert len({tokens.refresh_token for tokens in windows}) == 1
 
     tokens, asked = app.connect(workspaces=["acme", "globex"]), app.ask()
     first.kill()

@@ -1,10 +1,12 @@
 """Both gates, on the shipped policy."""
 
+import tomllib
+
 import pytest
 
 from rolegate.client import Caller, InvalidRequest
 from rolegate.v1 import policy_pb2 as pb
-from tests.support.policies import VIEWER_REFUSAL
+from tests.support.policies import VIEWER_REFUSAL, edit
 from tests.support.rpc import SUPPORT, call, fails, tool_names, verdict
 
 MINA = {"caller": {"user": "mina"}, "workspace": "acme", "tool": "sendEmail"}
@@ -242,3 +244,16 @@ def test_who_am_i_can_leave_out_the_memberships_and_nothing_else(on_files):
     assert whole.memberships
     whole.ClearField("memberships")
     assert call(on_files.client(), "WhoAmI", **ask, omit_memberships=True) == whole
+
+
+def test_a_front_end_can_list_the_catalogs_permissions(on_any):
+    catalog = tomllib.loads((on_any.policies / "catalog.toml").read_text())
+    listed = call(on_any.client(token=None), "ListPermissions").permissions
+    assert [(p.name, p.label) for p in listed] == list(catalog["permissions"].items())
+    assert {p.name for p in listed if p.read_only} == set(catalog["read_only"])
+
+
+def test_the_list_of_permissions_follows_an_edit(on_files):
+    edit(on_files.policies / "catalog.toml", '"Send email"', '"Post a letter"')
+    listed = call(on_files.client(), "ListPermissions").permissions
+    assert "Post a letter" in [permission.label for permission in listed]

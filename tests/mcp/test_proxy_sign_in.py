@@ -33,7 +33,7 @@ from tests.mcp.support import (
     until,
 )
 from tests.mcp.test_proxy_http import AUDIENCE, ISSUER, signed
-from tests.support.rpc import SUPPORT, call
+from tests.support.rpc import SUPPORT
 
 pytestmark = pytest.mark.anyio
 
@@ -280,17 +280,6 @@ def test_the_catalogs_permissions_are_advertised(provider, policies, tmp_path, m
             lines = "".join(f'"{name}" = "More"\n' for name in [*many, "two words"])
             with edited(file, "[permissions]\n", f"[permissions]\n{lines}"):
                 assert advertised(url) == ([], [f"mail/{name}" for name in many] + scopes)
-
-
-def test_the_service_gives_the_catalog_only_when_asked_and_not_to_a_key(office_service):
-    def count(caller, **fields):
-        me = call(office_service.client(), "WhoAmI", caller=caller, **fields)
-        return len(me.catalog_permissions)
-
-    assert count({"user": "nobody"}, include_catalog=True) == 21
-    assert count({"user": "olga"}) == 0
-    for token in (api_key(office_service, "olga", "acme").token, "wrong"):
-        assert count({"token": token}, include_catalog=True) == 0
 
 
 @pytest.mark.parametrize(

@@ -135,11 +135,13 @@ async def test_spans_join_the_front_ends_trace_and_reach_loopback_by_no_proxy(
             await client.check(Caller("vera"), "acme", "sendEmail", SUPPORT)
             await client.list_tools(Caller("vera"), "acme")
             tool_names(server.client(), "vera")
-    eventually(lambda: len(spans) >= 3 or proxy.requests)
+            call(server.client(), "ListPermissions")
+    eventually(lambda: len(spans) >= 4 or proxy.requests)
     assert proxy.requests == []
     assert [span.name.partition("/")[2] for span in spans] == [
         "CheckInvoke",
         *["ListAllowedTools"] * 2,
+        "ListPermissions",
     ]
     ids = parent.get_span_context()
     for span in spans:

@@ -18,25 +18,12 @@ from rolegate.store.sql import history
 from rolegate.store.sql.history import Author
 from rolegate.v1 import account_pb2 as pb
 from rolegate.v1.common_pb2 import AddressAllowlist, Scopes
-from rolegate.v1.policy_pb2 import Permission
 
 
 class AccountService:
     def __init__(self, changes: CredentialChanges) -> None:
         self._change = changes.change
         self._read = changes.database.read
-        self._source = changes.source
-
-    async def ListPermissions(
-        self, request: pb.ListPermissionsRequest, _: CallContext
-    ) -> pb.ListPermissionsResponse:
-        catalog = (await self._source.refreshed()).catalog
-        return pb.ListPermissionsResponse(
-            permissions=(
-                Permission(name=name, label=label, read_only=name in catalog.read_only)
-                for name, label in catalog.permissions.items()
-            )
-        )
 
     async def CreateApiKey(
         self, request: pb.CreateApiKeyRequest, context: CallContext

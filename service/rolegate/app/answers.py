@@ -9,7 +9,7 @@ from rolegate.decision.listing import Listing, ListingCache
 from rolegate.decision.policy import Policy
 from rolegate.model import names
 from rolegate.model.callers import Caller
-from rolegate.model.catalog import Entry
+from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.decision import Decision
 from rolegate.v1 import policy_pb2 as pb
 
@@ -49,11 +49,7 @@ def _encoded(field: str, entry: Entry) -> bytes:
 
 
 def who_am_i(
-    policy: Policy,
-    caller: Caller,
-    workspace: str,
-    memberships: bool = True,
-    whole_catalog: bool = False,
+    policy: Policy, caller: Caller, workspace: str, memberships: bool = True
 ) -> pb.WhoAmIResponse:
     me = identify(policy, caller, workspace and names.workspace(workspace), memberships)
     catalog, credential = policy.catalog, caller.credential
@@ -61,6 +57,7 @@ def who_am_i(
         user=caller.user,
         workspace=me.workspace,
         roles=me.roles,
+        permissions=(_permission(catalog, name) for name in me.permissions),
         tools=map(messages.tool_message, me.tools),
         revision=policy.revision,
         refusal=messages.refusal_message(me.refusal) if me.refusal else None,
@@ -69,14 +66,6 @@ def who_am_i(
         key_id=credential.id if credential and credential.kind == "key" else "",
         workspace_noun=catalog.workspace_noun,
     )
-    shown = catalog.permissions if whole_catalog and not (credential or caller.rejected) else ()
-    for field, permissions in (
-        (response.permissions, me.permissions),
-        (response.catalog_permissions, shown),
-    ):
-        for name in permissions:
-            label = catalog.permissions[name]
-            field.add(name=name, label=label, read_only=name in catalog.read_only)
     for pattern, access in me.addresses.items():
         response.addresses.add(address=pattern, access=messages.ACCESS_NUMBERS[access])
     for name, roles in me.memberships.items():
@@ -84,3 +73,14 @@ def who_am_i(
     for name, refusal in me.hidden.items():
         response.hidden_tools.add(name=name, refusal=messages.refusal_message(refusal))
     return response
+
+
+def list_permissions(catalog: Catalog) -> pb.ListPermissionsResponse:
+    return pb.ListPermissionsResponse(
+        permissions=(_permission(catalog, name) for name in catalog.permissions)
+    )
+
+
+def _permission(catalog: Catalog, name: str) -> pb.Permission:
+    label = catalog.permissions[name]
+    return pb.Permission(name=name, label=label, read_only=name in catalog.read_only)

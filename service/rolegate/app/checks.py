@@ -66,6 +66,10 @@ class Checks:
         policy = self._rules.current() or await self._refreshed([(caller, workspace)], deadline)
         return policy, (await self._look_up([caller], deadline))[0] if caller.claim else caller
 
+    async def catalog_snapshot(self, deadline: float | None) -> Policy:
+        """A policy of which only the catalog and the revision may be read. Raises Outage."""
+        return self._rules.current() or await self._refreshed((), deadline)
+
     def _decide(self, policy: Policy, requests: Sequence[Request | Malformed]) -> list[Outcome]:
         outcomes: list[Outcome] = []
         for request in requests:

@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 class CredentialChanges:
     def __init__(self, source: RuleSource, database: Database) -> None:
         self.database = database
-        self.source = source
+        self._source = source
 
     async def change(
         self,
@@ -34,7 +34,7 @@ class CredentialChanges:
         member_of: Collection[str] = (),
     ) -> _T:
         """Runs `work` in one transaction, if `user` is a member of each workspace `member_of`."""
-        files = self.source if self.source.kind == "files" else None
+        files = self._source if self._source.kind == "files" else None
         if files and member_of:
             policy = await files.refreshed()
             _require(member_of, policy.memberships(user, member_of))

@@ -67,11 +67,20 @@ class PolicyService:
 
     async def WhoAmI(self, request: pb.WhoAmIRequest, context: CallContext) -> pb.WhoAmIResponse:
         omit = request.omit_memberships
-        answer = partial(
-            answers.who_am_i, memberships=not omit, whole_catalog=request.include_catalog
-        )
+        answer = partial(answers.who_am_i, memberships=not omit)
         about = request.workspace if omit and request.workspace else None
         return await self._describe("WhoAmI", answer, request, about, context)
+
+    async def ListPermissions(
+        self, request: pb.ListPermissionsRequest, context: CallContext
+    ) -> pb.ListPermissionsResponse:
+        started = perf_counter()
+        policy = await self._checks.catalog_snapshot(context.deadline)
+        response = answers.list_permissions(policy.catalog)
+        if self._tracer:
+            seconds = perf_counter() - started
+            self._tracer.answered("ListPermissions", context.traceparent, seconds, policy)
+        return response
 
     async def _describe(
         self,

@@ -24,64 +24,59 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from rolegate.v1 import common_pb2 as rolegate_dot_v1_dot_common__pb2
-from rolegate.v1 import policy_pb2 as rolegate_dot_v1_dot_policy__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19rolegate/v1/account.proto\x12\x0brolegate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18rolegate/v1/common.proto\x1a\x18rolegate/v1/policy.proto\"\x18\n\x16ListPermissionsRequest\"G\n\x17ListPermissionsResponse\x12,\n\x0bpermissions\x18\x01 \x03(\x0b\x32\x17.rolegate.v1.Permission\"\x84\x02\n\x06\x41piKey\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x11\n\tworkspace\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12#\n\x06scopes\x18\x05 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x06 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xe3\x01\n\x13\x43reateApiKeyRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12#\n\x06scopes\x18\x04 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x05 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"G\n\x14\x43reateApiKeyResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12 \n\x03key\x18\x02 \x01(\x0b\x32\x13.rolegate.v1.ApiKey\"\\\n\x12ListApiKeysRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x0e \x01(\x05\x12\x12\n\npage_token\x18\x0f \x01(\t\"Q\n\x13ListApiKeysResponse\x12!\n\x04keys\x18\x01 \x03(\x0b\x32\x13.rolegate.v1.ApiKey\x12\x17\n\x0fnext_page_token\x18\x0f \x01(\t\">\n\x13RotateApiKeyRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"G\n\x14RotateApiKeyResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12 \n\x03key\x18\x02 \x01(\x0b\x32\x13.rolegate.v1.ApiKey\">\n\x13RevokeApiKeyRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"\'\n\x14RevokeApiKeyResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"\xa5\x03\n\x0c\x43onnectedApp\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x12\n\nworkspaces\x18\x04 \x03(\t\x12#\n\x06scopes\x18\x05 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x06 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12\x30\n\x0c\x61pprove_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0btoken_count\x18\t \x01(\x05\x12\x1b\n\x13refresh_token_count\x18\n \x01(\x05\x12\x14\n\x0credirect_uri\x18\x0b \x01(\t\x12\x19\n\x11\x64\x65\x66\x61ult_workspace\x18\x0c \x01(\t\x12\x33\n\x0flast_token_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xef\x01\n\x11\x41pproveAppRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x12\n\nworkspaces\x18\x03 \x03(\t\x12#\n\x06scopes\x18\x04 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x05 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04name\x18\x07 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"<\n\x12\x41pproveAppResponse\x12&\n\x03\x61pp\x18\x01 \x01(\x0b\x32\x19.rolegate.v1.ConnectedApp\"\xca\x01\n\x10NarrowAppRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x12\n\nworkspaces\x18\x03 \x03(\t\x12#\n\x06scopes\x18\x04 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x05 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12\x19\n\x11\x64\x65\x66\x61ult_workspace\x18\x06 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\";\n\x11NarrowAppResponse\x12&\n\x03\x61pp\x18\x01 \x01(\x0b\x32\x19.rolegate.v1.ConnectedApp\"O\n\x18ListConnectedAppsRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x0e \x01(\x05\x12\x12\n\npage_token\x18\x0f \x01(\t\"]\n\x19ListConnectedAppsResponse\x12\'\n\x04\x61pps\x18\x01 \x03(\x0b\x32\x19.rolegate.v1.ConnectedApp\x12\x17\n\x0fnext_page_token\x18\x0f \x01(\t\"\xa8\x01\n\x14IssueAppTokenRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12#\n\x06scopes\x18\x03 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08resource\x18\x05 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"W\n\x15IssueAppTokenResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"<\n\x10RevokeAppRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"$\n\x11RevokeAppResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"0\n\x11RevokeUserRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"0\n\x12RevokeUserResponse\x12\x0c\n\x04keys\x18\x01 \x01(\x05\x12\x0c\n\x04\x61pps\x18\x02 \x01(\x05\x32\xb1\x07\n\x0e\x41\x63\x63ountService\x12\\\n\x0fListPermissions\x12#.rolegate.v1.ListPermissionsRequest\x1a$.rolegate.v1.ListPermissionsResponse\x12S\n\x0c\x43reateApiKey\x12 .rolegate.v1.CreateApiKeyRequest\x1a!.rolegate.v1.CreateApiKeyResponse\x12P\n\x0bListApiKeys\x12\x1f.rolegate.v1.ListApiKeysRequest\x1a .rolegate.v1.ListApiKeysResponse\x12S\n\x0cRotateApiKey\x12 .rolegate.v1.RotateApiKeyRequest\x1a!.rolegate.v1.RotateApiKeyResponse\x12S\n\x0cRevokeApiKey\x12 .rolegate.v1.RevokeApiKeyRequest\x1a!.rolegate.v1.RevokeApiKeyResponse\x12M\n\nApproveApp\x12\x1e.rolegate.v1.ApproveAppRequest\x1a\x1f.rolegate.v1.ApproveAppResponse\x12J\n\tNarrowApp\x12\x1d.rolegate.v1.NarrowAppRequest\x1a\x1e.rolegate.v1.NarrowAppResponse\x12\x62\n\x11ListConnectedApps\x12%.rolegate.v1.ListConnectedAppsRequest\x1a&.rolegate.v1.ListConnectedAppsResponse\x12V\n\rIssueAppToken\x12!.rolegate.v1.IssueAppTokenRequest\x1a\".rolegate.v1.IssueAppTokenResponse\x12J\n\tRevokeApp\x12\x1d.rolegate.v1.RevokeAppRequest\x1a\x1e.rolegate.v1.RevokeAppResponse\x12M\n\nRevokeUser\x12\x1e.rolegate.v1.RevokeUserRequest\x1a\x1f.rolegate.v1.RevokeUserResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19rolegate/v1/account.proto\x12\x0brolegate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18rolegate/v1/common.proto\"\x84\x02\n\x06\x41piKey\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x11\n\tworkspace\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12#\n\x06scopes\x18\x05 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x06 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xe3\x01\n\x13\x43reateApiKeyRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12#\n\x06scopes\x18\x04 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x05 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"G\n\x14\x43reateApiKeyResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12 \n\x03key\x18\x02 \x01(\x0b\x32\x13.rolegate.v1.ApiKey\"\\\n\x12ListApiKeysRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x0e \x01(\x05\x12\x12\n\npage_token\x18\x0f \x01(\t\"Q\n\x13ListApiKeysResponse\x12!\n\x04keys\x18\x01 \x03(\x0b\x32\x13.rolegate.v1.ApiKey\x12\x17\n\x0fnext_page_token\x18\x0f \x01(\t\">\n\x13RotateApiKeyRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"G\n\x14RotateApiKeyResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12 \n\x03key\x18\x02 \x01(\x0b\x32\x13.rolegate.v1.ApiKey\">\n\x13RevokeApiKeyRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"\'\n\x14RevokeApiKeyResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"\xa5\x03\n\x0c\x43onnectedApp\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x12\n\nworkspaces\x18\x04 \x03(\t\x12#\n\x06scopes\x18\x05 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x06 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12\x30\n\x0c\x61pprove_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0btoken_count\x18\t \x01(\x05\x12\x1b\n\x13refresh_token_count\x18\n \x01(\x05\x12\x14\n\x0credirect_uri\x18\x0b \x01(\t\x12\x19\n\x11\x64\x65\x66\x61ult_workspace\x18\x0c \x01(\t\x12\x33\n\x0flast_token_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xef\x01\n\x11\x41pproveAppRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x12\n\nworkspaces\x18\x03 \x03(\t\x12#\n\x06scopes\x18\x04 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x05 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04name\x18\x07 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"<\n\x12\x41pproveAppResponse\x12&\n\x03\x61pp\x18\x01 \x01(\x0b\x32\x19.rolegate.v1.ConnectedApp\"\xca\x01\n\x10NarrowAppRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x12\n\nworkspaces\x18\x03 \x03(\t\x12#\n\x06scopes\x18\x04 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x05 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12\x19\n\x11\x64\x65\x66\x61ult_workspace\x18\x06 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\";\n\x11NarrowAppResponse\x12&\n\x03\x61pp\x18\x01 \x01(\x0b\x32\x19.rolegate.v1.ConnectedApp\"O\n\x18ListConnectedAppsRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x0e \x01(\x05\x12\x12\n\npage_token\x18\x0f \x01(\t\"]\n\x19ListConnectedAppsResponse\x12\'\n\x04\x61pps\x18\x01 \x03(\x0b\x32\x19.rolegate.v1.ConnectedApp\x12\x17\n\x0fnext_page_token\x18\x0f \x01(\t\"\xa8\x01\n\x14IssueAppTokenRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12#\n\x06scopes\x18\x03 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08resource\x18\x05 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"W\n\x15IssueAppTokenResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"<\n\x10RevokeAppRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"$\n\x11RevokeAppResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"0\n\x11RevokeUserRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"0\n\x12RevokeUserResponse\x12\x0c\n\x04keys\x18\x01 \x01(\x05\x12\x0c\n\x04\x61pps\x18\x02 \x01(\x05\x32\xd3\x06\n\x0e\x41\x63\x63ountService\x12S\n\x0c\x43reateApiKey\x12 .rolegate.v1.CreateApiKeyRequest\x1a!.rolegate.v1.CreateApiKeyResponse\x12P\n\x0bListApiKeys\x12\x1f.rolegate.v1.ListApiKeysRequest\x1a .rolegate.v1.ListApiKeysResponse\x12S\n\x0cRotateApiKey\x12 .rolegate.v1.RotateApiKeyRequest\x1a!.rolegate.v1.RotateApiKeyResponse\x12S\n\x0cRevokeApiKey\x12 .rolegate.v1.RevokeApiKeyRequest\x1a!.rolegate.v1.RevokeApiKeyResponse\x12M\n\nApproveApp\x12\x1e.rolegate.v1.ApproveAppRequest\x1a\x1f.rolegate.v1.ApproveAppResponse\x12J\n\tNarrowApp\x12\x1d.rolegate.v1.NarrowAppRequest\x1a\x1e.rolegate.v1.NarrowAppResponse\x12\x62\n\x11ListConnectedApps\x12%.rolegate.v1.ListConnectedAppsRequest\x1a&.rolegate.v1.ListConnectedAppsResponse\x12V\n\rIssueAppToken\x12!.rolegate.v1.IssueAppTokenRequest\x1a\".rolegate.v1.IssueAppTokenResponse\x12J\n\tRevokeApp\x12\x1d.rolegate.v1.RevokeAppRequest\x1a\x1e.rolegate.v1.RevokeAppResponse\x12M\n\nRevokeUser\x12\x1e.rolegate.v1.RevokeUserRequest\x1a\x1f.rolegate.v1.RevokeUserResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rolegate.v1.account_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_LISTPERMISSIONSREQUEST']._serialized_start=127
-  _globals['_LISTPERMISSIONSREQUEST']._serialized_end=151
-  _globals['_LISTPERMISSIONSRESPONSE']._serialized_start=153
-  _globals['_LISTPERMISSIONSRESPONSE']._serialized_end=224
-  _globals['_APIKEY']._serialized_start=227
-  _globals['_APIKEY']._serialized_end=487
-  _globals['_CREATEAPIKEYREQUEST']._serialized_start=490
-  _globals['_CREATEAPIKEYREQUEST']._serialized_end=717
-  _globals['_CREATEAPIKEYRESPONSE']._serialized_start=719
-  _globals['_CREATEAPIKEYRESPONSE']._serialized_end=790
-  _globals['_LISTAPIKEYSREQUEST']._serialized_start=792
-  _globals['_LISTAPIKEYSREQUEST']._serialized_end=884
-  _globals['_LISTAPIKEYSRESPONSE']._serialized_start=886
-  _globals['_LISTAPIKEYSRESPONSE']._serialized_end=967
-  _globals['_ROTATEAPIKEYREQUEST']._serialized_start=969
-  _globals['_ROTATEAPIKEYREQUEST']._serialized_end=1031
-  _globals['_ROTATEAPIKEYRESPONSE']._serialized_start=1033
-  _globals['_ROTATEAPIKEYRESPONSE']._serialized_end=1104
-  _globals['_REVOKEAPIKEYREQUEST']._serialized_start=1106
-  _globals['_REVOKEAPIKEYREQUEST']._serialized_end=1168
-  _globals['_REVOKEAPIKEYRESPONSE']._serialized_start=1170
-  _globals['_REVOKEAPIKEYRESPONSE']._serialized_end=1209
-  _globals['_CONNECTEDAPP']._serialized_start=1212
-  _globals['_CONNECTEDAPP']._serialized_end=1633
-  _globals['_APPROVEAPPREQUEST']._serialized_start=1636
-  _globals['_APPROVEAPPREQUEST']._serialized_end=1875
-  _globals['_APPROVEAPPRESPONSE']._serialized_start=1877
-  _globals['_APPROVEAPPRESPONSE']._serialized_end=1937
-  _globals['_NARROWAPPREQUEST']._serialized_start=1940
-  _globals['_NARROWAPPREQUEST']._serialized_end=2142
-  _globals['_NARROWAPPRESPONSE']._serialized_start=2144
-  _globals['_NARROWAPPRESPONSE']._serialized_end=2203
-  _globals['_LISTCONNECTEDAPPSREQUEST']._serialized_start=2205
-  _globals['_LISTCONNECTEDAPPSREQUEST']._serialized_end=2284
-  _globals['_LISTCONNECTEDAPPSRESPONSE']._serialized_start=2286
-  _globals['_LISTCONNECTEDAPPSRESPONSE']._serialized_end=2379
-  _globals['_ISSUEAPPTOKENREQUEST']._serialized_start=2382
-  _globals['_ISSUEAPPTOKENREQUEST']._serialized_end=2550
-  _globals['_ISSUEAPPTOKENRESPONSE']._serialized_start=2552
-  _globals['_ISSUEAPPTOKENRESPONSE']._serialized_end=2639
-  _globals['_REVOKEAPPREQUEST']._serialized_start=2641
-  _globals['_REVOKEAPPREQUEST']._serialized_end=2701
-  _globals['_REVOKEAPPRESPONSE']._serialized_start=2703
-  _globals['_REVOKEAPPRESPONSE']._serialized_end=2739
-  _globals['_REVOKEUSERREQUEST']._serialized_start=2741
-  _globals['_REVOKEUSERREQUEST']._serialized_end=2789
-  _globals['_REVOKEUSERRESPONSE']._serialized_start=2791
-  _globals['_REVOKEUSERRESPONSE']._serialized_end=2839
-  _globals['_ACCOUNTSERVICE']._serialized_start=2842
-  _globals['_ACCOUNTSERVICE']._serialized_end=3787
+  _globals['_APIKEY']._serialized_start=102
+  _globals['_APIKEY']._serialized_end=362
+  _globals['_CREATEAPIKEYREQUEST']._serialized_start=365
+  _globals['_CREATEAPIKEYREQUEST']._serialized_end=592
+  _globals['_CREATEAPIKEYRESPONSE']._serialized_start=594
+  _globals['_CREATEAPIKEYRESPONSE']._serialized_end=665
+  _globals['_LISTAPIKEYSREQUEST']._serialized_start=667
+  _globals['_LISTAPIKEYSREQUEST']._serialized_end=759
+  _globals['_LISTAPIKEYSRESPONSE']._serialized_start=761
+  _globals['_LISTAPIKEYSRESPONSE']._serialized_end=842
+  _globals['_ROTATEAPIKEYREQUEST']._serialized_start=844
+  _globals['_ROTATEAPIKEYREQUEST']._serialized_end=906
+  _globals['_ROTATEAPIKEYRESPONSE']._serialized_start=908
+  _globals['_ROTATEAPIKEYRESPONSE']._serialized_end=979
+  _globals['_REVOKEAPIKEYREQUEST']._serialized_start=981
+  _globals['_REVOKEAPIKEYREQUEST']._serialized_end=1043
+  _globals['_REVOKEAPIKEYRESPONSE']._serialized_start=1045
+  _globals['_REVOKEAPIKEYRESPONSE']._serialized_end=1084
+  _globals['_CONNECTEDAPP']._serialized_start=1087
+  _globals['_CONNECTEDAPP']._serialized_end=1508
+  _globals['_APPROVEAPPREQUEST']._serialized_start=1511
+  _globals['_APPROVEAPPREQUEST']._serialized_end=1750
+  _globals['_APPROVEAPPRESPONSE']._serialized_start=1752
+  _globals['_APPROVEAPPRESPONSE']._serialized_end=1812
+  _globals['_NARROWAPPREQUEST']._serialized_start=1815
+  _globals['_NARROWAPPREQUEST']._serialized_end=2017
+  _globals['_NARROWAPPRESPONSE']._serialized_start=2019
+  _globals['_NARROWAPPRESPONSE']._serialized_end=2078
+  _globals['_LISTCONNECTEDAPPSREQUEST']._serialized_start=2080
+  _globals['_LISTCONNECTEDAPPSREQUEST']._serialized_end=2159
+  _globals['_LISTCONNECTEDAPPSRESPONSE']._serialized_start=2161
+  _globals['_LISTCONNECTEDAPPSRESPONSE']._serialized_end=2254
+  _globals['_ISSUEAPPTOKENREQUEST']._serialized_start=2257
+  _globals['_ISSUEAPPTOKENREQUEST']._serialized_end=2425
+  _globals['_ISSUEAPPTOKENRESPONSE']._serialized_start=2427
+  _globals['_ISSUEAPPTOKENRESPONSE']._serialized_end=2514
+  _globals['_REVOKEAPPREQUEST']._serialized_start=2516
+  _globals['_REVOKEAPPREQUEST']._serialized_end=2576
+  _globals['_REVOKEAPPRESPONSE']._serialized_start=2578
+  _globals['_REVOKEAPPRESPONSE']._serialized_end=2614
+  _globals['_REVOKEUSERREQUEST']._serialized_start=2616
+  _globals['_REVOKEUSERREQUEST']._serialized_end=2664
+  _globals['_REVOKEUSERRESPONSE']._serialized_start=2666
+  _globals['_REVOKEUSERRESPONSE']._serialized_end=2714
+  _globals['_ACCOUNTSERVICE']._serialized_start=2717
+  _globals['_ACCOUNTSERVICE']._serialized_end=3568
 # @@protoc_insertion_point(module_scope)

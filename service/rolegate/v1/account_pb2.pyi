@@ -9,7 +9,6 @@ from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from rolegate.v1 import common_pb2 as _common_pb2
-from rolegate.v1 import policy_pb2 as _policy_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -20,47 +19,6 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
-
-@_typing.final
-class ListPermissionsRequest(_message.Message):
-    """Asks for the catalog's permissions."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ListPermissionsRequest: _TypeAlias = ListPermissionsRequest  # noqa: Y015
-
-@_typing.final
-class ListPermissionsResponse(_message.Message):
-    """The catalog's permissions."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    PERMISSIONS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def permissions(self) -> _containers.RepeatedCompositeFieldContainer[_policy_pb2.Permission]:
-        """In catalog order."""
-
-    def __init__(
-        self,
-        *,
-        permissions: _abc.Iterable[_policy_pb2.Permission] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["permissions", b"permissions"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ListPermissionsResponse: _TypeAlias = ListPermissionsResponse  # noqa: Y015
 
 @_typing.final
 class ApiKey(_message.Message):

@@ -49,11 +49,6 @@ class AccountServiceStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.ListPermissions = channel.unary_unary(
-                '/rolegate.v1.AccountService/ListPermissions',
-                request_serializer=rolegate_dot_v1_dot_account__pb2.ListPermissionsRequest.SerializeToString,
-                response_deserializer=rolegate_dot_v1_dot_account__pb2.ListPermissionsResponse.FromString,
-                _registered_method=True)
         self.CreateApiKey = channel.unary_unary(
                 '/rolegate.v1.AccountService/CreateApiKey',
                 request_serializer=rolegate_dot_v1_dot_account__pb2.CreateApiKeyRequest.SerializeToString,
@@ -123,13 +118,6 @@ class AccountServiceServicer:
     Those two limits share their status with overload. So its details hold a
     google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
     """
-
-    def ListPermissions(self, request, context):
-        """The catalog's permissions, to put the scopes of a key or app into words.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
 
     def CreateApiKey(self, request, context):
         """Makes a key for one workspace.
@@ -211,11 +199,6 @@ class AccountServiceServicer:
 
 def add_AccountServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'ListPermissions': grpc.unary_unary_rpc_method_handler(
-                    servicer.ListPermissions,
-                    request_deserializer=rolegate_dot_v1_dot_account__pb2.ListPermissionsRequest.FromString,
-                    response_serializer=rolegate_dot_v1_dot_account__pb2.ListPermissionsResponse.SerializeToString,
-            ),
             'CreateApiKey': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateApiKey,
                     request_deserializer=rolegate_dot_v1_dot_account__pb2.CreateApiKeyRequest.FromString,
@@ -291,33 +274,6 @@ class AccountService:
     Those two limits share their status with overload. So its details hold a
     google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
     """
-
-    @staticmethod
-    def ListPermissions(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/rolegate.v1.AccountService/ListPermissions',
-            rolegate_dot_v1_dot_account__pb2.ListPermissionsRequest.SerializeToString,
-            rolegate_dot_v1_dot_account__pb2.ListPermissionsResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
 
     @staticmethod
     def CreateApiKey(request,

@@ -48,8 +48,6 @@ class AccountServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> AccountServiceAsyncStub: ...
-    ListPermissions: _grpc.UnaryUnaryMultiCallable[_account_pb2.ListPermissionsRequest, _account_pb2.ListPermissionsResponse]
-    """The catalog's permissions, to put the scopes of a key or app into words."""
     CreateApiKey: _grpc.UnaryUnaryMultiCallable[_account_pb2.CreateApiKeyRequest, _account_pb2.CreateApiKeyResponse]
     """Makes a key for one workspace."""
     ListApiKeys: _grpc.UnaryUnaryMultiCallable[_account_pb2.ListApiKeysRequest, _account_pb2.ListApiKeysResponse]
@@ -103,8 +101,6 @@ class AccountServiceAsyncStub(AccountServiceStub):
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    ListPermissions: _aio.UnaryUnaryMultiCallable[_account_pb2.ListPermissionsRequest, _account_pb2.ListPermissionsResponse]  # type: ignore[assignment]
-    """The catalog's permissions, to put the scopes of a key or app into words."""
     CreateApiKey: _aio.UnaryUnaryMultiCallable[_account_pb2.CreateApiKeyRequest, _account_pb2.CreateApiKeyResponse]  # type: ignore[assignment]
     """Makes a key for one workspace."""
     ListApiKeys: _aio.UnaryUnaryMultiCallable[_account_pb2.ListApiKeysRequest, _account_pb2.ListApiKeysResponse]  # type: ignore[assignment]
@@ -155,14 +151,6 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
     Those two limits share their status with overload. So its details hold a
     google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
     """
-
-    @_abc_1.abstractmethod
-    def ListPermissions(
-        self,
-        request: _account_pb2.ListPermissionsRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_account_pb2.ListPermissionsResponse, _abc.Awaitable[_account_pb2.ListPermissionsResponse]]:
-        """The catalog's permissions, to put the scopes of a key or app into words."""
 
     @_abc_1.abstractmethod
     def CreateApiKey(

@@ -526,15 +526,12 @@ class WhoAmIRequest(_message.Message):
     CALLER_FIELD_NUMBER: _builtins.int
     WORKSPACE_FIELD_NUMBER: _builtins.int
     OMIT_MEMBERSHIPS_FIELD_NUMBER: _builtins.int
-    INCLUDE_CATALOG_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """If empty, the default workspace of a key or app. A plain user has no
     default, and is then described as in a workspace where they have no role.
     """
     omit_memberships: _builtins.bool
     """Leaves `memberships` empty. Set it when asking about each of many workspaces."""
-    include_catalog: _builtins.bool
-    """Fills in `catalog_permissions`, for a front end that advertises them as scopes."""
     @_builtins.property
     def caller(self) -> Global___Caller:
         """Required."""
@@ -545,11 +542,10 @@ class WhoAmIRequest(_message.Message):
         caller: Global___Caller | None = ...,
         workspace: _builtins.str = ...,
         omit_memberships: _builtins.bool = ...,
-        include_catalog: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "include_catalog", b"include_catalog", "omit_memberships", b"omit_memberships", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "omit_memberships", b"omit_memberships", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -661,7 +657,6 @@ class WhoAmIResponse(_message.Message):
     APP_FIELD_NUMBER: _builtins.int
     KEY_ID_FIELD_NUMBER: _builtins.int
     WORKSPACE_NOUN_FIELD_NUMBER: _builtins.int
-    CATALOG_PERMISSIONS_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """The user: for a token, its owner. Empty for an invalid token."""
     workspace: _builtins.str
@@ -706,12 +701,6 @@ class WhoAmIResponse(_message.Message):
         or workspace_not_allowed. Nothing about `workspace` is then filled in.
         """
 
-    @_builtins.property
-    def catalog_permissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Permission]:
-        """With `include_catalog`: every permission, in catalog order, whoever holds it.
-        Empty for a key or an app.
-        """
-
     def __init__(
         self,
         *,
@@ -729,15 +718,55 @@ class WhoAmIResponse(_message.Message):
         app: _builtins.str = ...,
         key_id: _builtins.str = ...,
         workspace_noun: _builtins.str = ...,
-        catalog_permissions: _abc.Iterable[Global___Permission] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "app", b"app", "catalog_permissions", b"catalog_permissions", "default_workspace", b"default_workspace", "hidden_tools", b"hidden_tools", "key_id", b"key_id", "memberships", b"memberships", "permissions", b"permissions", "refusal", b"refusal", "revision", b"revision", "roles", b"roles", "tools", b"tools", "user", b"user", "workspace", b"workspace", "workspace_noun", b"workspace_noun"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "app", b"app", "default_workspace", b"default_workspace", "hidden_tools", b"hidden_tools", "key_id", b"key_id", "memberships", b"memberships", "permissions", b"permissions", "refusal", b"refusal", "revision", b"revision", "roles", b"roles", "tools", b"tools", "user", b"user", "workspace", b"workspace", "workspace_noun", b"workspace_noun"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WhoAmIResponse: _TypeAlias = WhoAmIResponse  # noqa: Y015
+
+@_typing.final
+class ListPermissionsRequest(_message.Message):
+    """Asks for the catalog's permissions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListPermissionsRequest: _TypeAlias = ListPermissionsRequest  # noqa: Y015
+
+@_typing.final
+class ListPermissionsResponse(_message.Message):
+    """The catalog's permissions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PERMISSIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def permissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Permission]:
+        """In catalog order."""
+
+    def __init__(
+        self,
+        *,
+        permissions: _abc.Iterable[Global___Permission] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["permissions", b"permissions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListPermissionsResponse: _TypeAlias = ListPermissionsResponse  # noqa: Y015
 
 @_typing.final
 class WatchPolicyRequest(_message.Message):

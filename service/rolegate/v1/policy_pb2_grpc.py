@@ -70,6 +70,11 @@ class PolicyServiceStub:
                 request_serializer=rolegate_dot_v1_dot_policy__pb2.WhoAmIRequest.SerializeToString,
                 response_deserializer=rolegate_dot_v1_dot_policy__pb2.WhoAmIResponse.FromString,
                 _registered_method=True)
+        self.ListPermissions = channel.unary_unary(
+                '/rolegate.v1.PolicyService/ListPermissions',
+                request_serializer=rolegate_dot_v1_dot_policy__pb2.ListPermissionsRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_policy__pb2.ListPermissionsResponse.FromString,
+                _registered_method=True)
         self.WatchPolicy = channel.unary_stream(
                 '/rolegate.v1.PolicyService/WatchPolicy',
                 request_serializer=rolegate_dot_v1_dot_policy__pb2.WatchPolicyRequest.SerializeToString,
@@ -130,6 +135,14 @@ class PolicyServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListPermissions(self, request, context):
+        """Every permission of the catalog, whoever holds it: to advertise them as
+        scopes, or to put the scopes of a key or app into words.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def WatchPolicy(self, request, context):
         """Says whose tool lists may have changed, so that a front end can send
         tools/list_changed. The first response comes at once, with `everyone` set.
@@ -167,6 +180,11 @@ def add_PolicyServiceServicer_to_server(servicer, server):
                     servicer.WhoAmI,
                     request_deserializer=rolegate_dot_v1_dot_policy__pb2.WhoAmIRequest.FromString,
                     response_serializer=rolegate_dot_v1_dot_policy__pb2.WhoAmIResponse.SerializeToString,
+            ),
+            'ListPermissions': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPermissions,
+                    request_deserializer=rolegate_dot_v1_dot_policy__pb2.ListPermissionsRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_policy__pb2.ListPermissionsResponse.SerializeToString,
             ),
             'WatchPolicy': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchPolicy,
@@ -320,6 +338,33 @@ class PolicyService:
             '/rolegate.v1.PolicyService/WhoAmI',
             rolegate_dot_v1_dot_policy__pb2.WhoAmIRequest.SerializeToString,
             rolegate_dot_v1_dot_policy__pb2.WhoAmIResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPermissions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.PolicyService/ListPermissions',
+            rolegate_dot_v1_dot_policy__pb2.ListPermissionsRequest.SerializeToString,
+            rolegate_dot_v1_dot_policy__pb2.ListPermissionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

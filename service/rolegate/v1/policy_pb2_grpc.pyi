@@ -61,6 +61,10 @@ class PolicyServiceStub:
     """What the caller holds, and why each hidden tool is hidden. A key or an app
     is shown only what lies within its own reach.
     """
+    ListPermissions: _grpc.UnaryUnaryMultiCallable[_policy_pb2.ListPermissionsRequest, _policy_pb2.ListPermissionsResponse]
+    """Every permission of the catalog, whoever holds it: to advertise them as
+    scopes, or to put the scopes of a key or app into words.
+    """
     WatchPolicy: _grpc.UnaryStreamMultiCallable[_policy_pb2.WatchPolicyRequest, _policy_pb2.WatchPolicyResponse]
     """Says whose tool lists may have changed, so that a front end can send
     tools/list_changed. The first response comes at once, with `everyone` set.
@@ -100,6 +104,10 @@ class PolicyServiceAsyncStub(PolicyServiceStub):
     WhoAmI: _aio.UnaryUnaryMultiCallable[_policy_pb2.WhoAmIRequest, _policy_pb2.WhoAmIResponse]  # type: ignore[assignment]
     """What the caller holds, and why each hidden tool is hidden. A key or an app
     is shown only what lies within its own reach.
+    """
+    ListPermissions: _aio.UnaryUnaryMultiCallable[_policy_pb2.ListPermissionsRequest, _policy_pb2.ListPermissionsResponse]  # type: ignore[assignment]
+    """Every permission of the catalog, whoever holds it: to advertise them as
+    scopes, or to put the scopes of a key or app into words.
     """
     WatchPolicy: _aio.UnaryStreamMultiCallable[_policy_pb2.WatchPolicyRequest, _policy_pb2.WatchPolicyResponse]  # type: ignore[assignment]
     """Says whose tool lists may have changed, so that a front end can send
@@ -167,6 +175,16 @@ class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_policy_pb2.WhoAmIResponse, _abc.Awaitable[_policy_pb2.WhoAmIResponse]]:
         """What the caller holds, and why each hidden tool is hidden. A key or an app
         is shown only what lies within its own reach.
+        """
+
+    @_abc_1.abstractmethod
+    def ListPermissions(
+        self,
+        request: _policy_pb2.ListPermissionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_policy_pb2.ListPermissionsResponse, _abc.Awaitable[_policy_pb2.ListPermissionsResponse]]:
+        """Every permission of the catalog, whoever holds it: to advertise them as
+        scopes, or to put the scopes of a key or app into words.
         """
 
     @_abc_1.abstractmethod

@@ -20,7 +20,12 @@ from rolegate.mcp.oauth._visits import Visit
 from rolegate.v1 import account_pb2 as pb
 from rolegate.v1.common_pb2 import Scopes
 from rolegate.v1.oauth_pb2 import Authorization
-from rolegate.v1.policy_pb2 import Permission, WhoAmIResponse
+from rolegate.v1.policy_pb2 import (
+    ListPermissionsRequest,
+    ListPermissionsResponse,
+    Permission,
+    WhoAmIResponse,
+)
 
 _MOST_APPS = 1000  # a user's limit, so one page holds them all
 _LONGEST_NOTICE_NAME = 120  # so that its cookie fits
@@ -130,12 +135,12 @@ class AppsPage:
         try:
             roles = await roles_in(self._client, user, workspaces)
             catalog = await self._client.call(
-                self._client.accounts.ListPermissions, pb.ListPermissionsRequest()
+                self._client.policy.ListPermissions, ListPermissionsRequest()
             )
         except Unavailable as outage:
             # Removing an app needs no policy, and must not wait for one to be mended.
             logger.warning("roles could not be read: %s", outage)
-            roles, catalog = {}, pb.ListPermissionsResponse()
+            roles, catalog = {}, ListPermissionsResponse()
         titles = _titles(approvals)
         apps = [_app(found, titles[found.app], roles, catalog.permissions) for found in approvals]
         apps.sort(key=lambda app: (not app.signed_out, app.approved), reverse=True)

@@ -52,11 +52,8 @@ class SignIn:
     async def _scopes(self) -> list[str]:
         if self._issuer.advertised or self._mode == "ignore":
             return list(self._issuer.advertised)
-        # Nobody has signed in yet, and the catalog is the same for any user.
-        anyone = policy_pb2.Caller(user="anonymous")
-        request = policy_pb2.WhoAmIRequest(caller=anyone, include_catalog=True)
-        permissions = (
-            await self._client.call(self._client.policy.WhoAmI, request)
-        ).catalog_permissions
+        request = policy_pb2.ListPermissionsRequest()
+        catalog = await self._client.call(self._client.policy.ListPermissions, request)
+        permissions = catalog.permissions
         first = [p for p in permissions if p.read_only and self._mode == "step-up"]
         return self._issuer.scope_names.to_request(p.name for p in first or permissions)

@@ -33,7 +33,7 @@ _check_has = policy_pb2.CheckInvokeRequest.HasField
 
 def read_check(message: policy_pb2.CheckInvokeRequest) -> Request:
     resolved = message.resolved_addresses
-    return request_of(
+    request = request_of(
         read_caller(message.caller),
         message.workspace,
         message.tool,
@@ -41,6 +41,8 @@ def read_check(message: policy_pb2.CheckInvokeRequest) -> Request:
         [(entry.address, read_access(entry.access)) for entry in resolved] if resolved else (),
         _KINDS.get(message.kind),
     )
+    request.pruned = message.pruned
+    return request
 
 
 def read_caller(message: policy_pb2.Caller) -> Caller:

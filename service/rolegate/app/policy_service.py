@@ -105,9 +105,7 @@ class PolicyService:
         requests: list[Request | Malformed] = []
         for check in checks:
             try:
-                request = messages.read_check(check)
-                request.pruned = check.pruned
-                requests.append(request)
+                requests.append(messages.read_check(check))
             except Malformed as error:
                 requests.append(error.with_traceback(None))
         policy, outcomes = await self._checks.decide_all(requests, context.deadline)

@@ -127,6 +127,21 @@ async def test_a_workspace_that_is_merely_left_over_must_be_named(office, office
 
 
 @both_revisions
+async def test_another_issuers_token_is_not_moved_from_its_workspace(office, roles, revision):
+    tenants = {"mina": "acme", "vera": "acme", "olga": ""}
+    office = office(workspace=lambda token: tenants[token.claims["sub"]])
+    async with office.http() as url:
+        for user in ("vera", "olga"):
+            async with connect(url, revision, user) as client:
+                assert text(await client.call_tool("listContacts")) == f"{user} in acme"
+        async with connect(url, revision, "mina") as client:
+            with roles(MINA_IN_ACME, ""):
+                assert refusal(await client.call_tool("listContacts"))["code"] == "no_workspace"
+                assert (await offered(client))["listContacts"] == (["globex"], True)
+                assert text(await client.call_tool("listContacts", IN_GLOBEX)) == "mina in globex"
+
+
+@both_revisions
 async def test_prompts_and_their_completions_name_a_workspace_too(office, revision):
     draft, summarize = (types.PromptReference(name=name) for name in ("draftReply", "summarize"))
     async with connect(office().low, revision) as client:

@@ -38,6 +38,25 @@ async def test_next_call_is_refused_and_runs_nowhere_else(service, sdk, module, 
             assert text(named) == "mina in acme"
 
 
+@pytest.mark.parametrize(
+    ("settings", "code"),
+    [
+        ({}, "workspace_not_allowed"),
+        ({"pinned": True}, "workspace_not_allowed"),
+        ({"explicit_workspace": True}, "no_workspace"),
+    ],
+)
+async def test_no_workspace_function_stands_in_for_it(service, settings, code):
+    token = app_token(service, "mina", "globex", "acme")
+    leave_globex(service)
+    async with service.async_client() as gate:
+        guard = settings | {"workspace": lambda _: "acme"}
+        office = Office("mcp", gate, verifier=lambda: mcp.TokenVerifier(gate), **guard)
+        async with office.http() as url, connect(url, NEW, token) as client:
+            refused = await client.call_tool("listContacts")
+    assert (refusal(refused)["code"], office.ran) == (code, [])
+
+
 async def test_app_that_another_issuer_names_is_refused_too(service):
     app_token(service, "mina", "globex", "acme", app="helper")
     leave_globex(service)

@@ -38,6 +38,7 @@ class Actor:
     workspace: str  # empty if none has been chosen
     mode: Mode = "pinned"
     switched_to: str = ""  # by this session, if there is one
+    token_workspace: str = ""  # what the `workspace` function makes of the request's token
 
     def in_only_workspace(self, me: WhoAmIResponse) -> "Actor":
         """In the caller's one workspace, or in none if they have several.
@@ -45,8 +46,9 @@ class Actor:
         One that is merely left over does not count: the call was meant for the one that is lost.
         """
         only = me.memberships[0].workspace if len(me.memberships) == 1 else ""
-        meant = self.switched_to or (me.default_workspace if me.app or me.key_id else only)
-        return replace(self, workspace=only if only == meant else "")
+        defaults = {self.token_workspace, me.default_workspace}
+        meant = {self.switched_to} if self.switched_to else defaults
+        return replace(self, workspace=only if meant <= {only, ""} else "")
 
 
 def session_of(ctx: Context) -> Connection | None:
@@ -89,7 +91,9 @@ class Actors:
             return Actor(caller, only, "pinned")
         if self.explicit:
             # A switch chooses nothing here, since some clients share a session among chats.
-            actor = Actor(caller, named or "", "explicit", active)
+            # A fixed `workspace` says nothing about this caller, but a function's answer does.
+            own = "" if isinstance(self.workspace, str) else self._configured(token)
+            actor = Actor(caller, named or "", "explicit", active, own)
             return actor if named else actor.in_only_workspace(await self.client.who_am_i(caller))
         chosen = named or active or in_url
         if not chosen and isinstance(token, RolegateToken):

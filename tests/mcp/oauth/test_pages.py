@@ -100,6 +100,15 @@ async def test_consenting_again_names_the_choice_as_it_was_made(host, scope, acc
     assert values(page, "default", checked=True) == ["globex"]
 
 
+async def test_consent_shows_a_default_when_every_earlier_workspace_is_lost(host, account_service):
+    app, roles = await host.app(), account_service.policies / "roles.csv"
+    await app.connect()
+    with edited(roles, "g, mina, role:Member, acme", "g, mina, role:Member, initech"):
+        page = await host.browser().get(await app.consent_url())
+    assert values(page, "workspace", checked=True) == []
+    assert values(page, "default", checked=True) == ["globex"]
+
+
 async def test_default_is_the_one_chosen_and_must_be_ticked(host, rpc):
     app, both = await host.app(), ["acme", "globex"]
     for workspaces, posted, default in [

@@ -111,7 +111,7 @@ def _suggestion(offer: Offer, earlier: ConnectedApp | None) -> Choice:
         return Choice([first], "read" if offer.read else fallback, default=first)
     scopes = scopes_of(earlier)
     workspaces = [name for name in earlier.workspaces if name in offer.workspaces]
-    default = next(iter(workspaces), "")  # an approval lists its default first
+    default = next(iter(workspaces or offer.workspaces), "")  # an approval lists its default first
     return Choice(workspaces, offer.access_of(workspaces, scopes), scopes or (), default)
 
 

@@ -179,6 +179,21 @@ def test_tokens_of_a_repeated_refresh_outlive_the_grace_and_the_next_refresh(app
     assert {verdict(client, app.caller(tokens)) for tokens in given} == {"allowed"}
 
 
+def test_repeated_refresh_gives_back_nothing_that_was_taken_away(app, client):
+    first = app.connect(workspaces=["acme", "globex"])
+    app.refresh(first)
+    keep = {"workspaces": ["acme"], "scopes": {"permissions": [READ]}}
+    call(client, "NarrowApp", user="mina", app=app.id, **keep)
+    app.connect(workspaces=["acme", "globex"])
+    again = app.caller(app.refresh(first))
+    assert verdict(client, again) == "missing_scope"
+    assert verdict(client, again, "globex") == "workspace_not_allowed"
+    call(client, "RevokeApp", user="mina", app=app.id)
+    app.connect()
+    with fails("NOT_FOUND"):
+        app.refresh(first)
+
+
 def test_repeated_consent_gives_a_new_code_and_undoes_nothing(app, client, service):
     consent = {"id": app.ask(), "repeat_key": "browser"}
     tokens = app.connect(**consent)

@@ -82,6 +82,31 @@ def test_older_token_keeps_the_default_that_it_had_then(on_sql, client, app):
         narrow(app, BOTH, scopes={"permissions": ["emails:read"]})
 
 
+def test_approval_that_an_older_replica_rewrites_has_the_default_that_it_lists(on_sql, client, app):
+    earlier = app.connect(workspaces=BOTH)
+    later = issued(app)
+    sql(
+        on_sql.database,
+        """UPDATE rolegate_approval SET workspaces = '["globex", "acme"]'""",
+        "UPDATE rolegate_app_token SET default_workspace = NULL WHERE grant_id IS NULL",
+    )
+    for _ in ("as stored", "once rewritten"):
+        assert app.approval().default_workspace == "globex"
+        for caller in (later, issued(app), Caller("mina", app=app.id)):
+            assert default(client, caller) == ("globex", "")
+        assert default(client, app.caller(earlier)) == ("acme", "")
+        narrow(app, BOTH, scopes={"permissions": ["emails:read"]})
+
+
+def test_older_replicas_refresh_keeps_the_default_of_its_grant(on_sql, client, app):
+    tokens = app.connect(workspaces=BOTH)
+    app.connect(workspaces=BOTH[::-1])
+    sql(on_sql.database, "UPDATE rolegate_app_token SET default_workspace = NULL")
+    for _ in ("as stored", "once rewritten"):
+        assert default(client, app.caller(tokens)) == ("acme", "")
+        narrow(app, BOTH, scopes={"permissions": ["emails:read"]})
+
+
 def test_default_moves_when_the_person_says_so(client, app):
     acme_only, tokens = app.connect(), app.connect(workspaces=BOTH)
     with fails("FAILED_PRECONDITION", "new default"):

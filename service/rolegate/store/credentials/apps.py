@@ -11,7 +11,7 @@ from rolegate.model import limits
 from rolegate.model.errors import Exhausted, FailedPrecondition
 from rolegate.store.credentials.restrictions import Restrictions
 from rolegate.store.credentials.secret import APP_TOKEN_PREFIX, digest, new_secret
-from rolegate.store.credentials.workspaces import default_of
+from rolegate.store.credentials.workspaces import default_of, default_of_approval
 from rolegate.store.oauth import oauth_clients
 from rolegate.store.sql import history
 from rolegate.store.sql.history import Author
@@ -81,7 +81,7 @@ def narrow(
 
 
 def default_workspace(approval: Approval) -> str:
-    return default_of(approval.default_workspace, approval.workspaces, approval.workspaces)
+    return default_of_approval(approval.default_workspace, approval.workspaces)
 
 
 def find(connection: sa.Connection, user: str, app: str) -> Approval | None:
@@ -103,7 +103,10 @@ def issue_token(
 ) -> tuple[str, datetime | None]:
     approval = _require(connection, user, app)
     restrictions = Restrictions.of(approval).within(asked)
-    secret = add_token(connection, approval.id, approval, restrictions, resource)
+    default = default_workspace(approval)
+    secret = add_token(
+        connection, approval.id, approval.workspaces, default, restrictions, resource
+    )
     added = history.in_each(approval.workspaces, f"a token for app {app}: {restrictions}")
     history.record(connection, author, user, added=added)
     return secret, restrictions.expire_time
@@ -112,12 +115,12 @@ def issue_token(
 def add_token(
     connection: sa.Connection,
     approval_id: str,
-    parent: sa.Row[Any],
+    workspaces: Sequence[str],
+    default: str | None,
     restrictions: Restrictions,
     resource: str,
     grant_id: str | None = None,
 ) -> str:
-    """The token has the workspaces and the default of its `parent`, an approval or a grant."""
     own = app_tokens.c.approval_id == approval_id
     connection.execute(app_tokens.delete().where(own, ~live(app_tokens)))
     keep_newest(connection, app_tokens.c.create_time, limits.CREDENTIALS - 1, own)
@@ -127,8 +130,8 @@ def add_token(
             token_hash=digest(secret),
             approval_id=approval_id,
             grant_id=grant_id,
-            workspaces=parent.workspaces,
-            default_workspace=parent.default_workspace,
+            workspaces=workspaces,
+            default_workspace=default,
             resource=resource,
             create_time=now(),
             **restrictions.columns(),
@@ -187,11 +190,17 @@ def _rewrite(
     """
 
     def reach(row: sa.Row[Any], kept: list[str], left: Restrictions) -> dict[str, Any]:
-        stored = row.default_workspace or before.default_workspace
-        default = default_of(stored, row.workspaces, before.workspaces)
+        stored = None if row is before else row.default_workspace
+        default = default_of(stored, row.workspaces, before.default_workspace, before.workspaces)
         default = new_default if new_default in kept else default
         return {"workspaces": kept, "default_workspace": default, **left.columns()}
 
+    # A token from an older release's refresh has the default of its grant.
+    unset = app_tokens.c.approval_id == before.id, app_tokens.c.default_workspace.is_(None)
+    granted = sa.select(grants.c.default_workspace).where(grants.c.id == app_tokens.c.grant_id)
+    connection.execute(
+        app_tokens.update().where(*unset).values(default_workspace=granted.scalar_subquery())
+    )
     update = approvals.update().where(approvals.c.id == before.id)
     connection.execute(update.values(reach(before, workspaces, restrictions) | more))
     for table, key in ((grants, grants.c.id), (app_tokens, app_tokens.c.token_hash)):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from rolegate.model.callers import Caller, Claim, Credential
 from rolegate.store.coalescer import Coalescer
 from rolegate.store.credentials.restrictions import Restrictions
-from rolegate.store.credentials.workspaces import default_of
+from rolegate.store.credentials.workspaces import default_of, default_of_approval
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.direct import Rows, connect_directly
 from rolegate.store.sql.schema import now
@@ -22,7 +22,9 @@ _APPROVALS = """
     WHERE user_id {first} AND app {second} AND (expire_time IS NULL OR expire_time > $1)"""
 _TOKENS = """
     SELECT t.token_hash, t.resource, t.workspaces, t.scopes, t.addresses,
-        coalesce(t.default_workspace, a.default_workspace),
+        coalesce(t.default_workspace,
+            (SELECT g.default_workspace FROM rolegate_oauth_grant g WHERE g.id = t.grant_id)),
+        a.default_workspace,
         a.user_id, a.app, a.workspaces, a.scopes, a.addresses, a.default_workspace
     FROM rolegate_app_token t JOIN rolegate_approval a ON a.id = t.approval_id
     WHERE t.token_hash {first}
@@ -67,7 +69,7 @@ class Claims:
                 user, "key", key_id, (workspace,), scopes, addresses, workspace
             )
         for row in await self._live(_TOKENS, (claim.token_hash for claim in claims)):
-            tokens[row[0]] = row[1], _within(_approval(*row[6:]), *row[2:6])
+            tokens[row[0]] = row[1], _within(_approval(*row[7:]), *row[2:7])
         for row in await self._live(_APPROVALS, (c.user for c in claims), (c.app for c in claims)):
             apps[row[:2]] = _approval(*row)
 
@@ -104,7 +106,7 @@ def _approval(
     default: str | None,
 ) -> Credential:
     held = tuple(json.loads(workspaces))
-    default = default_of(default, held, held)
+    default = default_of_approval(default, held)
     return Credential(user, "app", app, held, _set(scopes), _set(addresses), default)
 
 
@@ -114,6 +116,7 @@ def _within(
     scopes: str | None,
     addresses: str | None,
     default: str | None,
+    inherited: str | None,
 ) -> Credential:
     """What is approved now ∩ what a token was issued for."""
     restrictions = Restrictions(approved.scopes, approved.addresses).within(
@@ -121,7 +124,7 @@ def _within(
     )
     issued = json.loads(workspaces)
     kept = tuple(name for name in approved.workspaces if name in issued)
-    default = default_of(default, issued, approved.workspaces)
+    default = default_of(default, issued, inherited, approved.workspaces)
     return Credential(
         approved.user,
         "app",

@@ -251,7 +251,13 @@ def _issue(
     asked = Restrictions(scopes, None, now() + ACCESS_LIFETIME)
     restrictions = Restrictions.of(grant).within(asked)
     access_token = apps.add_token(
-        connection, grant.approval_id, grant, restrictions, grant.resource, grant.id
+        connection,
+        grant.approval_id,
+        grant.workspaces,
+        grant.default_workspace,
+        restrictions,
+        grant.resource,
+        grant.id,
     )
     return Tokens(access_token, refresh_token, restrictions)
 

@@ -13,9 +13,9 @@ from starlette.routing import Route
 
 from tests.cli.in_process import run
 from tests.mcp.issuer import identity_provider
-from tests.mcp.oauth.test_demo import LOOPBACK_ONLY
 from tests.mcp.proxies import Backend, http_proxy
 from tests.mcp.support import (
+    LOOPBACK_ONLY,
     OLD,
     api_key,
     both_revisions,

@@ -2,18 +2,13 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.mcp.oauth.support import ACCOUNT_TOKEN, Host, Site
-from tests.mcp.support import listening
+from tests.mcp.support import LOOPBACK_ONLY, listening
 from tests.support.needs import program
 from tests.support.policies import copy_shipped
 from tests.support.processes import Server
 from tests.support.rpc import call
 
 PATIENCE = 60_000  # only ends a test that would hang
-LOOPBACK_ONLY = [
-    "--disable-background-networking",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import time
 
@@ -50,6 +51,9 @@ def call(request_id, params):
         case "babble":
             return {"result": {"content": "not a list"}}
         case "crash":
+            sys.exit(1)
+        case "abandon":  # it leaves a child that holds its pipes
+            subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"])
             sys.exit(1)
         case "grow":
             write(method="notifications/tools/list_changed")

@@ -34,11 +34,13 @@ class Backend:
             hold.unlink()
 
     def script(self, answers):
-        """By method or cursor: a result, an error's code, "exit", or None for silence."""
+        """By method or cursor: a result, an error's code (and words), "exit", or None."""
 
         def scripted(answer):
             if isinstance(answer, int):
                 return {"reply": {"error": {"code": answer, "message": "No."}}}
+            if isinstance(answer, tuple):
+                return {"reply": {"error": dict(zip(("code", "message"), answer, strict=True))}}
             return answer if answer == "exit" else {"reply": answer and {"result": answer}}
 
         draft = self._log.with_suffix(".draft")
@@ -54,10 +56,10 @@ class Backend:
 
 
 @asynccontextmanager
-async def proxied(gate, revision, *, user="mina", client=(), **source):
+async def proxied(gate, revision, *, user="mina", client=(), shared=False, **source):
     """A client of a proxy that runs in this process, as it does on stdio."""
     proxy = Proxy(source=Source(**source), workspace="acme", roots=lambda uri: True)
-    upstream = Upstream(proxy.source, Hello(), private=True)
+    upstream = Upstream(proxy.source, Hello(), private=not shared)
     async with (
         guarded(proxy, upstream, gate, user=user) as server,
         connect(server, revision, validate_tool_results=False, **dict(client)) as connected,

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import ssl
 import subprocess
 from contextlib import AsyncExitStack
@@ -14,6 +15,9 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.server.mcpserver import Context, MCPServer
 
+from rolegate.mcp.proxy.upstream.handshake import Hello
+from rolegate.mcp.proxy.upstream.keeper import Upstream
+from rolegate.mcp.proxy.upstream.source import Source, UpstreamError
 from tests.cli.in_process import run
 from tests.mcp.proxies import Backend, http_proxy, proxy_flags
 from tests.mcp.support import (
@@ -22,9 +26,11 @@ from tests.mcp.support import (
     api_key,
     listening,
     text,
+    until,
 )
 from tests.support.certificates import self_signed
-from tests.support.processes import ROLEGATE, clean_env, rolegate
+from tests.support.forked import Forked
+from tests.support.processes import ROLEGATE, clean_env, eventually, rolegate
 
 pytestmark = pytest.mark.anyio
 
@@ -125,6 +131,33 @@ def test_on_stdio_a_key_names_the_caller_and_a_signal_leaves_no_child(office_ser
         process.wait(30)
     assert answer["result"]["structuredContent"]["user"] == "vera"
     assert backend.read("tools/call") == []
+    assert not child.is_running()
+
+
+@pytest.mark.parametrize("way", ["scan", "--user mina", "--http 127.0.0.1:0"])
+def test_a_signal_during_the_start_leaves_no_child(office_service, tmp_path, way):
+    backend = Backend(tmp_path)
+    start = [way] if way == "scan" else [*proxy_flags(office_service), *way.split()]
+    with backend.slow_to_start():
+        process = Forked([*start, "--", *backend.command], clean_env(), tmp_path / "log")
+        [greeting] = eventually(lambda: backend.read("initialize"), 60)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(30) == -signal.SIGTERM
+        assert not psutil.pid_exists(greeting["pid"])
+    assert (tmp_path / "log").read_text() == ""
+
+
+async def test_a_stop_between_two_attempts_to_start_leaves_no_child(tmp_path):
+    backend = Backend(tmp_path)
+    backend.script({"initialize": -32603})
+    upstream = Upstream(Source([*backend.command, "--linger"]), Hello(), private=False)
+    starting = asyncio.create_task(upstream.link())
+    await until(lambda: backend.read("initialize"))
+    child = psutil.Process(backend.read("initialize")[0]["pid"])
+    await until(lambda: not child.open_files())  # its input is closed, and it lingers
+    await upstream.aclose()
+    with pytest.raises(UpstreamError, match="stopped"):
+        await starting
     assert not child.is_running()
 
 

@@ -8,6 +8,7 @@ import pytest
 from rolegate.mcp.proxy.upstream import handshake, source
 from rolegate.mcp.proxy.upstream.source import MEBIBYTE, Source
 from rolegate.mcp.proxy.upstream.survey import survey
+from rolegate.mcp.proxy.upstream.transport import decode, encode
 from tests.mcp.proxies import Backend, proxied
 from tests.mcp.support import NEW, OLD, both_revisions, refusal, text, tool_names
 
@@ -74,7 +75,7 @@ async def test_paging_ends_however_the_server_says_so(gate, backend, last_cursor
 
 
 async def test_a_list_that_is_offered_but_not_implemented_is_empty(gate, backend):
-    backend.script({"prompts/list": -32601, "resources/list": -32601})
+    backend.script({"prompts/list": -32601, "resources/list": (-32603, "Unknown method: list")})
     async with proxied(gate, NEW, command=backend.command) as client:
         assert (await client.list_prompts()).prompts == []
         assert (await client.list_resources()).resources == []
@@ -117,6 +118,25 @@ async def test_an_odd_result_keeps_what_is_sound(gate, backend, revision):
             ("\xff", "\ufffd"),
         ):
             assert text(await write(client, "Starting up\n\n", line % (DONE % sent))) == read
+
+
+@pytest.mark.parametrize("start", ["Sending: ", "[debug] "])
+async def test_a_log_line_that_quotes_a_message_is_skipped(gate, backend, start):
+    first = '{"jsonrpc": "2.0", "id": $ID, "result": %s}\n' % (DONE % "done")
+    last = '{"result": {}, "jsonrpc": "2.0", "id": $ID}\n'
+    async with proxied(gate, NEW, command=backend.command) as client:
+        assert text(await write(client, start, first, start, last, first)) == "done"
+
+
+def test_a_number_past_the_range_of_a_float_is_still_sent_as_json():
+    assert encode(decode(b'{"n": 1e999}')) == b'{"jsonrpc":"2.0","n":null}'
+
+
+async def test_a_command_that_exits_is_lost_though_its_child_holds_the_pipes(gate, backend):
+    async with proxied(gate, NEW, command=backend.command) as client, asyncio.timeout(30):
+        failed = await client.call_tool("listContacts", {"do": "abandon"})
+        assert failed.meta["rolegate/error"] == MAY_HAVE_RUN
+        assert text(await client.call_tool("listContacts")) == "done"
 
 
 async def test_a_message_past_a_limit_fails_its_own_call_alone(gate, backend):

@@ -313,6 +313,16 @@ async def test_updates_reach_subscribers_while_they_may_read_and_survive_a_resta
     assert (bills, minas) == ([INVOICES], [])
 
 
+async def test_unsubscribing_ends_a_subscription_that_is_not_yet_accepted(gate, backend):
+    backend.script({"resources/subscribe": None})
+    async with proxied(gate, OLD, user="bill", command=backend.command) as client:
+        subscribing = asyncio.create_task(client.subscribe_resource(INVOICES))
+        await until(lambda: backend.read("resources/subscribe"))
+        await client.unsubscribe_resource(INVOICES)
+        await until(subscribing.done)
+        assert subscribing.exception() is None
+
+
 async def test_a_newer_servers_updates_reach_an_older_client_until_it_unsubscribes(gate, newer):
     (url, _, bus), heard = newer, []
     async with proxied(gate, OLD, user="bill", client=hears(heard), url=url) as client:

@@ -17,9 +17,10 @@ from starlette.routing import Route
 from rolegate.mcp.proxy.upstream.source import MEBIBYTE
 from tests.cli.in_process import run
 from tests.mcp.proxies import proxied
-from tests.mcp.support import NEW, OLD, error_of, listening, text
+from tests.mcp.support import NEW, OLD, error_of, listening, text, until
+from tests.mcp.test_proxy_relaying import INVOICES, UPDATED, hears, log
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:.* as of 2026")]
 
 DONE = {"content": [{"type": "text", "text": "done"}]}
 NO_SESSION = {"code": -32000, "message": "No valid session ID provided"}
@@ -49,7 +50,8 @@ class Older:
         message = await request.json()
         if message.get("method") == "initialize":
             self.sessions.add(session := str(next(self._numbers)))
-            response = reply(message, result={"protocolVersion": OLD, "capabilities": {}})
+            offer = {"resources": {"subscribe": True}}
+            response = reply(message, result={"protocolVersion": OLD, "capabilities": offer})
             response.headers["Mcp-Session-Id"] = session
             return response
         if request.headers.get("Mcp-Session-Id") not in self.sessions:
@@ -179,6 +181,56 @@ async def test_a_stream_that_breaks_off_is_resumed_and_the_call_is_not_repeated(
         older.to_calls = lambda message: events(": nothing more\n\n")
         assert "may have run" in text(await client.call_tool("listContacts", {"n": 2}))
     assert older.calls == [1, 2]
+
+
+async def test_what_a_resumed_stream_replays_of_other_calls_is_not_the_callers(gate, older, url):
+    """The everything server replays all that it has sent since, on any stream."""
+
+    def rest(request):
+        if not (event := request.headers.get("Last-Event-ID")):
+            return Response(status_code=405)
+        replayed = [
+            log("error"),
+            {"method": "notifications/progress", "params": {"progressToken": 99, "progress": 1}},
+            {"id": 99, "result": {"content": [{"type": "text", "text": "for someone else"}]}},
+            {"id": int(event), "result": DONE},
+        ]
+        return events("".join(f"data: {json.dumps(each)}\n\n" for each in replayed))
+
+    async def on_progress(*step):
+        heard.append(step)
+
+    heard = []
+    older.to_calls = lambda message: events(f"id: {message['id']}\nretry: 1\ndata:\n\n")
+    older.to_get = rest
+    async with proxied(gate, OLD, client=hears(heard), shared=True, url=url) as client:
+        assert text(await client.call_tool("listContacts", {}, None, on_progress)) == "done"
+    assert heard == []
+
+
+async def test_a_subscription_outlives_a_session_that_is_lost_between_requests(gate, older, url):
+    def stream(request):
+        known = request.headers["Mcp-Session-Id"] in older.sessions
+        opened.append(known)
+        return events("id: 1\nretry: 1\ndata:\n\n") if known else Response(status_code=400)
+
+    heard, opened, older.to_get = [], [], stream
+    async with proxied(gate, OLD, user="bill", client=hears(heard), url=url) as client:
+        await client.subscribe_resource(INVOICES)
+        await until(lambda: opened)
+        older.sessions.clear()
+        await until(lambda: heard == [INVOICES])
+    assert older.sessions == {"1"}
+
+
+async def test_a_stream_that_is_refused_once_is_opened_again_in_its_session(gate, older, url):
+    responses = [events("id: 1\nretry: 1\ndata:\n\n"), Response(status_code=400)]
+    update = events(f"data: {json.dumps(UPDATED)}\n\n")
+    heard, older.to_get = [], lambda request: responses.pop(0) if responses else update
+    async with proxied(gate, OLD, user="bill", client=hears(heard), url=url) as client:
+        await client.subscribe_resource(INVOICES)
+        await until(lambda: heard)
+    assert older.sessions == {"0"}
 
 
 async def test_a_newer_server_gets_the_arguments_that_it_wants_as_headers(gate):

@@ -173,6 +173,7 @@ def test_a_second_merge_opens_nothing(tmp_path):
         'permissions = { read = "Read" }\nread_only = ["read"]\n[tools.a]\nrequires = ["read"]\n',
         'permissions.read = "Read"\ntools.a.requires = ["read"]\n',
         "[tools.a]\npublic = true\n",
+        "# Ours.\r[tools.a]\rpublic = true\r",
     ],
 )
 def test_a_merge_takes_a_catalog_however_it_is_written(tmp_path, before):
@@ -181,7 +182,7 @@ def test_a_merge_takes_a_catalog_however_it_is_written(tmp_path, before):
     after = catalog.read_bytes().decode()
     assert read_catalog(after).tools.keys() >= {"a", "m/sendEmail"}
     assert "m:read" in read_catalog(after).read_only
-    assert after.count("\r\n") == (after.count("\n") if "\r" in before else 0)
+    assert after.count("\r\n") == (after.count("\n") if "\r\n" in before else 0)
 
 
 @pytest.mark.parametrize("before", ["tools = { a = { public = true } }\n", "[tools.a]\n"])

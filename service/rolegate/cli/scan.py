@@ -130,7 +130,10 @@ def _report_merge(merged: Merged, file: Path, json: bool) -> None:
             "Uncomment those that they should open."
         )
     else:
-        out.print(f"Added {count} to {file}. Review the draft, and grant its permissions to roles.")
+        out.print(
+            f"Added {count} to {file}. Review the draft, and grant its permissions to roles. "
+            "A role with * holds them already."
+        )
 
 
 def _read(path: Path) -> str:

@@ -1,5 +1,6 @@
 """Adds a server's draft to a catalog that people have edited, and changes nothing that is there."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,13 +23,13 @@ class Merged:
 def merge(
     before: str | None, served: Sequence[ServedEntry], prefix: str, *, trust_hints: bool
 ) -> Merged:
-    """It opens nothing to anyone, since an admin may have deleted an entry on purpose."""
+    """No granted permission gains an entry, since an admin may have deleted it on purpose."""
     if before is None:
         text = catalog_draft.draft(served, prefix, trust_hints=trust_hints)
         return Merged(text, [entry for entry in served if header(entry) in text], False)
     catalog, permissions = read_catalog(before), catalog_draft.permissions(prefix)
     closed = not permissions.keys().isdisjoint(catalog.permissions)
-    text, ending = before.replace("\r\n", "\n"), "\r\n" if "\r\n" in before else "\n"
+    text, ending = re.sub("\r\n?", "\n", before), "\r\n" if "\r\n" in before else "\n"
     tables = {
         entry: table(entry, prefix, trust_hints=trust_hints, closed=closed)
         for entry in served

@@ -6,6 +6,8 @@ import asyncio
 import logging
 import os
 import re
+import signal
+import threading
 from collections.abc import Coroutine
 from importlib.util import find_spec
 from pathlib import Path
@@ -102,11 +104,31 @@ def run(work: Coroutine[None, None, _T], name: str | None = None) -> _T:
     server = f" [{name}]" if name else ""
     logging.basicConfig(format=f"%(asctime)s %(levelname)s %(name)s{server}: %(message)s")
     try:
-        return asyncio.run(work)
+        return asyncio.run(_cancelled_by_sigterm(work))
+    except asyncio.CancelledError:
+        signal.raise_signal(signal.SIGTERM)
+        raise
     except UpstreamError as error:
         raise Error(str(error)) from None
     except MCPError as error:
         raise Error(f"the upstream answered with an error: {one_line(error)}") from None
+
+
+async def _cancelled_by_sigterm(work: Coroutine[None, None, _T]) -> _T:
+    """As asyncio does for SIGINT. A server that is still starting would otherwise be left."""
+    if threading.current_thread() is not threading.main_thread():
+        return await work
+    task, loop = asyncio.ensure_future(work), asyncio.get_running_loop()
+
+    def cancel(*_: object) -> None:
+        if not task.cancelling():
+            loop.call_soon_threadsafe(task.cancel)
+
+    before = signal.signal(signal.SIGTERM, cancel)
+    try:
+        return await task
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def secret(variable: str) -> str | None:

@@ -11,7 +11,14 @@ from mcp.os.posix.utilities import terminate_posix_process_tree
 
 from rolegate.mcp.guard.lists import Wire
 from rolegate.mcp.proxy.upstream.source import Source, UpstreamError, warn_once
-from rolegate.mcp.proxy.upstream.transport import Receiver, decode, encode, too_large, unreadable
+from rolegate.mcp.proxy.upstream.transport import (
+    Receiver,
+    decode,
+    encode,
+    is_message,
+    too_large,
+    unreadable,
+)
 
 _GONE = (anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
 _EDGE = 200  # bytes at each end of a line, where the id of a response stands
@@ -47,11 +54,10 @@ class Command:
             self._receiver.lose(await self._ended())
 
     async def listen(self) -> None:
-        assert self._process.stdout
         limit = self._source.largest_message
         line, length = bytearray(), 0
-        with suppress(*_GONE):
-            async for chunk in self._process.stdout:
+        with suppress(anyio.EndOfStream, *_GONE):
+            while chunk := await self._read():
                 for index, part in enumerate(chunk.split(b"\n")):
                     if index:
                         self._take(bytes(line), length)
@@ -74,6 +80,16 @@ class Command:
         with anyio.move_on_after(2), suppress(*_GONE):
             await self._process.aclose()
 
+    async def _read(self) -> bytes:
+        """Nothing once the process has exited, even if a child of its own holds the pipe open."""
+        assert self._process.stdout
+        while True:
+            exited = self._process.returncode is not None
+            with anyio.move_on_after(0.5):
+                return await self._process.stdout.receive()
+            if exited:
+                return b""
+
     def _take(self, line: bytes, length: int) -> None:
         """A line that cannot be read fails the request that it answers, and no other."""
         limit = self._source.largest_message
@@ -83,13 +99,15 @@ class Command:
                 return
             error = too_large(limit)
         except ValueError as fault:
+            if not (is_message(line) or _ID_FIRST.match(line[:_EDGE])):
+                if words := line[:_EDGE].decode(errors="replace").strip():
+                    warn_once(f"the upstream printed a line that is not MCP: {words}")
+                return
             error = unreadable(fault)
         if found := _ID_FIRST.match(line[:_EDGE]) or _ID_LAST.search(line[-_EDGE:]):
             self._receiver.fail(int(found[1]), error)
-        elif length > limit or b'"jsonrpc"' in line:  # someone may be waiting for it
+        else:  # someone may be waiting for it
             self._receiver.lose(error)
-        elif words := line[:_EDGE].decode(errors="replace").strip():
-            warn_once(f"the upstream printed a line that is not MCP: {words}")
 
     async def _exit(self) -> None:
         # Not `wait`, which also waits for a grandchild to let go of the pipes.

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import re
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -11,7 +10,6 @@ from typing import Any, Literal
 
 from mcp import MCPError
 
-from rolegate.mcp._failures import logger
 from rolegate.mcp.guard.lists import Section, Wire
 from rolegate.mcp.guard.subscriptions import EVENTS
 from rolegate.mcp.proxy.upstream.handshake import Hello, connect
@@ -25,7 +23,6 @@ _STEADY_AFTER = 30  # seconds; an upstream that ends sooner, having served no ca
 _LONGEST_PAUSE = 30
 _LONGEST_WAIT = 2  # rather than wait longer for the next start, a request fails at once
 _CHANGES: dict[str, Section] = {f"notifications/{name}/list_changed": name for name in EVENTS}
-_ABOUT_SESSION = re.compile(r"session|initiali[sz]", re.IGNORECASE)
 
 
 class Upstream:
@@ -76,10 +73,8 @@ class Upstream:
         try:
             return await follow(link.start(request))
         except (MCPError, UpstreamError) as error:
-            if not await self._session_is_lost(link, error):
+            if not await link.session_is_lost(error):
                 raise
-            logger.warning("connecting again, since the session is lost: %s", error)
-            link.lost.set()
             if request.method == "tools/call" and getattr(error, "sent", True):
                 raise UpstreamError("had lost its session") from None
         link = await self.ready(request)
@@ -150,11 +145,7 @@ class Upstream:
                 await link.drained()
         finally:
             self.on_event("closed")
-            closing = asyncio.ensure_future(link.close())
-            try:
-                await asyncio.shield(closing)
-            finally:
-                await closing  # also when the proxy stops meanwhile, or a process would be left
+            await link.close()
 
     def _new_link(self) -> Link:
         return Link(self.source, self._notified, self.outside)
@@ -182,27 +173,6 @@ class Upstream:
             self.on_change(section)
         elif isinstance(uri := notice.params.get("uri"), str):
             self.on_update(uri)
-
-    async def _session_is_lost(self, link: Link, error: Exception) -> bool:
-        """An error about one request must not cost every caller their session, so ask again."""
-        if link.modern or not _hints_at_session(error):
-            return False
-        if link.lost.is_set():
-            return True
-        try:
-            async with asyncio.timeout(10):
-                await link.start(Request("tools/list")).result()
-        except (MCPError, UpstreamError, TimeoutError) as second:
-            return _hints_at_session(second) or link.lost.is_set()
-        return False
-
-
-def _hints_at_session(error: Exception) -> bool:
-    """The protocol says 404. Servers also say 400, 410 or 500, or send an error with status 200."""
-    if isinstance(error, UpstreamError):
-        by_words = error.status > 0 and _ABOUT_SESSION.search(error.why)
-        return error.status in (400, 404, 409, 410, 422) or bool(by_words)
-    return type(error) is MCPError and bool(_ABOUT_SESSION.search(error.message))
 
 
 async def _hear_changes(link: Link) -> None:

@@ -1,6 +1,7 @@
 """One connection to the upstream. It sends requests, and sorts what comes back by its cause."""
 
 import asyncio
+import re
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from mcp.shared.subscriptions import LISTEN_STREAM_METHODS, SUBSCRIPTION_ID_META
 from mcp.types.methods import INPUT_REQUIRED_METHODS
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
+from rolegate.mcp._failures import logger
 from rolegate.mcp.guard.lists import Wire
 from rolegate.mcp.proxy.upstream.command import Command
 from rolegate.mcp.proxy.upstream.inbox import Check, Inbox, Notice, Question
@@ -26,6 +28,7 @@ from rolegate.mcp.proxy.upstream.url import Url
 CLIENT_INFO = {"name": "rolegate", "version": version("rolegate")}
 _MOST_QUESTIONS = 100
 _MOST_UNSENT = 1000
+_ABOUT_SESSION = re.compile(r"session|initiali[sz]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -78,9 +81,11 @@ class Link:
 
     async def close(self) -> None:
         self.lose(UpstreamError("did not answer", "the proxy closed the connection"))
+        closing = asyncio.create_task(self._transport.close())
         try:
-            await self._transport.close()
+            await asyncio.shield(closing)
         finally:
+            await closing  # also when the proxy stops meanwhile, or a process would be left
             for task in self._tasks:
                 task.cancel()
             self.closed.set()
@@ -137,7 +142,7 @@ class Link:
                 case {"method": str(method)}:
                     self._notified(Notice(method, _object(each.get("params"))), size, during)
                 case {"result": _} | {"error": _}:
-                    self._settle(during or _request_id(each.get("id")), each)
+                    self._settle(_request_id(each.get("id")) or during, each)
                 case _:
                     warn_once("the upstream sent JSON that is not MCP")
 
@@ -154,6 +159,20 @@ class Link:
         for question in self._questions.values():
             question.withdraw()
         self._questions.clear()
+
+    async def session_is_lost(self, error: Exception) -> bool:
+        """An error about one request must not cost every caller their session, so ask again."""
+        if self.modern or not _hints_at_session(error):
+            return False
+        try:
+            async with asyncio.timeout(10):
+                await self.start(Request("tools/list")).result()
+        except (MCPError, UpstreamError, TimeoutError) as second:
+            if _hints_at_session(second) and not self.lost.is_set():
+                logger.warning("connecting again, since the session is lost: %s", error)
+                self.lost.set()
+            return self.lost.is_set()
+        return False
 
     async def _send(self, request_id: int, message: Wire, headers: Mapping[str, str]) -> None:
         try:
@@ -194,10 +213,10 @@ class Link:
                 if isinstance(key := params.get("requestId"), str | int) and key in self._questions:
                     self._questions.pop(key).withdraw()
             case "notifications/progress":
-                inbox = self._running.get(during or _request_id(params.get("progressToken")) or 0)
+                inbox = self._running.get(_request_id(params.get("progressToken")) or during or 0)
             case "notifications/subscriptions/acknowledged":
                 named = _object(params.get("_meta")).get(SUBSCRIPTION_ID_META_KEY)
-                inbox = self._running.get(during or _request_id(named) or 0)
+                inbox = self._running.get(_request_id(named) or during or 0)
             case "notifications/message" | "notifications/elicitation/complete":
                 inbox = self._audience(during)[0]
         if inbox:
@@ -246,6 +265,14 @@ class Link:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             self.lose(UpstreamError("did not answer", f"{type(error).__name__} in the proxy"))
+
+
+def _hints_at_session(error: Exception) -> bool:
+    """The protocol says 404. Servers also say 400, 410 or 500, or send an error with status 200."""
+    if isinstance(error, UpstreamError):
+        by_words = error.status > 0 and _ABOUT_SESSION.search(error.why)
+        return error.status in (400, 404, 409, 410, 422) or bool(by_words)
+    return type(error) is MCPError and bool(_ABOUT_SESSION.search(error.message))
 
 
 def _envelope(request: Request) -> Wire:

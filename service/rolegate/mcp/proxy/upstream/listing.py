@@ -1,6 +1,7 @@
 """Reads the upstream's lists, a page at a time or whole."""
 
 import asyncio
+import re
 from dataclasses import replace
 
 from mcp import MCPError
@@ -17,6 +18,8 @@ from rolegate.mcp.proxy.upstream.transport import too_large
 
 _MOST_PAGES = 1000
 _PATIENCE = 120  # seconds, for one page
+# Servers without an SDK often say this with some other code.
+_NO_SUCH_METHOD = re.compile(r"(unknown|unsupported) method|method not |not implemented", re.I)
 
 
 async def page(upstream: Upstream, request: Request, version: str) -> Wire:
@@ -31,7 +34,7 @@ async def page(upstream: Upstream, request: Request, version: str) -> Wire:
     except TimeoutError:
         raise UpstreamError("did not answer", f"{request.method} took too long") from None
     except MCPError as error:
-        if offered and error.code != METHOD_NOT_FOUND:
+        if offered and error.code != METHOD_NOT_FOUND and not _NO_SUCH_METHOD.search(error.message):
             raise
         if offered and request.method != "resources/templates/list":
             warn_once(f"the upstream offers {section}, but does not implement {request.method}")

@@ -12,6 +12,7 @@ from rolegate.mcp.proxy.upstream.source import MEBIBYTE, UpstreamError
 
 # Any escape, so that none is read from its middle. The group is half of a surrogate pair, alone.
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE)
+_JSON_START = re.compile(rb'\s*(?:\[\s*)?\{\s*"')
 
 
 class Receiver(Protocol):
@@ -22,6 +23,9 @@ class Receiver(Protocol):
 
     def lose(self, error: UpstreamError) -> None:
         """No request will be answered any more."""
+
+    async def session_is_lost(self, error: Exception) -> bool:
+        """If it is, later requests take a new connection."""
 
 
 class Transport(Protocol):
@@ -37,7 +41,8 @@ class Transport(Protocol):
 
 
 def encode(message: Wire) -> bytes:
-    return to_json({"jsonrpc": "2.0", **message})
+    # 1e999 is read as infinity, which JSON lacks. At a line that is not JSON, some servers exit.
+    return to_json({"jsonrpc": "2.0", **message}, inf_nan_mode="null")
 
 
 def decode(data: bytes) -> Any:
@@ -47,6 +52,11 @@ def decode(data: bytes) -> Any:
     # JavaScript reads bad bytes, and writes half an emoji where it has cut a string short.
     text = data.decode("utf-8-sig", "replace")
     return from_json(_ESCAPE.sub(lambda found: "\ufffd" if found[1] else found[0], text))
+
+
+def is_message(data: bytes) -> bool:
+    """Whether data that cannot be read was meant as one. A server's log may only quote one."""
+    return bool(_JSON_START.match(data)) and b'"jsonrpc"' in data
 
 
 def too_large(limit: int) -> UpstreamError:

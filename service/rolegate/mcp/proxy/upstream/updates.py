@@ -77,6 +77,8 @@ class Updates:
             subscription.subscribers.remove(subscriber)
             if not subscription.subscribers:
                 self._subscriptions.pop(uri).task.cancel()
+                if not subscription.made.done():  # a session's `add` may still be waiting
+                    subscription.made.set_result(None)
 
     def _tell(self, uri: str) -> None:
         if subscription := self._subscriptions.get(uri):

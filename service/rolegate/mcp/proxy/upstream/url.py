@@ -14,7 +14,14 @@ from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
 from rolegate.client._channel import is_loopback
 from rolegate.mcp.guard.lists import Wire
 from rolegate.mcp.proxy.upstream.source import Source, UpstreamError, one_line, warn_once
-from rolegate.mcp.proxy.upstream.transport import Receiver, decode, encode, too_large, unreadable
+from rolegate.mcp.proxy.upstream.transport import (
+    Receiver,
+    decode,
+    encode,
+    is_message,
+    too_large,
+    unreadable,
+)
 
 _SESSION = "mcp-session-id"
 _CREDENTIALS = "check ROLEGATE_UPSTREAM_TOKEN or --upstream-header"
@@ -39,6 +46,7 @@ class _Position:
 
     event: str = ""
     pause: float = 1.0
+    opened: bool = False
 
 
 class Url:
@@ -85,7 +93,10 @@ class Url:
         # Once the request is answered, this task is cancelled at its next wait.
         while position.event:
             await asyncio.sleep(position.pause)
-            await self._resume(position, request_id)
+            try:
+                await self._resume(position)
+            except UpstreamError as error:  # whatever its status says, the request has arrived
+                raise UpstreamError(error.what, error.why) from None
         raise UpstreamError("did not answer", "its response ended too soon")
 
     async def listen(self) -> None:
@@ -93,12 +104,14 @@ class Url:
         position, failures = _Position(), 0
         while True:
             try:
-                await self._resume(position, None)
+                await self._resume(position)
                 failures = 0
             except UpstreamError as error:
                 if error.status:
                     position.event = ""
-                if error.status in (400, 404, 405, 406, 501):  # it offers no such stream
+                if not position.opened and error.status in (400, 404, 405, 406, 501):
+                    return  # it offers no such stream
+                if await self._receiver.session_is_lost(error):
                     return
                 failures = min(failures + 1, 5)
             await asyncio.sleep(position.pause * 2**failures)
@@ -126,14 +139,16 @@ class Url:
         except httpx2.HTTPError as error:  # whose words may quote a secret header
             raise UpstreamError("did not answer", type(error).__name__) from None
 
-    async def _resume(self, position: _Position, request_id: int | None) -> None:
+    async def _resume(self, position: _Position) -> None:
+        """Some servers replay the events of every stream here, so none is tied to a request."""
         headers = {"last-event-id": position.event} if position.event else {}
         async with self._request("GET", headers) as response:
             if not (response.is_success and _is_stream(response)):
                 status = 405 if response.is_success else response.status_code
                 why = f"it answered {response.status_code} when asked for the rest of a response"
-                raise UpstreamError("did not answer", why, status=status if not request_id else 0)
-            await self._read_events(response, position, request_id)
+                raise UpstreamError("did not answer", why, status=status)
+            position.opened = True
+            await self._read_events(response, position, None)
 
     async def _read_events(
         self, response: httpx2.Response, position: _Position, request_id: int | None
@@ -157,7 +172,7 @@ class Url:
         try:
             self._receiver.receive(decode(data), len(data), request_id)
         except ValueError as error:
-            if b'"jsonrpc"' in data:
+            if is_message(data):
                 raise unreadable(error) from None
             warn_once("the upstream sent an event that is not MCP")
 

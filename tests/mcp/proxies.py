@@ -7,6 +7,7 @@ import sys
 from contextlib import asynccontextmanager, contextmanager
 
 from rolegate.mcp.proxy.serving import Proxy, guarded
+from rolegate.mcp.proxy.subscriptions import Streams
 from rolegate.mcp.proxy.upstream.handshake import Hello
 from rolegate.mcp.proxy.upstream.keeper import Upstream
 from rolegate.mcp.proxy.upstream.source import Source
@@ -61,7 +62,7 @@ async def proxied(gate, revision, *, user="mina", client=(), shared=False, **sou
     proxy = Proxy(source=Source(**source), workspace="acme", roots=lambda uri: True)
     upstream = Upstream(proxy.source, Hello(), private=not shared)
     async with (
-        guarded(proxy, upstream, gate, user=user) as server,
+        guarded(proxy, upstream, Streams(), gate, user=user) as server,
         connect(server, revision, validate_tool_results=False, **dict(client)) as connected,
     ):
         yield connected

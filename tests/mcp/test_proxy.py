@@ -5,7 +5,7 @@ import json
 import signal
 import ssl
 import subprocess
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from urllib.parse import urlsplit
 
 import httpx2
@@ -23,7 +23,9 @@ from tests.mcp.proxies import Backend, http_proxy, proxy_flags
 from tests.mcp.support import (
     FRONTEND_TOKEN,
     NEW,
+    OLD,
     api_key,
+    hearing,
     listening,
     text,
     until,
@@ -145,6 +147,16 @@ def test_a_signal_during_the_start_leaves_no_child(office_service, tmp_path, way
         assert process.wait(30) == -signal.SIGTERM
         assert not psutil.pid_exists(greeting["pid"])
     assert (tmp_path / "log").read_text() == ""
+
+
+async def test_a_stop_does_not_wait_for_clients_that_only_listen(office_service, tmp_path):
+    key = api_key(office_service, "vera", "acme").token
+    with ExitStack() as running:
+        proxy = http_proxy(office_service, tmp_path, "--", *Backend(tmp_path).command)
+        url = await asyncio.to_thread(running.enter_context, proxy)
+        async with hearing(url, OLD, key), hearing(url, NEW, key):
+            await asyncio.to_thread(running.close)
+    assert (tmp_path / "proxy.log").read_text() == f"Serving {url}\n"
 
 
 async def test_a_stop_between_two_attempts_to_start_leaves_no_child(tmp_path):

@@ -123,7 +123,8 @@ async def newer():
         return {"resultType": "complete"} | await rounds(ctx)
 
     async def tools(ctx, params):
-        return types.ListToolsResult(tools=[types.Tool(name="sendEmail", input_schema=OBJECT)])
+        schema = OBJECT | {"properties": {"from": {"type": "string", "x-mcp-header": "From"}}}
+        return types.ListToolsResult(tools=[types.Tool(name="sendEmail", input_schema=schema)])
 
     async def resources(ctx, params):
         return types.ListResourcesResult(resources=[])
@@ -219,6 +220,23 @@ async def test_a_call_can_be_resumed_only_by_its_caller_with_its_arguments(
     finally:
         for proxy in proxies:
             await asyncio.to_thread(proxy.__exit__, None, None, None)
+
+
+async def test_a_call_that_fails_after_its_first_round_may_have_run(gate, backend):
+    async def stop_for_good():
+        backend.script({"server/discover": "exit", "initialize": "exit"})
+        psutil.Process(pid := backend.read("tools/call")[0]["pid"]).kill()
+        await until(lambda: not psutil.pid_exists(pid))
+        await error_of(client.list_tools())
+
+    asking = {"resultType": "input_required", "inputRequests": {"a": fixture.form()}}
+    backend.script(
+        {"server/discover": {"supportedVersions": [NEW]}, "tools/call": asking, "initialize": -1}
+    )
+    settings = person("ana", None, stop_for_good)
+    async with proxied(gate, OLD, client=settings, command=backend.command) as client:
+        failed = await client.call_tool("listContacts")
+    assert failed.meta["rolegate/error"] == {"code": "upstream_unavailable", "retryable": False}
 
 
 async def test_a_paused_call_is_resumed_once(gate, backend):

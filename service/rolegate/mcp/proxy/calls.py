@@ -77,7 +77,10 @@ class RelayedCall:
         if not questions:  # it only wants to be called again
             await asyncio.sleep(0.25)
         await self._check_again()
-        return await self._ask(answers or None, result.get("requestState"))
+        try:
+            return await self._ask(answers or None, result.get("requestState"))
+        except UpstreamError as error:  # to this caller it is one call, and part of it has run
+            raise UpstreamError(error.what, error.why) from None
 
     async def _follow(self, inbox: Inbox) -> Wire:
         try:

@@ -101,7 +101,8 @@ class Relay:
             answers, state = (ctx.params or {}).get("inputResponses"), params.request_state
         check = recheck()
         async with self._pool.lease(downstream) as seat:
-            if ctx.method == "tools/call" and state is None and not seat.knows(params.name):
+            begun = state in seat.paused  # and the upstream may answer nothing else meanwhile
+            if ctx.method == "tools/call" and not (begun or seat.knows(params.name)):
                 if not await seat.serves(params.name, downstream):
                     raise unknown_tool(params.name)
                 await check()

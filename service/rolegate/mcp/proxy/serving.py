@@ -47,7 +47,7 @@ class Proxy:
 
 async def serve_stdio(proxy: Proxy, client: PolicyClient, caller: Caller) -> None:
     upstream = Upstream(proxy.source, _hello_on_stdin(proxy.roots), private=True)
-    async with guarded(proxy, upstream, client, user=caller) as server:
+    async with guarded(proxy, upstream, Streams(), client, user=caller) as server:
         # The SDK's own reader would miss what has been peeked at.
         stdin = anyio.wrap_file(io.TextIOWrapper(sys.stdin.buffer, "utf-8", "replace"))
         async with anyio.create_task_group() as tasks:
@@ -61,20 +61,21 @@ async def serve_stdio(proxy: Proxy, client: PolicyClient, caller: Caller) -> Non
 async def serve_http(
     proxy: Proxy, client: AccountClient, http: web.Http, ready: Callable[[], None]
 ) -> None:
-    metrics = Metrics()
+    metrics, streams = Metrics(), Streams()
     upstream = Upstream(proxy.source, Hello(), private=False, on_event=metrics.count_upstream)
     checks = StepUpClient(client) if http.scopes == "step-up" else client
-    async with guarded(proxy, upstream, checks, narrow_by_scopes=http.scopes != "ignore") as server:
-        await web.serve(server, client, http, metrics, ready)
+    narrow = http.scopes != "ignore"
+    async with guarded(proxy, upstream, streams, checks, narrow_by_scopes=narrow) as server:
+        await web.serve(server, client, http, metrics, ready, streams.end)
 
 
 @asynccontextmanager
 async def guarded(
-    proxy: Proxy, upstream: Upstream, client: PolicyClient, **settings: Any
+    proxy: Proxy, upstream: Upstream, streams: Streams, client: PolicyClient, **settings: Any
 ) -> AsyncIterator[Server[Any]]:
     """Raises UpstreamError if the upstream does not start."""
     async with aclosing(upstream):
-        first, streams = await upstream.link(), Streams()
+        first = await upstream.link()
         pool: Pool
         if proxy.per_caller:
             pool = PerCaller(upstream, proxy.per_caller, streams.announce)

@@ -33,6 +33,11 @@ class Streams:
             if owner == caller:
                 subscriber.tell(EVENTS[section])
 
+    def end(self) -> None:
+        """They never end of themselves, so a proxy that is stopping must not wait for them."""
+        for subscriber in self._open:
+            subscriber.end()
+
     async def serve(
         self, pool: Pool, ctx: Context, downstream: Downstream, wanted: types.SubscriptionFilter
     ) -> Wire:
@@ -58,7 +63,7 @@ class Streams:
             async for event in subscriber.events():
                 if event_matches(wanted, frozenset(accepted or ()), event):
                     await send(event_to_notification(event, meta), ctx.request_id)
-        return {"_meta": meta}
+        return {"resultType": "complete", "_meta": meta}
 
 
 class SessionSubscriptions:

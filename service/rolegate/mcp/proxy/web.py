@@ -58,13 +58,20 @@ async def serve(
     http: Http,
     metrics: Metrics,
     ready: Callable[[], None],
+    stopping: Callable[[], None],
 ) -> None:
     """Returns after SIGINT or SIGTERM."""
+
+    class Web(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            stopping()
+            await super().shutdown(sockets)
+
     app = _app(server, client, http, metrics)
     config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=10)
     config.load()
     config.ssl = _renewing(http.tls) if http.tls else None
-    web = uvicorn.Server(config)
+    web = Web(config)
     # uvicorn raises the signal again once it has stopped, and the upstream is yet to close.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: setattr(web, "should_exit", True))

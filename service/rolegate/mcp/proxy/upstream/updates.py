@@ -24,13 +24,18 @@ class Subscriber:
         self.uris: set[str] = set()
         self._events: dict[ServerEvent, None] = {}
         self._stirred = asyncio.Event()
+        self._ended = False
 
     def tell(self, event: ServerEvent) -> None:
         self._events[event] = None
         self._stirred.set()
 
+    def end(self) -> None:
+        self._ended = True
+        self._stirred.set()
+
     async def events(self) -> AsyncIterator[ServerEvent]:
-        while True:
+        while not self._ended:
             await self._stirred.wait()
             self._stirred.clear()
             events, self._events = self._events, {}

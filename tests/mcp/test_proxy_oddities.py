@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+from mcp import types
 
 from rolegate.mcp.proxy.upstream import handshake, source
 from rolegate.mcp.proxy.upstream.source import MEBIBYTE, Source
@@ -94,6 +95,18 @@ async def test_a_handshake_may_leave_out_everything(gate, backend):
     async with proxied(gate, NEW, command=backend.command) as client:
         assert client.server_info.name == "bare"
         assert "listContacts" in await tool_names(client)
+
+
+@both_revisions
+async def test_what_is_served_but_not_advertised_stays_so(gate, backend, revision):
+    offer = {"capabilities": {"prompts": {}, "resources": {}}}
+    backend.script({"initialize": offer, "completion/complete": {"completion": {"values": ["a"]}}})
+    async with proxied(gate, revision, command=backend.command) as client:
+        offered = client.server_capabilities
+        assert not (offered.completions or offered.logging or offered.resources.subscribe)
+        prompt = types.PromptReference(type="ref/prompt", name="draftReply")
+        found = await client.complete(prompt, {"name": "tone", "value": ""})
+    assert found.completion.values == ["a"]
 
 
 @both_revisions

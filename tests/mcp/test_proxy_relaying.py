@@ -394,3 +394,15 @@ async def test_a_sessions_upstream_ends_with_it(per_caller, keys):
     async with connect(per_caller[0], OLD, keys["vera"]) as client:
         pid = (await client.call_tool("listContacts")).structured_content["pid"]
     await until(lambda: not psutil.pid_exists(pid))
+
+
+async def test_each_revision_is_offered_what_the_server_offers_in_it(
+    office_service, keys, backend, tmp_path
+):
+    offer = {"supportedVersions": [NEW], "capabilities": {"completions": {}}}
+    backend.script({"server/discover": offer})
+    with http_proxy(office_service, tmp_path, "--per-caller", "--", *backend.command) as url:
+        async with connect(url, NEW, keys["mina"]) as new, connect(url, OLD, keys["mina"]) as old:
+            newer, older = new.server_capabilities, old.server_capabilities
+    assert newer.completions and not (newer.logging or newer.resources)
+    assert older.logging and older.resources.subscribe and not older.completions

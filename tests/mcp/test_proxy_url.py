@@ -11,7 +11,7 @@ import pytest
 from mcp.server.mcpserver import MCPServer
 from pydantic import Field
 from starlette.applications import Starlette
-from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.responses import JSONResponse, RedirectResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from rolegate.mcp.proxy.upstream.source import MEBIBYTE
@@ -231,6 +231,32 @@ async def test_a_stream_that_is_refused_once_is_opened_again_in_its_session(gate
         await client.subscribe_resource(INVOICES)
         await until(lambda: heard)
     assert older.sessions == {"0"}
+
+
+async def test_a_listen_stream_may_come_as_lines_of_json(gate):
+    async def lines(message):
+        meta = {"io.modelcontextprotocol/subscriptionId": message["id"]}
+        method = "notifications/subscriptions/acknowledged"
+        yield json.dumps({"method": method, "params": {"_meta": meta}}) + "\r\n\r\n"
+        while True:
+            for piece in (json.dumps(UPDATED)[:9], json.dumps(UPDATED)[9:], "\n"):
+                await asyncio.sleep(0.01)
+                yield piece
+
+    async def answer(request):
+        if (message := await request.json())["method"] == "subscriptions/listen":
+            return StreamingResponse(lines(message), media_type="application/json")
+        offer = {"resources": {"subscribe": True}}
+        return reply(message, result={"supportedVersions": [NEW], "capabilities": offer})
+
+    heard = []
+    async with (
+        listening(Starlette(routes=[Route("/mcp", answer, methods=["POST"])])) as url,
+        proxied(gate, OLD, user="bill", client=hears(heard), shared=True, url=url) as client,
+    ):
+        await client.subscribe_resource(INVOICES)
+        await until(lambda: heard)
+    assert heard[0] == INVOICES
 
 
 async def test_a_newer_server_gets_the_arguments_that_it_wants_as_headers(gate):

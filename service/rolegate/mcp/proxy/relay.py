@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from mcp import types
-from mcp.server.lowlevel import Server
 
 from rolegate.mcp._failures import logger, unknown_tool
 from rolegate.mcp.guard.actors import Context
@@ -13,48 +12,40 @@ from rolegate.mcp.guard.call import recheck
 from rolegate.mcp.guard.lists import LISTS, Wire, wire
 from rolegate.mcp.proxy.calls import RelayedCall
 from rolegate.mcp.proxy.downstream import LOG_LEVEL, Downstream, Roots
+from rolegate.mcp.proxy.offer import Offer, OfferingServer
 from rolegate.mcp.proxy.pool import Pool
 from rolegate.mcp.proxy.subscriptions import SessionSubscriptions, Streams
-from rolegate.mcp.proxy.upstream.link import Link, Request
+from rolegate.mcp.proxy.upstream.link import Request
 from rolegate.mcp.proxy.upstream.listing import page
 from rolegate.mcp.proxy.upstream.mending import mended
 from rolegate.mcp.proxy.upstream.source import UpstreamError
-from rolegate.mcp.proxy.upstream.survey import server_info
 
 _Handler = Callable[[Context, Downstream, Any], Awaitable[Wire]]
 
 
 class Relay:
-    def __init__(self, first: Link, pool: Pool, streams: Streams, roots: Roots) -> None:
-        """It offers what the upstream offered on `first`."""
+    def __init__(self, offer: Offer, pool: Pool, streams: Streams, roots: Roots) -> None:
         self._pool = pool
         self._streams = streams
         self._roots = roots
         # As last listed. Without them the SDK would list the tools again before every call.
         self._schemas: dict[str, Wire] = {}
-        info, instructions = server_info(first), first.offer.get("instructions")
-        self.server: Server[Any] = Server(
-            **dict(info),
-            instructions=instructions if isinstance(instructions, str) else None,
-            get_tool_input_schema=self._schemas.get,
-        )
+        self.server = OfferingServer(offer, get_tool_input_schema=self._schemas.get)
         self._add("tools/list", types.PaginatedRequestParams, self._list)
         self._add("tools/call", types.CallToolRequestParams, self._call)
         self._add("subscriptions/listen", types.SubscriptionsListenRequestParams, self._listen)
-        if first.offers("prompts"):
+        # Some servers serve these, and subscriptions, without saying so.
+        self._add("completion/complete", types.CompleteRequestParams, self._complete)
+        self._add("logging/setLevel", types.SetLevelRequestParams, self._set_level)
+        if offer.has("prompts"):
             self._add("prompts/list", types.PaginatedRequestParams, self._list)
             self._add("prompts/get", types.GetPromptRequestParams, self._call)
-        if first.offers("resources"):
+        if offer.has("resources"):
             self._add("resources/list", types.PaginatedRequestParams, self._list)
             self._add("resources/templates/list", types.PaginatedRequestParams, self._list)
             self._add("resources/read", types.ReadResourceRequestParams, self._call)
-        if first.offers("resources", "subscribe"):
             self._add("resources/subscribe", types.SubscribeRequestParams, self._subscribe)
             self._add("resources/unsubscribe", types.UnsubscribeRequestParams, self._unsubscribe)
-        if first.offers("completions"):
-            self._add("completion/complete", types.CompleteRequestParams, self._complete)
-        if first.offers("logging"):
-            self._add("logging/setLevel", types.SetLevelRequestParams, self._set_level)
         self.server.add_notification_handler(
             "notifications/roots/list_changed", types.NotificationParams, self._roots_changed
         )

@@ -24,6 +24,7 @@ from rolegate.mcp.proxy.calls import ANSWER_WITHIN
 from rolegate.mcp.proxy.downstream import Roots, relayed_capabilities
 from rolegate.mcp.proxy.metrics import Metrics
 from rolegate.mcp.proxy.naming import Named
+from rolegate.mcp.proxy.offer import Offer
 from rolegate.mcp.proxy.pool import Bounds, One, PerCaller, Pool
 from rolegate.mcp.proxy.relay import Relay
 from rolegate.mcp.proxy.step_up import StepUpClient
@@ -75,14 +76,18 @@ async def guarded(
 ) -> AsyncIterator[Server[Any]]:
     """Raises UpstreamError if the upstream does not start."""
     async with aclosing(upstream):
-        first = await upstream.link()
+        newer = older = await upstream.link()
         pool: Pool
         if proxy.per_caller:
             pool = PerCaller(upstream, proxy.per_caller, streams.announce)
             await upstream.aclose()
+            if newer.modern:  # a session's upstream is greeted in the older way
+                again = Upstream(proxy.source, Hello(modern=False), private=False)
+                async with aclosing(again):
+                    older = await again.link()
         else:
             pool = One(upstream)
-        relay = Relay(first, pool, streams, proxy.roots)
+        relay = Relay(Offer(newer, older), pool, streams, proxy.roots)
         server = relay.server
         server.middleware.append(_sealing(proxy))
         client = Named(client, proxy.name) if proxy.name else client

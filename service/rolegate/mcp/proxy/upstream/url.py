@@ -82,6 +82,8 @@ class Url:
             if response.is_success and _is_stream(response):
                 if request_id is not None:
                     await self._read_events(response, position, request_id)
+            elif response.is_success and message.get("method") == "subscriptions/listen":
+                await self._read_lines(response, request_id)
             else:
                 body = await self._read_body(response)
         if message.get("method") == "notifications/initialized":
@@ -167,6 +169,20 @@ class Url:
         except httpx2.TransportError:
             if not position.event:
                 raise
+
+    async def _read_lines(self, response: httpx2.Response, request_id: int | None) -> None:
+        """Some servers stream one message on each line, and call that application/json."""
+        line = bytearray()
+        async for chunk in response.aiter_bytes():
+            for part in chunk.splitlines(keepends=True):
+                line += part
+                if len(line) > self._source.largest_message:
+                    raise too_large(self._source.largest_message)
+                if line.endswith(b"\n") and line.strip():
+                    self._take(bytes(line), request_id)
+                    line.clear()
+        if line.strip():
+            self._take(bytes(line), request_id)
 
     def _take(self, data: bytes, request_id: int | None) -> None:
         try:

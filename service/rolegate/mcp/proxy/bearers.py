@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from typing import Any
 
 import anyio.to_thread
@@ -17,6 +16,7 @@ from rolegate.client import Unavailable
 from rolegate.client._channel import is_loopback
 from rolegate.mcp._failures import logger
 from rolegate.mcp._tokens import TokenVerifier
+from rolegate.mcp.proxy.agent import USER_AGENT
 from rolegate.mcp.proxy.scopes import ScopeNames
 
 # No HMAC: a key set is public, so anyone could sign with a secret found in it.
@@ -104,7 +104,7 @@ class _Jwts:
         self._resource = resource.removesuffix("/")
         local = is_loopback(httpx2.URL(issuer.jwks_url).host)
         # Firewalls in front of some issuers turn away urllib's own User-Agent.
-        headers = {"User-Agent": f"rolegate/{version('rolegate')}"}
+        headers = {"User-Agent": USER_AGENT}
         keys = _LocalKeys if local else jwt.PyJWKClient
         self._keys = keys(issuer.jwks_url, headers=headers, timeout=5)
 

@@ -12,7 +12,8 @@ from mcp.types.version import (
 )
 
 from rolegate.mcp.guard.lists import Wire
-from rolegate.mcp.proxy.upstream.link import CLIENT_INFO, Link, Request
+from rolegate.mcp.proxy.agent import CLIENT_INFO
+from rolegate.mcp.proxy.upstream.link import Link, Request
 from rolegate.mcp.proxy.upstream.source import UpstreamError
 
 _STARTING = 120  # seconds; npx and uvx may first have to download the server

@@ -6,7 +6,6 @@ from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from importlib.metadata import version
 from itertools import count
 from typing import Any
 
@@ -19,13 +18,13 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from rolegate.mcp._failures import logger
 from rolegate.mcp.guard.lists import Wire
+from rolegate.mcp.proxy.agent import CLIENT_INFO
 from rolegate.mcp.proxy.upstream.command import Command
 from rolegate.mcp.proxy.upstream.inbox import Check, Inbox, Notice, Question
 from rolegate.mcp.proxy.upstream.source import Source, UpstreamError, warn_once
 from rolegate.mcp.proxy.upstream.transport import Transport
 from rolegate.mcp.proxy.upstream.url import Url
 
-CLIENT_INFO = {"name": "rolegate", "version": version("rolegate")}
 _MOST_QUESTIONS = 100
 _MOST_UNSENT = 1000
 _ABOUT_SESSION = re.compile(r"session|initiali[sz]", re.IGNORECASE)

@@ -6,9 +6,10 @@ from mcp import types
 from pydantic import ValidationError
 
 from rolegate.mcp.guard.lists import LISTS, Wire
+from rolegate.mcp.proxy.agent import CLIENT_INFO
 from rolegate.mcp.proxy.upstream.handshake import Hello
 from rolegate.mcp.proxy.upstream.keeper import Upstream
-from rolegate.mcp.proxy.upstream.link import CLIENT_INFO, Link, Request
+from rolegate.mcp.proxy.upstream.link import Link, Request
 from rolegate.mcp.proxy.upstream.listing import whole
 from rolegate.mcp.proxy.upstream.source import Source
 

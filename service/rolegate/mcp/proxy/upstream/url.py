@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from importlib.metadata import version
 
 import anyio
 import httpx2
@@ -13,6 +12,7 @@ from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
 
 from rolegate.client._channel import is_loopback
 from rolegate.mcp.guard.lists import Wire
+from rolegate.mcp.proxy.agent import USER_AGENT
 from rolegate.mcp.proxy.upstream.source import Source, UpstreamError, one_line, warn_once
 from rolegate.mcp.proxy.upstream.transport import (
     Receiver,
@@ -61,7 +61,7 @@ class Url:
         limits = httpx2.Limits(max_connections=None)
         local = is_loopback(httpx2.URL(self._source.url).host)
         self._http = httpx2.AsyncClient(
-            headers={"User-Agent": f"rolegate/{version('rolegate')}"},
+            headers={"User-Agent": USER_AGENT},
             timeout=httpx2.Timeout(30, read=None),  # how long a tool may take is the caller's
             limits=limits,
             # A transport of our own skips the environment's proxy, but not its SSL_CERT_FILE.
@@ -71,22 +71,23 @@ class Url:
         self._http.headers.update(self._source.headers)
 
     async def send(self, message: Wire, headers: Mapping[str, str]) -> None:
-        request_id = message.get("id") if "method" in message else None
-        if message.get("method") == "notifications/initialized":
+        method = message.get("method")  # a reply has none
+        request_id = message.get("id") if method else None
+        if method == "notifications/initialized":
             self._session[MCP_PROTOCOL_VERSION_HEADER] = headers[MCP_PROTOCOL_VERSION_HEADER]
         position, body = _Position(), None
         headers = {"content-type": "application/json", **headers}
         async with self._request("POST", headers, encode(message)) as response:
-            if message.get("method") == "initialize" and _SESSION in response.headers:
+            if method == "initialize" and _SESSION in response.headers:
                 self._session[_SESSION] = response.headers[_SESSION]
             if response.is_success and _is_stream(response):
                 if request_id is not None:
                     await self._read_events(response, position, request_id)
-            elif response.is_success and message.get("method") == "subscriptions/listen":
+            elif response.is_success and method == "subscriptions/listen":
                 await self._read_lines(response, request_id)
             else:
                 body = await self._read_body(response)
-        if message.get("method") == "notifications/initialized":
+        if method == "notifications/initialized":
             self._initialized.set()
         if request_id is None:
             return

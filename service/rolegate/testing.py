@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 
 from rolegate import client
 from rolegate.client._interface import PolicyClient
-from rolegate.client._requests import Kind, Resolved
+from rolegate.client._requests import Check, Resolved, ResolvedObjects
 from rolegate.decision.decide import decide
 from rolegate.embedded import AsyncEngine, Engine
 from rolegate.embedded._values import client_decision, read_request
@@ -56,12 +56,20 @@ class _AddressChecks:
         self._engine = engine
 
     async def check(
-        self, caller: client.Caller, workspace: str, *_: object, resolved: Resolved, kind: Kind
+        self,
+        caller: client.Caller,
+        workspace: str,
+        *_: object,
+        resolved: Resolved,
+        resolved_objects: ResolvedObjects = (),
+        **__: object,
     ) -> client.Decision:
         runtime, deadline = self._engine._runtime(), self._engine._deadline(None)
 
         async def answer() -> client.Decision:
-            request = read_request(caller, workspace, _HANDLER.name, None, resolved, kind)
+            request = read_request(
+                Check(caller, workspace, _HANDLER.name, None, resolved, resolved_objects)
+            )
             checks = runtime.application.checks
             policy, request.caller = await checks.snapshot(request.caller, workspace, deadline)
             catalog = replace(policy.catalog, tools={_HANDLER.name: _HANDLER})

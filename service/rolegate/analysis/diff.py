@@ -11,13 +11,14 @@ from typing import NamedTuple
 from rolegate.analysis.who_can import NOBODY, access_to, entry_names
 from rolegate.decision.compiler import compile_policy
 from rolegate.decision.listing import ListingCache
+from rolegate.decision.member import Member
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleSet
-from rolegate.decision.workspace import Person
 from rolegate.model.addresses import READ, WRITE, Access, patterns_over
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import KINDS, Catalog, Entry, EntryName
 from rolegate.model.names import ANY
+from rolegate.model.objects import ADDRESS
 
 Roles = tuple[str, ...]
 _RANK = {None: 0, READ: 1, WRITE: 2}
@@ -113,7 +114,7 @@ def compare(old: Policy | None, new: Policy) -> Diff:
     )
 
 
-def _roles(member: Person | None) -> Roles:
+def _roles(member: Member | None) -> Roles:
     return member.roles if member else ()
 
 
@@ -126,7 +127,8 @@ class _ToolChanges:
         self._known: dict[tuple[RoleSet | None, ...], ToolChange] = {}
 
     def __call__(self, user: str, workspace: str) -> ToolChange:
-        key = tuple(policy.role_set(user, workspace) for policy in self._policies)
+        members = (policy.member(user, workspace) for policy in self._policies)
+        key = tuple(member.role_set() if member else None for member in members)
         if key not in self._known:
             was, now = (self._lists.get(p, Caller(user), workspace) for p in self._policies)
             self._known[key] = ToolChange(_ordered(now - was), _ordered(was - now))
@@ -138,9 +140,9 @@ def _ordered(some: set[EntryName]) -> tuple[EntryName, ...]:
 
 
 def _address_changes(
-    old: Policy, was: Person | None, new: Policy, now: Person | None
+    old: Policy, was: Member | None, new: Policy, now: Member | None
 ) -> tuple[AddressChange, ...]:
-    before, after = (member.addresses() if member else {} for member in (was, now))
+    before, after = (member.granted().get(ADDRESS, {}) if member else {} for member in (was, now))
     if before == after:
         return ()
     # Asking about a pattern asks about every address under it that no narrower grant names.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rolegate.decision.decide import decide, why_hidden
 from rolegate.decision.policy import Policy
 from rolegate.model.catalog import KINDS, EntryName
-from rolegate.model.decision import AddressStep, PermissionStep, Step
+from rolegate.model.decision import PermissionStep, Step, UseStep
 from rolegate.model.errors import Malformed
 from rolegate.model.expectations import ALLOWED, Expectation
 from rolegate.model.names import printable, quoted
@@ -84,7 +84,7 @@ def _wrong_calls(policy: Policy, expected: Expectation) -> Iterator[Failure]:
             yield Failure(wanted.line, f"{what} should be {should}, but is malformed: {error}")
             continue
         if refusal is None and wanted.result != ALLOWED:
-            rules = _allowing(policy, call, PermissionStep, AddressStep)
+            rules = _allowing(policy, call, PermissionStep, UseStep)
             yield Failure(wanted.line, f"{what} should be {should}, but is allowed", rules)
         elif refusal is not None and refusal.code != wanted.result:
             yield Failure(wanted.line, f"{what} should be {should}. {refusal.message}")

@@ -5,16 +5,17 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from rolegate.decision.policy import Policy
+from rolegate.decision.refusals import flaw_in
 from rolegate.model import limits
 from rolegate.model.catalog import Entry
 from rolegate.model.decision import (
-    AddressStep,
     CatalogStep,
     CredentialStep,
     Decision,
     MembershipStep,
     PermissionStep,
     ScopeStep,
+    UseStep,
 )
 from rolegate.model.names import quoted
 from rolegate.model.request import Request
@@ -49,7 +50,7 @@ def explain(policy: Policy, decision: Decision) -> Iterator[Finding]:
             case ScopeStep():
                 words = f"{step.permission} is {'' if step.passed else 'not '}in the scopes"
                 yield found("scope", words=words)
-            case AddressStep():
+            case UseStep():
                 yield found("address", words=_address(request.caller.user, step, is_member))
 
 
@@ -81,11 +82,11 @@ def _permission(policy: Policy, step: PermissionStep) -> str:
     return f"no line grants {what} to {' or '.join(step.roles)}"
 
 
-def _address(user: str, step: AddressStep, is_member: bool) -> str:
+def _address(user: str, step: UseStep, is_member: bool) -> str:
     use = step.use
     match step.obstacle:
         case None:
-            return f"{user} may {use.access} {use.address}"
+            return f"{user} may {use.access} {use.value}"
         case "absent":
             return f"the argument {quoted(str(use.argument))} must name an address to {use.access}"
         case "invalid":
@@ -93,10 +94,11 @@ def _address(user: str, step: AddressStep, is_member: bool) -> str:
         case "too many":
             return f"the argument {quoted(str(use.argument))} has over {limits.ADDRESSES} addresses"
         case "not on the allowlist":
-            return f"{use.address} is not on the allowlist of the key or app"
+            return f"{use.value} is not on the allowlist of the key or app"
         case "read only":
-            return f"{user} may only read {use.address}"
+            return f"{user} may only read {use.value}"
         case "not granted":
             if is_member:
-                return f"no line grants {use.address} to {user}"
-            return f"{use.address} is not granted: an address counts only for a member"
+                return f"no line grants {use.value} to {user}"
+            return f"{use.value} is not granted: an address counts only for a member"
+    return flaw_in(use)

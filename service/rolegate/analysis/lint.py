@@ -17,6 +17,7 @@ from rolegate.model.problems import Problem, RuleProblem
 from rolegate.model.rules import (
     AddressGrant,
     Definition,
+    Holding,
     Inclusion,
     Membership,
     Rule,
@@ -70,7 +71,7 @@ def likely_mistakes(rules: Collection[Rule]) -> Iterator[RuleProblem]:
         if isinstance(rule, Membership):
             users.setdefault(rule.user, rule)
             held.add(rule.role)
-        elif isinstance(rule, AddressGrant):
+        elif not isinstance(rule, Definition):
             users.setdefault(rule.user, rule)
         else:
             roles.setdefault(rule.role, rule)
@@ -85,7 +86,7 @@ def likely_mistakes(rules: Collection[Rule]) -> Iterator[RuleProblem]:
 
 
 def granted_to_non_members(rules: Collection[Rule]) -> Iterator[RuleProblem]:
-    members = {(rule.user, rule.workspace) for rule in rules if isinstance(rule, Membership)}
+    members = {(rule.user, rule.workspace) for rule in rules if isinstance(rule, Holding)}
     for rule in rules:
         if isinstance(rule, AddressGrant) and (rule.user, rule.workspace) not in members:
             who = f"{quoted(rule.user)} is not a member of {quoted(rule.workspace)}"

@@ -13,7 +13,7 @@ from rolegate.decision.policy import Policy
 from rolegate.model.addresses import WRITE
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Entry, EntryName
-from rolegate.model.decision import AddressStep, Decision, Refusal
+from rolegate.model.decision import Decision, Refusal, UseStep
 from rolegate.model.request import Request
 from rolegate.model.rules import AddressGrant, Membership, PermissionGrant, Rule
 from rolegate.model.selection import Selection
@@ -69,8 +69,8 @@ def _adding(policy: Policy, rules: Sequence[Rule]) -> Policy:
 
 def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list[Rule]]:
     user, workspace = request.caller.user, request.workspace
-    member = policy.role_set(user, workspace)
-    missing = member.missing(entry.requires) if member else entry.requires
+    member = policy.member(user, workspace)
+    missing = member.role_set().missing(entry.requires) if member else entry.requires
     if not missing and member is not None:
         yield []
         return
@@ -96,8 +96,8 @@ def _address_lines(decision: Decision) -> list[Rule]:
     user, workspace = decision.request.caller.user, decision.request.workspace
     lines: dict[str, Rule] = {}
     for step in decision.trace:
-        if isinstance(step, AddressStep) and step.obstacle in ("read only", "not granted"):
-            address, access = str(step.use.address), step.use.access
+        if isinstance(step, UseStep) and step.obstacle in ("read only", "not granted"):
+            address, access = str(step.use.value), step.use.access
             # In a file, "#" would start a comment, so only its domain can be granted.
             if not address.startswith("#") and (address not in lines or access == WRITE):
                 lines[address] = AddressGrant(user, workspace, address, access)

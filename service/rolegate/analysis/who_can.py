@@ -7,13 +7,14 @@ from typing import NamedTuple
 from rolegate.decision.compiler import recompile
 from rolegate.decision.decide import decide, why_hidden
 from rolegate.decision.listing import listing
+from rolegate.decision.member import Member
 from rolegate.decision.policy import Policy
-from rolegate.decision.workspace import Person
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Entry, EntryName, Kind
 from rolegate.model.names import ANY
-from rolegate.model.request import Request
+from rolegate.model.objects import ADDRESS, ADDRESS_TYPE
+from rolegate.model.request import ObjectAccess, Request
 from rolegate.model.rules import Membership
 from rolegate.model.selection import Selection
 
@@ -31,10 +32,10 @@ def entry_names(listed: Mapping[Kind, Iterable[Entry]]) -> list[EntryName]:
     return [EntryName(kind, entry.name) for kind, entries in listed.items() for entry in entries]
 
 
-def access_to(policy: Policy, member: Person | None, address: str) -> Access | None:
+def access_to(policy: Policy, member: Member | None, address: str) -> Access | None:
     """The most that a member may do with an address, or with all that a pattern covers."""
     for access in (WRITE, READ):
-        if member is not None and member.may_use(address, access, policy.enforcers):
+        if member is not None and member.may_use(ADDRESS, ADDRESS_TYPE, address, access):
             return access
     return None
 
@@ -55,13 +56,16 @@ def who_can(
             needs = {access for _, access in tool.addresses}
             granted = {
                 pattern: access
-                for pattern, access in sorted(member.addresses().items())
+                for pattern, access in sorted(member.granted().get(ADDRESS, {}).items())
                 if access in needs or READ in needs
             }
         else:
             arguments = {name: address for name, _ in tool.addresses}
             if not decide(
-                policy, Request(caller, workspace, tool.name, arguments, [(address, READ)])
+                policy,
+                Request(
+                    caller, workspace, tool.name, arguments, [ObjectAccess(ADDRESS, address, READ)]
+                ),
             ):
                 continue
             granted = {address: access_to(policy, member, address) or READ}

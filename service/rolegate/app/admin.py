@@ -14,8 +14,8 @@ from rolegate.app import messages
 from rolegate.app.context import CallContext
 from rolegate.app.monitor import Monitor
 from rolegate.app.paging import BAD_TOKEN, Page
+from rolegate.decision.holders import Holder
 from rolegate.decision.policy import Policy
-from rolegate.decision.workspace import Person
 from rolegate.formats.rule_file import FILES
 from rolegate.model import addresses, names
 from rolegate.model.errors import FailedPrecondition, Malformed
@@ -138,9 +138,10 @@ class AdminService:
     ) -> pb.ListAddressesResponse:
         page, (policy, people) = Page(request), await self._people(request)
         grants = (
-            (user, pattern, access)
+            (user, key, max(granted.accesses))
             for user, person in people.items()
-            for pattern, access in person.addresses().items()
+            for key, granted in person.granted.items()
+            if isinstance(key, str)
         )
         found, token = page.of(grants, lambda grant: "\t".join(grant[:2]))
         response = pb.ListAddressesResponse(revision=policy.revision, next_page_token=token)
@@ -200,7 +201,7 @@ class AdminService:
 
     async def _people(
         self, request: pb.ListMembersRequest | pb.ListAddressesRequest
-    ) -> tuple[Policy, dict[str, Person]]:
+    ) -> tuple[Policy, dict[str, Holder]]:
         workspace = names.workspace(request.workspace)
         user = request.user and names.user(request.user)
         policy = await self._policy_for(workspace, {user, ROLE_LINES} if user else None)

@@ -17,7 +17,10 @@ from rolegate.v1 import policy_pb2 as pb
 def check(decision: Decision, response: pb.CheckInvokeResponse) -> pb.CheckInvokeResponse:
     """Fills in `response`, which may be part of a batch's."""
     response.allowed = decision.allowed
-    response.user = decision.request.caller.user
+    request = decision.request
+    response.user = request.caller.user
+    if request.resolved:
+        response.resolved_object_count = len(request.resolved) - request.resolved_addresses
     response.revision = decision.revision
     if decision.refusal is not None:
         messages.write_refusal(response.refusal, decision.refusal)
@@ -65,6 +68,9 @@ def who_am_i(
         app=credential.id if credential and credential.kind == "app" else "",
         key_id=credential.id if credential and credential.kind == "key" else "",
         workspace_noun=catalog.workspace_noun,
+        groups=me.groups,
+        objects=map(messages.object_message, me.objects),
+        expiries=map(messages.expiry_message, me.ending),
     )
     for pattern, access in me.addresses.items():
         response.addresses.add(address=pattern, access=messages.ACCESS_NUMBERS[access])

@@ -1,6 +1,6 @@
 """Decides requests by a policy and credentials that are read after the requests arrived."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -24,6 +24,12 @@ _Asked = Iterable[tuple[Caller, str | None]]  # who asks, and about which worksp
 def is_final(outcome: Outcome) -> bool:
     """Only these are logged, counted and traced, so that each call appears once."""
     return isinstance(outcome, Malformed) or outcome.allowed or not outcome.provisional
+
+
+def _subjects_of(groups: Iterable[str]) -> Iterator[str]:
+    for group in groups:
+        with suppress(Malformed):  # no rule can name it
+            yield names.GROUP_PREFIX + names.group(group)
 
 
 class Checks:
@@ -99,6 +105,7 @@ class Checks:
             for name in reach if workspace is None else (workspace,):
                 with suppress(Malformed):  # `decide` reports it
                     selection.add(names.workspace(name), caller.user, ROLE_LINES)
+                    selection.add(name, *_subjects_of(caller.groups))
         return selection
 
     async def _look_up(self, callers: list[Caller], deadline: float | None) -> list[Caller]:

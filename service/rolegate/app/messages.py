@@ -13,7 +13,8 @@ from rolegate.model.callers import Caller
 from rolegate.model.catalog import Entry, Kind
 from rolegate.model.decision import Refusal
 from rolegate.model.errors import Malformed
-from rolegate.model.request import Request
+from rolegate.model.request import ObjectAccess, Request
+from rolegate.model.rules import Holding
 from rolegate.v1 import common_pb2, policy_pb2
 
 ACCESS_NUMBERS = {READ: common_pb2.ACCESS_READ, WRITE: common_pb2.ACCESS_WRITE}
@@ -32,28 +33,41 @@ _check_has = policy_pb2.CheckInvokeRequest.HasField
 
 
 def read_check(message: policy_pb2.CheckInvokeRequest) -> Request:
-    resolved = message.resolved_addresses
+    resolved, objects = message.resolved_addresses, message.resolved_objects
     request = request_of(
         read_caller(message.caller),
         message.workspace,
         message.tool,
         _read_arguments(message.arguments) if _check_has(message, "arguments") else {},
         [(entry.address, read_access(entry.access)) for entry in resolved] if resolved else (),
+        [_read_object(entry) for entry in objects[: limits.RESOLVED_OBJECTS + 1]]
+        if objects
+        else (),
         _KINDS.get(message.kind),
     )
-    request.pruned = message.pruned
+    request.pruned, request.confirmed = message.pruned, message.confirmed
+    request.audit_only = message.audit_only
+    if message.all_arguments:
+        request.selectors = None
+    elif selectors := message.selectors:
+        request.selectors = frozenset(selectors[:])
     return request
 
 
 def read_caller(message: policy_pb2.Caller) -> Caller:
-    token = message.token
+    token, groups = message.token, message.groups
     return caller_of(
         message.user,
         message.scopes.permissions[: limits.SCOPES + 1] if _caller_has(message, "scopes") else None,
         message.app if _caller_has(message, "app") else None,
         token,
         token and message.resource,
+        groups[: limits.GROUPS + 1] if groups else (),
     )
+
+
+def _read_object(message: common_pb2.ObjectAccess) -> ObjectAccess:
+    return ObjectAccess(message.kind, message.object, read_access(message.access))
 
 
 def read_access(number: common_pb2.Access.ValueType) -> Access:
@@ -76,16 +90,20 @@ def _read_arguments(arguments: Struct) -> dict[str, object]:
 
 
 def _value(value: Value) -> object:
-    """Only text and lists of text can be addresses, so anything else is just `False`."""
+    """As JSON has it, but that a list ends where it is sure to be refused."""
     match value.WhichOneof("kind"):
         case "string_value":
             return ""
+        case "number_value":
+            return value.number_value
+        case "struct_value":
+            return _read_arguments(value.struct_value)
         case "null_value" | None:
             return None
         case "list_value":
-            items = value.list_value.values[: limits.ADDRESSES + 1]
-            return [item.HasField("string_value") and item.string_value for item in items]
-    return False
+            items = value.list_value.values[: limits.OBJECTS + 1]
+            return [item.string_value or _value(item) for item in items]
+    return value.bool_value
 
 
 def read_expiry(time: Timestamp) -> datetime:
@@ -116,21 +134,42 @@ def refusal_message(refusal: Refusal) -> policy_pb2.Refusal:
         address=refusal.address,
         access=ACCESS_NUMBERS[refusal.access] if refusal.access else common_pb2.ACCESS_UNSPECIFIED,
         arguments=refusal.arguments,
+        selectors=refusal.selectors,
+        kind=refusal.kind,
     )
 
 
 def write_refusal(message: policy_pb2.Refusal, refusal: Refusal) -> None:
-    if not refusal.address:
+    if not (refusal.address or refusal.object or refusal.objects):
         message.CopyFrom(refusal_message(refusal))
         return
-    # An address seldom comes again, but the other parts do.
-    code, _, roles, permission, missing, address, access, arguments = refusal
-    message.CopyFrom(
-        refusal_message(Refusal(code, "", roles, permission, missing, "", access, arguments))
-    )
-    message.message, message.address = refusal.message, address
+    # An address or an object seldom comes again, but the other parts do.
+    code, _, roles, permission, missing, address, access, arguments, _, kind, value, used = refusal
+    shared = Refusal(code, "", roles, permission, missing, "", access, arguments, (), kind)
+    message.CopyFrom(refusal_message(shared))
+    message.message, message.address, message.object = refusal.message, address, value
+    if used:
+        message.objects.extend(map(object_message, used))
+
+
+def object_message(use: ObjectAccess) -> common_pb2.ObjectAccess:
+    access = ACCESS_NUMBERS[use.access]
+    return common_pb2.ObjectAccess(kind=use.kind, object=use.object, access=access)
+
+
+def expiry_message(line: Holding) -> policy_pb2.Expiry:
+    _, holder, held, *_ = line.cells()
+    message = policy_pb2.Expiry(holder=holder, held=held)
+    if line.until:
+        message.expire_time.FromDatetime(line.until)
+    return message
 
 
 def tool_message(entry: Entry) -> policy_pb2.Tool:
-    bound = [argument for argument, _ in entry.addresses]
-    return policy_pb2.Tool(name=entry.name, address_arguments=bound, requires=entry.requires)
+    return policy_pb2.Tool(
+        name=entry.name,
+        address_arguments=[argument for argument, _ in entry.addresses],
+        requires=entry.requires,
+        selectors=entry.selectors,
+        confirm=entry.confirm,
+    )

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from rolegate.app.watch import MOST_NAMES, AffectedLists, ChangeFeed, between
+from rolegate.app.watch import MOST_NAMES, AffectedLists, ChangeFeed, Expiries, between
 from rolegate.decision.policy import Policy
 from rolegate.model.errors import Outage
 from rolegate.model.problems import Problem, errors_in
@@ -44,6 +44,7 @@ class Monitor:
         self._feed = feed
         self._log = log
         self._policy: Policy | None = None
+        self._expiries = Expiries()
         self._history_seen: int | None = None
 
     @property
@@ -77,6 +78,8 @@ class Monitor:
             await self._note("policy", "")
             if before is not None and before is not policy and self._feed.watchers:
                 self._feed.publish(await asyncio.to_thread(between, before, policy))
+            if self._feed.watchers and self._expiries.due(policy):
+                self._feed.publish(await asyncio.to_thread(self._expiries.ended, policy))
         problems = await self._source.problems()
         if problems != self.problems:
             self.problems, self.error_count = problems, len(errors_in(problems))

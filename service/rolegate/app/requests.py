@@ -7,13 +7,21 @@ from rolegate.model.addresses import Access
 from rolegate.model.callers import Caller, Claim
 from rolegate.model.catalog import Kind
 from rolegate.model.errors import Malformed
-from rolegate.model.request import Request
+from rolegate.model.objects import ADDRESS
+from rolegate.model.request import ObjectAccess, Request
 from rolegate.store.credentials.secret import KEY_PREFIX, digest
 
 
 def caller_of(
-    user: str, scopes: Collection[str] | None, app: str | None, token: str, resource: str
+    user: str,
+    scopes: Collection[str] | None,
+    app: str | None,
+    token: str,
+    resource: str,
+    groups: Collection[str] = (),
 ) -> Caller:
+    if len(groups) > limits.GROUPS:
+        raise Malformed(f"groups are over the limit of {limits.GROUPS:,}")
     narrowed = None if scopes is None else scopes_of(scopes)
     if token:
         if user or app is not None:
@@ -25,7 +33,7 @@ def caller_of(
         raise Malformed("the caller needs a user or a token")
     if app is not None:
         return Caller.claiming(Claim(narrowed, user=names.user(user), app=names.name(app, "app")))
-    return Caller(names.user(user), narrowed)
+    return Caller(names.user(user), narrowed, None, None, None, groups)
 
 
 def scopes_of(scopes: Collection[str]) -> frozenset[str]:
@@ -39,13 +47,20 @@ def request_of(
     workspace: str,
     name: str,
     arguments: Mapping[str, object],
-    resolved: Sequence[tuple[str, Access]],
+    addresses: Sequence[tuple[str, Access]],
+    objects: Sequence[ObjectAccess],
     kind: Kind | None,
 ) -> Request:
     if not name:
         raise Malformed("tool is empty")
     if kind is None:
         raise Malformed("kind is unknown")
-    if len(resolved) > limits.ADDRESSES:
-        raise Malformed(f"resolved_addresses is over the limit of {limits.ADDRESSES} addresses")
-    return Request(caller, workspace, name, arguments, resolved, kind)
+    if len(objects) > limits.RESOLVED_OBJECTS:
+        raise Malformed(f"resolved_objects is over the limit of {limits.RESOLVED_OBJECTS} objects")
+    request = Request(caller, workspace, name, arguments, objects, kind)
+    if addresses:
+        if len(addresses) > limits.ADDRESSES:
+            raise Malformed(f"resolved_addresses is over the limit of {limits.ADDRESSES} addresses")
+        request.resolved = [*(ObjectAccess(ADDRESS, *pair) for pair in addresses), *objects]
+        request.resolved_addresses = len(addresses)
+    return request

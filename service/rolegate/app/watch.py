@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
+from rolegate.decision.holders import NO_HOLDER, Holder
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import Pairs
-from rolegate.decision.workspace import Person, Workspace
+from rolegate.decision.workspace import Workspace
 from rolegate.v1.policy_pb2 import WatchPolicyResponse
 
 # Past this many names a change concerns "everyone", so a slow reader holds little memory.
@@ -38,23 +40,54 @@ def between(old: Policy, new: Policy) -> AffectedLists:
         was, now = old.workspaces.get(name), new.workspaces.get(name)
         if was is now:
             continue
-        if _role_lines(was) != _role_lines(now):
+        groups = (place.groups.by_name if place else {} for place in (was, now))
+        # A front end may assert a group for anyone, so nobody knows whom its roles concern.
+        if _role_lines(was) != _role_lines(now) or any(_unlike(*groups)):
             change.workspaces.add(name)
-        before, after = (place.people if place else {} for place in (was, now))
-        if before is not after:
-            change.users.update(_members_unlike(before, after), _members_unlike(after, before))
+        change.users.update(_unlike(*(place.people if place else {} for place in (was, now))))
     return change
+
+
+class Expiries:
+    """Notices the `g2` lines that end, which changes lists and leaves the policy as it is."""
+
+    def __init__(self) -> None:
+        self._looked = datetime.now(UTC)
+        self._policy: Policy | None = None
+        self._next: datetime | None = None
+
+    def due(self, policy: Policy) -> bool:
+        """Whether `ended` could find anything."""
+        return policy is not self._policy or bool(self._next and self._next <= datetime.now(UTC))
+
+    def ended(self, policy: Policy) -> AffectedLists:
+        """Since it was last called."""
+        since, now = self._looked, datetime.now(UTC)
+        change, coming = AffectedLists(), []
+        for place in policy.workspaces.values():
+            for line in place.timed_lines() if place.timed else ():
+                if line.until and line.until > now:
+                    coming.append(line.until)
+                elif line.until and line.until > since:
+                    if line.user in place.people:
+                        change.users.add(line.user)
+                    else:
+                        change.workspaces.add(place.name)
+        self._looked, self._policy, self._next = now, policy, min(coming, default=None)
+        return change
 
 
 def _role_lines(place: Workspace | None) -> tuple[Pairs, Pairs]:
     return (place.definitions.grants, place.definitions.links) if place else ((), ())
 
 
-def _members_unlike(some: dict[str, Person], others: dict[str, Person]) -> Iterator[str]:
-    for user, person in some.items():
-        other = others.get(user)
-        if other is not person and person.roles != (other.roles if other else ()):
-            yield user
+def _unlike(before: dict[str, Holder], after: dict[str, Holder]) -> Iterator[str]:
+    """Those whose roles or groups differ."""
+    for some, others in ((before, after), (after, before)) if before is not after else ():
+        for name, holder in some.items():
+            other = others.get(name, NO_HOLDER)
+            if other is not holder and (holder.roles, holder.links) != (other.roles, other.links):
+                yield name
 
 
 class ChangeFeed:

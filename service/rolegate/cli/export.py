@@ -39,6 +39,9 @@ def export(
         rules = stored.valid_rules()
         texts = {CATALOG: stored.texts[CATALOG]}
         texts |= {name: write_rules(model, rules) for model, name in FILES.items()}
+        # Most policies have no objects. An earlier export's file must not keep its grants.
+        if not (texts[FILES["objects"]] or (folder / FILES["objects"]).exists()):
+            del texts[FILES["objects"]]
         write_folder(folder, texts, overwrite=force, otherwise="--force overwrites them")
     if json:
         report = {"files": list(texts), "rules": len(rules), "revision": stored.revision}

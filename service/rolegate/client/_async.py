@@ -13,7 +13,15 @@ import grpc
 from rolegate.client import _channel
 from rolegate.client._channel import Tls
 from rolegate.client._errors import Unavailable, translate
-from rolegate.client._requests import Bindings, Kind, Resolved, describe, traced
+from rolegate.client._requests import (
+    Bindings,
+    Check,
+    Kind,
+    Resolved,
+    ResolvedObjects,
+    describe,
+    traced,
+)
 from rolegate.client._stream import UNPARSED, CheckStream
 from rolegate.client._values import Caller, Decision, decision
 from rolegate.v1 import (
@@ -88,18 +96,32 @@ class AsyncClient:
         arguments: Mapping[str, object] | None = None,
         *,
         resolved: Resolved = (),
+        resolved_objects: ResolvedObjects = (),
         kind: Kind = "tool",
+        confirmed: bool = False,
+        audit_only: bool = False,
         timeout: float | None = None,
     ) -> Decision:
         """See `Client.check`."""
         deadline = self._deadline(timeout)
-        request = self._bindings.request(caller, workspace, tool, arguments, resolved, kind)
+        check = Check(
+            caller,
+            workspace,
+            tool,
+            arguments,
+            resolved,
+            resolved_objects,
+            kind,
+            confirmed,
+            audit_only,
+        )
+        request = self._bindings.request(check)
         # Keys and apps wait for the database, and must not hold up or fail a plain user's checks.
         keyed = bool(caller.token or caller.app)
         while True:
             response = await self._ask(request, deadline, keyed)
             if not self._bindings.amend(request, response, arguments):
-                return decision(response)
+                return decision(request, response)
 
     async def list_tools(
         self, caller: Caller, workspace: str, *, timeout: float | None = None

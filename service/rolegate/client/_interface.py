@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 import grpc
 
-from rolegate.client._requests import Kind, Resolved
+from rolegate.client._requests import Kind, Resolved, ResolvedObjects
 from rolegate.client._values import Caller, Decision
 from rolegate.v1 import account_pb2_grpc, oauth_pb2_grpc, policy_pb2, policy_pb2_grpc
 
@@ -26,7 +26,10 @@ class PolicyClient(Protocol):
         arguments: Mapping[str, object] | None = None,
         *,
         resolved: Resolved = (),
+        resolved_objects: ResolvedObjects = (),
         kind: Kind = "tool",
+        confirmed: bool = False,
+        audit_only: bool = False,
     ) -> Decision: ...
 
     async def list_tools(

@@ -2,16 +2,17 @@
 
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Literal, TypeVar
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from google.protobuf.struct_pb2 import NULL_VALUE, Value
-
+from rolegate._selectors import Tree
 from rolegate.client._errors import InvalidRequest
 from rolegate.client._values import Caller
 from rolegate.v1 import common_pb2, policy_pb2
 
 Kind = Literal["tool", "prompt", "resource"]
 Resolved = Iterable[tuple[str, Literal["read", "write"]]]
+ResolvedObjects = Iterable[tuple[str, str, Literal["read", "write"]]]
 Described = TypeVar("Described", policy_pb2.ListAllowedToolsRequest, policy_pb2.WhoAmIRequest)
 
 _KINDS = {
@@ -21,41 +22,70 @@ _KINDS = {
 }
 _ACCESS = {"read": common_pb2.ACCESS_READ, "write": common_pb2.ACCESS_WRITE}
 _MOST_REMEMBERED = 10_000
-# The service's limits: it refuses anything longer, so the rest need not travel.
-_MOST_ADDRESSES, _LONGEST_ADDRESS = 100, 1000
+_ASKS_FOR_ARGUMENTS = (
+    policy_pb2.REFUSAL_REASON_ADDRESS_REQUIRED,
+    policy_pb2.REFUSAL_REASON_OBJECT_REQUIRED,
+)
+
+
+class Check(NamedTuple):
+    """What `check` was given."""
+
+    caller: Caller
+    workspace: str
+    tool: str
+    arguments: Mapping[str, object] | None
+    resolved: Resolved
+    resolved_objects: ResolvedObjects
+    kind: Kind = "tool"
+    confirmed: bool = False
+    audit_only: bool = False
+
+
+class _Bound:
+    """The arguments of one tool that the service needs."""
+
+    def __init__(self, addresses: Iterable[str] = (), selectors: Iterable[str] = ()) -> None:
+        self.addresses, self.selectors = frozenset(addresses), tuple(selectors)
+        self.tree = Tree.of(self.selectors, self.addresses)
+
+    def fill(self, request: policy_pb2.CheckInvokeRequest, given: Mapping[str, object]) -> None:
+        if self.tree.below:
+            # Every address is set, whatever it holds, so that none is asked for twice.
+            kept: dict[str, Any] = dict.fromkeys(self.addresses) | self.tree.prune(given)
+            request.arguments.update(kept)
+        if not self.addresses.issuperset(given):
+            request.pruned = True
+            request.selectors.extend(self.selectors)
+        else:
+            request.all_arguments = True
+
+
+_UNBOUND = _Bound()
+_bound = lru_cache(maxsize=1024)(_Bound)  # each list of tools names them all again
 
 
 class Bindings:
     """Which arguments each tool binds, as last heard. If that is stale, the service says so."""
 
     def __init__(self) -> None:
-        self._names: dict[tuple[int, str], tuple[str, ...]] = {}
+        self._bound: dict[tuple[int, str], _Bound] = {}
 
-    def request(
-        self,
-        caller: Caller,
-        workspace: str,
-        tool: str,
-        arguments: Mapping[str, object] | None,
-        resolved: Resolved,
-        kind: Kind,
-    ) -> policy_pb2.CheckInvokeRequest:
+    def request(self, check: Check) -> policy_pb2.CheckInvokeRequest:
         try:
             request = policy_pb2.CheckInvokeRequest(
-                workspace=workspace, tool=tool, kind=_KINDS[kind]
+                workspace=check.workspace, tool=check.tool, kind=_KINDS[check.kind]
             )
-            _fill(request.caller, caller)
-            for address, access in resolved:
+            _fill(request.caller, check.caller)
+            for address, access in check.resolved:
                 request.resolved_addresses.add(address=address, access=_ACCESS[access])
+            for kind, value, access in check.resolved_objects:
+                request.resolved_objects.add(kind=kind, object=value, access=_ACCESS[access])
         except (UnicodeError, TypeError, KeyError) as error:
             raise InvalidRequest(f"the check cannot be sent: {error}") from None
-        if arguments:
-            bound = self._names.get((request.kind, tool), ())
-            _bind(request, bound, arguments)
-            for name, value in arguments.items():
-                if value is not None and name not in bound:
-                    request.pruned = True
-                    break
+        request.confirmed, request.audit_only = check.confirmed is True, check.audit_only is True
+        if check.arguments is not None:
+            self._bound.get((request.kind, check.tool), _UNBOUND).fill(request, check.arguments)
         request.traceparent = _traceparent()
         return request
 
@@ -67,24 +97,30 @@ class Bindings:
     ) -> bool:
         """Adds the arguments that the service asked for. True if it is worth asking again."""
         refusal = response.refusal
-        if not arguments or refusal.reason != policy_pb2.REFUSAL_REASON_ADDRESS_REQUIRED:
+        if not arguments or refusal.reason not in _ASKS_FOR_ARGUMENTS:
             return False
-        self._remember(request.kind, request.tool, refusal.arguments)
-        if not request.pruned:
+        bound = self._remember(request.kind, request.tool, refusal.arguments, refusal.selectors)
+        sent = all(name in request.arguments.fields for name in bound.addresses)
+        if not request.pruned or (sent and set(request.selectors).issuperset(bound.selectors)):
             return False
-        unsent = [name for name in refusal.arguments if name not in request.arguments.fields]
-        _bind(request, unsent, arguments)
-        return bool(unsent)
+        request.ClearField("arguments")
+        request.ClearField("selectors")
+        request.ClearField("pruned")
+        bound.fill(request, arguments)
+        return True
 
     def learn(self, listed: policy_pb2.ListAllowedToolsResponse) -> None:
         for kind, entries in (("tool", listed.tools), ("prompt", listed.prompts)):
             for entry in entries:
-                self._remember(_KINDS[kind], entry.name, entry.address_arguments)
+                self._remember(_KINDS[kind], entry.name, entry.address_arguments, entry.selectors)
 
-    def _remember(self, kind: int, tool: str, names: Iterable[str]) -> None:
-        if len(self._names) >= _MOST_REMEMBERED:
-            self._names.clear()
-        self._names[kind, tool] = tuple(names)
+    def _remember(
+        self, kind: int, tool: str, addresses: Iterable[str], selectors: Iterable[str]
+    ) -> _Bound:
+        if len(self._bound) >= _MOST_REMEMBERED:
+            self._bound.clear()
+        bound = self._bound[kind, tool] = _bound(tuple(addresses), tuple(selectors))
+        return bound
 
 
 def describe(request_type: type[Described], caller: Caller, workspace: str) -> Described:
@@ -103,33 +139,11 @@ def _fill(message: policy_pb2.Caller, caller: Caller) -> None:
         message.resource = caller.resource
     if caller.app is not None:
         message.app = caller.app
+    if caller.groups:
+        message.groups.extend(caller.groups)
     if caller.scopes is not None:
         message.scopes.SetInParent()  # or an empty list would arrive as "not narrowed"
         message.scopes.permissions.extend(caller.scopes)
-
-
-def _bind(
-    request: policy_pb2.CheckInvokeRequest, names: Iterable[str], arguments: Mapping[str, object]
-) -> None:
-    """Sets every name, whatever it holds, so that none is asked for twice."""
-    for name in names:
-        value, field = arguments.get(name), request.arguments.fields[name]
-        if value is None:
-            field.null_value = NULL_VALUE
-        elif isinstance(value, list | tuple):
-            field.list_value.SetInParent()
-            for item in value[: _MOST_ADDRESSES + 1]:
-                _set_text(field.list_value.values.add(), item)
-        else:
-            _set_text(field, value)
-
-
-def _set_text(field: Value, value: object) -> None:
-    """What is not text travels as `false`, which the service refuses as no address."""
-    if isinstance(value, str) and (value.isascii() or value.isprintable()):
-        field.string_value = value[: _LONGEST_ADDRESS + 1]
-    else:
-        field.bool_value = False
 
 
 def traced(metadata: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:

@@ -12,7 +12,15 @@ import grpc
 from rolegate.client import _channel
 from rolegate.client._channel import Tls
 from rolegate.client._errors import Unavailable, translate
-from rolegate.client._requests import Bindings, Kind, Resolved, describe, traced
+from rolegate.client._requests import (
+    Bindings,
+    Check,
+    Kind,
+    Resolved,
+    ResolvedObjects,
+    describe,
+    traced,
+)
 from rolegate.client._values import Caller, Decision, decision
 from rolegate.v1 import (
     account_pb2_grpc,
@@ -68,19 +76,35 @@ class Client:
         arguments: Mapping[str, object] | None = None,
         *,
         resolved: Resolved = (),
+        resolved_objects: ResolvedObjects = (),
         kind: Kind = "tool",
+        confirmed: bool = False,
+        audit_only: bool = False,
         timeout: float | None = None,
     ) -> Decision:
         """May the caller run this tool? Pass all its arguments; only the bound ones are sent.
 
-        `resolved` holds (address, "read" or "write") pairs that the handler looked up itself.
+        `resolved` holds (address, "read" or "write") pairs that the handler looked up itself, and
+        `resolved_objects` (kind, object, access) triples. `confirmed` says that the person has
+        agreed to this very call. `audit_only` marks a dry run in the decision log.
         """
         deadline = monotonic() + (self._timeout if timeout is None else timeout)
-        request = self._bindings.request(caller, workspace, tool, arguments, resolved, kind)
+        check = Check(
+            caller,
+            workspace,
+            tool,
+            arguments,
+            resolved,
+            resolved_objects,
+            kind,
+            confirmed,
+            audit_only,
+        )
+        request = self._bindings.request(check)
         while True:
             response = self.call(self.policy.CheckInvoke, request, timeout=deadline - monotonic())
             if not self._bindings.amend(request, response, arguments):
-                return decision(response)
+                return decision(request, response)
 
     def list_tools(
         self, caller: Caller, workspace: str, *, timeout: float | None = None

@@ -6,6 +6,8 @@ follows: a folder with an invalid line is refused, and a database serves its oth
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import TypeVar
 
 from rolegate.decision.enforcers import Enforcers
@@ -16,7 +18,7 @@ from rolegate.decision.workspace import Workspace
 from rolegate.model.catalog import Catalog
 from rolegate.model.names import ANY
 from rolegate.model.problems import RuleProblem
-from rolegate.model.rules import Definition, Membership, Rule
+from rolegate.model.rules import Definition, Rule
 from rolegate.model.selection import ROLE_LINES, Selection, user_of
 
 _T = TypeVar("_T")
@@ -41,7 +43,13 @@ def recompile(
 
     It costs in proportion to the selection, and all else keeps its memos.
     """
-    return _compile(policy, selection, _by_workspace(rules), catalog or policy.catalog, revision)
+    if catalog is None or catalog.reads_rules_as(policy.catalog):
+        grouped = _by_workspace(rules)
+        return _compile(policy, selection, grouped, catalog or policy.catalog, revision)
+    had = chain(policy.rules_in(policy.everything()), _rules_of(policy.all_problems()))
+    kept = (rule for rule in had if not selection.holds(rule))
+    compiled = compile_policy(catalog, chain(kept, rules), policy.enforcers, revision)
+    return replace(compiled, at=policy.at)
 
 
 def _by_workspace(rules: Iterable[Rule]) -> defaultdict[str, list[Rule]]:
@@ -91,7 +99,7 @@ def _compile(
         # Only this report looks across workspaces. Such a link stays, and gives nothing.
         dangling = validator.dangling_links(place.definitions for place in workspaces.values())
         _put(problems, ANY, broken + dangling or None)
-    return Policy(catalog, revision, workspaces, problems, old.enforcers, pool)
+    return Policy(catalog, revision, workspaces, problems, old.enforcers, pool, old.at)
 
 
 def _patch(
@@ -118,14 +126,14 @@ def _patch(
         rules = [rule for rule in rules if not isinstance(rule, Definition)]
         roles = validator.roles_beside(definitions)
         # A role that came or went makes other people's lines valid or invalid.
-        others = {user_of(rule) for rule in rules if isinstance(rule, Membership)}
-        others.update(u for u, p in place.people.items() if not roles.issuperset(p.roles))
+        others = set(map(user_of, rules))
+        others.update(user for user, named in place.roles_named() if not roles.issuperset(named))
         rules += place.rules_of(others.difference(users))
-        users = others.union(users) if place.people else ()
+        users = others.union(users) if place.subject_rule_count else ()
     if rules:
-        unknown = validator.unknown_roles(rules, validator.roles_beside(definitions))
-        rules, found = _without(rules, unknown), found + unknown
-    return place.changed(definitions, users, rules), found
+        wrong = validator.subject_problems(rules, validator.roles_beside(definitions))
+        rules, found = _without(rules, wrong), found + wrong
+    return place.changed(definitions, users, rules, validator.catalog.groups), found
 
 
 def _put(mapping: dict[str, _T], name: str, value: _T | None) -> None:

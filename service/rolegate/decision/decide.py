@@ -3,21 +3,25 @@
 from collections.abc import Mapping, Sequence
 
 from rolegate.decision import refusals
+from rolegate.decision.member import Member
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.trace import Trace
-from rolegate.decision.workspace import Person
 from rolegate.model import limits, names
 from rolegate.model.addresses import READ, WRITE, patterns_over
 from rolegate.model.callers import Caller
-from rolegate.model.catalog import Entry
+from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.decision import Decision, Obstacle, Refusal
 from rolegate.model.errors import Malformed
-from rolegate.model.request import AddressUse, Request, address_uses
+from rolegate.model.objects import ADDRESS
+from rolegate.model.request import Request
+from rolegate.model.uses import Use, uses_of
+
+_Blocked = list[tuple[Use, Obstacle]]
 
 
 def decide(policy: Policy, request: Request, *, traced: bool = False) -> Decision:
-    """Raises Malformed for an invalid workspace name, or addresses that are over a limit.
+    """Raises Malformed for an invalid workspace, user or kind, or addresses over a limit.
 
     A trace goes on past the first refusal, so that it shows all that the call lacks.
     """
@@ -38,7 +42,7 @@ def _first_refusal(
     trace: Trace | None,
 ) -> Refusal | None:
     """Goes down the table of refusal codes."""
-    caller = request.caller
+    caller, catalog = request.caller, policy.catalog
     refusal = credential_refusal(policy, caller, request.workspace)
     if trace:
         trace.start(refusal, entry)
@@ -46,36 +50,34 @@ def _first_refusal(
         return refusal
     if entry is None:
         return refusals.unknown_tool(request.kind, request.name)
+    if request.audit_only and request.holds_back(entry):
+        return refusals.arguments_wanted(entry)  # for the log, even if the role refuses the call
 
-    held = policy.role_set(caller.user, request.workspace)
-    refusal = _permission_refusal(policy, caller, held, entry, trace)
-    if (refusal and not trace) or not (entry.addresses or request.resolved):
+    member = policy.member_for(caller, request.workspace)
+    refusal = entry_refusal(catalog, caller, member.role_set() if member else None, entry, trace)
+    if (refusal and not trace) or not (entry.looks_at_call or request.resolved):
         return refusal
 
-    member = policy.member(caller.user, request.workspace)
-    blocked: list[tuple[AddressUse, Obstacle]] = []
-    for use in address_uses(entry, arguments, request.resolved):
-        counts = True
-        if use.unread:  # slow to read, and needless once the call is sure to be refused
-            counts = not blocked
-            if not (counts or trace):
-                continue
-            use.read()
-        obstacle = _obstacle(policy, caller, member, use)
-        if trace:
-            trace.address(member, use, obstacle)
-        if obstacle and counts:
-            blocked.append((use, obstacle))
-    if refusal or not blocked:
+    uses = uses_of(catalog, entry, request, arguments)
+    blocked = _blocked(caller, member, uses, trace)
+    if trace and entry.confirm:
+        trace.confirmation(request.confirmed)
+    if refusal:
         return refusal
-    return _address_refusal(policy, caller, member.roles if member else (), entry, blocked)
+    roles = member.roles if member else ()
+    if blocked:
+        return _use_refusal(catalog, caller, roles, entry, blocked)
+    if entry.confirm and not request.confirmed:
+        return refusals.confirmation_required(roles, entry, uses)
+    return None
 
 
 def why_hidden(policy: Policy, caller: Caller, workspace: str, entry: Entry) -> Refusal | None:
-    """`decide` up to the addresses: why an entry is left out of the caller's list, if it is."""
-    return credential_refusal(policy, caller, workspace) or _permission_refusal(
-        policy, caller, policy.role_set(caller.user, workspace), entry, None
-    )
+    """`decide` up to the arguments: why an entry is left out of the caller's list, if it is."""
+    if refusal := credential_refusal(policy, caller, workspace):
+        return refusal
+    member = policy.member_for(caller, workspace)
+    return entry_refusal(policy.catalog, caller, member.role_set() if member else None, entry)
 
 
 def credential_refusal(policy: Policy, caller: Caller, workspace: str) -> Refusal | None:
@@ -87,21 +89,24 @@ def credential_refusal(policy: Policy, caller: Caller, workspace: str) -> Refusa
     return None
 
 
-def _permission_refusal(
-    policy: Policy, caller: Caller, held: RoleSet | None, entry: Entry, trace: Trace | None
+def entry_refusal(
+    catalog: Catalog, caller: Caller, held: RoleSet | None, entry: Entry, trace: Trace | None = None
 ) -> Refusal | None:
+    """What comes after `credential_refusal`, and before the arguments."""
     requires, scopes = entry.requires, caller.scopes
     not_held = requires if held is None else held.missing(requires)
     not_in_scope = () if scopes is None else _outside(scopes, requires)
     if trace:
         trace.permissions(held, entry, not_held, not_in_scope)
 
+    if entry.disabled:
+        return refusals.tool_disabled(entry)
     if held is None:
-        return refusals.not_a_member(policy.catalog) if requires else None
+        return refusals.not_a_member(catalog) if requires else None
     if not_held:
-        return refusals.missing_permission(policy.catalog, held.roles, not_held)
+        return refusals.missing_permission(catalog, held.roles, not_held)
     if not_in_scope:
-        return refusals.missing_scope(policy.catalog, caller, held.roles, not_in_scope)
+        return refusals.missing_scope(catalog, caller, held.roles, not_in_scope)
     return None
 
 
@@ -109,37 +114,60 @@ def _outside(scopes: frozenset[str], permissions: Sequence[str]) -> list[str]:
     return [permission for permission in permissions if permission not in scopes]
 
 
-def _obstacle(
-    policy: Policy, caller: Caller, member: Person | None, use: AddressUse
-) -> Obstacle | None:
-    address = use.address
-    if address is None:
+def _blocked(
+    caller: Caller, member: Member | None, uses: list[Use], trace: Trace | None
+) -> _Blocked:
+    blocked: _Blocked = []
+    for use in uses:
+        counts = True
+        if use.unread:  # slow to read, and needless once the call is sure to be refused
+            counts = not blocked
+            if not (counts or trace):
+                continue
+            use.read()
+        obstacle = _obstacle(caller, member, use)
+        if trace:
+            trace.use(use, obstacle)
+        if obstacle and counts:
+            blocked.append((use, obstacle))
+    return blocked
+
+
+def _obstacle(caller: Caller, member: Member | None, use: Use) -> Obstacle | None:
+    kind, value = use.kind, use.value
+    if value is None:
         return use.flaw
     # The allowlist comes first, so that a key learns nothing of addresses beyond it.
-    allowlist = caller.credential.addresses if caller.credential else None
-    if allowlist is not None and allowlist.isdisjoint(patterns_over(address)):
+    allowlist = caller.credential.addresses if caller.credential and kind == ADDRESS else None
+    if allowlist is not None and allowlist.isdisjoint(patterns_over(value)):
         return "not on the allowlist"
     if member is None:
         return "not granted"
-    if member.may_use(address, use.access, policy.enforcers):
+    if member.may_use(kind, use.type, value, use.access):
         return None
-    readable = use.access == WRITE and member.may_use(address, READ, policy.enforcers)
+    readable = use.access == WRITE and member.may_use(kind, use.type, value, READ)
     return "read only" if readable else "not granted"
 
 
-def _address_refusal(
-    policy: Policy,
-    caller: Caller,
-    roles: tuple[str, ...],
-    entry: Entry,
-    blocked: list[tuple[AddressUse, Obstacle]],
+def _use_refusal(
+    catalog: Catalog, caller: Caller, roles: tuple[str, ...], entry: Entry, blocked: _Blocked
 ) -> Refusal:
-    for use, obstacle in blocked:
-        if obstacle == "too many":
-            raise Malformed(f'"{use.argument}" is over the limit of {limits.ADDRESSES} addresses')
-    if absent := [str(use.argument) for use, obstacle in blocked if obstacle == "absent"]:
-        return refusals.address_required(roles, entry, absent)
-    for use, obstacle in blocked:
-        if obstacle == "invalid":
-            return refusals.invalid_address(roles, use)
-    return refusals.address_not_granted(policy.catalog, caller, roles, entry, *blocked[0])
+    """Of several obstacles, the first of those whose code comes first."""
+    use, obstacle = min(blocked, key=_rank) if len(blocked) > 1 else blocked[0]
+    if use.value is not None:
+        return refusals.not_granted(catalog, caller, roles, entry, use, obstacle)
+    if obstacle == "too many" and not use.selected:
+        raise Malformed(f'"{use.argument}" is over the limit of {limits.ADDRESSES} addresses')
+    if obstacle in ("absent", "unstated"):
+        alike = [u for u, o in blocked if o == obstacle and u.selected == use.selected]
+        return refusals.required(roles, entry, alike)
+    return refusals.invalid(roles, use)
+
+
+def _rank(blocked: tuple[Use, Obstacle]) -> tuple[bool, int]:
+    use, obstacle = blocked
+    if use.value is not None:
+        return use.kind != ADDRESS, 3
+    if obstacle in ("absent", "unstated"):
+        return use.selected, 1
+    return use.kind != ADDRESS, 0 if obstacle == "too many" and not use.selected else 2

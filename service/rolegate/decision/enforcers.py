@@ -1,7 +1,7 @@
-"""Casbin, which confirms every permission and address that a rule allows.
+"""Casbin, which confirms every permission, address and object that a rule allows.
 
 `enforce` scans every rule, and remembers every name it is asked about. So the index in
-`roles.py` and `workspace.py` hands it only the rules that could match, and refuses by itself where
+`roles.py` and `holders.py` hands it only the rules that could match, and refuses by itself where
 there are none. Casbin is asked about one stand-in member in one stand-in workspace, which lets
 members and workspaces with the same rules share a verdict.
 """
@@ -16,6 +16,7 @@ import casbin
 
 from rolegate.model.addresses import Access
 from rolegate.model.names import ROLE_PREFIX
+from rolegate.model.objects import ADDRESS
 
 _MEMBER, _HERE = "member", "here"
 
@@ -39,17 +40,17 @@ class _Enforcer(casbin.Enforcer):  # type: ignore[misc]
 
 
 class Enforcers:
-    def __init__(self, roles_model: str, addresses_model: str) -> None:
+    def __init__(self, roles_model: str, addresses_model: str, objects_model: str) -> None:
         # An enforcer turns this off too, but only after its model has filled the host's log.
         logging.getLogger("casbin.policy").disabled = True
         self._roles = _Enforcer(casbin.Enforcer.new_model(text=roles_model))
         self._addresses = _Enforcer(casbin.Enforcer.new_model(text=addresses_model))
+        self._objects = _Enforcer(casbin.Enforcer.new_model(text=objects_model))
         # The default matching function makes loading links quadratic.
         self._roles.get_role_manager().add_matching_func(None)
         # Workspaces whose roles differ still ask many of the same questions.
         self.includes_memoised = lru_cache(maxsize=2048)(self.includes)
-        # Callers choose the addresses that meet a wildcard, so this memo needs a bound.
-        self.covers_memoised = lru_cache(maxsize=8192)(self.covers)
+        self.covers = lru_cache(maxsize=8192)(self._covers)
 
     def includes(
         self,
@@ -69,8 +70,13 @@ class Enforcers:
                 manager.add_link(ROLE_PREFIX + role, ROLE_PREFIX + included, _HERE)
             return self._roles.judge(rules, _MEMBER, _HERE, permission)
 
-    def covers(self, pattern: str, granted: Access, address: str, access: Access) -> bool:
-        """Whether one grant gives `access` to a canonical address."""
+    def _covers(
+        self, kind: str, type_: str, pattern: str, granted: Access, value: str, access: Access
+    ) -> bool:
+        """Whether one grant gives `access` to a canonical value."""
         with _LOCK:
-            rule = [_MEMBER, _HERE, pattern, granted]
-            return self._addresses.judge([rule], _MEMBER, _HERE, address, access)
+            if kind == ADDRESS:
+                rule = [_MEMBER, _HERE, pattern, granted]
+                return self._addresses.judge([rule], _MEMBER, _HERE, value, access)
+            rule = [_MEMBER, _HERE, kind, pattern, granted]
+            return self._objects.judge([rule], _MEMBER, _HERE, kind, type_, value, access)

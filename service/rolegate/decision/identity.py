@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from rolegate.decision.decide import credential_refusal, why_hidden
+from rolegate.decision.decide import credential_refusal, entry_refusal
 from rolegate.decision.policy import Policy
 from rolegate.model.addresses import WRITE, Access, overlap
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Entry
 from rolegate.model.decision import Refusal
+from rolegate.model.objects import ADDRESS
+from rolegate.model.request import ObjectAccess
+from rolegate.model.rules import Holding
 
 
 @dataclass(slots=True)
@@ -18,6 +21,9 @@ class Identity:
     roles: tuple[str, ...] = ()
     permissions: list[str] = field(default_factory=list)
     addresses: dict[str, Access] = field(default_factory=dict)
+    objects: list[ObjectAccess] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)
+    ending: list[Holding] = field(default_factory=list)  # the soonest first
     memberships: dict[str, tuple[str, ...]] = field(default_factory=dict)
     tools: list[Entry] = field(default_factory=list)
     hidden: dict[str, Refusal] = field(default_factory=dict)
@@ -31,25 +37,29 @@ def identify(policy: Policy, caller: Caller, workspace: str, memberships: bool =
     me.refusal = credential_refusal(policy, caller, me.workspace)
     if memberships and caller.rejected is None:
         reach = credential.workspaces if credential else None
-        me.memberships = policy.memberships(caller.user, reach)
+        me.memberships = policy.memberships(caller.user, reach, caller.groups)
     if me.refusal:
         return me
 
+    member = policy.member_for(caller, me.workspace)
+    held = member.role_set() if member else None
     for tool in policy.catalog.tools.values():
-        if refusal := why_hidden(policy, caller, me.workspace, tool):
+        if refusal := entry_refusal(policy.catalog, caller, held, tool):
             me.hidden[tool.name] = refusal
         else:
             me.tools.append(tool)
-    member = policy.member(caller.user, me.workspace)
-    held = policy.role_set(caller.user, me.workspace)
     if member and held:
-        me.roles = member.roles
+        me.roles, me.groups = member.roles, sorted(member.groups)
+        timed = (line for line in member.holdings() if line.until)
+        me.ending = sorted(timed, key=lambda line: str(line.until))
         me.permissions = [
             permission
             for permission in policy.catalog.permissions
             if held.has(permission) and (caller.scopes is None or permission in caller.scopes)
         ]
-        me.addresses = _within(member.addresses(), credential.addresses if credential else None)
+        kinds = member.granted()
+        me.addresses = _within(kinds.pop(ADDRESS, {}), credential.addresses if credential else None)
+        me.objects = sorted(ObjectAccess(k, *grant) for k in kinds for grant in kinds[k].items())
     return me
 
 

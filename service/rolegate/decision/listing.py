@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
-from rolegate.decision.decide import why_hidden
+from rolegate.decision.decide import credential_refusal, entry_refusal
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleSet
 from rolegate.model.callers import Caller
@@ -16,11 +16,18 @@ _T = TypeVar("_T")
 
 
 def listing(policy: Policy, caller: Caller, workspace: str) -> Listing:
+    if credential_refusal(policy, caller, workspace):
+        return {kind: [] for kind in KINDS}
+    member = policy.member_for(caller, workspace)
+    return _listing(policy.catalog, caller, member.role_set() if member else None)
+
+
+def _listing(catalog: Catalog, caller: Caller, held: RoleSet | None) -> Listing:
     return {
         kind: [
             entry
-            for entry in policy.catalog.section(kind).values()
-            if why_hidden(policy, caller, workspace, entry) is None
+            for entry in catalog.section(kind).values()
+            if entry_refusal(catalog, caller, held, entry) is None
         ]
         for kind in KINDS
     }
@@ -34,12 +41,13 @@ class ListingCache(Generic[_T]):
         self._kept: WeakKeyDictionary[RoleSet, tuple[Catalog, _T]] = WeakKeyDictionary()
 
     def get(self, policy: Policy, caller: Caller, workspace: str) -> _T:
-        held = policy.role_set(caller.user, workspace)
         # Only for a caller whom nothing narrows does the list depend on their roles alone.
-        if held is None or caller.scopes is not None or caller.credential or caller.rejected:
+        narrowed = caller.scopes is not None or caller.credential or caller.rejected
+        if narrowed or (member := policy.member_for(caller, workspace)) is None:
             return self._render(listing(policy, caller, workspace))
+        held = member.role_set()
         kept = self._kept.get(held)
         if kept is None or kept[0] is not policy.catalog:
-            rendered = self._render(listing(policy, caller, workspace))
+            rendered = self._render(_listing(policy.catalog, caller, held))
             kept = self._kept[held] = policy.catalog, rendered
         return kept[1]

@@ -1,13 +1,17 @@
 """A snapshot of the whole policy. A change compiles a new one, which is swapped in."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 from rolegate.decision.enforcers import Enforcers
-from rolegate.decision.roles import RoleDefinitions, RoleDefinitionsPool, RoleSet
-from rolegate.decision.workspace import Person, Workspace
+from rolegate.decision.member import Member
+from rolegate.decision.roles import RoleDefinitions, RoleDefinitionsPool
+from rolegate.decision.workspace import Workspace
+from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog
-from rolegate.model.names import ANY
+from rolegate.model.errors import Malformed
+from rolegate.model.names import ANY, GROUP_PREFIX, has_prefix, quoted
 from rolegate.model.problems import RuleProblem
 from rolegate.model.rules import Definition, Rule
 from rolegate.model.selection import Selection
@@ -21,32 +25,38 @@ class Policy:
     problems: Mapping[str, Sequence[RuleProblem]]  # the rules that give nothing, by workspace
     enforcers: Enforcers
     pool: RoleDefinitionsPool
+    at: datetime | None = None  # the instant by which `g2` lines are judged, if not the present
 
     @property
     def shared(self) -> RoleDefinitions:
         """The role definitions for "*"."""
         return self.pool.shared
 
-    def member(self, user: str, workspace: str) -> Person | None:
-        place = self.workspaces.get(workspace)
-        person = place.people.get(user) if place is not None else None
-        return person if person is not None and person.roles else None
-
-    def role_set(self, user: str, workspace: str) -> RoleSet | None:
-        """None if the user is no member."""
-        place = self.workspaces.get(workspace)
-        if place is None or (person := place.people.get(user)) is None or not person.roles:
+    def member(self, user: str, workspace: str, groups: Collection[str] = ()) -> Member | None:
+        """None if the user has no role there. `groups` are those that a front end asserts."""
+        if (place := self.workspaces.get(workspace)) is None:
             return None
-        return place.definitions.role_set(person.roles)
+        member = Member(place, user, groups, self.at)
+        return member if member.roles else None
+
+    def member_for(self, caller: Caller, workspace: str) -> Member | None:
+        """Raises Malformed for a user whose id is a group's."""
+        if self.catalog.groups and has_prefix(caller.user, GROUP_PREFIX):
+            raise Malformed(f'user {quoted(caller.user)} may not start with "{GROUP_PREFIX}"')
+        return self.member(caller.user, workspace, caller.groups)
 
     def memberships(
-        self, user: str, among: Iterable[str] | None = None
+        self, user: str, among: Iterable[str] | None = None, groups: Collection[str] = ()
     ) -> dict[str, tuple[str, ...]]:
         """Workspace → roles, sorted by workspace."""
         if among is None:
-            among = [name for name, place in self.workspaces.items() if user in place.people]
-        found = ((name, self.member(user, name)) for name in sorted(among))
-        return {name: person.roles for name, person in found if person is not None}
+            among = [
+                name
+                for name, place in self.workspaces.items()
+                if user in place.people or (groups and place.groups.by_name)
+            ]
+        found = ((name, self.member(user, name, groups)) for name in among)
+        return dict(sorted((name, member.roles) for name, member in found if member))
 
     def definitions(self, workspace: str) -> list[Definition]:
         """The lines that define roles in one workspace alone, or with "*" in all."""
@@ -60,7 +70,10 @@ class Policy:
             if selection.has_role_lines(name):
                 yield from self.definitions(name)
             if place := self.workspaces.get(name):
-                yield from place.rules_of(place.people if users is None else users)
+                yield from place.rules_of(place.subjects() if users is None else users)
+
+    def everything(self) -> Selection:
+        return Selection(dict.fromkeys([ANY, *self.workspaces, *self.problems]))
 
     def rule_count(self) -> int:
         shared = len(self.shared.grants) + len(self.shared.links)

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+from rolegate.model import limits
 from rolegate.model.addresses import READ
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry, Kind
-from rolegate.model.decision import Obstacle, Refusal
+from rolegate.model.decision import Obstacle, Refusal, RefusalCode
 from rolegate.model.names import printable, quoted
-from rolegate.model.request import AddressUse
+from rolegate.model.objects import ADDRESS, ADDRESS_TYPE
+from rolegate.model.request import ObjectAccess
+from rolegate.model.uses import Use
 
 INVALID_TOKEN = Refusal("invalid_token", "this key or token is unknown, expired or revoked")
 APP_NOT_APPROVED = Refusal(
@@ -23,6 +26,11 @@ def workspace_not_allowed(catalog: Catalog, caller: Caller) -> Refusal:
 
 def unknown_tool(kind: Kind, name: str) -> Refusal:
     return Refusal("unknown_tool", f"there is no {kind} named {quoted(name)}")
+
+
+def tool_disabled(entry: Entry) -> Refusal:
+    sentence = f"{quoted(entry.name)} is switched off for everyone: {entry.disabled}"
+    return Refusal("tool_disabled", sentence)
 
 
 def not_a_member(catalog: Catalog) -> Refusal:
@@ -51,51 +59,91 @@ def missing_scope(
     return Refusal("missing_scope", sentence, roles, missing[0], tuple(missing))
 
 
-def address_required(roles: tuple[str, ...], entry: Entry, absent: Sequence[str]) -> Refusal:
-    which = _listed([f'"{argument}"' for argument in absent])
-    sentence = (
-        f"the argument {which} must name an address"
-        if len(absent) == 1
-        else f"the arguments {which} must each name an address"
-    )
-    bound = tuple(argument for argument, _ in entry.addresses)
-    return Refusal("address_required", sentence, roles, arguments=bound)
+def arguments_wanted(entry: Entry) -> Refusal:
+    """For a front end that has pruned them, and will ask again."""
+    sentence = "the check needs the arguments that the catalog binds"
+    return _asking("object_required" if entry.objects else "address_required", sentence, (), entry)
 
 
-def invalid_address(roles: tuple[str, ...], use: AddressUse) -> Refusal:
-    argument, value = use.argument, use.given
-    where = f'the argument "{argument}"' if argument else "a resolved address"
-    if isinstance(value, str):
-        sentence = f"{where} holds {quoted(value)}, which is not exactly one address"
+def required(roles: tuple[str, ...], entry: Entry, absent: Sequence[Use]) -> Refusal:
+    first, arguments = absent[0], [*dict.fromkeys(f'"{use.argument}"' for use in absent)]
+    if first.flaw == "unstated":
+        sentence = (
+            f"this front end did not say what the call holds for {_listed(arguments)}, "
+            "so it may need a newer rolegate client"
+        )
+    elif len(arguments) == 1:
+        sentence = f"the argument {arguments[0]} must name {_one(first.kind)}"
     else:
-        sentence = f"{where} must be an address or a list of addresses"
-    return Refusal("invalid_address", sentence, roles, arguments=(argument,) if argument else ())
+        what = _one(first.kind if all(use.kind == first.kind for use in absent) else "object")
+        sentence = f"the arguments {_listed(arguments)} must each name {what}"
+    code: RefusalCode = "object_required" if first.selected else "address_required"
+    return _asking(code, sentence, roles, entry)
 
 
-def address_not_granted(
+def _asking(code: RefusalCode, sentence: str, roles: tuple[str, ...], entry: Entry) -> Refusal:
+    bound = tuple(argument for argument, _ in entry.addresses)
+    return Refusal(code, sentence, roles, arguments=bound, selectors=entry.selectors)
+
+
+def invalid(roles: tuple[str, ...], use: Use) -> Refusal:
+    arguments = (use.argument,) if use.argument else ()
+    if use.kind == ADDRESS:
+        return Refusal("invalid_address", flaw_in(use), roles, arguments=arguments)
+    return Refusal("invalid_object", flaw_in(use), roles, arguments=arguments, kind=use.kind)
+
+
+def flaw_in(use: Use) -> str:
+    """Why what the call holds is no address or object."""
+    where = f'the argument "{use.argument}"' if use.argument else f"a resolved {use.kind}"
+    if use.flaw == "twin":
+        return f"the key {quoted(str(use.given))} could be mistaken for another in the call"
+    if use.flaw == "too many":
+        most = limits.OBJECTS if use.selected else limits.ADDRESSES
+        return f"{where} takes the call over the limit of {most:,} values"
+    if use.flaw == "misshapen":
+        return f"the call does not have the shape of {where}; JSON inside a string is not read"
+    if isinstance(use.given, str):
+        return f"{where} holds {quoted(use.given)}, which is not {use.type.described}"
+    several = "addresses" if use.kind == ADDRESS else "them"
+    return f"{where} must be {_one(use.kind)} or a list of {several}"
+
+
+def not_granted(
     catalog: Catalog,
     caller: Caller,
     roles: tuple[str, ...],
     entry: Entry,
-    use: AddressUse,
+    use: Use,
     obstacle: Obstacle,
 ) -> Refusal:
-    argument, address, access = use.argument, use.address or "", use.access
-    shown = printable(address, 80)
+    kind, value, access = use.kind, use.value or "", use.access
+    what = f"the {kind} {printable(value, 80) if use.type is ADDRESS_TYPE else quoted(value)}"
     if obstacle == "not on the allowlist":
-        sentence = f"this {_credential(caller)} may not use the address {shown}"
+        sentence = f"this {_credential(caller)} may not use {what}"
     elif obstacle == "read only":
-        sentence = f"the address {shown} is granted to you for reading only"
+        sentence = f"{what} is granted to you for reading only"
     else:
-        purpose = " for reading" if access == READ else ""
-        sentence = f"the address {shown} is not granted to you{purpose}"
+        sentence = f"{what} is not granted to you{' for reading' if access == READ else ''}"
     permission = entry.requires[0] if entry.requires else ""
     if permission:
         sentence = f"{_which_includes(catalog, roles, permission)}, but {sentence}"
-    arguments = (argument,) if argument else ()
+    at = (use.argument,) if use.argument else ()
+    if kind == ADDRESS:
+        return Refusal("address_not_granted", sentence, roles, permission, (), value, access, at)
     return Refusal(
-        "address_not_granted", sentence, roles, permission, (), address, access, arguments
+        "object_not_granted", sentence, roles, permission, (), "", access, at, (), kind, value
     )
+
+
+def confirmation_required(roles: tuple[str, ...], entry: Entry, uses: Sequence[Use]) -> Refusal:
+    sentence = f"the person must confirm each call of {quoted(entry.name)}"
+    objects = dict.fromkeys(ObjectAccess(use.kind, use.value or "", use.access) for use in uses)
+    return Refusal("confirmation_required", sentence, roles, objects=tuple(objects))
+
+
+def _one(noun: str) -> str:
+    return f"{'an' if noun[0] in 'aeio' else 'a'} {noun}"
 
 
 def _credential(caller: Caller) -> str:

@@ -7,8 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 
-from rolegate.model import limits
-
 Link = tuple[str, str]  # a role, and a role that it includes
 
 
@@ -29,7 +27,7 @@ def closure(
     return chains
 
 
-def broken_chain(links: Iterable[Link]) -> tuple[list[str], str] | None:
+def broken_chain(links: Iterable[Link], most: int) -> tuple[list[str], str] | None:
     """A cycle, or a chain that is deeper than Casbin follows, with what is wrong in words."""
     includes = by_role(links)
     try:
@@ -40,8 +38,8 @@ def broken_chain(links: Iterable[Link]) -> tuple[list[str], str] | None:
     for role in order:
         below = max((longest[included] for included in includes[role]), key=len, default=[])
         longest[role] = [role, *below]
-        if len(below) > limits.ROLE_INCLUSIONS:
-            message = f"a chain of more than {limits.ROLE_INCLUSIONS} included roles is too deep"
+        if len(below) > most:
+            message = f"a chain of more than {most} included roles is too deep"
             return longest[role], f"{message} for Casbin"
     return None
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection
 
+from rolegate.decision.member import Member
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleSet
-from rolegate.decision.workspace import Person
-from rolegate.model.addresses import WRITE, patterns_over
+from rolegate.model.addresses import WRITE
 from rolegate.model.catalog import Entry
 from rolegate.model.decision import (
-    AddressStep,
     CatalogStep,
+    ConfirmationStep,
     CredentialStep,
     MembershipStep,
     Obstacle,
@@ -17,25 +17,29 @@ from rolegate.model.decision import (
     Refusal,
     ScopeStep,
     Step,
+    UseStep,
 )
 from rolegate.model.names import ANY
-from rolegate.model.request import AddressUse, Request
-from rolegate.model.rules import AddressGrant, Inclusion, Membership, PermissionGrant, Rule
+from rolegate.model.request import Request
+from rolegate.model.rules import Inclusion, PermissionGrant, Rule
+from rolegate.model.uses import Use
 
 
 class Trace:
     def __init__(self, policy: Policy, request: Request) -> None:
         self.steps: list[Step] = []
         self._policy = policy
-        self._caller = request.caller
-        self._user = request.caller.user
+        caller = self._caller = request.caller
         self._workspace = request.workspace
+        place = policy.workspaces.get(request.workspace)
+        # Even of someone with no role, whose lines may show what was meant.
+        self._member = Member(place, caller.user, caller.groups, policy.at) if place else None
 
     def start(self, credential_refusal: Refusal | None, entry: Entry | None) -> None:
         if credential_refusal or self._caller.credential:
             self.steps.append(CredentialStep(credential_refusal is None, ()))
         if credential_refusal is None:
-            self.steps.append(CatalogStep(entry is not None, ()))
+            self.steps.append(CatalogStep(entry is not None and not entry.disabled, ()))
 
     def permissions(
         self,
@@ -44,28 +48,35 @@ class Trace:
         not_held: Collection[str],
         not_in_scope: Collection[str],
     ) -> None:
-        if entry.requires or entry.addresses:
-            roles = held.roles if held else ()
-            lines = tuple(Membership(self._user, role, self._workspace) for role in roles)
-            self.steps.append(MembershipStep(held is not None, lines, roles))
+        if entry.requires or entry.addresses or entry.objects:
+            self.steps.append(self._membership(held))
         if held is not None:
             self.steps += [self._permission(held, p, p not in not_held) for p in entry.requires]
         if self._caller.scopes is not None:
             self.steps += [ScopeStep(p not in not_in_scope, (), p) for p in entry.requires]
 
-    def address(self, member: Person | None, use: AddressUse, obstacle: Obstacle | None) -> None:
-        """Cites the grant that allows the address or, failing that, those that come near."""
-        lines: tuple[AddressGrant, ...] = ()
-        if obstacle == "absent":
-            lines = self._address_grants(member)
-        elif use.address is not None:
-            place = self._policy.workspaces.get(self._workspace)
-            granted = self._address_grants(place.people.get(self._user) if place else None)
-            over = patterns_over(use.address)
-            lines = tuple(line for line in granted if line.pattern in over)
+    def use(self, use: Use, obstacle: Obstacle | None) -> None:
+        """Cites the grant that allows the value or, failing that, those that come near."""
+        grants = self._member.grants() if self._member else ()
+        lines = [line for line in grants if line.kind == use.kind]
+        if use.value is not None:
+            over = use.type.patterns_over(use.value)
+            lines = [line for line in lines if line.pattern in over]
+        elif obstacle != "absent":
+            lines = []
         if obstacle is None:
-            lines = tuple(line for line in lines if line.access in (use.access, WRITE))[:1]
-        self.steps.append(AddressStep(obstacle is None, lines, use, obstacle))
+            lines = [line for line in lines if line.access in (use.access, WRITE)][:1]
+        self.steps.append(UseStep(obstacle is None, tuple(lines), use, obstacle))
+
+    def confirmation(self, confirmed: bool) -> None:
+        self.steps.append(ConfirmationStep(confirmed, ()))
+
+    def _membership(self, held: RoleSet | None) -> MembershipStep:
+        if (member := self._member) is None:
+            return MembershipStep(False, (), (), (), ())
+        lines, ended = tuple(member.holdings()), tuple(member.holdings(ended=True))
+        roles, groups = held.roles if held else (), tuple(sorted(member.groups))
+        return MembershipStep(held is not None, lines, roles, groups, ended)
 
     def _permission(self, held: RoleSet, permission: str, passed: bool) -> PermissionStep:
         """Cites a shortest chain of lines from a role that is held to the permission."""
@@ -79,7 +90,3 @@ class Trace:
             PermissionGrant(role, here if (role, granted) in own.grants else ANY, granted),
         )
         return PermissionStep(True, lines, permission, (role,))
-
-    def _address_grants(self, person: Person | None) -> tuple[AddressGrant, ...]:
-        grants = person.address_grants() if person else ()
-        return tuple(AddressGrant(self._user, self._workspace, *grant) for grant in grants)

@@ -6,7 +6,9 @@ from itertools import pairwise
 
 from rolegate.decision.role_graph import Link, broken_chain, by_role, closure
 from rolegate.decision.roles import RoleDefinitions, pairs_of
+from rolegate.decision.subject_validation import subject_problem
 from rolegate.decision.workspace import Workspace
+from rolegate.model import limits
 from rolegate.model.catalog import Catalog
 from rolegate.model.names import ANY, ROLE_PREFIX, quoted
 from rolegate.model.problems import RuleProblem
@@ -24,7 +26,11 @@ class Validator:
     """
 
     def __init__(self, catalog: Catalog, shared: RoleDefinitions | None) -> None:
+        self.catalog = catalog
         self._permissions = catalog.permissions
+        self._deepest = (
+            limits.ROLE_INCLUSIONS_WITH_GROUPS if catalog.groups else limits.ROLE_INCLUSIONS
+        )
         self._speller = Speller()
         self._links = shared.links if shared else ()
         self._roles = _existing_roles((), shared.grants if shared else (), self._links)
@@ -39,21 +45,29 @@ class Validator:
         return [
             *self._unknown_permissions(definitions),
             *self._wrongly_cased(definitions),
-            *(_broken_chains(links, self._links) if links else ()),
+            *(_broken_chains(links, self._links, self._deepest) if links else ()),
         ]
 
     def unknown_links(self, definitions: Collection[Rule]) -> list[RuleProblem]:
         """`definitions` are one workspace's, without those that have `definition_problems`."""
         if not any(isinstance(rule, Inclusion) for rule in definitions):
             return []
-        return self.unknown_roles(definitions, self._roles_with(*pairs_of(definitions)))
-
-    def unknown_roles(self, rules: Iterable[Rule], roles: frozenset[str]) -> list[RuleProblem]:
+        roles = self._roles_with(*pairs_of(definitions))
         return [
-            self._unknown_role(rule, role, roles)
-            for rule in rules
-            if (role := _named_role(rule)) and role not in roles
+            self._unknown_role(rule, rule.included, roles)
+            for rule in definitions
+            if isinstance(rule, Inclusion) and rule.included not in roles
         ]
+
+    def subject_problems(self, rules: Iterable[Rule], roles: frozenset[str]) -> list[RuleProblem]:
+        """What is wrong with lines about users and groups, in a workspace that has `roles`."""
+        found = []
+        for rule in rules:
+            if problem := subject_problem(rule, self.catalog, self._speller):
+                found.append(problem)
+            elif isinstance(rule, Membership) and rule.role not in roles:
+                found.append(self._unknown_role(rule, rule.role, roles))
+        return found
 
     def roles_beside(self, definitions: RoleDefinitions) -> frozenset[str]:
         """The roles that exist in a workspace with these definitions."""
@@ -88,7 +102,7 @@ class Validator:
         if any(self._spellings.get(role.casefold(), role) != role for role in defined):
             return False
         lost = other._roles - self._roles - defined
-        return not lost or all(lost.isdisjoint(person.roles) for person in place.people.values())
+        return not lost or all(lost.isdisjoint(named) for _, named in place.roles_named())
 
     def _roles_with(self, grants: Iterable[Link], links: Iterable[Link]) -> frozenset[str]:
         return _existing_roles(self._roles, grants, [*links, *self._open_links])
@@ -129,12 +143,6 @@ def how_to_define(role: str, workspace: str) -> str:
     return f"define it: p, {ROLE_PREFIX}{role}, {workspace}, PERMISSION"
 
 
-def _named_role(rule: Rule) -> str:
-    if isinstance(rule, Membership):
-        return rule.role
-    return rule.included if isinstance(rule, Inclusion) else ""
-
-
 def _existing_roles(
     known: Iterable[str], grants: Iterable[tuple[str, str]], links: Iterable[Link]
 ) -> frozenset[str]:
@@ -148,14 +156,16 @@ def _usual_spellings(roles: Counter[str]) -> dict[str, str]:
     return {role.casefold(): role for role in by_use}
 
 
-def _broken_chains(own: list[Inclusion], shared: Iterable[Link]) -> Iterator[RuleProblem]:
+def _broken_chains(
+    own: list[Inclusion], shared: Iterable[Link], deepest: int
+) -> Iterator[RuleProblem]:
     """Blames links of `own`, so that without them the rest is sound. `shared` must be sound."""
     blamable = {(link.role, link.included): link for link in own}
     sound = set(shared)
     # Sorted, so that the order of the rules cannot change which links are blamed.
     links = dict.fromkeys([*sorted(blamable), *sorted(sound)])
     for _ in range(_MOST_CHAINS):
-        if not (found := broken_chain(links)):
+        if not (found := broken_chain(links, deepest)):
             return
         chain, message = found
         shown = " → ".join(chain[:12]) + (" → …" if len(chain) > 12 else "")

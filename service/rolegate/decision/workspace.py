@@ -1,117 +1,92 @@
-"""One workspace's rules, indexed, with Casbin's verdicts memoised.
+"""One workspace's rules, indexed.
 
-Rules never change here. A change makes a new Workspace, which shares the people whom it left alone.
-Every memo is keyed by names that the policy holds, so no caller can grow one.
+Rules never change here. A change makes a new Workspace, which shares the users and groups that it
+left alone, and so keeps their memos.
 """
 
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
-from rolegate.decision.enforcers import Enforcers
+from rolegate.decision.holders import NO_GROUPS, NO_HOLDER, Groups, Holder, holders_of
 from rolegate.decision.roles import RoleDefinitions
-from rolegate.model.addresses import READ, WRITE, Access, patterns_over
-from rolegate.model.rules import AddressGrant, Membership, Rule
-
-
-class _Address:
-    """A grant, and Casbin's verdicts on the very address that it names."""
-
-    __slots__ = ("granted", "read", "write")
-
-    def __init__(self, granted: tuple[Access, ...]) -> None:
-        self.granted = granted
-        self.read: bool | None = None
-        self.write: bool | None = None
-
-
-_GRANTED: dict[Access, tuple[Access, ...]] = {READ: (READ,), WRITE: (WRITE,)}
-
-
-class Person:
-    """A user in a workspace. One with addresses but no role is no member."""
-
-    __slots__ = ("_addresses", "roles")
-
-    def __init__(self, roles: tuple[str, ...], addresses: dict[str, _Address]) -> None:
-        self.roles = roles
-        self._addresses = addresses
-
-    def may_use(self, address: str, access: Access, enforcers: Enforcers) -> bool:
-        own = self._addresses.get(address)
-        if own is not None:
-            verdict: bool | None = getattr(own, access)
-            if verdict is None:
-                verdict = any(enforcers.covers(address, g, address, access) for g in own.granted)
-                setattr(own, access, verdict)
-            if verdict:
-                return True
-        for pattern in patterns_over(address)[1:]:
-            wide = self._addresses.get(pattern)
-            if wide is not None and any(
-                enforcers.covers_memoised(pattern, g, address, access) for g in wide.granted
-            ):
-                return True
-        return False
-
-    def addresses(self) -> dict[str, Access]:
-        """Each granted pattern, with the most access to it."""
-        return {p: WRITE if WRITE in a.granted else READ for p, a in self._addresses.items()}
-
-    def address_grants(self) -> Iterator[tuple[str, Access]]:
-        return ((p, access) for p, a in self._addresses.items() for access in a.granted)
+from rolegate.model.names import GROUP_PREFIX
+from rolegate.model.rules import Grant, Holding, Membership, Rule
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Workspace:
+    """A subject is a user or "group:NAME", as a rule writes it."""
+
     name: str
     definitions: RoleDefinitions
-    people: dict[str, Person]
-    people_rule_count: int = 0
+    people: dict[str, Holder]  # one with grants but no role is no member
+    groups: Groups = NO_GROUPS
+    timed: tuple[str, ...] = ()  # the subjects of `g2` lines
+    subject_rule_count: int = 0
 
     @property
     def rule_count(self) -> int:
-        return len(self.definitions.grants) + len(self.definitions.links) + self.people_rule_count
+        return len(self.definitions.grants) + len(self.definitions.links) + self.subject_rule_count
 
-    def rules_of(self, users: Iterable[str]) -> Iterator[Membership | AddressGrant]:
-        for user in users:
-            if person := self.people.get(user):
-                for role in person.roles:
-                    yield Membership(user, role, self.name)
-                for pattern, access in person.address_grants():
-                    yield AddressGrant(user, self.name, pattern, access)
+    def subjects(self) -> list[str]:
+        return [*self.people, *(GROUP_PREFIX + name for name in self.groups.by_name)]
+
+    def holder(self, subject: str) -> Holder:
+        if subject not in self.people and subject.startswith(GROUP_PREFIX):
+            return self.groups.by_name.get(subject.removeprefix(GROUP_PREFIX), NO_HOLDER)
+        return self.people.get(subject, NO_HOLDER)
+
+    def rules_of(self, subjects: Iterable[str]) -> Iterator[Holding | Grant]:
+        for subject in subjects:
+            holder = self.holder(subject)
+            yield from holder.holdings(subject, self.name)
+            yield from holder.grants(subject, self.name)
+
+    def timed_lines(self) -> Iterator[Holding]:
+        """The `g2` lines, whether they have ended or not."""
+        return (link for subject in self.timed for link in self.holder(subject).links if link.until)
+
+    def roles_named(self) -> Iterator[tuple[str, tuple[str, ...]]]:
+        """Subjects, each with some of the roles that its own lines give it, now or once."""
+        yield from ((user, person.roles) for user, person in self.people.items())
+        yield from ((GROUP_PREFIX + name, roles) for name, roles in self.groups.roles.items())
+        for line in self.timed_lines():
+            if isinstance(line, Membership):
+                yield line.user, (line.role,)
 
     def changed(
-        self, definitions: RoleDefinitions, users: Collection[str], rules: Collection[Rule]
+        self,
+        definitions: RoleDefinitions,
+        subjects: Collection[str],
+        rules: Collection[Rule],
+        has_groups: bool,
     ) -> "Workspace":
-        """With the memberships and grants of `users` taken out, and `rules` put in."""
-        if not users and not rules:
-            return Workspace(self.name, definitions, self.people, self.people_rule_count)
-        count = self.people_rule_count - sum(1 for _ in self.rules_of(users)) + len(rules)
-        people, new = self.people.copy(), _people(rules)
-        for user in users:
-            if user not in new:
-                people.pop(user, None)
-        people.update(new)
-        return Workspace(self.name, definitions, people, count)
+        """With the lines about `subjects` taken out, and `rules` put in."""
+        if not subjects and not rules:
+            return replace(self, definitions=definitions)
+        count = self.subject_rule_count - sum(1 for _ in self.rules_of(subjects)) + len(rules)
+        new = dict.fromkeys(subjects, NO_HOLDER) | holders_of(rules)
+        timed = [subject for subject in self.timed if subject not in new]
+        timed += (subject for subject, holder in new.items() if holder.links and holder.is_timed())
+        named = (
+            [subject for subject in new if subject.startswith(GROUP_PREFIX)] if has_groups else []
+        )
+        groups = {subject.removeprefix(GROUP_PREFIX): new.pop(subject) for subject in named}
+        return Workspace(
+            self.name,
+            definitions,
+            _updated(self.people, new) if new else self.people,
+            Groups(_updated(self.groups.by_name, groups)) if groups else self.groups,
+            tuple(timed),
+            count,
+        )
 
 
-def _people(rules: Iterable[Rule]) -> dict[str, Person]:
-    roles: dict[str, list[str]] = {}
-    addresses: dict[str, dict[str, _Address]] = {}
-    for rule in rules:
-        if isinstance(rule, Membership):
-            roles.setdefault(rule.user, []).append(rule.role)
-        elif isinstance(rule, AddressGrant):
-            own = addresses.setdefault(rule.user, {})
-            both = rule.pattern in own
-            own[rule.pattern] = _Address((READ, WRITE) if both else _GRANTED[rule.access])
-    return {
-        user: Person(_in_order(*roles.get(user, ())), addresses.get(user, {}))
-        for user in roles | addresses
-    }
-
-
-@lru_cache(maxsize=4096)  # so that members with the same roles share one tuple
-def _in_order(*roles: str) -> tuple[str, ...]:
-    return tuple(sorted(roles))
+def _updated(old: dict[str, Holder], new: Mapping[str, Holder]) -> dict[str, Holder]:
+    holders = old.copy()
+    for name, holder in new.items():
+        if holder is NO_HOLDER:
+            holders.pop(name, None)
+        else:
+            holders[name] = holder
+    return holders

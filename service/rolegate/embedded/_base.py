@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from copy import deepcopy
 from functools import partial
@@ -19,7 +19,7 @@ from google.protobuf.message_factory import GetMessageClass
 from rolegate import client
 from rolegate.app.context import CallContext
 from rolegate.client._channel import DEFAULT_TIMEOUT
-from rolegate.client._requests import Kind, Resolved
+from rolegate.client._requests import Check
 from rolegate.embedded._runtime import Runtime, log
 from rolegate.embedded._values import client_decision, read_request
 from rolegate.model.errors import Error
@@ -79,20 +79,13 @@ class BaseEngine:
         return monotonic() + (self._timeout if timeout is None else timeout)
 
     def _check(
-        self,
-        caller: client.Caller,
-        workspace: str,
-        tool: str,
-        arguments: Mapping[str, object] | None,
-        resolved: Resolved,
-        kind: Kind,
-        timeout: float | None,
+        self, check: Check, timeout: float | None
     ) -> client.Decision | Future[client.Decision]:
         """Most checks need no waiting, and are decided in the caller's own thread."""
         runtime = self._runtime()
         checks = runtime.application.checks
         try:
-            request = read_request(caller, workspace, tool, arguments, resolved, kind)
+            request = read_request(check)
             if (outcome := checks.decide_at_once(request)) is not None:
                 return client_decision(outcome)
         except Exception as error:

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 
 from rolegate.app.application import ACCOUNT_SERVICE, ADMIN_SERVICE, OAUTH_SERVICE, POLICY_SERVICE
 from rolegate.client import Caller, Decision
-from rolegate.client._requests import Kind, Resolved, describe
+from rolegate.client._requests import Check, Kind, Resolved, ResolvedObjects, describe
 from rolegate.embedded._base import BaseEngine, stub
 from rolegate.v1 import (
     account_pb2_grpc,
@@ -61,11 +61,25 @@ class Engine(BaseEngine):
         arguments: Mapping[str, object] | None = None,
         *,
         resolved: Resolved = (),
+        resolved_objects: ResolvedObjects = (),
         kind: Kind = "tool",
+        confirmed: bool = False,
+        audit_only: bool = False,
         timeout: float | None = None,
     ) -> Decision:
         """See `Client.check`."""
-        answer = self._check(caller, workspace, tool, arguments, resolved, kind, timeout)
+        check = Check(
+            caller,
+            workspace,
+            tool,
+            arguments,
+            resolved,
+            resolved_objects,
+            kind,
+            confirmed,
+            audit_only,
+        )
+        answer = self._check(check, timeout)
         return answer if isinstance(answer, Decision) else answer.result()
 
     def list_tools(

@@ -1,40 +1,40 @@
 """Between the client's values and the model's."""
 
-from collections.abc import Mapping
+from itertools import starmap
 
 from rolegate import client
 from rolegate.app import messages
 from rolegate.app.checks import Outcome
 from rolegate.app.requests import caller_of, request_of
-from rolegate.client._requests import Kind, Resolved
+from rolegate.client._requests import Check
 from rolegate.model.addresses import READ, WRITE
 from rolegate.model.catalog import KINDS
 from rolegate.model.errors import Malformed
-from rolegate.model.request import Request
+from rolegate.model.request import ObjectAccess, Request
 from rolegate.v1 import policy_pb2
 
 
-def read_request(
-    caller: client.Caller,
-    workspace: str,
-    tool: str,
-    arguments: Mapping[str, object] | None,
-    resolved: Resolved,
-    kind: Kind,
-) -> Request:
+def read_request(check: Check) -> Request:
     """Raises Malformed, also for a value that the client could not have sent."""
+    caller, workspace, tool, arguments, resolved, resolved_objects, kind, *_ = check
     try:
-        looked_up = list(resolved)
-        for text in (workspace, tool, *(address for address, _ in looked_up)):
-            str.encode(text)
-        if any(access not in (READ, WRITE) for _, access in looked_up):
-            raise Malformed('access must be "read" or "write"')
-        who = caller_of(caller.user, caller.scopes, caller.app, caller.token, caller.resource)
-        return request_of(
-            who, workspace, tool, dict(arguments or ()), looked_up, kind if kind in KINDS else None
+        addresses, objects = list(resolved), list(starmap(ObjectAccess, resolved_objects))
+        str.encode(workspace), str.encode(tool)
+        for *texts, access in (*addresses, *objects):
+            "".join(texts).encode()
+            if access not in (READ, WRITE):
+                raise Malformed('access must be "read" or "write"')
+        "".join(caller.groups).encode()
+        who = caller_of(
+            caller.user, caller.scopes, caller.app, caller.token, caller.resource, caller.groups
         )
+        known = kind if kind in KINDS else None
+        request = request_of(who, workspace, tool, dict(arguments or ()), addresses, objects, known)
     except (TypeError, UnicodeError) as error:
         raise Malformed(f"the check cannot be read: {error}") from None
+    request.selectors = () if arguments is None else None
+    request.confirmed, request.audit_only = check.confirmed is True, check.audit_only is True
+    return request
 
 
 def client_decision(outcome: Outcome) -> client.Decision:

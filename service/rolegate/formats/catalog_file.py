@@ -3,18 +3,22 @@
 import re
 from typing import Any
 
+from rolegate import _selectors
 from rolegate.formats.toml_file import Keys, TomlFile
 from rolegate.model import limits, names
 from rolegate.model.addresses import READ, WRITE, Access
-from rolegate.model.catalog import TEMPLATE_VARIABLE, Catalog, Entry
+from rolegate.model.catalog import TEMPLATE_VARIABLE, Binding, Catalog, Entry
 from rolegate.model.errors import Malformed
 from rolegate.model.names import quoted
+from rolegate.model.objects import ADDRESS, TYPES, ObjectType
 from rolegate.model.problems import InvalidPolicy
 
 CATALOG = "catalog.toml"
 
-_SECTIONS = ("workspace_noun", "read_only", "permissions", "tools", "prompts", "resources")
-_ENTRY_KEYS = ("requires", "public", "addresses")
+_SETTINGS = ("workspace_noun", "read_only", "groups")
+_SECTIONS = (*_SETTINGS, "permissions", "objects", "tools", "prompts", "resources")
+_ENTRY_KEYS = ("requires", "public", "addresses", "objects", "confirm", "disabled")
+_OBJECTS_EXAMPLE = 'write objects = { path = "file:read" }'
 
 
 def read_catalog(text: str) -> Catalog:
@@ -36,6 +40,7 @@ class _Reader(TomlFile):
     def __init__(self, text: str) -> None:
         super().__init__(CATALOG, text)
         self._permissions: dict[str, str] = {}
+        self._kinds = [ADDRESS]
 
     def catalog(self) -> Catalog:
         document = self.parse()
@@ -46,6 +51,8 @@ class _Reader(TomlFile):
         noun = document.get("workspace_noun", "mailbox")
         catalog = Catalog(
             permissions=self._permissions,
+            groups=self._flag(("groups",), document),
+            objects=self._objects(document),
             tools=self._entries(document, "tools"),
             prompts=self._entries(document, "prompts"),
             resources=self._entries(document, "resources"),
@@ -56,6 +63,23 @@ class _Reader(TomlFile):
             self.report((), "the catalog has no tools", "add a [tools.NAME] table for each")
         self.finish()
         return catalog
+
+    def _objects(self, document: dict[str, Any]) -> dict[str, ObjectType]:
+        types = {}
+        for kind, written in self.table(document, "objects").items():
+            path = ("objects", kind)
+            self.valid(path, names.name, kind, "kind")
+            self._kinds.append(kind)
+            if kind == ADDRESS:
+                self.report(path, f'the kind "{ADDRESS}" is built in', "remove the line")
+            elif isinstance(written, str) and written in TYPES:
+                types[kind] = TYPES[written]
+            elif kind in _SETTINGS:
+                self.report(path, f"{kind} stands inside [objects]", "move it to the top")
+            else:
+                fix = self.did_you_mean(str(written), TYPES) or f"the types are {', '.join(TYPES)}"
+                self.report(path, f"kind {quoted(kind)} has an unknown type", fix)
+        return types
 
     def _entries(self, document: dict[str, Any], section: str) -> dict[str, Entry]:
         entries = {}
@@ -74,7 +98,14 @@ class _Reader(TomlFile):
                 self.report((*path, dotted[0]), f"unknown key {quoted(dotted[0])}", fix)
                 continue
             self.known_keys(path, entry, _ENTRY_KEYS)
-            entries[name] = Entry(name, self._requires(path, entry), self._bindings(path, entry))
+            entries[name] = Entry(
+                name,
+                self._requires(path, entry),
+                self._addresses(path, entry),
+                self._bindings(path, entry),
+                self._confirm(path, entry),
+                self._disabled(path, entry),
+            )
         return entries
 
     def _requires(self, path: Keys, entry: dict[str, Any]) -> tuple[str, ...]:
@@ -93,7 +124,7 @@ class _Reader(TomlFile):
             self.report((*path, "requires"), f"{what} has an empty requires", choose)
         return self._list((*path, "requires"), entry.get("requires", []))
 
-    def _bindings(self, path: Keys, entry: dict[str, Any]) -> tuple[tuple[str, Access], ...]:
+    def _addresses(self, path: Keys, entry: dict[str, Any]) -> tuple[tuple[str, Access], ...]:
         here = (*path, "addresses")
         example = 'write addresses = { from = "write" }'
         table = entry.get("addresses", {})
@@ -104,13 +135,59 @@ class _Reader(TomlFile):
             self.valid(here, names.name, argument, "argument")
             if access not in (READ, WRITE):
                 self.report(here, f'access to {quoted(argument)} is not "read" or "write"', example)
-            if path[0] == "resources" and argument not in TEMPLATE_VARIABLE.findall(str(path[1])):
-                self.report(
-                    here,
-                    f"the URI has no variable {quoted(argument)}",
-                    "name one of its {variables}",
-                )
+            self._require_variable(here, argument)
         return tuple(table.items())
+
+    def _bindings(self, path: Keys, entry: dict[str, Any]) -> tuple[Binding, ...]:
+        table = entry.get("objects", {})
+        if not isinstance(table, dict):
+            self.report((*path, "objects"), "objects is not a table", _OBJECTS_EXAMPLE)
+            return ()
+        found = (self._binding((*path, "objects", key), key, use) for key, use in table.items())
+        return tuple(filter(None, found))
+
+    def _binding(self, path: Keys, selector: str, use: object) -> Binding | None:
+        self.valid(path, names.name, selector, "selector")
+        self._require_variable(path, selector)
+        kind, _, access = use.rpartition(":") if isinstance(use, str) else ("", "", "")
+        if (steps := _selectors.parse(selector)) is None:
+            fix = f'write up to {_selectors.MOST_STEPS} steps, as in "attachments?[].path"'
+            self.report(path, f"{quoted(selector)} is not a selector", fix)
+        elif isinstance(use, dict) and use:
+            fix = f"quote a selector with a dot: {quoted(f'{selector}.{next(iter(use))}')}"
+            self.report(path, f"{quoted(selector)} is a table", fix)
+        elif not kind or access not in (READ, WRITE):
+            message = f'{quoted(selector)} is not bound as "KIND:read" or "KIND:write"'
+            self.report(path, message, _OBJECTS_EXAMPLE)
+        elif kind not in self._kinds:
+            fix = self.did_you_mean(kind, self._kinds) or "add it to [objects]"
+            self.report(path, f"unknown kind {quoted(kind)}", fix)
+        else:
+            return Binding(selector, steps, kind, READ if access == READ else WRITE)
+        return None
+
+    def _require_variable(self, path: Keys, argument: str) -> None:
+        """A resource has its arguments in its URI."""
+        if path[0] == "resources" and argument not in TEMPLATE_VARIABLE.findall(str(path[1])):
+            message = f"the URI has no variable {quoted(argument)}"
+            self.report(path, message, "name one of its {variables}")
+
+    def _confirm(self, path: Keys, entry: dict[str, Any]) -> bool:
+        confirm = self._flag((*path, "confirm"), entry)
+        if confirm and path[0] != "tools":
+            self.report((*path, "confirm"), "only a tool can be confirmed", "remove the line")
+        return confirm
+
+    def _disabled(self, path: Keys, entry: dict[str, Any]) -> str:
+        if entry.get("disabled", False) is False:
+            return ""
+        return self._words((*path, "disabled"), entry["disabled"], "the reason for disabled")
+
+    def _flag(self, path: Keys, table: dict[str, Any]) -> bool:
+        value = table.get(str(path[-1]), False)
+        if not isinstance(value, bool):
+            self.report(path, f"{path[-1]} is not true or false", "write it unquoted")
+        return value is True
 
     def _list(self, path: Keys, value: object) -> tuple[str, ...]:
         if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
@@ -141,3 +218,5 @@ def _check_uri(uri: str) -> None:
             f"{quoted(uri)} is not a simple template: "
             "each {variable} stands once, and no two in one path segment"
         )
+    if "{" in uri.partition("{+")[2]:
+        raise Malformed(f"{quoted(uri)} has a variable after its {{+path}}, which must be the last")

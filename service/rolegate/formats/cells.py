@@ -27,7 +27,7 @@ _OTHER_LINE_BREAK = re.compile("[\v\f\x85\u2028\u2029]").search
 
 # Most lines are plain words, all quoted or none, and these take a fraction of the time.
 _WORD = re.compile(r"[\w.@|+*:-]++")
-_PLAIN = re.compile(rf'("?)[pg]\1(?=([,;\t]))(?:\2 ?\1{_WORD.pattern}\1)++\2*+').fullmatch
+_PLAIN = re.compile(rf'("?)(?:p|g2?)\1(?=([,;\t]))(?:\2 ?\1{_WORD.pattern}\1)++\2*+').fullmatch
 
 
 def split_cells(line: str) -> list[str]:

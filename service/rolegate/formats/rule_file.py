@@ -1,10 +1,11 @@
-"""Reads and writes roles.csv and addresses.csv.
+"""Reads and writes roles.csv, addresses.csv and objects.csv.
 
 Casbin's own file adapter drops or bends lines without a word, so it is never used.
 """
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain, compress, count
@@ -14,25 +15,33 @@ from operator import ne
 from rolegate.formats import titles
 from rolegate.formats.cells import BLANK, split_cells
 from rolegate.formats.lines import CONFLICT, CONFLICT_FIX, is_conflict_marker, shown, split_lines
+from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Malformed
-from rolegate.model.names import ROLE_PREFIX
+from rolegate.model.names import GROUP_PREFIX, ROLE_PREFIX, has_prefix
 from rolegate.model.problems import Problem
 from rolegate.model.rules import (
     AddressGrant,
     BadRule,
+    GroupMembership,
     Inclusion,
     Membership,
     Model,
+    ObjectGrant,
     PermissionGrant,
     Rule,
     model_of,
     parse_rule,
 )
 
-FILES: dict[Model, str] = {"roles": "roles.csv", "addresses": "addresses.csv"}
+FILES: dict[Model, str] = {
+    "roles": "roles.csv",
+    "addresses": "addresses.csv",
+    "objects": "objects.csv",
+}
 
-_ORDER = (AddressGrant, PermissionGrant, Inclusion, Membership)
-_PREFIX = re.compile(r"role\s*+:", re.IGNORECASE | re.ASCII).match
+_ORDER = (AddressGrant, ObjectGrant, PermissionGrant, Inclusion, Membership, GroupMembership)
+_PREFIX = re.compile(r"(role|group)\s*+:", re.IGNORECASE | re.ASCII).match
+_NO_CATALOG = Catalog({}, {})
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +53,7 @@ class RuleFile:
     problems: Sequence[Problem] = ()  # the lines that state no rule
     _by_line: Sequence[Rule | None] = (None,)
     _faults: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # line → message, fix
+    _catalog: Catalog = _NO_CATALOG  # it says what is a group, and how a pattern is spelled
 
     def rules(self) -> Iterator[Rule]:
         """In order. One that is stated twice comes twice."""
@@ -57,11 +67,14 @@ class RuleFile:
                 rules.setdefault(rule, number)
         return rules
 
-    def edited(self, text: str) -> tuple["RuleFile", list[Rule]]:
+    def edited(self, text: str, catalog: Catalog | None = None) -> tuple["RuleFile", list[Rule]]:
         """The file with another text, and the rules on the lines that came or went.
 
         Only the new lines are parsed.
         """
+        if catalog and not catalog.reads_rules_as(self._catalog):
+            anew, rules = RuleFile(self.model, _catalog=catalog).edited(text)
+            return anew, [*self.rules(), *rules]
         if text == self.text:
             return self, []
         old, lines = split_lines(self.text), split_lines(text)
@@ -72,7 +85,7 @@ class RuleFile:
         faults, changed, by_line = dict(self._faults), [], list(self._by_line[:head])
         for line in middle:
             rule = known.get(line)
-            if rule is None and (rule := _parse(self.model, line, faults)):
+            if rule is None and (rule := _parse(self.model, line, self._catalog, faults)):
                 changed.append(rule)
             by_line.append(rule)
         by_line += self._by_line[end:]
@@ -82,7 +95,7 @@ class RuleFile:
         faulty = {n: line for n, line in enumerate(lines if faults else (), 1) if line in faults}
         faults = {line: faults[line] for line in faulty.values()}
         problems = list(_problems(FILES[self.model], faulty, faults, by_line))
-        return RuleFile(self.model, text, problems, by_line, faults), changed
+        return RuleFile(self.model, text, problems, by_line, faults, self._catalog), changed
 
 
 def _alike(some: list[str], others: list[str]) -> int:
@@ -90,10 +103,12 @@ def _alike(some: list[str], others: list[str]) -> int:
     return next(compress(count(), map(ne, some, others)), min(len(some), len(others)))
 
 
-def _parse(model: Model, line: str, faults: dict[str, tuple[str, str]]) -> Rule | None:
+def _parse(
+    model: Model, line: str, catalog: Catalog, faults: dict[str, tuple[str, str]]
+) -> Rule | None:
     try:
         if cells := split_cells(line):
-            return parse_rule(model, _respelt(model, cells))
+            return parse_rule(model, _respelt(model, cells, catalog))
     except Malformed as error:
         fix = error.fix if isinstance(error, BadRule) else "correct it"
         faults[line] = (CONFLICT, CONFLICT_FIX) if is_conflict_marker(line) else (str(error), fix)
@@ -125,24 +140,32 @@ def _problems(
             yield Problem(name, number, message, shown(line), fix)
 
 
-def _respelt(model: Model, cells: list[str]) -> list[str]:
-    """Folds the words of the format itself. A name is never folded."""
-    cells[0] = cells[0].lower() if cells[0] in ("P", "G") else cells[0]
-    if model == "addresses":
-        if len(cells) > 4 and cells[4].lower() in ("read", "write"):
-            cells[4] = cells[4].lower()
-    elif len(cells) > 2:
-        # "role :x" is a valid user id, so where a user can stand it is left alone.
-        if cells[0] == "p" or cells[1][: len(ROLE_PREFIX)].lower() == ROLE_PREFIX:
-            cells[1] = _role(cells[1])
-        if cells[0] == "g":
-            cells[2] = _role(cells[2])
+def _respelt(model: Model, cells: list[str], catalog: Catalog) -> list[str]:
+    """Folds the words of the format itself, and patterns. A name is never folded."""
+    cells[0] = cells[0].lower() if cells[0] in ("P", "G", "G2") else cells[0]
+    if len(cells) < 3:
+        return cells
+    # "role :x" is a valid user id, so where a user can stand it is left alone.
+    if (catalog.groups and has_prefix(cells[1], GROUP_PREFIX)) or (
+        model == "roles" and (cells[0] == "p" or has_prefix(cells[1], ROLE_PREFIX))
+    ):
+        cells[1] = _prefixed(cells[1])
+    if model == "roles":
+        cells[2] = cells[2] if cells[0] == "p" else _prefixed(cells[2])
+        return cells
+    access = 4 if model == "addresses" else 5
+    if len(cells) > access:
+        if cells[access].lower() in ("read", "write"):
+            cells[access] = cells[access].lower()
+        if model == "objects" and (type_ := catalog.objects.get(cells[3])):
+            with suppress(Malformed):  # the compiler reports it
+                cells[4] = type_.pattern(cells[4])
     return cells
 
 
-def _role(cell: str) -> str:
+def _prefixed(cell: str) -> str:
     prefix = _PREFIX(cell)
-    return ROLE_PREFIX + cell[prefix.end() :].lstrip(BLANK) if prefix else cell
+    return f"{prefix[1].lower()}:{cell[prefix.end() :].lstrip(BLANK)}" if prefix else cell
 
 
 def write_rule(rule: Rule) -> str:

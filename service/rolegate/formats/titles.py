@@ -11,13 +11,14 @@ _WORDS = re.compile(r"[^\W_]+")
 _CELLS = re.compile(r"[,;\t|]")
 _COLUMN_WORDS = re.compile(
     "p?type|kind|rule|policy|v[0-9]|user|who|member|sub(ject)?|role|parent|included|workspace|"
-    "mailbox|dom(ain)?|tenant|permission|obj(ect)?|act(ion)?|address|email|access|name|id|or"
+    "mailbox|dom(ain)?|tenant|permission|obj(ect)?|act(ion)?|address|email|access|name|id|or|"
+    "group|pattern|until|expir(y|es)"
 )
 _RULE_SIGNS = re.compile(
     r"""
     ^\W*+[pg]\d?\b(?![&'.-]\w)           # it starts as a rule does
     | ^\W*+[^\W\d]{1,2}\W*?[,;\t].*[,;\t] # or with a slip of the finger, and has cells
-    | role\s?:
+    | role\s?: | \bgroup:\S
     | [,;\t]\W*?\*                        # a wildcard
     | [,;\t][\s"]*+[^\s,;@]++@            # an address
     | [,;\t][\s"]*+[a-z]++:[a-z]          # a permission
@@ -32,9 +33,10 @@ LONGEST = 1000
 def names_columns(line: str) -> bool:
     """Whether the line is made of nothing but the usual names of columns."""
     words = _WORDS.findall(line.lower())
-    if words[:1] in (["p"], ["g"]):
+    if words[:1] in (["p"], ["g"], ["g2"]):
         del words[0]
-    return len(words) > 2 and "role:" not in line.lower() and all(map(_is_column, words))
+    prefixed = "role:" in line.lower() or "group:" in line.lower()
+    return len(words) > 2 and not prefixed and all(map(_is_column, words))
 
 
 def could_be_title(line: str, known: Callable[[], Container[str]]) -> bool:

@@ -56,8 +56,8 @@ def pattern(text: str) -> str:
     if text == ANY or (len(text) <= _SHORT and _CANONICAL(text)):
         return text
     if len(text) <= _LONGEST and _legible(text):
-        if text.startswith("*@") and (domain := _domain(text[2:])):
-            return f"*@{domain}"
+        if text.startswith("*@") and (name := domain(text[2:])):
+            return f"*@{name}"
         # In a policy file a leading "#" would start a comment.
         if not text.startswith("#") and (bare := _bare(text)):
             return bare
@@ -87,12 +87,13 @@ def _legible(text: str) -> bool:
 def _bare(text: str) -> str | None:
     local, _, written = text.partition("@")
     local = local.translate(_ASCII_LOWER)
-    if not _LOCAL.fullmatch(local) or not (domain := _domain(written)):
+    if not _LOCAL.fullmatch(local) or not (name := domain(written)):
         return None
-    return f"{local}@{domain}" if len(local) + 1 + len(domain) <= _LONGEST else None
+    return f"{local}@{name}" if len(local) + 1 + len(name) <= _LONGEST else None
 
 
-def _domain(text: str) -> str | None:
+def domain(text: str) -> str | None:
+    """In lower case and ASCII; None if it is no domain."""
     text = text.translate(_ASCII_LOWER)
     if not text.isascii():
         text = _encoded(text)

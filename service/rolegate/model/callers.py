@@ -1,5 +1,6 @@
 """Who is calling, and how far their credential lets them reach."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Final, Literal, NamedTuple, TypeVar
 
@@ -44,6 +45,7 @@ class Caller:
     credential: Credential | None = None
     rejected: Literal["invalid_token", "app_not_approved"] | None = None
     claim: Claim | None = None
+    groups: Collection[str] = ()  # those that the front end asserts; a key or an app has none
 
     @classmethod
     def claiming(cls, claim: Claim) -> "Caller":

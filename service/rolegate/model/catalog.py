@@ -5,30 +5,68 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
-from unicodedata import normalize
 from urllib.parse import unquote
 
-from rolegate.model import limits
+from rolegate._selectors import Step, Tree
+from rolegate.model import limits, paths
 from rolegate.model.addresses import WRITE, Access
+from rolegate.model.errors import Malformed
+from rolegate.model.names import quoted
+from rolegate.model.objects import ADDRESS, ADDRESS_TYPE, ObjectType
+from rolegate.model.paths import loosely
+from rolegate.model.rules import ObjectGrant, Rule, names_a_group
 
 Kind = Literal["tool", "prompt", "resource"]
 KINDS: tuple[Kind, ...] = ("tool", "prompt", "resource")
 
-TEMPLATE_VARIABLE = re.compile(r"\{([A-Za-z_][A-Za-z0-9_]*)\}")
+# {name} is one segment of a URI, and {+name} is a path of any number.
+TEMPLATE_VARIABLE = re.compile(r"\{\+?([A-Za-z_][A-Za-z0-9_]*)\}")
 
 
-@dataclass(frozen=True, slots=True)
+class Binding(NamedTuple):
+    """Each value that the selector finds must be granted as an object of this kind."""
+
+    selector: str
+    steps: tuple[Step, ...]
+    kind: str
+    access: Access
+
+
+@dataclass(frozen=True)
 class Entry:
     """A tool, prompt or resource. One that requires nothing is public."""
 
     name: str
     requires: tuple[str, ...]
     addresses: tuple[tuple[str, Access], ...] = ()
+    objects: tuple[Binding, ...] = ()
+    confirm: bool = False
+    disabled: str = ""  # the reason, if it is
+
+    @cached_property
+    def looks_at_call(self) -> bool:
+        """Whether a check has more to ask than a list has."""
+        return bool(self.addresses or self.objects or self.confirm)
+
+    @cached_property
+    def selectors(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(binding.selector for binding in self.objects))
+
+    @cached_property
+    def tree(self) -> Tree:
+        """Of all the arguments that it binds."""
+        return Tree.of(self.selectors, (argument for argument, _ in self.addresses))
 
     def narrowed_by(self, other: "Entry") -> "Entry":
         """The entry that needs all that either needs."""
-        requires = tuple(dict.fromkeys(self.requires + other.requires))
-        return Entry(self.name, requires, _most_access(self.addresses + other.addresses))
+        return Entry(
+            self.name,
+            tuple(dict.fromkeys(self.requires + other.requires)),
+            _most_access(self.addresses + other.addresses),
+            tuple(dict.fromkeys(self.objects + other.objects)),
+            self.confirm or other.confirm,
+            other.disabled or self.disabled,
+        )
 
 
 @dataclass(frozen=True)
@@ -40,6 +78,23 @@ class Catalog:
     read_only: frozenset[str] = frozenset()
     workspace_noun: str = "mailbox"
     withheld: tuple[str, ...] = ()  # URIs and templates that no resource's entry stands for
+    groups: bool = False  # whether "group:NAME" is a group, and so no user
+    objects: Mapping[str, ObjectType] = field(default_factory=dict)  # by kind
+
+    def type_of(self, kind: str) -> ObjectType:
+        """Raises Malformed."""
+        if (found := ADDRESS_TYPE if kind == ADDRESS else self.objects.get(kind)) is None:
+            raise Malformed(f"the catalog has no kind of object named {quoted(kind)}")
+        return found
+
+    def reads_rules_as(self, other: "Catalog") -> bool:
+        """Whether the lines about users and groups mean the same under both."""
+        return self.groups == other.groups and self.objects == other.objects
+
+    def reads_alike(self, other: "Catalog", rule: Rule) -> bool:
+        kind = rule.kind if isinstance(rule, ObjectGrant) else ""
+        same_type = self.objects.get(kind) is other.objects.get(kind)
+        return same_type and (self.groups == other.groups or not names_a_group(rule))
 
     def section(self, kind: Kind) -> Mapping[str, Entry]:
         return (
@@ -63,31 +118,33 @@ class Catalog:
             return self.resources[uri], {}
         if len(uri) > limits.URI or uri != uri.strip():
             return None
-        loose = _loosely(uri)
+        loose = loosely(uri)
         fits = [(entry, exact) for entry, exact, wide in self._shapes if wide.fullmatch(loose)]
         if len(fits) != 1 or not loose.isprintable():
             return None
-        if any(_shape(other, _loosely, "[^/]+").fullmatch(loose) for other in self.withheld):
+        if any(_wide_shape(other).fullmatch(loose) for other in self.withheld):
             return None
         entry, exact = fits[0]
         if not (match := exact.fullmatch(uri)):
             return None
-        values = {name: unquote(value) for name, value in match.groupdict().items()}
-        # A variable is one path segment, so a template cannot be walked out of.
-        segments = [_loosely(value) for value in values.values()]
-        if any(s in (".", "..") or "/" in s or "\\" in s for s in segments):
-            return None
+        values = {}
+        for name, written in match.groupdict().items():
+            is_path = f"{{+{name}}}" in entry.name
+            value = _path(uri[: match.start(name)], written) if is_path else _segment(written)
+            if value is None:
+                return None
+            values[name] = value
         return entry, values
 
     @cached_property
     def _shapes(self) -> list[tuple[Entry, re.Pattern[str], re.Pattern[str]]]:
         return [
-            (entry, _shape(uri, str, "[^/?#]+"), _shape(uri, _loosely, "[^/]+"))
+            (entry, _shape(uri, str, "[^/?#]+", "[^?#]+"), _wide_shape(uri))
             for uri, entry in self.resources.items()
         ]
 
     def narrowed_by(self, other: "Catalog") -> "Catalog":
-        """The catalog that allows only what both allow."""
+        """The catalog that allows only what both allow, by the rules that both read alike."""
         # Dropping a resource's entry could hand its URI to a laxer template, so drop them all.
         same_resources = self.resources.keys() == other.resources.keys()
         return Catalog(
@@ -98,21 +155,41 @@ class Catalog:
             read_only=self.read_only & other.read_only,
             workspace_noun=other.workspace_noun,
             withheld=self.withheld + other.withheld,
+            groups=self.groups and other.groups,
+            objects={**self.objects, **other.objects},
         )
 
 
-def _loosely(text: str) -> str:
-    """Without the differences that some URL parser or file system ignores."""
-    for _ in range(3):  # some servers decode more than once
-        text = unquote(normalize("NFKD", text)).casefold()
-    return normalize("NFKD", text)
+def _segment(written: str) -> str | None:
+    """None if it could walk out of its template."""
+    loose = loosely(value := unquote(written))
+    return None if loose in (".", "..") or "/" in loose or "\\" in loose else value
 
 
-def _shape(template: str, spelled: Callable[[str], str], variable: str) -> re.Pattern[str]:
-    parts = enumerate(TEMPLATE_VARIABLE.split(template))
+def _path(before: str, written: str) -> str | None:
+    """Absolute, by the slash before it if need be. After "file://" a host would come first."""
+    if loosely(written).count("/") != written.count("/"):
+        return None  # only a server that decodes it would see that slash
+    rooted = before.endswith("/") and not before.lower().endswith("file://")
+    return paths.path("/" * rooted + unquote(written))
+
+
+def _shape(
+    template: str, spelled: Callable[[str], str], segment: str, path: str
+) -> re.Pattern[str]:
     return re.compile(
-        "".join(f"(?P<{p}>{variable})" if i % 2 else re.escape(spelled(p)) for i, p in parts)
+        "".join(
+            f"(?P<{part}>{path if f'{{+{part}}}' in template else segment})"
+            if index % 2
+            else re.escape(spelled(part))
+            for index, part in enumerate(TEMPLATE_VARIABLE.split(template))
+        )
     )
+
+
+def _wide_shape(template: str) -> re.Pattern[str]:
+    """Fits the loose spelling of every URI that a server might read as fitting the template."""
+    return _shape(template, loosely, "[^/]+", ".+")
 
 
 def _stricter(ours: Mapping[str, Entry], theirs: Mapping[str, Entry]) -> dict[str, Entry]:

@@ -6,23 +6,31 @@ from typing import Literal, NamedTuple
 
 from rolegate.model.addresses import Access
 from rolegate.model.catalog import Entry
-from rolegate.model.request import AddressUse, Flaw, Request
+from rolegate.model.request import ObjectAccess, Request
 from rolegate.model.rules import Rule
+from rolegate.model.uses import Flaw, Use
 
 RefusalCode = Literal[
     "invalid_token",
     "app_not_approved",
     "workspace_not_allowed",
     "unknown_tool",
+    "tool_disabled",
     "not_a_member",
     "missing_permission",
     "missing_scope",
     "address_required",
     "invalid_address",
     "address_not_granted",
+    "object_required",
+    "invalid_object",
+    "object_not_granted",
+    "confirmation_required",
 ]
+# These refuse the key or app itself, whatever the policy says. A dry run enforces them too.
+CREDENTIAL_CODES = ("invalid_token", "app_not_approved", "workspace_not_allowed")
 
-# Why a call cannot use an address.
+# Why a call cannot use an address or an object.
 Obstacle = Flaw | Literal["not on the allowlist", "read only", "not granted"]
 
 
@@ -35,6 +43,10 @@ class Refusal(NamedTuple):
     address: str = ""
     access: Access | None = None
     arguments: tuple[str, ...] = ()
+    selectors: tuple[str, ...] = ()
+    kind: str = ""
+    object: str = ""
+    objects: tuple[ObjectAccess, ...] = ()
 
     @property
     def message(self) -> str:
@@ -62,6 +74,8 @@ class CatalogStep(Step):
 @dataclass(frozen=True, slots=True)
 class MembershipStep(Step):
     roles: tuple[str, ...]
+    groups: tuple[str, ...]
+    expired: tuple[Rule, ...]  # lines that would count, had they not ended
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,9 +90,14 @@ class ScopeStep(Step):
 
 
 @dataclass(frozen=True, slots=True)
-class AddressStep(Step):
-    use: AddressUse
+class UseStep(Step):
+    use: Use
     obstacle: Obstacle | None
+
+
+@dataclass(frozen=True, slots=True)
+class ConfirmationStep(Step):
+    pass
 
 
 @dataclass(slots=True)  # one is made for each check, and a frozen one is slow to make
@@ -98,7 +117,6 @@ class Decision:
     @property
     def provisional(self) -> bool:
         """Whether it only asks for arguments that were pruned, so the check will come again."""
-        refusal, request = self.refusal, self.request
-        if not request.pruned or refusal is None or refusal.code != "address_required":
-            return False
-        return any(name not in request.arguments for name in refusal.arguments)
+        refusal, entry = self.refusal, self.entry
+        asks = refusal is not None and refusal.code in ("address_required", "object_required")
+        return asks and entry is not None and self.request.holds_back(entry)

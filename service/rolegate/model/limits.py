@@ -1,10 +1,16 @@
 """The limits that the docs promise."""
 
+from rolegate import _selectors
+
 REQUEST_BYTES = 1024 * 1024
 BATCH_CHECKS = 1000
 ADDRESSES = 100
 ADDRESS_TEXT = 1000
 UNICODE_DOMAINS = 2500  # characters, of the different ones in a check
+OBJECTS = _selectors.MOST_VALUES
+OBJECT_TEXT = _selectors.LONGEST_VALUE
+RESOLVED_OBJECTS = 100
+GROUPS = 1000
 SCOPES = 1000
 NAME = 255
 URI = 2000
@@ -13,3 +19,4 @@ APP_WORKSPACES = 100
 CREDENTIALS = 1000
 # Casbin follows nine links, and the first is the one from a user to their role.
 ROLE_INCLUSIONS = 8
+ROLE_INCLUSIONS_WITH_GROUPS = 7  # one more link leads from the user to their group

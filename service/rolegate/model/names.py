@@ -7,6 +7,7 @@ from rolegate.model.errors import Malformed
 
 ANY = "*"
 ROLE_PREFIX = "role:"
+GROUP_PREFIX = "group:"  # reserved only where the catalog has `groups = true`
 
 _PLAIN = re.compile(rf"[A-Za-z0-9_.@|+-]{{1,{limits.NAME - len(ROLE_PREFIX)}}}").fullmatch
 _PLAIN_OR_PREFIXED = re.compile(rf"[A-Za-z0-9_.@|+:-]{{1,{limits.NAME}}}").fullmatch
@@ -38,6 +39,17 @@ def role(text: str) -> str:
     if not _PLAIN(text):
         name(ROLE_PREFIX + _unprefixed(name(text, "role"), "role"), "role")
     return text
+
+
+def group(text: str) -> str:
+    """The same for a group."""
+    name(GROUP_PREFIX + _unprefixed(name(text, "group"), "group", GROUP_PREFIX), "group")
+    return text
+
+
+def has_prefix(text: str, prefix: str) -> bool:
+    """In any letter case."""
+    return text[: len(prefix)].lower() == prefix
 
 
 def workspace(text: str) -> str:
@@ -75,9 +87,9 @@ def quoted(text: str) -> str:
     return '"' + printable(text, 80).replace('"', '\\"') + '"'
 
 
-def _unprefixed(text: str, what: str) -> str:
-    if text[: len(ROLE_PREFIX)].lower() == ROLE_PREFIX:
-        raise Malformed(f'{what} {quoted(text)} may not start with "{ROLE_PREFIX}"')
+def _unprefixed(text: str, what: str, prefix: str = ROLE_PREFIX) -> str:
+    if has_prefix(text, prefix):
+        raise Malformed(f'{what} {quoted(text)} may not start with "{prefix}"')
     return text
 
 

@@ -1,18 +1,22 @@
-"""The four kinds of rule, and their form as the cells of a Casbin line or row."""
+"""The kinds of rule, and their form as the cells of a Casbin line or row."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from sys import intern
-from typing import Literal
+from typing import ClassVar, Literal
 
-from rolegate.model import addresses, names
+from rolegate.model import addresses, expiry, names
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.errors import Malformed
-from rolegate.model.names import ANY, ROLE_PREFIX, quoted
+from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, has_prefix, quoted
+from rolegate.model.objects import ADDRESS
 
-Model = Literal["roles", "addresses"]
-MODELS: tuple[Model, ...] = ("roles", "addresses")
+Model = Literal["roles", "addresses", "objects"]
+MODELS: tuple[Model, ...] = ("roles", "addresses", "objects")
+
+# In every rule, `user` is as it is written, so it may be "group:NAME".
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,13 +44,33 @@ class Membership:
     user: str
     role: str
     workspace: str
+    until: datetime | None = None
 
     def cells(self) -> tuple[str, ...]:
-        return "g", self.user, ROLE_PREFIX + self.role, self.workspace
+        return _link(self.user, ROLE_PREFIX + self.role, self.workspace, self.until)
+
+
+@dataclass(frozen=True, slots=True)
+class GroupMembership:
+    user: str
+    group: str
+    workspace: str
+    until: datetime | None = None
+
+    def cells(self) -> tuple[str, ...]:
+        return _link(self.user, GROUP_PREFIX + self.group, self.workspace, self.until)
+
+
+def _link(user: str, held: str, workspace: str, until: datetime | None) -> tuple[str, ...]:
+    if until is None:
+        return "g", user, held, workspace
+    # A line type of its own, since Casbin ignores an extra cell on "g", and would grant for ever.
+    return "g2", user, held, workspace, expiry.written(until)
 
 
 @dataclass(frozen=True, slots=True)
 class AddressGrant:
+    kind: ClassVar[str] = ADDRESS
     user: str
     workspace: str
     pattern: str
@@ -56,13 +80,31 @@ class AddressGrant:
         return "p", self.user, self.workspace, self.pattern, self.access
 
 
+@dataclass(frozen=True, slots=True)
+class ObjectGrant:
+    """Only the catalog knows the kind's type, so the pattern is judged when it is compiled."""
+
+    user: str
+    workspace: str
+    kind: str
+    pattern: str
+    access: Access
+
+    def cells(self) -> tuple[str, ...]:
+        return "p", self.user, self.workspace, self.kind, self.pattern, self.access
+
+
 Definition = PermissionGrant | Inclusion  # the lines that define a role
-Rule = Definition | Membership | AddressGrant
+Holding = Membership | GroupMembership  # the lines that give a role or a group, and may end
+Grant = AddressGrant | ObjectGrant
+Rule = Definition | Holding | Grant
 
 _SHAPES = {
     ("roles", "p"): "p, role:NAME, WORKSPACE or *, PERMISSION or *",
     ("roles", "g"): "g, USER or role:NAME, role:NAME, WORKSPACE",
+    ("roles", "g2"): "g2, USER, role:NAME or group:NAME, WORKSPACE, YYYY-MM-DD",
     ("addresses", "p"): "p, USER, WORKSPACE, ADDRESS or *@DOMAIN or *, read or write",
+    ("objects", "p"): "p, USER or group:NAME, WORKSPACE, KIND, PATTERN, read or write",
 }
 _WIDTHS = {key: shape.count(",") + 1 for key, shape in _SHAPES.items()}
 
@@ -80,7 +122,31 @@ class BadRule(Malformed):
 
 
 def model_of(rule: Rule) -> Model:
-    return "addresses" if isinstance(rule, AddressGrant) else "roles"
+    if isinstance(rule, Grant):
+        return "addresses" if isinstance(rule, AddressGrant) else "objects"
+    return "roles"
+
+
+def grant_of(user: str, workspace: str, kind: str, pattern: str, access: Access) -> Grant:
+    if kind == ADDRESS:
+        return AddressGrant(user, workspace, pattern, access)
+    return ObjectGrant(user, workspace, kind, pattern, access)
+
+
+def names_a_group(rule: Rule) -> bool:
+    """Whether the rule means something else, or nothing, without `groups = true`."""
+    if isinstance(rule, Definition):
+        return False
+    return isinstance(rule, GroupMembership) or has_prefix(rule.user, GROUP_PREFIX)
+
+
+def storable_pattern(pattern: str) -> str:
+    """`pattern`, if every reader of a file or a row gives it back unchanged. Raises Malformed."""
+    try:
+        names.name(pattern.replace(ANY, "\u2217"), "pattern")  # a look-alike that a name may hold
+    except Malformed as error:
+        raise Malformed(str(error).replace("\u2217", ANY)) from None
+    return pattern
 
 
 def line_of(rule: Rule) -> str:
@@ -103,24 +169,31 @@ def parse_rule(model: Model, cells: Sequence[str]) -> Rule:
 def _rule(model: Model, cells: Sequence[str]) -> Rule:
     if model == "addresses":
         _, user, workspace, pattern, access = cells
-        if user[: len(ROLE_PREFIX)].lower() == ROLE_PREFIX:
-            message = f"{quoted(user)} is a role, and addresses are granted to users"
-            raise BadRule(message, "write a line for each user")
         return AddressGrant(
-            _user(user), _one_workspace(workspace), _pattern(pattern), _access(access)
+            _grantee(user, model), _one_workspace(workspace), _pattern(pattern), _access(access)
         )
+    if model == "objects":
+        _, user, workspace, kind, pattern, access = cells
+        who, where = _grantee(user, model), _one_workspace(workspace)
+        return ObjectGrant(who, where, _kind(kind), _object_pattern(pattern), _access(access))
     if cells[0] == "p":
         _, role, workspace, permission = cells
         return PermissionGrant(
             _role(role), intern(names.workspace_or_any(workspace)), _permission(permission)
         )
-    _, holder, role, workspace = cells
+    _, holder, held, workspace, *end = cells
     if holder.startswith(ROLE_PREFIX):
-        return Inclusion(_role(holder), _role(role), intern(names.workspace_or_any(workspace)))
+        if end:
+            raise BadRule("a role includes another for good", 'write "g", and no date')
+        return Inclusion(_role(holder), _role(held), intern(names.workspace_or_any(workspace)))
     if workspace == ANY:
         written = quoted(ROLE_PREFIX + holder)
         raise BadRule(_ONE_WORKSPACE, f"write a line for each, or {written} if this is a role")
-    return Membership(_user(holder), _role(role), _one_workspace(workspace))
+    user, until = _user(holder), _until(end[0]) if end else None
+    if held.startswith(GROUP_PREFIX):
+        group = intern(names.group(held.removeprefix(GROUP_PREFIX)))
+        return GroupMembership(user, group, _one_workspace(workspace), until)
+    return Membership(user, _role(held), _one_workspace(workspace), until)
 
 
 def _misshapen(model: Model, cells: Sequence[str]) -> BadRule:
@@ -129,8 +202,9 @@ def _misshapen(model: Model, cells: Sequence[str]) -> BadRule:
         shapes = " or as: ".join(shape for (m, _), shape in _SHAPES.items() if m == model)
         if not cells[0]:
             return BadRule("the first cell is empty", f"write it as: {shapes}")
-        if cells[0] == "g":
-            return BadRule('a "g" line gives a role, not an address', "move it to roles.csv")
+        if cells[0] in ("g", "g2"):
+            what = "an address" if model == "addresses" else "an object"
+            return BadRule(f'a "{cells[0]}" line gives a role, not {what}', "move it to roles.csv")
         fix = f'write it as: {shapes} (or start a comment with "#")'
         return BadRule(f"{quoted(cells[0])} does not start a rule", fix)
     width = _WIDTHS[kind]
@@ -146,6 +220,12 @@ def _misshapen(model: Model, cells: Sequence[str]) -> BadRule:
         fix = 'remove "allow": every rule allows'
     elif kind == ("roles", "p") and last in (READ, WRITE) and len(cells) == width + 1:
         fix += " (a grant of an address belongs in addresses.csv)"
+    elif kind == ("addresses", "p") and last in (READ, WRITE) and len(cells) == width + 1:
+        fix += " (a grant of an object belongs in objects.csv)"
+    elif kind == ("objects", "p") and last in (READ, WRITE):
+        fix += " (a pattern cannot hold a comma)"
+    elif kind[0] == "roles" and kind[1] != "p" and last[:1].isdigit():
+        fix = f"write a line that ends as: {_SHAPES['roles', 'g2']}"
     return BadRule(f"a cell is extra: there are {len(cells)}, not {width}", fix)
 
 
@@ -153,9 +233,37 @@ def _user(cell: str) -> str:
     return intern(names.user(cell))
 
 
+def _grantee(cell: str, model: Model) -> str:
+    if has_prefix(cell, ROLE_PREFIX):
+        message = f"{quoted(cell)} is a role, and {model} are granted to users"
+        raise BadRule(message, "write a line for each user, or for a group")
+    return _user(cell)
+
+
+def _until(cell: str) -> datetime:
+    try:
+        return expiry.instant(cell)
+    except Malformed as error:
+        fix = "write 2027-01-02 or 2027-01-02T09:00:00Z, in a column that is formatted as text"
+        raise BadRule(str(error), fix) from None
+
+
+def _kind(cell: str) -> str:
+    if cell == ADDRESS:
+        raise BadRule(f'the kind "{ADDRESS}" has a file of its own', "move it to addresses.csv")
+    return intern(names.name(cell, "kind"))
+
+
+def _object_pattern(cell: str) -> str:
+    try:
+        return storable_pattern(cell)
+    except Malformed as error:
+        raise BadRule(str(error), "grant what lies above it, or give it another name") from None
+
+
 def _role(cell: str) -> str:
     if not cell.startswith(ROLE_PREFIX):
-        name = cell[len(ROLE_PREFIX) :] if cell.lower().startswith(ROLE_PREFIX) else cell
+        name = cell[len(ROLE_PREFIX) :] if has_prefix(cell, ROLE_PREFIX) else cell
         raise BadRule(
             f'role {quoted(cell)} lacks the prefix "{ROLE_PREFIX}"',
             f"write {quoted(ROLE_PREFIX + (name or 'NAME'))}",

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Self
 
+from rolegate.model.names import GROUP_PREFIX
 from rolegate.model.rules import Definition, Rule
 
 ROLE_LINES = ""  # stands in for the user in the lines that define roles
@@ -13,7 +14,7 @@ def user_of(rule: Rule) -> str:
 
 
 class Selection(dict[str, set[str] | None]):
-    """For each workspace, the users whose rules are meant, or None for all of its rules."""
+    """For each workspace, the users and "group:NAME"s whose rules are meant, or None for all."""
 
     @classmethod
     def of(cls, rules: Iterable[Rule]) -> Self:
@@ -36,10 +37,16 @@ class Selection(dict[str, set[str] | None]):
     def holds(self, rule: Rule) -> bool:
         return self.has(rule.workspace, user_of(rule))
 
-    def shared_with(self, other: "Selection") -> list[str]:
-        """The workspaces in which both mean some of the same rules."""
+    def affected_by(self, changed: "Selection") -> list[str]:
+        """The workspaces in which these people's answers may rest on `changed` rules."""
         return [
             workspace
             for workspace, users in self.items()
-            if workspace in other and (users is None or any(other.has(workspace, u) for u in users))
+            if workspace in changed
+            and (
+                users is None
+                or any(changed.has(workspace, user) for user in users)
+                # Only their rules could tell which groups they are in.
+                or any(user.startswith(GROUP_PREFIX) for user in changed[workspace] or ())
+            )
         ]

@@ -1,7 +1,7 @@
 """What a folder or a database holds, compiled, with everything that is wrong in it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from rolegate.analysis import lint
@@ -12,7 +12,7 @@ from rolegate.formats.lines import shown, split_lines
 from rolegate.formats.rule_file import FILES
 from rolegate.model.catalog import Catalog
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
-from rolegate.model.rules import Model, PermissionGrant, Rule, line_of, model_of
+from rolegate.model.rules import GroupMembership, Model, PermissionGrant, Rule, line_of, model_of
 from rolegate.store.shipped import enforcers
 
 
@@ -37,6 +37,8 @@ class ParsedPolicy:
             self.catalog or self._stand_in_catalog(), self.rules, enforcers(), self.revision
         )
         found = self._compiled.all_problems()
+        if self.catalog is None:  # nothing says which kinds there are
+            found = [problem for problem in found if model_of(problem.rule) != "objects"]
         if self.sources == FILES:
             found = list(lint.as_in_a_folder(found, self.rules))
         found += lint.likely_mistakes(self.rules)
@@ -77,6 +79,6 @@ class ParsedPolicy:
     def _stand_in_catalog(self) -> Catalog:
         """For an invalid one, so that the rules' own problems are still found."""
         granted = (rule.permission for rule in self.rules if isinstance(rule, PermissionGrant))
-        return permissions_only(self.texts.get(CATALOG, "")) or Catalog(
-            dict.fromkeys(granted, ""), {}
-        )
+        catalog = permissions_only(self.texts.get(CATALOG, ""))
+        catalog = catalog or Catalog(dict.fromkeys(granted, ""), {})
+        return replace(catalog, groups=any(isinstance(r, GroupMembership) for r in self.rules))

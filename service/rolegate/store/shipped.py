@@ -1,4 +1,4 @@
-"""The policy folder that comes with rolegate, and the two Casbin models in it."""
+"""The policy folder that comes with rolegate, and the three Casbin models in it."""
 
 from base64 import urlsafe_b64encode
 from functools import cache
@@ -21,6 +21,7 @@ SHIPPED = _INCLUDED if _INCLUDED.is_dir() else _PACKAGE.parents[1] / "policies"
 _FINGERPRINTS = {
     "roles.conf": "b4f965093cad3b3d",
     "addresses.conf": "4203a3d0f380b9f7",
+    "objects.conf": "d18fc50d6df9e1b0",
 }
 MODEL_FILES = tuple(_FINGERPRINTS)
 

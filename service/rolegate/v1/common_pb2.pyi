@@ -33,7 +33,7 @@ class _AccessEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Access.ValueTy
     """Writing, which includes reading."""
 
 class Access(_Access, metaclass=_AccessEnumTypeWrapper):
-    """What may be done on an address."""
+    """What may be done on an address or an object."""
 
 ACCESS_UNSPECIFIED: Access.ValueType  # 0
 """Never valid in a request."""
@@ -122,3 +122,33 @@ class AddressAccess(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AddressAccess: _TypeAlias = AddressAccess  # noqa: Y015
+
+@_typing.final
+class ObjectAccess(_message.Message):
+    """An object, such as a file or a recipient, and an access to it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    OBJECT_FIELD_NUMBER: _builtins.int
+    ACCESS_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """A kind from the catalog's [objects], such as "file"; or "address"."""
+    object: _builtins.str
+    """The object. In a grant it may also be a pattern, such as "/projects/**"."""
+    access: Global___Access.ValueType
+    """Required."""
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        object: _builtins.str = ...,
+        access: Global___Access.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "kind", b"kind", "object", b"object"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ObjectAccess: _TypeAlias = ObjectAccess  # noqa: Y015

@@ -23,58 +23,61 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from rolegate.v1 import common_pb2 as rolegate_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rolegate/v1/policy.proto\x12\x0brolegate.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x18rolegate/v1/common.proto\"v\n\x06\x43\x61ller\x12\x0c\n\x04user\x18\x01 \x01(\t\x12#\n\x06scopes\x18\x02 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x10\n\x03\x61pp\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05token\x18\x04 \x01(\t\x12\x10\n\x08resource\x18\x05 \x01(\tB\x06\n\x04_app\"\x84\x02\n\x12\x43heckInvokeRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12*\n\targuments\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x36\n\x12resolved_addresses\x18\x05 \x03(\x0b\x32\x1a.rolegate.v1.AddressAccess\x12\x1f\n\x04kind\x18\x06 \x01(\x0e\x32\x11.rolegate.v1.Kind\x12\x13\n\x0btraceparent\x18\x07 \x01(\t\x12\x0e\n\x06pruned\x18\x08 \x01(\x08\"\xa6\x01\n\x13\x43heckInvokeResponse\x12\x14\n\x07\x61llowed\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x10\n\x08revision\x18\x04 \x01(\t\x12&\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x17.rolegate.v1.CheckErrorB\n\n\x08_allowed\"+\n\nCheckError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xdd\x01\n\x07Refusal\x12\x0f\n\x07message\x18\x01 \x01(\t\x12*\n\x06reason\x18\x02 \x01(\x0e\x32\x1a.rolegate.v1.RefusalReason\x12\x0c\n\x04\x63ode\x18\x03 \x01(\t\x12\r\n\x05roles\x18\x04 \x03(\t\x12\x12\n\npermission\x18\x05 \x01(\t\x12\x1b\n\x13missing_permissions\x18\x06 \x03(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x07 \x01(\t\x12#\n\x06\x61\x63\x63\x65ss\x18\x08 \x01(\x0e\x32\x13.rolegate.v1.Access\x12\x11\n\targuments\x18\t \x03(\t\"J\n\x17\x42\x61tchCheckInvokeRequest\x12/\n\x06\x63hecks\x18\x01 \x03(\x0b\x32\x1f.rolegate.v1.CheckInvokeRequest\"M\n\x18\x42\x61tchCheckInvokeResponse\x12\x31\n\x07results\x18\x01 \x03(\x0b\x32 .rolegate.v1.CheckInvokeResponse\"Q\n\x17ListAllowedToolsRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tworkspace\x18\x02 \x01(\t\"A\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x19\n\x11\x61\x64\x64ress_arguments\x18\x02 \x03(\t\x12\x10\n\x08requires\x18\x03 \x03(\t\"\xcd\x01\n\x18ListAllowedToolsResponse\x12 \n\x05tools\x18\x01 \x03(\x0b\x32\x11.rolegate.v1.Tool\x12\x10\n\x08revision\x18\x02 \x01(\t\x12%\n\x07refusal\x18\x03 \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\"\n\x07prompts\x18\x05 \x03(\x0b\x32\x11.rolegate.v1.Tool\x12$\n\tresources\x18\x06 \x03(\x0b\x32\x11.rolegate.v1.Tool\"a\n\rWhoAmIRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x18\n\x10omit_memberships\x18\x03 \x01(\x08\"<\n\nPermission\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05label\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\".\n\nMembership\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\r\n\x05roles\x18\x02 \x03(\t\"A\n\nHiddenTool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.rolegate.v1.Refusal\"\xa5\x03\n\x0eWhoAmIResponse\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\r\n\x05roles\x18\x03 \x03(\t\x12,\n\x0bpermissions\x18\x04 \x03(\x0b\x32\x17.rolegate.v1.Permission\x12-\n\taddresses\x18\x05 \x03(\x0b\x32\x1a.rolegate.v1.AddressAccess\x12,\n\x0bmemberships\x18\x06 \x03(\x0b\x32\x17.rolegate.v1.Membership\x12 \n\x05tools\x18\x07 \x03(\x0b\x32\x11.rolegate.v1.Tool\x12-\n\x0chidden_tools\x18\x08 \x03(\x0b\x32\x17.rolegate.v1.HiddenTool\x12\x10\n\x08revision\x18\t \x01(\t\x12%\n\x07refusal\x18\n \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\x19\n\x11\x64\x65\x66\x61ult_workspace\x18\x0b \x01(\t\x12\x0b\n\x03\x61pp\x18\x0c \x01(\t\x12\x0e\n\x06key_id\x18\r \x01(\t\x12\x16\n\x0eworkspace_noun\x18\x0e \x01(\t\"\x18\n\x16ListPermissionsRequest\"G\n\x17ListPermissionsResponse\x12,\n\x0bpermissions\x18\x01 \x03(\x0b\x32\x17.rolegate.v1.Permission\"\x14\n\x12WatchPolicyRequest\"\\\n\x13WatchPolicyResponse\x12\x10\n\x08revision\x18\x01 \x01(\t\x12\x10\n\x08\x65veryone\x18\x02 \x01(\x08\x12\x12\n\nworkspaces\x18\x03 \x03(\t\x12\r\n\x05users\x18\x04 \x03(\t*O\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tKIND_TOOL\x10\x01\x12\x0f\n\x0bKIND_PROMPT\x10\x02\x12\x11\n\rKIND_RESOURCE\x10\x03*\x9c\x03\n\rRefusalReason\x12\x1e\n\x1aREFUSAL_REASON_UNSPECIFIED\x10\x00\x12 \n\x1cREFUSAL_REASON_INVALID_TOKEN\x10\x01\x12#\n\x1fREFUSAL_REASON_APP_NOT_APPROVED\x10\x02\x12(\n$REFUSAL_REASON_WORKSPACE_NOT_ALLOWED\x10\x03\x12\x1f\n\x1bREFUSAL_REASON_UNKNOWN_TOOL\x10\x04\x12\x1f\n\x1bREFUSAL_REASON_NOT_A_MEMBER\x10\x05\x12%\n!REFUSAL_REASON_MISSING_PERMISSION\x10\x06\x12 \n\x1cREFUSAL_REASON_MISSING_SCOPE\x10\x07\x12#\n\x1fREFUSAL_REASON_ADDRESS_REQUIRED\x10\x08\x12\"\n\x1eREFUSAL_REASON_INVALID_ADDRESS\x10\t\x12&\n\"REFUSAL_REASON_ADDRESS_NOT_GRANTED\x10\n2\xfe\x04\n\rPolicyService\x12_\n\x10ListAllowedTools\x12$.rolegate.v1.ListAllowedToolsRequest\x1a%.rolegate.v1.ListAllowedToolsResponse\x12P\n\x0b\x43heckInvoke\x12\x1f.rolegate.v1.CheckInvokeRequest\x1a .rolegate.v1.CheckInvokeResponse\x12_\n\x10\x42\x61tchCheckInvoke\x12$.rolegate.v1.BatchCheckInvokeRequest\x1a%.rolegate.v1.BatchCheckInvokeResponse\x12\x64\n\x11StreamCheckInvoke\x12$.rolegate.v1.BatchCheckInvokeRequest\x1a%.rolegate.v1.BatchCheckInvokeResponse(\x01\x30\x01\x12\x41\n\x06WhoAmI\x12\x1a.rolegate.v1.WhoAmIRequest\x1a\x1b.rolegate.v1.WhoAmIResponse\x12\\\n\x0fListPermissions\x12#.rolegate.v1.ListPermissionsRequest\x1a$.rolegate.v1.ListPermissionsResponse\x12R\n\x0bWatchPolicy\x12\x1f.rolegate.v1.WatchPolicyRequest\x1a .rolegate.v1.WatchPolicyResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rolegate/v1/policy.proto\x12\x0brolegate.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18rolegate/v1/common.proto\"\x86\x01\n\x06\x43\x61ller\x12\x0c\n\x04user\x18\x01 \x01(\t\x12#\n\x06scopes\x18\x02 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x10\n\x03\x61pp\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05token\x18\x04 \x01(\t\x12\x10\n\x08resource\x18\x05 \x01(\t\x12\x0e\n\x06groups\x18\x06 \x03(\tB\x06\n\x04_app\"\x8a\x03\n\x12\x43heckInvokeRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12*\n\targuments\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x36\n\x12resolved_addresses\x18\x05 \x03(\x0b\x32\x1a.rolegate.v1.AddressAccess\x12\x1f\n\x04kind\x18\x06 \x01(\x0e\x32\x11.rolegate.v1.Kind\x12\x13\n\x0btraceparent\x18\x07 \x01(\t\x12\x0e\n\x06pruned\x18\x08 \x01(\x08\x12\x15\n\rall_arguments\x18\t \x01(\x08\x12\x11\n\tselectors\x18\n \x03(\t\x12\x33\n\x10resolved_objects\x18\x0b \x03(\x0b\x32\x19.rolegate.v1.ObjectAccess\x12\x11\n\tconfirmed\x18\x0c \x01(\x08\x12\x12\n\naudit_only\x18\r \x01(\x08\"\xc5\x01\n\x13\x43heckInvokeResponse\x12\x14\n\x07\x61llowed\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x10\n\x08revision\x18\x04 \x01(\t\x12&\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x17.rolegate.v1.CheckError\x12\x1d\n\x15resolved_object_count\x18\x06 \x01(\x05\x42\n\n\x08_allowed\"+\n\nCheckError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xba\x02\n\x07Refusal\x12\x0f\n\x07message\x18\x01 \x01(\t\x12*\n\x06reason\x18\x02 \x01(\x0e\x32\x1a.rolegate.v1.RefusalReason\x12\x0c\n\x04\x63ode\x18\x03 \x01(\t\x12\r\n\x05roles\x18\x04 \x03(\t\x12\x12\n\npermission\x18\x05 \x01(\t\x12\x1b\n\x13missing_permissions\x18\x06 \x03(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x07 \x01(\t\x12#\n\x06\x61\x63\x63\x65ss\x18\x08 \x01(\x0e\x32\x13.rolegate.v1.Access\x12\x11\n\targuments\x18\t \x03(\t\x12\x11\n\tselectors\x18\n \x03(\t\x12\x0c\n\x04kind\x18\x0b \x01(\t\x12\x0e\n\x06object\x18\x0c \x01(\t\x12*\n\x07objects\x18\r \x03(\x0b\x32\x19.rolegate.v1.ObjectAccess\"J\n\x17\x42\x61tchCheckInvokeRequest\x12/\n\x06\x63hecks\x18\x01 \x03(\x0b\x32\x1f.rolegate.v1.CheckInvokeRequest\"M\n\x18\x42\x61tchCheckInvokeResponse\x12\x31\n\x07results\x18\x01 \x03(\x0b\x32 .rolegate.v1.CheckInvokeResponse\"Q\n\x17ListAllowedToolsRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tworkspace\x18\x02 \x01(\t\"e\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x19\n\x11\x61\x64\x64ress_arguments\x18\x02 \x03(\t\x12\x10\n\x08requires\x18\x03 \x03(\t\x12\x11\n\tselectors\x18\x04 \x03(\t\x12\x0f\n\x07\x63onfirm\x18\x05 \x01(\x08\"\xcd\x01\n\x18ListAllowedToolsResponse\x12 \n\x05tools\x18\x01 \x03(\x0b\x32\x11.rolegate.v1.Tool\x12\x10\n\x08revision\x18\x02 \x01(\t\x12%\n\x07refusal\x18\x03 \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\"\n\x07prompts\x18\x05 \x03(\x0b\x32\x11.rolegate.v1.Tool\x12$\n\tresources\x18\x06 \x03(\x0b\x32\x11.rolegate.v1.Tool\"a\n\rWhoAmIRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x18\n\x10omit_memberships\x18\x03 \x01(\x08\"<\n\nPermission\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05label\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\".\n\nMembership\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\r\n\x05roles\x18\x02 \x03(\t\"W\n\x06\x45xpiry\x12\x0e\n\x06holder\x18\x01 \x01(\t\x12\x0c\n\x04held\x18\x02 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"A\n\nHiddenTool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.rolegate.v1.Refusal\"\x88\x04\n\x0eWhoAmIResponse\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\r\n\x05roles\x18\x03 \x03(\t\x12,\n\x0bpermissions\x18\x04 \x03(\x0b\x32\x17.rolegate.v1.Permission\x12-\n\taddresses\x18\x05 \x03(\x0b\x32\x1a.rolegate.v1.AddressAccess\x12,\n\x0bmemberships\x18\x06 \x03(\x0b\x32\x17.rolegate.v1.Membership\x12 \n\x05tools\x18\x07 \x03(\x0b\x32\x11.rolegate.v1.Tool\x12-\n\x0chidden_tools\x18\x08 \x03(\x0b\x32\x17.rolegate.v1.HiddenTool\x12\x10\n\x08revision\x18\t \x01(\t\x12%\n\x07refusal\x18\n \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\x19\n\x11\x64\x65\x66\x61ult_workspace\x18\x0b \x01(\t\x12\x0b\n\x03\x61pp\x18\x0c \x01(\t\x12\x0e\n\x06key_id\x18\r \x01(\t\x12\x16\n\x0eworkspace_noun\x18\x0e \x01(\t\x12\x0e\n\x06groups\x18\x0f \x03(\t\x12*\n\x07objects\x18\x10 \x03(\x0b\x32\x19.rolegate.v1.ObjectAccess\x12%\n\x08\x65xpiries\x18\x11 \x03(\x0b\x32\x13.rolegate.v1.Expiry\"\x18\n\x16ListPermissionsRequest\"G\n\x17ListPermissionsResponse\x12,\n\x0bpermissions\x18\x01 \x03(\x0b\x32\x17.rolegate.v1.Permission\"\x14\n\x12WatchPolicyRequest\"\\\n\x13WatchPolicyResponse\x12\x10\n\x08revision\x18\x01 \x01(\t\x12\x10\n\x08\x65veryone\x18\x02 \x01(\x08\x12\x12\n\nworkspaces\x18\x03 \x03(\t\x12\r\n\x05users\x18\x04 \x03(\t*O\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tKIND_TOOL\x10\x01\x12\x0f\n\x0bKIND_PROMPT\x10\x02\x12\x11\n\rKIND_RESOURCE\x10\x03*\xd6\x04\n\rRefusalReason\x12\x1e\n\x1aREFUSAL_REASON_UNSPECIFIED\x10\x00\x12 \n\x1cREFUSAL_REASON_INVALID_TOKEN\x10\x01\x12#\n\x1fREFUSAL_REASON_APP_NOT_APPROVED\x10\x02\x12(\n$REFUSAL_REASON_WORKSPACE_NOT_ALLOWED\x10\x03\x12\x1f\n\x1bREFUSAL_REASON_UNKNOWN_TOOL\x10\x04\x12 \n\x1cREFUSAL_REASON_TOOL_DISABLED\x10\x0b\x12\x1f\n\x1bREFUSAL_REASON_NOT_A_MEMBER\x10\x05\x12%\n!REFUSAL_REASON_MISSING_PERMISSION\x10\x06\x12 \n\x1cREFUSAL_REASON_MISSING_SCOPE\x10\x07\x12#\n\x1fREFUSAL_REASON_ADDRESS_REQUIRED\x10\x08\x12\"\n\x1eREFUSAL_REASON_INVALID_ADDRESS\x10\t\x12&\n\"REFUSAL_REASON_ADDRESS_NOT_GRANTED\x10\n\x12\"\n\x1eREFUSAL_REASON_OBJECT_REQUIRED\x10\x0c\x12!\n\x1dREFUSAL_REASON_INVALID_OBJECT\x10\r\x12%\n!REFUSAL_REASON_OBJECT_NOT_GRANTED\x10\x0e\x12(\n$REFUSAL_REASON_CONFIRMATION_REQUIRED\x10\x0f\x32\xfe\x04\n\rPolicyService\x12_\n\x10ListAllowedTools\x12$.rolegate.v1.ListAllowedToolsRequest\x1a%.rolegate.v1.ListAllowedToolsResponse\x12P\n\x0b\x43heckInvoke\x12\x1f.rolegate.v1.CheckInvokeRequest\x1a .rolegate.v1.CheckInvokeResponse\x12_\n\x10\x42\x61tchCheckInvoke\x12$.rolegate.v1.BatchCheckInvokeRequest\x1a%.rolegate.v1.BatchCheckInvokeResponse\x12\x64\n\x11StreamCheckInvoke\x12$.rolegate.v1.BatchCheckInvokeRequest\x1a%.rolegate.v1.BatchCheckInvokeResponse(\x01\x30\x01\x12\x41\n\x06WhoAmI\x12\x1a.rolegate.v1.WhoAmIRequest\x1a\x1b.rolegate.v1.WhoAmIResponse\x12\\\n\x0fListPermissions\x12#.rolegate.v1.ListPermissionsRequest\x1a$.rolegate.v1.ListPermissionsResponse\x12R\n\x0bWatchPolicy\x12\x1f.rolegate.v1.WatchPolicyRequest\x1a .rolegate.v1.WatchPolicyResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rolegate.v1.policy_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_KIND']._serialized_start=2346
-  _globals['_KIND']._serialized_end=2425
-  _globals['_REFUSALREASON']._serialized_start=2428
-  _globals['_REFUSALREASON']._serialized_end=2840
-  _globals['_CALLER']._serialized_start=97
-  _globals['_CALLER']._serialized_end=215
-  _globals['_CHECKINVOKEREQUEST']._serialized_start=218
-  _globals['_CHECKINVOKEREQUEST']._serialized_end=478
-  _globals['_CHECKINVOKERESPONSE']._serialized_start=481
-  _globals['_CHECKINVOKERESPONSE']._serialized_end=647
-  _globals['_CHECKERROR']._serialized_start=649
-  _globals['_CHECKERROR']._serialized_end=692
-  _globals['_REFUSAL']._serialized_start=695
-  _globals['_REFUSAL']._serialized_end=916
-  _globals['_BATCHCHECKINVOKEREQUEST']._serialized_start=918
-  _globals['_BATCHCHECKINVOKEREQUEST']._serialized_end=992
-  _globals['_BATCHCHECKINVOKERESPONSE']._serialized_start=994
-  _globals['_BATCHCHECKINVOKERESPONSE']._serialized_end=1071
-  _globals['_LISTALLOWEDTOOLSREQUEST']._serialized_start=1073
-  _globals['_LISTALLOWEDTOOLSREQUEST']._serialized_end=1154
-  _globals['_TOOL']._serialized_start=1156
-  _globals['_TOOL']._serialized_end=1221
-  _globals['_LISTALLOWEDTOOLSRESPONSE']._serialized_start=1224
-  _globals['_LISTALLOWEDTOOLSRESPONSE']._serialized_end=1429
-  _globals['_WHOAMIREQUEST']._serialized_start=1431
-  _globals['_WHOAMIREQUEST']._serialized_end=1528
-  _globals['_PERMISSION']._serialized_start=1530
-  _globals['_PERMISSION']._serialized_end=1590
-  _globals['_MEMBERSHIP']._serialized_start=1592
-  _globals['_MEMBERSHIP']._serialized_end=1638
-  _globals['_HIDDENTOOL']._serialized_start=1640
-  _globals['_HIDDENTOOL']._serialized_end=1705
-  _globals['_WHOAMIRESPONSE']._serialized_start=1708
-  _globals['_WHOAMIRESPONSE']._serialized_end=2129
-  _globals['_LISTPERMISSIONSREQUEST']._serialized_start=2131
-  _globals['_LISTPERMISSIONSREQUEST']._serialized_end=2155
-  _globals['_LISTPERMISSIONSRESPONSE']._serialized_start=2157
-  _globals['_LISTPERMISSIONSRESPONSE']._serialized_end=2228
-  _globals['_WATCHPOLICYREQUEST']._serialized_start=2230
-  _globals['_WATCHPOLICYREQUEST']._serialized_end=2250
-  _globals['_WATCHPOLICYRESPONSE']._serialized_start=2252
-  _globals['_WATCHPOLICYRESPONSE']._serialized_end=2344
-  _globals['_POLICYSERVICE']._serialized_start=2843
-  _globals['_POLICYSERVICE']._serialized_end=3481
+  _globals['_KIND']._serialized_start=2878
+  _globals['_KIND']._serialized_end=2957
+  _globals['_REFUSALREASON']._serialized_start=2960
+  _globals['_REFUSALREASON']._serialized_end=3558
+  _globals['_CALLER']._serialized_start=131
+  _globals['_CALLER']._serialized_end=265
+  _globals['_CHECKINVOKEREQUEST']._serialized_start=268
+  _globals['_CHECKINVOKEREQUEST']._serialized_end=662
+  _globals['_CHECKINVOKERESPONSE']._serialized_start=665
+  _globals['_CHECKINVOKERESPONSE']._serialized_end=862
+  _globals['_CHECKERROR']._serialized_start=864
+  _globals['_CHECKERROR']._serialized_end=907
+  _globals['_REFUSAL']._serialized_start=910
+  _globals['_REFUSAL']._serialized_end=1224
+  _globals['_BATCHCHECKINVOKEREQUEST']._serialized_start=1226
+  _globals['_BATCHCHECKINVOKEREQUEST']._serialized_end=1300
+  _globals['_BATCHCHECKINVOKERESPONSE']._serialized_start=1302
+  _globals['_BATCHCHECKINVOKERESPONSE']._serialized_end=1379
+  _globals['_LISTALLOWEDTOOLSREQUEST']._serialized_start=1381
+  _globals['_LISTALLOWEDTOOLSREQUEST']._serialized_end=1462
+  _globals['_TOOL']._serialized_start=1464
+  _globals['_TOOL']._serialized_end=1565
+  _globals['_LISTALLOWEDTOOLSRESPONSE']._serialized_start=1568
+  _globals['_LISTALLOWEDTOOLSRESPONSE']._serialized_end=1773
+  _globals['_WHOAMIREQUEST']._serialized_start=1775
+  _globals['_WHOAMIREQUEST']._serialized_end=1872
+  _globals['_PERMISSION']._serialized_start=1874
+  _globals['_PERMISSION']._serialized_end=1934
+  _globals['_MEMBERSHIP']._serialized_start=1936
+  _globals['_MEMBERSHIP']._serialized_end=1982
+  _globals['_EXPIRY']._serialized_start=1984
+  _globals['_EXPIRY']._serialized_end=2071
+  _globals['_HIDDENTOOL']._serialized_start=2073
+  _globals['_HIDDENTOOL']._serialized_end=2138
+  _globals['_WHOAMIRESPONSE']._serialized_start=2141
+  _globals['_WHOAMIRESPONSE']._serialized_end=2661
+  _globals['_LISTPERMISSIONSREQUEST']._serialized_start=2663
+  _globals['_LISTPERMISSIONSREQUEST']._serialized_end=2687
+  _globals['_LISTPERMISSIONSRESPONSE']._serialized_start=2689
+  _globals['_LISTPERMISSIONSRESPONSE']._serialized_end=2760
+  _globals['_WATCHPOLICYREQUEST']._serialized_start=2762
+  _globals['_WATCHPOLICYREQUEST']._serialized_end=2782
+  _globals['_WATCHPOLICYRESPONSE']._serialized_start=2784
+  _globals['_WATCHPOLICYRESPONSE']._serialized_end=2876
+  _globals['_POLICYSERVICE']._serialized_start=3561
+  _globals['_POLICYSERVICE']._serialized_end=4199
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import struct_pb2 as _struct_pb2
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from rolegate.v1 import common_pb2 as _common_pb2
@@ -65,6 +66,8 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     """The key or app is bound to other workspaces. Public tools are refused too."""
     REFUSAL_REASON_UNKNOWN_TOOL: _RefusalReason.ValueType  # 4
     """The catalog has no such tool, prompt or resource."""
+    REFUSAL_REASON_TOOL_DISABLED: _RefusalReason.ValueType  # 11
+    """The catalog has switched it off for everyone. The sentence gives the reason."""
     REFUSAL_REASON_NOT_A_MEMBER: _RefusalReason.ValueType  # 5
     """The user has no role here. The words do not tell whether the workspace exists."""
     REFUSAL_REASON_MISSING_PERMISSION: _RefusalReason.ValueType  # 6
@@ -79,6 +82,20 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     """A bound argument or resolved address is not exactly one address a string."""
     REFUSAL_REASON_ADDRESS_NOT_GRANTED: _RefusalReason.ValueType  # 10
     """The permission is held, but not on this address, or only for reading."""
+    REFUSAL_REASON_OBJECT_REQUIRED: _RefusalReason.ValueType  # 12
+    """A selector without "?" finds nothing; or the request neither has all its
+    arguments nor was pruned for every selector. `selectors` names them all.
+    """
+    REFUSAL_REASON_INVALID_OBJECT: _RefusalReason.ValueType  # 13
+    """A selector finds something that is no value of its kind, or a key that a
+    server could mistake for one of its steps.
+    """
+    REFUSAL_REASON_OBJECT_NOT_GRANTED: _RefusalReason.ValueType  # 14
+    """The permission is held, but not on this object, or only for reading."""
+    REFUSAL_REASON_CONFIRMATION_REQUIRED: _RefusalReason.ValueType  # 15
+    """All else allows the call. Show the person `objects`, and if they agree, ask
+    again with `confirmed`.
+    """
 
 class RefusalReason(_RefusalReason, metaclass=_RefusalReasonEnumTypeWrapper):
     """Why a call is refused. The first that applies wins, in this order."""
@@ -93,6 +110,8 @@ REFUSAL_REASON_WORKSPACE_NOT_ALLOWED: RefusalReason.ValueType  # 3
 """The key or app is bound to other workspaces. Public tools are refused too."""
 REFUSAL_REASON_UNKNOWN_TOOL: RefusalReason.ValueType  # 4
 """The catalog has no such tool, prompt or resource."""
+REFUSAL_REASON_TOOL_DISABLED: RefusalReason.ValueType  # 11
+"""The catalog has switched it off for everyone. The sentence gives the reason."""
 REFUSAL_REASON_NOT_A_MEMBER: RefusalReason.ValueType  # 5
 """The user has no role here. The words do not tell whether the workspace exists."""
 REFUSAL_REASON_MISSING_PERMISSION: RefusalReason.ValueType  # 6
@@ -107,6 +126,20 @@ REFUSAL_REASON_INVALID_ADDRESS: RefusalReason.ValueType  # 9
 """A bound argument or resolved address is not exactly one address a string."""
 REFUSAL_REASON_ADDRESS_NOT_GRANTED: RefusalReason.ValueType  # 10
 """The permission is held, but not on this address, or only for reading."""
+REFUSAL_REASON_OBJECT_REQUIRED: RefusalReason.ValueType  # 12
+"""A selector without "?" finds nothing; or the request neither has all its
+arguments nor was pruned for every selector. `selectors` names them all.
+"""
+REFUSAL_REASON_INVALID_OBJECT: RefusalReason.ValueType  # 13
+"""A selector finds something that is no value of its kind, or a key that a
+server could mistake for one of its steps.
+"""
+REFUSAL_REASON_OBJECT_NOT_GRANTED: RefusalReason.ValueType  # 14
+"""The permission is held, but not on this object, or only for reading."""
+REFUSAL_REASON_CONFIRMATION_REQUIRED: RefusalReason.ValueType  # 15
+"""All else allows the call. Show the person `objects`, and if they agree, ask
+again with `confirmed`.
+"""
 Global___RefusalReason: _TypeAlias = RefusalReason  # noqa: Y015
 
 @_typing.final
@@ -120,6 +153,7 @@ class Caller(_message.Message):
     APP_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
     RESOURCE_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """A user id that the front end has verified. Case-sensitive."""
     app: _builtins.str
@@ -136,6 +170,14 @@ class Caller(_message.Message):
     def scopes(self) -> _common_pb2.Scopes:
         """Narrows the role, and with `token` or `app` narrows those further."""
 
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The user's groups that the front end has verified, without "group:". At most
+        1,000. They count for this request alone, beside the stored ones, and only if
+        the catalog has `groups = true`. They are ignored with `token` or `app`, and
+        so is one that is no valid name.
+        """
+
     def __init__(
         self,
         *,
@@ -144,10 +186,11 @@ class Caller(_message.Message):
         app: _builtins.str | None = ...,
         token: _builtins.str = ...,
         resource: _builtins.str = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_app", b"_app", "app", b"app", "scopes", b"scopes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_app", b"_app", "app", b"app", "resource", b"resource", "scopes", b"scopes", "token", b"token", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_app", b"_app", "app", b"app", "groups", b"groups", "resource", b"resource", "scopes", b"scopes", "token", b"token", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__app: _TypeAlias = _typing.Literal["app"]  # noqa: Y015
     _WhichOneofArgType__app: _TypeAlias = _typing.Literal["_app", b"_app"]  # noqa: Y015
@@ -169,6 +212,11 @@ class CheckInvokeRequest(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     PRUNED_FIELD_NUMBER: _builtins.int
+    ALL_ARGUMENTS_FIELD_NUMBER: _builtins.int
+    SELECTORS_FIELD_NUMBER: _builtins.int
+    RESOLVED_OBJECTS_FIELD_NUMBER: _builtins.int
+    CONFIRMED_FIELD_NUMBER: _builtins.int
+    AUDIT_ONLY_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Required. The workspace in which the tool will run."""
     tool: _builtins.str
@@ -181,9 +229,18 @@ class CheckInvokeRequest(_message.Message):
     """
     pruned: _builtins.bool
     """The call has arguments that are left out of `arguments`, and the front end
-    will ask again with any that address_required names, sending null for one
-    that the call lacks. Such an answer is then not logged, counted or traced.
-    This changes no verdict.
+    will ask again with any that address_required or object_required names,
+    sending null for an address that the call lacks. Such an answer is then not
+    logged, counted or traced. This changes no verdict.
+    """
+    all_arguments: _builtins.bool
+    """`arguments` is whole, so what it lacks is absent from the call."""
+    confirmed: _builtins.bool
+    """The person has agreed to this very call. It lifts confirmation_required."""
+    audit_only: _builtins.bool
+    """A dry run: the front end will run the call even if it is refused, unless the
+    key or app itself is. This changes no verdict. The decision log marks the
+    call `"enforced": false`, and holds its bound arguments.
     """
     @_builtins.property
     def caller(self) -> Global___Caller:
@@ -191,14 +248,30 @@ class CheckInvokeRequest(_message.Message):
 
     @_builtins.property
     def arguments(self) -> _struct_pb2.Struct:
-        """The tool's arguments. Only those that the catalog binds to addresses are
-        read, so send no others. Each is a string or a list of 1 to 100 strings.
+        """The tool's arguments. Only those that the catalog binds to addresses and
+        objects are read. For a tool that binds objects, also set `all_arguments` or
+        `selectors`.
         """
 
     @_builtins.property
     def resolved_addresses(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.AddressAccess]:
         """Addresses that the handler looked up itself, such as the one that owns
         a thread. They are checked as well as the bound arguments. At most 100.
+        """
+
+    @_builtins.property
+    def selectors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Without `all_arguments`: the selectors that `arguments` was pruned for. If
+        one of the tool's is missing, the answer is object_required. Pruning keeps
+        each value that a selector reaches; a stand-in, such as false, for a value of
+        another shape; and each key that differs from a step only in letter case,
+        Unicode form or punctuation.
+        """
+
+    @_builtins.property
+    def resolved_objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
+        """Objects that the handler looked up itself. They are checked as well as the
+        bound arguments. At most 100. See CheckInvokeResponse.resolved_object_count.
         """
 
     def __init__(
@@ -212,10 +285,15 @@ class CheckInvokeRequest(_message.Message):
         kind: Global___Kind.ValueType = ...,
         traceparent: _builtins.str = ...,
         pruned: _builtins.bool = ...,
+        all_arguments: _builtins.bool = ...,
+        selectors: _abc.Iterable[_builtins.str] | None = ...,
+        resolved_objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
+        confirmed: _builtins.bool = ...,
+        audit_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "caller", b"caller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "caller", b"caller", "kind", b"kind", "pruned", b"pruned", "resolved_addresses", b"resolved_addresses", "tool", b"tool", "traceparent", b"traceparent", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_arguments", b"all_arguments", "arguments", b"arguments", "audit_only", b"audit_only", "caller", b"caller", "confirmed", b"confirmed", "kind", b"kind", "pruned", b"pruned", "resolved_addresses", b"resolved_addresses", "resolved_objects", b"resolved_objects", "selectors", b"selectors", "tool", b"tool", "traceparent", b"traceparent", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -232,12 +310,17 @@ class CheckInvokeResponse(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    RESOLVED_OBJECT_COUNT_FIELD_NUMBER: _builtins.int
     allowed: _builtins.bool
     """Always present. True is the only value that lets a tool run."""
     user: _builtins.str
     """The user who was checked: for a token, its owner. Empty for an invalid token."""
     revision: _builtins.str
     """The version of the policy that answered. Opaque."""
+    resolved_object_count: _builtins.int
+    """How many `resolved_objects` were read. A service that predates them leaves
+    this 0, and its `allowed` then says nothing about them.
+    """
     @_builtins.property
     def refusal(self) -> Global___Refusal:
         """Why not."""
@@ -256,10 +339,11 @@ class CheckInvokeResponse(_message.Message):
         user: _builtins.str = ...,
         revision: _builtins.str = ...,
         error: Global___CheckError | None = ...,
+        resolved_object_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_allowed", b"_allowed", "allowed", b"allowed", "error", b"error", "refusal", b"refusal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allowed", b"_allowed", "allowed", b"allowed", "error", b"error", "refusal", b"refusal", "revision", b"revision", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allowed", b"_allowed", "allowed", b"allowed", "error", b"error", "refusal", b"refusal", "resolved_object_count", b"resolved_object_count", "revision", b"revision", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allowed: _TypeAlias = _typing.Literal["allowed"]  # noqa: Y015
     _WhichOneofArgType__allowed: _TypeAlias = _typing.Literal["_allowed", b"_allowed"]  # noqa: Y015
@@ -308,6 +392,10 @@ class Refusal(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     ACCESS_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
+    SELECTORS_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    OBJECT_FIELD_NUMBER: _builtins.int
+    OBJECTS_FIELD_NUMBER: _builtins.int
     message: _builtins.str
     """"Refused (CODE): SENTENCE". Show it to the model as it is."""
     reason: Global___RefusalReason.ValueType
@@ -315,11 +403,17 @@ class Refusal(_message.Message):
     code: _builtins.str
     """The reason as it stands in `message`: "missing_permission"."""
     permission: _builtins.str
-    """The first permission lacking; for address_not_granted, the first one held."""
+    """The first permission lacking; for an address or object that is not
+    granted, the first one held.
+    """
     address: _builtins.str
     """For address_not_granted: the address, in its canonical spelling."""
     access: _common_pb2.Access.ValueType
-    """For address_not_granted: the access that was needed."""
+    """For an address or object that is not granted: the access that was needed."""
+    kind: _builtins.str
+    """For invalid_object and object_not_granted: the kind, such as "file"."""
+    object: _builtins.str
+    """For object_not_granted: the object, in its canonical spelling."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The roles held in the workspace, sorted, from missing_permission onward."""
@@ -330,9 +424,18 @@ class Refusal(_message.Message):
 
     @_builtins.property
     def arguments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """For address_required, every bound argument. For the other two address
-        reasons, the argument at fault; none if it was a resolved address.
+        """For address_required and object_required, every argument that is bound to an
+        address. For the other address and object reasons, the argument or selector
+        at fault; none if the handler resolved the value.
         """
+
+    @_builtins.property
+    def selectors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For address_required and object_required: all of the tool's selectors."""
+
+    @_builtins.property
+    def objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
+        """For confirmation_required: every address and object that the call would use."""
 
     def __init__(
         self,
@@ -346,10 +449,14 @@ class Refusal(_message.Message):
         address: _builtins.str = ...,
         access: _common_pb2.Access.ValueType = ...,
         arguments: _abc.Iterable[_builtins.str] | None = ...,
+        selectors: _abc.Iterable[_builtins.str] | None = ...,
+        kind: _builtins.str = ...,
+        object: _builtins.str = ...,
+        objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "address", b"address", "arguments", b"arguments", "code", b"code", "message", b"message", "missing_permissions", b"missing_permissions", "permission", b"permission", "reason", b"reason", "roles", b"roles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "address", b"address", "arguments", b"arguments", "code", b"code", "kind", b"kind", "message", b"message", "missing_permissions", b"missing_permissions", "object", b"object", "objects", b"objects", "permission", b"permission", "reason", b"reason", "roles", b"roles", "selectors", b"selectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -440,15 +547,23 @@ class Tool(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     ADDRESS_ARGUMENTS_FIELD_NUMBER: _builtins.int
     REQUIRES_FIELD_NUMBER: _builtins.int
+    SELECTORS_FIELD_NUMBER: _builtins.int
+    CONFIRM_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name; for a resource, its URI or URI template."""
+    confirm: _builtins.bool
+    """Whether the person is asked before each call."""
     @_builtins.property
     def address_arguments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The arguments that CheckInvoke needs."""
+        """The arguments that are bound to addresses, which CheckInvoke needs."""
 
     @_builtins.property
     def requires(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The permissions it needs, all of them. Empty for a public tool."""
+
+    @_builtins.property
+    def selectors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The selectors of the objects that CheckInvoke needs."""
 
     def __init__(
         self,
@@ -456,10 +571,12 @@ class Tool(_message.Message):
         name: _builtins.str = ...,
         address_arguments: _abc.Iterable[_builtins.str] | None = ...,
         requires: _abc.Iterable[_builtins.str] | None = ...,
+        selectors: _abc.Iterable[_builtins.str] | None = ...,
+        confirm: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address_arguments", b"address_arguments", "name", b"name", "requires", b"requires"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address_arguments", b"address_arguments", "confirm", b"confirm", "name", b"name", "requires", b"requires", "selectors", b"selectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -467,7 +584,7 @@ Global___Tool: _TypeAlias = Tool  # noqa: Y015
 
 @_typing.final
 class ListAllowedToolsResponse(_message.Message):
-    """What the caller may see. Addresses never change it."""
+    """What the caller may see. Addresses and objects never change it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -610,6 +727,38 @@ class Membership(_message.Message):
 Global___Membership: _TypeAlias = Membership  # noqa: Y015
 
 @_typing.final
+class Expiry(_message.Message):
+    """When a line that gives the user a role or a group ends."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOLDER_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    holder: _builtins.str
+    """Who holds it: the user, or "group:NAME"."""
+    held: _builtins.str
+    """"role:NAME" or "group:NAME"."""
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """The first instant at which it no longer counts."""
+
+    def __init__(
+        self,
+        *,
+        holder: _builtins.str = ...,
+        held: _builtins.str = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "held", b"held", "holder", b"holder"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Expiry: _TypeAlias = Expiry  # noqa: Y015
+
+@_typing.final
 class HiddenTool(_message.Message):
     """A tool that is left out of the caller's list."""
 
@@ -657,6 +806,9 @@ class WhoAmIResponse(_message.Message):
     APP_FIELD_NUMBER: _builtins.int
     KEY_ID_FIELD_NUMBER: _builtins.int
     WORKSPACE_NOUN_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    OBJECTS_FIELD_NUMBER: _builtins.int
+    EXPIRIES_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """The user: for a token, its owner. Empty for an invalid token."""
     workspace: _builtins.str
@@ -701,6 +853,18 @@ class WhoAmIResponse(_message.Message):
         or workspace_not_allowed. Nothing about `workspace` is then filled in.
         """
 
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The user's groups there, stored or asserted, that the policy names. Sorted."""
+
+    @_builtins.property
+    def objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
+        """The objects that are granted to the user and their groups, sorted."""
+
+    @_builtins.property
+    def expiries(self) -> _containers.RepeatedCompositeFieldContainer[Global___Expiry]:
+        """The roles and groups that are held for a limited time, soonest first."""
+
     def __init__(
         self,
         *,
@@ -718,10 +882,13 @@ class WhoAmIResponse(_message.Message):
         app: _builtins.str = ...,
         key_id: _builtins.str = ...,
         workspace_noun: _builtins.str = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
+        objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
+        expiries: _abc.Iterable[Global___Expiry] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "app", b"app", "default_workspace", b"default_workspace", "hidden_tools", b"hidden_tools", "key_id", b"key_id", "memberships", b"memberships", "permissions", b"permissions", "refusal", b"refusal", "revision", b"revision", "roles", b"roles", "tools", b"tools", "user", b"user", "workspace", b"workspace", "workspace_noun", b"workspace_noun"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "app", b"app", "default_workspace", b"default_workspace", "expiries", b"expiries", "groups", b"groups", "hidden_tools", b"hidden_tools", "key_id", b"key_id", "memberships", b"memberships", "objects", b"objects", "permissions", b"permissions", "refusal", b"refusal", "revision", b"revision", "roles", b"roles", "tools", b"tools", "user", b"user", "workspace", b"workspace", "workspace_noun", b"workspace_noun"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -804,11 +971,11 @@ class WatchPolicyResponse(_message.Message):
     """Any list may have changed."""
     @_builtins.property
     def workspaces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Workspaces whose roles changed."""
+        """Workspaces whose roles changed, or the roles of whose groups."""
 
     @_builtins.property
     def users(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Users whose memberships, keys or apps changed."""
+        """Users whose memberships, keys or apps changed or expired."""
 
     def __init__(
         self,

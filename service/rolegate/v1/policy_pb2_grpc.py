@@ -28,7 +28,7 @@ if _version_not_supported:
 class PolicyServiceStub:
     """The two gates of an MCP front end.
 
-    may call = role in the workspace ∩ credential's scopes ∩ granted addresses
+    may call = role in the workspace ∩ credential's scopes ∩ granted addresses and objects
 
     Every answer reflects every change that was complete when its request
     arrived. A refusal is an answer, with status OK. Other statuses:
@@ -85,7 +85,7 @@ class PolicyServiceStub:
 class PolicyServiceServicer:
     """The two gates of an MCP front end.
 
-    may call = role in the workspace ∩ credential's scopes ∩ granted addresses
+    may call = role in the workspace ∩ credential's scopes ∩ granted addresses and objects
 
     Every answer reflects every change that was complete when its request
     arrived. A refusal is an answer, with status OK. Other statuses:
@@ -202,7 +202,7 @@ def add_PolicyServiceServicer_to_server(servicer, server):
 class PolicyService:
     """The two gates of an MCP front end.
 
-    may call = role in the workspace ∩ credential's scopes ∩ granted addresses
+    may call = role in the workspace ∩ credential's scopes ∩ granted addresses and objects
 
     Every answer reflects every change that was complete when its request
     arrived. A refusal is an answer, with status OK. Other statuses:

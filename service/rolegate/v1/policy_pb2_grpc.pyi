@@ -29,7 +29,7 @@ GRPC_VERSION: str
 class PolicyServiceStub:
     """The two gates of an MCP front end.
 
-      may call = role in the workspace ∩ credential's scopes ∩ granted addresses
+      may call = role in the workspace ∩ credential's scopes ∩ granted addresses and objects
 
     Every answer reflects every change that was complete when its request
     arrived. A refusal is an answer, with status OK. Other statuses:
@@ -76,7 +76,7 @@ class PolicyServiceStub:
 class PolicyServiceAsyncStub(PolicyServiceStub):
     """The two gates of an MCP front end.
 
-      may call = role in the workspace ∩ credential's scopes ∩ granted addresses
+      may call = role in the workspace ∩ credential's scopes ∩ granted addresses and objects
 
     Every answer reflects every change that was complete when its request
     arrived. A refusal is an answer, with status OK. Other statuses:
@@ -119,7 +119,7 @@ class PolicyServiceAsyncStub(PolicyServiceStub):
 class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
     """The two gates of an MCP front end.
 
-      may call = role in the workspace ∩ credential's scopes ∩ granted addresses
+      may call = role in the workspace ∩ credential's scopes ∩ granted addresses and objects
 
     Every answer reflects every change that was complete when its request
     arrived. A refusal is an answer, with status OK. Other statuses:

@@ -2,11 +2,10 @@
 
 from collections.abc import AsyncIterator, Mapping, MutableSequence
 from copy import deepcopy
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rolegate.client import Caller, Decision
 from rolegate.client._interface import PolicyClient
-from rolegate.client._requests import Kind, Resolved
 from rolegate.v1 import policy_pb2
 
 _Entry = TypeVar("_Entry", policy_pb2.Tool, policy_pb2.HiddenTool)
@@ -29,12 +28,10 @@ class Named:
         workspace: str,
         tool: str,
         arguments: Mapping[str, object] | None = None,
-        *,
-        resolved: Resolved = (),
-        kind: Kind = "tool",
+        **options: Any,
     ) -> Decision:
         decision = await self._client.check(
-            caller, workspace, self._prefix + tool, arguments, resolved=resolved, kind=kind
+            caller, workspace, self._prefix + tool, arguments, **options
         )
         if refusal := decision.refusal:  # the model knows the tool by its bare name
             refusal.message = refusal.message.replace(f'named "{self._prefix}', 'named "', 1)

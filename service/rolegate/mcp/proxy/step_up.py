@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from typing import Any
 
 from mcp.server.context import CallNext, HandlerResult
 from mcp.types import RequestId
@@ -16,7 +17,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rolegate.client import Caller, Decision, InvalidRequest
 from rolegate.client._interface import PolicyClient
-from rolegate.client._requests import Kind, Resolved
 from rolegate.mcp._failures import Refused
 from rolegate.mcp.guard.actors import Context
 from rolegate.mcp.proxy.scopes import ScopeNames, is_scope
@@ -51,14 +51,10 @@ class StepUpClient:
         workspace: str,
         tool: str,
         arguments: Mapping[str, object] | None = None,
-        *,
-        resolved: Resolved = (),
-        kind: Kind = "tool",
+        **options: Any,
     ) -> Decision:
         async def check(caller: Caller) -> Decision:
-            return await self._client.check(
-                caller, workspace, tool, arguments, resolved=resolved, kind=kind
-            )
+            return await self._client.check(caller, workspace, tool, arguments, **options)
 
         decision = await check(caller)
         exchange, refusal = _exchange.get(), decision.refusal

@@ -18,6 +18,7 @@ from rolegate.formats.rule_file import FILES
 from rolegate.formats.toml_file import TomlFile
 from rolegate.model.catalog import KINDS, TEMPLATE_VARIABLE, Catalog, Entry, EntryName
 from rolegate.model.names import printable
+from rolegate.model.objects import ObjectType
 from rolegate.model.problems import Problem
 
 STILL = 5.0
@@ -50,6 +51,7 @@ class CutShortGuard:
         self._folder = folder
         self._saves: dict[str, _Save] = {}
         self._labels: dict[str, str] = {}
+        self._kinds: dict[str, ObjectType] = {}
         self._now = 0.0
 
     def whole_lines(
@@ -72,11 +74,12 @@ class CutShortGuard:
         save = self._saves[CATALOG]
         save.written = save.in_force = catalog
         self._labels |= catalog.permissions
+        self._kinds |= catalog.objects
         if not save.earlier_entries:
             return catalog
         had, has = save.earlier_entries, _entries(catalog)
         laxer = [name for name, entry in has.items() if name in had and _laxer(entry, had[name])]
-        # In a text that has only lost its end, any entry may have had a table of addresses there.
+        # In a text that has only lost its end, any entry may have had a table of bindings there.
         shortened = (old != save.text and old.startswith(save.text) for old in save.earlier_texts)
         if laxer and not any(shortened):
             last = _last_entry(catalog, save.text)
@@ -85,6 +88,8 @@ class CutShortGuard:
             entry = has[name].narrowed_by(had[name])
             section = {f"{name.kind}s": {**catalog.section(name.kind), name.name: entry}}
             labels = {**catalog.permissions, **{p: self._labels[p] for p in entry.requires}}
+            kinds = {b.kind: self._kinds[b.kind] for b in entry.objects if b.kind in self._kinds}
+            catalog = replace(catalog, objects={**catalog.objects, **kinds})
             catalog = replace(catalog, permissions=labels, **section)  # type: ignore[arg-type]
             self._hold(CATALOG, f"{printable(str(name), 80)} has lost a restriction")
         if lost := _lost_resources(had, catalog):
@@ -150,8 +155,13 @@ def _entries(catalog: Catalog | None) -> dict[EntryName, Entry]:
 
 
 def _laxer(entry: Entry, before: Entry) -> bool:
-    fewer_permissions = set(entry.requires) < set(before.requires)
-    return fewer_permissions or entry.narrowed_by(before).addresses != entry.addresses
+    return (
+        set(entry.requires) < set(before.requires)
+        or entry.narrowed_by(before).addresses != entry.addresses
+        or not set(entry.selectors).issuperset(before.selectors)
+        or entry.confirm < before.confirm
+        or bool(entry.disabled) < bool(before.disabled)
+    )
 
 
 def _last_entry(catalog: Catalog, text: str) -> EntryName:

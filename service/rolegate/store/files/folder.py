@@ -24,7 +24,15 @@ from rolegate.model.selection import Selection
 from rolegate.store.parsed_policy import ParsedPolicy
 from rolegate.store.shipped import MODEL_FILES, enforcers, model_problems
 
-POLICY_FILES = (CATALOG, *FILES.values())
+POLICY_FILES = (CATALOG, FILES["roles"], FILES["addresses"])  # every folder has these
+OBJECTS = FILES["objects"]
+EDITED_FILES = (*POLICY_FILES, OBJECTS)
+_OBJECTS_MODEL = "objects.conf"
+
+
+def files_read_under(catalog: Catalog | None) -> tuple[str, ...]:
+    """A folder that uses no objects may have a file of that name for some other purpose."""
+    return EDITED_FILES if catalog and catalog.objects else POLICY_FILES
 
 
 def read_folder(path: Path) -> ParsedPolicy:
@@ -39,7 +47,7 @@ def read_texts(path: Path) -> tuple[dict[str, str], list[Problem]]:
         raise Error(f"there is no policy folder at {path}; `rolegate init {path}` writes one")
     texts = {}
     problems: list[Problem] = []
-    for name in (*POLICY_FILES, *MODEL_FILES):
+    for name in (*EDITED_FILES, *MODEL_FILES):
         try:
             if name in POLICY_FILES or (path / name).exists():
                 texts[name] = read_text(path / name)
@@ -57,7 +65,7 @@ class Folder:
     """One reading of a folder, from which the next is made at the cost of what has changed."""
 
     texts: Mapping[str, str] = field(default_factory=dict)
-    digests: Sequence[bytes] = ()  # of each of POLICY_FILES
+    digests: Mapping[str, bytes] = field(default_factory=dict)  # of each file that is read
     catalog: Catalog | None = None
     files: Sequence[RuleFile] = tuple(map(RuleFile, FILES))
     problems: Sequence[Problem] = ()  # those that each file shows by itself
@@ -66,7 +74,7 @@ class Folder:
     @property
     def revision(self) -> str:
         """The same for the same files, on every replica."""
-        return sha256(b"".join(self.digests)).hexdigest()[:12]
+        return sha256(b"".join(self.digests.values())).hexdigest()[:12]
 
     def edited(
         self, texts: Mapping[str, str], unread: Sequence[Problem]
@@ -82,18 +90,22 @@ class Folder:
             except InvalidPolicy as error:
                 catalog = None
                 problems += error.problems
-        edits = [file.edited(texts.get(FILES[file.model], "")) for file in self.files]
+        read = {name: texts.get(name, "") for name in files_read_under(catalog)}
+        if OBJECTS not in read:
+            problems = [p for p in problems if p.source not in (OBJECTS, _OBJECTS_MODEL)]
+        readable = all(p.source not in read for p in unread) and texts.keys() >= set(POLICY_FILES)
+        edits = [file.edited(read.get(FILES[file.model], ""), catalog) for file in self.files]
         files = [file for file, _ in edits]
         problems += (problem for file in files for problem in file.problems)
-        digests = [
-            self.digests[index]
-            if name in texts and texts[name] == self.texts.get(name)
-            else sha256(texts.get(name, "").encode()).digest()
-            for index, name in enumerate(POLICY_FILES)
-        ]
+        digests = {
+            name: self.digests[name]
+            if name in self.digests and text == self.texts.get(name, "")
+            else sha256(text.encode()).digest()
+            for name, text in read.items()
+        }
         folder, changed = Folder(texts, digests, catalog, files, problems), Selection()
 
-        if catalog is None or not texts.keys() >= set(POLICY_FILES):
+        if catalog is None or not readable:
             return folder, changed
         if self.compiled is None:
             compiled = compile_policy(catalog, folder.rules(), enforcers(), folder.revision)
@@ -125,6 +137,10 @@ class Folder:
         name = FILES["addresses"]
         if self.catalog and name in self.texts and all(p.source != name for p in self.problems):
             parsed.problems += no_addresses(parsed.rules, self.catalog)
+        if self.catalog and not self.catalog.objects and self.texts.get(OBJECTS, "").strip():
+            message = "this file is not read, since the catalog has no kinds of object"
+            fix = f"name them under [objects] in {CATALOG}"
+            parsed.problems.append(Problem(OBJECTS, 0, message, fix=fix, warning=True))
         parsed.compile(self.compiled)
         return parsed
 

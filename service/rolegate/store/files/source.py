@@ -18,7 +18,7 @@ from rolegate.model.problems import InvalidPolicy, Problem, errors_in
 from rolegate.model.selection import Selection
 from rolegate.store.coalescer import Coalescer
 from rolegate.store.files.cut_short import CutShortGuard, Signature
-from rolegate.store.files.folder import POLICY_FILES, Folder, read_texts
+from rolegate.store.files.folder import EDITED_FILES, Folder, files_read_under, read_texts
 from rolegate.store.shipped import MODEL_FILES
 from rolegate.store.source import Logger, Wanted
 
@@ -66,7 +66,7 @@ class FileSource:
         self._path = path
         self._log = log
         self._keep = keep
-        self._paths = [os.fsencode(path / name) for name in (*POLICY_FILES, *MODEL_FILES)]
+        self._paths = [os.fsencode(path / name) for name in (*EDITED_FILES, *MODEL_FILES)]
         self._guard = CutShortGuard(path)
         self._folder = Folder()  # the last reading that could be compiled
         self._last_good: Policy | None = None
@@ -131,7 +131,7 @@ class FileSource:
 
     def _take(self, reading: _Reading, signature: _Signature) -> _Loaded:
         guard, (texts, unread) = self._guard, reading
-        texts = guard.whole_lines(texts, dict(zip(POLICY_FILES, signature, strict=False)))
+        texts = guard.whole_lines(texts, dict(zip(EDITED_FILES, signature, strict=False)))
         folder, changed = self._folder.edited(texts, unread)
         valid, policy, outage = folder.is_valid(), None, ""
         if folder.compiled is None:
@@ -150,7 +150,7 @@ class FileSource:
             return [*folder.parsed().problems, *held]
 
         # A stray model file changes no verdict, so it is probed only while it may be the error.
-        probed = self._paths[: len(POLICY_FILES)] if valid else self._paths
+        probed = self._paths[: len(files_read_under(folder.catalog))] if valid else self._paths
         return _Loaded(signature, probed, policy, outage, problems, unread, guard.until)
 
     def _in_force(self, compiled: Policy, changed: Selection, valid: bool) -> Policy | None:
@@ -163,11 +163,14 @@ class FileSource:
             return None
         for workspace, users in changed.items():
             self._since_good.add(workspace, *users or ())
-        present = set(self._folder.rules_in(self._since_good))
+        doubted = self._since_good if catalog.reads_rules_as(good.catalog) else good.everything()
+        present = {
+            r for r in self._folder.rules_in(doubted) if catalog.reads_alike(good.catalog, r)
+        }
         return recompile(
             good,
-            self._since_good,
-            (rule for rule in good.rules_in(self._since_good) if rule in present),
+            doubted,
+            (rule for rule in good.rules_in(doubted) if rule in present),
             f"{good.revision}-{revision}",
             good.catalog.narrowed_by(catalog),
         )
@@ -193,11 +196,9 @@ class FileSource:
     def _unfinished(self, reading: _Reading | Error, signature: _Signature) -> bool:
         if isinstance(reading, Error):
             return True
-        changed = {
-            name
-            for index, name in enumerate(POLICY_FILES)
-            if signature[index : index + 1] != self._loaded.signature[index : index + 1]
-        }
+        before = dict(zip(EDITED_FILES, self._loaded.signature, strict=False))
+        now = zip(EDITED_FILES, signature, strict=False)
+        changed = [name for name, signed in now if signed != before.get(name)]
         return any(not reading[0].get(name, "").endswith(("\n", "\r")) for name in changed)
 
     def _leave_for_others(self, texts: Mapping[str, str]) -> None:

@@ -8,9 +8,9 @@ import sqlalchemy as sa
 
 from rolegate.decision.compiler import compile_policy, recompile
 from rolegate.decision.policy import Policy
-from rolegate.model.names import ANY
+from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.problems import Problem
-from rolegate.model.rules import Rule, line_of, model_of
+from rolegate.model.rules import GroupMembership, Rule, line_of, model_of
 from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.store.shipped import enforcers
 from rolegate.store.sql import revisions, rule_tables
@@ -57,7 +57,7 @@ class Changes:
         """The old policy, if it is still right for `wanted`."""
         if self.since is None or self.touched is None or ANY in self.touched:
             return None
-        return None if wanted.shared_with(self.touched) else self.since.policy
+        return None if wanted.affected_by(self.touched) else self.since.policy
 
 
 def changes_since(
@@ -122,12 +122,26 @@ def excerpt(connection: sa.Connection, known: Changes, wanted: Selection) -> Pol
     changes = changes_since(connection, known.since, known)
     old, touched, revision = changes.since, changes.touched, str(changes.state.revision)
     if old is None or touched is None or ANY in touched:
-        rows = rule_tables.read_selected(connection, Selection(wanted | {ANY: {ROLE_LINES}}))
-        catalog = rule_tables.stored_catalog(connection)
-        return compile_policy(catalog, _sorted_out(rows)[0], enforcers(), revision)
-    stale = Selection({name: wanted[name] for name in wanted.shared_with(touched)})
-    rules, _ = _sorted_out(rule_tables.read_selected(connection, stale))
+        return policy_about(connection, wanted, revision)
+    stale = Selection({name: wanted[name] for name in wanted.affected_by(touched)})
+    rules = _read_with_groups(connection, stale)
     return recompile(old.policy, Selection(dict.fromkeys(stale)), rules, revision)
+
+
+def policy_about(connection: sa.Connection, wanted: Selection, revision: str = "") -> Policy:
+    """A policy that is right for `wanted`, from nothing but the rows that bear on it."""
+    rules = _read_with_groups(connection, Selection(wanted | {ANY: {ROLE_LINES}}))
+    return compile_policy(rule_tables.stored_catalog(connection), rules, enforcers(), revision)
+
+
+def _read_with_groups(connection: sa.Connection, wanted: Selection) -> dict[Rule, int]:
+    """The rules in `wanted`, and those of the groups that its users are in."""
+    rules, _ = _sorted_out(rule_tables.read_selected(connection, wanted))
+    groups = Selection()
+    for rule in rules:
+        if isinstance(rule, GroupMembership):
+            groups.add(rule.workspace, GROUP_PREFIX + rule.group)
+    return rules | _sorted_out(rule_tables.read_selected(connection, groups))[0]
 
 
 def _sorted_out(rows: Iterable[Row]) -> tuple[dict[Rule, int], _Unreadable]:

@@ -6,14 +6,20 @@ goes on. A change that needs both takes RULES first, and CREDENTIALS as late as 
 """
 
 import time
+from collections.abc import Iterable
 from enum import Enum
 
 import sqlalchemy as sa
 from sqlalchemy.exc import OperationalError
 
+from rolegate.model.rules import MODELS, Model
+from rolegate.store.sql.schema import RULES
+
 LONGEST_WAIT = 60
 
-_RULE_TABLES = "casbin_rule, casbin_address_rule, rolegate_catalog, rolegate_revision"
+
+def _rule_tables(models: Iterable[Model]) -> str:
+    return ", ".join([*(RULES[m].name for m in models), "rolegate_catalog", "rolegate_revision"])
 
 
 class Lock(Enum):
@@ -22,7 +28,7 @@ class Lock(Enum):
 
 
 _TABLES = {
-    Lock.RULES: _RULE_TABLES,
+    Lock.RULES: _rule_tables(MODELS),
     Lock.CREDENTIALS: "rolegate_api_key, rolegate_approval, rolegate_app_token, rolegate_history",
 }
 
@@ -45,14 +51,14 @@ def take(connection: sa.Connection, lock: Lock, seconds: float = LONGEST_WAIT) -
         )
 
 
-def pin_rule_tables(connection: sa.Connection) -> None:
+def pin_rule_tables(connection: sa.Connection, models: Iterable[Model] = MODELS) -> None:
     """Call it first in a transaction. One that began before a TRUNCATE would find no rows."""
-    deadline = time.monotonic() + LONGEST_WAIT
+    deadline, tables = time.monotonic() + LONGEST_WAIT, _rule_tables(models)
     while connection.dialect.name == "postgresql":
         try:
             # It lets go often, or it could deadlock someone who truncates one table after another.
             connection.exec_driver_sql(
-                f"SET LOCAL lock_timeout = '0.4s'; LOCK {_RULE_TABLES} IN ACCESS SHARE MODE"
+                f"SET LOCAL lock_timeout = '0.4s'; LOCK {tables} IN ACCESS SHARE MODE"
             )
             return
         except OperationalError as error:

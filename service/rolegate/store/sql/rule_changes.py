@@ -11,7 +11,7 @@ from rolegate.decision.policy import Policy
 from rolegate.decision.validation import Validator
 from rolegate.model.errors import Conflict, FailedPrecondition, Malformed
 from rolegate.model.names import ANY
-from rolegate.model.rules import AddressGrant, Rule, line_of
+from rolegate.model.rules import AddressGrant, Rule, line_of, names_a_group
 from rolegate.store.shipped import enforcers
 from rolegate.store.sql import history, locks, revisions, rule_tables
 from rolegate.store.sql.history import Author
@@ -88,7 +88,8 @@ def _validate(
     connection: sa.Connection, workspace: str, added: Set[Rule], removed: Set[Rule]
 ) -> None:
     """Refuses what a change would break. Rows that were invalid before do not stand in its way."""
-    if workspace != ANY and all(isinstance(rule, AddressGrant) for rule in added):
+    sure = all(isinstance(rule, AddressGrant) and not names_a_group(rule) for rule in added)
+    if workspace != ANY and sure:
         return
     catalog = rule_tables.stored_catalog(connection)
 

@@ -1,7 +1,7 @@
 """What each admin change does to the rules. `rule_changes.commit` validates and writes it."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
@@ -9,9 +9,10 @@ from rolegate.model.addresses import Access
 from rolegate.model.errors import AlreadyExists, FailedPrecondition, Malformed, NotFound
 from rolegate.model.names import ANY, ROLE_PREFIX, quoted
 from rolegate.model.rules import AddressGrant, Inclusion, Membership, PermissionGrant, Rule
-from rolegate.model.selection import ROLE_LINES
+from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.store.credentials import apps, keys
 from rolegate.store.sql.history import Line
+from rolegate.store.sql.loading import policy_about
 from rolegate.store.sql.rule_tables import read_rules
 from rolegate.store.sql.schema import RULE_USER, RULE_WORKSPACE, api_keys
 
@@ -97,7 +98,7 @@ def delete_role(connection: sa.Connection, workspace: str, role: str, heir: str)
         raise FailedPrecondition(
             f"role {quoted(role)} has {len(members):,} member(s); name a role to move them to"
         )
-    moved: set[Rule] = {Membership(rule.user, heir, rule.workspace) for rule in members}
+    moved: set[Rule] = {replace(rule, role=heir) for rule in members}
     among = [_HELD == ROLE_PREFIX + heir, *_meeting(workspace)]
     if len(members) <= _MOST_NAMED:  # the heir may have many more members than this role
         among.append(RULE_USER.in_({rule.user for rule in members}))
@@ -131,8 +132,8 @@ def set_address(
 
 
 def workspaces_of(connection: sa.Connection, user: str, among: Collection[str]) -> set[str]:
-    held = read_rules(connection, RULE_WORKSPACE.in_(among), RULE_USER == user, models=["roles"])
-    return {rule.workspace for rule in held}
+    wanted = Selection({workspace: {user, ROLE_LINES} for workspace in among})
+    return set(policy_about(connection, wanted).memberships(user, among))
 
 
 def _lines_of(connection: sa.Connection, workspace: str, role: str) -> dict[Rule, int]:

@@ -54,10 +54,11 @@ def _rule_table(name: str) -> sa.Table:
 RULES: dict[Model, sa.Table] = {
     "roles": _rule_table("casbin_rule"),
     "addresses": _rule_table("casbin_address_rule"),
+    "objects": _rule_table("casbin_object_rule"),
 }
 # Spelled as in the index that serves them. The user is "" in the lines that define roles.
 RULE_WORKSPACE = sa.literal_column(
-    "coalesce(CASE WHEN ptype = 'g' THEN v2 ELSE v1 END, '')", sa.Text
+    "coalesce(CASE WHEN ptype IN ('g', 'g2') THEN v2 ELSE v1 END, '')", sa.Text
 )
 RULE_USER = sa.literal_column(
     "CASE WHEN substr(v0, 1, 5) = 'role:' THEN '' ELSE coalesce(v0, '') END", sa.Text

@@ -109,11 +109,13 @@ def _read(database: Database) -> tuple[ParsedPolicy, list[Problem]]:
     with database.reading() as connection:
         if migrations.version(connection) is None:
             return stored, []
+        # Reading migrates nothing, and an older schema has no table of objects.
+        models = [model for model in TABLES if sa.inspect(connection).has_table(TABLES[model])]
     with database.reading() as connection:
-        locks.pin_rule_tables(connection)
+        locks.pin_rule_tables(connection, models)
         stored.revision = str(revisions.newest(connection))
         text = rule_tables.catalog_text(connection)
-        for _, _, number, rule in rule_tables.read_rows(connection):
+        for _, _, number, rule in rule_tables.read_rows(connection, models=models):
             if isinstance(rule, Problem):
                 junk.append(rule)
             else:

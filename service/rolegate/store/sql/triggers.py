@@ -6,17 +6,17 @@ from rolegate.model.errors import Outage
 from rolegate.store.sql import locks, revisions
 from rolegate.store.sql.locks import Lock
 
-_TABLES = "'casbin_rule', 'casbin_address_rule', 'rolegate_catalog'"
+_TABLES = "'casbin_rule', 'casbin_address_rule', 'casbin_object_rule', 'rolegate_catalog'"
 # For each kind of database: how many the migrations make, and those that are at work. With each
 # comes the statement that would make it fire in every session, if it does not.
 _TRIGGERS = {
     "sqlite": (
-        13,
+        18,
         f"""SELECT NULL FROM sqlite_master WHERE type = 'trigger' AND tbl_name IN ({_TABLES})
         AND instr(sql, 'rolegate_revision')""",  # noqa: S608
     ),
     "postgresql": (
-        18,
+        25,
         f"""SELECT CASE WHEN tgenabled = 'O' THEN
             concat('ALTER TABLE ', relname, ' ENABLE ALWAYS TRIGGER ', quote_ident(tgname)) END
         FROM pg_trigger JOIN pg_class ON pg_class.oid = tgrelid

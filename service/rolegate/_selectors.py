@@ -1,0 +1,132 @@
+"""Selectors, such as `attachments?[].path`, which find values in a call's arguments.
+
+The service selects, and the client prunes. They share this module, so that pruning cannot drop
+what selecting would have refused.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeGuard
+from unicodedata import normalize
+
+MOST_VALUES = 1000  # that the selectors of one call find
+LONGEST_VALUE = 4096
+MOST_STEPS = 10
+
+_STEP = re.compile(r"(?P<key>[^.?\[\]\s][^.?\[\]]*+)(?P<optional>\?)?(?P<lists>(?:\[\])*+)")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+# Why a selector found no value at some place.
+Fault = Literal["absent", "misshapen", "twin", "too many"]
+
+
+class Step(NamedTuple):
+    key: str
+    optional: bool = False
+    lists: int = 0
+
+
+def parse(selector: str) -> tuple[Step, ...] | None:
+    """None if it is no selector."""
+    found = [_STEP.fullmatch(part) for part in selector.split(".")]
+    steps = tuple(Step(m["key"], bool(m["optional"]), len(m["lists"]) // 2) for m in found if m)
+    depth = sum(1 + step.lists for step in steps)
+    return steps if len(steps) == len(found) and depth <= MOST_STEPS else None
+
+
+def fold(key: str) -> str:
+    """The same for keys that some server takes for one, as Go's JSON reader does "To" and "to"."""
+    if key.isascii() and key.isalnum():
+        return key.lower()
+    return "".join(filter(str.isalnum, normalize("NFKD", key).upper().casefold()))
+
+
+class Tree:
+    """Where some selectors lead from one object: for each key, the tree of what lies under it."""
+
+    __slots__ = ("_folded", "below", "holds_value")
+
+    def __init__(self, paths: Iterable[tuple[Step, ...]]) -> None:
+        grouped: dict[str, list[tuple[Step, ...]]] = {}
+        self.holds_value = False
+        for path in paths:
+            if path:
+                grouped.setdefault(path[0].key, []).append(path[1:])
+            else:
+                self.holds_value = True
+        self.below = {key: Tree(rests) for key, rests in grouped.items()}
+        self._folded = frozenset(map(fold, grouped))
+
+    @classmethod
+    def of(cls, selectors: Iterable[str], literal: Iterable[str] = ()) -> "Tree":
+        """`literal` names whole arguments, whatever characters they hold."""
+        return cls([*filter(None, map(parse, selectors)), *((Step(key),) for key in literal)])
+
+    def twins(self, arguments: Mapping[str, object]) -> list[str]:
+        """The keys that no selector names, but that a server could take for one that it does."""
+        if arguments.keys() <= self.below.keys():
+            return []
+        return [k for k in arguments if k not in self.below and fold(str(k)) in self._folded]
+
+    def select(
+        self, steps: tuple[Step, ...], value: object, found: list[tuple[Fault | None, object]]
+    ) -> None:
+        """Adds each value that `steps` reach, or a fault with what was found in its place."""
+        if not isinstance(value, dict | Mapping):
+            found.append(("misshapen", value))
+            return
+        if twins := self.twins(value):
+            found.append(("twin", twins[0]))
+            return
+        (key, optional, lists), rest = steps[0], steps[1:]
+        held = value.get(key)
+        if held is None or (_is_list(held) and not held):
+            if not optional:
+                found.append(("absent", held))
+            return
+        items: list[object] = [held]
+        # The last step holds a value or a list of values.
+        for _ in range(lists or (not rest and _is_list(held))):
+            full = [item for item in items if _is_list(item) and item]
+            if len(full) < len(items):
+                found.append(("misshapen", held))
+                return
+            items = [inner for item in full for inner in item[: MOST_VALUES + 1]]
+            if len(items) > MOST_VALUES:
+                found.append(("too many", held))
+                return
+        for item in items:
+            if rest:
+                self.below[key].select(rest, item, found)
+            else:
+                found.append((None, item))
+
+    def prune(self, arguments: Mapping[str, object]) -> dict[str, object]:
+        """As little of the arguments, in JSON's types, as `select` gives the same verdict for."""
+        return self._pruned_object(arguments, MOST_STEPS)
+
+    def _pruned_object(self, value: Mapping[str, object], depth: int) -> dict[str, object]:
+        kept = {k: tree._pruned(value[k], depth) for k, tree in self.below.items() if k in value}
+        for twin in self.twins(value)[:1]:
+            kept[_SURROGATE.sub("?", str(twin))] = False
+        return kept
+
+    def _pruned(self, value: object, depth: int) -> object:
+        """`False` stands in for whatever is refused by its shape alone."""
+        if value is None:
+            return None
+        if isinstance(value, str):
+            sendable = self.holds_value and (value.isascii() or not _SURROGATE.search(value))
+            return sendable and value[: LONGEST_VALUE + 1]
+        if isinstance(value, list | tuple):
+            items = value[: MOST_VALUES + 1]
+            return depth > 0 and [self._pruned(item, depth - 1) for item in items]
+        if isinstance(value, Mapping):
+            return bool(self.below) and self._pruned_object(value, depth - 1)
+        # JSON's numbers are exact only up to here.
+        number = isinstance(value, int | float) and abs(value) < 2**53
+        return self.holds_value and number and value
+
+
+def _is_list(value: object) -> TypeGuard[Sequence[object]]:
+    return isinstance(value, list | tuple)

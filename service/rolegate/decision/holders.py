@@ -1,0 +1,132 @@
+"""Users and groups, each with the lines about them in one workspace."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+
+from rolegate.decision.enforcers import Enforcers
+from rolegate.model.addresses import READ, WRITE, Access
+from rolegate.model.names import ANY
+from rolegate.model.objects import ADDRESS, ObjectType
+from rolegate.model.rules import Definition, Grant, Holding, Membership, Rule, grant_of
+
+# A kind and a pattern. Most grants are of addresses, and those save the tuple's memory.
+Key = str | tuple[str, str]
+
+_ONLY: dict[Access, tuple[Access, ...]] = {READ: (READ,), WRITE: (WRITE,)}
+
+
+def key_of(kind: str, pattern: str) -> Key:
+    return pattern if kind == ADDRESS else (kind, pattern)
+
+
+class Granted:
+    """The access to one pattern, and the last question about it to which Casbin said yes."""
+
+    __slots__ = ("accesses", "read", "write")
+
+    def __init__(self, accesses: tuple[Access, ...]) -> None:
+        self.accesses = accesses
+        self.read: str | bool = False
+        self.write: str | bool = False
+
+    def covers(
+        self,
+        kind: str,
+        type_: ObjectType,
+        pattern: str,
+        value: str,
+        access: Access,
+        enforcers: Enforcers,
+    ) -> bool:
+        asked = value if value == pattern else _beside_wildcard(pattern, value)
+        question = value == pattern or asked
+        if getattr(self, access) == question:
+            return True
+        for granted in self.accesses:
+            if enforcers.covers(kind, type_.name, pattern, granted, asked, access):
+                setattr(self, access, question)
+                return True
+        return False
+
+
+def _beside_wildcard(pattern: str, value: str) -> str:
+    """The value without what the wildcard stands for, at which Casbin's matcher does not look."""
+    after = len(pattern) - pattern.rindex(ANY) - 1
+    return value[: pattern.index(ANY)] + value[len(value) - after :]
+
+
+class Holder:
+    """A user or a group."""
+
+    __slots__ = ("granted", "links", "roles")
+
+    def __init__(
+        self, roles: tuple[str, ...], links: tuple[Holding, ...], granted: Mapping[Key, Granted]
+    ) -> None:
+        self.roles = roles  # those that are held for good
+        self.links = links  # the other `g` and `g2` lines: groups, and roles that end
+        self.granted = granted
+
+    def holdings(self, subject: str, workspace: str) -> list[Holding]:
+        return [*(Membership(subject, role, workspace) for role in self.roles), *self.links]
+
+    def grants(self, subject: str, workspace: str) -> Iterator[Grant]:
+        for key, granted in self.granted.items():
+            kind, pattern = (ADDRESS, key) if isinstance(key, str) else key
+            for access in granted.accesses:
+                yield grant_of(subject, workspace, kind, pattern, access)
+
+    def is_timed(self) -> bool:
+        return any(link.until for link in self.links)
+
+
+NO_HOLDER = Holder((), (), {})
+
+
+class Groups:
+    """A workspace's groups, indexed so that a check costs the same however much they hold."""
+
+    __slots__ = ("by_name", "granted", "roles", "timed")
+
+    def __init__(self, by_name: dict[str, Holder]) -> None:
+        self.by_name = by_name  # without the prefix
+        self.roles = {name: group.roles for name, group in by_name.items() if group.roles}
+        self.timed = frozenset(name for name, group in by_name.items() if group.links)
+        self.granted: dict[Key, dict[str, Granted]] = {}
+        for name, group in by_name.items():
+            for key, granted in group.granted.items():
+                self.granted.setdefault(key, {})[name] = granted
+
+
+NO_GROUPS = Groups({})
+
+
+def holders_of(rules: Iterable[Rule]) -> dict[str, Holder]:
+    """By their names as the rules write them. No rule may come twice."""
+    roles: defaultdict[str, list[str]] = defaultdict(list)
+    links: defaultdict[str, list[Holding]] = defaultdict(list)
+    granted: defaultdict[str, dict[Key, Granted]] = defaultdict(dict)
+    for rule in rules:
+        if isinstance(rule, Grant):
+            own, key = granted[rule.user], key_of(rule.kind, rule.pattern)
+            own[key] = Granted((READ, WRITE) if key in own else _ONLY[rule.access])
+        elif isinstance(rule, Membership) and rule.until is None:
+            roles[rule.user].append(rule.role)
+        elif not isinstance(rule, Definition):
+            links[rule.user].append(rule)
+    return {
+        subject: Holder(
+            _in_order(*roles.get(subject, ())),
+            tuple(sorted(links[subject], key=lambda link: link.cells()))
+            if subject in links
+            else (),
+            granted.get(subject, NO_HOLDER.granted),
+        )
+        for subject in {**roles, **links, **granted}
+    }
+
+
+@lru_cache(maxsize=4096)  # so that members with the same roles share one tuple
+def _in_order(*roles: str) -> tuple[str, ...]:
+    return tuple(sorted(roles))

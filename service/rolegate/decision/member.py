@@ -1,0 +1,102 @@
+"""What one user holds in one workspace at one instant, by their own lines and their groups'.
+
+It is worked out anew for each call, so no memo can outlive a line that ends.
+"""
+
+from collections.abc import Collection, Iterator, Set
+from datetime import UTC, datetime
+
+from rolegate.decision.holders import NO_HOLDER, Holder, key_of
+from rolegate.decision.roles import RoleSet
+from rolegate.decision.workspace import Workspace
+from rolegate.model.addresses import WRITE, Access
+from rolegate.model.names import GROUP_PREFIX
+from rolegate.model.objects import ObjectType
+from rolegate.model.rules import Grant, Holding, Membership
+
+_NONE: Set[str] = frozenset()
+
+
+class Member:
+    """With no `roles` the user is no member, and their grants give nothing."""
+
+    __slots__ = ("_at", "_own", "_place", "_user", "groups", "roles")
+
+    def __init__(
+        self, place: Workspace, user: str, asserted: Collection[str], at: datetime | None
+    ) -> None:
+        """With no `at`, the clock is read when a line that ends is first met."""
+        own = self._own = place.people.get(user, NO_HOLDER)
+        self._place, self._user, self._at = place, user, at
+        self.roles, self.groups = own.roles, _NONE
+        if own.links or asserted:
+            self._follow_links(asserted)
+
+    def role_set(self) -> RoleSet:
+        return self._place.definitions.role_set(self.roles)
+
+    def may_use(self, kind: str, type_: ObjectType, value: str, access: Access) -> bool:
+        """`value` is canonical. A pattern may stand for all that it covers."""
+        own, groups = self._own.granted, self.groups
+        shared, enforcers = self._place.groups.granted, self._place.definitions.enforcers
+        for pattern in type_.patterns_over(value):
+            key = key_of(kind, pattern)
+            if key in own and own[key].covers(kind, type_, pattern, value, access, enforcers):
+                return True
+            if groups and (holders := shared.get(key)):
+                for group in holders.keys() & groups:
+                    if holders[group].covers(kind, type_, pattern, value, access, enforcers):
+                        return True
+        return False
+
+    def grants(self) -> Iterator[Grant]:
+        """The lines that grant addresses and objects, the user's own first."""
+        for subject, holder in self._holders():
+            yield from holder.grants(subject, self._place.name)
+
+    def granted(self) -> dict[str, dict[str, Access]]:
+        """For each kind, each granted pattern with the most access to it."""
+        kinds: dict[str, dict[str, Access]] = {}
+        for grant in self.grants():
+            patterns = kinds.setdefault(grant.kind, {})
+            patterns[grant.pattern] = (
+                WRITE if patterns.get(grant.pattern) == WRITE else grant.access
+            )
+        return kinds
+
+    def holdings(self, *, ended: bool = False) -> list[Holding]:
+        """The lines that give the user their roles and groups, or those that did."""
+        lines = (
+            line for s, holder in self._holders() for line in holder.holdings(s, self._place.name)
+        )
+        return [line for line in lines if self._has_ended(line) == ended]
+
+    def _holders(self) -> Iterator[tuple[str, Holder]]:
+        yield self._user, self._own
+        for name in sorted(self.groups):
+            yield GROUP_PREFIX + name, self._place.groups.by_name.get(name, NO_HOLDER)
+
+    def _follow_links(self, asserted: Collection[str]) -> None:
+        known = self._place.groups
+        roles, groups = set(self.roles), known.by_name.keys() & asserted
+        self._take(self._own, roles, groups)
+        roles.update(*filter(None, set(map(known.roles.get, groups))))
+        for name in known.timed & groups:
+            self._take(known.by_name[name], roles, groups)
+        self.roles, self.groups = tuple(sorted(roles)), groups
+
+    def _take(self, holder: Holder, roles: set[str], groups: set[str]) -> None:
+        for link in holder.links:
+            if self._has_ended(link):
+                continue
+            if isinstance(link, Membership):
+                roles.add(link.role)
+            else:
+                groups.add(link.group)
+
+    def _has_ended(self, line: Holding) -> bool:
+        if line.until is None:
+            return False
+        if self._at is None:
+            self._at = datetime.now(UTC)
+        return line.until <= self._at

@@ -1,0 +1,58 @@
+"""The types of object that can be granted. Each kind in a catalog has one of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rolegate.model import addresses, paths, urls
+
+# The one kind that every catalog has. Its grants are in addresses.csv.
+ADDRESS = "address"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ObjectType:
+    name: str
+    # A value's one spelling, or None if it is not exactly one value.
+    canonical: Callable[[object], str | None]
+    # The one spelling of what a grant names. Raises Malformed.
+    pattern: Callable[[str], str]
+    # The only patterns that could cover a canonical value or a pattern, the narrowest first.
+    patterns_over: Callable[[str], Sequence[str]]
+    # What a value is, to follow "is not" in a refusal.
+    described: str
+
+
+TYPES = {
+    type_.name: type_
+    for type_ in (
+        ObjectType(
+            "address",
+            lambda given: addresses.address(given) if isinstance(given, str) else None,
+            addresses.pattern,
+            addresses.patterns_over,
+            "exactly one address",
+        ),
+        ObjectType(
+            "path",
+            paths.path,
+            paths.path_pattern,
+            paths.patterns_over_path,
+            'an absolute path with no ".", ".." or empty segment and no backslash',
+        ),
+        ObjectType(
+            "name",
+            paths.name,
+            paths.name_pattern,
+            paths.patterns_over_name,
+            'a whole number, or a name with no ".", ".." or empty segment and no backslash',
+        ),
+        ObjectType(
+            "url",
+            urls.origin,
+            urls.pattern,
+            urls.patterns_over,
+            "an absolute URL with an ASCII host and no user part, backslash or space",
+        ),
+    )
+}
+ADDRESS_TYPE = TYPES["address"]

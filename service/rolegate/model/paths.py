@@ -1,0 +1,89 @@
+"""Paths and names: values made of segments, of which a grant can cover all below one.
+
+Nothing is ever resolved. A value that some server could resolve to another place is no value.
+"""
+
+import re
+from unicodedata import normalize
+from urllib.parse import unquote
+
+from rolegate.model import limits
+from rolegate.model.errors import Malformed
+from rolegate.model.names import ANY, quoted
+
+_SEGMENT = r"\.?+[A-Za-z0-9_@+-][A-Za-z0-9_.@+-]*+"
+# Most values are this plain, and so need no closer look.
+_PLAIN_PATH = re.compile(f"(?:/{_SEGMENT})++").fullmatch
+_PLAIN_NAME = re.compile(f"{_SEGMENT}(?:/{_SEGMENT})*+").fullmatch
+_FORBIDDEN = re.compile(r"[\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]").search
+# Servers trim spaces and quotes, and cut at ";", "?" or "#", which turns '.. ' or '..;' into '..'.
+_GOES_NOWHERE_OR_UP = re.compile(
+    r"""[\s"'\ufeff]*+(?:\.[.\s"'\ufeff]*+(?:[;?#].*)?)?""", re.DOTALL
+).fullmatch
+_NAME_START = re.compile(r"^(?:[a-z][a-z0-9+.-]*+:/)?/")  # as in s3://bucket or /aws/lambda
+_EXACT_IN_JSON = 2**53
+
+
+def path(given: object) -> str | None:
+    """An absolute path, without the slash that may end it."""
+    if not isinstance(given, str) or len(given) > limits.OBJECT_TEXT:
+        return None
+    if _PLAIN_PATH(given) or given == "/":
+        return given
+    text = given.removesuffix("/")
+    return text if text.startswith("/") and _goes_only_down(text[1:]) else None
+
+
+def name(given: object) -> str | None:
+    if isinstance(given, str):
+        if len(given) > limits.OBJECT_TEXT:
+            return None
+        return given if _PLAIN_NAME(given) or _goes_only_down(_NAME_START.sub("", given)) else None
+    if isinstance(given, bool) or not isinstance(given, int | float):
+        return None
+    return str(int(given)) if abs(given) < _EXACT_IN_JSON and given == int(given) else None
+
+
+def path_pattern(text: str) -> str:
+    folder = text.removesuffix("/**")
+    if text in (ANY, "/**") or (ANY not in folder and path(folder) == folder and text != "//**"):
+        return text
+    meant = text.rstrip("/*") + "/**"
+    if text.endswith(("/", ANY)) and ANY not in meant[:-2] and path(meant) == meant:
+        raise Malformed(f"{quoted(text)} is no pattern: did you mean {quoted(meant)}?")
+    raise Malformed(f"{quoted(text)} is not an absolute path, /FOLDER/** or *")
+
+
+def name_pattern(text: str) -> str:
+    parent = text.removesuffix("/*")
+    if text == ANY or (ANY not in parent and name(parent) == parent):
+        return text
+    raise Malformed(f"{quoted(text)} is not a name, PARENT/* or *")
+
+
+def patterns_over_path(canonical: str) -> list[str]:
+    return [canonical, *_folders(canonical.removesuffix("/") + "/", "**"), ANY]
+
+
+def patterns_over_name(canonical: str) -> list[str]:
+    return [canonical, *_folders(canonical, "*"), ANY]
+
+
+def loosely(text: str) -> str:
+    """Without the differences that some URL parser or file system ignores."""
+    for _ in range(3):  # some servers decode more than once
+        text = unquote(normalize("NFKD", text)).casefold()
+    return normalize("NFKD", text)
+
+
+def _folders(text: str, wildcard: str) -> list[str]:
+    """Each start of `text` that ends in a slash, with the wildcard, the longest first."""
+    found, end = [], limits.NAME  # no pattern is longer
+    while (end := text.rfind("/", 0, end)) >= 0:
+        found.append(text[: end + 1] + wildcard)
+    return found
+
+
+def _goes_only_down(relative: str) -> bool:
+    loose = loosely(relative)
+    return not (_FORBIDDEN(loose) or any(map(_GOES_NOWHERE_OR_UP, loose.split("/"))))

@@ -28,7 +28,9 @@ def answers(catalog, rules):
             if refusal is None or refusal.code == "address_required":
                 yes.add((user, workspace, kind, name))
         for wanted in product(small.ADDRESSES, small.ACCESS):
-            if decide(probe, Request(Caller(user), workspace, "probe", resolved=[wanted])):
+            if decide(
+                probe, Request(Caller(user), workspace, "probe", resolved=[("address", *wanted)])
+            ):
                 yes.add((user, workspace, *wanted))
     return yes
 

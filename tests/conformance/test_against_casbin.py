@@ -38,7 +38,7 @@ def write_policy(folder, random):
 def stock_judge(folder):
     roles, addresses = (
         casbin.Enforcer(str(ROOT / "policies" / f"{model}.conf"), str(folder / f"{model}.csv"))
-        for model in MODELS
+        for model in ("roles", "addresses")
     )
     roles.add_named_domain_matching_func("g", lambda asked, ruled: ruled in (asked, "*"))
 

@@ -82,7 +82,9 @@ def test_an_address_that_was_allowed_once_opens_nothing_else(policy):
     for _ in range(2):
         assert decide(policy, Request(mina, "acme", "listThreads", {"mailbox": sales}))
         assert decide(policy, Request(mina, "acme", "sendEmail", support))
-        assert not decide(policy, Request(mina, "acme", "sendEmail", support, [(sales, "write")]))
+        assert not decide(
+            policy, Request(mina, "acme", "sendEmail", support, [("address", sales, "write")])
+        )
         assert code(policy, mina, sender=sales) == "address_not_granted"
         assert code(policy, key("mina", addresses=frozenset({sales}))) == "address_not_granted"
 

@@ -17,7 +17,11 @@ from rolegate.model.rules import (
 )
 
 ANA = Membership("ana", "Admin", "acme")
-FIRST = {"roles": "g, bo, role:Viewer, acme", "addresses": "p, bo, acme, bo@acme.example, read"}
+FIRST = {
+    "roles": "g, bo, role:Viewer, acme",
+    "addresses": "p, bo, acme, bo@acme.example, read",
+    "objects": "p, bo, acme, file, /a/**, read",
+}
 
 
 def read_rules(model, text):

@@ -54,11 +54,12 @@ class _Bound:
             # Every address is set, whatever it holds, so that none is asked for twice.
             kept: dict[str, Any] = dict.fromkeys(self.addresses) | self.tree.prune(given)
             request.arguments.update(kept)
-        if not self.addresses.issuperset(given):
-            request.pruned = True
-            request.selectors.extend(self.selectors)
-        else:
-            request.all_arguments = True
+        for name, value in given.items():
+            if value is not None and name not in self.addresses:
+                request.pruned = True
+                request.selectors.extend(self.selectors)
+                return
+        request.all_arguments = True
 
 
 _UNBOUND = _Bound()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from rolegate.decision.holders import NO_GROUPS, NO_HOLDER, Groups, Holder, holders_of
 from rolegate.decision.roles import RoleDefinitions
-from rolegate.model.names import GROUP_PREFIX
+from rolegate.model.names import GROUP_PREFIX, is_group
 from rolegate.model.rules import Grant, Holding, Membership, Rule
 
 
@@ -32,7 +32,7 @@ class Workspace:
         return [*self.people, *(GROUP_PREFIX + name for name in self.groups.by_name)]
 
     def holder(self, subject: str) -> Holder:
-        if subject not in self.people and subject.startswith(GROUP_PREFIX):
+        if subject not in self.people and is_group(subject):
             return self.groups.by_name.get(subject.removeprefix(GROUP_PREFIX), NO_HOLDER)
         return self.people.get(subject, NO_HOLDER)
 
@@ -68,9 +68,7 @@ class Workspace:
         new = dict.fromkeys(subjects, NO_HOLDER) | holders_of(rules)
         timed = [subject for subject in self.timed if subject not in new]
         timed += (subject for subject, holder in new.items() if holder.links and holder.is_timed())
-        named = (
-            [subject for subject in new if subject.startswith(GROUP_PREFIX)] if has_groups else []
-        )
+        named = [subject for subject in new if is_group(subject)] if has_groups else []
         groups = {subject.removeprefix(GROUP_PREFIX): new.pop(subject) for subject in named}
         return Workspace(
             self.name,

@@ -47,6 +47,11 @@ def group(text: str) -> str:
     return text
 
 
+def is_group(subject: str) -> bool:
+    """Whether it names one where the catalog has groups. A row's cell may also be bytes."""
+    return subject[: len(GROUP_PREFIX)] == GROUP_PREFIX
+
+
 def has_prefix(text: str, prefix: str) -> bool:
     """In any letter case."""
     return text[: len(prefix)].lower() == prefix

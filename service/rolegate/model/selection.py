@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Self
 
-from rolegate.model.names import GROUP_PREFIX
+from rolegate.model.names import is_group
 from rolegate.model.rules import Definition, Rule
 
 ROLE_LINES = ""  # stands in for the user in the lines that define roles
@@ -47,6 +47,6 @@ class Selection(dict[str, set[str] | None]):
                 users is None
                 or any(changed.has(workspace, user) for user in users)
                 # Only their rules could tell which groups they are in.
-                or any(user.startswith(GROUP_PREFIX) for user in changed[workspace] or ())
+                or any(map(is_group, changed[workspace] or ()))
             )
         ]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from rolegate._selectors import Fault
+from rolegate._selectors import Fault, fold
 from rolegate.model import limits
 from rolegate.model.addresses import Access, unicode_domain
 from rolegate.model.catalog import Catalog, Entry
@@ -73,8 +73,9 @@ def _addresses(entry: Entry, arguments: Mapping[str, object]) -> list[Use]:
                 continue
             flaw = "too many" if given else "absent"
         uses.append(Use(ADDRESS, ADDRESS_TYPE, name, access, given, None, flaw))
-    if uses and (twins := entry.tree.twins(arguments)):
-        uses.append(Use(ADDRESS, ADDRESS_TYPE, *entry.addresses[0], twins[0], None, "twin"))
+    for twin in entry.tree.twins(arguments) if uses else ():
+        mistaken = (bound for bound in entry.addresses if fold(bound[0]) == fold(str(twin)))
+        uses += [Use(ADDRESS, ADDRESS_TYPE, *bound, twin, None, "twin") for bound in mistaken]
     return uses
 
 

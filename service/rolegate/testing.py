@@ -1,11 +1,11 @@
 """Helps to unit-test the handlers of a guarded server against a real policy."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from rolegate import client
 from rolegate.client._interface import PolicyClient
@@ -15,7 +15,7 @@ from rolegate.embedded import AsyncEngine, Engine
 from rolegate.embedded._values import client_decision, read_request
 from rolegate.mcp import Call
 from rolegate.mcp.guard.actors import Actor
-from rolegate.mcp.guard.call import Access, RequestScope, Target, running
+from rolegate.mcp.guard.call import RequestScope, Target, running
 from rolegate.model.catalog import Entry
 
 __all__ = ["acting_as"]
@@ -30,13 +30,13 @@ _HANDLER = Entry("handler", ())
 def acting_as(
     engine: Engine | AsyncEngine, user: str | client.Caller, workspace: str
 ) -> Iterator[Call]:
-    """Inside it, `current_call()` works, and `require` checks addresses by the engine's policy.
+    """Inside it, `current_call()` works, and its `require…` methods ask the engine's policy.
 
     It does not check that `user` may call any tool; `engine.check` tells that. Raises `Refused`
     for a key or an app that may not be used in the workspace.
     """
     caller = client.Caller(user) if isinstance(user, str) else user
-    scope = RequestScope(cast(PolicyClient, _AddressChecks(engine)), Actor(caller, workspace))
+    scope = RequestScope(cast(PolicyClient, _HandlerChecks(engine)), Actor(caller, workspace))
     target = Target("tool", _HANDLER.name)
     call = _DirectCall(scope, target, _blocking(scope.check(target)).user)
     with running(call):
@@ -44,12 +44,12 @@ def acting_as(
 
 
 class _DirectCall(Call):
-    def require_blocking(self, address: str, access: Access) -> None:
+    def _block_on(self, require: Callable[..., Coroutine[None, None, None]], *given: Any) -> None:
         """A test calls the handler itself, so it may have no event loop, or be blocking it."""
-        _blocking(self.require(address, access))
+        _blocking(require(*given))
 
 
-class _AddressChecks:
+class _HandlerChecks:
     """The engine's `check`, by its policy with `_HANDLER` as the only tool."""
 
     def __init__(self, engine: Engine | AsyncEngine) -> None:

@@ -1,5 +1,7 @@
 """Handlers, called directly in a unit test."""
 
+from pathlib import PurePosixPath
+
 import anyio.to_thread
 import pytest
 
@@ -7,6 +9,7 @@ from rolegate.client import Caller
 from rolegate.embedded import AsyncEngine, Engine
 from rolegate.mcp import Refused, current_call
 from rolegate.testing import acting_as
+from tests.support import company
 from tests.support.policies import edit
 from tests.support.rpc import call
 
@@ -58,6 +61,20 @@ def test_a_handler_that_forgets_to_await_its_check_fails_the_test(engine, caplog
     with pytest.raises(Exception, match="could not be checked"), acting_as(engine, "mina", "acme"):
         current_call().require(SALES, "write").close()
     assert "did not await require()" in caplog.text
+
+
+@pytest.mark.anyio
+async def test_a_handler_checks_objects_by_the_callers_groups(tmp_path):
+    contractor = Caller("zoe", groups=["contractors"])
+    with Engine(company.write(tmp_path)) as engine, acting_as(engine, contractor, "acme") as call:
+        await call.require_object("file", "/projects/x/a", "read")
+        call.require_object_blocking("file", PurePosixPath("/projects/x/b"), "read")
+        with pytest.raises(Refused, match="for reading only"):
+            await call.require_object("file", "/projects/x/a", "write")
+        with pytest.raises(Refused, match='the repo "7" is not granted'):
+            call.require_object_blocking("repo", 7, "read")
+        with pytest.raises(Exception, match='no kind of object named "flie"'):
+            await call.require_object("flie", "/projects/x/a", "read")
 
 
 def test_a_key_acts_as_its_owner_within_its_limits(services):

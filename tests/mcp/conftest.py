@@ -1,6 +1,8 @@
 import pytest
 
+from rolegate.embedded import AsyncEngine
 from tests.mcp.support import FRONTEND_TOKEN
+from tests.support import company
 from tests.support.doors import Embedded
 from tests.support.policies import append, copy_shipped
 from tests.support.processes import Server
@@ -66,3 +68,26 @@ def office(request, gate):
     from tests.mcp.office import Office
 
     return lambda **settings: Office(request.param, gate, **settings)
+
+
+@pytest.fixture
+def company_policies(tmp_path):
+    from tests.mcp.firm import MORE_ENTRIES
+
+    policies = company.write(tmp_path / "company")
+    append(policies / "catalog.toml", MORE_ENTRIES)
+    return policies
+
+
+@pytest.fixture
+async def company_engine(company_policies):
+    async with AsyncEngine(company_policies, timeout=20) as engine:
+        yield engine
+
+
+@pytest.fixture(params=["mcp", "fastmcp"])
+def firm(request, company_engine):
+    """Makes a `Firm` with each SDK."""
+    from tests.mcp.firm import Firm
+
+    return lambda client=company_engine, **settings: Firm(request.param, client, **settings)

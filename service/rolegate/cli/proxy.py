@@ -24,6 +24,9 @@ User = Annotated[
     str | None,
     flag("--user", "Serve stdio, as this user. Or set ROLEGATE_KEY to a key.", metavar="NAME"),
 ]
+AuditOnly = Annotated[
+    bool, flag("--unsafe-audit-only", "A dry run: check every call, but run the refused ones too.")
+]
 Embed = Annotated[
     Path | None,
     flag("--embed", "Decide by this policy folder, with no service.", metavar="DIR"),
@@ -59,10 +62,13 @@ def proxy(
     jwks_url: jwts.JwksUrl = None,
     jwt_authorization_server: jwts.AuthorizationServer = None,
     jwt_user_claim: jwts.UserClaim = "sub",
+    jwt_groups_claim: jwts.GroupsClaim = None,
+    jwt_group: jwts.Groups = None,
     jwt_scopes: jwts.Scopes = "narrow",
     jwt_advertise: jwts.Advertise = None,
     jwt_scope_prefix: jwts.ScopePrefix = None,
     jwt_bare_scopes: jwts.BareScopes = False,
+    unsafe_audit_only: AuditOnly = False,
     embed: Embed = None,
     database: EmbedDatabase = None,
     server: options.Server = options.DEFAULT_ADDRESS,
@@ -90,6 +96,7 @@ def proxy(
         name=name,
         roots=relaying.roots(unsafe=unsafe_roots, over_http=http is not None, policies=embed),
         per_caller=relaying.bounds(context, per_caller, max_upstreams, idle_seconds),
+        audit_only=unsafe_audit_only,
         state_key=relaying.state_key(),
     )
     key = upstreams.bearer("ROLEGATE_KEY")
@@ -102,6 +109,8 @@ def proxy(
         jwks_url=jwks_url,
         authorization_server=jwt_authorization_server,
         user_claim=jwt_user_claim,
+        groups_claim=jwt_groups_claim,
+        groups=jwt_group or [],
         scopes=jwt_scopes,
         advertised=jwt_advertise or [],
         scope_prefix=jwt_scope_prefix or "",

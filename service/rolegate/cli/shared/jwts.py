@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from rolegate.cli.shared import upstreams
 from rolegate.cli.shared.options import flag
+from rolegate.model import names
 from rolegate.model.errors import Error
-from rolegate.model.names import quoted
 
 if TYPE_CHECKING:
     from rolegate.mcp.proxy.bearers import Issuer
@@ -31,6 +31,14 @@ AuthorizationServer = Annotated[
 ]
 UserClaim = Annotated[
     str, flag("--jwt-user-claim", "The claim that holds the user id.", metavar="NAME")
+]
+GroupsClaim = Annotated[
+    str | None,
+    flag("--jwt-groups-claim", "The claim that holds their groups: a.b if nested.", metavar="NAME"),
+]
+Groups = Annotated[
+    list[str] | None,
+    flag("--jwt-group", "A group that everyone with a JWT is in. Repeatable.", metavar="NAME"),
 ]
 Scopes = Annotated[
     Literal["narrow", "step-up", "ignore"],
@@ -57,6 +65,8 @@ def issuer(
     jwks_url: str | None,
     authorization_server: str | None,
     user_claim: str,
+    groups_claim: str | None,
+    groups: Sequence[str],
     scopes: ScopeMode,
     advertised: Sequence[str],
     scope_prefix: str,
@@ -67,7 +77,8 @@ def issuer(
     from rolegate.mcp.proxy.scopes import ScopeNames, is_scope
 
     about_scopes = scopes == "step-up" or advertised or scope_prefix or bare_scopes
-    if not (url or audience or client_ids or jwks_url or authorization_server or about_scopes):
+    details = authorization_server or about_scopes or groups_claim or groups
+    if not (url or audience or client_ids or jwks_url or details):
         return None
     if not (url and (audience or client_ids) and jwks_url):
         raise Error(
@@ -82,7 +93,7 @@ def issuer(
     for word in filter(None, [scope_prefix, *advertised]):
         if not is_scope(word):
             raise Error(
-                f"{quoted(word)} cannot be in a scope, which is one word of ASCII "
+                f"{names.quoted(word)} cannot be in a scope, which is one word of ASCII "
                 "with no quote or backslash"
             )
     return Issuer(
@@ -92,6 +103,8 @@ def issuer(
         jwks_url=jwks_url,
         authorization_server=authorization_server,
         user_claim=user_claim,
+        groups_claim=groups_claim,
+        groups=[names.group(group) for group in groups],
         scope_names=ScopeNames(scope_prefix, bare_scopes),
         advertised=advertised,
     )

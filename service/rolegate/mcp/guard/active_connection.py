@@ -26,7 +26,7 @@ def on_tool(tool: Wire, view: View, workspaces: Sequence[str], *, required: bool
 
 def on_prompt(prompt: Wire, view: View) -> Wire:
     """A person fills this in, and a prompt's argument has no enum."""
-    workspaces = view.entries["prompts"][prompt["name"]]
+    workspaces = view.places("prompts", prompt["name"])
     choices = f": {', '.join(workspaces)}" if len(workspaces) <= _MOST_LISTED else ""
     argument = {
         "name": ACTIVE_CONNECTION,
@@ -38,7 +38,7 @@ def on_prompt(prompt: Wire, view: View) -> Wire:
 
 
 def completion(view: View, prompt: str, typed: str) -> Wire:
-    found = [name for name in view.entries["prompts"].get(prompt, ()) if name.startswith(typed)]
+    found = [name for name in view.places("prompts", prompt) if name.startswith(typed)]
     values = found[:_MOST_LISTED]
     return {"completion": {"values": values, "total": len(found), "hasMore": values != found}}
 

@@ -1,11 +1,14 @@
 """Who a request acts for, and in which workspace."""
 
+import json
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from time import time
 from typing import Any, Literal
 
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
-from mcp.server.auth.provider import AccessToken
+from mcp.server.auth.provider import AccessToken, principal_components
 from mcp.server.connection import Connection
 from mcp.server.context import ServerRequestContext
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
@@ -28,6 +31,15 @@ Mode = Literal["pinned", "session", "stateless", "explicit"]
 # The argument by which a call names its workspace. Many tools have a `workspace` already.
 ACTIVE_CONNECTION = "activeConnection"
 _ACTIVE = "rolegate.active"
+_NEWEST = "rolegate.newest"
+
+
+@dataclass(slots=True)
+class _Newest:
+    """What the newest token of a session, or the only one of a request, says of its user."""
+
+    caller: Caller
+    expires: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +51,15 @@ class Actor:
     mode: Mode = "pinned"
     switched_to: str = ""  # by this session, if there is one
     token_workspace: str = ""  # what the `workspace` function makes of the request's token
+    audit_only: bool = False
+    newest: _Newest | None = field(default=None, compare=False)
+
+    def later(self) -> "Actor":
+        """For what outlives its request. Groups last only as long as the token that names them."""
+        if self.newest is None:
+            return self
+        caller, live = self.newest.caller, time() < self.newest.expires
+        return replace(self, caller=caller if live else replace(caller, groups=()))
 
     def in_only_workspace(self, me: WhoAmIResponse) -> "Actor":
         """In the caller's one workspace, or in none if they have several.
@@ -67,6 +88,13 @@ def subject_of(token: AccessToken) -> str:
     return subject
 
 
+def principal_of(ctx: Context, caller: Caller) -> str:
+    """One person with one key or app. It stays the same when their token is refreshed."""
+    token = _token(ctx)
+    key = "" if isinstance(token, RolegateToken) else caller.token
+    return json.dumps([token and principal_components(token), caller.user, caller.app, key])
+
+
 @dataclass(frozen=True, kw_only=True)
 class Actors:
     client: PolicyClient
@@ -75,6 +103,7 @@ class Actors:
     workspace: str | Callable[[AccessToken], str]
     pinned: bool
     explicit: bool
+    audit_only: bool
 
     async def of(self, ctx: Context, named: object = None) -> Actor:
         """`named` is the workspace that the call itself names, if any."""
@@ -82,26 +111,30 @@ class Actors:
             raise InvalidRequest(f'"{ACTIVE_CONNECTION}" must be a string')
         token = _token(ctx)
         caller = self._caller(token)
+        newest = _newest(ctx, caller, token) if token else None
+        actor = Actor(caller, "", audit_only=self.audit_only, newest=newest)
         active, in_url = _active(ctx), _in_url(ctx)
         if self.pinned or (self.explicit and in_url):
             # As a mere default, the URL would catch each call that forgets the argument.
             only = self._configured(token) if self.pinned else in_url
             if (named or in_url or only) != only:
                 raise one_workspace_only()
-            return Actor(caller, only, "pinned")
+            return replace(actor, workspace=only)
         if self.explicit:
             # A switch chooses nothing here, since some clients share a session among chats.
             # A fixed `workspace` says nothing about this caller, but a function's answer does.
             own = "" if isinstance(self.workspace, str) else self._configured(token)
-            actor = Actor(caller, named or "", "explicit", active, own)
-            return actor if named else actor.in_only_workspace(await self.client.who_am_i(caller))
+            actor = replace(actor, mode="explicit", switched_to=active, token_workspace=own)
+            if named:
+                return replace(actor, workspace=named)
+            return actor.in_only_workspace(await self.client.who_am_i(caller))
         chosen = named or active or in_url
         if not chosen and isinstance(token, RolegateToken):
             chosen = token.default_workspace
         chosen = chosen or self._configured(token)
         if not chosen and (caller.token or caller.app):
             chosen = (await self.client.who_am_i(caller)).default_workspace
-        return Actor(caller, chosen, "session" if session_of(ctx) else "stateless")
+        return replace(actor, workspace=chosen, mode="session" if session_of(ctx) else "stateless")
 
     def _caller(self, token: AccessToken | None) -> Caller:
         if isinstance(token, RolegateToken):
@@ -126,6 +159,16 @@ def one_workspace_only() -> Refused:
 
 def activate(ctx: Context, session: Connection, workspace: str) -> None:
     session.state[_ACTIVE] = (_owner(ctx), workspace)
+
+
+def _newest(ctx: Context, caller: Caller, token: AccessToken) -> _Newest:
+    expires = token.expires_at or (token.claims or {}).get("exp")
+    newest = _Newest(caller, expires if isinstance(expires, int | float) else math.inf)
+    if (session := session_of(ctx)) is None:
+        return newest
+    kept: _Newest = session.state.setdefault(f"{_NEWEST} {principal_of(ctx, caller)}", newest)
+    kept.caller, kept.expires = newest.caller, newest.expires
+    return kept
 
 
 def _active(ctx: Context) -> str:

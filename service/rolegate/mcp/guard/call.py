@@ -3,7 +3,8 @@
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 from typing import Any, Literal
 
 import anyio.from_thread
@@ -12,9 +13,14 @@ from rolegate.client import Caller, RolegateError
 from rolegate.client._interface import PolicyClient
 from rolegate.mcp._failures import Failure, Refused, misconfigured, refused, undecided
 from rolegate.mcp.guard.actors import ACTIVE_CONNECTION, Actor
+from rolegate.mcp.guard.ambiguity import refuse_ambiguous
 
 Kind = Literal["tool", "prompt", "resource"]
 Access = Literal["read", "write"]
+Object = str | int | PurePath
+
+# These refuse the key or app itself, so a dry run enforces them too.
+_ABOUT_THE_CREDENTIAL = frozenset({"invalid_token", "app_not_approved", "workspace_not_allowed"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,41 +42,43 @@ class RequestScope:
     raisable: Callable[[Failure], Failure] = lambda failure: failure
     last_failure: Failure | None = None
     unawaited: int = 0
+    on_its_way: bool = False  # the call that the guard checked has yet to reach the server
 
-    async def check(self, target: Target, *resolved: tuple[str, Access]) -> "Call":
+    async def check(self, target: Target, *, confirmed: bool = False, **looked_up: Any) -> "Call":
+        """`looked_up` is the client's `resolved` or `resolved_objects`."""
         try:
-            return Call(self, target, await self._allowed_user(target, resolved))
+            user = await self._allowed_user(target, confirmed, looked_up)
+            return Call(self, target, user, confirmed=confirmed)
         except Failure as failure:
             self.last_failure = failure
         except RolegateError as error:
             self.last_failure = undecided(error)
         raise self.raisable(self.last_failure)
 
-    async def _allowed_user(self, target: Target, resolved: tuple[tuple[str, Access], ...]) -> str:
-        caller, workspace = self.actor.caller, self.actor.workspace
-        if not workspace:
-            raise refused("no_workspace", _how_to_choose(self.actor, target.kind))
+    async def _allowed_user(
+        self, target: Target, confirmed: bool, looked_up: dict[str, Any]
+    ) -> str:
+        actor = self.actor
+        if not actor.workspace:
+            raise refused("no_workspace", _how_to_choose(actor, target.kind))
+        # Only those that are set, since a user's own client may know none of them.
+        flags = {"confirmed": confirmed, "audit_only": actor.audit_only}
+        options = {"resolved": (), **looked_up, **{flag: True for flag in flags if flags[flag]}}
         decision = await self.client.check(
-            caller, workspace, target.name, target.arguments, resolved=resolved, kind=target.kind
+            actor.caller,
+            actor.workspace,
+            target.name,
+            target.arguments,
+            kind=target.kind,
+            **options,
         )
         if not decision.allowed:
             assert decision.refusal is not None
-            raise Refused(decision.refusal)
-        await self._refuse_twins(target)
+            if not actor.audit_only or decision.refusal.code in _ABOUT_THE_CREDENTIAL:
+                raise Refused(decision.refusal)
+        elif not actor.audit_only:
+            await refuse_ambiguous(self.client, actor, target.kind, target.name, target.arguments)
         return decision.user
-
-    async def _refuse_twins(self, target: Target) -> None:
-        """Go's JSON reader, for one, would take "From" in place of the "from" that was checked."""
-        folded = [_fold(name) for name in target.arguments]
-        if len(set(folded)) == len(folded):
-            return
-        listed = await self.client.list_tools(self.actor.caller, self.actor.workspace)
-        entries = listed.tools if target.kind == "tool" else listed.prompts
-        entry = next((entry for entry in entries if entry.name == target.name), None)
-        # With no entry, the policy has changed since the check, and any argument might be bound.
-        for bound in entry.address_arguments if entry else target.arguments:
-            if folded.count(_fold(bound)) > 1:
-                raise refused("invalid_address", "an address argument is given in two spellings")
 
 
 def _how_to_choose(actor: Actor, kind: Kind) -> str:
@@ -81,17 +89,16 @@ def _how_to_choose(actor: Actor, kind: Kind) -> str:
     return f'the argument "{ACTIVE_CONNECTION}" must name a workspace; whoAmI lists yours'
 
 
-def _fold(name: str) -> str:
-    return name.casefold().replace("_", "").replace("-", "")
-
-
 class Call:
     """The call that is running. Act for its `user` in its `workspace`: those were checked."""
 
-    def __init__(self, scope: RequestScope, target: Target, user: str) -> None:
+    def __init__(
+        self, scope: RequestScope, target: Target, user: str, *, confirmed: bool = False
+    ) -> None:
         self._scope = scope
         self._target = target
         self._user = user
+        self._confirmed = confirmed  # this call alone, and none that its handler makes
         self._over = False
 
     @property
@@ -114,15 +121,35 @@ class Call:
         Raises `Refused`, which reaches the model like any other refusal.
         """
         self._scope.unawaited += 1
-        return self._require(address, access)
+        return self._require(resolved=((address, access),))
 
     def require_blocking(self, address: str, access: Access) -> None:
         """`require`, for a handler that is not async and so runs in a worker thread."""
-        anyio.from_thread.run(self.require, address, access)
+        self._block_on(self.require, address, access)
 
-    async def _require(self, address: str, access: Access) -> None:
+    def require_object(
+        self, kind: str, value: Object, access: Access
+    ) -> Coroutine[None, None, None]:
+        """`require`, for an object of one of the catalog's kinds."""
+        self._scope.unawaited += 1
+        text = str(value) if type(value) is int or isinstance(value, PurePath) else value
+        return self._require(resolved_objects=((kind, text, access),))
+
+    def require_object_blocking(self, kind: str, value: Object, access: Access) -> None:
+        """`require_object`, for a handler that is not async."""
+        self._block_on(self.require_object, kind, value, access)
+
+    def _block_on(self, require: Callable[..., Coroutine[None, None, None]], *given: Any) -> None:
+        anyio.from_thread.run(require, *given)
+
+    async def _require(self, **looked_up: Any) -> None:
         self._scope.unawaited -= 1
-        await self._scope.check(self._target, (address, access))
+        await self._scope.check(self._target, confirmed=self._confirmed, **looked_up)
+
+    def _starts(self, target: Target) -> bool:
+        """Whether the server is about to run this very call, and not one that a handler makes."""
+        first, self._scope.on_its_way = self._scope.on_its_way, False
+        return first and target == self._target
 
 
 _current: ContextVar[Call | None] = ContextVar("rolegate_call", default=None)
@@ -147,7 +174,8 @@ def recheck() -> Callable[[], Awaitable[None]]:
     call = current_call()
 
     async def check() -> None:
-        await call._scope.check(call._target)
+        scope = replace(call._scope, actor=call._scope.actor.later()) if call._over else call._scope
+        await scope.check(call._target, confirmed=call._confirmed)
 
     return check
 

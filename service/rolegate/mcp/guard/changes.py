@@ -62,7 +62,7 @@ class ListChanges:
         workspaces, users = set(change.workspaces), set(change.users)
         for listener in self._listeners:
             unknown = listener.user is None
-            named = listener.user in users or not workspaces.isdisjoint(listener.workspaces)
+            named = listener.user in users or listener.depends_on(workspaces)
             if change.everyone or unknown or named:
                 listener.stir()
 
@@ -75,7 +75,6 @@ class Listener:
     ) -> None:
         self.actor = actor
         self.user: str | None = None
-        self._reach: Sequence[str] = ()
         self._client = client
         self._notify = notify
         self._turns = turns
@@ -86,10 +85,11 @@ class Listener:
         self._fetching = asyncio.Lock()
         self._task = _detached(self._run())
 
-    @property
-    def workspaces(self) -> Sequence[str]:
-        """Those whose roles bear on the lists."""
-        return self._reach if self.actor.mode == "explicit" else (self.actor.workspace,)
+    def depends_on(self, workspaces: set[str]) -> bool:
+        """Where the lists name the caller's workspaces, a group's new role may add any to them."""
+        if self.actor.mode in ("explicit", "stateless"):
+            return bool(workspaces)
+        return self.actor.workspace in workspaces
 
     async def show(self, actor: Actor, sections: Sequence[Section]) -> View:
         """What the caller may use now. They will be told when these sections differ from it."""
@@ -143,7 +143,7 @@ class Listener:
         """Returns the sections that differ from what was last shown."""
         now = {section: view.fingerprint(section) for section in sections}
         changed = [section for section in sections if self._shown.get(section) != now[section]]
-        self.user, self._reach = view.user, view.workspaces
+        self.user = view.user
         self._shown |= now
         if changed:
             # The watch samples the policy, so it misses an edit that is undone at once.

@@ -1,39 +1,73 @@
 """Completions are open to those who may use the prompt or resource that they complete."""
 
+import asyncio
 import re
+from collections.abc import Mapping
+from itertools import compress
 from urllib.parse import quote
 
 from mcp.types import CompleteRequestParams, PromptReference
 
-from rolegate.client._interface import PolicyClient
-from rolegate.mcp.guard.actors import Actor
-from rolegate.mcp.guard.call import Kind, Target
-from rolegate.mcp.guard.lists import allowed
+from rolegate._selectors import Tree
+from rolegate.mcp._failures import Refused
+from rolegate.mcp.guard.call import Call, Kind, RequestScope, Target
+from rolegate.mcp.guard.lists import Wire, as_catalogued
+from rolegate.v1.policy_pb2 import ListAllowedToolsResponse
 
-_VARIABLE = re.compile(r"\{(\w+)\}")
+_VARIABLE = re.compile(r"\{(\+?)(\w+)\}")
+_MOST_VALUES = 100  # the protocol's limit
 
 
-async def completed(
-    client: PolicyClient, actor: Actor, params: CompleteRequestParams
-) -> tuple[Target, str | None]:
-    """What to check; or, where the address is still being typed, the user whose list shows it."""
-    listed = await allowed(client, actor)
-    kind: Kind
-    if isinstance(params.ref, PromptReference):
-        kind, name, entries = "prompt", params.ref.name, listed.prompts
-    else:
-        kind, name, entries = "resource", params.ref.uri, listed.resources
-    values = dict(params.context.arguments or {}) if params.context else {}
-    values.pop(params.argument.name, None)
+class Completion:
+    def __init__(
+        self, scope: RequestScope, params: CompleteRequestParams, listed: ListAllowedToolsResponse
+    ) -> None:
+        self._kind: Kind
+        if isinstance(params.ref, PromptReference):
+            self._kind, self._name, entries = "prompt", params.ref.name, listed.prompts
+        else:
+            self._kind, self._name = "resource", as_catalogued(params.ref.uri)
+            entries = listed.resources
+        self._scope = scope
+        self._user = listed.user
+        self._typed = params.argument.name
+        self._values = dict(params.context.arguments or {}) if params.context else {}
+        self._values.pop(self._typed, None)
+        self._entry = entry = next((each for each in entries if each.name == self._name), None)
+        self._bound = list(Tree.of(entry.selectors, entry.address_arguments).below) if entry else []
+        self._of_object = bool(entry and entry.selectors and self._typed in self._bound)
 
-    entry = next((entry for entry in entries if entry.name == name), None)
-    bound = entry.address_arguments if entry else ()
-    given = [values[argument] for argument in bound if argument in values]
-    if params.argument.name in bound:
-        if not given:
-            return Target(kind, name, values), listed.user
-        values[params.argument.name] = given[0]  # so that the others are checked
-    if kind == "resource" and entry:
-        uri = _VARIABLE.sub(lambda match: quote(values.get(match[1]) or "x", safe=""), name)
-        return Target(kind, uri), None
-    return Target(kind, name, values), None
+    async def check(self) -> Call:
+        """What is still being typed cannot be checked, so the caller's list stands in for that."""
+        values = self._values
+        if self._typed in self._bound:
+            given = [values[argument] for argument in self._bound if argument in values]
+            if self._of_object or not given:
+                return Call(self._scope, Target(self._kind, self._name, values), self._user)
+            values = values | {self._typed: given[0]}  # so that the others are checked
+        return await self._scope.check(self._target(values))
+
+    async def screened(self, result: Wire) -> Wire:
+        """The names of files and the like are secrets too, so each suggestion is checked."""
+        if not self._of_object or self._scope.actor.audit_only:
+            return result
+        offered = result["completion"]["values"][:_MOST_VALUES]
+        usable = await asyncio.gather(*map(self._is_usable, offered))
+        return result | {"completion": {"values": list(compress(offered, usable))}}
+
+    async def _is_usable(self, value: str) -> bool:
+        """It also stands in for the bound arguments that are not filled in yet."""
+        try:
+            await self._scope.check(self._target(dict.fromkeys(self._bound, value) | self._values))
+        except Refused:
+            return False
+        return True
+
+    def _target(self, values: Mapping[str, str]) -> Target:
+        def expanded(match: re.Match[str]) -> str:
+            # Only {+name} keeps its slashes, and what is escaped already.
+            return quote(values.get(match[2]) or "x", safe="/%" if match[1] else "")
+
+        if self._kind == "resource" and self._entry:
+            return Target("resource", _VARIABLE.sub(expanded, self._name))
+        return Target(self._kind, self._name, values)

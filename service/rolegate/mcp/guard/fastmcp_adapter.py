@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 from fastmcp import FastMCP
@@ -33,22 +32,17 @@ class _Undecided(Undecided, ToolError):
     pass
 
 
-@dataclass
-class _Request:
-    guard: Guard
-    awaited: bool  # the call that the guard checks has yet to reach FastMCP
-
-
-_request: ContextVar[_Request | None] = ContextVar("rolegate_fastmcp_request", default=None)
+# The guard through which the request came.
+_guard: ContextVar[Guard | None] = ContextVar("rolegate_fastmcp_guard", default=None)
 
 
 def install(guard: Guard, server: FastMCP[Any]) -> None:
     async def guarded(ctx: Context, call_next: CallNext) -> HandlerResult:
-        token = _request.set(_Request(guard, awaited=ctx.method in _COMPONENTS))
+        token = _guard.set(guard)
         try:
             return await guard(ctx, call_next)
         finally:
-            _request.reset(token)
+            _guard.reset(token)
 
     async def early(ctx: Context, call_next: CallNext) -> HandlerResult:
         return await (call_next(ctx) if ctx.method in _COMPONENTS else guarded(ctx, call_next))
@@ -127,28 +121,30 @@ class _NestedCalls(Middleware):
         return await self._kept(await call_next(context), "resources", "uri_template")
 
     async def _run(self, target: Target, context: MiddlewareContext[Any], call_next: Next) -> Any:
-        request, call = _request.get(), running_call()
-        if request is None or request.guard is not self._guard or call is None:
+        call = running_call()
+        if _guard.get() is not self._guard or call is None:
             raise _raisable(
                 misconfigured("a call came from outside the guard: protect the outermost server")
             )
-        first, request.awaited = request.awaited, False
-        if first and target == call._target:
+        if call._starts(target):
             return await call_next(context)
         with running(await call._scope.check(target)):
             return await call_next(context)
 
     async def _kept(self, entries: Sequence[Any], section: lists.Section, key: str) -> Any:
-        request, call = _request.get(), running_call()
-        if request is None or request.guard is not self._guard:
+        call = running_call()
+        if _guard.get() is not self._guard:
             # Either start-up code is looking, or a client of a server that this one is mounted in.
             return entries if fastmcp_request_ctx.get() is None else []
         if call is None:
             return entries  # the guard filters this list on its way out
         client, actor = self._guard.client, call._scope.actor
         listed = await lists.allowed(client, actor)
+        if lists.unfiltered(actor, listed):
+            return entries
         if key == "uri":
             kept = await lists.readable(client, actor, listed, (str(e.uri) for e in entries))
         else:
             kept = lists.names(listed, section)
-        return [entry for entry in entries if str(getattr(entry, key)) in kept]
+        spelled = lists.as_catalogued if key == "uri_template" else str
+        return [entry for entry in entries if spelled(getattr(entry, key)) in kept]

@@ -1,6 +1,7 @@
 """Cuts a server's lists down to what the caller may use."""
 
 import asyncio
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -24,6 +25,7 @@ LISTS: dict[str, tuple[Section, str, str]] = {
     "resources/templates/list": ("resources", "resourceTemplates", "uriTemplate"),
 }
 _CHECKS_AT_ONCE = 200
+_FASTMCP_PATH = re.compile(r"\{(\w+)\*\}")
 
 
 async def allowed(client: PolicyClient, actor: Actor) -> ListAllowedToolsResponse:
@@ -36,10 +38,22 @@ def names(listed: ListAllowedToolsResponse, section: Section) -> frozenset[str]:
     return frozenset(entry.name for entry in getattr(listed, section))
 
 
+def unfiltered(actor: Actor, listed: ListAllowedToolsResponse) -> bool:
+    """A dry run shows everything, wherever it would run a call."""
+    return actor.audit_only and bool(actor.workspace) and not listed.HasField("refusal")
+
+
+def as_catalogued(template: str) -> str:
+    """FastMCP writes {path*} for {+path}."""
+    return _FASTMCP_PATH.sub(r"{+\1}", template)
+
+
 async def readable(
     client: PolicyClient, actor: Actor, listed: ListAllowedToolsResponse, uris: Iterable[str]
 ) -> frozenset[str]:
     """Which of these URIs the caller may read. Only the service matches templates."""
+    if unfiltered(actor, listed):
+        return frozenset(uris)
     entries = names(listed, "resources")
     exact = {entry for entry in entries if "{" not in entry}
     wanted = set(uris)
@@ -52,7 +66,7 @@ async def readable(
 
 
 async def _readable(client: PolicyClient, actor: Actor, uris: Sequence[str]) -> list[str]:
-    checks = (client.check(actor.caller, actor.workspace, uri, kind="resource") for uri in uris)
+    checks = (client.check(actor.caller, actor.workspace, uri, {}, kind="resource") for uri in uris)
     found = []
     for uri, answer in zip(
         uris, await asyncio.gather(*checks, return_exceptions=True), strict=True

@@ -32,10 +32,12 @@ from rolegate.mcp.guard.actors import (
 )
 from rolegate.mcp.guard.call import Call, RequestScope, Target, running
 from rolegate.mcp.guard.changes import ListChanges
-from rolegate.mcp.guard.completions import completed
+from rolegate.mcp.guard.completions import Completion
+from rolegate.mcp.guard.confirmation import REQUIRED, Confirmation, Tickets
 from rolegate.mcp.guard.lists import LISTS, Wire, from_server, private
 from rolegate.mcp.guard.subscriptions import (
     EVENTS,
+    follow_token,
     serve_listen,
     session_listener,
     updates_while_readable,
@@ -57,11 +59,16 @@ _OPEN = frozenset(
 # Refusals that tell a member of a tool, as if the server had it.
 _ABOUT_THE_TOOL = frozenset(
     {
+        "tool_disabled",
         "missing_permission",
         "missing_scope",
         "address_required",
         "invalid_address",
         "address_not_granted",
+        "object_required",
+        "invalid_object",
+        "object_not_granted",
+        REQUIRED,
     }
 )
 
@@ -80,6 +87,7 @@ class Guard:
         self.serves: Callable[[Context, str], Awaitable[bool]] | None = None
         self._server = server
         self._actors = actors
+        self._tickets = Tickets()
         self._open = _OPEN | frozenset(also_open) - {"server/discover"}
         self._hides_tasks = "tasks/get" not in self._open
         self._methods = dict.fromkeys(LISTS, self._list) | {
@@ -138,7 +146,7 @@ class Guard:
             uris = (entry[name] for entry in page[key])
             kept = await lists.readable(self.client, view.actor, view.listed, uris)
         else:
-            kept = frozenset(view.entries[section])
+            kept = frozenset(e[name] for e in page[key] if view.shows(section, e[name]))
         page[key] = [entry for entry in page[key] if entry[name] in kept]
         if key == "tools":
             if self._hides_tasks:
@@ -153,21 +161,27 @@ class Guard:
     async def _call_tool(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         name, arguments = _text(ctx, "name"), _arguments(ctx)
         named = arguments.pop(ACTIVE_CONNECTION, None)
-        actor = await self._actors.of(ctx, named)
+        actor = await self._actor(ctx, named)
         if name == own_tools.WHO_AM_I:
             served = await own_tools.served_tools(ctx, call_next)
             return self._finished(ctx, await own_tools.who_am_i(self.client, actor, served))
         if name == own_tools.SWITCH:
             result = await self._switch(ctx, call_next, actor, arguments.get("workspace"))
             return self._finished(ctx, result)
-        ctx = _with(ctx, arguments=arguments)
+        target, scope = Target("tool", name, dict(arguments)), self._scope(actor)
+        confirmation = Confirmation(self._tickets, _with(ctx, arguments=arguments), actor, target)
         try:
-            return await self._run(ctx, call_next, actor, Target("tool", name, dict(arguments)))
+            call = await scope.check(target, confirmed=confirmation.given)
         except Refused as refused:
-            about_it = refused.refusal.code in _ABOUT_THE_TOOL
-            if about_it and self.serves and not await self.serves(ctx, name):
+            code = refused.refusal.code
+            if code in _ABOUT_THE_TOOL and self.serves and not await self.serves(ctx, name):
                 raise unknown_tool(name) from None
-            raise
+            if code != REQUIRED:
+                raise
+            if question := await confirmation.ask(refused):
+                return self._finished(ctx, question)
+            call = await scope.check(target, confirmed=True)
+        return confirmation.carried(await _run(confirmation.ctx, call_next, call))
 
     async def _switch(self, ctx: Context, call_next: CallNext, actor: Actor, to: object) -> Wire:
         if actor.mode == "pinned":
@@ -183,7 +197,7 @@ class Guard:
         if actor.mode == "session":
             # On this request's own stream too, for a client that keeps no other open.
             await ctx.session.send_notification(ToolListChangedNotification(), ctx.request_id)
-        return own_tools.switched(me, served, actor.mode)
+        return own_tools.switched(me, served, actor)
 
     async def _get_prompt(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         name, arguments = _text(ctx, "name"), _arguments(ctx)
@@ -191,19 +205,22 @@ class Guard:
         if ACTIVE_CONNECTION in arguments:
             named = arguments.pop(ACTIVE_CONNECTION)
             ctx = _with(ctx, arguments=arguments)
-        actor = await self._actors.of(ctx, named)
-        return await self._run(ctx, call_next, actor, Target("prompt", name, dict(arguments)))
+        scope = self._scope(await self._actor(ctx, named))
+        return await _run(
+            ctx, call_next, await scope.check(Target("prompt", name, dict(arguments)))
+        )
 
     async def _read_resource(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         target = Target("resource", _text(ctx, "uri"))
-        result = await self._run(ctx, call_next, await self._actors.of(ctx), target)
+        result = await _run(ctx, call_next, await self._scope(await self._actor(ctx)).check(target))
         return private(ctx, result) if "contents" in result else result
 
     async def _subscribe(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         target = Target("resource", _text(ctx, "uri"))
-        actor = await self._actors.of(ctx)
+        actor = await self._actor(ctx)
         screen = updates_while_readable(self.client, actor)
-        return await self._run(ctx, lambda ctx: screen(ctx, call_next), actor, target)
+        call = await self._scope(actor).check(target)
+        return await _run(ctx, lambda ctx: screen(ctx, call_next), call)
 
     async def _listen(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         actor = await self._actors.of(ctx)
@@ -216,34 +233,41 @@ class Guard:
         if given and ACTIVE_CONNECTION in given:
             named = given.pop(ACTIVE_CONNECTION)
             ctx = _with(ctx, context={"arguments": given})
-        actor = await self._actors.of(ctx, named)
+        actor = await self._actor(ctx, named)
         asks_where = params.argument.name == ACTIVE_CONNECTION and actor.mode == "explicit"
         if asks_where and isinstance(params.ref, PromptReference):
             view = await view_of(self.client, actor)
             result = active_connection.completion(view, params.ref.name, params.argument.value)
             return self._finished(ctx, result)
-        target, user = await completed(self.client, actor, params)
-        if user is None:
-            return await self._run(ctx, call_next, actor, target)
-        with running(Call(RequestScope(self.client, actor, self.raisable), target, user)):
-            return await call_next(ctx)
+        completion = Completion(self._scope(actor), params, await lists.allowed(self.client, actor))
+        return await completion.screened(await _run(ctx, call_next, await completion.check()))
 
-    async def _run(self, ctx: Context, call_next: CallNext, actor: Actor, target: Target) -> Wire:
-        scope = RequestScope(self.client, actor, self.raisable)
-        with running(await scope.check(target)):
-            result = await from_server(ctx, call_next)
-        # An SDK may have turned a handler's refusal into bare text, without its parts.
-        failure = scope.last_failure
-        if failure and result.get("isError") and _says(result, failure.message):
-            raise failure
-        return result
+    async def _actor(self, ctx: Context, named: object = None) -> Actor:
+        actor = await self._actors.of(ctx, named)
+        if session := session_of(ctx):
+            follow_token(session, actor)
+        return actor
+
+    def _scope(self, actor: Actor) -> RequestScope:
+        return RequestScope(self.client, actor, self.raisable)
 
     def _finished(self, ctx: Context, result: Wire) -> Wire:
         """The SDK adds no envelope to a result that middleware made."""
         if ctx.protocol_version not in MODERN_PROTOCOL_VERSIONS:
             return result
         meta = {**result.get("_meta", {}), SERVER_INFO_META_KEY: self._server.server_info_stamp}
-        return result | {"resultType": "complete", "_meta": meta}
+        return {"resultType": "complete", **result, "_meta": meta}
+
+
+async def _run(ctx: Context, call_next: CallNext, call: Call) -> Wire:
+    call._scope.on_its_way = ctx.method in ("tools/call", "prompts/get", "resources/read")
+    with running(call):
+        result = await from_server(ctx, call_next)
+    # An SDK may have turned a handler's refusal into bare text, without its parts.
+    failure = call._scope.last_failure
+    if failure and result.get("isError") and _says(result, failure.message):
+        raise failure
+    return result
 
 
 def _text(ctx: Context, key: str) -> str:

@@ -10,10 +10,10 @@ from rolegate.client import InvalidRequest
 from rolegate.client._interface import PolicyClient
 from rolegate.mcp._failures import Refused, refused
 from rolegate.mcp.guard.active_connection import on_tool
-from rolegate.mcp.guard.actors import ACTIVE_CONNECTION, Actor, Context, Mode
+from rolegate.mcp.guard.actors import ACTIVE_CONNECTION, Actor, Context
 from rolegate.mcp.guard.lists import Wire, from_server
 from rolegate.mcp.guard.views import View
-from rolegate.v1.common_pb2 import ACCESS_WRITE
+from rolegate.v1.common_pb2 import ACCESS_READ, ACCESS_WRITE
 from rolegate.v1.policy_pb2 import WhoAmIResponse
 
 WHO_AM_I = "whoAmI"
@@ -21,11 +21,13 @@ SWITCH = "setActiveConnection"
 OWN = (WHO_AM_I, SWITCH)
 
 _MOST_PAGES = 100
+_ACCESS = {ACCESS_READ: "read", ACCESS_WRITE: "write"}
 _WHO_AM_I: Wire = {
     "name": WHO_AM_I,
     "description": (
-        "Who you are acting as: the active workspace, your role and addresses there, your other "
-        "workspaces, and why each hidden tool is hidden. Call it when a tool is missing or refused."
+        "Who you are acting as: the active workspace, your roles, groups, addresses and objects "
+        "there, your other workspaces, and why each hidden tool is hidden. Call it when a tool is "
+        "missing or refused."
     ),
     "inputSchema": {"type": "object", "properties": {}},
     "annotations": {"readOnlyHint": True, "openWorldHint": False},
@@ -56,8 +58,10 @@ def with_own_tools(tools: list[Wire], view: View, *, first_page: bool) -> list[W
     tools = [tool for tool in tools if tool["name"] not in OWN]
     if view.actor.mode == "pinned":
         return [_WHO_AM_I] * first_page + tools
-    where = view.entries["tools"]
-    tools = [on_tool(tool, view, where[tool["name"]], required=view.must_name) for tool in tools]
+    tools = [
+        on_tool(tool, view, view.places("tools", tool["name"]), required=view.must_name)
+        for tool in tools
+    ]
     own = [on_tool(_WHO_AM_I, view, view.workspaces, required=False), _SWITCH]
     return own * first_page + tools
 
@@ -78,21 +82,29 @@ async def served_tools(ctx: Context, call_next: CallNext) -> set[str]:
 async def who_am_i(client: PolicyClient, actor: Actor, served: set[str]) -> Wire:
     """It needs no entry in the catalog, and explains a refused credential rather than fail."""
     me = await client.who_am_i(actor.caller, actor.workspace)
+    for hidden in () if actor.audit_only else me.hidden_tools:
+        if (hidden.name, hidden.refusal.code) == (WHO_AM_I, "tool_disabled"):
+            raise Refused(hidden.refusal)
     report: Wire = {
         "user": me.user,
         "workspace": me.workspace or None,
         "roles": list(me.roles),
         "permissions": [{"name": p.name, "label": p.label} for p in me.permissions],
-        "addresses": [
-            {"address": a.address, "access": "write" if a.access == ACCESS_WRITE else "read"}
-            for a in me.addresses
+        "groups": list(me.groups),
+        "addresses": [{"address": a.address, "access": _ACCESS[a.access]} for a in me.addresses],
+        "objects": [
+            {"kind": o.kind, "object": o.object, "access": _ACCESS[o.access]} for o in me.objects
+        ],
+        "expiries": [
+            {"holder": e.holder, "held": e.held, "until": e.expire_time.ToJsonString()}
+            for e in me.expiries
         ],
         "memberships": [
             {"workspace": m.workspace, "roles": list(m.roles)}
             for m in me.memberships
             if actor.mode != "pinned" or m.workspace == me.workspace
         ],
-        "tools": _usable(me, served),
+        "tools": _usable(me, served, actor),
         "hidden_tools": [
             {"name": tool.name, "why": tool.refusal.message}
             for tool in me.hidden_tools
@@ -103,14 +115,14 @@ async def who_am_i(client: PolicyClient, actor: Actor, served: set[str]) -> Wire
         report["app"] = me.app
     if not actor.workspace and (me.memberships or not me.HasField("refusal")):
         # The service may have described a credential's default, in which no call would run.
-        report |= {
-            key: [] for key in ("roles", "permissions", "addresses", "tools", "hidden_tools")
-        }
+        report |= {k: [] for k, v in report.items() if isinstance(v, list) and k != "memberships"}
         explicit = actor.mode == "explicit"
         how = f"Name one in {ACTIVE_CONNECTION}" if explicit else f"Choose one with {SWITCH}"
         report |= {"workspace": None, "note": f"No workspace is active. {how}."}
     elif me.HasField("refusal"):
         report["note"] = me.refusal.message
+    elif actor.audit_only:
+        report |= {"hidden_tools": [], "note": "This is a dry run, so the policy refuses no call."}
     elif closed := served - {t.name for t in me.tools} - {t.name for t in me.hidden_tools}:
         # Only how many: an admin may have left them out so that nobody learns of them.
         report["note"] = f"The catalog leaves out {len(closed)} of this server's tools."
@@ -124,6 +136,8 @@ async def membership(client: PolicyClient, actor: Actor, workspace: object) -> W
     me = await client.who_am_i(actor.caller, workspace)
     if me.HasField("refusal"):
         raise Refused(me.refusal)
+    if actor.audit_only:
+        return me
     if not me.roles:
         raise refused("not_a_member", f"you are not a member of this {me.workspace_noun}")
     for hidden in me.hidden_tools:
@@ -132,18 +146,20 @@ async def membership(client: PolicyClient, actor: Actor, workspace: object) -> W
     return me
 
 
-def switched(me: WhoAmIResponse, served: set[str], mode: Mode) -> Wire:
+def switched(me: WhoAmIResponse, served: set[str], actor: Actor) -> Wire:
     report: Wire = {
         "workspace": me.workspace,
         "roles": list(me.roles),
-        "tools": _usable(me, served),
+        "tools": _usable(me, served, actor),
         ACTIVE_CONNECTION: me.workspace,
-        "note": f"Pass {ACTIVE_CONNECTION} to every later call. {_IF_FORGOTTEN[mode]}",
+        "note": f"Pass {ACTIVE_CONNECTION} to every later call. {_IF_FORGOTTEN[actor.mode]}",
     }
     return _result(report)
 
 
-def _usable(me: WhoAmIResponse, served: Collection[str]) -> list[str]:
+def _usable(me: WhoAmIResponse, served: Collection[str], actor: Actor) -> list[str]:
+    if actor.audit_only and not me.HasField("refusal"):
+        return sorted(served)
     return [tool.name for tool in me.tools if tool.name in served]
 
 

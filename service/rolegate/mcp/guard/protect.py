@@ -14,9 +14,12 @@ from starlette.applications import Starlette
 
 from rolegate.client import Caller
 from rolegate.client._interface import PolicyClient, require_interface
+from rolegate.mcp._failures import logger
 from rolegate.mcp._tokens import OutageResponses
 from rolegate.mcp.guard.actors import Actors, subject_of
+from rolegate.mcp.guard.groups import TokenGroups
 from rolegate.mcp.guard.middleware import Guard
+from rolegate.mcp.guard.sdk_adapter import check_nested_calls
 
 if TYPE_CHECKING:
     from fastmcp import FastMCP
@@ -34,7 +37,10 @@ def protect(
     explicit_workspace: bool = False,
     narrow_by_scopes: bool = True,
     identify: Callable[[AccessToken], Caller] | None = None,
+    groups_claim: str | None = None,
+    groups: Collection[str] = (),
     unsafe_open_methods: Collection[str] = (),
+    unsafe_audit_only: bool = False,
 ) -> None:
     """Filters the server's lists, and checks every call before its handler runs.
 
@@ -48,7 +54,11 @@ def protect(
     narrow_by_scopes: whether the scopes of another issuer's token narrow the role. If they do, a
         token with no scopes may do nothing.
     identify: turns another issuer's token into a caller, in place of its subject and scopes.
+    groups_claim: the claim of such a token that holds the user's groups: `realm_access.roles`.
+    groups: the groups that everyone with such a token is in.
     unsafe_open_methods: JSON-RPC methods, such as an extension's, to let through unchecked.
+    unsafe_audit_only: a dry run. Callers are authenticated and calls are checked, but what the
+        policy refuses runs too, and the lists are whole.
     """
     if pinned and not workspace:
         raise ValueError("a pinned server needs a `workspace`")
@@ -56,7 +66,12 @@ def protect(
         raise ValueError("`identify` decides on scopes itself, so leave out `narrow_by_scopes`")
     if isinstance(unsafe_open_methods, str):
         raise TypeError("`unsafe_open_methods` is a list of methods, not one string")
+    if isinstance(groups, str):
+        raise TypeError("`groups` is a list of names, not one string")
+    if not isinstance(unsafe_audit_only, bool):  # a setting's "false" must not turn it on
+        raise TypeError("`unsafe_audit_only` is True or False")
     require_interface(client, PolicyClient)
+    token_groups = TokenGroups(groups_claim, groups)
 
     def by_subject(token: AccessToken) -> Caller:
         return Caller(subject_of(token), scopes=token.scopes if narrow_by_scopes else None)
@@ -64,10 +79,11 @@ def protect(
     actors = Actors(
         client=client,
         local=Caller(user) if isinstance(user, str) else user,
-        identify=identify or by_subject,
+        identify=lambda token: token_groups.added_to((identify or by_subject)(token), token),
         workspace=workspace,
         pinned=pinned,
         explicit=explicit_workspace,
+        audit_only=unsafe_audit_only,
     )
     if isinstance(server, MCPServer | Server):
         low = server._lowlevel_server if isinstance(server, MCPServer) else server
@@ -76,6 +92,7 @@ def protect(
         _answer_outages(low, "streamable_http_app")
         if isinstance(server, MCPServer):
             _answer_outages(server, "sse_app")
+            check_nested_calls(server)
     else:
         from rolegate.mcp.guard.fastmcp_adapter import install
 
@@ -84,6 +101,11 @@ def protect(
         install(guard, server)
         _answer_outages(server, "http_app")
     _check_at_start(guard, low)
+    if unsafe_audit_only:
+        logger.warning(
+            "DRY RUN: THE POLICY IS NOT ENFORCED. Every authenticated caller can run every tool, "
+            "disabled ones too, and nobody is asked to confirm."
+        )
 
 
 def guard_of(server: Server[Any]) -> Guard:

@@ -18,9 +18,10 @@ from mcp.shared.subscriptions import (
 )
 from mcp.types import SubscriptionsListenRequestParams
 
-from rolegate.client import RolegateError
 from rolegate.client._interface import PolicyClient
+from rolegate.mcp._failures import Failure
 from rolegate.mcp.guard.actors import Actor, Context
+from rolegate.mcp.guard.call import RequestScope, Target
 from rolegate.mcp.guard.changes import ListChanges, Listener
 from rolegate.mcp.guard.lists import Section, readable
 
@@ -43,6 +44,14 @@ def session_listener(changes: ListChanges, session: Connection, actor: Actor) ->
         session.exit_stack.callback(changes.drop, session.state[_LISTENER])
     listener: Listener = session.state[_LISTENER]
     return listener
+
+
+def follow_token(session: Connection, actor: Actor) -> None:
+    """A refreshed token may have other groups or scopes, and so other lists."""
+    listener: Listener | None = session.state.get(_LISTENER)
+    if listener and listener.actor.caller != actor.caller:
+        listener.actor = replace(listener.actor, caller=actor.caller)
+        listener.stir()
 
 
 async def serve_listen(
@@ -79,11 +88,10 @@ def updates_while_readable(
 
     async def screen(message: Any, send: Any) -> HandlerResult:
         if message.method == "notifications/resources/updated":
-            uri = message.params["uri"]
+            target = Target("resource", message.params["uri"])
             try:
-                if not await client.check(actor.caller, actor.workspace, uri, kind="resource"):
-                    return None
-            except RolegateError:
+                await RequestScope(client, actor.later()).check(target)
+            except Failure:
                 return None
         result: HandlerResult = await send(message)
         if sent is not None:

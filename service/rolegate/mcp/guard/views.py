@@ -1,13 +1,13 @@
 """What a caller is shown: the entries that they may use, and in which workspaces."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import get_args
 
 from rolegate.client._interface import PolicyClient
 from rolegate.mcp.guard.actors import Actor
-from rolegate.mcp.guard.lists import Section, allowed, names
+from rolegate.mcp.guard.lists import Section, allowed, as_catalogued, names, unfiltered
 from rolegate.v1.policy_pb2 import ListAllowedToolsResponse
 
 # A user may have thousands of workspaces, and other callers' requests must not queue behind them.
@@ -24,6 +24,15 @@ class View:
     listed: ListAllowedToolsResponse  # in the actor's workspace
     workspaces: tuple[str, ...]  # all that the caller can reach, where the lists show them
     entries: Mapping[Section, Entries]
+    whole: Collection[Section] = ()  # the sections that a dry run shows unfiltered
+
+    def shows(self, section: Section, name: str) -> bool:
+        name = as_catalogued(name) if section == "resources" else name
+        return section in self.whole or name in self.entries[section]
+
+    def places(self, section: Section, name: str) -> tuple[str, ...]:
+        """The workspaces to offer with an entry."""
+        return self.workspaces if section in self.whole else self.entries[section].get(name, ())
 
     @property
     def must_name(self) -> bool:
@@ -34,6 +43,8 @@ class View:
 
     def fingerprint(self, section: Section) -> int:
         """It changes when that list does."""
+        if section in self.whole:
+            return hash((self.must_name, self.workspaces))
         entries = self.entries[section]
         required = self.must_name and any(entries.values())
         own_tools = self.workspaces if section == "tools" else ()
@@ -54,7 +65,8 @@ async def view_of(client: PolicyClient, actor: Actor) -> View:
         section: dict.fromkeys(names(listed, section), workspaces if section == "tools" else ())
         for section in get_args(Section)
     }
-    return View(actor, user, listed, workspaces, entries)
+    whole = get_args(Section) if unfiltered(actor, listed) else ()
+    return View(actor, user, listed, workspaces, entries, whole)
 
 
 async def _in_every_workspace(client: PolicyClient, actor: Actor) -> View:
@@ -78,4 +90,7 @@ async def _in_every_workspace(client: PolicyClient, actor: Actor) -> View:
     }
     # A resource has no arguments, and so can be read only where no workspace has to be named.
     entries["resources"] = dict.fromkeys(names(listed, "resources"), ())
-    return View(actor, me.user, listed, workspaces, entries)
+    whole: list[Section] = ["resources"] if unfiltered(actor, listed) else []
+    if actor.audit_only and (workspaces or not me.HasField("refusal")):
+        whole += places
+    return View(actor, me.user, listed, workspaces, entries, whole)

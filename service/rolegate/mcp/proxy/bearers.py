@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +13,7 @@ from mcp.server.auth.provider import AccessToken
 
 from rolegate.client import Unavailable
 from rolegate.client._channel import is_loopback
-from rolegate.mcp._failures import logger
+from rolegate.mcp._throttle import ThrottledLog
 from rolegate.mcp._tokens import TokenVerifier
 from rolegate.mcp.proxy.agent import USER_AGENT
 from rolegate.mcp.proxy.scopes import ScopeNames
@@ -23,7 +22,6 @@ from rolegate.mcp.proxy.scopes import ScopeNames
 _ALGORITHMS = [f"{family}{bits}" for family in ("RS", "PS", "ES") for bits in (256, 384, 512)]
 _ALGORITHMS += ["EdDSA"]
 _CLOCK_SKEW = 30
-_SECONDS_BETWEEN_LINES = 60
 _LONGEST_VALUE = 200
 
 # PyJWT's own messages can quote a token that nobody has signed. The first that fits is used.
@@ -43,6 +41,8 @@ class Issuer:
     audience: str | None  # None only with `client_ids`
     jwks_url: str
     user_claim: str
+    groups_claim: str | None = None
+    groups: Sequence[str] = ()  # of everyone who has a token
     client_ids: Sequence[str] = ()
     scope_names: ScopeNames = field(default_factory=ScopeNames)
     advertised: Sequence[str] = ()
@@ -69,9 +69,7 @@ class Bearers:
     ) -> None:
         self._own = own
         self._jwts = _Jwts(issuer, resource) if issuer else None
-        self._clock = clock
-        self._quiet_until: dict[str, float] = {}
-        self._unlogged: Counter[str] = Counter()
+        self._refusals = ThrottledLog(clock)
 
     async def verify_token(self, token: str) -> AccessToken | None:
         if self._jwts and token.count(".") == 2:
@@ -87,15 +85,7 @@ class Bearers:
         return verified
 
     def _log(self, invalid: _Invalid) -> None:
-        """Anyone can send tokens, so each part gets one line a minute. None hides another."""
-        part, now = invalid.part, self._clock()
-        if now < self._quiet_until.get(part, now):
-            self._unlogged[part] += 1
-            return
-        self._quiet_until[part] = now + _SECONDS_BETWEEN_LINES
-        more = self._unlogged.pop(part, 0)
-        since = f" ({more} more since the last such line)" if more else ""
-        logger.warning("a token was refused: %s%s", invalid, since)
+        self._refusals.warn(invalid.part, f"a token was refused: {invalid}")
 
 
 class _Jwts:

@@ -13,6 +13,7 @@ from mcp import MCPError
 from mcp.types import INVALID_PARAMS
 from mcp.types.methods import is_input_required
 
+from rolegate.mcp.guard.confirmation import ANSWER_WITHIN
 from rolegate.mcp.guard.lists import Wire
 from rolegate.mcp.proxy.downstream import Downstream
 from rolegate.mcp.proxy.seat import Paused, Seat
@@ -21,7 +22,6 @@ from rolegate.mcp.proxy.upstream.link import Request
 from rolegate.mcp.proxy.upstream.mending import asks_validly, mended
 from rolegate.mcp.proxy.upstream.source import UpstreamError
 
-ANSWER_WITHIN = 600  # seconds
 _MOST_ROUNDS = 100
 _PAUSED = "paused by rolegate "  # how the `requestState` of a paused call begins
 _KEY = "question"

@@ -6,7 +6,7 @@ from time import perf_counter
 
 from mcp import MCPError
 from mcp.server.context import CallNext, HandlerResult
-from mcp.types.methods import SPEC_CLIENT_METHODS
+from mcp.types.methods import SPEC_CLIENT_METHODS, is_input_required
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -79,10 +79,9 @@ class Metrics:
         outcome, started = "error", perf_counter()
         try:
             result = await call_next(ctx)
-            failed = (
-                result.get("_meta") if isinstance(result, dict) and result.get("isError") else None
-            )
-            outcome = _code(failed) or "allowed"
+            answer = result if isinstance(result, dict) else {}
+            unfinished = answer.get("isError") or is_input_required(answer)
+            outcome = _code(answer.get("_meta") if unfinished else None) or "allowed"
             return result
         except MCPError as error:
             outcome = _code(error.data) or "error"

@@ -10,6 +10,8 @@ from rolegate.v1 import policy_pb2
 
 _Entry = TypeVar("_Entry", policy_pb2.Tool, policy_pb2.HiddenTool)
 
+_NAMING_THE_TOOL = ("unknown_tool", "tool_disabled", "confirmation_required")
+
 
 def prefix_of(name: str | None) -> str:
     return f"{name}/" if name else ""
@@ -33,8 +35,8 @@ class Named:
         decision = await self._client.check(
             caller, workspace, self._prefix + tool, arguments, **options
         )
-        if refusal := decision.refusal:  # the model knows the tool by its bare name
-            refusal.message = refusal.message.replace(f'named "{self._prefix}', 'named "', 1)
+        if decision.refusal:
+            self._unprefix(decision.refusal)
         return decision
 
     async def list_tools(
@@ -49,10 +51,17 @@ class Named:
         me = deepcopy(await self._client.who_am_i(caller, workspace))
         self._keep_ours(me.tools)
         self._keep_ours(me.hidden_tools)
+        for hidden in me.hidden_tools:
+            self._unprefix(hidden.refusal)
         return me
 
     def watch(self) -> AsyncIterator[policy_pb2.WatchPolicyResponse]:
         return self._client.watch()
+
+    def _unprefix(self, refusal: policy_pb2.Refusal) -> None:
+        """The model knows the tool by its bare name."""
+        if refusal.code in _NAMING_THE_TOOL:
+            refusal.message = refusal.message.replace(f'"{self._prefix}', '"', 1)
 
     def _keep_ours(self, entries: MutableSequence[_Entry]) -> None:
         ours = [deepcopy(entry) for entry in entries if entry.name.startswith(self._prefix)]

@@ -18,9 +18,9 @@ from pydantic_core import from_json
 
 from rolegate.client import Caller
 from rolegate.client._interface import AccountClient, PolicyClient
+from rolegate.mcp.guard.confirmation import ANSWER_WITHIN
 from rolegate.mcp.guard.protect import guard_of, protect
 from rolegate.mcp.proxy import web
-from rolegate.mcp.proxy.calls import ANSWER_WITHIN
 from rolegate.mcp.proxy.downstream import Roots, relayed_capabilities
 from rolegate.mcp.proxy.metrics import Metrics
 from rolegate.mcp.proxy.naming import Named
@@ -43,6 +43,7 @@ class Proxy:
     name: str | None = None
     roots: Roots = None
     per_caller: Bounds | None = None
+    audit_only: bool = False
     state_key: str | None = field(default=None, repr=False)  # the same on every replica
 
 
@@ -64,9 +65,11 @@ async def serve_http(
 ) -> None:
     metrics, streams = Metrics(), Streams()
     upstream = Upstream(proxy.source, Hello(), private=False, on_event=metrics.count_upstream)
-    checks = StepUpClient(client) if http.scopes == "step-up" else client
-    narrow = http.scopes != "ignore"
-    async with guarded(proxy, upstream, streams, checks, narrow_by_scopes=narrow) as server:
+    checks = StepUpClient(client) if http.scopes == "step-up" and not proxy.audit_only else client
+    settings: dict[str, Any] = {"narrow_by_scopes": http.scopes != "ignore"}
+    if http.issuer:
+        settings |= {"groups_claim": http.issuer.groups_claim, "groups": http.issuer.groups}
+    async with guarded(proxy, upstream, streams, checks, **settings) as server:
         await web.serve(server, client, http, metrics, ready, streams.end)
 
 
@@ -92,7 +95,8 @@ async def guarded(
         server.middleware.append(_sealing(proxy))
         client = Named(client, proxy.name) if proxy.name else client
         # The upstream knows nothing of workspaces, so a switch would change only the check.
-        protect(server, client, workspace=proxy.workspace, pinned=True, **settings)
+        settings |= {"workspace": proxy.workspace, "pinned": True}
+        protect(server, client, unsafe_audit_only=proxy.audit_only, **settings)
         guard_of(server).serves = relay.serves
         upstream.on_change = guard_of(server).changes.announce
         async with aclosing(pool):

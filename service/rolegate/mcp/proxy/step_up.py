@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rolegate.client import Caller, Decision, InvalidRequest
 from rolegate.client._interface import PolicyClient
 from rolegate.mcp._failures import Refused
+from rolegate.mcp.guard import confirmation
 from rolegate.mcp.guard.actors import Context
 from rolegate.mcp.proxy.scopes import ScopeNames, is_scope
 from rolegate.v1 import policy_pb2
@@ -61,12 +62,12 @@ class StepUpClient:
         if exchange and caller.scopes is not None and refusal and refusal.code == "missing_scope":
             # Some clients ask for just what a challenge names, so it keeps what the token has.
             wider = [*caller.scopes, *refusal.missing_permissions]
-            # Addresses are checked after scopes, and might still refuse the call.
+            # Addresses and objects are checked after scopes, and might still refuse the call.
             with suppress(InvalidRequest):
-                if all(map(is_scope, refusal.missing_permissions)) and await check(
-                    replace(caller, scopes=wider)
-                ):
-                    exchange.refusal, exchange.permissions = refusal, wider
+                if all(map(is_scope, refusal.missing_permissions)):
+                    left = (await check(replace(caller, scopes=wider))).refusal
+                    if left is None or left.code == confirmation.REQUIRED:
+                        exchange.refusal, exchange.permissions = refusal, wider
         return decision
 
     async def list_tools(

@@ -1,0 +1,160 @@
+"""Asks the person before a tool with `confirm = true` runs.
+
+Before 2026-07-28 the question is asked in the middle of the call. Since then it ends the call, and
+the client calls again with the answer and a `requestState`, which is good for that call, once.
+"""
+
+import hashlib
+import json
+import secrets
+from collections import OrderedDict
+from dataclasses import replace
+from functools import cached_property
+from time import monotonic
+
+import anyio
+from mcp import MCPError, types
+from mcp.types.methods import is_input_required
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import ValidationError
+
+from rolegate.mcp._failures import Refused, refused
+from rolegate.mcp.guard.actors import Actor, Context, principal_of
+from rolegate.mcp.guard.call import Target
+from rolegate.mcp.guard.confirmation_text import question
+from rolegate.mcp.guard.lists import Wire
+
+REQUIRED = "confirmation_required"
+ANSWER_WITHIN = 600  # seconds
+_MOST_OPEN = 1000  # of one caller
+
+# A state is this and a random word. Once the person has agreed, ":" and the handler's own follow.
+_OURS = "rolegate confirmation "
+_KEY = "rolegate_confirmation"
+_NO_FIELDS: Wire = {"type": "object", "properties": {}}
+_FORMS = types.ClientCapabilities(
+    elicitation=types.ElicitationCapability(form=types.FormElicitationCapability())
+)
+
+
+class Tickets:
+    """Each is good once. A seal cannot ensure that, so only the process that made one takes it."""
+
+    def __init__(self) -> None:
+        # Each caller's tickets and their deadlines. At both levels the newest is last.
+        self._open: OrderedDict[str, dict[bytes, float]] = OrderedDict()
+
+    def issue(self, owner: str, ticket: bytes) -> None:
+        now, own = monotonic(), self._open.pop(owner, {})
+        while self._open and max(next(iter(self._open.values())).values(), default=now) <= now:
+            self._open.popitem(last=False)
+        if len(own) >= _MOST_OPEN:
+            del own[next(iter(own))]
+        own[ticket] = now + ANSWER_WITHIN
+        self._open[owner] = own
+
+    def redeem(self, owner: str, ticket: bytes) -> bool:
+        deadline = self._open.get(owner, {}).pop(ticket, None)
+        return deadline is not None and monotonic() < deadline
+
+
+class Confirmation:
+    """One request's part in it. `ctx` is the request as its handler is to see it."""
+
+    def __init__(self, tickets: Tickets, ctx: Context, actor: Actor, target: Target) -> None:
+        """Raises Refused if the request has an answer that is not a yes to this very call."""
+        self.ctx = ctx
+        self.given = False
+        self._tickets = tickets
+        self._actor = actor
+        self._target = target
+        self._modern = ctx.protocol_version in MODERN_PROTOCOL_VERSIONS
+        self._state = (ctx.params or {}).get("requestState") if self._modern else None
+        if isinstance(self._state, str) and self._state.startswith(_OURS):
+            self._resume(self._state)
+
+    async def ask(self, needed: Refused) -> Wire | None:
+        """The result that asks, or None if the person has agreed already. Raises Refused."""
+        session = self.ctx.session
+        reachable = self._modern or session.can_send_request
+        if not (reachable and session.check_client_capability(_FORMS)):
+            raise self._refused("this client or connection cannot ask them (elicitation)")
+        if self._state is not None:  # it answers a question of the handler's, at best
+            raise self._stale()
+        message = question(self._target, self._actor.workspace, needed.refusal.objects)
+        if self._modern:
+            params = {"mode": "form", "message": message, "requestedSchema": _NO_FIELDS}
+            return {
+                "resultType": "input_required",
+                "inputRequests": {_KEY: {"method": "elicitation/create", "params": params}},
+                "requestState": self._new_state(""),
+                "_meta": dict(needed.data),
+            }
+        self._take(await self._ask_now(message))
+        return None
+
+    def carried(self, result: Wire) -> Wire:
+        """A handler's own question ends the request, but not the call that was agreed to."""
+        if not (self.given and self._modern and is_input_required(result)):
+            return result
+        own = json.dumps(result.get("requestState"))
+        return result | {"requestState": self._new_state(f":{own}")}
+
+    async def _ask_now(self, message: str) -> str | None:
+        try:
+            with anyio.fail_after(ANSWER_WITHIN):
+                asking = self.ctx.session.elicit_form(message, _NO_FIELDS, self.ctx.request_id)
+                return (await asking).action
+        except (MCPError, ValidationError, TimeoutError):
+            return None
+
+    def _resume(self, state: str) -> None:
+        if not self._tickets.redeem(self._owner, self._ticket(state)):
+            raise self._stale()
+        params = dict(self.ctx.params or {})
+        del params["requestState"]
+        if own := state.partition(":")[2]:
+            self.given = True
+            if own != "null":
+                params["requestState"] = json.loads(own)
+        else:
+            answers = params.pop("inputResponses", None)
+            answer = answers.get(_KEY) if isinstance(answers, dict) else None
+            self._take(answer.get("action") if isinstance(answer, dict) else None)
+        self.ctx = replace(self.ctx, params=params)
+
+    def _take(self, action: object) -> None:
+        if action == "decline":
+            raise self._refused("they declined this one; do not repeat it unless they ask")
+        if action == "cancel":
+            raise self._refused("they closed the question without an answer")
+        if action != "accept":
+            raise self._refused("the client gave no valid answer in time")
+        self.given = True
+
+    def _new_state(self, rest: str) -> str:
+        state = _OURS + secrets.token_urlsafe(16) + rest
+        self._tickets.issue(self._owner, self._ticket(state))
+        return state
+
+    def _ticket(self, state: str) -> bytes:
+        return hashlib.sha256(json.dumps([state, self._call]).encode()).digest()
+
+    @cached_property
+    def _call(self) -> str:
+        """Kept as it first was, since a handler may change the lists among its arguments."""
+        target = self._target
+        return json.dumps([self._actor.workspace, target.name, target.arguments], sort_keys=True)
+
+    @property
+    def _owner(self) -> str:
+        return principal_of(self.ctx, self._actor.caller)
+
+    def _stale(self) -> Refused:
+        return self._refused(
+            "this answer has been used, has expired or is for another call; make the call anew"
+        )
+
+    def _refused(self, why: str) -> Refused:
+        name = json.dumps(self._target.name, ensure_ascii=False)
+        return refused(REQUIRED, f"the person must confirm each call of {name}, and {why}")

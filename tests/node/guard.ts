@@ -12,7 +12,7 @@ const policy = new api.rolegate.v1.PolicyService(ROLEGATE_SERVER, grpc.credentia
   "grpc.enable_http_proxy": 0,
 });
 
-export type Actor = { caller: { user: string }; workspace: string };
+export type Actor = { caller: { user: string; groups?: string[] }; workspace: string };
 
 function ask(method: string, request: object): Promise<any> {
   const metadata = new grpc.Metadata();
@@ -30,21 +30,28 @@ export async function visible(actor: Actor, tools: Tool[]): Promise<Tool[]> {
   return tools.filter((tool) => listed.tools.some((allowed: any) => allowed.name === tool.name));
 }
 
-/** Runs the tool only if the service allows it now. */
+/** Runs the tool only if the service allows it now. `confirm` asks the person, and is true for a yes. */
 export async function guarded(
   actor: Actor,
   tool: string,
   args: Record<string, unknown>,
   run: () => Promise<CallToolResult>,
+  confirm: (objects: { kind: string; object: string }[]) => Promise<boolean> = async () => false,
 ): Promise<CallToolResult> {
   let verdict;
   try {
     // `pruned` keeps an answer that only asks for arguments out of the decision log.
-    verdict = await ask("CheckInvoke", { ...actor, tool, pruned: true });
-    if (verdict.refusal?.code === "address_required") {
-      // The refusal names the arguments that hold addresses. No others leave this process.
-      const fields = Object.fromEntries(verdict.refusal.arguments.map((n: string) => [n, value(args[n])]));
-      verdict = await ask("CheckInvoke", { ...actor, tool, arguments: { fields } });
+    let request: object = { ...actor, tool, pruned: true };
+    verdict = await ask("CheckInvoke", request);
+    if (["address_required", "object_required"].includes(verdict.refusal?.code)) {
+      // The refusal names the arguments that hold addresses and objects. No other value is sent.
+      const { arguments: addresses, selectors } = verdict.refusal;
+      const paths = [...addresses.map((name: string) => [name]), ...selectors.map(steps)];
+      request = { ...actor, tool, selectors, arguments: struct(args, paths) };
+      verdict = await ask("CheckInvoke", request);
+    }
+    if (verdict.refusal?.code === "confirmation_required" && (await confirm(verdict.refusal.objects))) {
+      verdict = await ask("CheckInvoke", { ...request, confirmed: true });
     }
   } catch (error) {
     console.error(error);
@@ -53,11 +60,22 @@ export async function guarded(
   return verdict.allowed === true ? run() : failure(verdict.refusal.message);
 }
 
-/** A google.protobuf.Value. What is not text travels as false, which is refused as no address. */
-function value(given: unknown): object {
+const steps = (selector: string) => selector.split(".").map((step) => step.replace(/[?[].*/, ""));
+
+/** A google.protobuf.Struct. Every key stays, so that the service can refuse "To" beside "to". */
+function struct(given: object, paths: string[][]): object {
+  const below = (key: string) => paths.filter((path) => path[0] === key).map((path) => path.slice(1));
+  return { fields: Object.fromEntries(Object.entries(given).map(([key, held]) => [key, value(held, below(key))])) };
+}
+
+/** A google.protobuf.Value. False stands in for whatever no path ends at, and is never granted. */
+function value(given: unknown, paths: string[][]): object {
   if (given == null) return { nullValue: 0 };
-  if (Array.isArray(given)) return { listValue: { values: given.map(value) } };
-  return typeof given === "string" ? { stringValue: given } : { boolValue: false };
+  if (Array.isArray(given) && paths.length) return { listValue: { values: given.map((item) => value(item, paths)) } };
+  if (typeof given === "object" && paths.some((path) => path.length)) return { structValue: struct(given, paths) };
+  if (paths.every((path) => path.length)) return { boolValue: false };
+  if (typeof given === "string") return { stringValue: given };
+  return typeof given === "number" ? { numberValue: given } : { boolValue: false };
 }
 
 const failure = (text: string): CallToolResult => ({ isError: true, content: [{ type: "text", text }] });

@@ -8,7 +8,7 @@ from mcp import types
 from mcp.server.lowlevel import Server
 
 from tests.cli.in_process import run
-from tests.mcp.firm import DRAFT, NO_FIELDS, Person
+from tests.mcp.firm import DRAFT, NO_FIELDS, Firm, Person, token
 from tests.mcp.issuer import identity_provider
 from tests.mcp.proxies import Backend, http_proxy, proxied
 from tests.mcp.support import (
@@ -122,6 +122,25 @@ async def test_an_older_upstream_asks_its_own_question_in_a_confirmed_call(
     assert told.structured_content["result"] == {"action": "accept"}
     assert [question[:5] for question in person.asked] == ["Allow", "Sure?"]
     assert len(backend.read("tools/call")) == 1
+
+
+@both_revisions
+async def test_a_newer_upstream_asks_its_own_questions_even_if_it_is_guarded_too(
+    company_engine, company_policies, revision
+):
+    edit(company_policies / "catalog.toml", "[tools.move]", "[tools.move]\nconfirm = true")
+    firm, person = Firm("mcp", company_engine, pinned=True), Person()
+    settings = {"user": "kim", "client": {"elicitation_callback": person}, "shared": True}
+    headers = {"authorization": f"Bearer {token('kim')}"}
+    async with (
+        firm.http() as url,
+        proxied(company_engine, revision, url=url, headers=headers, **settings) as client,
+    ):
+        moved = await client.call_tool(
+            "move", {"source": "/projects/a", "destination": "/projects"}
+        )
+    assert (text(moved), firm.ran) == ("kim in acme: accept", ["move"])
+    assert [question[:5] for question in person.asked] == ["Allow", "Allow", "Overw"]
 
 
 async def test_an_upstream_cannot_have_its_own_question_taken_for_the_confirmation(

@@ -33,7 +33,7 @@ async def test_a_name_cannot_become_something_else_after_its_check(firm, company
         for repos in ('["../secret"]', ' ["a"]', '{"a": 1}', "null"):
             refused = await client.call_tool("clone", {"repos": repos})
             assert refusal(refused)["code"] == "invalid_object"
-        for repos in ("[draft] a", "nullable", ["a", "null"]):
+        for repos in ("[draft] a", "nullable", ["a", "b"]):
             cloned = await client.call_tool("clone", {"repos": repos, "note": '["unbound"]'})
             assert text(cloned) == f"kim in acme: {repos}"
 

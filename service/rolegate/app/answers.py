@@ -77,7 +77,10 @@ def who_am_i(
     for name, roles in me.memberships.items():
         response.memberships.add(workspace=name, roles=roles)
     for name, refusal in me.hidden.items():
-        response.hidden_tools.add(name=name, refusal=messages.refusal_message(refusal))
+        tool, why = catalog.tools[name], messages.refusal_message(refusal)
+        response.hidden_tools.add(
+            name=name, refusal=why, selectors=tool.selectors, confirm=tool.confirm
+        )
     return response
 
 

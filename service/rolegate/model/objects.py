@@ -44,7 +44,7 @@ TYPES = {
             paths.name,
             paths.name_pattern,
             paths.patterns_over_name,
-            'a whole number, or a name with no ".", ".." or empty segment and no backslash',
+            'a whole number, or a name with no ".", ".." or empty segment, backslash or JSON',
         ),
         ObjectType(
             "url",

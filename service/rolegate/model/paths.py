@@ -3,6 +3,7 @@
 Nothing is ever resolved. A value that some server could resolve to another place is no value.
 """
 
+import json
 import re
 from unicodedata import normalize
 from urllib.parse import unquote
@@ -21,6 +22,7 @@ _GOES_NOWHERE_OR_UP = re.compile(
     r"""[\s"'\ufeff]*+(?:\.[.\s"'\ufeff]*+(?:[;?#].*)?)?""", re.DOTALL
 ).fullmatch
 _NAME_START = re.compile(r"^(?:[a-z][a-z0-9+.-]*+:/)?/")  # as in s3://bucket or /aws/lambda
+_LIKE_JSON = re.compile(r'\s*+(?:[\[{"]|null)').match
 _EXACT_IN_JSON = 2**53
 
 
@@ -36,7 +38,7 @@ def path(given: object) -> str | None:
 
 def name(given: object) -> str | None:
     if isinstance(given, str):
-        if len(given) > limits.OBJECT_TEXT:
+        if len(given) > limits.OBJECT_TEXT or _is_json(given):
             return None
         return given if _PLAIN_NAME(given) or _goes_only_down(_NAME_START.sub("", given)) else None
     if isinstance(given, bool) or not isinstance(given, int | float):
@@ -74,6 +76,17 @@ def loosely(text: str) -> str:
     for _ in range(3):  # some servers decode more than once
         text = unquote(normalize("NFKD", text)).casefold()
     return normalize("NFKD", text)
+
+
+def _is_json(text: str) -> bool:
+    """After the check, the MCP SDKs turn '["a", "b"]' into a list, and 'null' into None."""
+    if not _LIKE_JSON(text):
+        return False
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError) as error:
+        return not isinstance(error, json.JSONDecodeError)
+    return True
 
 
 def _folders(text: str, wildcard: str) -> list[str]:

@@ -766,21 +766,31 @@ class HiddenTool(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
+    SELECTORS_FIELD_NUMBER: _builtins.int
+    CONFIRM_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The tool."""
+    confirm: _builtins.bool
+    """As in Tool."""
     @_builtins.property
     def refusal(self) -> Global___Refusal:
         """What CheckInvoke would answer."""
+
+    @_builtins.property
+    def selectors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in Tool."""
 
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         refusal: Global___Refusal | None = ...,
+        selectors: _abc.Iterable[_builtins.str] | None = ...,
+        confirm: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "refusal", b"refusal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm", "name", b"name", "refusal", b"refusal", "selectors", b"selectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

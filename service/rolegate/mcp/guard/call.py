@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 import anyio.from_thread
 
+from rolegate._selectors import Tree, fold
 from rolegate.client import Caller, RolegateError
 from rolegate.client._interface import PolicyClient
 from rolegate.mcp._failures import Failure, Refused, misconfigured, refused, undecided
 from rolegate.mcp.guard.actors import ACTIVE_CONNECTION, Actor
-from rolegate.mcp.guard.ambiguity import refuse_ambiguous
+from rolegate.mcp.guard.lists import allowed
 
 Kind = Literal["tool", "prompt", "resource"]
 Access = Literal["read", "write"]
@@ -77,8 +78,20 @@ class RequestScope:
             if not actor.audit_only or decision.refusal.code in _ABOUT_THE_CREDENTIAL:
                 raise Refused(decision.refusal)
         elif not actor.audit_only:
-            await refuse_ambiguous(self.client, actor, target.kind, target.name, target.arguments)
+            await self._refuse_twins(target)
         return decision.user
+
+    async def _refuse_twins(self, target: Target) -> None:
+        """An older service allows "From" beside the "from" it checked, and Go would read that."""
+        arguments = target.arguments
+        if len(set(map(fold, arguments))) == len(arguments):
+            return
+        listed = await allowed(self.client, self.actor)
+        entries = listed.tools if target.kind == "tool" else listed.prompts
+        entry = next((entry for entry in entries if entry.name == target.name), None)
+        # With no entry, the policy has changed since the check, and any argument might be bound.
+        if not entry or Tree.of((), entry.address_arguments).twins(arguments):
+            raise refused("invalid_address", "an address argument is given in two spellings")
 
 
 def _how_to_choose(actor: Actor, kind: Kind) -> str:

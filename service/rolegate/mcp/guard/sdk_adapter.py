@@ -23,11 +23,13 @@ def check_nested_calls(server: MCPServer[Any]) -> None:
 
 
 async def _is_guarded(scope: RequestScope, name: str) -> bool:
-    """A handler may use a tool outside the catalog, or any address of one that its caller sees."""
+    """Servers rely on a handler being able to use any other tool, whatever its caller's role."""
     try:
         me = await scope.client.who_am_i(scope.actor.caller, scope.actor.workspace)
     except RolegateError as error:
         raise undecided(error) from None
-    bounded = {tool.name for tool in me.tools if tool.confirm or tool.selectors}
-    hidden = {tool.name for tool in me.hidden_tools}
-    return me.HasField("refusal") or name in bounded | hidden
+    guarded = {tool.name for tool in me.tools if tool.confirm or tool.selectors}
+    for hidden in me.hidden_tools:
+        if hidden.confirm or hidden.selectors or hidden.refusal.code == "tool_disabled":
+            guarded.add(hidden.name)
+    return me.HasField("refusal") or name in guarded

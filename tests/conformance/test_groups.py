@@ -103,9 +103,7 @@ async def test_access_ends_at_its_instant_with_no_edit_and_lists_are_told(servic
         return {(reads(client, who), bool(tool_names(client, who))) for who in ("max", guest)}
 
     async def first_after_the_end(changes):
-        async for told in changes:
-            if datetime.now(UTC) >= end:
-                return told
+        return await anext(told async for told in changes if datetime.now(UTC) >= end)
 
     async with service.async_client() as watcher:
         changes = watcher.watch()

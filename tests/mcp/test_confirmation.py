@@ -3,6 +3,7 @@
 import pytest
 from mcp import MCPError, types
 
+from rolegate.client import Caller
 from rolegate.mcp.guard import confirmation
 from tests.mcp.firm import DRAFT, Person, token
 from tests.mcp.support import NEW, OLD, both_revisions, connect, refusal, text
@@ -191,6 +192,17 @@ async def test_one_tool_cannot_run_another_past_its_rules(firm, company_policies
         assert (firm.ran, len(person.asked)) == ([], 3)
         assert text(await relay("read", **DRAFT)) == "kim in acme"
         assert (await relay("uncatalogued")).is_error == (firm.sdk == "fastmcp")
+
+
+async def test_a_tool_that_the_caller_lacks_is_no_way_past_its_objects(firm, company_policies):
+    append(company_policies / "catalog.toml", '[tools.uncatalogued]\nrequires = ["files:write"]')
+    firm = firm(user=Caller("zoe", groups=["contractors"]))
+    async with asked(firm.low, NEW) as client:
+        erased = await client.call_tool("relay", {"tool": "erase", "arguments": DRAFT})
+        assert (refusal(erased)["code"], firm.ran) == ("missing_permission", [])
+        # With the official SDK, a plain inner tool is governed by the outer one's rules.
+        plain = await client.call_tool("relay", {"tool": "uncatalogued", "arguments": {}})
+        assert plain.is_error == (firm.sdk == "fastmcp")
 
 
 async def test_a_call_as_a_task_is_confirmed_like_any_other(firm):

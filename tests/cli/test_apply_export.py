@@ -4,10 +4,14 @@ from contextlib import closing
 import pytest
 from sqlalchemy import make_url
 
+from rolegate.embedded import Engine
 from rolegate.store.files.folder import read_folder
 from rolegate.store.sql.stored_policy import read_stored
 from tests.cli.in_process import run
+from tests.support import company
 from tests.support.policies import append, edit
+from tests.support.rpc import call, verdict
+from tests.support.services import sql
 
 
 @pytest.fixture
@@ -171,3 +175,51 @@ def test_a_line_that_names_another_workspaces_role_is_not_stored(policies, tmp_p
     assert (applied.code, "gives nothing here" in applied.err) == (0, True)
     assert run("validate", "--database", url).out.startswith("Valid: 45 rules")
     assert "already holds" in run("apply", "--policies", policies, "--database", url).out
+
+
+def test_groups_objects_and_ends_go_both_ways(policies, database, tmp_path):
+    folder, out = company.write(tmp_path / "company"), tmp_path / "out"
+    append(folder / "objects.csv", "p, kim, acme, site, HTTPS://Bücher.example:443/, READ")
+    append(folder / "objects.csv", 'p, kim, acme, file, "/a b/[é];", read')
+    assert apply(folder, database, "--yes").code == 0
+    assert run("export", out, "--database", database).code == 0
+    assert read_folder(out).rules.keys() == read_folder(folder).rules.keys()
+    assert (out / "catalog.toml").read_text() == company.CATALOG
+    assert apply(out, database)[:2] == (0, "The database already holds this policy.\n")
+
+    assert apply(policies, database, "--yes").code == 0
+    assert read_stored(database).rules.keys() == read_folder(policies).rules.keys()
+    assert run("export", out, "--database", database, "--force").code == 0
+    assert (out / "objects.csv").read_text() == ""
+
+
+def test_apply_keeps_a_tool_disabled_until_it_is_enabled(database, tmp_path):
+    folder, out = company.write(tmp_path / "company"), tmp_path / "out"
+    catalog = folder / "catalog.toml"
+    apply(folder, database, "--yes")
+    with Engine(database=database, rules="database") as engine:
+
+        def reads_after(folder):
+            assert apply(folder, database, "--yes").code == 0
+            return verdict(engine, "olga", "acme", "read", {"path": "/a"})
+
+        call(engine, "DisableTool", name="read", reason="INC-7")
+        assert run("export", out, "--database", database).code == 0
+        for same in (folder, out):
+            ran = apply(same, database)
+            assert (ran.code, "already holds" in ran.out) == (0, True)
+            assert "read stays disabled" in ran.err and "INC-7" in ran.err
+        kept = apply(folder, database, "--json").json["kept_disabled"]
+        assert kept == [{"kind": "tool", "name": "read", "reason": "INC-7"}]
+
+        edit(catalog, "[tools.read]", "[tools.read]\ndisabled = false")
+        assert reads_after(folder) == "tool_disabled"
+        edit(catalog, "[tools.read]", "[tools.view]")
+        assert reads_after(folder) == "unknown_tool"
+        sql(database, "UPDATE rolegate_catalog SET text = text || '[broken'")
+        assert reads_after(company.write(folder)) == "tool_disabled"
+
+        call(engine, "EnableTool", name="read")
+        assert apply(folder, database)[:2] == (0, "The database already holds this policy.\n")
+        # What a folder disables, a folder enables.
+        assert (reads_after(out), reads_after(folder)) == ("tool_disabled", "allowed")

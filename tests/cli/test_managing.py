@@ -1,9 +1,12 @@
+import re
 import shlex
+from functools import partial
 
 import pytest
 
 from rolegate.client import Caller
 from tests.cli.in_process import run
+from tests.support import company
 from tests.support.processes import ADMIN_TOKEN
 from tests.support.rpc import verdict
 from tests.support.services import sql
@@ -92,3 +95,61 @@ def test_an_app_is_approved_listed_and_revoked(cli, on_sql):
     assert "app_not_approved" in cli("tools mina acme --app helper", 1).out
     cli("apps approve mina helper acme")
     assert "0 key(s) and 1 app(s)" in cli("keys revoke-user mina").out
+
+
+def undated(ran):
+    return [re.sub(r"20\d\d-\S+ \S+Z", "SOON", row) for row in rows(ran)[1:]]
+
+
+def test_a_group_a_role_and_an_object_make_a_reader(cli, on_sql):
+    for line in ("set qa acme Viewer", "add zoe acme qa", "delete qa acme", "list acme"):
+        assert "groups = true" in cli(f"groups {line}", 2).err
+    company.install(on_sql)
+    read = partial(verdict, on_sql.client(), "zoe", "acme", "read", {"path": "/qa/plan.txt"})
+    cli("groups set qa acme Reader")
+    cli("groups add zoe acme group:qa --expires-in 8h")
+    cli("objects grant group:qa acme file '/qa/**' read")
+    assert read() == "allowed"
+    assert undated(cli("groups list acme")) == [
+        "contractors Reader",
+        "ops Staff kim",
+        "ops Staff tia until 2999-01-02 09:00:00Z",
+        "qa Reader zoe until SOON",
+    ]
+    assert rows(cli("objects list acme --user group:qa"))[1:] == ["group:qa file /qa/** read"]
+
+    cli("objects revoke group:qa acme file '/qa/**'")
+    assert read() == "object_not_granted"
+    cli("groups remove zoe acme qa")
+    assert read() == "not_a_member"
+    cli("groups delete ops acme")
+    assert rows(cli("members list acme"))[1:] == ["olga Owner"]
+
+
+def test_a_role_for_a_time_is_listed_and_a_demotion_tells_of_the_group(cli, on_sql):
+    company.install(on_sql)
+    cli("members set kim acme Owner --expires-in 8h --permanent Reader")
+    assert undated(cli("members list acme --user kim")) == [
+        "kim Reader, Owner until SOON, Staff through group:ops"
+    ]
+    assert cli("members set kim acme Reader").err == "kim also holds Staff through group:ops.\n"
+    assert "needs --expires-in" in cli("members set kim acme Owner --permanent Reader", 2).err
+    assert "future" in cli("members set kim acme Owner --expires-in 0h", 2).err
+
+
+def test_a_group_that_spans_pages_is_listed_once(cli, on_sql):
+    company.install(on_sql)
+    values = ", ".join(f"('g', 'user{n}', 'group:contractors', 'acme')" for n in range(2500))
+    sql(on_sql.url, f"INSERT INTO casbin_rule (ptype, v0, v1, v2) VALUES {values}")
+    found = cli("groups list acme --json").json["groups"]
+    assert [(g["name"], len(g["members"])) for g in found] == [("contractors", 2500), ("ops", 2)]
+
+
+def test_a_disabled_tool_is_refused_with_its_reason_and_shows_in_the_status(cli):
+    send = "check olga acme sendEmail --arg from=support@acme.example"
+    cli("disable sendEmail --reason '[bold]INC-7'")
+    refused, status = cli(send, 1), cli("status")
+    cli("enable sendEmail")
+    cli(send)
+    assert "[bold]INC-7" in refused.out and "Disabled tool sendEmail: [bold]INC-7" in rows(status)
+    assert 'no prompt "sendEmail"' in cli("enable sendEmail --kind prompt", 2).err

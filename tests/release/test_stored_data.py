@@ -7,10 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from rolegate.store.files.folder import read_folder
+from rolegate.store.sql.stored_policy import read_stored
+from tests.cli.in_process import run as run_here
+from tests.support import company
 from tests.support.oauth import App
 from tests.support.policies import VIEWER_REFUSAL
-from tests.support.processes import ROOT, clean_env, rolegate
+from tests.support.processes import ADMIN_TOKEN, ROOT, clean_env, rolegate
 from tests.support.rpc import call, new_key, verdict
+from tests.support.services import sql
 
 MIGRATIONS = "service/rolegate/store/migrations/versions"
 
@@ -21,6 +26,15 @@ def as_released(now, then):
         for app, old_app in zip(page["apps"], old_page["apps"], strict=True):
             assert app.pop("defaultWorkspace") == old_app["workspaces"][0]
             assert app.pop("lastTokenTime")
+    return now
+
+
+def with_the_keys_of(then, now):
+    """A report may gain keys."""
+    if isinstance(then, dict):
+        return {key: with_the_keys_of(value, now[key]) for key, value in then.items()}
+    if isinstance(then, list):
+        return [with_the_keys_of(*pair) for pair in zip(then, now, strict=True)]
     return now
 
 
@@ -45,7 +59,9 @@ def test_no_released_migration_is_edited(release):
 def test_the_released_policy_folder_reads_as_it_did(release, released, command):
     arguments = [*command.split(), "--json", "--policies", release / "policies"]
     then, now = rolegate(*arguments, **released), rolegate(*arguments)
-    assert (now.returncode, json.loads(now.stdout)) == (then.returncode, json.loads(then.stdout))
+    report = json.loads(then.stdout)
+    assert now.returncode == then.returncode
+    assert with_the_keys_of(report, json.loads(now.stdout)) == report
 
 
 def test_a_database_that_the_release_wrote_is_served_whole_to_both_clients(
@@ -105,3 +121,34 @@ def test_a_released_replica_goes_on_beside_the_one_that_migrates(
         assert verdict(one, key) == "allowed"
         assert call(one, "RemoveMember", workspace="acme", user=user).changed
         assert (verdict(other, user), verdict(other, key)) == ("not_a_member", "invalid_token")
+
+
+def test_a_database_that_the_release_wrote_is_exported_as_it_is_and_applied_onto(
+    release, released, database, tmp_path
+):
+    apply = ("apply", "--yes", "--database", database, "--policies")
+    assert rolegate(*apply, release / "policies", **released).returncode == 0
+    out = tmp_path / "out"
+    assert run_here("export", out, "--database", database).code == 0
+    assert read_folder(out).rules.keys() == read_folder(release / "policies").rules.keys()
+    assert "already holds" in run_here(*apply, out).out
+    assert sql(database, "SELECT version_num FROM rolegate_schema") == [("0002",)]
+
+    folder = company.write(tmp_path / "company")
+    assert run_here(*apply, folder).code == 0
+    assert read_stored(database).rules.keys() == read_folder(folder).rules.keys()
+
+
+def test_a_released_replica_writes_nothing_when_asked_for_a_role_that_ends(
+    release, released, serve, tmp_path
+):
+    database = f"sqlite:///{tmp_path}/rules.db"
+    apply = ("apply", "--yes", "--policies", release / "policies", "--database", database)
+    assert rolegate(*apply, **released).returncode == 0
+    old = serve("--rules", "database", "--database", database, forked=False, **released)
+    before = read_stored(database).revision
+    for line in ("members set vera acme Owner", "groups add vera acme ops"):
+        flags = ("--expires-in", "8h", "--server", old.address)
+        ran = run_here(*line.split(), *flags, ROLEGATE_ADMIN_TOKEN=ADMIN_TOKEN)
+        assert (ran.code, "upgrade every replica" in ran.err) == (2, True)
+    assert read_stored(database).revision == before

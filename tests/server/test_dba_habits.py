@@ -13,6 +13,7 @@ from rolegate.embedded import Engine
 from rolegate.store.shipped import SHIPPED
 from rolegate.store.sql.stored_policy import read_stored
 from tests.cli.in_process import run
+from tests.support import company
 from tests.support.postgres import binaries
 from tests.support.processes import ADMIN_TOKEN, eventually
 from tests.support.rpc import call, fails, new_key, tool_names, verdict
@@ -57,6 +58,24 @@ def test_a_change_made_with_the_triggers_off_counts_on_the_next_call(service, cl
     assert verdict(client, "olga") == "not_a_member"
 
 
+def test_the_table_of_objects_is_watched_like_the_others(service, client):
+    def reads(user):
+        return verdict(client, user, "acme", "read", {"path": "/projects/a"})
+
+    company.install(service)
+    table, revoke = "ALTER TABLE casbin_object_rule", "DELETE FROM casbin_object_rule WHERE v0 ="
+    assert (reads("olga"), reads("kim")) == ("allowed", "allowed")
+    sql(service.url, f"{table} DISABLE TRIGGER ALL", f"{revoke} 'olga'")
+    try:
+        with fails("UNAVAILABLE", "triggers"):
+            reads("olga")
+    finally:
+        sql(service.url, f"{table} ENABLE TRIGGER ALL")
+    assert reads("olga") == "object_not_granted"
+    sql(service.url, AS_A_REPLICA, f"{revoke} 'group:ops'")
+    assert reads("kim") == "object_not_granted"
+
+
 def test_a_restore_of_the_data_with_triggers_disabled_counts(service, client, postgres, tmp_path):
     other = apply(postgres.new_database(), SHIPPED)
     sql(other, REMOVE("mina"))
@@ -89,6 +108,18 @@ def test_sqlite_triggers_that_are_dropped_and_made_again_hide_nothing(services):
     sql(service.url, "BEGIN", "DROP TRIGGER casbin_rule_after_delete", REMOVE("mina"), again)
     service.applied = None
     assert verdict(service.client(), "mina") == "not_a_member"
+
+
+def test_a_dropped_sqlite_trigger_on_the_objects_is_noticed(services):
+    service, name = services("grpc", "sqlite"), "casbin_object_rule_after_delete"
+    ((again,),) = sql(service.url, f"SELECT sql FROM sqlite_master WHERE name = '{name}'")
+    sql(service.url, f"DROP TRIGGER {name}")
+    try:
+        with fails("UNAVAILABLE", "triggers"):
+            verdict(service.client(), "mina")
+    finally:
+        sql(service.url, again)
+    assert verdict(service.client(), "mina") == "allowed"
 
 
 def test_sequences_that_are_behind_their_tables_catch_up(service, client):
@@ -124,6 +155,15 @@ def test_in_a_schema_of_its_own_it_follows_a_dba_and_says_what_it_may_not_mend(p
             verdict(engine, "olga")
         sql(admin, f"{table} ENABLE ALWAYS TRIGGER rolegate_deleted")
         assert verdict(engine, "olga") == "allowed"
+
+
+def test_a_dba_needs_rights_on_the_table_of_objects_alone_to_revoke_one(postgres, tmp_path):
+    url = apply(postgres.new_database(), company.write(tmp_path))
+    sql(url, "CREATE ROLE clerk", "GRANT SELECT, DELETE ON casbin_object_rule TO clerk")
+    with Engine(database=url, rules="database") as engine:
+        assert verdict(engine, "olga", "acme", "read", {"path": "/a"}) == "allowed"
+        sql(url, "SET ROLE clerk", "DELETE FROM casbin_object_rule")
+        assert verdict(engine, "olga", "acme", "read", {"path": "/a"}) == "object_not_granted"
 
 
 def test_a_truncate_and_refill_never_shows_an_empty_table(service, client):

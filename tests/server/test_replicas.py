@@ -49,6 +49,15 @@ def test_a_key_that_one_revokes_is_refused_by_the_others_next_call(replicas):
     assert verdict(other, Caller(token=made.token)) == "invalid_token"
 
 
+def test_a_tool_that_one_switches_is_so_on_the_others_next_call(replicas):
+    _, one, other = replicas
+    for _ in range(3):
+        call(one, "DisableTool", name="sendEmail", reason="INC-7")
+        assert verdict(other, "olga") == "tool_disabled"
+        call(other, "EnableTool", name="sendEmail")
+        assert verdict(one, "olga") == "allowed"
+
+
 def test_plain_sql_counts_on_both_once_it_commits(replicas):
     url, *both = replicas
     with psycopg.connect(url) as connection:

@@ -59,7 +59,9 @@ def test_a_move_by_logical_replication_is_served_only_once_it_is_over(postgres):
     with Database(new) as database:
         database.migrate()
     sql(new, "DELETE FROM rolegate_revision")
-    tables = "casbin_rule, casbin_address_rule, rolegate_catalog, rolegate_revision"
+    tables = (
+        "casbin_rule, casbin_address_rule, casbin_object_rule, rolegate_catalog, rolegate_revision"
+    )
     sql(old, f"CREATE PUBLICATION move FOR TABLE {tables}, rolegate_history")
     sql(old, "SELECT pg_create_logical_replication_slot('move', 'pgoutput')")
     with psycopg.connect(new, autocommit=True) as dba:

@@ -12,30 +12,40 @@ from rolegate.model.errors import Error, Outage
 from rolegate.store.shipped import SHIPPED
 from rolegate.store.sql import schema
 from rolegate.store.sql.database import Database
+from rolegate.store.sql.rule_tables import TABLES
 from rolegate.store.sql.stored_policy import read_stored
+from tests.support import company
 from tests.support.postgres import binaries
 from tests.support.services import apply, sql
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*expression-based index")
 
 
-def test_a_stock_adapter_and_enforcer_load_the_tables(database):
-    with Database(apply(database, SHIPPED)) as opened:
-        table = sa.Table("casbin_address_rule", sa.MetaData(), autoload_with=opened.engine)
+def stock_adapter(engine, table):
+    class Row(declarative_base()):
+        __table__ = sa.Table(table, sa.MetaData(), autoload_with=engine)
 
-        class AddressRule(declarative_base()):
-            __table__ = table
+        def __str__(self):
+            return ", ".join(
+                filter(None, (self.ptype, self.v0, self.v1, self.v2, self.v3, self.v4))
+            )
 
-            def __str__(self):
-                return ", ".join([self.ptype, self.v0, self.v1, self.v2, self.v3])
+    return Adapter(engine, None if table == "casbin_rule" else Row)
 
-        for name, rows in (("roles", None), ("addresses", AddressRule)):
+
+def test_a_stock_adapter_and_enforcer_load_the_tables(database, tmp_path):
+    folder = company.write(tmp_path / "company")
+    with Database(apply(database, folder)) as opened:
+        for name, table in TABLES.items():
             model = str(SHIPPED / f"{name}.conf")
-            stored = casbin.Enforcer(model, Adapter(opened.engine, rows))
-            filed = casbin.Enforcer(model, str(SHIPPED / f"{name}.csv"))
+            stored = casbin.Enforcer(model, stock_adapter(opened.engine, table))
+            filed = casbin.Enforcer(model, str(folder / f"{name}.csv"))
             assert sorted(stored.get_policy()) == sorted(filed.get_policy()) != []
             if name == "roles":
                 assert sorted(stored.get_grouping_policy()) == sorted(filed.get_grouping_policy())
+                # It follows kim's group, and grants nothing by tia's line that ends.
+                allowed = [stored.enforce(user, "acme", "mail:send") for user in ("kim", "tia")]
+                assert allowed == [True, False]
 
 
 def test_a_rule_cannot_stand_twice(database):

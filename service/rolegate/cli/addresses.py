@@ -4,13 +4,21 @@ from typing import Literal
 
 import typer
 
-from rolegate.cli.shared.admin import PAGE, Actor, IfRevision, OnlyUser, change, print_pages
+from rolegate.cli.shared.admin import (
+    PAGE,
+    Actor,
+    Grantee,
+    IfRevision,
+    OnlyUser,
+    access_number,
+    change,
+    print_pages,
+)
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Json
 from rolegate.cli.shared.output import access_word
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb
-from rolegate.v1 import common_pb2
 
 addresses = typer.Typer(help="List and change who may use which address.", no_args_is_help=True)
 
@@ -35,7 +43,7 @@ def list_addresses(
 @connected(Level.ADMIN)
 def grant_address(
     connection: Connection,
-    user: str,
+    user: Grantee,
     workspace: str,
     address: str,
     access: Literal["read", "write"],
@@ -43,9 +51,8 @@ def grant_address(
     if_revision: IfRevision = None,
     json: Json = False,
 ) -> None:
-    """Set a user's access to an address, '*@DOMAIN' or '*'."""
-    number = common_pb2.Access.Value(f"ACCESS_{access.upper()}")
-    fields = {"user": user, "address": address, "access": number}
+    """Set a user's or group's access to an address, '*@DOMAIN' or '*'."""
+    fields = {"user": user, "address": address, "access": access_number(access)}
     change(connection, "GrantAddress", workspace, actor, if_revision, json, **fields)
 
 
@@ -53,7 +60,7 @@ def grant_address(
 @connected(Level.ADMIN)
 def revoke_address(
     connection: Connection,
-    user: str,
+    user: Grantee,
     workspace: str,
     address: str,
     actor: Actor = "",

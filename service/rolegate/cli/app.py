@@ -12,13 +12,16 @@ from rolegate.cli import (
     check,
     demo,
     diff,
+    disable,
     explain,
     export,
+    groups,
     history,
     init,
     keys,
     matrix,
     members,
+    objects,
     proxy,
     roles,
     scan,
@@ -79,6 +82,8 @@ for _command in (
     apply.apply,
     export.export,
     history.history,
+    disable.disable,
+    disable.enable,
 ):
     app.command()(_command)
 for _command in (proxy.proxy, scan.scan):
@@ -87,6 +92,8 @@ for _command in (proxy.proxy, scan.scan):
 app.command()(demo.demo)
 app.add_typer(roles.roles, name="roles")
 app.add_typer(members.members, name="members")
+app.add_typer(groups.groups, name="groups")
 app.add_typer(addresses.addresses, name="addresses")
+app.add_typer(objects.objects, name="objects")
 app.add_typer(keys.keys, name="keys")
 app.add_typer(apps.apps, name="apps")

@@ -44,6 +44,7 @@ def apply(
 ) -> None:
     """Make a database's policy equal to a folder's: show what changes, ask, and commit.
 
+    What `rolegate disable` has switched off stays off.
     Exits 1 if the folder is invalid, or if there were changes and they were not made.
     """
     from rolegate.analysis.diff import compare
@@ -59,7 +60,10 @@ def apply(
     print_problems(folder.problems, err=True)
     with working("Comparing with the database"):
         plan = plan_apply(url, folder)
-        found = compare(plan.before.in_force() if plan.before else None, folder.policy())
+        found = compare(plan.before.in_force() if plan.before else None, plan.after)
+    for name, reason in plan.kept_disabled.items():
+        words = f"{name} stays disabled until `rolegate enable`: {reason}"
+        errors.print(printable(words, 3000), style="yellow")
 
     if plan.empty and not json:
         out.print("The database already holds this policy.")
@@ -79,6 +83,10 @@ def apply(
                 "removed": _lines(plan.removed),
                 "invalid_rows": [asdict(problem) for problem in plan.junk],
                 "catalog_changed": plan.catalog_changed,
+                "kept_disabled": [
+                    name._asdict() | {"reason": reason}
+                    for name, reason in plan.kept_disabled.items()
+                ],
                 "diff": as_json(found),
             }
         )

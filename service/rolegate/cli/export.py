@@ -17,6 +17,7 @@ from rolegate.cli.shared.options import (
 from rolegate.cli.shared.output import errors, out, print_json, print_problems, working
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import FILES, write_rules
+from rolegate.formats.switches import without_notes
 from rolegate.model.names import printable
 from rolegate.model.problems import errors_in
 from rolegate.model.wording import counted
@@ -37,7 +38,7 @@ def export(
     invalid = errors_in(stored.problems)
     with working("Writing the folder"):
         rules = stored.valid_rules()
-        texts = {CATALOG: stored.texts[CATALOG]}
+        texts = {CATALOG: without_notes(stored.texts[CATALOG])}
         texts |= {name: write_rules(model, rules) for model, name in FILES.items()}
         # Most policies have no objects. An earlier export's file must not keep its grants.
         if not (texts[FILES["objects"]] or (folder / FILES["objects"]).exists()):

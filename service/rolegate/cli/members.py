@@ -2,9 +2,20 @@
 
 import typer
 
-from rolegate.cli.shared.admin import PAGE, Actor, IfRevision, OnlyUser, bare, change, print_pages
+from rolegate.cli.shared.admin import (
+    PAGE,
+    Actor,
+    ExpiresIn,
+    IfRevision,
+    OnlyUser,
+    change,
+    print_pages,
+)
 from rolegate.cli.shared.connection import Connection, connected
+from rolegate.cli.shared.holdings import Permanent, own_roles, role_change, until
 from rolegate.cli.shared.options import Json
+from rolegate.cli.shared.output import errors
+from rolegate.model.names import GROUP_PREFIX, printable
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb
 
@@ -16,10 +27,15 @@ members = typer.Typer(help="List and change who holds which role.", no_args_is_h
 def list_members(
     connection: Connection, workspace: str, user: OnlyUser = "", json: Json = False
 ) -> None:
-    """List a workspace's members."""
+    """List a workspace's members, with their own roles and those of their groups."""
     request = pb.ListMembersRequest(workspace=workspace, user=user, page_size=PAGE)
-    pages = connection.pages(connection.client.admin.ListMembers, request)
-    print_pages(pages, "members", json, ["USER", "ROLES"], lambda m: [m.user, ", ".join(m.roles)])
+    print_pages(
+        connection.pages(connection.client.admin.ListMembers, request),
+        "members",
+        json,
+        ["USER", "ROLES"],
+        lambda member: [member.user, ", ".join(own_roles(member) + _group_roles(member))],
+    )
 
 
 @members.command("set")
@@ -29,13 +45,20 @@ def set_member(
     user: str,
     workspace: str,
     role: list[str],
+    expires_in: ExpiresIn = None,
+    permanent: Permanent = None,
     actor: Actor = "",
     if_revision: IfRevision = None,
     json: Json = False,
 ) -> None:
-    """Give a user exactly these roles."""
-    held = map(bare, role)
-    change(connection, "SetMember", workspace, actor, if_revision, json, user=user, roles=held)
+    """Give a user exactly these roles, in place of all their own. They stay in their groups."""
+    method, fields = role_change(role, expires_in, permanent)
+    # Asked first, so that a failure here cannot be taken for a failure of the change.
+    request = pb.ListMembersRequest(workspace=workspace, user=user)
+    found = connection.call(connection.client.admin.ListMembers, request).members
+    change(connection, method, workspace, actor, if_revision, json, user=user, **fields)
+    for held in _group_roles(found[0]) if found else ():
+        errors.print(printable(f"{user} also holds {held}.", 2000), style="yellow")
 
 
 @members.command("remove")
@@ -48,5 +71,13 @@ def remove_member(
     if_revision: IfRevision = None,
     json: Json = False,
 ) -> None:
-    """Remove a user's roles, addresses, keys and app access in a workspace."""
+    """Remove a user's roles, groups, addresses, objects, keys and app access in a workspace."""
     change(connection, "RemoveMember", workspace, actor, if_revision, json, user=user)
+
+
+def _group_roles(member: pb.Member) -> list[str]:
+    return [
+        f"{role} through {GROUP_PREFIX}{group.name}{until(group)}"
+        for group in member.groups
+        for role in group.roles
+    ]

@@ -5,9 +5,10 @@ import typer
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Json
 from rolegate.cli.shared.output import print_fields, print_json, print_problems
+from rolegate.model.names import printable
 from rolegate.model.problems import Problem
 from rolegate.server.tokens import Level
-from rolegate.v1 import admin_pb2
+from rolegate.v1 import admin_pb2, policy_pb2
 
 
 @connected(Level.ADMIN)
@@ -30,6 +31,9 @@ def status(connection: Connection, json: Json = False) -> None:
             Rules=f"{found.rules}: {found.source}",
             Policy=found.revision and f"revision {found.revision}: {size}",
         )
+        for entry in found.disabled:
+            kind = policy_pb2.Kind.Name(entry.kind).removeprefix("KIND_").lower()
+            print_fields(Disabled=printable(f"{kind} {entry.name}: {entry.reason}", 3000))
         print_problems(
             Problem(p.source, p.line, p.message, p.text, p.fix, p.warning) for p in found.problems
         )

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from rolegate.v1 import common_pb2 as _common_pb2
+from rolegate.v1 import policy_pb2 as _policy_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -237,7 +238,9 @@ class DeleteRoleRequest(_message.Message):
     name: _builtins.str
     """Required. Without the "role:" prefix."""
     move_members_to: _builtins.str
-    """The role that its members get instead. Required if it has any."""
+    """The role that its users and groups get instead, for as long as they held
+    this one. Required if it has any.
+    """
     actor: _builtins.str
     """The person making the change, for the history."""
     if_revision: _builtins.str
@@ -353,28 +356,102 @@ class ListRolesResponse(_message.Message):
 Global___ListRolesResponse: _TypeAlias = ListRolesResponse  # noqa: Y015
 
 @_typing.final
+class TimedRole(_message.Message):
+    """A role that is held for a time."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROLE_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    role: _builtins.str
+    """Without the "role:" prefix."""
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When it ends, rounded down to a second. A request needs one in the future."""
+
+    def __init__(
+        self,
+        *,
+        role: _builtins.str = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "role", b"role"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TimedRole: _TypeAlias = TimedRole  # noqa: Y015
+
+@_typing.final
+class MemberGroup(_message.Message):
+    """A group that a member is in."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Without the "group:" prefix."""
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When the member leaves it; absent for never."""
+
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The roles that it gives at present, sorted."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+        roles: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "name", b"name", "roles", b"roles"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MemberGroup: _TypeAlias = MemberGroup  # noqa: Y015
+
+@_typing.final
 class Member(_message.Message):
-    """A member of a workspace."""
+    """A member of a workspace. They hold the roles of all three lists."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     USER_FIELD_NUMBER: _builtins.int
     ROLES_FIELD_NUMBER: _builtins.int
+    TIMED_ROLES_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """The user."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Sorted."""
+        """Their own roles that have no end, sorted. It may be empty."""
+
+    @_builtins.property
+    def timed_roles(self) -> _containers.RepeatedCompositeFieldContainer[Global___TimedRole]:
+        """Their other own roles, sorted."""
+
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemberGroup]:
+        """Their stored groups, sorted."""
 
     def __init__(
         self,
         *,
         user: _builtins.str = ...,
         roles: _abc.Iterable[_builtins.str] | None = ...,
+        timed_roles: _abc.Iterable[Global___TimedRole] | None = ...,
+        groups: _abc.Iterable[Global___MemberGroup] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["roles", b"roles", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "roles", b"roles", "timed_roles", b"timed_roles", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -395,7 +472,7 @@ class SetMemberRequest(_message.Message):
     workspace: _builtins.str
     """Required."""
     user: _builtins.str
-    """Required."""
+    """Required. A user, or "group:NAME"."""
     actor: _builtins.str
     """The person making the change, for the history."""
     if_revision: _builtins.str
@@ -453,6 +530,84 @@ class SetMemberResponse(_message.Message):
 Global___SetMemberResponse: _TypeAlias = SetMemberResponse  # noqa: Y015
 
 @_typing.final
+class SetMemberWithExpiryRequest(_message.Message):
+    """A member's roles, whole. It names at least one, and none twice."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
+    TIMED_ROLES_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    IF_REVISION_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    """Required."""
+    user: _builtins.str
+    """Required. A user, or "group:NAME"."""
+    actor: _builtins.str
+    """The person making the change, for the history."""
+    if_revision: _builtins.str
+    """Makes the change conditional; see AdminService."""
+    request_id: _builtins.str
+    """Makes a retry return the first outcome; see AdminService."""
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The roles that have no end."""
+
+    @_builtins.property
+    def timed_roles(self) -> _containers.RepeatedCompositeFieldContainer[Global___TimedRole]:
+        """The roles that end."""
+
+    def __init__(
+        self,
+        *,
+        workspace: _builtins.str = ...,
+        user: _builtins.str = ...,
+        roles: _abc.Iterable[_builtins.str] | None = ...,
+        timed_roles: _abc.Iterable[Global___TimedRole] | None = ...,
+        actor: _builtins.str = ...,
+        if_revision: _builtins.str | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "request_id", b"request_id", "roles", b"roles", "timed_roles", b"timed_roles", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
+    _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__if_revision) -> _WhichOneofReturnType__if_revision | None: ...
+
+Global___SetMemberWithExpiryRequest: _TypeAlias = SetMemberWithExpiryRequest  # noqa: Y015
+
+@_typing.final
+class SetMemberWithExpiryResponse(_message.Message):
+    """The outcome."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REVISION_FIELD_NUMBER: _builtins.int
+    CHANGED_FIELD_NUMBER: _builtins.int
+    revision: _builtins.str
+    """The revision that holds the change."""
+    changed: _builtins.bool
+    """False if the policy was already so."""
+    def __init__(
+        self,
+        *,
+        revision: _builtins.str = ...,
+        changed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetMemberWithExpiryResponse: _TypeAlias = SetMemberWithExpiryResponse  # noqa: Y015
+
+@_typing.final
 class RemoveMemberRequest(_message.Message):
     """A member to remove."""
 
@@ -466,7 +621,7 @@ class RemoveMemberRequest(_message.Message):
     workspace: _builtins.str
     """Required."""
     user: _builtins.str
-    """Required."""
+    """Required. A user, or "group:NAME"."""
     actor: _builtins.str
     """The person making the change, for the history."""
     if_revision: _builtins.str
@@ -585,8 +740,290 @@ class ListMembersResponse(_message.Message):
 Global___ListMembersResponse: _TypeAlias = ListMembersResponse  # noqa: Y015
 
 @_typing.final
+class GroupMember(_message.Message):
+    """A user in a group."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    """The user."""
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When they leave it; absent for never."""
+
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GroupMember: _TypeAlias = GroupMember  # noqa: Y015
+
+@_typing.final
+class Group(_message.Message):
+    """A group in a workspace."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
+    TIMED_ROLES_FIELD_NUMBER: _builtins.int
+    MEMBERS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Without the "group:" prefix."""
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its roles that have no end, sorted."""
+
+    @_builtins.property
+    def timed_roles(self) -> _containers.RepeatedCompositeFieldContainer[Global___TimedRole]:
+        """Its other roles, sorted."""
+
+    @_builtins.property
+    def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupMember]:
+        """Its stored people, sorted."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        roles: _abc.Iterable[_builtins.str] | None = ...,
+        timed_roles: _abc.Iterable[Global___TimedRole] | None = ...,
+        members: _abc.Iterable[Global___GroupMember] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "name", b"name", "roles", b"roles", "timed_roles", b"timed_roles"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Group: _TypeAlias = Group  # noqa: Y015
+
+@_typing.final
+class AddGroupMemberRequest(_message.Message):
+    """A user to put in a group."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    IF_REVISION_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    """Required."""
+    user: _builtins.str
+    """Required."""
+    group: _builtins.str
+    """Required. Without the "group:" prefix."""
+    actor: _builtins.str
+    """The person making the change, for the history."""
+    if_revision: _builtins.str
+    """Makes the change conditional; see AdminService."""
+    request_id: _builtins.str
+    """Makes a retry return the first outcome; see AdminService."""
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When they leave it, rounded down to a second; absent for never."""
+
+    def __init__(
+        self,
+        *,
+        workspace: _builtins.str = ...,
+        user: _builtins.str = ...,
+        group: _builtins.str = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+        actor: _builtins.str = ...,
+        if_revision: _builtins.str | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "expire_time", b"expire_time", "if_revision", b"if_revision"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "expire_time", b"expire_time", "group", b"group", "if_revision", b"if_revision", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
+    _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__if_revision) -> _WhichOneofReturnType__if_revision | None: ...
+
+Global___AddGroupMemberRequest: _TypeAlias = AddGroupMemberRequest  # noqa: Y015
+
+@_typing.final
+class AddGroupMemberResponse(_message.Message):
+    """The outcome."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REVISION_FIELD_NUMBER: _builtins.int
+    CHANGED_FIELD_NUMBER: _builtins.int
+    revision: _builtins.str
+    """The revision that holds the change."""
+    changed: _builtins.bool
+    """False if the policy was already so."""
+    def __init__(
+        self,
+        *,
+        revision: _builtins.str = ...,
+        changed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AddGroupMemberResponse: _TypeAlias = AddGroupMemberResponse  # noqa: Y015
+
+@_typing.final
+class RemoveGroupMemberRequest(_message.Message):
+    """A user to take out of a group."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    IF_REVISION_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    """Required."""
+    user: _builtins.str
+    """Required."""
+    group: _builtins.str
+    """Required. Without the "group:" prefix."""
+    actor: _builtins.str
+    """The person making the change, for the history."""
+    if_revision: _builtins.str
+    """Makes the change conditional; see AdminService."""
+    request_id: _builtins.str
+    """Makes a retry return the first outcome; see AdminService."""
+    def __init__(
+        self,
+        *,
+        workspace: _builtins.str = ...,
+        user: _builtins.str = ...,
+        group: _builtins.str = ...,
+        actor: _builtins.str = ...,
+        if_revision: _builtins.str | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "group", b"group", "if_revision", b"if_revision", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
+    _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__if_revision) -> _WhichOneofReturnType__if_revision | None: ...
+
+Global___RemoveGroupMemberRequest: _TypeAlias = RemoveGroupMemberRequest  # noqa: Y015
+
+@_typing.final
+class RemoveGroupMemberResponse(_message.Message):
+    """The outcome."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REVISION_FIELD_NUMBER: _builtins.int
+    CHANGED_FIELD_NUMBER: _builtins.int
+    revision: _builtins.str
+    """The revision that holds the change."""
+    changed: _builtins.bool
+    """False if the policy was already so."""
+    def __init__(
+        self,
+        *,
+        revision: _builtins.str = ...,
+        changed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemoveGroupMemberResponse: _TypeAlias = RemoveGroupMemberResponse  # noqa: Y015
+
+@_typing.final
+class ListGroupsRequest(_message.Message):
+    """Whose groups to list."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    """Required."""
+    group: _builtins.str
+    """If set, only this group. Without the "group:" prefix."""
+    page_size: _builtins.int
+    """Counts people, and a group with none as one. 100 if unset, and 1,000 at most."""
+    page_token: _builtins.str
+    """The `next_page_token` of the page before."""
+    def __init__(
+        self,
+        *,
+        workspace: _builtins.str = ...,
+        group: _builtins.str = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "page_size", b"page_size", "page_token", b"page_token", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListGroupsRequest: _TypeAlias = ListGroupsRequest  # noqa: Y015
+
+@_typing.final
+class ListGroupsResponse(_message.Message):
+    """A page."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUPS_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    revision: _builtins.str
+    """The revision that was read, for `if_revision`."""
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Group]:
+        """Sorted by name. A group whose people do not fit comes again on the next page,
+        with the same roles and further people.
+        """
+
+    def __init__(
+        self,
+        *,
+        groups: _abc.Iterable[Global___Group] | None = ...,
+        revision: _builtins.str = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "next_page_token", b"next_page_token", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListGroupsResponse: _TypeAlias = ListGroupsResponse  # noqa: Y015
+
+@_typing.final
 class AddressGrant(_message.Message):
-    """An address that is granted to a user."""
+    """An address that is granted to a user or a group."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -594,7 +1031,7 @@ class AddressGrant(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     ACCESS_FIELD_NUMBER: _builtins.int
     user: _builtins.str
-    """The user."""
+    """The user, or "group:NAME"."""
     address: _builtins.str
     """An address, "*@DOMAIN" or "*", in its canonical spelling."""
     access: _common_pb2.Access.ValueType
@@ -630,7 +1067,7 @@ class GrantAddressRequest(_message.Message):
     workspace: _builtins.str
     """Required."""
     user: _builtins.str
-    """Required."""
+    """Required. A user, or "group:NAME"."""
     address: _builtins.str
     """Required. An address, "*@DOMAIN" or "*"."""
     access: _common_pb2.Access.ValueType
@@ -703,7 +1140,7 @@ class RevokeAddressRequest(_message.Message):
     workspace: _builtins.str
     """Required."""
     user: _builtins.str
-    """Required."""
+    """Required. A user, or "group:NAME"."""
     address: _builtins.str
     """Required. An address, "*@DOMAIN" or "*"."""
     actor: _builtins.str
@@ -771,7 +1208,7 @@ class ListAddressesRequest(_message.Message):
     workspace: _builtins.str
     """Required."""
     user: _builtins.str
-    """If set, only this user."""
+    """If set, only the grants to this user or "group:NAME" itself."""
     page_size: _builtins.int
     """100 if unset, and 1,000 at most."""
     page_token: _builtins.str
@@ -825,6 +1262,394 @@ class ListAddressesResponse(_message.Message):
 Global___ListAddressesResponse: _TypeAlias = ListAddressesResponse  # noqa: Y015
 
 @_typing.final
+class ObjectGrant(_message.Message):
+    """An object that is granted to a user or a group."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    OBJECT_FIELD_NUMBER: _builtins.int
+    ACCESS_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    """The user, or "group:NAME"."""
+    kind: _builtins.str
+    """A kind from the catalog's [objects], or "address"."""
+    object: _builtins.str
+    """An object or a pattern, in its canonical spelling."""
+    access: _common_pb2.Access.ValueType
+    """The access."""
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        object: _builtins.str = ...,
+        access: _common_pb2.Access.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "kind", b"kind", "object", b"object", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ObjectGrant: _TypeAlias = ObjectGrant  # noqa: Y015
+
+@_typing.final
+class GrantObjectRequest(_message.Message):
+    """An object to grant. It counts while the user is a member."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    OBJECT_FIELD_NUMBER: _builtins.int
+    ACCESS_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    IF_REVISION_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    """Required."""
+    user: _builtins.str
+    """Required. A user, or "group:NAME"."""
+    kind: _builtins.str
+    """Required. A kind from the catalog's [objects], or "address"."""
+    object: _builtins.str
+    """Required. An object or a pattern of the kind's type, such as "/projects/**"."""
+    access: _common_pb2.Access.ValueType
+    """Required."""
+    actor: _builtins.str
+    """The person making the change, for the history."""
+    if_revision: _builtins.str
+    """Makes the change conditional; see AdminService."""
+    request_id: _builtins.str
+    """Makes a retry return the first outcome; see AdminService."""
+    def __init__(
+        self,
+        *,
+        workspace: _builtins.str = ...,
+        user: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        object: _builtins.str = ...,
+        access: _common_pb2.Access.ValueType = ...,
+        actor: _builtins.str = ...,
+        if_revision: _builtins.str | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "access", b"access", "actor", b"actor", "if_revision", b"if_revision", "kind", b"kind", "object", b"object", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
+    _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__if_revision) -> _WhichOneofReturnType__if_revision | None: ...
+
+Global___GrantObjectRequest: _TypeAlias = GrantObjectRequest  # noqa: Y015
+
+@_typing.final
+class GrantObjectResponse(_message.Message):
+    """The outcome."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REVISION_FIELD_NUMBER: _builtins.int
+    CHANGED_FIELD_NUMBER: _builtins.int
+    revision: _builtins.str
+    """The revision that holds the change."""
+    changed: _builtins.bool
+    """False if the policy was already so."""
+    def __init__(
+        self,
+        *,
+        revision: _builtins.str = ...,
+        changed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GrantObjectResponse: _TypeAlias = GrantObjectResponse  # noqa: Y015
+
+@_typing.final
+class RevokeObjectRequest(_message.Message):
+    """A grant to remove."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    OBJECT_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    IF_REVISION_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    """Required."""
+    user: _builtins.str
+    """Required. A user, or "group:NAME"."""
+    kind: _builtins.str
+    """Required. A kind from the catalog's [objects], or "address"."""
+    object: _builtins.str
+    """Required. An object or a pattern of the kind's type, such as "/projects/**"."""
+    actor: _builtins.str
+    """The person making the change, for the history."""
+    if_revision: _builtins.str
+    """Makes the change conditional; see AdminService."""
+    request_id: _builtins.str
+    """Makes a retry return the first outcome; see AdminService."""
+    def __init__(
+        self,
+        *,
+        workspace: _builtins.str = ...,
+        user: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        object: _builtins.str = ...,
+        actor: _builtins.str = ...,
+        if_revision: _builtins.str | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "kind", b"kind", "object", b"object", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
+    _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__if_revision) -> _WhichOneofReturnType__if_revision | None: ...
+
+Global___RevokeObjectRequest: _TypeAlias = RevokeObjectRequest  # noqa: Y015
+
+@_typing.final
+class RevokeObjectResponse(_message.Message):
+    """The outcome."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REVISION_FIELD_NUMBER: _builtins.int
+    CHANGED_FIELD_NUMBER: _builtins.int
+    revision: _builtins.str
+    """The revision that holds the change."""
+    changed: _builtins.bool
+    """False if the policy was already so."""
+    def __init__(
+        self,
+        *,
+        revision: _builtins.str = ...,
+        changed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RevokeObjectResponse: _TypeAlias = RevokeObjectResponse  # noqa: Y015
+
+@_typing.final
+class ListObjectsRequest(_message.Message):
+    """Whose grants to list."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    """Required."""
+    user: _builtins.str
+    """If set, only the grants to this user or "group:NAME" itself."""
+    page_size: _builtins.int
+    """100 if unset, and 1,000 at most."""
+    page_token: _builtins.str
+    """The `next_page_token` of the page before."""
+    def __init__(
+        self,
+        *,
+        workspace: _builtins.str = ...,
+        user: _builtins.str = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListObjectsRequest: _TypeAlias = ListObjectsRequest  # noqa: Y015
+
+@_typing.final
+class ListObjectsResponse(_message.Message):
+    """A page."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OBJECTS_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    revision: _builtins.str
+    """The revision that was read, for `if_revision`."""
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def objects(self) -> _containers.RepeatedCompositeFieldContainer[Global___ObjectGrant]:
+        """Sorted by user, kind and object."""
+
+    def __init__(
+        self,
+        *,
+        objects: _abc.Iterable[Global___ObjectGrant] | None = ...,
+        revision: _builtins.str = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "objects", b"objects", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListObjectsResponse: _TypeAlias = ListObjectsResponse  # noqa: Y015
+
+@_typing.final
+class DisableToolRequest(_message.Message):
+    """What to switch off. For `if_revision`, this is a change to "*"."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    IF_REVISION_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Required. As the catalog writes it, so for a resource it may be a template."""
+    kind: _policy_pb2.Kind.ValueType
+    """Its section of the catalog; a tool if unset."""
+    reason: _builtins.str
+    """Required. Everyone who is refused is told it. Up to 255 characters."""
+    actor: _builtins.str
+    """The person making the change, for the history."""
+    if_revision: _builtins.str
+    """Makes the change conditional; see AdminService."""
+    request_id: _builtins.str
+    """Makes a retry return the first outcome; see AdminService."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        kind: _policy_pb2.Kind.ValueType = ...,
+        reason: _builtins.str = ...,
+        actor: _builtins.str = ...,
+        if_revision: _builtins.str | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "kind", b"kind", "name", b"name", "reason", b"reason", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
+    _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__if_revision) -> _WhichOneofReturnType__if_revision | None: ...
+
+Global___DisableToolRequest: _TypeAlias = DisableToolRequest  # noqa: Y015
+
+@_typing.final
+class DisableToolResponse(_message.Message):
+    """The outcome."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REVISION_FIELD_NUMBER: _builtins.int
+    CHANGED_FIELD_NUMBER: _builtins.int
+    revision: _builtins.str
+    """The revision that holds the change."""
+    changed: _builtins.bool
+    """False if the policy was already so."""
+    def __init__(
+        self,
+        *,
+        revision: _builtins.str = ...,
+        changed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DisableToolResponse: _TypeAlias = DisableToolResponse  # noqa: Y015
+
+@_typing.final
+class EnableToolRequest(_message.Message):
+    """What to switch on. For `if_revision`, this is a change to "*"."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    IF_REVISION_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Required. As the catalog writes it, so for a resource it may be a template."""
+    kind: _policy_pb2.Kind.ValueType
+    """Its section of the catalog; a tool if unset."""
+    actor: _builtins.str
+    """The person making the change, for the history."""
+    if_revision: _builtins.str
+    """Makes the change conditional; see AdminService."""
+    request_id: _builtins.str
+    """Makes a retry return the first outcome; see AdminService."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        kind: _policy_pb2.Kind.ValueType = ...,
+        actor: _builtins.str = ...,
+        if_revision: _builtins.str | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "kind", b"kind", "name", b"name", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
+    _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__if_revision) -> _WhichOneofReturnType__if_revision | None: ...
+
+Global___EnableToolRequest: _TypeAlias = EnableToolRequest  # noqa: Y015
+
+@_typing.final
+class EnableToolResponse(_message.Message):
+    """The outcome."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REVISION_FIELD_NUMBER: _builtins.int
+    CHANGED_FIELD_NUMBER: _builtins.int
+    revision: _builtins.str
+    """The revision that holds the change."""
+    changed: _builtins.bool
+    """False if the policy was already so."""
+    def __init__(
+        self,
+        *,
+        revision: _builtins.str = ...,
+        changed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EnableToolResponse: _TypeAlias = EnableToolResponse  # noqa: Y015
+
+@_typing.final
 class HistoryEntry(_message.Message):
     """One change, in one workspace. A change that concerns several has an entry for
     each, so that one workspace's history tells nothing of another.
@@ -859,14 +1684,14 @@ class HistoryEntry(_message.Message):
     rows that spelled no rule.
     """
     user: _builtins.str
-    """The user concerned, if there is one."""
+    """The user or "group:NAME" concerned, if there is one."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When it was made."""
 
     @_builtins.property
     def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What was added: rules as lines of a policy file, credentials in words. Past
+        """What was added: rules as lines of a policy file, all else in words. Past
         1,000 lines, the last one counts the rest.
         """
 
@@ -1018,6 +1843,36 @@ class Problem(_message.Message):
 Global___Problem: _TypeAlias = Problem  # noqa: Y015
 
 @_typing.final
+class DisabledTool(_message.Message):
+    """A tool, prompt or resource that is switched off."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """As the catalog writes it."""
+    kind: _policy_pb2.Kind.ValueType
+    """Its section of the catalog."""
+    reason: _builtins.str
+    """Why."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        kind: _policy_pb2.Kind.ValueType = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "name", b"name", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DisabledTool: _TypeAlias = DisabledTool  # noqa: Y015
+
+@_typing.final
 class GetStatusResponse(_message.Message):
     """The status of the process that answered."""
 
@@ -1034,6 +1889,7 @@ class GetStatusResponse(_message.Message):
     ERROR_COUNT_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
     BLOCKED_FIELD_NUMBER: _builtins.int
+    DISABLED_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """rolegate's version."""
     rules: _builtins.str
@@ -1060,6 +1916,10 @@ class GetStatusResponse(_message.Message):
     def problems(self) -> _containers.RepeatedCompositeFieldContainer[Global___Problem]:
         """The first 1,000 problems, errors before warnings."""
 
+    @_builtins.property
+    def disabled(self) -> _containers.RepeatedCompositeFieldContainer[Global___DisabledTool]:
+        """What the catalog in force has switched off."""
+
     def __init__(
         self,
         *,
@@ -1074,10 +1934,11 @@ class GetStatusResponse(_message.Message):
         error_count: _builtins.int = ...,
         problems: _abc.Iterable[Global___Problem] | None = ...,
         blocked: _builtins.str = ...,
+        disabled: _abc.Iterable[Global___DisabledTool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "error_count", b"error_count", "outage", b"outage", "problems", b"problems", "revision", b"revision", "rule_count", b"rule_count", "rules", b"rules", "source", b"source", "tool_count", b"tool_count", "version", b"version", "workspace_count", b"workspace_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "disabled", b"disabled", "error_count", b"error_count", "outage", b"outage", "problems", b"problems", "revision", b"revision", "rule_count", b"rule_count", "rules", b"rules", "source", b"source", "tool_count", b"tool_count", "version", b"version", "workspace_count", b"workspace_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

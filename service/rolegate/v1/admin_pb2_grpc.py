@@ -26,9 +26,12 @@ if _version_not_supported:
 
 
 class AdminServiceStub:
-    """Roles, members and addresses, for a product's admin screens. It needs the
-    admin token. Lists work with rules from either source; changes need
-    `--rules database`.
+    """Roles, members, groups, addresses and objects, for a product's admin screens.
+    It needs the admin token. Lists work with rules from either source; changes
+    need `--rules database`.
+
+    "group:NAME" stands for a group only if the catalog has `groups = true`.
+    Otherwise it is a user's id like any other.
 
     Each change is one transaction that also writes the history, is validated
     like a policy file, and counts on every replica's very next call. Each states
@@ -39,13 +42,14 @@ class AdminServiceStub:
     `request_id` (up to 255 characters), a retry within 24 hours returns the first
     outcome and does nothing, even if others have made changes in between.
 
-    INVALID_ARGUMENT     a bad name, an unknown role or permission, a cycle, or
-    a `request_id` that was used for another request
-    NOT_FOUND            the role to update does not exist
+    INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
+    kind, a cycle, an end that has passed, or a
+    `request_id` that was used for another request
+    NOT_FOUND            the role to update or the tool to switch does not exist
     ALREADY_EXISTS       the role to create exists, and differs
     FAILED_PRECONDITION  rules come from files (the message names the file to
-    edit), the role to delete is in use, or the role is also
-    defined elsewhere
+    edit), the role to delete is in use, the role is also
+    defined elsewhere, or the catalog has no groups to list
     ABORTED              `if_revision` is out of date; read again, and retry
     UNAVAILABLE          the change may or may not have been made; retry it
     """
@@ -81,6 +85,11 @@ class AdminServiceStub:
                 request_serializer=rolegate_dot_v1_dot_admin__pb2.SetMemberRequest.SerializeToString,
                 response_deserializer=rolegate_dot_v1_dot_admin__pb2.SetMemberResponse.FromString,
                 _registered_method=True)
+        self.SetMemberWithExpiry = channel.unary_unary(
+                '/rolegate.v1.AdminService/SetMemberWithExpiry',
+                request_serializer=rolegate_dot_v1_dot_admin__pb2.SetMemberWithExpiryRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_admin__pb2.SetMemberWithExpiryResponse.FromString,
+                _registered_method=True)
         self.RemoveMember = channel.unary_unary(
                 '/rolegate.v1.AdminService/RemoveMember',
                 request_serializer=rolegate_dot_v1_dot_admin__pb2.RemoveMemberRequest.SerializeToString,
@@ -90,6 +99,21 @@ class AdminServiceStub:
                 '/rolegate.v1.AdminService/ListMembers',
                 request_serializer=rolegate_dot_v1_dot_admin__pb2.ListMembersRequest.SerializeToString,
                 response_deserializer=rolegate_dot_v1_dot_admin__pb2.ListMembersResponse.FromString,
+                _registered_method=True)
+        self.AddGroupMember = channel.unary_unary(
+                '/rolegate.v1.AdminService/AddGroupMember',
+                request_serializer=rolegate_dot_v1_dot_admin__pb2.AddGroupMemberRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_admin__pb2.AddGroupMemberResponse.FromString,
+                _registered_method=True)
+        self.RemoveGroupMember = channel.unary_unary(
+                '/rolegate.v1.AdminService/RemoveGroupMember',
+                request_serializer=rolegate_dot_v1_dot_admin__pb2.RemoveGroupMemberRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_admin__pb2.RemoveGroupMemberResponse.FromString,
+                _registered_method=True)
+        self.ListGroups = channel.unary_unary(
+                '/rolegate.v1.AdminService/ListGroups',
+                request_serializer=rolegate_dot_v1_dot_admin__pb2.ListGroupsRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_admin__pb2.ListGroupsResponse.FromString,
                 _registered_method=True)
         self.GrantAddress = channel.unary_unary(
                 '/rolegate.v1.AdminService/GrantAddress',
@@ -106,6 +130,31 @@ class AdminServiceStub:
                 request_serializer=rolegate_dot_v1_dot_admin__pb2.ListAddressesRequest.SerializeToString,
                 response_deserializer=rolegate_dot_v1_dot_admin__pb2.ListAddressesResponse.FromString,
                 _registered_method=True)
+        self.GrantObject = channel.unary_unary(
+                '/rolegate.v1.AdminService/GrantObject',
+                request_serializer=rolegate_dot_v1_dot_admin__pb2.GrantObjectRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_admin__pb2.GrantObjectResponse.FromString,
+                _registered_method=True)
+        self.RevokeObject = channel.unary_unary(
+                '/rolegate.v1.AdminService/RevokeObject',
+                request_serializer=rolegate_dot_v1_dot_admin__pb2.RevokeObjectRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_admin__pb2.RevokeObjectResponse.FromString,
+                _registered_method=True)
+        self.ListObjects = channel.unary_unary(
+                '/rolegate.v1.AdminService/ListObjects',
+                request_serializer=rolegate_dot_v1_dot_admin__pb2.ListObjectsRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_admin__pb2.ListObjectsResponse.FromString,
+                _registered_method=True)
+        self.DisableTool = channel.unary_unary(
+                '/rolegate.v1.AdminService/DisableTool',
+                request_serializer=rolegate_dot_v1_dot_admin__pb2.DisableToolRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_admin__pb2.DisableToolResponse.FromString,
+                _registered_method=True)
+        self.EnableTool = channel.unary_unary(
+                '/rolegate.v1.AdminService/EnableTool',
+                request_serializer=rolegate_dot_v1_dot_admin__pb2.EnableToolRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_admin__pb2.EnableToolResponse.FromString,
+                _registered_method=True)
         self.ListHistory = channel.unary_unary(
                 '/rolegate.v1.AdminService/ListHistory',
                 request_serializer=rolegate_dot_v1_dot_admin__pb2.ListHistoryRequest.SerializeToString,
@@ -119,9 +168,12 @@ class AdminServiceStub:
 
 
 class AdminServiceServicer:
-    """Roles, members and addresses, for a product's admin screens. It needs the
-    admin token. Lists work with rules from either source; changes need
-    `--rules database`.
+    """Roles, members, groups, addresses and objects, for a product's admin screens.
+    It needs the admin token. Lists work with rules from either source; changes
+    need `--rules database`.
+
+    "group:NAME" stands for a group only if the catalog has `groups = true`.
+    Otherwise it is a user's id like any other.
 
     Each change is one transaction that also writes the history, is validated
     like a policy file, and counts on every replica's very next call. Each states
@@ -132,13 +184,14 @@ class AdminServiceServicer:
     `request_id` (up to 255 characters), a retry within 24 hours returns the first
     outcome and does nothing, even if others have made changes in between.
 
-    INVALID_ARGUMENT     a bad name, an unknown role or permission, a cycle, or
-    a `request_id` that was used for another request
-    NOT_FOUND            the role to update does not exist
+    INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
+    kind, a cycle, an end that has passed, or a
+    `request_id` that was used for another request
+    NOT_FOUND            the role to update or the tool to switch does not exist
     ALREADY_EXISTS       the role to create exists, and differs
     FAILED_PRECONDITION  rules come from files (the message names the file to
-    edit), the role to delete is in use, or the role is also
-    defined elsewhere
+    edit), the role to delete is in use, the role is also
+    defined elsewhere, or the catalog has no groups to list
     ABORTED              `if_revision` is out of date; read again, and retry
     UNAVAILABLE          the change may or may not have been made; retry it
     """
@@ -174,28 +227,63 @@ class AdminServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def SetMember(self, request, context):
-        """Gives a user exactly these roles in a workspace.
+        """Gives a user or a group exactly these roles of its own in a workspace, with no
+        end. Roles that it held for a time go too. A user stays in their groups, and
+        keeps the roles that those give; ListMembers shows them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetMemberWithExpiry(self, request, context):
+        """SetMember, with roles that end. It is an RPC of its own because an older
+        service would ignore a field of SetMember, and give the roles for ever.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RemoveMember(self, request, context):
-        """Removes a user's roles, addresses, keys and app access in a workspace.
+        """Removes a user's roles, groups, addresses, objects, keys and app access in a
+        workspace. It cannot take away a group that a front end asserts. Given
+        "group:NAME", it removes all that the group holds, and takes everyone out of it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListMembers(self, request, context):
-        """A workspace's members.
+        """The users who hold a role in a workspace at present, by a line of their own
+        or a stored group. Those whose groups only a front end asserts are not known.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddGroupMember(self, request, context):
+        """Puts a user in a group or, if they are in it, replaces the end. A group needs
+        no creating: it exists while some line names it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveGroupMember(self, request, context):
+        """Takes a user out of a group. Their own lines, keys and apps stay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListGroups(self, request, context):
+        """A workspace's groups, with the roles and the stored people that they have at present.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GrantAddress(self, request, context):
-        """Sets a user's access to an address, replacing any other access to it.
+        """Sets a user's or group's access to an address, replacing any other access to it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -210,6 +298,44 @@ class AdminServiceServicer:
 
     def ListAddresses(self, request, context):
         """A workspace's address grants.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GrantObject(self, request, context):
+        """Sets a user's or group's access to an object, replacing any other access to it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeObject(self, request, context):
+        """Removes one grant, even of a kind that has left the catalog. A wider grant
+        that covers the object stays.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListObjects(self, request, context):
+        """A workspace's grants of every kind, "address" included.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DisableTool(self, request, context):
+        """Sets `disabled` in the catalog, which hides and refuses a tool, prompt or
+        resource for everyone in every workspace. `rolegate apply` keeps it so until
+        EnableTool. GetStatus lists what is disabled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EnableTool(self, request, context):
+        """Removes `disabled`. If a folder has it too, applying that folder sets it again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -257,6 +383,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=rolegate_dot_v1_dot_admin__pb2.SetMemberRequest.FromString,
                     response_serializer=rolegate_dot_v1_dot_admin__pb2.SetMemberResponse.SerializeToString,
             ),
+            'SetMemberWithExpiry': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetMemberWithExpiry,
+                    request_deserializer=rolegate_dot_v1_dot_admin__pb2.SetMemberWithExpiryRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_admin__pb2.SetMemberWithExpiryResponse.SerializeToString,
+            ),
             'RemoveMember': grpc.unary_unary_rpc_method_handler(
                     servicer.RemoveMember,
                     request_deserializer=rolegate_dot_v1_dot_admin__pb2.RemoveMemberRequest.FromString,
@@ -266,6 +397,21 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.ListMembers,
                     request_deserializer=rolegate_dot_v1_dot_admin__pb2.ListMembersRequest.FromString,
                     response_serializer=rolegate_dot_v1_dot_admin__pb2.ListMembersResponse.SerializeToString,
+            ),
+            'AddGroupMember': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddGroupMember,
+                    request_deserializer=rolegate_dot_v1_dot_admin__pb2.AddGroupMemberRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_admin__pb2.AddGroupMemberResponse.SerializeToString,
+            ),
+            'RemoveGroupMember': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveGroupMember,
+                    request_deserializer=rolegate_dot_v1_dot_admin__pb2.RemoveGroupMemberRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_admin__pb2.RemoveGroupMemberResponse.SerializeToString,
+            ),
+            'ListGroups': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListGroups,
+                    request_deserializer=rolegate_dot_v1_dot_admin__pb2.ListGroupsRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_admin__pb2.ListGroupsResponse.SerializeToString,
             ),
             'GrantAddress': grpc.unary_unary_rpc_method_handler(
                     servicer.GrantAddress,
@@ -281,6 +427,31 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.ListAddresses,
                     request_deserializer=rolegate_dot_v1_dot_admin__pb2.ListAddressesRequest.FromString,
                     response_serializer=rolegate_dot_v1_dot_admin__pb2.ListAddressesResponse.SerializeToString,
+            ),
+            'GrantObject': grpc.unary_unary_rpc_method_handler(
+                    servicer.GrantObject,
+                    request_deserializer=rolegate_dot_v1_dot_admin__pb2.GrantObjectRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_admin__pb2.GrantObjectResponse.SerializeToString,
+            ),
+            'RevokeObject': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeObject,
+                    request_deserializer=rolegate_dot_v1_dot_admin__pb2.RevokeObjectRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_admin__pb2.RevokeObjectResponse.SerializeToString,
+            ),
+            'ListObjects': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListObjects,
+                    request_deserializer=rolegate_dot_v1_dot_admin__pb2.ListObjectsRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_admin__pb2.ListObjectsResponse.SerializeToString,
+            ),
+            'DisableTool': grpc.unary_unary_rpc_method_handler(
+                    servicer.DisableTool,
+                    request_deserializer=rolegate_dot_v1_dot_admin__pb2.DisableToolRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_admin__pb2.DisableToolResponse.SerializeToString,
+            ),
+            'EnableTool': grpc.unary_unary_rpc_method_handler(
+                    servicer.EnableTool,
+                    request_deserializer=rolegate_dot_v1_dot_admin__pb2.EnableToolRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_admin__pb2.EnableToolResponse.SerializeToString,
             ),
             'ListHistory': grpc.unary_unary_rpc_method_handler(
                     servicer.ListHistory,
@@ -301,9 +472,12 @@ def add_AdminServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdminService:
-    """Roles, members and addresses, for a product's admin screens. It needs the
-    admin token. Lists work with rules from either source; changes need
-    `--rules database`.
+    """Roles, members, groups, addresses and objects, for a product's admin screens.
+    It needs the admin token. Lists work with rules from either source; changes
+    need `--rules database`.
+
+    "group:NAME" stands for a group only if the catalog has `groups = true`.
+    Otherwise it is a user's id like any other.
 
     Each change is one transaction that also writes the history, is validated
     like a policy file, and counts on every replica's very next call. Each states
@@ -314,13 +488,14 @@ class AdminService:
     `request_id` (up to 255 characters), a retry within 24 hours returns the first
     outcome and does nothing, even if others have made changes in between.
 
-    INVALID_ARGUMENT     a bad name, an unknown role or permission, a cycle, or
-    a `request_id` that was used for another request
-    NOT_FOUND            the role to update does not exist
+    INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
+    kind, a cycle, an end that has passed, or a
+    `request_id` that was used for another request
+    NOT_FOUND            the role to update or the tool to switch does not exist
     ALREADY_EXISTS       the role to create exists, and differs
     FAILED_PRECONDITION  rules come from files (the message names the file to
-    edit), the role to delete is in use, or the role is also
-    defined elsewhere
+    edit), the role to delete is in use, the role is also
+    defined elsewhere, or the catalog has no groups to list
     ABORTED              `if_revision` is out of date; read again, and retry
     UNAVAILABLE          the change may or may not have been made; retry it
     """
@@ -461,6 +636,33 @@ class AdminService:
             _registered_method=True)
 
     @staticmethod
+    def SetMemberWithExpiry(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/SetMemberWithExpiry',
+            rolegate_dot_v1_dot_admin__pb2.SetMemberWithExpiryRequest.SerializeToString,
+            rolegate_dot_v1_dot_admin__pb2.SetMemberWithExpiryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def RemoveMember(request,
             target,
             options=(),
@@ -504,6 +706,87 @@ class AdminService:
             '/rolegate.v1.AdminService/ListMembers',
             rolegate_dot_v1_dot_admin__pb2.ListMembersRequest.SerializeToString,
             rolegate_dot_v1_dot_admin__pb2.ListMembersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddGroupMember(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/AddGroupMember',
+            rolegate_dot_v1_dot_admin__pb2.AddGroupMemberRequest.SerializeToString,
+            rolegate_dot_v1_dot_admin__pb2.AddGroupMemberResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveGroupMember(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/RemoveGroupMember',
+            rolegate_dot_v1_dot_admin__pb2.RemoveGroupMemberRequest.SerializeToString,
+            rolegate_dot_v1_dot_admin__pb2.RemoveGroupMemberResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListGroups(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/ListGroups',
+            rolegate_dot_v1_dot_admin__pb2.ListGroupsRequest.SerializeToString,
+            rolegate_dot_v1_dot_admin__pb2.ListGroupsResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -585,6 +868,141 @@ class AdminService:
             '/rolegate.v1.AdminService/ListAddresses',
             rolegate_dot_v1_dot_admin__pb2.ListAddressesRequest.SerializeToString,
             rolegate_dot_v1_dot_admin__pb2.ListAddressesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GrantObject(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/GrantObject',
+            rolegate_dot_v1_dot_admin__pb2.GrantObjectRequest.SerializeToString,
+            rolegate_dot_v1_dot_admin__pb2.GrantObjectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeObject(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/RevokeObject',
+            rolegate_dot_v1_dot_admin__pb2.RevokeObjectRequest.SerializeToString,
+            rolegate_dot_v1_dot_admin__pb2.RevokeObjectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListObjects(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/ListObjects',
+            rolegate_dot_v1_dot_admin__pb2.ListObjectsRequest.SerializeToString,
+            rolegate_dot_v1_dot_admin__pb2.ListObjectsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DisableTool(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/DisableTool',
+            rolegate_dot_v1_dot_admin__pb2.DisableToolRequest.SerializeToString,
+            rolegate_dot_v1_dot_admin__pb2.DisableToolResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EnableTool(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/EnableTool',
+            rolegate_dot_v1_dot_admin__pb2.EnableToolRequest.SerializeToString,
+            rolegate_dot_v1_dot_admin__pb2.EnableToolResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,9 +27,12 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AdminServiceStub:
-    """Roles, members and addresses, for a product's admin screens. It needs the
-    admin token. Lists work with rules from either source; changes need
-    `--rules database`.
+    """Roles, members, groups, addresses and objects, for a product's admin screens.
+    It needs the admin token. Lists work with rules from either source; changes
+    need `--rules database`.
+
+    "group:NAME" stands for a group only if the catalog has `groups = true`.
+    Otherwise it is a user's id like any other.
 
     Each change is one transaction that also writes the history, is validated
     like a policy file, and counts on every replica's very next call. Each states
@@ -40,13 +43,14 @@ class AdminServiceStub:
     `request_id` (up to 255 characters), a retry within 24 hours returns the first
     outcome and does nothing, even if others have made changes in between.
 
-      INVALID_ARGUMENT     a bad name, an unknown role or permission, a cycle, or
-                           a `request_id` that was used for another request
-      NOT_FOUND            the role to update does not exist
+      INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
+                           kind, a cycle, an end that has passed, or a
+                           `request_id` that was used for another request
+      NOT_FOUND            the role to update or the tool to switch does not exist
       ALREADY_EXISTS       the role to create exists, and differs
       FAILED_PRECONDITION  rules come from files (the message names the file to
-                           edit), the role to delete is in use, or the role is also
-                           defined elsewhere
+                           edit), the role to delete is in use, the role is also
+                           defined elsewhere, or the catalog has no groups to list
       ABORTED              `if_revision` is out of date; read again, and retry
       UNAVAILABLE          the change may or may not have been made; retry it
     """
@@ -67,17 +71,52 @@ class AdminServiceStub:
     ListRoles: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListRolesRequest, _admin_pb2.ListRolesResponse]
     """The role definitions that apply in a workspace."""
     SetMember: _grpc.UnaryUnaryMultiCallable[_admin_pb2.SetMemberRequest, _admin_pb2.SetMemberResponse]
-    """Gives a user exactly these roles in a workspace."""
+    """Gives a user or a group exactly these roles of its own in a workspace, with no
+    end. Roles that it held for a time go too. A user stays in their groups, and
+    keeps the roles that those give; ListMembers shows them.
+    """
+    SetMemberWithExpiry: _grpc.UnaryUnaryMultiCallable[_admin_pb2.SetMemberWithExpiryRequest, _admin_pb2.SetMemberWithExpiryResponse]
+    """SetMember, with roles that end. It is an RPC of its own because an older
+    service would ignore a field of SetMember, and give the roles for ever.
+    """
     RemoveMember: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RemoveMemberRequest, _admin_pb2.RemoveMemberResponse]
-    """Removes a user's roles, addresses, keys and app access in a workspace."""
+    """Removes a user's roles, groups, addresses, objects, keys and app access in a
+    workspace. It cannot take away a group that a front end asserts. Given
+    "group:NAME", it removes all that the group holds, and takes everyone out of it.
+    """
     ListMembers: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListMembersRequest, _admin_pb2.ListMembersResponse]
-    """A workspace's members."""
+    """The users who hold a role in a workspace at present, by a line of their own
+    or a stored group. Those whose groups only a front end asserts are not known.
+    """
+    AddGroupMember: _grpc.UnaryUnaryMultiCallable[_admin_pb2.AddGroupMemberRequest, _admin_pb2.AddGroupMemberResponse]
+    """Puts a user in a group or, if they are in it, replaces the end. A group needs
+    no creating: it exists while some line names it.
+    """
+    RemoveGroupMember: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RemoveGroupMemberRequest, _admin_pb2.RemoveGroupMemberResponse]
+    """Takes a user out of a group. Their own lines, keys and apps stay."""
+    ListGroups: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListGroupsRequest, _admin_pb2.ListGroupsResponse]
+    """A workspace's groups, with the roles and the stored people that they have at present."""
     GrantAddress: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GrantAddressRequest, _admin_pb2.GrantAddressResponse]
-    """Sets a user's access to an address, replacing any other access to it."""
+    """Sets a user's or group's access to an address, replacing any other access to it."""
     RevokeAddress: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RevokeAddressRequest, _admin_pb2.RevokeAddressResponse]
     """Removes one grant. A wider grant that covers the address stays."""
     ListAddresses: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListAddressesRequest, _admin_pb2.ListAddressesResponse]
     """A workspace's address grants."""
+    GrantObject: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GrantObjectRequest, _admin_pb2.GrantObjectResponse]
+    """Sets a user's or group's access to an object, replacing any other access to it."""
+    RevokeObject: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RevokeObjectRequest, _admin_pb2.RevokeObjectResponse]
+    """Removes one grant, even of a kind that has left the catalog. A wider grant
+    that covers the object stays.
+    """
+    ListObjects: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListObjectsRequest, _admin_pb2.ListObjectsResponse]
+    """A workspace's grants of every kind, "address" included."""
+    DisableTool: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DisableToolRequest, _admin_pb2.DisableToolResponse]
+    """Sets `disabled` in the catalog, which hides and refuses a tool, prompt or
+    resource for everyone in every workspace. `rolegate apply` keeps it so until
+    EnableTool. GetStatus lists what is disabled.
+    """
+    EnableTool: _grpc.UnaryUnaryMultiCallable[_admin_pb2.EnableToolRequest, _admin_pb2.EnableToolResponse]
+    """Removes `disabled`. If a folder has it too, applying that folder sets it again."""
     ListHistory: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListHistoryRequest, _admin_pb2.ListHistoryResponse]
     """Changes to rules and credentials, newest first."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.GetStatusResponse]
@@ -85,9 +124,12 @@ class AdminServiceStub:
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
-    """Roles, members and addresses, for a product's admin screens. It needs the
-    admin token. Lists work with rules from either source; changes need
-    `--rules database`.
+    """Roles, members, groups, addresses and objects, for a product's admin screens.
+    It needs the admin token. Lists work with rules from either source; changes
+    need `--rules database`.
+
+    "group:NAME" stands for a group only if the catalog has `groups = true`.
+    Otherwise it is a user's id like any other.
 
     Each change is one transaction that also writes the history, is validated
     like a policy file, and counts on every replica's very next call. Each states
@@ -98,13 +140,14 @@ class AdminServiceAsyncStub(AdminServiceStub):
     `request_id` (up to 255 characters), a retry within 24 hours returns the first
     outcome and does nothing, even if others have made changes in between.
 
-      INVALID_ARGUMENT     a bad name, an unknown role or permission, a cycle, or
-                           a `request_id` that was used for another request
-      NOT_FOUND            the role to update does not exist
+      INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
+                           kind, a cycle, an end that has passed, or a
+                           `request_id` that was used for another request
+      NOT_FOUND            the role to update or the tool to switch does not exist
       ALREADY_EXISTS       the role to create exists, and differs
       FAILED_PRECONDITION  rules come from files (the message names the file to
-                           edit), the role to delete is in use, or the role is also
-                           defined elsewhere
+                           edit), the role to delete is in use, the role is also
+                           defined elsewhere, or the catalog has no groups to list
       ABORTED              `if_revision` is out of date; read again, and retry
       UNAVAILABLE          the change may or may not have been made; retry it
     """
@@ -122,26 +165,64 @@ class AdminServiceAsyncStub(AdminServiceStub):
     ListRoles: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListRolesRequest, _admin_pb2.ListRolesResponse]  # type: ignore[assignment]
     """The role definitions that apply in a workspace."""
     SetMember: _aio.UnaryUnaryMultiCallable[_admin_pb2.SetMemberRequest, _admin_pb2.SetMemberResponse]  # type: ignore[assignment]
-    """Gives a user exactly these roles in a workspace."""
+    """Gives a user or a group exactly these roles of its own in a workspace, with no
+    end. Roles that it held for a time go too. A user stays in their groups, and
+    keeps the roles that those give; ListMembers shows them.
+    """
+    SetMemberWithExpiry: _aio.UnaryUnaryMultiCallable[_admin_pb2.SetMemberWithExpiryRequest, _admin_pb2.SetMemberWithExpiryResponse]  # type: ignore[assignment]
+    """SetMember, with roles that end. It is an RPC of its own because an older
+    service would ignore a field of SetMember, and give the roles for ever.
+    """
     RemoveMember: _aio.UnaryUnaryMultiCallable[_admin_pb2.RemoveMemberRequest, _admin_pb2.RemoveMemberResponse]  # type: ignore[assignment]
-    """Removes a user's roles, addresses, keys and app access in a workspace."""
+    """Removes a user's roles, groups, addresses, objects, keys and app access in a
+    workspace. It cannot take away a group that a front end asserts. Given
+    "group:NAME", it removes all that the group holds, and takes everyone out of it.
+    """
     ListMembers: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListMembersRequest, _admin_pb2.ListMembersResponse]  # type: ignore[assignment]
-    """A workspace's members."""
+    """The users who hold a role in a workspace at present, by a line of their own
+    or a stored group. Those whose groups only a front end asserts are not known.
+    """
+    AddGroupMember: _aio.UnaryUnaryMultiCallable[_admin_pb2.AddGroupMemberRequest, _admin_pb2.AddGroupMemberResponse]  # type: ignore[assignment]
+    """Puts a user in a group or, if they are in it, replaces the end. A group needs
+    no creating: it exists while some line names it.
+    """
+    RemoveGroupMember: _aio.UnaryUnaryMultiCallable[_admin_pb2.RemoveGroupMemberRequest, _admin_pb2.RemoveGroupMemberResponse]  # type: ignore[assignment]
+    """Takes a user out of a group. Their own lines, keys and apps stay."""
+    ListGroups: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListGroupsRequest, _admin_pb2.ListGroupsResponse]  # type: ignore[assignment]
+    """A workspace's groups, with the roles and the stored people that they have at present."""
     GrantAddress: _aio.UnaryUnaryMultiCallable[_admin_pb2.GrantAddressRequest, _admin_pb2.GrantAddressResponse]  # type: ignore[assignment]
-    """Sets a user's access to an address, replacing any other access to it."""
+    """Sets a user's or group's access to an address, replacing any other access to it."""
     RevokeAddress: _aio.UnaryUnaryMultiCallable[_admin_pb2.RevokeAddressRequest, _admin_pb2.RevokeAddressResponse]  # type: ignore[assignment]
     """Removes one grant. A wider grant that covers the address stays."""
     ListAddresses: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListAddressesRequest, _admin_pb2.ListAddressesResponse]  # type: ignore[assignment]
     """A workspace's address grants."""
+    GrantObject: _aio.UnaryUnaryMultiCallable[_admin_pb2.GrantObjectRequest, _admin_pb2.GrantObjectResponse]  # type: ignore[assignment]
+    """Sets a user's or group's access to an object, replacing any other access to it."""
+    RevokeObject: _aio.UnaryUnaryMultiCallable[_admin_pb2.RevokeObjectRequest, _admin_pb2.RevokeObjectResponse]  # type: ignore[assignment]
+    """Removes one grant, even of a kind that has left the catalog. A wider grant
+    that covers the object stays.
+    """
+    ListObjects: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListObjectsRequest, _admin_pb2.ListObjectsResponse]  # type: ignore[assignment]
+    """A workspace's grants of every kind, "address" included."""
+    DisableTool: _aio.UnaryUnaryMultiCallable[_admin_pb2.DisableToolRequest, _admin_pb2.DisableToolResponse]  # type: ignore[assignment]
+    """Sets `disabled` in the catalog, which hides and refuses a tool, prompt or
+    resource for everyone in every workspace. `rolegate apply` keeps it so until
+    EnableTool. GetStatus lists what is disabled.
+    """
+    EnableTool: _aio.UnaryUnaryMultiCallable[_admin_pb2.EnableToolRequest, _admin_pb2.EnableToolResponse]  # type: ignore[assignment]
+    """Removes `disabled`. If a folder has it too, applying that folder sets it again."""
     ListHistory: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListHistoryRequest, _admin_pb2.ListHistoryResponse]  # type: ignore[assignment]
     """Changes to rules and credentials, newest first."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.GetStatusResponse]  # type: ignore[assignment]
     """What is being served, and what is wrong with it. Answers during an outage too."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Roles, members and addresses, for a product's admin screens. It needs the
-    admin token. Lists work with rules from either source; changes need
-    `--rules database`.
+    """Roles, members, groups, addresses and objects, for a product's admin screens.
+    It needs the admin token. Lists work with rules from either source; changes
+    need `--rules database`.
+
+    "group:NAME" stands for a group only if the catalog has `groups = true`.
+    Otherwise it is a user's id like any other.
 
     Each change is one transaction that also writes the history, is validated
     like a policy file, and counts on every replica's very next call. Each states
@@ -152,13 +233,14 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     `request_id` (up to 255 characters), a retry within 24 hours returns the first
     outcome and does nothing, even if others have made changes in between.
 
-      INVALID_ARGUMENT     a bad name, an unknown role or permission, a cycle, or
-                           a `request_id` that was used for another request
-      NOT_FOUND            the role to update does not exist
+      INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
+                           kind, a cycle, an end that has passed, or a
+                           `request_id` that was used for another request
+      NOT_FOUND            the role to update or the tool to switch does not exist
       ALREADY_EXISTS       the role to create exists, and differs
       FAILED_PRECONDITION  rules come from files (the message names the file to
-                           edit), the role to delete is in use, or the role is also
-                           defined elsewhere
+                           edit), the role to delete is in use, the role is also
+                           defined elsewhere, or the catalog has no groups to list
       ABORTED              `if_revision` is out of date; read again, and retry
       UNAVAILABLE          the change may or may not have been made; retry it
     """
@@ -204,7 +286,20 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.SetMemberRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.SetMemberResponse, _abc.Awaitable[_admin_pb2.SetMemberResponse]]:
-        """Gives a user exactly these roles in a workspace."""
+        """Gives a user or a group exactly these roles of its own in a workspace, with no
+        end. Roles that it held for a time go too. A user stays in their groups, and
+        keeps the roles that those give; ListMembers shows them.
+        """
+
+    @_abc_1.abstractmethod
+    def SetMemberWithExpiry(
+        self,
+        request: _admin_pb2.SetMemberWithExpiryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.SetMemberWithExpiryResponse, _abc.Awaitable[_admin_pb2.SetMemberWithExpiryResponse]]:
+        """SetMember, with roles that end. It is an RPC of its own because an older
+        service would ignore a field of SetMember, and give the roles for ever.
+        """
 
     @_abc_1.abstractmethod
     def RemoveMember(
@@ -212,7 +307,10 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.RemoveMemberRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.RemoveMemberResponse, _abc.Awaitable[_admin_pb2.RemoveMemberResponse]]:
-        """Removes a user's roles, addresses, keys and app access in a workspace."""
+        """Removes a user's roles, groups, addresses, objects, keys and app access in a
+        workspace. It cannot take away a group that a front end asserts. Given
+        "group:NAME", it removes all that the group holds, and takes everyone out of it.
+        """
 
     @_abc_1.abstractmethod
     def ListMembers(
@@ -220,7 +318,35 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.ListMembersRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ListMembersResponse, _abc.Awaitable[_admin_pb2.ListMembersResponse]]:
-        """A workspace's members."""
+        """The users who hold a role in a workspace at present, by a line of their own
+        or a stored group. Those whose groups only a front end asserts are not known.
+        """
+
+    @_abc_1.abstractmethod
+    def AddGroupMember(
+        self,
+        request: _admin_pb2.AddGroupMemberRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.AddGroupMemberResponse, _abc.Awaitable[_admin_pb2.AddGroupMemberResponse]]:
+        """Puts a user in a group or, if they are in it, replaces the end. A group needs
+        no creating: it exists while some line names it.
+        """
+
+    @_abc_1.abstractmethod
+    def RemoveGroupMember(
+        self,
+        request: _admin_pb2.RemoveGroupMemberRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.RemoveGroupMemberResponse, _abc.Awaitable[_admin_pb2.RemoveGroupMemberResponse]]:
+        """Takes a user out of a group. Their own lines, keys and apps stay."""
+
+    @_abc_1.abstractmethod
+    def ListGroups(
+        self,
+        request: _admin_pb2.ListGroupsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ListGroupsResponse, _abc.Awaitable[_admin_pb2.ListGroupsResponse]]:
+        """A workspace's groups, with the roles and the stored people that they have at present."""
 
     @_abc_1.abstractmethod
     def GrantAddress(
@@ -228,7 +354,7 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.GrantAddressRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.GrantAddressResponse, _abc.Awaitable[_admin_pb2.GrantAddressResponse]]:
-        """Sets a user's access to an address, replacing any other access to it."""
+        """Sets a user's or group's access to an address, replacing any other access to it."""
 
     @_abc_1.abstractmethod
     def RevokeAddress(
@@ -245,6 +371,51 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ListAddressesResponse, _abc.Awaitable[_admin_pb2.ListAddressesResponse]]:
         """A workspace's address grants."""
+
+    @_abc_1.abstractmethod
+    def GrantObject(
+        self,
+        request: _admin_pb2.GrantObjectRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.GrantObjectResponse, _abc.Awaitable[_admin_pb2.GrantObjectResponse]]:
+        """Sets a user's or group's access to an object, replacing any other access to it."""
+
+    @_abc_1.abstractmethod
+    def RevokeObject(
+        self,
+        request: _admin_pb2.RevokeObjectRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.RevokeObjectResponse, _abc.Awaitable[_admin_pb2.RevokeObjectResponse]]:
+        """Removes one grant, even of a kind that has left the catalog. A wider grant
+        that covers the object stays.
+        """
+
+    @_abc_1.abstractmethod
+    def ListObjects(
+        self,
+        request: _admin_pb2.ListObjectsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ListObjectsResponse, _abc.Awaitable[_admin_pb2.ListObjectsResponse]]:
+        """A workspace's grants of every kind, "address" included."""
+
+    @_abc_1.abstractmethod
+    def DisableTool(
+        self,
+        request: _admin_pb2.DisableToolRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.DisableToolResponse, _abc.Awaitable[_admin_pb2.DisableToolResponse]]:
+        """Sets `disabled` in the catalog, which hides and refuses a tool, prompt or
+        resource for everyone in every workspace. `rolegate apply` keeps it so until
+        EnableTool. GetStatus lists what is disabled.
+        """
+
+    @_abc_1.abstractmethod
+    def EnableTool(
+        self,
+        request: _admin_pb2.EnableToolRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.EnableToolResponse, _abc.Awaitable[_admin_pb2.EnableToolResponse]]:
+        """Removes `disabled`. If a folder has it too, applying that folder sets it again."""
 
     @_abc_1.abstractmethod
     def ListHistory(

@@ -1,18 +1,26 @@
 """What the commands that list and change things in a service share."""
 
 import getpass
+import re
 from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any
 
+import grpc
+import typer
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.options import flag
 from rolegate.cli.shared.output import print_json, print_table
+from rolegate.client import RolegateError
+from rolegate.model.errors import Error
 from rolegate.model.names import ROLE_PREFIX
 from rolegate.v1 import admin_pb2 as pb
+from rolegate.v1 import common_pb2
 
 PAGE = 1000
+_UNITS = {"d": "days", "h": "hours", "m": "minutes"}
 
 Actor = Annotated[
     str,
@@ -23,6 +31,10 @@ IfRevision = Annotated[
     flag("--if-revision", "Only if the workspace is unchanged since then.", metavar="REVISION"),
 ]
 OnlyUser = Annotated[str, flag("--user", "Only this user.", metavar="USER")]
+Grantee = Annotated[str, typer.Argument(help="A user, or group:NAME.")]
+ExpiresIn = Annotated[
+    str | None, flag("--expires-in", "Such as 90d, 12h or 15m. Default: never.", metavar="TIME")
+]
 
 
 def print_pages(
@@ -32,18 +44,37 @@ def print_pages(
     header: Sequence[str],
     row: Callable[[Any], Sequence[str]],
 ) -> None:
+    whole = joined(pages, field)
+    if json:
+        print_json(whole)
+    else:
+        print_table(header, map(row, getattr(whole, field)))
+
+
+def joined(pages: Iterable[Any], field: str) -> Any:
     first, *rest = pages
     for page in rest:
         getattr(first, field).extend(getattr(page, field))
     first.ClearField("next_page_token")
-    if json:
-        print_json(first)
-    else:
-        print_table(header, map(row, getattr(first, field)))
+    return first
 
 
 def moment(time: Timestamp) -> str:
     return f"{time.ToDatetime():%Y-%m-%d %H:%M:%S}Z"
+
+
+def end_after(expires_in: str) -> datetime:
+    if not (span := re.fullmatch(r"([0-9]{1,6})([dhm])", expires_in)):
+        raise Error("--expires-in takes a number and a unit, such as 90d, 12h or 15m")
+    return datetime.now(UTC) + timedelta(**{_UNITS[span[2]]: int(span[1])})
+
+
+def end_word(message: Any) -> str:
+    return moment(message.expire_time) if message.HasField("expire_time") else "never"
+
+
+def access_number(word: str) -> int:
+    return common_pb2.Access.Value(f"ACCESS_{word.upper()}")
 
 
 def acting(actor: str) -> str:
@@ -60,16 +91,25 @@ def bare(role: str) -> str:
 def change(
     connection: Connection,
     method: str,
-    workspace: str,
+    workspace: str | None,
     actor: str,
     if_revision: str | None,
     json: bool,
     **fields: Any,
 ) -> None:
+    fields |= {} if workspace is None else {"workspace": workspace}
     request = getattr(pb, f"{method}Request")(
-        workspace=workspace, actor=acting(actor), if_revision=if_revision, **fields
+        actor=acting(actor), if_revision=if_revision, **fields
     )
-    outcome = connection.call(getattr(connection.client.admin, method), request)
+    try:
+        outcome = connection.call(getattr(connection.client.admin, method), request)
+    except RolegateError as error:
+        if error.code is grpc.StatusCode.UNIMPLEMENTED:
+            raise Error(
+                f"the service at {connection.target} has no {method}, so nothing was changed; "
+                "upgrade every replica first"
+            ) from None
+        raise
     if json:
         print_json(outcome)
     else:

@@ -1,14 +1,12 @@
 """What `keys` and `apps` share."""
 
-import re
-from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any
 
-from rolegate.cli.shared.admin import acting, moment
+from rolegate.cli.shared.admin import ExpiresIn as ExpiresIn
+from rolegate.cli.shared.admin import acting, end_after, end_word
 from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.options import flag
 from rolegate.cli.shared.output import errors, print_json
-from rolegate.model.errors import Error
 from rolegate.v1 import account_pb2 as pb
 
 Addresses = Annotated[
@@ -16,11 +14,6 @@ Addresses = Annotated[
     flag("--address", "Narrow the owner's addresses to this. May be repeated.", metavar="ADDRESS"),
 ]
 
-ExpiresIn = Annotated[
-    str | None, flag("--expires-in", "Such as 90d, 12h or 15m. Default: never.", metavar="TIME")
-]
-
-_UNITS = {"d": "days", "h": "hours", "m": "minutes"}
 RESTRICTION_COLUMNS = ["SCOPES", "ADDRESSES", "EXPIRES"]
 
 
@@ -38,9 +31,7 @@ def restriction_fields(
     if addresses:
         fields["address_allowlist"] = {"addresses": addresses}
     if expires_in is not None:
-        if not (span := re.fullmatch(r"([0-9]{1,6})([dhm])", expires_in)):
-            raise Error("--expires-in takes a number and a unit, such as 90d, 12h or 15m")
-        fields["expire_time"] = datetime.now(UTC) + timedelta(**{_UNITS[span[2]]: int(span[1])})
+        fields["expire_time"] = end_after(expires_in)
     return fields
 
 
@@ -50,7 +41,7 @@ def restriction_cells(credential: pb.ApiKey | pb.ConnectedApp) -> list[str]:
     return [
         scopes if credential.HasField("scopes") else "as the role",
         addresses if credential.HasField("address_allowlist") else "as the user",
-        moment(credential.expire_time) if credential.HasField("expire_time") else "never",
+        end_word(credential),
     ]
 
 

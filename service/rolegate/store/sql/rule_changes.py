@@ -9,15 +9,17 @@ import sqlalchemy as sa
 from rolegate.decision.compiler import compile_policy
 from rolegate.decision.policy import Policy
 from rolegate.decision.validation import Validator
+from rolegate.formats.catalog_file import CATALOG
 from rolegate.model.errors import Conflict, FailedPrecondition, Malformed
 from rolegate.model.names import ANY
 from rolegate.model.rules import AddressGrant, Rule, line_of, names_a_group
+from rolegate.model.spelling import with_hint
 from rolegate.store.shipped import enforcers
 from rolegate.store.sql import history, locks, revisions, rule_tables
 from rolegate.store.sql.history import Author
 from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.rule_edits import Edit, definitions
-from rolegate.store.sql.schema import now, requests
+from rolegate.store.sql.schema import catalogs, now, requests
 from rolegate.store.sql.triggers import mend_triggers
 
 _REQUESTS_KEPT = timedelta(hours=24)
@@ -51,12 +53,15 @@ def commit(connection: sa.Connection, change: RuleChange) -> tuple[str, bool]:
     before = revisions.newest(connection)
     rule_tables.delete_rules(connection, removed)
     rule_tables.add_rules(connection, added)
+    came, went = history.of_rules(added), history.of_rules(removed)
+    if edit.catalog:
+        connection.execute(catalogs.update().values(text=edit.catalog.text))
+        came, went = came + edit.catalog.added, went + edit.catalog.removed
     revision = revisions.settle(connection, before)
 
     locks.take(connection, Lock.CREDENTIALS)
-    revoked = edit.revoke(connection) if edit.revoke else []
-    changed = bool(added or removed or revoked)
-    came, went = history.of_rules(added), history.of_rules(removed) + revoked
+    went += edit.revoke(connection) if edit.revoke else []
+    changed = bool(came or went)
     history.record(connection, change.author, change.user, added=came, removed=went)
     if change.request_id:
         outcome_row = {"fingerprint": change.fingerprint, "revision": revision, "changed": changed}
@@ -109,5 +114,8 @@ def _validate(
     known = {p.rule for p in compiled(before).all_problems()} if after.problems else set()
     for problem in after.all_problems():
         if problem.rule in added or problem.rule not in known:
-            hint = f"; {problem.fix}" if problem.fix.startswith("did you") else ""
-            raise Malformed(f"{line_of(problem.rule)}: {problem.message}{hint}")
+            # The other fixes speak of lines in a file.
+            hint = (
+                problem.fix if problem.fix.startswith("did you") or CATALOG in problem.fix else ""
+            )
+            raise Malformed(with_hint(f"{line_of(problem.rule)}: {problem.message}", hint))

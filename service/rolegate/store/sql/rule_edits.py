@@ -2,22 +2,45 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 import sqlalchemy as sa
 
+from rolegate.formats import switches
 from rolegate.model.addresses import Access
+from rolegate.model.catalog import EntryName
 from rolegate.model.errors import AlreadyExists, FailedPrecondition, Malformed, NotFound
-from rolegate.model.names import ANY, ROLE_PREFIX, quoted
-from rolegate.model.rules import AddressGrant, Inclusion, Membership, PermissionGrant, Rule
+from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, is_group, quoted
+from rolegate.model.objects import ADDRESS
+from rolegate.model.rules import (
+    GroupMembership,
+    Inclusion,
+    Membership,
+    PermissionGrant,
+    Rule,
+    grant_of,
+    storable_pattern,
+)
 from rolegate.model.selection import ROLE_LINES, Selection
+from rolegate.model.spelling import Speller, with_hint
+from rolegate.model.wording import some_of
 from rolegate.store.credentials import apps, keys
 from rolegate.store.sql.history import Line
 from rolegate.store.sql.loading import policy_about
-from rolegate.store.sql.rule_tables import read_rules
-from rolegate.store.sql.schema import RULE_USER, RULE_WORKSPACE, api_keys
+from rolegate.store.sql.rule_tables import catalog_text, read_rules, stored_catalog
+from rolegate.store.sql.schema import RULE_USER, RULE_WORKSPACE, api_keys, now
 
 _HELD = sa.column("v1", sa.Text)
 _MOST_NAMED = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class CatalogEdit:
+    """The catalog's new text, by which every rule means what it did, and words for the history."""
+
+    text: str
+    added: list[Line]
+    removed: list[Line]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +53,7 @@ class Edit:
     old: Mapping[Rule, int]
     new: set[Rule]
     revoke: Callable[[sa.Connection], list[Line]] | None = None
+    catalog: CatalogEdit | None = None
 
 
 def definitions(connection: sa.Connection, *workspaces: str) -> dict[Rule, int]:
@@ -93,7 +117,8 @@ def delete_role(connection: sa.Connection, workspace: str, role: str, heir: str)
             raise FailedPrecondition(
                 f"role {quoted(link.role)} includes {quoted(role)}; change that first"
             )
-    members = [rule for rule in uses if isinstance(rule, Membership)]
+    held = (rule for rule in uses if isinstance(rule, Membership))
+    members = [rule for rule in held if rule.until is None or rule.until > now()]
     if members and not heir:
         raise FailedPrecondition(
             f"role {quoted(role)} has {len(members):,} member(s); name a role to move them to"
@@ -107,12 +132,14 @@ def delete_role(connection: sa.Connection, workspace: str, role: str, heir: str)
 
 
 def set_member(
-    connection: sa.Connection, workspace: str, user: str, roles: Collection[str]
+    connection: sa.Connection, workspace: str, user: str, roles: Mapping[str, datetime | None]
 ) -> Edit:
+    """`roles` has the end of each."""
     if not roles:
         raise Malformed("a member needs a role; RemoveMember takes them all away")
-    old = read_rules(connection, *_of(workspace, user), models=["roles"])
-    return Edit(old, {Membership(user, role, workspace) for role in roles})
+    lines = read_rules(connection, *_of(workspace, user), models=["roles"])
+    old: dict[Rule, int] = {r: row for r, row in lines.items() if isinstance(r, Membership)}
+    return Edit(old, {Membership(user, role, workspace, until) for role, until in roles.items()})
 
 
 def remove_member(connection: sa.Connection, workspace: str, user: str) -> Edit:
@@ -120,15 +147,54 @@ def remove_member(connection: sa.Connection, workspace: str, user: str) -> Edit:
         gone = keys.delete(connection, user, api_keys.c.workspace == workspace)
         return [*map(keys.describe, gone), *apps.leave_workspace(connection, user, workspace)]
 
-    return Edit(read_rules(connection, *_of(workspace, user)), set(), revoke)
+    old = read_rules(connection, *_of(workspace, user))
+    if is_group(user):
+        old |= _people_in(connection, user.removeprefix(GROUP_PREFIX), RULE_WORKSPACE == workspace)
+    return Edit(old, set(), revoke)
 
 
-def set_address(
-    connection: sa.Connection, workspace: str, user: str, pattern: str, access: Access | None
+def add_to_group(connection: sa.Connection, line: GroupMembership) -> Edit:
+    return Edit(_people_in(connection, line.group, *_of(line.workspace, line.user)), {line})
+
+
+def remove_from_group(connection: sa.Connection, workspace: str, user: str, group: str) -> Edit:
+    return Edit(_people_in(connection, group, *_of(workspace, user)), set())
+
+
+def set_grant(
+    connection: sa.Connection,
+    workspace: str,
+    user: str,
+    kind: str,
+    pattern: str,
+    access: Access | None,
 ) -> Edit:
-    same = sa.column("v2") == pattern
-    old = read_rules(connection, *_of(workspace, user), same, models=["addresses"])
-    return Edit(old, {AddressGrant(user, workspace, pattern, access)} if access else set())
+    """With no `access` it revokes. An address must be canonical already."""
+    try:
+        canonical = _canonical(connection, kind, pattern)
+    except Malformed:
+        # A row that the catalog no longer accepts must be revocable, or it could count again.
+        if access is None and (old := _grants(connection, workspace, user, kind, pattern)):
+            return Edit(old, set())
+        raise
+    old = _grants(connection, workspace, user, kind, pattern, canonical)
+    return Edit(old, {grant_of(user, workspace, kind, canonical, access)} if access else set())
+
+
+def switch(connection: sa.Connection, name: EntryName, reason: str) -> Edit:
+    """Disables an entry of the catalog or, with no `reason`, enables it."""
+    entries, old = stored_catalog(connection).section(name.kind), catalog_text(connection) or ""
+    was = entries[name.name].disabled if name.name in entries else switches.noted(old).get(name)
+    if was is None:
+        hint = Speller().did_you_mean(name.name, entries)
+        raise NotFound(with_hint(f"the catalog has no {name.kind} {quoted(name.name)}", hint))
+    if (text := switches.switched(old, name, reason)) == old:
+        return Edit({}, set())
+
+    def words(why: str) -> list[Line]:
+        return [(ANY, f"{name.kind} {name.name} is disabled: {why}")] if why else []
+
+    return Edit({}, set(), catalog=CatalogEdit(text, words(reason), words(was)))
 
 
 def workspaces_of(connection: sa.Connection, user: str, among: Collection[str]) -> set[str]:
@@ -140,6 +206,34 @@ def _lines_of(connection: sa.Connection, workspace: str, role: str) -> dict[Rule
     """The lines that define a role, and that a change in this workspace can meet."""
     own = RULE_USER == ROLE_LINES, sa.column("v0") == ROLE_PREFIX + role
     return read_rules(connection, *own, *_meeting(workspace), models=["roles"])
+
+
+def _people_in(
+    connection: sa.Connection, group: str, *where: sa.ColumnElement[bool]
+) -> dict[Rule, int]:
+    lines = read_rules(connection, _HELD == GROUP_PREFIX + group, *where, models=["roles"])
+    return {rule: row for rule, row in lines.items() if isinstance(rule, GroupMembership)}
+
+
+def _grants(
+    connection: sa.Connection, workspace: str, user: str, kind: str, *patterns: str
+) -> dict[Rule, int]:
+    whose, v2, v3 = _of(workspace, user), sa.column("v2", sa.Text), sa.column("v3", sa.Text)
+    if kind == ADDRESS:
+        return read_rules(connection, *whose, v2.in_(patterns), models=["addresses"])
+    return read_rules(connection, *whose, v2 == kind, v3.in_(patterns), models=["objects"])
+
+
+def _canonical(connection: sa.Connection, kind: str, pattern: str) -> str:
+    if kind == ADDRESS:
+        return pattern
+    types = stored_catalog(connection).objects
+    if kind not in types:
+        hint = (
+            Speller().did_you_mean(kind, types) or f"the kinds are {some_of([ADDRESS, *types], 20)}"
+        )
+        raise Malformed(f"unknown kind {quoted(kind)}; {hint}")
+    return storable_pattern(types[kind].pattern(pattern))
 
 
 def _of(workspace: str, user: str) -> list[sa.ColumnElement[bool]]:

@@ -4,11 +4,16 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from rolegate.decision.compiler import recompile
+from rolegate.decision.policy import Policy
+from rolegate.formats import switches
 from rolegate.formats.catalog_file import CATALOG, read_catalog
+from rolegate.model.catalog import EntryName
 from rolegate.model.errors import Conflict, Error
 from rolegate.model.names import ANY
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
 from rolegate.model.rules import Rule
+from rolegate.model.selection import Selection
 from rolegate.store import migrations
 from rolegate.store.parsed_policy import ParsedPolicy
 from rolegate.store.sql import history, locks, revisions, rule_tables
@@ -33,14 +38,16 @@ def read_stored(url: str) -> ParsedPolicy:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """What applying a folder would do. `junk` is the rows that spell no rule, which go too."""
+    """What applying a folder would do."""
 
     url: str
     stored: ParsedPolicy
-    wanted: ParsedPolicy
+    after: Policy
+    catalog: str  # the folder's, but for what is `kept_disabled`
+    kept_disabled: dict[EntryName, str]
     added: list[Rule]
     removed: list[Rule]
-    junk: list[Problem]
+    junk: list[Problem]  # the rows that spell no rule, which go too
 
     @property
     def before(self) -> ParsedPolicy | None:
@@ -48,7 +55,7 @@ class Plan:
 
     @property
     def catalog_changed(self) -> bool:
-        return self.stored.texts.get(CATALOG) != self.wanted.texts[CATALOG]
+        return self.stored.texts.get(CATALOG) != self.catalog
 
     @property
     def empty(self) -> bool:
@@ -84,7 +91,7 @@ class Plan:
         added, removed = history.of_rules(self.added), history.of_rules(self.removed)
         if self.catalog_changed:
             connection.execute(catalogs.delete())
-            connection.execute(catalogs.insert().values(id=1, text=self.wanted.texts[CATALOG]))
+            connection.execute(catalogs.insert().values(id=1, text=self.catalog))
             added.append((ANY, f"a new {CATALOG}"))
         removed += [("", row.text) for row in self.junk]
         locks.take(connection, Lock.CREDENTIALS)
@@ -101,7 +108,15 @@ def plan_apply(url: str, folder: ParsedPolicy) -> Plan:
     wanted = dict.fromkeys(folder.valid_rules())
     added = [rule for rule in wanted if rule not in stored.rules]
     removed = [rule for rule in stored.rules if rule not in wanted]
-    return Plan(url, stored, folder, added, removed, junk)
+    # Or a routine apply would switch a tool back on in the middle of an incident.
+    kept = switches.noted(stored.texts.get(CATALOG, ""))
+    catalog = switches.without_notes(folder.texts[CATALOG])
+    for name, reason in kept.items():
+        catalog = switches.switched(catalog, name, reason)
+    after = folder.policy()
+    if kept:
+        after = recompile(after, Selection(), (), after.revision, read_catalog(catalog))
+    return Plan(url, stored, after, catalog, kept, added, removed, junk)
 
 
 def _read(database: Database) -> tuple[ParsedPolicy, list[Problem]]:

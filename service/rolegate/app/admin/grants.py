@@ -1,0 +1,99 @@
+"""The RPCs that grant addresses and objects. An address is an object of the kind "address"."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from rolegate.app.admin.base import AdminBase, read_filter, read_person
+from rolegate.app.context import CallContext
+from rolegate.app.messages import ACCESS_NUMBERS, read_access
+from rolegate.app.paging import Page
+from rolegate.decision.workspace import Workspace
+from rolegate.formats.rule_file import FILES
+from rolegate.model import addresses, names
+from rolegate.model.addresses import Access
+from rolegate.model.objects import ADDRESS
+from rolegate.model.rules import storable_pattern
+from rolegate.store.sql import rule_edits
+from rolegate.v1 import admin_pb2 as pb
+
+
+class Grants(AdminBase):
+    async def GrantAddress(
+        self, request: pb.GrantAddressRequest, context: CallContext
+    ) -> pb.GrantAddressResponse:
+        outcome = await self._set(request, context, ADDRESS, request.address, granted=True)
+        return pb.GrantAddressResponse(**outcome)
+
+    async def RevokeAddress(
+        self, request: pb.RevokeAddressRequest, context: CallContext
+    ) -> pb.RevokeAddressResponse:
+        outcome = await self._set(request, context, ADDRESS, request.address, granted=False)
+        return pb.RevokeAddressResponse(**outcome)
+
+    async def GrantObject(
+        self, request: pb.GrantObjectRequest, context: CallContext
+    ) -> pb.GrantObjectResponse:
+        outcome = await self._set(request, context, request.kind, request.object, granted=True)
+        return pb.GrantObjectResponse(**outcome)
+
+    async def RevokeObject(
+        self, request: pb.RevokeObjectRequest, context: CallContext
+    ) -> pb.RevokeObjectResponse:
+        outcome = await self._set(request, context, request.kind, request.object, granted=False)
+        return pb.RevokeObjectResponse(**outcome)
+
+    async def ListAddresses(
+        self, request: pb.ListAddressesRequest, _: CallContext
+    ) -> pb.ListAddressesResponse:
+        page, (revision, rows) = Page(request), await self._grants(request)
+        found, token = page.of(
+            (row for row in rows if row.kind == ADDRESS), lambda row: f"{row.user}\t{row.pattern}"
+        )
+        response = pb.ListAddressesResponse(revision=revision, next_page_token=token)
+        for user, _kind, pattern, access in found:
+            response.addresses.add(user=user, address=pattern, access=ACCESS_NUMBERS[access])
+        return response
+
+    async def ListObjects(
+        self, request: pb.ListObjectsRequest, _: CallContext
+    ) -> pb.ListObjectsResponse:
+        page, (revision, rows) = Page(request), await self._grants(request)
+        found, token = page.of(rows, lambda row: "\t".join(row[:3]))
+        response = pb.ListObjectsResponse(revision=revision, next_page_token=token)
+        for user, kind, pattern, access in found:
+            response.objects.add(
+                user=user, kind=kind, object=pattern, access=ACCESS_NUMBERS[access]
+            )
+        return response
+
+    async def _set(
+        self, request: Any, context: CallContext, kind: str, pattern: str, *, granted: bool
+    ) -> dict[str, Any]:
+        self._require_database(FILES["addresses" if kind == ADDRESS else "objects"])
+        who, kind = read_person(request), names.name(kind, "kind")
+        pattern = addresses.pattern(pattern) if kind == ADDRESS else storable_pattern(pattern)
+        access = read_access(request.access) if granted else None
+        return await self._change(
+            request, context, lambda c: rule_edits.set_grant(c, *who, kind, pattern, access)
+        )
+
+    async def _grants(self, request: Any) -> tuple[str, Iterable["_Row"]]:
+        """The revision, and the grants that a request lists."""
+        workspace, only = read_filter(request)
+        policy = await self._policy_for(workspace, only)
+        place = policy.workspaces.get(workspace)
+        return policy.revision, _rows(place, [only] if only else place.subjects()) if place else ()
+
+
+class _Row(NamedTuple):
+    user: str
+    kind: str
+    pattern: str
+    access: Access
+
+
+def _rows(place: Workspace, subjects: Iterable[str]) -> Iterator[_Row]:
+    for subject in subjects:
+        for key, granted in place.holder(subject).granted.items():
+            kind, pattern = (ADDRESS, key) if isinstance(key, str) else key
+            yield _Row(subject, kind, pattern, max(granted.accesses))

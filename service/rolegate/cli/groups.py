@@ -1,0 +1,122 @@
+"""`rolegate groups`."""
+
+from typing import Annotated
+
+import typer
+
+from rolegate.cli.shared.admin import PAGE, Actor, ExpiresIn, IfRevision, change, end_after, joined
+from rolegate.cli.shared.connection import Connection, connected
+from rolegate.cli.shared.holdings import Permanent, own_roles, role_change, until
+from rolegate.cli.shared.options import Json
+from rolegate.cli.shared.output import print_json, print_table
+from rolegate.model import names
+from rolegate.model.names import GROUP_PREFIX
+from rolegate.server.tokens import Level
+from rolegate.v1 import admin_pb2 as pb
+
+
+def _bare(group: str) -> str:
+    return names.group(group.removeprefix(GROUP_PREFIX))
+
+
+Group = Annotated[str, typer.Argument(help="The group's name.", callback=_bare)]
+
+groups = typer.Typer(
+    help="List and change groups, their roles and their people.", no_args_is_help=True
+)
+
+
+@groups.command("list")
+@connected(Level.ADMIN)
+def list_groups(connection: Connection, workspace: str, json: Json = False) -> None:
+    """List a workspace's groups, with a line for each of their stored people."""
+    request = pb.ListGroupsRequest(workspace=workspace, page_size=PAGE)
+    whole = joined(connection.pages(connection.client.admin.ListGroups, request), "groups")
+    found = whole.groups
+    for index in reversed(range(1, len(found))):  # a large group spans pages
+        if found[index].name == found[index - 1].name:
+            found[index - 1].members.extend(found.pop(index).members)
+    if json:
+        print_json(whole)
+        return
+    rows = (
+        [group.name, ", ".join(own_roles(group)), member.user + until(member)]
+        for group in found
+        for member in group.members or [pb.GroupMember()]
+    )
+    print_table(["GROUP", "ROLES", "USER"], rows)
+
+
+@groups.command("set")
+@connected(Level.ADMIN)
+def set_group(
+    connection: Connection,
+    group: Group,
+    workspace: str,
+    role: list[str],
+    expires_in: ExpiresIn = None,
+    permanent: Permanent = None,
+    actor: Actor = "",
+    if_revision: IfRevision = None,
+    json: Json = False,
+) -> None:
+    """Give a group exactly these roles."""
+    method, fields = role_change(role, expires_in, permanent)
+    user = _as_user(connection, group, workspace)
+    change(connection, method, workspace, actor, if_revision, json, user=user, **fields)
+
+
+@groups.command("add")
+@connected(Level.ADMIN)
+def add_to_group(
+    connection: Connection,
+    user: str,
+    workspace: str,
+    group: Group,
+    expires_in: ExpiresIn = None,
+    actor: Actor = "",
+    if_revision: IfRevision = None,
+    json: Json = False,
+) -> None:
+    """Put a user in a group, or change when they leave it."""
+    end = None if expires_in is None else end_after(expires_in)
+    fields = {"user": user, "group": group, "expire_time": end}
+    change(connection, "AddGroupMember", workspace, actor, if_revision, json, **fields)
+
+
+@groups.command("remove")
+@connected(Level.ADMIN)
+def remove_from_group(
+    connection: Connection,
+    user: str,
+    workspace: str,
+    group: Group,
+    actor: Actor = "",
+    if_revision: IfRevision = None,
+    json: Json = False,
+) -> None:
+    """Take a user out of a group."""
+    fields = {"user": user, "group": group}
+    change(connection, "RemoveGroupMember", workspace, actor, if_revision, json, **fields)
+
+
+@groups.command("delete")
+@connected(Level.ADMIN)
+def delete_group(
+    connection: Connection,
+    group: Group,
+    workspace: str,
+    actor: Actor = "",
+    if_revision: IfRevision = None,
+    json: Json = False,
+) -> None:
+    """Remove a group's roles, addresses and objects, and take everyone out of it."""
+    user = _as_user(connection, group, workspace)
+    change(connection, "RemoveMember", workspace, actor, if_revision, json, user=user)
+
+
+def _as_user(connection: Connection, group: str, workspace: str) -> str:
+    """Fails where there are no groups, since "group:NAME" would be some user's id there."""
+    request = pb.ListGroupsRequest(workspace=workspace, page_size=1)
+    connection.call(connection.client.admin.ListGroups, request)
+    return GROUP_PREFIX + group

@@ -147,7 +147,11 @@ def test_a_released_replica_writes_nothing_when_asked_for_a_role_that_ends(
     assert rolegate(*apply, **released).returncode == 0
     old = serve("--rules", "database", "--database", database, forked=False, **released)
     before = read_stored(database).revision
-    for line in ("members set vera acme Owner", "groups add vera acme ops"):
+    for line in (
+        "members set vera acme Owner",
+        "groups add vera acme ops",
+        "groups set a acme Owner",
+    ):
         flags = ("--expires-in", "8h", "--server", old.address)
         ran = run_here(*line.split(), *flags, ROLEGATE_ADMIN_TOKEN=ADMIN_TOKEN)
         assert (ran.code, "upgrade every replica" in ran.err) == (2, True)

@@ -4,7 +4,16 @@ from typing import Annotated
 
 import typer
 
-from rolegate.cli.shared.admin import PAGE, Actor, ExpiresIn, IfRevision, change, end_after, joined
+from rolegate.cli.shared.admin import (
+    PAGE,
+    Actor,
+    ExpiresIn,
+    IfRevision,
+    change,
+    end_after,
+    joined,
+    newer_service,
+)
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.holdings import Permanent, own_roles, role_change, until
 from rolegate.cli.shared.options import Json
@@ -29,7 +38,7 @@ groups = typer.Typer(
 @groups.command("list")
 @connected(Level.ADMIN)
 def list_groups(connection: Connection, workspace: str, json: Json = False) -> None:
-    """List a workspace's groups, with a line for each of their stored people."""
+    """List groups, with their roles and their stored people."""
     request = pb.ListGroupsRequest(workspace=workspace, page_size=PAGE)
     whole = joined(connection.pages(connection.client.admin.ListGroups, request), "groups")
     found = whole.groups
@@ -110,7 +119,7 @@ def delete_group(
     if_revision: IfRevision = None,
     json: Json = False,
 ) -> None:
-    """Remove a group's roles, addresses and objects, and take everyone out of it."""
+    """Remove all that a group holds, and take everyone out."""
     user = _as_user(connection, group, workspace)
     change(connection, "RemoveMember", workspace, actor, if_revision, json, user=user)
 
@@ -118,5 +127,6 @@ def delete_group(
 def _as_user(connection: Connection, group: str, workspace: str) -> str:
     """Fails where there are no groups, since "group:NAME" would be some user's id there."""
     request = pb.ListGroupsRequest(workspace=workspace, page_size=1)
-    connection.call(connection.client.admin.ListGroups, request)
+    with newer_service():
+        connection.call(connection.client.admin.ListGroups, request)
     return GROUP_PREFIX + group

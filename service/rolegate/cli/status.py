@@ -30,11 +30,14 @@ def status(connection: Connection, json: Json = False) -> None:
             Version=found.version,
             Rules=f"{found.rules}: {found.source}",
             Policy=found.revision and f"revision {found.revision}: {size}",
+            **({"Disabled": "; ".join(map(_off, found.disabled))} if found.disabled else {}),
         )
-        for entry in found.disabled:
-            kind = policy_pb2.Kind.Name(entry.kind).removeprefix("KIND_").lower()
-            print_fields(Disabled=printable(f"{kind} {entry.name}: {entry.reason}", 3000))
         print_problems(
             Problem(p.source, p.line, p.message, p.text, p.fix, p.warning) for p in found.problems
         )
     raise typer.Exit(2 if found.outage else 1 if found.error_count or found.blocked else 0)
+
+
+def _off(entry: admin_pb2.DisabledTool) -> str:
+    kind = policy_pb2.Kind.Name(entry.kind).removeprefix("KIND_").lower()
+    return printable(f"{kind} {entry.name}: {entry.reason}", 3000)

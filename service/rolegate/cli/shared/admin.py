@@ -2,7 +2,8 @@
 
 import getpass
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any
 
@@ -37,6 +38,17 @@ ExpiresIn = Annotated[
 ]
 
 
+@contextmanager
+def newer_service() -> Iterator[None]:
+    """Around an RPC that an older service lacks, for which gRPC says only "Method not found!"."""
+    try:
+        yield
+    except RolegateError as error:
+        if error.code is grpc.StatusCode.UNIMPLEMENTED:
+            raise Error("the service is too old for this; upgrade every replica first") from None
+        raise
+
+
 def print_pages(
     pages: Iterable[Any],
     field: str,
@@ -52,7 +64,8 @@ def print_pages(
 
 
 def joined(pages: Iterable[Any], field: str) -> Any:
-    first, *rest = pages
+    with newer_service():
+        first, *rest = pages
     for page in rest:
         getattr(first, field).extend(getattr(page, field))
     first.ClearField("next_page_token")
@@ -101,15 +114,8 @@ def change(
     request = getattr(pb, f"{method}Request")(
         actor=acting(actor), if_revision=if_revision, **fields
     )
-    try:
+    with newer_service():
         outcome = connection.call(getattr(connection.client.admin, method), request)
-    except RolegateError as error:
-        if error.code is grpc.StatusCode.UNIMPLEMENTED:
-            raise Error(
-                f"the service at {connection.target} has no {method}, so nothing was changed; "
-                "upgrade every replica first"
-            ) from None
-        raise
     if json:
         print_json(outcome)
     else:

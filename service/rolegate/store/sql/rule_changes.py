@@ -114,8 +114,6 @@ def _validate(
     known = {p.rule for p in compiled(before).all_problems()} if after.problems else set()
     for problem in after.all_problems():
         if problem.rule in added or problem.rule not in known:
-            # The other fixes speak of lines in a file.
-            hint = (
-                problem.fix if problem.fix.startswith("did you") or CATALOG in problem.fix else ""
-            )
+            fix = problem.fix  # those of other kinds speak of lines in a file
+            hint = fix if fix.startswith("did you") or CATALOG in fix else ""
             raise Malformed(with_hint(f"{line_of(problem.rule)}: {problem.message}", hint))

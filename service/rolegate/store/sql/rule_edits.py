@@ -229,9 +229,8 @@ def _canonical(connection: sa.Connection, kind: str, pattern: str) -> str:
         return pattern
     types = stored_catalog(connection).objects
     if kind not in types:
-        hint = (
-            Speller().did_you_mean(kind, types) or f"the kinds are {some_of([ADDRESS, *types], 20)}"
-        )
+        kinds = [ADDRESS, *types]
+        hint = Speller().did_you_mean(kind, kinds) or f"the kinds are {some_of(kinds, 20)}"
         raise Malformed(f"unknown kind {quoted(kind)}; {hint}")
     return storable_pattern(types[kind].pattern(pattern))
 

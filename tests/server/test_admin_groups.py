@@ -137,9 +137,9 @@ def test_an_end_replaces_the_permanent_line_and_the_reverse(on_sql, admin):
     assert lines(on_sql, "kim") == [("g", "group:ops", None), ("g", "role:Owner", None)]
 
 
-@pytest.mark.parametrize(("door", "on_sql"), [("embedded", "sqlite")], indirect=["on_sql"])
+@pytest.mark.parametrize("on_sql", ["sqlite"], indirect=True)
 def test_access_ends_by_itself_and_a_late_retry_gets_the_first_outcome(admin):
-    soon = datetime.now(UTC) + timedelta(seconds=2)
+    soon = datetime.now(UTC) + timedelta(seconds=3)
     joining = {"group": "ops", "expire_time": soon, "request_id": "r1"}
     first = change(admin, "AddGroupMember", "kim", **joining)
     eventually(lambda: datetime.now(UTC) > soon)

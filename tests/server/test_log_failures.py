@@ -12,8 +12,9 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
+import structlog
 
-from rolegate.server.telemetry.line_writer import BUFFER_BYTES, LineWriter
+from rolegate.app.logs.line_writer import BUFFER_BYTES, LineWriter
 from tests.support.forked import Forked
 from tests.support.metrics import scrape
 from tests.support.policies import edit
@@ -169,7 +170,7 @@ def test_a_torn_decision_does_not_spoil_the_next_whoever_tore_it(serve, tmp_path
 
 def test_lines_wait_for_the_reader_of_a_fifo_that_replaces_the_file(tmp_path):
     path = tmp_path / "log"
-    writer = LineWriter("log", str(path))
+    writer = LineWriter("log", str(path), structlog.get_logger())
     path.unlink()
     fifo = Fifo(path)
     writer.follow_rotation()
@@ -185,7 +186,7 @@ def test_an_inherited_stream_that_is_not_read_stays_blocking_and_holds_up_nobody
     ends = pty.openpty() if kind == "terminal" else [end.detach() for end in socket.socketpair()]
     losses = []
     with open(ends[0], "rb"), open(ends[1], "w") as stream:
-        writer = LineWriter("log", stream)
+        writer = LineWriter("log", stream, structlog.get_logger())
         writer.count_losses(losses.append)
         for _ in range(3):
             writer.write((b"x" * 1023 + b"\n") * (BUFFER_BYTES // 1024))
@@ -194,11 +195,12 @@ def test_an_inherited_stream_that_is_not_read_stays_blocking_and_holds_up_nobody
 
 
 WORKER = """
-import sys
-from rolegate.server.telemetry import line_writer
+import sys, structlog
+from rolegate.app.logs import line_writer
 
 line_writer._LAST_WAIT = 60
-writers = [line_writer.LineWriter("log", stream) for stream in (sys.stdout, sys.stderr)]
+log = structlog.get_logger()
+writers = [line_writer.LineWriter("log", stream, log) for stream in (sys.stdout, sys.stderr)]
 print("ready", flush=True)
 sys.stdin.read()
 for size in [100, 9000] * 150:

@@ -46,6 +46,7 @@ def test_a_decision_is_one_line_without_its_unbound_arguments(server):
         "allowed": False,
         "code": "address_not_granted",
         "address": "ceo@acme.example",
+        "format": 2,
     }
 
 
@@ -85,6 +86,24 @@ def test_metrics_count_outcomes_and_take_no_label_from_a_caller(server):
     counted = "rolegate_decisions_total", "unknown_tool"
     assert after[counted] - before[counted] == 5
     assert after["rolegate_request_failures_total", "CheckInvoke", "INVALID_ARGUMENT"] >= 1
+
+
+def test_metrics_count_what_a_dry_run_lets_through_apart_as_well(server):
+    client, before = server.client(), scrape(server)
+    for audit_only in (True, False):
+        for caller in ("mina", "vera", Caller(token="rgk_unknown")):
+            verdict(client, caller, audit_only=audit_only)
+    after = scrape(server)
+    risen = {key: n - before[key] for key, n in after.items() if "decisions" in key[0]}
+    assert {key: n for key, n in risen.items() if n} == {
+        ("rolegate_decisions_total", "allowed"): 2,
+        ("rolegate_decisions_total", "missing_permission"): 2,
+        ("rolegate_decisions_total", "invalid_token"): 2,
+        ("rolegate_unenforced_decisions_total", "allowed"): 1,
+        ("rolegate_unenforced_decisions_total", "missing_permission"): 1,
+    }
+    for code in ("tool_disabled", "object_not_granted", "confirmation_required"):
+        assert {(name, code) for name, _ in risen} <= risen.keys()
 
 
 def test_metrics_show_a_broken_edit_and_an_outage_with_no_call_made(server):
@@ -132,7 +151,7 @@ async def test_spans_join_the_front_ends_trace_and_reach_loopback_by_no_proxy(
     verdict(server.client(), "olga")  # outside any trace
     async with server.async_client() as client:
         with TracerProvider().get_tracer("front").start_as_current_span("tools/call") as parent:
-            await client.check(Caller("vera"), "acme", "sendEmail", SUPPORT)
+            await client.check(Caller("vera"), "acme", "sendEmail", SUPPORT, audit_only=True)
             await client.list_tools(Caller("vera"), "acme")
             tool_names(server.client(), "vera")
             call(server.client(), "ListPermissions")
@@ -148,6 +167,8 @@ async def test_spans_join_the_front_ends_trace_and_reach_loopback_by_no_proxy(
         assert (int.from_bytes(span.trace_id), int.from_bytes(span.parent_span_id)) == ids[:2]
     told = {attribute.key: attribute.value.string_value for attribute in spans[0].attributes}
     assert (told["rolegate.tool"], told["rolegate.code"]) == ("sendEmail", "missing_permission")
+    (enforced,) = (a.value for a in spans[0].attributes if a.key == "rolegate.enforced")
+    assert (enforced.WhichOneof("value"), enforced.bool_value) == ("bool_value", False)
 
 
 def test_spans_for_another_machine_use_the_proxy_and_a_librarys_complaint_is_a_json_line(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from copy import deepcopy
 from functools import partial
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from time import monotonic
 from types import SimpleNamespace
@@ -34,12 +34,15 @@ class BaseEngine:
         database: str | None = None,
         rules: Literal["files", "database"] = "files",
         timeout: float = DEFAULT_TIMEOUT,
+        decision_log: str | PathLike[str] | None = None,
     ) -> None:
         if rules not in ("files", "database"):
             raise ValueError('`rules` is "files" or "database"')
         # An unset variable must not select the working folder, or do without the database.
-        if policies == "" or database == "":
-            raise ValueError("`policies` and `database` may not be empty")
+        if "" in (policies, database, decision_log):
+            raise ValueError("`policies`, `database` and `decision_log` may not be empty")
+        if decision_log is not None and fspath(decision_log) == "-":
+            raise ValueError("the decision log must be a file, since standard output may carry MCP")
         if rules == "files" and policies is None:
             raise ValueError('name the policy folder, or give `database` and rules="database"')
         if rules == "database" and database is None:
@@ -53,6 +56,7 @@ class BaseEngine:
         except Error as error:
             raise ValueError(str(error)) from None
         self._timeout = timeout
+        self._decision_log = None if decision_log is None else Path(decision_log).absolute()
         self._lock = threading.Lock()
         self._open: tuple[Runtime, weakref.finalize[[], BaseEngine]] | None = None
         self._runtime()
@@ -62,7 +66,7 @@ class BaseEngine:
         if (opened := self._open) is None:
             with self._lock:
                 if (opened := self._open) is None:
-                    runtime = Runtime(self._policies, self._database)
+                    runtime = Runtime(self._policies, self._database, self._decision_log)
                     opened = self._open = runtime, weakref.finalize(self, runtime.stop)
         opened[0].require_same_process()
         return opened[0]

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import grpc
 import structlog
@@ -21,6 +21,9 @@ from rolegate.client._errors import RolegateError, Unavailable, error_of
 from rolegate.model.errors import Error, Outage
 from rolegate.model.problems import InvalidPolicy
 from rolegate.store.source import Logger
+
+if TYPE_CHECKING:
+    from rolegate.app.logs.decision_log import DecisionLog
 
 _T = TypeVar("_T")
 
@@ -39,12 +42,21 @@ log: Logger = structlog.wrap_logger(
 )
 
 
+def _open_log(path: Path) -> "DecisionLog":
+    # Imported late: its writer needs modules that only Unix has.
+    from rolegate.app.logs.decision_log import DecisionLog
+
+    return DecisionLog(str(path), log)
+
+
 class Runtime:
     """Raises RolegateError if the service would not start on the same policy and database."""
 
-    def __init__(self, policies: Path | None, database: str | None) -> None:
+    def __init__(self, policies: Path | None, database: str | None, log_path: Path | None) -> None:
         try:
-            self.application = Application(policies, database, log)
+            self._decision_log = _open_log(log_path) if log_path else None
+            observers = [self._decision_log.record] if self._decision_log else []
+            self.application = Application(policies, database, log, observers=observers)
         except InvalidPolicy as error:
             message = f"the policy is invalid: {error}; `rolegate validate` lists every problem"
             raise RolegateError(message, grpc.StatusCode.FAILED_PRECONDITION) from None
@@ -59,7 +71,7 @@ class Runtime:
         self._closing_lock = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="rolegate", daemon=True)
         self._thread.start()
-        self.submit("start", self.application.start).result()
+        self.submit("start", lambda: self.application.start(self._follow_rotation)).result()
 
     def require_same_process(self) -> None:
         """A forked child has no thread to look at the store, and shares its connections."""
@@ -80,17 +92,24 @@ class Runtime:
         return error_of(grpc.StatusCode[error.code], str(error), error.reason)
 
     def stop(self) -> None:
-        """Fails the calls in flight, and lets the thread end."""
+        """Fails the calls in flight, lets the thread end, and flushes the decision log."""
         if os.getpid() != self._process:
             return
         with self._closing_lock:
-            if not self._closing:
-                self._closing = True
-                self._loop.call_soon_threadsafe(self._stopped.set)
+            if self._closing:
+                return
+            self._closing = True
+            self._loop.call_soon_threadsafe(self._stopped.set)
+        if self._decision_log:
+            self._decision_log.writer.close()
 
     def close(self) -> None:
         self.stop()
         self._thread.join(_LONGEST_CLOSE)
+
+    async def _follow_rotation(self) -> None:
+        if self._decision_log:
+            self._decision_log.writer.follow_rotation()
 
     async def _answer(self, method: str, work: Callable[[], Awaitable[_T]]) -> _T:
         try:

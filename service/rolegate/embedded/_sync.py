@@ -30,11 +30,12 @@ class Engine(BaseEngine):
     """`Client`'s methods, answered in this process. It is safe to share between threads.
 
     policies: the policy folder. An edit counts on the next call.
-    database: a URL, for keys, apps and history. With none, nothing is written to disk.
+    database: a URL, for keys, apps and history. With none, they are not kept.
     rules: "database" takes the rules from there too, and `policies` is then not read.
     timeout: how long a call may wait for the policy or the database, in seconds.
+    decision_log: a file to which a JSON line is appended for each check. Processes may share it.
 
-    Raises `RolegateError` if the policy is invalid or the database cannot be used.
+    Raises `RolegateError` if the policy is invalid, or the database or the log cannot be used.
     """
 
     @cached_property

@@ -24,7 +24,7 @@ def read_request(check: Check) -> Request:
             "".join(texts).encode()
             if access not in (READ, WRITE):
                 raise Malformed('access must be "read" or "write"')
-        "".join(caller.groups).encode()
+        "".join((*caller.groups, *(caller.scopes or ()))).encode()
         who = caller_of(
             caller.user, caller.scopes, caller.app, caller.token, caller.resource, caller.groups
         )

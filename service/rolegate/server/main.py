@@ -9,9 +9,9 @@ from typing import NoReturn
 
 import structlog
 
+from rolegate.app.logs.line_writer import LineWriter
 from rolegate.server.settings import Settings
 from rolegate.server.telemetry import metrics
-from rolegate.server.telemetry.line_writer import LineWriter
 from rolegate.server.telemetry.logs import configure_logs, standard_error
 from rolegate.server.tokens import Level, generate_admin_token
 from rolegate.server.workers.worker import Ready, run_then_exit, work
@@ -51,5 +51,5 @@ def _announce(settings: Settings, ready: Ready) -> None:
         call = f"-d {shlex.quote(request)} {target} rolegate.v1.PolicyService/ListAllowedTools"
         # With "-", standard output belongs to the decision log.
         taken = settings.decision_log == "-"
-        out = standard_error() if taken else LineWriter("standard output", sys.__stdout__)
+        out = standard_error() if taken else LineWriter("standard output", sys.__stdout__, log)
         out.write(os.fsencode(f"rolegate is ready. Try:\n  grpcurl -plaintext{token} {call}\n"))

@@ -9,14 +9,14 @@ from typing import NoReturn
 
 import structlog
 
-from rolegate.server.telemetry.line_writer import OWN, LineWriter
+from rolegate.app.logs.line_writer import OWN, LineWriter
 
 log = structlog.get_logger()
 
 
 @cache
 def standard_error() -> LineWriter:
-    return LineWriter(OWN, sys.__stderr__)
+    return LineWriter(OWN, sys.__stderr__, log)
 
 
 def configure_logs(level: str) -> None:

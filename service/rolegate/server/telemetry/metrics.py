@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import get_args
 
 from rolegate.app.checks import Outcome
+from rolegate.app.logs.decision_log import is_unenforced
 from rolegate.app.monitor import Monitor
 from rolegate.decision.policy import Policy
-from rolegate.model.decision import RefusalCode
+from rolegate.model.decision import CREDENTIAL_CODES, RefusalCode
 from rolegate.model.errors import Error, Malformed
 from rolegate.server.listeners import Listener
 from rolegate.server.telemetry.logs import standard_error
@@ -25,6 +26,14 @@ class Metrics:
         decisions = prometheus.Counter("rolegate_decisions", "Checks, by outcome.", ["outcome"])
         outcomes = ("allowed", "malformed", *get_args(RefusalCode))
         self._decisions = {outcome: decisions.labels(outcome).inc for outcome in outcomes}
+        unenforced = prometheus.Counter(
+            "rolegate_unenforced_decisions", "The checks that a dry run let through.", ["outcome"]
+        )
+        self._unenforced = {
+            outcome: unenforced.labels(outcome).inc
+            for outcome in outcomes
+            if outcome not in ("malformed", *CREDENTIAL_CODES)
+        }
         self._seconds = prometheus.Histogram(
             "rolegate_request_seconds",
             "Time to answer a request, or a message on a stream.",
@@ -60,10 +69,14 @@ class Metrics:
         self._failures.labels(method, status).inc()
 
     def record(self, _: Policy, outcomes: Sequence[Outcome]) -> None:
-        labels = [
-            "malformed" if isinstance(o, Malformed) else o.refusal.code if o.refusal else "allowed"
-            for o in outcomes
-        ]
+        labels = []
+        for outcome in outcomes:
+            if isinstance(outcome, Malformed):
+                labels.append("malformed")
+                continue
+            labels.append(outcome.refusal.code if outcome.refusal else "allowed")
+            if outcome.request.audit_only and is_unenforced(outcome):
+                self._unenforced[labels[-1]]()
         counts: Iterable[tuple[str, int]]
         counts = ((labels[0], 1),) if len(labels) == 1 else Counter(labels).items()
         for label, count in counts:

@@ -14,6 +14,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from rolegate.app.checks import Outcome
+from rolegate.app.logs.decision_log import is_unenforced
 from rolegate.client._channel import is_loopback
 from rolegate.decision.policy import Policy
 from rolegate.model.errors import Malformed
@@ -85,4 +86,6 @@ def _attributes(policy: Policy, outcome: Outcome) -> dict[str, str | bool]:
         found["rolegate.tool"] = request.name
     if outcome.refusal is not None:
         found["rolegate.code"] = outcome.refusal.code
+    if is_unenforced(outcome):
+        found["rolegate.enforced"] = False
     return found

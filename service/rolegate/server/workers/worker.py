@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 import structlog
 
 from rolegate.app.application import Application
+from rolegate.app.logs.decision_log import DecisionLog
 from rolegate.decision.policy import Policy
 from rolegate.model.errors import Error
 from rolegate.server.certificates import Certificates, Pem
@@ -21,7 +22,6 @@ from rolegate.server.grpc.dispatcher import Dispatcher
 from rolegate.server.grpc.server import GrpcServer
 from rolegate.server.listeners import Listener
 from rolegate.server.settings import Settings
-from rolegate.server.telemetry.decision_log import DecisionLog
 from rolegate.server.telemetry.logs import standard_error
 from rolegate.server.telemetry.metrics import Metrics
 from rolegate.server.tokens import CallerTokens, Level, stored_admin_token
@@ -59,7 +59,7 @@ async def work(
     certificates = settings.certificates(group.last_good_tls if group else None)
     tokens = CallerTokens({Level.ADMIN: stored_admin_token(settings.state)} | settings.tokens)
     metrics = Metrics() if settings.metrics else None
-    decision_log = DecisionLog(settings.decision_log) if settings.decision_log else None
+    decision_log = DecisionLog(settings.decision_log, log) if settings.decision_log else None
     if metrics and decision_log:
         decision_log.writer.count_losses(metrics.unlogged)
     tracing = _tracing() if settings.otel else None

@@ -8,9 +8,8 @@ from contextlib import suppress
 from threading import Condition, Thread
 from typing import TextIO
 
-import structlog
-
-from rolegate.server.telemetry.log_file import LogFile
+from rolegate.app.logs.log_file import LogFile
+from rolegate.store.source import Logger
 
 BUFFER_BYTES = 4 * 1024 * 1024
 OWN = "service log"  # which has nowhere to say that it cannot be written
@@ -18,17 +17,18 @@ _BACKLOG = BUFFER_BYTES // 4
 _PACE = 20e6  # bytes a second, well below what the thread can send
 _LAST_WAIT = 1.0  # seconds
 
-log = structlog.get_logger()
-
 
 class LineWriter:
     """A regular file has each line when `write` returns. Anything else gets it from a thread.
 
-    `name` is what the service's log calls it. `target` is a path, or a standard stream, which is
+    Losses are reported to `log`, under `name`. `target` is a path, or a standard stream, which is
     None if it was closed. Raises OSError if the path cannot be opened.
     """
 
-    def __init__(self, name: str, target: str | TextIO | None) -> None:
+    def __init__(self, name: str, target: str | TextIO | None, log: Logger) -> None:
+        self.gaps = 0  # rises when a reader of the next line may lack earlier ones
+        self._log = log
+        self._closed = False
         self._name = name
         self._path = target if isinstance(target, str) else None
         self._file: LogFile | None = None  # None until a FIFO has a reader
@@ -50,6 +50,9 @@ class LineWriter:
             if self._file and self._file.is_regular and not self._buffer:
                 self._note(*self._file.write(lines))
                 return
+            if self._closed:
+                self._note(lines.count(b"\n"), "it is closed")
+                return
             fits = lines.rfind(b"\n", 0, BUFFER_BYTES - len(self._buffer)) + 1
             self._buffer += lines[:fits]
             if self._thread is None:
@@ -70,13 +73,13 @@ class LineWriter:
 
     def follow_rotation(self) -> None:
         """Opens the path again if the file has been moved away, or a FIFO had no reader."""
-        if self._path is None:
+        if (path := self._path) is None:
             return
         with suppress(OSError):
-            if self._file and os.path.samestat(os.stat(self._path), self._file.status):
+            if self._file and os.path.samestat(os.stat(path), self._file.status):
                 return
         with suppress(OSError):
-            self._open(self._path)
+            self._open(path)
 
     def finish(self) -> None:
         """Before the process ends, gives the reader a moment to take what is left."""
@@ -84,6 +87,16 @@ class LineWriter:
             if not self._changed.wait_for(lambda: not self._buffer, _LAST_WAIT):
                 self._note(self._buffer.count(b"\n"), "its reader is not keeping up")
             self._report()
+
+    def close(self) -> None:
+        """Finishes, and lets the thread and a pipe go. A regular file still takes a late line."""
+        self.finish()
+        with self._changed:
+            self._closed, self._path = True, None
+            self._buffer.clear()
+            if self._file and not self._file.is_regular:
+                self._file = None
+            self._changed.notify_all()
 
     def _open(self, path: str) -> None:
         file = None
@@ -96,12 +109,13 @@ class LineWriter:
                 raise
         with self._changed:
             self._file = file
+            self.gaps += 1
             self._changed.notify_all()
 
     def _send(self) -> None:
-        while True:
+        while not self._closed:
             with self._changed:
-                file = self._changed.wait_for(lambda: self._buffer and self._file)
+                file = self._changed.wait_for(lambda: self._closed or (self._buffer and self._file))
             if isinstance(file, LogFile) and file.is_ready(500):  # or look for a rotated one
                 with file.turn() as room:
                     lines = self._first_lines(room)
@@ -125,13 +139,14 @@ class LineWriter:
             return
         began = self._lost == self._reported
         self._lost += lost
+        self.gaps += 1
         if self._count:
             self._count(lost)
         if began and self._name != OWN:
-            log.error(f"cannot write the {self._name}", cause=cause)
+            self._log.error(f"cannot write the {self._name}", cause=cause)
 
     def _report(self) -> None:
         if lines := self._lost - self._reported:
             self._reported = self._lost
             # The total too, since this line may itself be lost.
-            log.error(f"{self._name} lines lost", lines=lines, total=self._lost)
+            self._log.error(f"{self._name} lines lost", lines=lines, total=self._lost)

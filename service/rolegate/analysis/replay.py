@@ -1,0 +1,214 @@
+"""Decides logged calls again by a draft policy, and gathers those that are alike."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, get_args
+
+from rolegate.decision.decide import decide
+from rolegate.decision.policy import Policy
+from rolegate.model import limits
+from rolegate.model.catalog import TEMPLATE_VARIABLE, Entry, EntryName, Kind
+from rolegate.model.decision import CREDENTIAL_CODES, Decision
+from rolegate.model.errors import Malformed
+from rolegate.model.logged_call import LoggedCall, Part, Verdict, key_paths, templates_of
+from rolegate.model.names import quoted
+from rolegate.model.objects import ADDRESS
+from rolegate.model.request import ObjectAccess
+from rolegate.model.uses import uses_of
+
+# In the order of a report.
+Change = Literal[
+    "newly_allowed",
+    "newly_refused",
+    "newly_asks",
+    "other_reason",
+    "cannot_tell",
+    "still_refused",
+    "still_asks",
+    "still_allowed",
+]
+CHANGES: tuple[Change, ...] = get_args(Change)
+DIFFERENCES = CHANGES[:4]
+
+ASKS = "confirmation_required"
+_PASSES = ("allowed", ASKS)
+# The codes that `decide` reaches before it looks at the caller, at scopes, and at values.
+_BEFORE_CALLER = ("unknown_tool", "tool_disabled")
+_BEFORE_SCOPES = (*_BEFORE_CALLER, "not_a_member", "missing_permission")
+_BEFORE_VALUES = (*_BEFORE_SCOPES, "missing_scope")
+
+_DRY_RUN = "make a dry run with the draft's catalog"
+_EXPLAIN = "ask `rolegate explain` about such a call"
+_LACKS: dict[Part, str] = {
+    "names": f"a name was cut short, or masked since it looks like a secret; {_EXPLAIN}",
+    "groups": "the caller's groups are not in this part of the log, or were too long to log; "
+    "replay the whole file",
+    "scopes": "the caller's scopes are not logged, as in a log of rolegate 0.1; " + _DRY_RUN,
+    "allowlist": f"the key's or app's addresses were too long to log, or masked; {_EXPLAIN}",
+    "resolved": f"the addresses and objects that the handler looked up are not logged; {_DRY_RUN}",
+    "arguments": f"the arguments were too long to log, or masked as a likely secret; {_EXPLAIN}",
+}
+_NO_URI = f"a URI is not logged, and may fit another of the draft's resources; {_DRY_RUN}"
+
+
+class Answer(NamedTuple):
+    """What the draft says of one call."""
+
+    verdict: Verdict | None  # None if the log does not tell
+    sentence: str = ""  # the refusal's, or why the log does not tell
+    roles: tuple[str, ...] = ()
+    permission: str = ""  # the one that is missing
+    values: tuple[ObjectAccess, ...] = ()  # the one that is refused, or else all that are used
+
+
+class Heading(NamedTuple):
+    """What the calls of a group share."""
+
+    change: Change
+    workspace: str
+    roles: tuple[str, ...]  # under the draft
+    code: str  # the draft's; empty if the log does not tell
+    cause: str  # keeps apart the calls that need different remedies
+
+
+class Row(NamedTuple):
+    user: str
+    entry: EntryName
+    was: str
+    values: tuple[ObjectAccess, ...]
+
+
+@dataclass(slots=True)
+class Group:
+    heading: Heading
+    sentence: str  # of its first call
+    rows: Counter[Row] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    counts: Counter[Change]
+    groups: list[Group]  # the largest first; none for calls that are still allowed
+
+    @property
+    def different(self) -> bool:
+        return any(self.counts[change] for change in DIFFERENCES)
+
+
+def replay(policy: Policy, calls: Iterable[LoggedCall]) -> Replay:
+    draft, counts = Draft(policy), Counter[Change]()
+    groups: dict[Heading, Group] = {}
+    for call in calls:
+        answer, request = draft.answer(call), call.request
+        counts[change := change_of(call.verdict, answer.verdict)] += 1
+        if change == "still_allowed":
+            continue
+        code, cause = "", answer.sentence
+        if answer.verdict:
+            code, cause = answer.verdict.code, answer.verdict.kind or answer.permission
+        heading = Heading(change, request.workspace, answer.roles, code, cause)
+        if heading not in groups:
+            groups[heading] = Group(heading, answer.sentence)
+        entry = EntryName(request.kind, request.name)
+        groups[heading].rows[Row(request.caller.user, entry, call.verdict.code, answer.values)] += 1
+    return Replay(counts, sorted(groups.values(), key=lambda group: -group.rows.total()))
+
+
+def change_of(was: Verdict, now: Verdict | None) -> Change:
+    """Asking the person is no refusal, and no longer asking them is a new allow."""
+    if now is None:
+        return "cannot_tell"
+    if now.code == "allowed":
+        return "still_allowed" if was.code == "allowed" else "newly_allowed"
+    if now.code == ASKS:
+        if was.code not in _PASSES:
+            return "newly_allowed"
+        return "still_asks" if was.code == ASKS else "newly_asks"
+    if was.code in _PASSES:
+        return "newly_refused"
+    return "still_refused" if was == now else "other_reason"
+
+
+class Draft:
+    def __init__(self, policy: Policy) -> None:
+        self._policy, catalog = policy, policy.catalog
+        self._templates = templates_of(catalog)
+        # The log has a template and its values in place of a URI, which is a tool's form.
+        self._by_template = replace(policy, catalog=replace(catalog, tools=catalog.resources))
+
+    def answer(self, call: LoggedCall) -> Answer:
+        policy, request = self._policy, call.request
+        if call.verdict.code in CREDENTIAL_CODES:
+            return Answer(call.verdict, "the key or app itself was refused, whatever the policy")
+        if "names" in call.lacks or self._may_be_cut_short(request.kind, request.name):
+            return Answer(None, _LACKS["names"])
+        is_template = request.kind == "resource" and TEMPLATE_VARIABLE.search(request.name)
+        if is_template or (request.kind == "resource" and not request.name):
+            if call.templates != self._templates:
+                return Answer(None, _NO_URI)
+            if is_template:
+                policy, request = self._by_template, replace(request, kind="tool")
+
+        policy = replace(policy, at=call.time)
+        entry, arguments = policy.catalog.find(request.kind, request.name, request.arguments)
+        try:
+            decision = decide(policy, request)
+        except Malformed as error:
+            answer = Answer(Verdict("malformed"), str(error))
+        else:
+            answer = _answer(policy, decision)
+        assert answer.verdict is not None
+        code = answer.verdict.code
+        # A resource that is logged by its whole URI has its arguments there.
+        if entry and (doubt := self._doubt(call, entry, code, request.kind == "resource")):
+            return Answer(None, doubt)
+        if entry and code in _PASSES and call.verdict.code != code:
+            uses = uses_of(policy.catalog, entry, request, arguments)
+            for use in uses:
+                if use.unread:
+                    use.read()
+            used = (ObjectAccess(use.kind, use.value or "", use.access) for use in uses)
+            return answer._replace(values=tuple(dict.fromkeys(used)))
+        return answer
+
+    def _may_be_cut_short(self, kind: Kind, name: str) -> bool:
+        if len(name) < limits.NAME:
+            return False
+        entries = self._policy.catalog.section(kind)
+        return kind == "resource" or any(entry.startswith(name) for entry in entries)
+
+    def _doubt(self, call: LoggedCall, entry: Entry, code: str, has_uri: bool) -> str:
+        """Why the code might be another if the log held the whole call. Empty if it would not."""
+        lacks = call.lacks
+        if code in _BEFORE_CALLER:
+            return ""
+        # Groups only ever add access.
+        if "groups" in lacks and self._policy.catalog.groups and code not in _PASSES:
+            return _LACKS["groups"]
+        if code in _BEFORE_SCOPES:
+            return ""
+        if "scopes" in lacks and entry.requires:
+            return _LACKS["scopes"]
+        if code in _BEFORE_VALUES:
+            return ""
+        if not has_uri and (wanted := key_paths(entry)):
+            if call.bound is None:
+                return f"only a dry run logs the arguments that the draft binds; {_DRY_RUN}"
+            if absent := [quoted(name) for keys, name in wanted.items() if keys not in call.bound]:
+                return f"the draft binds {', '.join(absent)}, which the log lacks; {_DRY_RUN}"
+            if "arguments" in lacks:
+                return _LACKS["arguments"]
+        return next((_LACKS[part] for part in ("resolved", "allowlist") if part in lacks), "")
+
+
+def _answer(policy: Policy, decision: Decision) -> Answer:
+    request, refusal = decision.request, decision.refusal
+    if refusal is None:
+        member = policy.member_for(request.caller, request.workspace)
+        return Answer(Verdict("allowed"), roles=member.roles if member else ())
+    kind, value = (ADDRESS, refusal.address) if refusal.address else (refusal.kind, refusal.object)
+    values = (ObjectAccess(kind, value, refusal.access),) if refusal.access else ()
+    missing = refusal.permission if refusal.missing else ""
+    verdict = Verdict(refusal.code, kind, value)
+    return Answer(verdict, refusal.sentence, refusal.roles, missing, values)

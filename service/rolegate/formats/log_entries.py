@@ -1,0 +1,147 @@
+"""Reads the calls in a decision log, one line at a time."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import Any, Literal
+
+import webencodings
+
+from rolegate.formats.lines import split_lines
+from rolegate.model.addresses import READ, WRITE
+from rolegate.model.callers import Caller, Credential
+from rolegate.model.catalog import KINDS
+from rolegate.model.logged_call import FORMAT, LoggedCall, Part, Verdict
+from rolegate.model.objects import ADDRESS
+from rolegate.model.request import ObjectAccess, Request
+
+# Lines that are no decision, decisions that cannot be read, and checks that were malformed.
+Skip = Literal["other", "damaged", "malformed"]
+
+_LONGEST_LINE = 4 * 1024 * 1024  # more than any entry
+_START = '{"time":'
+_MASKED = re.compile(r"rg[a-z]_\.\.\.").search  # what the writer leaves of a likely secret
+
+
+class LogReader:
+    def __init__(self) -> None:
+        self.skipped: Counter[Skip] = Counter()
+        self._groups: dict[str, list[str]] = {}  # by digest
+
+    def calls(self, chunks: Iterable[bytes]) -> Iterator[LoggedCall]:
+        """The bytes are UTF-8, or what a BOM declares."""
+        for line in _lines(chunks):
+            found = self._read(line)
+            if isinstance(found, LoggedCall):
+                yield found
+            else:
+                self.skipped[found] += 1
+
+    def _read(self, line: str) -> LoggedCall | Skip:
+        try:
+            # A collector may put its own words first, and joined files have BOMs in the middle.
+            entry = json.loads(line[line.index("{") :])
+        except (ValueError, RecursionError):
+            return "damaged" if _START in line or _START.startswith(line) else "other"
+        if not entry.keys() >= {"time", "revision", "allowed"}:
+            return "other"
+        if entry.get("code") == "malformed":
+            return "malformed"
+        if "\ufffd" in line:  # bytes that were no text, since the writer escapes all but ASCII
+            return "damaged"
+        try:
+            return self._call(entry, masked=_MASKED(line) is not None)
+        except (ValueError, TypeError, KeyError, RecursionError):
+            return "damaged"
+
+    def _call(self, entry: dict[str, Any], masked: bool) -> LoggedCall:
+        lacks: set[Part] = set()
+        if "format" not in entry:
+            lacks |= {"scopes", "resolved"}
+        elif entry["format"] != FORMAT:
+            raise ValueError
+
+        def part(name: Part, holder: dict[str, Any]) -> Any:
+            value = holder.get(name)
+            if name in holder and (value is None or (masked and _MASKED(json.dumps(value)))):
+                lacks.add(name)
+                return None
+            return value
+
+        who = _typed(entry["caller"], dict)
+        (kind,) = (kind for kind in KINDS if kind in entry)
+        user, workspace, name = _texts([who["user"], entry["workspace"], entry[kind]])
+        if masked and _MASKED(f"{user} {workspace} {name}"):
+            lacks.add("names")
+
+        caller = Caller(user, _set(part("scopes", who)), groups=_texts(part("groups", who) or []))
+        if (digest := who.get("groups_digest")) and "groups" not in lacks:
+            if caller.groups:
+                self._groups[digest] = list(caller.groups)
+            elif digest in self._groups:
+                caller.groups = self._groups[digest]
+            else:
+                lacks.add("groups")
+        for held in ("key", "app"):
+            if held in who:
+                allowlist = _set(part("allowlist", who))
+                caller.credential = Credential(
+                    user, "key" if held == "key" else "app", "", (workspace,), None, allowlist
+                )
+
+        request = Request(caller, workspace, name, kind=kind, selectors=None)
+        request.arguments = _typed(part("arguments", entry) or {}, dict)
+        request.confirmed = entry.get("confirmed") is True
+        resolved = _typed(part("resolved", entry) or [], list)
+        if any(value is None for _, value, _ in resolved):
+            lacks.add("resolved")
+        else:
+            request.resolved = [_object(*_texts(used)) for used in resolved]
+
+        bound = None
+        if entry.get("enforced") is False:
+            bound = frozenset(tuple(_texts(keys)) for keys in entry.get("bound") or ())
+        time = datetime.fromisoformat(entry["time"])
+        if time.tzinfo is None:
+            raise ValueError
+        return LoggedCall(time, request, _verdict(entry), lacks, bound, entry.get("templates", ""))
+
+
+def _lines(chunks: Iterable[bytes]) -> Iterator[str]:
+    """Those that are not blank."""
+    rest = ""
+    for text in webencodings.iter_decode(chunks, "utf-8", errors="replace")[0]:
+        *lines, rest = split_lines(rest + text)
+        rest = rest[:_LONGEST_LINE]
+        yield from filter(str.strip, lines)
+    yield from filter(str.strip, [rest])
+
+
+def _verdict(entry: dict[str, Any]) -> Verdict:
+    if _typed(entry["allowed"], bool):
+        return Verdict("allowed")
+    if "address" in entry:
+        return Verdict(*_texts([entry["code"], ADDRESS, entry["address"]]))
+    return Verdict(*_texts([entry["code"], entry.get("kind", ""), entry.get("object", "")]))
+
+
+def _object(kind: str, value: str, access: str) -> ObjectAccess:
+    return ObjectAccess(kind, value, {"read": READ, "write": WRITE}[access])
+
+
+def _set(value: object) -> frozenset[str] | None:
+    return None if value is None else frozenset(_texts(value))
+
+
+def _texts(value: object) -> list[str]:
+    texts: list[str] = _typed(value, list)
+    "".join(texts)  # raises TypeError for anything but text
+    return texts
+
+
+def _typed(value: object, wanted: type) -> Any:
+    if not isinstance(value, wanted):
+        raise TypeError
+    return value

@@ -74,10 +74,10 @@ async def test_a_draft_is_a_valid_catalog_in_which_the_servers_words_grant_nothi
         ["get-env", "send", "a.b\\c"], ("my-notes:write",)
     )
     assert list(catalog.prompts) == ["reply"]
-    assert list(catalog.resources) == ["notes://a", "notes://{name}"]
+    assert list(catalog.resources) == ["notes://a", "notes://{name}", "files://{+path}"]
     assert catalog.read_only == {"my-notes:read"}
-    assert '# addresses = { "from" = "write" }' in drafted.stdout
-    assert drafted.stdout.count("# Closed, since no catalog can name this") == 2
+    assert '# objects = { "from?" = "address:write", "to?" = "recipient:write" }' in drafted.stdout
+    assert drafted.stdout.count("# Closed, since no catalog can name this") == 1
 
 
 async def test_hints_are_trusted_only_on_request(scan):
@@ -85,6 +85,13 @@ async def test_hints_are_trusted_only_on_request(scan):
     tools = read_catalog(report["catalog"]).tools
     assert (tools["get-env"].requires, tools["send"].requires) == (("n:read",), ("n:write",))
     assert report["entries"][0]["read_only_hint"] is True
+    assert report["entries"][2] == {
+        "kind": "tool",
+        "name": "send",
+        "description": "",
+        "arguments": ["from", "to"],
+        "read_only_hint": False,
+    }
 
 
 async def test_each_kind_of_drift_is_reported(scan, tmp_path):
@@ -103,12 +110,13 @@ async def test_each_kind_of_drift_is_reported(scan, tmp_path):
         ("uncatalogued", INJECTION),
         ("argument_gone", "send"),
         ("writes", "send"),
+        ("argument_unbound", "send"),
         ("uncatalogued", "a.b\\c"),
         ("uncatalogued", "reply"),
         ("uncatalogued", "files://{+path}"),
         ("not_served", "retired"),
     ]
-    assert len((await scan("--against", tmp_path)).stdout.splitlines()) == 8
+    assert len((await scan("--against", tmp_path)).stdout.splitlines()) == 9
 
 
 async def test_an_invalid_catalog_is_an_error_not_drift(scan, tmp_path):

@@ -18,7 +18,7 @@ from rolegate.model.errors import Error
 from rolegate.store.files.writer import write_folder
 
 if TYPE_CHECKING:
-    from rolegate.cli.reports.catalog_draft import Difference
+    from rolegate.cli.reports.catalog_drift import Difference
     from rolegate.cli.reports.catalog_merge import Merged
 
 Against = Annotated[
@@ -70,7 +70,9 @@ def scan(
         max_message=max_message_mib,
         plaintext=unsafe_plaintext,
     )
-    from rolegate.cli.reports.catalog_draft import draft, drift, entries
+    from rolegate.cli.reports.catalog_draft import Drafter
+    from rolegate.cli.reports.catalog_drift import drift
+    from rolegate.cli.reports.served import entries
     from rolegate.mcp.proxy.upstream.survey import survey
 
     upstreams.check_name(name)
@@ -80,11 +82,12 @@ def scan(
         raise Error("--into needs --name, and does not go with --against")
     if into:
         upstreams.require_sdk("tomlkit")
-    catalog = read_catalog(_read(against)) if against else None
+    written = _read(against) if against else ""
+    catalog = read_catalog(written) if against else None
     offering = upstreams.run(survey(source), name)
     served = entries(offering, name)
     if catalog is not None:
-        _report_drift(drift(served, catalog, name), json)
+        _report_drift(drift(served, catalog, written, name), json)
     if not served:
         raise Error("the server lists no tools, prompts or resources")
     prefix = prefix or name or "-".join(re.findall(r"[a-z0-9]+", offering.name.lower()))[:40]
@@ -99,9 +102,9 @@ def scan(
             write_folder(into, {CATALOG: merged.text}, overwrite=True, otherwise="")
         _report_merge(merged, into / CATALOG, json)
         return
-    text = draft(served, prefix, trust_hints=unsafe_trust_hints)
+    text = Drafter(prefix, unsafe_trust_hints).catalog(served)
     if json:
-        print_json({"catalog": text, "entries": [asdict(entry) for entry in served]})
+        print_json({"catalog": text, "entries": [entry.report() for entry in served]})
     else:
         print(text, end="")
 
@@ -118,7 +121,7 @@ def _report_drift(found: list[Difference], json: bool) -> None:
 
 
 def _report_merge(merged: Merged, file: Path, json: bool) -> None:
-    added = [asdict(entry) for entry in merged.added]
+    added = [entry.report() for entry in merged.added]
     count = f"{len(added)} {'entry' if len(added) == 1 else 'entries'}"
     if json:
         print_json({"added": added, "commented_out": merged.closed})

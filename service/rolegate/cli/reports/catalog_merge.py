@@ -6,11 +6,20 @@ from dataclasses import dataclass
 
 import tomlkit
 
-from rolegate.cli.reports import catalog_draft
-from rolegate.cli.reports.catalog_draft import HEADING, ServedEntry, entry_for, header, table
+from rolegate.cli.reports.catalog_draft import HEADING, OBJECTS_HEADER, Drafter, header, lines
+from rolegate.cli.reports.served import ServedEntry
 from rolegate.formats.catalog_file import CATALOG, read_catalog
+from rolegate.formats.toml_text import comment
 from rolegate.model.errors import Error
 from rolegate.model.problems import InvalidPolicy
+
+_HEADER = r"""^[ \t]*+\[[ \t]*+["']?{}["']?[ \t]*+\].*\n"""
+_OBJECTS = re.compile(_HEADER.format("objects"), re.MULTILINE)
+_DRAFTED_OBJECTS = re.compile("^" + re.escape(OBJECTS_HEADER), re.MULTILINE)
+# Up to its last key. The comments after that may be a table that someone will uncomment.
+_PERMISSIONS = re.compile(
+    _HEADER.format("permissions") + r"(?:(?:[ \t]*+(?:#.*)?\n)*+[ \t]*+[^\[\n].*\n)*+", re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
@@ -25,20 +34,22 @@ def merge(
 ) -> Merged:
     """No granted permission gains an entry, since an admin may have deleted it on purpose."""
     if before is None:
-        text = catalog_draft.draft(served, prefix, trust_hints=trust_hints)
+        text = Drafter(prefix, trust_hints).catalog(served)
         return Merged(text, [entry for entry in served if header(entry) in text], False)
-    catalog, permissions = read_catalog(before), catalog_draft.permissions(prefix)
-    closed = not permissions.keys().isdisjoint(catalog.permissions)
+    catalog = read_catalog(before)
+    drafter = Drafter(prefix, trust_hints, catalog.objects)
+    closed = not drafter.permissions().keys().isdisjoint(catalog.permissions)
     text, ending = re.sub("\r\n?", "\n", before), "\r\n" if "\r\n" in before else "\n"
     tables = {
-        entry: table(entry, prefix, trust_hints=trust_hints, closed=closed)
+        entry: drafter.table(entry, closed=closed)
         for entry in served
-        if entry_for(entry, catalog) is None and f"# {header(entry)}\n" not in text
+        if entry.entry_in(catalog) is None and f"# {header(entry)}\n" not in text
     }
     if not (added := [entry for entry in tables if header(entry) in tables[entry]]):
         return Merged(before, [], closed)
-    text = text if closed else _with_permissions(text, permissions)
-    text = "\n".join([text.rstrip("\n") + "\n", HEADING, *tables.values()])
+    text = text.rstrip("\n") + "\n"
+    text = text if closed else _with_permissions(text, drafter.permissions())
+    text = "\n".join([_with_kinds(text, drafter.kinds), HEADING, *tables.values()])
     try:
         read_catalog(text)
     except InvalidPolicy as error:
@@ -50,7 +61,28 @@ def merge(
 
 
 def _with_permissions(text: str, permissions: dict[str, str]) -> str:
+    if table := _PERMISSIONS.search(text):
+        text = _after(table, "".join(f"{line}\n" for line in lines(permissions)))
     document = tomlkit.parse(text)
     document.setdefault("read_only", []).append(next(iter(permissions)))
-    document.setdefault("permissions", {}).update(permissions)
+    if not table:
+        document.setdefault("permissions", {}).update(permissions)
     return document.as_string()
+
+
+def _with_kinds(text: str, kinds: dict[str, str]) -> str:
+    """As comments, and under the one header that TOML allows."""
+    new = [line for line in lines(kinds) if comment(line) not in text]
+    if not new:
+        return text
+    if table := _OBJECTS.search(text):
+        return _after(table, "".join(map(comment, new)))
+    if "objects" in tomlkit.parse(text):
+        return f"{text}\n" + comment(f"Add to objects, at the top of this file: {', '.join(new)}")
+    if table := _DRAFTED_OBJECTS.search(text):
+        return _after(table, "".join(map(comment, new)))
+    return f"{text}\n{OBJECTS_HEADER}" + "".join(map(comment, new))
+
+
+def _after(found: re.Match[str], text: str) -> str:
+    return found.string[: found.end()] + text + found.string[found.end() :]

@@ -1,0 +1,91 @@
+"""How a catalog differs from what a server lists."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from rolegate.cli.reports.binding_draft import NOT_BOUND, BindingDraft
+from rolegate.cli.reports.input_schema import Shape
+from rolegate.cli.reports.served import ServedEntry
+from rolegate.formats.catalog_file import CATALOG
+from rolegate.formats.toml_file import TomlFile
+from rolegate.formats.toml_text import string
+from rolegate.mcp.guard.own_tools import OWN
+from rolegate.mcp.proxy.naming import prefix_of
+from rolegate.model.catalog import KINDS, Catalog, Entry, Kind
+from rolegate.model.names import printable, quoted
+from rolegate.model.objects import ADDRESS
+
+_STRING = r'"(?:[^"\\\n]|\\.)*+"'
+_REVIEWED = re.compile(rf"#[ \t]*+{NOT_BOUND}((?:[ ,]*+{_STRING})++)")
+
+
+@dataclass(frozen=True)
+class Difference:
+    code: str
+    kind: Kind
+    name: str
+    message: str
+
+
+def drift(
+    served: Sequence[ServedEntry], catalog: Catalog, text: str, server: str | None
+) -> list[Difference]:
+    """`text` is the catalog's. A disabled entry is compared too, since one word enables it."""
+    found, start, file = [], prefix_of(server), TomlFile(CATALOG, text)
+    used = {("tool", start + name) for name in OWN}
+    for entry in served:
+        tool = entry.entry_in(catalog)
+        if tool is None:
+            message = "the catalog lacks it, so it is refused to everyone"
+            found.append(Difference("uncatalogued", entry.kind, entry.name, message))
+            continue
+        used.add((entry.kind, tool.name))
+        if tool.name == entry.name:
+            faults = [*_mismatches(entry, tool, catalog), *_unbound(entry, tool, catalog, file)]
+            found += (Difference(code, entry.kind, entry.name, why) for code, why in faults)
+    found += [
+        Difference("not_served", kind, name, "the server does not list it")
+        for kind in KINDS
+        for name in catalog.section(kind)
+        if name.startswith(start) and (kind, name) not in used
+    ]
+    return found
+
+
+def _mismatches(entry: ServedEntry, tool: Entry, catalog: Catalog) -> Iterator[tuple[str, str]]:
+    shape = Shape([entry.schema], entry.schema)
+    gone = [name for name, _ in tool.addresses if name not in shape.properties]
+    gone += (binding.selector for binding in tool.objects if not shape.fits(binding.steps))
+    for selector in gone:
+        yield "argument_gone", f"the catalog checks {quoted(selector)}, which it does not take"
+    if entry.read_only_hint is False and catalog.read_only.issuperset(tool.requires):
+        yield "writes", "it says that it writes, but needs no permission beyond reading"
+
+
+def _unbound(
+    entry: ServedEntry, tool: Entry, catalog: Catalog, file: TomlFile
+) -> Iterator[tuple[str, str]]:
+    bound: set[tuple[str, ...]] = {(name,) for name, _ in tool.addresses}
+    bound |= {tuple(step.key for step in binding.steps) for binding in tool.objects}
+    if not bound:
+        return
+    reviewed = _reviewed(entry, file)
+    for guess in BindingDraft(entry).guesses:
+        # A catalog with no kinds of object has chosen to check senders only.
+        if guess.place.keys in bound or not (catalog.objects or guess.kind == ADDRESS):
+            continue
+        name = string(guess.place.selector)
+        if printable(name, len(name)) not in reviewed:
+            what = "sender" if guess.kind == ADDRESS else guess.kind
+            fix = f"bind it, or add to the entry: # {NOT_BOUND} {name}"
+            yield "argument_unbound", f"{name} may name any {what}; {fix}"
+
+
+def _reviewed(entry: ServedEntry, file: TomlFile) -> set[str]:
+    """The arguments, in their quotes, that the entry's comments call unbound on purpose."""
+    first, *rest = file.lines[file.locate((f"{entry.kind}s", entry.name)) - 1 :]
+    own = takewhile(lambda line: line.strip() and not line.lstrip("# \t").startswith("["), rest)
+    lines = [first, *own] if first.lstrip().startswith("[") else [first]
+    return set(re.findall(_STRING, " ".join(_REVIEWED.findall("\n".join(lines)))))

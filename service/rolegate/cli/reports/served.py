@@ -1,0 +1,75 @@
+"""What a server lists, under the names that a catalog gives it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rolegate.cli.reports.input_schema import Schema
+from rolegate.mcp.guard.own_tools import OWN
+from rolegate.mcp.proxy.naming import prefix_of
+from rolegate.mcp.proxy.upstream.survey import Offering
+from rolegate.model.catalog import TEMPLATE_VARIABLE, Catalog, Entry, Kind
+
+
+@dataclass(frozen=True)
+class ServedEntry:
+    kind: Kind
+    name: str
+    own_name: str  # without the server's prefix
+    description: str
+    schema: Schema = field(compare=False)
+    read_only_hint: bool | None = None
+
+    def report(self) -> dict[str, object]:
+        return {
+            "kind": self.kind,
+            "name": self.name,
+            "description": self.description,
+            "arguments": list(self.schema.get("properties", ())),
+            "read_only_hint": self.read_only_hint,
+        }
+
+    def entry_in(self, catalog: Catalog) -> Entry | None:
+        if self.kind == "resource" and "{" not in self.name:
+            return (catalog.resource(self.name) or (None,))[0]
+        return catalog.section(self.kind).get(self.name)
+
+
+def entries(offering: Offering, server: str | None) -> list[ServedEntry]:
+    """The guard's own tools need no entry."""
+
+    def entry(kind: Kind, name: str, listed: dict[str, Any], schema: Schema) -> ServedEntry:
+        hint = _read_only_hint(listed) if kind == "tool" else None
+        description = listed.get("description") or ""
+        return ServedEntry(kind, prefix_of(server) + name, name, description, schema, hint)
+
+    found = [
+        entry("tool", tool["name"], tool, tool["inputSchema"])
+        for tool in offering.tools
+        if tool["name"] not in OWN
+    ]
+    found += [
+        entry("prompt", prompt["name"], prompt, _schema(prompt.get("arguments") or []))
+        for prompt in offering.prompts
+    ]
+    uris = {each["uri"]: each for each in offering.resources}
+    uris |= {each["uriTemplate"]: each for each in offering.templates}
+    for uri, each in uris.items():
+        variables = [{"name": name, "required": True} for name in TEMPLATE_VARIABLE.findall(uri)]
+        found.append(entry("resource", uri, each, _schema(variables)))
+    return found
+
+
+def _read_only_hint(tool: dict[str, Any]) -> bool | None:
+    hint = (tool.get("annotations") or {}).get("readOnlyHint")
+    return hint if isinstance(hint, bool) else None
+
+
+def _schema(arguments: list[dict[str, Any]]) -> Schema:
+    """For a prompt's arguments or a template's variables, which are all text."""
+    return {
+        "properties": {
+            each["name"]: {"type": "string", "description": each.get("description")}
+            for each in arguments
+        },
+        "required": [each["name"] for each in arguments if each.get("required")],
+    }

@@ -15,6 +15,7 @@ from rolegate.cli import (
     explain,
     export,
     history,
+    import_,
     init,
     keys,
     matrix,
@@ -85,6 +86,7 @@ for _command in (proxy.proxy, scan.scan):
     # Whatever follows the first word of COMMAND is the command's own, even without "--".
     app.command(context_settings={"allow_interspersed_args": False})(_command)
 app.command()(demo.demo)
+app.add_typer(import_.import_, name="import")
 app.add_typer(roles.roles, name="roles")
 app.add_typer(members.members, name="members")
 app.add_typer(addresses.addresses, name="addresses")

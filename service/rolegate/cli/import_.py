@@ -1,0 +1,90 @@
+"""`rolegate import`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rolegate.cli.shared.options import Json, TargetFolder, flag, typed
+from rolegate.cli.shared.output import out, print_json, print_problems, working
+from rolegate.formats.catalog_file import CATALOG
+from rolegate.formats.lines import shown
+from rolegate.formats.rule_file import FILES, write_rules
+from rolegate.model import names
+from rolegate.model.errors import Error
+from rolegate.model.names import printable
+from rolegate.model.problems import Problem
+from rolegate.model.wording import counted, some_of
+
+import_ = typer.Typer(help="Turn another system's policy into a folder.", no_args_is_help=True)
+
+Source = Annotated[Path, typer.Argument(help="Casbin's policy.csv.", metavar="FILE")]
+Model = Annotated[
+    Path | None,
+    flag("--model", "Its model.conf, to check that the model is a stock one.", metavar="FILE"),
+]
+Workspace = Annotated[
+    str, flag("--workspace", "The workspace for a policy that has no domains.", metavar="NAME")
+]
+
+
+@import_.command()
+def casbin(
+    context: typer.Context,
+    file: Source,
+    folder: TargetFolder = Path("policy"),
+    model: Model = None,
+    workspace: Workspace = "default",
+    force: Annotated[bool, flag("--force", "Overwrite the policy files in DIR.")] = False,
+    json: Json = False,
+) -> None:
+    """Import an RBAC policy, with or without domains. Exits 1 if lines are left behind."""
+    from rolegate.analysis.casbin_import import carry_over
+    from rolegate.formats.casbin_file import read_policy
+    from rolegate.formats.casbin_model import read_model
+    from rolegate.store.files.writer import write_folder
+    from rolegate.store.shipped import enforcers
+
+    layout = read_model(model.name, _read(model)) if model else None
+    with working("Importing the policy"):
+        policy = read_policy(_read(file), layout)
+        if policy.layout.domains and typed(context, "workspace"):
+            raise Error(f"{file} has domains, which become the workspaces; leave out --workspace")
+        imported = carry_over(policy, names.workspace(workspace), enforcers())
+    left = [
+        Problem(file.name, number, why, shown(policy.lines[number - 1]))
+        for number, why in imported.left_behind.items()
+    ]
+    if not (imported.rules or left):
+        raise Error(f"{file} holds no rules")
+
+    texts = {}
+    if imported.rules:
+        texts = {CATALOG: imported.catalog}
+        texts |= {FILES[m]: write_rules(m, imported.rules) for m in FILES if m != "objects"}
+        if any((folder / name).resolve() == file.resolve() for name in texts):
+            raise Error(f"{file} would be overwritten; name another folder")
+        write_folder(folder, texts, overwrite=force, otherwise="--force overwrites them")
+
+    if json:
+        report = {"files": list(texts), "rules": len(imported.rules), "roles": imported.roles}
+        print_json(report | {"problems": [asdict(problem) for problem in left]})
+        raise typer.Exit(1 if left else 0)
+    print_problems(left)
+    wrote = f"{counted(len(imported.rules), 'rule')} in {folder}" if texts else "nothing"
+    behind = f", and left {counted(len(left), 'line')} behind" if left else ""
+    out.print(printable(f"Wrote {wrote}{behind}.", 2000))
+    if texts and imported.roles:
+        out.print(printable(f"Read as roles, not users: {some_of(imported.roles, 20)}", 2000))
+    if texts and not model:
+        out.print(f"This assumes the stock model for: {policy.layout}. --model FILE checks yours.")
+    raise typer.Exit(1 if left else 0)
+
+
+def _read(file: Path) -> str:
+    from rolegate.store.files.folder import read_text
+
+    if not file.is_file():
+        raise Error(f"there is no file at {file}")
+    return read_text(file)

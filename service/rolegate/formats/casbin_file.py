@@ -1,0 +1,189 @@
+"""Reads another project's Casbin policy.csv, and says of each line why it is not stock RBAC."""
+
+import csv
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rolegate.formats import titles
+from rolegate.formats.casbin_model import Layout
+from rolegate.formats.cells import split_cells
+from rolegate.formats.lines import CONFLICT, is_conflict_marker, split_lines
+from rolegate.model.errors import Error
+from rolegate.model.names import ANY, quoted
+from rolegate.model.rules import BadRule
+
+_TYPE = re.compile(r"\W*+([pg]\d*+)(?!\w)", re.IGNORECASE).match
+_DENY = re.compile(r"\bdeny\b", re.IGNORECASE).search
+_CONDITION = re.compile(r"\b[rp]\d*\.\w+\.\w|[=!<>]=|&&|\|\||\s[<>]\s").search
+_PATTERN = re.compile(r"[*?{}()\[\]|^$+\\]|/:").search
+# Fewer signs, since "auth0|5f7c", "deploy[bot]" and "ana+ci@acme.example" are people.
+_SUBJECT_PATTERN = re.compile(r"[*{^]|/:|^[\d.]++/\d++$").search
+
+
+@dataclass(frozen=True, slots=True)
+class Permit:
+    """A `p` line. In one that denies, "*" stands for a cell that might match anything."""
+
+    line: int
+    subject: str
+    domain: str
+    object: str
+    action: str
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """A `g` line, with "*" likewise."""
+
+    line: int
+    subject: str
+    role: str
+    domain: str
+
+
+@dataclass
+class CasbinPolicy:
+    """A line in `faults` cannot be carried over, but a deny or a link still takes access away."""
+
+    lines: list[str]
+    layout: Layout
+    allows: list[Permit] = field(default_factory=list)
+    denies: list[Permit] = field(default_factory=list)
+    links: list[Link] = field(default_factory=list)
+    pairs: dict[tuple[str, str], int] = field(default_factory=dict)  # (object, action) → line
+    grouped: set[str] = field(default_factory=set)  # the roles of `g2` lines, which stand for more
+    faults: dict[int, str] = field(default_factory=dict)  # by line
+
+
+def read_policy(text: str, layout: Layout | None) -> CasbinPolicy:
+    """Without a `layout`, it is the one that most lines have. With no domains, the domain is ""."""
+    lines = split_lines(text)
+    rows: dict[int, list[str]] = {}
+    faults = {}
+    for number, line in enumerate(lines, 1):
+        try:
+            if (cells := split_cells(line)) and (rows or not _is_title(line, cells)):
+                rows[number] = cells
+        except BadRule as error:
+            rows[number], faults[number] = [], str(error)
+    policy = CasbinPolicy(lines, layout or _usual_layout(list(rows.values())))
+    for number, cells in rows.items():
+        if fault := _read_line(policy, number, cells, layout is not None):
+            faults.setdefault(number, fault)
+    # If most lines are spelled in another way, a spreadsheet has saved the whole file.
+    odd = [n for n, cells in rows.items() if cells and cells != _as_casbin_reads(lines[n - 1])]
+    for number in odd:
+        if 2 * len(odd) <= len(rows) or re.search(r"\s#", lines[number - 1]):
+            why = "Casbin reads it otherwise, for a comment, a separator or an invisible character"
+            faults.setdefault(number, why)
+    policy.faults = faults
+    return policy
+
+
+def _is_title(line: str, cells: Sequence[str]) -> bool:
+    if _TYPE(line) or is_conflict_marker(line) or len(line) > titles.LONGEST:
+        return False
+    return titles.names_columns(line) or (len(cells) < 3 and titles.could_be_title(line, set))
+
+
+def _as_casbin_reads(line: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line.strip().rstrip(", ")], skipinitialspace=True))
+    except csv.Error:
+        return []
+    return list(filter(None, map(str.strip, cells)))
+
+
+def _has_effect(cells: Sequence[str]) -> bool:
+    return cells[-1].lower() in ("allow", "deny")
+
+
+def _usual_layout(rows: Sequence[list[str]]) -> Layout:
+    """`g` lines say most, since a fourth cell on a `p` line could be anything."""
+    permits = [cells for cells in rows if cells[:1] == ["p"]]
+    links = [len(cells) for cells in rows if cells[:1] == ["g"]]
+    widths = [len(cells) - _has_effect(cells) for cells in permits]
+    lead = links.count(4) - links.count(3) or widths.count(5) - widths.count(4)
+    domains = {cells[3] for cells in rows if cells[:1] == ["g"] and len(cells) == 4}
+    second, third = ({cells[n] for cells in permits if len(cells) > 4} for n in (2, 3))
+    if lead > 0 and domains & third and not domains & second:
+        raise Error("the p lines seem to have the domain after the object; put it before")
+    return Layout(lead > 0, 2 * sum(map(_has_effect, permits)) > len(permits))
+
+
+def _read_line(policy: CasbinPolicy, number: int, cells: list[str], is_sure: bool) -> str | None:
+    line = policy.lines[number - 1]
+    type_ = found[1].lower() if (found := _TYPE(line)) else ""
+    if type_ == "p":
+        fault = _read_permit(policy, number, cells[1:], is_sure)
+    elif type_ == "g":
+        fault = _read_link(policy, number, cells[1:])
+    elif type_.startswith("g"):
+        policy.grouped.update(cells[2:3] or [ANY])
+        fault = f"{type_} lines group resources, and rolegate has roles for users only"
+    else:
+        fault = f"{type_} lines belong to another policy definition" if type_ else None
+    if fault or cells[:1] in (["p"], ["g"]):
+        return fault
+    return CONFLICT if is_conflict_marker(line) else "Casbin does not read it as a rule"
+
+
+def _read_permit(policy: CasbinPolicy, number: int, cells: list[str], is_sure: bool) -> str | None:
+    layout, effect = policy.layout, None
+    width = 3 + layout.domains
+    # Only a model can vouch that a last cell of "deny" is an action.
+    may_deny = layout.effects or not is_sure or len(cells) != width
+    if may_deny and cells and (_has_effect(cells) or (layout.effects and len(cells) == width + 1)):
+        *cells, effect = cells
+    permit = None
+    if len(cells) == width:
+        subject, *domain, object_, action = cells
+        policy.pairs.setdefault((object_, action), number)
+        permit = Permit(
+            number, _subject(subject), *map(_name, (*(domain or [""]), object_, action))
+        )
+    if effect and effect.lower() == "deny" and permit:
+        policy.denies.append(permit)
+        return "rolegate has no deny rules"
+    if permit is None and may_deny and _DENY(policy.lines[number - 1]):
+        policy.denies.append(Permit(number, ANY, ANY, ANY, ANY))
+        return "it seems to deny, and its cells do not say what"
+    if fault := _cell_fault(cells, 1):
+        return fault
+    if permit is None:
+        return f"its cells are not: {layout}"
+    if effect != "allow" and (effect or layout.effects):
+        return 'its effect is not "allow"'
+    policy.allows.append(permit)
+    return None
+
+
+def _read_link(policy: CasbinPolicy, number: int, cells: list[str]) -> str | None:
+    width = 2 + policy.layout.domains
+    subject, role = map(_subject, cells[:2] if cells[1:] else (ANY, ANY))
+    domain = "" if width == 2 else _name(cells[2]) if len(cells) == width else ANY
+    policy.links.append(Link(number, subject, role, domain))
+    if len(cells) == width:
+        return _cell_fault(cells, 2)
+    shape = f"its cells are not: g, SUBJECT, ROLE{', DOMAIN' * policy.layout.domains}"
+    return f"{shape}; the rest may be a condition" if len(cells) > width else shape
+
+
+def _subject(cell: str) -> str:
+    return ANY if _SUBJECT_PATTERN(cell) or _CONDITION(cell) else cell
+
+
+def _name(cell: str) -> str:
+    return ANY if _PATTERN(cell) or _CONDITION(cell) else cell
+
+
+def _cell_fault(cells: Sequence[str], subjects: int) -> str | None:
+    for index, cell in enumerate(cells):
+        if not cell:
+            return "a cell is empty"
+        if _CONDITION(cell):
+            return f"{quoted(cell)} is a condition"
+        if (_subject if index < subjects else _name)(cell) == ANY:
+            return f"{quoted(cell)} looks like a pattern, and only exact names are carried over"
+    return None

@@ -17,6 +17,7 @@ from rolegate.cli import (
     export,
     groups,
     history,
+    import_,
     init,
     keys,
     matrix,
@@ -92,6 +93,7 @@ for _command in (proxy.proxy, scan.scan):
     # Whatever follows the first word of COMMAND is the command's own, even without "--".
     app.command(context_settings={"allow_interspersed_args": False})(_command)
 app.command()(demo.demo)
+app.add_typer(import_.import_, name="import")
 app.add_typer(roles.roles, name="roles")
 app.add_typer(members.members, name="members")
 app.add_typer(groups.groups, name="groups")

@@ -107,7 +107,7 @@ class Tree:
 
     def _pruned_object(self, value: Mapping[str, object], depth: int) -> dict[str, object]:
         kept = {k: tree._pruned(value[k], depth) for k, tree in self.below.items() if k in value}
-        for twin in self.twins(value)[:1]:
+        for twin in {fold(str(key)): key for key in self.twins(value)}.values():
             kept[_SURROGATE.sub("?", str(twin))] = False
         return kept
 

@@ -179,7 +179,8 @@ async def test_on_stdio_the_person_confirms_too(company_policies, tmp_path):
 
 async def test_a_dry_run_warns_authenticates_and_challenges_nobody(flags, tmp_path):
     command = files_server(tmp_path).command
-    with http_proxy(None, tmp_path, *flags, "--unsafe-audit-only", "--", *command) as url:
+    dry = "--unsafe-audit-only", "--decision-log", tmp_path / "decisions.log"
+    with http_proxy(None, tmp_path, *flags, *dry, "--", *command) as url:
         assert "WARNING rolegate.mcp [files]: DRY RUN" in (tmp_path / "proxy.log").read_text()
         async with connect(url, NEW, zoe("ops", scope="")) as client:
             assert await tool_names(client) == ["whoAmI", *TOOLS]
@@ -196,9 +197,11 @@ async def test_a_dry_run_warns_authenticates_and_challenges_nobody(flags, tmp_pa
         ("--jwt-groups-claim groups", "JWTs need all of"),
         ("{} --jwt-group group:staff", 'may not start with "group:"'),
         ("{} --jwt-group a,b", "holds a comma"),
+        ("{} --embed policies --unsafe-audit-only", "needs --decision-log"),
+        ("{} --decision-log decisions.log", "--decision-log needs --embed"),
     ],
 )
-def test_a_group_flag_that_could_have_no_effect_is_refused(more, words):
+def test_a_flag_that_could_have_no_effect_is_refused(more, words):
     jwts = f"--jwt-issuer {ISSUER} --jwt-audience a --jwks-url {ISSUER}"
     flags = f"--workspace acme --http 127.0.0.1:0 {more.format(jwts)} -- true"
     ran = run("proxy", *flags.split())

@@ -2,12 +2,11 @@
 
 import typer
 
-from rolegate.cli.shared.admin import PAGE, Actor, print_pages
+from rolegate.cli.shared.admin import PAGE, Actor, ExpiresIn, print_pages
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.credentials import (
     RESTRICTION_COLUMNS,
     Addresses,
-    ExpiresIn,
     call_accounts,
     print_outcome,
     print_secret,

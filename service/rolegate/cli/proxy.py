@@ -34,6 +34,10 @@ Embed = Annotated[
 EmbedDatabase = Annotated[
     str | None, flag("--database", "With --embed: where keys and apps are kept.", metavar="URL")
 ]
+EmbedLog = Annotated[
+    str | None,
+    flag("--decision-log", "With --embed: append a JSON line for each check.", metavar="FILE"),
+]
 
 
 def proxy(
@@ -71,6 +75,7 @@ def proxy(
     unsafe_audit_only: AuditOnly = False,
     embed: Embed = None,
     database: EmbedDatabase = None,
+    decision_log: EmbedLog = None,
     server: options.Server = options.DEFAULT_ADDRESS,
     server_tls: options.ServerTls = False,
     server_ca: options.ServerCa = None,
@@ -124,7 +129,9 @@ def proxy(
 
             if not (database or user or issuer):
                 raise Error("with --embed, keys and app tokens need --database")
-            client = AsyncEngine(embed, database=database)
+            if unsafe_audit_only and not decision_log:
+                raise Error("with --embed, a dry run needs --decision-log to keep its verdicts in")
+            client = AsyncEngine(embed, database=database, decision_log=decision_log)
         else:
             secure = server_tls or server_ca or client_cert or client_key
             client = AsyncClient(
@@ -167,6 +174,7 @@ def _embeds(context: typer.Context, embed: Path | None) -> bool:
         raise Error("give --embed or --server, not both")
     if embed is not None and not typed(context, "server"):
         return True
-    if typed(context, "database"):
-        raise Error("--database needs --embed")
+    for option in ("database", "decision_log"):
+        if typed(context, option):
+            raise Error(f"--{option.replace('_', '-')} needs --embed")
     return False

@@ -80,8 +80,6 @@ def scan(
         names.name(f"{names.name(prefix, '--prefix')}:write", "permission")
     if into and (against or not name):
         raise Error("--into needs --name, and does not go with --against")
-    if into:
-        upstreams.require_sdk("tomlkit")
     written = _read(against) if against else ""
     catalog = read_catalog(written) if against else None
     offering = upstreams.run(survey(source), name)

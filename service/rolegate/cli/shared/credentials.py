@@ -2,7 +2,6 @@
 
 from typing import Annotated, Any
 
-from rolegate.cli.shared.admin import ExpiresIn as ExpiresIn
 from rolegate.cli.shared.admin import acting, end_after, end_word
 from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.options import flag

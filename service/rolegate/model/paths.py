@@ -20,6 +20,8 @@ _FORBIDDEN = re.compile(r"[\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]").sear
 _GOES_NOWHERE_OR_UP = re.compile(
     r"""[\s"'\ufeff]*+(?:\.[.\s"'\ufeff]*+(?:[;?#].*)?)?""", re.DOTALL
 ).fullmatch
+# Servers expand variables, as GitPython does, which can turn ".$EMPTY." or "..$PWD" into "..".
+_VARIABLE = re.compile(r"\$(?:\w++|\{[^$}]*+\})", re.ASCII)
 _NAME_START = re.compile(r"^(?:[a-z][a-z0-9+.-]*+:/)?/")  # as in s3://bucket or /aws/lambda
 _EXACT_IN_JSON = 2**53
 
@@ -86,4 +88,6 @@ def _folders(text: str, wildcard: str) -> list[str]:
 
 def _goes_only_down(relative: str) -> bool:
     loose = loosely(relative)
+    if "$" in loose and ".." in loosely(_VARIABLE.sub("", loose)):
+        return False
     return not (_FORBIDDEN(loose) or any(map(_GOES_NOWHERE_OR_UP, loose.split("/"))))

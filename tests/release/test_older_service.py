@@ -1,7 +1,9 @@
 """Today's client works with the released service, as it must during an upgrade."""
 
+import pytest
+
 from rolegate.client import Caller, Client
-from tests.support.rpc import SUPPORT
+from tests.support.rpc import SUPPORT, fails, verdict
 
 
 def test_the_released_service_judges_pruned_checks_alike(released, serve):
@@ -11,3 +13,19 @@ def test_the_released_service_judges_pruned_checks_alike(released, serve):
             decision = client.check(Caller("mina"), "acme", "sendEmail", sender | {"body": "Hi"})
         codes.append("allowed" if decision else decision.refusal.code)
     assert codes == ["allowed", "address_not_granted", "address_required", "address_required"]
+
+
+@pytest.mark.anyio
+async def test_objects_that_the_released_service_cannot_check_are_never_allowed(released, serve):
+    server, objects = serve(forked=False, **released), [("file", "/payroll", "read")]
+    client = server.client()
+    assert verdict(client, "mina") == "allowed"
+    with fails("INVALID_ARGUMENT", "too old"):
+        verdict(client, "mina", resolved_objects=objects)
+    assert verdict(client, "vera", resolved_objects=objects) == "missing_permission"
+    for stream in (True, False):
+        async with server.async_client(stream=stream) as client:
+            with fails("INVALID_ARGUMENT", "too old"):
+                await client.check(
+                    Caller("mina"), "acme", "sendEmail", SUPPORT, resolved_objects=objects
+                )

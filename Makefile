@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+SERVERS := tests/mcp/third_party/.venv
 LISTEN ?= 127.0.0.1:50051
 GENERATED ?= service
 BIN := $(abspath $(VENV))/bin
@@ -7,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test soak conformance compat lint format proto bench lock
+.PHONY: help run test servers soak conformance compat lint format proto bench lock
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z]+:.*## /{printf "make %-11s %s\n", $$1, $$2}' Makefile
@@ -18,6 +19,8 @@ run: $(VENV)/.run ## Serve policies/ on LISTEN (127.0.0.1:50051)
 test: $(VENV)/.dev ## Run the tests; ARGS go to pytest
 	$(BIN)/pytest -n 3 --dist worksteal --ignore tests/release --ignore tests/protocol \
 	  -m "not soak" $(ARGS)
+
+servers: $(SERVERS)/.installed ## Install the PyPI servers that some tests put behind the proxy
 
 soak: $(VENV)/.dev ## Run the long tests that look for races: load, restarts and many edits
 	$(BIN)/pytest -n 3 --dist worksteal -m soak $(ARGS)
@@ -51,10 +54,11 @@ bench: $(VENV)/.dev ## Measure rolegate against its peers; ARGS go to the benchm
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
 COMPILE = $(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
-  --no-emit-package casbin pyproject.toml
-lock: ## Write the locks in .ci/ again from pyproject.toml (needs the venv of make test)
-	$(COMPILE) --all-extras --group dev -o .ci/requirements-dev.txt
-	$(COMPILE) -c .ci/requirements-dev.txt -o .ci/requirements-run.txt
+  --no-emit-package casbin
+lock: ## Write the locks in .ci/ again (needs the venv of make test)
+	$(COMPILE) pyproject.toml --all-extras --group dev -o .ci/requirements-dev.txt
+	$(COMPILE) pyproject.toml -c .ci/requirements-dev.txt -o .ci/requirements-run.txt
+	$(COMPILE) .ci/servers.in -o .ci/requirements-servers.txt
 
 # --no-deps keeps out the older `casbin` distribution; see docs/installing.md.
 $(VENV)/.run $(VENV)/.dev: $(VENV)/.%: .ci/requirements-%.txt pyproject.toml
@@ -63,4 +67,10 @@ $(VENV)/.run $(VENV)/.dev: $(VENV)/.%: .ci/requirements-%.txt pyproject.toml
 	@echo "Installing $< into $(VENV)"
 	@$(BIN)/pip install -qq --no-deps -r $<
 	@$(BIN)/pip install -qq --no-deps -e .
+	@touch $@
+
+$(SERVERS)/.installed: .ci/requirements-servers.txt
+	@$(PYTHON) -m venv --clear $(SERVERS)
+	@echo "Installing $< into $(SERVERS)"
+	@$(SERVERS)/bin/pip install -qq --no-deps --no-compile -r $<
 	@touch $@

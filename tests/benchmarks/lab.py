@@ -25,6 +25,11 @@ class Scale:
     crowd: int  # members of the one large workspace
     strangers: int  # calls with unknown names
 
+    @property
+    def novelties(self):
+        """Calls with unknown groups, or with new objects."""
+        return self.strangers // 5
+
     def size(self, name):
         """In workspaces."""
         sizes = {"small": max(self.workspaces // 100, 1), "large": self.workspaces * 10}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
 
-from tests.benchmarks import changes, extremes
+from tests.benchmarks import changes, extremes, groups
 from tests.benchmarks.meter import BATCH, IN_FLIGHT, milliseconds, run_pass
 from tests.benchmarks.workload import TOOLS, Check, Workload
 
@@ -156,6 +156,14 @@ SECTIONS = {
         "Tool lists, 32 in flight", warm("tools", IN_FLIGHT, 0.15), f"{_STORES} opa cerbos nothing"
     ),
     "size": Section("Policy size, in batches of 100", repeated, "files-small files files-large"),
+    "groups": Section(
+        "50 asserted groups and two objects, 32 in flight", groups.cost("check", IN_FLIGHT), "files"
+    ),
+    "group-batches": Section(
+        "50 asserted groups and two objects, in batches of 100",
+        groups.cost("batch", 4, BATCH),
+        "files",
+    ),
     "change": Section(
         "The first check after a member's role changes in SQL",
         changes.after_a_change,
@@ -194,4 +202,10 @@ SECTIONS = {
     "crowd": Section("The first answer in one large workspace", first_answer, "files"),
     "memory": Section("Memory, all warm", memory, "files opa opa-tuned cerbos", in_rounds=False),
     "strangers": Section("Memory under unknown names", strangers, "files", in_rounds=False),
+    "new-groups": Section(
+        "Memory under unknown groups", groups.unknown_groups, "files", in_rounds=False
+    ),
+    "new-objects": Section(
+        "Memory under new paths, URLs and recipients", groups.new_objects, "files", in_rounds=False
+    ),
 }

@@ -34,6 +34,10 @@ class Contender:
         some = {check.workspace: check for check in self.workload.every_address()}
         await run_pass(self, "check", list(some.values()), IN_FLIGHT)
 
+    def verdict(self, check):
+        """The answer that it must give."""
+        return oracle.verdict(self.workload, check)
+
     def megabytes(self):
         return sum(process.memory_info().rss for process in self.processes()) / 1e6
 

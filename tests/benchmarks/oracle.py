@@ -44,7 +44,7 @@ def compare(server, requests, answers):
         if isinstance(answer, list):
             answer, right = sorted(answer), sorted(tools(server.workload, request))
         else:
-            right = verdict(server.workload, request)
+            right = server.verdict(request)
             if isinstance(answer, bool):
                 right = right == "allowed"
         if answer != right:

@@ -86,7 +86,15 @@ def _verdict(response):
 
 @asynccontextmanager
 async def rolegate(
-    workload, home, *arguments, workers=1, token=None, postgres=None, keys=None, **settings
+    workload,
+    home,
+    *arguments,
+    workers=1,
+    token=None,
+    postgres=None,
+    keys=None,
+    kind=Rolegate,
+    **settings,
 ):
     server = Server(
         home,
@@ -114,7 +122,7 @@ async def rolegate(
                 break
         assert len(clients) == workers, "a worker takes no connections"
         admin = await cleanup.enter_async_context(server.async_client(timeout=PATIENCE))
-        yield Rolegate(workload, server.process.pid, list(clients.values()), postgres, keys, admin)
+        yield kind(workload, server.process.pid, list(clients.values()), postgres, keys, admin)
 
 
 def give_keys(workload, url):

@@ -38,6 +38,9 @@ COLUMNS = {
     "unshared_ms": "Its removal, ms",
     "ascii_cpu": "ASCII, server CPU, µs",
     "unicode_cpu": "Unicode, server CPU, µs",
+    "plain_cpu": "A plain check, server CPU, µs",
+    "groups_cpu": "Among 1,000 grants, µs",
+    "grants_cpu": "Among 100,000 grants, µs",
     "megabytes": "Resident, MB",
     "sizes": "Resident after each tenth of the calls, MB",
 }
@@ -74,6 +77,7 @@ def summarise(lab, trials, samples, not_run, load):
         "usual": scale.workspaces,
         "large": scale.size("large"),
         "big_crowd": scale.crowd * 10,
+        "novelties": scale.novelties,
         "hoard": scale.crowd * 2,
         "many_rules": scale.size("large") * RULES_IN_A_WORKSPACE,
         "rules": scale.workspaces * RULES_IN_A_WORKSPACE,

@@ -65,6 +65,17 @@ def _after_an_edit(name, size):
     return Target(title, f"edit {name} slowest_ms", f"edit {name} load_ms", 0.1)
 
 
+def _with_groups(how, section, bound):
+    plain, groups, grants = (f"{section} files {of}_cpu" for of in ("plain", "groups", "grants"))
+    yield Target(f"50 groups and two objects, against a plain check, {how}", groups, plain, bound)
+    yield Target("The same with 100 times the grants, against the usual", grants, groups, 1.2)
+
+
+def _memory_under(what, section):
+    title = f"Memory over {{novelties:,}} checks with {what}, peak against the first tenth"
+    return Target(title, f"{section} files growth", None, 1.05)
+
+
 _OPA = "checks opa cpu"
 _OURS = "checks files cpu"
 
@@ -98,6 +109,8 @@ TARGETS = [
         "{large:,} workspaces, against {usual:,}", "size files-large cpu", "size files cpu", 1.2
     ),
     Target("{rules:,} rules, against {few_rules:,}", "size files cpu", "size files-small cpu", 1.5),
+    *_with_groups("32 in flight", "groups", 2.5),
+    *_with_groups("in batches", "group-batches", 2.5),
     Target("Memory, against OPA", "memory files megabytes", "memory opa megabytes", 1),
     Target(
         "Memory, against OPA tuned for speed",
@@ -133,6 +146,8 @@ TARGETS = [
         None,
         1.05,
     ),
+    _memory_under("unknown groups", "new-groups"),
+    _memory_under("new objects", "new-objects"),
     Target("Checks with `--decision-log`, against without", "checks log cpu", _OURS, None),
     Target("Batches with it, against without", "batches log cpu", "batches files cpu", None),
     Target("Checks with `--metrics`, against without", "checks metrics cpu", _OURS, None),

@@ -110,6 +110,9 @@ TARGETS = [
     ),
     Target("{rules:,} rules, against {few_rules:,}", "size files cpu", "size files-small cpu", 1.5),
     *_with_groups("32 in flight", "groups", 2.5),
+    Target(
+        "50 groups and two objects, against the usual mix", "groups files groups_cpu", _OURS, None
+    ),
     *_with_groups("in batches", "group-batches", 2.5),
     Target("Memory, against OPA", "memory files megabytes", "memory opa megabytes", 1),
     Target(

@@ -4,13 +4,17 @@ from random import Random
 
 from hypothesis import given, settings
 
-from rolegate.analysis.diff import AddressChange, compare
+from rolegate.analysis.changes import GrantChange
+from rolegate.analysis.diff import compare
+from rolegate.analysis.subjects import Subject
 from rolegate.decision.decide import decide
 from rolegate.model.addresses import patterns_over
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry
+from rolegate.model.objects import TYPES
 from rolegate.model.request import Request
 from rolegate.model.rules import AddressGrant, Membership, PermissionGrant
+from tests.analysis import companies
 from tests.support import small_policies as small
 
 ASKED = list(product([*small.USERS, "stranger"], [*small.WORKSPACES, "elsewhere"]))
@@ -38,17 +42,20 @@ def answers(catalog, rules):
 def claimed(diff, members):
     """The answers that a diff says are gained, and those lost."""
     gained, lost = [], []
-    groups = [(change, [(w.user, w.workspace) for w in people]) for change, people in diff.tools]
-    for change, people in (*groups, (diff.non_members, set(ASKED) - members)):
+    sections = {"tools": [], "addresses": []}
+    for effect, people in diff.effects:
+        names = [(who.subject.name, who.workspace) for who in people]
+        sections[effect.section].append((effect.change, names))
+    for change, people in (*sections["tools"], (diff.non_members, set(ASKED) - members)):
         gained += [(*who, *entry) for who in people for entry in change.gained]
         lost += [(*who, *entry) for who in people for entry in change.lost]
-    for changes, people in diff.addresses:
+    for changes, people in sections["addresses"]:
         for who, change, address in product(people, changes, small.ADDRESSES):
             over = set(patterns_over(address))
             if change.pattern in over and not over & set(change.excepted):
                 before, after = GIVES[change.before], GIVES[change.after]
-                gained += [(who.user, who.workspace, address, a) for a in after - before]
-                lost += [(who.user, who.workspace, address, a) for a in before - after]
+                gained += [(*who, address, a) for a in after - before]
+                lost += [(*who, address, a) for a in before - after]
     return sorted(gained), sorted(lost)
 
 
@@ -71,6 +78,72 @@ def test_diff_equals_the_difference_found_by_asking_every_question(seed):
         assert diff.different == (before != after)
 
 
+def reach(policy, caller, at):
+    """The tools that `decide` lets the caller use, and the values that it lets them resolve."""
+    tools = {**policy.catalog.tools, "probe": Entry("probe", ())}
+    policy = replace(policy, at=at, catalog=replace(policy.catalog, tools=tools))
+
+    def allows(tool, *resolved):
+        call = Request(caller, "acme", tool, {}, resolved, selectors=None, confirmed=True)
+        return decide(policy, call).allowed
+
+    uses = [(k, v, a) for k in companies.VALUES for v in companies.VALUES[k] for a in small.ACCESS]
+    return {*filter(allows, small.TOOLS), *(use for use in uses if allows("probe", use))}
+
+
+def told(diff, catalog, subject, at, conditional):
+    """What a diff says that one person or group gains and loses at an instant."""
+    gained, lost = set(), set()
+    for effect, people in diff.effects:
+        lasts = (effect.start or at) <= at and (effect.until is None or at < effect.until)
+        if not lasts or effect.conditional != conditional:
+            continue
+        if all(who.subject != subject for who in people):
+            continue
+        if effect.section == "tools":
+            gained |= {entry.name for entry in effect.change.gained}
+            lost |= {entry.name for entry in effect.change.lost}
+            continue
+        for change in effect.change:
+            for value in companies.VALUES[change.kind]:
+                over = set(catalog.type_of(change.kind).patterns_over(value))
+                if change.pattern in over and not over & set(change.excepted):
+                    before, after = GIVES[change.before], GIVES[change.after]
+                    gained |= {(change.kind, value, access) for access in after - before}
+                    lost |= {(change.kind, value, access) for access in before - after}
+    return gained, lost
+
+
+@settings(max_examples=150)
+@given(small.seeds)
+def test_diff_tells_every_gain_and_loss_with_any_groups_at_any_instant(seed):
+    random = Random(seed)
+    catalog, rules = companies.some_catalog(random), companies.some_rules(random)
+    old, new = (companies.build(catalog, r) for r in (rules, companies.edited(random, rules)))
+
+    diff = compare(old, new)
+
+    instants = [companies.NOW, companies.SOON, companies.LATER]
+    for user, groups, at in product([*companies.USERS, "stranger"], companies.ASSERTED, instants):
+        before, after = (reach(policy, Caller(user, groups=groups), at) for policy in (old, new))
+        found = after - before, before - after
+        parts = [Subject(user)] * (user != "stranger") + [Subject(g, True) for g in groups]
+        if len(parts) == 1:
+            assert told(diff, catalog, parts[0], at, conditional=False) == found
+            continue
+        said = [told(diff, catalog, part, at, c) for part in parts for c in (False, True)]
+        members = [
+            policy.member(user, "acme", groups)
+            for policy in (replace(old, at=at), replace(new, at=at))
+        ]
+        if bool(members[0]) == bool(members[1]):
+            for side in (0, 1):
+                assert found[side] <= set().union(*(pair[side] for pair in said))
+        else:  # a role has come or gone, and with it the use of grants that did not change
+            moved = [who for _, people in diff.effects for who in people if who.subject in parts]
+            assert moved or not any(found)
+
+
 CATALOG = Catalog({"x": "X", "y": "Y"}, {"t": Entry("t", ("x",), (("from", "write"),))})
 RULES = [PermissionGrant("A", "*", "*"), Membership("ana", "A", "acme")]
 
@@ -87,8 +160,8 @@ def test_a_line_that_gives_what_is_already_given_is_no_difference():
 
 def test_a_wider_grant_names_the_addresses_that_were_held_already():
     diff = compare(with_addresses(("1@a.example", "write")), with_addresses(("*", "write")))
-    [(changes, _)] = diff.addresses
-    assert changes == (AddressChange("*", None, "write", ("1@a.example",)),)
+    [(effect, _)] = diff.effects
+    assert effect.change == (GrantChange("*", None, "write", ("1@a.example",)),)
 
 
 def test_a_catalog_change_that_moves_no_list_is_still_a_difference():
@@ -96,7 +169,10 @@ def test_a_catalog_change_that_moves_no_list_is_still_a_difference():
     for changed in (
         replace(CATALOG, tools={"t": Entry("t", ("x",))}),
         replace(CATALOG, tools={"t": Entry("t", ("y",), (("from", "write"),))}),
+        replace(CATALOG, tools={"t": replace(CATALOG.tools["t"], confirm=True)}),
+        replace(CATALOG, groups=True),
+        replace(CATALOG, objects={"file": TYPES["path"]}),
         replace(CATALOG, read_only=frozenset({"x"})),
     ):
         diff = compare(old, small.build(changed, RULES))
-        assert diff.different and not diff.tools
+        assert diff.different and not diff.effects

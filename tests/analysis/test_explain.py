@@ -6,15 +6,15 @@ from hypothesis import given, settings
 
 from rolegate.analysis.explain import explain
 from rolegate.analysis.remedies import remedies
-from rolegate.analysis.who_can import entries_by_role, who_can
+from rolegate.analysis.subjects import Subject
+from rolegate.analysis.who_can import Target, entries_by_role, who_can
 from rolegate.decision.decide import decide, why_hidden
 from rolegate.model.callers import Caller, Credential
 from rolegate.model.request import Request
-from rolegate.model.rules import Membership, PermissionGrant
+from rolegate.model.rules import Membership
+from tests.analysis import companies
+from tests.analysis.companies import SPARE
 from tests.support import small_policies as small
-
-# Makes every role exist, and opens no tool.
-SPARE = {PermissionGrant(role, "*", "spare") for role in small.ROLES}
 
 
 def some_policy(seed):
@@ -74,7 +74,8 @@ def test_who_can_names_exactly_those_whose_call_is_allowed(seed):
     bound = [tool for tool in policy.catalog.tools.values() if tool.addresses]
     for tool, workspace, address in product(bound, policy.workspaces, small.ADDRESSES):
         arguments = {"from": address, "box": address}
-        assert [able.user for able in who_can(policy, tool, workspace, address)] == [
+        found = who_can(policy, tool, workspace, Target("address", address))
+        assert [able.subject.name for able in found] == [
             u
             for u in small.USERS
             if decide(policy, Request(Caller(u), workspace, tool.name, arguments))
@@ -93,3 +94,63 @@ def test_a_role_reaches_what_a_new_member_with_that_role_would(seed):
                 for name, tool in catalog.tools.items()
                 if not why_hidden(joined, Caller("dee"), workspace, tool)
             }
+
+
+def some_company(seed):
+    random = Random(seed)
+    catalog, rules = companies.some_catalog(random), companies.some_rules(random)
+    return random, catalog, rules, companies.build(catalog, rules)
+
+
+@settings(max_examples=80)
+@given(small.seeds)
+def test_steps_citations_and_remedies_hold_with_groups_objects_and_expiry(seed):
+    random, catalog, rules, policy = some_company(seed)
+    for _ in range(8):
+        caller = Caller(random.choice(companies.USERS), groups=random.choice(companies.ASSERTED))
+        given = {k: random.choice([*values, None]) for k, values in companies.VALUES.items()}
+        call = Request(caller, "acme", random.choice(small.TOOLS), given, selectors=None)
+        call.confirmed = random.random() < 0.7
+        decision = decide(policy, call, traced=True)
+        found, ways = list(explain(policy, decision)), remedies(policy, decision)
+        cited = {rule for finding in found for rule in finding.rules}
+        assert cited <= rules
+        assert all(finding.passed for finding in found) == decision.allowed
+        if decision.allowed:
+            assert decide(companies.build(catalog, cited | SPARE), call)
+            continue
+        assert bool(ways) == (
+            decision.refusal.code not in ("tool_disabled", "confirmation_required")
+        )
+        for way in ways:
+            mended = companies.build(catalog, rules | set(way.rules))
+            assert way.sufficient == decide(mended, call).allowed
+            assert decide(mended, replace(call, confirmed=True)) and not way.wide_patterns
+
+
+@settings(max_examples=60)
+@given(small.seeds)
+def test_who_can_leaves_out_nobody_who_could_and_says_until_when(seed):
+    random, catalog, _, policy = some_company(seed)
+    people = {Subject(user): Caller(user) for user in companies.USERS}
+    groups = {Subject(g, True): Caller("stranger", groups=[g]) for g in companies.GROUPS}
+    for tool in catalog.tools.values():
+        kind = random.choice(sorted(companies.VALUES))
+        target = Target(kind, random.choice(companies.VALUES[kind]))
+
+        def can(caller, at=companies.NOW, tool=tool, target=target):
+            arguments, resolved = dict([target]), [(*target, "read")]
+            call = Request(caller, "acme", tool.name, arguments, resolved, selectors=None)
+            return decide(replace(policy, at=at), replace(call, confirmed=True))
+
+        found = who_can(policy, tool, "acme", target)
+        assert {one.subject: one.until for one in found if not one.conditional} == {
+            subject: next(
+                (t for t in (companies.SOON, companies.LATER) if not can(caller, t)), None
+            )
+            for subject, caller in (people | groups).items()
+            if can(caller)
+        }
+        for user, asserted in product(companies.USERS, companies.ASSERTED):
+            parts = {Subject(user), *(Subject(group, True) for group in asserted)}
+            assert parts & {one.subject for one in found} or not can(Caller(user, groups=asserted))

@@ -1,73 +1,101 @@
 """Who gains and who loses what between two policies, found by asking both.
 
-People whose access changes in the same way are one group, whatever their workspace.
+A caller holds the sum of what they and their asserted groups hold, and that changes only when a
+line ends. So each person and each group is compared alone, at present and at each such instant.
+Those whose access changes in the same way share one effect, whatever their workspace.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from datetime import UTC, datetime
+from functools import cache
+from itertools import groupby
+from typing import Literal, NamedTuple
 
-from rolegate.analysis.who_can import NOBODY, access_to, entry_names
+from rolegate.analysis.changes import (
+    GrantChange,
+    ToolChange,
+    grant_changes,
+    partial_change,
+    tool_change,
+)
+from rolegate.analysis.subjects import Subject, ends_of, place_of, roles_of, subjects_in
 from rolegate.decision.compiler import compile_policy
-from rolegate.decision.listing import ListingCache
 from rolegate.decision.member import Member
 from rolegate.decision.policy import Policy
-from rolegate.decision.roles import RoleSet
-from rolegate.model.addresses import READ, WRITE, Access, patterns_over
-from rolegate.model.callers import Caller
+from rolegate.decision.workspace import Workspace
 from rolegate.model.catalog import KINDS, Catalog, Entry, EntryName
-from rolegate.model.names import ANY
 from rolegate.model.objects import ADDRESS
 
 Roles = tuple[str, ...]
-_RANK = {None: 0, READ: 1, WRITE: 2}
+Section = Literal["tools", "addresses", "objects"]
+Change = ToolChange | tuple[GrantChange, ...]
 
 
-class AffectedMember(NamedTuple):
+class Affected(NamedTuple):
     workspace: str
-    user: str
+    subject: Subject
     before: Roles  # none for someone who is not a member
     after: Roles
 
 
-class ToolChange(NamedTuple):
-    gained: tuple[EntryName, ...] = ()
-    lost: tuple[EntryName, ...] = ()
-
-
-class AddressChange(NamedTuple):
-    """Access to each address that `pattern` covers, apart from those that `excepted` cover."""
-
-    pattern: str
-    before: Access | None
-    after: Access | None
-    excepted: tuple[str, ...] = ()
+class Effect(NamedTuple):
+    section: Section
+    change: Change
+    # It takes a role or a grant from elsewhere, such as an asserted group, to matter.
+    conditional: bool = False
+    start: datetime | None = None  # if not at once
+    until: datetime | None = None
 
     @property
-    def gain(self) -> bool:
-        return _RANK[self.after] > _RANK[self.before]
+    def gains(self) -> bool:
+        if isinstance(self.change, ToolChange):
+            return bool(self.change.gained or self.change.joined)
+        return any(change.gain for change in self.change)
+
+    @property
+    def loses(self) -> bool:
+        if isinstance(self.change, ToolChange):
+            return bool(self.change.lost or self.change.left)
+        return not all(change.gain for change in self.change)
 
 
 class EntryChange(NamedTuple):
-    """What an entry needs matters even if no role's reach changes: to scopes, and to addresses."""
+    """What an entry needs matters even if no role's reach changes: to scopes, and to arguments."""
 
     entry: EntryName
     before: Entry | None
     after: Entry | None
 
 
+class KindChange(NamedTuple):
+    kind: str
+    before: str | None  # the name of its type
+    after: str | None
+
+
+class EndChange(NamedTuple):
+    """A role or a group that is held under both policies, but not for as long."""
+
+    workspace: str
+    subject: Subject
+    held: str  # "role:NAME" or "group:NAME"
+    before: datetime | None
+    after: datetime | None
+
+
 @dataclass(slots=True)
 class Diff:
     catalog: list[EntryChange] = field(default_factory=list)
+    kinds: list[KindChange] = field(default_factory=list)
+    groups: bool | None = None  # the catalog's new setting, if it has changed
     read_only_added: list[str] = field(default_factory=list)
     read_only_removed: list[str] = field(default_factory=list)
     # For anyone who is a member under neither policy, in any workspace.
     non_members: ToolChange = field(default_factory=ToolChange)
-    tools: list[tuple[ToolChange, list[AffectedMember]]] = field(default_factory=list)
-    addresses: list[tuple[tuple[AddressChange, ...], list[AffectedMember]]] = field(
-        default_factory=list
-    )
+    effects: list[tuple[Effect, list[Affected]]] = field(default_factory=list)
+    ends: list[EndChange] = field(default_factory=list)
 
     @property
     def different(self) -> bool:
@@ -75,98 +103,139 @@ class Diff:
 
 
 def compare(old: Policy | None, new: Policy) -> Diff:
-    """Groups with a gain come first, and then the larger. None allows nothing."""
+    """Effects with a gain come first, and then the certain and the larger. None allows nothing."""
     old = old or compile_policy(Catalog({}, {}), (), new.enforcers)
-    catalog = list(_catalog_changes(old.catalog, new.catalog))
-    same_everywhere = not catalog and old.shared.same_as(new.shared)
-    tool_change = _ToolChanges(old, new)
-    tools: defaultdict[tuple[ToolChange, tuple[Roles, Roles] | None], list[AffectedMember]] = (
-        defaultdict(list)
+    was, now = old.catalog, new.catalog
+    diff = Diff(
+        list(_entry_changes(was, now)),
+        list(_kind_changes(was, now)),
+        None if was.groups == now.groups else now.groups,
+        sorted(now.read_only - was.read_only),
+        sorted(was.read_only - now.read_only),
+        tool_change(was, None, now, None),
     )
-    addresses: defaultdict[tuple[AddressChange, ...], list[AffectedMember]] = defaultdict(list)
-
+    comparison = _Comparison(old, new, not diff.catalog and old.shared.same_as(new.shared))
     for workspace in sorted(old.workspaces.keys() | new.workspaces.keys()):
-        places = [p.workspaces[workspace] for p in (old, new) if workspace in p.workspaces]
-        same_roles = same_everywhere and places[0].definitions.same_as(places[-1].definitions)
-        for user in sorted(places[0].people.keys() | places[-1].people.keys()):
-            was, now = old.member(user, workspace), new.member(user, workspace)
-            if was is None and now is None:
+        comparison.add((place_of(old, workspace), place_of(new, workspace)))
+    diff.ends = comparison.ends
+    diff.effects = sorted(
+        ((effect, people) for (effect, _), people in comparison.affected.items()),
+        key=lambda x: (not x[0].gains, x[0].conditional, x[0].start is not None, -len(x[1])),
+    )
+    return diff
+
+
+_Places = tuple[Workspace, Workspace]
+
+
+class _Comparison:
+    def __init__(self, old: Policy, new: Policy, same_everywhere: bool) -> None:
+        self.affected: defaultdict[tuple[Effect, object], list[Affected]] = defaultdict(list)
+        self.ends: list[EndChange] = []
+        self._old, self._new = old.catalog, new.catalog
+        self._at = new.at or old.at or datetime.now(UTC)
+        self._same_everywhere = same_everywhere
+        # These depend on the two sets of roles alone, which most members share.
+        self._tools = cache(lambda was, now: tool_change(self._old, was, self._new, now))
+        self._partial = cache(lambda was, now: partial_change(self._old, was, self._new, now))
+
+    def add(self, places: _Places) -> None:
+        old, new = places
+        same_roles = self._same_everywhere and old.definitions.same_as(new.definitions)
+        read_alike = self._old.reads_rules_as(self._new)
+        edited_groups = set()
+        for subject in subjects_in(*places):  # the groups come first
+            name = [str(subject)]
+            edited = not read_alike or set(old.rules_of(name)) != set(new.rules_of(name))
+            if edited and subject.is_group:
+                edited_groups.add(subject.name)
+            if not edited and same_roles and not edited_groups:
                 continue
-            who = AffectedMember(workspace, user, _roles(was), _roles(now))
-            moved = who.before != who.after
-            if (moved or not same_roles) and any(change := tool_change(user, workspace)):
-                tools[change, (who.before, who.after) if moved else None].append(who)
-            if changes := _address_changes(old, was, new, now):
-                addresses[changes].append(who)
+            was, now = (subject.member(place, self._at) for place in places)
+            if edited:
+                self.ends += _end_changes(new.name, subject, was, now)
+            edited = edited or not edited_groups.isdisjoint(now.groups)
+            if edited or not same_roles:
+                self._follow(places, subject, ends_of(was, now), edited)
 
-    return Diff(
-        catalog,
-        sorted(new.catalog.read_only - old.catalog.read_only),
-        sorted(old.catalog.read_only - new.catalog.read_only),
-        tool_change(NOBODY, NOBODY),
-        sorted(
-            ((change, people) for (change, _), people in tools.items()),
-            key=lambda group: (not group[0].gained, -len(group[1])),
-        ),
-        sorted(
-            addresses.items(), key=lambda group: (not any(c.gain for c in group[0]), -len(group[1]))
-        ),
-    )
+    def _follow(
+        self, places: _Places, subject: Subject, ends: list[datetime], edited: bool
+    ) -> None:
+        """Notes each effect once for the whole time that it lasts."""
+        has_groups = any(place.groups.by_name for place in places)
+        periods: list[tuple[datetime | None, datetime | None, Affected, list[Effect]]] = []
+        for start, until in zip([None, *ends], [*ends, None], strict=True):
+            was, now = (subject.member(place, start or self._at) for place in places)
+            who = Affected(places[0].name, subject, was.roles, now.roles)
+            effects = [
+                *self._tool_effects(was, now, has_groups),
+                *(self._grant_effects(was, now, has_groups) if edited else ()),
+            ]
+            periods.append((start, until, who, effects))
+        for effect in dict.fromkeys(e for *_, effects in periods for e in effects):
+            for holds, run in groupby(periods, lambda period: effect in period[3]):  # noqa: B023
+                if holds:
+                    (start, until, who, _), *rest = run
+                    timed = effect._replace(start=start, until=rest[-1][1] if rest else until)
+                    moved = effect.section == "tools" and who.before != who.after
+                    self.affected[timed, moved and (who.before, who.after)].append(who)
 
+    def _tool_effects(self, was: Member, now: Member, has_groups: bool) -> Iterator[Effect]:
+        if not (was.roles or now.roles):
+            return
+        roles = roles_of(was), roles_of(now)
+        if any(change := self._tools(*roles)):
+            yield Effect("tools", change)
+        if has_groups and any(change := self._partial(*roles)):
+            yield Effect("tools", change, conditional=True)
 
-def _roles(member: Member | None) -> Roles:
-    return member.roles if member else ()
-
-
-class _ToolChanges:
-    """Compares two lists once for each pair of role sets, on which alone they depend."""
-
-    def __init__(self, old: Policy, new: Policy) -> None:
-        self._policies = old, new
-        self._lists = ListingCache(lambda listed: set(entry_names(listed)))
-        self._known: dict[tuple[RoleSet | None, ...], ToolChange] = {}
-
-    def __call__(self, user: str, workspace: str) -> ToolChange:
-        members = (policy.member(user, workspace) for policy in self._policies)
-        key = tuple(member.role_set() if member else None for member in members)
-        if key not in self._known:
-            was, now = (self._lists.get(p, Caller(user), workspace) for p in self._policies)
-            self._known[key] = ToolChange(_ordered(now - was), _ordered(was - now))
-        return self._known[key]
-
-
-def _ordered(some: set[EntryName]) -> tuple[EntryName, ...]:
-    return tuple(sorted(some, key=lambda entry: (KINDS.index(entry.kind), entry.name)))
-
-
-def _address_changes(
-    old: Policy, was: Member | None, new: Policy, now: Member | None
-) -> tuple[AddressChange, ...]:
-    before, after = (member.granted().get(ADDRESS, {}) if member else {} for member in (was, now))
-    if before == after:
-        return ()
-    # Asking about a pattern asks about every address under it that no narrower grant names.
-    moves = {p: (access_to(old, was, p), access_to(new, now, p)) for p in before | after}
-    excepted: dict[str, list[str]] = {}
-    for pattern in sorted(moves, key=lambda p: (p != ANY, not p.startswith(ANY), p)):
-        wider = next((p for p in patterns_over(pattern) if p != pattern and p in excepted), None)
-        if wider is None or moves[wider] != moves[pattern]:
-            excepted[pattern] = []
-            if wider is not None:
-                excepted[wider].append(pattern)
-    return tuple(
-        AddressChange(pattern, *moves[pattern], tuple(narrower))
-        for pattern, narrower in excepted.items()
-        if moves[pattern][0] != moves[pattern][1]
-    )
+    def _grant_effects(self, was: Member, now: Member, has_groups: bool) -> Iterator[Effect]:
+        old, new = self._old, self._new
+        certain = grant_changes(
+            (old, was if was.roles else None), (new, now if now.roles else None)
+        )
+        yield from _by_section(certain, conditional=False)
+        if has_groups and not (was.roles and now.roles):
+            # Without a role of their own, their grants count as soon as a group brings one.
+            changes = grant_changes((old, was), (new, now))
+            unsaid = [change for change in changes if not (now if change.gain else was).roles]
+            yield from _by_section(unsaid, conditional=True)
 
 
-def _catalog_changes(old: Catalog, new: Catalog) -> Iterator[EntryChange]:
-    def needs(entry: Entry | None) -> object:
-        return entry and (set(entry.requires), set(entry.addresses))
+def _by_section(changes: list[GrantChange], conditional: bool) -> Iterator[Effect]:
+    if addresses := tuple(change for change in changes if change.kind == ADDRESS):
+        yield Effect("addresses", addresses, conditional)
+    if objects := tuple(change for change in changes if change.kind != ADDRESS):
+        yield Effect("objects", objects, conditional)
+
+
+def _end_changes(workspace: str, subject: Subject, was: Member, now: Member) -> list[EndChange]:
+    def ends(member: Member) -> dict[str, datetime | None]:
+        own = [line for line in member.holdings() if line.user == str(subject)]
+        own.sort(key=lambda line: (line.until is None, line.until))  # the longest counts
+        return {line.cells()[2]: line.until for line in own}
+
+    before, after = ends(was), ends(now)
+    return [
+        EndChange(workspace, subject, held, before[held], after[held])
+        for held in sorted(before.keys() & after.keys())
+        if before[held] != after[held]
+    ]
+
+
+def _entry_changes(old: Catalog, new: Catalog) -> Iterator[EntryChange]:
+    def needs(e: Entry | None) -> object:
+        return e and (set(e.requires), set(e.addresses), set(e.objects), e.confirm, e.disabled)
 
     for kind in KINDS:
         before, after = old.section(kind), new.section(kind)
         for name in sorted(before.keys() | after.keys()):
             if needs(before.get(name)) != needs(after.get(name)):
                 yield EntryChange(EntryName(kind, name), before.get(name), after.get(name))
+
+
+def _kind_changes(old: Catalog, new: Catalog) -> Iterator[KindChange]:
+    for kind in sorted(old.objects.keys() | new.objects.keys()):
+        before, after = (c.objects[kind].name if kind in c.objects else None for c in (old, new))
+        if before != after:
+            yield KindChange(kind, before, after)

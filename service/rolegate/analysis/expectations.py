@@ -1,8 +1,9 @@
 """Finds where a policy disagrees with an admin's expectations."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from rolegate.analysis.subjects import Subject, place_of
 from rolegate.decision.decide import decide, why_hidden
 from rolegate.decision.policy import Policy
 from rolegate.model.catalog import KINDS, EntryName
@@ -19,10 +20,11 @@ from rolegate.model.spelling import Speller, with_hint
 class Failure:
     line: int
     message: str
-    rules: tuple[Rule, ...] = ()  # those that allowed what should have been refused
+    rules: tuple[Rule, ...] = ()  # those that allowed what should have been refused, or have ended
 
 
 def failures(policy: Policy, expected: Expectation) -> list[Failure]:
+    policy = replace(policy, at=expected.at or policy.at)
     # With the wrong idea of who is a member, every other failure would only repeat that one.
     if found := list(_wrong_caller(policy, expected)):
         return found
@@ -30,13 +32,26 @@ def failures(policy: Policy, expected: Expectation) -> list[Failure]:
 
 
 def _wrong_caller(policy: Policy, expected: Expectation) -> Iterator[Failure]:
-    """A misspelt user or scope is refused everything, and must not pass for that reason."""
+    """A misspelt user, group or scope is refused everything, and must not pass for that reason."""
     user, workspace = expected.caller.user, expected.workspace
-    member = policy.member(user, workspace)
-    if member is None and expected.member:
+    place, groups = place_of(policy, workspace), expected.caller.groups
+    try:
+        policy.member_for(expected.caller, workspace)
+    except Malformed as error:
+        yield Failure(expected.line, f"{error}; name a group in asserted_groups")
+        return
+    member = Subject(user).member(place, policy.at, groups)
+    for group in groups if expected.member else ():
+        if group not in member.groups:
+            match = Speller().did_you_mean(group, place.groups.by_name)
+            message = f"no line gives the group {quoted(group)} anything in {workspace}"
+            yield Failure(expected.line, with_hint(message, match))
+    if expected.member and not member.roles:
         message = f"{user} is not a member of {workspace}; if that is meant, write member = false"
-        yield Failure(expected.line, message)
-    elif member is not None and not expected.member:
+        ended = tuple(member.holdings(ended=True))
+        message += ", or give `at` an instant before a line below ended" if ended else ""
+        yield Failure(expected.line, message, ended)
+    elif member.roles and not expected.member:
         roles = " and ".join(member.roles)
         yield Failure(
             expected.line, f"{user} should not be a member of {workspace}, but is {roles}"

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Literal, NamedTuple
 
+from rolegate.analysis.subjects import place_of
 from rolegate.decision.policy import Policy
 from rolegate.decision.refusals import flaw_in
-from rolegate.model import limits
+from rolegate.model import expiry, limits
 from rolegate.model.catalog import Entry
 from rolegate.model.decision import (
     CatalogStep,
+    ConfirmationStep,
     CredentialStep,
     Decision,
     MembershipStep,
@@ -17,14 +19,27 @@ from rolegate.model.decision import (
     ScopeStep,
     UseStep,
 )
-from rolegate.model.names import quoted
+from rolegate.model.names import GROUP_PREFIX, quoted
+from rolegate.model.objects import ADDRESS
 from rolegate.model.request import Request
-from rolegate.model.rules import Rule
+from rolegate.model.rules import Grant, GroupMembership, Holding, Membership, Rule
 from rolegate.model.spelling import Speller, with_hint
+from rolegate.model.wording import some_of
+
+About = Literal[
+    "credential",
+    "catalog",
+    "membership",
+    "permission",
+    "scope",
+    "address",
+    "object",
+    "confirmation",
+]
 
 
 class Finding(NamedTuple):
-    about: Literal["credential", "catalog", "membership", "permission", "scope", "address"]
+    about: About
     passed: bool
     words: str
     rules: tuple[Rule, ...]
@@ -32,8 +47,10 @@ class Finding(NamedTuple):
 
 def explain(policy: Policy, decision: Decision) -> Iterator[Finding]:
     """A finding for each step of a traced decision. `policy` gives labels and spelling hints."""
-    request = decision.request
+    request, entry = decision.request, decision.entry
     is_member = all(step.passed for step in decision.trace if isinstance(step, MembershipStep))
+    # A public tool whose optional arguments are all absent needs no member.
+    needs_member = any(isinstance(s, UseStep) for s in decision.trace) or (entry and entry.requires)
     for step in decision.trace:
         found = partial(Finding, passed=step.passed, rules=step.rules)
         match step:
@@ -42,37 +59,70 @@ def explain(policy: Policy, decision: Decision) -> Iterator[Finding]:
                 words = refusal.sentence if refusal else "the key or app may be used here"
                 yield found("credential", words=words)
             case CatalogStep():
-                yield found("catalog", words=_catalog(policy, request, decision.entry))
-            case MembershipStep():
-                yield found("membership", words=_membership(policy, request, step))
+                yield found("catalog", words=_catalog(policy, request, entry))
+            case MembershipStep() if needs_member:
+                words = "; ".join(_membership(policy, request, step))
+                yield found("membership", words=words, rules=step.rules + step.expired)
             case PermissionStep():
                 yield found("permission", words=_permission(policy, step))
             case ScopeStep():
                 words = f"{step.permission} is {'' if step.passed else 'not '}in the scopes"
                 yield found("scope", words=words)
             case UseStep():
-                yield found("address", words=_address(request.caller.user, step, is_member))
+                about: About = "address" if step.use.kind == ADDRESS else "object"
+                yield found(about, words=_use(request.caller.user, step, is_member))
+            case ConfirmationStep():
+                words = f"the person has {'' if step.passed else 'not '}confirmed this call"
+                yield found("confirmation", words=words)
 
 
 def _catalog(policy: Policy, request: Request, entry: Entry | None) -> str:
     if entry is None:
         hint = Speller().did_you_mean(request.name, policy.catalog.section(request.kind))
         return with_hint(f"the catalog has no {request.kind} {quoted(request.name)}", hint)
+    if entry.disabled:
+        return f"{entry.name} is disabled for everyone: {entry.disabled}"
     needs = f"requires {' and '.join(entry.requires)}" if entry.requires else "is public"
     return f"{entry.name} {needs}"
 
 
-def _membership(policy: Policy, request: Request, step: MembershipStep) -> str:
-    user, workspace = request.caller.user, request.workspace
+def _membership(policy: Policy, request: Request, step: MembershipStep) -> Iterator[str]:
+    """Clauses: the roles, and then the groups and the dates that bear on them."""
+    caller, workspace = request.caller, request.workspace
+    user, place = caller.user, place_of(policy, workspace)
     if step.passed:
-        return f"{user} is {' and '.join(step.roles)} in {workspace}"
-    words = f"{user} has no role in {workspace}"
-    place = policy.workspaces.get(workspace)
-    if place is None:
+        roles = " and ".join(role + _through(user, role, step) for role in step.roles)
+        yield f"{user} is {roles} in {workspace}"
+    elif workspace not in policy.workspaces:
         hint = Speller().did_you_mean(workspace, policy.workspaces)
-        return with_hint(f"{words}, which no rule names", hint)
-    hint = "" if user in place.people else Speller().did_you_mean(user, place.people)
-    return with_hint(words, hint)
+        yield with_hint(f"{user} has no role in {workspace}, which no rule names", hint)
+        return
+    else:
+        known = user in place.people or caller.groups
+        hint = "" if known else Speller().did_you_mean(user, place.people)
+        yield with_hint(f"{user} has no role in {workspace}", hint)
+
+    for verb, lines in (("holds", step.rules), ("held", step.expired)):
+        for line in lines:
+            if isinstance(line, Holding) and line.until:
+                yield f"{line.user} {verb} {line.cells()[2]} until {expiry.written(line.until)}"
+    if caller.groups and not policy.catalog.groups:
+        yield "asserted groups count only if the catalog has groups = true"
+    elif unknown := [group for group in caller.groups if group not in step.groups]:
+        hint = Speller().did_you_mean(unknown[0], place.groups.by_name)
+        named = some_of([GROUP_PREFIX + group for group in unknown], 3)
+        yield with_hint(f"no line gives anything to {named}", hint)
+
+
+def _through(user: str, role: str, step: MembershipStep) -> str:
+    holders = {
+        line.user for line in step.rules if isinstance(line, Membership) and line.role == role
+    }
+    if user in holders:
+        return ""
+    stored = {GROUP_PREFIX + line.group for line in step.rules if isinstance(line, GroupMembership)}
+    groups = (group if group in stored else f"the asserted {group}" for group in sorted(holders))
+    return f" (through {' and '.join(groups)})"
 
 
 def _permission(policy: Policy, step: PermissionStep) -> str:
@@ -82,23 +132,29 @@ def _permission(policy: Policy, step: PermissionStep) -> str:
     return f"no line grants {what} to {' or '.join(step.roles)}"
 
 
-def _address(user: str, step: UseStep, is_member: bool) -> str:
-    use = step.use
+def _use(user: str, step: UseStep, is_member: bool) -> str:
+    use, argument = step.use, quoted(str(step.use.argument))
+    is_address = use.kind == ADDRESS
+    what = use.value if is_address else f"the {use.kind} {use.value}"
+    holders = [line.user for line in step.rules if isinstance(line, Grant)]
+    through = f" (through {holders[0]})" if holders and user not in holders else ""
     match step.obstacle:
         case None:
-            return f"{user} may {use.access} {use.value}"
-        case "absent":
-            return f"the argument {quoted(str(use.argument))} must name an address to {use.access}"
-        case "invalid":
+            return f"{user} may {use.access} {what}{through}"
+        case "absent" | "unstated":
+            one = "an address" if is_address else f"the {use.kind}"
+            return f"the argument {argument} must name {one} to {use.access}"
+        case "invalid" if not use.selected and is_address:
             return f"{quoted(str(use.given))} is not exactly one address"
-        case "too many":
-            return f"the argument {quoted(str(use.argument))} has over {limits.ADDRESSES} addresses"
+        case "too many" if not use.selected:
+            return f"the argument {argument} has over {limits.ADDRESSES} addresses"
         case "not on the allowlist":
-            return f"{use.value} is not on the allowlist of the key or app"
+            return f"{what} is not on the allowlist of the key or app"
         case "read only":
-            return f"{user} may only read {use.value}"
+            return f"{user} may only read {what}{through}"
         case "not granted":
             if is_member:
-                return f"no line grants {use.value} to {user}"
-            return f"{use.value} is not granted: an address counts only for a member"
+                return f"no line grants {what} to {user}"
+            one = "an address" if is_address else "an object"
+            return f"{what} is not granted: {one} counts only for a member"
     return flaw_in(use)

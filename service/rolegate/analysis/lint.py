@@ -2,24 +2,32 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 
+from rolegate.analysis.subjects import entries_of
 from rolegate.decision.policy import Policy
 from rolegate.decision.role_graph import by_role, closure
 from rolegate.decision.validation import how_to_define
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import FILES
 from rolegate.formats.toml_file import TomlFile
-from rolegate.model.catalog import KINDS, Catalog
-from rolegate.model.names import ANY, ROLE_PREFIX, quoted
+from rolegate.model import expiry
+from rolegate.model.catalog import Catalog
+from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, has_prefix, is_group, quoted
+from rolegate.model.objects import ADDRESS
 from rolegate.model.problems import Problem, RuleProblem
 from rolegate.model.rules import (
     AddressGrant,
     Definition,
+    Grant,
+    GroupMembership,
     Holding,
     Inclusion,
     Membership,
+    ObjectGrant,
     Rule,
 )
 from rolegate.model.spelling import Speller
@@ -61,37 +69,98 @@ def as_in_a_folder(problems: Sequence[RuleProblem], rules: Iterable[Rule]) -> It
             yield RuleProblem(rule, message, how_to_define(role, rule.workspace), warning=True)
 
 
-def likely_mistakes(rules: Collection[Rule]) -> Iterator[RuleProblem]:
+def likely_mistakes(rules: Collection[Rule], has_groups: bool) -> Iterator[RuleProblem]:
     users: dict[str, Rule] = {}  # each name, with the first rule that has it
+    groups: dict[str, Rule] = {}
     workspaces: dict[str, Rule] = {}
     roles: dict[str, Rule] = {}
     held = set()
+    timed: list[Holding] = []
     for rule in rules:
         workspaces.setdefault(rule.workspace, rule)
-        if isinstance(rule, Membership):
-            users.setdefault(rule.user, rule)
-            held.add(rule.role)
-        elif not isinstance(rule, Definition):
-            users.setdefault(rule.user, rule)
-        else:
+        if isinstance(rule, Definition):
             roles.setdefault(rule.role, rule)
             if isinstance(rule, Inclusion):
                 held.add(rule.included)
+            continue
+        if has_groups and is_group(rule.user):
+            groups.setdefault(rule.user.removeprefix(GROUP_PREFIX), rule)
+        else:
+            users.setdefault(rule.user, rule)
+        if isinstance(rule, Membership):
+            held.add(rule.role)
+        elif isinstance(rule, GroupMembership):
+            groups.setdefault(rule.group, rule)
+        else:
+            continue
+        if rule.until:
+            timed.append(rule)
 
     yield from _odd_names("user", users)
+    yield from _odd_names("group", groups)
     yield from _odd_names("workspace", workspaces)
     yield from _comments_as_names(workspaces)
     yield from _roles_as_users(users, roles)
+    yield from _groups_as_users(users, groups, has_groups)
     yield from _misspelt_definitions(roles, held)
+    yield from _idle_dates(timed, rules)
 
 
-def granted_to_non_members(rules: Collection[Rule]) -> Iterator[RuleProblem]:
+def granted_to_non_members(rules: Collection[Rule], has_groups: bool) -> Iterator[RuleProblem]:
     members = {(rule.user, rule.workspace) for rule in rules if isinstance(rule, Holding)}
+    # Anyone may come with an asserted group, and any member may bring one.
+    open_to_all = {where for who, where in members if is_group(who)} if has_groups else set()
+    open_to_groups = {where for _, where in members} if has_groups else set()
     for rule in rules:
-        if isinstance(rule, AddressGrant) and (rule.user, rule.workspace) not in members:
+        if not isinstance(rule, Grant) or (rule.user, rule.workspace) in members:
+            continue
+        if rule.workspace not in (open_to_groups if is_group(rule.user) else open_to_all):
             who = f"{quoted(rule.user)} is not a member of {quoted(rule.workspace)}"
+            what = "address" if rule.kind == ADDRESS else "grant"
             fix = "give them a role there, or remove this line"
-            yield RuleProblem(rule, f"{who}, so this address gives nothing", fix, warning=True)
+            yield RuleProblem(rule, f"{who}, so this {what} gives nothing", fix, warning=True)
+
+
+def empty_groups(rules: Collection[Rule]) -> Iterator[RuleProblem]:
+    """A misspelt group on a person's line is a new group, which holds nothing."""
+    given: defaultdict[str, set[str]] = defaultdict(set)
+    joined: dict[tuple[str, str], Rule] = {}
+    for rule in rules:
+        if isinstance(rule, GroupMembership):
+            joined.setdefault((rule.workspace, rule.group), rule)
+        elif not isinstance(rule, Definition) and is_group(rule.user):
+            given[rule.workspace].add(rule.user.removeprefix(GROUP_PREFIX))
+    speller = Speller()
+    for (workspace, group), rule in joined.items():
+        if group not in given[workspace]:
+            what = f"no line gives {quoted(GROUP_PREFIX + group)} anything in {quoted(workspace)}"
+            fix = speller.did_you_mean(group, given[workspace], prefix=GROUP_PREFIX)
+            yield RuleProblem(rule, what, fix or "give it a role or a grant", warning=True)
+
+
+def _idle_dates(timed: Iterable[Holding], rules: Collection[Rule]) -> Iterator[RuleProblem]:
+    now = datetime.now(UTC)
+    for rule in timed:
+        if replace(rule, until=None) in rules:
+            message = f'this never ends, since a "g" line also gives {quoted(rule.cells()[2])}'
+            yield RuleProblem(rule, message, "remove one of the two", warning=True)
+        elif rule.until and rule.until <= now:
+            message = f"this line ended at {expiry.written(rule.until)}"
+            yield RuleProblem(rule, message, "remove it, or move its date", warning=True)
+
+
+def _groups_as_users(
+    users: dict[str, Rule], groups: Collection[str], has_groups: bool
+) -> Iterator[RuleProblem]:
+    for user, rule in users.items():
+        if not has_groups and has_prefix(user, GROUP_PREFIX):
+            message = f"{quoted(user)} is read as a user, since the catalog has no groups"
+            fix = f"if it is a group, write groups = true at the top of {CATALOG}"
+            yield RuleProblem(rule, message, fix, warning=True)
+        elif user in groups and not isinstance(rule, GroupMembership):
+            message = f"{quoted(user)} is read as a user, but a group has that name"
+            fix = f"if you mean the group, write {quoted(GROUP_PREFIX + user)}"
+            yield RuleProblem(rule, message, fix, warning=True)
 
 
 def _odd_names(what: str, names: dict[str, Rule]) -> Iterator[RuleProblem]:
@@ -139,7 +208,12 @@ def _misspelt_definitions(roles: dict[str, Rule], held: set[str]) -> Iterator[Ru
 
 def no_addresses(rules: Iterable[Rule], catalog: Catalog) -> list[Problem]:
     """A failed export leaves an empty file, which is valid and takes every address away."""
-    bound = [t.name for kind in KINDS for t in catalog.section(kind).values() if t.addresses]
+    bound = [
+        entry.name
+        for _, entry in entries_of(catalog)
+        if entry.addresses
+        or any(b.kind == ADDRESS and not any(s.optional for s in b.steps) for b in entry.objects)
+    ]
     if not bound or any(isinstance(rule, AddressGrant) for rule in rules):
         return []
     message = f"no address is granted, so nobody can use {some_of([*map(quoted, bound)], 3)}"
@@ -147,12 +221,24 @@ def no_addresses(rules: Iterable[Rule], catalog: Catalog) -> list[Problem]:
     return [Problem(FILES["addresses"], 0, message, fix=fix, warning=True)]
 
 
+def no_objects(rules: Iterable[Rule], catalog: Catalog, catalog_text: str) -> list[Problem]:
+    """A warning for each kind that is bound, and of which nothing is granted."""
+    granted = {rule.kind for rule in rules if isinstance(rule, ObjectGrant)}
+    file = TomlFile(CATALOG, catalog_text)
+    for kind in sorted(catalog.objects.keys() - granted):
+        entries = (entry for _, entry in entries_of(catalog) if not entry.disabled)
+        if bound := [quoted(e.name) for e in entries if any(b.kind == kind for b in e.objects)]:
+            message = f"no {kind} is granted, so nobody can give one to {some_of(bound, 3)}"
+            fix = f"add to {FILES['objects']}: p, USER, WORKSPACE, {kind}, PATTERN, read or write"
+            file.report(("objects", kind), message, fix)
+    return [replace(problem, warning=True) for problem in file.problems]
+
+
 def unreachable(policy: Policy, catalog_text: str) -> list[Problem]:
     """A warning for each tool, prompt and resource whose permissions no one role has."""
     needs = {
-        (kind, entry.name): frozenset(entry.requires)
-        for kind in KINDS
-        for entry in policy.catalog.section(kind).values()
+        name: frozenset(entry.requires)
+        for name, entry in entries_of(policy.catalog)
         if entry.requires
     }
     unmet = set(needs.values())

@@ -2,21 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from itertools import count
 from typing import NamedTuple
 
+from rolegate.analysis.changes import ToolChange
 from rolegate.analysis.diff import compare
+from rolegate.analysis.subjects import Subject, listed, place_of, roles_of
 from rolegate.analysis.who_can import entries_by_role
 from rolegate.decision.compiler import recompile
-from rolegate.decision.decide import decide, why_hidden
+from rolegate.decision.decide import decide
 from rolegate.decision.policy import Policy
+from rolegate.decision.subject_validation import subject_problem
+from rolegate.formats.rule_file import RuleFile, write_rule
 from rolegate.model.addresses import WRITE
-from rolegate.model.callers import Caller
-from rolegate.model.catalog import Entry, EntryName
+from rolegate.model.catalog import Catalog, Entry, EntryName
 from rolegate.model.decision import Decision, Refusal, UseStep
+from rolegate.model.names import ANY
 from rolegate.model.request import Request
-from rolegate.model.rules import AddressGrant, Membership, PermissionGrant, Rule
+from rolegate.model.rules import Grant, Membership, PermissionGrant, Rule, grant_of, model_of
 from rolegate.model.selection import Selection
+from rolegate.model.spelling import Speller
+
+_EVERYTHING = (ANY, "/**")
 
 
 class Remedy(NamedTuple):
@@ -24,12 +32,18 @@ class Remedy(NamedTuple):
     # What else the lines would do.
     other_entries: int
     other_people: int
-    # What no line can give, and the call would still lack: a scope or a valid argument.
+    groups: int
+    # What no line can give, and the call would still lack, such as a scope or a valid argument.
     remaining: Refusal | None
 
     @property
     def sufficient(self) -> bool:
         return self.remaining is None
+
+    @property
+    def wide_patterns(self) -> list[str]:
+        """Those that stand in for a value which no line can name."""
+        return [r.pattern for r in self.rules if isinstance(r, Grant) and ANY in r.pattern]
 
 
 def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
@@ -37,29 +51,34 @@ def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
     request, entry = decision.request, decision.entry
     if entry is None or decision.allowed:
         return []
-    user, workspace = request.caller.user, request.workspace
+    workspace, wanted = request.workspace, EntryName(request.kind, entry.name)
     place = policy.workspaces.get(workspace)
     # Only this workspace can change, so the trials leave out the others.
     policy = replace(policy, workspaces={workspace: place} if place else {}, problems={})
+    policy = replace(policy, at=policy.at or datetime.now(UTC))
     found = []
     for roles in _role_lines(policy, request, entry):
         with_roles = decide(_adding(policy, roles), request, traced=True)
-        rules = (*roles, *_address_lines(with_roles))
+        rules = (*roles, *_grant_lines(policy.catalog, with_roles))
         trial = _adding(policy, rules)
-        if not rules or why_hidden(trial, Caller(user), workspace, entry):
+        if not rules or wanted not in (after := _listed(trial, request)):
             continue
-        groups = compare(policy, trial).tools
-        gained = {name for change, _ in groups for name in change.gained}
-        people = {member.user for _, group in groups for member in group}
-        found.append(
-            Remedy(
-                rules,
-                len(gained - {EntryName(request.kind, entry.name)}),
-                len(people - {user}),
-                decide(trial, request).refusal,
-            )
-        )
-    return sorted(found, key=lambda remedy: (remedy.other_people, remedy.other_entries))
+        gained, others = set(after - _listed(policy, request)), set()
+        for effect, affected in compare(policy, trial).effects:
+            subjects = {who.subject for who in affected} - {Subject(request.caller.user)}
+            if subjects and isinstance(effect.change, ToolChange):
+                gained.update(() if effect.conditional else effect.change.gained)
+                others |= subjects
+        groups = sum(subject.is_group for subject in others)
+        remaining = decide(trial, request).refusal
+        found.append(Remedy(rules, len(gained - {wanted}), len(others) - groups, groups, remaining))
+    return sorted(found, key=lambda way: (way.groups, way.other_people, way.other_entries))
+
+
+def _listed(policy: Policy, request: Request) -> frozenset[EntryName]:
+    caller, place = request.caller, place_of(policy, request.workspace)
+    member = Subject(caller.user).member(place, policy.at, caller.groups)
+    return listed(policy.catalog, roles_of(member))
 
 
 def _adding(policy: Policy, rules: Sequence[Rule]) -> Policy:
@@ -69,7 +88,7 @@ def _adding(policy: Policy, rules: Sequence[Rule]) -> Policy:
 
 def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list[Rule]]:
     user, workspace = request.caller.user, request.workspace
-    member = policy.member(user, workspace)
+    member = policy.member_for(request.caller, workspace)
     missing = member.role_set().missing(entry.requires) if member else entry.requires
     if not missing and member is not None:
         yield []
@@ -92,13 +111,22 @@ def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list
         ]
 
 
-def _address_lines(decision: Decision) -> list[Rule]:
+def _grant_lines(catalog: Catalog, decision: Decision) -> list[Rule]:
+    """For each value, the narrowest pattern that a file can hold, but never everything."""
     user, workspace = decision.request.caller.user, decision.request.workspace
-    lines: dict[str, Rule] = {}
+    lines: dict[tuple[str, str], Rule] = {}
     for step in decision.trace:
         if isinstance(step, UseStep) and step.obstacle in ("read only", "not granted"):
-            address, access = str(step.use.value), step.use.access
-            # In a file, "#" would start a comment, so only its domain can be granted.
-            if not address.startswith("#") and (address not in lines or access == WRITE):
-                lines[address] = AddressGrant(user, workspace, address, access)
+            use = step.use
+            patterns = (p for p in use.type.patterns_over(str(use.value)) if p not in _EVERYTHING)
+            grants = (grant_of(user, workspace, use.kind, p, use.access) for p in patterns)
+            grant = next((grant for grant in grants if _reads_back(catalog, grant)), None)
+            if grant and ((use.kind, grant.pattern) not in lines or use.access == WRITE):
+                lines[use.kind, grant.pattern] = grant
     return list(lines.values())
+
+
+def _reads_back(catalog: Catalog, grant: Grant) -> bool:
+    _, rules = RuleFile(model_of(grant)).edited(write_rule(grant), catalog)
+    valid = rules == [grant] and subject_problem(grant, catalog, Speller()) is None
+    return valid and grant.pattern.isprintable()  # or it would be shown with escapes

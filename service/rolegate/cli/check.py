@@ -1,13 +1,21 @@
 """`rolegate check`."""
 
-from typing import Annotated
-
 import typer
 
 from rolegate.cli.shared.connection import Connection, connected
-from rolegate.cli.shared.options import Database, Json, Policies, flag
+from rolegate.cli.shared.options import Database, Json, Policies
 from rolegate.cli.shared.output import out, print_json
-from rolegate.cli.shared.questions import App, Scopes, call_arguments, caller_message, local_policy
+from rolegate.cli.shared.questions import (
+    App,
+    Arguments,
+    Confirmed,
+    Groups,
+    Pairs,
+    Scopes,
+    call_arguments,
+    caller_message,
+    local_policy,
+)
 from rolegate.server.tokens import Level
 from rolegate.v1 import policy_pb2 as pb
 
@@ -19,10 +27,10 @@ def check(
     user: str,
     workspace: str,
     tool: str,
-    arg: Annotated[
-        list[str] | None,
-        flag("--arg", "An argument. Repeat a name for a list.", metavar="NAME=VALUE"),
-    ] = None,
+    arg: Pairs = None,
+    arguments: Arguments = None,
+    confirmed: Confirmed = False,
+    group: Groups = None,
     scope: Scopes = None,
     app: App = None,
     policies: Policies = None,
@@ -31,9 +39,13 @@ def check(
 ) -> None:
     """Say whether a user may call a tool: by a policy folder, a database or --server."""
     request = pb.CheckInvokeRequest(
-        caller=caller_message(user, scope, app), workspace=workspace, tool=tool
+        caller=caller_message(user, scope, group, app),
+        workspace=workspace,
+        tool=tool,
+        all_arguments=True,
+        confirmed=confirmed,
     )
-    request.arguments.update(call_arguments(arg or []))
+    request.arguments.update(call_arguments(arg, arguments))
     if policy := local_policy(connection, context, policies, database, app):
         from rolegate.app import answers, messages
         from rolegate.decision.decide import decide

@@ -22,7 +22,7 @@ def diff(
     markdown: Annotated[bool, flag("--markdown", "Print Markdown, for a pull request.")] = False,
     json: Json = False,
 ) -> None:
-    """Show who gains and who loses which tools and addresses. Exits 1 if anything differs."""
+    """Show who gains and who loses which tools, addresses and objects. Exits 1 on a change."""
     from rolegate.analysis.diff import compare
     from rolegate.cli.reports import diff_report
 

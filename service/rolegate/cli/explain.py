@@ -1,26 +1,37 @@
 """`rolegate explain`."""
 
+import shlex
+from collections.abc import Iterator
+from json import dumps
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.text import Text
 
+from rolegate._selectors import Tree, parse
 from rolegate.cli.reports.citations import Citation, citation_lines, cite
 from rolegate.cli.reports.problems import policy_of
 from rolegate.cli.shared.options import Database, Json, Policies, flag
 from rolegate.cli.shared.output import errors, out, print_json, working
-from rolegate.cli.shared.questions import call_arguments
+from rolegate.cli.shared.questions import (
+    Arguments,
+    Confirmed,
+    Groups,
+    Pairs,
+    Scopes,
+    call_arguments,
+    caller_message,
+)
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.lines import shown
 from rolegate.formats.rule_file import FILES, write_rule
 from rolegate.formats.toml_file import TomlFile
-from rolegate.model import names
-from rolegate.model.callers import Caller
 from rolegate.model.catalog import Kind
+from rolegate.model.decision import Decision, Refusal, UseStep
 from rolegate.model.names import printable, quoted
 from rolegate.model.request import Request
 from rolegate.model.rules import model_of
-from rolegate.model.wording import counted
+from rolegate.model.wording import counted, some_of
 
 if TYPE_CHECKING:
     from rolegate.analysis.explain import Finding
@@ -29,9 +40,12 @@ if TYPE_CHECKING:
 
 _BEYOND_RULES = {
     "unknown_tool": f"No rule can allow this until {CATALOG} has an entry for it.",
+    "tool_disabled": f"No rule can allow this while {CATALOG} has it disabled.",
     "missing_scope": "The credential's scopes must include the permission: no line can give that.",
     "address_required": "The call must name its address, as in --arg {argument}=ADDRESS.",
     "invalid_address": "The call must give exactly one address in each value.",
+    "object_required": "The call must name its object, as in --arguments {example}.",
+    "confirmation_required": "The person must agree to the call, which --confirmed stands for.",
 }
 
 
@@ -40,14 +54,11 @@ def explain(
     user: Annotated[str, typer.Argument(metavar="USER")],
     workspace: Annotated[str, typer.Argument(metavar="WORKSPACE")],
     tool: Annotated[str, typer.Argument(metavar="TOOL")],
-    arg: Annotated[
-        list[str] | None,
-        flag("--arg", "An argument of the call. Repeat it for a list.", metavar="NAME=VALUE"),
-    ] = None,
-    scope: Annotated[
-        list[str] | None,
-        flag("--scope", "Narrow the caller to this permission. Repeatable.", metavar="PERMISSION"),
-    ] = None,
+    arg: Pairs = None,
+    arguments: Arguments = None,
+    confirmed: Confirmed = False,
+    group: Groups = None,
+    scope: Scopes = None,
     kind: Annotated[Kind, flag("--kind", "What TOOL names.")] = "tool",
     policies: Policies = None,
     database: Database = None,
@@ -56,12 +67,14 @@ def explain(
     """Show each step of a decision, and the lines that would allow it. Exits 1 if refused."""
     from rolegate.analysis.explain import explain as findings_of
     from rolegate.analysis.remedies import remedies
+    from rolegate.app.messages import read_caller
     from rolegate.cli.shared.sources import read_source, say_if_shipped
     from rolegate.decision.decide import decide
 
-    caller = Caller(names.user(user), frozenset(scope) if scope else None)
-    arguments = call_arguments(arg or [])
-    request = Request(caller, workspace, tool, arguments, kind=kind)
+    caller, given = read_caller(caller_message(user, scope, group)), call_arguments(arg, arguments)
+    request = Request(
+        caller, workspace, tool, given, kind=kind, selectors=None, confirmed=confirmed
+    )
     say_if_shipped(policies, database)
     folder = read_source(context, policies, database)
     policy = policy_of(folder)
@@ -94,15 +107,39 @@ def explain(
         else:
             text.append(printable(refusal.message, 2000), "bold red").append(_remedies_text(ways))
             remaining = ways[0].remaining if ways else refusal
-            if remaining and (hint := _BEYOND_RULES.get(remaining.code)):
-                argument = printable(next(iter(remaining.arguments), ""), 255)
-                text.append("\n\n" + hint.format(argument=argument))
+            if remaining and remaining.code in _BEYOND_RULES:
+                text.append("\n\n" + printable(_hint(decision, remaining), 2000))
         out.print(text)
-    # An answer that ignored an address could be taken to allow it.
-    for name in sorted(arguments.keys() - dict(entry.addresses).keys()) if entry else ():
+    # An answer that ignored an address or an object could be taken to allow it.
+    for name in sorted(set(_unbound(entry.tree, given))) if entry else ():
         note = f"The argument {quoted(name)} was not checked: {CATALOG} does not bind it."
         errors.print(note, style="yellow")
     raise typer.Exit(1 if refusal else 0)
+
+
+def _unbound(tree: Tree, value: object, above: str = "") -> Iterator[str]:
+    """The places in the arguments to which no binding leads."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _unbound(tree, item, above.removesuffix(".") + "[].")
+    elif isinstance(value, dict) and (tree.below or not above):
+        for key in value.keys() - tree.twins(value):
+            below = tree.below.get(key)
+            yield from _unbound(below, value[key], f"{above}{key}.") if below else [above + key]
+
+
+def _hint(decision: Decision, remaining: Refusal) -> str:
+    uses = (step.use for step in decision.trace if isinstance(step, UseStep))
+    absent = next((use for use in uses if use.selected and use.flaw == "absent"), None)
+    example: object = absent and absent.kind.upper()
+    for key, _, lists in reversed((absent and parse(str(absent.argument))) or ()):
+        for _ in range(lists):
+            example = [example]
+        example = {key: example}
+    return _BEYOND_RULES[remaining.code].format(
+        argument=next(iter(remaining.arguments), ""),
+        example=shlex.quote(dumps(example, ensure_ascii=False)),
+    )
 
 
 def _catalog_line(folder: "ParsedPolicy", kind: Kind, name: str) -> Citation:
@@ -127,9 +164,13 @@ def _remedies_text(ways: list["Remedy"]) -> Text:
             text.append(f"\n  {FILES[model_of(rule)]}", "cyan")
             text.append(f"  {printable(write_rule(rule), 2000)}", "green")
         also = [f"opens {counted(way.other_entries, 'other tool')}"] if way.other_entries else []
-        also += [f"affects {counted(way.other_people, 'other member')}"] if way.other_people else []
+        others = [counted(way.other_people, "other member")] if way.other_people else []
+        others += [f"everyone in {counted(way.groups, 'group')}"] if way.groups else []
+        also += [f"affects {' and '.join(others)}"] if others else []
         if also:
             text.append(f"\n  This also {' and '.join(also)}.", "yellow")
+        if wide := some_of(way.wide_patterns, 3):
+            text.append(f"\n  No line can name just the value, so this grants {wide}.", "yellow")
     return text
 
 
@@ -139,4 +180,6 @@ def _remedy_json(way: "Remedy") -> dict[str, object]:
         "sufficient": way.sufficient,
         "other_tools": way.other_entries,
         "other_members": way.other_people,
+        "groups": way.groups,
+        "wide_patterns": way.wide_patterns,
     }

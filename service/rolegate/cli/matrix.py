@@ -12,7 +12,7 @@ import typer
 from rolegate.cli.reports.problems import policy_of
 from rolegate.cli.shared.options import Database, Json, Policies, flag
 from rolegate.cli.shared.output import errors, print_json, print_table, working
-from rolegate.model.catalog import KINDS
+from rolegate.model.catalog import KINDS, Entry
 from rolegate.model.errors import Error
 from rolegate.model.names import ANY, printable
 from rolegate.model.spelling import require_known
@@ -40,6 +40,7 @@ def matrix(
 ) -> None:
     """Show which role has which tool."""
     from rolegate.analysis import who_can as analysis
+    from rolegate.analysis.subjects import entries_of
     from rolegate.cli.shared.sources import read_source, say_if_shipped
 
     if as_csv and json:
@@ -54,26 +55,38 @@ def matrix(
         )
         has = analysis.entries_by_role(policy, where)
     roles = sorted(has, key=lambda role: -len(has[role]))
-    entries = analysis.entry_names({kind: policy.catalog.section(kind).values() for kind in KINDS})
+    entries = dict(entries_of(policy.catalog))
     if json:
         report: dict[str, object] = {"workspace": where, "roles": roles}
         for kind in KINDS:
             own = (entry for entry in entries if entry.kind == kind)
             report[f"{kind}s"] = {e.name: [role for role in roles if e in has[role]] for e in own}
+        report["confirm"] = [entry.name for entry in entries.values() if entry.confirm]
+        report["disabled"] = [
+            name._asdict() | {"reason": e.disabled} for name, e in entries.items() if e.disabled
+        ]
         print_json(report)
-    elif as_csv:
-        rows = (
-            [_as_text(str(e)), *("yes" if e in has[r] else "no" for r in roles)] for e in entries
-        )
-        _print_csv([["tool", *map(_as_text, roles)], *rows])
     else:
-        rows = ([str(e), *("yes" if e in has[r] else "-" for r in roles)] for e in entries)
-        print_table(["TOOL", *roles], rows)
+        no, first, last = ("no", "tool", "note") if as_csv else ("-", "TOOL", "NOTE")
+        rows = [[first, *roles, last]] + [
+            [str(name), *("yes" if name in has[role] else no for role in roles), _note(entry)]
+            for name, entry in entries.items()
+        ]
+        if not any(map(_note, entries.values())):
+            rows = [row[:-1] for row in rows]
+        if as_csv:
+            _print_csv([[*map(_as_text, row)] for row in rows])
+        else:
+            print_table(rows[0], rows[1:])
 
     custom = sorted(name for name in policy.workspaces if policy.definitions(name))
     if where == ANY and custom and not json:
         note = f"Roles differ in {some_of(custom, 3)}: see `rolegate matrix WORKSPACE`."
         errors.print(printable(note, 2000), style="dim")
+
+
+def _note(entry: Entry) -> str:
+    return f"disabled: {entry.disabled}" if entry.disabled else "confirm" * entry.confirm
 
 
 def _as_text(name: str) -> str:

@@ -5,7 +5,7 @@ import typer
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Database, Json, Policies
 from rolegate.cli.shared.output import out, print_json
-from rolegate.cli.shared.questions import App, Scopes, caller_message, local_policy
+from rolegate.cli.shared.questions import App, Groups, Scopes, caller_message, local_policy
 from rolegate.server.tokens import Level
 from rolegate.v1 import policy_pb2 as pb
 
@@ -16,6 +16,7 @@ def tools(
     context: typer.Context,
     user: str,
     workspace: str,
+    group: Groups = None,
     scope: Scopes = None,
     app: App = None,
     policies: Policies = None,
@@ -24,7 +25,7 @@ def tools(
 ) -> None:
     """List the tools that a user sees in a workspace."""
     request = pb.ListAllowedToolsRequest(
-        caller=caller_message(user, scope, app), workspace=workspace
+        caller=caller_message(user, scope, group, app), workspace=workspace
     )
     if policy := local_policy(connection, context, policies, database, app):
         from rolegate.app import answers, messages

@@ -11,9 +11,11 @@ from rolegate.cli.shared.output import (
     print_json,
     print_table,
 )
-from rolegate.cli.shared.questions import App, Scopes, caller_message, local_policy
+from rolegate.cli.shared.questions import App, Groups, Scopes, caller_message, local_policy
 from rolegate.server.tokens import Level
 from rolegate.v1 import policy_pb2 as pb
+
+_IF_ANY = ("Groups", "Ends", "Objects")  # many policies use none of them
 
 
 @connected(Level.FRONTEND)
@@ -22,6 +24,7 @@ def whoami(
     context: typer.Context,
     user: str,
     workspace: str,
+    group: Groups = None,
     scope: Scopes = None,
     app: App = None,
     policies: Policies = None,
@@ -29,7 +32,7 @@ def whoami(
     json: Json = False,
 ) -> None:
     """Show what a user holds in a workspace, and why each hidden tool is hidden."""
-    request = pb.WhoAmIRequest(caller=caller_message(user, scope, app), workspace=workspace)
+    request = pb.WhoAmIRequest(caller=caller_message(user, scope, group, app), workspace=workspace)
     if policy := local_policy(connection, context, policies, database, app):
         from rolegate.app import answers, messages
 
@@ -45,16 +48,25 @@ def whoami(
     raise typer.Exit(1 if me.HasField("refusal") else 0)
 
 
+def _ending(user: str, expiry: pb.Expiry) -> str:
+    whose = "" if expiry.holder == user else f" of {expiry.holder}"
+    return f"{expiry.held}{whose} at {expiry.expire_time.ToJsonString()}"
+
+
 def _print_identity(me: pb.WhoAmIResponse) -> None:
-    print_fields(
-        User=me.user,
-        Workspace=me.workspace,
-        Roles=", ".join(me.roles),
-        Permissions=", ".join(permission.name for permission in me.permissions),
-        Addresses=", ".join(f"{a.address} ({access_word(a.access)})" for a in me.addresses),
-        Memberships=", ".join(f"{m.workspace} ({', '.join(m.roles)})" for m in me.memberships),
-        Tools=", ".join(tool.name for tool in me.tools),
-    )
+    fields = {
+        "User": [me.user],
+        "Workspace": [me.workspace],
+        "Roles": me.roles,
+        "Groups": me.groups,
+        "Ends": [_ending(me.user, expiry) for expiry in me.expiries],
+        "Permissions": [permission.name for permission in me.permissions],
+        "Addresses": [f"{a.address} ({access_word(a.access)})" for a in me.addresses],
+        "Objects": [f"{o.kind} {o.object} ({access_word(o.access)})" for o in me.objects],
+        "Memberships": [f"{m.workspace} ({', '.join(m.roles)})" for m in me.memberships],
+        "Tools": [tool.name + " (confirm)" * tool.confirm for tool in me.tools],
+    }
+    print_fields(**{k: ", ".join(v) for k, v in fields.items() if v or k not in _IF_ANY})
     if me.hidden_tools:
         print()
         print_table(["HIDDEN", "WHY"], ([t.name, t.refusal.message] for t in me.hidden_tools))

@@ -5,13 +5,15 @@ absent expects a refusal, and a refused call names its code.
 """
 
 from collections.abc import Callable
+from datetime import date, datetime
 from typing import Any, get_args
 
 from rolegate.formats.toml_file import Keys, TomlFile
-from rolegate.model import names
+from rolegate.model import expiry, limits, names
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import KINDS, EntryName
-from rolegate.model.decision import RefusalCode
+from rolegate.model.decision import CREDENTIAL_CODES, RefusalCode
+from rolegate.model.errors import Malformed
 from rolegate.model.expectations import ALLOWED, Expectation, ExpectedCall
 from rolegate.model.names import quoted
 from rolegate.model.request import Request
@@ -20,11 +22,12 @@ EXPECTATIONS = "expectations.toml"
 VERSION = 1
 
 _LISTS = tuple(f"{kind}s" for kind in KINDS)
-_TEST_KEYS = ("name", "user", "workspace", "member", "scopes", "groups", *_LISTS, "calls")
-_CALL_KEYS = (*KINDS, "arguments", "expect")
+_CALLER_KEYS = ("user", "workspace", "member", "scopes", "asserted_groups", "at")
+_TEST_KEYS = ("name", *_CALLER_KEYS, "groups", *_LISTS, "calls")
+_CALL_KEYS = (*KINDS, "arguments", "confirmed", "expect")
 # A test's caller has no key and no app.
-_OF_CREDENTIALS = ("invalid_token", "app_not_approved", "workspace_not_allowed")
-_RESULTS = (ALLOWED, *(code for code in get_args(RefusalCode) if code not in _OF_CREDENTIALS))
+_RESULTS = (ALLOWED, *(code for code in get_args(RefusalCode) if code not in CREDENTIAL_CODES))
+_NO_SUCH_GROUP = "add a [groups.NAME] table of tools, or write asserted_groups for the user's own"
 
 _Table = dict[str, Any]
 
@@ -70,31 +73,50 @@ class _Reader(TomlFile):
         user = self._text(keys, test, "user", names.user)
         workspace = self._text(keys, test, "workspace", names.workspace)
         name = self._text(keys, test, "name", lambda n: names.label(n, "name"), required=False)
-        member = test.get("member", True)
-        if not isinstance(member, bool):
-            self.report((*keys, "member"), "member is not true or false", "write it unquoted")
         if not test.keys() & {"groups", *_LISTS}:
             fix = 'add tools = ["TOOL"], or tools = [] if everything is refused'
             self.report(keys, "this test does not say what is allowed", fix)
         listed = self._entries(keys, test)
         for group in self._strings(keys, test, "groups"):
             if group not in groups:
-                fix = self.did_you_mean(group, groups) or "add a [groups.NAME] table"
+                fix = self.did_you_mean(group, groups) or _NO_SUCH_GROUP
                 self.report((*keys, "groups"), f"unknown group {quoted(group)}", fix, group)
             listed += groups.get(group, [])
         scopes = frozenset(self._strings(keys, test, "scopes")) if "scopes" in test else None
-        caller = Caller(user, scopes)
+        caller = Caller(user, scopes, groups=self._asserted(keys, test))
         return Expectation(
             name or f"{user} in {workspace}",
             self.locate(keys),
             caller,
             workspace,
-            member,
+            self._flag(keys, test, "member", True),
             tuple(dict.fromkeys(listed)),
             tuple(
                 self._call(*call, caller, workspace) for call in self._tables(keys, test, "calls")
             ),
+            self._instant((*keys, "at"), test["at"]) if "at" in test else None,
         )
+
+    def _asserted(self, keys: Keys, test: _Table) -> list[str]:
+        groups, here = self._strings(keys, test, "asserted_groups"), (*keys, "asserted_groups")
+        for group in groups:
+            self.valid(here, names.group, group)
+        if len(groups) > limits.GROUPS:
+            self.report(here, f"groups are over the limit of {limits.GROUPS:,}", "list fewer")
+        return groups
+
+    def _instant(self, keys: Keys, value: object) -> datetime | None:
+        try:
+            return expiry.instant(value.isoformat() if isinstance(value, date) else str(value))
+        except Malformed as error:
+            self.report(keys, str(error), "write at = 2027-01-02 or at = 2027-01-02T09:00:00Z")
+            return None
+
+    def _flag(self, keys: Keys, table: _Table, key: str, default: bool) -> bool:
+        value = table.get(key, default)
+        if not isinstance(value, bool):
+            self.report((*keys, key), f"{key} is not true or false", "write it unquoted")
+        return value is True
 
     def _call(self, keys: Keys, call: _Table, caller: Caller, workspace: str) -> ExpectedCall:
         self.known_keys(keys, call, _CALL_KEYS)
@@ -112,7 +134,8 @@ class _Reader(TomlFile):
             self.report((*keys, "arguments"), "arguments is not a table", fix)
         elif kind == "resource" and arguments:
             self.report((*keys, "arguments"), "a resource has no arguments", "put them in its URI")
-        asked = Request(caller, workspace, name, arguments, kind=kind)
+        asked = Request(caller, workspace, name, arguments, kind=kind, selectors=None)
+        asked.confirmed = self._flag(keys, call, "confirmed", False)
         return ExpectedCall(asked, result, self.locate(keys))
 
     def _entries(self, keys: Keys, table: _Table) -> list[EntryName]:

@@ -1,6 +1,7 @@
 """What an admin expects of a policy, as expectations.toml states it."""
 
 from dataclasses import dataclass
+from datetime import datetime
 
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import EntryName
@@ -27,3 +28,4 @@ class Expectation:
     member: bool
     listed: tuple[EntryName, ...]
     calls: tuple[ExpectedCall, ...]
+    at: datetime | None  # the instant by which `g2` lines are judged, if not the present

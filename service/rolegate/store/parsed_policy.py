@@ -41,11 +41,18 @@ class ParsedPolicy:
             found = [problem for problem in found if model_of(problem.rule) != "objects"]
         if self.sources == FILES:
             found = list(lint.as_in_a_folder(found, self.rules))
-        found += lint.likely_mistakes(self.rules)
+        catalog, text = self.catalog, self.texts.get(CATALOG, "")
+        has_groups = catalog is None or catalog.groups
+        found += lint.likely_mistakes(self.rules, has_groups)
         # What seems to be lacking may be on a line that could not be read.
-        if all(problem.source != FILES["roles"] for problem in errors_in(self.problems)):
-            found += lint.granted_to_non_members(self.rules)
-            self.problems += lint.unreachable(self._compiled, self.texts.get(CATALOG, ""))
+        unread = {problem.source for problem in errors_in(self.problems)}
+        if FILES["roles"] not in unread:
+            found += lint.granted_to_non_members(self.rules, has_groups)
+            self.problems += lint.unreachable(self._compiled, text)
+        if catalog and catalog.groups and unread.isdisjoint(FILES.values()):
+            found += lint.empty_groups(self.rules)
+        if catalog and catalog.objects and FILES["objects"] not in unread:
+            self.problems += lint.no_objects(self.rules, catalog, text)
         lines = cache(lambda name: split_lines(self.texts[name]))
         for problem in found:
             name, number = self.place(problem.rule)

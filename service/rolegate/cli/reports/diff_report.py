@@ -1,15 +1,20 @@
 """A diff as text, as Markdown and as JSON."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Iterator, Sequence
+from datetime import datetime
+from typing import NamedTuple, TypeVar, get_args
 
 from rich.text import Text
 
-from rolegate.analysis.diff import AddressChange, AffectedMember, Diff, EntryChange, ToolChange
+from rolegate.analysis.changes import GrantChange, ToolChange
+from rolegate.analysis.diff import Affected, Diff, Effect, EndChange, EntryChange, Section
+from rolegate.analysis.subjects import Subject
+from rolegate.model import expiry
 from rolegate.model.addresses import READ
 from rolegate.model.catalog import KINDS, Entry, EntryName
 from rolegate.model.names import printable
+from rolegate.model.objects import ADDRESS
 from rolegate.model.wording import counted, some_of
 
 NO_CHANGE = "No one's access changes."
@@ -17,6 +22,7 @@ MOST_GROUPS = 30
 _MOST_NAMES = 3
 _MOST_CHANGES = 10
 _SIGNS = {"gains": ("+", "green"), "loses": ("-", "red")}
+_SECTIONS: tuple[Section, ...] = get_args(Section)
 
 _T = TypeVar("_T")
 
@@ -66,18 +72,30 @@ def _code(name: str) -> str:
 def _summary(diff: Diff) -> str:
     if not diff.different:
         return NO_CHANGE
-    moves = [(bool(c.gained), bool(c.lost), people) for c, people in diff.tools] + [
-        (any(c.gain for c in changes), not all(c.gain for c in changes), people)
-        for changes, people in diff.addresses
+    gain = {who.subject for effect, people in diff.effects if effect.gains for who in people}
+    lose = {who.subject for effect, people in diff.effects if effect.loses for who in people}
+    losers = _counted(lose) if any(s.is_group for s in gain | lose) else f"{len(lose):,}"
+    parts = [
+        f"{_counted(gain)} {'gains' if len(gain) == 1 else 'gain'} access",
+        f"{losers} {'loses' if len(lose) == 1 else 'lose'} access",
     ]
-    gain = len({who.user for gains, _, people in moves if gains for who in people})
-    lose = len({who.user for _, loses, people in moves if loses for who in people})
-    catalog = diff.catalog or diff.read_only_added or diff.read_only_removed
-    return (
-        f"{counted(gain, 'member gains', 'members gain')} access, "
-        f"{counted(lose, 'loses', 'lose')} access"
-        f"{', and the catalog changes' if catalog else ''}."
-    )
+    if diff.ends:
+        parts.append(counted(len(diff.ends), "end date changes", "end dates change"))
+    read_only = diff.read_only_added or diff.read_only_removed
+    if diff.catalog or diff.kinds or diff.groups is not None or read_only:
+        parts.append("and the catalog changes")
+    return ", ".join(parts) + "."
+
+
+def _counted(subjects: Collection[Subject]) -> str:
+    groups = sum(subject.is_group for subject in subjects)
+    parts = [counted(len(subjects) - groups, "member")] if len(subjects) > groups else []
+    parts += [counted(groups, "group")] if groups else []
+    return " and ".join(parts) or "0 members"
+
+
+def _written(moment: datetime | None) -> str | None:
+    return expiry.written(moment) if moment else None
 
 
 class _Wording:
@@ -88,21 +106,20 @@ class _Wording:
         self._everything = everything
 
     def sections(self, diff: Diff) -> Iterator[_Section]:
-        catalog = [self._catalog(change) for change in self._first(diff.catalog)]
+        catalog = [*self._settings(diff), *map(self._catalog, self._first(diff.catalog))]
         if read_only := self._signed(diff.read_only_added, diff.read_only_removed):
             catalog.append(_Group('what "read only" gives an app', read_only))
-        tools = [_Group(self._people(p), self._tools(c)) for c, p in self._first(diff.tools)]
-        if any(diff.non_members):
-            tools.insert(0, _Group("anyone who is not a member", self._tools(diff.non_members)))
-        addresses = [
-            _Group(self._people(people), self._addresses(changes))
-            for changes, people in self._first(diff.addresses)
-        ]
-        for title, groups, size in (
-            ("Catalog", catalog, len(diff.catalog)),
-            ("Tools", tools, len(diff.tools)),
-            ("Addresses", addresses, len(diff.addresses)),
-        ):
+        sections = [("Catalog", catalog, len(diff.catalog))]
+        for section in _SECTIONS:
+            effects = [pair for pair in diff.effects if pair[0].section == section]
+            groups = [self._effect(*pair) for pair in self._first(effects)]
+            if section == "tools" and any(diff.non_members):
+                groups.insert(
+                    0, _Group("anyone who is not a member", self._tools(diff.non_members))
+                )
+            sections.append((section.title(), groups, len(effects)))
+        sections.append(("End dates", [*map(self._end, self._first(diff.ends))], len(diff.ends)))
+        for title, groups, size in sections:
             hidden = 0 if self._everything else size - MOST_GROUPS
             more = f"and {counted(hidden, 'more change')}, which --all shows" if hidden > 0 else ""
             if groups:
@@ -117,75 +134,153 @@ class _Wording:
     def _some(self, names: Sequence[str]) -> str:
         return some_of([*map(self._name, names)], None if self._everything else _MOST_NAMES)
 
-    def _people(self, people: list[AffectedMember]) -> str:
+    def _effect(self, effect: Effect, people: list[Affected]) -> _Group:
+        times = (("from", _written(effect.start)), ("until", _written(effect.until)))
+        when = " ".join(f"{word} {moment}" for word, moment in times if moment)
+        how = "only together with another role or group" if effect.conditional else ""
+        terms, change = ", ".join(filter(None, (when, how))), effect.change
+        lines = self._tools(change) if isinstance(change, ToolChange) else self._grants(change)
+        return _Group(self._people(people, f", {terms}" if terms else ""), lines)
+
+    def _people(self, people: list[Affected], terms: str) -> str:
         workspaces = {who.workspace for who in people}
         moves = {(who.before, who.after) for who in people}
         before, after = next(iter(moves))
         if all(was == now for was, now in moves):
-            roles = f" ({self._some(sorted({role for was, _ in moves for role in was}))})"
+            held = sorted({role for was, _ in moves for role in was})
+            roles = f" ({self._some(held) or 'no role'})"
         elif len(moves) == 1:
             roles = f" ({self._all(before) or 'no role'} → {self._all(after) or 'no role'})"
         else:
             roles = ""
+        subjects = [who.subject for who in people]
         if len(workspaces) > 1:
-            pairs = [f"{self._name(who.user)} in {self._name(who.workspace)}" for who in people]
+            pairs = [f"{self._name(str(w.subject))} in {self._name(w.workspace)}" for w in people]
             names = some_of(pairs, None if self._everything else _MOST_NAMES)
-            return f"{len(people):,} members of {len(workspaces):,} workspaces{roles}: {names}"
-        where, users = self._name(people[0].workspace), self._some([who.user for who in people])
+            return f"{_counted(subjects)} of {len(workspaces):,} workspaces{roles}{terms}: {names}"
+        where, names = self._name(people[0].workspace), self._some([*map(str, subjects)])
         if len(people) == 1:
-            return f"{users} in {where}{roles}"
-        return f"{len(people):,} members of {where}{roles}: {users}"
+            return f"{names} in {where}{roles}{terms}"
+        return f"{_counted(subjects)} of {where}{roles}{terms}: {names}"
 
     def _signed(self, gained: Sequence[object], lost: Sequence[object]) -> list[tuple[str, str]]:
         both = ("gains", gained), ("loses", lost)
         return [(verb, self._all(names)) for verb, names in both if names]
 
     def _tools(self, change: ToolChange) -> list[tuple[str, str]]:
+        if change.joined or change.left:
+            return [("gains" if change.joined else "loses", "membership, by which grants count")]
         return self._signed(change.gained, change.lost)
 
-    def _addresses(self, changes: Sequence[AddressChange]) -> list[tuple[str, str]]:
+    def _grants(self, changes: Sequence[GrantChange]) -> list[tuple[str, str]]:
         by_move: dict[tuple[str, str], list[str]] = {}
         for change in sorted(changes, key=lambda change: not change.gain):
             move = {change.before, change.after}
             what = "read and write" if READ not in move else "read" if None in move else "write"
+            what += " on" if change.kind == ADDRESS else f" on {self._name(change.kind)}"
             which = self._name(change.pattern)
             if change.excepted:
                 which += f" (apart from {self._some(change.excepted)})"
             by_move.setdefault(("gains" if change.gain else "loses", what), []).append(which)
         most = None if self._everything else _MOST_CHANGES
-        return [(verb, f"{what} on {some_of(on, most)}") for (verb, what), on in by_move.items()]
+        return [(verb, f"{what} {some_of(on, most)}") for (verb, what), on in by_move.items()]
+
+    def _end(self, change: EndChange) -> _Group:
+        workspace, subject, held, before, after = change
+        heading = f"{self._name(held)} of {self._name(str(subject))} in {self._name(workspace)}"
+        sides = (f"until {_written(end)}" if end else "with no end" for end in (before, after))
+        return _Group(heading, _was_and_now(*sides))
+
+    def _settings(self, diff: Diff) -> Iterator[_Group]:
+        if diff.groups is not None:
+            sides = ("false", "true") if diff.groups else ("true", "false")
+            yield _Group(self._name("groups"), _was_and_now(*sides))
+        for kind, *types in diff.kinds:
+            lines = _was_and_now(*(name and f"of type {name}" for name in types))
+            yield _Group(f"kind {self._name(kind)}", lines)
 
     def _catalog(self, change: EntryChange) -> _Group:
-        entry, before, after = change
-        sides = ("was:" if after else "removed:", before), ("now:" if before else "new:", after)
-        lines = [(verb, self._needs(tool)) for verb, tool in sides if tool]
+        entry, *sides = change
+        lines = _was_and_now(*(self._needs(side) if side else None for side in sides))
         return _Group(self._name(str(entry)), lines)
 
     def _needs(self, tool: Entry) -> str:
-        bound = ", ".join(f"{access} on {self._name(name)}" for name, access in tool.addresses)
-        permissions = f"requires {self._all(tool.requires)}" if tool.requires else "public"
-        return f"{permissions}; checks {bound or 'no address'}"
+        bound = [f"{access} on {self._name(name)}" for name, access in tool.addresses]
+        bound += (
+            f"{b.access} on {self._name(b.kind)} {self._name(b.selector)}" for b in tool.objects
+        )
+        parts = [
+            f"requires {self._all(tool.requires)}" if tool.requires else "public",
+            f"checks {', '.join(bound) or 'no address or object'}",
+            "asks to confirm" if tool.confirm else "",
+            f"disabled: {self._name(tool.disabled)}" if tool.disabled else "",
+        ]
+        return "; ".join(filter(None, parts))
+
+
+def _was_and_now(*sides: str | None) -> list[tuple[str, str]]:
+    before, after = sides
+    lines = ("was:" if after else "removed:", before), ("now:" if before else "new:", after)
+    return [(verb, words) for verb, words in lines if words]
 
 
 def as_json(diff: Diff) -> dict[str, object]:
+    def effects(wanted: Callable[[Effect], object]) -> dict[str, object]:
+        return {
+            section: [
+                _effect(e, who) for e, who in diff.effects if e.section == section and wanted(e)
+            ]
+            for section in _SECTIONS
+        }
+
     return {
         "different": diff.different,
         "catalog": [
             change.entry._asdict() | {"before": _tool(change.before), "after": _tool(change.after)}
             for change in diff.catalog
         ],
+        "kinds": [change._asdict() for change in diff.kinds],
+        "groups": None
+        if diff.groups is None
+        else {"before": not diff.groups, "after": diff.groups},
         "read_only": {"added": diff.read_only_added, "removed": diff.read_only_removed},
         "non_members": _tool_change(diff.non_members),
-        "tools": [_tool_change(change) | {"people": _who(p)} for change, p in diff.tools],
-        "addresses": [
-            {"changes": [change._asdict() for change in changes], "people": _who(people)}
-            for changes, people in diff.addresses
+        **effects(lambda effect: not (effect.conditional or effect.start)),
+        "later": effects(lambda effect: effect.start and not effect.conditional),
+        "conditional": effects(lambda effect: effect.conditional),
+        "end_dates": [
+            _subject(workspace, subject)
+            | {"held": held, "before": _written(before), "after": _written(after)}
+            for workspace, subject, held, before, after in diff.ends
         ],
     }
 
 
 def _tool(tool: Entry | None) -> object:
-    return tool and {"requires": tool.requires, "addresses": dict(tool.addresses)}
+    return tool and {
+        "requires": tool.requires,
+        "addresses": dict(tool.addresses),
+        "objects": {b.selector: f"{b.kind}:{b.access}" for b in tool.objects},
+        "confirm": tool.confirm,
+        "disabled": tool.disabled or None,
+    }
+
+
+def _effect(effect: Effect, people: list[Affected]) -> dict[str, object]:
+    def who(groups: bool) -> object:
+        return [
+            _subject(workspace, subject) | {"roles_before": before, "roles_after": after}
+            for workspace, subject, before, after in people
+            if subject.is_group == groups
+        ]
+
+    change = effect.change
+    if not isinstance(change, ToolChange):
+        report: dict[str, object] = {"changes": [grant._asdict() for grant in change]}
+    else:
+        report = _tool_change(change)
+    times = {"from": _written(effect.start), "until": _written(effect.until)}
+    return report | {"people": who(False), "groups": who(True)} | times
 
 
 def _tool_change(change: ToolChange) -> dict[str, object]:
@@ -195,8 +290,5 @@ def _tool_change(change: ToolChange) -> dict[str, object]:
     return {"gained": by_kind(change.gained), "lost": by_kind(change.lost)}
 
 
-def _who(people: list[AffectedMember]) -> object:
-    return [
-        {"user": user, "workspace": workspace, "roles_before": before, "roles_after": after}
-        for workspace, user, before, after in people
-    ]
+def _subject(workspace: str, subject: Subject) -> dict[str, object]:
+    return {"group" if subject.is_group else "user": subject.name, "workspace": workspace}

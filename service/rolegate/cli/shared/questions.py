@@ -1,9 +1,12 @@
-"""What `check`, `tools` and `whoami` share: they ask a running service or a stored policy."""
+"""What `check`, `tools`, `whoami` and `explain` share: the caller, the call and whom to ask."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from google.protobuf import json_format
+from google.protobuf.message import Error as ProtobufError
+from google.protobuf.struct_pb2 import Struct
 
 from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.options import flag, typed
@@ -20,7 +23,18 @@ Scopes = Annotated[
     list[str] | None,
     flag("--scope", "Narrow the role to this permission. May be repeated.", metavar="PERMISSION"),
 ]
-
+Groups = Annotated[
+    list[str] | None,
+    flag("--group", "Assert this group, as a front end would. May be repeated.", metavar="NAME"),
+]
+Pairs = Annotated[
+    list[str] | None,
+    flag("--arg", "An argument, as text. Repeat a name for a list.", metavar="NAME=VALUE"),
+]
+Arguments = Annotated[
+    str | None, flag("--arguments", "Arguments of any shape, as a JSON object.", metavar="JSON")
+]
+Confirmed = Annotated[bool, flag("--confirmed", "The person has agreed to this call.")]
 App = Annotated[
     str | None, flag("--app", "Ask as this connected app (with --server).", metavar="APP")
 ]
@@ -48,16 +62,34 @@ def local_policy(
     return policy_of(read_source(context, policies, database))
 
 
-def caller_message(user: str, scopes: list[str] | None, app: str | None) -> pb.Caller:
+def caller_message(
+    user: str, scopes: list[str] | None, groups: list[str] | None, app: str | None = None
+) -> pb.Caller:
+    if groups and app is not None:
+        raise Error("give --group or --app, not both: an app has only its owner's stored groups")
     narrowed = common_pb2.Scopes(permissions=scopes) if scopes else None
-    return pb.Caller(user=names.user(user), scopes=narrowed, app=app)
+    asserted = map(names.group, groups or ())
+    return pb.Caller(user=names.user(user), scopes=narrowed, app=app, groups=asserted)
 
 
-def call_arguments(pairs: list[str]) -> dict[str, str | list[str]]:
+def call_arguments(pairs: list[str] | None, as_json: str | None) -> dict[str, Any]:
+    arguments = _json_object(as_json) if as_json else {}
     values: dict[str, list[str]] = {}
-    for pair in pairs:
+    for pair in pairs or ():
         name, equals, value = pair.partition("=")
         if not (name and equals):
             raise Error(f"--arg takes NAME=VALUE, not {names.quoted(pair)}")
+        if name in arguments:
+            raise Error(f"both --arg and --arguments give {names.quoted(name)}")
         values.setdefault(name, []).append(value)
-    return {name: given[0] if len(given) == 1 else given for name, given in values.items()}
+    return arguments | {name: v[0] if len(v) == 1 else v for name, v in values.items()}
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    """Read as a service would get it, so that every command gives the same verdict."""
+    try:
+        sent = json_format.Parse(text, Struct()).SerializeToString()
+        return json_format.MessageToDict(Struct.FromString(sent))
+    except (json_format.Error, ProtobufError, ValueError) as error:
+        cause = names.printable(str(error), 200)
+        raise Error(f'--arguments takes a JSON object, such as {{"id": 7}} ({cause})') from None

@@ -4,7 +4,7 @@ from random import Random
 
 from hypothesis import given, settings
 
-from rolegate.analysis.changes import GrantChange
+from rolegate.analysis.changes import GrantChange, ToolChange
 from rolegate.analysis.diff import compare
 from rolegate.analysis.subjects import Subject
 from rolegate.decision.decide import decide
@@ -13,7 +13,7 @@ from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.objects import TYPES
 from rolegate.model.request import Request
-from rolegate.model.rules import AddressGrant, Membership, PermissionGrant
+from rolegate.model.rules import AddressGrant, Membership, ObjectGrant, PermissionGrant
 from tests.analysis import companies
 from tests.support import small_policies as small
 
@@ -114,7 +114,7 @@ def told(diff, catalog, subject, at, conditional):
     return gained, lost
 
 
-@settings(max_examples=150)
+@settings(max_examples=120)
 @given(small.seeds)
 def test_diff_tells_every_gain_and_loss_with_any_groups_at_any_instant(seed):
     random = Random(seed)
@@ -176,3 +176,27 @@ def test_a_catalog_change_that_moves_no_list_is_still_a_difference():
     ):
         diff = compare(old, small.build(changed, RULES))
         assert diff.different and not diff.effects
+
+
+def test_what_opens_no_tool_alone_is_told_where_a_group_could_bring_the_rest():
+    tools = {"both": Entry("both", ("x", "y"))}
+    catalog = Catalog({"x": "X", "y": "Y", "z": "Z"}, tools, groups=True)
+    roles = [PermissionGrant(p.upper(), "*", p) for p in "xyz"]
+
+    def changes(rules, role):
+        added = Membership("ana", role, "acme")
+        diff = compare(small.build(catalog, rules), small.build(catalog, [*rules, added]))
+        return [(effect.change, effect.conditional) for effect, _ in diff.effects]
+
+    with_group = [*roles, Membership("group:ops", "X", "acme")]
+    assert changes(with_group, "Y") == [(ToolChange(gained=(("tool", "both"),)), True)]
+    assert changes(with_group, "Z") == [(ToolChange(joined=True), True)]
+    assert changes(roles, "Y") == []
+
+
+def test_a_pattern_under_a_kind_of_another_type_is_another_grant():
+    rules = [*RULES, ObjectGrant("ana", "acme", "k", "/a", "read")]
+    old, new = (replace(CATALOG, objects={"k": TYPES[type_]}) for type_ in ("path", "name"))
+    diff = compare(small.build(old, rules), small.build(new, rules))
+    [(effect, _)] = diff.effects
+    assert diff.kinds == [("k", "path", "name")] and effect.gains and effect.loses

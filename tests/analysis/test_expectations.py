@@ -4,6 +4,7 @@ from rolegate.analysis.expectations import failures
 from rolegate.formats.expectations_file import read_expectations
 from rolegate.model.problems import InvalidPolicy
 from rolegate.store.files.folder import parse_folder
+from tests.support import company
 
 CATALOG = """
 [permissions]
@@ -37,8 +38,8 @@ OL_FULL = OL + 'prompts = ["digest"]\nresources = ["mail://{box}"]\n[[tests.call
 STRANGER = '[[tests]]\nuser = "vii"\nworkspace = "w"\ntools = ["me"]\n'
 
 
-def failed(text):
-    return [f.message for expected in read_expectations(text) for f in failures(POLICY, expected)]
+def failed(text, policy=POLICY):
+    return [f.message for expected in read_expectations(text) for f in failures(policy, expected)]
 
 
 @pytest.mark.parametrize(
@@ -108,6 +109,14 @@ def test_a_false_or_misspelt_expectation_fails_with_its_reason(text, reason):
         (OL_FULL + 'tool = "me"\nprompt = "digest"\nexpect = "allowed"', 7, "has both"),
         (OL_FULL + 'tool = "me"\nexpect = "allowed"\nscopes = []', 10, 'unknown key "scopes"'),
         (OL_FULL + 'tool = "me"\nexpect = "allowed"\narguments = 1', 10, "not a table"),
+        (OL_FULL + 'tool = "me"\nexpect = "allowed"\nconfirmed = "no"', 10, "not true or false"),
+        (VI + 'groups = ["ops"]', 4, "write asserted_groups for the user's own"),
+        (STRANGER + 'asserted_groups = "ops"', 5, "not a list of names"),
+        (STRANGER + 'asserted_groups = ["group:ops"]', 5, 'may not start with "group:"'),
+        (STRANGER + "at = 2027-01-02T09:00:00", 5, "has a time but no time zone"),
+        (STRANGER + 'at = "02/01/2027"', 5, "not a date in the form YYYY-MM-DD"),
+        (STRANGER + "at = 20270102", 5, "not a date in the form YYYY-MM-DD"),
+        (STRANGER + "at = 09:00:00", 5, "not a date in the form YYYY-MM-DD"),
     ],
 )
 def test_a_forgotten_or_empty_field_is_an_error_at_its_line(text, line, words):
@@ -115,3 +124,50 @@ def test_a_forgotten_or_empty_field_is_an_error_at_its_line(text, line, words):
         read_expectations(text)
     [problem] = raised.value.problems
     assert problem.line == line and words in str(problem)
+
+
+COMPANY = parse_folder(
+    {
+        "catalog.toml": company.CATALOG,
+        "roles.csv": company.ROLES,
+        "addresses.csv": company.ADDRESSES,
+        "objects.csv": company.OBJECTS,
+    },
+    [],
+).policy()
+READS = 'workspace = "acme"\nresources = ["file:///{+path}"]\ntools = ["read", "log"]\n'
+STAFF = READS.replace('"log"', '"log", "move", "erase", "fetch", "send"')
+ZED = f'[[tests]]\nuser = "zed"\n{READS}'
+LEE = f'[[tests]]\nuser = "lee"\n{STAFF}'
+KIM = f'[[tests]]\nuser = "kim"\n{STAFF}[[tests.calls]]\n'
+ERASE = KIM + 'tool = "erase"\narguments.path = "/projects/a"\n'
+SEND = (
+    KIM + 'tool = "send"\narguments.from = "help@acme.example"\narguments.to = "a@acme.example"\n'
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (ZED + 'asserted_groups = ["contractors"]', None),
+        (ZED + 'asserted_groups = ["contractors", "opps"]', 'did you mean "ops"?'),
+        (ZED + 'asserted_groups = ["ops"]', "move is not listed here"),
+        (ZED.replace("zed", "group:contractors"), "name a group in asserted_groups"),
+        (LEE, "give `at` an instant before"),
+        (LEE + "at = 2020-01-01", None),
+        (LEE + "at = 2020-01-02T00:59:59+01:00", None),
+        (LEE + 'at = "2020-01-01 23:59 UTC"', None),
+        (LEE + "at = 2020-01-02", "lee is not a member"),
+        (ERASE + 'expect = "confirmation_required"', None),
+        (ERASE + 'confirmed = true\nexpect = "allowed"', None),
+        (ERASE + 'expect = "allowed"', "Refused (confirmation_required)"),
+        (KIM + 'tool = "shell"\nexpect = "tool_disabled"', None),
+        (KIM + 'tool = "log"\nexpect = "object_required"', None),
+        (KIM + 'tool = "log"\narguments.query.repo = 7\nexpect = "object_not_granted"', None),
+        (SEND + 'expect = "allowed"', None),
+        (SEND + 'arguments.files = [{ path = "/projects/../x" }]\nexpect = "invalid_object"', None),
+    ],
+)
+def test_expectations_know_groups_objects_instants_and_confirmation(text, reason):
+    found = failed(text, COMPANY)
+    assert reason in found[0] if reason else found == []

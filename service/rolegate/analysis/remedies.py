@@ -96,7 +96,10 @@ def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list
     opened = entries_by_role(policy, workspace)
     able = [role for role in opened if EntryName(request.kind, entry.name) in opened[role]]
     if able:
-        yield [Membership(user, min(able, key=lambda role: len(opened[role])), workspace)]
+        # Of roles that open as much, one with "*" comes last, since it will open every later tool.
+        role_set = place_of(policy, workspace).definitions.role_set
+        least = min(able, key=lambda role: (len(opened[role]), bool(role_set((role,)).way_to(ANY))))
+        yield [Membership(user, least, workspace)]
     if member is not None:
         role = member.roles[0]
         yield [PermissionGrant(role, workspace, permission) for permission in missing]

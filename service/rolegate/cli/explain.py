@@ -84,7 +84,7 @@ def explain(
         in_catalog = [_catalog_line(folder, kind, entry.name)] if entry else []
         cited = [
             (step, in_catalog if step.about == "catalog" else cite(folder, step.rules))
-            for step in findings_of(policy, decision)
+            for step in dict.fromkeys(findings_of(policy, decision))
         ]
         ways = remedies(policy, decision)
 
@@ -112,8 +112,9 @@ def explain(
         out.print(text)
     # An answer that ignored an address or an object could be taken to allow it.
     for name in sorted(set(_unbound(entry.tree, given))) if entry else ():
-        note = f"The argument {quoted(name)} was not checked: {CATALOG} does not bind it."
-        errors.print(note, style="yellow")
+        as_a_name = entry is not None and name in entry.selectors
+        why = "a selector is not an argument's name" if as_a_name else f"{CATALOG} does not bind it"
+        errors.print(f"The argument {quoted(name)} was not checked: {why}.", style="yellow")
     raise typer.Exit(1 if refusal else 0)
 
 

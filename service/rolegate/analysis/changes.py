@@ -1,20 +1,23 @@
 """How one person's or group's tools and grants differ between two policies, at one instant."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from rolegate.analysis.subjects import access_to, entries_of, listed
+from rolegate.analysis.subjects import NOBODY, Subject, access_to, entries_of, listed
 from rolegate.decision.member import Member
 from rolegate.decision.roles import RoleSet
+from rolegate.decision.workspace import Workspace
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.catalog import KINDS, Catalog, EntryName
-from rolegate.model.names import ANY
+from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.objects import ADDRESS, ObjectType
 
 _RANK = {None: 0, READ: 1, WRITE: 2}
 
-# What someone is granted under one policy. None stands for nothing.
-Side = tuple[Catalog, Member | None]
+_Members = Sequence[Member | None]  # before and after
+_Grants = set[tuple[str, Access]]
+_Granted = dict[tuple[str, ObjectType], tuple[_Grants, _Grants]]
+_Pattern = tuple[str, ObjectType, str]
 
 
 class ToolChange(NamedTuple):
@@ -37,6 +40,9 @@ class GrantChange(NamedTuple):
     @property
     def gain(self) -> bool:
         return _RANK[self.after] > _RANK[self.before]
+
+
+GrantChanges = tuple[GrantChange, ...]
 
 
 def tool_change(old: Catalog, was: RoleSet | None, new: Catalog, now: RoleSet | None) -> ToolChange:
@@ -68,36 +74,67 @@ def _ordered(some: Iterable[EntryName]) -> tuple[EntryName, ...]:
     return tuple(sorted(some, key=lambda entry: (KINDS.index(entry.kind), entry.name)))
 
 
-def grant_changes(old: Side, new: Side) -> list[GrantChange]:
-    """By kind. One whose type has changed is lost whole, and gained anew."""
-    before, after = _granted(*old), _granted(*new)
+class GrantComparison:
+    """Compares grants in one workspace, and those of some groups once for all who are in them."""
+
+    def __init__(
+        self, catalogs: tuple[Catalog, Catalog], places: tuple[Workspace, Workspace]
+    ) -> None:
+        self._catalogs, self._places = catalogs, places
+        self._shared: dict[object, tuple[set[_Pattern], set[_Pattern], GrantChanges]] = {}
+
+    def changes(self, subject: Subject, members: _Members) -> list[GrantChanges]:
+        """In parts that do not overlap. A member of None has nothing."""
+        own = self._granted([() if not m or subject.is_group else [subject.name] for m in members])
+        groups = tuple(frozenset(member.groups if member else ()) for member in members)
+        if not any(groups):
+            return [_changes(own, members)]
+        if groups not in self._shared:
+            shared = self._granted([[GROUP_PREFIX + name for name in some] for some in groups])
+            holders = [
+                Member(p, NOBODY, g, None) for p, g in zip(self._places, groups, strict=True)
+            ]
+            self._shared[groups] = (*_named_and_over(shared), _changes(shared, holders))
+        their_named, their_over, their_changes = self._shared[groups]
+        named, over = _named_and_over(own)
+        if named.isdisjoint(their_over) and over.isdisjoint(their_named):
+            return [their_changes, _changes(own, members)]
+        both = [[subject.name, *(GROUP_PREFIX + g for g in m.groups)] if m else () for m in members]
+        return [_changes(self._granted(both), members)]
+
+    def _granted(self, holders: Sequence[Iterable[str]]) -> _Granted:
+        """By kind and type, so that a kind whose type has changed is lost whole and gained anew."""
+        granted: _Granted = {}
+        for side, (catalog, place) in enumerate(zip(self._catalogs, self._places, strict=True)):
+            for holder in holders[side]:
+                for grant in place.holder(holder).grants(holder, place.name):
+                    key = grant.kind, catalog.type_of(grant.kind)
+                    granted.setdefault(key, (set(), set()))[side].add((grant.pattern, grant.access))
+        return granted
+
+
+def _named_and_over(granted: _Granted) -> tuple[set[_Pattern], set[_Pattern]]:
+    """The patterns that are granted, and all that could cover one of them."""
+    named = {(*key, pattern) for key, (was, now) in granted.items() for pattern, _ in was | now}
+    return named, {(kind, t, wider) for kind, t, p in named for wider in t.patterns_over(p)}
+
+
+def _changes(granted: _Granted, members: _Members) -> GrantChanges:
     found: list[GrantChange] = []
-    for key in before | after:
-        was, now = before.get(key, {}), after.get(key, {})
+    for (kind, type_), (was, now) in granted.items():
         if was != now:
-            members = old[1] if was else None, new[1] if now else None
-            found += _changes_of_kind(*key, was, now, members)
-    return sorted(found, key=lambda change: (change.kind, _widest_first(change.pattern)))
-
-
-def _granted(
-    catalog: Catalog, member: Member | None
-) -> dict[tuple[str, ObjectType], dict[str, Access]]:
-    kinds = member.granted() if member else {}
-    return {(kind, catalog.type_of(kind)): patterns for kind, patterns in kinds.items()}
+            asked = members[0] if was else None, members[1] if now else None
+            found += _changes_of_kind(kind, type_, was, now, asked)
+    return tuple(sorted(found, key=lambda change: (change.kind, _widest_first(change.pattern))))
 
 
 def _changes_of_kind(
-    kind: str,
-    type_: ObjectType,
-    before: Mapping[str, Access],
-    after: Mapping[str, Access],
-    members: tuple[Member | None, Member | None],
+    kind: str, type_: ObjectType, before: _Grants, after: _Grants, members: _Members
 ) -> Iterator[GrantChange]:
-    edited = {pattern for pattern, _ in before.items() ^ after.items()}
+    edited = {pattern for pattern, _ in before ^ after}
     over = {
         pattern: wider
-        for pattern in {*before, *after}
+        for pattern, _ in before | after
         if not edited.isdisjoint(wider := type_.patterns_over(pattern))
     }
     # Asking about a pattern asks about every value under it that no narrower grant names.

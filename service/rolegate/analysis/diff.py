@@ -14,9 +14,9 @@ from itertools import groupby
 from typing import Literal, NamedTuple
 
 from rolegate.analysis.changes import (
-    GrantChange,
+    GrantChanges,
+    GrantComparison,
     ToolChange,
-    grant_changes,
     partial_change,
     tool_change,
 )
@@ -30,7 +30,7 @@ from rolegate.model.objects import ADDRESS
 
 Roles = tuple[str, ...]
 Section = Literal["tools", "addresses", "objects"]
-Change = ToolChange | tuple[GrantChange, ...]
+Change = ToolChange | GrantChanges
 
 
 class Affected(NamedTuple):
@@ -143,7 +143,7 @@ class _Comparison:
         old, new = places
         same_roles = self._same_everywhere and old.definitions.same_as(new.definitions)
         read_alike = self._old.reads_rules_as(self._new)
-        edited_groups = set()
+        grants, edited_groups = GrantComparison((self._old, self._new), places), set()
         for subject in subjects_in(*places):  # the groups come first
             name = [str(subject)]
             edited = not read_alike or set(old.rules_of(name)) != set(new.rules_of(name))
@@ -156,10 +156,14 @@ class _Comparison:
                 self.ends += _end_changes(new.name, subject, was, now)
             edited = edited or not edited_groups.isdisjoint(now.groups)
             if edited or not same_roles:
-                self._follow(places, subject, ends_of(was, now), edited)
+                self._follow(places, subject, ends_of(was, now), grants if edited else None)
 
     def _follow(
-        self, places: _Places, subject: Subject, ends: list[datetime], edited: bool
+        self,
+        places: _Places,
+        subject: Subject,
+        ends: list[datetime],
+        grants: GrantComparison | None,
     ) -> None:
         """Notes each effect once for the whole time that it lasts."""
         has_groups = any(place.groups.by_name for place in places)
@@ -169,7 +173,7 @@ class _Comparison:
             who = Affected(places[0].name, subject, was.roles, now.roles)
             effects = [
                 *self._tool_effects(was, now, has_groups),
-                *(self._grant_effects(was, now, has_groups) if edited else ()),
+                *(_grant_effects(grants, subject, was, now, has_groups) if grants else ()),
             ]
             periods.append((start, until, who, effects))
         for effect in dict.fromkeys(e for *_, effects in periods for e in effects):
@@ -189,20 +193,20 @@ class _Comparison:
         if has_groups and any(change := self._partial(*roles)):
             yield Effect("tools", change, conditional=True)
 
-    def _grant_effects(self, was: Member, now: Member, has_groups: bool) -> Iterator[Effect]:
-        old, new = self._old, self._new
-        certain = grant_changes(
-            (old, was if was.roles else None), (new, now if now.roles else None)
-        )
-        yield from _by_section(certain, conditional=False)
-        if has_groups and not (was.roles and now.roles):
-            # Without a role of their own, their grants count as soon as a group brings one.
-            changes = grant_changes((old, was), (new, now))
-            unsaid = [change for change in changes if not (now if change.gain else was).roles]
+
+def _grant_effects(
+    grants: GrantComparison, subject: Subject, was: Member, now: Member, has_groups: bool
+) -> Iterator[Effect]:
+    for changes in grants.changes(subject, [m if m.roles else None for m in (was, now)]):
+        yield from _by_section(changes, conditional=False)
+    if has_groups and not (was.roles and now.roles):
+        # Without a role of their own, their grants count as soon as a group brings one.
+        for changes in grants.changes(subject, (was, now)):
+            unsaid = tuple(change for change in changes if not (now if change.gain else was).roles)
             yield from _by_section(unsaid, conditional=True)
 
 
-def _by_section(changes: list[GrantChange], conditional: bool) -> Iterator[Effect]:
+def _by_section(changes: GrantChanges, conditional: bool) -> Iterator[Effect]:
     if addresses := tuple(change for change in changes if change.kind == ADDRESS):
         yield Effect("addresses", addresses, conditional)
     if objects := tuple(change for change in changes if change.kind != ADDRESS):

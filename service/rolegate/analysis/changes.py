@@ -1,0 +1,156 @@
+"""How one person's or group's tools and grants differ between two policies, at one instant."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from rolegate.analysis.subjects import NOBODY, Subject, access_to, entries_of, listed
+from rolegate.decision.member import Member
+from rolegate.decision.roles import RoleSet
+from rolegate.decision.workspace import Workspace
+from rolegate.model.addresses import READ, WRITE, Access
+from rolegate.model.catalog import KINDS, Catalog, EntryName
+from rolegate.model.names import ANY, GROUP_PREFIX
+from rolegate.model.objects import ADDRESS, ObjectType
+
+_RANK = {None: 0, READ: 1, WRITE: 2}
+
+_Members = Sequence[Member | None]  # before and after
+_Grants = set[tuple[str, Access]]
+_Granted = dict[tuple[str, ObjectType], tuple[_Grants, _Grants]]
+_Pattern = tuple[str, ObjectType, str]
+
+
+class ToolChange(NamedTuple):
+    gained: tuple[EntryName, ...] = ()
+    lost: tuple[EntryName, ...] = ()
+    # A role that opens no tool still makes a member, for whom a group's grants count.
+    joined: bool = False
+    left: bool = False
+
+
+class GrantChange(NamedTuple):
+    """Access to each value that `pattern` covers, apart from those that `excepted` cover."""
+
+    pattern: str
+    before: Access | None
+    after: Access | None
+    excepted: tuple[str, ...] = ()
+    kind: str = ADDRESS
+
+    @property
+    def gain(self) -> bool:
+        return _RANK[self.after] > _RANK[self.before]
+
+
+GrantChanges = tuple[GrantChange, ...]
+
+
+def tool_change(old: Catalog, was: RoleSet | None, new: Catalog, now: RoleSet | None) -> ToolChange:
+    before, after = listed(old, was), listed(new, now)
+    return ToolChange(_ordered(after - before), _ordered(before - after))
+
+
+def partial_change(
+    old: Catalog, was: RoleSet | None, new: Catalog, now: RoleSet | None
+) -> ToolChange:
+    """What the roles open under neither policy, but bring nearer or further with other roles."""
+    gained, lost = [], []
+    for name, entry in entries_of(new):
+        earlier = old.section(name.kind).get(name.name)
+        if entry.disabled or earlier is None or set(earlier.requires) != set(entry.requires):
+            continue  # nobody has it, or it is among the changes to the catalog
+        before, after = (
+            set(r.missing(entry.requires) if r else entry.requires) for r in (was, now)
+        )
+        if before and after:
+            gained += [name] if before - after else []
+            lost += [name] if after - before else []
+    if gained or lost or any(tool_change(old, was, new, now)):
+        return ToolChange(_ordered(gained), _ordered(lost))
+    return ToolChange(joined=bool(now and not was), left=bool(was and not now))
+
+
+def _ordered(some: Iterable[EntryName]) -> tuple[EntryName, ...]:
+    return tuple(sorted(some, key=lambda entry: (KINDS.index(entry.kind), entry.name)))
+
+
+class GrantComparison:
+    """Compares grants in one workspace, and those of some groups once for all who are in them."""
+
+    def __init__(
+        self, catalogs: tuple[Catalog, Catalog], places: tuple[Workspace, Workspace]
+    ) -> None:
+        self._catalogs, self._places = catalogs, places
+        self._shared: dict[object, tuple[set[_Pattern], set[_Pattern], GrantChanges]] = {}
+
+    def changes(self, subject: Subject, members: _Members) -> list[GrantChanges]:
+        """In parts that do not overlap. A member of None has nothing."""
+        own = self._granted([() if not m or subject.is_group else [subject.name] for m in members])
+        groups = tuple(frozenset(member.groups if member else ()) for member in members)
+        if not any(groups):
+            return [_changes(own, members)]
+        if groups not in self._shared:
+            shared = self._granted([[GROUP_PREFIX + name for name in some] for some in groups])
+            holders = [
+                Member(p, NOBODY, g, None) for p, g in zip(self._places, groups, strict=True)
+            ]
+            self._shared[groups] = (*_named_and_over(shared), _changes(shared, holders))
+        their_named, their_over, their_changes = self._shared[groups]
+        named, over = _named_and_over(own)
+        if named.isdisjoint(their_over) and over.isdisjoint(their_named):
+            return [their_changes, _changes(own, members)]
+        both = [[subject.name, *(GROUP_PREFIX + g for g in m.groups)] if m else () for m in members]
+        return [_changes(self._granted(both), members)]
+
+    def _granted(self, holders: Sequence[Iterable[str]]) -> _Granted:
+        """By kind and type, so that a kind whose type has changed is lost whole and gained anew."""
+        granted: _Granted = {}
+        for side, (catalog, place) in enumerate(zip(self._catalogs, self._places, strict=True)):
+            for holder in holders[side]:
+                for grant in place.holder(holder).grants(holder, place.name):
+                    key = grant.kind, catalog.type_of(grant.kind)
+                    granted.setdefault(key, (set(), set()))[side].add((grant.pattern, grant.access))
+        return granted
+
+
+def _named_and_over(granted: _Granted) -> tuple[set[_Pattern], set[_Pattern]]:
+    """The patterns that are granted, and all that could cover one of them."""
+    named = {(*key, pattern) for key, (was, now) in granted.items() for pattern, _ in was | now}
+    return named, {(kind, t, wider) for kind, t, p in named for wider in t.patterns_over(p)}
+
+
+def _changes(granted: _Granted, members: _Members) -> GrantChanges:
+    found: list[GrantChange] = []
+    for (kind, type_), (was, now) in granted.items():
+        if was != now:
+            asked = members[0] if was else None, members[1] if now else None
+            found += _changes_of_kind(kind, type_, was, now, asked)
+    return tuple(sorted(found, key=lambda change: (change.kind, _widest_first(change.pattern))))
+
+
+def _changes_of_kind(
+    kind: str, type_: ObjectType, before: _Grants, after: _Grants, members: _Members
+) -> Iterator[GrantChange]:
+    edited = {pattern for pattern, _ in before ^ after}
+    over = {
+        pattern: wider
+        for pattern, _ in before | after
+        if not edited.isdisjoint(wider := type_.patterns_over(pattern))
+    }
+    # Asking about a pattern asks about every value under it that no narrower grant names.
+    moves = {p: [access_to(m, kind, type_, p) if m else None for m in members] for p in over}
+    excepted: dict[str, list[str]] = {}
+    for pattern in sorted(over, key=lambda p: len(over.keys() & over[p])):  # the widest first
+        nearest = next((p for p in over[pattern] if p in excepted), None)
+        if nearest is None or moves[nearest] != moves[pattern]:
+            excepted[pattern] = []
+            if nearest is not None:
+                excepted[nearest].append(pattern)
+    for pattern, narrower in excepted.items():
+        was, now = moves[pattern]
+        if was != now:
+            yield GrantChange(pattern, was, now, tuple(sorted(narrower, key=_widest_first)), kind)
+
+
+def _widest_first(pattern: str) -> tuple[bool, bool, str]:
+    return pattern != ANY, ANY not in pattern, pattern

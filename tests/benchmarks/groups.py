@@ -5,11 +5,9 @@ from itertools import count, islice
 
 from rolegate.client import Caller
 from rolegate.v1 import policy_pb2 as pb
-from tests.benchmarks.company import ASSERTED, WORKSPACE, Call, Company
+from tests.benchmarks.company import ASSERTED, GROUPS, WORKSPACE, Call, Company
 from tests.benchmarks.meter import BATCH, IN_FLIGHT, run_pass
 from tests.benchmarks.ours import Rolegate
-
-FOLDERS, MORE = 5, 100  # for each group, and how many times that the larger policy has
 
 
 class Grouped(Rolegate):
@@ -33,8 +31,9 @@ class Grouped(Rolegate):
         return self.workload.verdict(call)
 
 
-def _server(lab, folders, *arguments):
-    company = Company(folders, lab.seed)
+def _server(lab, *arguments, times=1):
+    """At full scale it has 1,000 grants, or `times` as many."""
+    company = Company(max(lab.scale.workspaces // GROUPS, 1) * times, lab.seed)
     return lab.fresh(company, company.write(lab.home()), *arguments, kind=Grouped)
 
 
@@ -42,8 +41,8 @@ def cost(method, in_flight, batch=None):
     """The same requests in each pass, since the first use of a grant asks Casbin."""
 
     async def measure(lab, _):
-        usual = await lab.enter_async_context(_server(lab, FOLDERS))
-        larger = await lab.enter_async_context(_server(lab, FOLDERS * MORE))
+        usual = await lab.enter_async_context(_server(lab))
+        larger = await lab.enter_async_context(_server(lab, times=100))
         passes = {
             "plain_cpu": (usual, usual.workload.plain(lab.scale.checks)),
             "groups_cpu": (usual, usual.workload.grouped(lab.scale.checks)),
@@ -72,7 +71,7 @@ def _unknown_groups():
 def _new_objects():
     for n in count():
         folder, domain = ("0-0", "acme") if n % 2 else (f"other-{n}", f"other-{n}")
-        paths = {"source": f"/projects/0-1/{n}/a.txt", "destination": f"/projects/{folder}/{n}"}
+        paths = {"source": f"/projects/0-0/{n}/a.txt", "destination": f"/projects/{folder}/{n}"}
         places = {"url": f"https://host-{n}.{domain}.example", "to": f"user-{n}@{domain}.example"}
         yield Call("guest", "copy", ("team-0",), paths)
         yield Call("guest", "share", ("team-0",), places)
@@ -85,7 +84,7 @@ def _memory(make_calls):
         async def sample():
             sizes, calls = [], make_calls()
             observed = ("--metrics", "127.0.0.1:0", "--decision-log", os.devnull)
-            async with _server(lab, FOLDERS, *observed) as server:
+            async with _server(lab, *observed) as server:
                 for _ in range(10):
                     some = list(islice(calls, lab.scale.novelties // 10))
                     await run_pass(server, "check", some[: len(some) // 5], IN_FLIGHT)

@@ -39,8 +39,8 @@ COLUMNS = {
     "ascii_cpu": "ASCII, server CPU, µs",
     "unicode_cpu": "Unicode, server CPU, µs",
     "plain_cpu": "A plain check, server CPU, µs",
-    "groups_cpu": "Among 1,000 grants, µs",
-    "grants_cpu": "Among 100,000 grants, µs",
+    "groups_cpu": "With groups and objects, µs",
+    "grants_cpu": "With 100 times the grants, µs",
     "megabytes": "Resident, MB",
     "sizes": "Resident after each tenth of the calls, MB",
 }

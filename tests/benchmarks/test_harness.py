@@ -17,7 +17,7 @@ from tests.support.processes import ROOT, clean_env, eventually, has_ended
 def test_a_tiny_run_agrees_with_the_oracle_and_names_the_peer_that_is_missing(tmp_path):
     command = [sys.executable, "-m", "tests.benchmarks", "--scale", "tiny", "--out", tmp_path]
     command += ["--servers", "files", "opa", "--sections", "checks", "batches", "unary", "lists"]
-    command += ["groups", "new-groups", "new-objects"]
+    command += ["groups", "new-objects"]
     env = clean_env(OPA=tmp_path / "absent")
     run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
 

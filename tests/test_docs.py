@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A block is a shell transcript, or lines to add to the file that is named just above it.
 BLOCK = re.compile(r"(?:`([^`\n]+)`:\n\n)?^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # A command goes on over lines that are indented by four spaces, if one of them ends in a backslash.
-COMMAND = re.compile(r"^\$ (.*(?:(?:\n    .*)*\\\n.*)?)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+COMMAND = re.compile(r"^\$ (.*(?:\n    .*)*\\\n.*|.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 ALREADY_SERVING = re.compile(r"^make run|With `rolegate serve` running", re.MULTILINE)
 
 
@@ -26,7 +26,8 @@ def shell(command, **variables):
     env = clean_env(**variables)
     if command.startswith("rolegate ") and not set(command) & set("|&;<>$*"):
         with NamedTemporaryFile() as log:
-            status = Forked(shlex.split(command)[1:], env, Path(log.name)).wait(100)
+            words = shlex.split(command.replace("\\\n", ""))
+            status = Forked(words[1:], env, Path(log.name)).wait(100)
             return subprocess.CompletedProcess(command, status, log.read().decode())
     env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

@@ -5,8 +5,8 @@ what selecting would have refused.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeGuard
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
 from unicodedata import normalize
 
 MOST_VALUES = 1000  # that the selectors of one call find
@@ -15,6 +15,9 @@ MOST_STEPS = 10
 
 _STEP = re.compile(r"(?P<key>[^.?\[\]\s][^.?\[\]]*+)(?P<optional>\?)?(?P<lists>(?:\[\])*+)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+# Written in place, a union would be built anew for every value of every check.
+_OBJECT, _LIST = (dict, Mapping), (list, tuple)
 
 # Why a selector found no value at some place.
 Fault = Literal["absent", "misshapen", "twin", "too many"]
@@ -72,7 +75,7 @@ class Tree:
         self, steps: tuple[Step, ...], value: object, found: list[tuple[Fault | None, object]]
     ) -> None:
         """Adds each value that `steps` reach, or a fault with what was found in its place."""
-        if not isinstance(value, dict | Mapping):
+        if not isinstance(value, _OBJECT):
             found.append(("misshapen", value))
             return
         if twins := self.twins(value):
@@ -80,14 +83,18 @@ class Tree:
             return
         (key, optional, lists), rest = steps[0], steps[1:]
         held = value.get(key)
-        if held is None or (_is_list(held) and not held):
+        is_list = isinstance(held, _LIST)
+        if held is None or (is_list and not held):
             if not optional:
                 found.append(("absent", held))
             return
+        if not (rest or lists or is_list):
+            found.append((None, held))
+            return
         items: list[object] = [held]
         # The last step holds a value or a list of values.
-        for _ in range(lists or (not rest and _is_list(held))):
-            full = [item for item in items if _is_list(item) and item]
+        for _ in range(lists or not rest):
+            full = [item for item in items if isinstance(item, _LIST) and item]
             if len(full) < len(items):
                 found.append(("misshapen", held))
                 return
@@ -118,7 +125,7 @@ class Tree:
         if isinstance(value, str):
             sendable = self.holds_value and (value.isascii() or not _SURROGATE.search(value))
             return sendable and value[: LONGEST_VALUE + 1]
-        if isinstance(value, list | tuple):
+        if isinstance(value, _LIST):
             items = value[: MOST_VALUES + 1]
             return depth > 0 and [self._pruned(item, depth - 1) for item in items]
         if isinstance(value, Mapping):
@@ -126,7 +133,3 @@ class Tree:
         # JSON's numbers are exact only up to here.
         number = isinstance(value, int | float) and abs(value) < 2**53
         return self.holds_value and number and value
-
-
-def _is_list(value: object) -> TypeGuard[Sequence[object]]:
-    return isinstance(value, list | tuple)

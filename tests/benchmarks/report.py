@@ -38,7 +38,7 @@ COLUMNS = {
     "unshared_ms": "Its removal, ms",
     "ascii_cpu": "ASCII, server CPU, µs",
     "unicode_cpu": "Unicode, server CPU, µs",
-    "plain_cpu": "A plain check, server CPU, µs",
+    "plain_cpu": "With no group or argument, server CPU, µs",
     "groups_cpu": "With groups and objects, µs",
     "grants_cpu": "With 100 times the grants, µs",
     "megabytes": "Resident, MB",

@@ -65,10 +65,11 @@ def _after_an_edit(name, size):
     return Target(title, f"edit {name} slowest_ms", f"edit {name} load_ms", 0.1)
 
 
-def _with_groups(how, section, bound):
+def _with_groups(how, section, usual):
     plain, groups, grants = (f"{section} files {of}_cpu" for of in ("plain", "groups", "grants"))
-    yield Target(f"50 groups and two objects, against a plain check, {how}", groups, plain, bound)
-    yield Target("The same with 100 times the grants, against the usual", grants, groups, 1.2)
+    yield Target(f"50 groups and two objects, {how}, against the usual checks", groups, usual, 2.5)
+    yield Target("The same, against checks with no argument", groups, plain, 2.5)
+    yield Target("With 100 times the grants, against without", grants, groups, 1.2)
 
 
 def _memory_under(what, section):
@@ -109,11 +110,8 @@ TARGETS = [
         "{large:,} workspaces, against {usual:,}", "size files-large cpu", "size files cpu", 1.2
     ),
     Target("{rules:,} rules, against {few_rules:,}", "size files cpu", "size files-small cpu", 1.5),
-    *_with_groups("32 in flight", "groups", 2.5),
-    Target(
-        "50 groups and two objects, against the usual mix", "groups files groups_cpu", _OURS, None
-    ),
-    *_with_groups("in batches", "group-batches", 2.5),
+    *_with_groups("32 in flight", "groups", _OURS),
+    *_with_groups("in batches", "group-batches", "batches files cpu"),
     Target("Memory, against OPA", "memory files megabytes", "memory opa megabytes", 1),
     Target(
         "Memory, against OPA tuned for speed",

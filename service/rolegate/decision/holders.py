@@ -20,6 +20,10 @@ def key_of(kind: str, pattern: str) -> Key:
     return pattern if kind == ADDRESS else (kind, pattern)
 
 
+def parts_of(key: Key) -> tuple[str, str]:
+    return (ADDRESS, key) if isinstance(key, str) else key
+
+
 class Granted:
     """The access to one pattern, and the last question about it to which Casbin said yes."""
 
@@ -73,7 +77,7 @@ class Holder:
 
     def grants(self, subject: str, workspace: str) -> Iterator[Grant]:
         for key, granted in self.granted.items():
-            kind, pattern = (ADDRESS, key) if isinstance(key, str) else key
+            kind, pattern = parts_of(key)
             for access in granted.accesses:
                 yield grant_of(subject, workspace, kind, pattern, access)
 
@@ -93,10 +97,11 @@ class Groups:
         self.by_name = by_name  # without the prefix
         self.roles = {name: group.roles for name, group in by_name.items() if group.roles}
         self.timed = frozenset(name for name, group in by_name.items() if group.links)
-        self.granted: dict[Key, dict[str, Granted]] = {}
+        self.granted: dict[str, dict[str, dict[str, Granted]]] = {}  # by kind, pattern and group
         for name, group in by_name.items():
             for key, granted in group.granted.items():
-                self.granted.setdefault(key, {})[name] = granted
+                kind, pattern = parts_of(key)
+                self.granted.setdefault(kind, {}).setdefault(pattern, {})[name] = granted
 
 
 NO_GROUPS = Groups({})

@@ -37,14 +37,16 @@ class Member:
 
     def may_use(self, kind: str, type_: ObjectType, value: str, access: Access) -> bool:
         """`value` is canonical. A pattern may stand for all that it covers."""
-        own, groups = self._own.granted, self.groups
-        shared, enforcers = self._place.groups.granted, self._place.definitions.enforcers
-        for pattern in type_.patterns_over(value):
-            key = key_of(kind, pattern)
-            if key in own and own[key].covers(kind, type_, pattern, value, access, enforcers):
-                return True
-            if groups and (holders := shared.get(key)):
-                for group in holders.keys() & groups:
+        patterns, enforcers = type_.patterns_over(value), self._place.definitions.enforcers
+        if own := self._own.granted:
+            for pattern in patterns:
+                granted = own.get(key_of(kind, pattern))
+                if granted and granted.covers(kind, type_, pattern, value, access, enforcers):
+                    return True
+        if self.groups and (shared := self._place.groups.granted.get(kind)):
+            for pattern in filter(shared.__contains__, patterns):
+                holders = shared[pattern]
+                for group in holders.keys() & self.groups:
                     if holders[group].covers(kind, type_, pattern, value, access, enforcers):
                         return True
         return False

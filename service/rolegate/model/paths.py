@@ -66,11 +66,11 @@ def name_pattern(text: str) -> str:
 
 
 def patterns_over_path(canonical: str) -> list[str]:
-    return [canonical, *_folders(canonical.removesuffix("/") + "/", "**"), ANY]
+    return _patterns(canonical, canonical.removesuffix("/") + "/", "/**")
 
 
 def patterns_over_name(canonical: str) -> list[str]:
-    return [canonical, *_folders(canonical, "*"), ANY]
+    return _patterns(canonical, canonical, "/*")
 
 
 def loosely(text: str) -> str:
@@ -91,11 +91,13 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _folders(text: str, wildcard: str) -> list[str]:
-    """Each start of `text` that ends in a slash, with the wildcard, the longest first."""
-    found, end = [], limits.NAME  # no pattern is longer
-    while (end := text.rfind("/", 0, end)) >= 0:
-        found.append(text[: end + 1] + wildcard)
+def _patterns(canonical: str, text: str, wildcard: str) -> list[str]:
+    """The value, then `text` with the wildcard in place of each slash and what follows it."""
+    found, text = [canonical], text[: limits.NAME]  # no pattern is longer
+    while "/" in text:
+        text = text.rpartition("/")[0]
+        found.append(text + wildcard)
+    found.append(ANY)
     return found
 
 

@@ -38,7 +38,7 @@ def uses_of(
     catalog: Catalog, entry: Entry, request: Request, arguments: Mapping[str, object]
 ) -> list[Use]:
     """`arguments` are the request's, or those in a resource's URI. Raises Malformed."""
-    uses = _addresses(entry, arguments)
+    uses = _addresses(entry, arguments) if entry.addresses else []
     if entry.objects:
         uses += _selected(catalog, entry, arguments, request.covers_selectors(entry))
     for kind, given, access in request.resolved:
@@ -67,13 +67,13 @@ def _addresses(entry: Entry, arguments: Mapping[str, object]) -> list[Use]:
     for name, access in entry.addresses:
         given = arguments.get(name)
         flaw: Flaw = "absent" if given is None else "invalid"
-        if isinstance(given, list | tuple):
+        if isinstance(given, (list, tuple)):
             if 0 < len(given) <= limits.ADDRESSES:
                 uses += [Use(ADDRESS, ADDRESS_TYPE, name, access, item) for item in given]
                 continue
             flaw = "too many" if given else "absent"
         uses.append(Use(ADDRESS, ADDRESS_TYPE, name, access, given, None, flaw))
-    for twin in entry.tree.twins(arguments) if uses else ():
+    for twin in entry.tree.twins(arguments):
         mistaken = (bound for bound in entry.addresses if fold(bound[0]) == fold(str(twin)))
         uses += [Use(ADDRESS, ADDRESS_TYPE, *bound, twin, None, "twin") for bound in mistaken]
     return uses

@@ -7,6 +7,7 @@ from rolegate.app.admin.base import AdminBase, read_filter, read_person
 from rolegate.app.context import CallContext
 from rolegate.app.messages import ACCESS_NUMBERS, read_access
 from rolegate.app.paging import Page
+from rolegate.decision.holders import parts_of
 from rolegate.decision.workspace import Workspace
 from rolegate.formats.rule_file import FILES
 from rolegate.model import addresses, names
@@ -95,5 +96,4 @@ class _Row(NamedTuple):
 def _rows(place: Workspace, subjects: Iterable[str]) -> Iterator[_Row]:
     for subject in subjects:
         for key, granted in place.holder(subject).granted.items():
-            kind, pattern = (ADDRESS, key) if isinstance(key, str) else key
-            yield _Row(subject, kind, pattern, max(granted.accesses))
+            yield _Row(subject, *parts_of(key), max(granted.accesses))

@@ -23,7 +23,7 @@ def who_can(
     context: typer.Context,
     tool: Annotated[str, typer.Argument(metavar="TOOL")],
     workspace: Annotated[str, typer.Argument(metavar="WORKSPACE")],
-    value: Annotated[
+    address: Annotated[
         str | None,
         typer.Argument(help="Only those who may on this address or object.", metavar="[VALUE]"),
     ] = None,
@@ -39,7 +39,7 @@ def who_can(
     from rolegate.analysis import who_can as analysis
     from rolegate.cli.shared.sources import read_source, say_if_shipped
 
-    if object_kind and value is None:
+    if object_kind and address is None:
         raise Error("--object-kind needs a VALUE after the workspace")
     say_if_shipped(policies, database)
     policy = policy_of(read_source(context, policies, database))
@@ -47,9 +47,9 @@ def who_can(
         entry = policy.catalog.tools[require_known("tool", tool, policy.catalog.tools)]
         require_known("workspace", workspace, policy.workspaces)
         kinds, target = list(analysis.accesses_of(entry)), None
-        if value is not None:
+        if address is not None:
             kinds = [object_kind or _only_kind(kinds)]
-            target = analysis.Target(kinds[0], _canonical(policy.catalog, kinds[0], value))
+            target = analysis.Target(kinds[0], _canonical(policy.catalog, kinds[0], address))
         found = analysis.who_can(policy, entry, workspace, target)
     able, partly = ([one for one in found if one.conditional == c] for c in (False, True))
     anyone = not (entry.requires or entry.disabled or target)

@@ -20,7 +20,7 @@ from rolegate.analysis.changes import (
     partial_change,
     tool_change,
 )
-from rolegate.analysis.subjects import Subject, ends_of, place_of, roles_of, subjects_in
+from rolegate.analysis.subjects import Subject, ends_of, roles_of, subjects_in
 from rolegate.decision.compiler import compile_policy
 from rolegate.decision.member import Member
 from rolegate.decision.policy import Policy
@@ -116,7 +116,7 @@ def compare(old: Policy | None, new: Policy) -> Diff:
     )
     comparison = _Comparison(old, new, not diff.catalog and old.shared.same_as(new.shared))
     for workspace in sorted(old.workspaces.keys() | new.workspaces.keys()):
-        comparison.add((place_of(old, workspace), place_of(new, workspace)))
+        comparison.add((old.place(workspace), new.place(workspace)))
     diff.ends = comparison.ends
     diff.effects = sorted(
         ((effect, people) for (effect, _), people in comparison.affected.items()),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from rolegate.analysis.subjects import Subject, place_of
+from rolegate.analysis.subjects import Subject
 from rolegate.decision.decide import decide, why_hidden
 from rolegate.decision.policy import Policy
 from rolegate.model.catalog import KINDS, EntryName
@@ -34,7 +34,7 @@ def failures(policy: Policy, expected: Expectation) -> list[Failure]:
 def _wrong_caller(policy: Policy, expected: Expectation) -> Iterator[Failure]:
     """A misspelt user, group or scope is refused everything, and must not pass for that reason."""
     user, workspace = expected.caller.user, expected.workspace
-    place, groups = place_of(policy, workspace), expected.caller.groups
+    place, groups = policy.place(workspace), expected.caller.groups
     try:
         policy.member_for(expected.caller, workspace)
     except Malformed as error:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Literal, NamedTuple
 
-from rolegate.analysis.subjects import place_of
 from rolegate.decision.policy import Policy
 from rolegate.decision.refusals import flaw_in
 from rolegate.model import expiry, limits
@@ -89,7 +88,7 @@ def _catalog(policy: Policy, request: Request, entry: Entry | None) -> str:
 def _membership(policy: Policy, request: Request, step: MembershipStep) -> Iterator[str]:
     """Clauses: the roles, and then the groups and the dates that bear on them."""
     caller, workspace = request.caller, request.workspace
-    user, place = caller.user, place_of(policy, workspace)
+    user, place = caller.user, policy.place(workspace)
     if step.passed:
         roles = " and ".join(role + _through(user, role, step) for role in step.roles)
         yield f"{user} is {roles} in {workspace}"

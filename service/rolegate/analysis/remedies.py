@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rolegate.analysis.changes import ToolChange
 from rolegate.analysis.diff import compare
-from rolegate.analysis.subjects import Subject, listed, place_of, roles_of
+from rolegate.analysis.subjects import Subject, listed, roles_of
 from rolegate.analysis.who_can import entries_by_role
 from rolegate.decision.compiler import recompile
 from rolegate.decision.decide import decide
@@ -76,7 +76,7 @@ def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
 
 
 def _listed(policy: Policy, request: Request) -> frozenset[EntryName]:
-    caller, place = request.caller, place_of(policy, request.workspace)
+    caller, place = request.caller, policy.place(request.workspace)
     member = Subject(caller.user).member(place, policy.at, caller.groups)
     return listed(policy.catalog, roles_of(member))
 
@@ -97,7 +97,7 @@ def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list
     able = [role for role in opened if EntryName(request.kind, entry.name) in opened[role]]
     if able:
         # Of roles that open as much, one with "*" comes last, since it will open every later tool.
-        role_set = place_of(policy, workspace).definitions.role_set
+        role_set = policy.place(workspace).definitions.role_set
         least = min(able, key=lambda role: (len(opened[role]), bool(role_set((role,)).way_to(ANY))))
         yield [Membership(user, least, workspace)]
     if member is not None:

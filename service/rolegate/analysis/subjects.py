@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from rolegate.decision.decide import entry_refusal
 from rolegate.decision.member import Member
-from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
 from rolegate.model.addresses import READ, WRITE, Access
@@ -42,11 +41,6 @@ def subjects_in(*places: Workspace) -> list[Subject]:
     groups = sorted({name for place in places for name in place.groups.by_name})
     people = sorted({name for place in places for name in place.people})
     return [*(Subject(name, True) for name in groups), *map(Subject, people)]
-
-
-def place_of(policy: Policy, workspace: str) -> Workspace:
-    """An empty one, if no rule names it."""
-    return policy.workspaces.get(workspace) or Workspace(workspace, policy.pool.of(()), {})
 
 
 def ends_of(*members: Member) -> list[datetime]:

@@ -12,7 +12,6 @@ from rolegate.analysis.subjects import (
     ends_of,
     listed,
     opens,
-    place_of,
     roles_of,
     subjects_in,
 )
@@ -126,5 +125,5 @@ class _Question:
 def entries_by_role(policy: Policy, workspace: str = ANY) -> dict[str, frozenset[EntryName]]:
     """What someone who held just one role would see listed, for each role of a workspace."""
     roles = {rule.role for where in (ANY, workspace) for rule in policy.definitions(where)}
-    definitions = place_of(policy, workspace).definitions
+    definitions = policy.place(workspace).definitions
     return {role: listed(policy.catalog, definitions.role_set((role,))) for role in sorted(roles)}

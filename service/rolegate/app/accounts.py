@@ -171,7 +171,7 @@ def scopes_message(scopes: Iterable[str] | None) -> Scopes | None:
     return None if scopes is None else Scopes(permissions=sorted(scopes))
 
 
-def _restriction_fields(row: sa.Row[Any]) -> dict[str, Any]:
+def restriction_fields(row: sa.Row[Any]) -> dict[str, Any]:
     addresses = row.addresses
     return {
         "scopes": scopes_message(row.scopes),
@@ -187,7 +187,7 @@ def _key_message(key: keys.Key) -> pb.ApiKey:
         workspace=key.workspace,
         name=key.name,
         create_time=key.create_time,
-        **_restriction_fields(key),
+        **restriction_fields(key),
     )
 
 
@@ -203,5 +203,5 @@ def _app_message(approval: apps.Approval) -> pb.ConnectedApp:
         redirect_uri=approval.redirect_uri,
         default_workspace=apps.default_workspace(approval),
         last_token_time=approval.last_token_time,
-        **_restriction_fields(approval),
+        **restriction_fields(approval),
     )

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from rolegate.app.admin import AdminService
 from rolegate.app.checks import Checks, Observer
 from rolegate.app.context import CallContext
 from rolegate.app.credential_changes import CredentialChanges
+from rolegate.app.last_use import LastUse
 from rolegate.app.monitor import Monitor
 from rolegate.app.oauth import OAuthService
 from rolegate.app.policy_service import PolicyService, Tracer
@@ -35,6 +37,7 @@ OAUTH_SERVICE = oauth_pb2.DESCRIPTOR.services_by_name["OAuthService"]
 ADMIN_SERVICE = admin_pb2.DESCRIPTOR.services_by_name["AdminService"]
 
 _PAUSE = 0.5  # seconds between the runs of a chore
+_LAST_WAIT = 2.0
 
 
 class Application:
@@ -66,12 +69,13 @@ class Application:
         self._waiting = WaitLimit()
         self._chores: list[asyncio.Task[None]] = []
 
-        self.checks = Checks(rules, self._claims, observers)
+        self._last_use = LastUse(database) if database else None
+        self.checks = Checks(rules, self._claims, self._last_use, observers)
         self.feed = ChangeFeed()
         self.monitor = Monitor(rules, database, self.feed, log)
         self._services: dict[object, object] = {
             POLICY_SERVICE: PolicyService(self.checks, tracer),
-            ADMIN_SERVICE: AdminService(rules, database, self.monitor),
+            ADMIN_SERVICE: AdminService(rules, database, self.checks, self.monitor),
         }
         if database:
             changes = CredentialChanges(rules, database)
@@ -105,18 +109,29 @@ class Application:
         monitor = self.monitor
         looks = (monitor.follow_policy, monitor.look_at_database, monitor.look_at_history)
         await asyncio.gather(*(look() for look in looks))
-        self._chores = [asyncio.create_task(self._repeat(chore)) for chore in (*looks, *chores)]
+        chores = (*looks, *self._writes(), *chores)
+        self._chores = [asyncio.create_task(self._repeat(chore)) for chore in chores]
 
     def stop(self) -> None:
         """Ends the chores. Calls are still answered."""
         for task in self._chores:
             task.cancel()
 
+    async def finish(self) -> None:
+        """After the last call, gives the database a moment to take what is still to be written."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_WAIT):
+                await asyncio.gather(*(write() for write in self._writes()))
+
     def close(self) -> None:
         """Call it once nothing runs on the event loop any more."""
         for part in (self._rules, self._claims, self.monitor, self._database):
             if part is not None:
                 part.close()
+
+    def _writes(self) -> list[Chore]:
+        """What requests leave behind, to be written off their path."""
+        return [self._last_use.write] if self._last_use else []
 
     async def _repeat(self, chore: Chore) -> None:
         while True:

@@ -1,9 +1,10 @@
 """Decides requests by a policy and credentials that are read after the requests arrived."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from rolegate.app.last_use import LastUse
 from rolegate.app.waiting import WaitLimit
 from rolegate.decision.decide import decide
 from rolegate.decision.policy import Policy
@@ -12,7 +13,7 @@ from rolegate.model.callers import Caller
 from rolegate.model.decision import Decision
 from rolegate.model.errors import Malformed
 from rolegate.model.request import Request
-from rolegate.model.selection import ROLE_LINES, Selection
+from rolegate.model.selection import Selection
 from rolegate.store.credentials.claims import Claims
 from rolegate.store.source import RuleSource
 
@@ -26,20 +27,37 @@ def is_final(outcome: Outcome) -> bool:
     return isinstance(outcome, Malformed) or outcome.allowed or not outcome.provisional
 
 
-def _subjects_of(groups: Iterable[str]) -> Iterator[str]:
-    for group in groups:
-        with suppress(Malformed):  # no rule can name it
-            yield names.GROUP_PREFIX + names.group(group)
+def _concerned(asked: _Asked) -> Selection | None:
+    """The rules that the answers can depend on. None for a plain user's in every workspace."""
+    selection = Selection()
+    for caller, workspace in asked:
+        if workspace is None and not (caller.credential or caller.rejected):
+            return None
+        reach = caller.credential.workspaces if caller.credential else ()
+        for name in reach if workspace is None else (workspace,):
+            with suppress(Malformed):  # `decide` reports it
+                subjects = Selection.for_caller(caller, names.workspace(name))[name]
+                selection.add(name, *subjects or ())
+    return selection
 
 
 class Checks:
-    """With no `claims` there is no database, and so no key or app is known."""
+    """With no `claims` there is no database, and so no key or app is known.
+
+    Credentials are read before the policy. A release can rewrite their scopes, and only its own
+    catalog knows both the old names and the new.
+    """
 
     def __init__(
-        self, rules: RuleSource, claims: Claims | None, observers: Sequence[Observer]
+        self,
+        rules: RuleSource,
+        claims: Claims | None,
+        last_use: LastUse | None,
+        observers: Sequence[Observer],
     ) -> None:
         self._rules = rules
         self._claims = claims
+        self._last_use = last_use
         self._observers = observers
         # Checks have places of their own, so that a queue of changes cannot crowd them out.
         self._waiting = WaitLimit()
@@ -48,13 +66,14 @@ class Checks:
         self, requests: Sequence[Request | Malformed], deadline: float | None
     ) -> tuple[Policy, list[Outcome]]:
         """An outcome for each, in order, all by one policy. Raises Outage."""
-        policy = self._rules.current() or await self._refreshed(
-            ((r.caller, r.workspace) for r in requests if isinstance(r, Request)), deadline
-        )
         if claiming := [r for r in requests if isinstance(r, Request) and r.caller.claim]:
             callers = await self._look_up([request.caller for request in claiming], deadline)
             for request, caller in zip(claiming, callers, strict=True):
                 request.caller = caller
+                self._note_use(caller, request.workspace)
+        policy = self._rules.current() or await self._refreshed(
+            ((r.caller, r.workspace) for r in requests if isinstance(r, Request)), deadline
+        )
         return policy, self._decide(policy, requests)
 
     def decide_at_once(self, request: Request) -> Outcome | None:
@@ -69,8 +88,18 @@ class Checks:
 
         The policy is right for the caller in `workspace` or, if that is None, wherever they reach.
         """
+        if caller.claim:
+            caller = await self.resolve(caller, workspace, deadline)
         policy = self._rules.current() or await self._refreshed([(caller, workspace)], deadline)
-        return policy, (await self._look_up([caller], deadline))[0] if caller.claim else caller
+        return policy, caller
+
+    async def resolve(
+        self, caller: Caller, workspace: str | None, deadline: float | None
+    ) -> Caller:
+        """The caller as their credential now stands, which counts as a use of it. Raises Outage."""
+        (caller,) = await self._look_up([caller], deadline)
+        self._note_use(caller, workspace)
+        return caller
 
     async def catalog_snapshot(self, deadline: float | None) -> Policy:
         """A policy of which only the catalog and the revision may be read. Raises Outage."""
@@ -92,21 +121,13 @@ class Checks:
 
     async def _refreshed(self, asked: _Asked, deadline: float | None) -> Policy:
         async with self._waiting.place(deadline):
-            return await self._rules.refreshed_for(partial(self._concerned, asked, deadline))
+            return await self._rules.refreshed_for(partial(_concerned, asked))
 
-    async def _concerned(self, asked: _Asked, deadline: float | None) -> Selection | None:
-        """The rules that the answers can depend on. None for a plain user's in every workspace."""
-        asked, selection = list(asked), Selection()
-        callers = await self._look_up([caller for caller, _ in asked], deadline)
-        for caller, (claimed, workspace) in zip(callers, asked, strict=True):
-            if workspace is None and not claimed.claim:
-                return None
-            reach = caller.credential.workspaces if caller.credential else ()
-            for name in reach if workspace is None else (workspace,):
-                with suppress(Malformed):  # `decide` reports it
-                    selection.add(names.workspace(name), caller.user, ROLE_LINES)
-                    selection.add(name, *_subjects_of(caller.groups))
-        return selection
+    def _note_use(self, caller: Caller, workspace: str | None) -> None:
+        if self._last_use and (credential := caller.credential):
+            # A key has one workspace. An app that names none may be about to use any of its own.
+            only = credential.default_workspace if credential.kind == "key" else ""
+            self._last_use.note(credential, workspace or only)
 
     async def _look_up(self, callers: list[Caller], deadline: float | None) -> list[Caller]:
         """A caller whose claim is not live stays as it is: rejected."""

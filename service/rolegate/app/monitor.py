@@ -57,11 +57,8 @@ class Monitor:
         await asyncio.gather(self.look_at_policy(), self.look_at_database())
 
     async def look_at_policy(self) -> None:
-        async def nobody() -> Selection:
-            return Selection()
-
         try:
-            await self._source.refreshed_for(nobody)
+            await self._source.refreshed_for(Selection)  # of nobody
         except Outage as outage:
             await self._note("policy", str(outage))
         else:

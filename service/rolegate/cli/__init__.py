@@ -10,9 +10,10 @@ import traceback
 
 from rolegate.cli.app import app
 from rolegate.cli.shared.options import refuse_empty
-from rolegate.cli.shared.output import complain, print_problems
-from rolegate.client import RolegateError
+from rolegate.cli.shared.output import complain, errors, print_problems
+from rolegate.client import AdminRefused, RolegateError
 from rolegate.model.errors import Error
+from rolegate.model.names import printable
 from rolegate.model.problems import InvalidPolicy
 
 
@@ -25,6 +26,9 @@ def main() -> None:
     except InvalidPolicy as error:
         print_problems(error.problems, err=True)
         complain("the policy is invalid")
+    except AdminRefused as refused:
+        errors.print(printable(str(refused), 2000), style="red")
+        sys.exit(1)
     except (Error, RolegateError) as error:
         complain(str(error))
     except OSError as error:

@@ -24,7 +24,7 @@ addresses = typer.Typer(help="List and change who may use which address.", no_ar
 
 
 @addresses.command("list")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def list_addresses(
     connection: Connection, workspace: str, user: OnlyUser = "", json: Json = False
 ) -> None:
@@ -40,7 +40,7 @@ def list_addresses(
 
 
 @addresses.command("grant")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def grant_address(
     connection: Connection,
     user: Grantee,
@@ -57,7 +57,7 @@ def grant_address(
 
 
 @addresses.command("revoke")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def revoke_address(
     connection: Connection,
     user: Grantee,

@@ -10,6 +10,8 @@ from rolegate.cli import (
     apply,
     apps,
     check,
+    credentials,
+    decisions,
     demo,
     diff,
     disable,
@@ -34,6 +36,7 @@ from rolegate.cli import (
     validate,
     who_can,
     whoami,
+    workspaces,
 )
 
 app = typer.Typer(
@@ -85,6 +88,7 @@ for _command in (
     apply.apply,
     export.export,
     history.history,
+    decisions.decisions,
     disable.disable,
     disable.enable,
 ):
@@ -94,6 +98,7 @@ for _command in (proxy.proxy, scan.scan):
     app.command(context_settings={"allow_interspersed_args": False})(_command)
 app.command()(demo.demo)
 app.add_typer(import_.import_, name="import")
+app.add_typer(workspaces.workspaces, name="workspaces")
 app.add_typer(roles.roles, name="roles")
 app.add_typer(members.members, name="members")
 app.add_typer(groups.groups, name="groups")
@@ -101,3 +106,4 @@ app.add_typer(addresses.addresses, name="addresses")
 app.add_typer(objects.objects, name="objects")
 app.add_typer(keys.keys, name="keys")
 app.add_typer(apps.apps, name="apps")
+app.add_typer(credentials.credentials, name="credentials")

@@ -1,6 +1,5 @@
 """`rolegate apply`."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -20,7 +19,7 @@ from rolegate.cli.shared.options import (
     database_url,
     flag,
 )
-from rolegate.cli.shared.output import errors, out, print_json, print_problems, working
+from rolegate.cli.shared.output import agreed, errors, out, print_json, print_problems, working
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import FILES, write_rule
 from rolegate.model.names import printable
@@ -70,7 +69,7 @@ def apply(
     elif not plan.empty and not (json and yes):
         (errors if json else out).print(_plan_text(plan, found, everything))
     revision = None
-    if not plan.empty and (yes or _agreed(url)):
+    if not plan.empty and (yes or agreed(f"Apply these changes to {_named(url)}?")):
         with working("Applying"):
             revision = plan.commit(acting(""))
     if json:
@@ -126,15 +125,3 @@ def _plan_text(plan: "Plan", found: "Diff", everything: bool) -> Text:
     if plan.catalog_changed:
         text.append(f"{CATALOG} will be {'replaced' if plan.before else 'stored'}.\n\n", "bold")
     return text.append(as_text(found, everything))
-
-
-def _agreed(url: str) -> bool:
-    errors.print(f"Apply these changes to {_named(url)}? [y/N] ", end="")
-    answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
-    if not (answer.endswith(b"\n") and sys.stdin.isatty()):
-        errors.print()  # no Enter was echoed
-    if answer.strip().lower() in (b"y", b"yes"):
-        return True
-    reason = "Nothing was changed." if answer else "No answer, so nothing was changed."
-    errors.print(f"{reason} --yes applies without asking.")
-    return False

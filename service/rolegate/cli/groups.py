@@ -36,7 +36,7 @@ groups = typer.Typer(
 
 
 @groups.command("list")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def list_groups(connection: Connection, workspace: str, json: Json = False) -> None:
     """List groups, with their roles and their stored people."""
     request = pb.ListGroupsRequest(workspace=workspace, page_size=PAGE)
@@ -57,7 +57,7 @@ def list_groups(connection: Connection, workspace: str, json: Json = False) -> N
 
 
 @groups.command("set")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def set_group(
     connection: Connection,
     group: Group,
@@ -76,7 +76,7 @@ def set_group(
 
 
 @groups.command("add")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def add_to_group(
     connection: Connection,
     user: str,
@@ -94,7 +94,7 @@ def add_to_group(
 
 
 @groups.command("remove")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def remove_from_group(
     connection: Connection,
     user: str,
@@ -110,7 +110,7 @@ def remove_from_group(
 
 
 @groups.command("delete")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def delete_group(
     connection: Connection,
     group: Group,

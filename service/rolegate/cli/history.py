@@ -12,7 +12,7 @@ from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb
 
 
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def history(
     connection: Connection,
     workspace: Annotated[str, flag("--workspace", "Only this workspace.", metavar="NAME")] = "",

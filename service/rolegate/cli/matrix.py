@@ -1,28 +1,17 @@
 """`rolegate matrix`."""
 
-import csv
-import io
-import re
-import sys
-from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from rolegate.cli.reports.problems import policy_of
-from rolegate.cli.shared.options import Database, Json, Policies, flag
+from rolegate.cli.shared.options import Database, Json, Policies
 from rolegate.cli.shared.output import errors, print_json, print_table, working
+from rolegate.cli.shared.spreadsheet import Csv, print_csv, require_one_form
 from rolegate.model.catalog import KINDS, Entry
-from rolegate.model.errors import Error
 from rolegate.model.names import ANY, printable
 from rolegate.model.spelling import require_known
 from rolegate.model.wording import some_of
-
-# What a spreadsheet would run, or turn into a number, a date or a truth value.
-_NOT_TEXT = re.compile(
-    r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d",
-    re.IGNORECASE,
-).match
 
 
 def matrix(
@@ -33,7 +22,7 @@ def matrix(
             help="Default: the roles as all workspaces have them.", metavar="[WORKSPACE]"
         ),
     ] = None,
-    as_csv: Annotated[bool, flag("--csv", "Print CSV, for a spreadsheet.")] = False,
+    as_csv: Csv = False,
     policies: Policies = None,
     database: Database = None,
     json: Json = False,
@@ -43,8 +32,7 @@ def matrix(
     from rolegate.analysis.subjects import entries_of
     from rolegate.cli.shared.sources import read_source, say_if_shipped
 
-    if as_csv and json:
-        raise Error("give --csv or --json, not both")
+    require_one_form(as_csv, json)
     say_if_shipped(policies, database)
     policy = policy_of(read_source(context, policies, database))
     with working("Asking about each role"):
@@ -75,7 +63,7 @@ def matrix(
         if not any(map(_note, entries.values())):
             rows = [row[:-1] for row in rows]
         if as_csv:
-            _print_csv([[*map(_as_text, row)] for row in rows])
+            print_csv(rows)
         else:
             print_table(rows[0], rows[1:])
 
@@ -87,18 +75,3 @@ def matrix(
 
 def _note(entry: Entry) -> str:
     return f"disabled: {entry.disabled}" if entry.disabled else "confirm" * entry.confirm
-
-
-def _as_text(name: str) -> str:
-    # Where a spreadsheet splits at ";", each part of a name starts a cell.
-    parts = printable(name, 2100).split(";")
-    return ";".join(f"'{part}" if _NOT_TEXT(part) else part for part in parts)
-
-
-def _print_csv(rows: Sequence[Sequence[str]]) -> None:
-    table = io.StringIO()
-    csv.writer(table).writerows(rows)
-    text = table.getvalue()
-    # Without a BOM, Excel reads anything beyond ASCII in a legacy code page.
-    sys.stdout.buffer.write(text.encode("ascii" if text.isascii() else "utf-8-sig"))
-    sys.stdout.flush()

@@ -1,5 +1,8 @@
 """`rolegate members`."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+
 import typer
 
 from rolegate.cli.shared.admin import (
@@ -15,6 +18,7 @@ from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.holdings import Permanent, own_roles, role_change, until
 from rolegate.cli.shared.options import Json
 from rolegate.cli.shared.output import errors
+from rolegate.client import AdminRefused
 from rolegate.model.names import GROUP_PREFIX, printable
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb
@@ -23,7 +27,7 @@ members = typer.Typer(help="List and change who holds which role.", no_args_is_h
 
 
 @members.command("list")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def list_members(
     connection: Connection, workspace: str, user: OnlyUser = "", json: Json = False
 ) -> None:
@@ -39,7 +43,7 @@ def list_members(
 
 
 @members.command("set")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def set_member(
     connection: Connection,
     user: str,
@@ -55,14 +59,16 @@ def set_member(
     method, fields = role_change(role, expires_in, permanent)
     # Asked first, so that a failure here cannot be taken for a failure of the change.
     request = pb.ListMembersRequest(workspace=workspace, user=user)
-    found = connection.call(connection.client.admin.ListMembers, request).members
+    found: Sequence[pb.Member] = ()
+    with suppress(AdminRefused):  # --as may name someone who can change members, but not see them
+        found = connection.call(connection.client.admin.ListMembers, request).members
     change(connection, method, workspace, actor, if_revision, json, user=user, **fields)
     for held in _group_roles(found[0]) if found else ():
         errors.print(printable(f"{user} also holds {held}.", 2000), style="yellow")
 
 
 @members.command("remove")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def remove_member(
     connection: Connection,
     user: str,

@@ -27,7 +27,7 @@ objects = typer.Typer(help="List and change who may use which object.", no_args_
 
 
 @objects.command("list")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def list_objects(
     connection: Connection, workspace: str, user: OnlyUser = "", json: Json = False
 ) -> None:
@@ -43,7 +43,7 @@ def list_objects(
 
 
 @objects.command("grant")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def grant_object(
     connection: Connection,
     user: Grantee,
@@ -61,7 +61,7 @@ def grant_object(
 
 
 @objects.command("revoke")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def revoke_object(
     connection: Connection,
     user: Grantee,

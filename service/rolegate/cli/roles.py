@@ -22,7 +22,7 @@ roles = typer.Typer(help="List and change roles.", no_args_is_help=True)
 
 
 @roles.command("list")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def list_roles(connection: Connection, workspace: AnyWorkspace = "*", json: Json = False) -> None:
     """List the roles that apply in a workspace."""
     request = pb.ListRolesRequest(workspace=workspace, page_size=PAGE)
@@ -41,7 +41,7 @@ def list_roles(connection: Connection, workspace: AnyWorkspace = "*", json: Json
 
 
 @roles.command("create")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def create_role(
     connection: Connection,
     role: str,
@@ -58,7 +58,7 @@ def create_role(
 
 
 @roles.command("update")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def update_role(
     connection: Connection,
     role: str,
@@ -78,7 +78,7 @@ def update_role(
 
 
 @roles.command("delete")
-@connected(Level.ADMIN)
+@connected(Level.ADMIN, delegable=True)
 def delete_role(
     connection: Connection,
     role: str,

@@ -11,6 +11,7 @@ from typing import Self, TypeVar
 import grpc
 
 from rolegate.client import _channel
+from rolegate.client._administration import AsyncAdministration
 from rolegate.client._channel import Tls
 from rolegate.client._errors import Unavailable, translate
 from rolegate.client._requests import (
@@ -37,7 +38,7 @@ _Response = TypeVar("_Response")
 _CLOSED = "the client was closed"
 
 
-class AsyncClient:
+class AsyncClient(AsyncAdministration):
     """`Client` for asyncio, with the same arguments and methods.
 
     It may be made before there is an event loop, and belongs to the loop that first uses it.
@@ -173,10 +174,12 @@ class AsyncClient:
             await self._await_connection(deadline)
         try:
             response = await method(
-                request, timeout=_left(deadline), metadata=traced(self._metadata)
+                request,
+                timeout=_left(deadline),
+                metadata=traced(_channel.metadata_for(request, self._metadata)),
             )
         except grpc.RpcError as error:
-            failure = translate(error)
+            failure = translate(error, _channel.is_delegated(request))
             self._down = isinstance(failure, Unavailable)
             raise failure from None
         except asyncio.CancelledError:

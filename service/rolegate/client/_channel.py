@@ -4,6 +4,7 @@ import ipaddress
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -63,6 +64,19 @@ def metadata(token: str | None) -> tuple[tuple[str, str], ...]:
     if not re.fullmatch(r"[!-~]+", token):
         raise ValueError("the caller token must be printable ASCII, with no spaces")
     return (("authorization", f"Bearer {token}"),)
+
+
+def is_delegated(request: Any) -> bool:
+    return hasattr(request, "on_behalf_of") and request.HasField("on_behalf_of")
+
+
+def metadata_for(
+    request: object, usual: tuple[tuple[str, str], ...]
+) -> tuple[tuple[str, str], ...]:
+    """An older service would ignore `on_behalf_of`, and obey. It refuses this scheme instead."""
+    if not is_delegated(request):
+        return usual
+    return tuple((key, value.replace("Bearer", "Delegated", 1)) for key, value in usual)
 
 
 def options(target: str) -> tuple[tuple[str, int], ...]:

@@ -1,11 +1,13 @@
-"""Failures to get an answer. A refusal is an answer, and is never raised."""
+"""Failures to get an answer. The refusal of a check is an answer, and is never raised."""
 
 from contextlib import suppress
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from google.rpc.error_details_pb2 import ErrorInfo
 from grpc_status import rpc_status
+
+from rolegate.v1.policy_pb2 import Refusal
 
 
 class RolegateError(Exception):
@@ -36,6 +38,20 @@ class InvalidRequest(RolegateError):
         super().__init__(message, code)
 
 
+class AdminRefused(RolegateError):
+    """What was asked on someone's behalf is not theirs to do, and nothing was changed.
+
+    The message is a sentence to show them, and `refusal` has its code and its parts.
+    """
+
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal.message, grpc.StatusCode.PERMISSION_DENIED)
+        self.refusal = refusal
+
+    def __reduce__(self) -> tuple[type, tuple[Refusal]]:
+        return type(self), (self.refusal,)
+
+
 _TRANSIENT = {
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -44,11 +60,19 @@ _TRANSIENT = {
 }
 
 
-def translate(error: grpc.RpcError) -> RolegateError:
+def translate(error: grpc.RpcError, delegated: bool = False) -> RolegateError:
     code, message = error.code(), error.details() or error.code().name
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in message:
         return InvalidRequest(message, code)  # gRPC's limit on size shares its status with overload
-    return error_of(code, message, _reason(error))
+    if code is grpc.StatusCode.PERMISSION_DENIED and _unpack(error, refusal := Refusal()):
+        return AdminRefused(refusal)
+    if code is grpc.StatusCode.UNAUTHENTICATED and delegated:
+        message = (
+            "acting on someone's behalf needs ROLEGATE_ACCOUNT_TOKEN, and a service that is new "
+            "enough; upgrade every replica first"
+        )
+    _unpack(error, info := ErrorInfo())
+    return error_of(code, message, info.reason)
 
 
 def error_of(code: grpc.StatusCode, message: str, reason: str) -> RolegateError:
@@ -58,10 +82,9 @@ def error_of(code: grpc.StatusCode, message: str, reason: str) -> RolegateError:
     return error
 
 
-def _reason(error: grpc.RpcError) -> str:
-    info = ErrorInfo()
+def _unpack(error: grpc.RpcError, into: Message) -> bool:
+    """Whether the status has a detail of that type."""
     with suppress(ValueError, DecodeError):  # a proxy may have changed the status
-        for detail in getattr(rpc_status.from_call(error), "details", ()):
-            if detail.Unpack(info):
-                break
-    return str(info.reason)
+        details = getattr(rpc_status.from_call(error), "details", ())
+        return any(detail.Unpack(into) for detail in details)
+    return False

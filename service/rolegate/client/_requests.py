@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from google.protobuf.message_factory import GetMessageClass
+
 from rolegate._selectors import Tree
 from rolegate.client._errors import InvalidRequest
 from rolegate.client._values import Caller
-from rolegate.v1 import common_pb2, policy_pb2
+from rolegate.v1 import admin_pb2, common_pb2, policy_pb2
 
 Kind = Literal["tool", "prompt", "resource"]
 Resolved = Iterable[tuple[str, Literal["read", "write"]]]
@@ -21,6 +23,7 @@ _KINDS = {
     "resource": policy_pb2.KIND_RESOURCE,
 }
 _ACCESS = {"read": common_pb2.ACCESS_READ, "write": common_pb2.ACCESS_WRITE}
+_ADMIN_METHODS = admin_pb2.DESCRIPTOR.services_by_name["AdminService"].methods_by_name
 _MOST_REMEMBERED = 10_000
 _ASKS_FOR_ARGUMENTS = (
     policy_pb2.REFUSAL_REASON_ADDRESS_REQUIRED,
@@ -77,7 +80,7 @@ class Bindings:
             request = policy_pb2.CheckInvokeRequest(
                 workspace=check.workspace, tool=check.tool, kind=_KINDS[check.kind]
             )
-            _fill(request.caller, check.caller)
+            fill_caller(request.caller, check.caller)
             for address, access in check.resolved:
                 request.resolved_addresses.add(address=address, access=_ACCESS[access])
             for kind, value, access in check.resolved_objects:
@@ -127,13 +130,21 @@ class Bindings:
 def describe(request_type: type[Described], caller: Caller, workspace: str) -> Described:
     try:
         request = request_type(workspace=workspace)
-        _fill(request.caller, caller)
+        fill_caller(request.caller, caller)
     except (UnicodeError, TypeError) as error:
         raise InvalidRequest(f"the request cannot be sent: {error}") from None
     return request
 
 
-def _fill(message: policy_pb2.Caller, caller: Caller) -> None:
+def admin_request(method: str, **fields: Any) -> Any:
+    """The request of an RPC of AdminService."""
+    try:
+        return GetMessageClass(_ADMIN_METHODS[method].input_type)(**fields)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"the request cannot be sent: {error}") from None
+
+
+def fill_caller(message: policy_pb2.Caller, caller: Caller) -> None:
     message.user = caller.user
     if caller.token:
         message.token = caller.token

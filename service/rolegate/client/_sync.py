@@ -10,6 +10,7 @@ from typing import Self, TypeVar
 import grpc
 
 from rolegate.client import _channel
+from rolegate.client._administration import Administration
 from rolegate.client._channel import Tls
 from rolegate.client._errors import Unavailable, translate
 from rolegate.client._requests import (
@@ -36,7 +37,7 @@ _Response = TypeVar("_Response")
 _NO_METHOD = "/rolegate.v1.None/None"
 
 
-class Client:
+class Client(Administration):
     """A blocking client, safe to share between threads. It reconnects by itself.
 
     `target` is HOST:PORT or unix:PATH. `token` is the front end's own caller token. `timeout` is
@@ -136,10 +137,12 @@ class Client:
             self._await_connection(min(_channel.RECONNECT_WAIT, seconds / 2))
         try:
             response = method(
-                request, timeout=deadline - monotonic(), metadata=traced(self._metadata)
+                request,
+                timeout=deadline - monotonic(),
+                metadata=traced(_channel.metadata_for(request, self._metadata)),
             )
         except grpc.RpcError as error:
-            failure = translate(error)
+            failure = translate(error, _channel.is_delegated(request))
             self._down = isinstance(failure, Unavailable)
             raise failure from None
         self._down = False

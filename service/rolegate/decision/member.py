@@ -102,3 +102,8 @@ class Member:
         if self._at is None:
             self._at = datetime.now(UTC)
         return line.until <= self._at
+
+
+def is_member(place: Workspace, user: str, at: datetime) -> bool:
+    """For one of `place.people`, by their own lines and their stored groups."""
+    return bool(place.people[user].roles or Member(place, user, (), at).roles)

@@ -32,6 +32,10 @@ class Policy:
         """The role definitions for "*"."""
         return self.pool.shared
 
+    def place(self, workspace: str) -> Workspace:
+        """An empty one, if no rule names it."""
+        return self.workspaces.get(workspace) or Workspace(workspace, self.pool.of(()), {})
+
     def member(self, user: str, workspace: str, groups: Collection[str] = ()) -> Member | None:
         """None if the user has no role there. `groups` are those that a front end asserts."""
         if (place := self.workspaces.get(workspace)) is None:

@@ -14,6 +14,7 @@ from google.protobuf.message import Message
 
 from rolegate.app.application import ACCOUNT_SERVICE, ADMIN_SERVICE, OAUTH_SERVICE, POLICY_SERVICE
 from rolegate.client import Caller, Decision, Unavailable
+from rolegate.client._administration import AsyncAdministration
 from rolegate.client._requests import Check, Kind, Resolved, ResolvedObjects, describe
 from rolegate.embedded._base import BaseEngine, stub
 from rolegate.v1 import (
@@ -28,7 +29,7 @@ _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
 
 
-class AsyncEngine(BaseEngine):
+class AsyncEngine(BaseEngine, AsyncAdministration):
     """`AsyncClient`'s methods, answered in this process. See `Engine` for the arguments.
 
     It may be made before there is an event loop, and may serve several. Making it blocks while the

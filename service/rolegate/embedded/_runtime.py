@@ -17,10 +17,13 @@ import grpc
 import structlog
 
 from rolegate.app.application import Application
-from rolegate.client._errors import RolegateError, Unavailable, error_of
+from rolegate.app.messages import write_refusal
+from rolegate.client._errors import AdminRefused, RolegateError, Unavailable, error_of
+from rolegate.model.decision import Refused
 from rolegate.model.errors import Error, Outage
 from rolegate.model.problems import InvalidPolicy
 from rolegate.store.source import Logger
+from rolegate.v1.policy_pb2 import Refusal
 
 if TYPE_CHECKING:
     from rolegate.app.logs.decision_log import DecisionLog
@@ -89,6 +92,9 @@ class Runtime:
     def failure(self, method: str, cause: Exception) -> RolegateError:
         """What the client would raise."""
         error = self.application.for_caller(cause, method)
+        if isinstance(error, Refused):
+            write_refusal(refusal := Refusal(), error.refusal)
+            return AdminRefused(refusal)
         return error_of(grpc.StatusCode[error.code], str(error), error.reason)
 
     def stop(self) -> None:
@@ -131,5 +137,6 @@ class Runtime:
         for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
+        await self.application.finish()
         await self._loop.shutdown_default_executor()
         self.application.close()

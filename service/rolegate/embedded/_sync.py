@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 
 from rolegate.app.application import ACCOUNT_SERVICE, ADMIN_SERVICE, OAUTH_SERVICE, POLICY_SERVICE
 from rolegate.client import Caller, Decision
+from rolegate.client._administration import Administration
 from rolegate.client._requests import Check, Kind, Resolved, ResolvedObjects, describe
 from rolegate.embedded._base import BaseEngine, stub
 from rolegate.v1 import (
@@ -26,7 +27,7 @@ _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
 
 
-class Engine(BaseEngine):
+class Engine(BaseEngine, Administration):
     """`Client`'s methods, answered in this process. It is safe to share between threads.
 
     policies: the policy folder. An edit counts on the next call.

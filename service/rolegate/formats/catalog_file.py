@@ -7,7 +7,7 @@ from rolegate import _selectors
 from rolegate.formats.toml_file import Keys, TomlFile
 from rolegate.model import limits, names
 from rolegate.model.addresses import READ, WRITE, Access
-from rolegate.model.catalog import TEMPLATE_VARIABLE, Binding, Catalog, Entry
+from rolegate.model.catalog import TASKS, TEMPLATE_VARIABLE, Admin, Binding, Catalog, Entry, Task
 from rolegate.model.errors import Malformed
 from rolegate.model.names import quoted
 from rolegate.model.objects import ADDRESS, TYPES, ObjectType
@@ -16,7 +16,7 @@ from rolegate.model.problems import InvalidPolicy
 CATALOG = "catalog.toml"
 
 _SETTINGS = ("workspace_noun", "read_only", "groups")
-_SECTIONS = (*_SETTINGS, "permissions", "objects", "tools", "prompts", "resources")
+_SECTIONS = (*_SETTINGS, "permissions", "objects", "tools", "prompts", "resources", "admin")
 _ENTRY_KEYS = ("requires", "public", "addresses", "objects", "confirm", "disabled")
 _OBJECTS_EXAMPLE = 'write objects = { path = "file:read" }'
 
@@ -58,6 +58,7 @@ class _Reader(TomlFile):
             resources=self._entries(document, "resources"),
             read_only=frozenset(self._list(("read_only",), document.get("read_only", []))),
             workspace_noun=self._words(("workspace_noun",), noun, "workspace_noun"),
+            admin=self._admin(self.table(document, "admin")),
         )
         if not self.problems and not (catalog.tools or catalog.prompts or catalog.resources):
             self.report((), "the catalog has no tools", "add a [tools.NAME] table for each")
@@ -80,6 +81,25 @@ class _Reader(TomlFile):
                 fix = self.did_you_mean(str(written), TYPES) or f"the types are {', '.join(TYPES)}"
                 self.report(path, f"kind {quoted(kind)} has an unknown type", fix)
         return types
+
+    def _admin(self, table: dict[str, Any]) -> Admin:
+        self.known_keys(("admin",), table, ("owner_role", *TASKS))
+        permissions: dict[Task, str] = {}
+        for task in TASKS:
+            if isinstance(table.get(task), str):
+                (permissions[task],) = self._list(("admin", task), [table[task]])
+            elif task in table:
+                fix = f'write {task} = "PERMISSION", or remove the line to close the task'
+                self.report(("admin", task), f"{task} is not one permission", fix)
+        path, owner = ("admin", "owner_role"), ""
+        if "owner_role" in table:
+            owner = self._words(path, table["owner_role"], "owner_role")
+            if owner := owner.removeprefix(names.ROLE_PREFIX):
+                self.valid(path, names.role, owner)
+        elif permissions.keys() & {"members", "roles"}:
+            message = "[admin] has no owner_role, so a workspace could lose its last owner"
+            self.report(("admin",), message, 'write owner_role = "ROLE"')
+        return Admin(owner, permissions)
 
     def _entries(self, document: dict[str, Any], section: str) -> dict[str, Entry]:
         entries = {}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 from urllib.parse import unquote
 
 from rolegate._selectors import Step, Tree
@@ -18,6 +18,10 @@ from rolegate.model.rules import ObjectGrant, Rule, names_a_group
 
 Kind = Literal["tool", "prompt", "resource"]
 KINDS: tuple[Kind, ...] = ("tool", "prompt", "resource")
+
+# What a workspace's own admins may be allowed to do.
+Task = Literal["view", "members", "roles", "credentials", "audit", "delete"]
+TASKS: tuple[Task, ...] = get_args(Task)
 
 # {name} is one segment of a URI, and {+name} is a path of any number.
 TEMPLATE_VARIABLE = re.compile(r"\{\+?([A-Za-z_][A-Za-z0-9_]*)\}")
@@ -70,6 +74,14 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Admin:
+    """The catalog's [admin]. A task that has no permission here is closed."""
+
+    owner_role: str = ""
+    permissions: Mapping[Task, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Catalog:
     permissions: Mapping[str, str]  # name → label
     tools: Mapping[str, Entry]
@@ -80,6 +92,7 @@ class Catalog:
     withheld: tuple[str, ...] = ()  # URIs and templates that no resource's entry stands for
     groups: bool = False  # whether "group:NAME" is a group, and so no user
     objects: Mapping[str, ObjectType] = field(default_factory=dict)  # by kind
+    admin: Admin = field(default_factory=Admin)
 
     def type_of(self, kind: str) -> ObjectType:
         """Raises Malformed."""
@@ -157,6 +170,7 @@ class Catalog:
             withheld=self.withheld + other.withheld,
             groups=self.groups and other.groups,
             objects={**self.objects, **other.objects},
+            admin=self.admin if self.admin == other.admin else Admin(),
         )
 
 

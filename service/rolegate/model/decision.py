@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from rolegate.model.addresses import Access
 from rolegate.model.catalog import Entry
+from rolegate.model.errors import Forbidden
 from rolegate.model.request import ObjectAccess, Request
 from rolegate.model.rules import Rule
 from rolegate.model.uses import Flaw, Use
@@ -26,6 +27,10 @@ RefusalCode = Literal[
     "invalid_object",
     "object_not_granted",
     "confirmation_required",
+    # These refuse only what is asked on behalf of a workspace's admin.
+    "task_closed",
+    "beyond_own_access",
+    "last_owner",
 ]
 # These refuse the key or app itself, whatever the policy says. A dry run enforces them too.
 CREDENTIAL_CODES = ("invalid_token", "app_not_approved", "workspace_not_allowed")
@@ -51,6 +56,14 @@ class Refusal(NamedTuple):
     @property
     def message(self) -> str:
         return f"Refused ({self.code}): {self.sentence}"
+
+
+class Refused(Forbidden):
+    """The refusal of an admin's request, whose response has no place for one."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal.message)
+        self.refusal = refusal
 
 
 @dataclass(frozen=True, slots=True)

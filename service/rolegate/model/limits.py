@@ -15,6 +15,7 @@ SCOPES = 1000
 NAME = 255
 URI = 2000
 FILE_BYTES = 256 * 1024 * 1024
+FIRST_GRANTS = 100  # of a new workspace's owner
 APP_WORKSPACES = 100
 CREDENTIALS = 1000
 # Casbin follows nine links, and the first is the one from a user to their role.

@@ -1,8 +1,12 @@
 """Names a part of the rules, so that a change or a call can deal with that part alone."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Self
 
+from rolegate.model import names
+from rolegate.model.callers import Caller
+from rolegate.model.errors import Malformed
 from rolegate.model.names import is_group
 from rolegate.model.rules import Definition, Rule
 
@@ -21,6 +25,15 @@ class Selection(dict[str, set[str] | None]):
         selection = cls()
         for rule in rules:
             selection.add(rule.workspace, user_of(rule))
+        return selection
+
+    @classmethod
+    def for_caller(cls, caller: Caller, workspace: str) -> Self:
+        """What a caller's access rests on, but for the rules of their stored groups."""
+        selection = cls({workspace: {ROLE_LINES, caller.user}})
+        for group in caller.groups:
+            with suppress(Malformed):  # no rule can name it
+                selection.add(workspace, names.GROUP_PREFIX + names.group(group))
         return selection
 
     def add(self, workspace: str, *users: str) -> None:

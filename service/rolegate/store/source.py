@@ -12,7 +12,7 @@ from rolegate.model.selection import Selection
 # The caller supplies it: the service writes JSON lines, and an embedded engine uses `logging`.
 Logger = FilteringBoundLogger
 # Gives the people whom a call concerns, or None if it needs the whole policy.
-Wanted = Callable[[], Awaitable[Selection | None]]
+Wanted = Callable[[], Selection | None]
 
 
 class RuleSource(Protocol):

@@ -69,6 +69,7 @@ class CreateRoleRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     PERMISSIONS_FIELD_NUMBER: _builtins.int
     INCLUDES_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     IF_REVISION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
@@ -90,6 +91,10 @@ class CreateRoleRequest(_message.Message):
     def includes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Roles whose permissions it has too. This and `permissions` cannot both be empty."""
 
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
@@ -97,13 +102,14 @@ class CreateRoleRequest(_message.Message):
         name: _builtins.str = ...,
         permissions: _abc.Iterable[_builtins.str] | None = ...,
         includes: _abc.Iterable[_builtins.str] | None = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         actor: _builtins.str = ...,
         if_revision: _builtins.str | None = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "includes", b"includes", "name", b"name", "permissions", b"permissions", "request_id", b"request_id", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "includes", b"includes", "name", b"name", "on_behalf_of", b"on_behalf_of", "permissions", b"permissions", "request_id", b"request_id", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
     _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
@@ -148,6 +154,7 @@ class UpdateRoleRequest(_message.Message):
     PERMISSIONS_FIELD_NUMBER: _builtins.int
     INCLUDES_FIELD_NUMBER: _builtins.int
     IN_ADDITION_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     IF_REVISION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
@@ -173,6 +180,10 @@ class UpdateRoleRequest(_message.Message):
     def includes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Roles whose permissions it has too. This and `permissions` cannot both be empty."""
 
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
@@ -181,13 +192,14 @@ class UpdateRoleRequest(_message.Message):
         permissions: _abc.Iterable[_builtins.str] | None = ...,
         includes: _abc.Iterable[_builtins.str] | None = ...,
         in_addition: _builtins.bool = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         actor: _builtins.str = ...,
         if_revision: _builtins.str | None = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "in_addition", b"in_addition", "includes", b"includes", "name", b"name", "permissions", b"permissions", "request_id", b"request_id", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "in_addition", b"in_addition", "includes", b"includes", "name", b"name", "on_behalf_of", b"on_behalf_of", "permissions", b"permissions", "request_id", b"request_id", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
     _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
@@ -230,6 +242,7 @@ class DeleteRoleRequest(_message.Message):
     WORKSPACE_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     MOVE_MEMBERS_TO_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     IF_REVISION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
@@ -247,19 +260,24 @@ class DeleteRoleRequest(_message.Message):
     """Makes the change conditional; see AdminService."""
     request_id: _builtins.str
     """Makes a retry return the first outcome; see AdminService."""
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
         workspace: _builtins.str = ...,
         name: _builtins.str = ...,
         move_members_to: _builtins.str = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         actor: _builtins.str = ...,
         if_revision: _builtins.str | None = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "move_members_to", b"move_members_to", "name", b"name", "request_id", b"request_id", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "move_members_to", b"move_members_to", "name", b"name", "on_behalf_of", b"on_behalf_of", "request_id", b"request_id", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
     _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
@@ -300,6 +318,7 @@ class ListRolesRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
@@ -308,16 +327,21 @@ class ListRolesRequest(_message.Message):
     """100 if unset, and 1,000 at most."""
     page_token: _builtins.str
     """The `next_page_token` of the page before."""
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
         workspace: _builtins.str = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -466,6 +490,7 @@ class SetMemberRequest(_message.Message):
     WORKSPACE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     ROLES_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     IF_REVISION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
@@ -483,19 +508,24 @@ class SetMemberRequest(_message.Message):
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """At least one, each defined in this workspace or for "*"."""
 
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
         workspace: _builtins.str = ...,
         user: _builtins.str = ...,
         roles: _abc.Iterable[_builtins.str] | None = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         actor: _builtins.str = ...,
         if_revision: _builtins.str | None = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "request_id", b"request_id", "roles", b"roles", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of", "request_id", b"request_id", "roles", b"roles", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
     _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
@@ -539,6 +569,7 @@ class SetMemberWithExpiryRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     ROLES_FIELD_NUMBER: _builtins.int
     TIMED_ROLES_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     IF_REVISION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
@@ -560,6 +591,10 @@ class SetMemberWithExpiryRequest(_message.Message):
     def timed_roles(self) -> _containers.RepeatedCompositeFieldContainer[Global___TimedRole]:
         """The roles that end."""
 
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
@@ -567,13 +602,14 @@ class SetMemberWithExpiryRequest(_message.Message):
         user: _builtins.str = ...,
         roles: _abc.Iterable[_builtins.str] | None = ...,
         timed_roles: _abc.Iterable[Global___TimedRole] | None = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         actor: _builtins.str = ...,
         if_revision: _builtins.str | None = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "request_id", b"request_id", "roles", b"roles", "timed_roles", b"timed_roles", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of", "request_id", b"request_id", "roles", b"roles", "timed_roles", b"timed_roles", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
     _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
@@ -615,6 +651,7 @@ class RemoveMemberRequest(_message.Message):
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     IF_REVISION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
@@ -628,18 +665,23 @@ class RemoveMemberRequest(_message.Message):
     """Makes the change conditional; see AdminService."""
     request_id: _builtins.str
     """Makes a retry return the first outcome; see AdminService."""
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
         workspace: _builtins.str = ...,
         user: _builtins.str = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         actor: _builtins.str = ...,
         if_revision: _builtins.str | None = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
     _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
@@ -681,6 +723,7 @@ class ListMembersRequest(_message.Message):
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
@@ -691,17 +734,22 @@ class ListMembersRequest(_message.Message):
     """100 if unset, and 1,000 at most."""
     page_token: _builtins.str
     """The `next_page_token` of the page before."""
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
         workspace: _builtins.str = ...,
         user: _builtins.str = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -817,6 +865,7 @@ class AddGroupMemberRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     IF_REVISION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
@@ -836,6 +885,10 @@ class AddGroupMemberRequest(_message.Message):
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """When they leave it, rounded down to a second; absent for never."""
 
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
@@ -843,13 +896,14 @@ class AddGroupMemberRequest(_message.Message):
         user: _builtins.str = ...,
         group: _builtins.str = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         actor: _builtins.str = ...,
         if_revision: _builtins.str | None = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "expire_time", b"expire_time", "if_revision", b"if_revision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "expire_time", b"expire_time", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "expire_time", b"expire_time", "group", b"group", "if_revision", b"if_revision", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "expire_time", b"expire_time", "group", b"group", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
     _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
@@ -892,6 +946,7 @@ class RemoveGroupMemberRequest(_message.Message):
     WORKSPACE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     IF_REVISION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
@@ -907,19 +962,24 @@ class RemoveGroupMemberRequest(_message.Message):
     """Makes the change conditional; see AdminService."""
     request_id: _builtins.str
     """Makes a retry return the first outcome; see AdminService."""
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
         workspace: _builtins.str = ...,
         user: _builtins.str = ...,
         group: _builtins.str = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         actor: _builtins.str = ...,
         if_revision: _builtins.str | None = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "group", b"group", "if_revision", b"if_revision", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "group", b"group", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
     _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
@@ -961,6 +1021,7 @@ class ListGroupsRequest(_message.Message):
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
@@ -971,17 +1032,22 @@ class ListGroupsRequest(_message.Message):
     """Counts people, and a group with none as one. 100 if unset, and 1,000 at most."""
     page_token: _builtins.str
     """The `next_page_token` of the page before."""
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
         workspace: _builtins.str = ...,
         group: _builtins.str = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "page_size", b"page_size", "page_token", b"page_token", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1061,6 +1127,7 @@ class GrantAddressRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     ACCESS_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     IF_REVISION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
@@ -1078,6 +1145,10 @@ class GrantAddressRequest(_message.Message):
     """Makes the change conditional; see AdminService."""
     request_id: _builtins.str
     """Makes a retry return the first outcome; see AdminService."""
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
@@ -1085,13 +1156,14 @@ class GrantAddressRequest(_message.Message):
         user: _builtins.str = ...,
         address: _builtins.str = ...,
         access: _common_pb2.Access.ValueType = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         actor: _builtins.str = ...,
         if_revision: _builtins.str | None = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "access", b"access", "actor", b"actor", "address", b"address", "if_revision", b"if_revision", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "access", b"access", "actor", b"actor", "address", b"address", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
     _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
@@ -1134,6 +1206,7 @@ class RevokeAddressRequest(_message.Message):
     WORKSPACE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     IF_REVISION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
@@ -1149,19 +1222,24 @@ class RevokeAddressRequest(_message.Message):
     """Makes the change conditional; see AdminService."""
     request_id: _builtins.str
     """Makes a retry return the first outcome; see AdminService."""
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
         workspace: _builtins.str = ...,
         user: _builtins.str = ...,
         address: _builtins.str = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         actor: _builtins.str = ...,
         if_revision: _builtins.str | None = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "address", b"address", "if_revision", b"if_revision", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "address", b"address", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
     _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
@@ -1203,6 +1281,7 @@ class ListAddressesRequest(_message.Message):
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
@@ -1213,17 +1292,22 @@ class ListAddressesRequest(_message.Message):
     """100 if unset, and 1,000 at most."""
     page_token: _builtins.str
     """The `next_page_token` of the page before."""
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
         workspace: _builtins.str = ...,
         user: _builtins.str = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1306,6 +1390,7 @@ class GrantObjectRequest(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     OBJECT_FIELD_NUMBER: _builtins.int
     ACCESS_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     IF_REVISION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
@@ -1325,6 +1410,10 @@ class GrantObjectRequest(_message.Message):
     """Makes the change conditional; see AdminService."""
     request_id: _builtins.str
     """Makes a retry return the first outcome; see AdminService."""
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
@@ -1333,13 +1422,14 @@ class GrantObjectRequest(_message.Message):
         kind: _builtins.str = ...,
         object: _builtins.str = ...,
         access: _common_pb2.Access.ValueType = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         actor: _builtins.str = ...,
         if_revision: _builtins.str | None = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "access", b"access", "actor", b"actor", "if_revision", b"if_revision", "kind", b"kind", "object", b"object", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "access", b"access", "actor", b"actor", "if_revision", b"if_revision", "kind", b"kind", "object", b"object", "on_behalf_of", b"on_behalf_of", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
     _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
@@ -1383,6 +1473,7 @@ class RevokeObjectRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     OBJECT_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     IF_REVISION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
@@ -1400,6 +1491,10 @@ class RevokeObjectRequest(_message.Message):
     """Makes the change conditional; see AdminService."""
     request_id: _builtins.str
     """Makes a retry return the first outcome; see AdminService."""
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
@@ -1407,13 +1502,14 @@ class RevokeObjectRequest(_message.Message):
         user: _builtins.str = ...,
         kind: _builtins.str = ...,
         object: _builtins.str = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         actor: _builtins.str = ...,
         if_revision: _builtins.str | None = ...,
         request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "kind", b"kind", "object", b"object", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "kind", b"kind", "object", b"object", "on_behalf_of", b"on_behalf_of", "request_id", b"request_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
     _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
@@ -1455,6 +1551,7 @@ class ListObjectsRequest(_message.Message):
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
@@ -1465,17 +1562,22 @@ class ListObjectsRequest(_message.Message):
     """100 if unset, and 1,000 at most."""
     page_token: _builtins.str
     """The `next_page_token` of the page before."""
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
         workspace: _builtins.str = ...,
         user: _builtins.str = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1667,6 +1769,9 @@ class HistoryEntry(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     ADDED_FIELD_NUMBER: _builtins.int
     REMOVED_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_FIELD_NUMBER: _builtins.int
+    ACTOR_KEY_ID_FIELD_NUMBER: _builtins.int
+    ACTOR_APP_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Grows with each change."""
     revision: _builtins.str
@@ -1685,14 +1790,21 @@ class HistoryEntry(_message.Message):
     """
     user: _builtins.str
     """The user or "group:NAME" concerned, if there is one."""
+    on_behalf: _builtins.bool
+    """Whether the change was judged as `actor`. Otherwise `actor` is only a label."""
+    actor_key_id: _builtins.str
+    """The id of the API key by which `actor` made it, if any."""
+    actor_app: _builtins.str
+    """The connected app by which `actor` made it, if any."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When it was made."""
 
     @_builtins.property
     def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What was added: rules as lines of a policy file, all else in words. Past
-        1,000 lines, the last one counts the rest.
+        """What was added: rules as lines of a policy file, all else in words. A large
+        change has several entries. In an entry from an older service, the last line
+        counts those past 1,000.
         """
 
     @_builtins.property
@@ -1712,10 +1824,13 @@ class HistoryEntry(_message.Message):
         user: _builtins.str = ...,
         added: _abc.Iterable[_builtins.str] | None = ...,
         removed: _abc.Iterable[_builtins.str] | None = ...,
+        on_behalf: _builtins.bool = ...,
+        actor_key_id: _builtins.str = ...,
+        actor_app: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "actor", b"actor", "added", b"added", "caller", b"caller", "id", b"id", "removed", b"removed", "revision", b"revision", "time", b"time", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "actor", b"actor", "actor_app", b"actor_app", "actor_key_id", b"actor_key_id", "added", b"added", "caller", b"caller", "id", b"id", "on_behalf", b"on_behalf", "removed", b"removed", "revision", b"revision", "time", b"time", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1729,27 +1844,39 @@ class ListHistoryRequest(_message.Message):
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    INCLUDE_FORMER_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
-    """If set, only changes in this workspace or in "*"."""
+    """If set, only changes in this workspace or in "*". Required with `on_behalf_of`."""
     user: _builtins.str
     """If set, only changes that concern this user."""
+    include_former: _builtins.bool
+    """With `workspace`: also the changes in deleted workspaces of that name. It
+    cannot go with `on_behalf_of`.
+    """
     page_size: _builtins.int
     """100 if unset, and 1,000 at most."""
     page_token: _builtins.str
     """The `next_page_token` of the page before."""
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
     def __init__(
         self,
         *,
         workspace: _builtins.str = ...,
         user: _builtins.str = ...,
+        include_former: _builtins.bool = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_former", b"include_former", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,6 +4,9 @@ import grpc
 import warnings
 
 from rolegate.v1 import admin_pb2 as rolegate_dot_v1_dot_admin__pb2
+from rolegate.v1 import analysis_pb2 as rolegate_dot_v1_dot_analysis__pb2
+from rolegate.v1 import decisions_pb2 as rolegate_dot_v1_dot_decisions__pb2
+from rolegate.v1 import workspace_pb2 as rolegate_dot_v1_dot_workspace__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -26,9 +29,24 @@ if _version_not_supported:
 
 
 class AdminServiceStub:
-    """Roles, members, groups, addresses and objects, for a product's admin screens.
-    It needs the admin token. Lists work with rules from either source; changes
-    need `--rules database`.
+    """Workspaces, roles, members, groups, grants and the audit trail, for a product's
+    admin screens. Lists work with rules from either source; changes to rules need
+    `--rules database`.
+
+    The admin token may do anything in every workspace. A request with
+    `on_behalf_of` needs only the account token, and is judged as that caller, a
+    change inside its own transaction:
+
+    - The caller (role ∩ scopes) needs the permission that the catalog's [admin]
+    names for the task, in the request's workspace, which cannot be "*".
+    - They can give only the permissions, addresses and objects that they hold,
+    for no longer than they hold them. They can change only a member, group or
+    role whose permissions lie within their own.
+    - A workspace that has a permanent holder of `owner_role` keeps one.
+
+    The history then names that caller, and `actor` is not read. A service that
+    predates `on_behalf_of` ignores it, so send it with the account token, or write
+    "Delegated" in place of "Bearer", which limits any token to the account's level.
 
     "group:NAME" stands for a group only if the catalog has `groups = true`.
     Otherwise it is a user's id like any other.
@@ -45,8 +63,10 @@ class AdminServiceStub:
     INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
     kind, a cycle, an end that has passed, or a
     `request_id` that was used for another request
+    PERMISSION_DENIED    the token is too weak; or `on_behalf_of` is refused, and
+    the status's details hold the Refusal
     NOT_FOUND            the role to update or the tool to switch does not exist
-    ALREADY_EXISTS       the role to create exists, and differs
+    ALREADY_EXISTS       the role or workspace to create exists, and differs
     FAILED_PRECONDITION  rules come from files (the message names the file to
     edit), the role to delete is in use, the role is also
     defined elsewhere, or the catalog has no groups to list
@@ -60,6 +80,21 @@ class AdminServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.CreateWorkspace = channel.unary_unary(
+                '/rolegate.v1.AdminService/CreateWorkspace',
+                request_serializer=rolegate_dot_v1_dot_workspace__pb2.CreateWorkspaceRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_workspace__pb2.CreateWorkspaceResponse.FromString,
+                _registered_method=True)
+        self.DeleteWorkspace = channel.unary_unary(
+                '/rolegate.v1.AdminService/DeleteWorkspace',
+                request_serializer=rolegate_dot_v1_dot_workspace__pb2.DeleteWorkspaceRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_workspace__pb2.DeleteWorkspaceResponse.FromString,
+                _registered_method=True)
+        self.ListWorkspaces = channel.unary_unary(
+                '/rolegate.v1.AdminService/ListWorkspaces',
+                request_serializer=rolegate_dot_v1_dot_workspace__pb2.ListWorkspacesRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_workspace__pb2.ListWorkspacesResponse.FromString,
+                _registered_method=True)
         self.CreateRole = channel.unary_unary(
                 '/rolegate.v1.AdminService/CreateRole',
                 request_serializer=rolegate_dot_v1_dot_admin__pb2.CreateRoleRequest.SerializeToString,
@@ -145,6 +180,31 @@ class AdminServiceStub:
                 request_serializer=rolegate_dot_v1_dot_admin__pb2.ListObjectsRequest.SerializeToString,
                 response_deserializer=rolegate_dot_v1_dot_admin__pb2.ListObjectsResponse.FromString,
                 _registered_method=True)
+        self.ListCredentials = channel.unary_unary(
+                '/rolegate.v1.AdminService/ListCredentials',
+                request_serializer=rolegate_dot_v1_dot_workspace__pb2.ListCredentialsRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_workspace__pb2.ListCredentialsResponse.FromString,
+                _registered_method=True)
+        self.RevokeCredential = channel.unary_unary(
+                '/rolegate.v1.AdminService/RevokeCredential',
+                request_serializer=rolegate_dot_v1_dot_workspace__pb2.RevokeCredentialRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_workspace__pb2.RevokeCredentialResponse.FromString,
+                _registered_method=True)
+        self.Explain = channel.unary_unary(
+                '/rolegate.v1.AdminService/Explain',
+                request_serializer=rolegate_dot_v1_dot_analysis__pb2.ExplainRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_analysis__pb2.ExplainResponse.FromString,
+                _registered_method=True)
+        self.WhoCan = channel.unary_unary(
+                '/rolegate.v1.AdminService/WhoCan',
+                request_serializer=rolegate_dot_v1_dot_analysis__pb2.WhoCanRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_analysis__pb2.WhoCanResponse.FromString,
+                _registered_method=True)
+        self.GetMatrix = channel.unary_unary(
+                '/rolegate.v1.AdminService/GetMatrix',
+                request_serializer=rolegate_dot_v1_dot_analysis__pb2.GetMatrixRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_analysis__pb2.GetMatrixResponse.FromString,
+                _registered_method=True)
         self.DisableTool = channel.unary_unary(
                 '/rolegate.v1.AdminService/DisableTool',
                 request_serializer=rolegate_dot_v1_dot_admin__pb2.DisableToolRequest.SerializeToString,
@@ -160,6 +220,11 @@ class AdminServiceStub:
                 request_serializer=rolegate_dot_v1_dot_admin__pb2.ListHistoryRequest.SerializeToString,
                 response_deserializer=rolegate_dot_v1_dot_admin__pb2.ListHistoryResponse.FromString,
                 _registered_method=True)
+        self.ListDecisions = channel.unary_unary(
+                '/rolegate.v1.AdminService/ListDecisions',
+                request_serializer=rolegate_dot_v1_dot_decisions__pb2.ListDecisionsRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_decisions__pb2.ListDecisionsResponse.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/rolegate.v1.AdminService/GetStatus',
                 request_serializer=rolegate_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
@@ -168,9 +233,24 @@ class AdminServiceStub:
 
 
 class AdminServiceServicer:
-    """Roles, members, groups, addresses and objects, for a product's admin screens.
-    It needs the admin token. Lists work with rules from either source; changes
-    need `--rules database`.
+    """Workspaces, roles, members, groups, grants and the audit trail, for a product's
+    admin screens. Lists work with rules from either source; changes to rules need
+    `--rules database`.
+
+    The admin token may do anything in every workspace. A request with
+    `on_behalf_of` needs only the account token, and is judged as that caller, a
+    change inside its own transaction:
+
+    - The caller (role ∩ scopes) needs the permission that the catalog's [admin]
+    names for the task, in the request's workspace, which cannot be "*".
+    - They can give only the permissions, addresses and objects that they hold,
+    for no longer than they hold them. They can change only a member, group or
+    role whose permissions lie within their own.
+    - A workspace that has a permanent holder of `owner_role` keeps one.
+
+    The history then names that caller, and `actor` is not read. A service that
+    predates `on_behalf_of` ignores it, so send it with the account token, or write
+    "Delegated" in place of "Bearer", which limits any token to the account's level.
 
     "group:NAME" stands for a group only if the catalog has `groups = true`.
     Otherwise it is a user's id like any other.
@@ -187,14 +267,39 @@ class AdminServiceServicer:
     INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
     kind, a cycle, an end that has passed, or a
     `request_id` that was used for another request
+    PERMISSION_DENIED    the token is too weak; or `on_behalf_of` is refused, and
+    the status's details hold the Refusal
     NOT_FOUND            the role to update or the tool to switch does not exist
-    ALREADY_EXISTS       the role to create exists, and differs
+    ALREADY_EXISTS       the role or workspace to create exists, and differs
     FAILED_PRECONDITION  rules come from files (the message names the file to
     edit), the role to delete is in use, the role is also
     defined elsewhere, or the catalog has no groups to list
     ABORTED              `if_revision` is out of date; read again, and retry
     UNAVAILABLE          the change may or may not have been made; retry it
     """
+
+    def CreateWorkspace(self, request, context):
+        """Starts a workspace with its first owner and their grants. The account token is
+        enough. Keys and app access that were left under this name end.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteWorkspace(self, request, context):
+        """Ends a workspace's rules, keys and app access. Its history and decisions are
+        kept, but a later workspace of the same name is shown none of them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListWorkspaces(self, request, context):
+        """The workspaces that have rules. It needs the admin token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def CreateRole(self, request, context):
         """Defines a role. Its name must be free wherever the role will apply.
@@ -325,6 +430,41 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListCredentials(self, request, context):
+        """The keys and apps that reach a workspace. It tells nothing of an app's others.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeCredential(self, request, context):
+        """Deletes a key, or takes this workspace from an app and its tokens for good.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Explain(self, request, context):
+        """Each step of a decision, and the lines that would allow a refused call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WhoCan(self, request, context):
+        """Who may call a tool in a workspace, now or at a time in the past.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetMatrix(self, request, context):
+        """Which of a workspace's roles has which permissions and tools.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DisableTool(self, request, context):
         """Sets `disabled` in the catalog, which hides and refuses a tool, prompt or
         resource for everyone in every workspace. `rolegate apply` keeps it so until
@@ -348,6 +488,13 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListDecisions(self, request, context):
+        """The checks that `--decision-log database` has kept, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """What is being served, and what is wrong with it. Answers during an outage too.
         """
@@ -358,6 +505,21 @@ class AdminServiceServicer:
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'CreateWorkspace': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateWorkspace,
+                    request_deserializer=rolegate_dot_v1_dot_workspace__pb2.CreateWorkspaceRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_workspace__pb2.CreateWorkspaceResponse.SerializeToString,
+            ),
+            'DeleteWorkspace': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteWorkspace,
+                    request_deserializer=rolegate_dot_v1_dot_workspace__pb2.DeleteWorkspaceRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_workspace__pb2.DeleteWorkspaceResponse.SerializeToString,
+            ),
+            'ListWorkspaces': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListWorkspaces,
+                    request_deserializer=rolegate_dot_v1_dot_workspace__pb2.ListWorkspacesRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_workspace__pb2.ListWorkspacesResponse.SerializeToString,
+            ),
             'CreateRole': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateRole,
                     request_deserializer=rolegate_dot_v1_dot_admin__pb2.CreateRoleRequest.FromString,
@@ -443,6 +605,31 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=rolegate_dot_v1_dot_admin__pb2.ListObjectsRequest.FromString,
                     response_serializer=rolegate_dot_v1_dot_admin__pb2.ListObjectsResponse.SerializeToString,
             ),
+            'ListCredentials': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListCredentials,
+                    request_deserializer=rolegate_dot_v1_dot_workspace__pb2.ListCredentialsRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_workspace__pb2.ListCredentialsResponse.SerializeToString,
+            ),
+            'RevokeCredential': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeCredential,
+                    request_deserializer=rolegate_dot_v1_dot_workspace__pb2.RevokeCredentialRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_workspace__pb2.RevokeCredentialResponse.SerializeToString,
+            ),
+            'Explain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Explain,
+                    request_deserializer=rolegate_dot_v1_dot_analysis__pb2.ExplainRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_analysis__pb2.ExplainResponse.SerializeToString,
+            ),
+            'WhoCan': grpc.unary_unary_rpc_method_handler(
+                    servicer.WhoCan,
+                    request_deserializer=rolegate_dot_v1_dot_analysis__pb2.WhoCanRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_analysis__pb2.WhoCanResponse.SerializeToString,
+            ),
+            'GetMatrix': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetMatrix,
+                    request_deserializer=rolegate_dot_v1_dot_analysis__pb2.GetMatrixRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_analysis__pb2.GetMatrixResponse.SerializeToString,
+            ),
             'DisableTool': grpc.unary_unary_rpc_method_handler(
                     servicer.DisableTool,
                     request_deserializer=rolegate_dot_v1_dot_admin__pb2.DisableToolRequest.FromString,
@@ -458,6 +645,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=rolegate_dot_v1_dot_admin__pb2.ListHistoryRequest.FromString,
                     response_serializer=rolegate_dot_v1_dot_admin__pb2.ListHistoryResponse.SerializeToString,
             ),
+            'ListDecisions': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListDecisions,
+                    request_deserializer=rolegate_dot_v1_dot_decisions__pb2.ListDecisionsRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_decisions__pb2.ListDecisionsResponse.SerializeToString,
+            ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
                     request_deserializer=rolegate_dot_v1_dot_admin__pb2.GetStatusRequest.FromString,
@@ -472,9 +664,24 @@ def add_AdminServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdminService:
-    """Roles, members, groups, addresses and objects, for a product's admin screens.
-    It needs the admin token. Lists work with rules from either source; changes
-    need `--rules database`.
+    """Workspaces, roles, members, groups, grants and the audit trail, for a product's
+    admin screens. Lists work with rules from either source; changes to rules need
+    `--rules database`.
+
+    The admin token may do anything in every workspace. A request with
+    `on_behalf_of` needs only the account token, and is judged as that caller, a
+    change inside its own transaction:
+
+    - The caller (role ∩ scopes) needs the permission that the catalog's [admin]
+    names for the task, in the request's workspace, which cannot be "*".
+    - They can give only the permissions, addresses and objects that they hold,
+    for no longer than they hold them. They can change only a member, group or
+    role whose permissions lie within their own.
+    - A workspace that has a permanent holder of `owner_role` keeps one.
+
+    The history then names that caller, and `actor` is not read. A service that
+    predates `on_behalf_of` ignores it, so send it with the account token, or write
+    "Delegated" in place of "Bearer", which limits any token to the account's level.
 
     "group:NAME" stands for a group only if the catalog has `groups = true`.
     Otherwise it is a user's id like any other.
@@ -491,14 +698,97 @@ class AdminService:
     INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
     kind, a cycle, an end that has passed, or a
     `request_id` that was used for another request
+    PERMISSION_DENIED    the token is too weak; or `on_behalf_of` is refused, and
+    the status's details hold the Refusal
     NOT_FOUND            the role to update or the tool to switch does not exist
-    ALREADY_EXISTS       the role to create exists, and differs
+    ALREADY_EXISTS       the role or workspace to create exists, and differs
     FAILED_PRECONDITION  rules come from files (the message names the file to
     edit), the role to delete is in use, the role is also
     defined elsewhere, or the catalog has no groups to list
     ABORTED              `if_revision` is out of date; read again, and retry
     UNAVAILABLE          the change may or may not have been made; retry it
     """
+
+    @staticmethod
+    def CreateWorkspace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/CreateWorkspace',
+            rolegate_dot_v1_dot_workspace__pb2.CreateWorkspaceRequest.SerializeToString,
+            rolegate_dot_v1_dot_workspace__pb2.CreateWorkspaceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteWorkspace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/DeleteWorkspace',
+            rolegate_dot_v1_dot_workspace__pb2.DeleteWorkspaceRequest.SerializeToString,
+            rolegate_dot_v1_dot_workspace__pb2.DeleteWorkspaceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListWorkspaces(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/ListWorkspaces',
+            rolegate_dot_v1_dot_workspace__pb2.ListWorkspacesRequest.SerializeToString,
+            rolegate_dot_v1_dot_workspace__pb2.ListWorkspacesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def CreateRole(request,
@@ -960,6 +1250,141 @@ class AdminService:
             _registered_method=True)
 
     @staticmethod
+    def ListCredentials(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/ListCredentials',
+            rolegate_dot_v1_dot_workspace__pb2.ListCredentialsRequest.SerializeToString,
+            rolegate_dot_v1_dot_workspace__pb2.ListCredentialsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeCredential(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/RevokeCredential',
+            rolegate_dot_v1_dot_workspace__pb2.RevokeCredentialRequest.SerializeToString,
+            rolegate_dot_v1_dot_workspace__pb2.RevokeCredentialResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Explain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/Explain',
+            rolegate_dot_v1_dot_analysis__pb2.ExplainRequest.SerializeToString,
+            rolegate_dot_v1_dot_analysis__pb2.ExplainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WhoCan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/WhoCan',
+            rolegate_dot_v1_dot_analysis__pb2.WhoCanRequest.SerializeToString,
+            rolegate_dot_v1_dot_analysis__pb2.WhoCanResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetMatrix(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/GetMatrix',
+            rolegate_dot_v1_dot_analysis__pb2.GetMatrixRequest.SerializeToString,
+            rolegate_dot_v1_dot_analysis__pb2.GetMatrixResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def DisableTool(request,
             target,
             options=(),
@@ -1030,6 +1455,33 @@ class AdminService:
             '/rolegate.v1.AdminService/ListHistory',
             rolegate_dot_v1_dot_admin__pb2.ListHistoryRequest.SerializeToString,
             rolegate_dot_v1_dot_admin__pb2.ListHistoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListDecisions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/ListDecisions',
+            rolegate_dot_v1_dot_decisions__pb2.ListDecisionsRequest.SerializeToString,
+            rolegate_dot_v1_dot_decisions__pb2.ListDecisionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,6 +6,9 @@ isort:skip_file
 from collections import abc as _abc
 from grpc import aio as _aio
 from rolegate.v1 import admin_pb2 as _admin_pb2
+from rolegate.v1 import analysis_pb2 as _analysis_pb2
+from rolegate.v1 import decisions_pb2 as _decisions_pb2
+from rolegate.v1 import workspace_pb2 as _workspace_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -27,9 +30,24 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AdminServiceStub:
-    """Roles, members, groups, addresses and objects, for a product's admin screens.
-    It needs the admin token. Lists work with rules from either source; changes
-    need `--rules database`.
+    """Workspaces, roles, members, groups, grants and the audit trail, for a product's
+    admin screens. Lists work with rules from either source; changes to rules need
+    `--rules database`.
+
+    The admin token may do anything in every workspace. A request with
+    `on_behalf_of` needs only the account token, and is judged as that caller, a
+    change inside its own transaction:
+
+      - The caller (role ∩ scopes) needs the permission that the catalog's [admin]
+        names for the task, in the request's workspace, which cannot be "*".
+      - They can give only the permissions, addresses and objects that they hold,
+        for no longer than they hold them. They can change only a member, group or
+        role whose permissions lie within their own.
+      - A workspace that has a permanent holder of `owner_role` keeps one.
+
+    The history then names that caller, and `actor` is not read. A service that
+    predates `on_behalf_of` ignores it, so send it with the account token, or write
+    "Delegated" in place of "Bearer", which limits any token to the account's level.
 
     "group:NAME" stands for a group only if the catalog has `groups = true`.
     Otherwise it is a user's id like any other.
@@ -46,8 +64,10 @@ class AdminServiceStub:
       INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
                            kind, a cycle, an end that has passed, or a
                            `request_id` that was used for another request
+      PERMISSION_DENIED    the token is too weak; or `on_behalf_of` is refused, and
+                           the status's details hold the Refusal
       NOT_FOUND            the role to update or the tool to switch does not exist
-      ALREADY_EXISTS       the role to create exists, and differs
+      ALREADY_EXISTS       the role or workspace to create exists, and differs
       FAILED_PRECONDITION  rules come from files (the message names the file to
                            edit), the role to delete is in use, the role is also
                            defined elsewhere, or the catalog has no groups to list
@@ -59,6 +79,16 @@ class AdminServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> AdminServiceAsyncStub: ...
+    CreateWorkspace: _grpc.UnaryUnaryMultiCallable[_workspace_pb2.CreateWorkspaceRequest, _workspace_pb2.CreateWorkspaceResponse]
+    """Starts a workspace with its first owner and their grants. The account token is
+    enough. Keys and app access that were left under this name end.
+    """
+    DeleteWorkspace: _grpc.UnaryUnaryMultiCallable[_workspace_pb2.DeleteWorkspaceRequest, _workspace_pb2.DeleteWorkspaceResponse]
+    """Ends a workspace's rules, keys and app access. Its history and decisions are
+    kept, but a later workspace of the same name is shown none of them.
+    """
+    ListWorkspaces: _grpc.UnaryUnaryMultiCallable[_workspace_pb2.ListWorkspacesRequest, _workspace_pb2.ListWorkspacesResponse]
+    """The workspaces that have rules. It needs the admin token."""
     CreateRole: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CreateRoleRequest, _admin_pb2.CreateRoleResponse]
     """Defines a role. Its name must be free wherever the role will apply."""
     UpdateRole: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UpdateRoleRequest, _admin_pb2.UpdateRoleResponse]
@@ -110,6 +140,16 @@ class AdminServiceStub:
     """
     ListObjects: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListObjectsRequest, _admin_pb2.ListObjectsResponse]
     """A workspace's grants of every kind, "address" included."""
+    ListCredentials: _grpc.UnaryUnaryMultiCallable[_workspace_pb2.ListCredentialsRequest, _workspace_pb2.ListCredentialsResponse]
+    """The keys and apps that reach a workspace. It tells nothing of an app's others."""
+    RevokeCredential: _grpc.UnaryUnaryMultiCallable[_workspace_pb2.RevokeCredentialRequest, _workspace_pb2.RevokeCredentialResponse]
+    """Deletes a key, or takes this workspace from an app and its tokens for good."""
+    Explain: _grpc.UnaryUnaryMultiCallable[_analysis_pb2.ExplainRequest, _analysis_pb2.ExplainResponse]
+    """Each step of a decision, and the lines that would allow a refused call."""
+    WhoCan: _grpc.UnaryUnaryMultiCallable[_analysis_pb2.WhoCanRequest, _analysis_pb2.WhoCanResponse]
+    """Who may call a tool in a workspace, now or at a time in the past."""
+    GetMatrix: _grpc.UnaryUnaryMultiCallable[_analysis_pb2.GetMatrixRequest, _analysis_pb2.GetMatrixResponse]
+    """Which of a workspace's roles has which permissions and tools."""
     DisableTool: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DisableToolRequest, _admin_pb2.DisableToolResponse]
     """Sets `disabled` in the catalog, which hides and refuses a tool, prompt or
     resource for everyone in every workspace. `rolegate apply` keeps it so until
@@ -119,14 +159,31 @@ class AdminServiceStub:
     """Removes `disabled`. If a folder has it too, applying that folder sets it again."""
     ListHistory: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListHistoryRequest, _admin_pb2.ListHistoryResponse]
     """Changes to rules and credentials, newest first."""
+    ListDecisions: _grpc.UnaryUnaryMultiCallable[_decisions_pb2.ListDecisionsRequest, _decisions_pb2.ListDecisionsResponse]
+    """The checks that `--decision-log database` has kept, newest first."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.GetStatusResponse]
     """What is being served, and what is wrong with it. Answers during an outage too."""
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
-    """Roles, members, groups, addresses and objects, for a product's admin screens.
-    It needs the admin token. Lists work with rules from either source; changes
-    need `--rules database`.
+    """Workspaces, roles, members, groups, grants and the audit trail, for a product's
+    admin screens. Lists work with rules from either source; changes to rules need
+    `--rules database`.
+
+    The admin token may do anything in every workspace. A request with
+    `on_behalf_of` needs only the account token, and is judged as that caller, a
+    change inside its own transaction:
+
+      - The caller (role ∩ scopes) needs the permission that the catalog's [admin]
+        names for the task, in the request's workspace, which cannot be "*".
+      - They can give only the permissions, addresses and objects that they hold,
+        for no longer than they hold them. They can change only a member, group or
+        role whose permissions lie within their own.
+      - A workspace that has a permanent holder of `owner_role` keeps one.
+
+    The history then names that caller, and `actor` is not read. A service that
+    predates `on_behalf_of` ignores it, so send it with the account token, or write
+    "Delegated" in place of "Bearer", which limits any token to the account's level.
 
     "group:NAME" stands for a group only if the catalog has `groups = true`.
     Otherwise it is a user's id like any other.
@@ -143,8 +200,10 @@ class AdminServiceAsyncStub(AdminServiceStub):
       INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
                            kind, a cycle, an end that has passed, or a
                            `request_id` that was used for another request
+      PERMISSION_DENIED    the token is too weak; or `on_behalf_of` is refused, and
+                           the status's details hold the Refusal
       NOT_FOUND            the role to update or the tool to switch does not exist
-      ALREADY_EXISTS       the role to create exists, and differs
+      ALREADY_EXISTS       the role or workspace to create exists, and differs
       FAILED_PRECONDITION  rules come from files (the message names the file to
                            edit), the role to delete is in use, the role is also
                            defined elsewhere, or the catalog has no groups to list
@@ -153,6 +212,16 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
+    CreateWorkspace: _aio.UnaryUnaryMultiCallable[_workspace_pb2.CreateWorkspaceRequest, _workspace_pb2.CreateWorkspaceResponse]  # type: ignore[assignment]
+    """Starts a workspace with its first owner and their grants. The account token is
+    enough. Keys and app access that were left under this name end.
+    """
+    DeleteWorkspace: _aio.UnaryUnaryMultiCallable[_workspace_pb2.DeleteWorkspaceRequest, _workspace_pb2.DeleteWorkspaceResponse]  # type: ignore[assignment]
+    """Ends a workspace's rules, keys and app access. Its history and decisions are
+    kept, but a later workspace of the same name is shown none of them.
+    """
+    ListWorkspaces: _aio.UnaryUnaryMultiCallable[_workspace_pb2.ListWorkspacesRequest, _workspace_pb2.ListWorkspacesResponse]  # type: ignore[assignment]
+    """The workspaces that have rules. It needs the admin token."""
     CreateRole: _aio.UnaryUnaryMultiCallable[_admin_pb2.CreateRoleRequest, _admin_pb2.CreateRoleResponse]  # type: ignore[assignment]
     """Defines a role. Its name must be free wherever the role will apply."""
     UpdateRole: _aio.UnaryUnaryMultiCallable[_admin_pb2.UpdateRoleRequest, _admin_pb2.UpdateRoleResponse]  # type: ignore[assignment]
@@ -204,6 +273,16 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """
     ListObjects: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListObjectsRequest, _admin_pb2.ListObjectsResponse]  # type: ignore[assignment]
     """A workspace's grants of every kind, "address" included."""
+    ListCredentials: _aio.UnaryUnaryMultiCallable[_workspace_pb2.ListCredentialsRequest, _workspace_pb2.ListCredentialsResponse]  # type: ignore[assignment]
+    """The keys and apps that reach a workspace. It tells nothing of an app's others."""
+    RevokeCredential: _aio.UnaryUnaryMultiCallable[_workspace_pb2.RevokeCredentialRequest, _workspace_pb2.RevokeCredentialResponse]  # type: ignore[assignment]
+    """Deletes a key, or takes this workspace from an app and its tokens for good."""
+    Explain: _aio.UnaryUnaryMultiCallable[_analysis_pb2.ExplainRequest, _analysis_pb2.ExplainResponse]  # type: ignore[assignment]
+    """Each step of a decision, and the lines that would allow a refused call."""
+    WhoCan: _aio.UnaryUnaryMultiCallable[_analysis_pb2.WhoCanRequest, _analysis_pb2.WhoCanResponse]  # type: ignore[assignment]
+    """Who may call a tool in a workspace, now or at a time in the past."""
+    GetMatrix: _aio.UnaryUnaryMultiCallable[_analysis_pb2.GetMatrixRequest, _analysis_pb2.GetMatrixResponse]  # type: ignore[assignment]
+    """Which of a workspace's roles has which permissions and tools."""
     DisableTool: _aio.UnaryUnaryMultiCallable[_admin_pb2.DisableToolRequest, _admin_pb2.DisableToolResponse]  # type: ignore[assignment]
     """Sets `disabled` in the catalog, which hides and refuses a tool, prompt or
     resource for everyone in every workspace. `rolegate apply` keeps it so until
@@ -213,13 +292,30 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Removes `disabled`. If a folder has it too, applying that folder sets it again."""
     ListHistory: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListHistoryRequest, _admin_pb2.ListHistoryResponse]  # type: ignore[assignment]
     """Changes to rules and credentials, newest first."""
+    ListDecisions: _aio.UnaryUnaryMultiCallable[_decisions_pb2.ListDecisionsRequest, _decisions_pb2.ListDecisionsResponse]  # type: ignore[assignment]
+    """The checks that `--decision-log database` has kept, newest first."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.GetStatusResponse]  # type: ignore[assignment]
     """What is being served, and what is wrong with it. Answers during an outage too."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Roles, members, groups, addresses and objects, for a product's admin screens.
-    It needs the admin token. Lists work with rules from either source; changes
-    need `--rules database`.
+    """Workspaces, roles, members, groups, grants and the audit trail, for a product's
+    admin screens. Lists work with rules from either source; changes to rules need
+    `--rules database`.
+
+    The admin token may do anything in every workspace. A request with
+    `on_behalf_of` needs only the account token, and is judged as that caller, a
+    change inside its own transaction:
+
+      - The caller (role ∩ scopes) needs the permission that the catalog's [admin]
+        names for the task, in the request's workspace, which cannot be "*".
+      - They can give only the permissions, addresses and objects that they hold,
+        for no longer than they hold them. They can change only a member, group or
+        role whose permissions lie within their own.
+      - A workspace that has a permanent holder of `owner_role` keeps one.
+
+    The history then names that caller, and `actor` is not read. A service that
+    predates `on_behalf_of` ignores it, so send it with the account token, or write
+    "Delegated" in place of "Bearer", which limits any token to the account's level.
 
     "group:NAME" stands for a group only if the catalog has `groups = true`.
     Otherwise it is a user's id like any other.
@@ -236,14 +332,44 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
       INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
                            kind, a cycle, an end that has passed, or a
                            `request_id` that was used for another request
+      PERMISSION_DENIED    the token is too weak; or `on_behalf_of` is refused, and
+                           the status's details hold the Refusal
       NOT_FOUND            the role to update or the tool to switch does not exist
-      ALREADY_EXISTS       the role to create exists, and differs
+      ALREADY_EXISTS       the role or workspace to create exists, and differs
       FAILED_PRECONDITION  rules come from files (the message names the file to
                            edit), the role to delete is in use, the role is also
                            defined elsewhere, or the catalog has no groups to list
       ABORTED              `if_revision` is out of date; read again, and retry
       UNAVAILABLE          the change may or may not have been made; retry it
     """
+
+    @_abc_1.abstractmethod
+    def CreateWorkspace(
+        self,
+        request: _workspace_pb2.CreateWorkspaceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_workspace_pb2.CreateWorkspaceResponse, _abc.Awaitable[_workspace_pb2.CreateWorkspaceResponse]]:
+        """Starts a workspace with its first owner and their grants. The account token is
+        enough. Keys and app access that were left under this name end.
+        """
+
+    @_abc_1.abstractmethod
+    def DeleteWorkspace(
+        self,
+        request: _workspace_pb2.DeleteWorkspaceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_workspace_pb2.DeleteWorkspaceResponse, _abc.Awaitable[_workspace_pb2.DeleteWorkspaceResponse]]:
+        """Ends a workspace's rules, keys and app access. Its history and decisions are
+        kept, but a later workspace of the same name is shown none of them.
+        """
+
+    @_abc_1.abstractmethod
+    def ListWorkspaces(
+        self,
+        request: _workspace_pb2.ListWorkspacesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_workspace_pb2.ListWorkspacesResponse, _abc.Awaitable[_workspace_pb2.ListWorkspacesResponse]]:
+        """The workspaces that have rules. It needs the admin token."""
 
     @_abc_1.abstractmethod
     def CreateRole(
@@ -399,6 +525,46 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         """A workspace's grants of every kind, "address" included."""
 
     @_abc_1.abstractmethod
+    def ListCredentials(
+        self,
+        request: _workspace_pb2.ListCredentialsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_workspace_pb2.ListCredentialsResponse, _abc.Awaitable[_workspace_pb2.ListCredentialsResponse]]:
+        """The keys and apps that reach a workspace. It tells nothing of an app's others."""
+
+    @_abc_1.abstractmethod
+    def RevokeCredential(
+        self,
+        request: _workspace_pb2.RevokeCredentialRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_workspace_pb2.RevokeCredentialResponse, _abc.Awaitable[_workspace_pb2.RevokeCredentialResponse]]:
+        """Deletes a key, or takes this workspace from an app and its tokens for good."""
+
+    @_abc_1.abstractmethod
+    def Explain(
+        self,
+        request: _analysis_pb2.ExplainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_analysis_pb2.ExplainResponse, _abc.Awaitable[_analysis_pb2.ExplainResponse]]:
+        """Each step of a decision, and the lines that would allow a refused call."""
+
+    @_abc_1.abstractmethod
+    def WhoCan(
+        self,
+        request: _analysis_pb2.WhoCanRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_analysis_pb2.WhoCanResponse, _abc.Awaitable[_analysis_pb2.WhoCanResponse]]:
+        """Who may call a tool in a workspace, now or at a time in the past."""
+
+    @_abc_1.abstractmethod
+    def GetMatrix(
+        self,
+        request: _analysis_pb2.GetMatrixRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_analysis_pb2.GetMatrixResponse, _abc.Awaitable[_analysis_pb2.GetMatrixResponse]]:
+        """Which of a workspace's roles has which permissions and tools."""
+
+    @_abc_1.abstractmethod
     def DisableTool(
         self,
         request: _admin_pb2.DisableToolRequest,
@@ -424,6 +590,14 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ListHistoryResponse, _abc.Awaitable[_admin_pb2.ListHistoryResponse]]:
         """Changes to rules and credentials, newest first."""
+
+    @_abc_1.abstractmethod
+    def ListDecisions(
+        self,
+        request: _decisions_pb2.ListDecisionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_decisions_pb2.ListDecisionsResponse, _abc.Awaitable[_decisions_pb2.ListDecisionsResponse]]:
+        """The checks that `--decision-log database` has kept, newest first."""
 
     @_abc_1.abstractmethod
     def GetStatus(

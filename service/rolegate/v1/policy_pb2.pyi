@@ -96,6 +96,14 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     """All else allows the call. Show the person `objects`, and if they agree, ask
     again with `confirmed`.
     """
+    REFUSAL_REASON_TASK_CLOSED: _RefusalReason.ValueType  # 16
+    """Only from AdminService: the catalog's [admin] leaves the task out."""
+    REFUSAL_REASON_BEYOND_OWN_ACCESS: _RefusalReason.ValueType  # 17
+    """Only from AdminService: the change would give what the caller does not hold,
+    or for longer; or it concerns someone who has a permission that they lack.
+    """
+    REFUSAL_REASON_LAST_OWNER: _RefusalReason.ValueType  # 18
+    """Only from AdminService: the workspace would be left with no permanent owner."""
 
 class RefusalReason(_RefusalReason, metaclass=_RefusalReasonEnumTypeWrapper):
     """Why a call is refused. The first that applies wins, in this order."""
@@ -140,6 +148,14 @@ REFUSAL_REASON_CONFIRMATION_REQUIRED: RefusalReason.ValueType  # 15
 """All else allows the call. Show the person `objects`, and if they agree, ask
 again with `confirmed`.
 """
+REFUSAL_REASON_TASK_CLOSED: RefusalReason.ValueType  # 16
+"""Only from AdminService: the catalog's [admin] leaves the task out."""
+REFUSAL_REASON_BEYOND_OWN_ACCESS: RefusalReason.ValueType  # 17
+"""Only from AdminService: the change would give what the caller does not hold,
+or for longer; or it concerns someone who has a permission that they lack.
+"""
+REFUSAL_REASON_LAST_OWNER: RefusalReason.ValueType  # 18
+"""Only from AdminService: the workspace would be left with no permanent owner."""
 Global___RefusalReason: _TypeAlias = RefusalReason  # noqa: Y015
 
 @_typing.final
@@ -217,6 +233,7 @@ class CheckInvokeRequest(_message.Message):
     RESOLVED_OBJECTS_FIELD_NUMBER: _builtins.int
     CONFIRMED_FIELD_NUMBER: _builtins.int
     AUDIT_ONLY_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Required. The workspace in which the tool will run."""
     tool: _builtins.str
@@ -241,6 +258,11 @@ class CheckInvokeRequest(_message.Message):
     """A dry run: the front end will run the call even if it is refused, unless the
     key or app itself is. This changes no verdict. The decision log marks the
     call `"enforced": false`, and holds its bound arguments.
+    """
+    call_id: _builtins.str
+    """Names the call in the decision log, so that several checks of one call, such
+    as its handler's, can be told from several calls. Up to 64 letters, digits,
+    "-" and "_". This changes no verdict.
     """
     @_builtins.property
     def caller(self) -> Global___Caller:
@@ -290,10 +312,11 @@ class CheckInvokeRequest(_message.Message):
         resolved_objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
         confirmed: _builtins.bool = ...,
         audit_only: _builtins.bool = ...,
+        call_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "caller", b"caller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_arguments", b"all_arguments", "arguments", b"arguments", "audit_only", b"audit_only", "caller", b"caller", "confirmed", b"confirmed", "kind", b"kind", "pruned", b"pruned", "resolved_addresses", b"resolved_addresses", "resolved_objects", b"resolved_objects", "selectors", b"selectors", "tool", b"tool", "traceparent", b"traceparent", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_arguments", b"all_arguments", "arguments", b"arguments", "audit_only", b"audit_only", "call_id", b"call_id", "caller", b"caller", "confirmed", b"confirmed", "kind", b"kind", "pruned", b"pruned", "resolved_addresses", b"resolved_addresses", "resolved_objects", b"resolved_objects", "selectors", b"selectors", "tool", b"tool", "traceparent", b"traceparent", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,18 +1,25 @@
-"""What the admin RPCs share: reading one workspace's rules, and making one change."""
+"""What the admin RPCs share: reading about one workspace, and making one change.
+
+Each of these judges a request that has `on_behalf_of`, so no RPC reads or writes in another way.
+"""
 
 from collections.abc import Callable
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from rolegate.app import messages
+from rolegate.app.checks import Checks
 from rolegate.app.context import CallContext
 from rolegate.app.monitor import Monitor
+from rolegate.decision.delegation import Delegate
 from rolegate.decision.policy import Policy
 from rolegate.model import names
-from rolegate.model.errors import FailedPrecondition
+from rolegate.model.callers import Caller
+from rolegate.model.catalog import Task
+from rolegate.model.errors import FailedPrecondition, Malformed
 from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.store.source import RuleSource
 from rolegate.store.sql.database import Database
@@ -21,20 +28,55 @@ from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.rule_changes import RuleChange, commit
 from rolegate.store.sql.rule_edits import Edit
 
+_T = TypeVar("_T")
+
 
 class AdminBase:
-    def __init__(self, source: RuleSource, database: Database | None, monitor: Monitor) -> None:
+    def __init__(
+        self, source: RuleSource, database: Database | None, checks: Checks, monitor: Monitor
+    ) -> None:
         self._source = source
         self._database = database
+        self._checks = checks
         self._monitor = monitor
 
-    async def _policy_for(self, workspace: str, user: str | None) -> Policy:
-        """Right for a workspace's roles and one user or group there or, with None, for all."""
+    async def _policy_for(
+        self, request: Any, context: CallContext, task: Task, *subjects: str | None
+    ) -> Policy:
+        """Right for the roles of the request's workspace, and for some users and groups there.
 
-        async def wanted() -> Selection:
-            return Selection({workspace: None if user is None else {user, ROLE_LINES}})
+        None stands for all of them.
+        """
+        workspace, caller = request.workspace, read_delegate(request)
+        wanted = Selection({workspace: {ROLE_LINES}})
+        if caller is not None:
+            caller = await self._checks.resolve(caller, workspace, context.deadline)
+            wanted = Selection.for_caller(caller, workspace)
+        wanted.add(workspace, *filter(None, subjects))
+        if None in subjects:
+            wanted[workspace] = None
+        policy = await self._source.refreshed_for(lambda: wanted)
+        if caller is not None:
+            Delegate(policy, caller, workspace, task)
+        return policy
 
-        return await self._source.refreshed_for(wanted)
+    async def _read(
+        self,
+        request: Any,
+        context: CallContext,
+        task: Task,
+        work: Callable[[sa.Connection], _T],
+        *,
+        rules: bool = False,
+    ) -> _T | None:
+        """What `work` finds in the database, if there is one. See `Database.read` for `rules`."""
+        delegated = request.HasField("on_behalf_of")
+        if delegated:
+            await self._policy_for(request, context, task)
+        found = await self._database.read(work, rules=rules) if self._database else None
+        if delegated:  # again, since the name could have passed to another customer meanwhile
+            await self._policy_for(request, context, task)
+        return found
 
     def _require_database(self, file: str) -> None:
         if self._source.kind == "files":
@@ -44,22 +86,45 @@ class AdminBase:
             )
 
     async def _change(
-        self, request: Any, context: CallContext, edit: Callable[[sa.Connection], Edit]
+        self, request: Any, context: CallContext, task: Task, edit: Callable[[sa.Connection], Edit]
     ) -> dict[str, Any]:
-        action = request.DESCRIPTOR.name.removesuffix("Request")
-        whole = action.encode() + request.SerializeToString(deterministic=True)
+        author, caller = read_author(request, context), read_delegate(request)
+        workspace = getattr(request, "workspace", names.ANY)
+        request_id = names.label(request.request_id, "request_id")
+        if caller is not None:
+            # Only to record the use of a key. The transaction looks it up for itself.
+            await self._checks.resolve(caller, workspace, context.deadline)
+            if request_id:  # so that nobody can take, or probe for, the ids of others
+                request_id = _digest(f"{workspace}\n{request_id}", request.on_behalf_of)
         change = RuleChange(
-            Author(action, context.sender, messages.read_actor(request.actor)),
-            getattr(request, "workspace", names.ANY),
+            author,
+            workspace,
             getattr(request, "user", ""),
             edit,
-            request.if_revision if request.HasField("if_revision") else None,
-            names.label(request.request_id, "request_id"),
-            sha256(whole).hexdigest(),
+            request.if_revision if _has(request, "if_revision") else None,
+            request_id,
+            _digest(author.action, request),
+            None if caller is None else (caller, task),
         )
         assert self._database is not None  # it holds the rules
         revision, changed = await self._database.write(lambda c: commit(c, change), Lock.RULES)
         return {"revision": revision, "changed": changed}
+
+
+def read_delegate(request: Any) -> Caller | None:
+    """On whose behalf a request is made, if anyone's. Their key or app has yet to be looked up."""
+    if not _has(request, "on_behalf_of"):
+        return None
+    if not request.workspace:
+        raise Malformed("a request with on_behalf_of must name its workspace")
+    if getattr(request, "include_former", False):
+        raise Malformed("include_former cannot go with on_behalf_of")
+    return messages.read_caller(request.on_behalf_of)
+
+
+def read_author(request: Any, context: CallContext) -> Author:
+    action = request.DESCRIPTOR.name.removesuffix("Request")
+    return Author(action, context.sender, messages.read_actor(request.actor))
 
 
 def read_person(request: Any) -> tuple[str, str]:
@@ -69,3 +134,11 @@ def read_person(request: Any) -> tuple[str, str]:
 def read_filter(request: Any) -> tuple[str, str | None]:
     """The workspace to list, and the one user to list there, if any."""
     return names.workspace(request.workspace), names.user(request.user) if request.user else None
+
+
+def _has(request: Any, field: str) -> bool:
+    return field in request.DESCRIPTOR.fields_by_name and request.HasField(field)
+
+
+def _digest(text: str, message: Any) -> str:
+    return sha256(text.encode() + message.SerializeToString(deterministic=True)).hexdigest()

@@ -44,9 +44,9 @@ class Grants(AdminBase):
         return pb.RevokeObjectResponse(**outcome)
 
     async def ListAddresses(
-        self, request: pb.ListAddressesRequest, _: CallContext
+        self, request: pb.ListAddressesRequest, context: CallContext
     ) -> pb.ListAddressesResponse:
-        page, (revision, rows) = Page(request), await self._grants(request)
+        page, (revision, rows) = Page(request), await self._grants(request, context)
         found, token = page.of(
             (row for row in rows if row.kind == ADDRESS), lambda row: f"{row.user}\t{row.pattern}"
         )
@@ -56,9 +56,9 @@ class Grants(AdminBase):
         return response
 
     async def ListObjects(
-        self, request: pb.ListObjectsRequest, _: CallContext
+        self, request: pb.ListObjectsRequest, context: CallContext
     ) -> pb.ListObjectsResponse:
-        page, (revision, rows) = Page(request), await self._grants(request)
+        page, (revision, rows) = Page(request), await self._grants(request, context)
         found, token = page.of(rows, lambda row: "\t".join(row[:3]))
         response = pb.ListObjectsResponse(revision=revision, next_page_token=token)
         for user, kind, pattern, access in found:
@@ -71,19 +71,27 @@ class Grants(AdminBase):
         self, request: Any, context: CallContext, kind: str, pattern: str, *, granted: bool
     ) -> dict[str, Any]:
         self._require_database(FILES["addresses" if kind == ADDRESS else "objects"])
-        who, kind = read_person(request), names.name(kind, "kind")
-        pattern = addresses.pattern(pattern) if kind == ADDRESS else storable_pattern(pattern)
+        who, pattern = read_person(request), read_pattern(kind, pattern)
         access = read_access(request.access) if granted else None
         return await self._change(
-            request, context, lambda c: rule_edits.set_grant(c, *who, kind, pattern, access)
+            request,
+            context,
+            "members",
+            lambda c: rule_edits.set_grant(c, *who, kind, pattern, access),
         )
 
-    async def _grants(self, request: Any) -> tuple[str, Iterable["_Row"]]:
+    async def _grants(self, request: Any, context: CallContext) -> tuple[str, Iterable["_Row"]]:
         """The revision, and the grants that a request lists."""
         workspace, only = read_filter(request)
-        policy = await self._policy_for(workspace, only)
+        policy = await self._policy_for(request, context, "view", only)
         place = policy.workspaces.get(workspace)
         return policy.revision, _rows(place, [only] if only else place.subjects()) if place else ()
+
+
+def read_pattern(kind: str, pattern: str) -> str:
+    """As far as it can be read without the catalog, which alone knows the type of an object."""
+    names.name(kind, "kind")
+    return addresses.pattern(pattern) if kind == ADDRESS else storable_pattern(pattern)
 
 
 class _Row(NamedTuple):

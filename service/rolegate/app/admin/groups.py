@@ -33,7 +33,7 @@ class Groups(AdminBase):
             end = ends.read_end(request.expire_time) if request.HasField("expire_time") else None
             return rule_edits.add_to_group(connection, GroupMembership(user, group, workspace, end))
 
-        return pb.AddGroupMemberResponse(**await self._change(request, context, edit))
+        return pb.AddGroupMemberResponse(**await self._change(request, context, "members", edit))
 
     async def RemoveGroupMember(
         self, request: pb.RemoveGroupMemberRequest, context: CallContext
@@ -41,16 +41,16 @@ class Groups(AdminBase):
         self._require_database(FILES["roles"])
         line = *read_person(request), names.group(request.group)
         outcome = await self._change(
-            request, context, lambda c: rule_edits.remove_from_group(c, *line)
+            request, context, "members", lambda c: rule_edits.remove_from_group(c, *line)
         )
         return pb.RemoveGroupMemberResponse(**outcome)
 
     async def ListGroups(
-        self, request: pb.ListGroupsRequest, _: CallContext
+        self, request: pb.ListGroupsRequest, context: CallContext
     ) -> pb.ListGroupsResponse:
         workspace, page = names.workspace(request.workspace), Page(request)
         only = request.group and names.group(request.group)
-        policy, at = await self._policy_for(workspace, None), datetime.now(UTC)
+        policy, at = await self._policy_for(request, context, "view", None), datetime.now(UTC)
         if not policy.catalog.groups:
             raise FailedPrecondition(
                 f"the catalog has no groups; write groups = true at the top of {CATALOG}"

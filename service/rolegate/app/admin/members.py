@@ -8,7 +8,7 @@ from rolegate.app.admin import ends
 from rolegate.app.admin.base import AdminBase, read_filter, read_person
 from rolegate.app.context import CallContext
 from rolegate.app.paging import Page
-from rolegate.decision.member import Member
+from rolegate.decision.member import is_member
 from rolegate.decision.workspace import Workspace
 from rolegate.formats.rule_file import FILES
 from rolegate.model import names
@@ -25,7 +25,7 @@ class Members(AdminBase):
         self._require_database(FILES["roles"])
         who, roles = read_person(request), dict.fromkeys(map(names.role, request.roles))
         outcome = await self._change(
-            request, context, lambda c: rule_edits.set_member(c, *who, roles)
+            request, context, "members", lambda c: rule_edits.set_member(c, *who, roles)
         )
         return pb.SetMemberResponse(**outcome)
 
@@ -43,32 +43,29 @@ class Members(AdminBase):
                 roles[timed.role] = ends.read_end(timed.expire_time)
             return rule_edits.set_member(connection, *who, roles)
 
-        return pb.SetMemberWithExpiryResponse(**await self._change(request, context, edit))
+        return pb.SetMemberWithExpiryResponse(
+            **await self._change(request, context, "members", edit)
+        )
 
     async def RemoveMember(
         self, request: pb.RemoveMemberRequest, context: CallContext
     ) -> pb.RemoveMemberResponse:
         self._require_database(FILES["roles"])
         who = read_person(request)
-        outcome = await self._change(request, context, lambda c: rule_edits.remove_member(c, *who))
+        outcome = await self._change(
+            request, context, "members", lambda c: rule_edits.remove_member(c, *who)
+        )
         return pb.RemoveMemberResponse(**outcome)
 
     async def ListMembers(
-        self, request: pb.ListMembersRequest, _: CallContext
+        self, request: pb.ListMembersRequest, context: CallContext
     ) -> pb.ListMembersResponse:
         page, (workspace, only) = Page(request), read_filter(request)
-        policy, at = await self._policy_for(workspace, only), datetime.now(UTC)
+        policy, at = await self._policy_for(request, context, "view", only), datetime.now(UTC)
         if (place := policy.workspaces.get(workspace)) is None:
             return pb.ListMembersResponse(revision=policy.revision)
-        people = place.people
-        users, token = page.of(
-            (
-                user
-                for user in (people.keys() & {only} if only else people)
-                if people[user].roles or Member(place, user, (), at).roles
-            ),
-            str,
-        )
+        people = place.people.keys() & {only} if only else place.people
+        users, token = page.of((user for user in people if is_member(place, user, at)), str)
         members = (_member(place, user, at) for user in users)
         return pb.ListMembersResponse(
             members=members, revision=policy.revision, next_page_token=token

@@ -19,19 +19,20 @@ _MOST_PROBLEMS = 1000
 
 class Reports(AdminBase):
     async def ListHistory(
-        self, request: pb.ListHistoryRequest, _: CallContext
+        self, request: pb.ListHistoryRequest, context: CallContext
     ) -> pb.ListHistoryResponse:
         workspace = request.workspace and names.workspace_or_any(request.workspace)
         user, page = request.user and names.user(request.user), Page(request)
         if page.after and not (page.after.isdecimal() and len(page.after) <= 18):
             raise Malformed(BAD_TOKEN)
         before = int(page.after) if page.after else None
-        if self._database is None:
-            return pb.ListHistoryResponse()
-        rows = await self._database.read(
-            lambda c: history.entries(c, workspace, user, before, page.fetch)
+        rows = await self._read(
+            request,
+            context,
+            "audit",
+            lambda c: history.entries(c, workspace, user, before, page.fetch),
         )
-        found, token = page.cut(rows, lambda row: str(row.id))
+        found, token = page.cut(rows or (), lambda row: str(row.id))
         response = pb.ListHistoryResponse(next_page_token=token)
         for row in found:
             columns = row._asdict()

@@ -6,7 +6,6 @@ from rolegate.app.paging import Page
 from rolegate.formats.rule_file import FILES
 from rolegate.model import names
 from rolegate.model.rules import Inclusion, Rule
-from rolegate.model.selection import ROLE_LINES
 from rolegate.store.sql import rule_edits
 from rolegate.v1 import admin_pb2 as pb
 
@@ -17,7 +16,9 @@ class Roles(AdminBase):
     ) -> pb.CreateRoleResponse:
         self._require_database(FILES["roles"])
         role = _read_role(request)
-        outcome = await self._change(request, context, lambda c: rule_edits.create_role(c, *role))
+        outcome = await self._change(
+            request, context, "roles", lambda c: rule_edits.create_role(c, *role)
+        )
         return pb.CreateRoleResponse(**outcome)
 
     async def UpdateRole(
@@ -25,7 +26,9 @@ class Roles(AdminBase):
     ) -> pb.UpdateRoleResponse:
         self._require_database(FILES["roles"])
         role = *_read_role(request), request.in_addition
-        outcome = await self._change(request, context, lambda c: rule_edits.update_role(c, *role))
+        outcome = await self._change(
+            request, context, "roles", lambda c: rule_edits.update_role(c, *role)
+        )
         return pb.UpdateRoleResponse(**outcome)
 
     async def DeleteRole(
@@ -35,13 +38,15 @@ class Roles(AdminBase):
         role = names.workspace_or_any(request.workspace), names.role(request.name)
         heir = request.move_members_to and names.role(request.move_members_to)
         outcome = await self._change(
-            request, context, lambda c: rule_edits.delete_role(c, *role, heir)
+            request, context, "roles", lambda c: rule_edits.delete_role(c, *role, heir)
         )
         return pb.DeleteRoleResponse(**outcome)
 
-    async def ListRoles(self, request: pb.ListRolesRequest, _: CallContext) -> pb.ListRolesResponse:
+    async def ListRoles(
+        self, request: pb.ListRolesRequest, context: CallContext
+    ) -> pb.ListRolesResponse:
         workspace, page = names.workspace_or_any(request.workspace), Page(request)
-        policy = await self._policy_for(workspace, ROLE_LINES)
+        policy = await self._policy_for(request, context, "view")
         roles: dict[tuple[str, str], pb.Role] = {}
         for place in {names.ANY, workspace}:
             for rule in policy.definitions(place):

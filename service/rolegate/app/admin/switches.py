@@ -36,7 +36,9 @@ class Switches(AdminBase):
         if (kind := _KINDS.get(request.kind or policy_pb2.KIND_TOOL)) is None:
             raise Malformed("kind must be KIND_TOOL, KIND_PROMPT or KIND_RESOURCE")
         name = EntryName(kind, request.name)
-        return await self._change(request, context, lambda c: rule_edits.switch(c, name, reason))
+        return await self._change(
+            request, context, "roles", lambda c: rule_edits.switch(c, name, reason)
+        )
 
 
 def disabled_in(catalog: Catalog) -> Iterator[pb.DisabledTool]:

@@ -15,9 +15,10 @@ from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.options import flag
 from rolegate.cli.shared.output import print_json, print_table
 from rolegate.client import RolegateError
-from rolegate.model.errors import Error
+from rolegate.client._requests import admin_request
+from rolegate.model import expiry
+from rolegate.model.errors import Error, Malformed
 from rolegate.model.names import ROLE_PREFIX
-from rolegate.v1 import admin_pb2 as pb
 from rolegate.v1 import common_pb2
 
 PAGE = 1000
@@ -76,10 +77,25 @@ def moment(time: Timestamp) -> str:
     return f"{time.ToDatetime():%Y-%m-%d %H:%M:%S}Z"
 
 
+def duration(text: str) -> timedelta | None:
+    span = re.fullmatch(r"([0-9]{1,6})([dhm])", text)
+    return timedelta(**{_UNITS[span[2]]: int(span[1])}) if span else None
+
+
 def end_after(expires_in: str) -> datetime:
-    if not (span := re.fullmatch(r"([0-9]{1,6})([dhm])", expires_in)):
+    if (span := duration(expires_in)) is None:
         raise Error("--expires-in takes a number and a unit, such as 90d, 12h or 15m")
-    return datetime.now(UTC) + timedelta(**{_UNITS[span[2]]: int(span[1])})
+    return datetime.now(UTC) + span
+
+
+def past_time(text: str, flag_name: str) -> datetime:
+    """An instant, a date in UTC, or how long ago."""
+    try:
+        span = duration(text)
+        return expiry.instant(text) if span is None else datetime.now(UTC) - span
+    except (Malformed, OverflowError):
+        forms = "2027-01-03, 2027-01-03T09:00:00Z, or how long ago, such as 7d, 12h or 15m"
+        raise Error(f"{flag_name} takes {forms}") from None
 
 
 def end_word(message: Any) -> str:
@@ -111,9 +127,8 @@ def change(
     **fields: Any,
 ) -> None:
     fields |= {} if workspace is None else {"workspace": workspace}
-    request = getattr(pb, f"{method}Request")(
-        actor=acting(actor), if_revision=if_revision, **fields
-    )
+    fields |= {} if if_revision is None else {"if_revision": if_revision}
+    request = admin_request(method, actor=acting(actor), **fields)
     with newer_service():
         outcome = connection.call(getattr(connection.client.admin, method), request)
     if json:

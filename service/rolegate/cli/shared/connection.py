@@ -32,6 +32,7 @@ class Connection:
     client_cert: options.ClientCert = None
     client_key: options.ClientKey = None
     unsafe_plaintext: options.UnsafePlaintext = False
+    as_user: options.As = ""
 
     @property
     def target(self) -> str:
@@ -54,6 +55,8 @@ class Connection:
     def call(
         self, method: "grpc.UnaryUnaryMultiCallable[Any, _Response]", request: Any
     ) -> _Response:
+        if self.as_user:
+            request.on_behalf_of.user = self.as_user
         try:
             return self.client.call(method, request)
         except RolegateError as error:
@@ -78,15 +81,20 @@ class Connection:
         stored = stored_admin_token(self.state)
         if is_local(self.target) and stored.file and os.access(stored.file, os.R_OK):
             sources.setdefault(Level.ADMIN, stored)
-        enough = [level for level in sources if level >= self.needs]
+        needs = Level.ACCOUNT if self.as_user else self.needs
+        enough = [level for level in sources if level >= needs]
         return sources[min(enough)].read()[0] if enough else None
 
 
-def connected(needs: Level) -> Callable[[_Command], _Command]:
-    """Turns a command's first parameter, a Connection, into the flags that describe one."""
+def connected(needs: Level, *, delegable: bool = False) -> Callable[[_Command], _Command]:
+    """Turns a command's first parameter, a Connection, into the flags that describe one.
+
+    A `delegable` command also takes --as.
+    """
     flags = [
         parameter.replace(kind=parameter.KEYWORD_ONLY)
         for parameter in list(inspect.signature(Connection).parameters.values())[1:]
+        if delegable or parameter.name != "as_user"
     ]
 
     def wrap(command: _Command) -> _Command:

@@ -7,6 +7,7 @@ from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.options import flag
 from rolegate.cli.shared.output import errors, print_json
 from rolegate.v1 import account_pb2 as pb
+from rolegate.v1.workspace_pb2 import Credential
 
 Addresses = Annotated[
     list[str] | None,
@@ -34,7 +35,7 @@ def restriction_fields(
     return fields
 
 
-def restriction_cells(credential: pb.ApiKey | pb.ConnectedApp) -> list[str]:
+def restriction_cells(credential: pb.ApiKey | pb.ConnectedApp | Credential) -> list[str]:
     scopes = ", ".join(credential.scopes.permissions) or "none"
     addresses = ", ".join(credential.address_allowlist.addresses) or "none"
     return [

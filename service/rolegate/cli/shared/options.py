@@ -67,7 +67,9 @@ ClientKey = Annotated[Path | None, flag("--client-key", "Its key (PEM).", metava
 UnsafePlaintext = Annotated[
     bool, flag("--unsafe-plaintext", "Reach a service on another machine without TLS.")
 ]
-
+As = Annotated[
+    str, flag("--as", "Act for this user, and reach no further than they do.", metavar="USER")
+]
 
 TargetFolder = Annotated[Path, typer.Argument(help="The folder to write.", metavar="DIR")]
 

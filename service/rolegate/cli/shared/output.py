@@ -1,6 +1,7 @@
 """Printing: coloured on a terminal, plain in a pipe. Nobody's text is ever read as markup."""
 
 import json
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -62,6 +63,18 @@ def working(words: str) -> Iterator[None]:
         return
     with errors.status(Text(words)):
         yield
+
+
+def agreed(question: str) -> bool:
+    errors.print(f"{question} [y/N] ", end="")
+    answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
+    if not (answer.endswith(b"\n") and sys.stdin.isatty()):
+        errors.print()  # no Enter was echoed
+    if answer.strip().lower() in (b"y", b"yes"):
+        return True
+    reason = "Nothing was changed." if answer else "No answer, so nothing was changed."
+    errors.print(f"{reason} --yes applies without asking.")
+    return False
 
 
 def print_fields(**fields: str) -> None:

@@ -13,9 +13,12 @@ from grpc_status import rpc_status
 
 from rolegate.app.application import Application
 from rolegate.app.context import CallContext
+from rolegate.app.messages import write_refusal
+from rolegate.model.decision import Refused
 from rolegate.model.errors import Error, Forbidden, Malformed, Outage, Unauthenticated
 from rolegate.server.telemetry.metrics import Metrics
 from rolegate.server.tokens import CallerTokens, Level
+from rolegate.v1.policy_pb2 import Refusal
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Streamer = Callable[[Context], Awaitable[None]]
@@ -78,11 +81,18 @@ class Dispatcher:
     def _unary(self, method: MethodDescriptor, level: Level) -> "grpc.RpcMethodHandler[Any, Any]":
         work, timed = self._application.handler(method), self.timer(method.name)
         parse = GetMessageClass(method.input_type).FromString
+        if method.name == "CreateWorkspace":  # it is part of signing up, and reaches no one else's
+            level = Level.ACCOUNT
+        delegable = "on_behalf_of" in method.input_type.fields_by_name
+
+        def needed(request: bytes, context: Context) -> Level:
+            known = self._tokens.level_of(context.invocation_metadata() or ())
+            return Level.ACCOUNT if known and parse(request).HasField("on_behalf_of") else level
 
         async def handle(request: bytes, context: Context) -> Message | bytes | None:
             started = perf_counter() if timed else 0
             try:
-                call = self.admit(context, level)
+                call = self.admit(context, needed(request, context) if delegable else level)
                 # Parsed here, so that bad bytes are INVALID_ARGUMENT and need a token too.
                 response = await work(parse(request), call)
             except Exception as error:
@@ -124,11 +134,16 @@ class Dispatcher:
 
 
 def _details(error: Error) -> tuple[tuple[str, bytes], ...]:
-    """The reason, as the trailing metadata in which gRPC libraries look for it."""
-    if not error.reason:
+    """The reason or the refusal, as the trailing metadata in which gRPC libraries look for it."""
+    detail: Message
+    if isinstance(error, Refused):
+        write_refusal(detail := Refusal(), error.refusal)
+    elif error.reason:
+        detail = error_details_pb2.ErrorInfo(reason=error.reason, domain="rolegate")
+    else:
         return ()
     status = status_pb2.Status(code=grpc.StatusCode[error.code].value[0], message=str(error))
-    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain="rolegate"))
+    status.details.add().Pack(detail)
     return tuple(rpc_status.to_status(status).trailing_metadata)
 
 

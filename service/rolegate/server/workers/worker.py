@@ -99,6 +99,7 @@ async def work(
     log.info("stopping")
     application.stop()
     await server.stop(GRACE)
+    await application.finish()
     if tracing:
         tracing.close()
     if decision_log:

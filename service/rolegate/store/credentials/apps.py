@@ -154,11 +154,13 @@ def delete(connection: sa.Connection, user: str, *where: sa.ColumnElement[bool])
     return gone
 
 
-def leave_workspace(connection: sa.Connection, user: str, workspace: str) -> list[history.Line]:
-    """Takes a workspace from the user's approvals and tokens for good. Returns what went."""
+def leave_workspace(
+    connection: sa.Connection, user: str, workspace: str, app: str = ""
+) -> list[history.Line]:
+    """Takes a workspace from one app of the user's, or from all, for good. Returns what went."""
     gone = []
     for row in connection.execute(sa.select(approvals).where(approvals.c.user_id == user)).all():
-        if workspace not in row.workspaces:
+        if workspace not in row.workspaces or app not in ("", row.app):
             continue
         gone.append((workspace, _in_words(row)))
         if rest := [name for name in row.workspaces if name != workspace]:
@@ -202,6 +204,7 @@ def _rewrite(
         app_tokens.update().where(*unset).values(default_workspace=granted.scalar_subquery())
     )
     update = approvals.update().where(approvals.c.id == before.id)
+    more["use_times"] = {w: time for w, time in (before.use_times or {}).items() if w in workspaces}
     connection.execute(update.values(reach(before, workspaces, restrictions) | more))
     for table, key in ((grants, grants.c.id), (app_tokens, app_tokens.c.token_hash)):
         own = sa.select(table).where(table.c.approval_id == before.id)

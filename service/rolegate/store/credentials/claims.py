@@ -1,7 +1,9 @@
 """Looks up the keys and apps that callers claim. Nothing is cached, so nothing is stale."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+
+import sqlalchemy as sa
 
 from rolegate.model.callers import Caller, Claim, Credential
 from rolegate.store.coalescer import Coalescer
@@ -39,8 +41,7 @@ class Claims:
 
     def __init__(self, database: Database) -> None:
         self._direct = connect_directly(database, _PATIENCE)
-        among = _AMONG_IN_SQLITE if database.is_sqlite else _AMONG_IN_POSTGRESQL
-        self._lists = {"first": among.format("$2"), "second": among.format("$3")}
+        self._is_sqlite = database.is_sqlite
         # In each query, since a pooler or a failover can send the next one to another server.
         self._on_primary = "" if database.is_sqlite else " AND (SELECT rolegate_require_primary())"
         self._wanted: dict[object, Collection[Claim]] = {}
@@ -60,41 +61,67 @@ class Claims:
     async def _read(self) -> dict[Claim, Caller]:
         claims = set[Claim]().union(*self._wanted.values())
         self._wanted = {}
-        keys, tokens, apps = {}, {}, {}
-        for key_hash, user, key_id, workspace, *narrowed in await self._live(
-            _KEYS, (claim.key_hash for claim in claims)
-        ):
-            scopes, addresses = map(_set, narrowed)
-            keys[key_hash] = Credential(
-                user, "key", key_id, (workspace,), scopes, addresses, workspace
-            )
-        for row in await self._live(_TOKENS, (claim.token_hash for claim in claims)):
-            tokens[row[0]] = row[1], _within(_approval(*row[7:]), *row[2:7])
-        for row in await self._live(_APPROVALS, (c.user for c in claims), (c.app for c in claims)):
-            apps[row[:2]] = _approval(*row)
+        found = [
+            await self._direct.ask(query + self._on_primary, *values) if values else []
+            for query, values in _queries(claims, self._is_sqlite)
+        ]
+        return _callers(claims, *found)
 
-        callers = {}
-        for claim in claims:
-            if claim.app:
-                found = apps.get((claim.user, claim.app))
-            elif claim.key_hash:
-                found = keys.get(claim.key_hash)
-            else:
-                resource, found = tokens.get(claim.token_hash, ("", None))
-                if resource not in ("", claim.resource):
-                    found = None
-            if found is not None:
-                callers[claim] = Caller.holding(found, claim.scopes)
-        return callers
 
-    async def _live(self, query: str, *among: Iterable[str]) -> Rows:
-        lists = [list(set(filter(None, values))) for values in among]
+def resolve_in(connection: sa.Connection, claim: Claim) -> Caller | None:
+    """As one transaction sees it. None if the claim is not live."""
+
+    def ask(query: str, values: list[str]) -> Rows:
+        named = {f"p{number}": value for number, value in enumerate(values, 1)}
+        rows = connection.execute(sa.text(query.replace("$", ":p")), named)
+        # psycopg has parsed the columns of JSON.
+        return [tuple(json.dumps(c) if isinstance(c, list) else c for c in row) for row in rows]
+
+    queries = _queries([claim], connection.dialect.name == "sqlite")
+    found = (ask(query, values) if values else [] for query, values in queries)
+    return _callers([claim], *found).get(claim)
+
+
+def _queries(claims: Collection[Claim], is_sqlite: bool) -> Iterator[tuple[str, list[str]]]:
+    """Those for `_callers`, each with its values. One with no values would find nothing."""
+    among = _AMONG_IN_SQLITE if is_sqlite else _AMONG_IN_POSTGRESQL
+    for query, *wanted in (
+        (_KEYS, {claim.key_hash for claim in claims}),
+        (_TOKENS, {claim.token_hash for claim in claims}),
+        (_APPROVALS, {claim.user for claim in claims}, {claim.app for claim in claims}),
+    ):
+        lists = [list(filter(None, values)) for values in wanted]
         if not all(lists):
-            return []
+            yield "", []
+            continue
         moment = now().isoformat(" ", "microseconds")  # SQLite compares it as text
-        return await self._direct.ask(
-            query.format_map(self._lists) + self._on_primary, moment, *map(json.dumps, lists)
-        )
+        text = query.format(first=among.format("$2"), second=among.format("$3"))
+        yield text, [moment, *map(json.dumps, lists)]
+
+
+def _callers(
+    claims: Iterable[Claim], key_rows: Rows, token_rows: Rows, approval_rows: Rows
+) -> dict[Claim, Caller]:
+    keys = {}
+    for key_hash, user, key_id, workspace, *narrowed in key_rows:
+        scopes, addresses = map(_set, narrowed)
+        keys[key_hash] = Credential(user, "key", key_id, (workspace,), scopes, addresses, workspace)
+    tokens = {row[0]: (row[1], _within(_approval(*row[7:]), *row[2:7])) for row in token_rows}
+    apps = {row[:2]: _approval(*row) for row in approval_rows}
+
+    callers = {}
+    for claim in claims:
+        if claim.app:
+            found = apps.get((claim.user, claim.app))
+        elif claim.key_hash:
+            found = keys.get(claim.key_hash)
+        else:
+            resource, found = tokens.get(claim.token_hash, ("", None))
+            if resource not in ("", claim.resource):
+                found = None
+        if found is not None:
+            callers[claim] = Caller.holding(found, claim.scopes)
+    return callers
 
 
 def _approval(

@@ -60,6 +60,7 @@ class Database:
             Lock.RULES: Threads(1, "rule-writer"),
             Lock.CREDENTIALS: Threads(2, "credential-writer"),
         }
+        self._appender = Threads(1, "log-writer")
         self._inode: int | None = None
 
     @property
@@ -120,9 +121,23 @@ class Database:
         finally:
             attempt.abandon()
 
+    async def append(self, work: Callable[[sa.Connection], _T]) -> _T:
+        """A transaction for the tables of a log. It takes neither of the locks on PostgreSQL."""
+
+        def run() -> _T:
+            with self._connect() as connection:
+                if self.is_sqlite:
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")
+                done = work(connection)
+                connection.commit()
+                return done
+
+        return await self._appender.run(run)
+
     def close(self) -> None:
         """Waits for the work that is under way."""
         self._readers.close()
+        self._appender.close()
         for writers in self._writers.values():
             writers.close()
         self.engine.dispose()

@@ -7,7 +7,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from rolegate.formats.catalog_file import CATALOG
 from rolegate.model.names import ANY
+from rolegate.model.problems import Problem
 from rolegate.model.rules import Rule, line_of
 from rolegate.store.sql import revisions
 from rolegate.store.sql.schema import history, now
@@ -25,6 +27,9 @@ class Author:
     caller: str
     actor: str = ""
     revision: str | None = None
+    on_behalf: bool = False  # the change was judged as `actor`, who may have used a key or an app
+    actor_key_id: str = ""
+    actor_app: str = ""
 
 
 def record(
@@ -48,6 +53,19 @@ def record(
     ]
     if rows:
         connection.execute(history.insert(), rows)
+
+
+def record_apply(
+    connection: sa.Connection,
+    author: Author,
+    added: Iterable[Rule],
+    removed: Iterable[Rule],
+    junk: Iterable[Problem],
+    catalogs: tuple[str | None, str],
+) -> None:
+    """`catalogs` are the texts before and after."""
+    came = of_rules(added) + [(ANY, f"a new {CATALOG}")] * (catalogs[0] != catalogs[1])
+    record(connection, author, added=came, removed=of_rules(removed) + [("", p.text) for p in junk])
 
 
 def of_rules(rules: Iterable[Rule]) -> list[Line]:

@@ -130,8 +130,12 @@ def excerpt(connection: sa.Connection, known: Changes, wanted: Selection) -> Pol
 
 def policy_about(connection: sa.Connection, wanted: Selection, revision: str = "") -> Policy:
     """A policy that is right for `wanted`, from nothing but the rows that bear on it."""
-    rules = _read_with_groups(connection, Selection(wanted | {ANY: {ROLE_LINES}}))
+    rules = rules_about(connection, wanted)
     return compile_policy(rule_tables.stored_catalog(connection), rules, enforcers(), revision)
+
+
+def rules_about(connection: sa.Connection, wanted: Selection) -> dict[Rule, int]:
+    return _read_with_groups(connection, Selection(wanted | {ANY: {ROLE_LINES}}))
 
 
 def _read_with_groups(connection: sa.Connection, wanted: Selection) -> dict[Rule, int]:

@@ -10,12 +10,14 @@ from rolegate.decision.compiler import compile_policy
 from rolegate.decision.policy import Policy
 from rolegate.decision.validation import Validator
 from rolegate.formats.catalog_file import CATALOG
+from rolegate.model.callers import Caller
+from rolegate.model.catalog import Task
 from rolegate.model.errors import Conflict, FailedPrecondition, Malformed
 from rolegate.model.names import ANY
 from rolegate.model.rules import AddressGrant, Rule, line_of, names_a_group
 from rolegate.model.spelling import with_hint
 from rolegate.store.shipped import enforcers
-from rolegate.store.sql import history, locks, revisions, rule_tables
+from rolegate.store.sql import delegated, history, locks, revisions, rule_tables, workspace_starts
 from rolegate.store.sql.history import Author
 from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.rule_edits import Edit, definitions
@@ -34,6 +36,7 @@ class RuleChange:
     if_revision: str | None = None
     request_id: str = ""
     fingerprint: str = ""  # of the whole request
+    on_behalf_of: tuple[Caller, Task] | None = None
 
 
 def commit(connection: sa.Connection, change: RuleChange) -> tuple[str, bool]:
@@ -43,6 +46,11 @@ def commit(connection: sa.Connection, change: RuleChange) -> tuple[str, bool]:
     if rule_tables.catalog_text(connection) is None:
         raise FailedPrecondition(rule_tables.NO_POLICY)
     mend_triggers(connection)
+    author, judge = change.author, None
+    if change.on_behalf_of:  # first, so that no other error tells an outsider anything
+        caller, task = change.on_behalf_of
+        judge = delegated.Judge(connection, caller, change.workspace, task)
+        author = delegated.signed(author, judge.caller)
     if change.if_revision is not None:
         _require_unchanged(connection, change.workspace, change.if_revision)
 
@@ -50,10 +58,14 @@ def commit(connection: sa.Connection, change: RuleChange) -> tuple[str, bool]:
     added = {rule for rule in edit.new if rule not in edit.old}
     removed = {rule: row for rule, row in edit.old.items() if rule not in edit.new}
     _validate(connection, change.workspace, added, removed.keys())
+    if judge:
+        judge.require_change(added, removed.keys())
     before = revisions.newest(connection)
+    rule_tables.delete_junk(connection, edit.junk)
     rule_tables.delete_rules(connection, removed)
     rule_tables.add_rules(connection, added)
     came, went = history.of_rules(added), history.of_rules(removed)
+    went += [(change.workspace, row.text) for row in edit.junk]
     if edit.catalog:
         connection.execute(catalogs.update().values(text=edit.catalog.text))
         came, went = came + edit.catalog.added, went + edit.catalog.removed
@@ -62,7 +74,11 @@ def commit(connection: sa.Connection, change: RuleChange) -> tuple[str, bool]:
     locks.take(connection, Lock.CREDENTIALS)
     went += edit.revoke(connection) if edit.revoke else []
     changed = bool(came or went)
-    history.record(connection, change.author, change.user, added=came, removed=went)
+    if edit.starts_anew:
+        history.record(connection, author, removed=went)
+        workspace_starts.start_anew(connection, change.workspace)
+        went = []
+    history.record(connection, author, change.user, added=came, removed=went)
     if change.request_id:
         outcome_row = {"fingerprint": change.fingerprint, "revision": revision, "changed": changed}
         connection.execute(

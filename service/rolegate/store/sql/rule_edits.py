@@ -1,8 +1,9 @@
 """What each admin change does to the rules. `rule_changes.commit` validates and writes it."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 
 import sqlalchemy as sa
 
@@ -12,6 +13,7 @@ from rolegate.model.catalog import EntryName
 from rolegate.model.errors import AlreadyExists, FailedPrecondition, Malformed, NotFound
 from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, is_group, quoted
 from rolegate.model.objects import ADDRESS
+from rolegate.model.problems import Problem
 from rolegate.model.rules import (
     GroupMembership,
     Inclusion,
@@ -21,14 +23,14 @@ from rolegate.model.rules import (
     grant_of,
     storable_pattern,
 )
-from rolegate.model.selection import ROLE_LINES, Selection
+from rolegate.model.selection import ROLE_LINES, Selection, user_of
 from rolegate.model.spelling import Speller, with_hint
 from rolegate.model.wording import some_of
-from rolegate.store.credentials import apps, keys
+from rolegate.store.credentials import in_workspace
 from rolegate.store.sql.history import Line
 from rolegate.store.sql.loading import policy_about
 from rolegate.store.sql.rule_tables import catalog_text, read_rules, stored_catalog
-from rolegate.store.sql.schema import RULE_USER, RULE_WORKSPACE, api_keys, now
+from rolegate.store.sql.schema import RULE_USER, RULE_WORKSPACE, now
 
 _HELD = sa.column("v1", sa.Text)
 _MOST_NAMED = 1000
@@ -47,13 +49,16 @@ class CatalogEdit:
 class Edit:
     """The rules `old`, each with the id of its row, become the rules `new`.
 
-    `revoke` ends the credentials that go too, and tells which they were.
+    `revoke` ends the credentials that go too, and tells which they were. With `starts_anew`, all
+    that goes, and all that went before, belongs to a former workspace of the same name.
     """
 
     old: Mapping[Rule, int]
     new: set[Rule]
     revoke: Callable[[sa.Connection], list[Line]] | None = None
     catalog: CatalogEdit | None = None
+    junk: Sequence[Problem] = ()  # rows that spell no rule, which go too
+    starts_anew: bool = False
 
 
 def definitions(connection: sa.Connection, *workspaces: str) -> dict[Rule, int]:
@@ -143,14 +148,10 @@ def set_member(
 
 
 def remove_member(connection: sa.Connection, workspace: str, user: str) -> Edit:
-    def revoke(connection: sa.Connection) -> list[Line]:
-        gone = keys.delete(connection, user, api_keys.c.workspace == workspace)
-        return [*map(keys.describe, gone), *apps.leave_workspace(connection, user, workspace)]
-
     old = read_rules(connection, *_of(workspace, user))
     if is_group(user):
         old |= _people_in(connection, user.removeprefix(GROUP_PREFIX), RULE_WORKSPACE == workspace)
-    return Edit(old, set(), revoke)
+    return Edit(old, set(), partial(in_workspace.revoke_users, workspace=workspace, user=user))
 
 
 def add_to_group(connection: sa.Connection, line: GroupMembership) -> Edit:
@@ -171,7 +172,7 @@ def set_grant(
 ) -> Edit:
     """With no `access` it revokes. An address must be canonical already."""
     try:
-        canonical = _canonical(connection, kind, pattern)
+        canonical = canonical_pattern(connection, kind, pattern)
     except Malformed:
         # A row that the catalog no longer accepts must be revocable, or it could count again.
         if access is None and (old := _grants(connection, workspace, user, kind, pattern)):
@@ -202,6 +203,12 @@ def workspaces_of(connection: sa.Connection, user: str, among: Collection[str]) 
     return set(policy_about(connection, wanted).memberships(user, among))
 
 
+def holders_of(connection: sa.Connection, workspace: str, held: Sequence[str]) -> set[str]:
+    """The users and groups whose lines name one of `held`, each "role:NAME" or "group:NAME"."""
+    where = RULE_WORKSPACE == workspace, RULE_USER != ROLE_LINES, _HELD.in_(held)
+    return set(map(user_of, read_rules(connection, *where, models=["roles"]))) if held else set()
+
+
 def _lines_of(connection: sa.Connection, workspace: str, role: str) -> dict[Rule, int]:
     """The lines that define a role, and that a change in this workspace can meet."""
     own = RULE_USER == ROLE_LINES, sa.column("v0") == ROLE_PREFIX + role
@@ -224,7 +231,7 @@ def _grants(
     return read_rules(connection, *whose, v2 == kind, v3.in_(patterns), models=["objects"])
 
 
-def _canonical(connection: sa.Connection, kind: str, pattern: str) -> str:
+def canonical_pattern(connection: sa.Connection, kind: str, pattern: str) -> str:
     if kind == ADDRESS:
         return pattern
     types = stored_catalog(connection).objects

@@ -125,6 +125,12 @@ def delete_rules(connection: sa.Connection, rules: Mapping[Rule, int]) -> None:
         delete_rows(connection, model, [n for rule, n in rules.items() if model_of(rule) == model])
 
 
+def delete_junk(connection: sa.Connection, junk: Collection[Problem]) -> None:
+    """The rows that `read_rows` could not read as rules."""
+    for model, table in TABLES.items():
+        delete_rows(connection, model, [row.line for row in junk if row.source == table])
+
+
 def delete_rows(connection: sa.Connection, model: Model, ids: Sequence[int]) -> None:
     table = RULES[model]
     for some in _chunks(ids):

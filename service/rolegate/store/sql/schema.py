@@ -91,6 +91,19 @@ history = sa.Table(
     ),
     _required("added", Words),
     _required("removed", Words),
+    _required("on_behalf", sa.Boolean, server_default=sa.false()),
+    _required("actor_key_id", server_default=""),
+    _required("actor_app", server_default=""),
+)
+
+# Where the present workspace of a name starts, if the name was ever created or deleted by an RPC.
+workspace_starts = sa.Table(
+    "rolegate_workspace_start",
+    metadata,
+    _required("workspace", primary_key=True),
+    _required("revision", sa.BigInteger),
+    _required("history_id", sa.BigInteger),
+    _required("time", Moment),
 )
 
 requests = sa.Table(
@@ -127,6 +140,7 @@ api_keys = sa.Table(
     *(_required(name) for name in ("token_hash", "user_id", "workspace", "name")),
     _required("create_time", Moment),
     *_restrictions(),
+    sa.Column("use_time", Moment),
 )
 
 approvals = sa.Table(
@@ -138,6 +152,7 @@ approvals = sa.Table(
     _required("approve_time", Moment),
     *_restrictions(),
     _required("redirect_uri", server_default=""),
+    sa.Column("use_times", Words),  # for each workspace, in ISO 8601
 )
 
 # `standing` is "new", "approved" or "removed", and `time` is since when.

@@ -49,7 +49,7 @@ class SqlSource:
         found = await self._look()
         if isinstance(found, Policy):
             return found
-        if found is not None and (selection := await wanted()) is not None:
+        if found is not None and (selection := wanted()) is not None:
             read = partial(excerpt, known=found, wanted=selection)
             return found.policy_for(selection) or await self._database.read(read, rules=True)
         return await self._reload()

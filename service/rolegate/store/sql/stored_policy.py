@@ -10,7 +10,6 @@ from rolegate.formats import switches
 from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.model.catalog import EntryName
 from rolegate.model.errors import Conflict, Error
-from rolegate.model.names import ANY
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
 from rolegate.model.rules import Rule
 from rolegate.model.selection import Selection
@@ -81,21 +80,17 @@ class Plan:
         return not any(connection.execute(table.select().limit(1)).first() for table in tables)
 
     def _write(self, connection: sa.Connection, author: Author) -> None:
-        for model, table in TABLES.items():
-            junk = [row.line for row in self.junk if row.source == table]
-            rule_tables.delete_rows(connection, model, junk)
+        rule_tables.delete_junk(connection, self.junk)
         rule_tables.delete_rules(
             connection, {rule: self.stored.rules[rule] for rule in self.removed}
         )
         rule_tables.add_rules(connection, self.added)
-        added, removed = history.of_rules(self.added), history.of_rules(self.removed)
         if self.catalog_changed:
             connection.execute(catalogs.delete())
             connection.execute(catalogs.insert().values(id=1, text=self.catalog))
-            added.append((ANY, f"a new {CATALOG}"))
-        removed += [("", row.text) for row in self.junk]
         locks.take(connection, Lock.CREDENTIALS)
-        history.record(connection, author, added=added, removed=removed)
+        texts = self.stored.texts.get(CATALOG), self.catalog
+        history.record_apply(connection, author, self.added, self.removed, self.junk, texts)
 
 
 def plan_apply(url: str, folder: ParsedPolicy) -> Plan:

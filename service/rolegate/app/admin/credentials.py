@@ -1,0 +1,111 @@
+"""The RPCs about a workspace's keys and apps. AccountService has those about one person's."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from rolegate.app.accounts import restriction_fields
+from rolegate.app.admin.base import AdminBase, read_author, read_delegate, read_filter, read_person
+from rolegate.app.context import CallContext
+from rolegate.app.paging import BAD_TOKEN, Page
+from rolegate.decision.delegation import Delegate
+from rolegate.decision.member import Member
+from rolegate.decision.workspace import Workspace
+from rolegate.model import names
+from rolegate.model.addresses import overlap
+from rolegate.model.errors import Malformed
+from rolegate.model.objects import ADDRESS
+from rolegate.store.credentials import apps, in_workspace
+from rolegate.store.sql import delegated, history, locks
+from rolegate.store.sql.locks import Lock
+from rolegate.v1 import workspace_pb2 as pb
+
+_START = ("", "")
+
+
+class Credentials(AdminBase):
+    async def ListCredentials(
+        self, request: pb.ListCredentialsRequest, context: CallContext
+    ) -> pb.ListCredentialsResponse:
+        (workspace, _), page = read_filter(request), Page(request)
+        kind, *position = (page.after or "key\t\t").split("\t")
+        if kind not in ("key", "app") or len(position) != 2:
+            raise Malformed(BAD_TOKEN)
+
+        def read(connection: sa.Connection) -> list[pb.Credential]:
+            whose, after = (connection, workspace, request.user), (position[0], position[1])
+            keys = in_workspace.key_page(*whose, after, page.fetch) if kind == "key" else []
+            after = after if kind == "app" else _START
+            approvals = in_workspace.app_page(*whose, after, page.fetch - len(keys))
+            return [*map(_key, keys), *(_app(row, workspace) for row in approvals)]
+
+        rows = await self._read(request, context, "credentials", read) or []
+        found, token = page.cut(rows, _position)
+        if narrowed := [c for c in found if c.app and c.address_allowlist.addresses]:
+            owners = (app.user for app in narrowed)
+            policy = await self._policy_for(request, context, "credentials", *owners)
+            for app in narrowed:
+                allowlist = app.address_allowlist.addresses
+                allowlist[:] = allowlist_in(policy.place(workspace), app.user, allowlist)
+        return pb.ListCredentialsResponse(credentials=found, next_page_token=token)
+
+    async def RevokeCredential(
+        self, request: pb.RevokeCredentialRequest, context: CallContext
+    ) -> pb.RevokeCredentialResponse:
+        (workspace, user), caller = read_person(request), read_delegate(request)
+        if bool(request.key_id) == bool(request.app):
+            raise Malformed("set either key_id or app")
+        name = names.name(request.key_id or request.app, "key_id" if request.key_id else "app")
+        author, on_files = read_author(request, context), self._source.kind == "files"
+        # Revoking with the admin token waits for no rules, so that it works whatever their state.
+        policy = caller and await self._policy_for(request, context, "credentials", user)
+        if on_files:
+            author = replace(author, revision=self._source.revision)
+
+        def revoke(connection: sa.Connection) -> bool:
+            by = author
+            if caller and policy and on_files:
+                known = delegated.as_it_stands(connection, caller)
+                Delegate(policy, known, workspace, "credentials").require_peer(user)
+                by = delegated.signed(author, known)
+            elif caller:
+                judge = delegated.Judge(connection, caller, workspace, "credentials")
+                judge.require_peer(user)
+                by = delegated.signed(author, judge.caller)
+            locks.take(connection, Lock.CREDENTIALS)
+            if request.key_id:
+                gone = in_workspace.revoke_key(connection, workspace, user, name)
+            else:
+                gone = apps.leave_workspace(connection, user, workspace, name)
+            history.record(connection, by, user, removed=gone)
+            return bool(gone)
+
+        lock = Lock.RULES if caller and not on_files else Lock.CREDENTIALS
+        changed = await self._database.write(revoke, lock) if self._database else False
+        return pb.RevokeCredentialResponse(changed=changed)
+
+
+def allowlist_in(place: Workspace, user: str, allowlist: Iterable[str]) -> list[str]:
+    """What an app's allowlist leaves of its owner's addresses here. The rest may be elsewhere."""
+    granted = Member(place, user, (), None).granted().get(ADDRESS, {})
+    return sorted(overlap(granted, set(allowlist)))
+
+
+def _position(credential: pb.Credential) -> str:
+    kind = "key" if credential.key_id else "app"
+    return f"{kind}\t{credential.user}\t{credential.key_id or credential.app}"
+
+
+def _key(row: sa.Row[Any]) -> pb.Credential:
+    return _message(row, key_id=row.id, create_time=row.create_time, last_use_time=row.use_time)
+
+
+def _app(row: sa.Row[Any], workspace: str) -> pb.Credential:
+    used = in_workspace.last_use(row, workspace)
+    return _message(row, app=row.app, create_time=row.approve_time, last_use_time=used)
+
+
+def _message(row: sa.Row[Any], **fields: Any) -> pb.Credential:
+    return pb.Credential(user=row.user_id, name=row.name, **restriction_fields(row), **fields)

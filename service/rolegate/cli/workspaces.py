@@ -1,0 +1,73 @@
+"""`rolegate workspaces`."""
+
+from typing import Annotated
+
+import typer
+
+from rolegate.cli.shared.admin import PAGE, Actor, IfRevision, change, print_pages
+from rolegate.cli.shared.connection import Connection, connected
+from rolegate.cli.shared.options import Json, flag
+from rolegate.cli.shared.output import agreed
+from rolegate.model.names import quoted
+from rolegate.server.tokens import Level
+from rolegate.v1 import workspace_pb2 as pb
+from rolegate.v1.common_pb2 import ACCESS_WRITE
+
+workspaces = typer.Typer(help="List, create and delete workspaces.", no_args_is_help=True)
+
+
+@workspaces.command("list")
+@connected(Level.ADMIN)
+def list_workspaces(connection: Connection, json: Json = False) -> None:
+    """List the workspaces that have rules."""
+    request = pb.ListWorkspacesRequest(page_size=PAGE)
+    print_pages(
+        connection.pages(connection.client.admin.ListWorkspaces, request),
+        "workspaces",
+        json,
+        ["WORKSPACE", "MEMBERS", "RULES"],
+        lambda place: [place.name, str(place.member_count), str(place.rule_count)],
+    )
+
+
+@workspaces.command("create")
+@connected(Level.ACCOUNT)
+def create_workspace(
+    connection: Connection,
+    workspace: str,
+    owner: str,
+    address: Annotated[
+        list[str] | None,
+        flag("--address", "Let the owner write as this. May be repeated.", metavar="ADDRESS"),
+    ] = None,
+    actor: Actor = "",
+    json: Json = False,
+) -> None:
+    """Start a workspace with its first owner."""
+    addresses = [{"address": pattern, "access": ACCESS_WRITE} for pattern in address or ()]
+    change(
+        connection,
+        "CreateWorkspace",
+        workspace,
+        actor,
+        None,
+        json,
+        owner=owner,
+        addresses=addresses,
+    )
+
+
+@workspaces.command("delete")
+@connected(Level.ADMIN, delegable=True)
+def delete_workspace(
+    connection: Connection,
+    workspace: str,
+    yes: Annotated[bool, flag("--yes", "Do not ask.")] = False,
+    actor: Actor = "",
+    if_revision: IfRevision = None,
+    json: Json = False,
+) -> None:
+    """End a workspace's rules, keys and app access. Exits 1 if you do not agree."""
+    if not (yes or agreed(f"Delete {quoted(workspace)}, with its rules, keys and app access?")):
+        raise typer.Exit(1)
+    change(connection, "DeleteWorkspace", workspace, actor, if_revision, json)

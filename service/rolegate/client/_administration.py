@@ -1,0 +1,6 @@
+class Administration:
+    pass
+
+
+class AsyncAdministration:
+    pass

@@ -1,0 +1,101 @@
+"""The keys and apps that reach one workspace, whoever owns them, and when each was last used."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import JSONB
+
+from rolegate.store.credentials import apps, keys
+from rolegate.store.sql import history
+from rolegate.store.sql.schema import api_keys, approvals, live
+
+
+class Use(NamedTuple):
+    """A key or an app, in one workspace. They are listed in the order of these fields."""
+
+    kind: Literal["key", "app"]
+    user: str
+    id: str
+    workspace: str
+
+
+def key_page(
+    connection: sa.Connection, workspace: str, user: str, after: tuple[str, str], most: int
+) -> list[keys.Key]:
+    """`after` is a user and a key's id."""
+    where = api_keys.c.workspace == workspace
+    return _page(connection, api_keys.c.id, where, user, after, most)
+
+
+def app_page(
+    connection: sa.Connection, workspace: str, user: str, after: tuple[str, str], most: int
+) -> list[sa.Row[Any]]:
+    """`after` is a user and an app."""
+    where = _reaches(connection, workspace) & live(approvals)
+    return _page(connection, approvals.c.app, where, user, after, most)
+
+
+def revoke_key(
+    connection: sa.Connection, workspace: str, user: str, key_id: str
+) -> list[history.Line]:
+    named = api_keys.c.workspace == workspace, api_keys.c.id == key_id
+    return [*map(keys.describe, keys.delete(connection, user, *named))]
+
+
+def revoke_users(connection: sa.Connection, workspace: str, user: str) -> list[history.Line]:
+    gone = keys.delete(connection, user, api_keys.c.workspace == workspace)
+    return [*map(keys.describe, gone), *apps.leave_workspace(connection, user, workspace)]
+
+
+def revoke_all(connection: sa.Connection, workspace: str) -> list[history.Line]:
+    owners = sa.union(
+        sa.select(api_keys.c.user_id).where(api_keys.c.workspace == workspace),
+        sa.select(approvals.c.user_id).where(_reaches(connection, workspace)),
+    )
+    users = connection.scalars(owners).all()
+    return [line for user in users for line in revoke_users(connection, workspace, user)]
+
+
+def record_uses(connection: sa.Connection, times: Mapping[Use, datetime]) -> None:
+    """Runs under the lock on credentials. Another replica may have written a later time."""
+    for (kind, user, name, workspace), time in times.items():
+        if kind == "key":
+            earlier = api_keys.c.use_time.is_(None) | (api_keys.c.use_time < time)
+            update = api_keys.update().where(api_keys.c.id == name, earlier)
+            connection.execute(update.values(use_time=time))
+            continue
+        own = approvals.c.user_id == user, approvals.c.app == name
+        row = connection.execute(sa.select(approvals).where(*own)).first()
+        if row and workspace in row.workspaces:
+            latest = max(time, last_use(row, workspace) or time)
+            known = (row.use_times or {}) | {workspace: latest.isoformat()}
+            connection.execute(approvals.update().where(*own).values(use_times=known))
+
+
+def last_use(approval: sa.Row[Any], workspace: str) -> datetime | None:
+    written = (approval.use_times or {}).get(workspace)
+    return datetime.fromisoformat(written) if written else None
+
+
+def _reaches(connection: sa.Connection, workspace: str) -> sa.ColumnElement[bool]:
+    if connection.dialect.name == "postgresql":  # spelled as in the index that serves it
+        return sa.cast(approvals.c.workspaces, JSONB).contains([workspace])
+    each = sa.func.json_each(approvals.c.workspaces).table_valued("value")
+    return sa.select(each.c.value).where(each.c.value == workspace).exists()
+
+
+def _page(
+    connection: sa.Connection,
+    name: sa.Column[Any],
+    where: sa.ColumnElement[bool],
+    user: str,
+    after: tuple[str, str],
+    most: int,
+) -> list[sa.Row[Any]]:
+    owner = name.table.c.user_id
+    query = sa.select(name.table).where(where, sa.tuple_(owner, name) > after)
+    if user:
+        query = query.where(owner == user)
+    return list(connection.execute(query.order_by(owner, name).limit(most)))

@@ -96,7 +96,7 @@ def test_a_change_made_while_apply_asks_is_not_overwritten(policies, url, monkey
         add_row(url, "g", "zed", "role:Viewer", "acme")
         return True
 
-    monkeypatch.setattr("rolegate.cli.apply._agreed", agree_after_another_change)
+    monkeypatch.setattr("rolegate.cli.apply.agreed", agree_after_another_change)
     promote_vera(policies)
     ran = apply(policies, url)
     assert ran.code == 2 and "changed meanwhile" in ran.err

@@ -16,7 +16,7 @@ class Start(NamedTuple):
 
 
 def start_of(connection: sa.Connection, workspace: str) -> Start | None:
-    """None if the name was never created or deleted by an RPC, so that all of its past is its own."""
+    """None if the name was never created or deleted by an RPC, so all its past is its own."""
     columns = (workspace_starts.c[name] for name in Start._fields)
     row = connection.execute(sa.select(*columns).where(_named(workspace))).first()
     return Start(*row) if row else None

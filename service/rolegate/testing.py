@@ -54,6 +54,8 @@ class _HandlerChecks:
 
     def __init__(self, engine: Engine | AsyncEngine) -> None:
         self._engine = engine
+        # For `current_call().admin`.
+        self._send = (engine._async if isinstance(engine, Engine) else engine)._send
 
     async def check(
         self,

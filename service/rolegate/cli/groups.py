@@ -18,6 +18,7 @@ from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.holdings import Permanent, own_roles, role_change, until
 from rolegate.cli.shared.options import Json
 from rolegate.cli.shared.output import print_json, print_table
+from rolegate.client._workspace_admin import whole_groups
 from rolegate.model import names
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.server.tokens import Level
@@ -41,12 +42,9 @@ def list_groups(connection: Connection, workspace: str, json: Json = False) -> N
     """List groups, with their roles and their stored people."""
     request = pb.ListGroupsRequest(workspace=workspace, page_size=PAGE)
     whole = joined(connection.pages(connection.client.admin.ListGroups, request), "groups")
-    found = whole.groups
-    for index in reversed(range(1, len(found))):  # a large group spans pages
-        if found[index].name == found[index - 1].name:
-            found[index - 1].members.extend(found.pop(index).members)
+    found = whole_groups(whole.groups)
     if json:
-        print_json(whole)
+        print_json(pb.ListGroupsResponse(groups=found, revision=whole.revision))
         return
     rows = (
         [group.name, ", ".join(own_roles(group)), member.user + until(member)]

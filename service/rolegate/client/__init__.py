@@ -5,10 +5,12 @@ from rolegate.client._channel import Tls
 from rolegate.client._errors import AdminRefused, InvalidRequest, RolegateError, Unavailable
 from rolegate.client._sync import Client
 from rolegate.client._values import Caller, Decision
+from rolegate.client._workspace_admin import AsyncWorkspaceAdmin, WorkspaceAdmin
 
 __all__ = [
     "AdminRefused",
     "AsyncClient",
+    "AsyncWorkspaceAdmin",
     "Caller",
     "Client",
     "Decision",
@@ -16,4 +18,5 @@ __all__ = [
     "RolegateError",
     "Tls",
     "Unavailable",
+    "WorkspaceAdmin",
 ]

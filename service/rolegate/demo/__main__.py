@@ -45,7 +45,7 @@ def main(
             raise typer.BadParameter("--smtp is HOST:PORT")
         relay = (host.strip("[]"), int(number))
     try:
-        client = AsyncClient(server, token=_frontend_token())
+        client = AsyncClient(server, token=_token("ACCOUNT") or _token("FRONTEND"))
     except (ValueError, OSError) as error:
         raise typer.BadParameter(str(error)) from None
 
@@ -59,9 +59,10 @@ def main(
     mail.run("streamable-http", port=port)
 
 
-def _frontend_token() -> str | None:
-    file = os.environ.get("ROLEGATE_FRONTEND_TOKEN_FILE")
-    text = Path(file).read_text() if file else os.environ.get("ROLEGATE_FRONTEND_TOKEN", "")
+def _token(level: str) -> str | None:
+    """The member tools need the account token. For the others, the front end's will do."""
+    file = os.environ.get(f"ROLEGATE_{level}_TOKEN_FILE")
+    text = Path(file).read_text() if file else os.environ.get(f"ROLEGATE_{level}_TOKEN", "")
     return next(iter(text.replace(",", " ").split()), None)
 
 

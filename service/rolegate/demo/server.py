@@ -1,4 +1,4 @@
-"""The mail tools. All that they do about access is `protect`, `current_call` and one `require`."""
+"""The mail tools. All that they do about access is `protect`, and what `current_call` offers."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,10 +10,12 @@ from pydantic import Field
 from rolegate.client._interface import PolicyClient
 from rolegate.demo.mail import TEMPLATES, Mail, Post, Rule, Summary, Template, fill
 from rolegate.mcp import current_call, protect
+from rolegate.v1.admin_pb2 import Member
 
 Sender = Annotated[str, Field(validation_alias="from", description="One of your addresses.")]
 Recipients = Annotated[list[str], Field(min_length=1, max_length=100)]
 Line = Annotated[str, Field(max_length=500)]
+Roles = Annotated[list[Line], Field(min_length=1, max_length=100)]
 Body = Annotated[str, Field(max_length=1_000_000)]
 
 READS = ToolAnnotations(read_only_hint=True)
@@ -31,7 +33,8 @@ def mail_server(
     """Mail is kept under `maildir`, and also handed to the `smtp` host and port if there is one.
 
     `user` and `workspace` go to `protect`. `settings` go to `MCPServer`: `auth`, with either
-    `token_verifier` or `auth_server_provider`, to serve HTTP.
+    `token_verifier` or `auth_server_provider`, to serve HTTP. The member tools need a client with
+    the account token.
     """
     server: MCPServer[Any] = MCPServer("rolegate-mail", **settings)
     protect(server, client, user=user, workspace=workspace)
@@ -83,4 +86,26 @@ def mail_server(
         """The rules that label threads."""
         return post.rules(current_call().workspace)
 
+    @server.tool(name="listMembers", annotations=READS)
+    async def list_members() -> dict[str, list[str]]:
+        """Each member of the mailbox, with their roles."""
+        return {member.user: _roles(member) for member in await current_call().admin.members()}
+
+    @server.tool(name="inviteMember")
+    async def invite_member(user: Line, roles: Roles) -> str:
+        """Make someone a member with exactly these roles, or change the roles of a member."""
+        changed = await current_call().admin.set_member(user, roles)
+        return "Done." if changed else "They have those roles already."
+
+    @server.tool(name="removeMember")
+    async def remove_member(user: Line) -> str:
+        """Take someone out of the mailbox, with their addresses, keys and apps."""
+        changed = await current_call().admin.remove_member(user)
+        return "Done." if changed else "They are not a member."
+
     return server
+
+
+def _roles(member: Member) -> list[str]:
+    timed = (held.role for held in member.timed_roles)
+    return sorted({*member.roles, *timed, *(r for group in member.groups for r in group.roles)})

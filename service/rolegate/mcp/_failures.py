@@ -6,7 +6,7 @@ from typing import Any, Self
 from google.protobuf.json_format import MessageToDict
 from mcp import MCPError
 
-from rolegate.client import InvalidRequest, RolegateError, Unavailable
+from rolegate.client import AdminRefused, InvalidRequest, RolegateError, Unavailable
 from rolegate.v1.policy_pb2 import Refusal
 
 logger = logging.getLogger("rolegate.mcp")
@@ -67,6 +67,15 @@ def undecided(error: RolegateError) -> Undecided:
             "unavailable", "Unavailable: access could not be checked just now. Try again shortly."
         )
     return misconfigured(f"the service answered {error.code.name}: {error}")
+
+
+def not_administered(error: RolegateError) -> Failure:
+    """Why a handler's request to AdminService failed."""
+    if isinstance(error, AdminRefused):
+        return Refused(error.refusal)
+    if error.code.name in ("NOT_FOUND", "ALREADY_EXISTS", "FAILED_PRECONDITION"):
+        return Undecided.of("invalid_request", f"Nothing was changed: {error}")
+    return undecided(error)
 
 
 def misconfigured(cause: str) -> Undecided:

@@ -5,14 +5,22 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import anyio.from_thread
 
 from rolegate._selectors import Tree, fold
-from rolegate.client import Caller, RolegateError
+from rolegate.client import AsyncWorkspaceAdmin, Caller, RolegateError
+from rolegate.client._administration import AsyncAdministration
 from rolegate.client._interface import PolicyClient
-from rolegate.mcp._failures import Failure, Refused, misconfigured, refused, undecided
+from rolegate.mcp._failures import (
+    Failure,
+    Refused,
+    misconfigured,
+    not_administered,
+    refused,
+    undecided,
+)
 from rolegate.mcp.guard.actors import ACTIVE_CONNECTION, Actor
 from rolegate.mcp.guard.lists import allowed
 
@@ -54,6 +62,14 @@ class RequestScope:
             self.last_failure = failure
         except RolegateError as error:
             self.last_failure = undecided(error)
+        raise self.raisable(self.last_failure)
+
+    async def administer(self, method: str, request: Any) -> Any:
+        """Calls AdminService. Its refusals and errors reach the model as a check's do."""
+        try:
+            return await cast(AsyncAdministration, self.client)._send(method, request)
+        except RolegateError as error:
+            self.last_failure = not_administered(error)
         raise self.raisable(self.last_failure)
 
     async def _allowed_user(
@@ -127,6 +143,14 @@ class Call:
     def caller(self) -> Caller:
         """For further questions to the client. It keeps the credential's limits; `user` doesn't."""
         return self._scope.actor.caller
+
+    @property
+    def admin(self) -> AsyncWorkspaceAdmin:
+        """Administers this workspace, as far as this caller may. It needs the account token.
+
+        Its methods raise `Refused`, which reaches the model like any other refusal.
+        """
+        return AsyncWorkspaceAdmin(self._scope.administer, self.caller, self.workspace)
 
     def require(self, address: str, access: Access) -> Coroutine[None, None, None]:
         """Checks an address that the handler looked up itself. Await it before acting.

@@ -22,26 +22,41 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from rolegate.v1 import common_pb2 as rolegate_dot_v1_dot_common__pb2
 from rolegate.v1 import policy_pb2 as rolegate_dot_v1_dot_policy__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1arolegate/v1/analysis.proto\x12\x0brolegate.v1\x1a\x18rolegate/v1/policy.proto\"N\n\x0e\x45xplainRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12)\n\x0con_behalf_of\x18\x0c \x01(\x0b\x32\x13.rolegate.v1.Caller\"\x11\n\x0f\x45xplainResponse\"M\n\rWhoCanRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12)\n\x0con_behalf_of\x18\x0c \x01(\x0b\x32\x13.rolegate.v1.Caller\"\x10\n\x0eWhoCanResponse\"P\n\x10GetMatrixRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12)\n\x0con_behalf_of\x18\x0c \x01(\x0b\x32\x13.rolegate.v1.Caller\"\x13\n\x11GetMatrixResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1arolegate/v1/analysis.proto\x12\x0brolegate.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18rolegate/v1/common.proto\x1a\x18rolegate/v1/policy.proto\"\x9c\x02\n\x0e\x45xplainRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12*\n\targuments\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x1f\n\x04kind\x18\x05 \x01(\x0e\x32\x11.rolegate.v1.Kind\x12\x0e\n\x06groups\x18\x06 \x03(\t\x12#\n\x06scopes\x18\x07 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x11\n\tconfirmed\x18\x08 \x01(\x08\x12\x0e\n\x06key_id\x18\t \x01(\t\x12\x0b\n\x03\x61pp\x18\n \x01(\t\x12)\n\x0con_behalf_of\x18\x0c \x01(\x0b\x32\x13.rolegate.v1.Caller\"L\n\x0b\x45xplainStep\x12\r\n\x05\x61\x62out\x18\x01 \x01(\t\x12\x0e\n\x06passed\x18\x02 \x01(\x08\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\r\n\x05lines\x18\x04 \x03(\t\"\x8d\x01\n\x06Remedy\x12\r\n\x05lines\x18\x01 \x03(\t\x12\x12\n\nsufficient\x18\x02 \x01(\x08\x12\x18\n\x10other_tool_count\x18\x03 \x01(\x05\x12\x1a\n\x12other_member_count\x18\x04 \x01(\x05\x12\x13\n\x0bgroup_count\x18\x05 \x01(\x05\x12\x15\n\rwide_patterns\x18\x06 \x03(\t\"\xab\x01\n\x0f\x45xplainResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\'\n\x05steps\x18\x03 \x03(\x0b\x32\x18.rolegate.v1.ExplainStep\x12%\n\x08remedies\x18\x04 \x03(\x0b\x32\x13.rolegate.v1.Remedy\x12\x10\n\x08revision\x18\x05 \x01(\t\"\x97\x02\n\rWhoCanRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x0e\n\x06object\x18\x03 \x01(\t\x12\x13\n\x0bobject_kind\x18\x04 \x01(\t\x12(\n\x04time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\x0einclude_former\x18\x07 \x01(\x08\x12)\n\x0con_behalf_of\x18\x0c \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tpage_size\x18\x0e \x01(\x05\x12\x12\n\npage_token\x18\x0f \x01(\t\"\x91\x03\n\x06Holder\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\x0e\n\x06key_id\x18\x03 \x01(\t\x12\x0b\n\x03\x61pp\x18\x04 \x01(\t\x12\r\n\x05roles\x18\x05 \x03(\t\x12\x0f\n\x07through\x18\x06 \x03(\t\x12*\n\x07granted\x18\x07 \x03(\x0b\x32\x19.rolegate.v1.ObjectAccess\x12\x13\n\x0b\x63onditional\x18\x08 \x01(\x08\x12#\n\x06scopes\x18\t \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\n \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12/\n\x0b\x65xpire_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nstart_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\",\n\x0bUncertainty\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xe2\x01\n\x0eWhoCanResponse\x12$\n\x07holders\x18\x01 \x03(\x0b\x32\x13.rolegate.v1.Holder\x12/\n\runcertainties\x18\x02 \x03(\x0b\x32\x18.rolegate.v1.Uncertainty\x12\x0e\n\x06\x61nyone\x18\x03 \x01(\x08\x12\x10\n\x08\x64isabled\x18\x04 \x01(\t\x12\x0f\n\x07\x63onfirm\x18\x05 \x01(\x08\x12\x1b\n\x13\x63redentials_omitted\x18\x06 \x01(\x08\x12\x10\n\x08revision\x18\x07 \x01(\t\x12\x17\n\x0fnext_page_token\x18\x0f \x01(\t\"w\n\x10GetMatrixRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12)\n\x0con_behalf_of\x18\x0c \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tpage_size\x18\x0e \x01(\x05\x12\x12\n\npage_token\x18\x0f \x01(\t\"q\n\x0bMatrixEntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x04kind\x18\x02 \x01(\x0e\x32\x11.rolegate.v1.Kind\x12\x10\n\x08requires\x18\x03 \x03(\t\x12\x0f\n\x07\x63onfirm\x18\x04 \x01(\x08\x12\x10\n\x08\x64isabled\x18\x05 \x01(\t\"\x82\x01\n\nMatrixRole\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06shared\x18\x02 \x01(\x08\x12\x0e\n\x06\x63ustom\x18\x03 \x01(\x08\x12\x13\n\x0bpermissions\x18\x04 \x03(\t\x12\r\n\x05tools\x18\x05 \x03(\t\x12\x0f\n\x07prompts\x18\x06 \x03(\t\x12\x11\n\tresources\x18\x07 \x03(\t\"\xbf\x01\n\x11GetMatrixResponse\x12&\n\x05roles\x18\x01 \x03(\x0b\x32\x17.rolegate.v1.MatrixRole\x12,\n\x0bpermissions\x18\x02 \x03(\x0b\x32\x17.rolegate.v1.Permission\x12)\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x18.rolegate.v1.MatrixEntry\x12\x10\n\x08revision\x18\x04 \x01(\t\x12\x17\n\x0fnext_page_token\x18\x0f \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rolegate.v1.analysis_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_EXPLAINREQUEST']._serialized_start=69
-  _globals['_EXPLAINREQUEST']._serialized_end=147
-  _globals['_EXPLAINRESPONSE']._serialized_start=149
-  _globals['_EXPLAINRESPONSE']._serialized_end=166
-  _globals['_WHOCANREQUEST']._serialized_start=168
-  _globals['_WHOCANREQUEST']._serialized_end=245
-  _globals['_WHOCANRESPONSE']._serialized_start=247
-  _globals['_WHOCANRESPONSE']._serialized_end=263
-  _globals['_GETMATRIXREQUEST']._serialized_start=265
-  _globals['_GETMATRIXREQUEST']._serialized_end=345
-  _globals['_GETMATRIXRESPONSE']._serialized_start=347
-  _globals['_GETMATRIXRESPONSE']._serialized_end=366
+  _globals['_EXPLAINREQUEST']._serialized_start=159
+  _globals['_EXPLAINREQUEST']._serialized_end=443
+  _globals['_EXPLAINSTEP']._serialized_start=445
+  _globals['_EXPLAINSTEP']._serialized_end=521
+  _globals['_REMEDY']._serialized_start=524
+  _globals['_REMEDY']._serialized_end=665
+  _globals['_EXPLAINRESPONSE']._serialized_start=668
+  _globals['_EXPLAINRESPONSE']._serialized_end=839
+  _globals['_WHOCANREQUEST']._serialized_start=842
+  _globals['_WHOCANREQUEST']._serialized_end=1121
+  _globals['_HOLDER']._serialized_start=1124
+  _globals['_HOLDER']._serialized_end=1525
+  _globals['_UNCERTAINTY']._serialized_start=1527
+  _globals['_UNCERTAINTY']._serialized_end=1571
+  _globals['_WHOCANRESPONSE']._serialized_start=1574
+  _globals['_WHOCANRESPONSE']._serialized_end=1800
+  _globals['_GETMATRIXREQUEST']._serialized_start=1802
+  _globals['_GETMATRIXREQUEST']._serialized_end=1921
+  _globals['_MATRIXENTRY']._serialized_start=1923
+  _globals['_MATRIXENTRY']._serialized_end=2036
+  _globals['_MATRIXROLE']._serialized_start=2039
+  _globals['_MATRIXROLE']._serialized_end=2169
+  _globals['_GETMATRIXRESPONSE']._serialized_start=2172
+  _globals['_GETMATRIXRESPONSE']._serialized_end=2363
 # @@protoc_insertion_point(module_scope)

@@ -3,8 +3,13 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import struct_pb2 as _struct_pb2
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from google.protobuf.internal import containers as _containers
+from rolegate.v1 import common_pb2 as _common_pb2
 from rolegate.v1 import policy_pb2 as _policy_pb2
 import builtins as _builtins
 import sys
@@ -19,14 +24,53 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class ExplainRequest(_message.Message):
-    """Asks."""
+    """The messages of AdminService that explain one workspace's policy. The answers
+    name only that workspace and the roles that all share.
+
+    A call to explain. Nothing is run, and no decision is logged. The task is "view".
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    SCOPES_FIELD_NUMBER: _builtins.int
+    CONFIRMED_FIELD_NUMBER: _builtins.int
+    KEY_ID_FIELD_NUMBER: _builtins.int
+    APP_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Required."""
+    user: _builtins.str
+    """Required. The user whose call it would be."""
+    tool: _builtins.str
+    """Required. The tool's name; or, by `kind`, a prompt's name or a resource's URI."""
+    kind: _policy_pb2.Kind.ValueType
+    """What `tool` names."""
+    confirmed: _builtins.bool
+    """The person has agreed to the call."""
+    key_id: _builtins.str
+    """The call is made with this key of the user's. It also needs the task
+    "credentials". A key for another workspace is refused as an unknown one is.
+    """
+    app: _builtins.str
+    """The call is made by this app of the user's, in the same way."""
+    @_builtins.property
+    def arguments(self) -> _struct_pb2.Struct:
+        """The call's arguments, whole."""
+
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Groups to assert, as in Caller. They cannot go with `key_id` or `app`."""
+
+    @_builtins.property
+    def scopes(self) -> _common_pb2.Scopes:
+        """Narrows the role, and with `key_id` or `app` narrows those further."""
+
     @_builtins.property
     def on_behalf_of(self) -> _policy_pb2.Caller:
         """Judges the request as this person, key or app; see AdminService."""
@@ -35,28 +79,148 @@ class ExplainRequest(_message.Message):
         self,
         *,
         workspace: _builtins.str = ...,
+        user: _builtins.str = ...,
+        tool: _builtins.str = ...,
+        arguments: _struct_pb2.Struct | None = ...,
+        kind: _policy_pb2.Kind.ValueType = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
+        scopes: _common_pb2.Scopes | None = ...,
+        confirmed: _builtins.bool = ...,
+        key_id: _builtins.str = ...,
+        app: _builtins.str = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "on_behalf_of", b"on_behalf_of", "scopes", b"scopes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "arguments", b"arguments", "confirmed", b"confirmed", "groups", b"groups", "key_id", b"key_id", "kind", b"kind", "on_behalf_of", b"on_behalf_of", "scopes", b"scopes", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ExplainRequest: _TypeAlias = ExplainRequest  # noqa: Y015
 
 @_typing.final
-class ExplainResponse(_message.Message):
-    """The answer."""
+class ExplainStep(_message.Message):
+    """One thing that a decision looked at."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    ABOUT_FIELD_NUMBER: _builtins.int
+    PASSED_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    LINES_FIELD_NUMBER: _builtins.int
+    about: _builtins.str
+    """"credential", "catalog", "membership", "permission", "scope", "address",
+    "object" or "confirmation".
+    """
+    passed: _builtins.bool
+    """False if this alone would refuse the call."""
+    message: _builtins.str
+    """What was found: "vera is Viewer in acme"."""
+    @_builtins.property
+    def lines(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The rules behind it, as lines of a policy file."""
+
     def __init__(
         self,
+        *,
+        about: _builtins.str = ...,
+        passed: _builtins.bool = ...,
+        message: _builtins.str = ...,
+        lines: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["about", b"about", "lines", b"lines", "message", b"message", "passed", b"passed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExplainStep: _TypeAlias = ExplainStep  # noqa: Y015
+
+@_typing.final
+class Remedy(_message.Message):
+    """Rules that would allow a refused call, and what else they would do."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LINES_FIELD_NUMBER: _builtins.int
+    SUFFICIENT_FIELD_NUMBER: _builtins.int
+    OTHER_TOOL_COUNT_FIELD_NUMBER: _builtins.int
+    OTHER_MEMBER_COUNT_FIELD_NUMBER: _builtins.int
+    GROUP_COUNT_FIELD_NUMBER: _builtins.int
+    WIDE_PATTERNS_FIELD_NUMBER: _builtins.int
+    sufficient: _builtins.bool
+    """False if the call would still lack what no rule can give, such as a scope."""
+    other_tool_count: _builtins.int
+    """How many other tools, prompts and resources they would open."""
+    other_member_count: _builtins.int
+    """How many other members would gain by them."""
+    group_count: _builtins.int
+    """How many groups would gain by them."""
+    @_builtins.property
+    def lines(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The rules to add, as lines of a policy file."""
+
+    @_builtins.property
+    def wide_patterns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The patterns that they grant because no line can name just the value."""
+
+    def __init__(
+        self,
+        *,
+        lines: _abc.Iterable[_builtins.str] | None = ...,
+        sufficient: _builtins.bool = ...,
+        other_tool_count: _builtins.int = ...,
+        other_member_count: _builtins.int = ...,
+        group_count: _builtins.int = ...,
+        wide_patterns: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group_count", b"group_count", "lines", b"lines", "other_member_count", b"other_member_count", "other_tool_count", b"other_tool_count", "sufficient", b"sufficient", "wide_patterns", b"wide_patterns"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Remedy: _TypeAlias = Remedy  # noqa: Y015
+
+@_typing.final
+class ExplainResponse(_message.Message):
+    """The decision, step by step."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALLOWED_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    REMEDIES_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    allowed: _builtins.bool
+    """Whether CheckInvoke would allow the call. Never run a tool by this."""
+    revision: _builtins.str
+    """The revision that was read, for `if_revision`."""
+    @_builtins.property
+    def refusal(self) -> _policy_pb2.Refusal:
+        """Why not."""
+
+    @_builtins.property
+    def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___ExplainStep]:
+        """In order. They go on past the first that fails, to show all that is lacking."""
+
+    @_builtins.property
+    def remedies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Remedy]:
+        """Alternatives, the one that gives away least first."""
+
+    def __init__(
+        self,
+        *,
+        allowed: _builtins.bool = ...,
+        refusal: _policy_pb2.Refusal | None = ...,
+        steps: _abc.Iterable[Global___ExplainStep] | None = ...,
+        remedies: _abc.Iterable[Global___Remedy] | None = ...,
+        revision: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "refusal", b"refusal", "remedies", b"remedies", "revision", b"revision", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -64,14 +228,52 @@ Global___ExplainResponse: _TypeAlias = ExplainResponse  # noqa: Y015
 
 @_typing.final
 class WhoCanRequest(_message.Message):
-    """Asks."""
+    """Who may call a tool? The task is "view" or, with `time`, "audit"."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    OBJECT_FIELD_NUMBER: _builtins.int
+    OBJECT_KIND_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    INCLUDE_FORMER_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Required."""
+    tool: _builtins.str
+    """Required."""
+    object: _builtins.str
+    """If set, only those who may call it on this address or object. It stands in
+    every argument of its kind. If the tool binds none, it must be readable.
+    """
+    object_kind: _builtins.str
+    """The kind of `object`. If unset it is "address", or the one kind that the tool
+    binds.
+    """
+    include_former: _builtins.bool
+    """With `time`: also looks into deleted workspaces of this name. It cannot go
+    with `on_behalf_of`.
+    """
+    page_size: _builtins.int
+    """100 if unset, and 1,000 at most."""
+    page_token: _builtins.str
+    """The `next_page_token` of the page before."""
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp:
+        """Asks about this instant in the past, by the rules, the catalog, the keys and
+        the apps of that time. Read `uncertainties` too.
+        """
+
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp:
+        """With `time`: asks who could at any instant from then until just before this
+        one, which is at most 31 days later.
+        """
+
     @_builtins.property
     def on_behalf_of(self) -> _policy_pb2.Caller:
         """Judges the request as this person, key or app; see AdminService."""
@@ -80,28 +282,202 @@ class WhoCanRequest(_message.Message):
         self,
         *,
         workspace: _builtins.str = ...,
+        tool: _builtins.str = ...,
+        object: _builtins.str = ...,
+        object_kind: _builtins.str = ...,
+        time: _timestamp_pb2.Timestamp | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+        include_former: _builtins.bool = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "on_behalf_of", b"on_behalf_of", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "include_former", b"include_former", "object", b"object", "object_kind", b"object_kind", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "time", b"time", "tool", b"tool", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WhoCanRequest: _TypeAlias = WhoCanRequest  # noqa: Y015
 
 @_typing.final
-class WhoCanResponse(_message.Message):
-    """The answer."""
+class Holder(_message.Message):
+    """A group, a person, or a person's key or app, that may make the call."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    USER_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    KEY_ID_FIELD_NUMBER: _builtins.int
+    APP_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
+    THROUGH_FIELD_NUMBER: _builtins.int
+    GRANTED_FIELD_NUMBER: _builtins.int
+    CONDITIONAL_FIELD_NUMBER: _builtins.int
+    SCOPES_FIELD_NUMBER: _builtins.int
+    ADDRESS_ALLOWLIST_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    """The person, or the owner of the key or app. Empty for a group."""
+    group: _builtins.str
+    """The group, without "group:". It stands for anyone whose front end asserts it."""
+    key_id: _builtins.str
+    """The key's id, if this is a key."""
+    app: _builtins.str
+    """The app's id, if this is an app."""
+    conditional: _builtins.bool
+    """They hold only a part, and the rest can come with a group that a front end
+    asserts.
+    """
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The roles of the person or the group, sorted."""
+
+    @_builtins.property
+    def through(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The person's stored groups that give a part of the access, sorted."""
+
+    @_builtins.property
+    def granted(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
+        """Their access to `object`; or, without one, their grants that the tool can use."""
+
+    @_builtins.property
+    def scopes(self) -> _common_pb2.Scopes:
+        """The scopes of the key or app. Absent: all that the role allows."""
+
+    @_builtins.property
+    def address_allowlist(self) -> _common_pb2.AddressAllowlist:
+        """The allowlist of the key or app, as in Credential."""
+
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When the access ends, or was then due to end, because a line, the key or the
+        app expires. Absent: never.
+        """
+
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp:
+        """Only if the request has `end_time`: from when, within that period, all this
+        held. A holder whose access changed comes once for each part of the period.
+        """
+
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp:
+        """With `start_time`: when it stopped holding, if that was within the period."""
+
     def __init__(
         self,
+        *,
+        user: _builtins.str = ...,
+        group: _builtins.str = ...,
+        key_id: _builtins.str = ...,
+        app: _builtins.str = ...,
+        roles: _abc.Iterable[_builtins.str] | None = ...,
+        through: _abc.Iterable[_builtins.str] | None = ...,
+        granted: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
+        conditional: _builtins.bool = ...,
+        scopes: _common_pb2.Scopes | None = ...,
+        address_allowlist: _common_pb2.AddressAllowlist | None = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["address_allowlist", b"address_allowlist", "end_time", b"end_time", "expire_time", b"expire_time", "scopes", b"scopes", "start_time", b"start_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address_allowlist", b"address_allowlist", "app", b"app", "conditional", b"conditional", "end_time", b"end_time", "expire_time", b"expire_time", "granted", b"granted", "group", b"group", "key_id", b"key_id", "roles", b"roles", "scopes", b"scopes", "start_time", b"start_time", "through", b"through", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Holder: _TypeAlias = Holder  # noqa: Y015
+
+@_typing.final
+class Uncertainty(_message.Message):
+    """A reason why an answer about the past may be wrong or incomplete."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CODE_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    code: _builtins.str
+    """One of these. More may be added.
+
+      plain_sql         rules, keys or apps were changed with no history entry
+      tables_altered    the tables were restored, or their triggers altered
+      pruned            history entries were deleted or edited
+      older_release     an older release did not record all that is needed
+      before_history    the complete history starts later
+      before_workspace  the present workspace of this name starts later
+      files             rules come from files, which have no history
+    """
+    message: _builtins.str
+    """The reason, in words for people."""
+    def __init__(
+        self,
+        *,
+        code: _builtins.str = ...,
+        message: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Uncertainty: _TypeAlias = Uncertainty  # noqa: Y015
+
+@_typing.final
+class WhoCanResponse(_message.Message):
+    """A page. All but `holders` is the same on each."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOLDERS_FIELD_NUMBER: _builtins.int
+    UNCERTAINTIES_FIELD_NUMBER: _builtins.int
+    ANYONE_FIELD_NUMBER: _builtins.int
+    DISABLED_FIELD_NUMBER: _builtins.int
+    CONFIRM_FIELD_NUMBER: _builtins.int
+    CREDENTIALS_OMITTED_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    anyone: _builtins.bool
+    """The tool is public, so those who are not members have it too."""
+    disabled: _builtins.str
+    """Why the tool is disabled, if it is; or, for a period, if it was throughout."""
+    confirm: _builtins.bool
+    """The person must confirm each call."""
+    credentials_omitted: _builtins.bool
+    """Keys and apps are left out, since the caller may not do the task "credentials".
+    With `time` they never are, since the history shows them.
+    """
+    revision: _builtins.str
+    """The revision that was read. Empty with `time`."""
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def holders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Holder]:
+        """The groups and then the people, by name, each with their keys and apps next."""
+
+    @_builtins.property
+    def uncertainties(self) -> _containers.RepeatedCompositeFieldContainer[Global___Uncertainty]:
+        """Empty if the answer is certain."""
+
+    def __init__(
+        self,
+        *,
+        holders: _abc.Iterable[Global___Holder] | None = ...,
+        uncertainties: _abc.Iterable[Global___Uncertainty] | None = ...,
+        anyone: _builtins.bool = ...,
+        disabled: _builtins.str = ...,
+        confirm: _builtins.bool = ...,
+        credentials_omitted: _builtins.bool = ...,
+        revision: _builtins.str = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anyone", b"anyone", "confirm", b"confirm", "credentials_omitted", b"credentials_omitted", "disabled", b"disabled", "holders", b"holders", "next_page_token", b"next_page_token", "revision", b"revision", "uncertainties", b"uncertainties"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -109,14 +485,20 @@ Global___WhoCanResponse: _TypeAlias = WhoCanResponse  # noqa: Y015
 
 @_typing.final
 class GetMatrixRequest(_message.Message):
-    """Asks."""
+    """Whose roles to show. The task is "view"."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
-    """Required."""
+    """Required. A workspace, or "*" for the roles as all workspaces have them."""
+    page_size: _builtins.int
+    """Counts roles. 100 if unset, and 1,000 at most."""
+    page_token: _builtins.str
+    """The `next_page_token` of the page before."""
     @_builtins.property
     def on_behalf_of(self) -> _policy_pb2.Caller:
         """Judges the request as this person, key or app; see AdminService."""
@@ -126,27 +508,150 @@ class GetMatrixRequest(_message.Message):
         *,
         workspace: _builtins.str = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetMatrixRequest: _TypeAlias = GetMatrixRequest  # noqa: Y015
 
 @_typing.final
-class GetMatrixResponse(_message.Message):
-    """The answer."""
+class MatrixEntry(_message.Message):
+    """A tool, prompt or resource of the catalog."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    NAME_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    REQUIRES_FIELD_NUMBER: _builtins.int
+    CONFIRM_FIELD_NUMBER: _builtins.int
+    DISABLED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """As the catalog writes it."""
+    kind: _policy_pb2.Kind.ValueType
+    """Its section of the catalog."""
+    confirm: _builtins.bool
+    """Whether the person is asked before each call."""
+    disabled: _builtins.str
+    """Why it is disabled, if it is. No role has it then."""
+    @_builtins.property
+    def requires(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The permissions it needs, all of them. Empty if it is public."""
+
     def __init__(
         self,
+        *,
+        name: _builtins.str = ...,
+        kind: _policy_pb2.Kind.ValueType = ...,
+        requires: _abc.Iterable[_builtins.str] | None = ...,
+        confirm: _builtins.bool = ...,
+        disabled: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm", "disabled", b"disabled", "kind", b"kind", "name", b"name", "requires", b"requires"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MatrixEntry: _TypeAlias = MatrixEntry  # noqa: Y015
+
+@_typing.final
+class MatrixRole(_message.Message):
+    """What someone would have who held just this role. Lists are in catalog order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
+    CUSTOM_FIELD_NUMBER: _builtins.int
+    PERMISSIONS_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    PROMPTS_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Without the "role:" prefix."""
+    shared: _builtins.bool
+    """Whether it is defined for "*"."""
+    custom: _builtins.bool
+    """Whether this workspace defines it, or adds to it."""
+    @_builtins.property
+    def permissions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its permissions, with those of the roles that it includes, and "*" spelled out."""
+
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The tools that it opens."""
+
+    @_builtins.property
+    def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The prompts that it opens."""
+
+    @_builtins.property
+    def resources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The resources that it opens."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        shared: _builtins.bool = ...,
+        custom: _builtins.bool = ...,
+        permissions: _abc.Iterable[_builtins.str] | None = ...,
+        tools: _abc.Iterable[_builtins.str] | None = ...,
+        prompts: _abc.Iterable[_builtins.str] | None = ...,
+        resources: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["custom", b"custom", "name", b"name", "permissions", b"permissions", "prompts", b"prompts", "resources", b"resources", "shared", b"shared", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MatrixRole: _TypeAlias = MatrixRole  # noqa: Y015
+
+@_typing.final
+class GetMatrixResponse(_message.Message):
+    """A page of roles, with the whole catalog to set them against."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROLES_FIELD_NUMBER: _builtins.int
+    PERMISSIONS_FIELD_NUMBER: _builtins.int
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    revision: _builtins.str
+    """The revision that was read, for `if_revision`."""
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedCompositeFieldContainer[Global___MatrixRole]:
+        """Sorted by name."""
+
+    @_builtins.property
+    def permissions(self) -> _containers.RepeatedCompositeFieldContainer[_policy_pb2.Permission]:
+        """In catalog order."""
+
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___MatrixEntry]:
+        """The tools, then the prompts and the resources, in catalog order."""
+
+    def __init__(
+        self,
+        *,
+        roles: _abc.Iterable[Global___MatrixRole] | None = ...,
+        permissions: _abc.Iterable[_policy_pb2.Permission] | None = ...,
+        entries: _abc.Iterable[Global___MatrixEntry] | None = ...,
+        revision: _builtins.str = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "next_page_token", b"next_page_token", "permissions", b"permissions", "revision", b"revision", "roles", b"roles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

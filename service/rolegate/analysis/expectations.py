@@ -56,7 +56,8 @@ def _wrong_caller(policy: Policy, expected: Expectation) -> Iterator[Failure]:
         yield Failure(
             expected.line, f"{user} should not be a member of {workspace}, but is {roles}"
         )
-    for scope in sorted((expected.caller.scopes or set()) - policy.catalog.permissions.keys()):
+    known = policy.catalog.permissions.keys() | policy.catalog.renamed.keys()
+    for scope in sorted((expected.caller.scopes or set()) - known):
         match = Speller().did_you_mean(scope, policy.catalog.permissions)
         yield Failure(
             expected.line, with_hint(f"the scope {quoted(scope)} is no permission", match)

@@ -1,6 +1,6 @@
 """The decision. Checks, lists, WhoAmI, explain and diff all rest on this module."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from rolegate.decision import refusals
 from rolegate.decision.member import Member
@@ -93,9 +93,9 @@ def entry_refusal(
     catalog: Catalog, caller: Caller, held: RoleSet | None, entry: Entry, trace: Trace | None = None
 ) -> Refusal | None:
     """What comes after `credential_refusal`, and before the arguments."""
-    requires, scopes = entry.requires, caller.scopes
+    requires = entry.requires
     not_held = requires if held is None else held.missing(requires)
-    not_in_scope = () if scopes is None else _outside(scopes, requires)
+    not_in_scope = () if caller.scopes is None else out_of_scope(catalog, caller, requires)
     if trace:
         trace.permissions(held, entry, not_held, not_in_scope)
 
@@ -110,8 +110,15 @@ def entry_refusal(
     return None
 
 
-def _outside(scopes: frozenset[str], permissions: Sequence[str]) -> list[str]:
-    return [permission for permission in permissions if permission not in scopes]
+def out_of_scope(catalog: Catalog, caller: Caller, permissions: Iterable[str]) -> list[str]:
+    """Those that the caller's scopes name neither as they are called now, nor as they were."""
+    if (scopes := caller.scopes) is None:
+        return []
+    lacking = [permission for permission in permissions if permission not in scopes]
+    if lacking and catalog.renamed:
+        former = catalog.former_names
+        return [p for p in lacking if p not in former or not caller.has_scope((p, *former[p]))]
+    return lacking
 
 
 def _blocked(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from rolegate.decision.decide import credential_refusal, entry_refusal
+from rolegate.decision.decide import credential_refusal, entry_refusal, out_of_scope
 from rolegate.decision.policy import Policy
 from rolegate.model.addresses import WRITE, Access, overlap
 from rolegate.model.callers import Caller
@@ -52,11 +52,9 @@ def identify(policy: Policy, caller: Caller, workspace: str, memberships: bool =
         me.roles, me.groups = member.roles, sorted(member.groups)
         timed = (line for line in member.holdings() if line.until)
         me.ending = sorted(timed, key=lambda line: str(line.until))
-        me.permissions = [
-            permission
-            for permission in policy.catalog.permissions
-            if held.has(permission) and (caller.scopes is None or permission in caller.scopes)
-        ]
+        permissions = policy.catalog.permissions
+        unscoped = set(out_of_scope(policy.catalog, caller, permissions))
+        me.permissions = [name for name in permissions if held.has(name) and name not in unscoped]
         kinds = member.granted()
         me.addresses = _within(kinds.pop(ADDRESS, {}), credential.addresses if credential else None)
         me.objects = sorted(ObjectAccess(k, *grant) for k in kinds for grant in kinds[k].items())

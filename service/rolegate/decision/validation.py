@@ -115,7 +115,12 @@ class Validator:
                 and rule.permission not in known
                 and rule.permission != ANY
             ):
-                fix = self._speller.did_you_mean(rule.permission, known)
+                new = self.catalog.renamed.get(rule.permission)
+                fix = (
+                    f"did you mean {quoted(new)}, as it is now called?"
+                    if new
+                    else self._speller.did_you_mean(rule.permission, known)
+                )
                 message = f"unknown permission {quoted(rule.permission)}"
                 yield RuleProblem(rule, message, fix or "add it to catalog.toml")
 

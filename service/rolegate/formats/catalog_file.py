@@ -16,7 +16,7 @@ from rolegate.model.problems import InvalidPolicy
 CATALOG = "catalog.toml"
 
 _SETTINGS = ("workspace_noun", "read_only", "groups")
-_SECTIONS = (*_SETTINGS, "permissions", "objects", "tools", "prompts", "resources", "admin")
+_TABLES = ("permissions", "objects", "tools", "prompts", "resources", "admin", "renamed")
 _ENTRY_KEYS = ("requires", "public", "addresses", "objects", "confirm", "disabled")
 _OBJECTS_EXAMPLE = 'write objects = { path = "file:read" }'
 
@@ -40,14 +40,16 @@ class _Reader(TomlFile):
     def __init__(self, text: str) -> None:
         super().__init__(CATALOG, text)
         self._permissions: dict[str, str] = {}
+        self._renamed: dict[str, str] = {}
         self._kinds = [ADDRESS]
 
     def catalog(self) -> Catalog:
         document = self.parse()
-        self.known_keys((), document, _SECTIONS)
+        self.known_keys((), document, (*_SETTINGS, *_TABLES))
         for name, label in self.table(document, "permissions").items():
             self.valid(("permissions", name), names.name, name, "permission")
             self._permissions[name] = self._words(("permissions", name), label, "a label")
+        self._read_renamed(self.table(document, "renamed"))
         noun = document.get("workspace_noun", "mailbox")
         catalog = Catalog(
             permissions=self._permissions,
@@ -59,6 +61,7 @@ class _Reader(TomlFile):
             read_only=frozenset(self._list(("read_only",), document.get("read_only", []))),
             workspace_noun=self._words(("workspace_noun",), noun, "workspace_noun"),
             admin=self._admin(self.table(document, "admin")),
+            renamed=self._renamed,
         )
         if not self.problems and not (catalog.tools or catalog.prompts or catalog.resources):
             self.report((), "the catalog has no tools", "add a [tools.NAME] table for each")
@@ -81,6 +84,32 @@ class _Reader(TomlFile):
                 fix = self.did_you_mean(str(written), TYPES) or f"the types are {', '.join(TYPES)}"
                 self.report(path, f"kind {quoted(kind)} has an unknown type", fix)
         return types
+
+    def _read_renamed(self, table: dict[str, Any]) -> None:
+        steps = {old: new for old, new in table.items() if isinstance(new, str)}
+        for old, new in table.items():
+            path = ("renamed", old)
+            self.valid(path, names.name, old, "permission")
+            if old not in steps:
+                fix = "move it to the top" if old in _SETTINGS else 'write "OLD" = "NEW", in quotes'
+                self.report(path, f"{quoted(old)} is not renamed to one permission", fix)
+            elif old in self._permissions:
+                # Callers may still present the old name, so it cannot also mean something else.
+                fix = 'write "OLD" = "NEW", and give no permission the old name'
+                self.report(path, f"{quoted(old)} is renamed, but is still in [permissions]", fix)
+            elif new not in self._permissions and new not in table:
+                fix = self.did_you_mean(new, self._permissions) or "add it to [permissions]"
+                self.report(path, f"unknown permission {quoted(new)}", fix)
+            else:
+                passed = {old}
+                while new in steps and new not in self._permissions and new not in passed:
+                    passed.add(new)
+                    new = steps[new]
+                if new in passed:
+                    message = f"the renames of {quoted(old)} go round in a cycle"
+                    self.report(path, message, "rename each old name to a present permission")
+                elif new in self._permissions:
+                    self._renamed[old] = steps[old] = new
 
     def _admin(self, table: dict[str, Any]) -> Admin:
         self.known_keys(("admin",), table, ("owner_role", *TASKS))
@@ -214,7 +243,10 @@ class _Reader(TomlFile):
             self.report(path, f"{path[-1]} is not a list of permissions", 'write ["PERMISSION"]')
             return ()
         for permission in value:
-            if permission not in self._permissions:
+            if permission in self._renamed:
+                fix = f"write {quoted(self._renamed[permission])}"
+                self.report(path, f"permission {quoted(permission)} was renamed", fix, permission)
+            elif permission not in self._permissions:
                 fix = self.did_you_mean(permission, self._permissions) or "add it to [permissions]"
                 self.report(path, f"unknown permission {quoted(permission)}", fix, permission)
         return tuple(dict.fromkeys(value))

@@ -46,6 +46,7 @@ class Caller:
     rejected: Literal["invalid_token", "app_not_approved"] | None = None
     claim: Claim | None = None
     groups: Collection[str] = ()  # those that the front end asserts; a key or an app has none
+    asked: frozenset[str] | None = None  # the scopes that came with a credential, to narrow it
 
     @classmethod
     def claiming(cls, claim: Claim) -> "Caller":
@@ -55,4 +56,9 @@ class Caller:
 
     @classmethod
     def holding(cls, credential: Credential, scopes: frozenset[str] | None = None) -> "Caller":
-        return cls(credential.user, both(credential.scopes, scopes), credential)
+        return cls(credential.user, both(credential.scopes, scopes), credential, asked=scopes)
+
+    def has_scope(self, names: Collection[str]) -> bool:
+        """For a permission with several names. The credential and the request may each use one."""
+        lists = (self.credential.scopes, self.asked) if self.asked and self.credential else ()
+        return all(some is None or not some.isdisjoint(names) for some in lists or (self.scopes,))

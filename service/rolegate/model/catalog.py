@@ -93,6 +93,15 @@ class Catalog:
     groups: bool = False  # whether "group:NAME" is a group, and so no user
     objects: Mapping[str, ObjectType] = field(default_factory=dict)  # by kind
     admin: Admin = field(default_factory=Admin)
+    renamed: Mapping[str, str] = field(default_factory=dict)  # old name → present permission
+
+    @cached_property
+    def former_names(self) -> Mapping[str, tuple[str, ...]]:
+        """For each permission that has any."""
+        names: dict[str, tuple[str, ...]] = {}
+        for old, new in self.renamed.items():
+            names[new] = (*names.get(new, ()), old)
+        return names
 
     def type_of(self, kind: str) -> ObjectType:
         """Raises Malformed."""
@@ -171,7 +180,12 @@ class Catalog:
             groups=self.groups and other.groups,
             objects={**self.objects, **other.objects},
             admin=self.admin if self.admin == other.admin else Admin(),
+            renamed=dict(self.renamed.items() & other.renamed.items()),
         )
+
+
+def by_new_names(permissions: Iterable[str], renamed: Mapping[str, str]) -> frozenset[str]:
+    return frozenset(renamed.get(name, name) for name in permissions)
 
 
 def _segment(written: str) -> str | None:

@@ -119,7 +119,7 @@ def test_export_overwrites_only_when_asked(policies, url):
     assert run("export", policies, "--database", url, "--force").code == 0
     assert run("diff", url, policies).code == 0
     assert (policies / "roles.csv").stat().st_mode & 0o777 == 0o600
-    assert len(list(policies.iterdir())) == 3
+    assert len(list(policies.iterdir())) == 4
 
 
 @pytest.mark.parametrize(
@@ -221,5 +221,7 @@ def test_apply_keeps_a_tool_disabled_until_it_is_enabled(database, tmp_path):
 
         call(engine, "EnableTool", name="read")
         assert apply(folder, database)[:2] == (0, "The database already holds this policy.\n")
+        assert "catalog.toml  (to be replaced" in apply(out, database, "--yes").err
+        (out / "exported.toml").unlink()
         # What a folder disables, a folder enables.
         assert (reads_after(out), reads_after(folder)) == ("tool_disabled", "allowed")

@@ -1,5 +1,6 @@
 """How one person's or group's tools and grants differ between two policies, at one instant."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from rolegate.decision.member import Member
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
 from rolegate.model.addresses import READ, WRITE, Access
-from rolegate.model.catalog import KINDS, Catalog, EntryName
+from rolegate.model.catalog import KINDS, Catalog, EntryName, by_new_names
 from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.objects import ADDRESS, ObjectType
 
@@ -45,6 +46,15 @@ class GrantChange(NamedTuple):
 GrantChanges = tuple[GrantChange, ...]
 
 
+def plain_renames(old: Catalog, new: Catalog) -> dict[str, str]:
+    """The permissions that change nothing but their name. Two that merge do more than that."""
+    moved = {name: to for name, to in new.renamed.items() if name in old.permissions}
+    sources = Counter(moved.values())
+    return {
+        name: to for name, to in moved.items() if sources[to] == 1 and to not in old.permissions
+    }
+
+
 def tool_change(old: Catalog, was: RoleSet | None, new: Catalog, now: RoleSet | None) -> ToolChange:
     before, after = listed(old, was), listed(new, now)
     return ToolChange(_ordered(after - before), _ordered(before - after))
@@ -54,14 +64,15 @@ def partial_change(
     old: Catalog, was: RoleSet | None, new: Catalog, now: RoleSet | None
 ) -> ToolChange:
     """What the roles open under neither policy, but bring nearer or further with other roles."""
-    gained, lost = [], []
+    gained, lost, renames = [], [], plain_renames(old, new)
     for name, entry in entries_of(new):
         earlier = old.section(name.kind).get(name.name)
-        if entry.disabled or earlier is None or set(earlier.requires) != set(entry.requires):
-            continue  # nobody has it, or it is among the changes to the catalog
-        before, after = (
-            set(r.missing(entry.requires) if r else entry.requires) for r in (was, now)
-        )
+        if entry.disabled or earlier is None:
+            continue
+        if by_new_names(earlier.requires, renames) != set(entry.requires):
+            continue  # it is among the changes to the catalog
+        before = by_new_names(was.missing(earlier.requires) if was else earlier.requires, renames)
+        after = set(now.missing(entry.requires) if now else entry.requires)
         if before and after:
             gained += [name] if before - after else []
             lost += [name] if after - before else []

@@ -6,7 +6,7 @@ Those whose access changes in the same way share one effect, whatever their work
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
@@ -18,6 +18,7 @@ from rolegate.analysis.changes import (
     GrantComparison,
     ToolChange,
     partial_change,
+    plain_renames,
     tool_change,
 )
 from rolegate.analysis.subjects import Subject, ends_of, roles_of, subjects_in
@@ -25,7 +26,7 @@ from rolegate.decision.compiler import compile_policy
 from rolegate.decision.member import Member
 from rolegate.decision.policy import Policy
 from rolegate.decision.workspace import Workspace
-from rolegate.model.catalog import KINDS, Catalog, Entry, EntryName
+from rolegate.model.catalog import KINDS, Catalog, Entry, EntryName, by_new_names
 from rolegate.model.objects import ADDRESS
 
 Roles = tuple[str, ...]
@@ -75,6 +76,14 @@ class KindChange(NamedTuple):
     after: str | None
 
 
+class KeyChange(NamedTuple):
+    """A line of [admin] or of [renamed]."""
+
+    key: str
+    before: str | None
+    after: str | None
+
+
 class EndChange(NamedTuple):
     """A role or a group that is held under both policies, but not for as long."""
 
@@ -96,6 +105,8 @@ class Diff:
     non_members: ToolChange = field(default_factory=ToolChange)
     effects: list[tuple[Effect, list[Affected]]] = field(default_factory=list)
     ends: list[EndChange] = field(default_factory=list)
+    admin: list[KeyChange] = field(default_factory=list)
+    renamed: list[KeyChange] = field(default_factory=list)
 
     @property
     def different(self) -> bool:
@@ -106,13 +117,17 @@ def compare(old: Policy | None, new: Policy) -> Diff:
     """Effects with a gain come first, and then the certain and the larger. None allows nothing."""
     old = old or compile_policy(Catalog({}, {}), (), new.enforcers)
     was, now = old.catalog, new.catalog
+    renames = plain_renames(was, now)
+    read_only = by_new_names(was.read_only, renames)
     diff = Diff(
-        list(_entry_changes(was, now)),
+        list(_entry_changes(was, now, renames)),
         list(_kind_changes(was, now)),
         None if was.groups == now.groups else now.groups,
-        sorted(now.read_only - was.read_only),
-        sorted(was.read_only - now.read_only),
+        sorted(now.read_only - read_only),
+        sorted(read_only - now.read_only),
         tool_change(was, None, now, None),
+        admin=_key_changes(_admin_table(was, renames), _admin_table(now, {})),
+        renamed=_key_changes(was.renamed, now.renamed),
     )
     comparison = _Comparison(old, new, not diff.catalog and old.shared.same_as(new.shared))
     for workspace in sorted(old.workspaces.keys() | new.workspaces.keys()):
@@ -227,9 +242,20 @@ def _end_changes(workspace: str, subject: Subject, was: Member, now: Member) -> 
     ]
 
 
-def _entry_changes(old: Catalog, new: Catalog) -> Iterator[EntryChange]:
+def _admin_table(catalog: Catalog, renames: Mapping[str, str]) -> dict[str, str]:
+    table: dict[str, str] = {t: renames.get(p, p) for t, p in catalog.admin.permissions.items()}
+    return table | ({"owner_role": owner} if (owner := catalog.admin.owner_role) else {})
+
+
+def _key_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[KeyChange]:
+    changes = (KeyChange(key, old.get(key), new.get(key)) for key in sorted({*old, *new}))
+    return [change for change in changes if change.before != change.after]
+
+
+def _entry_changes(old: Catalog, new: Catalog, renames: Mapping[str, str]) -> Iterator[EntryChange]:
     def needs(e: Entry | None) -> object:
-        return e and (set(e.requires), set(e.addresses), set(e.objects), e.confirm, e.disabled)
+        requires = e and by_new_names(e.requires, renames)
+        return e and (requires, set(e.addresses), set(e.objects), e.confirm, e.disabled)
 
     for kind in KINDS:
         before, after = old.section(kind), new.section(kind)

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -12,6 +12,7 @@ from rolegate.decision.policy import Policy
 from rolegate.decision.role_graph import by_role, closure
 from rolegate.decision.validation import how_to_define
 from rolegate.formats.catalog_file import CATALOG
+from rolegate.formats.cells import split_cells
 from rolegate.formats.rule_file import FILES
 from rolegate.formats.toml_file import TomlFile
 from rolegate.model import expiry
@@ -28,6 +29,7 @@ from rolegate.model.rules import (
     Inclusion,
     Membership,
     ObjectGrant,
+    PermissionGrant,
     Rule,
 )
 from rolegate.model.spelling import Speller
@@ -231,6 +233,30 @@ def no_objects(rules: Iterable[Rule], catalog: Catalog, catalog_text: str) -> li
             message = f"no {kind} is granted, so nobody can give one to {some_of(bound, 3)}"
             fix = f"add to {FILES['objects']}: p, USER, WORKSPACE, {kind}, PATTERN, read or write"
             file.report(("objects", kind), message, fix)
+    return [replace(problem, warning=True) for problem in file.problems]
+
+
+def old_names(
+    rules: Mapping[Rule, int], catalog: Catalog, lines: Sequence[str]
+) -> Iterator[RuleProblem]:
+    """`rules` have their numbers among the `lines` of roles.csv."""
+    for rule, number in rules.items():
+        if isinstance(rule, PermissionGrant) and rule.permission in catalog.former_names:
+            written = split_cells(lines[number - 1])[-1]
+            if written != rule.permission:
+                message = f"{quoted(written)} counts only while [renamed] has it"
+                yield RuleProblem(rule, message, f"write {quoted(rule.permission)}", warning=True)
+
+
+def unshared_owner_role(policy: Policy, catalog_text: str) -> list[Problem]:
+    owner, shared = policy.catalog.admin.owner_role, policy.shared
+    roles = {role for role, _ in (*shared.grants, *shared.links)}
+    if not owner or owner in roles:
+        return []
+    file = TomlFile(CATALOG, catalog_text)
+    message = f'owner_role {quoted(owner)} is not a role for "*", so a new workspace has no owner'
+    fix = file.did_you_mean(owner, roles) or how_to_define(owner, ANY)
+    file.report(("admin", "owner_role"), message, fix)
     return [replace(problem, warning=True) for problem in file.problems]
 
 

@@ -1,6 +1,6 @@
 """AccountService: API keys and connected apps."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,8 +11,9 @@ from rolegate.app.credential_changes import CredentialChanges, read_workspaces
 from rolegate.app.paging import Page
 from rolegate.app.requests import scopes_of
 from rolegate.model import limits, names
+from rolegate.model.catalog import by_new_names
 from rolegate.model.errors import Malformed
-from rolegate.store.credentials import apps, keys
+from rolegate.store.credentials import apps, keys, renames
 from rolegate.store.credentials.restrictions import Restrictions
 from rolegate.store.sql import history
 from rolegate.store.sql.history import Author
@@ -24,19 +25,20 @@ class AccountService:
     def __init__(self, changes: CredentialChanges) -> None:
         self._change = changes.change
         self._read = changes.database.read
+        self._renames = changes.renames
 
     async def CreateApiKey(
         self, request: pb.CreateApiKeyRequest, context: CallContext
     ) -> pb.CreateApiKeyResponse:
         user, workspace = names.user(request.user), names.workspace(request.workspace)
-        name, restrictions = names.display_name(request.name), read_restrictions(request)
+        name, asked = names.display_name(request.name), await self._asked(request)
         if not name.strip():
             raise Malformed("name is empty")
         secret, key = await self._change(
             context,
             "CreateApiKey",
             request.actor,
-            lambda c, author: keys.create(c, author, user, workspace, name, restrictions),
+            lambda c, author: keys.create(c, author, user, workspace, name, asked(c)),
             user=user,
             member_of=[workspace],
         )
@@ -47,9 +49,12 @@ class AccountService:
     ) -> pb.ListApiKeysResponse:
         user, page = names.user(request.user), Page(request)
         workspace = request.workspace and names.workspace(request.workspace)
-        rows = await self._read(lambda c: keys.page(c, user, workspace, page.after, page.fetch))
+        rows, renamed = await self._page(
+            lambda c: keys.page(c, user, workspace, page.after, page.fetch)
+        )
         found, token = page.cut(rows, lambda key: key.id)
-        return pb.ListApiKeysResponse(keys=map(_key_message, found), next_page_token=token)
+        listed = (_key_message(key, renamed) for key in found)
+        return pb.ListApiKeysResponse(keys=listed, next_page_token=token)
 
     async def RotateApiKey(
         self, request: pb.RotateApiKeyRequest, context: CallContext
@@ -73,13 +78,13 @@ class AccountService:
         self, request: pb.ApproveAppRequest, context: CallContext
     ) -> pb.ApproveAppResponse:
         user, app = names.user(request.user), names.name(request.app, "app")
-        name, restrictions = names.display_name(request.name), read_restrictions(request)
+        name, asked = names.display_name(request.name), await self._asked(request, app)
         workspaces = read_workspaces(request.workspaces)
         approval = await self._change(
             context,
             "ApproveApp",
             request.actor,
-            lambda c, author: apps.approve(c, author, user, app, name, workspaces, restrictions),
+            lambda c, author: apps.approve(c, author, user, app, name, workspaces, asked(c)),
             user=user,
             member_of=workspaces,
         )
@@ -89,13 +94,13 @@ class AccountService:
         self, request: pb.NarrowAppRequest, context: CallContext
     ) -> pb.NarrowAppResponse:
         user, app = names.user(request.user), names.name(request.app, "app")
-        workspaces, restrictions = read_workspaces(request.workspaces), read_restrictions(request)
+        workspaces, asked = read_workspaces(request.workspaces), await self._asked(request, app)
         default = request.default_workspace and names.workspace(request.default_workspace)
         approval = await self._change(
             context,
             "NarrowApp",
             request.actor,
-            lambda c, by: apps.narrow(c, by, user, app, workspaces, restrictions, default),
+            lambda c, by: apps.narrow(c, by, user, app, workspaces, asked(c), default),
         )
         return pb.NarrowAppResponse(app=_app_message(approval))
 
@@ -103,20 +108,21 @@ class AccountService:
         self, request: pb.ListConnectedAppsRequest, _: CallContext
     ) -> pb.ListConnectedAppsResponse:
         user, page = names.user(request.user), Page(request)
-        rows = await self._read(lambda c: apps.page(c, user, page.after, page.fetch))
+        rows, renamed = await self._page(lambda c: apps.page(c, user, page.after, page.fetch))
         found, token = page.cut(rows, lambda approval: approval.app)
-        return pb.ListConnectedAppsResponse(apps=map(_app_message, found), next_page_token=token)
+        listed = (_app_message(approval, renamed) for approval in found)
+        return pb.ListConnectedAppsResponse(apps=listed, next_page_token=token)
 
     async def IssueAppToken(
         self, request: pb.IssueAppTokenRequest, context: CallContext
     ) -> pb.IssueAppTokenResponse:
         user, app = names.user(request.user), names.name(request.app, "app")
-        restrictions, resource = read_restrictions(request), read_resource(request.resource)
+        asked, resource = await self._asked(request, app), read_resource(request.resource)
         secret, expiry = await self._change(
             context,
             "IssueAppToken",
             request.actor,
-            lambda c, author: apps.issue_token(c, author, user, app, restrictions, resource),
+            lambda c, author: apps.issue_token(c, author, user, app, asked(c), resource),
         )
         response = pb.IssueAppTokenResponse(token=secret)
         if expiry:
@@ -145,6 +151,27 @@ class AccountService:
 
         return await self._change(context, "RevokeUser", request.actor, revoke)
 
+    async def _asked(self, request: Any, app: str = "") -> Callable[[sa.Connection], Restrictions]:
+        """A request's restrictions, in the names that permissions have in its transaction."""
+        asked = read_restrictions(request)
+        if asked.scopes is None:
+            return lambda _: asked
+        renamed_in = await self._renames()
+
+        def up_to_date(connection: sa.Connection) -> Restrictions:
+            renamed = renamed_in(connection)
+            if app:
+                renames.rewrite_app(connection, renamed, request.user, app)
+            return renames.up_to_date(asked, renamed)
+
+        return up_to_date
+
+    async def _page(
+        self, read: Callable[[sa.Connection], list[sa.Row[Any]]]
+    ) -> tuple[list[sa.Row[Any]], Mapping[str, str]]:
+        renamed_in = await self._renames()
+        return await self._read(lambda connection: (read(connection), renamed_in(connection)))
+
 
 def read_restrictions(request: Any) -> Restrictions:
     """From whichever of `scopes`, `address_allowlist` and `expire_time` a request has set."""
@@ -167,31 +194,39 @@ def read_resource(resource: str) -> str:
     return resource
 
 
-def scopes_message(scopes: Iterable[str] | None) -> Scopes | None:
-    return None if scopes is None else Scopes(permissions=sorted(scopes))
+def scopes_message(
+    scopes: Iterable[str] | None, renamed: Mapping[str, str] | None = None
+) -> Scopes | None:
+    if scopes is None:
+        return None
+    return Scopes(permissions=sorted(by_new_names(scopes, renamed or {})))
 
 
-def restriction_fields(row: sa.Row[Any]) -> dict[str, Any]:
+def restriction_fields(
+    row: sa.Row[Any], renamed: Mapping[str, str] | None = None
+) -> dict[str, Any]:
     addresses = row.addresses
     return {
-        "scopes": scopes_message(row.scopes),
+        "scopes": scopes_message(row.scopes, renamed),
         "address_allowlist": None if addresses is None else AddressAllowlist(addresses=addresses),
         "expire_time": row.expire_time,
     }
 
 
-def _key_message(key: keys.Key) -> pb.ApiKey:
+def _key_message(key: keys.Key, renamed: Mapping[str, str] | None = None) -> pb.ApiKey:
     return pb.ApiKey(
         id=key.id,
         user=key.user_id,
         workspace=key.workspace,
         name=key.name,
         create_time=key.create_time,
-        **restriction_fields(key),
+        **restriction_fields(key, renamed),
     )
 
 
-def _app_message(approval: apps.Approval) -> pb.ConnectedApp:
+def _app_message(
+    approval: apps.Approval, renamed: Mapping[str, str] | None = None
+) -> pb.ConnectedApp:
     return pb.ConnectedApp(
         user=approval.user_id,
         app=approval.app,
@@ -203,5 +238,5 @@ def _app_message(approval: apps.Approval) -> pb.ConnectedApp:
         redirect_uri=approval.redirect_uri,
         default_workspace=apps.default_workspace(approval),
         last_token_time=approval.last_token_time,
-        **restriction_fields(approval),
+        **restriction_fields(approval, renamed),
     )

@@ -92,4 +92,9 @@ def list_permissions(catalog: Catalog) -> pb.ListPermissionsResponse:
 
 def _permission(catalog: Catalog, name: str) -> pb.Permission:
     label = catalog.permissions[name]
-    return pb.Permission(name=name, label=label, read_only=name in catalog.read_only)
+    return pb.Permission(
+        name=name,
+        label=label,
+        read_only=name in catalog.read_only,
+        former_names=catalog.former_names.get(name),
+    )

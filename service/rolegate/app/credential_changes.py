@@ -1,6 +1,7 @@
 """Changes to a person's credentials, for every service that makes them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import TypeVar
 
 import sqlalchemy as sa
@@ -8,9 +9,9 @@ import sqlalchemy as sa
 from rolegate.app import messages
 from rolegate.app.context import CallContext
 from rolegate.model import limits, names
-from rolegate.model.errors import FailedPrecondition, Malformed
+from rolegate.model.errors import FailedPrecondition, Malformed, Outage
 from rolegate.store.source import RuleSource
-from rolegate.store.sql import locks, rule_edits
+from rolegate.store.sql import locks, rule_edits, rule_tables
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.history import Author
 from rolegate.store.sql.locks import Lock
@@ -52,6 +53,25 @@ class CredentialChanges:
 
         # Under that lock, or a key could be made just after RemoveMember deleted the others.
         return await self.database.write(as_a_member, Lock.RULES)
+
+    async def renames(self) -> Callable[[sa.Connection], Mapping[str, str]]:
+        """A way to read the catalog's [renamed] in a transaction, which no release can overtake.
+
+        It is empty while the catalog is unreadable, since narrowing an app must still work.
+        """
+        if self._source.kind != "files":
+            return _stored_renames
+        renamed: Mapping[str, str] = {}
+        with suppress(Outage):
+            renamed = (await self._source.refreshed()).catalog.renamed
+        return lambda _: renamed
+
+
+def _stored_renames(connection: sa.Connection) -> Mapping[str, str]:
+    try:
+        return rule_tables.stored_catalog(connection).renamed
+    except Outage:
+        return {}
 
 
 def read_workspaces(workspaces: Collection[str]) -> list[str]:

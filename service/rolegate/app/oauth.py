@@ -13,11 +13,13 @@ from rolegate.app.accounts import read_resource, read_restrictions, scopes_messa
 from rolegate.app.context import CallContext
 from rolegate.app.credential_changes import CredentialChanges, read_workspaces
 from rolegate.model import names
+from rolegate.model.catalog import by_new_names
 from rolegate.model.errors import Exhausted, Malformed, NotFound
 from rolegate.store.oauth import oauth_clients, oauth_grants
 from rolegate.store.oauth.oauth_clients import AuthorizationClaim, AuthorizationRequest, ClientClaim
-from rolegate.store.oauth.oauth_grants import CodeExchange, RefreshExchange, Replay
+from rolegate.store.oauth.oauth_grants import CodeExchange, RefreshExchange, Replay, Tokens
 from rolegate.store.source import Logger, RuleSource
+from rolegate.store.sql.history import Author
 from rolegate.store.sql.schema import now
 from rolegate.v1 import oauth_pb2 as pb
 
@@ -41,7 +43,7 @@ class OAuthService:
     """
 
     def __init__(self, changes: CredentialChanges, source: RuleSource, log: Logger) -> None:
-        self._change = changes.change
+        self._change, self._renames = changes.change, changes.renames
         self._read, self._write = changes.database.read, changes.database.write
         self._source = source
         self._log = log
@@ -109,14 +111,17 @@ class OAuthService:
         self, request: pb.GetAuthorizationRequest, _: CallContext
     ) -> pb.GetAuthorizationResponse:
         claim = AuthorizationClaim(request.id, request.repeat_key)
-        asked, client = await self._read(lambda c: oauth_clients.get_authorization(c, claim))
+        renamed_in = await self._renames()
+        asked, client, renamed = await self._read(
+            lambda c: (*oauth_clients.get_authorization(c, claim), renamed_in(c))
+        )
         return pb.GetAuthorizationResponse(
             authorization=pb.Authorization(
                 client=_client_message(client),
                 redirect_uri=asked.redirect_uri,
                 state=asked.state,
                 resource=asked.resource,
-                scopes=scopes_message(asked.scopes),
+                scopes=scopes_message(asked.scopes, renamed),
             )
         )
 
@@ -128,11 +133,14 @@ class OAuthService:
         if scopes is None and not request.whole_role:
             raise Malformed("set scopes, or set whole_role to true")
         claim = AuthorizationClaim(request.id, request.repeat_key)
+        renamed_in = await self._renames()
         code = await self._change(
             context,
             "ApproveAuthorization",
             request.actor,
-            lambda c, author: oauth_grants.consent(c, author, claim, user, workspaces, scopes),
+            lambda c, by: oauth_grants.consent(
+                c, by, claim, user, workspaces, scopes, renamed_in(c)
+            ),
             user=user,
             member_of=workspaces,
         )
@@ -199,7 +207,12 @@ class OAuthService:
         self, context: CallContext, action: str, exchange: CodeExchange | RefreshExchange
     ) -> pb.OAuthTokens:
         await self._read(exchange.check)
-        outcome = await self._change(context, action, exchange.client.id, exchange.spend)
+        renamed_in = await self._renames()
+
+        def spend(connection: sa.Connection, author: Author) -> Tokens | Replay:
+            return exchange.spend(connection, author, renamed_in(connection))
+
+        outcome = await self._change(context, action, exchange.client.id, spend)
         if isinstance(outcome, Replay):
             self._log.warning(
                 "grant ended by a replay", method=action, user=outcome.user, app=outcome.app
@@ -220,8 +233,9 @@ class OAuthService:
             raise Malformed(f"scope is over the limit of {_LONGEST_SCOPE:,} characters")
         if not scope.strip():
             return None
-        policy = await self._source.refreshed()
-        return frozenset(scope.split()).intersection(policy.catalog.permissions) or None
+        catalog = (await self._source.refreshed()).catalog
+        asked = by_new_names(scope.split(), catalog.renamed)
+        return asked.intersection(catalog.permissions) or None
 
     async def _write_for_stranger(
         self, work: Callable[[sa.Connection], _T], most_waiting: int = MOST_STRANGERS_WAITING

@@ -1,12 +1,9 @@
 """`rolegate apply`."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.text import Text
 
 from rolegate.cli.reports.problems import exit_invalid
 from rolegate.cli.shared.admin import acting
@@ -20,23 +17,39 @@ from rolegate.cli.shared.options import (
     flag,
 )
 from rolegate.cli.shared.output import agreed, errors, out, print_json, print_problems, working
-from rolegate.formats.catalog_file import CATALOG
-from rolegate.formats.rule_file import FILES, write_rule
 from rolegate.model.names import printable
 from rolegate.model.problems import errors_in
-from rolegate.model.rules import Rule, model_of
 
 if TYPE_CHECKING:
+    from rolegate.analysis.credential_diff import CredentialDiff
     from rolegate.analysis.diff import Diff
-    from rolegate.store.sql.stored_policy import Plan
+    from rolegate.store.sql.plan import Plan
 
-_MOST_LINES = 100
+SharedOnly = Annotated[
+    bool, flag("--shared-only", 'Take the catalog and the "*" roles, and no workspace\'s lines.')
+]
+RenameClashes = Annotated[
+    bool,
+    flag("--rename-clashes", "With --shared-only, rename roles that clash with a new shared one."),
+]
+# ROLEGATE_FORCE lets `export` overwrite files, and whoever set it for that does not mean this.
+Force = Annotated[
+    bool,
+    typer.Option(
+        "--force",
+        help="Apply even if it undoes later changes, or breaks workspaces' lines.",
+        envvar="ROLEGATE_APPLY_FORCE",
+    ),
+]
 
 
 def apply(
     policies: Annotated[Path, flag("--policies", "The policy folder to load.", metavar="DIR")],
     database: Database = None,
     state: State = DEFAULT_STATE,
+    shared_only: SharedOnly = False,
+    rename_clashes: RenameClashes = False,
+    force: Force = False,
     yes: Annotated[bool, flag("--yes", "Do not ask.")] = False,
     everything: Everything = False,
     json: Json = False,
@@ -46,52 +59,64 @@ def apply(
     What `rolegate disable` has switched off stays off.
     Exits 1 if the folder is invalid, or if there were changes and they were not made.
     """
-    from rolegate.analysis.diff import compare
-    from rolegate.cli.reports.diff_report import as_json
+    from rolegate.cli.reports import apply_report
     from rolegate.store.files.folder import read_folder
     from rolegate.store.sql.stored_policy import plan_apply
 
     url = database_url(database, state)
     with working("Reading the policy"):
         folder = read_folder(policies)
-    if errors_in(folder.problems):
-        raise exit_invalid(folder.problems, json)
-    print_problems(folder.problems, err=True)
+    problems = folder.shared_problems() if shared_only else folder.problems
+    if errors_in(problems):
+        raise exit_invalid(problems, json)
+    print_problems(problems, err=True)
     with working("Comparing with the database"):
-        plan = plan_apply(url, folder)
-        found = compare(plan.before.in_force() if plan.before else None, plan.after)
+        plan = plan_apply(url, folder, shared_only=shared_only)
+        effects = _effects(plan)
     for name, reason in plan.kept_disabled.items():
         words = f"{name} stays disabled until `rolegate enable`: {reason}"
         errors.print(printable(words, 3000), style="yellow")
 
+    # A whole folder holds the workspaces' lines itself, so its author may mean the two to merge.
+    clashing = bool(plan.clashes) and not (rename_clashes if shared_only else force)
     if plan.empty and not json:
         out.print("The database already holds this policy.")
-    elif not plan.empty and not (json and yes):
-        (errors if json else out).print(_plan_text(plan, found, everything))
+    elif not (plan.empty or clashing or (json and yes)):
+        (errors if json else out).print(apply_report.as_text(plan, *effects, everything))
+    if workspaces := plan.removed_workspaces():
+        errors.print(apply_report.removal_warning(workspaces))
+    if clashing:
+        errors.print(apply_report.clashes_text(plan, everything))
+    if plan.objections:
+        errors.print(apply_report.objections_text(plan, everything))
+
     revision = None
-    if not plan.empty and (yes or agreed(f"Apply these changes to {_named(url)}?")):
+    if clashing or (plan.objections and not force):
+        forceable = not (clashing and shared_only)
+        words = "Nothing was applied." + " --force applies it all the same." * forceable
+        errors.print(words, style="bold red")
+    elif not plan.empty and (yes or agreed(f"Apply these changes to {_named(url)}?")):
         with working("Applying"):
             revision = plan.commit(acting(""))
     if json:
-        print_json(
-            {
-                "valid": True,
-                "applied": revision is not None,
-                "revision": revision,
-                "added": _lines(plan.added),
-                "removed": _lines(plan.removed),
-                "invalid_rows": [asdict(problem) for problem in plan.junk],
-                "catalog_changed": plan.catalog_changed,
-                "kept_disabled": [
-                    name._asdict() | {"reason": reason}
-                    for name, reason in plan.kept_disabled.items()
-                ],
-                "diff": as_json(found),
-            }
-        )
+        outcome = {"valid": True, "applied": revision is not None, "revision": revision}
+        print_json(outcome | apply_report.as_json(plan, *effects))
     elif revision is not None:
         out.print(f"Applied as revision {revision} of {_named(url)}", style="green")
     raise typer.Exit(0 if plan.empty or revision is not None else 1)
+
+
+def _effects(plan: "Plan") -> tuple["Diff", "CredentialDiff"]:
+    from rolegate.analysis.credential_diff import CredentialDiff, compare_credentials
+    from rolegate.analysis.diff import compare
+    from rolegate.store.sql.stored_policy import read_credentials
+
+    before = plan.before.in_force() if plan.before else None
+    found = compare(before, plan.after)
+    if before is None or plan.empty:
+        return found, CredentialDiff()
+    credentials, renames = read_credentials(plan.url), plan.release.scope_renames
+    return found, compare_credentials(before, plan.after, found, credentials, renames)
 
 
 def _named(url: str) -> str:
@@ -100,28 +125,3 @@ def _named(url: str) -> str:
 
     with database.Database(url) as opened:
         return printable(opened.name, 2000)
-
-
-def _lines(rules: Sequence[Rule]) -> list[dict[str, str]]:
-    return [{"file": FILES[model_of(rule)], "text": write_rule(rule)} for rule in rules]
-
-
-def _plan_text(plan: "Plan", found: "Diff", everything: bool) -> Text:
-    from rolegate.cli.reports.diff_report import as_text
-
-    text = Text()
-    most = None if everything else _MOST_LINES
-    for title, sign, colour, lines in (
-        ("Rules to add", "+", "green", [write_rule(rule) for rule in plan.added]),
-        ("Rules to remove", "-", "red", [write_rule(rule) for rule in plan.removed]),
-        ("Invalid rows to delete", "-", "red", [f"{p.text}  ({p})" for p in plan.junk]),
-    ):
-        if lines:
-            text.append(f"{title} ({len(lines):,})\n", "bold")
-            text.append("".join(f"  {sign} {printable(t, 2000)}\n" for t in lines[:most]), colour)
-            if hidden := len(lines) - len(lines[:most]):
-                text.append(f"  and {hidden:,} more, which --all shows\n")
-            text.append("\n")
-    if plan.catalog_changed:
-        text.append(f"{CATALOG} will be {'replaced' if plan.before else 'stored'}.\n\n", "bold")
-    return text.append(as_text(found, everything))

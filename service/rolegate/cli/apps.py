@@ -17,6 +17,7 @@ from rolegate.cli.shared.credentials import (
 )
 from rolegate.cli.shared.options import Json, flag
 from rolegate.cli.shared.questions import Scopes
+from rolegate.cli.shared.scope_warnings import warn_of_scopes
 from rolegate.server.tokens import Level
 from rolegate.v1 import account_pb2 as pb
 
@@ -72,6 +73,7 @@ def approve_app(
         connection, "ApproveApp", actor, **fields, **restriction_fields(scope, address, expires_in)
     )
     print_outcome(approved, json, "Approved.")
+    warn_of_scopes(connection, scope, user, workspaces=workspace)
 
 
 @apps.command("token")
@@ -92,6 +94,7 @@ def issue_token(
         json,
         "Issued.",
     )
+    warn_of_scopes(connection, scope, user, app=app)
 
 
 @apps.command("revoke")

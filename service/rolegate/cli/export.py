@@ -16,6 +16,7 @@ from rolegate.cli.shared.options import (
 )
 from rolegate.cli.shared.output import errors, out, print_json, print_problems, working
 from rolegate.formats.catalog_file import CATALOG
+from rolegate.formats.export_file import EXPORTED, write_exported
 from rolegate.formats.rule_file import FILES, write_rules
 from rolegate.formats.switches import without_notes
 from rolegate.model.names import printable
@@ -33,6 +34,7 @@ def export(
     """Write a database's policy as a folder. Exits 1 if the database holds invalid rows."""
     from rolegate.cli.shared.sources import read_database
     from rolegate.store.files.writer import write_folder
+    from rolegate.store.sql.exports import exported_at
 
     stored = read_database(database_url(database, state))
     invalid = errors_in(stored.problems)
@@ -43,6 +45,8 @@ def export(
         # Most policies have no objects. An earlier export's file must not keep its grants.
         if not (texts[FILES["objects"]] or (folder / FILES["objects"]).exists()):
             del texts[FILES["objects"]]
+        # Last, so that a crash cannot leave older rules with a newer revision.
+        texts[EXPORTED] = write_exported(exported_at(stored.revision, stored.stamp))
         write_folder(folder, texts, overwrite=force, otherwise="--force overwrites them")
     if json:
         report = {"files": list(texts), "rules": len(rules), "revision": stored.revision}

@@ -15,6 +15,7 @@ from rolegate.cli.shared.credentials import (
 )
 from rolegate.cli.shared.options import Json
 from rolegate.cli.shared.questions import Scopes
+from rolegate.cli.shared.scope_warnings import warn_of_scopes
 from rolegate.server.tokens import Level
 from rolegate.v1 import account_pb2 as pb
 
@@ -54,6 +55,7 @@ def create_key(
         connection, "CreateApiKey", actor, user=user, workspace=workspace, name=name, **restrictions
     )
     print_secret(made, json, f"Made {made.key.id}.")
+    warn_of_scopes(connection, scope, user, workspaces=[workspace])
 
 
 @keys.command("rotate")

@@ -72,7 +72,8 @@ class RuleFile:
 
         Only the new lines are parsed.
         """
-        if catalog and not catalog.reads_rules_as(self._catalog):
+        last = self._catalog
+        if catalog and not (catalog.reads_rules_as(last) and catalog.renamed == last.renamed):
             anew, rules = RuleFile(self.model, _catalog=catalog).edited(text)
             return anew, [*self.rules(), *rules]
         if text == self.text:
@@ -141,7 +142,10 @@ def _problems(
 
 
 def _respelt(model: Model, cells: list[str], catalog: Catalog) -> list[str]:
-    """Folds the words of the format itself, and patterns. A name is never folded."""
+    """Folds the words of the format itself, and patterns. A name is never folded.
+
+    A renamed permission gets its present name.
+    """
     cells[0] = cells[0].lower() if cells[0] in ("P", "G", "G2") else cells[0]
     if len(cells) < 3:
         return cells
@@ -152,6 +156,8 @@ def _respelt(model: Model, cells: list[str], catalog: Catalog) -> list[str]:
         cells[1] = _prefixed(cells[1])
     if model == "roles":
         cells[2] = cells[2] if cells[0] == "p" else _prefixed(cells[2])
+        if cells[0] == "p" and len(cells) > 3:
+            cells[3] = catalog.renamed.get(cells[3], cells[3])
         return cells
     access = 4 if model == "addresses" else 5
     if len(cells) > access:

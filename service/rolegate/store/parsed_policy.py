@@ -8,9 +8,11 @@ from rolegate.analysis import lint
 from rolegate.decision.compiler import compile_policy
 from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import CATALOG, permissions_only
+from rolegate.formats.export_file import Exported
 from rolegate.formats.lines import shown, split_lines
 from rolegate.formats.rule_file import FILES
 from rolegate.model.catalog import Catalog
+from rolegate.model.names import ANY
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
 from rolegate.model.rules import GroupMembership, Model, PermissionGrant, Rule, line_of, model_of
 from rolegate.store.shipped import enforcers
@@ -29,6 +31,8 @@ class ParsedPolicy:
     problems: list[Problem] = field(default_factory=list)
     sources: Mapping[Model, str] = field(default_factory=lambda: FILES)
     revision: str = ""
+    stamp: str = ""  # of a database's revision
+    exported: Exported | None = None  # if `export` wrote the folder
     _compiled: Policy = field(init=False, repr=False)
 
     def compile(self, compiled: Policy | None = None) -> None:
@@ -49,11 +53,14 @@ class ParsedPolicy:
         if FILES["roles"] not in unread:
             found += lint.granted_to_non_members(self.rules, has_groups)
             self.problems += lint.unreachable(self._compiled, text)
+            self.problems += lint.unshared_owner_role(self._compiled, text)
         if catalog and catalog.groups and unread.isdisjoint(FILES.values()):
             found += lint.empty_groups(self.rules)
         if catalog and catalog.objects and FILES["objects"] not in unread:
             self.problems += lint.no_objects(self.rules, catalog, text)
         lines = cache(lambda name: split_lines(self.texts[name]))
+        if catalog and catalog.renamed and FILES["roles"] in self.texts:
+            found += lint.old_names(self.rules, catalog, lines(FILES["roles"]))
         for problem in found:
             name, number = self.place(problem.rule)
             text = lines(name)[number - 1] if name in self.texts else line_of(problem.rule)
@@ -78,6 +85,12 @@ class ParsedPolicy:
     def valid_rules(self) -> list[Rule]:
         invalid = {problem.rule for problem in self._compiled.all_problems()}
         return [rule for rule in self.rules if rule not in invalid]
+
+    def shared_problems(self) -> list[Problem]:
+        """A folder's, without those of the lines and files that concern single workspaces."""
+        own = {self.place(rule) for rule in self.rules if rule.workspace != ANY}
+        files = FILES["addresses"], FILES["objects"]
+        return [p for p in self.problems if p.source not in files and (p.source, p.line) not in own]
 
     def place(self, rule: Rule) -> tuple[str, int]:
         """The file and line, or the table and row, of one of the rules."""

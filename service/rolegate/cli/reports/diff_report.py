@@ -82,7 +82,8 @@ def _summary(diff: Diff) -> str:
     if diff.ends:
         parts.append(counted(len(diff.ends), "end date changes", "end dates change"))
     read_only = diff.read_only_added or diff.read_only_removed
-    if diff.catalog or diff.kinds or diff.groups is not None or read_only:
+    tables = diff.kinds or diff.admin or diff.renamed
+    if diff.catalog or tables or diff.groups is not None or read_only:
         parts.append("and the catalog changes")
     return ", ".join(parts) + "."
 
@@ -198,6 +199,10 @@ class _Wording:
         for kind, *types in diff.kinds:
             lines = _was_and_now(*(name and f"of type {name}" for name in types))
             yield _Group(f"kind {self._name(kind)}", lines)
+        for what, changes in (("admin", diff.admin), ("renamed", diff.renamed)):
+            for key, *values in changes:
+                lines = _was_and_now(*(value and self._name(value) for value in values))
+                yield _Group(f"{what} {self._name(key)}", lines)
 
     def _catalog(self, change: EntryChange) -> _Group:
         entry, *sides = change
@@ -240,6 +245,8 @@ def as_json(diff: Diff) -> dict[str, object]:
             for change in diff.catalog
         ],
         "kinds": [change._asdict() for change in diff.kinds],
+        "admin": [change._asdict() for change in diff.admin],
+        "renamed": [change._asdict() for change in diff.renamed],
         "groups": None
         if diff.groups is None
         else {"before": not diff.groups, "after": diff.groups},

@@ -100,7 +100,8 @@ class AppsPage:
         roles = await roles_in(self._client, approval.user, approval.workspaces)
         offer = Offer(roles, scopes_of(approval))
         # The second click of two still ticks what went with the workspaces that the first took.
-        left = [p.name for p in offer.all.permissions if p.name in choice.permissions]
+        ticked = offer.by_new_names(choice.permissions)
+        left = [p.name for p in offer.all.permissions if p.name in ticked]
         scopes = offer.scopes(replace(choice, permissions=left))
         if choice.default and choice.default not in choice.workspaces:
             raise BadChoice("no_default")

@@ -69,6 +69,10 @@ class Offer:
         self.limited = ceiling is not None
         self._tools = {t.name: list(t.requires) for me in roles.values() for t in me.tools}
         self.tool_workspaces: dict[str, list[str]] = {}  # where the person may use each tool
+        self._renamed = {
+            old: p.name for me in roles.values() for p in me.permissions for old in p.former_names
+        }
+        ceiling = None if ceiling is None else self.by_new_names(ceiling)
         held: dict[str, Permission] = {}
         for workspace, me in roles.items():
             for listed in me.tools:
@@ -87,6 +91,10 @@ class Offer:
         distinct = reading and not (self.limited and len(reading) == len(held))
         self.read = Bundle(list(reading.values()), self._opened_by(reading)) if distinct else None
 
+    def by_new_names(self, permissions: Iterable[str]) -> set[str]:
+        """A release may have renamed some since the page was shown."""
+        return {self._renamed.get(name, name) for name in permissions}
+
     def scopes(self, choice: Choice) -> list[str] | None:
         """The permissions chosen, of those held where they were chosen. None for "all"."""
         if not choice.workspaces:
@@ -100,7 +108,7 @@ class Offer:
         if choice.access == "read":
             wanted = {p.name for p in self.all.permissions if p.read_only}
         elif choice.access == "some":
-            wanted = set(choice.permissions)
+            wanted = self.by_new_names(choice.permissions)
         else:
             raise BadChoice("not_offered")
         if not wanted <= {p.name for p in self.all.permissions}:
@@ -118,6 +126,7 @@ class Offer:
         return "all" if self.limited and given and given == here else "some"
 
     def held(self, workspaces: Collection[str], among: Collection[str]) -> list[str]:
+        among = self.by_new_names(among)
         if found := [p.name for p in self._held_in(workspaces) if p.name in among]:
             return found
         raise BadChoice("no_permission")

@@ -1,5 +1,6 @@
 """Reads a policy folder, with everything that is wrong in it."""
 
+import os
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from rolegate.analysis.lint import as_in_a_folder, no_addresses
 from rolegate.decision.compiler import compile_policy, recompile
 from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import CATALOG, read_catalog
+from rolegate.formats.export_file import EXPORTED, read_exported
 from rolegate.formats.lines import shown, split_lines
 from rolegate.formats.rule_file import FILES, RuleFile
 from rolegate.model import limits
@@ -37,7 +39,13 @@ def files_read_under(catalog: Catalog | None) -> tuple[str, ...]:
 
 def read_folder(path: Path) -> ParsedPolicy:
     """Raises Error only if there is no such folder."""
-    return parse_folder(*read_texts(path))
+    parsed = parse_folder(*read_texts(path))
+    try:  # a running service has no use for this file
+        if os.path.lexists(path / EXPORTED):
+            parsed.exported = read_exported(read_text(path / EXPORTED))
+    except InvalidPolicy as error:
+        parsed.problems[:0] = error.problems
+    return parsed
 
 
 def read_texts(path: Path) -> tuple[dict[str, str], list[Problem]]:

@@ -9,7 +9,7 @@ Writes hold the lock on credentials.
 import json
 import secrets
 from base64 import urlsafe_b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from hashlib import sha256
@@ -18,7 +18,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from rolegate.model.errors import NotFound
-from rolegate.store.credentials import apps
+from rolegate.store.credentials import apps, renames
 from rolegate.store.credentials.restrictions import Restrictions
 from rolegate.store.credentials.secret import derived_secret, digest, new_secret
 from rolegate.store.oauth import oauth_clients
@@ -71,8 +71,10 @@ class CodeExchange:
             raise NotFound("redirect_uri is not the one to which the code was sent")
         return _for_resource(grant, self.resource)
 
-    def spend(self, connection: sa.Connection, author: Author) -> Tokens | Replay:
-        grant = self.check(connection)
+    def spend(
+        self, connection: sa.Connection, author: Author, renamed: Mapping[str, str]
+    ) -> Tokens | Replay:
+        grant = _up_to_date(connection, self.check(connection), renamed)
         if grant.code_spent:
             return _replayed(connection, author, grant, "its code was used twice")
         refreshes = oauth_clients.get(connection, self.client.id).refreshes
@@ -99,8 +101,10 @@ class RefreshExchange:
             raise NotFound("the refresh token is unknown, expired or revoked")
         return _for_resource(grant, self.resource)
 
-    def spend(self, connection: sa.Connection, author: Author) -> Tokens | Replay:
-        grant = self.check(connection)
+    def spend(
+        self, connection: sa.Connection, author: Author, renamed: Mapping[str, str]
+    ) -> Tokens | Replay:
+        grant = _up_to_date(connection, self.check(connection), renamed)
         if digest(self.token) == grant.refresh_hash:
             salt = secrets.token_hex(32)
             successor = self._successor(salt)
@@ -111,7 +115,8 @@ class RefreshExchange:
             if digest(successor) != grant.refresh_hash or now() > grant.use_time + REFRESH_GRACE:
                 return _replayed(connection, author, grant, "a refresh token was used twice")
         # No history: nothing that the app may do has changed, and it happens every hour.
-        return _issue(connection, grant, successor, self.scopes)
+        asked = renames.up_to_date(Restrictions(self.scopes), renamed)
+        return _issue(connection, grant, successor, asked.scopes)
 
     def _successor(self, salt: str) -> str:
         return derived_secret(f"{_chain(self.token)}.", self.token, salt)
@@ -124,6 +129,7 @@ def consent(
     user: str,
     workspaces: Sequence[str],
     scopes: frozenset[str] | None,
+    renamed: Mapping[str, str],
 ) -> str:
     """Records the approval, and returns the code."""
     chosen = user, list(workspaces), None if scopes is None else sorted(scopes)
@@ -137,8 +143,10 @@ def consent(
             raise NotFound("what was approved has ended")
         return _start(connection, asked, first.approval_id, first)[1]
 
-    restrictions = Restrictions(scopes).within(
-        Restrictions(None if asked.scopes is None else frozenset(asked.scopes))
+    renames.rewrite_app(connection, renamed, user, client.id)
+    ceiling = Restrictions(None if asked.scopes is None else frozenset(asked.scopes))
+    restrictions = renames.up_to_date(Restrictions(scopes), renamed).within(
+        renames.up_to_date(ceiling, renamed)
     )
     # Consent does not ask about addresses or expiry, so it does not lift them.
     if before := apps.find(connection, user, client.id):
@@ -182,6 +190,16 @@ def end(connection: sa.Connection, author: Author, grant: OAuthGrant, why: str) 
     removed = history.in_each(grant.workspaces, f"OAuth tokens for app {grant.app}: {why}")
     history.record(connection, author, grant.user_id, removed=removed)
     return True
+
+
+def _up_to_date(
+    connection: sa.Connection, grant: OAuthGrant, renamed: Mapping[str, str]
+) -> OAuthGrant:
+    """The grant, once it and its approval call each permission by its present name."""
+    renames.rewrite_app(connection, renamed, grant.user_id, grant.app)
+    if renamed.keys().isdisjoint(grant.scopes or ()):
+        return grant
+    return _find(connection, grant.app, grants.c.id == grant.id) or grant
 
 
 def _replayed(connection: sa.Connection, author: Author, grant: OAuthGrant, why: str) -> Replay:

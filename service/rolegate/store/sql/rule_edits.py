@@ -7,6 +7,7 @@ from functools import partial
 
 import sqlalchemy as sa
 
+from rolegate.analysis.release import has_ended, with_new_permission
 from rolegate.formats import switches
 from rolegate.model.addresses import Access
 from rolegate.model.catalog import EntryName
@@ -21,6 +22,7 @@ from rolegate.model.rules import (
     PermissionGrant,
     Rule,
     grant_of,
+    line_of,
     storable_pattern,
 )
 from rolegate.model.selection import ROLE_LINES, Selection, user_of
@@ -77,12 +79,30 @@ def definition(
 
 
 def create_role(connection: sa.Connection, workspace: str, role: str, new: set[Rule]) -> Edit:
-    old = _lines_of(connection, workspace, role)
+    old, new = _lines_of(connection, workspace, role), _by_new_names(connection, new)
     # A second definition would add its permissions to those who hold the first.
     if old and old.keys() != new:
         where = min(rule.workspace for rule in old)
         raise AlreadyExists(f"role {quoted(role)} is already defined for {quoted(where)}")
+    if workspace == ANY and not old:
+        _require_unused(connection, role)
     return Edit(old, new)
+
+
+def _require_unused(connection: sa.Connection, role: str) -> None:
+    """Rows that name a role which does not exist would start to count in every workspace."""
+    for rule in read_rules(connection, _HELD == ROLE_PREFIX + role, models=["roles"]):
+        if rule.workspace != ANY and not has_ended(rule, now()):
+            raise FailedPrecondition(
+                f"role {quoted(role)} would put into effect a row that gives nothing now: "
+                f"{line_of(rule)}; delete such rows first, or use another name"
+            )
+
+
+def _by_new_names(connection: sa.Connection, lines: set[Rule]) -> set[Rule]:
+    """The request may come from a page that was loaded before a release."""
+    renamed = stored_catalog(connection).renamed
+    return {with_new_permission(rule, renamed) for rule in lines}
 
 
 def update_role(
@@ -97,7 +117,8 @@ def update_role(
             f'role {quoted(role)} is defined for "*", and one workspace can only add to it: '
             "set in_addition (--in-addition), or create a narrower role"
         )
-    return Edit({rule: row for rule, row in lines.items() if rule.workspace == workspace}, new)
+    own = {rule: row for rule, row in lines.items() if rule.workspace == workspace}
+    return Edit(own, _by_new_names(connection, new))
 
 
 def delete_role(connection: sa.Connection, workspace: str, role: str, heir: str) -> Edit:

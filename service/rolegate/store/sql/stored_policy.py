@@ -1,27 +1,30 @@
-"""The database's policy as a whole: read like a folder, or replaced by one."""
+"""The database's policy as a whole: read like a folder, or compared with one."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 import sqlalchemy as sa
 
+from rolegate.analysis.release import Objection, Release
 from rolegate.decision.compiler import recompile
-from rolegate.decision.policy import Policy
 from rolegate.formats import switches
 from rolegate.formats.catalog_file import CATALOG, read_catalog
-from rolegate.model.catalog import EntryName
-from rolegate.model.errors import Conflict, Error
+from rolegate.model.callers import Credential
+from rolegate.model.catalog import KINDS, Catalog
+from rolegate.model.errors import Error
+from rolegate.model.names import ANY
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
-from rolegate.model.rules import Rule
-from rolegate.model.selection import Selection
+from rolegate.model.rules import Definition, Rule
+from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.store import migrations
+from rolegate.store.credentials.everyones import live_credentials
 from rolegate.store.parsed_policy import ParsedPolicy
-from rolegate.store.sql import history, locks, revisions, rule_tables
+from rolegate.store.shipped import enforcers
+from rolegate.store.sql import exports, locks, revisions, rule_tables
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.history import Author
-from rolegate.store.sql.locks import Lock
+from rolegate.store.sql.plan import Plan
 from rolegate.store.sql.rule_tables import TABLES
-from rolegate.store.sql.schema import RULES, catalogs
-from rolegate.store.sql.triggers import mend_triggers
+
+_Junk = list[tuple[str, Problem]]  # the rows that spell no rule, each with its workspace
 
 
 def read_stored(url: str) -> ParsedPolicy:
@@ -35,87 +38,99 @@ def read_stored(url: str) -> ParsedPolicy:
     return stored
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
-    """What applying a folder would do."""
-
-    url: str
-    stored: ParsedPolicy
-    after: Policy
-    catalog: str  # the folder's, but for what is `kept_disabled`
-    kept_disabled: dict[EntryName, str]
-    added: list[Rule]
-    removed: list[Rule]
-    junk: list[Problem]  # the rows that spell no rule, which go too
-
-    @property
-    def before(self) -> ParsedPolicy | None:
-        return self.stored if CATALOG in self.stored.texts else None
-
-    @property
-    def catalog_changed(self) -> bool:
-        return self.stored.texts.get(CATALOG) != self.catalog
-
-    @property
-    def empty(self) -> bool:
-        return not (self.added or self.removed or self.junk or self.catalog_changed)
-
-    def commit(self, actor: str) -> str:
-        """One transaction. Raises Conflict if the rules have changed since the plan."""
-        with Database(self.url) as database:
-            database.migrate()
-            with database.writing(Lock.RULES) as connection:
-                if not self._still_holds(connection):
-                    raise Conflict("the database changed meanwhile, so nothing was applied")
-                mend_triggers(connection)
-                before = revisions.newest(connection)
-                if not self.empty:
-                    self._write(connection, Author("Apply", "cli", actor))
-                return revisions.settle(connection, before)
-
-    def _still_holds(self, connection: sa.Connection) -> bool:
-        if self.stored.revision:
-            return str(revisions.newest(connection)) == self.stored.revision
-        tables = (catalogs, *RULES.values())  # there were none when the plan was made
-        return not any(connection.execute(table.select().limit(1)).first() for table in tables)
-
-    def _write(self, connection: sa.Connection, author: Author) -> None:
-        rule_tables.delete_junk(connection, self.junk)
-        rule_tables.delete_rules(
-            connection, {rule: self.stored.rules[rule] for rule in self.removed}
-        )
-        rule_tables.add_rules(connection, self.added)
-        if self.catalog_changed:
-            connection.execute(catalogs.delete())
-            connection.execute(catalogs.insert().values(id=1, text=self.catalog))
-        locks.take(connection, Lock.CREDENTIALS)
-        texts = self.stored.texts.get(CATALOG), self.catalog
-        history.record_apply(connection, author, self.added, self.removed, self.junk, texts)
+def read_credentials(url: str) -> set[Credential]:
+    with Database(url) as database, database.reading() as connection:
+        return live_credentials(connection)
 
 
-def plan_apply(url: str, folder: ParsedPolicy) -> Plan:
+def plan_apply(url: str, folder: ParsedPolicy, *, shared_only: bool = False) -> Plan:
     """Changes nothing. Raises InvalidPolicy if the folder has errors."""
-    if errors_in(folder.problems):
-        raise InvalidPolicy(folder.problems)
+    if errors_in(problems := folder.shared_problems() if shared_only else folder.problems):
+        raise InvalidPolicy(problems)
     with Database(url) as database:
         absent = database.is_sqlite and not database.file.exists()
         stored, junk = (ParsedPolicy(), []) if absent else _read(database)
-    wanted = dict.fromkeys(folder.valid_rules())
-    added = [rule for rule in wanted if rule not in stored.rules]
-    removed = [rule for rule in stored.rules if rule not in wanted]
+        since = None
+        if folder.exported and (stored.texts or stored.rules):
+            with database.reading() as connection:
+                since = exports.since(connection, folder.exported, shared_only)
+
     # Or a routine apply would switch a tool back on in the middle of an incident.
     kept = switches.noted(stored.texts.get(CATALOG, ""))
-    catalog = switches.without_notes(folder.texts[CATALOG])
+    text = switches.without_notes(folder.texts[CATALOG])
     for name, reason in kept.items():
-        catalog = switches.switched(catalog, name, reason)
-    after = folder.policy()
-    if kept:
-        after = recompile(after, Selection(), (), after.revision, read_catalog(catalog))
-    return Plan(url, stored, after, catalog, kept, added, removed, junk)
+        text = switches.switched(text, name, reason)
+    catalog = read_catalog(text)
+    shared, own = _split(folder.valid_rules())
+    old_shared, old_own = _split(list(stored.rules))
+    old_catalog = stored.catalog or _stand_in(catalog)
+    release = Release(old_catalog, old_shared, catalog, shared, enforcers())
+
+    wanted, had = (shared, old_shared) if shared_only else (shared | own, stored.rules)
+    added = [rule for rule in (shared if shared_only else folder.rules) if rule in wanted]
+    added = [rule for rule in added if rule not in had]
+    removed = [rule for rule in had if rule not in wanted]
+    objections = list(release.reused_names())
+    if since:
+        objections += since.objections(added, removed)
+        if text != stored.texts.get(CATALOG):
+            objections += _undone_in_catalog(since, old_catalog, catalog)
+
+    if shared_only:
+        carried = release.carry_over(old_own, stored.in_force() if stored.catalog else None)
+        added, removed = added + carried.added, removed + carried.removed
+        after, clashes = carried.after, carried.clashes
+        objections += carried.objections
+    else:
+        after = folder.policy()
+        after = recompile(after, Selection(), (), after.revision, catalog) if kept else after
+        theirs = {(r.workspace, r.role) for r in old_own if isinstance(r, Definition)}
+        clashes = [c for c in release.clashes(own) if (c.workspace, c.role) in theirs]
+    return Plan(
+        url=url,
+        stored=stored,
+        revision=stored.revision,
+        stamp=stored.stamp,
+        release=release,
+        shared_only=shared_only,
+        exported=folder.exported,
+        after=after,
+        catalog=text,
+        kept_disabled=kept,
+        added=added,
+        removed={rule: stored.rules[rule] for rule in removed},
+        junk=[row for workspace, row in junk if workspace == ANY or not shared_only],
+        clashes=clashes,
+        objections=objections,
+    )
 
 
-def _read(database: Database) -> tuple[ParsedPolicy, list[Problem]]:
-    stored, junk = ParsedPolicy(sources=TABLES), []
+def _split(rules: list[Rule]) -> tuple[dict[Rule, None], dict[Rule, None]]:
+    """The lines for "*", and the others, in order."""
+    shared = dict.fromkeys(rule for rule in rules if rule.workspace == ANY)
+    return shared, dict.fromkeys(rule for rule in rules if rule.workspace != ANY)
+
+
+def _stand_in(catalog: Catalog) -> Catalog:
+    """For a stored catalog that is missing or invalid: the new one, before its renames."""
+    permissions = {**catalog.permissions, **dict.fromkeys(catalog.renamed, "")}
+    return replace(catalog, permissions=permissions, renamed={})
+
+
+def _undone_in_catalog(since: exports.Since, old: Catalog, new: Catalog) -> list[Objection]:
+    disables = any(
+        entry.disabled and name in old.section(kind) and not old.section(kind)[name].disabled
+        for kind in KINDS
+        for name, entry in new.section(kind).items()
+    )
+    also = since.enabled if disables else 0
+    why = since.changed(ANY, ROLE_LINES, "it or a shared role", also)
+    return [Objection("undone", ANY, CATALOG, f"to be replaced; {why}")] if why else []
+
+
+def _read(database: Database) -> tuple[ParsedPolicy, _Junk]:
+    stored = ParsedPolicy(sources=TABLES)
+    junk: _Junk = []
     with database.reading() as connection:
         if migrations.version(connection) is None:
             return stored, []
@@ -123,14 +138,15 @@ def _read(database: Database) -> tuple[ParsedPolicy, list[Problem]]:
         models = [model for model in TABLES if sa.inspect(connection).has_table(TABLES[model])]
     with database.reading() as connection:
         locks.pin_rule_tables(connection, models)
-        stored.revision = str(revisions.newest(connection))
+        revision = revisions.newest(connection)
+        stored.revision, stored.stamp = str(revision), exports.stamp_of(connection, revision) or ""
         text = rule_tables.catalog_text(connection)
-        for _, _, number, rule in rule_tables.read_rows(connection, models=models):
+        for workspace, _, number, rule in rule_tables.read_rows(connection, models=models):
             if isinstance(rule, Problem):
-                junk.append(rule)
+                junk.append((workspace, rule))
             else:
                 stored.rules[rule] = number
-    stored.problems += junk
+    stored.problems += (row for _, row in junk)
     try:
         if text is not None:
             stored.texts[CATALOG] = text

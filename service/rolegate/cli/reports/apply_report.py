@@ -1,0 +1,136 @@
+"""What `apply` will do, and why it stops, as text and as JSON."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+
+from rich.text import Text
+
+from rolegate.analysis.credential_diff import CredentialDiff, Named
+from rolegate.analysis.diff import Diff
+from rolegate.analysis.release import Harm
+from rolegate.cli.reports import diff_report
+from rolegate.formats.catalog_file import CATALOG
+from rolegate.formats.rule_file import FILES, write_rule
+from rolegate.model.names import printable, quoted
+from rolegate.model.rules import Rule, model_of
+from rolegate.model.wording import counted, some_of
+from rolegate.store.sql.plan import Plan
+
+_MOST_LINES = 100
+_MOST_NAMES = 5
+_HARMS: dict[Harm, tuple[str, str]] = {
+    "undone": (
+        "Changes since the export that this may undo",
+        "Export again, and make your edits there.",
+    ),
+    "broken": (
+        "Workspaces' lines that this would break",
+        "Keep what they need, list a permission under [renamed], or change these lines first.",
+    ),
+    "revived": (
+        "Workspaces' idle lines that this would put into effect",
+        "Delete these rows first, or use another name.",
+    ),
+    "reinterpreted": (
+        "Workspaces' lines that would mean something else",
+        "Change these lines first.",
+    ),
+    "reused": ("Old permission names that would mean something else", ""),
+}
+
+
+def as_text(plan: Plan, found: Diff, credentials: CredentialDiff, everything: bool) -> Text:
+    renames = [
+        f"{c.role} becomes {c.new_name} in {c.workspace}" for c in plan.clashes if plan.shared_only
+    ]
+    text = Text()
+    for title, sign, colour, lines in (
+        ("Rules to add", "+ ", "green", [write_rule(rule) for rule in plan.added]),
+        ("Rules to remove", "- ", "red", [write_rule(rule) for rule in plan.removed]),
+        ("Invalid rows to delete", "- ", "red", [f"{p.text}  ({p})" for p in plan.junk]),
+        ("Workspaces' roles to rename", "", "yellow", renames),
+    ):
+        if lines:
+            text.append(_section(title, [sign + line for line in lines], colour, everything))
+            text.append("\n")
+    if plan.catalog_changed:
+        text.append(f"{CATALOG} will be {'replaced' if plan.before else 'stored'}.\n\n", "bold")
+    text.append(diff_report.as_text(found, everything))
+    for verb, some in (("gain", credentials.gaining), ("lose", credentials.losing)):
+        if some:
+            words = [f"{kind} {name} of {user}" for kind, user, name in sorted(some)]
+            named = some_of([printable(w, 600) for w in words], None if everything else _MOST_NAMES)
+            text.append(f"\n{_counted(some)} {verb} access: ", "bold").append(named)
+    return text
+
+
+def _counted(credentials: set[Named]) -> str:
+    keys = sum(credential.kind == "key" for credential in credentials)
+    return f"{counted(keys, 'key')} and {counted(len(credentials) - keys, 'app')}"
+
+
+def removal_warning(workspaces: Sequence[str]) -> Text:
+    named = some_of([*map(quoted, workspaces)], _MOST_NAMES)
+    return Text(
+        f"This removes {counted(len(workspaces), 'whole workspace')}: {named}.\n"
+        "--shared-only applies the catalog and the shared roles, and keeps every workspace.",
+        "bold red",
+    )
+
+
+def clashes_text(plan: Plan, everything: bool) -> Text:
+    lines = [
+        f"{quoted(c.role)} of {quoted(c.workspace)} clashes with the shared {quoted(c.shared_role)}"
+        for c in plan.clashes
+    ]
+    advice = (
+        "Give the shared role another name, or pass --rename-clashes to rename the workspaces'."
+        if plan.shared_only
+        else "Rename one of the two in the folder, or release with --shared-only --rename-clashes."
+    )
+    title = "Workspaces' roles with the name of a new shared role"
+    return _section(title, lines, "red", everything).append(advice)
+
+
+def objections_text(plan: Plan, everything: bool) -> Text:
+    sections = []
+    for kind, (title, advice) in _HARMS.items():
+        if lines := [f"{o.text}  ({o.reason})" for o in plan.objections if o.kind == kind]:
+            sections.append(_section(title, lines, "red", everything).append(advice))
+    return Text("\n\n").join(sections)
+
+
+def _section(title: str, lines: Sequence[str], colour: str, everything: bool) -> Text:
+    shown = lines if everything else lines[:_MOST_LINES]
+    text = Text().append(f"{title} ({len(lines):,})\n", "bold")
+    text.append("".join(f"  {printable(line, 2000)}\n" for line in shown), colour)
+    if hidden := len(lines) - len(shown):
+        text.append(f"  and {hidden:,} more, which --all shows\n")
+    return text
+
+
+def as_json(plan: Plan, found: Diff, credentials: CredentialDiff) -> dict[str, object]:
+    return {
+        "added": _lines(plan.added),
+        "removed": _lines(plan.removed),
+        "invalid_rows": [asdict(problem) for problem in plan.junk],
+        "catalog_changed": plan.catalog_changed,
+        "kept_disabled": [
+            name._asdict() | {"reason": reason} for name, reason in plan.kept_disabled.items()
+        ],
+        "removed_workspaces": plan.removed_workspaces(),
+        "clashes": [clash._asdict() for clash in plan.clashes],
+        "objections": [objection._asdict() for objection in plan.objections],
+        "credentials": {
+            f"{kind}s": {
+                "gain": sum(named.kind == kind for named in credentials.gaining),
+                "lose": sum(named.kind == kind for named in credentials.losing),
+            }
+            for kind in ("key", "app")
+        },
+        "diff": diff_report.as_json(found),
+    }
+
+
+def _lines(rules: Iterable[Rule]) -> list[dict[str, str]]:
+    return [{"file": FILES[model_of(rule)], "text": write_rule(rule)} for rule in rules]

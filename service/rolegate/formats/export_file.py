@@ -1,0 +1,41 @@
+"""Reads and writes exported.toml, in which an export remembers where it came from.
+
+It is a file of its own, so that it outlasts any edit or replacement of the others, and so that a
+release which does not know it passes over it.
+"""
+
+import re
+from typing import NamedTuple
+
+from rolegate.formats.toml_file import TomlFile
+
+EXPORTED = "exported.toml"
+
+_FIX = "restore the file or export again; without the file, `apply` may undo later changes"
+
+
+class Exported(NamedTuple):
+    revision: int
+    stamp: str  # tells the revision from one with the same number in another database
+
+
+def write_exported(exported: Exported) -> str:
+    return (
+        "# Written by `rolegate export`. Keep it with the other files: by it, `rolegate apply`\n"
+        "# refuses to undo a change that was made in the database since.\n"
+        f'revision = {exported.revision}\nstamp = "{exported.stamp}"\n'
+    )
+
+
+def read_exported(text: str) -> Exported:
+    """Raises InvalidPolicy."""
+    file = TomlFile(EXPORTED, text)
+    document = file.parse()
+    file.known_keys((), document, Exported._fields)
+    revision, stamp = document.get("revision"), document.get("stamp")
+    if type(revision) is not int or not 0 <= revision < 2**63:
+        file.report(("revision",), "revision is missing, or is not a revision's number", _FIX)
+    if not isinstance(stamp, str) or not re.fullmatch("[0-9a-f]{16}", stamp):
+        file.report(("stamp",), "stamp is missing, or is not as `export` wrote it", _FIX)
+    file.finish()
+    return Exported(document["revision"], document["stamp"])

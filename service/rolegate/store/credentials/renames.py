@@ -1,0 +1,59 @@
+"""Rewrites stored scopes after a permission was renamed. It runs under the lock on credentials."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from rolegate.model.catalog import by_new_names
+from rolegate.store.credentials.restrictions import Restrictions
+from rolegate.store.sql.schema import api_keys, app_tokens, approvals, authorizations, grants
+
+_CHUNK = 5000
+
+
+def rewrite_all(connection: sa.Connection, renamed: Mapping[str, str]) -> None:
+    for table in (api_keys, approvals, app_tokens, grants, authorizations):
+        _rewrite(connection, table, renamed)
+
+
+def rewrite_app(connection: sa.Connection, renamed: Mapping[str, str], user: str, app: str) -> None:
+    """An approval and all that descends from it, before any of these is intersected with another.
+
+    With rules in files there is no `apply`, so this is when their names catch up.
+    """
+    own = approvals.c.user_id == user, approvals.c.app == app
+    _rewrite(connection, approvals, renamed, *own)
+    for table in (app_tokens, grants):
+        approval = sa.select(approvals.c.id).where(*own)
+        _rewrite(connection, table, renamed, table.c.approval_id.in_(approval))
+
+
+def up_to_date(asked: Restrictions, renamed: Mapping[str, str]) -> Restrictions:
+    if asked.scopes is None:
+        return asked
+    return replace(asked, scopes=by_new_names(asked.scopes, renamed))
+
+
+def _rewrite(
+    connection: sa.Connection,
+    table: sa.Table,
+    renamed: Mapping[str, str],
+    *where: sa.ColumnElement[bool],
+) -> None:
+    if not renamed:
+        return
+    (key,), text = table.primary_key, sa.cast(table.c.scopes, sa.Text)
+    # With many names, reading every row is quicker than a test for each.
+    named = [text.contains(json.dumps(old), autoescape=True) for old in renamed]
+    likely = sa.or_(*named) if len(named) <= 50 else table.c.scopes.is_not(None)
+    rows: defaultdict[frozenset[str], list[str]] = defaultdict(list)
+    for row, scopes in connection.execute(sa.select(key, table.c.scopes).where(likely, *where)):
+        if not renamed.keys().isdisjoint(scopes):
+            rows[by_new_names(scopes, renamed)].append(row)
+    for scopes, keys in rows.items():
+        for start in range(0, len(keys), _CHUNK):
+            some = key.in_(keys[start : start + _CHUNK])
+            connection.execute(table.update().where(some).values(scopes=sorted(scopes)))

@@ -1,0 +1,135 @@
+"""What applying a folder would do, and the transaction that does it."""
+
+from dataclasses import dataclass, replace
+
+import sqlalchemy as sa
+
+from rolegate.analysis.release import Clash, Objection, Release
+from rolegate.decision.policy import Policy
+from rolegate.formats.catalog_file import CATALOG
+from rolegate.formats.export_file import Exported
+from rolegate.model.catalog import EntryName
+from rolegate.model.errors import Conflict
+from rolegate.model.names import ANY, quoted
+from rolegate.model.problems import Problem
+from rolegate.model.rules import Rule
+from rolegate.model.selection import ROLE_LINES
+from rolegate.store.credentials import renames
+from rolegate.store.parsed_policy import ParsedPolicy
+from rolegate.store.sql import exports, history, locks, revisions, rule_tables
+from rolegate.store.sql.database import Database
+from rolegate.store.sql.history import Author
+from rolegate.store.sql.locks import Lock
+from rolegate.store.sql.schema import RULES, catalogs
+from rolegate.store.sql.triggers import mend_triggers
+
+_CHANGED = "the database changed meanwhile, so nothing was applied"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    url: str
+    stored: ParsedPolicy
+    revision: str  # at which `added` and `removed` hold; empty if there are no tables yet
+    stamp: str
+    release: Release
+    shared_only: bool  # if so, the roles that clash get their new names
+    exported: Exported | None
+    after: Policy
+    catalog: str  # the folder's, but for what is `kept_disabled`
+    kept_disabled: dict[EntryName, str]
+    added: list[Rule]
+    removed: dict[Rule, int]  # each with the id of its row
+    junk: list[Problem]  # the rows that spell no rule, which go too
+    clashes: list[Clash]
+    objections: list[Objection]
+
+    @property
+    def before(self) -> ParsedPolicy | None:
+        return self.stored if CATALOG in self.stored.texts else None
+
+    @property
+    def catalog_changed(self) -> bool:
+        return self.stored.texts.get(CATALOG) != self.catalog
+
+    @property
+    def empty(self) -> bool:
+        return not (self.added or self.removed or self.junk or self.catalog_changed)
+
+    def removed_workspaces(self) -> list[str]:
+        if self.shared_only:
+            return []
+        return sorted({rule.workspace for rule in self.removed} - {ANY, *self.after.workspaces})
+
+    def commit(self, actor: str) -> str:
+        """One transaction. Whoever calls it has accepted the clashes and the objections.
+
+        Raises Conflict if something that the plan rests on has changed.
+        """
+        plan = self
+        with Database(self.url) as database:
+            database.migrate()
+            if self.shared_only:  # so that little is left to catch up with under the lock
+                with database.reading() as connection:
+                    locks.pin_rule_tables(connection)
+                    plan = plan._caught_up(connection)
+            with database.writing(Lock.RULES) as connection:
+                return plan._caught_up(connection)._write(connection, Author("Apply", "cli", actor))
+
+    def _caught_up(self, connection: sa.Connection) -> "Plan":
+        """The plan for the database as it is now, at the cost of what has changed."""
+        if not self.revision:
+            tables = (catalogs, *RULES.values())
+            if any(connection.execute(table.select().limit(1)).first() for table in tables):
+                raise Conflict(_CHANGED)
+            return self
+        touched = revisions.touched_since(connection, int(self.revision), self.stamp)
+        if touched is None or ANY in touched or (touched and not self.shared_only):
+            raise Conflict(_CHANGED)
+        if not touched:
+            return self
+
+        clashing = {clash.workspace for clash in self.clashes}
+        for workspace in touched:
+            # A user's lines are judged by the roles alone, but roles bear on everyone's.
+            if workspace in clashing or touched.has_role_lines(workspace):
+                touched[workspace] = None
+            touched.add(workspace, ROLE_LINES)
+        found = rule_tables.read_selected(connection, touched)
+        rows = {rule: number for _, _, number, rule in found if not isinstance(rule, Problem)}
+        again = self.release.carry_over(rows)
+        for clash in set(again.clashes).difference(self.clashes):
+            raise Conflict(
+                f"{_CHANGED}: role {quoted(clash.role)} of {quoted(clash.workspace)} now clashes"
+            )
+        for objection in set(again.objections).difference(self.objections):
+            raise Conflict(f"{_CHANGED}: {objection.text} would now be {objection.kind}")
+        revision = revisions.newest(connection)
+        return replace(
+            self,
+            revision=str(revision),
+            stamp=exports.stamp_of(connection, revision) or "",
+            added=[rule for rule in self.added if not touched.holds(rule)] + again.added,
+            removed={rule: row for rule, row in self.removed.items() if not touched.holds(rule)}
+            | {rule: rows[rule] for rule in again.removed},
+        )
+
+    def _write(self, connection: sa.Connection, author: Author) -> str:
+        mend_triggers(connection)
+        before = revisions.newest(connection)
+        if self.empty:
+            return str(before)
+        rule_tables.delete_junk(connection, self.junk)
+        rule_tables.delete_rules(connection, self.removed)
+        rule_tables.add_rules(connection, self.added)
+        if self.catalog_changed:
+            connection.execute(catalogs.delete())
+            connection.execute(catalogs.insert().values(id=1, text=self.catalog))
+        revision = revisions.settle(connection, before)
+        if self.exported:
+            exports.label(connection, self.exported, before, self.shared_only)
+        locks.take(connection, Lock.CREDENTIALS)
+        renames.rewrite_all(connection, self.release.scope_renames)
+        texts = self.stored.texts.get(CATALOG), self.catalog
+        history.record_apply(connection, author, self.added, list(self.removed), self.junk, texts)
+        return revision

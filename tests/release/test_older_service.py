@@ -3,6 +3,7 @@
 import pytest
 
 from rolegate.client import Caller, Client
+from tests.support.processes import rolegate
 from tests.support.rpc import SUPPORT, fails, verdict
 
 
@@ -29,3 +30,17 @@ async def test_objects_that_the_released_service_cannot_check_are_never_allowed(
                 await client.check(
                     Caller("mina"), "acme", "sendEmail", SUPPORT, resolved_objects=objects
                 )
+
+
+def test_the_released_service_does_nothing_on_anyones_behalf_even_for_the_admin_token(
+    release, released, serve, tmp_path
+):
+    database = f"sqlite:///{tmp_path}/rules.db"
+    apply = ("apply", "--yes", "--policies", release / "policies", "--database", database)
+    assert rolegate(*apply, **released).returncode == 0
+    client = serve("--rules", "database", "--database", database, forked=False, **released).client()
+    vera = client.on_behalf_of(Caller("vera"), "acme")
+    for attempt in (vera.members, lambda: vera.set_member("vera", ["Owner"])):
+        with fails("UNAUTHENTICATED", "upgrade every replica"):
+            attempt()
+    assert verdict(client, "vera") == "missing_permission"

@@ -55,9 +55,22 @@ def test_every_rpc_refuses_a_missing_wrong_or_lesser_token(guarded, method):
     key = call(guarded.client(), "CreateApiKey", user="olga", workspace="acme", name="k").token
     for wrong in (None, "Bearer", "Bearer wrong", f"Basic {ADMIN_TOKEN}", f"Bearer {key}"):
         assert gate(guarded, method, wrong) == "UNAUTHENTICATED"
-    least = NEEDS[method.containing_service.name]
+    least = 1 if method.name == "CreateWorkspace" else NEEDS[method.containing_service.name]
     outcomes = [gate(guarded, method, f"Bearer {token}") for token in TOKENS]
     assert outcomes == ["PERMISSION_DENIED"] * least + ["admitted"] * (3 - least)
+
+
+def test_on_behalf_of_needs_the_account_token_and_its_scheme_gives_no_more(guarded):
+    def members(token):
+        return guarded.client(token).on_behalf_of(Caller("olga"), "acme").members()
+
+    assert members(TOKENS[1]) == members(ADMIN_TOKEN) != []
+    with fails("PERMISSION_DENIED", "ROLEGATE_ACCOUNT_TOKEN"):
+        members(TOKENS[0])
+    with fails("UNAUTHENTICATED", "ROLEGATE_ACCOUNT_TOKEN"):
+        members(None)
+    (status,) = (method for method in METHODS if method.name == "GetStatus")
+    assert gate(guarded, status, f"Delegated {ADMIN_TOKEN}") == "PERMISSION_DENIED"
 
 
 def test_with_no_front_end_token_on_loopback_only_the_policy_service_is_open(shipped):

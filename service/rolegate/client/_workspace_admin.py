@@ -40,15 +40,12 @@ class AsyncWorkspaceAdmin:
         self, user: str, roles: Collection[str] | Mapping[str, datetime | None]
     ) -> bool:
         """Gives exactly these roles. A mapping has the end of each, or None for never."""
-        ends = roles if isinstance(roles, Mapping) else dict.fromkeys(_names(roles))
-        timed = [{"role": role, "expire_time": _aware(end)} for role, end in ends.items() if end]
-        permanent = [role for role, end in ends.items() if end is None]
-        return await self._change(
-            "SetMemberWithExpiry" if timed else "SetMember",
-            user=user,
-            roles=permanent,
-            **({"timed_roles": timed} if timed else {}),
-        )
+        if not isinstance(roles, Mapping):
+            return await self._change("SetMember", user=user, roles=_names(roles))
+        permanent = [role for role, end in roles.items() if end is None]
+        timed = [{"role": r, "expire_time": _aware(roles[r])} for r in roles if r not in permanent]
+        fields = {"user": user, "roles": permanent, "timed_roles": timed}
+        return await self._change("SetMemberWithExpiry", **fields)
 
     async def remove_member(self, user: str) -> bool:
         """Their roles, groups, grants, keys and app access here all end."""
@@ -264,12 +261,13 @@ def access_name(access: str) -> str:
 
 
 def _names(names: Collection[str]) -> list[str]:
-    if isinstance(names, str):
-        raise TypeError(f"give a list of names, such as [{names!r}], and not one string")
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise InvalidRequest('give a list of names, such as ["Viewer"]')
     return list(names)
 
 
 def _aware(time: datetime | None) -> datetime | None:
-    if time is not None and time.tzinfo is None:  # protobuf would take local time for UTC
-        raise InvalidRequest("a time needs its zone, as in datetime.now(UTC)")
+    # Without a zone, protobuf would take local time for UTC.
+    if time is not None and getattr(time, "tzinfo", None) is None:
+        raise InvalidRequest("a time is a datetime with its zone, such as datetime.now(UTC)")
     return time

@@ -1,0 +1,236 @@
+"""Random members, keys and apps make random requests of every kind, on their own behalf.
+
+What anyone holds is read from `decide`, which knows nothing of delegation, at several instants and
+for a permission that only a later release has.
+"""
+
+import random
+from collections import Counter
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from rolegate.client import AdminRefused, RolegateError
+from rolegate.decision.compiler import compile_policy
+from rolegate.decision.decide import decide
+from rolegate.model.callers import Caller, Credential
+from rolegate.model.catalog import Entry
+from rolegate.model.request import ObjectAccess, Request
+from rolegate.model.rules import Definition, Grant, GroupMembership
+from rolegate.store.shipped import enforcers
+from rolegate.store.sql import rule_tables
+from rolegate.store.sql.database import Database
+from rolegate.store.sql.schema import api_keys, approvals, history
+from rolegate.v1 import admin_pb2
+from tests.support import tenants
+from tests.support.rpc import call
+
+METHODS = {
+    method.name: method.input_type.fields_by_name
+    for method in admin_pb2.DESCRIPTOR.services_by_name["AdminService"].methods
+    if "on_behalf_of" in method.input_type.fields_by_name
+}
+READS = [name for name in METHODS if name.startswith(("List", "Get", "Explain", "WhoCan"))]
+CHANGES = [name for name in METHODS if name not in (*READS, "DeleteWorkspace")]
+GIVING = [name for name in CHANGES if not name.startswith(("Revoke", "Remove", "Delete"))]
+
+USERS = ["olga", "adam", "mina", "vera", "bill", "tia", "zoe"]
+GROUPS = ["admins", "ops"]
+SUBJECTS = [*USERS, *(f"group:{name}" for name in GROUPS)]
+CUSTOM = ["A", "B"]
+ROLES = ["Owner", "Admin", "Member", "Viewer", "Billing", *CUSTOM]
+PERMISSIONS = ["read", "send", "bill", "view", "manage", "audit", "delete"]
+ADDRESSES = ["help@acme.example", "ceo@acme.example", "*@acme.example", "*"]
+FILES = ["/docs/a", "/docs/**", "/pay/**", "*"]
+ENDS = [datetime(year, 1, 1, tzinfo=UTC) for year in (2800, 2900, 2950)]
+INSTANTS = [None, *(end + timedelta(days=1) for end in ENDS)]
+# For each pattern, a value that no narrower one covers.
+VALUES = [("address", a) for a in (*ADDRESSES[:2], "other@acme.example", "a@other.example")]
+VALUES += [("file", path) for path in ("/docs/a", "/docs/other", "/pay/a", "/other")]
+USES = [ObjectAccess(*value, access) for value in VALUES for access in ("read", "write")]
+NAMED = [*PERMISSIONS, "later"]
+
+
+class State:
+    def __init__(self, database, last=None):
+        with database.reading() as connection:
+            catalog = rule_tables.stored_catalog(connection)
+            self.rules = set(rule_tables.read_rules(connection))
+            keys, apps, entries = (
+                connection.execute(table.select()).all() for table in (api_keys, approvals, history)
+            )
+        keys.sort(key=lambda key: key.create_time)  # their ids are not seeded
+        self.in_order = [(key.workspace, key.user_id, key.id) for key in keys]
+        self.in_order += sorted((w, app.user_id, app.app) for app in apps for w in app.workspaces)
+        self.credentials = set(self.in_order)
+        self.elsewhere = (
+            {rule for rule in self.rules if rule.workspace != "acme"},
+            {one for one in self.credentials if one[0] != "acme"},
+            [entry.id for entry in entries if entry.workspace != "acme"],
+        )
+        if last and last.rules == self.rules:
+            self.policy, self._held = last.policy, last._held
+            return
+        tools = {name: Entry(name, (name,)) for name in NAMED} | {"use": Entry("use", ())}
+        catalog = replace(catalog, permissions=dict.fromkeys(NAMED, "x"), tools=tools)
+        self.policy = compile_policy(catalog, self.rules, enforcers())
+        self._held = {}
+
+    def held(self, caller, at=None):
+        if (key := (repr(caller), at)) not in self._held:
+            self._held[key] = self._decided(caller, at)
+        return self._held[key]
+
+    def _decided(self, caller, at):
+        policy = replace(self.policy, at=at)
+        held = {name for name in NAMED if decide(policy, Request(caller, "acme", name))}
+        uses = (u for u in USES if held or policy.member_for(caller, "acme"))
+        return held | {u for u in uses if decide(policy, Request(caller, "acme", "use", {}, [u]))}
+
+    def owners(self):
+        policy = replace(self.policy, at=INSTANTS[-1])
+        members = ((user, policy.member(user, "acme")) for user in USERS)
+        return [
+            user for user, member in members if member and "Owner" in member.role_set().reached()
+        ]
+
+
+def as_caller(subject):
+    group = subject.removeprefix("group:")
+    return Caller(subject) if group == subject else Caller("somebody", groups=[group])
+
+
+def some(chance, choices, most=2):
+    return chance.sample(choices, chance.randint(1, most))
+
+
+def random_caller(chance, client, state):
+    """The message, and the same caller for `decide`."""
+    able = [user for user in USERS if "manage" in state.held(Caller(user))]
+    user = chance.choice(able if able and chance.random() < 0.85 else USERS)
+    kind = chance.choice(["user", "user", "user", "asserting", "key", "app"])
+    if kind == "asserting":
+        groups = some(chance, GROUPS)
+        return {"user": user, "groups": groups}, Caller(user, groups=groups)
+    if kind == "user" or not state.policy.member(user, "acme"):
+        return {"user": user}, Caller(user)
+    scopes = chance.choice([None, frozenset(PERMISSIONS) - set(some(chance, PERMISSIONS))])
+    allowlist = chance.choice([None, frozenset(some(chance, ADDRESSES))])
+    narrowed = {
+        "scopes": scopes and {"permissions": scopes},
+        "address_allowlist": allowlist and {"addresses": allowlist},
+    }
+    caller = Caller.holding(Credential(user, kind, "id", ("acme",), scopes, allowlist))
+    if kind == "key":
+        made = call(client, "CreateApiKey", user=user, workspace="acme", name="k", **narrowed)
+        return {"token": made.token}, caller
+    reach = ["acme", "globex"] if user == "mina" else ["acme"]
+    call(client, "ApproveApp", user=user, app="app", workspaces=reach, **narrowed)
+    return {"user": user, "app": "app"}, caller
+
+
+def random_fields(chance, method, state):
+    kind = chance.choice(["address", "file"])
+    custom = {rule.role for rule in state.policy.definitions("acme")}
+    roles = [role for role in ROLES if role in custom or role not in CUSTOM]
+    fields = {
+        "user": chance.choice(USERS if "Group" in method or method in READS else SUBJECTS),
+        "roles": some(chance, roles),
+        "timed_roles": [{"role": chance.choice(roles), "expire_time": chance.choice(ENDS)}],
+        "group": chance.choice(GROUPS),
+        "expire_time": chance.choice([None, *ENDS]),
+        "name": chance.choice(CUSTOM * 3 + ROLES),
+        "permissions": chance.choice([some(chance, PERMISSIONS)] * 5 + [["*"]]),
+        "includes": chance.choice([[], [chance.choice(roles)]]),
+        "in_addition": True,
+        "move_members_to": chance.choice(roles),
+        "address": chance.choice(ADDRESSES),
+        "access": chance.randint(1, 2),
+        "tool": chance.choice(["send", "open", "pay"]),
+    }
+    if method.endswith("Object"):
+        fields |= {"kind": kind, "object": chance.choice(FILES if kind == "file" else ADDRESSES)}
+    lines = sorted((rule for rule in state.rules if rule.workspace == "acme"), key=str)
+    grants = [line for line in lines if isinstance(line, Grant)]
+    if method in ("RevokeAddress", "RevokeObject") and grants:
+        line = chance.choice(grants)
+        fields |= {"user": line.user, "kind": line.kind, "object": line.pattern}
+        fields |= {"address": line.pattern} if line.kind == "address" else {}
+    places = [line for line in lines if isinstance(line, GroupMembership)]
+    if method == "RemoveGroupMember" and places:
+        line = chance.choice(places)
+        fields |= {"user": line.user, "group": line.group}
+    if method == "RevokeCredential":
+        _, user, name = chance.choice(state.in_order)
+        fields |= {"user": user, "key_id" if name.startswith("key_") else "app": name}
+    if method in READS and method != "Explain" and chance.random() < 0.7:
+        del fields["user"], fields["group"]
+    return {name: value for name, value in fields.items() if name in METHODS[method]}
+
+
+def require_within_reach(caller, before, after):
+    for at in INSTANTS:
+        own = before.held(caller, at)
+        for subject in SUBJECTS:
+            gained = after.held(as_caller(subject), at) - before.held(as_caller(subject), at)
+            assert gained <= own, (subject, at)
+    touched = {rule.user for rule in before.rules ^ after.rules if not isinstance(rule, Definition)}
+    touched |= {user for _, user, _ in before.credentials - after.credentials}
+    for subject in touched:
+        assert before.held(as_caller(subject)) & set(NAMED) <= before.held(caller), subject
+    if caller.groups:
+        assert after.held(Caller(caller.user)) <= before.held(Caller(caller.user))
+
+
+def run(service, seed, steps, outcomes):
+    chance, client = random.Random(seed), tenants.install(service).client()
+    call(client, "CreateApiKey", user="mina", workspace="globex", name="globex key")
+    with Database(service.url) as database:
+        state = State(database)
+        for step in range(steps):
+            method = (
+                chance.choice(READS + CHANGES + GIVING * 3)
+                if step < steps - 3
+                else "DeleteWorkspace"
+            )
+            message, caller = random_caller(chance, client, state)
+            before = State(database, state) if caller.credential else state
+            fields = random_fields(chance, method, before)
+            workspace = chance.choice(["acme"] * 20 + ["globex", "*"])
+            try:
+                seen = call(client, method, workspace=workspace, on_behalf_of=message, **fields)
+                outcome = "changed" if getattr(seen, "changed", False) else "answered"
+            except AdminRefused as error:
+                seen, outcome = error.refusal, error.refusal.code
+            except RolegateError as error:
+                assert error.code.name not in ("INTERNAL", "UNAVAILABLE"), (method, fields)
+                seen, outcome = error, "failed"
+            outcomes.update([outcome, (method, outcome)])
+            state, what = State(database, state), (seed, step, method, message, fields)
+
+            assert state.elsewhere == before.elsewhere, what
+            assert workspace != "acme" or "globex" not in str(seen).lower(), what
+            assert workspace == "acme" or outcome not in ("changed", "answered"), what
+            if outcome != "changed":
+                assert (state.rules, state.credentials) == (before.rules, before.credentials), what
+                continue
+            assert ("delete" if method == "DeleteWorkspace" else "manage") in before.held(caller)
+            try:
+                require_within_reach(caller, before, state)
+            except AssertionError as error:
+                error.add_note(str(what))
+                raise
+            assert state.owners() or method == "DeleteWorkspace", what
+
+
+@pytest.mark.parametrize(("source", "seeds"), [("sqlite", range(5)), ("postgresql", range(5, 8))])
+def test_nobody_gains_what_the_caller_lacks_and_no_other_workspace_is_touched(
+    services, source, seeds
+):
+    outcomes = Counter()
+    for seed in seeds:
+        run(services("embedded", source), seed, 200, outcomes)
+    assert [method for method in READS if not outcomes[method, "answered"]] == []
+    assert [m for m in (*CHANGES, "DeleteWorkspace") if not outcomes[m, "changed"]] == []
+    assert all(outcomes[code] for code in ("beyond_own_access", "last_owner", "missing_permission"))

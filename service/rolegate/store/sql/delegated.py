@@ -68,12 +68,15 @@ class Judge:
         subjects |= self._holders(groups, self._existing(after) - self._existing(before))
 
         owner = self._catalog.admin.owner_role
-        keeps_owner = self._task != "delete" and not all(isinstance(r, Grant) for r in removed)
+        taken = [rule for rule in removed if not isinstance(rule, Grant)]
+        keeps_owner = bool(taken) and self._task != "delete"
         if keeps_owner:
             if owner not in roles_in(before):
                 raise FailedPrecondition(f"the catalog's owner_role {quoted(owner)} is not a role")
             roles = owner_roles(before, owner) | owner_roles(after, owner)
-            subjects |= self._holders((), roles)
+            # Finding the owners scans the workspace, and most changes only take a lesser role.
+            if not all(isinstance(r, Membership) and r.role not in roles for r in taken):
+                subjects |= self._holders((), roles)
 
         rules = self._read(subjects)
         delegate, after = self._delegate(rules), self._place((rules - removed) | added)

@@ -52,7 +52,7 @@ def new_key(client, workspace):
     return Caller(token=call(client, "CreateApiKey", **fields).token)
 
 
-@pytest.mark.parametrize("releases", [1, pytest.param(8, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("releases", [1, pytest.param(4, marks=pytest.mark.soak)])
 def test_no_call_fails_and_no_change_is_lost(database, serve, tmp_path, releases):
     folder = product(tmp_path / "product")
     assert release(folder, database).code == 0

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from rolegate.analysis.release import Objection
 from rolegate.formats.export_file import Exported
+from rolegate.model.errors import Outage
 from rolegate.model.names import ANY
 from rolegate.model.rules import Rule, line_of
 from rolegate.model.selection import ROLE_LINES, user_of
@@ -81,6 +82,8 @@ def since(connection: sa.Connection, exported: Exported, shared_only: bool) -> S
         require_triggers(connection)
     except Bypassable:
         return Since({}, {}, 0, "the triggers have been off, so any line may have changed since")
+    except Outage:
+        pass  # an older schema has fewer, and the commit counts them once it has migrated
 
     # These change only `disabled`, which apply never lifts.
     switched = sa.select(history.c.revision, history.c.action).where(
@@ -90,7 +93,10 @@ def since(connection: sa.Connection, exported: Exported, shared_only: bool) -> S
     own: dict[_Whose, int] = {}
     others: dict[_Whose, int] = {}
     enabled = 0
-    later = sa.select(_NUMBER, revisions.c.workspace, revisions.c.user_id, whole | shared)
+    # Reading migrates nothing, and in an older schema each revision is of a whole workspace.
+    columns = {column["name"] for column in sa.inspect(connection).get_columns(revisions.name)}
+    whose = revisions.c.user_id if "user_id" in columns else sa.null()
+    later = sa.select(_NUMBER, revisions.c.workspace, whose, whole | shared)
     for number, workspace, user, is_own in connection.execute(
         later.where(_NUMBER > start).order_by(_NUMBER)
     ):

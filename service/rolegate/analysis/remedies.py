@@ -96,9 +96,7 @@ def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list
     opened = entries_by_role(policy, workspace)
     able = [role for role in opened if EntryName(request.kind, entry.name) in opened[role]]
     if able:
-        # Of roles that open as much, one with "*" comes last, since it will open every later tool.
-        role_set = policy.place(workspace).definitions.role_set
-        least = min(able, key=lambda role: (len(opened[role]), bool(role_set((role,)).way_to(ANY))))
+        least = min(able, key=lambda role: (len(opened[role]), _breadth(policy, workspace, role)))
         yield [Membership(user, least, workspace)]
     if member is not None:
         role = member.roles[0]
@@ -112,6 +110,12 @@ def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list
             *(PermissionGrant(role, workspace, p) for p in missing),
             Membership(user, role, workspace),
         ]
+
+
+def _breadth(policy: Policy, workspace: str, role: str) -> tuple[bool, int]:
+    """Beyond today's tools: "*" will open every later one, and a permission may open a task."""
+    held = policy.place(workspace).definitions.role_set((role,))
+    return bool(held.way_to(ANY)), sum(map(held.has, policy.catalog.permissions))
 
 
 def _grant_lines(catalog: Catalog, decision: Decision) -> list[Rule]:

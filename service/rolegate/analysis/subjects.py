@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from datetime import datetime
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from rolegate.decision.decide import entry_refusal
 from rolegate.decision.member import Member
@@ -34,6 +34,22 @@ class Subject(NamedTuple):
         if self.is_group:
             return Member(place, NOBODY, (self.name, *also), at)
         return Member(place, self.name, also, at)
+
+
+class Issued(NamedTuple):
+    """A key or an app, as one workspace has it. The first three fields tell which it is."""
+
+    user: str
+    kind: Literal["key", "app"]
+    id: str
+    scopes: frozenset[str] | None
+    addresses: frozenset[str] | None
+    expire_time: datetime | None
+
+
+def rank(subject: Subject) -> tuple[bool, str]:
+    """The order of `subjects_in`."""
+    return not subject.is_group, subject.name
 
 
 def subjects_in(*places: Workspace) -> list[Subject]:

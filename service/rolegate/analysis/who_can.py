@@ -1,12 +1,15 @@
 """Who, and which role, can reach what."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 from rolegate.analysis.subjects import (
     NOBODY,
+    Issued,
     Subject,
     access_to,
     ends_of,
@@ -15,18 +18,59 @@ from rolegate.analysis.subjects import (
     roles_of,
     subjects_in,
 )
+from rolegate.decision.decide import entry_refusal
 from rolegate.decision.member import Member
 from rolegate.decision.policy import Policy
-from rolegate.model.addresses import READ, WRITE, Access
+from rolegate.model.addresses import READ, WRITE, Access, overlap
+from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry, EntryName
-from rolegate.model.names import ANY
+from rolegate.model.errors import Error, Malformed, NotFound
+from rolegate.model.names import ANY, quoted
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import ObjectAccess
+from rolegate.model.spelling import require_known, with_hint
 
 
 class Target(NamedTuple):
     kind: str
     value: str  # in its canonical spelling
+
+
+class Question(NamedTuple):
+    """As it was asked. `kind_field` is what the asker calls `kind`, for errors."""
+
+    tool: str
+    value: str | None = None
+    kind: str = ""
+    kind_field: str = "object_kind"
+
+    def by(self, catalog: Catalog) -> tuple[Entry, Target | None]:
+        """What it means by a catalog. Raises NotFound or Malformed."""
+        tool = catalog.tools[_known("tool", self.tool, catalog.tools)]
+        if self.value is None:
+            return tool, None
+        kind = _known("kind", self.kind or self._only_kind(tool), [ADDRESS, *catalog.objects])
+        type_ = catalog.type_of(kind)
+        if (canonical := type_.canonical(self.value)) is None:
+            hint = f"{self.kind_field} names another kind" if catalog.objects else ""
+            raise Malformed(with_hint(f"{quoted(self.value)} is not {type_.described}", hint))
+        return tool, Target(kind, canonical)
+
+    def _only_kind(self, tool: Entry) -> str:
+        bound = list(accesses_of(tool))
+        if not bound or ADDRESS in bound:
+            return ADDRESS
+        if len(bound) > 1:
+            kinds = " and ".join(map(quoted, bound))
+            raise Malformed(f"the tool binds {kinds}, so give {self.kind_field}")
+        return bound[0]
+
+
+def _known(what: str, name: str, known: Collection[str]) -> str:
+    try:
+        return require_known(what, name, known)
+    except Error as error:
+        raise NotFound(str(error)) from None
 
 
 class Allowed(NamedTuple):
@@ -36,6 +80,25 @@ class Allowed(NamedTuple):
     until: datetime | None
     granted: list[ObjectAccess]
     conditional: bool  # they hold only a part, and the rest can come with an asserted group
+    credential: Issued | None = None  # if this is about a key or an app of the subject's
+    # In an answer about a period: from when all this held and, if it stopped, until when.
+    start: datetime | None = None
+    end: datetime | None = None
+
+
+class Answer(NamedTuple):
+    holders: Iterable[Allowed]  # in order; it may be worked out as it is read
+    kinds: list[str]  # of the grants that they show
+    public: bool
+    anyone: bool  # non-members can too
+    confirm: bool
+    disabled: str
+
+    @classmethod
+    def about(cls, tool: Entry, target: Target | None, holders: Iterable[Allowed]) -> "Answer":
+        kinds = [target.kind] if target else list(accesses_of(tool))
+        anyone = not (tool.requires or tool.disabled or target)
+        return cls(holders, kinds, not tool.requires, anyone, tool.confirm, tool.disabled)
 
 
 def accesses_of(tool: Entry) -> dict[str, set[Access]]:
@@ -49,47 +112,86 @@ def accesses_of(tool: Entry) -> dict[str, set[Access]]:
 
 
 def who_can(
-    policy: Policy, tool: Entry, workspace: str, target: Target | None = None
-) -> list[Allowed]:
+    policy: Policy,
+    tool: Entry,
+    workspace: str,
+    target: Target | None = None,
+    credentials: Iterable[Issued] = (),
+    among: Iterable[Subject] | None = None,
+) -> Iterator[Allowed]:
     """The groups and people who may call `tool` on `target`, or without one, who have it listed.
 
-    `target` goes in every argument of its kind. Where there is none, it must be readable.
+    `target` goes in every argument of its kind. Where there is none, it must be readable. After
+    each person come those of their `credentials` that may too. `among` limits whom to ask about.
     """
-    place, at = policy.workspaces[workspace], policy.at or datetime.now(UTC)
-    question = _Question(policy.catalog, tool, target)
-    members = {subject: subject.member(place, at) for subject in subjects_in(place)}
-    unable = dict.fromkeys(s for s, member in members.items() if not question.allows(member))
-    others = [subject.name for subject in unable if subject.is_group]
+    place, at = policy.place(workspace), policy.at or datetime.now(UTC)
+    test = _Test(policy.catalog, tool, target)
+    groups = (Subject(name, True) for name in place.groups.by_name)
+    others = [group.name for group in groups if not test.allows(group.member(place, at))]
+    owned: defaultdict[Subject, list[Issued]] = defaultdict(list)
+    for issued in credentials:
+        if issued.expire_time is None or issued.expire_time > at:
+            owned[Subject(issued.user)].append(issued)
 
-    @cache
     def completed(subject: Subject) -> bool:
         """Whether they can with all the groups that cannot alone. Anyone may be in a group."""
         if subject.is_group:
-            return any(map(completed, [Subject(NOBODY), *(s for s in unable if not s.is_group)]))
-        return question.allows(subject.member(place, at, others))
+            return someone_is_completed()
+        return test.allows(subject.member(place, at, others))
+
+    @cache
+    def someone_is_completed() -> bool:
+        people = map(Subject, chain([NOBODY], place.people))
+        return any(completed(one) for one in people if not test.allows(one.member(place, at)))
 
     @cache
     def helps(group: str) -> bool:
         member = Subject(group, True).member(place, at)
-        return question.has_a_permission(member) or bool(question.granted(member))
+        return test.has_a_permission(member) or bool(test.granted(member))
 
-    def until(subject: Subject, holds: Callable[[Member], bool]) -> datetime | None:
-        ends = ends_of(members[subject])
-        return next((end for end in ends if not holds(subject.member(place, end))), None)
-
-    found = []
-    for subject, member in members.items():
-        conditional = subject in unable
-        if conditional and not (others and question.has_a_part(member) and completed(subject)):
+    for subject in subjects_in(place) if among is None else among:
+        member = subject.member(place, at)
+        conditional = not test.allows(member)
+        if conditional and not (others and test.has_a_part(member) and completed(subject)):
             continue
         through = () if subject.is_group else tuple(filter(helps, sorted(member.groups)))
-        end = until(subject, question.has_a_part if conditional else question.allows)
-        granted = question.granted(member)
-        found.append(Allowed(subject, member.roles, through, end, granted, conditional))
-    return found
+        holds = test.has_a_part if conditional else test.allows
+        until = next(
+            (end for end in ends_of(member) if not holds(subject.member(place, end))), None
+        )
+        found = Allowed(subject, member.roles, through, until, test.granted(member), conditional)
+        yield found
+        # A key or an app has no asserted groups.
+        for issued in () if conditional else sorted(owned.get(subject, ()), key=lambda i: i[:3]):
+            if test.is_in_scope(member, issued) and (
+                narrowed := _by(found, member, issued, target)
+            ):
+                yield narrowed
 
 
-class _Question:
+def _by(owner: Allowed, member: Member, issued: Issued, target: Target | None) -> Allowed | None:
+    """What an allowlist and an expiry leave of the owner's access."""
+    granted, allowlist = owner.granted, issued.addresses
+    if allowlist is not None:
+        granted = sorted(
+            {
+                grant._replace(object=left)
+                for grant in granted
+                for left in (
+                    overlap({grant.object}, allowlist) if grant.kind == ADDRESS else [grant.object]
+                )
+            }
+        )
+        if target and not granted:
+            return None
+        if issued.kind == "app":  # the rest of its allowlist may be for other workspaces
+            here = overlap(member.granted().get(ADDRESS, {}), allowlist)
+            issued = issued._replace(addresses=here)
+    until = min(filter(None, (owner.until, issued.expire_time)), default=None)
+    return owner._replace(until=until, granted=granted, credential=issued)
+
+
+class _Test:
     def __init__(self, catalog: Catalog, tool: Entry, target: Target | None) -> None:
         self._catalog, self._tool, self._target = catalog, tool, target
         self._needs = accesses_of(tool)
@@ -98,6 +200,10 @@ class _Question:
         if not (member.roles and opens(self._catalog, roles_of(member), self._tool)):
             return False
         return self._target is None or bool(self.granted(member))
+
+    def is_in_scope(self, member: Member, issued: Issued) -> bool:
+        caller = Caller(issued.user, issued.scopes)
+        return entry_refusal(self._catalog, caller, roles_of(member), self._tool) is None
 
     def has_a_permission(self, member: Member) -> bool:
         held, requires = roles_of(member), self._tool.requires

@@ -15,7 +15,7 @@ from rolegate.model.problems import Problem, errors_in
 from rolegate.model.selection import Selection
 from rolegate.store.coalescer import Coalescer
 from rolegate.store.source import Logger, RuleSource
-from rolegate.store.sql import history, locks
+from rolegate.store.sql import history, history_gaps, locks
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.probe import Probe
@@ -46,6 +46,7 @@ class Monitor:
         self._policy: Policy | None = None
         self._expiries = Expiries()
         self._history_seen: int | None = None
+        self._gaps_noted: Policy | None = None  # the policy as of which they are
 
     @property
     def in_force(self) -> Policy | None:
@@ -100,6 +101,20 @@ class Monitor:
             await self._note("database", "")
 
     async def look_at_history(self) -> None:
+        await asyncio.gather(self._publish_credential_changes(), self._note_gaps())
+
+    async def _note_gaps(self) -> None:
+        """The sooner plain SQL is noted, the less of the past it leaves uncertain."""
+        database, policy = self._database, self.in_force
+        if database is None or self._source.kind == "files" or policy in (None, self._gaps_noted):
+            return
+        with suppress(Outage, TimeoutError):  # the next look tries again
+            async with asyncio.timeout(_BLOCKED_AFTER):
+                if not await database.read(history_gaps.is_noted):
+                    await database.write(history_gaps.note, Lock.RULES)
+            self._gaps_noted = policy
+
+    async def _publish_credential_changes(self) -> None:
         """Keys and apps change no policy, and may change through another replica."""
         if self._database is None or (self._history_seen is not None and not self._feed.watchers):
             return

@@ -5,10 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 from heapq import nsmallest
 from typing import Protocol, TypeVar
 
+from google.protobuf.message import Message
+
 from rolegate.model.errors import Malformed
 
 _T = TypeVar("_T")
+_M = TypeVar("_M", bound=Message)
 _USUAL, _MOST = 100, 1000
+_FULL_BYTES = 1024 * 1024  # a gRPC client takes four times as much, unless it is told otherwise
 BAD_TOKEN = "page_token is not one that this list gave out"  # noqa: S105
 
 
@@ -34,7 +38,22 @@ class Page:
         """The page, and the token for the next."""
         items = fetched[: self._size]
         more = len(fetched) > self._size
-        return items, urlsafe_b64encode(key(items[-1]).encode()).decode() if more else ""
+        return items, self.token(key(items[-1])) if more else ""
+
+    def fill(self, later: Iterable[_M], key: Callable[[_M], str]) -> tuple[list[_M], str]:
+        """`cut`, for messages that can be large. It takes no more of them than it needs."""
+        items: list[_M] = []
+        size = 0
+        for item in later:
+            if len(items) == self._size or size >= _FULL_BYTES:
+                return items, self.token(key(items[-1]))
+            items.append(item)
+            size += item.ByteSize()
+        return items, ""
+
+    @staticmethod
+    def token(after: str) -> str:
+        return urlsafe_b64encode(after.encode()).decode()
 
     def of(self, items: Iterable[_T], key: Callable[[_T], str]) -> tuple[Sequence[_T], str]:
         later = (item for item in items if key(item) > self.after)

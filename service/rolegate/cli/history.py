@@ -1,15 +1,22 @@
 """`rolegate history`."""
 
+from collections.abc import Iterator
 from itertools import islice
 from typing import Annotated
 
 from rolegate.cli.shared.admin import PAGE, OnlyUser, moment
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Json, flag
-from rolegate.cli.shared.output import out, print_json
+from rolegate.cli.shared.output import errors, out, print_json
+from rolegate.cli.shared.spreadsheet import Csv, print_csv, require_one_form
 from rolegate.model.names import printable
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb
+
+_COLUMNS = (
+    "id", "time", "revision", "action", "workspace", "user", "change", "line",
+    "actor", "judged as actor", "actor's key", "actor's app", "caller",
+)  # fmt: skip
 
 
 @connected(Level.ADMIN, delegable=True)
@@ -17,21 +24,62 @@ def history(
     connection: Connection,
     workspace: Annotated[str, flag("--workspace", "Only this workspace.", metavar="NAME")] = "",
     user: OnlyUser = "",
-    limit: Annotated[int, flag("--limit", "How many changes.", min=1, max=10**9, metavar="N")] = 50,
+    include_former: Annotated[
+        bool, flag("--include-former", "With --workspace, also deleted ones of that name.")
+    ] = False,
+    limit: Annotated[int, flag("--limit", "How many entries.", min=1, max=10**9, metavar="N")] = 50,
+    as_csv: Csv = False,
     json: Json = False,
 ) -> None:
     """Show who changed what, newest first."""
-    request = pb.ListHistoryRequest(workspace=workspace, user=user, page_size=min(limit, PAGE))
+    require_one_form(as_csv, json)
+    request = pb.ListHistoryRequest(
+        workspace=workspace,
+        user=user,
+        include_former=include_former,
+        page_size=min(limit + 1, PAGE),
+    )
     pages = connection.pages(connection.client.admin.ListHistory, request)
-    entries = list(islice((entry for page in pages for entry in page.entries), limit))
+    entries = list(islice((entry for page in pages for entry in page.entries), limit + 1))
     if json:
-        print_json({"entries": entries})
-        return
-    for entry in entries:
-        by = f"{entry.actor} ({entry.caller})" if entry.actor else entry.caller
-        where = entry.workspace and f" in {entry.workspace}"
-        title = f"{moment(entry.time)}  {entry.action}{where} by {by}, revision {entry.revision}"
-        out.print(printable(title, 1000), style="bold")
-        for sign, lines, colour in (("-", entry.removed, "red"), ("+", entry.added, "green")):
-            for line in lines:
-                out.print(f"  {sign} {printable(line, 2000)}", style=colour)
+        print_json({"entries": entries[:limit]})
+    elif as_csv:
+        print_csv([_COLUMNS, *(row for entry in entries[:limit] for row in _rows(entry))])
+    else:
+        for entry in entries[:limit]:
+            _print(entry)
+    if len(entries) > limit and not json:
+        errors.print("There are older entries; a higher --limit shows them.", style="yellow")
+
+
+def _print(entry: pb.HistoryEntry) -> None:
+    where = entry.workspace and f" in {entry.workspace}"
+    title = (
+        f"{moment(entry.time)}  {entry.action}{where} by {_by(entry)}, revision {entry.revision}"
+    )
+    out.print(printable(title, 2000), style="bold")
+    for sign, lines, colour in (("-", entry.removed, "red"), ("+", entry.added, "green")):
+        # A rule names its user, but the words for a key or an app do not.
+        texts = (
+            f"{entry.user}: {line}" if entry.user and f", {entry.user}, " not in line else line
+            for line in lines
+        )
+        if lines:
+            out.print("\n".join(f"  {sign} {printable(t, len(t))}" for t in texts), style=colour)
+
+
+def _by(entry: pb.HistoryEntry) -> str:
+    if not entry.on_behalf:
+        return f"{entry.actor} ({entry.caller})" if entry.actor else entry.caller
+    key, app = entry.actor_key_id, entry.actor_app
+    means = f" with key {key}" if key else app and f" with app {app}"
+    return f"{entry.actor}{means} (on their behalf, {entry.caller})"
+
+
+def _rows(entry: pb.HistoryEntry) -> Iterator[list[str]]:
+    what = [str(entry.id), moment(entry.time), entry.revision, entry.action, entry.workspace]
+    judged = "yes" if entry.on_behalf else "no"
+    who = [entry.actor, judged, entry.actor_key_id, entry.actor_app, entry.caller]
+    for change in ("removed", "added"):
+        for line in getattr(entry, change):
+            yield [*what, entry.user, change, line, *who]

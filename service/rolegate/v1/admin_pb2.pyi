@@ -1754,7 +1754,8 @@ Global___EnableToolResponse: _TypeAlias = EnableToolResponse  # noqa: Y015
 @_typing.final
 class HistoryEntry(_message.Message):
     """One change, in one workspace. A change that concerns several has an entry for
-    each, so that one workspace's history tells nothing of another.
+    each, so that one workspace's history tells nothing of another. A large change
+    has several there, all with the same `time`.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -1783,13 +1784,15 @@ class HistoryEntry(_message.Message):
     actor: _builtins.str
     """The person that the caller named, if any."""
     action: _builtins.str
-    """The RPC's name, or "Apply"."""
+    """The RPC's name; "Apply"; or "RemoveExpiredApp", which a new approval causes."""
     workspace: _builtins.str
     """The workspace; "*" for the catalog and the roles that all share; empty for
     rows that spelled no rule.
     """
     user: _builtins.str
-    """The user or "group:NAME" concerned, if there is one."""
+    """The user or "group:NAME" concerned, if there is just one. An entry about keys
+    or apps always names their owner.
+    """
     on_behalf: _builtins.bool
     """Whether the change was judged as `actor`. Otherwise `actor` is only a label."""
     actor_key_id: _builtins.str
@@ -1802,9 +1805,9 @@ class HistoryEntry(_message.Message):
 
     @_builtins.property
     def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What was added: rules as lines of a policy file, all else in words. A large
-        change has several entries. In an entry from an older service, the last line
-        counts those past 1,000.
+        """What was added: rules as lines of a policy file, all else in words. With
+        `on_behalf_of`, an app's allowlist is left out. In an entry from an older
+        service, the last line counts those past 1,000.
         """
 
     @_builtins.property
@@ -1851,7 +1854,9 @@ class ListHistoryRequest(_message.Message):
     workspace: _builtins.str
     """If set, only changes in this workspace or in "*". Required with `on_behalf_of`."""
     user: _builtins.str
-    """If set, only changes that concern this user."""
+    """If set, only changes that concern this user. An entry about several users is
+    cut down to this one's lines.
+    """
     include_former: _builtins.bool
     """With `workspace`: also the changes in deleted workspaces of that name. It
     cannot go with `on_behalf_of`.
@@ -1894,7 +1899,7 @@ class ListHistoryResponse(_message.Message):
     """Empty on the last page."""
     @_builtins.property
     def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___HistoryEntry]:
-        """Newest first."""
+        """Newest first. A page ends early once it holds 1 MiB."""
 
     def __init__(
         self,

@@ -1,12 +1,209 @@
-"""The RPCs that explain a workspace's policy."""
+"""The RPCs that explain a workspace's policy. They can take long, so they work in a thread."""
 
-from typing import Any
+import asyncio
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import cached_property, partial
+from itertools import islice
+from typing import TypeVar
 
+import sqlalchemy as sa
+
+from rolegate.analysis.past import FIRST, Past, who_could
+from rolegate.analysis.subjects import Issued, Subject, rank, subjects_in
+from rolegate.analysis.who_can import Answer, Question, who_can
+from rolegate.app import analysis_messages, messages
 from rolegate.app.admin.base import AdminBase
+from rolegate.app.admin.credentials import allowlist_in
+from rolegate.app.context import CallContext
+from rolegate.app.paging import BAD_TOKEN, Page
+from rolegate.decision.decide import decide
+from rolegate.decision.policy import Policy
+from rolegate.model import names
+from rolegate.model.callers import Caller, Credential
+from rolegate.model.decision import Refused, UseStep
+from rolegate.model.errors import Malformed
+from rolegate.model.request import Request
+from rolegate.store.credentials import in_workspace
+from rolegate.store.shipped import enforcers
+from rolegate.store.sql import rewind
+from rolegate.store.sql.threads import Threads
+from rolegate.v1 import analysis_pb2 as pb
+from rolegate.v1 import policy_pb2
+
+_T = TypeVar("_T")
 
 
 class Questions(AdminBase):
-    async def Explain(self, request: Any, context: Any) -> Any:
-        raise NotImplementedError
+    async def Explain(self, request: pb.ExplainRequest, context: CallContext) -> pb.ExplainResponse:
+        workspace, call = names.workspace(request.workspace), _read_call(request)
+        credentials: list[Issued] | None = None
+        if request.key_id or request.app:  # before the policy, as for a check
+            read = partial(in_workspace.issued, workspace=workspace, users=[request.user])
+            credentials = await self._read(request, context, "credentials", read) or []
+        policy = _alone(await self._policy_for(request, context, "view", None), workspace)
 
-    WhoCan = GetMatrix = Explain
+        def explain() -> pb.ExplainResponse:
+            asked = assumed = call
+            if credentials is not None:
+                asked, assumed = _with_credential(policy, call, request, credentials)
+            return analysis_messages.explanation(policy, asked, assumed)
+
+        return await self._apart(explain)
+
+    async def WhoCan(self, request: pb.WhoCanRequest, context: CallContext) -> pb.WhoCanResponse:
+        workspace, page = names.workspace(request.workspace), Page(request)
+        if not request.tool:
+            raise Malformed("tool is empty")
+        if request.object_kind and not request.object:
+            raise Malformed("object_kind needs an object")
+        question = Question(request.tool, request.object or None, request.object_kind)
+        first = _first_subject(page.after) if page.after else FIRST
+        if request.HasField("time"):
+            past = await self._past(request, context)
+            response = await self._apart(
+                lambda: _page_of(who_could(past, question, enforcers(), first), page)
+            )
+            for code, message in past.doubts.items():
+                response.uncertainties.add(code=code, message=message)
+            return response
+        if request.HasField("end_time") or request.include_former:
+            raise Malformed("end_time and include_former need a time")
+
+        policy = _alone(await self._policy_for(request, context, "view", None), workspace)
+        tool, target = question.by(policy.catalog)
+        ask = partial(who_can, policy, tool, workspace, target)
+
+        def find() -> list[Subject]:
+            """Enough for a page, even if all of the first one's rows were on the page before."""
+            later = (s for s in subjects_in(policy.place(workspace)) if rank(s) >= rank(first))
+            return [one.subject for one in islice(ask(among=later), page.fetch + 1)]
+
+        subjects = await self._apart(find)
+        users = [subject.name for subject in subjects if not subject.is_group]
+        read = partial(in_workspace.issued, workspace=workspace, users=users)
+        try:
+            credentials, omitted = await self._read(request, context, "credentials", read), False
+        except Refused:
+            credentials, omitted = None, True
+        answer = Answer.about(tool, target, ask(credentials or (), subjects))
+        response = await self._apart(lambda: _page_of(answer, page))
+        response.revision, response.credentials_omitted = policy.revision, omitted
+        return response
+
+    async def GetMatrix(
+        self, request: pb.GetMatrixRequest, context: CallContext
+    ) -> pb.GetMatrixResponse:
+        workspace, page = names.workspace_or_any(request.workspace), Page(request)
+        policy = await self._policy_for(request, context, "view")
+        return await self._apart(lambda: analysis_messages.matrix(policy, workspace, page))
+
+    async def _past(self, request: pb.WhoCanRequest, context: CallContext) -> Past:
+        workspace = request.workspace
+        try:
+            end = request.end_time.ToDatetime(UTC) if request.HasField("end_time") else None
+            period = rewind.period_of(request.time.ToDatetime(UTC), end)
+        except ValueError:
+            raise Malformed("time or end_time is not a valid time") from None
+        files = None
+        if self._source.kind == "files":
+            files = await self._policy_for(request, context, "audit", None)
+            if self._database is None:
+                return await self._apart(partial(rewind.from_files, files, workspace, period))
+
+        def read(connection: sa.Connection) -> Past:
+            former = request.include_former
+            return rewind.read_past(connection, workspace, period, former=former, files=files)
+
+        async with self._reading_the_past:
+            past = await self._read(request, context, "audit", read, rules=not files)
+        assert past is not None  # there is a database
+        return past
+
+    async def _apart(self, work: Callable[[], _T]) -> _T:
+        return await self._thread.run(work)
+
+    @cached_property
+    def _thread(self) -> Threads:
+        """Only one, since each that is busy takes a share of the interpreter from the checks."""
+        return Threads(1, "analysis")
+
+    @cached_property
+    def _reading_the_past(self) -> asyncio.Lock:
+        """One at a time, since checks need the database's readers too."""
+        return asyncio.Lock()
+
+
+def _alone(policy: Policy, workspace: str) -> Policy:
+    """Without the other workspaces, so that no hint can name one; and at one instant."""
+    own = {workspace: policy.workspaces[workspace]} if workspace in policy.workspaces else {}
+    return replace(policy, workspaces=own, problems={}, at=datetime.now(UTC))
+
+
+def _read_call(request: pb.ExplainRequest) -> Request:
+    if sum(map(bool, (request.key_id, request.app, request.groups))) > 1:
+        raise Malformed("set at most one of key_id, app and groups")
+    scopes = request.scopes if request.HasField("scopes") else None
+    caller = policy_pb2.Caller(user=names.user(request.user), scopes=scopes, groups=request.groups)
+    return messages.read_check(
+        policy_pb2.CheckInvokeRequest(
+            caller=caller,
+            workspace=request.workspace,
+            tool=request.tool,
+            arguments=request.arguments,
+            kind=request.kind,
+            all_arguments=True,
+            confirmed=request.confirmed,
+        )
+    )
+
+
+def _with_credential(
+    policy: Policy, call: Request, request: pb.ExplainRequest, credentials: Iterable[Issued]
+) -> tuple[Request, Request]:
+    """The call as it is to be explained, and as remedies are to be tried on it."""
+    user, workspace = call.caller.user, call.workspace
+    which = (user, "key", request.key_id) if request.key_id else (user, "app", request.app)
+    found = next((issued for issued in credentials if issued[:3] == which), None)
+    if found is None or (found.expire_time and policy.at and found.expire_time <= policy.at):
+        rejected = Caller(user, rejected="invalid_token" if request.key_id else "app_not_approved")
+        return (replace(call, caller=rejected),) * 2
+
+    def within(allowlist: frozenset[str] | None) -> Request:
+        credential = Credential(user, found.kind, found.id, (workspace,), found.scopes, allowlist)
+        return replace(call, caller=Caller.holding(credential, call.caller.scopes))
+
+    if found.kind == "key" or found.addresses is None:
+        return (within(found.addresses),) * 2
+    # The answer must not depend on what the allowlist holds for the app's other workspaces. So an
+    # address that the owner lacks here is refused as not granted, and no remedy counts on it.
+    here = frozenset(allowlist_in(policy.place(workspace), user, found.addresses))
+    steps = decide(policy, within(None), traced=True).trace
+    lacking = (s.use.value for s in steps if isinstance(s, UseStep) and s.obstacle == "not granted")
+    return within(here.union(filter(None, lacking))), within(here)
+
+
+def _page_of(answer: Answer, page: Page) -> pb.WhoCanResponse:
+    holders = map(analysis_messages.holder, answer.holders)
+    found, token = page.fill((one for one in holders if _position(one) > page.after), _position)
+    return pb.WhoCanResponse(
+        holders=found,
+        anyone=answer.anyone,
+        disabled=answer.disabled,
+        confirm=answer.confirm,
+        next_page_token=token,
+    )
+
+
+def _position(one: pb.Holder) -> str:
+    subject = f"group\t{one.group}" if one.group else f"user\t{one.user}"
+    credential = f"key\t{one.key_id}" if one.key_id else one.app and f"app\t{one.app}"
+    return f"{subject}\t{credential}\t{one.start_time.ToDatetime():%Y%m%d%H%M%S%f}"
+
+
+def _first_subject(position: str) -> Subject:
+    kind, *rest = position.split("\t")
+    if kind not in ("group", "user") or not rest:
+        raise Malformed(BAD_TOKEN)
+    return Subject(rest[0], kind == "group")

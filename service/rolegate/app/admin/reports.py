@@ -4,6 +4,8 @@ import asyncio
 from dataclasses import asdict
 from importlib.metadata import version
 
+import sqlalchemy as sa
+
 from rolegate.app.admin.base import AdminBase
 from rolegate.app.admin.switches import disabled_in
 from rolegate.app.context import CallContext
@@ -11,6 +13,7 @@ from rolegate.app.paging import BAD_TOKEN, Page
 from rolegate.model import names
 from rolegate.model.errors import Malformed
 from rolegate.model.problems import errors_in
+from rolegate.store.credentials.restrictions import without_allowlist
 from rolegate.store.sql import history
 from rolegate.v1 import admin_pb2 as pb
 
@@ -26,18 +29,15 @@ class Reports(AdminBase):
         if page.after and not (page.after.isdecimal() and len(page.after) <= 18):
             raise Malformed(BAD_TOKEN)
         before = int(page.after) if page.after else None
-        rows = await self._read(
-            request,
-            context,
-            "audit",
-            lambda c: history.entries(c, workspace, user, before, page.fetch),
-        )
-        found, token = page.cut(rows or (), lambda row: str(row.id))
-        response = pb.ListHistoryResponse(next_page_token=token)
-        for row in found:
-            columns = row._asdict()
-            response.entries.add(user=columns.pop("user_id"), **columns)
-        return response
+        delegated = request.HasField("on_behalf_of")
+
+        def read(connection: sa.Connection) -> pb.ListHistoryResponse:
+            entries = history.entries(connection, workspace, user, before, request.include_former)
+            messages = (_entry_message(entry, delegated) for entry in entries)
+            found, token = page.fill(messages, lambda entry: str(entry.id))
+            return pb.ListHistoryResponse(entries=found, next_page_token=token)
+
+        return await self._read(request, context, "audit", read) or pb.ListHistoryResponse()
 
     async def GetStatus(self, _: pb.GetStatusRequest, __: CallContext) -> pb.GetStatusResponse:
         monitor = self._monitor
@@ -61,3 +61,14 @@ class Reports(AdminBase):
             status.tool_count = len(policy.catalog.tools)
             status.disabled.extend(disabled_in(policy.catalog))
         return status
+
+
+def _entry_message(entry: history.Entry, delegated: bool) -> pb.HistoryEntry:
+    """An app has one allowlist for all its workspaces, so the admins of one are not shown it."""
+    user = entry.pop("user_id")
+    for column in ("added", "removed") if delegated and user else ():
+        entry[column] = [
+            line if history.is_rule(line) or line.startswith("key ") else without_allowlist(line)
+            for line in entry[column]
+        ]
+    return pb.HistoryEntry(user=user, **entry)

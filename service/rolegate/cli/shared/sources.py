@@ -17,14 +17,22 @@ def read_source(
     context: typer.Context, policies: Path | None, database: str | None
 ) -> ParsedPolicy:
     """The folder or the database that a command's --policies and --database name."""
+    if url := rules_database(context, policies, database):
+        return read_database(url)
+    with working("Reading the policy"):
+        return read_folder(policies or SHIPPED)
+
+
+def rules_database(
+    context: typer.Context, policies: Path | None, database: str | None
+) -> str | None:
+    """`database`, if that is where the rules are."""
     if typed(context, "policies") and typed(context, "database"):
         raise Error("give --policies or --database, not both")
     # With rules in files, ROLEGATE_DATABASE names a database that holds only credentials.
     preferred = policies is None or os.environ.get("ROLEGATE_RULES") == "database"
-    if database and (typed(context, "database") or (preferred and not typed(context, "policies"))):
-        return read_database(database)
-    with working("Reading the policy"):
-        return read_folder(policies or SHIPPED)
+    chosen = typed(context, "database") or (preferred and not typed(context, "policies"))
+    return database if chosen else None
 
 
 def say_if_shipped(policies: Path | None, database: str | None = None) -> None:

@@ -36,5 +36,5 @@ def print_csv(rows: Iterable[Sequence[str]]) -> None:
 
 def _as_text(name: str) -> str:
     # Where a spreadsheet splits at ";", each part of a name starts a cell.
-    parts = printable(name, 2100).split(";")
+    parts = printable(name, len(name)).split(";")
     return ";".join(f"'{part}" if _NOT_TEXT(part) else part for part in parts)

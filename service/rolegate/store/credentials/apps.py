@@ -32,7 +32,7 @@ def approve(
 ) -> Approval:
     """The first workspace is the default. Tokens that were issued before keep their own."""
     # An expired approval goes with its tokens, so that approving again revives none.
-    delete(connection, user, ~live(approvals))
+    expired = delete(connection, user, ~live(approvals))
     values: dict[str, Any] = {
         "name": name,
         "approve_time": now(),
@@ -47,11 +47,14 @@ def approve(
         if (held or 0) >= limits.CREDENTIALS:
             message = f"this user is at the limit of {limits.CREDENTIALS:,} connected apps"
             raise Exhausted(message, "TOO_MANY_APPS")
-        delete(connection, user, approvals.c.app == app)  # one that expired this very moment
+        expired += delete(connection, user, approvals.c.app == app)  # it expired this very moment
         values |= {"workspaces": list(workspaces), **restrictions.columns()}
         new = approvals.insert().values(id=secrets.token_hex(16), user_id=user, app=app, **values)
         connection.execute(new)
     oauth_clients.note_approved(connection, app)
+    # Under an action of its own, or it would tell one workspace of an approval for another.
+    tidying = Author("RemoveExpiredApp", author.caller, revision=author.revision)
+    history.record(connection, tidying, removed=describe(*expired))
     return _recorded(connection, author, user, app, before)
 
 
@@ -158,11 +161,11 @@ def leave_workspace(
     connection: sa.Connection, user: str, workspace: str, app: str = ""
 ) -> list[history.Line]:
     """Takes a workspace from one app of the user's, or from all, for good. Returns what went."""
-    gone = []
+    gone: list[history.Line] = []
     for row in connection.execute(sa.select(approvals).where(approvals.c.user_id == user)).all():
         if workspace not in row.workspaces or app not in ("", row.app):
             continue
-        gone.append((workspace, _in_words(row)))
+        gone.append((workspace, _in_words(row), user))
         if rest := [name for name in row.workspaces if name != workspace]:
             _rewrite(connection, row, rest, Restrictions.of(row))
         else:
@@ -171,7 +174,7 @@ def leave_workspace(
 
 
 def describe(*approved: Approval) -> list[history.Line]:
-    return [(workspace, _in_words(row)) for row in approved for workspace in row.workspaces]
+    return [(name, _in_words(row), row.user_id) for row in approved for name in row.workspaces]
 
 
 def _in_words(approval: Approval) -> str:

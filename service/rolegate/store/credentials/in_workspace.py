@@ -1,13 +1,15 @@
 """The keys and apps that reach one workspace, whoever owns them, and when each was last used."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB
 
+from rolegate.analysis.subjects import Issued
 from rolegate.store.credentials import apps, keys
+from rolegate.store.credentials.restrictions import Restrictions
 from rolegate.store.sql import history
 from rolegate.store.sql.schema import api_keys, approvals, live
 
@@ -35,6 +37,22 @@ def app_page(
     """`after` is a user and an app."""
     where = _reaches(connection, workspace) & live(approvals)
     return _page(connection, approvals.c.app, where, user, after, most)
+
+
+def issued(
+    connection: sa.Connection, workspace: str, users: Collection[str] | None = None
+) -> list[Issued]:
+    """Expired ones too. It reads only columns that every release has made."""
+    found = []
+    for kind, name, here in (
+        ("key", api_keys.c.id, api_keys.c.workspace == workspace),
+        ("app", approvals.c.app, _reaches(connection, workspace)),
+    ):
+        columns = name.table.c["user_id", name.name, "scopes", "addresses", "expire_time"]
+        whose = [] if users is None else [name.table.c.user_id.in_(users)]
+        for row in connection.execute(sa.select(*columns).where(here, *whose)):
+            found.append(Restrictions.of(row).on(row[0], kind, row[1]))
+    return found
 
 
 def revoke_key(

@@ -76,4 +76,4 @@ def delete(connection: sa.Connection, user: str, *where: sa.ColumnElement[bool])
 
 
 def describe(key: Key) -> history.Line:
-    return key.workspace, f"key {key.id} {quoted(key.name)}: {Restrictions.of(key)}"
+    return key.workspace, f"key {key.id} {quoted(key.name)}: {Restrictions.of(key)}", key.user_id

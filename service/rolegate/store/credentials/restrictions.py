@@ -1,14 +1,26 @@
 """How far a key or an app narrows its owner."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime
-from typing import Any
+from datetime import UTC, datetime
+from typing import Any, Final
+from urllib.parse import quote, unquote
 
 import sqlalchemy as sa
 
+from rolegate.analysis.subjects import Issued
 from rolegate.model.addresses import overlap
 from rolegate.model.callers import both
+
+_UNRESTRICTED = "all that the role allows"
+# A scope is any text, so these are escaped in it, as in a URL.
+_UNCLEAR = re.compile(r'[ %"\[\]]')
+_ALLOWLIST = r"addresses \[(?P<addresses>[^][]*)\]"
+_WORDS = re.compile(
+    rf': (?:{_UNRESTRICTED}|(?:scopes \[(?P<scopes>[^]["]*)\])?'
+    rf"(?:(?:, )?{_ALLOWLIST})?(?:(?:, )?until (?P<until>[0-9T:.+-]+))?)$"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +43,10 @@ class Restrictions:
         expiries = (time for time in (self.expire_time, other.expire_time) if time)
         return Restrictions(both(self.scopes, other.scopes), addresses, min(expiries, default=None))
 
+    def on(self, user: str, kind: str, name: str) -> Issued:
+        which: Final = "key" if kind == "key" else "app"
+        return Issued(user, which, name, self.scopes, self.addresses, self.expire_time)
+
     def columns(self) -> dict[str, Any]:
         return {
             "scopes": None if self.scopes is None else sorted(self.scopes),
@@ -39,13 +55,32 @@ class Restrictions:
         }
 
     def __str__(self) -> str:
-        lists = (("scopes", self.scopes), ("addresses", self.addresses))
+        """For the history. `split_off` reads it back."""
+        scopes = self.scopes and {_UNCLEAR.sub(lambda c: quote(c[0]), s) for s in self.scopes}
+        lists = (("scopes", scopes), ("addresses", self.addresses))
         parts = [
             f"{what} [{' '.join(sorted(words))}]" for what, words in lists if words is not None
         ]
         if self.expire_time:
-            parts.append(f"until {self.expire_time.isoformat(timespec='seconds')}")
-        return ", ".join(parts) or "all that the role allows"
+            parts.append(f"until {self.expire_time.astimezone(UTC).isoformat()}")
+        return ", ".join(parts) or _UNRESTRICTED
+
+
+def split_off(line: str) -> tuple[str, Restrictions] | None:
+    """What a line of the history is about, and the restrictions with which it ends, if it does."""
+    if (found := _WORDS.search(line)) is None:
+        return None
+    scopes, addresses, until = found.group("scopes", "addresses", "until")
+    return line[: found.start()], Restrictions(
+        None if scopes is None else frozenset(map(unquote, filter(None, scopes.split(" ")))),
+        None if addresses is None else frozenset(addresses.split()),
+        datetime.fromisoformat(until) if until else None,
+    )
+
+
+def without_allowlist(line: str) -> str:
+    """A line of the history that says only that there is an allowlist."""
+    return re.sub(_ALLOWLIST, "only some addresses", line)
 
 
 def _set(words: Iterable[str] | None) -> frozenset[str] | None:

@@ -1,22 +1,34 @@
 """The history of changes. An entry is written with its change, under the lock on credentials."""
 
+import heapq
+import json
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
+from rolegate.analysis.catalog_changes import changes_in_words
 from rolegate.formats.catalog_file import CATALOG
-from rolegate.model.names import ANY
+from rolegate.model.names import ANY, ROLE_PREFIX
 from rolegate.model.problems import Problem
 from rolegate.model.rules import Rule, line_of
-from rolegate.store.sql import revisions
+from rolegate.store.sql import revisions, workspace_starts
 from rolegate.store.sql.schema import history, now
 
-_MOST_LINES = 1000
+NEW_CATALOG = f"a new {CATALOG}"
 
-Line = tuple[str, str]  # a workspace, and a rule or a credential in words
+# Of one entry. A larger change gets several.
+_MOST_LINES = 1000
+_MOST_CHARACTERS = 100_000
+
+_BATCH = 100
+_LISTED = [column for column in history.c if column is not history.c.catalog_before]
+
+# A workspace, and a rule or a credential in words. A credential's owner may come last.
+Line = tuple[str, str] | tuple[str, str, str]
+Entry = dict[str, Any]  # by column
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,18 +51,22 @@ def record(
     *,
     added: Iterable[Line] = (),
     removed: Iterable[Line] = (),
+    catalog_before: str | None = None,
 ) -> None:
-    """An entry for each workspace, so that one's history tells nothing of another."""
-    changes: defaultdict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-    for side, lines in enumerate((added, removed)):
-        for workspace, line in lines:
-            changes[workspace][side].append(line)
+    """Entries for each workspace, so that one's history tells nothing of another.
+
+    `user` owns the credentials whose lines name no owner. `catalog_before` is the text that the
+    change replaced, which is empty for the first.
+    """
     revision = author.revision or str(revisions.newest(connection))
-    common = asdict(author) | {"time": now(), "revision": revision, "user_id": user}
+    common = asdict(author) | {"time": now(), "revision": revision}
     rows = [
-        common | {"workspace": workspace, "added": _bounded(came), "removed": _bounded(went)}
-        for workspace, (came, went) in sorted(changes.items())
+        common | {"workspace": workspace, "user_id": whose, "catalog_before": None} | part
+        for (workspace, whose), lines in sorted(_grouped(user, added, removed).items())
+        for part in _parts(lines)
     ]
+    if catalog_before is not None:
+        next(row for row in rows if row["workspace"] == ANY)["catalog_before"] = catalog_before
     if rows:
         connection.execute(history.insert(), rows)
 
@@ -64,8 +80,13 @@ def record_apply(
     catalogs: tuple[str | None, str],
 ) -> None:
     """`catalogs` are the texts before and after."""
-    came = of_rules(added) + [(ANY, f"a new {CATALOG}")] * (catalogs[0] != catalogs[1])
-    record(connection, author, added=came, removed=of_rules(removed) + [("", p.text) for p in junk])
+    came, went = of_rules(added), of_rules(removed) + [("", row.text) for row in junk]
+    replaced = None if catalogs[0] == catalogs[1] else catalogs[0] or ""
+    if replaced is not None:
+        new, old = changes_in_words(replaced, catalogs[1])
+        came += [(ANY, words) for words in (NEW_CATALOG, *new)]
+        went += [(ANY, words) for words in old]
+    record(connection, author, added=came, removed=went, catalog_before=replaced)
 
 
 def of_rules(rules: Iterable[Rule]) -> list[Line]:
@@ -76,29 +97,117 @@ def in_each(workspaces: Iterable[str], words: str) -> list[Line]:
     return [(workspace, words) for workspace in workspaces]
 
 
+def is_rule(line: str) -> bool:
+    return line.startswith(("p, ", "g, ", "g2, "))
+
+
 def entries(
-    connection: sa.Connection, workspace: str, user: str, before: int | None, most: int
-) -> list[sa.Row[Any]]:
-    query = sa.select(history).order_by(history.c.id.desc()).limit(most)
-    if workspace:
-        query = query.where(history.c.workspace.in_((workspace, ANY)))
-    if user:
-        query = query.where(history.c.user_id == user)
-    if before is not None:
-        query = query.where(history.c.id < before)
-    return list(connection.execute(query))
+    connection: sa.Connection, workspace: str, user: str, before: int | None, former: bool
+) -> Iterator[Entry]:
+    """Newest first. With `former`, also those of deleted workspaces that had this name."""
+    where = [] if before is None else [history.c.id < before]
+    start = None if former or not workspace else workspace_starts.start_of(connection, workspace)
+    own = history.c.workspace == workspace, history.c.id > (start.history_id if start else 0)
+    # A query for each, so that an index has it in order however long the history is.
+    places = [own, (history.c.workspace == ANY,)][workspace == ANY :] if workspace else [()]
+    found = [
+        some
+        for place in places
+        for some in (
+            _concerning(connection, user, *where, *place)
+            if user
+            else [newest_first(connection, _LISTED, *where, *place)]
+        )
+    ]
+    return heapq.merge(*found, key=lambda entry: -entry["id"])
+
+
+def newest_first(
+    connection: sa.Connection, columns: Iterable[sa.Column[Any]], *where: sa.ColumnElement[bool]
+) -> Iterator[Entry]:
+    """It reads only as far as it is asked to."""
+    query = sa.select(*columns).where(*where).order_by(history.c.id.desc()).limit(_BATCH)
+    rows = connection.execute(query).all()
+    while rows:
+        yield from (row._asdict() for row in rows)
+        older = query.where(history.c.id < rows[-1].id)
+        rows = connection.execute(older).all() if len(rows) == _BATCH else []
+
+
+def mentions(*texts: str) -> sa.ColumnElement[bool]:
+    """True of every entry with a line that holds one of the texts, and perhaps of others."""
+    lines = (sa.cast(column, sa.Text) for column in (history.c.added, history.c.removed))
+    written = [json.dumps(text)[1:-1] for text in texts]
+    return sa.or_(*(side.contains(text, autoescape=True) for side in lines for text in written))
 
 
 def users_since(connection: sa.Connection, after: int | None, most: int) -> tuple[int, set[str]]:
-    """The newest entry's id, and up to `most` users whom the entries after `after` concern."""
+    """The newest entry's id, and up to `most` users whom the entries after `after` name.
+
+    An entry about a key or an app always names its owner. `apply` ends none, and is left out.
+    """
     newest = connection.scalar(sa.select(sa.func.max(history.c.id))) or 0
     if after is None or after == newest:
         return newest, set()
-    query = sa.select(history.c.user_id).where(history.c.id > after, history.c.user_id != "")
+    named = history.c.user_id != "", history.c.action != "Apply"
+    query = sa.select(history.c.user_id).where(history.c.id > after, *named)
     return newest, set(connection.scalars(query.distinct().limit(most)))
 
 
-def _bounded(lines: Collection[str]) -> list[str]:
-    kept = sorted(lines)[:_MOST_LINES]
-    rest = len(lines) - len(kept)
-    return [*kept, f"and {rest:,} more"] if rest else kept
+def _concerning(
+    connection: sa.Connection, user: str, *where: sa.ColumnElement[bool]
+) -> list[Iterator[Entry]]:
+    """The user's own entries; and their lines in the entries about several users."""
+
+    def own(lines: list[str]) -> list[str]:
+        return [line for line in lines if user in _subjects(line)]
+
+    several = history.c.user_id == "", mentions(f", {user}, ")
+    narrowed = (
+        entry | {"user_id": user, "added": own(entry["added"]), "removed": own(entry["removed"])}
+        for entry in newest_first(connection, _LISTED, *several, *where)
+    )
+    return [
+        newest_first(connection, _LISTED, history.c.user_id == user, *where),
+        (entry for entry in narrowed if entry["added"] or entry["removed"]),
+    ]
+
+
+def _subjects(line: str) -> list[str]:
+    """Whom a rule's line is about, and then the group that it puts them in, if it does."""
+    cells = line.split(", ", 3)[1 : 2 if line[0] == "p" else 3] if is_rule(line) else []
+    return [cell for cell in cells if not cell.startswith(ROLE_PREFIX)]
+
+
+_Sorted = tuple[str, str, str]  # whom a line is about, its column, and its text
+
+
+def _grouped(
+    user: str, added: Iterable[Line], removed: Iterable[Line]
+) -> dict[tuple[str, str], list[_Sorted]]:
+    """By workspace and user. The rules of several users stay together, under no user."""
+    groups: defaultdict[tuple[str, str], list[_Sorted]] = defaultdict(list)
+    rules: defaultdict[str, list[_Sorted]] = defaultdict(list)
+    for column, lines in (("added", added), ("removed", removed)):
+        for workspace, text, *owner in lines:
+            if is_rule(text):
+                rules[workspace].append((next(iter(_subjects(text)), ""), column, text))
+            else:
+                groups[workspace, owner[0] if owner else user].append(("", column, text))
+    for workspace, some in rules.items():
+        first, *others = {subject for subject, _, _ in some}
+        groups[workspace, "" if others else first] += some
+    return groups
+
+
+def _parts(lines: list[_Sorted]) -> Iterator[dict[str, list[str]]]:
+    parts: list[list[_Sorted]] = [[]]
+    size = 0
+    for line in sorted(lines):
+        if len(parts[-1]) == _MOST_LINES or size > _MOST_CHARACTERS:
+            parts.append([])
+            size = 0
+        parts[-1].append(line)
+        size += len(line[2])
+    for part in parts:
+        yield {c: sorted(text for _, at, text in part if at == c) for c in ("added", "removed")}

@@ -4,6 +4,7 @@ import sqlalchemy as sa
 
 from rolegate.model.names import ANY
 from rolegate.model.selection import Selection
+from rolegate.store.sql import history_gaps
 from rolegate.store.sql.schema import revisions
 
 _KEPT = 10_000
@@ -51,7 +52,11 @@ def touch_everything(connection: sa.Connection) -> None:
 
 
 def settle(connection: sa.Connection, before: int) -> str:
-    """The revision that a change has reached from `before`. Revisions far behind are forgotten."""
+    """The revision that a change has reached from `before`. Revisions far behind are forgotten.
+
+    The change must write its history in the same transaction.
+    """
+    history_gaps.note(connection, own_after=before)
     revision = newest(connection)
     if revision - before > _TIDY_EVERY:
         # Or one large change would push out the revisions from which other replicas go on.

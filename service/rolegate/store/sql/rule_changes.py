@@ -43,7 +43,7 @@ def commit(connection: sa.Connection, change: RuleChange) -> tuple[str, bool]:
     """The revision, and whether anything changed. Runs under the lock on the rules."""
     if change.request_id and (outcome := _earlier_outcome(connection, change)):
         return outcome
-    if rule_tables.catalog_text(connection) is None:
+    if (catalog := rule_tables.catalog_text(connection)) is None:
         raise FailedPrecondition(rule_tables.NO_POLICY)
     mend_triggers(connection)
     author, judge = change.author, None
@@ -65,7 +65,8 @@ def commit(connection: sa.Connection, change: RuleChange) -> tuple[str, bool]:
     rule_tables.delete_rules(connection, removed)
     rule_tables.add_rules(connection, added)
     came, went = history.of_rules(added), history.of_rules(removed)
-    went += [(change.workspace, row.text) for row in edit.junk]
+    # In words, or such a row could be read back from the history as a rule that once held.
+    went += [(change.workspace, f"an invalid row: {row.text}") for row in edit.junk]
     if edit.catalog:
         connection.execute(catalogs.update().values(text=edit.catalog.text))
         came, went = came + edit.catalog.added, went + edit.catalog.removed
@@ -78,7 +79,10 @@ def commit(connection: sa.Connection, change: RuleChange) -> tuple[str, bool]:
         history.record(connection, author, removed=went)
         workspace_starts.start_anew(connection, change.workspace)
         went = []
-    history.record(connection, author, change.user, added=came, removed=went)
+    replaced = catalog if edit.catalog else None
+    history.record(
+        connection, author, change.user, added=came, removed=went, catalog_before=replaced
+    )
     if change.request_id:
         outcome_row = {"fingerprint": change.fingerprint, "revision": revision, "changed": changed}
         connection.execute(

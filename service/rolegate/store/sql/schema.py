@@ -94,6 +94,25 @@ history = sa.Table(
     _required("on_behalf", sa.Boolean, server_default=sa.false()),
     _required("actor_key_id", server_default=""),
     _required("actor_app", server_default=""),
+    sa.Column("catalog_before", sa.Text),  # in one entry of each change to the catalog
+)
+
+# Before `time`, the history of the workspace is incomplete; for "*", that of every workspace.
+history_gaps = sa.Table(
+    "rolegate_history_gap",
+    metadata,
+    _required("workspace", primary_key=True),
+    _required("cause", primary_key=True),
+    _required("time", Moment),
+)
+
+# One row: the state of the database up to which each change has an entry or a gap. A migration
+# that alters tables must set `layout` to NULL, which stands for whichever is found next.
+history_marks = sa.Table(
+    "rolegate_history_mark",
+    metadata,
+    _required("revision", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("layout", sa.Text),
 )
 
 # Where the present workspace of a name starts, if the name was ever created or deleted by an RPC.

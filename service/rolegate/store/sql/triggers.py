@@ -1,4 +1,4 @@
-"""Makes sure of the triggers that record revisions. Without them no change would be noticed."""
+"""Makes sure of the triggers that record revisions and pruning, which nothing else would notice."""
 
 import sqlalchemy as sa
 
@@ -11,12 +11,13 @@ _TABLES = "'casbin_rule', 'casbin_address_rule', 'casbin_object_rule', 'rolegate
 # comes the statement that would make it fire in every session, if it does not.
 _TRIGGERS = {
     "sqlite": (
-        18,
-        f"""SELECT NULL FROM sqlite_master WHERE type = 'trigger' AND tbl_name IN ({_TABLES})
-        AND instr(sql, 'rolegate_revision')""",  # noqa: S608
+        20,
+        f"""SELECT NULL FROM sqlite_master WHERE type = 'trigger' AND (
+            tbl_name IN ({_TABLES}) AND instr(sql, 'rolegate_revision')
+            OR tbl_name = 'rolegate_history' AND instr(sql, 'rolegate_history_gap'))""",  # noqa: S608
     ),
     "postgresql": (
-        25,
+        28,
         f"""SELECT CASE WHEN tgenabled = 'O' THEN
             concat('ALTER TABLE ', relname, ' ENABLE ALWAYS TRIGGER ', quote_ident(tgname)) END
         FROM pg_trigger JOIN pg_class ON pg_class.oid = tgrelid

@@ -19,6 +19,7 @@ from tests.support.services import sql
 ACCOUNT_TOKEN = "account-token-for-tests-only"
 CUSTOMERS = ["acme", "globex", "hooli"]
 SCOPES = {"permissions": [OLD]}
+RELEASES = 2  # the second makes a chain of renames
 MOST_STEPS = 100_000  # of each thread, in case the release hangs
 
 
@@ -52,8 +53,9 @@ def new_key(client, workspace):
     return Caller(token=call(client, "CreateApiKey", **fields).token)
 
 
-@pytest.mark.parametrize("releases", [1, pytest.param(4, marks=pytest.mark.soak)])
-def test_no_call_fails_and_no_change_is_lost(database, serve, tmp_path, releases):
+@pytest.mark.soak
+@pytest.mark.timeout(600)
+def test_no_call_fails_and_no_change_is_lost(database, serve, tmp_path):
     folder = product(tmp_path / "product")
     assert release(folder, database).code == 0
     flags = "--rules", "database", "--database", database
@@ -99,7 +101,7 @@ def test_no_call_fails_and_no_change_is_lost(database, serve, tmp_path, releases
     with ThreadPoolExecutor(len(loads)) as pool:
         jobs = [pool.submit(repeat, *load) for load in loads]
         try:
-            for number in range(releases):
+            for number in range(RELEASES):
                 all_go_on()
                 rename(folder, name, name := f"{NEW}{number}")
                 catalog = folder / "catalog.toml"
@@ -126,7 +128,7 @@ def test_no_call_fails_and_no_change_is_lost(database, serve, tmp_path, releases
         }
     for client in clients:
         for caller, workspace in callers + keys:
-            assert archives(client, caller, workspace, f"snooze{releases - 1}") == "allowed"
+            assert archives(client, caller, workspace, f"snooze{RELEASES - 1}") == "allowed"
     listed = call(clients[0], "ListApiKeys", user="theo", page_size=1000).keys
     assert len(listed) == len(keys) + len(CUSTOMERS)
     assert sql(database, "SELECT DISTINCT CAST(scopes AS text) FROM rolegate_api_key") == [

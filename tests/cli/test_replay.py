@@ -235,3 +235,28 @@ def test_the_draft_may_be_in_a_database_and_must_be_valid(check, log, policies, 
     assert run("replay", log, "--database", url).code == 0
     append(policies / "roles.csv", "g, zoe role:Owner, acme")
     assert (replay().code, "the policy is invalid" in replay().err) == (2, True)
+
+
+def test_the_checks_of_one_call_count_once_and_end_at_its_first_refusal(check, policies, replay):
+    payroll = {"resolved_objects": [("file", "/payroll/a", "read")]}
+    check(KIM, "read", OWN, call_id="a")
+    check(Caller("zoe"), "read", OWN, call_id="b")
+    check(KIM, "read", OWN, call_id="a", **payroll)
+    check(Caller("zoe"), "read", OWN, call_id="b", **payroll)
+    check(KIM, "erase", OWN, call_id="c")
+    check(KIM, "erase", OWN, call_id="c", confirmed=True)
+    check(Caller("olga"), "read", OWN, call_id="a")
+    assert counts(replay("--json")) == {"still_refused": 2, "still_asks": 1, "still_allowed": 1}
+
+    append(policies / "roles.csv", "g, zoe, group:ops, acme")
+    append(policies / "objects.csv", "p, kim, acme, file, /payroll/**, read")
+    ran = replay("--json")
+    changed = {"newly_allowed": 1, "other_reason": 1, "still_asks": 1, "still_allowed": 1}
+    assert (counts(ran), "/payroll/a" in str(ran.json["groups"][0])) == (changed, True)
+
+
+def test_a_new_allow_is_not_hidden_by_a_refusal_that_the_handler_caught(check, policies, replay):
+    for path in ("/secret/a", "/payroll/a"):
+        check(KIM, "read", OWN, call_id="a", resolved_objects=[("file", path, "read")])
+    append(policies / "objects.csv", "p, kim, acme, file, /payroll/**, read")
+    assert counts(replay("--json")) == {"newly_allowed": 1}

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rolegate.client import Caller
+from rolegate.client import Caller, InvalidRequest
 from rolegate.embedded import Engine
 from tests.support import company
 from tests.support.company import MAIL
@@ -149,3 +149,11 @@ def test_a_key_in_the_wrong_place_is_masked(logged):
     key = "rgk_" + "a" * 43
     caller = Caller("kim", groups=[key], scopes=[key])
     assert key not in str(logged(caller, "read", {"path": f"/{key}"}, audit_only=True))
+    assert "a" * 20 not in logged(KIM, "x" * 210 + key)["tool"]
+
+
+def test_a_call_id_is_logged_and_one_that_is_no_plain_word_is_refused(logged):
+    assert logged(KIM, "shell", call_id="Call_1-a")["call_id"] == "Call_1-a"
+    for bad in ('a"b', "a\n", "é", "a" * 65, 7):
+        with pytest.raises(InvalidRequest):
+            logged(KIM, "shell", call_id=bad)

@@ -1,7 +1,7 @@
 """Decides logged calls again by a draft policy, and gathers those that are alike."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
@@ -11,11 +11,17 @@ from rolegate.model import limits
 from rolegate.model.catalog import TEMPLATE_VARIABLE, Entry, EntryName, Kind
 from rolegate.model.decision import CREDENTIAL_CODES, Decision
 from rolegate.model.errors import Malformed
-from rolegate.model.logged_call import LoggedCall, Part, Verdict, key_paths, templates_of
+from rolegate.model.logged_call import (
+    LoggedCall,
+    Part,
+    Verdict,
+    key_paths,
+    objects_used,
+    templates_of,
+)
 from rolegate.model.names import quoted
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import ObjectAccess
-from rolegate.model.uses import uses_of
 
 # In the order of a report.
 Change = Literal[
@@ -30,6 +36,8 @@ Change = Literal[
 ]
 CHANGES: tuple[Change, ...] = get_args(Change)
 DIFFERENCES = CHANGES[:4]
+
+_MOST_OPEN = 50_000  # calls whose next check is still looked for, which bounds the memory
 
 ASKS = "confirmation_required"
 _PASSES = ("allowed", ASKS)
@@ -96,23 +104,77 @@ class Replay:
         return any(self.counts[change] for change in DIFFERENCES)
 
 
-def replay(policy: Policy, calls: Iterable[LoggedCall]) -> Replay:
-    draft, counts = Draft(policy), Counter[Change]()
+class _Finding(NamedTuple):
+    """What the log and the draft say of one check, or of a whole call."""
+
+    was: Verdict
+    answer: Answer
+
+    @property
+    def change(self) -> Change:
+        return change_of(self.was, self.answer.verdict)
+
+
+class _Call(NamedTuple):
+    id: str
+    workspace: str
+    user: str
+    entry: EntryName
+
+
+def replay(policy: Policy, checks: Iterable[LoggedCall]) -> Replay:
+    counts = Counter[Change]()
     groups: dict[Heading, Group] = {}
-    for call in calls:
-        answer, request = draft.answer(call), call.request
-        counts[change := change_of(call.verdict, answer.verdict)] += 1
+    for call, finding in _by_call(Draft(policy), checks):
+        counts[change := finding.change] += 1
         if change == "still_allowed":
             continue
+        answer = finding.answer
         code, cause = "", answer.sentence
         if answer.verdict:
             code, cause = answer.verdict.code, answer.verdict.kind or answer.permission
-        heading = Heading(change, request.workspace, answer.roles, code, cause)
+        heading = Heading(change, call.workspace, answer.roles, code, cause)
         if heading not in groups:
             groups[heading] = Group(heading, answer.sentence)
-        entry = EntryName(request.kind, request.name)
-        groups[heading].rows[Row(request.caller.user, entry, call.verdict.code, answer.values)] += 1
+        groups[heading].rows[Row(call.user, call.entry, finding.was.code, answer.values)] += 1
     return Replay(counts, sorted(groups.values(), key=lambda group: -group.rows.total()))
+
+
+def _by_call(draft: "Draft", checks: Iterable[LoggedCall]) -> Iterator[tuple[_Call, _Finding]]:
+    """Checks are of one call if they share its id, its caller and its tool."""
+    recent: OrderedDict[_Call, list[_Finding]] = OrderedDict()
+    for check in checks:
+        request, finding = check.request, _Finding(check.verdict, draft.answer(check))
+        entry = EntryName(request.kind, request.name)
+        call = _Call(request.call_id, request.workspace, request.caller.user, entry)
+        if not call.id:
+            yield call, finding
+            continue
+        recent[call] = findings = recent.pop(call, [])
+        findings.append(finding)
+        if len(recent) > _MOST_OPEN:
+            call, findings = recent.popitem(last=False)
+            yield call, _of_whole_call(findings)
+    yield from ((call, _of_whole_call(findings)) for call, findings in recent.items())
+
+
+def _of_whole_call(findings: list[_Finding]) -> _Finding:
+    """A call ends at its first refusal. If there is none, it asks the person if any check does."""
+    was = min((finding.was for finding in findings), key=_leniency)
+    answer = min((finding.answer for finding in findings), key=lambda a: _leniency(a.verdict))
+    if answer.verdict and answer.verdict.code in _PASSES:
+        values = (value for finding in findings for value in finding.answer.values)
+        answer = answer._replace(values=tuple(dict.fromkeys(values)))
+    whole = _Finding(was, answer)
+    if whole.change in DIFFERENCES:
+        return whole
+    # A handler may catch a refusal and go on, so no check's difference or doubt may be hidden.
+    first = min(findings, key=lambda finding: CHANGES.index(finding.change))
+    return first if first.change in (*DIFFERENCES, "cannot_tell") else whole
+
+
+def _leniency(verdict: Verdict | None) -> int:
+    return {ASKS: 1, "allowed": 2}.get(verdict.code, 0) if verdict else 0
 
 
 def change_of(was: Verdict, now: Verdict | None) -> Change:
@@ -151,7 +213,7 @@ class Draft:
                 policy, request = self._by_template, replace(request, kind="tool")
 
         policy = replace(policy, at=call.time)
-        entry, arguments = policy.catalog.find(request.kind, request.name, request.arguments)
+        entry, _ = policy.catalog.find(request.kind, request.name, request.arguments)
         try:
             decision = decide(policy, request)
         except Malformed as error:
@@ -164,12 +226,7 @@ class Draft:
         if entry and (doubt := self._doubt(call, entry, code, request.kind == "resource")):
             return Answer(None, doubt)
         if entry and code in _PASSES and call.verdict.code != code:
-            uses = uses_of(policy.catalog, entry, request, arguments)
-            for use in uses:
-                if use.unread:
-                    use.read()
-            used = (ObjectAccess(use.kind, use.value or "", use.access) for use in uses)
-            return answer._replace(values=tuple(dict.fromkeys(used)))
+            return answer._replace(values=objects_used(policy.catalog, request))
         return answer
 
     def _may_be_cut_short(self, kind: Kind, name: str) -> bool:

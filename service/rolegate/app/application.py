@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
@@ -15,6 +15,8 @@ from rolegate.app.checks import Checks, Observer
 from rolegate.app.context import CallContext
 from rolegate.app.credential_changes import CredentialChanges
 from rolegate.app.last_use import LastUse
+from rolegate.app.logs.database_log import DatabaseLog
+from rolegate.app.logs.settings import DATABASE, LogSettings
 from rolegate.app.monitor import Monitor
 from rolegate.app.oauth import OAuthService
 from rolegate.app.policy_service import PolicyService, Tracer
@@ -27,6 +29,9 @@ from rolegate.store.source import Logger, RuleSource
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.source import SqlSource
 from rolegate.v1 import account_pb2, admin_pb2, oauth_pb2, policy_pb2
+
+if TYPE_CHECKING:
+    from rolegate.app.logs.file_log import FileLog
 
 Handler = Callable[[Any, CallContext], Awaitable[Message | bytes]]  # bytes are a message, encoded
 Chore = Callable[[], Awaitable[None]]
@@ -56,7 +61,9 @@ class Application:
         last_good: Path | None = None,
         observers: Sequence[Observer] = (),
         tracer: Tracer | None = None,
+        decision_log: LogSettings | None = None,
     ) -> None:
+        self._file_log = _open_file_log(decision_log, log)
         database = self._database = None if database_url is None else Database(database_url)
         rules: RuleSource | None = FileSource(policies, log, last_good) if policies else None
         if database:
@@ -69,13 +76,24 @@ class Application:
         self._waiting = WaitLimit()
         self._chores: list[asyncio.Task[None]] = []
 
+        self._database_log = None
+        if decision_log and not self._file_log:
+            assert database is not None
+            numbered = rules.kind == "database"
+            self._database_log = DatabaseLog(database, decision_log, log, numbered=numbered)
+        self.decision_log = self._file_log or self._database_log
+        if self.decision_log:
+            observers = [*observers, self.decision_log.record]
+
         self._last_use = LastUse(database) if database else None
         self.checks = Checks(rules, self._claims, self._last_use, observers)
         self.feed = ChangeFeed()
         self.monitor = Monitor(rules, database, self.feed, log)
+        admin = AdminService(rules, database, self.checks, self.monitor)
+        admin.database_log = self._database_log
         self._services: dict[object, object] = {
             POLICY_SERVICE: PolicyService(self.checks, tracer),
-            ADMIN_SERVICE: AdminService(rules, database, self.checks, self.monitor),
+            ADMIN_SERVICE: admin,
         }
         if database:
             changes = CredentialChanges(rules, database)
@@ -110,6 +128,8 @@ class Application:
         looks = (monitor.follow_policy, monitor.look_at_database, monitor.look_at_history)
         await asyncio.gather(*(look() for look in looks))
         chores = (*looks, *self._writes(), *chores)
+        if self._file_log:
+            chores += (self._file_log.follow_rotation,)
         self._chores = [asyncio.create_task(self._repeat(chore)) for chore in chores]
 
     def stop(self) -> None:
@@ -125,7 +145,7 @@ class Application:
 
     def close(self) -> None:
         """Call it once nothing runs on the event loop any more."""
-        for part in (self._rules, self._claims, self.monitor, self._database):
+        for part in (self._database_log, self._rules, self._claims, self.monitor, self._database):
             if part is not None:
                 part.close()
 
@@ -140,6 +160,15 @@ class Application:
                 await chore()
             except Exception:
                 self._log.exception("internal error")
+
+
+def _open_file_log(settings: LogSettings | None, log: Logger) -> "FileLog | None":
+    if settings is None or settings.target == DATABASE:
+        return None
+    # Imported late: its writer needs modules that only Unix has.
+    from rolegate.app.logs.file_log import FileLog
+
+    return FileLog(settings, log)
 
 
 async def _needs_database(_: object, __: CallContext) -> NoReturn:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from google.protobuf.struct_pb2 import Struct, Value
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from rolegate.app.requests import caller_of, request_of
+from rolegate.app.requests import call_id_of, caller_of, request_of
 from rolegate.model import addresses, limits, names
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.callers import Caller
@@ -47,6 +47,8 @@ def read_check(message: policy_pb2.CheckInvokeRequest) -> Request:
     )
     request.pruned, request.confirmed = message.pruned, message.confirmed
     request.audit_only = message.audit_only
+    if call_id := message.call_id:
+        request.call_id = call_id_of(call_id)
     if message.all_arguments:
         request.selectors = None
     elif selectors := message.selectors:

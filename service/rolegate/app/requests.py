@@ -1,5 +1,6 @@
 """Makes callers and requests from what a door was given. Each function raises Malformed."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 
 from rolegate.model import limits, names
@@ -10,6 +11,8 @@ from rolegate.model.errors import Malformed
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import ObjectAccess, Request
 from rolegate.store.credentials.secret import KEY_PREFIX, digest
+
+_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}").fullmatch
 
 
 def caller_of(
@@ -40,6 +43,12 @@ def scopes_of(scopes: Collection[str]) -> frozenset[str]:
     if len(scopes) > limits.SCOPES:
         raise Malformed(f"scopes are over the limit of {limits.SCOPES:,}")
     return frozenset(scopes)
+
+
+def call_id_of(text: str) -> str:
+    if not _CALL_ID(text):
+        raise Malformed('call_id takes up to 64 letters, digits, "-" and "_"')
+    return text
 
 
 def request_of(

@@ -1,5 +1,117 @@
 """`rolegate decisions`."""
 
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
 
-def decisions() -> None:
-    """Show the checks that were kept, newest first."""
+import typer
+
+from rolegate.cli.shared.admin import PAGE, OnlyUser, moment, newer_service, past_time
+from rolegate.cli.shared.connection import Connection, connected
+from rolegate.cli.shared.options import Json, flag
+from rolegate.cli.shared.output import access_word, complain, print_json, print_table
+from rolegate.cli.shared.spreadsheet import Csv, print_csv, require_one_form
+from rolegate.client._requests import admin_request
+from rolegate.server.tokens import Level
+from rolegate.v1 import decisions_pb2 as pb
+
+_HEADER = ("TIME", "WORKSPACE", "USER", "KEY OR APP", "TOOL", "VERDICT", "OBJECTS", "CALL")
+_WHEN = "A date, an instant, or how long ago, such as 7d."
+
+
+@connected(Level.ADMIN, delegable=True)
+def decisions(
+    connection: Connection,
+    workspace: Annotated[str, flag("--workspace", "Only this workspace.", metavar="NAME")] = "",
+    user: OnlyUser = "",
+    app: Annotated[str, flag("--app", "Only this app.", metavar="APP")] = "",
+    # With no variable, since ROLEGATE_KEY holds a secret for the proxy.
+    key: Annotated[
+        str, typer.Option("--key", help="Only the key with this id.", metavar="ID")
+    ] = "",
+    tool: Annotated[
+        str, flag("--tool", "Only this tool, prompt or resource.", metavar="NAME")
+    ] = "",
+    call: Annotated[str, flag("--call", "Only the checks of this call.", metavar="ID")] = "",
+    refused: Annotated[bool, flag("--refused", "Only what was not allowed.")] = False,
+    since: Annotated[str, flag("--since", f"From then on. {_WHEN}", metavar="TIME")] = "",
+    until: Annotated[str, flag("--until", "Before then.", metavar="TIME")] = "",
+    include_former: Annotated[
+        bool, flag("--include-former", "Also a deleted workspace of the same name.")
+    ] = False,
+    limit: Annotated[int, flag("--limit", "How many checks.", min=1, max=10**9, metavar="N")] = 50,
+    json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """Show the checks that `--decision-log database` has kept, newest first."""
+    require_one_form(as_csv, json)
+    start = past_time(since, "--since") if since else None
+    request = admin_request(
+        "ListDecisions",
+        workspace=workspace,
+        user=user,
+        app=app,
+        key_id=key,
+        tool=tool,
+        call_id=call,
+        refused=refused,
+        since=start,
+        until=past_time(until, "--until") if until else None,
+        include_former=include_former,
+        page_size=min(limit + 1, PAGE),
+    )
+    found = _gather(connection, request, limit + 1)  # one more tells whether the list is whole
+    more = len(found.decisions) > limit
+    del found.decisions[limit:]
+    if json:
+        print_json(found)
+    elif as_csv:
+        print_csv([_HEADER, *map(_row, found.decisions)])
+    else:
+        print_table(_HEADER, map(_row, found.decisions))
+    _warn(found, start)
+    if more:
+        complain("there are older ones too; raise --limit to see them")
+
+
+def _gather(
+    connection: Connection, request: pb.ListDecisionsRequest, enough: int
+) -> pb.ListDecisionsResponse:
+    found = pb.ListDecisionsResponse()
+    with newer_service():
+        for page in connection.pages(connection.client.admin.ListDecisions, request):
+            found.recording, found.retention_days = page.recording, page.retention_days
+            found.decisions.extend(page.decisions)
+            found.gaps.extend([gap for gap in page.gaps if gap not in found.gaps])
+            if len(found.decisions) >= enough:
+                break
+    return found
+
+
+def _row(decision: pb.LoggedDecision) -> list[str]:
+    verdict = decision.code or "allowed"
+    verdict += " (confirmed)" * decision.confirmed + " (dry run)" * decision.audit_only
+    objects = [f"{o.kind}:{access_word(o.access)} {o.object}" for o in decision.objects]
+    if decision.object_kind:
+        objects = [f"{decision.object_kind} {decision.object}".rstrip()]
+    return [
+        moment(decision.time),
+        decision.workspace,
+        decision.user,
+        decision.key_id or decision.app,
+        decision.tool,
+        verdict,
+        "too many to keep" if decision.objects_omitted else ", ".join(objects),
+        decision.call_id,
+    ]
+
+
+def _warn(found: pb.ListDecisionsResponse, since: datetime | None) -> None:
+    """Of whatever may be missing from the list."""
+    for gap in found.gaps:
+        lost = f"{gap.count:,}" if gap.count else "some"
+        span = f"from {moment(gap.start_time)} to {moment(gap.end_time)}"
+        complain(f"the log has a gap {span}, in which it lost {lost} of the service's decisions")
+    if not found.recording:
+        complain("this replica does not keep its decisions, since it lacks --decision-log database")
+    if since and (days := found.retention_days) and since < datetime.now(UTC) - timedelta(days):
+        complain(f"--since reaches further back than the {days}-day retention")

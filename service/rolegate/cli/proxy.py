@@ -36,7 +36,18 @@ EmbedDatabase = Annotated[
 ]
 EmbedLog = Annotated[
     str | None,
-    flag("--decision-log", "With --embed: append a JSON line for each check.", metavar="FILE"),
+    flag(
+        "--decision-log",
+        "With --embed: a file for decisions, or `database`.",
+        metavar="FILE",
+    ),
+]
+EmbedLogObjects = Annotated[
+    bool, flag("--decision-log-objects", "With --embed: also log the objects that were allowed.")
+]
+EmbedRetention = Annotated[
+    int | None,
+    flag("--decision-retention-days", "With --embed: as for `rolegate serve`.", metavar="N"),
 ]
 
 
@@ -76,6 +87,8 @@ def proxy(
     embed: Embed = None,
     database: EmbedDatabase = None,
     decision_log: EmbedLog = None,
+    decision_log_objects: EmbedLogObjects = False,
+    decision_retention_days: EmbedRetention = None,
     server: options.Server = options.DEFAULT_ADDRESS,
     server_tls: options.ServerTls = False,
     server_ca: options.ServerCa = None,
@@ -131,7 +144,15 @@ def proxy(
                 raise Error("with --embed, keys and app tokens need --database")
             if unsafe_audit_only and not decision_log:
                 raise Error("with --embed, a dry run needs --decision-log to keep its verdicts in")
-            client = AsyncEngine(embed, database=database, decision_log=decision_log)
+            if decision_log == "database" and not database:
+                raise Error("with --embed, --decision-log database needs --database")
+            client = AsyncEngine(
+                embed,
+                database=database,
+                decision_log=decision_log,
+                decision_log_objects=decision_log_objects,
+                decision_retention_days=decision_retention_days,
+            )
         else:
             secure = server_tls or server_ca or client_cert or client_key
             client = AsyncClient(
@@ -174,7 +195,7 @@ def _embeds(context: typer.Context, embed: Path | None) -> bool:
         raise Error("give --embed or --server, not both")
     if embed is not None and not typed(context, "server"):
         return True
-    for option in ("database", "decision_log"):
+    for option in ("database", "decision_log", "decision_log_objects", "decision_retention_days"):
         if typed(context, option):
             raise Error(f"--{option.replace('_', '-')} needs --embed")
     return False

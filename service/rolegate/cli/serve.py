@@ -53,7 +53,23 @@ def serve(
     ] = None,
     decision_log: Annotated[
         str | None,
-        flag("--decision-log", "Append a JSON line for each check; - is stdout.", metavar="FILE"),
+        flag(
+            "--decision-log",
+            'Append a JSON line for each check; - is stdout. "database" keeps them in SQL.',
+            metavar="FILE",
+        ),
+    ] = None,
+    decision_log_objects: Annotated[
+        bool,
+        flag("--decision-log-objects", "Also log the addresses and objects that were allowed."),
+    ] = False,
+    decision_retention_days: Annotated[
+        int | None,
+        flag(
+            "--decision-retention-days",
+            "How long the database keeps a decision. Default: 30.",
+            metavar="N",
+        ),
     ] = None,
     otel: Annotated[bool, flag("--otel", "Export traces, as the OTEL_… variables say.")] = False,
     log_level: Annotated[
@@ -65,6 +81,7 @@ def serve(
     Caller tokens come from ROLEGATE_FRONTEND_TOKEN, ROLEGATE_ACCOUNT_TOKEN and
     ROLEGATE_ADMIN_TOKEN, or from the files that the same names with _FILE give.
     """
+    from rolegate.app.logs.settings import log_settings
     from rolegate.server import main
     from rolegate.server.listeners import Listener
     from rolegate.server.settings import Settings
@@ -85,7 +102,7 @@ def serve(
             workers=workers,
             max_connection_age=max_connection_age,
             metrics=Listener.parse(metrics) if metrics else None,
-            decision_log=decision_log,
+            decision_log=log_settings(decision_log, decision_log_objects, decision_retention_days),
             otel=otel,
             log_level=log_level,
         )

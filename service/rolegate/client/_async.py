@@ -21,6 +21,7 @@ from rolegate.client._requests import (
     Resolved,
     ResolvedObjects,
     describe,
+    guarded_call_id,
     traced,
 )
 from rolegate.client._stream import UNPARSED, CheckStream
@@ -101,6 +102,7 @@ class AsyncClient(AsyncAdministration):
         kind: Kind = "tool",
         confirmed: bool = False,
         audit_only: bool = False,
+        call_id: str = "",
         timeout: float | None = None,
     ) -> Decision:
         """See `Client.check`."""
@@ -115,6 +117,7 @@ class AsyncClient(AsyncAdministration):
             kind,
             confirmed,
             audit_only,
+            call_id or guarded_call_id.get(),
         )
         request = self._bindings.request(check)
         # Keys and apps wait for the database, and must not hold up or fail a plain user's checks.

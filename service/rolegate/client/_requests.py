@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -30,6 +31,9 @@ _ASKS_FOR_ARGUMENTS = (
     policy_pb2.REFUSAL_REASON_OBJECT_REQUIRED,
 )
 
+# The guard names its call here, and not by a keyword, which a user's own client may not know.
+guarded_call_id: ContextVar[str] = ContextVar("rolegate_call_id", default="")
+
 
 class Check(NamedTuple):
     """What `check` was given."""
@@ -43,6 +47,7 @@ class Check(NamedTuple):
     kind: Kind = "tool"
     confirmed: bool = False
     audit_only: bool = False
+    call_id: str = ""
 
 
 class _Bound:
@@ -80,6 +85,8 @@ class Bindings:
             request = policy_pb2.CheckInvokeRequest(
                 workspace=check.workspace, tool=check.tool, kind=_KINDS[check.kind]
             )
+            if check.call_id:
+                request.call_id = check.call_id
             fill_caller(request.caller, check.caller)
             for address, access in check.resolved:
                 request.resolved_addresses.add(address=address, access=_ACCESS[access])

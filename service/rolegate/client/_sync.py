@@ -20,6 +20,7 @@ from rolegate.client._requests import (
     Resolved,
     ResolvedObjects,
     describe,
+    guarded_call_id,
     traced,
 )
 from rolegate.client._values import Caller, Decision, decision
@@ -81,13 +82,15 @@ class Client(Administration):
         kind: Kind = "tool",
         confirmed: bool = False,
         audit_only: bool = False,
+        call_id: str = "",
         timeout: float | None = None,
     ) -> Decision:
         """May the caller run this tool? Pass all its arguments; only the bound ones are sent.
 
         `resolved` holds (address, "read" or "write") pairs that the handler looked up itself, and
         `resolved_objects` (kind, object, access) triples. `confirmed` says that the person has
-        agreed to this very call. `audit_only` marks a dry run in the decision log.
+        agreed to this very call. `audit_only` marks a dry run in the decision log, and `call_id`
+        ties together there the checks of one call.
         """
         deadline = monotonic() + (self._timeout if timeout is None else timeout)
         check = Check(
@@ -100,6 +103,7 @@ class Client(Administration):
             kind,
             confirmed,
             audit_only,
+            call_id or guarded_call_id.get(),
         )
         request = self._bindings.request(check)
         while True:

@@ -15,7 +15,14 @@ from google.protobuf.message import Message
 from rolegate.app.application import ACCOUNT_SERVICE, ADMIN_SERVICE, OAUTH_SERVICE, POLICY_SERVICE
 from rolegate.client import Caller, Decision, Unavailable
 from rolegate.client._administration import AsyncAdministration
-from rolegate.client._requests import Check, Kind, Resolved, ResolvedObjects, describe
+from rolegate.client._requests import (
+    Check,
+    Kind,
+    Resolved,
+    ResolvedObjects,
+    describe,
+    guarded_call_id,
+)
 from rolegate.embedded._base import BaseEngine, stub
 from rolegate.v1 import (
     account_pb2_grpc,
@@ -64,6 +71,7 @@ class AsyncEngine(BaseEngine, AsyncAdministration):
         kind: Kind = "tool",
         confirmed: bool = False,
         audit_only: bool = False,
+        call_id: str = "",
         timeout: float | None = None,
     ) -> Decision:
         """See `Client.check`."""
@@ -77,6 +85,7 @@ class AsyncEngine(BaseEngine, AsyncAdministration):
             kind,
             confirmed,
             audit_only,
+            call_id or guarded_call_id.get(),
         )
         answer = self._check(check, timeout)
         return answer if isinstance(answer, Decision) else await asyncio.wrap_future(answer)

@@ -18,6 +18,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from rolegate import client
 from rolegate.app.context import CallContext
+from rolegate.app.logs.settings import DATABASE, log_settings
 from rolegate.client._channel import DEFAULT_TIMEOUT
 from rolegate.client._requests import Check
 from rolegate.embedded._runtime import Runtime, log
@@ -35,6 +36,8 @@ class BaseEngine:
         rules: Literal["files", "database"] = "files",
         timeout: float = DEFAULT_TIMEOUT,
         decision_log: str | PathLike[str] | None = None,
+        decision_log_objects: bool = False,
+        decision_retention_days: int | None = None,
     ) -> None:
         if rules not in ("files", "database"):
             raise ValueError('`rules` is "files" or "database"')
@@ -47,16 +50,21 @@ class BaseEngine:
             raise ValueError('name the policy folder, or give `database` and rules="database"')
         if rules == "database" and database is None:
             raise ValueError('rules="database" needs a `database`')
+        if decision_log == DATABASE and database is None:
+            raise ValueError('the decision log "database" needs a `database`')
         if rules == "database" and policies is not None:
             log.warning("the policy folder is not read, since the rules are in the database")
         # Not resolved, since an admin may swap a symlink to the folder.
         self._policies = Path(policies).absolute() if policies and rules == "files" else None
+        if decision_log is not None:  # a Path is always a file, since it drops a leading "./"
+            decision_log = DATABASE if decision_log == DATABASE else Path(decision_log).absolute()
+        target = None if decision_log is None else fspath(decision_log)
         try:
             self._database = database and absolute_url(database)
+            self._decision_log = log_settings(target, decision_log_objects, decision_retention_days)
         except Error as error:
             raise ValueError(str(error)) from None
         self._timeout = timeout
-        self._decision_log = None if decision_log is None else Path(decision_log).absolute()
         self._lock = threading.Lock()
         self._open: tuple[Runtime, weakref.finalize[[], BaseEngine]] | None = None
         self._runtime()

@@ -11,12 +11,13 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import grpc
 import structlog
 
 from rolegate.app.application import Application
+from rolegate.app.logs.settings import LogSettings
 from rolegate.app.messages import write_refusal
 from rolegate.client._errors import AdminRefused, RolegateError, Unavailable, error_of
 from rolegate.model.decision import Refused
@@ -24,9 +25,6 @@ from rolegate.model.errors import Error, Outage
 from rolegate.model.problems import InvalidPolicy
 from rolegate.store.source import Logger
 from rolegate.v1.policy_pb2 import Refusal
-
-if TYPE_CHECKING:
-    from rolegate.app.logs.decision_log import DecisionLog
 
 _T = TypeVar("_T")
 
@@ -45,21 +43,14 @@ log: Logger = structlog.wrap_logger(
 )
 
 
-def _open_log(path: Path) -> "DecisionLog":
-    # Imported late: its writer needs modules that only Unix has.
-    from rolegate.app.logs.decision_log import DecisionLog
-
-    return DecisionLog(str(path), log)
-
-
 class Runtime:
     """Raises RolegateError if the service would not start on the same policy and database."""
 
-    def __init__(self, policies: Path | None, database: str | None, log_path: Path | None) -> None:
+    def __init__(
+        self, policies: Path | None, database: str | None, decision_log: LogSettings | None
+    ) -> None:
         try:
-            self._decision_log = _open_log(log_path) if log_path else None
-            observers = [self._decision_log.record] if self._decision_log else []
-            self.application = Application(policies, database, log, observers=observers)
+            self.application = Application(policies, database, log, decision_log=decision_log)
         except InvalidPolicy as error:
             message = f"the policy is invalid: {error}; `rolegate validate` lists every problem"
             raise RolegateError(message, grpc.StatusCode.FAILED_PRECONDITION) from None
@@ -74,7 +65,7 @@ class Runtime:
         self._closing_lock = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="rolegate", daemon=True)
         self._thread.start()
-        self.submit("start", lambda: self.application.start(self._follow_rotation)).result()
+        self.submit("start", self.application.start).result()
 
     def require_same_process(self) -> None:
         """A forked child has no thread to look at the store, and shares its connections."""
@@ -106,16 +97,12 @@ class Runtime:
                 return
             self._closing = True
             self._loop.call_soon_threadsafe(self._stopped.set)
-        if self._decision_log:
-            self._decision_log.writer.close()
+        if self.application.decision_log:
+            self.application.decision_log.close()
 
     def close(self) -> None:
         self.stop()
         self._thread.join(_LONGEST_CLOSE)
-
-    async def _follow_rotation(self) -> None:
-        if self._decision_log:
-            self._decision_log.writer.follow_rotation()
 
     async def _answer(self, method: str, work: Callable[[], Awaitable[_T]]) -> _T:
         try:

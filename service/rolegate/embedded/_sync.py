@@ -13,7 +13,14 @@ from google.protobuf.message import Message
 from rolegate.app.application import ACCOUNT_SERVICE, ADMIN_SERVICE, OAUTH_SERVICE, POLICY_SERVICE
 from rolegate.client import Caller, Decision
 from rolegate.client._administration import Administration
-from rolegate.client._requests import Check, Kind, Resolved, ResolvedObjects, describe
+from rolegate.client._requests import (
+    Check,
+    Kind,
+    Resolved,
+    ResolvedObjects,
+    describe,
+    guarded_call_id,
+)
 from rolegate.embedded._base import BaseEngine, stub
 from rolegate.v1 import (
     account_pb2_grpc,
@@ -35,6 +42,9 @@ class Engine(BaseEngine, Administration):
     rules: "database" takes the rules from there too, and `policies` is then not read.
     timeout: how long a call may wait for the policy or the database, in seconds.
     decision_log: a file to which a JSON line is appended for each check. Processes may share it.
+        The string "database" keeps decisions in `database` instead.
+    decision_log_objects: also log the addresses and objects of allowed calls.
+    decision_retention_days: how long the database keeps a decision. The default is 30.
 
     Raises `RolegateError` if the policy is invalid, or the database or the log cannot be used.
     """
@@ -67,6 +77,7 @@ class Engine(BaseEngine, Administration):
         kind: Kind = "tool",
         confirmed: bool = False,
         audit_only: bool = False,
+        call_id: str = "",
         timeout: float | None = None,
     ) -> Decision:
         """See `Client.check`."""
@@ -80,6 +91,7 @@ class Engine(BaseEngine, Administration):
             kind,
             confirmed,
             audit_only,
+            call_id or guarded_call_id.get(),
         )
         answer = self._check(check, timeout)
         return answer if isinstance(answer, Decision) else answer.result()

@@ -5,7 +5,7 @@ from itertools import starmap
 from rolegate import client
 from rolegate.app import messages
 from rolegate.app.checks import Outcome
-from rolegate.app.requests import caller_of, request_of
+from rolegate.app.requests import call_id_of, caller_of, request_of
 from rolegate.client._requests import Check
 from rolegate.model.addresses import READ, WRITE
 from rolegate.model.catalog import KINDS
@@ -30,6 +30,7 @@ def read_request(check: Check) -> Request:
         )
         known = kind if kind in KINDS else None
         request = request_of(who, workspace, tool, dict(arguments or ()), addresses, objects, known)
+        request.call_id = call_id_of(check.call_id) if check.call_id else ""
     except (TypeError, UnicodeError) as error:
         raise Malformed(f"the check cannot be read: {error}") from None
     request.selectors = () if arguments is None else None

@@ -94,6 +94,8 @@ class LogReader:
         request = Request(caller, workspace, name, kind=kind, selectors=None)
         request.arguments = _typed(part("arguments", entry) or {}, dict)
         request.confirmed = entry.get("confirmed") is True
+        call_id = _typed(entry.get("call_id", ""), str)
+        request.call_id = "" if _MASKED(call_id) else call_id  # a mask makes different ids alike
         resolved = _typed(part("resolved", entry) or [], list)
         if any(value is None for _, value, _ in resolved):
             lacks.add("resolved")

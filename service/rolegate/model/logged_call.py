@@ -8,7 +8,8 @@ from hashlib import sha256
 from typing import Literal, NamedTuple
 
 from rolegate.model.catalog import Catalog, Entry
-from rolegate.model.request import Request
+from rolegate.model.request import ObjectAccess, Request
+from rolegate.model.uses import uses_of
 
 FORMAT = 2  # an entry that names no format is silent on scopes, allowlists and resolved values
 
@@ -37,6 +38,16 @@ def key_paths(entry: Entry) -> dict[KeyPath, str]:
     """Each with the selector or argument, as the catalog writes it."""
     paths: dict[KeyPath, str] = {(name,): name for name, _ in entry.addresses}
     return paths | {tuple(step.key for step in b.steps): b.selector for b in entry.objects}
+
+
+def objects_used(catalog: Catalog, request: Request) -> tuple[ObjectAccess, ...]:
+    """The canonical addresses and objects of a call that has been granted them all."""
+    entry, arguments = catalog.find(request.kind, request.name, request.arguments)
+    uses = uses_of(catalog, entry, request, arguments) if entry else []
+    for use in uses:
+        if use.unread:
+            use.read()
+    return tuple(dict.fromkeys(ObjectAccess(u.kind, u.value or "", u.access) for u in uses))
 
 
 def templates_of(catalog: Catalog) -> str:

@@ -30,6 +30,7 @@ class Request:
     confirmed: bool = False
     audit_only: bool = False
     resolved_addresses: int = 0  # how many of `resolved` came as addresses, and not as objects
+    call_id: str = ""  # for the log; the checks of one call share it
 
     def covers_selectors(self, entry: Entry) -> bool:
         """Whether what the entry's selectors do not find in `arguments` is known to be absent."""

@@ -50,6 +50,6 @@ def _announce(settings: Settings, ready: Ready) -> None:
         token = "" if settings.policy_is_open else ' -H "authorization: Bearer $TOKEN"'
         call = f"-d {shlex.quote(request)} {target} rolegate.v1.PolicyService/ListAllowedTools"
         # With "-", standard output belongs to the decision log.
-        taken = settings.decision_log == "-"
+        taken = settings.decision_log and settings.decision_log.target == "-"
         out = standard_error() if taken else LineWriter("standard output", sys.__stdout__, log)
         out.write(os.fsencode(f"rolegate is ready. Try:\n  grpcurl -plaintext{token} {call}\n"))

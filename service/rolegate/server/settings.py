@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from rolegate.app.logs.settings import LogSettings
 from rolegate.model.errors import Error
 from rolegate.server.certificates import Certificates, Pem
 from rolegate.server.listeners import Listener
@@ -25,7 +26,7 @@ class Settings:
     workers: int = 1
     max_connection_age: float = 0  # seconds; 0 is never
     metrics: Listener | None = None
-    decision_log: str | None = None
+    decision_log: LogSettings | None = None
     otel: bool = False
     log_level: str = "info"
 

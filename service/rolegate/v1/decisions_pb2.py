@@ -22,18 +22,24 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from rolegate.v1 import common_pb2 as rolegate_dot_v1_dot_common__pb2
 from rolegate.v1 import policy_pb2 as rolegate_dot_v1_dot_policy__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1brolegate/v1/decisions.proto\x12\x0brolegate.v1\x1a\x18rolegate/v1/policy.proto\"T\n\x14ListDecisionsRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12)\n\x0con_behalf_of\x18\x0c \x01(\x0b\x32\x13.rolegate.v1.Caller\"\x17\n\x15ListDecisionsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1brolegate/v1/decisions.proto\x12\x0brolegate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18rolegate/v1/common.proto\x1a\x18rolegate/v1/policy.proto\"\xc4\x02\n\x14ListDecisionsRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x0b\n\x03\x61pp\x18\x03 \x01(\t\x12\x0e\n\x06key_id\x18\x04 \x01(\t\x12\x0c\n\x04tool\x18\x05 \x01(\t\x12\x0f\n\x07refused\x18\x06 \x01(\x08\x12)\n\x05since\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07\x63\x61ll_id\x18\t \x01(\t\x12\x16\n\x0einclude_former\x18\n \x01(\x08\x12)\n\x0con_behalf_of\x18\x0c \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tpage_size\x18\x0e \x01(\x05\x12\x12\n\npage_token\x18\x0f \x01(\t\"\xb3\x01\n\x15ListDecisionsResponse\x12.\n\tdecisions\x18\x01 \x03(\x0b\x32\x1b.rolegate.v1.LoggedDecision\x12&\n\x04gaps\x18\x02 \x03(\x0b\x32\x18.rolegate.v1.DecisionGap\x12\x11\n\trecording\x18\x03 \x01(\x08\x12\x16\n\x0eretention_days\x18\x04 \x01(\x05\x12\x17\n\x0fnext_page_token\x18\x0f \x01(\t\"\xfa\x02\n\x0eLoggedDecision\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0e\n\x06key_id\x18\x04 \x01(\t\x12\x0b\n\x03\x61pp\x18\x05 \x01(\t\x12\x1f\n\x04kind\x18\x06 \x01(\x0e\x32\x11.rolegate.v1.Kind\x12\x0c\n\x04tool\x18\x07 \x01(\t\x12\x0f\n\x07\x61llowed\x18\x08 \x01(\x08\x12\x0c\n\x04\x63ode\x18\t \x01(\t\x12\x13\n\x0bobject_kind\x18\n \x01(\t\x12\x0e\n\x06object\x18\x0b \x01(\t\x12*\n\x07objects\x18\x0c \x03(\x0b\x32\x19.rolegate.v1.ObjectAccess\x12\x17\n\x0fobjects_omitted\x18\r \x01(\x08\x12\x0f\n\x07\x63\x61ll_id\x18\x0e \x01(\t\x12\x11\n\tconfirmed\x18\x0f \x01(\x08\x12\x12\n\naudit_only\x18\x10 \x01(\x08\x12\x10\n\x08revision\x18\x11 \x01(\t\"z\n\x0b\x44\x65\x63isionGap\x12.\n\nstart_time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x63ount\x18\x03 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rolegate.v1.decisions_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_LISTDECISIONSREQUEST']._serialized_start=70
-  _globals['_LISTDECISIONSREQUEST']._serialized_end=154
-  _globals['_LISTDECISIONSRESPONSE']._serialized_start=156
-  _globals['_LISTDECISIONSRESPONSE']._serialized_end=179
+  _globals['_LISTDECISIONSREQUEST']._serialized_start=130
+  _globals['_LISTDECISIONSREQUEST']._serialized_end=454
+  _globals['_LISTDECISIONSRESPONSE']._serialized_start=457
+  _globals['_LISTDECISIONSRESPONSE']._serialized_end=636
+  _globals['_LOGGEDDECISION']._serialized_start=639
+  _globals['_LOGGEDDECISION']._serialized_end=1017
+  _globals['_DECISIONGAP']._serialized_start=1019
+  _globals['_DECISIONGAP']._serialized_end=1141
 # @@protoc_insertion_point(module_scope)

@@ -3,8 +3,12 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from google.protobuf.internal import containers as _containers
+from rolegate.v1 import common_pb2 as _common_pb2
 from rolegate.v1 import policy_pb2 as _policy_pb2
 import builtins as _builtins
 import sys
@@ -19,27 +23,82 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class ListDecisionsRequest(_message.Message):
-    """Asks."""
+    """Asks for the checks that `--decision-log database` has kept. A decision must
+    match every filter that is set. The status is FAILED_PRECONDITION if the
+    database holds no decision and nothing is writing any.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    APP_FIELD_NUMBER: _builtins.int
+    KEY_ID_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    REFUSED_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    INCLUDE_FORMER_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
-    """Required."""
+    """Only this workspace. Required with `on_behalf_of`."""
+    user: _builtins.str
+    """Only this user, with their keys and apps."""
+    app: _builtins.str
+    """Only this app."""
+    key_id: _builtins.str
+    """Only this key, by its id."""
+    tool: _builtins.str
+    """Only this tool, prompt or resource, by its name in the catalog."""
+    refused: _builtins.bool
+    """Only what was not allowed."""
+    call_id: _builtins.str
+    """Only the checks of this call; see CheckInvokeRequest.call_id."""
+    include_former: _builtins.bool
+    """With `workspace`: also what was decided for a deleted workspace of that
+    name, or while there was none. Not with `on_behalf_of`.
+    """
+    page_size: _builtins.int
+    """At most 1,000. The default is 100."""
+    page_token: _builtins.str
+    """The `next_page_token` of the page before."""
+    @_builtins.property
+    def since(self) -> _timestamp_pb2.Timestamp:
+        """Only from this time on."""
+
+    @_builtins.property
+    def until(self) -> _timestamp_pb2.Timestamp:
+        """Only before this time."""
+
     @_builtins.property
     def on_behalf_of(self) -> _policy_pb2.Caller:
-        """Judges the request as this person, key or app; see AdminService."""
+        """Judges the request as this person, key or app, for the task "audit"; see
+        AdminService.
+        """
 
     def __init__(
         self,
         *,
         workspace: _builtins.str = ...,
+        user: _builtins.str = ...,
+        app: _builtins.str = ...,
+        key_id: _builtins.str = ...,
+        tool: _builtins.str = ...,
+        refused: _builtins.bool = ...,
+        since: _timestamp_pb2.Timestamp | None = ...,
+        until: _timestamp_pb2.Timestamp | None = ...,
+        call_id: _builtins.str = ...,
+        include_former: _builtins.bool = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "call_id", b"call_id", "include_former", b"include_former", "key_id", b"key_id", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "refused", b"refused", "since", b"since", "tool", b"tool", "until", b"until", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -47,17 +106,180 @@ Global___ListDecisionsRequest: _TypeAlias = ListDecisionsRequest  # noqa: Y015
 
 @_typing.final
 class ListDecisionsResponse(_message.Message):
-    """The answer."""
+    """One page of decisions."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    DECISIONS_FIELD_NUMBER: _builtins.int
+    GAPS_FIELD_NUMBER: _builtins.int
+    RECORDING_FIELD_NUMBER: _builtins.int
+    RETENTION_DAYS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    recording: _builtins.bool
+    """Whether the process that answers keeps its own decisions in the database."""
+    retention_days: _builtins.int
+    """Decisions older than this many days are deleted. 0 if no process has been
+    keeping decisions in the last day.
+    """
+    next_page_token: _builtins.str
+    """Empty on the last page. The search for a page is bounded, so one that is
+    short or empty need not be the last.
+    """
+    @_builtins.property
+    def decisions(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoggedDecision]:
+        """Newest first. Another replica's may take a second to appear."""
+
+    @_builtins.property
+    def gaps(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecisionGap]:
+        """The times within this page's span in which decisions were lost, whatever
+        they would have matched. The newest 100. One may come again on the next page.
+        """
+
     def __init__(
         self,
+        *,
+        decisions: _abc.Iterable[Global___LoggedDecision] | None = ...,
+        gaps: _abc.Iterable[Global___DecisionGap] | None = ...,
+        recording: _builtins.bool = ...,
+        retention_days: _builtins.int = ...,
+        next_page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions", "gaps", b"gaps", "next_page_token", b"next_page_token", "recording", b"recording", "retention_days", b"retention_days"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListDecisionsResponse: _TypeAlias = ListDecisionsResponse  # noqa: Y015
+
+@_typing.final
+class LoggedDecision(_message.Message):
+    """One check, and its verdict. Control characters are escaped, and what looks
+    like a secret is masked.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    KEY_ID_FIELD_NUMBER: _builtins.int
+    APP_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    ALLOWED_FIELD_NUMBER: _builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
+    OBJECT_KIND_FIELD_NUMBER: _builtins.int
+    OBJECT_FIELD_NUMBER: _builtins.int
+    OBJECTS_FIELD_NUMBER: _builtins.int
+    OBJECTS_OMITTED_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    CONFIRMED_FIELD_NUMBER: _builtins.int
+    AUDIT_ONLY_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    """The workspace that the check named."""
+    user: _builtins.str
+    """For a key or an app, its owner. Empty for an invalid token."""
+    key_id: _builtins.str
+    """The key that was used. With `on_behalf_of`, empty for another workspace's."""
+    app: _builtins.str
+    """The app that was used."""
+    kind: _policy_pb2.Kind.ValueType
+    """What `tool` names."""
+    tool: _builtins.str
+    """Up to 255 characters. A resource has the name of its catalog entry, and not
+    its URI.
+    """
+    allowed: _builtins.bool
+    """The verdict."""
+    code: _builtins.str
+    """The refusal's code. A check that could not be read has "malformed", and
+    nothing else but `time` and `revision`.
+    """
+    object_kind: _builtins.str
+    """The kind of `object`, such as "address" or "file"."""
+    object: _builtins.str
+    """The address or object that was not granted, in its canonical spelling."""
+    objects_omitted: _builtins.bool
+    """`objects` is empty because the list was over 128 KiB."""
+    call_id: _builtins.str
+    """The checks of one call share it. Empty if the front end gave none."""
+    confirmed: _builtins.bool
+    """The person had agreed to the call."""
+    audit_only: _builtins.bool
+    """A dry run, in which the call ran whatever the verdict."""
+    revision: _builtins.str
+    """The version of the policy that decided."""
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp:
+        """By the clock of the replica that decided."""
+
+    @_builtins.property
+    def objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
+        """With `--decision-log-objects`: the addresses and objects of an allowed call,
+        in their canonical spelling.
+        """
+
+    def __init__(
+        self,
+        *,
+        time: _timestamp_pb2.Timestamp | None = ...,
+        workspace: _builtins.str = ...,
+        user: _builtins.str = ...,
+        key_id: _builtins.str = ...,
+        app: _builtins.str = ...,
+        kind: _policy_pb2.Kind.ValueType = ...,
+        tool: _builtins.str = ...,
+        allowed: _builtins.bool = ...,
+        code: _builtins.str = ...,
+        object_kind: _builtins.str = ...,
+        object: _builtins.str = ...,
+        objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
+        objects_omitted: _builtins.bool = ...,
+        call_id: _builtins.str = ...,
+        confirmed: _builtins.bool = ...,
+        audit_only: _builtins.bool = ...,
+        revision: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "app", b"app", "audit_only", b"audit_only", "call_id", b"call_id", "code", b"code", "confirmed", b"confirmed", "key_id", b"key_id", "kind", b"kind", "object", b"object", "object_kind", b"object_kind", "objects", b"objects", "objects_omitted", b"objects_omitted", "revision", b"revision", "time", b"time", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoggedDecision: _TypeAlias = LoggedDecision  # noqa: Y015
+
+@_typing.final
+class DecisionGap(_message.Message):
+    """A time in which a replica could not keep its decisions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_TIME_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    """How many were lost, in all workspaces. 0 with `on_behalf_of`."""
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp:
+        """When the first lost decision was made."""
+
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp:
+        """When the last was."""
+
+    def __init__(
+        self,
+        *,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "start_time", b"start_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "end_time", b"end_time", "start_time", b"start_time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecisionGap: _TypeAlias = DecisionGap  # noqa: Y015

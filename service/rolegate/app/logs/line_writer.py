@@ -9,10 +9,10 @@ from threading import Condition, Thread
 from typing import TextIO
 
 from rolegate.app.logs.log_file import LogFile
+from rolegate.app.logs.losses import Losses
 from rolegate.store.source import Logger
 
 BUFFER_BYTES = 4 * 1024 * 1024
-OWN = "service log"  # which has nowhere to say that it cannot be written
 _BACKLOG = BUFFER_BYTES // 4
 _PACE = 20e6  # bytes a second, well below what the thread can send
 _LAST_WAIT = 1.0  # seconds
@@ -27,7 +27,7 @@ class LineWriter:
 
     def __init__(self, name: str, target: str | TextIO | None, log: Logger) -> None:
         self.gaps = 0  # rises when a reader of the next line may lack earlier ones
-        self._log = log
+        self._losses = Losses(name, log)
         self._closed = False
         self._name = name
         self._path = target if isinstance(target, str) else None
@@ -35,8 +35,6 @@ class LineWriter:
         self._changed = Condition()
         self._buffer = bytearray()
         self._thread: Thread | None = None
-        self._count: Callable[[int], None] | None = None
-        self._lost = self._reported = 0
         if isinstance(target, str):
             self._open(target)
         else:
@@ -66,10 +64,8 @@ class LineWriter:
                 self._changed.wait_for(lambda: len(self._buffer) <= _BACKLOG, len(lines) / _PACE)
 
     def count_losses(self, count: Callable[[int], None]) -> None:
-        """`count` hears of each loss, and of those so far."""
         with self._changed:
-            self._count = count
-            count(self._lost)
+            self._losses.count_with(count)
 
     def follow_rotation(self) -> None:
         """Opens the path again if the file has been moved away, or a FIFO had no reader."""
@@ -86,7 +82,7 @@ class LineWriter:
         with self._changed:
             if not self._changed.wait_for(lambda: not self._buffer, _LAST_WAIT):
                 self._note(self._buffer.count(b"\n"), "its reader is not keeping up")
-            self._report()
+            self._losses.report()
 
     def close(self) -> None:
         """Finishes, and lets the thread and a pipe go. A regular file still takes a late line."""
@@ -133,20 +129,8 @@ class LineWriter:
             return bytes(self._buffer[:end])
 
     def _note(self, lost: int, cause: str) -> None:
-        """Logs when losses begin, and how many there were when they end."""
-        if not lost:
-            self._report()
-            return
-        began = self._lost == self._reported
-        self._lost += lost
-        self.gaps += 1
-        if self._count:
-            self._count(lost)
-        if began and self._name != OWN:
-            self._log.error(f"cannot write the {self._name}", cause=cause)
-
-    def _report(self) -> None:
-        if lines := self._lost - self._reported:
-            self._reported = self._lost
-            # The total too, since this line may itself be lost.
-            self._log.error(f"{self._name} lines lost", lines=lines, total=self._lost)
+        if lost:
+            self.gaps += 1
+            self._losses.add(lost, cause)
+        else:
+            self._losses.report()

@@ -1,10 +1,12 @@
 """Checks a call, and tells its handler what was checked."""
 
+import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
+from time import time_ns
 from typing import Any, Literal, cast
 
 import anyio.from_thread
@@ -13,6 +15,7 @@ from rolegate._selectors import Tree, fold
 from rolegate.client import AsyncWorkspaceAdmin, Caller, RolegateError
 from rolegate.client._administration import AsyncAdministration
 from rolegate.client._interface import PolicyClient
+from rolegate.client._requests import guarded_call_id
 from rolegate.mcp._failures import (
     Failure,
     Refused,
@@ -30,6 +33,11 @@ Object = str | int | PurePath
 
 # These refuse the key or app itself, so a dry run enforces them too.
 _ABOUT_THE_CREDENTIAL = frozenset({"invalid_token", "app_not_approved", "workspace_not_allowed"})
+
+
+def new_call_id() -> str:
+    """It begins with the time, so that a database's index of them grows at one end."""
+    return f"{time_ns() // 10**6:012x}{secrets.token_hex(6)}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,9 +60,11 @@ class RequestScope:
     last_failure: Failure | None = None
     unawaited: int = 0
     on_its_way: bool = False  # the call that the guard checked has yet to reach the server
+    call_id: str = field(default_factory=new_call_id)
 
     async def check(self, target: Target, *, confirmed: bool = False, **looked_up: Any) -> "Call":
         """`looked_up` is the client's `resolved` or `resolved_objects`."""
+        named = guarded_call_id.set(self.call_id)
         try:
             user = await self._allowed_user(target, confirmed, looked_up)
             return Call(self, target, user, confirmed=confirmed)
@@ -62,6 +72,8 @@ class RequestScope:
             self.last_failure = failure
         except RolegateError as error:
             self.last_failure = undecided(error)
+        finally:
+            guarded_call_id.reset(named)
         raise self.raisable(self.last_failure)
 
     async def administer(self, method: str, request: Any) -> Any:
@@ -138,6 +150,11 @@ class Call:
     @property
     def workspace(self) -> str:
         return self._scope.actor.workspace
+
+    @property
+    def id(self) -> str:
+        """Each of this call's checks has it in the decision log."""
+        return self._scope.call_id
 
     @property
     def caller(self) -> Caller:

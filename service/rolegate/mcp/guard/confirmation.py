@@ -20,7 +20,7 @@ from pydantic import ValidationError
 
 from rolegate.mcp._failures import Refused, refused
 from rolegate.mcp.guard.actors import Actor, Context, principal_of
-from rolegate.mcp.guard.call import Target
+from rolegate.mcp.guard.call import Target, new_call_id
 from rolegate.mcp.guard.confirmation_text import question
 from rolegate.mcp.guard.lists import Wire
 
@@ -28,7 +28,8 @@ REQUIRED = "confirmation_required"
 ANSWER_WITHIN = 600  # seconds
 _MOST_OPEN = 1000  # of one caller
 
-# A state is this and a random word. Once the person has agreed, ":" and the handler's own follow.
+# A state is this, the call's id and a random word. Once the person has agreed, ":" and the
+# handler's own state follow.
 _OURS = "rolegate confirmation "
 _KEY = "rolegate_confirmation"
 _NO_FIELDS: Wire = {"type": "object", "properties": {}}
@@ -65,6 +66,7 @@ class Confirmation:
         """Raises Refused if the request has an answer that is not a yes to this very call."""
         self.ctx = ctx
         self.given = False
+        self.call_id = new_call_id()  # an answer has that of the request which asked
         self._tickets = tickets
         self._actor = actor
         self._target = target
@@ -111,6 +113,7 @@ class Confirmation:
     def _resume(self, state: str) -> None:
         if not self._tickets.redeem(self._owner, self._ticket(state)):
             raise self._stale()
+        self.call_id = state.removeprefix(_OURS).partition(" ")[0]
         params = dict(self.ctx.params or {})
         del params["requestState"]
         if own := state.partition(":")[2]:
@@ -133,7 +136,7 @@ class Confirmation:
         self.given = True
 
     def _new_state(self, rest: str) -> str:
-        state = _OURS + secrets.token_urlsafe(16) + rest
+        state = f"{_OURS}{self.call_id} {secrets.token_urlsafe(16)}{rest}"
         self._tickets.issue(self._owner, self._ticket(state))
         return state
 

@@ -168,8 +168,9 @@ class Guard:
         if name == own_tools.SWITCH:
             result = await self._switch(ctx, call_next, actor, arguments.get("workspace"))
             return self._finished(ctx, result)
-        target, scope = Target("tool", name, dict(arguments)), self._scope(actor)
+        target = Target("tool", name, dict(arguments))
         confirmation = Confirmation(self._tickets, _with(ctx, arguments=arguments), actor, target)
+        scope = RequestScope(self.client, actor, self.raisable, call_id=confirmation.call_id)
         try:
             call = await scope.check(target, confirmed=confirmation.given)
         except Refused as refused:

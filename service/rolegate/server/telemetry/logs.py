@@ -9,7 +9,8 @@ from typing import NoReturn
 
 import structlog
 
-from rolegate.app.logs.line_writer import OWN, LineWriter
+from rolegate.app.logs.line_writer import LineWriter
+from rolegate.app.logs.losses import OWN
 
 log = structlog.get_logger()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from rolegate.app.checks import Outcome
-from rolegate.app.logs.decision_log import is_unenforced
+from rolegate.app.logs.entries import is_unenforced
 from rolegate.app.monitor import Monitor
 from rolegate.decision.policy import Policy
 from rolegate.model.decision import CREDENTIAL_CODES, RefusalCode

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from rolegate.app.checks import Outcome
-from rolegate.app.logs.decision_log import is_unenforced
+from rolegate.app.logs.entries import is_unenforced
 from rolegate.client._channel import is_loopback
 from rolegate.decision.policy import Policy
 from rolegate.model.errors import Malformed

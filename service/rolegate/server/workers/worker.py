@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, NoReturn
 import structlog
 
 from rolegate.app.application import Application
-from rolegate.app.logs.decision_log import DecisionLog
 from rolegate.decision.policy import Policy
 from rolegate.model.errors import Error
 from rolegate.server.certificates import Certificates, Pem
@@ -59,24 +58,25 @@ async def work(
     certificates = settings.certificates(group.last_good_tls if group else None)
     tokens = CallerTokens({Level.ADMIN: stored_admin_token(settings.state)} | settings.tokens)
     metrics = Metrics() if settings.metrics else None
-    decision_log = DecisionLog(settings.decision_log, log) if settings.decision_log else None
-    if metrics and decision_log:
-        decision_log.writer.count_losses(metrics.unlogged)
     tracing = _tracing() if settings.otel else None
     application = Application(
         (settings.policies or SHIPPED) if settings.rules == "files" else None,
         settings.database,
         log,
         last_good=group.folder / "good.json" if group else None,
-        observers=[part.record for part in (metrics, decision_log) if part],
+        observers=[metrics.record] if metrics else [],
         tracer=tracing,
+        decision_log=settings.decision_log,
     )
+    decision_log = application.decision_log
     if metrics:
         metrics.follow(application.monitor)
+    if metrics and decision_log:
+        decision_log.count_losses(metrics.unlogged)
     dispatcher = Dispatcher(application, tokens, settings.policy_is_open, metrics, settings.otel)
     server = GrpcServer(application, dispatcher, group is not None, settings.max_connection_age)
 
-    await application.start(_Rotation(tokens, certificates, decision_log).follow)
+    await application.start(_Rotation(tokens, certificates).follow)
     # The policy is millions of objects with no cycles, and a collection would walk them all.
     gc.collect()
     gc.freeze()
@@ -103,7 +103,7 @@ async def work(
     if tracing:
         tracing.close()
     if decision_log:
-        decision_log.writer.finish()
+        decision_log.close()
 
 
 def run_then_exit(serving: Coroutine[None, None, None]) -> NoReturn:
@@ -116,17 +116,11 @@ def run_then_exit(serving: Coroutine[None, None, None]) -> NoReturn:
 
 
 class _Rotation:
-    """Follows token files, TLS files and the decision log as they are rotated."""
+    """Follows token files and TLS files as they are rotated."""
 
-    def __init__(
-        self,
-        tokens: CallerTokens,
-        certificates: Certificates | None,
-        decision_log: DecisionLog | None,
-    ) -> None:
+    def __init__(self, tokens: CallerTokens, certificates: Certificates | None) -> None:
         self._tokens = tokens
         self._certificates = certificates
-        self._decision_log = decision_log
         self._faults: list[str] = []
 
     async def follow(self) -> None:
@@ -138,8 +132,6 @@ class _Rotation:
             lambda cause: log.error("TLS files refused", cause=cause)
         ):
             log.info("TLS files renewed")
-        if self._decision_log:
-            self._decision_log.writer.follow_rotation()
 
 
 def _tracing() -> "Tracing":

@@ -21,6 +21,7 @@ from rolegate.store.sql.threads import Attempt, Threads
 from rolegate.store.sql.urls import parse_url
 
 _T = TypeVar("_T")
+_LOG_WAIT = 1  # seconds, for a lock
 
 
 def outage(error: BaseException) -> Outage:
@@ -42,25 +43,16 @@ class Database:
         self.name = self.url.set(
             drivername=self.url.get_backend_name(), query={}
         ).render_as_string()
-        self.engine = sa.create_engine(
-            self.url,
-            hide_parameters=True,
-            pool_pre_ping=not self.is_sqlite,
-            pool_size=8,
-            connect_args={"timeout": locks.LONGEST_WAIT, "isolation_level": None}
-            if self.is_sqlite
-            # A pooler may give each transaction another session, which lacks what was prepared.
-            else {"prepare_threshold": None},
-        )
+        self.engine = self._new_engine(8, locks.LONGEST_WAIT)
+        self._log_engine = self._new_engine(1, _LOG_WAIT)
         if self.is_sqlite:
-            sa.event.listen(self.engine, "connect", _configure_sqlite)
+            sa.event.listen(self._log_engine, "connect", _configure_sqlite_log)
         # Apart, so that writers who queue for one lock hold up nobody else.
         self._readers = Threads(4, "database-reader")
         self._writers = {
             Lock.RULES: Threads(1, "rule-writer"),
             Lock.CREDENTIALS: Threads(2, "credential-writer"),
         }
-        self._appender = Threads(1, "log-writer")
         self._inode: int | None = None
 
     @property
@@ -121,26 +113,31 @@ class Database:
         finally:
             attempt.abandon()
 
-    async def append(self, work: Callable[[sa.Connection], _T]) -> _T:
-        """A transaction for the tables of a log. It takes neither of the locks on PostgreSQL."""
+    @contextmanager
+    def appending(self) -> Iterator[sa.Connection]:
+        """A transaction for the tables of a log, which gives up soon if it has to wait.
 
-        def run() -> _T:
-            with self._connect() as connection:
-                if self.is_sqlite:
-                    connection.exec_driver_sql("BEGIN IMMEDIATE")
-                done = work(connection)
-                connection.commit()
-                return done
-
-        return await self._appender.run(run)
+        It takes neither of the locks on PostgreSQL.
+        """
+        with self._connect(self._log_engine) as connection:
+            if self.is_sqlite:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            else:
+                connection.execution_options(isolation_level="READ COMMITTED")
+                connection.exec_driver_sql(
+                    f"SET LOCAL lock_timeout = '{_LOG_WAIT}s'; "
+                    f"SET LOCAL idle_in_transaction_session_timeout = '{locks.LONGEST_WAIT}s'"
+                )
+            yield connection
+            connection.commit()
 
     def close(self) -> None:
         """Waits for the work that is under way."""
         self._readers.close()
-        self._appender.close()
         for writers in self._writers.values():
             writers.close()
         self.engine.dispose()
+        self._log_engine.dispose()
 
     def require_same_file(self) -> None:
         """Open connections would go on reading a SQLite file that is no longer there."""
@@ -152,6 +149,21 @@ class Database:
             self._inode = inode
         elif inode != self._inode:
             raise Outage("the database file was replaced or removed; restart the service")
+
+    def _new_engine(self, connections: int, sqlite_wait: float) -> sa.Engine:
+        engine = sa.create_engine(
+            self.url,
+            hide_parameters=True,
+            pool_pre_ping=not self.is_sqlite,
+            pool_size=connections,
+            connect_args={"timeout": sqlite_wait, "isolation_level": None}
+            if self.is_sqlite
+            # A pooler may give each transaction another session, which lacks what was prepared.
+            else {"prepare_threshold": None},
+        )
+        if self.is_sqlite:
+            sa.event.listen(engine, "connect", _configure_sqlite)
+        return engine
 
     @contextmanager
     def _locked(self, lock: Lock, attempt: Attempt) -> Iterator[sa.Connection]:
@@ -171,11 +183,11 @@ class Database:
             connection.exec_driver_sql("SELECT rolegate_require_primary()")
 
     @contextmanager
-    def _connect(self) -> Iterator[sa.Connection]:
+    def _connect(self, engine: sa.Engine | None = None) -> Iterator[sa.Connection]:
         if self.is_sqlite:
             self.require_same_file()
         try:
-            with self.engine.connect() as connection:
+            with (engine or self.engine).connect() as connection:
                 yield connection
         except SQLAlchemyError as error:
             raise outage(error) from None
@@ -204,3 +216,12 @@ def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:
     connection.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
     connection.execute("PRAGMA foreign_keys = ON")
     connection.execute("PRAGMA synchronous = FULL")
+
+
+def _configure_sqlite_log(connection: sqlite3.Connection, _: Any) -> None:
+    # It then does not wait for the disk under the lock. A power cut can lose its last commits.
+    connection.execute("PRAGMA synchronous = NORMAL")
+    # Each commit changes many of the same pages of the indexes.
+    connection.execute("PRAGMA cache_size = -16000")
+    # Sooner than the other connections, so that the work of a checkpoint never falls to a change.
+    connection.execute("PRAGMA wal_autocheckpoint = 900")

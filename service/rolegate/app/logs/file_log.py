@@ -1,53 +1,44 @@
 """One JSON line for each check, with what a replay needs.
 
-It never holds a token. Of the arguments it holds only a refused address or object or, in a dry run,
-those that the catalog binds.
+It never holds a token. Of the arguments it holds only a refused address or object, the allowed ones
+if it is set to, and in a dry run those that the catalog binds.
 """
 
-import json
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from json.encoder import encode_basestring_ascii as _json
 from threading import Lock
 
 from rolegate.app.checks import Outcome
+from rolegate.app.logs.entries import details, is_unenforced, masked, name_of, part
 from rolegate.app.logs.line_writer import LineWriter
+from rolegate.app.logs.settings import LogSettings
 from rolegate.decision.policy import Policy
 from rolegate.model import limits
 from rolegate.model.addresses import unicode_domain
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry
-from rolegate.model.decision import CREDENTIAL_CODES, Decision
 from rolegate.model.errors import Error, Malformed
 from rolegate.model.logged_call import FORMAT, digest, key_paths, templates_of
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import Request
-from rolegate.store.credentials.secret import SECRET
 from rolegate.store.source import Logger
 
-PART_BYTES = 128 * 1024  # a longer list is logged as null, which keeps a line under 1 MiB
 _SHORT_GROUPS = 512  # bytes, up to which every line has the names
 _GROUPS_PERIOD = 300  # seconds, after which a longer list is written again
 _MOST_LISTED = 10_000
 _END = f',"format":{FORMAT}}}\n'
 
-_compact = json.JSONEncoder(separators=(",", ":")).encode
 
+class FileLog:
+    """Appends to a file or to standard output. Any thread may record."""
 
-def is_unenforced(decision: Decision) -> bool:
-    """Whether the front end runs the call whatever the verdict."""
-    refusal = decision.refusal
-    return decision.request.audit_only and not (refusal and refusal.code in CREDENTIAL_CODES)
-
-
-class DecisionLog:
-    """`target` is a file to append to, or "-" for standard output. Any thread may record."""
-
-    def __init__(self, target: str, log: Logger) -> None:
+    def __init__(self, settings: LogSettings, log: Logger) -> None:
+        target, self._objects = settings.target, settings.objects
         try:
-            self.writer = LineWriter(
+            self._writer = LineWriter(
                 "decision log", sys.__stdout__ if target == "-" else target, log
             )
         except OSError as error:
@@ -61,10 +52,16 @@ class DecisionLog:
         head = f'{{"time":"{_second(now[:-9])}.{now[-9:-3]}Z","revision":"{policy.revision}"'
         with self._lock:
             lines = "".join([self._line(head, policy.catalog, outcome) for outcome in outcomes])
-            # A key may be given as a user by mistake. Searching is quicker than replacing nothing.
-            if SECRET.search(lines):
-                lines = SECRET.sub(r"\1...", lines)
-            self.writer.write(lines.encode())
+            self._writer.write(masked(lines).encode())
+
+    def count_losses(self, count: Callable[[int], None]) -> None:
+        self._writer.count_losses(count)
+
+    async def follow_rotation(self) -> None:
+        self._writer.follow_rotation()
+
+    def close(self) -> None:
+        self._writer.close()
 
     def _line(self, head: str, catalog: Catalog, outcome: Outcome) -> str:
         """Written by hand, since json.dumps would cost more than the decision does."""
@@ -77,41 +74,33 @@ class DecisionLog:
         if credential := caller.credential:
             who += f',"{credential.kind}":{_json(credential.id)}'
             if credential.addresses is not None:
-                who += _part("allowlist", sorted(credential.addresses))
+                who += part("allowlist", sorted(credential.addresses))
         if caller.scopes is not None:
-            who += _part("scopes", sorted(caller.scopes))
+            who += part("scopes", sorted(caller.scopes))
         if caller.groups:
             who += self._groups(caller)
 
-        what, rest = request.name, '"allowed":true'
-        if refusal is not None:
-            rest = f'"allowed":false,"code":"{refusal.code}"'
-            if refusal.address:
-                rest += f',"address":{_json(refusal.address)}'
-            elif refusal.kind:
-                rest += f',"kind":{_json(refusal.kind)}'
-                if refusal.object:
-                    rest += f',"object":{_json(refusal.object)}'
+        rest = '"allowed":true' if refusal is None else f'"allowed":false,"code":"{refusal.code}"'
+        rest += details(catalog, outcome, self._objects)
         if request.audit_only and is_unenforced(outcome):
-            rest += ',"enforced":false' + _arguments(catalog, request, outcome.entry)
-        if request.confirmed:
-            rest += ',"confirmed":true'
+            rest += _arguments(catalog, request, outcome.entry)
         if request.resolved:
             rest += _resolved(catalog, request)
-        if request.kind == "resource":  # a URI can hold arguments, so only its entry is named
-            what = outcome.entry.name if outcome.entry else ""
+        if request.kind == "resource":
             rest += f',"templates":"{templates_of(catalog)}"'
+        if request.call_id:
+            rest += f',"call_id":"{request.call_id}"'
         return (
             f'{head},"caller":{{{who}}},"workspace":{_json(request.workspace)},'
-            f'"{request.kind}":{_json(what[: limits.NAME])},{rest}{_END}'
+            f'"{request.kind}":{_json(name_of(outcome))},{rest}{_END}'
         )
 
     def _groups(self, caller: Caller) -> str:
         """All of them, since a draft may name any. A long list is seldom repeated."""
-        part = _part("groups", names := list(caller.groups))
-        if len(part) <= _SHORT_GROUPS:
-            return part
-        period = int(time.time()) // _GROUPS_PERIOD, self.writer.gaps
+        whole = part("groups", names := list(caller.groups))
+        if len(whole) <= _SHORT_GROUPS:
+            return whole
+        period = int(time.time()) // _GROUPS_PERIOD, self._writer.gaps
         if period != self._period or len(self._listed) >= _MOST_LISTED:
             self._period, self._listed = period, set()
         listed = caller.user, digest(names)
@@ -119,17 +108,12 @@ class DecisionLog:
         if listed in self._listed:
             return short
         self._listed.add(listed)
-        return short + part
+        return short + whole
 
 
 @lru_cache(maxsize=1)
 def _second(seconds: str) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(int(seconds)))
-
-
-def _part(key: str, value: object) -> str:
-    text = _compact(value)
-    return f',"{key}":{text if len(text) <= PART_BYTES else "null"}'
 
 
 def _arguments(catalog: Catalog, request: Request, entry: Entry | None) -> str:
@@ -138,7 +122,7 @@ def _arguments(catalog: Catalog, request: Request, entry: Entry | None) -> str:
     _, arguments = catalog.find(request.kind, request.name, request.arguments)
     # A front end that did not prune for the selectors has said nothing of what they would find.
     known = entry if request.covers_selectors(entry) else Entry("", (), entry.addresses)
-    return _part("arguments", known.tree.prune(arguments)) + _part("bound", [*key_paths(known)])
+    return part("arguments", known.tree.prune(arguments)) + part("bound", [*key_paths(known)])
 
 
 def _resolved(catalog: Catalog, request: Request) -> str:
@@ -151,4 +135,4 @@ def _resolved(catalog: Catalog, request: Request) -> str:
             readable = (kind == ADDRESS or kind in catalog.objects) and not unicode_domain(given)
             value = catalog.type_of(kind).canonical(given) if readable else None
         logged.append((kind[: limits.NAME + 1], value, access))
-    return _part("resolved", logged)
+    return part("resolved", logged)

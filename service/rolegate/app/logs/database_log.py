@@ -1,0 +1,239 @@
+"""Keeps decisions in the database. A check only fills a buffer, which a thread writes out."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from random import Random
+from threading import Event, RLock, Thread
+from time import monotonic, sleep, time_ns
+from typing import NamedTuple
+
+from rolegate.app.checks import Outcome
+from rolegate.app.logs.entries import details, masked, name_of
+from rolegate.app.logs.losses import Losses
+from rolegate.app.logs.settings import LogSettings
+from rolegate.decision.policy import Policy
+from rolegate.model.errors import Malformed, Outage
+from rolegate.store.credentials.secret import SECRET
+from rolegate.store.source import Logger
+from rolegate.store.sql import decisions
+from rolegate.store.sql.database import Database
+from rolegate.store.sql.decisions import ALLOWED, DAY, FROM_FILES, NO_WORKSPACE, WIDTH, Gap
+
+BUFFER_BYTES = 32 * 1024 * 1024
+_ROW_BYTES = 400  # of memory, besides its text
+_STEP_BYTES = 512 * 1024  # about 1,000 rows, since on SQLite every change waits for a step
+_PRUNED_IN_A_STEP = 1250  # more than a step writes, so that pruning keeps up
+_PAUSE, _PRUNING_PAUSE, _LAST_WAIT, _CATCH_UP = 0.5, 60.0, 2.0, 1.0  # seconds
+_NO_WORKSPACE, _FROM_FILES = str(NO_WORKSPACE), str(FROM_FILES)
+
+
+class _Batch(NamedTuple):
+    """The checks of one request."""
+
+    time_us: int
+    cells: list[str]
+    size: int
+
+
+class DatabaseLog:
+    """Any thread may record. `numbered` says that revisions are this database's own numbers."""
+
+    def __init__(
+        self, database: Database, settings: LogSettings, log: Logger, *, numbered: bool
+    ) -> None:
+        self._losses = Losses("decision log", log)
+        self._database = database
+        self._settings = settings
+        self._log = log
+        self._numbered = numbered
+        # Its own, since a program may seed the usual one, or fork after importing this.
+        self._random_bits = Random().getrandbits  # noqa: S311
+        self._lock = RLock()  # a finalizer may close the log in any thread, at any time
+        self._buffer: deque[_Batch] = deque()  # a batch stays until it is written
+        self._size = 0
+        self._gap: Gap | None = None  # of the losses that the database has yet to be told of
+        self._failing = ""
+        self._prune_at = 0.0
+        self._close_by: float | None = None
+        self._wake, self._closed = Event(), Event()
+        Thread(target=self._run, name="decision log", daemon=True).start()
+
+    def record(self, policy: Policy, outcomes: Sequence[Outcome]) -> None:
+        now = time_ns() // 1000
+        cells = self._cells(policy, outcomes, str(now))
+        text = "".join(cells)
+        if not text.isprintable() or SECRET.search(text):
+            known = _known_names(policy, outcomes)
+            cells = [decisions.storable(cell if cell in known else masked(cell)) for cell in cells]
+        batch = _Batch(now, cells, len(text) + _ROW_BYTES * len(outcomes))
+        with self._lock:
+            if self._closed.is_set():
+                self._lose(batch, "it is closed")
+            elif self._size + batch.size > BUFFER_BYTES:
+                self._lose(batch, self._failing or "the database is not keeping up")
+            else:
+                self._buffer.append(batch)
+                self._size += batch.size
+
+    def count_losses(self, count: Callable[[int], None]) -> None:
+        with self._lock:
+            self._losses.count_with(count)
+
+    async def catch_up(self) -> None:
+        """Gives the thread a moment to write what has been recorded so far."""
+        now, deadline = time_ns() // 1000, monotonic() + _CATCH_UP
+        with suppress(IndexError):  # the buffer is empty
+            while self._buffer[0].time_us <= now and not self._failing and monotonic() < deadline:
+                self._wake.set()
+                await asyncio.sleep(0.02)
+
+    def close(self) -> None:
+        """Gives the database a moment to take what is left, and counts the rest as lost."""
+        self._close_by = self._close_by or monotonic() + _LAST_WAIT
+        self._wake.set()
+        self._closed.wait(self._close_by + 1 - monotonic())  # the thread may be stuck
+        with self._lock:
+            self._closed.set()
+            self._lose_buffer()
+            self._losses.report()
+
+    def _cells(self, policy: Policy, outcomes: Sequence[Outcome], now: str) -> list[str]:
+        """In the order of the table's columns, one row after another."""
+        catalog, workspaces, revision = policy.catalog, policy.workspaces, policy.revision
+        number, objects = revision if self._numbered else _FROM_FILES, self._settings.objects
+        cells: list[str] = []
+        # Rows of the same microsecond must differ, whichever replica they come from.
+        for place, outcome in enumerate(outcomes, self._random_bits(30)):
+            serial = str(place)
+            if isinstance(outcome, Malformed):
+                # Any field of a malformed check might be a secret in the wrong place.
+                cells += now, serial, _NO_WORKSPACE, revision, *[""] * 5, "malformed", "", ""
+                continue
+            request, refusal = outcome.request, outcome.refusal
+            caller, key, app = request.caller, "", ""
+            if credential := caller.credential:
+                key, app = (credential.id, "") if credential.kind == "key" else ("", credential.id)
+            elif caller.claim:
+                app = caller.claim.app
+            more = details(catalog, outcome, objects)
+            if request.kind != "tool":
+                more += f',"section":"{request.kind}"'
+            cells += (
+                now,
+                serial,
+                number if request.workspace in workspaces else _NO_WORKSPACE,
+                revision,
+                request.workspace,
+                caller.user,
+                key,
+                app,
+                name_of(outcome),
+                ALLOWED if refusal is None else refusal.code,
+                request.call_id,
+                more and f"{{{more[1:]}}}",
+            )
+        return cells
+
+    def _run(self) -> None:
+        more = False
+        while self._close_by is None or (self._buffer and monotonic() < self._close_by):
+            if not more:
+                self._wake.wait(_PAUSE)
+                self._wake.clear()
+            more = self._step()
+        with self._lock:
+            self._lose_buffer()
+        self._step()  # for the gap
+        self._closed.set()
+
+    def _step(self) -> bool:
+        """Writes some and prunes some. True if there is more to do at once."""
+        try:
+            more = self._write()
+            if self._close_by is None and monotonic() >= self._prune_at:
+                more |= self._prune()
+        except Outage as outage:
+            if not self._failing:
+                self._log.warning("the decision log waits for the database", cause=str(outage))
+            self._failing = str(outage)
+            return False
+        except Exception:  # or one fault would end the log for good
+            self._log.exception("internal error")
+            with self._lock:
+                self._lose_buffer("internal error")
+            return False
+        self._failing = ""
+        return more
+
+    def _write(self) -> bool:
+        cells: list[str] = []
+        taken = size = 0
+        with self._lock:
+            for batch in self._buffer:
+                if size >= _STEP_BYTES:
+                    break
+                cells += batch.cells
+                taken, size = taken + 1, size + batch.size
+            more, gap = taken < len(self._buffer), self._gap
+        if not (cells or gap):
+            return False
+        with self._database.appending() as connection:
+            began = monotonic()
+            if cells:
+                decisions.add(connection, cells)
+            if gap:
+                decisions.add_gap(connection, gap)
+            held = monotonic() - began
+        with self._lock:
+            for _ in range(min(taken, len(self._buffer))):  # `close` may have emptied it
+                self._size -= self._buffer.popleft().size
+            if self._gap is gap:
+                self._gap = None
+                self._losses.report()
+            elif gap and (wider := self._gap):
+                self._gap = Gap(wider.end_us, gap.serial + 1, gap.end_us, wider.lost - gap.lost)
+        if self._database.is_sqlite and self._close_by is None:
+            _make_way(held)
+        return more
+
+    def _prune(self) -> bool:
+        now, self._prune_at = time_ns() // 1000, monotonic() + _PRUNING_PAUSE
+        with self._database.appending() as connection:
+            began = monotonic()
+            decisions.ask_retention(connection, self._settings.retention_days, now)
+            before = now - decisions.retention(connection, now) * DAY
+            more = decisions.prune(connection, before, _PRUNED_IN_A_STEP)
+            held = monotonic() - began
+        if more:
+            self._prune_at = 0
+            _make_way(held)
+        return more
+
+    def _lose_buffer(self, cause: str = "") -> None:
+        while self._buffer:
+            self._lose(self._buffer.popleft(), cause or self._failing or "it was closed too soon")
+        self._size = 0
+
+    def _lose(self, batch: _Batch, cause: str) -> None:
+        time, lost = batch.time_us, len(batch.cells) // WIDTH
+        end, serial, start, earlier = self._gap or Gap(time, self._random_bits(30), time, 0)
+        self._gap = Gap(max(end, time), serial, min(start, time), earlier + lost)
+        self._losses.add(lost, cause)
+
+
+def _make_way(held: float) -> None:
+    """SQLite has one lock and no queue for it, so a step is followed by a pause as long."""
+    sleep(min(held, _PAUSE))
+
+
+def _known_names(policy: Policy, outcomes: Sequence[Outcome]) -> set[str]:
+    """These are no secrets, whatever they look like, and a mask could make two of them one."""
+    known = set()
+    for request in (each.request for each in outcomes if not isinstance(each, Malformed)):
+        if place := policy.workspaces.get(request.workspace):
+            known.add(place.name)
+        if request.caller.credential or (place and request.caller.user in place.people):
+            known.add(request.caller.user)
+    return known

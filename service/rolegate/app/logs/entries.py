@@ -1,0 +1,63 @@
+"""What both decision logs hold of a check. JSON is written by hand, since json.dumps is slow."""
+
+import json
+from json.encoder import encode_basestring_ascii as json_text
+
+from rolegate.model import limits
+from rolegate.model.catalog import Catalog
+from rolegate.model.decision import CREDENTIAL_CODES, Decision
+from rolegate.model.logged_call import objects_used
+from rolegate.store.credentials.secret import SECRET
+
+PART_BYTES = 128 * 1024  # a longer list is logged as null, which keeps a line under 1 MiB
+
+_compact = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def is_unenforced(decision: Decision) -> bool:
+    """Whether the front end runs the call whatever the verdict."""
+    refusal = decision.refusal
+    return decision.request.audit_only and not (refusal and refusal.code in CREDENTIAL_CODES)
+
+
+def masked(text: str) -> str:
+    """A key may be given as a user by mistake. Searching is quicker than replacing nothing."""
+    return SECRET.sub(r"\1...", text) if SECRET.search(text) else text
+
+
+def logged_name(name: str) -> str:
+    """Masked before it is cut short, or most of a secret could be left at its end."""
+    return name if len(name) <= limits.NAME else masked(name[: 2 * limits.NAME])[: limits.NAME]
+
+
+def name_of(decision: Decision) -> str:
+    """A URI can hold arguments, so only its entry is named."""
+    if decision.request.kind != "resource":
+        return logged_name(decision.request.name)
+    return logged_name(decision.entry.name) if decision.entry else ""
+
+
+def details(catalog: Catalog, decision: Decision, objects: bool) -> str:
+    """The keys that few entries have, as JSON, each after a comma."""
+    request, refusal, entry = decision.request, decision.refusal, decision.entry
+    text = ""
+    if refusal is None:
+        if objects and entry and (entry.looks_at_call or request.resolved):
+            used = objects_used(catalog, request)
+            text = part("objects", used) if used else ""
+    elif refusal.address:
+        text = f',"address":{json_text(refusal.address)}'
+    elif refusal.kind:
+        text = f',"kind":{json_text(refusal.kind)}'
+        if refusal.object:
+            text += f',"object":{json_text(refusal.object)}'
+    if request.audit_only and is_unenforced(decision):
+        text += ',"enforced":false'
+    if request.confirmed:
+        text += ',"confirmed":true'
+    return text
+
+
+def part(key: str, value: object) -> str:
+    text = _compact(value)
+    return f',"{key}":{text if len(text) <= PART_BYTES else "null"}'

@@ -1,0 +1,158 @@
+"""Finds a page of decisions, at a cost that does not grow with the table.
+
+A search walks one index, newest first. If that index does not settle every filter, the search
+stops after `_MOST_READ` rows, and the next page goes on from there.
+"""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from rolegate.store.sql.decisions import ALLOWED, FROM_FILES, NO_WORKSPACE, decisions, gaps
+from rolegate.store.sql.workspace_starts import Start
+
+_MOST_READ = 10_000
+_MOST_GAPS = 100
+_CLOCK_SKEW = timedelta(minutes=10)  # between replicas, at the very most
+_COLUMNS = decisions.c
+_FOREIGN_KEY = "workspace_not_allowed"  # the code for a key of another workspace
+
+_Condition = sa.ColumnElement[bool]
+
+
+class Position(NamedTuple):
+    time_us: int
+    serial: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Search:
+    """An empty filter matches everything."""
+
+    since: int
+    before: Position
+    workspace: str
+    user_id: str
+    key_id: str
+    app: str
+    name: str
+    call_id: str
+    refused: bool
+    include_former: bool
+    delegated: bool  # so nothing may tell of another workspace, not even where a page ends
+
+
+class Found(NamedTuple):
+    rows: list[sa.Row[Any]]
+    horizon: Position | None  # the oldest row that was looked at, if there are older ones
+
+
+class _Index(NamedTuple):
+    filter: str  # the one that it settles
+    conditions: list[_Condition]
+    leading: list[sa.ColumnElement[Any]]  # its columns before the time
+
+
+def find(connection: sa.Connection, search: Search, start: Start | None, most: int) -> Found:
+    """`start` is that of the search's workspace."""
+    if connection.dialect.name == "postgresql":
+        # With stale statistics it would read all of a busy user's rows, to sort them.
+        connection.exec_driver_sql("SET LOCAL enable_sort = off")
+    since, filters = search.since, _filters(search)
+    shown: list[_Condition] = []
+    if search.workspace and not search.include_former:
+        shown = [_is_of_present_workspace(start)]
+        if start:  # or the search would read all of a former workspace's rows, to hide them
+            since = max(since, _microseconds(start, _CLOCK_SKEW))
+    time, serial = _COLUMNS.time_us, _COLUMNS.serial
+    last, last_serial = search.before
+
+    def walk(index: _Index, end: Position | None, *columns: Any) -> sa.Select[Any]:
+        first, first_serial = end or Position(since)
+        # One bound on each side, since SQLite stops only at the first that it is given.
+        span = [time >= first, (time > first) | (serial >= first_serial)]
+        span += (time <= last, (time < last) | (serial < last_serial))
+        order = (column.desc() for column in (*index.leading, time, serial))
+        return sa.select(*columns).where(*index.conditions, *span).order_by(*order)
+
+    def horizon_in(index: _Index) -> Position | None:
+        query = walk(index, None, time, serial).where(*shown if index.filter == "workspace" else ())
+        row = connection.execute(query.offset(_MOST_READ).limit(1)).first()
+        return Position(*row) if row else None
+
+    indexes = _indexes(search)
+    index, horizon = indexes[0], None
+    if filters.keys() - {index.filter}:
+        reaches = []
+        for index in indexes:
+            if (horizon := horizon_in(index)) is None:
+                break
+            if index.filter == "workspace" or not search.delegated:
+                reaches.append((horizon, index))
+        else:
+            horizon, index = min(reaches, key=lambda reach: reach[0])
+
+    query = walk(index, horizon, decisions).where(*shown, *filters.values())
+    if search.key_id and search.delegated:
+        query = query.where(_COLUMNS.code != _FOREIGN_KEY)
+    return Found(list(connection.execute(query.limit(most))), horizon)
+
+
+def gaps_within(
+    connection: sa.Connection, since: int, until: int, start: Start | None
+) -> list[sa.Row[Any]]:
+    """The newest of those that touch the span, and do not lie before `start`."""
+    since = max(since, _microseconds(start)) if start else since
+    query = sa.select(gaps).where(gaps.c.end_us >= since, gaps.c.start_us <= until)
+    return list(connection.execute(query.order_by(gaps.c.end_us.desc()).limit(_MOST_GAPS)))
+
+
+def is_empty(connection: sa.Connection) -> bool:
+    return connection.scalar(sa.select(_COLUMNS.time_us).limit(1)) is None
+
+
+def key_shown(row: sa.Row[Any], delegated: bool) -> str:
+    return "" if delegated and row.code == _FOREIGN_KEY else row.key_id
+
+
+def _filters(search: Search) -> dict[str, _Condition]:
+    """Each is on an expression, so that none draws the planner to another index."""
+    filters = {
+        name: _COLUMNS[name] + "" == value
+        for name in ("workspace", "user_id", "key_id", "app", "name", "call_id")
+        if (value := getattr(search, name))
+    }
+    return filters | ({"refused": _COLUMNS.code + "" != ALLOWED} if search.refused else {})
+
+
+def _indexes(search: Search) -> list[_Index]:
+    """Those that can serve the search, the narrowest first."""
+    indexes = []
+    for name in ("call_id", "key_id", "user_id", "app", "workspace"):
+        if value := getattr(search, name):
+            # With "=", PostgreSQL may walk the whole table by time in the hope of an early match.
+            conditions = [_COLUMNS[name].in_([value, value]), _is_not(name, "")]
+            indexes.append(_Index(name, conditions, [_COLUMNS[name]]))
+    if search.refused:
+        indexes.append(_Index("refused", [_is_not("code", ALLOWED)], []))
+    return indexes or [_Index("", [], [])]
+
+
+def _is_not(name: str, value: str) -> _Condition:
+    """With the value in the statement, since a partial index is matched by its text."""
+    return _COLUMNS[name] != sa.literal(value, literal_execute=True)
+
+
+def _is_of_present_workspace(start: Start | None) -> _Condition:
+    """It goes by the revision that decided, since a row may be written long after."""
+    revision = _COLUMNS.workspace_revision
+    if start is None:
+        return revision != NO_WORKSPACE
+    by_time = (revision == FROM_FILES) & (_COLUMNS.time_us >= _microseconds(start))
+    return (revision >= max(start.revision, FROM_FILES + 1)) | by_time
+
+
+def _microseconds(start: Start, earlier: timedelta = timedelta()) -> int:
+    return round((start.time - earlier).timestamp() * 10**6)

@@ -1,0 +1,132 @@
+"""The tables of the decision log, and writing to them. `decision_search` reads them."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from rolegate.store.sql.schema import metadata
+
+DAY = 24 * 60 * 60 * 10**6  # times here are microseconds since 1970, which both databases group by
+ALLOWED = "allowed"  # the `code` of a decision that is no refusal
+# `workspace_revision` is the number of the revision that decided, or one of these.
+NO_WORKSPACE, FROM_FILES = -1, 0
+
+_UNSTORABLE = re.compile("[\x00-\x1f\ud800-\udfff]")
+_MOST_IN_A_STATEMENT = 512
+
+
+def _required(kind: Any, *names: str, key: bool = False) -> list[sa.Column[Any]]:
+    return [sa.Column(name, kind, nullable=False, primary_key=key) for name in names]
+
+
+# The writer draws `serial`, so it can send a row again when it cannot tell whether that arrived.
+# `details` is empty, or a JSON object with the rarer keys of a line in the file log.
+decisions = sa.Table(
+    "rolegate_decision",
+    metadata,
+    *_required(sa.BigInteger, "time_us", "serial", key=True),
+    *_required(sa.BigInteger, "workspace_revision"),
+    *_required(sa.Text, "revision", "workspace", "user_id", "key_id", "app"),
+    *_required(sa.Text, "name", "code", "call_id", "details"),
+)
+WIDTH = len(decisions.c)
+
+gaps = sa.Table(
+    "rolegate_decision_gap",
+    metadata,
+    *_required(sa.BigInteger, "end_us", "serial", key=True),
+    *_required(sa.BigInteger, "start_us", "lost"),
+)
+
+# Each retention that a writer has asked for, and when one last did.
+retentions = sa.Table(
+    "rolegate_decision_retention",
+    metadata,
+    *_required(sa.Integer, "days", key=True),
+    *_required(sa.BigInteger, "time_us"),
+)
+
+_INTO = f"INTO {decisions.name} ({', '.join(decisions.c.keys())})"
+# Each column is sent as one text, with a line for each row. PostgreSQL finds no line in "".
+_FROM_LINES = ", ".join(
+    f"CAST(coalesce(string_to_array(nullif(%s, ''), chr(10)), ARRAY['']) AS {column.type}[])"
+    for column in decisions.c
+)
+
+
+class Gap(NamedTuple):
+    end_us: int
+    serial: int
+    start_us: int
+    lost: int
+
+
+def storable(text: str) -> str:
+    """With escapes for what a database would refuse, and for line breaks."""
+    return _UNSTORABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def add(connection: sa.Connection, cells: Sequence[str]) -> None:
+    """`cells` are `storable` and run from row to row. A row that is there already is skipped.
+
+    `executemany` would cost more than the checks did, and wait for the GIL after every row.
+    """
+    if connection.dialect.name == "postgresql":
+        encoding = connection.connection.driver_connection.info.encoding  # type: ignore[union-attr]
+        columns = ("\n".join(cells[place::WIDTH]) for place in range(WIDTH))
+        connection.exec_driver_sql(
+            f"INSERT {_INTO} SELECT * FROM unnest({_FROM_LINES}) ON CONFLICT DO NOTHING",  # noqa: S608
+            tuple(text.encode(encoding, "backslashreplace").decode(encoding) for text in columns),
+        )
+        return
+    start, rows = 0, _MOST_IN_A_STATEMENT
+    while start < len(cells):
+        # Only powers of two, so that SQLite has each statement prepared.
+        while (end := start + rows * WIDTH) > len(cells):
+            rows //= 2
+        connection.exec_driver_sql(_insert_of(rows), tuple(cells[start:end]))
+        start = end
+
+
+@cache
+def _insert_of(rows: int) -> str:
+    values = ",".join([f"({','.join('?' * WIDTH)})"] * rows)
+    # Unlike ON CONFLICT, this spares SQLite a journal for the statement.
+    return f"INSERT OR IGNORE {_INTO} VALUES {values}"  # noqa: S608
+
+
+def add_gap(connection: sa.Connection, gap: Gap) -> None:
+    statement = """
+        INSERT INTO rolegate_decision_gap (end_us, serial, start_us, lost)
+        VALUES (:end_us, :serial, :start_us, :lost) ON CONFLICT DO NOTHING"""
+    connection.execute(sa.text(statement), gap._asdict())
+
+
+def ask_retention(connection: sa.Connection, days: int, now: int) -> None:
+    statement = """
+        INSERT INTO rolegate_decision_retention (days, time_us) VALUES (:days, :now)
+        ON CONFLICT (days) DO UPDATE SET time_us = :now"""
+    connection.execute(sa.text(statement), {"days": days, "now": now})
+
+
+def retention(connection: sa.Connection, now: int) -> int:
+    """The most days that a writer has asked for within a day, or 0.
+
+    So an engine that is left at the default does not delete what a service means to keep.
+    """
+    lately = retentions.c.time_us > now - DAY
+    return connection.scalar(sa.select(sa.func.max(retentions.c.days)).where(lately)) or 0
+
+
+def prune(connection: sa.Connection, before: int, about: int) -> bool:
+    """Deletes about that many of the oldest decisions and gaps. True if there may be more."""
+    more = False
+    for time in (decisions.c.time_us, gaps.c.end_us):
+        oldest = sa.select(time).where(time < before).order_by(time)
+        last = connection.scalar(oldest.offset(about).limit(1))
+        connection.execute(time.table.delete().where(time <= (last or before - 1)))
+        more |= last is not None
+    return more

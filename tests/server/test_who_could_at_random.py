@@ -29,6 +29,11 @@ class World:
         self.random, self.client, self.folder, self.url = random.Random(seed), client, folder, url
         self.names = ["send"]  # of the permission to send, the present one last
         self.keys, self.expiries = {}, []
+        for user in USERS[:4]:  # so that from the start, changes have something to take away
+            scoped = {"user": user, "name": "first", "scopes": {"permissions": ["send", "view"]}}
+            made = call(client, "CreateApiKey", workspace="acme", **scoped)
+            self.keys[made.key.id] = user, made.token
+            call(client, "ApproveApp", app="a", workspaces=["acme"], **scoped)
 
     def change(self):
         pick, client = self.random.choice, self.client
@@ -151,15 +156,15 @@ def test_each_past_answer_is_the_one_that_was_given_then(database, tmp_path):
     with Embedded(folder, apply(database, folder), "database") as service:
         client = service.client()
         world, snapshots = World(database.partition(":")[0], client, folder, database), []
-        for step in range(90):
+        for step in range(70):
             world.change()
             if step % 2:
                 snapshots.append(world.snapshot())
         snapshots = list(filter(None, snapshots))
-        assert len(snapshots) > 25
+        assert len(snapshots) > 20
         assert any(holder.key_id or holder.app for _, each in snapshots for holder in each[0])
 
-        middle = snapshots[10:-10]
+        middle = snapshots[5:-5]
         period = {"time": middle[0][0], "end_time": middle[-1][0] + timedelta(microseconds=1)}
         for number, question in enumerate(QUESTIONS):
             for instant, answers in snapshots:

@@ -116,8 +116,11 @@ class Questions(AdminBase):
             former = request.include_former
             return rewind.read_past(connection, workspace, period, former=former, files=files)
 
-        async with self._reading_the_past:
-            past = await self._read(request, context, "audit", read, rules=not files)
+        # The reading goes on if its caller gives up, so it keeps its turn until it is over.
+        await self._reading_the_past.acquire()
+        reading = asyncio.create_task(self._read(request, context, "audit", read, rules=not files))
+        reading.add_done_callback(lambda _: self._reading_the_past.release())
+        past = await asyncio.shield(reading)
         assert past is not None  # there is a database
         return past
 

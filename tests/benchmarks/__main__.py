@@ -77,8 +77,9 @@ def read_options():
     )
     parser.add_argument("--write-docs", action="store_true", help="fill in docs/performance.md")
     options = parser.parse_args()
-    if options.write_docs and (options.sections or options.servers or options.scale != "full"):
-        parser.error("--write-docs needs the whole run at full scale")
+    part = options.servers or options.sections not in (None, [report.APART])
+    if options.write_docs and (part or options.scale != "full"):
+        parser.error(f"--write-docs needs full scale, and the whole run or only {report.APART}")
     if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be at least 1")
     return options
@@ -103,6 +104,7 @@ def main():
     (options.out / "results.svg").write_text(picture)
     if options.write_docs:
         report.fill(ROOT / "docs/performance.md", report.docs_parts(results))
+    if options.write_docs and not options.sections:
         (ROOT / "docs/performance.svg").write_text(picture)
     print(page)
     say(f"wrote results.md, results.json and results.svg in {options.out}")

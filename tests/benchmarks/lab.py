@@ -135,7 +135,7 @@ class Lab(AsyncExitStack):
             case "workers":
                 return self.fresh(*policy, workers=2)
             case "sqlite" | "postgresql":
-                server, self.databases[name] = self._on_sql(kind, *policy)
+                server, self.databases[name] = self.on_sql(kind, *policy)
                 return server
             case "pycasbin":
                 return stock_casbin(*policy)
@@ -148,17 +148,17 @@ class Lab(AsyncExitStack):
         if kind not in self._crowded:
             workload = Workload(self.scale.workspaces, seed=self.seed)
             workload.add_crowd(self.scale.crowd * 10)
-            server, url = self._on_sql(kind, workload, workload.write(self.home() / "policy"))
+            server, url = self.on_sql(kind, workload, workload.write(self.home() / "policy"))
             self._crowded[kind] = await self.enter_async_context(server), url
         return self._crowded[kind]
 
-    def _on_sql(self, kind, workload, folder):
-        home, sqlite = self.home(), kind == "sqlite"
+    def on_sql(self, store, workload, folder, *flags, **settings):
+        """A rolegate of the caller's own with rules from a database, and that one's URL."""
+        home, sqlite = self.home(), store == "sqlite"
         url = apply(f"sqlite:///{home}/rules.db", folder) if sqlite else self._fill_postgres(folder)
-        arguments = ("--rules", "database", "--database", url)
-        return rolegate(
-            workload, home, *arguments, postgres=None if sqlite else self._postgres
-        ), url
+        arguments = ("--rules", "database", "--database", url, *flags)
+        postgres = None if sqlite else self._postgres
+        return rolegate(workload, home, *arguments, postgres=postgres, **settings), url
 
     def _fill_postgres(self, folder):
         if not binaries():

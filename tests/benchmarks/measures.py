@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
 
-from tests.benchmarks import changes, extremes, groups
+from tests.benchmarks import changes, decision_log, extremes, groups
 from tests.benchmarks.meter import BATCH, IN_FLIGHT, milliseconds, run_pass
 from tests.benchmarks.workload import TOOLS, Check, Workload
 
@@ -163,6 +163,9 @@ SECTIONS = {
         "50 asserted groups and two objects, in batches of 100",
         groups.cost("batch", 4, BATCH),
         "files",
+    ),
+    "decisions": Section(
+        "`--decision-log database`, server CPU", decision_log.cost, "sqlite postgresql"
     ),
     "change": Section(
         "The first check after a member's role changes in SQL",

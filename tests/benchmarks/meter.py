@@ -34,6 +34,9 @@ class Contender:
         some = {check.workspace: check for check in self.workload.every_address()}
         await run_pass(self, "check", list(some.values()), IN_FLIGHT)
 
+    async def settle(self):
+        """Waits for the work that a pass has left behind, which counts as part of it."""
+
     def verdict(self, check):
         """The answer that it must give."""
         return oracle.verdict(self.workload, check)
@@ -86,6 +89,7 @@ async def run_pass(server, method, requests, in_flight, batch=None):
     client_started, started = time.process_time(), time.perf_counter()
     await asyncio.gather(*(caller() for _ in range(in_flight)))
     elapsed, client = time.perf_counter() - started, time.process_time() - client_started
+    await server.settle()
     seconds = {name: clock.seconds() for name, clock in clocks.items()}
     if server.pid is None:  # a library, whose work is all in the caller
         seconds["cpu"] = client

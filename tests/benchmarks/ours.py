@@ -48,13 +48,13 @@ class Rolegate(Contender):
 
     async def unary(self, check):
         client = self._client(check.workspace)
-        request = _fill(pb.CheckInvokeRequest(), check)
+        request = self.fill(pb.CheckInvokeRequest(), check)
         return _verdict(await client.call(client.policy.CheckInvoke, request))
 
     async def batch(self, checks):
         client, request = self._client(checks[0].workspace), pb.BatchCheckInvokeRequest()
         for check in checks:
-            _fill(request.checks.add(), check)
+            self.fill(request.checks.add(), check)
         response = await client.call(client.policy.BatchCheckInvoke, request)
         return [_verdict(result) for result in response.results]
 
@@ -69,15 +69,14 @@ class Rolegate(Contender):
     def _client(self, workspace):
         return self._clients[hash(workspace) % len(self._clients)]
 
-
-def _fill(request, check):
-    request.caller.user, request.workspace, request.tool = check[:3]
-    if check.scopes is not None:
-        request.caller.scopes.SetInParent()
-        request.caller.scopes.permissions.extend(check.scopes)
-    if check.address:
-        request.arguments.fields[ARGUMENT].string_value = check.address
-    return request
+    def fill(self, request, check):
+        request.caller.user, request.workspace, request.tool = check[:3]
+        if check.scopes is not None:
+            request.caller.scopes.SetInParent()
+            request.caller.scopes.permissions.extend(check.scopes)
+        if check.address:
+            request.arguments.fields[ARGUMENT].string_value = check.address
+        return request
 
 
 def _verdict(response):

@@ -14,7 +14,7 @@ import psutil
 from tests.benchmarks import oracle
 from tests.benchmarks.lab import SERVERS, Scale
 from tests.benchmarks.measures import SECTIONS
-from tests.benchmarks.targets import TARGETS
+from tests.benchmarks.targets import TARGETS, WAYS
 from tests.benchmarks.workload import RULES_IN_A_WORKSPACE
 
 COLUMNS = {
@@ -41,6 +41,12 @@ COLUMNS = {
     "plain_cpu": "With no group or argument, server CPU, µs",
     "groups_cpu": "With groups and objects, µs",
     "grants_cpu": "With 100 times the grants, µs",
+    "unary_off": "Unary, log off, µs",
+    "unary_on": "On",
+    "stream_off": "32 in flight, off",
+    "stream_on": "On",
+    "batch_off": "Batches, off",
+    "batch_on": "On",
     "megabytes": "Resident, MB",
     "sizes": "Resident after each tenth of the calls, MB",
 }
@@ -58,7 +64,8 @@ LIKE_FOR_LIKE = [
     ("A request for each check, 32 in flight, server CPU", "unary", "checks cerbos cpu"),
     ("Tool lists, server CPU", "lists", "lists cerbos cpu"),
 ]
-_MARKED = re.compile(r"(<!-- bench:(\w+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
+APART = "decisions"  # the section that has a place of its own in the docs
+_MARKED = re.compile(r"(<!-- bench:(\w+) -->\n)(.*?)(<!-- /bench -->)", re.DOTALL)
 
 
 def summarise(lab, trials, samples, not_run, load):
@@ -126,13 +133,16 @@ def markdown(results):
 
 def docs_parts(results):
     """The parts that the docs page has places for."""
-    sections = (_section(results, name, _IN_DOCS, spread=False) for name in results["samples"])
-    return {"run": _run(results), "peers": _peers(results), "figures": "\n".join(sections)}
+    parts = {APART: _decision_log(results)}
+    if names := [name for name in results["samples"] if name != APART]:
+        sections = (_section(results, name, _IN_DOCS, spread=False) for name in names)
+        parts |= {"run": _run(results), "peers": _peers(results), "figures": "\n".join(sections)}
+    return parts
 
 
 def fill(page, parts):
     """Replaces what stands between `<!-- bench:NAME -->` and `<!-- /bench -->`."""
-    page.write_text(_MARKED.sub(lambda m: m[1] + parts[m[2]] + m[3], page.read_text()))
+    page.write_text(_MARKED.sub(lambda m: m[1] + parts.get(m[2], m[3]) + m[4], page.read_text()))
 
 
 def _table(head, rows, left=1):
@@ -181,6 +191,25 @@ def _peers(results):
             words = f"{ratio:.1f}× as much" if ratio >= 1 else f"{1 / ratio:.1f}× less"
             rows.append([title, SERVERS[peer], "the same" if words.startswith("1.0") else words])
     return _table(["Measure", "Against", "rolegate takes"], rows, left=2)
+
+
+def _decision_log(results):
+    found = {t["figure"]: t["found"] for t in results["targets"]}
+    rows, servers = [], results["samples"][APART]
+    for server in servers:
+        for way, words in WAYS.items():
+            name = f"{APART} {server} {way}"
+            times = [number(results["medians"][f"{name}_{state}"]) for state in ("off", "on")]
+            ratios = [found.get(f"{name}_{field}") for field in ("on", "on_all")]
+            cells = [f"{ratio['value']:.2f}×" if ratio else "" for ratio in ratios]
+            rows.append([SERVERS[server], words, *times, *cells])
+    head = ["Server", "Checks", "Log off, µs", "Log on, µs", "Ratio", "With PostgreSQL's CPU"]
+    kept = max(sample["rows"] for rounds in servers.values() for sample in rounds)
+    return (
+        f"{_table(head, rows, left=2)}\n{results['machine']}; load average "
+        f"{results['load_before']:.1f} at the start; {results['scale']['rounds']} rounds, "
+        f"in which the table grew to {kept:,} rows.\n"
+    )
 
 
 def _section(results, name, columns, spread=True):

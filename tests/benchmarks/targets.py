@@ -5,6 +5,8 @@ from itertools import repeat
 from operator import truediv
 from statistics import median
 
+WAYS = {"unary": "Unary checks", "stream": "32 in flight", "batch": "Batches of 100"}
+
 
 @dataclass(frozen=True)
 class Target:
@@ -70,6 +72,14 @@ def _with_groups(how, section, usual):
     yield Target(f"50 groups and two objects, {how}, against the usual checks", groups, usual, 2.5)
     yield Target("The same, against checks with no argument", groups, plain, 2.5)
     yield Target("With 100 times the grants, against without", grants, groups, 1.2)
+
+
+def _with_decisions_in(store, name):
+    for way, words in WAYS.items():
+        on, off = (f"decisions {name} {way}_{state}" for state in ("on", "off"))
+        yield Target(f"{words}, with the decision log in {store} against without", on, off, 1.3)
+        if name == "postgresql":
+            yield Target("The same, counting PostgreSQL's CPU", f"{on}_all", f"{off}_all", None)
 
 
 def _memory_under(what, section):
@@ -151,5 +161,7 @@ TARGETS = [
     _memory_under("new objects", "new-objects"),
     Target("Checks with `--decision-log`, against without", "checks log cpu", _OURS, None),
     Target("Batches with it, against without", "batches log cpu", "batches files cpu", None),
+    *_with_decisions_in("SQLite", "sqlite"),
+    *_with_decisions_in("PostgreSQL", "postgresql"),
     Target("Checks with `--metrics`, against without", "checks metrics cpu", _OURS, None),
 ]

@@ -10,6 +10,7 @@ from itertools import combinations
 from pathlib import Path
 from time import time_ns
 
+import psycopg
 import pytest
 
 from rolegate.app.logs import database_log
@@ -188,6 +189,16 @@ def test_no_text_fails_a_batch_and_no_secret_is_kept(engine, url):
     assert (len(everything), everything[0].code) == (10, "malformed")
     assert "a" * 20 not in str(sql(url, "SELECT * FROM rolegate_decision"))
     assert [len(listed(engine, tool=tool)) for tool in tools] == [1] * 5
+
+
+def test_a_database_in_a_legacy_encoding_takes_any_name(postgres, policies):
+    url = postgres.new_database() + "_latin"
+    name = url.rpartition("/")[2]
+    with psycopg.connect(url.removesuffix("_latin"), autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name} ENCODING LATIN1 LOCALE 'C' TEMPLATE template0")
+    with Engine(policies, database=url, decision_log="database") as engine:
+        engine.check(MINA, "acme", "é😀")
+        assert [each.tool for each in listed(engine)] == ["é\\U0001f600"]
 
 
 def test_names_that_only_look_like_secrets_stay_apart(engine):

@@ -14,6 +14,7 @@ import pytest
 from rolegate.client import AdminRefused, RolegateError
 from rolegate.decision.compiler import compile_policy
 from rolegate.decision.decide import decide
+from rolegate.embedded import Engine
 from rolegate.model.callers import Caller, Credential
 from rolegate.model.catalog import Entry
 from rolegate.model.request import ObjectAccess, Request
@@ -24,7 +25,8 @@ from rolegate.store.sql.database import Database
 from rolegate.store.sql.schema import api_keys, approvals, history
 from rolegate.v1 import admin_pb2
 from tests.support import tenants
-from tests.support.rpc import call
+from tests.support.rpc import call, verdict
+from tests.support.services import apply
 
 METHODS = {
     method.name: method.input_type.fields_by_name
@@ -147,6 +149,7 @@ def random_fields(chance, method, state):
         "move_members_to": chance.choice(roles),
         "address": chance.choice(ADDRESSES),
         "access": chance.randint(1, 2),
+        "time": chance.choice([None, datetime.now(UTC)]),
         "tool": chance.choice(["send", "open", "pay"]),
     }
     if method.endswith("Object"):
@@ -183,10 +186,12 @@ def require_within_reach(caller, before, after):
         assert after.held(Caller(caller.user)) <= before.held(Caller(caller.user))
 
 
-def run(service, seed, steps, outcomes):
-    chance, client = random.Random(seed), tenants.install(service).client()
+def run(client, url, seed, outcomes, steps=200):
+    chance = random.Random(seed)
+    for workspace in ("acme", "globex"):  # for the decisions
+        assert verdict(client, "mina", workspace, "pay") == "missing_permission"
     call(client, "CreateApiKey", user="mina", workspace="globex", name="globex key")
-    with Database(service.url) as database:
+    with Database(url) as database:
         state = State(database)
         for step in range(steps):
             method = (
@@ -226,11 +231,16 @@ def run(service, seed, steps, outcomes):
 
 @pytest.mark.parametrize(("source", "seeds"), [("sqlite", range(5)), ("postgresql", range(5, 8))])
 def test_nobody_gains_what_the_caller_lacks_and_no_other_workspace_is_touched(
-    services, source, seeds
+    request, tmp_path, source, seeds
 ):
-    outcomes = Counter()
+    outcomes, folder = Counter(), tenants.write(tmp_path / "policy")
     for seed in seeds:
-        run(services("embedded", source), seed, 200, outcomes)
+        url = f"sqlite:///{tmp_path}/{seed}.db"
+        if source == "postgresql":
+            url = request.getfixturevalue("postgres").new_database()
+        apply(url, folder)
+        with Engine(database=url, rules="database", decision_log="database", timeout=20) as client:
+            run(client, url, seed, outcomes)
     assert [method for method in READS if not outcomes[method, "answered"]] == []
     assert [m for m in (*CHANGES, "DeleteWorkspace") if not outcomes[m, "changed"]] == []
     assert all(outcomes[code] for code in ("beyond_own_access", "last_owner", "missing_permission"))

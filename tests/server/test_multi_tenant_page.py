@@ -3,7 +3,7 @@
 import runpy
 import sys
 
-import httpx
+import httpx2
 import pytest
 
 from rolegate.client import Caller
@@ -40,10 +40,10 @@ async def test_customers_sign_up_and_manage_their_members_through_a_release(
     for name in ("auth", "sign_up", "members"):
         del sys.modules[name]
 
-    async with client, listening(app) as url, httpx.AsyncClient(trust_env=False) as browser:
+    async with client, listening(app) as url, httpx2.AsyncClient(trust_env=False) as browser:
 
         async def ask(user, method, path, body=None):
-            target = httpx.URL(url).join(path)
+            target = httpx2.URL(url).join(path)
             return await browser.request(method, target, json=body, headers={"x-user": user})
 
         for user, method, path, body, status in (

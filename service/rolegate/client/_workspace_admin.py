@@ -122,11 +122,25 @@ class AsyncWorkspaceAdmin:
         return response
 
     async def who_can(
-        self, tool: str, value: str = "", *, kind: str = "", at: datetime | None = None
+        self,
+        tool: str,
+        value: str = "",
+        *,
+        kind: str = "",
+        at: datetime | None = None,
+        until: datetime | None = None,
     ) -> analysis_pb2.WhoCanResponse:
-        """Who may call a tool, on the address or object `value` if one is given."""
+        """Who may call a tool, on the address or object `value` if one is given.
+
+        With `at`, it is who could then, or from then to `until`. Mind the `uncertainties`.
+        """
         request = self._request(
-            "WhoCan", tool=tool, object=value, object_kind=kind, time=_aware(at)
+            "WhoCan",
+            tool=tool,
+            object=value,
+            object_kind=kind,
+            time=_aware(at),
+            end_time=_aware(until),
         )
         response: analysis_pb2.WhoCanResponse = await pages(
             self._send, "WhoCan", request, "holders"
@@ -134,7 +148,9 @@ class AsyncWorkspaceAdmin:
         return response
 
     async def matrix(self) -> analysis_pb2.GetMatrixResponse:
-        response: analysis_pb2.GetMatrixResponse = await self._ask("GetMatrix")
+        response: analysis_pb2.GetMatrixResponse = await pages(
+            self._send, "GetMatrix", self._request("GetMatrix"), "roles"
+        )
         return response
 
     async def history(self, user: str = "", *, limit: int = 100) -> list[admin_pb2.HistoryEntry]:
@@ -152,11 +168,15 @@ class AsyncWorkspaceAdmin:
         since: datetime | None = None,
         until: datetime | None = None,
         limit: int = 100,
-    ) -> list[decisions_pb2.LoggedDecision]:
-        """The newest `limit` checks that match."""
+    ) -> decisions_pb2.ListDecisionsResponse:
+        """The newest `limit` checks that match, and the `gaps` in which some were lost."""
         fields = {"user": user, "tool": tool, "app": app, "key_id": key_id, "refused": refused}
         times = {"since": _aware(since), "until": _aware(until)}
-        return await self._list("ListDecisions", "decisions", limit, **fields, **times)
+        request = self._request("ListDecisions", **fields, **times)
+        response: decisions_pb2.ListDecisionsResponse = await pages(
+            self._send, "ListDecisions", request, "decisions", limit
+        )
+        return response
 
     async def delete_workspace(self) -> bool:
         """Ends its rules, keys and app access."""
@@ -240,6 +260,9 @@ async def pages(send: Send, method: str, request: Any, field: str, limit: int | 
         request.page_token = page.next_page_token
         page = await send(method, request)
         items.extend(getattr(page, field))
+        for gap in getattr(page, "gaps", ()):  # a page of decisions has those of its own time
+            if gap not in whole.gaps:
+                whole.gaps.append(gap)
     del items[limit or len(items) :]
     whole.ClearField("next_page_token")
     return whole

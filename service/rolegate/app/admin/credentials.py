@@ -15,6 +15,7 @@ from rolegate.decision.member import Member
 from rolegate.decision.workspace import Workspace
 from rolegate.model import names
 from rolegate.model.addresses import overlap
+from rolegate.model.catalog import by_new_names
 from rolegate.model.errors import Malformed
 from rolegate.model.objects import ADDRESS
 from rolegate.store.credentials import apps, in_workspace
@@ -43,12 +44,15 @@ class Credentials(AdminBase):
 
         rows = await self._read(request, context, "credentials", read) or []
         found, token = page.cut(rows, _position)
-        if narrowed := [c for c in found if c.app and c.address_allowlist.addresses]:
-            owners = (app.user for app in narrowed)
+        if narrowed := [c for c in found if c.scopes.permissions or c.address_allowlist.addresses]:
+            owners = (one.user for one in narrowed)
             policy = await self._policy_for(request, context, "credentials", *owners)
-            for app in narrowed:
-                allowlist = app.address_allowlist.addresses
-                allowlist[:] = allowlist_in(policy.place(workspace), app.user, allowlist)
+            for one in narrowed:
+                # With rules in files, nothing rewrites the old names of permissions.
+                if scopes := one.scopes.permissions:
+                    scopes[:] = sorted(by_new_names(scopes, policy.catalog.renamed))
+                if one.app and (allowlist := one.address_allowlist.addresses):
+                    allowlist[:] = allowlist_in(policy.place(workspace), one.user, allowlist)
         return pb.ListCredentialsResponse(credentials=found, next_page_token=token)
 
     async def RevokeCredential(

@@ -150,10 +150,15 @@ def revoke(connection: sa.Connection, author: Author, user: str, app: str) -> bo
 
 
 def delete(connection: sa.Connection, user: str, *where: sa.ColumnElement[bool]) -> list[Approval]:
+    return delete_all(connection, approvals.c.user_id == user, *where)
+
+
+def delete_all(connection: sa.Connection, *where: sa.ColumnElement[bool]) -> list[Approval]:
     """Their grants and tokens go with them, by the foreign key."""
-    statement = approvals.delete().where(approvals.c.user_id == user, *where)
-    gone = list(connection.execute(statement.returning(approvals)))
-    oauth_clients.note_removed(connection, [approval.app for approval in gone])
+    gone = list(connection.execute(approvals.delete().where(*where).returning(approvals)))
+    apps = sorted({approval.app for approval in gone})
+    for start in range(0, len(apps), limits.CREDENTIALS):  # a statement takes only so many values
+        oauth_clients.note_removed(connection, apps[start : start + limits.CREDENTIALS])
     return gone
 
 

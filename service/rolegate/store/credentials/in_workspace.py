@@ -68,12 +68,17 @@ def revoke_users(connection: sa.Connection, workspace: str, user: str) -> list[h
 
 
 def revoke_all(connection: sa.Connection, workspace: str) -> list[history.Line]:
-    owners = sa.union(
-        sa.select(api_keys.c.user_id).where(api_keys.c.workspace == workspace),
-        sa.select(approvals.c.user_id).where(_reaches(connection, workspace)),
+    """Only an app that has other workspaces too takes statements of its own."""
+    own_keys = api_keys.delete().where(api_keys.c.workspace == workspace)
+    gone = [*map(keys.describe, connection.execute(own_keys.returning(api_keys)).all())]
+    here, alone = (
+        _reaches(connection, workspace),
+        sa.func.json_array_length(approvals.c.workspaces) == 1,
     )
-    users = connection.scalars(owners).all()
-    return [line for user in users for line in revoke_users(connection, workspace, user)]
+    gone += apps.describe(*apps.delete_all(connection, here, alone))
+    for user in connection.scalars(sa.select(approvals.c.user_id).where(here).distinct()).all():
+        gone += apps.leave_workspace(connection, user, workspace)
+    return gone
 
 
 def record_uses(connection: sa.Connection, times: Mapping[Use, datetime]) -> None:

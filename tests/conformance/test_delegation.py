@@ -315,7 +315,14 @@ def test_a_retry_gets_its_first_outcome_and_one_callers_id_is_not_anothers(clien
 def test_lists_work_with_rules_from_any_source(on_any):
     client = tenants.install(on_any).client()
     mina = client.on_behalf_of(Caller("mina"), "acme")
-    assert [member.user for member in mina.members()] == "adam bill mina olga tia vera".split()
+    assert [member.user for member in mina.members()] == [
+        "adam",
+        "bill",
+        "mina",
+        "olga",
+        "tia",
+        "vera",
+    ]
     assert [group.name for group in mina.groups()] == ["admins"]
     assert [grant.object for grant in mina.grants("mina")] == ["ceo@acme.example"]
     assert {role.workspace for role in mina.roles()} == {"*"}

@@ -1,4 +1,4 @@
-"""The back end of docs/multi-tenant.md, over HTTP, through a release. test_docs runs its commands."""
+"""The back end of docs/multi-tenant.md, over HTTP and through a release."""
 
 import runpy
 import sys

@@ -6,6 +6,7 @@ would read a user "eve, admin, victim" as three cells.
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -141,7 +142,8 @@ def _insert_many(connection: sa.Connection, rules: Collection[Rule]) -> None:
     for model, table in RULES.items():
         columns = table.c.keys()[1:]
         for some in _chunks([rule for rule in rules if model_of(rule) == model]):
-            rows = [dict(zip(columns, rule.cells(), strict=False)) for rule in some]
+            # Every row names every column, since SQLAlchemy goes by the first, and "g2" is wider.
+            rows = [dict(zip_longest(columns, rule.cells())) for rule in some]
             # RETURNING makes SQLAlchemy send many rows a statement, and so fire few triggers.
             connection.execute(table.insert().returning(table.c.id), rows)
 

@@ -35,7 +35,7 @@ def test_each_flag_narrows_the_list(server):
     for flags, codes in (
         ([], ["unknown_tool", "app_not_approved", ""]),
         (["--user", "olga"], [""]),
-        (["--key", server.key.key.id], [""]),
+        (["--key-id", server.key.key.id], [""]),
         (["--app", "notes"], ["app_not_approved"]),
         (["--call", "c1"], ["app_not_approved"]),
         (["--tool", "send", "--since", "1h"], [""]),

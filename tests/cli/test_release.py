@@ -1,5 +1,7 @@
 """`apply --shared-only`, on a database in which customers have lines of their own."""
 
+from datetime import timedelta
+
 import pytest
 
 from rolegate.embedded import Engine
@@ -247,3 +249,49 @@ def test_a_release_mends_a_broken_catalog(url, folder):
     sql(url, "UPDATE rolegate_catalog SET text = '[broken'")
     assert release(rename(folder), url).code == 0
     assert run("validate", "--database", url).code == 0
+
+
+def test_merging_two_permissions_stops(url, folder):
+    edit(folder / "catalog.toml", f'"{OLD}" = "Organize email"\n', "")
+    rename(folder, new="emails:delete")
+    assert objections(release(folder, url, "--json")) == {("merged", "emails:delete")}
+
+
+def test_a_new_owner_role_that_a_workspace_lacks_stops(url, folder):
+    edit(folder / "catalog.toml", 'owner_role = "Owner"', 'owner_role = "Admin"')
+    assert objections(release(folder, url, "--json")) == {("ownerless", "acme")}
+
+
+def test_a_plain_apply_does_not_remove_a_customer_who_signed_up(url, policies):
+    with Engine(database=url, rules="database") as engine:
+        engine.create_workspace("new", "ann")
+        assert objections(apply(policies, url, "--json")) == {("deleted", "new")}
+        assert apply(policies, url, "--force").code == 0
+        assert [place.name for place in engine.list_workspaces()] == ["acme", "globex"]
+
+
+def test_a_time_from_the_history_means_after_its_change(url):
+    with Engine(database=url, rules="database") as engine:
+        call(engine, "SetMember", workspace="acme", user="eve", roles=["Owner"])
+        time = call(engine, "ListHistory").entries[0].time.ToDatetime()
+    for at, listed in (
+        (f"{time:%Y-%m-%dT%H:%M:%S}Z", True),
+        (f"{time:%Y-%m-%dT%H:%M:%S.%f}Z", True),
+        (f"{time - timedelta(microseconds=1):%Y-%m-%dT%H:%M:%S.%f}Z", False),
+    ):
+        ran = run("who-can", "changePlan", "acme", "--at", at, "--database", url)
+        assert (ran.code, "eve" in ran.out) == (0, listed)
+
+
+@pytest.mark.parametrize("ending_first", [False, True])
+def test_a_large_apply_keeps_the_lines_that_end(policies, database, ending_first):
+    services.apply(database, policies)
+    rows = [*(f"g, u{n}, role:Viewer, acme" for n in range(300))]
+    rows.insert(0 if ending_first else 300, "g2, tia, role:Admin, acme, 2900-01-01")
+    append(policies / "roles.csv", *rows)
+    assert apply(policies, database).code == 0
+    assert read_stored(database).rules.keys() == read_folder(policies).rules.keys()
+
+
+def test_a_catalog_with_renames_fills_an_empty_database(folder, tmp_path):
+    assert release(rename(folder), f"sqlite:///{tmp_path}/empty.db").code == 0

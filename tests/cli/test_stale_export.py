@@ -112,13 +112,15 @@ def test_forgotten_revisions_refuse_every_change_unless_the_folder_was_applied_s
 
 
 @sqlite
-def test_an_export_fills_an_empty_database_but_replaces_no_other(export, policies, tmp_path):
+def test_an_export_is_promoted_to_another_database_and_then_undoes_nothing_there(
+    export, policies, tmp_path
+):
     assert apply(export, f"sqlite:///{tmp_path}/empty.db").code == 0
     other = services.apply(f"sqlite:///{tmp_path}/other.db", policies)
-    for url, code in ((other, 1), (f"sqlite:///{tmp_path}/empty.db", 0)):
-        append(export / "roles.csv", f"g, ana{code}, role:Viewer, acme")
-        ran = apply(export, url)
-        assert (ran.code, "of another database" in ran.err) == (code, code == 1)
+    append(export / "roles.csv", "g, ana, role:Viewer, acme")
+    assert apply(export, other).code == 0
+    sql(other, "DELETE FROM casbin_rule WHERE v0 = 'ana'")
+    assert apply(export, other).code == 1
 
 
 @sqlite

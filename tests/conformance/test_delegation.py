@@ -101,7 +101,7 @@ def test_a_task_that_the_catalog_leaves_out_is_closed(on_sql, client, by):
 
 def test_an_admins_key_cannot_make_him_owner(client):
     key, _ = key_of(client, "adam")
-    words = 'your role in this team is Admin, which does not include "Pay", so you cannot give it'
+    words = 'is Admin, which does not include "Pay", so you cannot give the role Owner'
     with refused(BEYOND, words) as caught:
         key.set_member("adam", ["Owner"])
     assert (caught.value.refusal.permission, caught.value.refusal.roles) == ("bill", ["Admin"])
@@ -126,7 +126,9 @@ def test_a_key_gives_only_what_its_scopes_and_allowlist_leave(client):
     key, _ = key_of(client, "olga", scopes=scopes, address_allowlist=allowlist)
     assert key.set_member("zoe", ["Viewer"])
     assert key.grant("zoe", "help@acme.example", "write")
-    with refused(BEYOND, 'includes "Send", but this key does not, so you cannot give it'):
+    with refused(
+        BEYOND, 'includes "Send", but this key does not, so you cannot give the role Member'
+    ):
         key.set_member("zoe", ["Member"])
     with refused(BEYOND, "the address ceo@acme.example is not granted to this key for reading"):
         key.grant("zoe", "ceo@acme.example", "read")
@@ -215,6 +217,31 @@ def test_a_group_is_no_way_round(by):
     assert by("adam").add_to_group("vera", "admins")
 
 
+def test_a_group_is_no_way_to_take_an_owners_address(by):
+    olga, adam = by("olga"), by("adam")
+    assert olga.add_to_group("olga", "mail")
+    for address in ("*@acme.example", "help@acme.example"):
+        assert olga.grant("group:mail", address, "write")
+    for attempt in (
+        lambda: adam.revoke_grant("group:mail", "*@acme.example"),
+        lambda: adam.grant("group:mail", "*@acme.example", "read"),
+    ):
+        with refused(BEYOND, "so you cannot change olga"):
+            attempt()
+    assert adam.revoke_grant("group:mail", "help@acme.example")  # he could give that back
+
+
+def test_a_customer_cannot_make_changes_slow_for_all(on_sql, client, by):
+    with fails("INVALID_ARGUMENT", "roles is over the limit of 1,000"):
+        by("olga").set_member("zoe", [f"R{n}" for n in range(1001)])
+    rows = ", ".join(f"('p', 'role:R{n}', 'acme', 'read')" for n in range(200))
+    sql(on_sql.url, f"INSERT INTO casbin_rule (ptype, v0, v1, v2) VALUES {rows}")
+    with fails("FAILED_PRECONDITION", "at most 200 roles"):
+        by("olga").create_role("More", ["read"])
+    assert call(client, "CreateRole", workspace="acme", name="More", permissions=["read"]).changed
+    assert by("olga").update_role("More", ["send"])
+
+
 def test_a_role_does_not_wake_grants_that_the_caller_lacks(on_sql, by):
     olga, adam = by("olga"), by("adam")
     assert olga.grant("lee", "ceo@acme.example", "write")
@@ -227,7 +254,7 @@ def test_a_role_does_not_wake_grants_that_the_caller_lacks(on_sql, by):
         lambda: adam.set_member("group:ops", ["Viewer"]),
         lambda: adam.create_role("Gone", ["read"]),
     ):
-        with refused(BEYOND, "so you cannot make a change by which lee would get it"):
+        with refused(BEYOND, "so you cannot make lee a member while it is granted to them"):
             attempt()
     assert adam.revoke_grant("lee", "ceo@acme.example")
     assert adam.set_member("lee", ["Viewer"])
@@ -244,7 +271,7 @@ def test_what_is_held_for_a_time_is_given_for_no_longer(by):
         lambda: tia.add_to_group("tia", "admins"),
         lambda: tia.update_role("Viewer", ["send"], in_addition=True),
     ):
-        with refused(BEYOND, "only until 2900-01-01T00:00:00Z, so you cannot give it for longer"):
+        with refused(BEYOND, "only until 2900-01-01T00:00:00Z, so you cannot "):
             attempt()
 
 

@@ -91,7 +91,7 @@ def test_a_later_customer_of_the_same_name_sees_nothing_of_the_first(client, ret
         client.create_workspace("acme", "ann")
     ann = client.on_behalf_of(Caller("ann"), "acme")
     for seen in (ann.history(), call(client, "ListHistory", workspace="acme").entries):
-        assert [entry.action for entry in seen if entry.workspace == "acme"] == [returns_by]
+        assert [entry.action for entry in seen] == [returns_by]
     assert (ann.credentials(), ann.history("mina")) == ([], [])
     former = call(client, "ListHistory", workspace="acme", include_former=True).entries
     assert {"CreateApiKey", "DeleteWorkspace"} <= {entry.action for entry in former}
@@ -103,6 +103,13 @@ def test_a_later_customer_of_the_same_name_sees_nothing_of_the_first(client, ret
             include_former=True,
             on_behalf_of={"user": "ann"},
         )
+
+
+def test_a_customer_sees_a_release_but_not_who_made_it(client):
+    call(client, "DisableTool", name="pay", reason="INC-1", actor="root")
+    (entry,) = client.on_behalf_of(Caller("adam"), "acme").history(limit=1)
+    assert (entry.action, entry.actor) == ("DisableTool", "")
+    assert call(client, "ListHistory", workspace="acme").entries[0].actor == "root"
 
 
 def test_a_name_that_plain_sql_emptied_starts_without_the_old_keys_and_history(on_sql, client):

@@ -158,10 +158,15 @@ def test_an_auditor_learns_nothing_of_another_workspace(engine, monkeypatch):
     for _ in range(20):
         engine.check(Caller("mina", groups=["globex-staff"]), "globex", "pay")
 
+    call(engine, "ApproveApp", user="mina", app="globex-app", workspaces=["globex"])
+    engine.check(Caller("mina", app="globex-app"), "acme", "pay")
+
+    page = call(engine, "ListDecisions", **as_("adam"), refused=True)
+    assert [each.code for each in page.decisions] == ["workspace_not_allowed"] * 2
+    assert [words for words in ("globex", "mina", key.key.id) if words in str(page)] == []
     page = call(engine, "ListDecisions", **as_("adam"), user="mina", refused=True)
-    assert [each.code for each in page.decisions] == ["workspace_not_allowed"]
-    assert not page.next_page_token  # which would tell when she was busy elsewhere
-    assert "globex" not in str(page) and key.key.id not in str(page)
+    assert not (page.decisions or page.next_page_token)  # or it would tell when she was elsewhere
+    assert listed(engine, **as_("adam"), app="globex-app") == []
     assert listed(engine, **as_("adam"), key_id=key.key.id) == []
     assert len(listed(engine, workspace="acme", key_id=key.key.id)) == 1
     for who, code in ((as_("mina"), "missing_permission"), (as_("adam", "globex"), "not_a_member")):

@@ -211,8 +211,9 @@ def test_a_former_workspace_is_looked_into_only_on_request(client):
     grant = {"address": HELP, "access": "ACCESS_WRITE"}
     call(client, "CreateWorkspace", workspace="acme", owner="ann", addresses=[grant])
     ann = {"on_behalf_of": {"user": "ann"}}
-    assert could(client, former, **ann) == ([], ["before_workspace"])
-    assert could(client, former, end_time=now(), **ann) == (["ann"], ["before_workspace"])
+    assert could(client, former, **ann) == ([], [])
+    assert could(client, former) == ([], ["before_workspace"])
+    assert could(client, former, end_time=now(), **ann) == (["ann"], [])
     assert could(client, now(), **ann) == (["ann"], [])
     assert could(client, former, include_former=True) == (["adam", "olga", "tia"], [])
     with fails("INVALID_ARGUMENT", "include_former"):

@@ -9,6 +9,7 @@ from itertools import chain, count
 from typing import Literal, NamedTuple
 
 from rolegate.decision.compiler import compile_policy
+from rolegate.decision.delegation import permanent_owners
 from rolegate.decision.enforcers import Enforcers
 from rolegate.decision.policy import Policy
 from rolegate.model import names
@@ -25,7 +26,9 @@ from rolegate.model.rules import (
     line_of,
 )
 
-Harm = Literal["undone", "broken", "revived", "reinterpreted", "reused"]
+Harm = Literal[
+    "undone", "broken", "revived", "reinterpreted", "reused", "merged", "ownerless", "deleted"
+]
 
 
 class Objection(NamedTuple):
@@ -126,6 +129,23 @@ class Release:
                 if was != now:
                     reason = f"it stands for {quoted(was)}, and would stand for {quoted(now)}"
                     yield Objection("reused", ANY, old, reason)
+
+    def merged_names(self) -> Iterator[Objection]:
+        """Whoever had one of two permissions would get both, and no later release can part them."""
+        sources: defaultdict[str, list[str]] = defaultdict(list)
+        for name in self.old_catalog.permissions:
+            sources[self.catalog.renamed.get(name, name)].append(name)
+        for new, old in sources.items():
+            if len(old) > 1:
+                yield Objection("merged", ANY, new, f"it would stand for {' and '.join(old)}")
+
+    def lost_owners(self, before: Policy, after: Policy) -> Iterator[Objection]:
+        """With no holder of a new owner_role, nothing would keep a workspace's last owner."""
+        old, new = self.old_catalog.admin.owner_role, self.catalog.admin.owner_role
+        for name, place in sorted(after.workspaces.items()) if old and new and old != new else ():
+            had, has = permanent_owners(before.place(name), old), permanent_owners(place, new)
+            if any(had) and not any(has):
+                yield Objection("ownerless", name, name, f"nobody there is {new} for good")
 
     @cached_property
     def scope_renames(self) -> Mapping[str, str]:

@@ -3,9 +3,14 @@
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
-import typer
-
-from rolegate.cli.shared.admin import PAGE, OnlyUser, moment, newer_service, past_time
+from rolegate.cli.shared.admin import (
+    PAGE,
+    OnlyUser,
+    moment,
+    newer_service,
+    past_time,
+    say_if_former,
+)
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Json, flag
 from rolegate.cli.shared.output import access_word, complain, print_json, print_table
@@ -24,10 +29,7 @@ def decisions(
     workspace: Annotated[str, flag("--workspace", "Only this workspace.", metavar="NAME")] = "",
     user: OnlyUser = "",
     app: Annotated[str, flag("--app", "Only this app.", metavar="APP")] = "",
-    # With no variable, since ROLEGATE_KEY holds a secret for the proxy.
-    key: Annotated[
-        str, typer.Option("--key", help="Only the key with this id.", metavar="ID")
-    ] = "",
+    key: Annotated[str, flag("--key-id", "Only the key with this id.", metavar="ID")] = "",
     tool: Annotated[
         str, flag("--tool", "Only this tool, prompt or resource.", metavar="NAME")
     ] = "",
@@ -69,6 +71,8 @@ def decisions(
     else:
         print_table(_HEADER, map(_row, found.decisions))
     _warn(found, start)
+    if not found.decisions:
+        say_if_former(connection, workspace, include_former)
     if more:
         complain("there are older ones too; raise --limit to see them")
 

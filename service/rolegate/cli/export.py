@@ -46,7 +46,9 @@ def export(
         if not (texts[FILES["objects"]] or (folder / FILES["objects"]).exists()):
             del texts[FILES["objects"]]
         # Last, so that a crash cannot leave older rules with a newer revision.
-        texts[EXPORTED] = write_exported(exported_at(stored.revision, stored.stamp))
+        texts[EXPORTED] = write_exported(
+            exported_at(stored.revision, stored.stamp, stored.identity)
+        )
         write_folder(folder, texts, overwrite=force, otherwise="--force overwrites them")
     if json:
         report = {"files": list(texts), "rules": len(rules), "revision": stored.revision}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Annotated
 
-from rolegate.cli.shared.admin import PAGE, OnlyUser, moment
+from rolegate.cli.shared.admin import PAGE, OnlyUser, moment, say_if_former
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Json, flag
 from rolegate.cli.shared.output import errors, out, print_json
@@ -48,6 +48,8 @@ def history(
     else:
         for entry in entries[:limit]:
             _print(entry)
+    if all(entry.workspace != workspace for entry in entries) and len(entries) <= limit:
+        say_if_former(connection, workspace, include_former)
     if len(entries) > limit and not json:
         errors.print("There are older entries; a higher --limit shows them.", style="yellow")
 

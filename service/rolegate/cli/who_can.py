@@ -133,4 +133,7 @@ def _past(
 def _times(at: str) -> tuple[datetime, datetime | None]:
     start = past_time(at, "--at")
     is_a_day = re.fullmatch(r"\d{4}-\d\d-\d\d", at) and start.year < MAXYEAR
-    return start, start + timedelta(days=1) if is_a_day else None
+    if is_a_day:
+        return start, start + timedelta(days=1)
+    # Reports print whole seconds, and a time that is copied from one means after that change.
+    return start if "." in at or start.microsecond else start.replace(microsecond=999_999), None

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
+from functools import cached_property
 
 from rolegate.decision import admin_refusals, refusals
 from rolegate.decision.decide import credential_refusal, entry_refusal
+from rolegate.decision.member import Member
 from rolegate.decision.policy import Policy
-from rolegate.decision.rights import FOREVER, Right, Rights, permissions_of
+from rolegate.decision.rights import FOREVER, Right, Rights, Valuer
 from rolegate.decision.workspace import Workspace
 from rolegate.model.addresses import overlap
 from rolegate.model.callers import Caller
@@ -15,7 +17,7 @@ from rolegate.model.catalog import Entry, Task
 from rolegate.model.decision import Refusal, Refused
 from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.objects import ADDRESS
-from rolegate.model.rules import Definition, GroupMembership, Membership, Rule
+from rolegate.model.rules import Definition, Grant, GroupMembership, Membership, Rule
 
 
 class Delegate:
@@ -35,6 +37,8 @@ class Delegate:
             raise Refused(refusals.not_a_member(catalog))
         self._held, self._place = member.role_set(), policy.workspaces[workspace]
         self._asserted = [name for name in caller.groups if name in self._place.groups.by_name]
+        self._before = Valuer(catalog, self._place, self._now)
+        self._within_own: set[tuple[str, ...]] = set()  # sets of roles
         if task not in catalog.admin.permissions:
             raise Refused(admin_refusals.task_closed(catalog, task))
         if refusal := self._lack(catalog.admin.permissions[task]):
@@ -42,54 +46,99 @@ class Delegate:
 
     def require_peer(self, subject: str) -> None:
         """That a user's or a group's permissions lie within the caller's own."""
-        self._require_all(self._rights_of(self._place, subject).permissions(), subject)
+        self._require_all(self._before.roles(subject), subject)
 
     def require_change(
-        self, after: Workspace, added: Collection[Rule], removed: Collection[Rule]
+        self, changed: Workspace, added: Collection[Rule], removed: Collection[Rule]
     ) -> None:
-        """`after` is the workspace with the change made."""
-        before, own = self._place, self._own_rights()
-        edited = {rule.role for rule in (*added, *removed) if isinstance(rule, Definition)}
-        # Every role is compared, since an edit also changes the roles that include it.
-        for role in sorted(roles_in(before) | roles_in(after)) if edited else ():
-            was, will_be = (permissions_of(self._catalog, at, role) for at in (before, after))
-            if role in edited or not set(was) <= set(will_be):
-                self._require_all(was, f"the role {role}")
-            self._require_own(own, ((Right(p), FOREVER) for p in will_be if p not in was))
-
+        """`changed` is the workspace with the change made."""
+        after = Valuer(self._catalog, changed, self._now)
+        if edited := {rule.role for rule in (*added, *removed) if isinstance(rule, Definition)}:
+            self._require_roles(after, edited)
         given, taken = _by_subject(added), _by_subject(removed)
         for subject in sorted(given.keys() | taken.keys()):
             self.require_peer(subject)
-            # What replaces a line may give as much as that did, so that anyone can demote.
-            replaced = (line for line in before.rules_of([subject]) if line in taken[subject])
-            new, old = self._rights(after, given[subject]), self._rights(before, replaced)
-            self._require_own(own, new.beyond(old))
-
-        # A role also puts into effect the grants that its new holder had lying idle.
-        for subject in sorted(after.subjects()):
-            new, old = (self._rights_of(at, subject).in_effect() for at in (after, before))
-            self._require_own(own, new.beyond(old), subject)
-
-        # Or someone could outlast their place in a group that only their sign-in vouches for.
+            if given[subject]:
+                self._require_lines(after, subject, given[subject], set(taken[subject]))
+            if subject not in self._place.people:
+                self._require_groups_people(subject, taken[subject])
+        self._require_idle_grants(after)
         if self._asserted:
-            new, old = (self._rights_of(at, self._caller.user) for at in (after, before))
-            if any(new.beyond(old)) or any(new.in_effect().beyond(old.in_effect())):
-                raise Refused(admin_refusals.to_oneself(self._held.roles))
+            self._require_nothing_for_oneself(after)
 
     def require_owner(self, after: Workspace) -> None:
         """A group with nobody stored in it may be empty, so it cannot replace a person."""
         role = self._catalog.admin.owner_role
         (people, groups), (people_left, groups_left) = (
-            _owners(at, role) for at in (self._place, after)
+            permanent_owners(at, role) for at in (self._place, after)
         )
         if not people_left and (people or (groups and not groups_left)):
             raise Refused(admin_refusals.last_owner(self._catalog, self._held.roles))
 
-    def _own_rights(self) -> Rights:
+    def _require_roles(self, after: Valuer, edited: Collection[str]) -> None:
+        """Every role is compared, since an edit also changes the roles that include it."""
+        for role in sorted(roles_in(self._place) | roles_in(after.place)):
+            was, will_be = self._before.permissions((role,)), after.permissions((role,))
+            if role in edited or not set(was) <= set(will_be):
+                self._require_all((role,), f"the role {role}")
+            gained = ((Right(name), FOREVER) for name in will_be if name not in was)
+            self._require_own(gained, f"give it to the role {role}")
+
+    def _require_lines(
+        self, after: Valuer, subject: str, given: list[Rule], taken: set[Rule]
+    ) -> None:
+        """What replaces a line may give as much as that did, so that any peer can be demoted."""
+        had = self._before.rights(taken.intersection(self._place.rules_of([subject])))
+        for line in given:
+            deed = "give it"
+            if isinstance(line, Membership):
+                deed = f"give the role {line.role}"
+            elif isinstance(line, GroupMembership):
+                deed = f"put anyone in {GROUP_PREFIX}{line.group}"
+            self._require_own(after.rights([line]).beyond(had), deed)
+
+    def _require_groups_people(self, group: str, taken: list[Rule]) -> None:
+        """Or an admin could take from an owner, by a group, what they could not give back."""
+        in_force = set(self._place.rules_of([group])).intersection(taken)
+        grants = self._before.rights(line for line in in_force if isinstance(line, Grant))
+        if any(self._own.until(right) is None for right in grants.ends):
+            for user in sorted(self._place.people):
+                if (
+                    group.removeprefix(GROUP_PREFIX)
+                    in Member(self._place, user, (), self._now).groups
+                ):
+                    self.require_peer(user)
+
+    def _require_idle_grants(self, after: Valuer) -> None:
+        """A role also puts into effect the grants that its holder had lying idle."""
+        place, judged = after.place, set()
+        for subject in sorted(place.subjects()):
+            old, new = (_member_until(state, subject) for state in (self._before, after))
+            for line in place.rules_of([subject]) if new > old else ():
+                end = min(new, getattr(line, "until", None) or FOREVER)
+                alike = line.cells()[2:], end
+                if isinstance(line, Membership) or end <= old or alike in judged:
+                    continue
+                judged.add(alike)
+                grants = (item for item in after.rights([line], end).ends.items() if item[0].kind)
+                self._require_own(
+                    grants, f"make {subject} a member", " while it is granted to them"
+                )
+
+    def _require_nothing_for_oneself(self, after: Valuer) -> None:
+        """Or someone could outlast their place in a group that only their sign-in vouches for."""
+        user = self._caller.user
+        old, new = (state.rights(state.place.rules_of([user])) for state in (self._before, after))
+        if any(new.beyond(old)) or _member_until(after, user) > _member_until(self._before, user):
+            raise Refused(admin_refusals.to_oneself(self._held.roles))
+
+    @cached_property
+    def _own(self) -> Rights:
         """Role ∩ scopes, and grants ∩ the credential's allowlist."""
         caller, place = self._caller, self._place
-        lines = [GroupMembership(caller.user, name, place.name) for name in self._asserted]
-        held = self._rights(place, [*place.rules_of([caller.user]), *lines]).in_effect()
+        lines: list[Rule] = [*place.rules_of([caller.user])]
+        lines += (GroupMembership(caller.user, name, place.name) for name in self._asserted)
+        held = self._before.rights(lines, self._before.member_until(lines))
         allowlist = caller.credential.addresses if caller.credential else None
         own = Rights(self._catalog, self._now)
         for right, end in held.ends.items():
@@ -101,33 +150,30 @@ class Delegate:
         return own
 
     def _require_own(
-        self, own: Rights, given: Iterable[tuple[Right, datetime]], idle_with: str = ""
+        self, given: Iterable[tuple[Right, datetime]], deed: str, why: str = ""
     ) -> None:
         for right, end in given:
-            until = own.until(right)
-            if until is not None and until >= end:
+            if (until := self._own.until(right)) is not None and until >= end:
                 continue
-            roles = self._held.roles
             if until is not None:
-                lack = admin_refusals.held_for_a_time(self._catalog, roles, right, until)
+                lack = admin_refusals.held_for_a_time(self._catalog, self._held.roles, right, until)
+                deed += " for longer"
             elif right.kind:
-                lack = admin_refusals.object_not_held(self._caller, roles, right)
-            else:
-                lack = self._lack(right.name) or refusals.not_a_member(
-                    self._catalog
-                )  # it just ended
-            outcome = "give it for longer" if until else "give it"
-            if idle_with and right.kind:
-                outcome = f"make a change by which {idle_with} would get it"
-            raise Refused(admin_refusals.beyond_own_access(lack, outcome))
+                lack = admin_refusals.object_not_held(self._caller, self._held.roles, right)
+            else:  # with no lack, the caller's role has ended this very moment
+                lack = self._lack(right.name) or refusals.not_a_member(self._catalog)
+            raise Refused(admin_refusals.beyond_own_access(lack, deed + why))
 
-    def _require_all(self, permissions: Iterable[str], holder: str) -> None:
-        for permission in permissions:
+    def _require_all(self, roles: tuple[str, ...], holder: str) -> None:
+        """That the permissions of these roles are among the caller's at present."""
+        if roles in self._within_own:
+            return
+        for permission in self._before.permissions(roles):
             if lack := self._lack(permission):
-                which = "which" if holder.startswith(("the role ", GROUP_PREFIX)) else "who"
-                raise Refused(
-                    admin_refusals.beyond_own_access(lack, f"change {holder}, {which} has it")
-                )
+                which = "who" if holder in self._place.people else "which"
+                deed = f"change {holder}, {which} has it"
+                raise Refused(admin_refusals.beyond_own_access(lack, deed))
+        self._within_own.add(roles)
 
     def _lack(self, permission: str) -> Refusal | None:
         """Why the caller does not have a permission at present, if they do not."""
@@ -137,12 +183,6 @@ class Delegate:
         if held.way_to(ANY) and caller.scopes is None:
             return None
         return admin_refusals.not_every_permission(caller, held.roles, bool(held.way_to(ANY)))
-
-    def _rights(self, place: Workspace, lines: Iterable[Rule]) -> Rights:
-        return Rights(self._catalog, self._now).add_lines(place, lines)
-
-    def _rights_of(self, place: Workspace, subject: str) -> Rights:
-        return self._rights(place, place.rules_of([subject]))
 
 
 def roles_in(place: Workspace) -> set[str]:
@@ -157,7 +197,7 @@ def owner_roles(place: Workspace, owner_role: str) -> set[str]:
     return {role for role in roles_in(place) if owner_role in role_set((role,)).reached()}
 
 
-def _owners(place: Workspace, owner_role: str) -> tuple[set[str], set[str]]:
+def permanent_owners(place: Workspace, owner_role: str) -> tuple[set[str], set[str]]:
     """The people and the groups that are owners for good."""
     roles = owner_roles(place, owner_role)
     groups = {name for name, held in place.groups.roles.items() if roles.intersection(held)}
@@ -169,6 +209,10 @@ def _owners(place: Workspace, owner_role: str) -> tuple[set[str], set[str]]:
 
     people = {line.user for line in place.rules_of(place.people) if makes_an_owner(line)}
     return people, {GROUP_PREFIX + name for name in groups}
+
+
+def _member_until(state: Valuer, subject: str) -> datetime:
+    return state.member_until(state.place.holder(subject).holdings(subject, state.place.name))
 
 
 def _by_subject(rules: Iterable[Rule]) -> defaultdict[str, list[Rule]]:

@@ -1,9 +1,11 @@
-"""What some lines give, and until when: the measure by which an admin's change is judged."""
+"""What lines give, and until when: the measure by which an admin's change is judged."""
 
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
+from functools import cache
 from typing import NamedTuple
 
+from rolegate.decision.member import Member
 from rolegate.decision.workspace import Workspace
 from rolegate.model.addresses import WRITE, Access
 from rolegate.model.catalog import Catalog
@@ -21,12 +23,6 @@ class Right(NamedTuple):
     access: Access | None = None
 
 
-def permissions_of(catalog: Catalog, place: Workspace, role: str) -> list[str]:
-    """In the catalog's order. "*" comes last, and stands for the permissions of later releases."""
-    held = place.definitions.role_set((role,))
-    return [*filter(held.has, catalog.permissions), *([ANY] if held.way_to(ANY) else [])]
-
-
 class Rights:
     """Each right that outlasts `now`, with the instant at which it ends."""
 
@@ -39,32 +35,6 @@ class Rights:
         if end > self.ends.get(right, self._now):
             self.ends[right] = end
 
-    def add_lines(
-        self, place: Workspace, lines: Iterable[Rule], at_most: datetime = FOREVER
-    ) -> "Rights":
-        """At face value, so a grant counts even if its holder is no member."""
-        for line in lines:
-            if isinstance(line, Grant):
-                self.add(Right(line.pattern, line.kind, line.access), at_most)
-            elif isinstance(line, Membership):
-                for permission in permissions_of(self._catalog, place, line.role):
-                    self.add(Right(permission), min(at_most, line.until or FOREVER))
-            elif isinstance(line, GroupMembership):
-                its_lines = place.rules_of([GROUP_PREFIX + line.group])
-                self.add_lines(place, its_lines, line.until or FOREVER)
-        return self
-
-    def in_effect(self) -> "Rights":
-        """A grant counts only while its holder has some role."""
-        last = max((self.ends[Right(name)] for name in self.permissions()), default=self._now)
-        rights = Rights(self._catalog, self._now)
-        for right, end in self.ends.items():
-            rights.add(right, min(end, last))
-        return rights
-
-    def permissions(self) -> list[str]:
-        return [right.name for right in self.ends if not right.kind]
-
     def until(self, right: Right) -> datetime | None:
         """When the last of the rights that cover it ends. None if there is none."""
         if not right.kind:
@@ -76,3 +46,54 @@ class Rights:
     def beyond(self, other: "Rights") -> Iterator[tuple[Right, datetime]]:
         """Those that `other` lacks, or has for less long."""
         return ((r, end) for r, end in self.ends.items() if (other.until(r) or self._now) < end)
+
+
+class Valuer:
+    """Tells what lines are worth in one state of a workspace. Many members share the answers."""
+
+    def __init__(self, catalog: Catalog, place: Workspace, now: datetime) -> None:
+        self.place = place
+        self.permissions = cache(self._permissions)
+        self._catalog = catalog
+        self._now = now
+
+    def rights(self, lines: Iterable[Rule], at_most: datetime = FOREVER) -> Rights:
+        """At face value, so a grant counts even if its holder is no member."""
+        rights = Rights(self._catalog, self._now)
+        for line in lines:
+            for right, end in self._worth(line):
+                rights.add(right, min(end, at_most))
+        return rights
+
+    def roles(self, subject: str) -> tuple[str, ...]:
+        """Those that a user or a group holds at present."""
+        group = subject.removeprefix(GROUP_PREFIX)
+        if subject not in self.place.people and group != subject:
+            return Member(self.place, "", (group,), self._now).roles
+        return Member(self.place, subject, (), self._now).roles
+
+    def member_until(self, lines: Iterable[Rule]) -> datetime:
+        """When the last role that these lines give ends, or now. Their grants end with it."""
+        last = self._now
+        for line in lines:
+            if isinstance(line, Membership):
+                last = max(last, line.until or FOREVER)
+            elif isinstance(line, GroupMembership):
+                group = GROUP_PREFIX + line.group
+                its = self.member_until(self.place.holder(group).holdings(group, self.place.name))
+                last = max(last, min(its, line.until or FOREVER))
+        return last
+
+    def _permissions(self, roles: tuple[str, ...]) -> tuple[str, ...]:
+        """In the catalog's order. "*" comes last, and stands for those of later releases."""
+        held = self.place.definitions.role_set(roles)
+        return *filter(held.has, self._catalog.permissions), *([ANY] if held.way_to(ANY) else [])
+
+    def _worth(self, line: Rule) -> Iterator[tuple[Right, datetime]]:
+        if isinstance(line, Grant):
+            yield Right(line.pattern, line.kind, line.access), FOREVER
+        elif isinstance(line, Membership):
+            yield from ((Right(p), line.until or FOREVER) for p in self.permissions((line.role,)))
+        elif isinstance(line, GroupMembership):
+            its_lines = self.place.rules_of([GROUP_PREFIX + line.group])
+            yield from self.rights(its_lines, line.until or FOREVER).ends.items()

@@ -17,6 +17,7 @@ _FIX = "restore the file or export again; without the file, `apply` may undo lat
 class Exported(NamedTuple):
     revision: int
     stamp: str  # tells the revision from one with the same number in another database
+    database: str = ""  # its identity, which is empty if it had not been migrated
 
 
 def write_exported(exported: Exported) -> str:
@@ -24,6 +25,7 @@ def write_exported(exported: Exported) -> str:
         "# Written by `rolegate export`. Keep it with the other files: by it, `rolegate apply`\n"
         "# refuses to undo a change that was made in the database since.\n"
         f'revision = {exported.revision}\nstamp = "{exported.stamp}"\n'
+        f'database = "{exported.database}"\n'
     )
 
 
@@ -37,5 +39,8 @@ def read_exported(text: str) -> Exported:
         file.report(("revision",), "revision is missing, or is not a revision's number", _FIX)
     if not isinstance(stamp, str) or not re.fullmatch("[0-9a-f]{16}", stamp):
         file.report(("stamp",), "stamp is missing, or is not as `export` wrote it", _FIX)
+    database = document.get("database", "")
+    if not isinstance(database, str) or not re.fullmatch("([0-9a-f]{16})?", database):
+        file.report(("database",), "database is not as `export` wrote it", _FIX)
     file.finish()
-    return Exported(document["revision"], document["stamp"])
+    return Exported(document["revision"], document["stamp"], database)

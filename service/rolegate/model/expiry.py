@@ -15,7 +15,12 @@ _ISO = re.compile(
 
 
 def instant(text: str) -> datetime:
-    """In UTC and whole seconds. A bare date is 00:00 UTC. Raises Malformed."""
+    """In UTC and whole seconds. Raises Malformed."""
+    return exact_instant(text).replace(microsecond=0)
+
+
+def exact_instant(text: str) -> datetime:
+    """In UTC. A bare date is 00:00 UTC. Raises Malformed."""
     spelt = text.upper().replace(" UTC", "Z")
     if not (parts := _ISO(spelt)):
         raise Malformed(
@@ -26,8 +31,7 @@ def instant(text: str) -> datetime:
         raise Malformed(f"{quoted(text)} has a time but no time zone")
     with suppress(ValueError, OverflowError):
         moment = datetime.fromisoformat(spelt)
-        moment = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-        return moment.replace(microsecond=0)
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
     raise Malformed(f"there is no such date or time as {quoted(text)}")
 
 

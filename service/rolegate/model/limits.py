@@ -16,6 +16,10 @@ NAME = 255
 URI = 2000
 FILE_BYTES = 256 * 1024 * 1024
 FIRST_GRANTS = 100  # of a new workspace's owner
+# For what is asked on someone's behalf, since one customer's change makes the others' wait.
+DELEGATED_LIST = 1000
+CUSTOM_ROLES = 200
+CUSTOM_ROLE_LINES = 5000
 APP_WORKSPACES = 100
 CREDENTIALS = 1000
 # Casbin follows nine links, and the first is the one from a user to their role.

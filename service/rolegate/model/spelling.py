@@ -8,6 +8,7 @@ from rolegate.model.errors import Error
 from rolegate.model.names import quoted
 
 _MOST_COMPARISONS = 50_000
+_USUAL_LENGTH = 24  # of a word, up to which a comparison counts as one
 
 
 class Speller:
@@ -20,8 +21,9 @@ class Speller:
     ) -> str:
         """The question, or "". `known` must not change while the speller is in use."""
         key = word, id(known)
-        if key not in self._found and len(known) <= self._left and len(word) <= limits.NAME:
-            self._left -= len(known)
+        cost = len(known) * max(1, len(word) // _USUAL_LENGTH) ** 3  # as difflib's worst case grows
+        if key not in self._found and cost <= self._left and len(word) <= limits.NAME:
+            self._left -= cost
             self._found[key] = nearest(word, known), known  # kept, so that its id is not reused
         match, _ = self._found.get(key, (None, None))
         if match is None or (likeness and SequenceMatcher(None, word, match).ratio() < likeness):

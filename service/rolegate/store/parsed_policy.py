@@ -32,6 +32,7 @@ class ParsedPolicy:
     sources: Mapping[Model, str] = field(default_factory=lambda: FILES)
     revision: str = ""
     stamp: str = ""  # of a database's revision
+    identity: str = ""  # of a database, and of its copies
     exported: Exported | None = None  # if `export` wrote the folder
     _compiled: Policy = field(init=False, repr=False)
 

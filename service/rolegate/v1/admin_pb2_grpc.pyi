@@ -45,7 +45,8 @@ class AdminServiceStub:
         role whose permissions lie within their own.
       - A workspace that has a permanent holder of `owner_role` keeps one.
 
-    The history then names that caller, and `actor` is not read. A service that
+    Such a request may have 1,000 items in a list, and make up to 200 roles of 5,000
+    lines in all. The history names its caller, and `actor` is not read. A service that
     predates `on_behalf_of` ignores it, so send it with the account token, or write
     "Delegated" in place of "Bearer", which limits any token to the account's level.
 
@@ -181,7 +182,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
         role whose permissions lie within their own.
       - A workspace that has a permanent holder of `owner_role` keeps one.
 
-    The history then names that caller, and `actor` is not read. A service that
+    Such a request may have 1,000 items in a list, and make up to 200 roles of 5,000
+    lines in all. The history names its caller, and `actor` is not read. A service that
     predates `on_behalf_of` ignores it, so send it with the account token, or write
     "Delegated" in place of "Bearer", which limits any token to the account's level.
 
@@ -313,7 +315,8 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         role whose permissions lie within their own.
       - A workspace that has a permanent holder of `owner_role` keeps one.
 
-    The history then names that caller, and `actor` is not read. A service that
+    Such a request may have 1,000 items in a list, and make up to 200 roles of 5,000
+    lines in all. The history names its caller, and `actor` is not read. A service that
     predates `on_behalf_of` ignores it, so send it with the account token, or write
     "Delegated" in place of "Bearer", which limits any token to the account's level.
 

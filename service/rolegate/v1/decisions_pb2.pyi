@@ -180,9 +180,11 @@ class LoggedDecision(_message.Message):
     workspace: _builtins.str
     """The workspace that the check named."""
     user: _builtins.str
-    """For a key or an app, its owner. Empty for an invalid token."""
+    """For a key or an app, its owner. Empty for an invalid token. With
+    `on_behalf_of`, this and the next two are empty for another workspace's key or app.
+    """
     key_id: _builtins.str
-    """The key that was used. With `on_behalf_of`, empty for another workspace's."""
+    """The key that was used."""
     app: _builtins.str
     """The app that was used."""
     kind: _policy_pb2.Kind.ValueType

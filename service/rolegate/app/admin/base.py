@@ -16,7 +16,7 @@ from rolegate.app.context import CallContext
 from rolegate.app.monitor import Monitor
 from rolegate.decision.delegation import Delegate
 from rolegate.decision.policy import Policy
-from rolegate.model import names
+from rolegate.model import limits, names
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Task
 from rolegate.model.errors import FailedPrecondition, Malformed
@@ -119,6 +119,9 @@ def read_delegate(request: Any) -> Caller | None:
         raise Malformed("a request with on_behalf_of must name its workspace")
     if getattr(request, "include_former", False):
         raise Malformed("include_former cannot go with on_behalf_of")
+    for field, value in request.ListFields():
+        if field.is_repeated and len(value) > limits.DELEGATED_LIST:
+            raise Malformed(f"{field.name} is over the limit of {limits.DELEGATED_LIST:,}")
     return messages.read_caller(request.on_behalf_of)
 
 

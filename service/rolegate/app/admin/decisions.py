@@ -110,8 +110,8 @@ def _answer(
 def _message(row: sa.Row[Any], delegated: bool) -> pb.LoggedDecision:
     message, details = pb.LoggedDecision(), json.loads(row.details or "{}")
     message.time.FromMicroseconds(row.time_us)
-    message.workspace, message.user, message.app = row.workspace, row.user_id, row.app
-    message.key_id = decision_search.key_shown(row, delegated)
+    message.workspace = row.workspace
+    message.user, message.key_id, message.app = decision_search.caller_shown(row, delegated)
     message.kind = policy_pb2.Kind.Value(f"KIND_{details.get('section', 'tool').upper()}")
     message.tool, message.call_id, message.revision = row.name, row.call_id, row.revision
     message.allowed = row.code == ALLOWED

@@ -62,7 +62,7 @@ class Questions(AdminBase):
         first = _first_subject(page.after) if page.after else FIRST
         if request.HasField("time"):
             past = await self._past(request, context)
-            response = await self._apart(
+            response = await self._thread_for_the_past.run(
                 lambda: _page_of(who_could(past, question, enforcers(), first), page)
             )
             for code, message in past.doubts.items():
@@ -113,8 +113,10 @@ class Questions(AdminBase):
                 return await self._apart(partial(rewind.from_files, files, workspace, period))
 
         def read(connection: sa.Connection) -> Past:
-            former = request.include_former
-            return rewind.read_past(connection, workspace, period, former=former, files=files)
+            former, own_only = request.include_former, request.HasField("on_behalf_of")
+            return rewind.read_past(
+                connection, workspace, period, former=former, own_only=own_only, files=files
+            )
 
         # The reading goes on if its caller gives up, so it keeps its turn until it is over.
         await self._reading_the_past.acquire()
@@ -129,8 +131,13 @@ class Questions(AdminBase):
 
     @cached_property
     def _thread(self) -> Threads:
-        """Only one, since each that is busy takes a share of the interpreter from the checks."""
+        """So few, since each that is busy takes a share of the interpreter from the checks."""
         return Threads(1, "analysis")
+
+    @cached_property
+    def _thread_for_the_past(self) -> Threads:
+        """Such a question can take many seconds, for which no screen should wait."""
+        return Threads(1, "analysis-of-the-past")
 
     @cached_property
     def _reading_the_past(self) -> asyncio.Lock:

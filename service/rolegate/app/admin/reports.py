@@ -64,8 +64,10 @@ class Reports(AdminBase):
 
 
 def _entry_message(entry: history.Entry, delegated: bool) -> pb.HistoryEntry:
-    """An app has one allowlist for all its workspaces, so the admins of one are not shown it."""
+    """A workspace's admins are not shown who made a release, or an app's allowlist for all."""
     user = entry.pop("user_id")
+    if delegated and entry["workspace"] == names.ANY:
+        entry["actor"] = ""
     for column in ("added", "removed") if delegated and user else ():
         entry[column] = [
             line if history.is_rule(line) or line.startswith("key ") else without_allowlist(line)

@@ -36,6 +36,15 @@ _HARMS: dict[Harm, tuple[str, str]] = {
         "Change these lines first.",
     ),
     "reused": ("Old permission names that would mean something else", ""),
+    "merged": (
+        "Permissions that this would merge",
+        "Every role, key and app that has one would get both, and that cannot be taken back.",
+    ),
+    "ownerless": ("Workspaces that this would leave without an owner", "Give them one first."),
+    "deleted": (
+        "Customers' workspaces that this would remove",
+        "To end one, with its keys and app access, use `rolegate workspaces delete`.",
+    ),
 }
 
 

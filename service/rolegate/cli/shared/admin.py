@@ -13,7 +13,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.options import flag
-from rolegate.cli.shared.output import print_json, print_table
+from rolegate.cli.shared.output import complain, print_json, print_table
 from rolegate.client import RolegateError
 from rolegate.client._requests import admin_request
 from rolegate.model import expiry
@@ -48,6 +48,12 @@ def newer_service() -> Iterator[None]:
         if error.code is grpc.StatusCode.UNIMPLEMENTED:
             raise Error("the service is too old for this; upgrade every replica first") from None
         raise
+
+
+def say_if_former(connection: Connection, workspace: str, include_former: bool) -> None:
+    """After an empty list, which an auditor could take for proof that nothing happened."""
+    if workspace and not (include_former or connection.as_user):
+        complain("nothing matches; check the name, or try --include-former for a deleted workspace")
 
 
 def print_pages(
@@ -92,7 +98,7 @@ def past_time(text: str, flag_name: str) -> datetime:
     """An instant, a date in UTC, or how long ago."""
     try:
         span = duration(text)
-        return expiry.instant(text) if span is None else datetime.now(UTC) - span
+        return expiry.exact_instant(text) if span is None else datetime.now(UTC) - span
     except (Malformed, OverflowError):
         forms = "2027-01-03, 2027-01-03T09:00:00Z, or how long ago, such as 7d, 12h or 15m"
         raise Error(f"{flag_name} takes {forms}") from None

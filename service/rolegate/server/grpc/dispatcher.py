@@ -59,7 +59,7 @@ class Dispatcher:
             [grpc.method_handlers_generic_handler(service.full_name, handlers)]
         )
 
-    def admit(self, context: Context, needed: Level) -> CallContext:
+    def admit(self, context: Context, needed: Level, otherwise: str = "") -> CallContext:
         """A stream does this for each message, since its token may have been withdrawn."""
         level = None
         if needed is not Level.FRONTEND or not self._policy_is_open:
@@ -67,7 +67,7 @@ class Dispatcher:
             if level is None:
                 raise Unauthenticated(f'send "authorization: Bearer TOKEN" with {needed.variable}')
             if level < needed:
-                raise Forbidden(f"this call needs {needed.variable}")
+                raise Forbidden(f"this call needs {needed.variable}{otherwise}")
         left = context.time_remaining()
         return CallContext(
             None if left is None else monotonic() + left,
@@ -85,14 +85,18 @@ class Dispatcher:
             level = Level.ACCOUNT
         delegable = "on_behalf_of" in method.input_type.fields_by_name
 
-        def needed(request: bytes, context: Context) -> Level:
+        def admit_delegable(request: bytes, context: Context) -> CallContext:
             known = self._tokens.level_of(context.invocation_metadata() or ())
-            return Level.ACCOUNT if known and parse(request).HasField("on_behalf_of") else level
+            if known and parse(request).HasField("on_behalf_of"):
+                return self.admit(context, Level.ACCOUNT)
+            return self.admit(context, level, ", or on_behalf_of with the account token")
 
         async def handle(request: bytes, context: Context) -> Message | bytes | None:
             started = perf_counter() if timed else 0
             try:
-                call = self.admit(context, needed(request, context) if delegable else level)
+                call = (
+                    admit_delegable(request, context) if delegable else self.admit(context, level)
+                )
                 # Parsed here, so that bad bytes are INVALID_ARGUMENT and need a token too.
                 response = await work(parse(request), call)
             except Exception as error:

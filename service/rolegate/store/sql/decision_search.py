@@ -17,7 +17,7 @@ _MOST_READ = 10_000
 _MOST_GAPS = 100
 _CLOCK_SKEW = timedelta(minutes=10)  # between replicas, at the very most
 _COLUMNS = decisions.c
-_FOREIGN_KEY = "workspace_not_allowed"  # the code for a key of another workspace
+_FOREIGN = "workspace_not_allowed"  # the code for a key or app of another workspace
 
 _Condition = sa.ColumnElement[bool]
 
@@ -95,8 +95,8 @@ def find(connection: sa.Connection, search: Search, start: Start | None, most: i
             horizon, index = min(reaches, key=lambda reach: reach[0])
 
     query = walk(index, horizon, decisions).where(*shown, *filters.values())
-    if search.key_id and search.delegated:
-        query = query.where(_COLUMNS.code != _FOREIGN_KEY)
+    if (search.user_id or search.key_id or search.app) and search.delegated:
+        query = query.where(_COLUMNS.code != _FOREIGN)
     return Found(list(connection.execute(query.limit(most))), horizon)
 
 
@@ -113,8 +113,10 @@ def is_empty(connection: sa.Connection) -> bool:
     return connection.scalar(sa.select(_COLUMNS.time_us).limit(1)) is None
 
 
-def key_shown(row: sa.Row[Any], delegated: bool) -> str:
-    return "" if delegated and row.code == _FOREIGN_KEY else row.key_id
+def caller_shown(row: sa.Row[Any], delegated: bool) -> tuple[str, str, str]:
+    """The user, the key's id and the app."""
+    hidden = delegated and row.code == _FOREIGN
+    return ("", "", "") if hidden else (row.user_id, row.key_id, row.app)
 
 
 def _filters(search: Search) -> dict[str, _Condition]:

@@ -13,6 +13,7 @@ from rolegate.decision.delegation import Delegate, owner_roles, roles_in
 from rolegate.decision.policy import Policy
 from rolegate.decision.validation import Validator
 from rolegate.decision.workspace import Workspace
+from rolegate.model import limits
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Task
 from rolegate.model.errors import FailedPrecondition
@@ -42,6 +43,17 @@ def signed(author: Author, caller: Caller) -> Author:
     return replace(author, actor=caller.user, on_behalf=True, actor_key_id=key_id, actor_app=app)
 
 
+def _require_few_roles(before: Workspace, after: Workspace) -> None:
+    """Each edit of a role compares them all, while other customers' changes wait."""
+    old, new = (place.definitions.rules(place.name) for place in (before, after))
+    for most, what, was, count in (
+        (limits.CUSTOM_ROLES, "roles", len({r.role for r in old}), len({r.role for r in new})),
+        (limits.CUSTOM_ROLE_LINES, "lines that define roles", len(old), len(new)),
+    ):
+        if count > max(most, was):
+            raise FailedPrecondition(f"a workspace's admins can make at most {most:,} {what}")
+
+
 class Judge:
     """Making one raises Refused unless the caller may do the task at all."""
 
@@ -62,9 +74,12 @@ class Judge:
         before, after = self._place(self._rules), self._place((self._rules - removed) | added)
         subjects = {rule.user for rule in added | removed if not isinstance(rule, Definition)}
         subjects |= {GROUP_PREFIX + r.group for r in added if isinstance(r, GroupMembership)}
-        # Those whom the change can make members: by a group's new role, or by a role that a row
-        # named before it existed.
+        if any(isinstance(rule, Definition) for rule in added):
+            _require_few_roles(before, after)
+        # The people of a group that gets a role or loses a grant, and those whose rows named a
+        # role before it existed.
         groups = {r.user for r in added if isinstance(r, Membership) and is_group(r.user)}
+        groups |= {r.user for r in removed if isinstance(r, Grant) and is_group(r.user)}
         subjects |= self._holders(groups, self._existing(after) - self._existing(before))
 
         owner = self._catalog.admin.owner_role

@@ -16,7 +16,7 @@ from rolegate.model.errors import Outage
 from rolegate.model.names import ANY
 from rolegate.model.rules import Rule, line_of
 from rolegate.model.selection import ROLE_LINES, user_of
-from rolegate.store.sql.schema import history, revisions
+from rolegate.store.sql.schema import history, history_gaps, revisions
 from rolegate.store.sql.triggers import Bypassable, require_triggers
 
 _NUMBER, _STAMP = revisions.c.revision, revisions.c.stamp
@@ -28,8 +28,16 @@ def stamp_of(connection: sa.Connection, revision: int) -> str | None:
     return stamp
 
 
-def exported_at(revision: str, stamp: str) -> Exported:
-    return Exported(int(revision), sha256(stamp.encode()).hexdigest()[:16])
+def identity_of(connection: sa.Connection) -> str:
+    """From the instant at which its history began, which only a copy of a database shares."""
+    if not sa.inspect(connection).has_table(history_gaps.name):
+        return ""
+    began = sa.select(history_gaps.c.time).where(history_gaps.c.cause == "before_history")
+    return _short(str(time.timestamp())) if (time := connection.scalar(began)) else ""
+
+
+def exported_at(revision: str, stamp: str, identity: str) -> Exported:
+    return Exported(int(revision), _short(stamp), identity)
 
 
 def label(connection: sa.Connection, exported: Exported, before: int, shared_only: bool) -> None:
@@ -70,13 +78,20 @@ def since(connection: sa.Connection, exported: Exported, shared_only: bool) -> S
     whole, shared = (_STAMP.endswith(_label(exported, only)) for only in (False, True))
     start: int | None = exported.revision
     stamp = stamp_of(connection, exported.revision)
-    if stamp is None or exported_at(str(start), stamp) != exported:
+    if stamp is None or _short(stamp) != exported.stamp:
         # At an earlier apply the database was equal to the folder, so that is as good a start.
         equal = whole | shared if shared_only else whole
         start = connection.scalar(sa.select(sa.func.min(_NUMBER)).where(equal))
     if start is None:
+        # As when one environment is promoted to the next. No change here was made "since".
+        if exported.database not in ("", identity_of(connection)):
+            return Since({}, {}, 0)
         oldest = connection.scalar(sa.select(sa.func.min(_NUMBER))) or 0
-        cause = "is too old" if oldest > exported.revision else "is too old, or of another database"
+        cause = (
+            "is too old"
+            if oldest > exported.revision
+            else "is too old, or of a copy of this database"
+        )
         return Since({}, {}, 0, f"the export {cause}, so any line may have changed since")
     try:
         require_triggers(connection)
@@ -106,6 +121,10 @@ def since(connection: sa.Connection, exported: Exported, shared_only: bool) -> S
         elif action == "EnableTool":
             enabled = number
     return Since(own, others, enabled)
+
+
+def _short(text: str) -> str:
+    return sha256(text.encode()).hexdigest()[:16]
 
 
 def _label(exported: Exported, shared_only: bool) -> str:

@@ -107,9 +107,9 @@ def entries(
     """Newest first. With `former`, also those of deleted workspaces that had this name."""
     where = [] if before is None else [history.c.id < before]
     start = None if former or not workspace else workspace_starts.start_of(connection, workspace)
-    own = history.c.workspace == workspace, history.c.id > (start.history_id if start else 0)
+    where += [history.c.id > start.history_id] if start else []
     # A query for each, so that an index has it in order however long the history is.
-    places = [own, (history.c.workspace == ANY,)][workspace == ANY :] if workspace else [()]
+    places = [(history.c.workspace == name,) for name in {workspace, ANY}] if workspace else [()]
     found = [
         some
         for place in places

@@ -29,7 +29,7 @@ from rolegate.store.sql import rule_tables
 from rolegate.store.sql.history import NEW_CATALOG, Entry, is_rule, newest_first
 from rolegate.store.sql.history_gaps import Cause, gaps_in
 from rolegate.store.sql.schema import RULE_WORKSPACE, history, history_gaps, now, workspace_starts
-from rolegate.store.sql.workspace_starts import start_of
+from rolegate.store.sql.workspace_starts import Start, start_of
 
 _LONGEST = timedelta(days=31)
 _CLOCKS_DIFFER = timedelta(minutes=1)
@@ -66,9 +66,13 @@ def read_past(
     period: Period,
     *,
     former: bool = False,
+    own_only: bool = False,
     files: Policy | None = None,
 ) -> Past:
-    """With `former` it looks into deleted workspaces too. `files` has the rules, if SQL has not."""
+    """With `former` it looks into deleted workspaces too. `files` has the rules, if SQL has not.
+
+    `own_only` is for the workspace's own admins, whom nothing may tell of an earlier one.
+    """
     tables = set(sa.inspect(connection).get_table_names())
     catalog = files.catalog if files else rule_tables.stored_catalog(connection)
     past = from_files(files, workspace, period) if files else Past(workspace, period, catalog)
@@ -77,10 +81,11 @@ def read_past(
     if workspace_starts.name in tables and not former:
         start = start_of(connection, workspace)
     if start and start.time > period.start:
-        past.doubts["before_workspace"] = (
-            f"the present {catalog.workspace_noun} of this name had not begun, "
-            "and any earlier one is left out"
-        )
+        if not own_only and _may_have_had_a_former(connection, workspace, start, period):
+            past.doubts["before_workspace"] = (
+                f"the present {catalog.workspace_noun} of this name had not begun, "
+                "and any earlier one is left out"
+            )
         if not period.has_begun(start.time):
             return past
         past.period = period._replace(start=start.time)
@@ -106,6 +111,14 @@ def read_past(
     return past
 
 
+def _may_have_had_a_former(
+    connection: sa.Connection, workspace: str, start: Start, period: Period
+) -> bool:
+    earlier = sa.exists().where(history.c.workspace == workspace, history.c.id <= start.history_id)
+    gaps = gaps_in(connection, workspace).values()
+    return connection.scalar(sa.select(earlier)) or any(time > period.start for time in gaps)
+
+
 def _entries_since(connection: sa.Connection, past: Past, complete: bool) -> Iterable[Entry]:
     names = ["id", "time", "revision", "added", "removed", *["catalog_before"] * complete]
     columns, later = [history.c[name] for name in names], history.c.time > past.period.start
@@ -118,11 +131,8 @@ def _entries_since(connection: sa.Connection, past: Past, complete: bool) -> Ite
 
 def _take_back(past: Past, entries: Iterable[Entry]) -> None:
     """`entries` come newest first, and those of one change have the same time."""
-    text, earliest, consistent = (
-        None,
-        now(),
-        True,
-    )  # `text` is None while the catalog is the present
+    text = None  # while the catalog is the present one
+    earliest, consistent = now(), True
     for time, parts in groupby(entries, lambda entry: entry["time"]):
         change, earliest = list(parts), min(earliest, time)
         came, went = ([line for e in change for line in e[c]] for c in ("added", "removed"))

@@ -19,7 +19,7 @@ from rolegate.store import migrations
 from rolegate.store.credentials.everyones import live_credentials
 from rolegate.store.parsed_policy import ParsedPolicy
 from rolegate.store.shipped import enforcers
-from rolegate.store.sql import exports, locks, revisions, rule_tables
+from rolegate.store.sql import exports, locks, revisions, rule_tables, workspace_starts
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.plan import Plan
 from rolegate.store.sql.rule_tables import TABLES
@@ -50,7 +50,10 @@ def plan_apply(url: str, folder: ParsedPolicy, *, shared_only: bool = False) -> 
     with Database(url) as database:
         absent = database.is_sqlite and not database.file.exists()
         stored, junk = (ParsedPolicy(), []) if absent else _read(database)
-        since = None
+        since, created = None, set()
+        if stored.rules and not shared_only:
+            with database.reading() as connection:
+                created = workspace_starts.names(connection)
         if folder.exported and (stored.texts or stored.rules):
             with database.reading() as connection:
                 since = exports.since(connection, folder.exported, shared_only)
@@ -70,7 +73,7 @@ def plan_apply(url: str, folder: ParsedPolicy, *, shared_only: bool = False) -> 
     added = [rule for rule in (shared if shared_only else folder.rules) if rule in wanted]
     added = [rule for rule in added if rule not in had]
     removed = [rule for rule in had if rule not in wanted]
-    objections = list(release.reused_names())
+    objections = [*release.reused_names(), *(release.merged_names() if stored.catalog else ())]
     if since:
         objections += since.objections(added, removed)
         if text != stored.texts.get(CATALOG):
@@ -86,6 +89,11 @@ def plan_apply(url: str, folder: ParsedPolicy, *, shared_only: bool = False) -> 
         after = recompile(after, Selection(), (), after.revision, catalog) if kept else after
         theirs = {(r.workspace, r.role) for r in old_own if isinstance(r, Definition)}
         clashes = [c for c in release.clashes(own) if (c.workspace, c.role) in theirs]
+        gone = created.intersection(rule.workspace for rule in removed) - after.workspaces.keys()
+        reason = "RPCs manage it, and the folder lacks it"
+        objections += (Objection("deleted", name, name, reason) for name in sorted(gone))
+    if before := stored.in_force() if stored.catalog else None:
+        objections += release.lost_owners(before, after)
     return Plan(
         url=url,
         stored=stored,
@@ -140,6 +148,7 @@ def _read(database: Database) -> tuple[ParsedPolicy, _Junk]:
         locks.pin_rule_tables(connection, models)
         revision = revisions.newest(connection)
         stored.revision, stored.stamp = str(revision), exports.stamp_of(connection, revision) or ""
+        stored.identity = exports.identity_of(connection)
         text = rule_tables.catalog_text(connection)
         for workspace, _, number, rule in rule_tables.read_rows(connection, models=models):
             if isinstance(rule, Problem):

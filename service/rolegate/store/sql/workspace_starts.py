@@ -22,6 +22,13 @@ def start_of(connection: sa.Connection, workspace: str) -> Start | None:
     return Start(*row) if row else None
 
 
+def names(connection: sa.Connection) -> set[str]:
+    """Those that have a start. It works on a schema that has yet to be migrated."""
+    if not sa.inspect(connection).has_table(workspace_starts.name):
+        return set()
+    return set(connection.scalars(sa.select(workspace_starts.c.workspace)))
+
+
 def start_anew(connection: sa.Connection, workspace: str) -> None:
     """Runs under both locks."""
     newest_entry = connection.scalar(sa.select(sa.func.max(history.c.id))) or 0

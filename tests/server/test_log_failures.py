@@ -236,3 +236,19 @@ def test_a_worker_that_is_stuck_in_its_turn_silences_no_other(serve, fifo):
         fcntl.lockf(stuck, fcntl.LOCK_EX)
         assert ask(server.client(), "mina") == "allowed"
         assert json.loads(fifo.wait_for_lines(1)[0])["allowed"]
+
+
+def test_a_line_that_is_logged_as_python_ends_does_not_keep_the_process_alive():
+    """asyncio logs then, for a task that is still pending, and no thread can start any more."""
+    program = """
+import asyncio
+from rolegate.server.telemetry.logs import configure_logs
+
+configure_logs("info")
+loop = asyncio.new_event_loop()
+loop.create_task(asyncio.Event().wait())
+loop.run_until_complete(asyncio.sleep(0))
+raise SystemExit(2)
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=30)
+    assert ended.returncode == 2

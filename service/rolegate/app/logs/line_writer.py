@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from threading import Condition, Thread
@@ -44,6 +45,8 @@ class LineWriter:
 
     def write(self, lines: bytes) -> None:
         """Takes whole lines, from any thread."""
+        if sys.is_finalizing():  # no other thread runs any more, so to wait for one would hang
+            return
         with self._changed:
             if self._file and self._file.is_regular and not self._buffer:
                 self._note(*self._file.write(lines))

@@ -53,9 +53,12 @@ async def supervise(settings: Settings, announce: Callable[[Ready], None]) -> No
         slots = [
             _Slot(settings, folder, listeners, certificates, n) for n in range(settings.workers)
         ]
-        tasks = [asyncio.create_task(_follow(certificates))] if certificates else []
+        tasks: list[asyncio.Task[object]] = []
+        tasks += [asyncio.create_task(_follow(certificates))] if certificates else []
         try:
-            ready = await asyncio.gather(*(slot.start() for slot in slots))
+            starts = [asyncio.create_task(slot.start()) for slot in slots]
+            tasks += starts  # if one fails, the others are still waiting
+            ready = await asyncio.gather(*starts)
             for path in (listener.path for listener in listeners if listener.path):
                 cleanup.callback((await relay.serve(path, [s.socket for s in slots])).close)
                 cleanup.callback(path.unlink, missing_ok=True)

@@ -86,6 +86,7 @@ def test_renewed_files_are_served_and_broken_ones_change_nothing(serve, tmp_path
             ask(*pairs)
 
     if workers > 1:
+        eventually(lambda: server.events("TLS files kept for later workers"))
         (tmp_path / "key").unlink()
         for worker in server.workers():
             worker.kill()

@@ -75,7 +75,8 @@ async def _follow(certificates: Certificates) -> None:
     """So that a worker can be replaced while the files are broken. The workers report faults."""
     while True:
         await asyncio.sleep(0.5)
-        certificates.follow(lambda _: None)
+        if certificates.follow(lambda _: None):
+            log.info("TLS files kept for later workers")
 
 
 class _Slot:

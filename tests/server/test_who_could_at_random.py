@@ -64,7 +64,7 @@ class World:
                 *[("ApproveApp", {"user": user, "app": app, "workspaces": [workspace]})] * 3,
                 ("NarrowApp", {"user": user, "app": app, "workspaces": ["acme"]}),
                 ("RevokeCredential", person | {"app": app}),
-                ("RevokeCredential", person | {"key_id": pick(["none", *self.keys])}),
+                ("RevokeCredential", person | {"key_id": self.some_key()}),
                 ("RevokeUser", {"user": user}),
                 *[("apply", {})] * 3,
             ]
@@ -83,6 +83,11 @@ class World:
         if method == "CreateApiKey":
             self.keys[made.key.id] = user, made.token
         return None
+
+    def some_key(self):
+        """It takes one draw however many there are, so that the clock cannot change later draws."""
+        keys = ["none", *self.keys]
+        return keys[int(self.random.random() * len(keys))]
 
     def restrictions(self, expires):
         pick, sends = self.random.choice, self.names[-1]
@@ -155,7 +160,8 @@ def test_each_past_answer_is_the_one_that_was_given_then(database, tmp_path):
     folder = tenants.write(tmp_path / "policy")
     with Embedded(folder, apply(database, folder), "database") as service:
         client = service.client()
-        world, snapshots = World(database.partition(":")[0], client, folder, database), []
+        world = World(database.partition(":")[0], client, folder, database)
+        snapshots = [world.snapshot()]  # it has keys for sure; later ones depend on the clock
         for step in range(70):
             world.change()
             if step % 2:

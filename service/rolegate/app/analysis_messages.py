@@ -4,7 +4,7 @@ from rolegate.analysis.explain import explain
 from rolegate.analysis.remedies import remedies
 from rolegate.analysis.subjects import entries_of, listed
 from rolegate.analysis.who_can import Allowed
-from rolegate.app import messages
+from rolegate.app import answers, messages
 from rolegate.app.accounts import scopes_message
 from rolegate.app.paging import Page
 from rolegate.decision.decide import decide
@@ -14,7 +14,6 @@ from rolegate.model.catalog import KINDS
 from rolegate.model.names import ANY
 from rolegate.model.request import Request
 from rolegate.v1 import analysis_pb2 as pb
-from rolegate.v1 import policy_pb2
 
 
 def explanation(policy: Policy, request: Request, for_remedies: Request) -> pb.ExplainResponse:
@@ -26,7 +25,9 @@ def explanation(policy: Policy, request: Request, for_remedies: Request) -> pb.E
         response.steps.add(about=about, passed=passed, message=words, lines=map(write_rule, rules))
     if request.caller.rejected:  # no rule can help
         return response
-    for way in remedies(policy, decide(policy, for_remedies, traced=True)):
+    if for_remedies is not request:
+        decision = decide(policy, for_remedies, traced=True)
+    for way in remedies(policy, decision):
         response.remedies.add(
             lines=map(write_rule, way.rules),
             sufficient=way.sufficient,
@@ -78,12 +79,11 @@ def matrix(policy: Policy, workspace: str, page: Page) -> pb.GetMatrixResponse:
     later = (role(name) for name in sorted(shared | custom) if name > page.after)
     roles, token = page.fill(later, lambda role: role.name)
     response = pb.GetMatrixResponse(roles=roles, revision=policy.revision, next_page_token=token)
-    for name, label in catalog.permissions.items():
-        response.permissions.add(name=name, label=label, read_only=name in catalog.read_only)
+    response.permissions.extend(answers.list_permissions(catalog).permissions)
     for (kind, name), entry in entries_of(catalog):
         response.entries.add(
             name=name,
-            kind=policy_pb2.Kind.Value(f"KIND_{kind.upper()}"),
+            kind=messages.KIND_NUMBERS[kind],
             requires=entry.requires,
             confirm=entry.confirm,
             disabled=entry.disabled,

@@ -127,7 +127,9 @@ class Application:
         monitor = self.monitor
         looks = (monitor.follow_policy, monitor.look_at_database, monitor.look_at_history)
         await asyncio.gather(*(look() for look in looks))
-        chores = (*looks, *self._writes(), *chores)
+        chores = (*looks, *chores)
+        if self._last_use:
+            chores += (self._last_use.write,)
         if self._file_log:
             chores += (self._file_log.follow_rotation,)
         self._chores = [asyncio.create_task(self._repeat(chore)) for chore in chores]
@@ -139,19 +141,15 @@ class Application:
 
     async def finish(self) -> None:
         """After the last call, gives the database a moment to take what is still to be written."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_WAIT):
-                await asyncio.gather(*(write() for write in self._writes()))
+        if self._last_use:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._last_use.write(), _LAST_WAIT)
 
     def close(self) -> None:
         """Call it once nothing runs on the event loop any more."""
         for part in (self._database_log, self._rules, self._claims, self.monitor, self._database):
             if part is not None:
                 part.close()
-
-    def _writes(self) -> list[Chore]:
-        """What requests leave behind, to be written off their path."""
-        return [self._last_use.write] if self._last_use else []
 
     async def _repeat(self, chore: Chore) -> None:
         while True:

@@ -10,7 +10,7 @@ from rolegate.app.requests import call_id_of, caller_of, request_of
 from rolegate.model import addresses, limits, names
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.callers import Caller
-from rolegate.model.catalog import Entry, Kind
+from rolegate.model.catalog import KINDS, Entry, Kind
 from rolegate.model.decision import Refusal
 from rolegate.model.errors import Malformed
 from rolegate.model.request import ObjectAccess, Request
@@ -19,6 +19,7 @@ from rolegate.v1 import common_pb2, policy_pb2
 
 ACCESS_NUMBERS = {READ: common_pb2.ACCESS_READ, WRITE: common_pb2.ACCESS_WRITE}
 _ACCESS = {number: access for access, number in ACCESS_NUMBERS.items()}
+KIND_NUMBERS = {kind: policy_pb2.Kind.Value(f"KIND_{kind.upper()}") for kind in KINDS}
 _KINDS: dict[int, Kind] = {
     policy_pb2.KIND_UNSPECIFIED: "tool",
     policy_pb2.KIND_TOOL: "tool",

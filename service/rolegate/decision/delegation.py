@@ -102,11 +102,9 @@ class Delegate:
         in_force = set(self._place.rules_of([group])).intersection(taken)
         grants = self._before.rights(line for line in in_force if isinstance(line, Grant))
         if any(self._own.until(right) is None for right in grants.ends):
+            name = group.removeprefix(GROUP_PREFIX)
             for user in sorted(self._place.people):
-                if (
-                    group.removeprefix(GROUP_PREFIX)
-                    in Member(self._place, user, (), self._now).groups
-                ):
+                if name in Member(self._place, user, (), self._now).groups:
                     self.require_peer(user)
 
     def _require_idle_grants(self, after: Valuer) -> None:

@@ -12,7 +12,7 @@ from rolegate.app.admin.base import AdminBase
 from rolegate.app.context import CallContext
 from rolegate.app.logs.database_log import DatabaseLog
 from rolegate.app.logs.entries import logged_name, masked
-from rolegate.app.messages import object_message
+from rolegate.app.messages import KIND_NUMBERS, object_message
 from rolegate.app.paging import BAD_TOKEN, Page
 from rolegate.app.requests import call_id_of
 from rolegate.model import names
@@ -24,7 +24,6 @@ from rolegate.store.sql.decision_search import Position, Search
 from rolegate.store.sql.decisions import ALLOWED, retention, storable
 from rolegate.store.sql.workspace_starts import start_of
 from rolegate.v1 import decisions_pb2 as pb
-from rolegate.v1 import policy_pb2
 
 _NOT_KEPT = "no decisions are kept; serve with --decision-log database to keep them"
 _END_OF_TIME = 10**18
@@ -112,7 +111,7 @@ def _message(row: sa.Row[Any], delegated: bool) -> pb.LoggedDecision:
     message.time.FromMicroseconds(row.time_us)
     message.workspace = row.workspace
     message.user, message.key_id, message.app = decision_search.caller_shown(row, delegated)
-    message.kind = policy_pb2.Kind.Value(f"KIND_{details.get('section', 'tool').upper()}")
+    message.kind = KIND_NUMBERS[details.get("section", "tool")]
     message.tool, message.call_id, message.revision = row.name, row.call_id, row.revision
     message.allowed = row.code == ALLOWED
     message.code = "" if message.allowed else row.code

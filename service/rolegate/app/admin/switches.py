@@ -5,6 +5,7 @@ from typing import Any
 
 from rolegate.app.admin.base import AdminBase
 from rolegate.app.context import CallContext
+from rolegate.app.messages import KIND_NUMBERS
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.model import names
 from rolegate.model.catalog import KINDS, Catalog, EntryName
@@ -13,8 +14,7 @@ from rolegate.store.sql import rule_edits
 from rolegate.v1 import admin_pb2 as pb
 from rolegate.v1 import policy_pb2
 
-_NUMBERS = {kind: policy_pb2.Kind.Value(f"KIND_{kind.upper()}") for kind in KINDS}
-_KINDS = {number: kind for kind, number in _NUMBERS.items()}
+_KINDS = {number: kind for kind, number in KIND_NUMBERS.items()}
 
 
 class Switches(AdminBase):
@@ -45,4 +45,6 @@ def disabled_in(catalog: Catalog) -> Iterator[pb.DisabledTool]:
     for kind in KINDS:
         for entry in catalog.section(kind).values():
             if entry.disabled:
-                yield pb.DisabledTool(name=entry.name, kind=_NUMBERS[kind], reason=entry.disabled)
+                yield pb.DisabledTool(
+                    name=entry.name, kind=KIND_NUMBERS[kind], reason=entry.disabled
+                )

@@ -71,7 +71,8 @@ class Judge:
         self._delegate(self._read([user])).require_peer(user)
 
     def require_change(self, added: Set[Rule], removed: Set[Rule]) -> None:
-        before, after = self._place(self._rules), self._place((self._rules - removed) | added)
+        before = self._policy.place(self._workspace)
+        after = self._place((self._rules - removed) | added)
         subjects = {rule.user for rule in added | removed if not isinstance(rule, Definition)}
         subjects |= {GROUP_PREFIX + r.group for r in added if isinstance(r, GroupMembership)}
         if any(isinstance(rule, Definition) for rule in added):

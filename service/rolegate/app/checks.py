@@ -27,6 +27,10 @@ def is_final(outcome: Outcome) -> bool:
     return isinstance(outcome, Malformed) or outcome.allowed or not outcome.provisional
 
 
+def _allows(outcome: Outcome) -> bool:
+    return isinstance(outcome, Decision) and outcome.allowed
+
+
 def _concerned(asked: _Asked) -> Selection | None:
     """The rules that the answers can depend on. None for a plain user's in every workspace."""
     selection = Selection()
@@ -63,9 +67,15 @@ class Checks:
         self._waiting = WaitLimit()
 
     async def decide_all(
-        self, requests: Sequence[Request | Malformed], deadline: float | None
+        self,
+        requests: Sequence[Request | Malformed],
+        deadline: float | None,
+        until: bool | None = None,
     ) -> tuple[Policy, list[Outcome]]:
-        """An outcome for each, in order, all by one policy. Raises Outage."""
+        """An outcome for each, in order, all by one policy. Raises Outage.
+
+        They end early with the first whose verdict is `until`.
+        """
         if claiming := [r for r in requests if isinstance(r, Request) and r.caller.claim]:
             callers = await self._look_up([request.caller for request in claiming], deadline)
             for request, caller in zip(claiming, callers, strict=True):
@@ -74,7 +84,7 @@ class Checks:
         policy = self._rules.current() or await self._refreshed(
             ((r.caller, r.workspace) for r in requests if isinstance(r, Request)), deadline
         )
-        return policy, self._decide(policy, requests)
+        return policy, self._decide(policy, requests, until)
 
     def decide_at_once(self, request: Request) -> Outcome | None:
         """None if `decide_all` would have to wait. Any thread may call this."""
@@ -105,7 +115,16 @@ class Checks:
         """A policy of which only the catalog and the revision may be read. Raises Outage."""
         return self._rules.current() or await self._refreshed((), deadline)
 
-    def _decide(self, policy: Policy, requests: Sequence[Request | Malformed]) -> list[Outcome]:
+    async def workspace_snapshot(self, workspace: str, deadline: float | None) -> Policy:
+        """A policy that is right for everyone in one workspace. Raises Outage."""
+        if policy := self._rules.current():
+            return policy
+        async with self._waiting.place(deadline):
+            return await self._rules.refreshed_for(lambda: Selection({workspace: None}))
+
+    def _decide(
+        self, policy: Policy, requests: Sequence[Request | Malformed], until: bool | None = None
+    ) -> list[Outcome]:
         outcomes: list[Outcome] = []
         for request in requests:
             try:
@@ -114,6 +133,8 @@ class Checks:
                 )
             except Malformed as error:
                 outcomes.append(error.with_traceback(None))
+            if until is not None and _allows(outcomes[-1]) == until:
+                break
         if self._observers and (final := list(filter(is_final, outcomes))):
             for observe in self._observers:
                 observe(policy, final)

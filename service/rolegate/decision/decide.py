@@ -15,6 +15,7 @@ from rolegate.model.decision import Decision, Obstacle, Refusal
 from rolegate.model.errors import Malformed
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import Request
+from rolegate.model.targets import aimed
 from rolegate.model.uses import Use, uses_of
 
 _Blocked = list[tuple[Use, Obstacle]]
@@ -28,6 +29,9 @@ def decide(policy: Policy, request: Request, *, traced: bool = False) -> Decisio
     if request.workspace not in policy.workspaces:
         names.workspace(request.workspace)
     entry, arguments = policy.catalog.find(request.kind, request.name, request.arguments)
+    if request.target and entry:
+        request = aimed(entry, request, *request.target)
+        arguments = request.arguments
     trace = Trace(policy, request) if traced else None
     refusal = _first_refusal(policy, request, entry, arguments, trace)
     steps = trace.steps if trace else ()

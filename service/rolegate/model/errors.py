@@ -22,6 +22,10 @@ class Malformed(Error):
     code = "INVALID_ARGUMENT"
 
 
+class Unanswerable(Malformed):
+    """A well-formed question in terms that the catalog does not have."""
+
+
 class Outage(Error):
     """Nothing can be decided now, as when the policy or the database cannot be read."""
 

@@ -31,6 +31,7 @@ class Request:
     audit_only: bool = False
     resolved_addresses: int = 0  # how many of `resolved` came as addresses, and not as objects
     call_id: str = ""  # for the log; the checks of one call share it
+    target: tuple[str, str] | None = None  # the kind and id of an object that the tool is used on
 
     def covers_selectors(self, entry: Entry) -> bool:
         """Whether what the entry's selectors do not find in `arguments` is known to be absent."""

@@ -1,0 +1,141 @@
+"""From AuthZEN's entities to rolegate's requests. Each function raises Malformed."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rolegate.app.requests import call_id_of, caller_of
+from rolegate.model import limits
+from rolegate.model.callers import Caller
+from rolegate.model.catalog import Kind
+from rolegate.model.errors import Malformed, Unanswerable
+from rolegate.model.names import quoted
+from rolegate.model.request import Request
+
+Json = Mapping[str, Any]
+
+USER_TYPES = ("user", "identity")
+# The MCP methods that use an entry of the catalog, each with its type of resource.
+ENTRY_METHODS: dict[tuple[str, str], Kind] = {
+    ("tools/call", "tool"): "tool",
+    ("prompts/get", "prompt"): "prompt",
+    ("resources/read", "resource"): "resource",
+    ("resources/subscribe", "resource"): "resource",
+    ("resources/unsubscribe", "resource"): "resource",
+}
+
+_ENTITIES = ("subject", "action", "resource")
+_NOTHING: Json = {}
+
+
+class Action(NamedTuple):
+    name: str
+    arguments: Json | None = None  # None if the front end did not say
+
+
+def read_evaluation(workspace: str, body: Json) -> Request:
+    action, (type_, id_) = read_action(body), read_resource(body)
+    context = optional_object(body, "context")
+    request = question(read_subject(body), workspace, action, type_, id_)
+    if context:
+        request.confirmed = context.get("confirmed") is True
+        if context.get("call_id") is not None:
+            request.call_id = call_id_of(text(context, "context", "call_id"))
+    return request
+
+
+def question(caller: Caller, workspace: str, action: Action, type_: str, id_: str) -> Request:
+    if kind := ENTRY_METHODS.get((action.name, type_)):
+        request = Request(caller, workspace, id_, _NOTHING, (), kind)
+    else:
+        request = Request(caller, workspace, action.name, _NOTHING, target=(type_, id_))
+    if action.arguments is not None and kind != "resource":
+        request.arguments, request.selectors = action.arguments, None
+    return request
+
+
+def evaluations_of(body: Json) -> list[Json]:
+    """Each evaluation of a batch, with the batch's defaults for what it leaves out."""
+    items = body.get("evaluations")
+    if items is None:
+        return []
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise Malformed("evaluations must be a list of objects")
+    if len(items) > limits.BATCH_CHECKS:
+        raise Malformed(f"the batch is over the limit of {limits.BATCH_CHECKS:,} checks")
+    defaults = {key: found for key in _ENTITIES if (found := optional_object(body, key))}
+    # A default is examined once for each use, so a small request could ask for a great deal.
+    repeated = sum(
+        len(json.dumps(default)) * sum(key not in item for item in items)
+        for key, default in defaults.items()
+    )
+    if repeated > limits.REQUEST_BYTES:
+        raise Malformed(
+            f"the defaults, counted for each evaluation that takes them, are over the limit of "
+            f"{limits.REQUEST_BYTES:,} bytes"
+        )
+    defaults["context"] = optional_object(body, "context")
+    return [defaults | item for item in items]
+
+
+def read_subject(body: Json) -> Caller:
+    subject = entity(body, "subject")
+    type_, id_ = text(subject, "subject", "type"), text(subject, "subject", "id")
+    scopes = app = None
+    groups, resource = None, ""
+    if properties := optional_object(subject, "properties", "subject."):
+        # Without these two a caller reaches further, so null does not stand for leaving them out.
+        if "scopes" in properties:
+            scopes = _texts(properties, "scopes")
+        if "app" in properties:
+            app = text(properties, "subject.properties", "app")
+        if properties.get("groups") is not None:
+            groups = _texts(properties, "groups")
+        if properties.get("resource") is not None:
+            resource = text(properties, "subject.properties", "resource")
+    if type_ in USER_TYPES:
+        return caller_of(id_, scopes, app, "", "", groups or ())
+    if type_ == "token":
+        return caller_of("", scopes, app, id_, resource)
+    raise Unanswerable(f'subject.type {quoted(type_)} is not "user", "identity" or "token"')
+
+
+def read_action(body: Json) -> Action:
+    action = entity(body, "action")
+    arguments = optional_object(action, "properties", "action.").get("arguments")
+    if not (arguments is None or isinstance(arguments, dict)):
+        raise Malformed("action.properties.arguments must be an object")
+    return Action(text(action, "action", "name"), arguments)
+
+
+def read_resource(body: Json) -> tuple[str, str]:
+    """Its type and id."""
+    resource = entity(body, "resource")
+    return text(resource, "resource", "type"), text(resource, "resource", "id")
+
+
+def entity(body: Json, key: str) -> Json:
+    if not isinstance(found := body.get(key), dict):
+        raise Malformed(f"{key} is missing" if found is None else f"{key} must be an object")
+    return found
+
+
+def optional_object(parent: Json, key: str, path: str = "") -> Json:
+    if (found := parent.get(key)) is None:
+        return _NOTHING
+    if not isinstance(found, dict):
+        raise Malformed(f"{path}{key} must be an object")
+    return found
+
+
+def text(parent: Json, path: str, key: str) -> str:
+    if not (isinstance(found := parent.get(key), str) and found):
+        raise Malformed(f"{path}.{key} must be a string that is not empty")
+    return found
+
+
+def _texts(properties: Json, key: str) -> list[str]:
+    found = properties[key]
+    if not isinstance(found, list) or not all(isinstance(item, str) for item in found):
+        raise Malformed(f"subject.properties.{key} must be a list of strings")
+    return found

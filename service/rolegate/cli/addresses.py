@@ -20,7 +20,7 @@ from rolegate.cli.shared.output import access_word
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb
 
-addresses = typer.Typer(help="List and change who may use which address.", no_args_is_help=True)
+addresses = typer.Typer(no_args_is_help=True)
 
 
 @addresses.command("list")

@@ -1,45 +1,51 @@
-"""Gathers the commands. Each module imports what is slow or optional inside its commands."""
+"""Makes the commands into one program, which imports only the command that is run."""
 
-from importlib.metadata import version
-from typing import Annotated
+from collections.abc import Iterator, Mapping
+from inspect import getdoc
+from pkgutil import resolve_name
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from rolegate.cli import (
-    addresses,
-    apply,
-    apps,
-    check,
-    credentials,
-    decisions,
-    demo,
-    diff,
-    disable,
-    explain,
-    export,
-    groups,
-    history,
-    import_,
-    init,
-    keys,
-    matrix,
-    members,
-    objects,
-    proxy,
-    replay,
-    roles,
-    scan,
-    serve,
-    status,
-    test,
-    tools,
-    validate,
-    who_can,
-    whoami,
-    workspaces,
-)
+from rolegate.cli.commands import COMMANDS
+
+
+class _LazyCommands(Mapping[str, Any]):
+    """Imports a command when it is looked up."""
+
+    def __getitem__(self, name: str) -> Any:
+        command = COMMANDS[name]
+        code = resolve_name(f"rolegate.cli.{command.code}")
+        parent = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode=None)
+        if isinstance(code, typer.Typer):
+            parent.add_typer(code, name=name, help=command.summary)
+        else:
+            details = (getdoc(code) or "").removeprefix(command.summary).strip()
+            settings = {"allow_interspersed_args": not command.runs_a_program}
+            help = f"{command.summary}\n\n{details}"
+            parent.command(name, help=help, context_settings=settings)(code)
+        return typer.main.get_group(parent).commands[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(COMMANDS)
+
+    def __len__(self) -> int:
+        return len(COMMANDS)
+
+
+class _LazyGroup(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        settings["commands"] = _LazyCommands()
+        super().__init__(**settings)
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        summaries = [TyperCommand(name, help=command.summary) for name, command in COMMANDS.items()]
+        TyperGroup(commands=summaries).format_commands(ctx, formatter)
+
 
 app = typer.Typer(
+    cls=_LazyGroup,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -50,6 +56,8 @@ app = typer.Typer(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         from rolegate.store.shipped import loaded_casbin
 
         print(f"rolegate {version('rolegate')} ({loaded_casbin()})")
@@ -69,41 +77,3 @@ def _root(
     ] = False,
 ) -> None:
     """Authorization for MCP servers: an agent never reaches further than its person."""
-
-
-for _command in (
-    serve.serve,
-    check.check,
-    tools.tools,
-    whoami.whoami,
-    status.status,
-    init.init,
-    validate.validate,
-    explain.explain,
-    diff.diff,
-    test.test,
-    who_can.who_can,
-    matrix.matrix,
-    replay.replay,
-    apply.apply,
-    export.export,
-    history.history,
-    decisions.decisions,
-    disable.disable,
-    disable.enable,
-):
-    app.command()(_command)
-for _command in (proxy.proxy, scan.scan):
-    # Whatever follows the first word of COMMAND is the command's own, even without "--".
-    app.command(context_settings={"allow_interspersed_args": False})(_command)
-app.command()(demo.demo)
-app.add_typer(import_.import_, name="import")
-app.add_typer(workspaces.workspaces, name="workspaces")
-app.add_typer(roles.roles, name="roles")
-app.add_typer(members.members, name="members")
-app.add_typer(groups.groups, name="groups")
-app.add_typer(addresses.addresses, name="addresses")
-app.add_typer(objects.objects, name="objects")
-app.add_typer(keys.keys, name="keys")
-app.add_typer(apps.apps, name="apps")
-app.add_typer(credentials.credentials, name="credentials")

@@ -54,9 +54,7 @@ def apply(
     everything: Everything = False,
     json: Json = False,
 ) -> None:
-    """Make a database's policy equal to a folder's: show what changes, ask, and commit.
-
-    What `rolegate disable` has switched off stays off.
+    """What `rolegate disable` has switched off stays off.
     Exits 1 if the folder is invalid, or if there were changes and they were not made.
     """
     from rolegate.cli.reports import apply_report

@@ -21,7 +21,7 @@ from rolegate.cli.shared.scope_warnings import warn_of_scopes
 from rolegate.server.tokens import Level
 from rolegate.v1 import account_pb2 as pb
 
-apps = typer.Typer(help="List and change connected apps.", no_args_is_help=True)
+apps = typer.Typer(no_args_is_help=True)
 
 
 @apps.command("list")

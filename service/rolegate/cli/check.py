@@ -37,7 +37,6 @@ def check(
     database: Database = None,
     json: Json = False,
 ) -> None:
-    """Say whether a user may call a tool: by a policy folder, a database or --server."""
     request = pb.CheckInvokeRequest(
         caller=caller_message(user, scope, group, app),
         workspace=workspace,

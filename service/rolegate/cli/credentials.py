@@ -19,9 +19,7 @@ from rolegate.cli.shared.options import Json
 from rolegate.server.tokens import Level
 from rolegate.v1 import workspace_pb2 as pb
 
-credentials = typer.Typer(
-    help="List and end the keys and apps in a workspace.", no_args_is_help=True
-)
+credentials = typer.Typer(no_args_is_help=True)
 
 
 @credentials.command("list")

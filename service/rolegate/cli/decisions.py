@@ -44,7 +44,6 @@ def decisions(
     json: Json = False,
     as_csv: Csv = False,
 ) -> None:
-    """Show the checks that `--decision-log database` has kept, newest first."""
     require_one_form(as_csv, json)
     start = past_time(since, "--since") if since else None
     request = admin_request(

@@ -22,7 +22,6 @@ def diff(
     markdown: Annotated[bool, flag("--markdown", "Print Markdown, for a pull request.")] = False,
     json: Json = False,
 ) -> None:
-    """Show who gains and who loses which tools, addresses and objects. Exits 1 on a change."""
     from rolegate.analysis.diff import compare
     from rolegate.cli.reports import diff_report
 

@@ -26,7 +26,6 @@ def disable(
     if_revision: IfRevision = None,
     json: Json = False,
 ) -> None:
-    """Switch a tool off for everyone, in every workspace, until `enable`."""
     fields = {"name": name, "kind": f"KIND_{kind.upper()}", "reason": reason}
     change(connection, "DisableTool", None, actor, if_revision, json, **fields)
 
@@ -40,6 +39,5 @@ def enable(
     if_revision: IfRevision = None,
     json: Json = False,
 ) -> None:
-    """Switch a disabled tool on again."""
     fields = {"name": name, "kind": f"KIND_{kind.upper()}"}
     change(connection, "EnableTool", None, actor, if_revision, json, **fields)

@@ -64,7 +64,6 @@ def explain(
     database: Database = None,
     json: Json = False,
 ) -> None:
-    """Show each step of a decision, and the lines that would allow it. Exits 1 if refused."""
     from rolegate.analysis.explain import explain as findings_of
     from rolegate.analysis.remedies import remedies
     from rolegate.app.messages import read_caller

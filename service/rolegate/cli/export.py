@@ -31,7 +31,6 @@ def export(
     force: Annotated[bool, flag("--force", "Overwrite the policy files in DIR.")] = False,
     json: Json = False,
 ) -> None:
-    """Write a database's policy as a folder. Exits 1 if the database holds invalid rows."""
     from rolegate.cli.shared.sources import read_database
     from rolegate.store.files.writer import write_folder
     from rolegate.store.sql.exports import exported_at

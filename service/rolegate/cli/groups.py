@@ -31,9 +31,7 @@ def _bare(group: str) -> str:
 
 Group = Annotated[str, typer.Argument(help="The group's name.", callback=_bare)]
 
-groups = typer.Typer(
-    help="List and change groups, their roles and their people.", no_args_is_help=True
-)
+groups = typer.Typer(no_args_is_help=True)
 
 
 @groups.command("list")

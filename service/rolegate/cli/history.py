@@ -31,7 +31,6 @@ def history(
     as_csv: Csv = False,
     json: Json = False,
 ) -> None:
-    """Show who changed what, newest first."""
     require_one_form(as_csv, json)
     request = pb.ListHistoryRequest(
         workspace=workspace,

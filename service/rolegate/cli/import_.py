@@ -17,7 +17,7 @@ from rolegate.model.names import printable
 from rolegate.model.problems import Problem
 from rolegate.model.wording import counted, some_of
 
-import_ = typer.Typer(help="Turn another system's policy into a folder.", no_args_is_help=True)
+import_ = typer.Typer(no_args_is_help=True)
 
 Source = Annotated[Path, typer.Argument(help="Casbin's policy.csv.", metavar="FILE")]
 Model = Annotated[

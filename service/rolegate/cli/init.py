@@ -11,7 +11,6 @@ from rolegate.model.names import printable
 
 
 def init(folder: TargetFolder, json: Json = False) -> None:
-    """Write a starter policy folder, with its tests. No file is overwritten."""
     from rolegate.formats.expectations_file import EXPECTATIONS
     from rolegate.store.files.folder import POLICY_FILES, read_text
     from rolegate.store.files.writer import write_folder

@@ -19,7 +19,7 @@ from rolegate.cli.shared.scope_warnings import warn_of_scopes
 from rolegate.server.tokens import Level
 from rolegate.v1 import account_pb2 as pb
 
-keys = typer.Typer(help="List and change API keys.", no_args_is_help=True)
+keys = typer.Typer(no_args_is_help=True)
 
 
 @keys.command("list")

@@ -27,7 +27,6 @@ def matrix(
     database: Database = None,
     json: Json = False,
 ) -> None:
-    """Show which role has which tool."""
     from rolegate.analysis import who_can as analysis
     from rolegate.analysis.subjects import entries_of
     from rolegate.cli.shared.sources import read_source, say_if_shipped

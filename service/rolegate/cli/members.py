@@ -23,7 +23,7 @@ from rolegate.model.names import GROUP_PREFIX, printable
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb
 
-members = typer.Typer(help="List and change who holds which role.", no_args_is_help=True)
+members = typer.Typer(no_args_is_help=True)
 
 
 @members.command("list")

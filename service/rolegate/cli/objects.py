@@ -23,7 +23,7 @@ from rolegate.v1 import admin_pb2 as pb
 Kind = Annotated[str, typer.Argument(help="A kind from the catalog's [objects].")]
 Pattern = Annotated[str, typer.Argument(help="An object, or a pattern such as '/projects/**'.")]
 
-objects = typer.Typer(help="List and change who may use which object.", no_args_is_help=True)
+objects = typer.Typer(no_args_is_help=True)
 
 
 @objects.command("list")

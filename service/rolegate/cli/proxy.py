@@ -96,7 +96,6 @@ def proxy(
     client_key: options.ClientKey = None,
     unsafe_plaintext: options.UnsafePlaintext = False,
 ) -> None:
-    """Guard an unmodified MCP server, in one workspace."""
     source = upstreams.source(
         command,
         upstream,

@@ -23,10 +23,7 @@ def replay(
     everything: Everything = False,
     json: Json = False,
 ) -> None:
-    """Show which logged calls a draft policy would decide differently.
-
-    Exits 1 if any differs, and 2 if none does but the log does not tell for some.
-    """
+    """Exits 1 if any differs, and 2 if none does but the log does not tell for some."""
     from rolegate.analysis import replay as analysis
     from rolegate.cli.reports import replay_report
     from rolegate.cli.shared.sources import read_source, say_if_shipped

@@ -18,7 +18,7 @@ Includes = Annotated[
     list[str] | None, flag("--include", "A role to include. May be repeated.", metavar="ROLE")
 ]
 
-roles = typer.Typer(help="List and change roles.", no_args_is_help=True)
+roles = typer.Typer(no_args_is_help=True)
 
 
 @roles.command("list")

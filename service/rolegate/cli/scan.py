@@ -61,7 +61,6 @@ def scan(
     unsafe_plaintext: options.UnsafePlaintext = False,
     json: options.Json = False,
 ) -> None:
-    """Draft a catalog for an MCP server, or report how one has drifted from it."""
     source = upstreams.source(
         command,
         upstream,

@@ -13,7 +13,6 @@ from rolegate.v1 import admin_pb2, policy_pb2
 
 @connected(Level.ADMIN)
 def status(connection: Connection, json: Json = False) -> None:
-    """Show what a running service serves. Exits 1 on errors or blocked changes, 2 in an outage."""
     found = connection.call(connection.client.admin.GetStatus, admin_pb2.GetStatusRequest())
     if json:
         print_json(found)

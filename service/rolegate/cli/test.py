@@ -37,7 +37,6 @@ def test(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Check a policy folder against its expectations.toml. Exits 1 if any fails."""
     from rolegate.analysis.expectations import failures
     from rolegate.cli.shared.sources import say_if_shipped
     from rolegate.formats.expectations_file import EXPECTATIONS, read_expectations

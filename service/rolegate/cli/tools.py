@@ -23,7 +23,6 @@ def tools(
     database: Database = None,
     json: Json = False,
 ) -> None:
-    """List the tools that a user sees in a workspace."""
     request = pb.ListAllowedToolsRequest(
         caller=caller_message(user, scope, group, app), workspace=workspace
     )

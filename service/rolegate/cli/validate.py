@@ -12,7 +12,6 @@ from rolegate.model.wording import counted
 def validate(
     context: typer.Context, policies: Policies = None, database: Database = None, json: Json = False
 ) -> None:
-    """Report every error and warning in a policy. Exits 1 if there is an error."""
     from rolegate.cli.shared.sources import read_source, say_if_shipped
 
     say_if_shipped(policies, database)

@@ -51,7 +51,6 @@ def who_can(
     database: Database = None,
     json: Json = False,
 ) -> None:
-    """List who may call a tool in a workspace, with their keys and apps. Exits 1 if nobody may."""
     from rolegate.analysis.past import who_could
     from rolegate.analysis.who_can import Question
     from rolegate.cli.shared.sources import say_if_shipped

@@ -31,7 +31,6 @@ def whoami(
     database: Database = None,
     json: Json = False,
 ) -> None:
-    """Show what a user holds in a workspace, and why each hidden tool is hidden."""
     request = pb.WhoAmIRequest(caller=caller_message(user, scope, group, app), workspace=workspace)
     if policy := local_policy(connection, context, policies, database, app):
         from rolegate.app import answers, messages

@@ -13,7 +13,7 @@ from rolegate.server.tokens import Level
 from rolegate.v1 import workspace_pb2 as pb
 from rolegate.v1.common_pb2 import ACCESS_WRITE
 
-workspaces = typer.Typer(help="List, create and delete workspaces.", no_args_is_help=True)
+workspaces = typer.Typer(no_args_is_help=True)
 
 
 @workspaces.command("list")

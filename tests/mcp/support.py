@@ -5,6 +5,7 @@ import socket
 import sys
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from email import message_from_bytes, policy
+from urllib.parse import urlsplit
 
 import anyio
 import httpx2
@@ -59,6 +60,13 @@ async def connect(server, revision, token=None, **settings):
             yield client
 
 
+def status_of_oversized_header(url):
+    """The header has no end, so a server without a limit would wait for more."""
+    with socket.create_connection(("127.0.0.1", urlsplit(url).port), timeout=20) as connection:
+        connection.sendall(b"GET /mcp HTTP/1.1\r\nHost: 127.0.0.1\r\nX-Long: " + b"a" * 20_000)
+        return int(connection.recv(1000).split()[1])
+
+
 class _Web(uvicorn.Server):
     capture_signals = nullcontext
 
@@ -70,7 +78,7 @@ class _Web(uvicorn.Server):
 async def listening(app, port=0):
     """Serves an ASGI app on loopback, and gives the URL of its /mcp."""
     with socket.create_server(("127.0.0.1", port)) as listener:
-        web = _Web(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+        web = _Web(uvicorn.Config(app, http="h11", log_config=None, timeout_graceful_shutdown=1))
         serving = asyncio.create_task(web.serve([listener]))
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"

@@ -1,9 +1,12 @@
 """mina's day, on every SDK, transport and protocol revision."""
 
 import asyncio
+import subprocess
+import sys
 from contextlib import AsyncExitStack
 from itertools import product
 
+import httpx2
 import pytest
 
 from rolegate import mcp
@@ -25,10 +28,13 @@ from tests.mcp.support import (
     python,
     refusal,
     smtp_server,
+    status_of_oversized_header,
     stopped,
     tool_names,
 )
 from tests.support.policies import VIEWER_REFUSAL
+from tests.support.postgres import free_port
+from tests.support.processes import clean_env
 
 pytestmark = pytest.mark.anyio
 
@@ -138,3 +144,17 @@ async def test_no_tool_runs_while_the_service_is_stopped_and_calls_resume_after(
     for client in clients.values():
         assert not (await client.call_tool("sendEmail", MAIL)).is_error
     assert len(mina.received) == len(WAYS)
+
+
+def test_the_demo_on_a_port_wants_a_token_and_refuses_an_oversized_header(office_service, tmp_path):
+    port = free_port()
+    flags = ["--server", office_service.address, "--port", str(port), "--maildir", tmp_path]
+    command = [sys.executable, "-m", "rolegate.demo", *flags]
+    with subprocess.Popen(command, env=clean_env(), stderr=subprocess.PIPE, text=True) as demo:
+        try:
+            assert any("running on" in line for line in demo.stderr)
+            url = f"http://127.0.0.1:{port}/mcp"
+            assert httpx2.post(url, trust_env=False).status_code == 401
+            assert status_of_oversized_header(url) == 400
+        finally:
+            demo.kill()

@@ -22,6 +22,7 @@ from tests.mcp.support import (
     connect,
     error_of,
     listening,
+    status_of_oversized_header,
     stopped,
     until,
 )
@@ -79,6 +80,10 @@ def local(office_service, site, tmp_path_factory):
     backend = Backend(home)
     with http_proxy(office_service, home, "--allow-origin", site, "--", *backend.command) as url:
         yield url, backend
+
+
+def test_an_oversized_header_is_refused(balanced):
+    assert status_of_oversized_header(str(balanced.base_url)) == 400
 
 
 @pytest.mark.parametrize("path", ["/mcp", "/mcp/", "/notes/mcp", "/notes/mcp/"])

@@ -76,7 +76,8 @@ async def _serve(bound: socket.socket, url: str, home: Path) -> None:
     status = shlex.join(["rolegate", "status", "--server", address, "--state", str(home)])
 
     app = site(AsyncClient(address, token=token), url, users, home / "mail")
-    web = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
+    # Left to choose, uvicorn takes httptools if it is installed, which does not limit headers.
+    web = uvicorn.Server(uvicorn.Config(app, http="h11", log_config=None, access_log=False))
     web.capture_signals = nullcontext  # type: ignore[assignment]  # the service has them
     print(
         "This is a demo: anyone on this machine can sign in as any shipped user.\n\n"

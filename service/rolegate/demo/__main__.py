@@ -6,6 +6,7 @@ from typing import Annotated
 
 import platformdirs
 import typer
+import uvicorn
 from mcp.server.auth.settings import AuthSettings
 from typer import Option
 
@@ -56,7 +57,8 @@ def main(
     auth = AuthSettings.model_validate({"issuer_url": url, "resource_server_url": None})
     verifier = TokenVerifier(client, resource=url)
     mail = mail_server(client, maildir, smtp=relay, auth=auth, token_verifier=verifier)
-    mail.run("streamable-http", port=port)
+    # The SDK's `run` would take httptools if it is installed, which does not limit headers.
+    uvicorn.run(mail.streamable_http_app(), port=port, http="h11", loop="asyncio")
 
 
 def _token(level: str) -> str | None:

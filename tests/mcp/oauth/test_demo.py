@@ -15,7 +15,7 @@ from mcp.client.oauth import AuthorizationFailedError, BrowserAuth, OAuthError
 from playwright.async_api import expect
 
 from tests.mcp.oauth.support import button
-from tests.mcp.support import MAIL, refusal, tool_names
+from tests.mcp.support import MAIL, refusal, status_of_oversized_header, tool_names
 from tests.support.oauth import CALLBACK, CHALLENGE
 from tests.support.processes import ROLEGATE, clean_env, eventually, rolegate
 
@@ -208,6 +208,10 @@ async def test_sign_in_serves_only_its_own_site(demo):
         answer = await http.post("/sign-in", params=away, data={"user": "mina"})
         assert answer.headers["location"] == demo.apps_url
     assert [path.name for path in demo.state.iterdir()] == ["demo"]
+
+
+def test_an_oversized_header_is_refused(demo):
+    assert status_of_oversized_header(demo.url) == 400
 
 
 def test_demo_refuses_to_listen_beyond_loopback_or_on_a_taken_port(tmp_path):

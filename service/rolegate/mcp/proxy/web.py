@@ -68,7 +68,10 @@ async def serve(
             await super().shutdown(sockets)
 
     app = _app(server, client, http, metrics)
-    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=10)
+    # Left to choose, uvicorn takes httptools if it is installed, which does not limit headers.
+    config = uvicorn.Config(
+        app, http="h11", log_config=None, access_log=False, timeout_graceful_shutdown=10
+    )
     config.load()
     config.ssl = _renewing(http.tls) if http.tls else None
     web = Web(config)

@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 
 from rolegate.app.accounts import AccountService
 from rolegate.app.admin import AdminService
+from rolegate.app.authzen.service import AuthzenService
 from rolegate.app.checks import Checks, Observer
 from rolegate.app.context import CallContext
 from rolegate.app.credential_changes import CredentialChanges
@@ -87,6 +88,7 @@ class Application:
 
         self._last_use = LastUse(database) if database else None
         self.checks = Checks(rules, self._claims, self._last_use, observers)
+        self.authzen = AuthzenService(self.checks, tracer)
         self.feed = ChangeFeed()
         self.monitor = Monitor(rules, database, self.feed, log)
         admin = AdminService(rules, database, self.checks, self.monitor)

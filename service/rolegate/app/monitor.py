@@ -23,6 +23,8 @@ from rolegate.store.sql.probe import Probe
 _MOST_LOGGED = 20
 _BLOCKED_AFTER = 1.0  # seconds
 
+PATIENCE = 3.0  # seconds that a health check waits for a look
+
 
 class Monitor:
     """`outages` says why each of "policy" and "database" cannot be used, or is empty for it."""
@@ -64,6 +66,14 @@ class Monitor:
             await self._note("policy", str(outage))
         else:
             await self._note("policy", "")
+
+    async def can_decide(self) -> bool:
+        """Whether a plain user's check would be answered now."""
+        try:
+            await asyncio.wait_for(self.look_at_policy(), PATIENCE)
+        except TimeoutError:
+            return False
+        return not self.outages["policy"]
 
     async def follow_policy(self) -> None:
         """Waits for the whole policy, and tells the watchers and the log what has changed."""

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
+from typer import Option
+
 from rolegate.cli.shared.options import (
     DEFAULT_ADDRESS,
     DEFAULT_STATE,
@@ -19,6 +21,15 @@ def serve(
     listen: Annotated[
         list[str], flag("--listen", "HOST:PORT or unix:PATH. May be repeated.", metavar="ADDRESS")
     ] = [DEFAULT_ADDRESS],  # noqa: B006
+    http: Annotated[
+        str | None,
+        Option(
+            "--http",
+            help="Also serve AuthZEN over HTTP here.",
+            envvar="ROLEGATE_SERVE_HTTP",  # ROLEGATE_HTTP is the proxy's
+            metavar="HOST:PORT",
+        ),
+    ] = None,
     state: State = DEFAULT_STATE,
     database: Database = None,
     rules: Annotated[
@@ -90,6 +101,7 @@ def serve(
     main.serve(
         Settings(
             listeners=tuple(map(Listener.parse, listen)),
+            http=Listener.parse(http) if http else None,
             state=state,
             database=database_url(database, state),
             rules=rules,

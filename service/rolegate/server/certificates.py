@@ -4,6 +4,7 @@ import ssl
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from rolegate.model.errors import Error
 
@@ -18,7 +19,7 @@ class Pem:
 class Certificates:
     """`pem` is what the files held when they last fitted together. Raises Error if they never did.
 
-    `context` serves the same certificate. It is None as long as `pem` is the `last_good` given.
+    `context` serves the same. `last_good` stands in for files that do not fit at the start.
     """
 
     def __init__(
@@ -26,11 +27,12 @@ class Certificates:
     ) -> None:
         self._cert, self._key, self._client_ca = cert, key, client_ca
         self._fault = ""
-        self.context: ssl.SSLContext | None = None
-        if last_good:
-            self.pem = last_good
-        else:
+        try:
             self._load()
+        except Error:
+            if last_good is None:
+                raise
+            self.pem, self.context = last_good, _context_of(last_good)
 
     def follow(self, report: Callable[[str], object]) -> bool:
         """Whether the files were renewed. A fault is reported once, and changes nothing."""
@@ -46,11 +48,8 @@ class Certificates:
 
     def _load(self) -> None:
         pem = self._read()
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:  # gRPC would only say that it cannot bind
-            context.load_cert_chain(self._cert, self._key, password="")
-            if self._client_ca:
-                context.load_verify_locations(self._client_ca)
+            context = _context(self._cert, self._key, self._client_ca)
         except OSError as error:
             raise Error(
                 f"the TLS files must be in PEM, with the certificate's own unencrypted key: {error}"
@@ -66,3 +65,20 @@ class Certificates:
             return Pem(self._cert.read_bytes(), self._key.read_bytes(), clients)
         except OSError as error:
             raise Error(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _context(cert: Path, key: Path, client_ca: Path | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(cert, key, password="")
+    if client_ca:
+        context.load_verify_locations(client_ca)
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context
+
+
+def _context_of(pem: Pem) -> ssl.SSLContext:
+    with TemporaryDirectory() as folder:  # which only this user can read
+        cert, key, client_ca = (Path(folder, name) for name in ("cert", "key", "client_ca"))
+        for path, content in ((cert, pem.cert), (key, pem.key), (client_ca, pem.client_ca)):
+            path.write_bytes(content or b"")
+        return _context(cert, key, client_ca if pem.client_ca else None)

@@ -5,16 +5,18 @@ import os
 import shlex
 import sys
 from functools import partial
+from importlib.util import find_spec
 from typing import NoReturn
 
 import structlog
 
 from rolegate.app.logs.line_writer import LineWriter
+from rolegate.model.errors import Error
 from rolegate.server.settings import Settings
 from rolegate.server.telemetry import metrics
 from rolegate.server.telemetry.logs import configure_logs, standard_error
 from rolegate.server.tokens import Level, generate_admin_token
-from rolegate.server.workers.worker import Ready, run_then_exit, work
+from rolegate.server.workers.worker import Ready, run_then_exit, run_worker
 
 log = structlog.get_logger()
 
@@ -22,7 +24,9 @@ log = structlog.get_logger()
 def serve(settings: Settings) -> NoReturn:
     """Raises Error if it cannot start."""
     configure_logs(settings.log_level)
-    for listener in settings.listeners:
+    if settings.http and not all(map(find_spec, ("uvicorn", "httptools", "uvloop", "jiter"))):
+        raise Error("--http needs rolegate's `http` extra: pip install '.[http]'")
+    for listener in settings.every_listener:
         listener.require_free()
     if Level.ADMIN not in settings.tokens:
         generate_admin_token(settings.state)
@@ -35,10 +39,12 @@ def serve(settings: Settings) -> NoReturn:
         run_then_exit(supervise(settings, announce))
     if settings.metrics:
         log.info("serving metrics", address=str(metrics.expose(settings.metrics)))
-    run_then_exit(work(settings, announce, None))
+    run_worker(settings, announce, None)
 
 
 def _announce(settings: Settings, ready: Ready) -> None:
+    if ready.http:
+        log.info("serving http", address=str(ready.http))
     for listener in ready.listeners:
         log.info("listening", address=str(listener), rules=settings.rules)
     if ready.someone and not settings.exposed and not settings.tls_cert:

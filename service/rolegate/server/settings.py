@@ -14,6 +14,7 @@ from rolegate.server.tokens import Level, TokenSource
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
     listeners: tuple[Listener, ...]
+    http: Listener | None = None
     state: Path
     database: str = field(repr=False)
     rules: Literal["files", "database"]
@@ -31,9 +32,13 @@ class Settings:
     log_level: str = "info"
 
     @property
+    def every_listener(self) -> tuple[Listener, ...]:
+        return (*self.listeners, self.http) if self.http else self.listeners
+
+    @property
     def exposed(self) -> bool:
         """Whether callers from other machines can get in."""
-        return self.proxy_ends_tls or not all(listener.is_local for listener in self.listeners)
+        return self.proxy_ends_tls or not all(listener.is_local for listener in self.every_listener)
 
     @property
     def policy_is_open(self) -> bool:
@@ -49,6 +54,12 @@ class Settings:
             raise Error("TLS needs both --tls-cert and --tls-key")
         if self.metrics and self.metrics.path:
             raise Error("--metrics takes HOST:PORT")
+        if self.http and self.http.path:
+            raise Error("--http takes HOST:PORT")
+        # Workers share ports, so nothing else would stop two protocols from sharing one.
+        taken = {other.port for other in (*self.listeners, self.metrics) if other and other.port}
+        if self.http and self.http.port in taken:
+            raise Error("--http needs a port of its own")
         if not self.exposed:
             return
         if self.rules == "files" and self.policies is None:

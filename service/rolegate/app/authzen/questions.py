@@ -22,6 +22,8 @@ ENTRY_METHODS: dict[tuple[str, str], Kind] = {
     ("resources/read", "resource"): "resource",
     ("resources/subscribe", "resource"): "resource",
     ("resources/unsubscribe", "resource"): "resource",
+    ("completion/complete", "prompt"): "prompt",
+    ("completion/complete", "resource"): "resource",
 }
 
 _ENTITIES = ("subject", "action", "resource")

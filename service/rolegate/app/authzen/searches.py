@@ -111,7 +111,7 @@ NOTHING = {"page": {"next_token": "", "count": 0}, "results": []}
 
 
 def _is_open(policy: Policy, request: Request) -> bool:
-    """As in a list of tools, it does not count that a call would still need confirming or arguments."""
+    """As in a list of tools, a call may still need confirming, or arguments."""
     try:
         decision = decide(policy, request)
     except Unanswerable:

@@ -62,9 +62,6 @@ class AuthzenService:
         search = partial(searches.actions, type_=type_, id_=id_)
         return await self._search_for_subject("SearchAction", search, workspace, body, context)
 
-    def close(self) -> None:
-        self._searchers.close()
-
     async def _evaluate(
         self, workspace: str, items: Sequence[Json], context: CallContext, until: bool | None
     ) -> list[Outcome]:

@@ -8,11 +8,10 @@ from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from rolegate.app.application import POLICY_SERVICE
-from rolegate.app.monitor import Monitor
+from rolegate.app.monitor import PATIENCE, Monitor
 from rolegate.server.grpc.dispatcher import Context
 
 _LIVENESS = "liveness"
-_PATIENCE = 3.0
 
 
 class Health(health.aio.HealthServicer):  # type: ignore[misc]
@@ -30,7 +29,7 @@ class Health(health.aio.HealthServicer):  # type: ignore[misc]
         left = context.time_remaining()
         only_policy = request.service == POLICY_SERVICE.full_name
         try:
-            async with asyncio.timeout(min(_PATIENCE, (left or _PATIENCE) * 0.8)):
+            async with asyncio.timeout(min(PATIENCE, (left or PATIENCE) * 0.8)):
                 await (self._monitor.look_at_policy() if only_policy else self._monitor.look())
         except TimeoutError:
             return HealthCheckResponse(status="NOT_SERVING")

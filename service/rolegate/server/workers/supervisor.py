@@ -23,7 +23,7 @@ from rolegate.server.settings import Settings
 from rolegate.server.telemetry import metrics
 from rolegate.server.telemetry.logs import configure_logs
 from rolegate.server.workers import relay
-from rolegate.server.workers.worker import GRACE, Ready, WorkerGroup, run_then_exit, work
+from rolegate.server.workers.worker import GRACE, Ready, WorkerGroup, run_worker
 
 _LONGEST_PAUSE = 10.0
 
@@ -36,15 +36,8 @@ async def supervise(settings: Settings, announce: Callable[[Ready], None]) -> No
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rolegate-")))
-        # Holding each port keeps it ours while workers come and go, and settles what port 0 means.
-        listeners = tuple(
-            listener
-            if listener.path
-            else replace(
-                listener, port=cleanup.enter_context(listener.bind(shared=True)).getsockname()[1]
-            )
-            for listener in settings.listeners
-        )
+        listeners = tuple(_held(listener, cleanup) for listener in settings.listeners)
+        settings = replace(settings, http=settings.http and _held(settings.http, cleanup))
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)  # for the workers too
         if settings.metrics:
             metrics.count_lost_log_lines()
@@ -69,6 +62,14 @@ async def supervise(settings: Settings, announce: Callable[[Ready], None]) -> No
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*(slot.stop() for slot in slots))
+
+
+def _held(listener: Listener, cleanup: ExitStack) -> Listener:
+    """Holding a port keeps it ours while workers come and go, and settles what port 0 means."""
+    if listener.path:
+        return listener
+    bound = cleanup.enter_context(listener.bind(shared=True))
+    return replace(listener, port=bound.getsockname()[1])
 
 
 async def _follow(certificates: Certificates) -> None:
@@ -164,7 +165,7 @@ def _run_worker(
     assert supervisor is not None
     group = WorkerGroup(folder, listeners, supervisor.sentinel, pem)
     try:
-        run_then_exit(work(settings, report.send, group))
+        run_worker(settings, report.send, group)
     except (Error, OSError) as error:
         with suppress(OSError):
             report.send(error.problems if isinstance(error, InvalidPolicy) else str(error))

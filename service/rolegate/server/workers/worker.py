@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -38,6 +39,7 @@ log = structlog.get_logger()
 @dataclass(frozen=True, slots=True)
 class Ready:
     listeners: tuple[Listener, ...]
+    http: Listener | None
     someone: tuple[str, str] | None  # a member and their workspace, for an example call
 
 
@@ -49,6 +51,13 @@ class WorkerGroup:
     listeners: tuple[Listener, ...]
     supervisor: int  # a file descriptor that becomes readable when the supervisor is gone
     last_good_tls: Pem | None
+
+
+def run_worker(
+    settings: Settings, announce: Callable[[Ready], None], group: WorkerGroup | None
+) -> NoReturn:
+    loop = import_module("uvloop").new_event_loop() if settings.http else None
+    run_then_exit(work(settings, announce, group), loop)
 
 
 async def work(
@@ -75,6 +84,13 @@ async def work(
         decision_log.count_losses(metrics.unlogged)
     dispatcher = Dispatcher(application, tokens, settings.policy_is_open, metrics, settings.otel)
     server = GrpcServer(application, dispatcher, group is not None, settings.max_connection_age)
+    web = None
+    if settings.http:
+        from rolegate.server.http.routes import Routes
+        from rolegate.server.http.server import HttpServer
+
+        routes = Routes(application, tokens, settings, metrics)
+        web = HttpServer(routes, certificates, group is not None, settings.max_connection_age)
 
     await application.start(_Rotation(tokens, certificates).follow)
     # The policy is millions of objects with no cycles, and a collection would walk them all.
@@ -91,14 +107,15 @@ async def work(
     if group:
         loop.add_reader(group.supervisor, stop.set)
     await server.start()
-    announce(Ready(listeners, _someone(application.monitor.in_force)))
+    http = web.start(settings.http) if web and settings.http else None
+    announce(Ready(listeners, http, _someone(application.monitor.in_force)))
 
     await stop.wait()
     if group:
         loop.remove_reader(group.supervisor)
     log.info("stopping")
     application.stop()
-    await server.stop(GRACE)
+    await asyncio.gather(*(door.stop(GRACE) for door in (server, web) if door))
     await application.finish()
     if tracing:
         tracing.close()
@@ -106,10 +123,12 @@ async def work(
         decision_log.close()
 
 
-def run_then_exit(serving: Coroutine[None, None, None]) -> NoReturn:
+def run_then_exit(
+    serving: Coroutine[None, None, None], loop: asyncio.AbstractEventLoop | None = None
+) -> NoReturn:
     """A thread that is stuck on a hung database would keep an ordinary exit waiting for ever."""
     try:
-        asyncio.new_event_loop().run_until_complete(serving)
+        (loop or asyncio.new_event_loop()).run_until_complete(serving)
     finally:
         standard_error().finish()
     os._exit(0)

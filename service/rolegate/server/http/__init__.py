@@ -1,0 +1,1 @@
+"""The HTTP door, which speaks AuthZEN. It needs the `http` extra."""

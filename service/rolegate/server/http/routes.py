@@ -1,0 +1,213 @@
+"""The ASGI application: routes, the caller's token, the body, and errors as statuses.
+
+It uses no framework, because one would cost more than a decision does.
+"""
+
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from time import monotonic, perf_counter
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
+
+from jiter import from_json
+
+from rolegate.app.application import Application
+from rolegate.app.authzen import answers
+from rolegate.app.authzen.questions import Json
+from rolegate.app.context import CallContext
+from rolegate.client._channel import is_loopback
+from rolegate.model import limits, names
+from rolegate.model.errors import Error, Forbidden, Malformed, NotFound, Outage, Unauthenticated
+from rolegate.server.settings import Settings
+from rolegate.server.telemetry.metrics import Metrics
+from rolegate.server.tokens import CallerTokens, Level
+
+Message = Mapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Headers = dict[bytes, bytes]
+
+DEADLINE = 5.0  # seconds; HTTP has no way for a caller to state one
+_API, _DISCOVERY = b"/access/v1/", b"/.well-known/authzen-configuration/"
+_HOST = re.compile(r"(?:([A-Za-z0-9._-]+)|\[([0-9A-Fa-f:.]+)\])(?::[0-9]{1,5})?").fullmatch
+_STATUSES = {
+    "INVALID_ARGUMENT": 400,
+    "UNAUTHENTICATED": 401,
+    "PERMISSION_DENIED": 403,
+    "NOT_FOUND": 404,
+    "RESOURCE_EXHAUSTED": 429,
+    "UNAVAILABLE": 503,
+}
+_ALWAYS = ((b"content-type", b"application/json"), (b"cache-control", b"no-store"))
+
+
+class _Endpoint(NamedTuple):
+    method: str  # its label in metrics
+    field: str  # its name in the discovery document
+    work: Callable[[str, Json, CallContext], Awaitable[bytes]]
+
+
+class _Rejected(Malformed):
+    """A fault for which HTTP has a status or a header of its own."""
+
+    def __init__(self, status: int, message: str, *headers: tuple[bytes, bytes]) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers
+
+
+class Routes:
+    def __init__(
+        self,
+        application: Application,
+        tokens: CallerTokens,
+        settings: Settings,
+        metrics: Metrics | None,
+    ) -> None:
+        self._application, self._tokens, self._metrics = application, tokens, metrics
+        self._is_open = settings.policy_is_open
+        self._scheme = "https" if settings.tls_cert or settings.proxy_ends_tls else "http"
+        self._local_host = b"localhost"  # the last that was found to be, which saves parsing it
+        api = application.authzen
+        self._endpoints = {
+            b"evaluation": _Endpoint("Evaluation", "access_evaluation", api.evaluation),
+            b"evaluations": _Endpoint("Evaluations", "access_evaluations", api.evaluations),
+            b"search/subject": _Endpoint("SearchSubject", "search_subject", api.search_subject),
+            b"search/resource": _Endpoint("SearchResource", "search_resource", api.search_resource),
+            b"search/action": _Endpoint("SearchAction", "search_action", api.search_action),
+        }
+        self._timers = {
+            endpoint.method: metrics.timer(endpoint.method)
+            for endpoint in self._endpoints.values()
+            if metrics
+        }
+
+    async def __call__(
+        self, scope: Message, receive: Receive, send: Callable[[Message], Awaitable[None]]
+    ) -> None:
+        headers: Headers = dict(scope["headers"])
+        workspace, _, rest = scope["raw_path"].partition(_API)
+        endpoint = self._endpoints.get(rest)
+        status, added = 200, [*_ALWAYS]
+        try:
+            if endpoint is None:
+                body = await self._get(scope, headers)
+            else:
+                started = perf_counter()
+                body = await self._post(endpoint, workspace[1:], scope, headers, receive)
+                if self._timers:
+                    self._timers[endpoint.method](perf_counter() - started)
+        except Exception as cause:
+            error = self._application.for_caller(cause, endpoint.method if endpoint else "GET")
+            if self._metrics and endpoint:
+                self._metrics.failed(endpoint.method, error.code)
+            status = _status(error, added)
+            body = answers.encoded(answers.error(status, str(error)))
+        added.append((b"content-length", b"%d" % len(body)))
+        if b"x-request-id" in headers:
+            added.append((b"x-request-id", headers[b"x-request-id"]))
+        await send({"type": "http.response.start", "status": status, "headers": added})
+        await send({"type": "http.response.body", "body": body})
+
+    async def _post(
+        self,
+        endpoint: _Endpoint,
+        segment: bytes,
+        scope: Message,
+        headers: Headers,
+        receive: Receive,
+    ) -> bytes:
+        self._admit(headers)
+        if scope["method"] != "POST":
+            raise _Rejected(405, "this endpoint takes POST", (b"allow", b"POST"))
+        workspace, body = _workspace(segment), await _read_json(headers, receive)
+        parent = headers.get(b"traceparent", b"").decode("latin-1")
+        return await endpoint.work(workspace, body, CallContext(monotonic() + DEADLINE, "", parent))
+
+    def _admit(self, headers: Headers) -> None:
+        if not self._is_open:
+            sent = headers.get(b"authorization", b"").decode("latin-1")
+            if self._tokens.level_of((("authorization", sent),)) is None:
+                variable = Level.FRONTEND.variable
+                raise Unauthenticated(f'send "Authorization: Bearer TOKEN" with {variable}')
+        elif headers.get(b"host") != self._local_host:
+            # Or a web page could point a name of its own at loopback, and read the answers.
+            if not is_loopback(_host(headers)):
+                raise Forbidden(f"without {Level.FRONTEND.variable}, Host must name loopback")
+            self._local_host = headers[b"host"]
+
+    async def _get(self, scope: Message, headers: Headers) -> bytes:
+        """These need no token, and tell nothing of the policy."""
+        path: bytes = scope["raw_path"]
+        if path != b"/healthz" and not path.startswith(_DISCOVERY):
+            raise NotFound(
+                "each workspace has its own endpoints, such as /WORKSPACE/access/v1/evaluation, "
+                f"which {_DISCOVERY.decode()}WORKSPACE lists"
+            )
+        if scope["method"] not in ("GET", "HEAD"):
+            raise _Rejected(405, "this endpoint takes GET", (b"allow", b"GET, HEAD"))
+        if path == b"/healthz":
+            return await self._health()
+        _host(headers)
+        workspace = quote(_workspace(path.removeprefix(_DISCOVERY)), safe="@:+")
+        base = f"{self._scheme}://{headers[b'host'].decode()}/{workspace}"
+        endpoints = {
+            f"{endpoint.field}_endpoint": base + (_API + rest).decode()
+            for rest, endpoint in self._endpoints.items()
+        }
+        return answers.encoded({"policy_decision_point": base, **endpoints})
+
+    async def _health(self) -> bytes:
+        if not await self._application.monitor.can_decide():
+            raise Outage("nothing can be decided now; see `rolegate status`")
+        return b'{"status":"serving"}'
+
+
+def _workspace(segment: bytes) -> str:
+    if b"/" in segment:
+        raise NotFound('a workspace is one segment of the path; write a "/" in its name as %2F')
+    try:
+        return names.workspace(unquote(segment, errors="strict"))
+    except UnicodeError:
+        raise Malformed("the workspace in the path is not UTF-8") from None
+
+
+def _host(headers: Headers) -> str:
+    if not (parts := _HOST(headers.get(b"host", b"").decode("latin-1"))):
+        raise Malformed("the Host header is not HOST or HOST:PORT")
+    return parts[1] or parts[2]
+
+
+async def _read_json(headers: Headers, receive: Receive) -> Json:
+    if b"upgrade" in headers:  # the parser takes what follows for another protocol
+        raise _Rejected(400, "speak HTTP/1.1, with no Upgrade header", (b"connection", b"close"))
+    if headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
+        raise Malformed("Content-Type must be application/json")
+    body, more = bytearray(), int(headers.get(b"content-length", 0)) <= limits.REQUEST_BYTES
+    while more and len(body) <= limits.REQUEST_BYTES:
+        message = await receive()
+        if message["type"] != "http.request":
+            raise Outage("the connection was lost")
+        body += message["body"]
+        if not message["more_body"] and len(body) <= limits.REQUEST_BYTES:
+            return _parse(bytes(body))
+    raise _Rejected(413, f"the request is over the limit of {limits.REQUEST_BYTES:,} bytes")
+
+
+def _parse(body: bytes) -> Json:
+    try:
+        # Of a repeated key, the front end's parser might keep the value that ours did not check.
+        parsed = from_json(body, allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys")
+    except ValueError as error:
+        raise Malformed(f"the body is not JSON: {names.printable(str(error), 200)}") from None
+    if not isinstance(parsed, dict):
+        raise Malformed("the body must be a JSON object")
+    return parsed
+
+
+def _status(error: Error, headers: list[tuple[bytes, bytes]]) -> int:
+    """Adds the headers that go with it."""
+    if isinstance(error, _Rejected):
+        headers += error.headers
+        return error.status
+    if isinstance(error, Unauthenticated):
+        headers.append((b"www-authenticate", b'Bearer realm="rolegate"'))
+    return _STATUSES.get(error.code, 500)

@@ -113,7 +113,6 @@ def _tls(cert: Path | None, key: Path | None) -> Callable[[], ssl.SSLContext]:
 
     def newest() -> ssl.SSLContext:
         certificates.follow(partial(logger.error, "the last good certificate stays in use: %s"))
-        assert certificates.context
         return certificates.context
 
     return newest

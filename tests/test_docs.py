@@ -10,11 +10,13 @@ from tempfile import NamedTemporaryFile
 import pytest
 
 from rolegate.cli.shared.options import DEFAULT_ADDRESS
+from tests.support.authzen import http_address
 from tests.support.forked import Forked
 from tests.support.needs import program
 from tests.support.processes import ADMIN_TOKEN, ROOT, clean_env
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+HTTP_ADDRESS = "127.0.0.1:8080"
 # A block is a shell transcript, or lines to add to the file that is named just above it.
 BLOCK = re.compile(r"(?:`([^`\n]+)`:\n\n)?^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # A command goes on over lines that are indented by four spaces, if one of them ends in a backslash.
@@ -42,6 +44,9 @@ def test_each_command_prints_what_the_page_shows(page, tmp_path, monkeypatch, se
     text, ran = page.read_text(), 0
     if "$ grpcurl" in text:
         program("grpcurl")
+    if "$ node" in text:
+        program("node")
+    http = HTTP_ADDRESS
     address = serve().address if ALREADY_SERVING.search(text) else "no service was started"
     for file, language, body in BLOCK.findall(text):
         if file and language != "console":
@@ -51,10 +56,14 @@ def test_each_command_prints_what_the_page_shows(page, tmp_path, monkeypatch, se
         for command, shown in COMMAND.findall(body) if language == "console" else ():
             ran += 1
             if command.startswith("rolegate serve "):
-                address = serve(*shlex.split(command.removesuffix("&"))[2:]).address
+                line = command.removesuffix("&").replace(HTTP_ADDRESS, "127.0.0.1:0")
+                address = (server := serve(*shlex.split(line)[2:])).address
+                http = http_address(server) if "--http" in line else http
                 continue
             service = {"ROLEGATE_SERVER": address, "ROLEGATE_ADMIN_TOKEN": ADMIN_TOKEN}
-            done = shell(command.replace(DEFAULT_ADDRESS, address), **service)
+            done = shell(
+                command.replace(DEFAULT_ADDRESS, address).replace(HTTP_ADDRESS, http), **service
+            )
             expected = ".*".join(map(re.escape, shown.split("…")))
             assert re.fullmatch(expected, done.stdout, re.DOTALL), f"$ {command}\n{done.stdout}"
             assert done.returncode in (0, 1), command

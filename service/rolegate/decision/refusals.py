@@ -70,7 +70,7 @@ def required(roles: tuple[str, ...], entry: Entry, absent: Sequence[Use]) -> Ref
     if first.flaw == "unstated":
         sentence = (
             f"this front end did not say what the call holds for {_listed(arguments)}, "
-            "so it may need a newer rolegate client"
+            "so it must send the arguments, or may need a newer rolegate client"
         )
     elif len(arguments) == 1:
         sentence = f"the argument {arguments[0]} must name {_one(first.kind)}"

@@ -28,6 +28,10 @@ Headers = dict[bytes, bytes]
 
 DEADLINE = 5.0  # seconds; HTTP has no way for a caller to state one
 _API, _DISCOVERY = b"/access/v1/", b"/.well-known/authzen-configuration/"
+_LAYOUT = (
+    "each workspace has its own endpoints, such as /WORKSPACE/access/v1/evaluation, which "
+    f'{_DISCOVERY.decode()}WORKSPACE lists; write a "/" in its name as %2F'
+)
 _HOST = re.compile(r"(?:([A-Za-z0-9._-]+)|\[([0-9A-Fa-f:.]+)\])(?::[0-9]{1,5})?").fullmatch
 _STATUSES = {
     "INVALID_ARGUMENT": 400,
@@ -101,6 +105,7 @@ class Routes:
                 self._metrics.failed(endpoint.method, error.code)
             status = _status(error, added)
             body = answers.encoded(answers.error(status, str(error)))
+        body += b"\n"  # for a terminal
         added.append((b"content-length", b"%d" % len(body)))
         if b"x-request-id" in headers:
             added.append((b"x-request-id", headers[b"x-request-id"]))
@@ -138,10 +143,7 @@ class Routes:
         """These need no token, and tell nothing of the policy."""
         path: bytes = scope["raw_path"]
         if path != b"/healthz" and not path.startswith(_DISCOVERY):
-            raise NotFound(
-                "each workspace has its own endpoints, such as /WORKSPACE/access/v1/evaluation, "
-                f"which {_DISCOVERY.decode()}WORKSPACE lists"
-            )
+            raise NotFound(_LAYOUT)
         if scope["method"] not in ("GET", "HEAD"):
             raise _Rejected(405, "this endpoint takes GET", (b"allow", b"GET, HEAD"))
         if path == b"/healthz":
@@ -162,8 +164,8 @@ class Routes:
 
 
 def _workspace(segment: bytes) -> str:
-    if b"/" in segment:
-        raise NotFound('a workspace is one segment of the path; write a "/" in its name as %2F')
+    if not segment or b"/" in segment:
+        raise NotFound(_LAYOUT)
     try:
         return names.workspace(unquote(segment, errors="strict"))
     except UnicodeError:

@@ -287,3 +287,10 @@ def test_padding_a_line_changes_none_of_its_cells(pieces, quote):
 def test_an_enormous_line_is_an_error_that_is_shown_short(piece):
     [problem] = errors_in(read_rules("roles", f"x{piece * 100_000}x")[1])
     assert len(str(problem)) + len(problem.text) < 1000
+
+
+@pytest.mark.parametrize("model", ["addresses", "objects"])
+def test_a_pattern_that_many_are_granted_is_kept_once(model):
+    line = FIRST[model]
+    (bo, cy), _ = read_rules(model, f"{line}\n{line.replace('p, bo', 'p, cy')}\n")
+    assert bo.pattern is cy.pattern

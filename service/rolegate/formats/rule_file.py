@@ -11,6 +11,7 @@ from functools import cache
 from itertools import chain, compress, count
 from math import inf
 from operator import ne
+from sys import intern
 
 from rolegate.formats import titles
 from rolegate.formats.cells import BLANK, split_cells
@@ -166,6 +167,7 @@ def _respelt(model: Model, cells: list[str], catalog: Catalog) -> list[str]:
         if model == "objects" and (type_ := catalog.objects.get(cells[3])):
             with suppress(Malformed):  # the compiler reports it
                 cells[4] = type_.pattern(cells[4])
+        cells[access - 1] = intern(cells[access - 1])  # many people are granted the same pattern
     return cells
 
 

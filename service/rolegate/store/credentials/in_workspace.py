@@ -5,7 +5,6 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import JSONB
 
 from rolegate.analysis.subjects import Issued
 from rolegate.store.credentials import apps, keys
@@ -104,6 +103,8 @@ def last_use(approval: sa.Row[Any], workspace: str) -> datetime | None:
 
 def _reaches(connection: sa.Connection, workspace: str) -> sa.ColumnElement[bool]:
     if connection.dialect.name == "postgresql":  # spelled as in the index that serves it
+        from sqlalchemy.dialects.postgresql import JSONB  # memory that SQLite does not need
+
         return sa.cast(approvals.c.workspaces, JSONB).contains([workspace])
     each = sa.func.json_each(approvals.c.workspaces).table_valued("value")
     return sa.select(each.c.value).where(each.c.value == workspace).exists()

@@ -13,13 +13,15 @@ from pathlib import Path
 from tests.benchmarks import report
 from tests.benchmarks.chart import chart
 from tests.benchmarks.lab import SCALES, SERVERS, Lab
-from tests.benchmarks.measures import SECTIONS
+from tests.benchmarks.measures import HEADLINE_SECTIONS, SECTIONS
 from tests.benchmarks.oracle import WrongAnswer
 from tests.benchmarks.programs import NotInstalled
-from tests.benchmarks.targets import TARGETS
+from tests.benchmarks.targets import HEADLINE, TARGETS
 from tests.support.processes import ROOT
 
 STARTED = time.monotonic()
+PAGE = ROOT / "docs/performance.md"
+FEWER_ROUNDS = 5  # for all but the headline, so that a whole run ends within 20 minutes
 
 
 def say(words):
@@ -36,7 +38,13 @@ def plan(sections, servers):
     return [(s, name) for s, name in every if (s, name) in asked and name in servers]
 
 
-async def run(trials, scale, seed):
+def headline_plan():
+    asked = {tuple(name.split()[:2]) for row in HEADLINE for name in (row.figure, row.against)}
+    return [t for t in plan(SECTIONS, SERVERS) if t in asked or t[0] in HEADLINE_SECTIONS]
+
+
+async def run(trials, scale, seed, repeats=1):
+    """A section that is not in rounds is measured `repeats` times, at the end."""
     load, samplers, not_run = os.getloadavg()[0], {}, {}
     async with Lab(scale, seed) as lab:
         for section, name in trials:
@@ -53,13 +61,14 @@ async def run(trials, scale, seed):
         in_rounds = [trial for trial in samplers if SECTIONS[trial[0]].in_rounds]
         for number in range(scale.rounds if in_rounds else 0):
             say(f"round {number + 1} of {scale.rounds}")
+            await lab.start_round()
             for trial in reversed(in_rounds) if number % 2 else in_rounds:
                 taken[trial].append(await samplers[trial]())
+        for section, name in [trial for trial in samplers if trial not in in_rounds] * repeats:
+            say(f"measuring {section}: {name}")
+            taken[section, name].append(await samplers[section, name]())
         samples = {}
         for (section, name), rounds in taken.items():
-            if not rounds:
-                say(f"measuring {section}: {name}")
-                rounds.append(await samplers[section, name]())
             samples.setdefault(section, {})[name] = rounds
         return report.summarise(lab, trials, samples, not_run, load)
 
@@ -69,6 +78,7 @@ def read_options():
     for flag, names in (("--sections", SECTIONS), ("--servers", SERVERS)):
         words = f"any of: {', '.join(names)}"
         parser.add_argument(flag, nargs="+", choices=names, metavar="NAME", help=words)
+    parser.add_argument("--headline", action="store_true", help="only the headline table")
     parser.add_argument("--scale", choices=SCALES, default="full")
     parser.add_argument("--rounds", type=int, help="instead of the scale's own number")
     parser.add_argument("--seed", type=int, default=1)
@@ -77,12 +87,43 @@ def read_options():
     )
     parser.add_argument("--write-docs", action="store_true", help="fill in docs/performance.md")
     options = parser.parse_args()
+    if options.headline and (options.sections or options.servers):
+        parser.error("--headline chooses its own sections and servers")
     part = options.servers or options.sections not in (None, [report.APART])
     if options.write_docs and (part or options.scale != "full"):
-        parser.error(f"--write-docs needs full scale, and the whole run or only {report.APART}")
+        parser.error(
+            f"--write-docs needs full scale, and a whole run, --headline or {report.APART}"
+        )
     if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be at least 1")
     return options
+
+
+def headline(scale, options):
+    results = asyncio.run(run(headline_plan(), scale, options.seed, min(scale.rounds, 3)))
+    save(results, options.out / "headline")
+    table = report.headline(results)
+    if options.write_docs:
+        report.fill(PAGE, {"headline": table})
+    print(table)
+
+
+def details(sections, scale, options):
+    results = asyncio.run(run(plan(sections, options.servers or SERVERS), scale, options.seed))
+    save(results, options.out / "results")
+    (options.out / "results.svg").write_text(picture := chart(results["medians"]))
+    if options.write_docs:
+        report.fill(PAGE, report.docs_parts(results))
+    if options.write_docs and not options.sections:
+        PAGE.with_suffix(".svg").write_text(picture)
+    print(report.markdown(results))
+
+
+def save(results, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.with_suffix(".md").write_text(report.markdown(results))
+    path.with_suffix(".json").write_text(json.dumps(results, indent=1) + "\n")
+    say(f"wrote {path}.md and .json")
 
 
 def main():
@@ -91,23 +132,16 @@ def main():
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     scale = SCALES[options.scale]
     scale = replace(scale, rounds=options.rounds or scale.rounds)
-    trials = plan(options.sections or SECTIONS, options.servers or SERVERS)
     try:
-        results = asyncio.run(run(trials, scale, options.seed))
+        if options.sections or options.servers:
+            details(options.sections or SECTIONS, scale, options)
+            return
+        headline(scale, options)
+        if not options.headline:
+            fewer = replace(scale, rounds=options.rounds or min(scale.rounds, FEWER_ROUNDS))
+            details([name for name in SECTIONS if name not in HEADLINE_SECTIONS], fewer, options)
     except WrongAnswer as error:
         sys.exit(f"Wrong answer: {error}")
-
-    page, picture = report.markdown(results), chart(results["medians"])
-    options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "results.md").write_text(page)
-    (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
-    (options.out / "results.svg").write_text(picture)
-    if options.write_docs:
-        report.fill(ROOT / "docs/performance.md", report.docs_parts(results))
-    if options.write_docs and not options.sections:
-        (ROOT / "docs/performance.svg").write_text(picture)
-    print(page)
-    say(f"wrote results.md, results.json and results.svg in {options.out}")
 
 
 if __name__ == "__main__":

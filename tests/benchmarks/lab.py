@@ -1,16 +1,21 @@
 """The servers of one run. Each starts when it is first needed, and lives until the run ends."""
 
+import shutil
 import tempfile
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import psycopg
 
 from tests.benchmarks.cerbos import cerbos
+from tests.benchmarks.credentials import store_tokens, use_tokens
+from tests.benchmarks.mcp_calls import mcp_server
 from tests.benchmarks.opa import opa
-from tests.benchmarks.ours import do_nothing, give_keys, rolegate
+from tests.benchmarks.ours import do_nothing, embedded, over_http, rolegate
 from tests.benchmarks.programs import NotInstalled
+from tests.benchmarks.rich import RichWorkload
 from tests.benchmarks.stock_casbin import stock_casbin
 from tests.benchmarks.workload import Workload
 from tests.support.postgres import Postgres, binaries
@@ -37,7 +42,7 @@ class Scale:
 
 
 SCALES = {
-    "full": Scale(workspaces=1000, checks=6000, rounds=15, crowd=5000, strangers=1_000_000),
+    "full": Scale(workspaces=1000, checks=6000, rounds=11, crowd=5000, strangers=1_000_000),
     "quick": Scale(workspaces=100, checks=2000, rounds=3, crowd=500, strangers=100_000),
     "tiny": Scale(workspaces=5, checks=400, rounds=1, crowd=20, strangers=2000),
 }
@@ -54,13 +59,26 @@ SERVERS = {
     "log": "rolegate, `--decision-log`",
     "metrics": "rolegate, `--metrics`",
     "token": "rolegate, a caller token",
-    "keys": "rolegate, API keys in SQLite",
     "unix": "rolegate, a Unix socket",
     "workers": "rolegate, `--workers 2`",
     "files-small": "rolegate, files",
     "files-large": "rolegate, files",
     "sqlite-large": "rolegate, SQLite",
     "postgresql-large": "rolegate, PostgreSQL",
+    # These have the rich workload.
+    "files-rich": "rolegate, files and SQLite",
+    "postgresql-rich": "rolegate, PostgreSQL",
+    "engine-rich": "rolegate, in process",
+    "http-rich": "rolegate, over HTTP",
+    "opa-rich": "OPA",
+    "opa-tuned-rich": "OPA, tuned for speed",
+    "nothing-rich": "grpcio doing nothing",
+    "unguarded-rich": "The unguarded server",
+    "protect-rich": "With `protect`, embedded",
+    "proxy-rich": "Through the proxy",
+    # These are commands.
+    "help": "`rolegate --help`",
+    "typer": '`python -c "import typer"`',
 }
 
 
@@ -89,6 +107,12 @@ class Lab(AsyncExitStack):
             self._policies[workspaces, members] = workload, workload.write(self.home() / "policy")
         return self._policies[workspaces, members]
 
+    @cached_property
+    def rich(self):
+        """The rich workload, and its policy folder."""
+        workload = RichWorkload(self.scale.workspaces, self.seed)
+        return workload, workload.write(self.home() / "policy")
+
     def fresh(self, workload, folder, *arguments, **settings):
         """A rolegate of the caller's own, with rules from files."""
         return rolegate(workload, self.home(), "--policies", folder, *arguments, **settings)
@@ -108,6 +132,9 @@ class Lab(AsyncExitStack):
             await server.warm()
         return server
 
+    async def start_round(self):
+        await use_tokens([self._servers[name] for name in self._warm if name.endswith("-rich")])
+
     def requests(self, make, count, draw):
         """`make(count, draw)`, made once for all the servers."""
         if (key := (make, count, draw)) not in self._requests:
@@ -117,6 +144,8 @@ class Lab(AsyncExitStack):
     def start(self, name):
         """A server of the caller's own. Raises NotInstalled, here or on entering."""
         home, kind = self.home(), name.partition("-")[0]
+        if name.endswith("-rich"):
+            return self._start_rich(kind, home, tuned="tuned" in name)
         workload, _ = policy = self.policy(self.scale.size(name))
         match kind:
             case "files":
@@ -127,9 +156,6 @@ class Lab(AsyncExitStack):
                 return self.fresh(*policy, "--metrics", "127.0.0.1:0")
             case "token":
                 return self.fresh(*policy, token="front-end-token-for-benchmarks")
-            case "keys":
-                url = f"sqlite:///{home}/keys.db"
-                return self.fresh(*policy, "--database", url, keys=give_keys(workload, url))
             case "unix":
                 return self.fresh(*policy, listen=f"unix:{home}/socket")
             case "workers":
@@ -143,6 +169,29 @@ class Lab(AsyncExitStack):
                 return opa(workload, home, tuned=name == "opa-tuned")
         return {"cerbos": cerbos, "nothing": do_nothing}[kind](workload, home)
 
+    def _start_rich(self, kind, home, tuned):
+        workload, folder = self.rich
+        match kind:
+            case "opa":
+                return opa(workload, home, tuned)
+            case "nothing":
+                return do_nothing(workload, home)
+            case "unguarded" | "protect" | "proxy":
+                return mcp_server(workload, folder, kind)
+            case "postgresql":
+                return self.on_sql(kind, workload, folder)[0]
+        url = f"sqlite:///{shutil.copy(self._tokens_file, home)}"
+        if kind == "engine":
+            return embedded(workload, folder, url)
+        start = over_http if kind == "http" else rolegate
+        return start(workload, home, "--policies", folder, "--database", url)
+
+    @cached_property
+    def _tokens_file(self):
+        file = self.home() / "tokens.db"
+        store_tokens(self.rich[0], f"sqlite:///{file}")
+        return file
+
     async def crowded(self, kind):
         """A server that also has one very large workspace, and its database's URL."""
         if kind not in self._crowded:
@@ -155,16 +204,22 @@ class Lab(AsyncExitStack):
     def on_sql(self, store, workload, folder, *flags, **settings):
         """A rolegate of the caller's own with rules from a database, and that one's URL."""
         home, sqlite = self.home(), store == "sqlite"
-        url = apply(f"sqlite:///{home}/rules.db", folder) if sqlite else self._fill_postgres(folder)
+        url = (
+            apply(f"sqlite:///{home}/rules.db", folder)
+            if sqlite
+            else self._fill_postgres(workload, folder)
+        )
         arguments = ("--rules", "database", "--database", url, *flags)
         postgres = None if sqlite else self._postgres
         return rolegate(workload, home, *arguments, postgres=postgres, **settings), url
 
-    def _fill_postgres(self, folder):
+    def _fill_postgres(self, workload, folder):
         if not binaries():
             raise NotInstalled("PostgreSQL's `initdb` is not on PATH")
         self._postgres = self._postgres or self.enter_context(Postgres())
         url = apply(self._postgres.new_database(), folder)
+        if isinstance(workload, RichWorkload):
+            store_tokens(workload, url)
         with psycopg.connect(url, autocommit=True) as connection:
             # Left to autovacuum, this would happen during some pass, and be charged to it.
             connection.execute("VACUUM ANALYZE")

@@ -10,7 +10,15 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
 
-from tests.benchmarks import changes, decision_log, extremes, groups
+from tests.benchmarks import (
+    changes,
+    credentials,
+    decision_log,
+    extremes,
+    groups,
+    mcp_calls,
+    startup,
+)
 from tests.benchmarks.meter import BATCH, IN_FLIGHT, milliseconds, run_pass
 from tests.benchmarks.workload import TOOLS, Check, Workload
 
@@ -21,12 +29,13 @@ PART = {"cerbos": 0.25, "pycasbin": 0.0008}
 in_batches = partial(run_pass, method="batch", in_flight=4, batch=BATCH)
 
 
-def warm(method, in_flight, part=1.0, batch=None):
+def warm(method, in_flight, part=1.0, batch=None, **mix):
     """Each pass has new requests, the same for every server. The first pass is not counted."""
 
     async def measure(lab, name):
         server = await lab.warm_server(name)
         make = server.workload.askers if method == "tools" else server.workload.checks
+        make = partial(make, **mix) if mix else make
         draws = (f"{method} {in_flight} {number}" for number in range(lab.scale.rounds + 1))
         passes = [lab.requests(make, round(lab.scale.checks * part), draw) for draw in draws]
 
@@ -132,9 +141,48 @@ class Section:
 
 
 _STORES = "files sqlite postgresql"
-_FLAGS = "log metrics token keys unix workers"
+_FLAGS = "log metrics token unix workers"
 
-SECTIONS = {
+_RICH_STORES = "files-rich postgresql-rich"
+
+# Only the headline table needs these.
+HEADLINE_SECTIONS = {
+    "lone": Section(
+        "One check at a time, rich workload",
+        warm("check", 1, 0.1),
+        "engine-rich opa-rich http-rich opa-tuned-rich",
+    ),
+    "lone-users": Section(
+        "The same, with no key or app token",
+        warm("check", 1, 0.1, callers={"user": 1}),
+        "engine-rich opa-rich http-rich",
+    ),
+    "tokens": Section(
+        "Keys and app tokens, one at a time", credentials.cost(1, 0.04), _RICH_STORES
+    ),
+    "tokens-32": Section(
+        "Keys and app tokens, 32 in flight", credentials.cost(IN_FLIGHT, 0.3), _RICH_STORES
+    ),
+    "first-use": Section(
+        "A key's first check in a minute, 32 in flight", credentials.first_use, "files-rich"
+    ),
+    "rich-unary": Section(
+        "Unary CheckInvoke, 32 in flight, rich workload",
+        warm("unary", IN_FLIGHT, 0.15),
+        "files-rich nothing-rich",
+    ),
+    "mcp": Section(
+        "A whole MCP tool call on stdio",
+        mcp_calls.tool_call,
+        "protect-rich unguarded-rich proxy-rich",
+    ),
+    "startup": Section("Starting a command", startup.start_time, "help typer"),
+    "rich-memory": Section(
+        "Memory, all warm, rich workload", memory, "files-rich opa-rich", in_rounds=False
+    ),
+}
+
+SECTIONS = HEADLINE_SECTIONS | {
     "checks": Section(
         "Checks, 32 in flight",
         warm("check", IN_FLIGHT),
@@ -147,7 +195,7 @@ SECTIONS = {
     ),
     "cold": Section("A fresh server's first pass, in batches of 100", first_pass, "files"),
     "latency": Section(
-        "One check at a time", warm("check", 1, 0.1), f"{_STORES} opa cerbos nothing keys unix"
+        "One check at a time", warm("check", 1, 0.1), f"{_STORES} opa cerbos nothing unix"
     ),
     "unary": Section(
         "Unary CheckInvoke, 32 in flight", warm("unary", IN_FLIGHT, 0.2), f"{_STORES} nothing"

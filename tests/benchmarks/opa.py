@@ -1,25 +1,27 @@
 """Open Policy Agent, over its Data API, with the workload as its data."""
 
-import asyncio
 import json
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
+from hashlib import sha256
 from pathlib import Path
 
-from tests.benchmarks.meter import Contender
+from tests.benchmarks.http_client import Connection, Pool
+from tests.benchmarks.meter import Contender, run_pass
 from tests.benchmarks.programs import find, output, running
-from tests.benchmarks.workload import TOOLS
+from tests.benchmarks.rich import FUTURE, RichWorkload
+from tests.benchmarks.workload import PERMISSIONS, TOOLS
 from tests.support.postgres import free_port
 
-POLICY = Path(__file__).with_suffix(".rego")
+_BITS = {permission: 1 << place for place, permission in enumerate(PERMISSIONS)}
+_LEVELS = {None: 0, "read": 1, "write": 2}
 
 
 class Opa(Contender):
-    def __init__(self, workload, pid, port, version):
+    def __init__(self, workload, pid, http, version):
         self.workload = workload
         self.pid = pid
         self.version = version
-        self._port = port
-        self._idle = []
+        self._http = http
 
     async def check(self, check):
         return await self._query("allow", _input(check))
@@ -30,30 +32,30 @@ class Opa(Contender):
     async def tools(self, asker):
         return await self._query("tools", {"user": asker[0], "workspace": asker[1]})
 
-    def close(self):
-        for _, writer in self._idle:
-            writer.close()
+    async def _query(self, rule, value):
+        return (await self._http.post(f"/v1/data/gate/{rule}", {"input": value}))["result"]
+
+
+class RichOpa(Opa):
+    """It answers only `check`, and one at a time."""
+
+    async def warm(self):
+        await run_pass(self, "check", self.workload.checks(len(self.workload.workspaces)), 1)
 
     async def _query(self, rule, value):
-        """On kept connections. An HTTP library would cost more than OPA does, and starve it."""
-        if not self._idle:
-            self._idle.append(await asyncio.open_connection("127.0.0.1", self._port))
-        reader, writer = connection = self._idle.pop()
-        body = json.dumps({"input": value})
-        writer.write(
-            f"POST /v1/data/gate/{rule} HTTP/1.1\r\nHost: 127.0.0.1\r\n"
-            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
-        head = await reader.readuntil(b"\r\n\r\n")
-        assert head.startswith(b"HTTP/1.1 200"), head
-        length = int(head.partition(b"Content-Length:")[2].split()[0])
-        answer = json.loads(await reader.readexactly(length))
-        self._idle.append(connection)
-        return answer["result"]
+        return self._http.post(f"/v1/data/gate/{rule}", {"input": value})["result"]
 
 
 def _input(check):
-    return {name: value for name, value in check._asdict().items() if value is not None}
+    sent = {"token": check.token} if check.token else {"user": check.user}
+    sent["workspace"], sent["tool"] = check.workspace, check.tool
+    if check.address:
+        sent["address"] = check.address
+    if check.scopes is not None:
+        sent["scopes"] = check.scopes
+    if check.groups:
+        sent["groups"] = check.groups
+    return sent
 
 
 def _data(workload):
@@ -70,16 +72,54 @@ def _data(workload):
     }
 
 
+def _rich_data(workload):
+    """Whatever can be worked out ahead is, and OPA is not charged for that."""
+
+    def mask(permissions):
+        return sum(_BITS[permission] for permission in permissions)
+
+    def holding(rights):
+        return mask(rights.permissions), {a: _LEVELS[how] for a, how in rights.addresses.items()}
+
+    return {
+        "tools": {name: (mask(t.requires), _LEVELS[t.access]) for name, t in TOOLS.items()},
+        "requires": {name: {p: _BITS[p] for p in t.requires} for name, t in TOOLS.items()},
+        "members": {
+            name: {user: holding(workload.rights(user, name)) for user in place.members}
+            for name, place in workload.workspaces.items()
+        },
+        "groups": {
+            name: {group: holding(workload.rights("", name, (group,))) for group in groups}
+            for name, groups in workload.groups.items()
+        },
+        "tokens": {
+            sha256(secret.encode()).hexdigest(): (
+                token.workspace,
+                token.user,
+                mask(token.scopes or PERMISSIONS),
+                int((token.ends or FUTURE).timestamp()) * 10**9,
+            )
+            for secret, token in workload.tokens.items()
+        },
+    }
+
+
 @asynccontextmanager
 async def opa(workload, home, tuned):
     """`tuned` spends memory on speed, so it must not be the OPA that memory is compared with."""
     program, port, data = find("opa"), free_port(), home / "data.json"
-    data.write_text(json.dumps(_data(workload)))
+    if isinstance(workload, RichWorkload):
+        kind, http, policy, values = (
+            RichOpa,
+            Connection(port),
+            "opa_rich.rego",
+            _rich_data(workload),
+        )
+    else:
+        kind, http, policy, values = Opa, Pool(port), "opa.rego", _data(workload)
+    data.write_text(json.dumps(values, separators=(",", ":")))
     command = [program, "run", "--server", "--addr", f"127.0.0.1:{port}", "--log-level", "error"]
     command += ["--skip-version-check", *(["--optimize-store-for-read-speed"] if tuned else [])]
-    with running([*command, POLICY, data], port, home, GOGC=400 if tuned else 100) as pid:
-        server = Opa(workload, pid, port, output(program, "version").split()[1])
-        try:
-            yield server
-        finally:
-            server.close()
+    command += [Path(__file__).with_name(policy), data]
+    with running(command, port, home, GOGC=400 if tuned else 100) as pid, closing(http):
+        yield kind(workload, pid, http, output(program, "version").split()[1])

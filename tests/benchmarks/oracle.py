@@ -1,5 +1,7 @@
 """The right answers, worked out from the workload with nothing of rolegate or Casbin."""
 
+from datetime import UTC, datetime
+
 from tests.benchmarks.workload import TOOLS
 
 
@@ -9,17 +11,25 @@ class WrongAnswer(Exception):
 
 def verdict(workload, check):
     """The refusal's code, or "allowed"."""
+    user, scopes = check.user, check.scopes
+    if check.token:
+        token = workload.tokens.get(check.token)
+        if token is None or (token.ends and token.ends < datetime.now(UTC)):
+            return "invalid_token"
+        if token.workspace != check.workspace:
+            return "workspace_not_allowed"
+        user, scopes = token.user, token.scopes
     tool = TOOLS.get(check.tool)
     if tool is None:
         return "unknown_tool"
     if not tool.requires:
         return "allowed"
-    member = workload.member(check.user, check.workspace)
-    if member is None:
+    rights = workload.rights(user, check.workspace, check.groups)
+    if rights is None:
         return "not_a_member"
-    if not workload.workspaces[check.workspace].roles[member.role].issuperset(tool.requires):
+    if not rights.permissions.issuperset(tool.requires):
         return "missing_permission"
-    if check.scopes is not None and not set(check.scopes).issuperset(tool.requires):
+    if scopes is not None and not set(scopes).issuperset(tool.requires):
         return "missing_scope"
     if tool.access is None:
         return "allowed"
@@ -28,13 +38,13 @@ def verdict(workload, check):
     _, at, domain = check.address.partition("@")
     if not at:
         return "invalid_address"
-    granted = {member.addresses.get(check.address), member.addresses.get(f"*@{domain}")}
+    granted = {rights.addresses.get(pattern) for pattern in (check.address, f"*@{domain}", "*")}
     return "allowed" if granted & {tool.access, "write"} else "address_not_granted"
 
 
 def tools(workload, asker):
-    member = workload.member(*asker)
-    held = workload.workspaces[asker[1]].roles[member.role] if member else frozenset()
+    rights = workload.rights(*asker)
+    held = rights.permissions if rights else frozenset()
     return {name for name, tool in TOOLS.items() if held.issuperset(tool.requires)}
 
 

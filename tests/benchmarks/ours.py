@@ -1,31 +1,33 @@
-"""rolegate and the do-nothing server, both called through rolegate's own client."""
+"""rolegate by each way in, and the do-nothing server."""
 
 import sys
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+
+import psutil
 
 from rolegate.client import AsyncClient, Caller
-from rolegate.store.credentials.keys import create
-from rolegate.store.credentials.restrictions import Restrictions
-from rolegate.store.sql.database import Database
-from rolegate.store.sql.history import Author
+from rolegate.embedded import Engine
 from rolegate.v1 import policy_pb2 as pb
+from tests.benchmarks.http_client import Connection
 from tests.benchmarks.meter import BATCH, IN_FLIGHT, Contender, run_pass
 from tests.benchmarks.programs import running
 from tests.benchmarks.workload import ARGUMENT
 from tests.support.postgres import free_port
-from tests.support.processes import Server
+from tests.support.processes import Server, eventually
 
 PATIENCE = 300
 
 
 class Rolegate(Contender):
-    def __init__(self, workload, pid, clients, postgres=None, keys=None, admin=None):
+    """Over gRPC, through rolegate's own client."""
+
+    def __init__(self, workload, pid, clients, postgres=None, admin=None, events=None):
         self.workload = workload
         self.pid = pid
         self._clients = clients
         self.client = admin  # with the admin token
         self._postgres = postgres
-        self._keys = keys or {}
+        self.events = events  # those of its log, by name
 
     def database_processes(self):
         return self._postgres.processes() if self._postgres else []
@@ -37,14 +39,7 @@ class Rolegate(Contender):
             await run_pass(worker, "batch", list(self.workload.every_address()), 4, BATCH)
 
     async def check(self, check):
-        key = self._keys.get(check[:2], "")
-        decision = await self._client(check.workspace).check(
-            Caller("" if key else check.user, token=key, scopes=check.scopes),
-            check.workspace,
-            check.tool,
-            check.address and {ARGUMENT: check.address},
-        )
-        return "allowed" if decision else decision.refusal.code
+        return _code(await self._client(check.workspace).check(*_arguments(check)))
 
     async def unary(self, check):
         client = self._client(check.workspace)
@@ -70,13 +65,78 @@ class Rolegate(Contender):
         return self._clients[hash(workspace) % len(self._clients)]
 
     def fill(self, request, check):
-        request.caller.user, request.workspace, request.tool = check[:3]
+        request.workspace, request.tool = check.workspace, check.tool
+        if check.token:
+            request.caller.token = check.token
+        else:
+            request.caller.user = check.user
+        if check.groups:
+            request.caller.groups.extend(check.groups)
         if check.scopes is not None:
             request.caller.scopes.SetInParent()
             request.caller.scopes.permissions.extend(check.scopes)
         if check.address:
             request.arguments.fields[ARGUMENT].string_value = check.address
         return request
+
+
+class Embedded(Contender):
+    def __init__(self, workload, engine):
+        self.workload = workload
+        self._engine = engine
+
+    def processes(self):
+        return [psutil.Process()]
+
+    async def warm(self):
+        await run_pass(self, "check", list(self.workload.every_address()), 1)
+
+    async def check(self, check):
+        return _code(self._engine.check(*_arguments(check)))
+
+
+class OverHttp(Contender):
+    """AuthZEN, one check at a time."""
+
+    def __init__(self, server, connection):
+        self.workload = server.workload
+        self.pid = server.pid
+        self._server = server
+        self._connection = connection
+
+    async def warm(self):
+        await self._server.warm()  # the same worker answers gRPC, where batches are quicker
+
+    async def settle(self):
+        self._connection.close()  # or the server would, while the others have their turns
+
+    async def check(self, check):
+        subject = {"type": "token" if check.token else "user", "id": check.token or check.user}
+        if check.groups:
+            subject["properties"] = {"groups": check.groups}
+        if check.scopes is not None:
+            subject.setdefault("properties", {})["scopes"] = check.scopes
+        action = {"name": "tools/call"}
+        if check.address:
+            action["properties"] = {"arguments": {ARGUMENT: check.address}}
+        answer = self._connection.post(
+            f"/{check.workspace}/access/v1/evaluation",
+            {"subject": subject, "action": action, "resource": {"type": "tool", "id": check.tool}},
+        )
+        return "allowed" if answer["decision"] is True else answer["context"]["code"]
+
+
+def _arguments(check):
+    """Those of a client's `check`."""
+    if check.token:
+        caller = Caller(token=check.token)
+    else:
+        caller = Caller(check.user, scopes=check.scopes, groups=check.groups)
+    return caller, check.workspace, check.tool, check.address and {ARGUMENT: check.address}
+
+
+def _code(decision):
+    return "allowed" if decision else decision.refusal.code
 
 
 def _verdict(response):
@@ -91,7 +151,6 @@ async def rolegate(
     workers=1,
     token=None,
     postgres=None,
-    keys=None,
     kind=Rolegate,
     **settings,
 ):
@@ -121,19 +180,23 @@ async def rolegate(
                 break
         assert len(clients) == workers, "a worker takes no connections"
         admin = await cleanup.enter_async_context(server.async_client(timeout=PATIENCE))
-        yield kind(workload, server.process.pid, list(clients.values()), postgres, keys, admin)
+        yield kind(
+            workload, server.process.pid, list(clients.values()), postgres, admin, server.events
+        )
 
 
-def give_keys(workload, url):
-    """A key for each member, by user and workspace."""
-    author = Author("CreateApiKey", "cli", revision="none")
-    with Database(url) as database:
-        database.migrate()
-        with database.writing() as connection:
-            return {
-                who: create(connection, author, *who, "key", Restrictions())[0]
-                for who in workload.people
-            }
+@asynccontextmanager
+async def embedded(workload, folder, database):
+    with Engine(folder, database=database, timeout=PATIENCE) as engine:
+        yield Embedded(workload, engine)
+
+
+@asynccontextmanager
+async def over_http(workload, home, *arguments):
+    async with rolegate(workload, home, *arguments, "--http", "127.0.0.1:0") as server:
+        (event,) = eventually(lambda: server.events("serving http"))
+        with closing(Connection(int(event["address"].rpartition(":")[2]))) as connection:
+            yield OverHttp(server, connection)
 
 
 def _connections(server):

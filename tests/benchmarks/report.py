@@ -13,8 +13,8 @@ import psutil
 
 from tests.benchmarks import oracle
 from tests.benchmarks.lab import SERVERS, Scale
-from tests.benchmarks.measures import SECTIONS
-from tests.benchmarks.targets import TARGETS, WAYS
+from tests.benchmarks.measures import HEADLINE_SECTIONS, SECTIONS
+from tests.benchmarks.targets import HEADLINE, TARGETS, WAYS
 from tests.benchmarks.workload import RULES_IN_A_WORKSPACE
 
 COLUMNS = {
@@ -41,6 +41,12 @@ COLUMNS = {
     "plain_cpu": "With no group or argument, server CPU, µs",
     "groups_cpu": "With groups and objects, µs",
     "grants_cpu": "With 100 times the grants, µs",
+    "user_cpu": "By a user, CPU, µs",
+    "key_cpu": "By a key",
+    "app_cpu": "By an app token",
+    "user_p50": "By a user, p50, µs",
+    "key_p50": "By a key",
+    "app_p50": "By an app token",
     "unary_off": "Unary, log off, µs",
     "unary_on": "On",
     "stream_off": "32 in flight, off",
@@ -54,17 +60,16 @@ _WITH_SPREAD = {"cpu", "p50", "ms", "extra_ms"}
 _IN_DOCS = [field for field in COLUMNS if field not in ("client_cpu", "per_second")]
 # What is measured, the section of rolegate's figure, and the peer's figure.
 LIKE_FOR_LIKE = [
-    ("Batches of 100, server CPU", "batches", "batches opa cpu"),
     ("One check at a time, median wait", "latency", "latency opa p50"),
     ("One check at a time, server CPU", "latency", "latency opa cpu"),
     ("A request for each check, 32 in flight, server CPU", "unary", "checks opa cpu"),
     ("Tool lists, server CPU", "lists", "lists opa cpu"),
-    ("Memory", "memory", "memory opa megabytes"),
     ("One check at a time, median wait", "latency", "latency cerbos p50"),
     ("A request for each check, 32 in flight, server CPU", "unary", "checks cerbos cpu"),
     ("Tool lists, server CPU", "lists", "lists cerbos cpu"),
 ]
 APART = "decisions"  # the section that has a place of its own in the docs
+_TABLES = ("checks", "batches", "latency", "unary", "lists")  # the other sections share one
 _MARKED = re.compile(r"(<!-- bench:(\w+) -->\n)(.*?)(<!-- /bench -->)", re.DOTALL)
 
 
@@ -90,7 +95,7 @@ def summarise(lab, trials, samples, not_run, load):
         "rules": scale.workspaces * RULES_IN_A_WORKSPACE,
         "few_rules": scale.size("small") * RULES_IN_A_WORKSPACE,
     }
-    workload, _ = lab.policy(scale.workspaces)
+    workload, _ = lab.rich if HEADLINE_SECTIONS.keys() & samples else lab.policy(scale.workspaces)
     mix = Counter(oracle.verdict(workload, check) for check in workload.checks(scale.checks))
     asked = {f"{section} {name}" for section, name in trials}
     packages = {name: version(name) for name in ("rolegate", "grpcio", "pycasbin")}
@@ -131,12 +136,27 @@ def markdown(results):
     return "\n".join([_run(results), _targets(results), *sections])
 
 
+def headline(results):
+    """Each row has its two figures and their ratio."""
+    rows, medians = [], results["medians"]
+    targets = {(target["figure"], target["against"]): target for target in results["targets"]}
+    for row in HEADLINE:
+        target = targets[row.figure, row.against]
+        unit = {"ms": "ms", "megabytes": "MB"}.get(row.figure.split()[2], "µs")
+        pair = row.figure, row.against
+        figures = [f"{number(medians[name])} {unit}" if name in medians else "" for name in pair]
+        rows.append([target["title"], *figures, *_judged(target)])
+    head = ["Measure", "rolegate", "Against", "Ratio", "Target", "Result"]
+    return f"{_table(head, rows)}\n{_run(results)}"
+
+
 def docs_parts(results):
     """The parts that the docs page has places for."""
     parts = {APART: _decision_log(results)}
     if names := [name for name in results["samples"] if name != APART]:
-        sections = (_section(results, name, _IN_DOCS, spread=False) for name in names)
-        parts |= {"run": _run(results), "peers": _peers(results), "figures": "\n".join(sections)}
+        tables = [_section(results, name, _IN_DOCS, spread=False) for name in _TABLES]
+        tables.append(_others(results, [name for name in names if name not in _TABLES]))
+        parts |= {"run": _run(results), "peers": _peers(results), "figures": "\n".join(tables)}
     return parts
 
 
@@ -165,18 +185,20 @@ def _run(results):
 
 
 def _targets(results):
-    rows = []
-    for target in results["targets"]:
-        found, bound, unit = target["found"], target["bound"], target["unit"]
-        measured = f"{number(found['value'])}{unit}" if found else "not run"
-        goal = result = ""
-        if bound is not None:
-            goal = f"at {'least' if target['cheaper'] else 'most'} {bound:g}{unit}"
-        if found and bound is not None:
-            miss = abs(found["value"] / bound - 1)
-            result = "met" if found["met"] else f"**missed** by {max(miss, 0.01):.0%}"
-        rows.append([target["title"], measured, goal, result])
+    rows = [[target["title"], *_judged(target)] for target in results["targets"]]
     return _table(["Measure", "Measured", "Target", "Result"], rows)
+
+
+def _judged(target):
+    found, bound, unit = target["found"], target["bound"], target["unit"]
+    measured = f"{number(found['value'])}{unit}" if found else "not run"
+    goal = result = ""
+    if bound is not None:
+        goal = f"at {'least' if target['cheaper'] else 'most'} {bound:g}{unit}"
+    if found and bound is not None:
+        miss = abs(found["value"] / bound - 1)
+        result = "met" if found["met"] else f"**missed** by {max(miss, 0.01):.0%}"
+    return measured, goal, result
 
 
 def _peers(results):
@@ -213,6 +235,21 @@ def _decision_log(results):
 
 
 def _section(results, name, columns, spread=True):
+    return f"### {SECTIONS[name].title}\n\n{_table(*_rows(results, name, columns, spread))}"
+
+
+def _others(results, names):
+    """A row for each server of each section."""
+    rows = []
+    for name in names:
+        (_, *head), some = _rows(results, name, _IN_DOCS, spread=False)
+        for place, (server, *cells) in enumerate(some):
+            figures = ". ".join(f"{words}: {cell}" for words, cell in zip(head, cells, strict=True))
+            rows.append(["" if place else SECTIONS[name].title, server, figures])
+    return f"### Other measures\n\n{_table(['Measure', 'Server', 'Figures'], rows, left=3)}"
+
+
+def _rows(results, name, columns, spread):
     servers, scale = results["samples"][name], Scale(**results["scale"])
     fields = [field for field in columns if any(field in rounds[0] for rounds in servers.values())]
     rows = []
@@ -221,8 +258,7 @@ def _section(results, name, columns, spread=True):
         if name in ("size", "change", "edit"):
             label += f", {scale.size(server):,} workspaces"
         rows.append([label, *(_cell(field, rounds, spread) for field in fields)])
-    table = _table(["Server", *(COLUMNS[field] for field in fields)], rows)
-    return f"### {SECTIONS[name].title}\n\n{table}"
+    return ["Server", *(COLUMNS[field] for field in fields)], rows
 
 
 def _cell(field, rounds, spread):

@@ -24,7 +24,7 @@ class StockCasbin(Contender):
         """It keeps no verdicts, and a check in each workspace would take minutes."""
 
     async def check(self, check):
-        user, workspace, name, address, scopes = check
+        user, workspace, name, address, scopes, *_ = check
         if (tool := TOOLS.get(name)) is None:
             return False
         for permission in tool.requires:

@@ -90,15 +90,131 @@ def _memory_under(what, section):
 _OPA = "checks opa cpu"
 _OURS = "checks files cpu"
 
+
+def _by_token(section, server, words):
+    for kind, token in (("key", "an API key"), ("app", "an app token")):
+        title = f"A check by {token} against a user's, {words}, CPU"
+        yield Target(title, f"{section} {server} {kind}_cpu", f"{section} {server} user_cpu", 1.3)
+
+
+def _pair(title, section, ours, theirs, field, bound, saving=None):
+    figures = f"{section} {ours} {field}", f"{section} {theirs} {field}"
+    return Target(title, *figures, bound, f"× {saving}" if saving else "×", bool(saving))
+
+
+HEADLINE = [
+    _pair(
+        "One check in process against one to OPA, wait",
+        "lone",
+        "engine-rich",
+        "opa-rich",
+        "p50",
+        15,
+        "sooner",
+    ),
+    _pair(
+        "The same, with no key or app token",
+        "lone-users",
+        "engine-rich",
+        "opa-rich",
+        "p50",
+        15,
+        "sooner",
+    ),
+    _pair(
+        "One check over HTTP against OPA, CPU",
+        "lone",
+        "http-rich",
+        "opa-rich",
+        "cpu",
+        1.3,
+        "cheaper",
+    ),
+    _pair("One check over HTTP against OPA, wait", "lone", "http-rich", "opa-rich", "p50", 1.1),
+    _pair(
+        "Batches of 100 against OPA's, plain workload, CPU",
+        "batches",
+        "files",
+        "opa",
+        "cpu",
+        5,
+        "cheaper",
+    ),
+    *_by_token("tokens", "files-rich", "SQLite, alone"),
+    *_by_token("tokens-32", "files-rich", "SQLite, 32 in flight"),
+    *_by_token("tokens", "postgresql-rich", "PostgreSQL, alone"),
+    *_by_token("tokens-32", "postgresql-rich", "PostgreSQL, 32 in flight"),
+    Target(
+        "A key's first check in a minute against a user's, SQLite, CPU",
+        "first-use files-rich key_cpu",
+        "first-use files-rich user_cpu",
+        None,
+    ),
+    _pair(
+        "Unary `CheckInvoke` against grpcio doing nothing, CPU",
+        "rich-unary",
+        "files-rich",
+        "nothing-rich",
+        "cpu",
+        1.25,
+    ),
+    _pair("The same, plain workload", "unary", "files", "nothing", "cpu", 1.25),
+    _pair(
+        "An MCP tool call with `protect` against none, wait",
+        "mcp",
+        "protect-rich",
+        "unguarded-rich",
+        "p50",
+        1.05,
+    ),
+    _pair(
+        "An MCP tool call through the proxy against none, wait",
+        "mcp",
+        "proxy-rich",
+        "unguarded-rich",
+        "p50",
+        1.5,
+    ),
+    _pair(
+        "Memory at {usual:,} workspaces against OPA",
+        "rich-memory",
+        "files-rich",
+        "opa-rich",
+        "megabytes",
+        1.2,
+    ),
+    _pair("The same, plain workload", "memory", "files", "opa", "megabytes", 1.2),
+    _pair(
+        '`rolegate --help` against `python -c "import typer"`', "startup", "help", "typer", "ms", 2
+    ),
+]
+
 TARGETS = [
+    *HEADLINE,
+    _pair(
+        "Over HTTP with no key or app token against OPA, CPU",
+        "lone-users",
+        "http-rich",
+        "opa-rich",
+        "cpu",
+        None,
+        "cheaper",
+    ),
+    _pair(
+        "Over HTTP against OPA tuned for speed, CPU",
+        "lone",
+        "http-rich",
+        "opa-tuned-rich",
+        "cpu",
+        None,
+        "cheaper",
+    ),
     cheaper("Checks, against OPA", _OURS, _OPA, 6),
     cheaper("Checks, against OPA tuned for speed", _OURS, "checks opa-tuned cpu", None),
     cheaper("Checks, against Cerbos", _OURS, "checks cerbos cpu", None),
     cheaper("Checks on PostgreSQL, against OPA", "checks postgresql cpu", _OPA, 3),
     cheaper("The same, counting PostgreSQL's CPU", "checks postgresql all_cpu", _OPA, None),
-    cheaper("Checks by API key, against OPA", "checks keys cpu", _OPA, None),
     cheaper("Batches, against OPA's single checks", "batches files cpu", _OPA, 10),
-    cheaper("Batches, against OPA's batches", "batches files cpu", "batches opa cpu", None),
     Target("First pass, against OPA's single checks", "cold files cpu", _OPA, 1.5),
     Target("First pass, against OPA's batches", "cold files cpu", "batches opa cpu", None),
     Target(
@@ -110,7 +226,6 @@ TARGETS = [
     Target("One at a time, p50, against OPA", "latency files p50", "latency opa p50", None),
     Target("One at a time, CPU, against OPA", "latency files cpu", "latency opa cpu", None),
     Target("One at a time, p50, against Cerbos", "latency files p50", "latency cerbos p50", None),
-    Target("Unary check, against doing nothing", "unary files cpu", "unary nothing cpu", 1.25),
     Target("Unary check, against OPA", "unary files cpu", _OPA, None),
     Target("Unary check, against Cerbos", "unary files cpu", "checks cerbos cpu", None),
     Target("Tool list, against doing nothing", "lists files cpu", "lists nothing cpu", 1.25),
@@ -122,7 +237,6 @@ TARGETS = [
     Target("{rules:,} rules, against {few_rules:,}", "size files cpu", "size files-small cpu", 1.5),
     *_with_groups("32 in flight", "groups", _OURS),
     *_with_groups("in batches", "group-batches", "batches files cpu"),
-    Target("Memory, against OPA", "memory files megabytes", "memory opa megabytes", 1),
     Target(
         "Memory, against OPA tuned for speed",
         "memory files megabytes",

@@ -16,14 +16,16 @@ from tests.support.processes import ROOT, clean_env, eventually, has_ended
 
 def test_a_tiny_run_agrees_with_the_oracle_and_names_the_peer_that_is_missing(tmp_path):
     command = [sys.executable, "-m", "tests.benchmarks", "--scale", "tiny", "--out", tmp_path]
-    command += ["--servers", "files", "opa", "--sections", "checks", "batches", "unary", "lists"]
-    command += ["groups", "new-objects"]
+    command += ["--servers", "files", "opa", "files-rich", "engine-rich", "--sections", "checks"]
+    command += ["batches", "unary", "lists", "groups", "new-objects", "lone", "tokens-32"]
     env = clean_env(OPA=tmp_path / "absent")
     run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
 
     assert run.returncode == 0, run.stderr
     results = json.loads((tmp_path / "results.json").read_text())
-    assert results["mix"].keys() == MIX.keys()
+    assert results["mix"].keys() - MIX.keys() == {"invalid_token", "workspace_not_allowed"}
+    assert results["medians"]["lone engine-rich p50"] > 0
+    assert results["medians"]["tokens-32 files-rich app_cpu"] > 0
     assert results["medians"]["checks files cpu"] > 0
     assert results["medians"]["groups files groups_cpu"] > 0
     assert results["not_run"].keys() == {"OPA"}

@@ -35,6 +35,15 @@ class Check(NamedTuple):
     tool: str
     address: str | None = None
     scopes: tuple[str, ...] | None = None
+    groups: tuple[str, ...] = ()  # asserted
+    token: str = ""  # a secret, which is sent in place of the user
+
+
+class Rights(NamedTuple):
+    """All that someone holds in a workspace."""
+
+    permissions: frozenset[str]
+    addresses: dict[str, str]  # the access to each pattern
 
 
 @dataclass
@@ -73,34 +82,34 @@ class Workload:
     def write(self, folder):
         """As a policy folder."""
         folder.mkdir(parents=True)
-        (folder / "catalog.toml").write_text("".join(f"{line}\n" for line in _catalog()))
-        with (folder / "roles.csv").open("w") as roles:
-            for name, place in self.workspaces.items():
-                for role, permissions in place.roles.items():
-                    roles.writelines(f"p, role:{role}, {name}, {p}\n" for p in sorted(permissions))
-                for user, member in place.members.items():
-                    roles.write(f"g, {user}, role:{member.role}, {name}\n")
-        with (folder / "addresses.csv").open("w") as addresses:
-            for name, place in self.workspaces.items():
-                for user, member in place.members.items():
-                    for address, access in member.addresses.items():
-                        addresses.write(f"p, {user}, {name}, {address}, {access}\n")
+        files = {
+            "catalog.toml": self._catalog(),
+            "roles.csv": self._role_lines(),
+            "addresses.csv": self._address_lines(),
+        }
+        for name, lines in files.items():
+            (folder / name).write_text("".join(f"{line}\n" for line in lines))
         return folder
 
     def member(self, user, workspace):
         place = self.workspaces.get(workspace)
         return place and place.members.get(user)
 
-    def tools_of(self, user, workspace):
-        """The tools, beyond the public ones, that a member's role reaches."""
-        held = self.workspaces[workspace].roles[self.member(user, workspace).role]
+    def rights(self, user, workspace, groups=()):
+        """None for a non-member. No group holds anything in this workload."""
+        member = self.member(user, workspace)
+        return member and Rights(self.workspaces[workspace].roles[member.role], member.addresses)
+
+    def tools_of(self, user, workspace, groups=()):
+        """The tools, beyond the public ones, that a member's roles reach."""
+        held = self.rights(user, workspace, groups).permissions
         return [name for name, t in TOOLS.items() if t.requires and held.issuperset(t.requires)]
 
     def checks(self, count, draw=""):
         """All different. Each `draw` gives others."""
         random, found = Random(f"{self.seed} {draw}"), {}
         for aim in random.choices(list(MIX), list(MIX.values()), k=count):
-            tries = (self._check(random, aim) for _ in range(1000))
+            tries = (self._check(random, aim, *random.choice(self.people)) for _ in range(1000))
             found[next(check for check in tries if check and check not in found)] = None
         return list(found)
 
@@ -112,7 +121,8 @@ class Workload:
         """Checks that put each grant to each use that its holder's role has for it."""
         for user, workspace in self.people:
             tools = {TOOLS[name].access: name for name in self.tools_of(user, workspace)}
-            for address in self.member(user, workspace).addresses:
+            for pattern in self.rights(user, workspace).addresses:
+                address = _covered(pattern, "anyone")
                 yield from (Check(user, workspace, tools[a], address) for a in tools if a)
 
     def every_role(self):
@@ -120,9 +130,8 @@ class Workload:
         for name, place in self.workspaces.items():
             yield from ((user, name) for user in islice(place.members, len(ROLES)))
 
-    def _check(self, random, aim):
-        user, workspace = random.choice(self.people)
-        names = self.tools_of(user, workspace)
+    def _check(self, random, aim, user, workspace, groups=()):
+        names = self.tools_of(user, workspace, groups)
         if aim == "missing_permission":
             names = [name for name, tool in TOOLS.items() if tool.requires and name not in names]
         elif "address" in aim:
@@ -135,15 +144,17 @@ class Workload:
 
         address = scopes = None
         if tool.access:
-            grants = self.member(user, workspace).addresses
+            grants = self.rights(user, workspace, groups).addresses
             usable = [a for a, access in grants.items() if access in (tool.access, "write")]
             others = [a for a in grants if a not in usable] + [f"ceo@{workspace}.example"]
             address = random.choice(others if aim == "address_not_granted" else usable)
+            if "*" in address:
+                address = _covered(address, f"guest{random.randrange(100)}")
         if aim == "missing_scope":
             scopes = tuple(p for p in random.sample(PERMISSIONS, 5) if p not in tool.requires)
         elif random.random() < 0.1:
             scopes = tuple(sorted({*random.sample(PERMISSIONS, 4), *tool.requires}))
-        check = Check(user, workspace, name, address, scopes)
+        check = Check(user, workspace, name, address, scopes, groups)
 
         if aim == "not_a_member":
             return check._replace(user=random.choice(self.people)[0])
@@ -154,6 +165,37 @@ class Workload:
         if aim == "invalid_address":
             return check._replace(address=address.partition("@")[0])
         return check
+
+    def _catalog(self):
+        yield "[permissions]"
+        for permission in PERMISSIONS:
+            area, access = permission.split(":")
+            yield f'"{permission}" = "{access.title()} {area}"'
+        for name, tool in TOOLS.items():
+            yield f"[tools.{name}]"
+            yield f"requires = {list(tool.requires)}" if tool.requires else "public = true"
+            if tool.access:
+                yield f'addresses = {{ {ARGUMENT} = "{tool.access}" }}'
+
+    def _holders(self, workspace):
+        return self.workspaces[workspace].members
+
+    def _role_lines(self):
+        for name, place in self.workspaces.items():
+            for role, permissions in place.roles.items():
+                yield from (f"p, role:{role}, {name}, {p}" for p in sorted(permissions))
+            for user, member in place.members.items():
+                yield f"g, {user}, role:{member.role}, {name}"
+
+    def _address_lines(self):
+        for name in self.workspaces:
+            for who, holder in self._holders(name).items():
+                yield from (f"p, {who}, {name}, {a}, {how}" for a, how in holder.addresses.items())
+
+
+def _covered(pattern, name):
+    """An address that the pattern covers."""
+    return f"{name}@elsewhere.example" if pattern == "*" else pattern.replace("*", name)
 
 
 def _workspace(random, number, size):
@@ -167,15 +209,3 @@ def _workspace(random, number, size):
         }
         members[f"user-{number}-{seat}"] = Member(list(ROLES)[seat % len(ROLES)], addresses)
     return Workspace(roles, members)
-
-
-def _catalog():
-    yield "[permissions]"
-    for permission in PERMISSIONS:
-        area, access = permission.split(":")
-        yield f'"{permission}" = "{access.title()} {area}"'
-    for name, tool in TOOLS.items():
-        yield f"[tools.{name}]"
-        yield f"requires = {list(tool.requires)}" if tool.requires else "public = true"
-        if tool.access:
-            yield f'addresses = {{ {ARGUMENT} = "{tool.access}" }}'

@@ -34,8 +34,9 @@ def test_a_standby_is_never_served_from_until_it_is_promoted(postgres, serve):
             eventually(lambda: not read_stored(direct).policy().member("olga", "acme"))
             primary.stop()
             for server in (named, listed):
-                with fails("UNAVAILABLE", "standby"):
-                    verdict(server.client(), "mina")
+                for caller in ("mina", key):
+                    with fails("UNAVAILABLE", "standby"):
+                        verdict(server.client(), caller)
                 assert "standby" in call(server.client(), "GetStatus").outage
                 assert health(server) == "NOT_SERVING"
             assert verdict(keys_only, "mina") == "allowed"

@@ -72,7 +72,7 @@ class Application:
             rules = rules or SqlSource(database, log)
         assert rules is not None
         self._rules = rules
-        self._claims = Claims(database) if database else None
+        self._claims = Claims(database, rules.kind == "database") if database else None
         self._log = log
         self._waiting = WaitLimit()
         self._chores: list[asyncio.Task[None]] = []

@@ -14,7 +14,7 @@ from rolegate.model.decision import Decision
 from rolegate.model.errors import Malformed
 from rolegate.model.request import Request
 from rolegate.model.selection import Selection
-from rolegate.store.credentials.claims import Claims
+from rolegate.store.credentials.claims import Claims, Live
 from rolegate.store.source import RuleSource
 
 Outcome = Decision | Malformed  # in a batch, a malformed check fails alone
@@ -76,19 +76,24 @@ class Checks:
 
         They end early with the first whose verdict is `until`.
         """
+        state = None
         if claiming := [r for r in requests if isinstance(r, Request) and r.caller.claim]:
-            callers = await self._look_up([request.caller for request in claiming], deadline)
-            for request, caller in zip(claiming, callers, strict=True):
-                request.caller = caller
-                self._note_use(caller, request.workspace)
-        policy = self._rules.current() or await self._refreshed(
+            live = await self._look_up([request.caller for request in claiming], deadline)
+            for request in claiming:
+                request.caller = self._as_found(request.caller, request.workspace, live)
+            state = live.state
+        policy = self._rules.current(state) or await self._refreshed(
             ((r.caller, r.workspace) for r in requests if isinstance(r, Request)), deadline
         )
         return policy, self._decide(policy, requests, until)
 
     def decide_at_once(self, request: Request) -> Outcome | None:
         """None if `decide_all` would have to wait. Any thread may call this."""
-        policy = None if request.caller.claim else self._rules.current()
+        if claim := request.caller.claim:
+            if self._claims is None or (live := self._claims.at_once((claim,))) is None:
+                return None
+            request.caller = self._as_found(request.caller, request.workspace, live)
+        policy = self._rules.current()
         return None if policy is None else self._decide(policy, (request,))[0]
 
     async def snapshot(
@@ -107,9 +112,7 @@ class Checks:
         self, caller: Caller, workspace: str | None, deadline: float | None
     ) -> Caller:
         """The caller as their credential now stands, which counts as a use of it. Raises Outage."""
-        (caller,) = await self._look_up([caller], deadline)
-        self._note_use(caller, workspace)
-        return caller
+        return self._as_found(caller, workspace, await self._look_up([caller], deadline))
 
     async def catalog_snapshot(self, deadline: float | None) -> Policy:
         """A policy of which only the catalog and the revision may be read. Raises Outage."""
@@ -144,17 +147,20 @@ class Checks:
         async with self._waiting.place(deadline):
             return await self._rules.refreshed_for(partial(_concerned, asked))
 
-    def _note_use(self, caller: Caller, workspace: str | None) -> None:
+    async def _look_up(self, callers: list[Caller], deadline: float | None) -> Live:
+        claims = {caller.claim for caller in callers if caller.claim}
+        if self._claims is None or not claims:
+            return Live({})
+        if live := self._claims.at_once(claims):
+            return live
+        async with self._waiting.place(deadline):
+            return await self._claims.resolve(claims)
+
+    def _as_found(self, caller: Caller, workspace: str | None, live: Live) -> Caller:
+        """Notes the use of a credential. A caller whose claim is not live stays rejected."""
+        caller = live.callers.get(caller.claim, caller) if caller.claim else caller
         if self._last_use and (credential := caller.credential):
             # A key has one workspace. An app that names none may be about to use any of its own.
             only = credential.default_workspace if credential.kind == "key" else ""
             self._last_use.note(credential, workspace or only)
-
-    async def _look_up(self, callers: list[Caller], deadline: float | None) -> list[Caller]:
-        """A caller whose claim is not live stays as it is: rejected."""
-        claims = {caller.claim for caller in callers if caller.claim}
-        if self._claims is None or not claims:
-            return callers
-        async with self._waiting.place(deadline):
-            live = await self._claims.resolve(claims)
-        return [live.get(caller.claim, caller) if caller.claim else caller for caller in callers]
+        return caller

@@ -14,7 +14,7 @@ _MOST_AT_ONCE = 200  # since a revocation waits for the write
 
 
 class LastUse:
-    """It belongs to one event loop."""
+    """Any thread may `note` a use, and one event loop writes them."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -32,7 +32,7 @@ class LastUse:
 
     async def write(self) -> None:
         """What cannot be written now is kept for the next time."""
-        waiting = list(self._unwritten.items())
+        waiting = list(self._unwritten.copy().items())
         with suppress(Outage):
             for start in range(0, len(waiting), _MOST_AT_ONCE):
                 await self._write(dict(waiting[start : start + _MOST_AT_ONCE]))

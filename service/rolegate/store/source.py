@@ -27,9 +27,10 @@ class RuleSource(Protocol):
     @property
     def kind(self) -> Literal["files", "database"]: ...
 
-    def current(self) -> Policy | None:
+    def current(self, probed: object = None) -> Policy | None:
         """The policy, if a probe that needs no waiting shows it to be fresh.
 
+        `probed` is the database's state, if it has been read since the call arrived.
         Any thread may call this. The other methods belong to one event loop.
         """
 

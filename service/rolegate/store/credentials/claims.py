@@ -1,7 +1,9 @@
-"""Looks up the keys and apps that callers claim. Nothing is cached, so nothing is stale."""
+"""Looks up the keys and apps that callers claim. Each call reads their rows, so none is stale."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -11,11 +13,13 @@ from rolegate.store.credentials.restrictions import Restrictions
 from rolegate.store.credentials.workspaces import default_of, default_of_approval
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.direct import Rows, connect_directly
+from rolegate.store.sql.probe import State, state_of
 from rolegate.store.sql.schema import now
 
 _PATIENCE = 30.0  # each request stops waiting by its own deadline
+_KEPT = 1024  # parsed rows of each table
 
-# $1 is the time. {first} and {second} test for being in a list, which is sent as JSON.
+# $1 is the time. {first} and {second} compare with one value, or with a list that is sent as JSON.
 _KEYS = """
     SELECT token_hash, user_id, id, workspace, scopes, addresses FROM rolegate_api_key
     WHERE token_hash {first} AND (expire_time IS NULL OR expire_time > $1)"""
@@ -34,21 +38,42 @@ _TOKENS = """
         AND (a.expire_time IS NULL OR a.expire_time > $1)"""
 _AMONG_IN_SQLITE = "IN (SELECT value FROM json_each({}))"
 _AMONG_IN_POSTGRESQL = "= ANY (ARRAY(SELECT json_array_elements_text({})))"
+# Each is part of the query, since a pooler or a failover can send the next one to another server.
+_ON_PRIMARY = "{} AND (SELECT rolegate_require_primary())"
+_WITH_STATE = "SELECT * FROM ({}) found RIGHT JOIN rolegate_state() state ON true"
+
+
+class Live(NamedTuple):
+    callers: dict[Claim, Caller]  # for each of the claims that is live, among others
+    state: State | None = None  # of the rules, read no earlier than these callers
 
 
 class Claims:
-    """Requests that wait together share a reading, which starts after each of them has asked."""
+    """Requests that wait together share a reading, which starts after each of them has asked.
 
-    def __init__(self, database: Database) -> None:
+    If PostgreSQL `holds_rules`, their state comes with the reading, which saves a round trip.
+    """
+
+    def __init__(self, database: Database, holds_rules: bool) -> None:
         self._direct = connect_directly(database, _PATIENCE)
         self._is_sqlite = database.is_sqlite
-        # In each query, since a pooler or a failover can send the next one to another server.
-        self._on_primary = "" if database.is_sqlite else " AND (SELECT rolegate_require_primary())"
+        self._form = "{}" if database.is_sqlite else _WITH_STATE if holds_rules else _ON_PRIMARY
         self._wanted: dict[object, Collection[Claim]] = {}
         self._reading = Coalescer(self._read)
 
-    async def resolve(self, claims: Collection[Claim]) -> dict[Claim, Caller]:
-        """The caller for each of `claims` that is live, among others. Raises Outage."""
+    def at_once(self, claims: Collection[Claim]) -> Live | None:
+        """None if `resolve` would have to wait. Any thread may call this."""
+        if not self._is_sqlite:
+            return None
+        callers: dict[Claim, Caller] = {}
+        for table, some, query, values in _queries(claims, True):
+            if (rows := self._direct.at_once(query, *values)) is None:
+                return None
+            callers.update(table(some, rows))
+        return Live(callers)
+
+    async def resolve(self, claims: Collection[Claim]) -> Live:
+        """Raises Outage."""
         self._wanted[request := object()] = claims
         try:
             return await self._reading()
@@ -58,72 +83,93 @@ class Claims:
     def close(self) -> None:
         self._direct.close()
 
-    async def _read(self) -> dict[Claim, Caller]:
+    async def _read(self) -> Live:
         claims = set[Claim]().union(*self._wanted.values())
         self._wanted = {}
-        found = [
-            await self._direct.ask(query + self._on_primary, *values) if values else []
-            for query, values in _queries(claims, self._is_sqlite)
-        ]
-        return _callers(claims, *found)
+        callers: dict[Claim, Caller] = {}
+        state = None
+        for table, some, query, values in _queries(claims, self._is_sqlite):
+            rows = await self._direct.ask(self._form.format(query), *values)
+            if self._form is _WITH_STATE:  # if nothing is found, one row has the state and nulls
+                state = state_of([rows[0][-len(State._fields) :]])  # raises unless on the primary
+                rows = [row[: -len(state)] for row in rows]
+            callers.update(table(some, rows))
+        return Live(callers, state)
 
 
 def resolve_in(connection: sa.Connection, claim: Claim) -> Caller | None:
     """As one transaction sees it. None if the claim is not live."""
-
-    def ask(query: str, values: list[str]) -> Rows:
+    for table, some, query, values in _queries([claim], connection.dialect.name == "sqlite"):
         named = {f"p{number}": value for number, value in enumerate(values, 1)}
-        rows = connection.execute(sa.text(query.replace("$", ":p")), named)
+        found = connection.execute(sa.text(query.replace("$", ":p")), named)
         # psycopg has parsed the columns of JSON.
-        return [tuple(json.dumps(c) if isinstance(c, list) else c for c in row) for row in rows]
-
-    queries = _queries([claim], connection.dialect.name == "sqlite")
-    found = (ask(query, values) if values else [] for query, values in queries)
-    return _callers([claim], *found).get(claim)
+        rows = [tuple(json.dumps(c) if isinstance(c, list) else c for c in row) for row in found]
+        return dict(table(some, rows)).get(claim)
+    return None
 
 
-def _queries(claims: Collection[Claim], is_sqlite: bool) -> Iterator[tuple[str, list[str]]]:
-    """Those for `_callers`, each with its values. One with no values would find nothing."""
-    among = _AMONG_IN_SQLITE if is_sqlite else _AMONG_IN_POSTGRESQL
-    for query, *wanted in (
-        (_KEYS, {claim.key_hash for claim in claims}),
-        (_TOKENS, {claim.token_hash for claim in claims}),
-        (_APPROVALS, {claim.user for claim in claims}, {claim.app for claim in claims}),
-    ):
-        lists = [list(filter(None, values)) for values in wanted]
-        if not all(lists):
-            yield "", []
-            continue
-        moment = now().isoformat(" ", "microseconds")  # SQLite compares it as text
-        text = query.format(first=among.format("$2"), second=among.format("$3"))
-        yield text, [moment, *map(json.dumps, lists)]
+_Callers = Iterator[tuple[Claim, Caller]]
+_Table = Callable[[Iterable[Claim], Rows], _Callers]  # finds the live claims in a table's rows
 
 
-def _callers(
-    claims: Iterable[Claim], key_rows: Rows, token_rows: Rows, approval_rows: Rows
-) -> dict[Claim, Caller]:
-    keys = {}
-    for key_hash, user, key_id, workspace, *narrowed in key_rows:
-        scopes, addresses = map(_set, narrowed)
-        keys[key_hash] = Credential(user, "key", key_id, (workspace,), scopes, addresses, workspace)
-    tokens = {row[0]: (row[1], _within(_approval(*row[7:]), *row[2:7])) for row in token_rows}
-    apps = {row[:2]: _approval(*row) for row in approval_rows}
+def _queries(
+    claims: Collection[Claim], is_sqlite: bool
+) -> Iterator[tuple[_Table, list[Claim], str, list[str]]]:
+    """For each table in which some of the claims are: those claims, a query and its values."""
+    moment = now().isoformat(" ", "microseconds")  # SQLite compares it as text
 
-    callers = {}
+    def asking(query: str, *lists: list[str]) -> tuple[str, list[str]]:
+        several = len(lists[0]) > 1
+        values = map(json.dumps, lists) if several else (only for (only,) in lists)
+        return _text(query, several, is_sqlite), [moment, *values]
+
+    if keys := [claim for claim in claims if claim.key_hash]:
+        yield _keys, keys, *asking(_KEYS, [claim.key_hash for claim in keys])
+    if tokens := [claim for claim in claims if claim.token_hash]:
+        yield _tokens, tokens, *asking(_TOKENS, [claim.token_hash for claim in tokens])
+    if apps := [claim for claim in claims if claim.app]:
+        yield _apps, apps, *asking(_APPROVALS, [c.user for c in apps], [c.app for c in apps])
+
+
+@cache
+def _text(query: str, several: bool, is_sqlite: bool) -> str:
+    among = (_AMONG_IN_SQLITE if is_sqlite else _AMONG_IN_POSTGRESQL) if several else "= {}"
+    return query.format(first=among.format("$2"), second=among.format("$3"))
+
+
+def _keys(claims: Iterable[Claim], rows: Rows) -> _Callers:
+    by_hash = {row[0]: row for row in rows}
     for claim in claims:
-        if claim.app:
-            found = apps.get((claim.user, claim.app))
-        elif claim.key_hash:
-            found = keys.get(claim.key_hash)
-        else:
-            resource, found = tokens.get(claim.token_hash, ("", None))
-            if resource not in ("", claim.resource):
-                found = None
-        if found is not None:
-            callers[claim] = Caller.holding(found, claim.scopes)
-    return callers
+        if row := by_hash.get(claim.key_hash):
+            yield claim, Caller.holding(_key(row), claim.scopes)
 
 
+def _tokens(claims: Iterable[Claim], rows: Rows) -> _Callers:
+    by_hash = {row[0]: row for row in rows}
+    for claim in claims:
+        if (row := by_hash.get(claim.token_hash)) and row[1] in ("", claim.resource):
+            yield claim, Caller.holding(_token(row), claim.scopes)
+
+
+def _apps(claims: Iterable[Claim], rows: Rows) -> _Callers:
+    by_name = {row[:2]: row for row in rows}
+    for claim in claims:
+        if row := by_name.get((claim.user, claim.app)):
+            yield claim, Caller.holding(_approval(*row), claim.scopes)
+
+
+@lru_cache(_KEPT)
+def _key(row: tuple[Any, ...]) -> Credential:
+    _, user, key_id, workspace, scopes, addresses = row
+    return Credential(user, "key", key_id, (workspace,), _set(scopes), _set(addresses), workspace)
+
+
+@lru_cache(_KEPT)
+def _token(row: tuple[Any, ...]) -> Credential:
+    return _within(_approval(*row[7:]), *row[2:7])
+
+
+@lru_cache(_KEPT)
 def _approval(
     user: str,
     app: str,

@@ -82,18 +82,26 @@ def revoke_all(connection: sa.Connection, workspace: str) -> list[history.Line]:
 
 def record_uses(connection: sa.Connection, times: Mapping[Use, datetime]) -> None:
     """Runs under the lock on credentials. Another replica may have written a later time."""
-    for (kind, user, name, workspace), time in times.items():
-        if kind == "key":
-            earlier = api_keys.c.use_time.is_(None) | (api_keys.c.use_time < time)
-            update = api_keys.update().where(api_keys.c.id == name, earlier)
-            connection.execute(update.values(use_time=time))
-            continue
-        own = approvals.c.user_id == user, approvals.c.app == name
-        row = connection.execute(sa.select(approvals).where(*own)).first()
-        if row and workspace in row.workspaces:
+    if of_keys := [{"key": u.id, "time": time} for u, time in times.items() if u.kind == "key"]:
+        used, given = api_keys.c.use_time, sa.bindparam("time", type_=api_keys.c.use_time.type)
+        earlier = api_keys.c.id == sa.bindparam("key"), used.is_(None) | (used < given)
+        connection.execute(api_keys.update().where(*earlier).values(use_time=given), of_keys)
+    if of_apps := {use: time for use, time in times.items() if use.kind == "app"}:
+        _record_app_uses(connection, of_apps)
+
+
+def _record_app_uses(connection: sa.Connection, times: Mapping[Use, datetime]) -> None:
+    users, names = {use.user for use in times}, {use.id for use in times}
+    among = approvals.c.user_id.in_(users), approvals.c.app.in_(names)
+    rows = {(r.user_id, r.app): r for r in connection.execute(sa.select(approvals).where(*among))}
+    written: dict[str, dict[str, str]] = {}
+    for (_, user, name, workspace), time in times.items():
+        if (row := rows.get((user, name))) and workspace in row.workspaces:
             latest = max(time, last_use(row, workspace) or time)
-            known = (row.use_times or {}) | {workspace: latest.isoformat()}
-            connection.execute(approvals.update().where(*own).values(use_times=known))
+            written.setdefault(row.id, dict(row.use_times or {}))[workspace] = latest.isoformat()
+    if written:
+        update = approvals.update().where(approvals.c.id == sa.bindparam("approval"))
+        connection.execute(update, [{"approval": k, "use_times": v} for k, v in written.items()])
 
 
 def last_use(approval: sa.Row[Any], workspace: str) -> datetime | None:

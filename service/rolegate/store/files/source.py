@@ -82,7 +82,7 @@ class FileSource:
         self.refreshed: Coalescer[Policy] = Coalescer(self._refresh)
         self.problems = Coalescer(self._inspect)
 
-    def current(self) -> Policy | None:
+    def current(self, probed: object = None) -> Policy | None:
         loaded = self._loaded
         if _sign(loaded.probed) != loaded.signature[: len(loaded.probed)]:
             return None

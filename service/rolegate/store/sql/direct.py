@@ -17,7 +17,7 @@ _BUSY_PAUSE = 0.02
 
 
 class DirectConnection(Protocol):
-    def at_once(self, query: str) -> Rows | None:
+    def at_once(self, query: str, *values: str) -> Rows | None:
         """The rows, if they can be had without waiting. Any thread may call this."""
 
     async def ask(self, query: str, *values: str) -> Rows:
@@ -41,21 +41,20 @@ class _Sqlite:
         # Threads that shared the cursor, or its view of the database, could read an old revision.
         self._lock = Lock()
 
-    def at_once(self, query: str) -> Rows | None:
+    def at_once(self, query: str, *values: str) -> Rows | None:
         try:
             self._database.require_same_file()
             with self._lock:
-                return self._cursor.execute(query).fetchall()
+                return self._cursor.execute(query, _named(values) if values else ()).fetchall()
         except (sqlite3.Error, Outage):
             return None
 
     async def ask(self, query: str, *values: str) -> Rows:
-        named = {str(number): value for number, value in enumerate(values, 1)}
         for _ in range(round(self._patience / _BUSY_PAUSE)):
             self._database.require_same_file()
             try:
                 with self._lock:
-                    return self._cursor.execute(query, named).fetchall()
+                    return self._cursor.execute(query, _named(values)).fetchall()
             except sqlite3.Error as error:
                 if getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_BUSY:
                     raise outage(error) from None
@@ -65,6 +64,11 @@ class _Sqlite:
     def close(self) -> None:
         with self._lock:
             self._cursor.connection.close()
+
+
+def _named(values: tuple[str, ...]) -> dict[str, str]:
+    """To SQLite, the 1 in $1 is a name."""
+    return dict(zip("123456789", values, strict=False))
 
 
 class _Postgresql:
@@ -79,7 +83,7 @@ class _Postgresql:
         self._settings = {**self._settings, "client_encoding": "UTF8"}
         self._connection: psycopg.AsyncConnection | None = None
 
-    def at_once(self, query: str) -> None:
+    def at_once(self, query: str, *values: str) -> None:
         return None
 
     async def ask(self, query: str, *values: str) -> Rows:

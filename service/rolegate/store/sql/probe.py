@@ -39,7 +39,7 @@ class Probe:
 
     async def ask(self) -> State:
         """Raises Outage within seconds. One call at a time."""
-        return _state(await self._direct.ask(self._query))
+        return state_of(await self._direct.ask(self._query))
 
     def close(self) -> None:
         self._direct.close()
@@ -47,10 +47,12 @@ class Probe:
 
 def state_in(connection: sa.Connection) -> State:
     """As one transaction sees it."""
-    return _state(list(map(tuple, connection.exec_driver_sql(_QUERIES[connection.dialect.name]))))
+    rows = connection.exec_driver_sql(_QUERIES[connection.dialect.name])
+    return state_of(list(map(tuple, rows)))
 
 
-def _state(rows: Rows) -> State:
+def state_of(rows: Rows) -> State:
+    """Raises Outage, unless the rows are the primary's and name a revision."""
     revision, stamp, layout, lag = rows[0] if rows else (None, None, None, None)
     if lag:
         raise Lagging(f"the database cannot be used: {lag}")

@@ -37,9 +37,10 @@ class SqlSource:
         self._look = Coalescer(self._probe_and_wait)
         self._reload = Coalescer(self._load_in_a_thread)
 
-    def current(self) -> Policy | None:
+    def current(self, probed: object = None) -> Policy | None:
         loaded = self._loaded
-        return loaded.policy if loaded and self._probe.is_at(loaded.state) else None
+        fresh = loaded and (loaded.state == probed or self._probe.is_at(loaded.state))
+        return loaded.policy if loaded and fresh else None
 
     async def refreshed(self) -> Policy:
         found = await self._look()

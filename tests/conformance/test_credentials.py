@@ -7,9 +7,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from rolegate.client import Caller, RolegateError
+from rolegate.embedded import Engine
+from rolegate.store.credentials import claims
 from rolegate.store.sql import schema
 from rolegate.store.sql.database import Database
-from tests.support.policies import edit
+from tests.support.policies import copy_shipped, edit
 from tests.support.rpc import SUPPORT, call, fails, pages, tool_names, verdict
 from tests.support.services import apply, sql
 
@@ -222,6 +224,27 @@ def test_a_token_expires_before_its_approval(on_any, client):
     assert verdict(client, token) == "allowed"
     sql(on_any.database, f"UPDATE rolegate_app_token SET expire_time = '{datetime.now(UTC)}'")
     assert verdict(client, token) == "invalid_token"
+
+
+@pytest.mark.parametrize("ending", ["key", "token", "approval"])
+def test_an_expiry_counts_though_nothing_is_written_when_it_comes(
+    ending, database, tmp_path, monkeypatch
+):
+    with Engine(copy_shipped(tmp_path / "policies"), database=database) as engine:
+        later = TOMORROW + timedelta(days=1)
+        ends = {"key": later, "token": later, "approval": later} | {ending: TOMORROW}
+        approve(engine, expire_time=ends["approval"])
+        callers = {
+            "key": new_key(engine, expire_time=ends["key"]),
+            "token": new_token(engine, expire_time=TOMORROW),
+            "approval": Caller("mina", app="helper"),
+        }
+        sql(database, f"UPDATE rolegate_app_token SET expire_time = '{ends['token']}'")
+        assert {verdict(engine, caller) for caller in callers.values()} == {"allowed"}
+
+        monkeypatch.setattr(claims, "now", lambda: TOMORROW + timedelta(seconds=1))
+        refused = {name for name, caller in callers.items() if verdict(engine, caller) != "allowed"}
+        assert refused == ({"approval", "token"} if ending == "approval" else {ending})
 
 
 def test_each_check_of_a_batch_has_its_own_credential(client):

@@ -158,7 +158,7 @@ class Checks:
 
     def _as_found(self, caller: Caller, workspace: str | None, live: Live) -> Caller:
         """Notes the use of a credential. A caller whose claim is not live stays rejected."""
-        caller = live.callers.get(caller.claim, caller) if caller.claim else caller
+        caller = (caller.claim and live.caller(caller.claim)) or caller
         if self._last_use and (credential := caller.credential):
             # A key has one workspace. An app that names none may be about to use any of its own.
             only = credential.default_workspace if credential.kind == "key" else ""

@@ -1,6 +1,7 @@
 """Between the client's values and the model's."""
 
 from itertools import starmap
+from typing import Any
 
 from rolegate import client
 from rolegate.app import messages
@@ -16,15 +17,10 @@ from rolegate.v1 import policy_pb2
 
 def read_request(check: Check) -> Request:
     """Raises Malformed, also for a value that the client could not have sent."""
-    caller, workspace, tool, arguments, resolved, resolved_objects, kind, *_ = check
+    caller, workspace, tool, arguments, resolved, of_objects, kind, confirmed, audit_only, _ = check
     try:
-        addresses, objects = list(resolved), list(starmap(ObjectAccess, resolved_objects))
-        str.encode(workspace), str.encode(tool)
-        for *texts, access in (*addresses, *objects):
-            "".join(texts).encode()
-            if access not in (READ, WRITE):
-                raise Malformed('access must be "read" or "write"')
-        "".join((*caller.groups, *(caller.scopes or ()))).encode()
+        addresses, objects = ((), ()) if resolved == of_objects == () else _read_resolved(check)
+        "".join((workspace, tool, *caller.groups, *(caller.scopes or ()))).encode()
         who = caller_of(
             caller.user, caller.scopes, caller.app, caller.token, caller.resource, caller.groups
         )
@@ -34,8 +30,17 @@ def read_request(check: Check) -> Request:
     except (TypeError, UnicodeError) as error:
         raise Malformed(f"the check cannot be read: {error}") from None
     request.selectors = () if arguments is None else None
-    request.confirmed, request.audit_only = check.confirmed is True, check.audit_only is True
+    request.confirmed, request.audit_only = confirmed is True, audit_only is True
     return request
+
+
+def _read_resolved(check: Check) -> tuple[list[Any], list[ObjectAccess]]:
+    addresses, objects = list(check.resolved), list(starmap(ObjectAccess, check.resolved_objects))
+    for *texts, access in (*addresses, *objects):
+        "".join(texts).encode()
+        if access not in (READ, WRITE):
+            raise Malformed('access must be "read" or "write"')
+    return addresses, objects
 
 
 def client_decision(outcome: Outcome) -> client.Decision:

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from time import time
 from typing import Any, Literal
 
@@ -105,28 +106,31 @@ class Actors:
     explicit: bool
     audit_only: bool
 
-    async def of(self, ctx: Context, named: object = None) -> Actor:
-        """`named` is the workspace that the call itself names, if any."""
+    async def of(self, ctx: Context, named: object = None, *, listing: bool = False) -> Actor:
+        """`named` is the workspace that the call itself names, if any.
+
+        With `listing`, an explicit caller's only workspace is left for `view_of` to find.
+        """
         if named is not None and not isinstance(named, str):
             raise InvalidRequest(f'"{ACTIVE_CONNECTION}" must be a string')
         token = _token(ctx)
         caller = self._caller(token)
         newest = _newest(ctx, caller, token) if token else None
-        actor = Actor(caller, "", audit_only=self.audit_only, newest=newest)
+        acting_in = partial(Actor, caller, audit_only=self.audit_only, newest=newest)
         active, in_url = _active(ctx), _in_url(ctx)
         if self.pinned or (self.explicit and in_url):
             # As a mere default, the URL would catch each call that forgets the argument.
             only = self._configured(token) if self.pinned else in_url
             if (named or in_url or only) != only:
                 raise one_workspace_only()
-            return replace(actor, workspace=only)
+            return acting_in(only)
         if self.explicit:
             # A switch chooses nothing here, since some clients share a session among chats.
             # A fixed `workspace` says nothing about this caller, but a function's answer does.
             own = "" if isinstance(self.workspace, str) else self._configured(token)
-            actor = replace(actor, mode="explicit", switched_to=active, token_workspace=own)
-            if named:
-                return replace(actor, workspace=named)
+            actor = acting_in(named or "", "explicit", switched_to=active, token_workspace=own)
+            if named or listing:
+                return actor
             return actor.in_only_workspace(await self.client.who_am_i(caller))
         chosen = named or active or in_url
         if not chosen and isinstance(token, RolegateToken):
@@ -134,7 +138,7 @@ class Actors:
         chosen = chosen or self._configured(token)
         if not chosen and (caller.token or caller.app):
             chosen = (await self.client.who_am_i(caller)).default_workspace
-        return replace(actor, workspace=chosen, mode="session" if session_of(ctx) else "stateless")
+        return acting_in(chosen, "session" if session_of(ctx) else "stateless")
 
     def _caller(self, token: AccessToken | None) -> Caller:
         if isinstance(token, RolegateToken):

@@ -136,7 +136,7 @@ class Guard:
 
     async def _list(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         section, key, name = LISTS[ctx.method]
-        actor = await self._actors.of(ctx)
+        actor = await self._actors.of(ctx, listing=True)
         if session := session_of(ctx):
             view = await session_listener(self.changes, session, actor).show(actor, [section])
         else:
@@ -224,7 +224,7 @@ class Guard:
         return await _run(ctx, lambda ctx: screen(ctx, call_next), call)
 
     async def _listen(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        actor = await self._actors.of(ctx)
+        actor = await self._actors.of(ctx, listing=True)
         return await serve_listen(self.client, self.changes, actor, ctx, call_next)
 
     async def _complete(self, ctx: Context, call_next: CallNext) -> HandlerResult:

@@ -1,9 +1,6 @@
 """Starts the upstream, and offers the guarded relay on stdio or over HTTP."""
 
-import io
-import select
 import signal
-import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -13,14 +10,13 @@ import anyio
 from mcp import types
 from mcp.server.lowlevel import Server
 from mcp.server.request_state import RequestStateBoundary, RequestStateSecurity
-from mcp.server.stdio import stdio_server
 from pydantic_core import from_json
 
 from rolegate.client import Caller
 from rolegate.client._interface import AccountClient, PolicyClient
 from rolegate.mcp.guard.confirmation import ANSWER_WITHIN
 from rolegate.mcp.guard.protect import guard_of, protect
-from rolegate.mcp.proxy import web
+from rolegate.mcp.proxy import stdio, web
 from rolegate.mcp.proxy.downstream import Roots, relayed_capabilities
 from rolegate.mcp.proxy.metrics import Metrics
 from rolegate.mcp.proxy.naming import Named
@@ -48,16 +44,17 @@ class Proxy:
 
 
 async def serve_stdio(proxy: Proxy, client: PolicyClient, caller: Caller) -> None:
-    upstream = Upstream(proxy.source, _hello_on_stdin(proxy.roots), private=True)
-    async with guarded(proxy, upstream, Streams(), client, user=caller) as server:
-        # The SDK's own reader would miss what has been peeked at.
-        stdin = anyio.wrap_file(io.TextIOWrapper(sys.stdin.buffer, "utf-8", "replace"))
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(_stop_on_signal, upstream)
-            async with stdio_server(stdin) as (incoming, outgoing):
-                await server.run(incoming, outgoing, server.create_initialization_options())
-            await upstream.aclose()  # while signals are caught: an impatient client sends one now
-            tasks.cancel_scope.cancel()
+    first = stdio.read_ahead(_FIRST_REQUEST_WITHIN)
+    upstream = Upstream(proxy.source, _hello_in(first, proxy.roots), private=True)
+    async with (
+        guarded(proxy, upstream, Streams(), client, user=caller) as server,
+        anyio.create_task_group() as tasks,
+    ):
+        tasks.start_soon(_stop_on_signal, upstream)
+        async with stdio.streams(first) as (incoming, outgoing):
+            await server.run(incoming, outgoing, server.create_initialization_options())
+        await upstream.aclose()  # while signals are caught: an impatient client sends one now
+        tasks.cancel_scope.cancel()
 
 
 async def serve_http(
@@ -112,21 +109,19 @@ def _sealing(proxy: Proxy) -> RequestStateBoundary:
     return RequestStateBoundary(security, default_audience=f"{proxy.workspace} {proxy.name}")
 
 
-def _hello_on_stdin(roots: Roots) -> Hello:
+def _hello_in(first: bytes, roots: Roots) -> Hello:
     """The upstream is greeted as the client greets the proxy, so that it starts only once."""
-    with suppress(OSError, ValueError):
-        if select.select([sys.stdin], [], [], _FIRST_REQUEST_WITHIN)[0]:
-            assert isinstance(sys.stdin.buffer, io.BufferedReader)
-            match from_json(sys.stdin.buffer.peek().partition(b"\n")[0]):
-                case {"method": "initialize", "params": {"capabilities": declared}}:
-                    return Hello(False, relayed_capabilities(declared, roots))
-                case {"params": {"_meta": {types.CLIENT_CAPABILITIES_META_KEY: declared}}}:
-                    return Hello(True, relayed_capabilities(declared, roots))
+    with suppress(ValueError):
+        match from_json(first.partition(b"\n")[0]):
+            case {"method": "initialize", "params": {"capabilities": declared}}:
+                return Hello(False, relayed_capabilities(declared, roots))
+            case {"params": {"_meta": {types.CLIENT_CAPABILITIES_META_KEY: declared}}}:
+                return Hello(True, relayed_capabilities(declared, roots))
     return Hello()
 
 
 async def _stop_on_signal(upstream: Upstream) -> None:
-    """The thread that reads stdin cannot be cancelled, so the signal itself ends the process."""
+    """Once the upstream has stopped, the signal itself ends the process."""
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         number = await anext(signals)
         await upstream.aclose()

@@ -27,6 +27,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from rolegate._tls import renewing
 from rolegate.client._channel import is_loopback
 from rolegate.client._interface import AccountClient
 from rolegate.mcp._tokens import OutageResponses, TokenVerifier
@@ -73,7 +74,7 @@ async def serve(
         app, http="h11", log_config=None, access_log=False, timeout_graceful_shutdown=10
     )
     config.load()
-    config.ssl = _renewing(http.tls) if http.tls else None
+    config.ssl = renewing(http.tls) if http.tls else None
     web = Web(config)
     # uvicorn raises the signal again once it has stopped, and the upstream is yet to close.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -138,13 +139,6 @@ def _observe(server: Server[Any], middleware: ServerMiddleware[Any]) -> None:
     """The guard wants nothing in front of it that could answer in its place. These never do."""
     server.middleware.insert(0, middleware)
     guard_of(server).misplaced = lambda: None
-
-
-def _renewing(newest: Callable[[], ssl.SSLContext]) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    # OpenSSL calls this in every handshake, whether or not the client names a host.
-    context.sni_callback = lambda connection, *_: setattr(connection, "context", newest())
-    return context
 
 
 async def _alive(request: Request) -> Response:

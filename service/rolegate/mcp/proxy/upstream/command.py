@@ -1,5 +1,6 @@
 """An upstream that is a child process, with one message on each line."""
 
+import asyncio
 import os
 import re
 from collections.abc import Mapping
@@ -33,7 +34,7 @@ class Command:
     def __init__(self, source: Source, receiver: Receiver) -> None:
         self._source = source
         self._receiver = receiver
-        self._writing = anyio.Lock()
+        self._writing = asyncio.Lock()
         self._process: Process
 
     async def open(self) -> None:

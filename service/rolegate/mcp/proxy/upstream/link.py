@@ -109,7 +109,7 @@ class Link:
             meta |= _envelope(request)
         params = request.params | ({"_meta": meta} if meta else {})
         message = {"id": request_id, "method": request.method, "params": params}
-        headers = _routing_headers(request) if modern else self._headers()
+        headers = _routing_headers(request) if modern and self._source.url else self._headers()
         sending = self._spawn(self._send(request_id, message, headers))
         inbox.on_end = partial(self._ended, request_id, request.method, sending)
         return inbox

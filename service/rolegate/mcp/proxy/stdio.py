@@ -1,0 +1,72 @@
+"""The proxy's stdin and stdout, served by the event loop. The SDK would use threads.
+
+Both stay in blocking mode, which they share with whoever else holds them, such as a shell. So each
+is used only when `select` says that it is ready, which a plain file always is.
+"""
+
+import os
+import select
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, cast
+
+import anyio
+from mcp.server.stdio import stdio_server
+
+_STDIN, _STDOUT, _STDERR = range(3)
+_CHUNK = 65536
+
+
+def read_ahead(seconds: float) -> bytes:
+    """What the client sends first, if it does so in time. Give it to `streams`."""
+    return os.read(_STDIN, _CHUNK) if select.select([_STDIN], [], [], seconds)[0] else b""
+
+
+@asynccontextmanager
+async def streams(already_read: bytes) -> AsyncIterator[tuple[Any, Any]]:
+    """The SDK's streams of messages. Meanwhile, whatever else is printed goes to stderr."""
+    wire = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)
+    try:
+        async with stdio_server(cast(Any, _lines(already_read)), cast(Any, _Output(wire))) as both:
+            yield both
+    finally:
+        os.dup2(wire, _STDOUT)
+        os.close(wire)
+
+
+async def _lines(already_read: bytes) -> AsyncIterator[str]:
+    line = bytearray()
+    chunk = already_read or await _read()
+    while chunk:
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            yield (line + end).decode(errors="replace")
+            line.clear()
+        line += rest
+        chunk = await _read()
+    if line:
+        yield line.decode(errors="replace")
+
+
+async def _read() -> bytes:
+    while not select.select([_STDIN], [], [], 0)[0]:
+        await anyio.wait_readable(_STDIN)
+    return os.read(_STDIN, _CHUNK)
+
+
+class _Output:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    async def write(self, text: str) -> None:
+        rest = memoryview(text.encode())
+        while rest:
+            if select.select([], [self._descriptor], [], 0)[1]:
+                # A pipe that is ready takes this much without blocking.
+                rest = rest[os.write(self._descriptor, rest[: select.PIPE_BUF]) :]
+            else:
+                await anyio.wait_writable(self._descriptor)
+
+    async def flush(self) -> None:
+        """Nothing is held back."""

@@ -21,7 +21,7 @@ from tests.support.processes import ROOT
 
 STARTED = time.monotonic()
 PAGE = ROOT / "docs/performance.md"
-FEWER_ROUNDS = 5  # for all but the headline, so that a whole run ends within 20 minutes
+FEWER_ROUNDS = 7  # for all but the headline
 
 
 def say(words):
@@ -106,12 +106,15 @@ def headline(scale, options):
     if options.write_docs:
         report.fill(PAGE, {"headline": table})
     print(table)
+    return results["medians"]
 
 
-def details(sections, scale, options):
+def details(sections, scale, options, headline_medians=()):
     results = asyncio.run(run(plan(sections, options.servers or SERVERS), scale, options.seed))
     save(results, options.out / "results")
-    (options.out / "results.svg").write_text(picture := chart(results["medians"]))
+    (options.out / "results.svg").write_text(
+        picture := chart(results["medians"] | dict(headline_medians))
+    )
     if options.write_docs:
         report.fill(PAGE, report.docs_parts(results))
     if options.write_docs and not options.sections:
@@ -136,10 +139,11 @@ def main():
         if options.sections or options.servers:
             details(options.sections or SECTIONS, scale, options)
             return
-        headline(scale, options)
+        medians = headline(scale, options)
         if not options.headline:
             fewer = replace(scale, rounds=options.rounds or min(scale.rounds, FEWER_ROUNDS))
-            details([name for name in SECTIONS if name not in HEADLINE_SECTIONS], fewer, options)
+            others = [name for name in SECTIONS if name not in HEADLINE_SECTIONS]
+            details(others, fewer, options, medians)
     except WrongAnswer as error:
         sys.exit(f"Wrong answer: {error}")
 

@@ -6,14 +6,14 @@ from tests.benchmarks.lab import SERVERS
 from tests.benchmarks.report import number
 
 # Stock pycasbin is left out: beside it, every other bar would vanish.
-_SHOWN = ("files", "sqlite", "postgresql", "opa", "cerbos", "nothing")
-_COLOURS = {"opa": "#d9822b", "cerbos": "#d9822b", "nothing": "#9aa4b1"}
+_SHOWN = ("engine-rich", "http-rich", "opa-rich", "files", "opa", "cerbos")
+_PEERS = "#d9822b"
 _OURS = "#2563c9"
 # Only measures in which every server is asked in the same way.
 _PANELS = {
+    "lone p50": "One check at a time: median wait",
     "batches cpu": "Batches of 100: server CPU for each check",
     "lists cpu": "Tool lists: server CPU for each",
-    "latency p50": "One check at a time: median wait",
 }
 _WIDTH, _MARGIN, _BARS_START, _LONGEST_BAR, _ROW = 760, 20, 175, 490, 22
 
@@ -35,7 +35,7 @@ def chart(medians):
             shapes += [
                 _text(_BARS_START - 10, y, SERVERS[server], 'text-anchor="end"'),
                 f'<rect x="{_BARS_START}" y="{y - 12}" width="{length:.1f}" height="15" rx="2" '
-                f'fill="{_COLOURS.get(server, _OURS)}"/>',
+                f'fill="{_OURS if "rolegate" in SERVERS[server] else _PEERS}"/>',
                 _text(_BARS_START + length + 7, y, f"{number(value)} µs"),
             ]
         y += 12

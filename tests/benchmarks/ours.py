@@ -89,7 +89,12 @@ class Embedded(Contender):
         return [psutil.Process()]
 
     async def warm(self):
+        await run_pass(self, "tools", list(self.workload.every_role()), 1)
         await run_pass(self, "check", list(self.workload.every_address()), 1)
+
+    async def tools(self, asker):
+        user, workspace = asker
+        return [tool.name for tool in self._engine.list_tools(Caller(user), workspace).tools]
 
     async def check(self, check):
         return _code(self._engine.check(*_arguments(check)))

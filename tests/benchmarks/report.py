@@ -69,7 +69,7 @@ LIKE_FOR_LIKE = [
     ("Tool lists, server CPU", "lists", "lists cerbos cpu"),
 ]
 APART = "decisions"  # the section that has a place of its own in the docs
-_TABLES = ("checks", "batches", "latency", "unary", "lists")  # the other sections share one
+_TABLES = ("checks", "latency", "unary", "lists")  # the other sections share one
 _MARKED = re.compile(r"(<!-- bench:(\w+) -->\n)(.*?)(<!-- /bench -->)", re.DOTALL)
 
 
@@ -155,7 +155,8 @@ def docs_parts(results):
     parts = {APART: _decision_log(results)}
     if names := [name for name in results["samples"] if name != APART]:
         tables = [_section(results, name, _IN_DOCS, spread=False) for name in _TABLES]
-        tables.append(_others(results, [name for name in names if name not in _TABLES]))
+        shown = (*_TABLES, "batches")  # the headline has batches
+        tables.append(_others(results, [name for name in names if name not in shown]))
         parts |= {"run": _run(results), "peers": _peers(results), "figures": "\n".join(tables)}
     return parts
 

@@ -58,6 +58,10 @@ class RichWorkload(Workload):
             checks.append(self._draw(random, self.people, groups))
         return checks
 
+    def every_role(self):
+        """Groups give several members roles that no other has."""
+        return self.people
+
     def by_active_people(self, count, draw=""):
         """As plain users, with no scopes or asserted groups."""
         random = Random(f"{self.seed} {draw}")

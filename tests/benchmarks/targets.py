@@ -32,8 +32,8 @@ class Target:
         return {"value": value, "met": value >= self.bound if self.cheaper else value <= self.bound}
 
 
-def cheaper(title, figure, against, bound):
-    return Target(title, figure, against, bound, "× cheaper", cheaper=True)
+def cheaper(title, figure, against, bound, how="cheaper"):
+    return Target(title, figure, against, bound, f"× {how}", cheaper=True)
 
 
 def _after_a_change(store, name, size):
@@ -92,54 +92,24 @@ _OURS = "checks files cpu"
 
 
 def _by_token(section, server, words):
-    for kind, token in (("key", "an API key"), ("app", "an app token")):
-        title = f"A check by {token} against a user's, {words}, CPU"
+    for kind, token in (("key", "A key"), ("app", "An app token")):
+        title = f"{token} against a user, {words}, CPU"
         yield Target(title, f"{section} {server} {kind}_cpu", f"{section} {server} user_cpu", 1.3)
 
 
-def _pair(title, section, ours, theirs, field, bound, saving=None):
-    figures = f"{section} {ours} {field}", f"{section} {theirs} {field}"
-    return Target(title, *figures, bound, f"× {saving}" if saving else "×", bool(saving))
+def _rich(section, server, field, peer="opa"):
+    """Two figures of the rich workload."""
+    return f"{section} {server}-rich {field}", f"{section} {peer}-rich {field}"
 
 
 HEADLINE = [
-    _pair(
-        "One check in process against one to OPA, wait",
-        "lone",
-        "engine-rich",
-        "opa-rich",
-        "p50",
-        15,
-        "sooner",
-    ),
-    _pair(
-        "The same, with no key or app token",
-        "lone-users",
-        "engine-rich",
-        "opa-rich",
-        "p50",
-        15,
-        "sooner",
-    ),
-    _pair(
-        "One check over HTTP against OPA, CPU",
-        "lone",
-        "http-rich",
-        "opa-rich",
-        "cpu",
-        1.3,
-        "cheaper",
-    ),
-    _pair("One check over HTTP against OPA, wait", "lone", "http-rich", "opa-rich", "p50", 1.1),
-    _pair(
-        "Batches of 100 against OPA's, plain workload, CPU",
-        "batches",
-        "files",
-        "opa",
-        "cpu",
-        5,
-        "cheaper",
-    ),
+    cheaper("In process against OPA, wait", *_rich("lone", "engine", "p50"), 15, "sooner"),
+    cheaper("The same, with no token", *_rich("lone-users", "engine", "p50"), 15, "sooner"),
+    cheaper("Over HTTP against OPA, CPU", *_rich("lone", "http", "cpu"), 1.3),
+    cheaper("The same, with no token", *_rich("lone-users", "http", "cpu"), 1.3),
+    Target("Over HTTP against OPA, wait", *_rich("lone", "http", "p50"), 1.1),
+    Target("The same, with no token", *_rich("lone-users", "http", "p50"), 1.1),
+    cheaper("Batches of 100 against OPA's, CPU", "batches files cpu", "batches opa cpu", 5),
     *_by_token("tokens", "files-rich", "SQLite, alone"),
     *_by_token("tokens-32", "files-rich", "SQLite, 32 in flight"),
     *_by_token("tokens", "postgresql-rich", "PostgreSQL, alone"),
@@ -150,65 +120,32 @@ HEADLINE = [
         "first-use files-rich user_cpu",
         None,
     ),
-    _pair(
+    Target(
         "Unary `CheckInvoke` against grpcio doing nothing, CPU",
-        "rich-unary",
-        "files-rich",
-        "nothing-rich",
-        "cpu",
+        *_rich("rich-unary", "files", "cpu", "nothing"),
         1.25,
     ),
-    _pair("The same, plain workload", "unary", "files", "nothing", "cpu", 1.25),
-    _pair(
+    Target(
         "An MCP tool call with `protect` against none, wait",
-        "mcp",
-        "protect-rich",
-        "unguarded-rich",
-        "p50",
+        *_rich("mcp", "protect", "p50", "unguarded"),
         1.05,
     ),
-    _pair(
+    Target(
         "An MCP tool call through the proxy against none, wait",
-        "mcp",
-        "proxy-rich",
-        "unguarded-rich",
-        "p50",
+        *_rich("mcp", "proxy", "p50", "unguarded"),
         1.5,
     ),
-    _pair(
-        "Memory at {usual:,} workspaces against OPA",
-        "rich-memory",
-        "files-rich",
-        "opa-rich",
-        "megabytes",
-        1.2,
-    ),
-    _pair("The same, plain workload", "memory", "files", "opa", "megabytes", 1.2),
-    _pair(
-        '`rolegate --help` against `python -c "import typer"`', "startup", "help", "typer", "ms", 2
-    ),
+    Target("Memory against OPA", *_rich("rich-memory", "files", "megabytes"), 1.2),
+    Target("`rolegate --help` against `import typer`", "startup help ms", "startup typer ms", 2),
 ]
 
 TARGETS = [
     *HEADLINE,
-    _pair(
-        "Over HTTP with no key or app token against OPA, CPU",
-        "lone-users",
-        "http-rich",
-        "opa-rich",
-        "cpu",
-        None,
-        "cheaper",
+    cheaper(
+        "Over HTTP, against OPA tuned for speed", *_rich("lone", "http", "cpu", "opa-tuned"), None
     ),
-    _pair(
-        "Over HTTP against OPA tuned for speed, CPU",
-        "lone",
-        "http-rich",
-        "opa-tuned-rich",
-        "cpu",
-        None,
-        "cheaper",
-    ),
+    Target("Unary check, against doing nothing", "unary files cpu", "unary nothing cpu", 1.25),
+    Target("Memory, against OPA", "memory files megabytes", "memory opa megabytes", 1.2),
     cheaper("Checks, against OPA", _OURS, _OPA, 6),
     cheaper("Checks, against OPA tuned for speed", _OURS, "checks opa-tuned cpu", None),
     cheaper("Checks, against Cerbos", _OURS, "checks cerbos cpu", None),

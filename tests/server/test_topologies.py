@@ -9,6 +9,7 @@ from rolegate.client import Unavailable
 from rolegate.embedded import Engine
 from rolegate.store.shipped import SHIPPED
 from rolegate.store.sql.database import Database
+from rolegate.store.sql.direct import connect_directly
 from rolegate.store.sql.stored_policy import read_stored
 from tests.support.oauth import App
 from tests.support.postgres import Postgres, pgbouncer
@@ -85,6 +86,19 @@ def test_a_move_by_logical_replication_is_served_only_once_it_is_over(postgres):
         assert (verdict(engine, "mina"), verdict(engine, "olga")) == ("allowed", "not_a_member")
         assert call(engine, "RemoveMember", workspace="acme", user="mina").changed
         assert verdict(engine, "mina") == "not_a_member"
+
+
+@pytest.mark.anyio
+async def test_statements_are_prepared_only_where_no_pooler_shares_the_session(postgres):
+    url = postgres.new_database()
+    with pgbouncer(postgres) as port:
+        for through, prepared in (postgres.port, "1"), (port, "0"):
+            with Database(url.replace(str(postgres.port), str(through), 1)) as database:
+                direct = connect_directly(database, 30)
+                for _ in range(2):
+                    counted = await direct.ask("SELECT count(*) FROM pg_prepared_statements")
+                    assert counted == [(prepared,)]
+                direct.close()
 
 
 def test_all_works_behind_pgbouncer_in_transaction_mode(postgres, serve):

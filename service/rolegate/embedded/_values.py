@@ -14,12 +14,14 @@ from rolegate.model.errors import Malformed
 from rolegate.model.request import ObjectAccess, Request
 from rolegate.v1 import policy_pb2
 
+_NONE = (), ()
+
 
 def read_request(check: Check) -> Request:
     """Raises Malformed, also for a value that the client could not have sent."""
     caller, workspace, tool, arguments, resolved, of_objects, kind, confirmed, audit_only, _ = check
     try:
-        addresses, objects = ((), ()) if resolved == of_objects == () else _read_resolved(check)
+        addresses, objects = _read_resolved(check) if (resolved, of_objects) != _NONE else _NONE
         "".join((workspace, tool, *caller.groups, *(caller.scopes or ()))).encode()
         who = caller_of(
             caller.user, caller.scopes, caller.app, caller.token, caller.resource, caller.groups

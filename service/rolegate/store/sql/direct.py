@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+from hashlib import sha224
 from threading import Lock
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -9,7 +10,7 @@ from rolegate.model.errors import Outage
 from rolegate.store.sql.database import Database, outage
 
 if TYPE_CHECKING:
-    import psycopg
+    from psycopg.pq.abc import PGconn
 
 Rows = list[tuple[Any, ...]]  # PostgreSQL gives every value as text
 
@@ -82,6 +83,7 @@ class _Postgresql:
         _, self._settings = database.engine.dialect.create_connect_args(database.url)
         self._settings = {**self._settings, "client_encoding": "UTF8"}
         self._connection: psycopg.AsyncConnection | None = None
+        self._prepared: dict[str, bytes] | None = None  # each query's name; None behind a pooler
 
     def at_once(self, query: str, *values: str) -> None:
         return None
@@ -94,8 +96,7 @@ class _Postgresql:
                         return await self._query(self._connection.pgconn, query, values)
                     except self._driver.OperationalError:
                         self.close()  # it may have died long ago, and the server be well
-                self._connection = await self._driver.AsyncConnection.connect(**self._settings)
-                return await self._query(self._connection.pgconn, query, values)
+                return await self._query(await self._connect(), query, values)
         except (self._driver.Error, TimeoutError) as error:
             self.close()
             raise outage(error) from None
@@ -103,11 +104,30 @@ class _Postgresql:
             self.close()  # or the next query would take this one's answer
             raise
 
-    async def _query(
-        self, link: "psycopg.pq.abc.PGconn", query: str, values: tuple[str, ...]
-    ) -> Rows:
+    async def _connect(self) -> "PGconn":
+        self._connection = await self._driver.AsyncConnection.connect(**self._settings)
+        link, self._prepared = self._connection.pgconn, None
+        # Planning a look-up costs more than running it. But a pooler hands a statement that was
+        # prepared to other clients, and gives itself away by making up the process id.
+        if await self._query(link, "SELECT pg_backend_pid()", ()) == [(str(link.backend_pid),)]:
+            self._prepared = {}
+        return link
+
+    async def _query(self, link: "PGconn", query: str, values: tuple[str, ...]) -> Rows:
+        encoded = [value.encode() for value in values]
+        if self._prepared is None:
+            link.send_query_params(query.encode(), encoded)
+            return await self._answer(link)
+        if query not in self._prepared:
+            # Named by its text, so that a name could never run another client's query.
+            name = self._prepared[query] = sha224(query.encode()).hexdigest().encode()
+            link.send_prepare(name, query.encode())
+            await self._answer(link)
+        link.send_query_prepared(self._prepared[query], encoded)
+        return await self._answer(link)
+
+    async def _answer(self, link: "PGconn") -> Rows:
         loop, socket, readable = asyncio.get_running_loop(), link.socket, asyncio.Event()
-        link.send_query_params(query.encode(), [value.encode() for value in values])
         while link.flush():  # noqa: ASYNC110  only a very large batch fills the socket
             await asyncio.sleep(_BUSY_PAUSE)
         answer = None
@@ -123,7 +143,8 @@ class _Postgresql:
                 answer = result
         finally:
             loop.remove_reader(socket)
-        if answer is None or answer.status != self._driver.pq.ExecStatus.TUPLES_OK:
+        status = self._driver.pq.ExecStatus
+        if answer is None or answer.status not in (status.TUPLES_OK, status.COMMAND_OK):
             said = answer and answer.error_field(self._driver.pq.DiagnosticField.MESSAGE_PRIMARY)
             raise self._driver.OperationalError(said.decode() if said else link.get_error_message())
         columns, value = range(answer.nfields), answer.get_value

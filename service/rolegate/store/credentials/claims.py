@@ -89,10 +89,10 @@ class Claims:
         kept_at, kept = self._kept
         if kept_at != version or len(kept) > _KEPT:
             self._kept = version, (kept := {})
-        rows, unread = {}, []
+        rows, unread, moment = {}, [], ""
         for claim in claims:
             row = kept.get(name := _name(claim))
-            if row and (row[-1] is None or row[-1] > _moment()):
+            if row and (row[-1] is None or row[-1] > (moment := moment or _moment())):
                 rows[name] = row
             else:
                 unread.append(claim)

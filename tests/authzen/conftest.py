@@ -9,6 +9,10 @@ MORE = """
 requires = ["files:read"]
 objects = { "message.files?[].path" = "file:read" }
 
+[tools.copy]
+requires = ["files:read"]
+objects = { source = "file:read", target = "file:write" }
+
 [tools.inbox]
 requires = ["files:read"]
 addresses = { mailbox = "read" }

@@ -98,6 +98,18 @@ def test_endless_headers_and_an_upgrade_are_refused(firm_server):
         assert b"no Upgrade header" in connection.makefile("rb").read()
 
 
+def test_only_headers_count_against_their_limit(firm_server):
+    def status(headers, body=json.dumps(SUMMARY).encode()):  # noqa: B008
+        return status_of(firm_server, START_JSON + headers + b"\r\n\r\n" + body)
+
+    length = b"Content-Length: %b%d" % (b"0" * 5000, len(json.dumps(SUMMARY)))
+    assert status(b"X-Long: %b\r\n%b" % (b"a" * 60_000, length)) == 200
+    assert status(b"X-Long: %b\r\n%b" % (b"a" * 61_000, length)) == 400
+    padded = json.dumps(SUMMARY).encode() + b" " * 20_000
+    chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in padded)
+    assert status(b"Transfer-Encoding: chunked", chunks + b"0\r\n\r\n") == 200
+
+
 @pytest.mark.soak
 def test_a_request_that_never_ends_is_dropped(firm_server):
     half = START_JSON + b"Content-Length: 9\r\n\r\n{"

@@ -36,6 +36,30 @@ def test_objects_are_listed_and_wildcards_are_set_apart(firm):
     assert search(user("lee"), "read") == ([], None)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "allowed"),
+    [
+        (None, False),
+        ({"source": "/payroll", "target": "/notes/a"}, False),
+        ({"source": "/notes/b", "target": "/notes/a"}, True),
+    ],
+)
+def test_a_wildcard_is_given_only_if_what_it_covers_would_be_allowed(firm, arguments, allowed):
+    action = {"name": "copy", "properties": {"arguments": arguments}}
+    body = {"subject": user("kim"), "action": action, "resource": {"type": "file"}}
+    patterns = firm.ask("search/resource", body).get("context")
+    assert patterns == ({"patterns": ["/projects/**"]} if allowed else None)
+    covered = body | {"resource": {"type": "file", "id": "/projects/x"}}
+    assert firm.ask("evaluation", covered)["decision"] is allowed
+
+
+@pytest.mark.parametrize("what", ["subject", "resource", "action"])
+def test_an_unknown_type_of_subject_finds_nothing_and_says_why(firm, what):
+    answer = firm.ask(f"search/{what}", tool_call({"type": "User", "id": "kim"}))
+    assert answer["results"] == []
+    assert '"user"' in answer["context"]["error"]["message"]
+
+
 def test_subjects_are_found_through_groups_and_not_after_their_end(firm):
     assert firm.found("subject", tool_call("anyone", "send", MAIL)) == ["kim", "tia"]
     assert firm.found("subject", tool_call("anyone", "send", None)) == ["kim", "olga", "tia"]

@@ -136,6 +136,23 @@ def test_on_stdio_a_key_names_the_caller_and_a_signal_leaves_no_child(office_ser
     assert not child.is_running()
 
 
+@pytest.mark.parametrize("closed", ["<&-", ">&-"])
+def test_a_closed_stdin_or_stdout_is_refused(office_service, tmp_path, closed):
+    proxy = [*ROLEGATE, *proxy_flags(office_service), "--user", "mina", *Backend(tmp_path).command]
+    command = ["sh", "-c", f'exec "$@" {closed}', "sh", *proxy]
+    ran = subprocess.run(command, input=b"", env=clean_env(), stderr=subprocess.PIPE, timeout=60)
+    assert (ran.returncode, b"neither may be closed" in ran.stderr) == (2, True)
+
+
+def test_a_client_that_leaves_before_its_answer_causes_no_error(office_service, tmp_path):
+    proxy = [*ROLEGATE, *proxy_flags(office_service), "--user", "mina", *Backend(tmp_path).command]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(proxy, env=clean_env(), **pipes) as process:
+        process.stdout.close()
+        _, said = process.communicate(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n' * 100, 60)
+    assert (process.returncode, said) == (0, b"")
+
+
 @pytest.mark.parametrize("way", ["scan", "--user mina", "--http 127.0.0.1:0"])
 def test_a_signal_during_the_start_leaves_no_child(office_service, tmp_path, way):
     backend = Backend(tmp_path)

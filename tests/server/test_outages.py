@@ -12,6 +12,7 @@ import pytest
 
 from rolegate.client import Caller, Unavailable
 from rolegate.store.shipped import SHIPPED
+from tests.support.authzen import HTTP
 from tests.support.postgres import Postgres
 from tests.support.processes import eventually, rolegate
 from tests.support.rpc import call, fails, new_key, pages, verdict
@@ -77,6 +78,16 @@ def test_with_rules_from_files_only_credentials_need_the_database(serve, own_pos
             verdict(client, key)
         assert health(server) == "NOT_SERVING"
         assert health(server, "rolegate.v1.PolicyService") == "SERVING"
+    assert verdict(client, key) == "allowed"
+
+
+def test_the_first_call_after_a_restart_is_answered_on_uvloop_too(serve, own_postgres):
+    url = apply(own_postgres.new_database(), SHIPPED)
+    client = serve(*HTTP, "--rules", "database", "--database", url).client()
+    key = new_key(client)
+    assert verdict(client, key) == "allowed"
+    with stopped(own_postgres):
+        pass
     assert verdict(client, key) == "allowed"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Awaitable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -119,6 +120,8 @@ def proxy(
     key = upstreams.bearer("ROLEGATE_KEY")
     if [user, key, http].count(None) != 2:
         raise Error("say who is calling, with exactly one of --user, ROLEGATE_KEY and --http")
+    if http is None and None in (sys.stdin, sys.stdout):  # or another file would take its number
+        raise Error("standard input and output carry MCP, so neither may be closed")
     issuer = jwts.issuer(
         url=jwt_issuer,
         audience=jwt_audience,

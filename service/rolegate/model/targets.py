@@ -18,11 +18,15 @@ def aimed(entry: Entry, request: Request, kind: str, value: str) -> Request:
     be granted beside all that the arguments name.
     """
     access = access_to(entry, kind)
-    only, *others = _bindings(entry)
-    if others or request.selectors is None:
+    if not binds_one(entry) or request.selectors is None:
         resolved, is_address = [ObjectAccess(kind, value, access)], int(kind == ADDRESS)
         return replace(request, target=None, resolved=resolved, resolved_addresses=is_address)
+    (only,) = _bindings(entry)
     return replace(request, target=None, arguments=_holding(only.steps, value), selectors=None)
+
+
+def binds_one(entry: Entry) -> bool:
+    return len(entry.addresses) + len(entry.objects) == 1
 
 
 def access_to(entry: Entry, kind: str) -> Access:

@@ -9,7 +9,7 @@ from json import dumps
 from time import monotonic
 from typing import NamedTuple
 
-from rolegate.app.authzen.answers import refusal_parts
+from rolegate.app.authzen.answers import error, refusal_parts
 from rolegate.app.authzen.questions import ENTRY_METHODS, Action, Json, optional_object, question
 from rolegate.app.paging import Page
 from rolegate.decision.decide import credential_refusal, decide
@@ -21,7 +21,7 @@ from rolegate.model.errors import Malformed, Outage, Unanswerable
 from rolegate.model.names import ANY
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import Request
-from rolegate.model.targets import access_to
+from rolegate.model.targets import access_to, binds_one
 
 _PAGE = 1000
 
@@ -51,7 +51,7 @@ def resources(policy: Policy, caller: Caller, workspace: str, action: Action, ty
     if kind := ENTRY_METHODS.get((action.name, type_)):
         candidates = policy.catalog.section(kind)
     else:
-        granted = _granted(policy, caller, workspace, action.name, type_)
+        granted = _granted(policy, caller, workspace, action, type_)
         candidates = (pattern for pattern in granted if ANY not in pattern)
         # rolegate knows grants and not objects, so it cannot list what a wildcard covers.
         if wildcards := sorted(pattern for pattern in granted if ANY in pattern):
@@ -107,7 +107,8 @@ class Results:
         return answer | {"context": search.context} if search.context else answer
 
 
-NOTHING = {"page": {"next_token": "", "count": 0}, "results": []}
+def nothing(why: Unanswerable) -> Json:
+    return {"page": {"next_token": "", "count": 0}, "results": [], "context": error(400, str(why))}
 
 
 def _is_open(policy: Policy, request: Request) -> bool:
@@ -122,10 +123,12 @@ def _is_open(policy: Policy, request: Request) -> bool:
     return bare and decision.refusal.code in ("address_required", "object_required")
 
 
-def _granted(policy: Policy, caller: Caller, workspace: str, tool: str, kind: str) -> list[str]:
-    """The caller's patterns that give the access which the tool needs."""
-    me = identify(policy, caller, workspace, False)
-    if (entry := policy.catalog.tools.get(tool)) in me.tools:
+def _granted(policy: Policy, caller: Caller, workspace: str, tool: Action, kind: str) -> list[str]:
+    """The caller's patterns that give the access which the tool needs, if it needs nothing else."""
+    entry = policy.catalog.tools.get(tool.name)
+    call = question(caller, workspace, Action("tools/call", tool.arguments), "tool", tool.name)
+    if entry and (tool.arguments is not None or binds_one(entry)) and _is_open(policy, call):
+        me = identify(policy, caller, workspace, False)
         held = {use.object: use.access for use in me.objects if use.kind == kind}
         with suppress(Unanswerable):
             needed = access_to(entry, kind)

@@ -48,7 +48,8 @@ class AuthzenService:
         results = searches.Results(workspace, body)
         policy = await self._checks.workspace_snapshot(workspace, context.deadline)
         if type_ not in questions.USER_TYPES:
-            return answers.encoded(searches.NOTHING)
+            why = Unanswerable('only subjects of the type "user" or "identity" can be found')
+            return answers.encoded(searches.nothing(why))
         search = partial(searches.subjects, policy, workspace, type_, action, *resource)
         return await self._page("SearchSubject", policy, search, results, context)
 
@@ -89,8 +90,8 @@ class AuthzenService:
         results = searches.Results(workspace, body)
         try:
             caller = questions.read_subject(body)
-        except Unanswerable:
-            return answers.encoded(searches.NOTHING)
+        except Unanswerable as why:
+            return answers.encoded(searches.nothing(why))
         policy, caller = await self._checks.snapshot(caller, workspace, context.deadline)
         return await self._page(
             method, policy, partial(search, policy, caller, workspace), results, context

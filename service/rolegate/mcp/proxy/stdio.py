@@ -7,7 +7,7 @@ is used only when `select` says that it is ready, which a plain file always is.
 import os
 import select
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, cast
 
 import anyio
@@ -52,7 +52,9 @@ async def _lines(already_read: bytes) -> AsyncIterator[str]:
 async def _read() -> bytes:
     while not select.select([_STDIN], [], [], 0)[0]:
         await anyio.wait_readable(_STDIN)
-    return os.read(_STDIN, _CHUNK)
+    with suppress(ConnectionError):  # from a socket, if the client left an answer unread
+        return os.read(_STDIN, _CHUNK)
+    return b""
 
 
 class _Output:
@@ -61,12 +63,13 @@ class _Output:
 
     async def write(self, text: str) -> None:
         rest = memoryview(text.encode())
-        while rest:
-            if select.select([], [self._descriptor], [], 0)[1]:
-                # A pipe that is ready takes this much without blocking.
-                rest = rest[os.write(self._descriptor, rest[: select.PIPE_BUF]) :]
-            else:
-                await anyio.wait_writable(self._descriptor)
+        with suppress(ConnectionError):  # the client has gone, and stdin will say so
+            while rest:
+                if select.select([], [self._descriptor], [], 0)[1]:
+                    # A pipe that is ready takes this much without blocking.
+                    rest = rest[os.write(self._descriptor, rest[: select.PIPE_BUF]) :]
+                else:
+                    await anyio.wait_writable(self._descriptor)
 
     async def flush(self) -> None:
         """Nothing is held back."""

@@ -183,7 +183,8 @@ async def _read_json(headers: Headers, receive: Receive) -> Json:
         raise _Rejected(400, "speak HTTP/1.1, with no Upgrade header", (b"connection", b"close"))
     if headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
         raise Malformed("Content-Type must be application/json")
-    body, more = bytearray(), int(headers.get(b"content-length", 0)) <= limits.REQUEST_BYTES
+    declared = int(headers.get(b"content-length", b"").lstrip(b"0") or 0)
+    body, more = bytearray(), declared <= limits.REQUEST_BYTES
     while more and len(body) <= limits.REQUEST_BYTES:
         message = await receive()
         if message["type"] != "http.request":

@@ -22,24 +22,27 @@ _IDLE = 75  # longer than a balancer's usual 60 seconds, so that it is the one t
 class _Bounded(HttpToolsProtocol):
     """uvicorn limits neither the size of headers nor the time that a request takes to arrive."""
 
-    _overhead = 0  # the bytes of this request that are not its body
+    _overhead = 0  # the bytes since the last that was part of a body
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self.expires = monotonic() + _IDLE
         super().connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
-        self._overhead += len(data)
-        super().data_received(data)
-        if self._overhead > _HEADER_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"the headers are over the limit of {_HEADER_BYTES:,} bytes")
+        while data and not self.transport.is_closing():
+            if not (room := _HEADER_BYTES - self._overhead):
+                self.send_400_response(f"the headers are over the limit of {_HEADER_BYTES:,} bytes")
+                return
+            part, data = data[:room], data[room:]
+            self._overhead += len(part)
+            super().data_received(part)
 
     def on_message_begin(self) -> None:
         self.expires = monotonic() + _TO_SEND
         super().on_message_begin()
 
     def on_body(self, body: bytes) -> None:
-        self._overhead -= len(body)
+        self._overhead = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:

@@ -33,7 +33,6 @@ _TOKENS = """
     SELECT t.token_hash, t.resource, t.workspaces, t.scopes, t.addresses,
         coalesce(t.default_workspace,
             (SELECT g.default_workspace FROM rolegate_oauth_grant g WHERE g.id = t.grant_id)),
-        a.default_workspace,
         a.user_id, a.app, a.workspaces, a.scopes, a.addresses, a.default_workspace,
         CASE WHEN t.expire_time IS NULL OR a.expire_time < t.expire_time
             THEN a.expire_time ELSE t.expire_time END
@@ -49,6 +48,7 @@ _WITH_STATE = "SELECT * FROM ({}) found RIGHT JOIN rolegate_state() state ON tru
 
 _Row = tuple[Any, ...]
 _Name = str | tuple[str, str]  # of a row: a secret's digest, or a user and an app
+_RESOURCE, _ENDS = 1, -1  # columns: of a token's row, and of every row
 _BY_DIGEST, _BY_USER_AND_APP = itemgetter(0), itemgetter(0, 1)
 
 
@@ -58,7 +58,7 @@ class Live(NamedTuple):
 
     def caller(self, claim: Claim) -> Caller | None:
         row = self.rows.get(_name(claim))
-        if row is None or (claim.token_hash and row[1] not in ("", claim.resource)):
+        if row is None or (claim.token_hash and row[_RESOURCE] not in ("", claim.resource)):
             return None
         read = _key if claim.key_hash else _token if claim.token_hash else _app
         return Caller.holding(read(row), claim.scopes)
@@ -92,7 +92,7 @@ class Claims:
         rows, unread, moment = {}, [], ""
         for claim in claims:
             row = kept.get(name := _name(claim))
-            if row and (row[-1] is None or row[-1] > (moment := moment or _moment())):
+            if row and (row[_ENDS] is None or row[_ENDS] > (moment := moment or _moment())):
                 rows[name] = row
             else:
                 unread.append(claim)
@@ -185,7 +185,9 @@ def _key(row: _Row) -> Credential:
 
 @lru_cache(_KEPT)
 def _token(row: _Row) -> Credential:
-    return _within(_approval(*row[7:-1]), *row[2:7])
+    _, _, workspaces, scopes, addresses, default, *approval, _ = row
+    inherited = approval[-1]  # its default workspace, as it is stored
+    return _within(_approval(*approval), workspaces, scopes, addresses, default, inherited)
 
 
 @lru_cache(_KEPT)

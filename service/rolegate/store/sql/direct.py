@@ -127,22 +127,16 @@ class _Postgresql:
         return await self._answer(link)
 
     async def _answer(self, link: "PGconn") -> Rows:
-        loop, socket, readable = asyncio.get_running_loop(), link.socket, asyncio.Event()
         while link.flush():  # noqa: ASYNC110  only a very large batch fills the socket
             await asyncio.sleep(_BUSY_PAUSE)
         answer = None
-        loop.add_reader(socket, readable.set)
-        try:
-            while True:
-                while link.is_busy():
-                    await readable.wait()
-                    readable.clear()
-                    link.consume_input()
-                if (result := link.get_result()) is None:
-                    break
-                answer = result
-        finally:
-            loop.remove_reader(socket)
+        while True:
+            while link.is_busy():
+                await _readable(link.socket)
+                link.consume_input()
+            if (result := link.get_result()) is None:
+                break
+            answer = result
         status = self._driver.pq.ExecStatus
         if answer is None or answer.status not in (status.TUPLES_OK, status.COMMAND_OK):
             said = answer and answer.error_field(self._driver.pq.DiagnosticField.MESSAGE_PRIMARY)
@@ -157,3 +151,13 @@ class _Postgresql:
         if self._connection is not None:
             self._connection.pgconn.finish()
             self._connection = None
+
+
+async def _readable(socket: int) -> None:
+    """It watches anew for each wait, since uvloop stops watching a socket that has had an error."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(socket, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(socket)

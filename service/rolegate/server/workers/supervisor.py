@@ -15,6 +15,7 @@ from pathlib import Path
 
 import structlog
 
+from rolegate._descriptors import readable
 from rolegate.model.errors import Error
 from rolegate.model.problems import InvalidPolicy
 from rolegate.server.certificates import Certificates, Pem
@@ -109,7 +110,7 @@ class _Slot:
         self._process.start()
         theirs.close()
         with ours:
-            await _readable(ours.fileno())
+            await readable(ours.fileno())
             try:
                 outcome = ours.recv()
             except EOFError:
@@ -123,7 +124,7 @@ class _Slot:
 
         pause = 0.0
         while self._process is not None:
-            await _readable(self._process.sentinel)
+            await readable(self._process.sentinel)
             self._process.join()
             log.error("worker died", worker=self._process.pid, status=self._process.exitcode)
             mark_process_dead(self._process.pid, str(self._folder))  # type: ignore[no-untyped-call]
@@ -142,15 +143,6 @@ class _Slot:
             self._process.terminate()
             await asyncio.to_thread(self._process.join, GRACE + 5)
             self._process.kill()
-
-
-async def _readable(descriptor: int) -> None:
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(descriptor, readable.set)
-    try:
-        await readable.wait()
-    finally:
-        loop.remove_reader(descriptor)
 
 
 def _run_worker(

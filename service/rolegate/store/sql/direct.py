@@ -6,6 +6,7 @@ from hashlib import sha224
 from threading import Lock
 from typing import TYPE_CHECKING, Any, Protocol
 
+from rolegate._descriptors import readable
 from rolegate.model.errors import Outage
 from rolegate.store.sql.database import Database, outage
 
@@ -132,7 +133,7 @@ class _Postgresql:
         answer = None
         while True:
             while link.is_busy():
-                await _readable(link.socket)
+                await readable(link.socket)
                 link.consume_input()
             if (result := link.get_result()) is None:
                 break
@@ -151,13 +152,3 @@ class _Postgresql:
         if self._connection is not None:
             self._connection.pgconn.finish()
             self._connection = None
-
-
-async def _readable(socket: int) -> None:
-    """It watches anew for each wait, since uvloop stops watching a socket that has had an error."""
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(socket, readable.set)
-    try:
-        await readable.wait()
-    finally:
-        loop.remove_reader(socket)

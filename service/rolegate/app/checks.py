@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
 from rolegate.app.last_use import LastUse
 from rolegate.app.waiting import WaitLimit
@@ -17,9 +18,22 @@ from rolegate.model.selection import Selection
 from rolegate.store.credentials.claims import Claims, Live
 from rolegate.store.source import RuleSource
 
+_T = TypeVar("_T")
+
 Outcome = Decision | Malformed  # in a batch, a malformed check fails alone
 Observer = Callable[[Policy, Sequence[Outcome]], None]
 _Asked = Iterable[tuple[Caller, str | None]]  # who asks, and about which workspace
+
+
+def read_each(read: Callable[[_T], Request], checks: Iterable[_T]) -> list[Request | Malformed]:
+    """For `decide_all`. A check that cannot be read has its error in its place."""
+    requests: list[Request | Malformed] = []
+    for check in checks:
+        try:
+            requests.append(read(check))
+        except Malformed as error:
+            requests.append(error.with_traceback(None))
+    return requests
 
 
 def is_final(outcome: Outcome) -> bool:

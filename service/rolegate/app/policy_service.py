@@ -6,14 +6,13 @@ from time import perf_counter
 from typing import Protocol, TypeVar
 
 from rolegate.app import answers, messages
-from rolegate.app.checks import Checks, Outcome, is_final
+from rolegate.app.checks import Checks, Outcome, is_final, read_each
 from rolegate.app.context import CallContext
 from rolegate.decision.policy import Policy
 from rolegate.model import limits
 from rolegate.model.callers import Caller
 from rolegate.model.decision import Decision
 from rolegate.model.errors import Malformed
-from rolegate.model.request import Request
 from rolegate.v1 import policy_pb2 as pb
 
 _T = TypeVar("_T")
@@ -102,12 +101,7 @@ class PolicyService:
         self, checks: Sequence[pb.CheckInvokeRequest], context: CallContext
     ) -> tuple[Policy, list[Outcome]]:
         started = perf_counter()
-        requests: list[Request | Malformed] = []
-        for check in checks:
-            try:
-                requests.append(messages.read_check(check))
-            except Malformed as error:
-                requests.append(error.with_traceback(None))
+        requests = read_each(messages.read_check, checks)
         policy, outcomes = await self._checks.decide_all(requests, context.deadline)
         if self._tracer:
             parents = (

@@ -1,14 +1,13 @@
 """Between the client's values and the model's."""
 
 from itertools import starmap
-from typing import Any
 
 from rolegate import client
 from rolegate.app import messages
 from rolegate.app.checks import Outcome
 from rolegate.app.requests import call_id_of, caller_of, request_of
 from rolegate.client._requests import Check
-from rolegate.model.addresses import READ, WRITE
+from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.catalog import KINDS
 from rolegate.model.errors import Malformed
 from rolegate.model.request import ObjectAccess, Request
@@ -36,7 +35,7 @@ def read_request(check: Check) -> Request:
     return request
 
 
-def _read_resolved(check: Check) -> tuple[list[Any], list[ObjectAccess]]:
+def _read_resolved(check: Check) -> tuple[list[tuple[str, Access]], list[ObjectAccess]]:
     addresses, objects = list(check.resolved), list(starmap(ObjectAccess, check.resolved_objects))
     for *texts, access in (*addresses, *objects):
         "".join(texts).encode()

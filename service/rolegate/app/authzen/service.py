@@ -6,13 +6,12 @@ from time import perf_counter
 
 from rolegate.app.authzen import answers, questions, searches
 from rolegate.app.authzen.questions import Json
-from rolegate.app.checks import Checks, Outcome
+from rolegate.app.checks import Checks, Outcome, read_each
 from rolegate.app.context import CallContext
 from rolegate.app.policy_service import Tracer
 from rolegate.app.waiting import WaitLimit
 from rolegate.decision.policy import Policy
 from rolegate.model.errors import Malformed, Unanswerable
-from rolegate.model.request import Request
 from rolegate.store.sql.threads import Threads
 
 # For each semantic of a batch, the verdict at which it ends.
@@ -67,12 +66,7 @@ class AuthzenService:
         self, workspace: str, items: Sequence[Json], context: CallContext, until: bool | None
     ) -> list[Outcome]:
         started = perf_counter()
-        requests: list[Request | Malformed] = []
-        for item in items:
-            try:
-                requests.append(questions.read_evaluation(workspace, item))
-            except Malformed as error:
-                requests.append(error.with_traceback(None))
+        requests = read_each(partial(questions.read_evaluation, workspace), items)
         policy, outcomes = await self._checks.decide_all(requests, context.deadline, until)
         if self._tracer:
             parents = [context.traceparent] * len(outcomes)

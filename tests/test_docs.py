@@ -15,13 +15,17 @@ from tests.support.forked import Forked
 from tests.support.needs import program
 from tests.support.processes import ADMIN_TOKEN, ROOT, clean_env
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 HTTP_ADDRESS = "127.0.0.1:8080"
 # A block is a shell transcript, or lines to add to the file that is named just above it.
 BLOCK = re.compile(r"(?:`([^`\n]+)`:\n\n)?^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # A command goes on over lines that are indented by four spaces, if one of them ends in a backslash.
 COMMAND = re.compile(r"^\$ (.*(?:\n    .*)*\\\n.*|.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 ALREADY_SERVING = re.compile(r"^make run|With `rolegate serve` running", re.MULTILINE)
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def shell(command, **variables):
@@ -37,7 +41,7 @@ def shell(command, **variables):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda page: page.name
+    "page", [page for page in PAGES if "```console" in page.read_text()], ids=name_of
 )
 def test_each_command_prints_what_the_page_shows(page, tmp_path, monkeypatch, serve):
     monkeypatch.chdir(tmp_path)
@@ -70,7 +74,7 @@ def test_each_command_prints_what_the_page_shows(page, tmp_path, monkeypatch, se
     assert ran == text.count("\n$ ")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_each_link_leads_to_a_file_and_its_heading(page):
     for path, _, anchor in (
         x.partition("#") for x in re.findall(r"\]\((\S+?)\)", page.read_text())

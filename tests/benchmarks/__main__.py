@@ -1,4 +1,4 @@
-"""Measures rolegate against its peers. docs/performance.md has the method."""
+"""Measures rolegate against its peers. docs/reference/performance.md has the method."""
 
 import argparse
 import asyncio
@@ -20,7 +20,7 @@ from tests.benchmarks.targets import HEADLINE, TARGETS
 from tests.support.processes import ROOT
 
 STARTED = time.monotonic()
-PAGE = ROOT / "docs/performance.md"
+PAGE = ROOT / "docs/reference/performance.md"
 FEWER_ROUNDS = 7  # for all but the headline
 
 
@@ -85,7 +85,9 @@ def read_options():
     parser.add_argument(
         "--out", type=Path, default=ROOT / "dist/bench", help="a folder for the results"
     )
-    parser.add_argument("--write-docs", action="store_true", help="fill in docs/performance.md")
+    parser.add_argument(
+        "--write-docs", action="store_true", help="fill in docs/reference/performance.md"
+    )
     options = parser.parse_args()
     if options.headline and (options.sections or options.servers):
         parser.error("--headline chooses its own sections and servers")

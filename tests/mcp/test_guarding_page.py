@@ -1,4 +1,4 @@
-"""docs/guarding.md, followed to the letter."""
+"""docs/guides/guarding.md, followed to the letter."""
 
 import subprocess
 import sys
@@ -11,7 +11,7 @@ from tests.support.processes import Server
 
 pytestmark = pytest.mark.anyio
 
-PAGE = "guarding.md"
+PAGE = "guides/guarding.md"
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""docs/proxy.md: the filesystem server from npm, for a reader and an editor."""
+"""docs/guides/proxy.md: the filesystem server from npm, for a reader and an editor."""
 
 import json
 import shlex
@@ -24,7 +24,7 @@ from tests.support.processes import Server, rolegate
 
 pytestmark = pytest.mark.anyio
 
-PAGE = "proxy.md"
+PAGE = "guides/proxy.md"
 WRITING = {"write_file", "edit_file", "create_directory", "move_file"}
 
 

@@ -1,4 +1,4 @@
-"""docs/rollout.md: from a scan of npm's filesystem server, through a dry run, to enforcement."""
+"""docs/guides/rollout.md: from a scan of npm's filesystem server, through a dry run, to enforcement."""
 
 import re
 import shlex
@@ -17,7 +17,7 @@ from tests.support.processes import rolegate
 
 pytestmark = pytest.mark.anyio
 
-PAGE, SHARE = "rollout.md", "/srv/share"
+PAGE, SHARE = "guides/rollout.md", "/srv/share"
 CALLS = [
     ("kim", "staff", "write_file", "projects/y/notes.txt"),
     ("cy", "contractors", "read_text_file", "projects/x/plan.txt"),

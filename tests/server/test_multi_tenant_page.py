@@ -1,4 +1,4 @@
-"""The back end of docs/multi-tenant.md, over HTTP and through a release."""
+"""The back end of docs/guides/multi-tenant.md, over HTTP and through a release."""
 
 import runpy
 import sys
@@ -13,7 +13,7 @@ from tests.mcp.support import listening
 from tests.support.policies import append, edit
 from tests.support.rpc import call, verdict
 
-PAGE = "multi-tenant.md"
+PAGE = "guides/multi-tenant.md"
 AUTH = "def signed_in(request):\n    return request.headers['x-user']\n"
 
 

@@ -44,8 +44,8 @@ async def test_documented_server_holds_an_app_to_its_consent(
     sdk, host, account_service, monkeypatch
 ):
     monkeypatch.setenv("ROLEGATE_ACCOUNT_TOKEN", ACCOUNT_TOKEN)
-    code, module = block("consent.md", "AuthorizationServer("), {}
-    code += block("consent.md", "FastMCP(") if sdk == "fastmcp" else ""
+    code, module = block("guides/consent.md", "AuthorizationServer("), {}
+    code += block("guides/consent.md", "FastMCP(") if sdk == "fastmcp" else ""
     code = code.replace("request.session", "request.cookies")
     exec(code.replace(ADDRESS, account_service.address), module)
     module["server"].tool(name="saveContact")(lambda: "saved")

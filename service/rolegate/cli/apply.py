@@ -54,7 +54,25 @@ def apply(
     everything: Everything = False,
     json: Json = False,
 ) -> None:
-    """What `rolegate disable` has switched off stays off.
+    """What `rolegate disable` has switched off stays off. If someone changes the rules while it
+    asks, it applies nothing.
+
+    For an exported folder, it refuses to change a user's lines, a workspace's roles or the catalog
+    if anything but that folder or a copy of it has changed them since. It refuses every change if
+    it cannot tell: in a copy of the database that has gone its own way, or about 10,000 revisions
+    after the folder was last exported or applied. An unrelated database takes it like any folder.
+
+    It stops if a new shared role has the name of a workspace's own role, in any letter case. With
+    --shared-only, --rename-clashes calls the latter NAME-custom, and nobody's access changes.
+    Otherwise --force goes on. Unless forced, it also stops before it gives a renamed permission's
+    old name another meaning, merges two permissions by a rename (which cannot be taken back), or
+    changes owner_role to a role that nobody holds in some workspace.
+
+    Unless forced, --shared-only also stops before it breaks a workspace's line, changes what one
+    means, or puts into effect a row that gives nothing now. It applies nothing if such a case
+    appears while it runs, or if the catalog or a line for "*" changes. A plain apply needs --force
+    to remove a workspace that CreateWorkspace made.
+
     Exits 1 if the folder is invalid, or if there were changes and they were not made.
     """
     from rolegate.cli.reports import apply_report

@@ -22,6 +22,13 @@ def diff(
     markdown: Annotated[bool, flag("--markdown", "Print Markdown, for a pull request.")] = False,
     json: Json = False,
 ) -> None:
+    """It compares answers, so reordering a file or renaming a permission changes nobody's access. A
+    group stands for everyone for whom a front end asserts it, and its stored people are named too.
+
+    "from TIME" marks a change that begins only when a g2 line ends. "only together with another
+    role or group" marks one that needs more to matter, as a grant to a group with no role does.
+    Each section shows 30 changes, unless you pass --all or --json.
+    """
     from rolegate.analysis.diff import compare
     from rolegate.cli.reports import diff_report
 

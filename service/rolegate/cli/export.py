@@ -31,6 +31,10 @@ def export(
     force: Annotated[bool, flag("--force", "Overwrite the policy files in DIR.")] = False,
     json: Json = False,
 ) -> None:
+    """An export has no CSV comments and no expectations.toml, because the database does not keep
+    them. Keep its exported.toml with the other files: by that, `apply` knows what has changed
+    since.
+    """
     from rolegate.cli.shared.sources import read_database
     from rolegate.store.files.writer import write_folder
     from rolegate.store.sql.exports import exported_at

@@ -39,7 +39,13 @@ def casbin(
     force: Annotated[bool, flag("--force", "Overwrite the policy files in DIR.")] = False,
     json: Json = False,
 ) -> None:
-    """Import an RBAC policy, with or without domains. Exits 1 if lines are left behind."""
+    """Import an RBAC policy, with or without domains. Exits 1 if lines are left behind.
+
+    A subject that some g line gives is read as a role. If it is also a person, add `g, NAME,
+    role:NAME, WORKSPACE`. An allow line that a deny could override for anyone is left behind, which
+    takes that permission from the role's other holders too. Objects can replace the path patterns
+    that are left behind.
+    """
     from rolegate.analysis.casbin_import import carry_over
     from rolegate.formats.casbin_file import read_policy
     from rolegate.formats.casbin_model import read_model

@@ -97,6 +97,18 @@ def proxy(
     client_key: options.ClientKey = None,
     unsafe_plaintext: options.UnsafePlaintext = False,
 ) -> None:
+    """A tool that the server does not list is refused as unknown_tool, even if the catalog has it.
+    With --name, prompts and resources get the prefix too, as in notes/file:///{path}.
+
+    Secrets come from variables, or from the files that the same names with _FILE give. A secret is
+    the first line of either. A token may have "Bearer" in front of it, but no other space, so use
+    --upstream-header Authorization for another scheme. If ROLEGATE_FRONTEND_TOKEN is a list, its
+    first token is sent.
+
+    The --jwt flags do not apply to keys and app tokens. With --jwt-scope-prefix notes/, the scope
+    notes/files:read gives files:read, and one without the prefix gives nothing. Give
+    --jwt-advertise its scopes with the prefix.
+    """
     source = upstreams.source(
         command,
         upstream,

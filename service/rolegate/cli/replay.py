@@ -23,7 +23,15 @@ def replay(
     everything: Everything = False,
     json: Json = False,
 ) -> None:
-    """Exits 1 if any differs, and 2 if none does but the log does not tell for some."""
+    """Exits 1 if any differs, and 2 if none does but the log does not tell for some.
+
+    Each call is decided as at its own time. Checks of one user and tool with the same call_id count
+    as one call, which ends at its first refusal. Lines that are no decision are skipped and
+    counted.
+
+    Where a verdict depends on something that the log lacks, such as an argument that only the draft
+    binds, the report says "Cannot tell". So bind the arguments before a dry run.
+    """
     from rolegate.analysis import replay as analysis
     from rolegate.cli.reports import replay_report
     from rolegate.cli.shared.sources import read_source, say_if_shipped

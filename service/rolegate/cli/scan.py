@@ -61,6 +61,24 @@ def scan(
     unsafe_plaintext: options.UnsafePlaintext = False,
     json: options.Json = False,
 ) -> None:
+    """It runs the command, but calls no tool.
+
+    In the draft, tools require PREFIX:write, and prompts and resources PREFIX:read. Comments guess
+    which arguments hold senders, recipients, paths, URLs and names such as a repository's, and
+    point out what would stay unchecked. They check nothing until you uncomment them. Scan can miss
+    an argument, so read each tool's schema too.
+
+    --into keeps the catalog's entries and comments. The first time, only a role with * holds the
+    new permissions. Once the catalog has either of them, new entries are added as comments for you
+    to review.
+
+    --against exits 1 on any drift, in disabled entries too. With --name, it compares only that
+    name's entries. `uncatalogued` is a tool that the catalog lacks, and `not_served` one that the
+    server lacks. `argument_gone` is a bound argument that the schema lacks, so the real one may go
+    unchecked. `argument_unbound` looks like an object but is not bound: bind it, or write `# Not
+    bound: "cc?"` in the entry. A catalog without [objects] is told of senders only. `writes` is a
+    tool that says that it writes, but is public or needs only read_only permissions.
+    """
     source = upstreams.source(
         command,
         upstream,

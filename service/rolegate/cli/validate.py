@@ -12,6 +12,18 @@ from rolegate.model.wording import counted
 def validate(
     context: typer.Context, policies: Policies = None, database: Database = None, json: Json = False
 ) -> None:
+    """Errors include a malformed line, an invalid name, an unknown role or permission, roles that
+    include each other or differ only in letter case, a deny or allow cell, a grant to a role, an
+    unsupported wildcard such as emails:*, and an unknown key in TOML. Save a file in a legacy code
+    page again as "CSV UTF-8". If a file cannot be decoded or is not valid TOML, its other problems
+    appear once that is mended. A title above the first rule is skipped, unless it looks like a
+    mistyped rule: then start it with #.
+
+    A warning leaves the policy valid. It points out what has no effect, such as a grant to a
+    non-member, a g2 line that has ended, or a tool that no role can use. It also points out names
+    that look misspelt, or damaged by a spreadsheet. A line that names a role which exists only in
+    other workspaces is ignored with a warning, and `apply` does not store it.
+    """
     from rolegate.cli.shared.sources import read_source, say_if_shipped
 
     say_if_shipped(policies, database)

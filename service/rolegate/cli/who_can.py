@@ -51,6 +51,14 @@ def who_can(
     database: Database = None,
     json: Json = False,
 ) -> None:
+    """With --at, an instant includes the changes in that second, and a change counts from the time
+    of its history entry. For a whole day, FROM and TO say when each row held. UNTIL is when the
+    access was due to expire.
+
+    An answer about the past is uncertain if the history of this workspace or of "*" has a gap after
+    that time. Plain SQL leaves one even if it changed a rule back. So do pruning, restoring a dump,
+    SQLite's VACUUM and an older release.
+    """
     from rolegate.analysis.past import who_could
     from rolegate.analysis.who_can import Question
     from rolegate.cli.shared.sources import say_if_shipped

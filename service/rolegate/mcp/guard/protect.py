@@ -45,20 +45,28 @@ def protect(
     """Filters the server's lists, and checks every call before its handler runs.
 
     client: an `AsyncClient`, an `AsyncEngine`, or anything else with their interface.
-    user: whom the server acts for on stdio. Over HTTP only a verified access token counts.
+    user: whom the server acts for on stdio: an id, or a `Caller` with groups or a key. Over HTTP
+        only a verified access token counts.
     workspace: where calls run if neither the request nor a rolegate token names a workspace. It
         may be a function of the access token.
     pinned: `workspace` is the only one, and no switch is offered.
     explicit_workspace: no default counts, so a caller with several workspaces names one in every
         call. The lists hold what they may use in any of them. A pinned server has only one.
     narrow_by_scopes: whether the scopes of another issuer's token narrow the role. If they do, a
-        token with no scopes may do nothing.
+        token with no scopes may call only public tools.
     identify: turns another issuer's token into a caller, in place of its subject and scopes.
+        Return `Caller(user, app=…)` to have that app's approval checked.
     groups_claim: the claim of such a token that holds the user's groups: `realm_access.roles`.
     groups: the groups that everyone with such a token is in.
     unsafe_open_methods: JSON-RPC methods, such as an extension's, to let through unchecked.
+        Unless `tasks/get` is open, neither tasks nor a tool that runs only as one is advertised.
     unsafe_audit_only: a dry run. Callers are authenticated and calls are checked, but what the
         policy refuses runs too, and the lists are whole.
+
+    With `explicit_workspace`, a call that names no workspace costs a `WhoAmI`. A completion takes
+    its workspace from the arguments that are filled in already, and `whoAmI` with none only lists
+    the caller's workspaces, if they have several. Give a low-level `Server` a
+    `get_tool_input_schema`, or on 2026-07-28 the SDK lists the tools before every HTTP call.
     """
     if pinned and not workspace:
         raise ValueError("a pinned server needs a `workspace`")

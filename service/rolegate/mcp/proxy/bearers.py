@@ -1,4 +1,8 @@
-"""Who may call the proxy over HTTP: a rolegate key or token, or a JWT of one issuer."""
+"""Who may call the proxy over HTTP: a rolegate key or token, or a JWT of one issuer.
+
+Each kind of fault in a token is logged at most once a minute. A line never holds the token, and
+quotes `iss`, `aud` or `client_id` only if the signature is good.
+"""
 
 import json
 import time

@@ -1,4 +1,10 @@
-"""The proxy's Prometheus metrics. Every label comes from a short fixed list."""
+"""The proxy's Prometheus metrics. Every label comes from a short fixed list.
+
+A request is "allowed" if it was answered, even with a tool's error. Otherwise its outcome is a
+refusal's or an outage's code, "cancelled", or "error" for any other JSON-RPC error. On 2026-07-28
+each question counts as "confirmation_required". A request whose token is refused or cannot be
+verified is counted only among the HTTP responses.
+"""
 
 import asyncio
 from collections.abc import Mapping

@@ -2,6 +2,13 @@
 
 A writer that saves in place can pause anywhere, and what it has written so far may be valid. Lost
 lines mostly take access away. Where their loss would give some, that waits until the file is still.
+
+There are three such cases, and no other edit is delayed:
+
+- The catalog's last entry has lost an address argument, a selector, `confirm`, `disabled` or some
+  of its permissions. It keeps its old restrictions too.
+- Resources are gone from the end of the catalog. No template stands in for their URIs.
+- A CSV file ends, with no newline, partway through a line that it had. That line is left out.
 """
 
 import os

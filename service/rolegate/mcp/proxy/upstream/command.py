@@ -1,4 +1,8 @@
-"""An upstream that is a child process, with one message on each line."""
+"""An upstream that is a child process, with one message on each line.
+
+Lines that are no message, such as a banner, are skipped. A message past the limit fails only the
+request that it answers. The command is started again if there is no telling which request that is.
+"""
 
 import asyncio
 import os

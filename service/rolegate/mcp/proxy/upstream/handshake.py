@@ -1,4 +1,7 @@
-"""Opens a connection, in whichever protocol revision the upstream speaks."""
+"""Opens a connection, in whichever protocol revision the upstream speaks.
+
+A server that exits at `server/discover`, refuses it or ignores it gets the older handshake.
+"""
 
 import asyncio
 from collections.abc import Callable

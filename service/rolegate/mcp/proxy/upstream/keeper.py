@@ -1,4 +1,8 @@
-"""Keeps one upstream connected: it is started when needed, and again when it is lost."""
+"""Keeps one upstream connected: it is started when needed, and again when it is lost.
+
+One that keeps dying gets a pause before each start, which doubles from half a second. A list, a
+prompt or a resource is asked for once more if its session was lost.
+"""
 
 import asyncio
 import contextvars

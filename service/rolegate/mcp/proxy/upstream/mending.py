@@ -1,4 +1,9 @@
-"""Makes the upstream's results valid for the caller's revision. One odd entry spoils no other."""
+"""Makes the upstream's results valid for the caller's revision. One odd entry spoils no other.
+
+A schema with no type gets "object". An optional field with a wrong value is left out, and so is an
+entry that cannot be mended; in a tool's result, a short note stands in its place. A missing
+`resultType` or `content`, or a list that is null, is filled in.
+"""
 
 from collections.abc import Callable
 from typing import Any, get_args

@@ -2,6 +2,8 @@
 
 Cerbos keeps no members, so each request brings the member's role and addresses with it. Looking
 them up is work that rolegate and OPA are charged for, and Cerbos is not.
+
+A request has one principal, so there is no figure for batches.
 """
 
 import json

@@ -1,4 +1,9 @@
-"""Measures of what a change costs, to whoever made it and to everyone else."""
+"""Measures of what a change costs, to whoever made it and to everyone else.
+
+At full scale the large workspace has 50,000 members, and the user in `in_bulk` has 10,000
+addresses. Each figure of `in_bulk` is the median of three runs. A file edit's figure is the median
+of five, and its load is the median of three readings of the whole folder.
+"""
 
 import asyncio
 import statistics

@@ -1,4 +1,9 @@
-"""A seeded policy in which groups hold the roles and the folders, and requests about it."""
+"""A seeded policy in which groups hold the roles and the folders, and requests about it.
+
+One workspace has 500 people and 200 groups, which hold its roles and its 1,000 grants of folders,
+or 100,000 in the larger policy. A check asserts 50 of the groups and names two paths, and a fifth
+of these checks are refused.
+"""
 
 from random import Random
 from typing import NamedTuple

@@ -41,6 +41,7 @@ async def first_list(lab, _):
 
 
 async def consent_page(lab, _):
+    """For a user in all of the workspaces, and for one in a tenth of them."""
     workload = Workload(lab.scale.workspaces, members=1, seed=lab.seed)
     sizes = {"large_ms": len(workload.workspaces), "small_ms": len(workload.workspaces) // 10 or 1}
     for user, size in sizes.items():

@@ -1,4 +1,4 @@
-"""A whole MCP tool call on stdio, by the official SDK's client."""
+"""A whole MCP tool call on stdio, by the official SDK's client. The proxy has its engine embedded."""
 
 import sys
 from contextlib import asynccontextmanager

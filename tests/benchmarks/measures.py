@@ -2,6 +2,11 @@
 
 A measure is given the lab and a server's name. It gets ready, and returns the function that takes
 one sample.
+
+A warm rolegate has been asked about every role and address. Cerbos and stock pycasbin get only the
+first part of each pass, because they are slower. No server keeps a decision log unless its name
+says so. Memory is the resident size of a fresh server that has been warmed and has answered one
+pass.
 """
 
 import os

@@ -1,4 +1,10 @@
-"""Open Policy Agent, over its Data API, with the workload as its data."""
+"""Open Policy Agent, over its Data API, with the workload as its data.
+
+Its policy is look-ups by key, and a batch is one query over a list. For the rich workload it gets
+roles and stored groups already flattened into bit masks, and holds the tokens in memory. It is then
+called as rolegate's HTTP door is, by one blocking client on a kept connection. "Tuned for speed"
+adds --optimize-store-for-read-speed and GOGC=400.
+"""
 
 import json
 from contextlib import asynccontextmanager, closing

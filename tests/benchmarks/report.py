@@ -58,18 +58,26 @@ COLUMNS = {
 }
 _WITH_SPREAD = {"cpu", "p50", "ms", "extra_ms"}
 _IN_DOCS = [field for field in COLUMNS if field not in ("client_cpu", "per_second")]
-# What is measured, the section of rolegate's figure, and the peer's figure.
-LIKE_FOR_LIKE = [
-    ("One check at a time, median wait", "latency", "latency opa p50"),
-    ("One check at a time, server CPU", "latency", "latency opa cpu"),
-    ("A request for each check, 32 in flight, server CPU", "unary", "checks opa cpu"),
-    ("Tool lists, server CPU", "lists", "lists opa cpu"),
-    ("One check at a time, median wait", "latency", "latency cerbos p50"),
-    ("A request for each check, 32 in flight, server CPU", "unary", "checks cerbos cpu"),
-    ("Tool lists, server CPU", "lists", "lists cerbos cpu"),
-]
+# The docs show these figures side by side, each under its heading.
+_SIDE_BY_SIDE = {
+    "checks cpu": "Checks, 32 in flight",
+    "unary cpu": "Unary checks, 32 in flight",
+    "lists cpu": "Tool lists, 32 in flight",
+    "latency cpu": "One check at a time",
+    "latency p50": "The same, median wait",
+}
+_SERVERS_IN_DOCS = (
+    "files",
+    "sqlite",
+    "postgresql",
+    "opa",
+    "opa-tuned",
+    "cerbos",
+    "pycasbin",
+    "nothing",
+)
+_OTHERS_IN_DOCS = ("size", "groups", "group-batches", "change", "edit", "memory")
 APART = "decisions"  # the section that has a place of its own in the docs
-_TABLES = ("checks", "latency", "unary", "lists")  # the other sections share one
 _MARKED = re.compile(r"(<!-- bench:(\w+) -->\n)(.*?)(<!-- /bench -->)", re.DOTALL)
 
 
@@ -132,7 +140,7 @@ def number(value):
 
 def markdown(results):
     """The whole report, with the targets."""
-    sections = (_section(results, name, COLUMNS) for name in results["samples"])
+    sections = (_section(results, name) for name in results["samples"])
     return "\n".join([_run(results), _targets(results), *sections])
 
 
@@ -153,11 +161,13 @@ def headline(results):
 def docs_parts(results):
     """The parts that the docs page has places for."""
     parts = {APART: _decision_log(results)}
-    if names := [name for name in results["samples"] if name != APART]:
-        tables = [_section(results, name, _IN_DOCS, spread=False) for name in _TABLES]
-        shown = (*_TABLES, "batches")  # the headline has batches
-        tables.append(_others(results, [name for name in names if name not in shown]))
-        parts |= {"run": _run(results), "peers": _peers(results), "figures": "\n".join(tables)}
+    if results["samples"].keys() - {APART}:
+        parts |= {
+            "run": _run(results),
+            "figures": _side_by_side(results),
+            "others": _others(results),
+            "missed": _missed(results),
+        }
     return parts
 
 
@@ -202,18 +212,32 @@ def _judged(target):
     return measured, goal, result
 
 
-def _peers(results):
-    """Only comparisons in which both servers are asked in the same way."""
+def _missed(results):
+    """The targets that were missed, but for those that another table of the docs shows."""
+    shown = {(row.figure, row.against) for row in HEADLINE}
+    rows = [
+        [target["title"], *_judged(target)[:2]]
+        for target in results["targets"]
+        if target["found"]
+        and target["found"]["met"] is False
+        and (target["figure"], target["against"]) not in shown
+        and not target["figure"].startswith(APART)
+    ]
+    return _table(["Measure", "Measured", "Target"], rows)
+
+
+def _side_by_side(results):
+    def row(label, server, prefix=""):
+        pairs = map(str.split, _SIDE_BY_SIDE)
+        found = (results["medians"].get(f"{s} {server} {prefix}{field}") for s, field in pairs)
+        return [label, *("" if value is None else number(value) for value in found)]
+
     rows = []
-    for title, ours, theirs in LIKE_FOR_LIKE:
-        section, peer, field = theirs.split()
-        by_server = results["samples"].get(section, {})
-        if peer in by_server:
-            pairs = zip(results["samples"][ours]["files"], by_server[peer], strict=True)
-            ratio = statistics.median(us[field] / them[field] for us, them in pairs)
-            words = f"{ratio:.1f}× as much" if ratio >= 1 else f"{1 / ratio:.1f}× less"
-            rows.append([title, SERVERS[peer], "the same" if words.startswith("1.0") else words])
-    return _table(["Measure", "Against", "rolegate takes"], rows, left=2)
+    for server in _SERVERS_IN_DOCS:
+        rows.append(row(SERVERS[server], server))
+        if server == "postgresql":
+            rows.append(row("PostgreSQL itself", server, "database_"))
+    return _table(["Server", *_SIDE_BY_SIDE.values()], rows)
 
 
 def _decision_log(results):
@@ -235,19 +259,19 @@ def _decision_log(results):
     )
 
 
-def _section(results, name, columns, spread=True):
-    return f"### {SECTIONS[name].title}\n\n{_table(*_rows(results, name, columns, spread))}"
+def _section(results, name):
+    return f"### {SECTIONS[name].title}\n\n{_table(*_rows(results, name, COLUMNS, spread=True))}"
 
 
-def _others(results, names):
+def _others(results):
     """A row for each server of each section."""
     rows = []
-    for name in names:
+    for name in _OTHERS_IN_DOCS:
         (_, *head), some = _rows(results, name, _IN_DOCS, spread=False)
         for place, (server, *cells) in enumerate(some):
             figures = ". ".join(f"{words}: {cell}" for words, cell in zip(head, cells, strict=True))
             rows.append(["" if place else SECTIONS[name].title, server, figures])
-    return f"### Other measures\n\n{_table(['Measure', 'Server', 'Figures'], rows, left=3)}"
+    return _table(["Measure", "Server", "Figures"], rows, left=3)
 
 
 def _rows(results, name, columns, spread):

@@ -1,4 +1,10 @@
-"""The workload with included roles, wildcards, groups, keys and app tokens."""
+"""The workload with included roles, wildcards, groups, keys and app tokens.
+
+Each role includes the one below it, and two roles are shared by all workspaces. Three members in
+ten are in a stored group, and half of the checks by users assert three groups. Every member has a
+key and an app token, half of them with scopes. Those of 200 members are in use, and 2% of checks
+carry an expired or unknown key.
+"""
 
 from datetime import UTC, datetime
 from functools import cache

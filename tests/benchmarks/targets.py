@@ -1,4 +1,18 @@
-"""What rolegate is meant to reach, and whether a run shows that it does."""
+"""What rolegate is meant to reach, and whether a run shows that it does.
+
+Where the headline's targets are missed, the time or memory goes here:
+
+- In process, every check takes a `stat` of each policy file, and a token adds a query. With the
+  decision itself, that is already more than the target allows.
+- Over HTTP, about two fifths is uvicorn and the kernel, a third is the check, and the rest is
+  routing and reading JSON.
+- In batches, carrying a check in gRPC and reading it out of protobuf take about all of the target.
+- With 32 in flight, checks share a message, but each token is still hashed, looked up and noted.
+- Unary CheckInvoke pays for the look-up of tokens. On the plain workload, it is at the target.
+- `protect` adds a check and the guard to a tool that does nothing. The proxy is also a second
+  server of the MCP SDK.
+- Python with the service's libraries and no policy is already larger than OPA with all its data.
+"""
 
 from dataclasses import dataclass
 from itertools import repeat

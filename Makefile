@@ -60,7 +60,7 @@ lock: ## Write the locks in .ci/ again (needs the venv of make test)
 	$(COMPILE) pyproject.toml -c .ci/requirements-dev.txt -o .ci/requirements-run.txt
 	$(COMPILE) .ci/servers.in -o .ci/requirements-servers.txt
 
-# --no-deps keeps out the older `casbin` distribution; see docs/guides/installing.md.
+# --no-deps keeps out the older `casbin` distribution; see docs/reference/developing.md.
 $(VENV)/.run $(VENV)/.dev: $(VENV)/.%: .ci/requirements-%.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rolegate needs Python 3.11 or newer: make PYTHON=python3.11")'
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

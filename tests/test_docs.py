@@ -16,6 +16,8 @@ from tests.support.needs import program
 from tests.support.processes import ADMIN_TOKEN, ROOT, clean_env
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# More commands in the same form, whose output the manual does not show.
+TRANSCRIPTS = sorted((ROOT / "tests/cli/transcripts").glob("*.md"))
 HTTP_ADDRESS = "127.0.0.1:8080"
 # A block is a shell transcript, or lines to add to the file that is named just above it.
 BLOCK = re.compile(r"(?:`([^`\n]+)`:\n\n)?^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -41,7 +43,7 @@ def shell(command, **variables):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```console" in page.read_text()], ids=name_of
+    "page", [page for page in PAGES + TRANSCRIPTS if "```console" in page.read_text()], ids=name_of
 )
 def test_each_command_prints_what_the_page_shows(page, tmp_path, monkeypatch, serve):
     monkeypatch.chdir(tmp_path)
@@ -86,3 +88,7 @@ def test_each_link_leads_to_a_file_and_its_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_readme_and_the_manual_stay_under_twenty_thousand_words():
+    assert sum(len(page.read_text().split()) for page in PAGES) < 20_000

@@ -1,4 +1,4 @@
-"""A whole MCP tool call on stdio, by the official SDK's client. The proxy has its engine embedded."""
+"""A whole MCP tool call on stdio, by the official SDK's client. The proxy embeds its engine."""
 
 import sys
 from contextlib import asynccontextmanager

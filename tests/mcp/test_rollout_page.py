@@ -1,4 +1,4 @@
-"""docs/guides/rollout.md: from a scan of npm's filesystem server, through a dry run, to enforcement."""
+"""docs/guides/rollout.md: from a scan of a server, through a dry run, to enforcement."""
 
 import re
 import shlex

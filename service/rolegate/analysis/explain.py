@@ -1,11 +1,13 @@
 """Puts the trace of a decision into words."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from rolegate.decision.policy import Policy
 from rolegate.decision.refusals import flaw_in
+from rolegate.decision.workspace import Workspace
 from rolegate.model import expiry, limits
 from rolegate.model.catalog import Entry
 from rolegate.model.decision import (
@@ -24,6 +26,8 @@ from rolegate.model.request import Request
 from rolegate.model.rules import Grant, GroupMembership, Holding, Membership, Rule
 from rolegate.model.spelling import Speller, with_hint
 from rolegate.model.wording import some_of
+
+_MOST_COMPARED = 500
 
 About = Literal[
     "credential",
@@ -98,7 +102,7 @@ def _membership(policy: Policy, request: Request, step: MembershipStep) -> Itera
         return
     else:
         known = user in place.people or caller.groups
-        hint = "" if known else Speller().did_you_mean(user, place.people)
+        hint = "" if known else Speller().did_you_mean(user, _users_like(user, place))
         yield with_hint(f"{user} has no role in {workspace}", hint)
 
     for verb, lines in (("holds", step.rules), ("held", step.expired)):
@@ -111,6 +115,13 @@ def _membership(policy: Policy, request: Request, step: MembershipStep) -> Itera
         hint = Speller().did_you_mean(unknown[0], place.groups.by_name)
         named = some_of([GROUP_PREFIX + group for group in unknown], 3)
         yield with_hint(f"no line gives anything to {named}", hint)
+
+
+def _users_like(user: str, place: Workspace) -> Collection[str]:
+    """Comparing spellings is slow, so in a large workspace only those that start alike are."""
+    if len(place.people) <= _MOST_COMPARED:
+        return place.people
+    return list(islice(place.directory.users(user[:3].casefold()), _MOST_COMPARED))
 
 
 def _through(user: str, role: str, step: MembershipStep) -> str:

@@ -3,22 +3,24 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cache
 from itertools import count
 from typing import NamedTuple
 
-from rolegate.analysis.changes import ToolChange
-from rolegate.analysis.diff import compare
+from rolegate.analysis.changes import partial_change, tool_change
+from rolegate.analysis.impact import Impact
 from rolegate.analysis.subjects import Subject, listed, roles_of
 from rolegate.analysis.who_can import entries_by_role
-from rolegate.decision.compiler import recompile
+from rolegate.decision.compiler import compile_policy, recompile
 from rolegate.decision.decide import decide
 from rolegate.decision.policy import Policy
+from rolegate.decision.roles import RoleSet
 from rolegate.decision.subject_validation import subject_problem
 from rolegate.formats.rule_file import RuleFile, write_rule
 from rolegate.model.addresses import WRITE
 from rolegate.model.catalog import Catalog, Entry, EntryName
 from rolegate.model.decision import Decision, Refusal, UseStep
-from rolegate.model.names import ANY
+from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.request import Request
 from rolegate.model.rules import Grant, Membership, PermissionGrant, Rule, grant_of, model_of
 from rolegate.model.selection import Selection
@@ -52,10 +54,8 @@ def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
     if entry is None or decision.allowed:
         return []
     workspace, wanted = request.workspace, EntryName(request.kind, entry.name)
-    place = policy.workspaces.get(workspace)
-    # Only this workspace can change, so the trials leave out the others.
-    policy = replace(policy, workspaces={workspace: place} if place else {}, problems={})
-    policy = replace(policy, at=policy.at or datetime.now(UTC))
+    whole = replace(policy, at=policy.at or datetime.now(UTC))
+    policy = _callers_part(whole, request)
     found = []
     for roles in _role_lines(policy, request, entry):
         with_roles = decide(_adding(policy, roles), request, traced=True)
@@ -63,16 +63,44 @@ def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
         trial = _adding(policy, rules)
         if not rules or wanted not in (after := _listed(trial, request)):
             continue
-        gained, others = set(after - _listed(policy, request)), set()
-        for effect, affected in compare(policy, trial).effects:
-            subjects = {who.subject for who in affected} - {Subject(request.caller.user)}
-            if subjects and isinstance(effect.change, ToolChange):
-                gained.update(() if effect.conditional else effect.change.gained)
-                others |= subjects
-        groups = sum(subject.is_group for subject in others)
+        gained, people, groups = _for_others(whole, request, rules)
+        gained |= after - _listed(policy, request)
         remaining = decide(trial, request).refusal
-        found.append(Remedy(rules, len(gained - {wanted}), len(others) - groups, groups, remaining))
+        found.append(Remedy(rules, len(gained - {wanted}), people, groups, remaining))
     return sorted(found, key=lambda way: (way.groups, way.other_people, way.other_entries))
+
+
+def _callers_part(policy: Policy, request: Request) -> Policy:
+    """All that the caller's access rests on, so that a trial costs the same in any workspace."""
+    user, place = request.caller.user, policy.place(request.workspace)
+    groups = Subject(user).member(place, policy.at, request.caller.groups).groups
+    rules = [
+        *policy.definitions(ANY),
+        *policy.definitions(place.name),
+        *place.rules_of([user, *(GROUP_PREFIX + name for name in groups)]),
+    ]
+    return replace(compile_policy(policy.catalog, rules, policy.enforcers), at=policy.at)
+
+
+def _for_others(
+    policy: Policy, request: Request, rules: Sequence[Rule]
+) -> tuple[set[EntryName], int, int]:
+    """What others would gain by the rules, and how many people and groups they are."""
+    catalog, impact = policy.catalog, Impact(policy, request.workspace, rules, ())
+    has_groups = bool(policy.place(request.workspace).groups.by_name)
+    gained: set[EntryName] = set()
+    people = groups = 0
+
+    @cache
+    def gains(was: RoleSet | None, now: RoleSet | None) -> bool:
+        gained.update((change := tool_change(catalog, was, catalog, now)).gained)
+        return any(change) or (has_groups and any(partial_change(catalog, was, catalog, now)))
+
+    for cohort in impact.cohorts(apart_from=request.caller.user):
+        if sum(gains(period.before, period.after) for period in cohort.periods):
+            people += 0 if cohort.are_groups else cohort.size
+            groups += cohort.size if cohort.are_groups else 0
+    return gained, people, groups
 
 
 def _listed(policy: Policy, request: Request) -> frozenset[EntryName]:

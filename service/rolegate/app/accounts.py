@@ -15,7 +15,7 @@ from rolegate.model.catalog import by_new_names
 from rolegate.model.errors import Malformed
 from rolegate.store.credentials import apps, keys, renames
 from rolegate.store.credentials.restrictions import Restrictions
-from rolegate.store.sql import history
+from rolegate.store.sql import history, retries
 from rolegate.store.sql.history import Author
 from rolegate.v1 import account_pb2 as pb
 from rolegate.v1.common_pb2 import AddressAllowlist, Scopes
@@ -34,13 +34,20 @@ class AccountService:
         name, asked = names.display_name(request.name), await self._asked(request)
         if not name.strip():
             raise Malformed("name is empty")
+        request_id = names.label(request.request_id, "request_id")
+        # Joined to the user, so that nobody can take, or probe for, the ids of others.
+        retry = request_id and messages.digest(f"key\n{user}\n{request_id}")
+        fingerprint = messages.digest("CreateApiKey", request)
+
+        def create(connection: sa.Connection, author: Author) -> tuple[str, keys.Key]:
+            if earlier := retries.earlier_outcome(connection, retry, fingerprint):
+                return "", keys.get(connection, user, earlier[0])
+            secret, key = keys.create(connection, author, user, workspace, name, asked(connection))
+            retries.keep_outcome(connection, retry, fingerprint, key.id, True)
+            return secret, key
+
         secret, key = await self._change(
-            context,
-            "CreateApiKey",
-            request.actor,
-            lambda c, author: keys.create(c, author, user, workspace, name, asked(c)),
-            user=user,
-            member_of=[workspace],
+            context, "CreateApiKey", request.actor, create, user=user, member_of=[workspace]
         )
         return pb.CreateApiKeyResponse(token=secret, key=_key_message(key))
 

@@ -1,5 +1,7 @@
 """Puts what the analyses find into the messages of analysis.proto. None cites a file or a row."""
 
+from collections.abc import Iterator
+
 from rolegate.analysis.explain import explain
 from rolegate.analysis.remedies import remedies
 from rolegate.analysis.subjects import entries_of, listed
@@ -10,8 +12,9 @@ from rolegate.app.paging import Page
 from rolegate.decision.decide import decide
 from rolegate.decision.policy import Policy
 from rolegate.formats.rule_file import write_rule
-from rolegate.model.catalog import KINDS
+from rolegate.model.catalog import KINDS, Entry
 from rolegate.model.names import ANY
+from rolegate.model.objects import ADDRESS
 from rolegate.model.request import Request
 from rolegate.v1 import analysis_pb2 as pb
 
@@ -61,7 +64,7 @@ def holder(one: Allowed) -> pb.Holder:
     return message
 
 
-def matrix(policy: Policy, workspace: str, page: Page) -> pb.GetMatrixResponse:
+def matrix(policy: Policy, workspace: str, search: str, page: Page) -> pb.GetMatrixResponse:
     catalog, definitions = policy.catalog, policy.place(workspace).definitions
     shared = {rule.role for rule in policy.definitions(ANY)}
     custom = {rule.role for rule in policy.definitions(workspace) if rule.workspace != ANY}
@@ -76,7 +79,8 @@ def matrix(policy: Policy, workspace: str, page: Page) -> pb.GetMatrixResponse:
             getattr(message, f"{kind}s").extend(entries)
         return message
 
-    later = (role(name) for name in sorted(shared | custom) if name > page.after)
+    found = (name for name in sorted(shared | custom) if search in name.casefold())
+    later = (role(name) for name in found if name > page.after)
     roles, token = page.fill(later, lambda role: role.name)
     response = pb.GetMatrixResponse(roles=roles, revision=policy.revision, next_page_token=token)
     response.permissions.extend(answers.list_permissions(catalog).permissions)
@@ -87,5 +91,14 @@ def matrix(policy: Policy, workspace: str, page: Page) -> pb.GetMatrixResponse:
             requires=entry.requires,
             confirm=entry.confirm,
             disabled=entry.disabled,
+            bindings=_bindings(entry),
         )
     return response
+
+
+def _bindings(entry: Entry) -> Iterator[pb.Binding]:
+    number = messages.ACCESS_NUMBERS
+    for argument, access in entry.addresses:
+        yield pb.Binding(argument=argument, kind=ADDRESS, access=number[access])
+    for selector, _, kind, access in entry.objects:
+        yield pb.Binding(argument=selector, selector=True, kind=kind, access=number[access])

@@ -2,7 +2,9 @@
 
 from datetime import UTC, datetime
 from functools import lru_cache
+from hashlib import sha256
 
+from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct, Value
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -125,6 +127,16 @@ def read_actor(actor: str) -> str:
 
 
 @lru_cache(maxsize=1024)
+def read_search(search: str) -> str:
+    """Folded, to be looked for in names that are."""
+    return names.label(search, "search").casefold()
+
+
+def digest(text: str, *parts: Message) -> str:
+    encoded = (part.SerializeToString(deterministic=True) for part in parts)
+    return sha256(b"".join((text.encode(), *encoded))).hexdigest()
+
+
 def refusal_message(refusal: Refusal) -> policy_pb2.Refusal:
     """Shared between answers, so copy it and never change it."""
     return policy_pb2.Refusal(

@@ -17,16 +17,17 @@ from rolegate.model.catalog import Entry, Task
 from rolegate.model.decision import Refusal, Refused
 from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.objects import ADDRESS
-from rolegate.model.rules import Definition, Grant, GroupMembership, Membership, Rule
+from rolegate.model.rules import Definition, Grant, GroupMembership, Holding, Membership, Rule
 
 
 class Delegate:
     """A caller who may do `task` in a workspace. Making one raises Refused, as each method can.
 
-    The policy must be right for the caller, and for everyone who is asked about.
+    The policy must be right for the caller, and for everyone who is asked about. With no task, any
+    member will do.
     """
 
-    def __init__(self, policy: Policy, caller: Caller, workspace: str, task: Task) -> None:
+    def __init__(self, policy: Policy, caller: Caller, workspace: str, task: Task | None) -> None:
         catalog = self._catalog = policy.catalog
         self._caller, self._now = caller, policy.at or datetime.now(UTC)
         if workspace == ANY:
@@ -39,10 +40,27 @@ class Delegate:
         self._asserted = [name for name in caller.groups if name in self._place.groups.by_name]
         self._before = Valuer(catalog, self._place, self._now)
         self._within_own: set[tuple[str, ...]] = set()  # sets of roles
-        if task not in catalog.admin.permissions:
-            raise Refused(admin_refusals.task_closed(catalog, task))
-        if refusal := self._lack(catalog.admin.permissions[task]):
+        if refusal := task and self.task_refusal(task):
             raise Refused(refusal)
+
+    def task_refusal(self, task: Task) -> Refusal | None:
+        if (permission := self._catalog.admin.permissions.get(task)) is None:
+            return admin_refusals.task_closed(self._catalog, task)
+        return self._lack(permission)
+
+    def lasting_rights(self) -> list[Right]:
+        """Those that they can put in a role or grant, since neither ends."""
+        return [right for right, end in self._own.ends.items() if end == FOREVER]
+
+    def latest_end(self, line: Holding) -> datetime | None:
+        """The latest end with which they can give a role or a group. None if they cannot."""
+        latest = FOREVER
+        for right, end in self._before.rights([line]).ends.items():
+            if (until := self._own.until(right)) is None:
+                return None
+            if until < end:
+                latest = min(latest, until)
+        return latest
 
     def require_peer(self, subject: str) -> None:
         """That a user's or a group's permissions lie within the caller's own."""

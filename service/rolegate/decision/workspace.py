@@ -7,6 +7,7 @@ left alone, and so keeps their memos.
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from rolegate.decision.directory import Directory
 from rolegate.decision.holders import NO_GROUPS, NO_HOLDER, Groups, Holder, holders_of
 from rolegate.decision.roles import RoleDefinitions
 from rolegate.model.names import GROUP_PREFIX, is_group
@@ -23,6 +24,19 @@ class Workspace:
     groups: Groups = NO_GROUPS
     timed: tuple[str, ...] = ()  # the subjects of `g2` lines
     subject_rule_count: int = 0
+    _directory: Directory | None = None
+
+    @property
+    def directory(self) -> Directory:
+        """No check needs one, so it is made when it is first asked for, and then kept up."""
+        if (made := self._directory) is None:
+            made = Directory.of(self.people, self.groups)
+            object.__setattr__(self, "_directory", made)
+        return made
+
+    @property
+    def has_directory(self) -> bool:
+        return self._directory is not None
 
     @property
     def rule_count(self) -> int:
@@ -70,14 +84,10 @@ class Workspace:
         timed += (subject for subject, holder in new.items() if holder.links and holder.is_timed())
         named = [subject for subject in new if is_group(subject)] if has_groups else []
         groups = {subject.removeprefix(GROUP_PREFIX): new.pop(subject) for subject in named}
-        return Workspace(
-            self.name,
-            definitions,
-            _updated(self.people, new) if new else self.people,
-            Groups(_updated(self.groups.by_name, groups)) if groups else self.groups,
-            tuple(timed),
-            count,
-        )
+        people = _updated(self.people, new) if new else self.people
+        all_groups = Groups(_updated(self.groups.by_name, groups)) if groups else self.groups
+        directory = self._directory and self._directory.changed(people, all_groups, new, groups)
+        return Workspace(self.name, definitions, people, all_groups, tuple(timed), count, directory)
 
 
 def _updated(old: dict[str, Holder], new: Mapping[str, Holder]) -> dict[str, Holder]:

@@ -90,6 +90,7 @@ class CreateApiKeyRequest(_message.Message):
     SCOPES_FIELD_NUMBER: _builtins.int
     ADDRESS_ALLOWLIST_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """Required. The owner, who must be a member of the workspace."""
@@ -97,6 +98,10 @@ class CreateApiKeyRequest(_message.Message):
     """Required."""
     name: _builtins.str
     """Required. A label of up to 255 characters, with no control characters."""
+    request_id: _builtins.str
+    """Up to 255 characters. A retry within 24 hours makes no second key, and returns
+    the first without its secret; or NOT_FOUND, if that has been revoked.
+    """
     actor: _builtins.str
     """The person making the change, for the history."""
     @_builtins.property
@@ -120,11 +125,12 @@ class CreateApiKeyRequest(_message.Message):
         scopes: _common_pb2.Scopes | None = ...,
         address_allowlist: _common_pb2.AddressAllowlist | None = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
+        request_id: _builtins.str = ...,
         actor: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["address_allowlist", b"address_allowlist", "expire_time", b"expire_time", "scopes", b"scopes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "address_allowlist", b"address_allowlist", "expire_time", b"expire_time", "name", b"name", "scopes", b"scopes", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "address_allowlist", b"address_allowlist", "expire_time", b"expire_time", "name", b"name", "request_id", b"request_id", "scopes", b"scopes", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -139,7 +145,7 @@ class CreateApiKeyResponse(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     token: _builtins.str
-    """The secret, which cannot be shown again."""
+    """The secret, which cannot be shown again. Empty for a retry."""
     @_builtins.property
     def key(self) -> Global___ApiKey:
         """The key."""

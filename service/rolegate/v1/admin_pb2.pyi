@@ -451,8 +451,12 @@ class Member(_message.Message):
     ROLES_FIELD_NUMBER: _builtins.int
     TIMED_ROLES_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
+    OBJECTS_FIELD_NUMBER: _builtins.int
+    OBJECT_COUNT_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """The user."""
+    object_count: _builtins.int
+    """With `include_objects`: how many grants of their own they have."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Their own roles that have no end, sorted. It may be empty."""
@@ -465,6 +469,10 @@ class Member(_message.Message):
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemberGroup]:
         """Their stored groups, sorted."""
 
+    @_builtins.property
+    def objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
+        """With `include_objects`: the first 10 of their own grants, addresses first."""
+
     def __init__(
         self,
         *,
@@ -472,10 +480,12 @@ class Member(_message.Message):
         roles: _abc.Iterable[_builtins.str] | None = ...,
         timed_roles: _abc.Iterable[Global___TimedRole] | None = ...,
         groups: _abc.Iterable[Global___MemberGroup] | None = ...,
+        objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
+        object_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "roles", b"roles", "timed_roles", b"timed_roles", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "object_count", b"object_count", "objects", b"objects", "roles", b"roles", "timed_roles", b"timed_roles", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -561,7 +571,7 @@ Global___SetMemberResponse: _TypeAlias = SetMemberResponse  # noqa: Y015
 
 @_typing.final
 class SetMemberWithExpiryRequest(_message.Message):
-    """A member's roles, whole. It names at least one, and none twice."""
+    """A member's roles, whole. It names none twice, and as a rule at least one."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -569,6 +579,7 @@ class SetMemberWithExpiryRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     ROLES_FIELD_NUMBER: _builtins.int
     TIMED_ROLES_FIELD_NUMBER: _builtins.int
+    ALLOW_NO_ROLES_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     IF_REVISION_FIELD_NUMBER: _builtins.int
@@ -577,6 +588,8 @@ class SetMemberWithExpiryRequest(_message.Message):
     """Required."""
     user: _builtins.str
     """Required. A user, or "group:NAME"."""
+    allow_no_roles: _builtins.bool
+    """Lets both lists be empty, which leaves a user only the roles of their groups."""
     actor: _builtins.str
     """The person making the change, for the history."""
     if_revision: _builtins.str
@@ -602,6 +615,7 @@ class SetMemberWithExpiryRequest(_message.Message):
         user: _builtins.str = ...,
         roles: _abc.Iterable[_builtins.str] | None = ...,
         timed_roles: _abc.Iterable[Global___TimedRole] | None = ...,
+        allow_no_roles: _builtins.bool = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
         actor: _builtins.str = ...,
         if_revision: _builtins.str | None = ...,
@@ -609,7 +623,7 @@ class SetMemberWithExpiryRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of", "request_id", b"request_id", "roles", b"roles", "timed_roles", b"timed_roles", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "allow_no_roles", b"allow_no_roles", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of", "request_id", b"request_id", "roles", b"roles", "timed_roles", b"timed_roles", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
     _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
@@ -723,6 +737,8 @@ class ListMembersRequest(_message.Message):
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    SEARCH_FIELD_NUMBER: _builtins.int
+    INCLUDE_OBJECTS_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
@@ -730,6 +746,10 @@ class ListMembersRequest(_message.Message):
     """Required."""
     user: _builtins.str
     """If set, only this user."""
+    search: _builtins.str
+    """If set, only users whose id holds this text, in any letter case."""
+    include_objects: _builtins.bool
+    """Fills in each member's `objects`."""
     page_size: _builtins.int
     """100 if unset, and 1,000 at most."""
     page_token: _builtins.str
@@ -743,13 +763,15 @@ class ListMembersRequest(_message.Message):
         *,
         workspace: _builtins.str = ...,
         user: _builtins.str = ...,
+        search: _builtins.str = ...,
+        include_objects: _builtins.bool = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_objects", b"include_objects", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "search", b"search", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -825,8 +847,12 @@ class Group(_message.Message):
     ROLES_FIELD_NUMBER: _builtins.int
     TIMED_ROLES_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
+    OBJECTS_FIELD_NUMBER: _builtins.int
+    OBJECT_COUNT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Without the "group:" prefix."""
+    object_count: _builtins.int
+    """With `include_objects`: how many grants it has."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its roles that have no end, sorted."""
@@ -839,6 +865,10 @@ class Group(_message.Message):
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupMember]:
         """Its stored people, sorted."""
 
+    @_builtins.property
+    def objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
+        """With `include_objects`: the first 10 of its grants, addresses first."""
+
     def __init__(
         self,
         *,
@@ -846,10 +876,12 @@ class Group(_message.Message):
         roles: _abc.Iterable[_builtins.str] | None = ...,
         timed_roles: _abc.Iterable[Global___TimedRole] | None = ...,
         members: _abc.Iterable[Global___GroupMember] | None = ...,
+        objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
+        object_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "name", b"name", "roles", b"roles", "timed_roles", b"timed_roles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "name", b"name", "object_count", b"object_count", "objects", b"objects", "roles", b"roles", "timed_roles", b"timed_roles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1021,6 +1053,9 @@ class ListGroupsRequest(_message.Message):
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
+    SEARCH_FIELD_NUMBER: _builtins.int
+    INCLUDE_OBJECTS_FIELD_NUMBER: _builtins.int
+    OMIT_MEMBERS_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
@@ -1028,6 +1063,14 @@ class ListGroupsRequest(_message.Message):
     """Required."""
     group: _builtins.str
     """If set, only this group. Without the "group:" prefix."""
+    search: _builtins.str
+    """If set, only groups whose name holds this text, in any letter case. With
+    `group`, only those of its people whose id does.
+    """
+    include_objects: _builtins.bool
+    """Fills in each group's `objects`."""
+    omit_members: _builtins.bool
+    """Leaves `members` empty, so that `page_size` counts groups."""
     page_size: _builtins.int
     """Counts people, and a group with none as one. 100 if unset, and 1,000 at most."""
     page_token: _builtins.str
@@ -1041,13 +1084,16 @@ class ListGroupsRequest(_message.Message):
         *,
         workspace: _builtins.str = ...,
         group: _builtins.str = ...,
+        search: _builtins.str = ...,
+        include_objects: _builtins.bool = ...,
+        omit_members: _builtins.bool = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "include_objects", b"include_objects", "omit_members", b"omit_members", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "search", b"search", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1551,6 +1597,7 @@ class ListObjectsRequest(_message.Message):
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    SEARCH_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
@@ -1558,6 +1605,8 @@ class ListObjectsRequest(_message.Message):
     """Required."""
     user: _builtins.str
     """If set, only the grants to this user or "group:NAME" itself."""
+    search: _builtins.str
+    """If set, only grants whose pattern holds this text, in any letter case."""
     page_size: _builtins.int
     """100 if unset, and 1,000 at most."""
     page_token: _builtins.str
@@ -1571,13 +1620,14 @@ class ListObjectsRequest(_message.Message):
         *,
         workspace: _builtins.str = ...,
         user: _builtins.str = ...,
+        search: _builtins.str = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "search", b"search", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1614,6 +1664,90 @@ class ListObjectsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListObjectsResponse: _TypeAlias = ListObjectsResponse  # noqa: Y015
+
+@_typing.final
+class PreviewChangeRequest(_message.Message):
+    """A change to try out. It needs the change's task, and "view"."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    SET_MEMBER_FIELD_NUMBER: _builtins.int
+    REMOVE_MEMBER_FIELD_NUMBER: _builtins.int
+    ADD_GROUP_MEMBER_FIELD_NUMBER: _builtins.int
+    REMOVE_GROUP_MEMBER_FIELD_NUMBER: _builtins.int
+    GRANT_OBJECT_FIELD_NUMBER: _builtins.int
+    REVOKE_OBJECT_FIELD_NUMBER: _builtins.int
+    CREATE_ROLE_FIELD_NUMBER: _builtins.int
+    UPDATE_ROLE_FIELD_NUMBER: _builtins.int
+    DELETE_ROLE_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    """Required. One workspace, and not "*"."""
+    @_builtins.property
+    def set_member(self) -> Global___SetMemberWithExpiryRequest:
+        """Roles for a user or a group, with or without an end."""
+
+    @_builtins.property
+    def remove_member(self) -> Global___RemoveMemberRequest:
+        """A user or a group to remove."""
+
+    @_builtins.property
+    def add_group_member(self) -> Global___AddGroupMemberRequest:
+        """A user to put in a group."""
+
+    @_builtins.property
+    def remove_group_member(self) -> Global___RemoveGroupMemberRequest:
+        """A user to take out of a group."""
+
+    @_builtins.property
+    def grant_object(self) -> Global___GrantObjectRequest:
+        """An address or an object to grant."""
+
+    @_builtins.property
+    def revoke_object(self) -> Global___RevokeObjectRequest:
+        """A grant to remove."""
+
+    @_builtins.property
+    def create_role(self) -> Global___CreateRoleRequest:
+        """A role to define."""
+
+    @_builtins.property
+    def update_role(self) -> Global___UpdateRoleRequest:
+        """A role's new definition."""
+
+    @_builtins.property
+    def delete_role(self) -> Global___DeleteRoleRequest:
+        """A role to delete."""
+
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
+    def __init__(
+        self,
+        *,
+        workspace: _builtins.str = ...,
+        set_member: Global___SetMemberWithExpiryRequest | None = ...,
+        remove_member: Global___RemoveMemberRequest | None = ...,
+        add_group_member: Global___AddGroupMemberRequest | None = ...,
+        remove_group_member: Global___RemoveGroupMemberRequest | None = ...,
+        grant_object: Global___GrantObjectRequest | None = ...,
+        revoke_object: Global___RevokeObjectRequest | None = ...,
+        create_role: Global___CreateRoleRequest | None = ...,
+        update_role: Global___UpdateRoleRequest | None = ...,
+        delete_role: Global___DeleteRoleRequest | None = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["add_group_member", b"add_group_member", "change", b"change", "create_role", b"create_role", "delete_role", b"delete_role", "grant_object", b"grant_object", "on_behalf_of", b"on_behalf_of", "remove_group_member", b"remove_group_member", "remove_member", b"remove_member", "revoke_object", b"revoke_object", "set_member", b"set_member", "update_role", b"update_role"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_group_member", b"add_group_member", "change", b"change", "create_role", b"create_role", "delete_role", b"delete_role", "grant_object", b"grant_object", "on_behalf_of", b"on_behalf_of", "remove_group_member", b"remove_group_member", "remove_member", b"remove_member", "revoke_object", b"revoke_object", "set_member", b"set_member", "update_role", b"update_role", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_change: _TypeAlias = _typing.Literal["set_member", "remove_member", "add_group_member", "remove_group_member", "grant_object", "revoke_object", "create_role", "update_role", "delete_role"]  # noqa: Y015
+    _WhichOneofArgType_change: _TypeAlias = _typing.Literal["change", b"change"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_change) -> _WhichOneofReturnType_change | None: ...
+
+Global___PreviewChangeRequest: _TypeAlias = PreviewChangeRequest  # noqa: Y015
 
 @_typing.final
 class DisableToolRequest(_message.Message):

@@ -63,7 +63,8 @@ class AdminServiceStub:
 
     INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
     kind, a cycle, an end that has passed, or a
-    `request_id` that was used for another request
+    `request_id` that was used for another request, for which
+    a google.rpc.ErrorInfo has the reason REQUEST_ID_REUSED
     PERMISSION_DENIED    the token is too weak; or `on_behalf_of` is refused, and
     the status's details hold the Refusal
     NOT_FOUND            the role to update or the tool to switch does not exist
@@ -206,6 +207,16 @@ class AdminServiceStub:
                 request_serializer=rolegate_dot_v1_dot_analysis__pb2.GetMatrixRequest.SerializeToString,
                 response_deserializer=rolegate_dot_v1_dot_analysis__pb2.GetMatrixResponse.FromString,
                 _registered_method=True)
+        self.GetAdminAccess = channel.unary_unary(
+                '/rolegate.v1.AdminService/GetAdminAccess',
+                request_serializer=rolegate_dot_v1_dot_workspace__pb2.GetAdminAccessRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_workspace__pb2.GetAdminAccessResponse.FromString,
+                _registered_method=True)
+        self.PreviewChange = channel.unary_unary(
+                '/rolegate.v1.AdminService/PreviewChange',
+                request_serializer=rolegate_dot_v1_dot_admin__pb2.PreviewChangeRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_analysis__pb2.PreviewChangeResponse.FromString,
+                _registered_method=True)
         self.DisableTool = channel.unary_unary(
                 '/rolegate.v1.AdminService/DisableTool',
                 request_serializer=rolegate_dot_v1_dot_admin__pb2.DisableToolRequest.SerializeToString,
@@ -225,6 +236,11 @@ class AdminServiceStub:
                 '/rolegate.v1.AdminService/ListDecisions',
                 request_serializer=rolegate_dot_v1_dot_decisions__pb2.ListDecisionsRequest.SerializeToString,
                 response_deserializer=rolegate_dot_v1_dot_decisions__pb2.ListDecisionsResponse.FromString,
+                _registered_method=True)
+        self.SummarizeDecisions = channel.unary_unary(
+                '/rolegate.v1.AdminService/SummarizeDecisions',
+                request_serializer=rolegate_dot_v1_dot_decisions__pb2.SummarizeDecisionsRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_decisions__pb2.SummarizeDecisionsResponse.FromString,
                 _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/rolegate.v1.AdminService/GetStatus',
@@ -268,7 +284,8 @@ class AdminServiceServicer:
 
     INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
     kind, a cycle, an end that has passed, or a
-    `request_id` that was used for another request
+    `request_id` that was used for another request, for which
+    a google.rpc.ErrorInfo has the reason REQUEST_ID_REUSED
     PERMISSION_DENIED    the token is too weak; or `on_behalf_of` is refused, and
     the status's details hold the Refusal
     NOT_FOUND            the role to update or the tool to switch does not exist
@@ -467,6 +484,22 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetAdminAccess(self, request, context):
+        """What the caller may do and give in a workspace, so that a screen offers no more.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PreviewChange(self, request, context):
+        """Who would gain and lose what by a change. It changes nothing, and fails as the
+        change would. It is an RPC of its own because an older service would ignore a
+        field of the change, and make it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DisableTool(self, request, context):
         """Sets `disabled` in the catalog, which hides and refuses a tool, prompt or
         resource for everyone in every workspace. `rolegate apply` keeps it so until
@@ -492,6 +525,13 @@ class AdminServiceServicer:
 
     def ListDecisions(self, request, context):
         """The checks that `--decision-log database` has kept, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SummarizeDecisions(self, request, context):
+        """Counts those checks over time, and finds the commonest refusals.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -632,6 +672,16 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=rolegate_dot_v1_dot_analysis__pb2.GetMatrixRequest.FromString,
                     response_serializer=rolegate_dot_v1_dot_analysis__pb2.GetMatrixResponse.SerializeToString,
             ),
+            'GetAdminAccess': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetAdminAccess,
+                    request_deserializer=rolegate_dot_v1_dot_workspace__pb2.GetAdminAccessRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_workspace__pb2.GetAdminAccessResponse.SerializeToString,
+            ),
+            'PreviewChange': grpc.unary_unary_rpc_method_handler(
+                    servicer.PreviewChange,
+                    request_deserializer=rolegate_dot_v1_dot_admin__pb2.PreviewChangeRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_analysis__pb2.PreviewChangeResponse.SerializeToString,
+            ),
             'DisableTool': grpc.unary_unary_rpc_method_handler(
                     servicer.DisableTool,
                     request_deserializer=rolegate_dot_v1_dot_admin__pb2.DisableToolRequest.FromString,
@@ -651,6 +701,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.ListDecisions,
                     request_deserializer=rolegate_dot_v1_dot_decisions__pb2.ListDecisionsRequest.FromString,
                     response_serializer=rolegate_dot_v1_dot_decisions__pb2.ListDecisionsResponse.SerializeToString,
+            ),
+            'SummarizeDecisions': grpc.unary_unary_rpc_method_handler(
+                    servicer.SummarizeDecisions,
+                    request_deserializer=rolegate_dot_v1_dot_decisions__pb2.SummarizeDecisionsRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_decisions__pb2.SummarizeDecisionsResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -700,7 +755,8 @@ class AdminService:
 
     INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
     kind, a cycle, an end that has passed, or a
-    `request_id` that was used for another request
+    `request_id` that was used for another request, for which
+    a google.rpc.ErrorInfo has the reason REQUEST_ID_REUSED
     PERMISSION_DENIED    the token is too weak; or `on_behalf_of` is refused, and
     the status's details hold the Refusal
     NOT_FOUND            the role to update or the tool to switch does not exist
@@ -1388,6 +1444,60 @@ class AdminService:
             _registered_method=True)
 
     @staticmethod
+    def GetAdminAccess(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/GetAdminAccess',
+            rolegate_dot_v1_dot_workspace__pb2.GetAdminAccessRequest.SerializeToString,
+            rolegate_dot_v1_dot_workspace__pb2.GetAdminAccessResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PreviewChange(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/PreviewChange',
+            rolegate_dot_v1_dot_admin__pb2.PreviewChangeRequest.SerializeToString,
+            rolegate_dot_v1_dot_analysis__pb2.PreviewChangeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def DisableTool(request,
             target,
             options=(),
@@ -1485,6 +1595,33 @@ class AdminService:
             '/rolegate.v1.AdminService/ListDecisions',
             rolegate_dot_v1_dot_decisions__pb2.ListDecisionsRequest.SerializeToString,
             rolegate_dot_v1_dot_decisions__pb2.ListDecisionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SummarizeDecisions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/SummarizeDecisions',
+            rolegate_dot_v1_dot_decisions__pb2.SummarizeDecisionsRequest.SerializeToString,
+            rolegate_dot_v1_dot_decisions__pb2.SummarizeDecisionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

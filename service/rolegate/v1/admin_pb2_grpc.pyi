@@ -64,7 +64,8 @@ class AdminServiceStub:
 
       INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
                            kind, a cycle, an end that has passed, or a
-                           `request_id` that was used for another request
+                           `request_id` that was used for another request, for which
+                           a google.rpc.ErrorInfo has the reason REQUEST_ID_REUSED
       PERMISSION_DENIED    the token is too weak; or `on_behalf_of` is refused, and
                            the status's details hold the Refusal
       NOT_FOUND            the role to update or the tool to switch does not exist
@@ -151,6 +152,13 @@ class AdminServiceStub:
     """Who may call a tool in a workspace, now or at a time in the past."""
     GetMatrix: _grpc.UnaryUnaryMultiCallable[_analysis_pb2.GetMatrixRequest, _analysis_pb2.GetMatrixResponse]
     """Which of a workspace's roles has which permissions and tools."""
+    GetAdminAccess: _grpc.UnaryUnaryMultiCallable[_workspace_pb2.GetAdminAccessRequest, _workspace_pb2.GetAdminAccessResponse]
+    """What the caller may do and give in a workspace, so that a screen offers no more."""
+    PreviewChange: _grpc.UnaryUnaryMultiCallable[_admin_pb2.PreviewChangeRequest, _analysis_pb2.PreviewChangeResponse]
+    """Who would gain and lose what by a change. It changes nothing, and fails as the
+    change would. It is an RPC of its own because an older service would ignore a
+    field of the change, and make it.
+    """
     DisableTool: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DisableToolRequest, _admin_pb2.DisableToolResponse]
     """Sets `disabled` in the catalog, which hides and refuses a tool, prompt or
     resource for everyone in every workspace. `rolegate apply` keeps it so until
@@ -162,6 +170,8 @@ class AdminServiceStub:
     """Changes to rules and credentials, newest first."""
     ListDecisions: _grpc.UnaryUnaryMultiCallable[_decisions_pb2.ListDecisionsRequest, _decisions_pb2.ListDecisionsResponse]
     """The checks that `--decision-log database` has kept, newest first."""
+    SummarizeDecisions: _grpc.UnaryUnaryMultiCallable[_decisions_pb2.SummarizeDecisionsRequest, _decisions_pb2.SummarizeDecisionsResponse]
+    """Counts those checks over time, and finds the commonest refusals."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.GetStatusResponse]
     """What is being served, and what is wrong with it. Answers during an outage too."""
 
@@ -201,7 +211,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
 
       INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
                            kind, a cycle, an end that has passed, or a
-                           `request_id` that was used for another request
+                           `request_id` that was used for another request, for which
+                           a google.rpc.ErrorInfo has the reason REQUEST_ID_REUSED
       PERMISSION_DENIED    the token is too weak; or `on_behalf_of` is refused, and
                            the status's details hold the Refusal
       NOT_FOUND            the role to update or the tool to switch does not exist
@@ -285,6 +296,13 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Who may call a tool in a workspace, now or at a time in the past."""
     GetMatrix: _aio.UnaryUnaryMultiCallable[_analysis_pb2.GetMatrixRequest, _analysis_pb2.GetMatrixResponse]  # type: ignore[assignment]
     """Which of a workspace's roles has which permissions and tools."""
+    GetAdminAccess: _aio.UnaryUnaryMultiCallable[_workspace_pb2.GetAdminAccessRequest, _workspace_pb2.GetAdminAccessResponse]  # type: ignore[assignment]
+    """What the caller may do and give in a workspace, so that a screen offers no more."""
+    PreviewChange: _aio.UnaryUnaryMultiCallable[_admin_pb2.PreviewChangeRequest, _analysis_pb2.PreviewChangeResponse]  # type: ignore[assignment]
+    """Who would gain and lose what by a change. It changes nothing, and fails as the
+    change would. It is an RPC of its own because an older service would ignore a
+    field of the change, and make it.
+    """
     DisableTool: _aio.UnaryUnaryMultiCallable[_admin_pb2.DisableToolRequest, _admin_pb2.DisableToolResponse]  # type: ignore[assignment]
     """Sets `disabled` in the catalog, which hides and refuses a tool, prompt or
     resource for everyone in every workspace. `rolegate apply` keeps it so until
@@ -296,6 +314,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Changes to rules and credentials, newest first."""
     ListDecisions: _aio.UnaryUnaryMultiCallable[_decisions_pb2.ListDecisionsRequest, _decisions_pb2.ListDecisionsResponse]  # type: ignore[assignment]
     """The checks that `--decision-log database` has kept, newest first."""
+    SummarizeDecisions: _aio.UnaryUnaryMultiCallable[_decisions_pb2.SummarizeDecisionsRequest, _decisions_pb2.SummarizeDecisionsResponse]  # type: ignore[assignment]
+    """Counts those checks over time, and finds the commonest refusals."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.GetStatusResponse]  # type: ignore[assignment]
     """What is being served, and what is wrong with it. Answers during an outage too."""
 
@@ -334,7 +354,8 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
 
       INVALID_ARGUMENT     a bad name or pattern, an unknown role, permission or
                            kind, a cycle, an end that has passed, or a
-                           `request_id` that was used for another request
+                           `request_id` that was used for another request, for which
+                           a google.rpc.ErrorInfo has the reason REQUEST_ID_REUSED
       PERMISSION_DENIED    the token is too weak; or `on_behalf_of` is refused, and
                            the status's details hold the Refusal
       NOT_FOUND            the role to update or the tool to switch does not exist
@@ -568,6 +589,25 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         """Which of a workspace's roles has which permissions and tools."""
 
     @_abc_1.abstractmethod
+    def GetAdminAccess(
+        self,
+        request: _workspace_pb2.GetAdminAccessRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_workspace_pb2.GetAdminAccessResponse, _abc.Awaitable[_workspace_pb2.GetAdminAccessResponse]]:
+        """What the caller may do and give in a workspace, so that a screen offers no more."""
+
+    @_abc_1.abstractmethod
+    def PreviewChange(
+        self,
+        request: _admin_pb2.PreviewChangeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_analysis_pb2.PreviewChangeResponse, _abc.Awaitable[_analysis_pb2.PreviewChangeResponse]]:
+        """Who would gain and lose what by a change. It changes nothing, and fails as the
+        change would. It is an RPC of its own because an older service would ignore a
+        field of the change, and make it.
+        """
+
+    @_abc_1.abstractmethod
     def DisableTool(
         self,
         request: _admin_pb2.DisableToolRequest,
@@ -601,6 +641,14 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_decisions_pb2.ListDecisionsResponse, _abc.Awaitable[_decisions_pb2.ListDecisionsResponse]]:
         """The checks that `--decision-log database` has kept, newest first."""
+
+    @_abc_1.abstractmethod
+    def SummarizeDecisions(
+        self,
+        request: _decisions_pb2.SummarizeDecisionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_decisions_pb2.SummarizeDecisionsResponse, _abc.Awaitable[_decisions_pb2.SummarizeDecisionsResponse]]:
+        """Counts those checks over time, and finds the commonest refusals."""
 
     @_abc_1.abstractmethod
     def GetStatus(

@@ -42,6 +42,7 @@ class ExplainRequest(_message.Message):
     CONFIRMED_FIELD_NUMBER: _builtins.int
     KEY_ID_FIELD_NUMBER: _builtins.int
     APP_FIELD_NUMBER: _builtins.int
+    RESOLVED_OBJECTS_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Required."""
@@ -72,6 +73,10 @@ class ExplainRequest(_message.Message):
         """Narrows the role, and with `key_id` or `app` narrows those further."""
 
     @_builtins.property
+    def resolved_objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
+        """Addresses and objects that the handler would look up itself. At most 100."""
+
+    @_builtins.property
     def on_behalf_of(self) -> _policy_pb2.Caller:
         """Judges the request as this person, key or app; see AdminService."""
 
@@ -88,11 +93,12 @@ class ExplainRequest(_message.Message):
         confirmed: _builtins.bool = ...,
         key_id: _builtins.str = ...,
         app: _builtins.str = ...,
+        resolved_objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "on_behalf_of", b"on_behalf_of", "scopes", b"scopes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "arguments", b"arguments", "confirmed", b"confirmed", "groups", b"groups", "key_id", b"key_id", "kind", b"kind", "on_behalf_of", b"on_behalf_of", "scopes", b"scopes", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "arguments", b"arguments", "confirmed", b"confirmed", "groups", b"groups", "key_id", b"key_id", "kind", b"kind", "on_behalf_of", b"on_behalf_of", "resolved_objects", b"resolved_objects", "scopes", b"scopes", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -490,11 +496,14 @@ class GetMatrixRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
+    SEARCH_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Required. A workspace, or "*" for the roles as all workspaces have them."""
+    search: _builtins.str
+    """If set, only roles whose name holds this text, in any letter case."""
     page_size: _builtins.int
     """Counts roles. 100 if unset, and 1,000 at most."""
     page_token: _builtins.str
@@ -507,17 +516,52 @@ class GetMatrixRequest(_message.Message):
         self,
         *,
         workspace: _builtins.str = ...,
+        search: _builtins.str = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "search", b"search", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetMatrixRequest: _TypeAlias = GetMatrixRequest  # noqa: Y015
+
+@_typing.final
+class Binding(_message.Message):
+    """An argument whose values must be granted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ARGUMENT_FIELD_NUMBER: _builtins.int
+    SELECTOR_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    ACCESS_FIELD_NUMBER: _builtins.int
+    argument: _builtins.str
+    """The argument's name or, if `selector` is set, the way to it: "files[].path"."""
+    selector: _builtins.bool
+    """Whether `argument` is a selector."""
+    kind: _builtins.str
+    """A kind from the catalog's [objects], or "address"."""
+    access: _common_pb2.Access.ValueType
+    """The access that is needed."""
+    def __init__(
+        self,
+        *,
+        argument: _builtins.str = ...,
+        selector: _builtins.bool = ...,
+        kind: _builtins.str = ...,
+        access: _common_pb2.Access.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "argument", b"argument", "kind", b"kind", "selector", b"selector"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Binding: _TypeAlias = Binding  # noqa: Y015
 
 @_typing.final
 class MatrixEntry(_message.Message):
@@ -530,6 +574,7 @@ class MatrixEntry(_message.Message):
     REQUIRES_FIELD_NUMBER: _builtins.int
     CONFIRM_FIELD_NUMBER: _builtins.int
     DISABLED_FIELD_NUMBER: _builtins.int
+    BINDINGS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """As the catalog writes it."""
     kind: _policy_pb2.Kind.ValueType
@@ -542,6 +587,10 @@ class MatrixEntry(_message.Message):
     def requires(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The permissions it needs, all of them. Empty if it is public."""
 
+    @_builtins.property
+    def bindings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Binding]:
+        """Its arguments that hold addresses and objects."""
+
     def __init__(
         self,
         *,
@@ -550,10 +599,11 @@ class MatrixEntry(_message.Message):
         requires: _abc.Iterable[_builtins.str] | None = ...,
         confirm: _builtins.bool = ...,
         disabled: _builtins.str = ...,
+        bindings: _abc.Iterable[Global___Binding] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm", "disabled", b"disabled", "kind", b"kind", "name", b"name", "requires", b"requires"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bindings", b"bindings", "confirm", b"confirm", "disabled", b"disabled", "kind", b"kind", "name", b"name", "requires", b"requires"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -656,3 +706,177 @@ class GetMatrixResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetMatrixResponse: _TypeAlias = GetMatrixResponse  # noqa: Y015
+
+@_typing.final
+class EntryName(_message.Message):
+    """A tool, prompt or resource, by name."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """As the catalog writes it."""
+    kind: _policy_pb2.Kind.ValueType
+    """Its section of the catalog."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        kind: _policy_pb2.Kind.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EntryName: _TypeAlias = EntryName  # noqa: Y015
+
+@_typing.final
+class ToolEffect(_message.Message):
+    """What some people and groups would all gain and lose."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USERS_FIELD_NUMBER: _builtins.int
+    USER_COUNT_FIELD_NUMBER: _builtins.int
+    GAINED_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    user_count: _builtins.int
+    """How many there are."""
+    @_builtins.property
+    def users(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first 50 of them, sorted, each a user or "group:NAME". A group stands for
+        anyone whose front end asserts it.
+        """
+
+    @_builtins.property
+    def gained(self) -> _containers.RepeatedCompositeFieldContainer[Global___EntryName]:
+        """What they would have, and do not have without the change."""
+
+    @_builtins.property
+    def lost(self) -> _containers.RepeatedCompositeFieldContainer[Global___EntryName]:
+        """What they would not have, and have without the change."""
+
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp:
+        """From when this holds, because a line ends. Absent: at once."""
+
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp:
+        """Until when it holds. Absent: for good."""
+
+    def __init__(
+        self,
+        *,
+        users: _abc.Iterable[_builtins.str] | None = ...,
+        user_count: _builtins.int = ...,
+        gained: _abc.Iterable[Global___EntryName] | None = ...,
+        lost: _abc.Iterable[Global___EntryName] | None = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "start_time", b"start_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "gained", b"gained", "lost", b"lost", "start_time", b"start_time", "user_count", b"user_count", "users", b"users"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ToolEffect: _TypeAlias = ToolEffect  # noqa: Y015
+
+@_typing.final
+class ObjectEffect(_message.Message):
+    """How the access of the user or group that a change names would differ at once."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    OBJECT_FIELD_NUMBER: _builtins.int
+    BEFORE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    EXCEPTED_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """A kind from the catalog's [objects], or "address"."""
+    object: _builtins.str
+    """An object or a pattern."""
+    before: _common_pb2.Access.ValueType
+    """The access without the change. Unspecified: none."""
+    after: _common_pb2.Access.ValueType
+    """The access with it. Unspecified: none."""
+    @_builtins.property
+    def excepted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Narrower patterns to which this does not apply."""
+
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        object: _builtins.str = ...,
+        before: _common_pb2.Access.ValueType = ...,
+        after: _common_pb2.Access.ValueType = ...,
+        excepted: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "excepted", b"excepted", "kind", b"kind", "object", b"object"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ObjectEffect: _TypeAlias = ObjectEffect  # noqa: Y015
+
+@_typing.final
+class PreviewChangeResponse(_message.Message):
+    """What a change would do."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANGED_FIELD_NUMBER: _builtins.int
+    ADDED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    TOOL_EFFECTS_FIELD_NUMBER: _builtins.int
+    OBJECT_EFFECTS_FIELD_NUMBER: _builtins.int
+    TRUNCATED_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    changed: _builtins.bool
+    """False if the rules are already so."""
+    truncated: _builtins.bool
+    """One of the lists above was cut short."""
+    revision: _builtins.str
+    """The revision that was read. Give it to the change as `if_revision`."""
+    @_builtins.property
+    def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first 100 rules that it would add, as lines of a policy file."""
+
+    @_builtins.property
+    def removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first 100 that it would remove."""
+
+    @_builtins.property
+    def tool_effects(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolEffect]:
+        """Up to 50: those that hold at once first, and then those of the most people."""
+
+    @_builtins.property
+    def object_effects(self) -> _containers.RepeatedCompositeFieldContainer[Global___ObjectEffect]:
+        """Up to 100."""
+
+    def __init__(
+        self,
+        *,
+        changed: _builtins.bool = ...,
+        added: _abc.Iterable[_builtins.str] | None = ...,
+        removed: _abc.Iterable[_builtins.str] | None = ...,
+        tool_effects: _abc.Iterable[Global___ToolEffect] | None = ...,
+        object_effects: _abc.Iterable[Global___ObjectEffect] | None = ...,
+        truncated: _builtins.bool = ...,
+        revision: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "changed", b"changed", "object_effects", b"object_effects", "removed", b"removed", "revision", b"revision", "tool_effects", b"tool_effects", "truncated", b"truncated"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreviewChangeResponse: _TypeAlias = PreviewChangeResponse  # noqa: Y015

@@ -285,3 +285,161 @@ class DecisionGap(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DecisionGap: _TypeAlias = DecisionGap  # noqa: Y015
+
+@_typing.final
+class SummarizeDecisionsRequest(_message.Message):
+    """Asks for counts of one workspace's checks. It fails as ListDecisions does."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    INTERVAL_SECONDS_FIELD_NUMBER: _builtins.int
+    INTERVAL_COUNT_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    """Required."""
+    user: _builtins.str
+    """Only this user, with their keys and apps."""
+    tool: _builtins.str
+    """Only this tool, prompt or resource, by its name in the catalog."""
+    interval_seconds: _builtins.int
+    """Required. How long each interval is."""
+    interval_count: _builtins.int
+    """Required. How many intervals, at most 1,000."""
+    @_builtins.property
+    def since(self) -> _timestamp_pb2.Timestamp:
+        """Required. Where the first interval starts."""
+
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app, for the task "audit"; see
+        AdminService.
+        """
+
+    def __init__(
+        self,
+        *,
+        workspace: _builtins.str = ...,
+        user: _builtins.str = ...,
+        tool: _builtins.str = ...,
+        since: _timestamp_pb2.Timestamp | None = ...,
+        interval_seconds: _builtins.int = ...,
+        interval_count: _builtins.int = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "since", b"since"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["interval_count", b"interval_count", "interval_seconds", b"interval_seconds", "on_behalf_of", b"on_behalf_of", "since", b"since", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SummarizeDecisionsRequest: _TypeAlias = SummarizeDecisionsRequest  # noqa: Y015
+
+@_typing.final
+class DecisionCount(_message.Message):
+    """The checks of one interval."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALLOWED_FIELD_NUMBER: _builtins.int
+    REFUSED_FIELD_NUMBER: _builtins.int
+    allowed: _builtins.int
+    """How many were allowed."""
+    refused: _builtins.int
+    """How many were not."""
+    def __init__(
+        self,
+        *,
+        allowed: _builtins.int = ...,
+        refused: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "refused", b"refused"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecisionCount: _TypeAlias = DecisionCount  # noqa: Y015
+
+@_typing.final
+class CommonRefusal(_message.Message):
+    """The refusals that have one tool and one code."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: _builtins.int
+    LATEST_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    """How many there were."""
+    @_builtins.property
+    def latest(self) -> Global___LoggedDecision:
+        """The newest of them."""
+
+    def __init__(
+        self,
+        *,
+        count: _builtins.int = ...,
+        latest: Global___LoggedDecision | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["latest", b"latest"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "latest", b"latest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CommonRefusal: _TypeAlias = CommonRefusal  # noqa: Y015
+
+@_typing.final
+class SummarizeDecisionsResponse(_message.Message):
+    """The counts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INTERVALS_FIELD_NUMBER: _builtins.int
+    REFUSALS_FIELD_NUMBER: _builtins.int
+    COUNTED_SINCE_FIELD_NUMBER: _builtins.int
+    GAPS_FIELD_NUMBER: _builtins.int
+    RECORDING_FIELD_NUMBER: _builtins.int
+    RETENTION_DAYS_FIELD_NUMBER: _builtins.int
+    recording: _builtins.bool
+    """As in ListDecisionsResponse."""
+    retention_days: _builtins.int
+    """As in ListDecisionsResponse."""
+    @_builtins.property
+    def intervals(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecisionCount]:
+        """One for each interval, oldest first."""
+
+    @_builtins.property
+    def refusals(self) -> _containers.RepeatedCompositeFieldContainer[Global___CommonRefusal]:
+        """The 10 commonest, in that order."""
+
+    @_builtins.property
+    def counted_since(self) -> _timestamp_pb2.Timestamp:
+        """Only the workspace's newest 250,000 checks of the period are read. If it has
+        more, this is the time before which none was counted.
+        """
+
+    @_builtins.property
+    def gaps(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecisionGap]:
+        """The times within the period in which decisions were lost. The newest 100."""
+
+    def __init__(
+        self,
+        *,
+        intervals: _abc.Iterable[Global___DecisionCount] | None = ...,
+        refusals: _abc.Iterable[Global___CommonRefusal] | None = ...,
+        counted_since: _timestamp_pb2.Timestamp | None = ...,
+        gaps: _abc.Iterable[Global___DecisionGap] | None = ...,
+        recording: _builtins.bool = ...,
+        retention_days: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["counted_since", b"counted_since"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counted_since", b"counted_since", "gaps", b"gaps", "intervals", b"intervals", "recording", b"recording", "refusals", b"refusals", "retention_days", b"retention_days"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SummarizeDecisionsResponse: _TypeAlias = SummarizeDecisionsResponse  # noqa: Y015

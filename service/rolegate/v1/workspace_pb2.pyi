@@ -171,8 +171,11 @@ class ListWorkspacesRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    SEARCH_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    search: _builtins.str
+    """If set, only workspaces whose name holds this text, in any letter case."""
     page_size: _builtins.int
     """100 if unset, and 1,000 at most."""
     page_token: _builtins.str
@@ -180,12 +183,13 @@ class ListWorkspacesRequest(_message.Message):
     def __init__(
         self,
         *,
+        search: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "search", b"search"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -329,6 +333,7 @@ class ListCredentialsRequest(_message.Message):
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    SEARCH_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
@@ -336,6 +341,10 @@ class ListCredentialsRequest(_message.Message):
     """Required."""
     user: _builtins.str
     """If set, only this user's."""
+    search: _builtins.str
+    """If set, only those whose owner, name or id holds this text. Letter case does
+    not count, as far as the database folds it; SQLite folds only A to Z.
+    """
     page_size: _builtins.int
     """100 if unset, and 1,000 at most."""
     page_token: _builtins.str
@@ -349,13 +358,14 @@ class ListCredentialsRequest(_message.Message):
         *,
         workspace: _builtins.str = ...,
         user: _builtins.str = ...,
+        search: _builtins.str = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "search", b"search", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -454,3 +464,173 @@ class RevokeCredentialResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RevokeCredentialResponse: _TypeAlias = RevokeCredentialResponse  # noqa: Y015
+
+@_typing.final
+class GetAdminAccessRequest(_message.Message):
+    """Asks what the caller may do. It needs no task, but the caller must be a member.
+    With the admin token and no `on_behalf_of`, everything is open.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    USERS_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    """Required."""
+    @_builtins.property
+    def users(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Users and "group:NAME"s to ask about, at most 1,000."""
+
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
+    def __init__(
+        self,
+        *,
+        workspace: _builtins.str = ...,
+        users: _abc.Iterable[_builtins.str] | None = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "users", b"users", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetAdminAccessRequest: _TypeAlias = GetAdminAccessRequest  # noqa: Y015
+
+@_typing.final
+class Givable(_message.Message):
+    """A role or a group that the caller may give."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Without its prefix."""
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """The latest end that they may give it with. Absent: it needs none."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Givable: _TypeAlias = Givable  # noqa: Y015
+
+@_typing.final
+class ObjectKind(_message.Message):
+    """A kind of object."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TYPE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """"address", or a kind from the catalog's [objects]."""
+    type: _builtins.str
+    """"address", "path", "name" or "url"."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        type: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "type", b"type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ObjectKind: _TypeAlias = ObjectKind  # noqa: Y015
+
+@_typing.final
+class GetAdminAccessResponse(_message.Message):
+    """A guide to what to offer. Each change is still judged when it is made."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASKS_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
+    PERMISSIONS_FIELD_NUMBER: _builtins.int
+    OBJECTS_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    BEYOND_OWN_ACCESS_FIELD_NUMBER: _builtins.int
+    RULES_FROM_FILES_FIELD_NUMBER: _builtins.int
+    POLICY_FOLDER_FIELD_NUMBER: _builtins.int
+    WORKSPACE_NOUN_FIELD_NUMBER: _builtins.int
+    HAS_GROUPS_FIELD_NUMBER: _builtins.int
+    KINDS_FIELD_NUMBER: _builtins.int
+    rules_from_files: _builtins.bool
+    """Rules come from files, so no RPC can change them."""
+    policy_folder: _builtins.str
+    """The folder of those files, for a caller with "members" or "roles"."""
+    workspace_noun: _builtins.str
+    """The catalog's word for a workspace: "mailbox"."""
+    has_groups: _builtins.bool
+    """Whether the catalog has groups."""
+    @_builtins.property
+    def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The open ones among "view", "members", "roles", "credentials", "audit" and "delete"."""
+
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Givable]:
+        """With "view": the roles whose permissions lie within the caller's own, sorted."""
+
+    @_builtins.property
+    def permissions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With "roles": the permissions that they may add to a role, perhaps with "*"."""
+
+    @_builtins.property
+    def objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
+        """With "members": the patterns that they may grant, or anything narrower. The
+        first 1,000, sorted.
+        """
+
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Givable]:
+        """With "members": those of the groups in `users` in which they may put people."""
+
+    @_builtins.property
+    def beyond_own_access(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With "view" or "credentials": those of `users` who have a permission that the
+        caller lacks, so that neither they nor their keys and apps can be changed.
+        """
+
+    @_builtins.property
+    def kinds(self) -> _containers.RepeatedCompositeFieldContainer[Global___ObjectKind]:
+        """The kinds of object, "address" first."""
+
+    def __init__(
+        self,
+        *,
+        tasks: _abc.Iterable[_builtins.str] | None = ...,
+        roles: _abc.Iterable[Global___Givable] | None = ...,
+        permissions: _abc.Iterable[_builtins.str] | None = ...,
+        objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
+        groups: _abc.Iterable[Global___Givable] | None = ...,
+        beyond_own_access: _abc.Iterable[_builtins.str] | None = ...,
+        rules_from_files: _builtins.bool = ...,
+        policy_folder: _builtins.str = ...,
+        workspace_noun: _builtins.str = ...,
+        has_groups: _builtins.bool = ...,
+        kinds: _abc.Iterable[Global___ObjectKind] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beyond_own_access", b"beyond_own_access", "groups", b"groups", "has_groups", b"has_groups", "kinds", b"kinds", "objects", b"objects", "permissions", b"permissions", "policy_folder", b"policy_folder", "roles", b"roles", "rules_from_files", b"rules_from_files", "tasks", b"tasks", "workspace_noun", b"workspace_noun"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetAdminAccessResponse: _TypeAlias = GetAdminAccessResponse  # noqa: Y015

@@ -4,18 +4,20 @@ Each of these judges a request that has `on_behalf_of`, so no RPC reads or write
 """
 
 from collections.abc import Callable
-from hashlib import sha256
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from rolegate.app import messages
+from rolegate.app.admin.edits import file_for, read_edit
 from rolegate.app.checks import Checks
 from rolegate.app.context import CallContext
 from rolegate.app.monitor import Monitor
 from rolegate.decision.delegation import Delegate
 from rolegate.decision.policy import Policy
+from rolegate.decision.workspace import Workspace
 from rolegate.model import limits, names
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Task
@@ -27,6 +29,7 @@ from rolegate.store.sql.history import Author
 from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.rule_changes import RuleChange, commit
 from rolegate.store.sql.rule_edits import Edit
+from rolegate.store.sql.threads import Threads
 
 _T = TypeVar("_T")
 
@@ -47,6 +50,15 @@ class AdminBase:
 
         None stands for all of them.
         """
+        policy, caller = await self._unjudged(request, context, *subjects)
+        if caller is not None:
+            Delegate(policy, caller, request.workspace, task)
+        return policy
+
+    async def _unjudged(
+        self, request: Any, context: CallContext, *subjects: str | None
+    ) -> tuple[Policy, Caller | None]:
+        """That policy, and the caller whom a Delegate must now judge by it."""
         workspace, caller = request.workspace, read_delegate(request)
         wanted = Selection({workspace: {ROLE_LINES}})
         if caller is not None:
@@ -55,10 +67,22 @@ class AdminBase:
         wanted.add(workspace, *filter(None, subjects))
         if None in subjects:
             wanted[workspace] = None
-        policy = await self._source.refreshed_for(lambda: wanted)
-        if caller is not None:
-            Delegate(policy, caller, workspace, task)
-        return policy
+        return await self._source.refreshed_for(lambda: wanted), caller
+
+    async def _apart(self, work: Callable[[], _T]) -> _T:
+        """For work that can take long, for which checks must not wait."""
+        return await self._thread.run(work)
+
+    @cached_property
+    def _thread(self) -> Threads:
+        """So few, since each that is busy takes a share of the interpreter from the checks."""
+        return Threads(1, "analysis")
+
+    async def _indexed(self, policy: Policy, workspace: str) -> Workspace:
+        """The workspace, with its directory made."""
+        if not (place := policy.place(workspace)).has_directory:
+            await self._apart(lambda: place.directory)
+        return place
 
     async def _read(
         self,
@@ -85,6 +109,11 @@ class AdminBase:
                 f"rules come from files: edit {path}, or serve with --rules database"
             )
 
+    async def _edit(self, request: Any, context: CallContext) -> dict[str, Any]:
+        """Makes one of the changes that `read_edit` knows."""
+        self._require_database(file_for(request))
+        return await self._change(request, context, *read_edit(request))
+
     async def _change(
         self, request: Any, context: CallContext, task: Task, edit: Callable[[sa.Connection], Edit]
     ) -> dict[str, Any]:
@@ -95,7 +124,7 @@ class AdminBase:
             # Only to record the use of a key. The transaction looks it up for itself.
             await self._checks.resolve(caller, workspace, context.deadline)
             if request_id:  # so that nobody can take, or probe for, the ids of others
-                request_id = _digest(f"{workspace}\n{request_id}", request.on_behalf_of)
+                request_id = messages.digest(f"{workspace}\n{request_id}", request.on_behalf_of)
         change = RuleChange(
             author,
             workspace,
@@ -103,7 +132,7 @@ class AdminBase:
             edit,
             request.if_revision if _has(request, "if_revision") else None,
             request_id,
-            _digest(author.action, request),
+            messages.digest(author.action, request),
             None if caller is None else (caller, task),
         )
         assert self._database is not None  # it holds the rules
@@ -119,19 +148,19 @@ def read_delegate(request: Any) -> Caller | None:
         raise Malformed("a request with on_behalf_of must name its workspace")
     if getattr(request, "include_former", False):
         raise Malformed("include_former cannot go with on_behalf_of")
+    require_short_lists(request)
+    return messages.read_caller(request.on_behalf_of)
+
+
+def require_short_lists(request: Any) -> None:
     for field, value in request.ListFields():
         if field.is_repeated and len(value) > limits.DELEGATED_LIST:
             raise Malformed(f"{field.name} is over the limit of {limits.DELEGATED_LIST:,}")
-    return messages.read_caller(request.on_behalf_of)
 
 
 def read_author(request: Any, context: CallContext) -> Author:
     action = request.DESCRIPTOR.name.removesuffix("Request")
     return Author(action, context.sender, messages.read_actor(request.actor))
-
-
-def read_person(request: Any) -> tuple[str, str]:
-    return names.workspace(request.workspace), names.user(request.user)
 
 
 def read_filter(request: Any) -> tuple[str, str | None]:
@@ -141,7 +170,3 @@ def read_filter(request: Any) -> tuple[str, str | None]:
 
 def _has(request: Any, field: str) -> bool:
     return field in request.DESCRIPTOR.fields_by_name and request.HasField(field)
-
-
-def _digest(text: str, message: Any) -> str:
-    return sha256(text.encode() + message.SerializeToString(deterministic=True)).hexdigest()

@@ -7,7 +7,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from rolegate.app.accounts import restriction_fields
-from rolegate.app.admin.base import AdminBase, read_author, read_delegate, read_filter, read_person
+from rolegate.app.admin.base import AdminBase, read_author, read_delegate, read_filter
+from rolegate.app.admin.edits import read_person
 from rolegate.app.context import CallContext
 from rolegate.app.paging import BAD_TOKEN, Page
 from rolegate.decision.delegation import Delegate
@@ -34,9 +35,10 @@ class Credentials(AdminBase):
         kind, *position = (page.after or "key\t\t").split("\t")
         if kind not in ("key", "app") or len(position) != 2:
             raise Malformed(BAD_TOKEN)
+        search = names.label(request.search, "search")
 
         def read(connection: sa.Connection) -> list[pb.Credential]:
-            whose, after = (connection, workspace, request.user), (position[0], position[1])
+            whose, after = (connection, workspace, request.user, search), (position[0], position[1])
             keys = in_workspace.key_page(*whose, after, page.fetch) if kind == "key" else []
             after = after if kind == "app" else _START
             approvals = in_workspace.app_page(*whose, after, page.fetch - len(keys))

@@ -1,9 +1,10 @@
-"""The RPC that lists the decisions that were kept."""
+"""The RPCs that list and count the decisions that were kept."""
 
 import json
 import re
+from collections.abc import Callable, Iterator
 from time import time_ns
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -19,15 +20,17 @@ from rolegate.model import names
 from rolegate.model.errors import FailedPrecondition, Malformed
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import ObjectAccess
-from rolegate.store.sql import decision_search
+from rolegate.store.sql import decision_counts, decision_search
 from rolegate.store.sql.decision_search import Position, Search
 from rolegate.store.sql.decisions import ALLOWED, retention, storable
-from rolegate.store.sql.workspace_starts import start_of
+from rolegate.store.sql.workspace_starts import Start, start_of
 from rolegate.v1 import decisions_pb2 as pb
 
 _NOT_KEPT = "no decisions are kept; serve with --decision-log database to keep them"
 _END_OF_TIME = 10**18
+_MOST_INTERVALS = 1000
 _TOKEN = re.compile(r"([0-9]{1,18}) ([0-9]{1,18})").fullmatch
+_Response = TypeVar("_Response", pb.ListDecisionsResponse, pb.SummarizeDecisionsResponse)
 
 
 class Decisions(AdminBase):
@@ -40,11 +43,43 @@ class Decisions(AdminBase):
         search = _read_search(request, page)
         if self.database_log and not page.after:
             await self.database_log.catch_up()
-        recording = self.database_log is not None
-        response = await self._read(
-            request, context, "audit", lambda c: _answer(c, search, page, recording)
+        return await self._from_the_log(request, context, lambda c: _page(c, search, page))
+
+    async def SummarizeDecisions(
+        self, request: pb.SummarizeDecisionsRequest, context: CallContext
+    ) -> pb.SummarizeDecisionsResponse:
+        if not (request.HasField("since") and request.interval_seconds > 0):
+            raise Malformed("since and a positive interval_seconds are required")
+        if not 1 <= request.interval_count <= _MOST_INTERVALS:
+            raise Malformed(f"interval_count must be from 1 to {_MOST_INTERVALS:,}")
+        since, interval = _read_time(request.since, "since"), request.interval_seconds * 10**6
+        search = Search(
+            since=since,
+            before=Position(since + interval * request.interval_count),
+            workspace=names.workspace(request.workspace),
+            user_id=request.user and names.user(request.user),
+            name=_as_logged(request.tool),
+            delegated=request.HasField("on_behalf_of"),
         )
-        if response is None:
+        if self.database_log:
+            await self.database_log.catch_up()
+        return await self._from_the_log(request, context, lambda c: _summary(c, search, interval))
+
+    async def _from_the_log(
+        self, request: Any, context: CallContext, work: Callable[[sa.Connection], _Response]
+    ) -> _Response:
+        """Raises FailedPrecondition if nothing is kept, which an empty answer would hide."""
+        recording = self.database_log is not None
+
+        def read(connection: sa.Connection) -> _Response | None:
+            days = retention(connection, time_ns() // 1000)
+            if not (recording or days) and decision_search.is_empty(connection):
+                return None
+            response = work(connection)
+            response.recording, response.retention_days = recording, days
+            return response
+
+        if (response := await self._read(request, context, "audit", read)) is None:
             raise FailedPrecondition(_NOT_KEPT)
         return response
 
@@ -66,12 +101,16 @@ def _read_search(request: pb.ListDecisionsRequest, page: Page) -> Search:
         user_id=request.user and names.user(request.user),
         key_id=request.key_id and names.name(request.key_id, "key_id"),
         app=request.app and names.name(request.app, "app"),
-        name=storable(masked(logged_name(request.tool))),
+        name=_as_logged(request.tool),
         call_id=request.call_id and call_id_of(request.call_id),
         refused=request.refused,
         include_former=request.include_former,
         delegated=request.HasField("on_behalf_of"),
     )
+
+
+def _as_logged(tool: str) -> str:
+    return storable(masked(logged_name(tool)))
 
 
 def _read_time(time: Timestamp, field: str) -> int:
@@ -81,13 +120,7 @@ def _read_time(time: Timestamp, field: str) -> int:
         raise Malformed(f"{field} is not a valid time") from None
 
 
-def _answer(
-    connection: sa.Connection, search: Search, page: Page, recording: bool
-) -> pb.ListDecisionsResponse | None:
-    """None if nothing is kept, which an empty page would hide."""
-    days = retention(connection, time_ns() // 1000)
-    if not (recording or days) and decision_search.is_empty(connection):
-        return None
+def _page(connection: sa.Connection, search: Search, page: Page) -> pb.ListDecisionsResponse:
     hides_former = search.workspace and not search.include_former
     start = start_of(connection, search.workspace) if hides_former else None
     fetched, end = decision_search.find(connection, search, start, page.fetch)
@@ -95,15 +128,36 @@ def _answer(
     if len(found) < len(fetched):
         last = fetched[len(found) - 1]
         end = Position(last.time_us, last.serial)
-    response = pb.ListDecisionsResponse(decisions=found, recording=recording, retention_days=days)
+    response = pb.ListDecisionsResponse(decisions=found)
     if end:
         response.next_page_token = page.token(f"{end.time_us} {end.serial}")
-    oldest = end.time_us if end else search.since
-    for gap in decision_search.gaps_within(connection, oldest, search.before.time_us, start):
-        message = response.gaps.add(count=0 if search.delegated else gap.lost)
+    response.gaps.extend(_gaps(connection, search, end.time_us if end else search.since, start))
+    return response
+
+
+def _summary(
+    connection: sa.Connection, search: Search, interval: int
+) -> pb.SummarizeDecisionsResponse:
+    start = start_of(connection, search.workspace)
+    counts = decision_counts.count(connection, search, start, interval)
+    response = pb.SummarizeDecisionsResponse(gaps=_gaps(connection, search, search.since, start))
+    for allowed, refused in counts.intervals:
+        response.intervals.add(allowed=allowed, refused=refused)
+    for count, latest in counts.refusals:
+        response.refusals.add(count=count, latest=_message(latest, search.delegated))
+    if counts.horizon is not None:
+        response.counted_since.FromMicroseconds(counts.horizon)
+    return response
+
+
+def _gaps(
+    connection: sa.Connection, search: Search, since: int, start: Start | None
+) -> Iterator[pb.DecisionGap]:
+    for gap in decision_search.gaps_within(connection, since, search.before.time_us, start):
+        message = pb.DecisionGap(count=0 if search.delegated else gap.lost)
         message.start_time.FromMicroseconds(gap.start_us)
         message.end_time.FromMicroseconds(gap.end_us)
-    return response
+        yield message
 
 
 def _message(row: sa.Row[Any], delegated: bool) -> pb.LoggedDecision:

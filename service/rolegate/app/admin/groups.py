@@ -2,23 +2,19 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
-import sqlalchemy as sa
-
 from rolegate.app.admin import ends
-from rolegate.app.admin.base import AdminBase, read_person
+from rolegate.app.admin.base import AdminBase
+from rolegate.app.admin.grants import add_objects
 from rolegate.app.context import CallContext
+from rolegate.app.messages import read_search
 from rolegate.app.paging import Page
 from rolegate.decision.workspace import Workspace
 from rolegate.formats.catalog_file import CATALOG
-from rolegate.formats.rule_file import FILES
 from rolegate.model import names
 from rolegate.model.errors import FailedPrecondition
-from rolegate.model.rules import GroupMembership
-from rolegate.store.sql import rule_edits
-from rolegate.store.sql.rule_edits import Edit
 from rolegate.v1 import admin_pb2 as pb
 
 
@@ -26,24 +22,12 @@ class Groups(AdminBase):
     async def AddGroupMember(
         self, request: pb.AddGroupMemberRequest, context: CallContext
     ) -> pb.AddGroupMemberResponse:
-        self._require_database(FILES["roles"])
-        (workspace, user), group = read_person(request), names.group(request.group)
-
-        def edit(connection: sa.Connection) -> Edit:
-            end = ends.read_end(request.expire_time) if request.HasField("expire_time") else None
-            return rule_edits.add_to_group(connection, GroupMembership(user, group, workspace, end))
-
-        return pb.AddGroupMemberResponse(**await self._change(request, context, "members", edit))
+        return pb.AddGroupMemberResponse(**await self._edit(request, context))
 
     async def RemoveGroupMember(
         self, request: pb.RemoveGroupMemberRequest, context: CallContext
     ) -> pb.RemoveGroupMemberResponse:
-        self._require_database(FILES["roles"])
-        line = *read_person(request), names.group(request.group)
-        outcome = await self._change(
-            request, context, "members", lambda c: rule_edits.remove_from_group(c, *line)
-        )
-        return pb.RemoveGroupMemberResponse(**outcome)
+        return pb.RemoveGroupMemberResponse(**await self._edit(request, context))
 
     async def ListGroups(
         self, request: pb.ListGroupsRequest, context: CallContext
@@ -55,19 +39,20 @@ class Groups(AdminBase):
             raise FailedPrecondition(
                 f"the catalog has no groups; write groups = true at the top of {CATALOG}"
             )
-        if (place := policy.workspaces.get(workspace)) is None:
-            return pb.ListGroupsResponse(revision=policy.revision)
-        rows = (row for row in _rows(place, at) if only in ("", row.group))
-        found, token = page.of(rows, lambda row: f"{row.group}\t{row.user}")
+        place = await self._indexed(policy, workspace)
+        rows = _rows(place, request, only, page.after, at)
+        found, token = page.cut(list(islice(rows, page.fetch)), lambda row: "\t".join(row[:2]))
         response = pb.ListGroupsResponse(revision=policy.revision, next_page_token=token)
         for name, people in groupby(found, lambda row: row.group):
             own = place.holder(names.GROUP_PREFIX + name)
-            response.groups.add(
+            group = response.groups.add(
                 name=name,
                 roles=own.roles,
                 timed_roles=ends.timed_roles(own, at),
                 members=[{"user": p.user, "expire_time": p.end} for p in people if p.user],
             )
+            if request.include_objects:
+                add_objects(group, place, names.GROUP_PREFIX + name)
         return response
 
 
@@ -77,10 +62,25 @@ class _Row(NamedTuple):
     end: datetime | None = None
 
 
-def _rows(place: Workspace, at: datetime) -> Iterator[_Row]:
-    empty = set(place.groups.by_name)
-    for user, person in place.people.items():
-        for group, end in ends.groups_of(person, at).items() if person.links else ():
-            empty.discard(group)
-            yield _Row(group, user, end)
-    yield from map(_Row, empty)
+def _rows(
+    place: Workspace, request: pb.ListGroupsRequest, only: str, after: str, at: datetime
+) -> Iterator[_Row]:
+    """In order, from after a page's token."""
+    directory, search = place.directory, read_search(request.search)
+    last_group, _, last_user = after.partition("\t")
+
+    def people(group: str) -> Iterator[_Row]:
+        start = last_user if group == last_group else ""
+        for user in directory.users_in(group, search if only else "", start):
+            if group in (held := ends.groups_of(place.people[user], at)):
+                yield _Row(group, user, held[group])
+
+    for group in [only] if only else sorted({*place.groups.by_name, *directory.by_group}):
+        if group < last_group or not (only or search in group.casefold()):
+            continue
+        first = next(rows := people(group), None)
+        if first and not request.omit_members:
+            yield first
+            yield from rows
+        elif group > last_group and (first or group in place.groups.by_name):
+            yield _Row(group)

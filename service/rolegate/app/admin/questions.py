@@ -1,12 +1,11 @@
 """The RPCs that explain a workspace's policy. They can take long, so they work in a thread."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from itertools import islice
-from typing import TypeVar
 
 import sqlalchemy as sa
 
@@ -31,8 +30,6 @@ from rolegate.store.sql import rewind
 from rolegate.store.sql.threads import Threads
 from rolegate.v1 import analysis_pb2 as pb
 from rolegate.v1 import policy_pb2
-
-_T = TypeVar("_T")
 
 
 class Questions(AdminBase):
@@ -97,7 +94,8 @@ class Questions(AdminBase):
     ) -> pb.GetMatrixResponse:
         workspace, page = names.workspace_or_any(request.workspace), Page(request)
         policy = await self._policy_for(request, context, "view")
-        return await self._apart(lambda: analysis_messages.matrix(policy, workspace, page))
+        search = messages.read_search(request.search)
+        return await self._apart(lambda: analysis_messages.matrix(policy, workspace, search, page))
 
     async def _past(self, request: pb.WhoCanRequest, context: CallContext) -> Past:
         workspace = request.workspace
@@ -125,14 +123,6 @@ class Questions(AdminBase):
         past = await asyncio.shield(reading)
         assert past is not None  # there is a database
         return past
-
-    async def _apart(self, work: Callable[[], _T]) -> _T:
-        return await self._thread.run(work)
-
-    @cached_property
-    def _thread(self) -> Threads:
-        """So few, since each that is busy takes a share of the interpreter from the checks."""
-        return Threads(1, "analysis")
 
     @cached_property
     def _thread_for_the_past(self) -> Threads:
@@ -165,6 +155,7 @@ def _read_call(request: pb.ExplainRequest) -> Request:
             kind=request.kind,
             all_arguments=True,
             confirmed=request.confirmed,
+            resolved_objects=request.resolved_objects,
         )
     )
 

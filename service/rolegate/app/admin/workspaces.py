@@ -3,9 +3,9 @@
 from datetime import UTC, datetime
 
 from rolegate.app.admin.base import AdminBase
-from rolegate.app.admin.grants import read_pattern
+from rolegate.app.admin.edits import read_pattern
 from rolegate.app.context import CallContext
-from rolegate.app.messages import read_access
+from rolegate.app.messages import read_access, read_search
 from rolegate.app.paging import Page
 from rolegate.decision.member import is_member
 from rolegate.formats.rule_file import FILES
@@ -50,7 +50,9 @@ class Workspaces(AdminBase):
         self, request: pb.ListWorkspacesRequest, _: CallContext
     ) -> pb.ListWorkspacesResponse:
         page, policy, at = Page(request), await self._source.refreshed(), datetime.now(UTC)
-        found, token = page.of(policy.workspaces.values(), lambda place: place.name)
+        search = read_search(request.search)
+        places = (place for place in policy.workspaces.values() if search in place.name.casefold())
+        found, token = page.of(places, lambda place: place.name)
         response = pb.ListWorkspacesResponse(revision=policy.revision, next_page_token=token)
         for place in found:
             members = sum(is_member(place, user, at) for user in place.people)

@@ -23,19 +23,29 @@ class Use(NamedTuple):
 
 
 def key_page(
-    connection: sa.Connection, workspace: str, user: str, after: tuple[str, str], most: int
+    connection: sa.Connection,
+    workspace: str,
+    user: str,
+    search: str,
+    after: tuple[str, str],
+    most: int,
 ) -> list[keys.Key]:
     """`after` is a user and a key's id."""
     where = api_keys.c.workspace == workspace
-    return _page(connection, api_keys.c.id, where, user, after, most)
+    return _page(connection, api_keys.c.id, where, user, search, after, most)
 
 
 def app_page(
-    connection: sa.Connection, workspace: str, user: str, after: tuple[str, str], most: int
+    connection: sa.Connection,
+    workspace: str,
+    user: str,
+    search: str,
+    after: tuple[str, str],
+    most: int,
 ) -> list[sa.Row[Any]]:
     """`after` is a user and an app."""
     where = _reaches(connection, workspace) & live(approvals)
-    return _page(connection, approvals.c.app, where, user, after, most)
+    return _page(connection, approvals.c.app, where, user, search, after, most)
 
 
 def issued(
@@ -123,6 +133,7 @@ def _page(
     name: sa.Column[Any],
     where: sa.ColumnElement[bool],
     user: str,
+    search: str,
     after: tuple[str, str],
     most: int,
 ) -> list[sa.Row[Any]]:
@@ -130,4 +141,7 @@ def _page(
     query = sa.select(name.table).where(where, sa.tuple_(owner, name) > after)
     if user:
         query = query.where(owner == user)
+    if search:
+        texts = owner, name, name.table.c.name
+        query = query.where(sa.or_(*(text.icontains(search, autoescape=True) for text in texts)))
     return list(connection.execute(query.order_by(owner, name).limit(most)))

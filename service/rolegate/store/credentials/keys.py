@@ -45,6 +45,13 @@ def create(
     return secret, key
 
 
+def get(connection: sa.Connection, user: str, key_id: str) -> Key:
+    query = sa.select(api_keys).where(api_keys.c.user_id == user, api_keys.c.id == key_id)
+    if (key := connection.execute(query).first()) is None:
+        raise NotFound("this user has no key with that id")
+    return key
+
+
 def page(connection: sa.Connection, user: str, workspace: str, after: str, most: int) -> list[Key]:
     query = sa.select(api_keys).where(api_keys.c.user_id == user, api_keys.c.id > after)
     if workspace:

@@ -35,12 +35,12 @@ class Search:
     before: Position
     workspace: str
     user_id: str
-    key_id: str
-    app: str
+    key_id: str = ""
+    app: str = ""
     name: str
-    call_id: str
-    refused: bool
-    include_former: bool
+    call_id: str = ""
+    refused: bool = False
+    include_former: bool = False
     delegated: bool  # so nothing may tell of another workspace, not even where a page ends
 
 
@@ -60,12 +60,7 @@ def find(connection: sa.Connection, search: Search, start: Start | None, most: i
     if connection.dialect.name == "postgresql":
         # With stale statistics it would read all of a busy user's rows, to sort them.
         connection.exec_driver_sql("SET LOCAL enable_sort = off")
-    since, filters = search.since, _filters(search)
-    shown: list[_Condition] = []
-    if search.workspace and not search.include_former:
-        shown = [_is_of_present_workspace(start)]
-        if start:  # or the search would read all of a former workspace's rows, to hide them
-            since = max(since, _microseconds(start, _CLOCK_SKEW))
+    (since, shown), filters = visible(search, start), _filters(search)
     time, serial = _COLUMNS.time_us, _COLUMNS.serial
     last, last_serial = search.before
 
@@ -94,10 +89,29 @@ def find(connection: sa.Connection, search: Search, start: Start | None, most: i
         else:
             horizon, index = min(reaches, key=lambda reach: reach[0])
 
-    query = walk(index, horizon, decisions).where(*shown, *filters.values())
-    if (search.user_id or search.key_id or search.app) and search.delegated:
-        query = query.where(_COLUMNS.code != _FOREIGN)
+    query = walk(index, horizon, decisions).where(*shown, *matching(search))
     return Found(list(connection.execute(query.limit(most))), horizon)
+
+
+def visible(search: Search, start: Start | None) -> tuple[int, list[_Condition]]:
+    """The time from which to read, and what hides a former workspace of the same name."""
+    if not search.workspace or search.include_former:
+        return search.since, []
+    # Or the search would read all of a former workspace's rows, to hide them.
+    since = max(search.since, _microseconds(start, _CLOCK_SKEW)) if start else search.since
+    return since, [_is_of_present_workspace(start)]
+
+
+def matching(search: Search) -> list[_Condition]:
+    """No filter may tell whose another workspace's key or app is."""
+    by_caller = (search.user_id or search.key_id or search.app) and search.delegated
+    return [*_filters(search).values(), *([_COLUMNS.code != _FOREIGN] if by_caller else [])]
+
+
+def by_index(name: str, value: str) -> list[_Condition]:
+    """What makes a query use the index that starts with this column."""
+    # With "=", PostgreSQL may walk the whole table by time in the hope of an early match.
+    return [_COLUMNS[name].in_([value, value]), _is_not(name, "")]
 
 
 def gaps_within(
@@ -134,9 +148,7 @@ def _indexes(search: Search) -> list[_Index]:
     indexes = []
     for name in ("call_id", "key_id", "user_id", "app", "workspace"):
         if value := getattr(search, name):
-            # With "=", PostgreSQL may walk the whole table by time in the hope of an early match.
-            conditions = [_COLUMNS[name].in_([value, value]), _is_not(name, "")]
-            indexes.append(_Index(name, conditions, [_COLUMNS[name]]))
+            indexes.append(_Index(name, by_index(name, value), [_COLUMNS[name]]))
     if search.refused:
         indexes.append(_Index("refused", [_is_not("code", ALLOWED)], []))
     return indexes or [_Index("", [], [])]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
-from datetime import timedelta
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -17,14 +17,20 @@ from rolegate.model.names import ANY
 from rolegate.model.rules import AddressGrant, Rule, line_of, names_a_group
 from rolegate.model.spelling import with_hint
 from rolegate.store.shipped import enforcers
-from rolegate.store.sql import delegated, history, locks, revisions, rule_tables, workspace_starts
+from rolegate.store.sql import (
+    delegated,
+    history,
+    locks,
+    retries,
+    revisions,
+    rule_tables,
+    workspace_starts,
+)
 from rolegate.store.sql.history import Author
 from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.rule_edits import Edit, definitions
-from rolegate.store.sql.schema import catalogs, now, requests
+from rolegate.store.sql.schema import catalogs
 from rolegate.store.sql.triggers import mend_triggers
-
-_REQUESTS_KEPT = timedelta(hours=24)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,13 +45,17 @@ class RuleChange:
     on_behalf_of: tuple[Caller, Task] | None = None
 
 
-def commit(connection: sa.Connection, change: RuleChange) -> tuple[str, bool]:
-    """The revision, and whether anything changed. Runs under the lock on the rules."""
-    if change.request_id and (outcome := _earlier_outcome(connection, change)):
-        return outcome
-    if (catalog := rule_tables.catalog_text(connection)) is None:
-        raise FailedPrecondition(rule_tables.NO_POLICY)
-    mend_triggers(connection)
+class Judged(NamedTuple):
+    """A change that may be made."""
+
+    author: Author
+    edit: Edit
+    added: set[Rule]
+    removed: dict[Rule, int]  # each with the id of its row
+
+
+def judge_change(connection: sa.Connection, change: RuleChange) -> Judged:
+    """Raises whatever stands in the change's way, and writes nothing."""
     author, judge = change.author, None
     if change.on_behalf_of:  # first, so that no other error tells an outsider anything
         caller, task = change.on_behalf_of
@@ -60,6 +70,17 @@ def commit(connection: sa.Connection, change: RuleChange) -> tuple[str, bool]:
     _validate(connection, change.workspace, added, removed.keys())
     if judge:
         judge.require_change(added, removed.keys())
+    return Judged(author, edit, added, removed)
+
+
+def commit(connection: sa.Connection, change: RuleChange) -> tuple[str, bool]:
+    """The revision, and whether anything changed. Runs under the lock on the rules."""
+    if outcome := retries.earlier_outcome(connection, change.request_id, change.fingerprint):
+        return outcome
+    if (catalog := rule_tables.catalog_text(connection)) is None:
+        raise FailedPrecondition(rule_tables.NO_POLICY)
+    mend_triggers(connection)
+    author, edit, added, removed = judge_change(connection, change)
     before = revisions.newest(connection)
     rule_tables.delete_junk(connection, edit.junk)
     rule_tables.delete_rules(connection, removed)
@@ -83,22 +104,8 @@ def commit(connection: sa.Connection, change: RuleChange) -> tuple[str, bool]:
     history.record(
         connection, author, change.user, added=came, removed=went, catalog_before=replaced
     )
-    if change.request_id:
-        outcome_row = {"fingerprint": change.fingerprint, "revision": revision, "changed": changed}
-        connection.execute(
-            requests.insert().values(id=change.request_id, time=now(), **outcome_row)
-        )
+    retries.keep_outcome(connection, change.request_id, change.fingerprint, revision, changed)
     return revision, changed
-
-
-def _earlier_outcome(connection: sa.Connection, change: RuleChange) -> tuple[str, bool] | None:
-    connection.execute(requests.delete().where(requests.c.time < now() - _REQUESTS_KEPT))
-    row = connection.execute(sa.select(requests).where(requests.c.id == change.request_id)).first()
-    if row is None:
-        return None
-    if row.fingerprint != change.fingerprint:
-        raise Malformed("this request_id was used for another request")
-    return row.revision, row.changed
 
 
 def _require_unchanged(connection: sa.Connection, workspace: str, revision: str) -> None:

@@ -161,8 +161,6 @@ def set_member(
     connection: sa.Connection, workspace: str, user: str, roles: Mapping[str, datetime | None]
 ) -> Edit:
     """`roles` has the end of each."""
-    if not roles:
-        raise Malformed("a member needs a role; RemoveMember takes them all away")
     lines = read_rules(connection, *_of(workspace, user), models=["roles"])
     old: dict[Rule, int] = {r: row for r, row in lines.items() if isinstance(r, Membership)}
     return Edit(old, {Membership(user, role, workspace, until) for role, until in roles.items()})

@@ -125,6 +125,7 @@ workspace_starts = sa.Table(
     _required("time", Moment),
 )
 
+# Outcomes, for retries. For a request that made an API key, `revision` holds the key's id.
 requests = sa.Table(
     "rolegate_request",
     metadata,

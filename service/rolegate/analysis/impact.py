@@ -1,0 +1,141 @@
+"""Whom some lines more or fewer would affect in one workspace.
+
+People who hold the same roles for the same time are dealt with at once, so unlike `diff`, this does
+not look at each member.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from datetime import UTC, datetime
+from functools import cache
+from itertools import groupby, islice
+from typing import NamedTuple
+
+from rolegate.analysis.changes import GrantChange, GrantComparison, ToolChange, tool_change
+from rolegate.analysis.subjects import Subject
+from rolegate.decision.directory import RoleEnds, role_ends
+from rolegate.decision.policy import Policy
+from rolegate.decision.roles import RoleSet
+from rolegate.decision.workspace import Workspace
+from rolegate.model.names import GROUP_PREFIX, is_group
+from rolegate.model.rules import Definition, Membership, Rule
+
+MOST_NAMED = 50
+
+
+class Period(NamedTuple):
+    start: datetime | None  # None for now
+    until: datetime | None
+    before: RoleSet | None  # None for no member
+    after: RoleSet | None
+
+
+class Cohort(NamedTuple):
+    """People, or groups, whose roles change in the same way."""
+
+    names: list[str]  # the first few, as rules write them
+    size: int
+    are_groups: bool
+    periods: list[Period]
+
+
+class ToolEffect(NamedTuple):
+    change: ToolChange
+    start: datetime | None
+    until: datetime | None
+
+
+class Impact:
+    """The lines must be valid, and those of one workspace."""
+
+    def __init__(
+        self, policy: Policy, workspace: str, added: Collection[Rule], removed: Collection[Rule]
+    ) -> None:
+        self._catalog, self._at = policy.catalog, policy.at or datetime.now(UTC)
+        self._before = before = policy.place(workspace)
+        self._lines = [line for line in (*added, *removed) if not isinstance(line, Definition)]
+        edited = {line.user for line in self._lines}
+        lines = {*before.definitions.rules(workspace), *before.rules_of(edited)}
+        lines = lines.difference(removed).union(added)
+        roles = {line for line in lines if isinstance(line, Definition)}
+        self._after = before.changed(
+            policy.pool.of(roles), edited, lines - roles, policy.catalog.groups
+        )
+
+    def tool_effects(self) -> list[tuple[ToolEffect, list[str], int]]:
+        """Each with the first few whom it affects, and their number. The most pressing is first."""
+        change_of = cache(lambda was, now: tool_change(self._catalog, was, self._catalog, now))
+        names: defaultdict[ToolEffect, list[str]] = defaultdict(list)
+        counts: Counter[ToolEffect] = Counter()
+        for cohort in self.cohorts():
+            for change, run in groupby(cohort.periods, lambda p: change_of(p.before, p.after)):
+                if any(change):
+                    periods = list(run)
+                    effect = ToolEffect(change, periods[0].start, periods[-1].until)
+                    names[effect] += cohort.names
+                    counts[effect] += cohort.size
+        found = [(effect, sorted(names[effect])[:MOST_NAMED], n) for effect, n in counts.items()]
+        return sorted(found, key=lambda one: (one[0].start or self._at, -one[2], one[1]))
+
+    def grant_changes(self, name: str) -> list[GrantChange]:
+        """For one user or "group:NAME", at once."""
+        group = self._is_group(name)
+        subject = Subject(name.removeprefix(GROUP_PREFIX) if group else name, group)
+        places = self._before, self._after
+        members = [subject.member(place, self._at) for place in places]
+        # A group's grants count for its people even if their roles come from elsewhere.
+        counting = [member if member.roles or group else None for member in members]
+        parts = GrantComparison((self._catalog,) * 2, places).changes(subject, counting)
+        return [change for part in parts for change in part]
+
+    def cohorts(self, apart_from: str = "") -> Iterator[Cohort]:
+        """Those whose roles, or what their roles hold, may change."""
+        before, after = self._before, self._after
+        touched = {line.user for line in self._lines}
+        for name in {line.user for line in self._lines if isinstance(line, Membership)}:
+            if self._is_group(name):
+                touched.update(before.directory.users_in(name.removeprefix(GROUP_PREFIX)))
+        if everyone := not before.definitions.same_as(after.definitions):
+            touched.update(GROUP_PREFIX + name for name in before.groups.by_name)
+
+        alike: defaultdict[tuple[RoleEnds, RoleEnds, bool], list[str]] = defaultdict(list)
+        for name in sorted(touched - {apart_from}):
+            alike[_ends(before, name), _ends(after, name), self._is_group(name)].append(name)
+        for (was, now, are_groups), names in alike.items():
+            yield Cohort(names[:MOST_NAMED], len(names), are_groups, self._periods(was, now))
+        if everyone:
+            yield from self._untouched(touched | {apart_from})
+
+    def _untouched(self, touched: Collection[str]) -> Iterator[Cohort]:
+        place = self._before
+        left_out = Counter(_ends(place, name) for name in touched if name in place.people)
+        for ends, users in place.directory.by_roles.items():
+            if count := len(users) - left_out[ends]:
+                names = list(islice((user for user in users if user not in touched), MOST_NAMED))
+                yield Cohort(names, count, False, self._periods(ends, ends))
+
+    def _periods(self, was: RoleEnds, now: RoleEnds) -> list[Period]:
+        ends = sorted({end for _, end in was | now if end and end > self._at})
+        return [
+            Period(
+                start,
+                until,
+                _held(self._before, was, start or self._at),
+                _held(self._after, now, start or self._at),
+            )
+            for start, until in zip([None, *ends], [*ends, None], strict=True)
+        ]
+
+    def _is_group(self, name: str) -> bool:
+        return self._catalog.groups and is_group(name)
+
+
+def _ends(place: Workspace, subject: str) -> RoleEnds:
+    return role_ends(place.holder(subject), place.groups)
+
+
+def _held(
+    place: Workspace, ends: Iterable[tuple[str, datetime | None]], at: datetime
+) -> RoleSet | None:
+    roles = tuple(sorted({role for role, end in ends if end is None or end > at}))
+    return place.definitions.role_set(roles) if roles else None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from rolegate._text import printable
 from rolegate.analysis.subjects import Subject
 from rolegate.decision.decide import decide, why_hidden
 from rolegate.decision.policy import Policy
@@ -10,7 +11,7 @@ from rolegate.model.catalog import KINDS, EntryName
 from rolegate.model.decision import PermissionStep, Step, UseStep
 from rolegate.model.errors import Malformed
 from rolegate.model.expectations import ALLOWED, Expectation
-from rolegate.model.names import printable, quoted
+from rolegate.model.names import quoted
 from rolegate.model.request import Request
 from rolegate.model.rules import Rule
 from rolegate.model.spelling import Speller, with_hint

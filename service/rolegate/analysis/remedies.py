@@ -53,7 +53,7 @@ def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
     request, entry = decision.request, decision.entry
     if entry is None or decision.allowed:
         return []
-    workspace, wanted = request.workspace, EntryName(request.kind, entry.name)
+    wanted = EntryName(request.kind, entry.name)
     whole = replace(policy, at=policy.at or datetime.now(UTC))
     policy = _callers_part(whole, request)
     found = []

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rolegate._text import printable
 from rolegate.cli.reports.problems import exit_invalid
 from rolegate.cli.shared.admin import acting
 from rolegate.cli.shared.options import (
@@ -17,7 +18,6 @@ from rolegate.cli.shared.options import (
     flag,
 )
 from rolegate.cli.shared.output import agreed, errors, out, print_json, print_problems, working
-from rolegate.model.names import printable
 from rolegate.model.problems import errors_in
 
 if TYPE_CHECKING:

@@ -24,6 +24,9 @@ COMMANDS = {
         "status:status",
         "Show what a running service serves. Exits 1 on errors or blocked changes, 2 in an outage.",
     ),
+    "console": Command(
+        "console:console", "Serve the admin pages on loopback, behind a link that it prints."
+    ),
     "init": Command(
         "init:init", "Write a starter policy folder, with its tests. No file is overwritten."
     ),
@@ -76,7 +79,7 @@ COMMANDS = {
         runs_a_program=True,
     ),
     "demo": Command(
-        "demo:demo", "Try rolegate: a mail MCP server with sign-in, consent and Connected apps."
+        "demo:demo", "Try rolegate: a mail MCP server with sign-in, consent and the admin console."
     ),
     "import": Command("import_:import_", "Turn another system's policy into a folder."),
     "workspaces": Command("workspaces:workspaces", "List, create and delete workspaces."),

@@ -9,6 +9,7 @@ import typer
 from rich.text import Text
 
 from rolegate._selectors import Tree, parse
+from rolegate._text import printable
 from rolegate.cli.reports.citations import Citation, citation_lines, cite
 from rolegate.cli.reports.problems import policy_of
 from rolegate.cli.shared.options import Database, Json, Policies, flag
@@ -28,7 +29,7 @@ from rolegate.formats.rule_file import FILES, write_rule
 from rolegate.formats.toml_file import TomlFile
 from rolegate.model.catalog import Kind
 from rolegate.model.decision import Decision, Refusal, UseStep
-from rolegate.model.names import printable, quoted
+from rolegate.model.names import quoted
 from rolegate.model.request import Request
 from rolegate.model.rules import model_of
 from rolegate.model.wording import counted, some_of

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from rolegate._text import printable
 from rolegate.cli.shared.options import (
     DEFAULT_STATE,
     Database,
@@ -19,7 +20,6 @@ from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.export_file import EXPORTED, write_exported
 from rolegate.formats.rule_file import FILES, write_rules
 from rolegate.formats.switches import without_notes
-from rolegate.model.names import printable
 from rolegate.model.problems import errors_in
 from rolegate.model.wording import counted
 

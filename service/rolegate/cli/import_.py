@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from rolegate._text import printable
 from rolegate.cli.shared.options import Json, TargetFolder, flag, typed
 from rolegate.cli.shared.output import out, print_json, print_problems, working
 from rolegate.formats.catalog_file import CATALOG
@@ -13,7 +14,6 @@ from rolegate.formats.lines import shown
 from rolegate.formats.rule_file import FILES, write_rules
 from rolegate.model import names
 from rolegate.model.errors import Error
-from rolegate.model.names import printable
 from rolegate.model.problems import Problem
 from rolegate.model.wording import counted, some_of
 

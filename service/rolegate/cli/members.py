@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import typer
 
+from rolegate._text import printable
 from rolegate.cli.shared.admin import (
     PAGE,
     Actor,
@@ -19,7 +20,7 @@ from rolegate.cli.shared.holdings import Permanent, own_roles, role_change, unti
 from rolegate.cli.shared.options import Json
 from rolegate.cli.shared.output import errors
 from rolegate.client import AdminRefused
-from rolegate.model.names import GROUP_PREFIX, printable
+from rolegate.model.names import GROUP_PREFIX
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb
 

@@ -1,4 +1,4 @@
-"""What the guard and the OAuth pages need of a client. An embedded engine has the same."""
+"""What the guard and the pages need of a client. An embedded engine has the same."""
 
 from __future__ import annotations
 
@@ -9,7 +9,13 @@ import grpc
 
 from rolegate.client._requests import Kind, Resolved, ResolvedObjects
 from rolegate.client._values import Caller, Decision
-from rolegate.v1 import account_pb2_grpc, oauth_pb2_grpc, policy_pb2, policy_pb2_grpc
+from rolegate.v1 import (
+    account_pb2_grpc,
+    admin_pb2_grpc,
+    oauth_pb2_grpc,
+    policy_pb2,
+    policy_pb2_grpc,
+)
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
@@ -53,6 +59,25 @@ class AccountClient(PolicyClient, Protocol):
 
     async def call(
         self, method: grpc.aio.UnaryUnaryMultiCallable[_Request, _Response], request: _Request
+    ) -> _Response: ...
+
+
+class AdminClient(Protocol):
+    @property
+    def policy(self) -> policy_pb2_grpc.PolicyServiceAsyncStub: ...
+
+    @property
+    def accounts(self) -> account_pb2_grpc.AccountServiceAsyncStub: ...
+
+    @property
+    def admin(self) -> admin_pb2_grpc.AdminServiceAsyncStub: ...
+
+    async def call(
+        self,
+        method: grpc.aio.UnaryUnaryMultiCallable[_Request, _Response],
+        request: _Request,
+        *,
+        timeout: float | None = None,
     ) -> _Response: ...
 
 

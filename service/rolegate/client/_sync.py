@@ -134,7 +134,7 @@ class Client(Administration):
         *,
         timeout: float | None = None,
     ) -> _Response:
-        """Calls a method of `policy`, `accounts` or `admin` with the token and a deadline."""
+        """Calls a unary method of one of the four stubs, with the token and a deadline."""
         seconds = self._timeout if timeout is None else timeout
         deadline = monotonic() + seconds
         if self._down:

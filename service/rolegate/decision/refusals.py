@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+from rolegate._text import printable
 from rolegate.model import limits
 from rolegate.model.addresses import READ
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry, Kind
 from rolegate.model.decision import Obstacle, Refusal, RefusalCode
-from rolegate.model.names import printable, quoted
+from rolegate.model.names import quoted
 from rolegate.model.objects import ADDRESS, ADDRESS_TYPE
 from rolegate.model.request import ObjectAccess
 from rolegate.model.uses import Use

@@ -2,7 +2,7 @@
 
 import re
 
-from rolegate.model.names import printable
+from rolegate._text import printable
 
 CONFLICT = "a merge-conflict marker"
 CONFLICT_FIX = "finish the merge: keep the right lines and delete the markers"

@@ -8,9 +8,10 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
 
+from rolegate._text import printable
 from rolegate.formats.lines import CONFLICT, CONFLICT_FIX, is_conflict_marker, shown, split_lines
 from rolegate.model.errors import Malformed
-from rolegate.model.names import printable, quoted
+from rolegate.model.names import quoted
 from rolegate.model.problems import InvalidPolicy, Problem
 from rolegate.model.spelling import Speller
 

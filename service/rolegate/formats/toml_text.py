@@ -2,7 +2,7 @@
 
 import json
 
-from rolegate.model.names import printable
+from rolegate._text import printable
 
 
 def string(text: str) -> str:

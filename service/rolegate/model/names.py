@@ -2,6 +2,7 @@
 
 import re
 
+from rolegate._text import printable
 from rolegate.model import limits
 from rolegate.model.errors import Malformed
 
@@ -77,15 +78,6 @@ def label(text: str, what: str) -> str:
 def display_name(text: str) -> str:
     """The label of a key or app. Keyboards and translations add direction marks unasked."""
     return label(_STRIPPED.sub("", text), "name")
-
-
-def printable(text: str, most: int) -> str:
-    """Someone's text, made safe for a model, a log or a terminal: cut short, with escapes."""
-    if len(text) > most:
-        text = text[:most] + "…"
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def quoted(text: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from rolegate import _selectors
+from rolegate._text import printable
 from rolegate.cli.reports.input_schema import Place, places_in
 from rolegate.cli.reports.object_guesses import FILE, RECIPIENT, SITE, Guesser, words
 from rolegate.cli.reports.served import ServedEntry
@@ -12,7 +13,7 @@ from rolegate.formats.toml_text import comment, string
 from rolegate.model import names
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.errors import Malformed
-from rolegate.model.names import printable, quoted
+from rolegate.model.names import quoted
 from rolegate.model.objects import ADDRESS
 
 # A comment that starts so, in an entry, tells drift that the arguments it quotes were reviewed.

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from rolegate._text import printable
 from rolegate.cli.reports.binding_draft import NOT_BOUND, BindingDraft
 from rolegate.cli.reports.input_schema import Shape
 from rolegate.cli.reports.served import ServedEntry
@@ -14,7 +15,7 @@ from rolegate.formats.toml_text import string
 from rolegate.mcp.guard.own_tools import OWN
 from rolegate.mcp.proxy.naming import prefix_of
 from rolegate.model.catalog import KINDS, Catalog, Entry, Kind
-from rolegate.model.names import printable, quoted
+from rolegate.model.names import quoted
 from rolegate.model.objects import ADDRESS
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, TypedDict
 
 from rich.text import Text
 
+from rolegate._text import printable
 from rolegate.formats.rule_file import write_rule
-from rolegate.model.names import printable
 from rolegate.model.rules import Rule
 
 if TYPE_CHECKING:

@@ -6,11 +6,12 @@ from typing import get_args
 
 from rich.text import Text
 
+from rolegate._text import printable
 from rolegate.analysis.replay import ASKS, CHANGES, DIFFERENCES, Change, Group, Replay, Row
 from rolegate.formats.log_entries import Skip
 from rolegate.model.addresses import Access
 from rolegate.model.catalog import Catalog
-from rolegate.model.names import ANY, printable
+from rolegate.model.names import ANY
 from rolegate.model.objects import ObjectType
 from rolegate.model.wording import counted, some_of
 

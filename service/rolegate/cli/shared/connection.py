@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 import grpc
 
 from rolegate.cli.shared import options
-from rolegate.client import Client, RolegateError, Tls
+from rolegate.client import AsyncClient, Client, RolegateError, Tls
 from rolegate.client._channel import is_local
 from rolegate.model.errors import Error
 from rolegate.server.tokens import Level, configured_tokens, stored_admin_token
 
 _TIMEOUT = 30.0
 _Response = TypeVar("_Response")
+_Client = TypeVar("_Client", Client, AsyncClient)
 _Command = Callable[..., None]
 
 
@@ -40,9 +41,15 @@ class Connection:
 
     @cached_property
     def client(self) -> Client:
+        return self._connect(Client)
+
+    def async_client(self) -> AsyncClient:
+        return self._connect(AsyncClient)
+
+    def _connect(self, kind: type[_Client]) -> _Client:
         try:
             tls = Tls(ca=self.server_ca, cert=self.client_cert, key=self.client_key)
-            return Client(
+            return kind(
                 self.target,
                 token=self._token(),
                 tls=tls if self.server_tls or tls != Tls() else None,

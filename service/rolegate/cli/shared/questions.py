@@ -8,6 +8,7 @@ from google.protobuf import json_format
 from google.protobuf.message import Error as ProtobufError
 from google.protobuf.struct_pb2 import Struct
 
+from rolegate._text import printable
 from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.options import flag, typed
 from rolegate.model import names
@@ -91,5 +92,5 @@ def _json_object(text: str) -> dict[str, Any]:
         sent = json_format.Parse(text, Struct()).SerializeToString()
         return json_format.MessageToDict(Struct.FromString(sent))
     except (json_format.Error, ProtobufError, ValueError) as error:
-        cause = names.printable(str(error), 200)
+        cause = printable(str(error), 200)
         raise Error(f'--arguments takes a JSON object, such as {{"id": 7}} ({cause})') from None

@@ -21,13 +21,14 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message
 
+from rolegate._pages.rendering import Handle, Pages, limited, read_form
+from rolegate._pages.urls import path_of
 from rolegate.client import RolegateError, Unavailable
 from rolegate.client._interface import AccountClient
 from rolegate.mcp._failures import undecided
 from rolegate.mcp.oauth._documents import Fetch
-from rolegate.mcp.oauth._pages import Handle, Pages, limited, read_form
 from rolegate.mcp.oauth._provider import AuthorizingProvider, Provider
-from rolegate.mcp.oauth._urls import Destination, Urls, path_of
+from rolegate.mcp.oauth._urls import Destination, Urls
 
 _REGISTRATION = ClientRegistrationOptions(enabled=True)
 _UNSET: tuple[object, ...] = (None, "", [])

@@ -5,16 +5,17 @@ from os import PathLike
 from mcp.server.auth.settings import AuthSettings
 from starlette.routing import Route
 
+from rolegate._pages.rendering import Pages
+from rolegate._pages.visits import SessionCheck, SignedIn
 from rolegate.client._interface import AccountClient, PolicyClient, require_interface
+from rolegate.mcp._failures import logger
 from rolegate.mcp._tokens import TokenVerifier
 from rolegate.mcp.oauth._apps import AppsPage
 from rolegate.mcp.oauth._consent import ConsentPage
 from rolegate.mcp.oauth._documents import Fetch
 from rolegate.mcp.oauth._endpoints import Endpoints
 from rolegate.mcp.oauth._fetcher import PublicFetcher
-from rolegate.mcp.oauth._pages import Pages
 from rolegate.mcp.oauth._urls import Urls
-from rolegate.mcp.oauth._visits import SessionCheck, SignedIn
 
 
 class AuthorizationServer:
@@ -29,6 +30,7 @@ class AuthorizationServer:
     client_documents: whether a client's id may be the URL of its metadata document. In place of
         True, give an async function that fetches such a URL's body or raises OSError. Anyone can
         choose the URL, so that function must keep away from your own network.
+    keys_url: a console's page of API keys, for Connected apps to link to.
 
     Give `settings` and `token_verifier` to the MCP server, and add `routes` to the application at
     the root of the issuer's host. `apps_url` is the Connected apps page, to link to.
@@ -44,10 +46,11 @@ class AuthorizationServer:
         issuer: str | None = None,
         templates: str | PathLike[str] | None = None,
         client_documents: bool | Fetch = True,
+        keys_url: str = "",
     ) -> None:
         require_interface(client, PolicyClient, AccountClient)
         urls = Urls(resource, issuer)
-        pages = Pages(urls, templates)
+        pages = Pages(urls.origin, templates, logger, apps_url=urls.apps, keys_url=keys_url)
         sessions = SessionCheck(pages, signed_in, sign_in_url)
         fetch = PublicFetcher() if client_documents is True else client_documents or None
 

@@ -2,19 +2,20 @@
 
 from dataclasses import dataclass
 from typing import Literal
-from urllib.parse import unquote, urlencode, urlsplit
+from urllib.parse import urlsplit
 
-from mcp.server.auth.routes import validate_issuer_url
 from mcp.server.auth.settings import AuthSettings
 from pydantic import AnyHttpUrl, AnyUrl, ValidationError
+
+from rolegate._pages.urls import origin_of, own_url, with_query
 
 LOOPBACK = ("127.0.0.1", "[::1]", "localhost")
 
 
 class Urls:
     def __init__(self, resource: str, issuer: str | None) -> None:
-        server = _own_url("resource", resource)
-        base = _origin(server) if issuer is None else str(_own_url("issuer", issuer))
+        server = own_url("resource", resource)
+        base = origin_of(server) if issuer is None else str(own_url("issuer", issuer))
         self.settings = AuthSettings.model_validate(
             {
                 "issuer_url": base.rstrip("/"),
@@ -24,7 +25,7 @@ class Urls:
         )
         self.resource = str(self.settings.resource_server_url)
         self.issuer = str(self.settings.issuer_url)
-        self.origin = _origin(self.settings.issuer_url)
+        self.origin = origin_of(self.settings.issuer_url)
         self.consent = f"{self.issuer}/consent"
         self.apps = f"{self.issuer}/account/apps"
 
@@ -57,12 +58,6 @@ class Destination:
         return cls("loopback" if AnyUrl(redirect_uri).host in LOOPBACK else "web", parts.netloc)
 
 
-def with_query(url: str, **fields: str | None) -> str:
-    """Leaves the URL as it is written, which the SDK's `construct_redirect_uri` does not."""
-    query = urlencode({name: value for name, value in fields.items() if value is not None})
-    return f"{url}{'&' if '?' in url else '?'}{query}"
-
-
 def as_the_sdk_spells(uri: AnyUrl) -> str:
     """At /authorize it gives an empty path a slash, which it does not do in a client's metadata."""
     return str(AnyUrl(str(uri)))
@@ -70,22 +65,3 @@ def as_the_sdk_spells(uri: AnyUrl) -> str:
 
 def without_port(uri: AnyUrl) -> tuple[str | None, ...]:
     return uri.scheme, uri.username, uri.password, uri.host, uri.path, uri.query, uri.fragment
-
-
-def path_of(url: str) -> str:
-    return unquote(urlsplit(url).path)
-
-
-def _own_url(name: str, text: str) -> AnyHttpUrl:
-    try:
-        url = AnyHttpUrl(text)
-        validate_issuer_url(url)
-    except ValueError:
-        raise ValueError(
-            f"`{name}` must be an https URL, or http on loopback, with no query or fragment"
-        ) from None
-    return url
-
-
-def _origin(url: AnyUrl) -> str:
-    return f"{url.scheme}://{urlsplit(str(url)).netloc}"

@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote
 
 from jiter import from_json
 
+from rolegate._text import printable
 from rolegate.app.application import Application
 from rolegate.app.authzen import answers
 from rolegate.app.authzen.questions import Json
@@ -200,7 +201,7 @@ def _parse(body: bytes) -> Json:
         # Of a repeated key, the front end's parser might keep the value that ours did not check.
         parsed = from_json(body, allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys")
     except ValueError as error:
-        raise Malformed(f"the body is not JSON: {names.printable(str(error), 200)}") from None
+        raise Malformed(f"the body is not JSON: {printable(str(error), 200)}") from None
     if not isinstance(parsed, dict):
         raise Malformed("the body must be a JSON object")
     return parsed

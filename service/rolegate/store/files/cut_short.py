@@ -20,11 +20,11 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 
+from rolegate._text import printable
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import FILES
 from rolegate.formats.toml_file import TomlFile
 from rolegate.model.catalog import KINDS, TEMPLATE_VARIABLE, Catalog, Entry, EntryName
-from rolegate.model.names import printable
 from rolegate.model.objects import ObjectType
 from rolegate.model.problems import Problem
 

@@ -12,8 +12,8 @@ from typing import Any, Self, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
+from rolegate._text import printable
 from rolegate.model.errors import Outage
-from rolegate.model.names import printable
 from rolegate.store import migrations
 from rolegate.store.sql import locks
 from rolegate.store.sql.locks import Lock

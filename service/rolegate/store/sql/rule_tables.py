@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
+from rolegate._text import printable
 from rolegate.formats.catalog_file import read_catalog
 from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Malformed, Outage
-from rolegate.model.names import printable
 from rolegate.model.problems import InvalidPolicy, Problem
 from rolegate.model.rules import MODELS, BadRule, Model, Rule, line_of, model_of, parse_rule
 from rolegate.model.selection import Selection

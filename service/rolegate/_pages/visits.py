@@ -14,8 +14,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from rolegate.mcp.oauth._pages import Form, PageError, Pages, read_form, redirect
-from rolegate.mcp.oauth._urls import with_query
+from rolegate._pages.rendering import Form, PageError, Pages, read_form, redirect
+from rolegate._pages.urls import with_query
 
 SignedIn = Callable[[Request], Awaitable[str | None] | str | None]
 
@@ -46,7 +46,7 @@ class Visit:
     def notice(self) -> dict[str, str]:
         """What the last post left for this person, if anything."""
         text, _, signature = self.cookies.get(self.request, "notice").partition(".")
-        if not _same(signature, _signature(self.csrf_token, text)):
+        if not same(signature, _signature(self.csrf_token, text)):
             return {}
         return dict(json.loads(urlsafe_b64decode(text + "==")))
 
@@ -77,7 +77,7 @@ class SessionCheck:
         self._pages = pages
         self._signed_in = signed_in
         self._sign_in_url = sign_in_url
-        self._origin = pages.urls.origin
+        self._origin = pages.origin
         self._cookies = Cookies(secure=self._origin.startswith("https:"))
 
     def route(self, url: str, page: Page) -> Route:
@@ -94,7 +94,7 @@ class SessionCheck:
         if not isinstance(user, str | None):
             raise TypeError(f"`signed_in` must give a string or None, not {type(user).__name__}")
         if not user:
-            here = with_query(url, request=request.query_params.get("request")).removesuffix("?")
+            here = f"{url}?{request.query_params}".removesuffix("?")
             return redirect(with_query(self._sign_in_url, next=here))
 
         kept = self._cookies.get(request, "csrf")
@@ -105,7 +105,7 @@ class SessionCheck:
         visit = Visit(self._pages, request, user, token, self._cookies)
         if request.method == "POST":
             form = await read_form(request)
-            signed = _same(form.get("csrf_token", ""), token)
+            signed = same(form.get("csrf_token", ""), token)
             if not (signed and comes_from(request, self._origin)):
                 raise PageError("forbidden")
             return await page.submit(visit, form)
@@ -128,5 +128,5 @@ def _signature(key: str, text: str) -> str:
     return hmac.new(key.encode(), text.encode(), "sha256").hexdigest()
 
 
-def _same(given: str, expected: str) -> bool:
+def same(given: str, expected: str) -> bool:
     return hmac.compare_digest(given.encode(), expected.encode())

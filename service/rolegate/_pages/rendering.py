@@ -1,5 +1,6 @@
 """Renders pages that cannot be framed, cached, or made to load anything from elsewhere."""
 
+import logging
 import secrets
 from collections.abc import Awaitable, Callable
 from os import PathLike
@@ -15,9 +16,8 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route, request_response
 from starlette.types import ASGIApp
 
+from rolegate._pages.urls import path_of
 from rolegate.client import InvalidRequest, RolegateError, Unavailable
-from rolegate.mcp._failures import undecided
-from rolegate.mcp.oauth._urls import Urls, path_of
 
 Handle = Callable[[Request], Awaitable[Response]]
 Form = ImmutableMultiDict[str, str]
@@ -40,7 +40,7 @@ _POLICY = (
     "default-src 'none'; style-src 'self' 'nonce-{}'; img-src 'self' data:; font-src 'self'; "
     "base-uri 'none'; frame-ancestors 'none'"
 )
-_HEADERS = {
+HEADERS = {
     "Cache-Control": "no-store",
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
@@ -56,15 +56,26 @@ class PageError(Exception):
 
 
 class Pages:
-    def __init__(self, urls: Urls, overrides: str | PathLike[str] | None) -> None:
-        shipped = jinja2.PackageLoader("rolegate.mcp.oauth")
+    """`package` has further templates, and `usual` are values that every template gets."""
+
+    def __init__(
+        self,
+        origin: str,
+        overrides: str | PathLike[str] | None,
+        logger: logging.Logger,
+        package: str = "",
+        **usual: Any,
+    ) -> None:
+        packages = filter(None, ("rolegate._pages", package))
+        shipped = jinja2.ChoiceLoader([*map(jinja2.PackageLoader, packages)])
         # Under the prefix too, so that an override can extend the template that it replaces.
         loaders = [shipped, jinja2.PrefixLoader({"rolegate": shipped})]
         if overrides is not None:
             if not Path(overrides).is_dir():
                 raise ValueError(f"`templates` must be a folder, and {overrides} is not one")
             loaders.insert(0, jinja2.FileSystemLoader(overrides))
-        self.urls = urls
+        self.origin = origin
+        self._logger = logger
         self._templates = jinja2.Environment(
             loader=jinja2.ChoiceLoader(loaders),
             autoescape=True,
@@ -72,6 +83,7 @@ class Pages:
             trim_blocks=True,
             lstrip_blocks=True,
         )
+        self._templates.globals.update({"apps_url": "", "keys_url": "", "console_url": ""} | usual)
 
     def route(self, url: str, handle: Handle, *methods: str) -> Route:
         """Whatever goes wrong in `handle` is shown as a page."""
@@ -88,9 +100,9 @@ class Pages:
 
     def render(self, request: Request, template: str, status: int = 200, **values: Any) -> Response:
         nonce = secrets.token_urlsafe(16)
-        usual = {"request": request, "nonce": nonce, "user": None, "apps_url": self.urls.apps}
+        usual = {"request": request, "nonce": nonce, "user": None}
         html = self._templates.get_template(template).render(usual | values)
-        headers = _HEADERS | {"Content-Security-Policy": _POLICY.format(nonce)}
+        headers = HEADERS | {"Content-Security-Policy": _POLICY.format(nonce)}
         return HTMLResponse(html, status, headers)
 
     def problem(self, request: Request, name: ProblemName, **values: Any) -> Response:
@@ -100,9 +112,12 @@ class Pages:
     def _failure(self, request: Request, error: RolegateError) -> Response:
         if isinstance(error, InvalidRequest):
             return self.problem(request, "bad_request", detail=str(error))
-        undecided(error)  # logs the cause
-        outage = isinstance(error, Unavailable)
-        return self.problem(request, "unavailable" if outage else "misconfigured")
+        # The cause goes to the log, since a visitor has no use for hosts and status codes.
+        if isinstance(error, Unavailable):
+            self._logger.warning("a page could not be served: %s", error)
+            return self.problem(request, "unavailable")
+        self._logger.error("the service answered a page with %s: %s", error.code.name, error)
+        return self.problem(request, "misconfigured")
 
 
 def limited(handle: Handle) -> ASGIApp:
@@ -111,7 +126,7 @@ def limited(handle: Handle) -> ASGIApp:
 
 def redirect(url: str) -> Response:
     """303, so that a browser never posts the form on to an app."""
-    return RedirectResponse(url, 303, _HEADERS)
+    return RedirectResponse(url, 303, HEADERS)
 
 
 async def read_form(request: Request) -> Form:

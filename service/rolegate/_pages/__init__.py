@@ -1,0 +1,1 @@
+"""What the consent pages and the console share: templates, headers, sign-in and CSRF."""

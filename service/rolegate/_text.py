@@ -1,0 +1,34 @@
+"""Keeps other people's text harmless where it is shown. The service and front ends share it."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+
+# What a spreadsheet would run, or turn into a number, a date or a truth value.
+_NOT_TEXT = re.compile(
+    r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d",
+    re.IGNORECASE,
+).match
+
+
+def printable(text: str, most: int) -> str:
+    """Someone's text, made safe for a model, a log or a terminal: cut short, with escapes."""
+    if len(text) > most:
+        text = text[:most] + "…"
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def csv_text(rows: Iterable[Sequence[str]]) -> str:
+    """CSV in which every cell stays text in a spreadsheet."""
+    table = io.StringIO()
+    csv.writer(table).writerows([*map(_cell, row)] for row in rows)
+    return table.getvalue()
+
+
+def _cell(text: str) -> str:
+    # Where a spreadsheet splits at ";", each part of a name starts a cell.
+    parts = printable(text, len(text)).split(";")
+    return ";".join(f"'{part}" if _NOT_TEXT(part) else part for part in parts)

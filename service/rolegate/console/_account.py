@@ -1,0 +1,128 @@
+"""A person's own API keys, which any member may make. The service keeps them within the role."""
+
+import secrets
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from grpc import StatusCode
+from starlette.responses import Response
+
+from rolegate._pages.rendering import Form, redirect
+from rolegate._pages.visits import Visit
+from rolegate.client import RolegateError
+from rolegate.client._interface import AdminClient
+from rolegate.console import _words
+from rolegate.console._credentials import permission_labels
+from rolegate.console._forms import FormError, read_end, required
+from rolegate.console._paging import Paging
+from rolegate.console._screen import render
+from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer
+from rolegate.v1 import account_pb2 as pb
+from rolegate.v1 import common_pb2, policy_pb2
+
+_MOST_KEYS = 1000  # a user's limit, so one page of the service's holds them all
+_USUAL_LIFE = timedelta(days=90)
+_DOUBLE_CLICK = timedelta(seconds=30)
+_SHOWN = "key_shown"  # a cookie, with the id of the last key whose secret this browser got
+_FORM_ERRORS = (StatusCode.INVALID_ARGUMENT, StatusCode.FAILED_PRECONDITION, StatusCode.NOT_FOUND)
+
+
+class KeysPage:
+    def __init__(self, client: AdminClient, url: str) -> None:
+        self._client = client
+        self._url = url
+
+    async def show(self, visit: Visit) -> Response:
+        query = visit.request.query_params
+        if query.get("workspace"):
+            end = (datetime.now(UTC) + _USUAL_LIFE).date().isoformat()
+            return await self._new_key_form(visit, Form({"access": "read", "end_date.": end}))
+        request = pb.ListApiKeysRequest(user=visit.user, page_size=_MOST_KEYS)
+        keys = (await self._client.call(self._client.accounts.ListApiKeys, request)).keys
+        values: dict[str, Any] = {"labels": await permission_labels(self._client)}
+        if "revoke" in query:
+            for key in keys:
+                if key.id == query["revoke"]:
+                    return render(visit, "revoke_own.html", key=key, **values)
+            return redirect(self._url)
+        paging = Paging(query)
+        found = paging.of(keys, lambda key: f"{key.name} {key.workspace} {key.id}")
+        me = await self._me(visit, "")
+        return render(visit, "account.html", keys=found, paging=paging, me=me, **values)
+
+    async def submit(self, visit: Visit, form: Form) -> Response:
+        if key_id := visit.request.query_params.get("revoke"):
+            request = pb.RevokeApiKeyRequest(user=visit.user, id=key_id, actor=visit.user)
+            await self._client.call(self._client.accounts.RevokeApiKey, request)
+            return visit.redirect_with_notice(self._url, notice="Revoked. The key no longer works.")
+        try:
+            return await self._create(visit, form)
+        except FormError as error:
+            return await self._new_key_form(visit, form, str(error))
+        except RolegateError as error:
+            if error.code not in _FORM_ERRORS and error.reason != "TOO_MANY_KEYS":
+                raise
+            again = error.reason == "REQUEST_ID_REUSED" or error.code is StatusCode.NOT_FOUND
+            why = "This form has made a key before. Send it again to make another."
+            return await self._new_key_form(
+                visit, form, why if again else _words.sentence(str(error))
+            )
+
+    async def _create(self, visit: Visit, form: Form) -> Response:
+        workspace = visit.request.query_params.get("workspace", "")
+        name = required(form, "name", "Give the key a name, so that you know it later.")
+        choice = Choice([workspace], form.get("access", ""), form.getlist("permission"))
+        try:
+            scopes = Offer({workspace: await self._me(visit, workspace)}, None).scopes(choice)
+        except BadChoice:
+            raise FormError("Choose at least one permission, among those that you hold.") from None
+        request = pb.CreateApiKeyRequest(
+            user=visit.user,
+            workspace=workspace,
+            name=name,
+            scopes=None if scopes is None else common_pb2.Scopes(permissions=scopes),
+            request_id=form.get("request_id", ""),
+            actor=visit.user,
+        )
+        if addresses := form.get("addresses", "").replace(",", " ").split():
+            request.address_allowlist.addresses.extend(addresses)
+        if end := read_end(form):
+            request.expire_time.FromDatetime(end)
+        made = await self._client.call(self._client.accounts.CreateApiKey, request)
+        secret = made.token or await self._for_a_second_click(visit, made.key)
+        if not secret:
+            notice = "That key was made already, and its secret cannot be shown again."
+            return visit.redirect_with_notice(self._url, notice=notice)
+        labels = await permission_labels(self._client)
+        response = render(visit, "secret.html", key=made.key, secret=secret, labels=labels)
+        visit.cookies.set(response, _SHOWN, made.key.id)
+        return response
+
+    async def _for_a_second_click(self, visit: Visit, key: pb.ApiKey) -> str:
+        """A browser drops the answer to the first of two clicks, so the key gets a new secret.
+
+        A reload has the cookie from that answer, and must not end a secret that was copied.
+        """
+        age = datetime.now(UTC) - key.create_time.ToDatetime(UTC)
+        if visit.cookies.get(visit.request, _SHOWN) == key.id or age > _DOUBLE_CLICK:
+            return ""
+        request = pb.RotateApiKeyRequest(user=visit.user, id=key.id, actor=visit.user)
+        return (await self._client.call(self._client.accounts.RotateApiKey, request)).token
+
+    async def _new_key_form(self, visit: Visit, typed: Form, error: str = "") -> Response:
+        workspace = visit.request.query_params.get("workspace", "")
+        me = await self._me(visit, workspace)
+        if not me.roles:
+            why = f"You have no role of your own in that {me.workspace_noun}, as a key needs."
+            return render(visit, "refused.html", 403, why=why)
+        offer, request_id = Offer({workspace: me}, None), secrets.token_urlsafe(16)
+        values = {"me": me, "offer": offer, "typed": typed, "request_id": request_id}
+        return render(visit, "new_key.html", 400 if error else 200, error=error, **values)
+
+    async def _me(self, visit: Visit, workspace: str) -> policy_pb2.WhoAmIResponse:
+        """Without the groups of their sign-in, which no key has."""
+        caller = policy_pb2.Caller(user=visit.user)
+        request = policy_pb2.WhoAmIRequest(
+            caller=caller, workspace=workspace, omit_memberships=bool(workspace)
+        )
+        return await self._client.call(self._client.policy.WhoAmI, request)

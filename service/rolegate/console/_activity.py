@@ -1,0 +1,83 @@
+"""What was decided in a workspace, and what was changed."""
+
+from datetime import UTC
+from typing import Any
+
+from grpc import StatusCode
+from starlette.responses import Response
+
+from rolegate.client import RolegateError
+from rolegate.console._paging import PAGE
+from rolegate.console._periods import PERIODS
+from rolegate.console._screen import Screen, WorkspacePage
+from rolegate.v1.admin_pb2 import ListHistoryResponse
+from rolegate.v1.decisions_pb2 import ListDecisionsResponse
+
+_SEARCHES = 5  # each is bounded, so a rare filter can find nothing in several
+
+
+class ActivityPage(WorkspacePage):
+    async def show(self, screen: Screen) -> Response:
+        filters, paging = decision_filters(screen), screen.paging()
+        period = PERIODS[chosen := _period(screen)]
+        try:
+            summary = await screen.search(
+                "SummarizeDecisions",
+                user=filters["user"],
+                tool=filters["tool"],
+                since=filters["since"],
+                interval_seconds=int(period.interval.total_seconds()),
+                interval_count=period.bars,
+            )
+        except RolegateError as error:
+            if error.code is not StatusCode.FAILED_PRECONDITION:
+                raise
+            return screen.render("no_activity.html")
+        listed = ListDecisionsResponse(next_page_token=paging.token)
+        for _ in range(_SEARCHES):
+            page = {"page_size": PAGE, "page_token": listed.next_page_token}
+            listed = await screen.search("ListDecisions", **filters, **page) or type(listed)()
+            if listed.decisions or not listed.next_page_token:
+                break
+        return screen.render(
+            "activity.html",
+            summary=summary,
+            start=filters["since"],
+            period=period,
+            periods=PERIODS,
+            chosen=chosen,
+            listed=paging.note(listed),
+            paging=paging,
+        )
+
+
+class HistoryPage(WorkspacePage):
+    async def show(self, screen: Screen) -> Response:
+        paging = screen.paging()
+        page = {"page_size": PAGE, "page_token": paging.token}
+        listed = await screen.search("ListHistory", user=screen.param("user"), **page)
+        listed = paging.note(within_period(screen, listed or ListHistoryResponse()))
+        return screen.render("history.html", entries=listed.entries, paging=paging, periods=PERIODS)
+
+
+def decision_filters(screen: Screen) -> dict[str, Any]:
+    return {
+        "user": screen.param("user"),
+        "tool": screen.param("tool"),
+        "refused": bool(screen.param("refused")),
+        "since": PERIODS[_period(screen)].start(),
+    }
+
+
+def within_period(screen: Screen, page: ListHistoryResponse) -> ListHistoryResponse:
+    """With no period chosen, the history is shown whole."""
+    if period := PERIODS.get(screen.param("period")):
+        start = period.start()
+        kept = [entry for entry in page.entries if entry.time.ToDatetime(UTC) >= start]
+        if len(kept) < len(page.entries):
+            return ListHistoryResponse(entries=kept)
+    return page
+
+
+def _period(screen: Screen) -> str:
+    return screen.param("period") if screen.param("period") in PERIODS else "day"

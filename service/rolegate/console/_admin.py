@@ -1,0 +1,50 @@
+"""The one way in which the pages reach AdminService."""
+
+from typing import Any
+
+from rolegate.client import Caller
+from rolegate.client._interface import AdminClient
+from rolegate.client._requests import admin_request, describe, fill_caller
+from rolegate.console._paging import PAGE, Paging
+from rolegate.v1 import policy_pb2
+
+_TIMEOUT = 30.0  # a change to a large group takes longer than a check may
+
+
+class Admin:
+    """Each request is made on behalf of a caller, and so reaches no further than they do."""
+
+    def __init__(self, client: AdminClient, caller: Caller) -> None:
+        self.client = client
+        self._caller = caller
+
+    async def ask(self, method: str, /, **fields: object) -> Any:
+        return await self.send(method, admin_request(method, **fields))
+
+    async def send(self, method: str, request: Any) -> Any:
+        self._sign(request)
+        return await self.client.call(getattr(self.client.admin, method), request, timeout=_TIMEOUT)
+
+    async def workspaces(self, paging: Paging) -> list[tuple[str, str]]:
+        """A page of those to choose from, each with a few words about it."""
+        request = describe(policy_pb2.WhoAmIRequest, self._caller, "")
+        me = await self.client.call(self.client.policy.WhoAmI, request)
+        found = paging.of(me.memberships, lambda held: held.workspace)
+        return [(held.workspace, ", ".join(held.roles)) for held in found]
+
+    def _sign(self, request: Any) -> None:
+        request.ClearField("on_behalf_of")  # a request for several pages is sent several times
+        fill_caller(request.on_behalf_of, self._caller)
+
+
+class Operator(Admin):
+    """Has all that the client's own token has. Only `rolegate console` makes one."""
+
+    async def workspaces(self, paging: Paging) -> list[tuple[str, str]]:
+        listed = paging.note(await self.ask("ListWorkspaces", **paging.fields(PAGE)))
+        counts = ((one.name, one.member_count) for one in listed.workspaces)
+        return [(name, f"{count:,} member{'s' * (count != 1)}") for name, count in counts]
+
+    def _sign(self, request: Any) -> None:
+        if hasattr(request, "actor"):
+            request.actor = self._caller.user

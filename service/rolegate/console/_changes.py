@@ -1,0 +1,136 @@
+"""How every change to the rules is made: a form, a review of what it would do, and saving that.
+
+Only what was reviewed is saved. The review carries the revision that it read, and an id by which
+the service knows a second click from a second change.
+"""
+
+import secrets
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any
+
+from grpc import StatusCode
+from starlette.responses import Response
+
+from rolegate._pages.rendering import Form
+from rolegate.client import RolegateError
+from rolegate.client._requests import admin_request
+from rolegate.console import _words
+from rolegate.console._forms import FormError
+from rolegate.console._screen import Screen, WorkspacePage
+from rolegate.v1.admin_pb2 import PreviewChangeRequest
+from rolegate.v1.analysis_pb2 import PreviewChangeResponse
+
+_PREVIEW_FIELDS = {
+    one.message_type.name: one.name
+    for one in PreviewChangeRequest.DESCRIPTOR.oneofs_by_name["change"].fields
+    if one.message_type
+}
+_ANSWERS = {
+    StatusCode.INVALID_ARGUMENT: 400,
+    StatusCode.PERMISSION_DENIED: 403,
+    StatusCode.NOT_FOUND: 404,
+    StatusCode.ALREADY_EXISTS: 409,
+    StatusCode.FAILED_PRECONDITION: 409,
+}
+_OWN_FIELDS = ("csrf_token", "step", "revision", "request_id", "reviewed")
+_ATTEMPTS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    question: str  # the heading of its review
+    method: str
+    fields: dict[str, Any]
+    then: str  # the URL to go to
+    removes: bool = False
+    warning: str = ""
+    # If it replaces something whole: that, as the form was filled in from it. See `fingerprint`.
+    seen: str | None = field(default=None, kw_only=True)
+
+
+class EditPage(WorkspacePage):
+    async def render(self, screen: Screen, typed: Form | None, status: int) -> Response:
+        """`typed` is a form to fill in again."""
+        raise NotImplementedError
+
+    async def read(self, screen: Screen, form: Form) -> Change | Response:
+        """What a form asks for, or an answer if that is no change. Raises FormError."""
+        raise NotImplementedError
+
+    async def present(self, screen: Screen) -> str:
+        """The fingerprint to compare with `Change.seen`."""
+        raise NotImplementedError
+
+    async def show(self, screen: Screen) -> Response:
+        return await self.render(screen, None, 200)
+
+    async def submit(self, screen: Screen, form: Form) -> Response:
+        status = 200
+        try:
+            if form.get("step") != "back":
+                change = await self.read(screen, form)
+                if isinstance(change, Response):
+                    return change
+                return await self._review_or_save(screen, form, change)
+        except FormError as error:
+            screen.error, status = str(error), 400
+        except _ChangedMeanwhile:
+            screen.error, status = _ChangedMeanwhile.WORDS, 409
+        except RolegateError as error:
+            if error.code not in _ANSWERS:
+                raise
+            screen.error, status = _words.sentence(str(error)), _ANSWERS[error.code]
+        return await self.render(screen, form, status)
+
+    async def _review_or_save(self, screen: Screen, form: Form, change: Change) -> Response:
+        saving, revision = form.get("step") == "save", form.get("revision", "")
+        request = admin_request(change.method, workspace=screen.workspace, **change.fields)
+        for _ in range(_ATTEMPTS):
+            if saving and await _save(screen, change, revision, form.get("request_id", "")):
+                return screen.done(change.then, "Saved. It counts from the very next call.")
+            asked = {_PREVIEW_FIELDS[request.DESCRIPTOR.name]: request}
+            preview: PreviewChangeResponse = await screen.ask("PreviewChange", **asked)
+            if not preview.changed:
+                return screen.done(change.then, "Nothing had to change, since it was already so.")
+            # After the preview, so that a change between the two is later than its revision.
+            if change.seen is not None and change.seen != await self.present(screen):
+                raise _ChangedMeanwhile
+            revision, preview.revision = preview.revision, ""
+            reviewed = fingerprint(preview)
+            # A change elsewhere in the workspace is no reason to ask again.
+            if not saving or reviewed != form.get("reviewed"):
+                break
+        if saving:
+            screen.error = "Someone changed the rules meanwhile, so nothing was saved. Look again."
+        fields = [(name, v) for name, v in form.multi_items() if v and name not in _OWN_FIELDS]
+        fields += {"revision": revision, "reviewed": reviewed}.items()
+        fields.append(("request_id", secrets.token_urlsafe(16)))
+        values = {"change": change, "preview": preview, "fields": fields}
+        return screen.render("review.html", 409 if saving else 200, **values)
+
+
+class _ChangedMeanwhile(Exception):
+    WORDS = (
+        "Someone changed this while you were editing it, so nothing was saved. "
+        "The page shows how it is now, and the form still holds what you chose."
+    )
+
+
+async def _save(screen: Screen, change: Change, revision: str, request_id: str) -> bool:
+    """False if the workspace has changed since that revision."""
+    try:
+        await screen.ask(
+            change.method, **change.fields, if_revision=revision, request_id=request_id
+        )
+    except RolegateError as error:
+        if error.code is StatusCode.ABORTED:
+            return False
+        if error.reason != "REQUEST_ID_REUSED":  # the first click saved it, at a later revision
+            raise
+    return True
+
+
+def fingerprint(*messages: Any) -> str:
+    parts = (sha256(one.SerializeToString(deterministic=True)).digest() for one in messages)
+    return sha256(b"".join(parts)).hexdigest()

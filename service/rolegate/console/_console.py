@@ -1,0 +1,109 @@
+"""Puts the pages together, for a host application to mount."""
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from inspect import isawaitable
+from os import PathLike
+
+from starlette.requests import Request
+from starlette.routing import Route
+
+from rolegate._pages.rendering import Pages
+from rolegate._pages.urls import origin_of, own_url
+from rolegate._pages.visits import SessionCheck, SignedIn, Visit
+from rolegate.client import Caller
+from rolegate.client._interface import AdminClient, require_interface
+from rolegate.console import _words
+from rolegate.console._account import KeysPage
+from rolegate.console._activity import ActivityPage, HistoryPage
+from rolegate.console._admin import Admin
+from rolegate.console._credentials import CredentialsPage
+from rolegate.console._exports import ActivityExport, HistoryExport
+from rolegate.console._member import MemberPage, NewMemberPage
+from rolegate.console._members import GroupsPage, MembersPage
+from rolegate.console._roles import NewRolePage, RolePage, RolesPage
+from rolegate.console._screen import InWorkspace, WorkspacePage
+from rolegate.console._start import StartPage
+from rolegate.console._why import WhyPage
+
+Groups = Callable[[Request], Awaitable[Sequence[str]] | Sequence[str]]
+
+_IN_A_WORKSPACE: dict[str, WorkspacePage] = {
+    "members": MembersPage(),
+    "groups": GroupsPage(),
+    "member": MemberPage(),
+    "new-member": NewMemberPage(),
+    "roles": RolesPage(),
+    "role": RolePage(),
+    "new-role": NewRolePage(),
+    "keys": CredentialsPage(),
+    "activity": ActivityPage(),
+    "activity.csv": ActivityExport(),
+    "history": HistoryPage(),
+    "history.csv": HistoryExport(),
+    "why": WhyPage(),
+}
+
+
+class Console:
+    """Every request is judged by the service as the person who is signed in.
+
+    The pages keep nothing themselves, so any replica can take any request.
+
+    client: holds the account token.
+    url: where the pages are, such as "https://app.example/admin".
+    signed_in: gives the user id of the person whose browser made a request, or None.
+    sign_in_url: where everyone else is sent, with the URL to come back to as `next`.
+    groups: gives the groups that your sign-in has verified for that person, if you assert any.
+    templates: a folder of templates that replace those of the same name.
+    apps_url: the Connected apps page, to link to beside the person's API keys.
+
+    Add `routes` to the application at the root of that host. `keys_url` is the page of a person's
+    own API keys.
+    """
+
+    def __init__(
+        self,
+        client: AdminClient,
+        *,
+        url: str,
+        signed_in: SignedIn,
+        sign_in_url: str,
+        groups: Groups | None = None,
+        templates: str | PathLike[str] | None = None,
+        apps_url: str = "",
+    ) -> None:
+        require_interface(client, AdminClient)
+
+        async def admin_for(visit: Visit) -> Admin:
+            asserted = groups(visit.request) if groups else ()
+            asserted = await asserted if isawaitable(asserted) else asserted
+            return Admin(client, Caller(visit.user, groups=asserted))
+
+        self.url: str = str(own_url("url", url)).rstrip("/")
+        self.keys_url: str = f"{self.url}/account/keys"
+        pages = console_pages(self.url, templates, keys_url=self.keys_url, apps_url=apps_url)
+        sessions = SessionCheck(pages, signed_in, sign_in_url)
+        self.routes: list[Route] = [
+            *workspace_routes(self.url, sessions, admin_for),
+            sessions.route(self.keys_url, KeysPage(client, self.keys_url)),
+        ]
+
+
+def console_pages(url: str, templates: str | PathLike[str] | None, **links: str) -> Pages:
+    origin, logger = origin_of(own_url("url", url)), logging.getLogger("rolegate.console")
+    return Pages(
+        origin, templates, logger, "rolegate.console", console_url=url, words=_words, **links
+    )
+
+
+def workspace_routes(
+    url: str, sessions: SessionCheck, admin_for: Callable[[Visit], Awaitable[Admin]]
+) -> list[Route]:
+    return [
+        sessions.route(url, StartPage(url, admin_for)),
+        *(
+            sessions.route(f"{url}/{path}", InWorkspace(url, admin_for, page))
+            for path, page in _IN_A_WORKSPACE.items()
+        ),
+    ]

@@ -1,0 +1,94 @@
+"""Activity as CSV, with the filters of its page. It is sent as it is read, so it has no limit."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from typing import Any
+
+from grpc import StatusCode
+from starlette.responses import Response, StreamingResponse
+
+from rolegate._pages.rendering import HEADERS
+from rolegate._text import csv_text
+from rolegate.client import RolegateError
+from rolegate.console import _words
+from rolegate.console._activity import decision_filters, within_period
+from rolegate.console._screen import Screen, WorkspacePage
+
+_PAGE = 1000
+_Rows = Iterator[Sequence[str]]
+
+
+class ActivityExport(WorkspacePage):
+    async def show(self, screen: Screen) -> Response:
+        filters, told = decision_filters(screen), []
+
+        async def read(token: str) -> Any:
+            return await screen.ask("ListDecisions", **filters, page_size=_PAGE, page_token=token)
+
+        def rows(page: Any) -> _Rows:
+            for one in page.decisions:
+                used = [(one.object_kind, one.object)] if one.object else []
+                used += ((each.kind, each.object) for each in one.objects)
+                notes = {"confirmed": one.confirmed, "dry run": one.audit_only}
+                notes["too many objects to keep"] = one.objects_omitted
+                yield (
+                    _time(one.time),
+                    one.user,
+                    one.key_id or one.app,
+                    one.tool,
+                    one.code or "allowed",
+                    ", ".join(f"{kind} {value}" for kind, value in used),
+                    ", ".join(note for note, holds in notes.items() if holds),
+                    one.call_id,
+                )
+            for gap in page.gaps:  # or the file would pass for complete
+                if gap not in told:
+                    told.append(gap)
+                    note = f"decisions were lost until {_time(gap.end_time)}"
+                    yield _time(gap.start_time), "", "", "", "gap", "", note, ""
+
+        header = ("Time", "Person", "Key or app", "Tool", "Verdict", "Objects", "Notes", "Call")
+        try:
+            return await _download("decisions.csv", header, read, rows)
+        except RolegateError as error:
+            if error.code is not StatusCode.FAILED_PRECONDITION:
+                raise
+            return screen.render("no_activity.html", 404)
+
+
+class HistoryExport(WorkspacePage):
+    async def show(self, screen: Screen) -> Response:
+        async def read(token: str) -> Any:
+            fields = {"user": screen.param("user"), "page_size": _PAGE, "page_token": token}
+            return within_period(screen, await screen.ask("ListHistory", **fields))
+
+        def rows(page: Any) -> _Rows:
+            for entry in page.entries:
+                who = _time(entry.time), entry.actor, _words.author(entry), entry.action
+                for change, lines in (("removed", entry.removed), ("added", entry.added)):
+                    yield from ((*who, change, _words.rule(line), line) for line in lines)
+
+        header = ("Time", "By", "How", "Action", "Change", "What", "Line")
+        return await _download("changes.csv", header, read, rows)
+
+
+async def _download(
+    name: str,
+    header: Sequence[str],
+    read: Callable[[str], Awaitable[Any]],
+    rows: Callable[[Any], _Rows],
+) -> Response:
+    """A refusal comes before the first byte. A later failure breaks the download off."""
+    first = await read("")
+
+    async def text() -> AsyncIterator[str]:
+        # Without a BOM, Excel reads anything beyond ASCII in a legacy code page.
+        yield "\N{BYTE ORDER MARK}" + csv_text([header, *rows(page := first)])
+        while page.next_page_token:
+            yield csv_text(rows(page := await read(page.next_page_token)))
+
+    headers = HEADERS | {"Content-Disposition": f'attachment; filename="{name}"'}
+    return StreamingResponse(text(), headers=headers, media_type="text/csv")
+
+
+def _time(time: Any) -> str:
+    return f"{time.ToDatetime():%Y-%m-%d %H:%M:%S}Z"

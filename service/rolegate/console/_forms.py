@@ -1,0 +1,46 @@
+"""Reads what people type into forms."""
+
+from datetime import UTC, date, datetime, time
+
+from rolegate._pages.rendering import Form
+
+
+class FormError(Exception):
+    """Its argument is a sentence to show beside the form, which keeps what was typed."""
+
+
+def text(form: Form, field: str) -> str:
+    """Pasted text often brings spaces along."""
+    return form.get(field, "").strip()
+
+
+def required(form: Form, field: str, complaint: str) -> str:
+    if not (given := text(form, field)):
+        raise FormError(complaint)
+    return given
+
+
+def read_end(form: Form, name: str = "") -> datetime | None:
+    """The instant in the two fields of the `end` macro. None for never."""
+    day, clock = text(form, f"end_date.{name}"), text(form, f"end_time.{name}")
+    if not day:
+        if clock:  # or an end that was meant would be lost
+            raise FormError("An end has a time but no date. Add the date, or clear the time.")
+        return None
+    try:
+        at = time.fromisoformat(clock or "00:00")
+        end = datetime.combine(date.fromisoformat(day), at, at.tzinfo or UTC)
+    except ValueError:
+        raise FormError("Write an end as a date such as 2030-01-31, and a time as 17:00.") from None
+    if end <= datetime.now(UTC):
+        raise FormError(f"The end {day} {at:%H:%M} UTC has passed. Choose a later one.")
+    return end
+
+
+def end_fields(name: str, end: datetime) -> list[tuple[str, str]]:
+    """What `read_end` reads back as exactly this instant."""
+    clock = end.strftime("%H:%M:%S" if end.second else "%H:%M")
+    return [
+        (f"end_date.{name}", end.date().isoformat()),
+        (f"end_time.{name}", "" if clock == "00:00" else clock),
+    ]

@@ -1,0 +1,170 @@
+"""One person or group, and every change to what they hold."""
+
+from datetime import UTC
+from typing import Any
+
+from starlette.responses import Response
+
+from rolegate._pages.rendering import Form, redirect
+from rolegate.client._workspace_admin import access_name
+from rolegate.console._changes import Change, EditPage, fingerprint
+from rolegate.console._forms import FormError, end_fields, read_end, required, text
+from rolegate.console._screen import Screen
+from rolegate.console._words import GROUP
+from rolegate.v1.admin_pb2 import Group, Member
+
+_GROUPS_OFFERED = 200  # on a person's page; any other group's own page adds them too
+
+
+class MemberPage(EditPage):
+    async def render(self, screen: Screen, typed: Form | None, status: int) -> Response:
+        subject = screen.param("user")
+        if not subject:
+            return redirect(screen.url("members"))
+        group, held = _group_in(screen, subject), await _held_by(screen, subject)
+        paging, people_paging = screen.paging(), screen.paging("people_")
+        grants = await screen.search("ListObjects", user=subject, **paging.fields())
+        people, others = [], None
+        if group:
+            listed = await screen.search("ListGroups", group=group, **people_paging.fields())
+            people = (
+                [p for g in people_paging.note(listed).groups for p in g.members] if listed else []
+            )
+        elif screen.access.has_groups and screen.may_change("members"):
+            others = await screen.ask("ListGroups", omit_members=True, page_size=_GROUPS_OFFERED)
+        groups = [GROUP + one.name for one in others.groups] if others else []
+        offered = await screen.access_to([subject, *groups, *(one.user for one in people)])
+        action = typed.get("action", "") if typed else ""
+        return screen.render(
+            "member.html",
+            status,
+            subject=subject,
+            group=group,
+            held=held,
+            grants=paging.note(grants).objects if grants else [],
+            paging=paging,
+            people=people,
+            people_paging=people_paging,
+            offered=offered,
+            more_groups=bool(others and others.next_page_token),
+            editable=screen.may_change("members") and subject not in offered.beyond_own_access,
+            action=action,
+            typed=typed or Form(),
+            roles_form=typed if action == "roles" else _roles_form(held),
+            # Going back from a review must not hide a change that was made meanwhile.
+            seen=typed.get("seen", "")
+            if typed and action == "roles" and status != 409
+            else _seen(held),
+        )
+
+    async def present(self, screen: Screen) -> str:
+        return _seen(await _held_by(screen, screen.param("user")))
+
+    async def read(self, screen: Screen, form: Form) -> Change:
+        subject = screen.param("user")
+        group, here = _group_in(screen, subject), screen.url("member", user=subject)
+        who = f"the group {group}" if group else subject
+        match form.get("action"):
+            case "roles":
+                fields = _roles(form, subject)
+                if not form.getlist("role"):
+                    held = await _held_by(screen, subject)
+                    if isinstance(held, Member) and not held.groups:
+                        raise FormError("Choose a role. To take all access away, remove them.")
+                    fields["allow_no_roles"] = True
+                question = f"Change the roles of {who}?"
+                return Change(question, _SET, fields, here, seen=form.get("seen", ""))
+            case "grant":
+                pattern = required(form, "object", "Type the address or object to grant.")
+                fields = {"user": subject, "kind": text(form, "kind"), "object": pattern}
+                fields["access"] = access_name(form.get("access", ""))
+                return Change(f"Grant this to {who}?", "GrantObject", fields, here)
+            case "revoke":
+                fields = {
+                    "user": subject,
+                    "kind": text(form, "kind"),
+                    "object": text(form, "object"),
+                }
+                return Change(f"Take this from {who}?", "RevokeObject", fields, here, removes=True)
+            case "join":
+                fields = _place_in_group(form, subject, group) | {"expire_time": read_end(form)}
+                question = "Put {user} in the group {group}?".format(**fields)
+                return Change(question, "AddGroupMember", fields, here)
+            case "leave":
+                fields = _place_in_group(form, subject, group)
+                question = "Take {user} out of the group {group}?".format(**fields)
+                return Change(question, "RemoveGroupMember", fields, here, removes=True)
+            case "remove":
+                back = screen.url("groups" if group else "members")
+                warning = "" if group else _ALSO_ENDS.format(screen.access.workspace_noun)
+                fields = {"user": subject}
+                return Change(f"Remove {who}?", "RemoveMember", fields, back, True, warning)
+        raise FormError("That is not something that this page can do.")
+
+
+class NewMemberPage(EditPage):
+    async def render(self, screen: Screen, typed: Form | None, status: int) -> Response:
+        is_group = _adds_a_group(screen)
+        return screen.render("new_member.html", status, typed=typed or Form(), is_group=is_group)
+
+    async def read(self, screen: Screen, form: Form) -> Change | Response:
+        is_group = _adds_a_group(screen)
+        name = required(form, "name", f"Type the {'name of the group' if is_group else 'user id'}.")
+        subject = GROUP + name.removeprefix(GROUP) if is_group else name
+        held, there = await _held_by(screen, subject), screen.url("member", user=subject)
+        if not form.getlist("role"):
+            if is_group:  # it exists as soon as it is given anything
+                return redirect(there)
+            raise FormError("Choose at least one role.")
+        # Not on saving, when it may be a second click. Any other change alters the review.
+        if (held.roles or held.timed_roles) and form.get("step") != "save":
+            raise FormError(f"{name} has a role here already. Change it on their own page.")
+        question = f"Add the group {name}?" if is_group else f"Add {name}?"
+        return Change(question, _SET, _roles(form, subject), there)
+
+
+_SET = "SetMemberWithExpiry"
+_ALSO_ENDS = "Their API keys for this {0} are deleted, and their connected apps lose this {0}."
+
+
+def _adds_a_group(screen: Screen) -> bool:
+    return bool(screen.access.has_groups and screen.param("group"))
+
+
+def _group_in(screen: Screen, subject: str) -> str:
+    is_group = screen.access.has_groups and subject.startswith(GROUP)
+    return subject.removeprefix(GROUP) if is_group else ""
+
+
+async def _held_by(screen: Screen, subject: str) -> Member | Group:
+    if group := _group_in(screen, subject):
+        listed = await screen.ask("ListGroups", group=group, omit_members=True)
+        return next(iter(listed.groups), Group())
+    return next(iter((await screen.ask("ListMembers", user=subject)).members), Member())
+
+
+def _seen(held: Member | Group) -> str:
+    return fingerprint(Member(roles=held.roles, timed_roles=held.timed_roles))
+
+
+def _roles_form(held: Member | Group) -> Form:
+    fields = [("role", role) for role in held.roles]
+    for timed in held.timed_roles:
+        fields += [("role", timed.role), *end_fields(timed.role, timed.expire_time.ToDatetime(UTC))]
+    return Form(fields)
+
+
+def _roles(form: Form, subject: str) -> dict[str, Any]:
+    ends = {role: read_end(form, role) for role in form.getlist("role")}
+    return {
+        "user": subject,
+        "roles": [role for role, end in ends.items() if not end],
+        "timed_roles": [{"role": role, "expire_time": end} for role, end in ends.items() if end],
+    }
+
+
+def _place_in_group(form: Form, subject: str, group: str) -> dict[str, Any]:
+    """A group's page names the person, and a person's page names the group."""
+    if group:
+        return {"user": required(form, "other", "Type the user id."), "group": group}
+    return {"user": subject, "group": required(form, "other", "Choose a group.")}

@@ -1,0 +1,110 @@
+"""The matrix of roles, and the pages that define a workspace's own."""
+
+from collections import defaultdict
+from typing import Any
+
+from starlette.responses import Response
+
+from rolegate._pages.rendering import Form
+from rolegate.client._requests import admin_request
+from rolegate.client._workspace_admin import pages
+from rolegate.console._changes import Change, EditPage, fingerprint
+from rolegate.console._forms import FormError, required, text
+from rolegate.console._screen import Screen, WorkspacePage
+from rolegate.v1.admin_pb2 import Role
+from rolegate.v1.analysis_pb2 import GetMatrixResponse, MatrixEntry
+
+_COLUMNS = 8
+
+
+class RolesPage(WorkspacePage):
+    async def show(self, screen: Screen) -> Response:
+        paging = screen.paging()
+        matrix = await screen.search("GetMatrix", **paging.fields(_COLUMNS)) or GetMatrixResponse()
+        return screen.render("roles.html", paging=paging, **_catalog(paging.note(matrix)))
+
+
+class NewRolePage(EditPage):
+    async def render(self, screen: Screen, typed: Form | None, status: int) -> Response:
+        matrix = await screen.ask("GetMatrix", page_size=1)
+        return screen.render("new_role.html", status, typed=typed or Form(), **_catalog(matrix))
+
+    async def read(self, screen: Screen, form: Form) -> Change:
+        name = required(form, "name", "Give the role a name.")
+        there = screen.url("role", name=name)
+        return Change(f"Create the role {name}?", "CreateRole", _definition(form, name), there)
+
+
+class RolePage(EditPage):
+    async def render(self, screen: Screen, typed: Form | None, status: int) -> Response:
+        name = screen.param("name")
+        request = admin_request("GetMatrix", workspace=screen.workspace, search=name)
+        matrix = await pages(screen.admin.send, "GetMatrix", request, "roles")
+        role = next((role for role in matrix.roles if role.name == name), None)
+        if role is None:
+            why = f"This {screen.access.workspace_noun} has no such role. It may have been deleted."
+            return screen.render("refused.html", 404, why=why)
+        own, shared = await _definitions(screen)
+        action = typed.get("action", "") if typed else ""
+        stored = [
+            *(("permission", p) for p in own.permissions),
+            *(("include", r) for r in own.includes),
+        ]
+        kept = typed if typed and action == "define" else None
+        return screen.render(
+            "role.html",
+            status,
+            role=role,
+            own=own,
+            includes=sorted({*own.includes, *shared.includes}),
+            editable=screen.may_change("roles") and name in (r.name for r in screen.access.roles),
+            action=action,
+            typed=typed or Form(),
+            definition=kept or Form(stored),
+            seen=kept.get("seen", "") if kept and status != 409 else fingerprint(own),
+            **_catalog(matrix),
+        )
+
+    async def present(self, screen: Screen) -> str:
+        return fingerprint((await _definitions(screen))[0])
+
+    async def read(self, screen: Screen, form: Form) -> Change:
+        name = screen.param("name")
+        here, is_shared = screen.url("role", name=name), bool((await _definitions(screen))[1].name)
+        if form.get("action") == "define":
+            fields = _definition(form, name) | {"in_addition": is_shared}
+            question = f"Change the role {name}?"
+            return Change(question, "UpdateRole", fields, here, seen=form.get("seen", ""))
+        if form.get("action") != "delete":
+            raise FormError("That is not something that this page can do.")
+        if is_shared:
+            question = f"Remove what this {screen.access.workspace_noun} adds to {name}?"
+            return Change(question, "DeleteRole", {"name": name}, here, removes=True)
+        fields = {"name": name, "move_members_to": text(form, "heir")}
+        question = f"Delete the role {name}?"
+        return Change(question, "DeleteRole", fields, screen.url("roles"), removes=True)
+
+
+async def _definitions(screen: Screen) -> tuple[Role, Role]:
+    """The page's role as this workspace defines it, and as all share it. Either may be empty."""
+    request = admin_request("ListRoles", workspace=screen.workspace)
+    listed = await pages(screen.admin.send, "ListRoles", request, "roles")
+    found = {role.workspace: role for role in listed.roles if role.name == screen.param("name")}
+    return found.get(screen.workspace, Role()), found.get("*", Role())
+
+
+def _definition(form: Form, name: str) -> dict[str, Any]:
+    permissions, includes = form.getlist("permission"), form.getlist("include")
+    if not (permissions or includes):
+        raise FormError("Choose at least one permission, or a role to include.")
+    return {"name": name, "permissions": permissions, "includes": includes}
+
+
+def _catalog(matrix: GetMatrixResponse) -> dict[str, Any]:
+    """What templates need to name each permission, and what it opens."""
+    opened: defaultdict[str, list[MatrixEntry]] = defaultdict(list)
+    for entry in matrix.entries:
+        for permission in entry.requires or [""]:
+            opened[permission].append(entry)
+    labels = {permission.name: permission.label for permission in matrix.permissions}
+    return {"matrix": matrix, "opened": opened, "labels": labels}

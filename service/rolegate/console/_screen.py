@@ -1,0 +1,119 @@
+"""What every page about one workspace has: its admin, what they may do there, and its links."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.responses import Response
+
+from rolegate._pages.rendering import Form, PageError, redirect
+from rolegate._pages.urls import with_query
+from rolegate._pages.visits import Visit
+from rolegate.client import AdminRefused, InvalidRequest
+from rolegate.console import _words
+from rolegate.console._admin import Admin
+from rolegate.console._paging import Paging
+from rolegate.v1.workspace_pb2 import GetAdminAccessResponse
+
+# Each with its path, and the task that it needs. Hiding one is no check: the service makes those.
+_TABS = (
+    ("Members", "members", "view"),
+    ("Roles", "roles", "view"),
+    ("Keys and apps", "keys", "credentials"),
+    ("Activity", "activity", "audit"),
+    ("Why?", "why", "view"),
+)
+
+
+@dataclass(slots=True)
+class Screen:
+    visit: Visit
+    admin: Admin
+    workspace: str
+    access: GetAdminAccessResponse
+    base_url: str
+    error: str = ""  # what is wrong with the form or the search that was sent
+
+    @property
+    def tabs(self) -> list[tuple[str, str]]:
+        return [(title, path) for title, path, task in _TABS if task in self.access.tasks]
+
+    def may_change(self, task: str) -> bool:
+        return task in self.access.tasks and not self.access.rules_from_files
+
+    def param(self, name: str) -> str:
+        return self.visit.request.query_params.get(name, "").strip()
+
+    def paging(self, prefix: str = "") -> Paging:
+        return Paging(self.visit.request.query_params, prefix)
+
+    def url(self, path: str, **fields: object) -> str:
+        """Names go in the query, since one may hold a slash or be "..". Empty ones are left out."""
+        given = {name: str(value) for name, value in fields.items() if value}
+        return with_query(f"{self.base_url}/{path}", workspace=self.workspace, **given)
+
+    async def ask(self, method: str, /, **fields: object) -> Any:
+        return await self.admin.ask(method, workspace=self.workspace, **fields)
+
+    async def search(self, method: str, /, **fields: object) -> Any:
+        """`ask`, with something that the person typed. None if `error` says what is wrong."""
+        try:
+            return await self.ask(method, **fields)
+        except InvalidRequest as error:
+            self.error = _words.sentence(str(error))
+            return None
+
+    async def access_to(self, subjects: Iterable[str]) -> GetAdminAccessResponse:
+        response: GetAdminAccessResponse = await self.ask("GetAdminAccess", users=list(subjects))
+        return response
+
+    def render(self, template: str, status: int = 200, /, **values: Any) -> Response:
+        status = 400 if self.error and status == 200 else status
+        values = {"screen": self, "noun": self.access.workspace_noun, "error": self.error} | values
+        return render(self.visit, template, status, **values)
+
+    def done(self, url: str, notice: str) -> Response:
+        return self.visit.redirect_with_notice(url, notice=notice)
+
+
+class WorkspacePage:
+    async def show(self, screen: Screen) -> Response:
+        raise NotImplementedError
+
+    async def submit(self, screen: Screen, form: Form) -> Response:
+        raise PageError("bad_request")
+
+
+class InWorkspace:
+    """Serves a WorkspacePage, or says why the person may not see it."""
+
+    def __init__(
+        self, url: str, admin_for: Callable[[Visit], Awaitable[Admin]], page: WorkspacePage
+    ) -> None:
+        self._url, self._admin_for, self._page = url, admin_for, page
+
+    async def show(self, visit: Visit) -> Response:
+        return await self._enter(visit, self._page.show)
+
+    async def submit(self, visit: Visit, form: Form) -> Response:
+        return await self._enter(visit, lambda screen: self._page.submit(screen, form))
+
+    async def _enter(self, visit: Visit, work: Callable[[Screen], Awaitable[Response]]) -> Response:
+        # There is no default: a change must never land in a workspace that nobody named.
+        if not (workspace := visit.request.query_params.get("workspace")):
+            return redirect(self._url)
+        admin, screen = await self._admin_for(visit), None
+        try:
+            access = await admin.ask("GetAdminAccess", workspace=workspace)
+            return await work(screen := Screen(visit, admin, workspace, access, self._url))
+        except AdminRefused as refused:
+            why = _words.sentence(str(refused))
+            if screen is None:
+                return render(visit, "refused.html", 403, why=why)
+            return screen.render("refused.html", 403, why=why)
+
+
+def render(visit: Visit, template: str, status: int = 200, /, **values: Any) -> Response:
+    notice = visit.notice().get("notice", "") if visit.request.method == "GET" else ""
+    usual = {"screen": None, "error": "", "notice": notice}
+    return visit.render(f"console/{template}", status, **usual | values)

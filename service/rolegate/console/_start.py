@@ -1,0 +1,39 @@
+"""The first page, on which a workspace is chosen."""
+
+from collections.abc import Awaitable, Callable
+
+from starlette.responses import Response
+
+from rolegate._pages.rendering import Form, PageError, redirect
+from rolegate._pages.visits import Visit
+from rolegate.console._admin import Admin, Operator
+from rolegate.console._paging import Paging
+from rolegate.console._screen import InWorkspace, Screen, WorkspacePage, render
+
+
+class StartPage:
+    def __init__(self, url: str, admin_for: Callable[[Visit], Awaitable[Admin]]) -> None:
+        self._admin_for = admin_for
+        self._chosen = InWorkspace(url, admin_for, _FirstTab())
+
+    async def show(self, visit: Visit) -> Response:
+        query = visit.request.query_params
+        if query.get("workspace"):
+            return await self._chosen.show(visit)
+        admin, paging = await self._admin_for(visit), Paging(query)
+        workspaces, noun = await admin.workspaces(paging), "workspace"
+        if workspaces:
+            noun = (await admin.ask("GetAdminAccess", workspace=workspaces[0][0])).workspace_noun
+        values = {"paging": paging, "noun": noun, "operator": isinstance(admin, Operator)}
+        return render(visit, "start.html", workspaces=workspaces, **values)
+
+    async def submit(self, visit: Visit, form: Form) -> Response:
+        raise PageError("bad_request")
+
+
+class _FirstTab(WorkspacePage):
+    async def show(self, screen: Screen) -> Response:
+        for _, path in screen.tabs:
+            return redirect(screen.url(path))
+        why = f"Your role in this {screen.access.workspace_noun} opens none of these pages."
+        return screen.render("refused.html", 403, why=why)

@@ -1,0 +1,117 @@
+"""Why a person may or may not make a call, step by step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from starlette.responses import Response
+
+from rolegate._selectors import Step, parse
+from rolegate.client._workspace_admin import access_name
+from rolegate.console import _words
+from rolegate.console._screen import Screen, WorkspacePage
+from rolegate.v1.analysis_pb2 import Binding, ExplainResponse, MatrixEntry
+from rolegate.v1.policy_pb2 import KIND_PROMPT, KIND_RESOURCE, KIND_TOOL
+
+_KINDS = {"tool": KIND_TOOL, "prompt": KIND_PROMPT, "resource": KIND_RESOURCE}
+_SUGGESTED = 50
+_INCOMPLETE = ("address_required", "object_required")
+
+
+class WhyPage(WorkspacePage):
+    """Activity links here with what its log keeps: no arguments, but the value that was refused."""
+
+    async def show(self, screen: Screen) -> Response:
+        user, entries = screen.param("user"), (await screen.ask("GetMatrix", page_size=1)).entries
+        kind, name = _entry_named(screen.param("tool"))
+        found = (one for one in entries if (_words.kind(one.kind), one.name) == (kind, name))
+        entry = next(found, MatrixEntry(name=name))
+        typed = {one.argument: screen.param(f"arg.{one.argument}") for one in entry.bindings}
+        looked_up = {part: screen.param(part) for part in ("kind", "object", "access")}
+        if screen.param("code"):
+            for one in entry.bindings:
+                if one.kind == looked_up["kind"]:
+                    typed[one.argument] = screen.param("object")
+                    looked_up["object"] = ""
+        # A key or an app that was chosen for someone else must not outlast the change of person.
+        via = screen.param("via") if screen.param("owner") in ("", user) else ""
+        may_see_keys = "credentials" in screen.access.tasks
+        same_entry = screen.param("uri_of") == name and kind == "resource"
+        uri = screen.param("uri") if same_entry else ""
+
+        answer, credentials = None, []
+        if user and name:
+            call = _call(screen, entry, typed, via if may_see_keys else "")
+            call |= {"user": user, "tool": uri or name, "kind": _KINDS[kind]}
+            answer = await _explain(screen, call, looked_up)
+            if answer and may_see_keys:
+                credentials = (await screen.ask("ListCredentials", user=user)).credentials
+        blank = [argument for argument, value in typed.items() if not value]
+        return screen.render(
+            "why.html",
+            people=(await screen.ask("ListMembers", page_size=_SUGGESTED)).members,
+            entries=entries,
+            entry=entry,
+            kind=kind,
+            uri=uri or name,
+            typed=typed,
+            looked_up=looked_up,
+            via=via,
+            credentials=credentials,
+            answer=answer,
+            unfinished=bool(answer and blank and answer.refusal.code in _INCOMPLETE),
+        )
+
+
+def _entry_named(choice: str) -> tuple[str, str]:
+    """The section and the name. A choice is "SECTION:NAME", or just a tool's name."""
+    kind, _, name = choice.partition(":")
+    return (kind, name) if kind in _KINDS else ("tool", choice)
+
+
+def _call(screen: Screen, entry: MatrixEntry, typed: dict[str, str], via: str) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    for binding in entry.bindings:
+        if values := _lines(typed[binding.argument]):
+            _put(arguments, _steps(binding), values)
+    call = {"arguments": arguments, "confirmed": bool(screen.param("confirmed"))}
+    holder, _, name = via.partition(":")
+    if holder in ("key", "app"):
+        return call | {"key_id" if holder == "key" else "app": name}
+    return call | {"groups": _lines(screen.param("groups").replace(",", "\n"))}
+
+
+async def _explain(
+    screen: Screen, call: dict[str, Any], looked_up: dict[str, str]
+) -> ExplainResponse | None:
+    """The log does not say which access a handler asked for, so it is the least that is refused."""
+    if not looked_up["object"]:
+        answer: ExplainResponse | None = await screen.search("Explain", **call)
+        return answer
+    for access in [looked_up["access"]] if looked_up["access"] else ["read", "write"]:
+        looked_up["access"] = access
+        resolved = looked_up | {"access": access_name(access)}
+        answer = await screen.search("Explain", **call, resolved_objects=[resolved])
+        if not (answer and answer.allowed):
+            break
+    return answer
+
+
+def _lines(text: str) -> list[str]:
+    return [line.strip() for line in text.split("\n") if line.strip()]
+
+
+def _steps(binding: Binding) -> Sequence[Step]:
+    return (binding.selector and parse(binding.argument)) or [Step(binding.argument)]
+
+
+def _put(arguments: dict[str, Any], steps: Sequence[Step], values: list[str]) -> None:
+    """Makes the least of a call's arguments in which a selector finds these values."""
+    (key, _, lists), *rest = steps
+    held: Any = {} if rest else values if lists or len(values) > 1 else values[0]
+    for _ in range(lists if rest else lists - 1):
+        held = [held]
+    inner = arguments.setdefault(key, held)
+    while rest and isinstance(inner, list):
+        inner = inner[0]
+    if rest and isinstance(inner, dict):
+        _put(inner, rest, values)

@@ -1,0 +1,122 @@
+"""Puts what the service answers into words for people who never see a policy file."""
+
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+from rolegate.v1 import common_pb2, policy_pb2
+
+GROUP = "group:"
+WRITE = common_pb2.ACCESS_WRITE
+_ROLE = "role:"
+_ACCESS = {"read": "read", "write": "read and write"}
+_KINDS = {policy_pb2.KIND_PROMPT: "prompt", policy_pb2.KIND_RESOURCE: "resource"}
+_CODES = {
+    "invalid_token": "The key or token is unknown, expired or revoked",
+    "app_not_approved": "The app is not approved",
+    "workspace_not_allowed": "The key or app does not reach here",
+    "unknown_tool": "There is no such tool",
+    "tool_disabled": "The tool is switched off",
+    "not_a_member": "Not a member",
+    "missing_permission": "The role lacks a permission",
+    "missing_scope": "The key or app lacks a permission",
+    "address_required": "An address is missing",
+    "invalid_address": "An address is not valid",
+    "address_not_granted": "The address is not granted",
+    "object_required": "An argument is missing",
+    "invalid_object": "An argument is not valid",
+    "object_not_granted": "The object is not granted",
+    "confirmation_required": "The person had to confirm",
+}
+_ADVICE = {
+    "invalid_token": "They need a new key.",
+    "app_not_approved": "They need to connect the app again.",
+    "unknown_tool": "An operator has to add the tool to the catalog.",
+    "tool_disabled": "An operator has to switch the tool on again.",
+    "missing_scope": "They need a wider key, or to connect the app again and allow it more.",
+    "address_not_granted": "They need a key or an app that may use this address.",
+    "confirmation_required": "The person has to agree when the agent asks.",
+}
+_SENDERS = {
+    "admin": "with the admin token",
+    "account": "through the application",
+    "embedded": "through the application",
+    "cli": "on the command line",
+}
+_PLAIN_WORD = re.compile(r"(a|an|the|this|these|that|you|your|no|role|user|group|name|unknown) ")
+
+
+def sentence(message: str) -> str:
+    """One of the service's messages. It may start with a name, whose letter case must stay."""
+    text = re.sub(r"^Refused \(\w+\): ", "", message)
+    text = text[0].upper() + text[1:] if _PLAIN_WORD.match(text) else text
+    return text if text.endswith((".", "?")) else f"{text}."
+
+
+def reason(code: str) -> str:
+    return _CODES.get(code, "Refused")
+
+
+def advice(code: str) -> str:
+    """For a refusal that no rule can lift."""
+    return _ADVICE.get(code, "The call itself has to be different.")
+
+
+def access(number: int) -> str:
+    return _ACCESS.get(access_name(number), "no access")
+
+
+def access_name(number: Any) -> str:
+    return str(common_pb2.Access.Name(number)).removeprefix("ACCESS_").lower()
+
+
+def kind(number: Any) -> str:
+    """The section of the catalog."""
+    return _KINDS.get(number, "tool")
+
+
+def time_of(message: Any, field: str) -> datetime | None:
+    time: datetime = getattr(message, field).ToDatetime(UTC)
+    return time if message.HasField(field) else None
+
+
+def has_passed(time: Any) -> bool:
+    return bool(time.ToDatetime(UTC) <= datetime.now(UTC))
+
+
+def author(entry: Any) -> str:
+    """How a change in the history was made, unless its `actor` made it themselves."""
+    if credential := entry.actor_key_id or entry.actor_app:
+        return f"with the {'key' if entry.actor_key_id else 'app'} {credential}"
+    return "" if entry.on_behalf else _SENDERS.get(entry.caller, "")
+
+
+def rule(line: str) -> str:
+    """A line of a policy file. Any other text stays as it is."""
+    match line.split(", "):
+        case ["p", role, _, permission] if role.startswith(_ROLE):
+            held = "every permission" if permission == "*" else f"the permission {permission}"
+            return f"{_named(role)} has {held}"
+        case ["p", holder, _, pattern, "read" | "write" as how]:
+            return f"{_named(holder)} may {_ACCESS[how]} {target('address', pattern)}"
+        case ["p", holder, _, of_kind, pattern, "read" | "write" as how]:
+            return f"{_named(holder)} may {_ACCESS[how]} {target(of_kind, pattern)}"
+        case ["g" | "g2", holder, held, _, *end]:
+            verb = "is in" if held.startswith(GROUP) else "has"
+            verb = "includes" if holder.startswith(_ROLE) else verb
+            until = "".join(f" until {time.replace('T', ' ').replace('Z', ' UTC')}" for time in end)
+            return f"{_named(holder)} {verb} {_named(held)}{until}"
+    return line
+
+
+def target(of_kind: str, pattern: str) -> str:
+    if pattern == "*":
+        return f"every {of_kind}"
+    return pattern if of_kind == "address" else f"the {of_kind} {pattern}"
+
+
+def _named(cell: str) -> str:
+    for prefix in (_ROLE, GROUP):
+        if cell.startswith(prefix):
+            return f"the {prefix[:-1]} {cell.removeprefix(prefix)}"
+    return cell

@@ -1,0 +1,180 @@
+"""Every page of the console: with much in it and the worst of names, and with nothing in it.
+
+`python -m tests.console.gallery FOLDER` saves screenshots of them all, to look at.
+"""
+
+import asyncio
+import sys
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from playwright.async_api import async_playwright
+
+from rolegate.client import Caller
+from rolegate.embedded import AsyncEngine
+from tests.console.support import host, path
+from tests.mcp.support import LOOPBACK_ONLY, listening
+from tests.support import company
+from tests.support.needs import program
+from tests.support.policies import append
+from tests.support.rpc import call
+from tests.support.services import apply
+
+MARKUP = "<img src=x onerror=alert(1)>{{7|abs}}&amp;'/../"
+PLACE, USER, ROLE, GROUP = (f"{MARKUP}{letter * 120}" for letter in "WURG")
+FAR = datetime(2999, 1, 2, 9, 30, tzinfo=UTC)
+ADMIN = """
+[admin]
+owner_role = "Owner"
+view = "files:read"
+members = "mail:send"
+roles = "mail:send"
+credentials = "mail:send"
+audit = "mail:send"
+"""
+
+
+def company_policy(folder):
+    append(company.write(folder) / "catalog.toml", ADMIN)
+    return folder
+
+
+@asynccontextmanager
+async def gallery(home):
+    """Gives the URL of a site, at which olga owns a crowded workspace and a bare one."""
+    database = apply(f"sqlite:///{home}/rolegate.db", company_policy(home / "policies"))
+    settings = {"database": database, "rules": "database", "decision_log": "database"}
+    site = {}
+
+    async def app(scope, receive, send):
+        if scope["type"] == "http":
+            await site["app"](scope, receive, send)
+
+    async with AsyncEngine(**settings, timeout=60) as engine, listening(app) as url:
+        await _crowd(engine)
+        await engine.create_workspace("bare", "olga")
+        origin = url.removesuffix("/mcp")
+        site["app"] = host(engine, origin, apps_url="/account/apps")
+        yield origin
+
+
+async def _crowd(engine):
+    everything = {(kind, "*"): "write" for kind in ("file", "site")}
+    await engine.create_workspace(PLACE, "olga", addresses={"*": "write"}, objects=everything)
+    admin = engine.on_behalf_of(Caller("olga"), PLACE)
+    await admin.create_role(ROLE, ["mail:send"], ["Reader"])
+    await admin.set_member(f"group:{GROUP}", [ROLE])
+    await admin.grant(f"group:{GROUP}", "/projects/**", "read", kind="file")
+    await admin.set_member(USER, {ROLE: None, "Staff": FAR})
+    await admin.add_to_group(USER, GROUP, until=FAR)
+    for number in range(4):
+        await admin.grant(USER, f"/{MARKUP[:-4]}/{'folder' * 20}/{number}/**", "write", kind="file")
+    await admin.grant(USER, f"{'a' * 60}@{'b' * 60}.example", "read")
+    for number in range(30):
+        await admin.set_member(f"person-{number:02}@acme.example", ["Reader"])
+    for number in range(7):
+        await admin.create_role(f"Team {number}", ["web:fetch"])
+    for user in (USER, "olga"):
+        scopes = {"permissions": ["files:read", "mail:send"]}
+        key = {"user": user, "workspace": PLACE, "name": USER, "scopes": scopes}
+        token = (await call(engine, "CreateApiKey", **key, expire_time=FAR)).token
+        await engine.check(
+            Caller(token=token), PLACE, "read", {"path": f"/{MARKUP[:-4]}{'p' * 99}"}
+        )
+    await call(engine, "ApproveApp", user=USER, app="app-1", name=USER, workspaces=[PLACE])
+    for user, tool in [(USER, ROLE), (USER, "shell"), ("person-01@acme.example", "move")] * 2:
+        await engine.check(Caller(user), PLACE, tool, {})
+    for _ in range(9):
+        await engine.check(Caller("olga"), PLACE, "read", {"path": "/a"})
+
+
+async def tour(page, origin):
+    """Leads the browser to each page in turn, and yields its name."""
+
+    async def press(name):
+        async with page.expect_navigation():
+            await page.get_by_role("button", name=name, exact=True).click()
+
+    async def unfold():
+        await page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
+
+    async def be(user):
+        await page.context.add_cookies([{"name": "user", "value": user, "url": origin}])
+
+    plain = ["members", "groups", "new-member", "roles", "new-role", "keys", "activity"]
+    await be("olga")
+    for name, workspace in (("crowded", PLACE), ("bare", "bare")):
+        for each in (*plain, "history", "why"):
+            await page.goto(origin + path(each, workspace))
+            yield f"{name}-{each}"
+        for each, query in {
+            "person": {"user": USER},
+            "group": {"user": f"group:{GROUP}"},
+            "role": {"name": ROLE},
+        }.items():
+            await page.goto(
+                origin + path("role" if each == "role" else "member", workspace, **query)
+            )
+            await unfold()
+            yield f"{name}-{each}"
+
+    await page.goto(origin + path("member", PLACE, user=USER))
+    await press("Remove from this company")
+    yield "review-removal"
+    await page.goto(origin + path("role", PLACE, name="Reader"))
+    await unfold()
+    await press("Review")
+    yield "form-error"
+    await page.get_by_label("Change files").check()
+    await press("Review")
+    yield "review-role"
+    await page.goto(origin + path("keys", PLACE))
+    await page.get_by_role("link", name="Revoke").first.click()
+    await page.get_by_text("Revoke this key?").wait_for()
+    yield "revoke"
+    for number, tool in enumerate(("move", "read")):
+        await page.goto(origin + path("activity", PLACE, tool=tool, refused="yes"))
+        await page.get_by_role("link", name="Why was").last.click()
+        await page.get_by_text("What would allow it").wait_for()
+        yield f"why-{number}"
+    await page.goto(f"{origin}/admin")
+    yield "start"
+    await page.goto(f"{origin}/admin/account/keys")
+    yield "account"
+    await press("Make a key")
+    await page.get_by_label("Only what I choose").check()
+    yield "new-key"
+    await page.get_by_label("Name").fill(USER)
+    await page.get_by_label("Read files").check()
+    await press("Make the key")
+    yield "secret"
+    await page.goto(f"{origin}/admin/account/keys")
+    await page.get_by_role("link", name="Revoke").first.click()
+    await page.get_by_text("Revoke this key?").wait_for()
+    yield "revoke-own"
+
+    await be("stranger")
+    for name, where in {"start": "/admin", "account": "/admin/account/keys"}.items():
+        await page.goto(origin + where)
+        yield f"bare-{name}"
+    await page.goto(origin + path("members", PLACE))
+    yield "refused"
+
+
+async def main(folder):
+    with TemporaryDirectory() as home:
+        async with gallery(Path(home)) as origin, async_playwright() as playwright:
+            chromium = playwright.chromium
+            browser = await chromium.launch(executable_path=program("chromium"), args=LOOPBACK_ONLY)
+            for width, scheme in ((1200, "light"), (360, "dark")):
+                size = {"width": width, "height": 500}
+                page = await browser.new_page(viewport=size, color_scheme=scheme)
+                async for name in tour(page, origin):
+                    await page.screenshot(path=folder / f"{width}-{name}.png", full_page=True)
+            await browser.close()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(Path(sys.argv[1])))

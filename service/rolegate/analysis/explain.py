@@ -46,6 +46,7 @@ class Finding(NamedTuple):
     passed: bool
     words: str
     rules: tuple[Rule, ...]
+    absent: bool = False  # the argument that it is about
 
 
 def explain(policy: Policy, decision: Decision) -> Iterator[Finding]:
@@ -73,7 +74,8 @@ def explain(policy: Policy, decision: Decision) -> Iterator[Finding]:
                 yield found("scope", words=words)
             case UseStep():
                 about: About = "address" if step.use.kind == ADDRESS else "object"
-                yield found(about, words=_use(request.caller.user, step, is_member))
+                words = _use(request.caller.user, step, is_member)
+                yield found(about, words=words, absent=step.obstacle == "absent")
             case ConfirmationStep():
                 words = f"the person has {'' if step.passed else 'not '}confirmed this call"
                 yield found("confirmation", words=words)

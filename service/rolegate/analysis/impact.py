@@ -5,10 +5,10 @@ not look at each member.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import cache
-from itertools import groupby, islice
+from itertools import islice
 from typing import NamedTuple
 
 from rolegate.analysis.changes import GrantChange, GrantComparison, ToolChange, tool_change
@@ -17,6 +17,7 @@ from rolegate.decision.directory import RoleEnds, role_ends
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
+from rolegate.model.catalog import EntryName
 from rolegate.model.names import GROUP_PREFIX, is_group
 from rolegate.model.rules import Definition, Membership, Rule
 
@@ -68,12 +69,10 @@ class Impact:
         names: defaultdict[ToolEffect, list[str]] = defaultdict(list)
         counts: Counter[ToolEffect] = Counter()
         for cohort in self.cohorts():
-            for change, run in groupby(cohort.periods, lambda p: change_of(p.before, p.after)):
-                if any(change):
-                    periods = list(run)
-                    effect = ToolEffect(change, periods[0].start, periods[-1].until)
-                    names[effect] += cohort.names
-                    counts[effect] += cohort.size
+            changes = [change_of(period.before, period.after) for period in cohort.periods]
+            for effect in _effects(cohort.periods, changes):
+                names[effect] += cohort.names
+                counts[effect] += cohort.size
         found = [(effect, sorted(names[effect])[:MOST_NAMED], n) for effect, n in counts.items()]
         return sorted(found, key=lambda one: (one[0].start or self._at, -one[2], one[1]))
 
@@ -128,6 +127,22 @@ class Impact:
 
     def _is_group(self, name: str) -> bool:
         return self._catalog.groups and is_group(name)
+
+
+def _effects(periods: Sequence[Period], changes: Sequence[ToolChange]) -> Iterator[ToolEffect]:
+    """Lines only ever end, so each entry is gained for one stretch of time, or lost for good."""
+    spans: dict[tuple[EntryName, bool], tuple[datetime | None, datetime | None]] = {}
+    for (start, until, _, _), change in zip(periods, changes, strict=True):
+        for entry in change.gained:
+            spans[entry, True] = spans.get((entry, True), (start,))[0], until
+        for entry in change.lost:
+            spans.setdefault((entry, False), (start, None))
+    for span in dict.fromkeys(spans.values()):
+        gained, lost = (
+            tuple(entry for (entry, gains), when in spans.items() if (gains, when) == (side, span))
+            for side in (True, False)
+        )
+        yield ToolEffect(ToolChange(gained, lost), *span)
 
 
 def _ends(place: Workspace, subject: str) -> RoleEnds:

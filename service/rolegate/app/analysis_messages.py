@@ -24,8 +24,9 @@ def explanation(policy: Policy, request: Request, for_remedies: Request) -> pb.E
     response = pb.ExplainResponse(allowed=decision.allowed, revision=policy.revision)
     if decision.refusal:
         messages.write_refusal(response.refusal, decision.refusal)
-    for about, passed, words, rules in dict.fromkeys(explain(policy, decision)):
-        response.steps.add(about=about, passed=passed, message=words, lines=map(write_rule, rules))
+    for about, passed, words, rules, absent in dict.fromkeys(explain(policy, decision)):
+        lines = map(write_rule, rules)
+        response.steps.add(about=about, passed=passed, message=words, lines=lines, absent=absent)
     if request.caller.rejected:  # no rule can help
         return response
     if for_remedies is not request:

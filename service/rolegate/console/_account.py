@@ -12,7 +12,7 @@ from rolegate._pages.visits import Visit
 from rolegate.client import RolegateError
 from rolegate.client._interface import AdminClient
 from rolegate.console import _words
-from rolegate.console._credentials import permission_labels
+from rolegate.console._admin import permission_labels
 from rolegate.console._forms import FormError, read_end, required
 from rolegate.console._paging import Paging
 from rolegate.console._screen import render

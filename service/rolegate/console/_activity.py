@@ -57,7 +57,8 @@ class HistoryPage(WorkspacePage):
         page = {"page_size": PAGE, "page_token": paging.token}
         listed = await screen.search("ListHistory", user=screen.param("user"), **page)
         listed = paging.note(within_period(screen, listed or ListHistoryResponse()))
-        return screen.render("history.html", entries=listed.entries, paging=paging, periods=PERIODS)
+        values = {"entries": listed.entries, "labels": await screen.labels(), "periods": PERIODS}
+        return screen.render("history.html", paging=paging, **values)
 
 
 def decision_filters(screen: Screen) -> dict[str, Any]:

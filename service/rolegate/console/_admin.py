@@ -37,6 +37,11 @@ class Admin:
         fill_caller(request.on_behalf_of, self._caller)
 
 
+async def permission_labels(client: AdminClient) -> dict[str, str]:
+    listed = await client.call(client.policy.ListPermissions, policy_pb2.ListPermissionsRequest())
+    return {permission.name: permission.label for permission in listed.permissions}
+
+
 class Operator(Admin):
     """Has all that the client's own token has. Only `rolegate console` makes one."""
 

@@ -107,7 +107,8 @@ class EditPage(WorkspacePage):
         fields += {"revision": revision, "reviewed": reviewed}.items()
         fields.append(("request_id", secrets.token_urlsafe(16)))
         values = {"change": change, "preview": preview, "fields": fields}
-        return screen.render("review.html", 409 if saving else 200, **values)
+        labels = await screen.labels()
+        return screen.render("review.html", 409 if saving else 200, labels=labels, **values)
 
 
 class _ChangedMeanwhile(Exception):

@@ -3,14 +3,12 @@
 from starlette.responses import Response
 
 from rolegate._pages.rendering import Form
-from rolegate.client._interface import AdminClient
 from rolegate.console._screen import Screen, WorkspacePage
-from rolegate.v1.policy_pb2 import ListPermissionsRequest
 
 
 class CredentialsPage(WorkspacePage):
     async def show(self, screen: Screen) -> Response:
-        labels = await permission_labels(screen.admin.client)
+        labels = await screen.labels()
         if named := screen.param("key_id") or screen.param("app"):
             owner = screen.param("user")
             listed = await screen.ask("ListCredentials", user=owner, search=named, page_size=1000)
@@ -30,11 +28,6 @@ class CredentialsPage(WorkspacePage):
         await screen.ask("RevokeCredential", user=screen.param("user"), key_id=key_id, app=app)
         what = "key" if key_id else "app"
         return screen.done(screen.url("keys"), f"Revoked. The {what} no longer works here.")
-
-
-async def permission_labels(client: AdminClient) -> dict[str, str]:
-    listed = await client.call(client.policy.ListPermissions, ListPermissionsRequest())
-    return {permission.name: permission.label for permission in listed.permissions}
 
 
 def _which(screen: Screen) -> tuple[str, str]:

@@ -57,6 +57,8 @@ class ActivityExport(WorkspacePage):
 
 class HistoryExport(WorkspacePage):
     async def show(self, screen: Screen) -> Response:
+        labels = await screen.labels()
+
         async def read(token: str) -> Any:
             fields = {"user": screen.param("user"), "page_size": _PAGE, "page_token": token}
             return within_period(screen, await screen.ask("ListHistory", **fields))
@@ -65,7 +67,7 @@ class HistoryExport(WorkspacePage):
             for entry in page.entries:
                 who = _time(entry.time), entry.actor, _words.author(entry), entry.action
                 for change, lines in (("removed", entry.removed), ("added", entry.added)):
-                    yield from ((*who, change, _words.rule(line), line) for line in lines)
+                    yield from ((*who, change, _words.rule(line, labels), line) for line in lines)
 
         header = ("Time", "By", "How", "Action", "Change", "What", "Line")
         return await _download("changes.csv", header, read, rows)

@@ -17,9 +17,9 @@ class Period(NamedTuple):
 
 
 PERIODS = {
-    "hour": Period("The last hour", timedelta(minutes=2), 31),
-    "day": Period("The last 24 hours", timedelta(hours=1), 25),
-    "week": Period("The last 7 days", timedelta(hours=6), 29),
-    "month": Period("The last 30 days", timedelta(days=1), 31),
-    "year": Period("The last year", timedelta(weeks=1), 54),
+    "hour": Period("Last hour", timedelta(minutes=2), 31),
+    "day": Period("Last 24 hours", timedelta(hours=1), 25),
+    "week": Period("Last 7 days", timedelta(hours=6), 29),
+    "month": Period("Last 30 days", timedelta(days=1), 31),
+    "year": Period("Last year", timedelta(weeks=1), 54),
 }

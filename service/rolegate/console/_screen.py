@@ -11,7 +11,7 @@ from rolegate._pages.urls import with_query
 from rolegate._pages.visits import Visit
 from rolegate.client import AdminRefused, InvalidRequest
 from rolegate.console import _words
-from rolegate.console._admin import Admin
+from rolegate.console._admin import Admin, permission_labels
 from rolegate.console._paging import Paging
 from rolegate.v1.workspace_pb2 import GetAdminAccessResponse
 
@@ -66,6 +66,9 @@ class Screen:
     async def access_to(self, subjects: Iterable[str]) -> GetAdminAccessResponse:
         response: GetAdminAccessResponse = await self.ask("GetAdminAccess", users=list(subjects))
         return response
+
+    async def labels(self) -> dict[str, str]:
+        return await permission_labels(self.admin.client)
 
     def render(self, template: str, status: int = 200, /, **values: Any) -> Response:
         status = 400 if self.error and status == 200 else status

@@ -14,14 +14,14 @@ from rolegate.v1.policy_pb2 import KIND_PROMPT, KIND_RESOURCE, KIND_TOOL
 
 _KINDS = {"tool": KIND_TOOL, "prompt": KIND_PROMPT, "resource": KIND_RESOURCE}
 _SUGGESTED = 50
-_INCOMPLETE = ("address_required", "object_required")
 
 
 class WhyPage(WorkspacePage):
     """Activity links here with what its log keeps: no arguments, but the value that was refused."""
 
     async def show(self, screen: Screen) -> Response:
-        user, entries = screen.param("user"), (await screen.ask("GetMatrix", page_size=1)).entries
+        user, matrix = screen.param("user"), await screen.ask("GetMatrix", page_size=1)
+        entries = matrix.entries
         kind, name = _entry_named(screen.param("tool"))
         found = (one for one in entries if (_words.kind(one.kind), one.name) == (kind, name))
         entry = next(found, MatrixEntry(name=name))
@@ -45,11 +45,12 @@ class WhyPage(WorkspacePage):
             answer = await _explain(screen, call, looked_up)
             if answer and may_see_keys:
                 credentials = (await screen.ask("ListCredentials", user=user)).credentials
-        blank = [argument for argument, value in typed.items() if not value]
+        lacking = bool(answer and any(step.absent for step in answer.steps))
         return screen.render(
             "why.html",
             people=(await screen.ask("ListMembers", page_size=_SUGGESTED)).members,
             entries=entries,
+            labels={permission.name: permission.label for permission in matrix.permissions},
             entry=entry,
             kind=kind,
             uri=uri or name,
@@ -58,7 +59,10 @@ class WhyPage(WorkspacePage):
             via=via,
             credentials=credentials,
             answer=answer,
-            unfinished=bool(answer and blank and answer.refusal.code in _INCOMPLETE),
+            lacking=lacking,
+            unfinished=lacking and all(s.passed or s.absent for s in answer.steps)
+            if answer
+            else False,
         )
 
 

@@ -1,6 +1,7 @@
 """Puts what the service answers into words for people who never see a policy file."""
 
 import re
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -63,7 +64,7 @@ def advice(code: str) -> str:
 
 
 def access(number: int) -> str:
-    return _ACCESS.get(access_name(number), "no access")
+    return _ACCESS[access_name(number)]
 
 
 def access_name(number: Any) -> str:
@@ -91,11 +92,17 @@ def author(entry: Any) -> str:
     return "" if entry.on_behalf else _SENDERS.get(entry.caller, "")
 
 
-def rule(line: str) -> str:
-    """A line of a policy file. Any other text stays as it is."""
+def short(name: str, most: int = 48) -> str:
+    """Cut in the middle, since long names that are alike mostly differ at their ends."""
+    return name if len(name) <= most else f"{name[: most * 2 // 3]}…{name[-(most // 3) :]}"
+
+
+def rule(line: str, labels: Mapping[str, str]) -> str:
+    """A line of a policy file. Any other text stays as it is. `labels` name the permissions."""
     match line.split(", "):
         case ["p", role, _, permission] if role.startswith(_ROLE):
-            held = "every permission" if permission == "*" else f"the permission {permission}"
+            label = labels.get(permission, permission)
+            held = "every permission" if permission == "*" else f"the permission “{label}”"
             return f"{_named(role)} has {held}"
         case ["p", holder, _, pattern, "read" | "write" as how]:
             return f"{_named(holder)} may {_ACCESS[how]} {target('address', pattern)}"
@@ -107,6 +114,10 @@ def rule(line: str) -> str:
             until = "".join(f" until {time.replace('T', ' ').replace('Z', ' UTC')}" for time in end)
             return f"{_named(holder)} {verb} {_named(held)}{until}"
     return line
+
+
+def are_rules(lines: Iterable[str]) -> bool:
+    return all(rule(line, {}) != line for line in lines)
 
 
 def target(of_kind: str, pattern: str) -> str:

@@ -114,6 +114,7 @@ class ExplainStep(_message.Message):
     PASSED_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     LINES_FIELD_NUMBER: _builtins.int
+    ABSENT_FIELD_NUMBER: _builtins.int
     about: _builtins.str
     """"credential", "catalog", "membership", "permission", "scope", "address",
     "object" or "confirmation".
@@ -122,6 +123,8 @@ class ExplainStep(_message.Message):
     """False if this alone would refuse the call."""
     message: _builtins.str
     """What was found: "vera is Viewer in acme"."""
+    absent: _builtins.bool
+    """It failed because the call lacks the argument that it is about."""
     @_builtins.property
     def lines(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The rules behind it, as lines of a policy file."""
@@ -133,10 +136,11 @@ class ExplainStep(_message.Message):
         passed: _builtins.bool = ...,
         message: _builtins.str = ...,
         lines: _abc.Iterable[_builtins.str] | None = ...,
+        absent: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["about", b"about", "lines", b"lines", "message", b"message", "passed", b"passed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["about", b"about", "absent", b"absent", "lines", b"lines", "message", b"message", "passed", b"passed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -767,7 +771,7 @@ class ToolEffect(_message.Message):
 
     @_builtins.property
     def end_time(self) -> _timestamp_pb2.Timestamp:
-        """Until when it holds. Absent: for good."""
+        """When what is gained ends. Absent: never. What is lost does not come back."""
 
     def __init__(
         self,

@@ -22,6 +22,7 @@ DELEGABLE = {
 }
 FIELDS = {"user": "vera", "name": "Viewer", "roles": ["Viewer"], "permissions": ["read"]}
 FIELDS |= {"group": "g", "address": "a@b.example", "object": "/a", "access": 1, "tool": "pay"}
+FIELDS |= {"since": TIAS_END, "interval_seconds": 1, "interval_count": 1}
 
 
 @pytest.fixture
@@ -43,8 +44,11 @@ def roles(client, user, workspace="acme"):
     return client.who_am_i(Caller(user), workspace).roles
 
 
-def any_request(method):
+def any_request(method, workspace):
     fields = {name: value for name, value in FIELDS.items() if name in DELEGABLE[method]}
+    fields["workspace"] = workspace
+    if method == "PreviewChange":
+        return fields | {"remove_member": {"workspace": workspace, "user": "vera"}}
     fields |= {"kind": "file"} if method.endswith("Object") else {}
     return fields | ({"key_id": "key_0"} if method == "RevokeCredential" else {})
 
@@ -66,15 +70,13 @@ def test_every_rpc_refuses_an_outsider_a_viewer_and_a_bad_key_and_changes_nothin
             ("acme", {"token": "rgk_wrong"}, "invalid_token"),
             ("acme", {"user": "olga", "app": "unknown"}, "app_not_approved"),
         ):
+            if method == "GetAdminAccess" and code.startswith("missing"):
+                continue  # it tells any member that they may do nothing
             with refused(code):
-                call(
-                    client, method, workspace=workspace, on_behalf_of=caller, **any_request(method)
-                )
+                call(client, method, on_behalf_of=caller, **any_request(method, workspace))
         for workspace, caller in (("acme", {}), ("", {"user": "olga"})):
             with fails("INVALID_ARGUMENT"):
-                call(
-                    client, method, workspace=workspace, on_behalf_of=caller, **any_request(method)
-                )
+                call(client, method, on_behalf_of=caller, **any_request(method, workspace))
     assert call(client, "GetStatus").revision == revision
 
 

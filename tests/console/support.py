@@ -1,6 +1,9 @@
 """A host application with the console, and a person who reads its pages and sends its forms."""
 
+import re
+import time
 from html.parser import HTMLParser
+from types import SimpleNamespace
 from urllib.parse import urlencode
 
 import httpx2
@@ -18,7 +21,7 @@ def host(client, origin=ORIGIN, **settings):
     return Starlette(routes=Console(client, url=f"{origin}/admin", **usual | settings).routes)
 
 
-def path(page, workspace="acme", **query):
+def path(page, workspace="acme", /, **query):
     return f"/admin/{page}?{urlencode({'workspace': workspace} | query)}"
 
 
@@ -33,7 +36,7 @@ class Person:
             follow_redirects=True,
         )
 
-    async def open(self, page, workspace="acme", **query):
+    async def open(self, page, workspace="acme", /, **query):
         return await self.get(path(page, workspace, **query))
 
     async def get(self, url):
@@ -45,8 +48,10 @@ class Page(HTMLParser):
 
     def __init__(self, person, response):
         super().__init__()
+        self.arrived = time.perf_counter()
         self.person, self.response, self.status = person, response, response.status_code
-        self.text, self.forms, self.links, self.offered = words(response), [], [], {}
+        self.forms, self.links, self.offered = [], [], {}
+        self.text = words(SimpleNamespace(text=re.sub("<(li|small)", r" <\1", response.text)))
         self._open = self._select = None
         self.feed(response.text)
 

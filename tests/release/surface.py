@@ -12,6 +12,8 @@ from typing import Literal, get_args, get_origin
 
 import typer
 
+MODULES = ("client", "console", "demo", "embedded", "mcp", "mcp.fastmcp", "mcp.oauth", "testing")
+
 
 def surface():
     """Each promised thing, by a name such as "rolegate serve --listen", with what is promised."""
@@ -22,7 +24,7 @@ def surface():
     demo = typer.Typer(add_completion=False)
     demo.command()(main)
     found = {f"rolegate.v1.{module.name}": {} for module in pkgutil.iter_modules(v1.__path__)}
-    for name in ("client", "mcp", "mcp.fastmcp", "mcp.oauth", "demo", "embedded", "testing"):
+    for name in MODULES:
         if find_spec(f"rolegate.{name}"):
             found.update(_module(importlib.import_module(f"rolegate.{name}")))
     found.update(_instances())
@@ -100,7 +102,15 @@ def _instances():
         for instance in (client, RolegateError(""), Refused(Refusal()), oauth):
             public = (name for name in vars(instance) if not name.startswith("_"))
             yield from ((f"{type(instance).__name__}().{name}", {}) for name in public)
-    for route in oauth.routes:
+    routes = list(oauth.routes)
+    if find_spec("rolegate.console"):
+        from rolegate.console import Console
+
+        url = "https://mail.example/admin"
+        console = Console(AsyncClient(), url=url, signed_in=str, sign_in_url="/login")
+        yield from ((f"Console().{name}", {}) for name in vars(console))
+        routes += console.routes
+    for route in routes:
         yield from ((f"{method} {route.path}", {}) for method in route.methods)
 
 

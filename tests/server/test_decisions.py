@@ -16,7 +16,7 @@ import pytest
 from rolegate.app.logs import database_log
 from rolegate.client import Caller, InvalidRequest
 from rolegate.embedded import Engine
-from rolegate.store.sql import decision_search
+from rolegate.store.sql import decision_counts, decision_search
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.decisions import DAY, add
 from rolegate.v1 import common_pb2, policy_pb2
@@ -141,6 +141,7 @@ def test_a_later_customer_sees_nothing_of_an_earlier_one(engine, url, monkeypatc
         assert "late" not in ids(engine)
     assert ids(engine, **as_("nina")) == ids(engine, workspace="acme") == ["own"]
     assert ids(engine, **as_("nina"), user="olga") == ids(engine, **as_("nina"), refused=True) == []
+    assert counts(summary(engine, **as_("nina"))) == [(1, 0)]
     assert ids(engine, workspace="acme", include_former=True) == ["own", "free", "former", "late"]
     with fails("INVALID_ARGUMENT", "include_former"):
         listed(engine, **as_("nina"), include_former=True)
@@ -167,6 +168,8 @@ def test_an_auditor_learns_nothing_of_another_workspace(engine, monkeypatch):
     page = call(engine, "ListDecisions", **as_("adam"), user="mina", refused=True)
     assert not (page.decisions or page.next_page_token)  # or it would tell when she was elsewhere
     assert listed(engine, **as_("adam"), app="globex-app") == []
+    assert counts(summary(engine, **as_("adam"), user="mina")) == [(0, 0)]
+    assert [w for w in ("globex", "mina") if w in str(summary(engine, **as_("adam")))] == []
     assert listed(engine, **as_("adam"), key_id=key.key.id) == []
     assert len(listed(engine, workspace="acme", key_id=key.key.id)) == 1
     for who, code in ((as_("mina"), "missing_permission"), (as_("adam", "globex"), "not_a_member")):
@@ -291,6 +294,40 @@ def test_a_log_that_waits_for_a_lock_holds_up_no_revocation(postgres, tmp_path):
             call(engine, "RemoveMember", workspace="acme", user="mina")
             assert not engine.check(Caller(token=key.token), "acme", "pay")
         eventually(lambda: kept(url) == 2)
+
+
+def summary(client, **fields):
+    usual = {"since": datetime.now(UTC) - timedelta(hours=1), "interval_seconds": 7200}
+    return call(client, "SummarizeDecisions", **usual | {"interval_count": 1} | fields)
+
+
+def counts(found):
+    return [(one.allowed, one.refused) for one in found.intervals]
+
+
+def test_a_summary_counts_each_interval_and_ranks_the_refusals(engine, url, monkeypatch):
+    add_old(url, 2, 3)
+    for user, tool in [("vera", "pay"), ("mina", "pay"), ("vera", "send"), ("olga", "pay")]:
+        engine.check(Caller(user), "acme", tool)
+    engine.check(MINA, "globex", "pay")
+    days = {"since": datetime.now(UTC) - timedelta(days=2.5), "interval_seconds": 86_400}
+    days |= {"interval_count": 3} | as_("adam")
+
+    found = summary(engine, **days)
+    assert counts(found) == [(3, 0), (0, 0), (1, 3)]
+    commonest = [(one.count, one.latest.tool, one.latest.user) for one in found.refusals]
+    assert commonest == [(2, "pay", "mina"), (1, "send", "vera")]
+    assert not found.HasField("counted_since")
+    assert counts(summary(engine, **days, user="vera", tool="pay")) == [(0, 0), (0, 0), (0, 1)]
+
+    monkeypatch.setattr(decision_counts, "MOST_COUNTED", 5)
+    found = summary(engine, **days)
+    assert (counts(found), found.HasField("counted_since")) == ([(1, 0), (0, 0), (1, 3)], True)
+    for wrong in ({"interval_count": 1001}, {"interval_seconds": 0}, {"since": None}):
+        with fails("INVALID_ARGUMENT", "interval"):
+            summary(engine, **days | wrong)
+    longest = {"interval_seconds": 2**31 - 1, "interval_count": 1000}
+    assert counts(summary(engine, **days | longest))[0] == (2, 3)
 
 
 def add_old(url, days, rows):

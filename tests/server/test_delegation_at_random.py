@@ -18,7 +18,7 @@ from rolegate.embedded import Engine
 from rolegate.model.callers import Caller, Credential
 from rolegate.model.catalog import Entry
 from rolegate.model.request import ObjectAccess, Request
-from rolegate.model.rules import Definition, Grant, GroupMembership
+from rolegate.model.rules import Definition, Grant, GroupMembership, line_of
 from rolegate.store.shipped import enforcers
 from rolegate.store.sql import rule_tables
 from rolegate.store.sql.database import Database
@@ -33,8 +33,12 @@ METHODS = {
     for method in admin_pb2.DESCRIPTOR.services_by_name["AdminService"].methods
     if "on_behalf_of" in method.input_type.fields_by_name
 }
-READS = [name for name in METHODS if name.startswith(("List", "Get", "Explain", "WhoCan"))]
-CHANGES = [name for name in METHODS if name not in (*READS, "DeleteWorkspace")]
+READS = [name for name in METHODS if name.startswith(("List", "Get", "Explain", "Who", "Summ"))]
+CHANGES = [name for name in METHODS if name not in (*READS, "DeleteWorkspace", "PreviewChange")]
+PREVIEWED = {
+    field.message_type.name.removesuffix("Request"): field.name
+    for field in admin_pb2.PreviewChangeRequest.DESCRIPTOR.oneofs[0].fields
+}
 GIVING = [name for name in CHANGES if not name.startswith(("Revoke", "Remove", "Delete"))]
 
 USERS = ["olga", "adam", "mina", "vera", "bill", "tia", "zoe"]
@@ -151,6 +155,10 @@ def random_fields(chance, method, state):
         "access": chance.randint(1, 2),
         "time": chance.choice([None, datetime.now(UTC)]),
         "tool": chance.choice(["send", "open", "pay"]),
+        "users": SUBJECTS,
+        "since": datetime.now(UTC) - timedelta(hours=1),
+        "interval_seconds": 3600,
+        "interval_count": 2,
     }
     if method.endswith("Object"):
         fields |= {"kind": kind, "object": chance.choice(FILES if kind == "file" else ADDRESSES)}
@@ -186,6 +194,17 @@ def require_within_reach(caller, before, after):
         assert after.held(Caller(caller.user)) <= before.held(Caller(caller.user))
 
 
+def attempt(client, method, **fields):
+    try:
+        seen = call(client, method, **fields)
+    except AdminRefused as error:
+        return error.refusal, error.refusal.code
+    except RolegateError as error:
+        assert error.code.name not in ("INTERNAL", "UNAVAILABLE"), (method, fields)
+        return error, "failed"
+    return seen, "changed" if getattr(seen, "changed", False) else "answered"
+
+
 def run(client, url, seed, outcomes, steps=200):
     chance = random.Random(seed)
     for workspace in ("acme", "globex"):  # for the decisions
@@ -203,17 +222,22 @@ def run(client, url, seed, outcomes, steps=200):
             before = State(database, state) if caller.credential else state
             fields = random_fields(chance, method, before)
             workspace = chance.choice(["acme"] * 20 + ["globex", "*"])
-            try:
-                seen = call(client, method, workspace=workspace, on_behalf_of=message, **fields)
-                outcome = "changed" if getattr(seen, "changed", False) else "answered"
-            except AdminRefused as error:
-                seen, outcome = error.refusal, error.refusal.code
-            except RolegateError as error:
-                assert error.code.name not in ("INTERNAL", "UNAVAILABLE"), (method, fields)
-                seen, outcome = error, "failed"
+            where = {"workspace": workspace, "on_behalf_of": message}
+            previewed = (
+                method in PREVIEWED and workspace == "acme" and "view" in before.held(caller)
+            )
+            if previewed:
+                change = {PREVIEWED[method]: fields | {"workspace": workspace}}
+                preview, foretold = attempt(client, "PreviewChange", **where, **change)
+            seen, outcome = attempt(client, method, **where, **fields)
             outcomes.update([outcome, (method, outcome)])
             state, what = State(database, state), (seed, step, method, message, fields)
 
+            if previewed and "changed" in (foretold, outcome) and state.rules != before.rules:
+                assert set(preview.added) == set(map(line_of, state.rules - before.rules)), what
+                assert set(preview.removed) == set(map(line_of, before.rules - state.rules)), what
+            elif previewed and outcome != "changed":
+                assert foretold == outcome, what
             assert state.elsewhere == before.elsewhere, what
             assert workspace != "acme" or "globex" not in str(seen).lower(), what
             assert workspace == "acme" or outcome not in ("changed", "answered"), what

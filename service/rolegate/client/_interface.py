@@ -62,7 +62,7 @@ class AccountClient(PolicyClient, Protocol):
     ) -> _Response: ...
 
 
-class AdminClient(Protocol):
+class AdminClient(PolicyClient, Protocol):
     @property
     def policy(self) -> policy_pb2_grpc.PolicyServiceAsyncStub: ...
 

@@ -13,7 +13,7 @@ from rolegate.client import RolegateError
 from rolegate.client._interface import AdminClient
 from rolegate.console import _words
 from rolegate.console._admin import permission_labels
-from rolegate.console._forms import FormError, read_end, required
+from rolegate.console._forms import FormError, read_end, required, text
 from rolegate.console._paging import Paging
 from rolegate.console._screen import render
 from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer
@@ -38,7 +38,13 @@ class KeysPage:
             end = (datetime.now(UTC) + _USUAL_LIFE).date().isoformat()
             return await self._new_key_form(visit, Form({"access": "read", "end_date.": end}))
         request = pb.ListApiKeysRequest(user=visit.user, page_size=_MOST_KEYS)
-        keys = (await self._client.call(self._client.accounts.ListApiKeys, request)).keys
+        try:
+            keys = (await self._client.call(self._client.accounts.ListApiKeys, request)).keys
+        except RolegateError as error:
+            if error.code is not StatusCode.FAILED_PRECONDITION:
+                raise
+            why = "This server has no API keys, since that needs a database."
+            return render(visit, "refused.html", 404, why=why)
         values: dict[str, Any] = {"labels": await permission_labels(self._client)}
         if "revoke" in query:
             for key in keys:
@@ -84,7 +90,9 @@ class KeysPage:
             request_id=form.get("request_id", ""),
             actor=visit.user,
         )
-        if addresses := form.get("addresses", "").replace(",", " ").split():
+        if typed := text(form, "addresses"):
+            if not (addresses := typed.replace(",", " ").replace(";", " ").split()):
+                raise FormError("Type an address, or leave the field empty for all of yours.")
             request.address_allowlist.addresses.extend(addresses)
         if end := read_end(form):
             request.expire_time.FromDatetime(end)

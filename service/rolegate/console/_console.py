@@ -12,7 +12,7 @@ from rolegate._pages.rendering import Pages
 from rolegate._pages.urls import origin_of, own_url
 from rolegate._pages.visits import SessionCheck, SignedIn, Visit
 from rolegate.client import Caller
-from rolegate.client._interface import AdminClient, require_interface
+from rolegate.client._interface import AdminClient, PolicyClient, require_interface
 from rolegate.console import _words
 from rolegate.console._account import KeysPage
 from rolegate.console._activity import ActivityPage, HistoryPage
@@ -73,7 +73,7 @@ class Console:
         templates: str | PathLike[str] | None = None,
         apps_url: str = "",
     ) -> None:
-        require_interface(client, AdminClient)
+        require_interface(client, PolicyClient, AdminClient)
 
         async def admin_for(visit: Visit) -> Admin:
             asserted = groups(visit.request) if groups else ()

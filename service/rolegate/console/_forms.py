@@ -29,11 +29,11 @@ def read_end(form: Form, name: str = "") -> datetime | None:
         return None
     try:
         at = time.fromisoformat(clock or "00:00")
-        end = datetime.combine(date.fromisoformat(day), at, at.tzinfo or UTC)
-    except ValueError:
+        end = datetime.combine(date.fromisoformat(day), at, at.tzinfo or UTC).astimezone(UTC)
+    except (ValueError, OverflowError):
         raise FormError("Write an end as a date such as 2030-01-31, and a time as 17:00.") from None
     if end <= datetime.now(UTC):
-        raise FormError(f"The end {day} {at:%H:%M} UTC has passed. Choose a later one.")
+        raise FormError(f"The end {end.date()} {end:%H:%M} UTC has passed. Choose a later one.")
     return end
 
 

@@ -104,6 +104,8 @@ class MemberPage(EditPage):
 
 class NewMemberPage(EditPage):
     async def render(self, screen: Screen, typed: Form | None, status: int) -> Response:
+        if "members" not in screen.access.tasks:
+            return screen.refuse("Your role does not let you add anyone.")
         is_group = _adds_a_group(screen)
         return screen.render("new_member.html", status, typed=typed or Form(), is_group=is_group)
 

@@ -26,6 +26,8 @@ class RolesPage(WorkspacePage):
 
 class NewRolePage(EditPage):
     async def render(self, screen: Screen, typed: Form | None, status: int) -> Response:
+        if "roles" not in screen.access.tasks:
+            return screen.refuse("Your role does not let you create roles.")
         matrix = await screen.ask("GetMatrix", page_size=1)
         return screen.render("new_role.html", status, typed=typed or Form(), **_catalog(matrix))
 
@@ -43,7 +45,7 @@ class RolePage(EditPage):
         role = next((role for role in matrix.roles if role.name == name), None)
         if role is None:
             why = f"This {screen.access.workspace_noun} has no such role. It may have been deleted."
-            return screen.render("refused.html", 404, why=why)
+            return screen.refuse(why, 404)
         own, shared = await _definitions(screen)
         action = typed.get("action", "") if typed else ""
         stored = [

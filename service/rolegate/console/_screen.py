@@ -75,6 +75,9 @@ class Screen:
         values = {"screen": self, "noun": self.access.workspace_noun, "error": self.error} | values
         return render(self.visit, template, status, **values)
 
+    def refuse(self, why: str, status: int = 403) -> Response:
+        return self.render("refused.html", status, why=why)
+
     def done(self, url: str, notice: str) -> Response:
         return self.visit.redirect_with_notice(url, notice=notice)
 
@@ -113,7 +116,7 @@ class InWorkspace:
             why = _words.sentence(str(refused))
             if screen is None:
                 return render(visit, "refused.html", 403, why=why)
-            return screen.render("refused.html", 403, why=why)
+            return screen.refuse(why)
 
 
 def render(visit: Visit, template: str, status: int = 200, /, **values: Any) -> Response:

@@ -35,5 +35,6 @@ class _FirstTab(WorkspacePage):
     async def show(self, screen: Screen) -> Response:
         for _, path in screen.tabs:
             return redirect(screen.url(path))
-        why = f"Your role in this {screen.access.workspace_noun} opens none of these pages."
-        return screen.render("refused.html", 403, why=why)
+        return screen.refuse(
+            f"Your role in this {screen.access.workspace_noun} opens no admin page."
+        )

@@ -45,7 +45,7 @@ class WhyPage(WorkspacePage):
             answer = await _explain(screen, call, looked_up)
             if answer and may_see_keys:
                 credentials = (await screen.ask("ListCredentials", user=user)).credentials
-        lacking = bool(answer and any(step.absent for step in answer.steps))
+        failed = [step for step in answer.steps if not step.passed] if answer else []
         return screen.render(
             "why.html",
             people=(await screen.ask("ListMembers", page_size=_SUGGESTED)).members,
@@ -59,10 +59,8 @@ class WhyPage(WorkspacePage):
             via=via,
             credentials=credentials,
             answer=answer,
-            lacking=lacking,
-            unfinished=lacking and all(s.passed or s.absent for s in answer.steps)
-            if answer
-            else False,
+            lacking=any(step.absent for step in failed),
+            unfinished=bool(failed) and all(step.absent for step in failed),
         )
 
 
@@ -95,7 +93,7 @@ async def _explain(
         looked_up["access"] = access
         resolved = looked_up | {"access": access_name(access)}
         answer = await screen.search("Explain", **call, resolved_objects=[resolved])
-        if not (answer and answer.allowed):
+        if not answer or not all(step.passed or step.absent for step in answer.steps):
             break
     return answer
 

@@ -1,52 +1,21 @@
 """`rolegate demo`, with the official MCP client and Chromium."""
 
 import re
-import signal
 import socket
-import subprocess
-from contextlib import asynccontextmanager
 from urllib.parse import urlencode
 
-import anyio
 import httpx2
 import pytest
-from mcp import Client
 from mcp.client.oauth import AuthorizationFailedError, BrowserAuth, OAuthError
 from playwright.async_api import expect
 
 from tests.mcp.oauth.support import button
 from tests.mcp.support import MAIL, refusal, status_of_oversized_header, tool_names
+from tests.support.demo import Demo, back_at_the_app, connected
 from tests.support.oauth import CALLBACK, CHALLENGE
-from tests.support.processes import ROLEGATE, clean_env, eventually, rolegate
+from tests.support.processes import rolegate
 
 pytestmark = pytest.mark.anyio
-
-
-class Demo:
-    def __init__(self, home):
-        self.state, self.log = home / "state", home / "demo.log"
-        self.url = "http://127.0.0.1:0"
-
-    def start(self):
-        command = ["demo", "--listen", self.url.removeprefix("http://"), "--state", self.state]
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*ROLEGATE, *command], env=clean_env(), stdout=log, stderr=log
-            )
-
-        def printed():
-            assert self.process.poll() is None, self.log.read_text()
-            return re.search(r"MCP URL +(\S+)/mcp\n +Connected apps +(\S+)\n", self.log.read_text())
-
-        self.url, self.apps_url = eventually(printed, 60).groups()
-        self.mcp_url = f"{self.url}/mcp"
-
-    def stop(self):
-        self.process.send_signal(signal.SIGINT)
-        try:
-            return self.process.wait(30)
-        finally:
-            self.process.kill()
 
 
 @pytest.fixture(scope="module")
@@ -57,27 +26,6 @@ def demo(tmp_path_factory):
         yield demo
     finally:
         demo.stop()
-
-
-async def back_at_the_app(page):
-    await expect(page.get_by_text("You can close this tab")).to_be_visible()
-
-
-@asynccontextmanager
-async def connected(demo, page, name, decide, **settings):
-    """A client whose person, in the browser, does `decide`. It yields its tokens' keeper too."""
-    opened = anyio.Event()
-
-    async def open_url(url):
-        assert not opened.is_set(), "the client was sent to consent again"
-        opened.set()
-        await page.goto(url)
-        await decide()
-
-    auth = BrowserAuth(name, open_url=open_url)
-    async with Client(demo.mcp_url, auth=auth, **settings) as client:
-        await back_at_the_app(page)
-        yield client, auth.for_server(demo.mcp_url)
 
 
 async def test_read_only_then_in_full_then_removed(demo, page):

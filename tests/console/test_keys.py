@@ -1,0 +1,111 @@
+"""A workspace's keys and apps, and a person's own keys."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from rolegate.client import Caller
+from rolegate.console import _account
+from tests.support.processes import eventually
+from tests.support.rpc import call, verdict
+
+pytestmark = pytest.mark.anyio
+
+CEO = {"from": "ceo@acme.example"}
+
+
+def sends(rpc, secret):
+    return verdict(rpc, Caller(token=secret), tool="send", arguments=CEO)
+
+
+async def new_key_form(person):
+    return await (await person.get("/admin/account/keys")).press("Make a key", workspace="acme")
+
+
+async def test_an_admin_sees_owner_reach_and_last_use_and_revokes_after_a_question(as_, rpc):
+    scopes = {"permissions": ["send"]}
+    key = call(rpc, "CreateApiKey", user="mina", workspace="acme", name="Cron", scopes=scopes)
+    call(rpc, "CreateApiKey", user="olga", workspace="acme", name="Boss")
+    call(rpc, "CreateApiKey", user="mina", workspace="globex", name="Elsewhere")
+    call(rpc, "ApproveApp", user="mina", app="chat", name="Chat", workspaces=["acme", "globex"])
+    assert sends(rpc, key.token) == "allowed"
+    eventually(lambda: "last_use_time" in str(call(rpc, "ListCredentials", workspace="acme")))
+
+    page = await as_("adam").open("keys")
+    assert f"{key.key.id} mina Send {datetime.now(UTC).day} " in page.text
+    assert "Elsewhere" not in page.text
+    revocable = [label for label in page.link_labels() if label.startswith("Revoke")]
+    assert revocable == ["Revoke Cron of mina", "Revoke Chat of mina"]
+    question = await page.follow("Revoke Cron")
+    assert sends(rpc, key.token) == "allowed"
+    for _ in range(2):
+        assert "Cron" not in (await question.press("Yes, revoke it")).text
+    assert sends(rpc, key.token) == "invalid_token"
+    await (await page.follow("Revoke Chat")).press("Yes, revoke it")
+    assert list(call(rpc, "ListConnectedApps", user="mina").apps[0].workspaces) == ["globex"]
+
+    boss = call(rpc, "ListApiKeys", user="olga").keys[0].id
+    edited = await as_("adam").open("keys", user="olga", key_id=boss)
+    assert (await edited.press("Yes, revoke it")).status == 403
+
+
+async def test_a_person_makes_a_key_sees_its_secret_once_and_revokes_it(as_, rpc):
+    mina = as_("mina")
+    form = await new_key_form(mina)
+    assert form.offered["permission"] == ["read", "send", "view"]
+    chosen = {
+        "name": "Cron",
+        "access": "some",
+        "permission": "send",
+        "addresses": "ceo@acme.example",
+    }
+    made = await form.press("Make the key", chosen)
+    assert sends(rpc, made.secret) == "allowed"
+    assert verdict(rpc, Caller(token=made.secret), tool="open") == "missing_scope"
+
+    reloaded = await form.press("Make the key", chosen)
+    assert "cannot be shown again" in reloaded.text and "rgk_" not in reloaded.response.text
+    assert sends(rpc, made.secret) == "allowed"
+    [key] = call(rpc, "ListApiKeys", user="mina").keys
+    assert key.HasField("expire_time")
+
+    await as_("olga").get("/admin/account/keys")
+    assert "Cron" not in (await as_("olga").get(f"/admin/account/keys?revoke={key.id}")).text
+    assert (
+        "You have no keys" in (await (await reloaded.follow("Revoke")).press("Yes, revoke it")).text
+    )
+    assert sends(rpc, made.secret) == "invalid_token"
+
+
+async def test_a_double_click_makes_one_key_and_shows_a_secret_that_works(as_, rpc, monkeypatch):
+    mina = as_("mina")
+    form = await new_key_form(mina)
+
+    async def click():
+        mina.http.cookies.delete("__Host-rolegate_key_shown")  # as the answer never arrived
+        return await form.press("Make the key", name="Cron", access="all")
+
+    await click()
+    secret = (await click()).secret
+    monkeypatch.setattr(_account, "_DOUBLE_CLICK", timedelta())
+    assert "cannot be shown again" in (await click()).text
+    assert (sends(rpc, secret), len(call(rpc, "ListApiKeys", user="mina").keys)) == ("allowed", 1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"name": " "}, "Give the key a name"),
+        ({"access": "some", "permission": "bill"}, "among those that you hold"),
+        ({"access": "some"}, "Choose at least one"),
+        ({"addresses": "nonsense"}, "nonsense"),
+        ({"addresses": " , "}, "an address"),
+    ],
+)
+async def test_a_mistake_makes_no_key_and_keeps_the_form(as_, rpc, fields, words):
+    form = await new_key_form(as_("mina"))
+    page = await form.press("Make the key", {"name": "Cron", "access": "all"} | fields)
+    assert (page.status, words in page.text) == (400, True)
+    assert page.typed("Make the key")["name"] == [fields.get("name", "Cron")]
+    assert not call(rpc, "ListApiKeys", user="mina").keys
+    assert (await as_("vera").get("/admin/account/keys?workspace=globex")).status == 403

@@ -60,18 +60,20 @@ async def visit(olga, workspace, number, waits):
         assert page.status == 200, (name, page.text)
         return page
 
-    def show(name, page, **query):
+    def show(name, page, /, **query):
         return timed(name, olga.open(page, workspace, **query))
 
     await show("Members", "members")
     await show("A search that finds one member", "members", search="00041")
     await show("Groups", "groups")
-    await show("A group", "member", user="group:team-1")
+    group = await show("A group", "member", user="group:team-1")
+    await timed("Reviewing its roles", group.press("Review roles", role="Billing"))
     person = await show("A person", "member", user=SOMEONE)
     review = await timed(
         "Reviewing their roles", person.press("Review roles", role=ROLES[number % 2])
     )
-    await timed("Saving them", review.press("Save"))
+    person = await timed("Saving them", review.press("Save"))
+    await timed("Reviewing their removal", person.press("Remove from this team"))
     await show("Roles", "roles")
     role = await show("A role", "role", name="Clerk")
     await timed("Reviewing a role", role.press("Review", permission="bill"))

@@ -25,6 +25,8 @@ class WhyPage(WorkspacePage):
         kind, name = _entry_named(screen.param("tool"))
         found = (one for one in entries if (_words.kind(one.kind), one.name) == (kind, name))
         entry = next(found, MatrixEntry(name=name))
+        if kind == "resource":  # its arguments are parts of its URI
+            del entry.bindings[:]
         typed = {one.argument: screen.param(f"arg.{one.argument}") for one in entry.bindings}
         looked_up = {part: screen.param(part) for part in ("kind", "object", "access")}
         if screen.param("code"):

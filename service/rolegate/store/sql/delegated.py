@@ -91,7 +91,7 @@ class Judge:
                 raise FailedPrecondition(f"the catalog's owner_role {quoted(owner)} is not a role")
             roles = owner_roles(before, owner) | owner_roles(after, owner)
             # Finding the owners scans the workspace, and most changes only take a lesser role.
-            if not all(isinstance(r, Membership) and r.role not in roles for r in taken):
+            if not roles.isdisjoint(self._roles_behind(taken)):
                 subjects |= self._holders((), roles)
 
         rules = self._read(subjects)
@@ -99,6 +99,13 @@ class Judge:
         delegate.require_change(after, added, removed)
         if keeps_owner:
             delegate.require_owner(after)
+
+    def _roles_behind(self, lines: Collection[Rule]) -> set[str]:
+        """Those that the lines define or give, themselves or through a group."""
+        groups = {GROUP_PREFIX + r.group for r in lines if isinstance(r, GroupMembership)}
+        read = self._read(groups) if groups else ()
+        theirs = (rule for rule in read if isinstance(rule, Membership) and rule.user in groups)
+        return {r.role for r in (*lines, *theirs) if isinstance(r, Definition | Membership)}
 
     def _holders(self, groups: Collection[str], roles: Collection[str]) -> set[str]:
         """The subjects whose lines name these, and the people in those that are groups."""

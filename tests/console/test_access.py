@@ -8,6 +8,8 @@ from rolegate.client import Client
 from rolegate.console import Console
 from rolegate.embedded import AsyncEngine
 from tests.console.support import ORIGIN, Person, host, path
+from tests.mcp.manual import ADDRESS, block
+from tests.mcp.oauth.support import ACCOUNT_TOKEN
 from tests.support import tenants
 from tests.support.rpc import call, verdict
 
@@ -87,6 +89,18 @@ async def test_the_groups_of_a_sign_in_count_if_the_host_gives_them(account_clie
     assert "Add a person" in page.link_labels()
 
 
+async def test_with_a_page_for_invitations_the_console_makes_nobody_a_member(account_client):
+    olga = Person(host(account_client, invite_url="/invite"), "olga")
+    assert (await olga.open("new-member")).response.url == f"{ORIGIN}/invite?workspace=acme"
+    stranger, group = [await olga.open("member", user=u) for u in ("nina", "group:admins")]
+    for page in (
+        await stranger.press("Review roles", role="Viewer"),
+        await group.press("Review addition", other="nina"),
+    ):
+        assert (page.status, "Invite them" in page.text) == (400, True)
+    assert "Save" in (await group.press("Review addition", other="vera")).buttons
+
+
 async def test_pages_have_the_protections_of_the_consent_pages(as_, rpc):
     olga = as_("olga")
     review = await (await olga.open("member", user="mina")).press("Remove from this team")
@@ -130,6 +144,16 @@ async def test_a_hosts_templates_restyle_the_console_too(account_client, tmp_pat
     )
     page = await Person(host(account_client, templates=tmp_path), "olga").open("members")
     assert page.text.endswith("Acme Inc")
+
+
+async def test_the_guides_application_serves_the_console(tenants_service, rpc, monkeypatch):
+    monkeypatch.setenv("ROLEGATE_ACCOUNT_TOKEN", ACCOUNT_TOKEN)
+    code, module = block("guides/console.md", "Console("), {}
+    code = code.replace("request.session", "request.cookies").replace("mail.example", "app.example")
+    exec(code.replace(ADDRESS, tenants_service.address), module)
+    async with module["client"]:
+        page = await Person(module["app"], "olga").get(module["console"].url + "?workspace=acme")
+    assert "mina Member ceo@acme.example" in page.text
 
 
 def test_mistakes_in_mounting_are_told_at_once(tmp_path):

@@ -22,7 +22,7 @@ from rolegate.console._exports import ActivityExport, HistoryExport
 from rolegate.console._member import MemberPage, NewMemberPage
 from rolegate.console._members import GroupsPage, MembersPage
 from rolegate.console._roles import NewRolePage, RolePage, RolesPage
-from rolegate.console._screen import InWorkspace, WorkspacePage
+from rolegate.console._screen import InWorkspace, Site, WorkspacePage
 from rolegate.console._start import StartPage
 from rolegate.console._why import WhyPage
 
@@ -57,6 +57,8 @@ class Console:
     groups: gives the groups that your sign-in has verified for that person, if you assert any.
     templates: a folder of templates that replace those of the same name.
     apps_url: the Connected apps page, to link to beside the person's API keys.
+    invite_url: your page for inviting people, which gets the `workspace` in its query. If it is
+        given, the console makes nobody a member, since it cannot ask them first.
 
     Add `routes` to the application at the root of that host. `keys_url` is the page of a person's
     own API keys.
@@ -72,6 +74,7 @@ class Console:
         groups: Groups | None = None,
         templates: str | PathLike[str] | None = None,
         apps_url: str = "",
+        invite_url: str = "",
     ) -> None:
         require_interface(client, PolicyClient, AdminClient)
 
@@ -85,7 +88,7 @@ class Console:
         pages = console_pages(self.url, templates, keys_url=self.keys_url, apps_url=apps_url)
         sessions = SessionCheck(pages, signed_in, sign_in_url)
         self.routes: list[Route] = [
-            *workspace_routes(self.url, sessions, admin_for),
+            *workspace_routes(Site(self.url, admin_for, invite_url), sessions),
             sessions.route(self.keys_url, KeysPage(client, self.keys_url)),
         ]
 
@@ -97,13 +100,11 @@ def console_pages(url: str, templates: str | PathLike[str] | None, **links: str)
     )
 
 
-def workspace_routes(
-    url: str, sessions: SessionCheck, admin_for: Callable[[Visit], Awaitable[Admin]]
-) -> list[Route]:
+def workspace_routes(site: Site, sessions: SessionCheck) -> list[Route]:
     return [
-        sessions.route(url, StartPage(url, admin_for)),
+        sessions.route(site.url, StartPage(site)),
         *(
-            sessions.route(f"{url}/{path}", InWorkspace(url, admin_for, page))
+            sessions.route(f"{site.url}/{path}", InWorkspace(site, page))
             for path, page in _IN_A_WORKSPACE.items()
         ),
     ]

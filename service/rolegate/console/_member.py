@@ -6,6 +6,7 @@ from typing import Any
 from starlette.responses import Response
 
 from rolegate._pages.rendering import Form, redirect
+from rolegate._pages.urls import with_query
 from rolegate.client._workspace_admin import access_name
 from rolegate.console._changes import Change, EditPage, fingerprint
 from rolegate.console._forms import FormError, end_fields, read_end, required, text
@@ -66,6 +67,7 @@ class MemberPage(EditPage):
         who = f"the group {group}" if group else subject
         match form.get("action"):
             case "roles":
+                await _require_invited(screen, subject)
                 fields = _roles(form, subject)
                 if not form.getlist("role"):
                     held = await _held_by(screen, subject)
@@ -88,6 +90,7 @@ class MemberPage(EditPage):
                 return Change(f"Take this from {who}?", "RevokeObject", fields, here, removes=True)
             case "join":
                 fields = _place_in_group(form, subject, group) | {"expire_time": read_end(form)}
+                await _require_invited(screen, fields["user"])
                 question = "Put {user} in the group {group}?".format(**fields)
                 return Change(question, "AddGroupMember", fields, here)
             case "leave":
@@ -107,12 +110,15 @@ class NewMemberPage(EditPage):
         if "members" not in screen.access.tasks:
             return screen.refuse("Your role does not let you add anyone.")
         is_group = _adds_a_group(screen)
+        if screen.site.invite_url and not is_group:
+            return redirect(with_query(screen.site.invite_url, workspace=screen.workspace))
         return screen.render("new_member.html", status, typed=typed or Form(), is_group=is_group)
 
     async def read(self, screen: Screen, form: Form) -> Change | Response:
         is_group = _adds_a_group(screen)
         name = required(form, "name", f"Type the {'name of the group' if is_group else 'user id'}.")
         subject = GROUP + name.removeprefix(GROUP) if is_group else name
+        await _require_invited(screen, subject)
         held, there = await _held_by(screen, subject), screen.url("member", user=subject)
         if not form.getlist("role"):
             if is_group:  # it exists as soon as it is given anything
@@ -127,6 +133,13 @@ class NewMemberPage(EditPage):
 
 _SET = "SetMemberWithExpiry"
 _ALSO_ENDS = "Their API keys for this {0} are deleted, and their connected apps lose this {0}."
+
+
+async def _require_invited(screen: Screen, subject: str) -> None:
+    if not screen.site.invite_url or _group_in(screen, subject):
+        return
+    if not (await screen.ask("ListMembers", user=subject)).members:
+        raise FormError(f"{subject} is not a member. Invite them with “Add a person” first.")
 
 
 def _adds_a_group(screen: Screen) -> bool:

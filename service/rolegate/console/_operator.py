@@ -16,6 +16,7 @@ from rolegate.client import Caller
 from rolegate.client._interface import AdminClient
 from rolegate.console._admin import Admin, Operator
 from rolegate.console._console import console_pages, workspace_routes
+from rolegate.console._screen import Site
 
 _COOKIE = "rolegate_console"
 
@@ -46,6 +47,6 @@ def operator_site(
         return response
 
     sessions = SessionCheck(console_pages(url, None), signed_in, f"{origin}/")
-    routes = [Route("/", enter), *workspace_routes(url, sessions, admin_for)]
+    routes = [Route("/", enter), *workspace_routes(Site(url, admin_for), sessions)]
     site = Starlette(routes=routes, middleware=[Middleware(OwnHostOnly, origin)])
     return site, f"{origin}/?code={code}"

@@ -25,13 +25,22 @@ _TABS = (
 )
 
 
+@dataclass(frozen=True, slots=True)
+class Site:
+    """How the pages are mounted. See `Console`."""
+
+    url: str
+    admin_for: Callable[[Visit], Awaitable[Admin]]
+    invite_url: str = ""
+
+
 @dataclass(slots=True)
 class Screen:
+    site: Site
     visit: Visit
     admin: Admin
     workspace: str
     access: GetAdminAccessResponse
-    base_url: str
     error: str = ""  # what is wrong with the form or the search that was sent
 
     @property
@@ -50,7 +59,7 @@ class Screen:
     def url(self, path: str, **fields: object) -> str:
         """Names go in the query, since one may hold a slash or be "..". Empty ones are left out."""
         given = {name: str(value) for name, value in fields.items() if value}
-        return with_query(f"{self.base_url}/{path}", workspace=self.workspace, **given)
+        return with_query(f"{self.site.url}/{path}", workspace=self.workspace, **given)
 
     async def ask(self, method: str, /, **fields: object) -> Any:
         return await self.admin.ask(method, workspace=self.workspace, **fields)
@@ -93,10 +102,8 @@ class WorkspacePage:
 class InWorkspace:
     """Serves a WorkspacePage, or says why the person may not see it."""
 
-    def __init__(
-        self, url: str, admin_for: Callable[[Visit], Awaitable[Admin]], page: WorkspacePage
-    ) -> None:
-        self._url, self._admin_for, self._page = url, admin_for, page
+    def __init__(self, site: Site, page: WorkspacePage) -> None:
+        self._site, self._page = site, page
 
     async def show(self, visit: Visit) -> Response:
         return await self._enter(visit, self._page.show)
@@ -107,11 +114,11 @@ class InWorkspace:
     async def _enter(self, visit: Visit, work: Callable[[Screen], Awaitable[Response]]) -> Response:
         # There is no default: a change must never land in a workspace that nobody named.
         if not (workspace := visit.request.query_params.get("workspace")):
-            return redirect(self._url)
-        admin, screen = await self._admin_for(visit), None
+            return redirect(self._site.url)
+        admin, screen = await self._site.admin_for(visit), None
         try:
             access = await admin.ask("GetAdminAccess", workspace=workspace)
-            return await work(screen := Screen(visit, admin, workspace, access, self._url))
+            return await work(screen := Screen(self._site, visit, admin, workspace, access))
         except AdminRefused as refused:
             why = _words.sentence(str(refused))
             if screen is None:

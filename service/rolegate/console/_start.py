@@ -1,20 +1,18 @@
 """The first page, on which a workspace is chosen."""
 
-from collections.abc import Awaitable, Callable
-
 from starlette.responses import Response
 
 from rolegate._pages.rendering import Form, PageError, redirect
 from rolegate._pages.visits import Visit
-from rolegate.console._admin import Admin, Operator
+from rolegate.console._admin import Operator
 from rolegate.console._paging import Paging
-from rolegate.console._screen import InWorkspace, Screen, WorkspacePage, render
+from rolegate.console._screen import InWorkspace, Screen, Site, WorkspacePage, render
 
 
 class StartPage:
-    def __init__(self, url: str, admin_for: Callable[[Visit], Awaitable[Admin]]) -> None:
-        self._admin_for = admin_for
-        self._chosen = InWorkspace(url, admin_for, _FirstTab())
+    def __init__(self, site: Site) -> None:
+        self._admin_for = site.admin_for
+        self._chosen = InWorkspace(site, _FirstTab())
 
     async def show(self, visit: Visit) -> Response:
         query = visit.request.query_params

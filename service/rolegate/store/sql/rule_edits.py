@@ -230,7 +230,8 @@ def holders_of(connection: sa.Connection, workspace: str, held: Sequence[str]) -
 
 def _lines_of(connection: sa.Connection, workspace: str, role: str) -> dict[Rule, int]:
     """The lines that define a role, and that a change in this workspace can meet."""
-    own = RULE_USER == ROLE_LINES, sa.column("v0") == ROLE_PREFIX + role
+    # Given the bare column, SQLite puts its value into RULE_USER, which then matches no index.
+    own = RULE_USER == ROLE_LINES, sa.column("v0", sa.Text) + "" == ROLE_PREFIX + role
     return read_rules(connection, *own, *_meeting(workspace), models=["roles"])
 
 

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 # What a spreadsheet would run, or turn into a number, a date or a truth value.
 _NOT_TEXT = re.compile(
@@ -21,14 +22,16 @@ def printable(text: str, most: int) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def csv_text(rows: Iterable[Sequence[str]]) -> str:
-    """CSV in which every cell stays text in a spreadsheet."""
+def csv_text(rows: Iterable[Sequence[str | datetime]]) -> str:
+    """CSV in which all text stays text in a spreadsheet."""
     table = io.StringIO()
     csv.writer(table).writerows([*map(_cell, row)] for row in rows)
     return table.getvalue()
 
 
-def _cell(text: str) -> str:
+def _cell(text: str | datetime) -> str:
+    if isinstance(text, datetime):
+        return f"{text:%Y-%m-%d %H:%M:%S}"
     # Where a spreadsheet splits at ";", each part of a name starts a cell.
     parts = printable(text, len(text)).split(";")
     return ";".join(f"'{part}" if _NOT_TEXT(part) else part for part in parts)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from rolegate.analysis.impact import Impact
 from rolegate.decision.compiler import recompile
 from rolegate.decision.directory import Directory
-from rolegate.decision.listing import listing
+from rolegate.decision.identity import identify
 from rolegate.model.callers import Caller
 from rolegate.model.rules import Membership, PermissionGrant
 from rolegate.model.selection import Selection
@@ -20,9 +20,10 @@ CALLERS = {user: Caller(user) for user in USERS}
 CALLERS |= {f"group:{name}": Caller("somebody", groups=[name]) for name in GROUPS}
 
 
-def tools(catalog, rules, name, at):
-    listed = listing(companies.build(catalog, rules, at), CALLERS[name], "acme")
-    return {entry.name for entry in listed["tool"]}
+def held(catalog, rules, name, at):
+    me = identify(companies.build(catalog, rules, at), CALLERS[name], "acme", False)
+    found = {("tool", tool.name) for tool in me.tools} | {("permission", p) for p in me.permissions}
+    return found | ({("membership", "")} if me.roles else set())
 
 
 @given(seeds)
@@ -32,18 +33,16 @@ def test_each_person_and_group_is_said_to_gain_and_lose_just_what_they_would(see
     catalog, old = companies.some_catalog(random), companies.some_rules(random)
     new = companies.edited(random, companies.edited(random, old))
     new = {r for r in new if r.workspace != "*"} | {r for r in old if r.workspace == "*"}
-    effects = Impact(companies.build(catalog, old), "acme", new - old, old - new).tool_effects()
+    effects = Impact(companies.build(catalog, old), "acme", new - old, old - new).effects()
     assert all(len(names) == count for _, names, count in effects)
 
     for name in CALLERS:
         own = [effect for effect, names, _ in effects if name in names]
         for at in (NOW, SOON, LATER + timedelta(days=1)):
-            was, now = (tools(catalog, rules, name, at) for rules in (old, new))
-            holding = [
-                e.change for e in own if (e.start or NOW) <= at and not (e.until and e.until <= at)
-            ]
-            assert {entry.name for change in holding for entry in change.gained} == now - was
-            lost = {entry.name for change in holding for entry in change.lost}
+            was, now = (held(catalog, rules, name, at) for rules in (old, new))
+            holding = [e for e in own if (e.start or NOW) <= at and not (e.until and e.until <= at)]
+            assert {one for effect in holding for one in effect.gained} == now - was
+            lost = {one for effect in holding for one in effect.lost}
             assert (lost & was, lost & now) == (was - now, set())
 
 
@@ -72,5 +71,5 @@ def test_a_large_workspace_is_counted_whole_but_named_in_part():
     catalog = companies.some_catalog(Random(3))
     policy = companies.build(catalog, companies.SPARE | people)
     added = [PermissionGrant("A", "acme", "*")]
-    [(_, names, count)] = Impact(policy, "acme", added, ()).tool_effects()
+    [(_, names, count)] = Impact(policy, "acme", added, ()).effects()
     assert (names, count) == ([f"user-{number:03}" for number in range(50)], 300)

@@ -29,7 +29,8 @@ def preview(client, user="olga", **change):
 def effects(found):
     return [
         (list(one.users), [e.name for e in one.gained], [e.name for e in one.lost])
-        for one in found.tool_effects
+        for one in found.role_effects
+        if one.gained or one.lost
     ]
 
 
@@ -109,7 +110,7 @@ def test_a_preview_names_who_gains_and_loses_and_changes_nothing(client):
     assert effects(preview(client, update_role=added)) == [(gainers, ["pay"], [])]
 
     timed = {"user": "mina", "timed_roles": [{"role": "Member", "expire_time": END}]}
-    [later] = preview(client, set_member=timed).tool_effects
+    [later] = preview(client, set_member=timed).role_effects
     assert (later.start_time.ToDatetime(UTC), len(later.lost)) == (END, 2)
 
     [address] = preview(client, remove_member={"user": "mina"}).object_effects

@@ -142,6 +142,7 @@ async def test_a_hosts_templates_restyle_the_console_too(account_client, tmp_pat
     (tmp_path / "base.html").write_text(
         '{% extends "rolegate/base.html" %}{% block footer %}Acme Inc{% endblock %}'
     )
+    (tmp_path / "common.html").write_text("Something of the host's own")
     page = await Person(host(account_client, templates=tmp_path), "olga").open("members")
     assert page.text.endswith("Acme Inc")
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from datetime import datetime
 
 import pytest
 
@@ -41,6 +42,7 @@ async def test_calls_are_counted_ranked_filtered_and_exported(
     ] * 2
     rows = table(await page.follow("Export"))
     assert (len(rows), rows[0]["Person"], rows[0]["Tool"]) == (30, "'=1+1", "'@Zoë")
+    assert datetime.fromisoformat(rows[0]["Time (UTC)"])
     wrong = await page.press("Filter", user="a,b")
     assert (wrong.status, wrong.typed("Filter")["user"]) == (400, ["a,b"])
 
@@ -70,6 +72,9 @@ async def test_each_refusal_leads_to_the_same_refusal_explained(tmp_path):
         key = Caller(token=(await call(engine, "CreateApiKey", user="kim", **narrow)).token)
         kim, olga, mine = Caller("kim"), Person(host(engine), "olga"), {"path": "/projects/a"}
         looked_up = {"resolved_objects": [("repo", "acme/site", "write")]}
+        payroll = {"resolved_objects": [("file", "/p", "write")]}
+        ceo = {"resolved": [("ceo@acme.example", "read")]}
+        moving = {"source": "/projects/a", "destination": "/b"}
         for caller, tool, arguments, more, code, words in [
             (Caller("lee"), "read", mine, {}, "not_a_member", "If lee has the role Reader"),
             (
@@ -92,6 +97,16 @@ async def test_each_refusal_leads_to_the_same_refusal_explained(tmp_path):
                 "may only read the repo acme/site",
             ),
             (kim, "file:///pay", {}, {"kind": "resource"}, "object_not_granted", "the file /pay"),
+            (
+                kim,
+                "read",
+                mine,
+                payroll,
+                "object_not_granted",
+                "If kim may read and write the file /p.",
+            ),
+            (kim, "move", moving, {}, "object_not_granted", 'Not given the argument "source"'),
+            (kim, "send", MAIL, ceo, "address_not_granted", "If kim may read ceo@acme.example."),
             (key, "read", mine, {}, "missing_scope", "They need a wider key"),
             (kim, "shell", {}, {}, "tool_disabled", "INC-42"),
             (kim, "raed", {}, {}, "unknown_tool", 'did you mean "read"'),

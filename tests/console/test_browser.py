@@ -6,6 +6,7 @@ import pytest
 from playwright.async_api import expect
 
 from tests.console.gallery import MARKUP, gallery, tour
+from tests.console.support import path
 from tests.mcp.oauth.support import button
 from tests.mcp.support import MAIL, refusal, tool_names
 from tests.support.demo import Demo, connected
@@ -127,7 +128,32 @@ async def test_every_page_fits_a_phone_keeps_names_text_and_loads_nothing(page, 
                     document.querySelectorAll('h1').length, document.body.innerText]"""
             )
             assert found[:4] == [320, 0, 0, 1], name
+            asks = name.startswith(("review", "revoke", "secret"))
+            assert await page.locator(".asks").count() == asks, name
             with_markup += MARKUP[:30] in found[4]
     assert with_markup > 20
     assert loaded == {"document"}
     assert [text for text in complaints if "status of 4" not in text] == []
+
+
+async def test_a_page_that_asks_takes_no_tap_at_first(page, tmp_path):
+    """So that the second tap of two confirms nothing. The clock of its animation is set by hand."""
+    hit_at = """(button, time) => {
+        document.body.style.animationName = "none";
+        document.body.offsetTop;
+        document.body.style.animationName = "";
+        document.getAnimations().forEach(one => { one.pause(); one.currentTime = time; });
+        button.scrollIntoView();
+        const box = button.getBoundingClientRect();
+        return document.elementFromPoint(box.x + 5, box.y + 5) === button;
+    }"""
+    async with gallery(tmp_path) as origin:
+        await page.context.add_cookies([{"name": "user", "value": "olga", "url": origin}])
+        await page.goto(origin + path("member", user="kim"))
+        await button(page, "Remove from this company").click()
+        confirm = button(page, "Yes, remove")
+        assert [await confirm.evaluate(hit_at, time) for time in (0, 500, 700)] == [
+            False,
+            False,
+            True,
+        ]

@@ -52,6 +52,9 @@ async def test_the_link_works_once_and_opens_every_workspace(tenants_service, rp
         [session] = [c for c in operator.http.cookies.jar if c.name == "rolegate_console"]
         assert session.path == inside.path
 
+        assert (await operator.get(f"{inside}/members?workspace=acmee")).status == 404
+        olga = await operator.get(f"{inside}/member?workspace=acme&user=olga")
+        assert "no permanent owner" in (await olga.press("Remove from this team")).text
         mina = await (await start.follow("globex")).follow("mina")
         await (await mina.press("Review roles", role="Owner")).press("Save")
         [entry] = call(rpc, "ListHistory").entries

@@ -63,6 +63,8 @@ async def test_a_person_makes_a_key_sees_its_secret_once_and_revokes_it(as_, rpc
     assert sends(rpc, made.secret) == "allowed"
     assert verdict(rpc, Caller(token=made.secret), tool="open") == "missing_scope"
 
+    other = await (await new_key_form(mina)).press("Make the key", name="Zed", access="all")
+    call(rpc, "RevokeApiKey", user="mina", id=other.secret)
     reloaded = await form.press("Make the key", chosen)
     assert "cannot be shown again" in reloaded.text and "rgk_" not in reloaded.response.text
     assert sends(rpc, made.secret) == "allowed"

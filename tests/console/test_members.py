@@ -1,6 +1,7 @@
 """Members, groups and grants, through the pages' own forms."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -34,7 +35,7 @@ async def test_a_person_is_added_for_a_time_granted_an_address_and_removed(as_, 
     form = await (await as_("olga").open("members")).follow("Add a person")
     ends = {"end_date.Member": "2900-01-02", "end_time.Member": "09:30"}
     review = await form.press("Review", ends, name=" nina ", role="Member")
-    assert "nina until 2 Jan 2900, 09:30 UTC Gains open send" in review.text
+    assert "nina until 2 Jan 2900, 09:30 UTC Gains open send Permissions: Read, Send" in review.text
     assert verdict(rpc, "nina", tool="send", arguments=CEO) == "not_a_member"
 
     nina = await review.press("Save")
@@ -86,6 +87,7 @@ async def test_a_group_gives_its_people_roles_and_the_review_names_each(as_, rpc
         ({"end_date.Viewer": "2001-01-01"}, "has passed"),
         ({"end_date.Viewer": "31/01/2900"}, "Write an end as"),
         ({"end_date.Viewer": "9999-12-31", "end_time.Viewer": "23:00-12:00"}, "Write an end as"),
+        ({"end_date.Viewer": "9999-01-01"}, "too far away"),
         ({"end_time.Viewer": "17:00"}, "a time but no date"),
     ],
 )
@@ -146,8 +148,41 @@ async def test_saving_twice_changes_once_and_a_replay_undoes_nothing(as_, rpc, e
     assert [page.status for page in pages] == [200, 200]
     assert (roles(rpc, "mina"), changes(rpc)) == (["Viewer"], 1 + elsewhere)
     set_roles(rpc, "mina", "Member")
-    await review.press("Save")
+    assert "was saved earlier" in (await review.press("Save")).text
     assert roles(rpc, "mina") == ["Member"]
+
+
+async def test_a_review_names_powers_that_open_no_tool_and_is_stale_if_they_change(as_, rpc):
+    set_roles(rpc, "group:ops", "Member")
+    review = await (await as_("olga").open("member", user="vera")).press(
+        "Review group", other="ops"
+    )
+    set_roles(rpc, "group:ops", "Admin")
+    again = await review.press("Save")
+    assert (again.status, "See members, Manage members, Audit." in again.text) == (409, True)
+
+    own = await (await as_("adam").open("member", user="adam")).press("Review roles", role="Member")
+    assert "adam Loses Permissions: Manage members, Audit." in own.text
+    assert ("lose permissions yourself" in own.text, "sign-in names" in own.text) == (True, True)
+    assert "yourself" not in again.text
+
+
+async def test_an_edited_review_is_reviewed_again(as_, rpc):
+    page = await (await review_demotion(as_("olga"))).press("Save", role="Owner")
+    assert ("Added mina has the role Owner" in page.text, changes(rpc)) == (True, 0)
+
+
+async def test_a_former_members_leftovers_are_told_of_and_can_be_found(as_, rpc):
+    call(rpc, "GrantAddress", workspace="acme", user="con", address="hr@acme.example", access=2)
+    call(rpc, "AddGroupMember", workspace="acme", user="con", group="idle")
+    group = await as_("olga").open("member", user="group:idle")
+    review = await group.press("Review roles", role="Viewer")
+    assert re.search("con, the group idle Gains .* any grants, keys and apps", review.text)
+    refused = await (await as_("adam").open("new-member")).press(
+        "Review", name="con", role="Viewer"
+    )
+    for page in (refused, await as_("adam").open("members", search="con")):
+        assert "Remove hr@acme.example" in (await page.follow("Open the page of con")).buttons
 
 
 async def test_a_review_is_no_licence_once_its_admin_is_demoted(as_, rpc):

@@ -93,6 +93,8 @@ def test_every_worker_and_replica_adds_to_one_list_with_rules_in_files(serve, da
         code="address_not_granted",
         object_kind="address",
         object="a@b.example",
+        access=common_pb2.ACCESS_WRITE,
+        argument="from",
         revision=answer.revision,
     )
 

@@ -5,19 +5,21 @@ not look at each member.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import UTC, datetime
 from functools import cache
 from itertools import islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from rolegate.analysis.changes import GrantChange, GrantComparison, ToolChange, tool_change
-from rolegate.analysis.subjects import Subject
+from rolegate.analysis.changes import GrantChange, GrantComparison
+from rolegate.analysis.subjects import Subject, listed
+from rolegate.decision.delegation import owner_roles
 from rolegate.decision.directory import RoleEnds, role_ends
 from rolegate.decision.policy import Policy
+from rolegate.decision.rights import permissions_of
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
-from rolegate.model.catalog import EntryName
+from rolegate.model.catalog import Kind
 from rolegate.model.names import GROUP_PREFIX, is_group
 from rolegate.model.rules import Definition, Membership, Rule
 
@@ -40,8 +42,16 @@ class Cohort(NamedTuple):
     periods: list[Period]
 
 
-class ToolEffect(NamedTuple):
-    change: ToolChange
+class Held(NamedTuple):
+    """One thing that roles give."""
+
+    what: Literal["membership", "permission"] | Kind
+    name: str = ""
+
+
+class Effect(NamedTuple):
+    gained: tuple[Held, ...]
+    lost: tuple[Held, ...]
     start: datetime | None
     until: datetime | None
 
@@ -63,18 +73,24 @@ class Impact:
             policy.pool.of(roles), edited, lines - roles, policy.catalog.groups
         )
 
-    def tool_effects(self) -> list[tuple[ToolEffect, list[str], int]]:
+    def effects(self) -> list[tuple[Effect, list[str], int]]:
         """Each with the first few whom it affects, and their number. The most pressing is first."""
-        change_of = cache(lambda was, now: tool_change(self._catalog, was, self._catalog, now))
-        names: defaultdict[ToolEffect, list[str]] = defaultdict(list)
-        counts: Counter[ToolEffect] = Counter()
+        only_in = cache(self._only_in)
+        names: defaultdict[Effect, list[str]] = defaultdict(list)
+        counts: Counter[Effect] = Counter()
         for cohort in self.cohorts():
-            changes = [change_of(period.before, period.after) for period in cohort.periods]
-            for effect in _effects(cohort.periods, changes):
+            for effect in _effects(cohort.periods, only_in):
                 names[effect] += cohort.names
                 counts[effect] += cohort.size
         found = [(effect, sorted(names[effect])[:MOST_NAMED], n) for effect, n in counts.items()]
         return sorted(found, key=lambda one: (one[0].start or self._at, -one[2], one[1]))
+
+    def leaves_no_owner(self) -> bool:
+        def has_one(place: Workspace) -> bool:
+            for_good = {(role, None) for role in owner_roles(place, self._catalog.admin.owner_role)}
+            return not all(map(for_good.isdisjoint, place.directory.by_roles))
+
+        return has_one(self._before) and not has_one(self._after)
 
     def grant_changes(self, name: str) -> list[GrantChange]:
         """For one user or "group:NAME", at once."""
@@ -125,24 +141,37 @@ class Impact:
             for start, until in zip([None, *ends], [*ends, None], strict=True)
         ]
 
+    def _only_in(self, roles: RoleSet | None, others: RoleSet | None) -> list[Held]:
+        theirs = set(self._given_by(others))
+        return [one for one in self._given_by(roles) if one not in theirs]
+
+    def _given_by(self, roles: RoleSet | None) -> list[Held]:
+        held = [Held(*entry) for entry in sorted(listed(self._catalog, roles))]
+        if roles:
+            held += (Held("permission", name) for name in permissions_of(self._catalog, roles))
+            held.append(Held("membership"))
+        return held
+
     def _is_group(self, name: str) -> bool:
         return self._catalog.groups and is_group(name)
 
 
-def _effects(periods: Sequence[Period], changes: Sequence[ToolChange]) -> Iterator[ToolEffect]:
-    """Lines only ever end, so each entry is gained for one stretch of time, or lost for good."""
-    spans: dict[tuple[EntryName, bool], tuple[datetime | None, datetime | None]] = {}
-    for (start, until, _, _), change in zip(periods, changes, strict=True):
-        for entry in change.gained:
-            spans[entry, True] = spans.get((entry, True), (start,))[0], until
-        for entry in change.lost:
-            spans.setdefault((entry, False), (start, None))
+def _effects(
+    periods: Iterable[Period], only_in: Callable[[RoleSet | None, RoleSet | None], list[Held]]
+) -> Iterator[Effect]:
+    """Lines only ever end, so each thing is gained for one stretch of time, or lost for good."""
+    spans: dict[tuple[Held, bool], tuple[datetime | None, datetime | None]] = {}
+    for start, until, before, after in periods:
+        for one in only_in(after, before):
+            spans[one, True] = spans.get((one, True), (start,))[0], until
+        for one in only_in(before, after):
+            spans.setdefault((one, False), (start, None))
     for span in dict.fromkeys(spans.values()):
         gained, lost = (
-            tuple(entry for (entry, gains), when in spans.items() if (gains, when) == (side, span))
+            tuple(one for (one, gains), when in spans.items() if (gains, when) == (side, span))
             for side in (True, False)
         )
-        yield ToolEffect(ToolChange(gained, lost), *span)
+        yield Effect(gained, lost, *span)
 
 
 def _ends(place: Workspace, subject: str) -> RoleEnds:

@@ -23,7 +23,7 @@ from rolegate.v1 import common_pb2, policy_pb2
 _MOST_KEYS = 1000  # a user's limit, so one page of the service's holds them all
 _USUAL_LIFE = timedelta(days=90)
 _DOUBLE_CLICK = timedelta(seconds=30)
-_SHOWN = "key_shown"  # a cookie, with the id of the last key whose secret this browser got
+_SHOWN = "key_shown"  # a cookie, with the ids of the last keys whose secrets this browser got
 _FORM_ERRORS = (StatusCode.INVALID_ARGUMENT, StatusCode.FAILED_PRECONDITION, StatusCode.NOT_FOUND)
 
 
@@ -103,7 +103,7 @@ class KeysPage:
             return visit.redirect_with_notice(self._url, notice=notice)
         labels = await permission_labels(self._client)
         response = render(visit, "secret.html", key=made.key, secret=secret, labels=labels)
-        visit.cookies.set(response, _SHOWN, made.key.id)
+        visit.cookies.set(response, _SHOWN, ".".join([made.key.id, *_shown(visit)][:20]))
         return response
 
     async def _for_a_second_click(self, visit: Visit, key: pb.ApiKey) -> str:
@@ -112,7 +112,7 @@ class KeysPage:
         A reload has the cookie from that answer, and must not end a secret that was copied.
         """
         age = datetime.now(UTC) - key.create_time.ToDatetime(UTC)
-        if visit.cookies.get(visit.request, _SHOWN) == key.id or age > _DOUBLE_CLICK:
+        if key.id in _shown(visit) or age > _DOUBLE_CLICK:
             return ""
         request = pb.RotateApiKeyRequest(user=visit.user, id=key.id, actor=visit.user)
         return (await self._client.call(self._client.accounts.RotateApiKey, request)).token
@@ -134,3 +134,7 @@ class KeysPage:
             caller=caller, workspace=workspace, omit_memberships=bool(workspace)
         )
         return await self._client.call(self._client.policy.WhoAmI, request)
+
+
+def _shown(visit: Visit) -> list[str]:
+    return [*filter(None, visit.cookies.get(visit.request, _SHOWN).split("."))]

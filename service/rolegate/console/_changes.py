@@ -5,6 +5,7 @@ the service knows a second click from a second change.
 """
 
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
@@ -16,6 +17,7 @@ from rolegate._pages.rendering import Form
 from rolegate.client import RolegateError
 from rolegate.client._requests import admin_request
 from rolegate.console import _words
+from rolegate.console._admin import Operator
 from rolegate.console._forms import FormError
 from rolegate.console._screen import Screen, WorkspacePage
 from rolegate.v1.admin_pb2 import PreviewChangeRequest
@@ -33,7 +35,6 @@ _ANSWERS = {
     StatusCode.ALREADY_EXISTS: 409,
     StatusCode.FAILED_PRECONDITION: 409,
 }
-_OWN_FIELDS = ("csrf_token", "step", "revision", "request_id", "reviewed")
 _ATTEMPTS = 4
 
 
@@ -84,13 +85,13 @@ class EditPage(WorkspacePage):
         return await self.render(screen, form, status)
 
     async def _review_or_save(self, screen: Screen, form: Form, change: Change) -> Response:
-        saving, revision = form.get("step") == "save", form.get("revision", "")
         request = admin_request(change.method, workspace=screen.workspace, **change.fields)
+        asked, revision = fingerprint(request), form.get("revision", "")
+        saving = form.get("step") == "save" and form.get("asked") == asked
         for _ in range(_ATTEMPTS):
             if saving and await _save(screen, change, revision, form.get("request_id", "")):
-                return screen.done(change.then, "Saved. It counts from the very next call.")
-            asked = {_PREVIEW_FIELDS[request.DESCRIPTOR.name]: request}
-            preview: PreviewChangeResponse = await screen.ask("PreviewChange", **asked)
+                return screen.done(change.then, await _after_saving(screen, request))
+            preview = await _preview(screen, request)
             if not preview.changed:
                 return screen.done(change.then, "Nothing had to change, since it was already so.")
             # After the preview, so that a change between the two is later than its revision.
@@ -103,12 +104,21 @@ class EditPage(WorkspacePage):
                 break
         if saving:
             screen.error = "Someone changed the rules meanwhile, so nothing was saved. Look again."
-        fields = [(name, v) for name, v in form.multi_items() if v and name not in _OWN_FIELDS]
-        fields += {"revision": revision, "reviewed": reviewed}.items()
-        fields.append(("request_id", secrets.token_urlsafe(16)))
-        values = {"change": change, "preview": preview, "fields": fields}
-        labels = await screen.labels()
-        return screen.render("review.html", 409 if saving else 200, labels=labels, **values)
+        own = {"asked": asked, "reviewed": reviewed, "revision": revision}
+        own["request_id"] = secrets.token_urlsafe(16)
+        typed = (pair for pair in form.multi_items() if pair[0] not in (*own, "csrf_token", "step"))
+        losers = (
+            u for effect in preview.role_effects if effect.lost_permissions for u in effect.users
+        )
+        return screen.render(
+            "review.html",
+            409 if saving else 200,
+            change=change,
+            preview=preview,
+            fields=[*(pair for pair in typed if pair[1]), *own.items()],
+            labels=await screen.labels(),
+            loses_own=screen.visit.user in losers and not isinstance(screen.admin, Operator),
+        )
 
 
 class _ChangedMeanwhile(Exception):
@@ -116,6 +126,20 @@ class _ChangedMeanwhile(Exception):
         "Someone changed this while you were editing it, so nothing was saved. "
         "The page shows how it is now, and the form still holds what you chose."
     )
+
+
+async def _preview(screen: Screen, request: Any) -> PreviewChangeResponse:
+    field = _PREVIEW_FIELDS[request.DESCRIPTOR.name]
+    preview: PreviewChangeResponse = await screen.ask("PreviewChange", **{field: request})
+    return preview
+
+
+async def _after_saving(screen: Screen, request: Any) -> str:
+    """For a form that was sent before, the service repeats its first answer and does nothing."""
+    with suppress(RolegateError):  # as when the admin has demoted themselves
+        if (await _preview(screen, request)).changed:
+            return "This was saved earlier, and has been changed since. Here is how it is now."
+    return "Saved. It counts from the very next call."
 
 
 async def _save(screen: Screen, change: Change, revision: str, request_id: str) -> bool:

@@ -58,7 +58,7 @@ class Console:
     templates: a folder of templates that replace those of the same name.
     apps_url: the Connected apps page, to link to beside the person's API keys.
     invite_url: your page for inviting people, which gets the `workspace` in its query. If it is
-        given, the console makes nobody a member, since it cannot ask them first.
+        given, the console gives a role or a group only to those who are members already.
 
     Add `routes` to the application at the root of that host. `keys_url` is the page of a person's
     own API keys.

@@ -1,6 +1,7 @@
 """Activity as CSV, with the filters of its page. It is sent as it is read, so it has no limit."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from datetime import datetime
 from typing import Any
 
 from grpc import StatusCode
@@ -14,7 +15,7 @@ from rolegate.console._activity import decision_filters, within_period
 from rolegate.console._screen import Screen, WorkspacePage
 
 _PAGE = 1000
-_Rows = Iterator[Sequence[str]]
+_Rows = Iterator[Sequence[str | datetime]]
 
 
 class ActivityExport(WorkspacePage):
@@ -31,7 +32,7 @@ class ActivityExport(WorkspacePage):
                 notes = {"confirmed": one.confirmed, "dry run": one.audit_only}
                 notes["too many objects to keep"] = one.objects_omitted
                 yield (
-                    _time(one.time),
+                    one.time.ToDatetime(),
                     one.user,
                     one.key_id or one.app,
                     one.tool,
@@ -43,10 +44,21 @@ class ActivityExport(WorkspacePage):
             for gap in page.gaps:  # or the file would pass for complete
                 if gap not in told:
                     told.append(gap)
-                    note = f"decisions were lost until {_time(gap.end_time)}"
-                    yield _time(gap.start_time), "", "", "", "gap", "", note, ""
+                    note = (
+                        f"decisions were lost until {gap.end_time.ToDatetime():%Y-%m-%d %H:%M:%S}"
+                    )
+                    yield gap.start_time.ToDatetime(), "", "", "", "gap", "", note, ""
 
-        header = ("Time", "Person", "Key or app", "Tool", "Verdict", "Objects", "Notes", "Call")
+        header = (
+            "Time (UTC)",
+            "Person",
+            "Key or app",
+            "Tool",
+            "Verdict",
+            "Objects",
+            "Notes",
+            "Call",
+        )
         try:
             return await _download("decisions.csv", header, read, rows)
         except RolegateError as error:
@@ -65,11 +77,11 @@ class HistoryExport(WorkspacePage):
 
         def rows(page: Any) -> _Rows:
             for entry in page.entries:
-                who = _time(entry.time), entry.actor, _words.author(entry), entry.action
+                who = entry.time.ToDatetime(), entry.actor, _words.author(entry), entry.action
                 for change, lines in (("removed", entry.removed), ("added", entry.added)):
                     yield from ((*who, change, _words.rule(line, labels), line) for line in lines)
 
-        header = ("Time", "By", "How", "Action", "Change", "What", "Line")
+        header = ("Time (UTC)", "By", "How", "Action", "Change", "What", "Line")
         return await _download("changes.csv", header, read, rows)
 
 
@@ -90,7 +102,3 @@ async def _download(
 
     headers = HEADERS | {"Content-Disposition": f'attachment; filename="{name}"'}
     return StreamingResponse(text(), headers=headers, media_type="text/csv")
-
-
-def _time(time: Any) -> str:
-    return f"{time.ToDatetime():%Y-%m-%d %H:%M:%S}Z"

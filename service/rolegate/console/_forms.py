@@ -32,6 +32,8 @@ def read_end(form: Form, name: str = "") -> datetime | None:
         end = datetime.combine(date.fromisoformat(day), at, at.tzinfo or UTC).astimezone(UTC)
     except (ValueError, OverflowError):
         raise FormError("Write an end as a date such as 2030-01-31, and a time as 17:00.") from None
+    if end.year == date.max.year:
+        raise FormError("That end is too far away. For no end, leave it empty.")
     if end <= datetime.now(UTC):
         raise FormError(f"The end {end.date()} {end:%H:%M} UTC has passed. Choose a later one.")
     return end

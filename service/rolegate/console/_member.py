@@ -112,7 +112,10 @@ class NewMemberPage(EditPage):
         is_group = _adds_a_group(screen)
         if screen.site.invite_url and not is_group:
             return redirect(with_query(screen.site.invite_url, workspace=screen.workspace))
-        return screen.render("new_member.html", status, typed=typed or Form(), is_group=is_group)
+        # What a former member was left with can be the reason for a refusal.
+        known = text(typed, "name") if typed and status in (403, 409) and not is_group else ""
+        values = {"typed": typed or Form(), "is_group": is_group, "known": known}
+        return screen.render("new_member.html", status, **values)
 
     async def read(self, screen: Screen, form: Form) -> Change | Response:
         is_group = _adds_a_group(screen)

@@ -118,6 +118,8 @@ class InWorkspace:
         admin, screen = await self._site.admin_for(visit), None
         try:
             access = await admin.ask("GetAdminAccess", workspace=workspace)
+            if access.unknown_workspace:  # or an operator's slip of the keys would start one
+                return render(visit, "refused.html", 404, why="No rule names this workspace.")
             return await work(screen := Screen(self._site, visit, admin, workspace, access))
         except AdminRefused as refused:
             why = _words.sentence(str(refused))

@@ -9,7 +9,7 @@ from rolegate._selectors import Step, parse
 from rolegate.client._workspace_admin import access_name
 from rolegate.console import _words
 from rolegate.console._screen import Screen, WorkspacePage
-from rolegate.v1.analysis_pb2 import Binding, ExplainResponse, MatrixEntry
+from rolegate.v1.analysis_pb2 import Binding, MatrixEntry
 from rolegate.v1.policy_pb2 import KIND_PROMPT, KIND_RESOURCE, KIND_TOOL
 
 _KINDS = {"tool": KIND_TOOL, "prompt": KIND_PROMPT, "resource": KIND_RESOURCE}
@@ -28,12 +28,10 @@ class WhyPage(WorkspacePage):
         if kind == "resource":  # its arguments are parts of its URI
             del entry.bindings[:]
         typed = {one.argument: screen.param(f"arg.{one.argument}") for one in entry.bindings}
-        looked_up = {part: screen.param(part) for part in ("kind", "object", "access")}
-        if screen.param("code"):
-            for one in entry.bindings:
-                if one.kind == looked_up["kind"]:
-                    typed[one.argument] = screen.param("object")
-                    looked_up["object"] = ""
+        looked_up = {part: screen.param(part) for part in ("kind", "object")}
+        looked_up["access"] = "write" if screen.param("access") == "write" else "read"
+        if (argument := screen.param("argument")) in typed:
+            typed[argument], looked_up["object"] = looked_up["object"], ""
         # A key or an app that was chosen for someone else must not outlast the change of person.
         via = screen.param("via") if screen.param("owner") in ("", user) else ""
         may_see_keys = "credentials" in screen.access.tasks
@@ -44,7 +42,11 @@ class WhyPage(WorkspacePage):
         if user and name:
             call = _call(screen, entry, typed, via if may_see_keys else "")
             call |= {"user": user, "tool": uri or name, "kind": _KINDS[kind]}
-            answer = await _explain(screen, call, looked_up)
+            if looked_up["object"]:
+                call["resolved_objects"] = [
+                    looked_up | {"access": access_name(looked_up["access"])}
+                ]
+            answer = await screen.search("Explain", **call)
             if answer and may_see_keys:
                 credentials = (await screen.ask("ListCredentials", user=user)).credentials
         failed = [step for step in answer.steps if not step.passed] if answer else []
@@ -82,22 +84,6 @@ def _call(screen: Screen, entry: MatrixEntry, typed: dict[str, str], via: str) -
     if holder in ("key", "app"):
         return call | {"key_id" if holder == "key" else "app": name}
     return call | {"groups": _lines(screen.param("groups").replace(",", "\n"))}
-
-
-async def _explain(
-    screen: Screen, call: dict[str, Any], looked_up: dict[str, str]
-) -> ExplainResponse | None:
-    """The log does not say which access a handler asked for, so it is the least that is refused."""
-    if not looked_up["object"]:
-        answer: ExplainResponse | None = await screen.search("Explain", **call)
-        return answer
-    for access in [looked_up["access"]] if looked_up["access"] else ["read", "write"]:
-        looked_up["access"] = access
-        resolved = looked_up | {"access": access_name(access)}
-        answer = await screen.search("Explain", **call, resolved_objects=[resolved])
-        if not answer or not all(step.passed or step.absent for step in answer.steps):
-            break
-    return answer
 
 
 def _lines(text: str) -> list[str]:

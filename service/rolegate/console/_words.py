@@ -44,14 +44,24 @@ _SENDERS = {
     "embedded": "through the application",
     "cli": "on the command line",
 }
-_PLAIN_WORD = re.compile(r"(a|an|the|this|these|that|you|your|no|role|user|group|name|unknown) ")
+_PLAIN_WORD = re.compile(
+    r"(a|an|the|roles|this|these|that|you|your|no|role|user|group|name|unknown) "
+)
 
 
 def sentence(message: str) -> str:
     """One of the service's messages. It may start with a name, whose letter case must stay."""
-    text = re.sub(r"^Refused \(\w+\): ", "", message)
+    text = plain(re.sub(r"^(Refused \(\w+\)|(p|g2?), .*?): ", "", message))
     text = text[0].upper() + text[1:] if _PLAIN_WORD.match(text) else text
     return text if text.endswith((".", "?")) else f"{text}."
+
+
+def plain(text: str) -> str:
+    """Without the spellings of a policy file."""
+    text = re.sub(r"^no line ", "no rule ", text).replace('defined for "*"', "built in")
+    text = re.sub(r"(?<=\bh[eo]ld )role:|(?<=\bholds )role:", "the role ", text)
+    text = re.sub(r'(?<=role ")role:|(?<=mean ")role:', "", text)
+    return re.sub(r"(?<=until )(\d{4}-\d\d-\d\d)T([\d:]{8})(Z|\+00:00)", r"\1 \2 UTC", text)
 
 
 def reason(code: str) -> str:
@@ -98,7 +108,7 @@ def short(name: str, most: int = 48) -> str:
 
 
 def rule(line: str, labels: Mapping[str, str]) -> str:
-    """A line of a policy file. Any other text stays as it is. `labels` name the permissions."""
+    """A line of a policy file or of the history. `labels` name the permissions."""
     match line.split(", "):
         case ["p", role, _, permission] if role.startswith(_ROLE):
             label = labels.get(permission, permission)
@@ -111,13 +121,13 @@ def rule(line: str, labels: Mapping[str, str]) -> str:
         case ["g" | "g2", holder, held, _, *end]:
             verb = "is in" if held.startswith(GROUP) else "has"
             verb = "includes" if holder.startswith(_ROLE) else verb
-            until = "".join(f" until {time.replace('T', ' ').replace('Z', ' UTC')}" for time in end)
+            until = "".join(plain(f" until {time}") for time in end)
             return f"{_named(holder)} {verb} {_named(held)}{until}"
-    return line
+    return plain(line)
 
 
 def are_rules(lines: Iterable[str]) -> bool:
-    return all(rule(line, {}) != line for line in lines)
+    return all(line.startswith(("p, ", "g, ", "g2, ")) for line in lines)
 
 
 def target(of_kind: str, pattern: str) -> str:

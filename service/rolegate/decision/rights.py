@@ -6,6 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from rolegate.decision.member import Member
+from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
 from rolegate.model.addresses import WRITE, Access
 from rolegate.model.catalog import Catalog
@@ -48,6 +49,11 @@ class Rights:
         return ((r, end) for r, end in self.ends.items() if (other.until(r) or self._now) < end)
 
 
+def permissions_of(catalog: Catalog, held: RoleSet) -> tuple[str, ...]:
+    """In the catalog's order. "*" comes last, and stands for those of later releases."""
+    return *filter(held.has, catalog.permissions), *([ANY] if held.way_to(ANY) else [])
+
+
 class Valuer:
     """Tells what lines are worth in one state of a workspace. Many members share the answers."""
 
@@ -85,9 +91,7 @@ class Valuer:
         return last
 
     def _permissions(self, roles: tuple[str, ...]) -> tuple[str, ...]:
-        """In the catalog's order. "*" comes last, and stands for those of later releases."""
-        held = self.place.definitions.role_set(roles)
-        return *filter(held.has, self._catalog.permissions), *([ANY] if held.way_to(ANY) else [])
+        return permissions_of(self._catalog, self.place.definitions.role_set(roles))
 
     def _worth(self, line: Rule) -> Iterator[tuple[Right, datetime]]:
         if isinstance(line, Grant):

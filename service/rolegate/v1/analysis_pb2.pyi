@@ -738,8 +738,8 @@ class EntryName(_message.Message):
 Global___EntryName: _TypeAlias = EntryName  # noqa: Y015
 
 @_typing.final
-class ToolEffect(_message.Message):
-    """What some people and groups would all gain and lose."""
+class RoleEffect(_message.Message):
+    """What some people and groups would all gain and lose by their roles."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -749,8 +749,16 @@ class ToolEffect(_message.Message):
     LOST_FIELD_NUMBER: _builtins.int
     START_TIME_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
+    GAINED_PERMISSIONS_FIELD_NUMBER: _builtins.int
+    LOST_PERMISSIONS_FIELD_NUMBER: _builtins.int
+    JOINS_FIELD_NUMBER: _builtins.int
+    LEAVES_FIELD_NUMBER: _builtins.int
     user_count: _builtins.int
     """How many there are."""
+    joins: _builtins.bool
+    """They would be members, so the grants, keys and apps that they have would count."""
+    leaves: _builtins.bool
+    """They would no longer be members, as far as the stored rules go."""
     @_builtins.property
     def users(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The first 50 of them, sorted, each a user or "group:NAME". A group stands for
@@ -773,6 +781,16 @@ class ToolEffect(_message.Message):
     def end_time(self) -> _timestamp_pb2.Timestamp:
         """When what is gained ends. Absent: never. What is lost does not come back."""
 
+    @_builtins.property
+    def gained_permissions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The permissions that they would gain, even those that open no tool. "*" stands
+        for those of later releases.
+        """
+
+    @_builtins.property
+    def lost_permissions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The permissions that they would lose."""
+
     def __init__(
         self,
         *,
@@ -782,14 +800,18 @@ class ToolEffect(_message.Message):
         lost: _abc.Iterable[Global___EntryName] | None = ...,
         start_time: _timestamp_pb2.Timestamp | None = ...,
         end_time: _timestamp_pb2.Timestamp | None = ...,
+        gained_permissions: _abc.Iterable[_builtins.str] | None = ...,
+        lost_permissions: _abc.Iterable[_builtins.str] | None = ...,
+        joins: _builtins.bool = ...,
+        leaves: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "gained", b"gained", "lost", b"lost", "start_time", b"start_time", "user_count", b"user_count", "users", b"users"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "gained", b"gained", "gained_permissions", b"gained_permissions", "joins", b"joins", "leaves", b"leaves", "lost", b"lost", "lost_permissions", b"lost_permissions", "start_time", b"start_time", "user_count", b"user_count", "users", b"users"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ToolEffect: _TypeAlias = ToolEffect  # noqa: Y015
+Global___RoleEffect: _TypeAlias = RoleEffect  # noqa: Y015
 
 @_typing.final
 class ObjectEffect(_message.Message):
@@ -840,16 +862,19 @@ class PreviewChangeResponse(_message.Message):
     CHANGED_FIELD_NUMBER: _builtins.int
     ADDED_FIELD_NUMBER: _builtins.int
     REMOVED_FIELD_NUMBER: _builtins.int
-    TOOL_EFFECTS_FIELD_NUMBER: _builtins.int
+    ROLE_EFFECTS_FIELD_NUMBER: _builtins.int
     OBJECT_EFFECTS_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    LEAVES_NO_OWNER_FIELD_NUMBER: _builtins.int
     changed: _builtins.bool
     """False if the rules are already so."""
     truncated: _builtins.bool
     """One of the lists above was cut short."""
     revision: _builtins.str
     """The revision that was read. Give it to the change as `if_revision`."""
+    leaves_no_owner: _builtins.bool
+    """Nobody would be left with `owner_role` for good. Only the admin token can do that."""
     @_builtins.property
     def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The first 100 rules that it would add, as lines of a policy file."""
@@ -859,7 +884,7 @@ class PreviewChangeResponse(_message.Message):
         """The first 100 that it would remove."""
 
     @_builtins.property
-    def tool_effects(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolEffect]:
+    def role_effects(self) -> _containers.RepeatedCompositeFieldContainer[Global___RoleEffect]:
         """Up to 50: those that hold at once first, and then those of the most people."""
 
     @_builtins.property
@@ -872,14 +897,15 @@ class PreviewChangeResponse(_message.Message):
         changed: _builtins.bool = ...,
         added: _abc.Iterable[_builtins.str] | None = ...,
         removed: _abc.Iterable[_builtins.str] | None = ...,
-        tool_effects: _abc.Iterable[Global___ToolEffect] | None = ...,
+        role_effects: _abc.Iterable[Global___RoleEffect] | None = ...,
         object_effects: _abc.Iterable[Global___ObjectEffect] | None = ...,
         truncated: _builtins.bool = ...,
         revision: _builtins.str = ...,
+        leaves_no_owner: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "changed", b"changed", "object_effects", b"object_effects", "removed", b"removed", "revision", b"revision", "tool_effects", b"tool_effects", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "changed", b"changed", "leaves_no_owner", b"leaves_no_owner", "object_effects", b"object_effects", "removed", b"removed", "revision", b"revision", "role_effects", b"role_effects", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

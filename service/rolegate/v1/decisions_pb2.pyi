@@ -177,6 +177,8 @@ class LoggedDecision(_message.Message):
     CONFIRMED_FIELD_NUMBER: _builtins.int
     AUDIT_ONLY_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    ACCESS_FIELD_NUMBER: _builtins.int
+    ARGUMENT_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """The workspace that the check named."""
     user: _builtins.str
@@ -213,6 +215,12 @@ class LoggedDecision(_message.Message):
     """A dry run, in which the call ran whatever the verdict."""
     revision: _builtins.str
     """The version of the policy that decided."""
+    access: _common_pb2.Access.ValueType
+    """With `object`: the access that was needed."""
+    argument: _builtins.str
+    """With `object`: the argument or selector that held it. Empty if the handler
+    looked it up.
+    """
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """By the clock of the replica that decided."""
@@ -243,10 +251,12 @@ class LoggedDecision(_message.Message):
         confirmed: _builtins.bool = ...,
         audit_only: _builtins.bool = ...,
         revision: _builtins.str = ...,
+        access: _common_pb2.Access.ValueType = ...,
+        argument: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "app", b"app", "audit_only", b"audit_only", "call_id", b"call_id", "code", b"code", "confirmed", b"confirmed", "key_id", b"key_id", "kind", b"kind", "object", b"object", "object_kind", b"object_kind", "objects", b"objects", "objects_omitted", b"objects_omitted", "revision", b"revision", "time", b"time", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "allowed", b"allowed", "app", b"app", "argument", b"argument", "audit_only", b"audit_only", "call_id", b"call_id", "code", b"code", "confirmed", b"confirmed", "key_id", b"key_id", "kind", b"kind", "object", b"object", "object_kind", b"object_kind", "objects", b"objects", "objects_omitted", b"objects_omitted", "revision", b"revision", "time", b"time", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -572,6 +572,7 @@ class GetAdminAccessResponse(_message.Message):
     WORKSPACE_NOUN_FIELD_NUMBER: _builtins.int
     HAS_GROUPS_FIELD_NUMBER: _builtins.int
     KINDS_FIELD_NUMBER: _builtins.int
+    UNKNOWN_WORKSPACE_FIELD_NUMBER: _builtins.int
     rules_from_files: _builtins.bool
     """Rules come from files, so no RPC can change them."""
     policy_folder: _builtins.str
@@ -580,6 +581,8 @@ class GetAdminAccessResponse(_message.Message):
     """The catalog's word for a workspace: "mailbox"."""
     has_groups: _builtins.bool
     """Whether the catalog has groups."""
+    unknown_workspace: _builtins.bool
+    """No rule names the workspace. Only the admin token is told so."""
     @_builtins.property
     def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The open ones among "view", "members", "roles", "credentials", "audit" and "delete"."""
@@ -626,10 +629,11 @@ class GetAdminAccessResponse(_message.Message):
         workspace_noun: _builtins.str = ...,
         has_groups: _builtins.bool = ...,
         kinds: _abc.Iterable[Global___ObjectKind] | None = ...,
+        unknown_workspace: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beyond_own_access", b"beyond_own_access", "groups", b"groups", "has_groups", b"has_groups", "kinds", b"kinds", "objects", b"objects", "permissions", b"permissions", "policy_folder", b"policy_folder", "roles", b"roles", "rules_from_files", b"rules_from_files", "tasks", b"tasks", "workspace_noun", b"workspace_noun"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beyond_own_access", b"beyond_own_access", "groups", b"groups", "has_groups", b"has_groups", "kinds", b"kinds", "objects", b"objects", "permissions", b"permissions", "policy_folder", b"policy_folder", "roles", b"roles", "rules_from_files", b"rules_from_files", "tasks", b"tasks", "unknown_workspace", b"unknown_workspace", "workspace_noun", b"workspace_noun"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

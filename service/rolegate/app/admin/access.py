@@ -46,6 +46,7 @@ def _access(
         tasks=tasks,
         workspace_noun=catalog.workspace_noun,
         has_groups=catalog.groups,
+        unknown_workspace=workspace not in policy.workspaces,
         kinds=(pb.ObjectKind(name=kind, type=catalog.type_of(kind).name) for kind in kinds),
     )
     if delegate:

@@ -13,7 +13,7 @@ from rolegate.app.admin.base import AdminBase
 from rolegate.app.context import CallContext
 from rolegate.app.logs.database_log import DatabaseLog
 from rolegate.app.logs.entries import logged_name, masked
-from rolegate.app.messages import KIND_NUMBERS, object_message
+from rolegate.app.messages import ACCESS_NUMBERS, KIND_NUMBERS, object_message
 from rolegate.app.paging import BAD_TOKEN, Page
 from rolegate.app.requests import call_id_of
 from rolegate.model import names
@@ -171,6 +171,8 @@ def _message(row: sa.Row[Any], delegated: bool) -> pb.LoggedDecision:
     message.code = "" if message.allowed else row.code
     message.object_kind = ADDRESS if "address" in details else details.get("kind", "")
     message.object = storable(details.get("address") or details.get("object", ""))
+    if needed := details.get("needed"):
+        message.access, message.argument = ACCESS_NUMBERS[needed[0]], storable("".join(needed[1:]))
     message.objects_omitted = details.get("objects", ()) is None
     for kind, value, access in details.get("objects") or ():
         message.objects.append(object_message(ObjectAccess(kind, storable(value), access)))

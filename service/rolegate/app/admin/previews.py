@@ -1,19 +1,19 @@
 """The RPC that tries a change without making it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import replace
 from heapq import nsmallest
 
 import sqlalchemy as sa
 
-from rolegate.analysis.impact import Impact
+from rolegate.analysis.impact import Held, Impact
 from rolegate.app.admin.base import AdminBase, read_author, read_delegate, require_short_lists
 from rolegate.app.admin.edits import file_for, read_edit
 from rolegate.app.context import CallContext
 from rolegate.app.messages import ACCESS_NUMBERS, KIND_NUMBERS
 from rolegate.decision.policy import Policy
 from rolegate.model import names
-from rolegate.model.catalog import EntryName
+from rolegate.model.catalog import KINDS
 from rolegate.model.errors import Malformed
 from rolegate.model.rules import Definition, Inclusion, Membership, Rule, line_of
 from rolegate.store.sql import revisions
@@ -21,7 +21,7 @@ from rolegate.store.sql.rule_changes import Judged, RuleChange, judge_change
 from rolegate.v1 import admin_pb2
 from rolegate.v1 import analysis_pb2 as pb
 
-_MOST_LINES, _MOST_TOOL_EFFECTS = 100, 50
+_MOST_LINES, _MOST_EFFECTS = 100, 50
 
 
 class Previews(AdminBase):
@@ -54,29 +54,41 @@ class Previews(AdminBase):
         revision, (_, _, added, removed) = found
         # It may be newer than the revision. If that matters, `if_revision` stops the change.
         policy = await self._policy_for(request, context, "view", None)
-        response = await self._apart(lambda: _effects(policy, workspace, user, added, removed))
-        response.revision = str(revision)
-        return response
+
+        def describe() -> pb.PreviewChangeResponse:
+            impact = Impact(
+                policy, workspace, {*added, *_idle_rows(policy, workspace, added)}, removed
+            )
+            response = _effects(impact, user, added, removed)
+            response.leaves_no_owner = caller is None and bool(removed) and impact.leaves_no_owner()
+            response.revision = str(revision)
+            return response
+
+        await self._indexed(policy, workspace)  # first, so that the trial inherits the directory
+        return await self._apart(describe)
 
 
 def _effects(
-    policy: Policy, workspace: str, user: str, added: Collection[Rule], removed: Collection[Rule]
+    impact: Impact, user: str, added: Collection[Rule], removed: Collection[Rule]
 ) -> pb.PreviewChangeResponse:
-    impact = Impact(policy, workspace, {*added, *_idle_rows(policy, workspace, added)}, removed)
-    tools, grants = impact.tool_effects(), impact.grant_changes(user) if user else []
+    effects, grants = impact.effects(), impact.grant_changes(user) if user else []
+    longest = max(map(len, (added, removed, grants)))
     response = pb.PreviewChangeResponse(
         changed=bool(added or removed),
         added=nsmallest(_MOST_LINES, map(line_of, added)),
         removed=nsmallest(_MOST_LINES, map(line_of, removed)),
-        truncated=max(map(len, (added, removed, grants))) > _MOST_LINES
-        or len(tools) > _MOST_TOOL_EFFECTS,
+        truncated=longest > _MOST_LINES or len(effects) > _MOST_EFFECTS,
     )
-    for (change, start, until), users, count in tools[:_MOST_TOOL_EFFECTS]:
-        response.tool_effects.add(
+    for (gained, lost, start, until), users, count in effects[:_MOST_EFFECTS]:
+        response.role_effects.add(
             users=users,
             user_count=count,
-            gained=_entries(change.gained),
-            lost=_entries(change.lost),
+            gained=_entries(gained),
+            lost=_entries(lost),
+            gained_permissions=[name for what, name in gained if what == "permission"],
+            lost_permissions=[name for what, name in lost if what == "permission"],
+            joins=Held("membership") in gained,
+            leaves=Held("membership") in lost,
             start_time=start,
             end_time=until,
         )
@@ -103,5 +115,6 @@ def _idle_rows(policy: Policy, workspace: str, added: Collection[Rule]) -> list[
     ]
 
 
-def _entries(entries: Iterable[EntryName]) -> list[pb.EntryName]:
+def _entries(held: Collection[Held]) -> list[pb.EntryName]:
+    entries = ((kind, name) for kind in KINDS for what, name in held if what == kind)
     return [pb.EntryName(name=name, kind=KIND_NUMBERS[kind]) for kind, name in entries]

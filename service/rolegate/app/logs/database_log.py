@@ -10,7 +10,7 @@ from time import monotonic, sleep, time_ns
 from typing import NamedTuple
 
 from rolegate.app.checks import Outcome
-from rolegate.app.logs.entries import details, masked, name_of
+from rolegate.app.logs.entries import details, masked, name_of, part
 from rolegate.app.logs.losses import Losses
 from rolegate.app.logs.settings import LogSettings
 from rolegate.decision.policy import Policy
@@ -118,6 +118,8 @@ class DatabaseLog:
             elif caller.claim:
                 app = caller.claim.app
             more = details(catalog, outcome, objects)
+            if refusal and refusal.access:  # so that the refusal can be explained
+                more += part("needed", [refusal.access, *refusal.arguments])
             if request.kind != "tool":
                 more += f',"section":"{request.kind}"'
             cells += (

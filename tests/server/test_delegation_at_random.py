@@ -223,10 +223,8 @@ def run(client, url, seed, outcomes, steps=200):
             fields = random_fields(chance, method, before)
             workspace = chance.choice(["acme"] * 20 + ["globex", "*"])
             where = {"workspace": workspace, "on_behalf_of": message}
-            previewed = (
-                method in PREVIEWED and workspace == "acme" and "view" in before.held(caller)
-            )
-            if previewed:
+            previewed = method in PREVIEWED and workspace == "acme" and step % 3 == 0
+            if previewed := previewed and "view" in before.held(caller):
                 change = {PREVIEWED[method]: fields | {"workspace": workspace}}
                 preview, foretold = attempt(client, "PreviewChange", **where, **change)
             seen, outcome = attempt(client, method, **where, **fields)

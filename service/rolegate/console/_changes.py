@@ -76,8 +76,10 @@ class EditPage(WorkspacePage):
                 return await self._review_or_save(screen, form, change)
         except FormError as error:
             screen.error, status = str(error), 400
-        except _ChangedMeanwhile:
-            screen.error, status = _ChangedMeanwhile.WORDS, 409
+        except _ChangedMeanwhile as changed:
+            screen.error, status = changed.WORDS, 409
+            # Only now that the person is told may the form be sent against the new state.
+            form = Form([*form.multi_items(), ("seen", str(changed))])
         except RolegateError as error:
             if error.code not in _ANSWERS:
                 raise
@@ -95,8 +97,8 @@ class EditPage(WorkspacePage):
             if not preview.changed:
                 return screen.done(change.then, "Nothing had to change, since it was already so.")
             # After the preview, so that a change between the two is later than its revision.
-            if change.seen is not None and change.seen != await self.present(screen):
-                raise _ChangedMeanwhile
+            if change.seen is not None and change.seen != (now := await self.present(screen)):
+                raise _ChangedMeanwhile(now)
             revision, preview.revision = preview.revision, ""
             reviewed = fingerprint(preview)
             # A change elsewhere in the workspace is no reason to ask again.
@@ -122,6 +124,8 @@ class EditPage(WorkspacePage):
 
 
 class _ChangedMeanwhile(Exception):
+    """Its argument is the fingerprint of how things are now."""
+
     WORDS = (
         "Someone changed this while you were editing it, so nothing was saved. "
         "The page shows how it is now, and the form still holds what you chose."

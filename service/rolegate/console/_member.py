@@ -12,7 +12,7 @@ from rolegate.console._changes import Change, EditPage, fingerprint
 from rolegate.console._forms import FormError, end_fields, read_end, required, text
 from rolegate.console._screen import Screen
 from rolegate.console._words import GROUP
-from rolegate.v1.admin_pb2 import Group, Member
+from rolegate.v1.admin_pb2 import Group, GroupMember, Member
 
 _GROUPS_OFFERED = 200  # on a person's page; any other group's own page adds them too
 
@@ -25,12 +25,12 @@ class MemberPage(EditPage):
         group, held = _group_in(screen, subject), await _held_by(screen, subject)
         paging, people_paging = screen.paging(), screen.paging("people_")
         grants = await screen.search("ListObjects", user=subject, **paging.fields())
-        people, others = [], None
+        people: list[GroupMember] = []
+        others = None
         if group:
             listed = await screen.search("ListGroups", group=group, **people_paging.fields())
-            people = (
-                [p for g in people_paging.note(listed).groups for p in g.members] if listed else []
-            )
+            for part in people_paging.note(listed).groups if listed else ():
+                people += part.members
         elif screen.access.has_groups and screen.may_change("members"):
             others = await screen.ask("ListGroups", omit_members=True, page_size=_GROUPS_OFFERED)
         groups = [GROUP + one.name for one in others.groups] if others else []
@@ -52,10 +52,7 @@ class MemberPage(EditPage):
             action=action,
             typed=typed or Form(),
             roles_form=typed if action == "roles" else _roles_form(held),
-            # Going back from a review must not hide a change that was made meanwhile.
-            seen=typed.get("seen", "")
-            if typed and action == "roles" and status != 409
-            else _seen(held),
+            seen=typed.get("seen", "") if typed and action == "roles" else _seen(held),
         )
 
     async def present(self, screen: Screen) -> str:

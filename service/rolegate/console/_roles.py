@@ -63,7 +63,7 @@ class RolePage(EditPage):
             action=action,
             typed=typed or Form(),
             definition=kept or Form(stored),
-            seen=kept.get("seen", "") if kept and status != 409 else fingerprint(own),
+            seen=kept.get("seen", "") if kept else fingerprint(own),
             **_catalog(matrix),
         )
 

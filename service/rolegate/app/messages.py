@@ -126,7 +126,6 @@ def read_actor(actor: str) -> str:
     return actor and names.label(actor, "actor")
 
 
-@lru_cache(maxsize=1024)
 def read_search(search: str) -> str:
     """Folded, to be looked for in names that are."""
     return names.label(search, "search").casefold()
@@ -137,6 +136,7 @@ def digest(text: str, *parts: Message) -> str:
     return sha256(b"".join((text.encode(), *encoded))).hexdigest()
 
 
+@lru_cache(maxsize=1024)
 def refusal_message(refusal: Refusal) -> policy_pb2.Refusal:
     """Shared between answers, so copy it and never change it."""
     return policy_pb2.Refusal(

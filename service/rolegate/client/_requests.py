@@ -18,7 +18,7 @@ Resolved = Iterable[tuple[str, Literal["read", "write"]]]
 ResolvedObjects = Iterable[tuple[str, str, Literal["read", "write"]]]
 Described = TypeVar("Described", policy_pb2.ListAllowedToolsRequest, policy_pb2.WhoAmIRequest)
 
-_KINDS = {
+KIND_NUMBERS = {
     "tool": policy_pb2.KIND_UNSPECIFIED,
     "prompt": policy_pb2.KIND_PROMPT,
     "resource": policy_pb2.KIND_RESOURCE,
@@ -83,7 +83,7 @@ class Bindings:
     def request(self, check: Check) -> policy_pb2.CheckInvokeRequest:
         try:
             request = policy_pb2.CheckInvokeRequest(
-                workspace=check.workspace, tool=check.tool, kind=_KINDS[check.kind]
+                workspace=check.workspace, tool=check.tool, kind=KIND_NUMBERS[check.kind]
             )
             if check.call_id:
                 request.call_id = check.call_id
@@ -123,7 +123,9 @@ class Bindings:
     def learn(self, listed: policy_pb2.ListAllowedToolsResponse) -> None:
         for kind, entries in (("tool", listed.tools), ("prompt", listed.prompts)):
             for entry in entries:
-                self._remember(_KINDS[kind], entry.name, entry.address_arguments, entry.selectors)
+                self._remember(
+                    KIND_NUMBERS[kind], entry.name, entry.address_arguments, entry.selectors
+                )
 
     def _remember(
         self, kind: int, tool: str, addresses: Iterable[str], selectors: Iterable[str]

@@ -6,6 +6,7 @@ from rolegate.client import Caller
 from rolegate.client._interface import AdminClient
 from rolegate.client._requests import admin_request, describe, fill_caller
 from rolegate.console._paging import PAGE, Paging
+from rolegate.console._words import labels_of
 from rolegate.v1 import policy_pb2
 
 _TIMEOUT = 30.0  # a change to a large group takes longer than a check may
@@ -39,7 +40,7 @@ class Admin:
 
 async def permission_labels(client: AdminClient) -> dict[str, str]:
     listed = await client.call(client.policy.ListPermissions, policy_pb2.ListPermissionsRequest())
-    return {permission.name: permission.label for permission in listed.permissions}
+    return labels_of(listed.permissions)
 
 
 class Operator(Admin):

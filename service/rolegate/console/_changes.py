@@ -160,6 +160,5 @@ async def _save(screen: Screen, change: Change, revision: str, request_id: str) 
     return True
 
 
-def fingerprint(*messages: Any) -> str:
-    parts = (sha256(one.SerializeToString(deterministic=True)).digest() for one in messages)
-    return sha256(b"".join(parts)).hexdigest()
+def fingerprint(message: Any) -> str:
+    return sha256(message.SerializeToString(deterministic=True)).hexdigest()

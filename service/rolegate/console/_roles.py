@@ -11,6 +11,7 @@ from rolegate.client._workspace_admin import pages
 from rolegate.console._changes import Change, EditPage, fingerprint
 from rolegate.console._forms import FormError, required, text
 from rolegate.console._screen import Screen, WorkspacePage
+from rolegate.console._words import labels_of
 from rolegate.v1.admin_pb2 import Role
 from rolegate.v1.analysis_pb2 import GetMatrixResponse, MatrixEntry
 
@@ -108,5 +109,4 @@ def _catalog(matrix: GetMatrixResponse) -> dict[str, Any]:
     for entry in matrix.entries:
         for permission in entry.requires or [""]:
             opened[permission].append(entry)
-    labels = {permission.name: permission.label for permission in matrix.permissions}
-    return {"matrix": matrix, "opened": opened, "labels": labels}
+    return {"matrix": matrix, "opened": opened, "labels": labels_of(matrix.permissions)}

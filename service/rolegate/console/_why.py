@@ -6,13 +6,12 @@ from typing import Any
 from starlette.responses import Response
 
 from rolegate._selectors import Step, parse
+from rolegate.client._requests import KIND_NUMBERS
 from rolegate.client._workspace_admin import access_name
 from rolegate.console import _words
 from rolegate.console._screen import Screen, WorkspacePage
 from rolegate.v1.analysis_pb2 import Binding, MatrixEntry
-from rolegate.v1.policy_pb2 import KIND_PROMPT, KIND_RESOURCE, KIND_TOOL
 
-_KINDS = {"tool": KIND_TOOL, "prompt": KIND_PROMPT, "resource": KIND_RESOURCE}
 _SUGGESTED = 50
 
 
@@ -41,7 +40,7 @@ class WhyPage(WorkspacePage):
         answer, credentials = None, []
         if user and name:
             call = _call(screen, entry, typed, via if may_see_keys else "")
-            call |= {"user": user, "tool": uri or name, "kind": _KINDS[kind]}
+            call |= {"user": user, "tool": uri or name, "kind": KIND_NUMBERS[kind]}
             if looked_up["object"]:
                 call["resolved_objects"] = [
                     looked_up | {"access": access_name(looked_up["access"])}
@@ -54,7 +53,7 @@ class WhyPage(WorkspacePage):
             "why.html",
             people=(await screen.ask("ListMembers", page_size=_SUGGESTED)).members,
             entries=entries,
-            labels={permission.name: permission.label for permission in matrix.permissions},
+            labels=_words.labels_of(matrix.permissions),
             entry=entry,
             kind=kind,
             uri=uri or name,
@@ -71,7 +70,7 @@ class WhyPage(WorkspacePage):
 def _entry_named(choice: str) -> tuple[str, str]:
     """The section and the name. A choice is "SECTION:NAME", or just a tool's name."""
     kind, _, name = choice.partition(":")
-    return (kind, name) if kind in _KINDS else ("tool", choice)
+    return (kind, name) if kind in KIND_NUMBERS else ("tool", choice)
 
 
 def _call(screen: Screen, entry: MatrixEntry, typed: dict[str, str], via: str) -> dict[str, Any]:

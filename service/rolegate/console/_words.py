@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
+from rolegate.client._requests import KIND_NUMBERS
 from rolegate.v1 import common_pb2, policy_pb2
 
 GROUP = "group:"
 WRITE = common_pb2.ACCESS_WRITE
 _ROLE = "role:"
 _ACCESS = {"read": "read", "write": "read and write"}
-_KINDS = {policy_pb2.KIND_PROMPT: "prompt", policy_pb2.KIND_RESOURCE: "resource"}
+_KINDS = {number: name for name, number in KIND_NUMBERS.items()}
 _CODES = {
     "invalid_token": "The key or token is unknown, expired or revoked",
     "app_not_approved": "The app is not approved",
@@ -74,10 +75,10 @@ def advice(code: str) -> str:
 
 
 def access(number: int) -> str:
-    return _ACCESS[access_name(number)]
+    return _ACCESS[access_word(number)]
 
 
-def access_name(number: Any) -> str:
+def access_word(number: Any) -> str:
     return str(common_pb2.Access.Name(number)).removeprefix("ACCESS_").lower()
 
 
@@ -105,6 +106,10 @@ def author(entry: Any) -> str:
 def short(name: str, most: int = 48) -> str:
     """Cut in the middle, since long names that are alike mostly differ at their ends."""
     return name if len(name) <= most else f"{name[: most * 2 // 3]}…{name[-(most // 3) :]}"
+
+
+def labels_of(permissions: Iterable[policy_pb2.Permission]) -> dict[str, str]:
+    return {permission.name: permission.label for permission in permissions}
 
 
 def rule(line: str, labels: Mapping[str, str]) -> str:

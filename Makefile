@@ -17,7 +17,7 @@ run: $(VENV)/.run ## Serve policies/ on LISTEN (127.0.0.1:50051)
 	@exec $(BIN)/rolegate serve --policies policies --listen $(LISTEN) $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests; ARGS go to pytest
-	$(BIN)/pytest -n 3 --dist worksteal --ignore tests/release --ignore tests/protocol \
+	$(BIN)/pytest -n 3 --dist worksteal --ignore tests/compat --ignore tests/conformance \
 	  -m "not soak" $(ARGS)
 
 servers: $(SERVERS)/.installed ## Install the PyPI servers that some tests put behind the proxy
@@ -26,10 +26,10 @@ soak: $(VENV)/.dev ## Run the long tests that look for races: load, restarts and
 	$(BIN)/pytest -n 3 --dist worksteal -m soak $(ARGS)
 
 conformance: $(VENV)/.dev ## Run the MCP conformance suite through the proxy (needs Node.js 22)
-	$(BIN)/pytest -n 2 --dist worksteal tests/protocol $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal tests/conformance $(ARGS)
 
 compat: $(VENV)/.dev ## Check the API, names, flags and stored data against the commits in .ci/released
-	$(BIN)/pytest -n 2 tests/release $(ARGS)
+	$(BIN)/pytest -n 2 tests/compat $(ARGS)
 
 lint: $(VENV)/.dev ## Run ruff, mypy, import-linter and buf, and check the generated code
 	$(BIN)/ruff check .
@@ -51,7 +51,7 @@ proto: $(VENV)/.dev ## Generate service/rolegate/v1 from proto/
 	  --mypy_grpc_out=quiet:$(GENERATED) proto/rolegate/v1/*.proto
 
 bench: $(VENV)/.dev ## Measure rolegate against its peers; ARGS go to the benchmark
-	$(BIN)/python -m tests.benchmarks $(ARGS)
+	$(BIN)/python -m tests.bench $(ARGS)
 
 COMPILE = $(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
   --no-emit-package casbin

@@ -10,11 +10,11 @@ from tempfile import TemporaryDirectory
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.doors import Embedded
 from tests.support.needs import need
 from tests.support.policies import copy_shipped
 from tests.support.processes import Server
 from tests.support.services import reset
+from tests.support.transports import Embedded
 
 # Tests start processes while gRPC channels are open, and those processes exec at once.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -87,7 +87,7 @@ def database(request, tmp_path):
 
 @pytest.fixture(scope="session")
 def services(request, tmp_path_factory):
-    """Gives a service on the shipped policy, for a door and a source of rules.
+    """Gives a service on the shipped policy, for a transport and a source of rules.
 
     Each is kept for the next test, since starting a server takes a second. It has a copy of the
     policy in `.policies`, and its credentials in `.database`. If the rules are there, so is `.url`.
@@ -95,13 +95,13 @@ def services(request, tmp_path_factory):
     with ExitStack() as running:
 
         @cache
-        def kept(door, source):
-            home = tmp_path_factory.mktemp(f"{door}-{source}")
+        def kept(transport, source):
+            home = tmp_path_factory.mktemp(f"{transport}-{source}")
             policies, database = copy_shipped(home / "policies"), f"sqlite:///{home}/rolegate.db"
             if source == "postgresql":
                 database = request.getfixturevalue("postgres").new_database()
             rules = "files" if source == "files" else "database"
-            if door == "embedded":
+            if transport == "embedded":
                 return running.enter_context(Embedded(policies, database, rules))
             flags = ("--policies", policies, "--database", database, "--rules", rules)
             server = running.enter_context(Server(home, *flags))
@@ -109,28 +109,28 @@ def services(request, tmp_path_factory):
             server.url = None if source == "files" else database
             return server
 
-        yield lambda door, source: reset(kept(door, source))
+        yield lambda transport, source: reset(kept(transport, source))
 
 
 @pytest.fixture
-def door():
-    """How a test reaches the service. Under conformance/, each test runs through every door."""
+def transport():
+    """How a test reaches the service. Under app/, each test runs on every transport."""
     return "grpc"
 
 
 @pytest.fixture
-def on_files(services, door):
-    return services(door, "files")
+def on_files(services, transport):
+    return services(transport, "files")
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
-def on_sql(request, services, door):
-    return services(door, request.param)
+def on_sql(request, services, transport):
+    return services(transport, request.param)
 
 
 @pytest.fixture(params=["files", "sqlite", "postgresql"])
-def on_any(request, services, door):
-    return services(door, request.param)
+def on_any(request, services, transport):
+    return services(transport, request.param)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 from mcp.server.mcpserver import MCPServer
 
 from rolegate.client import AsyncClient, Caller, Client, Tls, Unavailable
-from rolegate.client._channel import is_local
+from rolegate.client.channel import is_local
 from rolegate.mcp.proxy.bearers import Bearers, Issuer
 from tests.cli.in_process import run
 from tests.mcp.support import listening

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from rolegate import client
-from rolegate.client._interface import PolicyClient
-from rolegate.client._requests import Check, Resolved, ResolvedObjects
+from rolegate.client.interface import PolicyClient
+from rolegate.client.requests import Check, Resolved, ResolvedObjects
 from rolegate.decision.decide import decide
 from rolegate.embedded import AsyncEngine, Engine
 from rolegate.embedded._values import client_decision, read_request

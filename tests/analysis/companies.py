@@ -4,7 +4,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import product
 
-from rolegate._selectors import parse
+from rolegate.common.selectors import parse
 from rolegate.model.catalog import Binding, Catalog, Entry
 from rolegate.model.depth import DEPTHS
 from rolegate.model.objects import TYPES

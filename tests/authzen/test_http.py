@@ -1,4 +1,4 @@
-"""The door itself: paths, tokens, TLS, limits and workers."""
+"""The transport itself: paths, tokens, TLS, limits and workers."""
 
 import json
 import socket

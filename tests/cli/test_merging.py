@@ -82,9 +82,7 @@ on_both = pytest.mark.parametrize("world", ["sqlite", "postgresql"], indirect=Tr
 def change_much(world):
     world.call("RemoveMember", user="mina")
     world.call("SetMember", user="adam", roles=["Viewer"])
-    world.call(
-        "SetMemberWithExpiry", user="vera", timed_roles=[{"role": "Viewer", "expire_time": SOON}]
-    )
+    world.call("SetMember", user="vera", timed_roles=[{"role": "Viewer", "expire_time": SOON}])
     world.call("AddGroupMember", user="kim", group="admins")
     world.call("GrantAddress", user="adam", address="help@acme.example", access="ACCESS_READ")
     world.call("UpdateRole", workspace="*", name="Billing", permissions=["read"])

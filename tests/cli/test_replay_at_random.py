@@ -7,9 +7,9 @@ import pytest
 
 from rolegate.client import Caller
 from rolegate.embedded import Engine
+from tests.app.test_objects import CALLS
 from tests.cli.in_process import run
 from tests.cli.test_replay import OWN, PAYROLL, counts
-from tests.conformance.test_objects import CALLS
 from tests.support import company
 from tests.support.policies import edit
 from tests.support.rpc import call
@@ -98,11 +98,11 @@ def expected_change(was, now):
             return "still_asks" if before == after else "newly_allowed"
 
 
-@pytest.mark.parametrize("door", ["grpc", "embedded"])
-def test_a_replay_finds_exactly_what_asking_again_finds(door, serve, tmp_path):
+@pytest.mark.parametrize("transport", ["grpc", "embedded"])
+def test_a_replay_finds_exactly_what_asking_again_finds(transport, serve, tmp_path):
     policies, log = company.write(tmp_path / "policies"), tmp_path / "decisions.log"
-    rng, url = random.Random(door), f"sqlite:///{log.parent}/keys.db"
-    if door == "grpc":
+    rng, url = random.Random(transport), f"sqlite:///{log.parent}/keys.db"
+    if transport == "grpc":
         client = serve("--policies", policies, "--database", url, "--decision-log", log).client()
     else:
         client = Engine(policies, database=url, decision_log=log)

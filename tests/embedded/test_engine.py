@@ -1,4 +1,4 @@
-"""What is particular to an engine. tests/conformance has what it shares with the service."""
+"""What is particular to an engine. tests/app has what it shares with the service."""
 
 import asyncio
 import gc

@@ -1,4 +1,4 @@
-"""Where an engine's decision log goes. tests/conformance has what an entry holds."""
+"""Where an engine's decision log goes. tests/app has what an entry holds."""
 
 import json
 import os

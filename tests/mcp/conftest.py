@@ -3,9 +3,9 @@ import pytest
 from rolegate.embedded import AsyncEngine
 from tests.mcp.support import FRONTEND_TOKEN
 from tests.support import company
-from tests.support.doors import Embedded
 from tests.support.policies import append, copy_shipped
 from tests.support.processes import Server
+from tests.support.transports import Embedded
 
 BEYOND_TOOLS = """
 [prompts.draftReply]

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, contextmanager
 from rolegate.mcp.proxy.serving import Proxy, guarded
 from rolegate.mcp.proxy.subscriptions import Streams
 from rolegate.mcp.proxy.upstream.handshake import Hello
-from rolegate.mcp.proxy.upstream.keeper import Upstream
+from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.source import Source
 from tests.mcp.support import FRONTEND_TOKEN, connect
 from tests.support.forked import Forked

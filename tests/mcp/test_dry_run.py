@@ -17,8 +17,8 @@ from tests.mcp.support import (
     text,
     tool_names,
 )
-from tests.support.doors import Embedded
 from tests.support.rpc import call
+from tests.support.transports import Embedded
 
 pytestmark = pytest.mark.anyio
 

@@ -16,7 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.server.mcpserver import Context, MCPServer
 
 from rolegate.mcp.proxy.upstream.handshake import Hello
-from rolegate.mcp.proxy.upstream.keeper import Upstream
+from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.source import Source, UpstreamError
 from tests.cli.in_process import run
 from tests.mcp.proxies import Backend, http_proxy, proxy_flags

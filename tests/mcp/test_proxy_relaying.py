@@ -11,6 +11,7 @@ from mcp.server.lowlevel import Server
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler
 from mcp.shared.subscriptions import ResourceUpdated
 
+from tests.conformance import server as fixture
 from tests.mcp.proxies import Backend, http_proxy, proxied
 from tests.mcp.support import (
     NEW,
@@ -26,7 +27,6 @@ from tests.mcp.support import (
     text,
     until,
 )
-from tests.protocol import server as fixture
 from tests.support.rpc import SUPPORT
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:.* as of 2026")]

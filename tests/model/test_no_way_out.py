@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from rolegate._selectors import parse
+from rolegate.common.selectors import parse
 from rolegate.decision.decide import decide
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Binding, Catalog, Entry

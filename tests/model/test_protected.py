@@ -2,8 +2,8 @@
 
 import pytest
 
-from rolegate._own_files import own_files
-from rolegate._protected import Protected
+from rolegate.common.own_files import own_files
+from rolegate.common.protected import Protected
 
 OWN = Protected(["/home/josé/policy", "/var/rules.db"])
 

@@ -4,11 +4,11 @@ from collections import Counter
 from copy import deepcopy
 from random import Random
 
-from rolegate._selectors import LONGEST_VALUE, MOST_VALUES, parse
 from rolegate.app import answers
 from rolegate.app.messages import read_check
 from rolegate.client import Caller as ClientCaller
-from rolegate.client._requests import Bindings, Check
+from rolegate.client.requests import Bindings, Check
+from rolegate.common.selectors import LONGEST_VALUE, MOST_VALUES, parse
 from rolegate.decision.decide import decide
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Binding, Catalog, Entry

@@ -7,7 +7,7 @@ from random import Random
 from grpc import StatusCode
 
 from rolegate.client import Unavailable
-from tests.benchmarks import oracle
+from tests.bench import oracle
 
 # These only end a soak that would go on for ever.
 PATIENCE = 60

@@ -125,14 +125,14 @@ def test_an_end_replaces_the_permanent_line_and_the_reverse(on_sql, admin):
     written, exact = "2999-01-02T09:00:00Z", LATER + timedelta(seconds=0.9)
     timed = [{"role": "Owner", "expire_time": exact}]
     change(admin, "SetMember", "kim", roles=["Owner", "Staff"])
-    change(admin, "SetMemberWithExpiry", "kim", roles=["Reader"], timed_roles=timed)
+    change(admin, "SetMember", "kim", permanent_roles=["Reader"], timed_roles=timed)
     change(admin, "AddGroupMember", "kim", group="ops", expire_time=exact)
     assert lines(on_sql, "kim") == [
         ("g", "role:Reader", None),
         ("g2", "group:ops", written),
         ("g2", "role:Owner", written),
     ]
-    change(admin, "SetMemberWithExpiry", "kim", roles=["Owner"])
+    change(admin, "SetMember", "kim", permanent_roles=["Owner"])
     change(admin, "AddGroupMember", "kim", group="ops", permanent=True)
     assert lines(on_sql, "kim") == [("g", "group:ops", None), ("g", "role:Owner", None)]
 
@@ -151,7 +151,7 @@ def test_access_ends_by_itself_and_a_late_retry_gets_the_first_outcome(admin):
 def test_a_deleted_roles_holders_move_with_their_ends_and_ended_lines_go(on_sql, admin):
     call(admin, "CreateRole", workspace="acme", name="Temp", permissions=["web:fetch"])
     timed = [{"role": "Temp", "expire_time": LATER}]
-    change(admin, "SetMemberWithExpiry", "group:ops", timed_roles=timed)
+    change(admin, "SetMember", "group:ops", timed_roles=timed)
     call(admin, "DeleteRole", workspace="acme", name="Temp", move_members_to="Reader")
     assert lines(on_sql, "group:ops") == [("g2", "role:Reader", "2999-01-02T09:00:00Z")]
     call(admin, "DeleteRole", workspace="*", name="Staff")  # which only lee once held
@@ -190,10 +190,10 @@ def test_a_change_is_validated_and_leaves_nothing(admin):
         ("RemoveGroupMember", "kim", {}, "group is empty"),
         ("SetMember", "Group:ops", {"roles": ["Owner"]}, 'did you mean "group:ops"'),
         ("SetMember", "zoe", {"roles": ["group:ops"]}, "unknown role"),
-        ("SetMemberWithExpiry", "kim", {}, "needs a role"),
-        ("SetMemberWithExpiry", "kim", {"timed_roles": [{"role": "Owner"}]}, "future"),
-        ("SetMemberWithExpiry", "kim", {"timed_roles": [owner], "roles": ["Owner"]}, "twice"),
-        ("SetMemberWithExpiry", "kim", {"timed_roles": [owner | {"role": "Onwer"}]}, "did you"),
+        ("SetMember", "kim", {}, "needs a role"),
+        ("SetMember", "kim", {"timed_roles": [{"role": "Owner"}]}, "future"),
+        ("SetMember", "kim", {"timed_roles": [owner], "roles": ["Owner"]}, "twice"),
+        ("SetMember", "kim", {"timed_roles": [owner | {"role": "Onwer"}]}, "did you"),
     ]:
         with fails("INVALID_ARGUMENT", words):
             change(admin, method, user, **fields)

@@ -129,7 +129,7 @@ def test_a_disabled_tool_is_hidden_and_refused_even_to_an_owner_until_it_is_enab
 
 def test_with_rules_in_files_each_change_names_the_file_to_edit(on_files):
     for file, methods in {
-        "roles.csv": ("SetMemberWithExpiry", "AddGroupMember", "RemoveGroupMember"),
+        "roles.csv": ("SetMember", "AddGroupMember", "RemoveGroupMember"),
         "objects.csv": ("GrantObject", "RevokeObject"),
         "catalog.toml": ("DisableTool", "EnableTool"),
     }.items():

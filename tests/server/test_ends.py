@@ -102,13 +102,17 @@ def test_adding_someone_to_a_group_again_keeps_their_end(engine, admin):
 
 
 @pytest.mark.parametrize(
-    "timed",
-    [[{}], [{"keep_end": True, "expire_time": SOON}], [{"keep_end": True}, {"expire_time": SOON}]],
+    "fields",
+    [
+        {"timed_roles": [{"role": "Viewer"}]},
+        {"timed_roles": [{"role": "Viewer", "expire_time": SOON}], "roles": ["Viewer"]},
+        {"timed_roles": [{"role": "Viewer", "expire_time": SOON}], "permanent_roles": ["Viewer"]},
+        {"roles": ["Viewer"], "permanent_roles": ["Viewer"]},
+    ],
 )
-def test_a_timed_role_names_its_end_once(engine, timed):
-    roles = [{"role": "Viewer"} | fields for fields in timed]
+def test_a_role_has_one_end(engine, fields):
     with fails("INVALID_ARGUMENT"):
-        call(engine, "SetMemberWithExpiry", workspace="acme", user="kim", timed_roles=roles)
+        call(engine, "SetMember", workspace="acme", user="kim", **fields)
 
 
 def test_deleting_a_role_moves_its_ends_and_updating_one_empties_no_list_unasked(engine, admin):

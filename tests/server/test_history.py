@@ -9,11 +9,11 @@ import pytest
 from rolegate.store.sql import revisions
 from tests.cli.in_process import run
 from tests.support import tenants
-from tests.support.doors import Embedded
 from tests.support.policies import append, edit
 from tests.support.processes import ADMIN_TOKEN, eventually
 from tests.support.rpc import call, fails, pages
 from tests.support.services import apply, sql
+from tests.support.transports import Embedded
 
 HELP = "help@acme.example"
 ADAM = {"on_behalf_of": {"user": "adam"}}

@@ -13,7 +13,7 @@ import pytest
 from rolegate.app import departures as app_departures
 from rolegate.client import Caller, Unavailable
 from rolegate.embedded import Engine
-from rolegate.store.files import cut_short
+from rolegate.store.files import partial_save
 from rolegate.store.files.source import FileSource
 from rolegate.store.sql import departures as sql_departures
 from rolegate.store.sql.database import Database
@@ -33,7 +33,7 @@ INSERT = "INSERT INTO casbin_rule (ptype, v0, v1, v2) VALUES "
 
 
 @pytest.fixture
-def door():
+def transport():
     return "embedded"
 
 
@@ -474,7 +474,7 @@ def test_a_last_line_that_goes_counts_once_the_save_is_known_to_be_whole(
 ):
     roles = folder / "roles.csv"
     roles.write_text(tenants.ROLES + "g, kim, role:Viewer, acme\n")
-    for module in (cut_short, app_departures):
+    for module in (partial_save, app_departures):
         monkeypatch.setattr(module, "STILL", 0.1 if then == "stillness" else 600)
     with start() as engine:
         key = new_key(engine, "kim")

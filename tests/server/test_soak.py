@@ -13,8 +13,8 @@ from random import Random
 import pytest
 
 from rolegate.client import AsyncClient
-from tests.benchmarks.ours import Rolegate
-from tests.benchmarks.workload import ROLES, Workload
+from tests.bench.ours import Rolegate
+from tests.bench.workload import ROLES, Workload
 from tests.server.soak_load import PATIENCE, Load
 from tests.support.cable import Cable
 from tests.support.processes import eventually

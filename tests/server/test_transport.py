@@ -1,4 +1,4 @@
-"""What only the gRPC door has."""
+"""What only the gRPC transport has."""
 
 import grpc
 import pytest

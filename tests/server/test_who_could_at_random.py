@@ -8,9 +8,9 @@ from rolegate.client import Caller, RolegateError
 from rolegate.store.files.folder import read_folder
 from rolegate.store.sql.planning import plan_apply
 from tests.support import tenants
-from tests.support.doors import Embedded
 from tests.support.rpc import call, pages, verdict
 from tests.support.services import apply
+from tests.support.transports import Embedded
 
 USERS = ["olga", "adam", "mina", "vera", "zoë o'neil"]
 SUBJECTS = [*USERS, "group:ops"]
@@ -48,7 +48,7 @@ class World:
             [
                 ("SetMember", whose | {"roles": [pick(ROLES)]}),
                 ("SetMember", whose | {"roles": ["Member"]}),
-                ("SetMemberWithExpiry", whose | {"timed_roles": [{"role": "Member"}]}),
+                ("SetMember", whose | {"timed_roles": [{"role": "Member"}]}),
                 ("RemoveMember", whose),
                 ("AddGroupMember", person | {"group": "ops"}),
                 ("RemoveGroupMember", person | {"group": "ops"}),

@@ -7,7 +7,7 @@ import pytest
 
 from rolegate.client import Caller, InvalidRequest
 from rolegate.embedded import Engine
-from rolegate.store.files import cut_short, source
+from rolegate.store.files import partial_save, source
 from rolegate.store.files.folder import read_folder
 from tests.store.test_large_changes import stuck_load  # noqa: F401
 from tests.support import company
@@ -38,7 +38,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr(cut_short, "STILL", 0)
+    monkeypatch.setattr(partial_save, "STILL", 0)
     monkeypatch.setattr(source, "_STILL_IF_UNFINISHED", 0)
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from rolegate._text import printable
 from rolegate.analysis.subjects import Subject
+from rolegate.common.text import printable
 from rolegate.decision.decide import decide, why_hidden
 from rolegate.decision.policy import Policy
 from rolegate.model.catalog import KINDS, EntryName

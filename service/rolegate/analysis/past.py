@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal, NamedTuple
 
-from rolegate._protected import NOTHING, Protected
 from rolegate.analysis.subjects import Issued, Subject, rank, subjects_in
 from rolegate.analysis.who_can import Allowed, Answer, Question, Target, who_can
+from rolegate.common.protected import NOTHING, Protected
 from rolegate.decision.compiler import compile_policy, recompile
 from rolegate.decision.enforcers import Enforcers
 from rolegate.decision.policy import Policy

@@ -1,5 +1,5 @@
-"""What the service does, with no transport. A "door" is a way in: gRPC, or the embedded engine.
+"""What the service does, whichever transport a call came by: gRPC, HTTP or a function call.
 
 Apart from checks, operations take and return the messages of `rolegate.v1`, which are the contract
-at every door.
+at every transport.
 """

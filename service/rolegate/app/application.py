@@ -1,4 +1,4 @@
-"""Puts the parts of the service together, for a door to call."""
+"""Puts the parts of the service together, for a transport to call."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -135,7 +135,7 @@ class Application:
         return waiting
 
     def for_caller(self, error: Exception, method: str) -> Error:
-        """What a door reports. A fault of rolegate's own is logged, and its words stay here."""
+        """Returns the error to report. An internal error is logged, and its details are hidden."""
         if isinstance(error, Error) and error.code != Error.code:
             return error
         self._log.error("internal error", method=method, exc_info=error)

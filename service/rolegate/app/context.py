@@ -1,4 +1,4 @@
-"""What a door knows about a call, beside its request."""
+"""What a transport knows about a call, beside its request."""
 
 from dataclasses import dataclass
 

@@ -20,7 +20,7 @@ from rolegate.store.coalescer import Coalescer
 from rolegate.store.credentials import holds, sightings
 from rolegate.store.credentials.claims import HoldSource
 from rolegate.store.credentials.holds import Departure, Findings, Owner, PolicyFor
-from rolegate.store.files.cut_short import STILL
+from rolegate.store.files.partial_save import STILL
 from rolegate.store.files.readings import Reading, RecordingFileSource
 from rolegate.store.source import Logger
 from rolegate.store.sql import departures, locks

@@ -1,4 +1,4 @@
-"""Makes callers and requests from what a door was given. Each function raises Malformed."""
+"""Makes callers and requests from what a transport was given. Each function raises Malformed."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence

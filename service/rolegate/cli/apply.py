@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from rolegate._text import printable
 from rolegate.cli.reports.problems import exit_invalid
 from rolegate.cli.shared.admin import acting
 from rolegate.cli.shared.options import (
@@ -18,6 +17,7 @@ from rolegate.cli.shared.options import (
     flag,
 )
 from rolegate.cli.shared.output import agreed, errors, out, print_json, print_problems, working
+from rolegate.common.text import printable
 from rolegate.model.errors import Error
 from rolegate.model.problems import errors_in
 

@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from rolegate._selectors import Tree, parse
-from rolegate._text import printable
 from rolegate.cli.reports.citations import Citation, citation_lines, cite
 from rolegate.cli.reports.problems import policy_of
 from rolegate.cli.shared.options import Database, Json, Policies, flag
@@ -23,6 +21,8 @@ from rolegate.cli.shared.questions import (
     call_arguments,
     caller_message,
 )
+from rolegate.common.selectors import Tree, parse
+from rolegate.common.text import printable
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.lines import shown
 from rolegate.formats.rule_file import FILES, write_rule

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from rolegate._text import printable
 from rolegate.cli.shared.options import (
     DEFAULT_STATE,
     Database,
@@ -17,6 +16,7 @@ from rolegate.cli.shared.options import (
     flag,
 )
 from rolegate.cli.shared.output import errors, out, print_json, print_problems, working
+from rolegate.common.text import printable
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.export_file import EXPORTED, write_exported
 from rolegate.formats.rule_file import FILES, write_rules

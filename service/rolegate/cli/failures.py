@@ -2,9 +2,9 @@
 
 import traceback
 
-from rolegate._text import printable
 from rolegate.cli.shared.output import complain, errors, print_problems
 from rolegate.client import AdminRefused, RolegateError
+from rolegate.common.text import printable
 from rolegate.model.errors import Error
 from rolegate.model.problems import InvalidPolicy
 

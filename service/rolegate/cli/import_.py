@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from rolegate._text import printable
 from rolegate.cli.shared.options import Json, TargetFolder, flag, typed
 from rolegate.cli.shared.output import out, print_json, print_problems, working
+from rolegate.common.text import printable
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.lines import shown
 from rolegate.formats.rule_file import FILES, write_rules

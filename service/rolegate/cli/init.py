@@ -2,12 +2,12 @@
 
 import shlex
 
-from rolegate._text import printable
 from rolegate.cli.shared.options import (
     Json,
     TargetFolder,
 )
 from rolegate.cli.shared.output import out, print_json
+from rolegate.common.text import printable
 
 
 def init(folder: TargetFolder, json: Json = False) -> None:

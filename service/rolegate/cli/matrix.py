@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from rolegate._text import printable
 from rolegate.cli.reports.problems import policy_of
 from rolegate.cli.shared.options import Database, Json, Policies
 from rolegate.cli.shared.output import errors, print_json, print_table, working
 from rolegate.cli.shared.spreadsheet import Csv, print_csv, require_one_form
+from rolegate.common.text import printable
 from rolegate.model.catalog import KINDS, Entry
 from rolegate.model.names import ANY
 from rolegate.model.spelling import require_known

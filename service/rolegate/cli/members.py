@@ -2,7 +2,6 @@
 
 import typer
 
-from rolegate._text import printable
 from rolegate.cli.shared.admin import (
     PAGE,
     Actor,
@@ -24,6 +23,7 @@ from rolegate.cli.shared.holdings import (
 )
 from rolegate.cli.shared.options import Json
 from rolegate.cli.shared.output import errors
+from rolegate.common.text import printable
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb

@@ -2,10 +2,10 @@
 
 import typer
 
-from rolegate._text import printable
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Json
 from rolegate.cli.shared.output import print_fields, print_json, print_problems
+from rolegate.common.text import printable
 from rolegate.model.problems import Problem
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2, policy_pb2

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any
 
-from rolegate._flags import OnceOnlyCommand
 from rolegate.cli.shared.options import typed
+from rolegate.common.flags import OnceOnlyCommand
 from rolegate.model.errors import Error
 
 # A flag that has no effect beside another, and the commands on which that is so (default: all).

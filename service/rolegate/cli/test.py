@@ -8,11 +8,11 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 import typer
 from rich.text import Text
 
-from rolegate._text import printable
 from rolegate.cli.reports.citations import Citation, citation_lines, cite
 from rolegate.cli.reports.problems import exit_invalid
 from rolegate.cli.shared.options import Json, Policies, flag, no_policy
 from rolegate.cli.shared.output import out, print_json, working
+from rolegate.common.text import printable
 from rolegate.model.errors import Error
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
 from rolegate.model.wording import counted

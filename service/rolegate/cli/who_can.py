@@ -59,9 +59,9 @@ def who_can(
     that time. Plain SQL leaves one even if it changed a rule back. So do pruning, restoring a dump,
     SQLite's VACUUM and an older release.
     """
-    from rolegate._own_files import own_files
     from rolegate.analysis.past import who_could
     from rolegate.analysis.who_can import Question
+    from rolegate.common.own_files import own_files
     from rolegate.store.shipped import enforcers
     from rolegate.store.sql.sqlite_files import paths_of
 
@@ -123,17 +123,17 @@ def _past(
     database: str | None,
 ) -> "Past":
     from rolegate.cli.shared.sources import read_source, rules_database
-    from rolegate.store.sql import rewind
+    from rolegate.store.sql import as_of
     from rolegate.store.sql.stored_past import opened, require_workspace
 
-    period, files = rewind.period_of(*_times(at)), None
+    period, files = as_of.period_of(*_times(at)), None
     if rules_database(context, policies, database) is None:
         files = policy_of(read_source(context, policies, database))
     if files and database is None:
         require_known("workspace", workspace, files.workspaces)
-        return rewind.from_files(files, workspace, period)
+        return as_of.from_files(files, workspace, period)
     with working("Reading the history"), opened(database or "") as connection:
-        past = rewind.read_past(connection, workspace, period, former=former, files=files)
+        past = as_of.read_past(connection, workspace, period, former=former, files=files)
         require_workspace(connection, workspace, files.workspaces if files else ())
     return past
 

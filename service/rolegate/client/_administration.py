@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from rolegate.client._requests import admin_request
 from rolegate.client._values import Caller
 from rolegate.client._workspace_admin import (
     Access,
@@ -15,6 +14,7 @@ from rolegate.client._workspace_admin import (
     blocking,
     pages,
 )
+from rolegate.client.requests import admin_request
 from rolegate.v1 import workspace_pb2
 
 

@@ -10,12 +10,14 @@ from typing import Self, TypeVar
 
 import grpc
 
-from rolegate.client import _channel
+from rolegate.client import channel as _channel
 from rolegate.client._administration import AsyncAdministration
-from rolegate.client._channel import Tls
 from rolegate.client._errors import Unavailable, translate
 from rolegate.client._reporting import AsyncReporting
-from rolegate.client._requests import (
+from rolegate.client._stream import UNPARSED, CheckStream
+from rolegate.client._values import Caller, Decision, decision
+from rolegate.client.channel import Tls
+from rolegate.client.requests import (
     Bindings,
     Check,
     Kind,
@@ -25,8 +27,6 @@ from rolegate.client._requests import (
     guarded_call_id,
     traced,
 )
-from rolegate.client._stream import UNPARSED, CheckStream
-from rolegate.client._values import Caller, Decision, decision
 from rolegate.v1 import (
     account_pb2_grpc,
     admin_pb2_grpc,

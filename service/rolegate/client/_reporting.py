@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from rolegate.client._requests import KIND_NUMBERS, Kind, describe
 from rolegate.client._values import Caller
+from rolegate.client.requests import KIND_NUMBERS, Kind, describe
 from rolegate.v1.policy_pb2 import ReportOutcomeRequest
 
 

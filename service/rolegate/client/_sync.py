@@ -9,12 +9,13 @@ from typing import Self, TypeVar
 
 import grpc
 
-from rolegate.client import _channel
+from rolegate.client import channel as _channel
 from rolegate.client._administration import Administration
-from rolegate.client._channel import Tls
 from rolegate.client._errors import Unavailable, translate
 from rolegate.client._reporting import Reporting
-from rolegate.client._requests import (
+from rolegate.client._values import Caller, Decision, decision
+from rolegate.client.channel import Tls
+from rolegate.client.requests import (
     Bindings,
     Check,
     Kind,
@@ -24,7 +25,6 @@ from rolegate.client._requests import (
     guarded_call_id,
     traced,
 )
-from rolegate.client._values import Caller, Decision, decision
 from rolegate.v1 import (
     account_pb2_grpc,
     admin_pb2_grpc,

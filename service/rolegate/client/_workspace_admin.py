@@ -8,8 +8,8 @@ from functools import wraps
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from rolegate.client._errors import InvalidRequest
-from rolegate.client._requests import admin_request, fill_caller
 from rolegate.client._values import Caller
+from rolegate.client.requests import admin_request, fill_caller
 from rolegate.v1 import admin_pb2, analysis_pb2, decisions_pb2, policy_pb2, workspace_pb2
 
 Access = Literal["read", "write"]
@@ -48,8 +48,8 @@ class AsyncWorkspaceAdmin:
             return await self._change("SetMember", user=user, roles=_names(roles))
         permanent = [role for role, end in roles.items() if end is None]
         timed = [{"role": r, "expire_time": _aware(roles[r])} for r in roles if r not in permanent]
-        fields = {"user": user, "roles": permanent, "timed_roles": timed}
-        return await self._change("SetMemberWithExpiry", **fields)
+        fields = {"user": user, "permanent_roles": permanent, "timed_roles": timed}
+        return await self._change("SetMember", **fields)
 
     async def remove_member(self, user: str) -> bool:
         """Their roles, groups, grants, keys and app access here all end."""

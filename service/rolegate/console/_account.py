@@ -7,16 +7,16 @@ from typing import Any
 from grpc import StatusCode
 from starlette.responses import Response
 
-from rolegate._pages.rendering import Form, redirect
-from rolegate._pages.visits import Visit
 from rolegate.client import RolegateError
-from rolegate.client._interface import AdminClient
+from rolegate.client.interface import AdminClient
 from rolegate.console import _words
 from rolegate.console._admin import permission_labels
 from rolegate.console._forms import FormError, read_end, required, text
 from rolegate.console._paging import Paging
 from rolegate.console._screen import render
 from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer
+from rolegate.pages.rendering import Form, redirect
+from rolegate.pages.visits import Visit
 from rolegate.v1 import account_pb2 as pb
 from rolegate.v1 import common_pb2, policy_pb2
 

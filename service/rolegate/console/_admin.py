@@ -3,8 +3,8 @@
 from typing import Any
 
 from rolegate.client import Caller
-from rolegate.client._interface import AdminClient
-from rolegate.client._requests import admin_request, describe, fill_caller
+from rolegate.client.interface import AdminClient
+from rolegate.client.requests import admin_request, describe, fill_caller
 from rolegate.console._paging import PAGE, Paging
 from rolegate.console._words import labels_of
 from rolegate.v1 import policy_pb2

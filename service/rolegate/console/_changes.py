@@ -13,13 +13,13 @@ from typing import Any
 from grpc import StatusCode
 from starlette.responses import Response
 
-from rolegate._pages.rendering import Form
 from rolegate.client import RolegateError
-from rolegate.client._requests import admin_request
+from rolegate.client.requests import admin_request
 from rolegate.console import _words
 from rolegate.console._admin import Operator
 from rolegate.console._forms import FormError
 from rolegate.console._screen import Screen, WorkspacePage
+from rolegate.pages.rendering import Form
 from rolegate.v1.admin_pb2 import PreviewChangeRequest
 from rolegate.v1.analysis_pb2 import PreviewChangeResponse
 

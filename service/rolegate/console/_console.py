@@ -8,11 +8,8 @@ from os import PathLike
 from starlette.requests import Request
 from starlette.routing import Route
 
-from rolegate._pages.rendering import Pages
-from rolegate._pages.urls import origin_of, own_url
-from rolegate._pages.visits import SessionCheck, SignedIn, Visit
 from rolegate.client import Caller
-from rolegate.client._interface import AdminClient, PolicyClient, require_interface
+from rolegate.client.interface import AdminClient, PolicyClient, require_interface
 from rolegate.console import _words
 from rolegate.console._account import KeysPage
 from rolegate.console._activity import ActivityPage, HistoryPage
@@ -25,6 +22,9 @@ from rolegate.console._roles import NewRolePage, RolePage, RolesPage
 from rolegate.console._screen import InWorkspace, Site, WorkspacePage
 from rolegate.console._start import StartPage
 from rolegate.console._why import WhyPage
+from rolegate.pages.rendering import Pages
+from rolegate.pages.urls import origin_of, own_url
+from rolegate.pages.visits import SessionCheck, SignedIn, Visit
 
 Groups = Callable[[Request], Awaitable[Sequence[str]] | Sequence[str]]
 

@@ -3,9 +3,9 @@
 from grpc import StatusCode
 from starlette.responses import Response
 
-from rolegate._pages.rendering import Form
 from rolegate.client import RolegateError
 from rolegate.console._screen import Screen, WorkspacePage
+from rolegate.pages.rendering import Form
 from rolegate.v1.workspace_pb2 import Credential
 
 _MOST_SHOWN = 100

@@ -7,12 +7,12 @@ from typing import Any
 from grpc import StatusCode
 from starlette.responses import Response, StreamingResponse
 
-from rolegate._pages.rendering import HEADERS
-from rolegate._text import csv_text
 from rolegate.client import RolegateError
+from rolegate.common.text import csv_text
 from rolegate.console import _words
 from rolegate.console._activity import decision_filters, within_period
 from rolegate.console._screen import Screen, WorkspacePage
+from rolegate.pages.rendering import HEADERS
 
 _PAGE = 1000
 _Rows = Iterator[Sequence[str | datetime]]

@@ -2,7 +2,7 @@
 
 from datetime import UTC, date, datetime, time
 
-from rolegate._pages.rendering import Form
+from rolegate.pages.rendering import Form
 
 
 class FormError(Exception):

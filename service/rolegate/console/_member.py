@@ -5,13 +5,13 @@ from typing import Any
 
 from starlette.responses import Response
 
-from rolegate._pages.rendering import Form, redirect
-from rolegate._pages.urls import with_query
 from rolegate.client._workspace_admin import access_name
 from rolegate.console._changes import Change, EditPage, fingerprint
 from rolegate.console._forms import FormError, end_fields, read_end, required, text
 from rolegate.console._screen import Screen
 from rolegate.console._words import GROUP
+from rolegate.pages.rendering import Form, redirect
+from rolegate.pages.urls import with_query
 from rolegate.v1.admin_pb2 import Group, GroupMember, Member
 
 _GROUPS_OFFERED = 200  # on a person's page; any other group's own page adds them too
@@ -136,7 +136,7 @@ class NewMemberPage(EditPage):
         return Change(question, _SET, _roles(form, subject, Member()), there)
 
 
-_SET = "SetMemberWithExpiry"
+_SET = "SetMember"
 _ALSO_ENDS = "Their API keys for this {0} are deleted, and their connected apps lose this {0}."
 
 
@@ -181,17 +181,17 @@ def _roles_form(held: Member | Group) -> Form:
 
 def _roles(form: Form, subject: str, held: Member | Group) -> dict[str, Any]:
     """Only the tick “No end” removes an end. An empty date leaves it to the service to keep one."""
-    permanent, timed = [], list[dict[str, Any]]()
+    permanent, unstated, timed = [], [], []
     for role in dict.fromkeys(form.getlist("role")):
         if role in form.getlist("no_end"):
             permanent.append(role)
         elif end := read_end(form, role):
             timed.append({"role": role, "expire_time": end})
         elif _has_ends(held):
-            timed.append({"role": role, "keep_end": True})
+            unstated.append(role)
         else:
             permanent.append(role)
-    return {"user": subject, "roles": permanent, "timed_roles": timed}
+    return {"user": subject, "roles": unstated, "permanent_roles": permanent, "timed_roles": timed}
 
 
 def _place_in_group(form: Form, subject: str, group: str) -> dict[str, Any]:

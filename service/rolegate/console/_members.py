@@ -2,8 +2,8 @@
 
 from starlette.responses import Response
 
-from rolegate._pages.rendering import redirect
 from rolegate.console._screen import Screen, WorkspacePage
+from rolegate.pages.rendering import redirect
 
 
 class MembersPage(WorkspacePage):

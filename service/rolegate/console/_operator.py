@@ -8,15 +8,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from rolegate._pages.hosts import OwnHostOnly
-from rolegate._pages.rendering import redirect
-from rolegate._pages.urls import path_of
-from rolegate._pages.visits import SessionCheck, Visit, same
 from rolegate.client import Caller
-from rolegate.client._interface import AdminClient
+from rolegate.client.interface import AdminClient
 from rolegate.console._admin import Admin, Operator
 from rolegate.console._console import console_pages, workspace_routes
 from rolegate.console._screen import Site
+from rolegate.pages.hosts import OwnHostOnly
+from rolegate.pages.rendering import redirect
+from rolegate.pages.urls import path_of
+from rolegate.pages.visits import SessionCheck, Visit, same
 
 _COOKIE = "rolegate_console"
 

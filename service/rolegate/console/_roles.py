@@ -5,13 +5,13 @@ from typing import Any
 
 from starlette.responses import Response
 
-from rolegate._pages.rendering import Form
-from rolegate.client._requests import admin_request
 from rolegate.client._workspace_admin import pages
+from rolegate.client.requests import admin_request
 from rolegate.console._changes import Change, EditPage, fingerprint
 from rolegate.console._forms import FormError, required, text
 from rolegate.console._screen import Screen, WorkspacePage
 from rolegate.console._words import labels_of
+from rolegate.pages.rendering import Form
 from rolegate.v1.admin_pb2 import Role
 from rolegate.v1.analysis_pb2 import GetMatrixResponse, MatrixEntry
 

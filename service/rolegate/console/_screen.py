@@ -6,13 +6,13 @@ from typing import Any
 
 from starlette.responses import Response
 
-from rolegate._pages.rendering import Form, PageError, redirect
-from rolegate._pages.urls import with_query
-from rolegate._pages.visits import Visit
 from rolegate.client import AdminRefused, InvalidRequest
 from rolegate.console import _words
 from rolegate.console._admin import Admin, permission_labels
 from rolegate.console._paging import Paging
+from rolegate.pages.rendering import Form, PageError, redirect
+from rolegate.pages.urls import with_query
+from rolegate.pages.visits import Visit
 from rolegate.v1.workspace_pb2 import GetAdminAccessResponse
 
 # Each with its path, and the task that it needs. Hiding one is no check: the service makes those.

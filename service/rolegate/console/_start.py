@@ -2,11 +2,11 @@
 
 from starlette.responses import Response
 
-from rolegate._pages.rendering import Form, PageError, redirect
-from rolegate._pages.visits import Visit
 from rolegate.console._admin import Operator
 from rolegate.console._paging import Paging
 from rolegate.console._screen import InWorkspace, Screen, Site, WorkspacePage, render
+from rolegate.pages.rendering import Form, PageError, redirect
+from rolegate.pages.visits import Visit
 
 
 class StartPage:

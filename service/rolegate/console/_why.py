@@ -5,9 +5,9 @@ from typing import Any
 
 from starlette.responses import Response
 
-from rolegate._selectors import Step, parse
-from rolegate.client._requests import KIND_NUMBERS
 from rolegate.client._workspace_admin import access_name
+from rolegate.client.requests import KIND_NUMBERS
+from rolegate.common.selectors import Step, parse
 from rolegate.console import _words
 from rolegate.console._screen import Screen, WorkspacePage
 from rolegate.v1.analysis_pb2 import Binding, MatrixEntry

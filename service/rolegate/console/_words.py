@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from rolegate.client._requests import KIND_NUMBERS
+from rolegate.client.requests import KIND_NUMBERS
 from rolegate.v1 import common_pb2, policy_pb2
 
 GROUP = "group:"

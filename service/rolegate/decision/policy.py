@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from rolegate._protected import NOTHING, Protected
+from rolegate.common.protected import NOTHING, Protected
 from rolegate.decision.enforcers import Enforcers
 from rolegate.decision.member import Member
 from rolegate.decision.roles import RoleDefinitions, RoleDefinitionsPool

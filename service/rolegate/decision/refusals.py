@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-from rolegate._text import printable
+from rolegate.common.text import printable
 from rolegate.model import limits
 from rolegate.model.addresses import READ, WRITE
 from rolegate.model.callers import Caller

@@ -10,8 +10,8 @@ import uvicorn
 from mcp.server.auth.settings import AuthSettings
 from typer import Option
 
-from rolegate._flags import OnceOnlyCommand
 from rolegate.client import AsyncClient
+from rolegate.common.flags import OnceOnlyCommand
 from rolegate.demo import mail_server
 from rolegate.mcp import TokenVerifier
 

@@ -7,7 +7,7 @@ from mcp.server.mcpserver import MCPServer
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
-from rolegate.client._interface import PolicyClient
+from rolegate.client.interface import PolicyClient
 from rolegate.demo.mail import TEMPLATES, Mail, Post, Rule, Summary, Template, fill
 from rolegate.mcp import current_call, protect
 from rolegate.v1.admin_pb2 import Member

@@ -9,14 +9,14 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 
-from rolegate._pages.hosts import OwnHostOnly
-from rolegate._pages.rendering import PageError, Pages, read_form, redirect
-from rolegate._pages.urls import origin_of, own_url
-from rolegate._pages.visits import comes_from
 from rolegate.client import AsyncClient, Caller, InvalidRequest
 from rolegate.console import Console
 from rolegate.demo.server import mail_server
 from rolegate.mcp.oauth import AuthorizationServer
+from rolegate.pages.hosts import OwnHostOnly
+from rolegate.pages.rendering import PageError, Pages, read_form, redirect
+from rolegate.pages.urls import origin_of, own_url
+from rolegate.pages.visits import comes_from
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _COOKIE = "rolegate_demo_user"

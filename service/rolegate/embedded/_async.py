@@ -16,7 +16,7 @@ from rolegate.app.application import ACCOUNT_SERVICE, ADMIN_SERVICE, OAUTH_SERVI
 from rolegate.client import Caller, Decision, Unavailable
 from rolegate.client._administration import AsyncAdministration
 from rolegate.client._reporting import AsyncReporting
-from rolegate.client._requests import (
+from rolegate.client.requests import (
     Check,
     Kind,
     Resolved,

@@ -19,8 +19,8 @@ from google.protobuf.message_factory import GetMessageClass
 from rolegate import client
 from rolegate.app.context import CallContext
 from rolegate.app.logs.settings import DATABASE, log_settings
-from rolegate.client._channel import DEFAULT_TIMEOUT
-from rolegate.client._requests import Check
+from rolegate.client.channel import DEFAULT_TIMEOUT
+from rolegate.client.requests import Check
 from rolegate.embedded._runtime import Runtime, log
 from rolegate.embedded._values import client_decision, read_request
 from rolegate.model.errors import Error

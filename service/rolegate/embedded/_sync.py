@@ -14,7 +14,7 @@ from rolegate.app.application import ACCOUNT_SERVICE, ADMIN_SERVICE, OAUTH_SERVI
 from rolegate.client import Caller, Decision
 from rolegate.client._administration import Administration
 from rolegate.client._reporting import Reporting
-from rolegate.client._requests import (
+from rolegate.client.requests import (
     Check,
     Kind,
     Resolved,

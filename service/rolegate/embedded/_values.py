@@ -6,7 +6,7 @@ from rolegate import client
 from rolegate.app import messages
 from rolegate.app.checks import Outcome
 from rolegate.app.requests import call_id_of, caller_of, request_of
-from rolegate.client._requests import Check
+from rolegate.client.requests import Check
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.catalog import KINDS
 from rolegate.model.errors import Malformed

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from rolegate import _selectors
+from rolegate.common import selectors
 from rolegate.formats.toml_file import Keys, TomlFile
 from rolegate.model import limits, names
 from rolegate.model.addresses import READ, WRITE, Access
@@ -213,8 +213,8 @@ class _Reader(TomlFile):
         kind, _, access = use.rpartition(":") if isinstance(use, str) else ("", "", "")
         if depth := _STATED_DEPTHS.get(access):
             kind, _, access = kind.rpartition(":")
-        if (steps := _selectors.parse(selector)) is None:
-            fix = f'write up to {_selectors.MOST_STEPS} steps, as in "attachments?[].path"'
+        if (steps := selectors.parse(selector)) is None:
+            fix = f'write up to {selectors.MOST_STEPS} steps, as in "attachments?[].path"'
             self.report(path, f"{quoted(selector)} is not a selector", fix)
         elif isinstance(use, dict) and use:
             fix = f"quote a selector with a dot: {quoted(f'{selector}.{next(iter(use))}')}"

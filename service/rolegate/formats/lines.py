@@ -2,7 +2,7 @@
 
 import re
 
-from rolegate._text import printable
+from rolegate.common.text import printable
 
 CONFLICT = "a merge-conflict marker"
 CONFLICT_FIX = "finish the merge: keep the right lines and delete the markers"

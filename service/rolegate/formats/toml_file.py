@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
 
-from rolegate._text import printable
+from rolegate.common.text import printable
 from rolegate.formats.lines import CONFLICT, CONFLICT_FIX, is_conflict_marker, shown, split_lines
 from rolegate.model.errors import Malformed
 from rolegate.model.names import quoted

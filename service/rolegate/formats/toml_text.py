@@ -2,7 +2,7 @@
 
 import json
 
-from rolegate._text import printable
+from rolegate.common.text import printable
 
 
 def string(text: str) -> str:

@@ -3,8 +3,8 @@
 from typing import Any, TypeGuard
 
 from rolegate.client import Caller, InvalidRequest, RolegateError
-from rolegate.client._interface import PolicyClient
 from rolegate.client._reporting import AsyncReporting
+from rolegate.client.interface import PolicyClient
 from rolegate.mcp._throttle import ThrottledLog
 
 ALLOWED = "allowed"

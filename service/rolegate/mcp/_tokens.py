@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rolegate.client import Caller, InvalidRequest, RolegateError
-from rolegate.client._interface import PolicyClient
+from rolegate.client.interface import PolicyClient
 from rolegate.mcp._failures import undecided
 from rolegate.mcp._outcomes import report
 from rolegate.v1.policy_pb2 import WhoAmIResponse

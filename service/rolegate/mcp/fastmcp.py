@@ -3,7 +3,7 @@
 from fastmcp.server import auth
 
 from rolegate.client import RolegateError, Unavailable
-from rolegate.client._interface import PolicyClient
+from rolegate.client.interface import PolicyClient
 from rolegate.mcp import _tokens
 
 __all__ = ["TokenVerifier"]

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Literal, NamedTuple, get_args
 from urllib.parse import unquote
 
-from rolegate._selectors import Step, Tree
-from rolegate._text import loosely
+from rolegate.common.selectors import Step, Tree
+from rolegate.common.text import loosely
 from rolegate.model import limits, paths
 from rolegate.model.addresses import WRITE, Access
 from rolegate.model.depth import DEPTHS, Depth

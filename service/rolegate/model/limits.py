@@ -1,14 +1,14 @@
 """The limits that the docs promise."""
 
-from rolegate import _selectors
+from rolegate.common import selectors
 
 REQUEST_BYTES = 1024 * 1024
 BATCH_CHECKS = 1000
 ADDRESSES = 100
 ADDRESS_TEXT = 1000
 UNICODE_DOMAINS = 2500  # characters, of the different ones in a check
-OBJECTS = _selectors.MOST_VALUES
-OBJECT_TEXT = _selectors.LONGEST_VALUE
+OBJECTS = selectors.MOST_VALUES
+OBJECT_TEXT = selectors.LONGEST_VALUE
 RESOLVED_OBJECTS = 100
 GROUPS = 1000
 SCOPES = 1000

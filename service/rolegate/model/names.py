@@ -2,7 +2,7 @@
 
 import re
 
-from rolegate._text import printable
+from rolegate.common.text import printable
 from rolegate.model import limits
 from rolegate.model.errors import Malformed
 

@@ -6,7 +6,7 @@ Nothing is ever resolved. A value that some server could resolve to another plac
 import json
 import re
 
-from rolegate._text import loosely
+from rolegate.common.text import loosely
 from rolegate.model import limits
 from rolegate.model.errors import Malformed
 from rolegate.model.names import ANY, quoted

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from rolegate._selectors import Step
+from rolegate.common.selectors import Step
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.catalog import Binding, Entry
 from rolegate.model.errors import Unanswerable

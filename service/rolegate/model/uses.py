@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from rolegate._selectors import Fault, fold
+from rolegate.common.selectors import Fault, fold
 from rolegate.model import limits
 from rolegate.model.addresses import Access, unicode_domain
 from rolegate.model.catalog import Catalog, Entry

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from rolegate._protected import Protected
 from rolegate.analysis import lint
+from rolegate.common.protected import Protected
 from rolegate.decision.compiler import compile_policy
 from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import CATALOG, permissions_only

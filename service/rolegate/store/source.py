@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 from structlog.typing import FilteringBoundLogger
 
-from rolegate._protected import Protected
+from rolegate.common.protected import Protected
 from rolegate.decision.policy import Policy
 from rolegate.model.problems import Problem
 from rolegate.model.selection import Selection

@@ -387,11 +387,8 @@ class TimedRole(_message.Message):
 
     ROLE_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
-    KEEP_END_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """Without the "role:" prefix."""
-    keep_end: _builtins.bool
-    """In a request, in place of `expire_time`: it ends as SetMember would have it end."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """When it ends, rounded down to a second. A request needs one in the future."""
@@ -401,11 +398,10 @@ class TimedRole(_message.Message):
         *,
         role: _builtins.str = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
-        keep_end: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "keep_end", b"keep_end", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -497,13 +493,18 @@ Global___Member: _TypeAlias = Member  # noqa: Y015
 
 @_typing.final
 class SetMemberRequest(_message.Message):
-    """A member's roles, whole."""
+    """All the roles that a member is to have: at least one, and none in two lists. Each is
+    defined in this workspace or for "*".
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     ROLES_FIELD_NUMBER: _builtins.int
+    TIMED_ROLES_FIELD_NUMBER: _builtins.int
+    ALLOW_NO_ROLES_FIELD_NUMBER: _builtins.int
+    PERMANENT_ROLES_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     IF_REVISION_FIELD_NUMBER: _builtins.int
@@ -512,6 +513,8 @@ class SetMemberRequest(_message.Message):
     """Required."""
     user: _builtins.str
     """Required. A user, or "group:NAME"."""
+    allow_no_roles: _builtins.bool
+    """Lets all three lists be empty, which leaves a user only the roles of their groups."""
     actor: _builtins.str
     """The person making the change, for the history."""
     if_revision: _builtins.str
@@ -520,7 +523,20 @@ class SetMemberRequest(_message.Message):
     """Makes a retry return the first outcome; see AdminService."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """At least one, each defined in this workspace or for "*"."""
+        """Roles whose end is not stated, so that a change of role never extends access by
+        accident. A role that the member has keeps its end. A new role takes the end of the
+        roles that it replaces. If it replaces none, it ends with the member's last role,
+        a group's included. FAILED_PRECONDITION if that end has passed, or if the replaced
+        roles end at different times; use one of the next two fields then.
+        """
+
+    @_builtins.property
+    def timed_roles(self) -> _containers.RepeatedCompositeFieldContainer[Global___TimedRole]:
+        """Roles that end at the given time."""
+
+    @_builtins.property
+    def permanent_roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Roles that never end, even if they had an end."""
 
     @_builtins.property
     def on_behalf_of(self) -> _policy_pb2.Caller:
@@ -532,6 +548,9 @@ class SetMemberRequest(_message.Message):
         workspace: _builtins.str = ...,
         user: _builtins.str = ...,
         roles: _abc.Iterable[_builtins.str] | None = ...,
+        timed_roles: _abc.Iterable[Global___TimedRole] | None = ...,
+        allow_no_roles: _builtins.bool = ...,
+        permanent_roles: _abc.Iterable[_builtins.str] | None = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
         actor: _builtins.str = ...,
         if_revision: _builtins.str | None = ...,
@@ -539,7 +558,7 @@ class SetMemberRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of", "request_id", b"request_id", "roles", b"roles", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "allow_no_roles", b"allow_no_roles", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of", "permanent_roles", b"permanent_roles", "request_id", b"request_id", "roles", b"roles", "timed_roles", b"timed_roles", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
     _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
@@ -572,94 +591,6 @@ class SetMemberResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SetMemberResponse: _TypeAlias = SetMemberResponse  # noqa: Y015
-
-@_typing.final
-class SetMemberWithExpiryRequest(_message.Message):
-    """A member's roles, whole. It names none twice, and as a rule at least one."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    WORKSPACE_FIELD_NUMBER: _builtins.int
-    USER_FIELD_NUMBER: _builtins.int
-    ROLES_FIELD_NUMBER: _builtins.int
-    TIMED_ROLES_FIELD_NUMBER: _builtins.int
-    ALLOW_NO_ROLES_FIELD_NUMBER: _builtins.int
-    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
-    ACTOR_FIELD_NUMBER: _builtins.int
-    IF_REVISION_FIELD_NUMBER: _builtins.int
-    REQUEST_ID_FIELD_NUMBER: _builtins.int
-    workspace: _builtins.str
-    """Required."""
-    user: _builtins.str
-    """Required. A user, or "group:NAME"."""
-    allow_no_roles: _builtins.bool
-    """Lets both lists be empty, which leaves a user only the roles of their groups."""
-    actor: _builtins.str
-    """The person making the change, for the history."""
-    if_revision: _builtins.str
-    """Makes the change conditional; see AdminService."""
-    request_id: _builtins.str
-    """Makes a retry return the first outcome; see AdminService."""
-    @_builtins.property
-    def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The roles that have no end, even if they had one."""
-
-    @_builtins.property
-    def timed_roles(self) -> _containers.RepeatedCompositeFieldContainer[Global___TimedRole]:
-        """The roles that end."""
-
-    @_builtins.property
-    def on_behalf_of(self) -> _policy_pb2.Caller:
-        """Judges the request as this person, key or app; see AdminService."""
-
-    def __init__(
-        self,
-        *,
-        workspace: _builtins.str = ...,
-        user: _builtins.str = ...,
-        roles: _abc.Iterable[_builtins.str] | None = ...,
-        timed_roles: _abc.Iterable[Global___TimedRole] | None = ...,
-        allow_no_roles: _builtins.bool = ...,
-        on_behalf_of: _policy_pb2.Caller | None = ...,
-        actor: _builtins.str = ...,
-        if_revision: _builtins.str | None = ...,
-        request_id: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "allow_no_roles", b"allow_no_roles", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of", "request_id", b"request_id", "roles", b"roles", "timed_roles", b"timed_roles", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
-    _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__if_revision) -> _WhichOneofReturnType__if_revision | None: ...
-
-Global___SetMemberWithExpiryRequest: _TypeAlias = SetMemberWithExpiryRequest  # noqa: Y015
-
-@_typing.final
-class SetMemberWithExpiryResponse(_message.Message):
-    """The outcome."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    REVISION_FIELD_NUMBER: _builtins.int
-    CHANGED_FIELD_NUMBER: _builtins.int
-    revision: _builtins.str
-    """The revision that holds the change."""
-    changed: _builtins.bool
-    """False if the policy was already so."""
-    def __init__(
-        self,
-        *,
-        revision: _builtins.str = ...,
-        changed: _builtins.bool = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "revision", b"revision"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___SetMemberWithExpiryResponse: _TypeAlias = SetMemberWithExpiryResponse  # noqa: Y015
 
 @_typing.final
 class RemoveMemberRequest(_message.Message):
@@ -1696,7 +1627,7 @@ class PreviewChangeRequest(_message.Message):
     workspace: _builtins.str
     """Required. One workspace, and not "*"."""
     @_builtins.property
-    def set_member(self) -> Global___SetMemberWithExpiryRequest:
+    def set_member(self) -> Global___SetMemberRequest:
         """Roles for a user or a group, with or without an end."""
 
     @_builtins.property
@@ -1739,7 +1670,7 @@ class PreviewChangeRequest(_message.Message):
         self,
         *,
         workspace: _builtins.str = ...,
-        set_member: Global___SetMemberWithExpiryRequest | None = ...,
+        set_member: Global___SetMemberRequest | None = ...,
         remove_member: Global___RemoveMemberRequest | None = ...,
         add_group_member: Global___AddGroupMemberRequest | None = ...,
         remove_group_member: Global___RemoveGroupMemberRequest | None = ...,

@@ -122,11 +122,6 @@ class AdminServiceStub:
                 request_serializer=rolegate_dot_v1_dot_admin__pb2.SetMemberRequest.SerializeToString,
                 response_deserializer=rolegate_dot_v1_dot_admin__pb2.SetMemberResponse.FromString,
                 _registered_method=True)
-        self.SetMemberWithExpiry = channel.unary_unary(
-                '/rolegate.v1.AdminService/SetMemberWithExpiry',
-                request_serializer=rolegate_dot_v1_dot_admin__pb2.SetMemberWithExpiryRequest.SerializeToString,
-                response_deserializer=rolegate_dot_v1_dot_admin__pb2.SetMemberWithExpiryResponse.FromString,
-                _registered_method=True)
         self.RemoveMember = channel.unary_unary(
                 '/rolegate.v1.AdminService/RemoveMember',
                 request_serializer=rolegate_dot_v1_dot_admin__pb2.RemoveMemberRequest.SerializeToString,
@@ -356,20 +351,8 @@ class AdminServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def SetMember(self, request, context):
-        """Gives a user or a group exactly these roles of its own in a workspace, and removes
-        no end. A role that it has keeps its end. Another takes the end of the roles that it
-        replaces or, if it replaces none, that of the membership, which lasts as long as any
-        role does, a group's too. FAILED_PRECONDITION if that end has passed, or if the
-        replaced roles do not all end together; use SetMemberWithExpiry then. A user stays
-        in their groups, and keeps the roles that those give; ListMembers shows them.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def SetMemberWithExpiry(self, request, context):
-        """SetMember, with each role's end, or none. It is an RPC of its own because an older
-        service would ignore a field of SetMember, and give the roles for ever.
+        """Replaces the roles that a user or a group has in a workspace. A user stays in their
+        groups, and keeps the roles that those give; ListMembers shows them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -602,11 +585,6 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.SetMember,
                     request_deserializer=rolegate_dot_v1_dot_admin__pb2.SetMemberRequest.FromString,
                     response_serializer=rolegate_dot_v1_dot_admin__pb2.SetMemberResponse.SerializeToString,
-            ),
-            'SetMemberWithExpiry': grpc.unary_unary_rpc_method_handler(
-                    servicer.SetMemberWithExpiry,
-                    request_deserializer=rolegate_dot_v1_dot_admin__pb2.SetMemberWithExpiryRequest.FromString,
-                    response_serializer=rolegate_dot_v1_dot_admin__pb2.SetMemberWithExpiryResponse.SerializeToString,
             ),
             'RemoveMember': grpc.unary_unary_rpc_method_handler(
                     servicer.RemoveMember,
@@ -995,33 +973,6 @@ class AdminService:
             '/rolegate.v1.AdminService/SetMember',
             rolegate_dot_v1_dot_admin__pb2.SetMemberRequest.SerializeToString,
             rolegate_dot_v1_dot_admin__pb2.SetMemberResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def SetMemberWithExpiry(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/rolegate.v1.AdminService/SetMemberWithExpiry',
-            rolegate_dot_v1_dot_admin__pb2.SetMemberWithExpiryRequest.SerializeToString,
-            rolegate_dot_v1_dot_admin__pb2.SetMemberWithExpiryResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -103,16 +103,8 @@ class AdminServiceStub:
     ListRoles: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListRolesRequest, _admin_pb2.ListRolesResponse]
     """The role definitions that apply in a workspace."""
     SetMember: _grpc.UnaryUnaryMultiCallable[_admin_pb2.SetMemberRequest, _admin_pb2.SetMemberResponse]
-    """Gives a user or a group exactly these roles of its own in a workspace, and removes
-    no end. A role that it has keeps its end. Another takes the end of the roles that it
-    replaces or, if it replaces none, that of the membership, which lasts as long as any
-    role does, a group's too. FAILED_PRECONDITION if that end has passed, or if the
-    replaced roles do not all end together; use SetMemberWithExpiry then. A user stays
-    in their groups, and keeps the roles that those give; ListMembers shows them.
-    """
-    SetMemberWithExpiry: _grpc.UnaryUnaryMultiCallable[_admin_pb2.SetMemberWithExpiryRequest, _admin_pb2.SetMemberWithExpiryResponse]
-    """SetMember, with each role's end, or none. It is an RPC of its own because an older
-    service would ignore a field of SetMember, and give the roles for ever.
+    """Replaces the roles that a user or a group has in a workspace. A user stays in their
+    groups, and keeps the roles that those give; ListMembers shows them.
     """
     RemoveMember: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RemoveMemberRequest, _admin_pb2.RemoveMemberResponse]
     """Removes a user's roles, groups, addresses, objects, keys and app access in a
@@ -254,16 +246,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
     ListRoles: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListRolesRequest, _admin_pb2.ListRolesResponse]  # type: ignore[assignment]
     """The role definitions that apply in a workspace."""
     SetMember: _aio.UnaryUnaryMultiCallable[_admin_pb2.SetMemberRequest, _admin_pb2.SetMemberResponse]  # type: ignore[assignment]
-    """Gives a user or a group exactly these roles of its own in a workspace, and removes
-    no end. A role that it has keeps its end. Another takes the end of the roles that it
-    replaces or, if it replaces none, that of the membership, which lasts as long as any
-    role does, a group's too. FAILED_PRECONDITION if that end has passed, or if the
-    replaced roles do not all end together; use SetMemberWithExpiry then. A user stays
-    in their groups, and keeps the roles that those give; ListMembers shows them.
-    """
-    SetMemberWithExpiry: _aio.UnaryUnaryMultiCallable[_admin_pb2.SetMemberWithExpiryRequest, _admin_pb2.SetMemberWithExpiryResponse]  # type: ignore[assignment]
-    """SetMember, with each role's end, or none. It is an RPC of its own because an older
-    service would ignore a field of SetMember, and give the roles for ever.
+    """Replaces the roles that a user or a group has in a workspace. A user stays in their
+    groups, and keeps the roles that those give; ListMembers shows them.
     """
     RemoveMember: _aio.UnaryUnaryMultiCallable[_admin_pb2.RemoveMemberRequest, _admin_pb2.RemoveMemberResponse]  # type: ignore[assignment]
     """Removes a user's roles, groups, addresses, objects, keys and app access in a
@@ -450,22 +434,8 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.SetMemberRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.SetMemberResponse, _abc.Awaitable[_admin_pb2.SetMemberResponse]]:
-        """Gives a user or a group exactly these roles of its own in a workspace, and removes
-        no end. A role that it has keeps its end. Another takes the end of the roles that it
-        replaces or, if it replaces none, that of the membership, which lasts as long as any
-        role does, a group's too. FAILED_PRECONDITION if that end has passed, or if the
-        replaced roles do not all end together; use SetMemberWithExpiry then. A user stays
-        in their groups, and keeps the roles that those give; ListMembers shows them.
-        """
-
-    @_abc_1.abstractmethod
-    def SetMemberWithExpiry(
-        self,
-        request: _admin_pb2.SetMemberWithExpiryRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_admin_pb2.SetMemberWithExpiryResponse, _abc.Awaitable[_admin_pb2.SetMemberWithExpiryResponse]]:
-        """SetMember, with each role's end, or none. It is an RPC of its own because an older
-        service would ignore a field of SetMember, and give the roles for ever.
+        """Replaces the roles that a user or a group has in a workspace. A user stays in their
+        groups, and keeps the roles that those give; ListMembers shows them.
         """
 
     @_abc_1.abstractmethod

@@ -77,9 +77,6 @@ def _member_edit(request: Any) -> _Editor:
     workspace, user = who = read_person(request)
     match request:
         case pb.SetMemberRequest():
-            roles = [*map(names.role, request.roles)]
-            return lambda c: rule_edits.set_member(c, *who, {}, _some(roles))
-        case pb.SetMemberWithExpiryRequest():
             return lambda c: rule_edits.set_member(c, *who, *_read_roles(request))
         case pb.RemoveMemberRequest():
             return lambda c: rule_edits.remove_member(c, *who)
@@ -97,19 +94,16 @@ def _member_edit(request: Any) -> _Editor:
     return add
 
 
-def _read_roles(request: pb.SetMemberWithExpiryRequest) -> tuple[ends.Ends, list[str]]:
+def _read_roles(request: pb.SetMemberRequest) -> tuple[ends.Ends, list[str]]:
     """The roles whose end is named, and those that keep theirs."""
-    roles: ends.Ends = dict.fromkeys(map(names.role, request.roles))
-    keep_end: list[str] = []
+    roles: ends.Ends = dict.fromkeys(map(names.role, request.permanent_roles))
+    keep_end = [*map(names.role, request.roles)]
+    if twice := roles.keys() & keep_end:
+        raise Malformed(f"role {names.quoted(min(twice))} is given twice")
     for timed in request.timed_roles:
         if names.role(timed.role) in roles or timed.role in keep_end:
             raise Malformed(f"role {names.quoted(timed.role)} is given twice")
-        if not timed.keep_end:
-            roles[timed.role] = ends.read_end(timed.expire_time)
-        elif timed.HasField("expire_time"):
-            raise Malformed("set expire_time or keep_end, but not both")
-        else:
-            keep_end.append(timed.role)
+        roles[timed.role] = ends.read_end(timed.expire_time)
     if not request.allow_no_roles:
         _some([*roles, *keep_end])
     return roles, keep_end

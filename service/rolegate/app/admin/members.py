@@ -22,11 +22,6 @@ class Members(AdminBase):
     ) -> pb.SetMemberResponse:
         return pb.SetMemberResponse(**await self._edit(request, context))
 
-    async def SetMemberWithExpiry(
-        self, request: pb.SetMemberWithExpiryRequest, context: CallContext
-    ) -> pb.SetMemberWithExpiryResponse:
-        return pb.SetMemberWithExpiryResponse(**await self._edit(request, context))
-
     async def RemoveMember(
         self, request: pb.RemoveMemberRequest, context: CallContext
     ) -> pb.RemoveMemberResponse:

@@ -26,7 +26,7 @@ from rolegate.model.errors import Malformed
 from rolegate.model.request import Request
 from rolegate.store.credentials import in_workspace
 from rolegate.store.shipped import enforcers
-from rolegate.store.sql import rewind
+from rolegate.store.sql import as_of
 from rolegate.store.sql.threads import Threads
 from rolegate.v1 import analysis_pb2 as pb
 from rolegate.v1 import policy_pb2
@@ -103,18 +103,18 @@ class Questions(AdminBase):
         workspace = request.workspace
         try:
             end = request.end_time.ToDatetime(UTC) if request.HasField("end_time") else None
-            period = rewind.period_of(request.time.ToDatetime(UTC), end)
+            period = as_of.period_of(request.time.ToDatetime(UTC), end)
         except ValueError:
             raise Malformed("time or end_time is not a valid time") from None
         files = None
         if self._source.kind == "files":
             files = await self._policy_for(request, context, "audit", None)
             if self._database is None:
-                return await self._apart(partial(rewind.from_files, files, workspace, period))
+                return await self._apart(partial(as_of.from_files, files, workspace, period))
 
         def read(connection: sa.Connection) -> Past:
             former, own_only = request.include_former, request.HasField("on_behalf_of")
-            return rewind.read_past(
+            return as_of.read_past(
                 connection, workspace, period, former=former, own_only=own_only, files=files
             )
 

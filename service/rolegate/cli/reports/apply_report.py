@@ -5,11 +5,11 @@ from dataclasses import asdict
 
 from rich.text import Text
 
-from rolegate._text import printable
 from rolegate.analysis.credential_diff import CredentialDiff, Named
 from rolegate.analysis.diff import Diff
 from rolegate.analysis.release import Harm
 from rolegate.cli.reports import diff_report
+from rolegate.common.text import printable
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import FILES, write_rule
 from rolegate.model.names import quoted

@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from rolegate import _selectors
-from rolegate._text import printable
 from rolegate.cli.reports.input_schema import Place, places_in
 from rolegate.cli.reports.object_guesses import FILE, RECIPIENT, SITE, Guesser, words
 from rolegate.cli.reports.served import ServedEntry
+from rolegate.common import selectors
+from rolegate.common.text import printable
 from rolegate.formats.toml_text import comment, string
 from rolegate.model import names
 from rolegate.model.addresses import READ, WRITE, Access
@@ -29,7 +29,7 @@ class Guess:
     @property
     def is_literal(self) -> bool:
         """Whether it goes in `addresses`, whose keys are whole arguments that a call must give."""
-        return self.kind == ADDRESS and self.place.steps == (_selectors.Step(self.place.keys[0]),)
+        return self.kind == ADDRESS and self.place.steps == (selectors.Step(self.place.keys[0]),)
 
 
 class BindingDraft:
@@ -109,7 +109,7 @@ def _can_be_spelled(guess: Guess) -> bool:
         names.name(selector, "selector")
     except Malformed:
         return False
-    parses = guess.is_literal or _selectors.parse(selector) == guess.place.steps
+    parses = guess.is_literal or selectors.parse(selector) == guess.place.steps
     return parses and selector.isprintable()
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rolegate._text import printable
 from rolegate.cli.reports.binding_draft import BindingDraft
 from rolegate.cli.reports.object_guesses import TYPE_OF
 from rolegate.cli.reports.served import ServedEntry
+from rolegate.common.text import printable
 from rolegate.formats.catalog_file import read_catalog
 from rolegate.formats.toml_text import comment, string
 from rolegate.model.objects import ObjectType

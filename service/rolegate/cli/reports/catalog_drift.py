@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from rolegate._text import printable
 from rolegate.cli.reports.binding_draft import NOT_BOUND, BindingDraft
 from rolegate.cli.reports.served import ServedEntry
+from rolegate.common.text import printable
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.toml_file import TomlFile
 from rolegate.formats.toml_text import string

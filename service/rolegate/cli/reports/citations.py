@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, TypedDict
 
 from rich.text import Text
 
-from rolegate._text import printable
+from rolegate.common.text import printable
 from rolegate.formats.rule_file import write_rule
 from rolegate.model.rules import Rule
 

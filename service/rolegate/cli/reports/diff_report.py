@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeVar, get_args
 
 from rich.text import Text
 
-from rolegate._text import printable
 from rolegate.analysis.changes import GrantChange, ToolChange
 from rolegate.analysis.diff import Affected, Diff, Effect, EndChange, EntryChange, Section
 from rolegate.analysis.subjects import Subject
+from rolegate.common.text import printable
 from rolegate.model import expiry
 from rolegate.model.addresses import READ
 from rolegate.model.catalog import KINDS, Entry, EntryName

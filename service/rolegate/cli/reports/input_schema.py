@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from rolegate._selectors import Step
+from rolegate.common.selectors import Step
 from rolegate.mcp.guard.shapes import Schema, Shape
 
 _MOST_PLACES = 2000

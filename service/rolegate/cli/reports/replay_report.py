@@ -6,8 +6,8 @@ from typing import get_args
 
 from rich.text import Text
 
-from rolegate._text import printable
 from rolegate.analysis.replay import ASKS, CHANGES, DIFFERENCES, Change, Group, Replay, Row
+from rolegate.common.text import printable
 from rolegate.formats.log_entries import Skip
 from rolegate.model.addresses import Access
 from rolegate.model.catalog import Catalog

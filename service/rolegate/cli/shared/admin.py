@@ -15,7 +15,7 @@ from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.options import flag
 from rolegate.cli.shared.output import complain, print_json, print_table
 from rolegate.client import RolegateError
-from rolegate.client._requests import admin_request
+from rolegate.client.requests import admin_request
 from rolegate.model import expiry
 from rolegate.model.errors import Error, Malformed
 from rolegate.model.names import ROLE_PREFIX

@@ -11,7 +11,7 @@ import grpc
 
 from rolegate.cli.shared import options
 from rolegate.client import AsyncClient, Client, RolegateError, Tls
-from rolegate.client._channel import is_local
+from rolegate.client.channel import is_local
 from rolegate.model.errors import Error
 from rolegate.server.tokens import Level, configured_tokens, stored_admin_token
 

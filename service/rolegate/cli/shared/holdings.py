@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from rolegate._text import printable
 from rolegate.cli.shared.admin import bare, end_after, moment
 from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.options import flag
 from rolegate.cli.shared.output import errors
 from rolegate.client import RolegateError
+from rolegate.common.text import printable
 from rolegate.model.errors import Error
 from rolegate.v1 import admin_pb2 as pb
 
@@ -36,14 +36,11 @@ def role_change(
     named, lasting = (dict.fromkeys(map(bare, some or ())) for some in (roles, permanent))
     if not named and (expires_in is not None or not lasting):
         raise Error("name at least one role")
-    if expires_in is not None:
-        end = end_after(expires_in)
-        timed: list[Any] = [{"role": role, "expire_time": end} for role in named]
-    elif lasting:
-        timed = [{"role": role, "keep_end": True} for role in named if role not in lasting]
-    else:
-        return "SetMember", {"roles": list(named)}
-    return "SetMemberWithExpiry", {"roles": list(lasting), "timed_roles": timed}
+    fields: dict[str, Any] = {"permanent_roles": list(lasting)}
+    if expires_in is None:
+        return "SetMember", fields | {"roles": [role for role in named if role not in lasting]}
+    end = end_after(expires_in)
+    return "SetMember", fields | {"timed_roles": [{"role": r, "expire_time": end} for r in named]}
 
 
 def member_now(connection: Connection, workspace: str, user: str) -> pb.Member:

@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from rolegate._text import printable
+from rolegate.common.text import printable
 from rolegate.model.problems import Problem
 from rolegate.v1 import common_pb2
 

@@ -8,9 +8,9 @@ from google.protobuf import json_format
 from google.protobuf.message import Error as ProtobufError
 from google.protobuf.struct_pb2 import Struct
 
-from rolegate._text import printable
 from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.options import flag, typed
+from rolegate.common.text import printable
 from rolegate.model import names
 from rolegate.model.errors import Error
 from rolegate.v1 import common_pb2

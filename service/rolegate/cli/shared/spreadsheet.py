@@ -4,8 +4,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Annotated
 
-from rolegate._text import csv_text
 from rolegate.cli.shared.options import flag
+from rolegate.common.text import csv_text
 from rolegate.model.errors import Error
 
 Csv = Annotated[bool, flag("--csv", "Print CSV, for a spreadsheet.")]

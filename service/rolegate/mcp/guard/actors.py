@@ -21,7 +21,7 @@ from mcp.server.context import ServerRequestContext
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from rolegate.client import Caller, InvalidRequest
-from rolegate.client._interface import PolicyClient
+from rolegate.client.interface import PolicyClient
 from rolegate.mcp._failures import Refused, misconfigured, refused
 from rolegate.mcp._tokens import RolegateToken, is_dead, restored, workspaces_meant
 

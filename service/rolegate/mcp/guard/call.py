@@ -11,11 +11,11 @@ from typing import Any, Literal, cast
 
 import anyio.from_thread
 
-from rolegate._selectors import Tree, fold
 from rolegate.client import AsyncWorkspaceAdmin, Caller, RolegateError
 from rolegate.client._administration import AsyncAdministration
-from rolegate.client._interface import PolicyClient
-from rolegate.client._requests import guarded_call_id
+from rolegate.client.interface import PolicyClient
+from rolegate.client.requests import guarded_call_id
+from rolegate.common.selectors import Tree, fold
 from rolegate.mcp._failures import (
     Failure,
     Refused,

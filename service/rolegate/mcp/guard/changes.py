@@ -5,7 +5,7 @@ import contextvars
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 
 from rolegate.client import RolegateError, Unavailable
-from rolegate.client._interface import PolicyClient
+from rolegate.client.interface import PolicyClient
 from rolegate.mcp._failures import logger
 from rolegate.mcp.guard.actors import Actor
 from rolegate.mcp.guard.lists import Section

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from mcp.types import CompleteRequestParams, PromptReference
 
-from rolegate._selectors import Tree
+from rolegate.common.selectors import Tree
 from rolegate.mcp._failures import Refused
 from rolegate.mcp.guard.call import Call, Kind, RequestScope, Target
 from rolegate.mcp.guard.lists import Wire, as_catalogued

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 
 from mcp.server.context import CallNext
 
-from rolegate.client._interface import PolicyClient
+from rolegate.client.interface import PolicyClient
 from rolegate.mcp._failures import Refused, refused, unavailable
 from rolegate.mcp._throttle import ThrottledLog
 from rolegate.mcp.guard import lists

@@ -14,9 +14,9 @@ _SENDABLE = re.compile("[^\ud800-\udfff]{1,255}").fullmatch
 
 
 class TokenGroups:
-    def __init__(self, claim: str | None, everyones: Collection[str]) -> None:
+    def __init__(self, claim: str | None, all_users: Collection[str]) -> None:
         self._claim = claim
-        self._everyones = tuple(everyones)
+        self._everyones = tuple(all_users)
         self._log = ThrottledLog()
 
     def added_to(self, caller: Caller, token: AccessToken) -> Caller:

@@ -1,6 +1,6 @@
 """Turns a page of a server's list into the page that a caller is shown."""
 
-from rolegate.client._interface import PolicyClient
+from rolegate.client.interface import PolicyClient
 from rolegate.mcp.guard import active_connection, lists, own_tools, tasks
 from rolegate.mcp.guard.actors import Context
 from rolegate.mcp.guard.drift import Drift

@@ -11,7 +11,7 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import BaseModel
 
 from rolegate.client import InvalidRequest
-from rolegate.client._interface import PolicyClient
+from rolegate.client.interface import PolicyClient
 from rolegate.mcp._outcomes import as_probe
 from rolegate.mcp.guard.actors import Actor, Context
 from rolegate.mcp.guard.shapes import Schema, schema_of_arguments

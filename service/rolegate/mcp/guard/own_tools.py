@@ -3,7 +3,7 @@
 import json
 
 from rolegate.client import InvalidRequest
-from rolegate.client._interface import PolicyClient
+from rolegate.client.interface import PolicyClient
 from rolegate.mcp._failures import Refused, refused
 from rolegate.mcp.guard.active_connection import on_tool
 from rolegate.mcp.guard.actors import ACTIVE_CONNECTION, Actor

@@ -13,7 +13,7 @@ from mcp.server.mcpserver import MCPServer
 from starlette.applications import Starlette
 
 from rolegate.client import Caller
-from rolegate.client._interface import PolicyClient, require_interface
+from rolegate.client.interface import PolicyClient, require_interface
 from rolegate.mcp._failures import logger
 from rolegate.mcp._tokens import OutageResponses
 from rolegate.mcp.guard.actors import Actors, subject_of

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-from rolegate._selectors import Step, parse
+from rolegate.common.selectors import Step, parse
 
 ANY_KEY = "*"  # stands for the keys of a map, which the caller chooses
 

@@ -18,7 +18,7 @@ from mcp.shared.subscriptions import (
 )
 from mcp.types import SubscriptionsListenRequestParams
 
-from rolegate.client._interface import PolicyClient
+from rolegate.client.interface import PolicyClient
 from rolegate.mcp._failures import Failure
 from rolegate.mcp.guard.actors import Actor, Context
 from rolegate.mcp.guard.call import RequestScope, Target

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from rolegate.client._interface import PolicyClient
+from rolegate.client.interface import PolicyClient
 from rolegate.mcp._tokens import workspaces_meant
 from rolegate.mcp.guard.actors import Actor
 from rolegate.mcp.guard.lists import OWN_TOOLS, Section, allowed, as_catalogued, names, unfiltered

@@ -9,14 +9,14 @@ from typing import Any
 from grpc import StatusCode
 from starlette.responses import Response
 
-from rolegate._pages.rendering import Form, redirect
-from rolegate._pages.visits import Visit
 from rolegate.client import RolegateError, Unavailable
-from rolegate.client._interface import AccountClient
+from rolegate.client.interface import AccountClient
 from rolegate.mcp._failures import logger
 from rolegate.mcp.oauth._documents import publisher_of
 from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, roles_in
 from rolegate.mcp.oauth._urls import Destination, Urls
+from rolegate.pages.rendering import Form, redirect
+from rolegate.pages.visits import Visit
 from rolegate.v1 import account_pb2 as pb
 from rolegate.v1.common_pb2 import Scopes
 from rolegate.v1.oauth_pb2 import Authorization

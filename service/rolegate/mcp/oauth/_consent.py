@@ -3,14 +3,14 @@
 from grpc import StatusCode
 from starlette.responses import Response
 
-from rolegate._pages.rendering import Form, PageError, redirect
-from rolegate._pages.visits import Visit
 from rolegate.client import Caller, RolegateError
-from rolegate.client._interface import AccountClient
+from rolegate.client.interface import AccountClient
 from rolegate.mcp.oauth._apps import approvals_of, scopes_of
 from rolegate.mcp.oauth._documents import publisher_of
 from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, roles_in
 from rolegate.mcp.oauth._urls import Destination, Urls
+from rolegate.pages.rendering import Form, PageError, redirect
+from rolegate.pages.visits import Visit
 from rolegate.v1 import oauth_pb2 as pb
 from rolegate.v1.account_pb2 import ConnectedApp
 from rolegate.v1.common_pb2 import Scopes

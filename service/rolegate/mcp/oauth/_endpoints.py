@@ -21,16 +21,16 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message
 
-from rolegate._pages.rendering import Form, Handle, Pages, limited, read_form
-from rolegate._pages.urls import path_of
-from rolegate._text import printable
 from rolegate.client import RolegateError, Unavailable
-from rolegate.client._interface import AccountClient
+from rolegate.client.interface import AccountClient
+from rolegate.common.text import printable
 from rolegate.mcp._failures import undecided
 from rolegate.mcp._tokens import KEY_PREFIX
 from rolegate.mcp.oauth._documents import Fetch
 from rolegate.mcp.oauth._provider import AuthorizingProvider, Provider
 from rolegate.mcp.oauth._urls import Destination, Urls
+from rolegate.pages.rendering import Form, Handle, Pages, limited, read_form
+from rolegate.pages.urls import path_of
 
 _REGISTRATION = ClientRegistrationOptions(enabled=True)
 _UNSET: tuple[object, ...] = (None, "", [])

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from rolegate._pages.rendering import Form
-from rolegate.client._interface import AccountClient
+from rolegate.client.interface import AccountClient
+from rolegate.pages.rendering import Form
 from rolegate.v1.policy_pb2 import Caller, WhoAmIRequest, WhoAmIResponse
 
 _MOST_WORKSPACES = 100

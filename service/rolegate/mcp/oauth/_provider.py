@@ -19,11 +19,11 @@ from mcp.server.auth.provider import (
 from mcp.shared.auth import OAuthClientInformationFull, OAuthToken
 from pydantic import AnyUrl
 
-from rolegate._pages.urls import with_query
 from rolegate.client import InvalidRequest, RolegateError
-from rolegate.client._interface import AccountClient
+from rolegate.client.interface import AccountClient
 from rolegate.mcp.oauth._documents import BadDocument, Fetch, read_document
 from rolegate.mcp.oauth._urls import Urls, as_the_sdk_spells, without_port
+from rolegate.pages.urls import with_query
 from rolegate.v1 import oauth_pb2 as pb
 
 _METHOD = "CLIENT_AUTH_METHOD_"

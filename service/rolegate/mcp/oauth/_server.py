@@ -5,9 +5,7 @@ from os import PathLike
 from mcp.server.auth.settings import AuthSettings
 from starlette.routing import Route
 
-from rolegate._pages.rendering import Pages
-from rolegate._pages.visits import SessionCheck, SignedIn
-from rolegate.client._interface import AccountClient, PolicyClient, require_interface
+from rolegate.client.interface import AccountClient, PolicyClient, require_interface
 from rolegate.mcp._failures import logger
 from rolegate.mcp._tokens import TokenVerifier
 from rolegate.mcp.oauth._apps import AppsPage
@@ -16,6 +14,8 @@ from rolegate.mcp.oauth._documents import Fetch
 from rolegate.mcp.oauth._endpoints import Endpoints
 from rolegate.mcp.oauth._fetcher import PublicFetcher
 from rolegate.mcp.oauth._urls import Urls
+from rolegate.pages.rendering import Pages
+from rolegate.pages.visits import SessionCheck, SignedIn
 
 
 class AuthorizationServer:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from mcp.server.auth.settings import AuthSettings
 from pydantic import AnyHttpUrl, AnyUrl, ValidationError
 
-from rolegate._pages.urls import origin_of, own_url, with_query
+from rolegate.pages.urls import origin_of, own_url, with_query
 
 LOOPBACK = ("127.0.0.1", "[::1]", "localhost")
 

@@ -19,7 +19,7 @@ from rolegate.mcp.proxy.downstream import Downstream
 from rolegate.mcp.proxy.seat import Paused, Seat
 from rolegate.mcp.proxy.upstream.inbox import Inbox, Notice, Question
 from rolegate.mcp.proxy.upstream.link import Request
-from rolegate.mcp.proxy.upstream.mending import asks_validly, mended
+from rolegate.mcp.proxy.upstream.repair import asks_validly, mended
 from rolegate.mcp.proxy.upstream.source import UpstreamError
 
 _MOST_ROUNDS = 100

@@ -17,7 +17,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rolegate.mcp.guard.actors import Context
-from rolegate.mcp.proxy.upstream.keeper import Event
+from rolegate.mcp.proxy.upstream.reconnect import Event
 from rolegate.v1.policy_pb2 import RefusalReason
 
 _BUCKETS = (0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0)

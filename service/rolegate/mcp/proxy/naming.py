@@ -5,7 +5,7 @@ from copy import deepcopy
 from typing import Any, TypeVar
 
 from rolegate.client import Caller, Decision
-from rolegate.client._interface import PolicyClient
+from rolegate.client.interface import PolicyClient
 from rolegate.mcp._outcomes import report
 from rolegate.v1 import policy_pb2
 

@@ -14,7 +14,7 @@ from rolegate.mcp.proxy.downstream import Downstream
 from rolegate.mcp.proxy.seat import Seat
 from rolegate.mcp.proxy.upstream.handshake import Hello
 from rolegate.mcp.proxy.upstream.inbox import Notice
-from rolegate.mcp.proxy.upstream.keeper import Upstream
+from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.source import UpstreamError
 
 # A person needs a further upstream only for a client that must be introduced to it differently.

@@ -14,12 +14,12 @@ from pathlib import Path
 from time import monotonic
 from urllib.parse import unquote, urlsplit
 
-from rolegate._own_files import own_files
-from rolegate._protected import Protected
-from rolegate._selectors import LONGEST_VALUE, Fault, Tree, fold, parse
-from rolegate._text import printable
 from rolegate.client import RolegateError
-from rolegate.client._interface import AccountClient
+from rolegate.client.interface import AccountClient
+from rolegate.common.own_files import own_files
+from rolegate.common.protected import Protected
+from rolegate.common.selectors import LONGEST_VALUE, Fault, Tree, fold, parse
+from rolegate.common.text import printable
 from rolegate.mcp._failures import Refused, refused
 from rolegate.mcp.guard.lists import Wire
 from rolegate.mcp.proxy.naming import prefix_of

@@ -19,7 +19,7 @@ from rolegate.mcp.proxy.protection import Protection
 from rolegate.mcp.proxy.subscriptions import SessionSubscriptions, Streams
 from rolegate.mcp.proxy.upstream.link import Request
 from rolegate.mcp.proxy.upstream.listing import page
-from rolegate.mcp.proxy.upstream.mending import mended
+from rolegate.mcp.proxy.upstream.repair import mended
 from rolegate.mcp.proxy.upstream.source import UpstreamError
 
 _Handler = Callable[[Context, Downstream, Any], Awaitable[Wire]]

@@ -12,9 +12,9 @@ from rolegate.mcp._failures import Failure
 from rolegate.mcp.guard.lists import Wire
 from rolegate.mcp.proxy.downstream import Downstream
 from rolegate.mcp.proxy.upstream.inbox import Check, Inbox, Notice, Question
-from rolegate.mcp.proxy.upstream.keeper import Upstream
 from rolegate.mcp.proxy.upstream.link import Request
 from rolegate.mcp.proxy.upstream.listing import whole
+from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.source import UpstreamError, warn_once
 from rolegate.mcp.proxy.upstream.updates import Updates
 

@@ -13,7 +13,7 @@ from mcp.server.request_state import RequestStateBoundary, RequestStateSecurity
 from pydantic_core import from_json
 
 from rolegate.client import Caller
-from rolegate.client._interface import AccountClient, PolicyClient
+from rolegate.client.interface import AccountClient, PolicyClient
 from rolegate.mcp.guard.confirmation import ANSWER_WITHIN
 from rolegate.mcp.guard.protect import guard_of, protect
 from rolegate.mcp.proxy import stdio, web
@@ -27,7 +27,7 @@ from rolegate.mcp.proxy.relay import Relay
 from rolegate.mcp.proxy.step_up import StepUpClient
 from rolegate.mcp.proxy.subscriptions import Streams
 from rolegate.mcp.proxy.upstream.handshake import Hello
-from rolegate.mcp.proxy.upstream.keeper import Upstream
+from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.source import Source
 
 _FIRST_REQUEST_WITHIN = 2  # seconds; after that it is a person at a terminal, who wants any error

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rolegate.client._interface import AccountClient
+from rolegate.client.interface import AccountClient
 from rolegate.mcp.proxy.bearers import Issuer
 from rolegate.mcp.proxy.scopes import ScopeMode
 from rolegate.v1 import policy_pb2

@@ -16,7 +16,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rolegate.client import Caller, Decision, InvalidRequest
-from rolegate.client._interface import PolicyClient
+from rolegate.client.interface import PolicyClient
 from rolegate.mcp._failures import Refused
 from rolegate.mcp._outcomes import report
 from rolegate.mcp.guard import confirmation

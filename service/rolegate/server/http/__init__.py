@@ -1,1 +1,1 @@
-"""The HTTP door, which speaks AuthZEN. It needs the `http` extra."""
+"""The HTTP transport, which speaks AuthZEN. It needs the `http` extra."""

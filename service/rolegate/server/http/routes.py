@@ -11,12 +11,12 @@ from urllib.parse import quote, unquote
 
 from jiter import from_json
 
-from rolegate._text import printable
 from rolegate.app.application import Application
 from rolegate.app.authzen import answers
 from rolegate.app.authzen.questions import Json
 from rolegate.app.context import CallContext
-from rolegate.client._channel import is_loopback
+from rolegate.client.channel import is_loopback
+from rolegate.common.text import printable
 from rolegate.model import limits, names
 from rolegate.model.errors import Error, Forbidden, Malformed, NotFound, Outage, Unauthenticated
 from rolegate.server.settings import Settings

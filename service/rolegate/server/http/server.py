@@ -9,7 +9,7 @@ from time import monotonic
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from rolegate._tls import renewing
+from rolegate.common.sockets import renewing
 from rolegate.server.certificates import Certificates
 from rolegate.server.http.routes import Routes
 from rolegate.server.listeners import Listener

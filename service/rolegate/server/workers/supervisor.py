@@ -15,7 +15,7 @@ from pathlib import Path
 
 import structlog
 
-from rolegate._descriptors import readable
+from rolegate.common.sockets import readable
 from rolegate.model.errors import Error
 from rolegate.model.problems import InvalidPolicy
 from rolegate.server.certificates import Certificates, Pem

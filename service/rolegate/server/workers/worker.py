@@ -116,7 +116,7 @@ async def work(
         loop.remove_reader(group.supervisor)
     log.info("stopping")
     application.stop()
-    await asyncio.gather(*(door.stop(GRACE) for door in (server, web) if door))
+    await asyncio.gather(*(transport.stop(GRACE) for transport in (server, web) if transport))
     await application.finish()
     if tracing:
         tracing.close()

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import webencodings
 
-from rolegate._own_files import own_files
-from rolegate._protected import NOTHING, Protected
 from rolegate.analysis.lint import as_in_a_folder, no_addresses
+from rolegate.common.own_files import own_files
+from rolegate.common.protected import NOTHING, Protected
 from rolegate.decision.compiler import compile_policy, recompile
 from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import CATALOG, read_catalog

@@ -10,7 +10,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Final
 
-from rolegate._protected import NOTHING
+from rolegate.common.protected import NOTHING
 from rolegate.decision.compiler import recompile
 from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import CATALOG
@@ -18,7 +18,6 @@ from rolegate.model.errors import Error, Outage
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
 from rolegate.model.selection import Selection
 from rolegate.store.coalescer import Coalescer
-from rolegate.store.files.cut_short import CutShortGuard, Signature
 from rolegate.store.files.folder import (
     EDITED_FILES,
     Folder,
@@ -26,6 +25,7 @@ from rolegate.store.files.folder import (
     protected_with,
     read_texts,
 )
+from rolegate.store.files.partial_save import CutShortGuard, Signature
 from rolegate.store.shipped import MODEL_FILES
 from rolegate.store.source import Logger, Wanted
 

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
-from rolegate._text import printable
+from rolegate.common.text import printable
 from rolegate.model.errors import Outage
 from rolegate.store import migrations
 from rolegate.store.sql import clock, forks, locks, sqlite_files

@@ -7,7 +7,7 @@ from threading import Lock
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
-from rolegate._descriptors import readable
+from rolegate.common.sockets import readable
 from rolegate.model.errors import Outage
 from rolegate.store.sql import clock, forks
 from rolegate.store.sql.database import Database, outage

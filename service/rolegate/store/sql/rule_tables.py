@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from rolegate._text import printable
+from rolegate.common.text import printable
 from rolegate.formats.catalog_file import read_catalog
 from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Malformed, Outage

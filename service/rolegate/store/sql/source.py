@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Final
 
-from rolegate._own_files import own_files
+from rolegate.common.own_files import own_files
 from rolegate.decision.policy import Policy
 from rolegate.model.problems import Problem
 from rolegate.store.coalescer import Coalescer

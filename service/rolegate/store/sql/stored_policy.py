@@ -2,13 +2,13 @@
 
 import sqlalchemy as sa
 
-from rolegate._own_files import own_files
+from rolegate.common.own_files import own_files
 from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.model.callers import Credential
 from rolegate.model.errors import Error
 from rolegate.model.problems import InvalidPolicy, Problem
 from rolegate.store import migrations
-from rolegate.store.credentials.everyones import live_credentials
+from rolegate.store.credentials.all_users import live_credentials
 from rolegate.store.parsed_policy import ParsedPolicy
 from rolegate.store.sql import exports, locks, revisions, rule_tables
 from rolegate.store.sql.database import Database

@@ -11,9 +11,9 @@ from mcp.types.version import LATEST_PROTOCOL_VERSION
 from pydantic_core import to_json
 
 from rolegate.mcp.guard.lists import LISTS, WITHHELD, Wire
-from rolegate.mcp.proxy.upstream.keeper import Upstream
 from rolegate.mcp.proxy.upstream.link import Request
-from rolegate.mcp.proxy.upstream.mending import mended
+from rolegate.mcp.proxy.upstream.reconnect import Upstream
+from rolegate.mcp.proxy.upstream.repair import mended
 from rolegate.mcp.proxy.upstream.source import UpstreamError, warn_once
 from rolegate.mcp.proxy.upstream.transport import too_large
 

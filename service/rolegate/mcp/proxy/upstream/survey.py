@@ -11,10 +11,10 @@ from pydantic import ValidationError
 from rolegate.mcp.guard.lists import LISTS, SCANNING, WITHHELD, Section, Wire
 from rolegate.mcp.proxy.agent import CLIENT_INFO
 from rolegate.mcp.proxy.upstream.handshake import Hello
-from rolegate.mcp.proxy.upstream.keeper import Upstream
 from rolegate.mcp.proxy.upstream.link import Link, Request
 from rolegate.mcp.proxy.upstream.listing import pages
-from rolegate.mcp.proxy.upstream.mending import mended
+from rolegate.mcp.proxy.upstream.reconnect import Upstream
+from rolegate.mcp.proxy.upstream.repair import mended
 from rolegate.mcp.proxy.upstream.source import Source, warn_once
 
 # Some servers list a tool only to a client that can answer its questions.

@@ -9,8 +9,8 @@ from mcp import MCPError
 from mcp.shared.subscriptions import ResourceUpdated, ServerEvent
 from mcp.types import INVALID_REQUEST
 
-from rolegate.mcp.proxy.upstream.keeper import Upstream
 from rolegate.mcp.proxy.upstream.link import Link, Request
+from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.source import UpstreamError
 
 _MOST_FOR_ONE = 200

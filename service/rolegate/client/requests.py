@@ -1,0 +1,191 @@
+"""Builds requests, leaving out every argument that the catalog does not bind."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from google.protobuf.message_factory import GetMessageClass
+
+from rolegate.client._errors import InvalidRequest
+from rolegate.client._values import Caller
+from rolegate.common.selectors import Tree
+from rolegate.v1 import admin_pb2, common_pb2, policy_pb2
+
+Kind = Literal["tool", "prompt", "resource"]
+Resolved = Iterable[tuple[str, Literal["read", "write"]]]
+ResolvedObjects = Iterable[tuple[str, str, Literal["read", "write"]]]
+Described = TypeVar(
+    "Described",
+    policy_pb2.ListAllowedToolsRequest,
+    policy_pb2.WhoAmIRequest,
+    policy_pb2.ReportOutcomeRequest,
+)
+
+KIND_NUMBERS = {
+    "tool": policy_pb2.KIND_UNSPECIFIED,
+    "prompt": policy_pb2.KIND_PROMPT,
+    "resource": policy_pb2.KIND_RESOURCE,
+}
+_ACCESS = {"read": common_pb2.ACCESS_READ, "write": common_pb2.ACCESS_WRITE}
+_ADMIN_METHODS = admin_pb2.DESCRIPTOR.services_by_name["AdminService"].methods_by_name
+_MOST_REMEMBERED = 10_000
+_ASKS_FOR_ARGUMENTS = (
+    policy_pb2.REFUSAL_REASON_ADDRESS_REQUIRED,
+    policy_pb2.REFUSAL_REASON_OBJECT_REQUIRED,
+)
+
+# The guard names its call here, and not by a keyword, which a user's own client may not know.
+guarded_call_id: ContextVar[str] = ContextVar("rolegate_call_id", default="")
+
+
+class Check(NamedTuple):
+    """What `check` was given."""
+
+    caller: Caller
+    workspace: str
+    tool: str
+    arguments: Mapping[str, object] | None
+    resolved: Resolved
+    resolved_objects: ResolvedObjects
+    kind: Kind = "tool"
+    confirmed: bool = False
+    audit_only: bool = False
+    call_id: str = ""
+    probe: bool = False
+
+
+class _Bound:
+    """The arguments of one tool that the service needs."""
+
+    def __init__(self, addresses: Iterable[str] = (), selectors: Iterable[str] = ()) -> None:
+        self.addresses, self.selectors = frozenset(addresses), tuple(selectors)
+        self.tree = Tree.of(self.selectors, self.addresses)
+
+    def fill(self, request: policy_pb2.CheckInvokeRequest, given: Mapping[str, object]) -> None:
+        if self.tree.below:
+            # Every address is set, whatever it holds, so that none is asked for twice.
+            kept: dict[str, Any] = dict.fromkeys(self.addresses) | self.tree.prune(given)
+            request.arguments.update(kept)
+        for name, value in given.items():
+            if value is not None and name not in self.addresses:
+                request.pruned = True
+                request.selectors.extend(self.selectors)
+                return
+        request.all_arguments = True
+
+
+_UNBOUND = _Bound()
+_bound = lru_cache(maxsize=1024)(_Bound)  # each list of tools names them all again
+
+
+class Bindings:
+    """Which arguments each tool binds, as last heard. If that is stale, the service says so."""
+
+    def __init__(self) -> None:
+        self._bound: dict[tuple[int, str], _Bound] = {}
+
+    def request(self, check: Check) -> policy_pb2.CheckInvokeRequest:
+        try:
+            request = policy_pb2.CheckInvokeRequest(
+                workspace=check.workspace, tool=check.tool, kind=KIND_NUMBERS[check.kind]
+            )
+            if check.call_id:
+                request.call_id = check.call_id
+            fill_caller(request.caller, check.caller)
+            for address, access in check.resolved:
+                request.resolved_addresses.add(address=address, access=_ACCESS[access])
+            for kind, value, access in check.resolved_objects:
+                request.resolved_objects.add(kind=kind, object=value, access=_ACCESS[access])
+        except (UnicodeError, TypeError, KeyError) as error:
+            raise InvalidRequest(f"the check cannot be sent: {error}") from None
+        request.confirmed, request.audit_only = check.confirmed is True, check.audit_only is True
+        if check.probe is True:
+            request.probe = True
+        if check.arguments is not None:
+            self._bound.get((request.kind, check.tool), _UNBOUND).fill(request, check.arguments)
+        request.traceparent = _traceparent()
+        return request
+
+    def amend(
+        self,
+        request: policy_pb2.CheckInvokeRequest,
+        response: policy_pb2.CheckInvokeResponse,
+        arguments: Mapping[str, object] | None,
+    ) -> bool:
+        """Adds the arguments that the service asked for. True if it is worth asking again."""
+        refusal = response.refusal
+        if not arguments or refusal.reason not in _ASKS_FOR_ARGUMENTS:
+            return False
+        bound = self._remember(request.kind, request.tool, refusal.arguments, refusal.selectors)
+        sent = all(name in request.arguments.fields for name in bound.addresses)
+        if not request.pruned or (sent and set(request.selectors).issuperset(bound.selectors)):
+            return False
+        request.ClearField("arguments")
+        request.ClearField("selectors")
+        request.ClearField("pruned")
+        bound.fill(request, arguments)
+        return True
+
+    def learn(self, listed: policy_pb2.ListAllowedToolsResponse) -> None:
+        for kind, entries in (("tool", listed.tools), ("prompt", listed.prompts)):
+            for entry in entries:
+                self._remember(
+                    KIND_NUMBERS[kind], entry.name, entry.address_arguments, entry.selectors
+                )
+
+    def _remember(
+        self, kind: int, tool: str, addresses: Iterable[str], selectors: Iterable[str]
+    ) -> _Bound:
+        if len(self._bound) >= _MOST_REMEMBERED:
+            self._bound.clear()
+        bound = self._bound[kind, tool] = _bound(tuple(addresses), tuple(selectors))
+        return bound
+
+
+def describe(
+    request_type: type[Described], caller: Caller, workspace: str, **fields: Any
+) -> Described:
+    try:
+        request = request_type(workspace=workspace, **fields)
+        fill_caller(request.caller, caller)
+    except (UnicodeError, TypeError) as error:
+        raise InvalidRequest(f"the request cannot be sent: {error}") from None
+    return request
+
+
+def admin_request(method: str, **fields: Any) -> Any:
+    """The request of an RPC of AdminService."""
+    try:
+        return GetMessageClass(_ADMIN_METHODS[method].input_type)(**fields)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"the request cannot be sent: {error}") from None
+
+
+def fill_caller(message: policy_pb2.Caller, caller: Caller) -> None:
+    message.user = caller.user
+    if caller.token:
+        message.token = caller.token
+        message.resource = caller.resource
+    if caller.app is not None:
+        message.app = caller.app
+    if caller.groups:
+        message.groups.extend(caller.groups)
+    if caller.scopes is not None:
+        message.scopes.SetInParent()  # or an empty list would arrive as "not narrowed"
+        message.scopes.permissions.extend(caller.scopes)
+
+
+def traced(metadata: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+    parent = _traceparent()
+    return (*metadata, ("traceparent", parent)) if parent else metadata
+
+
+def _traceparent() -> str:
+    # A front end that has not loaded OpenTelemetry has no span to join.
+    if (trace := sys.modules.get("opentelemetry.trace")) is not None:
+        span = trace.get_current_span().get_span_context()
+        if span.is_valid:
+            return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
+    return ""

@@ -1,0 +1,63 @@
+"""Tells whether a path could reach one of some files and folders, however it is spelled.
+
+The decision and the proxy share it. It does no I/O.
+"""
+
+import re
+from collections.abc import Iterable
+
+from rolegate.common.text import loosely
+
+_PLAIN = re.compile(r"(?:/[A-Za-z0-9_.@+-]++(?<!\.))++").fullmatch
+# Some servers cut a name at ";" or "#". Some file systems ignore invisible characters.
+_IGNORED = re.compile(r"(?<!/)[;#][^/]*+|[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
+_TRIMMED = ". \t\"'"  # from the end of a name, by some servers and by Windows
+_EXPANDED = re.compile(r"[*?\[{$]").search  # a wildcard or a variable
+# A process's folder has its environment, and links to its open files and to the root.
+_PROCESS = re.compile(r"/proc/(?:\d++|self|thread-self)/").match
+
+
+class Protected:
+    """Absolute paths that no grant opens, each with all that is below it."""
+
+    def __init__(self, paths: Iterable[str] = ()) -> None:
+        self.paths = tuple(dict.fromkeys(paths))
+        self._folded = tuple(map(_folded, self.paths))
+        self._above = frozenset(
+            path[: slash.end()] for path in self._folded for slash in re.finditer("/", path)
+        )
+
+    def is_reached(self, path: str, *, shallow: bool) -> bool:
+        """By an absolute path, which stands for all that is below it unless it is `shallow`."""
+        if not self.paths:
+            return False
+        if _PLAIN(path):
+            folded = path.lower() + "/"
+        elif (special := _EXPANDED(folded := _folded(path))) and any(
+            own.startswith(folded[: special.start()]) for own in self._folded
+        ):
+            return True
+        if folded.startswith(self._folded) or _PROCESS(folded):
+            return True
+        return not shallow and folded in self._above
+
+    def holds(self, pattern: str) -> bool:
+        """Whether a path is protected, or all that a grant's pattern covers."""
+        return _folded(pattern.removesuffix("/**")).startswith(self._folded)
+
+    def is_inside(self, path: str) -> bool:
+        """Whether a path is protected, or lies in a process's folder."""
+        return self.holds(path) or bool(_PROCESS(_folded(path)))
+
+    def is_above(self, path: str) -> bool:
+        """Whether a path is protected, or has something protected below it."""
+        return _folded(path) in self._above
+
+
+def _folded(path: str) -> str:
+    """One spelling for all that could name the same file. It ends with a slash."""
+    names = (name.rstrip(_TRIMMED) for name in _IGNORED.sub("", loosely(path)).split("/"))
+    return "/" + "".join(f"{name}/" for name in names if name)
+
+
+NOTHING = Protected()

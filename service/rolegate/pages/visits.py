@@ -1,0 +1,130 @@
+"""Lets a signed-in person through to a page, and a post only if it came from that page."""
+
+import hmac
+import json
+import secrets
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from inspect import isawaitable
+from typing import Any, Protocol
+
+from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from rolegate.pages.rendering import Form, PageError, Pages, read_form, redirect
+from rolegate.pages.urls import with_query
+
+SignedIn = Callable[[Request], Awaitable[str | None] | str | None]
+
+_NOTICE_SECONDS = 60
+
+
+@dataclass(frozen=True, slots=True)
+class Visit:
+    pages: Pages
+    request: Request
+    user: str
+    csrf_token: str  # only this person has it, and only in this browser
+    cookies: "Cookies"
+
+    def render(self, template: str, status: int = 200, **values: Any) -> Response:
+        return self.pages.render(
+            self.request, template, status, user=self.user, csrf_token=self.csrf_token, **values
+        )
+
+    def redirect_with_notice(self, url: str, **notice: str) -> Response:
+        """In a cookie, since a URL would show the notice again, and to whoever opens it."""
+        response = redirect(url)
+        text = urlsafe_b64encode(json.dumps(notice).encode()).decode().rstrip("=")
+        signed = f"{text}.{_signature(self.csrf_token, text)}"
+        self.cookies.set(response, "notice", signed, _NOTICE_SECONDS)
+        return response
+
+    def notice(self) -> dict[str, str]:
+        """What the last post left for this person, if anything."""
+        text, _, signature = self.cookies.get(self.request, "notice").partition(".")
+        if not same(signature, _signature(self.csrf_token, text)):
+            return {}
+        return dict(json.loads(urlsafe_b64decode(text + "==")))
+
+
+@dataclass(frozen=True, slots=True)
+class Cookies:
+    secure: bool
+
+    def get(self, request: Request, name: str) -> str:
+        return request.cookies.get(self._prefixed(name), "")
+
+    def set(self, response: Response, name: str, value: str, seconds: int | None = None) -> None:
+        response.set_cookie(self._prefixed(name), value, seconds, secure=self.secure, httponly=True)
+
+    def _prefixed(self, name: str) -> str:
+        # With __Host-, no sibling domain can plant the cookie.
+        return f"__Host-rolegate_{name}" if self.secure else f"rolegate_{name}"
+
+
+class Page(Protocol):
+    async def show(self, visit: Visit) -> Response: ...
+
+    async def submit(self, visit: Visit, form: Form) -> Response: ...
+
+
+class SessionCheck:
+    def __init__(self, pages: Pages, signed_in: SignedIn, sign_in_url: str) -> None:
+        self.pages = pages
+        self._signed_in = signed_in
+        self._sign_in_url = sign_in_url
+        self._origin = pages.origin
+        self._cookies = Cookies(secure=self._origin.startswith("https:"))
+
+    def route(self, url: str, page: Page) -> Route:
+        return self.pages.route(url, lambda request: self._enter(request, url, page), "GET", "POST")
+
+    async def _enter(self, request: Request, url: str, page: Page) -> Response:
+        # A host that reads `request.user` would otherwise let an app approve itself.
+        if isinstance(request.scope.get("user"), AuthenticatedUser):
+            raise PageError("forbidden")
+        answer = self._signed_in(request)
+        user = await answer if isawaitable(answer) else answer
+        if not isinstance(user, str | None):
+            raise TypeError(f"`signed_in` must give a string or None, not {type(user).__name__}")
+        if not user:
+            here = f"{url}?{request.query_params}".removesuffix("?")
+            return redirect(with_query(self._sign_in_url, next=here))
+
+        kept = self._cookies.get(request, "csrf")
+        secret = kept or secrets.token_urlsafe(32)
+        # The browser holds the key, so replicas share none. Signing the user ties a form to the
+        # person to whom it was shown.
+        token = _signature(secret, user)
+        visit = Visit(self.pages, request, user, token, self._cookies)
+        if request.method == "POST":
+            form = await read_form(request)
+            signed = same(form.get("csrf_token", ""), token)
+            if not (signed and comes_from(request, self._origin)):
+                raise PageError("forbidden")
+            return await page.submit(visit, form)
+        response = await page.show(visit)
+        if not kept:
+            self._cookies.set(response, "csrf", secret)
+        if self._cookies.get(request, "notice"):
+            self._cookies.set(response, "notice", "", seconds=0)
+        return response
+
+
+def comes_from(request: Request, origin: str) -> bool:
+    """Cookies are shared between the ports of a host, so the token alone is not enough."""
+    if site := request.headers.get("sec-fetch-site"):
+        return site == "same-origin"
+    return request.headers.get("origin", origin) == origin
+
+
+def _signature(key: str, text: str) -> str:
+    return hmac.new(key.encode(), text.encode(), "sha256").hexdigest()
+
+
+def same(given: str, expected: str) -> bool:
+    return hmac.compare_digest(given.encode(), expected.encode())

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from rolegate.model.callers import Credential
-from rolegate.store.credentials.restrictions import Restrictions
+from rolegate.model.restrictions import Restrictions
 from rolegate.store.sql.schema import api_keys, app_tokens, approvals, grants, live, now
 
 

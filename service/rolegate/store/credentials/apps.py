@@ -8,10 +8,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from rolegate.model import limits
+from rolegate.model import events, limits
 from rolegate.model.errors import Exhausted, FailedPrecondition
+from rolegate.model.events import Event
+from rolegate.model.restrictions import Restrictions
 from rolegate.store.credentials import ended_secrets
-from rolegate.store.credentials.restrictions import Restrictions
 from rolegate.store.credentials.secret import APP_TOKEN_PREFIX, digest, new_secret
 from rolegate.store.oauth import oauth_clients
 from rolegate.store.sql import history
@@ -110,7 +111,7 @@ def issue_token(
     approval = require(connection, user, app)
     restrictions = Restrictions.of(approval).within(asked)
     secret = add_token(connection, approval.id, approval, restrictions, resource)
-    added = history.in_each(approval.workspaces, f"a token for app {app}: {restrictions}")
+    added = (events.TokensIssued(w, restrictions, app, oauth=False) for w in approval.workspaces)
     history.record(connection, author, user, added=added)
     return secret, restrictions.expire_time
 
@@ -165,13 +166,13 @@ def delete_all(connection: sa.Connection, *where: sa.ColumnElement[bool]) -> lis
 
 def leave_workspace(
     connection: sa.Connection, user: str, workspace: str, app: str = ""
-) -> list[history.Line]:
+) -> list[Event]:
     """Takes a workspace from one app of the user's, or from all, for good. Returns what went."""
-    gone: list[history.Line] = []
+    gone: list[Event] = []
     for row in connection.execute(sa.select(approvals).where(approvals.c.user_id == user)).all():
         if workspace not in row.workspaces or app not in ("", row.app):
             continue
-        gone.append(_line(row, workspace))
+        gone.append(describe_in(row, workspace))
         if rest := [name for name in row.workspaces if name != workspace]:
             _rewrite(connection, row, rest, Restrictions.of(row))
         else:
@@ -179,16 +180,14 @@ def leave_workspace(
     return gone
 
 
-def describe(*approved: Approval) -> list[history.Line]:
-    return [_line(row, name) for row in approved for name in row.workspaces]
+def describe(*approved: Approval) -> list[events.App]:
+    """Returns the approvals as history events, with one for each of their workspaces."""
+    return [describe_in(row, name) for row in approved for name in row.workspaces]
 
 
-def in_words(approval: Approval, *, held: bool) -> str:
-    return f"{'held ' if held else ''}app {approval.app}: {Restrictions.of(approval)}"
-
-
-def _line(approval: Approval, workspace: str) -> history.Line:
-    return workspace, in_words(approval, held=workspace in (approval.holds or ())), approval.user_id
+def describe_in(approval: Approval, workspace: str) -> events.App:
+    held = workspace in (approval.holds or ())
+    return events.App(workspace, Restrictions.of(approval), approval.user_id, approval.app, held)
 
 
 def _rewrite(

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import sqlalchemy as sa
 
 from rolegate.model.callers import Caller, Claim, Credential
+from rolegate.model.restrictions import Restrictions
 from rolegate.store.coalescer import Coalescer
-from rolegate.store.credentials.restrictions import Restrictions
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.direct import connect_directly
 from rolegate.store.sql.probe import State, state_of

@@ -7,7 +7,7 @@ Writes hold the lock on credentials.
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -212,15 +212,15 @@ def _set(
     """Gives each its hold, or none."""
     written: defaultdict[sa.Table, dict[str, dict[str, Any]]] = defaultdict(dict)
     added, removed = [], []
-    for ((workspace, user), table, row), hold in changes:
+    for ((workspace, _), table, row), hold in changes:
         holds = written[table].setdefault(row.id, dict(row.holds or {}))
         if hold:
             holds[workspace] = hold
         else:
             del holds[workspace]
-        words = keys.in_words if table is api_keys else apps.in_words
-        added.append((workspace, words(row, held=bool(hold)), user))
-        removed.append((workspace, words(row, held=not hold), user))
+        event = keys.describe(row) if table is api_keys else apps.describe_in(row, workspace)
+        removed.append(event)
+        added.append(replace(event, held=bool(hold)))
     for table, rows in written.items():
         update = table.update().where(table.c.id == sa.bindparam("row"))
         connection.execute(update, [{"row": k, "holds": v or None} for k, v in rows.items()])

@@ -8,10 +8,9 @@ from typing import Any, Literal, NamedTuple
 import sqlalchemy as sa
 
 from rolegate.analysis.subjects import Issued
-from rolegate.store import migrations
+from rolegate.model.events import Event
+from rolegate.model.restrictions import Restrictions
 from rolegate.store.credentials import apps, ended_secrets, keys
-from rolegate.store.credentials.restrictions import Restrictions
-from rolegate.store.sql import history
 from rolegate.store.sql.schema import api_keys, approvals, live
 
 
@@ -59,40 +58,43 @@ def issued(
     *,
     held: bool = False,
 ) -> list[Issued]:
-    """Expired ones too, and with `held` those on hold. It reads the tables of any release."""
-    found, has_holds = [], (migrations.version(connection) or "") >= "0009"
-    for kind, name, here in (
-        ("key", api_keys.c.id, api_keys.c.workspace == workspace),
-        ("app", approvals.c.app, reaches(connection, workspace)),
+    """Returns the keys and apps of `users`, or of everyone, including the expired ones.
+
+    Those that are on hold in this workspace are included only with `held`.
+    """
+    found = []
+    for name, here in (
+        (api_keys.c.id, api_keys.c.workspace == workspace),
+        (approvals.c.app, reaches(connection, workspace)),
     ):
-        columns = name.table.c["user_id", name.name, "scopes", "addresses", "expire_time"]
-        whose = [] if users is None else [name.table.c.user_id.in_(users)]
-        holds = name.table.c.holds if has_holds else sa.null()
-        for row in connection.execute(sa.select(*[*columns, holds]).where(here, *whose)):
-            one = Restrictions.of(row).on(row[0], kind, row[1])
-            if workspace not in (row[-1] or ()):
-                found.append(one)
-            elif held:
-                found.append(one._replace(held=True))
+        table = name.table
+        kind: Literal["key", "app"] = "key" if table is api_keys else "app"
+        columns = table.c["user_id", name.name, "scopes", "addresses", "expire_time", "holds"]
+        whose = [] if users is None else [table.c.user_id.in_(users)]
+        for row in connection.execute(sa.select(*columns).where(here, *whose)):
+            limits, on_hold = Restrictions.of(row), workspace in (row.holds or ())
+            if held or not on_hold:
+                values = limits.scopes, limits.addresses, limits.expire_time, on_hold
+                found.append(Issued(row.user_id, kind, row[1], *values))
     return found
 
 
 def revoke_key(
     connection: sa.Connection, workspace: str, user: str, key_id: str
-) -> list[history.Line]:
+) -> list[Event]:
     named = api_keys.c.workspace == workspace, api_keys.c.id == key_id
     return [*map(keys.describe, keys.delete(connection, user, *named))]
 
 
-def revoke_users(connection: sa.Connection, workspace: str, user: str) -> list[history.Line]:
+def revoke_users(connection: sa.Connection, workspace: str, user: str) -> list[Event]:
     gone = keys.delete(connection, user, api_keys.c.workspace == workspace)
     return [*map(keys.describe, gone), *apps.leave_workspace(connection, user, workspace)]
 
 
-def revoke_all(connection: sa.Connection, workspace: str) -> list[history.Line]:
+def revoke_all(connection: sa.Connection, workspace: str) -> list[Event]:
     """Only an app that has other workspaces too takes statements of its own."""
     own_keys = api_keys.delete().where(api_keys.c.workspace == workspace)
-    gone = [*map(keys.describe, connection.execute(own_keys.returning(api_keys)).all())]
+    gone: list[Event] = [*map(keys.describe, connection.execute(own_keys.returning(api_keys)).all())]
     here, alone = (
         reaches(connection, workspace),
         sa.func.json_array_length(approvals.c.workspaces) == 1,

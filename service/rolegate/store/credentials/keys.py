@@ -5,11 +5,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from rolegate.model import limits
+from rolegate.model import events, limits
 from rolegate.model.errors import Exhausted, NotFound
-from rolegate.model.names import quoted
+from rolegate.model.restrictions import Restrictions
 from rolegate.store.credentials import ended_secrets
-from rolegate.store.credentials.restrictions import Restrictions
 from rolegate.store.credentials.secret import KEY_PREFIX, digest, new_secret
 from rolegate.store.sql import history
 from rolegate.store.sql.history import Author
@@ -66,7 +65,7 @@ def rotate(connection: sa.Connection, author: Author, user: str, key_id: str) ->
     secret = new_secret(KEY_PREFIX)
     update = api_keys.update().where(api_keys.c.id == key_id).values(token_hash=digest(secret))
     key = connection.execute(update.returning(api_keys)).one()
-    history.record(connection, author, user, added=[(key.workspace, f"a new secret for {key.id}")])
+    history.record(connection, author, user, added=[events.KeyRotated(key.workspace, key.id)])
     return secret, key
 
 
@@ -85,9 +84,7 @@ def delete(connection: sa.Connection, user: str, *where: sa.ColumnElement[bool])
     return gone
 
 
-def describe(key: Key) -> history.Line:
-    return key.workspace, in_words(key, held=bool(key.holds)), key.user_id
-
-
-def in_words(key: Key, *, held: bool) -> str:
-    return f"{'held ' if held else ''}key {key.id} {quoted(key.name)}: {Restrictions.of(key)}"
+def describe(key: Key) -> events.Key:
+    """Returns the key as a history event."""
+    restrictions = Restrictions.of(key)
+    return events.Key(key.workspace, restrictions, key.user_id, key.id, key.name, bool(key.holds))

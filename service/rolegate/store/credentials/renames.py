@@ -8,7 +8,7 @@ from dataclasses import replace
 import sqlalchemy as sa
 
 from rolegate.model.catalog import by_new_names
-from rolegate.store.credentials.restrictions import Restrictions
+from rolegate.model.restrictions import Restrictions
 from rolegate.store.sql.schema import api_keys, app_tokens, approvals, authorizations, grants
 
 _CHUNK = 5000

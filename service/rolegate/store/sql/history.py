@@ -1,38 +1,34 @@
-"""The history of changes. An entry is written with its change, under the lock on credentials."""
+"""Writes and reads the history of changes.
+
+An entry is written in the same transaction as its change, under the lock on credentials.
+"""
 
 import heapq
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from rolegate.analysis.catalog_changes import changes_in_words
-from rolegate.formats.catalog_file import CATALOG
-from rolegate.model.errors import Malformed
-from rolegate.model.names import ANY, ROLE_PREFIX
+from rolegate.analysis.catalog_changes import catalog_changes
+from rolegate.model import events
+from rolegate.model.events import Event
+from rolegate.model.names import ANY
 from rolegate.model.problems import Problem
-from rolegate.model.rules import Model, Rule, line_of, parse_rule
-from rolegate.store.sql import revisions, workspace_starts
+from rolegate.model.rules import Rule
+from rolegate.store.sql import event_json, revisions, workspace_starts
 from rolegate.store.sql.schema import history, now
 
 APPLY = "Apply"  # the action of `rolegate apply`
-NEW_CATALOG = f"a new {CATALOG}"
 
-# Of one entry. A larger change gets several.
-_MOST_LINES = 1000
+# A change that is larger than this is split into several entries.
+_MOST_EVENTS = 1000
 _MOST_CHARACTERS = 100_000
 
 _BATCH = 100
-_MODEL_BY_WIDTH: dict[int, Model] = {5: "addresses", 6: "objects"}  # of a "p" line
-_LISTED = [column for column in history.c if column is not history.c.catalog_before]
-
-# A workspace, and a rule or a credential in words. A credential's owner may come last.
-Line = tuple[str, str] | tuple[str, str, str]
-Entry = dict[str, Any]  # by column
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +39,29 @@ class Author:
     caller: str
     actor: str = ""
     revision: str | None = None
-    on_behalf: bool = False  # the change was judged as `actor`, who may have used a key or an app
+    on_behalf: bool = False  # the change was authorized as `actor`, perhaps with a key or an app
     actor_key_id: str = ""
     actor_app: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """What one change did in one workspace. All the entries of a change have the same `time`."""
+
+    id: int
+    time: datetime
+    revision: str
+    action: str
+    caller: str
+    actor: str
+    on_behalf: bool
+    actor_key_id: str
+    actor_app: str
+    workspace: str
+    user: str  # empty if the entry is about several users, or about none
+    added: list[Event]
+    removed: list[Event]
+    catalog_before: str | None = None
 
 
 def record(
@@ -53,21 +69,21 @@ def record(
     author: Author,
     user: str = "",
     *,
-    added: Iterable[Line] = (),
-    removed: Iterable[Line] = (),
+    added: Iterable[Event] = (),
+    removed: Iterable[Event] = (),
     catalog_before: str | None = None,
 ) -> None:
-    """Entries for each workspace, so that one's history tells nothing of another.
+    """Records a change. Each workspace gets its own entries, so that none learns of another.
 
-    `user` owns the credentials whose lines name no owner. `catalog_before` is the text that the
-    change replaced, which is empty for the first.
+    Rules, keys and apps name their users themselves, and all other events are filed under `user`.
+    `catalog_before` is the catalog text that the change replaced, or "" for the first catalog.
     """
     revision = author.revision or str(revisions.newest(connection))
-    common = asdict(author) | {"time": now(), "revision": revision}
+    common = asdict(author) | {"time": now(), "revision": revision, "catalog_before": None}
     rows = [
-        common | {"workspace": workspace, "user_id": whose, "catalog_before": None} | part
-        for (workspace, whose), lines in sorted(_grouped(user, added, removed).items())
-        for part in _parts(lines)
+        common | {"workspace": workspace, "user_id": owner} | columns
+        for (workspace, owner), items in sorted(_grouped(user, added, removed).items())
+        for columns in _split(items)
     ]
     if catalog_before is not None:
         next(row for row in rows if row["workspace"] == ANY)["catalog_before"] = catalog_before
@@ -83,81 +99,116 @@ def record_apply(
     junk: Iterable[Problem],
     catalogs: tuple[str | None, str],
 ) -> None:
-    """`catalogs` are the texts before and after."""
-    came, went = of_rules(added), of_rules(removed) + [("", row.text) for row in junk]
+    """Records an apply. `catalogs` are the catalog's texts before and after it."""
+    new: list[Event] = [*added]
+    old: list[Event] = [*removed, *(events.InvalidRow("", row.text) for row in junk)]
     replaced = None if catalogs[0] == catalogs[1] else catalogs[0] or ""
     if replaced is not None:
-        new, old = changes_in_words(replaced, catalogs[1])
-        came += [(ANY, words) for words in (NEW_CATALOG, *new)]
-        went += [(ANY, words) for words in old]
-    record(connection, author, added=came, removed=went, catalog_before=replaced)
+        now_said, once_said = catalog_changes(replaced, catalogs[1])
+        new += now_said
+        old += once_said
+    record(connection, author, added=new, removed=old, catalog_before=replaced)
 
 
-def of_rules(rules: Iterable[Rule]) -> list[Line]:
-    return [(rule.workspace, line_of(rule)) for rule in rules]
+class _Item(NamedTuple):
+    subject: str
+    column: str
+    words: str  # only to sort the events, and to measure how much an entry will show
+    event: Event
 
 
-def in_each(workspaces: Iterable[str], words: str) -> list[Line]:
-    return [(workspace, words) for workspace in workspaces]
+def _grouped(
+    user: str, added: Iterable[Event], removed: Iterable[Event]
+) -> dict[tuple[str, str], list[_Item]]:
+    """Groups events by workspace and user. Rules about several users stay together, under ""."""
+    groups: defaultdict[tuple[str, str], list[_Item]] = defaultdict(list)
+    rules: defaultdict[str, list[_Item]] = defaultdict(list)
+    for column, some in (("added", added), ("removed", removed)):
+        for event in some:
+            subjects = events.subjects(event)
+            item = _Item(subjects[0] if subjects else "", column, events.words(event), event)
+            if subjects is None:
+                groups[event.workspace, getattr(event, "user", user)].append(item)
+            else:
+                rules[event.workspace].append(item)
+    for workspace, items in rules.items():
+        first, *others = {item.subject for item in items}
+        groups[workspace, "" if others else first] += items
+    return groups
 
 
-def is_rule(line: str) -> bool:
-    return line.startswith(("p, ", "g, ", "g2, "))
-
-
-def rules_in(lines: Iterable[str]) -> set[Rule]:
-    rules = set()
-    for cells in (line.split(", ") for line in lines if is_rule(line)):
-        model = _MODEL_BY_WIDTH.get(len(cells), "roles") if cells[0] == "p" else "roles"
-        with suppress(Malformed):  # it would grant nothing as a row either
-            rules.add(parse_rule(model, cells))
-    return rules
+def _split(items: list[_Item]) -> Iterator[dict[str, list[event_json.Json]]]:
+    """Yields the columns `added` and `removed` for each of the entries that the events fill."""
+    parts: list[list[_Item]] = [[]]
+    size = 0
+    for item in sorted(items, key=lambda item: item[:3]):
+        if len(parts[-1]) == _MOST_EVENTS or size > _MOST_CHARACTERS:
+            parts.append([])
+            size = 0
+        parts[-1].append(item)
+        size += len(item.words)
+    for part in parts:
+        part.sort(key=lambda item: item.words)
+        yield {
+            column: [event_json.encode(item.event) for item in part if item.column == column]
+            for column in ("added", "removed")
+        }
 
 
 def entries(
     connection: sa.Connection, workspace: str, user: str, before: int | None, former: bool
 ) -> Iterator[Entry]:
-    """Newest first. With `former`, also those of deleted workspaces that had this name."""
+    """Yields the entries with ids below `before`, newest first. An empty filter matches all.
+
+    With `former`, it includes the entries of deleted workspaces that had the same name.
+    """
     where = [] if before is None else [history.c.id < before]
-    start = None if former or not workspace else workspace_starts.start_of(connection, workspace)
-    where += [history.c.id > start.history_id] if start else []
-    # A query for each, so that an index has it in order however long the history is.
-    places = [(history.c.workspace == name,) for name in {workspace, ANY}] if workspace else [()]
-    found = [
-        some
-        for place in places
-        for some in (
-            _concerning(connection, user, *where, *place)
-            if user
-            else [newest_first(connection, _LISTED, *where, *place)]
-        )
-    ]
-    return heapq.merge(*found, key=lambda entry: -entry["id"])
+    if workspace and not former and (start := workspace_starts.start_of(connection, workspace)):
+        where.append(history.c.id > start.history_id)
+    # Each filter gets its own query, so that an index returns the rows in order.
+    filters = [[history.c.workspace == name] for name in {workspace, ANY}] if workspace else [[]]
+    return merged(
+        _about_user(connection, user, *where, *one)
+        if user
+        else newest_first(connection, *where, *one)
+        for one in filters
+    )
 
 
 def newest_first(
-    connection: sa.Connection, columns: Iterable[sa.Column[Any]], *where: sa.ColumnElement[bool]
+    connection: sa.Connection, *where: sa.ColumnElement[bool], with_catalog: bool = False
 ) -> Iterator[Entry]:
-    """It reads only as far as it is asked to."""
+    """Yields the matching entries, which it reads in small batches as they are consumed.
+
+    `catalog_before` can be large, so it is read only `with_catalog`.
+    """
+    columns = (c for c in history.c if with_catalog or c is not history.c.catalog_before)
     query = sa.select(*columns).where(*where).order_by(history.c.id.desc()).limit(_BATCH)
     rows = connection.execute(query).all()
     while rows:
-        yield from (row._asdict() for row in rows)
+        yield from map(_entry, rows)
         older = query.where(history.c.id < rows[-1].id)
         rows = connection.execute(older).all() if len(rows) == _BATCH else []
 
 
-def mentions(*texts: str) -> sa.ColumnElement[bool]:
-    """True of every entry with a line that holds one of the texts, and perhaps of others."""
-    lines = (sa.cast(column, sa.Text) for column in (history.c.added, history.c.removed))
-    written = [json.dumps(text)[1:-1] for text in texts]
-    return sa.or_(*(side.contains(text, autoescape=True) for side in lines for text in written))
+def merged(streams: Iterable[Iterable[Entry]]) -> Iterator[Entry]:
+    """Merges streams of entries, each of which is newest first."""
+    return heapq.merge(*streams, key=lambda entry: -entry.id)
+
+
+def may_contain(*values: str) -> sa.ColumnElement[bool]:
+    """Matches each entry whose JSON holds one of these strings, such as a type name or a user.
+
+    It only saves reading, since it can match other entries too.
+    """
+    columns = (sa.cast(column, sa.Text) for column in (history.c.added, history.c.removed))
+    return sa.or_(*(c.contains(json.dumps(v), autoescape=True) for c in columns for v in values))
 
 
 def users_since(connection: sa.Connection, after: int | None, most: int) -> tuple[int, set[str]]:
-    """The newest entry's id, and up to `most` users whom the entries after `after` name.
+    """Returns the newest entry's id, and up to `most` users of the entries after the id `after`.
 
-    An entry about a key or an app always names its owner. `apply` ends none, and is left out.
+    That includes everyone whose keys or apps changed. Applies revoke none, and are left out.
     """
     newest = connection.scalar(sa.select(sa.func.max(history.c.id))) or 0
     if after is None or after == newest:
@@ -167,60 +218,26 @@ def users_since(connection: sa.Connection, after: int | None, most: int) -> tupl
     return newest, set(connection.scalars(query.distinct().limit(most)))
 
 
-def _concerning(
+def _entry(row: sa.Row[Any]) -> Entry:
+    values = row._asdict()
+    values["user"] = values.pop("user_id")
+    for column in ("added", "removed"):
+        values[column] = [event_json.decode(e, row.workspace, row.user_id) for e in values[column]]
+    return Entry(**values)
+
+
+def _about_user(
     connection: sa.Connection, user: str, *where: sa.ColumnElement[bool]
-) -> list[Iterator[Entry]]:
-    """The user's own entries; and their lines in the entries about several users."""
+) -> Iterator[Entry]:
+    """Yields the user's own entries, and their part of each entry that is about several users."""
 
-    def own(lines: list[str]) -> list[str]:
-        return [line for line in lines if user in _subjects(line)]
+    def own(some: list[Event]) -> list[Event]:
+        return [event for event in some if user in (events.subjects(event) or ())]
 
-    several = history.c.user_id == "", mentions(f", {user}, ")
+    mentioned = may_contain(user, events.InvalidRow.type_name)
     narrowed = (
-        entry | {"user_id": user, "added": own(entry["added"]), "removed": own(entry["removed"])}
-        for entry in newest_first(connection, _LISTED, *several, *where)
+        replace(entry, user=user, added=own(entry.added), removed=own(entry.removed))
+        for entry in newest_first(connection, history.c.user_id == "", mentioned, *where)
     )
-    return [
-        newest_first(connection, _LISTED, history.c.user_id == user, *where),
-        (entry for entry in narrowed if entry["added"] or entry["removed"]),
-    ]
-
-
-def _subjects(line: str) -> list[str]:
-    """Whom a rule's line is about, and then the group that it puts them in, if it does."""
-    cells = line.split(", ", 3)[1 : 2 if line[0] == "p" else 3] if is_rule(line) else []
-    return [cell for cell in cells if not cell.startswith(ROLE_PREFIX)]
-
-
-_Sorted = tuple[str, str, str]  # whom a line is about, its column, and its text
-
-
-def _grouped(
-    user: str, added: Iterable[Line], removed: Iterable[Line]
-) -> dict[tuple[str, str], list[_Sorted]]:
-    """By workspace and user. The rules of several users stay together, under no user."""
-    groups: defaultdict[tuple[str, str], list[_Sorted]] = defaultdict(list)
-    rules: defaultdict[str, list[_Sorted]] = defaultdict(list)
-    for column, lines in (("added", added), ("removed", removed)):
-        for workspace, text, *owner in lines:
-            if is_rule(text):
-                rules[workspace].append((next(iter(_subjects(text)), ""), column, text))
-            else:
-                groups[workspace, owner[0] if owner else user].append(("", column, text))
-    for workspace, some in rules.items():
-        first, *others = {subject for subject, _, _ in some}
-        groups[workspace, "" if others else first] += some
-    return groups
-
-
-def _parts(lines: list[_Sorted]) -> Iterator[dict[str, list[str]]]:
-    parts: list[list[_Sorted]] = [[]]
-    size = 0
-    for line in sorted(lines):
-        if len(parts[-1]) == _MOST_LINES or size > _MOST_CHARACTERS:
-            parts.append([])
-            size = 0
-        parts[-1].append(line)
-        size += len(line[2])
-    for part in parts:
-        yield {c: sorted(text for _, at, text in part if at == c) for c in ("added", "removed")}
+    shared = (entry for entry in narrowed if entry.added or entry.removed)
+    return merged([newest_first(connection, history.c.user_id == user, *where), shared])

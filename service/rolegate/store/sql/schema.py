@@ -124,8 +124,10 @@ history = sa.Table(
         _required(name)
         for name in ("revision", "caller", "actor", "action", "workspace", "user_id")
     ),
-    _required("added", Words),
-    _required("removed", Words),
+    # Lists of events. Releases that stored text know these columns by their keys, so after the
+    # migration they can neither read nor write an entry.
+    _required("added_events", sa.JSON, key="added"),
+    _required("removed_events", sa.JSON, key="removed"),
     _required("on_behalf", sa.Boolean, server_default=sa.false()),
     _required("actor_key_id", server_default=""),
     _required("actor_app", server_default=""),

@@ -15,8 +15,8 @@ from rolegate.app.requests import scopes_of
 from rolegate.model import limits, names
 from rolegate.model.catalog import by_new_names
 from rolegate.model.errors import Malformed
+from rolegate.model.restrictions import Restrictions
 from rolegate.store.credentials import apps, holds, keys, renames
-from rolegate.store.credentials.restrictions import Restrictions
 from rolegate.store.sql import history, retries
 from rolegate.store.sql.history import Author
 from rolegate.v1 import account_pb2 as pb

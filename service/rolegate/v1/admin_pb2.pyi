@@ -1849,6 +1849,8 @@ class HistoryEntry(_message.Message):
     ON_BEHALF_FIELD_NUMBER: _builtins.int
     ACTOR_KEY_ID_FIELD_NUMBER: _builtins.int
     ACTOR_APP_FIELD_NUMBER: _builtins.int
+    ADDED_TYPES_FIELD_NUMBER: _builtins.int
+    REMOVED_TYPES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Grows with each change."""
     revision: _builtins.str
@@ -1890,6 +1892,16 @@ class HistoryEntry(_message.Message):
     def removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What was removed, in the same form."""
 
+    @_builtins.property
+    def added_types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The type of each item of `added`, in the same order: "rule" for a line of a
+        policy file, "key", "app", "disabled" and so on. More types may be added.
+        """
+
+    @_builtins.property
+    def removed_types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The type of each item of `removed`."""
+
     def __init__(
         self,
         *,
@@ -1906,10 +1918,12 @@ class HistoryEntry(_message.Message):
         on_behalf: _builtins.bool = ...,
         actor_key_id: _builtins.str = ...,
         actor_app: _builtins.str = ...,
+        added_types: _abc.Iterable[_builtins.str] | None = ...,
+        removed_types: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "actor", b"actor", "actor_app", b"actor_app", "actor_key_id", b"actor_key_id", "added", b"added", "caller", b"caller", "id", b"id", "on_behalf", b"on_behalf", "removed", b"removed", "revision", b"revision", "time", b"time", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "actor", b"actor", "actor_app", b"actor_app", "actor_key_id", b"actor_key_id", "added", b"added", "added_types", b"added_types", "caller", b"caller", "id", b"id", "on_behalf", b"on_behalf", "removed", b"removed", "removed_types", b"removed_types", "revision", b"revision", "time", b"time", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,10 +10,9 @@ from rolegate.app.admin.base import AdminBase
 from rolegate.app.admin.switches import disabled_in
 from rolegate.app.context import CallContext
 from rolegate.app.paging import BAD_TOKEN, Page
-from rolegate.model import names
+from rolegate.model import events, names
 from rolegate.model.errors import Malformed
 from rolegate.model.problems import errors_in
-from rolegate.store.credentials.restrictions import without_allowlist
 from rolegate.store.sql import history
 from rolegate.v1 import admin_pb2 as pb
 
@@ -65,12 +64,20 @@ class Reports(AdminBase):
 
 def _entry_message(entry: history.Entry, delegated: bool) -> pb.HistoryEntry:
     """A workspace's admins are not shown who made a release, or an app's allowlist for all."""
-    user = entry.pop("user_id")
-    if delegated and entry["workspace"] == names.ANY:
-        entry["actor"] = ""
-    for column in ("added", "removed") if delegated and user else ():
-        entry[column] = [
-            line if history.is_rule(line) or line.startswith("key ") else without_allowlist(line)
-            for line in entry[column]
-        ]
-    return pb.HistoryEntry(user=user, **entry)
+    return pb.HistoryEntry(
+        id=entry.id,
+        time=entry.time,
+        revision=entry.revision,
+        caller=entry.caller,
+        actor="" if delegated and entry.workspace == names.ANY else entry.actor,
+        action=entry.action,
+        workspace=entry.workspace,
+        user=entry.user,
+        added=(events.words(event, redacted=delegated) for event in entry.added),
+        removed=(events.words(event, redacted=delegated) for event in entry.removed),
+        added_types=map(events.type_name, entry.added),
+        removed_types=map(events.type_name, entry.removed),
+        on_behalf=entry.on_behalf,
+        actor_key_id=entry.actor_key_id,
+        actor_app=entry.actor_app,
+    )

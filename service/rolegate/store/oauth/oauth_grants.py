@@ -18,8 +18,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from rolegate.model.errors import NotFound
+from rolegate.model.events import TokensIssued, TokensRevoked
+from rolegate.model.restrictions import Restrictions
 from rolegate.store.credentials import apps, ended_secrets, renames
-from rolegate.store.credentials.restrictions import Restrictions
 from rolegate.store.credentials.secret import derived_secret, digest, new_secret
 from rolegate.store.oauth import oauth_clients
 from rolegate.store.oauth.oauth_clients import AuthorizationClaim, ClientClaim
@@ -78,9 +79,7 @@ class CodeExchange:
         if grant.code_spent:
             return _replayed(connection, author, grant, "its code was used twice")
         refreshes = oauth_clients.get(connection, self.client.id).refreshes
-        added = history.in_each(
-            grant.workspaces, f"OAuth tokens for app {grant.app}: {Restrictions.of(grant)}"
-        )
+        added = (TokensIssued(w, Restrictions.of(grant), grant.app, True) for w in grant.workspaces)
         history.record(connection, author, grant.user_id, added=added)
         refresh_token = new_secret(f"{new_secret('rgr_')}.") if refreshes else ""
         _advance(connection, grant, refresh_token, None)
@@ -185,8 +184,8 @@ def revoke_token(connection: sa.Connection, author: Author, client_id: str, toke
         this = app_tokens.c.token_hash == digest(token)
         ended_secrets.remember_tokens(connection, access.user_id, this)
         connection.execute(app_tokens.delete().where(this))
-        words = f"a token for app {client_id}: the app gave it up"
-        removed = history.in_each(access.workspaces, words)
+        why = "the app gave it up"
+        removed = (TokensRevoked(name, client_id, False, why) for name in access.workspaces)
         history.record(connection, author, access.user_id, removed=removed)
     return access is not None
 
@@ -209,7 +208,7 @@ def end(connection: sa.Connection, author: Author, grant: OAuthGrant, why: str) 
     ended_secrets.remember_tokens(connection, grant.user_id, app_tokens.c.grant_id == grant.id)
     if not connection.execute(grants.delete().where(grants.c.id == grant.id)).rowcount:
         return False
-    removed = history.in_each(grant.workspaces, f"OAuth tokens for app {grant.app}: {why}")
+    removed = (TokensRevoked(name, grant.app, True, why) for name in grant.workspaces)
     history.record(connection, author, grant.user_id, removed=removed)
     return True
 

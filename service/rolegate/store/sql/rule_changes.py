@@ -13,6 +13,7 @@ from rolegate.formats.catalog_file import CATALOG
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Task
 from rolegate.model.errors import Conflict, FailedPrecondition, Malformed
+from rolegate.model.events import Event, InvalidRow
 from rolegate.model.names import ANY
 from rolegate.model.rules import AddressGrant, Rule, line_of, names_a_group
 from rolegate.model.spelling import with_hint
@@ -85,9 +86,8 @@ def commit(connection: sa.Connection, change: RuleChange) -> tuple[str, bool]:
     rule_tables.delete_junk(connection, edit.junk)
     rule_tables.delete_rules(connection, removed)
     rule_tables.add_rules(connection, added)
-    came, went = history.of_rules(added), history.of_rules(removed)
-    # In words, or such a row could be read back from the history as a rule that once held.
-    went += [(change.workspace, f"an invalid row: {row.text}") for row in edit.junk]
+    came, went = list[Event](added), list[Event](removed)
+    went += [InvalidRow(change.workspace, row.text) for row in edit.junk]
     if edit.catalog:
         connection.execute(catalogs.update().values(text=edit.catalog.text))
         came, went = came + edit.catalog.added, went + edit.catalog.removed

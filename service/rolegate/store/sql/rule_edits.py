@@ -13,6 +13,7 @@ from rolegate.formats import switches
 from rolegate.model.addresses import Access
 from rolegate.model.catalog import EntryName
 from rolegate.model.errors import AlreadyExists, FailedPrecondition, Malformed, NotFound
+from rolegate.model.events import Disabled, Event
 from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, is_group, quoted
 from rolegate.model.objects import ADDRESS
 from rolegate.model.problems import Problem
@@ -30,7 +31,6 @@ from rolegate.model.selection import ROLE_LINES, user_of
 from rolegate.model.spelling import Speller, with_hint
 from rolegate.model.wording import some_of
 from rolegate.store.credentials import in_workspace
-from rolegate.store.sql.history import Line
 from rolegate.store.sql.rule_tables import catalog_text, read_rules, stored_catalog
 from rolegate.store.sql.schema import RULE_USER, RULE_WORKSPACE, now
 
@@ -43,8 +43,8 @@ class CatalogEdit:
     """The catalog's new text, by which every rule means what it did, and words for the history."""
 
     text: str
-    added: list[Line]
-    removed: list[Line]
+    added: list[Event]
+    removed: list[Event]
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class Edit:
 
     old: Mapping[Rule, int]
     new: set[Rule]
-    revoke: Callable[[sa.Connection], list[Line]] | None = None
+    revoke: Callable[[sa.Connection], list[Event]] | None = None
     catalog: CatalogEdit | None = None
     junk: Sequence[Problem] = ()  # rows that spell no rule, which go too
     starts_anew: bool = False
@@ -270,8 +270,8 @@ def switch(connection: sa.Connection, name: EntryName, reason: str) -> Edit:
     if (text := switches.switched(old, name, reason)) == old:
         return Edit({}, set())
 
-    def words(why: str) -> list[Line]:
-        return [(ANY, f"{name.kind} {name.name} is disabled: {why}")] if why else []
+    def words(why: str) -> list[Event]:
+        return [Disabled(name.kind, name.name, why)] if why else []
 
     return Edit({}, set(), catalog=CatalogEdit(text, words(reason), words(was)))
 

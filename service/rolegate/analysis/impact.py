@@ -1,6 +1,6 @@
-"""Whom some lines more or fewer would affect in one workspace.
+"""Works out whom adding and removing some rules would affect in one workspace.
 
-People who hold the same roles for the same time are dealt with at once, so unlike `diff`, this does
+People who hold the same roles until the same time are handled together. So unlike `diff`, it does
 not look at each member.
 """
 
@@ -13,7 +13,6 @@ from typing import Literal, NamedTuple
 
 from rolegate.analysis.changes import GrantChange, GrantComparison
 from rolegate.analysis.subjects import Subject, listed
-from rolegate.decision.delegation import owner_roles
 from rolegate.decision.directory import RoleEnds, role_ends
 from rolegate.decision.policy import Policy
 from rolegate.decision.rights import permissions_of
@@ -43,7 +42,7 @@ class Cohort(NamedTuple):
 
 
 class Held(NamedTuple):
-    """One thing that roles give."""
+    """One thing that a role gives: membership, a permission, or an entry of the catalog."""
 
     what: Literal["membership", "permission"] | Kind
     name: str = ""
@@ -57,7 +56,7 @@ class Effect(NamedTuple):
 
 
 class Impact:
-    """The lines must be valid, and those of one workspace."""
+    """The effects of an edit. Its rules must be valid, and belong to one workspace."""
 
     def __init__(
         self, policy: Policy, workspace: str, added: Collection[Rule], removed: Collection[Rule]
@@ -74,7 +73,7 @@ class Impact:
         )
 
     def effects(self) -> list[tuple[Effect, list[str], int]]:
-        """Each with the first few whom it affects, and their number. The most pressing is first."""
+        """Returns each effect with a few names and a count. The soonest and widest come first."""
         only_in = cache(self._only_in)
         names: defaultdict[Effect, list[str]] = defaultdict(list)
         counts: Counter[Effect] = Counter()
@@ -87,13 +86,13 @@ class Impact:
 
     def leaves_no_owner(self) -> bool:
         def has_one(place: Workspace) -> bool:
-            for_good = {(role, None) for role in owner_roles(place, self._catalog.admin.owner_role)}
+            for_good = {(role, None) for role in place.roles_including(self._catalog.admin.owner_role)}
             return not all(map(for_good.isdisjoint, place.directory.by_roles))
 
         return has_one(self._before) and not has_one(self._after)
 
     def grant_changes(self, name: str) -> list[GrantChange]:
-        """For one user or "group:NAME", at once."""
+        """Returns how one user's or "group:NAME"'s grants would change at once."""
         group = self._is_group(name)
         subject = Subject(name.removeprefix(GROUP_PREFIX) if group else name, group)
         places = self._before, self._after
@@ -104,7 +103,7 @@ class Impact:
         return [change for part in parts for change in part]
 
     def cohorts(self, apart_from: str = "") -> Iterator[Cohort]:
-        """Those whose roles, or what their roles hold, may change."""
+        """Yields the cohorts whose roles, or whose roles' permissions, may change."""
         before, after = self._before, self._after
         touched = {line.user for line in self._lines}
         for name in {line.user for line in self._lines if isinstance(line, Membership)}:
@@ -159,7 +158,7 @@ class Impact:
 def _effects(
     periods: Iterable[Period], only_in: Callable[[RoleSet | None, RoleSet | None], list[Held]]
 ) -> Iterator[Effect]:
-    """Lines only ever end, so each thing is gained for one stretch of time, or lost for good."""
+    """Yields what is gained or lost. Rules only ever end, so each gain is one period."""
     spans: dict[tuple[Held, bool], tuple[datetime | None, datetime | None]] = {}
     for start, until, before, after in periods:
         for one in only_in(after, before):

@@ -1,4 +1,4 @@
-"""Puts what the analyses find into the messages of analysis.proto. None cites a file or a row."""
+"""Converts the results of analyses into the messages of analysis.proto."""
 
 from collections.abc import Iterator
 
@@ -10,6 +10,7 @@ from rolegate.app import answers, messages
 from rolegate.app.accounts import scopes_message
 from rolegate.app.paging import Page
 from rolegate.decision.decide import decide
+from rolegate.decision.partial import PolicyView
 from rolegate.decision.policy import Policy
 from rolegate.formats.rule_file import write_rule
 from rolegate.model.catalog import KINDS, Entry
@@ -65,8 +66,8 @@ def holder(one: Allowed) -> pb.Holder:
     return message
 
 
-def matrix(policy: Policy, workspace: str, search: str, page: Page) -> pb.GetMatrixResponse:
-    catalog, definitions = policy.catalog, policy.place(workspace).definitions
+def matrix(policy: PolicyView, workspace: str, search: str, page: Page) -> pb.GetMatrixResponse:
+    catalog, definitions = policy.catalog, policy.place_for(workspace).definitions
     shared = {rule.role for rule in policy.definitions(ANY)}
     custom = {rule.role for rule in policy.definitions(workspace) if rule.workspace != ANY}
 

@@ -1,4 +1,4 @@
-"""PolicyService's answers, given a fresh policy and a known caller. No I/O."""
+"""Builds PolicyService's responses from a fresh policy and a known caller."""
 
 from functools import lru_cache
 
@@ -6,7 +6,7 @@ from rolegate.app import messages
 from rolegate.decision.decide import credential_refusal
 from rolegate.decision.identity import identify
 from rolegate.decision.listing import Listing, ListingCache
-from rolegate.decision.policy import Policy
+from rolegate.decision.partial import PolicyView
 from rolegate.model import names
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry
@@ -15,7 +15,7 @@ from rolegate.v1 import policy_pb2 as pb
 
 
 def check(decision: Decision, response: pb.CheckInvokeResponse) -> pb.CheckInvokeResponse:
-    """Fills in `response`, which may be part of a batch's."""
+    """Fills in `response`, which may be one result of a batch."""
     response.allowed = decision.allowed
     request = decision.request
     response.user = request.caller.user
@@ -27,8 +27,8 @@ def check(decision: Decision, response: pb.CheckInvokeResponse) -> pb.CheckInvok
     return response
 
 
-def list_tools(policy: Policy, caller: Caller, workspace: str) -> bytes:
-    """A ListAllowedToolsResponse. Encoded messages can be joined, so a list is encoded once."""
+def list_tools(policy: PolicyView, caller: Caller, workspace: str) -> bytes:
+    """Returns an encoded ListAllowedToolsResponse. The list is encoded once, and appended."""
     response = pb.ListAllowedToolsResponse()
     response.revision, response.user = policy.revision, caller.user
     if refusal := credential_refusal(policy, caller, names.workspace(workspace)):
@@ -52,7 +52,7 @@ def _encoded(field: str, entry: Entry) -> bytes:
 
 
 def who_am_i(
-    policy: Policy, caller: Caller, workspace: str, memberships: bool = True
+    policy: PolicyView, caller: Caller, workspace: str, memberships: bool = True
 ) -> pb.WhoAmIResponse:
     me = identify(policy, caller, workspace and names.workspace(workspace), memberships)
     catalog, credential = policy.catalog, caller.credential

@@ -1,4 +1,4 @@
-"""Decides requests by a policy and credentials that are read after the requests arrived."""
+"""Decides requests by a policy and credentials that are read after the requests arrive."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -9,6 +9,7 @@ from typing import TypeVar
 from rolegate.app.last_use import LastUse
 from rolegate.app.waiting import WaitLimit
 from rolegate.decision.decide import credential_refusal, decide
+from rolegate.decision.partial import PolicyView
 from rolegate.decision.policy import Policy
 from rolegate.model import names
 from rolegate.model.callers import Caller
@@ -22,12 +23,12 @@ from rolegate.store.source import RuleSource
 _T = TypeVar("_T")
 
 Outcome = Decision | Malformed  # in a batch, a malformed check fails alone
-Observer = Callable[[Policy, Sequence[Outcome]], None]
+Observer = Callable[[PolicyView, Sequence[Outcome]], None]
 _Asked = Iterable[tuple[Caller, str | None]]  # who asks, and about which workspace
 
 
 def read_each(read: Callable[[_T], Request], checks: Iterable[_T]) -> list[Request | Malformed]:
-    """For `decide_all`. A check that cannot be read has its error in its place."""
+    """Reads the checks of a batch. One that cannot be read is replaced by its error."""
     requests: list[Request | Malformed] = []
     for check in checks:
         try:
@@ -38,14 +39,14 @@ def read_each(read: Callable[[_T], Request], checks: Iterable[_T]) -> list[Reque
 
 
 def is_final(outcome: Outcome) -> bool:
-    """Only these are logged, counted and traced: the answers that a call runs or fails on."""
+    """Returns whether a call runs or fails on this answer. Only those are logged and counted."""
     if isinstance(outcome, Malformed):
         return True
     return not outcome.request.probe and (outcome.allowed or not outcome.provisional)
 
 
 def _with_owner(outcome: Outcome) -> Outcome:
-    """For the log alone: whose key or token an ended one was, if it was used in its workspace."""
+    """Names the owner of a revoked credential for the log, if it was used in its own workspace."""
     if isinstance(outcome, Malformed) or (dead := outcome.request.caller.dead) is None:
         return outcome
     if outcome.request.workspace not in (*dead.workspaces, *dead.held):
@@ -59,7 +60,7 @@ def _allows(outcome: Outcome) -> bool:
 
 
 def _concerned(asked: _Asked) -> Selection | None:
-    """The rules that the answers can depend on. None for a plain user's in every workspace."""
+    """Selects the rules that the answers depend on. Returns None if they may depend on any."""
     selection = Selection()
     for caller, workspace in asked:
         if workspace is None and not (caller.credential or caller.rejected):
@@ -73,10 +74,10 @@ def _concerned(asked: _Asked) -> Selection | None:
 
 
 class Checks:
-    """With no `claims` there is no database, and so no key or app is known.
+    """Answers checks. With no `claims` there is no database, and so no key or app is known.
 
-    Credentials are read before the policy. A release can rewrite their scopes, and only its own
-    catalog knows both the old names and the new.
+    Credentials are read before the policy. An apply that renames a permission rewrites their
+    scopes, and only the catalog from that apply knows both the old name and the new.
     """
 
     def __init__(
@@ -90,7 +91,8 @@ class Checks:
         self._claims = claims
         self._last_use = last_use
         self._observers = observers
-        # Checks have places of their own, so that a queue of changes cannot crowd them out.
+        # Checks and changes have separate concurrency limits, so a backlog of changes never delays
+        # a check.
         self._waiting = WaitLimit()
 
     async def decide_all(
@@ -98,10 +100,10 @@ class Checks:
         requests: Sequence[Request | Malformed],
         deadline: float | None,
         until: bool | None = None,
-    ) -> tuple[Policy, list[Outcome]]:
-        """An outcome for each, in order, all by one policy. Raises Outage.
+    ) -> tuple[PolicyView, list[Outcome]]:
+        """Decides all the requests in order, by one policy. Raises Outage.
 
-        They end early with the first whose verdict is `until`.
+        If `until` is given, it stops after the first request with that verdict.
         """
         state = None
         if claiming := [r for r in requests if isinstance(r, Request) and r.caller.claim]:
@@ -115,7 +117,7 @@ class Checks:
         return policy, self._decide(policy, requests, until)
 
     def decide_at_once(self, request: Request) -> Outcome | None:
-        """None if `decide_all` would have to wait. Any thread may call this."""
+        """Decides a request if that needs no waiting, or returns None. Any thread may call it."""
         state = None
         if claim := request.caller.claim:
             if self._claims is None or (live := self._claims.at_once((claim,))) is None:
@@ -128,7 +130,7 @@ class Checks:
     async def report(
         self, request: Request, refusal: Refusal | None, deadline: float | None
     ) -> None:
-        """Logs what a front end says became of a call. Raises Outage."""
+        """Logs a call's outcome, as a front end reports it. Raises Outage."""
         policy, caller = await self.snapshot(request.caller, request.workspace, deadline)
         request.caller = caller
         if not (request.name or caller.dead):
@@ -136,7 +138,8 @@ class Checks:
         if caller.dead and not request.workspace:
             request.workspace = next(iter((*caller.dead.workspaces, *caller.dead.held)), "")
         if caller.rejected or request.workspace:
-            # Logged as such, since a workspace is not shown whose key a foreign one is.
+            # Log a credential from another workspace as refused, so that this one is not shown its
+            # owner.
             refusal = refusal and (credential_refusal(policy, caller, request.workspace) or refusal)
         entry, _ = policy.catalog.find(request.kind, request.name, {})
         outcome = Decision(refusal is None, refusal, request, entry, policy.revision, ())
@@ -145,10 +148,11 @@ class Checks:
 
     async def snapshot(
         self, caller: Caller, workspace: str | None, deadline: float | None
-    ) -> tuple[Policy, Caller]:
-        """The policy, and the caller as their credential now stands. Raises Outage.
+    ) -> tuple[PolicyView, Caller]:
+        """Returns a fresh policy, and the caller with their key or app looked up. Raises Outage.
 
-        The policy is right for the caller in `workspace` or, if that is None, wherever they reach.
+        The policy answers for the caller in `workspace` or, if that is None, wherever they can
+        reach.
         """
         if caller.claim:
             caller = await self.resolve(caller, workspace, deadline)
@@ -158,22 +162,23 @@ class Checks:
     async def resolve(
         self, caller: Caller, workspace: str | None, deadline: float | None
     ) -> Caller:
-        """The caller as their credential now stands, which counts as a use of it. Raises Outage."""
+        """Looks up the key or app, and returns the caller with its current scopes."""
         return self._as_found(caller, workspace, await self._look_up([caller], deadline))
 
-    async def catalog_snapshot(self, deadline: float | None) -> Policy:
-        """A policy of which only the catalog and the revision may be read. Raises Outage."""
+    async def catalog_snapshot(self, deadline: float | None) -> PolicyView:
+        """Returns a policy with a fresh catalog, which may answer for nobody. Raises Outage."""
         return self._rules.current() or await self._refreshed((), deadline)
 
     async def workspace_snapshot(self, workspace: str, deadline: float | None) -> Policy:
-        """A policy that is right for everyone in one workspace. Raises Outage."""
+        """Returns a fresh policy that has all of one workspace. Raises Outage."""
         if policy := self._rules.current():
             return policy
         async with self._waiting.place(deadline):
-            return await self._rules.refreshed_for(lambda: Selection({workspace: None}))
+            found = await self._rules.refreshed_for(lambda: Selection({workspace: None}))
+        return found.only(workspace)
 
     def _decide(
-        self, policy: Policy, requests: Sequence[Request | Malformed], until: bool | None = None
+        self, policy: PolicyView, requests: Sequence[Request | Malformed], until: bool | None = None
     ) -> list[Outcome]:
         outcomes: list[Outcome] = []
         for request in requests:
@@ -190,7 +195,7 @@ class Checks:
                 observe(policy, final)
         return outcomes
 
-    async def _refreshed(self, asked: _Asked, deadline: float | None) -> Policy:
+    async def _refreshed(self, asked: _Asked, deadline: float | None) -> PolicyView:
         async with self._waiting.place(deadline):
             return await self._rules.refreshed_for(partial(_concerned, asked))
 
@@ -204,10 +209,11 @@ class Checks:
             return await self._claims.resolve(claims)
 
     def _as_found(self, caller: Caller, workspace: str | None, live: Live) -> Caller:
-        """Notes the use of a credential. A caller whose claim is not live stays rejected."""
+        """Returns the caller that the look-up found, and records the use of their credential."""
         caller = (caller.claim and live.caller(caller.claim)) or caller
         if self._last_use and (credential := caller.credential):
-            # A key has one workspace. An app that names none may be about to use any of its own.
+            # A call that names no workspace counts as a use in a key's only one. An app has
+            # several.
             only = credential.default_workspace if credential.kind == "key" else ""
             self._last_use.note(credential, workspace or only)
         return caller

@@ -1,4 +1,4 @@
-"""Between the messages of rolegate.v1 and the model's values. Readers raise Malformed."""
+"""Converts between the messages of rolegate.v1 and model values. Readers raise Malformed."""
 
 import re
 from datetime import UTC, datetime
@@ -11,7 +11,7 @@ from google.protobuf.struct_pb2 import Struct, Value
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolegate.app.requests import call_id_of, caller_of, request_of
-from rolegate.model import addresses, limits, names
+from rolegate.model import addresses, expiry, limits, names
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import KINDS, Entry, Kind
@@ -24,16 +24,12 @@ from rolegate.v1 import common_pb2, policy_pb2
 ACCESS_NUMBERS = {READ: common_pb2.ACCESS_READ, WRITE: common_pb2.ACCESS_WRITE}
 _ACCESS = {number: access for access, number in ACCESS_NUMBERS.items()}
 KIND_NUMBERS = {kind: policy_pb2.Kind.Value(f"KIND_{kind.upper()}") for kind in KINDS}
-_KINDS: dict[int, Kind] = {
-    policy_pb2.KIND_UNSPECIFIED: "tool",
-    policy_pb2.KIND_TOOL: "tool",
-    policy_pb2.KIND_PROMPT: "prompt",
-    policy_pb2.KIND_RESOURCE: "resource",
-}
+KINDS_BY_NUMBER: dict[int, Kind] = {number: kind for kind, number in KIND_NUMBERS.items()}
+KINDS_BY_NUMBER[policy_pb2.KIND_UNSPECIFIED] = "tool"
 _OUTCOME = re.compile("[a-z_]{1,40}").fullmatch
 
 
-# Looking a method up on a message costs as much as calling it, and these run for every check.
+# Looking up a message's method costs as much as calling it, and these run for every check.
 _caller_has = policy_pb2.Caller.HasField
 _check_has = policy_pb2.CheckInvokeRequest.HasField
 
@@ -49,7 +45,7 @@ def read_check(message: policy_pb2.CheckInvokeRequest) -> Request:
         [_read_object(entry) for entry in objects[: limits.RESOLVED_OBJECTS + 1]]
         if objects
         else (),
-        _KINDS.get(message.kind),
+        KINDS_BY_NUMBER.get(message.kind),
     )
     request.pruned, request.confirmed = message.pruned, message.confirmed
     request.audit_only, request.probe = message.audit_only, message.probe
@@ -65,13 +61,13 @@ def read_check(message: policy_pb2.CheckInvokeRequest) -> Request:
 def read_outcome(message: policy_pb2.ReportOutcomeRequest) -> tuple[Request, Refusal | None]:
     if not _OUTCOME(message.outcome):
         raise Malformed('outcome is "allowed", or a code of up to 40 lower-case letters and "_"')
-    if message.kind not in _KINDS:
+    if message.kind not in KINDS_BY_NUMBER:
         raise Malformed("kind is unknown")
     request = Request(
         read_caller(message.caller),
         message.workspace and names.workspace(message.workspace),
         message.tool,
-        kind=_KINDS[message.kind],
+        kind=KINDS_BY_NUMBER[message.kind],
         call_id=message.call_id and call_id_of(message.call_id),
         reported=True,
     )
@@ -117,7 +113,7 @@ def _read_arguments(arguments: Struct) -> dict[str, object]:
 
 
 def _value(value: Value) -> object:
-    """As JSON has it, but that a list ends where it is sure to be refused."""
+    """Converts a Value to JSON's types. It cuts a list that is long enough to be refused."""
     match value.WhichOneof("kind"):
         case "string_value":
             return ""
@@ -133,15 +129,15 @@ def _value(value: Value) -> object:
     return value.bool_value
 
 
-def read_expiry(time: Timestamp) -> datetime:
+def read_time(time: Timestamp) -> datetime:
     try:
-        moment = time.ToDatetime(UTC)
+        return time.ToDatetime(UTC)
     except ValueError:
         raise Malformed("expire_time is not a valid time") from None
-    # In another zone, the very last hours would read back as the year 10000.
-    if not datetime.now(UTC) < moment < datetime(9999, 1, 1, tzinfo=UTC):
-        raise Malformed("expire_time must lie in the future, before the year 9999")
-    return moment
+
+
+def read_expiry(time: Timestamp) -> datetime:
+    return expiry.in_the_future(read_time(time))
 
 
 def read_actor(actor: str) -> str:
@@ -149,7 +145,7 @@ def read_actor(actor: str) -> str:
 
 
 def read_search(search: str) -> str:
-    """Folded, to be looked for in names that are."""
+    """Returns the search text case-folded, to be compared with case-folded names."""
     return names.label(search, "search").casefold()
 
 
@@ -160,7 +156,7 @@ def digest(text: str, *parts: Message) -> str:
 
 @lru_cache(maxsize=1024)
 def refusal_message(refusal: Refusal) -> policy_pb2.Refusal:
-    """Shared between answers, so copy it and never change it."""
+    """Returns a cached message, which callers must copy and not change."""
     return policy_pb2.Refusal(
         message=refusal.message,
         reason=policy_pb2.RefusalReason.Value(f"REFUSAL_REASON_{refusal.code.upper()}"),
@@ -180,7 +176,7 @@ def write_refusal(message: policy_pb2.Refusal, refusal: Refusal) -> None:
     if not (refusal.address or refusal.object or refusal.objects):
         message.CopyFrom(refusal_message(refusal))
         return
-    # An address or an object seldom comes again, but the other parts do.
+    # Addresses and objects seldom repeat, so only the other parts are cached.
     code, _, roles, permission, missing, address, access, arguments, _, kind, value, used = refusal
     shared = Refusal(code, "", roles, permission, missing, "", access, arguments, (), kind)
     message.CopyFrom(refusal_message(shared))

@@ -1,4 +1,4 @@
-"""Pages. A token names the last item given out, so a change between pages repeats nothing."""
+"""Cuts lists into pages. A token names the last item, so no edit makes an item repeat."""
 
 from base64 import b64decode, urlsafe_b64encode
 from collections.abc import Callable, Iterable, Sequence
@@ -35,13 +35,13 @@ class Page:
             raise Malformed(BAD_TOKEN)
 
     def cut(self, fetched: Sequence[_T], key: Callable[[_T], str]) -> tuple[Sequence[_T], str]:
-        """The page, and the token for the next."""
+        """Returns the page from `fetch` items in order, and the token for the next page."""
         items = fetched[: self._size]
         more = len(fetched) > self._size
         return items, self.token(key(items[-1])) if more else ""
 
     def fill(self, later: Iterable[_M], key: Callable[[_M], str]) -> tuple[list[_M], str]:
-        """`cut`, for messages that can be large. It takes no more of them than it needs."""
+        """Does what `cut` does, but ends the page early once its messages are large."""
         items: list[_M] = []
         size = 0
         for item in later:

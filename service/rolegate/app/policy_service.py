@@ -1,4 +1,4 @@
-"""PolicyService's unary calls, and so each message of its stream of checks."""
+"""PolicyService's unary RPCs, which also answer each message of its stream of checks."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -9,7 +9,7 @@ from rolegate.app import answers, messages
 from rolegate.app.checks import Checks, Outcome, is_final, read_each
 from rolegate.app.context import CallContext
 from rolegate.app.path_protection import path_protection
-from rolegate.decision.policy import Policy
+from rolegate.decision.partial import PolicyView
 from rolegate.model import limits
 from rolegate.model.callers import Caller
 from rolegate.model.decision import Decision
@@ -23,10 +23,10 @@ class Tracer(Protocol):
     """Makes a span for each answer that has a W3C traceparent."""
 
     def checked(
-        self, parents: Iterable[str], seconds: float, policy: Policy, outcomes: Iterable[Outcome]
+        self, parents: Iterable[str], seconds: float, policy: PolicyView, outcomes: Iterable[Outcome]
     ) -> None: ...
 
-    def answered(self, method: str, parent: str, seconds: float, policy: Policy) -> None: ...
+    def answered(self, method: str, parent: str, seconds: float, policy: PolicyView) -> None: ...
 
 
 class PolicyService:
@@ -96,7 +96,7 @@ class PolicyService:
     async def _describe(
         self,
         method: str,
-        answer: Callable[[Policy, Caller, str], _T],
+        answer: Callable[[PolicyView, Caller, str], _T],
         request: pb.ListAllowedToolsRequest | pb.WhoAmIRequest,
         about: str | None,
         context: CallContext,
@@ -111,7 +111,7 @@ class PolicyService:
 
     async def _check_all(
         self, checks: Sequence[pb.CheckInvokeRequest], context: CallContext
-    ) -> tuple[Policy, list[Outcome]]:
+    ) -> tuple[PolicyView, list[Outcome]]:
         started = perf_counter()
         requests = read_each(messages.read_check, checks)
         policy, outcomes = await self._checks.decide_all(requests, context.deadline)

@@ -1,4 +1,4 @@
-"""Makes callers and requests from what a transport was given. Each function raises Malformed."""
+"""Builds callers and requests from plain values, for any transport. Raises Malformed."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence

@@ -41,7 +41,7 @@ def between(old: Policy, new: Policy) -> AffectedLists:
         if was is now:
             continue
         groups = (place.groups.by_name if place else {} for place in (was, now))
-        # A front end may assert a group for anyone, so nobody knows whom its roles concern.
+        # A front end may assert a group for anyone, so a group's roles may concern anyone.
         if _role_lines(was) != _role_lines(now) or any(_unlike(*groups)):
             change.workspaces.add(name)
         change.users.update(_unlike(*(place.people if place else {} for place in (was, now))))
@@ -49,7 +49,7 @@ def between(old: Policy, new: Policy) -> AffectedLists:
 
 
 class Expiries:
-    """Notices the `g2` lines that end, which changes lists and leaves the policy as it is."""
+    """Notices roles that end. That changes tool lists, although the policy stays the same."""
 
     def __init__(self) -> None:
         self._looked = datetime.now(UTC)
@@ -57,11 +57,11 @@ class Expiries:
         self._next: datetime | None = None
 
     def due(self, policy: Policy) -> bool:
-        """Whether `ended` could find anything."""
+        """Returns whether `ended` could find anything."""
         return policy is not self._policy or bool(self._next and self._next <= datetime.now(UTC))
 
     def ended(self, policy: Policy) -> AffectedLists:
-        """Since it was last called."""
+        """Returns whose roles or groups have ended since the last call."""
         since, now = self._looked, datetime.now(UTC)
         change, coming = AffectedLists(), []
         for place in policy.workspaces.values():
@@ -82,7 +82,7 @@ def _role_lines(place: Workspace | None) -> tuple[Pairs, Pairs]:
 
 
 def _unlike(before: dict[str, Holder], after: dict[str, Holder]) -> Iterator[str]:
-    """Those whose roles or groups differ."""
+    """Yields the names of those whose roles or groups differ."""
     for some, others in ((before, after), (after, before)) if before is not after else ():
         for name, holder in some.items():
             other = others.get(name, NO_HOLDER)

@@ -1,4 +1,4 @@
-"""The words in which a workspace's admin is refused. Each says what they lack, and what follows."""
+"""The sentences that refuse a workspace's admin. Each says what they lack, and so cannot do."""
 
 from datetime import datetime
 
@@ -49,7 +49,7 @@ def last_owner(catalog: Catalog, roles: tuple[str, ...]) -> Refusal:
 
 
 def beyond_own_access(lack: Refusal, deed: str) -> Refusal:
-    """`lack` says what the caller does not hold, as a check or a function below puts it."""
+    """Extends a refusal that says what the caller lacks with what they therefore cannot do."""
     return lack._replace(
         code="beyond_own_access", sentence=f"{lack.sentence}, so you cannot {deed}"
     )

@@ -1,11 +1,11 @@
-"""The one way from rules to a Policy, for files, SQL and the command line.
+"""Compiles rules into a Policy, whether they come from files or from the database.
 
-An invalid rule is left out and reported in `Policy.problems`. Whoever read the rules decides what
-follows: a folder with an invalid line is refused, and a database serves its other rows.
+An invalid rule is left out and reported in `Policy.problems`. The caller decides what follows: a
+folder with an invalid line is refused, while a database serves its other rows.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence, Set
 from dataclasses import replace
 from itertools import chain
 from typing import TypeVar
@@ -39,9 +39,10 @@ def recompile(
     revision: str = "",
     catalog: Catalog | None = None,
 ) -> Policy:
-    """What `compile_policy` would give if the rules in `selection` were `rules`.
+    """Returns the policy with the rules in `selection` replaced by `rules`.
 
-    It costs in proportion to the selection, and all else keeps its memos.
+    The result equals what `compile_policy` would give. But the cost is in proportion to the
+    selection, and everything else keeps its cached verdicts.
     """
     if catalog is None or catalog.reads_rules_as(policy.catalog):
         grouped = _by_workspace(rules)
@@ -50,6 +51,14 @@ def recompile(
     kept = (rule for rule in had if not selection.holds(rule))
     compiled = compile_policy(catalog, chain(kept, rules), policy.enforcers, revision)
     return replace(compiled, at=policy.at, protected=policy.protected)
+
+
+def with_edit(policy: Policy, added: Set[Rule], removed: Set[Rule] = frozenset()) -> Policy:
+    """Returns the policy with some rules added and removed."""
+    selection = Selection.of(chain(added, removed))
+    invalid = (p.rule for name in selection for p in policy.problems.get(name, ()))
+    had = chain(policy.rules_in(selection), filter(selection.holds, invalid))
+    return recompile(policy, selection, chain((r for r in had if r not in removed), added))
 
 
 def _by_workspace(rules: Iterable[Rule]) -> defaultdict[str, list[Rule]]:
@@ -68,7 +77,7 @@ def _compile(
 ) -> Policy:
     workspaces, problems, pool = dict(old.workspaces), dict(old.problems), old.pool
     broken = [problem for problem in problems.get(ANY, ()) if not problem.unknown_role]
-    # Whether something has changed by which every workspace is judged.
+    # Every workspace depends on the shared roles and on the catalog's permissions.
     common = selection.has_role_lines(ANY) or catalog.permissions != old.catalog.permissions
     if common:
         shared = list(dict.fromkeys(rules[ANY]))
@@ -89,14 +98,14 @@ def _compile(
             place = Workspace(name, pool.of(()), {})
         if users is None:
             users, invalid = {ROLE_LINES}, ()
-        # Most workspaces come through such a change as valid as they were.
+        # A change to those leaves most workspaces valid, and they need no second look.
         doubted = before is not None and (bool(invalid) or not validator.accepts_as(before, place))
         place, found = _patch(place, invalid, users, rules.get(name, []), validator, pool, doubted)
         _put(workspaces, name, place if place.rule_count else None)
         _put(problems, name, found or None)
 
     if common or any(map(selection.has_role_lines, selection)):
-        # Only this report looks across workspaces. Such a link stays, and gives nothing.
+        # Only this report looks across workspaces. A dangling link stays, and gives nothing.
         dangling = validator.dangling_links(place.definitions for place in workspaces.values())
         _put(problems, ANY, broken + dangling or None)
     enforcers = old.enforcers
@@ -112,7 +121,7 @@ def _patch(
     pool: RoleDefinitionsPool,
     doubted: bool,
 ) -> tuple[Workspace, list[RuleProblem]]:
-    """Replaces the rules of `users`. If `doubted`, what is valid here may have changed too."""
+    """Replaces the rules of `users`. With `doubted`, it validates the other rules again too."""
     rules = list(dict.fromkeys(rules))
     found = [problem for problem in invalid if user_of(problem.rule) not in users]
     definitions = pool.like(place.definitions)

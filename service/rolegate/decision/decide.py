@@ -1,10 +1,10 @@
-"""The decision. Checks, lists, WhoAmI, explain and diff all rest on this module."""
+"""Decides a request. Checks, lists, WhoAmI, explain and diff all use this module."""
 
 from collections.abc import Iterable, Mapping
 
 from rolegate.decision import refusals
 from rolegate.decision.member import Member
-from rolegate.decision.policy import Policy
+from rolegate.decision.partial import PolicyView
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.trace import Trace
 from rolegate.model import limits, names
@@ -16,22 +16,23 @@ from rolegate.model.depth import to_grant
 from rolegate.model.errors import Malformed
 from rolegate.model.objects import ADDRESS, PATH_TYPE
 from rolegate.model.request import Request
-from rolegate.model.targets import aimed
+from rolegate.model.targets import with_target_as_object
 from rolegate.model.uses import Use, uses_of
 
 _Blocked = list[tuple[Use, Obstacle]]
 
 
-def decide(policy: Policy, request: Request, *, traced: bool = False) -> Decision:
-    """Raises Malformed for an invalid workspace, user or kind, or addresses over a limit.
+def decide(policy: PolicyView, request: Request, *, traced: bool = False) -> Decision:
+    """Allows or refuses a request.
 
-    A trace goes on past the first refusal, so that it shows all that the call lacks.
+    Raises Malformed for an invalid workspace, user or kind, or for too many addresses. With
+    `traced`, it goes on past the first refusal, so that the trace shows all that the call lacks.
     """
-    if request.workspace not in policy.workspaces:
+    if not policy.knows(request.workspace):
         names.workspace(request.workspace)
     entry, arguments = policy.catalog.find(request.kind, request.name, request.arguments)
     if request.target and entry and _may_learn_of(policy, request, entry):
-        request = aimed(entry, request, *request.target)
+        request = with_target_as_object(entry, request, *request.target)
         arguments = request.arguments
     trace = Trace(policy, request) if traced else None
     refusal = _first_refusal(policy, request, entry, arguments, trace)
@@ -39,8 +40,8 @@ def decide(policy: Policy, request: Request, *, traced: bool = False) -> Decisio
     return Decision(refusal is None, refusal, request, entry, policy.revision, steps)
 
 
-def _may_learn_of(policy: Policy, request: Request, entry: Entry) -> bool:
-    """Whoever may not is refused whatever the target, so no error tells what the entry binds."""
+def _may_learn_of(policy: PolicyView, request: Request, entry: Entry) -> bool:
+    """Returns whether an error may tell the caller what the entry binds."""
     caller, workspace = request.caller, request.workspace
     if credential_refusal(policy, caller, workspace):
         return False
@@ -48,13 +49,13 @@ def _may_learn_of(policy: Policy, request: Request, entry: Entry) -> bool:
 
 
 def _first_refusal(
-    policy: Policy,
+    policy: PolicyView,
     request: Request,
     entry: Entry | None,
     arguments: Mapping[str, object],
     trace: Trace | None,
 ) -> Refusal | None:
-    """Goes down the table of refusal codes."""
+    """Makes each test in the order of the refusal codes, and returns the first that fails."""
     caller, catalog = request.caller, policy.catalog
     refusal = credential_refusal(policy, caller, request.workspace)
     if trace:
@@ -89,15 +90,15 @@ def _first_refusal(
     return None
 
 
-def why_hidden(policy: Policy, caller: Caller, workspace: str, entry: Entry) -> Refusal | None:
-    """`decide` up to the arguments: why an entry is left out of the caller's list, if it is."""
+def why_hidden(policy: PolicyView, caller: Caller, workspace: str, entry: Entry) -> Refusal | None:
+    """Returns why an entry is left out of the caller's list, or None if it is listed."""
     if refusal := credential_refusal(policy, caller, workspace):
         return refusal
     member = policy.member_for(caller, workspace)
     return entry_refusal(policy.catalog, caller, member.role_set() if member else None, entry)
 
 
-def credential_refusal(policy: Policy, caller: Caller, workspace: str) -> Refusal | None:
+def credential_refusal(policy: PolicyView, caller: Caller, workspace: str) -> Refusal | None:
     if caller.rejected is not None:
         if caller.is_held_in(workspace):
             return refusals.on_hold(policy.catalog, caller)
@@ -113,7 +114,7 @@ def credential_refusal(policy: Policy, caller: Caller, workspace: str) -> Refusa
 def entry_refusal(
     catalog: Catalog, caller: Caller, held: RoleSet | None, entry: Entry, trace: Trace | None = None
 ) -> Refusal | None:
-    """What comes after `credential_refusal`, and before the arguments."""
+    """Tests membership, the entry's switch, the role and the scopes, but not the arguments."""
     requires = entry.requires
     not_held = requires if held is None else held.missing(requires)
     not_in_scope = () if caller.scopes is None else out_of_scope(catalog, caller, requires)
@@ -132,7 +133,7 @@ def entry_refusal(
 
 
 def out_of_scope(catalog: Catalog, caller: Caller, permissions: Iterable[str]) -> list[str]:
-    """Those that the caller's scopes name neither as they are called now, nor as they were."""
+    """Returns the permissions that the caller's scopes lack, by their new and their old names."""
     if (scopes := caller.scopes) is None:
         return []
     lacking = [permission for permission in permissions if permission not in scopes]
@@ -143,7 +144,7 @@ def out_of_scope(catalog: Catalog, caller: Caller, permissions: Iterable[str]) -
 
 
 def _blocked(
-    policy: Policy, caller: Caller, member: Member | None, uses: list[Use], trace: Trace | None
+    policy: PolicyView, caller: Caller, member: Member | None, uses: list[Use], trace: Trace | None
 ) -> _Blocked:
     blocked: _Blocked = []
     for use in uses:
@@ -157,14 +158,14 @@ def _blocked(
         protected = (obstacle is None or trace is not None) and _is_protected(policy, use)
         if trace:
             trace.use(use, "protected" if protected else obstacle)
-        # The refusal tells where rolegate's files are only to someone whose grant covers them.
+        # Only someone whose grant covers a path is told that rolegate's own files are there.
         obstacle = obstacle or ("protected" if protected else None)
         if obstacle and counts:
             blocked.append((use, obstacle))
     return blocked
 
 
-def _is_protected(policy: Policy, use: Use) -> bool:
+def _is_protected(policy: PolicyView, use: Use) -> bool:
     if use.type is not PATH_TYPE or use.value is None:
         return False
     return policy.protected.is_reached(use.value, shallow=use.depth == "shallow")
@@ -192,7 +193,7 @@ def _obstacle(caller: Caller, member: Member | None, use: Use) -> Obstacle | Non
 def _use_refusal(
     catalog: Catalog, caller: Caller, roles: tuple[str, ...], entry: Entry, blocked: _Blocked
 ) -> Refusal:
-    """Of several obstacles, the first of those whose code comes first."""
+    """Returns the refusal for the obstacle whose code comes first."""
     use, obstacle = min(blocked, key=_rank) if len(blocked) > 1 else blocked[0]
     if use.value is not None:
         return refusals.not_granted(catalog, caller, roles, entry, use, obstacle)

@@ -1,4 +1,4 @@
-"""A workspace's people in order, so that a page of them costs the same however many there are."""
+"""Keeps a workspace's people sorted, so that a page of them is cheap however many there are."""
 
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Collection, Iterator, Mapping
@@ -11,7 +11,7 @@ from typing import TypeVar
 from rolegate.decision.holders import NO_HOLDER, Groups, Holder
 from rolegate.model.rules import GroupMembership, Membership
 
-# Each role that someone holds, by a line of their own or a stored group, with its end or None.
+# The roles that someone holds, directly or through a stored group, each with its end or None.
 RoleEnds = frozenset[tuple[str, datetime | None]]
 
 _Key = TypeVar("_Key")
@@ -20,7 +20,7 @@ _MOST_MOVED = 1000  # after a larger change, it is made anew when it is next nee
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Directory:
-    """Every list is sorted, and has those whose lines have ended too."""
+    """Every list is sorted, and includes people whose roles have ended."""
 
     _people: Mapping[str, Holder]
     _groups: Groups
@@ -40,7 +40,7 @@ class Directory:
         return made
 
     def users(self, search: str = "", after: str = "") -> Iterator[str]:
-        """Those whose id holds `search`, which is folded."""
+        """Yields the users after `after` whose id contains `search`, which is case-folded."""
         start = bisect_right(self._users, after)
         found = map(contains, islice(self._folded, start, None), repeat(search))
         return compress(islice(self._users, start, None), found)
@@ -57,7 +57,7 @@ class Directory:
         edited_users: Collection[str],
         edited_groups: Collection[str],
     ) -> "Directory | None":
-        """The directory of `people` and `groups`, which differ from its own as the others say."""
+        """Returns the directory after an edit, or None if it is cheaper to make a new one."""
         moved = set(edited_users)
         for name in edited_groups:
             was, now = (some.by_name.get(name, NO_HOLDER) for some in (self._groups, groups))
@@ -110,7 +110,7 @@ def _fold(user: str) -> str:
 def _moved(
     lists: dict[_Key, list[str]], old: set[tuple[_Key, str]], new: set[tuple[_Key, str]]
 ) -> dict[_Key, list[str]]:
-    """A copy that shares the lists which stay as they were."""
+    """Returns a copy with the entries moved. It shares the lists that did not change."""
     if old == new:
         return lists
     edited = {key: lists.get(key, []).copy() for key, _ in old ^ new}

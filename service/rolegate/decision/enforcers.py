@@ -1,9 +1,9 @@
-"""Casbin, which confirms every permission, address and object that a rule allows.
+"""Runs Casbin, which confirms every permission, address and object that a rule allows.
 
-`enforce` scans every rule, and remembers every name it is asked about. So the index in
-`roles.py` and `holders.py` hands it only the rules that could match, and refuses by itself where
-there are none. Casbin is asked about one stand-in member in one stand-in workspace, which lets
-members and workspaces with the same rules share a verdict.
+Casbin's `enforce` scans every rule, and remembers every name that it is asked about. So the index
+in `roles.py` and `holders.py` hands it only the rules that could match, and refuses without it if
+there are none. The member and workspace are replaced by placeholders, so that all who have the same
+rules share one cached verdict.
 """
 
 import logging
@@ -25,7 +25,7 @@ _LOCK = Lock()
 
 
 class _Enforcer(casbin.Enforcer):  # type: ignore[misc]
-    """Parses its matcher once, which is most of the cost of a small `enforce`."""
+    """Parses its matcher only once, since parsing is most of the cost of a small `enforce`."""
 
     _matcher: Any = None
 
@@ -59,7 +59,7 @@ class Enforcers:
         grant: tuple[str, str],
         permission: str,
     ) -> bool:
-        """Whether the roles `held` reach `permission`, by (role, included) and (role, granted)."""
+        """Asks whether `held` roles reach a permission through these links and this grant."""
         rules = [[ROLE_PREFIX + grant[0], _HERE, grant[1]]]
         with _LOCK:
             manager = self._roles.get_role_manager()
@@ -73,7 +73,7 @@ class Enforcers:
     def _covers(
         self, kind: str, type_: str, pattern: str, granted: Access, value: str, access: Access
     ) -> bool:
-        """Whether one grant gives `access` to a canonical value."""
+        """Asks whether one grant gives `access` to a canonical value."""
         with _LOCK:
             if kind == ADDRESS:
                 rule = [_MEMBER, _HERE, pattern, granted]

@@ -1,4 +1,4 @@
-"""Users and groups, each with the lines about them in one workspace."""
+"""Indexes the rules about each user and group in one workspace."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,9 +8,9 @@ from rolegate.decision.enforcers import Enforcers
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.names import ANY
 from rolegate.model.objects import ADDRESS, ObjectType
-from rolegate.model.rules import Definition, Grant, Holding, Membership, Rule, grant_of
+from rolegate.model.rules import Definition, Grant, Holding, Membership, Rule
 
-# A kind and a pattern. Most grants are of addresses, and those save the tuple's memory.
+# A kind and a pattern. An address's key is just its pattern, which saves memory.
 Key = str | tuple[str, str]
 
 _ONLY: dict[Access, tuple[Access, ...]] = {READ: (READ,), WRITE: (WRITE,)}
@@ -25,7 +25,7 @@ def parts_of(key: Key) -> tuple[str, str]:
 
 
 class Granted:
-    """The access to one pattern, and the last question about it to which Casbin said yes."""
+    """The access to one pattern. It caches the last question that Casbin allowed for it."""
 
     __slots__ = ("accesses", "read", "write")
 
@@ -55,20 +55,20 @@ class Granted:
 
 
 def _beside_wildcard(pattern: str, value: str) -> str:
-    """The value without what the wildcard stands for, at which Casbin's matcher does not look."""
+    """Removes the part that the wildcard matches, so that similar values share a verdict."""
     after = len(pattern) - pattern.rindex(ANY) - 1
     return value[: pattern.index(ANY)] + value[len(value) - after :]
 
 
 class Holder:
-    """A user or a group."""
+    """The roles, groups and grants of one user or group."""
 
     __slots__ = ("granted", "links", "roles")
 
     def __init__(
         self, roles: tuple[str, ...], links: tuple[Holding, ...], granted: Mapping[Key, Granted]
     ) -> None:
-        self.roles = roles  # those that are held for good
+        self.roles = roles  # those that have no end
         self.links = links  # the other `g` and `g2` lines: groups, and roles that end
         self.granted = granted
 
@@ -79,7 +79,7 @@ class Holder:
         for key, granted in self.granted.items():
             kind, pattern = parts_of(key)
             for access in granted.accesses:
-                yield grant_of(subject, workspace, kind, pattern, access)
+                yield Grant(subject, workspace, kind, pattern, access)
 
     def is_timed(self) -> bool:
         return any(link.until for link in self.links)
@@ -108,7 +108,7 @@ NO_GROUPS = Groups({})
 
 
 def holders_of(rules: Iterable[Rule]) -> dict[str, Holder]:
-    """By their names as the rules write them. No rule may come twice."""
+    """Returns a Holder for each user and "group:NAME". `rules` must have no duplicates."""
     roles: defaultdict[str, list[str]] = defaultdict(list)
     links: defaultdict[str, list[Holding]] = defaultdict(list)
     granted: defaultdict[str, dict[Key, Granted]] = defaultdict(dict)

@@ -1,9 +1,9 @@
-"""What WhoAmI tells a caller: only what lies within their own reach."""
+"""Works out what WhoAmI tells a caller, which is only what they themselves can reach."""
 
 from dataclasses import dataclass, field
 
 from rolegate.decision.decide import credential_refusal, entry_refusal, out_of_scope
-from rolegate.decision.policy import Policy
+from rolegate.decision.partial import PolicyView
 from rolegate.model.addresses import WRITE, Access, overlap
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Entry
@@ -29,8 +29,8 @@ class Identity:
     hidden: dict[str, Refusal] = field(default_factory=dict)
 
 
-def identify(policy: Policy, caller: Caller, workspace: str, memberships: bool = True) -> Identity:
-    """An empty `workspace` is the only one of the key or app, if it has just one."""
+def identify(policy: PolicyView, caller: Caller, workspace: str, memberships: bool = True) -> Identity:
+    """Describes the caller in `workspace` or, if that is empty, in their credential's default."""
     credential = caller.credential
     default = credential.default_workspace if credential else ""
     me = Identity(workspace or default, default)

@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 from rolegate.decision.decide import credential_refusal, entry_refusal
-from rolegate.decision.policy import Policy
+from rolegate.decision.partial import PolicyView
 from rolegate.decision.roles import RoleSet
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import KINDS, Catalog, Entry, Kind
@@ -15,7 +15,7 @@ Listing = dict[Kind, list[Entry]]
 _T = TypeVar("_T")
 
 
-def listing(policy: Policy, caller: Caller, workspace: str) -> Listing:
+def listing(policy: PolicyView, caller: Caller, workspace: str) -> Listing:
     if credential_refusal(policy, caller, workspace):
         return {kind: [] for kind in KINDS}
     member = policy.member_for(caller, workspace)
@@ -34,14 +34,14 @@ def _listing(catalog: Catalog, caller: Caller, held: RoleSet | None) -> Listing:
 
 
 class ListingCache(Generic[_T]):
-    """Keeps what `render` makes of a listing, once for all the members with the same roles."""
+    """Caches each rendered listing, which all members with the same roles share."""
 
     def __init__(self, render: Callable[[Listing], _T]) -> None:
         self._render = render
         self._kept: WeakKeyDictionary[RoleSet, tuple[Catalog, _T]] = WeakKeyDictionary()
 
-    def get(self, policy: Policy, caller: Caller, workspace: str) -> _T:
-        # Only for a caller whom nothing narrows does the list depend on their roles alone.
+    def get(self, policy: PolicyView, caller: Caller, workspace: str) -> _T:
+        # With scopes or a credential, the list depends on more than the roles.
         narrowed = caller.scopes is not None or caller.credential or caller.rejected
         if narrowed or (member := policy.member_for(caller, workspace)) is None:
             return self._render(listing(policy, caller, workspace))

@@ -1,6 +1,6 @@
-"""What one user holds in one workspace at one instant, by their own lines and their groups'.
+"""What one user holds in one workspace at one instant, directly and through groups.
 
-It is worked out anew for each call, so no memo can outlive a line that ends.
+It is worked out again for each call, so that no cache can outlive a role that ends.
 """
 
 from collections.abc import Collection, Iterator, Set
@@ -18,14 +18,14 @@ _NONE: Set[str] = frozenset()
 
 
 class Member:
-    """With no `roles` the user is no member, and their grants give nothing."""
+    """A user in a workspace. With no `roles` they are not a member, and no grant counts."""
 
     __slots__ = ("_at", "_own", "_place", "_user", "groups", "roles")
 
     def __init__(
         self, place: Workspace, user: str, asserted: Collection[str], at: datetime | None
     ) -> None:
-        """With no `at`, the clock is read when a line that ends is first met."""
+        """If `at` is None, the clock is read only when a line with an end is met."""
         own = self._own = place.people.get(user, NO_HOLDER)
         self._place, self._user, self._at = place, user, at
         self.roles, self.groups = own.roles, _NONE
@@ -36,7 +36,7 @@ class Member:
         return self._place.definitions.role_set(self.roles)
 
     def may_use(self, kind: str, type_: ObjectType, value: str, access: Access) -> bool:
-        """`value` is canonical. A pattern may stand for all that it covers."""
+        """Returns whether a grant covers a canonical value, or all that a pattern matches."""
         patterns, enforcers = type_.patterns_over(value), self._place.definitions.enforcers
         if own := self._own.granted:
             for pattern in patterns:
@@ -52,12 +52,12 @@ class Member:
         return False
 
     def grants(self) -> Iterator[Grant]:
-        """The lines that grant addresses and objects, the user's own first."""
+        """Yields the user's own grants, and then those of their groups."""
         for subject, holder in self._holders():
             yield from holder.grants(subject, self._place.name)
 
     def granted(self) -> dict[str, dict[str, Access]]:
-        """For each kind, each granted pattern with the most access to it."""
+        """Maps each kind to its granted patterns, and each of those to the highest access."""
         kinds: dict[str, dict[str, Access]] = {}
         for grant in self.grants():
             patterns = kinds.setdefault(grant.kind, {})
@@ -67,7 +67,7 @@ class Member:
         return kinds
 
     def holdings(self, *, ended: bool = False) -> list[Holding]:
-        """The lines that give the user their roles and groups, or those that did."""
+        """Returns the lines that give the user roles and groups or, with `ended`, once did."""
         lines = (
             line for s, holder in self._holders() for line in holder.holdings(s, self._place.name)
         )
@@ -105,5 +105,5 @@ class Member:
 
 
 def is_member(place: Workspace, user: str, at: datetime) -> bool:
-    """For one of `place.people`, by their own lines and their stored groups."""
+    """Returns whether one of the workspace's people has a role, asserted groups aside."""
     return bool(place.people[user].roles or Member(place, user, (), at).roles)

@@ -1,7 +1,7 @@
 """A snapshot of the whole policy. A change compiles a new one, which is swapped in."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from rolegate.common.protected import NOTHING, Protected
@@ -27,7 +27,7 @@ class Policy:
     enforcers: Enforcers
     pool: RoleDefinitionsPool
     at: datetime | None = None  # the instant by which `g2` lines are judged, if not the present
-    protected: Protected = NOTHING  # rolegate's own files, which whoever read the rules knows
+    protected: Protected = NOTHING  # rolegate's own files, which no grant opens
 
     @property
     def shared(self) -> RoleDefinitions:
@@ -35,18 +35,36 @@ class Policy:
         return self.pool.shared
 
     def place(self, workspace: str) -> Workspace:
-        """An empty one, if no rule names it."""
+        """Returns a workspace's rules, which are empty if no rule names it."""
         return self.workspaces.get(workspace) or Workspace(workspace, self.pool.of(()), {})
 
+    def place_for(self, workspace: str, *subjects: str) -> Workspace:
+        """Returns `place`, for code that will ask only about its roles and these subjects."""
+        return self.place(workspace)
+
+    def only(self, workspace: str) -> "Policy":
+        """Returns a policy without the other workspaces."""
+        place, problems = self.workspaces.get(workspace), self.problems.get(workspace)
+        return replace(
+            self,
+            workspaces={workspace: place} if place else {},
+            problems={workspace: problems} if problems else {},
+        )
+
+    def knows(self, workspace: str, user: str = "") -> bool:
+        """Returns whether the rules at hand name the workspace and, if given, the user there."""
+        place = self.workspaces.get(workspace)
+        return place is not None and (not user or user in place.people)
+
     def member(self, user: str, workspace: str, groups: Collection[str] = ()) -> Member | None:
-        """None if the user has no role there. `groups` are those that a front end asserts."""
+        """Returns None if the user has no role there. `groups` are asserted by a front end."""
         if (place := self.workspaces.get(workspace)) is None:
             return None
         member = Member(place, user, groups, self.at)
         return member if member.roles else None
 
     def member_for(self, caller: Caller, workspace: str) -> Member | None:
-        """Raises Malformed for a user whose id is a group's."""
+        """Returns `member` for a caller. Raises Malformed if their id starts with "group:"."""
         if self.catalog.groups and has_prefix(caller.user, GROUP_PREFIX):
             raise Malformed(f'user {quoted(caller.user)} may not start with "{GROUP_PREFIX}"')
         return self.member(caller.user, workspace, caller.groups)
@@ -54,7 +72,7 @@ class Policy:
     def memberships(
         self, user: str, among: Iterable[str] | None = None, groups: Collection[str] = ()
     ) -> dict[str, tuple[str, ...]]:
-        """Workspace → roles, sorted by workspace."""
+        """Returns the user's roles in each workspace, or in each of `among`, sorted by name."""
         if among is None:
             among = [
                 name
@@ -65,7 +83,7 @@ class Policy:
         return dict(sorted((name, member.roles) for name, member in found if member))
 
     def definitions(self, workspace: str) -> list[Definition]:
-        """The lines that define roles in one workspace alone, or with "*" in all."""
+        """Returns the lines that define one workspace's own roles or, for "*", the shared ones."""
         if workspace == ANY:
             return self.shared.rules(ANY)
         place = self.workspaces.get(workspace)

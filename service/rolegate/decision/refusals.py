@@ -1,4 +1,4 @@
-"""Every refusal's words. A model reads them, so each says enough to explain and stop."""
+"""The sentences of refusals. A model reads them, so each says enough to explain and stop."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -70,7 +70,7 @@ def missing_scope(
 
 
 def arguments_wanted(entry: Entry) -> Refusal:
-    """For a front end that has pruned them, and will ask again."""
+    """Asks a front end that pruned the arguments to send them."""
     sentence = "the check needs the arguments that the catalog binds"
     return _asking("object_required" if entry.objects else "address_required", sentence, (), entry)
 
@@ -104,7 +104,7 @@ def invalid(roles: tuple[str, ...], use: Use) -> Refusal:
 
 
 def flaw_in(use: Use) -> str:
-    """Why what the call holds is no address or object."""
+    """Says why an argument is not a valid address or object."""
     where = f'the argument "{use.argument}"' if use.argument else f"a resolved {use.kind}"
     if use.flaw == "twin":
         return f"the key {quoted(str(use.given))} could be mistaken for another in the call"

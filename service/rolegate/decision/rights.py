@@ -1,4 +1,4 @@
-"""What lines give, and until when: the measure by which an admin's change is judged."""
+"""Works out which rights some rules give and until when, to judge an admin's change."""
 
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
@@ -17,7 +17,7 @@ FOREVER = datetime.max.replace(tzinfo=UTC)
 
 
 class Right(NamedTuple):
-    """A permission or, with a `kind`, an access to a pattern of addresses or objects."""
+    """A permission or, with a `kind`, access to a pattern of addresses or objects."""
 
     name: str
     kind: str = ""
@@ -25,7 +25,7 @@ class Right(NamedTuple):
 
 
 class Rights:
-    """Each right that outlasts `now`, with the instant at which it ends."""
+    """A set of rights that have not ended, each with the time at which it will."""
 
     def __init__(self, catalog: Catalog, now: datetime) -> None:
         self.ends: dict[Right, datetime] = {}
@@ -37,7 +37,7 @@ class Rights:
             self.ends[right] = end
 
     def until(self, right: Right) -> datetime | None:
-        """When the last of the rights that cover it ends. None if there is none."""
+        """Returns until when a right is held, itself or by a wider pattern, or None."""
         if not right.kind:
             return self.ends.get(right)
         patterns = self._catalog.type_of(right.kind).patterns_over(right.name)
@@ -45,53 +45,60 @@ class Rights:
         return max(filter(None, map(self.ends.get, over)), default=None)
 
     def beyond(self, other: "Rights") -> Iterator[tuple[Right, datetime]]:
-        """Those that `other` lacks, or has for less long."""
+        """Yields the rights that `other` lacks, or has for a shorter time."""
         return ((r, end) for r, end in self.ends.items() if (other.until(r) or self._now) < end)
 
 
 def permissions_of(catalog: Catalog, held: RoleSet) -> tuple[str, ...]:
-    """In the catalog's order. "*" comes last, and stands for those of later releases."""
+    """Returns the roles' permissions in the catalog's order, and then "*" if they have it."""
     return *filter(held.has, catalog.permissions), *([ANY] if held.way_to(ANY) else [])
 
 
-class Valuer:
-    """Tells what lines are worth in one state of a workspace. Many members share the answers."""
+class WorkspaceRights:
+    """Works out the rights that lines give in one state of a workspace, at one instant."""
 
     def __init__(self, catalog: Catalog, place: Workspace, now: datetime) -> None:
+        self.catalog = catalog
         self.place = place
-        self.permissions = cache(self._permissions)
-        self._catalog = catalog
-        self._now = now
+        self.now = now
+        self.permissions = cache(self._permissions)  # many members have the same roles
+
+    def of(self, other: Workspace) -> "WorkspaceRights":
+        """Returns the rights in another state of the workspace, at the same instant."""
+        return WorkspaceRights(self.catalog, other, self.now)
 
     def rights(self, lines: Iterable[Rule], at_most: datetime = FOREVER) -> Rights:
-        """At face value, so a grant counts even if its holder is no member."""
-        rights = Rights(self._catalog, self._now)
+        """Returns what the lines give. A grant counts here even if its holder is not a member."""
+        rights = Rights(self.catalog, self.now)
         for line in lines:
             for right, end in self._worth(line):
                 rights.add(right, min(end, at_most))
         return rights
 
     def roles(self, subject: str) -> tuple[str, ...]:
-        """Those that a user or a group holds at present."""
+        """Returns the roles that a user or a group holds at present."""
         group = subject.removeprefix(GROUP_PREFIX)
         if subject not in self.place.people and group != subject:
-            return Member(self.place, "", (group,), self._now).roles
-        return Member(self.place, subject, (), self._now).roles
+            return Member(self.place, "", (group,), self.now).roles
+        return Member(self.place, subject, (), self.now).roles
 
     def member_until(self, lines: Iterable[Rule]) -> datetime:
-        """When the last role that these lines give ends, or now. Their grants end with it."""
-        last = self._now
+        """Returns when the last role that these lines give ends, or now if they give none."""
+        last = self.now
         for line in lines:
             if isinstance(line, Membership):
                 last = max(last, line.until or FOREVER)
             elif isinstance(line, GroupMembership):
-                group = GROUP_PREFIX + line.group
-                its = self.member_until(self.place.holder(group).holdings(group, self.place.name))
+                its = self.membership_end(GROUP_PREFIX + line.group)
                 last = max(last, min(its, line.until or FOREVER))
         return last
 
+    def membership_end(self, subject: str) -> datetime:
+        """Returns when a user's or a group's last role ends, or now if they have none."""
+        return self.member_until(self.place.holder(subject).holdings(subject, self.place.name))
+
     def _permissions(self, roles: tuple[str, ...]) -> tuple[str, ...]:
-        return permissions_of(self._catalog, self.place.definitions.role_set(roles))
+        return permissions_of(self.catalog, self.place.definitions.role_set(roles))
 
     def _worth(self, line: Rule) -> Iterator[tuple[Right, datetime]]:
         if isinstance(line, Grant):

@@ -13,9 +13,9 @@ Link = tuple[str, str]  # a role, and a role that it includes
 def closure(
     roles: Iterable[str], includes: Mapping[str, Iterable[str]]
 ) -> dict[str, tuple[Link, ...]]:
-    """`roles` and every role that they include, each with a shortest chain of links to it.
+    """Maps `roles`, and every role that they include, to a shortest chain of links to it.
 
-    `includes` is `by_role` of the links.
+    `includes` maps each role to those that it includes, as `by_role` returns.
     """
     chains: dict[str, tuple[Link, ...]] = dict.fromkeys(roles, ())
     queue = list(chains)
@@ -28,7 +28,7 @@ def closure(
 
 
 def broken_chain(links: Iterable[Link], most: int) -> tuple[list[str], str] | None:
-    """A cycle, or a chain that is deeper than Casbin follows, with what is wrong in words."""
+    """Returns a cycle or a chain too deep for Casbin, with a message, or None."""
     includes = by_role(links)
     try:
         order = list(TopologicalSorter(includes).static_order())

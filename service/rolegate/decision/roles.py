@@ -1,6 +1,6 @@
-"""Role definitions, indexed, with Casbin's verdicts on them memoised.
+"""Indexes role definitions, and caches Casbin's verdicts on them.
 
-Every memo is keyed by names that the policy holds, so no caller can grow one.
+Every cache is keyed by names from the policy, so no caller can make one grow.
 """
 
 from bisect import bisect_left, bisect_right
@@ -20,7 +20,7 @@ _MOST_KEPT = 100_000
 
 
 class RoleDefinitions:
-    """A workspace's role definitions. All the workspaces that have the same share one object."""
+    """A workspace's role definitions. Workspaces with equal definitions share one object."""
 
     __slots__ = ("__weakref__", "_role_sets", "enforcers", "grants", "links", "shared")
 
@@ -42,7 +42,7 @@ class RoleDefinitions:
         return role_set
 
     def in_force(self) -> tuple[Pairs, Pairs]:
-        """The grants and the links that apply in the workspace: its own, then those for "*"."""
+        """Returns the grants and links that apply: the workspace's own, then those for "*"."""
         if self.shared is None:
             return self.grants, self.links
         return self.grants + self.shared.grants, self.links + self.shared.links
@@ -88,11 +88,11 @@ class RoleSet:
         return lacking
 
     def reached(self) -> tuple[str, ...]:
-        """The roles, and every role that they include."""
+        """Returns the roles, and every role that they include."""
         return tuple(self._chains)
 
     def way_to(self, permission: str) -> tuple[tuple[Link, ...], tuple[str, str]] | None:
-        """A shortest chain of links to a role that has the permission, and that role's grant."""
+        """Returns a shortest chain of links to a role with the permission, and its grant."""
         chains = self._chains
         found = [
             (len(chains[grant[0]]), layer, grant)
@@ -113,7 +113,7 @@ def _grants_of(permission: str, grants: Pairs) -> Pairs:
 
 
 def pairs_of(rules: Iterable[Rule]) -> tuple[set[tuple[str, str]], set[Link]]:
-    """The grants and the links among `rules`."""
+    """Returns the (role, permission) and the (role, included role) pairs in `rules`."""
     grants, links = set(), set()
     for rule in rules:
         if isinstance(rule, PermissionGrant):
@@ -124,7 +124,7 @@ def pairs_of(rules: Iterable[Rule]) -> tuple[set[tuple[str, str]], set[Link]]:
 
 
 class RoleDefinitionsPool:
-    """Makes the definitions that go with one set of shared roles, each only once."""
+    """Makes RoleDefinitions for one set of shared roles, and reuses equal ones."""
 
     def __init__(self, shared_rules: Iterable[Rule], enforcers: Enforcers) -> None:
         self._pairs: dict[tuple[str, str], tuple[str, str]] = {}
@@ -137,7 +137,7 @@ class RoleDefinitionsPool:
         return self._with(self._sorted(rules))
 
     def like(self, other: RoleDefinitions) -> RoleDefinitions:
-        """The same lines as `other` has, beside this pool's shared roles."""
+        """Returns definitions with the same lines as `other`, and this pool's shared roles."""
         return other if other.shared is self.shared else self._with((other.grants, other.links))
 
     def _with(self, key: tuple[Pairs, Pairs]) -> RoleDefinitions:
@@ -150,7 +150,7 @@ class RoleDefinitionsPool:
         grants, links = pairs_of(rules)
         if len(self._pairs) > _MOST_KEPT:
             self._pairs.clear()
-        # Most workspaces repeat the same pairs, and one copy of each is a third of the memory.
+        # Most workspaces repeat the same pairs, and sharing them saves two thirds of the memory.
         once = self._pairs.setdefault
         in_order = sorted(grants, key=itemgetter(1, 0))
         return tuple(once(pair, pair) for pair in in_order), tuple(sorted(links))

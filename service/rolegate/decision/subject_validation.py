@@ -1,11 +1,12 @@
-"""What the catalog finds wrong with one line about a user or a group."""
+"""Validates one line about a user or a group against the catalog."""
 
 from rolegate.model import names
 from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Malformed
 from rolegate.model.names import GROUP_PREFIX, has_prefix, quoted
+from rolegate.model.objects import ADDRESS
 from rolegate.model.problems import RuleProblem
-from rolegate.model.rules import Definition, GroupMembership, ObjectGrant, Rule
+from rolegate.model.rules import Definition, Grant, GroupMembership, Rule
 from rolegate.model.spelling import Speller
 
 
@@ -20,7 +21,7 @@ def subject_problem(rule: Rule, catalog: Catalog, speller: Speller) -> RuleProbl
         found = _group_fault(rule.user)
         if isinstance(rule, GroupMembership):
             found = "groups do not nest", "put each user in the group, or give both groups the role"
-    if found is None and isinstance(rule, ObjectGrant):
+    if found is None and isinstance(rule, Grant) and rule.kind != ADDRESS:
         found = _object_fault(rule, catalog, speller)
     return RuleProblem(rule, *found) if found else None
 
@@ -36,7 +37,7 @@ def _group_fault(subject: str) -> tuple[str, str] | None:
     return f"{quoted(subject)} is neither a user nor a group", f"did you mean {quoted(meant)}?"
 
 
-def _object_fault(rule: ObjectGrant, catalog: Catalog, speller: Speller) -> tuple[str, str] | None:
+def _object_fault(rule: Grant, catalog: Catalog, speller: Speller) -> tuple[str, str] | None:
     if (type_ := catalog.objects.get(rule.kind)) is None:
         fix = speller.did_you_mean(rule.kind, catalog.objects)
         return f"unknown kind {quoted(rule.kind)}", fix or "add it to [objects] in catalog.toml"

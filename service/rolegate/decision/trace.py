@@ -1,9 +1,9 @@
-"""Writes down what `decide` finds, with the rules behind each finding. It decides nothing."""
+"""Records each test that `decide` makes, with the rules behind it. It decides nothing."""
 
 from collections.abc import Collection
 
 from rolegate.decision.member import Member
-from rolegate.decision.policy import Policy
+from rolegate.decision.partial import PolicyView
 from rolegate.decision.roles import RoleSet
 from rolegate.model.addresses import WRITE
 from rolegate.model.catalog import Entry
@@ -27,14 +27,12 @@ from rolegate.model.uses import Use
 
 
 class Trace:
-    def __init__(self, policy: Policy, request: Request) -> None:
+    def __init__(self, policy: PolicyView, request: Request) -> None:
         self.steps: list[Step] = []
-        self._policy = policy
         caller = self._caller = request.caller
-        self._workspace = request.workspace
-        place = policy.workspaces.get(request.workspace)
-        # Even of someone with no role, whose lines may show what was meant.
-        self._member = Member(place, caller.user, caller.groups, policy.at) if place else None
+        place = self._place = policy.place_for(request.workspace, caller.user)
+        # This is kept even for someone with no role, since their lines may show what was meant.
+        self._member = Member(place, caller.user, caller.groups, policy.at)
 
     def start(self, credential_refusal: Refusal | None, entry: Entry | None) -> None:
         if credential_refusal or self._caller.credential:
@@ -52,7 +50,7 @@ class Trace:
         not_held: Collection[str],
         not_in_scope: Collection[str],
     ) -> None:
-        if not entry.is_open_to_all or entry.addresses or entry.objects:
+        if not entry.is_open_to_all or entry.bindings:
             self.steps.append(self._membership(held))
         if held is not None:
             self.steps += [self._permission(held, p, p not in not_held) for p in entry.requires]
@@ -61,8 +59,7 @@ class Trace:
 
     def use(self, use: Use, obstacle: Obstacle | None) -> None:
         """Cites the grant that allows the value or, failing that, those that come near."""
-        grants = self._member.grants() if self._member else ()
-        lines = [line for line in grants if line.kind == use.kind]
+        lines = [line for line in self._member.grants() if line.kind == use.kind]
         if use.value is not None:
             wanted = use.value if obstacle else to_grant(use.value, use.depth)
             over = use.type.patterns_over(wanted)
@@ -77,8 +74,7 @@ class Trace:
         self.steps.append(ConfirmationStep(confirmed, ()))
 
     def _membership(self, held: RoleSet | None) -> MembershipStep:
-        if (member := self._member) is None:
-            return MembershipStep(False, (), (), (), ())
+        member = self._member
         lines, ended = tuple(member.holdings()), tuple(member.holdings(ended=True))
         roles, groups = held.roles if held else (), tuple(sorted(member.groups))
         return MembershipStep(held is not None, lines, roles, groups, ended)
@@ -88,8 +84,7 @@ class Trace:
         if not passed or (way := held.way_to(permission)) is None:
             return PermissionStep(False, (), permission, held.reached())
         chain, (role, granted) = way
-        here = self._workspace
-        own = self._policy.workspaces[here].definitions
+        here, own = self._place.name, self._place.definitions
         lines: tuple[Rule, ...] = (
             *(Inclusion(*link, here if link in own.links else ANY) for link in chain),
             PermissionGrant(role, here if (role, granted) in own.grants else ANY, granted),

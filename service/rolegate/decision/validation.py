@@ -1,4 +1,4 @@
-"""What can be wrong with one workspace's rules when they are taken together."""
+"""Validates one workspace's rules as a whole."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -20,7 +20,7 @@ _MOST_CHAINS = 100
 
 
 class Validator:
-    """Judges a workspace by its own rules and the valid rules for "*", and never by another's.
+    """Validates a workspace by its own rules and the valid rules for "*", never by another's.
 
     A role exists in a workspace if valid lines give it some permission there.
     """
@@ -39,7 +39,7 @@ class Validator:
         self._open_links = [link for link in self._links if link[1] not in self._roles]
 
     def definition_problems(self, rules: Iterable[Rule]) -> list[RuleProblem]:
-        """Unknown permissions, wrong case, cycles, and chains deeper than Casbin follows."""
+        """Finds unknown permissions, wrong case, cycles, and chains too deep for Casbin."""
         definitions = [rule for rule in rules if isinstance(rule, Definition)]
         links = [rule for rule in definitions if isinstance(rule, Inclusion)]
         return [
@@ -49,7 +49,7 @@ class Validator:
         ]
 
     def unknown_links(self, definitions: Collection[Rule]) -> list[RuleProblem]:
-        """`definitions` are one workspace's, without those that have `definition_problems`."""
+        """Finds links to unknown roles among one workspace's otherwise valid definitions."""
         if not any(isinstance(rule, Inclusion) for rule in definitions):
             return []
         roles = self._roles_with(*pairs_of(definitions))
@@ -60,7 +60,7 @@ class Validator:
         ]
 
     def subject_problems(self, rules: Iterable[Rule], roles: frozenset[str]) -> list[RuleProblem]:
-        """What is wrong with lines about users and groups, in a workspace that has `roles`."""
+        """Validates lines about users and groups, in a workspace that has `roles`."""
         found = []
         for rule in rules:
             if problem := subject_problem(rule, self.catalog, self._speller):
@@ -70,11 +70,11 @@ class Validator:
         return found
 
     def roles_beside(self, definitions: RoleDefinitions) -> frozenset[str]:
-        """The roles that exist in a workspace with these definitions."""
+        """Returns the roles that exist in a workspace with these definitions."""
         return self._roles_with(definitions.grants, definitions.links)
 
     def dangling_links(self, workspaces: Iterable[RoleDefinitions]) -> list[RuleProblem]:
-        """Links for "*" to a role that exists in no workspace, and which so give nothing."""
+        """Finds the links for "*" to a role that exists in no workspace."""
         links = self._open_links
         for definitions in dict.fromkeys(workspaces) if links else ():
             roles = self.roles_beside(definitions)
@@ -83,11 +83,11 @@ class Validator:
         return [self._unknown_role(Inclusion(*link, ANY), link[1], self._roles) for link in links]
 
     def has_roles_of(self, other: "Validator") -> bool:
-        """Whether the shared roles are the same, with the same links, whatever they permit."""
+        """Returns whether both have the same shared roles and links. Permissions may differ."""
         return self._roles == other._roles and self._links == other._links
 
     def accepts_as(self, other: "Validator", place: Workspace) -> bool:
-        """Whether a workspace that `other` found valid is sure to be valid here, unexamined."""
+        """Returns True if a workspace that `other` found valid is sure to be valid here too."""
         own = place.definitions
         if self._open_links != other._open_links or (own.links and not self.has_roles_of(other)):
             return False
@@ -125,7 +125,7 @@ class Validator:
                 yield RuleProblem(rule, message, fix or "add it to catalog.toml")
 
     def _wrongly_cased(self, definitions: list[Definition]) -> Iterator[RuleProblem]:
-        """A line for "role:admin" would define a second role, and leave "role:Admin" as it was."""
+        """Finds a line for "role:admin" that was meant for "role:Admin"."""
         own = _usual_spellings(Counter(rule.role for rule in definitions))
         if self._open_links:  # their roles count as shared only where they exist
             here = self._roles_with(*pairs_of(definitions))
@@ -164,7 +164,7 @@ def _usual_spellings(roles: Counter[str]) -> dict[str, str]:
 def _broken_chains(
     own: list[Inclusion], shared: Iterable[Link], deepest: int
 ) -> Iterator[RuleProblem]:
-    """Blames links of `own`, so that without them the rest is sound. `shared` must be sound."""
+    """Reports links of `own` until the rest are valid. `shared` must be valid already."""
     blamable = {(link.role, link.included): link for link in own}
     sound = set(shared)
     # Sorted, so that the order of the rules cannot change which links are blamed.

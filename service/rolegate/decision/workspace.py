@@ -1,7 +1,7 @@
 """One workspace's rules, indexed.
 
-Rules never change here. A change makes a new Workspace, which shares the users and groups that it
-left alone, and so keeps their memos.
+The index is immutable. A change makes a new one, which shares the users and groups that it left
+alone, and so keeps their cached verdicts.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -11,7 +11,7 @@ from rolegate.decision.directory import Directory
 from rolegate.decision.holders import NO_GROUPS, NO_HOLDER, Groups, Holder, holders_of
 from rolegate.decision.roles import RoleDefinitions
 from rolegate.model.names import GROUP_PREFIX, is_group
-from rolegate.model.rules import Grant, Holding, Membership, Rule
+from rolegate.model.rules import Grant, GroupMembership, Holding, Membership, Rule
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -20,7 +20,7 @@ class Workspace:
 
     name: str
     definitions: RoleDefinitions
-    people: dict[str, Holder]  # one with grants but no role is no member
+    people: dict[str, Holder]  # includes users with grants but no role, who are not members
     groups: Groups = NO_GROUPS
     timed: tuple[str, ...] = ()  # the subjects of `g2` lines
     subject_rule_count: int = 0
@@ -28,7 +28,7 @@ class Workspace:
 
     @property
     def directory(self) -> Directory:
-        """No check needs one, so it is made when it is first asked for, and then kept up."""
+        """The people in order. No check needs it, so it is made on first use."""
         if (made := self._directory) is None:
             made = Directory.of(self.people, self.groups)
             object.__setattr__(self, "_directory", made)
@@ -56,12 +56,35 @@ class Workspace:
             yield from holder.holdings(subject, self.name)
             yield from holder.grants(subject, self.name)
 
+    def roles(self) -> set[str]:
+        """Returns the roles that are defined for this workspace or for "*"."""
+        grants, links = self.definitions.in_force()
+        return {role for role, _ in (*grants, *links)}
+
+    def roles_including(self, role: str) -> set[str]:
+        """Returns the role, if it is defined, and the roles that include it."""
+        role_set = self.definitions.role_set
+        return {other for other in self.roles() if role in role_set((other,)).reached()}
+
+    def permanent_holders(self, role: str) -> tuple[set[str], set[str]]:
+        """Returns the users and the "group:NAME"s that have the role with no end."""
+        roles = self.roles_including(role)
+        groups = {name for name, held in self.groups.roles.items() if roles.intersection(held)}
+
+        def gives_it(line: Rule) -> bool:
+            if isinstance(line, Membership):
+                return line.until is None and line.role in roles
+            return isinstance(line, GroupMembership) and line.until is None and line.group in groups
+
+        people = {line.user for line in self.rules_of(self.people) if gives_it(line)}
+        return people, {GROUP_PREFIX + name for name in groups}
+
     def timed_lines(self) -> Iterator[Holding]:
-        """The `g2` lines, whether they have ended or not."""
+        """Yields the `g2` lines, whether they have ended or not."""
         return (link for subject in self.timed for link in self.holder(subject).links if link.until)
 
     def roles_named(self) -> Iterator[tuple[str, tuple[str, ...]]]:
-        """Subjects, each with some of the roles that its own lines give it, now or once."""
+        """Yields subjects with the roles that their own lines name. A subject may repeat."""
         yield from ((user, person.roles) for user, person in self.people.items())
         yield from ((GROUP_PREFIX + name, roles) for name, roles in self.groups.roles.items())
         for line in self.timed_lines():
@@ -75,7 +98,7 @@ class Workspace:
         rules: Collection[Rule],
         has_groups: bool,
     ) -> "Workspace":
-        """With the lines about `subjects` taken out, and `rules` put in."""
+        """Returns a copy without the lines about `subjects`, and with `rules`."""
         if not subjects and not rules:
             return replace(self, definitions=definitions)
         count = self.subject_rule_count - sum(1 for _ in self.rules_of(subjects)) + len(rules)

@@ -1,7 +1,7 @@
-"""Reads addresses into one canonical spelling, so that whole strings can be compared.
+"""Reads email addresses into one canonical spelling, so that they can be compared as strings.
 
-The grammar is narrower than RFC 5322 on purpose: a string that two mail libraries could read as
-different addresses, or as several, is no address.
+The grammar is narrower than RFC 5322 on purpose. If two mail libraries could read a string as
+different addresses, or as several, it is rejected.
 """
 
 import re
@@ -36,7 +36,7 @@ _ASCII_LOWER = {c: c + 32 for c in range(ord("A"), ord("Z") + 1)}
 
 
 def address(text: str) -> str | None:
-    """The one address in `text`, bare or as `Name <address>`; None if it is anything else."""
+    """Returns the address in `text`, bare or as `Name <address>`. Returns None for all else."""
     if len(text) <= _SHORT and _CANONICAL(text):
         return text
     if len(text) > limits.ADDRESS_TEXT or not _legible(text):
@@ -46,13 +46,13 @@ def address(text: str) -> str | None:
 
 
 def unicode_domain(text: str) -> str | None:
-    """The domain that `address` would have to encode, which costs a hundred times all the rest."""
+    """Returns the domain if it is not ASCII. Encoding one is 100 times slower than the rest."""
     _, at, domain = text.rpartition("@")
     return domain if at and not domain.isascii() and len(text) <= limits.ADDRESS_TEXT else None
 
 
 def pattern(text: str) -> str:
-    """What a grant names: an address, `*@DOMAIN` or `*`."""
+    """Returns a grant's pattern in canonical form: an address, `*@DOMAIN` or `*`."""
     if text == ANY or (len(text) <= _SHORT and _CANONICAL(text)):
         return text
     if len(text) <= _LONGEST and _legible(text):
@@ -65,12 +65,12 @@ def pattern(text: str) -> str:
 
 
 def patterns_over(canonical: str) -> tuple[str, str, str]:
-    """The only patterns that could cover an address, or a narrower pattern."""
+    """Returns every pattern that could cover an address or a narrower pattern."""
     return canonical, "*@" + canonical.rpartition("@")[2], ANY
 
 
 def overlap(ours: Collection[str], theirs: Collection[str]) -> frozenset[str]:
-    """Patterns for exactly the addresses that both sets of patterns cover."""
+    """Returns patterns for exactly the addresses that both sets of patterns cover."""
     return frozenset(
         narrow
         for some, others in ((ours, theirs), (theirs, ours))
@@ -93,7 +93,7 @@ def _bare(text: str) -> str | None:
 
 
 def domain(text: str) -> str | None:
-    """In lower case and ASCII; None if it is no domain."""
+    """Returns a domain in lower case and ASCII, or None if it is invalid."""
     text = text.translate(_ASCII_LOWER)
     if not text.isascii():
         text = _encoded(text)
@@ -102,7 +102,7 @@ def domain(text: str) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _encoded(domain: str) -> str:
-    """Empty if it is no domain."""
+    """Returns a domain in its "xn--" form, or "" if it is invalid."""
     # idna would encode a long label before refusing it, in quadratic time.
     if max(map(len, domain.split("."))) > _LONGEST_LABEL:
         return ""

@@ -8,7 +8,7 @@ _T = TypeVar("_T")
 
 
 def both(ours: frozenset[_T] | None, theirs: frozenset[_T] | None) -> frozenset[_T] | None:
-    """The intersection of two allowlists, where None allows everything."""
+    """Returns the intersection of two allowlists, where None allows everything."""
     return theirs if ours is None else ours if theirs is None else ours & theirs
 
 
@@ -22,8 +22,8 @@ class Credential:
     workspaces: tuple[str, ...]
     scopes: frozenset[str] | None
     addresses: frozenset[str] | None  # patterns
-    # Where a call that names no workspace may run: a key's, or the only one that the person chose
-    # for an app and for its token. Empty if there are several, or ever were.
+    # The workspace for a call that names none. For a key, that is the key's own. For an app, it is
+    # set only if the person chose exactly one workspace, both for the app and for this token.
     default_workspace: str = ""
     held: tuple[str, ...] = ()  # the workspaces in which it is on hold
 
@@ -41,7 +41,7 @@ class Claim(NamedTuple):
 
 @dataclass(slots=True)  # one is made for each check, and a frozen one is slow to make
 class Caller:
-    """`scopes` of None do not narrow the role. A `rejected` caller is refused everything."""
+    """Who is calling. `scopes` of None narrow nothing. A `rejected` caller is always refused."""
 
     user: str
     scopes: frozenset[str] | None = None
@@ -50,12 +50,13 @@ class Caller:
     claim: Claim | None = None
     groups: Collection[str] = ()  # those that the front end asserts; a key or an app has none
     asked: frozenset[str] | None = None  # the scopes that came with a credential, to narrow it
-    # What a rejected key or token was, for the decision log alone. It has no scopes or addresses.
+    # Which revoked or expired credential was presented, if that is known. It is only for the
+    # decision log, and has no scopes or addresses.
     dead: Credential | None = None
 
     @classmethod
     def claiming(cls, claim: Claim, dead: Credential | None = None) -> "Caller":
-        """Rejected, so that a claim gives nothing until a look-up replaces this caller."""
+        """Returns a caller who is rejected until a look-up of the claim replaces them."""
         rejected: Final = "app_not_approved" if claim.app else "invalid_token"
         return cls(claim.user, rejected=rejected, claim=claim, dead=dead)
 
@@ -64,12 +65,15 @@ class Caller:
         return cls(credential.user, both(credential.scopes, scopes), credential, asked=scopes)
 
     def is_held_in(self, workspace: str) -> bool:
-        """A key that is on hold is so wherever it is tried."""
+        """Returns whether the credential is on hold there. A held key is on hold everywhere."""
         if self.credential:
             return workspace in self.credential.held
         return bool(self.dead and self.dead.held)
 
     def has_scope(self, names: Collection[str]) -> bool:
-        """For a permission with several names. The credential and the request may each use one."""
+        """Returns whether the scopes include a permission under any of its present or old names.
+
+        The credential and the request each have to, but they may use different names.
+        """
         lists = (self.credential.scopes, self.asked) if self.asked and self.credential else ()
         return all(some is None or not some.isdisjoint(names) for some in lists or (self.scopes,))

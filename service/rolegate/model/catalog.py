@@ -1,4 +1,4 @@
-"""The catalog: the alphabet of permissions, and what each tool, prompt and resource needs."""
+"""The catalog: which permissions exist, and what each tool, prompt and resource requires."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +15,7 @@ from rolegate.model.depth import DEPTHS, Depth
 from rolegate.model.errors import Malformed
 from rolegate.model.names import quoted
 from rolegate.model.objects import ADDRESS, ADDRESS_TYPE, ObjectType
-from rolegate.model.rules import ObjectGrant, Rule, names_a_group
+from rolegate.model.rules import Grant, Rule, names_a_group
 
 Kind = Literal["tool", "prompt", "resource"]
 KINDS: tuple[Kind, ...] = ("tool", "prompt", "resource")
@@ -24,22 +24,22 @@ KINDS: tuple[Kind, ...] = ("tool", "prompt", "resource")
 Task = Literal["view", "members", "roles", "credentials", "audit", "delete"]
 TASKS: tuple[Task, ...] = get_args(Task)
 
-# {name} is one segment of a URI, and {+name} is a path of any number.
+# In a URI template, {name} matches one segment, and {+name} matches a path of several.
 TEMPLATE_VARIABLE = re.compile(r"\{\+?([A-Za-z_][A-Za-z0-9_]*)\}")
 
 
 class Binding(NamedTuple):
-    """Each value that the selector finds must be granted as an object of this kind."""
+    """Ties arguments to a kind of object: each value that the selector finds must be granted."""
 
     selector: str
     steps: tuple[Step, ...]
     kind: str
     access: Access
-    depth: Depth = "unknown"  # only a path's can be another
+    depth: Depth = "unknown"  # only a path can have another depth
 
     @property
     def stated_depth(self) -> str:
-        """As a catalog would write it after the access."""
+        """The depth as the catalog writes it after the access, such as ":deep"."""
         return "" if self.depth == "unknown" else f":{self.depth}"
 
 
@@ -56,13 +56,19 @@ class Entry:
 
     @property
     def is_open_to_all(self) -> bool:
-        """Whether someone who is not a member may use it, and so may know of it."""
+        """True if someone who is not a member may use the entry, and so may see it."""
         return not (self.requires or self.disabled)
 
     @cached_property
     def looks_at_call(self) -> bool:
-        """Whether a check has more to ask than a list has."""
-        return bool(self.addresses or self.objects or self.confirm)
+        """True if a check needs the call itself, because of its arguments or a confirmation."""
+        return bool(self.bindings or self.confirm)
+
+    @cached_property
+    def bindings(self) -> tuple[Binding, ...]:
+        """Every binding, including one for each argument in `addresses`."""
+        addresses = (Binding(name, (Step(name),), ADDRESS, access) for name, access in self.addresses)
+        return *addresses, *self.objects
 
     @cached_property
     def selectors(self) -> tuple[str, ...]:
@@ -70,16 +76,16 @@ class Entry:
 
     @cached_property
     def tree(self) -> Tree:
-        """Of all the arguments that it binds."""
-        return Tree.of(self.selectors, (argument for argument, _ in self.addresses))
+        """The arguments that the entry binds, as a tree of keys."""
+        return Tree(binding.steps for binding in self.bindings)
 
     def depth_of(self, kind: str) -> Depth:
-        """For a path that no selector found, such as one that the handler looked up."""
+        """Returns the depth for a path that is in no argument, as when the handler looked it up."""
         depths = (binding.depth for binding in self.objects if binding.kind == kind)
         return max(depths, key=DEPTHS.index, default="unknown")
 
     def narrowed_by(self, other: "Entry") -> "Entry":
-        """The entry that needs all that either needs."""
+        """Returns an entry that requires everything that either of the two requires."""
         return Entry(
             self.name,
             tuple(dict.fromkeys(self.requires + other.requires)),
@@ -92,7 +98,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Admin:
-    """The catalog's [admin]. A task that has no permission here is closed."""
+    """The catalog's [admin] table. No workspace admin can do a task that it does not list."""
 
     owner_role: str = ""
     permissions: Mapping[Task, str] = field(default_factory=dict)
@@ -106,32 +112,32 @@ class Catalog:
     resources: Mapping[str, Entry] = field(default_factory=dict)
     read_only: frozenset[str] = frozenset()
     workspace_noun: str = "mailbox"
-    withheld: tuple[str, ...] = ()  # URIs and templates that no resource's entry stands for
-    groups: bool = False  # whether "group:NAME" is a group, and so no user
+    withheld: tuple[str, ...] = ()  # URIs and templates that are refused to everyone
+    groups: bool = False  # whether "group:NAME" is a group, and not a user id
     objects: Mapping[str, ObjectType] = field(default_factory=dict)  # by kind
     admin: Admin = field(default_factory=Admin)
     renamed: Mapping[str, str] = field(default_factory=dict)  # old name → present permission
 
     @cached_property
     def former_names(self) -> Mapping[str, tuple[str, ...]]:
-        """For each permission that has any."""
+        """The old names of each permission that has been renamed."""
         names: dict[str, tuple[str, ...]] = {}
         for old, new in self.renamed.items():
             names[new] = (*names.get(new, ()), old)
         return names
 
     def type_of(self, kind: str) -> ObjectType:
-        """Raises Malformed."""
+        """Returns the type of a kind of object. Raises Malformed if the kind is unknown."""
         if (found := ADDRESS_TYPE if kind == ADDRESS else self.objects.get(kind)) is None:
             raise Malformed(f"the catalog has no kind of object named {quoted(kind)}")
         return found
 
     def reads_rules_as(self, other: "Catalog") -> bool:
-        """Whether the lines about users and groups mean the same under both."""
+        """Returns whether every rule about users and groups means the same under both catalogs."""
         return self.groups == other.groups and self.objects == other.objects
 
     def reads_alike(self, other: "Catalog", rule: Rule) -> bool:
-        kind = rule.kind if isinstance(rule, ObjectGrant) else ""
+        kind = rule.kind if isinstance(rule, Grant) else ""
         same_type = self.objects.get(kind) is other.objects.get(kind)
         return same_type and (self.groups == other.groups or not names_a_group(rule))
 
@@ -143,15 +149,15 @@ class Catalog:
     def find(
         self, kind: Kind, name: str, arguments: Mapping[str, object]
     ) -> tuple[Entry | None, Mapping[str, object]]:
-        """The entry for a call, and the call's arguments, which a resource has in its URI."""
+        """Returns the entry for a call, and its arguments. A resource's come from its URI."""
         if kind == "resource":
             return self.resource(name) or (None, {})
         return (self.tools if kind == "tool" else self.prompts).get(name), arguments
 
     def resource(self, uri: str) -> tuple[Entry, dict[str, str]] | None:
-        """The entry for a URI, and its template's values.
+        """Returns the entry whose template fits a URI, and the values of its variables.
 
-        One that a server could read as fitting another entry, however it is spelled, has none.
+        Returns None if a server could read the URI as fitting another template too.
         """
         if uri in self.resources:
             return self.resources[uri], {}
@@ -183,7 +189,7 @@ class Catalog:
         ]
 
     def narrowed_by(self, other: "Catalog") -> "Catalog":
-        """The catalog that allows only what both allow, by the rules that both read alike."""
+        """Returns a catalog that allows only what both catalogs allow."""
         # Dropping a resource's entry could hand its URI to a laxer template, so drop them all.
         same_resources = self.resources.keys() == other.resources.keys()
         return Catalog(
@@ -206,13 +212,16 @@ def by_new_names(permissions: Iterable[str], renamed: Mapping[str, str]) -> froz
 
 
 def _segment(written: str) -> str | None:
-    """None if it could walk out of its template."""
+    """Decodes one segment of a URI. Returns None if it could escape, as ".." or "%2F" can."""
     loose = loosely(value := unquote(written))
     return None if loose in (".", "..") or "/" in loose or "\\" in loose else value
 
 
 def _path(before: str, written: str) -> str | None:
-    """Absolute, by the slash before it if need be. After "file://" a host would come first."""
+    """Decodes a {+name} value as an absolute path, or returns None.
+
+    The slash before the variable counts as the root, except in "file://", where a host follows.
+    """
     if loosely(written).count("/") != written.count("/"):
         return None  # only a server that decodes it would see that slash
     rooted = before.endswith("/") and not before.lower().endswith("file://")
@@ -233,7 +242,7 @@ def _shape(
 
 
 def _wide_shape(template: str) -> re.Pattern[str]:
-    """Fits the loose spelling of every URI that a server might read as fitting the template."""
+    """Returns a pattern for every URI that a lenient server might match to the template."""
     return _shape(template, loosely, "[^/]+", ".+")
 
 

@@ -27,7 +27,7 @@ RefusalCode = Literal[
     "invalid_object",
     "object_not_granted",
     "confirmation_required",
-    # These refuse only what is asked on behalf of a workspace's admin.
+    # Only admin requests with `on_behalf_of` get these three.
     "task_closed",
     "beyond_own_access",
     "last_owner",
@@ -62,7 +62,7 @@ class Refusal(NamedTuple):
 
 
 class Refused(Forbidden):
-    """The refusal of an admin's request, whose response has no place for one."""
+    """Raised for an admin request that is refused, since its response has no field for that."""
 
     def __init__(self, refusal: Refusal) -> None:
         super().__init__(refusal.message)
@@ -71,7 +71,7 @@ class Refused(Forbidden):
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """One thing that a decision looked at, and the rules that bore on it."""
+    """One test that a decision made, and the rules behind its result."""
 
     passed: bool
     rules: tuple[Rule, ...]
@@ -118,7 +118,7 @@ class ConfirmationStep(Step):
 
 @dataclass(slots=True)  # one is made for each check, and a frozen one is slow to make
 class Decision:
-    """It is true only if the request is allowed."""
+    """The answer to a request. It is truthy only if the request is allowed."""
 
     allowed: bool
     refusal: Refusal | None
@@ -132,7 +132,7 @@ class Decision:
 
     @property
     def provisional(self) -> bool:
-        """Whether it only asks for arguments that were pruned, so the check will come again."""
+        """True if the refusal only asks for pruned arguments, so the front end will ask again."""
         refusal, entry = self.refusal, self.entry
         asks = refusal is not None and refusal.code in ("address_required", "object_required")
         return asks and entry is not None and self.request.holds_back(entry)

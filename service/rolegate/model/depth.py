@@ -18,7 +18,7 @@ WORD = re.compile(r"[A-Z]{2,}s?(?![a-z])|[A-Z]?[a-z]+")
 
 _MOVES = {"move", "mv", "rename", "copy", "cp", "sync", "recursive", "recursively"}
 _FOLDERS = {"directory", "directories", "dir", "dirs", "folder", "folders", "tree"}
-# These work on a folder too, unless the tool's name says that it is for a file.
+# Tools with these words also work on folders, unless their name says "file".
 _SWEEPS = {
     *("walk", "search", "find", "grep", "glob", "archive", "backup", "compress", "tar", "zip"),
     *("delete", "remove", "rm", "rmdir", "trash", "purge", "wipe"),
@@ -26,9 +26,10 @@ _SWEEPS = {
 
 
 def implied_depth(tool: str, selector: str, *, transfers: bool) -> Depth:
-    """For a binding that states none. It is never "shallow", so a name can only ask for more.
+    """Guesses the depth of a binding that states none, from the names of the tool and argument.
 
-    A tool that `transfers` binds several paths and writes one, as a move or a copy does.
+    The guess is never "shallow", so it can only make a check stricter. `transfers` is true if the
+    tool binds several paths and writes one of them, as a move or a copy does.
     """
     own_name = tool.rpartition("/")[2]  # without its server's
     words = {word.lower() for word in WORD.findall(f"{own_name} {selector}")}
@@ -37,5 +38,5 @@ def implied_depth(tool: str, selector: str, *, transfers: bool) -> Depth:
 
 
 def to_grant(path: str, depth: Depth) -> str:
-    """What a grant must cover: the path, or the pattern for it and all that is below it."""
+    """Returns what a grant has to cover: "/a" itself or, for a deep binding, "/a/**"."""
     return path.removesuffix("/") + "/**" if depth == "deep" else path

@@ -2,12 +2,12 @@
 
 from typing import ClassVar, Literal
 
-# Tells apart errors that have the same code. The .proto files list these too.
+# Distinguishes errors that have the same code. The .proto files list these too.
 Reason = Literal["", "INVALID_REDIRECT_URI", "REQUEST_ID_REUSED", "TOO_MANY_APPS", "TOO_MANY_KEYS"]
 
 
 class Error(Exception):
-    """`code` is one of gRPC's status names, however the call came in."""
+    """The base of rolegate's errors. `code` is a gRPC status name, on every transport."""
 
     code: ClassVar[str] = "INTERNAL"
 
@@ -23,11 +23,11 @@ class Malformed(Error):
 
 
 class Unanswerable(Malformed):
-    """A well-formed question in terms that the catalog does not have."""
+    """A well-formed question about something that the catalog does not have."""
 
 
 class Outage(Error):
-    """Nothing can be decided now, as when the policy or the database cannot be read."""
+    """The policy or the database cannot be read at present, so nothing can be decided."""
 
     code = "UNAVAILABLE"
 
@@ -47,13 +47,13 @@ class FailedPrecondition(Error):
 
 
 class Conflict(Error):
-    """The change was based on a revision that no longer holds."""
+    """The rules have changed since the revision on which a change was based."""
 
     code = "ABORTED"
 
 
 class Exhausted(Error):
-    """A limit on how many of something there may be."""
+    """A limit has been reached, such as that on one person's keys."""
 
     code = "RESOURCE_EXHAUSTED"
 

@@ -19,7 +19,7 @@ class ExpectedCall:
 
 @dataclass(frozen=True, slots=True)
 class Expectation:
-    """One user in one workspace. Whatever is not in `listed` must be refused."""
+    """What one user may do in one workspace. Every entry not in `listed` must be refused."""
 
     name: str
     line: int

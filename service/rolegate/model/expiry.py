@@ -1,4 +1,4 @@
-"""The instant at which a `g2` line ends."""
+"""Reads, checks and writes the time at which a role, a key or an app's access ends."""
 
 import re
 from contextlib import suppress
@@ -15,12 +15,12 @@ _ISO = re.compile(
 
 
 def instant(text: str) -> datetime:
-    """In UTC and whole seconds. Raises Malformed."""
+    """Parses a time as `exact_instant` does, and rounds it down to a second."""
     return exact_instant(text).replace(microsecond=0)
 
 
 def exact_instant(text: str) -> datetime:
-    """In UTC. A bare date is 00:00 UTC. Raises Malformed."""
+    """Parses an ISO 8601 time into UTC. A bare date means 00:00 UTC. Raises Malformed."""
     spelt = text.upper().replace(" UTC", "Z")
     if not (parts := _ISO(spelt)):
         raise Malformed(
@@ -35,6 +35,14 @@ def exact_instant(text: str) -> datetime:
     raise Malformed(f"there is no such date or time as {quoted(text)}")
 
 
+def in_the_future(moment: datetime) -> datetime:
+    """Returns `moment`, or raises Malformed if it cannot be the end of something new."""
+    # In another time zone, the very last hours would read back as the year 10000.
+    if not datetime.now(UTC) < moment < datetime(9999, 1, 1, tzinfo=UTC):
+        raise Malformed("expire_time must lie in the future, before the year 9999")
+    return moment
+
+
 def written(moment: datetime) -> str:
-    """The canonical spelling of what `instant` gave."""
+    """Returns a time in UTC as a policy file spells it, such as 2027-01-02T09:00:00Z."""
     return moment.isoformat().replace("+00:00", "Z")

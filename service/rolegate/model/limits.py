@@ -16,7 +16,7 @@ NAME = 255
 URI = 2000
 FILE_BYTES = 256 * 1024 * 1024
 FIRST_GRANTS = 100  # of a new workspace's owner
-# For what is asked on someone's behalf, since one customer's change makes the others' wait.
+# These three limit requests with `on_behalf_of`, since one customer's change makes the others wait.
 DELEGATED_LIST = 1000
 CUSTOM_ROLES = 200
 CUSTOM_ROLE_LINES = 5000

@@ -1,4 +1,4 @@
-"""A call as the decision log holds it, and what the log's writer and its reader must agree on."""
+"""A call as the decision log records it. The log's writer and its reader share this module."""
 
 import json
 from collections.abc import Iterable
@@ -11,11 +11,12 @@ from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.request import ObjectAccess, Request
 from rolegate.model.uses import uses_of
 
-FORMAT = 2  # an entry that names no format is silent on scopes, allowlists and resolved values
-# Marks an entry that is no check, but a front end's word on what became of a call.
+FORMAT = 2  # an entry with no format does not record scopes, allowlists or resolved values
+# Marks an entry in which a front end reports a call's outcome, as opposed to a check.
 REPORTED = ',"reported":true'
 
-# The keys that lead to a bound value. Pruning goes by these alone, whatever "?" and "[]" say.
+# The keys that lead to a bound value: ("attachments", "path") for `attachments?[].path`. Pruning
+# goes by the keys alone.
 KeyPath = tuple[str, ...]
 Part = Literal["names", "groups", "scopes", "allowlist", "resolved", "arguments"]
 
@@ -31,19 +32,18 @@ class LoggedCall:
     time: datetime
     request: Request  # a resource is named by its catalog entry
     verdict: Verdict
-    lacks: set[Part]  # `request` is empty in these places, but the call may not have been
+    lacks: set[Part]  # the parts of the call that the entry did not record
     bound: frozenset[KeyPath] | None  # what the arguments were pruned for; None if not logged
     templates: str  # for a resource, `templates_of` the catalog at the time
 
 
 def key_paths(entry: Entry) -> dict[KeyPath, str]:
-    """Each with the selector or argument, as the catalog writes it."""
-    paths: dict[KeyPath, str] = {(name,): name for name, _ in entry.addresses}
-    return paths | {tuple(step.key for step in b.steps): b.selector for b in entry.objects}
+    """Maps the key path of each of an entry's bindings to its selector or argument."""
+    return {tuple(step.key for step in b.steps): b.selector for b in entry.bindings}
 
 
 def objects_used(catalog: Catalog, request: Request) -> tuple[ObjectAccess, ...]:
-    """The canonical addresses and objects of a call that has been granted them all."""
+    """Returns the canonical addresses and objects that an allowed call uses."""
     entry, arguments = catalog.find(request.kind, request.name, request.arguments)
     uses = uses_of(catalog, entry, request, arguments) if entry else []
     for use in uses:
@@ -53,7 +53,7 @@ def objects_used(catalog: Catalog, request: Request) -> tuple[ObjectAccess, ...]
 
 
 def templates_of(catalog: Catalog) -> str:
-    """The same for two catalogs in which every URI fits the same entry."""
+    """Returns a digest that two catalogs share only if they match every URI to the same entry."""
     return digest([*sorted(catalog.resources), "", *sorted(catalog.withheld)])
 
 

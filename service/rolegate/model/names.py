@@ -1,4 +1,7 @@
-"""The one rule for names, in files, SQL and RPCs: every reader must give a name back unchanged."""
+"""Validates the names of users, roles, groups and workspaces, wherever they come from.
+
+A name is valid only if a CSV file and a database row both give it back unchanged.
+"""
 
 import re
 
@@ -12,9 +15,9 @@ GROUP_PREFIX = "group:"  # reserved only where the catalog has `groups = true`
 
 _PLAIN = re.compile(rf"[A-Za-z0-9_.@|+-]{{1,{limits.NAME - len(ROLE_PREFIX)}}}").fullmatch
 _PLAIN_OR_PREFIXED = re.compile(rf"[A-Za-z0-9_.@|+:-]{{1,{limits.NAME}}}").fullmatch
-# Direction marks and spaces of no width, which make two names look alike.
+# Direction marks and zero-width spaces, which would let two names look the same.
 _INVISIBLE = "\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff"
-# Those, and control characters and surrogates.
+# The same, with control characters and surrogates.
 _CONTROL = re.compile(f"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff{_INVISIBLE}]")
 _STRIPPED = re.compile(f"[{_INVISIBLE}\u061c]")  # with the Arabic mark, which a name may hold
 _FORBIDDEN = {",": "a comma", '"': "a double quote", "*": 'a "*"'}
@@ -23,7 +26,7 @@ _CLOSING = {"(": ")", "[": "]"}
 
 
 def name(text: str, what: str) -> str:
-    """`text`, if it is a valid name. Otherwise the error calls it `what`."""
+    """Returns `text` if it is a valid name. Otherwise raises Malformed, calling it `what`."""
     if not _PLAIN_OR_PREFIXED(text) and (fault := _fault(text)):
         raise Malformed(f"{what} {quoted(text)} {fault}" if text else f"{what} is empty")
     return text
@@ -36,25 +39,25 @@ def user(text: str) -> str:
 
 
 def role(text: str) -> str:
-    """A role's name without its prefix, with which it must still fit a column."""
+    """Validates a role's name. It has no prefix, but must still fit a column with one."""
     if not _PLAIN(text):
         name(ROLE_PREFIX + _unprefixed(name(text, "role"), "role"), "role")
     return text
 
 
 def group(text: str) -> str:
-    """The same for a group."""
+    """Validates a group's name, as `role` does a role's."""
     name(GROUP_PREFIX + _unprefixed(name(text, "group"), "group", GROUP_PREFIX), "group")
     return text
 
 
 def is_group(subject: str) -> bool:
-    """Whether it names one where the catalog has groups. A row's cell may also be bytes."""
+    """Returns whether a subject starts with "group:". A row's cell may also be bytes."""
     return subject[: len(GROUP_PREFIX)] == GROUP_PREFIX
 
 
 def has_prefix(text: str, prefix: str) -> bool:
-    """In any letter case."""
+    """Returns whether `text` starts with the prefix, in any letter case."""
     return text[: len(prefix)].lower() == prefix
 
 
@@ -67,7 +70,7 @@ def workspace_or_any(text: str) -> str:
 
 
 def label(text: str, what: str) -> str:
-    """Free text for people to read, which may be empty."""
+    """Validates free text that people will read. It may be empty."""
     if len(text) > limits.NAME:
         raise Malformed(f"{what} is over the limit of {limits.NAME} characters")
     if _CONTROL.search(text):
@@ -76,7 +79,7 @@ def label(text: str, what: str) -> str:
 
 
 def display_name(text: str) -> str:
-    """The label of a key or app. Keyboards and translations add direction marks unasked."""
+    """Validates the name of a key or app, without the direction marks that keyboards add."""
     return label(_STRIPPED.sub("", text), "name")
 
 

@@ -12,13 +12,13 @@ ADDRESS = "address"
 @dataclass(frozen=True, slots=True, eq=False)
 class ObjectType:
     name: str
-    # A value's one spelling, or None if it is not exactly one value.
+    # Returns a value's canonical spelling, or None unless it is exactly one valid value.
     canonical: Callable[[object], str | None]
-    # The one spelling of what a grant names. Raises Malformed.
+    # Returns a grant's pattern in its canonical spelling. Raises Malformed.
     pattern: Callable[[str], str]
-    # The only patterns that could cover a canonical value or a pattern, the narrowest first.
+    # Returns every pattern that could cover a canonical value or a pattern, the narrowest first.
     patterns_over: Callable[[str], Sequence[str]]
-    # What a value is, to follow "is not" in a refusal.
+    # Completes a refusal's sentence that ends in "which is not".
     described: str
 
 

@@ -1,6 +1,6 @@
-"""Paths and names: values made of segments, of which a grant can cover all below one.
+"""Reads paths and names. Both have segments, and a grant can cover everything below one.
 
-Nothing is ever resolved. A value that some server could resolve to another place is no value.
+Nothing is resolved. A value that some server could resolve to another place is rejected.
 """
 
 import json
@@ -28,7 +28,7 @@ _EXACT_IN_JSON = 2**53
 
 
 def path(given: object) -> str | None:
-    """An absolute path, without the slash that may end it."""
+    """Returns an absolute path without a trailing slash, or None if it is not a safe one."""
     if not isinstance(given, str) or len(given) > limits.OBJECT_TEXT:
         return None
     if _PLAIN_PATH(given) or given == "/":
@@ -73,7 +73,7 @@ def patterns_over_name(canonical: str) -> list[str]:
 
 
 def _is_json(text: str) -> bool:
-    """After the check, the MCP SDKs turn '["a", "b"]' into a list, and 'null' into None."""
+    """Detects text that the MCP SDKs would parse after the check, such as '["a"]' or 'null'."""
     if not _LIKE_JSON(text):
         return False
     try:
@@ -84,7 +84,7 @@ def _is_json(text: str) -> bool:
 
 
 def _patterns(canonical: str, text: str, wildcard: str) -> list[str]:
-    """The value, then `text` with the wildcard in place of each slash and what follows it."""
+    """Returns the patterns that cover a value. For "/a/b" they include "/a/**", "/**" and "*"."""
     found, text = [canonical], text[: limits.NAME]  # no pattern is longer
     while "/" in text:
         text = text.rpartition("/")[0]

@@ -9,7 +9,7 @@ from rolegate.model.rules import Rule
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """Something wrong at a place in a policy. `line` is 0 where there is no single place."""
+    """A mistake in a policy file or table. `line` is 0 if no single line is to blame."""
 
     source: str
     line: int
@@ -25,7 +25,7 @@ class Problem:
 
 
 class InvalidPolicy(Error):
-    """A policy with errors. It carries every problem found."""
+    """Raised for a policy that has errors. It carries every problem that was found."""
 
     def __init__(self, problems: Iterable[Problem]) -> None:
         self.problems = tuple(problems)
@@ -40,7 +40,7 @@ def errors_in(problems: Iterable[Problem]) -> list[Problem]:
 
 @dataclass(frozen=True, slots=True)
 class RuleProblem:
-    """Something wrong with a well-formed rule. Whoever read the rule knows its place."""
+    """A mistake in a well-formed rule. `at` adds the file and line, which only the reader knows."""
 
     rule: Rule
     message: str

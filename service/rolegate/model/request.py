@@ -1,4 +1,4 @@
-"""One question for `decide`, whichever way it came in."""
+"""The question that `decide` answers, whichever transport it came by."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,17 +32,17 @@ class Request:
     resolved_addresses: int = 0  # how many of `resolved` came as addresses, and not as objects
     call_id: str = ""  # for the log; the checks of one call share it
     probe: bool = False  # nothing runs on the answer, so it is not logged
-    reported: bool = False  # it is no question, but a front end's word on what became of a call
+    reported: bool = False  # a front end's report of a call's outcome, and not a check
     target: tuple[str, str] | None = None  # the kind and id of an object that the tool is used on
 
     def covers_selectors(self, entry: Entry) -> bool:
-        """Whether what the entry's selectors do not find in `arguments` is known to be absent."""
+        """Returns whether `arguments` holds everything that the entry's selectors could find."""
         if self.selectors is None or self.kind == "resource":
             return True
         return all(selector in self.selectors for selector in entry.selectors)
 
     def holds_back(self, entry: Entry) -> bool:
-        """Whether the front end has pruned arguments that the entry binds, and will send them."""
+        """Returns whether the front end pruned arguments that the entry binds."""
         return self.pruned and not (
             self.covers_selectors(entry)
             and all(name in self.arguments for name, _ in entry.addresses)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from sys import intern
-from typing import ClassVar, Literal
+from typing import Literal
 
 from rolegate.model import addresses, expiry, names
 from rolegate.model.addresses import READ, WRITE, Access
@@ -64,25 +64,16 @@ class GroupMembership:
 def _link(user: str, held: str, workspace: str, until: datetime | None) -> tuple[str, ...]:
     if until is None:
         return "g", user, held, workspace
-    # A line type of its own, since Casbin ignores an extra cell on "g", and would grant for ever.
+    # An end needs its own line type. Casbin would ignore an extra cell on "g", and grant for ever.
     return "g2", user, held, workspace, expiry.written(until)
 
 
 @dataclass(frozen=True, slots=True)
-class AddressGrant:
-    kind: ClassVar[str] = ADDRESS
-    user: str
-    workspace: str
-    pattern: str
-    access: Access
+class Grant:
+    """Access to the objects of one kind that fit a pattern. An address is one kind of object.
 
-    def cells(self) -> tuple[str, ...]:
-        return "p", self.user, self.workspace, self.pattern, self.access
-
-
-@dataclass(frozen=True, slots=True)
-class ObjectGrant:
-    """Only the catalog knows the kind's type, so the pattern is judged when it is compiled."""
+    Only the catalog knows the type of any other kind, so its pattern is validated on compiling.
+    """
 
     user: str
     workspace: str
@@ -91,12 +82,12 @@ class ObjectGrant:
     access: Access
 
     def cells(self) -> tuple[str, ...]:
-        return "p", self.user, self.workspace, self.kind, self.pattern, self.access
+        kind = () if self.kind == ADDRESS else (self.kind,)  # addresses have a file of their own
+        return "p", self.user, self.workspace, *kind, self.pattern, self.access
 
 
 Definition = PermissionGrant | Inclusion  # the lines that define a role
 Holding = Membership | GroupMembership  # the lines that give a role or a group, and may end
-Grant = AddressGrant | ObjectGrant
 Rule = Definition | Holding | Grant
 
 _SHAPES = {
@@ -114,7 +105,7 @@ _NAME_FIX = "type the name again without that, or use another"
 
 
 class BadRule(Malformed):
-    """Cells that make no rule, and how to mend them."""
+    """Raised for cells that do not form a rule. `fix` says how to correct them."""
 
     def __init__(self, message: str, fix: str) -> None:
         super().__init__(message)
@@ -123,25 +114,23 @@ class BadRule(Malformed):
 
 def model_of(rule: Rule) -> Model:
     if isinstance(rule, Grant):
-        return "addresses" if isinstance(rule, AddressGrant) else "objects"
+        return "addresses" if rule.kind == ADDRESS else "objects"
     return "roles"
 
 
-def grant_of(user: str, workspace: str, kind: str, pattern: str, access: Access) -> Grant:
-    if kind == ADDRESS:
-        return AddressGrant(user, workspace, pattern, access)
-    return ObjectGrant(user, workspace, kind, pattern, access)
+def has_ended(rule: Rule, now: datetime) -> bool:
+    return isinstance(rule, Holding) and rule.until is not None and rule.until <= now
 
 
 def names_a_group(rule: Rule) -> bool:
-    """Whether the rule means something else, or nothing, without `groups = true`."""
+    """Returns whether the rule's meaning depends on `groups = true` in the catalog."""
     if isinstance(rule, Definition):
         return False
     return isinstance(rule, GroupMembership) or has_prefix(rule.user, GROUP_PREFIX)
 
 
 def storable_pattern(pattern: str) -> str:
-    """`pattern`, if every reader of a file or a row gives it back unchanged. Raises Malformed."""
+    """Returns `pattern` if a CSV file and a row can hold it unchanged. Raises Malformed."""
     try:
         names.name(pattern.replace(ANY, "\u2217"), "pattern")  # a look-alike that a name may hold
     except Malformed as error:
@@ -154,7 +143,7 @@ def line_of(rule: Rule) -> str:
 
 
 def parse_rule(model: Model, cells: Sequence[str]) -> Rule:
-    """The rule that clean cells spell. Raises BadRule."""
+    """Parses the trimmed cells of a line or row. Raises BadRule."""
     if len(cells) != _WIDTHS.get((model, cells[0])):
         raise _misshapen(model, cells)
     try:
@@ -169,13 +158,12 @@ def parse_rule(model: Model, cells: Sequence[str]) -> Rule:
 def _rule(model: Model, cells: Sequence[str]) -> Rule:
     if model == "addresses":
         _, user, workspace, pattern, access = cells
-        return AddressGrant(
-            _grantee(user, model), _one_workspace(workspace), _pattern(pattern), _access(access)
-        )
+        who, where = _grantee(user, model), _one_workspace(workspace)
+        return Grant(who, where, ADDRESS, _pattern(pattern), _access(access))
     if model == "objects":
         _, user, workspace, kind, pattern, access = cells
         who, where = _grantee(user, model), _one_workspace(workspace)
-        return ObjectGrant(who, where, _kind(kind), _object_pattern(pattern), _access(access))
+        return Grant(who, where, _kind(kind), _object_pattern(pattern), _access(access))
     if cells[0] == "p":
         _, role, workspace, permission = cells
         return PermissionGrant(

@@ -1,4 +1,4 @@
-"""Names a part of the rules, so that a change or a call can deal with that part alone."""
+"""Selects a part of the rules, so that a change or a call can read just that part."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -18,7 +18,7 @@ def user_of(rule: Rule) -> str:
 
 
 class Selection(dict[str, set[str] | None]):
-    """For each workspace, the users and "group:NAME"s whose rules are meant, or None for all."""
+    """Maps each selected workspace to its selected users and "group:NAME"s, or to None for all."""
 
     @classmethod
     def of(cls, rules: Iterable[Rule]) -> Self:
@@ -29,7 +29,7 @@ class Selection(dict[str, set[str] | None]):
 
     @classmethod
     def for_caller(cls, caller: Caller, workspace: str) -> Self:
-        """What a caller's access rests on, but for the rules of their stored groups."""
+        """Selects the rules that decide a caller's access. Readers add their stored groups."""
         selection = cls({workspace: {ROLE_LINES, caller.user}})
         for group in caller.groups:
             with suppress(Malformed):  # no rule can name it
@@ -39,6 +39,22 @@ class Selection(dict[str, set[str] | None]):
     def add(self, workspace: str, *users: str) -> None:
         if (chosen := self.setdefault(workspace, set())) is not None:
             chosen.update(users)
+
+    def union(self, other: "Selection") -> "Selection":
+        both = Selection()
+        for workspace, users in (*self.items(), *other.items()):
+            if users is None:
+                both[workspace] = None
+            else:
+                both.add(workspace, *users)
+        return both
+
+    def covers(self, other: "Selection") -> bool:
+        for workspace, users in other.items():
+            chosen = self.get(workspace, set())
+            if chosen is not None and (users is None or not users <= chosen):
+                return False
+        return True
 
     def has(self, workspace: str, user: str) -> bool:
         users = self.get(workspace, ())
@@ -51,7 +67,7 @@ class Selection(dict[str, set[str] | None]):
         return self.has(rule.workspace, user_of(rule))
 
     def affected_by(self, changed: "Selection") -> list[str]:
-        """The workspaces in which these people's answers may rest on `changed` rules."""
+        """Returns the workspaces in which the `changed` rules may affect these subjects."""
         return [
             workspace
             for workspace, users in self.items()
@@ -59,7 +75,7 @@ class Selection(dict[str, set[str] | None]):
             and (
                 users is None
                 or any(changed.has(workspace, user) for user in users)
-                # Only their rules could tell which groups they are in.
+                # Any group may be one of theirs, which only their own rules could tell.
                 or any(map(is_group, changed[workspace] or ()))
             )
         ]

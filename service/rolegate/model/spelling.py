@@ -19,7 +19,7 @@ class Speller:
     def did_you_mean(
         self, word: str, known: Collection[str], *, prefix: str = "", likeness: float = 0
     ) -> str:
-        """The question, or "". `known` must not change while the speller is in use."""
+        """Returns 'did you mean "…"?', or "". `known` must not change between calls."""
         key = word, id(known)
         cost = len(known) * max(1, len(word) // _USUAL_LENGTH) ** 3  # as difflib's worst case grows
         if key not in self._found and cost <= self._left and len(word) <= limits.NAME:
@@ -32,7 +32,7 @@ class Speller:
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
-    """The known word that `word` is most likely a misspelling of."""
+    """Returns the known word that `word` is most likely a misspelling of."""
     by_folded = {candidate.casefold(): candidate for candidate in sorted(known)}
     matches = get_close_matches(word.casefold(), by_folded, n=1)
     return by_folded[matches[0]] if matches else None

@@ -1,7 +1,7 @@
-"""Reads a URL down to its origin, which is all that a grant names.
+"""Reduces a URL to its origin, since a grant names only an origin.
 
-The grammar is narrower than any parser's on purpose: a URL in which two parsers could find
-different hosts is no URL.
+The grammar is narrow on purpose. If two parsers could find different hosts in a URL, it is
+rejected.
 """
 
 import re
@@ -24,7 +24,7 @@ _ENDS_IN_A_NUMBER = re.compile(r"(?:^|\.)(?:[0-9]++|0x[0-9a-f]*+)$").search
 
 
 def origin(given: object) -> str | None:
-    """SCHEME://HOST, with :PORT if that is not the default."""
+    """Returns SCHEME://HOST, with :PORT unless that is the default. Returns None if invalid."""
     if not isinstance(given, str) or len(given) > limits.OBJECT_TEXT or not given.isprintable():
         return None
     parts = _URL(given)

@@ -13,13 +13,13 @@ from rolegate.model.errors import Malformed
 from rolegate.model.objects import ADDRESS, ADDRESS_TYPE, ObjectType
 from rolegate.model.request import Request
 
-# "unstated" is a selector that the arguments may have been pruned without.
+# "unstated" means that the front end may have pruned what the selector would find.
 Flaw = Fault | Literal["invalid", "unstated"]
 
 
 @dataclass(slots=True)
 class Use:
-    """One place in a call that must hold an address or an object, and what it holds."""
+    """An address or object that a call uses, or an argument that should have named one."""
 
     kind: str
     type: ObjectType
@@ -39,7 +39,10 @@ class Use:
 def uses_of(
     catalog: Catalog, entry: Entry, request: Request, arguments: Mapping[str, object]
 ) -> list[Use]:
-    """`arguments` are the request's, or those in a resource's URI. Raises Malformed."""
+    """Returns a Use for each bound or resolved value. Raises Malformed.
+
+    `arguments` are the request's own, or the values in a resource's URI.
+    """
     uses = _addresses(entry, arguments) if entry.addresses else []
     if entry.objects:
         uses += _selected(catalog, entry, arguments, request.covers_selectors(entry))

@@ -1,4 +1,4 @@
-"""Counts and lists, as reports write them."""
+"""Puts counts and lists into words."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ def counted(number: int, noun: str, plural: str = "") -> str:
 
 
 def some_of(words: Sequence[str], most: int | None = None) -> str:
-    """The words, or the first `most` and how many more there are."""
+    """Joins the words, as in "a, b and 3 more" if there are more than `most`."""
     if most is None or len(words) <= most + 1:
         return ", ".join(words)
     return f"{', '.join(words[:most])} and {len(words) - most:,} more"

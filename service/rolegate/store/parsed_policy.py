@@ -1,4 +1,4 @@
-"""What a folder or a database holds, compiled, with everything that is wrong in it."""
+"""A policy as it was read from a folder or a database, with everything that is wrong in it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -21,9 +21,9 @@ from rolegate.store.shipped import enforcers
 
 @dataclass(slots=True)
 class ParsedPolicy:
-    """`rules` has every well-formed rule, valid or not, with its line number or row id.
+    """`rules` maps every well-formed rule, valid or not, to its line number or row id.
 
-    `sources` names the file or table of each model.
+    `sources` names the file or table of each Casbin model.
     """
 
     texts: dict[str, str] = field(default_factory=dict)
@@ -38,7 +38,7 @@ class ParsedPolicy:
     _compiled: Policy = field(init=False, repr=False)
 
     def compile(self, protected: Protected, compiled: Policy | None = None) -> None:
-        """Call it once, when all is read. It adds the invalid rules and the likely mistakes."""
+        """Compiles the rules, and adds their errors and warnings. Call it once all is read."""
         compiled = compiled or compile_policy(
             self.catalog or self._stand_in_catalog(), self.rules, enforcers(), self.revision
         )
@@ -72,16 +72,16 @@ class ParsedPolicy:
         self.problems.sort(key=lambda problem: (problem.warning, problem.source, problem.line))
 
     def in_force(self) -> Policy | None:
-        """What a service started on this would decide by, if anything.
+        """Returns the policy that a service would use, or None if it would not start.
 
-        It does not start on an invalid folder, but in a database it passes over invalid rows.
+        A service refuses a folder with any error, but skips a database's invalid rows.
         """
         if self.catalog is None or (self.sources == FILES and errors_in(self.problems)):
             return None
         return self._compiled
 
     def policy(self) -> Policy:
-        """`in_force`, but raises InvalidPolicy if there is none."""
+        """Returns `in_force`, or raises InvalidPolicy if there is none."""
         if (policy := self.in_force()) is None:
             raise InvalidPolicy(self.problems)
         return policy
@@ -91,17 +91,17 @@ class ParsedPolicy:
         return [rule for rule in self.rules if rule not in invalid]
 
     def shared_problems(self) -> list[Problem]:
-        """A folder's, without those of the lines and files that concern single workspaces."""
+        """Returns a folder's problems, without those that concern only single workspaces."""
         own = {self.place(rule) for rule in self.rules if rule.workspace != ANY}
         files = FILES["addresses"], FILES["objects"]
         return [p for p in self.problems if p.source not in files and (p.source, p.line) not in own]
 
     def place(self, rule: Rule) -> tuple[str, int]:
-        """The file and line, or the table and row, of one of the rules."""
+        """Returns a rule's file and line, or its table and row."""
         return self.sources[model_of(rule)], self.rules[rule]
 
     def _stand_in_catalog(self) -> Catalog:
-        """For an invalid one, so that the rules' own problems are still found."""
+        """Makes up a catalog in place of an invalid one, so that the rules can still be checked."""
         granted = (rule.permission for rule in self.rules if isinstance(rule, PermissionGrant))
         catalog = permissions_only(self.texts.get(CATALOG, ""))
         catalog = catalog or Catalog(dict.fromkeys(granted, ""), {})

@@ -17,7 +17,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _INCLUDED = _PACKAGE / "policies"
 SHIPPED = _INCLUDED if _INCLUDED.is_dir() else _PACKAGE.parents[1] / "policies"
 
-# In a checkout the shipped models are one edit away, so they too are held to these.
+# In a checkout the shipped models are easy to edit, so they are checked against these too.
 _FINGERPRINTS = {
     "roles.conf": "b4f965093cad3b3d",
     "addresses.conf": "4203a3d0f380b9f7",
@@ -27,7 +27,7 @@ MODEL_FILES = tuple(_FINGERPRINTS)
 
 
 def model_problems(name: str, text: str) -> list[Problem]:
-    """Comments and spacing may differ from the shipped model. Nothing else may."""
+    """Reports a model that differs from the shipped one in more than comments and spacing."""
     lines = (line for line in text.splitlines() if not line.lstrip().startswith("#"))
     bare = "".join("".join(lines).split())
     if sha256(bare.encode()).hexdigest()[:16] == _FINGERPRINTS[name]:
@@ -45,7 +45,7 @@ def enforcers() -> Enforcers:
 
 
 def loaded_casbin() -> str:
-    """pycasbin and the older casbin install to one folder, so go by whose files are there."""
+    """Returns which Casbin is loaded. Both install to one folder, so it compares file hashes."""
     site = Path(casbin.__file__).parents[1]
     for name in ("pycasbin", "casbin"):
         for found in distributions(name=name, path=[str(site)]):

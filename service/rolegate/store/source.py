@@ -1,4 +1,4 @@
-"""What a source of rules promises."""
+"""The contract that both sources of rules keep: the policy folder and the database."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Literal, Protocol
@@ -6,20 +6,22 @@ from typing import Literal, Protocol
 from structlog.typing import FilteringBoundLogger
 
 from rolegate.common.protected import Protected
+from rolegate.decision.partial import PolicyView
 from rolegate.decision.policy import Policy
 from rolegate.model.problems import Problem
 from rolegate.model.selection import Selection
 
 # The caller supplies it: the service writes JSON lines, and an embedded engine uses `logging`.
 Logger = FilteringBoundLogger
-# Gives the people whom a call concerns, or None if it needs the whole policy.
+# Returns the users whom a call concerns, or None if it needs the whole policy.
 Wanted = Callable[[], Selection | None]
 
 
 class RuleSource(Protocol):
-    """A policy that is returned holds every change that was complete when it was asked for.
+    """Returns policies that hold every change which was complete when they were asked for.
 
-    That rests on a probe made after the asking, never on a timer or a notification.
+    A source looks at the files or the database after each request for a policy. It never relies on
+    a timer or a notification.
     """
 
     name: str  # the folder, or the database without its password
@@ -30,22 +32,22 @@ class RuleSource(Protocol):
     def kind(self) -> Literal["files", "database"]: ...
 
     def current(self, probed: object = None) -> Policy | None:
-        """The policy, if a probe that needs no waiting shows it to be fresh.
+        """Returns the policy if it can be shown to be fresh without waiting, or else None.
 
-        `probed` is the database's state, if it has been read since the call arrived.
-        Any thread may call this. The other methods belong to one event loop.
+        `probed` is the database's state, if that has been read since the call arrived. Any thread
+        may call this method. The others belong to one event loop.
         """
 
     def refreshed(self) -> Awaitable[Policy]:
-        """The policy, read again if need be. Raises Outage if it cannot be read."""
+        """Returns the policy, having read it again if need be. Raises Outage."""
 
-    def refreshed_for(self, wanted: Wanted) -> Awaitable[Policy]:
-        """The same, but while a large change is being read, it is right only for `wanted`.
+    def refreshed_for(self, wanted: Wanted) -> Awaitable[PolicyView]:
+        """Does what `refreshed` does, but does not wait while a large change is being loaded.
 
-        That spares a call the wait for another workspace. `wanted` is called only then.
+        It then calls `wanted`, and returns a policy that answers only for those users.
         """
 
     def problems(self) -> Awaitable[Sequence[Problem]]:
-        """What was wrong at the last reading, errors first."""
+        """Returns what was wrong at the last reading, errors first."""
 
     def close(self) -> None: ...

@@ -145,7 +145,7 @@ Global___CreateRoleResponse: _TypeAlias = CreateRoleResponse  # noqa: Y015
 
 @_typing.final
 class UpdateRoleRequest(_message.Message):
-    """A role's new definition, whole."""
+    """A role's complete new definition."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -163,8 +163,8 @@ class UpdateRoleRequest(_message.Message):
     name: _builtins.str
     """Required. Without the "role:" prefix."""
     in_addition: _builtins.bool
-    """Required to name one workspace for a role that is defined for "*". The role
-    then holds all this there as well; nothing that "*" gives is taken away.
+    """Set this to update a shared role (one defined for "*") in one workspace. The
+    permissions are then added to the shared ones there, and none is taken away.
     """
     actor: _builtins.str
     """The person making the change, for the history."""
@@ -844,7 +844,7 @@ class AddGroupMemberRequest(_message.Message):
     group: _builtins.str
     """Required. Without the "group:" prefix."""
     permanent: _builtins.bool
-    """In place of `expire_time`: gives their place in the group no end."""
+    """Set this in place of `expire_time` to keep them in the group with no end."""
     actor: _builtins.str
     """The person making the change, for the history."""
     if_revision: _builtins.str
@@ -853,9 +853,9 @@ class AddGroupMemberRequest(_message.Message):
     """Makes a retry return the first outcome; see AdminService."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
-        """When they leave it, rounded down to a second. If it is absent, they keep their
-        end in the group, and a newcomer to it takes that of their membership, if it has
-        one. FAILED_PRECONDITION if that end has passed.
+        """When they leave the group, rounded down to a second. If it is absent, someone who
+        is in the group keeps their end, and a newcomer leaves when their last role ends.
+        FAILED_PRECONDITION if that end has passed.
         """
 
     @_builtins.property
@@ -1856,7 +1856,7 @@ class HistoryEntry(_message.Message):
     revision: _builtins.str
     """The policy's revision just after it."""
     caller: _builtins.str
-    """What presented the change: "admin" or "account" for those tokens, "cli"
+    """How the change came in: "admin" or "account" for those tokens, "cli"
     for `rolegate apply`, or "embedded" for an engine in someone's own process.
     """
     actor: _builtins.str
@@ -2041,7 +2041,7 @@ class Problem(_message.Message):
     message: _builtins.str
     """The cause."""
     text: _builtins.str
-    """The line as it stands."""
+    """The text of the line."""
     fix: _builtins.str
     """What to do about it."""
     warning: _builtins.bool

@@ -441,21 +441,21 @@ class AdminServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListCredentials(self, request, context):
-        """The keys and apps that reach a workspace. It tells nothing of an app's others.
+        """The keys and apps that reach a workspace. An app's other workspaces are not shown.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RevokeCredential(self, request, context):
-        """Deletes a key, or takes this workspace from an app and its tokens for good.
+        """Deletes a key, or permanently takes this workspace from an app and its tokens.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RestoreCredentials(self, request, context):
-        """Ends holds, for owners who are members again. `on_behalf_of` must be a person,
+        """Lifts the holds of owners who are members again. `on_behalf_of` must be a person,
         and never a key or an app. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -491,9 +491,8 @@ class AdminServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def PreviewChange(self, request, context):
-        """Who would gain and lose what by a change. It changes nothing, and fails as the
-        change would. It is an RPC of its own because an older service would ignore a
-        field of the change, and make it.
+        """Tells who would gain and lose what by a change, without making it. It fails in
+        the same way as the change would.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

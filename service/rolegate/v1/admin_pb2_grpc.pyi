@@ -138,11 +138,11 @@ class AdminServiceStub:
     ListObjects: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListObjectsRequest, _admin_pb2.ListObjectsResponse]
     """A workspace's grants of every kind, "address" included."""
     ListCredentials: _grpc.UnaryUnaryMultiCallable[_workspace_pb2.ListCredentialsRequest, _workspace_pb2.ListCredentialsResponse]
-    """The keys and apps that reach a workspace. It tells nothing of an app's others."""
+    """The keys and apps that reach a workspace. An app's other workspaces are not shown."""
     RevokeCredential: _grpc.UnaryUnaryMultiCallable[_workspace_pb2.RevokeCredentialRequest, _workspace_pb2.RevokeCredentialResponse]
-    """Deletes a key, or takes this workspace from an app and its tokens for good."""
+    """Deletes a key, or permanently takes this workspace from an app and its tokens."""
     RestoreCredentials: _grpc.UnaryUnaryMultiCallable[_workspace_pb2.RestoreCredentialsRequest, _workspace_pb2.RestoreCredentialsResponse]
-    """Ends holds, for owners who are members again. `on_behalf_of` must be a person,
+    """Lifts the holds of owners who are members again. `on_behalf_of` must be a person,
     and never a key or an app. Safe to repeat.
     """
     Explain: _grpc.UnaryUnaryMultiCallable[_analysis_pb2.ExplainRequest, _analysis_pb2.ExplainResponse]
@@ -154,9 +154,8 @@ class AdminServiceStub:
     GetAdminAccess: _grpc.UnaryUnaryMultiCallable[_workspace_pb2.GetAdminAccessRequest, _workspace_pb2.GetAdminAccessResponse]
     """What the caller may do and give in a workspace, so that a screen offers no more."""
     PreviewChange: _grpc.UnaryUnaryMultiCallable[_admin_pb2.PreviewChangeRequest, _analysis_pb2.PreviewChangeResponse]
-    """Who would gain and lose what by a change. It changes nothing, and fails as the
-    change would. It is an RPC of its own because an older service would ignore a
-    field of the change, and make it.
+    """Tells who would gain and lose what by a change, without making it. It fails in
+    the same way as the change would.
     """
     DisableTool: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DisableToolRequest, _admin_pb2.DisableToolResponse]
     """Sets `disabled` in the catalog, which hides and refuses a tool, prompt or
@@ -281,11 +280,11 @@ class AdminServiceAsyncStub(AdminServiceStub):
     ListObjects: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListObjectsRequest, _admin_pb2.ListObjectsResponse]  # type: ignore[assignment]
     """A workspace's grants of every kind, "address" included."""
     ListCredentials: _aio.UnaryUnaryMultiCallable[_workspace_pb2.ListCredentialsRequest, _workspace_pb2.ListCredentialsResponse]  # type: ignore[assignment]
-    """The keys and apps that reach a workspace. It tells nothing of an app's others."""
+    """The keys and apps that reach a workspace. An app's other workspaces are not shown."""
     RevokeCredential: _aio.UnaryUnaryMultiCallable[_workspace_pb2.RevokeCredentialRequest, _workspace_pb2.RevokeCredentialResponse]  # type: ignore[assignment]
-    """Deletes a key, or takes this workspace from an app and its tokens for good."""
+    """Deletes a key, or permanently takes this workspace from an app and its tokens."""
     RestoreCredentials: _aio.UnaryUnaryMultiCallable[_workspace_pb2.RestoreCredentialsRequest, _workspace_pb2.RestoreCredentialsResponse]  # type: ignore[assignment]
-    """Ends holds, for owners who are members again. `on_behalf_of` must be a person,
+    """Lifts the holds of owners who are members again. `on_behalf_of` must be a person,
     and never a key or an app. Safe to repeat.
     """
     Explain: _aio.UnaryUnaryMultiCallable[_analysis_pb2.ExplainRequest, _analysis_pb2.ExplainResponse]  # type: ignore[assignment]
@@ -297,9 +296,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
     GetAdminAccess: _aio.UnaryUnaryMultiCallable[_workspace_pb2.GetAdminAccessRequest, _workspace_pb2.GetAdminAccessResponse]  # type: ignore[assignment]
     """What the caller may do and give in a workspace, so that a screen offers no more."""
     PreviewChange: _aio.UnaryUnaryMultiCallable[_admin_pb2.PreviewChangeRequest, _analysis_pb2.PreviewChangeResponse]  # type: ignore[assignment]
-    """Who would gain and lose what by a change. It changes nothing, and fails as the
-    change would. It is an RPC of its own because an older service would ignore a
-    field of the change, and make it.
+    """Tells who would gain and lose what by a change, without making it. It fails in
+    the same way as the change would.
     """
     DisableTool: _aio.UnaryUnaryMultiCallable[_admin_pb2.DisableToolRequest, _admin_pb2.DisableToolResponse]  # type: ignore[assignment]
     """Sets `disabled` in the catalog, which hides and refuses a tool, prompt or
@@ -541,7 +539,7 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _workspace_pb2.ListCredentialsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_workspace_pb2.ListCredentialsResponse, _abc.Awaitable[_workspace_pb2.ListCredentialsResponse]]:
-        """The keys and apps that reach a workspace. It tells nothing of an app's others."""
+        """The keys and apps that reach a workspace. An app's other workspaces are not shown."""
 
     @_abc_1.abstractmethod
     def RevokeCredential(
@@ -549,7 +547,7 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _workspace_pb2.RevokeCredentialRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_workspace_pb2.RevokeCredentialResponse, _abc.Awaitable[_workspace_pb2.RevokeCredentialResponse]]:
-        """Deletes a key, or takes this workspace from an app and its tokens for good."""
+        """Deletes a key, or permanently takes this workspace from an app and its tokens."""
 
     @_abc_1.abstractmethod
     def RestoreCredentials(
@@ -557,7 +555,7 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _workspace_pb2.RestoreCredentialsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_workspace_pb2.RestoreCredentialsResponse, _abc.Awaitable[_workspace_pb2.RestoreCredentialsResponse]]:
-        """Ends holds, for owners who are members again. `on_behalf_of` must be a person,
+        """Lifts the holds of owners who are members again. `on_behalf_of` must be a person,
         and never a key or an app. Safe to repeat.
         """
 
@@ -599,9 +597,8 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.PreviewChangeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_analysis_pb2.PreviewChangeResponse, _abc.Awaitable[_analysis_pb2.PreviewChangeResponse]]:
-        """Who would gain and lose what by a change. It changes nothing, and fails as the
-        change would. It is an RPC of its own because an older service would ignore a
-        field of the change, and make it.
+        """Tells who would gain and lose what by a change, without making it. It fails in
+        the same way as the change would.
         """
 
     @_abc_1.abstractmethod

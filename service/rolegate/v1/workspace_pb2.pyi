@@ -353,7 +353,7 @@ class ListCredentialsRequest(_message.Message):
     not count, as far as the database folds it; SQLite folds only A to Z.
     """
     hold_id: _builtins.str
-    """If set, only those that this hold keeps off."""
+    """If set, only those that are under this hold."""
     page_size: _builtins.int
     """100 if unset, and 1,000 at most."""
     page_token: _builtins.str
@@ -499,7 +499,7 @@ class RestoreCredentialsRequest(_message.Message):
     app: _builtins.str
     """With `user`: just this app."""
     hold_id: _builtins.str
-    """All that one change to the rules put on hold."""
+    """Restores everything that one change to the rules put on hold."""
     actor: _builtins.str
     """The person making the change, for the history."""
     @_builtins.property
@@ -673,7 +673,7 @@ class GetAdminAccessResponse(_message.Message):
     """No rule names the workspace. Only the admin token is told so."""
     @_builtins.property
     def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The open ones among "view", "members", "roles", "credentials", "audit" and "delete"."""
+        """The caller's tasks, among "view", "members", "roles", "credentials", "audit" and "delete"."""
 
     @_builtins.property
     def roles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Givable]:

@@ -1,14 +1,12 @@
-"""The RPC that tries a change without making it."""
+"""PreviewChange, which tells what a change would do without making it."""
 
 from collections.abc import Collection
-from dataclasses import replace
+from functools import partial
 from heapq import nsmallest
 
-import sqlalchemy as sa
-
 from rolegate.analysis.impact import Held, Impact
-from rolegate.app.admin.base import AdminBase, read_author, read_delegate, require_short_lists
-from rolegate.app.admin.edits import file_for, read_edit
+from rolegate.app.admin.changes import Changes, DelegableRequest
+from rolegate.app.admin.gate import Gate, read_delegate, require_short_lists
 from rolegate.app.context import CallContext
 from rolegate.app.messages import ACCESS_NUMBERS, KIND_NUMBERS
 from rolegate.decision.policy import Policy
@@ -16,56 +14,46 @@ from rolegate.model import names
 from rolegate.model.catalog import KINDS
 from rolegate.model.errors import Malformed
 from rolegate.model.rules import Definition, Inclusion, Membership, Rule, line_of
-from rolegate.store.sql import revisions
-from rolegate.store.sql.rule_changes import Judged, RuleChange, judge_change
 from rolegate.v1 import admin_pb2
 from rolegate.v1 import analysis_pb2 as pb
 
 _MOST_LINES, _MOST_EFFECTS = 100, 50
 
 
-class Previews(AdminBase):
+class Previews:
+    def __init__(self, gate: Gate, changes: Changes) -> None:
+        self._gate = gate
+        self._changes = changes
+
     async def PreviewChange(
         self, request: admin_pb2.PreviewChangeRequest, context: CallContext
     ) -> pb.PreviewChangeResponse:
         workspace, caller = names.workspace(request.workspace), read_delegate(request)
         if (which := request.WhichOneof("change")) is None:
             raise Malformed("set one change")
-        asked = getattr(request, which)
+        asked: DelegableRequest = getattr(request, which)
         if asked.workspace != workspace or asked.HasField("on_behalf_of"):
             raise Malformed("the change must name the same workspace, and have no on_behalf_of")
-        self._require_database(file_for(asked))
-        task, edit = read_edit(asked)
-        if caller is not None:
+        if caller:
             require_short_lists(asked)
-            caller = await self._checks.resolve(caller, workspace, context.deadline)
-        user = getattr(asked, "user", "")
-        # With no claim left, judging takes no lock.
-        delegate = None if caller is None else (replace(caller, claim=None), task)
-        change = RuleChange(
-            read_author(asked, context), workspace, user, edit, on_behalf_of=delegate
-        )
+        self._changes.require_database(asked)
 
-        def read(connection: sa.Connection) -> tuple[int, Judged]:
-            return revisions.newest(connection), judge_change(connection, change)
-
-        found = await self._read(request, context, "view", read, rules=True)
-        assert found is not None  # the database holds the rules
-        revision, (_, _, added, removed) = found
-        # It may be newer than the revision. If that matters, `if_revision` stops the change.
-        policy = await self._policy_for(request, context, "view", None)
+        dry_run = partial(self._changes.dry_run, asked, caller, context)
+        revision, _, edit = await self._gate.read(request, context, "view", dry_run)
+        # This may be newer than the revision. If that matters, `if_revision` stops the change.
+        policy = await self._gate.whole_workspace(request, context, "view")
+        await self._gate.directory(policy.place(workspace))  # the edited workspace inherits it
 
         def describe() -> pb.PreviewChangeResponse:
-            impact = Impact(
-                policy, workspace, {*added, *_idle_rows(policy, workspace, added)}, removed
-            )
-            response = _effects(impact, user, added, removed)
+            added, removed = edit.added, edit.removed
+            in_effect = {*added, *_dormant_rows(policy, workspace, added)}
+            impact = Impact(policy, workspace, in_effect, removed)
+            response = _effects(impact, getattr(asked, "user", ""), added, removed)
             response.leaves_no_owner = caller is None and bool(removed) and impact.leaves_no_owner()
-            response.revision = str(revision)
+            response.revision = revision
             return response
 
-        await self._indexed(policy, workspace)  # first, so that the trial inherits the directory
-        return await self._apart(describe)
+        return await self._gate.in_thread(describe)
 
 
 def _effects(
@@ -103,8 +91,8 @@ def _effects(
     return response
 
 
-def _idle_rows(policy: Policy, workspace: str, added: Collection[Rule]) -> list[Rule]:
-    """Those that name a role which does not exist yet, and would count once it does."""
+def _dormant_rows(policy: Policy, workspace: str, added: Collection[Rule]) -> list[Rule]:
+    """Returns the rows that name a role which does not exist yet, but which `added` defines."""
     defined = {rule.role for rule in added if isinstance(rule, Definition)}
     idle = (problem.rule for problem in policy.problems.get(workspace, ()) if problem.unknown_role)
     return [

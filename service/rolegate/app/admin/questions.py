@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
-
-import sqlalchemy as sa
 
 from rolegate.analysis.past import FIRST, Past, who_could
 from rolegate.analysis.subjects import Issued, Subject, rank, subjects_in
 from rolegate.analysis.who_can import Answer, Question, who_can
 from rolegate.app import analysis_messages, messages
-from rolegate.app.admin.base import AdminBase
+from rolegate.app.admin.gate import Gate, WorkspaceRequest
+from rolegate.store.source import RuleSource
+from rolegate.store.sql.database import Database
 from rolegate.app.admin.credentials import allowlist_in
 from rolegate.app.context import CallContext
 from rolegate.app.paging import BAD_TOKEN, Page
@@ -32,16 +32,22 @@ from rolegate.v1 import analysis_pb2 as pb
 from rolegate.v1 import policy_pb2
 
 
-class Questions(AdminBase):
+class Questions:
+    def __init__(self, source: RuleSource, database: Database | None, gate: Gate) -> None:
+        self._source = source
+        self._database = database
+        self._gate = gate
+        # A question about the past can take many seconds, so it has a thread of its own. Only one
+        # reads the history at a time, since checks need the database's readers too.
+        self._thread_for_the_past = Threads(1, "analysis-of-the-past")
+        self._reading_the_past = asyncio.Lock()
+
     async def Explain(self, request: pb.ExplainRequest, context: CallContext) -> pb.ExplainResponse:
         workspace, call = names.workspace(request.workspace), _read_call(request)
         credentials: list[Issued] | None = None
         if request.key_id or request.app:  # before the policy, as for a check
-            read = partial(
-                in_workspace.issued, workspace=workspace, users=[request.user], held=True
-            )
-            credentials = await self._read(request, context, "credentials", read) or []
-        policy = _alone(await self._policy_for(request, context, "view", None), workspace)
+            credentials = await self._credentials(request, context, [request.user], held=True)
+        policy = _at_this_instant(await self._gate.whole_workspace(request, context, "view"))
 
         def explain() -> pb.ExplainResponse:
             asked = assumed = call
@@ -49,7 +55,7 @@ class Questions(AdminBase):
                 asked, assumed = _with_credential(policy, call, request, credentials)
             return analysis_messages.explanation(policy, asked, assumed)
 
-        return await self._apart(explain)
+        return await self._gate.in_thread(explain)
 
     async def WhoCan(self, request: pb.WhoCanRequest, context: CallContext) -> pb.WhoCanResponse:
         workspace, page = names.workspace(request.workspace), Page(request)
@@ -70,24 +76,23 @@ class Questions(AdminBase):
         if request.HasField("end_time") or request.include_former:
             raise Malformed("end_time and include_former need a time")
 
-        policy = _alone(await self._policy_for(request, context, "view", None), workspace)
+        policy = _at_this_instant(await self._gate.whole_workspace(request, context, "view"))
         tool, target = question.by(policy.catalog)
         ask = partial(who_can, policy, tool, workspace, target)
 
         def find() -> list[Subject]:
-            """Enough for a page, even if all of the first one's rows were on the page before."""
+            """Returns enough subjects for a page, even if the first was all on the page before."""
             later = (s for s in subjects_in(policy.place(workspace)) if rank(s) >= rank(first))
             return [one.subject for one in islice(ask(among=later), page.fetch + 1)]
 
-        subjects = await self._apart(find)
+        subjects = await self._gate.in_thread(find)
         users = [subject.name for subject in subjects if not subject.is_group]
-        read = partial(in_workspace.issued, workspace=workspace, users=users)
         try:
-            credentials, omitted = await self._read(request, context, "credentials", read), False
+            credentials, omitted = await self._credentials(request, context, users), False
         except Refused:
-            credentials, omitted = None, True
-        answer = Answer.about(tool, target, ask(credentials or (), subjects))
-        response = await self._apart(lambda: _page_of(answer, page))
+            credentials, omitted = [], True
+        answer = Answer.about(tool, target, ask(credentials, subjects))
+        response = await self._gate.in_thread(lambda: _page_of(answer, page))
         response.revision, response.credentials_omitted = policy.revision, omitted
         return response
 
@@ -95,9 +100,20 @@ class Questions(AdminBase):
         self, request: pb.GetMatrixRequest, context: CallContext
     ) -> pb.GetMatrixResponse:
         workspace, page = names.workspace_or_any(request.workspace), Page(request)
-        policy = await self._policy_for(request, context, "view")
+        policy = await self._gate.policy(request, context, "view")
         search = messages.read_search(request.search)
-        return await self._apart(lambda: analysis_messages.matrix(policy, workspace, search, page))
+        matrix = partial(analysis_messages.matrix, policy, workspace, search, page)
+        return await self._gate.in_thread(matrix)
+
+    async def _credentials(
+        self, request: WorkspaceRequest, context: CallContext, users: list[str], held: bool = False
+    ) -> list[Issued]:
+        async def read() -> list[Issued]:
+            if self._database is None:
+                return []
+            return await self._database.read(partial(in_workspace.issued, workspace=request.workspace, users=users, held=held))
+
+        return await self._gate.read(request, context, "credentials", read)
 
     async def _past(self, request: pb.WhoCanRequest, context: CallContext) -> Past:
         workspace = request.workspace
@@ -108,39 +124,30 @@ class Questions(AdminBase):
             raise Malformed("time or end_time is not a valid time") from None
         files = None
         if self._source.kind == "files":
-            files = await self._policy_for(request, context, "audit", None)
-            if self._database is None:
-                return await self._apart(partial(as_of.from_files, files, workspace, period))
+            files = await self._gate.whole_workspace(request, context, "audit")
+        if self._database is None:
+            assert files is not None
+            return await self._gate.in_thread(partial(as_of.from_files, files, workspace, period))
 
-        def read(connection: sa.Connection) -> Past:
-            former, own_only = request.include_former, request.HasField("on_behalf_of")
-            return as_of.read_past(
-                connection, workspace, period, former=former, own_only=own_only, files=files
-            )
-
-        # The reading goes on if its caller gives up, so it keeps its turn until it is over.
+        query = partial(
+            as_of.read_past,
+            workspace=workspace,
+            period=period,
+            former=request.include_former,
+            own_only=request.HasField("on_behalf_of"),
+            files=files,
+        )
+        read = partial(self._database.read, query, rules=not files)
+        # The reading goes on if its caller gives up, so it keeps the lock until it is over.
         await self._reading_the_past.acquire()
-        reading = asyncio.create_task(self._read(request, context, "audit", read, rules=not files))
+        reading = asyncio.create_task(self._gate.read(request, context, "audit", read))
         reading.add_done_callback(lambda _: self._reading_the_past.release())
-        past = await asyncio.shield(reading)
-        assert past is not None  # there is a database
-        return past
-
-    @cached_property
-    def _thread_for_the_past(self) -> Threads:
-        """Such a question can take many seconds, for which no screen should wait."""
-        return Threads(1, "analysis-of-the-past")
-
-    @cached_property
-    def _reading_the_past(self) -> asyncio.Lock:
-        """One at a time, since checks need the database's readers too."""
-        return asyncio.Lock()
+        return await asyncio.shield(reading)
 
 
-def _alone(policy: Policy, workspace: str) -> Policy:
-    """Without the other workspaces, so that no hint can name one; and at one instant."""
-    own = {workspace: policy.workspaces[workspace]} if workspace in policy.workspaces else {}
-    return replace(policy, workspaces=own, problems={}, at=datetime.now(UTC))
+def _at_this_instant(policy: Policy) -> Policy:
+    """Fixes the time, so that no role ends halfway through an answer, and drops invalid rows."""
+    return replace(policy, problems={}, at=datetime.now(UTC))
 
 
 def _read_call(request: pb.ExplainRequest) -> Request:
@@ -165,7 +172,7 @@ def _read_call(request: pb.ExplainRequest) -> Request:
 def _with_credential(
     policy: Policy, call: Request, request: pb.ExplainRequest, credentials: Iterable[Issued]
 ) -> tuple[Request, Request]:
-    """The call as it is to be explained, and as remedies are to be tried on it."""
+    """Returns the call made with a key or app: once to explain it, and once to try remedies."""
     user, workspace = call.caller.user, call.workspace
     which = (user, "key", request.key_id) if request.key_id else (user, "app", request.app)
     found = next((issued for issued in credentials if issued[:3] == which), None)

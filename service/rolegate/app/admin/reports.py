@@ -1,25 +1,36 @@
-"""The history and the status."""
+"""ListHistory and GetStatus."""
 
 import asyncio
+from collections.abc import Iterator
 from dataclasses import asdict
 from importlib.metadata import version
 
-import sqlalchemy as sa
-
-from rolegate.app.admin.base import AdminBase
-from rolegate.app.admin.switches import disabled_in
+from rolegate.app.admin.gate import Gate
 from rolegate.app.context import CallContext
+from rolegate.app.messages import KIND_NUMBERS
+from rolegate.app.monitor import Monitor
 from rolegate.app.paging import BAD_TOKEN, Page
 from rolegate.model import events, names
+from rolegate.model.catalog import KINDS, Catalog
 from rolegate.model.errors import Malformed
 from rolegate.model.problems import errors_in
+from rolegate.store.source import RuleSource
 from rolegate.store.sql import history
+from rolegate.store.sql.database import Database
 from rolegate.v1 import admin_pb2 as pb
 
 _MOST_PROBLEMS = 1000
 
 
-class Reports(AdminBase):
+class Reports:
+    def __init__(
+        self, source: RuleSource, database: Database | None, gate: Gate, monitor: Monitor
+    ) -> None:
+        self._source = source
+        self._database = database
+        self._gate = gate
+        self._monitor = monitor
+
     async def ListHistory(
         self, request: pb.ListHistoryRequest, context: CallContext
     ) -> pb.ListHistoryResponse:
@@ -30,13 +41,18 @@ class Reports(AdminBase):
         before = int(page.after) if page.after else None
         delegated = request.HasField("on_behalf_of")
 
-        def read(connection: sa.Connection) -> pb.ListHistoryResponse:
-            entries = history.entries(connection, workspace, user, before, request.include_former)
+        def first_page(entries: Iterator[history.Entry]) -> pb.ListHistoryResponse:
             messages = (_entry_message(entry, delegated) for entry in entries)
             found, token = page.fill(messages, lambda entry: str(entry.id))
             return pb.ListHistoryResponse(entries=found, next_page_token=token)
 
-        return await self._read(request, context, "audit", read) or pb.ListHistoryResponse()
+        async def read() -> pb.ListHistoryResponse:
+            if self._database is None:
+                return pb.ListHistoryResponse()
+            former = request.include_former
+            return await history.read(self._database, first_page, workspace, user, before, former)
+
+        return await self._gate.read(request, context, "audit", read)
 
     async def GetStatus(self, _: pb.GetStatusRequest, __: CallContext) -> pb.GetStatusResponse:
         monitor = self._monitor
@@ -58,12 +74,19 @@ class Reports(AdminBase):
             status.revision, status.rule_count = policy.revision, policy.rule_count()
             status.workspace_count = len(policy.workspaces)
             status.tool_count = len(policy.catalog.tools)
-            status.disabled.extend(disabled_in(policy.catalog))
+            status.disabled.extend(_disabled_in(policy.catalog))
         return status
 
 
+def _disabled_in(catalog: Catalog) -> Iterator[pb.DisabledTool]:
+    for kind in KINDS:
+        for name, entry in catalog.section(kind).items():
+            if entry.disabled:
+                yield pb.DisabledTool(name=name, kind=KIND_NUMBERS[kind], reason=entry.disabled)
+
+
 def _entry_message(entry: history.Entry, delegated: bool) -> pb.HistoryEntry:
-    """A workspace's admins are not shown who made a release, or an app's allowlist for all."""
+    """A workspace's admins are not shown who applied a policy, or an app's whole allowlist."""
     return pb.HistoryEntry(
         id=entry.id,
         time=entry.time,

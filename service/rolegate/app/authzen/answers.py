@@ -1,4 +1,4 @@
-"""Decisions and errors as AuthZEN's JSON."""
+"""Encodes decisions and errors as AuthZEN's JSON."""
 
 import json
 from functools import lru_cache
@@ -30,7 +30,7 @@ def error(status: int, message: str) -> dict[str, object]:
 
 
 def refusal_parts(refusal: Refusal) -> dict[str, object]:
-    """Named as in the gRPC message, and without those that are empty."""
+    """Returns the refusal's fields that are not empty, named as in the gRPC message."""
     parts = {
         "code": refusal.code,
         "message": refusal.message,
@@ -49,7 +49,7 @@ def refusal_parts(refusal: Refusal) -> dict[str, object]:
 
 
 def _refused(refusal: Refusal, user: str) -> bytes:
-    # An address or an object seldom comes again, and may be long.
+    # A refusal that names an address or an object seldom repeats, so it is not cached.
     rare = refusal.address or refusal.object or refusal.objects
     context = (_context if rare else _kept_context)(refusal)
     owner = b'"user":%b,' % encoded(user) if user else b""
@@ -57,7 +57,7 @@ def _refused(refusal: Refusal, user: str) -> bytes:
 
 
 def _context(refusal: Refusal) -> bytes:
-    """Without its braces."""
+    """Encodes a refusal's fields without the braces around them."""
     return encoded(refusal_parts(refusal))[1:-1]
 
 

@@ -1,4 +1,4 @@
-"""From AuthZEN's entities to rolegate's requests. Each function raises Malformed."""
+"""Reads AuthZEN's entities into rolegate's requests. Each function raises Malformed."""
 
 import json
 from collections.abc import Mapping
@@ -57,7 +57,7 @@ def question(caller: Caller, workspace: str, action: Action, type_: str, id_: st
 
 
 def evaluations_of(body: Json) -> list[Json]:
-    """Each evaluation of a batch, with the batch's defaults for what it leaves out."""
+    """Returns each evaluation of a batch, with the batch's defaults filled in."""
     items = body.get("evaluations")
     if items is None:
         return []
@@ -66,7 +66,7 @@ def evaluations_of(body: Json) -> list[Json]:
     if len(items) > limits.BATCH_CHECKS:
         raise Malformed(f"the batch is over the limit of {limits.BATCH_CHECKS:,} checks")
     defaults = {key: found for key in _ENTITIES if (found := optional_object(body, key))}
-    # A default is examined once for each use, so a small request could ask for a great deal.
+    # A default is examined once for each use, so a small request could cause a lot of work.
     repeated = sum(
         len(json.dumps(default)) * sum(key not in item for item in items)
         for key, default in defaults.items()
@@ -86,7 +86,7 @@ def read_subject(body: Json) -> Caller:
     scopes = app = None
     groups, resource = None, ""
     if properties := optional_object(subject, "properties", "subject."):
-        # Without these two a caller reaches further, so null does not stand for leaving them out.
+        # Leaving out these two widens the caller's access, so null is an error and not an absence.
         if "scopes" in properties:
             scopes = _texts(properties, "scopes")
         if "app" in properties:
@@ -111,7 +111,7 @@ def read_action(body: Json) -> Action:
 
 
 def read_resource(body: Json) -> tuple[str, str]:
-    """Its type and id."""
+    """Returns the resource's type and id."""
     resource = entity(body, "resource")
     return text(resource, "resource", "type"), text(resource, "resource", "id")
 

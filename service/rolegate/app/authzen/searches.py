@@ -1,4 +1,4 @@
-"""Searches. Each tries its candidates with `decide`, so it cannot disagree with a check."""
+"""AuthZEN's searches. Each tries its candidates with `decide`, so it agrees with checks."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -14,6 +14,7 @@ from rolegate.app.authzen.questions import ENTRY_METHODS, Action, Json, optional
 from rolegate.app.paging import Page
 from rolegate.decision.decide import credential_refusal, decide
 from rolegate.decision.identity import identify
+from rolegate.decision.partial import PolicyView
 from rolegate.decision.policy import Policy
 from rolegate.model.addresses import WRITE
 from rolegate.model.callers import Caller
@@ -45,7 +46,7 @@ def subjects(
     )
 
 
-def resources(policy: Policy, caller: Caller, workspace: str, action: Action, type_: str) -> Search:
+def resources(policy: PolicyView, caller: Caller, workspace: str, action: Action, type_: str) -> Search:
     context = _why_nothing(policy, caller, workspace)
     candidates: Iterable[str]
     if kind := ENTRY_METHODS.get((action.name, type_)):
@@ -53,7 +54,7 @@ def resources(policy: Policy, caller: Caller, workspace: str, action: Action, ty
     else:
         granted = _granted(policy, caller, workspace, action, type_)
         candidates = (pattern for pattern in granted if ANY not in pattern)
-        # rolegate knows grants and not objects, so it cannot list what a wildcard covers.
+        # rolegate knows grants but not objects, so it cannot list what a wildcard covers.
         if wildcards := sorted(pattern for pattern in granted if ANY in pattern):
             context = {"patterns": wildcards}
     return Search(
@@ -64,7 +65,7 @@ def resources(policy: Policy, caller: Caller, workspace: str, action: Action, ty
     )
 
 
-def actions(policy: Policy, caller: Caller, workspace: str, type_: str, id_: str) -> Search:
+def actions(policy: PolicyView, caller: Caller, workspace: str, type_: str, id_: str) -> Search:
     return Search(
         {*policy.catalog.tools, *(method for method, of in ENTRY_METHODS if of == type_)},
         lambda name: question(caller, workspace, Action(name), type_, id_),
@@ -80,10 +81,9 @@ class _Wanted:
 
 
 class Results:
-    """One page of a search. A token fits only the search that gave it out."""
+    """One page of a search. A page token is valid only for the search that gave it out."""
 
     def __init__(self, workspace: str, body: Json) -> None:
-        """Raises Malformed."""
         page = optional_object(body, "page")
         limit, token = page.get("limit") or _PAGE, page.get("token") or ""
         if type(limit) is not int or limit < 0:
@@ -94,7 +94,7 @@ class Results:
             raise Malformed("page.token is not one that this search gave out")
         self._page = Page(_Wanted(limit, token.removeprefix(self._search)))
 
-    def of(self, policy: Policy, search: Search, deadline: float | None) -> Json:
+    def of(self, policy: PolicyView, search: Search, deadline: float | None) -> Json:
         def found(candidate: str) -> bool:
             if deadline is not None and monotonic() > deadline:
                 raise Outage("the search took too long")
@@ -111,8 +111,8 @@ def nothing(why: Unanswerable) -> Json:
     return {"page": {"next_token": "", "count": 0}, "results": [], "context": error(400, str(why))}
 
 
-def _is_open(policy: Policy, request: Request) -> bool:
-    """As in a list of tools, a call may still need confirming, or arguments."""
+def _is_open(policy: PolicyView, request: Request) -> bool:
+    """Returns whether a call is allowed, or lacks only a confirmation or its arguments."""
     try:
         decision = decide(policy, request)
     except Unanswerable:
@@ -123,8 +123,8 @@ def _is_open(policy: Policy, request: Request) -> bool:
     return bare and decision.refusal.code in ("address_required", "object_required")
 
 
-def _granted(policy: Policy, caller: Caller, workspace: str, tool: Action, kind: str) -> list[str]:
-    """The caller's patterns that give the access which the tool needs, if it needs nothing else."""
+def _granted(policy: PolicyView, caller: Caller, workspace: str, tool: Action, kind: str) -> list[str]:
+    """Returns the caller's patterns with which they could call the tool."""
     entry = policy.catalog.tools.get(tool.name)
     call = question(caller, workspace, Action("tools/call", tool.arguments), "tool", tool.name)
     if entry and (tool.arguments is not None or binds_one(entry)) and _is_open(policy, call):
@@ -137,6 +137,6 @@ def _granted(policy: Policy, caller: Caller, workspace: str, tool: Action, kind:
     return []
 
 
-def _why_nothing(policy: Policy, caller: Caller, workspace: str) -> Json:
+def _why_nothing(policy: PolicyView, caller: Caller, workspace: str) -> Json:
     refusal = credential_refusal(policy, caller, workspace)
     return refusal_parts(refusal) if refusal else {}

@@ -10,11 +10,11 @@ from rolegate.app.checks import Checks, Outcome, read_each
 from rolegate.app.context import CallContext
 from rolegate.app.policy_service import Tracer
 from rolegate.app.waiting import WaitLimit
-from rolegate.decision.policy import Policy
+from rolegate.decision.partial import PolicyView
 from rolegate.model.errors import Malformed, Unanswerable
 from rolegate.store.sql.threads import Threads
 
-# For each semantic of a batch, the verdict at which it ends.
+# For each `evaluations_semantic`, the verdict at which a batch stops.
 _ENDS_AT = {"execute_all": None, "deny_on_first_deny": False, "permit_on_first_permit": True}
 
 
@@ -22,7 +22,7 @@ class AuthzenService:
     def __init__(self, checks: Checks, tracer: Tracer | None) -> None:
         self._checks = checks
         self._tracer = tracer
-        # A search may try every member, so it must neither hold up checks nor take their places.
+        # A search may try every member, so it has its own threads and its own concurrency limit.
         self._searchers = Threads(2, "search")
         self._waiting = WaitLimit()
 
@@ -94,7 +94,7 @@ class AuthzenService:
     async def _page(
         self,
         method: str,
-        policy: Policy,
+        policy: PolicyView,
         search: Callable[[], searches.Search],
         results: searches.Results,
         context: CallContext,

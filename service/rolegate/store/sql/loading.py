@@ -1,12 +1,12 @@
 """Reads the database's rules into a policy. After a change, it reads only what that touched."""
 
 from collections import ChainMap
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
 from rolegate.decision.compiler import compile_policy, recompile
+from rolegate.decision.partial import PartialPolicy
 from rolegate.decision.policy import Policy
 from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.problems import Problem
@@ -15,17 +15,15 @@ from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.store.shipped import enforcers
 from rolegate.store.sql import revisions, rule_tables
 from rolegate.store.sql.probe import State, state_in
-from rolegate.store.sql.rule_tables import Row
+from rolegate.store.sql.rule_tables import InvalidRow, separate
 from rolegate.store.sql.triggers import require_triggers
-
-_Unreadable = list[tuple[str, str, Problem]]  # rows that spell no rule, with workspace and user
 
 _FEW_WORKSPACES = 500
 
 
 @dataclass(frozen=True, slots=True)
 class _Invalid:
-    """One workspace's rows that spell a rule, but no valid one."""
+    """One workspace's rows that spell a rule which is invalid, as for an unknown role."""
 
     row_ids: dict[Rule, int]
     problems: list[Problem]
@@ -35,7 +33,7 @@ class _Invalid:
 class Loaded:
     state: State
     policy: Policy
-    unreadable: _Unreadable
+    unreadable: list[InvalidRow]
     invalid: dict[str, _Invalid]
 
     def problems(self) -> list[Problem]:
@@ -54,7 +52,7 @@ class Changes:
     touched: Selection | None  # None if any rule may differ
 
     def policy_for(self, wanted: Selection) -> Policy | None:
-        """The old policy, if it is still right for `wanted`."""
+        """Returns the old policy if no change has affected `wanted`."""
         if self.since is None or self.touched is None or ANY in self.touched:
             return None
         return None if wanted.affected_by(self.touched) else self.since.policy
@@ -63,7 +61,7 @@ class Changes:
 def changes_since(
     connection: sa.Connection, old: Loaded | None, known: Changes | None = None
 ) -> Changes:
-    """`known` is an earlier answer for the same `old`, which may still hold."""
+    """Finds what changed since `old`. It reuses `known`, an earlier answer, if that holds."""
     state = state_in(connection)
     if known is not None and known.state == state:
         return known
@@ -86,11 +84,11 @@ def load(connection: sa.Connection, old: Loaded | None) -> Loaded:
         or len(touched) > max(_FEW_WORKSPACES, len(old.policy.workspaces) // 2)
     ):
         catalog = rule_tables.stored_catalog(connection)
-        rules, unreadable = _sorted_out(rule_tables.read_rows(connection))
+        rules, unreadable = separate(rule_tables.read_rows(connection))
         policy = compile_policy(catalog, rules, enforcers(), revision)
         return Loaded(state, policy, unreadable, _locate(connection, policy, rules, None))
     catalog = rule_tables.stored_catalog(connection) if ANY in touched else old.policy.catalog
-    rules, unreadable = _sorted_out(rule_tables.read_selected(connection, touched))
+    rules, unreadable = separate(rule_tables.read_selected(connection, touched))
     unreadable += [row for row in old.unreadable if not touched.has(*row[:2])]
     policy = recompile(old.policy, touched, rules, revision, catalog)
     return Loaded(state, policy, unreadable, _locate(connection, policy, rules, old))
@@ -105,9 +103,9 @@ def _locate(
         if old and found is old.policy.problems.get(workspace):
             continue
         ids = ChainMap({}, read, invalid[workspace].row_ids if workspace in invalid else {})
-        # A rule that nobody touched can have become invalid, when its role went.
+        # A rule that nobody touched becomes invalid when its role is deleted.
         unseen = Selection.of(problem.rule for problem in found if problem.rule not in ids)
-        ids.update(_sorted_out(rule_tables.read_selected(connection, unseen))[0])
+        ids.update(rule_tables.read_selected_rules(connection, unseen))
         row_ids = {problem.rule: ids[problem.rule] for problem in found}
         problems = [
             p.at(rule_tables.TABLES[model_of(p.rule)], row_ids[p.rule], line_of(p.rule))
@@ -118,42 +116,36 @@ def _locate(
 
 
 def excerpt(connection: sa.Connection, known: Changes, wanted: Selection) -> Policy:
-    """A policy that is right for `wanted`, and costs no more than that, whatever has changed."""
+    """Reads the rules for `wanted` alone. The caller must wrap the result as partial."""
     changes = changes_since(connection, known.since, known)
     old, touched, revision = changes.since, changes.touched, str(changes.state.revision)
     if old is None or touched is None or ANY in touched:
-        return policy_about(connection, wanted, revision)
+        return _compile_for(connection, wanted, revision)
     stale = Selection({name: wanted[name] for name in wanted.affected_by(touched)})
-    rules = _read_with_groups(connection, stale)
+    rules = read_with_groups(connection, stale)
     return recompile(old.policy, Selection(dict.fromkeys(stale)), rules, revision)
 
 
-def policy_about(connection: sa.Connection, wanted: Selection, revision: str = "") -> Policy:
-    """A policy that is right for `wanted`, from nothing but the rows that bear on it."""
+def read_policy(connection: sa.Connection, wanted: Selection, revision: str = "") -> PartialPolicy:
+    """Reads only the rows that bear on the selected users and groups."""
+    return PartialPolicy(_compile_for(connection, wanted, revision), wanted)
+
+
+def _compile_for(connection: sa.Connection, wanted: Selection, revision: str) -> Policy:
     rules = rules_about(connection, wanted)
     return compile_policy(rule_tables.stored_catalog(connection), rules, enforcers(), revision)
 
 
 def rules_about(connection: sa.Connection, wanted: Selection) -> dict[Rule, int]:
-    return _read_with_groups(connection, Selection(wanted | {ANY: {ROLE_LINES}}))
+    """Returns what `read_with_groups` does, and the roles for "*"."""
+    return read_with_groups(connection, Selection(wanted | {ANY: {ROLE_LINES}}))
 
 
-def _read_with_groups(connection: sa.Connection, wanted: Selection) -> dict[Rule, int]:
-    """The rules in `wanted`, and those of the groups that its users are in."""
-    rules, _ = _sorted_out(rule_tables.read_selected(connection, wanted))
+def read_with_groups(connection: sa.Connection, wanted: Selection) -> dict[Rule, int]:
+    """Returns the selected rules, and those of the groups that the selected users are in."""
+    rules = rule_tables.read_selected_rules(connection, wanted)
     groups = Selection()
     for rule in rules:
         if isinstance(rule, GroupMembership):
             groups.add(rule.workspace, GROUP_PREFIX + rule.group)
-    return rules | _sorted_out(rule_tables.read_selected(connection, groups))[0]
-
-
-def _sorted_out(rows: Iterable[Row]) -> tuple[dict[Rule, int], _Unreadable]:
-    rules: dict[Rule, int] = {}
-    unreadable: _Unreadable = []
-    for workspace, user, number, rule in rows:
-        if isinstance(rule, Problem):
-            unreadable.append((workspace, user, rule))
-        else:
-            rules[rule] = number
-    return rules, unreadable
+    return rules | rule_tables.read_selected_rules(connection, groups)

@@ -21,6 +21,7 @@ from rolegate.store.sql import applied, exports, history, locks, revisions, rule
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.history import APPLY, Author
 from rolegate.store.sql.locks import Lock
+from rolegate.store.sql.rule_transaction import write_rules
 from rolegate.store.sql.schema import RULES, catalogs
 from rolegate.store.sql.triggers import mend_triggers
 
@@ -126,8 +127,7 @@ class Plan:
             if workspace in clashing or touched.has_role_lines(workspace):
                 touched[workspace] = None
             touched.add(workspace, ROLE_LINES)
-        found = rule_tables.read_selected(connection, touched)
-        rows = {rule: number for _, _, number, rule in found if not isinstance(rule, Problem)}
+        rows = rule_tables.read_selected_rules(connection, touched)
         again = self.release.carry_over(rows)
         for clash in set(again.clashes).difference(self.clashes):
             raise Conflict(
@@ -147,17 +147,11 @@ class Plan:
 
     def _write(self, connection: sa.Connection, author: Author) -> str:
         mend_triggers(connection)
-        before = revisions.newest(connection)
         if self.empty:
-            applied.store(connection, self.records, before)
-            return str(before)
-        rule_tables.delete_junk(connection, self.junk)
-        rule_tables.delete_rules(connection, self.removed)
-        rule_tables.add_rules(connection, self.added)
-        if self.catalog_changed:
-            connection.execute(catalogs.delete())
-            connection.execute(catalogs.insert().values(id=1, text=self.catalog))
-        revision = revisions.settle(connection, before)
+            applied.store(connection, self.records, present := revisions.newest(connection))
+            return str(present)
+        catalog = self.catalog if self.catalog_changed else None
+        revision = write_rules(connection, self.added, self.removed, self.junk, catalog)
         applied.store(connection, self.records, int(revision))
         locks.take(connection, Lock.CREDENTIALS)
         renames.rewrite_all(connection, self.release.scope_renames)

@@ -1,4 +1,4 @@
-"""Keeps the outcome of a request that has an id, so that a retry does nothing more."""
+"""Keeps the outcome of each request that has an id, so that a retry returns it."""
 
 from datetime import timedelta
 
@@ -13,7 +13,7 @@ _KEPT = timedelta(hours=24)
 def earlier_outcome(
     connection: sa.Connection, request_id: str, fingerprint: str
 ) -> tuple[str, bool] | None:
-    """`fingerprint` is that of the whole request. Runs under the lock that the change holds."""
+    """Returns the outcome that was kept, if any. Call it under the change's lock."""
     if not request_id:
         return None
     connection.execute(requests.delete().where(requests.c.time < now() - _KEPT))

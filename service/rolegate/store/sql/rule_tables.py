@@ -1,13 +1,13 @@
-"""Rows of the adapter's tables, and the catalog beside them.
+"""Reads and writes the rows of the Casbin adapter's tables, and reads the stored catalog.
 
-Rows are read as values. The adapter's own loader joins the columns and splits them again, which
+Rows are read cell by cell. The adapter's own loader joins the columns and splits them again, which
 would read a user "eve, admin, victim" as three cells.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
@@ -17,7 +17,7 @@ from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Malformed, Outage
 from rolegate.model.problems import InvalidPolicy, Problem
 from rolegate.model.rules import MODELS, BadRule, Model, Rule, line_of, model_of, parse_rule
-from rolegate.model.selection import Selection
+from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.store.sql.schema import RULE_USER, RULE_WORKSPACE, RULES, catalogs
 
 _T = TypeVar("_T")
@@ -25,7 +25,7 @@ _T = TypeVar("_T")
 TABLES: dict[Model, str] = {model: table.name for model, table in RULES.items()}
 NO_POLICY = "the database holds no policy yet; load one with `rolegate apply`"
 
-# The adapter takes a statement for each row, which is too slow for a whole policy.
+# Above this many rules we insert in bulk, since the adapter takes a statement for each row.
 _BULK = 200
 _CHUNK = 5000
 
@@ -33,6 +33,12 @@ _CHUNK = 5000
 _read_catalog = lru_cache(maxsize=1)(read_catalog)
 
 Row = tuple[str, str, int, Rule | Problem]  # workspace, user, id, and what the row says
+
+
+class InvalidRow(NamedTuple):
+    workspace: str
+    user: str
+    problem: Problem
 
 
 def read_rows(
@@ -52,21 +58,43 @@ def read_selected(connection: sa.Connection, selection: Selection) -> Iterator[R
         yield from read_rows(connection, RULE_WORKSPACE.in_(some))
     for workspace, users in selection.items():
         for some in _chunks([*map(_value, users or ())]):
-            yield from read_rows(
-                connection, RULE_WORKSPACE == _value(workspace), RULE_USER.in_(some)
-            )
+            where = RULE_WORKSPACE == _value(workspace), RULE_USER.in_(some)
+            yield from read_rows(connection, *where)
+
+
+def read_selected_rules(connection: sa.Connection, selection: Selection) -> dict[Rule, int]:
+    """Returns the selected rules, each with the id of its row."""
+    # Roles are defined in only one of the three tables, so reading them takes one query.
+    roles = [name for name, users in selection.items() if users == {ROLE_LINES}]
+    others = Selection({name: users for name, users in selection.items() if users != {ROLE_LINES}})
+    rules, _ = separate(read_selected(connection, others))
+    for some in _chunks(roles):
+        where = RULE_WORKSPACE.in_([*map(_value, some)]), RULE_USER == ROLE_LINES
+        rules |= read_rules(connection, *where, models=["roles"])
+    return rules
 
 
 def read_rules(
     connection: sa.Connection, *where: sa.ColumnElement[bool], models: Iterable[Model] = MODELS
 ) -> dict[Rule, int]:
-    """Each with the id of its row."""
-    rows = read_rows(connection, *where, models=models)
-    return {rule: number for _, _, number, rule in rows if not isinstance(rule, Problem)}
+    """Returns the matching rules, each with the id of its row."""
+    return separate(read_rows(connection, *where, models=models))[0]
+
+
+def separate(rows: Iterable[Row]) -> tuple[dict[Rule, int], list[InvalidRow]]:
+    """Returns the rules, each with the id of its row, and the rows that spell no rule."""
+    rules: dict[Rule, int] = {}
+    invalid: list[InvalidRow] = []
+    for workspace, user, number, rule in rows:
+        if isinstance(rule, Problem):
+            invalid.append(InvalidRow(workspace, user, rule))
+        else:
+            rules[rule] = number
+    return rules, invalid
 
 
 def _value(cell: str | bytes) -> Any:
-    """A cell as it was read, for a query. SQLite also stores bytes, and text that is not UTF-8."""
+    """Returns a cell as a query's parameter. SQLite can also hold bytes, and invalid UTF-8."""
     if isinstance(cell, bytes):
         return sa.literal(cell)
     if cell.isprintable():
@@ -80,7 +108,7 @@ def _chunks(values: Sequence[_T]) -> Iterator[Sequence[_T]]:
 
 
 def rule_in(model: Model, cells: Iterable[Any]) -> Rule | None:
-    """None if a row with these cells spells no rule."""
+    """Returns the rule that a row's cells spell, or None."""
     rule = _parse(model, 0, list(cells))
     return None if isinstance(rule, Problem) else rule
 
@@ -108,7 +136,7 @@ def catalog_text(connection: sa.Connection) -> str | None:
 
 
 def stored_catalog(connection: sa.Connection) -> Catalog:
-    """Raises Outage if there is none, or it is invalid."""
+    """Returns the catalog. Raises Outage if there is none, or it is invalid."""
     if (text := catalog_text(connection)) is None:
         raise Outage(NO_POLICY)
     try:
@@ -127,15 +155,15 @@ def add_rules(connection: sa.Connection, rules: Collection[Rule]) -> None:
 
 
 def delete_rules(connection: sa.Connection, rules: Mapping[Rule, int]) -> None:
-    """By their ids. The adapter scans the table for each rule, or deletes their cross product."""
+    """Deletes by row id. The adapter would scan the table for each rule."""
     for model in MODELS:
         delete_rows(connection, model, [n for rule, n in rules.items() if model_of(rule) == model])
 
 
-def delete_junk(connection: sa.Connection, junk: Collection[Problem]) -> None:
-    """The rows that `read_rows` could not read as rules."""
+def delete_invalid_rows(connection: sa.Connection, rows: Collection[Problem]) -> None:
+    """Deletes rows that `read_rows` reported as problems."""
     for model, table in TABLES.items():
-        delete_rows(connection, model, [row.line for row in junk if row.source == table])
+        delete_rows(connection, model, [row.line for row in rows if row.source == table])
 
 
 def delete_rows(connection: sa.Connection, model: Model, ids: Sequence[int]) -> None:
@@ -155,7 +183,7 @@ def _insert_many(connection: sa.Connection, rules: Collection[Rule]) -> None:
 
 
 def _adapter(connection: sa.Connection, model: Model) -> Any:
-    """Bound to our connection, the adapter's commits leave our transaction open."""
+    """Returns an adapter on our connection, so that its commits leave our transaction open."""
     from casbin_sqlalchemy_adapter import Adapter  # loads the ORM, which only changes need
 
     return Adapter(connection, _row_class(model), create_all_models=False)

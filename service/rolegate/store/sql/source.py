@@ -1,4 +1,4 @@
-"""Rules from the database. While a large change is being read, calls are answered around it."""
+"""Serves the rules from the database. Calls do not wait while a large change is loaded."""
 
 import asyncio
 import time
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Final
 
 from rolegate.common.own_files import own_files
+from rolegate.decision.partial import PartialPolicy, PolicyView
 from rolegate.decision.policy import Policy
 from rolegate.model.problems import Problem
 from rolegate.store.coalescer import Coalescer
@@ -52,14 +53,14 @@ class SqlSource:
         found = await self._look()
         return found if isinstance(found, Policy) else await self._reload()
 
-    async def refreshed_for(self, wanted: Wanted) -> Policy:
+    async def refreshed_for(self, wanted: Wanted) -> PolicyView:
         found = await self._look()
         if isinstance(found, Policy):
             return found
         if found is not None and (selection := wanted()) is not None:
             read = partial(excerpt, known=found, wanted=selection)
             policy = found.policy_for(selection) or await self._database.read(read, rules=True)
-            return replace(policy, protected=self.protected)
+            return PartialPolicy(replace(policy, protected=self.protected), selection)
         return await self._reload()
 
     async def problems(self) -> Sequence[Problem]:
@@ -71,7 +72,7 @@ class SqlSource:
         self._probe.close()
 
     async def _probe_and_wait(self) -> Policy | Changes | None:
-        """The policy or, while it is still being loaded, how it is behind, if that is known."""
+        """Returns the policy or, while that is still being loaded, what has changed, if known."""
         try:
             state = await self._probe.ask()
         except Lagging:

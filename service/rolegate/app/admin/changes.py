@@ -1,0 +1,209 @@
+"""The RPCs that change rules. Each request is read into a `Change`, and given to `make_change`."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+from rolegate.app import messages
+from rolegate.app.admin.gate import read_author, read_delegate
+from rolegate.app.checks import Checks
+from rolegate.app.context import CallContext
+from rolegate.changes import members, roles, workspaces
+from rolegate.changes.base import Change, Outcome, Retry, Submission
+from rolegate.changes.make import make_change
+from rolegate.changes.members import KEEP, End
+from rolegate.formats.catalog_file import CATALOG
+from rolegate.formats.rule_file import FILES
+from rolegate.model import addresses, limits, names
+from rolegate.model.callers import Caller
+from rolegate.model.catalog import EntryName
+from rolegate.model.errors import FailedPrecondition, Malformed
+from rolegate.model.objects import ADDRESS
+from rolegate.model.request import ObjectAccess
+from rolegate.model.rules import storable_pattern
+from rolegate.store.source import RuleSource
+from rolegate.store.sql import rule_transaction
+from rolegate.store.sql.database import Database
+from rolegate.v1 import admin_pb2 as pb
+from rolegate.v1 import workspace_pb2
+
+_RoleRequest = pb.CreateRoleRequest | pb.UpdateRoleRequest | pb.DeleteRoleRequest
+_MemberRequest = (
+    pb.SetMemberRequest
+    | pb.RemoveMemberRequest
+    | pb.AddGroupMemberRequest
+    | pb.RemoveGroupMemberRequest
+)
+_AddressRequest = pb.GrantAddressRequest | pb.RevokeAddressRequest
+_ObjectRequest = pb.GrantObjectRequest | pb.RevokeObjectRequest
+_SwitchRequest = pb.DisableToolRequest | pb.EnableToolRequest
+# Those that have `on_behalf_of`.
+DelegableRequest = (
+    _RoleRequest
+    | _MemberRequest
+    | _AddressRequest
+    | _ObjectRequest
+    | workspace_pb2.DeleteWorkspaceRequest
+)
+ChangeRequest = DelegableRequest | _SwitchRequest | workspace_pb2.CreateWorkspaceRequest
+
+
+class Changes:
+    def __init__(self, source: RuleSource, database: Database | None, checks: Checks) -> None:
+        self._source = source
+        self._database = database
+        self._checks = checks
+
+    async def make(self, request: ChangeRequest, context: CallContext) -> Message:
+        """Answers every RPC whose request is a `ChangeRequest`."""
+        database, change = self.require_database(request), read_change(request)
+        author = read_author(request, context)
+        caller = read_delegate(request) if isinstance(request, DelegableRequest) else None
+        if caller:  # only to record the use of a key; the transaction looks it up for itself
+            await self._checks.resolve(caller, change.workspace, context.deadline)
+        submission = Submission(change, caller, _if_revision(request), _retry(request, author.action))
+
+        make = partial(make_change, submission=submission)
+        outcome = await rule_transaction.write(database, author, make)
+
+        messages_by_name = request.DESCRIPTOR.file.message_types_by_name
+        response = GetMessageClass(messages_by_name[f"{author.action}Response"])
+        return response(revision=outcome.revision, changed=outcome.changed)
+
+    async def dry_run(
+        self, request: DelegableRequest, caller: Caller | None, context: CallContext
+    ) -> Outcome:
+        """Raises what `make` would raise, and writes nothing."""
+        database, change = self.require_database(request), read_change(request)
+        if caller:  # looked up here, since in the transaction that would take a lock
+            caller = await self._checks.resolve(caller, change.workspace, context.deadline)
+            caller = replace(caller, claim=None)
+        author = read_author(request, context)
+        make = partial(make_change, submission=Submission(change, caller, dry_run=True))
+        return await rule_transaction.read(database, author, make)
+
+    def require_database(self, request: ChangeRequest) -> Database:
+        """Raises FailedPrecondition, with the file to edit, if the rules come from files."""
+        if self._database and self._source.kind == "database":
+            return self._database
+        file = CATALOG if isinstance(request, _SwitchRequest) else FILES["roles"]
+        if isinstance(request, _AddressRequest | _ObjectRequest):
+            file = FILES["addresses" if _granted(request)[0] == ADDRESS else "objects"]
+        path = Path(self._source.name) / file
+        raise FailedPrecondition(
+            f"rules come from files: edit {path}, or serve with --rules database"
+        )
+
+
+def read_change(request: ChangeRequest) -> Change:
+    """Raises Malformed for whatever is wrong regardless of the stored policy."""
+    if isinstance(request, _SwitchRequest):
+        return _read_switch(request)
+    if isinstance(request, _RoleRequest):
+        return _read_role_change(request)
+    workspace = names.workspace(request.workspace)
+    if isinstance(request, workspace_pb2.CreateWorkspaceRequest):
+        owner = names.user(request.owner)
+        return workspaces.CreateWorkspace(workspace, owner, _read_first_grants(request))
+    if isinstance(request, workspace_pb2.DeleteWorkspaceRequest):
+        return workspaces.DeleteWorkspace(workspace)
+    user = names.user(request.user)
+    match request:
+        case pb.SetMemberRequest():
+            return members.SetMember(workspace, user, _read_roles(request))
+        case pb.RemoveMemberRequest():
+            return members.RemoveMember(workspace, user)
+        case pb.AddGroupMemberRequest():
+            group = names.group(request.group)
+            return members.AddGroupMember(workspace, user, group, _read_group_end(request))
+        case pb.RemoveGroupMemberRequest():
+            return members.RemoveGroupMember(workspace, user, names.group(request.group))
+        case pb.GrantAddressRequest() | pb.GrantObjectRequest():
+            kind, pattern = _read_pattern(*_granted(request))
+            access = messages.read_access(request.access)
+            return members.SetGrant(workspace, user, kind, pattern, access)
+        case pb.RevokeAddressRequest() | pb.RevokeObjectRequest():
+            return members.SetGrant(workspace, user, *_read_pattern(*_granted(request)), None)
+
+
+def _read_roles(request: pb.SetMemberRequest) -> dict[str, End]:
+    ends: dict[str, End] = dict.fromkeys(map(names.role, request.roles), KEEP)
+    stated: list[tuple[str, End]] = [(role, None) for role in dict.fromkeys(request.permanent_roles)]
+    stated += ((timed.role, messages.read_time(timed.expire_time)) for timed in request.timed_roles)
+    for role, end in stated:
+        if names.role(role) in ends:
+            raise Malformed(f"role {names.quoted(role)} is given twice")
+        ends[role] = end
+    if not (ends or request.allow_no_roles):
+        raise Malformed("a member needs a role; RemoveMember takes them all away")
+    return ends
+
+
+def _read_group_end(request: pb.AddGroupMemberRequest) -> End:
+    if not request.HasField("expire_time"):
+        return None if request.permanent else KEEP
+    if request.permanent:
+        raise Malformed("set expire_time or permanent, but not both")
+    return messages.read_time(request.expire_time)
+
+
+def _granted(request: _AddressRequest | _ObjectRequest) -> tuple[str, str]:
+    if isinstance(request, _AddressRequest):
+        return ADDRESS, request.address
+    return request.kind, request.object
+
+
+def _read_pattern(kind: str, pattern: str) -> tuple[str, str]:
+    """Checks as much as it can without the catalog, which alone knows an object's type."""
+    names.name(kind, "kind")
+    return kind, addresses.pattern(pattern) if kind == ADDRESS else storable_pattern(pattern)
+
+
+def _read_first_grants(request: workspace_pb2.CreateWorkspaceRequest) -> list[ObjectAccess]:
+    if max(len(request.addresses), len(request.objects)) > limits.FIRST_GRANTS:
+        raise Malformed(f"addresses or objects are over the limit of {limits.FIRST_GRANTS}")
+    given = [(ADDRESS, grant.address, grant.access) for grant in request.addresses]
+    given += [(grant.kind, grant.object, grant.access) for grant in request.objects]
+    return [ObjectAccess(*_read_pattern(k, p), messages.read_access(a)) for k, p, a in given]
+
+
+def _read_role_change(request: _RoleRequest) -> Change:
+    workspace, role = names.workspace_or_any(request.workspace), names.role(request.name)
+    if isinstance(request, pb.DeleteRoleRequest):
+        heir = request.move_members_to and names.role(request.move_members_to)
+        return roles.DeleteRole(workspace, role, heir)
+    permissions = [
+        p if p == names.ANY else names.name(p, "permission") for p in request.permissions
+    ]
+    includes = [names.role(included) for included in request.includes]
+    if isinstance(request, pb.UpdateRoleRequest):
+        return roles.UpdateRole(workspace, role, permissions, includes, request.in_addition)
+    return roles.CreateRole(workspace, role, permissions, includes)
+
+
+def _read_switch(request: _SwitchRequest) -> Change:
+    reason = ""
+    if isinstance(request, pb.DisableToolRequest):
+        if not (reason := names.label(request.reason, "reason")).strip():
+            raise Malformed("reason is empty; those who are refused will be told it")
+    if (kind := messages.KINDS_BY_NUMBER.get(request.kind)) is None:
+        raise Malformed("kind must be KIND_TOOL, KIND_PROMPT or KIND_RESOURCE")
+    return workspaces.SetDisabled(entry=EntryName(kind, request.name), reason=reason)
+
+
+def _if_revision(request: ChangeRequest) -> str | None:
+    if isinstance(request, workspace_pb2.CreateWorkspaceRequest):
+        return None
+    return request.if_revision if request.HasField("if_revision") else None
+
+
+def _retry(request: ChangeRequest, action: str) -> Retry | None:
+    if not (request_id := names.label(request.request_id, "request_id")):
+        return None
+    # Each caller has their own ids, so that nobody can take or probe for another's.
+    if isinstance(request, DelegableRequest) and request.HasField("on_behalf_of"):
+        request_id = messages.digest(f"{request.workspace}\n{request_id}", request.on_behalf_of)
+    return Retry(request_id, messages.digest(action, request))

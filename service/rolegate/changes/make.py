@@ -1,0 +1,131 @@
+"""The one path that every change to the rules takes."""
+
+from collections.abc import Collection
+
+from rolegate.changes.base import Edit, Outcome, StoredRules, Submission, Transaction
+from rolegate.decision.authorize import AdminRights, authorize, authorize_edit, require_owner
+from rolegate.decision.partial import PartialPolicy
+from rolegate.decision.validation import Validator
+from rolegate.formats.catalog_file import CATALOG
+from rolegate.model.errors import Conflict, Malformed
+from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, is_group
+from rolegate.model.rules import Definition, Grant, GroupMembership, Membership, line_of
+from rolegate.model.selection import ROLE_LINES, Selection
+from rolegate.model.spelling import with_hint
+
+
+def make_change(transaction: Transaction, submission: Submission) -> Outcome:
+    """Authorizes, validates and commits a change. Raises Error, with nothing written."""
+    change, caller = submission.change, submission.on_behalf_of
+    workspace = change.workspace
+
+    # 1. A retry gets the first outcome, whatever has happened since.
+    if submission.retry and (outcome := transaction.earlier_outcome(submission.retry)):
+        return outcome
+
+    # 2. Authorize the task first, so that no other error tells an outsider anything.
+    policy = None
+    if caller:
+        caller = transaction.current(caller)
+        policy = transaction.policy_for(Selection.for_caller(caller, workspace))
+        authorize(policy, caller, workspace, change.task)
+
+    # 3. Work out which rules come and go.
+    if submission.if_revision is not None:
+        _require_unchanged(transaction, workspace, submission.if_revision)
+    edit = change.edit(transaction)
+
+    # 4. Refuse an edit that makes a rule invalid. A removal in one workspace cannot.
+    if edit.added or (edit.removed and workspace == ANY):
+        roles = policy or transaction.policy_for(Selection({workspace: {ROLE_LINES}}))
+        _require_valid(transaction, roles, workspace, edit)
+
+    # 5. Authorize the edit, by comparing the access of everyone concerned before and after it.
+    if caller and policy:
+        keeps_owner = not edit.resets_workspace and _takes_a_role(edit)
+        subjects = _concerned(transaction, policy, workspace, edit, keeps_owner)
+        selection = Selection({workspace: subjects})
+        policy = policy.extended(selection, transaction.rules_for(selection))
+        admin = AdminRights(policy, caller, workspace, subjects)
+        edited = policy.edited(edit.added, edit.removed).place_for(workspace, *subjects)
+        authorize_edit(admin, edited, edit.added, edit.removed)
+        if keeps_owner:
+            require_owner(admin, edited)
+
+    # 6. Write the rules and their history.
+    if submission.dry_run:
+        return Outcome(transaction.revision(), bool(edit.added or edit.removed), edit)
+    return transaction.commit(workspace, edit, caller, submission.retry)
+
+
+def _require_unchanged(transaction: Transaction, workspace: str, revision: str) -> None:
+    if not (revision.isascii() and revision.isdigit() and len(revision) <= 18):
+        raise Malformed("if_revision is not a revision that this service gave out")
+    if transaction.has_changed(workspace, int(revision)):
+        raise Conflict(f"the rules have changed since revision {revision}; read them again")
+
+
+def _require_valid(stored: StoredRules, before: PartialPolicy, workspace: str, edit: Edit) -> None:
+    """Raises Malformed for a new problem. Rows that were invalid already do not block an edit."""
+    after = before.edited(edit.added, edit.removed)
+    if workspace == ANY:
+        old, new = (Validator(policy.catalog, policy.shared) for policy in (before, after))
+        # Workspaces are affected only if a shared role comes or goes, or includes other roles. One
+        # that loses a line may stop existing in a workspace where someone holds it.
+        if not new.has_roles_of(old):
+            before = stored.roles_everywhere(with_members=bool(edit.removed))
+            after = before.edited(edit.added, edit.removed)
+    known = {problem.rule for problem in before.all_problems()}
+    for problem in after.all_problems():
+        if problem.rule in edit.added or problem.rule not in known:
+            fix = problem.fix  # the other fixes are about lines in a file
+            hint = fix if fix.startswith("did you") or CATALOG in fix else ""
+            raise Malformed(with_hint(f"{line_of(problem.rule)}: {problem.message}", hint))
+
+
+def _takes_a_role(edit: Edit) -> bool:
+    return not all(isinstance(rule, Grant) for rule in edit.removed)
+
+
+def _concerned(
+    stored: StoredRules, policy: PartialPolicy, workspace: str, edit: Edit, keeps_owner: bool
+) -> set[str]:
+    """Returns the users and groups whose rules are needed to authorize an edit."""
+    added, removed = edit.added, edit.removed
+    subjects = {rule.user for rule in added | removed if not isinstance(rule, Definition)}
+    subjects |= {GROUP_PREFIX + rule.group for rule in added if isinstance(rule, GroupMembership)}
+
+    # The people in a group that gets a role or loses a grant.
+    targets = {r.user for r in added if isinstance(r, Membership) and is_group(r.user)}
+    targets |= {r.user for r in removed if isinstance(r, Grant) and is_group(r.user)}
+
+    # Those whose rows name a role that comes into being.
+    before = after = policy.place_for(workspace)
+    if any(isinstance(rule, Definition) for rule in added | removed):
+        after = policy.edited(added, removed).place_for(workspace)
+        validator = Validator(policy.catalog, policy.shared)
+        old, new = (validator.roles_beside(place.definitions) for place in (before, after))
+        targets |= {ROLE_PREFIX + role for role in new - old}
+
+    # The owners, if one may go. Finding them scans the workspace, and most edits need not.
+    if keeps_owner:
+        owner = policy.catalog.admin.owner_role
+        roles = before.roles_including(owner) | after.roles_including(owner)
+        if not roles.isdisjoint(_roles_taken(stored, workspace, edit)):
+            targets |= {ROLE_PREFIX + role for role in roles}
+
+    holders = _holders(stored, workspace, targets)
+    return subjects | holders | _holders(stored, workspace, [*filter(is_group, holders)])
+
+
+def _roles_taken(stored: StoredRules, workspace: str, edit: Edit) -> set[str]:
+    """Returns the roles that the removed lines define or give, directly or through a group."""
+    lines = set(edit.removed)
+    for group in {line.group for line in edit.removed if isinstance(line, GroupMembership)}:
+        lines |= stored.holdings_of(GROUP_PREFIX + group, workspace)
+    return {line.role for line in lines if isinstance(line, Definition | Membership)}
+
+
+def _holders(stored: StoredRules, workspace: str, targets: Collection[str]) -> set[str]:
+    links = stored.links_to(targets, workspace) if targets else ()
+    return {link.user for link in links if not isinstance(link, Definition)}

@@ -1,0 +1,113 @@
+"""Changes to the definitions of roles, in one workspace or, with "*", in all."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+from rolegate.changes.base import Change, Edit, StoredRules
+from rolegate.model.catalog import by_new_names
+from rolegate.model.errors import AlreadyExists, FailedPrecondition, Malformed, NotFound
+from rolegate.model.names import ANY, ROLE_PREFIX, quoted
+from rolegate.model.rules import Inclusion, Membership, PermissionGrant, Rule, has_ended, line_of
+
+
+@dataclass(frozen=True, slots=True)
+class _DefineRole(Change):
+    task = "roles"
+    role: str
+    permissions: Collection[str]
+    includes: Collection[str]
+
+    def __post_init__(self) -> None:
+        if not self.permissions and not self.includes:
+            raise Malformed("a role needs a permission or an included role")
+
+    def lines(self, stored: StoredRules) -> set[Rule]:
+        # The request may come from a page that was loaded before a permission was renamed.
+        permissions = by_new_names(self.permissions, stored.catalog.renamed)
+        lines: set[Rule] = {PermissionGrant(self.role, self.workspace, p) for p in permissions}
+        return lines | {Inclusion(self.role, other, self.workspace) for other in self.includes}
+
+
+@dataclass(frozen=True, slots=True)
+class CreateRole(_DefineRole):
+    def edit(self, stored: StoredRules) -> Edit:
+        old, new = stored.definition_of(self.role, self.workspace), self.lines(stored)
+        # A second definition would add its permissions to those who hold the first.
+        if old and old != new:
+            where = quoted(min(rule.workspace for rule in old))
+            raise AlreadyExists(f"role {quoted(self.role)} is already defined for {where}")
+        if self.workspace == ANY and not old:
+            self._require_unused(stored)
+        return Edit.replacing(old, new)
+
+    def _require_unused(self, stored: StoredRules) -> None:
+        """Rows that name a role which does not exist would start to count in every workspace."""
+        for rule in sorted(stored.links_to([ROLE_PREFIX + self.role], ANY), key=line_of):
+            if rule.workspace != ANY and not has_ended(rule, datetime.now(UTC)):
+                raise FailedPrecondition(
+                    f"role {quoted(self.role)} would put into effect a row that gives nothing now: "
+                    f"{line_of(rule)}; delete such rows first, or use another name"
+                )
+
+
+@dataclass(frozen=True, slots=True)
+class UpdateRole(_DefineRole):
+    """Replaces a definition. With `in_addition`, it is what one workspace adds to a shared role."""
+
+    in_addition: bool = False
+
+    def edit(self, stored: StoredRules) -> Edit:
+        role, workspace = quoted(self.role), self.workspace
+        lines = stored.definition_of(self.role, workspace)
+        defined_for = {rule.workspace for rule in lines}
+        if defined_for.isdisjoint((workspace, ANY)):
+            raise NotFound(f"role {role} is not defined for {quoted(workspace)}")
+        # Otherwise an admin who meant to narrow the role here would be told that it had changed.
+        if workspace != ANY and ANY in defined_for and not self.in_addition:
+            raise FailedPrecondition(
+                f'role {role} is defined for "*", and one workspace can only add to it: '
+                "set in_addition (--in-addition), or create a narrower role"
+            )
+        own = {rule for rule in lines if rule.workspace == workspace}
+        return Edit.replacing(own, self.lines(stored))
+
+
+@dataclass(frozen=True, slots=True)
+class DeleteRole(Change):
+    """Deletes a role, or only what one workspace has added to a shared role."""
+
+    task = "roles"
+    role: str
+    move_members_to: str = ""
+
+    def edit(self, stored: StoredRules) -> Edit:
+        role, heir = quoted(self.role), self.move_members_to
+        if heir == self.role:
+            raise Malformed("members cannot move to the role that is being deleted")
+        lines = stored.definition_of(self.role, self.workspace)
+        own = {rule for rule in lines if rule.workspace == self.workspace}
+        elsewhere = {rule.workspace for rule in lines - own}
+        if ANY in elsewhere and own and not heir:
+            return Edit(removed=own)
+        if elsewhere:
+            where = quoted(min(elsewhere))
+            raise FailedPrecondition(f"role {role} would stay, since it is defined for {where}")
+        if not own:
+            return Edit()
+
+        uses, now = stored.links_to([ROLE_PREFIX + self.role], self.workspace), datetime.now(UTC)
+        if including := [link.role for link in uses if isinstance(link, Inclusion)]:
+            other = quoted(min(including))
+            raise FailedPrecondition(f"role {other} includes {role}; change that first")
+        members = [use for use in uses if isinstance(use, Membership) and not has_ended(use, now)]
+        if not members:
+            return Edit(removed=own | uses)
+        if not heir:
+            raise FailedPrecondition(
+                f"role {role} has {len(members):,} member(s); name a role to move them to"
+            )
+        moved: set[Rule] = {replace(member, role=heir) for member in members}
+        users = {member.user for member in members}
+        already = stored.links_to([ROLE_PREFIX + heir], self.workspace, among=users)
+        return Edit(added=moved - already, removed=own | uses)

@@ -1,0 +1,292 @@
+"""Decides what a workspace's own admin may see and change. admin.proto lists the same rules.
+
+A subject is a user or "group:NAME". A peer is a subject who has no permission that the caller
+lacks. These functions are for requests with `on_behalf_of`; the admin token is not limited.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Set
+from datetime import UTC, datetime
+from functools import cached_property
+
+from rolegate.decision import admin_refusals, refusals
+from rolegate.decision.decide import credential_refusal, entry_refusal
+from rolegate.decision.member import Member
+from rolegate.decision.partial import PolicyView
+from rolegate.decision.rights import FOREVER, Right, Rights, WorkspaceRights
+from rolegate.decision.roles import RoleSet
+from rolegate.decision.workspace import Workspace
+from rolegate.model import limits
+from rolegate.model.addresses import overlap
+from rolegate.model.callers import Caller
+from rolegate.model.catalog import Catalog, Entry, Task
+from rolegate.model.decision import Refusal, Refused
+from rolegate.model.errors import FailedPrecondition
+from rolegate.model.names import ANY, GROUP_PREFIX, quoted
+from rolegate.model.objects import ADDRESS
+from rolegate.model.rules import Definition, Grant, GroupMembership, Holding, Membership, Rule
+
+
+def task_refusal(
+    policy: PolicyView, caller: Caller, workspace: str, task: Task | None
+) -> Refusal | None:
+    """Returns why the caller may not do the task there. With no task, any member passes."""
+    catalog = policy.catalog
+    if workspace == ANY:
+        return admin_refusals.shared_by_all(catalog)
+    if refusal := credential_refusal(policy, caller, workspace):
+        return refusal
+    if (member := policy.member_for(caller, workspace)) is None:
+        return refusals.not_a_member(catalog)
+    if task is None:
+        return None
+    if (permission := catalog.admin.permissions.get(task)) is None:
+        return admin_refusals.task_closed(catalog, task)
+    return _permission_refusal(catalog, caller, member.role_set(), permission)
+
+
+def authorize(
+    policy: PolicyView, caller: Caller, workspace: str, task: Task | None, *, peer: str = ""
+) -> None:
+    """Raises Refused unless the caller may do the task there, and to `peer` if one is named."""
+    if refusal := task_refusal(policy, caller, workspace, task):
+        raise Refused(refusal)
+    if peer:
+        AdminRights(policy, caller, workspace, [peer]).require_peer(peer)
+
+
+def is_peer(policy: PolicyView, caller: Caller, workspace: str, subject: str) -> bool:
+    return AdminRights(policy, caller, workspace, [subject]).is_peer(subject)
+
+
+def authorize_edit(
+    admin: "AdminRights", edited: Workspace, added: Set[Rule], removed: Set[Rule]
+) -> None:
+    """Raises Refused if an edit reaches beyond the admin's own rights.
+
+    `edited` is the workspace with the edit made. Both it and `admin` must cover every subject whose
+    access the edit changes.
+    """
+    before, after = admin.current, admin.current.of(edited)
+    if roles := {rule.role for rule in added | removed if isinstance(rule, Definition)}:
+        _require_few_roles(before.place, edited)
+        _require_role_edits(admin, after, roles)
+    given, taken = _by_subject(added), _by_subject(removed)
+    for subject in sorted(given.keys() | taken.keys()):
+        admin.require_peer(subject)
+        if given[subject]:
+            _require_given_lines(admin, after, subject, given[subject], taken[subject])
+        if subject not in before.place.people:
+            _require_group_of_peers(admin, subject, taken[subject])
+    _require_dormant_grants(admin, after)
+    if admin.asserted_groups:
+        _require_nothing_stored_for_self(admin, after)
+
+
+def require_owner(admin: "AdminRights", edited: Workspace) -> None:
+    """Raises Refused if an edit removes the workspace's last permanent owner.
+
+    A group that has the owner's role may have nobody in it, so it cannot replace a person.
+    """
+    catalog, place = admin.current.catalog, admin.current.place
+    if (role := catalog.admin.owner_role) not in place.roles():
+        raise FailedPrecondition(f"the catalog's owner_role {quoted(role)} is not a role")
+    people, groups = place.permanent_holders(role)
+    people_left, groups_left = edited.permanent_holders(role)
+    if not people_left and (people or (groups and not groups_left)):
+        raise Refused(admin_refusals.last_owner(catalog, admin.roles))
+
+
+class AdminRights:
+    """What a caller holds in a workspace, which is the most that they can give or take away.
+
+    `subjects` are the other users and groups that it will be asked about.
+    """
+
+    def __init__(
+        self, policy: PolicyView, caller: Caller, workspace: str, subjects: Iterable[str] = ()
+    ) -> None:
+        place = policy.place_for(workspace, caller.user, *subjects)
+        member = policy.member_for(caller, workspace)
+        self.caller = caller
+        self.roles = member.roles if member else ()
+        self.asserted_groups = [name for name in caller.groups if name in place.groups.by_name]
+        self.current = WorkspaceRights(policy.catalog, place, policy.at or datetime.now(UTC))
+        self._catalog = policy.catalog
+        self._role_set = member.role_set() if member else None
+        self._covered_roles: set[tuple[str, ...]] = set()
+
+    def permanent_rights(self) -> list[Right]:
+        """Returns what they can put in a role or a grant, since neither of those has an end."""
+        return [right for right, end in self.own.ends.items() if end == FOREVER]
+
+    def latest_end(self, line: Holding) -> datetime | None:
+        """Returns the latest end with which they can give a role or a group, if they can at all."""
+        latest = FOREVER
+        for right, end in self.current.rights([line]).ends.items():
+            if (until := self.own.until(right)) is None:
+                return None
+            if until < end:
+                latest = min(latest, until)
+        return latest
+
+    def is_peer(self, subject: str) -> bool:
+        return self._first_lack(self.current.roles(subject)) is None
+
+    def require_peer(self, subject: str) -> None:
+        self.require_roles(self.current.roles(subject), subject)
+
+    def require_roles(self, roles: tuple[str, ...], holder: str) -> None:
+        """Raises Refused unless they have every permission of these roles at present."""
+        if lack := self._first_lack(roles):
+            which = "who" if holder in self.current.place.people else "which"
+            action = f"change {holder}, {which} has it"
+            raise Refused(admin_refusals.beyond_own_access(lack, action))
+
+    def require_rights(
+        self, rights: Iterable[tuple[Right, datetime]], action: str, context: str = ""
+    ) -> None:
+        """Raises Refused unless they hold each right at least until the end that goes with it."""
+        for right, end in rights:
+            if (until := self.own.until(right)) is not None and until >= end:
+                continue
+            if until is not None:
+                lack = admin_refusals.held_for_a_time(self._catalog, self.roles, right, until)
+                action += " for longer"
+            elif right.kind:
+                lack = admin_refusals.object_not_held(self.caller, self.roles, right)
+            else:  # if nothing is lacking, their role has ended within this very call
+                lack = self._lack(right.name) or refusals.not_a_member(self._catalog)
+            raise Refused(admin_refusals.beyond_own_access(lack, action + context))
+
+    @cached_property
+    def own(self) -> Rights:
+        """Their role's permissions within their scopes, and their grants within any allowlist."""
+        caller, current = self.caller, self.current
+        lines: list[Rule] = [*current.place.rules_of([caller.user])]
+        lines += (GroupMembership(caller.user, g, current.place.name) for g in self.asserted_groups)
+        held = current.rights(lines, current.member_until(lines))
+        allowlist = caller.credential.addresses if caller.credential else None
+        own = Rights(self._catalog, current.now)
+        for right, end in held.ends.items():
+            if right.kind == ADDRESS and allowlist is not None:
+                for pattern in overlap({right.name}, allowlist):
+                    own.add(right._replace(name=pattern), end)
+            elif right.kind or not self._lack(right.name):
+                own.add(right, end)
+        return own
+
+    def _first_lack(self, roles: tuple[str, ...]) -> Refusal | None:
+        if roles in self._covered_roles:
+            return None
+        lack = next(filter(None, map(self._lack, self.current.permissions(roles))), None)
+        if lack is None:
+            self._covered_roles.add(roles)
+        return lack
+
+    def _lack(self, permission: str) -> Refusal | None:
+        return _permission_refusal(self._catalog, self.caller, self._role_set, permission)
+
+
+def _permission_refusal(
+    catalog: Catalog, caller: Caller, held: RoleSet | None, permission: str
+) -> Refusal | None:
+    """Returns why the caller does not have a permission, which may be "*", at present."""
+    if permission != ANY or held is None:
+        return entry_refusal(catalog, caller, held, Entry("", (permission,)))
+    if held.way_to(ANY) and caller.scopes is None:
+        return None
+    return admin_refusals.not_every_permission(caller, held.roles, bool(held.way_to(ANY)))
+
+
+def _require_few_roles(before: Workspace, after: Workspace) -> None:
+    """Limits custom roles, since each edit compares them all while other customers' edits wait."""
+    old, new = (place.definitions.rules(place.name) for place in (before, after))
+    for most, what, was, count in (
+        (limits.CUSTOM_ROLES, "roles", len({r.role for r in old}), len({r.role for r in new})),
+        (limits.CUSTOM_ROLE_LINES, "lines that define roles", len(old), len(new)),
+    ):
+        if count > max(most, was):
+            raise FailedPrecondition(f"a workspace's admins can make at most {most:,} {what}")
+
+
+def _require_role_edits(
+    admin: AdminRights, after: WorkspaceRights, edited: Collection[str]
+) -> None:
+    """Compares every role, since an edit to one also changes the roles that include it."""
+    before = admin.current
+    for role in sorted(before.place.roles() | after.place.roles()):
+        old, new = before.permissions((role,)), after.permissions((role,))
+        if role in edited or not set(old) <= set(new):
+            admin.require_roles((role,), f"the role {role}")
+        gained = ((Right(name), FOREVER) for name in new if name not in old)
+        admin.require_rights(gained, f"give it to the role {role}")
+
+
+def _require_given_lines(
+    admin: AdminRights, after: WorkspaceRights, subject: str, given: list[Rule], taken: list[Rule]
+) -> None:
+    """The admin must hold whatever the new lines give beyond the lines that they replace.
+
+    So an admin whose own role ends next week can still demote a permanent Member to Viewer.
+    """
+    before = admin.current
+    replaced = before.rights(set(taken).intersection(before.place.rules_of([subject])))
+    for line in given:
+        action = "give it"
+        if isinstance(line, Membership):
+            action = f"give the role {line.role}"
+        elif isinstance(line, GroupMembership):
+            action = f"put anyone in {GROUP_PREFIX}{line.group}"
+        admin.require_rights(after.rights([line]).beyond(replaced), action)
+
+
+def _require_group_of_peers(admin: AdminRights, group: str, taken: list[Rule]) -> None:
+    """To revoke a group's grant that the admin could not give back, all in it must be peers.
+
+    Otherwise an admin could take an address away from an owner by way of a group.
+    """
+    before, place = admin.current, admin.current.place
+    in_force = set(place.rules_of([group])).intersection(taken)
+    grants = before.rights(line for line in in_force if isinstance(line, Grant))
+    if any(admin.own.until(right) is None for right in grants.ends):
+        name = group.removeprefix(GROUP_PREFIX)
+        for user in sorted(place.people):
+            if name in Member(place, user, (), before.now).groups:
+                admin.require_peer(user)
+
+
+def _require_dormant_grants(admin: AdminRights, after: WorkspaceRights) -> None:
+    """Grants count only for members, so whoever extends a membership gives its grants too."""
+    place, judged = after.place, set()
+    for subject in sorted(place.subjects()):
+        old, new = admin.current.membership_end(subject), after.membership_end(subject)
+        for line in place.rules_of([subject]) if new > old else ():
+            end = min(new, getattr(line, "until", None) or FOREVER)
+            same_for_others = line.cells()[2:], end
+            if isinstance(line, Membership) or end <= old or same_for_others in judged:
+                continue
+            judged.add(same_for_others)
+            grants = (item for item in after.rights([line], end).ends.items() if item[0].kind)
+            admin.require_rights(
+                grants, f"make {subject} a member", " while it is granted to them"
+            )
+
+
+def _require_nothing_stored_for_self(admin: AdminRights, after: WorkspaceRights) -> None:
+    """An admin who has rights from a group in their sign-in cannot add to their own rules.
+
+    A stored role or grant would outlast their place in that group.
+    """
+    user, before = admin.caller.user, admin.current
+    old, new = (state.rights(state.place.rules_of([user])) for state in (before, after))
+    if any(new.beyond(old)) or after.membership_end(user) > before.membership_end(user):
+        raise Refused(admin_refusals.to_oneself(admin.roles))
+
+
+def _by_subject(rules: Iterable[Rule]) -> defaultdict[str, list[Rule]]:
+    lines: defaultdict[str, list[Rule]] = defaultdict(list)
+    for rule in sorted(rules, key=lambda rule: rule.cells()):
+        if not isinstance(rule, Definition):
+            lines[rule.user].append(rule)
+    return lines

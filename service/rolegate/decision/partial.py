@@ -1,0 +1,81 @@
+"""A policy that was read for a few callers, and refuses to answer about anyone else.
+
+A change is judged by one, so that its cost does not grow with the workspace. Checks use one while a
+large change to someone else's rules is still being loaded.
+"""
+
+from collections.abc import Collection, Iterable, Set
+
+from rolegate.decision.compiler import recompile, with_edit
+from rolegate.decision.member import Member
+from rolegate.decision.policy import Policy
+from rolegate.decision.workspace import Workspace
+from rolegate.model.callers import Caller
+from rolegate.model.names import ANY
+from rolegate.model.problems import RuleProblem
+from rolegate.model.rules import Definition, Rule
+from rolegate.model.selection import ROLE_LINES, Selection
+
+
+class NotSelected(LookupError):
+    """A bug in rolegate, which fails the call: its answer could have been wrong."""
+
+
+class PartialPolicy:
+    """Has the methods of `Policy` that name whom they ask about.
+
+    The `policy` inside must be right for the catalog, the roles for "*", the subjects in
+    `selection` and their stored groups. It may be incomplete or out of date for all else.
+    """
+
+    def __init__(self, policy: Policy, selection: Selection) -> None:
+        self.catalog, self.revision = policy.catalog, policy.revision
+        self.at, self.protected, self.shared = policy.at, policy.protected, policy.shared
+        self._policy, self._selection = policy, selection
+
+    def member_for(self, caller: Caller, workspace: str) -> Member | None:
+        self._require(Selection.for_caller(caller, workspace))
+        return self._policy.member_for(caller, workspace)
+
+    def memberships(
+        self, user: str, among: Iterable[str] | None, groups: Collection[str] = ()
+    ) -> dict[str, tuple[str, ...]]:
+        if among is None:
+            raise NotSelected("not every workspace was read")
+        for workspace in (among := list(among)):
+            self._require(Selection.for_caller(Caller(user, groups=groups), workspace))
+        return self._policy.memberships(user, among, groups)
+
+    def place_for(self, workspace: str, *subjects: str) -> Workspace:
+        self._require(Selection({workspace: {ROLE_LINES, *subjects}}))
+        return self._policy.place(workspace)
+
+    def definitions(self, workspace: str) -> list[Definition]:
+        if workspace != ANY:
+            self._require(Selection({workspace: {ROLE_LINES}}))
+        return self._policy.definitions(workspace)
+
+    def only(self, workspace: str) -> Policy:
+        self._require(Selection({workspace: None}))
+        return self._policy.only(workspace)
+
+    def knows(self, workspace: str, user: str = "") -> bool:
+        return self._policy.knows(workspace, user)
+
+    def all_problems(self) -> list[RuleProblem]:
+        return self._policy.all_problems()
+
+    def extended(self, selection: Selection, rules: Collection[Rule]) -> "PartialPolicy":
+        """Returns one that is right for `selection` too, given all the rules that bear on it."""
+        policy = recompile(self._policy, selection.union(Selection.of(rules)), rules, self.revision)
+        return PartialPolicy(policy, self._selection.union(selection))
+
+    def edited(self, added: Set[Rule], removed: Set[Rule]) -> "PartialPolicy":
+        return PartialPolicy(with_edit(self._policy, added, removed), self._selection)
+
+    def _require(self, selection: Selection) -> None:
+        if not self._selection.covers(selection):
+            raise NotSelected("the rules that this question needs were not read")
+
+
+PolicyView = Policy | PartialPolicy  # for code that asks only about the callers it was given

@@ -1,0 +1,200 @@
+"""The SQL behind `changes.base.Transaction`, whose docstrings say what each method promises."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from rolegate.changes.base import Edit, Outcome, Retry, Transaction
+from rolegate.decision.compiler import compile_policy
+from rolegate.decision.partial import PartialPolicy
+from rolegate.model.callers import Caller
+from rolegate.model.catalog import Catalog
+from rolegate.model.errors import FailedPrecondition
+from rolegate.model.events import Event, InvalidRow
+from rolegate.model.names import ANY, ROLE_PREFIX
+from rolegate.model.objects import ADDRESS
+from rolegate.model.problems import Problem
+from rolegate.model.rules import Holding, Model, Rule
+from rolegate.model.selection import ROLE_LINES, Selection
+from rolegate.store.credentials import claims, in_workspace
+from rolegate.store.shipped import enforcers
+from rolegate.store.sql import (
+    history,
+    loading,
+    locks,
+    retries,
+    revisions,
+    rule_tables,
+    workspace_starts,
+)
+from rolegate.store.sql.database import Database
+from rolegate.store.sql.history import Author
+from rolegate.store.sql.locks import Lock
+from rolegate.store.sql.schema import RULE_USER, RULE_WORKSPACE, catalogs
+from rolegate.store.sql.triggers import mend_triggers
+
+_T = TypeVar("_T")
+_Where = sa.ColumnElement[bool]
+
+_V0, _V1, _V2, _V3 = (sa.column(f"v{number}", sa.Text) for number in range(4))
+_MOST_NAMED = 1000  # subjects in one query
+
+
+async def write(database: Database, author: Author, work: Callable[[Transaction], _T]) -> _T:
+    """Runs `work` under the lock on the rules. If it raises, nothing is written."""
+
+    def run(connection: sa.Connection) -> _T:
+        transaction = RuleTransaction(connection, author)
+        if not transaction.catalog_text:
+            raise FailedPrecondition(rule_tables.NO_POLICY)
+        mend_triggers(connection)
+        return work(transaction)
+
+    return await database.write(run, Lock.RULES)
+
+
+async def read(database: Database, author: Author, work: Callable[[Transaction], _T]) -> _T:
+    """Runs `work` without the lock, for a dry run."""
+    return await database.read(lambda c: work(RuleTransaction(c, author)), rules=True)
+
+
+def write_rules(
+    connection: sa.Connection,
+    added: Collection[Rule],
+    removed: Mapping[Rule, int],
+    invalid_rows: Collection[Problem],
+    catalog: str | None,
+) -> str:
+    """Returns the new revision. The caller must record the history in the same transaction."""
+    before = revisions.newest(connection)
+    rule_tables.delete_invalid_rows(connection, invalid_rows)
+    rule_tables.delete_rules(connection, removed)
+    rule_tables.add_rules(connection, added)
+    if catalog is not None:
+        connection.execute(catalogs.delete())
+        connection.execute(catalogs.insert().values(id=1, text=catalog))
+    return revisions.settle(connection, before)
+
+
+class RuleTransaction:
+    def __init__(self, connection: sa.Connection, author: Author) -> None:
+        self._connection = connection
+        self._author = author
+        self._row_ids: dict[Rule, int] = {}  # of every rule that has been read
+
+    def commit(
+        self, workspace: str, edit: Edit, caller: Caller | None, retry: Retry | None
+    ) -> Outcome:
+        connection, catalog = self._connection, edit.catalog
+        author = self._author.signed_by(caller) if caller else self._author
+        catalog_before = self.catalog_text if catalog else None
+        rows = {rule: self._row_ids[rule] for rule in edit.removed}
+        revision = write_rules(
+            connection, edit.added, rows, edit.invalid_rows, catalog.text if catalog else None
+        )
+
+        locks.take(connection, Lock.CREDENTIALS)
+        added: list[Event] = [*edit.added, *(catalog.added if catalog else ())]
+        removed: list[Event] = [*edit.removed, *(catalog.removed if catalog else ())]
+        removed += (InvalidRow(workspace, row.text) for row in edit.invalid_rows)
+        if edit.revoked_user:
+            removed += in_workspace.revoke_users(connection, workspace, edit.revoked_user)
+        if edit.resets_workspace:
+            removed += in_workspace.revoke_all(connection, workspace)
+        changed = bool(added or removed)
+
+        if edit.resets_workspace:  # all that goes belongs to the former workspace of this name
+            history.record(connection, author, removed=removed)
+            workspace_starts.start_anew(connection, workspace)
+            removed = []
+        history.record(
+            connection,
+            author,
+            edit.revoked_user,
+            added=added,
+            removed=removed,
+            catalog_before=catalog_before,
+        )
+        if retry:
+            retries.keep_outcome(connection, *retry, revision, changed)
+        return Outcome(revision, changed, edit)
+
+    def revision(self) -> str:
+        return str(revisions.newest(self._connection))
+
+    def earlier_outcome(self, retry: Retry) -> Outcome | None:
+        found = retries.earlier_outcome(self._connection, *retry)
+        return Outcome(*found) if found else None
+
+    def current(self, caller: Caller) -> Caller:
+        return claims.current(self._connection, caller)
+
+    def has_changed(self, workspace: str, since: int) -> bool:
+        touched = revisions.touched_since(self._connection, since, None)
+        if touched is None:
+            return True
+        return bool(touched if workspace == ANY else touched.keys() & {workspace, ANY})
+
+    @cached_property
+    def catalog_text(self) -> str:
+        return rule_tables.catalog_text(self._connection) or ""
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        return rule_tables.stored_catalog(self._connection)
+
+    def definition_of(self, role: str, workspace: str) -> set[Rule]:
+        # Given the bare column, SQLite puts its value into RULE_USER, which then matches no index.
+        own = RULE_USER == ROLE_LINES, _V0 + "" == ROLE_PREFIX + role
+        return self._read("roles", *own, *_applying_in(workspace))
+
+    def holdings_of(self, subject: str, workspace: str) -> set[Holding]:
+        lines = self._read("roles", *_about(subject, workspace))
+        return {line for line in lines if isinstance(line, Holding)}
+
+    def grants_of(self, subject: str, workspace: str, kind: str, *patterns: str) -> set[Rule]:
+        whose = _about(subject, workspace)
+        if kind == ADDRESS:
+            return self._read("addresses", *whose, _V2.in_(patterns))
+        return self._read("objects", *whose, _V2 == kind, _V3.in_(patterns))
+
+    def links_to(
+        self, targets: Collection[str], workspace: str, among: Collection[str] | None = None
+    ) -> set[Rule]:
+        few = [RULE_USER.in_(among)] if among and len(among) <= _MOST_NAMED else []
+        return self._read("roles", _V1.in_(targets), *_applying_in(workspace), *few)
+
+    def rules_for(self, selection: Selection) -> set[Rule]:
+        return self._noted(loading.read_with_groups(self._connection, selection))
+
+    def whole_workspace(self, workspace: str) -> tuple[set[Rule], list[Problem]]:
+        rows = rule_tables.read_rows(self._connection, RULE_WORKSPACE == workspace)
+        rules, invalid = rule_tables.separate(rows)
+        return self._noted(rules), [row.problem for row in invalid]
+
+    def policy_for(self, selection: Selection) -> PartialPolicy:
+        return self._compiled(loading.rules_about(self._connection, selection), selection)
+
+    def roles_everywhere(self, *, with_members: bool) -> PartialPolicy:
+        where = [] if with_members else [RULE_USER == ROLE_LINES]
+        return self._compiled(self._read("roles", *where), Selection())
+
+    def _compiled(self, rules: Iterable[Rule], selection: Selection) -> PartialPolicy:
+        return PartialPolicy(compile_policy(self.catalog, rules, enforcers()), selection)
+
+    def _read(self, model: Model, *where: _Where) -> set[Rule]:
+        return self._noted(rule_tables.read_rules(self._connection, *where, models=[model]))
+
+    def _noted(self, rules: dict[Rule, int]) -> set[Rule]:
+        self._row_ids |= rules
+        return set(rules)
+
+
+def _about(subject: str, workspace: str) -> tuple[_Where, _Where]:
+    return RULE_WORKSPACE == workspace, RULE_USER == subject
+
+
+def _applying_in(workspace: str) -> list[_Where]:
+    return [] if workspace == ANY else [RULE_WORKSPACE.in_((workspace, ANY))]

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from rolegate.model.callers import Caller, Claim, Credential
 from rolegate.store.coalescer import Coalescer
 from rolegate.store.credentials.restrictions import Restrictions
+from rolegate.store.sql import locks
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.direct import connect_directly
 from rolegate.store.sql.probe import State, state_of
@@ -188,6 +189,14 @@ def resolve_in(connection: sa.Connection, claim: Claim) -> Caller | None:
         rows = [tuple(json.dumps(c) if isinstance(c, list | dict) else c for c in r) for r in found]
         return Live(_named(name_of, rows)).caller(claim)
     return None
+
+
+def current(connection: sa.Connection, caller: Caller) -> Caller:
+    """Looks up the caller's key or app, which cannot then be revoked until the transaction ends."""
+    if caller.claim is None:
+        return caller
+    locks.take(connection, locks.Lock.CREDENTIALS)
+    return resolve_in(connection, caller.claim) or caller
 
 
 def _name(claim: Claim) -> _Name:

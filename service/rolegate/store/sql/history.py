@@ -5,13 +5,14 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import sqlalchemy as sa
 
 from rolegate.analysis.catalog_changes import changes_in_words
 from rolegate.formats.catalog_file import CATALOG
+from rolegate.model.callers import Caller
 from rolegate.model.errors import Malformed
 from rolegate.model.names import ANY, ROLE_PREFIX
 from rolegate.model.problems import Problem
@@ -46,6 +47,11 @@ class Author:
     on_behalf: bool = False  # the change was judged as `actor`, who may have used a key or an app
     actor_key_id: str = ""
     actor_app: str = ""
+
+    def signed_by(self, caller: Caller) -> "Author":
+        used = {caller.credential.kind: caller.credential.id} if caller.credential else {}
+        key_id, app = used.get("key", ""), used.get("app", "")
+        return replace(self, actor=caller.user, on_behalf=True, actor_key_id=key_id, actor_app=app)
 
 
 def record(

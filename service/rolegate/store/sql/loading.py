@@ -134,6 +134,9 @@ def policy_about(connection: sa.Connection, wanted: Selection, revision: str = "
     return compile_policy(rule_tables.stored_catalog(connection), rules, enforcers(), revision)
 
 
+read_policy = policy_about
+
+
 def rules_about(connection: sa.Connection, wanted: Selection) -> dict[Rule, int]:
     return _read_with_groups(connection, Selection(wanted | {ANY: {ROLE_LINES}}))
 

@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+from rolegate.analysis.subjects import entries_of
 from rolegate.app import messages
 from rolegate.decision.decide import credential_refusal
 from rolegate.decision.identity import identify
@@ -11,6 +12,7 @@ from rolegate.model import names
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.decision import Decision
+from rolegate.model.objects import PATH_TYPE
 from rolegate.v1 import policy_pb2 as pb
 
 
@@ -98,3 +100,19 @@ def _permission(catalog: Catalog, name: str) -> pb.Permission:
         read_only=name in catalog.read_only,
         former_names=catalog.former_names.get(name),
     )
+
+
+def path_protection(policy: Policy) -> pb.GetPathProtectionResponse:
+    # A name that is not UTF-8 fits in no message, and so in no call either.
+    paths = (path.encode(errors="replace").decode() for path in policy.protected.paths)
+    response = pb.GetPathProtectionResponse(protected_paths=paths)
+    for (kind, name), entry in entries_of(policy.catalog):
+        for binding in entry.objects:
+            if policy.catalog.type_of(binding.kind) is PATH_TYPE:
+                response.bindings.add(
+                    kind=messages.KIND_NUMBERS[kind],
+                    entry=name,
+                    selector=binding.selector,
+                    shallow=binding.depth == "shallow",
+                )
+    return response

@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 
 import sqlalchemy as sa
 
-from rolegate.app.watch import AffectedLists, between
+from rolegate.decision.affected import AffectedLists, between
 from rolegate.decision.policy import Policy
 from rolegate.decision.rights import FOREVER
 from rolegate.model.errors import Outage

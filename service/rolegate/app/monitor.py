@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from rolegate.app.watch import MOST_NAMES, AffectedLists, ChangeFeed, Expiries, between
+from rolegate.app.watch import ChangeFeed, Expiries
+from rolegate.decision.affected import MOST_NAMES, AffectedLists, between
 from rolegate.decision.policy import Policy
 from rolegate.model.errors import Outage
 from rolegate.model.problems import Problem, errors_in

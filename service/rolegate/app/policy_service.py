@@ -8,7 +8,6 @@ from typing import Protocol, TypeVar
 from rolegate.app import answers, messages
 from rolegate.app.checks import Checks, Outcome, is_final, read_each
 from rolegate.app.context import CallContext
-from rolegate.app.path_protection import path_protection
 from rolegate.decision.policy import Policy
 from rolegate.model import limits
 from rolegate.model.callers import Caller
@@ -91,7 +90,7 @@ class PolicyService:
     async def GetPathProtection(
         self, request: pb.GetPathProtectionRequest, context: CallContext
     ) -> pb.GetPathProtectionResponse:
-        return path_protection(await self._checks.catalog_snapshot(context.deadline))
+        return answers.path_protection(await self._checks.catalog_snapshot(context.deadline))
 
     async def _describe(
         self,

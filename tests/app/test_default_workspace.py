@@ -3,8 +3,9 @@
 import pytest
 
 from rolegate.client import Caller
+from rolegate.v1.account_pb2 import NarrowAppRequest
 from tests.support.oauth import App
-from tests.support.rpc import call, fails, verdict
+from tests.support.rpc import call, verdict
 from tests.support.services import sql
 
 BOTH = ["acme", "globex"]
@@ -42,8 +43,7 @@ def test_app_for_one_workspace_keeps_it_when_it_is_narrowed(client, app):
         narrow(app, ["acme"], scopes={"permissions": ["emails:read"]}).default_workspace == "acme"
     )
     assert {default(client, caller) for caller in callers(app, tokens, code)} == {"acme"}
-    with fails("INVALID_ARGUMENT", "default_workspace"):
-        narrow(app, ["acme"], default_workspace="acme")
+    assert "default_workspace" not in NarrowAppRequest.DESCRIPTOR.fields_by_name
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ import pytest
 from rolegate.app.logs import database_log
 from rolegate.client import Caller, InvalidRequest, Unavailable
 from rolegate.embedded import Engine
-from rolegate.store.sql import clock, decision_counts, decision_search
+from rolegate.store.sql import clock, decision_reader, decision_search
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.decisions import DAY, add
 from rolegate.v1 import common_pb2, policy_pb2
@@ -323,7 +323,7 @@ def test_a_summary_counts_each_interval_and_ranks_the_refusals(engine, url, monk
     assert not found.HasField("counted_since")
     assert counts(summary(engine, **days, user="vera", tool="pay")) == [(0, 0), (0, 0), (0, 1)]
 
-    monkeypatch.setattr(decision_counts, "MOST_COUNTED", 5)
+    monkeypatch.setattr(decision_reader, "MOST_COUNTED", 5)
     found = summary(engine, **days)
     assert (counts(found), found.HasField("counted_since")) == ([(1, 0), (0, 0), (1, 3)], True)
     for wrong in ({"interval_count": 1001}, {"interval_seconds": 0}, {"since": None}):

@@ -10,12 +10,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from rolegate.app import departures as app_departures
 from rolegate.client import Caller, Unavailable
 from rolegate.embedded import Engine
 from rolegate.store.files import partial_save
 from rolegate.store.files.source import FileSource
-from rolegate.store.sql import departures as sql_departures
+from rolegate.store.membership import in_database, in_folder
 from rolegate.store.sql.database import Database
 from tests.support import tenants
 from tests.support.oauth import App
@@ -303,7 +302,7 @@ def test_an_end_holds_when_it_comes_unless_it_was_moved_in_time(on_any, monkeypa
     kim, lee = new_key(client, "kim"), new_key(client, "lee")
     publish(on_any, timed.format(2890) + tenants.ROLES)
     assert not holds(client)
-    for module in (app_departures, sql_departures):
+    for module in (in_folder, in_database):
         monkeypatch.setattr(module, "now", lambda: datetime(2850, 1, 1, tzinfo=UTC))
     assert [*holds(client)] == ["kim"]
     assert (reads(client, kim), reads(client, lee)) == (KEY_HELD, "allowed")
@@ -474,7 +473,7 @@ def test_a_last_line_that_goes_counts_once_the_save_is_known_to_be_whole(
 ):
     roles = folder / "roles.csv"
     roles.write_text(tenants.ROLES + "g, kim, role:Viewer, acme\n")
-    for module in (partial_save, app_departures):
+    for module in (partial_save, in_folder):
         monkeypatch.setattr(module, "STILL", 0.1 if then == "stillness" else 600)
     with start() as engine:
         key = new_key(engine, "kim")

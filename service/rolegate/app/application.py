@@ -3,21 +3,20 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 
 from rolegate.app.accounts import AccountService
 from rolegate.app.admin import AdminService
+from rolegate.app.admin.credentials import Credentials
+from rolegate.app.admin.decisions import Decisions
+from rolegate.app.admin.gate import Gate
 from rolegate.app.authzen.service import AuthzenService
 from rolegate.app.checks import Checks, Observer
 from rolegate.app.context import CallContext
-from rolegate.app.credential_changes import CredentialChanges
-from rolegate.app.departures import DatabaseDepartures, Departures, FileDepartures, try_to_catch_up
-from rolegate.app.last_use import LastUse
 from rolegate.app.logs.database_log import DatabaseLog
 from rolegate.app.logs.settings import DATABASE, LogSettings
 from rolegate.app.monitor import Monitor
@@ -27,8 +26,13 @@ from rolegate.app.waiting import WaitLimit
 from rolegate.app.watch import ChangeFeed
 from rolegate.model.errors import Error, FailedPrecondition, Outage
 from rolegate.store.credentials.claims import Claims
-from rolegate.store.files.readings import RecordingFileSource
+from rolegate.store.credentials.last_use import LastUse
+from rolegate.store.credentials.store import CredentialStore
 from rolegate.store.files.source import FileSource
+from rolegate.store.membership.in_database import DatabaseTracker
+from rolegate.store.membership.in_folder import FolderTracker
+from rolegate.store.membership.tracker import MembershipTracker
+from rolegate.store.oauth.store import OAuthStore
 from rolegate.store.source import Logger, RuleSource
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.source import SqlSource
@@ -39,14 +43,14 @@ if TYPE_CHECKING:
     from rolegate.app.logs.file_log import FileLog
 
 Handler = Callable[[Any, CallContext], Awaitable[Message | bytes]]  # bytes are a message, encoded
-Chore = Callable[[], Awaitable[None]]
+Job = Callable[[], Awaitable[None]]
 
 POLICY_SERVICE = policy_pb2.DESCRIPTOR.services_by_name["PolicyService"]
 ACCOUNT_SERVICE = account_pb2.DESCRIPTOR.services_by_name["AccountService"]
 OAUTH_SERVICE = oauth_pb2.DESCRIPTOR.services_by_name["OAuthService"]
 ADMIN_SERVICE = admin_pb2.DESCRIPTOR.services_by_name["AdminService"]
 
-_PAUSE = 0.5  # seconds between the runs of a chore
+_PAUSE = 0.5  # seconds between the runs of a job
 _LAST_WAIT = 2.0
 
 
@@ -74,25 +78,15 @@ class Application:
             own.append(Path(decision_log.target))
         self._file_log = _open_file_log(decision_log, log)
         database = self._database = None if database_url is None else Database(database_url)
-        folder = RecordingFileSource if database else FileSource
-        rules: RuleSource | None = folder(policies, log, last_good, own) if policies else None
-        self._departures: Departures | None = None
-        self._claims = None
-        if database:
-            database.migrate()  # after the folder, so that an invalid one leaves it untouched
-            if isinstance(rules, RecordingFileSource):
-                self._departures = FileDepartures(rules, database, log)
-            else:
-                rules, self._departures = (
-                    SqlSource(database, log, own),
-                    DatabaseDepartures(database, log),
-                )
-            self._claims = Claims(database, rules.kind == "database", self._departures)
-        assert rules is not None
+        rules, self._tracker = _open_rules(policies, database, log, last_good, own)
         self._rules = rules
+        self._claims = credentials = None
+        if database and self._tracker:
+            self._claims = Claims(database, rules.kind == "database", self._tracker)
+            credentials = CredentialStore(database, rules, self._tracker)
         self._log = log
         self._waiting = WaitLimit()
-        self._chores: list[asyncio.Task[None]] = []
+        self._jobs: list[asyncio.Task[None]] = []
 
         self._database_log = None
         if decision_log and not self._file_log:
@@ -108,28 +102,34 @@ class Application:
         self.authzen = AuthzenService(self.checks, tracer)
         self.feed = ChangeFeed()
         self.monitor = Monitor(rules, database, self.feed, log)
-        admin = AdminService(rules, database, self.checks, self.monitor, self._departures)
-        admin.database_log = self._database_log
-        self._services: dict[object, object] = {
-            POLICY_SERVICE: PolicyService(self.checks, tracer),
-            ADMIN_SERVICE: admin,
+        gate = Gate(rules, database, self.checks, self.monitor, self._tracker)
+        # For each service of the API, the objects that have its RPCs as methods.
+        self._services: dict[ServiceDescriptor, Sequence[object]] = {
+            POLICY_SERVICE: [PolicyService(self.checks, tracer)],
+            ADMIN_SERVICE: [
+                AdminService(rules, database, self.checks, self.monitor, self._tracker),
+                Credentials(gate, credentials),
+                Decisions(gate, database, self._database_log),
+            ],
         }
-        if database and self._departures:
-            changes = CredentialChanges(rules, database, self._departures)
-            self._services[ACCOUNT_SERVICE] = AccountService(changes)
-            self._services[OAUTH_SERVICE] = OAuthService(changes, rules, log)
+        if database and credentials:
+            oauth = OAuthService(OAuthStore(database, credentials), rules, log)
+            self._services |= {
+                ACCOUNT_SERVICE: [AccountService(credentials)],
+                OAUTH_SERVICE: [oauth],
+            }
 
     def handler(self, method: MethodDescriptor) -> Handler:
-        """What answers a unary RPC."""
-        service = self._services.get(method.containing_service)
-        if service is None:
+        """Returns the function that answers a unary RPC."""
+        parts = self._services.get(method.containing_service)
+        if parts is None:
             return _needs_database
-        work: Handler = getattr(service, method.name)
+        work: Handler = next(getattr(p, method.name) for p in parts if hasattr(p, method.name))
         if method.containing_service is POLICY_SERVICE:
             return work  # it seldom waits, and has a limit of its own for when it does
 
         async def waiting(request: Any, context: CallContext) -> Message | bytes:
-            async with self._waiting.place(context.deadline):
+            async with self._waiting.slot(context.deadline):
                 return await work(request, context)
 
         return waiting
@@ -141,33 +141,29 @@ class Application:
         self._log.error("internal error", method=method, exc_info=error)
         return Error("internal error; rolegate's log has more")
 
-    async def start(self, *chores: Chore) -> None:
-        """Looks at the policy and the database, now and regularly. It repeats `chores` too."""
+    async def start(self, *extra_jobs: Job) -> None:
+        """Polls the policy and the database once, and then starts the background jobs."""
         monitor = self.monitor
-        looks: tuple[Chore, ...] = (
-            monitor.follow_policy,
-            monitor.look_at_database,
-            monitor.look_at_history,
-            partial(try_to_catch_up, self._departures),
-        )
-        await asyncio.gather(*(look() for look in looks))
-        chores = (*looks, *chores)
+        jobs: list[Job] = [monitor.follow_policy, monitor.look_at_database, monitor.look_at_history]
+        if self._tracker:
+            jobs.append(self._tracker.try_to_catch_up)
+        await asyncio.gather(*(job() for job in jobs))
         if self._last_use:
-            chores += (self._last_use.write,)
+            jobs.append(self._last_use.write)
         if self._file_log:
-            chores += (self._file_log.follow_rotation,)
-        self._chores = [asyncio.create_task(self._repeat(chore)) for chore in chores]
+            jobs.append(self._file_log.follow_rotation)
+        self._jobs = [asyncio.create_task(self._repeat(job)) for job in (*jobs, *extra_jobs)]
 
     def stop(self) -> None:
-        """Ends the chores. Calls are still answered."""
-        for task in self._chores:
+        """Cancels the background jobs. Calls are still answered."""
+        for task in self._jobs:
             task.cancel()
 
     async def finish(self) -> None:
         """After the last call, gives the database a moment to take what is still to be written."""
-        if self._departures:
+        if self._tracker:
             with suppress(Outage, TimeoutError):
-                await asyncio.wait_for(self._departures.finish(), _LAST_WAIT)
+                await asyncio.wait_for(self._tracker.finish(), _LAST_WAIT)
         if self._last_use:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._last_use.write(), _LAST_WAIT)
@@ -178,13 +174,32 @@ class Application:
             if part is not None:
                 part.close()
 
-    async def _repeat(self, chore: Chore) -> None:
+    async def _repeat(self, job: Job) -> None:
         while True:
             await asyncio.sleep(_PAUSE)
             try:
-                await chore()
+                await job()
             except Exception:
                 self._log.exception("internal error")
+
+
+def _open_rules(
+    policies: Path | None,
+    database: Database | None,
+    log: Logger,
+    last_good: Path | None,
+    own_files: Sequence[Path],
+) -> tuple[RuleSource, MembershipTracker | None]:
+    """Opens the source of rules, and migrates the database if there is one."""
+    if policies is None:
+        assert database is not None
+        database.migrate()
+        return SqlSource(database, log, own_files), DatabaseTracker(database, log)
+    folder = FileSource(policies, log, last_good, own_files, queue_readings=database is not None)
+    if database is None:
+        return folder, None
+    database.migrate()  # only after the folder has loaded, so an invalid one leaves it untouched
+    return folder, FolderTracker(folder, database, log)
 
 
 def _open_file_log(settings: LogSettings | None, log: Logger) -> "FileLog | None":

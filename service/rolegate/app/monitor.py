@@ -6,7 +6,6 @@ No verdict depends on this: every request makes its own probe.
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from functools import partial
 
 from rolegate.app.watch import ChangeFeed, Expiries
 from rolegate.decision.affected import MOST_NAMES, AffectedLists, between
@@ -14,15 +13,11 @@ from rolegate.decision.policy import Policy
 from rolegate.model.errors import Outage
 from rolegate.model.problems import Problem, errors_in
 from rolegate.model.selection import Selection
-from rolegate.store.coalescer import Coalescer
 from rolegate.store.source import Logger, RuleSource
-from rolegate.store.sql import history, history_gaps, locks
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.locks import Lock
-from rolegate.store.sql.probe import Probe
+from rolegate.store.sql.monitoring import DatabaseMonitor
 
 _MOST_LOGGED = 20
-_BLOCKED_AFTER = 1.0  # seconds
 
 PATIENCE = 3.0  # seconds that a health check waits for a look
 
@@ -38,17 +33,12 @@ class Monitor:
         self.problems: Sequence[Problem] = ()
         self.error_count = 0
         self._source = source
-        self._database = database
-        self._probe = Probe(database) if database else None
-        self._ask_database = Coalescer(self._probe.ask) if self._probe else None
-        self._find_blocker = (
-            Coalescer(partial(_blocker, database, source.kind == "database")) if database else None
-        )
+        self._database = DatabaseMonitor(database, source.kind == "database") if database else None
         self._feed = feed
         self._log = log
         self._policy: Policy | None = None
         self._expiries = Expiries()
-        self._history_seen: int | None = None
+        self._has_read_history = False
         self._gaps_noted: Policy | None = None  # the policy as of which they are
 
     @property
@@ -98,14 +88,14 @@ class Monitor:
     async def blocked(self) -> str:
         """What keeps changes waiting, if anything. It takes a second or two to find that out."""
         with suppress(Outage):  # the probe reports it
-            if self._find_blocker:
-                return await self._find_blocker()
+            if self._database:
+                return await self._database.blocker()
         return ""
 
     async def look_at_database(self) -> None:
         try:
-            if self._ask_database:
-                await self._ask_database()
+            if self._database:
+                await self._database.ping()
         except Outage as outage:
             await self._note("database", str(outage))
         else:
@@ -114,31 +104,24 @@ class Monitor:
     async def look_at_history(self) -> None:
         await asyncio.gather(self._publish_credential_changes(), self._note_gaps())
 
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+
     async def _note_gaps(self) -> None:
-        """The sooner plain SQL is noted, the less of the past it leaves uncertain."""
-        database, policy = self._database, self.in_force
-        if database is None or self._source.kind == "files" or policy in (None, self._gaps_noted):
-            return
-        with suppress(Outage, TimeoutError):  # the next look tries again
-            async with asyncio.timeout(_BLOCKED_AFTER):
-                if not await database.read(history_gaps.is_noted):
-                    await database.write(history_gaps.note, Lock.RULES)
-            self._gaps_noted = policy
+        policy = self.in_force
+        if self._database and policy not in (None, self._gaps_noted):
+            with suppress(Outage, TimeoutError):  # the next round tries again
+                await self._database.note_history_gaps()
+                self._gaps_noted = policy
 
     async def _publish_credential_changes(self) -> None:
-        """Keys and apps change no policy, and may change through another replica."""
-        if self._database is None or (self._history_seen is not None and not self._feed.watchers):
-            return
-        look = partial(history.users_since, after=self._history_seen, most=MOST_NAMES)
-        try:
-            self._history_seen, users = await self._database.read(look)
-        except Outage:
-            return  # the probe reports it
-        self._feed.publish(AffectedLists(users=users))
-
-    def close(self) -> None:
-        if self._probe:
-            self._probe.close()
+        """Finds them in the history, since another replica may have made them."""
+        if self._database and (self._feed.watchers or not self._has_read_history):
+            with suppress(Outage):  # `look_at_database` reports it
+                users = await self._database.changed_users(MOST_NAMES)
+                self._has_read_history = True
+                self._feed.publish(AffectedLists(users=users))
 
     async def _note(self, part: str, outage: str) -> None:
         if outage != self.outages[part]:
@@ -160,13 +143,3 @@ class Monitor:
             write("policy problem", problem=str(problem), text=problem.text)
         if self.error_count:
             self._log.error("policy has errors", errors=self.error_count, see="rolegate status")
-
-
-async def _blocker(database: Database, holds_rules: bool) -> str:
-    if holder := await database.read(lambda c: locks.holder(c, Lock.CREDENTIALS, _BLOCKED_AFTER)):
-        return f"every change, revocations too, waits for {holder}"
-    if holds_rules and (
-        holder := await database.read(lambda c: locks.holder(c, Lock.RULES, _BLOCKED_AFTER))
-    ):
-        return f"changes to rules, new keys and new approvals wait for {holder}"
-    return ""

@@ -1,31 +1,41 @@
 """OAuthService: what an OAuth authorization server has to remember."""
 
-import asyncio
 import re
-from collections.abc import Callable
-from typing import TypeVar
+from datetime import UTC, datetime
 
-import sqlalchemy as sa
 from google.protobuf.duration_pb2 import Duration
 
 from rolegate.app import redirects
-from rolegate.app.accounts import read_resource, read_restrictions, scopes_message
+from rolegate.app.accounts import (
+    author_of,
+    read_resource,
+    read_restrictions,
+    read_workspaces,
+    scopes_message,
+)
 from rolegate.app.context import CallContext
-from rolegate.app.credential_changes import CredentialChanges, read_workspaces
 from rolegate.model import names
 from rolegate.model.catalog import by_new_names
-from rolegate.model.errors import Exhausted, Malformed, NotFound
-from rolegate.store.oauth import oauth_clients, oauth_grants
-from rolegate.store.oauth.oauth_clients import AuthorizationClaim, AuthorizationRequest, ClientClaim
-from rolegate.store.oauth.oauth_grants import CodeExchange, RefreshExchange, Replay, Tokens
+from rolegate.model.errors import Malformed, NotFound
+from rolegate.store.oauth import oauth_clients
+from rolegate.store.oauth.oauth_clients import (
+    AuthorizationClaim,
+    AuthorizationRequest,
+    ClientClaim,
+    Registration,
+)
+from rolegate.store.oauth.oauth_grants import (
+    CodeExchange,
+    Consent,
+    Exchange,
+    RefreshExchange,
+    Replay,
+)
+from rolegate.store.oauth.store import OAuthStore
 from rolegate.store.source import Logger, RuleSource
 from rolegate.store.sql.history import Author
-from rolegate.store.sql.schema import now
 from rolegate.v1 import oauth_pb2 as pb
 
-_T = TypeVar("_T")
-
-MOST_STRANGERS_WAITING = 64
 _LONGEST_NAME, _LONGEST_STATE, _LONGEST_SCOPE = 100, 2000, 8000
 _CHALLENGE = re.compile(r"[A-Za-z0-9_-]{43}")
 _VERIFIER = re.compile(r"[A-Za-z0-9._~-]{43,128}")
@@ -38,17 +48,10 @@ _AUTH_METHOD_NUMBERS = {name: number for number, name in _AUTH_METHODS.items()}
 
 
 class OAuthService:
-    """Anyone who reaches a front end can cause these calls. So a secret is looked up before the
-    write lock is taken for it, and writes that need no secret have a short queue of their own.
-    """
-
-    def __init__(self, changes: CredentialChanges, source: RuleSource, log: Logger) -> None:
-        self._change, self._renames = changes.change, changes.renames
-        self._read, self._write = changes.database.read, changes.database.write
-        self._source = source
+    def __init__(self, store: OAuthStore, rules: RuleSource, log: Logger) -> None:
+        self._store = store
+        self._rules = rules
         self._log = log
-        self._strangers_turn = asyncio.Lock()
-        self._strangers = 0
 
     async def RegisterClient(
         self, request: pb.RegisterClientRequest, _: CallContext
@@ -64,19 +67,13 @@ class OAuthService:
                 raise Malformed("document_url must be an https URL")
             if method != oauth_clients.PUBLIC:
                 raise Malformed("a client with a metadata document has no secret")
-            # It is registered at each sign-in, which must not wait in the strangers' queue.
-            known = await self._read(lambda c: oauth_clients.find(c, url))
-            described = name, uris, request.refreshes
-            if known and (known.name, known.redirect_uris, known.refreshes) == described:
-                return pb.RegisterClientResponse(client=_client_message(known))
-        secret, client = await self._write_for_stranger(
-            lambda c: oauth_clients.register(c, name, uris, method, request.refreshes, url)
-        )
+        registration = Registration(name, uris, method, request.refreshes, url)
+        secret, client = await self._store.register(registration)
         return pb.RegisterClientResponse(client=_client_message(client), secret=secret)
 
     async def GetClient(self, request: pb.GetClientRequest, _: CallContext) -> pb.GetClientResponse:
         claim = _read_client(request.client)
-        client = await self._read(lambda c: oauth_clients.get(c, claim.id))
+        client = await self._store.client(claim.id)
         return pb.GetClientResponse(
             client=_client_message(client), authenticated=claim.proves(client)
         )
@@ -98,30 +95,23 @@ class OAuthService:
             state=request.state if request.HasField("state") else None,
             scopes=None if scopes is None else sorted(scopes),
         )
-        client = await self._read(lambda c: oauth_clients.get(c, client_id))
+        client = await self._store.client(client_id)
         redirects.require_registered(asked.redirect_uri, client.redirect_uris)
-        secret = await self._write_for_stranger(
-            lambda c: oauth_clients.start_authorization(c, client_id, asked),
-            # An approved client's people must get through while strangers fill the queue.
-            most_waiting=MOST_STRANGERS_WAITING * (2 if client.standing == "approved" else 1),
-        )
+        secret = await self._store.start_authorization(client, asked)
         return pb.StartAuthorizationResponse(id=secret)
 
     async def GetAuthorization(
         self, request: pb.GetAuthorizationRequest, _: CallContext
     ) -> pb.GetAuthorizationResponse:
         claim = AuthorizationClaim(request.id, request.repeat_key)
-        renamed_in = await self._renames()
-        asked, client, renamed = await self._read(
-            lambda c: (*oauth_clients.get_authorization(c, claim), renamed_in(c))
-        )
+        asked, client = await self._store.authorization(claim)
         return pb.GetAuthorizationResponse(
             authorization=pb.Authorization(
                 client=_client_message(client),
                 redirect_uri=asked.redirect_uri,
                 state=asked.state,
                 resource=asked.resource,
-                scopes=scopes_message(asked.scopes, renamed),
+                scopes=scopes_message(asked.scopes),
             )
         )
 
@@ -133,34 +123,21 @@ class OAuthService:
         if scopes is None and not request.whole_role:
             raise Malformed("set scopes, or set whole_role to true")
         claim = AuthorizationClaim(request.id, request.repeat_key)
-        renamed_in = await self._renames()
-        code = await self._change(
-            context,
-            "ApproveAuthorization",
-            request.actor,
-            lambda c, by: oauth_grants.consent(
-                c, by, claim, user, workspaces, scopes, renamed_in(c)
-            ),
-            user=user,
-            member_of=workspaces,
-        )
+        consent = Consent(claim, user, workspaces, scopes)
+        code = await self._store.approve(consent, author_of(request, context, request.actor))
         return pb.ApproveAuthorizationResponse(code=code)
 
     async def DenyAuthorization(
         self, request: pb.DenyAuthorizationRequest, _: CallContext
     ) -> pb.DenyAuthorizationResponse:
         claim = AuthorizationClaim(request.id, request.repeat_key)
-        await self._write(lambda c: oauth_clients.deny(c, claim))
+        await self._store.deny(claim)
         return pb.DenyAuthorizationResponse()
 
     async def GetCode(self, request: pb.GetCodeRequest, _: CallContext) -> pb.GetCodeResponse:
         client_id = names.name(request.client_id, "client_id")
-        grant = await self._read(lambda c: oauth_grants.of_code(c, client_id, request.code))
-        return pb.GetCodeResponse(
-            code_challenge=grant.code_challenge,
-            redirect_uri=grant.redirect_uri,
-            redirect_uri_omitted=grant.redirect_uri_omitted,
-        )
+        binding = await self._store.code_binding(client_id, request.code)
+        return pb.GetCodeResponse(**binding._asdict())
 
     async def ExchangeCode(
         self, request: pb.ExchangeCodeRequest, context: CallContext
@@ -174,7 +151,8 @@ class OAuthService:
             redirect_uri=request.redirect_uri,
             resource=_read_resource(request.resource),
         )
-        return pb.ExchangeCodeResponse(tokens=await self._spend(context, "ExchangeCode", exchange))
+        tokens = await self._exchange(exchange, author_of(request, context, exchange.client.id))
+        return pb.ExchangeCodeResponse(tokens=tokens)
 
     async def ExchangeRefreshToken(
         self, request: pb.ExchangeRefreshTokenRequest, context: CallContext
@@ -185,40 +163,26 @@ class OAuthService:
             resource=_read_resource(request.resource),
             scopes=await self._permissions_in(request.scope),
         )
-        tokens = await self._spend(context, "ExchangeRefreshToken", exchange)
+        tokens = await self._exchange(exchange, author_of(request, context, exchange.client.id))
         return pb.ExchangeRefreshTokenResponse(tokens=tokens)
 
     async def RevokeToken(
         self, request: pb.RevokeTokenRequest, context: CallContext
     ) -> pb.RevokeTokenResponse:
         client = _read_client(request.client)
-        if not await self._read(lambda c: oauth_grants.knows_token(c, client, request.token)):
-            return pb.RevokeTokenResponse(changed=False)
-        changed = await self._change(
-            context,
-            "RevokeToken",
-            client.id,
-            lambda c, author: oauth_grants.revoke_token(c, author, client.id, request.token),
-        )
+        author = author_of(request, context, client.id)
+        changed = await self._store.revoke_token(client, request.token, author)
         return pb.RevokeTokenResponse(changed=changed)
 
-    async def _spend(
-        self, context: CallContext, action: str, exchange: CodeExchange | RefreshExchange
-    ) -> pb.OAuthTokens:
-        await self._read(exchange.check)
-        renamed_in = await self._renames()
-
-        def spend(connection: sa.Connection, author: Author) -> Tokens | Replay:
-            return exchange.spend(connection, author, renamed_in(connection))
-
-        outcome = await self._change(context, action, exchange.client.id, spend)
+    async def _exchange(self, exchange: Exchange, author: Author) -> pb.OAuthTokens:
+        outcome = await self._store.exchange(exchange, author)
         if isinstance(outcome, Replay):
             self._log.warning(
-                "grant ended by a replay", method=action, user=outcome.user, app=outcome.app
+                "grant ended by a replay", method=author.action, user=outcome.user, app=outcome.app
             )
             raise NotFound("this was spent already, so every token that came from it is revoked")
         assert outcome.restrictions.expire_time is not None
-        seconds = round((outcome.restrictions.expire_time - now()).total_seconds())
+        seconds = round((outcome.restrictions.expire_time - datetime.now(UTC)).total_seconds())
         return pb.OAuthTokens(
             access_token=outcome.access_token,
             lifetime=Duration(seconds=max(seconds, 0)),
@@ -232,22 +196,9 @@ class OAuthService:
             raise Malformed(f"scope is over the limit of {_LONGEST_SCOPE:,} characters")
         if not scope.strip():
             return None
-        catalog = (await self._source.refreshed()).catalog
+        catalog = (await self._rules.refreshed()).catalog
         asked = by_new_names(scope.split(), catalog.renamed)
         return asked.intersection(catalog.permissions) or None
-
-    async def _write_for_stranger(
-        self, work: Callable[[sa.Connection], _T], most_waiting: int = MOST_STRANGERS_WAITING
-    ) -> _T:
-        """One at a time, so that a flood is never ahead of a revocation or a refresh."""
-        if self._strangers >= most_waiting:
-            raise Exhausted("too many registrations and authorizations are waiting")
-        self._strangers += 1
-        try:
-            async with self._strangers_turn:
-                return await self._write(work)
-        finally:
-            self._strangers -= 1
 
 
 def _read_client(client: pb.ClientCredentials) -> ClientClaim:

@@ -17,7 +17,7 @@ class WaitLimit:
         self._waiting = 0
 
     @asynccontextmanager
-    async def place(self, deadline: float | None) -> AsyncIterator[None]:
+    async def slot(self, deadline: float | None) -> AsyncIterator[None]:
         """Around a wait. It ends before the deadline, so that the caller hears why."""
         if self._waiting >= MOST_WAITING:
             raise Exhausted(f"the service is at its limit of {MOST_WAITING:,} waiting requests")

@@ -18,11 +18,6 @@ if sys.version_info >= (3, 11):
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
-if sys.version_info >= (3, 13):
-    from warnings import deprecated as _deprecated
-else:
-    from typing_extensions import deprecated as _deprecated
-
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
@@ -598,22 +593,11 @@ class NarrowAppRequest(_message.Message):
     WORKSPACES_FIELD_NUMBER: _builtins.int
     SCOPES_FIELD_NUMBER: _builtins.int
     ADDRESS_ALLOWLIST_FIELD_NUMBER: _builtins.int
-    DEFAULT_WORKSPACE_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """Required."""
     app: _builtins.str
     """Required. An app that this user has approved."""
-    @_builtins.property
-    @_deprecated("""This field has been marked as deprecated using proto field options.""")
-    def default_workspace(self) -> _builtins.str:
-        """Must be empty, since no default can be chosen for an app."""
-
-    @default_workspace.setter
-    @_deprecated("""This field has been marked as deprecated using proto field options.""")
-    def default_workspace(self, value: _builtins.str) -> None:
-        """Must be empty, since no default can be chosen for an app."""
-
     actor: _builtins.str
     """The person making the change, for the history."""
     @_builtins.property
@@ -636,12 +620,11 @@ class NarrowAppRequest(_message.Message):
         workspaces: _abc.Iterable[_builtins.str] | None = ...,
         scopes: _common_pb2.Scopes | None = ...,
         address_allowlist: _common_pb2.AddressAllowlist | None = ...,
-        default_workspace: _builtins.str = ...,
         actor: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["address_allowlist", b"address_allowlist", "scopes", b"scopes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "address_allowlist", b"address_allowlist", "app", b"app", "default_workspace", b"default_workspace", "scopes", b"scopes", "user", b"user", "workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "address_allowlist", b"address_allowlist", "app", b"app", "scopes", b"scopes", "user", b"user", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

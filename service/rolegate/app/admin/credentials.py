@@ -1,185 +1,157 @@
-"""The RPCs about a workspace's keys and apps. AccountService has those about one person's."""
+"""The RPCs about all keys and apps in a workspace. AccountService has those about one person's."""
 
 from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any
+from functools import partial
 
-import sqlalchemy as sa
-
-from rolegate.app.accounts import hold_message, restriction_fields
-from rolegate.app.admin.base import AdminBase, read_author, read_delegate, read_filter
-from rolegate.app.admin.edits import read_person
+from rolegate.app.accounts import allowlist_message, hold_message, scopes_message, time_message
+from rolegate.app.admin.gate import Gate, read_author, read_delegate
 from rolegate.app.context import CallContext
 from rolegate.app.paging import BAD_TOKEN, Page
 from rolegate.decision import admin_refusals
-from rolegate.decision.delegation import Delegate
+from rolegate.decision.authorize import authorize, is_peer
 from rolegate.decision.member import Member
 from rolegate.decision.workspace import Workspace
 from rolegate.model import names
 from rolegate.model.addresses import overlap
+from rolegate.model.callers import Caller
 from rolegate.model.catalog import by_new_names
 from rolegate.model.decision import Refused
 from rolegate.model.errors import Malformed
 from rolegate.model.objects import ADDRESS
-from rolegate.model.selection import Selection
-from rolegate.store.credentials import apps, holds, in_workspace
-from rolegate.store.credentials.holds import Owner, PolicyFor
-from rolegate.store.sql import delegated, history, locks
-from rolegate.store.sql.locks import Lock
-from rolegate.store.sql.schema import now
+from rolegate.store.credentials.changes import RestoreHeld, RevokeInWorkspace
+from rolegate.store.credentials.listing import Position, WorkspaceCredential, WorkspaceFilter
+from rolegate.store.credentials.store import CredentialStore, OnBehalf
 from rolegate.v1 import workspace_pb2 as pb
 
-_START = ("", "")
 
+class Credentials:
+    """`store` is None if there is no database, in which case there are no keys or apps."""
 
-class Credentials(AdminBase):
+    def __init__(self, gate: Gate, store: CredentialStore | None) -> None:
+        self._gate = gate
+        self._store = store
+
     async def ListCredentials(
         self, request: pb.ListCredentialsRequest, context: CallContext
     ) -> pb.ListCredentialsResponse:
-        (workspace, _), page = read_filter(request), Page(request)
-        kind, *position = (page.after or "key\t\t").split("\t")
-        if kind not in ("key", "app") or len(position) != 2:
-            raise Malformed(BAD_TOKEN)
-        search = names.label(request.search, "search")
-        hold_id = names.label(request.hold_id, "hold_id")
+        where = WorkspaceFilter(
+            names.workspace(request.workspace),
+            request.user and names.user(request.user),
+            names.label(request.search, "search"),
+            names.label(request.hold_id, "hold_id"),
+        )
+        page = Page(request)
+        after = _read_position(page.after)
 
-        def read(connection: sa.Connection) -> list[pb.Credential]:
-            whose = connection, workspace, request.user, search, hold_id
-            after = position[0], position[1]
-            keys = in_workspace.key_page(*whose, after, page.fetch) if kind == "key" else []
-            after = after if kind == "app" else _START
-            approvals = in_workspace.app_page(*whose, after, page.fetch - len(keys))
-            return [*map(_key, keys), *(_app(row, workspace) for row in approvals)]
+        async def fetch() -> list[WorkspaceCredential]:
+            store = self._store
+            return await store.list_in_workspace(where, after, page.fetch) if store else []
 
-        rows = await self._read(request, context, "credentials", read) or []
-        found, token = page.cut(rows, _position)
-        found = [one for one in found if hold_id in ("", one.hold.id)]
+        fetched = await self._gate.read(request, context, "credentials", fetch)
+        items, token = page.cut(fetched, lambda item: "\t".join(item.position))
+        found = [one for one in map(_message, items) if where.hold_id in ("", one.hold.id)]
         if narrowed := [c for c in found if c.scopes.permissions or c.address_allowlist.addresses]:
             owners = (one.user for one in narrowed)
-            policy = await self._policy_for(request, context, "credentials", *owners)
+            policy = await self._gate.policy(request, context, "credentials", *owners)
             for one in narrowed:
-                # With rules in files, nothing rewrites the old names of permissions.
+                # With rules in files, stored scopes can still have a renamed permission's old name.
                 if scopes := one.scopes.permissions:
                     scopes[:] = sorted(by_new_names(scopes, policy.catalog.renamed))
                 if one.app and (allowlist := one.address_allowlist.addresses):
-                    allowlist[:] = allowlist_in(policy.place(workspace), one.user, allowlist)
+                    allowlist[:] = allowlist_in(policy.place(where.workspace), one.user, allowlist)
         return pb.ListCredentialsResponse(credentials=found, next_page_token=token)
 
     async def RevokeCredential(
         self, request: pb.RevokeCredentialRequest, context: CallContext
     ) -> pb.RevokeCredentialResponse:
-        (workspace, user), caller = read_person(request), read_delegate(request)
+        workspace, user = names.workspace(request.workspace), names.user(request.user)
+        caller = read_delegate(request)
         if bool(request.key_id) == bool(request.app):
             raise Malformed("set either key_id or app")
-        name = names.name(request.key_id or request.app, "key_id" if request.key_id else "app")
-        author, on_files = read_author(request, context), self._source.kind == "files"
-        # Revoking with the admin token waits for no rules, so that it works whatever their state.
-        policy = caller and await self._policy_for(request, context, "credentials", user)
-        if on_files:
-            author = replace(author, revision=self._source.revision)
-
-        def revoke(connection: sa.Connection) -> bool:
-            by = author
-            if caller and policy and on_files:
-                known = delegated.as_it_stands(connection, caller)
-                Delegate(policy, known, workspace, "credentials").require_peer(user)
-                by = delegated.signed(author, known)
-            elif caller:
-                judge = delegated.Judge(connection, caller, workspace, "credentials")
-                judge.require_peer(user)
-                by = delegated.signed(author, judge.caller)
-            locks.take(connection, Lock.CREDENTIALS)
-            if request.key_id:
-                gone = in_workspace.revoke_key(connection, workspace, user, name)
-            else:
-                gone = apps.leave_workspace(connection, user, workspace, name)
-            history.record(connection, by, user, removed=gone)
-            return bool(gone)
-
-        lock = Lock.RULES if caller and not on_files else Lock.CREDENTIALS
-        changed = await self._database.write(revoke, lock) if self._database else False
+        key_id = request.key_id and names.name(request.key_id, "key_id")
+        app = request.app and names.name(request.app, "app")
+        author = read_author(request, context)
+        if caller:  # the operator's revocation must work even while the rules are unreadable
+            await self._gate.policy(request, context, "credentials", user)
+        if self._store is None:
+            return pb.RevokeCredentialResponse(changed=False)
+        change = RevokeInWorkspace(workspace, user, key_id, app)
+        changed = await self._store.commit(change, author, _on_behalf(caller, workspace, user))
         return pb.RevokeCredentialResponse(changed=changed)
 
     async def RestoreCredentials(
         self, request: pb.RestoreCredentialsRequest, context: CallContext
     ) -> pb.RestoreCredentialsResponse:
         caller, author = read_delegate(request), read_author(request, context)
-        if caller:  # first, so that no other error tells an outsider anything
-            await self._policy_for(request, context, "credentials")
+        if caller:  # authorize first, so that no other error tells an outsider anything
+            await self._gate.policy(request, context, "credentials")
             if caller.claim:
                 raise Refused(
                     admin_refusals.person_needed("key" if caller.claim.key_hash else "app")
                 )
-            author = delegated.signed(author, caller)
-        workspace, user, which = _read_held(request)
-
-        def restore(connection: sa.Connection, policy_for: PolicyFor) -> tuple[int, int]:
-            found = holds.held(connection, workspace, user, **which)
-            owners = {one.owner for one in found}
-            wanted = holds.selection_of(owners)
-            if caller:
-                wanted.add(
-                    workspace, user, *Selection.for_caller(caller, workspace)[workspace] or ()
-                )
-            policy = policy_for(wanted)
-            delegate = caller and Delegate(policy, caller, workspace, "credentials")
-            if not user:
-                owners = {o for o in owners if holds.member_until(policy, o, now())}
-                owners = {o for o in owners if not delegate or _is_peer(delegate, o)}
-            elif delegate:
-                delegate.require_peer(user)
-            folder = self._departures.folder if self._departures else None
-            holds.require_members(connection, policy, owners, folder)
-            by = replace(author, revision=policy.revision if self._source.kind == "files" else None)
-            restored = holds.restore(connection, by, [one for one in found if one.owner in owners])
-            return restored, len(found) - restored
-
-        restored, left = await self._departures.write(restore) if self._departures else (0, 0)
-        return pb.RestoreCredentialsResponse(restored=restored, still_held=left)
+        change = _read_restore(request)
+        if self._store is None:
+            return pb.RestoreCredentialsResponse()
+        on_behalf = _on_behalf(caller, change.workspace, change.user)
+        restored, still_held = await self._store.commit(change, author, on_behalf)
+        return pb.RestoreCredentialsResponse(restored=restored, still_held=still_held)
 
 
-def _read_held(request: pb.RestoreCredentialsRequest) -> tuple[str, str, dict[str, str]]:
-    """The workspace, the user, and the other arguments of `holds.held`."""
-    which = {f: names.label(getattr(request, f), f) for f in ("key_id", "app", "hold_id")}
-    if not request.user and (request.key_id or request.app or not request.hold_id):
-        raise Malformed("set user, or else hold_id with neither key_id nor app")
-    if request.key_id and request.app:
-        raise Malformed("set at most one of key_id and app")
-    workspace = (
-        "" if request.hold_id and not request.workspace else names.workspace(request.workspace)
-    )
-    return workspace, request.user and names.user(request.user), which
+def allowlist_in(workspace: Workspace, user: str, allowlist: Iterable[str]) -> list[str]:
+    """Returns the part of an app's allowlist that its owner is granted in this workspace.
 
-
-def _is_peer(delegate: Delegate, owner: Owner) -> bool:
-    try:
-        delegate.require_peer(owner.user)
-    except Refused:
-        return False
-    return True
-
-
-def allowlist_in(place: Workspace, user: str, allowlist: Iterable[str]) -> list[str]:
-    """What an app's allowlist leaves of its owner's addresses here. The rest may be elsewhere."""
-    granted = Member(place, user, (), None).granted().get(ADDRESS, {})
+    The rest may name addresses of another workspace, which this one's admins must not see.
+    """
+    granted = Member(workspace, user, (), None).granted().get(ADDRESS, {})
     return sorted(overlap(granted, set(allowlist)))
 
 
-def _position(credential: pb.Credential) -> str:
-    kind = "key" if credential.key_id else "app"
-    return f"{kind}\t{credential.user}\t{credential.key_id or credential.app}"
+def _on_behalf(caller: Caller | None, workspace: str, user: str) -> OnBehalf | None:
+    """An admin may manage the credentials only of people who have no permission that they lack."""
+    if caller is None:
+        return None
+    return OnBehalf(
+        caller,
+        workspace,
+        user,
+        authorize=partial(authorize, workspace=workspace, task="credentials", peer=user),
+        may_manage=lambda policy, admin, owner: is_peer(policy, admin, workspace, owner),
+    )
 
 
-def _key(row: sa.Row[Any]) -> pb.Credential:
-    fields = {"key_id": row.id, "create_time": row.create_time, "last_use_time": row.use_time}
-    return _message(row, row.workspace, **fields)
+def _read_restore(request: pb.RestoreCredentialsRequest) -> RestoreHeld:
+    key_id, app = names.label(request.key_id, "key_id"), names.label(request.app, "app")
+    hold_id = names.label(request.hold_id, "hold_id")
+    if not request.user and (key_id or app or not hold_id):
+        raise Malformed("set user, or else hold_id with neither key_id nor app")
+    if key_id and app:
+        raise Malformed("set at most one of key_id and app")
+    workspace = "" if hold_id and not request.workspace else names.workspace(request.workspace)
+    return RestoreHeld(workspace, request.user and names.user(request.user), key_id, app, hold_id)
 
 
-def _app(row: sa.Row[Any], workspace: str) -> pb.Credential:
-    used = in_workspace.last_use(row, workspace)
-    return _message(row, workspace, app=row.app, create_time=row.approve_time, last_use_time=used)
+def _read_position(token: str) -> Position:
+    match token.split("\t"):
+        case [""]:
+            return Position()
+        case ["key", user, key_id]:
+            return Position("key", user, key_id)
+        case ["app", user, app]:
+            return Position("app", user, app)
+    raise Malformed(BAD_TOKEN)
 
 
-def _message(row: sa.Row[Any], workspace: str, **fields: Any) -> pb.Credential:
-    fields |= restriction_fields(row) | {"hold": hold_message(row, workspace)}
-    return pb.Credential(user=row.user_id, name=row.name, **fields)
+def _message(item: WorkspaceCredential) -> pb.Credential:
+    kind, user, id_ = item.position
+    return pb.Credential(
+        user=user,
+        key_id=id_ if kind == "key" else "",
+        app=id_ if kind == "app" else "",
+        name=item.name,
+        scopes=scopes_message(item.restrictions.scopes),
+        address_allowlist=allowlist_message(item.restrictions.addresses),
+        create_time=time_message(item.create_time),
+        expire_time=time_message(item.restrictions.expire_time),
+        last_use_time=time_message(item.last_use_time),
+        hold=hold_message(item.hold) if item.hold else None,
+    )

@@ -1,16 +1,15 @@
-"""The RPCs that list and count the decisions that were kept."""
+"""The RPCs that list and count the decisions in the database."""
 
+import asyncio
 import json
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from functools import partial
+from typing import TypeVar
 
-import sqlalchemy as sa
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from rolegate.app.admin.base import AdminBase
+from rolegate.app.admin.gate import Gate
 from rolegate.app.context import CallContext
 from rolegate.app.logs.database_log import DatabaseLog
 from rolegate.app.logs.entries import logged_name, masked
@@ -21,31 +20,42 @@ from rolegate.model import names
 from rolegate.model.errors import FailedPrecondition, Malformed
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import ObjectAccess
-from rolegate.store.sql import decision_counts, decision_search
+from rolegate.store.sql import decision_reader
+from rolegate.store.sql.database import Database
+from rolegate.store.sql.decision_reader import Answer, Calls, LoggedCall
 from rolegate.store.sql.decision_search import Position, Search
-from rolegate.store.sql.decisions import ALLOWED, database_time, retention, storable
-from rolegate.store.sql.workspace_starts import Start, start_of
+from rolegate.store.sql.decisions import ALLOWED, Gap, storable
 from rolegate.v1 import decisions_pb2 as pb
+
+_T = TypeVar("_T")
 
 _NOT_KEPT = "no decisions are kept; serve with --decision-log database to keep them"
 _END_OF_TIME = 10**18
 _MOST_INTERVALS = 1000
 _TOKEN = re.compile(r"([0-9]{1,18}) ([0-9]{1,18})").fullmatch
-_call_of = attrgetter(*decision_search.CALL)
-_Response = TypeVar("_Response", pb.ListDecisionsResponse, pb.SummarizeDecisionsResponse)
 
 
-class Decisions(AdminBase):
-    database_log: DatabaseLog | None = None  # this process's own
+class Decisions:
+    """`own_log` is set if this process writes its own decisions to the database."""
+
+    def __init__(self, gate: Gate, database: Database | None, own_log: DatabaseLog | None) -> None:
+        self._gate = gate
+        self._database = database
+        self._own_log = own_log
 
     async def ListDecisions(
         self, request: pb.ListDecisionsRequest, context: CallContext
     ) -> pb.ListDecisionsResponse:
         page = Page(request)
         search = _read_search(request, page)
-        if self.database_log and not page.after:
-            await self.database_log.catch_up()
-        return await self._from_the_log(request, context, lambda c: _page(c, search, page))
+        if self._own_log and not page.after:
+            await self._own_log.flush()
+        query = partial(decision_reader.list_calls, search=search, limit=page.fetch)
+        answer = await self._read(request, context, query)
+        # A page can hold a megabyte of JSON, and checks must not wait while that is parsed.
+        response = await asyncio.to_thread(_page_message, answer.found, search, page)
+        response.recording, response.retention_days = bool(self._own_log), answer.retention_days
+        return response
 
     async def SummarizeDecisions(
         self, request: pb.SummarizeDecisionsRequest, context: CallContext
@@ -63,28 +73,38 @@ class Decisions(AdminBase):
             name=_as_logged(request.tool),
             delegated=request.HasField("on_behalf_of"),
         )
-        if self.database_log:
-            await self.database_log.catch_up()
-        return await self._from_the_log(request, context, lambda c: _summary(c, search, interval))
-
-    async def _from_the_log(
-        self, request: Any, context: CallContext, work: Callable[[sa.Connection], _Response]
-    ) -> _Response:
-        """Raises FailedPrecondition if nothing is kept, which an empty answer would hide."""
-        recording = self.database_log is not None
-
-        def read(connection: sa.Connection) -> _Response | None:
-            days = retention(connection, database_time(connection))
-            if not (recording or days) and decision_search.is_empty(connection):
-                return None
-            decision_search.prepare(connection)
-            response = work(connection)
-            response.recording, response.retention_days = recording, days
-            return response
-
-        if (response := await self._read(request, context, "audit", read)) is None:
-            raise FailedPrecondition(_NOT_KEPT)
+        if self._own_log:
+            await self._own_log.flush()
+        query = partial(decision_reader.summarize, search=search, interval=interval)
+        summary, retention_days, _ = await self._read(request, context, query)
+        response = pb.SummarizeDecisionsResponse(
+            gaps=_gap_messages(summary.gaps, search),
+            recording=bool(self._own_log),
+            retention_days=retention_days,
+        )
+        for allowed, refused in summary.intervals:
+            response.intervals.add(allowed=allowed, refused=refused)
+        for count, latest in summary.refusals:
+            response.refusals.add(count=count, latest=_call_message(latest))
+        if summary.counted_since is not None:
+            response.counted_since.FromMicroseconds(summary.counted_since)
         return response
+
+    async def _read(
+        self,
+        request: pb.ListDecisionsRequest | pb.SummarizeDecisionsRequest,
+        context: CallContext,
+        query: Callable[[Database], Awaitable[Answer[_T]]],
+    ) -> Answer[_T]:
+        """Raises FailedPrecondition if no log is kept, since an empty answer would hide that."""
+
+        async def run() -> Answer[_T] | None:
+            return await query(self._database) if self._database else None
+
+        answer = await self._gate.read(request, context, "audit", run)
+        if answer is None or (answer.log_is_empty and not (self._own_log or answer.retention_days)):
+            raise FailedPrecondition(_NOT_KEPT)
+        return answer
 
 
 def _read_search(request: pb.ListDecisionsRequest, page: Page) -> Search:
@@ -123,73 +143,56 @@ def _read_time(time: Timestamp, field: str) -> int:
         raise Malformed(f"{field} is not a valid time") from None
 
 
-def _page(connection: sa.Connection, search: Search, page: Page) -> pb.ListDecisionsResponse:
-    hides_former = search.workspace and not search.include_former
-    start = start_of(connection, search.workspace) if hides_former else None
-    fetched, end = decision_search.find(connection, search, start, page.fetch)
-    checks = defaultdict(list)
-    for row in () if search.call_id else decision_search.earlier_objects(connection, fetched):
-        checks[_call_of(row)].append(row)
-    messages = (_message(row, search.delegated, checks[_call_of(row)]) for row in fetched)
-    found, _ = page.fill(messages, lambda _: "")
-    if len(found) < len(fetched):
-        last = fetched[len(found) - 1]
-        end = Position(last.time_us, last.serial)
-    response = pb.ListDecisionsResponse(decisions=found)
-    if end:
-        response.next_page_token = page.token(f"{end.time_us} {end.serial}")
-    response.gaps.extend(_gaps(connection, search, end.time_us if end else search.since, start))
-    return response
+def _page_message(found: Calls, search: Search, page: Page) -> pb.ListDecisionsResponse:
+    listed, _ = page.fill(map(_call_message, found.calls), lambda _: "")
+    is_full = len(listed) < len(found.calls)
+    end = found.calls[len(listed) - 1].position if is_full else found.horizon
+    gaps = (gap for gap in found.gaps if end is None or gap.end_us >= end.time_us)
+    return pb.ListDecisionsResponse(
+        decisions=listed,
+        gaps=_gap_messages(gaps, search),
+        next_page_token=page.token(f"{end.time_us} {end.serial}") if end else "",
+    )
 
 
-def _summary(
-    connection: sa.Connection, search: Search, interval: int
-) -> pb.SummarizeDecisionsResponse:
-    start = start_of(connection, search.workspace)
-    counts = decision_counts.count(connection, search, start, interval)
-    response = pb.SummarizeDecisionsResponse(gaps=_gaps(connection, search, search.since, start))
-    for allowed, refused in counts.intervals:
-        response.intervals.add(allowed=allowed, refused=refused)
-    for count, latest in counts.refusals:
-        response.refusals.add(count=count, latest=_message(latest, search.delegated))
-    if counts.horizon is not None:
-        response.counted_since.FromMicroseconds(counts.horizon)
-    return response
-
-
-def _gaps(
-    connection: sa.Connection, search: Search, since: int, start: Start | None
-) -> Iterator[pb.DecisionGap]:
-    for gap in decision_search.gaps_within(connection, since, search.before.time_us, start):
+def _gap_messages(gaps: Iterable[Gap], search: Search) -> Iterator[pb.DecisionGap]:
+    for gap in gaps:
+        # The count covers all workspaces, so one workspace's admins are not shown it.
         message = pb.DecisionGap(count=0 if search.delegated else gap.lost)
         message.start_time.FromMicroseconds(gap.start_us)
         message.end_time.FromMicroseconds(gap.end_us)
         yield message
 
 
-def _message(
-    row: sa.Row[Any], delegated: bool, checks: Sequence[sa.Row[Any]] = ()
-) -> pb.LoggedDecision:
-    """An allowed call has the objects of all its `checks`, and the first that one refused."""
-    message, details = pb.LoggedDecision(), json.loads(row.details or "{}")
-    parts = [json.loads(check.details) for check in checks] if row.code == ALLOWED else []
-    details = next((part for part in parts if "objects" not in part), {}) | details
-    message.time.FromMicroseconds(row.time_us)
-    message.workspace = row.workspace
-    message.user, message.key_id, message.app = decision_search.caller_shown(row, delegated)
-    message.kind = KIND_NUMBERS[details.get("section", "tool")]
-    message.tool, message.call_id, message.revision = row.name, row.call_id, row.revision
-    message.allowed = row.code == ALLOWED
-    message.code = "" if message.allowed else row.code
-    message.object_kind = ADDRESS if "address" in details else details.get("kind", "")
-    message.object = storable(details.get("address") or details.get("object", ""))
+def _call_message(call: LoggedCall) -> pb.LoggedDecision:
+    """An allowed call shows the objects of all its checks, and the first that a check refused."""
+    allowed = call.code == ALLOWED
+    checks = [json.loads(details) for details in call.check_details] if allowed else []
+    details = json.loads(call.details or "{}")
+    if refused := [check for check in checks if "objects" not in check]:
+        details = refused[0] | details
+    message = pb.LoggedDecision(
+        workspace=call.workspace,
+        user=call.user,
+        key_id=call.key_id,
+        app=call.app,
+        kind=KIND_NUMBERS[details.get("section", "tool")],
+        tool=call.name,
+        allowed=allowed,
+        code="" if allowed else call.code,
+        object_kind=ADDRESS if "address" in details else details.get("kind", ""),
+        object=storable(details.get("address") or details.get("object", "")),
+        call_id=call.call_id,
+        confirmed="confirmed" in details,
+        audit_only="enforced" in details,
+        revision=call.revision,
+    )
+    message.time.FromMicroseconds(call.position.time_us)
     if needed := details.get("needed"):
         message.access, message.argument = ACCESS_NUMBERS[needed[0]], storable("".join(needed[1:]))
     message.argument = message.argument or storable(details.get("argument", ""))
-    lists = [part.get("objects", ()) for part in parts or [details]]
+    lists = [check.get("objects", ()) for check in checks or [details]]
     message.objects_omitted = None in lists
     for kind, value, access in dict.fromkeys(tuple(use) for some in lists for use in some or ()):
         message.objects.append(object_message(ObjectAccess(kind, storable(value), access)))
-    message.confirmed = "confirmed" in details
-    message.audit_only = "enforced" in details
     return message

@@ -19,7 +19,7 @@ from rolegate.store.credentials.secret import SECRET
 from rolegate.store.source import Logger
 from rolegate.store.sql import decisions
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.decisions import ALLOWED, DAY, FROM_FILES, NO_WORKSPACE, WIDTH, Gap
+from rolegate.store.sql.decisions import ALLOWED, FROM_FILES, NO_WORKSPACE, WIDTH, Gap
 
 BUFFER_BYTES = 32 * 1024 * 1024
 _ROW_BYTES = 400  # of memory, besides its text
@@ -59,8 +59,8 @@ class DatabaseLog:
         self._prune_at = 0.0
         self._close_by: float | None = None
         self._clock_error = 0  # how far this machine's clock is ahead of the database's
-        with suppress(Outage), database.reading() as connection:
-            self._set_clock(decisions.database_time(connection))
+        with suppress(Outage):
+            self._set_clock()
         self._wake, self._closed = Event(), Event()
         Thread(target=self._run, name="decision log", daemon=True).start()
 
@@ -85,7 +85,7 @@ class DatabaseLog:
         with self._lock:
             self._losses.count_with(count)
 
-    async def catch_up(self) -> None:
+    async def flush(self) -> None:
         """Gives the thread a moment to write what has been recorded so far."""
         now, deadline = self._now(), monotonic() + _CATCH_UP
         with suppress(IndexError):  # the buffer is empty
@@ -106,8 +106,9 @@ class DatabaseLog:
     def _now(self) -> int:
         return time_ns() // 1000 - self._clock_error
 
-    def _set_clock(self, database_time: int) -> None:
+    def _set_clock(self) -> None:
         """A row with a wrong time would be missed by searches, or pruned at once."""
+        database_time = decisions.read_clock(self._database)
         if abs(error := self._now() - database_time) > _CLOCK_TOLERANCE:
             self._clock_error += error
 
@@ -193,13 +194,7 @@ class DatabaseLog:
             more, gap = taken < len(self._buffer), self._gap
         if not (cells or gap):
             return False
-        with self._database.appending() as connection:
-            began = monotonic()
-            if cells:
-                decisions.add(connection, cells)
-            if gap:
-                decisions.add_gap(connection, gap)
-            held = monotonic() - began
+        held = decisions.append(self._database, cells, gap)
         with self._lock:
             for _ in range(min(taken, len(self._buffer))):  # `close` may have emptied it
                 self._size -= self._buffer.popleft().size
@@ -214,14 +209,10 @@ class DatabaseLog:
 
     def _prune(self) -> bool:
         self._prune_at = monotonic() + _PRUNING_PAUSE
-        with self._database.appending() as connection:
-            began = monotonic()
-            self._set_clock(now := decisions.database_time(connection))
-            decisions.ask_retention(connection, self._settings.retention_days, now)
-            # Either clock may be wrong, so a row must be old by both.
-            before = min(now, time_ns() // 1000) - decisions.retention(connection, now) * DAY
-            more = decisions.prune(connection, before, _PRUNED_IN_A_STEP)
-            held = monotonic() - began
+        self._set_clock()
+        more, held = decisions.delete_expired(
+            self._database, self._settings.retention_days, time_ns() // 1000, _PRUNED_IN_A_STEP
+        )
         if more:
             self._prune_at = 0
             _make_way(held)

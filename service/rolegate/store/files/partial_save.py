@@ -49,7 +49,7 @@ class _Save:
     in_force: Catalog | None = None
 
 
-class CutShortGuard:
+class PartialSaveGuard:
     """Give each reading to `whole_lines`, and then its catalog to `whole_catalog`."""
 
     def __init__(self, folder: Path) -> None:

@@ -2,22 +2,18 @@
 
 import re
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import FILES
 from rolegate.model.problems import errors_in
 from rolegate.model.selection import Selection
-from rolegate.store.files.folder import EDITED_FILES, Folder
-from rolegate.store.files.source import FileSource, _Loaded, _Reading, _Signature
+from rolegate.store.files.folder import Folder
 
 _ROLES = FILES["roles"]
 _TICK = 0.02  # seconds by which the file system's clock may lag
@@ -66,43 +62,13 @@ class Reading:
         return [error.text for error in errors_in(self.folder.problems) if error.source == _ROLES]
 
 
-class RecordingFileSource(FileSource):
-    """A reading is in `readings` before its policy is in force, and stays until it is taken out."""
-
-    def __init__(self, *arguments: Any, **settings: Any) -> None:
-        self.readings: deque[Reading] = deque()
-        self.on_reading: Callable[[], Awaitable[None]] | None = None
-        super().__init__(*arguments, **settings)
-
-    def current(self, probed: object = None) -> Policy | None:
-        """`probed` may be what this returned since the call arrived, which saves a second look."""
-        return probed if isinstance(probed, Policy) else super().current()
-
-    async def _refresh(self) -> Policy:
-        before = self._loaded
-        policy = await super()._refresh()
-        if self._loaded is not before and self.on_reading:
-            await self.on_reading()
-        return policy
-
-    def _take(self, reading: _Reading, signature: _Signature) -> _Loaded:
-        loaded = super()._take(reading, signature)
-        if loaded.policy and signature and (roles := signature[EDITED_FILES.index(_ROLES)]):
-            now, saved = datetime.now(UTC), datetime.fromtimestamp(roles[0] / 1e9, UTC)
-            valid = self._last_good is self._folder.compiled
-            trusted_from = self._guard.trusted_from(_ROLES)
-            times = min(saved, now), min(_last_change(self._path) or now, now), now
-            self.readings.append(Reading(loaded.policy, self._folder, valid, *times, trusted_from))
-        return loaded
-
-
 def _names(line: str, name: str) -> bool:
     """As a whole word, in a line that may have lost a comma."""
     apart = r"""[^\s,;"']"""
     return name in line and bool(re.search(f"(?<!{apart}){re.escape(name)}(?!{apart})", line))
 
 
-def _last_change(folder: Path) -> datetime | None:
+def last_change(folder: Path) -> datetime | None:
     """A rename or a symlink can bring old files back, so those count too."""
     with suppress(OSError):
         own = [folder, folder / _ROLES, folder / CATALOG]

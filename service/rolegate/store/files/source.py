@@ -4,8 +4,10 @@ import asyncio
 import json
 import os
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from operator import attrgetter
 from pathlib import Path
 from typing import Final
@@ -14,6 +16,7 @@ from rolegate.common.protected import NOTHING
 from rolegate.decision.compiler import recompile
 from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import CATALOG
+from rolegate.formats.rule_file import FILES
 from rolegate.model.errors import Error, Outage
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
 from rolegate.model.selection import Selection
@@ -25,7 +28,8 @@ from rolegate.store.files.folder import (
     protected_with,
     read_texts,
 )
-from rolegate.store.files.partial_save import CutShortGuard, Signature
+from rolegate.store.files.partial_save import PartialSaveGuard, Signature
+from rolegate.store.files.readings import Reading, last_change
 from rolegate.store.shipped import MODEL_FILES
 from rolegate.store.source import Logger, Wanted
 
@@ -39,7 +43,7 @@ _UNREADABLE = "the policy cannot be read"
 
 _SIGNED = attrgetter("st_ctime_ns", "st_mtime_ns", "st_size", "st_ino", "st_dev")
 _Signature = list[Signature | None]  # for each file
-_Reading = tuple[dict[str, str], list[Problem]]
+_Texts = tuple[dict[str, str], list[Problem]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,17 +73,26 @@ class FileSource:
     kind: Final = "files"
 
     def __init__(
-        self, path: Path, log: Logger, keep: Path | None = None, own: Sequence[Path] = ()
+        self,
+        path: Path,
+        log: Logger,
+        keep: Path | None = None,
+        own: Sequence[Path] = (),
+        *,
+        queue_readings: bool = False,
     ) -> None:
         self.name = str(path)
         self.revision = ""
         self.protected = NOTHING
+        self.readings: deque[Reading] = deque()
+        self.on_reading: Callable[[], Awaitable[None]] | None = None
+        self._queue_readings = queue_readings
         self._path = path
         self._own = [*own, keep.parent] if keep else own
         self._log = log
         self._keep = keep
         self._paths = [os.fsencode(path / name) for name in (*EDITED_FILES, *MODEL_FILES)]
-        self._guard = CutShortGuard(path)
+        self._guard = PartialSaveGuard(path)
         self._folder = Folder()  # the last reading that could be compiled
         self._last_good: Policy | None = None
         self._since_good = Selection()
@@ -95,6 +108,8 @@ class FileSource:
         self.problems = Coalescer(self._inspect)
 
     def current(self, probed: object = None) -> Policy | None:
+        if isinstance(probed, Policy):  # this method has returned it since the call arrived
+            return probed
         loaded = self._loaded
         if _sign(loaded.probed) != loaded.signature[: len(loaded.probed)]:
             return None
@@ -108,12 +123,15 @@ class FileSource:
         """Nothing is held open."""
 
     async def _refresh(self) -> Policy:
-        changed = _sign(self._paths) != self._loaded.signature or self._loaded.has_lapsed()
+        before = self._loaded
+        changed = _sign(self._paths) != before.signature or before.has_lapsed()
         if changed or await self._reads_differently():
             await asyncio.to_thread(self._load)
-        if self._loaded.policy is None:
+        if (policy := self._loaded.policy) is None:
             raise Outage(self._loaded.outage)
-        return self._loaded.policy
+        if self._loaded is not before and self.on_reading:
+            await self.on_reading()
+        return policy
 
     async def _inspect(self) -> Sequence[Problem]:
         if (find := self._loaded.problems) is not self._inspected[0]:
@@ -141,7 +159,7 @@ class FileSource:
                 "policy loaded", revision=self.revision, rules=loaded.policy.rule_count()
             )
 
-    def _take(self, reading: _Reading, signature: _Signature) -> _Loaded:
+    def _take(self, reading: _Texts, signature: _Signature) -> _Loaded:
         guard, (texts, unread) = self._guard, reading
         texts = guard.whole_lines(texts, dict(zip(EDITED_FILES, signature, strict=False)))
         folder, changed = self._folder.edited(texts, unread)
@@ -160,6 +178,8 @@ class FileSource:
         # At each reading, since an admin may have swapped a symlink to the folder.
         protected = self.protected = protected_with(self._path, *self._own)
         policy = policy and replace(policy, protected=protected)
+        if self._queue_readings and policy and signature:
+            self._queue(policy, signature)
 
         def problems() -> list[Problem]:
             return [*folder.parsed(protected).problems, *held]
@@ -167,6 +187,20 @@ class FileSource:
         # A stray model file changes no verdict, so it is probed only while it may be the error.
         probed = self._paths[: len(files_read_under(folder.catalog))] if valid else self._paths
         return _Loaded(signature, probed, policy, outage, problems, unread, guard.until)
+
+    def _queue(self, policy: Policy, signature: _Signature) -> None:
+        if roles := signature[EDITED_FILES.index(FILES["roles"])]:
+            now = datetime.now(UTC)
+            reading = Reading(
+                policy,
+                self._folder,
+                valid=self._last_good is self._folder.compiled,
+                saved=min(datetime.fromtimestamp(roles[0] / 1e9, UTC), now),
+                changed=min(last_change(self._path) or now, now),
+                time=now,
+                trusted_from=self._guard.trusted_from(FILES["roles"]),
+            )
+            self.readings.append(reading)
 
     def _in_force(self, compiled: Policy, changed: Selection, valid: bool) -> Policy | None:
         catalog = self._guard.whole_catalog(compiled.catalog)
@@ -190,14 +224,14 @@ class FileSource:
             good.catalog.narrowed_by(catalog),
         )
 
-    def _read_when_still(self) -> tuple[_Signature, _Reading | Error]:
+    def _read_when_still(self) -> tuple[_Signature, _Texts | Error]:
         deadline = time.monotonic() + _GIVE_UP
         while time.monotonic() < deadline:
             signature = _sign(self._paths)
             time.sleep(_STILL_IF_WHOLE_SECONDS if _coarse(signature) else _STILL)
             if _sign(self._paths) != signature:
                 continue
-            reading: _Reading | Error
+            reading: _Texts | Error
             try:
                 reading = read_texts(self._path)
             except Error as error:
@@ -208,7 +242,7 @@ class FileSource:
                 return signature, reading
         raise Outage(f"{_UNREADABLE}: its files do not stop changing")
 
-    def _unfinished(self, reading: _Reading | Error, signature: _Signature) -> bool:
+    def _unfinished(self, reading: _Texts | Error, signature: _Signature) -> bool:
         if isinstance(reading, Error):
             return True
         before = dict(zip(EDITED_FILES, self._loaded.signature, strict=False))

@@ -7,9 +7,9 @@ is never in the same pool as what nobody has. Writes hold the lock on credential
 import hmac
 import secrets
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from datetime import timedelta
-from typing import Any
+from typing import Any, Self
 
 import sqlalchemy as sa
 
@@ -23,8 +23,38 @@ TIME_TO_REPEAT = timedelta(minutes=2)
 PUBLIC = "none"
 DENIED = "denied"
 
-Client = sa.Row[Any]
-Authorization = sa.Row[Any]
+Authorization = sa.Row[Any]  # an AuthorizationRequest, and its answer if it has one
+
+
+@dataclass(frozen=True, slots=True)
+class Client:
+    id: str
+    name: str
+    redirect_uris: list[str]
+    auth_method: str
+    refreshes: bool
+    approved: bool  # whether anyone has an approval for it at present
+    secret_hash: str = field(repr=False)
+
+    @classmethod
+    def of(cls, row: sa.Row[Any]) -> Self:
+        described = row.name, row.redirect_uris, row.auth_method, row.refreshes
+        return cls(row.id, *described, row.standing == "approved", row.secret_hash)
+
+
+@dataclass(frozen=True, slots=True)
+class Registration:
+    """What a client says about itself when it registers."""
+
+    name: str
+    redirect_uris: list[str]
+    auth_method: str
+    refreshes: bool
+    document_url: str  # set if the other fields come from a Client ID Metadata Document
+
+    def describes(self, client: Client) -> bool:
+        stored = client.name, client.redirect_uris, client.refreshes
+        return stored == (self.name, self.redirect_uris, self.refreshes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +63,7 @@ class ClientClaim:
     secret: str = field(repr=False)
 
     def proves(self, client: Client) -> bool:
-        public: bool = client.auth_method == PUBLIC
+        public = client.auth_method == PUBLIC
         return public or hmac.compare_digest(client.secret_hash, digest(self.secret))
 
 
@@ -45,6 +75,10 @@ class AuthorizationRequest:
     resource: str
     state: str | None
     scopes: list[str] | None
+
+    @classmethod
+    def of(cls, row: Authorization) -> Self:
+        return cls(**{each.name: getattr(row, each.name) for each in fields(cls)})
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,35 +94,29 @@ class AuthorizationClaim:
         return f"{digest(self.secret)}.{digest(self.repeat_key)}"
 
 
-def register(
-    connection: sa.Connection,
-    name: str,
-    redirect_uris: list[str],
-    auth_method: str,
-    refreshes: bool,
-    document_url: str,
-) -> tuple[str, Client]:
-    """A client with a metadata document has its URL as id, and is replaced at each reading."""
-    described = {"name": name, "redirect_uris": redirect_uris, "refreshes": refreshes}
-    if document_url:
-        update = clients.update().where(clients.c.id == document_url).values(described)
+def register(connection: sa.Connection, new: Registration) -> tuple[str, Client]:
+    """Returns the secret and the client. A document's URL is its client's id, which is updated."""
+    described = {"name": new.name, "redirect_uris": new.redirect_uris, "refreshes": new.refreshes}
+    if new.document_url:
+        update = clients.update().where(clients.c.id == new.document_url).values(described)
         if known := connection.execute(update.returning(clients)).first():
-            return "", known
+            return "", Client.of(known)
     keep_newest(connection, clients.c.time, POOL - 1, clients.c.standing == "new")
-    secret = "" if auth_method == PUBLIC else new_secret("rgs_")
+    secret = "" if new.auth_method == PUBLIC else new_secret("rgs_")
     insert = clients.insert().values(
-        id=document_url or f"client_{secrets.token_hex(16)}",
-        auth_method=auth_method,
+        id=new.document_url or f"client_{secrets.token_hex(16)}",
+        auth_method=new.auth_method,
         secret_hash=secret and digest(secret),
         standing="new",
         time=now(),
         **described,
     )
-    return secret, connection.execute(insert.returning(clients)).one()
+    return secret, Client.of(connection.execute(insert.returning(clients)).one())
 
 
 def find(connection: sa.Connection, client_id: str) -> Client | None:
-    return connection.execute(sa.select(clients).where(clients.c.id == client_id)).first()
+    row = connection.execute(sa.select(clients).where(clients.c.id == client_id)).first()
+    return Client.of(row) if row else None
 
 
 def get(connection: sa.Connection, client_id: str) -> Client:
@@ -123,7 +151,7 @@ def note_removed(connection: sa.Connection, apps: Collection[str]) -> None:
 def start_authorization(
     connection: sa.Connection, client_id: str, asked: AuthorizationRequest
 ) -> str:
-    approved = get(connection, client_id).standing == "approved"
+    approved = get(connection, client_id).approved
     pool, expiry = authorizations.c.client_approved == approved, authorizations.c.expire_time
     connection.execute(authorizations.delete().where(pool, expiry <= now()))
     keep_newest(connection, expiry, POOL - 1, pool)

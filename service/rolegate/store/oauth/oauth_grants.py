@@ -8,12 +8,13 @@ Writes hold the lock on credentials.
 
 import json
 import secrets
+from abc import abstractmethod
 from base64 import urlsafe_b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -21,6 +22,7 @@ from rolegate.model.errors import NotFound
 from rolegate.store.credentials import apps, ended_secrets, renames
 from rolegate.store.credentials.restrictions import Restrictions
 from rolegate.store.credentials.secret import derived_secret, digest, new_secret
+from rolegate.store.credentials.store import Change, Transaction
 from rolegate.store.oauth import oauth_clients
 from rolegate.store.oauth.oauth_clients import AuthorizationClaim, ClientClaim
 from rolegate.store.sql import history
@@ -52,8 +54,25 @@ class Replay:
     app: str
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class CodeExchange:
+class CodeBinding(NamedTuple):
+    code_challenge: str
+    redirect_uri: str
+    redirect_uri_omitted: bool
+
+
+class Exchange(Change[Tokens | Replay]):
+    """Spends a code or a refresh token, in return for new tokens."""
+
+    def has_scopes(self) -> bool:
+        return True
+
+    @abstractmethod
+    def check(self, connection: sa.Connection) -> OAuthGrant:
+        """Returns the grant, or raises if the client or its secret is wrong. It writes nothing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodeExchange(Exchange):
     client: ClientClaim
     code: str = field(repr=False)
     verifier: str = field(repr=False)
@@ -71,9 +90,9 @@ class CodeExchange:
             raise NotFound("redirect_uri is not the one to which the code was sent")
         return _for_resource(grant, self.resource)
 
-    def spend(
-        self, connection: sa.Connection, author: Author, renamed: Mapping[str, str]
-    ) -> Tokens | Replay:
+    def apply(self, transaction: Transaction) -> Tokens | Replay:
+        connection, author = transaction.connection, transaction.author
+        renamed = transaction.renamed()
         grant = _up_to_date(connection, self.check(connection), renamed)
         if grant.code_spent:
             return _replayed(connection, author, grant, "its code was used twice")
@@ -87,8 +106,8 @@ class CodeExchange:
         return _issue(connection, grant, refresh_token, None)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class RefreshExchange:
+@dataclass(frozen=True, kw_only=True)
+class RefreshExchange(Exchange):
     client: ClientClaim
     token: str = field(repr=False)
     resource: str
@@ -101,9 +120,9 @@ class RefreshExchange:
             raise NotFound("the refresh token is unknown, expired or revoked")
         return _for_resource(grant, self.resource)
 
-    def spend(
-        self, connection: sa.Connection, author: Author, renamed: Mapping[str, str]
-    ) -> Tokens | Replay:
+    def apply(self, transaction: Transaction) -> Tokens | Replay:
+        connection, author = transaction.connection, transaction.author
+        renamed = transaction.renamed()
         grant = _up_to_date(connection, self.check(connection), renamed)
         if digest(self.token) == grant.refresh_hash:
             salt = secrets.token_hex(32)
@@ -122,46 +141,78 @@ class RefreshExchange:
         return derived_secret(f"{_chain(self.token)}.", self.token, salt)
 
 
-def consent(
-    connection: sa.Connection,
-    author: Author,
-    authorization: AuthorizationClaim,
-    user: str,
-    workspaces: Sequence[str],
-    scopes: frozenset[str] | None,
-    renamed: Mapping[str, str],
-) -> str:
-    """Records the approval, and returns the code."""
-    chosen = user, list(workspaces), None if scopes is None else sorted(scopes)
-    answer = digest(json.dumps(chosen))
-    asked, client = oauth_clients.get_authorization(connection, authorization, answer)
-    if asked.answer:
-        # A repeat approves nothing, so it cannot undo a narrowing. It gets a code of its own,
-        # since the app may have spent the first, and spending that again would end its tokens.
-        first = _find(connection, client.id, grants.c.id == asked.grant_id)
-        if first is None:
-            raise NotFound("what was approved has ended")
-        return _start(connection, asked, first.approval_id, first)[1]
+@dataclass(frozen=True)
+class Consent(Change[str]):
+    """Records a person's approval of an authorization request, and returns the code."""
 
-    renames.rewrite_app(connection, renamed, user, client.id)
-    ceiling = Restrictions(None if asked.scopes is None else frozenset(asked.scopes))
-    restrictions = renames.up_to_date(Restrictions(scopes), renamed).within(
-        renames.up_to_date(ceiling, renamed)
-    )
-    approval = apps.approve(
-        connection,
-        author,
-        user,
-        client.id,
-        client.name,
-        workspaces,
-        restrictions,
-        asked.redirect_uri,
-        lifted=["scopes"],  # consent does not ask about addresses or expiry
-    )
-    grant_id, code = _start(connection, asked, approval.id, approval)
-    oauth_clients.close_authorization(connection, authorization, answer, grant_id)
-    return code
+    authorization: AuthorizationClaim
+    user: str
+    workspaces: Sequence[str]
+    scopes: frozenset[str] | None
+
+    gives_access = True
+
+    def has_scopes(self) -> bool:
+        return True
+
+    def apply(self, transaction: Transaction) -> str:
+        connection, authorization = transaction.connection, self.authorization
+        user, scopes = self.user, self.scopes
+        transaction.require_member(user, *self.workspaces)
+        chosen = user, list(self.workspaces), None if scopes is None else sorted(scopes)
+        answer = digest(json.dumps(chosen))
+        asked, client = oauth_clients.get_authorization(connection, authorization, answer)
+        if asked.answer:
+            # A repeat approves nothing, so it cannot undo a narrowing. It gets a code of its own,
+            # since the app may have spent the first, and spending that again would end its tokens.
+            first = _find(connection, client.id, grants.c.id == asked.grant_id)
+            if first is None:
+                raise NotFound("what was approved has ended")
+            return _start(connection, asked, first.approval_id, first)[1]
+
+        renamed = transaction.renamed()
+        renames.rewrite_app(connection, renamed, user, client.id)
+        ceiling = Restrictions(None if asked.scopes is None else frozenset(asked.scopes))
+        restrictions = renames.up_to_date(Restrictions(scopes), renamed).within(
+            renames.up_to_date(ceiling, renamed)
+        )
+        approval = apps.approve(
+            connection,
+            transaction.author,
+            user,
+            client.id,
+            client.name,
+            self.workspaces,
+            restrictions,
+            asked.redirect_uri,
+            lifted=["scopes"],  # consent does not ask about addresses or expiry
+        )
+        grant_id, code = _start(connection, asked, approval.id, approval)
+        oauth_clients.close_authorization(connection, authorization, answer, grant_id)
+        return code
+
+
+@dataclass(frozen=True)
+class RevokeToken(Change[bool]):
+    """Ends the token's grant. A token from IssueAppToken has no grant, and ends alone."""
+
+    client_id: str
+    token: str = field(repr=False)
+
+    def apply(self, transaction: Transaction) -> bool:
+        connection, author = transaction.connection, transaction.author
+        client_id, token = self.client_id, self.token
+        grant, access = _named_by(connection, client_id, token)
+        if grant:
+            return end(connection, author, grant, "the app gave them up")
+        if access:
+            this = app_tokens.c.token_hash == digest(token)
+            ended_secrets.remember_tokens(connection, access.user_id, this)
+            connection.execute(app_tokens.delete().where(this))
+            words = f"a token for app {client_id}: the app gave it up"
+            removed = history.in_each(access.workspaces, words)
+            history.record(connection, author, access.user_id, removed=removed)
+        return access is not None
 
 
 def of_code(connection: sa.Connection, client_id: str, code: str) -> OAuthGrant:
@@ -174,21 +225,6 @@ def of_code(connection: sa.Connection, client_id: str, code: str) -> OAuthGrant:
 def knows_token(connection: sa.Connection, client: ClientClaim, token: str) -> bool:
     oauth_clients.authenticate(connection, client)
     return any(_named_by(connection, client.id, token))
-
-
-def revoke_token(connection: sa.Connection, author: Author, client_id: str, token: str) -> bool:
-    """Ends the token's grant, or the token alone if it came from none."""
-    grant, access = _named_by(connection, client_id, token)
-    if grant:
-        return end(connection, author, grant, "the app gave them up")
-    if access:
-        this = app_tokens.c.token_hash == digest(token)
-        ended_secrets.remember_tokens(connection, access.user_id, this)
-        connection.execute(app_tokens.delete().where(this))
-        words = f"a token for app {client_id}: the app gave it up"
-        removed = history.in_each(access.workspaces, words)
-        history.record(connection, author, access.user_id, removed=removed)
-    return access is not None
 
 
 def _named_by(

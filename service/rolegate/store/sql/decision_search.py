@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from rolegate.model.logged_call import REPORTED
-from rolegate.store.sql.decisions import ALLOWED, FROM_FILES, NO_WORKSPACE, decisions, gaps
+from rolegate.store.sql.decisions import ALLOWED, FROM_FILES, NO_WORKSPACE, Gap, decisions, gaps
 from rolegate.store.sql.workspace_starts import Start
 
 _MOST_READ = 10_000
 _MOST_GAPS = 100
 _CLOCK_SKEW = timedelta(minutes=10)  # between replicas, at the very most
 _COLUMNS = decisions.c
-_FOREIGN = "workspace_not_allowed"  # the code for a key or app of another workspace
+FOREIGN = "workspace_not_allowed"  # the code for a key or app of another workspace
 _REPORT = f"{{{REPORTED[1:]}%"  # how the `details` of a report begin
 CALL = ("call_id", "workspace", "user_id", "name")  # the columns that the rows of a call share
 
@@ -57,13 +57,6 @@ class _Index(NamedTuple):
     filter: str  # the one that it settles
     conditions: list[_Condition]
     leading: list[sa.ColumnElement[Any]]  # its columns before the time
-
-
-def prepare(connection: sa.Connection) -> None:
-    """For a transaction that searches or counts."""
-    if connection.dialect.name == "postgresql":
-        # It overrates the cost of finding a call's last row, and would compile every query.
-        connection.exec_driver_sql("SET LOCAL jit = off")
 
 
 def find(connection: sa.Connection, search: Search, start: Start | None, most: int) -> Found:
@@ -116,7 +109,7 @@ def visible(search: Search, start: Start | None) -> tuple[int, list[_Condition]]
 def matching(search: Search) -> list[_Condition]:
     """No filter may tell whose another workspace's key or app is."""
     by_caller = (search.user_id or search.key_id or search.app) and search.delegated
-    conditions = [*_filters(search).values(), *([_COLUMNS.code != _FOREIGN] if by_caller else [])]
+    conditions = [*_filters(search).values(), *([_COLUMNS.code != FOREIGN] if by_caller else [])]
     return conditions if search.call_id else [*conditions, _is_outcome()]
 
 
@@ -135,23 +128,12 @@ def by_index(name: str, value: str) -> list[_Condition]:
     return [_COLUMNS[name].in_([value, value]), _is_not(name, "")]
 
 
-def gaps_within(
-    connection: sa.Connection, since: int, until: int, start: Start | None
-) -> list[sa.Row[Any]]:
-    """The newest of those that touch the span, and do not lie before `start`."""
-    since = max(since, _microseconds(start)) if start else since
-    query = sa.select(gaps).where(gaps.c.end_us >= since, gaps.c.start_us <= until)
-    return list(connection.execute(query.order_by(gaps.c.end_us.desc()).limit(_MOST_GAPS)))
-
-
-def is_empty(connection: sa.Connection) -> bool:
-    return connection.scalar(sa.select(_COLUMNS.time_us).limit(1)) is None
-
-
-def caller_shown(row: sa.Row[Any], delegated: bool) -> tuple[str, str, str]:
-    """The user, the key's id and the app."""
-    hidden = delegated and row.code == _FOREIGN
-    return ("", "", "") if hidden else (row.user_id, row.key_id, row.app)
+def gaps_within(connection: sa.Connection, search: Search, start: Start | None) -> list[Gap]:
+    """Returns the newest gaps that overlap the search's period, leaving out any before `start`."""
+    since = max(search.since, _microseconds(start)) if start else search.since
+    query = sa.select(gaps).where(gaps.c.end_us >= since, gaps.c.start_us <= search.before.time_us)
+    rows = connection.execute(query.order_by(gaps.c.end_us.desc()).limit(_MOST_GAPS))
+    return [Gap(*row) for row in rows]
 
 
 def _is_outcome() -> _Condition:

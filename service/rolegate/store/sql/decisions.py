@@ -3,11 +3,13 @@
 import re
 from collections.abc import Sequence
 from functools import cache
+from time import monotonic
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from rolegate.store.sql import clock
+from rolegate.store.sql.database import Database
 from rolegate.store.sql.schema import metadata
 
 DAY = 24 * 60 * 60 * 10**6  # times here are microseconds since 1970, which both databases group by
@@ -56,9 +58,22 @@ _FROM_LINES = ", ".join(
     f"CAST(coalesce(string_to_array(nullif(%s, ''), chr(10)), ARRAY['']) AS {column.type}[])"
     for column in decisions.c
 )
+_ADD_GAP = """
+    INSERT INTO rolegate_decision_gap (end_us, serial, start_us, lost)
+    VALUES (:end_us, :serial, :start_us, :lost) ON CONFLICT DO NOTHING"""
+_ASK_RETENTION = """
+    INSERT INTO rolegate_decision_retention (days, time_us) VALUES (:days, :now)
+    ON CONFLICT (days) DO UPDATE SET time_us = :now"""
+
+
+class Cleanup(NamedTuple):
+    more: bool  # whether expired rows may remain
+    seconds: float  # for which the lock was held
 
 
 class Gap(NamedTuple):
+    """A period in which a process lost decisions."""
+
     end_us: int
     serial: int
     start_us: int
@@ -68,6 +83,37 @@ class Gap(NamedTuple):
 def storable(text: str) -> str:
     """With escapes for what a database would refuse, and for line breaks."""
     return _UNSTORABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def append(database: Database, cells: Sequence[str], gap: Gap | None) -> float:
+    """Writes decisions as `add` does, and a gap. Returns the seconds for which it held the lock."""
+    with database.appending() as connection:
+        began = monotonic()
+        if cells:
+            add(connection, cells)
+        if gap:
+            connection.execute(sa.text(_ADD_GAP), gap._asdict())
+        return monotonic() - began
+
+
+def delete_expired(database: Database, days: int, local_time: int, about: int) -> Cleanup:
+    """Asks for a retention of `days`, then deletes roughly `about` expired decisions and gaps."""
+    with database.appending() as connection:
+        began, now, more = monotonic(), database_time(connection), False
+        connection.execute(sa.text(_ASK_RETENTION), {"days": days, "now": now})
+        # Either clock may be wrong, so a row must be old by both.
+        before = min(now, local_time) - retention(connection, now) * DAY
+        for time in (decisions.c.time_us, gaps.c.end_us):
+            oldest = sa.select(time).where(time < before).order_by(time)
+            last = connection.scalar(oldest.offset(about).limit(1))
+            connection.execute(time.table.delete().where(time <= (last or before - 1)))
+            more |= last is not None
+        return Cleanup(more, monotonic() - began)
+
+
+def read_clock(database: Database) -> int:
+    with database.reading() as connection:
+        return database_time(connection)
 
 
 def add(connection: sa.Connection, cells: Sequence[str]) -> None:
@@ -99,24 +145,10 @@ def _insert_of(rows: int) -> str:
     return f"INSERT OR IGNORE {_INTO} VALUES {values}"  # noqa: S608
 
 
-def add_gap(connection: sa.Connection, gap: Gap) -> None:
-    statement = """
-        INSERT INTO rolegate_decision_gap (end_us, serial, start_us, lost)
-        VALUES (:end_us, :serial, :start_us, :lost) ON CONFLICT DO NOTHING"""
-    connection.execute(sa.text(statement), gap._asdict())
-
-
 def database_time(connection: sa.Connection) -> int:
     is_sqlite = connection.dialect.name == "sqlite"
     seconds = clock.IN_SQLITE if is_sqlite else clock.IN_POSTGRESQL
     return round(float(connection.exec_driver_sql(f"SELECT {seconds}").scalar_one()) * 10**6)
-
-
-def ask_retention(connection: sa.Connection, days: int, now: int) -> None:
-    statement = """
-        INSERT INTO rolegate_decision_retention (days, time_us) VALUES (:days, :now)
-        ON CONFLICT (days) DO UPDATE SET time_us = :now"""
-    connection.execute(sa.text(statement), {"days": days, "now": now})
 
 
 def retention(connection: sa.Connection, now: int) -> int:
@@ -126,14 +158,3 @@ def retention(connection: sa.Connection, now: int) -> int:
     """
     lately = retentions.c.time_us > now - DAY
     return connection.scalar(sa.select(sa.func.max(retentions.c.days)).where(lately)) or 0
-
-
-def prune(connection: sa.Connection, before: int, about: int) -> bool:
-    """Deletes about that many of the oldest decisions and gaps. True if there may be more."""
-    more = False
-    for time in (decisions.c.time_us, gaps.c.end_us):
-        oldest = sa.select(time).where(time < before).order_by(time)
-        last = connection.scalar(oldest.offset(about).limit(1))
-        connection.execute(time.table.delete().where(time <= (last or before - 1)))
-        more |= last is not None
-    return more

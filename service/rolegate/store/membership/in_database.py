@@ -4,13 +4,15 @@ Triggers write to `rolegate_undo` what each changed row was before, whoever chan
 is missed while no service runs. A row is deleted once the holds that it calls for are placed.
 """
 
+import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
@@ -19,26 +21,76 @@ from rolegate.decision.policy import Policy
 from rolegate.decision.rights import FOREVER
 from rolegate.formats.catalog_file import read_catalog
 from rolegate.model.catalog import Catalog
+from rolegate.model.errors import Outage
 from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.problems import InvalidPolicy
 from rolegate.model.rules import GroupMembership, Rule, model_of
 from rolegate.model.selection import Selection, user_of
+from rolegate.store.coalescer import Coalescer
 from rolegate.store.credentials import holds, sightings
-from rolegate.store.credentials.holds import Departure, Findings, Owner, member_until
+from rolegate.store.credentials.holds import Departure, Findings, Owner, PolicyFor, member_until
 from rolegate.store.credentials.sightings import UNSEEN_BY_DATABASE
+from rolegate.store.membership.tracker import MembershipTracker
 from rolegate.store.shipped import enforcers
-from rolegate.store.sql import rule_tables, schema
-from rolegate.store.sql.loading import rules_about
+from rolegate.store.source import Logger
+from rolegate.store.sql import locks, rule_tables, schema
+from rolegate.store.sql.database import Database
+from rolegate.store.sql.loading import read_policy, rules_about
+from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.schema import membership_ends, now, undo
 
+_T = TypeVar("_T")
+
+_PATIENCE = 0.03  # seconds that a look-up waits for all holds, before it looks only for its own
 _FEW_WORKSPACES = 200  # each takes its own queries, so past this, reading all is quicker
 _CELLS = 7  # the last columns of `rolegate_undo`
 
 _Row = sa.Row[Any]
 
 
+class DatabaseTracker(MembershipTracker):
+    def __init__(self, database: Database, log: Logger) -> None:
+        super().__init__(database, log)
+        self._caught_up = Coalescer(self._catch_up)
+
+    def probe(self) -> object:
+        """The database itself marks every row that may lack a hold."""
+        return ()
+
+    async def catch_up_for(self, users: Collection[str]) -> None:
+        """A large change, or a writer who is in the way, holds up only those who have left."""
+        with suppress(Outage, TimeoutError):
+            await asyncio.wait_for(self._caught_up(), _PATIENCE)
+            return
+        own = await self._database.read(partial(_review, users=users), rules=True)
+        if own.findings.left:
+            await self._caught_up()
+
+    async def catch_up(self) -> None:
+        await self._caught_up()
+
+    async def write(self, work: Callable[[sa.Connection, PolicyFor], _T]) -> _T:
+        def run(connection: sa.Connection) -> tuple[Mapping[str, int] | None, _T]:
+            locks.take(connection, Lock.CREDENTIALS)
+            placed = _review(connection).record(connection) if _any_waiting(connection) else None
+            return placed, work(connection, partial(read_policy, connection))
+
+        await self._caught_up()  # so that little is left to do under the locks
+        # Under that lock, or a key could be made just after RemoveMember deleted the others.
+        placed, done = await self._database.write(run, Lock.RULES)
+        self._report(placed)
+        return done
+
+    async def _catch_up(self) -> None:
+        while await self._database.read(_any_waiting):
+            review = await self._database.read(_review, rules=True)
+            if (placed := await self._database.write(review.record)) is not None:
+                self._report(placed)
+                return
+
+
 @dataclass(slots=True)
-class Review:
+class _Review:
     """What was found, and from what."""
 
     ids: list[int]  # of the rows of `rolegate_undo`, in order
@@ -60,26 +112,23 @@ class Review:
         return holds.record(connection, self.findings)
 
 
-def any_waiting(connection: sa.Connection) -> bool:
+def _any_waiting(connection: sa.Connection) -> bool:
     """Whether `review` has anything to look at."""
     due = sa.select(membership_ends).where(membership_ends.c.time <= now()).exists()
     unseen = sa.exists().where(UNSEEN_BY_DATABASE)
     return bool(connection.scalar(sa.select(sa.select(undo).exists() | due | unseen)))
 
 
-def catch_up(connection: sa.Connection) -> Counter[str] | None:
-    """Runs under both locks."""
-    return review(connection).record(connection) if any_waiting(connection) else None
-
-
-def review(connection: sa.Connection, users: Collection[str] | None = None) -> Review:
+def _review(connection: sa.Connection, users: Collection[str] | None = None) -> _Review:
     """With `users` it looks only at them, and must not be recorded. Raises Outage."""
     at, asked = now(), users
     query = sa.select(undo).order_by(undo.c.id)
     if users is not None:
         query = query.where(undo.c.user_id.in_([*users, ""]))
     rows = connection.execute(query).all()
-    found = Review([row.id for row in rows], holds.stored_ends(connection, at), _unseen(connection))
+    found = _Review(
+        [row.id for row in rows], holds.stored_ends(connection, at), _unseen(connection)
+    )
     catalog = rule_tables.stored_catalog(connection)
     steps = _steps(rows, catalog)
     touched = Selection()

@@ -5,10 +5,10 @@ No answer waits for a timer: a look-up that could miss a hold first waits for it
 
 import asyncio
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import sqlalchemy as sa
 
@@ -18,107 +18,31 @@ from rolegate.decision.rights import FOREVER
 from rolegate.model.errors import Outage
 from rolegate.store.coalescer import Coalescer
 from rolegate.store.credentials import holds, sightings
-from rolegate.store.credentials.claims import HoldSource
 from rolegate.store.credentials.holds import Departure, Findings, Owner, PolicyFor
 from rolegate.store.files.partial_save import STILL
-from rolegate.store.files.readings import Reading, RecordingFileSource
+from rolegate.store.files.readings import Reading
+from rolegate.store.files.source import FileSource
+from rolegate.store.membership.tracker import MembershipTracker
 from rolegate.store.source import Logger
-from rolegate.store.sql import departures, locks
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.loading import policy_about
-from rolegate.store.sql.locks import Lock
+from rolegate.store.sql.loading import read_policy
 from rolegate.store.sql.schema import now
 
 _T = TypeVar("_T")
 
-_PATIENCE = 0.03  # seconds for which a look-up waits for everyone's holds, and not just its own
 _EDIT_PATIENCE = 0.25  # seconds for which an edit waits for its holds, before it counts anyway
-_LIST_PATIENCE = 2.0
 
 
-class Departures(HoldSource, Protocol):
-    folder: str | None  # where the rules are, or None for the database
-
-    async def catch_up(self) -> None:
-        """Places the holds that the rules call for until now. Raises Outage."""
-
-    async def finish(self) -> None:
-        """Places any that the next start could not find. Raises Outage."""
-
-    async def write(self, work: Callable[[sa.Connection, PolicyFor], _T]) -> _T:
-        """Runs `work` under the lock on credentials, with no hold waiting to be placed.
-
-        So no earlier departure is held against what it makes or restores, and every later one is.
-        """
-
-
-async def try_to_catch_up(departures: Departures | None) -> None:
-    """For a start or a list, which must go on while the policy is unreadable or writes wait."""
-    with suppress(Outage, TimeoutError):
-        if departures:
-            await asyncio.wait_for(departures.catch_up(), _LIST_PATIENCE)
-
-
-def _report(log: Logger, placed: Mapping[str, int] | None) -> None:
-    for hold, count in (placed or {}).items():
-        restore = f"rolegate credentials restore --hold {hold}"
-        log.warning("keys and apps put on hold", hold=hold, count=count, restore=restore)
-
-
-class DatabaseDepartures:
-    def __init__(self, database: Database, log: Logger) -> None:
-        self.folder: str | None = None
-        self._database, self._log = database, log
-        self._caught_up = Coalescer(self._catch_up)
-
-    def probe(self) -> object:
-        """The database itself marks every row that may lack a hold."""
-        return ()
-
-    async def catch_up_for(self, users: Collection[str]) -> None:
-        """A large change, or a writer who is in the way, holds up only those who have left."""
-        with suppress(Outage, TimeoutError):
-            await asyncio.wait_for(self._caught_up(), _PATIENCE)
-            return
-        own = await self._database.read(partial(departures.review, users=users), rules=True)
-        if own.findings.left:
-            await self._caught_up()
-
-    async def catch_up(self) -> None:
-        await self._caught_up()
-
-    async def finish(self) -> None:
-        """The database keeps all that the next start needs."""
-
-    async def write(self, work: Callable[[sa.Connection, PolicyFor], _T]) -> _T:
-        def run(connection: sa.Connection) -> tuple[Mapping[str, int] | None, _T]:
-            locks.take(connection, Lock.CREDENTIALS)
-            placed = departures.catch_up(connection)
-            return placed, work(connection, partial(policy_about, connection))
-
-        await self._caught_up()  # so that little is left to do under the locks
-        # Under that lock, or a key could be made just after RemoveMember deleted the others.
-        placed, done = await self._database.write(run, Lock.RULES)
-        _report(self._log, placed)
-        return done
-
-    async def _catch_up(self) -> None:
-        while await self._database.read(departures.any_waiting):
-            review = await self._database.read(departures.review, rules=True)
-            if (placed := await self._database.write(review.record)) is not None:
-                _report(self._log, placed)
-                return
-
-
-class FileDepartures:
+class FolderTracker(MembershipTracker):
     """A half-saved roles.csv lacks people who have not left. So a reading that may be one is set
     aside, until the file has been still for a while, or a later reading shows whether it was.
     """
 
-    def __init__(self, source: RecordingFileSource, database: Database, log: Logger) -> None:
+    def __init__(self, source: FileSource, database: Database, log: Logger) -> None:
+        super().__init__(database, log)
         # Symlinks are not followed, since an admin may swap one to publish an edit.
-        self.folder: str | None = ascii(os.path.abspath(source.name))
-        self._source, self._database, self._log = source, database, log
+        self.folder = ascii(os.path.abspath(source.name))
+        self._source = source
         self._whole: Reading | None = None  # the last that was valid, and not in doubt
         self._latest: Reading | None = None
         self._doubted: list[Reading] = []
@@ -130,12 +54,9 @@ class FileDepartures:
         policy = self._source.current()
         return None if self._source.readings else policy
 
-    async def catch_up_for(self, users: Collection[str]) -> None:
+    async def catch_up(self) -> None:
         await self._source.refreshed()
         await self._recorded()
-
-    async def catch_up(self) -> None:
-        await self.catch_up_for(())
 
     async def finish(self) -> None:
         """No later reading will tell, and a hold loses nothing."""
@@ -198,7 +119,7 @@ class FileDepartures:
         if await self._database.read(find):
             revision = reading.policy.revision
             placed = await self._database.write(lambda c: holds.record(c, find(c), revision))
-            _report(self._log, placed)
+            self._report(placed)
         if whole and reading.valid:
             self._whole = reading
 
@@ -249,6 +170,6 @@ def _is_the_databases(connection: sa.Connection, owner: Owner, was: sightings.Si
     if was.folder or not was.in_database:
         return False
     with suppress(Outage):
-        policy = policy_about(connection, holds.selection_of([owner]))
+        policy = read_policy(connection, holds.selection_of([owner]))
         return holds.member_until(policy, owner, now()) is not None
     return False

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from rolegate.app.last_use import LastUse
 from rolegate.app.waiting import WaitLimit
 from rolegate.decision.decide import credential_refusal, decide
 from rolegate.decision.policy import Policy
@@ -17,6 +16,7 @@ from rolegate.model.errors import Malformed
 from rolegate.model.request import Request
 from rolegate.model.selection import Selection
 from rolegate.store.credentials.claims import Claims, Live
+from rolegate.store.credentials.last_use import LastUse
 from rolegate.store.source import RuleSource
 
 _T = TypeVar("_T")
@@ -169,7 +169,7 @@ class Checks:
         """A policy that is right for everyone in one workspace. Raises Outage."""
         if policy := self._rules.current():
             return policy
-        async with self._waiting.place(deadline):
+        async with self._waiting.slot(deadline):
             return await self._rules.refreshed_for(lambda: Selection({workspace: None}))
 
     def _decide(
@@ -191,7 +191,7 @@ class Checks:
         return outcomes
 
     async def _refreshed(self, asked: _Asked, deadline: float | None) -> Policy:
-        async with self._waiting.place(deadline):
+        async with self._waiting.slot(deadline):
             return await self._rules.refreshed_for(partial(_concerned, asked))
 
     async def _look_up(self, callers: list[Caller], deadline: float | None) -> Live:
@@ -200,7 +200,7 @@ class Checks:
             return Live({})
         if live := self._claims.at_once(claims):
             return live
-        async with self._waiting.place(deadline):
+        async with self._waiting.slot(deadline):
             return await self._claims.resolve(claims)
 
     def _as_found(self, caller: Caller, workspace: str | None, live: Live) -> Caller:

@@ -1,8 +1,6 @@
 """AdminService, with a file for each group of its RPCs."""
 
 from rolegate.app.admin.access import Access
-from rolegate.app.admin.credentials import Credentials
-from rolegate.app.admin.decisions import Decisions
 from rolegate.app.admin.grants import Grants
 from rolegate.app.admin.groups import Groups
 from rolegate.app.admin.members import Members
@@ -20,12 +18,10 @@ class AdminService(
     Members,
     Groups,
     Grants,
-    Credentials,
     Questions,
     Access,
     Previews,
     Switches,
-    Decisions,
     Reports,
 ):
     pass

@@ -14,7 +14,6 @@ from rolegate.app import messages
 from rolegate.app.admin.edits import file_for, read_edit
 from rolegate.app.checks import Checks
 from rolegate.app.context import CallContext
-from rolegate.app.departures import Departures, try_to_catch_up
 from rolegate.app.monitor import Monitor
 from rolegate.decision.delegation import Delegate
 from rolegate.decision.policy import Policy
@@ -24,6 +23,7 @@ from rolegate.model.callers import Caller
 from rolegate.model.catalog import Task
 from rolegate.model.errors import FailedPrecondition, Malformed
 from rolegate.model.selection import ROLE_LINES, Selection
+from rolegate.store.membership.tracker import MembershipTracker
 from rolegate.store.source import RuleSource
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.history import Author
@@ -42,7 +42,7 @@ class AdminBase:
         database: Database | None,
         checks: Checks,
         monitor: Monitor,
-        departures: Departures | None,
+        departures: MembershipTracker | None,
     ) -> None:
         self._departures = departures
         self._source = source
@@ -104,8 +104,8 @@ class AdminBase:
         delegated = request.HasField("on_behalf_of")
         if delegated:
             await self._policy_for(request, context, task)
-        if task == "credentials":
-            await try_to_catch_up(self._departures)
+        if task == "credentials" and self._departures:
+            await self._departures.try_to_catch_up()
         found = await self._database.read(work, rules=rules) if self._database else None
         if delegated:  # again, since the name could have passed to another customer meanwhile
             await self._policy_for(request, context, task)

@@ -100,7 +100,7 @@ class AuthzenService:
         context: CallContext,
     ) -> bytes:
         started = perf_counter()
-        async with self._waiting.place(context.deadline):
+        async with self._waiting.slot(context.deadline):
             page = await self._searchers.run(lambda: results.of(policy, search(), context.deadline))
         if self._tracer:
             self._tracer.answered(method, context.traceparent, perf_counter() - started, policy)

@@ -15,6 +15,7 @@ import sqlalchemy as sa
 
 from rolegate.analysis.catalog_changes import catalog_changes
 from rolegate.model import events
+from rolegate.model.callers import Caller
 from rolegate.model.events import Event
 from rolegate.model.names import ANY
 from rolegate.model.problems import Problem
@@ -42,6 +43,11 @@ class Author:
     on_behalf: bool = False  # the change was authorized as `actor`, perhaps with a key or an app
     actor_key_id: str = ""
     actor_app: str = ""
+
+    def signed_by(self, caller: Caller) -> "Author":
+        used = {caller.credential.kind: caller.credential.id} if caller.credential else {}
+        key_id, app = used.get("key", ""), used.get("app", "")
+        return replace(self, actor=caller.user, on_behalf=True, actor_key_id=key_id, actor_app=app)
 
 
 @dataclass(frozen=True, slots=True)

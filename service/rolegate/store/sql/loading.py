@@ -136,6 +136,9 @@ def _compile_for(connection: sa.Connection, wanted: Selection, revision: str) ->
     return compile_policy(rule_tables.stored_catalog(connection), rules, enforcers(), revision)
 
 
+read_policy = policy_about
+
+
 def rules_about(connection: sa.Connection, wanted: Selection) -> dict[Rule, int]:
     """Returns what `read_with_groups` does, and the roles for "*"."""
     return read_with_groups(connection, Selection(wanted | {ANY: {ROLE_LINES}}))

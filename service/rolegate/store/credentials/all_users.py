@@ -11,31 +11,22 @@ from rolegate.store.sql.schema import api_keys, app_tokens, approvals, grants, l
 
 
 def live_credentials(connection: sa.Connection) -> set[Credential]:
-    """An app comes again for each token or grant that is narrower than its approval.
+    """Returns every live key and app, each without the workspaces in which it is on hold.
 
-    Each lacks the workspaces in which it is on hold. It works on every schema, since reading
-    migrates nothing.
+    An app is included once for its approval, and again for each narrower token or OAuth grant.
     """
     found = set()
-    has_holds = any(c["name"] == "holds" for c in sa.inspect(connection).get_columns(api_keys.name))
-
-    def holds(table: sa.Table) -> sa.Label[Any]:
-        return (table.c.holds if has_holds else sa.null()).label("holds")
-
-    query = sa.select(api_keys.c.user_id, api_keys.c.id, api_keys.c.workspace, *_limits(api_keys))
-    for row in _streamed(connection, query.add_columns(holds(api_keys)).where(live(api_keys))):
+    keys = sa.select(*api_keys.c["user_id", "id", "workspace", "holds"], *_limits(api_keys))
+    for row in _streamed(connection, keys.where(live(api_keys))):
         found.add(_credential("key", row, [row.workspace]))
+    app = approvals.c.user_id, approvals.c.app.label("id"), approvals.c.holds
     for table in (approvals, app_tokens, grants):
-        query = sa.select(
-            approvals.c.user_id, approvals.c.app.label("id"), table.c.workspaces, *_limits(table)
-        )
+        query = sa.select(*app, table.c.workspaces, *_limits(table)).where(live(approvals))
         if table is not approvals:
             query = query.where(table.c.approval_id == approvals.c.id, live(table))
         if table is grants:
             query = query.where(grants.c.use_by > now())
-        for row in _streamed(
-            connection, query.add_columns(holds(approvals)).where(live(approvals))
-        ):
+        for row in _streamed(connection, query):
             found.add(_credential("app", row, row.workspaces))
     return found
 

@@ -13,7 +13,8 @@ from rolegate.model.restrictions import Restrictions
 from rolegate.store.coalescer import Coalescer
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.direct import connect_directly
-from rolegate.store.sql.probe import State, state_of
+from rolegate.store.sql.features import REQUIRE_USABLE, UNKNOWN, UnknownFeature
+from rolegate.store.sql.probe import STATE_QUERIES, State, state_of
 from rolegate.store.sql.schema import now
 
 _PATIENCE = 30.0  # each request stops waiting by its own deadline
@@ -53,8 +54,9 @@ _DEAD = """
 _AMONG_IN_SQLITE = "IN (SELECT value FROM json_each({}))"
 _AMONG_IN_POSTGRESQL = "= ANY (ARRAY(SELECT json_array_elements_text({})))"
 # Each is part of the query, since a pooler or a failover can send the next one to another server.
-_ON_PRIMARY = "{} AND (SELECT rolegate_require_primary())"
-_WITH_STATE = "SELECT * FROM ({}) found RIGHT JOIN rolegate_state() state ON true"
+_IF_USABLE = f"{{}} AND (SELECT {REQUIRE_USABLE})"
+_WITH_STATE = f"SELECT * FROM ({{}}) found RIGHT JOIN ({STATE_QUERIES['postgresql']}) state ON true"  # noqa: S608
+_SQLITE_STATE = f"SELECT data_version, {UNKNOWN['sqlite']} FROM pragma_data_version"  # noqa: S608
 
 _Row = tuple[Any, ...]
 _Name = str | tuple[str, str]  # of a row: a secret's digest, or a user and an app
@@ -104,7 +106,7 @@ class Claims:
         self._holds, self._holds_rules = holds, holds_rules
         self._direct = connect_directly(database, _PATIENCE)
         self._is_sqlite = database.is_sqlite
-        self._form = "{}" if database.is_sqlite else _WITH_STATE if holds_rules else _ON_PRIMARY
+        self._form = "{}" if database.is_sqlite else _WITH_STATE if holds_rules else _IF_USABLE
         self._wanted: dict[object, Collection[Claim]] = {}
         self._reading = Coalescer(self._read)
         self._kept: tuple[object, dict[_Name, _Row]] = None, {}
@@ -117,7 +119,8 @@ class Claims:
         """
         if not self._is_sqlite or (probed := self._holds.probe()) is None:
             return None
-        if not (version := self._direct.at_once("PRAGMA data_version")):
+        version, unknown_feature = (self._direct.at_once(_SQLITE_STATE) or [(None, None)])[0]
+        if version is None or unknown_feature:
             return None
         kept_at, kept = self._kept
         if kept_at != version or len(kept) > _KEPT:
@@ -168,10 +171,12 @@ class Claims:
         self._wanted = {}
         rows: dict[_Name, _Row] = {}
         state = None
+        if self._is_sqlite and (feature := (await self._direct.ask(_SQLITE_STATE))[0][1]):
+            raise UnknownFeature(feature)
         for name_of, query, values in _queries(claims, self._is_sqlite):
             found = await self._direct.ask(self._form.format(query), *values)
             if self._form is _WITH_STATE:  # if nothing is found, one row has the state and nulls
-                state = state_of([found[0][-len(State._fields) :]])  # raises unless on the primary
+                state = state_of([found[0][-len(State._fields) :]])
                 found = [row[: -len(state)] for row in found]
             rows.update(_named(name_of, found))
         asking = _query_for_the_dead(claims, rows, self._is_sqlite)

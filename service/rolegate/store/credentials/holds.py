@@ -20,7 +20,7 @@ from rolegate.model.names import quoted
 from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.store.credentials import apps, keys, sightings
 from rolegate.store.credentials.in_workspace import reaches
-from rolegate.store.sql import history
+from rolegate.store.sql import features, history
 from rolegate.store.sql.history import Author
 from rolegate.store.sql.schema import api_keys, approvals, live, membership_ends, now
 
@@ -137,6 +137,8 @@ def record(
             made = one.row.create_time if one.table is api_keys else one.row.approve_time
             if left.made_before is None or made < left.made_before:
                 placed.append((one, {"id": ids[left.edit], "time": time}))
+    if placed:
+        features.require(connection, "holds")
     _set(connection, Author("HoldCredentials", "rolegate", revision=revision), placed)
     return Counter(hold["id"] for _, hold in placed)
 

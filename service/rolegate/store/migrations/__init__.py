@@ -14,7 +14,10 @@ _KNOWN = sorted(path.name[:4] for path in (_HERE / "versions").glob("[0-9]*.py")
 
 
 def version(connection: sa.Connection) -> str | None:
-    """None for an empty database. Raises Error for another program's, or a newer release's."""
+    """Returns the number of the last migration that ran, or None for an empty database.
+
+    Raises Error if the database is another program's, or a newer release has migrated it.
+    """
     has_table = sa.inspect(connection).has_table
     if not has_table(VERSION_TABLE):
         if has_table("casbin_rule"):
@@ -38,8 +41,20 @@ def is_current(connection: sa.Connection) -> bool:
     return version(connection) == _KNOWN[-1]
 
 
+def has_tables(connection: sa.Connection) -> bool:
+    """Returns False for an empty database. Raises Error for one that has to be migrated first."""
+    found = version(connection)
+    if found not in (None, _KNOWN[-1]):
+        raise Error(
+            f"the database has schema {found}, and must be migrated to {_KNOWN[-1]} first: "
+            "back it up, and then start this release's `rolegate serve` on it, "
+            "or run `rolegate migrate --database URL`"
+        )
+    return found is not None
+
+
 def upgrade(connection: sa.Connection) -> None:
-    """Runs in the caller's transaction, which holds both locks."""
+    """Runs the missing migrations in the caller's transaction, which must hold both locks."""
     if is_current(connection):
         return
     from alembic import command  # slow to import, and seldom needed

@@ -1,11 +1,8 @@
-"""Reads what one workspace was in the past: the present rules, with later changes taken back.
+"""Reads a workspace as it was in the past, by undoing later changes to the present rules.
 
-So nothing before the time that is asked about matters, neither plain SQL nor pruning. It works on
-every schema, since the commands that read a database migrate nothing.
+So only the history after the time in question has to be complete.
 """
 
-import heapq
-import re
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from functools import lru_cache
@@ -19,20 +16,19 @@ from rolegate.formats.catalog_file import read_catalog
 from rolegate.model import expiry
 from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Malformed
+from rolegate.model.events import NewCatalog, Omitted, rules_among
 from rolegate.model.names import ANY
 from rolegate.model.problems import InvalidPolicy
-from rolegate.model.rules import MODELS
 from rolegate.model.selection import Selection
 from rolegate.store.credentials.timeline import add_credentials
 from rolegate.store.sql import rule_tables
-from rolegate.store.sql.history import NEW_CATALOG, Entry, newest_first, rules_in
+from rolegate.store.sql.history import Entry, merged, newest_first
 from rolegate.store.sql.history_gaps import Cause, gaps_in
-from rolegate.store.sql.schema import RULE_WORKSPACE, history, history_gaps, now, workspace_starts
+from rolegate.store.sql.schema import RULE_WORKSPACE, history, now
 from rolegate.store.sql.workspace_starts import Start, start_of
 
 _LONGEST = timedelta(days=31)
-_CLOCKS_DIFFER = timedelta(minutes=1)
-_CUT_SHORT = re.compile(r"and [0-9,]+ more").fullmatch
+_CLOCK_SKEW = timedelta(minutes=1)
 _GAPS: dict[Cause, str] = {
     "plain_sql": "plain SQL or an older release changed rules at some time before {}",
     "tables_altered": "tables were restored, rewritten or altered at some time before {}",
@@ -42,9 +38,9 @@ _GAPS: dict[Cause, str] = {
 
 
 def period_of(start: datetime, end: datetime | None) -> Period:
-    """Without what has yet to come. Raises Malformed."""
+    """Returns the period, cut off at the present. Raises Malformed if it is not a valid one."""
     present = now()
-    if start > present + _CLOCKS_DIFFER:
+    if start > present + _CLOCK_SKEW:
         raise Malformed("that time lies in the future")
     if end is not None and not timedelta() < end - start <= _LONGEST:
         raise Malformed(f"end_time must lie after time, by at most {_LONGEST.days} days")
@@ -52,6 +48,7 @@ def period_of(start: datetime, end: datetime | None) -> Period:
 
 
 def from_files(policy: Policy, workspace: str, period: Period) -> Past:
+    """Returns the present rules as an uncertain past, since files have no history."""
     rules = set(policy.rules_in(Selection({ANY: None, workspace: None})))
     return Past(
         workspace, period, policy.catalog, policy.catalog, rules, [], [], {"files": FROM_FILES}
@@ -67,17 +64,16 @@ def read_past(
     own_only: bool = False,
     files: Policy | None = None,
 ) -> Past:
-    """With `former` it looks into deleted workspaces too. `files` has the rules, if SQL has not.
+    """Returns the workspace during the period, with the reasons to doubt that, if there are any.
 
-    `own_only` is for the workspace's own admins, whom nothing may tell of an earlier one.
+    `former` includes deleted workspaces of the same name. `own_only` is for the workspace's own
+    admins, who must not learn that there was one. `files` is the policy, if rules come from files.
     """
-    tables = set(sa.inspect(connection).get_table_names())
     catalog = files.catalog if files else rule_tables.stored_catalog(connection)
     past = from_files(files, workspace, period) if files else Past(workspace, period, catalog)
 
-    start = None
-    if workspace_starts.name in tables and not former:
-        start = start_of(connection, workspace)
+    # 1. Leave out the time before the present workspace began.
+    start = None if former else start_of(connection, workspace)
     if start and start.time > period.start:
         if not own_only and _may_have_had_a_former(connection, workspace, start, period):
             past.doubts["before_workspace"] = (
@@ -88,24 +84,21 @@ def read_past(
             return past
         past.period = period._replace(start=start.time)
 
-    complete, pruned = history_gaps.name in tables, True
-    if complete:
-        gaps = gaps_in(connection, workspace)
-        # Pruning left no gap before the migration, but it will have taken the first entry.
-        pruned = "pruned" in gaps or connection.scalar(sa.select(sa.func.min(history.c.id))) != 1
-        for cause, time in gaps.items():
-            if time > past.period.start:
-                past.doubts[cause] = _GAPS[cause].format(_rounded_up(time))
-    else:
-        past.doubts["before_history"] = (
-            "the database has an older release's schema, which shows neither plain SQL nor pruning"
-        )
+    # 2. Note where the history is incomplete.
+    gaps = gaps_in(connection, workspace)
+    for cause, time in gaps.items():
+        if time > past.period.start:
+            past.doubts[cause] = _GAPS[cause].format(_rounded_up(time))
+
+    # 3. Undo the later changes to the rules.
     if not files:
-        models = [model for model in MODELS if rule_tables.TABLES[model] in tables]
-        here = RULE_WORKSPACE.in_((workspace, ANY))
-        past.rules = set(rule_tables.read_rules(connection, here, models=models))
-        _take_back(past, _entries_since(connection, past, complete))
-    add_credentials(connection, past, start.history_id if start else 0, pruned)
+        past.rules = set(rule_tables.read_rules(connection, RULE_WORKSPACE.in_((workspace, ANY))))
+        _undo(past, _entries_since(connection, past))
+
+    # 4. Add the keys and apps. History that was deleted before gaps were recorded left no gap,
+    # but the first entry will have gone with it.
+    deleted = "pruned" in gaps or connection.scalar(sa.select(sa.func.min(history.c.id))) != 1
+    add_credentials(connection, past, start.history_id if start else 0, deleted)
     return past
 
 
@@ -117,31 +110,30 @@ def _may_have_had_a_former(
     return connection.scalar(sa.select(earlier)) or any(time > period.start for time in gaps)
 
 
-def _entries_since(connection: sa.Connection, past: Past, complete: bool) -> Iterable[Entry]:
-    names = ["id", "time", "revision", "added", "removed", *["catalog_before"] * complete]
-    columns, later = [history.c[name] for name in names], history.c.time > past.period.start
-    each = (
-        newest_first(connection, columns, history.c.workspace == name, later)
+def _entries_since(connection: sa.Connection, past: Past) -> Iterable[Entry]:
+    later = history.c.time > past.period.start
+    return merged(
+        newest_first(connection, history.c.workspace == name, later, with_catalog=True)
         for name in (past.workspace, ANY)
     )
-    return heapq.merge(*each, key=lambda entry: -entry["id"])
 
 
-def _take_back(past: Past, entries: Iterable[Entry]) -> None:
-    """`entries` come newest first, and those of one change have the same time."""
-    text = None  # while the catalog is the present one
+def _undo(past: Past, entries: Iterable[Entry]) -> None:
+    """Undoes the entries, which come newest first, and lists the changes within the period."""
+    text = None  # of the catalog, unless that is still the present one
     earliest, consistent = now(), True
-    for time, parts in groupby(entries, lambda entry: entry["time"]):
+    for time, parts in groupby(entries, lambda entry: entry.time):
         change, earliest = list(parts), min(earliest, time)
-        came, went = ([line for e in change for line in e[c]] for c in ("added", "removed"))
-        added, removed = rules_in(came), rules_in(went)
-        replaced = next((t for e in change if (t := e.get("catalog_before")) is not None), None)
-        if any(map(_CUT_SHORT, came + went)):
+        new = [event for entry in change for event in entry.added]
+        old = [event for entry in change for event in entry.removed]
+        added, removed = rules_among(new), rules_among(old)
+        replaced = next((e.catalog_before for e in change if e.catalog_before is not None), None)
+        if any(isinstance(event, Omitted) for event in new + old):
             past.doubts["older_release"] = "an older release cut a later entry short"
-        elif replaced is None and NEW_CATALOG in came:
+        elif replaced is None and NewCatalog() in new:
             words = "an older release replaced the catalog later, and did not keep the old one"
             past.doubts.setdefault("older_release", words)
-        if not change[0]["revision"].isdecimal():
+        if not change[0].revision.isdecimal():
             past.doubts["files"] = "a later change was made while rules came from files"
 
         if past.period.has_begun(earliest) and (added or removed or replaced is not None):

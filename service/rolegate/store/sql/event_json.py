@@ -31,7 +31,8 @@ def encode(event: Event) -> Json:
 def decode(stored: Json, workspace: str, user: str) -> Event:
     """Returns a `Text` for a rule that is not valid, and for a type that a newer release added."""
     if stored["type"] == RULE:
-        return rule_of(stored["cells"]) or Text(workspace, ", ".join(stored["cells"]))
+        rule = rule_of(cells := tuple(stored["cells"]))
+        return rule if rule and rule.cells() == cells else Text(workspace, ", ".join(cells))
     if (event_type := TYPES.get(stored["type"])) is None:
         return Text(workspace, json.dumps(stored), redacted=stored["type"])
     given = stored | {"workspace": workspace, "user": user}

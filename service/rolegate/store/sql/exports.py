@@ -15,9 +15,7 @@ def stamp_of(connection: sa.Connection, revision: int) -> str | None:
 
 
 def identity_of(connection: sa.Connection) -> str:
-    """From the instant at which its history began, which only a copy of a database shares."""
-    if not sa.inspect(connection).has_table(history_gaps.name):
-        return ""
+    """Returns a hash of the time at which the history began, which only a copy would share."""
     began = sa.select(history_gaps.c.time).where(history_gaps.c.cause == "before_history")
     return _short(str(time.timestamp())) if (time := connection.scalar(began)) else ""
 
@@ -27,7 +25,7 @@ def exported_at(revision: str, stamp: str, identity: str) -> Exported:
 
 
 def has_revision(connection: sa.Connection, exported: Exported) -> bool:
-    """False if it is long forgotten, or is from a copy of the database that has diverged."""
+    """Returns False if the export's revision was deleted for its age, or is from a diverged copy."""
     stamp = stamp_of(connection, exported.revision)
     return stamp is not None and _short(stamp) == exported.stamp
 

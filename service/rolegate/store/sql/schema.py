@@ -162,7 +162,24 @@ workspace_starts = sa.Table(
     _required("time", Moment),
 )
 
-# Outcomes, for retries. For a request that made an API key, `revision` holds the key's id.
+# What each folder held when it was last applied. `source` is the id of an export. All other folders
+# count as versions of one folder, whose source is "".
+applied = sa.Table(
+    "rolegate_applied",
+    metadata,
+    _required("source", primary_key=True),
+    _required("part", primary_key=True),
+    _required("revision", sa.BigInteger),
+    *(_required(name) for name in ("lines", "catalog", "withdrawn")),
+)
+
+# The features that a replica must know before it may answer; see features.py.
+required_features = sa.Table(
+    "rolegate_required_feature", metadata, _required("name", primary_key=True)
+)
+
+# The outcomes of changes, by request id, so that a retry changes nothing.
+# For a request that made an API key, `revision` holds the key's id.
 requests = sa.Table(
     "rolegate_request",
     metadata,

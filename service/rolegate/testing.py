@@ -74,7 +74,8 @@ class _HandlerChecks:
                 Check(caller, workspace, _HANDLER.name, None, resolved, resolved_objects)
             )
             checks = runtime.application.checks
-            policy, request.caller = await checks.snapshot(request.caller, workspace, deadline)
+            request.caller = await checks.resolve(request.caller, workspace, deadline)
+            policy = await checks.workspace_snapshot(workspace, deadline)
             catalog = replace(policy.catalog, tools={_HANDLER.name: _HANDLER})
             return client_decision(decide(replace(policy, catalog=catalog), request))
 

@@ -8,7 +8,7 @@ from rolegate.common.selectors import parse
 from rolegate.model.catalog import Binding, Catalog, Entry
 from rolegate.model.depth import DEPTHS
 from rolegate.model.objects import TYPES
-from rolegate.model.rules import GroupMembership, Membership, PermissionGrant, grant_of
+from rolegate.model.rules import Grant, GroupMembership, Membership, PermissionGrant
 from tests.support import small_policies as small
 
 USERS = ["ana", "bo"]
@@ -39,7 +39,7 @@ _KINDS_OF_RULE = [
     [Membership(*cells) for cells in product(_SUBJECTS, small.ROLES, ["acme"], _ENDS)],
     [GroupMembership(*cells) for cells in product(USERS, GROUPS, ["acme"], _ENDS)],
     [
-        grant_of(subject, "acme", kind, pattern, access)
+        Grant(subject, "acme", kind, pattern, access)
         for kind, patterns in PATTERNS.items()
         for subject, pattern, access in product(_SUBJECTS, patterns, small.ACCESS)
     ],

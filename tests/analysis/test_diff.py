@@ -13,7 +13,7 @@ from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.objects import TYPES
 from rolegate.model.request import Request
-from rolegate.model.rules import AddressGrant, Membership, ObjectGrant, PermissionGrant
+from rolegate.model.rules import Grant, Membership, PermissionGrant
 from tests.analysis import companies
 from tests.support import small_policies as small
 
@@ -149,7 +149,7 @@ RULES = [PermissionGrant("A", "*", "*"), Membership("ana", "A", "acme")]
 
 
 def with_addresses(*grants):
-    return small.build(CATALOG, [*RULES, *(AddressGrant("ana", "acme", *g) for g in grants)])
+    return small.build(CATALOG, [*RULES, *(Grant("ana", "acme", "address", *g) for g in grants)])
 
 
 def test_a_line_that_gives_what_is_already_given_is_no_difference():
@@ -195,7 +195,7 @@ def test_what_opens_no_tool_alone_is_told_where_a_group_could_bring_the_rest():
 
 
 def test_a_pattern_under_a_kind_of_another_type_is_another_grant():
-    rules = [*RULES, ObjectGrant("ana", "acme", "k", "/a", "read")]
+    rules = [*RULES, Grant("ana", "acme", "k", "/a", "read")]
     old, new = (replace(CATALOG, objects={"k": TYPES[type_]}) for type_ in ("path", "name"))
     diff = compare(small.build(old, rules), small.build(new, rules))
     [(effect, _)] = diff.effects

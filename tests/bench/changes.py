@@ -13,13 +13,13 @@ from itertools import cycle
 
 import sqlalchemy as sa
 
-from rolegate.model.rules import AddressGrant
+from rolegate.changes.base import Edit
+from rolegate.model.rules import Grant
 from rolegate.store.files.folder import read_folder
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.history import Author
 from rolegate.store.sql.locks import Lock
-from rolegate.store.sql.rule_changes import RuleChange, commit
-from rolegate.store.sql.rule_edits import Edit
+from rolegate.store.sql.rule_transaction import RuleTransaction
 from rolegate.v1 import admin_pb2
 from tests.bench.meter import milliseconds, timed
 from tests.bench.oracle import expect
@@ -98,8 +98,7 @@ async def in_bulk(lab, name):
     server, url = await lab.crowded(name)
     database, workload = lab.enter_context(Database(url)), server.workload
     count = lab.scale.crowd * 2
-    grants = {AddressGrant("hoarder", "w1", f"box{n}@w1.example", "read") for n in range(count)}
-    addition = RuleChange(Author("Add", "cli"), "w1", "hoarder", lambda _: Edit({}, grants))
+    grants = {Grant("hoarder", "w1", "address", f"box{n}@w1.example", "read") for n in range(count)}
     removal = admin_pb2.RemoveMemberRequest(workspace="w1", user="hoarder")
     members = workload.workspaces["crowd"].members
     checks = {
@@ -113,13 +112,16 @@ async def in_bulk(lab, name):
             work(connection)
         return (time.perf_counter() - started) * 1000
 
+    def add(connection):
+        RuleTransaction(connection, Author("Add", "cli")).commit("w1", Edit(grants), None, None)
+
     def loaded():
         return server.admin("GetStatus", admin_pb2.GetStatusRequest())
 
     async def sample():
         times = defaultdict(list)
         for role in ("Viewer", "Admin", "Support"):
-            times["add_ms"].append(write(lambda connection: commit(connection, addition)))
+            times["add_ms"].append(write(add))
             await loaded()
             times["remove_ms"].append((await timed(server.admin("RemoveMember", removal)))[0])
             await loaded()

@@ -14,7 +14,7 @@ from rolegate.model.callers import Caller, Claim, Credential
 from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.errors import Malformed
 from rolegate.model.request import Request
-from rolegate.model.rules import AddressGrant, Inclusion, Membership, PermissionGrant
+from rolegate.model.rules import Grant, Inclusion, Membership, PermissionGrant
 from rolegate.model.selection import Selection
 from rolegate.store.files.folder import read_folder
 from rolegate.store.shipped import SHIPPED
@@ -212,7 +212,7 @@ def test_unicode_domains_are_not_encoded_once_the_call_is_sure_to_be_refused(pol
 def test_every_unicode_domain_is_read_before_an_allow_and_their_length_is_limited():
     catalog = Catalog({"x": "x"}, {"t": Entry("t", ("x",), (("from", "write"),))})
     rules = [PermissionGrant("A", "*", "x"), Membership("ana", "A", "acme")]
-    policy = small.build(catalog, [*rules, AddressGrant("ana", "acme", "*", "write")])
+    policy = small.build(catalog, [*rules, Grant("ana", "acme", "address", "*", "write")])
     senders = [f"a@b\xfccher-{n}.example" for n in range(100)]
     assert code(policy, Caller("ana"), tool="t", sender=senders) == "allowed"
     last_is_invalid = [*senders[1:], "a@\u2603.example"]

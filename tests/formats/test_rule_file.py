@@ -9,7 +9,7 @@ from rolegate.model.errors import Malformed
 from rolegate.model.problems import errors_in
 from rolegate.model.rules import (
     MODELS,
-    AddressGrant,
+    Grant,
     Inclusion,
     Membership,
     PermissionGrant,
@@ -79,7 +79,10 @@ def test_the_role_prefix_is_forgiven_in_every_place():
 
 def test_addresses_and_access_ignore_case_while_users_and_workspaces_keep_it():
     rules, problems = read_rules("addresses", "P, Ana, Acme, Help@ACME.example, WRITE")
-    assert (rules, problems) == ({AddressGrant("Ana", "Acme", "help@acme.example", "write"): 1}, [])
+    assert (rules, problems) == (
+        {Grant("Ana", "Acme", "address", "help@acme.example", "write"): 1},
+        [],
+    )
 
 
 @pytest.mark.parametrize(
@@ -239,7 +242,9 @@ RULES = st.one_of(
     st.builds(PermissionGrant, ROLES, NAMES | st.just("*"), NAMES | st.just("*")),
     st.builds(Inclusion, ROLES, ROLES, NAMES | st.just("*")),
     st.builds(Membership, USERS, ROLES, NAMES),
-    st.builds(AddressGrant, USERS, NAMES, PATTERNS, st.sampled_from(["read", "write"])),
+    st.builds(
+        Grant, USERS, NAMES, st.just("address"), PATTERNS, st.sampled_from(["read", "write"])
+    ),
 )
 
 

@@ -19,7 +19,7 @@ from rolegate.model.callers import Caller
 from rolegate.model.catalog import Binding, Catalog, Entry
 from rolegate.model.objects import TYPES
 from rolegate.model.request import Request
-from rolegate.model.rules import Membership, ObjectGrant, PermissionGrant
+from rolegate.model.rules import Grant, Membership, PermissionGrant
 from tests.support.needs import program
 from tests.support.processes import ROOT
 from tests.support.small_policies import build
@@ -45,7 +45,7 @@ def judge(type_, pattern):
     """Says whether a value is allowed to someone whose only grant is `pattern`."""
     tool = Entry("use", ("x",), objects=(Binding("it", parse("it"), "thing", "read"),))
     catalog = Catalog({"x": "X"}, {"use": tool}, objects={"thing": TYPES[type_]})
-    grant = ObjectGrant("ana", "acme", "thing", pattern, "read")
+    grant = Grant("ana", "acme", "thing", pattern, "read")
     role = PermissionGrant("A", "*", "x"), Membership("ana", "A", "acme")
     policy = build(catalog, {grant, *role})
     assert not policy.all_problems()

@@ -15,7 +15,7 @@ from rolegate.model.catalog import Binding, Catalog, Entry
 from rolegate.model.errors import Malformed
 from rolegate.model.objects import TYPES
 from rolegate.model.request import Request
-from rolegate.model.rules import Membership, PermissionGrant, grant_of
+from rolegate.model.rules import Grant, Membership, PermissionGrant
 from rolegate.v1.policy_pb2 import CheckInvokeResponse
 from tests.support.small_policies import build
 
@@ -38,7 +38,7 @@ ODD = [
     [[[[[[[[[[[[["/a"]]]]]]]]]]]]],
 ]
 RULES = {PermissionGrant("A", "*", "x"), Membership("ana", "A", "acme")} | {
-    grant_of("ana", "acme", kind, pattern, "write") for kind, (_, pattern, _) in KINDS.items()
+    Grant("ana", "acme", kind, pattern, "write") for kind, (_, pattern, _) in KINDS.items()
 }
 
 

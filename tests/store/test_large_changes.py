@@ -13,7 +13,7 @@ from rolegate.decision.decide import decide
 from rolegate.embedded import Engine
 from rolegate.model.callers import Caller as User
 from rolegate.model.request import Request
-from rolegate.model.rules import AddressGrant, Membership, line_of
+from rolegate.model.rules import Grant, Membership, line_of
 from rolegate.store.shipped import SHIPPED
 from rolegate.store.sql import rule_tables, source
 from rolegate.store.sql.database import Database
@@ -126,7 +126,10 @@ def test_a_change_to_one_member_or_role_reads_no_other_members_rows(engine, data
 
 
 def test_thousands_of_rows_go_in_a_few_statements_and_disturb_no_other_workspace(engine, database):
-    write(database, [AddressGrant("mina", "acme", f"{n}@a.example", "read") for n in range(10_500)])
+    write(
+        database,
+        [Grant("mina", "acme", "address", f"{n}@a.example", "read") for n in range(10_500)],
+    )
     before = call(engine, "GetStatus").revision
     statements = []
 

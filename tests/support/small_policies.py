@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rolegate.decision.compiler import compile_policy
 from rolegate.model.catalog import Catalog, Entry
-from rolegate.model.rules import AddressGrant, Inclusion, Membership, PermissionGrant
+from rolegate.model.rules import Grant, Inclusion, Membership, PermissionGrant
 from rolegate.model.selection import Selection
 from rolegate.store.shipped import enforcers
 
@@ -25,7 +25,7 @@ _KINDS_OF_RULE = [
     [PermissionGrant(*cells) for cells in product(ROLES, _ANYWHERE, [*PERMISSIONS, "*"])],
     [Inclusion(*pair, where) for pair in combinations(ROLES, 2) for where in _ANYWHERE],
     [Membership(*cells) for cells in product(USERS, ROLES, WORKSPACES)],
-    [AddressGrant(*cells) for cells in product(USERS, WORKSPACES, PATTERNS, ACCESS)],
+    [Grant(*cells) for cells in product(USERS, WORKSPACES, ["address"], PATTERNS, ACCESS)],
 ]
 _KINDS_OF_MISTAKE = [
     [PermissionGrant(*cells) for cells in product("aDd", _ANYWHERE, "xq")],

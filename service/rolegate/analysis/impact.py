@@ -86,7 +86,9 @@ class Impact:
 
     def leaves_no_owner(self) -> bool:
         def has_one(place: Workspace) -> bool:
-            for_good = {(role, None) for role in place.roles_including(self._catalog.admin.owner_role)}
+            for_good = {
+                (role, None) for role in place.roles_including(self._catalog.admin.owner_role)
+            }
             return not all(map(for_good.isdisjoint, place.directory.by_roles))
 
         return has_one(self._before) and not has_one(self._after)

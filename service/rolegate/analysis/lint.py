@@ -22,14 +22,12 @@ from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, has_prefix, is_
 from rolegate.model.objects import ADDRESS, PATH_TYPE
 from rolegate.model.problems import Problem, RuleProblem
 from rolegate.model.rules import (
-    AddressGrant,
     Definition,
     Grant,
     GroupMembership,
     Holding,
     Inclusion,
     Membership,
-    ObjectGrant,
     PermissionGrant,
     Rule,
 )
@@ -217,7 +215,7 @@ def no_addresses(rules: Iterable[Rule], catalog: Catalog) -> list[Problem]:
         if entry.addresses
         or any(b.kind == ADDRESS and not any(s.optional for s in b.steps) for b in entry.objects)
     ]
-    if not bound or any(isinstance(rule, AddressGrant) for rule in rules):
+    if not bound or any(isinstance(r, Grant) and r.kind == ADDRESS for r in rules):
         return []
     message = f"no address is granted, so nobody can use {some_of([*map(quoted, bound)], 3)}"
     fix = "add lines such as: p, USER, WORKSPACE, ADDRESS, write"
@@ -226,7 +224,7 @@ def no_addresses(rules: Iterable[Rule], catalog: Catalog) -> list[Problem]:
 
 def no_objects(rules: Iterable[Rule], catalog: Catalog, catalog_text: str) -> list[Problem]:
     """A warning for each kind that is bound, and of which nothing is granted."""
-    granted = {rule.kind for rule in rules if isinstance(rule, ObjectGrant)}
+    granted = {rule.kind for rule in rules if isinstance(rule, Grant)}
     file = TomlFile(CATALOG, catalog_text)
     for kind in sorted(catalog.objects.keys() - granted):
         entries = (entry for _, entry in entries_of(catalog) if not entry.disabled)
@@ -240,7 +238,7 @@ def no_objects(rules: Iterable[Rule], catalog: Catalog, catalog_text: str) -> li
 def doubtful_paths(rules: Iterable[Rule], policy: Policy) -> Iterator[RuleProblem]:
     """Grants of paths that give nothing, or that may give more than they say."""
     types, entries = policy.catalog.objects, [entry for _, entry in entries_of(policy.catalog)]
-    grants = [r for r in rules if isinstance(r, ObjectGrant) and types.get(r.kind) is PATH_TYPE]
+    grants = [r for r in rules if isinstance(r, Grant) and types.get(r.kind) is PATH_TYPE]
     folders = {
         (grant.workspace, grant.kind, wider)
         for grant in grants

@@ -11,13 +11,13 @@ from datetime import UTC, datetime
 from itertools import chain
 from typing import Any, Literal
 
-from rolegate.analysis.release import Objection, has_ended
+from rolegate.analysis.release import Objection
 from rolegate.formats import switches
 from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.model.catalog import KINDS, Catalog, EntryName
 from rolegate.model.names import ANY, ROLE_PREFIX, quoted
 from rolegate.model.problems import InvalidPolicy
-from rolegate.model.rules import Definition, Grant, Holding, Rule, line_of
+from rolegate.model.rules import Definition, Grant, Holding, Rule, has_ended, line_of
 from rolegate.model.selection import Selection
 
 Side = Literal["folder", "database"]

@@ -9,7 +9,6 @@ from itertools import chain, count
 from typing import Literal, NamedTuple
 
 from rolegate.decision.compiler import compile_policy
-from rolegate.decision.delegation import permanent_owners
 from rolegate.decision.enforcers import Enforcers
 from rolegate.decision.policy import Policy
 from rolegate.model import names
@@ -18,11 +17,11 @@ from rolegate.model.errors import Malformed
 from rolegate.model.names import ANY, ROLE_PREFIX, quoted
 from rolegate.model.rules import (
     Definition,
-    Holding,
     Inclusion,
     Membership,
     PermissionGrant,
     Rule,
+    has_ended,
     line_of,
 )
 
@@ -144,11 +143,11 @@ class Release:
         if not (old and new) or (old == new and (folder is None or folder is after)):
             return
         for name, place in sorted(after.workspaces.items()):
-            if any(permanent_owners(place, new)):
+            if any(place.permanent_holders(new)):
                 continue
             # A folder that has no owner itself means that.
-            meant = folder and old == new and not any(permanent_owners(folder.place(name), new))
-            if any(permanent_owners(before.place(name), old)) and not meant:
+            meant = folder and old == new and not any(folder.place(name).permanent_holders(new))
+            if any(before.place(name).permanent_holders(old)) and not meant:
                 yield Objection("ownerless", name, name, f"nobody there is {new} for good")
 
     @cached_property
@@ -211,10 +210,6 @@ def with_new_permission(rule: Rule, renamed: Mapping[str, str]) -> Rule:
     if isinstance(rule, PermissionGrant) and rule.permission in renamed:
         return replace(rule, permission=renamed[rule.permission])
     return rule
-
-
-def has_ended(rule: Rule, now: datetime) -> bool:
-    return isinstance(rule, Holding) and rule.until is not None and rule.until <= now
 
 
 def _with_new_roles(rule: Rule, new_names: Mapping[tuple[str, str], str]) -> Rule:

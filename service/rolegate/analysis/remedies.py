@@ -23,7 +23,7 @@ from rolegate.model.decision import Decision, Refusal, UseStep
 from rolegate.model.depth import to_grant
 from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.request import Request
-from rolegate.model.rules import Grant, Membership, PermissionGrant, Rule, grant_of, model_of
+from rolegate.model.rules import Grant, Membership, PermissionGrant, Rule, model_of
 from rolegate.model.selection import Selection
 from rolegate.model.spelling import Speller
 
@@ -156,7 +156,7 @@ def _grant_lines(catalog: Catalog, decision: Decision) -> list[Rule]:
             use = step.use
             over = use.type.patterns_over(to_grant(str(use.value), use.depth))
             patterns = (pattern for pattern in over if pattern not in _EVERYTHING)
-            grants = (grant_of(user, workspace, use.kind, p, use.access) for p in patterns)
+            grants = (Grant(user, workspace, use.kind, p, use.access) for p in patterns)
             grant = next((grant for grant in grants if _reads_back(catalog, grant)), None)
             if grant and ((use.kind, grant.pattern) not in lines or use.access == WRITE):
                 lines[use.kind, grant.pattern] = grant

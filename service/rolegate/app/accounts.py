@@ -12,9 +12,9 @@ from rolegate.app.paging import Page
 from rolegate.app.requests import scopes_of
 from rolegate.model import limits, names
 from rolegate.model.errors import Malformed
+from rolegate.model.restrictions import Restrictions
 from rolegate.store.credentials import changes
 from rolegate.store.credentials.listing import ApiKey, ConnectedApp, Hold
-from rolegate.store.credentials.restrictions import Restrictions
 from rolegate.store.credentials.store import CredentialStore
 from rolegate.store.sql.history import Author
 from rolegate.v1 import account_pb2 as pb

@@ -102,7 +102,7 @@ def _permission(catalog: Catalog, name: str) -> pb.Permission:
     )
 
 
-def path_protection(policy: Policy) -> pb.GetPathProtectionResponse:
+def path_protection(policy: PolicyView) -> pb.GetPathProtectionResponse:
     # A name that is not UTF-8 fits in no message, and so in no call either.
     paths = (path.encode(errors="replace").decode() for path in policy.protected.paths)
     response = pb.GetPathProtectionResponse(protected_paths=paths)

@@ -8,12 +8,18 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 
 from rolegate.app.accounts import AccountService
-from rolegate.app.admin import AdminService
+from rolegate.app.admin.access import Access
+from rolegate.app.admin.changes import ChangeRequest, Changes
 from rolegate.app.admin.credentials import Credentials
 from rolegate.app.admin.decisions import Decisions
 from rolegate.app.admin.gate import Gate
+from rolegate.app.admin.lists import Lists
+from rolegate.app.admin.previews import Previews
+from rolegate.app.admin.questions import Questions
+from rolegate.app.admin.reports import Reports
 from rolegate.app.authzen.service import AuthzenService
 from rolegate.app.checks import Checks, Observer
 from rolegate.app.context import CallContext
@@ -102,12 +108,16 @@ class Application:
         self.authzen = AuthzenService(self.checks, tracer)
         self.feed = ChangeFeed()
         self.monitor = Monitor(rules, database, self.feed, log)
-        gate = Gate(rules, database, self.checks, self.monitor, self._tracker)
+        gate, self._changes = Gate(rules, self.checks), Changes(rules, database, self.checks)
         # For each service of the API, the objects that have its RPCs as methods.
         self._services: dict[ServiceDescriptor, Sequence[object]] = {
             POLICY_SERVICE: [PolicyService(self.checks, tracer)],
             ADMIN_SERVICE: [
-                AdminService(rules, database, self.checks, self.monitor, self._tracker),
+                Lists(rules, gate),
+                Access(rules, gate),
+                Previews(gate, self._changes),
+                Questions(rules, database, credentials, gate),
+                Reports(rules, database, gate, self.monitor),
                 Credentials(gate, credentials),
                 Decisions(gate, database, self._database_log),
             ],
@@ -124,7 +134,9 @@ class Application:
         parts = self._services.get(method.containing_service)
         if parts is None:
             return _needs_database
-        work: Handler = next(getattr(p, method.name) for p in parts if hasattr(p, method.name))
+        work: Handler = self._changes.make
+        if not issubclass(GetMessageClass(method.input_type), ChangeRequest):
+            work = next(getattr(p, method.name) for p in parts if hasattr(p, method.name))
         if method.containing_service is POLICY_SERVICE:
             return work  # it seldom waits, and has a limit of its own for when it does
 

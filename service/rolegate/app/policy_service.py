@@ -22,7 +22,11 @@ class Tracer(Protocol):
     """Makes a span for each answer that has a W3C traceparent."""
 
     def checked(
-        self, parents: Iterable[str], seconds: float, policy: PolicyView, outcomes: Iterable[Outcome]
+        self,
+        parents: Iterable[str],
+        seconds: float,
+        policy: PolicyView,
+        outcomes: Iterable[Outcome],
     ) -> None: ...
 
     def answered(self, method: str, parent: str, seconds: float, policy: PolicyView) -> None: ...

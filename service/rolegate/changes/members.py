@@ -48,7 +48,9 @@ class SetMember(Change):
     def edit(self, stored: StoredRules) -> Edit:
         now, holdings = datetime.now(UTC), stored.holdings_of(self.user, self.workspace)
         old = {line for line in holdings if isinstance(line, Membership)}
-        replaced = [line for line in old if line.role not in self.roles and not has_ended(line, now)]
+        replaced = [
+            line for line in old if line.role not in self.roles and not has_ended(line, now)
+        ]
 
         def kept_end(role: str) -> datetime | None:
             what = f"role {quoted(role)}"

@@ -268,9 +268,7 @@ def _require_dormant_grants(admin: AdminRights, after: WorkspaceRights) -> None:
                 continue
             judged.add(same_for_others)
             grants = (item for item in after.rights([line], end).ends.items() if item[0].kind)
-            admin.require_rights(
-                grants, f"make {subject} a member", " while it is granted to them"
-            )
+            admin.require_rights(grants, f"make {subject} a member", " while it is granted to them")
 
 
 def _require_nothing_stored_for_self(admin: AdminRights, after: WorkspaceRights) -> None:

@@ -29,7 +29,9 @@ class Identity:
     hidden: dict[str, Refusal] = field(default_factory=dict)
 
 
-def identify(policy: PolicyView, caller: Caller, workspace: str, memberships: bool = True) -> Identity:
+def identify(
+    policy: PolicyView, caller: Caller, workspace: str, memberships: bool = True
+) -> Identity:
     """Describes the caller in `workspace` or, if that is empty, in their credential's default."""
     credential = caller.credential
     default = credential.default_workspace if credential else ""

@@ -21,13 +21,12 @@ from rolegate.model.errors import Malformed
 from rolegate.model.names import GROUP_PREFIX, ROLE_PREFIX, has_prefix
 from rolegate.model.problems import Problem
 from rolegate.model.rules import (
-    AddressGrant,
     BadRule,
+    Grant,
     GroupMembership,
     Inclusion,
     Membership,
     Model,
-    ObjectGrant,
     PermissionGrant,
     Rule,
     model_of,
@@ -40,7 +39,7 @@ FILES: dict[Model, str] = {
     "objects": "objects.csv",
 }
 
-_ORDER = (AddressGrant, ObjectGrant, PermissionGrant, Inclusion, Membership, GroupMembership)
+_ORDER = (Grant, PermissionGrant, Inclusion, Membership, GroupMembership)
 _PREFIX = re.compile(r"(role|group)\s*+:", re.IGNORECASE | re.ASCII).match
 _NO_CATALOG = Catalog({}, {})
 

@@ -67,7 +67,9 @@ class Entry:
     @cached_property
     def bindings(self) -> tuple[Binding, ...]:
         """Every binding, including one for each argument in `addresses`."""
-        addresses = (Binding(name, (Step(name),), ADDRESS, access) for name, access in self.addresses)
+        addresses = (
+            Binding(name, (Step(name),), ADDRESS, access) for name, access in self.addresses
+        )
         return *addresses, *self.objects
 
     @cached_property

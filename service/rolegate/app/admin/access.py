@@ -48,7 +48,9 @@ def _access(
     admin = AdminRights(policy, caller, workspace, users) if caller else None
     catalog = policy.catalog
     kinds = [ADDRESS, *catalog.objects]
-    tasks = [task for task in TASKS if not (caller and task_refusal(policy, caller, workspace, task))]
+    tasks = [
+        task for task in TASKS if not (caller and task_refusal(policy, caller, workspace, task))
+    ]
     response = pb.GetAdminAccessResponse(
         tasks=tasks,
         workspace_noun=catalog.workspace_noun,

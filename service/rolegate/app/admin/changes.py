@@ -1,5 +1,6 @@
 """The RPCs that change rules. Each request is read into a `Change`, and given to `make_change`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -64,13 +65,17 @@ class Changes:
         caller = read_delegate(request) if isinstance(request, DelegableRequest) else None
         if caller:  # only to record the use of a key; the transaction looks it up for itself
             await self._checks.resolve(caller, change.workspace, context.deadline)
-        submission = Submission(change, caller, _if_revision(request), _retry(request, author.action))
+        submission = Submission(
+            change, caller, _if_revision(request), _retry(request, author.action)
+        )
 
         make = partial(make_change, submission=submission)
         outcome = await rule_transaction.write(database, author, make)
 
         messages_by_name = request.DESCRIPTOR.file.message_types_by_name
-        response = GetMessageClass(messages_by_name[f"{author.action}Response"])
+        response: Callable[..., Message] = GetMessageClass(
+            messages_by_name[f"{author.action}Response"]
+        )
         return response(revision=outcome.revision, changed=outcome.changed)
 
     async def dry_run(
@@ -131,7 +136,9 @@ def read_change(request: ChangeRequest) -> Change:
 
 def _read_roles(request: pb.SetMemberRequest) -> dict[str, End]:
     ends: dict[str, End] = dict.fromkeys(map(names.role, request.roles), KEEP)
-    stated: list[tuple[str, End]] = [(role, None) for role in dict.fromkeys(request.permanent_roles)]
+    stated: list[tuple[str, End]] = [
+        (role, None) for role in dict.fromkeys(request.permanent_roles)
+    ]
     stated += ((timed.role, messages.read_time(timed.expire_time)) for timed in request.timed_roles)
     for role, end in stated:
         if names.role(role) in ends:
@@ -187,7 +194,8 @@ def _read_role_change(request: _RoleRequest) -> Change:
 def _read_switch(request: _SwitchRequest) -> Change:
     reason = ""
     if isinstance(request, pb.DisableToolRequest):
-        if not (reason := names.label(request.reason, "reason")).strip():
+        reason = names.label(request.reason, "reason")
+        if not reason.strip():
             raise Malformed("reason is empty; those who are refused will be told it")
     if (kind := messages.KINDS_BY_NUMBER.get(request.kind)) is None:
         raise Malformed("kind must be KIND_TOOL, KIND_PROMPT or KIND_RESOURCE")

@@ -11,10 +11,8 @@ from rolegate.analysis.past import FIRST, Past, who_could
 from rolegate.analysis.subjects import Issued, Subject, rank, subjects_in
 from rolegate.analysis.who_can import Answer, Question, who_can
 from rolegate.app import analysis_messages, messages
-from rolegate.app.admin.gate import Gate, WorkspaceRequest
-from rolegate.store.source import RuleSource
-from rolegate.store.sql.database import Database
 from rolegate.app.admin.credentials import allowlist_in
+from rolegate.app.admin.gate import Gate, WorkspaceRequest
 from rolegate.app.context import CallContext
 from rolegate.app.paging import BAD_TOKEN, Page
 from rolegate.decision.decide import decide
@@ -24,18 +22,27 @@ from rolegate.model.callers import Caller, Credential
 from rolegate.model.decision import Refused, UseStep
 from rolegate.model.errors import Malformed
 from rolegate.model.request import Request
-from rolegate.store.credentials import in_workspace
+from rolegate.store.credentials.store import CredentialStore
 from rolegate.store.shipped import enforcers
+from rolegate.store.source import RuleSource
 from rolegate.store.sql import as_of
+from rolegate.store.sql.database import Database
 from rolegate.store.sql.threads import Threads
 from rolegate.v1 import analysis_pb2 as pb
 from rolegate.v1 import policy_pb2
 
 
 class Questions:
-    def __init__(self, source: RuleSource, database: Database | None, gate: Gate) -> None:
+    def __init__(
+        self,
+        source: RuleSource,
+        database: Database | None,
+        store: CredentialStore | None,
+        gate: Gate,
+    ) -> None:
         self._source = source
         self._database = database
+        self._store = store
         self._gate = gate
         # A question about the past can take many seconds, so it has a thread of its own. Only one
         # reads the history at a time, since checks need the database's readers too.
@@ -43,7 +50,7 @@ class Questions:
         self._reading_the_past = asyncio.Lock()
 
     async def Explain(self, request: pb.ExplainRequest, context: CallContext) -> pb.ExplainResponse:
-        workspace, call = names.workspace(request.workspace), _read_call(request)
+        call = _read_call(request)
         credentials: list[Issued] | None = None
         if request.key_id or request.app:  # before the policy, as for a check
             credentials = await self._credentials(request, context, [request.user], held=True)
@@ -109,9 +116,8 @@ class Questions:
         self, request: WorkspaceRequest, context: CallContext, users: list[str], held: bool = False
     ) -> list[Issued]:
         async def read() -> list[Issued]:
-            if self._database is None:
-                return []
-            return await self._database.read(partial(in_workspace.issued, workspace=request.workspace, users=users, held=held))
+            store = self._store
+            return await store.issued(request.workspace, users, held=held) if store else []
 
         return await self._gate.read(request, context, "credentials", read)
 
@@ -158,7 +164,7 @@ def _read_call(request: pb.ExplainRequest) -> Request:
     return messages.read_check(
         policy_pb2.CheckInvokeRequest(
             caller=caller,
-            workspace=request.workspace,
+            workspace=names.workspace(request.workspace),
             tool=request.tool,
             arguments=request.arguments,
             kind=request.kind,

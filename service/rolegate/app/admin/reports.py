@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from importlib.metadata import version
 
+from rolegate.app.accounts import time_message
 from rolegate.app.admin.gate import Gate
 from rolegate.app.context import CallContext
 from rolegate.app.messages import KIND_NUMBERS
@@ -89,7 +90,7 @@ def _entry_message(entry: history.Entry, delegated: bool) -> pb.HistoryEntry:
     """A workspace's admins are not shown who applied a policy, or an app's whole allowlist."""
     return pb.HistoryEntry(
         id=entry.id,
-        time=entry.time,
+        time=time_message(entry.time),
         revision=entry.revision,
         caller=entry.caller,
         actor="" if delegated and entry.workspace == names.ANY else entry.actor,

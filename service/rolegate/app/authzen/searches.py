@@ -46,7 +46,9 @@ def subjects(
     )
 
 
-def resources(policy: PolicyView, caller: Caller, workspace: str, action: Action, type_: str) -> Search:
+def resources(
+    policy: PolicyView, caller: Caller, workspace: str, action: Action, type_: str
+) -> Search:
     context = _why_nothing(policy, caller, workspace)
     candidates: Iterable[str]
     if kind := ENTRY_METHODS.get((action.name, type_)):
@@ -123,7 +125,9 @@ def _is_open(policy: PolicyView, request: Request) -> bool:
     return bare and decision.refusal.code in ("address_required", "object_required")
 
 
-def _granted(policy: PolicyView, caller: Caller, workspace: str, tool: Action, kind: str) -> list[str]:
+def _granted(
+    policy: PolicyView, caller: Caller, workspace: str, tool: Action, kind: str
+) -> list[str]:
     """Returns the caller's patterns with which they could call the tool."""
     entry = policy.catalog.tools.get(tool.name)
     call = question(caller, workspace, Action("tools/call", tool.arguments), "tool", tool.name)

@@ -13,7 +13,7 @@ from rolegate.app.checks import Outcome
 from rolegate.app.logs.entries import details, masked, name_of, part
 from rolegate.app.logs.losses import Losses
 from rolegate.app.logs.settings import LogSettings
-from rolegate.decision.policy import Policy
+from rolegate.decision.partial import PolicyView
 from rolegate.model.errors import Malformed, Outage
 from rolegate.store.credentials.secret import SECRET
 from rolegate.store.source import Logger
@@ -64,7 +64,7 @@ class DatabaseLog:
         self._wake, self._closed = Event(), Event()
         Thread(target=self._run, name="decision log", daemon=True).start()
 
-    def record(self, policy: Policy, outcomes: Sequence[Outcome]) -> None:
+    def record(self, policy: PolicyView, outcomes: Sequence[Outcome]) -> None:
         now = self._now()
         cells = self._cells(policy, outcomes, str(now))
         text = "".join(cells)
@@ -112,9 +112,9 @@ class DatabaseLog:
         if abs(error := self._now() - database_time) > _CLOCK_TOLERANCE:
             self._clock_error += error
 
-    def _cells(self, policy: Policy, outcomes: Sequence[Outcome], now: str) -> list[str]:
+    def _cells(self, policy: PolicyView, outcomes: Sequence[Outcome], now: str) -> list[str]:
         """In the order of the table's columns, one row after another."""
-        catalog, workspaces, revision = policy.catalog, policy.workspaces, policy.revision
+        catalog, revision = policy.catalog, policy.revision
         number, objects = revision if self._numbered else _FROM_FILES, self._settings.objects
         cells: list[str] = []
         # Rows of the same microsecond must differ, whichever replica they come from.
@@ -138,7 +138,7 @@ class DatabaseLog:
             cells += (
                 now,
                 serial,
-                number if request.workspace in workspaces else _NO_WORKSPACE,
+                number if policy.knows(request.workspace) else _NO_WORKSPACE,
                 revision,
                 request.workspace,
                 caller.user,
@@ -235,12 +235,12 @@ def _make_way(held: float) -> None:
     sleep(min(held, _PAUSE))
 
 
-def _known_names(policy: Policy, outcomes: Sequence[Outcome]) -> set[str]:
+def _known_names(policy: PolicyView, outcomes: Sequence[Outcome]) -> set[str]:
     """These are no secrets, whatever they look like, and a mask could make two of them one."""
     known = set()
     for request in (each.request for each in outcomes if not isinstance(each, Malformed)):
-        if place := policy.workspaces.get(request.workspace):
-            known.add(place.name)
-        if request.caller.credential or (place and request.caller.user in place.people):
+        if policy.knows(request.workspace):
+            known.add(request.workspace)
+        if request.caller.credential or policy.knows(request.workspace, request.caller.user):
             known.add(request.caller.user)
     return known

@@ -15,7 +15,7 @@ from rolegate.app.checks import Outcome
 from rolegate.app.logs.entries import details, is_unenforced, masked, name_of, part
 from rolegate.app.logs.line_writer import LineWriter
 from rolegate.app.logs.settings import LogSettings
-from rolegate.decision.policy import Policy
+from rolegate.decision.partial import PolicyView
 from rolegate.model import limits
 from rolegate.model.addresses import unicode_domain
 from rolegate.model.callers import Caller
@@ -47,7 +47,7 @@ class FileLog:
         self._listed: set[tuple[str, str]] = set()  # users, with the digests of their groups
         self._period = (0, 0)
 
-    def record(self, policy: Policy, outcomes: Sequence[Outcome]) -> None:
+    def record(self, policy: PolicyView, outcomes: Sequence[Outcome]) -> None:
         now = str(time.time_ns())
         head = f'{{"time":"{_second(now[:-9])}.{now[-9:-3]}Z","revision":"{policy.revision}"'
         with self._lock:

@@ -8,7 +8,7 @@ from typing import get_args
 from rolegate.app.checks import Outcome
 from rolegate.app.logs.entries import is_unenforced
 from rolegate.app.monitor import Monitor
-from rolegate.decision.policy import Policy
+from rolegate.decision.partial import PolicyView
 from rolegate.model.decision import CREDENTIAL_CODES, RefusalCode
 from rolegate.model.errors import Error, Malformed
 from rolegate.server.listeners import Listener
@@ -68,7 +68,7 @@ class Metrics:
     def failed(self, method: str, status: str) -> None:
         self._failures.labels(method, status).inc()
 
-    def record(self, _: Policy, outcomes: Sequence[Outcome]) -> None:
+    def record(self, _: PolicyView, outcomes: Sequence[Outcome]) -> None:
         labels = []
         for outcome in outcomes:
             if isinstance(outcome, Malformed):

@@ -16,7 +16,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from rolegate.app.checks import Outcome
 from rolegate.app.logs.entries import is_unenforced
 from rolegate.client.channel import is_loopback
-from rolegate.decision.policy import Policy
+from rolegate.decision.partial import PolicyView
 from rolegate.model.errors import Malformed
 
 
@@ -32,13 +32,17 @@ class Tracing:
         self._propagator = TraceContextTextMapPropagator()
 
     def checked(
-        self, parents: Iterable[str], seconds: float, policy: Policy, outcomes: Iterable[Outcome]
+        self,
+        parents: Iterable[str],
+        seconds: float,
+        policy: PolicyView,
+        outcomes: Iterable[Outcome],
     ) -> None:
         for parent, outcome in zip(parents, outcomes, strict=True):
             if parent:
                 self._span("CheckInvoke", parent, seconds, policy, _attributes(policy, outcome))
 
-    def answered(self, method: str, parent: str, seconds: float, policy: Policy) -> None:
+    def answered(self, method: str, parent: str, seconds: float, policy: PolicyView) -> None:
         if parent:
             self._span(method, parent, seconds, policy, {})
 
@@ -50,7 +54,7 @@ class Tracing:
         method: str,
         parent: str,
         seconds: float,
-        policy: Policy,
+        policy: PolicyView,
         attributes: dict[str, str | bool],
     ) -> None:
         self._tracer.start_span(
@@ -74,7 +78,7 @@ def _skip_proxy_for_loopback() -> None:
             os.environ["no_proxy"] = "*"
 
 
-def _attributes(policy: Policy, outcome: Outcome) -> dict[str, str | bool]:
+def _attributes(policy: PolicyView, outcome: Outcome) -> dict[str, str | bool]:
     if isinstance(outcome, Malformed):
         return {"rolegate.allowed": False, "rolegate.code": "malformed"}
     request = outcome.request

@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+from rolegate.model.restrictions import Restrictions
 from rolegate.store.credentials import apps, holds, in_workspace, keys, renames
 from rolegate.store.credentials.listing import ApiKey, ConnectedApp
-from rolegate.store.credentials.restrictions import Restrictions
 from rolegate.store.credentials.store import Change, Transaction
 from rolegate.store.sql import history, retries
 from rolegate.store.sql.schema import now

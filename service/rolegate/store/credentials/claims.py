@@ -11,7 +11,6 @@ import sqlalchemy as sa
 from rolegate.model.callers import Caller, Claim, Credential
 from rolegate.model.restrictions import Restrictions
 from rolegate.store.coalescer import Coalescer
-from rolegate.store.credentials.restrictions import Restrictions
 from rolegate.store.sql import locks
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.direct import connect_directly

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from rolegate.decision.policy import Policy
-from rolegate.decision.rights import FOREVER, Valuer
+from rolegate.decision.partial import PolicyView
+from rolegate.decision.rights import FOREVER, WorkspaceRights
 from rolegate.model.errors import FailedPrecondition
 from rolegate.model.names import quoted
 from rolegate.model.selection import ROLE_LINES, Selection
@@ -26,7 +26,7 @@ from rolegate.store.sql.schema import api_keys, approvals, live, membership_ends
 
 _MOST_USERS, _MOST_WORKSPACES = 5000, 50  # past these, a query reads every row
 
-PolicyFor = Callable[[Selection], Policy]  # gives a policy that is right for the selection
+PolicyFor = Callable[[Selection], PolicyView]  # gives a policy that is right for the selection
 
 
 class Owner(NamedTuple):
@@ -71,14 +71,14 @@ class Findings:
         return bool(self.left or self.ends or self.seen)
 
 
-def member_until(policy: Policy, owner: Owner, at: datetime) -> datetime | None:
+def member_until(policy: PolicyView, owner: Owner, at: datetime) -> datetime | None:
     """When their last role ends, or FOREVER. None if they have none at that instant."""
-    place = policy.workspaces.get(owner.workspace)
-    if place is None or (person := place.people.get(owner.user)) is None:
+    place = policy.place_for(owner.workspace, owner.user)
+    if (person := place.people.get(owner.user)) is None:
         return None
     if person.roles:
         return FOREVER
-    end = Valuer(policy.catalog, place, at).member_until(person.links)
+    end = WorkspaceRights(policy.catalog, place, at).member_until(person.links)
     return end if end > at else None
 
 
@@ -144,7 +144,7 @@ def record(
 
 
 def require_members(
-    connection: sa.Connection, policy: Policy, owners: Collection[Owner], folder: str | None
+    connection: sa.Connection, policy: PolicyView, owners: Collection[Owner], folder: str | None
 ) -> None:
     """For people who are about to have a key or an app that works. It stores when they leave.
 

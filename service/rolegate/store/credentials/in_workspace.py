@@ -79,9 +79,7 @@ def issued(
     return found
 
 
-def revoke_key(
-    connection: sa.Connection, workspace: str, user: str, key_id: str
-) -> list[Event]:
+def revoke_key(connection: sa.Connection, workspace: str, user: str, key_id: str) -> list[Event]:
     named = api_keys.c.workspace == workspace, api_keys.c.id == key_id
     return [*map(keys.describe, keys.delete(connection, user, *named))]
 
@@ -94,7 +92,9 @@ def revoke_users(connection: sa.Connection, workspace: str, user: str) -> list[E
 def revoke_all(connection: sa.Connection, workspace: str) -> list[Event]:
     """Only an app that has other workspaces too takes statements of its own."""
     own_keys = api_keys.delete().where(api_keys.c.workspace == workspace)
-    gone: list[Event] = [*map(keys.describe, connection.execute(own_keys.returning(api_keys)).all())]
+    gone: list[Event] = [
+        *map(keys.describe, connection.execute(own_keys.returning(api_keys)).all())
+    ]
     here, alone = (
         reaches(connection, workspace),
         sa.func.json_array_length(approvals.c.workspaces) == 1,

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple, Self
 
 import sqlalchemy as sa
 
+from rolegate.model.restrictions import Restrictions
 from rolegate.store.credentials import apps, in_workspace, keys, renames
-from rolegate.store.credentials.restrictions import Restrictions
 
 
 class Hold(NamedTuple):

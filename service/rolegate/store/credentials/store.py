@@ -9,11 +9,12 @@ from typing import ClassVar, Generic, NoReturn, TypeVar
 
 import sqlalchemy as sa
 
-from rolegate.decision.policy import Policy
+from rolegate.analysis.subjects import Issued
+from rolegate.decision.partial import PolicyView
 from rolegate.model.callers import Caller
 from rolegate.model.errors import Outage
 from rolegate.model.selection import Selection
-from rolegate.store.credentials import apps, claims, holds, keys, listing
+from rolegate.store.credentials import apps, claims, holds, in_workspace, keys, listing
 from rolegate.store.credentials.holds import Owner, PolicyFor
 from rolegate.store.credentials.listing import (
     ApiKey,
@@ -47,8 +48,8 @@ class OnBehalf:
     caller: Caller
     workspace: str
     user: str  # whose credentials change, or "" for several people's
-    authorize: Callable[[Policy, Caller], None]  # raises Refused
-    may_manage: Callable[[Policy, Caller, str], bool]  # asked about each of several people
+    authorize: Callable[[PolicyView, Caller], None]  # raises Refused
+    may_manage: Callable[[PolicyView, Caller, str], bool]  # asked about each of several people
 
     def selection(self, caller: Caller, *others: str) -> Selection:
         selection = Selection.for_caller(caller, self.workspace)
@@ -75,7 +76,7 @@ class Transaction:
         owners = [Owner(workspace, user) for workspace in workspaces]
         self.require_members(self.policy_for(holds.selection_of(owners)), owners)
 
-    def require_members(self, policy: Policy, owners: Collection[Owner]) -> None:
+    def require_members(self, policy: PolicyView, owners: Collection[Owner]) -> None:
         """Raises FailedPrecondition unless each owner is a member of their workspace."""
         holds.require_members(self.connection, policy, owners, self._folder)
 
@@ -161,6 +162,13 @@ class CredentialStore:
     ) -> list[WorkspaceCredential]:
         await self._tracker.try_to_catch_up()
         return await self._database.read(lambda c: listing.workspace_page(c, where, after, limit))
+
+    async def issued(self, workspace: str, users: list[str], *, held: bool) -> list[Issued]:
+        """Returns some users' keys and apps in a workspace, with or without those on hold."""
+        await self._tracker.try_to_catch_up()
+        return await self._database.read(
+            lambda c: in_workspace.issued(c, workspace, users, held=held)
+        )
 
     async def renames_reader(self) -> RenamesReader:
         """Returns a function that gives the renamed permissions inside a transaction.

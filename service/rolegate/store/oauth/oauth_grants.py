@@ -208,8 +208,8 @@ class RevokeToken(Change[bool]):
             this = app_tokens.c.token_hash == digest(token)
             ended_secrets.remember_tokens(connection, access.user_id, this)
             connection.execute(app_tokens.delete().where(this))
-            words = f"a token for app {client_id}: the app gave it up"
-            removed = history.in_each(access.workspaces, words)
+            why = "the app gave it up"
+            removed = (TokensRevoked(name, client_id, False, why) for name in access.workspaces)
             history.record(connection, author, access.user_id, removed=removed)
         return access is not None
 

@@ -6,10 +6,10 @@ An entry is written in the same transaction as its change, under the lock on cre
 import heapq
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
@@ -21,6 +21,7 @@ from rolegate.model.names import ANY
 from rolegate.model.problems import Problem
 from rolegate.model.rules import Rule
 from rolegate.store.sql import event_json, revisions, workspace_starts
+from rolegate.store.sql.database import Database
 from rolegate.store.sql.schema import history, now
 
 APPLY = "Apply"  # the action of `rolegate apply`
@@ -30,6 +31,8 @@ _MOST_EVENTS = 1000
 _MOST_CHARACTERS = 100_000
 
 _BATCH = 100
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,6 +162,18 @@ def _split(items: list[_Item]) -> Iterator[dict[str, list[event_json.Json]]]:
             column: [event_json.encode(item.event) for item in part if item.column == column]
             for column in ("added", "removed")
         }
+
+
+async def read(
+    database: Database,
+    consume: Callable[[Iterator[Entry]], _T],
+    workspace: str,
+    user: str,
+    before: int | None,
+    former: bool,
+) -> _T:
+    """Hands `entries` to `consume` in one transaction. Only those that it takes are read."""
+    return await database.read(lambda c: consume(entries(c, workspace, user, before, former)))
 
 
 def entries(

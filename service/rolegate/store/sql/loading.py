@@ -136,7 +136,7 @@ def _compile_for(connection: sa.Connection, wanted: Selection, revision: str) ->
     return compile_policy(rule_tables.stored_catalog(connection), rules, enforcers(), revision)
 
 
-read_policy = policy_about
+read_policy = read_policy
 
 
 def rules_about(connection: sa.Connection, wanted: Selection) -> dict[Rule, int]:

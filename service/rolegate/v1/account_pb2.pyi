@@ -36,32 +36,38 @@ class ApiKey(_message.Message):
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     HOLD_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Names the key in requests, the history and the decision log. No secret."""
+    """Identifies the key in requests, the history and the decision log. It is not
+    secret.
+    """
     user: _builtins.str
-    """Its owner."""
+    """The key's owner."""
     workspace: _builtins.str
-    """The one workspace it reaches."""
+    """The one workspace in which the key works."""
     name: _builtins.str
     """The owner's label for it."""
     @_builtins.property
     def scopes(self) -> _common_pb2.Scopes:
-        """Absent: all that the role allows."""
+        """The only permissions that the key may use. If absent, it may use all that its
+        owner has.
+        """
 
     @_builtins.property
     def address_allowlist(self) -> _common_pb2.AddressAllowlist:
-        """Absent: all the owner's addresses."""
+        """The only addresses that the key may use. If absent, it may use all of its
+        owner's.
+        """
 
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
-        """When it was made."""
+        """When the key was created."""
 
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
-        """Absent: never."""
+        """When the key expires. If absent, it never does."""
 
     @_builtins.property
     def hold(self) -> _common_pb2.Hold:
-        """Absent unless it is on hold."""
+        """Set if the key is on hold because its owner left the workspace."""
 
     def __init__(
         self,
@@ -86,7 +92,7 @@ Global___ApiKey: _TypeAlias = ApiKey  # noqa: Y015
 
 @_typing.final
 class CreateApiKeyRequest(_message.Message):
-    """A key to make."""
+    """A key to create."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -101,26 +107,31 @@ class CreateApiKeyRequest(_message.Message):
     user: _builtins.str
     """Required. The owner, who must be a member of the workspace."""
     workspace: _builtins.str
-    """Required."""
+    """Required. The one workspace in which the key will work."""
     name: _builtins.str
     """Required. A label of up to 255 characters, with no control characters."""
     request_id: _builtins.str
-    """Up to 255 characters. A retry within 24 hours makes no second key, and returns
-    the first without its secret; or NOT_FOUND, if that has been revoked.
+    """Makes the call safe to retry. Up to 255 characters. A retry within 24 hours
+    returns the first key without its secret, or NOT_FOUND if that key has been
+    revoked.
     """
     actor: _builtins.str
-    """The person making the change, for the history."""
+    """Who is making the change. It is recorded in the history."""
     @_builtins.property
     def scopes(self) -> _common_pb2.Scopes:
-        """Absent: all that the role allows. A scope beyond the role gives nothing."""
+        """The only permissions that the key may use. If absent, it may use all that its
+        owner has. A scope never gives a permission that the owner lacks.
+        """
 
     @_builtins.property
     def address_allowlist(self) -> _common_pb2.AddressAllowlist:
-        """Absent: all the owner's addresses."""
+        """The only addresses that the key may use. If absent, it may use all of its
+        owner's.
+        """
 
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
-        """Absent: never. Must lie in the future."""
+        """When the key expires, which must be in the future. If absent, it never does."""
 
     def __init__(
         self,
@@ -151,7 +162,7 @@ class CreateApiKeyResponse(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     token: _builtins.str
-    """The secret, which cannot be shown again. Empty for a retry."""
+    """The secret, which cannot be shown again. It is empty in the answer to a retry."""
     @_builtins.property
     def key(self) -> Global___ApiKey:
         """The key."""
@@ -185,9 +196,9 @@ class ListApiKeysRequest(_message.Message):
     workspace: _builtins.str
     """If set, only the keys for this workspace."""
     page_size: _builtins.int
-    """100 if unset, and 1,000 at most."""
+    """The most items to return. The default is 100, and the limit is 1,000."""
     page_token: _builtins.str
-    """The `next_page_token` of the page before."""
+    """The `next_page_token` of the previous page, or empty for the first page."""
     def __init__(
         self,
         *,
@@ -213,7 +224,7 @@ class ListApiKeysResponse(_message.Message):
     KEYS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
-    """Empty on the last page."""
+    """Pass this as `page_token` to get the next page. It is empty on the last page."""
     @_builtins.property
     def keys(self) -> _containers.RepeatedCompositeFieldContainer[Global___ApiKey]:
         """Sorted by id."""
@@ -244,9 +255,9 @@ class RotateApiKeyRequest(_message.Message):
     user: _builtins.str
     """Required. The key's owner."""
     id: _builtins.str
-    """Required."""
+    """Required. The key's id."""
     actor: _builtins.str
-    """The person making the change, for the history."""
+    """Who is making the change. It is recorded in the history."""
     def __init__(
         self,
         *,
@@ -274,7 +285,7 @@ class RotateApiKeyResponse(_message.Message):
     """The secret, which cannot be shown again."""
     @_builtins.property
     def key(self) -> Global___ApiKey:
-        """The key, with the reach and expiry it had."""
+        """The key, whose access and expiry are unchanged."""
 
     def __init__(
         self,
@@ -304,7 +315,7 @@ class RevokeApiKeyRequest(_message.Message):
     id: _builtins.str
     """Required. The key's id, or its secret."""
     actor: _builtins.str
-    """The person making the change, for the history."""
+    """Who is making the change. It is recorded in the history."""
     def __init__(
         self,
         *,
@@ -354,9 +365,9 @@ class RestoreApiKeyRequest(_message.Message):
     user: _builtins.str
     """Required. The key's owner."""
     id: _builtins.str
-    """Required."""
+    """Required. The key's id."""
     actor: _builtins.str
-    """The person making the change, for the history."""
+    """Who is making the change. It is recorded in the history."""
     def __init__(
         self,
         *,
@@ -421,34 +432,39 @@ class ConnectedApp(_message.Message):
     name: _builtins.str
     """The name that the app gave for itself. Nobody has verified it."""
     token_count: _builtins.int
-    """How many live access tokens it holds."""
+    """How many unexpired access tokens the app has."""
     refresh_token_count: _builtins.int
-    """How many live refresh tokens it holds, each of which can get it more."""
+    """How many usable refresh tokens the app has."""
     redirect_uri: _builtins.str
-    """Where its latest OAuth consent was sent. Empty if there has been none."""
+    """Where the code of the latest OAuth consent was sent. Empty if there was none."""
     default_workspace: _builtins.str
-    """Its one workspace, if the user approved it for just that one. Otherwise empty,
-    even once it has lost all the others, so that each call must name a workspace.
+    """Set if the user approved the app for exactly one workspace. An app that was
+    approved for several has no default, even after losing all but one, so each of
+    its calls must name a workspace.
     """
     @_builtins.property
     def workspaces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The workspaces that are approved, with those in `holds`."""
+        """The approved workspaces, including any in which the app is on hold."""
 
     @_builtins.property
     def scopes(self) -> _common_pb2.Scopes:
-        """Absent: all that the role allows."""
+        """The only permissions that the app may use. If absent, it may use all that its
+        owner has.
+        """
 
     @_builtins.property
     def address_allowlist(self) -> _common_pb2.AddressAllowlist:
-        """Absent: all the user's addresses."""
+        """The only addresses that the app may use. If absent, it may use all of its
+        owner's.
+        """
 
     @_builtins.property
     def approve_time(self) -> _timestamp_pb2.Timestamp:
-        """When the approval was last given. NarrowApp leaves this alone."""
+        """When the user last approved the app. NarrowApp does not change this."""
 
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
-        """Absent: never."""
+        """When the approval expires. If absent, it never does."""
 
     @_builtins.property
     def last_token_time(self) -> _timestamp_pb2.Timestamp:
@@ -506,34 +522,42 @@ class ApproveAppRequest(_message.Message):
     user: _builtins.str
     """Required. Must be a member of every workspace listed."""
     app: _builtins.str
-    """Required. The app's id, which follows the rule for names."""
+    """Required. The app's id, which must be a valid name."""
     name: _builtins.str
-    """The name that the app gives for itself: up to 255 characters, with no
-    control characters. Empty: that of the earlier approval.
+    """The name that the app gives for itself: up to 255 characters, with no control
+    characters. If empty, an earlier approval keeps its name.
     """
     whole_role: _builtins.bool
-    """In place of `scopes`: lifts those of the earlier approval."""
+    """Removes the scopes of an earlier approval. Do not set `scopes` as well."""
     all_addresses: _builtins.bool
-    """In place of `address_allowlist`: lifts that of the earlier approval."""
+    """Removes the allowlist of an earlier approval. Do not set `address_allowlist` as
+    well.
+    """
     never_expires: _builtins.bool
-    """In place of `expire_time`: lifts that of the earlier approval."""
+    """Removes the expiry of an earlier approval. Do not set `expire_time` as well."""
     actor: _builtins.str
-    """The person making the change, for the history."""
+    """Who is making the change. It is recorded in the history."""
     @_builtins.property
     def workspaces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """1 to 100 workspaces."""
 
     @_builtins.property
     def scopes(self) -> _common_pb2.Scopes:
-        """Absent: those of the earlier approval, or else all that the role allows."""
+        """The only permissions that the app may use. If absent, an earlier approval keeps
+        its scopes, and a new one may use all the user's permissions.
+        """
 
     @_builtins.property
     def address_allowlist(self) -> _common_pb2.AddressAllowlist:
-        """Absent: that of the earlier approval, or else all the user's addresses."""
+        """The only addresses that the app may use. If absent, an earlier approval keeps
+        its allowlist, and a new one may use all the user's addresses.
+        """
 
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
-        """Absent: that of the earlier approval, or else never. Must lie in the future."""
+        """When the approval expires, which must be in the future. If absent, an earlier
+        approval keeps its expiry, and a new one never expires.
+        """
 
     def __init__(
         self,
@@ -584,7 +608,7 @@ Global___ApproveAppResponse: _TypeAlias = ApproveAppResponse  # noqa: Y015
 
 @_typing.final
 class NarrowAppRequest(_message.Message):
-    """What an app may keep."""
+    """The access that an app may keep."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -599,18 +623,18 @@ class NarrowAppRequest(_message.Message):
     app: _builtins.str
     """Required. An app that this user has approved."""
     actor: _builtins.str
-    """The person making the change, for the history."""
+    """Who is making the change. It is recorded in the history."""
     @_builtins.property
     def workspaces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """1 to 100 workspaces to keep. FAILED_PRECONDITION if the app has none of them."""
 
     @_builtins.property
     def scopes(self) -> _common_pb2.Scopes:
-        """The permissions to keep. Absent: those it has."""
+        """The permissions to keep. If absent, the app keeps all that it has."""
 
     @_builtins.property
     def address_allowlist(self) -> _common_pb2.AddressAllowlist:
-        """The addresses to keep. Absent: those it has."""
+        """The addresses to keep. If absent, the app keeps all that it has."""
 
     def __init__(
         self,
@@ -632,7 +656,7 @@ Global___NarrowAppRequest: _TypeAlias = NarrowAppRequest  # noqa: Y015
 
 @_typing.final
 class NarrowAppResponse(_message.Message):
-    """What is left."""
+    """The approval after narrowing."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -666,9 +690,9 @@ class ListConnectedAppsRequest(_message.Message):
     user: _builtins.str
     """Required."""
     page_size: _builtins.int
-    """100 if unset, and 1,000 at most."""
+    """The most items to return. The default is 100, and the limit is 1,000."""
     page_token: _builtins.str
-    """The `next_page_token` of the page before."""
+    """The `next_page_token` of the previous page, or empty for the first page."""
     def __init__(
         self,
         *,
@@ -693,7 +717,7 @@ class ListConnectedAppsResponse(_message.Message):
     APPS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
-    """Empty on the last page."""
+    """Pass this as `page_token` to get the next page. It is empty on the last page."""
     @_builtins.property
     def apps(self) -> _containers.RepeatedCompositeFieldContainer[Global___ConnectedApp]:
         """Sorted by app id."""
@@ -731,14 +755,18 @@ class IssueAppTokenRequest(_message.Message):
     resource: _builtins.str
     """If set, the token is valid only where `Caller.resource` equals this URL."""
     actor: _builtins.str
-    """The person making the change, for the history."""
+    """Who is making the change. It is recorded in the history."""
     @_builtins.property
     def scopes(self) -> _common_pb2.Scopes:
-        """Narrows this token below the approval. Absent: all that is approved."""
+        """Limits this token to some of the approved permissions. If absent, it has them
+        all.
+        """
 
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
-        """Absent: when the approval expires. Never later than that."""
+        """When the token expires. It expires with the approval if that is sooner, or if
+        this is absent.
+        """
 
     def __init__(
         self,
@@ -770,7 +798,7 @@ class IssueAppTokenResponse(_message.Message):
     """The secret, which cannot be shown again."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
-        """Absent: never."""
+        """When the token expires. If absent, it never does."""
 
     def __init__(
         self,
@@ -800,7 +828,7 @@ class RevokeAppRequest(_message.Message):
     app: _builtins.str
     """Required."""
     actor: _builtins.str
-    """The person making the change, for the history."""
+    """Who is making the change. It is recorded in the history."""
     def __init__(
         self,
         *,
@@ -855,7 +883,7 @@ class RestoreAppRequest(_message.Message):
     workspace: _builtins.str
     """Required."""
     actor: _builtins.str
-    """The person making the change, for the history."""
+    """Who is making the change. It is recorded in the history."""
     def __init__(
         self,
         *,
@@ -880,7 +908,7 @@ class RestoreAppResponse(_message.Message):
 
     CHANGED_FIELD_NUMBER: _builtins.int
     changed: _builtins.bool
-    """False if it was not on hold there."""
+    """False if the app was not on hold in that workspace."""
     def __init__(
         self,
         *,
@@ -905,7 +933,7 @@ class RevokeUserRequest(_message.Message):
     user: _builtins.str
     """Required."""
     actor: _builtins.str
-    """The person making the change, for the history."""
+    """Who is making the change. It is recorded in the history."""
     def __init__(
         self,
         *,

@@ -26,12 +26,14 @@ if _version_not_supported:
 
 
 class AccountServiceStub:
-    """API keys and connected apps, managed for a person who is signed in to the
-    host application. It needs the account or admin token. It never takes a key
-    or app token as that person, so a credential cannot mint a stronger one.
+    """Manages the API keys and connected apps of a person who is signed in to the
+    host application. Calls need the account token or the admin token. A key or an
+    app token is never accepted as that person, so it cannot create a stronger one.
 
-    A credential's ceiling is its owner's live role. Secrets are returned once,
-    and stored as hashes.
+    A key or an app can never do more than its owner's roles allow at the time of
+    the call. Secrets are returned once, and only their hashes are stored.
+
+    Errors:
 
     INVALID_ARGUMENT     the request is malformed or past a limit
     FAILED_PRECONDITION  the user is not a member of the workspace, or has not
@@ -39,8 +41,8 @@ class AccountServiceStub:
     NOT_FOUND            this user has no such key
     RESOURCE_EXHAUSTED   the user has 1,000 keys, or 1,000 connected apps
 
-    Those two limits share their status with overload. So its details hold a
-    google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
+    Overload is RESOURCE_EXHAUSTED too. To tell these two limits from it, look for a
+    google.rpc.ErrorInfo with the reason TOO_MANY_KEYS or TOO_MANY_APPS.
     """
 
     def __init__(self, channel):
@@ -112,12 +114,14 @@ class AccountServiceStub:
 
 
 class AccountServiceServicer:
-    """API keys and connected apps, managed for a person who is signed in to the
-    host application. It needs the account or admin token. It never takes a key
-    or app token as that person, so a credential cannot mint a stronger one.
+    """Manages the API keys and connected apps of a person who is signed in to the
+    host application. Calls need the account token or the admin token. A key or an
+    app token is never accepted as that person, so it cannot create a stronger one.
 
-    A credential's ceiling is its owner's live role. Secrets are returned once,
-    and stored as hashes.
+    A key or an app can never do more than its owner's roles allow at the time of
+    the call. Secrets are returned once, and only their hashes are stored.
+
+    Errors:
 
     INVALID_ARGUMENT     the request is malformed or past a limit
     FAILED_PRECONDITION  the user is not a member of the workspace, or has not
@@ -125,26 +129,27 @@ class AccountServiceServicer:
     NOT_FOUND            this user has no such key
     RESOURCE_EXHAUSTED   the user has 1,000 keys, or 1,000 connected apps
 
-    Those two limits share their status with overload. So its details hold a
-    google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
+    Overload is RESOURCE_EXHAUSTED too. To tell these two limits from it, look for a
+    google.rpc.ErrorInfo with the reason TOO_MANY_KEYS or TOO_MANY_APPS.
     """
 
     def CreateApiKey(self, request, context):
-        """Makes a key for one workspace.
+        """Creates a key for one workspace.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListApiKeys(self, request, context):
-        """A user's keys, expired ones too, without their secrets.
+        """Lists a user's keys, including expired ones, without their secrets.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RotateApiKey(self, request, context):
-        """Gives a key a new secret. The old one ends at once. All else stays, a hold too.
+        """Gives a key a new secret, and ends the old one at once. Nothing else changes,
+        so a key that is on hold stays on hold.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -158,56 +163,58 @@ class AccountServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RestoreApiKey(self, request, context):
-        """Ends the hold on a key, if its owner is a member again. Safe to repeat.
+        """Lifts the hold on a key. Its owner must be a member again. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ApproveApp(self, request, context):
-        """Records a user's approval of an app. It replaces the workspaces of an earlier
-        one, and keeps each limit that the request does not mention. A narrower
-        approval narrows the app's tokens at once and for good; a wider one never
-        widens them. Where the app was on hold, only new tokens will work.
+        """Records a user's approval of an app. If there is an earlier approval, this
+        replaces its workspaces, and keeps each restriction that the request does not
+        mention. Narrowing an approval narrows the app's existing tokens at once and
+        for good, but widening it never widens them. In a workspace where the app was
+        on hold, only new tokens will work.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def NarrowApp(self, request, context):
-        """Cuts an approval and its tokens down to what they share with the request.
-        Unlike ApproveApp it can neither widen an approval nor bring one back, so it
-        is safe to call from a page that has gone stale.
+        """Reduces an approval and its tokens to the access that the request also names.
+        Unlike ApproveApp, it can neither widen an approval nor bring back a revoked
+        one, so it is safe to call from a page that is out of date.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListConnectedApps(self, request, context):
-        """A user's live approvals.
+        """Lists a user's approvals that have not expired.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def IssueAppToken(self, request, context):
-        """Makes a token that reaches what is approved now ∩ what is approved when it
-        is used, and is not on hold then. An approval keeps its newest 1,000 tokens.
+        """Creates a token for an approved app. The token allows only what was approved
+        when it was issued and is still approved, and not on hold, when it is used. An
+        approval keeps its newest 1,000 tokens.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RevokeApp(self, request, context):
-        """Deletes an approval and all its tokens, OAuth codes and refresh tokens.
-        Approving again revives none of them. Safe to repeat.
+        """Deletes an approval with all its tokens, OAuth codes and refresh tokens.
+        Approving the app again does not bring them back. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RestoreApp(self, request, context):
-        """Ends the hold on an app and its tokens in one workspace, if the user is a
+        """Lifts the hold on an app and its tokens in one workspace. The user must be a
         member again. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -294,12 +301,14 @@ def add_AccountServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AccountService:
-    """API keys and connected apps, managed for a person who is signed in to the
-    host application. It needs the account or admin token. It never takes a key
-    or app token as that person, so a credential cannot mint a stronger one.
+    """Manages the API keys and connected apps of a person who is signed in to the
+    host application. Calls need the account token or the admin token. A key or an
+    app token is never accepted as that person, so it cannot create a stronger one.
 
-    A credential's ceiling is its owner's live role. Secrets are returned once,
-    and stored as hashes.
+    A key or an app can never do more than its owner's roles allow at the time of
+    the call. Secrets are returned once, and only their hashes are stored.
+
+    Errors:
 
     INVALID_ARGUMENT     the request is malformed or past a limit
     FAILED_PRECONDITION  the user is not a member of the workspace, or has not
@@ -307,8 +316,8 @@ class AccountService:
     NOT_FOUND            this user has no such key
     RESOURCE_EXHAUSTED   the user has 1,000 keys, or 1,000 connected apps
 
-    Those two limits share their status with overload. So its details hold a
-    google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
+    Overload is RESOURCE_EXHAUSTED too. To tell these two limits from it, look for a
+    google.rpc.ErrorInfo with the reason TOO_MANY_KEYS or TOO_MANY_APPS.
     """
 
     @staticmethod

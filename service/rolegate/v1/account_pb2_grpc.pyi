@@ -27,12 +27,14 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AccountServiceStub:
-    """API keys and connected apps, managed for a person who is signed in to the
-    host application. It needs the account or admin token. It never takes a key
-    or app token as that person, so a credential cannot mint a stronger one.
+    """Manages the API keys and connected apps of a person who is signed in to the
+    host application. Calls need the account token or the admin token. A key or an
+    app token is never accepted as that person, so it cannot create a stronger one.
 
-    A credential's ceiling is its owner's live role. Secrets are returned once,
-    and stored as hashes.
+    A key or an app can never do more than its owner's roles allow at the time of
+    the call. Secrets are returned once, and only their hashes are stored.
+
+    Errors:
 
       INVALID_ARGUMENT     the request is malformed or past a limit
       FAILED_PRECONDITION  the user is not a member of the workspace, or has not
@@ -40,8 +42,8 @@ class AccountServiceStub:
       NOT_FOUND            this user has no such key
       RESOURCE_EXHAUSTED   the user has 1,000 keys, or 1,000 connected apps
 
-    Those two limits share their status with overload. So its details hold a
-    google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
+    Overload is RESOURCE_EXHAUSTED too. To tell these two limits from it, look for a
+    google.rpc.ErrorInfo with the reason TOO_MANY_KEYS or TOO_MANY_APPS.
     """
 
     @_typing.overload
@@ -49,38 +51,42 @@ class AccountServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> AccountServiceAsyncStub: ...
     CreateApiKey: _grpc.UnaryUnaryMultiCallable[_account_pb2.CreateApiKeyRequest, _account_pb2.CreateApiKeyResponse]
-    """Makes a key for one workspace."""
+    """Creates a key for one workspace."""
     ListApiKeys: _grpc.UnaryUnaryMultiCallable[_account_pb2.ListApiKeysRequest, _account_pb2.ListApiKeysResponse]
-    """A user's keys, expired ones too, without their secrets."""
+    """Lists a user's keys, including expired ones, without their secrets."""
     RotateApiKey: _grpc.UnaryUnaryMultiCallable[_account_pb2.RotateApiKeyRequest, _account_pb2.RotateApiKeyResponse]
-    """Gives a key a new secret. The old one ends at once. All else stays, a hold too."""
+    """Gives a key a new secret, and ends the old one at once. Nothing else changes,
+    so a key that is on hold stays on hold.
+    """
     RevokeApiKey: _grpc.UnaryUnaryMultiCallable[_account_pb2.RevokeApiKeyRequest, _account_pb2.RevokeApiKeyResponse]
     """Deletes a key. Safe to repeat."""
     RestoreApiKey: _grpc.UnaryUnaryMultiCallable[_account_pb2.RestoreApiKeyRequest, _account_pb2.RestoreApiKeyResponse]
-    """Ends the hold on a key, if its owner is a member again. Safe to repeat."""
+    """Lifts the hold on a key. Its owner must be a member again. Safe to repeat."""
     ApproveApp: _grpc.UnaryUnaryMultiCallable[_account_pb2.ApproveAppRequest, _account_pb2.ApproveAppResponse]
-    """Records a user's approval of an app. It replaces the workspaces of an earlier
-    one, and keeps each limit that the request does not mention. A narrower
-    approval narrows the app's tokens at once and for good; a wider one never
-    widens them. Where the app was on hold, only new tokens will work.
+    """Records a user's approval of an app. If there is an earlier approval, this
+    replaces its workspaces, and keeps each restriction that the request does not
+    mention. Narrowing an approval narrows the app's existing tokens at once and
+    for good, but widening it never widens them. In a workspace where the app was
+    on hold, only new tokens will work.
     """
     NarrowApp: _grpc.UnaryUnaryMultiCallable[_account_pb2.NarrowAppRequest, _account_pb2.NarrowAppResponse]
-    """Cuts an approval and its tokens down to what they share with the request.
-    Unlike ApproveApp it can neither widen an approval nor bring one back, so it
-    is safe to call from a page that has gone stale.
+    """Reduces an approval and its tokens to the access that the request also names.
+    Unlike ApproveApp, it can neither widen an approval nor bring back a revoked
+    one, so it is safe to call from a page that is out of date.
     """
     ListConnectedApps: _grpc.UnaryUnaryMultiCallable[_account_pb2.ListConnectedAppsRequest, _account_pb2.ListConnectedAppsResponse]
-    """A user's live approvals."""
+    """Lists a user's approvals that have not expired."""
     IssueAppToken: _grpc.UnaryUnaryMultiCallable[_account_pb2.IssueAppTokenRequest, _account_pb2.IssueAppTokenResponse]
-    """Makes a token that reaches what is approved now ∩ what is approved when it
-    is used, and is not on hold then. An approval keeps its newest 1,000 tokens.
+    """Creates a token for an approved app. The token allows only what was approved
+    when it was issued and is still approved, and not on hold, when it is used. An
+    approval keeps its newest 1,000 tokens.
     """
     RevokeApp: _grpc.UnaryUnaryMultiCallable[_account_pb2.RevokeAppRequest, _account_pb2.RevokeAppResponse]
-    """Deletes an approval and all its tokens, OAuth codes and refresh tokens.
-    Approving again revives none of them. Safe to repeat.
+    """Deletes an approval with all its tokens, OAuth codes and refresh tokens.
+    Approving the app again does not bring them back. Safe to repeat.
     """
     RestoreApp: _grpc.UnaryUnaryMultiCallable[_account_pb2.RestoreAppRequest, _account_pb2.RestoreAppResponse]
-    """Ends the hold on an app and its tokens in one workspace, if the user is a
+    """Lifts the hold on an app and its tokens in one workspace. The user must be a
     member again. Safe to repeat.
     """
     RevokeUser: _grpc.UnaryUnaryMultiCallable[_account_pb2.RevokeUserRequest, _account_pb2.RevokeUserResponse]
@@ -90,12 +96,14 @@ class AccountServiceStub:
 
 @_typing.type_check_only
 class AccountServiceAsyncStub(AccountServiceStub):
-    """API keys and connected apps, managed for a person who is signed in to the
-    host application. It needs the account or admin token. It never takes a key
-    or app token as that person, so a credential cannot mint a stronger one.
+    """Manages the API keys and connected apps of a person who is signed in to the
+    host application. Calls need the account token or the admin token. A key or an
+    app token is never accepted as that person, so it cannot create a stronger one.
 
-    A credential's ceiling is its owner's live role. Secrets are returned once,
-    and stored as hashes.
+    A key or an app can never do more than its owner's roles allow at the time of
+    the call. Secrets are returned once, and only their hashes are stored.
+
+    Errors:
 
       INVALID_ARGUMENT     the request is malformed or past a limit
       FAILED_PRECONDITION  the user is not a member of the workspace, or has not
@@ -103,44 +111,48 @@ class AccountServiceAsyncStub(AccountServiceStub):
       NOT_FOUND            this user has no such key
       RESOURCE_EXHAUSTED   the user has 1,000 keys, or 1,000 connected apps
 
-    Those two limits share their status with overload. So its details hold a
-    google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
+    Overload is RESOURCE_EXHAUSTED too. To tell these two limits from it, look for a
+    google.rpc.ErrorInfo with the reason TOO_MANY_KEYS or TOO_MANY_APPS.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateApiKey: _aio.UnaryUnaryMultiCallable[_account_pb2.CreateApiKeyRequest, _account_pb2.CreateApiKeyResponse]  # type: ignore[assignment]
-    """Makes a key for one workspace."""
+    """Creates a key for one workspace."""
     ListApiKeys: _aio.UnaryUnaryMultiCallable[_account_pb2.ListApiKeysRequest, _account_pb2.ListApiKeysResponse]  # type: ignore[assignment]
-    """A user's keys, expired ones too, without their secrets."""
+    """Lists a user's keys, including expired ones, without their secrets."""
     RotateApiKey: _aio.UnaryUnaryMultiCallable[_account_pb2.RotateApiKeyRequest, _account_pb2.RotateApiKeyResponse]  # type: ignore[assignment]
-    """Gives a key a new secret. The old one ends at once. All else stays, a hold too."""
+    """Gives a key a new secret, and ends the old one at once. Nothing else changes,
+    so a key that is on hold stays on hold.
+    """
     RevokeApiKey: _aio.UnaryUnaryMultiCallable[_account_pb2.RevokeApiKeyRequest, _account_pb2.RevokeApiKeyResponse]  # type: ignore[assignment]
     """Deletes a key. Safe to repeat."""
     RestoreApiKey: _aio.UnaryUnaryMultiCallable[_account_pb2.RestoreApiKeyRequest, _account_pb2.RestoreApiKeyResponse]  # type: ignore[assignment]
-    """Ends the hold on a key, if its owner is a member again. Safe to repeat."""
+    """Lifts the hold on a key. Its owner must be a member again. Safe to repeat."""
     ApproveApp: _aio.UnaryUnaryMultiCallable[_account_pb2.ApproveAppRequest, _account_pb2.ApproveAppResponse]  # type: ignore[assignment]
-    """Records a user's approval of an app. It replaces the workspaces of an earlier
-    one, and keeps each limit that the request does not mention. A narrower
-    approval narrows the app's tokens at once and for good; a wider one never
-    widens them. Where the app was on hold, only new tokens will work.
+    """Records a user's approval of an app. If there is an earlier approval, this
+    replaces its workspaces, and keeps each restriction that the request does not
+    mention. Narrowing an approval narrows the app's existing tokens at once and
+    for good, but widening it never widens them. In a workspace where the app was
+    on hold, only new tokens will work.
     """
     NarrowApp: _aio.UnaryUnaryMultiCallable[_account_pb2.NarrowAppRequest, _account_pb2.NarrowAppResponse]  # type: ignore[assignment]
-    """Cuts an approval and its tokens down to what they share with the request.
-    Unlike ApproveApp it can neither widen an approval nor bring one back, so it
-    is safe to call from a page that has gone stale.
+    """Reduces an approval and its tokens to the access that the request also names.
+    Unlike ApproveApp, it can neither widen an approval nor bring back a revoked
+    one, so it is safe to call from a page that is out of date.
     """
     ListConnectedApps: _aio.UnaryUnaryMultiCallable[_account_pb2.ListConnectedAppsRequest, _account_pb2.ListConnectedAppsResponse]  # type: ignore[assignment]
-    """A user's live approvals."""
+    """Lists a user's approvals that have not expired."""
     IssueAppToken: _aio.UnaryUnaryMultiCallable[_account_pb2.IssueAppTokenRequest, _account_pb2.IssueAppTokenResponse]  # type: ignore[assignment]
-    """Makes a token that reaches what is approved now ∩ what is approved when it
-    is used, and is not on hold then. An approval keeps its newest 1,000 tokens.
+    """Creates a token for an approved app. The token allows only what was approved
+    when it was issued and is still approved, and not on hold, when it is used. An
+    approval keeps its newest 1,000 tokens.
     """
     RevokeApp: _aio.UnaryUnaryMultiCallable[_account_pb2.RevokeAppRequest, _account_pb2.RevokeAppResponse]  # type: ignore[assignment]
-    """Deletes an approval and all its tokens, OAuth codes and refresh tokens.
-    Approving again revives none of them. Safe to repeat.
+    """Deletes an approval with all its tokens, OAuth codes and refresh tokens.
+    Approving the app again does not bring them back. Safe to repeat.
     """
     RestoreApp: _aio.UnaryUnaryMultiCallable[_account_pb2.RestoreAppRequest, _account_pb2.RestoreAppResponse]  # type: ignore[assignment]
-    """Ends the hold on an app and its tokens in one workspace, if the user is a
+    """Lifts the hold on an app and its tokens in one workspace. The user must be a
     member again. Safe to repeat.
     """
     RevokeUser: _aio.UnaryUnaryMultiCallable[_account_pb2.RevokeUserRequest, _account_pb2.RevokeUserResponse]  # type: ignore[assignment]
@@ -149,12 +161,14 @@ class AccountServiceAsyncStub(AccountServiceStub):
     """
 
 class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
-    """API keys and connected apps, managed for a person who is signed in to the
-    host application. It needs the account or admin token. It never takes a key
-    or app token as that person, so a credential cannot mint a stronger one.
+    """Manages the API keys and connected apps of a person who is signed in to the
+    host application. Calls need the account token or the admin token. A key or an
+    app token is never accepted as that person, so it cannot create a stronger one.
 
-    A credential's ceiling is its owner's live role. Secrets are returned once,
-    and stored as hashes.
+    A key or an app can never do more than its owner's roles allow at the time of
+    the call. Secrets are returned once, and only their hashes are stored.
+
+    Errors:
 
       INVALID_ARGUMENT     the request is malformed or past a limit
       FAILED_PRECONDITION  the user is not a member of the workspace, or has not
@@ -162,8 +176,8 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
       NOT_FOUND            this user has no such key
       RESOURCE_EXHAUSTED   the user has 1,000 keys, or 1,000 connected apps
 
-    Those two limits share their status with overload. So its details hold a
-    google.rpc.ErrorInfo, whose reason is TOO_MANY_KEYS or TOO_MANY_APPS.
+    Overload is RESOURCE_EXHAUSTED too. To tell these two limits from it, look for a
+    google.rpc.ErrorInfo with the reason TOO_MANY_KEYS or TOO_MANY_APPS.
     """
 
     @_abc_1.abstractmethod
@@ -172,7 +186,7 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _account_pb2.CreateApiKeyRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_account_pb2.CreateApiKeyResponse, _abc.Awaitable[_account_pb2.CreateApiKeyResponse]]:
-        """Makes a key for one workspace."""
+        """Creates a key for one workspace."""
 
     @_abc_1.abstractmethod
     def ListApiKeys(
@@ -180,7 +194,7 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _account_pb2.ListApiKeysRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_account_pb2.ListApiKeysResponse, _abc.Awaitable[_account_pb2.ListApiKeysResponse]]:
-        """A user's keys, expired ones too, without their secrets."""
+        """Lists a user's keys, including expired ones, without their secrets."""
 
     @_abc_1.abstractmethod
     def RotateApiKey(
@@ -188,7 +202,9 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _account_pb2.RotateApiKeyRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_account_pb2.RotateApiKeyResponse, _abc.Awaitable[_account_pb2.RotateApiKeyResponse]]:
-        """Gives a key a new secret. The old one ends at once. All else stays, a hold too."""
+        """Gives a key a new secret, and ends the old one at once. Nothing else changes,
+        so a key that is on hold stays on hold.
+        """
 
     @_abc_1.abstractmethod
     def RevokeApiKey(
@@ -204,7 +220,7 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _account_pb2.RestoreApiKeyRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_account_pb2.RestoreApiKeyResponse, _abc.Awaitable[_account_pb2.RestoreApiKeyResponse]]:
-        """Ends the hold on a key, if its owner is a member again. Safe to repeat."""
+        """Lifts the hold on a key. Its owner must be a member again. Safe to repeat."""
 
     @_abc_1.abstractmethod
     def ApproveApp(
@@ -212,10 +228,11 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _account_pb2.ApproveAppRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_account_pb2.ApproveAppResponse, _abc.Awaitable[_account_pb2.ApproveAppResponse]]:
-        """Records a user's approval of an app. It replaces the workspaces of an earlier
-        one, and keeps each limit that the request does not mention. A narrower
-        approval narrows the app's tokens at once and for good; a wider one never
-        widens them. Where the app was on hold, only new tokens will work.
+        """Records a user's approval of an app. If there is an earlier approval, this
+        replaces its workspaces, and keeps each restriction that the request does not
+        mention. Narrowing an approval narrows the app's existing tokens at once and
+        for good, but widening it never widens them. In a workspace where the app was
+        on hold, only new tokens will work.
         """
 
     @_abc_1.abstractmethod
@@ -224,9 +241,9 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _account_pb2.NarrowAppRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_account_pb2.NarrowAppResponse, _abc.Awaitable[_account_pb2.NarrowAppResponse]]:
-        """Cuts an approval and its tokens down to what they share with the request.
-        Unlike ApproveApp it can neither widen an approval nor bring one back, so it
-        is safe to call from a page that has gone stale.
+        """Reduces an approval and its tokens to the access that the request also names.
+        Unlike ApproveApp, it can neither widen an approval nor bring back a revoked
+        one, so it is safe to call from a page that is out of date.
         """
 
     @_abc_1.abstractmethod
@@ -235,7 +252,7 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _account_pb2.ListConnectedAppsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_account_pb2.ListConnectedAppsResponse, _abc.Awaitable[_account_pb2.ListConnectedAppsResponse]]:
-        """A user's live approvals."""
+        """Lists a user's approvals that have not expired."""
 
     @_abc_1.abstractmethod
     def IssueAppToken(
@@ -243,8 +260,9 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _account_pb2.IssueAppTokenRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_account_pb2.IssueAppTokenResponse, _abc.Awaitable[_account_pb2.IssueAppTokenResponse]]:
-        """Makes a token that reaches what is approved now ∩ what is approved when it
-        is used, and is not on hold then. An approval keeps its newest 1,000 tokens.
+        """Creates a token for an approved app. The token allows only what was approved
+        when it was issued and is still approved, and not on hold, when it is used. An
+        approval keeps its newest 1,000 tokens.
         """
 
     @_abc_1.abstractmethod
@@ -253,8 +271,8 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _account_pb2.RevokeAppRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_account_pb2.RevokeAppResponse, _abc.Awaitable[_account_pb2.RevokeAppResponse]]:
-        """Deletes an approval and all its tokens, OAuth codes and refresh tokens.
-        Approving again revives none of them. Safe to repeat.
+        """Deletes an approval with all its tokens, OAuth codes and refresh tokens.
+        Approving the app again does not bring them back. Safe to repeat.
         """
 
     @_abc_1.abstractmethod
@@ -263,7 +281,7 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _account_pb2.RestoreAppRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_account_pb2.RestoreAppResponse, _abc.Awaitable[_account_pb2.RestoreAppResponse]]:
-        """Ends the hold on an app and its tokens in one workspace, if the user is a
+        """Lifts the hold on an app and its tokens in one workspace. The user must be a
         member again. Safe to repeat.
         """
 

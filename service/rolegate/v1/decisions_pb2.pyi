@@ -23,9 +23,10 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class ListDecisionsRequest(_message.Message):
-    """Asks for the calls that `--decision-log database` has kept. Each appears once,
-    with what became of it, and must match every filter that is set. The status is
-    FAILED_PRECONDITION if the database holds no decision and nothing is writing any.
+    """Asks for the calls that `--decision-log database` has recorded. Each call is
+    listed once, with its outcome, if it matches every filter that is set. The RPC
+    fails with FAILED_PRECONDITION if the database has no decisions and no process is
+    recording any.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -54,19 +55,19 @@ class ListDecisionsRequest(_message.Message):
     tool: _builtins.str
     """Only this tool, prompt or resource, by its name in the catalog."""
     refused: _builtins.bool
-    """Only what was not allowed."""
+    """Only the calls that were not allowed."""
     call_id: _builtins.str
-    """Only this call, with a decision for each of its checks; see
+    """Only this call. Each of its checks is then listed separately. See
     CheckInvokeRequest.call_id.
     """
     include_former: _builtins.bool
-    """With `workspace`: also what was decided for a deleted workspace of that
-    name, or while there was none. Not with `on_behalf_of`.
+    """Also lists the calls that named `workspace` before the present workspace of
+    that name was created. It cannot be used with `on_behalf_of`.
     """
     page_size: _builtins.int
-    """At most 1,000. The default is 100."""
+    """The most items to return. The default is 100, and the limit is 1,000."""
     page_token: _builtins.str
-    """The `next_page_token` of the page before."""
+    """The `next_page_token` of the previous page, or empty for the first page."""
     @_builtins.property
     def since(self) -> _timestamp_pb2.Timestamp:
         """Only from this time on."""
@@ -77,8 +78,8 @@ class ListDecisionsRequest(_message.Message):
 
     @_builtins.property
     def on_behalf_of(self) -> _policy_pb2.Caller:
-        """Judges the request as this person, key or app, for the task "audit"; see
-        AdminService.
+        """Authorizes the request as this person, key or app, who needs the task "audit".
+        See AdminService.
         """
 
     def __init__(
@@ -118,23 +119,23 @@ class ListDecisionsResponse(_message.Message):
     RETENTION_DAYS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     recording: _builtins.bool
-    """Whether the process that answers keeps its own decisions in the database."""
+    """Whether the process that answered records its own decisions in the database."""
     retention_days: _builtins.int
-    """Decisions older than this many days are deleted. 0 if no process has been
-    keeping decisions in the last day.
+    """Decisions older than this many days are deleted. It is 0 if no process has
+    recorded decisions in the last day.
     """
     next_page_token: _builtins.str
-    """Empty on the last page. The search for a page is bounded, so one that is
-    short or empty need not be the last.
+    """Empty on the last page. Each search reads a limited number of rows, so a short
+    or empty page need not be the last.
     """
     @_builtins.property
     def decisions(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoggedDecision]:
-        """Newest first. Another replica's may take a second to appear."""
+        """Newest first. Decisions made by another replica may take a second to appear."""
 
     @_builtins.property
     def gaps(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecisionGap]:
-        """The times within this page's span in which decisions were lost, whatever
-        they would have matched. The newest 100. One may come again on the next page.
+        """The newest 100 periods in this page's time span in which decisions were lost.
+        Filters do not apply to them, and the next page may repeat one.
         """
 
     def __init__(
@@ -156,7 +157,7 @@ Global___ListDecisionsResponse: _TypeAlias = ListDecisionsResponse  # noqa: Y015
 
 @_typing.final
 class LoggedDecision(_message.Message):
-    """One call, and what became of it. Control characters are escaped, and what looks
+    """One call and its outcome. Control characters are escaped, and anything that looks
     like a secret is masked.
     """
 
@@ -184,51 +185,53 @@ class LoggedDecision(_message.Message):
     workspace: _builtins.str
     """The workspace that the call named, if any."""
     user: _builtins.str
-    """For a key or an app, its owner. Empty for an unknown token. With
-    `on_behalf_of`, this and the next two are empty for another workspace's key or app.
+    """The caller, or the owner of the key or app. It is empty for an unknown token.
+    With `on_behalf_of`, `user`, `key_id` and `app` are empty if the key or app
+    belongs to another workspace.
     """
     key_id: _builtins.str
     """The key that was used."""
     app: _builtins.str
     """The app that was used."""
     kind: _policy_pb2.Kind.ValueType
-    """What `tool` names."""
+    """Whether `tool` names a tool, a prompt or a resource."""
     tool: _builtins.str
-    """Up to 255 characters. A resource has the name of its catalog entry, and not
-    its URI.
+    """The name, cut to 255 characters. For a resource it is the name of the catalog
+    entry, not the URI.
     """
     allowed: _builtins.bool
     """The verdict."""
     code: _builtins.str
-    """The refusal's code. A check that could not be read has "malformed", and
-    nothing else but `time` and `revision`.
+    """The code of the refusal. A malformed check has the code "malformed", and no
+    other fields but `time` and `revision`.
     """
     object_kind: _builtins.str
     """The kind of `object`, such as "address" or "file"."""
     object: _builtins.str
-    """The address or object that was not granted, in its canonical spelling. In an
-    allowed call, the first that its handler was refused before it went on.
+    """The address or object that was refused, in its canonical spelling. For an
+    allowed call, it is the first one that the handler asked for, was refused, and
+    went on without.
     """
     objects_omitted: _builtins.bool
-    """`objects` is empty because the list was over 128 KiB."""
+    """True if `objects` is empty because the list was over 128 KiB."""
     call_id: _builtins.str
-    """The checks of one call share it. Empty if the front end gave none."""
+    """The id that all checks of one call share. Empty if the front end sent none."""
     confirmed: _builtins.bool
-    """The person had agreed to the call."""
+    """True if the person had confirmed the call."""
     audit_only: _builtins.bool
-    """A dry run, in which the call ran whatever the verdict."""
+    """True for a dry run, in which the call ran whatever the verdict."""
     revision: _builtins.str
     """The version of the policy that decided."""
     access: _common_pb2.Access.ValueType
-    """With `object`: the access that was needed."""
+    """The access that the call needed to `object`."""
     argument: _builtins.str
-    """With `object`: the argument or selector that held it. Empty if the handler
-    looked it up. For tool_changed: the bound argument that the tool lacks.
+    """The argument or selector that held `object`, or empty if the handler looked it
+    up. For the code "tool_changed", it is the bound argument that the tool lacks.
     """
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
-        """By the clock of the replica that decided, unless that is over 5 seconds from
-        the database's, which then counts.
+        """When the call was decided, by the replica's clock. If that is more than 5
+        seconds off, the database's clock is used instead.
         """
 
     @_builtins.property
@@ -270,7 +273,7 @@ Global___LoggedDecision: _TypeAlias = LoggedDecision  # noqa: Y015
 
 @_typing.final
 class DecisionGap(_message.Message):
-    """A time in which a replica could not keep its decisions."""
+    """A period in which a replica could not record its decisions."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -278,14 +281,14 @@ class DecisionGap(_message.Message):
     END_TIME_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
     count: _builtins.int
-    """How many were lost, in all workspaces. 0 with `on_behalf_of`."""
+    """How many decisions were lost, in all workspaces. It is 0 with `on_behalf_of`."""
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp:
         """When the first lost decision was made."""
 
     @_builtins.property
     def end_time(self) -> _timestamp_pb2.Timestamp:
-        """When the last was."""
+        """When the last lost decision was made."""
 
     def __init__(
         self,
@@ -304,7 +307,7 @@ Global___DecisionGap: _TypeAlias = DecisionGap  # noqa: Y015
 
 @_typing.final
 class SummarizeDecisionsRequest(_message.Message):
-    """Asks for counts of one workspace's calls. It fails as ListDecisions does."""
+    """Asks for counts of one workspace's calls. The errors are those of ListDecisions."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -331,8 +334,8 @@ class SummarizeDecisionsRequest(_message.Message):
 
     @_builtins.property
     def on_behalf_of(self) -> _policy_pb2.Caller:
-        """Judges the request as this person, key or app, for the task "audit"; see
-        AdminService.
+        """Authorizes the request as this person, key or app, who needs the task "audit".
+        See AdminService.
         """
 
     def __init__(
@@ -382,7 +385,7 @@ Global___DecisionCount: _TypeAlias = DecisionCount  # noqa: Y015
 
 @_typing.final
 class CommonRefusal(_message.Message):
-    """The refusals that have one tool and one code."""
+    """The refusals of one tool with one code."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -430,17 +433,17 @@ class SummarizeDecisionsResponse(_message.Message):
 
     @_builtins.property
     def refusals(self) -> _containers.RepeatedCompositeFieldContainer[Global___CommonRefusal]:
-        """The 10 commonest, in that order."""
+        """The 10 most common refusals, the most common first."""
 
     @_builtins.property
     def counted_since(self) -> _timestamp_pb2.Timestamp:
-        """Only the workspace's newest 250,000 checks of the period are read. If it has
-        more, this is the time before which none was counted.
+        """Only the workspace's newest 250,000 checks in the period are counted. If there
+        were more, this is the time at which counting starts.
         """
 
     @_builtins.property
     def gaps(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecisionGap]:
-        """The times within the period in which decisions were lost. The newest 100."""
+        """The newest 100 periods in the requested time span in which decisions were lost."""
 
     def __init__(
         self,

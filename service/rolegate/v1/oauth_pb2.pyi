@@ -32,21 +32,21 @@ class _ClientAuthMethodEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Clie
     CLIENT_AUTH_METHOD_NONE: _ClientAuthMethod.ValueType  # 1
     """A public client, which has no secret."""
     CLIENT_AUTH_METHOD_CLIENT_SECRET_POST: _ClientAuthMethod.ValueType  # 2
-    """A secret in the form."""
+    """The client sends its secret in the form."""
     CLIENT_AUTH_METHOD_CLIENT_SECRET_BASIC: _ClientAuthMethod.ValueType  # 3
-    """A secret in the Authorization header."""
+    """The client sends its secret in the Authorization header."""
 
 class ClientAuthMethod(_ClientAuthMethod, metaclass=_ClientAuthMethodEnumTypeWrapper):
-    """How a client proves itself at the token endpoint."""
+    """How a client authenticates at the token endpoint."""
 
 CLIENT_AUTH_METHOD_UNSPECIFIED: ClientAuthMethod.ValueType  # 0
 """Never valid in a request."""
 CLIENT_AUTH_METHOD_NONE: ClientAuthMethod.ValueType  # 1
 """A public client, which has no secret."""
 CLIENT_AUTH_METHOD_CLIENT_SECRET_POST: ClientAuthMethod.ValueType  # 2
-"""A secret in the form."""
+"""The client sends its secret in the form."""
 CLIENT_AUTH_METHOD_CLIENT_SECRET_BASIC: ClientAuthMethod.ValueType  # 3
-"""A secret in the Authorization header."""
+"""The client sends its secret in the Authorization header."""
 Global___ClientAuthMethod: _TypeAlias = ClientAuthMethod  # noqa: Y015
 
 @_typing.final
@@ -67,7 +67,7 @@ class OAuthClient(_message.Message):
     name: _builtins.str
     """The name that it gave for itself. Nobody has verified it."""
     auth_method: Global___ClientAuthMethod.ValueType
-    """How it proves itself."""
+    """How it authenticates."""
     refreshes: _builtins.bool
     """Whether it is given refresh tokens."""
     @_builtins.property
@@ -93,7 +93,7 @@ Global___OAuthClient: _TypeAlias = OAuthClient  # noqa: Y015
 
 @_typing.final
 class ClientCredentials(_message.Message):
-    """Who a client says it is."""
+    """The id and secret that a client presents."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -130,7 +130,7 @@ class RegisterClientRequest(_message.Message):
     DOCUMENT_URL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Up to 100 characters, with no control characters. Direction marks and
-    spaces of no width are stripped.
+    zero-width spaces are removed.
     """
     auth_method: Global___ClientAuthMethod.ValueType
     """Required."""
@@ -139,13 +139,13 @@ class RegisterClientRequest(_message.Message):
     document_url: _builtins.str
     """Set if the other fields come from a Client ID Metadata Document, which the
     front end has just fetched from this https URL. The URL becomes the client's
-    id, so it follows the rule for names. The client must be public. Registering
-    it again replaces its fields, and keeps its approvals.
+    id, so it must be a valid name. The client must be public. Registering it again
+    replaces its fields, and keeps its approvals.
     """
     @_builtins.property
     def redirect_uris(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """1 to 10, each of up to 2,000 ASCII characters, with no fragment or user
-        name. Each is https, http on loopback, or an app's own scheme (RFC 8252).
+        """1 to 10 URIs, each of up to 2,000 ASCII characters, with no fragment or user
+        name. Each must use https, http on loopback, or an app's own scheme (RFC 8252).
         """
 
     def __init__(
@@ -261,20 +261,26 @@ class StartAuthorizationRequest(_message.Message):
     client_id: _builtins.str
     """Required."""
     redirect_uri: _builtins.str
-    """Required. One of the client's, exactly; on loopback the port may differ."""
+    """Required. It must equal one of the client's registered URIs, except that the
+    port may differ on loopback.
+    """
     redirect_uri_omitted: _builtins.bool
-    """The client named no redirect URI, so it may name none with its code either."""
+    """True if the client sent no redirect URI. It may then leave it out when it
+    exchanges the code, too.
+    """
     code_challenge: _builtins.str
     """Required. The PKCE challenge, by the method S256."""
     resource: _builtins.str
     """Required. The URL of the MCP server, to which the tokens will be bound."""
     scope: _builtins.str
-    """OAuth's `scope`: words parted by spaces, up to 8,000 characters. If any is a
-    permission of the catalog, the client can be given only those. Otherwise the
-    choice is left to the person.
+    """OAuth's `scope`: up to 8,000 characters of words separated by spaces. If any of
+    them are permissions in the catalog, the client can be given only those.
+    Otherwise the person chooses freely.
     """
     state: _builtins.str
-    """OAuth's `state`, to be handed back: up to 2,000 printable characters."""
+    """OAuth's `state`, which is returned to the client. Up to 2,000 printable
+    characters.
+    """
     def __init__(
         self,
         *,
@@ -298,13 +304,13 @@ Global___StartAuthorizationRequest: _TypeAlias = StartAuthorizationRequest  # no
 
 @_typing.final
 class StartAuthorizationResponse(_message.Message):
-    """The request as kept."""
+    """The stored request."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Names the request. It cannot be guessed."""
+    """Identifies the request, and cannot be guessed."""
     def __init__(
         self,
         *,
@@ -332,16 +338,16 @@ class Authorization(_message.Message):
     redirect_uri: _builtins.str
     """Where the answer is to be sent."""
     state: _builtins.str
-    """To be sent with the answer."""
+    """The client's `state`, to send back with the answer."""
     resource: _builtins.str
-    """The MCP server that is asked for."""
+    """The URL of the MCP server that the client wants to use."""
     @_builtins.property
     def client(self) -> Global___OAuthClient:
         """Who is asking."""
 
     @_builtins.property
     def scopes(self) -> _common_pb2.Scopes:
-        """The most that can be given. Absent: the client named no permission."""
+        """The only permissions that the client can be given. Absent if it named none."""
 
     def __init__(
         self,
@@ -373,7 +379,9 @@ class GetAuthorizationRequest(_message.Message):
     id: _builtins.str
     """Required."""
     repeat_key: _builtins.str
-    """Also finds a request whose answer had this key, while that can be repeated."""
+    """If set, also finds a request that was answered with this key in the last 2
+    minutes.
+    """
     def __init__(
         self,
         *,
@@ -414,7 +422,7 @@ Global___GetAuthorizationResponse: _TypeAlias = GetAuthorizationResponse  # noqa
 
 @_typing.final
 class ApproveAuthorizationRequest(_message.Message):
-    """A person's yes."""
+    """A person's approval of a request."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -428,17 +436,19 @@ class ApproveAuthorizationRequest(_message.Message):
     id: _builtins.str
     """Required."""
     user: _builtins.str
-    """Required. Who is signed in. Must be a member of every workspace listed."""
+    """Required. The person who is signed in, who must be a member of every workspace
+    listed.
+    """
     whole_role: _builtins.bool
-    """All that the role allows, now and later. Must be true."""
+    """Every permission that the user has, now or later. If set, it must be true."""
     repeat_key: _builtins.str
-    """A secret that only this person's browser has. For 2 minutes, the same answer
-    with the same key succeeds again, as a double click needs. It changes no
-    approval, and gives a new code that reaches what the first now does. If
-    empty, the answer cannot be repeated.
+    """A secret that only this person's browser has, which makes a double click
+    harmless. For 2 minutes, the same answer with the same key succeeds again. The
+    repeat leaves the approval alone, and returns a new code with the access that
+    the first one has by then. If empty, the answer cannot be repeated.
     """
     actor: _builtins.str
-    """The person making the change, for the history."""
+    """Who is making the change. It is recorded in the history."""
     @_builtins.property
     def workspaces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """1 to 100 workspaces."""
@@ -492,7 +502,7 @@ Global___ApproveAuthorizationResponse: _TypeAlias = ApproveAuthorizationResponse
 
 @_typing.final
 class DenyAuthorizationRequest(_message.Message):
-    """A person's no."""
+    """A person's denial of a request."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -573,7 +583,7 @@ class GetCodeResponse(_message.Message):
     redirect_uri: _builtins.str
     """Where the code was sent."""
     redirect_uri_omitted: _builtins.bool
-    """The client had named no redirect URI."""
+    """True if the client sent no redirect URI in its request."""
     def __init__(
         self,
         *,
@@ -602,14 +612,16 @@ class OAuthTokens(_message.Message):
     access_token: _builtins.str
     """An app token, valid only at the grant's resource."""
     refresh_token: _builtins.str
-    """Good for one exchange. Empty for a client that does not refresh."""
+    """Can be exchanged once. Empty for a client that does not use refresh tokens."""
     @_builtins.property
     def lifetime(self) -> _duration_pb2.Duration:
         """How long it lasts: an hour, unless the approval expires sooner."""
 
     @_builtins.property
     def scopes(self) -> _common_pb2.Scopes:
-        """What the access token reaches. Absent: all that the role allows."""
+        """The only permissions that the access token may use. If absent, it may use all
+        that the user has.
+        """
 
     def __init__(
         self,
@@ -706,8 +718,8 @@ class ExchangeRefreshTokenRequest(_message.Message):
     resource: _builtins.str
     """Required. Must be that of the authorization request."""
     scope: _builtins.str
-    """OAuth's `scope`. If any word is a permission of the catalog, the new access
-    token reaches only those of them that the grant does.
+    """OAuth's `scope`. If any of its words are permissions in the catalog, the new
+    access token is limited to those. It never gets more than the grant has.
     """
     @_builtins.property
     def client(self) -> Global___ClientCredentials:
@@ -755,7 +767,7 @@ Global___ExchangeRefreshTokenResponse: _TypeAlias = ExchangeRefreshTokenResponse
 
 @_typing.final
 class RevokeTokenRequest(_message.Message):
-    """A token that its client gives up."""
+    """A token that its client wants to revoke."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -26,8 +26,9 @@ if _version_not_supported:
 
 
 class OAuthServiceStub:
-    """The memory of an OAuth 2.1 authorization server, whose HTTP endpoints and
-    pages are a front end's. It needs the account or admin token.
+    """Stores the state of an OAuth 2.1 authorization server. Calls need the account
+    token or the admin token. A front end serves the HTTP endpoints and pages, and
+    makes these calls for them:
 
     /register     RegisterClient
     /authorize    GetClient, or RegisterClient for a metadata document; then
@@ -36,17 +37,20 @@ class OAuthServiceStub:
     /token        ExchangeCode, ExchangeRefreshToken
     /revoke       RevokeToken
 
-    Consent records an approval, the same as ApproveApp's, with the client's id as
-    the app. It also starts a grant: one code, and the tokens that descend from
-    it. A grant only ever narrows. It ends with its approval, so RevokeApp,
-    RevokeUser and RemoveMember end codes and refresh tokens too. Where an approval
-    is on hold, so is every token that comes from it, old or new.
+    A person's consent records an approval, as ApproveApp does, with the client's id
+    as the app. It also starts a grant, which is one code and all the tokens that
+    descend from it. A grant can lose access but never gain any. It ends with its
+    approval, so RevokeApp, RevokeUser and RemoveMember also end codes and refresh
+    tokens. While an approval is on hold in a workspace, none of its tokens works
+    there, not even a new one.
 
-    Each call is atomic. Secrets are returned once, and stored as hashes.
+    Each call is atomic. Secrets are returned once, and only their hashes are stored.
+
+    Errors:
 
     INVALID_ARGUMENT     the request is malformed or past a limit
     NOT_FOUND            there is no such client or authorization; or the code
-    or refresh token is no good (OAuth's invalid_grant)
+    or refresh token is not valid (OAuth's invalid_grant)
     FAILED_PRECONDITION  the user is not a member of the workspace; or the
     client's id or secret is wrong (OAuth's invalid_client)
     RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
@@ -117,8 +121,9 @@ class OAuthServiceStub:
 
 
 class OAuthServiceServicer:
-    """The memory of an OAuth 2.1 authorization server, whose HTTP endpoints and
-    pages are a front end's. It needs the account or admin token.
+    """Stores the state of an OAuth 2.1 authorization server. Calls need the account
+    token or the admin token. A front end serves the HTTP endpoints and pages, and
+    makes these calls for them:
 
     /register     RegisterClient
     /authorize    GetClient, or RegisterClient for a metadata document; then
@@ -127,17 +132,20 @@ class OAuthServiceServicer:
     /token        ExchangeCode, ExchangeRefreshToken
     /revoke       RevokeToken
 
-    Consent records an approval, the same as ApproveApp's, with the client's id as
-    the app. It also starts a grant: one code, and the tokens that descend from
-    it. A grant only ever narrows. It ends with its approval, so RevokeApp,
-    RevokeUser and RemoveMember end codes and refresh tokens too. Where an approval
-    is on hold, so is every token that comes from it, old or new.
+    A person's consent records an approval, as ApproveApp does, with the client's id
+    as the app. It also starts a grant, which is one code and all the tokens that
+    descend from it. A grant can lose access but never gain any. It ends with its
+    approval, so RevokeApp, RevokeUser and RemoveMember also end codes and refresh
+    tokens. While an approval is on hold in a workspace, none of its tokens works
+    there, not even a new one.
 
-    Each call is atomic. Secrets are returned once, and stored as hashes.
+    Each call is atomic. Secrets are returned once, and only their hashes are stored.
+
+    Errors:
 
     INVALID_ARGUMENT     the request is malformed or past a limit
     NOT_FOUND            there is no such client or authorization; or the code
-    or refresh token is no good (OAuth's invalid_grant)
+    or refresh token is not valid (OAuth's invalid_grant)
     FAILED_PRECONDITION  the user is not a member of the workspace; or the
     client's id or secret is wrong (OAuth's invalid_client)
     RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
@@ -150,75 +158,76 @@ class OAuthServiceServicer:
     """
 
     def RegisterClient(self, request, context):
-        """Registers a client (RFC 7591). A client is kept for as long as anyone
-        approves it. Of those never approved the newest 10,000 are kept, and
-        likewise of those whose last approval has gone.
+        """Registers a client (RFC 7591). A client is kept for as long as anyone has
+        approved it. Beyond those, the service keeps the newest 10,000 clients that
+        were never approved, and the newest 10,000 that have lost their last approval.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetClient(self, request, context):
-        """A client, and whether a secret is its own.
+        """Returns a client, and says whether the given secret is correct.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StartAuthorization(self, request, context):
-        """Keeps a client's request for 30 minutes, while a person signs in and
-        decides. It grants nothing. The newest 10,000 are kept for approved clients,
-        and as many for all others.
+        """Stores a client's request for 30 minutes, while a person signs in and decides.
+        It gives no access. The service keeps the newest 10,000 requests of approved
+        clients, and the newest 10,000 of other clients.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetAuthorization(self, request, context):
-        """A request that awaits an answer.
+        """Returns a request that awaits an answer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ApproveAuthorization(self, request, context):
-        """Answers a request with yes. The approval replaces any earlier one for this
-        client, but keeps its address allowlist and expiry. An approval keeps its
-        100 most recently used grants.
+        """Approves a request. The approval replaces the user's earlier one for this
+        client, but keeps its address allowlist and expiry. An approval keeps its 100
+        most recently used grants.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DenyAuthorization(self, request, context):
-        """Answers a request with no. An earlier approval stays as it is.
+        """Denies a request. An earlier approval of the client is not affected.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetCode(self, request, context):
-        """What a code is bound to, for OAuth libraries that check this themselves. It
-        also answers for a spent code, so that ExchangeCode gets to see the replay.
+        """Returns what a code is bound to, for OAuth libraries that check this
+        themselves. It also answers for a spent code, so that the library goes on to
+        call ExchangeCode, which detects the replay.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ExchangeCode(self, request, context):
-        """Spends a code, within 5 minutes of consent. A second exchange that is right
-        in every other way fails, and ends the grant.
+        """Exchanges a code for tokens, within 5 minutes of consent. If an otherwise valid
+        request presents the code a second time, it fails and the grant ends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ExchangeRefreshToken(self, request, context):
-        """Spends a refresh token, within 30 days of its issue. For 2 minutes after
-        that it can be presented again, unless its successor has been spent. It then
-        gives the same refresh token, and one more access token. Any other spent
-        token fails, and ends the grant. A grant keeps the access tokens of its last
-        two refreshes, up to 100.
+        """Exchanges a refresh token, which lasts 30 days, for new tokens. In case the
+        answer is lost, the client may repeat the exchange for 2 minutes, unless it has
+        spent the new refresh token. A repeat returns the same refresh token and
+        another access token. Any other use of a spent token fails, and ends the grant.
+        A grant keeps up to 100 access tokens, from its last two refreshes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -294,8 +303,9 @@ def add_OAuthServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class OAuthService:
-    """The memory of an OAuth 2.1 authorization server, whose HTTP endpoints and
-    pages are a front end's. It needs the account or admin token.
+    """Stores the state of an OAuth 2.1 authorization server. Calls need the account
+    token or the admin token. A front end serves the HTTP endpoints and pages, and
+    makes these calls for them:
 
     /register     RegisterClient
     /authorize    GetClient, or RegisterClient for a metadata document; then
@@ -304,17 +314,20 @@ class OAuthService:
     /token        ExchangeCode, ExchangeRefreshToken
     /revoke       RevokeToken
 
-    Consent records an approval, the same as ApproveApp's, with the client's id as
-    the app. It also starts a grant: one code, and the tokens that descend from
-    it. A grant only ever narrows. It ends with its approval, so RevokeApp,
-    RevokeUser and RemoveMember end codes and refresh tokens too. Where an approval
-    is on hold, so is every token that comes from it, old or new.
+    A person's consent records an approval, as ApproveApp does, with the client's id
+    as the app. It also starts a grant, which is one code and all the tokens that
+    descend from it. A grant can lose access but never gain any. It ends with its
+    approval, so RevokeApp, RevokeUser and RemoveMember also end codes and refresh
+    tokens. While an approval is on hold in a workspace, none of its tokens works
+    there, not even a new one.
 
-    Each call is atomic. Secrets are returned once, and stored as hashes.
+    Each call is atomic. Secrets are returned once, and only their hashes are stored.
+
+    Errors:
 
     INVALID_ARGUMENT     the request is malformed or past a limit
     NOT_FOUND            there is no such client or authorization; or the code
-    or refresh token is no good (OAuth's invalid_grant)
+    or refresh token is not valid (OAuth's invalid_grant)
     FAILED_PRECONDITION  the user is not a member of the workspace; or the
     client's id or secret is wrong (OAuth's invalid_client)
     RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many

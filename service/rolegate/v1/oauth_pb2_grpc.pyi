@@ -27,8 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class OAuthServiceStub:
-    """The memory of an OAuth 2.1 authorization server, whose HTTP endpoints and
-    pages are a front end's. It needs the account or admin token.
+    """Stores the state of an OAuth 2.1 authorization server. Calls need the account
+    token or the admin token. A front end serves the HTTP endpoints and pages, and
+    makes these calls for them:
 
       /register     RegisterClient
       /authorize    GetClient, or RegisterClient for a metadata document; then
@@ -37,17 +38,20 @@ class OAuthServiceStub:
       /token        ExchangeCode, ExchangeRefreshToken
       /revoke       RevokeToken
 
-    Consent records an approval, the same as ApproveApp's, with the client's id as
-    the app. It also starts a grant: one code, and the tokens that descend from
-    it. A grant only ever narrows. It ends with its approval, so RevokeApp,
-    RevokeUser and RemoveMember end codes and refresh tokens too. Where an approval
-    is on hold, so is every token that comes from it, old or new.
+    A person's consent records an approval, as ApproveApp does, with the client's id
+    as the app. It also starts a grant, which is one code and all the tokens that
+    descend from it. A grant can lose access but never gain any. It ends with its
+    approval, so RevokeApp, RevokeUser and RemoveMember also end codes and refresh
+    tokens. While an approval is on hold in a workspace, none of its tokens works
+    there, not even a new one.
 
-    Each call is atomic. Secrets are returned once, and stored as hashes.
+    Each call is atomic. Secrets are returned once, and only their hashes are stored.
+
+    Errors:
 
       INVALID_ARGUMENT     the request is malformed or past a limit
       NOT_FOUND            there is no such client or authorization; or the code
-                           or refresh token is no good (OAuth's invalid_grant)
+                           or refresh token is not valid (OAuth's invalid_grant)
       FAILED_PRECONDITION  the user is not a member of the workspace; or the
                            client's id or secret is wrong (OAuth's invalid_client)
       RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
@@ -64,40 +68,41 @@ class OAuthServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> OAuthServiceAsyncStub: ...
     RegisterClient: _grpc.UnaryUnaryMultiCallable[_oauth_pb2.RegisterClientRequest, _oauth_pb2.RegisterClientResponse]
-    """Registers a client (RFC 7591). A client is kept for as long as anyone
-    approves it. Of those never approved the newest 10,000 are kept, and
-    likewise of those whose last approval has gone.
+    """Registers a client (RFC 7591). A client is kept for as long as anyone has
+    approved it. Beyond those, the service keeps the newest 10,000 clients that
+    were never approved, and the newest 10,000 that have lost their last approval.
     """
     GetClient: _grpc.UnaryUnaryMultiCallable[_oauth_pb2.GetClientRequest, _oauth_pb2.GetClientResponse]
-    """A client, and whether a secret is its own."""
+    """Returns a client, and says whether the given secret is correct."""
     StartAuthorization: _grpc.UnaryUnaryMultiCallable[_oauth_pb2.StartAuthorizationRequest, _oauth_pb2.StartAuthorizationResponse]
-    """Keeps a client's request for 30 minutes, while a person signs in and
-    decides. It grants nothing. The newest 10,000 are kept for approved clients,
-    and as many for all others.
+    """Stores a client's request for 30 minutes, while a person signs in and decides.
+    It gives no access. The service keeps the newest 10,000 requests of approved
+    clients, and the newest 10,000 of other clients.
     """
     GetAuthorization: _grpc.UnaryUnaryMultiCallable[_oauth_pb2.GetAuthorizationRequest, _oauth_pb2.GetAuthorizationResponse]
-    """A request that awaits an answer."""
+    """Returns a request that awaits an answer."""
     ApproveAuthorization: _grpc.UnaryUnaryMultiCallable[_oauth_pb2.ApproveAuthorizationRequest, _oauth_pb2.ApproveAuthorizationResponse]
-    """Answers a request with yes. The approval replaces any earlier one for this
-    client, but keeps its address allowlist and expiry. An approval keeps its
-    100 most recently used grants.
+    """Approves a request. The approval replaces the user's earlier one for this
+    client, but keeps its address allowlist and expiry. An approval keeps its 100
+    most recently used grants.
     """
     DenyAuthorization: _grpc.UnaryUnaryMultiCallable[_oauth_pb2.DenyAuthorizationRequest, _oauth_pb2.DenyAuthorizationResponse]
-    """Answers a request with no. An earlier approval stays as it is."""
+    """Denies a request. An earlier approval of the client is not affected."""
     GetCode: _grpc.UnaryUnaryMultiCallable[_oauth_pb2.GetCodeRequest, _oauth_pb2.GetCodeResponse]
-    """What a code is bound to, for OAuth libraries that check this themselves. It
-    also answers for a spent code, so that ExchangeCode gets to see the replay.
+    """Returns what a code is bound to, for OAuth libraries that check this
+    themselves. It also answers for a spent code, so that the library goes on to
+    call ExchangeCode, which detects the replay.
     """
     ExchangeCode: _grpc.UnaryUnaryMultiCallable[_oauth_pb2.ExchangeCodeRequest, _oauth_pb2.ExchangeCodeResponse]
-    """Spends a code, within 5 minutes of consent. A second exchange that is right
-    in every other way fails, and ends the grant.
+    """Exchanges a code for tokens, within 5 minutes of consent. If an otherwise valid
+    request presents the code a second time, it fails and the grant ends.
     """
     ExchangeRefreshToken: _grpc.UnaryUnaryMultiCallable[_oauth_pb2.ExchangeRefreshTokenRequest, _oauth_pb2.ExchangeRefreshTokenResponse]
-    """Spends a refresh token, within 30 days of its issue. For 2 minutes after
-    that it can be presented again, unless its successor has been spent. It then
-    gives the same refresh token, and one more access token. Any other spent
-    token fails, and ends the grant. A grant keeps the access tokens of its last
-    two refreshes, up to 100.
+    """Exchanges a refresh token, which lasts 30 days, for new tokens. In case the
+    answer is lost, the client may repeat the exchange for 2 minutes, unless it has
+    spent the new refresh token. A repeat returns the same refresh token and
+    another access token. Any other use of a spent token fails, and ends the grant.
+    A grant keeps up to 100 access tokens, from its last two refreshes.
     """
     RevokeToken: _grpc.UnaryUnaryMultiCallable[_oauth_pb2.RevokeTokenRequest, _oauth_pb2.RevokeTokenResponse]
     """Ends the grant of an access or refresh token (RFC 7009). The approval
@@ -106,8 +111,9 @@ class OAuthServiceStub:
 
 @_typing.type_check_only
 class OAuthServiceAsyncStub(OAuthServiceStub):
-    """The memory of an OAuth 2.1 authorization server, whose HTTP endpoints and
-    pages are a front end's. It needs the account or admin token.
+    """Stores the state of an OAuth 2.1 authorization server. Calls need the account
+    token or the admin token. A front end serves the HTTP endpoints and pages, and
+    makes these calls for them:
 
       /register     RegisterClient
       /authorize    GetClient, or RegisterClient for a metadata document; then
@@ -116,17 +122,20 @@ class OAuthServiceAsyncStub(OAuthServiceStub):
       /token        ExchangeCode, ExchangeRefreshToken
       /revoke       RevokeToken
 
-    Consent records an approval, the same as ApproveApp's, with the client's id as
-    the app. It also starts a grant: one code, and the tokens that descend from
-    it. A grant only ever narrows. It ends with its approval, so RevokeApp,
-    RevokeUser and RemoveMember end codes and refresh tokens too. Where an approval
-    is on hold, so is every token that comes from it, old or new.
+    A person's consent records an approval, as ApproveApp does, with the client's id
+    as the app. It also starts a grant, which is one code and all the tokens that
+    descend from it. A grant can lose access but never gain any. It ends with its
+    approval, so RevokeApp, RevokeUser and RemoveMember also end codes and refresh
+    tokens. While an approval is on hold in a workspace, none of its tokens works
+    there, not even a new one.
 
-    Each call is atomic. Secrets are returned once, and stored as hashes.
+    Each call is atomic. Secrets are returned once, and only their hashes are stored.
+
+    Errors:
 
       INVALID_ARGUMENT     the request is malformed or past a limit
       NOT_FOUND            there is no such client or authorization; or the code
-                           or refresh token is no good (OAuth's invalid_grant)
+                           or refresh token is not valid (OAuth's invalid_grant)
       FAILED_PRECONDITION  the user is not a member of the workspace; or the
                            client's id or secret is wrong (OAuth's invalid_client)
       RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
@@ -140,40 +149,41 @@ class OAuthServiceAsyncStub(OAuthServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     RegisterClient: _aio.UnaryUnaryMultiCallable[_oauth_pb2.RegisterClientRequest, _oauth_pb2.RegisterClientResponse]  # type: ignore[assignment]
-    """Registers a client (RFC 7591). A client is kept for as long as anyone
-    approves it. Of those never approved the newest 10,000 are kept, and
-    likewise of those whose last approval has gone.
+    """Registers a client (RFC 7591). A client is kept for as long as anyone has
+    approved it. Beyond those, the service keeps the newest 10,000 clients that
+    were never approved, and the newest 10,000 that have lost their last approval.
     """
     GetClient: _aio.UnaryUnaryMultiCallable[_oauth_pb2.GetClientRequest, _oauth_pb2.GetClientResponse]  # type: ignore[assignment]
-    """A client, and whether a secret is its own."""
+    """Returns a client, and says whether the given secret is correct."""
     StartAuthorization: _aio.UnaryUnaryMultiCallable[_oauth_pb2.StartAuthorizationRequest, _oauth_pb2.StartAuthorizationResponse]  # type: ignore[assignment]
-    """Keeps a client's request for 30 minutes, while a person signs in and
-    decides. It grants nothing. The newest 10,000 are kept for approved clients,
-    and as many for all others.
+    """Stores a client's request for 30 minutes, while a person signs in and decides.
+    It gives no access. The service keeps the newest 10,000 requests of approved
+    clients, and the newest 10,000 of other clients.
     """
     GetAuthorization: _aio.UnaryUnaryMultiCallable[_oauth_pb2.GetAuthorizationRequest, _oauth_pb2.GetAuthorizationResponse]  # type: ignore[assignment]
-    """A request that awaits an answer."""
+    """Returns a request that awaits an answer."""
     ApproveAuthorization: _aio.UnaryUnaryMultiCallable[_oauth_pb2.ApproveAuthorizationRequest, _oauth_pb2.ApproveAuthorizationResponse]  # type: ignore[assignment]
-    """Answers a request with yes. The approval replaces any earlier one for this
-    client, but keeps its address allowlist and expiry. An approval keeps its
-    100 most recently used grants.
+    """Approves a request. The approval replaces the user's earlier one for this
+    client, but keeps its address allowlist and expiry. An approval keeps its 100
+    most recently used grants.
     """
     DenyAuthorization: _aio.UnaryUnaryMultiCallable[_oauth_pb2.DenyAuthorizationRequest, _oauth_pb2.DenyAuthorizationResponse]  # type: ignore[assignment]
-    """Answers a request with no. An earlier approval stays as it is."""
+    """Denies a request. An earlier approval of the client is not affected."""
     GetCode: _aio.UnaryUnaryMultiCallable[_oauth_pb2.GetCodeRequest, _oauth_pb2.GetCodeResponse]  # type: ignore[assignment]
-    """What a code is bound to, for OAuth libraries that check this themselves. It
-    also answers for a spent code, so that ExchangeCode gets to see the replay.
+    """Returns what a code is bound to, for OAuth libraries that check this
+    themselves. It also answers for a spent code, so that the library goes on to
+    call ExchangeCode, which detects the replay.
     """
     ExchangeCode: _aio.UnaryUnaryMultiCallable[_oauth_pb2.ExchangeCodeRequest, _oauth_pb2.ExchangeCodeResponse]  # type: ignore[assignment]
-    """Spends a code, within 5 minutes of consent. A second exchange that is right
-    in every other way fails, and ends the grant.
+    """Exchanges a code for tokens, within 5 minutes of consent. If an otherwise valid
+    request presents the code a second time, it fails and the grant ends.
     """
     ExchangeRefreshToken: _aio.UnaryUnaryMultiCallable[_oauth_pb2.ExchangeRefreshTokenRequest, _oauth_pb2.ExchangeRefreshTokenResponse]  # type: ignore[assignment]
-    """Spends a refresh token, within 30 days of its issue. For 2 minutes after
-    that it can be presented again, unless its successor has been spent. It then
-    gives the same refresh token, and one more access token. Any other spent
-    token fails, and ends the grant. A grant keeps the access tokens of its last
-    two refreshes, up to 100.
+    """Exchanges a refresh token, which lasts 30 days, for new tokens. In case the
+    answer is lost, the client may repeat the exchange for 2 minutes, unless it has
+    spent the new refresh token. A repeat returns the same refresh token and
+    another access token. Any other use of a spent token fails, and ends the grant.
+    A grant keeps up to 100 access tokens, from its last two refreshes.
     """
     RevokeToken: _aio.UnaryUnaryMultiCallable[_oauth_pb2.RevokeTokenRequest, _oauth_pb2.RevokeTokenResponse]  # type: ignore[assignment]
     """Ends the grant of an access or refresh token (RFC 7009). The approval
@@ -181,8 +191,9 @@ class OAuthServiceAsyncStub(OAuthServiceStub):
     """
 
 class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The memory of an OAuth 2.1 authorization server, whose HTTP endpoints and
-    pages are a front end's. It needs the account or admin token.
+    """Stores the state of an OAuth 2.1 authorization server. Calls need the account
+    token or the admin token. A front end serves the HTTP endpoints and pages, and
+    makes these calls for them:
 
       /register     RegisterClient
       /authorize    GetClient, or RegisterClient for a metadata document; then
@@ -191,17 +202,20 @@ class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
       /token        ExchangeCode, ExchangeRefreshToken
       /revoke       RevokeToken
 
-    Consent records an approval, the same as ApproveApp's, with the client's id as
-    the app. It also starts a grant: one code, and the tokens that descend from
-    it. A grant only ever narrows. It ends with its approval, so RevokeApp,
-    RevokeUser and RemoveMember end codes and refresh tokens too. Where an approval
-    is on hold, so is every token that comes from it, old or new.
+    A person's consent records an approval, as ApproveApp does, with the client's id
+    as the app. It also starts a grant, which is one code and all the tokens that
+    descend from it. A grant can lose access but never gain any. It ends with its
+    approval, so RevokeApp, RevokeUser and RemoveMember also end codes and refresh
+    tokens. While an approval is on hold in a workspace, none of its tokens works
+    there, not even a new one.
 
-    Each call is atomic. Secrets are returned once, and stored as hashes.
+    Each call is atomic. Secrets are returned once, and only their hashes are stored.
+
+    Errors:
 
       INVALID_ARGUMENT     the request is malformed or past a limit
       NOT_FOUND            there is no such client or authorization; or the code
-                           or refresh token is no good (OAuth's invalid_grant)
+                           or refresh token is not valid (OAuth's invalid_grant)
       FAILED_PRECONDITION  the user is not a member of the workspace; or the
                            client's id or secret is wrong (OAuth's invalid_client)
       RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
@@ -219,9 +233,9 @@ class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _oauth_pb2.RegisterClientRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_oauth_pb2.RegisterClientResponse, _abc.Awaitable[_oauth_pb2.RegisterClientResponse]]:
-        """Registers a client (RFC 7591). A client is kept for as long as anyone
-        approves it. Of those never approved the newest 10,000 are kept, and
-        likewise of those whose last approval has gone.
+        """Registers a client (RFC 7591). A client is kept for as long as anyone has
+        approved it. Beyond those, the service keeps the newest 10,000 clients that
+        were never approved, and the newest 10,000 that have lost their last approval.
         """
 
     @_abc_1.abstractmethod
@@ -230,7 +244,7 @@ class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _oauth_pb2.GetClientRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_oauth_pb2.GetClientResponse, _abc.Awaitable[_oauth_pb2.GetClientResponse]]:
-        """A client, and whether a secret is its own."""
+        """Returns a client, and says whether the given secret is correct."""
 
     @_abc_1.abstractmethod
     def StartAuthorization(
@@ -238,9 +252,9 @@ class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _oauth_pb2.StartAuthorizationRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_oauth_pb2.StartAuthorizationResponse, _abc.Awaitable[_oauth_pb2.StartAuthorizationResponse]]:
-        """Keeps a client's request for 30 minutes, while a person signs in and
-        decides. It grants nothing. The newest 10,000 are kept for approved clients,
-        and as many for all others.
+        """Stores a client's request for 30 minutes, while a person signs in and decides.
+        It gives no access. The service keeps the newest 10,000 requests of approved
+        clients, and the newest 10,000 of other clients.
         """
 
     @_abc_1.abstractmethod
@@ -249,7 +263,7 @@ class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _oauth_pb2.GetAuthorizationRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_oauth_pb2.GetAuthorizationResponse, _abc.Awaitable[_oauth_pb2.GetAuthorizationResponse]]:
-        """A request that awaits an answer."""
+        """Returns a request that awaits an answer."""
 
     @_abc_1.abstractmethod
     def ApproveAuthorization(
@@ -257,9 +271,9 @@ class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _oauth_pb2.ApproveAuthorizationRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_oauth_pb2.ApproveAuthorizationResponse, _abc.Awaitable[_oauth_pb2.ApproveAuthorizationResponse]]:
-        """Answers a request with yes. The approval replaces any earlier one for this
-        client, but keeps its address allowlist and expiry. An approval keeps its
-        100 most recently used grants.
+        """Approves a request. The approval replaces the user's earlier one for this
+        client, but keeps its address allowlist and expiry. An approval keeps its 100
+        most recently used grants.
         """
 
     @_abc_1.abstractmethod
@@ -268,7 +282,7 @@ class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _oauth_pb2.DenyAuthorizationRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_oauth_pb2.DenyAuthorizationResponse, _abc.Awaitable[_oauth_pb2.DenyAuthorizationResponse]]:
-        """Answers a request with no. An earlier approval stays as it is."""
+        """Denies a request. An earlier approval of the client is not affected."""
 
     @_abc_1.abstractmethod
     def GetCode(
@@ -276,8 +290,9 @@ class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _oauth_pb2.GetCodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_oauth_pb2.GetCodeResponse, _abc.Awaitable[_oauth_pb2.GetCodeResponse]]:
-        """What a code is bound to, for OAuth libraries that check this themselves. It
-        also answers for a spent code, so that ExchangeCode gets to see the replay.
+        """Returns what a code is bound to, for OAuth libraries that check this
+        themselves. It also answers for a spent code, so that the library goes on to
+        call ExchangeCode, which detects the replay.
         """
 
     @_abc_1.abstractmethod
@@ -286,8 +301,8 @@ class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _oauth_pb2.ExchangeCodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_oauth_pb2.ExchangeCodeResponse, _abc.Awaitable[_oauth_pb2.ExchangeCodeResponse]]:
-        """Spends a code, within 5 minutes of consent. A second exchange that is right
-        in every other way fails, and ends the grant.
+        """Exchanges a code for tokens, within 5 minutes of consent. If an otherwise valid
+        request presents the code a second time, it fails and the grant ends.
         """
 
     @_abc_1.abstractmethod
@@ -296,11 +311,11 @@ class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _oauth_pb2.ExchangeRefreshTokenRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_oauth_pb2.ExchangeRefreshTokenResponse, _abc.Awaitable[_oauth_pb2.ExchangeRefreshTokenResponse]]:
-        """Spends a refresh token, within 30 days of its issue. For 2 minutes after
-        that it can be presented again, unless its successor has been spent. It then
-        gives the same refresh token, and one more access token. Any other spent
-        token fails, and ends the grant. A grant keeps the access tokens of its last
-        two refreshes, up to 100.
+        """Exchanges a refresh token, which lasts 30 days, for new tokens. In case the
+        answer is lost, the client may repeat the exchange for 2 minutes, unless it has
+        spent the new refresh token. A repeat returns the same refresh token and
+        another access token. Any other use of a spent token fails, and ends the grant.
+        A grant keeps up to 100 access tokens, from its last two refreshes.
         """
 
     @_abc_1.abstractmethod

@@ -18,7 +18,7 @@ from rolegate.client import Caller, RolegateError
 from rolegate.embedded import Engine
 from rolegate.model.errors import Outage
 from rolegate.store.shipped import SHIPPED
-from rolegate.store.sql import sqlite_files
+from rolegate.store.sql import sqlite_files, sqlite_linux
 from rolegate.store.sql.database import Database
 from tests.support.processes import ROOT, clean_env
 from tests.support.rpc import call, fails, new_key, verdict
@@ -240,7 +240,7 @@ def test_a_closed_engine_releases_the_files_once_its_forked_children_have_ended(
 
 @pytest.mark.parametrize("suffixes", [["-wal"], ["-shm"], ["-wal", "-shm"]])
 def test_a_removed_wal_or_shm_file_stops_everyone_and_loses_no_change(file, suffixes, monkeypatch):
-    monkeypatch.setattr(sqlite_files, "_SETTLING", 0)
+    monkeypatch.setattr(sqlite_linux, "_SETTLING", 0)
     with engine_on(file) as engine:
         key = new_key(engine, "olga")
         call(engine, "RemoveMember", workspace="acme", user="mina")
@@ -252,7 +252,7 @@ def test_a_removed_wal_or_shm_file_stops_everyone_and_loses_no_change(file, suff
             with fails("UNAVAILABLE", "replaced or removed"):
                 verdict(engine, caller)
         with pytest.raises(Outage, match="replaced or removed"):
-            sqlite_files._require_one_set(file)  # as in a process that starts now
+            sqlite_linux.require_one_set(file)  # as in a process that starts now
     with engine_on(file) as engine:
         assert (verdict(engine, "mina"), verdict(engine, key)) == ("not_a_member", "allowed")
 
@@ -260,7 +260,7 @@ def test_a_removed_wal_or_shm_file_stops_everyone_and_loses_no_change(file, suff
 def test_a_database_that_is_renamed_into_place_takes_none_of_the_old_ones_changes(
     file, applied, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(sqlite_files, "_SETTLING", 0)
+    monkeypatch.setattr(sqlite_linux, "_SETTLING", 0)
     with engine_on(file) as engine:
         call(engine, "RemoveMember", workspace="acme", user="mina")
         old = file.rename(tmp_path / "old.db")

@@ -17,7 +17,8 @@ import pytest
 from rolegate.app.logs import database_log
 from rolegate.client import Caller, InvalidRequest, Unavailable
 from rolegate.embedded import Engine
-from rolegate.store.sql import clock, decision_reader, decision_search
+from rolegate.store.sql import database as sql_database
+from rolegate.store.sql import decision_reader, decision_search
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.decisions import DAY, add
 from rolegate.v1 import common_pb2, policy_pb2
@@ -392,7 +393,7 @@ def test_a_replica_with_a_wrong_clock_answers_nothing_until_it_is_set(
             token=call(engine, "CreateApiKey", user="olga", workspace="acme", name="k").token
         )
         with monkeypatch.context() as patch:
-            patch.setattr(clock, "datetime", Wrong)
+            patch.setattr(sql_database, "datetime", Wrong)
             for caller in (OLGA, key):
                 with pytest.raises(Unavailable, match="clock is 10 minutes"):
                     engine.check(caller, "acme", "pay")
@@ -411,7 +412,7 @@ def add_old(url, days, rows):
 
 
 def test_old_decisions_are_pruned_by_the_longest_retention_in_use(url, monkeypatch):
-    monkeypatch.setattr(database_log, "_PRUNED_IN_A_STEP", 10)
+    monkeypatch.setattr(database_log, "_DELETED_IN_A_STEP", 10)
     for days, rows in ((100, 75), (60, 2), (1, 1)):
         add_old(url, days, rows)
     with keeping(url, decision_retention_days=90):

@@ -1,5 +1,5 @@
-"""What the service does, whichever transport a call came by: gRPC, HTTP or a function call.
+"""What the service does, whether a call came by gRPC, by HTTP or as a function call.
 
-Apart from checks, operations take and return the messages of `rolegate.v1`, which are the contract
-at every transport.
+Apart from checks, operations take and return the messages of `rolegate.v1`, so every transport has
+the same contract. There is no SQL here: a handler calls an operation of `rolegate.store`.
 """

@@ -1,4 +1,4 @@
-"""Puts the parts of the service together, for a transport to call."""
+"""Assembles the parts of the service, for a transport to call."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -42,7 +42,7 @@ from rolegate.v1 import account_pb2, admin_pb2, oauth_pb2, policy_pb2
 if TYPE_CHECKING:
     from rolegate.app.logs.file_log import FileLog
 
-Handler = Callable[[Any, CallContext], Awaitable[Message | bytes]]  # bytes are a message, encoded
+Handler = Callable[[Any, CallContext], Awaitable[Message | bytes]]  # bytes: an encoded message
 Job = Callable[[], Awaitable[None]]
 
 POLICY_SERVICE = policy_pb2.DESCRIPTOR.services_by_name["PolicyService"]
@@ -50,15 +50,15 @@ ACCOUNT_SERVICE = account_pb2.DESCRIPTOR.services_by_name["AccountService"]
 OAUTH_SERVICE = oauth_pb2.DESCRIPTOR.services_by_name["OAuthService"]
 ADMIN_SERVICE = admin_pb2.DESCRIPTOR.services_by_name["AdminService"]
 
-_PAUSE = 0.5  # seconds between the runs of a job
-_LAST_WAIT = 2.0
+_PAUSE = 0.5  # seconds between the runs of a background job
+_LAST_WAIT = 2.0  # seconds that each last write may take at shutdown
 
 
 class Application:
-    """Rules come from the folder `policies` or, if that is None, from the database.
+    """The service. Rules come from the folder `policies`, or from the database if that is None.
 
-    With no database it writes nothing to disk, and has no keys, apps or history. Raises Error if it
-    cannot start. Once it is made, it belongs to one event loop.
+    Without a database it writes nothing to disk, and has no keys, apps or history. The constructor
+    raises Error if the service cannot start. Afterwards, use it from one event loop only.
     """
 
     def __init__(
@@ -126,7 +126,7 @@ class Application:
             return _needs_database
         work: Handler = next(getattr(p, method.name) for p in parts if hasattr(p, method.name))
         if method.containing_service is POLICY_SERVICE:
-            return work  # it seldom waits, and has a limit of its own for when it does
+            return work  # checks have their own limit, so a backlog of changes never delays them
 
         async def waiting(request: Any, context: CallContext) -> Message | bytes:
             async with self._waiting.slot(context.deadline):
@@ -144,7 +144,7 @@ class Application:
     async def start(self, *extra_jobs: Job) -> None:
         """Polls the policy and the database once, and then starts the background jobs."""
         monitor = self.monitor
-        jobs: list[Job] = [monitor.follow_policy, monitor.look_at_database, monitor.look_at_history]
+        jobs: list[Job] = [monitor.follow_policy, monitor.look_at_database, monitor.poll_history]
         if self._tracker:
             jobs.append(self._tracker.try_to_catch_up)
         await asyncio.gather(*(job() for job in jobs))
@@ -160,7 +160,7 @@ class Application:
             task.cancel()
 
     async def finish(self) -> None:
-        """After the last call, gives the database a moment to take what is still to be written."""
+        """After the last call, waits briefly to store pending holds and times of last use."""
         if self._tracker:
             with suppress(Outage, TimeoutError):
                 await asyncio.wait_for(self._tracker.finish(), _LAST_WAIT)
@@ -169,7 +169,7 @@ class Application:
                 await asyncio.wait_for(self._last_use.write(), _LAST_WAIT)
 
     def close(self) -> None:
-        """Call it once nothing runs on the event loop any more."""
+        """Releases files and connections. Call it once nothing runs on the event loop."""
         for part in (self._database_log, self._rules, self._claims, self.monitor, self._database):
             if part is not None:
                 part.close()

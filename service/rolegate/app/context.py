@@ -1,10 +1,10 @@
-"""What a transport knows about a call, beside its request."""
+"""What a transport knows about a call, besides its request."""
 
 from dataclasses import dataclass
 
 
 @dataclass(slots=True)
 class CallContext:
-    deadline: float | None  # by time.monotonic()
-    sender: str = ""  # what presented the call, for the history: "account", "admin" or "embedded"
+    deadline: float | None  # on the clock of time.monotonic()
+    sender: str = ""  # for the history: the "account" or "admin" token, or "embedded"
     traceparent: str = ""

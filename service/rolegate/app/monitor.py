@@ -1,6 +1,6 @@
-"""Looks at the policy and the database, for health, metrics, the log and WatchPolicy.
+"""Polls the policy and the database, for health checks, metrics, the log and WatchPolicy.
 
-No verdict depends on this: every request makes its own probe.
+No verdict depends on this, since every request checks for itself that its policy is current.
 """
 
 import asyncio
@@ -19,17 +19,17 @@ from rolegate.store.sql.monitoring import DatabaseMonitor
 
 _MOST_LOGGED = 20
 
-PATIENCE = 3.0  # seconds that a health check waits for a look
+PATIENCE = 3.0  # seconds that a health check waits for a poll
 
 
 class Monitor:
-    """`outages` says why each of "policy" and "database" cannot be used, or is empty for it."""
+    """`outages` maps "policy" and "database" to the reason why each is unusable, or to ""."""
 
     def __init__(
         self, source: RuleSource, database: Database | None, feed: ChangeFeed, log: Logger
     ) -> None:
         self.outages = {"policy": "", "database": ""}
-        self.listeners: list[Callable[[], Awaitable[None]]] = []  # called after each look
+        self.listeners: list[Callable[[], Awaitable[None]]] = []  # called after each poll
         self.problems: Sequence[Problem] = ()
         self.error_count = 0
         self._source = source
@@ -39,27 +39,27 @@ class Monitor:
         self._policy: Policy | None = None
         self._expiries = Expiries()
         self._has_read_history = False
-        self._gaps_noted: Policy | None = None  # the policy as of which they are
+        self._gaps_noted: Policy | None = None  # the last policy for which history gaps were noted
 
     @property
     def in_force(self) -> Policy | None:
-        """As of the last look."""
+        """The policy at the last poll, or None during an outage."""
         return None if self.outages["policy"] else self._policy
 
     async def look(self) -> None:
-        """Brings `outages` up to date, and waits no longer than a call would."""
+        """Updates `outages`. It waits no longer than a check would."""
         await asyncio.gather(self.look_at_policy(), self.look_at_database())
 
     async def look_at_policy(self) -> None:
         try:
-            await self._source.refreshed_for(Selection)  # of nobody
+            await self._source.refreshed_for(Selection)  # an empty selection is enough
         except Outage as outage:
             await self._note("policy", str(outage))
         else:
             await self._note("policy", "")
 
     async def can_decide(self) -> bool:
-        """Whether a plain user's check would be answered now."""
+        """Returns whether a check for a user, without a key or an app, would be answered now."""
         try:
             await asyncio.wait_for(self.look_at_policy(), PATIENCE)
         except TimeoutError:
@@ -67,7 +67,7 @@ class Monitor:
         return not self.outages["policy"]
 
     async def follow_policy(self) -> None:
-        """Waits for the whole policy, and tells the watchers and the log what has changed."""
+        """Loads the whole policy, and reports changes to the watchers and problems to the log."""
         try:
             policy = await self._source.refreshed()
         except Outage as outage:
@@ -86,8 +86,8 @@ class Monitor:
             await self._tell_listeners()
 
     async def blocked(self) -> str:
-        """What keeps changes waiting, if anything. It takes a second or two to find that out."""
-        with suppress(Outage):  # the probe reports it
+        """Returns what keeps changes waiting, or "". Finding out can take a second or two."""
+        with suppress(Outage):  # `look_at_database` reports it
             if self._database:
                 return await self._database.blocker()
         return ""
@@ -101,7 +101,7 @@ class Monitor:
         else:
             await self._note("database", "")
 
-    async def look_at_history(self) -> None:
+    async def poll_history(self) -> None:
         await asyncio.gather(self._publish_credential_changes(), self._note_gaps())
 
     def close(self) -> None:
@@ -116,7 +116,7 @@ class Monitor:
                 self._gaps_noted = policy
 
     async def _publish_credential_changes(self) -> None:
-        """Finds them in the history, since another replica may have made them."""
+        """Reads them from the history, since another replica may have made them."""
         if self._database and (self._feed.watchers or not self._has_read_history):
             with suppress(Outage):  # `look_at_database` reports it
                 users = await self._database.changed_users(MOST_NAMES)
@@ -129,7 +129,9 @@ class Monitor:
                 self._log.error(f"{part} unavailable", cause=outage)
             else:
                 self._log.info(f"{part} available")
-                self._feed.publish(AffectedLists(everyone=True))  # failed lists can be had again
+                self._feed.publish(
+                    AffectedLists(everyone=True)
+                )  # so that clients retry failed lists
         self.outages[part] = outage
         await self._tell_listeners()
 

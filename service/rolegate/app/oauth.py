@@ -1,4 +1,4 @@
-"""OAuthService: what an OAuth authorization server has to remember."""
+"""OAuthService: the stored state of an OAuth authorization server. A front end serves its pages."""
 
 import re
 from datetime import UTC, datetime
@@ -191,7 +191,10 @@ class OAuthService:
         )
 
     async def _permissions_in(self, scope: str) -> frozenset[str] | None:
-        """Clients send words such as `offline_access` without meaning to ask for nothing."""
+        """Returns the catalog's permissions that an OAuth `scope` names, or None if it names none.
+
+        A client that sends only `offline_access`, say, does not mean to ask for no permissions.
+        """
         if len(scope) > _LONGEST_SCOPE:
             raise Malformed(f"scope is over the limit of {_LONGEST_SCOPE:,} characters")
         if not scope.strip():

@@ -1,4 +1,4 @@
-"""Where an OAuth client may have its codes sent."""
+"""Validates the redirect URIs to which an OAuth client may have its codes sent."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -11,7 +11,7 @@ from rolegate.model.names import quoted
 MOST = 10
 _REASON: Reason = "INVALID_REDIRECT_URI"
 
-# No backslash, space or fragment, on which a browser and this parser might disagree.
+# Backslashes, spaces and fragments are refused, since a browser might parse them differently.
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:[A-Za-z0-9._~:/?@!$&'()*+,;=%\[\]|^{}-]+")
 _HOST = re.compile(r"(?P<host>[A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?")
 _LOOPBACK = ("127.0.0.1", "[::1]", "localhost")
@@ -29,8 +29,8 @@ def read_redirect_uris(uris: Collection[str]) -> list[str]:
 
 
 def read_redirect_uri(uri: str) -> str:
-    if fault := _fault(uri):
-        raise Malformed(f"redirect URI {quoted(uri)} {fault}", _REASON)
+    if problem := _problem(uri):
+        raise Malformed(f"redirect URI {quoted(uri)} {problem}", _REASON)
     return uri
 
 
@@ -41,7 +41,7 @@ def require_registered(uri: str, registered: Iterable[str]) -> None:
         )
 
 
-def _fault(uri: str) -> str | None:
+def _problem(uri: str) -> str | None:
     if len(uri) > limits.URI:
         return f"is over the limit of {limits.URI:,} characters"
     try:
@@ -62,5 +62,8 @@ def _fault(uri: str) -> str | None:
 
 
 def _without_loopback_port(uri: str) -> str:
-    """A native app listens on whichever port is free (RFC 8252, 7.3). Only loopback is http."""
+    """Drops the port of an http URI, which is always on loopback.
+
+    A native app listens on whichever port is free (RFC 8252, section 7.3).
+    """
     return re.sub(r"^(http://[^/?]+):[0-9]+(?=[/?]|$)", r"\1", uri)

@@ -1,4 +1,4 @@
-"""Bounds how many requests wait for the store, and for how long."""
+"""Limits how many requests can wait for the store, and for how long."""
 
 import asyncio
 import math
@@ -18,7 +18,11 @@ class WaitLimit:
 
     @asynccontextmanager
     async def slot(self, deadline: float | None) -> AsyncIterator[None]:
-        """Around a wait. It ends before the deadline, so that the caller hears why."""
+        """Holds one of the slots while the block runs. Raises Exhausted if none is free.
+
+        It raises Outage shortly before the deadline, so that the caller learns the cause instead of
+        merely timing out.
+        """
         if self._waiting >= MOST_WAITING:
             raise Exhausted(f"the service is at its limit of {MOST_WAITING:,} waiting requests")
         left = math.inf if deadline is None else deadline - time.monotonic()

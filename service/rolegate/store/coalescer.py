@@ -1,4 +1,4 @@
-"""Lets requests that wait together share one reading."""
+"""Lets concurrent requests share one run of a query, without giving any a stale result."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -8,7 +8,10 @@ _T = TypeVar("_T")
 
 
 class Coalescer(Generic[_T]):
-    """Gives each caller the outcome of a run that began after they called. Runs never overlap."""
+    """Gives each caller the outcome of a run of `work` that began after their call.
+
+    Runs never overlap: everyone who calls during one run shares the next.
+    """
 
     def __init__(self, work: Callable[[], Awaitable[_T]]) -> None:
         self._work = work

@@ -1,1 +1,1 @@
-"""The decision log, in a file or the database, and the writer that the service's own log shares."""
+"""The decision log, in a file or in the database. The service log uses `line_writer` too."""

@@ -22,10 +22,10 @@ from rolegate.store.sql.database import Database
 from rolegate.store.sql.decisions import ALLOWED, FROM_FILES, NO_WORKSPACE, WIDTH, Gap
 
 BUFFER_BYTES = 32 * 1024 * 1024
-_ROW_BYTES = 400  # of memory, besides its text
+_ROW_BYTES = 400  # the memory that a row takes besides its text
 _STEP_BYTES = 512 * 1024  # about 1,000 rows, since on SQLite every change waits for a step
-_PRUNED_IN_A_STEP = 1250  # more than a step writes, so that pruning keeps up
-_PAUSE, _PRUNING_PAUSE, _LAST_WAIT, _CATCH_UP = 0.5, 60.0, 2.0, 1.0  # seconds
+_DELETED_IN_A_STEP = 1250  # more than a step writes, so that deleting keeps up
+_PAUSE, _CLEANUP_PAUSE, _LAST_WAIT, _FLUSH_WAIT = 0.5, 60.0, 2.0, 1.0  # seconds
 _CLOCK_TOLERANCE = 5 * 10**6  # microseconds; more than a slow answer from the database takes
 _NO_WORKSPACE, _FROM_FILES = str(NO_WORKSPACE), str(FROM_FILES)
 
@@ -39,7 +39,7 @@ class _Batch(NamedTuple):
 
 
 class DatabaseLog:
-    """Any thread may record. `numbered` says that revisions are this database's own numbers."""
+    """Any thread may record. Set `numbered` if the rules are in this database too."""
 
     def __init__(
         self, database: Database, settings: LogSettings, log: Logger, *, numbered: bool
@@ -49,14 +49,14 @@ class DatabaseLog:
         self._settings = settings
         self._log = log
         self._numbered = numbered
-        # Its own, since a program may seed the usual one, or fork after importing this.
+        # A private generator, since the program may seed the global one, or fork after import.
         self._random_bits = Random().getrandbits  # noqa: S311
         self._lock = RLock()  # a finalizer may close the log in any thread, at any time
         self._buffer: deque[_Batch] = deque()  # a batch stays until it is written
         self._size = 0
-        self._gap: Gap | None = None  # of the losses that the database has yet to be told of
+        self._gap: Gap | None = None  # the losses that are not yet recorded in the database
         self._failing = ""
-        self._prune_at = 0.0
+        self._clean_up_at = 0.0
         self._close_by: float | None = None
         self._clock_error = 0  # how far this machine's clock is ahead of the database's
         with suppress(Outage):
@@ -86,8 +86,8 @@ class DatabaseLog:
             self._losses.count_with(count)
 
     async def flush(self) -> None:
-        """Gives the thread a moment to write what has been recorded so far."""
-        now, deadline = self._now(), monotonic() + _CATCH_UP
+        """Waits up to a second for the thread to write what has been recorded so far."""
+        now, deadline = self._now(), monotonic() + _FLUSH_WAIT
         with suppress(IndexError):  # the buffer is empty
             while self._buffer[0].time_us <= now and not self._failing and monotonic() < deadline:
                 self._wake.set()
@@ -107,19 +107,19 @@ class DatabaseLog:
         return time_ns() // 1000 - self._clock_error
 
     def _set_clock(self) -> None:
-        """A row with a wrong time would be missed by searches, or pruned at once."""
+        """Corrects for a wrong local clock, which would hide rows or get them deleted early."""
         database_time = decisions.read_clock(self._database)
         if abs(error := self._now() - database_time) > _CLOCK_TOLERANCE:
             self._clock_error += error
 
     def _cells(self, policy: Policy, outcomes: Sequence[Outcome], now: str) -> list[str]:
-        """In the order of the table's columns, one row after another."""
+        """Returns the cells of all rows as one flat list, in the order of the table's columns."""
         catalog, workspaces, revision = policy.catalog, policy.workspaces, policy.revision
         number, objects = revision if self._numbered else _FROM_FILES, self._settings.objects
         cells: list[str] = []
         # Rows of the same microsecond must differ, whichever replica they come from.
-        for place, outcome in enumerate(outcomes, self._random_bits(30)):
-            serial = str(place)
+        for index, outcome in enumerate(outcomes, self._random_bits(30)):
+            serial = str(index)
             if isinstance(outcome, Malformed):
                 # Any field of a malformed check might be a secret in the wrong place.
                 cells += now, serial, _NO_WORKSPACE, revision, *[""] * 5, "malformed", "", ""
@@ -160,21 +160,21 @@ class DatabaseLog:
             more = self._step()
         with self._lock:
             self._lose_buffer()
-        self._step()  # for the gap
+        self._step()  # records the gap
         self._closed.set()
 
     def _step(self) -> bool:
-        """Writes some and prunes some. True if there is more to do at once."""
+        """Writes some decisions and deletes some old ones. Returns whether there is more to do."""
         try:
             more = self._write()
-            if self._close_by is None and monotonic() >= self._prune_at:
-                more |= self._prune()
+            if self._close_by is None and monotonic() >= self._clean_up_at:
+                more |= self._clean_up()
         except Outage as outage:
             if not self._failing:
                 self._log.warning("the decision log waits for the database", cause=str(outage))
             self._failing = str(outage)
             return False
-        except Exception:  # or one fault would end the log for good
+        except Exception:  # a single bug must not stop the log for good
             self._log.exception("internal error")
             with self._lock:
                 self._lose_buffer("internal error")
@@ -207,14 +207,14 @@ class DatabaseLog:
             _make_way(held)
         return more
 
-    def _prune(self) -> bool:
-        self._prune_at = monotonic() + _PRUNING_PAUSE
+    def _clean_up(self) -> bool:
+        self._clean_up_at = monotonic() + _CLEANUP_PAUSE
         self._set_clock()
         more, held = decisions.delete_expired(
-            self._database, self._settings.retention_days, time_ns() // 1000, _PRUNED_IN_A_STEP
+            self._database, self._settings.retention_days, time_ns() // 1000, _DELETED_IN_A_STEP
         )
         if more:
-            self._prune_at = 0
+            self._clean_up_at = 0
             _make_way(held)
         return more
 
@@ -231,16 +231,19 @@ class DatabaseLog:
 
 
 def _make_way(held: float) -> None:
-    """SQLite has one lock and no queue for it, so a step is followed by a pause as long."""
+    """Pauses for as long as the lock was held, since SQLite has no queue for waiting writers."""
     sleep(min(held, _PAUSE))
 
 
 def _known_names(policy: Policy, outcomes: Sequence[Outcome]) -> set[str]:
-    """These are no secrets, whatever they look like, and a mask could make two of them one."""
+    """Returns the names of real users and workspaces, which are not masked.
+
+    They are no secrets whatever they look like, and masking could make two of them the same.
+    """
     known = set()
     for request in (each.request for each in outcomes if not isinstance(each, Malformed)):
-        if place := policy.workspaces.get(request.workspace):
-            known.add(place.name)
-        if request.caller.credential or (place and request.caller.user in place.people):
+        if workspace := policy.workspaces.get(request.workspace):
+            known.add(workspace.name)
+        if request.caller.credential or (workspace and request.caller.user in workspace.people):
             known.add(request.caller.user)
     return known

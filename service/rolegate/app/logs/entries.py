@@ -1,4 +1,4 @@
-"""What both decision logs hold of a check. JSON is written by hand, since json.dumps is slow."""
+"""The fields that both decision logs record. JSON is built by hand, since json.dumps is slow."""
 
 import json
 from json.encoder import encode_basestring_ascii as json_text
@@ -15,30 +15,30 @@ _compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def is_unenforced(decision: Decision) -> bool:
-    """Whether the front end runs the call whatever the verdict."""
+    """Returns whether this is a dry run, in which the call goes ahead whatever the verdict."""
     refusal = decision.refusal
     return decision.request.audit_only and not (refusal and refusal.code in CREDENTIAL_CODES)
 
 
 def masked(text: str) -> str:
-    """A key may be given as a user by mistake. Searching is quicker than replacing nothing."""
+    """Hides anything that looks like a secret, such as a key that was sent as a user's name."""
     return SECRET.sub(r"\1...", text) if SECRET.search(text) else text
 
 
 def logged_name(name: str) -> str:
-    """Masked before it is cut short, or most of a secret could be left at its end."""
+    """Shortens a long name. It masks first, since a secret that is cut in two would be missed."""
     return name if len(name) <= limits.NAME else masked(name[: 2 * limits.NAME])[: limits.NAME]
 
 
 def name_of(decision: Decision) -> str:
-    """A URI can hold arguments, so only its entry is named."""
+    """Returns the name to log. For a resource that is its catalog entry, since a URI holds data."""
     if decision.request.kind != "resource":
         return logged_name(decision.request.name)
     return logged_name(decision.entry.name) if decision.entry else ""
 
 
 def details(catalog: Catalog, decision: Decision, objects: bool) -> str:
-    """The keys that few entries have, as JSON, each after a comma."""
+    """Returns the optional fields as JSON members, each with a comma before it."""
     request, refusal, entry = decision.request, decision.refusal, decision.entry
     text = ""
     if request.reported:
@@ -63,5 +63,6 @@ def details(catalog: Catalog, decision: Decision, objects: bool) -> str:
 
 
 def part(key: str, value: object) -> str:
+    """Returns `,"key":value` in JSON, with null for a value that is too long."""
     text = _compact(value)
     return f',"{key}":{text if len(text) <= PART_BYTES else "null"}'

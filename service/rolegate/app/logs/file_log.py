@@ -1,7 +1,7 @@
-"""One JSON line for each check, with what a replay needs.
+"""Writes one JSON line for each check, with what `rolegate replay` needs.
 
-It never holds a token. Of the arguments it holds only a refused address or object, the allowed ones
-if it is set to, and in a dry run those that the catalog binds.
+A line never holds a token. Of a call's arguments, it holds only a refused address or object, the
+allowed ones if the settings ask for them, and in a dry run those that the catalog binds.
 """
 
 import sys
@@ -26,7 +26,7 @@ from rolegate.model.objects import ADDRESS
 from rolegate.model.request import Request
 from rolegate.store.source import Logger
 
-_SHORT_GROUPS = 512  # bytes, up to which every line has the names
+_SHORT_GROUPS = 512  # a list of groups up to this many bytes is written on every line
 _GROUPS_PERIOD = 300  # seconds, after which a longer list is written again
 _MOST_LISTED = 10_000
 _END = f',"format":{FORMAT}}}\n'
@@ -64,7 +64,7 @@ class FileLog:
         self._writer.close()
 
     def _line(self, head: str, catalog: Catalog, outcome: Outcome) -> str:
-        """Written by hand, since json.dumps would cost more than the decision does."""
+        """Builds the JSON by hand, since json.dumps would cost more than the decision does."""
         if isinstance(outcome, Malformed):
             # Any field of a malformed check might be a secret in the wrong place.
             return f'{head},"allowed":false,"code":"malformed"}}\n'
@@ -96,7 +96,10 @@ class FileLog:
         )
 
     def _groups(self, caller: Caller) -> str:
-        """All of them, since a draft may name any. A long list is seldom repeated."""
+        """Logs all the caller's groups, since a replay against a draft policy may need any of them.
+
+        A long list is written once in a while, and other lines refer to it by its digest.
+        """
         whole = part("groups", names := list(caller.groups))
         if len(whole) <= _SHORT_GROUPS:
             return whole
@@ -120,13 +123,17 @@ def _arguments(catalog: Catalog, request: Request, entry: Entry | None) -> str:
     if entry is None or not entry.tree.below:
         return ""
     _, arguments = catalog.find(request.kind, request.name, request.arguments)
-    # A front end that did not prune for the selectors has said nothing of what they would find.
+    # If the front end trimmed the arguments without these selectors, their values are unknown.
     known = entry if request.covers_selectors(entry) else Entry("", (), entry.addresses)
     return part("arguments", known.tree.prune(arguments)) + part("bound", [*key_paths(known)])
 
 
 def _resolved(catalog: Catalog, request: Request) -> str:
-    """Outside a dry run a value is canonical or null, so no stray text or URL's query is logged."""
+    """Logs the objects that the handler looked up.
+
+    Outside a dry run each value is canonical or null, which keeps free text and the queries of URLs
+    out of the log.
+    """
     logged: list[object] = []
     for kind, given, access in request.resolved:
         value: str | None = given[: limits.OBJECT_TEXT + 1]

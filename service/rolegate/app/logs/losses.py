@@ -1,14 +1,14 @@
-"""Counts what a log could not write, and says so in the service's own log."""
+"""Counts the lines that a log could not write, and reports them in the service log."""
 
 from collections.abc import Callable
 
 from rolegate.store.source import Logger
 
-OWN = "service log"  # which has nowhere to say that it cannot be written
+OWN = "service log"  # it cannot report its own failure to write
 
 
 class Losses:
-    """Its owner calls it under a lock."""
+    """It is not thread-safe, so its owner calls it under a lock."""
 
     def __init__(self, name: str, log: Logger) -> None:
         self._name = name
@@ -17,12 +17,12 @@ class Losses:
         self._lost = self._reported = 0
 
     def count_with(self, count: Callable[[int], None]) -> None:
-        """`count` hears of each loss, and of those so far."""
+        """Calls `count` with the number lost so far, and then at each further loss."""
         self._count = count
         count(self._lost)
 
     def add(self, lost: int, cause: str) -> None:
-        """Logs only the loss that begins a run of them."""
+        """Counts a loss. Only the first of a series is logged."""
         began = self._lost == self._reported
         self._lost += lost
         if self._count:
@@ -31,7 +31,7 @@ class Losses:
             self._log.error(f"cannot write the {self._name}", cause=cause)
 
     def report(self) -> None:
-        """Logs how many there were, if a run of losses has just ended."""
+        """Logs how many lines were lost since the last report, if any were."""
         if lines := self._lost - self._reported:
             self._reported = self._lost
             # The total too, since this line may itself be lost.

@@ -17,7 +17,7 @@ class LogSettings:
 
 
 def log_settings(target: str | None, objects: bool, days: int | None) -> LogSettings | None:
-    """Raises Error for a setting that would have no effect."""
+    """Returns None if no log is kept. Raises Error for a setting that would have no effect."""
     if days is not None and target != DATABASE:
         raise Error(f'a retention needs the decision log "{DATABASE}"')
     if days is not None and not (type(days) is int and 1 <= days <= LONGEST_RETENTION):

@@ -1,4 +1,4 @@
-"""Records when each key and app was last used, off the path of the request that used it."""
+"""Records when each key and app was last used, in the background."""
 
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -9,12 +9,12 @@ from rolegate.model.errors import Outage
 from rolegate.store.credentials.in_workspace import Use, record_uses
 from rolegate.store.sql.database import Database
 
-_PRECISION = 60.0  # seconds, within which a further use is not written
-_MOST_AT_ONCE = 200  # since a revocation waits for the write
+_PRECISION = 60.0  # seconds; further uses within this time are not written
+_MOST_AT_ONCE = 200  # kept small, since a revocation has to wait for the write
 
 
 class LastUse:
-    """Any thread may `note` a use, and one event loop writes them."""
+    """Any thread may call `note`. Only the event loop calls `write`."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -31,7 +31,7 @@ class LastUse:
             self._unwritten[Use(*use)] = datetime.now(UTC)
 
     async def write(self) -> None:
-        """What cannot be written now is kept for the next time."""
+        """Stores the noted uses. During an outage they are kept for the next call."""
         waiting = list(self._unwritten.copy().items())
         with suppress(Outage):
             for start in range(0, len(waiting), _MOST_AT_ONCE):

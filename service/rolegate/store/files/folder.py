@@ -35,17 +35,17 @@ _OBJECTS_MODEL = "objects.conf"
 
 
 def files_read_under(catalog: Catalog | None) -> tuple[str, ...]:
-    """A folder that uses no objects may have a file of that name for some other purpose."""
+    """Leaves out objects.csv if the catalog has no objects, since it may then be any other file."""
     return EDITED_FILES if catalog and catalog.objects else POLICY_FILES
 
 
 def protected_with(folder: Path, *others: Path) -> Protected:
-    """Each of the folder's files is named too, since it may be a symlink to another place."""
+    """Returns the paths that no tool may touch. Each file is listed, as it may be a symlink."""
     return own_files(folder, *(folder / name for name in (*EDITED_FILES, *MODEL_FILES)), *others)
 
 
 def read_folder(path: Path) -> ParsedPolicy:
-    """Raises Error only if there is no such folder."""
+    """Returns the policy with its problems. Raises Error only if there is no such folder."""
     parsed = parse_folder(*read_texts(path), protected_with(path))
     try:  # a running service has no use for this file
         if os.path.lexists(path / EXPORTED):
@@ -79,7 +79,7 @@ def parse_folder(
 
 @dataclass(frozen=True, slots=True)
 class Folder:
-    """One reading of a folder, from which the next is made at the cost of what has changed."""
+    """One reading of a folder. The next is derived from it, and parses only what has changed."""
 
     texts: Mapping[str, str] = field(default_factory=dict)
     digests: Mapping[str, bytes] = field(default_factory=dict)  # of each file that is read
@@ -90,13 +90,13 @@ class Folder:
 
     @property
     def revision(self) -> str:
-        """The same for the same files, on every replica."""
+        """A digest of the files, and so the same on every replica."""
         return sha256(b"".join(self.digests.values())).hexdigest()[:12]
 
     def edited(
         self, texts: Mapping[str, str], unread: Sequence[Problem]
     ) -> tuple["Folder", Selection]:
-        """The folder with other texts and, if this one is compiled, the rules that may differ."""
+        """Returns the folder with new texts and, if this one compiled, which rules may differ."""
         problems, catalog = list(unread), self.catalog
         for name in MODEL_FILES:
             if name in texts:
@@ -146,7 +146,7 @@ class Folder:
         return all(problem.warning for problem in found)
 
     def parsed(self, protected: Protected = NOTHING) -> ParsedPolicy:
-        """With every problem at its line. The search for likely mistakes goes over all rules."""
+        """Returns the policy with each problem at its line. It lints every rule, so it is slow."""
         parsed = ParsedPolicy(dict(self.texts), self.catalog, revision=self.revision)
         parsed.problems += self.problems
         for file in self.files:
@@ -163,7 +163,7 @@ class Folder:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or what a BOM declares. Raises InvalidPolicy."""
+    """Decodes a file as UTF-8, or as its byte order mark says. Raises InvalidPolicy."""
 
     def unreadable(message: str, fix: str, line: int = 0, text: str = "") -> InvalidPolicy:
         return InvalidPolicy([Problem(path.name, line, message, text, fix)])

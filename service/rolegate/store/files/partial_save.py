@@ -50,7 +50,7 @@ class _Save:
 
 
 class PartialSaveGuard:
-    """Give each reading to `whole_lines`, and then its catalog to `whole_catalog`."""
+    """Remembers recent saves. Call `whole_lines` for each reading, and then `whole_catalog`."""
 
     def __init__(self, folder: Path) -> None:
         self.warnings: list[Problem] = []  # about what is held back in this reading
@@ -64,7 +64,7 @@ class PartialSaveGuard:
     def whole_lines(
         self, texts: Mapping[str, str], signatures: Mapping[str, Signature | None]
     ) -> dict[str, str]:
-        """Without a last line that stops inside a name: "acme-test" must not become "acme"."""
+        """Drops a last line that stops inside a name, so that "acme-test" never becomes "acme"."""
         self.warnings, self.until, self._now = [], None, time.monotonic()
         whole = dict(texts)
         for name in texts.keys() & {CATALOG, *FILES.values()}:
@@ -77,7 +77,7 @@ class PartialSaveGuard:
         return whole
 
     def whole_catalog(self, catalog: Catalog) -> Catalog:
-        """With the restrictions that its end may have lost."""
+        """Returns the catalog with any restrictions that may have been cut off its end put back."""
         save = self._saves[CATALOG]
         save.written = save.in_force = catalog
         self._labels |= catalog.permissions
@@ -106,7 +106,7 @@ class PartialSaveGuard:
         return catalog
 
     def trusted_from(self, name: str) -> float:
-        """From when the last reading of a file counts as whole, by time.monotonic()."""
+        """Returns the time.monotonic() from which the last reading of a file counts as complete."""
         return self._saves[name].trusted_from
 
     def _note(self, name: str, text: str, signature: Signature | None) -> _Save:
@@ -129,7 +129,7 @@ class PartialSaveGuard:
         return save
 
     def _came_by_rename(self, name: str, last: _Save, save: _Save) -> bool:
-        """Such a file was complete before it got its name."""
+        """Returns whether the file was renamed into place, in which case it is complete."""
         if not (last.signature and save.signature) or last.signature[3:] == save.signature[3:]:
             return False
         if last.folder != save.folder or (self._folder / name).is_symlink():
@@ -147,7 +147,7 @@ class PartialSaveGuard:
 
 
 def _is_cut(line: str, texts: Iterable[str]) -> bool:
-    """Whether `texts` had this line only with more in its last cell."""
+    """Returns whether the earlier `texts` had this line only with a longer last cell."""
     if not line or len(line) > _LONGEST_LINE:
         return False
     pattern = re.compile(re.escape(line) + r'( *[^\s#,;"])?')
@@ -182,7 +182,7 @@ def _last_entry(catalog: Catalog, text: str) -> EntryName:
 
 
 def _lost_resources(had: Mapping[EntryName, Entry], catalog: Catalog) -> tuple[str, ...]:
-    """Those that came after all that are left. A laxer template would take over their URIs."""
+    """Returns the resources that are gone from the end, if a laxer template could match them."""
     if not any(map(TEMPLATE_VARIABLE.search, catalog.resources)):
         return ()
     uris = [name.name for name in had if name.kind == "resource"]

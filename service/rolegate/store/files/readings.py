@@ -1,4 +1,4 @@
-"""Hands on every reading of a folder, for whoever must not miss one that was soon replaced."""
+"""One reading of a policy folder, with what is needed to tell who has left a workspace."""
 
 import re
 import time
@@ -21,12 +21,12 @@ _TICK = 0.02  # seconds by which the file system's clock may lag
 
 @dataclass(frozen=True, eq=False)
 class Reading:
-    policy: Policy  # the one that it put in force
+    policy: Policy  # the policy that this reading put in force
     folder: Folder
     valid: bool
     saved: datetime  # when roles.csv last changed
-    changed: datetime  # when anything last did that bears on who is a member
-    time: datetime
+    changed: datetime  # when anything that affects membership last changed
+    time: datetime  # when it was read
     trusted_from: float  # until then, by time.monotonic(), roles.csv may be half saved
 
     @property
@@ -34,7 +34,7 @@ class Reading:
         return self.folder.texts[_ROLES]
 
     def reaches_end_of(self, earlier: "Reading") -> bool:
-        """Whether its roles.csv has the earlier one's last line, which a save writes last."""
+        """Returns whether roles.csv has the earlier last line, and so was saved to its end."""
         last = earlier.roles.rstrip().rpartition("\n")[2]
         return self.roles.count(last) >= earlier.roles.count(last)
 
@@ -42,7 +42,10 @@ class Reading:
         return time.monotonic() >= self.trusted_from
 
     def means_to_keep(self, workspace: str, user: str) -> bool:
-        """Whether it may be only an error in the folder that leaves this person without a role."""
+        """Returns whether this person may lack a role only because the folder has an error.
+
+        For example, `g, mina, role:Veiwer, acme` is a typing mistake, and not a removal of mina.
+        """
         if self.valid:
             return False
         own = (line for line in self._wrong_lines if _names(line, user))
@@ -63,13 +66,13 @@ class Reading:
 
 
 def _names(line: str, name: str) -> bool:
-    """As a whole word, in a line that may have lost a comma."""
+    """Returns whether the line has the name as a whole word, even if a comma is missing."""
     apart = r"""[^\s,;"']"""
     return name in line and bool(re.search(f"(?<!{apart}){re.escape(name)}(?!{apart})", line))
 
 
 def last_change(folder: Path) -> datetime | None:
-    """A rename or a symlink can bring old files back, so those count too."""
+    """Returns when membership may last have changed, counting renames and swapped symlinks."""
     with suppress(OSError):
         own = [folder, folder / _ROLES, folder / CATALOG]
         links = filter(Path.is_symlink, [*own, *folder.absolute().parents])

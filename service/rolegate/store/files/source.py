@@ -1,4 +1,4 @@
-"""Rules from a folder that an admin is editing."""
+"""Serves rules from a folder, which an admin may be editing at any moment."""
 
 import asyncio
 import json
@@ -35,7 +35,7 @@ from rolegate.store.source import Logger, Wanted
 
 # Longer than a tick of the file system's clock, so any write after a reading changes the ctime.
 _STILL = 0.025
-# For a file that looks half saved. Cut short, "acme-test" would be another workspace.
+# A longer wait for a file that looks half saved, in which "acme-test" might read as "acme".
 _STILL_IF_UNFINISHED = 0.3
 _STILL_IF_WHOLE_SECONDS = 2.1
 _GIVE_UP = 10.0
@@ -48,26 +48,30 @@ _Texts = tuple[dict[str, str], list[Problem]]
 
 @dataclass(frozen=True, slots=True)
 class _Loaded:
-    """One reading of the folder. It is replaced whole, so that no thread sees parts of two."""
+    """The result of one reading. It is replaced as a whole, so no thread sees parts of two."""
 
     signature: _Signature
     probed: list[bytes]  # the files that each request looks at
     policy: Policy | None = None
     outage: str = ""  # why there is no policy
-    problems: Callable[[], Sequence[Problem]] = tuple  # slow, so no check waits for them
+    problems: Callable[[], Sequence[Problem]] = tuple  # computed on demand, since that is slow
     unread: Sequence[Problem] = ()  # the problems that kept a file from being read
-    until: float | None = None  # when it ends though no file changes, by time.monotonic()
+    until: float | None = None  # the time.monotonic() at which to reload even with no change
 
     def has_lapsed(self) -> bool:
         return self.until is not None and time.monotonic() >= self.until
 
 
 class FileSource:
-    """While the CSV files have errors, it serves what they still hold of the last good policy.
+    """A RuleSource for a folder. Raises InvalidPolicy if it has no valid policy to start with.
 
-    `keep` is a file in which workers leave the last good policy for the workers that replace them.
-    `own` are the process's other files, which are protected as the folder is.
-    Raises InvalidPolicy if the folder is invalid, and there is no last good policy.
+    While the CSV files have errors, it serves those rules of the last valid policy that are still
+    in the files. A broken edit can thus take access away, but never give any.
+
+    - `keep` is a file in which a worker saves the last valid policy for its replacement.
+    - `own` are the process's other files, which tools may not touch either.
+    - With `queue_readings`, each reading is added to `readings` before it takes effect, and stays
+      there until the membership tracker takes it.
     """
 
     kind: Final = "files"
@@ -116,7 +120,7 @@ class FileSource:
         return None if loaded.until and loaded.has_lapsed() else loaded.policy
 
     def refreshed_for(self, wanted: Wanted) -> Awaitable[Policy]:
-        """One error holds back a whole edit, so no part of one can count before the rest."""
+        """Returns the whole policy, since an error anywhere in an edit holds back all of it."""
         return self.refreshed()
 
     def close(self) -> None:
@@ -139,7 +143,7 @@ class FileSource:
         return self._inspected[1]
 
     async def _reads_differently(self) -> bool:
-        """A failure to read, such as for want of file handles, can pass with no file changing."""
+        """Retries a failed read, since a lack of file handles, say, can pass by itself."""
         if not self._loaded.unread:
             return False
         try:
@@ -203,6 +207,7 @@ class FileSource:
             self.readings.append(reading)
 
     def _in_force(self, compiled: Policy, changed: Selection, valid: bool) -> Policy | None:
+        """Returns `compiled` if it is valid, or else what remains of the last valid policy."""
         catalog = self._guard.whole_catalog(compiled.catalog)
         revision = compiled.revision + ("-held" if catalog is not compiled.catalog else "")
         if valid:
@@ -271,6 +276,6 @@ def _sign(paths: list[bytes]) -> _Signature:
 
 
 def _coarse(signature: _Signature) -> bool:
-    """Whether a file has just changed on a file system that keeps whole seconds."""
+    """Returns whether a file has just changed on a file system whose times are whole seconds."""
     recently = time.time_ns() - 10 * 10**9
     return any(file and file[0] % 10**9 == 0 and file[0] > recently for file in signature)

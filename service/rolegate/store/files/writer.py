@@ -10,7 +10,10 @@ from rolegate.model.errors import Error
 
 
 def write_folder(path: Path, texts: Mapping[str, str], *, overwrite: bool, otherwise: str) -> None:
-    """Unless `overwrite`, writes nothing if any file is there, and the error says `otherwise`."""
+    """Writes the files. Unless `overwrite` is set, raises Error if any of them exists.
+
+    `otherwise` ends that error's message, and tells the user what to do instead.
+    """
     if path.exists() and not path.is_dir():
         raise Error(f"{path} is not a folder")
     taken = [name for name in texts if os.path.lexists(path / name)]

@@ -1,7 +1,7 @@
-"""Finds who has stopped being a member, however briefly, by taking back changes to stored rules.
+"""Finds who has left a workspace, however briefly, by undoing the changes to the stored rules.
 
-Triggers write to `rolegate_undo` what each changed row was before, whoever changed it. So nothing
-is missed while no service runs. A row is deleted once the holds that it calls for are placed.
+Triggers save the old value of each changed row in `rolegate_undo`, whoever changes it, so nothing
+is missed while no service runs. A saved row is deleted once its holds have been placed.
 """
 
 import asyncio
@@ -42,7 +42,7 @@ from rolegate.store.sql.schema import membership_ends, now, undo
 _T = TypeVar("_T")
 
 _PATIENCE = 0.03  # seconds that a look-up waits for all holds, before it looks only for its own
-_FEW_WORKSPACES = 200  # each takes its own queries, so past this, reading all is quicker
+_FEW_WORKSPACES = 200  # each needs its own queries, so beyond this it is quicker to read all
 _CELLS = 7  # the last columns of `rolegate_undo`
 
 _Row = sa.Row[Any]
@@ -54,11 +54,14 @@ class DatabaseTracker(MembershipTracker):
         self._caught_up = Coalescer(self._catch_up)
 
     def probe(self) -> object:
-        """The database itself marks every row that may lack a hold."""
+        """Never asks for a catch-up, since the look-up's own query detects unprocessed changes."""
         return ()
 
     async def catch_up_for(self, users: Collection[str]) -> None:
-        """A large change, or a writer who is in the way, holds up only those who have left."""
+        """Waits for a slow catch-up only if one of these users has left.
+
+        A large change or a blocked write then delays nobody else's checks.
+        """
         with suppress(Outage, TimeoutError):
             await asyncio.wait_for(self._caught_up(), _PATIENCE)
             return
@@ -76,7 +79,7 @@ class DatabaseTracker(MembershipTracker):
             return placed, work(connection, partial(read_policy, connection))
 
         await self._caught_up()  # so that little is left to do under the locks
-        # Under that lock, or a key could be made just after RemoveMember deleted the others.
+        # Without this lock, a key could be made just after RemoveMember deleted the others.
         placed, done = await self._database.write(run, Lock.RULES)
         self._report(placed)
         return done
@@ -91,15 +94,18 @@ class DatabaseTracker(MembershipTracker):
 
 @dataclass(slots=True)
 class _Review:
-    """What was found, and from what."""
+    """The findings of one review, with the rows on which they are based."""
 
     ids: list[int]  # of the rows of `rolegate_undo`, in order
     due: dict[Owner, datetime]  # the stored ends that had passed
-    unseen: set[Owner]  # whom only a folder had looked at
+    unseen: set[Owner]  # owners whom only a service on a folder has judged
     findings: Findings = field(default_factory=Findings)
 
     def record(self, connection: sa.Connection) -> Counter[str] | None:
-        """The new holds. None, with nothing written, if someone else has dealt with any of it."""
+        """Stores the findings, and returns how many keys and apps each new hold has.
+
+        Returns None, and writes nothing, if another replica has processed any of the same rows.
+        """
         seen = undo.c.id <= (self.ids[-1] if self.ids else 0)
         still = connection.scalar(sa.select(sa.func.count()).where(seen))
         if (
@@ -113,14 +119,14 @@ class _Review:
 
 
 def _any_waiting(connection: sa.Connection) -> bool:
-    """Whether `review` has anything to look at."""
+    """Returns whether `_review` has anything to do."""
     due = sa.select(membership_ends).where(membership_ends.c.time <= now()).exists()
     unseen = sa.exists().where(UNSEEN_BY_DATABASE)
     return bool(connection.scalar(sa.select(sa.select(undo).exists() | due | unseen)))
 
 
 def _review(connection: sa.Connection, users: Collection[str] | None = None) -> _Review:
-    """With `users` it looks only at them, and must not be recorded. Raises Outage."""
+    """Finds who has left. With `users` it covers only them, and its result must not be recorded."""
     at, asked = now(), users
     query = sa.select(undo).order_by(undo.c.id)
     if users is not None:
@@ -162,9 +168,9 @@ def _unseen(connection: sa.Connection) -> set[Owner]:
 
 @dataclass(slots=True)
 class _Step:
-    """Rows that changed together. Nobody saw the rules between two of them."""
+    """Rows that changed together, so that nobody saw the rules with only some of them changed."""
 
-    edit: int  # steps that may be parts of one statement have the same
+    edit: int  # shared by steps that may be parts of one SQL statement
     rules: dict[int, Rule | None]  # by row id, what was there before
     catalog: Catalog | None  # as it was before; None if there was no valid one
     # When it last touched a user in a workspace. "" stands for all users, and "*" for everywhere.
@@ -172,7 +178,7 @@ class _Step:
 
 
 def _steps(rows: Sequence[_Row], present: Catalog) -> list[_Step]:
-    """The newest first."""
+    """Groups the saved rows into steps, newest first."""
     steps: list[_Step] = []
     catalog: Catalog | None = present
     edit, kind = 0, ""
@@ -200,8 +206,10 @@ def _replay(
     at: datetime,
     findings: Findings,
 ) -> None:
-    """Goes back from the present. Under unchanged rules a membership can only end, so each state
-    of the rules is judged at the last instant for which it stood.
+    """Undoes the steps one by one, and adds to `findings` everyone who was at some time no member.
+
+    While the rules stay the same, a membership can end but not begin. It is therefore enough to
+    judge each version of the rules at the last instant for which it was in force.
     """
     rules = _present_rules(connection, owners, steps)
     policy = compile_policy(catalog, rules.values(), enforcers())
@@ -213,7 +221,7 @@ def _replay(
     for owner in owners:
         within[owner.workspace].append(owner)
 
-    # 1. Take back each step, after a look at those whom it touched. The earliest finding stays.
+    # 1. Judge the owners whom each step touched, then undo it. The earliest departure wins.
     stood_until, readable = dict.fromkeys(owners, at), True
     for step in steps:
         times: dict[Owner, datetime] = {}
@@ -249,7 +257,10 @@ def _replay(
 def _judge_present(
     connection: sa.Connection, policy: Policy, owners: set[Owner], at: datetime, findings: Findings
 ) -> set[Owner]:
-    """Returns those for whom the earlier rules were in force. The others come from a folder."""
+    """Judges the owners by the present rules, and returns those whose past must be judged too.
+
+    The others got their keys under a folder's rules, so earlier stored rules do not concern them.
+    """
     stored, seen, own = holds.stored_ends(connection), sightings.read(connection, owners), set()
     for owner in owners:
         was, end = seen[owner], member_until(policy, owner, at)
@@ -273,7 +284,7 @@ def _judge_present(
 def _present_rules(
     connection: sa.Connection, owners: set[Owner], steps: Iterable[_Step]
 ) -> dict[int, Rule]:
-    """By row id: those on which the owners' memberships rest, or once rested."""
+    """Returns, by row id, the rules on which the owners' memberships depend or once depended."""
     wanted = holds.selection_of(owners)
     for step in steps:
         for rule in step.rules.values():
@@ -287,7 +298,10 @@ def _present_rules(
 
 
 def _same_members(one: Catalog | None, other: Catalog | None) -> bool:
-    """Whether the same rules make the same members. A role needs a permission that exists."""
+    """Returns whether any rules make the same people members under both catalogs.
+
+    Permissions matter, because a role exists only if it has a permission of the catalog.
+    """
     if one is None or other is None:
         return False
     return one.groups == other.groups and one.permissions.keys() == other.permissions.keys()
@@ -300,5 +314,5 @@ def _catalog(text: object) -> Catalog | None:
 
 
 def _is_text(cell: object) -> bool:
-    """SQLite also stores bytes, and text that is not UTF-8. No key is for such a name."""
+    """Returns False for the bytes and invalid UTF-8 that SQLite can store, but no key can name."""
     return isinstance(cell, str) and cell.encode(errors="replace").decode() == cell

@@ -1,7 +1,4 @@
-"""Follows the rules, and puts the keys and apps of people who leave a workspace on hold.
-
-No answer waits for a timer: a look-up that could miss a hold first waits for it to be placed.
-"""
+"""Finds who has left a workspace, by comparing each reading of the policy folder with the last."""
 
 import asyncio
 import os
@@ -30,12 +27,15 @@ from rolegate.store.sql.schema import now
 
 _T = TypeVar("_T")
 
-_EDIT_PATIENCE = 0.25  # seconds for which an edit waits for its holds, before it counts anyway
+_EDIT_PATIENCE = 0.25  # seconds that an edit waits for its holds before it takes effect anyway
 
 
 class FolderTracker(MembershipTracker):
-    """A half-saved roles.csv lacks people who have not left. So a reading that may be one is set
-    aside, until the file has been still for a while, or a later reading shows whether it was.
+    """Places holds when rules come from files.
+
+    A half-saved roles.csv lacks people who have not left. A reading that may be half saved is
+    therefore set aside, until the file has stopped changing or a later reading settles the
+    question.
     """
 
     def __init__(self, source: FileSource, database: Database, log: Logger) -> None:
@@ -43,9 +43,9 @@ class FolderTracker(MembershipTracker):
         # Symlinks are not followed, since an admin may swap one to publish an edit.
         self.folder = ascii(os.path.abspath(source.name))
         self._source = source
-        self._whole: Reading | None = None  # the last that was valid, and not in doubt
+        self._last_whole: Reading | None = None  # the last that was valid and complete
         self._latest: Reading | None = None
-        self._doubted: list[Reading] = []
+        self._uncertain: list[Reading] = []  # those that may have been half saved
         self._closing = False
         self._recorded = Coalescer(self._record)
         source.on_reading = self._record_soon
@@ -59,7 +59,7 @@ class FolderTracker(MembershipTracker):
         await self._recorded()
 
     async def finish(self) -> None:
-        """No later reading will tell, and a hold loses nothing."""
+        """Treats uncertain readings as complete, since a needless hold can be lifted again."""
         self._closing = True
         with suppress(RuntimeError):  # an interpreter that is exiting starts no work in a thread
             await self.catch_up()
@@ -77,7 +77,7 @@ class FolderTracker(MembershipTracker):
                 return done[0]
 
     async def _record_soon(self) -> None:
-        """So that other replicas know of a departure by the time this one acts on it."""
+        """Delays an edit briefly, so that other replicas see its holds once it takes effect."""
         with suppress(Outage, TimeoutError):
             await asyncio.wait_for(self._recorded(), _EDIT_PATIENCE)
 
@@ -87,86 +87,103 @@ class FolderTracker(MembershipTracker):
             self._latest = self._source.readings.popleft()
         if (latest := self._latest) is None or not self._is_current(latest):
             return
-        if latest in self._doubted and (latest.is_trusted() or self._closing):
-            while self._doubted:
-                await self._judge(self._doubted[0], whole=True)
-                del self._doubted[0]
-        await self._judge(latest, whole=False, among=AffectedLists())  # for ends that have come
+        if latest in self._uncertain and (latest.is_trusted() or self._closing):
+            while self._uncertain:
+                await self._judge(self._uncertain[0], whole=True)
+                del self._uncertain[0]
+        await self._judge(latest, whole=False, among=AffectedLists())  # finds expired roles
 
     async def _take(self, reading: Reading) -> None:
-        intact = self._whole is not None and reading.reaches_end_of(self._whole)
+        """Settles the earlier uncertain readings in the light of this one, and then judges it."""
+        intact = self._last_whole is not None and reading.reaches_end_of(self._last_whole)
         whole = intact or reading.is_trusted()
-        for earlier in self._doubted.copy():
+        for earlier in self._uncertain.copy():
             was_still = (reading.saved - earlier.time).total_seconds() >= STILL
-            if was_still or not reading.roles.startswith(earlier.roles):  # or the save went on
+            if was_still or not reading.roles.startswith(earlier.roles):  # else the save continued
                 if not (whole or was_still) and earlier.roles.startswith(reading.roles):
-                    continue  # this is the start of another save, which tells nothing yet
+                    continue  # another save has begun, so it is too early to tell
                 await self._judge(earlier, whole=True)
-            self._doubted.remove(earlier)
+            self._uncertain.remove(earlier)
         await self._judge(reading, whole=whole)
         if not whole:
-            self._doubted.append(reading)
+            self._uncertain.append(reading)
 
     async def _judge(
         self, reading: Reading, *, whole: bool, among: AffectedLists | None = None
     ) -> None:
-        """Unless the reading is `whole`, only the end of a role counts as leaving."""
+        """Places the holds that a reading calls for, `among` the people whose rules have changed.
+
+        Unless the reading is known to be `whole`, a missing line does not count as leaving, and
+        only an expired role does.
+        """
         if among is None:
             among = AffectedLists(everyone=True)
-            if self._whole:
-                among = await asyncio.to_thread(between, self._whole.policy, reading.policy)
+            if self._last_whole:
+                among = await asyncio.to_thread(between, self._last_whole.policy, reading.policy)
         find = partial(self._find, reading, whole, among)
         if await self._database.read(find):
             revision = reading.policy.revision
             placed = await self._database.write(lambda c: holds.record(c, find(c), revision))
             self._report(placed)
         if whole and reading.valid:
-            self._whole = reading
+            self._last_whole = reading
 
     def _find(
         self, reading: Reading, whole: bool, among: AffectedLists, connection: sa.Connection
     ) -> Findings:
-        at = now()
-        left = Departure() if self._is_current(reading) else Departure(made_before=reading.time)
-        at = left.made_before or at
+        is_current = self._is_current(reading)
+        at = now() if is_current else reading.time
+        departure = Departure() if is_current else Departure(made_before=reading.time)
         ends = holds.stored_ends(connection, FOREVER if among else at)
-        due = {owner for owner, end in ends.items() if end <= at}
-        found = Findings(ends=dict.fromkeys(due, FOREVER))
-        users = None if among.everyone else among.users | {owner.user for owner in due}
-        owners = holds.owners(connection, users, among.workspaces) if among or due else set()
+        expired = {owner for owner, end in ends.items() if end <= at}
+        found = Findings(ends=dict.fromkeys(expired, FOREVER))
+        users = None if among.everyone else among.users | {owner.user for owner in expired}
+        owners = holds.owners(connection, users, among.workspaces) if among or expired else set()
         seen = sightings.read(connection, owners)
         for owner in owners:
-            stored, was = ends.get(owner, FOREVER), seen[owner]
-            end, own = holds.member_until(reading.policy, owner, at), was.folder == self.folder
-            gone = end is None and (owner in due or (whole and not reading.means_to_keep(*owner)))
-            if end is None and not own and not self._had(owner):
-                found.ends.pop(owner, None)  # that is for the rules that gave it
+            stored_end, was = ends.get(owner, FOREVER), seen[owner]
+            end, ours = holds.member_until(reading.policy, owner, at), was.folder == self.folder
+            gone = end is None and (
+                owner in expired or (whole and not reading.means_to_keep(*owner))
+            )
+            if end is None and not ours and not self._had(owner):
+                # They are a member under other rules, which must judge them. Note the absence.
+                found.ends.pop(owner, None)
                 if gone and (was.missed is None or was.missed < reading.changed):
                     found.seen[owner] = {"missed": reading.changed}
-            elif stored <= reading.saved or (gone and (owner in due or self._had(owner))):
-                found.left[owner] = left
-            elif gone:  # a later key was made by a replica whose copy of the folder is newer
+            elif stored_end <= reading.saved or (gone and (owner in expired or self._had(owner))):
+                # Their role ended before this save, or they were removed while we watched.
+                found.left[owner] = departure
+            elif gone:
+                # A later key was made by a replica that has a newer copy of the folder.
                 found.left[owner] = Departure(made_before=reading.changed)
             elif end is not None:
-                if end != stored and (among or owner in due):
+                # They are a member. If a folder lacked them before, the id may be someone else's.
+                if end != stored_end and (among or owner in expired):
                     found.ends[owner] = end
-                if was.missed and not own and not _is_the_databases(connection, owner, was):
+                if was.missed and not ours and not _is_member_in_database(connection, owner, was):
                     found.left[owner] = Departure(made_before=was.missed)
-                if was.missed or not own or was.in_database is False:
-                    again = {"in_database": was.in_database or None}  # it has to look anew
+                if was.missed or not ours or was.in_database is False:
+                    # None makes a service on the database's rules judge them again.
+                    again = {"in_database": was.in_database or None}
                     found.seen[owner] = {**sightings.as_member(self.folder), **again}
         return found
 
     def _had(self, owner: Owner) -> bool:
-        """Whether they were a member at the last whole reading."""
-        return bool(self._whole and holds.member_until(self._whole.policy, owner, self._whole.time))
+        """Returns whether the owner was a member at the last complete reading."""
+        return bool(
+            self._last_whole
+            and holds.member_until(self._last_whole.policy, owner, self._last_whole.time)
+        )
 
     def _is_current(self, reading: Reading) -> bool:
         return self._source.current() is reading.policy
 
 
-def _is_the_databases(connection: sa.Connection, owner: Owner, was: sightings.Sighting) -> bool:
-    """Whether only the database's own rules have had them, and still do."""
+def _is_member_in_database(
+    connection: sa.Connection, owner: Owner, was: sightings.Sighting
+) -> bool:
+    """Returns whether the database's rules have the owner as a member, and no folder ever did."""
     if was.folder or not was.in_database:
         return False
     with suppress(Outage):

@@ -1,7 +1,8 @@
-"""OAuth clients, and their requests that await a person's answer.
+"""OAuth clients, and their authorization requests that await a person's answer.
 
-Anyone can make both, so each is kept in pools that drop their oldest. What a person has approved
-is never in the same pool as what nobody has. Writes hold the lock on credentials.
+Anyone can create both, so each kind is kept in pools of a fixed size, which drop their oldest row.
+Approved clients and their requests never share a pool with the others, so a flood cannot push them
+out. Writes must hold the lock on credentials.
 """
 
 import hmac
@@ -59,6 +60,8 @@ class Registration:
 
 @dataclass(frozen=True, slots=True)
 class ClientClaim:
+    """The id and secret that a client presents."""
+
     id: str
     secret: str = field(repr=False)
 
@@ -83,19 +86,21 @@ class AuthorizationRequest:
 
 @dataclass(frozen=True, slots=True)
 class AuthorizationClaim:
-    """Names a request. With the `repeat_key` of its answer, it also names an answered one."""
+    """Identifies an open request, or an answered one if `repeat_key` is the one it was answered
+    with.
+    """
 
     secret: str = field(repr=False)
     repeat_key: str = field(repr=False)
 
     @property
     def answered_hash(self) -> str:
-        """Not the digest of any secret, so an older release cannot take it for an open request."""
+        """The id under which an answered request is stored, which its secret alone cannot find."""
         return f"{digest(self.secret)}.{digest(self.repeat_key)}"
 
 
 def register(connection: sa.Connection, new: Registration) -> tuple[str, Client]:
-    """Returns the secret and the client. A document's URL is its client's id, which is updated."""
+    """Returns the secret and the client. A metadata document's client is updated if it exists."""
     described = {"name": new.name, "redirect_uris": new.redirect_uris, "refreshes": new.refreshes}
     if new.document_url:
         update = clients.update().where(clients.c.id == new.document_url).values(described)
@@ -139,7 +144,7 @@ def note_approved(connection: sa.Connection, app: str) -> None:
 
 
 def note_removed(connection: sa.Connection, apps: Collection[str]) -> None:
-    """A client outlives its last approval, since it will ask again under the same id."""
+    """Marks the clients that have lost their last approval. They stay, as they will ask again."""
     if not apps:
         return
     unapproved = ~sa.exists().where(approvals.c.app == clients.c.id)
@@ -171,7 +176,7 @@ def start_authorization(
 def get_authorization(
     connection: sa.Connection, claim: AuthorizationClaim, answer: str | None = None
 ) -> tuple[Authorization, Client]:
-    """Given an `answer`, it finds an answered request only if that was its answer."""
+    """Raises NotFound, also if `answer` is given and the request was answered differently."""
     named = authorizations.c.id_hash.in_([digest(claim.secret), claim.answered_hash])
     found = connection.execute(sa.select(authorizations).where(named, live(authorizations))).first()
     if found is None or (answer and found.answer not in (None, answer)):
@@ -182,7 +187,7 @@ def get_authorization(
 def close_authorization(
     connection: sa.Connection, claim: AuthorizationClaim, answer: str, grant_id: str | None = None
 ) -> None:
-    """From now on it takes no other answer, and this one only with the same `repeat_key`."""
+    """Closes the request. Only the same answer with the same `repeat_key` is accepted again."""
     still_open = authorizations.c.id_hash == digest(claim.secret)
     if not claim.repeat_key:
         connection.execute(authorizations.delete().where(still_open))

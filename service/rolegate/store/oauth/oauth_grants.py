@@ -1,9 +1,11 @@
-"""Grants: one consent's code, and the tokens that descend from it.
+"""OAuth grants. A grant is the code from one consent, and all the tokens that descend from it.
 
-A refresh token is CHAIN.LINK. All of a grant's have the same secret chain, so any spent one is
-recognised with no row of its own. Each link is derived from the token before it and a random salt.
-So a repeated refresh gets the same successor, and the chain never forks, which would hide a theft.
-Writes hold the lock on credentials.
+A refresh token has the form CHAIN.LINK. All of a grant's refresh tokens share the secret CHAIN, so
+a spent one is recognized without being stored. Each LINK is derived from the previous token and a
+random salt, so a repeated refresh gets the same successor. If it got another, a thief and the real
+client could each keep a working token, and the theft would go unnoticed.
+
+Writes must hold the lock on credentials.
 """
 
 import json
@@ -48,7 +50,10 @@ class Tokens:
 
 @dataclass(frozen=True, slots=True)
 class Replay:
-    """A spent secret came back, and its grant was ended. Not raised, for that would undo it."""
+    """Says that a spent secret was presented again, and that its grant was therefore ended.
+
+    It is returned instead of raised, since an exception would roll back the ending.
+    """
 
     user: str
     app: str
@@ -230,7 +235,7 @@ def knows_token(connection: sa.Connection, client: ClientClaim, token: str) -> b
 def _named_by(
     connection: sa.Connection, client_id: str, token: str
 ) -> tuple[OAuthGrant | None, sa.Row[Any] | None]:
-    """The client's grant that has this token of either kind, and its row if it is for access."""
+    """Returns the grant of an access or refresh token, and an access token's own row."""
     query = sa.select(app_tokens, approvals.c.user_id).join_from(app_tokens, approvals)
     own = app_tokens.c.token_hash == digest(token), approvals.c.app == client_id
     access = connection.execute(query.where(*own)).first()
@@ -241,7 +246,7 @@ def _named_by(
 
 
 def end(connection: sa.Connection, author: Author, grant: OAuthGrant, why: str) -> bool:
-    """Its access tokens go with it, by the foreign key."""
+    """Deletes a grant. The foreign key deletes its access tokens."""
     ended_secrets.remember_tokens(connection, grant.user_id, app_tokens.c.grant_id == grant.id)
     if not connection.execute(grants.delete().where(grants.c.id == grant.id)).rowcount:
         return False
@@ -253,7 +258,7 @@ def end(connection: sa.Connection, author: Author, grant: OAuthGrant, why: str) 
 def _up_to_date(
     connection: sa.Connection, grant: OAuthGrant, renamed: Mapping[str, str]
 ) -> OAuthGrant:
-    """The grant, once it and its approval call each permission by its present name."""
+    """Updates renamed permissions in the grant and its approval, and returns the grant."""
     renames.rewrite_app(connection, renamed, grant.user_id, grant.app)
     if renamed.keys().isdisjoint(grant.scopes or ()):
         return grant
@@ -261,7 +266,7 @@ def _up_to_date(
 
 
 def _replayed(connection: sa.Connection, author: Author, grant: OAuthGrant, why: str) -> Replay:
-    """One of the two who held the secret is a thief, and there is no telling which."""
+    """Ends the grant, since one of the secret's two holders is a thief and we cannot tell which."""
     end(connection, author, grant, why)
     return Replay(grant.user_id, grant.app)
 
@@ -272,7 +277,7 @@ def _start(
     approval_id: str,
     parent: sa.Row[Any],
 ) -> tuple[str, str]:
-    """The id and code of a new grant, with the reach of `parent`: an approval or a grant."""
+    """Creates a grant with the access of an approval or another grant. Returns its id and code."""
     connection.execute(grants.delete().where(grants.c.use_by <= now()))
     own = grants.c.approval_id == approval_id
     keep_newest(connection, grants.c.use_time, GRANTS_PER_APPROVAL - 1, own)
@@ -300,7 +305,7 @@ def _start(
 def _advance(
     connection: sa.Connection, grant: OAuthGrant, refresh_token: str, salt: str | None
 ) -> None:
-    """Spends the grant's code or refresh token. The next is `refresh_token`, unless it is empty."""
+    """Spends the grant's code or refresh token, and makes `refresh_token`, if any, the next one."""
     time = now()
     connection.execute(
         grants.update()

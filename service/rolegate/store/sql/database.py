@@ -5,7 +5,8 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -16,24 +17,83 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from rolegate.common.text import printable
 from rolegate.model.errors import Outage
 from rolegate.store import migrations
-from rolegate.store.sql import clock, forks, locks, sqlite_files
+from rolegate.store.sql import forks, locks, sqlite_files
 from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.sqlite_files import SqliteFiles
-from rolegate.store.sql.threads import Attempt, Threads
+from rolegate.store.sql.threads import Threads
 from rolegate.store.sql.urls import parse_url
 
 _T = TypeVar("_T")
-_LOG_WAIT = 1  # seconds, for a lock
+_LOG_WAIT = 1  # seconds that the decision log waits for a lock
+_MOST_SKEW = 300  # seconds by which this machine's clock may differ from the database's
+
+POSTGRESQL_TIME = "extract(epoch FROM clock_timestamp())"  # in seconds since 1970
+
+
+def clock_agrees(database_time: float) -> bool:
+    return abs(datetime.now(UTC).timestamp() - database_time) <= _MOST_SKEW
+
+
+def require_same_clock(database_time: float) -> None:
+    """Raises Outage if this machine's clock is far from the database's, which all replicas share.
+
+    A replica that is behind would allow what has expired. One that is ahead would delete too early.
+    """
+    if not clock_agrees(database_time):
+        skew = datetime.now(UTC).timestamp() - database_time
+        raise Outage(
+            f"this machine's clock is {abs(skew) / 60:,.0f} minutes "
+            f"{'ahead of' if skew > 0 else 'behind'} the database's; set the one that is wrong"
+        )
 
 
 def outage(error: BaseException) -> Outage:
-    """The driver's first line only: the rest can quote a statement and its values."""
+    """Makes an Outage from the first line of a driver's error, since the rest can quote values."""
     cause = error.orig if isinstance(error, DBAPIError) else error
     first, *rest = str(cause).split("\n")
     # With several hosts, psycopg lists why each failed.
     hosts = [line.partition(": connection ")[2] for line in rest if line.startswith("- host: ")]
     words = "; ".join(hosts) or first or "it did not answer in time"
     return Outage(f"the database cannot be used: {printable(words, 500)}")
+
+
+class _Attempt:
+    """Lets a write be cancelled when its caller gives up.
+
+    If it ran on, it would keep its lock, and could give access after the caller's next request had
+    revoked it.
+    """
+
+    def __init__(self) -> None:
+        self._abandoned = False
+        self._postgresql: Any = None  # the driver's connection, while the write has it
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def on(self, connection: sa.Connection) -> Iterator[None]:
+        sa.event.listen(connection, "before_cursor_execute", self.require_caller)
+        if connection.dialect.name == "postgresql":
+            self._postgresql = connection.connection.driver_connection
+        try:
+            yield
+        finally:
+            with self._lock:  # so that a cancellation cannot hit the connection's next user
+                self._postgresql = None
+
+    def require_caller(self, *_: object) -> None:
+        if self._abandoned:
+            raise Outage("the caller gave up")
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        if self._postgresql is not None:
+            threading.Thread(target=self._cancel, name="database-cancel", daemon=True).start()
+
+    def _cancel(self) -> None:
+        # If this fails, the write still ends at its next statement.
+        with self._lock, suppress(Exception):
+            if self._postgresql is not None:
+                self._postgresql.cancel_safe(timeout=2)
 
 
 class Database:
@@ -49,7 +109,7 @@ class Database:
         self._log_engine = self._new_engine(1, _LOG_WAIT)
         if self.is_sqlite:
             sa.event.listen(self._log_engine, "connect", _configure_sqlite_log)
-        # Apart, so that writers who queue for one lock hold up nobody else.
+        # Separate pools, so that writers who wait for one lock delay nobody else.
         self._readers = Threads(4, "database-reader")
         self._writers = {
             Lock.RULES: Threads(1, "rule-writer"),
@@ -64,7 +124,7 @@ class Database:
 
     @property
     def files(self) -> SqliteFiles:
-        """Of a SQLite database, which the first use opens or creates."""
+        """The files of a SQLite database. The first use opens or creates them."""
         with self._files_lock:
             if self._files is None:
                 try:
@@ -77,22 +137,22 @@ class Database:
             return self._files[0]
 
     def migrate(self) -> None:
-        """Raises Error, with nothing touched, if the database is newer than this code."""
+        """Upgrades the schema. Raises Error, and changes nothing, if it is newer than this code."""
         with self.reading() as connection:
             current = migrations.is_current(connection)
         if self.is_sqlite:
             sqlite_files.make_private(self.file)
             self._use_write_ahead_log()
             if not self.files.has_wal:
-                self._close_files()  # the next use finds all three
+                self._close_files()  # the next use opens them with the new -wal and -shm files
         if not current:
-            with self._locked(Lock.RULES, Attempt()) as connection:
+            with self._locked(Lock.RULES, _Attempt()) as connection:
                 locks.take(connection, Lock.CREDENTIALS)
                 migrations.upgrade(connection)
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
-        """A transaction that sees one moment, which on a standby may be long past."""
+        """Opens a transaction that sees one snapshot. On a standby, that snapshot may be stale."""
         with self._connect(self.engine, writes=False) as connection:
             if not self.is_sqlite:
                 connection.execution_options(isolation_level="REPEATABLE READ")
@@ -100,15 +160,15 @@ class Database:
 
     @contextmanager
     def writing(
-        self, lock: Lock = Lock.CREDENTIALS, attempt: Attempt | None = None
+        self, lock: Lock = Lock.CREDENTIALS, attempt: _Attempt | None = None
     ) -> Iterator[sa.Connection]:
-        """A transaction that holds the lock, and is durable once the block ends."""
-        with self._locked(lock, attempt or Attempt()) as connection:
+        """Opens a transaction that holds the lock, and commits it durably when the block ends."""
+        with self._locked(lock, attempt or _Attempt()) as connection:
             self._require_primary(connection)
             yield connection
 
     async def read(self, work: Callable[[sa.Connection], _T], *, rules: bool = False) -> _T:
-        """It sees the present. Set `rules` if `work` reads their tables."""
+        """Runs `work` in a thread, on current data. Set `rules` if it reads the tables of rules."""
 
         def run() -> _T:
             with self.reading() as connection:
@@ -120,7 +180,8 @@ class Database:
         return await self._readers.run(run)
 
     async def write(self, work: Callable[[sa.Connection], _T], lock: Lock = Lock.CREDENTIALS) -> _T:
-        attempt = Attempt()
+        """Runs `work` in a thread, under the lock. Cancelling the call rolls the work back."""
+        attempt = _Attempt()
 
         def run() -> _T:
             with self.writing(lock, attempt) as connection:
@@ -133,9 +194,9 @@ class Database:
 
     @contextmanager
     def appending(self) -> Iterator[sa.Connection]:
-        """A transaction for the tables of a log, which gives up soon if it has to wait.
+        """Opens a transaction for the decision log, which gives up after a short wait for a lock.
 
-        It takes neither of the locks on PostgreSQL.
+        On PostgreSQL it takes neither of rolegate's locks.
         """
         with self._connect(self._log_engine, writes=True) as connection:
             if not self.is_sqlite:
@@ -148,7 +209,7 @@ class Database:
             connection.commit()
 
     def close(self) -> None:
-        """Waits for the work that is under way."""
+        """Waits for running work to finish, and closes the connections."""
         self._readers.close()
         for writers in self._writers.values():
             writers.close()
@@ -180,7 +241,7 @@ class Database:
         return engine
 
     @contextmanager
-    def _locked(self, lock: Lock, attempt: Attempt) -> Iterator[sa.Connection]:
+    def _locked(self, lock: Lock, attempt: _Attempt) -> Iterator[sa.Connection]:
         with self._connect(self.engine, writes=True) as connection, attempt.on(connection):
             if not self.is_sqlite:
                 # Each statement must see what the last holder of the lock wrote.
@@ -192,12 +253,12 @@ class Database:
 
     def _require_primary(self, connection: sa.Connection) -> None:
         if not self.is_sqlite:
-            query = f"SELECT {clock.IN_POSTGRESQL}, rolegate_require_primary()"
-            clock.require_agreement(float(connection.exec_driver_sql(query).scalar_one()))
+            query = f"SELECT {POSTGRESQL_TIME}, rolegate_require_primary()"
+            require_same_clock(float(connection.exec_driver_sql(query).scalar_one()))
 
     @contextmanager
     def _connect(self, engine: sa.Engine, *, writes: bool) -> Iterator[sa.Connection]:
-        """On SQLite, the transaction has begun."""
+        """Yields a connection. On SQLite, its transaction has already begun."""
         try:
             opening = self.files.transaction(engine, writes) if self.is_sqlite else engine.connect()
             with opening as connection:
@@ -206,7 +267,10 @@ class Database:
             raise outage(error) from None
 
     def _use_write_ahead_log(self) -> None:
-        """So that a probe never waits for a writer. SQLite will not wait for this lock itself."""
+        """Switches to WAL mode, so that readers never wait for a writer.
+
+        It retries by hand, since SQLite's busy timeout does not apply to this lock.
+        """
         for tries_left in reversed(range(100)):
             try:
                 with forks.delayed(), closing(sqlite3.connect(self.file)) as connection:
@@ -232,9 +296,9 @@ def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:
 
 
 def _configure_sqlite_log(connection: sqlite3.Connection, _: Any) -> None:
-    # It then does not wait for the disk under the lock. A power cut can lose its last commits.
+    # The log does not wait for the disk under the lock, so a power cut can lose its last commits.
     connection.execute("PRAGMA synchronous = NORMAL")
     # Each commit changes many of the same pages of the indexes.
     connection.execute("PRAGMA cache_size = -16000")
-    # Sooner than the other connections, so that the work of a checkpoint never falls to a change.
+    # Checkpoint sooner than the other connections do, so that a change never has that work.
     connection.execute("PRAGMA wal_autocheckpoint = 900")

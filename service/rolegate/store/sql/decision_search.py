@@ -1,7 +1,7 @@
-"""Finds a page of decisions, at a cost that does not grow with the table.
+"""Builds the queries for a page of decisions, whose cost does not grow with the table.
 
-A search walks one index, newest first. If that index does not settle every filter, the search
-stops after `_MOST_READ` rows, and the next page goes on from there.
+A search walks one index, newest first. If that index does not cover every filter, the search stops
+after `_MOST_READ` rows, and the next page continues from there.
 """
 
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ class Search:
     call_id: str = ""
     refused: bool = False
     include_former: bool = False
-    delegated: bool  # so nothing may tell of another workspace, not even where a page ends
+    delegated: bool  # if so, not even the end of a page may reveal another workspace's activity
 
 
 class Found(NamedTuple):
@@ -54,13 +54,13 @@ class Found(NamedTuple):
 
 
 class _Index(NamedTuple):
-    filter: str  # the one that it settles
+    filter: str  # the one filter that the index covers
     conditions: list[_Condition]
     leading: list[sa.ColumnElement[Any]]  # its columns before the time
 
 
 def find(connection: sa.Connection, search: Search, start: Start | None, most: int) -> Found:
-    """`start` is that of the search's workspace."""
+    """Returns up to `most` rows. `start` is when the search's workspace was created, if known."""
     if connection.dialect.name == "postgresql":
         # With stale statistics it would read all of a busy user's rows, to sort them.
         connection.exec_driver_sql("SET LOCAL enable_sort = off")
@@ -98,23 +98,23 @@ def find(connection: sa.Connection, search: Search, start: Start | None, most: i
 
 
 def visible(search: Search, start: Start | None) -> tuple[int, list[_Condition]]:
-    """The time from which to read, and what hides a former workspace of the same name."""
+    """Returns the time to read from, and conditions that hide a former workspace of this name."""
     if not search.workspace or search.include_former:
         return search.since, []
-    # Or the search would read all of a former workspace's rows, to hide them.
+    # Otherwise the search would read all of a former workspace's rows, only to hide them.
     since = max(search.since, _microseconds(start, _CLOCK_SKEW)) if start else search.since
     return since, [_is_of_present_workspace(start)]
 
 
 def matching(search: Search) -> list[_Condition]:
-    """No filter may tell whose another workspace's key or app is."""
+    """Returns the search's conditions. An admin's filter never matches another workspace's keys."""
     by_caller = (search.user_id or search.key_id or search.app) and search.delegated
     conditions = [*_filters(search).values(), *([_COLUMNS.code != FOREIGN] if by_caller else [])]
     return conditions if search.call_id else [*conditions, _is_outcome()]
 
 
 def earlier_objects(connection: sa.Connection, rows: Sequence[sa.Row[Any]]) -> list[sa.Row[Any]]:
-    """The checks of these calls that logged any objects, granted or not, oldest first."""
+    """Returns the checks of these calls that logged objects, granted or not, oldest first."""
     ids = {row.call_id for row in rows if row.call_id}
     query = sa.select(decisions).where(_COLUMNS.call_id.in_(ids), _is_not("call_id", ""))
     starts = (f'{{"{key}":%' for key in ("objects", "address", "kind"))
@@ -123,7 +123,7 @@ def earlier_objects(connection: sa.Connection, rows: Sequence[sa.Row[Any]]) -> l
 
 
 def by_index(name: str, value: str) -> list[_Condition]:
-    """What makes a query use the index that starts with this column."""
+    """Returns conditions that make a query use the index that starts with this column."""
     # With "=", PostgreSQL may walk the whole table by time in the hope of an early match.
     return [_COLUMNS[name].in_([value, value]), _is_not(name, "")]
 
@@ -137,7 +137,7 @@ def gaps_within(connection: sa.Connection, search: Search, start: Start | None) 
 
 
 def _is_outcome() -> _Condition:
-    """A call may have several rows. A front end's report says what became of it, or else the last.
+    """Selects one row for each call: the front end's report if any, or else the last check.
 
     A report wins whatever its time, since it may have gone to another replica than the checks.
     """
@@ -152,12 +152,12 @@ def _is_outcome() -> _Condition:
     is_report, other_is_report = (row.details.like(_REPORT) for row in (_COLUMNS, other))
     later = sa.exists().where(*same_call, its > own, other_is_report | ~is_report)
     reported_before = sa.exists().where(*same_call, its < own, other_is_report)
-    alone = ~sa.exists().where(*same_id, its != own)  # as most are, and the index alone tells
+    alone = ~sa.exists().where(*same_id, its != own)  # the usual case, known from the index
     return (_COLUMNS.call_id == "") | alone | (~later & (is_report | ~reported_before))
 
 
 def _filters(search: Search) -> dict[str, _Condition]:
-    """Each is on an expression, so that none draws the planner to another index."""
+    """Returns a condition for each filter. The `+ ""` keeps the planner from using its index."""
     filters = {
         name: _COLUMNS[name] + "" == value
         for name in ("workspace", "user_id", "key_id", "app", "name", "call_id")
@@ -167,7 +167,7 @@ def _filters(search: Search) -> dict[str, _Condition]:
 
 
 def _indexes(search: Search) -> list[_Index]:
-    """Those that can serve the search, the narrowest first."""
+    """Returns the indexes that can serve the search, the most selective first."""
     indexes = []
     for name in ("call_id", "key_id", "user_id", "app", "workspace"):
         if value := getattr(search, name):
@@ -178,12 +178,12 @@ def _indexes(search: Search) -> list[_Index]:
 
 
 def _is_not(name: str, value: str) -> _Condition:
-    """With the value in the statement, since a partial index is matched by its text."""
+    """Puts the value in the statement itself, since a partial index is matched by its text."""
     return _COLUMNS[name] != sa.literal(value, literal_execute=True)
 
 
 def _is_of_present_workspace(start: Start | None) -> _Condition:
-    """It goes by the revision that decided, since a row may be written long after."""
+    """Compares the revision that decided, since a row may be written long after its decision."""
     revision = _COLUMNS.workspace_revision
     if start is None:
         return revision != NO_WORKSPACE

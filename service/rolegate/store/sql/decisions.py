@@ -1,4 +1,4 @@
-"""The tables of the decision log, and writing to them. `decision_search` reads them."""
+"""The tables of the decision log, and the writes to them. `decision_reader` reads them."""
 
 import re
 from collections.abc import Sequence
@@ -8,24 +8,24 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from rolegate.store.sql import clock
-from rolegate.store.sql.database import Database
+from rolegate.store.sql.database import POSTGRESQL_TIME, Database
 from rolegate.store.sql.schema import metadata
 
-DAY = 24 * 60 * 60 * 10**6  # times here are microseconds since 1970, which both databases group by
+DAY = 24 * 60 * 60 * 10**6  # times here are microseconds since 1970, which are easy to group by
 ALLOWED = "allowed"  # the `code` of a decision that is no refusal
 # `workspace_revision` is the number of the revision that decided, or one of these.
 NO_WORKSPACE, FROM_FILES = -1, 0
 
 _UNSTORABLE = re.compile("[\x00-\x1f\ud800-\udfff]")
 _MOST_IN_A_STATEMENT = 512
+_SQLITE_TIME = "(julianday('now') - 2440587.5) * 86400"  # in seconds since 1970
 
 
 def _required(kind: Any, *names: str, key: bool = False) -> list[sa.Column[Any]]:
     return [sa.Column(name, kind, nullable=False, primary_key=key) for name in names]
 
 
-# The writer draws `serial`, so it can send a row again when it cannot tell whether that arrived.
+# The writer picks `serial`, so it can safely resend a row when it does not know if that arrived.
 # `details` is empty, or a JSON object with the rarer keys of a line in the file log.
 decisions = sa.Table(
     "rolegate_decision",
@@ -81,7 +81,7 @@ class Gap(NamedTuple):
 
 
 def storable(text: str) -> str:
-    """With escapes for what a database would refuse, and for line breaks."""
+    """Escapes line breaks, and the characters that a database would refuse."""
     return _UNSTORABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -117,13 +117,13 @@ def read_clock(database: Database) -> int:
 
 
 def add(connection: sa.Connection, cells: Sequence[str]) -> None:
-    """`cells` are `storable` and run from row to row. A row that is there already is skipped.
+    """Inserts rows from a flat list of `storable` cells, and skips any that exist already.
 
-    `executemany` would cost more than the checks did, and wait for the GIL after every row.
+    `executemany` would cost more than the checks did, and would wait for the GIL after every row.
     """
     if connection.dialect.name == "postgresql":
         encoding = connection.connection.driver_connection.info.encoding  # type: ignore[union-attr]
-        columns = ("\n".join(cells[place::WIDTH]) for place in range(WIDTH))
+        columns = ("\n".join(cells[index::WIDTH]) for index in range(WIDTH))
         connection.exec_driver_sql(
             f"INSERT {_INTO} SELECT * FROM unnest({_FROM_LINES}) ON CONFLICT DO NOTHING",  # noqa: S608
             tuple(text.encode(encoding, "backslashreplace").decode(encoding) for text in columns),
@@ -147,14 +147,14 @@ def _insert_of(rows: int) -> str:
 
 def database_time(connection: sa.Connection) -> int:
     is_sqlite = connection.dialect.name == "sqlite"
-    seconds = clock.IN_SQLITE if is_sqlite else clock.IN_POSTGRESQL
+    seconds = _SQLITE_TIME if is_sqlite else POSTGRESQL_TIME
     return round(float(connection.exec_driver_sql(f"SELECT {seconds}").scalar_one()) * 10**6)
 
 
 def retention(connection: sa.Connection, now: int) -> int:
-    """The most days that a writer has asked for within a day, or 0.
+    """Returns the longest retention, in days, that any writer asked for in the last day, or 0.
 
-    So an engine that is left at the default does not delete what a service means to keep.
+    An engine that is left at the default thus never deletes what a service means to keep.
     """
     lately = retentions.c.time_us > now - DAY
     return connection.scalar(sa.select(sa.func.max(retentions.c.days)).where(lately)) or 0

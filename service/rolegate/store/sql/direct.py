@@ -1,4 +1,4 @@
-"""Small reads from the event loop. They precede answers, so they skip SQLAlchemy and threads."""
+"""Small queries on the path of a check. For speed, they bypass SQLAlchemy and the threads."""
 
 import asyncio
 import sqlite3
@@ -9,8 +9,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from rolegate.common.sockets import readable
 from rolegate.model.errors import Outage
-from rolegate.store.sql import clock, forks
-from rolegate.store.sql.database import Database, outage
+from rolegate.store.sql import forks
+from rolegate.store.sql.database import (
+    POSTGRESQL_TIME,
+    Database,
+    clock_agrees,
+    outage,
+    require_same_clock,
+)
 
 if TYPE_CHECKING:
     from psycopg.pq.abc import PGconn
@@ -22,10 +28,10 @@ _BUSY_PAUSE = 0.02
 
 class DirectConnection(Protocol):
     def at_once(self, query: str, *values: str) -> Rows | None:
-        """The rows, if they can be had without waiting. Any thread may call this."""
+        """Returns the rows, or None if that would mean waiting. Any thread may call this."""
 
     async def ask(self, query: str, *values: str) -> Rows:
-        """The rows, or Outage. `values` are $1, $2… One call at a time."""
+        """Returns the rows, or raises Outage. `values` fill $1, $2… Calls must not overlap."""
 
     def close(self) -> None: ...
 
@@ -81,12 +87,12 @@ class _Sqlite:
 
 
 def _named(values: tuple[str, ...]) -> dict[str, str]:
-    """To SQLite, the 1 in $1 is a name."""
+    """Names the values, since SQLite reads $1 as a parameter with the name 1."""
     return dict(zip("123456789", values, strict=False))
 
 
 class _Postgresql:
-    """Drives libpq from the event loop. psycopg's own async waits on a hung server to cancel."""
+    """Drives libpq directly, since cancelling psycopg's async API waits for a hung server."""
 
     def __init__(self, database: Database, patience: float) -> None:
         import psycopg
@@ -106,62 +112,64 @@ class _Postgresql:
         try:
             async with asyncio.timeout(self._patience):
                 # If the clocks seem to differ, a new connection reads the database's again.
-                if not clock.agrees(monotonic() + self._clock_offset):
+                if not clock_agrees(monotonic() + self._clock_offset):
                     self.close()
                 if self._connection is not None:
                     try:
                         return await self._query(self._connection.pgconn, query, values)
                     except self._driver.OperationalError:
-                        self.close()  # it may have died long ago, and the server be well
+                        self.close()  # the connection may be stale although the server is up
                 return await self._query(await self._connect(), query, values)
         except (self._driver.Error, TimeoutError) as error:
             self.close()
             raise outage(error) from None
         except asyncio.CancelledError:
-            self.close()  # or the next query would take this one's answer
+            self.close()  # otherwise the next query would get this one's answer
             raise
 
     async def _connect(self) -> "PGconn":
         self._connection = await self._driver.AsyncConnection.connect(**self._settings)
-        link, self._prepared = self._connection.pgconn, None
-        # Planning a look-up costs more than running it. But a pooler hands a statement that was
-        # prepared to other clients, and gives itself away by making up the process id.
-        query = f"SELECT pg_backend_pid(), {clock.IN_POSTGRESQL}"
-        ((process, time),) = await self._query(link, query, ())
-        if process == str(link.backend_pid):
+        pgconn, self._prepared = self._connection.pgconn, None
+        # Planning a look-up costs more than running it, so statements are prepared. That is unsafe
+        # behind a pooler, which we recognize because it reports a made-up process id.
+        query = f"SELECT pg_backend_pid(), {POSTGRESQL_TIME}"
+        ((process, time),) = await self._query(pgconn, query, ())
+        if process == str(pgconn.backend_pid):
             self._prepared = {}
         self._clock_offset = float(time) - monotonic()
-        clock.require_agreement(float(time))
-        return link
+        require_same_clock(float(time))
+        return pgconn
 
-    async def _query(self, link: "PGconn", query: str, values: tuple[str, ...]) -> Rows:
+    async def _query(self, pgconn: "PGconn", query: str, values: tuple[str, ...]) -> Rows:
         encoded = [value.encode() for value in values]
         if self._prepared is None:
-            link.send_query_params(query.encode(), encoded)
-            return await self._answer(link)
+            pgconn.send_query_params(query.encode(), encoded)
+            return await self._answer(pgconn)
         if query not in self._prepared:
             # Named by its text, so that a name could never run another client's query.
             name = self._prepared[query] = sha224(query.encode()).hexdigest().encode()
-            link.send_prepare(name, query.encode())
-            await self._answer(link)
-        link.send_query_prepared(self._prepared[query], encoded)
-        return await self._answer(link)
+            pgconn.send_prepare(name, query.encode())
+            await self._answer(pgconn)
+        pgconn.send_query_prepared(self._prepared[query], encoded)
+        return await self._answer(pgconn)
 
-    async def _answer(self, link: "PGconn") -> Rows:
-        while link.flush():  # noqa: ASYNC110  only a very large batch fills the socket
+    async def _answer(self, pgconn: "PGconn") -> Rows:
+        while pgconn.flush():  # noqa: ASYNC110  only a very large batch fills the socket
             await asyncio.sleep(_BUSY_PAUSE)
         answer = None
         while True:
-            while link.is_busy():
-                await readable(link.socket)
-                link.consume_input()
-            if (result := link.get_result()) is None:
+            while pgconn.is_busy():
+                await readable(pgconn.socket)
+                pgconn.consume_input()
+            if (result := pgconn.get_result()) is None:
                 break
             answer = result
         status = self._driver.pq.ExecStatus
         if answer is None or answer.status not in (status.TUPLES_OK, status.COMMAND_OK):
             said = answer and answer.error_field(self._driver.pq.DiagnosticField.MESSAGE_PRIMARY)
-            raise self._driver.OperationalError(said.decode() if said else link.get_error_message())
+            raise self._driver.OperationalError(
+                said.decode() if said else pgconn.get_error_message()
+            )
         columns, value = range(answer.nfields), answer.get_value
         return [
             tuple(None if (cell := value(row, at)) is None else cell.decode() for at in columns)

@@ -1,8 +1,8 @@
-"""Read locks on bytes of a file that belong to one handle, and not to the process. Linux only.
+"""Read locks on byte ranges that belong to one file handle instead of the process. Linux only.
 
-SQLite uses POSIX locks, and a process loses all of those on a file as soon as it closes any
-handle on it. Open file description (OFD) locks survive that, and conflict with POSIX locks even
-within one process.
+SQLite uses POSIX locks, and a process loses all of those on a file as soon as it closes any handle
+on it. Open file description (OFD) locks survive that, and conflict with POSIX locks even within one
+process.
 """
 
 import fcntl
@@ -34,14 +34,14 @@ class Handle:
         self._send(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, 0, 0)
 
     def lock_for_process(self, start: int, length: int = 1) -> None:
-        """A POSIX read lock, as SQLite takes. It replaces a write lock that this process has."""
+        """Takes a POSIX read lock, as SQLite does. It replaces this process's write lock there."""
         self._send(fcntl.F_SETLK, fcntl.F_RDLCK, start, length)
 
     def unlock_for_process(self, start: int) -> None:
         self._send(fcntl.F_SETLK, fcntl.F_UNLCK, start, 1)
 
     def is_locked(self, start: int, length: int = 1) -> bool:
-        """Whether there is any lock but this handle's own."""
+        """Returns whether the range has any lock other than this handle's own."""
         return self._send(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, start, length) != fcntl.F_UNLCK
 
     def release(self) -> None:
@@ -71,7 +71,7 @@ def take(path: Path) -> Handle:
 
 
 def close_spare_handles() -> None:
-    """Those whose file nobody has locked, so that there is no lock to lose."""
+    """Closes the spare handles on files that nobody has locked, so that no lock is lost."""
     with _spare_lock:
         for handle in [handle for handle in _spare if not handle.is_locked(0, 0)]:
             _spare.remove(handle)
@@ -79,7 +79,7 @@ def close_spare_handles() -> None:
 
 
 def _after_fork() -> None:
-    """The child would share their locks with its parent. It has no POSIX locks to lose yet."""
+    """Closes the spare handles in a child, which would otherwise share its parent's OFD locks."""
     while _spare:
         os.close(_spare.pop().descriptor)
 

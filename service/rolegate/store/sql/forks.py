@@ -1,7 +1,7 @@
-"""Makes a fork wait until no thread is inside SQLite, and tells whether its child still lives.
+"""Makes a fork wait until no thread is using SQLite, and tracks whether forked children still live.
 
-SQLite counts its locks in memory. A child that was forked during a transaction would count that
-transaction's locks as its own for ever, without holding them.
+SQLite counts its locks in memory. A child that was forked during a transaction would believe for
+ever that it held that transaction's locks.
 """
 
 import os
@@ -27,7 +27,7 @@ _children_lock = threading.RLock()
 
 @contextmanager
 def delayed() -> Iterator[None]:
-    """Wrap every use of a SQLite connection in this."""
+    """Delays any fork until the block ends. Wrap every use of a SQLite connection in this."""
     if (thread := threading.get_ident()) in _inside:
         yield
         return
@@ -40,14 +40,14 @@ def delayed() -> Iterator[None]:
 
 
 def watch() -> int:
-    """A mark for `any_child_since`."""
+    """Starts counting forks, and returns a mark to pass to `any_child_since`."""
     global _forks
     _forks = _forks or 0
     return _forks
 
 
 def any_child_since(mark: int) -> bool:
-    """Whether a child that was forked after the mark, or a child of its own, still lives."""
+    """Returns whether a child that was forked after the mark, or its descendant, still lives."""
     with _children_lock:
         for number, reader in list(_children.items()):
             with suppress(BlockingIOError):

@@ -1,8 +1,8 @@
-"""The two locks that writers take. On SQLite both are the one lock of the file.
+"""The two locks that writers take. On SQLite, both are the file's single write lock.
 
-Changes under a lock happen one after another, so none needs to think about the others. There are
-two so that a key can be revoked while a long change to the rules, or someone's open transaction,
-goes on. A change that needs both takes RULES first, and CREDENTIALS as late as it can.
+Changes under a lock run one after another. There are two locks so that a key can be revoked during
+a long change to the rules, or while someone has left a transaction open on them. A change that
+needs both takes RULES first, and CREDENTIALS as late as it can.
 """
 
 import time
@@ -23,8 +23,8 @@ def _rule_tables(models: Iterable[Model]) -> str:
 
 
 class Lock(Enum):
-    RULES = 8245928625453036646  # the triggers take it for plain SQL
-    CREDENTIALS = 8245928625453036645  # and the history
+    RULES = 8245928625453036646  # triggers take it for changes by plain SQL
+    CREDENTIALS = 8245928625453036645  # it also guards the history
 
 
 _TABLES = {
@@ -42,7 +42,7 @@ _HOLDERS = sa.text("""
 
 
 def take(connection: sa.Connection, lock: Lock, seconds: float = LONGEST_WAIT) -> None:
-    """Until the transaction ends. No later statement waits longer for a lock either."""
+    """Takes the lock until the transaction ends. `seconds` also limits later waits for locks."""
     if connection.dialect.name == "postgresql":
         connection.exec_driver_sql(
             f"SET LOCAL lock_timeout = '{seconds}s'; "
@@ -52,11 +52,14 @@ def take(connection: sa.Connection, lock: Lock, seconds: float = LONGEST_WAIT) -
 
 
 def pin_rule_tables(connection: sa.Connection, models: Iterable[Model] = MODELS) -> None:
-    """Call it first in a transaction. One that began before a TRUNCATE would find no rows."""
+    """Keeps the tables of rules from being truncated. Call it first in a transaction.
+
+    On PostgreSQL, a snapshot from before a TRUNCATE would find the tables empty.
+    """
     deadline, tables = time.monotonic() + LONGEST_WAIT, _rule_tables(models)
     while connection.dialect.name == "postgresql":
         try:
-            # It lets go often, or it could deadlock someone who truncates one table after another.
+            # A short timeout avoids a deadlock with someone who truncates the tables in turn.
             connection.exec_driver_sql(
                 f"SET LOCAL lock_timeout = '0.4s'; LOCK {tables} IN ACCESS SHARE MODE"
             )
@@ -68,7 +71,7 @@ def pin_rule_tables(connection: sa.Connection, models: Iterable[Model] = MODELS)
 
 
 def holder(connection: sa.Connection, lock: Lock, seconds: float) -> str:
-    """What keeps a writer from the lock or its tables for that long, in words, if anything does."""
+    """Describes what blocks a writer from the lock or its tables for `seconds`, or returns ""."""
     connection.rollback()
     try:
         if connection.dialect.name == "sqlite":

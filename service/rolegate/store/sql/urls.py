@@ -25,7 +25,7 @@ def default_url(state: Path) -> str:
 
 
 def absolute_url(url: str) -> str:
-    """One that names the same SQLite file after the working folder has changed."""
+    """Returns a URL that names the same SQLite file even after the working directory changes."""
     parsed = parse_url(url)
     if parsed.drivername != "sqlite":
         return url

@@ -36,7 +36,21 @@ class PolicyClient(Protocol):
         kind: Kind = "tool",
         confirmed: bool = False,
         audit_only: bool = False,
+        call_id: str = "",
+        probe: bool = False,
     ) -> Decision: ...
+
+    async def report_outcome(
+        self,
+        caller: Caller,
+        workspace: str,
+        tool: str,
+        outcome: str,
+        *,
+        kind: Kind = "tool",
+        call_id: str = "",
+        argument: str = "",
+    ) -> None: ...
 
     async def list_tools(
         self, caller: Caller, workspace: str

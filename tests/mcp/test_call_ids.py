@@ -44,17 +44,8 @@ async def test_a_handlers_checks_and_the_confirmed_one_have_their_calls_id(
     assert sum(report["counts"].values()) == 3
 
 
-async def test_a_client_that_knows_no_call_id_works_and_the_handler_can_read_the_id(
-    firm, company_engine, log
-):
-    class Released:
-        list_tools, who_am_i = company_engine.list_tools, company_engine.who_am_i
-        watch = company_engine.watch
-
-        async def check(self, caller, workspace, tool, arguments=None, *, resolved=(), kind="tool"):
-            return await company_engine.check(caller, workspace, tool, arguments, kind=kind)
-
-    firm = firm(Released())
+async def test_a_handler_can_read_its_calls_id(firm, log):
+    firm = firm()
     firm.server.tool(name="fetch")(lambda url: current_call().id)
     async with connect(firm.low, NEW) as client:
         result = await client.call_tool("fetch", {"url": "https://wiki.acme.example"})

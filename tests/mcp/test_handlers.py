@@ -4,12 +4,14 @@ import asyncio
 
 import pytest
 from fastmcp import FastMCP
+from fastmcp.exceptions import ToolError as FastToolError
 from fastmcp.server.middleware.caching import ResponseCachingMiddleware
 from fastmcp.server.providers.addressing import hashed_backend_name
 from fastmcp.server.transforms.search import RegexSearchTransform
 from mcp import types
+from mcp.server.mcpserver.exceptions import ToolError
 
-from rolegate.mcp import current_call, protect
+from rolegate.mcp import Refused, current_call, protect
 from tests.mcp.office import Office
 from tests.mcp.support import (
     NEW,
@@ -72,6 +74,24 @@ async def test_a_handler_may_catch_a_refusal(office):
     async with connect(office().low, NEW) as client:
         caught = await client.call_tool("getThread", OTHERS | {"how": "catch"})
     assert (caught.is_error, text(caught)) == (False, "address_not_granted")
+
+
+async def test_a_handler_that_catches_a_refusal_may_fail_in_its_own_words(office):
+    office = office()
+    tool_error = FastToolError if office.sdk == "fastmcp" else ToolError
+
+    async def reworded() -> str:
+        try:
+            await current_call().require(OTHERS["mailbox"], "read")
+        except Refused as refused:
+            raise tool_error(f"Ask Olga instead. {refused.message}") from refused
+        return "read"
+
+    office.server.tool(name="listRules")(reworded)
+    async with connect(office.low, NEW) as client:
+        failed = await client.call_tool("listRules", {})
+    assert failed.is_error
+    assert "Ask Olga instead. Refused (address_not_granted)" in text(failed)
 
 
 async def test_a_result_is_withheld_if_its_check_was_never_awaited(office):

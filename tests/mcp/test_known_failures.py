@@ -50,6 +50,7 @@ async def test_a_sender_cannot_change_after_the_check(office, revision):
         ({"from": '["support@acme.example", "olga@acme.example"]'}, "invalid_address"),
         ({"from": ["support@acme.example", "olga@acme.example"]}, "address_not_granted"),
         (SUPPORT | {"From": "olga@acme.example"}, "invalid_address"),
+        (SUPPORT | {"ｆrom": "olga@acme.example"}, "invalid_address"),
         (SUPPORT | {"from_": "olga@acme.example"}, "invalid_address"),
     ]
     async with connect(office.low, revision) as client:

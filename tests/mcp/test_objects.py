@@ -81,16 +81,9 @@ async def test_the_guards_own_tools_can_be_disabled(company_engine, company_poli
             assert refusal(refused)["code"] == "tool_disabled"
 
 
-async def test_a_client_that_knows_nothing_of_objects_still_serves(gate):
-    class Older:
-        list_tools, who_am_i, watch = gate.list_tools, gate.who_am_i, gate.watch
+async def test_a_client_that_cannot_report_outcomes_is_rejected_at_start(gate):
+    class Partial:
+        check, list_tools, who_am_i, watch = gate.check, gate.list_tools, gate.who_am_i, gate.watch
 
-        async def check(self, caller, workspace, tool, arguments=None, *, resolved=(), kind="tool"):
-            assert arguments is not None
-            return await gate.check(
-                caller, workspace, tool, arguments, resolved=resolved, kind=kind
-            )
-
-    async with connect(Office("mcp", Older()).low, NEW) as client:
-        assert not (await client.call_tool("getThread", {"mailbox": "sales@acme.example"})).is_error
-        assert (await client.list_resources()).resources
+    with pytest.raises(TypeError, match="Partial lacks report_outcome"):
+        Office("mcp", Partial())

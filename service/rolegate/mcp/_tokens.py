@@ -36,8 +36,9 @@ def workspaces_meant(me: WhoAmIResponse) -> set[str]:
 
     For an app that has had several, "" stands for any that it has lost.
     """
-    present = {membership.workspace for membership in me.memberships}
-    return present | {me.default_workspace} if me.app or me.key_id else present
+    if me.app or me.key_id:
+        return {me.default_workspace}
+    return {membership.workspace for membership in me.memberships}
 
 
 def restored(token: AccessToken) -> AccessToken:
@@ -79,15 +80,14 @@ class TokenVerifier:
             await report(self._client, caller, "", "", me.refusal.code)
         if is_dead(me) or not me.user:
             return None
-        only = me.default_workspace if len(workspaces_meant(me)) == 1 else ""
         return RolegateToken(
             token=token,
             client_id=me.app or me.key_id,
             subject=me.user,
             scopes=[permission.name for permission in me.permissions],
             resource=self._resource or None,
-            claims={_CLAIM: only},
-            only_workspace=only,
+            claims={_CLAIM: me.default_workspace},
+            only_workspace=me.default_workspace,
         )
 
 

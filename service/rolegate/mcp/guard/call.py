@@ -14,8 +14,7 @@ import anyio.from_thread
 from rolegate.client import AsyncWorkspaceAdmin, Caller, RolegateError
 from rolegate.client._administration import AsyncAdministration
 from rolegate.client.interface import PolicyClient
-from rolegate.client.requests import guarded_call_id
-from rolegate.common.selectors import Tree, fold
+from rolegate.client.requests import Kind, Resolved, ResolvedObjects
 from rolegate.mcp._failures import (
     Failure,
     Refused,
@@ -24,17 +23,17 @@ from rolegate.mcp._failures import (
     refused,
     undecided,
 )
-from rolegate.mcp._outcomes import ALLOWED, as_probe, report
+from rolegate.mcp._outcomes import ALLOWED, report
 from rolegate.mcp.guard.actors import ACTIVE_CONNECTION, Actor
 from rolegate.mcp.guard.drift import ServedSchemas, is_bound
-from rolegate.mcp.guard.lists import allowed
 
-Kind = Literal["tool", "prompt", "resource"]
 Access = Literal["read", "write"]
 Object = str | int | PurePath
 
 # These refuse the key or app itself, so a dry run enforces them too.
 _ABOUT_THE_CREDENTIAL = frozenset({"invalid_token", "app_not_approved", "workspace_not_allowed"})
+# These show that the caller has no access to the workspace at all.
+_NO_ACCESS = _ABOUT_THE_CREDENTIAL | {"not_a_member"}
 
 
 def new_call_id() -> str:
@@ -59,7 +58,7 @@ class RequestScope:
     actor: Actor
     # Gives a failure the type that this SDK lets out of a handler.
     raisable: Callable[[Failure], Failure] = lambda failure: failure
-    last_failure: Failure | None = None
+    handler_failure: Failure | None = None
     unawaited: int = 0
     on_its_way: bool = False  # the call that the guard checked has yet to reach the server
     call_id: str = field(default_factory=new_call_id)
@@ -76,15 +75,42 @@ class RequestScope:
                 return await self.check(target, confirmed=confirmed)  # a list can take minutes
         return call
 
-    async def check(self, target: Target, *, confirmed: bool = False, **looked_up: Any) -> "Call":
-        """`looked_up` is the client's `resolved` or `resolved_objects`."""
-        named = guarded_call_id.set(self.call_id)
-        try:
-            with self._raising():
-                user = await self._allowed_user(target, confirmed, looked_up)
-            return Call(self, target, user, confirmed=confirmed)
-        finally:
-            guarded_call_id.reset(named)
+    async def check(
+        self,
+        target: Target,
+        *,
+        confirmed: bool = False,
+        resolved: Resolved = (),
+        resolved_objects: ResolvedObjects = (),
+    ) -> "Call":
+        actor = self.actor
+        with self._raising():
+            if actor.refusal:
+                raise actor.refusal
+            if not actor.workspace:
+                raise refused("no_workspace", _how_to_choose(actor, target.kind))
+            decision = await self.client.check(
+                actor.caller,
+                actor.workspace,
+                target.name,
+                target.arguments,
+                resolved=resolved,
+                resolved_objects=resolved_objects,
+                kind=target.kind,
+                confirmed=confirmed,
+                audit_only=actor.audit_only,
+                call_id=self.call_id,
+                probe=self.probe,
+            )
+            self.revision = decision.revision
+            self.logged = decision.refusal.code if decision.refusal else ALLOWED
+            if actor.mode != "pinned" and self.logged not in _NO_ACCESS:
+                actor.state.workspaces.add([actor.workspace])
+            if not decision.allowed:
+                assert decision.refusal is not None
+                if not actor.audit_only or decision.refusal.code in _ABOUT_THE_CREDENTIAL:
+                    raise Refused(decision.refusal)
+        return Call(self, target, decision.user, confirmed=confirmed)
 
     async def require_fit(self, target: Target, *, may_list: bool) -> bool:
         """Raises Refused if the server lacks a bound argument. True if it had to be listed."""
@@ -131,65 +157,16 @@ class RequestScope:
         try:
             yield
         except Failure as failure:
-            self.last_failure = failure
+            raise self.raisable(failure) from None
         except RolegateError as error:
-            self.last_failure = undecided(error)
-        else:
-            return
-        raise self.raisable(self.last_failure) from None
+            raise self.raisable(undecided(error)) from None
 
     async def administer(self, method: str, request: Any) -> Any:
         """Calls AdminService. Its refusals and errors reach the model as a check's do."""
         try:
             return await cast(AsyncAdministration, self.client)._send(method, request)
         except RolegateError as error:
-            self.last_failure = not_administered(error)
-        raise self.raisable(self.last_failure)
-
-    async def _allowed_user(
-        self, target: Target, confirmed: bool, looked_up: dict[str, Any]
-    ) -> str:
-        actor = self.actor
-        if actor.refusal:
-            raise actor.refusal
-        if not actor.workspace:
-            raise refused("no_workspace", _how_to_choose(actor, target.kind))
-        # Only those that are set, since a user's own client may know none of them.
-        flags = {"confirmed": confirmed, "audit_only": actor.audit_only}
-        options = {"resolved": (), **looked_up, **{flag: True for flag in flags if flags[flag]}}
-        if self.probe:
-            options |= as_probe(self.client)
-        decision = await self.client.check(
-            actor.caller,
-            actor.workspace,
-            target.name,
-            target.arguments,
-            kind=target.kind,
-            **options,
-        )
-        self.revision = decision.revision
-        self.logged = decision.refusal.code if decision.refusal else ALLOWED
-        if actor.mode != "pinned" and self.logged not in ("not_a_member", *_ABOUT_THE_CREDENTIAL):
-            actor.state.workspaces.add([actor.workspace])
-        if not decision.allowed:
-            assert decision.refusal is not None
-            if not actor.audit_only or decision.refusal.code in _ABOUT_THE_CREDENTIAL:
-                raise Refused(decision.refusal)
-        elif not actor.audit_only:
-            await self._refuse_twins(target)
-        return decision.user
-
-    async def _refuse_twins(self, target: Target) -> None:
-        """An older service allows "From" beside the "from" it checked, and Go would read that."""
-        arguments = target.arguments
-        if len(set(map(fold, arguments))) == len(arguments):
-            return
-        listed = await allowed(self.client, self.actor)
-        entries = listed.tools if target.kind == "tool" else listed.prompts
-        entry = next((entry for entry in entries if entry.name == target.name), None)
-        # With no entry, the policy has changed since the check, and any argument might be bound.
-        if not entry or Tree.of((), entry.address_arguments).twins(arguments):
-            raise refused("invalid_address", "an address argument is given in two spellings")
+            raise self.raisable(not_administered(error)) from None
 
 
 def _how_to_choose(actor: Actor, kind: Kind) -> str:
@@ -258,7 +235,7 @@ class Call:
         """`require`, for an object of one of the catalog's kinds."""
         self._scope.unawaited += 1
         text = str(value) if type(value) is int or isinstance(value, PurePath) else value
-        return self._require(resolved_objects=((kind, text, access),))
+        return self._require(objects=((kind, cast(str, text), access),))
 
     def require_object_blocking(self, kind: str, value: Object, access: Access) -> None:
         """`require_object`, for a handler that is not async."""
@@ -267,9 +244,11 @@ class Call:
     def _block_on(self, require: Callable[..., Coroutine[None, None, None]], *given: Any) -> None:
         anyio.from_thread.run(require, *given)
 
-    async def _require(self, **looked_up: Any) -> None:
+    async def _require(self, resolved: Resolved = (), objects: ResolvedObjects = ()) -> None:
         self._scope.unawaited -= 1
-        await self._scope.check(self._target, confirmed=self._confirmed, **looked_up)
+        await self._scope.check(
+            self._target, confirmed=self._confirmed, resolved=resolved, resolved_objects=objects
+        )
 
     def _starts(self, target: Target) -> bool:
         """Whether the server is about to run this very call, and not one that a handler makes."""

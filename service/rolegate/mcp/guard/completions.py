@@ -8,9 +8,10 @@ from urllib.parse import quote
 
 from mcp.types import CompleteRequestParams, PromptReference
 
+from rolegate.client.requests import Kind
 from rolegate.common.selectors import Tree
 from rolegate.mcp._failures import Refused
-from rolegate.mcp.guard.call import Call, Kind, RequestScope, Target
+from rolegate.mcp.guard.call import Call, RequestScope, Target
 from rolegate.mcp.guard.lists import Wire, as_catalogued
 from rolegate.v1.policy_pb2 import ListAllowedToolsResponse
 

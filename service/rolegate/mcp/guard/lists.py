@@ -12,7 +12,6 @@ from pydantic import BaseModel
 
 from rolegate.client import InvalidRequest
 from rolegate.client.interface import PolicyClient
-from rolegate.mcp._outcomes import as_probe
 from rolegate.mcp.guard.actors import Actor, Context
 from rolegate.mcp.guard.shapes import Schema, schema_of_arguments
 from rolegate.v1.policy_pb2 import ListAllowedToolsResponse
@@ -80,7 +79,7 @@ async def readable(
 
 async def _readable(client: PolicyClient, actor: Actor, uris: Sequence[str]) -> list[str]:
     checks = (
-        client.check(actor.caller, actor.workspace, uri, {}, kind="resource", **as_probe(client))
+        client.check(actor.caller, actor.workspace, uri, {}, kind="resource", probe=True)
         for uri in uris
     )
     found = []

@@ -318,9 +318,7 @@ async def _run(ctx: Context, call_next: CallNext, call: Call) -> Wire:
     call._scope.on_its_way = ctx.method in ("tools/call", "prompts/get", "resources/read")
     with running(call):
         result = await from_server(ctx, call_next)
-    # An SDK may have turned a handler's refusal into bare text, without its parts.
-    failure = call._scope.last_failure
-    if failure and result.get("isError") and _says(result, failure.message):
+    if failure := call._scope.handler_failure:  # FastMCP has reduced it to its message
         raise failure
     if not result.get("isError"):  # its handler may have caught a refusal, and gone on
         await call._scope.report(call._target, ALLOWED)
@@ -349,7 +347,3 @@ def _arguments(ctx: Context) -> Wire:
 
 def _with(ctx: Context, **params: object) -> Context:
     return replace(ctx, params={**(ctx.params or {}), **params})
-
-
-def _says(result: Wire, message: str) -> bool:
-    return any(message in block.get("text", "") for block in result.get("content", ()))

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from rolegate.mcp._failures import misconfigured, refused
+from rolegate.mcp._failures import Failure, misconfigured, refused
 from rolegate.mcp._outcomes import ALLOWED
 from rolegate.mcp.guard import lists
 from rolegate.mcp.guard.actors import ACTIVE_CONNECTION
@@ -25,8 +25,12 @@ LISTS: dict[str, tuple[lists.Section, str]] = {
 
 async def checked(guard: Guard, target: Target, run: Callable[[], Awaitable[_T]]) -> _T:
     """Every tool, prompt and resource of a server runs through this."""
-    if _own(guard, starting_call(target)):
-        return await run()
+    if call := _own(guard, starting_call(target)):
+        try:
+            return await run()
+        except Failure as failure:
+            call._scope.handler_failure = failure
+            raise
     if call := _own(guard, running_call()):
         return await _run_nested(call._scope, target, run)
     cause = (
@@ -52,14 +56,11 @@ async def _run_nested(outer: RequestScope, target: Target, run: Callable[[], Awa
     scope = RequestScope(
         outer.client, actor, outer.raisable, call_id=call_id, schemas=outer.schemas
     )
-    try:
-        async with scope.reporting(target):
-            with running(await scope.admit(target)):
-                result = await run()
-        await scope.report(target, ALLOWED)
-        return result
-    finally:
-        outer.last_failure = scope.last_failure or outer.last_failure
+    async with scope.reporting(target):
+        with running(await scope.admit(target)):
+            result = await run()
+    await scope.report(target, ALLOWED)
+    return result
 
 
 def _own(guard: Guard, call: Call | None) -> Call | None:

@@ -5,8 +5,9 @@ from typing import Any
 
 from mcp.server.mcpserver import MCPServer
 
+from rolegate.client.requests import Kind
 from rolegate.mcp.guard import nested
-from rolegate.mcp.guard.call import Kind, Target
+from rolegate.mcp.guard.call import Target
 from rolegate.mcp.guard.middleware import Guard
 
 

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 from rolegate.client import Caller, Decision
 from rolegate.client.interface import PolicyClient
-from rolegate.mcp._outcomes import report
 from rolegate.v1 import policy_pb2
 
 _Entry = TypeVar("_Entry", policy_pb2.Tool, policy_pb2.HiddenTool)
@@ -43,7 +42,9 @@ class Named:
     async def report_outcome(
         self, caller: Caller, workspace: str, tool: str, outcome: str, **details: Any
     ) -> None:
-        await report(self._client, caller, workspace, self._prefix + tool, outcome, **details)
+        await self._client.report_outcome(
+            caller, workspace, self._prefix + tool, outcome, **details
+        )
 
     async def list_tools(
         self, caller: Caller, workspace: str

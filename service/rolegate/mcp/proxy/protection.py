@@ -108,7 +108,8 @@ class Protection:
             raise _refusal(f'"{printable(found, 80)}"')
 
     async def _read(self) -> None:
-        answer = await self._ask()
+        request = pb.GetPathProtectionRequest()
+        answer = await self._client.call(self._client.policy.GetPathProtection, request)
         ours = own_files(*self._own).paths
         self._protected = Protected([*answer.protected_paths, *ours])
         self._bound = {}
@@ -125,16 +126,6 @@ class Protection:
             if Protected([folder]).holds(path)
         }
         self._read_at = monotonic()
-
-    async def _ask(self) -> pb.GetPathProtectionResponse:
-        client = self._client
-        try:
-            return await client.call(client.policy.GetPathProtection, pb.GetPathProtectionRequest())
-        except RolegateError as error:
-            if error.code.name != "UNIMPLEMENTED":
-                raise
-        warn_once("the service is too old to protect its own files, or to say where they are")
-        return pb.GetPathProtectionResponse()
 
     def _advice(self, lack: str) -> str:
         folder, path = next(iter(self._exposed.items()))

@@ -18,7 +18,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rolegate.client import Caller, Decision, InvalidRequest
 from rolegate.client.interface import PolicyClient
 from rolegate.mcp._failures import Refused
-from rolegate.mcp._outcomes import report
 from rolegate.mcp.guard import confirmation
 from rolegate.mcp.guard.actors import Context
 from rolegate.mcp.proxy.scopes import ScopeNames, is_scope
@@ -72,7 +71,7 @@ class StepUpClient:
         return decision
 
     async def report_outcome(self, *call: Any, **details: Any) -> None:
-        await report(self._client, *call, **details)
+        await self._client.report_outcome(*call, **details)
 
     async def list_tools(
         self, caller: Caller, workspace: str

@@ -71,7 +71,7 @@ def fill(name: str, values: Mapping[str, str]) -> tuple[str, str]:
         raise ToolError(f"the template needs a value for {missing}") from None
 
 
-class Post:
+class MailStore:
     def __init__(self, root: Path, smtp: tuple[str, int] | None) -> None:
         self._root = root
         self._smtp = smtp

@@ -8,7 +8,7 @@ from mcp.types import ToolAnnotations
 from pydantic import Field
 
 from rolegate.client.interface import PolicyClient
-from rolegate.demo.mail import TEMPLATES, Mail, Post, Rule, Summary, Template, fill
+from rolegate.demo.mail import TEMPLATES, Mail, MailStore, Rule, Summary, Template, fill
 from rolegate.mcp import current_call, protect
 from rolegate.v1.admin_pb2 import Member
 
@@ -38,41 +38,41 @@ def mail_server(
     """
     server: MCPServer[Any] = MCPServer("rolegate-mail", **settings)
     protect(server, client, user=user, workspace=workspace)
-    post = Post(maildir, smtp)
+    store = MailStore(maildir, smtp)
 
     @server.tool(name="sendEmail")
     def send_email(sender: Sender, to: Recipients, subject: Line, body: Body) -> Summary:
         """Send an email."""
-        return post.send(current_call().workspace, sender, to, subject, body)
+        return store.send(current_call().workspace, sender, to, subject, body)
 
     @server.tool(name="sendWithTemplate")
     def send_with_template(
         sender: Sender, to: Recipients, template: Line, values: dict[str, Line]
     ) -> Summary:
         """Send an email made from a template, with `values` in its $placeholders."""
-        return post.send(current_call().workspace, sender, to, *fill(template, values))
+        return store.send(current_call().workspace, sender, to, *fill(template, values))
 
     @server.tool(name="createRule")
     def create_rule(subject_contains: Line, label: Line) -> Rule:
         """Label every thread whose subject contains some text."""
         rule = Rule(subject_contains=subject_contains, label=label, author=current_call().user)
-        return post.add_rule(current_call().workspace, rule)
+        return store.add_rule(current_call().workspace, rule)
 
     @server.tool(name="listThreads", annotations=READS)
     def list_threads(mailbox: str) -> list[Summary]:
         """The newest threads of one address."""
-        return post.search(current_call().workspace, mailbox, "")
+        return store.search(current_call().workspace, mailbox, "")
 
     @server.tool(name="searchEmails", annotations=READS)
     def search_emails(mailbox: str, query: Line) -> list[Summary]:
         """The newest threads of one address whose subject or body contains `query`."""
-        return post.search(current_call().workspace, mailbox, query)
+        return store.search(current_call().workspace, mailbox, query)
 
     @server.tool(name="getThread", annotations=READS)
     def get_thread(id: str) -> Mail:
         """Read a thread."""
         call = current_call()
-        mail = post.get(call.workspace, id)
+        mail = store.get(call.workspace, id)
         call.require_blocking(mail.mailbox, "read")  # only the handler knows whose thread it is
         return mail
 
@@ -84,7 +84,7 @@ def mail_server(
     @server.tool(name="listRules", annotations=READS)
     def list_rules() -> list[Rule]:
         """The rules that label threads."""
-        return post.rules(current_call().workspace)
+        return store.rules(current_call().workspace)
 
     @server.tool(name="listMembers", annotations=READS)
     async def list_members() -> dict[str, list[str]]:

@@ -1,12 +1,17 @@
 """Why a request did not run, in the two forms that MCP has: a tool result, and an error."""
 
 import logging
+import time
+from collections import Counter
+from collections.abc import Callable
 from typing import Any, Self
 
 from google.protobuf.json_format import MessageToDict
 from mcp import MCPError
 
-from rolegate.client import AdminRefused, InvalidRequest, RolegateError, Unavailable
+from rolegate.client import AdminRefused, Caller, InvalidRequest, RolegateError, Unavailable
+from rolegate.client.interface import PolicyClient
+from rolegate.client.requests import Kind
 from rolegate.v1.policy_pb2 import Refusal
 
 logger = logging.getLogger("rolegate.mcp")
@@ -73,7 +78,7 @@ def unavailable() -> Undecided:
     )
 
 
-def not_administered(error: RolegateError) -> Failure:
+def admin_failure(error: RolegateError) -> Failure:
     """Why a handler's request to AdminService failed."""
     if isinstance(error, AdminRefused):
         return Refused(error.refusal)
@@ -87,3 +92,50 @@ def misconfigured(cause: str) -> Undecided:
     return Undecided.of(
         "misconfigured", "Access could not be checked. The server's log tells its operator why."
     )
+
+
+_SECONDS_BETWEEN_LINES = 60
+
+
+class ThrottledLog:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._quiet_until: dict[str, float] = {}
+        self._unlogged: Counter[str] = Counter()
+
+    def warn(self, topic: str, line: str) -> None:
+        """Each topic gets one line a minute, and hides no other. Callers must not choose topics."""
+        now = self._clock()
+        if now < self._quiet_until.get(topic, now):
+            self._unlogged[topic] += 1
+            return
+        self._quiet_until[topic] = now + _SECONDS_BETWEEN_LINES
+        more = self._unlogged.pop(topic, 0)
+        logger.warning("%s%s", line, f" ({more} more since the last such line)" if more else "")
+
+
+_report_errors = ThrottledLog()
+
+
+async def report_outcome(
+    client: PolicyClient,
+    caller: Caller,
+    workspace: str,
+    name: str,
+    outcome: str,
+    *,
+    kind: Kind = "tool",
+    call_id: str = "",
+    argument: str = "",
+) -> None:
+    """It never fails, since the call has its answer either way."""
+    try:
+        await client.report_outcome(
+            caller, workspace, name, outcome, kind=kind, call_id=call_id, argument=argument
+        )
+    except InvalidRequest:  # such as a workspace that is no valid name
+        pass
+    except RolegateError as error:
+        _report_errors.warn(
+            "outcome", f"the decision log was not told what became of a call: {error}"
+        )

@@ -8,8 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rolegate.client import Caller, InvalidRequest, RolegateError
 from rolegate.client.interface import PolicyClient
-from rolegate.mcp._failures import undecided
-from rolegate.mcp._outcomes import report
+from rolegate.mcp._failures import report_outcome, undecided
 from rolegate.v1.policy_pb2 import WhoAmIResponse
 
 _BEARER = re.compile(r"[!-~]{1,4096}")
@@ -23,7 +22,7 @@ class RolegateToken(AccessToken):
     only_workspace: str  # empty if a call must name its workspace
 
 
-def is_dead(me: WhoAmIResponse) -> bool:
+def is_rejected(me: WhoAmIResponse) -> bool:
     """Whether the key or app works nowhere, by an answer for no workspace in particular.
 
     An app with several workspaces is refused the empty one, which says nothing about it.
@@ -31,7 +30,7 @@ def is_dead(me: WhoAmIResponse) -> bool:
     return me.refusal.code not in ("", "workspace_not_allowed")
 
 
-def workspaces_meant(me: WhoAmIResponse) -> set[str]:
+def candidate_workspaces(me: WhoAmIResponse) -> set[str]:
     """Where a call that names no workspace may be meant to run.
 
     For an app that has had several, "" stands for any that it has lost.
@@ -41,7 +40,7 @@ def workspaces_meant(me: WhoAmIResponse) -> set[str]:
     return {membership.workspace for membership in me.memberships}
 
 
-def restored(token: AccessToken) -> AccessToken:
+def as_rolegate_token(token: AccessToken) -> AccessToken:
     """FastMCP's MultiAuth copies a token into its own class. A key must keep its limits then.
 
     Another issuer gains nothing by this claim: the service does not know its tokens.
@@ -77,8 +76,8 @@ class TokenVerifier:
             return None
         # An app's tokens end every hour, but someone who still uses an ended key is news.
         if me.refusal.code == "invalid_token" and token.startswith(KEY_PREFIX):
-            await report(self._client, caller, "", "", me.refusal.code)
-        if is_dead(me) or not me.user:
+            await report_outcome(self._client, caller, "", "", me.refusal.code)
+        if is_rejected(me) or not me.user:
             return None
         return RolegateToken(
             token=token,

@@ -18,14 +18,16 @@ from rolegate.client.requests import Kind, Resolved, ResolvedObjects
 from rolegate.mcp._failures import (
     Failure,
     Refused,
+    admin_failure,
     misconfigured,
-    not_administered,
     refused,
+    report_outcome,
     undecided,
 )
-from rolegate.mcp._outcomes import ALLOWED, report
-from rolegate.mcp.guard.actors import ACTIVE_CONNECTION, Actor
 from rolegate.mcp.guard.drift import ServedSchemas, is_bound
+from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION, Requester
+
+ALLOWED = "allowed"  # the outcome of a call that ran
 
 Access = Literal["read", "write"]
 Object = str | int | PurePath
@@ -51,16 +53,16 @@ class Target:
 
 
 @dataclass(eq=False)
-class RequestScope:
+class CallChecker:
     """One call's way through the guard: its checks, and what the decision log says of it."""
 
     client: PolicyClient
-    actor: Actor
+    requester: Requester
     # Gives a failure the type that this SDK lets out of a handler.
-    raisable: Callable[[Failure], Failure] = lambda failure: failure
+    to_sdk_error: Callable[[Failure], Failure] = lambda failure: failure
     handler_failure: Failure | None = None
     unawaited: int = 0
-    on_its_way: bool = False  # the call that the guard checked has yet to reach the server
+    awaiting_handler: bool = False  # the call that the guard checked has yet to reach the server
     call_id: str = field(default_factory=new_call_id)
     probe: bool = False  # nothing runs on these checks, so they are not logged
     schemas: ServedSchemas | None = None
@@ -70,8 +72,8 @@ class RequestScope:
     async def admit(self, target: Target, *, confirmed: bool = False) -> "Call":
         """A call's first check, which also compares the catalog's bindings with the server."""
         call = await self.check(target, confirmed=confirmed)
-        with self._raising():
-            if await self.require_fit(target, may_list=True):
+        with self._as_sdk_errors():
+            if await self.check_schema(target, may_list=True):
                 return await self.check(target, confirmed=confirmed)  # a list can take minutes
         return call
 
@@ -83,44 +85,44 @@ class RequestScope:
         resolved: Resolved = (),
         resolved_objects: ResolvedObjects = (),
     ) -> "Call":
-        actor = self.actor
-        with self._raising():
-            if actor.refusal:
-                raise actor.refusal
-            if not actor.workspace:
-                raise refused("no_workspace", _how_to_choose(actor, target.kind))
+        requester = self.requester
+        with self._as_sdk_errors():
+            if requester.refusal:
+                raise requester.refusal
+            if not requester.workspace:
+                raise refused("no_workspace", _how_to_choose(requester, target.kind))
             decision = await self.client.check(
-                actor.caller,
-                actor.workspace,
+                requester.caller,
+                requester.workspace,
                 target.name,
                 target.arguments,
                 resolved=resolved,
                 resolved_objects=resolved_objects,
                 kind=target.kind,
                 confirmed=confirmed,
-                audit_only=actor.audit_only,
+                audit_only=requester.audit_only,
                 call_id=self.call_id,
                 probe=self.probe,
             )
             self.revision = decision.revision
             self.logged = decision.refusal.code if decision.refusal else ALLOWED
-            if actor.mode != "pinned" and self.logged not in _NO_ACCESS:
-                actor.state.workspaces.add([actor.workspace])
+            if requester.mode != "pinned" and self.logged not in _NO_ACCESS:
+                requester.state.workspaces.add([requester.workspace])
             if not decision.allowed:
                 assert decision.refusal is not None
-                if not actor.audit_only or decision.refusal.code in _ABOUT_THE_CREDENTIAL:
+                if not requester.audit_only or decision.refusal.code in _ABOUT_THE_CREDENTIAL:
                     raise Refused(decision.refusal)
         return Call(self, target, decision.user, confirmed=confirmed)
 
-    async def require_fit(self, target: Target, *, may_list: bool) -> bool:
+    async def check_schema(self, target: Target, *, may_list: bool) -> bool:
         """Raises Refused if the server lacks a bound argument. True if it had to be listed."""
         kind, name, schemas = target.kind, target.name, self.schemas
-        if schemas is None or kind == "resource" or self.actor.audit_only:
+        if schemas is None or kind == "resource" or self.requester.audit_only:
             return False
-        entry = await schemas.drift.entry(self.actor, kind, name, self.revision)
+        entry = await schemas.drift.entry(self.requester, kind, name, self.revision)
         if not is_bound(entry):
             return False
-        schema = await schemas.at_hand(kind, name)
+        schema = await schemas.cached(kind, name)
         if listing := schema is None and may_list:
             schema = await schemas.fetch(kind, name)
         if schema is not None and (changed := schemas.drift.refusal(entry, schema)):
@@ -144,36 +146,42 @@ class RequestScope:
 
     async def report(self, target: Target, outcome: str, argument: str = "") -> None:
         """Most calls end as their last check said, and need no report."""
-        ran_anyway = outcome == ALLOWED and self.actor.audit_only
+        ran_anyway = outcome == ALLOWED and self.requester.audit_only
         if outcome != self.logged and not (ran_anyway or self.probe):
-            self.logged, actor = outcome, self.actor
-            details = {"kind": target.kind, "call_id": self.call_id, "argument": argument}
-            await report(
-                self.client, actor.caller, actor.workspace, target.name, outcome, **details
+            self.logged, requester = outcome, self.requester
+            await report_outcome(
+                self.client,
+                requester.caller,
+                requester.workspace,
+                target.name,
+                outcome,
+                kind=target.kind,
+                call_id=self.call_id,
+                argument=argument,
             )
 
     @contextmanager
-    def _raising(self) -> Iterator[None]:
+    def _as_sdk_errors(self) -> Iterator[None]:
         try:
             yield
         except Failure as failure:
-            raise self.raisable(failure) from None
+            raise self.to_sdk_error(failure) from None
         except RolegateError as error:
-            raise self.raisable(undecided(error)) from None
+            raise self.to_sdk_error(undecided(error)) from None
 
     async def administer(self, method: str, request: Any) -> Any:
         """Calls AdminService. Its refusals and errors reach the model as a check's do."""
         try:
             return await cast(AsyncAdministration, self.client)._send(method, request)
         except RolegateError as error:
-            raise self.raisable(not_administered(error)) from None
+            raise self.to_sdk_error(admin_failure(error)) from None
 
 
-def _how_to_choose(actor: Actor, kind: Kind) -> str:
-    if actor.mode == "pinned":
+def _how_to_choose(requester: Requester, kind: Kind) -> str:
+    if requester.mode == "pinned":
         return "this token names no single workspace"
     if kind == "resource":
-        how = "call setActiveConnection first, or " if actor.mode == "session" else ""
+        how = "call setActiveConnection first, or " if requester.mode == "session" else ""
         return f"a resource cannot name a workspace; {how}add ?workspace=NAME to the server's URL"
     return f'the argument "{ACTIVE_CONNECTION}" must name a workspace; whoAmI lists yours'
 
@@ -182,13 +190,13 @@ class Call:
     """The call that is running. Act for its `user` in its `workspace`: those were checked."""
 
     def __init__(
-        self, scope: RequestScope, target: Target, user: str, *, confirmed: bool = False
+        self, checker: CallChecker, target: Target, user: str, *, confirmed: bool = False
     ) -> None:
-        self._scope = scope
+        self._checker = checker
         self._target = target
         self._user = user
         self._confirmed = confirmed  # this call alone, and none that its handler makes
-        self._over = False
+        self._finished = False
 
     @property
     def user(self) -> str:
@@ -197,17 +205,17 @@ class Call:
 
     @property
     def workspace(self) -> str:
-        return self._scope.actor.workspace
+        return self._checker.requester.workspace
 
     @property
     def id(self) -> str:
         """Its id in the decision log. That of a call which a handler makes adds a suffix."""
-        return self._scope.call_id
+        return self._checker.call_id
 
     @property
     def caller(self) -> Caller:
         """For further questions to the client. It keeps the credential's limits; `user` doesn't."""
-        return self._scope.actor.caller
+        return self._checker.requester.caller
 
     @property
     def admin(self) -> AsyncWorkspaceAdmin:
@@ -215,14 +223,14 @@ class Call:
 
         Its methods raise `Refused`, which reaches the model like any other refusal.
         """
-        return AsyncWorkspaceAdmin(self._scope.administer, self.caller, self.workspace)
+        return AsyncWorkspaceAdmin(self._checker.administer, self.caller, self.workspace)
 
     def require(self, address: str, access: Access) -> Coroutine[None, None, None]:
         """Checks an address that the handler looked up itself. Await it before acting.
 
         Raises `Refused`, which reaches the model like any other refusal.
         """
-        self._scope.unawaited += 1
+        self._checker.unawaited += 1
         return self._require(resolved=((address, access),))
 
     def require_blocking(self, address: str, access: Access) -> None:
@@ -233,7 +241,7 @@ class Call:
         self, kind: str, value: Object, access: Access
     ) -> Coroutine[None, None, None]:
         """`require`, for an object of one of the catalog's kinds."""
-        self._scope.unawaited += 1
+        self._checker.unawaited += 1
         text = str(value) if type(value) is int or isinstance(value, PurePath) else value
         return self._require(objects=((kind, cast(str, text), access),))
 
@@ -245,14 +253,14 @@ class Call:
         anyio.from_thread.run(require, *given)
 
     async def _require(self, resolved: Resolved = (), objects: ResolvedObjects = ()) -> None:
-        self._scope.unawaited -= 1
-        await self._scope.check(
+        self._checker.unawaited -= 1
+        await self._checker.check(
             self._target, confirmed=self._confirmed, resolved=resolved, resolved_objects=objects
         )
 
     def _starts(self, target: Target) -> bool:
         """Whether the server is about to run this very call, and not one that a handler makes."""
-        first, self._scope.on_its_way = self._scope.on_its_way, False
+        first, self._checker.awaiting_handler = self._checker.awaiting_handler, False
         return first and target == self._target
 
 
@@ -270,7 +278,7 @@ def current_call() -> Call:
 def running_call() -> Call | None:
     call = _current.get()
     # A task that a handler started keeps its context, and may go on to serve someone else.
-    return None if call is None or call._over else call
+    return None if call is None or call._finished else call
 
 
 def starting_call(target: Target) -> Call | None:
@@ -282,15 +290,15 @@ def starting_call(target: Target) -> Call | None:
     return call if call and call._starts(target) else None
 
 
-def recheck() -> Callable[[], Awaitable[None]]:
+def rechecker() -> Callable[[], Awaitable[None]]:
     """Gives a way to check the running call again, for when it has waited after its check."""
     call = current_call()
 
     async def check() -> None:
-        scope = call._scope
-        if call._over:  # the log has what became of it, and a later refusal does not undo that
-            scope = replace(scope, actor=scope.actor.later(), probe=True)
-        await scope.check(call._target, confirmed=call._confirmed)
+        checker = call._checker
+        if call._finished:  # the log has what became of it, and a later refusal does not undo that
+            checker = replace(checker, requester=checker.requester.refreshed(), probe=True)
+        await checker.check(call._target, confirmed=call._confirmed)
 
     return check
 
@@ -301,7 +309,7 @@ def running(call: Call) -> Iterator[None]:
     try:
         yield
     finally:
-        call._over = True
+        call._finished = True
         _current.reset(token)
-    if call._scope.unawaited:
+    if call._checker.unawaited:
         raise misconfigured(f"the handler of {call._target.name!r} did not await require()")

@@ -11,8 +11,9 @@ from mcp.types import CompleteRequestParams, PromptReference
 from rolegate.client.requests import Kind
 from rolegate.common.selectors import Tree
 from rolegate.mcp._failures import Refused
-from rolegate.mcp.guard.call import Call, RequestScope, Target
-from rolegate.mcp.guard.lists import Wire, as_catalogued
+from rolegate.mcp.guard.call import Call, CallChecker, Target
+from rolegate.mcp.guard.lists import catalog_spelling
+from rolegate.mcp.guard.protocol import Json
 from rolegate.v1.policy_pb2 import ListAllowedToolsResponse
 
 _VARIABLE = re.compile(r"\{(\+?)(\w+)\}")
@@ -21,36 +22,36 @@ _MOST_VALUES = 100  # the protocol's limit
 
 class Completion:
     def __init__(
-        self, scope: RequestScope, params: CompleteRequestParams, listed: ListAllowedToolsResponse
+        self, checker: CallChecker, params: CompleteRequestParams, listed: ListAllowedToolsResponse
     ) -> None:
         self._kind: Kind
         if isinstance(params.ref, PromptReference):
             self._kind, self._name, entries = "prompt", params.ref.name, listed.prompts
         else:
-            self._kind, self._name = "resource", as_catalogued(params.ref.uri)
+            self._kind, self._name = "resource", catalog_spelling(params.ref.uri)
             entries = listed.resources
-        self._scope = scope
+        self._checker = checker
         self._user = listed.user
-        self._typed = params.argument.name
+        self._argument = params.argument.name
         self._values = dict(params.context.arguments or {}) if params.context else {}
-        self._values.pop(self._typed, None)
+        self._values.pop(self._argument, None)
         self._entry = entry = next((each for each in entries if each.name == self._name), None)
         self._bound = list(Tree.of(entry.selectors, entry.address_arguments).below) if entry else []
-        self._of_object = bool(entry and entry.selectors and self._typed in self._bound)
+        self._of_object = bool(entry and entry.selectors and self._argument in self._bound)
 
     async def check(self) -> Call:
         """What is still being typed cannot be checked, so the caller's list stands in for that."""
         values = self._values
-        if self._typed in self._bound:
+        if self._argument in self._bound:
             given = [values[argument] for argument in self._bound if argument in values]
             if self._of_object or not given:
-                return Call(self._scope, Target(self._kind, self._name, values), self._user)
-            values = values | {self._typed: given[0]}  # so that the others are checked
-        return await self._scope.check(self._target(values))
+                return Call(self._checker, Target(self._kind, self._name, values), self._user)
+            values = values | {self._argument: given[0]}  # so that the others are checked
+        return await self._checker.check(self._target(values))
 
-    async def screened(self, result: Wire) -> Wire:
+    async def filter_suggestions(self, result: Json) -> Json:
         """The names of files and the like are secrets too, so each suggestion is checked."""
-        if not self._of_object or self._scope.actor.audit_only:
+        if not self._of_object or self._checker.requester.audit_only:
             return result
         offered = result["completion"]["values"][:_MOST_VALUES]
         usable = await asyncio.gather(*map(self._is_usable, offered))
@@ -59,7 +60,9 @@ class Completion:
     async def _is_usable(self, value: str) -> bool:
         """It also stands in for the bound arguments that are not filled in yet."""
         try:
-            await self._scope.check(self._target(dict.fromkeys(self._bound, value) | self._values))
+            await self._checker.check(
+                self._target(dict.fromkeys(self._bound, value) | self._values)
+            )
         except Refused:
             return False
         return True

@@ -8,6 +8,7 @@ import hashlib
 import json
 import secrets
 from collections import OrderedDict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from time import monotonic
@@ -15,69 +16,72 @@ from time import monotonic
 import anyio
 from mcp import MCPError, types
 from mcp.types.methods import is_input_required
-from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from rolegate.mcp._failures import Refused, refused
-from rolegate.mcp.guard.actors import Context, principal_of
-from rolegate.mcp.guard.call import RequestScope, Target
-from rolegate.mcp.guard.confirmation_text import question
-from rolegate.mcp.guard.lists import Wire
+from rolegate.mcp.guard.call import CallChecker, Target
+from rolegate.mcp.guard.protocol import Context, Json, is_modern
+from rolegate.mcp.guard.requesters import principal_of
+from rolegate.v1.common_pb2 import ACCESS_WRITE, ObjectAccess
 
 REQUIRED = "confirmation_required"
 ANSWER_WITHIN = 600  # seconds
 _MOST_OPEN = 1000  # of one caller
+_MOST_LINES = 50  # of each list
+_LONGEST_VALUE = 500
 
 # A state is this, the call's id and a random word. Once the person has agreed, ":" and the
 # handler's own state follow.
-_OURS = "rolegate confirmation "
+_STATE_PREFIX = "rolegate confirmation "
 _KEY = "rolegate_confirmation"
-_NO_FIELDS: Wire = {"type": "object", "properties": {}}
+_NO_FIELDS: Json = {"type": "object", "properties": {}}
 _FORMS = types.ClientCapabilities(
     elicitation=types.ElicitationCapability(form=types.FormElicitationCapability())
 )
 
 
-class Tickets:
+class PendingConfirmations:
     """Each is good once. A seal cannot ensure that, so only the process that made one takes it."""
 
     def __init__(self) -> None:
         # Each caller's tickets and their deadlines. At both levels the newest is last.
         self._open: OrderedDict[str, dict[bytes, float]] = OrderedDict()
 
-    def issue(self, owner: str, ticket: bytes) -> None:
+    def issue(self, owner: str, digest: bytes) -> None:
         now, own = monotonic(), self._open.pop(owner, {})
         while self._open and max(next(iter(self._open.values())).values(), default=now) <= now:
             self._open.popitem(last=False)
         if len(own) >= _MOST_OPEN:
             del own[next(iter(own))]
-        own[ticket] = now + ANSWER_WITHIN
+        own[digest] = now + ANSWER_WITHIN
         self._open[owner] = own
 
-    def redeem(self, owner: str, ticket: bytes) -> bool:
-        deadline = self._open.get(owner, {}).pop(ticket, None)
+    def redeem(self, owner: str, digest: bytes) -> bool:
+        deadline = self._open.get(owner, {}).pop(digest, None)
         return deadline is not None and monotonic() < deadline
 
 
 class Confirmation:
     """One request's part in it. `ctx` is the request as its handler is to see it."""
 
-    def __init__(self, tickets: Tickets, ctx: Context, scope: RequestScope, target: Target) -> None:
+    def __init__(
+        self, pending: PendingConfirmations, ctx: Context, checker: CallChecker, target: Target
+    ) -> None:
         self.ctx = ctx
         self.given = False
-        self._tickets = tickets
-        self._scope = scope
-        self._actor = scope.actor
+        self._pending = pending
+        self._checker = checker
+        self._requester = checker.requester
         self._target = target
-        self._modern = ctx.protocol_version in MODERN_PROTOCOL_VERSIONS
+        self._modern = is_modern(ctx)
         self._state = (ctx.params or {}).get("requestState") if self._modern else None
 
     def read_answer(self) -> None:
         """Raises Refused if the request has an answer that is not a yes to this very call."""
-        if isinstance(self._state, str) and self._state.startswith(_OURS):
+        if isinstance(self._state, str) and self._state.startswith(_STATE_PREFIX):
             self._resume(self._state)
 
-    async def ask(self, needed: Refused) -> Wire | None:
+    async def ask(self, needed: Refused) -> Json | None:
         """The result that asks, or None if the person has agreed already. Raises Refused."""
         session = self.ctx.session
         reachable = self._modern or session.can_send_request
@@ -85,7 +89,7 @@ class Confirmation:
             raise self._refused("this client or connection cannot ask them (elicitation)")
         if self._state is not None:  # it answers a question of the handler's, at best
             raise self._stale()
-        message = question(self._target, self._actor.workspace, needed.refusal.objects)
+        message = question(self._target, self._requester.workspace, needed.refusal.objects)
         if self._modern:
             params = {"mode": "form", "message": message, "requestedSchema": _NO_FIELDS}
             return {
@@ -94,10 +98,10 @@ class Confirmation:
                 "requestState": self._new_state(""),
                 "_meta": dict(needed.data),
             }
-        self._take(await self._ask_now(message))
+        self._accept(await self._ask_now(message))
         return None
 
-    def carried(self, result: Wire) -> Wire:
+    def carry_forward(self, result: Json) -> Json:
         """A handler's own question ends the request, but not the call that was agreed to."""
         if not (self.given and self._modern and is_input_required(result)):
             return result
@@ -113,10 +117,10 @@ class Confirmation:
             return None
 
     def _resume(self, state: str) -> None:
-        if not self._tickets.redeem(self._owner, self._ticket(state)):
+        if not self._pending.redeem(self._owner, self._digest(state)):
             raise self._stale()
         # An answer has the id of the request that asked.
-        self._scope.call_id = state.removeprefix(_OURS).partition(" ")[0]
+        self._checker.call_id = state.removeprefix(_STATE_PREFIX).partition(" ")[0]
         params = dict(self.ctx.params or {})
         del params["requestState"]
         if own := state.partition(":")[2]:
@@ -126,10 +130,10 @@ class Confirmation:
         else:
             answers = params.pop("inputResponses", None)
             answer = answers.get(_KEY) if isinstance(answers, dict) else None
-            self._take(answer.get("action") if isinstance(answer, dict) else None)
+            self._accept(answer.get("action") if isinstance(answer, dict) else None)
         self.ctx = replace(self.ctx, params=params)
 
-    def _take(self, action: object) -> None:
+    def _accept(self, action: object) -> None:
         if action == "decline":
             raise self._refused("they declined this one; do not repeat it unless they ask")
         if action == "cancel":
@@ -139,22 +143,24 @@ class Confirmation:
         self.given = True
 
     def _new_state(self, rest: str) -> str:
-        state = f"{_OURS}{self._scope.call_id} {secrets.token_urlsafe(16)}{rest}"
-        self._tickets.issue(self._owner, self._ticket(state))
+        state = f"{_STATE_PREFIX}{self._checker.call_id} {secrets.token_urlsafe(16)}{rest}"
+        self._pending.issue(self._owner, self._digest(state))
         return state
 
-    def _ticket(self, state: str) -> bytes:
+    def _digest(self, state: str) -> bytes:
         return hashlib.sha256(json.dumps([state, self._call]).encode()).digest()
 
     @cached_property
     def _call(self) -> str:
         """Kept as it first was, since a handler may change the lists among its arguments."""
         target = self._target
-        return json.dumps([self._actor.workspace, target.name, target.arguments], sort_keys=True)
+        return json.dumps(
+            [self._requester.workspace, target.name, target.arguments], sort_keys=True
+        )
 
     @property
     def _owner(self) -> str:
-        return principal_of(self.ctx, self._actor.caller)
+        return principal_of(self.ctx, self._requester.caller)
 
     def _stale(self) -> Refused:
         return self._refused(
@@ -164,3 +170,41 @@ class Confirmation:
     def _refused(self, why: str) -> Refused:
         name = json.dumps(self._target.name, ensure_ascii=False)
         return refused(REQUIRED, f"the person must confirm each call of {name}, and {why}")
+
+
+def question(target: Target, workspace: str, objects: Iterable[ObjectAccess]) -> str:
+    writes_first = sorted(objects, key=lambda each: each.access != ACCESS_WRITE)
+    touched = [
+        f"{each.kind} {_code(each.object)} ({'write' if each.access == ACCESS_WRITE else 'read'})"
+        for each in writes_first
+    ]
+    arguments = [
+        f"{_code(name)}: {_code(json.dumps(value, ensure_ascii=False))}"
+        for name, value in target.arguments.items()
+    ]
+    parts = [
+        f"Allow this call of {_code(target.name)} in {_code(workspace)}?",
+        _list("It will touch:", touched),
+        _list("Its arguments:", arguments),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _list(title: str, items: Sequence[str]) -> str:
+    shown = list(items[:_MOST_LINES])
+    if more := len(items) - len(shown):
+        shown.append(f"and {more:,} more, NOT SHOWN")
+    return "\n- ".join([title, *shown]) if shown else ""
+
+
+def _code(text: str) -> str:
+    """On one line, and between backticks, since some clients read a question as Markdown."""
+    shown = "".join(map(_visible, text[:_LONGEST_VALUE]))
+    more = len(text) - _LONGEST_VALUE
+    return f"`{shown or ' '}`" + (f" and {more:,} more characters, NOT SHOWN" if more > 0 else "")
+
+
+def _visible(character: str) -> str:
+    if character == "`":
+        return r"\u0060"
+    return character if character.isprintable() else json.dumps(character)[1:-1]

@@ -10,10 +10,10 @@ from collections.abc import Awaitable, Callable
 from mcp.server.context import CallNext
 
 from rolegate.client.interface import PolicyClient
-from rolegate.mcp._failures import Refused, refused, unavailable
-from rolegate.mcp._throttle import ThrottledLog
+from rolegate.mcp._failures import Refused, ThrottledLog, refused, unavailable
 from rolegate.mcp.guard import lists
-from rolegate.mcp.guard.actors import Actor, Context
+from rolegate.mcp.guard.protocol import Context
+from rolegate.mcp.guard.requesters import Requester
 from rolegate.mcp.guard.shapes import Schema, Shape
 from rolegate.v1.policy_pb2 import Tool
 
@@ -41,10 +41,10 @@ class Drift:
         self._log.warn(name, f"{cause}; it is refused until the catalog fits the server")
         return refused("tool_changed", f"{cause}; its operator must update the catalog", gone[0])
 
-    async def entry(self, actor: Actor, kind: str, name: str, revision: str) -> Tool:
+    async def entry(self, requester: Requester, kind: str, name: str, revision: str) -> Tool:
         """For what the caller may use at that revision. Most calls need no request for it."""
         if revision != self._revision or (kind, name) not in self._entries:
-            listed = await lists.allowed(self._client, actor)
+            listed = await lists.list_allowed(self._client, requester)
             if listed.revision != self._revision:
                 self._revision, self._entries = listed.revision, {}
             self._entries |= {("tool", each.name): each for each in listed.tools}
@@ -62,7 +62,7 @@ class ServedSchemas:
         self._ctx = ctx
         self._call_next = call_next
 
-    async def at_hand(self, kind: str, name: str) -> Schema | None:
+    async def cached(self, kind: str, name: str) -> Schema | None:
         lookup = self.drift.lookup
         return await lookup(self._ctx, name) if lookup and kind == "tool" else None
 

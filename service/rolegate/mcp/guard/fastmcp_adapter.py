@@ -1,8 +1,9 @@
 """Fits the guard to FastMCP, which has middleware of its own and lets handlers call other tools."""
 
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -13,15 +14,18 @@ from fastmcp.server.dependencies import fastmcp_request_ctx
 from fastmcp.server.middleware import Middleware, MiddlewareContext
 from fastmcp.server.middleware.caching import ResponseCachingMiddleware
 from fastmcp.server.mixins.mcp_operations import _version_from_ctx
-from fastmcp.server.providers import Provider
+from fastmcp.server.providers import AggregateProvider, Provider
+from fastmcp.server.providers.fastmcp_provider import FastMCPProvider
+from fastmcp.server.providers.wrapped_provider import _WrappedProvider
+from fastmcp.server.transforms import Namespace, ToolTransform, Transform
+from fastmcp.tools import Tool
 from mcp.server.context import CallNext, HandlerResult
 
-from rolegate.mcp._failures import Failure, Refused, Undecided
+from rolegate.mcp._failures import Failure, Refused, Undecided, misconfigured
 from rolegate.mcp.guard import lists, nested
-from rolegate.mcp.guard.actors import Context
 from rolegate.mcp.guard.call import Call, Target, current_call, running_call
-from rolegate.mcp.guard.fastmcp_mounts import Mount, mounts_in
-from rolegate.mcp.guard.middleware import Guard
+from rolegate.mcp.guard.middleware import NOT_FIRST, Guard
+from rolegate.mcp.guard.protocol import Context
 from rolegate.mcp.guard.shapes import Schema
 
 Next = Callable[[MiddlewareContext[Any]], Awaitable[Any]]
@@ -63,9 +67,9 @@ def install(guard: Guard, server: FastMCP[Any]) -> None:
         """Inside FastMCP's span, so that checks join its trace."""
         return await (guarded(ctx, call_next) if ctx.method in _COMPONENTS else call_next(ctx))
 
-    def misplaced() -> str | None:
+    def ordering_problem() -> str | None:
         if server.middleware[:1] != [first]:
-            return "middleware was put in front of the guard: append it, or call protect() last"
+            return NOT_FIRST
         if any(_caches_results(layer) for layer in server.middleware):
             return (
                 "ResponseCachingMiddleware would serve one workspace's results in another, and "
@@ -84,8 +88,8 @@ def install(guard: Guard, server: FastMCP[Any]) -> None:
     server.middleware.insert(0, first)
     server._mcp_server.middleware.insert(0, early)
     server._mcp_server.middleware.append(late)
-    guard.misplaced = misplaced
-    guard.raisable = _raisable
+    guard.ordering_problem = ordering_problem
+    guard.to_sdk_error = _to_sdk_error
     guard.drift.lookup = schema_of
 
 
@@ -98,14 +102,14 @@ def _caches_results(layer: Middleware) -> bool:
     return every_tool or any(settings.get("enabled") is not False for settings in others)
 
 
-def _raisable(failure: Failure) -> Failure:
-    raisable: _Refused | _Undecided
+def _to_sdk_error(failure: Failure) -> Failure:
+    to_sdk_error: _Refused | _Undecided
     if isinstance(failure, Refused):
-        raisable = _Refused(failure.refusal)
+        to_sdk_error = _Refused(failure.refusal)
     else:
-        raisable = _Undecided(failure.code, failure.message, failure.data)
-    raisable.log_level = logging.DEBUG
-    return raisable
+        to_sdk_error = _Undecided(failure.code, failure.message, failure.data)
+    to_sdk_error.log_level = logging.DEBUG
+    return to_sdk_error
 
 
 class _Calls(Middleware):
@@ -132,7 +136,7 @@ class _Calls(Middleware):
 class _MountedCalls(_Calls):
     """In a mounted server. Its handlers' `ctx` leads to it, and not to the outermost one."""
 
-    def __init__(self, guard: Guard, mount: Mount) -> None:
+    def __init__(self, guard: Guard, mount: "Mount") -> None:
         super().__init__(guard)
         self._mount = mount
         self._entered: WeakSet[Call] = WeakSet()
@@ -151,7 +155,7 @@ class _MountedCalls(_Calls):
         try:
             outer = await self._mount.outer(target)
         except Failure as failure:
-            raise _raisable(failure) from None
+            raise _to_sdk_error(failure) from None
         return await nested.checked(self._guard, outer, enter)
 
 
@@ -159,21 +163,67 @@ class _NestedCalls(_Calls):
     """In the guarded server: a handler's calls and lists, or a parent server's."""
 
     async def on_list_tools(self, context: MiddlewareContext[Any], call_next: Next) -> Any:
-        return await self._kept("list_tools", await call_next(context))
+        return await self._filter("list_tools", await call_next(context))
 
     async def on_list_prompts(self, context: MiddlewareContext[Any], call_next: Next) -> Any:
-        return await self._kept("list_prompts", await call_next(context))
+        return await self._filter("list_prompts", await call_next(context))
 
     async def on_list_resources(self, context: MiddlewareContext[Any], call_next: Next) -> Any:
-        return await self._kept("list_resources", await call_next(context))
+        return await self._filter("list_resources", await call_next(context))
 
     async def on_list_resource_templates(
         self, context: MiddlewareContext[Any], call_next: Next
     ) -> Any:
-        return await self._kept("list_resource_templates", await call_next(context))
+        return await self._filter("list_resource_templates", await call_next(context))
 
-    async def _kept(self, method: str, entries: Sequence[Any]) -> Sequence[Any]:
+    async def _filter(self, method: str, entries: Sequence[Any]) -> Sequence[Any]:
         if _guard.get() is not self._guard:
             # Either start-up code is looking, or a client of a server that this one is mounted in.
             return entries if fastmcp_request_ctx.get() is None else []
         return await nested.filtered(self._guard, method, entries)
+
+
+@dataclass(frozen=True)
+class Mount:
+    provider: FastMCPProvider
+    transforms: Sequence[Transform]  # between it and the outermost server, the innermost first
+
+    @property
+    def server(self) -> FastMCP[Any]:
+        return self.provider.server
+
+    async def outer(self, target: Target) -> Target:
+        """The same call, as a client of the outermost server would make it."""
+        name = target.name
+        tool = await self.server.get_tool(name) if target.kind == "tool" else None
+        for transform in self.transforms:
+            if isinstance(transform, Namespace):
+                is_uri = target.kind == "resource"
+                name = (transform._transform_uri if is_uri else transform._transform_name)(name)
+            elif isinstance(transform, ToolTransform) and tool:
+                (seen,) = await transform.list_tools([tool.model_copy(update={"name": name})])
+                if _argument_names(seen) != _argument_names(tool):
+                    raise misconfigured(
+                        f"{target.name!r} is mounted with other arguments, so a handler must call "
+                        "it through the outermost server"
+                    )
+                name = seen.name
+        return replace(target, name=name)
+
+
+def mounts_in(provider: Provider, outer: Sequence[Transform] = ()) -> Iterator[Mount]:
+    transforms = (*provider.transforms, *outer)
+    inner: Sequence[Provider] = ()
+    if isinstance(provider, FastMCPProvider):
+        yield Mount(provider, transforms)
+        inner = [provider.server]
+    elif isinstance(provider, _WrappedProvider):
+        inner = [provider._inner]
+    elif isinstance(provider, AggregateProvider):
+        inner = provider.providers
+    for each in inner:
+        yield from mounts_in(each, transforms)
+
+
+def _argument_names(tool: Tool) -> set[str]:
+    return set(tool.parameters.get("properties", ()))

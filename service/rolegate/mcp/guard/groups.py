@@ -7,7 +7,7 @@ from dataclasses import replace
 from mcp.server.auth.provider import AccessToken
 
 from rolegate.client import Caller
-from rolegate.mcp._throttle import ThrottledLog
+from rolegate.mcp._failures import ThrottledLog
 
 # The service ignores whatever else is no name, but this could not even be sent to it.
 _SENDABLE = re.compile("[^\ud800-\udfff]{1,255}").fullmatch
@@ -16,11 +16,11 @@ _SENDABLE = re.compile("[^\ud800-\udfff]{1,255}").fullmatch
 class TokenGroups:
     def __init__(self, claim: str | None, all_users: Collection[str]) -> None:
         self._claim = claim
-        self._everyones = tuple(all_users)
+        self._all_users = tuple(all_users)
         self._log = ThrottledLog()
 
     def added_to(self, caller: Caller, token: AccessToken) -> Caller:
-        groups = (*self._everyones, *self._claimed(token.claims or {}, caller.user))
+        groups = (*self._all_users, *self._claimed(token.claims or {}, caller.user))
         if not groups:
             return caller
         return replace(caller, groups=tuple(dict.fromkeys((*caller.groups, *groups))))

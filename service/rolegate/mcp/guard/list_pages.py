@@ -1,41 +1,109 @@
 """Turns a page of a server's list into the page that a caller is shown."""
 
+from collections.abc import Sequence
+
 from rolegate.client.interface import PolicyClient
-from rolegate.mcp.guard import active_connection, lists, own_tools, tasks
-from rolegate.mcp.guard.actors import Context
+from rolegate.mcp.guard import lists
 from rolegate.mcp.guard.drift import Drift
-from rolegate.mcp.guard.lists import LISTS, Wire
-from rolegate.mcp.guard.views import View
+from rolegate.mcp.guard.lists import LISTS, OWN_TOOLS, AllowedLists
+from rolegate.mcp.guard.own_tools import SWITCH_TOOL, WHO_AM_I_TOOL
+from rolegate.mcp.guard.protocol import Context, Json, as_plain_call, runs_only_as_task, uncacheable
+from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION
+
+# Each tool repeats the names, which all go into the model's context. MCP has the same limit for
+# a completion.
+_MOST_LISTED = 100
 
 
-async def usable_part(
-    client: PolicyClient, drift: Drift, ctx: Context, page: Wire, view: View
-) -> Wire:
+async def filter_page(
+    client: PolicyClient, drift: Drift, ctx: Context, page: Json, allowed: AllowedLists
+) -> Json:
     section, key, name = LISTS[ctx.method]
     if key == "resources":
         uris = (entry[name] for entry in page[key])
-        kept = await lists.readable(client, view.actor, view.listed, uris)
+        kept = await lists.readable(client, allowed.requester, allowed.listed, uris)
     else:
-        kept = frozenset(entry[name] for entry in page[key] if view.shows(section, entry[name]))
-    shown, changed = list[Wire](), list[Wire]()
+        kept = frozenset(entry[name] for entry in page[key] if allowed.shows(section, entry[name]))
+    shown, changed = list[Json](), list[Json]()
     for entry in (entry for entry in page[key] if entry[name] in kept):
-        bound = view.catalogued.get((section, entry[name]))
+        bound = allowed.catalog_entries.get((section, entry[name]))
         unfit = bound and drift.refusal(bound, lists.schema_of(entry))
-        (changed if unfit and not view.actor.audit_only else shown).append(entry)
+        (changed if unfit and not allowed.requester.audit_only else shown).append(entry)
     if len(shown) < len(page[key]):
         page = page | {"_meta": {**page.get("_meta", {}), lists.WITHHELD: changed}}
     return page | {key: shown}
 
 
-def as_offered(ctx: Context, page: Wire, view: View, *, hides_tasks: bool) -> Wire:
+def decorate_page(ctx: Context, page: Json, allowed: AllowedLists, *, hides_tasks: bool) -> Json:
     """With the guard's own tools, and the argument that names a workspace."""
     key = LISTS[ctx.method][1]
     entries = page[key]
     if key == "tools":
         if hides_tasks:
-            entries = [tasks.as_plain_call(t) for t in entries if not tasks.runs_only_as_task(t)]
+            entries = [as_plain_call(t) for t in entries if not runs_only_as_task(t)]
         first_page = (ctx.params or {}).get("cursor") is None
-        entries = own_tools.with_own_tools(entries, view, first_page=first_page)
-    elif key == "prompts" and view.must_name:
-        entries = [active_connection.on_prompt(prompt, view) for prompt in entries]
-    return lists.private(ctx, page | {key: entries})
+        entries = with_own_tools(entries, allowed, first_page=first_page)
+    elif key == "prompts" and allowed.must_name_workspace:
+        entries = [_prompt_with_workspace_choice(prompt, allowed) for prompt in entries]
+    return uncacheable(ctx, page | {key: entries})
+
+
+def with_own_tools(tools: list[Json], allowed: AllowedLists, *, first_page: bool) -> list[Json]:
+    """The server's tools of the same names are dropped: calls to them never reach it."""
+    tools = [tool for tool in tools if tool["name"] not in OWN_TOOLS]
+    if allowed.requester.mode == "pinned":
+        return [WHO_AM_I_TOOL] * first_page + tools
+    tools = [
+        _with_workspace_choice(
+            tool,
+            allowed,
+            allowed.workspaces_for("tools", tool["name"]),
+            required=allowed.must_name_workspace,
+        )
+        for tool in tools
+    ]
+    own = [
+        _with_workspace_choice(WHO_AM_I_TOOL, allowed, allowed.workspaces, required=False),
+        SWITCH_TOOL,
+    ]
+    return own * first_page + tools
+
+
+def _with_workspace_choice(
+    tool: Json, allowed: AllowedLists, workspaces: Sequence[str], *, required: bool
+) -> Json:
+    argument: Json = {"type": "string", "description": _description(allowed)}
+    if len(workspaces) > _MOST_LISTED:
+        argument["description"] += " whoAmI lists the choices."
+    elif workspaces:
+        argument["enum"] = list(workspaces)
+    schema = dict(tool["inputSchema"])
+    schema["properties"] = {**schema.get("properties", {}), ACTIVE_CONNECTION: argument}
+    if required and ACTIVE_CONNECTION not in schema.get("required", ()):
+        schema["required"] = [*schema.get("required", ()), ACTIVE_CONNECTION]
+    return tool | {"inputSchema": schema}
+
+
+def _prompt_with_workspace_choice(prompt: Json, allowed: AllowedLists) -> Json:
+    """A person fills this in, and a prompt's argument has no enum."""
+    workspaces = allowed.workspaces_for("prompts", prompt["name"])
+    choices = f": {', '.join(workspaces)}" if len(workspaces) <= _MOST_LISTED else ""
+    argument = {
+        "name": ACTIVE_CONNECTION,
+        "description": f"The workspace to use{choices}.",
+        "required": True,
+    }
+    others = [each for each in prompt.get("arguments", ()) if each["name"] != ACTIVE_CONNECTION]
+    return prompt | {"arguments": [argument, *others]}
+
+
+def complete_workspace(allowed: AllowedLists, prompt: str, typed: str) -> Json:
+    found = [name for name in allowed.workspaces_for("prompts", prompt) if name.startswith(typed)]
+    values = found[:_MOST_LISTED]
+    return {"completion": {"values": values, "total": len(found), "hasMore": values != found}}
+
+
+def _description(allowed: AllowedLists) -> str:
+    if allowed.requester.switched:
+        return "The workspace to act in: what setActiveConnection last returned."
+    return "The workspace to act in. If it is not clear which one the user means, ask."

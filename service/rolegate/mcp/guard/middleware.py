@@ -1,7 +1,7 @@
 """The guard. It sits where both SDKs parse JSON-RPC, and lets through only what it knows."""
 
 import os
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
@@ -9,35 +9,33 @@ from typing import Any, cast
 from mcp import MCPError
 from mcp.server.context import CallNext, HandlerResult
 from mcp.server.lowlevel import Server
-from mcp.types import (
-    INVALID_PARAMS,
-    METHOD_NOT_FOUND,
-    SERVER_INFO_META_KEY,
-    CompleteRequestParams,
-    PromptReference,
-    ToolListChangedNotification,
-)
+from mcp.types import METHOD_NOT_FOUND, SERVER_INFO_META_KEY, CompleteRequestParams, PromptReference
 from mcp.types.methods import CLIENT_REQUESTS
-from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from rolegate.client import RolegateError
 from rolegate.mcp._failures import Failure, Refused, misconfigured, undecided, unknown_tool
-from rolegate.mcp._outcomes import ALLOWED
-from rolegate.mcp.guard import active_connection, lists, own_tools, tasks
-from rolegate.mcp.guard.actors import (
-    ACTIVE_CONNECTION,
-    Actors,
-    Context,
-    one_workspace_only,
-    session_of,
-)
-from rolegate.mcp.guard.call import Call, RequestScope, Target, running
-from rolegate.mcp.guard.changes import ListChanges
+from rolegate.mcp.guard import lists
+from rolegate.mcp.guard.call import ALLOWED, Call, CallChecker, Target, running
 from rolegate.mcp.guard.completions import Completion
-from rolegate.mcp.guard.confirmation import REQUIRED, Confirmation, Tickets
+from rolegate.mcp.guard.confirmation import REQUIRED, Confirmation, PendingConfirmations
 from rolegate.mcp.guard.drift import Drift, ServedSchemas
-from rolegate.mcp.guard.list_pages import as_offered, usable_part
-from rolegate.mcp.guard.lists import LISTS, Wire, from_server, private
+from rolegate.mcp.guard.list_changes import ListChangeNotifier
+from rolegate.mcp.guard.list_pages import complete_workspace, decorate_page, filter_page
+from rolegate.mcp.guard.lists import LISTS, allowed_lists
+from rolegate.mcp.guard.own_tools import OwnTools
+from rolegate.mcp.guard.protocol import (
+    Context,
+    Json,
+    arguments_param,
+    from_server,
+    is_modern,
+    session_of,
+    string_param,
+    uncacheable,
+    with_params,
+    without_tasks,
+)
+from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION, RequesterResolver
 from rolegate.mcp.guard.shapes import Schema
 from rolegate.mcp.guard.subscriptions import (
     EVENTS,
@@ -46,7 +44,8 @@ from rolegate.mcp.guard.subscriptions import (
     session_listener,
     updates_while_readable,
 )
-from rolegate.mcp.guard.views import view_of
+
+NOT_FIRST = "middleware was put in front of the guard: append it, or call protect() last"
 
 # These reach nothing that the catalog could name.
 _OPEN = frozenset(
@@ -76,33 +75,36 @@ _ABOUT_THE_TOOL = frozenset(
     }
 )
 # Refusals that a call gets when it follows a schema which no longer fits the catalog.
-_MAY_HIDE_DRIFT = ("address_required", "object_required", REQUIRED)
+_MAY_MEAN_DRIFT = ("address_required", "object_required", REQUIRED)
 
 
 class Guard:
     """Middleware of the SDK's low-level server. An adapter puts it in its place there."""
 
-    def __init__(self, server: Server[Any], actors: Actors, also_open: Collection[str]) -> None:
-        self.client = actors.client
-        self.changes = ListChanges(actors.client)
+    def __init__(
+        self, server: Server[Any], requesters: RequesterResolver, also_open: Collection[str]
+    ) -> None:
+        self.client = requesters.client
+        self.changes = ListChangeNotifier(requesters.client)
         # What each adapter sets: why the guard is not safe where it stands, if it is not; and
         # how a failure is raised inside a handler.
-        self.misplaced: Callable[[], str | None] = lambda: None
-        self.raisable: Callable[[Failure], Failure] = lambda failure: failure
+        self.ordering_problem: Callable[[], str | None] = lambda: None
+        self.to_sdk_error: Callable[[Failure], Failure] = lambda failure: failure
         # The proxy sets this, since the catalog may hold the tools of other servers too.
         self.serves: Callable[[Context, str], Awaitable[bool]] | None = None
-        self.drift = Drift(actors.client)
+        self.drift = Drift(requesters.client)
         if server.get_tool_input_schema:
             self.drift.lookup = self._own_schema
         self._scanning = bool(os.environ.get(lists.SCANNING))
         self._server = server
-        self._actors = actors
-        self._tickets = Tickets()
+        self._requesters = requesters
+        self._own_tools = OwnTools(self.client, self.drift, self.changes)
+        self._pending = PendingConfirmations()
         self._open = _OPEN | frozenset(also_open) - {"server/discover"}
         self._hides_tasks = "tasks/get" not in self._open
         self._methods = dict.fromkeys(LISTS, self._list) | {
-            "initialize": self._greet,
-            "server/discover": self._greet,
+            "initialize": self._handshake,
+            "server/discover": self._handshake,
             "tools/call": self._call_tool,
             "prompts/get": self._get_prompt,
             "resources/read": self._read_resource,
@@ -122,35 +124,35 @@ class Guard:
         if removed or ctx.method not in self._methods:
             raise MCPError(METHOD_NOT_FOUND, "Method not found", ctx.method)
         try:
-            if problem := self.misplaced():
+            if problem := self.ordering_problem():
                 raise misconfigured(problem)
             if self._scanning and ctx.request is None:
-                return await _for_scan(ctx, call_next)
+                return await _serve_scan(ctx, call_next)
             return await self._methods[ctx.method](ctx, call_next)
         except RolegateError as error:
             failure: Failure = undecided(error)
         except Failure as error:
             failure = error
         if ctx.method == "tools/call":  # clients show the model a result, but may hide an error
-            return self._finished(ctx, failure.result())
+            return self._with_envelope(ctx, failure.result())
         raise MCPError.from_error_data(failure.error)
 
-    def made(self, scope: RequestScope) -> bool:
+    def owns(self, checker: CallChecker) -> bool:
         """Whether the call came through this guard, and not another server's."""
-        return scope.schemas is not None and scope.schemas.drift is self.drift
+        return checker.schemas is not None and checker.schemas.drift is self.drift
 
-    async def _greet(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+    async def _handshake(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         result = await from_server(ctx, call_next)
         # They often name the tools. On stdio, whoever starts the server can read them anyway.
         if result.get("instructions") and ctx.request is not None:
             if not await self._is_member(ctx):
                 del result["instructions"]
-            result = private(ctx, result)
+            result = uncacheable(ctx, result)
         if self._hides_tasks:
-            result["capabilities"] = tasks.not_advertised(result["capabilities"])
+            result["capabilities"] = without_tasks(result["capabilities"])
         if session_of(ctx):
             with suppress(Failure, RolegateError):  # so that it can tell when it loses a workspace
-                await self._actors.of(ctx)
+                await self._requesters.of(ctx)
             result["capabilities"] = {
                 name: offered | {"listChanged": True} if name in EVENTS else offered
                 for name, offered in result["capabilities"].items()
@@ -159,121 +161,106 @@ class Guard:
 
     async def _is_member(self, ctx: Context) -> bool:
         try:
-            actor = self._actors.for_lists(ctx)
+            requester = self._requesters.for_lists(ctx)
         except Refused:
             return False
-        me = await self.client.who_am_i(actor.caller, actor.workspace)
-        return actor.audit_only or bool(me.roles if actor.mode == "pinned" else me.memberships)
+        me = await self.client.who_am_i(requester.caller, requester.workspace)
+        return requester.audit_only or bool(
+            me.roles if requester.mode == "pinned" else me.memberships
+        )
 
     async def _list(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         section = LISTS[ctx.method][0]
-        actor = self._actors.for_lists(ctx)
+        requester = self._requesters.for_lists(ctx)
         if session := session_of(ctx):
-            view = await session_listener(self.changes, session, actor).show(actor, [section])
+            allowed = await session_listener(self.changes, session, requester).show(
+                requester, [section]
+            )
         else:
-            view = await view_of(self.client, actor)
-        if view.is_empty:  # the server is not asked, so a stranger starts no upstream
-            page = self._finished(ctx, {LISTS[ctx.method][1]: [], "_meta": {lists.WITHHELD: []}})
+            allowed = await allowed_lists(self.client, requester)
+        if allowed.is_empty:  # the server is not asked, so a stranger starts no upstream
+            page = self._with_envelope(
+                ctx, {LISTS[ctx.method][1]: [], "_meta": {lists.WITHHELD: []}}
+            )
         else:
             page = await from_server(ctx, call_next)
-            page = await usable_part(self.client, self.drift, ctx, page, view)
-        return as_offered(ctx, page, view, hides_tasks=self._hides_tasks)
+            page = await filter_page(self.client, self.drift, ctx, page, allowed)
+        return decorate_page(ctx, page, allowed, hides_tasks=self._hides_tasks)
 
     async def _call_tool(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        name, arguments = _text(ctx, "name"), _arguments(ctx)
-        scope = await self._scope(ctx, call_next, arguments.pop(ACTIVE_CONNECTION, None))
-        ctx, target = _with(ctx, arguments=arguments), Target("tool", name, dict(arguments))
-        async with scope.reporting(target):
+        name, arguments = string_param(ctx, "name"), arguments_param(ctx)
+        checker = await self._new_checker(ctx, call_next, arguments.pop(ACTIVE_CONNECTION, None))
+        ctx, target = with_params(ctx, arguments=arguments), Target("tool", name, dict(arguments))
+        async with checker.reporting(target):
             if name == lists.WHO_AM_I:
-                return self._finished(ctx, await self._who_am_i(ctx, call_next, scope, target))
+                return self._with_envelope(
+                    ctx, await self._own_tools.who_am_i(ctx, call_next, checker, target)
+                )
             if name == lists.SWITCH:
-                return self._finished(ctx, await self._switch(ctx, call_next, scope, target))
-            return await self._call_served_tool(ctx, call_next, scope, target)
+                return self._with_envelope(
+                    ctx, await self._own_tools.switch(ctx, call_next, checker, target)
+                )
+            return await self._call_served_tool(ctx, call_next, checker, target)
 
     async def _call_served_tool(
-        self, ctx: Context, call_next: CallNext, scope: RequestScope, target: Target
-    ) -> Wire:
-        confirmation = Confirmation(self._tickets, ctx, scope, target)
+        self, ctx: Context, call_next: CallNext, checker: CallChecker, target: Target
+    ) -> Json:
+        confirmation = Confirmation(self._pending, ctx, checker, target)
         confirmation.read_answer()
         try:
-            call = await scope.admit(target, confirmed=confirmation.given)
+            call = await checker.admit(target, confirmed=confirmation.given)
         except Refused as refused:
             code = refused.refusal.code
             if code in _ABOUT_THE_TOOL and self.serves and not await self.serves(ctx, target.name):
                 raise unknown_tool(target.name) from None
-            if code in _MAY_HIDE_DRIFT:
-                await scope.require_fit(target, may_list=False)
+            if code in _MAY_MEAN_DRIFT:
+                await checker.check_schema(target, may_list=False)
             if code != REQUIRED:
                 raise
             if question := await confirmation.ask(refused):
-                return self._finished(ctx, question)
-            call = await scope.admit(target, confirmed=True)
+                return self._with_envelope(ctx, question)
+            call = await checker.admit(target, confirmed=True)
         result = await _run(confirmation.ctx, call_next, call)
         # An SDK answers for a tool that it lacks as for one that ran and failed.
         lookup = None if self.serves else self.drift.lookup
         if result.get("isError") and lookup and await lookup(ctx, target.name) is None:
-            await scope.report(target, "unknown_tool")
-        return confirmation.carried(result)
-
-    async def _who_am_i(
-        self, ctx: Context, call_next: CallNext, scope: RequestScope, target: Target
-    ) -> Wire:
-        actor = scope.actor
-        if actor.refusal and actor.mode == "pinned":
-            raise actor.refusal
-        me = await self.client.who_am_i(actor.caller, actor.workspace)
-        served = own_tools.Served({}, self.drift)
-        if own_tools.knows_of_tools(me, actor):
-            served = await self._served(ctx, call_next)
-        if own_tools.refuses_credential(me, actor):
-            await scope.report(target, me.refusal.code)
-        return own_tools.who_am_i(me, served, actor)
-
-    async def _switch(
-        self, ctx: Context, call_next: CallNext, scope: RequestScope, target: Target
-    ) -> Wire:
-        if scope.actor.mode == "pinned":
-            raise one_workspace_only()
-        to = target.arguments.get("workspace")
-        # A refusal belongs in the log of the workspace that was asked for.
-        scope.actor = replace(scope.actor, workspace=to if isinstance(to, str) else "")
-        me = await own_tools.membership(self.client, scope.actor)
-        served = await self._served(ctx, call_next)
-        moved = scope.actor.switch()
-        if moved.switched and (session := session_of(ctx)):
-            listener = session_listener(self.changes, session, moved)
-            listener.actor = moved
-            listener.stir()
-            # On this request's own stream too, for a client that keeps no other open.
-            await ctx.session.send_notification(ToolListChangedNotification(), ctx.request_id)
-        return own_tools.switched(me, served, moved)
+            await checker.report(target, "unknown_tool")
+        return confirmation.carry_forward(result)
 
     async def _get_prompt(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        name, arguments = _text(ctx, "name"), _arguments(ctx)
+        name, arguments = string_param(ctx, "name"), arguments_param(ctx)
         named = None
         if ACTIVE_CONNECTION in arguments:
             named = arguments.pop(ACTIVE_CONNECTION)
-            ctx = _with(ctx, arguments=arguments)
-        scope = await self._scope(ctx, call_next, named)
+            ctx = with_params(ctx, arguments=arguments)
+        checker = await self._new_checker(ctx, call_next, named)
         target = Target("prompt", name, dict(arguments))
-        async with scope.reporting(target):
-            return await _run(ctx, call_next, await scope.admit(target))
+        async with checker.reporting(target):
+            return await _run(ctx, call_next, await checker.admit(target))
 
     async def _read_resource(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        scope, target = await self._scope(ctx, call_next), Target("resource", _text(ctx, "uri"))
-        async with scope.reporting(target):
-            result = await _run(ctx, call_next, await scope.admit(target))
-        return private(ctx, result) if "contents" in result else result
+        checker, target = (
+            await self._new_checker(ctx, call_next),
+            Target("resource", string_param(ctx, "uri")),
+        )
+        async with checker.reporting(target):
+            result = await _run(ctx, call_next, await checker.admit(target))
+        return uncacheable(ctx, result) if "contents" in result else result
 
     async def _subscribe(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        scope, target = await self._scope(ctx, call_next), Target("resource", _text(ctx, "uri"))
-        screen = updates_while_readable(self.client, scope.actor)
-        async with scope.reporting(target):
-            return await _run(ctx, lambda ctx: screen(ctx, call_next), await scope.admit(target))
+        checker, target = (
+            await self._new_checker(ctx, call_next),
+            Target("resource", string_param(ctx, "uri")),
+        )
+        filter_updates = updates_while_readable(self.client, checker.requester)
+        async with checker.reporting(target):
+            return await _run(
+                ctx, lambda ctx: filter_updates(ctx, call_next), await checker.admit(target)
+            )
 
     async def _listen(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        actor = self._actors.for_lists(ctx)
-        return await serve_listen(self.client, self.changes, actor, ctx, call_next)
+        requester = self._requesters.for_lists(ctx)
+        return await serve_listen(self.client, self.changes, requester, ctx, call_next)
 
     async def _complete(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         params = CompleteRequestParams.model_validate(ctx.params or {}, by_name=False)
@@ -281,69 +268,55 @@ class Guard:
         named = None
         if given and ACTIVE_CONNECTION in given:
             named = given.pop(ACTIVE_CONNECTION)
-            ctx = _with(ctx, context={"arguments": given})
-        scope = await self._scope(ctx, call_next, named)
-        actor, scope.probe = scope.actor, True  # or each keystroke would be logged as a use
-        asks_where = params.argument.name == ACTIVE_CONNECTION and actor.mode != "pinned"
+            ctx = with_params(ctx, context={"arguments": given})
+        checker = await self._new_checker(ctx, call_next, named)
+        requester, checker.probe = (
+            checker.requester,
+            True,
+        )  # or each keystroke would be logged as a use
+        asks_where = params.argument.name == ACTIVE_CONNECTION and requester.mode != "pinned"
         if asks_where and isinstance(params.ref, PromptReference):
-            view = await view_of(self.client, replace(actor, switched=False))
-            result = active_connection.completion(view, params.ref.name, params.argument.value)
-            return self._finished(ctx, result)
-        completion = Completion(scope, params, await lists.allowed(self.client, actor))
-        return await completion.screened(await _run(ctx, call_next, await completion.check()))
+            allowed = await allowed_lists(self.client, replace(requester, switched=False))
+            result = complete_workspace(allowed, params.ref.name, params.argument.value)
+            return self._with_envelope(ctx, result)
+        completion = Completion(checker, params, await lists.list_allowed(self.client, requester))
+        return await completion.filter_suggestions(
+            await _run(ctx, call_next, await completion.check())
+        )
 
-    async def _scope(self, ctx: Context, call_next: CallNext, named: object = None) -> RequestScope:
-        actor = await self._actors.of(ctx, named)
+    async def _new_checker(
+        self, ctx: Context, call_next: CallNext, named: object = None
+    ) -> CallChecker:
+        requester = await self._requesters.of(ctx, named)
         if session := session_of(ctx):
-            follow_token(session, actor)
+            follow_token(session, requester)
         schemas = ServedSchemas(self.drift, ctx, call_next)
-        return RequestScope(self.client, actor, self.raisable, schemas=schemas)
-
-    async def _served(self, ctx: Context, call_next: CallNext) -> own_tools.Served:
-        return own_tools.Served(await lists.served(ctx, call_next, "tools/list"), self.drift)
+        return CallChecker(self.client, requester, self.to_sdk_error, schemas=schemas)
 
     async def _own_schema(self, _: Context, name: str) -> Schema | None:
         lookup = self._server.get_tool_input_schema
         return cast("Schema | None", lookup and lookup(name))
 
-    def _finished(self, ctx: Context, result: Wire) -> Wire:
+    def _with_envelope(self, ctx: Context, result: Json) -> Json:
         """The SDK adds no envelope to a result that middleware made."""
-        if ctx.protocol_version not in MODERN_PROTOCOL_VERSIONS:
+        if not is_modern(ctx):
             return result
         meta = {**result.get("_meta", {}), SERVER_INFO_META_KEY: self._server.server_info_stamp}
         return {"resultType": "complete", **result, "_meta": meta}
 
 
-async def _run(ctx: Context, call_next: CallNext, call: Call) -> Wire:
-    call._scope.on_its_way = ctx.method in ("tools/call", "prompts/get", "resources/read")
+async def _run(ctx: Context, call_next: CallNext, call: Call) -> Json:
+    call._checker.awaiting_handler = ctx.method in ("tools/call", "prompts/get", "resources/read")
     with running(call):
         result = await from_server(ctx, call_next)
-    if failure := call._scope.handler_failure:  # FastMCP has reduced it to its message
+    if failure := call._checker.handler_failure:  # FastMCP has reduced it to its message
         raise failure
     if not result.get("isError"):  # its handler may have caught a refusal, and gone on
-        await call._scope.report(call._target, ALLOWED)
+        await call._checker.report(call._target, ALLOWED)
     return result
 
 
-async def _for_scan(ctx: Context, call_next: CallNext) -> HandlerResult:
+async def _serve_scan(ctx: Context, call_next: CallNext) -> HandlerResult:
     if ctx.method not in (*LISTS, "initialize", "server/discover"):
         raise misconfigured(f"{lists.SCANNING} is set, so this server only lists what it has")
     return await call_next(ctx)
-
-
-def _text(ctx: Context, key: str) -> str:
-    value = (ctx.params or {}).get(key)
-    if not isinstance(value, str):
-        raise MCPError(INVALID_PARAMS, f'"{key}" must be a string')
-    return value
-
-
-def _arguments(ctx: Context) -> Wire:
-    arguments = (ctx.params or {}).get("arguments")
-    if arguments is not None and not isinstance(arguments, Mapping):
-        raise MCPError(INVALID_PARAMS, '"arguments" must be an object')
-    return dict(arguments or {})
-
-
-def _with(ctx: Context, **params: object) -> Context:
-    return replace(ctx, params={**(ctx.params or {}), **params})

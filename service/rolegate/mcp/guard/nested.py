@@ -6,11 +6,18 @@ from dataclasses import replace
 from typing import TypeVar
 
 from rolegate.mcp._failures import Failure, misconfigured, refused
-from rolegate.mcp._outcomes import ALLOWED
 from rolegate.mcp.guard import lists
-from rolegate.mcp.guard.actors import ACTIVE_CONNECTION
-from rolegate.mcp.guard.call import Call, RequestScope, Target, running, running_call, starting_call
+from rolegate.mcp.guard.call import (
+    ALLOWED,
+    Call,
+    CallChecker,
+    Target,
+    running,
+    running_call,
+    starting_call,
+)
 from rolegate.mcp.guard.middleware import Guard
+from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION
 
 _T = TypeVar("_T")
 
@@ -29,39 +36,39 @@ async def checked(guard: Guard, target: Target, run: Callable[[], Awaitable[_T]]
         try:
             return await run()
         except Failure as failure:
-            call._scope.handler_failure = failure
+            call._checker.handler_failure = failure
             raise
     if call := _own(guard, running_call()):
-        return await _run_nested(call._scope, target, run)
+        return await _run_nested(call._checker, target, run)
     cause = (
         f"{target.kind} {target.name!r} was called from outside the guard: protect the outermost "
         "server, and call it only from a handler that is still running"
     )
-    raise guard.raisable(misconfigured(cause))
+    raise guard.to_sdk_error(misconfigured(cause))
 
 
 async def filtered(guard: Guard, method: str, entries: Sequence[_T]) -> Sequence[_T]:
     if (call := _own(guard, running_call())) is None:
         return entries  # the guard filters this list on its way out
-    return await lists.usable(guard.client, call._scope.actor, entries, *LISTS[method])
+    return await lists.filter_models(guard.client, call._checker.requester, entries, *LISTS[method])
 
 
-async def _run_nested(outer: RequestScope, target: Target, run: Callable[[], Awaitable[_T]]) -> _T:
+async def _run_nested(outer: CallChecker, target: Target, run: Callable[[], Awaitable[_T]]) -> _T:
     """It is a call of its own in the decision log, whose id begins as the outer one's does."""
     call_id = f"{outer.call_id.partition('-')[0]}-{secrets.token_hex(4)}"
-    actor = outer.actor
-    if target.arguments.get(ACTIVE_CONNECTION) not in (None, "", actor.workspace):
+    requester = outer.requester
+    if target.arguments.get(ACTIVE_CONNECTION) not in (None, "", requester.workspace):
         sentence = f'a call within a call cannot move; give the outer one "{ACTIVE_CONNECTION}"'
-        actor = replace(actor, refusal=refused("no_workspace", sentence))
-    scope = RequestScope(
-        outer.client, actor, outer.raisable, call_id=call_id, schemas=outer.schemas
+        requester = replace(requester, refusal=refused("no_workspace", sentence))
+    checker = CallChecker(
+        outer.client, requester, outer.to_sdk_error, call_id=call_id, schemas=outer.schemas
     )
-    async with scope.reporting(target):
-        with running(await scope.admit(target)):
+    async with checker.reporting(target):
+        with running(await checker.admit(target)):
             result = await run()
-    await scope.report(target, ALLOWED)
+    await checker.report(target, ALLOWED)
     return result
 
 
 def _own(guard: Guard, call: Call | None) -> Call | None:
-    return call if call and guard.made(call._scope) else None
+    return call if call and guard.owns(call._checker) else None

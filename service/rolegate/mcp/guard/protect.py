@@ -4,28 +4,29 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
-from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from mcp.server.auth.provider import AccessToken
 from mcp.server.lowlevel import Server
 from mcp.server.mcpserver import MCPServer
 from starlette.applications import Starlette
+from starlette.datastructures import QueryParams
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rolegate.client import Caller
 from rolegate.client.interface import PolicyClient, require_interface
 from rolegate.mcp._failures import logger
 from rolegate.mcp._tokens import OutageResponses
-from rolegate.mcp.guard.actors import Actors, subject_of
 from rolegate.mcp.guard.groups import TokenGroups
 from rolegate.mcp.guard.middleware import Guard
-from rolegate.mcp.guard.sdk_adapter import check_nested_calls
-from rolegate.mcp.guard.sse import NoWorkspaceInUrl
+from rolegate.mcp.guard.requesters import RequesterResolver, subject_of
+from rolegate.mcp.guard.sdk_adapter import check_nested_calls, put_first
 
 if TYPE_CHECKING:
     from fastmcp import FastMCP
 
-_MARK = "_rolegate_guard"
+_GUARD_ATTRIBUTE = "_rolegate_guard"
 
 
 def protect(
@@ -86,7 +87,7 @@ def protect(
     def by_subject(token: AccessToken) -> Caller:
         return Caller(subject_of(token), scopes=token.scopes if narrow_by_scopes else None)
 
-    actors = Actors(
+    requesters = RequesterResolver(
         client=client,
         local=Caller(user) if isinstance(user, str) else user,
         identify=lambda token: token_groups.added_to((identify or by_subject)(token), token),
@@ -97,19 +98,19 @@ def protect(
     )
     if isinstance(server, MCPServer | Server):
         low = server._lowlevel_server if isinstance(server, MCPServer) else server
-        guard = _new_guard(low, actors, unsafe_open_methods)
-        _put_first(guard, low)
-        _answer_outages(low, "streamable_http_app")
+        guard = _new_guard(low, requesters, unsafe_open_methods)
+        put_first(guard, low)
+        _add_http_middleware(low, "streamable_http_app")
         if isinstance(server, MCPServer):
-            _answer_outages(server, "sse_app")
+            _add_http_middleware(server, "sse_app")
             check_nested_calls(guard, server)
     else:
         from rolegate.mcp.guard.fastmcp_adapter import install
 
         low = server._mcp_server
-        guard = _new_guard(low, actors, unsafe_open_methods)
+        guard = _new_guard(low, requesters, unsafe_open_methods)
         install(guard, server)
-        _answer_outages(server, "http_app")
+        _add_http_middleware(server, "http_app")
     _check_at_start(guard, low)
     if unsafe_audit_only:
         logger.warning(
@@ -119,34 +120,20 @@ def protect(
 
 
 def guard_of(server: Server[Any]) -> Guard:
-    guard: Guard = getattr(server, _MARK)
+    guard: Guard = getattr(server, _GUARD_ATTRIBUTE)
     return guard
 
 
-def _new_guard(server: Server[Any], actors: Actors, also_open: Collection[str]) -> Guard:
-    if hasattr(server, _MARK):
+def _new_guard(
+    server: Server[Any], requesters: RequesterResolver, also_open: Collection[str]
+) -> Guard:
+    if hasattr(server, _GUARD_ATTRIBUTE):
         raise ValueError("this server is protected already")
-    setattr(server, _MARK, Guard(server, actors, also_open))
+    setattr(server, _GUARD_ATTRIBUTE, Guard(server, requesters, also_open))
     return guard_of(server)
 
 
-def _put_first(guard: Guard, server: Server[Any]) -> None:
-    """Only the SDK's own layers, for tracing and request state, stay in front of it."""
-
-    def place() -> int:
-        own = takewhile(lambda m: type(m).__module__.startswith("mcp.server."), server.middleware)
-        return len(list(own))
-
-    def misplaced() -> str | None:
-        if server.middleware[place() :][:1] != [guard]:
-            return "middleware was put in front of the guard: append it, or call protect() last"
-        return None
-
-    server.middleware.insert(place(), guard)
-    guard.misplaced = misplaced
-
-
-def _answer_outages(server: object, builder: str) -> None:
+def _add_http_middleware(server: object, builder: str) -> None:
     """An SDK's app has no hook outside its authentication, where a verifier's outage is raised."""
     build: Callable[..., Starlette] = getattr(server, builder)
 
@@ -154,7 +141,7 @@ def _answer_outages(server: object, builder: str) -> None:
         app = build(*arguments, **settings)
         app.add_middleware(OutageResponses)
         if builder == "sse_app" or settings.get("transport") == "sse":
-            app.add_middleware(NoWorkspaceInUrl)
+            app.add_middleware(_NoWorkspaceInUrl)
         return app
 
     setattr(server, builder, build_app)
@@ -164,7 +151,7 @@ def _check_at_start(guard: Guard, server: Server[Any]) -> None:
     lifespan = server.lifespan
 
     def check() -> None:
-        if problem := guard.misplaced():
+        if problem := guard.ordering_problem():
             raise RuntimeError(problem)
 
     @asynccontextmanager
@@ -175,3 +162,15 @@ def _check_at_start(guard: Guard, server: Server[Any]) -> None:
 
     check()
     server.lifespan = checked
+
+
+class _NoWorkspaceInUrl:
+    """ASGI middleware. The guard would never see that workspace, and calls would run elsewhere."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        names_one = scope["type"] == "http" and "workspace" in QueryParams(scope["query_string"])
+        why = "over SSE the URL cannot name a workspace; leave it out, or use Streamable HTTP\n"
+        await (PlainTextResponse(why, 400) if names_one else self._app)(scope, receive, send)

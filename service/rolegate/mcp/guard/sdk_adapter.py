@@ -1,14 +1,32 @@
 """Fits the guard to the official SDK's `MCPServer`, whose own methods skip all middleware."""
 
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
+from mcp.server.lowlevel import Server
 from mcp.server.mcpserver import MCPServer
 
 from rolegate.client.requests import Kind
 from rolegate.mcp.guard import nested
 from rolegate.mcp.guard.call import Target
-from rolegate.mcp.guard.middleware import Guard
+from rolegate.mcp.guard.middleware import NOT_FIRST, Guard
+
+
+def put_first(guard: Guard, server: Server[Any]) -> None:
+    """Only the SDK's own layers, for tracing and request state, stay in front of it."""
+
+    def position() -> int:
+        own = takewhile(lambda m: type(m).__module__.startswith("mcp.server."), server.middleware)
+        return len(list(own))
+
+    def ordering_problem() -> str | None:
+        if server.middleware[position() :][:1] != [guard]:
+            return NOT_FIRST
+        return None
+
+    server.middleware.insert(position(), guard)
+    guard.ordering_problem = ordering_problem
 
 
 def check_nested_calls(guard: Guard, server: MCPServer[Any]) -> None:

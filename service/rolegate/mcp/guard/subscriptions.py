@@ -20,10 +20,11 @@ from mcp.types import SubscriptionsListenRequestParams
 
 from rolegate.client.interface import PolicyClient
 from rolegate.mcp._failures import Failure
-from rolegate.mcp.guard.actors import Actor, Context
-from rolegate.mcp.guard.call import RequestScope, Target
-from rolegate.mcp.guard.changes import ListChanges, Listener
+from rolegate.mcp.guard.call import CallChecker, Target
+from rolegate.mcp.guard.list_changes import ListChangeNotifier, Listener
 from rolegate.mcp.guard.lists import Section, readable
+from rolegate.mcp.guard.protocol import Context
+from rolegate.mcp.guard.requesters import Requester
 
 EVENTS: Mapping[Section, ServerEvent] = {
     "tools": ToolsListChanged(),
@@ -33,29 +34,35 @@ EVENTS: Mapping[Section, ServerEvent] = {
 _LISTENER = "rolegate.listener"
 
 
-def session_listener(changes: ListChanges, session: Connection, actor: Actor) -> Listener:
+def session_listener(
+    changes: ListChangeNotifier, session: Connection, requester: Requester
+) -> Listener:
     """It ends with the session."""
 
     async def notify(section: Section) -> None:
         await session.notify(f"notifications/{section}/list_changed", None)
 
     if _LISTENER not in session.state:
-        session.state[_LISTENER] = changes.listen(actor, notify)
+        session.state[_LISTENER] = changes.listen(requester, notify)
         session.exit_stack.callback(changes.drop, session.state[_LISTENER])
     listener: Listener = session.state[_LISTENER]
     return listener
 
 
-def follow_token(session: Connection, actor: Actor) -> None:
+def follow_token(session: Connection, requester: Requester) -> None:
     """A refreshed token may have other groups or scopes, and so other lists."""
     listener: Listener | None = session.state.get(_LISTENER)
-    if listener and listener.actor.caller != actor.caller:
-        listener.actor = replace(listener.actor, caller=actor.caller)
-        listener.stir()
+    if listener and listener.requester.caller != requester.caller:
+        listener.requester = replace(listener.requester, caller=requester.caller)
+        listener.wake()
 
 
 async def serve_listen(
-    client: PolicyClient, changes: ListChanges, actor: Actor, ctx: Context, call_next: CallNext
+    client: PolicyClient,
+    changes: ListChangeNotifier,
+    requester: Requester,
+    ctx: Context,
+    call_next: CallNext,
 ) -> HandlerResult:
     """The SDK's bus reaches every listener, so a change for one user is sent on the stream here."""
     params = dict(ctx.params or {})
@@ -67,30 +74,30 @@ async def serve_listen(
         event = event_to_notification(EVENTS[section], {SUBSCRIPTION_ID_META_KEY: ctx.request_id})
         await ctx.session.send_notification(event, related_request_id=ctx.request_id)
 
-    listener = changes.listen(actor, notify)
+    listener = changes.listen(requester, notify)
     try:
         sections = [section for section in EVENTS if getattr(wanted, f"{section}_list_changed")]
-        view = await listener.show(actor, sections)
+        allowed = await listener.show(requester, sections)
         if uris := wanted.resource_subscriptions:
-            kept = await readable(client, view.actor, view.listed, uris)
+            kept = await readable(client, allowed.requester, allowed.listed, uris)
             narrowed = {"resourceSubscriptions": [uri for uri in uris if uri in kept]}
             params["notifications"] = params["notifications"] | narrowed
-        screen = updates_while_readable(client, view.actor, acknowledged)
-        return await screen(replace(ctx, params=params), call_next)
+        filter_updates = updates_while_readable(client, allowed.requester, acknowledged)
+        return await filter_updates(replace(ctx, params=params), call_next)
     finally:
         changes.drop(listener)
 
 
 def updates_while_readable(
-    client: PolicyClient, actor: Actor, sent: asyncio.Event | None = None
+    client: PolicyClient, requester: Requester, sent: asyncio.Event | None = None
 ) -> OutgoingMiddleware:
     """A subscription outlives its check, so each update is checked again."""
 
-    async def screen(message: Any, send: Any) -> HandlerResult:
+    async def filter_updates(message: Any, send: Any) -> HandlerResult:
         if message.method == "notifications/resources/updated":
             target = Target("resource", message.params["uri"])
             try:
-                await RequestScope(client, actor.later(), probe=True).check(target)
+                await CallChecker(client, requester.refreshed(), probe=True).check(target)
             except Failure:
                 return None
         result: HandlerResult = await send(message)
@@ -98,4 +105,4 @@ def updates_while_readable(
             sent.set()
         return result
 
-    return OutgoingMiddleware(screen)
+    return OutgoingMiddleware(filter_updates)

@@ -64,12 +64,12 @@ class AppsPage:
 
     async def show(self, visit: Visit) -> Response:
         apps, values = await self._read(visit.user)
-        if (leaving := visit.request.query_params.get("remove")) is None:
+        if (to_remove := visit.request.query_params.get("remove")) is None:
             values |= visit.notice()
             return visit.render("apps.html", apps=list(apps.values()), **values)
-        if leaving not in apps:
+        if to_remove not in apps:
             return redirect(self._urls.apps)
-        return visit.render("remove.html", app=apps[leaving], **values)
+        return visit.render("remove.html", app=apps[to_remove], **values)
 
     async def submit(self, visit: Visit, form: Form) -> Response:
         app, action, choice = form.get("app", ""), form.get("action", ""), Choice.of(form)
@@ -91,7 +91,7 @@ class AppsPage:
                 raise BadChoice("not_offered")
         except BadChoice as error:
             typed = choice if action == "narrow" else None
-            return await self._complain(visit, app, typed, str(error))
+            return await self._show_error(visit, app, typed, str(error))
         title = title[:_LONGEST_NOTICE_NAME]
         return visit.redirect_with_notice(self._urls.apps, done=action, done_title=title)
 
@@ -131,7 +131,7 @@ class AppsPage:
                 raise BadChoice("not_offered") from None
             raise
 
-    async def _complain(
+    async def _show_error(
         self, visit: Visit, app: str, choice: Choice | None, error: str
     ) -> Response:
         apps, values = await self._read(visit.user)

@@ -22,12 +22,12 @@ class ConsentPage:
         self._urls = urls
 
     async def show(self, visit: Visit) -> Response:
-        return await self._render(visit, await self._asked(visit))
+        return await self._render(visit, await self._authorization(visit))
 
     async def submit(self, visit: Visit, form: Form) -> Response:
         # A browser drops the answer to the first click of two, so the second must succeed too.
         repeat_key = visit.csrf_token
-        asked, choice = await self._asked(visit, repeat_key), Choice.of(form)
+        asked, choice = await self._authorization(visit, repeat_key), Choice.of(form)
         try:
             if form.get("decision") == "allow":
                 answer = {"code": await self._approve(visit, asked, choice, repeat_key)}
@@ -66,7 +66,7 @@ class ConsentPage:
             request.scopes.CopyFrom(Scopes(permissions=scopes))
         return (await self._client.call(self._client.oauth.ApproveAuthorization, request)).code
 
-    async def _asked(self, visit: Visit, repeat_key: str = "") -> pb.Authorization:
+    async def _authorization(self, visit: Visit, repeat_key: str = "") -> pb.Authorization:
         request = pb.GetAuthorizationRequest(id=_request_id(visit), repeat_key=repeat_key)
         try:
             found = await self._client.call(self._client.oauth.GetAuthorization, request)
@@ -80,7 +80,9 @@ class ConsentPage:
     async def _offer(self, user: str, asked: pb.Authorization) -> tuple[Offer, str]:
         """With the catalog's word for a workspace."""
         me = await self._client.who_am_i(Caller(user))
-        roles = await roles_in(self._client, user, (place.workspace for place in me.memberships))
+        roles = await roles_in(
+            self._client, user, (membership.workspace for membership in me.memberships)
+        )
         return Offer(roles, scopes_of(asked)), me.workspace_noun
 
     async def _render(

@@ -41,12 +41,12 @@ class PublicFetcher:
     resolve: Callable[[str], Awaitable[Sequence[str]]] = _resolve
     transport: Callable[[], httpx2.AsyncBaseTransport] = _transport
     seconds: float = 5
-    _places: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_AT_ONCE))
+    _slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_AT_ONCE))
 
     async def __call__(self, url: str) -> bytes:
         target = httpx2.URL(url)
         try:
-            async with asyncio.timeout(self.seconds), self._places:
+            async with asyncio.timeout(self.seconds), self._slots:
                 for address in await self._public_addresses(target.raw_host.decode()):
                     with suppress(httpx2.TransportError):
                         return await self._get(target, address)

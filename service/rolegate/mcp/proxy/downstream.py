@@ -7,12 +7,10 @@ from mcp import MCPError, types
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.shared.message import ServerMessageMetadata
 from mcp.types.methods import parse_server_notification
-from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import RootModel, ValidationError
 
-from rolegate.mcp.guard.actors import Context, session_of
-from rolegate.mcp.guard.lists import Wire, wire
-from rolegate.mcp.proxy.upstream.inbox import Notice
+from rolegate.mcp.guard.protocol import Context, Json, as_json, is_modern, session_of
+from rolegate.mcp.proxy.upstream.messages import Notification
 from rolegate.mcp.proxy.upstream.source import warn_once
 
 # Whether the upstream may learn of a root, by its URI. With None, roots are not offered at all.
@@ -28,9 +26,9 @@ _NEEDS = {
 _FEATURES = {"elicitation": ("form", "url"), "sampling": ("context", "tools"), "roots": ()}
 
 
-def relayed_capabilities(declared: object, roots: Roots) -> Wire:
+def relayed_capabilities(declared: object, roots: Roots) -> Json:
     """Tasks and extensions are left out, since the proxy does not relay them."""
-    found: Wire = {}
+    found: Json = {}
     for name, features in _FEATURES.items():
         if isinstance(declared, dict) and isinstance(given := declared.get(name), dict):
             found[name] = {feature: {} for feature in features if given.get(feature) is not None}
@@ -43,10 +41,10 @@ def relayed_capabilities(declared: object, roots: Roots) -> Wire:
 
 class Downstream:
     def __init__(self, ctx: Context, roots: Roots) -> None:
-        self.modern = ctx.protocol_version in MODERN_PROTOCOL_VERSIONS
+        self.modern = is_modern(ctx)
         self.version = ctx.protocol_version
         self.session = session_of(ctx)
-        self.capabilities = relayed_capabilities(wire(ctx.session.client_capabilities), roots)
+        self.capabilities = relayed_capabilities(as_json(ctx.session.client_capabilities), roots)
         self.progress_token = (ctx.meta or {}).get("progress_token")
         user = ctx.request.scope.get("user") if ctx.request else None
         token = user.access_token if isinstance(user, AuthenticatedUser) else None
@@ -67,38 +65,38 @@ class Downstream:
     def can_answer(self, method: str) -> bool:
         return _NEEDS.get(method) in self.capabilities
 
-    async def tell(self, notice: Notice, *, during_request: bool = True) -> None:
-        params = notice.params
-        if notice.method == "notifications/progress":
+    async def tell(self, notification: Notification, *, during_request: bool = True) -> None:
+        params = notification.params
+        if notification.method == "notifications/progress":
             if self.progress_token is None:
                 return
             params = params | {"progressToken": self.progress_token}
-        elif notice.method == "notifications/message":
+        elif notification.method == "notifications/message":
             least = self.log_level or (None if self.modern else _LEVELS[0])
             if not least or params.get("level") not in _LEVELS[_LEVELS.index(least) :]:
                 return
         try:
-            notification: Any = parse_server_notification(notice.method, self.version, params)
+            parsed: Any = parse_server_notification(notification.method, self.version, params)
         except (KeyError, ValidationError):
-            warn_once(f"the upstream's {notice.method} is not valid in {self.version}")
+            warn_once(f"the upstream's {notification.method} is not valid in {self.version}")
             return
         related = self._ctx.request_id if during_request else None
-        await self._ctx.session.send_notification(notification, related)
+        await self._ctx.session.send_notification(parsed, related)
 
-    async def ask(self, method: str, params: Wire, *, during_request: bool = True) -> Wire:
+    async def ask(self, method: str, params: Json, *, during_request: bool = True) -> Json:
         """Raises MCPError."""
         if not self.can_answer(method):
             raise MCPError(types.INVALID_REQUEST, f"The client does not support {method[:80]}")
         # As it came: the client is the judge of what it can show.
-        request: Any = types.Request[Wire, str](method=method, params=params)
+        request: Any = types.Request[Json, str](method=method, params=params)
         related = ServerMessageMetadata(self._ctx.request_id if during_request else None)
         try:
-            answer = await self._ctx.session.send_request(request, RootModel[Wire], None, related)
+            answer = await self._ctx.session.send_request(request, RootModel[Json], None, related)
         except ValidationError:
             raise MCPError(types.INVALID_PARAMS, "The client's answer is not valid") from None
-        return self.screened(answer.root)
+        return self.filter_roots(answer.root)
 
-    def screened(self, answer: Wire) -> Wire:
+    def filter_roots(self, answer: Json) -> Json:
         """A server may take a root as leave to work there, on the proxy's own machine."""
         if "roots" not in answer:
             return answer

@@ -16,7 +16,7 @@ from mcp.types.methods import SPEC_CLIENT_METHODS, is_input_required
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rolegate.mcp.guard.actors import Context
+from rolegate.mcp.guard.protocol import Context
 from rolegate.mcp.proxy.upstream.reconnect import Event
 from rolegate.v1.policy_pb2 import RefusalReason
 

@@ -17,7 +17,7 @@ def prefix_of(name: str | None) -> str:
     return f"{name}/" if name else ""
 
 
-class Named:
+class PrefixedClient:
     """A client that sees one server's part of the catalog, under the names that the server uses."""
 
     def __init__(self, client: PolicyClient, name: str) -> None:
@@ -51,13 +51,13 @@ class Named:
     ) -> policy_pb2.ListAllowedToolsResponse:
         listed = deepcopy(await self._client.list_tools(caller, workspace))
         for entries in (listed.tools, listed.prompts, listed.resources):
-            self._keep_ours(entries)
+            self._keep_prefixed(entries)
         return listed
 
     async def who_am_i(self, caller: Caller, workspace: str = "") -> policy_pb2.WhoAmIResponse:
         me = deepcopy(await self._client.who_am_i(caller, workspace))
-        self._keep_ours(me.tools)
-        self._keep_ours(me.hidden_tools)
+        self._keep_prefixed(me.tools)
+        self._keep_prefixed(me.hidden_tools)
         for hidden in me.hidden_tools:
             self._unprefix(hidden.refusal)
         return me
@@ -70,7 +70,7 @@ class Named:
         if refusal.code in _NAMING_THE_TOOL:
             refusal.message = refusal.message.replace(f'"{self._prefix}', '"', 1)
 
-    def _keep_ours(self, entries: MutableSequence[_Entry]) -> None:
+    def _keep_prefixed(self, entries: MutableSequence[_Entry]) -> None:
         ours = [deepcopy(entry) for entry in entries if entry.name.startswith(self._prefix)]
         for entry in ours:
             entry.name = entry.name.removeprefix(self._prefix)

@@ -21,7 +21,7 @@ from rolegate.common.protected import Protected
 from rolegate.common.selectors import LONGEST_VALUE, Fault, Tree, fold, parse
 from rolegate.common.text import printable
 from rolegate.mcp._failures import Refused, refused
-from rolegate.mcp.guard.lists import Wire
+from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.naming import prefix_of
 from rolegate.mcp.proxy.upstream.source import Source, UpstreamError, warn_once
 from rolegate.v1 import policy_pb2 as pb
@@ -54,7 +54,7 @@ class Protection:
         """
         self._source, self._client, self._own = source, client, own
         self._prefix, self._any_folder = prefix_of(name), any_folder
-        self._named = [] if any_folder else list(dict.fromkeys(_places_in(source)))
+        self._named = [] if any_folder else list(dict.fromkeys(_paths_in(source)))
         self._protected = Protected()
         self._bound: dict[_Entry, dict[str, bool]] = {}  # whether each path's selector is shallow
         self._exposed: dict[str, str] = {}  # each named folder that holds a protected path
@@ -67,17 +67,17 @@ class Protection:
         if self._exposed and not self._bound:
             raise UpstreamError("is not started", self._advice("the catalog binds no path"))
 
-    def spares(self, root: str) -> bool:
+    def allows_root(self, root: str) -> bool:
         """Whether the server may be given this root, which it may take as leave to work there."""
         if self._read_at is None:
             return False
         try:
-            places = [place for form in _forms(root) for place in _with_target(form)]
+            resolved = [location for form in _forms(root) for location in _with_target(form)]
         except ValueError:
             return False
-        return not any(self._protected.is_reached(place, shallow=False) for place in places)
+        return not any(self._protected.is_reached(location, shallow=False) for location in resolved)
 
-    async def screen(self, method: str, params: Wire) -> None:
+    async def check_call(self, method: str, params: Json) -> None:
         """For a call, a prompt or a resource that the guard has let through. Raises Refused."""
         if self._exposed or self._read_at is None or monotonic() > self._read_at + _FRESH_FOR:
             await self._read()
@@ -139,8 +139,10 @@ class Protection:
         """The first text that could reach a protected path. `others` say which may be a folder."""
         for text, shallow in bound.items():
             with suppress(ValueError):
-                places = (place for form in _forms(text) for place in _with_target(form))
-                if any(self._protected.is_reached(place, shallow=shallow) for place in places):
+                resolved = (location for form in _forms(text) for location in _with_target(form))
+                if any(
+                    self._protected.is_reached(location, shallow=shallow) for location in resolved
+                ):
                     return text
         return next((t for t in others if self._seems_to_reach(t, or_above=others[t])), None)
 
@@ -151,14 +153,14 @@ class Protection:
         with suppress(ValueError):
             for form in filter(None, _forms(text.partition("\0")[0])):
                 if os.path.isabs(form):
-                    places = _with_target(form)
-                    if or_above and any(map(self._protected.is_above, places)):
+                    resolved = _with_target(form)
+                    if or_above and any(map(self._protected.is_above, resolved)):
                         return True
                 else:
                     paths = (os.path.join(folder, form) for folder in folders)
                     likely = (path for path in paths if _is_likely(path, form, or_above))
-                    places = [place for path in likely for place in _with_target(path)]
-                if any(map(self._protected.is_inside, places)):
+                    resolved = [location for path in likely for location in _with_target(path)]
+                if any(map(self._protected.is_inside, resolved)):
                     return True
         return False
 
@@ -176,7 +178,7 @@ def _refusal(what: str) -> Refused:
     )
 
 
-def _places_in(source: Source) -> Iterator[str]:
+def _paths_in(source: Source) -> Iterator[str]:
     """All that a command's arguments and variables may name, as in `--dir=PATH` or `-v PATH:/x`."""
     words = [*source.command[1:], *source.env.values()]
     if any(word.endswith("sh") for word in source.command[:2]):  # as in `sh -c "server ~"`
@@ -185,7 +187,7 @@ def _places_in(source: Source) -> Iterator[str]:
         parts = {word, *re.split("[=,:]", word), re.sub("^-[A-Za-z](?=[/~.])", "", word)}
         for part in sorted(filter(None, parts)):
             with suppress(ValueError):
-                yield from (place for form in _forms(part) for place in _with_target(form))
+                yield from (location for form in _forms(part) for location in _with_target(form))
 
 
 def _forms(text: str) -> list[str]:
@@ -201,7 +203,7 @@ def _with_target(path: str) -> list[str]:
     return list(dict.fromkeys((os.path.abspath(path), os.path.realpath(path))))
 
 
-def _selected(selectors: Mapping[str, bool], arguments: Wire) -> dict[str, bool]:
+def _selected(selectors: Mapping[str, bool], arguments: Json) -> dict[str, bool]:
     """Each path that the selectors find, and whether all that find it are shallow."""
     tree, paths = Tree.of(selectors), dict[str, bool]()
     for selector, shallow in selectors.items():

@@ -3,26 +3,64 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from mcp import types
+from mcp.server.lowlevel import Server
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from rolegate.mcp._failures import logger, unknown_tool
-from rolegate.mcp.guard.actors import Context
-from rolegate.mcp.guard.call import recheck
-from rolegate.mcp.guard.lists import LISTS, Wire, wire
+from rolegate.mcp.guard.call import rechecker
+from rolegate.mcp.guard.lists import LISTS
+from rolegate.mcp.guard.protocol import Context, Json, as_json
+from rolegate.mcp.proxy.caller_session import CallerSession
 from rolegate.mcp.proxy.calls import RelayedCall
 from rolegate.mcp.proxy.downstream import LOG_LEVEL, Downstream, Roots
-from rolegate.mcp.proxy.offer import Offer, OfferingServer
 from rolegate.mcp.proxy.pool import Pool
 from rolegate.mcp.proxy.protection import Protection
-from rolegate.mcp.proxy.subscriptions import SessionSubscriptions, Streams
-from rolegate.mcp.proxy.upstream.link import Request
+from rolegate.mcp.proxy.subscriptions import ListenStreams, SessionSubscriptions
+from rolegate.mcp.proxy.upstream.connection import Connection, Request
 from rolegate.mcp.proxy.upstream.listing import page
-from rolegate.mcp.proxy.upstream.repair import mended
+from rolegate.mcp.proxy.upstream.repair import repaired
 from rolegate.mcp.proxy.upstream.source import UpstreamError
 
-_Handler = Callable[[Context, Downstream, Any], Awaitable[Wire]]
+_Handler = Callable[[Context, Downstream, Any], Awaitable[Json]]
+
+
+@dataclass(frozen=True)
+class Handshakes:
+    """The handshakes with the upstream that callers of each revision will reach."""
+
+    newer: Connection
+    older: Connection
+
+    def has(self, capability: str) -> bool:
+        return self.newer.offers(capability) or self.older.offers(capability)
+
+
+class _ProxyServer(Server[Any]):
+    def __init__(self, handshakes: Handshakes, **settings: Any) -> None:
+        instructions = handshakes.newer.handshake.get("instructions")
+        instructions = instructions if isinstance(instructions, str) else None
+        super().__init__(
+            **dict(handshakes.newer.server_info()), instructions=instructions, **settings
+        )
+        self._handshakes = handshakes
+
+    def get_capabilities(
+        self, *args: Any, protocol_version: str | None = None, **settings: Any
+    ) -> types.ServerCapabilities:
+        """The SDK would advertise every method that has a handler."""
+        found = super().get_capabilities(*args, protocol_version=protocol_version, **settings)
+        modern = protocol_version in MODERN_PROTOCOL_VERSIONS
+        connection = self._handshakes.newer if modern else self._handshakes.older
+        for name in ("prompts", "resources", "completions", "logging"):
+            if not connection.offers(name):
+                setattr(found, name, None)
+        if found.resources:
+            found.resources.subscribe = connection.offers("resources", "subscribe")
+        return found
 
 
 @contextmanager
@@ -37,9 +75,9 @@ def _as_failure() -> Iterator[None]:
 class Relay:
     def __init__(
         self,
-        offer: Offer,
+        handshakes: Handshakes,
         pool: Pool,
-        streams: Streams,
+        streams: ListenStreams,
         roots: Roots,
         protection: Protection | None,
     ) -> None:
@@ -47,19 +85,18 @@ class Relay:
         self._streams = streams
         self._roots = roots
         self._protection = protection
-        # As last listed. Without them the SDK would list the tools again before every call.
-        self._schemas: dict[str, Wire] = {}
-        self.server = OfferingServer(offer, get_tool_input_schema=self._schemas.get)
+        self._last_listed: CallerSession | None = None  # whose tools a client listed most recently
+        self.server = _ProxyServer(handshakes, get_tool_input_schema=self._header_schema)
         self._add("tools/list", types.PaginatedRequestParams, self._list)
         self._add("tools/call", types.CallToolRequestParams, self._call)
         self._add("subscriptions/listen", types.SubscriptionsListenRequestParams, self._listen)
         # Some servers serve these, and subscriptions, without saying so.
         self._add("completion/complete", types.CompleteRequestParams, self._complete)
         self._add("logging/setLevel", types.SetLevelRequestParams, self._set_level)
-        if offer.has("prompts"):
+        if handshakes.has("prompts"):
             self._add("prompts/list", types.PaginatedRequestParams, self._list)
             self._add("prompts/get", types.GetPromptRequestParams, self._call)
-        if offer.has("resources"):
+        if handshakes.has("resources"):
             self._add("resources/list", types.PaginatedRequestParams, self._list)
             self._add("resources/templates/list", types.PaginatedRequestParams, self._list)
             self._add("resources/read", types.ReadResourceRequestParams, self._call)
@@ -73,30 +110,33 @@ class Relay:
         """For a call that is refused either way, and so does not wait long for the upstream."""
         downstream = Downstream(ctx, self._roots)
         try:
-            async with asyncio.timeout(5), self._pool.lease(downstream) as seat:
-                return await seat.serves(tool, downstream)
+            async with asyncio.timeout(5), self._pool.lease(downstream) as caller_session:
+                return await caller_session.serves(tool, downstream)
         except (UpstreamError, TimeoutError):
             return True
 
-    async def known_schema(self, ctx: Context, tool: str) -> Wire | None:
+    async def known_schema(self, ctx: Context, tool: str) -> Json | None:
         with suppress(UpstreamError):
-            async with self._pool.lease(Downstream(ctx, self._roots)) as seat:
-                return seat.recent_schema(tool)
+            async with self._pool.lease(Downstream(ctx, self._roots)) as caller_session:
+                return caller_session.recent_schema(tool)
         return None
 
-    async def fetch_schema(self, ctx: Context, tool: str) -> Wire:
+    async def fetch_schema(self, ctx: Context, tool: str) -> Json:
         """For a tool with bound arguments, which must not run until they have been compared."""
         downstream = Downstream(ctx, self._roots)
         with _as_failure():
-            async with self._pool.lease(downstream) as seat:
-                if not await seat.serves(tool, downstream, anew=True):
+            async with self._pool.lease(downstream) as caller_session:
+                if not await caller_session.serves(tool, downstream, fresh=True):
                     raise unknown_tool(tool)
-                if not seat.has_list:
+                if not caller_session.has_list:
                     raise UpstreamError("does not list its tools", sent=False)
-                return seat.schemas[tool]
+                return caller_session.schemas[tool]
+
+    def _header_schema(self, tool: str) -> Json | None:
+        return self._last_listed.schemas.get(tool) if self._last_listed else None
 
     def _add(self, method: str, params_type: type[Any], handler: _Handler) -> None:
-        async def handle(ctx: Context, params: Any) -> Wire:
+        async def handle(ctx: Context, params: Any) -> Json:
             with _as_failure():
                 return await handler(ctx, Downstream(ctx, self._roots), params)
 
@@ -104,34 +144,36 @@ class Relay:
 
     async def _list(
         self, ctx: Context, downstream: Downstream, params: types.PaginatedRequestParams
-    ) -> Wire:
+    ) -> Json:
         cursor = {} if params.cursor is None else {"cursor": params.cursor}
         request = Request(ctx.method, cursor, capabilities=downstream.capabilities)
-        async with self._pool.lease(downstream) as seat:
-            listed = await page(seat.upstream, request, downstream.version)
+        async with self._pool.lease(downstream) as caller_session:
+            listed = await page(caller_session.upstream, request, downstream.version)
         if LISTS[ctx.method][0] == "tools":
-            if not cursor:
-                self._schemas.clear()
-            schemas = {tool["name"]: tool["inputSchema"] for tool in listed["tools"]}
-            self._schemas.update(schemas)
-            seat.schemas.update(schemas)  # not every server says when a tool changes
+            # Not every server announces that a tool has changed.
+            caller_session.schemas.update(
+                {tool["name"]: tool["inputSchema"] for tool in listed["tools"]}
+            )
+            self._last_listed = caller_session
         return listed
 
-    async def _call(self, ctx: Context, downstream: Downstream, params: Any) -> Wire:
+    async def _call(self, ctx: Context, downstream: Downstream, params: Any) -> Json:
         if ctx.method == "resources/read":
             checked = {"uri": params.uri}
         else:
             checked = {"name": params.name, "arguments": params.arguments or {}}
         if self._protection:
-            await self._protection.screen(ctx.method, checked)
+            await self._protection.check_call(ctx.method, checked)
         answers, state = None, None
         if downstream.modern:
             answers, state = (ctx.params or {}).get("inputResponses"), params.request_state
-        check = recheck()
-        async with self._pool.lease(downstream) as seat:
-            begun = state in seat.paused  # and the upstream may answer nothing else meanwhile
-            if ctx.method == "tools/call" and not (begun or seat.knows(params.name)):
-                if not await seat.serves(params.name, downstream):
+        check = rechecker()
+        async with self._pool.lease(downstream) as caller_session:
+            begun = (
+                state in caller_session.paused
+            )  # and the upstream may answer nothing else meanwhile
+            if ctx.method == "tools/call" and not (begun or caller_session.knows(params.name)):
+                if not await caller_session.serves(params.name, downstream):
                     raise unknown_tool(params.name)
                 await check()
             request = Request(
@@ -141,40 +183,44 @@ class Relay:
                 progress=downstream.progress_token is not None,
                 capabilities=downstream.capabilities,
                 log_level=downstream.log_level or (None if downstream.modern else "debug"),
-                schema=seat.schemas.get(params.name) if ctx.method == "tools/call" else None,
+                schema=caller_session.schemas.get(params.name)
+                if ctx.method == "tools/call"
+                else None,
             )
-            seat.last_caller = downstream
-            return await RelayedCall(seat, downstream, request).run(answers, state)
+            caller_session.last_caller = downstream
+            return await RelayedCall(caller_session, downstream, request).run(answers, state)
 
     async def _complete(
         self, ctx: Context, downstream: Downstream, params: types.CompleteRequestParams
-    ) -> Wire:
-        checked = {key: value for key, value in wire(params).items() if key != "_meta"}
-        async with self._pool.lease(downstream) as seat:
-            result = await seat.upstream.ask(Request(ctx.method, checked, check=recheck()))
-        return mended(ctx.method, downstream.version, result)
+    ) -> Json:
+        checked = {key: value for key, value in as_json(params).items() if key != "_meta"}
+        async with self._pool.lease(downstream) as caller_session:
+            result = await caller_session.upstream.ask(
+                Request(ctx.method, checked, check=rechecker())
+            )
+        return repaired(ctx.method, downstream.version, result)
 
     async def _listen(
         self, ctx: Context, downstream: Downstream, params: types.SubscriptionsListenRequestParams
-    ) -> Wire:
+    ) -> Json:
         return await self._streams.serve(self._pool, ctx, downstream, params.notifications)
 
     async def _subscribe(
         self, ctx: Context, downstream: Downstream, params: types.SubscribeRequestParams
-    ) -> Wire:
-        async with self._pool.lease(downstream) as seat:
-            await SessionSubscriptions.of(downstream).add(ctx, seat.updates, params.uri)
+    ) -> Json:
+        async with self._pool.lease(downstream) as caller_session:
+            await SessionSubscriptions.of(downstream).add(ctx, caller_session.updates, params.uri)
         return {}
 
     async def _unsubscribe(
         self, ctx: Context, downstream: Downstream, params: types.UnsubscribeRequestParams
-    ) -> Wire:
+    ) -> Json:
         SessionSubscriptions.of(downstream).remove(params.uri)
         return {}
 
     async def _set_level(
         self, ctx: Context, downstream: Downstream, params: types.SetLevelRequestParams
-    ) -> Wire:
+    ) -> Json:
         """An upstream of the caller's own is told before the next call."""
         if downstream.session:
             downstream.session.state[LOG_LEVEL] = params.level
@@ -182,5 +228,5 @@ class Relay:
 
     async def _roots_changed(self, ctx: Context, params: types.NotificationParams) -> None:
         downstream = Downstream(ctx, self._roots)
-        if downstream.can_answer("roots/list") and (seat := self._pool.own(downstream)):
-            seat.upstream.notify(ctx.method)
+        if downstream.can_answer("roots/list") and (caller_session := self._pool.own(downstream)):
+            caller_session.upstream.notify(ctx.method)

@@ -19,14 +19,13 @@ from rolegate.mcp.guard.protect import guard_of, protect
 from rolegate.mcp.proxy import stdio, web
 from rolegate.mcp.proxy.downstream import Roots, relayed_capabilities
 from rolegate.mcp.proxy.metrics import Metrics
-from rolegate.mcp.proxy.naming import Named
-from rolegate.mcp.proxy.offer import Offer
-from rolegate.mcp.proxy.pool import One, PerPerson, Pool, Pooling
+from rolegate.mcp.proxy.naming import PrefixedClient
+from rolegate.mcp.proxy.pool import PerUserPool, Pool, Pooling, SinglePool
 from rolegate.mcp.proxy.protection import Protection
-from rolegate.mcp.proxy.relay import Relay
+from rolegate.mcp.proxy.relay import Handshakes, Relay
 from rolegate.mcp.proxy.step_up import StepUpClient
-from rolegate.mcp.proxy.subscriptions import Streams
-from rolegate.mcp.proxy.upstream.handshake import Hello
+from rolegate.mcp.proxy.subscriptions import ListenStreams
+from rolegate.mcp.proxy.upstream.handshake import HandshakeOptions
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.source import Source
 
@@ -47,9 +46,9 @@ class Proxy:
 
 async def serve_stdio(proxy: Proxy, client: PolicyClient, caller: Caller) -> None:
     first = stdio.read_ahead(_FIRST_REQUEST_WITHIN)
-    upstream = Upstream(proxy.source, _hello_in(first, proxy.roots), private=True)
+    upstream = Upstream(proxy.source, _options_from(first, proxy.roots), private=True)
     async with (
-        guarded(proxy, upstream, Streams(), client, user=caller) as server,
+        guarded(proxy, upstream, ListenStreams(), client, user=caller) as server,
         anyio.create_task_group() as tasks,
     ):
         tasks.start_soon(_stop_on_signal, upstream)
@@ -62,8 +61,10 @@ async def serve_stdio(proxy: Proxy, client: PolicyClient, caller: Caller) -> Non
 async def serve_http(
     proxy: Proxy, client: AccountClient, http: web.Http, ready: Callable[[], None]
 ) -> None:
-    metrics, streams = Metrics(), Streams()
-    upstream = Upstream(proxy.source, Hello(), private=False, on_event=metrics.count_upstream)
+    metrics, streams = Metrics(), ListenStreams()
+    upstream = Upstream(
+        proxy.source, HandshakeOptions(), private=False, on_event=metrics.count_upstream
+    )
     checks = StepUpClient(client) if http.scopes == "step-up" and not proxy.audit_only else client
     settings: dict[str, Any] = {"narrow_by_scopes": http.scopes != "ignore"}
     if http.issuer:
@@ -74,27 +75,27 @@ async def serve_http(
 
 @asynccontextmanager
 async def guarded(
-    proxy: Proxy, upstream: Upstream, streams: Streams, client: PolicyClient, **settings: Any
+    proxy: Proxy, upstream: Upstream, streams: ListenStreams, client: PolicyClient, **settings: Any
 ) -> AsyncIterator[Server[Any]]:
     """Raises UpstreamError if the upstream does not start, or must not."""
     if proxy.protection:
         await proxy.protection.start()
     async with aclosing(upstream):
-        newer = older = await upstream.link()
+        newer = older = await upstream.connection()
         pool: Pool
         if proxy.pooling:
-            pool = PerPerson(upstream, proxy.pooling, streams.announce)
+            pool = PerUserPool(upstream, proxy.pooling, streams.announce)
             await upstream.aclose()
             if newer.modern:  # a session's upstream is greeted in the older way
-                again = Upstream(proxy.source, Hello(modern=False), private=False)
+                again = Upstream(proxy.source, HandshakeOptions(modern=False), private=False)
                 async with aclosing(again):
-                    older = await again.link()
+                    older = await again.connection()
         else:
-            pool = One(upstream)
-        relay = Relay(Offer(newer, older), pool, streams, proxy.roots, proxy.protection)
+            pool = SinglePool(upstream)
+        relay = Relay(Handshakes(newer, older), pool, streams, proxy.roots, proxy.protection)
         server = relay.server
-        server.middleware.append(_sealing(proxy))
-        client = Named(client, proxy.name) if proxy.name else client
+        server.middleware.append(_request_state_middleware(proxy))
+        client = PrefixedClient(client, proxy.name) if proxy.name else client
         # The upstream knows nothing of workspaces, so a switch would change only the check.
         protect(
             server,
@@ -111,7 +112,7 @@ async def guarded(
             yield server
 
 
-def _sealing(proxy: Proxy) -> RequestStateBoundary:
+def _request_state_middleware(proxy: Proxy) -> RequestStateBoundary:
     """The upstream cannot tell callers apart, so its `requestState` is tied to one here."""
     if proxy.state_key:
         security = RequestStateSecurity(keys=[proxy.state_key], ttl=ANSWER_WITHIN)
@@ -120,15 +121,15 @@ def _sealing(proxy: Proxy) -> RequestStateBoundary:
     return RequestStateBoundary(security, default_audience=f"{proxy.workspace} {proxy.name}")
 
 
-def _hello_in(first: bytes, roots: Roots) -> Hello:
+def _options_from(first: bytes, roots: Roots) -> HandshakeOptions:
     """The upstream is greeted as the client greets the proxy, so that it starts only once."""
     with suppress(ValueError):
         match from_json(first.partition(b"\n")[0]):
             case {"method": "initialize", "params": {"capabilities": declared}}:
-                return Hello(False, relayed_capabilities(declared, roots))
+                return HandshakeOptions(False, relayed_capabilities(declared, roots))
             case {"params": {"_meta": {types.CLIENT_CAPABILITIES_META_KEY: declared}}}:
-                return Hello(True, relayed_capabilities(declared, roots))
-    return Hello()
+                return HandshakeOptions(True, relayed_capabilities(declared, roots))
+    return HandshakeOptions()
 
 
 async def _stop_on_signal(upstream: Upstream) -> None:

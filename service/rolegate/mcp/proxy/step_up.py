@@ -19,8 +19,8 @@ from rolegate.client import Caller, Decision, InvalidRequest
 from rolegate.client.interface import PolicyClient
 from rolegate.mcp._failures import Refused
 from rolegate.mcp.guard import confirmation
-from rolegate.mcp.guard.actors import Context
-from rolegate.mcp.proxy.scopes import ScopeNames, is_scope
+from rolegate.mcp.guard.protocol import Context
+from rolegate.mcp.proxy.auth import ScopeNames, is_scope
 from rolegate.v1 import policy_pb2
 
 # A list or a completion is not worth sending a person to sign in again.

@@ -5,24 +5,20 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 
 from mcp import MCPError, types
-from mcp.shared.subscriptions import (
-    SUBSCRIPTION_ID_META_KEY,
-    event_matches,
-    event_to_notification,
-)
+from mcp.shared.subscriptions import SUBSCRIPTION_ID_META_KEY, event_matches, event_to_notification
 
-from rolegate.mcp.guard.actors import Context
-from rolegate.mcp.guard.lists import Section, Wire
+from rolegate.mcp.guard.lists import Section
+from rolegate.mcp.guard.protocol import Context, Json
 from rolegate.mcp.guard.subscriptions import EVENTS
 from rolegate.mcp.proxy.downstream import Downstream
 from rolegate.mcp.proxy.pool import Pool
-from rolegate.mcp.proxy.upstream.updates import Subscriber, Updates
+from rolegate.mcp.proxy.upstream.updates import ResourceSubscriptions, Subscriber
 
 _MOST_STREAMS = 1024
 _STATE = "rolegate.subscriptions"
 
 
-class Streams:
+class ListenStreams:
     """`subscriptions/listen`. The guard screens each stream, and adds changes of policy to it."""
 
     def __init__(self) -> None:
@@ -40,7 +36,7 @@ class Streams:
 
     async def serve(
         self, pool: Pool, ctx: Context, downstream: Downstream, wanted: types.SubscriptionFilter
-    ) -> Wire:
+    ) -> Json:
         if len(self._open) >= _MOST_STREAMS:
             raise MCPError(types.INTERNAL_ERROR, "Subscription limit reached")
         subscriber, meta = Subscriber(), {SUBSCRIPTION_ID_META_KEY: ctx.request_id}
@@ -71,7 +67,7 @@ class SessionSubscriptions:
 
     def __init__(self) -> None:
         self._subscriber = Subscriber()
-        self._updates: Updates | None = None
+        self._updates: ResourceSubscriptions | None = None
         self._ctx: Context
         self._task = asyncio.create_task(self._relay())
 
@@ -85,7 +81,7 @@ class SessionSubscriptions:
         found: SessionSubscriptions = session.state[_STATE]
         return found
 
-    async def add(self, ctx: Context, updates: Updates, uri: str) -> None:
+    async def add(self, ctx: Context, updates: ResourceSubscriptions, uri: str) -> None:
         # The guard checks each update that is sent through a subscribing request's context.
         self._ctx, self._updates = ctx, updates
         await updates.add(self._subscriber, uri)

@@ -18,7 +18,7 @@ from mcp.server.context import ServerMiddleware
 from mcp.server.lowlevel import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.server.transport_security import TransportSecuritySettings
-from pydantic import AnyHttpUrl, AnyUrl
+from pydantic import AnyHttpUrl
 from starlette.applications import Starlette
 from starlette.middleware.authentication import AuthenticationMiddleware
 from starlette.middleware.cors import CORSMiddleware
@@ -32,11 +32,10 @@ from rolegate.client.interface import AccountClient
 from rolegate.common.sockets import renewing
 from rolegate.mcp._tokens import OutageResponses, TokenVerifier
 from rolegate.mcp.guard.protect import guard_of
-from rolegate.mcp.proxy.bearers import Bearers, Issuer
+from rolegate.mcp.proxy.auth import BearerVerifier, Issuer, ScopeMode, SignIn
 from rolegate.mcp.proxy.metrics import Metrics
-from rolegate.mcp.proxy.scopes import ScopeMode
-from rolegate.mcp.proxy.sign_in import SignIn
 from rolegate.mcp.proxy.step_up import StepUp, follow_request
+from rolegate.pages.urls import origin_of
 
 _METADATA = "/.well-known/oauth-protected-resource"
 
@@ -83,12 +82,6 @@ async def serve(
     await web.serve([http.listener])
 
 
-def origin_of(url: AnyUrl) -> str:
-    """As a browser writes it: in lower case and Punycode, without a default port."""
-    usual = {"http": 80, "https": 443}.get(url.scheme)
-    return f"{url.scheme}://{url.host}" + ("" if url.port in (None, usual) else f":{url.port}")
-
-
 def _app(server: Server[Any], client: AccountClient, http: Http, metrics: Metrics) -> Starlette:
     public = AnyHttpUrl(http.url)
     # Every request needs a token, which a rebound page lacks, and balancers rewrite Host.
@@ -96,15 +89,15 @@ def _app(server: Server[Any], client: AccountClient, http: Http, metrics: Metric
         validate_host=False, allowed_origins=[origin_of(public), *http.origins]
     )
     sessions = StreamableHTTPSessionManager(server, security_settings=security)
-    routes = [Route("/healthz", _alive), Route("/metrics", partial(_scrape, http, metrics))]
+    routes = [Route("/healthz", _health), Route("/metrics", partial(_scrape, http, metrics))]
 
     # From the inside out.
     endpoint: ASGIApp = sessions.handle_request
-    _observe(server, metrics.count_request)
+    _add_observer(server, metrics.count_request)
     if http.issuer:
         sign_in = SignIn(http.url, http.issuer, http.scopes, client)
         if http.scopes == "step-up":
-            _observe(server, follow_request)
+            _add_observer(server, follow_request)
             endpoint = StepUp(endpoint, http.issuer.scope_names, str(sign_in.metadata_url))
         endpoint = sign_in.required(endpoint)
         metadata = OutageResponses(cors_middleware(sign_in.metadata, ["GET", "OPTIONS"]))
@@ -112,7 +105,7 @@ def _app(server: Server[Any], client: AccountClient, http: Http, metrics: Metric
         routes += [Route(path, metadata, methods=["GET", "OPTIONS"]) for path in paths]
     else:  # there is nowhere to sign in, so there is no metadata
         endpoint = RequireAuthMiddleware(endpoint, [])
-    bearers = Bearers(TokenVerifier(client, resource=http.url), http.issuer, http.url)
+    bearers = BearerVerifier(TokenVerifier(client, resource=http.url), http.issuer, http.url)
     endpoint = AuthenticationMiddleware(AuthContextMiddleware(endpoint), BearerAuthBackend(bearers))
     endpoint = CORSMiddleware(
         metrics.count_responses(OutageResponses(endpoint)),
@@ -135,13 +128,13 @@ def _spellings(*paths: str | None) -> list[str]:
     return sorted({path + end or "/" for path in bare for end in ("", "/")})
 
 
-def _observe(server: Server[Any], middleware: ServerMiddleware[Any]) -> None:
+def _add_observer(server: Server[Any], middleware: ServerMiddleware[Any]) -> None:
     """The guard wants nothing in front of it that could answer in its place. These never do."""
     server.middleware.insert(0, middleware)
-    guard_of(server).misplaced = lambda: None
+    guard_of(server).ordering_problem = lambda: None
 
 
-async def _alive(request: Request) -> Response:
+async def _health(request: Request) -> Response:
     return PlainTextResponse("ok\n")
 
 

@@ -14,7 +14,7 @@ import anyio
 from anyio.abc import Process
 from mcp.os.posix.utilities import terminate_posix_process_tree
 
-from rolegate.mcp.guard.lists import Wire
+from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.upstream.source import Source, UpstreamError, warn_once
 from rolegate.mcp.proxy.upstream.transport import (
     Receiver,
@@ -51,7 +51,7 @@ def _harmless_variables() -> dict[str, str]:
     }
 
 
-class Command:
+class CommandTransport:
     def __init__(self, source: Source, receiver: Receiver) -> None:
         self._source = source
         self._receiver = receiver
@@ -67,7 +67,7 @@ class Command:
         except OSError as error:
             raise UpstreamError("cannot be started", str(error), sent=False) from None
 
-    async def send(self, message: Wire, headers: Mapping[str, str]) -> None:
+    async def send(self, message: Json, headers: Mapping[str, str]) -> None:
         assert self._process.stdin
         try:
             async with self._writing:

@@ -14,36 +14,37 @@ from mcp.types.version import (
     MODERN_PROTOCOL_VERSIONS,
 )
 
-from rolegate.mcp.guard.lists import Wire
-from rolegate.mcp.proxy.agent import CLIENT_INFO
-from rolegate.mcp.proxy.upstream.link import Link, Request
-from rolegate.mcp.proxy.upstream.source import UpstreamError
+from rolegate.mcp.guard.protocol import Json
+from rolegate.mcp.proxy.upstream.connection import Connection, Request
+from rolegate.mcp.proxy.upstream.source import CLIENT_INFO, UpstreamError
 
-_STARTING = 120  # seconds; npx and uvx may first have to download the server
+_START_TIMEOUT = 120  # seconds; npx and uvx may first have to download the server
 _IGNORED_AFTER = 3  # seconds of silence after `server/discover`
 
 
 @dataclass(frozen=True)
-class Hello:
+class HandshakeOptions:
     """How to greet the upstream. Some serve each revision differently, so it is the caller's."""
 
     modern: bool = True
-    capabilities: Wire = field(default_factory=dict)
+    capabilities: Json = field(default_factory=dict)
 
 
-async def connect(new_link: Callable[[], Link], hello: Hello, *, discover: bool) -> Link:
+async def connect(
+    new_connection: Callable[[], Connection], options: HandshakeOptions, *, discover: bool
+) -> Connection:
     """Raises UpstreamError. A second attempt starts afresh: the first may have ended the server."""
-    ways = [_discover, _initialize] if hello.modern else [_initialize, _discover]
+    ways = [_discover, _initialize] if options.modern else [_initialize, _discover]
     failures = {}
     for way in ways if discover else [_initialize]:
-        link = new_link()
-        await link.open()
+        connection = new_connection()
+        await connection.open()
         try:
-            async with asyncio.timeout(_STARTING):
-                await way(link, hello)
-            return link
+            async with asyncio.timeout(_START_TIMEOUT):
+                await way(connection, options)
+            return connection
         except BaseException as error:
-            await link.close()
+            await connection.close()
             if not isinstance(error, TimeoutError | MCPError | UpstreamError):
                 raise
             failures[way] = error
@@ -56,41 +57,45 @@ def _unreachable(error: Exception) -> UpstreamError:
         return UpstreamError(what, error.why or f"it {error.what}", sent=False)
     if isinstance(error, MCPError):
         return UpstreamError("refused the handshake", str(error), sent=False)
-    return UpstreamError("cannot be reached", f"it was silent for {_STARTING} seconds", sent=False)
+    return UpstreamError(
+        "cannot be reached", f"it was silent for {_START_TIMEOUT} seconds", sent=False
+    )
 
 
-async def _discover(link: Link, hello: Hello) -> None:
+async def _discover(connection: Connection, options: HandshakeOptions) -> None:
     """An older server may answer with an error, or not at all; a newer one may be slow to start."""
-    probe = asyncio.ensure_future(link.start(Request("server/discover")).result())
+    probe = asyncio.ensure_future(connection.start(Request("server/discover")).result())
     try:
         await asyncio.wait([probe], timeout=_IGNORED_AFTER)
-        if not _adopt(link, probe):
+        if not _adopt(connection, probe):
             try:
-                await _initialize(link, hello)
+                await _initialize(connection, options)
             except MCPError:
-                if not _adopt(link, probe):
+                if not _adopt(connection, probe):
                     raise
     finally:
         probe.cancel()
 
 
-def _adopt(link: Link, probe: asyncio.Future[Wire]) -> bool:
+def _adopt(connection: Connection, probe: asyncio.Future[Json]) -> bool:
     if not probe.done() or probe.exception():
         return False
     versions = probe.result().get("supportedVersions")
     if not isinstance(versions, list) or MODERN_PROTOCOL_VERSIONS[-1] not in versions:
         return False
-    link.version, link.offer = MODERN_PROTOCOL_VERSIONS[-1], probe.result()
+    connection.version, connection.handshake = MODERN_PROTOCOL_VERSIONS[-1], probe.result()
     return True
 
 
-async def _initialize(link: Link, hello: Hello) -> None:
+async def _initialize(connection: Connection, options: HandshakeOptions) -> None:
     params = {
         "protocolVersion": LATEST_HANDSHAKE_VERSION,
-        "capabilities": hello.capabilities,
+        "capabilities": options.capabilities,
         "clientInfo": CLIENT_INFO,
     }
-    link.offer = await link.start(Request("initialize", params)).result()
-    version = link.offer.get("protocolVersion")
-    link.version = version if version in HANDSHAKE_PROTOCOL_VERSIONS else LATEST_HANDSHAKE_VERSION
-    await link.notify("notifications/initialized")
+    connection.handshake = await connection.start(Request("initialize", params)).result()
+    version = connection.handshake.get("protocolVersion")
+    connection.version = (
+        version if version in HANDSHAKE_PROTOCOL_VERSIONS else LATEST_HANDSHAKE_VERSION
+    )
+    await connection.notify("notifications/initialized")

@@ -10,27 +10,28 @@ from mcp.types import METHOD_NOT_FOUND
 from mcp.types.version import LATEST_PROTOCOL_VERSION
 from pydantic_core import to_json
 
-from rolegate.mcp.guard.lists import LISTS, WITHHELD, Wire
-from rolegate.mcp.proxy.upstream.link import Request
+from rolegate.mcp.guard.lists import LISTS, WITHHELD
+from rolegate.mcp.guard.protocol import Json
+from rolegate.mcp.proxy.upstream.connection import Request
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
-from rolegate.mcp.proxy.upstream.repair import mended
+from rolegate.mcp.proxy.upstream.repair import repaired
 from rolegate.mcp.proxy.upstream.source import UpstreamError, warn_once
 from rolegate.mcp.proxy.upstream.transport import too_large
 
 _MOST_PAGES = 1000
-_PATIENCE = 120  # seconds, for one page
+_PAGE_TIMEOUT = 120  # seconds, for one page
 # Servers without an SDK often say this with some other code.
 _NO_SUCH_METHOD = re.compile(r"(unknown|unsupported) method|method not |not implemented", re.I)
 
 
-async def page(upstream: Upstream, request: Request, version: str) -> Wire:
+async def page(upstream: Upstream, request: Request, version: str) -> Json:
     """A list that the upstream does not implement is empty."""
     section = LISTS[request.method][0]
-    offered = (await upstream.link()).offers(section)
-    result: Wire = {}
+    offered = (await upstream.connection()).offers(section)
+    result: Json = {}
     try:
         if offered or section == "tools":  # some servers have tools, and forget to say so
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_PAGE_TIMEOUT):
                 result = await upstream.ask(request)
     except TimeoutError:
         raise UpstreamError("did not answer", f"{request.method} took too long") from None
@@ -39,26 +40,26 @@ async def page(upstream: Upstream, request: Request, version: str) -> Wire:
             raise
         if offered and request.method != "resources/templates/list":
             warn_once(f"the upstream offers {section}, but does not implement {request.method}")
-    result = mended(request.method, version, result)
+    result = repaired(request.method, version, result)
     if result.get("nextCursor") == request.params.get("cursor"):  # it would go on for ever
         _end(result)
     return result
 
 
-def _end(listed: Wire) -> None:
+def _end(listed: Json) -> None:
     """Ends a list at this page, and says so if the page promised more."""
     if listed.pop("nextCursor", None) is not None:
         listed["_meta"] = {WITHHELD: [], **listed.get("_meta", {})}
 
 
-async def whole(upstream: Upstream, request: Request) -> list[Wire]:
+async def all_entries(upstream: Upstream, request: Request) -> list[Json]:
     _, key, name = LISTS[request.method]
     return [
         *{e[name]: e async for listed in pages(upstream, request) for e in listed[key]}.values()
     ]
 
 
-async def pages(upstream: Upstream, request: Request) -> AsyncIterator[Wire]:
+async def pages(upstream: Upstream, request: Request) -> AsyncIterator[Json]:
     cursors: set[str] = set()
     size = 0
     while len(cursors) < _MOST_PAGES:

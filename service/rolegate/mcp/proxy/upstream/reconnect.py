@@ -14,11 +14,12 @@ from typing import Any, Literal
 
 from mcp import MCPError
 
-from rolegate.mcp.guard.lists import Section, Wire
+from rolegate.mcp.guard.lists import Section
+from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.guard.subscriptions import EVENTS
-from rolegate.mcp.proxy.upstream.handshake import Hello, connect
-from rolegate.mcp.proxy.upstream.inbox import Inbox, Notice
-from rolegate.mcp.proxy.upstream.link import Link, Request
+from rolegate.mcp.proxy.upstream.connection import Connection, Request
+from rolegate.mcp.proxy.upstream.handshake import HandshakeOptions, connect
+from rolegate.mcp.proxy.upstream.messages import MessageQueue, Notification
 from rolegate.mcp.proxy.upstream.source import Source, UpstreamError
 
 Event = Literal["connected", "failed", "lost", "closed"]
@@ -33,31 +34,31 @@ class Upstream:
     def __init__(
         self,
         source: Source,
-        hello: Hello,
+        options: HandshakeOptions,
         *,
         private: bool,
         on_event: Callable[[Event], None] = lambda event: None,
     ) -> None:
         """A `private` upstream serves one person, so whatever it says is meant for them."""
         self.source = source
-        self.hello = hello
+        self.options = options
         self.on_event = on_event
-        self.outside = Inbox(source.largest_message) if private else None
+        self.unsolicited = MessageQueue(source.largest_message) if private else None
         self.on_change: Callable[[Section], None] = lambda section: None
         self.on_update: Callable[[str], None] = lambda uri: None
         self.changes = 0  # goes up whenever its lists may have changed
-        self._link: Link | None = None
-        self._started: asyncio.Future[Link] | None = None
+        self._connection: Connection | None = None
+        self._started: asyncio.Future[Connection] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._modern_only = False
         self._failures = 0
         self._next_start = 0.0
         self._last_error = ""
 
-    async def link(self) -> Link:
+    async def connection(self) -> Connection:
         """Raises UpstreamError. All who wait share one start, and its outcome."""
-        if self._link and not self._link.lost.is_set():
-            return self._link
+        if self._connection and not self._connection.lost.is_set():
+            return self._connection
         if self._started is None or self._started.done():
             await asyncio.sleep(0)  # lets a loss that has just happened set the pause
         if self._started is None or self._started.done():
@@ -66,38 +67,40 @@ class Upstream:
                 raise UpstreamError("keeps failing", why, sent=False)
             self._started = asyncio.get_running_loop().create_future()
             self._started.add_done_callback(lambda done: done.cancelled() or done.exception())
-            self.spawn(self._keep(self._started, pause))
+            self.spawn(self._run_connection(self._started, pause))
         return await asyncio.shield(self._started)
 
     async def ask(
-        self, request: Request, follow: Callable[[Inbox], Awaitable[Wire]] = Inbox.result
-    ) -> Wire:
+        self,
+        request: Request,
+        follow: Callable[[MessageQueue], Awaitable[Json]] = MessageQueue.result,
+    ) -> Json:
         """Raises MCPError or UpstreamError. A call that may have run is never sent twice."""
-        link = await self.ready(request)
+        connection = await self.ready(request)
         try:
-            return await follow(link.start(request))
+            return await follow(connection.start(request))
         except (MCPError, UpstreamError) as error:
-            if not await link.session_is_lost(error):
+            if not await connection.session_is_lost(error):
                 raise
             if request.method == "tools/call" and getattr(error, "sent", True):
                 raise UpstreamError("had lost its session") from None
-        link = await self.ready(request)
+        connection = await self.ready(request)
         if request.check:
             await request.check()
-        return await follow(link.start(request))
+        return await follow(connection.start(request))
 
-    def greet_as(self, hello: Hello) -> None:
+    def use_options(self, options: HandshakeOptions) -> None:
         """Starts it again, if it was greeted in a way that would show."""
-        link = self._link
-        assert link
-        told = link.modern or hello.capabilities == self.hello.capabilities
-        self.hello = replace(hello, modern=hello.modern and self.hello.modern)
-        if not told or (link.modern and not hello.modern and not self._modern_only):
-            link.lost.set()
+        connection = self._connection
+        assert connection
+        told = connection.modern or options.capabilities == self.options.capabilities
+        self.options = replace(options, modern=options.modern and self.options.modern)
+        if not told or (connection.modern and not options.modern and not self._modern_only):
+            connection.lost.set()
 
     def notify(self, method: str) -> None:
-        if self._link and not self._link.modern:
-            self._link.post({"method": method})
+        if self._connection and not self._connection.modern:
+            self._connection.post({"method": method})
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """A task that ends with this upstream, and keeps nothing of the request that began it."""
@@ -114,20 +117,24 @@ class Upstream:
                 task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def ready(self, request: Request) -> Link:
-        before = self._link
-        link = await self.link()
-        if link is not before and request.check:
+    async def ready(self, request: Request) -> Connection:
+        before = self._connection
+        connection = await self.connection()
+        if connection is not before and request.check:
             await request.check()  # a start can take minutes
-        return link
+        return connection
 
-    async def _keep(self, started: asyncio.Future[Link], pause: float) -> None:
+    async def _run_connection(self, started: asyncio.Future[Connection], pause: float) -> None:
         """The life of one connection."""
         try:
             await asyncio.sleep(pause)
-            if self._link and self.source.command:  # the last one may still hold a port or a lock
-                await self._link.closed.wait()
-            link = await connect(self._new_link, self.hello, discover=self.source.discover)
+            if (
+                self._connection and self.source.command
+            ):  # the last one may still hold a port or a lock
+                await self._connection.closed.wait()
+            connection = await connect(
+                self._new_connection, self.options, discover=self.source.discover
+            )
         except BaseException as error:
             if not isinstance(error, UpstreamError):
                 started.set_exception(UpstreamError("has been stopped", sent=False))
@@ -138,33 +145,33 @@ class Upstream:
         began = time.monotonic()
         try:
             self.on_event("connected")
-            self._adopt(link)
-            started.set_result(link)
-            await link.lost.wait()
-            if link.served_a_call or time.monotonic() - began > _STEADY_AFTER:
+            self._adopt(connection)
+            started.set_result(connection)
+            await connection.lost.wait()
+            if connection.served_a_call or time.monotonic() - began > _STEADY_AFTER:
                 self._failures = 0
             self.changes += 1  # the next server may be another version
             self.on_event("lost")
-            self._back_off(link.loss)
+            self._back_off(connection.loss)
             if self.source.url:  # requests that are under way get their own answers
-                await link.drained()
+                await connection.drained()
         finally:
             self.on_event("closed")
-            await link.close()
+            await connection.close()
 
-    def _new_link(self) -> Link:
-        return Link(self.source, self._notified, self.outside)
+    def _new_connection(self) -> Connection:
+        return Connection(self.source, self._handle_notification, self.unsolicited)
 
-    def _adopt(self, link: Link) -> None:
-        if not link.modern:  # so that an older server is not probed at every start
-            self.hello = replace(self.hello, modern=False)
-        self._modern_only = link.modern and not self.hello.modern
-        again, self._link = self._link is not None, link
+    def _adopt(self, connection: Connection) -> None:
+        if not connection.modern:  # so that an older server is not probed at every start
+            self.options = replace(self.options, modern=False)
+        self._modern_only = connection.modern and not self.options.modern
+        again, self._connection = self._connection is not None, connection
         self.changes += 1
         for section in EVENTS if again else ():
             self.on_change(section)
-        if link.modern:
-            self.spawn(_hear_changes(link))
+        if connection.modern:
+            self.spawn(_listen_for_changes(connection))
 
     def _back_off(self, error: UpstreamError | None) -> None:
         pause = min(0.25 * 2 ** min(self._failures, 10), _LONGEST_PAUSE) if self._failures else 0
@@ -172,18 +179,22 @@ class Upstream:
         self._next_start = max(self._next_start, time.monotonic() + pause)
         self._last_error = f"last time, {error}" if error else "it keeps forgetting its session"
 
-    def _notified(self, notice: Notice) -> None:
-        if section := _CHANGES.get(notice.method):
+    def _handle_notification(self, notification: Notification) -> None:
+        if section := _CHANGES.get(notification.method):
             self.changes += 1
             self.on_change(section)
-        elif isinstance(uri := notice.params.get("uri"), str):
+        elif isinstance(uri := notification.params.get("uri"), str):
             self.on_update(uri)
 
 
-async def _hear_changes(link: Link) -> None:
+async def _listen_for_changes(connection: Connection) -> None:
     """On 2026-07-28, a server tells of changes only to those who listen."""
-    wanted = {f"{name}ListChanged": True for name in EVENTS if link.offers(name, "listChanged")}
-    while wanted and not link.lost.is_set():
+    wanted = {
+        f"{name}ListChanged": True for name in EVENTS if connection.offers(name, "listChanged")
+    }
+    while wanted and not connection.lost.is_set():
         with suppress(MCPError, UpstreamError):
-            await link.start(Request("subscriptions/listen", {"notifications": wanted})).result()
+            await connection.start(
+                Request("subscriptions/listen", {"notifications": wanted})
+            ).result()
         await asyncio.sleep(5)

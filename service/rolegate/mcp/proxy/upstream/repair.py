@@ -12,8 +12,8 @@ from mcp.types import InputRequiredResult, methods
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import BaseModel, ValidationError
 
-from rolegate.mcp.guard.lists import LISTS, Wire
-from rolegate.mcp.guard.tasks import as_plain_call, runs_only_as_task
+from rolegate.mcp.guard.lists import LISTS
+from rolegate.mcp.guard.protocol import Json, as_plain_call, runs_only_as_task
 from rolegate.mcp.proxy.upstream.source import UpstreamError, warn_once
 
 _ENTRIES = {method: key for method, (_, key, _) in LISTS.items()} | {
@@ -28,7 +28,7 @@ _LEFT_OUT = {"type": "text", "text": "[The server sent content that is not valid
 _ENVELOPE = {"resultType": "complete", "cacheScope": "private", "ttlMs": 0}
 
 
-def mended(method: str, version: str, result: Wire) -> Wire:
+def repaired(method: str, version: str, result: Json) -> Json:
     """Raises UpstreamError if nothing of use is left."""
     if result.get("resultType") not in (None, "complete"):
         raise UpstreamError("answered wrongly", f"its resultType is {result['resultType']!r}")
@@ -37,13 +37,13 @@ def mended(method: str, version: str, result: Wire) -> Wire:
     surface = methods.SERVER_RESULTS[method, version]
     model: Any = (get_args(surface) or [surface])[0]
 
-    def valid(candidate: Wire) -> bool:
+    def valid(candidate: Json) -> bool:
         return _fits(model, candidate | _ENVELOPE)
 
     key = _ENTRIES.get(method, "completion")
     given = result.get(key)
     if method == "completion/complete":
-        core: Wire = {key: _completion(given)}
+        core: Json = {key: _completion(given)}
     elif given is None or isinstance(given, list):  # Go writes an empty list as null
         core = {key: _entries(method, given or [], lambda entries: valid({key: entries}))}
     else:
@@ -57,16 +57,16 @@ def mended(method: str, version: str, result: Wire) -> Wire:
     older = version not in MODERN_PROTOCOL_VERSIONS
     if older and not isinstance(rest.get("structuredContent"), dict):
         rest.pop("structuredContent", None)  # only an object was allowed; the text says the same
-    bare: Wire = {key: {"values": []} if key == "completion" else []}
+    bare: Json = {key: {"values": []} if key == "completion" else []}
     return _valid_part(bare, rest, valid, f"a result of {method}") | core | _ENVELOPE
 
 
-def asks_validly(result: Wire) -> bool:
+def is_valid_input_request(result: Json) -> bool:
     """A question cannot be mended, since that might change what a person agrees to."""
     return _fits(InputRequiredResult, result)
 
 
-def _fits(model: type[BaseModel], value: Wire) -> bool:
+def _fits(model: type[BaseModel], value: Json) -> bool:
     try:
         model.model_validate(value, by_name=False)
     except ValidationError:
@@ -90,7 +90,7 @@ def _entries(method: str, entries: list[Any], valid: Callable[[list[Any]], bool]
     return kept
 
 
-def _entry(method: str, entry: object, valid: Callable[[Wire], bool]) -> Wire | None:
+def _entry(method: str, entry: object, valid: Callable[[Json], bool]) -> Json | None:
     if not isinstance(entry, dict):
         return None
     if valid(entry):
@@ -102,7 +102,7 @@ def _entry(method: str, entry: object, valid: Callable[[Wire], bool]) -> Wire | 
     return _valid_part(core, entry, valid, _label(method, entry)) if valid(core) else None
 
 
-def _valid_part(core: Wire, fields: Wire, valid: Callable[[Wire], bool], label: str) -> Wire:
+def _valid_part(core: Json, fields: Json, valid: Callable[[Json], bool], label: str) -> Json:
     if valid(core | fields):
         return core | fields
     faulty = [name for name in list(fields)[:100] if not valid(core | {name: fields[name]})]
@@ -136,10 +136,10 @@ def _tool(tool: Any) -> Any:
     return as_plain_call(tool) | {"inputSchema": schema}
 
 
-def _completion(given: object) -> Wire:
+def _completion(given: object) -> Json:
     given = given if isinstance(given, dict) else {}
     values = given["values"] if isinstance(given.get("values"), list) else []
-    completion: Wire = {"values": [value for value in values if isinstance(value, str)][:100]}
+    completion: Json = {"values": [value for value in values if isinstance(value, str)][:100]}
     if isinstance(given.get("total"), int):
         completion["total"] = given["total"]
     if "hasMore" in given or len(values) > 100:

@@ -3,10 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from importlib.metadata import version
 
 from rolegate.mcp._failures import UNDECIDED, Failure, logger
 
 MEBIBYTE = 1024 * 1024
+
+# How the proxy introduces itself to an upstream or a token issuer.
+CLIENT_INFO = {"name": "rolegate", "version": version("rolegate")}
+USER_AGENT = "{name}/{version}".format_map(CLIENT_INFO)
 
 
 @dataclass(frozen=True)

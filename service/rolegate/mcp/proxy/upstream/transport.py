@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from pydantic_core import from_json, to_json
 
-from rolegate.mcp.guard.lists import Wire
+from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.upstream.source import MEBIBYTE, UpstreamError
 
 # Any escape, so that none is read from its middle. The group is half of a surrogate pair, alone.
@@ -31,7 +31,7 @@ class Receiver(Protocol):
 class Transport(Protocol):
     async def open(self) -> None: ...
 
-    async def send(self, message: Wire, headers: Mapping[str, str]) -> None:
+    async def send(self, message: Json, headers: Mapping[str, str]) -> None:
         """May last until a request is answered. Raises UpstreamError."""
 
     async def listen(self) -> None:
@@ -40,7 +40,7 @@ class Transport(Protocol):
     async def close(self) -> None: ...
 
 
-def encode(message: Wire) -> bytes:
+def encode(message: Json) -> bytes:
     # 1e999 is read as infinity, which JSON lacks. At a line that is not JSON, some servers exit.
     return to_json({"jsonrpc": "2.0", **message}, inf_nan_mode="null")
 

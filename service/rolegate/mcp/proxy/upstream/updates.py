@@ -9,11 +9,11 @@ from mcp import MCPError
 from mcp.shared.subscriptions import ResourceUpdated, ServerEvent
 from mcp.types import INVALID_REQUEST
 
-from rolegate.mcp.proxy.upstream.link import Link, Request
+from rolegate.mcp.proxy.upstream.connection import Connection, Request
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.source import UpstreamError
 
-_MOST_FOR_ONE = 200
+_MOST_PER_SUBSCRIBER = 200
 _PAUSE = 1  # second
 
 
@@ -23,21 +23,21 @@ class Subscriber:
     def __init__(self) -> None:
         self.uris: set[str] = set()
         self._events: dict[ServerEvent, None] = {}
-        self._stirred = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._ended = False
 
     def tell(self, event: ServerEvent) -> None:
         self._events[event] = None
-        self._stirred.set()
+        self._wakeup.set()
 
     def end(self) -> None:
         self._ended = True
-        self._stirred.set()
+        self._wakeup.set()
 
     async def events(self) -> AsyncIterator[ServerEvent]:
         while not self._ended:
-            await self._stirred.wait()
-            self._stirred.clear()
+            await self._wakeup.wait()
+            self._wakeup.clear()
             events, self._events = self._events, {}
             for event in events:
                 yield event
@@ -50,7 +50,7 @@ class _Subscription:
     task: asyncio.Task[None] = field(init=False)
 
 
-class Updates:
+class ResourceSubscriptions:
     def __init__(self, upstream: Upstream) -> None:
         self._upstream = upstream
         self._subscriptions: dict[str, _Subscription] = {}
@@ -61,11 +61,13 @@ class Updates:
 
     async def add(self, subscriber: Subscriber, uri: str) -> None:
         """Raises MCPError or UpstreamError if the upstream does not accept the subscription."""
-        if len(subscriber.uris | {uri}) > _MOST_FOR_ONE:
-            raise MCPError(INVALID_REQUEST, f"Over the limit of {_MOST_FOR_ONE} subscriptions")
+        if len(subscriber.uris | {uri}) > _MOST_PER_SUBSCRIBER:
+            raise MCPError(
+                INVALID_REQUEST, f"Over the limit of {_MOST_PER_SUBSCRIBER} subscriptions"
+            )
         if not (subscription := self._subscriptions.get(uri)):
             subscription = _Subscription(asyncio.get_running_loop().create_future())
-            subscription.task = self._upstream.spawn(self._keep(uri, subscription.made))
+            subscription.task = self._upstream.spawn(self._stay_subscribed(uri, subscription.made))
             self._subscriptions[uri] = subscription
         subscriber.uris.add(uri)
         subscription.subscribers.add(subscriber)
@@ -90,7 +92,7 @@ class Updates:
             for subscriber in subscription.subscribers:
                 subscriber.tell(ResourceUpdated(uri))
 
-    async def _keep(self, uri: str, made: asyncio.Future[None]) -> None:
+    async def _stay_subscribed(self, uri: str, made: asyncio.Future[None]) -> None:
         while True:
             try:
                 async with self._subscribed(uri):
@@ -106,10 +108,10 @@ class Updates:
     @asynccontextmanager
     async def _subscribed(self, uri: str) -> AsyncIterator[None]:
         """Leaving waits until the subscription is lost."""
-        link = await self._upstream.link()
-        if link.modern:
+        connection = await self._upstream.connection()
+        if connection.modern:
             wanted = {"notifications": {"resourceSubscriptions": [uri]}}
-            stream = link.start(Request("subscriptions/listen", wanted))
+            stream = connection.start(Request("subscriptions/listen", wanted))
             try:
                 acknowledged = await stream.next()
                 yield
@@ -119,15 +121,15 @@ class Updates:
                 stream.close()
             return
         await self._upstream.ask(Request("resources/subscribe", {"uri": uri}))
-        link = await self._upstream.link()
+        connection = await self._upstream.connection()
         try:
             yield
-            await link.lost.wait()
+            await connection.lost.wait()
         finally:
-            if not link.lost.is_set() and uri not in self._subscriptions:
-                self._upstream.spawn(_unsubscribe(link, uri))
+            if not connection.lost.is_set() and uri not in self._subscriptions:
+                self._upstream.spawn(_unsubscribe(connection, uri))
 
 
-async def _unsubscribe(link: Link, uri: str) -> None:
+async def _unsubscribe(connection: Connection, uri: str) -> None:
     with suppress(MCPError, UpstreamError):
-        await link.start(Request("resources/unsubscribe", {"uri": uri})).result()
+        await connection.start(Request("resources/unsubscribe", {"uri": uri})).result()

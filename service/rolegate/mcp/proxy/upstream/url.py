@@ -11,9 +11,14 @@ from mcp.shared._httpx_utils import stream_within_origin
 from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
 
 from rolegate.client.channel import is_loopback
-from rolegate.mcp.guard.lists import Wire
-from rolegate.mcp.proxy.agent import USER_AGENT
-from rolegate.mcp.proxy.upstream.source import Source, UpstreamError, one_line, warn_once
+from rolegate.mcp.guard.protocol import Json
+from rolegate.mcp.proxy.upstream.source import (
+    USER_AGENT,
+    Source,
+    UpstreamError,
+    one_line,
+    warn_once,
+)
 from rolegate.mcp.proxy.upstream.transport import (
     Receiver,
     decode,
@@ -37,7 +42,7 @@ _CAUSES = {
     429: "it limits how often it may be asked",
     5: "it is failing, or a gateway cannot reach it",
 }
-_TURNED_AWAY = (401, 403, 404, 405, 413, 421, 429)  # statuses with which nothing has run
+_NOT_RUN_STATUSES = (401, 403, 404, 405, 413, 421, 429)  # statuses with which nothing has run
 
 
 @dataclass
@@ -49,7 +54,7 @@ class _Position:
     opened: bool = False
 
 
-class Url:
+class HttpTransport:
     def __init__(self, source: Source, receiver: Receiver) -> None:
         self._source = source
         self._receiver = receiver
@@ -70,7 +75,7 @@ class Url:
         )
         self._http.headers.update(self._source.headers)
 
-    async def send(self, message: Wire, headers: Mapping[str, str]) -> None:
+    async def send(self, message: Json, headers: Mapping[str, str]) -> None:
         method = message.get("method")  # a reply has none
         request_id = message.get("id") if method else None
         if method == "notifications/initialized":
@@ -227,7 +232,7 @@ def _answer(response: httpx2.Response, body: bytes, request_id: int) -> object:
     if status not in (401, 403) and (words := body[:200].decode(errors="replace").strip()):
         why += f"; it says: {words}"
     raise UpstreamError(
-        f"answered HTTP {status}", why, sent=status not in _TURNED_AWAY, status=status
+        f"answered HTTP {status}", why, sent=status not in _NOT_RUN_STATUSES, status=status
     )
 
 

@@ -12,20 +12,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from time import monotonic, time
-from typing import Any, Literal
+from typing import Literal
 
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.server.auth.provider import AccessToken, principal_components
 from mcp.server.connection import Connection
-from mcp.server.context import ServerRequestContext
-from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from rolegate.client import Caller, InvalidRequest
 from rolegate.client.interface import PolicyClient
 from rolegate.mcp._failures import Refused, misconfigured, refused
-from rolegate.mcp._tokens import RolegateToken, is_dead, restored, workspaces_meant
-
-Context = ServerRequestContext[Any, Any]
+from rolegate.mcp._tokens import RolegateToken, as_rolegate_token, candidate_workspaces, is_rejected
+from rolegate.mcp.guard.protocol import Context, session_of
 
 # How a caller chooses a workspace:
 #   pinned    there is no choice
@@ -73,7 +70,7 @@ class CallerState:
 
 
 @dataclass(frozen=True, slots=True)
-class Actor:
+class Requester:
     """Fixed when a request arrives, so that no switch comes between its check and its handler."""
 
     caller: Caller
@@ -88,26 +85,18 @@ class Actor:
     def lists_every_workspace(self) -> bool:
         return self.mode != "pinned" and not self.switched
 
-    def later(self) -> "Actor":
+    def refreshed(self) -> "Requester":
         """For what outlives its request. Groups last only as long as the token that names them."""
         caller, live = self.state.caller, time() < self.state.expires
         return replace(self, caller=caller if live else replace(caller, groups=()))
 
-    def switch(self) -> "Actor":
+    def switch(self) -> "Requester":
         """Makes its workspace the session's, if a switch counts."""
         self.state.workspaces.add([self.workspace])
         if self.mode != "session":
             return self
         self.state.switched_to = self.workspace
         return replace(self, switched=True)
-
-
-def session_of(ctx: Context) -> Connection | None:
-    """The conversation's own state. The 2026 revision and stateless HTTP have none."""
-    connection = ctx.session._connection  # the SDK gives middleware no public way to it
-    if ctx.protocol_version in MODERN_PROTOCOL_VERSIONS or not connection.has_standalone_channel:
-        return None
-    return connection
 
 
 def subject_of(token: AccessToken) -> str:
@@ -126,7 +115,7 @@ def principal_of(ctx: Context, caller: Caller) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Actors:
+class RequesterResolver:
     client: PolicyClient
     local: Caller | None
     identify: Callable[[AccessToken], Caller]
@@ -134,46 +123,50 @@ class Actors:
     pinned: bool
     explicit: bool
     audit_only: bool
-    _seen_by: Callable[[str], SeenWorkspaces] = field(
+    _seen_workspaces_of: Callable[[str], SeenWorkspaces] = field(
         default_factory=lambda: lru_cache(_MOST_REMEMBERED)(
             lambda _: SeenWorkspaces(_REMEMBERED_FOR)
         )
     )
 
-    async def of(self, ctx: Context, named: object = None) -> Actor:
+    async def of(self, ctx: Context, named: object = None) -> Requester:
         """For a call. `named` is its `activeConnection`, if it has one."""
-        actor = self._as_named(ctx, named)
-        if actor.workspace or actor.mode == "pinned":
-            return actor
+        requester = self._from_request(ctx, named)
+        if requester.workspace or requester.mode == "pinned":
+            return requester
         if isinstance(token := _token(ctx), RolegateToken):  # its verifier has just asked
-            return replace(actor, workspace=actor.state.workspaces.only([token.only_workspace]))
-        me = await self.client.who_am_i(actor.caller)
-        only = actor.state.workspaces.only(workspaces_meant(me))
-        return replace(actor, workspace=only, refusal=Refused(me.refusal) if is_dead(me) else None)
+            return replace(
+                requester, workspace=requester.state.workspaces.only([token.only_workspace])
+            )
+        me = await self.client.who_am_i(requester.caller)
+        only = requester.state.workspaces.only(candidate_workspaces(me))
+        return replace(
+            requester, workspace=only, refusal=Refused(me.refusal) if is_rejected(me) else None
+        )
 
-    def for_lists(self, ctx: Context) -> Actor:
+    def for_lists(self, ctx: Context) -> Requester:
         """The caller's only workspace is left for `view_of` to find. Raises Refused."""
-        actor = self._as_named(ctx, None)
-        if actor.refusal:
-            raise actor.refusal
-        return actor
+        requester = self._from_request(ctx, None)
+        if requester.refusal:
+            raise requester.refusal
+        return requester
 
-    def _as_named(self, ctx: Context, named: object) -> Actor:
+    def _from_request(self, ctx: Context, named: object) -> Requester:
         if named is not None and not isinstance(named, str):
             raise InvalidRequest(f'"{ACTIVE_CONNECTION}" must be a string')
         token, session = _token(ctx), session_of(ctx)
         caller = self._caller(token)
         state = _state(ctx, session, caller, token)
-        acting_in = partial(Actor, caller, state=state, audit_only=self.audit_only)
+        acting_in = partial(Requester, caller, state=state, audit_only=self.audit_only)
         in_url = _in_url(ctx)
         all_named = {name for name in (named, *in_url) if name}
-        if (only := self._served(token)) is not None:
+        if (only := self._pinned_workspace(token)) is not None:
             return acting_in(only, refusal=None if all_named <= {only} else one_workspace_only())
         if in_url:
             return acting_in(in_url[0], refusal=None if len(all_named) == 1 else _disagreement())
         # The service itself remembers what a key or an app has had.
         if session is None and not (caller.token or caller.app):
-            state.workspaces = self._seen_by(principal_of(ctx, caller))
+            state.workspaces = self._seen_workspaces_of(principal_of(ctx, caller))
         mode: Mode = "session" if session and not self.explicit else "explicit"
         return acting_in(named or state.switched_to, mode=mode, switched=bool(state.switched_to))
 
@@ -186,7 +179,7 @@ class Actors:
             raise misconfigured("without HTTP there is no access token: pass `user` to protect()")
         return self.local
 
-    def _served(self, token: AccessToken | None) -> str | None:
+    def _pinned_workspace(self, token: AccessToken | None) -> str | None:
         """The one workspace that the server has for this request, or None if the caller chooses."""
         if isinstance(self.workspace, str):
             return self.workspace or None
@@ -231,7 +224,7 @@ def _token(ctx: Context) -> AccessToken | None:
     user = ctx.request.scope.get("user")
     if not isinstance(user, AuthenticatedUser):
         raise misconfigured("an HTTP request has no verified token: give the server a verifier")
-    return restored(user.access_token)
+    return as_rolegate_token(user.access_token)
 
 
 def _in_url(ctx: Context) -> list[str]:

@@ -5,28 +5,40 @@ quotes `iss`, `aud` or `client_id` only if the signature is good.
 """
 
 import json
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import anyio.to_thread
 import httpx2
 import jwt
+from mcp.server.auth.handlers.metadata import ProtectedResourceMetadataHandler
+from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser, RequireAuthMiddleware
 from mcp.server.auth.provider import AccessToken
+from mcp.server.auth.routes import build_resource_metadata_url
+from mcp.shared.auth import ProtectedResourceMetadata
+from pydantic import AnyHttpUrl
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rolegate.client import Unavailable
 from rolegate.client.channel import is_loopback
-from rolegate.mcp._throttle import ThrottledLog
+from rolegate.client.interface import AccountClient
+from rolegate.mcp._failures import ThrottledLog
 from rolegate.mcp._tokens import TokenVerifier
-from rolegate.mcp.proxy.agent import USER_AGENT
-from rolegate.mcp.proxy.scopes import ScopeNames
+from rolegate.mcp.proxy.upstream.source import USER_AGENT
+from rolegate.v1 import policy_pb2
 
 # No HMAC: a key set is public, so anyone could sign with a secret found in it.
 _ALGORITHMS = [f"{family}{bits}" for family in ("RS", "PS", "ES") for bits in (256, 384, 512)]
 _ALGORITHMS += ["EdDSA"]
 _CLOCK_SKEW = 30
 _LONGEST_VALUE = 200
+# Balancers refuse large response headers. A client then takes the scopes from the metadata.
+_LONGEST_SCOPE_PARAMETER = 2000
 # Scopes, and what Okta and Entra say of the client. No ID token has any of these.
 _ACCESS_CLAIMS = {"scope", "scp", "cid", "azpacr", "appidacr"}
 
@@ -39,6 +51,26 @@ _FAULTS: dict[type[jwt.PyJWTError], tuple[str, str]] = {
     jwt.ImmatureSignatureError: ("nbf or iat", "is in the future: check this machine's clock"),
     jwt.PyJWTError: ("form", "is not that of a valid JWT"),
 }
+
+
+ScopeMode = Literal["narrow", "step-up", "ignore"]
+
+# RFC 6749, 3.3. Such a word is also safe between the quotes of a challenge.
+is_scope = re.compile(r"[!#-\[\]-~]+").fullmatch
+
+
+@dataclass(frozen=True)
+class ScopeNames:
+    prefix: str = ""
+    bare: bool = False  # clients ask with the prefix, but the issuer leaves it out of tokens
+
+    def permissions(self, scopes: Iterable[str]) -> list[str]:
+        """A scope without the prefix belongs to some other API, and so grants nothing here."""
+        prefix = "" if self.bare else self.prefix
+        return [scope.removeprefix(prefix) for scope in scopes if scope.startswith(prefix)]
+
+    def to_request(self, permissions: Iterable[str]) -> list[str]:
+        return [self.prefix + permission for permission in permissions if is_scope(permission)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +95,7 @@ class _Invalid(Exception):
         self.part = part
 
 
-class Bearers:
+class BearerVerifier:
     """`resource` is the proxy's URL, as clients know it."""
 
     def __init__(
@@ -205,3 +237,44 @@ def _scopes(claims: dict[str, Any]) -> list[str]:
     if isinstance(scopes, str):
         return scopes.split()
     return [scope for scope in scopes if isinstance(scope, str)] if isinstance(scopes, list) else []
+
+
+class SignIn:
+    def __init__(self, url: str, issuer: Issuer, mode: ScopeMode, client: AccountClient) -> None:
+        self.metadata_url = build_resource_metadata_url(AnyHttpUrl(url))
+        self._url = url
+        self._issuer = issuer
+        self._mode = mode
+        self._client = client
+
+    async def metadata(self, request: Request) -> Response:
+        """RFC 9728."""
+        metadata = ProtectedResourceMetadata.model_validate(
+            {
+                "resource": self._url,
+                "authorization_servers": [self._issuer.authorization_server or self._issuer.url],
+                "scopes_supported": await self._scopes() or None,
+            }
+        )
+        return await ProtectedResourceMetadataHandler(metadata).handle(request)
+
+    def required(self, app: ASGIApp) -> ASGIApp:
+        """Middleware that answers 401 to a request with no verified token."""
+
+        async def challenging(scope: Scope, receive: Receive, send: Send) -> None:
+            scopes = [] if isinstance(scope["user"], AuthenticatedUser) else await self._scopes()
+            if len(" ".join(scopes)) > _LONGEST_SCOPE_PARAMETER:
+                scopes = []
+            required = RequireAuthMiddleware(app, [], self.metadata_url, scopes_supported=scopes)
+            await required(scope, receive, send)
+
+        return challenging
+
+    async def _scopes(self) -> list[str]:
+        if self._issuer.advertised or self._mode == "ignore":
+            return list(self._issuer.advertised)
+        request = policy_pb2.ListPermissionsRequest()
+        catalog = await self._client.call(self._client.policy.ListPermissions, request)
+        permissions = catalog.permissions
+        first = [p for p in permissions if p.read_only and self._mode == "step-up"]
+        return self._issuer.scope_names.to_request(p.name for p in first or permissions)

@@ -8,7 +8,7 @@ from mcp import MCPError
 from mcp.types import INVALID_REQUEST
 
 from rolegate.mcp._failures import Failure
-from rolegate.mcp.guard.lists import Wire
+from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.upstream.source import warn_once
 
 _MOST_WAITING = 1000
@@ -17,25 +17,25 @@ Check = Callable[[], Awaitable[None]]
 
 
 @dataclass(frozen=True, slots=True)
-class Notice:
+class Notification:
     method: str
-    params: Wire
+    params: Json
 
 
 @dataclass(eq=False)
-class Question:
+class InputRequest:
     """A request of the upstream's: for elicitation, sampling or roots."""
 
     method: str
-    params: Wire
-    calls: Sequence["Inbox"]  # on stdio, any of those that are running may have asked it
-    reply: Callable[[Wire], None]  # only the first reply is sent
+    params: Json
+    calls: Sequence["MessageQueue"]  # on stdio, any of those that are running may have asked it
+    reply: Callable[[Json], None]  # only the first reply is sent
     _asking: asyncio.Task[None] | None = None
 
     def decline(self, why: str) -> None:
         self.reply({"error": {"code": INVALID_REQUEST, "message": why}})
 
-    async def answer(self, result: Wire) -> None:
+    async def answer(self, result: Json) -> None:
         """An answer lets a call go on, perhaps long after its check."""
         for call in self.calls:
             try:
@@ -46,7 +46,7 @@ class Question:
                 self.decline("The call is no longer allowed")
         self.reply({"result": result})
 
-    def ask(self, asking: Coroutine[None, None, Wire]) -> None:
+    def ask(self, asking: Coroutine[None, None, Json]) -> None:
         """In a task of its own, since a call may report progress or end while a person thinks."""
 
         async def run() -> None:
@@ -64,7 +64,7 @@ class Question:
             self._asking.cancel()
 
 
-class Inbox:
+class MessageQueue:
     """It never makes the upstream wait, which would let one slow caller hold up all the others."""
 
     def __init__(self, most_bytes: int, check: Check | None = None) -> None:
@@ -73,25 +73,25 @@ class Inbox:
         self.ended = False
         self.on_end: Callable[[], None] = lambda: None
         self._room = most_bytes
-        self._items: asyncio.Queue[tuple[Notice | Question | Wire | Exception, int]]
+        self._items: asyncio.Queue[tuple[Notification | InputRequest | Json | Exception, int]]
         self._items = asyncio.Queue()
 
-    def put(self, item: Notice | Question, size: int) -> None:
+    def put(self, item: Notification | InputRequest, size: int) -> None:
         if not self.ended and size <= self._room and self._items.qsize() < _MOST_WAITING:
             self._room -= size
             self._items.put_nowait((item, size))
-        elif isinstance(item, Question):
+        elif isinstance(item, InputRequest):
             item.decline("The client cannot be asked now")
         elif not self.ended:
             warn_once("the upstream notifies faster than a caller reads, so some are dropped")
 
-    def end(self, outcome: Wire | Exception) -> None:
+    def end(self, outcome: Json | Exception) -> None:
         if not self.ended:
             self.ended = True
             self._items.put_nowait((outcome, 0))
             self.on_end()
 
-    async def next(self) -> Notice | Question | Wire:
+    async def next(self) -> Notification | InputRequest | Json:
         """The last is the result, unless an MCPError or an UpstreamError is raised."""
         item, size = await self._items.get()
         self._room += size
@@ -99,10 +99,10 @@ class Inbox:
             raise item
         return item
 
-    async def result(self) -> Wire:
+    async def result(self) -> Json:
         try:
             while not isinstance(item := await self.next(), dict):
-                if isinstance(item, Question):
+                if isinstance(item, InputRequest):
                     item.decline("The client cannot be asked now")
             return item
         finally:
@@ -112,5 +112,5 @@ class Inbox:
         """Cancels the request, if it is still running."""
         self.end({})
         while not self._items.empty():
-            if isinstance(item := self._items.get_nowait()[0], Question):
+            if isinstance(item := self._items.get_nowait()[0], InputRequest):
                 item.decline("The call has ended")

@@ -15,17 +15,17 @@ from mcp.shared.dispatcher import coerce_request_id
 from mcp.shared.subscriptions import LISTEN_STREAM_METHODS, SUBSCRIPTION_ID_META_KEY
 from mcp.types.methods import INPUT_REQUIRED_METHODS
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import ValidationError
 
 from rolegate.mcp._failures import logger
-from rolegate.mcp.guard.lists import Wire
-from rolegate.mcp.proxy.agent import CLIENT_INFO
-from rolegate.mcp.proxy.upstream.command import Command
-from rolegate.mcp.proxy.upstream.inbox import Check, Inbox, Notice, Question
-from rolegate.mcp.proxy.upstream.source import Source, UpstreamError, warn_once
+from rolegate.mcp.guard.protocol import Json
+from rolegate.mcp.proxy.upstream.command import CommandTransport
+from rolegate.mcp.proxy.upstream.messages import Check, InputRequest, MessageQueue, Notification
+from rolegate.mcp.proxy.upstream.source import CLIENT_INFO, Source, UpstreamError, warn_once
 from rolegate.mcp.proxy.upstream.transport import Transport
-from rolegate.mcp.proxy.upstream.url import Url
+from rolegate.mcp.proxy.upstream.url import HttpTransport
 
-_MOST_QUESTIONS = 100
+_MOST_INPUT_REQUESTS = 100
 _MOST_UNSENT = 1000
 _ABOUT_SESSION = re.compile(r"session|initiali[sz]", re.IGNORECASE)
 
@@ -33,22 +33,25 @@ _ABOUT_SESSION = re.compile(r"session|initiali[sz]", re.IGNORECASE)
 @dataclass(frozen=True)
 class Request:
     method: str
-    params: Wire = field(default_factory=dict)
+    params: Json = field(default_factory=dict)
     check: Check | None = None  # checks it again, after a wait
     progress: bool = False
     # On 2026-07-28, each request says what its caller can be asked, and which logs they want.
-    capabilities: Wire = field(default_factory=dict)
+    capabilities: Json = field(default_factory=dict)
     log_level: str | None = None
-    schema: Wire | None = None  # a tool's, which may want arguments repeated as headers
+    schema: Json | None = None  # a tool's, which may want arguments repeated as headers
 
 
-class Link:
+class Connection:
     def __init__(
-        self, source: Source, on_change: Callable[[Notice], None], outside: Inbox | None
+        self,
+        source: Source,
+        on_change: Callable[[Notification], None],
+        unsolicited: MessageQueue | None,
     ) -> None:
         """`outside` takes what belongs to no call. Only an upstream of one caller's has it."""
         self.version = ""
-        self.offer: Wire = {}  # the result of the handshake
+        self.handshake: Json = {}  # the result of the handshake
         self.log_level: str | None = None
         self.served_a_call = False
         self.lost = asyncio.Event()
@@ -56,23 +59,36 @@ class Link:
         self.loss: UpstreamError | None = None
         self._source = source
         self._on_change = on_change
-        self._outside = outside
-        self._transport: Transport = (Command if source.command else Url)(source, self)
+        self._unsolicited = unsolicited
+        self._transport: Transport = (CommandTransport if source.command else HttpTransport)(
+            source, self
+        )
         self._ids = count(1)
-        self._running: dict[int, Inbox] = {}
+        self._running: dict[int, MessageQueue] = {}
         self._answered: set[int] = set()
-        self._questions: dict[str | int, Question] = {}
+        self._input_requests: dict[str | int, InputRequest] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._idle = asyncio.Event()
-        self._notes = 0
+        self._unsent = 0
 
     @property
     def modern(self) -> bool:
         return self.version in MODERN_PROTOCOL_VERSIONS
 
     def offers(self, capability: str, feature: str = "") -> bool:
-        found = _object(self.offer.get("capabilities")).get(capability)
+        found = _object(self.handshake.get("capabilities")).get(capability)
         return bool(_object(found).get(feature)) if feature else found not in (None, False)
+
+    def server_info(self) -> types.Implementation:
+        match self.handshake:
+            case {"_meta": {types.SERVER_INFO_META_KEY: dict(info)}} | {"serverInfo": dict(info)}:
+                plain = {key: str(info.get(key) or "") for key in ("name", "version")}
+            case _:
+                info, plain = {}, CLIENT_INFO
+        try:
+            return types.Implementation.model_validate(info | plain)
+        except ValidationError:
+            return types.Implementation.model_validate(plain)
 
     async def open(self) -> None:
         await self._transport.open()
@@ -94,16 +110,16 @@ class Link:
             self._idle.clear()
             await self._idle.wait()
 
-    def start(self, request: Request) -> Inbox:
+    def start(self, request: Request) -> MessageQueue:
         is_call = request.method in INPUT_REQUIRED_METHODS
-        inbox = Inbox(self._source.largest_message, request.check if is_call else None)
+        queue = MessageQueue(self._source.largest_message, request.check if is_call else None)
         if self.lost.is_set():
             why = self.loss.why if self.loss else "it has forgotten the session"
-            inbox.end(UpstreamError("cannot be reached", why, sent=False))
-            return inbox
+            queue.end(UpstreamError("cannot be reached", why, sent=False))
+            return queue
         request_id = next(self._ids)
-        self._running[request_id] = inbox
-        meta: Wire = {"progressToken": request_id} if request.progress else {}
+        self._running[request_id] = queue
+        meta: Json = {"progressToken": request_id} if request.progress else {}
         modern = self.modern or request.method == "server/discover"
         if modern:
             meta |= _envelope(request)
@@ -111,14 +127,14 @@ class Link:
         message = {"id": request_id, "method": request.method, "params": params}
         headers = _routing_headers(request) if modern and self._source.url else self._headers()
         sending = self._spawn(self._send(request_id, message, headers))
-        inbox.on_end = partial(self._ended, request_id, request.method, sending)
-        return inbox
+        queue.on_end = partial(self._ended, request_id, request.method, sending)
+        return queue
 
-    async def notify(self, method: str, params: Wire | None = None) -> None:
+    async def notify(self, method: str, params: Json | None = None) -> None:
         message = {"method": method, "params": params} if params else {"method": method}
         await self._transport.send(message, self._headers())
 
-    def post(self, message: Wire) -> None:
+    def post(self, message: Json) -> None:
         """Sends a notification or a reply, without waiting for an upstream that does not read."""
 
         async def send() -> None:
@@ -126,38 +142,42 @@ class Link:
                 with suppress(UpstreamError):
                     await self._transport.send(message, self._headers())
             finally:
-                self._notes -= 1
+                self._unsent -= 1
 
-        if self._notes < _MOST_UNSENT:
-            self._notes += 1
+        if self._unsent < _MOST_UNSENT:
+            self._unsent += 1
             self._spawn(send())
 
     def receive(self, message: object, size: int, during: int | None = None) -> None:
         batch = message if isinstance(message, list) else [message]  # 2025-03-26 allowed one
         for each in map(_object, batch):
             match each:
-                case {"method": str(method), "id": str() | int() as question_id}:
-                    self._asked(question_id, method, _object(each.get("params")), size, during)
+                case {"method": str(method), "id": str() | int() as input_id}:
+                    self._handle_request(
+                        input_id, method, _object(each.get("params")), size, during
+                    )
                 case {"method": str(method)}:
-                    self._notified(Notice(method, _object(each.get("params"))), size, during)
+                    self._handle_notification(
+                        Notification(method, _object(each.get("params"))), size, during
+                    )
                 case {"result": _} | {"error": _}:
-                    self._settle(_request_id(each.get("id")) or during, each)
+                    self._handle_response(_request_id(each.get("id")) or during, each)
                 case _:
                     warn_once("the upstream sent JSON that is not MCP")
 
     def fail(self, request_id: int, error: UpstreamError) -> None:
-        if inbox := self._running.get(request_id):
+        if queue := self._running.get(request_id):
             self._answered.add(request_id)
-            inbox.end(error)
+            queue.end(error)
 
     def lose(self, error: UpstreamError) -> None:
         self.loss = self.loss or error
         self.lost.set()
-        for inbox in list(self._running.values()):
-            inbox.end(error)
-        for question in self._questions.values():
-            question.withdraw()
-        self._questions.clear()
+        for queue in list(self._running.values()):
+            queue.end(error)
+        for input_request in self._input_requests.values():
+            input_request.withdraw()
+        self._input_requests.clear()
 
     async def session_is_lost(self, error: Exception) -> bool:
         """An error about one request must not cost every caller their session, so ask again."""
@@ -173,26 +193,26 @@ class Link:
             return self.lost.is_set()
         return False
 
-    async def _send(self, request_id: int, message: Wire, headers: Mapping[str, str]) -> None:
+    async def _send(self, request_id: int, message: Json, headers: Mapping[str, str]) -> None:
         try:
             await self._transport.send(message, headers)
         except UpstreamError as error:
             self.fail(request_id, error)
 
-    def _settle(self, request_id: int | None, response: Wire) -> None:
-        if request_id is None or not (inbox := self._running.get(request_id)):
+    def _handle_response(self, request_id: int | None, response: Json) -> None:
+        if request_id is None or not (queue := self._running.get(request_id)):
             return
         self._answered.add(request_id)
-        self.served_a_call |= inbox.check is not None
+        self.served_a_call |= queue.check is not None
         match response:
             case {"error": {"code": int(code)} as error}:
-                inbox.end(MCPError(code, str(error.get("message", "")), error.get("data")))
+                queue.end(MCPError(code, str(error.get("message", "")), error.get("data")))
             case {"error": error} if error is not None:
-                inbox.end(MCPError(types.INTERNAL_ERROR, str(_object(error).get("message", error))))
+                queue.end(MCPError(types.INTERNAL_ERROR, str(_object(error).get("message", error))))
             case {"result": dict() | None as result}:
-                inbox.end(result or {})
+                queue.end(result or {})
             case _:
-                inbox.end(UpstreamError("answered wrongly", "its result is not an object"))
+                queue.end(UpstreamError("answered wrongly", "its result is not an object"))
 
     def _ended(self, request_id: int, method: str, sending: asyncio.Task[None]) -> None:
         del self._running[request_id]
@@ -203,53 +223,58 @@ class Link:
             self.post({"method": "notifications/cancelled", "params": {"requestId": request_id}})
         self._answered.discard(request_id)
 
-    def _notified(self, notice: Notice, size: int, during: int | None) -> None:
-        params, inbox = notice.params, None
-        match notice.method:
+    def _handle_notification(
+        self, notification: Notification, size: int, during: int | None
+    ) -> None:
+        params, queue = notification.params, None
+        match notification.method:
             case method if method in LISTEN_STREAM_METHODS:
-                self._on_change(notice)
+                self._on_change(notification)
             case "notifications/cancelled":
-                if isinstance(key := params.get("requestId"), str | int) and key in self._questions:
-                    self._questions.pop(key).withdraw()
+                if (
+                    isinstance(key := params.get("requestId"), str | int)
+                    and key in self._input_requests
+                ):
+                    self._input_requests.pop(key).withdraw()
             case "notifications/progress":
-                inbox = self._running.get(_request_id(params.get("progressToken")) or during or 0)
+                queue = self._running.get(_request_id(params.get("progressToken")) or during or 0)
             case "notifications/subscriptions/acknowledged":
                 named = _object(params.get("_meta")).get(SUBSCRIPTION_ID_META_KEY)
-                inbox = self._running.get(_request_id(named) or during or 0)
+                queue = self._running.get(_request_id(named) or during or 0)
             case "notifications/message" | "notifications/elicitation/complete":
-                inbox = self._audience(during)[0]
-        if inbox:
-            inbox.put(notice, size)
+                queue = self._recipients(during)[0]
+        if queue:
+            queue.put(notification, size)
 
-    def _asked(
-        self, key: str | int, method: str, params: Wire, size: int, during: int | None
+    def _handle_request(
+        self, key: str | int, method: str, params: Json, size: int, during: int | None
     ) -> None:
-        def reply(body: Wire) -> None:
-            if self._questions.get(key) is question:
-                del self._questions[key]
+        def reply(body: Json) -> None:
+            if self._input_requests.get(key) is input_request:
+                del self._input_requests[key]
                 self.post({"id": key, **body})
 
-        if key in self._questions:
+        if key in self._input_requests:
             return
-        inbox, calls = self._audience(during)
-        question = self._questions[key] = Question(method, params, calls, reply)
+        queue, calls = self._recipients(during)
+        input_request = self._input_requests[key] = InputRequest(method, params, calls, reply)
         if method == "ping":
             reply({"result": {}})
-        elif inbox is None or len(self._questions) > _MOST_QUESTIONS:
-            question.decline("The client cannot be asked now")
+        elif queue is None or len(self._input_requests) > _MOST_INPUT_REQUESTS:
+            input_request.decline("The client cannot be asked now")
         else:
-            inbox.put(question, size)
+            queue.put(input_request, size)
 
-    def _audience(self, during: int | None) -> tuple[Inbox | None, list[Inbox]]:
+    def _recipients(self, during: int | None) -> tuple[MessageQueue | None, list[MessageQueue]]:
         """Who hears a message that names no request, and which calls may have caused it."""
         if during is not None:
-            inbox = self._running.get(during)
-            return inbox, [inbox] if inbox and inbox.check else []
-        if self._outside is None:  # it could be anyone's
+            queue = self._running.get(during)
+            return queue, [queue] if queue and queue.check else []
+        if self._unsolicited is None:  # it could be anyone's
             return None, []
-        calls = [inbox for inbox in self._running.values() if inbox.check]
+        calls = [queue for queue in self._running.values() if queue.check]
         listening = [call for call in calls if not call.paused] or calls
-        return listening[-1] if listening else self._outside, calls
+        return listening[-1] if listening else self._unsolicited, calls
 
     def _headers(self) -> dict[str, str]:
         return {inbound.MCP_PROTOCOL_VERSION_HEADER: self.version} if self.version else {}
@@ -257,10 +282,10 @@ class Link:
     def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._reap)
+        task.add_done_callback(self._task_done)
         return task
 
-    def _reap(self, task: asyncio.Task[None]) -> None:
+    def _task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             self.lose(UpstreamError("did not answer", f"{type(error).__name__} in the proxy"))
@@ -274,7 +299,7 @@ def _hints_at_session(error: Exception) -> bool:
     return type(error) is MCPError and bool(_ABOUT_SESSION.search(error.message))
 
 
-def _envelope(request: Request) -> Wire:
+def _envelope(request: Request) -> Json:
     envelope = {
         types.PROTOCOL_VERSION_META_KEY: MODERN_PROTOCOL_VERSIONS[-1],
         types.CLIENT_INFO_META_KEY: CLIENT_INFO,
@@ -301,5 +326,5 @@ def _request_id(value: object) -> int | None:
     return found if isinstance(found, int) else None
 
 
-def _object(value: Any) -> Wire:
+def _object(value: Any) -> Json:
     return value if isinstance(value, dict) else {}

@@ -13,7 +13,7 @@ from mcp.server.mcpserver import MCPServer
 
 from rolegate.client import AsyncClient, Caller, Client, Tls, Unavailable
 from rolegate.client.channel import is_local
-from rolegate.mcp.proxy.bearers import Bearers, Issuer
+from rolegate.mcp.proxy.auth import BearerVerifier, Issuer
 from tests.cli.in_process import run
 from tests.mcp.support import listening
 from tests.mcp.test_proxy_http import AUDIENCE, ISSUER, SIGNING_KEY, signed
@@ -118,7 +118,9 @@ def key_set(cert, key):
 
 
 def bearers(jwks_url):
-    return Bearers(None, Issuer(url=ISSUER, audience=AUDIENCE, jwks_url=jwks_url, user_claim="sub"))
+    return BearerVerifier(
+        None, Issuer(url=ISSUER, audience=AUDIENCE, jwks_url=jwks_url, user_claim="sub")
+    )
 
 
 async def test_keys_on_loopback_are_fetched_directly_and_not_for_each_unknown_kid(

@@ -14,8 +14,8 @@ from rolegate.decision.decide import decide
 from rolegate.embedded import AsyncEngine, Engine
 from rolegate.embedded._values import client_decision, read_request
 from rolegate.mcp import Call
-from rolegate.mcp.guard.actors import Actor, CallerState
-from rolegate.mcp.guard.call import RequestScope, Target, running
+from rolegate.mcp.guard.call import CallChecker, Target, running
+from rolegate.mcp.guard.requesters import CallerState, Requester
 from rolegate.model.catalog import Entry
 
 __all__ = ["acting_as"]
@@ -36,8 +36,8 @@ def acting_as(
     for a key or an app that may not be used in the workspace.
     """
     caller = client.Caller(user) if isinstance(user, str) else user
-    actor = Actor(caller, workspace, CallerState(caller))
-    scope = RequestScope(cast(PolicyClient, _HandlerChecks(engine)), actor)
+    actor = Requester(caller, workspace, CallerState(caller))
+    scope = CallChecker(cast(PolicyClient, _HandlerChecks(engine)), actor)
     target = Target("tool", _HANDLER.name)
     call = _DirectCall(scope, target, _blocking(scope.check(target)).user)
     with running(call):

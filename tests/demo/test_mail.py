@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from rolegate.demo import mail_server
 from rolegate.demo.__main__ import main
-from rolegate.demo.mail import Post
+from rolegate.demo.mail import MailStore
 from rolegate.embedded._async import AsyncEngine
 from rolegate.store.shipped import SHIPPED
 from tests.mcp.support import MAIL, NEW, connect, refusal, smtp_server, text, tool_names
@@ -123,9 +123,9 @@ async def test_a_template_names_what_it_lacks(as_user):
 
 
 def test_a_workspaces_name_never_leads_out_of_the_maildir(tmp_path):
-    post = Post(tmp_path / "mail", None)
+    post = MailStore(tmp_path / "mail", None)
     for workspace in ("..", "../outside", "/", "Acme", "acme"):
-        post.send(workspace, MAIL["from"], MAIL["to"], "Hi", "Hello")
+        post.send(workspace, MAIL["from"], MAIL["to"], "Hi", "HandshakeOptions")
     assert [path.name for path in tmp_path.iterdir()] == ["mail"]
     assert len(list(tmp_path.glob("mail/*/new/*"))) == 5
 

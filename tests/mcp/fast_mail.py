@@ -7,7 +7,7 @@ from pathlib import Path
 from fastmcp import FastMCP
 
 from rolegate.client import AsyncClient
-from rolegate.demo.mail import Post, Summary
+from rolegate.demo.mail import MailStore, Summary
 from rolegate.demo.server import Sender
 from rolegate.mcp import current_call, protect
 
@@ -15,7 +15,7 @@ from rolegate.mcp import current_call, protect
 def fast_mail_server(client, maildir, smtp, auth=None, **guard):
     server = FastMCP("mail", auth=auth)
     protect(server, client, **guard)
-    post = Post(maildir, smtp)
+    post = MailStore(maildir, smtp)
 
     @server.tool(name="sendEmail")
     def send_email(sender: Sender, to: list[str], subject: str, body: str) -> Summary:

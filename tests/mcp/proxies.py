@@ -7,8 +7,8 @@ import sys
 from contextlib import asynccontextmanager, contextmanager
 
 from rolegate.mcp.proxy.serving import Proxy, guarded
-from rolegate.mcp.proxy.subscriptions import Streams
-from rolegate.mcp.proxy.upstream.handshake import Hello
+from rolegate.mcp.proxy.subscriptions import ListenStreams
+from rolegate.mcp.proxy.upstream.handshake import HandshakeOptions
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.source import Source
 from tests.mcp.support import FRONTEND_TOKEN, connect
@@ -60,9 +60,9 @@ class Backend:
 async def proxied(gate, revision, *, user="mina", client=(), shared=False, **source):
     """A client of a proxy that runs in this process, as it does on stdio."""
     proxy = Proxy(source=Source(**source), workspace="acme", roots=lambda uri: True)
-    upstream = Upstream(proxy.source, Hello(), private=not shared)
+    upstream = Upstream(proxy.source, HandshakeOptions(), private=not shared)
     async with (
-        guarded(proxy, upstream, Streams(), gate, user=user) as server,
+        guarded(proxy, upstream, ListenStreams(), gate, user=user) as server,
         connect(server, revision, validate_tool_results=False, **dict(client)) as connected,
     ):
         yield connected

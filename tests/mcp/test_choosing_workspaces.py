@@ -8,7 +8,7 @@ import pytest
 from mcp import types
 
 from rolegate.client import Caller
-from rolegate.mcp.guard import actors
+from rolegate.mcp.guard import requesters
 from tests.mcp.support import (
     NEW,
     OLD,
@@ -149,7 +149,7 @@ async def test_with_no_session_a_lost_workspace_is_forgotten_after_a_day(
         assert text(await client.call_tool("listContacts", IN_GLOBEX)) == "mina in globex"
         with roles(MINA_IN_GLOBEX, ""):
             assert refusal(await client.call_tool("listContacts"))["code"] == "no_workspace"
-            monkeypatch.setattr(actors, "monotonic", lambda: time.monotonic() + 25 * 60 * 60)
+            monkeypatch.setattr(requesters, "monotonic", lambda: time.monotonic() + 25 * 60 * 60)
             assert text(await client.call_tool("listContacts")) == "mina in acme"
 
 

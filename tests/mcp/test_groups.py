@@ -12,7 +12,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.server.auth.provider import AccessToken
 
 from rolegate.client import Caller
-from rolegate.mcp.guard import actors
+from rolegate.mcp.guard import requesters
 from rolegate.mcp.guard.groups import TokenGroups
 from tests.mcp.firm import DRAFT, Firm, token
 from tests.mcp.support import (
@@ -133,7 +133,7 @@ async def test_a_session_and_its_subscriptions_follow_its_newest_token(company_e
             present("contractors")
             assert "erase" not in await tool_names(client)
             assert await update_is_heard()
-            monkeypatch.setattr(actors, "time", lambda: expires)
+            monkeypatch.setattr(requesters, "time", lambda: expires)
             assert not await update_is_heard()
 
 

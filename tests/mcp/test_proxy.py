@@ -15,7 +15,7 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.server.mcpserver import Context, MCPServer
 
-from rolegate.mcp.proxy.upstream.handshake import Hello
+from rolegate.mcp.proxy.upstream.handshake import HandshakeOptions
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.source import Source, UpstreamError
 from tests.cli.in_process import run
@@ -179,8 +179,8 @@ async def test_a_stop_does_not_wait_for_clients_that_only_listen(office_service,
 async def test_a_stop_between_two_attempts_to_start_leaves_no_child(tmp_path):
     backend = Backend(tmp_path)
     backend.script({"initialize": -32603})
-    upstream = Upstream(Source([*backend.command, "--linger"]), Hello(), private=False)
-    starting = asyncio.create_task(upstream.link())
+    upstream = Upstream(Source([*backend.command, "--linger"]), HandshakeOptions(), private=False)
+    starting = asyncio.create_task(upstream.connection())
     await until(lambda: backend.read("initialize"))
     child = psutil.Process(backend.read("initialize")[0]["pid"])
     await until(lambda: not child.open_files())  # its input is closed, and it lingers

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from rolegate.client import Unavailable
 from rolegate.mcp import TokenVerifier
-from rolegate.mcp.proxy.bearers import Bearers, Issuer
+from rolegate.mcp.proxy.auth import BearerVerifier, Issuer
 from tests.mcp.proxies import Backend, http_proxy
 from tests.mcp.support import (
     NEW,
@@ -296,4 +296,4 @@ async def test_any_other_bearer_is_challenged(url, office_service):
 async def test_a_key_set_that_cannot_be_read_is_an_outage_not_a_bad_token(gate, jwks_url, path):
     issuer = Issuer(url=ISSUER, audience=AUDIENCE, jwks_url=jwks_url + path, user_claim="sub")
     with pytest.raises(Unavailable):
-        await Bearers(TokenVerifier(gate), issuer).verify_token(signed())
+        await BearerVerifier(TokenVerifier(gate), issuer).verify_token(signed())

@@ -43,7 +43,7 @@ async def protecting(policies, *arguments, name=None):
 
 async def passes(protection, tool, **arguments):
     try:
-        await protection.screen("tools/call", {"name": tool, "arguments": arguments})
+        await protection.check_call("tools/call", {"name": tool, "arguments": arguments})
     except Refused:
         return False
     return True
@@ -115,17 +115,19 @@ async def test_neither_an_unbound_argument_nor_a_symlink_nor_a_root_leads_there(
         for way in [*ways, "policy/roles.csv", "policy/new.toml", "policy", "/proc/1/environ"]:
             assert not await passes(protection, "by_id", ids=[{"id": way}]), way
         with pytest.raises(Refused):
-            await protection.screen("resources/read", {"uri": (policies / "roles.csv").as_uri()})
-        assert protection.spares((home / "share").as_uri())
+            await protection.check_call(
+                "resources/read", {"uri": (policies / "roles.csv").as_uri()}
+            )
+        assert protection.allows_root((home / "share").as_uri())
         for root in [*ways, "file:///", f"file://localhost{home}/.local", "file:///a\0"]:
-            assert not protection.spares(root), root
+            assert not protection.allows_root(root), root
 
 
 async def test_no_root_is_passed_on_until_the_service_has_said_where_its_files_are(socket_path):
     async with AsyncClient(f"unix:{socket_path}", timeout=0.1) as client:
         protection = Protection(Source(["server"]), None, client, [])
         await protection.start()
-        assert not protection.spares("file:///srv/share")
+        assert not protection.allows_root("file:///srv/share")
 
 
 async def test_a_dry_run_that_asks_a_service_protects_the_files_of_both(serve, tmp_path):

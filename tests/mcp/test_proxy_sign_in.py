@@ -13,8 +13,7 @@ from mcp import Client
 from mcp.client.oauth import BrowserAuth
 
 from rolegate.mcp import TokenVerifier
-from rolegate.mcp.proxy.bearers import Bearers, Issuer
-from rolegate.mcp.proxy.scopes import ScopeNames
+from rolegate.mcp.proxy.auth import BearerVerifier, Issuer, ScopeNames
 from tests.cli.in_process import run
 from tests.mcp.issuer import identity_provider
 from tests.mcp.proxies import Backend, http_proxy
@@ -51,7 +50,7 @@ def bearers(provider, gate):
     def make(clock=time.monotonic, **changes):
         usual = {"url": ISSUER, "audience": AUDIENCE, "user_claim": "sub"}
         issuer = Issuer(jwks_url=f"{provider.url}/keys", **usual | changes)
-        return Bearers(TokenVerifier(gate), issuer, PUBLIC, clock)
+        return BearerVerifier(TokenVerifier(gate), issuer, PUBLIC, clock)
 
     return make
 

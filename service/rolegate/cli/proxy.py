@@ -190,7 +190,7 @@ def proxy(
         workspace=workspace,
         name=name,
         # A server may take a root as leave to work there, which a remote caller cannot give.
-        roots=protection.spares if http is None or unsafe_roots else None,
+        roots=protection.allows_root if http is None or unsafe_roots else None,
         protection=protection,
         pooling=pooling,
         audit_only=unsafe_audit_only,

@@ -96,7 +96,7 @@ def scan(
     from rolegate.cli.reports.catalog_draft import Drafter
     from rolegate.cli.reports.catalog_drift import SEE_ALL, drift
     from rolegate.cli.reports.served import entries
-    from rolegate.mcp.proxy.upstream.survey import survey
+    from rolegate.mcp.proxy.upstream.inventory import read_inventory
 
     upstreams.check_name(name)
     if prefix is not None:
@@ -105,7 +105,7 @@ def scan(
         raise Error("--into needs --name, and does not go with --against")
     written = _read(against) if against else ""
     catalog = read_catalog(written) if against else None
-    offering = upstreams.run(survey(source), name)
+    offering = upstreams.run(read_inventory(source), name)
     served = entries(offering, name)
     if catalog is not None:
         _report_drift(drift(served, catalog, written, name, offering.partial), json)

@@ -13,9 +13,8 @@ from rolegate.client.interface import AdminClient
 from rolegate.console._admin import Admin, Operator
 from rolegate.console._console import console_pages, workspace_routes
 from rolegate.console._screen import Site
-from rolegate.pages.hosts import OwnHostOnly
 from rolegate.pages.rendering import redirect
-from rolegate.pages.urls import path_of
+from rolegate.pages.urls import OwnHostOnly, path_of
 from rolegate.pages.visits import SessionCheck, Visit, same
 
 _COOKIE = "rolegate_console"

@@ -6,7 +6,7 @@ from typing import Any
 from rolegate.mcp.guard.lists import OWN_TOOLS
 from rolegate.mcp.guard.shapes import Schema, schema_of_arguments
 from rolegate.mcp.proxy.naming import prefix_of
-from rolegate.mcp.proxy.upstream.survey import Offering
+from rolegate.mcp.proxy.upstream.inventory import Inventory
 from rolegate.model.catalog import TEMPLATE_VARIABLE, Catalog, Entry, Kind
 
 
@@ -34,7 +34,7 @@ class ServedEntry:
         return catalog.section(self.kind).get(self.name)
 
 
-def entries(offering: Offering, server: str | None) -> list[ServedEntry]:
+def entries(offering: Inventory, server: str | None) -> list[ServedEntry]:
     """The guard's own tools need no entry."""
 
     def entry(kind: Kind, name: str, listed: dict[str, Any], schema: Schema) -> ServedEntry:

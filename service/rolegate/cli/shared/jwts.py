@@ -11,8 +11,7 @@ from rolegate.model import names
 from rolegate.model.errors import Error
 
 if TYPE_CHECKING:
-    from rolegate.mcp.proxy.bearers import Issuer
-    from rolegate.mcp.proxy.scopes import ScopeMode
+    from rolegate.mcp.proxy.auth import Issuer, ScopeMode
 
 IssuerUrl = Annotated[
     str | None, flag("--jwt-issuer", "Also accept JWTs with this `iss`.", metavar="URL")
@@ -73,8 +72,7 @@ def issuer(
     bare_scopes: bool,
     plaintext: bool,
 ) -> Issuer | None:
-    from rolegate.mcp.proxy.bearers import Issuer
-    from rolegate.mcp.proxy.scopes import ScopeNames, is_scope
+    from rolegate.mcp.proxy.auth import Issuer, ScopeNames, is_scope
 
     about_scopes = scopes == "step-up" or advertised or scope_prefix or bare_scopes
     details = authorization_server or about_scopes or groups_claim or groups

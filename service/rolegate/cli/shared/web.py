@@ -19,8 +19,7 @@ from rolegate.server.certificates import Certificates
 from rolegate.server.listeners import Listener
 
 if TYPE_CHECKING:
-    from rolegate.mcp.proxy.bearers import Issuer
-    from rolegate.mcp.proxy.scopes import ScopeMode
+    from rolegate.mcp.proxy.auth import Issuer, ScopeMode
     from rolegate.mcp.proxy.web import Http
 
 Listen = Annotated[
@@ -90,7 +89,7 @@ def listening(
 def _origin(text: str) -> str:
     from pydantic import AnyUrl
 
-    from rolegate.mcp.proxy.web import origin_of
+    from rolegate.pages.urls import origin_of
 
     with suppress(ValueError):
         url = AnyUrl(text)

@@ -125,7 +125,7 @@ async def test_a_template_names_what_it_lacks(as_user):
 def test_a_workspaces_name_never_leads_out_of_the_maildir(tmp_path):
     post = MailStore(tmp_path / "mail", None)
     for workspace in ("..", "../outside", "/", "Acme", "acme"):
-        post.send(workspace, MAIL["from"], MAIL["to"], "Hi", "HandshakeOptions")
+        post.send(workspace, MAIL["from"], MAIL["to"], "Hi", "Hello")
     assert [path.name for path in tmp_path.iterdir()] == ["mail"]
     assert len(list(tmp_path.glob("mail/*/new/*"))) == 5
 

@@ -24,12 +24,7 @@ OLD, NEW = "2025-11-25", "2026-07-28"
 both_revisions = pytest.mark.parametrize("revision", [OLD, NEW])
 
 FRONTEND_TOKEN = "front-end-token-for-tests-only"
-MAIL = {
-    "from": "support@acme.example",
-    "to": ["ana@example.org"],
-    "subject": "Hi",
-    "body": "HandshakeOptions",
-}
+MAIL = {"from": "support@acme.example", "to": ["ana@example.org"], "subject": "Hi", "body": "Hello"}
 NODE = ROOT / "tests" / "node"
 LOOPBACK_ONLY = [  # Chromium's flags
     "--disable-background-networking",

@@ -101,7 +101,7 @@ async def test_mail_is_sent_only_while_the_live_role_allows_it(mina, office_serv
     assert not (await client.call_tool("sendEmail", IN_ACME)).is_error
     [envelope] = mina.received
     assert (envelope.mail_from, envelope.rcpt_tos) == (MAIL["from"], MAIL["to"])
-    assert envelope.message.get_content().strip() == "HandshakeOptions"
+    assert envelope.message.get_content().strip() == "Hello"
 
     in_globex = await move(client, "globex") | {"from": "help@globex.example"}
     parts = refusal(await client.call_tool("sendEmail", MAIL | in_globex))

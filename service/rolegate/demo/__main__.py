@@ -23,23 +23,23 @@ app = typer.Typer(add_completion=False)
 @app.command(cls=OnceOnlyCommand)
 def main(
     server: Annotated[
-        str, Option(envvar="ROLEGATE_SERVER", help="The rolegate service.")
+        str, Option(envvar="ROLEGATE_SERVER", help="The rolegate service's address.")
     ] = "127.0.0.1:50051",
     user: Annotated[
-        str | None, Option(envvar="ROLEGATE_USER", help="Serve stdio, as this user.")
+        str | None, Option(envvar="ROLEGATE_USER", help="Serve on stdio, as this user.")
     ] = None,
     workspace: Annotated[
-        str, Option(envvar="ROLEGATE_WORKSPACE", help="Serve this workspace alone.")
+        str, Option(envvar="ROLEGATE_WORKSPACE", help="Serve only this workspace.")
     ] = "",
     port: Annotated[
         int | None,
-        Option(envvar="ROLEGATE_PORT", min=1, max=65535, help="Serve HTTP, to keys and tokens."),
+        Option(envvar="ROLEGATE_PORT", min=1, max=65535, help="Serve HTTP on this local port."),
     ] = None,
     maildir: Annotated[
-        Path, Option(envvar="ROLEGATE_MAILDIR", help="Where mail is kept.")
+        Path, Option(envvar="ROLEGATE_MAILDIR", help="The folder to store mail in.")
     ] = MAILDIR,
     smtp: Annotated[
-        str | None, Option(envvar="ROLEGATE_SMTP", metavar="HOST:PORT", help="Also send it there.")
+        str | None, Option(envvar="ROLEGATE_SMTP", metavar="HOST:PORT", help="Send mail via SMTP.")
     ] = None,
 ) -> None:
     """A small mail MCP server, guarded by rolegate."""
@@ -52,6 +52,7 @@ def main(
             raise typer.BadParameter("--smtp is HOST:PORT")
         relay = (host.strip("[]"), int(number))
     try:
+        # The member tools need the account token. The front end's is enough for the others.
         client = AsyncClient(server, token=_token("ACCOUNT") or _token("FRONTEND"))
     except (ValueError, OSError) as error:
         raise typer.BadParameter(str(error)) from None
@@ -70,7 +71,7 @@ def main(
 
 
 def _token(level: str) -> str | None:
-    """The member tools need the account token. For the others, the front end's will do."""
+    """Reads ROLEGATE_<level>_TOKEN or its _FILE variant, and returns the first token there."""
     variable = f"ROLEGATE_{level}_TOKEN"
     text, file = os.environ.get(variable, ""), os.environ.get(f"{variable}_FILE")
     if text and file:

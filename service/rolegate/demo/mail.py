@@ -1,4 +1,4 @@
-"""Keeps each workspace's mail in a Maildir, and sends it. It knows nothing of access."""
+"""Stores each workspace's mail in a Maildir, and sends it. It does no access control."""
 
 import hashlib
 import re
@@ -20,7 +20,7 @@ from pydantic import BaseModel
 
 _MOST_LISTED = 50
 _MOST_RULES = 100
-_MAILBOX = "X-Mailbox"  # the address whose thread a stored message is
+_MAILBOX = "X-Mailbox"  # the header that says which address owns a stored message
 _ADDRESS = re.compile(r"(?P<name>[^<>]*)<(?P<named>[^<>]+)>|(?P<bare>[^<>]+)")
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
@@ -61,7 +61,7 @@ TEMPLATES = {
 
 
 def fill(name: str, values: Mapping[str, str]) -> tuple[str, str]:
-    """A template's subject and body."""
+    """Returns a template's subject and body, with the values filled in."""
     if name not in TEMPLATES:
         raise ToolError(f"there is no such template; choose from {', '.join(TEMPLATES)}")
     subject, body = map(string.Template, (TEMPLATES[name].subject, TEMPLATES[name].body))
@@ -125,7 +125,7 @@ class MailStore:
         return rule
 
     def _relay(self, message: EmailMessage, author: Address, to: Sequence[Address]) -> list[str]:
-        """Returns the recipients whom the SMTP server rejected, if it took any."""
+        """Sends the message by SMTP, if that is set up, and returns any rejected recipients."""
         if self._smtp is None:
             return []
         envelope = [recipient.addr_spec for recipient in to]
@@ -173,7 +173,7 @@ def _summary(mail: Mail) -> Summary:
 
 
 def _delivered(key: str) -> list[int]:
-    """A Maildir key starts with seconds, then microseconds."""
+    """Returns a sort key from a Maildir key, which starts with seconds and then microseconds."""
     return [int(number) for number in re.findall(r"\d+", key)[:2]]
 
 
@@ -185,7 +185,7 @@ def _line(text: str) -> str:
 
 
 def _address(text: str) -> Address:
-    """Built from its parts, in the service's spelling, so that it is the address checked."""
+    """Parses an address and normalizes it as the service does, so that it is the one checked."""
     try:
         parts = _ADDRESS.fullmatch(_line(text))
         if parts is None:

@@ -1,4 +1,4 @@
-"""The mail tools. All that they do about access is `protect`, and what `current_call` offers."""
+"""The mail tools. They leave all access control to `protect` and `current_call`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -30,11 +30,11 @@ def mail_server(
     workspace: str = "",
     **settings: Any,
 ) -> MCPServer[Any]:
-    """Mail is kept under `maildir`, and also handed to the `smtp` host and port if there is one.
+    """Builds the guarded server. It stores mail in `maildir`, and sends it to `smtp` if given.
 
-    `user` and `workspace` go to `protect`. `settings` go to `MCPServer`: `auth`, with either
-    `token_verifier` or `auth_server_provider`, to serve HTTP. The member tools need a client with
-    the account token.
+    `user` and `workspace` are passed to `protect`, and `settings` to `MCPServer`. To serve HTTP,
+    pass `auth` with either `token_verifier` or `auth_server_provider`. The tools that manage
+    members need a client with the account token.
     """
     server: MCPServer[Any] = MCPServer("rolegate-mail", **settings)
     protect(server, client, user=user, workspace=workspace)

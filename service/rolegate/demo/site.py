@@ -22,7 +22,7 @@ _COOKIE = "rolegate_demo_user"
 
 
 def site(client: AsyncClient, url: str, users: Sequence[str], maildir: Path) -> Starlette:
-    """`url` is the site's own origin. Whoever reaches it can be any of `users`, or any member."""
+    """Builds the site at the origin `url`. A visitor can be any member, or any of `users`."""
 
     async def is_known(user: str) -> bool:
         try:

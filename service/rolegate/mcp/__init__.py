@@ -1,4 +1,4 @@
-"""Guards an MCP server, made with the official SDK or with FastMCP: see `protect`."""
+"""Guards an MCP server that is built on the official SDK or on FastMCP. Start with `protect`."""
 
 from rolegate.mcp._failures import Refused
 from rolegate.mcp._tokens import TokenVerifier

@@ -1,31 +1,34 @@
-"""Why a request did not run, in the two forms that MCP has: a tool result, and an error."""
+"""The reasons why a request does not run, and how they reach the client and the logs."""
 
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from google.protobuf.json_format import MessageToDict
 from mcp import MCPError
 
-from rolegate.client import AdminRefused, Caller, InvalidRequest, RolegateError, Unavailable
-from rolegate.client.interface import PolicyClient
-from rolegate.client.requests import Kind
+from rolegate.client import AdminRefused, InvalidRequest, RolegateError, Unavailable
 from rolegate.v1.policy_pb2 import Refusal
 
 logger = logging.getLogger("rolegate.mcp")
 
-# Outside JSON-RPC's reserved range, whose codes the SDK sends with HTTP 400 or 404.
+# These lie outside JSON-RPC's reserved range, because the SDK sends reserved codes with HTTP 400 or
+# 404, on which clients drop the connection.
 REFUSED = -31403
 UNDECIDED = -31503
 
+_SECONDS_BETWEEN_LINES = 60
+
 
 class Failure(MCPError):
-    """`data` holds its parts, under the key that a tool result's `_meta` has them."""
+    """A request that did not run. `data` holds the machine-readable details."""
 
     def result(self) -> dict[str, Any]:
-        # Not structuredContent: clients hold that to the tool's output schema, even in an error.
+        """Returns this failure as the result of a tool call, with the details in `_meta`."""
+        # Clients validate `structuredContent` against the tool's output schema, even in an error.
         return {
             "content": [{"type": "text", "text": self.message}],
             "isError": True,
@@ -34,7 +37,7 @@ class Failure(MCPError):
 
 
 class Refused(Failure):
-    """The policy says no. `refusal` has the sentence and its parts."""
+    """The policy refuses the call. `refusal` holds the message and its details."""
 
     def __init__(self, refusal: Refusal) -> None:
         parts = MessageToDict(refusal, preserving_proto_field_name=True)
@@ -44,17 +47,17 @@ class Refused(Failure):
 
 
 def refused(code: str, sentence: str, *arguments: str) -> Refused:
-    """A refusal that the guard makes itself, worded as the service words its own."""
+    """Builds a refusal of the guard's own, in the same format as the service's."""
     return Refused(Refusal(code=code, message=f"Refused ({code}): {sentence}", arguments=arguments))
 
 
 def unknown_tool(name: str) -> Refused:
-    """For a tool of the catalog's that this server lacks."""
+    """Builds the refusal for a tool that is in the catalog but not on this server."""
     return refused("unknown_tool", f'there is no tool named "{name}"')
 
 
 class Undecided(Failure):
-    """There is no verdict, so nothing runs."""
+    """Access could not be checked, so the request does not run."""
 
     @classmethod
     def of(cls, code: str, message: str) -> Self:
@@ -63,7 +66,7 @@ class Undecided(Failure):
 
 
 def undecided(error: RolegateError) -> Undecided:
-    """The cause goes to the log: a model has no use for hosts and status codes."""
+    """Converts a client error. Hosts and status codes go to the log, and not to the model."""
     if isinstance(error, InvalidRequest):
         return Undecided.of("invalid_request", f"Invalid request: {error}")
     if isinstance(error, Unavailable):
@@ -79,7 +82,7 @@ def unavailable() -> Undecided:
 
 
 def admin_failure(error: RolegateError) -> Failure:
-    """Why a handler's request to AdminService failed."""
+    """Converts the error from a handler's request to AdminService."""
     if isinstance(error, AdminRefused):
         return Refused(error.refusal)
     if error.code.name in ("NOT_FOUND", "ALREADY_EXISTS", "FAILED_PRECONDITION"):
@@ -88,23 +91,23 @@ def admin_failure(error: RolegateError) -> Failure:
 
 
 def misconfigured(cause: str) -> Undecided:
+    """Logs the cause for the operator, and returns a failure that does not reveal it."""
     logger.error("access could not be checked: %s", cause)
     return Undecided.of(
         "misconfigured", "Access could not be checked. The server's log tells its operator why."
     )
 
 
-_SECONDS_BETWEEN_LINES = 60
-
-
 class ThrottledLog:
+    """Logs warnings that callers can trigger at will, without letting them flood the log."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._quiet_until: dict[str, float] = {}
         self._unlogged: Counter[str] = Counter()
 
     def warn(self, topic: str, line: str) -> None:
-        """Each topic gets one line a minute, and hides no other. Callers must not choose topics."""
+        """Logs at most one line a minute per topic. Never take `topic` from a request."""
         now = self._clock()
         if now < self._quiet_until.get(topic, now):
             self._unlogged[topic] += 1
@@ -117,25 +120,13 @@ class ThrottledLog:
 _report_errors = ThrottledLog()
 
 
-async def report_outcome(
-    client: PolicyClient,
-    caller: Caller,
-    workspace: str,
-    name: str,
-    outcome: str,
-    *,
-    kind: Kind = "tool",
-    call_id: str = "",
-    argument: str = "",
-) -> None:
-    """It never fails, since the call has its answer either way."""
+@contextmanager
+def logging_report_errors() -> Iterator[None]:
+    """Wraps `report_outcome`, so that a failure to report is logged and does not fail the call."""
     try:
-        await client.report_outcome(
-            caller, workspace, name, outcome, kind=kind, call_id=call_id, argument=argument
-        )
-    except InvalidRequest:  # such as a workspace that is no valid name
+        yield
+    except InvalidRequest:  # for example, the workspace's name is not valid
         pass
     except RolegateError as error:
-        _report_errors.warn(
-            "outcome", f"the decision log was not told what became of a call: {error}"
-        )
+        line = f"the decision log was not told what became of a call: {error}"
+        _report_errors.warn("outcome", line)

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rolegate.client import Caller, InvalidRequest, RolegateError
 from rolegate.client.interface import PolicyClient
-from rolegate.mcp._failures import report_outcome, undecided
+from rolegate.mcp._failures import logging_report_errors, undecided
 from rolegate.v1.policy_pb2 import WhoAmIResponse
 
 _BEARER = re.compile(r"[!-~]{1,4096}")
@@ -17,23 +17,23 @@ _CLAIM = "rolegate/only_workspace"
 
 
 class RolegateToken(AccessToken):
-    """The guard hands one of these back to the service on every check, so its reach is live."""
+    """A verified key or app token. Each check sends it again, so revocation is immediate."""
 
     only_workspace: str  # empty if a call must name its workspace
 
 
 def is_rejected(me: WhoAmIResponse) -> bool:
-    """Whether the key or app works nowhere, by an answer for no workspace in particular.
+    """Returns whether a key or app is refused everywhere, given a WhoAmI with no workspace.
 
-    An app with several workspaces is refused the empty one, which says nothing about it.
+    An app with several workspaces gets `workspace_not_allowed` there, though it is valid.
     """
     return me.refusal.code not in ("", "workspace_not_allowed")
 
 
 def candidate_workspaces(me: WhoAmIResponse) -> set[str]:
-    """Where a call that names no workspace may be meant to run.
+    """Returns the workspaces that a call might mean if it names none.
 
-    For an app that has had several, "" stands for any that it has lost.
+    For an app that has or once had several, this is `{""}`: its calls must name a workspace.
     """
     if me.app or me.key_id:
         return {me.default_workspace}
@@ -41,9 +41,10 @@ def candidate_workspaces(me: WhoAmIResponse) -> set[str]:
 
 
 def as_rolegate_token(token: AccessToken) -> AccessToken:
-    """FastMCP's MultiAuth copies a token into its own class. A key must keep its limits then.
+    """Turns a token back into a RolegateToken after FastMCP's MultiAuth has copied it.
 
-    Another issuer gains nothing by this claim: the service does not know its tokens.
+    Otherwise a key would lose its restrictions. Another issuer gains nothing by forging the claim,
+    because the service does not know that issuer's tokens.
     """
     workspace = (token.claims or {}).get(_CLAIM)
     if isinstance(token, RolegateToken) or not isinstance(workspace, str):
@@ -52,9 +53,9 @@ def as_rolegate_token(token: AccessToken) -> AccessToken:
 
 
 class TokenVerifier:
-    """For `MCPServer(token_verifier=…)`. `resource` is this server's URL, as clients know it.
+    """Verifies keys and app tokens, for `MCPServer(token_verifier=…)`.
 
-    A token that was issued for a resource is valid only where `resource` equals it.
+    `resource` is this server's public URL. A token issued for another resource is rejected.
     """
 
     def __init__(self, client: PolicyClient, *, resource: str = "") -> None:
@@ -62,10 +63,10 @@ class TokenVerifier:
         self._resource = resource
 
     async def verify_token(self, token: str) -> AccessToken | None:
-        """`subject` is the owner, and `client_id` the app or the key's id.
+        """Returns a token whose `subject` is the owner and `client_id` the app or the key's id.
 
-        An outage raises `Unavailable`, since None would make clients throw good tokens away. A
-        protected server answers that with HTTP 503.
+        Returns None for a bad token. Raises `Unavailable` in an outage, because None would make
+        clients discard good tokens. A protected server turns that error into HTTP 503.
         """
         if not _BEARER.fullmatch(token):
             return None
@@ -74,9 +75,10 @@ class TokenVerifier:
             me = await self._client.who_am_i(caller)
         except InvalidRequest:
             return None
-        # An app's tokens end every hour, but someone who still uses an ended key is news.
+        # App tokens expire every hour, so only the use of a dead key is worth logging.
         if me.refusal.code == "invalid_token" and token.startswith(KEY_PREFIX):
-            await report_outcome(self._client, caller, "", "", me.refusal.code)
+            with logging_report_errors():
+                await self._client.report_outcome(caller, "", "", me.refusal.code)
         if is_rejected(me) or not me.user:
             return None
         return RolegateToken(
@@ -91,7 +93,7 @@ class TokenVerifier:
 
 
 class OutageResponses:
-    """ASGI middleware, outside authentication: a token that cannot be verified now gets a 503."""
+    """ASGI middleware that answers 503 when an outage prevents verifying a token."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

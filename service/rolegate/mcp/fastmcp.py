@@ -1,4 +1,4 @@
-"""rolegate's keys and app tokens, for `FastMCP(auth=…)`. `rolegate.mcp.protect` does the rest."""
+"""Verifies rolegate's keys and app tokens for `FastMCP(auth=…)`. Also call `protect`."""
 
 from fastmcp.server import auth
 
@@ -14,7 +14,7 @@ class _Token(_tokens.RolegateToken, auth.AccessToken):
 
 
 class _Unverified(RolegateError, auth.TokenVerificationError):
-    """MultiAuth takes any other exception for a bad token."""
+    """Reports an outage to MultiAuth, which treats any other exception as a bad token."""
 
 
 class _Unavailable(_Unverified, Unavailable):

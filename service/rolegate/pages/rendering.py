@@ -36,7 +36,7 @@ _STATUS: dict[ProblemName, int] = {
 }
 _BODY_BYTES = 64 * 1024
 _MOST_FIELDS = 2000
-# With no form-action: browsers hold redirects to it, and an app's callback may redirect anywhere.
+# There is no form-action: browsers apply it to redirects, and an app may redirect anywhere.
 _POLICY = (
     "default-src 'none'; style-src 'self' 'nonce-{}'; img-src 'self' data:; font-src 'self'; "
     "base-uri 'none'; frame-ancestors 'none'"
@@ -50,14 +50,14 @@ HEADERS = {
 
 
 class PageError(Exception):
-    """Ends a request with problem.html, which has the words for each name."""
+    """Ends a request with problem.html, which holds the text for each problem's name."""
 
     def __init__(self, name: ProblemName) -> None:
         self.name = name
 
 
 class Pages:
-    """`package` has further templates, and `usual` are values that every template gets."""
+    """Renders templates. `package` adds more templates, and every template gets `usual`."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class Pages:
         self._templates.globals.update({"apps_url": "", "keys_url": "", "console_url": ""} | usual)
 
     def route(self, url: str, handle: Handle, *methods: str) -> Route:
-        """Whatever goes wrong in `handle` is shown as a page."""
+        """Returns a route that shows a PageError or a service error as a problem page."""
 
         async def answer(request: Request) -> Response:
             try:
@@ -127,12 +127,12 @@ def limited(handle: Handle) -> ASGIApp:
 
 
 def redirect(url: str) -> Response:
-    """303, so that a browser never posts the form on to an app."""
+    """Redirects with 303, so that a browser never re-posts the form to an app."""
     return RedirectResponse(url, 303, HEADERS)
 
 
 async def read_form(request: Request) -> Form:
-    """Empty unless the request has a form. No form here holds a file."""
+    """Returns the request's form, which may be empty. File uploads are rejected."""
     if "multipart/" in request.headers.get("content-type", "").lower():
         raise HTTPException(415, "send application/x-www-form-urlencoded")
     form = await request.form(max_fields=_MOST_FIELDS)

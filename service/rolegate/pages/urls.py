@@ -1,4 +1,4 @@
-"""A site's own URLs, which never come from a request's Host."""
+"""Helpers for a site's own URLs, which come from its settings and never from the Host header."""
 
 from urllib.parse import unquote, urlencode, urlsplit
 
@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 
 def own_url(name: str, text: str) -> AnyHttpUrl:
-    """`name` is that of the setting, for the error."""
+    """Validates a URL setting. Raises ValueError, with the setting's `name`, if it is unsafe."""
     try:
         url = AnyHttpUrl(text)
         validate_issuer_url(url)
@@ -22,6 +22,7 @@ def own_url(name: str, text: str) -> AnyHttpUrl:
 
 
 def origin_of(url: AnyUrl) -> str:
+    """Returns the origin as a browser writes it: lower case, Punycode and no default port."""
     usual = {"http": 80, "https": 443}.get(url.scheme)
     return f"{url.scheme}://{url.host}" + ("" if url.port in (None, usual) else f":{url.port}")
 
@@ -31,13 +32,13 @@ def path_of(url: str) -> str:
 
 
 def with_query(url: str, **fields: str | None) -> str:
-    """Leaves the URL as it is written, which the SDK's `construct_redirect_uri` does not."""
+    """Appends query parameters, without normalizing the URL as the SDK's helper would."""
     query = urlencode({name: value for name, value in fields.items() if value is not None})
     return f"{url}{'&' if '?' in url else '?'}{query}"
 
 
 class OwnHostOnly:
-    """Otherwise any web page could point its own name at loopback, and read the site."""
+    """ASGI middleware that rejects other Host headers, to stop DNS rebinding on loopback."""
 
     def __init__(self, app: ASGIApp, origin: str) -> None:
         self._app = app

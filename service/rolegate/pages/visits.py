@@ -1,4 +1,4 @@
-"""Lets a signed-in person through to a page, and a post only if it came from that page."""
+"""Requires sign-in for a page, and protects its forms against cross-site request forgery."""
 
 import hmac
 import json
@@ -24,6 +24,8 @@ _NOTICE_SECONDS = 60
 
 @dataclass(frozen=True, slots=True)
 class Visit:
+    """One request to a page by a signed-in person."""
+
     pages: Pages
     request: Request
     user: str
@@ -36,7 +38,7 @@ class Visit:
         )
 
     def redirect_with_notice(self, url: str, **notice: str) -> Response:
-        """In a cookie, since a URL would show the notice again, and to whoever opens it."""
+        """Redirects with a one-time message, in a signed cookie so that no link can replay it."""
         response = redirect(url)
         text = urlsafe_b64encode(json.dumps(notice).encode()).decode().rstrip("=")
         signed = f"{text}.{_signature(self.csrf_token, text)}"
@@ -44,7 +46,7 @@ class Visit:
         return response
 
     def notice(self) -> dict[str, str]:
-        """What the last post left for this person, if anything."""
+        """Returns the message that this person's last post left, or an empty dict."""
         text, _, signature = self.cookies.get(self.request, "notice").partition(".")
         if not same(signature, _signature(self.csrf_token, text)):
             return {}
@@ -73,6 +75,8 @@ class Page(Protocol):
 
 
 class SessionCheck:
+    """Builds routes that require sign-in, and a CSRF token on every post."""
+
     def __init__(self, pages: Pages, signed_in: SignedIn, sign_in_url: str) -> None:
         self.pages = pages
         self._signed_in = signed_in
@@ -84,7 +88,7 @@ class SessionCheck:
         return self.pages.route(url, lambda request: self._enter(request, url, page), "GET", "POST")
 
     async def _enter(self, request: Request, url: str, page: Page) -> Response:
-        # A host that reads `request.user` would otherwise let an app approve itself.
+        # Reject MCP tokens, or a host that reads `request.user` would let an app approve itself.
         if isinstance(request.scope.get("user"), AuthenticatedUser):
             raise PageError("forbidden")
         answer = self._signed_in(request)
@@ -97,8 +101,8 @@ class SessionCheck:
 
         kept = self._cookies.get(request, "csrf")
         secret = kept or secrets.token_urlsafe(32)
-        # The browser holds the key, so replicas share none. Signing the user ties a form to the
-        # person to whom it was shown.
+        # The key lives in a cookie, so replicas need no shared secret. Signing the user's id ties
+        # the form to the person who was shown it.
         token = _signature(secret, user)
         visit = Visit(self.pages, request, user, token, self._cookies)
         if request.method == "POST":
@@ -116,7 +120,7 @@ class SessionCheck:
 
 
 def comes_from(request: Request, origin: str) -> bool:
-    """Cookies are shared between the ports of a host, so the token alone is not enough."""
+    """Returns whether a post is same-origin. Other ports of the host can read the CSRF cookie."""
     if site := request.headers.get("sec-fetch-site"):
         return site == "same-origin"
     return request.headers.get("origin", origin) == origin
@@ -127,4 +131,5 @@ def _signature(key: str, text: str) -> str:
 
 
 def same(given: str, expected: str) -> bool:
+    """Compares two secrets in constant time."""
     return hmac.compare_digest(given.encode(), expected.encode())

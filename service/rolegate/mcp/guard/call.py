@@ -19,9 +19,9 @@ from rolegate.mcp._failures import (
     Failure,
     Refused,
     admin_failure,
+    logging_report_errors,
     misconfigured,
     refused,
-    report_outcome,
     undecided,
 )
 from rolegate.mcp.guard.drift import ServedSchemas, is_bound
@@ -32,20 +32,20 @@ ALLOWED = "allowed"  # the outcome of a call that ran
 Access = Literal["read", "write"]
 Object = str | int | PurePath
 
-# These refuse the key or app itself, so a dry run enforces them too.
+# These codes reject the key or app itself, so even a dry run enforces them.
 _ABOUT_THE_CREDENTIAL = frozenset({"invalid_token", "app_not_approved", "workspace_not_allowed"})
 # These show that the caller has no access to the workspace at all.
 _NO_ACCESS = _ABOUT_THE_CREDENTIAL | {"not_a_member"}
 
 
 def new_call_id() -> str:
-    """It begins with the time, so that a database's index of them grows at one end."""
+    """Returns an id that begins with the time, so that a database index grows at one end."""
     return f"{time_ns() // 10**6:012x}{secrets.token_hex(6)}"
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """What is to run: a tool, a prompt or a resource's URI."""
+    """The tool, prompt or resource that a call asks for. A resource's `name` is its URI."""
 
     kind: Kind
     name: str
@@ -54,27 +54,28 @@ class Target:
 
 @dataclass(eq=False)
 class CallChecker:
-    """One call's way through the guard: its checks, and what the decision log says of it."""
+    """Makes all the checks of one call, and keeps the decision log in step with its outcome."""
 
     client: PolicyClient
     requester: Requester
-    # Gives a failure the type that this SDK lets out of a handler.
+    # Converts a failure to an exception type that the SDK will not mask as a crash.
     to_sdk_error: Callable[[Failure], Failure] = lambda failure: failure
-    handler_failure: Failure | None = None
-    unawaited: int = 0
-    awaiting_handler: bool = False  # the call that the guard checked has yet to reach the server
+    handler_failure: Failure | None = None  # what the handler raised, if it was a Failure
+    unawaited: int = 0  # how many `require` calls the handler has made but not awaited
+    awaiting_handler: bool = False  # the call is allowed, but its handler has not started
     call_id: str = field(default_factory=new_call_id)
-    probe: bool = False  # nothing runs on these checks, so they are not logged
+    probe: bool = False  # the checks only decide what to show, so they are not logged
     schemas: ServedSchemas | None = None
-    logged: str = ""  # what the last check said: "allowed", or a refusal's code
-    revision: str = ""  # of the policy that said so
+    logged: str = ""  # the outcome that the log has so far: "allowed", or a refusal's code
+    revision: str = ""  # the policy's revision at the last check
 
     async def admit(self, target: Target, *, confirmed: bool = False) -> "Call":
-        """A call's first check, which also compares the catalog's bindings with the server."""
+        """Makes a call's first check, and compares the tool's schema with the catalog."""
         call = await self.check(target, confirmed=confirmed)
         with self._as_sdk_errors():
             if await self.check_schema(target, may_list=True):
-                return await self.check(target, confirmed=confirmed)  # a list can take minutes
+                # Listing can take minutes, in which access may have been revoked.
+                return await self.check(target, confirmed=confirmed)
         return call
 
     async def check(
@@ -85,6 +86,7 @@ class CallChecker:
         resolved: Resolved = (),
         resolved_objects: ResolvedObjects = (),
     ) -> "Call":
+        """Asks the service, and returns the allowed call. Raises Refused or Undecided."""
         requester = self.requester
         with self._as_sdk_errors():
             if requester.refusal:
@@ -115,7 +117,10 @@ class CallChecker:
         return Call(self, target, decision.user, confirmed=confirmed)
 
     async def check_schema(self, target: Target, *, may_list: bool) -> bool:
-        """Raises Refused if the server lacks a bound argument. True if it had to be listed."""
+        """Raises Refused if the tool or prompt lacks an argument that the catalog binds.
+
+        Returns True if the server had to be asked for its list, which only `may_list` permits.
+        """
         kind, name, schemas = target.kind, target.name, self.schemas
         if schemas is None or kind == "resource" or self.requester.audit_only:
             return False
@@ -131,7 +136,7 @@ class CallChecker:
 
     @asynccontextmanager
     async def reporting(self, target: Target) -> AsyncIterator[None]:
-        """Makes sure that the decision log has the refusal that ends this call, if one does."""
+        """Reports to the decision log a refusal or failure that ends the call."""
         try:
             yield
         except Refused as error:
@@ -145,20 +150,15 @@ class CallChecker:
             raise
 
     async def report(self, target: Target, outcome: str, argument: str = "") -> None:
-        """Most calls end as their last check said, and need no report."""
+        """Reports the outcome, unless the last check has logged the same one, as is usual."""
         ran_anyway = outcome == ALLOWED and self.requester.audit_only
         if outcome != self.logged and not (ran_anyway or self.probe):
-            self.logged, requester = outcome, self.requester
-            await report_outcome(
-                self.client,
-                requester.caller,
-                requester.workspace,
-                target.name,
-                outcome,
-                kind=target.kind,
-                call_id=self.call_id,
-                argument=argument,
-            )
+            self.logged = outcome
+            call = self.requester.caller, self.requester.workspace, target.name
+            with logging_report_errors():
+                await self.client.report_outcome(
+                    *call, outcome, kind=target.kind, call_id=self.call_id, argument=argument
+                )
 
     @contextmanager
     def _as_sdk_errors(self) -> Iterator[None]:
@@ -170,7 +170,7 @@ class CallChecker:
             raise self.to_sdk_error(undecided(error)) from None
 
     async def administer(self, method: str, request: Any) -> Any:
-        """Calls AdminService. Its refusals and errors reach the model as a check's do."""
+        """Calls AdminService, and raises its refusals and errors as `check` does."""
         try:
             return await cast(AsyncAdministration, self.client)._send(method, request)
         except RolegateError as error:
@@ -187,7 +187,7 @@ def _how_to_choose(requester: Requester, kind: Kind) -> str:
 
 
 class Call:
-    """The call that is running. Act for its `user` in its `workspace`: those were checked."""
+    """The call that is running. A handler must act as its `user`, in its `workspace`."""
 
     def __init__(
         self, checker: CallChecker, target: Target, user: str, *, confirmed: bool = False
@@ -195,12 +195,12 @@ class Call:
         self._checker = checker
         self._target = target
         self._user = user
-        self._confirmed = confirmed  # this call alone, and none that its handler makes
+        self._confirmed = confirmed  # covers this call only, not those its handler makes
         self._finished = False
 
     @property
     def user(self) -> str:
-        """For a key or an app token, its owner."""
+        """The user's id. For a key or an app token, this is the owner."""
         return self._user
 
     @property
@@ -209,17 +209,17 @@ class Call:
 
     @property
     def id(self) -> str:
-        """Its id in the decision log. That of a call which a handler makes adds a suffix."""
+        """The call's id in the decision log. A nested call has the outer id plus a suffix."""
         return self._checker.call_id
 
     @property
     def caller(self) -> Caller:
-        """For further questions to the client. It keeps the credential's limits; `user` doesn't."""
+        """Pass this to the client. Unlike `user`, it keeps the key's or app's restrictions."""
         return self._checker.requester.caller
 
     @property
     def admin(self) -> AsyncWorkspaceAdmin:
-        """Administers this workspace, as far as this caller may. It needs the account token.
+        """Administers this workspace with the caller's rights. It needs the account token.
 
         Its methods raise `Refused`, which reaches the model like any other refusal.
         """
@@ -234,19 +234,19 @@ class Call:
         return self._require(resolved=((address, access),))
 
     def require_blocking(self, address: str, access: Access) -> None:
-        """`require`, for a handler that is not async and so runs in a worker thread."""
+        """Like `require`, for a handler that is not async and so runs in a worker thread."""
         self._block_on(self.require, address, access)
 
     def require_object(
         self, kind: str, value: Object, access: Access
     ) -> Coroutine[None, None, None]:
-        """`require`, for an object of one of the catalog's kinds."""
+        """Like `require`, for an object of a kind that the catalog declares."""
         self._checker.unawaited += 1
         text = str(value) if type(value) is int or isinstance(value, PurePath) else value
         return self._require(objects=((kind, cast(str, text), access),))
 
     def require_object_blocking(self, kind: str, value: Object, access: Access) -> None:
-        """`require_object`, for a handler that is not async."""
+        """Like `require_object`, for a handler that is not async."""
         self._block_on(self.require_object, kind, value, access)
 
     def _block_on(self, require: Callable[..., Coroutine[None, None, None]], *given: Any) -> None:
@@ -259,7 +259,7 @@ class Call:
         )
 
     def _starts(self, target: Target) -> bool:
-        """Whether the server is about to run this very call, and not one that a handler makes."""
+        """Returns True once, when the server starts this call and not a nested one."""
         first, self._checker.awaiting_handler = self._checker.awaiting_handler, False
         return first and target == self._target
 
@@ -268,7 +268,7 @@ _current: ContextVar[Call | None] = ContextVar("rolegate_call", default=None)
 
 
 def current_call() -> Call:
-    """Raises LookupError anywhere but in the handler of a call that the guard has allowed."""
+    """Returns the running call. Raises LookupError outside the handler of an allowed call."""
     call = running_call()
     if call is None:
         raise LookupError("no guarded call is running: is the server protected?")
@@ -277,26 +277,26 @@ def current_call() -> Call:
 
 def running_call() -> Call | None:
     call = _current.get()
-    # A task that a handler started keeps its context, and may go on to serve someone else.
+    # A task that a handler started inherits this variable, and may outlive the call.
     return None if call is None or call._finished else call
 
 
 def starting_call(target: Target) -> Call | None:
-    """The checked call that the server is about to run, if `target` is that and no handler's.
+    """Returns the checked call if the server is about to run it as `target`, or else None.
 
-    A server may run it as a task, after its request has been answered.
+    The call may count as finished already, since a server can run it as a background task.
     """
     call = _current.get()
     return call if call and call._starts(target) else None
 
 
 def rechecker() -> Callable[[], Awaitable[None]]:
-    """Gives a way to check the running call again, for when it has waited after its check."""
+    """Returns a function that checks the running call again, for use after a long wait."""
     call = current_call()
 
     async def check() -> None:
         checker = call._checker
-        if call._finished:  # the log has what became of it, and a later refusal does not undo that
+        if call._finished:  # its outcome is logged, and must not be overwritten
             checker = replace(checker, requester=checker.requester.refreshed(), probe=True)
         await checker.check(call._target, confirmed=call._confirmed)
 
@@ -305,6 +305,7 @@ def rechecker() -> Callable[[], Awaitable[None]]:
 
 @contextmanager
 def running(call: Call) -> Iterator[None]:
+    """Makes `call` the current call. Raises if its handler forgot to await a `require`."""
     token = _current.set(call)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Completions are open to those who may use the prompt or resource that they complete."""
+"""Allows a completion only if the caller may use the prompt or resource that it completes."""
 
 import asyncio
 import re
@@ -40,17 +40,20 @@ class Completion:
         self._of_object = bool(entry and entry.selectors and self._argument in self._bound)
 
     async def check(self) -> Call:
-        """What is still being typed cannot be checked, so the caller's list stands in for that."""
+        """Checks the arguments that are filled in. The one being typed cannot be checked yet.
+
+        If that leaves nothing to check, it is enough that the entry is in the caller's list.
+        """
         values = self._values
         if self._argument in self._bound:
             given = [values[argument] for argument in self._bound if argument in values]
             if self._of_object or not given:
                 return Call(self._checker, Target(self._kind, self._name, values), self._user)
-            values = values | {self._argument: given[0]}  # so that the others are checked
+            values = values | {self._argument: given[0]}  # a stand-in, so the rest can be checked
         return await self._checker.check(self._target(values))
 
     async def filter_suggestions(self, result: Json) -> Json:
-        """The names of files and the like are secrets too, so each suggestion is checked."""
+        """Drops the suggested objects that the caller may not use. File names can be secret too."""
         if not self._of_object or self._checker.requester.audit_only:
             return result
         offered = result["completion"]["values"][:_MOST_VALUES]
@@ -58,18 +61,17 @@ class Completion:
         return result | {"completion": {"values": list(compress(offered, usable))}}
 
     async def _is_usable(self, value: str) -> bool:
-        """It also stands in for the bound arguments that are not filled in yet."""
+        """Checks one suggestion, also using it for any bound argument that is still empty."""
+        target = self._target(dict.fromkeys(self._bound, value) | self._values)
         try:
-            await self._checker.check(
-                self._target(dict.fromkeys(self._bound, value) | self._values)
-            )
+            await self._checker.check(target)
         except Refused:
             return False
         return True
 
     def _target(self, values: Mapping[str, str]) -> Target:
         def expanded(match: re.Match[str]) -> str:
-            # Only {+name} keeps its slashes, and what is escaped already.
+            # As in RFC 6570, only {+name} keeps slashes and existing percent-escapes.
             return quote(values.get(match[2]) or "x", safe="/%" if match[1] else "")
 
         if self._kind == "resource" and self._entry:

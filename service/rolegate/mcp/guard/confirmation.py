@@ -1,7 +1,8 @@
 """Asks the person before a tool with `confirm = true` runs.
 
-Before 2026-07-28 the question is asked in the middle of the call. Since then it ends the call, and
-the client calls again with the answer and a `requestState`, which is good for that call, once.
+Before revision 2026-07-28, the guard sends an elicitation request in the middle of the call. From
+that revision on, it returns the question as the call's result, and the client repeats the call with
+the answer and a `requestState`. That state is valid once, for the same call only.
 """
 
 import hashlib
@@ -26,12 +27,12 @@ from rolegate.v1.common_pb2 import ACCESS_WRITE, ObjectAccess
 
 REQUIRED = "confirmation_required"
 ANSWER_WITHIN = 600  # seconds
-_MOST_OPEN = 1000  # of one caller
-_MOST_LINES = 50  # of each list
+_MOST_OPEN = 1000  # unanswered questions per caller
+_MOST_LINES = 50  # per list in a question
 _LONGEST_VALUE = 500
 
-# A state is this, the call's id and a random word. Once the person has agreed, ":" and the
-# handler's own state follow.
+# A `requestState` is this prefix, the call's id and a random word. If the handler asks its own
+# question after the person has agreed, ":" and the handler's state follow.
 _STATE_PREFIX = "rolegate confirmation "
 _KEY = "rolegate_confirmation"
 _NO_FIELDS: Json = {"type": "object", "properties": {}}
@@ -41,10 +42,11 @@ _FORMS = types.ClientCapabilities(
 
 
 class PendingConfirmations:
-    """Each is good once. A seal cannot ensure that, so only the process that made one takes it."""
+    """The states that await an answer. They are kept in memory so that each works only once."""
 
     def __init__(self) -> None:
-        # Each caller's tickets and their deadlines. At both levels the newest is last.
+        # Maps each caller to their states' digests and deadlines. At both levels the newest is
+        # last.
         self._open: OrderedDict[str, dict[bytes, float]] = OrderedDict()
 
     def issue(self, owner: str, digest: bytes) -> None:
@@ -62,13 +64,13 @@ class PendingConfirmations:
 
 
 class Confirmation:
-    """One request's part in it. `ctx` is the request as its handler is to see it."""
+    """Handles confirmation for one request. Pass `ctx` on: it has the guard's answer removed."""
 
     def __init__(
         self, pending: PendingConfirmations, ctx: Context, checker: CallChecker, target: Target
     ) -> None:
         self.ctx = ctx
-        self.given = False
+        self.given = False  # whether the person has agreed
         self._pending = pending
         self._checker = checker
         self._requester = checker.requester
@@ -77,17 +79,20 @@ class Confirmation:
         self._state = (ctx.params or {}).get("requestState") if self._modern else None
 
     def read_answer(self) -> None:
-        """Raises Refused if the request has an answer that is not a yes to this very call."""
+        """Reads the request's answer, if any. Raises Refused unless it approves this very call."""
         if isinstance(self._state, str) and self._state.startswith(_STATE_PREFIX):
             self._resume(self._state)
 
     async def ask(self, needed: Refused) -> Json | None:
-        """The result that asks, or None if the person has agreed already. Raises Refused."""
+        """Asks the person. Returns None if they agreed, and raises Refused if they did not.
+
+        On revision 2026-07-28, it returns the question instead, as a result to send.
+        """
         session = self.ctx.session
         reachable = self._modern or session.can_send_request
         if not (reachable and session.check_client_capability(_FORMS)):
             raise self._refused("this client or connection cannot ask them (elicitation)")
-        if self._state is not None:  # it answers a question of the handler's, at best
+        if self._state is not None:  # this state is not one that the guard issued
             raise self._stale()
         message = question(self._target, self._requester.workspace, needed.refusal.objects)
         if self._modern:
@@ -102,7 +107,7 @@ class Confirmation:
         return None
 
     def carry_forward(self, result: Json) -> Json:
-        """A handler's own question ends the request, but not the call that was agreed to."""
+        """Keeps the person's approval valid when the handler returns a question of its own."""
         if not (self.given and self._modern and is_input_required(result)):
             return result
         own = json.dumps(result.get("requestState"))
@@ -119,7 +124,7 @@ class Confirmation:
     def _resume(self, state: str) -> None:
         if not self._pending.redeem(self._owner, self._digest(state)):
             raise self._stale()
-        # An answer has the id of the request that asked.
+        # The repeated call keeps the id of the request that asked.
         self._checker.call_id = state.removeprefix(_STATE_PREFIX).partition(" ")[0]
         params = dict(self.ctx.params or {})
         del params["requestState"]
@@ -152,11 +157,9 @@ class Confirmation:
 
     @cached_property
     def _call(self) -> str:
-        """Kept as it first was, since a handler may change the lists among its arguments."""
-        target = self._target
-        return json.dumps(
-            [self._requester.workspace, target.name, target.arguments], sort_keys=True
-        )
+        """The call as JSON. It is cached because a handler may mutate its arguments."""
+        call = [self._requester.workspace, self._target.name, self._target.arguments]
+        return json.dumps(call, sort_keys=True)
 
     @property
     def _owner(self) -> str:
@@ -173,6 +176,7 @@ class Confirmation:
 
 
 def question(target: Target, workspace: str, objects: Iterable[ObjectAccess]) -> str:
+    """Returns the text that the person reads. A model wrote the values, so each is escaped."""
     writes_first = sorted(objects, key=lambda each: each.access != ACCESS_WRITE)
     touched = [
         f"{each.kind} {_code(each.object)} ({'write' if each.access == ACCESS_WRITE else 'read'})"
@@ -198,7 +202,7 @@ def _list(title: str, items: Sequence[str]) -> str:
 
 
 def _code(text: str) -> str:
-    """On one line, and between backticks, since some clients read a question as Markdown."""
+    """Quotes text on one line in backticks, since some clients render a question as Markdown."""
     shown = "".join(map(_visible, text[:_LONGEST_VALUE]))
     more = len(text) - _LONGEST_VALUE
     return f"`{shown or ' '}`" + (f" and {more:,} more characters, NOT SHOWN" if more > 0 else "")

@@ -1,7 +1,7 @@
-"""Refuses a tool or a prompt that no longer takes an argument which the catalog binds.
+"""Refuses a tool or a prompt whose schema lacks an argument that the catalog binds.
 
-If a server renames `to` to `recipients`, the policy would check an argument that the server
-ignores, and miss the one that it uses.
+For example, if a server renames `to` to `recipients`, the policy would check an argument that the
+server ignores, and miss the one that it uses.
 """
 
 import json
@@ -17,21 +17,24 @@ from rolegate.mcp.guard.requesters import Requester
 from rolegate.mcp.guard.shapes import Schema, Shape
 from rolegate.v1.policy_pb2 import Tool
 
-# Gives the schema of the tool with this name, if the server has one.
+# Returns the schema of the named tool, or None if it is not known.
 SchemaLookup = Callable[[Context, str], Awaitable[Schema | None]]
 
 
 class Drift:
+    """Compares the catalog's entries, which it caches, with the server's schemas."""
+
     def __init__(self, client: PolicyClient) -> None:
-        # An adapter sets these, if it has a better way than to list the server's tools.
-        self.lookup: SchemaLookup | None = None  # it answers at once
-        self.fetch: SchemaLookup | None = None  # it may wait, and is asked if `lookup` finds none
+        # An adapter sets these if it can find a schema without listing all the server's tools.
+        self.lookup: SchemaLookup | None = None  # must not wait
+        self.fetch: SchemaLookup | None = None  # may wait; used if `lookup` finds nothing
         self._client = client
         self._log = ThrottledLog()
         self._revision = ""
-        self._entries: dict[tuple[str, str], Tool] = {}  # the catalog's, at that revision
+        self._entries: dict[tuple[str, str], Tool] = {}  # by kind and name, at `_revision`
 
     def refusal(self, entry: Tool, schema: Schema) -> Refused | None:
+        """Returns a `tool_changed` refusal if the schema lacks a bound argument, or else None."""
         if not is_bound(entry) or (shape := Shape([schema], schema)).is_free_form:
             return None
         if not (gone := shape.lacks(entry.address_arguments, entry.selectors)):
@@ -42,20 +45,20 @@ class Drift:
         return refused("tool_changed", f"{cause}; its operator must update the catalog", gone[0])
 
     async def entry(self, requester: Requester, kind: str, name: str, revision: str) -> Tool:
-        """For what the caller may use at that revision. Most calls need no request for it."""
+        """Returns the catalog's entry for an allowed call, from the cache if it is current."""
         if revision != self._revision or (kind, name) not in self._entries:
             listed = await lists.list_allowed(self._client, requester)
             if listed.revision != self._revision:
                 self._revision, self._entries = listed.revision, {}
             self._entries |= {("tool", each.name): each for each in listed.tools}
             self._entries |= {("prompt", each.name): each for each in listed.prompts}
-        if (entry := self._entries.get((kind, name))) is None:  # the policy has just changed
+        if (entry := self._entries.get((kind, name))) is None:  # the policy changed after the check
             raise unavailable()
         return entry
 
 
 class ServedSchemas:
-    """The schemas of the server, as one request sees them."""
+    """Finds the server's schemas on behalf of one request."""
 
     def __init__(self, drift: Drift, ctx: Context, call_next: CallNext) -> None:
         self.drift = drift

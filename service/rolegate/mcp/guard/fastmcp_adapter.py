@@ -1,4 +1,4 @@
-"""Fits the guard to FastMCP, which has middleware of its own and lets handlers call other tools."""
+"""Installs the guard in a FastMCP server, and in the servers that are mounted in it."""
 
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -30,12 +30,13 @@ from rolegate.mcp.guard.shapes import Schema
 
 Next = Callable[[MiddlewareContext[Any]], Awaitable[Any]]
 
-# FastMCP runs its middleware for these in the handler, and for other methods before the SDK's.
+# FastMCP runs its own middleware after the SDK's for these methods, and before it for the rest. The
+# guard must come first in both cases, so it is installed twice: `late` and `early`.
 _COMPONENTS = frozenset({"tools/call", "prompts/get", "resources/read", *lists.LISTS})
 
 
 class _Refused(Refused, ToolError):
-    """FastMCP masks any other exception from a handler, and logs it as a crash."""
+    """A refusal that FastMCP lets through. It masks anything but a ToolError as a crash."""
 
 
 class _Undecided(Undecided, ToolError):
@@ -64,7 +65,7 @@ def install(guard: Guard, server: FastMCP[Any]) -> None:
         return await (call_next(ctx) if ctx.method in _COMPONENTS else guarded(ctx, call_next))
 
     async def late(ctx: Context, call_next: CallNext) -> HandlerResult:
-        """Inside FastMCP's span, so that checks join its trace."""
+        """Runs inside FastMCP's span, so that checks join its trace."""
         return await (guarded(ctx, call_next) if ctx.method in _COMPONENTS else call_next(ctx))
 
     def ordering_problem() -> str | None:
@@ -113,7 +114,7 @@ def _to_sdk_error(failure: Failure) -> Failure:
 
 
 class _Calls(Middleware):
-    """Checks what does not come straight off the wire."""
+    """FastMCP middleware that checks the calls which handlers make to their own server."""
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
@@ -134,7 +135,7 @@ class _Calls(Middleware):
 
 
 class _MountedCalls(_Calls):
-    """In a mounted server. Its handlers' `ctx` leads to it, and not to the outermost one."""
+    """Checks calls in a mounted server, whose handlers bypass the outer server's middleware."""
 
     def __init__(self, guard: Guard, mount: "Mount") -> None:
         super().__init__(guard)
@@ -142,7 +143,7 @@ class _MountedCalls(_Calls):
         self._entered: WeakSet[Call] = WeakSet()
 
     async def _run(self, target: Target, context: MiddlewareContext[Any], call_next: Next) -> Any:
-        if _guard.get() is not self._guard:  # it is also served on its own
+        if _guard.get() is not self._guard:  # this request came by another route
             return await call_next(context)
 
         async def enter() -> Any:
@@ -150,7 +151,7 @@ class _MountedCalls(_Calls):
             return await call_next(context)
 
         call = running_call()
-        if call and call not in self._entered:  # a checked call, on its way down
+        if call and call not in self._entered:  # the outer server has checked it
             return await enter()
         try:
             outer = await self._mount.outer(target)
@@ -160,7 +161,7 @@ class _MountedCalls(_Calls):
 
 
 class _NestedCalls(_Calls):
-    """In the guarded server: a handler's calls and lists, or a parent server's."""
+    """Checks the calls and filters the lists that handlers request of the guarded server."""
 
     async def on_list_tools(self, context: MiddlewareContext[Any], call_next: Next) -> Any:
         return await self._filter("list_tools", await call_next(context))
@@ -178,22 +179,24 @@ class _NestedCalls(_Calls):
 
     async def _filter(self, method: str, entries: Sequence[Any]) -> Sequence[Any]:
         if _guard.get() is not self._guard:
-            # Either start-up code is looking, or a client of a server that this one is mounted in.
+            # Start-up code may see everything. A client of an unguarded parent server may not.
             return entries if fastmcp_request_ctx.get() is None else []
         return await nested.filtered(self._guard, method, entries)
 
 
 @dataclass(frozen=True)
 class Mount:
+    """A server that is mounted, at any depth, in the guarded one."""
+
     provider: FastMCPProvider
-    transforms: Sequence[Transform]  # between it and the outermost server, the innermost first
+    transforms: Sequence[Transform]  # those up to the outermost server, innermost first
 
     @property
     def server(self) -> FastMCP[Any]:
         return self.provider.server
 
     async def outer(self, target: Target) -> Target:
-        """The same call, as a client of the outermost server would make it."""
+        """Returns the target under the name that the outermost server, and the catalog, use."""
         name = target.name
         tool = await self.server.get_tool(name) if target.kind == "tool" else None
         for transform in self.transforms:

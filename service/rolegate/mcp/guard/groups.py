@@ -1,4 +1,4 @@
-"""The groups that another issuer's verified token gives its user."""
+"""Reads a user's groups from another issuer's verified token."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -9,7 +9,7 @@ from mcp.server.auth.provider import AccessToken
 from rolegate.client import Caller
 from rolegate.mcp._failures import ThrottledLog
 
-# The service ignores whatever else is no name, but this could not even be sent to it.
+# The service ignores invalid group names, but lone surrogates or huge ones would fail the request.
 _SENDABLE = re.compile("[^\ud800-\udfff]{1,255}").fullmatch
 
 
@@ -40,7 +40,7 @@ class TokenGroups:
 
 
 def _find(claims: object, name: str) -> object:
-    """A dot may step into an object, or be part of a key, as in Auth0's URLs."""
+    """Looks up a claim. A dot may separate nested keys, or be part of a key, as in Auth0's URLs."""
     if not isinstance(claims, Mapping):
         return None
     if name in claims:
@@ -51,6 +51,6 @@ def _find(claims: object, name: str) -> object:
 
 
 def _overflowed(claims: Mapping[str, object], name: str) -> bool:
-    """Entra says so in one of two ways."""
+    """Returns whether Entra left the groups out of the token because there are too many."""
     flagged = name == "groups" and claims.get("hasgroups") in (True, "true")
     return flagged or _find(claims.get("_claim_names"), name) is not None

@@ -1,4 +1,4 @@
-"""Tells each client when its own lists have changed, from one WatchPolicy stream."""
+"""Notifies each client when its own lists change, from a single WatchPolicy stream."""
 
 import asyncio
 import contextvars
@@ -11,7 +11,7 @@ from rolegate.mcp.guard.lists import AllowedLists, Section, allowed_lists
 from rolegate.mcp.guard.requesters import Requester
 from rolegate.v1.policy_pb2 import WatchPolicyResponse
 
-# A change for everyone has every listener ask again, and checks must not queue behind them all.
+# A policy-wide change makes every listener refresh, and checks must not queue behind them all.
 _REFRESHES_AT_ONCE = 16
 _PAUSE = 2.0  # seconds; longer than WatchPolicy lags
 
@@ -19,7 +19,7 @@ Notify = Callable[[Section], Awaitable[None]]
 
 
 class ListChangeNotifier:
-    """The watch runs only while someone listens."""
+    """Wakes the listeners that a policy change affects. It watches only while there are some."""
 
     def __init__(self, client: PolicyClient) -> None:
         self._client = client
@@ -29,7 +29,8 @@ class ListChangeNotifier:
 
     def listen(self, requester: Requester, notify: Notify) -> "Listener":
         if self._watch is None or self._watch.done():
-            self._slots = asyncio.Semaphore(_REFRESHES_AT_ONCE)  # it may be another event loop
+            # A semaphore is tied to its event loop, which may be a new one.
+            self._slots = asyncio.Semaphore(_REFRESHES_AT_ONCE)
             self._watch = _detached(self._follow())
         listener = Listener(self._client, requester, notify, self._slots)
         self._listeners.add(listener)
@@ -43,7 +44,7 @@ class ListChangeNotifier:
             self._watch = None
 
     def announce(self, section: Section) -> None:
-        """The server's own list has changed."""
+        """Tells every listener that the server's own list has changed."""
         for listener in self._listeners:
             listener.announce(section)
 
@@ -67,7 +68,7 @@ class ListChangeNotifier:
 
 
 class Listener:
-    """One session or listen stream. It has its own task, so a slow client delays no other."""
+    """Notifies one session or listen stream, in its own task so that it delays no other."""
 
     def __init__(
         self, client: PolicyClient, requester: Requester, notify: Notify, slots: asyncio.Semaphore
@@ -80,18 +81,18 @@ class Listener:
         self._shown: dict[Section, int | None] = {}  # a fingerprint, or None if outdated
         self._wakeup = asyncio.Event()
         self._later: asyncio.TimerHandle | None = None
-        # Held while a list is fetched, so that a change meanwhile is compared with that list.
+        # Held while a list is fetched, so that a concurrent change is compared with the new list.
         self._fetching = asyncio.Lock()
         self._task = _detached(self._run())
 
     def depends_on(self, workspaces: set[str]) -> bool:
-        """Where the lists name the caller's workspaces, a group's new role may add any to them."""
+        """Returns whether a change in these workspaces could affect this listener's lists."""
         if self.requester.lists_every_workspace:
             return bool(workspaces)
         return self.requester.workspace in workspaces
 
     async def show(self, requester: Requester, sections: Sequence[Section]) -> AllowedLists:
-        """What the caller may use now. They will be told when these sections differ from it."""
+        """Returns what the caller may use, and notifies them later if these sections change."""
         async with self._fetching:
             self.requester = requester
             try:
@@ -136,22 +137,21 @@ class Listener:
 
     async def _changed(self) -> list[Section]:
         async with self._slots, self._fetching:
-            return self._remember(
-                await allowed_lists(self._client, self.requester), list(self._shown)
-            )
+            allowed = await allowed_lists(self._client, self.requester)
+            return self._remember(allowed, list(self._shown))
 
     def _remember(self, allowed: AllowedLists, sections: Sequence[Section]) -> list[Section]:
-        """Returns the sections that differ from what was last shown."""
+        """Stores the sections' fingerprints, and returns the sections that have changed."""
         now = {section: allowed.fingerprint(section) for section in sections}
         changed = [section for section in sections if self._shown.get(section) != now[section]]
         self.user = allowed.user
         self._shown |= now
         if changed:
-            # The watch samples the policy, so it misses an edit that is undone at once.
+            # Look again soon: the watch samples the policy, so it can miss a quick undo.
             self._wake_later()
         return changed
 
 
 def _detached(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-    """A task that keeps nothing of the request that happened to start it."""
+    """Starts a task that does not inherit the current request's context variables."""
     return asyncio.create_task(work, context=contextvars.Context())

@@ -1,4 +1,4 @@
-"""Turns a page of a server's list into the page that a caller is shown."""
+"""Turns one page of a server's list into the page that the caller sees."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from rolegate.mcp.guard.own_tools import SWITCH_TOOL, WHO_AM_I_TOOL
 from rolegate.mcp.guard.protocol import Context, Json, as_plain_call, runs_only_as_task, uncacheable
 from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION
 
-# Each tool repeats the names, which all go into the model's context. MCP has the same limit for
+# Every tool repeats the workspace names, which fill the model's context. MCP has the same limit for
 # a completion.
 _MOST_LISTED = 100
 
@@ -18,6 +18,7 @@ _MOST_LISTED = 100
 async def filter_page(
     client: PolicyClient, drift: Drift, ctx: Context, page: Json, allowed: AllowedLists
 ) -> Json:
+    """Removes the entries that the caller may not use, or that do not match the catalog."""
     section, key, name = LISTS[ctx.method]
     if key == "resources":
         uris = (entry[name] for entry in page[key])
@@ -35,8 +36,8 @@ async def filter_page(
 
 
 def decorate_page(ctx: Context, page: Json, allowed: AllowedLists, *, hides_tasks: bool) -> Json:
-    """With the guard's own tools, and the argument that names a workspace."""
-    key = LISTS[ctx.method][1]
+    """Adds the guard's own tools, and the `activeConnection` argument where it applies."""
+    key = LISTS[ctx.method].key
     entries = page[key]
     if key == "tools":
         if hides_tasks:
@@ -44,34 +45,28 @@ def decorate_page(ctx: Context, page: Json, allowed: AllowedLists, *, hides_task
         first_page = (ctx.params or {}).get("cursor") is None
         entries = with_own_tools(entries, allowed, first_page=first_page)
     elif key == "prompts" and allowed.must_name_workspace:
-        entries = [_prompt_with_workspace_choice(prompt, allowed) for prompt in entries]
+        entries = [_prompt_with_choice(prompt, allowed) for prompt in entries]
     return uncacheable(ctx, page | {key: entries})
 
 
 def with_own_tools(tools: list[Json], allowed: AllowedLists, *, first_page: bool) -> list[Json]:
-    """The server's tools of the same names are dropped: calls to them never reach it."""
+    """Adds the guard's tools, in place of any of the server's that have the same names."""
     tools = [tool for tool in tools if tool["name"] not in OWN_TOOLS]
     if allowed.requester.mode == "pinned":
         return [WHO_AM_I_TOOL] * first_page + tools
+    required = allowed.must_name_workspace
     tools = [
-        _with_workspace_choice(
-            tool,
-            allowed,
-            allowed.workspaces_for("tools", tool["name"]),
-            required=allowed.must_name_workspace,
-        )
+        _with_choice(tool, allowed, allowed.workspaces_for("tools", tool["name"]), required)
         for tool in tools
     ]
-    own = [
-        _with_workspace_choice(WHO_AM_I_TOOL, allowed, allowed.workspaces, required=False),
-        SWITCH_TOOL,
-    ]
+    own = [_with_choice(WHO_AM_I_TOOL, allowed, allowed.workspaces, required=False), SWITCH_TOOL]
     return own * first_page + tools
 
 
-def _with_workspace_choice(
-    tool: Json, allowed: AllowedLists, workspaces: Sequence[str], *, required: bool
+def _with_choice(
+    tool: Json, allowed: AllowedLists, workspaces: Sequence[str], required: bool
 ) -> Json:
+    """Adds the argument `activeConnection`, with these workspaces as its choices."""
     argument: Json = {"type": "string", "description": _description(allowed)}
     if len(workspaces) > _MOST_LISTED:
         argument["description"] += " whoAmI lists the choices."
@@ -84,8 +79,8 @@ def _with_workspace_choice(
     return tool | {"inputSchema": schema}
 
 
-def _prompt_with_workspace_choice(prompt: Json, allowed: AllowedLists) -> Json:
-    """A person fills this in, and a prompt's argument has no enum."""
+def _prompt_with_choice(prompt: Json, allowed: AllowedLists) -> Json:
+    """Adds `activeConnection`. A prompt's argument has no enum, so the text lists choices."""
     workspaces = allowed.workspaces_for("prompts", prompt["name"])
     choices = f": {', '.join(workspaces)}" if len(workspaces) <= _MOST_LISTED else ""
     argument = {
@@ -98,6 +93,7 @@ def _prompt_with_workspace_choice(prompt: Json, allowed: AllowedLists) -> Json:
 
 
 def complete_workspace(allowed: AllowedLists, prompt: str, typed: str) -> Json:
+    """Completes a prompt's `activeConnection` argument."""
     found = [name for name in allowed.workspaces_for("prompts", prompt) if name.startswith(typed)]
     values = found[:_MOST_LISTED]
     return {"completion": {"values": values, "total": len(found), "hasMore": values != found}}

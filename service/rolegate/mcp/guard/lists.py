@@ -1,10 +1,19 @@
-"""Cuts a server's lists down to what the caller may use."""
+"""Works out which tools, prompts and resources a caller may use, and in which workspaces."""
 
 import asyncio
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar, get_args
+from functools import partial
+from typing import Literal, NamedTuple, TypeVar, get_args
 
 from mcp.server.context import CallNext
 
@@ -17,24 +26,30 @@ from rolegate.mcp.guard.shapes import Schema, schema_of_arguments
 from rolegate.v1.policy_pb2 import ListAllowedToolsResponse, Tool
 
 Section = Literal["tools", "prompts", "resources"]
-# Each entry's name, and the workspaces to offer with it. There may be none to offer.
+# Maps each entry's name to the workspaces that its `activeConnection` may name, if it has one.
 Entries = Mapping[str, tuple[str, ...]]
 _T = TypeVar("_T")
 
-# For each list method: the catalog's section, the result's key, and the key that names an entry.
-LISTS: dict[str, tuple[Section, str, str]] = {
-    "tools/list": ("tools", "tools", "name"),
-    "prompts/list": ("prompts", "prompts", "name"),
-    "resources/list": ("resources", "resources", "uri"),
-    "resources/templates/list": ("resources", "resourceTemplates", "uriTemplate"),
+
+class ListMethod(NamedTuple):
+    section: Section  # in the catalog
+    key: str  # the result's key that holds the entries
+    name: str  # the entry's key that holds its name
+
+
+LISTS = {
+    "tools/list": ListMethod("tools", "tools", "name"),
+    "prompts/list": ListMethod("prompts", "prompts", "name"),
+    "resources/list": ListMethod("resources", "resources", "uri"),
+    "resources/templates/list": ListMethod("resources", "resourceTemplates", "uriTemplate"),
 }
 # The guard supplies these itself.
 OWN_TOOLS = WHO_AM_I, SWITCH = "whoAmI", "setActiveConnection"
-# In a page's `_meta`, if entries were left out. It holds those that are hidden only because they
-# do not fit the catalog. `rolegate scan` reads it.
+# This key is set in a page's `_meta` if entries were left out. It lists those that are hidden only
+# because they do not match the catalog, for `rolegate scan` to report.
 WITHHELD = "rolegate/withheld"
-# `rolegate scan` sets this variable for a server that it starts. On stdio, the guard then passes
-# the lists on whole, and refuses every call.
+# `rolegate scan` sets this variable for a server that it starts. On stdio, the guard then leaves
+# the lists unfiltered and refuses every call.
 SCANNING = "ROLEGATE_SCANNING"
 _MOST_PAGES = 1000
 _CHECKS_AT_ONCE = 200
@@ -54,12 +69,12 @@ def names(listed: ListAllowedToolsResponse, section: Section) -> frozenset[str]:
 
 
 def unfiltered(requester: Requester, listed: ListAllowedToolsResponse) -> bool:
-    """A dry run shows everything, wherever it would run a call."""
+    """Returns whether this is a dry run that would run any call, and so lists everything."""
     return requester.audit_only and bool(requester.workspace) and not listed.HasField("refusal")
 
 
 def catalog_spelling(template: str) -> str:
-    """FastMCP writes {path*} for {+path}."""
+    """Rewrites FastMCP's `{path*}` in a URI template as the catalog's `{+path}`."""
     return _FASTMCP_PATH.sub(r"{+\1}", template)
 
 
@@ -69,7 +84,7 @@ async def readable(
     listed: ListAllowedToolsResponse,
     uris: Iterable[str],
 ) -> frozenset[str]:
-    """Which of these URIs the caller may read. Only the service matches templates."""
+    """Returns the URIs that the caller may read. It asks the service about template matches."""
     if unfiltered(requester, listed):
         return frozenset(uris)
     entries = names(listed, "resources")
@@ -78,34 +93,36 @@ async def readable(
     found = wanted & exact
     stems = tuple(entry.partition("{")[0] for entry in entries - exact)
     unsure = [uri for uri in wanted - found if uri.startswith(stems)]
-    for start in range(0, len(unsure), _CHECKS_AT_ONCE):
-        found.update(await _readable(client, requester, unsure[start : start + _CHECKS_AT_ONCE]))
+
+    async def may_read(uri: str) -> bool:
+        caller, workspace = requester.caller, requester.workspace
+        try:
+            decision = await client.check(caller, workspace, uri, {}, kind="resource", probe=True)
+        except InvalidRequest:
+            return False
+        return decision.allowed
+
+    found |= {uri async for uri, ok in in_batches(may_read, unsure, _CHECKS_AT_ONCE) if ok}
     return frozenset(found)
 
 
-async def _readable(client: PolicyClient, requester: Requester, uris: Sequence[str]) -> list[str]:
-    checks = (
-        client.check(requester.caller, requester.workspace, uri, {}, kind="resource", probe=True)
-        for uri in uris
-    )
-    found = []
-    for uri, answer in zip(
-        uris, await asyncio.gather(*checks, return_exceptions=True), strict=True
-    ):
-        if not isinstance(answer, BaseException):
-            found += [uri] if answer.allowed else []
-        elif not isinstance(answer, InvalidRequest):
-            raise answer
-    return found
+async def in_batches(
+    ask: Callable[[str], Awaitable[_T]], items: Sequence[str], size: int
+) -> AsyncIterator[tuple[str, _T]]:
+    """Yields each item with the result of `ask`, running at most `size` of them at once."""
+    for start in range(0, len(items), size):
+        batch = items[start : start + size]
+        for pair in zip(batch, await asyncio.gather(*map(ask, batch)), strict=True):
+            yield pair
 
 
 async def served(ctx: Context, call_next: CallNext, method: str) -> dict[str, Schema]:
-    """All the server's tools or prompts, with their schemas."""
+    """Returns the schemas of all the server's tools or prompts, by name."""
     params = {key: value for key, value in (ctx.params or {}).items() if key == "_meta"}
     schemas: dict[str, Schema] = {}
     for _ in range(_MOST_PAGES):
         page = await from_server(replace(ctx, method=method, params=params), call_next)
-        schemas |= {entry["name"]: schema_of(entry) for entry in page[LISTS[method][1]]}
+        schemas |= {entry["name"]: schema_of(entry) for entry in page[LISTS[method].key]}
         if page.get("nextCursor") is None:
             break
         params = params | {"cursor": page["nextCursor"]}
@@ -113,7 +130,7 @@ async def served(ctx: Context, call_next: CallNext, method: str) -> dict[str, Sc
 
 
 def schema_of(entry: Json) -> Schema:
-    """Of a tool or a prompt in a list."""
+    """Returns the schema of a listed tool, or one made from a listed prompt's arguments."""
     schema: Schema | None = entry.get("inputSchema")
     return schema_of_arguments(entry.get("arguments") or ()) if schema is None else schema
 
@@ -121,7 +138,7 @@ def schema_of(entry: Json) -> Schema:
 async def filter_models(
     client: PolicyClient, requester: Requester, entries: Sequence[_T], section: Section, key: str
 ) -> Sequence[_T]:
-    """For a list that a handler asks of its own server. `key` is the attribute that names each."""
+    """Filters a list that a handler requested. `key` is the attribute that names an entry."""
     listed = await list_allowed(client, requester)
     if unfiltered(requester, listed):
         return entries
@@ -135,17 +152,19 @@ async def filter_models(
 
 @dataclass(frozen=True, slots=True)
 class AllowedLists:
+    """Everything that one caller may use."""
+
     requester: Requester
     user: str
-    listed: ListAllowedToolsResponse  # in the actor's workspace
-    workspaces: tuple[str, ...]  # all that the caller can reach, where the lists show them
+    listed: ListAllowedToolsResponse  # the service's answer for the requester's workspace
+    workspaces: tuple[str, ...]  # the caller's workspaces, if the lists offer a choice
     entries: Mapping[Section, Entries]
-    catalog_entries: Mapping[tuple[Section, str], Tool]  # the catalog's entries for those
-    unfiltered_sections: Collection[Section] = ()  # the sections that a dry run shows unfiltered
+    catalog_entries: Mapping[tuple[Section, str], Tool]
+    unfiltered_sections: Collection[Section] = ()  # set only in a dry run
 
     @property
     def is_empty(self) -> bool:
-        """Whether the caller may use nothing of the server, as is usual for a non-member."""
+        """Whether the caller may use nothing on this server, as is usual for a non-member."""
         named = (name for entries in self.entries.values() for name in entries)
         return not self.unfiltered_sections and set(named) <= set(OWN_TOOLS)
 
@@ -154,12 +173,10 @@ class AllowedLists:
         return section in self.unfiltered_sections or name in self.entries[section]
 
     def workspaces_for(self, section: Section, name: str) -> tuple[str, ...]:
-        """The workspaces to offer with an entry."""
-        return (
-            self.workspaces
-            if section in self.unfiltered_sections
-            else self.entries[section].get(name, ())
-        )
+        """Returns the workspaces in which the caller may use this entry."""
+        if section in self.unfiltered_sections:
+            return self.workspaces
+        return self.entries[section].get(name, ())
 
     @property
     def must_name_workspace(self) -> bool:
@@ -167,7 +184,7 @@ class AllowedLists:
         return self.requester.lists_every_workspace and not self.requester.workspace
 
     def fingerprint(self, section: Section) -> int:
-        """It changes when that list does."""
+        """Returns a hash that changes whenever the caller's list for this section does."""
         if section in self.unfiltered_sections:
             return hash((self.must_name_workspace, self.workspaces))
         entries = self.entries[section]
@@ -181,45 +198,38 @@ async def allowed_lists(client: PolicyClient, requester: Requester) -> AllowedLi
         return await _in_every_workspace(client, requester)
     listed = await list_allowed(client, requester)
     entries = {section: dict.fromkeys(names(listed, section), ()) for section in get_args(Section)}
-    unfiltered_sections = get_args(Section) if unfiltered(requester, listed) else ()
+    whole = get_args(Section) if unfiltered(requester, listed) else ()
     return AllowedLists(
-        requester, listed.user, listed, (), entries, _catalog_entries(listed), unfiltered_sections
+        requester, listed.user, listed, (), entries, _catalog_entries(listed), whole
     )
 
 
 async def _in_every_workspace(client: PolicyClient, requester: Requester) -> AllowedLists:
     me = await client.who_am_i(requester.caller)
-    requester = replace(
-        requester, workspace=requester.state.workspaces.only(candidate_workspaces(me))
-    )
+    only = requester.state.workspaces.only(candidate_workspaces(me))
+    requester = replace(requester, workspace=only)
     workspaces = tuple(membership.workspace for membership in me.memberships)
     listed = ListAllowedToolsResponse()
     workspaces_for: dict[Section, dict[str, list[str]]] = {"tools": {}, "prompts": {}}
     catalog_entries: dict[tuple[Section, str], Tool] = {}
-    for start in range(0, len(workspaces), _LISTS_AT_ONCE):
-        some = workspaces[start : start + _LISTS_AT_ONCE]
-        answers = await asyncio.gather(
-            *(client.list_tools(requester.caller, each) for each in some)
-        )
-        for workspace, there in zip(some, answers, strict=True):
-            if workspace == requester.workspace:
-                listed = there
-            catalog_entries |= _catalog_entries(there)
-            for section, found in workspaces_for.items():
-                for name in names(there, section):
-                    found.setdefault(name, []).append(workspace)
+    list_tools = partial(client.list_tools, requester.caller)
+    async for workspace, there in in_batches(list_tools, workspaces, _LISTS_AT_ONCE):
+        if workspace == requester.workspace:
+            listed = there
+        catalog_entries |= _catalog_entries(there)
+        for section, found in workspaces_for.items():
+            for name in names(there, section):
+                found.setdefault(name, []).append(workspace)
     entries: dict[Section, Entries] = {
         section: {name: tuple(where) for name, where in found.items()}
         for section, found in workspaces_for.items()
     }
-    # A resource has no arguments, and so can be read only where no workspace has to be named.
+    # A resource has no arguments to name a workspace in, so only the current workspace counts.
     entries["resources"] = dict.fromkeys(names(listed, "resources"), ())
-    unfiltered_sections: list[Section] = ["resources"] if unfiltered(requester, listed) else []
+    whole: list[Section] = ["resources"] if unfiltered(requester, listed) else []
     if requester.audit_only and (workspaces or not me.HasField("refusal")):
-        unfiltered_sections += workspaces_for
-    return AllowedLists(
-        requester, me.user, listed, workspaces, entries, catalog_entries, unfiltered_sections
-    )
+        whole += workspaces_for
+    return AllowedLists(requester, me.user, listed, workspaces, entries, catalog_entries, whole)
 
 
 def _catalog_entries(listed: ListAllowedToolsResponse) -> dict[tuple[Section, str], Tool]:

@@ -1,4 +1,4 @@
-"""The guard. It sits where both SDKs parse JSON-RPC, and lets through only what it knows."""
+"""The guard itself: it handles each MCP method that it knows, and refuses all the others."""
 
 import os
 from collections.abc import Awaitable, Callable, Collection
@@ -47,7 +47,7 @@ from rolegate.mcp.guard.subscriptions import (
 
 NOT_FIRST = "middleware was put in front of the guard: append it, or call protect() last"
 
-# These reach nothing that the catalog could name.
+# These methods pass unchecked, because they reach no tool, prompt or resource.
 _OPEN = frozenset(
     {
         "ping",
@@ -59,7 +59,8 @@ _OPEN = frozenset(
         "notifications/roots/list_changed",
     }
 )
-# Refusals that tell a member of a tool, as if the server had it.
+# These refusals imply that the tool exists. The proxy replaces them with `unknown_tool` if its
+# upstream lacks the tool.
 _ABOUT_THE_TOOL = frozenset(
     {
         "tool_disabled",
@@ -74,23 +75,23 @@ _ABOUT_THE_TOOL = frozenset(
         REQUIRED,
     }
 )
-# Refusals that a call gets when it follows a schema which no longer fits the catalog.
+# These refusals may really mean that the tool's schema has drifted from the catalog.
 _MAY_MEAN_DRIFT = ("address_required", "object_required", REQUIRED)
 
 
 class Guard:
-    """Middleware of the SDK's low-level server. An adapter puts it in its place there."""
+    """Middleware for the SDK's low-level server. An adapter for each SDK installs it."""
 
     def __init__(
         self, server: Server[Any], requesters: RequesterResolver, also_open: Collection[str]
     ) -> None:
         self.client = requesters.client
         self.changes = ListChangeNotifier(requesters.client)
-        # What each adapter sets: why the guard is not safe where it stands, if it is not; and
-        # how a failure is raised inside a handler.
+        # Each adapter sets these. The first returns a message if other middleware could bypass the
+        # guard. The second converts a failure for raising inside a handler.
         self.ordering_problem: Callable[[], str | None] = lambda: None
         self.to_sdk_error: Callable[[Failure], Failure] = lambda failure: failure
-        # The proxy sets this, since the catalog may hold the tools of other servers too.
+        # The proxy sets this to say whether its upstream has a tool. A catalog may span servers.
         self.serves: Callable[[Context, str], Awaitable[bool]] | None = None
         self.drift = Drift(requesters.client)
         if server.get_tool_input_schema:
@@ -98,7 +99,8 @@ class Guard:
         self._scanning = bool(os.environ.get(lists.SCANNING))
         self._server = server
         self._requesters = requesters
-        self._own_tools = OwnTools(self.client, self.drift, self.changes)
+        own = OwnTools(self.client, self.drift, self.changes)
+        self._own_tools = {lists.WHO_AM_I: own.who_am_i, lists.SWITCH: own.switch}
         self._pending = PendingConfirmations()
         self._open = _OPEN | frozenset(also_open) - {"server/discover"}
         self._hides_tasks = "tasks/get" not in self._open
@@ -118,7 +120,7 @@ class Guard:
     async def __call__(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         if ctx.method in self._open:
             return await call_next(ctx)
-        if ctx.request_id is None:
+        if ctx.request_id is None:  # drop a notification that is not known to be harmless
             return None
         removed = (ctx.method, ctx.protocol_version) not in CLIENT_REQUESTS
         if removed or ctx.method not in self._methods:
@@ -138,12 +140,13 @@ class Guard:
         raise MCPError.from_error_data(failure.error)
 
     def owns(self, checker: CallChecker) -> bool:
-        """Whether the call came through this guard, and not another server's."""
+        """Returns whether the call came through this guard, and not another server's."""
         return checker.schemas is not None and checker.schemas.drift is self.drift
 
     async def _handshake(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         result = await from_server(ctx, call_next)
-        # They often name the tools. On stdio, whoever starts the server can read them anyway.
+        # Instructions often name the tools, so over HTTP only members get them. On stdio, whoever
+        # starts the server can read them anyway.
         if result.get("instructions") and ctx.request is not None:
             if not await self._is_member(ctx):
                 del result["instructions"]
@@ -151,7 +154,8 @@ class Guard:
         if self._hides_tasks:
             result["capabilities"] = without_tasks(result["capabilities"])
         if session_of(ctx):
-            with suppress(Failure, RolegateError):  # so that it can tell when it loses a workspace
+            # Record the caller's workspaces now, to notice if they lose one later.
+            with suppress(Failure, RolegateError):
                 await self._requesters.of(ctx)
             result["capabilities"] = {
                 name: offered | {"listChanged": True} if name in EVENTS else offered
@@ -165,23 +169,19 @@ class Guard:
         except Refused:
             return False
         me = await self.client.who_am_i(requester.caller, requester.workspace)
-        return requester.audit_only or bool(
-            me.roles if requester.mode == "pinned" else me.memberships
-        )
+        is_member = me.roles if requester.mode == "pinned" else me.memberships
+        return requester.audit_only or bool(is_member)
 
     async def _list(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        section = LISTS[ctx.method][0]
+        section, key, _ = LISTS[ctx.method]
         requester = self._requesters.for_lists(ctx)
         if session := session_of(ctx):
-            allowed = await session_listener(self.changes, session, requester).show(
-                requester, [section]
-            )
+            listener = session_listener(self.changes, session, requester)
+            allowed = await listener.show(requester, [section])
         else:
             allowed = await allowed_lists(self.client, requester)
-        if allowed.is_empty:  # the server is not asked, so a stranger starts no upstream
-            page = self._with_envelope(
-                ctx, {LISTS[ctx.method][1]: [], "_meta": {lists.WITHHELD: []}}
-            )
+        if allowed.is_empty:  # skip the server, so a stranger cannot start an upstream
+            page = self._with_envelope(ctx, {key: [], "_meta": {lists.WITHHELD: []}})
         else:
             page = await from_server(ctx, call_next)
             page = await filter_page(self.client, self.drift, ctx, page, allowed)
@@ -192,19 +192,14 @@ class Guard:
         checker = await self._new_checker(ctx, call_next, arguments.pop(ACTIVE_CONNECTION, None))
         ctx, target = with_params(ctx, arguments=arguments), Target("tool", name, dict(arguments))
         async with checker.reporting(target):
-            if name == lists.WHO_AM_I:
-                return self._with_envelope(
-                    ctx, await self._own_tools.who_am_i(ctx, call_next, checker, target)
-                )
-            if name == lists.SWITCH:
-                return self._with_envelope(
-                    ctx, await self._own_tools.switch(ctx, call_next, checker, target)
-                )
+            if own_tool := self._own_tools.get(name):
+                return self._with_envelope(ctx, await own_tool(ctx, call_next, checker, target))
             return await self._call_served_tool(ctx, call_next, checker, target)
 
     async def _call_served_tool(
         self, ctx: Context, call_next: CallNext, checker: CallChecker, target: Target
     ) -> Json:
+        """Checks the call, asks the person to confirm it if need be, and runs it."""
         confirmation = Confirmation(self._pending, ctx, checker, target)
         confirmation.read_answer()
         try:
@@ -221,7 +216,7 @@ class Guard:
                 return self._with_envelope(ctx, question)
             call = await checker.admit(target, confirmed=True)
         result = await _run(confirmation.ctx, call_next, call)
-        # An SDK answers for a tool that it lacks as for one that ran and failed.
+        # The SDKs report an unknown tool just like one that ran and failed, so look it up.
         lookup = None if self.serves else self.drift.lookup
         if result.get("isError") and lookup and await lookup(ctx, target.name) is None:
             await checker.report(target, "unknown_tool")
@@ -239,24 +234,19 @@ class Guard:
             return await _run(ctx, call_next, await checker.admit(target))
 
     async def _read_resource(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        checker, target = (
-            await self._new_checker(ctx, call_next),
-            Target("resource", string_param(ctx, "uri")),
-        )
+        checker = await self._new_checker(ctx, call_next)
+        target = Target("resource", string_param(ctx, "uri"))
         async with checker.reporting(target):
             result = await _run(ctx, call_next, await checker.admit(target))
         return uncacheable(ctx, result) if "contents" in result else result
 
     async def _subscribe(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        checker, target = (
-            await self._new_checker(ctx, call_next),
-            Target("resource", string_param(ctx, "uri")),
-        )
+        checker = await self._new_checker(ctx, call_next)
+        target = Target("resource", string_param(ctx, "uri"))
         filter_updates = updates_while_readable(self.client, checker.requester)
         async with checker.reporting(target):
-            return await _run(
-                ctx, lambda ctx: filter_updates(ctx, call_next), await checker.admit(target)
-            )
+            call = await checker.admit(target)
+            return await _run(ctx, lambda ctx: filter_updates(ctx, call_next), call)
 
     async def _listen(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         requester = self._requesters.for_lists(ctx)
@@ -270,19 +260,16 @@ class Guard:
             named = given.pop(ACTIVE_CONNECTION)
             ctx = with_params(ctx, context={"arguments": given})
         checker = await self._new_checker(ctx, call_next, named)
-        requester, checker.probe = (
-            checker.requester,
-            True,
-        )  # or each keystroke would be logged as a use
+        checker.probe = True  # or every keystroke would be logged
+        requester = checker.requester
         asks_where = params.argument.name == ACTIVE_CONNECTION and requester.mode != "pinned"
         if asks_where and isinstance(params.ref, PromptReference):
             allowed = await allowed_lists(self.client, replace(requester, switched=False))
             result = complete_workspace(allowed, params.ref.name, params.argument.value)
             return self._with_envelope(ctx, result)
         completion = Completion(checker, params, await lists.list_allowed(self.client, requester))
-        return await completion.filter_suggestions(
-            await _run(ctx, call_next, await completion.check())
-        )
+        result = await _run(ctx, call_next, await completion.check())
+        return await completion.filter_suggestions(result)
 
     async def _new_checker(
         self, ctx: Context, call_next: CallNext, named: object = None
@@ -298,7 +285,7 @@ class Guard:
         return cast("Schema | None", lookup and lookup(name))
 
     def _with_envelope(self, ctx: Context, result: Json) -> Json:
-        """The SDK adds no envelope to a result that middleware made."""
+        """Adds the fields that revision 2026-07-28 requires. The SDK does so only for handlers."""
         if not is_modern(ctx):
             return result
         meta = {**result.get("_meta", {}), SERVER_INFO_META_KEY: self._server.server_info_stamp}
@@ -306,12 +293,13 @@ class Guard:
 
 
 async def _run(ctx: Context, call_next: CallNext, call: Call) -> Json:
+    """Runs the handler of an allowed call, with `current_call()` set."""
     call._checker.awaiting_handler = ctx.method in ("tools/call", "prompts/get", "resources/read")
     with running(call):
         result = await from_server(ctx, call_next)
     if failure := call._checker.handler_failure:  # FastMCP has reduced it to its message
         raise failure
-    if not result.get("isError"):  # its handler may have caught a refusal, and gone on
+    if not result.get("isError"):  # the handler may have recovered from a refusal
         await call._checker.report(call._target, ALLOWED)
     return result
 

@@ -1,4 +1,4 @@
-"""Checks the calls and lists that handlers ask of their own server, which skip the wire."""
+"""Checks the calls and lists that a handler requests of its own server, bypassing middleware."""
 
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
@@ -31,7 +31,7 @@ LISTS: dict[str, tuple[lists.Section, str]] = {
 
 
 async def checked(guard: Guard, target: Target, run: Callable[[], Awaitable[_T]]) -> _T:
-    """Every tool, prompt and resource of a server runs through this."""
+    """Runs a tool, prompt or resource, and checks it first unless the guard just has."""
     if call := _own(guard, starting_call(target)):
         try:
             return await run()
@@ -48,13 +48,14 @@ async def checked(guard: Guard, target: Target, run: Callable[[], Awaitable[_T]]
 
 
 async def filtered(guard: Guard, method: str, entries: Sequence[_T]) -> Sequence[_T]:
+    """Filters a list if a handler requested it."""
     if (call := _own(guard, running_call())) is None:
-        return entries  # the guard filters this list on its way out
+        return entries  # a client requested it, and the middleware will filter it
     return await lists.filter_models(guard.client, call._checker.requester, entries, *LISTS[method])
 
 
 async def _run_nested(outer: CallChecker, target: Target, run: Callable[[], Awaitable[_T]]) -> _T:
-    """It is a call of its own in the decision log, whose id begins as the outer one's does."""
+    """Checks and runs a nested call. It is logged separately, under the outer id plus a suffix."""
     call_id = f"{outer.call_id.partition('-')[0]}-{secrets.token_hex(4)}"
     requester = outer.requester
     if target.arguments.get(ACTIVE_CONNECTION) not in (None, "", requester.workspace):

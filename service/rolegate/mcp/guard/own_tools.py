@@ -57,6 +57,7 @@ class OwnTools:
     async def who_am_i(
         self, ctx: Context, call_next: CallNext, checker: CallChecker, target: Target
     ) -> Json:
+        """Describes the caller. It needs no catalog entry, and explains a refused credential."""
         requester = checker.requester
         if requester.refusal and requester.mode == "pinned":
             raise requester.refusal
@@ -75,6 +76,7 @@ class OwnTools:
     async def switch(
         self, ctx: Context, call_next: CallNext, checker: CallChecker, target: Target
     ) -> Json:
+        """Handles setActiveConnection."""
         if checker.requester.mode == "pinned":
             raise one_workspace_only()
         to = target.arguments.get("workspace")
@@ -101,6 +103,8 @@ class OwnTools:
 
 
 class _ServerTools:
+    """Splits this server's tools into usable and hidden. The catalog may cover others too."""
+
     def __init__(self, schemas: dict[str, Schema], me: WhoAmIResponse, drift: Drift) -> None:
         self.schemas = {name: schema for name, schema in schemas.items() if name not in OWN_TOOLS}
         self._me = me
@@ -114,6 +118,7 @@ class _ServerTools:
 
     @cached_property
     def hidden(self) -> dict[str, str]:
+        """Maps each hidden tool to the reason why it is hidden."""
         found = {t.name: t.refusal.message for t in self._me.hidden_tools if t.name in self.schemas}
         for tool in (tool for tool in self._me.tools if tool.name in self.schemas):
             if changed := self._drift.refusal(tool, self.schemas[tool.name]):
@@ -147,7 +152,7 @@ def _identity_report(me: WhoAmIResponse, tools: _ServerTools, requester: Request
     if me.app:
         report["app"] = me.app
     if not requester.workspace and not _refuses_credential(me, requester):
-        # The service may have described a credential's one workspace, which must now be named.
+        # The service may have described the credential's one workspace, but it is not active.
         report |= {k: [] for k, v in report.items() if isinstance(v, list) and k != "memberships"}
         note = f"No workspace is active. Name one in {ACTIVE_CONNECTION}."
         report |= {"workspace": None, "note": note}
@@ -158,18 +163,18 @@ def _identity_report(me: WhoAmIResponse, tools: _ServerTools, requester: Request
     elif not me.roles:
         report["note"] = _not_a_member(me).message
     elif closed := tools.schemas.keys() - {t.name for t in me.tools} - tools.hidden.keys():
-        # Only how many: an admin may have left them out so that nobody learns of them.
+        # Give only the number: an admin may have left them out to keep them secret.
         report["note"] = f"The catalog leaves out {len(closed)} of this server's tools."
     return report
 
 
 def _refuses_credential(me: WhoAmIResponse, requester: Requester) -> bool:
-    """An app with several workspaces is refused the empty one, which says nothing about it."""
+    """Returns whether the key or app is refused, other than for not naming a workspace."""
     return me.HasField("refusal") and bool(requester.workspace or not me.memberships)
 
 
 async def _require_membership(client: PolicyClient, requester: Requester) -> WhoAmIResponse:
-    """Raises Refused unless the caller belongs to the actor's workspace, and may go there."""
+    """Raises Refused unless the caller may switch to the requester's workspace."""
     if not requester.workspace:
         raise InvalidRequest('the argument "workspace" must name a workspace')
     me = await client.who_am_i(requester.caller, requester.workspace)
@@ -180,7 +185,7 @@ async def _require_membership(client: PolicyClient, requester: Requester) -> Who
     if not me.roles:
         raise _not_a_member(me)
     for hidden in me.hidden_tools:
-        if hidden.name == SWITCH:  # the catalog asks a permission for it
+        if hidden.name == SWITCH:  # the catalog requires a permission for switching
             raise Refused(hidden.refusal)
     return me
 

@@ -1,4 +1,4 @@
-"""Puts the guard in front of everything else in a server."""
+"""`protect`, which installs the guard in front of everything else in a server."""
 
 from __future__ import annotations
 
@@ -46,30 +46,33 @@ def protect(
 ) -> None:
     """Filters the server's lists, and checks every call before its handler runs.
 
-    client: an `AsyncClient`, an `AsyncEngine`, or anything else with their interface.
-    user: whom the server acts for on stdio: an id, or a `Caller` with groups or a key. Over HTTP
-        only a verified access token counts.
-    workspace: the one workspace that the server serves. No call can name another, and no switch
-        is offered. A function gives it for each access token; where it finds none in a key or an
-        app's token, that works in its own workspaces. Leave it out if the handlers keep workspaces
-        apart by `current_call().workspace`, so that callers choose.
-    pinned: not even such an app gets a choice, so one that has several workspaces is refused.
-    explicit_workspace: not even a session's switch counts, so a caller with several workspaces
-        names one in every call. Set it if your users' clients share a session among chats.
-    narrow_by_scopes: whether the scopes of another issuer's token narrow the role. If they do, a
-        token with no scopes may call only public tools.
-    identify: turns another issuer's token into a caller, in place of its subject and scopes.
-        Return `Caller(user, app=…)` to have that app's approval checked.
-    groups_claim: the claim of such a token that holds the user's groups: `realm_access.roles`.
-    groups: the groups that everyone with such a token is in.
+    client: an `AsyncClient`, an `AsyncEngine`, or another object with the same methods.
+    user: the caller on stdio, as a user id, or as a `Caller` with groups or a key. Over HTTP it is
+        ignored, and the caller comes from the verified access token.
+    workspace: the only workspace that the server serves, or a function that returns it for an
+        access token. If the function finds none for a rolegate key or app, that credential's own
+        workspaces apply. Leave it out to let callers choose; your handlers must then keep
+        workspaces apart by `current_call().workspace`.
+    pinned: with a `workspace` function, refuse an app that has several workspaces instead of
+        letting it choose.
+    explicit_workspace: ignore a session's switch, so that a caller with several workspaces must
+        name one in every call. Set it if your users' clients share one session among chats.
+    narrow_by_scopes: whether the scopes in another issuer's token limit the user's role. If they
+        do, a token with no scopes may call only public tools.
+    identify: a function that turns another issuer's token into a `Caller`, replacing the default
+        of its subject and scopes. Return `Caller(user, app=…)` to check that app's approval.
+    groups_claim: the claim in such a token that lists the user's groups, as `realm_access.roles`.
+    groups: groups to add to every user who has such a token.
     unsafe_open_methods: JSON-RPC methods, such as an extension's, to let through unchecked.
-        Unless `tasks/get` is open, neither tasks nor a tool that runs only as one is advertised.
-    unsafe_audit_only: a dry run. Callers are authenticated and calls are checked, but what the
-        policy refuses runs too, and the lists are whole.
+        Unless `tasks/get` is among them, tasks and tools that run only as tasks are hidden.
+    unsafe_audit_only: a dry run. Callers are authenticated and calls are checked, but refused
+        calls run anyway, and lists are not filtered.
 
-    Where callers choose, a plain user's call that names no workspace costs a `WhoAmI`. A completion
-    takes its workspace from the arguments that are filled in already. Give a low-level `Server` a
-    `get_tool_input_schema`, or its tools are listed before each call that has bound arguments.
+    Two cases cost an extra request. If callers choose the workspace and a plain user's call names
+    none, the guard calls `WhoAmI`. If a low-level `Server` has no `get_tool_input_schema`, the
+    guard lists its tools before each call that has bound arguments.
+
+    A completion takes its workspace from the arguments that are already filled in.
     """
     if pinned and not workspace:
         raise ValueError("a pinned server needs a `workspace`")
@@ -79,7 +82,7 @@ def protect(
         raise TypeError("`unsafe_open_methods` is a list of methods, not one string")
     if isinstance(groups, str):
         raise TypeError("`groups` is a list of names, not one string")
-    if not isinstance(unsafe_audit_only, bool):  # a setting's "false" must not turn it on
+    if not isinstance(unsafe_audit_only, bool):  # the string "false" must not turn it on
         raise TypeError("`unsafe_audit_only` is True or False")
     require_interface(client, PolicyClient)
     token_groups = TokenGroups(groups_claim, groups)
@@ -134,7 +137,7 @@ def _new_guard(
 
 
 def _add_http_middleware(server: object, builder: str) -> None:
-    """An SDK's app has no hook outside its authentication, where a verifier's outage is raised."""
+    """Wraps the method that builds the ASGI app, to add middleware outside authentication."""
     build: Callable[..., Starlette] = getattr(server, builder)
 
     def build_app(*arguments: Any, **settings: Any) -> Starlette:
@@ -148,6 +151,7 @@ def _add_http_middleware(server: object, builder: str) -> None:
 
 
 def _check_at_start(guard: Guard, server: Server[Any]) -> None:
+    """Checks the middleware's order now, and again when the server starts."""
     lifespan = server.lifespan
 
     def check() -> None:
@@ -165,7 +169,11 @@ def _check_at_start(guard: Guard, server: Server[Any]) -> None:
 
 
 class _NoWorkspaceInUrl:
-    """ASGI middleware. The guard would never see that workspace, and calls would run elsewhere."""
+    """ASGI middleware that rejects an SSE URL with `?workspace=`.
+
+    Over SSE, calls are posted to another URL. The guard would never see the workspace, and the
+    calls would run in a different one.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

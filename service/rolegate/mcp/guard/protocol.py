@@ -1,4 +1,4 @@
-"""x"""
+"""Helpers for reading and writing MCP messages, shared by the guard and the proxy."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,12 +18,13 @@ _TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
 
 
 def is_modern(ctx: Context) -> bool:
+    """Returns whether the request uses protocol revision 2026-07-28 or later."""
     return ctx.protocol_version in MODERN_PROTOCOL_VERSIONS
 
 
 def session_of(ctx: Context) -> Connection | None:
-    """The conversation's own state. The 2026 revision and stateless HTTP have none."""
-    connection = ctx.session._connection  # the SDK gives middleware no public way to it
+    """Returns the request's MCP session. Revision 2026-07-28 and stateless HTTP have none."""
+    connection = ctx.session._connection  # the SDK has no public accessor for this
     if is_modern(ctx) or not connection.has_standalone_channel:
         return None
     return connection
@@ -48,7 +49,7 @@ def with_params(ctx: Context, **params: object) -> Context:
 
 
 async def from_server(ctx: Context, call_next: CallNext) -> Json:
-    """The server's answer, as a copy: the original may sit in a cache, for other users."""
+    """Passes the request on, and returns a copy of the result, as the original may be cached."""
     return as_json(await call_next(ctx))
 
 
@@ -59,18 +60,17 @@ def as_json(result: HandlerResult) -> Json:
 
 
 def uncacheable(ctx: Context, result: Json) -> Json:
-    """Overrides any server-wide cache hint, since this answer is for one caller, now."""
+    """Overrides any server-wide cache hint, because the result is for this caller only."""
     if is_modern(ctx):
         return result | {"cacheScope": "private", "ttlMs": 0}
     return result
 
 
 def without_tasks(capabilities: Json) -> Json:
+    """Removes tasks from a server's capabilities, since the guard refuses their methods."""
     kept = {name: offered for name, offered in capabilities.items() if name != "tasks"}
     if extensions := kept.get("extensions"):
-        kept["extensions"] = {
-            name: each for name, each in extensions.items() if name != _TASKS_EXTENSION
-        }
+        kept["extensions"] = {k: v for k, v in extensions.items() if k != _TASKS_EXTENSION}
     return kept
 
 

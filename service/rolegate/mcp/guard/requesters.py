@@ -1,8 +1,9 @@
-"""Who a request acts for, and in which workspace.
+"""Works out who a request acts for, and in which workspace.
 
-A call runs in the first of these: the one workspace that the server serves; the URL's; its
-argument `activeConnection`; its session's last switch; the caller's only workspace. A default is
-never a reason to run somewhere, and neither is losing a workspace.
+A call runs in the first of these that exists: the one workspace that the server serves, the
+workspace in the URL, the argument `activeConnection`, the session's last switch, or the caller's
+only workspace. A caller who had two workspaces and lost one must still name the other, so that a
+call meant for the lost workspace never runs in the remaining one.
 """
 
 import json
@@ -30,16 +31,16 @@ from rolegate.mcp.guard.protocol import Context, session_of
 #   explicit  by the argument alone
 Mode = Literal["pinned", "session", "explicit"]
 
-# The argument by which a call names its workspace. Many tools have a `workspace` already.
+# The argument in which a call names its workspace. Many tools already use the name `workspace`.
 ACTIVE_CONNECTION = "activeConnection"
 _STATE = "rolegate.caller"
-# For callers with no session. Each process remembers this many, for this many seconds.
+# How many callers without a session each process remembers, and for how many seconds.
 _MOST_REMEMBERED, _REMEMBERED_FOR = 10_000, 24 * 60 * 60
 
 
 @dataclass(slots=True)
 class SeenWorkspaces:
-    """Those that a caller has had, so that losing one does not choose another."""
+    """The workspaces that a caller has had recently, including any that they have since lost."""
 
     remembered_for: float = math.inf  # seconds
     _last_seen: dict[str, float] = field(default_factory=dict)  # the newest is last
@@ -52,7 +53,7 @@ class SeenWorkspaces:
                 del self._last_seen[next(iter(self._last_seen))]
 
     def only(self, present: Iterable[str]) -> str:
-        """Empty if there are several, even if all but one have been lost since."""
+        """Returns the caller's single workspace, or "" if they have, or recently had, several."""
         self.add(present)
         since = monotonic() - self.remembered_for
         recent = [workspace for workspace, seen in self._last_seen.items() if seen > since]
@@ -61,9 +62,9 @@ class SeenWorkspaces:
 
 @dataclass(slots=True)
 class CallerState:
-    """What a session remembers of its caller. With no session, only `workspaces` is kept."""
+    """What a session remembers about its caller. Without a session, only `workspaces` lasts."""
 
-    caller: Caller  # by their newest token
+    caller: Caller  # as their newest token describes them
     expires: float = math.inf
     switched_to: str = ""
     workspaces: SeenWorkspaces = field(default_factory=SeenWorkspaces)
@@ -71,14 +72,14 @@ class CallerState:
 
 @dataclass(frozen=True, slots=True)
 class Requester:
-    """Fixed when a request arrives, so that no switch comes between its check and its handler."""
+    """The caller and workspace of one request. A later switch cannot change them."""
 
     caller: Caller
     workspace: str  # empty if none has been chosen
     state: CallerState = field(compare=False)
     mode: Mode = "pinned"
     audit_only: bool = False
-    switched: bool = False  # its session has chosen a workspace
+    switched: bool = False  # whether the session has switched to a workspace
     refusal: Refused | None = None  # why the request cannot run in any workspace
 
     @property
@@ -86,12 +87,15 @@ class Requester:
         return self.mode != "pinned" and not self.switched
 
     def refreshed(self) -> "Requester":
-        """For what outlives its request. Groups last only as long as the token that names them."""
+        """Returns a copy with the caller's newest token, for work that outlives the request.
+
+        If that token has expired, the groups that it asserted are dropped.
+        """
         caller, live = self.state.caller, time() < self.state.expires
         return replace(self, caller=caller if live else replace(caller, groups=()))
 
     def switch(self) -> "Requester":
-        """Makes its workspace the session's, if a switch counts."""
+        """Records this workspace as the session's active one, if the mode allows switching."""
         self.state.workspaces.add([self.workspace])
         if self.mode != "session":
             return self
@@ -100,7 +104,7 @@ class Requester:
 
 
 def subject_of(token: AccessToken) -> str:
-    """Never `client_id`: that names the app, though some verifiers put the user there."""
+    """Returns the token's user. It never falls back to `client_id`, which names the app."""
     subject = token.subject or (token.claims or {}).get("sub")
     if not isinstance(subject, str) or not subject:
         raise refused("invalid_token", "this token names no user")
@@ -108,7 +112,7 @@ def subject_of(token: AccessToken) -> str:
 
 
 def principal_of(ctx: Context, caller: Caller) -> str:
-    """One person with one key or app. It stays the same when their token is refreshed."""
+    """Returns an id for one user with one key or app, which survives a token refresh."""
     token = _token(ctx)
     key = "" if isinstance(token, RolegateToken) else caller.token
     return json.dumps([token and principal_components(token), caller.user, caller.app, key])
@@ -116,8 +120,10 @@ def principal_of(ctx: Context, caller: Caller) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class RequesterResolver:
+    """Builds each request's Requester from the settings that were given to `protect`."""
+
     client: PolicyClient
-    local: Caller | None
+    local: Caller | None  # the caller on stdio
     identify: Callable[[AccessToken], Caller]
     workspace: str | Callable[[AccessToken], str]
     pinned: bool
@@ -130,22 +136,19 @@ class RequesterResolver:
     )
 
     async def of(self, ctx: Context, named: object = None) -> Requester:
-        """For a call. `named` is its `activeConnection`, if it has one."""
+        """Returns the requester of a call. `named` is its `activeConnection` argument, if any."""
         requester = self._from_request(ctx, named)
         if requester.workspace or requester.mode == "pinned":
             return requester
-        if isinstance(token := _token(ctx), RolegateToken):  # its verifier has just asked
-            return replace(
-                requester, workspace=requester.state.workspaces.only([token.only_workspace])
-            )
+        seen = requester.state.workspaces
+        if isinstance(token := _token(ctx), RolegateToken):  # the verifier has just called WhoAmI
+            return replace(requester, workspace=seen.only([token.only_workspace]))
         me = await self.client.who_am_i(requester.caller)
-        only = requester.state.workspaces.only(candidate_workspaces(me))
-        return replace(
-            requester, workspace=only, refusal=Refused(me.refusal) if is_rejected(me) else None
-        )
+        refusal = Refused(me.refusal) if is_rejected(me) else None
+        return replace(requester, workspace=seen.only(candidate_workspaces(me)), refusal=refusal)
 
     def for_lists(self, ctx: Context) -> Requester:
-        """The caller's only workspace is left for `view_of` to find. Raises Refused."""
+        """Like `of`, but leaves it to `allowed_lists` to find the caller's only workspace."""
         requester = self._from_request(ctx, None)
         if requester.refusal:
             raise requester.refusal
@@ -164,7 +167,7 @@ class RequesterResolver:
             return acting_in(only, refusal=None if all_named <= {only} else one_workspace_only())
         if in_url:
             return acting_in(in_url[0], refusal=None if len(all_named) == 1 else _disagreement())
-        # The service itself remembers what a key or an app has had.
+        # For a key or an app, the service already remembers the workspaces that it has had.
         if session is None and not (caller.token or caller.app):
             state.workspaces = self._seen_workspaces_of(principal_of(ctx, caller))
         mode: Mode = "session" if session and not self.explicit else "explicit"
@@ -180,12 +183,12 @@ class RequesterResolver:
         return self.local
 
     def _pinned_workspace(self, token: AccessToken | None) -> str | None:
-        """The one workspace that the server has for this request, or None if the caller chooses."""
+        """Returns the workspace that this request is pinned to, or None if the caller chooses."""
         if isinstance(self.workspace, str):
             return self.workspace or None
         if not isinstance(token, RolegateToken):
             return (token and self.workspace(token)) or ""
-        # A function that reads another issuer's claims finds none in a key or an app's token.
+        # A function written for another issuer's claims will not find them in rolegate's tokens.
         with suppress(LookupError):
             if named := self.workspace(token):
                 return named
@@ -218,7 +221,7 @@ def _state(
 
 
 def _token(ctx: Context) -> AccessToken | None:
-    """None only off HTTP, so that a listener without authentication never acts as `user`."""
+    """Returns the verified token, or None on stdio. An HTTP request without one is an error."""
     if ctx.request is None:
         return None
     user = ctx.request.scope.get("user")

@@ -1,4 +1,4 @@
-"""Fits the guard to the official SDK's `MCPServer`, whose own methods skip all middleware."""
+"""Installs the guard in a server that is built on the official SDK."""
 
 from functools import partial
 from itertools import takewhile
@@ -14,7 +14,7 @@ from rolegate.mcp.guard.middleware import NOT_FIRST, Guard
 
 
 def put_first(guard: Guard, server: Server[Any]) -> None:
-    """Only the SDK's own layers, for tracing and request state, stay in front of it."""
+    """Inserts the guard ahead of all middleware but the SDK's own tracing and request state."""
 
     def position() -> int:
         own = takewhile(lambda m: type(m).__module__.startswith("mcp.server."), server.middleware)
@@ -30,6 +30,7 @@ def put_first(guard: Guard, server: Server[Any]) -> None:
 
 
 def check_nested_calls(guard: Guard, server: MCPServer[Any]) -> None:
+    """Wraps the methods of `MCPServer` that a handler can call without passing middleware."""
     read_resource = server.read_resource
 
     async def by_name(

@@ -1,6 +1,6 @@
-"""Reads a tool's JSON Schema, to tell whether the catalog's bindings still fit it.
+"""Reads a tool's JSON Schema, to tell whether the catalog's bindings still match it.
 
-The schema is a stranger's, so any part of it may be malformed, circular or huge.
+The schema is untrusted, so any part of it may be malformed, circular or huge.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,11 +16,11 @@ Schema = dict[str, Any]
 
 
 class Shape:
-    """All that some schemas say of one place, through $ref, allOf, anyOf and oneOf."""
+    """The merged schema of one value, following $ref, allOf, anyOf and oneOf."""
 
     def __init__(self, schemas: Sequence[object], root: Schema) -> None:
         self._root = root
-        self.parts: dict[int, Schema] = {}  # by identity
+        self.parts: dict[int, Schema] = {}  # keyed by id(), which also stops cycles
         self.required: set[str] = set()
         queue = [(schema, len(schemas) == 1) for schema in schemas]
         for part, certain in queue:
@@ -36,6 +36,7 @@ class Shape:
         self.types = {str(name) for types in self.said("type") for name in _list(types) or [types]}
 
     def said(self, keyword: str) -> list[Any]:
+        """Returns every value that the merged schemas give for this keyword."""
         return [part[keyword] for part in self.parts.values() if part.get(keyword) is not None]
 
     def text(self, keyword: str) -> str:
@@ -68,21 +69,21 @@ class Shape:
 
     @property
     def is_free_form(self) -> bool:
-        """Whether it names no keys, and does not say that there are none."""
+        """Whether this object accepts any keys, and declares none by name."""
         others = self.said("additionalProperties")
         is_open = False not in others if others else not self.said("properties")
         return is_open and self.properties.keys() <= {ANY_KEY}
 
     def lacks(self, addresses: Iterable[str], selectors: Iterable[str]) -> list[str]:
-        """The bound arguments that a call which follows the schema cannot hold."""
+        """Returns the bound arguments that no call which follows the schema could contain."""
         gone = [name for name in addresses if name not in self.properties]
         return gone + [each for each in selectors if not self.fits(parse(each) or ())]
 
     def fits(self, steps: Sequence[Step]) -> bool:
-        """Whether a selector could find a value in a call that follows the schema."""
+        """Returns whether a selector could find a value in a call that follows the schema."""
         shape = self
         for key, _, lists in steps:
-            # A tool that names its arguments reads those, whatever others it lets pass.
+            # A tool that declares arguments reads only those, even if it tolerates others.
             is_map = shape is not self or self.is_free_form
             found = shape.properties.get(key) or (shape.properties.get(ANY_KEY) if is_map else None)
             if found is None:  # an object that names no keys may have any
@@ -95,7 +96,7 @@ class Shape:
         return shape.holds_value or bool(not lists and shape.items and shape.items.holds_value)
 
     def _target(self, part: Schema) -> object:
-        """Only a pointer into the same schema is followed. Nothing is fetched."""
+        """Resolves a $ref within the same schema. Nothing is ever fetched."""
         start, *keys = unquote(str(part.get("$ref"))).split("/")
         found: object = self._root if start == "#" else None
         for key in keys:
@@ -110,7 +111,7 @@ def _list(value: object) -> list[Any]:
 
 
 def schema_of_arguments(arguments: Sequence[Schema]) -> Schema:
-    """For a prompt's arguments or a template's variables, which are all text."""
+    """Builds a schema from a prompt's arguments or a template's variables, which are strings."""
     return {
         "properties": {
             each["name"]: {"type": "string", "description": each.get("description")}

@@ -1,4 +1,4 @@
-"""How change notifications reach a client: on its session, or on a stream that it opened."""
+"""Sends change notifications to a client, on its session or on its `subscriptions/listen`."""
 
 import asyncio
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ _LISTENER = "rolegate.listener"
 def session_listener(
     changes: ListChangeNotifier, session: Connection, requester: Requester
 ) -> Listener:
-    """It ends with the session."""
+    """Returns the session's listener, creating one that lasts as long as the session."""
 
     async def notify(section: Section) -> None:
         await session.notify(f"notifications/{section}/list_changed", None)
@@ -50,7 +50,7 @@ def session_listener(
 
 
 def follow_token(session: Connection, requester: Requester) -> None:
-    """A refreshed token may have other groups or scopes, and so other lists."""
+    """Refreshes the session's lists if a new token has changed the caller's groups or scopes."""
     listener: Listener | None = session.state.get(_LISTENER)
     if listener and listener.requester.caller != requester.caller:
         listener.requester = replace(listener.requester, caller=requester.caller)
@@ -64,13 +64,16 @@ async def serve_listen(
     ctx: Context,
     call_next: CallNext,
 ) -> HandlerResult:
-    """The SDK's bus reaches every listener, so a change for one user is sent on the stream here."""
+    """Serves `subscriptions/listen`, adding this caller's list changes to the stream.
+
+    They cannot go on the SDK's notification bus, which broadcasts to every listener.
+    """
     params = dict(ctx.params or {})
     wanted = SubscriptionsListenRequestParams.model_validate(params, by_name=False).notifications
     acknowledged = asyncio.Event()
 
     async def notify(section: Section) -> None:
-        await acknowledged.wait()  # which must be the stream's first message
+        await acknowledged.wait()  # the acknowledgement must be the first message
         event = event_to_notification(EVENTS[section], {SUBSCRIPTION_ID_META_KEY: ctx.request_id})
         await ctx.session.send_notification(event, related_request_id=ctx.request_id)
 
@@ -91,7 +94,7 @@ async def serve_listen(
 def updates_while_readable(
     client: PolicyClient, requester: Requester, sent: asyncio.Event | None = None
 ) -> OutgoingMiddleware:
-    """A subscription outlives its check, so each update is checked again."""
+    """Returns middleware that drops a resource's updates once the caller may not read it."""
 
     async def filter_updates(message: Any, send: Any) -> HandlerResult:
         if message.method == "notifications/resources/updated":

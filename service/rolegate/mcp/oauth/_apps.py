@@ -1,4 +1,4 @@
-"""The Connected apps page."""
+"""The Connected apps page, where a person reviews, narrows, restores or removes their apps."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -27,12 +27,14 @@ from rolegate.v1.policy_pb2 import (
     WhoAmIResponse,
 )
 
-_MOST_APPS = 1000  # a user's limit, so one page holds them all
-_LONGEST_NOTICE_NAME = 120  # so that its cookie fits
+_MOST_APPS = 1000  # the service's limit per user, so one page holds them all
+_LONGEST_NOTICE_NAME = 120  # so that the notice fits in a cookie
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class App:
+    """One connected app, as the templates see it."""
+
     id: str
     name: str
     title: str  # its name, with part of its id if another of the person's apps has that name
@@ -49,11 +51,11 @@ class App:
     access_tokens: int
     refresh_tokens: int
     offer: Offer | None  # None while the policy cannot be read
-    choice: Choice  # what its form shows
+    choice: Choice  # the values that its form starts with
 
     @property
     def signed_out(self) -> bool:
-        """An app that was approved another way may hold tokens of the host application's own."""
+        """Whether an OAuth app has no tokens. Another kind may hold the host's own tokens."""
         return self.destination is not None and not (self.access_tokens or self.refresh_tokens)
 
 
@@ -76,7 +78,7 @@ class AppsPage:
         approvals = await approvals_of(self._client, visit.user)
         title = _titles(approvals.values()).get(app, "")
         if action == "remove":
-            # The second click of two finds the app gone. Its form still has the title.
+            # On a double click the app is already gone, so take the title from the form.
             title = title or form.get("title", "")
         try:
             if not title:
@@ -109,10 +111,10 @@ class AppsPage:
             raise
 
     async def _narrow(self, approval: pb.ConnectedApp, choice: Choice, shown: list[str]) -> None:
-        """The app keeps any workspace that it got after the page was `shown`."""
+        """Narrows the app, but keeps any workspace that it gained after the form was shown."""
         roles = await roles_in(self._client, approval.user, approval.workspaces)
         offer = Offer(roles, scopes_of(approval))
-        # The second click of two still ticks what went with the workspaces that the first took.
+        # On a double click, the form still ticks permissions that the first click removed.
         ticked = offer.by_new_names(choice.permissions)
         left = [p.name for p in offer.all.permissions if p.name in ticked]
         scopes = offer.scopes(replace(choice, permissions=left))
@@ -127,7 +129,7 @@ class AppsPage:
         try:
             await self._client.call(self._client.accounts.NarrowApp, request)
         except RolegateError as error:
-            if error.code is StatusCode.FAILED_PRECONDITION:  # it has just changed elsewhere
+            if error.code is StatusCode.FAILED_PRECONDITION:  # changed by another request
                 raise BadChoice("not_offered") from None
             raise
 
@@ -143,7 +145,7 @@ class AppsPage:
         return visit.render("apps.html", status, apps=list(apps.values()), **values)
 
     async def _read(self, user: str) -> tuple[dict[str, App], dict[str, Any]]:
-        """The person's apps, in the order of the page, and the other values of its templates."""
+        """Returns the person's apps in display order, and the templates' other values."""
         approvals = (await approvals_of(self._client, user)).values()
         workspaces = (name for approval in approvals for name in approval.workspaces)
         try:
@@ -152,7 +154,7 @@ class AppsPage:
                 self._client.policy.ListPermissions, ListPermissionsRequest()
             )
         except Unavailable as outage:
-            # Removing an app needs no policy, and must not wait for one to be mended.
+            # Removing an app needs no policy, so the page must work while the policy is unreadable.
             logger.warning("roles could not be read: %s", outage)
             roles, catalog = {}, ListPermissionsResponse()
         titles = _titles(approvals)

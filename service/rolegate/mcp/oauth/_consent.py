@@ -1,4 +1,4 @@
-"""The consent page."""
+"""The consent page, where a person chooses what an app may do, or denies it."""
 
 from grpc import StatusCode
 from starlette.responses import Response
@@ -25,7 +25,7 @@ class ConsentPage:
         return await self._render(visit, await self._authorization(visit))
 
     async def submit(self, visit: Visit, form: Form) -> Response:
-        # A browser drops the answer to the first click of two, so the second must succeed too.
+        # On a double click the browser discards the first response, so a repeat must succeed too.
         repeat_key = visit.csrf_token
         asked, choice = await self._authorization(visit, repeat_key), Choice.of(form)
         try:
@@ -38,7 +38,7 @@ class ConsentPage:
         except BadChoice as error:
             return await self._render(visit, asked, choice, str(error))
         except RolegateError as error:
-            if error.code is StatusCode.FAILED_PRECONDITION:  # they have just lost a workspace
+            if error.code is StatusCode.FAILED_PRECONDITION:  # the user just left a workspace
                 return await self._render(visit, asked, choice, "not_offered")
             if error.reason == "TOO_MANY_APPS":
                 raise PageError("too_many_apps") from None
@@ -72,17 +72,15 @@ class ConsentPage:
             found = await self._client.call(self._client.oauth.GetAuthorization, request)
         except RolegateError as error:
             raise _expired_or(error) from None
-        # Another MCP server that shares the service has its own people and its own page.
+        # Reject a request that was made to another MCP server which shares the service.
         if found.authorization.resource != self._urls.resource:
             raise PageError("expired")
         return found.authorization
 
     async def _offer(self, user: str, asked: pb.Authorization) -> tuple[Offer, str]:
-        """With the catalog's word for a workspace."""
+        """Returns what the user can give the app, and the catalog's word for a workspace."""
         me = await self._client.who_am_i(Caller(user))
-        roles = await roles_in(
-            self._client, user, (membership.workspace for membership in me.memberships)
-        )
+        roles = await roles_in(self._client, user, (each.workspace for each in me.memberships))
         return Offer(roles, scopes_of(asked)), me.workspace_noun
 
     async def _render(
@@ -107,7 +105,7 @@ class ConsentPage:
 
 
 def _suggestion(offer: Offer, earlier: ConnectedApp | None) -> Choice:
-    """What they chose last time; otherwise reading, in one workspace."""
+    """Preselects the person's earlier choice, or else read-only access to one workspace."""
     if earlier is None:
         fallback = "all" if offer.limited and _only_reads(offer) else "some"
         first = next(iter(offer.workspaces), "")

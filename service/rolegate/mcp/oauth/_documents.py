@@ -1,4 +1,4 @@
-"""Client ID Metadata Documents: a client's id is an https URL, at which it describes itself."""
+"""Reads Client ID Metadata Documents, by which a client's id is a URL that describes it."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -14,7 +14,7 @@ from rolegate.v1 import oauth_pb2 as pb
 Fetch = Callable[[str], Awaitable[bytes]]
 
 _LONGEST_URL = 255  # the service's limit for an app's id
-# No user name, fragment or backslash, so that the host which is shown is the one that is asked.
+# No user name, fragment or backslash, so that the host on the consent page is the one fetched.
 _URL = re.compile(
     r"https://([A-Za-z0-9-]{1,63}\.)*[A-Za-z0-9-]{1,63}(:[0-9]{1,5})?/[A-Za-z0-9._~:/?@!$&+;=%-]*"
 )
@@ -22,7 +22,7 @@ _DOT_SEGMENT = re.compile(r"[^?]*/(\.|%2e){1,2}([/?]|$)", re.IGNORECASE)
 
 
 class BadDocument(Exception):
-    """Says what is wrong, in words for the app's developer."""
+    """The document cannot be used. The message is written for the app's developer."""
 
 
 class _Document(OAuthClientInformationFull):
@@ -45,7 +45,7 @@ async def read_document(url: str, fetch: Fetch) -> pb.RegisterClientRequest:
         raise BadDocument("its client_id is not its own URL")
     if document.client_secret:
         raise BadDocument("it publishes a client_secret")
-    # Some clients prefer private_key_jwt, and list "none" as what they can do without it.
+    # Some clients prefer private_key_jwt, but list "none" as a fallback.
     methods = document.token_endpoint_auth_methods_supported or ()
     if "none" not in (document.token_endpoint_auth_method or "none", *methods):
         raise BadDocument('its token_endpoint_auth_method must be "none"')
@@ -63,7 +63,7 @@ async def read_document(url: str, fetch: Fetch) -> pb.RegisterClientRequest:
 
 
 def publisher_of(client_id: str) -> str | None:
-    """The host that vouches for a client. One that registered itself has none."""
+    """Returns the host of a client's document, or None if the client registered itself."""
     return httpx2.URL(client_id).netloc.decode() if _is_document_url(client_id) else None
 
 

@@ -1,4 +1,4 @@
-"""Routes to the SDK's OAuth handlers, with a tighter limit on size and an answer for outages."""
+"""Routes requests to the SDK's OAuth handlers, adding a tighter size limit and outage handling."""
 
 import json
 from base64 import b64decode
@@ -76,9 +76,9 @@ class Endpoints:
         ]
 
     async def _register(self, request: Request) -> Response:
-        """A member that is null or empty gets its default, as one that is left out does."""
+        """Registers a client. A null or empty field gets its default, as an absent one does."""
         body, given = await request.body(), {}
-        with suppress(ValueError):  # the SDK says what is wrong
+        with suppress(ValueError):  # the SDK reports invalid JSON
             if isinstance(metadata := from_json(body), dict):
                 given = {name: value for name, value in metadata.items() if value not in _UNSET}
                 body = to_json({"redirect_uris": None} | given)
@@ -89,11 +89,12 @@ class Endpoints:
     async def _as_client(
         self, handler: type[TokenHandler | RevocationHandler], request: Request
     ) -> Response:
+        """Serves /token or /revoke, at which a client authenticates itself."""
         try:
             fields = self._parameters(await read_form(request))
         except _Repeated as error:
             return _refusal("invalid_request", str(error))
-        # RFC 7009 has a wrong or unknown hint ignored, and the SDK would refuse an unknown one.
+        # RFC 7009 says to ignore a wrong or unknown hint, but the SDK would refuse it.
         fields.pop("token_type_hint", None)
         if handler is RevocationHandler and fields.get("token", "").startswith(KEY_PREFIX):
             return _refusal("unsupported_token_type", "an API key is revoked by its owner")
@@ -105,15 +106,16 @@ class Endpoints:
         return response
 
     def _parameters(self, form: Form) -> dict[str, str]:
-        """An empty one counts as left out, and none may come twice (RFC 6749, 3.1).
+        """Drops empty parameters, and raises _Repeated for conflicting ones (RFC 6749, 3.1).
 
-        The SDK would take the last of two, and so revoke one token and report success for both.
+        Given two tokens, the SDK would revoke only the last, and still report success.
         """
         fields: dict[str, str] = {}
         for name, value in form.multi_items():
             if not value:
                 continue
-            if name == "resource":  # may be repeated (RFC 8707), so one that is not ours must stay
+            # This may be repeated (RFC 8707). Keep any foreign value, so that it is refused.
+            if name == "resource":
                 if name not in fields or self._urls.is_resource(fields[name]):
                     fields[name] = value
             elif fields.setdefault(name, value) != value:
@@ -138,8 +140,8 @@ class Endpoints:
         query = parse_qs(urlsplit(location).query)
         if "error" not in query:
             return response
-        # Anyone can register, so redirecting an error unasked would send people wherever a
-        # stranger likes (RFC 9700, 4.11.2).
+        # Anyone can register a redirect URI, so redirecting errors automatically would make this an
+        # open redirector (RFC 9700, 4.11.2).
         return self._pages.problem(
             request,
             "bad_request",
@@ -151,21 +153,21 @@ class Endpoints:
 
 def _for_apps(handler: Handle) -> ASGIApp:
     async def handle(request: Request) -> Response:
-        await request.body()  # so that it can be read again, whatever its type
-        await read_form(request)  # which refuses a file
+        await request.body()  # caches the body, so that the handler can read it too
+        await read_form(request)  # rejects file uploads
         try:
             return await handler(request)
         except RolegateError as error:
             return _no_answer(error)
 
-    # No cookie counts here, so an app that runs in a browser may call from any origin.
+    # These endpoints ignore cookies, so a browser app may call them from any origin.
     return CORSMiddleware(
         limited(handle), allow_origins=["*"], allow_methods=["POST"], allow_headers=["*"]
     )
 
 
 def _with_body(request: Request, body: bytes) -> Request:
-    """For the SDK, which also knows the scheme "Basic" only in that letter case."""
+    """Copies a request with a new body, and spells "Basic" in the case that the SDK needs."""
 
     async def receive() -> Message:
         return {"type": "http.request", "body": body}
@@ -182,7 +184,7 @@ def _refusal(error: str, description: str) -> Response:
 
 
 def _basic_secret(request: Request) -> str:
-    """The SDK reads this header too, and refuses one that is malformed."""
+    """Returns the secret in a Basic header, or "". The SDK rejects a malformed header itself."""
     scheme, _, encoded = request.headers.get("authorization", "").partition(" ")
     if scheme == "Basic":
         with suppress(ValueError):
@@ -191,7 +193,7 @@ def _basic_secret(request: Request) -> str:
 
 
 def _no_answer(error: RolegateError) -> Response:
-    """Never a 400 or 401, on which a client throws its tokens or its registration away."""
+    """Answers 503 or 500. A 400 or 401 would make the client discard its tokens or registration."""
     body = {"error_description": undecided(error).message}
     if isinstance(error, Unavailable):
         return JSONResponse({"error": "temporarily_unavailable", **body}, 503, {"Retry-After": "1"})

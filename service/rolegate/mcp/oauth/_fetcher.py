@@ -1,4 +1,4 @@
-"""Fetches a URL that a stranger chose, without letting them reach this server's own network."""
+"""Fetches an untrusted URL without letting it reach this server's own network (SSRF)."""
 
 import asyncio
 import socket
@@ -20,7 +20,7 @@ _GLOBAL_UNICAST, _NAT64 = ip_network("2000::/3"), ip_network("64:ff9b::/96")
 # Some versions of Python count these as global.
 _SPECIAL = [ip_network(block) for block in ("192.0.0.0/24", "2002::/16", "3fff::/20")]
 
-# A look-up cannot be cancelled, so slow ones must not fill the application's own threads.
+# A DNS look-up cannot be cancelled, so slow ones get their own pool and starve nothing else.
 _LOOKUPS = ThreadPoolExecutor(16, "rolegate-dns")
 _tls = cache(httpx2.create_ssl_context)
 
@@ -36,7 +36,7 @@ def _transport() -> httpx2.AsyncBaseTransport:
 
 @dataclass(frozen=True, slots=True)
 class PublicFetcher:
-    """Gives the body of an https URL. Raises OSError, in words that are safe to show."""
+    """Returns the body of an https URL. Raises OSError with a message that is safe to show."""
 
     resolve: Callable[[str], Awaitable[Sequence[str]]] = _resolve
     transport: Callable[[], httpx2.AsyncBaseTransport] = _transport
@@ -58,16 +58,16 @@ class PublicFetcher:
         addresses: Sequence[str] = ()
         with suppress(OSError):
             addresses = await self.resolve(host)
-        # The same words for both, so that nobody learns which internal names exist.
+        # Both cases get the same message, so that nobody learns which internal names exist.
         if not addresses or not all(map(_is_public, addresses)):
             raise OSError("its host is unknown, or is not on the public internet")
         return addresses
 
     async def _get(self, target: httpx2.URL, address: str) -> bytes:
-        """It connects to the address that was checked, since a second look-up could give another.
+        """Connects to the address that was checked, since a second look-up could give another.
 
-        A bare transport follows no redirect and uses no proxy. Each fetch has its own, so that no
-        connection with one host's certificate is used again for another at the same address.
+        A bare transport follows no redirect and uses no proxy. Each fetch gets its own, so that a
+        connection verified for one host is never reused for another at the same address.
         """
         request = httpx2.Request(
             "GET",

@@ -1,10 +1,10 @@
-"""What a person can give an app, and what they chose. Nothing beyond their roles is offered."""
+"""The access that a person can give an app, which never exceeds their roles, and their choice."""
 
-import asyncio
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rolegate.client.interface import AccountClient
+from rolegate.mcp.guard.lists import in_batches
 from rolegate.pages.rendering import Form
 from rolegate.v1.policy_pb2 import Caller, WhoAmIRequest, WhoAmIResponse
 
@@ -18,17 +18,21 @@ class Permission:
     label: str
     read_only: bool
     workspaces: list[str]  # where the person holds it
-    tools: dict[str, list[str]]  # each tool that it opens, and the labels of what else that needs
+    tools: dict[str, list[str]]  # each tool that needs it, with the labels of its other needs
 
 
 @dataclass(frozen=True, slots=True)
 class Bundle:
+    """A preset on the form, such as "Read only", with the tools that it allows."""
+
     permissions: list[Permission]
     tools: list[str]
 
 
 @dataclass(frozen=True, slots=True)
 class Choice:
+    """What the person selected on the form."""
+
     workspaces: Sequence[str]
     access: str  # "all", "read" or "some"
     permissions: Collection[str] = ()  # for "some"
@@ -41,11 +45,11 @@ class Choice:
 
 
 class BadChoice(Exception):
-    """Its argument names words in macros.html."""
+    """The choice is invalid. The argument is a key of `complaint` in macros.html."""
 
 
 class Offer:
-    """The roles in some workspaces, within a `ceiling` of permissions if there is one."""
+    """The permissions that a person's roles give them, limited to `ceiling` if there is one."""
 
     def __init__(
         self, roles: Mapping[str, WhoAmIResponse], ceiling: Collection[str] | None
@@ -73,16 +77,16 @@ class Offer:
 
         self.all = Bundle(list(held.values()), self._opened_by(held))
         reading = {name: p for name, p in held.items() if p.read_only}
-        # A role may grow, so only under a ceiling is "read only" ever the same as "all".
+        # A role may gain write permissions later, so "read only" equals "all" only under a ceiling.
         distinct = reading and not (self.limited and len(reading) == len(held))
         self.read = Bundle(list(reading.values()), self._opened_by(reading)) if distinct else None
 
     def by_new_names(self, permissions: Iterable[str]) -> set[str]:
-        """A release may have renamed some since the page was shown."""
+        """Returns the permissions' current names. An apply may rename some while a form is open."""
         return {self._renamed.get(name, name) for name in permissions}
 
     def scopes(self, choice: Choice) -> list[str] | None:
-        """The permissions chosen, of those held where they were chosen. None for "all"."""
+        """Returns the chosen permissions, or None for the whole role. Raises BadChoice."""
         if not choice.workspaces:
             raise BadChoice("no_workspace")
         if len(choice.workspaces) > _MOST_WORKSPACES:
@@ -102,7 +106,7 @@ class Offer:
         return self.held(choice.workspaces, wanted)
 
     def access_of(self, workspaces: Collection[str], scopes: Collection[str] | None) -> str:
-        """The choice that would give these scopes again, and no more."""
+        """Returns the `Choice.access` that would grant exactly these scopes again."""
         if scopes is None:
             return "all"
         here = self._held_in(workspaces)
@@ -112,6 +116,7 @@ class Offer:
         return "all" if self.limited and given and given == here else "some"
 
     def held(self, workspaces: Collection[str], among: Collection[str]) -> list[str]:
+        """Returns those of `among` that the person holds in these workspaces. Raises BadChoice."""
         among = self.by_new_names(among)
         if found := [p.name for p in self._held_in(workspaces) if p.name in among]:
             return found
@@ -127,6 +132,8 @@ class Offer:
 async def roles_in(
     client: AccountClient, user: str, workspaces: Iterable[str]
 ) -> dict[str, WhoAmIResponse]:
+    """Returns the user's WhoAmI answer for each of the workspaces."""
+
     async def ask(workspace: str) -> WhoAmIResponse:
         request = WhoAmIRequest(
             caller=Caller(user=user), workspace=workspace, omit_memberships=True
@@ -134,8 +141,4 @@ async def roles_in(
         return await client.call(client.policy.WhoAmI, request)
 
     names = list(dict.fromkeys(workspaces))
-    found: list[WhoAmIResponse] = []
-    for start in range(0, len(names), _AT_ONCE):
-        some = names[start : start + _AT_ONCE]
-        found += await asyncio.gather(*map(ask, some))
-    return dict(zip(names, found, strict=True))
+    return {name: me async for name, me in in_batches(ask, names, _AT_ONCE)}

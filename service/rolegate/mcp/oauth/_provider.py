@@ -1,4 +1,4 @@
-"""What the SDK's OAuth handlers call. Everything is kept, and checked again, by the service."""
+"""The provider behind the SDK's OAuth handlers. The service stores and rechecks everything."""
 
 import math
 import secrets
@@ -38,11 +38,11 @@ _TOKEN_ERRORS: dict[StatusCode, TokenErrorCode] = {
 
 class _App(OAuthClientInformationFull):
     def validate_scope(self, requested_scope: str | None) -> list[str] | None:
-        """Any client may ask for anything: the person decides."""
+        """Accepts any scope, since the person decides on the consent page."""
         return requested_scope.split() if requested_scope else None
 
     def validate_redirect_uri(self, redirect_uri: AnyUrl | None) -> AnyUrl:
-        """A native app listens on whichever port is free. Only loopback is registered as http."""
+        """Accepts any port for a loopback URI, since a native app listens on whichever is free."""
         if redirect_uri is not None and redirect_uri.scheme == "http":
             registered = map(without_port, self.redirect_uris or ())
             if without_port(redirect_uri) in registered:
@@ -51,9 +51,10 @@ class _App(OAuthClientInformationFull):
 
 
 class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken, Any]):
-    """Serves one request, as the service needs fields that the SDK does not pass on.
+    """Serves a single request, because the service needs form fields that the SDK drops.
 
-    `failure` is an error that the SDK would have logged as a bug, and sent to the app.
+    A service error is stored in `failure` for the endpoint to raise. If it were raised here, the
+    SDK would log it as a bug and send it to the app.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
             if error.reason == "INVALID_REDIRECT_URI":
                 raise RegistrationError("invalid_redirect_uri", str(error)) from None
             raise RegistrationError("invalid_client_metadata", str(error)) from None
-        # The SDK answers with this object.
+        # The SDK builds its response from this object, so update it in place.
         client_info.client_id = registered.client.id
         client_info.client_secret = registered.secret or None
         client_info.client_name = registered.client.name or None
@@ -107,9 +108,9 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
     def _app(self, client: pb.OAuthClient, authenticated: bool) -> _App:
         method = pb.ClientAuthMethod.Name(client.auth_method).removeprefix(_METHOD).lower()
         if method == "client_secret_post" and "client_secret" not in self._fields:
-            method = _BASIC  # which any client with a secret may use (RFC 6749)
-        # The SDK compares secrets itself, but only a hash is kept. So it is given the one that was
-        # presented if that is right, and otherwise one that nobody has.
+            method = _BASIC  # RFC 6749 allows this to any client with a secret
+        # The SDK compares secrets itself, but only a hash is stored. So give it the presented
+        # secret if the service accepted that, and a random one if not.
         secret = self._credentials.secret if authenticated else secrets.token_hex(32)
         return _App(
             client_id=client.id,
@@ -157,7 +158,7 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
             client_id=client.client_id,
             code_challenge=bound.code_challenge,
             redirect_uri=AnyUrl(bound.redirect_uri),
-            # A client that named none at first may still name the one that was used.
+            # A client that omitted the URI at /authorize may still send it to /token.
             redirect_uri_provided_explicitly=(
                 not bound.redirect_uri_omitted or "redirect_uri" in self._fields
             ),
@@ -172,7 +173,7 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
             client=self._credentials,
             code=authorization_code.code,
             code_verifier=self._fields.get("code_verifier", ""),
-            redirect_uri=str(authorization_code.redirect_uri),  # which the SDK has compared
+            redirect_uri=str(authorization_code.redirect_uri),  # the SDK has verified it
             resource=self._resource(),
         )
         try:
@@ -185,10 +186,10 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
     async def load_refresh_token(
         self, client: OAuthClientInformationFull, refresh_token: str
     ) -> RefreshToken:
-        """Looks nothing up: a spent token must reach the exchange, which ends its grant.
+        """Accepts any token, because a reused one must reach the exchange, which ends its grant.
 
-        Scopes beyond the grant are left out there, since a client goes on asking for what the
-        person has taken away.
+        The exchange also drops scopes beyond the grant, since a client keeps requesting those that
+        the person has taken away.
         """
         scopes = self._fields.get("scope", "").split()
         return RefreshToken(token=refresh_token, client_id=client.client_id, scopes=scopes)
@@ -209,7 +210,7 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
         return _token(answer.tokens)
 
     async def load_access_token(self, token: str) -> None:
-        """Only /revoke asks, and it goes on to `load_refresh_token`. RevokeToken takes both."""
+        """Returns None, so /revoke tries `load_refresh_token`. RevokeToken takes either kind."""
 
     async def revoke_token(self, token: RefreshToken) -> None:
         request = pb.RevokeTokenRequest(client=self._credentials, token=token.token)
@@ -222,9 +223,9 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
 
 
 class AuthorizingProvider(Provider):
-    """For /authorize, the only endpoint that reads a client's metadata document.
+    """The provider for /authorize, the only endpoint that reads a client's metadata document.
 
-    `bad_document` says why that could not be used.
+    If the document cannot be used, `bad_document` says why.
     """
 
     def __init__(self, client: AccountClient, urls: Urls, fetch: Fetch | None) -> None:

@@ -1,4 +1,4 @@
-"""Puts the endpoints and the pages together, for a front end to mount."""
+"""`AuthorizationServer`, which bundles the OAuth endpoints and pages for a front end to mount."""
 
 from os import PathLike
 
@@ -19,21 +19,21 @@ from rolegate.pages.visits import SessionCheck, SignedIn
 
 
 class AuthorizationServer:
-    """Issues one MCP server's tokens. It keeps nothing itself, so any replica can take any request.
+    """Issues OAuth tokens for one MCP server. It is stateless, so it can run on many replicas.
 
-    client: holds the account token.
-    resource: the MCP server's URL, as clients know it. Tokens are valid only there.
-    signed_in: gives the user id of the person whose browser made a request, or None.
-    sign_in_url: where everyone else is sent, with the URL to come back to as `next`.
-    issuer: the URL under which the endpoints and pages are. By default, the origin of `resource`.
-    templates: a folder of templates that replace those of the same name.
-    client_documents: whether a client's id may be the URL of its metadata document. In place of
-        True, give an async function that fetches such a URL's body or raises OSError. Anyone can
-        choose the URL, so that function must keep away from your own network.
-    keys_url: a console's page of API keys, for Connected apps to link to.
+    client: a client that holds the account token.
+    resource: the MCP server's public URL. Tokens are valid only there.
+    signed_in: a function that returns the user id for a browser's request, or None.
+    sign_in_url: where to send a person who is not signed in. `next` holds the URL to return to.
+    issuer: the base URL of the endpoints and pages. The default is the origin of `resource`.
+    templates: a folder of templates that replace the shipped ones of the same name.
+    client_documents: whether a client's id may be the URL of its metadata document. Instead of
+        True, you can pass an async function that returns such a URL's body or raises OSError.
+        Anyone can choose the URL, so that function must not reach your own network.
+    keys_url: the URL of a console's API keys page, which Connected apps then links to.
 
-    Give `settings` and `token_verifier` to the MCP server, and add `routes` to the application at
-    the root of the issuer's host. `apps_url` is the Connected apps page, to link to.
+    Pass `settings` and `token_verifier` to the MCP server, and add `routes` to the application at
+    the root of the issuer's host. `apps_url` is the URL of the Connected apps page.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""This server's own URLs, which never come from a request's Host, and those that apps give it."""
+"""The authorization server's own URLs, and helpers for the redirect URIs of apps."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,6 +13,8 @@ LOOPBACK = ("127.0.0.1", "[::1]", "localhost")
 
 
 class Urls:
+    """The server's URLs. They come from its settings, and never from a request's Host header."""
+
     def __init__(self, resource: str, issuer: str | None) -> None:
         server = own_url("resource", resource)
         base = origin_of(server) if issuer is None else str(own_url("issuer", issuer))
@@ -30,7 +32,7 @@ class Urls:
         self.apps = f"{self.issuer}/account/apps"
 
     def is_resource(self, url: str) -> bool:
-        """A query is left out, since a client's URL may name a workspace in one."""
+        """Returns whether `url` is this MCP server's, ignoring a query such as `?workspace=`."""
         try:
             spelled = str(AnyHttpUrl(url))
         except ValidationError:
@@ -38,13 +40,13 @@ class Urls:
         return spelled.partition("?")[0].rstrip("/") == self.resource.rstrip("/")
 
     def answer(self, redirect_uri: str, **fields: str | None) -> str:
-        """`iss` tells a client with several servers which one is answering (RFC 9207)."""
+        """Builds the redirect back to an app, with `iss` to identify this server (RFC 9207)."""
         return with_query(redirect_uri, **fields, iss=self.issuer)
 
 
 @dataclass(frozen=True, slots=True)
 class Destination:
-    """Who receives a code. Unlike its name, an app cannot make this up."""
+    """Where the authorization code will be sent. Unlike its name, an app cannot fake this."""
 
     kind: Literal["web", "loopback", "scheme"]
     name: str
@@ -59,7 +61,7 @@ class Destination:
 
 
 def as_the_sdk_spells(uri: AnyUrl) -> str:
-    """At /authorize it gives an empty path a slash, which it does not do in a client's metadata."""
+    """Adds a slash to an empty path, as the SDK does at /authorize but not at registration."""
     return str(AnyUrl(str(uri)))
 
 

@@ -1,7 +1,7 @@
-"""Who may call the proxy over HTTP: a rolegate key or token, or a JWT of one issuer.
+"""Authenticates HTTP callers, by a rolegate key or token or by a JWT from one issuer.
 
-Each kind of fault in a token is logged at most once a minute. A line never holds the token, and
-quotes `iss`, `aud` or `client_id` only if the signature is good.
+Each kind of invalid token is logged at most once a minute. The log never contains the token, and
+quotes `iss`, `aud` or `client_id` only if the signature is valid.
 """
 
 import json
@@ -39,10 +39,10 @@ _CLOCK_SKEW = 30
 _LONGEST_VALUE = 200
 # Balancers refuse large response headers. A client then takes the scopes from the metadata.
 _LONGEST_SCOPE_PARAMETER = 2000
-# Scopes, and what Okta and Entra say of the client. No ID token has any of these.
+# Claims that an ID token never has: scopes, and Okta's and Entra's claims about the client.
 _ACCESS_CLAIMS = {"scope", "scp", "cid", "azpacr", "appidacr"}
 
-# PyJWT's own messages can quote a token that nobody has signed. The first that fits is used.
+# PyJWT's own messages can quote an unverified token, so these replace them. The first match wins.
 _FAULTS: dict[type[jwt.PyJWTError], tuple[str, str]] = {
     jwt.PyJWKClientError: ("kid", "is not in the key set: check --jwks-url"),
     jwt.InvalidAlgorithmError: ("alg", "is not that of its key, or is not RSA, ECDSA or EdDSA"),
@@ -55,17 +55,19 @@ _FAULTS: dict[type[jwt.PyJWTError], tuple[str, str]] = {
 
 ScopeMode = Literal["narrow", "step-up", "ignore"]
 
-# RFC 6749, 3.3. Such a word is also safe between the quotes of a challenge.
+# The syntax of RFC 6749, 3.3. Such a scope is also safe to quote in a WWW-Authenticate header.
 is_scope = re.compile(r"[!#-\[\]-~]+").fullmatch
 
 
 @dataclass(frozen=True)
 class ScopeNames:
+    """Translates between the catalog's permissions and an issuer's OAuth scopes."""
+
     prefix: str = ""
     bare: bool = False  # clients ask with the prefix, but the issuer leaves it out of tokens
 
     def permissions(self, scopes: Iterable[str]) -> list[str]:
-        """A scope without the prefix belongs to some other API, and so grants nothing here."""
+        """Returns the permissions in these scopes. One without the prefix is for another API."""
         prefix = "" if self.bare else self.prefix
         return [scope.removeprefix(prefix) for scope in scopes if scope.startswith(prefix)]
 
@@ -75,12 +77,14 @@ class ScopeNames:
 
 @dataclass(frozen=True, kw_only=True)
 class Issuer:
+    """The identity provider whose JWTs the proxy accepts."""
+
     url: str
-    audience: str | None  # None only with `client_ids`
+    audience: str | None  # may be None only if `client_ids` is set
     jwks_url: str
     user_claim: str
     groups_claim: str | None = None
-    groups: Sequence[str] = ()  # of everyone who has a token
+    groups: Sequence[str] = ()  # given to everyone who has a valid token
     client_ids: Sequence[str] = ()
     scope_names: ScopeNames = field(default_factory=ScopeNames)
     advertised: Sequence[str] = ()
@@ -88,7 +92,7 @@ class Issuer:
 
 
 class _Invalid(Exception):
-    """`part` comes from the code or a flag, never from the token, so there are only a few."""
+    """A token is invalid. `part` is a log topic, so it must never come from the token."""
 
     def __init__(self, part: str, fault: str) -> None:
         super().__init__(f"its {part} {fault}")
@@ -96,7 +100,7 @@ class _Invalid(Exception):
 
 
 class BearerVerifier:
-    """`resource` is the proxy's URL, as clients know it."""
+    """Verifies a bearer token of either kind. `resource` is the proxy's public URL."""
 
     def __init__(
         self,
@@ -143,7 +147,7 @@ class _Jwts:
             _require("client_id", claims.get("client_id"), issuer.client_ids)
         if issuer.audience is not None:
             _require("aud", claims.get("aud"), [issuer.audience])
-        elif "aud" in claims:  # the same client may hold tokens that are bound to other servers
+        elif "aud" in claims:  # the client may also hold tokens for other servers
             _require("aud", claims["aud"], [self._resource, f"{self._resource}/"])
         if not _is_access_token(jwt.get_unverified_header(token), claims, self._resource):
             raise _Invalid("type", "is not that of an access token: it may be an ID token")
@@ -172,7 +176,7 @@ class _Jwts:
             raise _Invalid(*fault) from None
 
     def _key(self, key_id: str) -> jwt.PyJWK:
-        """A key set that cannot be read is an outage. A key that is not in it is a bad token."""
+        """Returns the signing key. An unreadable key set is an outage; an unknown key is not."""
         try:
             self._keys.get_signing_keys()
         except (jwt.PyJWTError, ValueError, OSError) as error:
@@ -185,7 +189,7 @@ class _Jwts:
 
 
 class _LocalKeys(jwt.PyJWKClient):
-    """PyJWT would ask the environment's proxy, which could then answer with keys of its own."""
+    """Fetches keys from loopback without the environment's HTTP proxy, which could forge them."""
 
     def fetch_data(self) -> Any:
         try:
@@ -199,10 +203,10 @@ class _LocalKeys(jwt.PyJWKClient):
 
 
 def _is_access_token(header: dict[str, Any], claims: dict[str, Any], resource: str) -> bool:
-    """Where a client's id is also the audience, its ID tokens have the right `iss` and `aud`.
+    """Tells an access token from an ID token, which can have the same `iss` and `aud`.
 
     Few issuers set the `typ` of RFC 9068, and an ID token need not have `nonce` or `at_hash`. So a
-    token must show something that an ID token cannot.
+    token is accepted only if it has some trait that an ID token cannot have.
     """
     if (type_ := str(header.get("typ")).lower().removeprefix("application/")).endswith("+jwt"):
         return type_ == "at+jwt"
@@ -224,7 +228,7 @@ def _is_access_token(header: dict[str, Any], claims: dict[str, Any], resource: s
 
 
 def _require(claim: str, value: object, accepted: Sequence[str]) -> None:
-    """The issuer has signed `value`, so it can be logged. Only `aud` may be a list."""
+    """Raises _Invalid unless a signed claim has an accepted value. Only `aud` may be a list."""
     values = value if claim == "aud" and isinstance(value, list) else [value]
     if not any(each in accepted for each in values):
         found = "missing" if value is None else json.dumps(value)[:_LONGEST_VALUE]
@@ -232,7 +236,7 @@ def _require(claim: str, value: object, accepted: Sequence[str]) -> None:
 
 
 def _scopes(claims: dict[str, Any]) -> list[str]:
-    """RFC 9068 has a string in `scope`. Okta and Entra use `scp`, and Okta a list."""
+    """Reads the scopes from `scope` (RFC 9068) or `scp` (Okta, Entra), as a string or a list."""
     scopes = claims.get("scope", claims.get("scp"))
     if isinstance(scopes, str):
         return scopes.split()
@@ -240,6 +244,8 @@ def _scopes(claims: dict[str, Any]) -> list[str]:
 
 
 class SignIn:
+    """Tells a client without a valid token where to get one, and which scopes to request."""
+
     def __init__(self, url: str, issuer: Issuer, mode: ScopeMode, client: AccountClient) -> None:
         self.metadata_url = build_resource_metadata_url(AnyHttpUrl(url))
         self._url = url
@@ -248,7 +254,7 @@ class SignIn:
         self._client = client
 
     async def metadata(self, request: Request) -> Response:
-        """RFC 9728."""
+        """Serves the protected resource metadata of RFC 9728."""
         metadata = ProtectedResourceMetadata.model_validate(
             {
                 "resource": self._url,
@@ -259,7 +265,7 @@ class SignIn:
         return await ProtectedResourceMetadataHandler(metadata).handle(request)
 
     def required(self, app: ASGIApp) -> ASGIApp:
-        """Middleware that answers 401 to a request with no verified token."""
+        """Wraps an app so that a request without a verified token gets 401."""
 
         async def challenging(scope: Scope, receive: Receive, send: Send) -> None:
             scopes = [] if isinstance(scope["user"], AuthenticatedUser) else await self._scopes()

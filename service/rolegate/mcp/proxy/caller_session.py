@@ -1,4 +1,4 @@
-"""An upstream in use, with all that the proxy remembers about it."""
+"""The state that the proxy keeps for one upstream and the callers who use it."""
 
 import asyncio
 from collections.abc import Hashable, Iterator
@@ -23,7 +23,7 @@ _SCHEMA_TTL = 5.0  # seconds
 
 @dataclass(frozen=True)
 class PausedCall:
-    """A call that waits for its caller to come back with an answer."""
+    """A call that stays open upstream until the client repeats it with an answer."""
 
     queue: MessageQueue
     input_request: InputRequest
@@ -31,16 +31,22 @@ class PausedCall:
 
 
 class CallerSession:
+    """An upstream with its cached tools, paused calls and subscriptions.
+
+    A private one belongs to one user, and may span several of their MCP sessions. Otherwise all
+    callers share it.
+    """
+
     def __init__(self, upstream: Upstream) -> None:
         self.upstream = upstream
         self.updates = ResourceSubscriptions(upstream)
         self.paused: dict[str, PausedCall] = {}
-        self.schemas: dict[str, Json] = {}  # of the tools that it is known to serve
-        self.last_check: Check | None = None  # of the latest call
+        self.schemas: dict[str, Json] = {}  # the input schemas of its tools, by name
+        self.last_check: Check | None = None  # checks the latest call again
         self.last_caller: Downstream | None = None  # who made that call
         self.last_used = 0.0
         self._requests = 0
-        self._sessions: dict[Hashable, Downstream] = {}  # each with its latest request
+        self._sessions: dict[Hashable, Downstream] = {}  # MCP sessions and their latest requests
         self._first_used = asyncio.Event()
         self._listed_at = -1
         self._fresh_until = 0.0
@@ -58,6 +64,7 @@ class CallerSession:
 
     @contextmanager
     def used_by(self, downstream: Downstream) -> Iterator["CallerSession"]:
+        """Marks this session as busy for the length of one request."""
         if self.private and (session := downstream.session):
             if session not in self._sessions:
                 session.exit_stack.callback(self._sessions.pop, session)
@@ -75,18 +82,23 @@ class CallerSession:
         return self._listed_at >= 0
 
     def knows(self, tool: str) -> bool:
+        """Returns whether the tool is cached, and the upstream has announced no change since."""
         return tool in self.schemas and self._listed_at == self.upstream.changes
 
     def recent_schema(self, tool: str) -> Json | None:
-        """A server behind a URL can be replaced without a word, so its list soon counts as old."""
-        # While a call is paused, the upstream may answer nothing else.
+        """Returns the cached schema. For a URL it expires, since a server can change silently."""
+        # While a call is paused the upstream may answer nothing else, so the cache must do.
         is_recent = self.paused or self.upstream.source.command or monotonic() < self._fresh_until
         return self.schemas.get(tool) if is_recent and (self.paused or self.knows(tool)) else None
 
     async def serves(self, tool: str, downstream: Downstream, *, fresh: bool = False) -> bool:
-        """It is asked again before the answer is no: not every server says when it gains a tool."""
+        """Returns whether the upstream has the tool. `fresh` also requires a recent schema.
+
+        On a cache miss the tools are listed again, since not every server announces new ones.
+        """
         earlier = self._listing if self._listing and not self._listing.done() else None
-        if earlier and (fresh or not self.knows(tool)):  # it may have been asked for too soon
+        # A listing that is under way may predate the tool, so wait and look again.
+        if earlier and (fresh or not self.knows(tool)):
             await asyncio.wait([earlier])
         is_known = self.recent_schema(tool) is not None if fresh else self.knows(tool)
         if not is_known and not (earlier and not self.has_list):
@@ -94,7 +106,7 @@ class CallerSession:
             if self._listing is None or self._listing.done():
                 self._listing = self.upstream.spawn(self._list(downstream.capabilities))
             await asyncio.wait([self._listing])
-        # Where its list cannot be read, the upstream itself must say.
+        # If the list cannot be read, forward the call and let the upstream answer.
         return tool in self.schemas or not self.has_list
 
     async def _list(self, capabilities: Json) -> None:
@@ -109,13 +121,14 @@ class CallerSession:
             self._listed_at, self._fresh_until = changes, monotonic() + _SCHEMA_TTL
 
     async def _relay_unsolicited(self, unsolicited: MessageQueue) -> None:
-        """Between calls, only a session can be reached, and only its roots may be asked for."""
+        """Relays messages that belong to no call. The only such request allowed is for roots."""
         await self._first_used.wait()  # on stdio, the upstream is ready before its client is
         while True:
             item = await unsolicited.next()
             sessions = list(self._sessions.values())
             if isinstance(item, InputRequest):
-                if sessions and item.method == "roots/list":  # one that has roots is the only one
+                # An MCP session with roots has an upstream to itself.
+                if sessions and item.method == "roots/list":
                     item.ask(sessions[0].ask(item.method, item.params, during_request=False))
                 else:
                     item.decline("The client can be asked only during a call")
@@ -124,7 +137,10 @@ class CallerSession:
                     await self._tell(item, sessions)
 
     async def _tell(self, notification: Notification, sessions: list[Downstream]) -> None:
-        """Any notice but a change of list most likely speaks of the latest call."""
+        """Sends a list change to every MCP session, and anything else to the latest caller's.
+
+        Such a message probably concerns the latest call, so that call is checked again first.
+        """
         if not notification.method.endswith("/list_changed") and (caller := self.last_caller):
             sessions = [each for each in sessions if each.session is caller.session]
             if sessions and self.last_check:

@@ -1,7 +1,8 @@
-"""Runs one call on the upstream, and carries its questions to the caller and the answers back.
+"""Runs one call on the upstream, and relays its input requests and the client's answers.
 
-Before 2026-07-28 a server asks in the middle of a call. Since then it ends the call as
-`input_required`, and the client calls again with the answers. Either side may speak either way.
+Before revision 2026-07-28, a server requests input in the middle of a call. From that revision on,
+it returns `input_required`, and the client repeats the call with the answers. The client and the
+upstream may speak different revisions, so this module translates in both directions.
 """
 
 import asyncio
@@ -28,16 +29,17 @@ _KEY = "question"
 
 
 class RelayedCall:
-    def __init__(
-        self, caller_session: CallerSession, downstream: Downstream, request: Request
-    ) -> None:
-        self._caller_session = caller_session
+    def __init__(self, session: CallerSession, downstream: Downstream, request: Request) -> None:
+        self._session = session
         self._downstream = downstream
         self._request = request
 
     async def run(self, answers: Json | None, state: str | None) -> Json:
-        """The guard has checked the call, and the SDK that `state` is for this call and caller."""
-        self._caller_session.last_check = self._request.check
+        """Returns the call's result, or an `input_required` result for a modern client.
+
+        The guard has checked the call, and the SDK has verified that `state` belongs to it.
+        """
+        self._session.last_check = self._request.check
         answers = answers and {key: self._downstream.filter_roots(a) for key, a in answers.items()}
         if state is not None and state.startswith(_PAUSED):
             result = await self._resume(state, (answers or {}).get(_KEY))
@@ -54,41 +56,39 @@ class RelayedCall:
         raise UpstreamError(f"still asked for input after {_MOST_ROUNDS} rounds")
 
     async def _ask(self, answers: Json | None, state: str | None) -> Json:
-        upstream, request = self._caller_session.upstream, self._request
+        upstream, request = self._session.upstream, self._request
         resumed = {"inputResponses": answers, "requestState": state}
         params = request.params | {k: v for k, v in resumed.items() if v is not None}
-        if self._caller_session.private and self._downstream.log_level:
+        if self._session.private and self._downstream.log_level:
             await self._set_log_level(self._downstream.log_level)
         return await upstream.ask(replace(request, params=params), self._follow)
 
     async def _set_log_level(self, level: str) -> None:
-        """Before 2026-07-28 it belongs to the connection, which may be a new one."""
-        connection = await self._caller_session.upstream.ready(self._request)
+        """Sets the level on an older upstream, where it is a setting of the connection."""
+        connection = await self._session.upstream.ready(self._request)
         if not connection.modern and connection.log_level != level and connection.offers("logging"):
             connection.log_level = level
             with suppress(MCPError):
-                await self._caller_session.upstream.ask(
-                    Request("logging/setLevel", {"level": level})
-                )
+                await self._session.upstream.ask(Request("logging/setLevel", {"level": level}))
             await self._check_again()
 
     async def _next_round(self, result: Json) -> Json:
-        input_requests = result.get("inputRequests") or {}
+        """Asks an older client a modern upstream's questions, and repeats the call with answers."""
+        requests = result.get("inputRequests") or {}
         answers = {
-            key: await self._downstream.ask(
-                input_request["method"], input_request.get("params") or {}
-            )
-            for key, input_request in input_requests.items()
+            key: await self._downstream.ask(request["method"], request.get("params") or {})
+            for key, request in requests.items()
         }
-        if not input_requests:  # it only wants to be called again
+        if not requests:  # the upstream only wants to be polled
             await asyncio.sleep(0.25)
         await self._check_again()
         try:
             return await self._ask(answers or None, result.get("requestState"))
-        except UpstreamError as error:  # to this caller it is one call, and part of it has run
+        except UpstreamError as error:  # the first round ran, so drop `sent=False`
             raise UpstreamError(error.what, error.why) from None
 
     async def _follow(self, queue: MessageQueue) -> Json:
+        """Relays the upstream's messages until the call ends, or pauses for an answer."""
         try:
             while not isinstance(item := await queue.next(), dict):
                 if isinstance(item, Notification):
@@ -107,27 +107,27 @@ class RelayedCall:
                 queue.close()
 
     def _may_relay(self, input_request: InputRequest) -> bool:
-        # An older server keeps the roots that it is given, for everyone who shares it.
-        lasts = input_request.method == "roots/list" and not self._caller_session.private
+        # An older server remembers roots, so a shared one would apply them to every caller.
+        lasts = input_request.method == "roots/list" and not self._session.private
         return self._downstream.can_answer(input_request.method) and not lasts
 
     def _pause(self, queue: MessageQueue, input_request: InputRequest) -> Json:
+        """Keeps an older upstream's call open while a modern client fetches the answer."""
         state = _PAUSED + secrets.token_urlsafe(16)
 
         def expire() -> None:
-            del self._caller_session.paused[state]
+            del self._session.paused[state]
             input_request.decline("The client gave no answer")
             queue.close()
 
         expiry = asyncio.get_running_loop().call_later(ANSWER_WITHIN, expire)
-        self._caller_session.paused[state] = PausedCall(queue, input_request, expiry)
+        self._session.paused[state] = PausedCall(queue, input_request, expiry)
         queue.paused = True
         return _input_required(input_request) | {"requestState": state}
 
     async def _resume(self, state: str, answer: Json | None) -> Json:
-        if (
-            paused := self._caller_session.paused.pop(state, None)
-        ) is None:  # and it must not run twice
+        # If the paused call is gone, starting it afresh would run it twice.
+        if (paused := self._session.paused.pop(state, None)) is None:
             raise MCPError(INVALID_PARAMS, "Invalid or expired requestState")
         paused.expiry.cancel()
         queue, input_request = paused.queue, paused.input_request

@@ -1,4 +1,4 @@
-"""The MCP client that sent a request: what it can be asked, and how it is told things."""
+"""The MCP client that sent a request: its capabilities, and how to send it messages."""
 
 from collections.abc import Callable
 from typing import Any, get_args
@@ -13,7 +13,7 @@ from rolegate.mcp.guard.protocol import Context, Json, as_json, is_modern, sessi
 from rolegate.mcp.proxy.upstream.messages import Notification
 from rolegate.mcp.proxy.upstream.source import warn_once
 
-# Whether the upstream may learn of a root, by its URI. With None, roots are not offered at all.
+# Says whether the upstream may be given a root, by its URI. None means that it gets no roots.
 Roots = Callable[[str], bool] | None
 
 LOG_LEVEL = "rolegate.log_level"  # in a session's state
@@ -27,7 +27,7 @@ _FEATURES = {"elicitation": ("form", "url"), "sampling": ("context", "tools"), "
 
 
 def relayed_capabilities(declared: object, roots: Roots) -> Json:
-    """Tasks and extensions are left out, since the proxy does not relay them."""
+    """Returns the client capabilities that the proxy relays: no tasks and no extensions."""
     found: Json = {}
     for name, features in _FEATURES.items():
         if isinstance(declared, dict) and isinstance(given := declared.get(name), dict):
@@ -49,7 +49,7 @@ class Downstream:
         user = ctx.request.scope.get("user") if ctx.request else None
         token = user.access_token if isinstance(user, AuthenticatedUser) else None
         self.user = token.subject if token else None
-        # One person with one key or app. It stays the same when a token is refreshed.
+        # Identifies one user with one key or app, and survives a token refresh.
         self.caller = (type(token), token.subject, token.client_id) if token else None
         self._ctx = ctx
         self._roots = roots
@@ -66,6 +66,7 @@ class Downstream:
         return _NEEDS.get(method) in self.capabilities
 
     async def tell(self, notification: Notification, *, during_request: bool = True) -> None:
+        """Forwards an upstream's notification, unless the client has not asked for its kind."""
         params = notification.params
         if notification.method == "notifications/progress":
             if self.progress_token is None:
@@ -84,10 +85,10 @@ class Downstream:
         await self._ctx.session.send_notification(parsed, related)
 
     async def ask(self, method: str, params: Json, *, during_request: bool = True) -> Json:
-        """Raises MCPError."""
+        """Forwards an upstream's input request, and returns the answer. Raises MCPError."""
         if not self.can_answer(method):
             raise MCPError(types.INVALID_REQUEST, f"The client does not support {method[:80]}")
-        # As it came: the client is the judge of what it can show.
+        # The request is forwarded unvalidated, since the client decides what it can show.
         request: Any = types.Request[Json, str](method=method, params=params)
         related = ServerMessageMetadata(self._ctx.request_id if during_request else None)
         try:
@@ -97,7 +98,7 @@ class Downstream:
         return self.filter_roots(answer.root)
 
     def filter_roots(self, answer: Json) -> Json:
-        """A server may take a root as leave to work there, on the proxy's own machine."""
+        """Drops forbidden roots. A server may treat a root as permission to use that folder."""
         if "roots" not in answer:
             return answer
         given = answer["roots"] if isinstance(answer["roots"], list) else []

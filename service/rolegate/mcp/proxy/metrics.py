@@ -37,7 +37,7 @@ _CODES = (
 
 class Metrics:
     def __init__(self) -> None:
-        # Imported late: it reads PROMETHEUS_MULTIPROC_DIR, which the service sets, only once.
+        # Import it late: it reads PROMETHEUS_MULTIPROC_DIR on import, and the service sets that.
         import prometheus_client as prometheus
 
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -78,7 +78,7 @@ class Metrics:
             self._upstream_events.labels(event).inc()
 
     async def count_request(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        """MCP middleware, in front of the guard."""
+        """MCP middleware that counts and times requests. It runs in front of the guard."""
         if ctx.request_id is None:
             return await call_next(ctx)
         method = ctx.method if ctx.method in SPEC_CLIENT_METHODS else "other"
@@ -101,7 +101,7 @@ class Metrics:
                 self._seconds.labels(method).observe(perf_counter() - started)
 
     def count_responses(self, app: ASGIApp) -> ASGIApp:
-        """ASGI middleware, which also sees the requests that end before their body is read."""
+        """Wraps an app to count its HTTP responses, including those to unauthenticated requests."""
 
         async def counting(scope: Scope, receive: Receive, send: Send) -> None:
             async def sending(message: Message) -> None:
@@ -121,7 +121,7 @@ class Metrics:
 
 
 def _code(parts: object) -> str | None:
-    """The code of a refusal or an outage, from a result's `_meta` or an error's `data`."""
+    """Returns a failure's code from a result's `_meta` or an error's `data`, if it is known."""
     if not isinstance(parts, Mapping):
         return None
     failure = parts.get("rolegate/refusal") or parts.get("rolegate/error")

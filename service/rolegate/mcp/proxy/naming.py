@@ -1,4 +1,4 @@
-"""`--name`: one catalog holds several servers, and each entry begins with its server's name."""
+"""Implements `--name`, with which one catalog covers several servers, as `SERVER/tool`."""
 
 from collections.abc import AsyncIterator, Mapping, MutableSequence
 from copy import deepcopy
@@ -18,7 +18,7 @@ def prefix_of(name: str | None) -> str:
 
 
 class PrefixedClient:
-    """A client that sees one server's part of the catalog, under the names that the server uses."""
+    """A policy client that adds a server's prefix to requests, and strips it from answers."""
 
     def __init__(self, client: PolicyClient, name: str) -> None:
         self._client = client
@@ -66,7 +66,7 @@ class PrefixedClient:
         return self._client.watch()
 
     def _unprefix(self, refusal: policy_pb2.Refusal) -> None:
-        """The model knows the tool by its bare name."""
+        """Strips the prefix from the message, since the model knows the tool without it."""
         if refusal.code in _NAMING_THE_TOOL:
             refusal.message = refusal.message.replace(f'"{self._prefix}', '"', 1)
 

@@ -1,8 +1,8 @@
 """Keeps the upstream away from rolegate's own files.
 
-The decision does that for the paths that the catalog binds, and the files that the service knows.
-The proxy adds what only it can see: its own files, the server's command line, the client's roots,
-arguments that are not bound, and symlinks on its disk. A dry run enforces all of this.
+The service protects the files that it knows of, in the path arguments that the catalog binds. The
+proxy covers what only it can see: its own files, the server's command line, the client's roots,
+unbound arguments, and symlinks on its disk. This module is enforced even in a dry run.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ _METHODS = {
     pb.KIND_PROMPT: "prompts/get",
     pb.KIND_RESOURCE: "resources/read",
 }
-# Arguments with these names hold words, so a search for "policy" names no folder.
+# Arguments with these names hold prose: a search for "policy" does not mean the folder `policy`.
 _PROSE = {"query", "q", "text", "message", "content", "body", "title", "subject", "description"}
 _FEW, _MAY_LEAD_ELSEWHERE = 16, re.compile("[/~$%]").search
 _FRESH_FOR = 1.0  # seconds
@@ -48,37 +48,38 @@ class Protection:
         *,
         any_folder: bool = False,
     ) -> None:
-        """`own` are the files that the proxy's flags name.
+        """`own` lists the files that the proxy's flags name.
 
-        With `any_folder`, nothing in the command is taken for a folder that the server works in.
+        `any_folder` skips the search of the server's command for folders that it works in.
         """
         self._source, self._client, self._own = source, client, own
         self._prefix, self._any_folder = prefix_of(name), any_folder
         self._named = [] if any_folder else list(dict.fromkeys(_paths_in(source)))
         self._protected = Protected()
-        self._bound: dict[_Entry, dict[str, bool]] = {}  # whether each path's selector is shallow
-        self._exposed: dict[str, str] = {}  # each named folder that holds a protected path
+        self._bound: dict[_Entry, dict[str, bool]] = {}  # maps selectors to `shallow`
+        # Maps each folder in the server's command to a protected path inside it.
+        self._exposed: dict[str, str] = {}
         self._read_at: float | None = None
 
     async def start(self) -> None:
-        """Raises UpstreamError if nothing would keep the server from the files that it is given."""
-        with suppress(RolegateError):  # no call runs until the service has answered
+        """Raises UpstreamError if the command exposes a protected file and no path is bound."""
+        with suppress(RolegateError):  # `check_call` retries, and fails until this works
             await self._read()
         if self._exposed and not self._bound:
             raise UpstreamError("is not started", self._advice("the catalog binds no path"))
 
     def allows_root(self, root: str) -> bool:
-        """Whether the server may be given this root, which it may take as leave to work there."""
+        """Returns whether the server may be given this root, because it reaches no own file."""
         if self._read_at is None:
             return False
         try:
             resolved = [location for form in _forms(root) for location in _with_target(form)]
         except ValueError:
             return False
-        return not any(self._protected.is_reached(location, shallow=False) for location in resolved)
+        return not any(self._protected.is_reached(path, shallow=False) for path in resolved)
 
     async def check_call(self, method: str, params: Json) -> None:
-        """For a call, a prompt or a resource that the guard has let through. Raises Refused."""
+        """Raises Refused if a call that the guard has allowed could reach a protected file."""
         if self._exposed or self._read_at is None or monotonic() > self._read_at + _FRESH_FOR:
             await self._read()
         if "uri" in params:
@@ -93,13 +94,13 @@ class Protection:
                 warn_once(f"{name} is refused: {self._advice('its entry binds no path')}")
                 raise _refusal(f'"{printable(name, 80)}"')
             bound = _selected(selectors, arguments)
-            # A tool that binds its paths takes its other arguments as text, such as a content.
+            # If a tool has bound paths, its other arguments are assumed not to name folders.
             takes_folders = not (selectors or self._any_folder)
             others = dict.fromkeys(_texts(arguments), False)
             named = {key: value for key, value in arguments.items() if fold(key) not in _PROSE}
             others |= dict.fromkeys(_texts(named), takes_folders)
             others = {text: folder for text, folder in others.items() if text not in bound}
-        # A path may lead to a slow disk. A few plain words are cheaper to look at than a thread is.
+        # Resolving a path can block on a slow disk. For a few plain words, a thread costs more.
         if bound or len(others) > _FEW or any(map(_MAY_LEAD_ELSEWHERE, others)):
             found = await asyncio.to_thread(self._reaching, bound, others)
         else:
@@ -117,7 +118,7 @@ class Protection:
             if binding.entry.startswith(self._prefix):
                 entry = _METHODS[binding.kind], binding.entry.removeprefix(self._prefix)
                 self._bound.setdefault(entry, {})[binding.selector] = binding.shallow
-        # The service may be on another machine.
+        # The service may run on another machine, so only paths that exist here count.
         paths = [*filter(os.path.lexists, answer.protected_paths), *ours]
         self._exposed = {
             folder: path
@@ -136,18 +137,19 @@ class Protection:
         )
 
     def _reaching(self, bound: Mapping[str, bool], others: Mapping[str, bool]) -> str | None:
-        """The first text that could reach a protected path. `others` say which may be a folder."""
+        """Returns the first argument value that could reach a protected path, or None.
+
+        `bound` says whether each path is shallow, and `others` whether each text may be a folder.
+        """
         for text, shallow in bound.items():
             with suppress(ValueError):
                 resolved = (location for form in _forms(text) for location in _with_target(form))
-                if any(
-                    self._protected.is_reached(location, shallow=shallow) for location in resolved
-                ):
+                if any(self._protected.is_reached(path, shallow=shallow) for path in resolved):
                     return text
         return next((t for t in others if self._seems_to_reach(t, or_above=others[t])), None)
 
     def _seems_to_reach(self, text: str, *, or_above: bool) -> bool:
-        """Most texts are no path, so a wildcard or a lone "/" in one is taken for none."""
+        """Checks an unbound text. Most are not paths, so wildcards and a lone "/" are ignored."""
         folders = [os.curdir, *self._exposed] if self._source.command else []
         or_above = or_above and bool(folders and text.strip("/~."))
         with suppress(ValueError):
@@ -166,7 +168,7 @@ class Protection:
 
 
 def _is_likely(path: str, text: str, or_folder: bool) -> bool:
-    """Whether a relative text names a file, a new file in a folder, or perhaps a folder."""
+    """Returns whether a relative text looks like a path, judging by what exists on disk."""
     if "/" in text:
         return os.path.isdir(os.path.dirname(path.rstrip("/")))
     return os.path.exists(path) if or_folder else os.path.isfile(path)
@@ -179,7 +181,7 @@ def _refusal(what: str) -> Refused:
 
 
 def _paths_in(source: Source) -> Iterator[str]:
-    """All that a command's arguments and variables may name, as in `--dir=PATH` or `-v PATH:/x`."""
+    """Yields every path that a command or its variables may name, as in `-v PATH:/x`."""
     words = [*source.command[1:], *source.env.values()]
     if any(word.endswith("sh") for word in source.command[:2]):  # as in `sh -c "server ~"`
         words += [part.strip("\"';") for word in words for part in word.split()]
@@ -191,7 +193,7 @@ def _paths_in(source: Source) -> Iterator[str]:
 
 
 def _forms(text: str) -> list[str]:
-    """The paths that servers may read a text as. They differ on decoding, and on a URI's host."""
+    """Returns every path that a server might read this text as, such as by decoding `%2e`."""
     forms = [text.strip()]
     if forms[0].lower().startswith("file:"):
         forms = [urlsplit(forms[0]).path, forms[0][len("file:") :].removeprefix("//")]
@@ -200,11 +202,12 @@ def _forms(text: str) -> list[str]:
 
 
 def _with_target(path: str) -> list[str]:
+    """Returns the absolute path, and also its real path if symlinks lead elsewhere."""
     return list(dict.fromkeys((os.path.abspath(path), os.path.realpath(path))))
 
 
 def _selected(selectors: Mapping[str, bool], arguments: Json) -> dict[str, bool]:
-    """Each path that the selectors find, and whether all that find it are shallow."""
+    """Maps each path that the selectors find to whether all of those selectors are shallow."""
     tree, paths = Tree.of(selectors), dict[str, bool]()
     for selector, shallow in selectors.items():
         found: list[tuple[Fault | None, object]] = []
@@ -217,7 +220,7 @@ def _selected(selectors: Mapping[str, bool], arguments: Json) -> dict[str, bool]
 
 
 def _texts(value: object) -> Iterator[str]:
-    """Those that are short enough to be a path, with the keys that may be one."""
+    """Yields the strings in a JSON value that could be paths, including keys with a slash."""
     waiting = [value]
     while waiting:
         match waiting.pop():

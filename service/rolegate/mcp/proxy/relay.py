@@ -1,4 +1,7 @@
-"""A server whose handlers ask the upstream. Each request is built anew from what was checked."""
+"""The MCP server that the proxy exposes. Its handlers forward requests to the upstream.
+
+Each request is rebuilt from the fields that the guard checked, so nothing unchecked gets through.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
@@ -30,7 +33,7 @@ _Handler = Callable[[Context, Downstream, Any], Awaitable[Json]]
 
 @dataclass(frozen=True)
 class Handshakes:
-    """The handshakes with the upstream that callers of each revision will reach."""
+    """The upstream's handshake on each revision. A server may offer different things on each."""
 
     newer: Connection
     older: Connection
@@ -40,18 +43,18 @@ class Handshakes:
 
 
 class _ProxyServer(Server[Any]):
+    """A server that advertises the upstream's name, instructions and capabilities."""
+
     def __init__(self, handshakes: Handshakes, **settings: Any) -> None:
-        instructions = handshakes.newer.handshake.get("instructions")
-        instructions = instructions if isinstance(instructions, str) else None
-        super().__init__(
-            **dict(handshakes.newer.server_info()), instructions=instructions, **settings
-        )
+        info, text = handshakes.newer.server_info(), handshakes.newer.handshake.get("instructions")
+        instructions = text if isinstance(text, str) else None
+        super().__init__(**dict(info), instructions=instructions, **settings)
         self._handshakes = handshakes
 
     def get_capabilities(
         self, *args: Any, protocol_version: str | None = None, **settings: Any
     ) -> types.ServerCapabilities:
-        """The SDK would advertise every method that has a handler."""
+        """Removes what the upstream lacks. The SDK advertises every method with a handler."""
         found = super().get_capabilities(*args, protocol_version=protocol_version, **settings)
         modern = protocol_version in MODERN_PROTOCOL_VERSIONS
         connection = self._handshakes.newer if modern else self._handshakes.older
@@ -65,6 +68,7 @@ class _ProxyServer(Server[Any]):
 
 @contextmanager
 def _as_failure() -> Iterator[None]:
+    """Logs an UpstreamError in full, and raises a Failure that is safe to show the caller."""
     try:
         yield
     except UpstreamError as error:
@@ -90,7 +94,7 @@ class Relay:
         self._add("tools/list", types.PaginatedRequestParams, self._list)
         self._add("tools/call", types.CallToolRequestParams, self._call)
         self._add("subscriptions/listen", types.SubscriptionsListenRequestParams, self._listen)
-        # Some servers serve these, and subscriptions, without saying so.
+        # Some servers support these, and subscriptions, without advertising them.
         self._add("completion/complete", types.CompleteRequestParams, self._complete)
         self._add("logging/setLevel", types.SetLevelRequestParams, self._set_level)
         if handshakes.has("prompts"):
@@ -107,32 +111,34 @@ class Relay:
         )
 
     async def serves(self, ctx: Context, tool: str) -> bool:
-        """For a call that is refused either way, and so does not wait long for the upstream."""
+        """Returns whether the upstream has the tool, to word a refusal. True if it is slow."""
         downstream = Downstream(ctx, self._roots)
         try:
-            async with asyncio.timeout(5), self._pool.lease(downstream) as caller_session:
-                return await caller_session.serves(tool, downstream)
+            async with asyncio.timeout(5), self._pool.lease(downstream) as session:
+                return await session.serves(tool, downstream)
         except (UpstreamError, TimeoutError):
             return True
 
     async def known_schema(self, ctx: Context, tool: str) -> Json | None:
+        """Returns the tool's schema if a recent one is cached."""
         with suppress(UpstreamError):
-            async with self._pool.lease(Downstream(ctx, self._roots)) as caller_session:
-                return caller_session.recent_schema(tool)
+            async with self._pool.lease(Downstream(ctx, self._roots)) as session:
+                return session.recent_schema(tool)
         return None
 
     async def fetch_schema(self, ctx: Context, tool: str) -> Json:
-        """For a tool with bound arguments, which must not run until they have been compared."""
+        """Returns the tool's schema, listing the upstream's tools if need be. Raises Failure."""
         downstream = Downstream(ctx, self._roots)
         with _as_failure():
-            async with self._pool.lease(downstream) as caller_session:
-                if not await caller_session.serves(tool, downstream, fresh=True):
+            async with self._pool.lease(downstream) as session:
+                if not await session.serves(tool, downstream, fresh=True):
                     raise unknown_tool(tool)
-                if not caller_session.has_list:
+                if not session.has_list:
                     raise UpstreamError("does not list its tools", sent=False)
-                return caller_session.schemas[tool]
+                return session.schemas[tool]
 
     def _header_schema(self, tool: str) -> Json | None:
+        """Gives the SDK a schema to validate Mcp-Param headers by, which saves it a listing."""
         return self._last_listed.schemas.get(tool) if self._last_listed else None
 
     def _add(self, method: str, params_type: type[Any], handler: _Handler) -> None:
@@ -147,17 +153,16 @@ class Relay:
     ) -> Json:
         cursor = {} if params.cursor is None else {"cursor": params.cursor}
         request = Request(ctx.method, cursor, capabilities=downstream.capabilities)
-        async with self._pool.lease(downstream) as caller_session:
-            listed = await page(caller_session.upstream, request, downstream.version)
-        if LISTS[ctx.method][0] == "tools":
+        async with self._pool.lease(downstream) as session:
+            listed = await page(session.upstream, request, downstream.version)
+        if LISTS[ctx.method].section == "tools":
             # Not every server announces that a tool has changed.
-            caller_session.schemas.update(
-                {tool["name"]: tool["inputSchema"] for tool in listed["tools"]}
-            )
-            self._last_listed = caller_session
+            session.schemas |= {tool["name"]: tool["inputSchema"] for tool in listed["tools"]}
+            self._last_listed = session
         return listed
 
     async def _call(self, ctx: Context, downstream: Downstream, params: Any) -> Json:
+        """Forwards `tools/call`, `prompts/get` or `resources/read`."""
         if ctx.method == "resources/read":
             checked = {"uri": params.uri}
         else:
@@ -168,12 +173,11 @@ class Relay:
         if downstream.modern:
             answers, state = (ctx.params or {}).get("inputResponses"), params.request_state
         check = rechecker()
-        async with self._pool.lease(downstream) as caller_session:
-            begun = (
-                state in caller_session.paused
-            )  # and the upstream may answer nothing else meanwhile
-            if ctx.method == "tools/call" and not (begun or caller_session.knows(params.name)):
-                if not await caller_session.serves(params.name, downstream):
+        async with self._pool.lease(downstream) as session:
+            # While a call is paused, the upstream may not answer a request for its tools.
+            begun = state in session.paused
+            if ctx.method == "tools/call" and not (begun or session.knows(params.name)):
+                if not await session.serves(params.name, downstream):
                     raise unknown_tool(params.name)
                 await check()
             request = Request(
@@ -183,21 +187,17 @@ class Relay:
                 progress=downstream.progress_token is not None,
                 capabilities=downstream.capabilities,
                 log_level=downstream.log_level or (None if downstream.modern else "debug"),
-                schema=caller_session.schemas.get(params.name)
-                if ctx.method == "tools/call"
-                else None,
+                schema=session.schemas.get(params.name) if ctx.method == "tools/call" else None,
             )
-            caller_session.last_caller = downstream
-            return await RelayedCall(caller_session, downstream, request).run(answers, state)
+            session.last_caller = downstream
+            return await RelayedCall(session, downstream, request).run(answers, state)
 
     async def _complete(
         self, ctx: Context, downstream: Downstream, params: types.CompleteRequestParams
     ) -> Json:
         checked = {key: value for key, value in as_json(params).items() if key != "_meta"}
-        async with self._pool.lease(downstream) as caller_session:
-            result = await caller_session.upstream.ask(
-                Request(ctx.method, checked, check=rechecker())
-            )
+        async with self._pool.lease(downstream) as session:
+            result = await session.upstream.ask(Request(ctx.method, checked, check=rechecker()))
         return repaired(ctx.method, downstream.version, result)
 
     async def _listen(
@@ -208,8 +208,8 @@ class Relay:
     async def _subscribe(
         self, ctx: Context, downstream: Downstream, params: types.SubscribeRequestParams
     ) -> Json:
-        async with self._pool.lease(downstream) as caller_session:
-            await SessionSubscriptions.of(downstream).add(ctx, caller_session.updates, params.uri)
+        async with self._pool.lease(downstream) as session:
+            await SessionSubscriptions.of(downstream).add(ctx, session.updates, params.uri)
         return {}
 
     async def _unsubscribe(
@@ -221,12 +221,12 @@ class Relay:
     async def _set_level(
         self, ctx: Context, downstream: Downstream, params: types.SetLevelRequestParams
     ) -> Json:
-        """An upstream of the caller's own is told before the next call."""
+        """Stores the level. A private upstream is given it before the next call."""
         if downstream.session:
             downstream.session.state[LOG_LEVEL] = params.level
         return {}
 
     async def _roots_changed(self, ctx: Context, params: types.NotificationParams) -> None:
         downstream = Downstream(ctx, self._roots)
-        if downstream.can_answer("roots/list") and (caller_session := self._pool.own(downstream)):
-            caller_session.upstream.notify(ctx.method)
+        if downstream.can_answer("roots/list") and (session := self._pool.own(downstream)):
+            session.upstream.notify(ctx.method)

@@ -1,4 +1,4 @@
-"""Starts the upstream, and offers the guarded relay on stdio or over HTTP."""
+"""Assembles the proxy from an upstream, a relay and the guard, and serves it on stdio or HTTP."""
 
 import signal
 from collections.abc import AsyncIterator, Callable
@@ -29,11 +29,15 @@ from rolegate.mcp.proxy.upstream.handshake import HandshakeOptions
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.source import Source
 
-_FIRST_REQUEST_WITHIN = 2  # seconds; after that it is a person at a terminal, who wants any error
+# Seconds to wait for a client's first request. After that, assume a person at a terminal, and start
+# the upstream so that they see any error.
+_FIRST_REQUEST_WITHIN = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class Proxy:
+    """The proxy's settings that apply to both stdio and HTTP."""
+
     source: Source
     workspace: str
     name: str | None = None
@@ -54,7 +58,8 @@ async def serve_stdio(proxy: Proxy, client: PolicyClient, caller: Caller) -> Non
         tasks.start_soon(_stop_on_signal, upstream)
         async with stdio.streams(first) as (incoming, outgoing):
             await server.run(incoming, outgoing, server.create_initialization_options())
-        await upstream.aclose()  # while signals are caught: an impatient client sends one now
+        # Close while signals are still caught, since an impatient client sends one now.
+        await upstream.aclose()
         tasks.cancel_scope.cancel()
 
 
@@ -62,9 +67,8 @@ async def serve_http(
     proxy: Proxy, client: AccountClient, http: web.Http, ready: Callable[[], None]
 ) -> None:
     metrics, streams = Metrics(), ListenStreams()
-    upstream = Upstream(
-        proxy.source, HandshakeOptions(), private=False, on_event=metrics.count_upstream
-    )
+    options = HandshakeOptions()
+    upstream = Upstream(proxy.source, options, private=False, on_event=metrics.count_upstream)
     checks = StepUpClient(client) if http.scopes == "step-up" and not proxy.audit_only else client
     settings: dict[str, Any] = {"narrow_by_scopes": http.scopes != "ignore"}
     if http.issuer:
@@ -77,7 +81,7 @@ async def serve_http(
 async def guarded(
     proxy: Proxy, upstream: Upstream, streams: ListenStreams, client: PolicyClient, **settings: Any
 ) -> AsyncIterator[Server[Any]]:
-    """Raises UpstreamError if the upstream does not start, or must not."""
+    """Yields the guarded server. Raises UpstreamError if the upstream cannot or must not start."""
     if proxy.protection:
         await proxy.protection.start()
     async with aclosing(upstream):
@@ -86,7 +90,7 @@ async def guarded(
         if proxy.pooling:
             pool = PerUserPool(upstream, proxy.pooling, streams.announce)
             await upstream.aclose()
-            if newer.modern:  # a session's upstream is greeted in the older way
+            if newer.modern:  # also learn what it offers to older clients
                 again = Upstream(proxy.source, HandshakeOptions(modern=False), private=False)
                 async with aclosing(again):
                     older = await again.connection()
@@ -113,7 +117,7 @@ async def guarded(
 
 
 def _request_state_middleware(proxy: Proxy) -> RequestStateBoundary:
-    """The upstream cannot tell callers apart, so its `requestState` is tied to one here."""
+    """Binds each `requestState` to its caller, since the upstream cannot tell callers apart."""
     if proxy.state_key:
         security = RequestStateSecurity(keys=[proxy.state_key], ttl=ANSWER_WITHIN)
     else:
@@ -122,7 +126,7 @@ def _request_state_middleware(proxy: Proxy) -> RequestStateBoundary:
 
 
 def _options_from(first: bytes, roots: Roots) -> HandshakeOptions:
-    """The upstream is greeted as the client greets the proxy, so that it starts only once."""
+    """Copies the client's revision and capabilities, so that the upstream starts only once."""
     with suppress(ValueError):
         match from_json(first.partition(b"\n")[0]):
             case {"method": "initialize", "params": {"capabilities": declared}}:
@@ -133,7 +137,7 @@ def _options_from(first: bytes, roots: Roots) -> HandshakeOptions:
 
 
 async def _stop_on_signal(upstream: Upstream) -> None:
-    """Once the upstream has stopped, the signal itself ends the process."""
+    """Stops the upstream on SIGINT or SIGTERM, and then lets the signal end the process."""
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         number = await anext(signals)
         await upstream.aclose()

@@ -1,7 +1,7 @@
-"""The proxy's stdin and stdout, served by the event loop. The SDK would use threads.
+"""Reads stdin and writes stdout on the event loop, where the SDK would use threads.
 
-Both stay in blocking mode, which they share with whoever else holds them, such as a shell. So each
-is used only when `select` says that it is ready, which a plain file always is.
+Both stay in blocking mode, because other processes, such as a shell, share that mode. So each is
+used only when `select` reports it ready, which a regular file always is.
 """
 
 import os
@@ -18,13 +18,13 @@ _CHUNK = 65536
 
 
 def read_ahead(seconds: float) -> bytes:
-    """What the client sends first, if it does so in time. Give it to `streams`."""
+    """Returns the client's first bytes, or none after the timeout. Pass them to `streams`."""
     return os.read(_STDIN, _CHUNK) if select.select([_STDIN], [], [], seconds)[0] else b""
 
 
 @asynccontextmanager
 async def streams(already_read: bytes) -> AsyncIterator[tuple[Any, Any]]:
-    """The SDK's streams of messages. Meanwhile, whatever else is printed goes to stderr."""
+    """Yields the SDK's message streams, and redirects all other output to stderr meanwhile."""
     wire = os.dup(_STDOUT)
     os.dup2(_STDERR, _STDOUT)
     try:
@@ -52,7 +52,7 @@ async def _lines(already_read: bytes) -> AsyncIterator[str]:
 async def _read() -> bytes:
     while not select.select([_STDIN], [], [], 0)[0]:
         await anyio.wait_readable(_STDIN)
-    with suppress(ConnectionError):  # from a socket, if the client left an answer unread
+    with suppress(ConnectionError):  # a socket raises this if the client left output unread
         return os.read(_STDIN, _CHUNK)
     return b""
 
@@ -72,4 +72,4 @@ class _Output:
                     await anyio.wait_writable(self._descriptor)
 
     async def flush(self) -> None:
-        """Nothing is held back."""
+        """Does nothing, since writes are not buffered."""

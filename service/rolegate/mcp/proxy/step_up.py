@@ -1,7 +1,7 @@
-"""Answers HTTP 403 `insufficient_scope` to a call that only its JWT's scopes stand in the way of.
+"""Answers HTTP 403 `insufficient_scope` when only its JWT's scopes keep a call from running.
 
-The guard decides as ever. `StepUpClient` notices such a refusal, and `StepUp` sends the challenge
-in place of the guard's answer. A request is parsed once, and an allowed one is checked once.
+The guard checks the call as usual. `StepUpClient` notices such a refusal, and `StepUp` replaces the
+guard's response with the challenge, so that the client signs in again with more scopes.
 """
 
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -23,14 +23,14 @@ from rolegate.mcp.guard.protocol import Context
 from rolegate.mcp.proxy.auth import ScopeNames, is_scope
 from rolegate.v1 import policy_pb2
 
-# A list or a completion is not worth sending a person to sign in again.
+# Only these methods get a challenge. A list or a completion is not worth a new sign-in.
 _METHODS = frozenset({"tools/call", "prompts/get", "resources/read", "resources/subscribe"})
 _KEY = "rolegate.step_up"
 
 
 @dataclass
 class _Exchange:
-    """One HTTP request. It has a `refusal` once more scope is known to help."""
+    """The state of one HTTP request. `refusal` is set if more scopes would allow the call."""
 
     request_id: RequestId | None = None
     refusal: policy_pb2.Refusal | None = None
@@ -41,7 +41,7 @@ _exchange: ContextVar[_Exchange | None] = ContextVar("rolegate_step_up", default
 
 
 class StepUpClient:
-    """The guard's client. Only a JWT's caller has `scopes`: a key cannot get more by signing in."""
+    """Wraps the guard's policy client. It affects only JWT callers, who alone have `scopes`."""
 
     def __init__(self, client: PolicyClient) -> None:
         self._client = client
@@ -60,7 +60,7 @@ class StepUpClient:
         decision = await check(caller)
         exchange, refusal = _exchange.get(), decision.refusal
         if exchange and caller.scopes is not None and refusal and refusal.code == "missing_scope":
-            # Some clients ask for just what a challenge names, so it keeps what the token has.
+            # Some clients request only the scopes in the challenge, so include the current ones.
             wider = [*caller.scopes, *refusal.missing_permissions]
             # Addresses and objects are checked after scopes, and might still refuse the call.
             with suppress(InvalidRequest):
@@ -76,9 +76,10 @@ class StepUpClient:
     async def list_tools(
         self, caller: Caller, workspace: str
     ) -> policy_pb2.ListAllowedToolsResponse:
-        """Has every tool of the role, since a model never calls one that it has not seen.
+        """Lists every tool of the role, since a model never calls one that it has not seen.
 
-        Prompts and resources stay narrowed: their lists also open completions and updates.
+        Prompts and resources stay limited by scope, because being listed also allows their
+        completions and updates.
         """
         listed = await self._client.list_tools(caller, workspace)
         if caller.scopes is None:
@@ -98,7 +99,7 @@ class StepUpClient:
 
 
 async def follow_request(ctx: Context, call_next: CallNext) -> HandlerResult:
-    """MCP middleware. A session's requests run in its own task, not in that of their POST."""
+    """MCP middleware that exposes the POST's `_Exchange`, since a session runs in another task."""
     exchange = ctx.request.scope.get(_KEY) if ctx.request and ctx.method in _METHODS else None
     if exchange:
         exchange.request_id = ctx.request_id
@@ -110,7 +111,7 @@ async def follow_request(ctx: Context, call_next: CallNext) -> HandlerResult:
 
 
 class StepUp:
-    """ASGI middleware. In a session the SDK sends 200 before the check, so that is held back."""
+    """ASGI middleware that holds back the SDK's early 200 until the call has been checked."""
 
     def __init__(self, app: ASGIApp, names: ScopeNames, metadata_url: str) -> None:
         self._app = app
@@ -145,13 +146,13 @@ class StepUp:
 
     def _challenge(self, exchange: _Exchange) -> Response:
         assert exchange.refusal
-        # The protocol leaves refresh tokens to the client.
+        # MCP says that a challenge should not ask for `offline_access`.
         wanted = self._names.to_request(p for p in exchange.permissions if p != "offline_access")
         challenge = (
             f'Bearer error="insufficient_scope", scope="{" ".join(wanted)}", '
             f'resource_metadata="{self._metadata_url}"'
         )
-        # For a client that cannot sign in again.
+        # The body explains the refusal to a client that cannot sign in again.
         error = Refused(exchange.refusal).error.model_dump()
         body = {"jsonrpc": "2.0", "id": exchange.request_id, "error": error}
         return JSONResponse(body, 403, {"WWW-Authenticate": challenge})

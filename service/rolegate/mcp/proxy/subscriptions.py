@@ -1,4 +1,4 @@
-"""Passes resource updates, and list changes of a caller's own upstream, to those who asked."""
+"""Forwards resource updates, and a private upstream's list changes, to subscribed clients."""
 
 import asyncio
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _STATE = "rolegate.subscriptions"
 
 
 class ListenStreams:
-    """`subscriptions/listen`. The guard screens each stream, and adds changes of policy to it."""
+    """Serves `subscriptions/listen`. The guard filters each stream and adds policy changes."""
 
     def __init__(self) -> None:
         self._open: dict[Subscriber, Downstream] = {}
@@ -30,7 +30,7 @@ class ListenStreams:
                 subscriber.tell(EVENTS[section])
 
     def end(self) -> None:
-        """They never end of themselves, so a proxy that is stopping must not wait for them."""
+        """Ends all streams at shutdown. They would otherwise stay open for ever."""
         for subscriber in self._open:
             subscriber.end()
 
@@ -63,7 +63,7 @@ class ListenStreams:
 
 
 class SessionSubscriptions:
-    """`resources/subscribe`. They end with the session."""
+    """Holds one session's `resources/subscribe` subscriptions, until the session ends."""
 
     def __init__(self) -> None:
         self._subscriber = Subscriber()

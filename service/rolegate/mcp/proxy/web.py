@@ -42,11 +42,13 @@ _METADATA = "/.well-known/oauth-protected-resource"
 
 @dataclass(frozen=True, kw_only=True)
 class Http:
+    """The proxy's HTTP settings."""
+
     listener: socket.socket
-    url: str  # as clients know it
+    url: str  # the public URL
     local: bool  # on loopback, with no balancer in front
-    tls: Callable[[], ssl.SSLContext] | None  # asked for each connection
-    origins: Sequence[str]  # of the other sites whose pages may call
+    tls: Callable[[], ssl.SSLContext] | None  # called for each new connection
+    origins: Sequence[str]  # other origins that CORS allows
     issuer: Issuer | None
     scopes: ScopeMode
     metrics_token: str | None = field(repr=False)
@@ -60,7 +62,7 @@ async def serve(
     ready: Callable[[], None],
     stopping: Callable[[], None],
 ) -> None:
-    """Returns after SIGINT or SIGTERM."""
+    """Serves until SIGINT or SIGTERM."""
 
     class Web(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -68,14 +70,14 @@ async def serve(
             await super().shutdown(sockets)
 
     app = _app(server, client, http, metrics)
-    # Left to choose, uvicorn takes httptools if it is installed, which does not limit headers.
+    # By default uvicorn uses httptools if it is installed, which has no limit on header size.
     config = uvicorn.Config(
         app, http="h11", log_config=None, access_log=False, timeout_graceful_shutdown=10
     )
     config.load()
     config.ssl = renewing(http.tls) if http.tls else None
     web = Web(config)
-    # uvicorn raises the signal again once it has stopped, and the upstream is yet to close.
+    # uvicorn re-raises the signal after it stops, which would kill us before the upstream closes.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: setattr(web, "should_exit", True))
     ready()
@@ -84,14 +86,14 @@ async def serve(
 
 def _app(server: Server[Any], client: AccountClient, http: Http, metrics: Metrics) -> Starlette:
     public = AnyHttpUrl(http.url)
-    # Every request needs a token, which a rebound page lacks, and balancers rewrite Host.
+    # Host is not validated: balancers rewrite it, and a DNS-rebinding page has no token.
     security = TransportSecuritySettings(
         validate_host=False, allowed_origins=[origin_of(public), *http.origins]
     )
     sessions = StreamableHTTPSessionManager(server, security_settings=security)
     routes = [Route("/healthz", _health), Route("/metrics", partial(_scrape, http, metrics))]
 
-    # From the inside out.
+    # Build the middleware stack from the innermost layer outwards.
     endpoint: ASGIApp = sessions.handle_request
     _add_observer(server, metrics.count_request)
     if http.issuer:
@@ -118,18 +120,18 @@ def _app(server: Server[Any], client: AccountClient, http: Http, metrics: Metric
     routes += [Route(path, endpoint) for path in _spellings("/mcp", public.path)]
 
     app = Starlette(routes=routes, lifespan=lambda _: sessions.run())
-    app.router.redirect_slashes = False  # it would take the URL from the request
+    app.router.redirect_slashes = False  # a redirect would trust the Host header
     return app
 
 
 def _spellings(*paths: str | None) -> list[str]:
-    """Each path, with and without a slash at its end."""
+    """Returns each path both with and without a trailing slash."""
     bare = {unquote(path or "").rstrip("/") for path in paths}
     return sorted({path + end or "/" for path in bare for end in ("", "/")})
 
 
 def _add_observer(server: Server[Any], middleware: ServerMiddleware[Any]) -> None:
-    """The guard wants nothing in front of it that could answer in its place. These never do."""
+    """Puts middleware in front of the guard. It must never answer a request itself."""
     server.middleware.insert(0, middleware)
     guard_of(server).ordering_problem = lambda: None
 
@@ -139,7 +141,7 @@ async def _health(request: Request) -> Response:
 
 
 async def _scrape(http: Http, metrics: Metrics, request: Request) -> Response:
-    """The counts tell what a team does, so a caller's own key or JWT does not open them."""
+    """Serves /metrics. They reveal a team's activity, so a caller's key or JWT is not enough."""
     if http.metrics_token:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         right = hmac.compare_digest(token.encode(), http.metrics_token.encode())
@@ -151,6 +153,6 @@ async def _scrape(http: Http, metrics: Metrics, request: Request) -> Response:
 
 
 def _is_direct(request: Request) -> bool:
-    """A tunnel, or a page whose name was rebound, also connects from loopback."""
+    """Returns whether a loopback request is really local, and not a tunnel or DNS rebinding."""
     forwarded = "forwarded" in request.headers or "x-forwarded-for" in request.headers
     return not forwarded and is_loopback(request.url.hostname or "")

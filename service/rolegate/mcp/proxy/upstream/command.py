@@ -1,7 +1,7 @@
-"""An upstream that is a child process, with one message on each line.
+"""The transport to an upstream that is a child process, with one message on each line.
 
-Lines that are no message, such as a banner, are skipped. A message past the limit fails only the
-request that it answers. The command is started again if there is no telling which request that is.
+Other lines, such as a banner, are skipped. An oversized message fails only the request that it
+answers. If that request cannot be identified, the process is restarted.
 """
 
 import asyncio
@@ -26,14 +26,14 @@ from rolegate.mcp.proxy.upstream.transport import (
 )
 
 _GONE = (anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
-_EDGE = 200  # bytes at each end of a line, where the id of a response stands
+_EDGE = 200  # bytes kept at each end of a long line, to find the response's id in
 _VERSION = rb'(?:\s*,?\s*"jsonrpc"\s*:\s*"2\.0"\s*,?)?\s*'
 _ID = rb'"id"\s*:\s*"?(\d{1,18})"?'
 _ID_FIRST = re.compile(rb"\s*\{" + _VERSION + _ID + _VERSION + rb',?\s*"(?:result|error)"')
 _ID_LAST = re.compile(rb"[}]" + _VERSION + rb",?\s*" + _ID + _VERSION + rb"\}\s*$")
-_SKIPPED_AT_MOST = 8  # times the limit; a line that goes on beyond that may never end
+_SKIPPED_AT_MOST = 8  # give up on a line that is this many times the size limit
 
-# Who and where the user is, their language, and which certificates they trust.
+# The variables that the child inherits: user, folders, locale and trusted certificates.
 _HARMLESS = re.compile(
     r"HOME|LOGNAME|PATH|SHELL|TERM|USER|TMPDIR|TZ|XDG_(CACHE|CONFIG|DATA|STATE)_HOME"
     r"|LANG|LANGUAGE|LC_(ALL|COLLATE|CTYPE|MESSAGES|MONETARY|NUMERIC|TIME)"
@@ -43,7 +43,7 @@ _HTTP_PROXY = re.compile("(all|http|https|no)_proxy", re.IGNORECASE).fullmatch
 
 
 def _harmless_variables() -> dict[str, str]:
-    """npx and uvx may need an HTTP proxy to start, but its URL can hold a password."""
+    """Returns the variables to pass on, including an HTTP proxy unless its URL has a password."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -98,12 +98,12 @@ class CommandTransport:
         with anyio.move_on_after(2), suppress(*_GONE):
             await self._process.stdin.aclose()
             await self._exit()
-        await terminate_posix_process_tree(self._process)  # with any browser that it has left
+        await terminate_posix_process_tree(self._process)  # and its children, such as a browser
         with anyio.move_on_after(2), suppress(*_GONE):
             await self._process.aclose()
 
     async def _read(self) -> bytes:
-        """Nothing once the process has exited, even if a child of its own holds the pipe open."""
+        """Returns b"" once the process has exited, even if its own child holds the pipe open."""
         assert self._process.stdout
         while True:
             exited = self._process.returncode is not None
@@ -113,7 +113,7 @@ class CommandTransport:
                 return b""
 
     def _take(self, line: bytes, length: int) -> None:
-        """A line that cannot be read fails the request that it answers, and no other."""
+        """Handles one line. An unreadable line fails only the request that it answers."""
         limit = self._source.largest_message
         try:
             if length <= limit:
@@ -128,7 +128,7 @@ class CommandTransport:
             error = unreadable(fault)
         if found := _ID_FIRST.match(line[:_EDGE]) or _ID_LAST.search(line[-_EDGE:]):
             self._receiver.fail(int(found[1]), error)
-        else:  # someone may be waiting for it
+        else:  # an unknown request would wait for ever, so fail them all
             self._receiver.lose(error)
 
     async def _exit(self) -> None:

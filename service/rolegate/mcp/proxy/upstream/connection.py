@@ -1,4 +1,4 @@
-"""One connection to the upstream. It sends requests, and sorts what comes back by its cause."""
+"""One connection to the upstream. It routes each incoming message to the request it concerns."""
 
 import asyncio
 import re
@@ -34,12 +34,12 @@ _ABOUT_SESSION = re.compile(r"session|initiali[sz]", re.IGNORECASE)
 class Request:
     method: str
     params: Json = field(default_factory=dict)
-    check: Check | None = None  # checks it again, after a wait
+    check: Check | None = None  # checks the call again after a wait
     progress: bool = False
-    # On 2026-07-28, each request says what its caller can be asked, and which logs they want.
+    # On revision 2026-07-28, each request carries the client's capabilities and log level.
     capabilities: Json = field(default_factory=dict)
     log_level: str | None = None
-    schema: Json | None = None  # a tool's, which may want arguments repeated as headers
+    schema: Json | None = None  # the tool's schema, which may map arguments to headers
 
 
 class Connection:
@@ -49,7 +49,7 @@ class Connection:
         on_change: Callable[[Notification], None],
         unsolicited: MessageQueue | None,
     ) -> None:
-        """`outside` takes what belongs to no call. Only an upstream of one caller's has it."""
+        """`unsolicited` takes messages that belong to no call. Only a private upstream has it."""
         self.version = ""
         self.handshake: Json = {}  # the result of the handshake
         self.log_level: str | None = None
@@ -60,9 +60,8 @@ class Connection:
         self._source = source
         self._on_change = on_change
         self._unsolicited = unsolicited
-        self._transport: Transport = (CommandTransport if source.command else HttpTransport)(
-            source, self
-        )
+        transport = CommandTransport if source.command else HttpTransport
+        self._transport: Transport = transport(source, self)
         self._ids = count(1)
         self._running: dict[int, MessageQueue] = {}
         self._answered: set[int] = set()
@@ -80,6 +79,7 @@ class Connection:
         return bool(_object(found).get(feature)) if feature else found not in (None, False)
 
     def server_info(self) -> types.Implementation:
+        """Returns the name and version from the handshake, dropping any invalid extras."""
         match self.handshake:
             case {"_meta": {types.SERVER_INFO_META_KEY: dict(info)}} | {"serverInfo": dict(info)}:
                 plain = {key: str(info.get(key) or "") for key in ("name", "version")}
@@ -100,7 +100,7 @@ class Connection:
         try:
             await asyncio.shield(closing)
         finally:
-            await closing  # also when the proxy stops meanwhile, or a process would be left
+            await closing  # even if cancelled, or the child process would be left running
             for task in self._tasks:
                 task.cancel()
             self.closed.set()
@@ -111,6 +111,7 @@ class Connection:
             await self._idle.wait()
 
     def start(self, request: Request) -> MessageQueue:
+        """Sends a request in the background, and returns the queue for its messages and result."""
         is_call = request.method in INPUT_REQUIRED_METHODS
         queue = MessageQueue(self._source.largest_message, request.check if is_call else None)
         if self.lost.is_set():
@@ -130,12 +131,11 @@ class Connection:
         queue.on_end = partial(self._ended, request_id, request.method, sending)
         return queue
 
-    async def notify(self, method: str, params: Json | None = None) -> None:
-        message = {"method": method, "params": params} if params else {"method": method}
-        await self._transport.send(message, self._headers())
+    async def notify(self, method: str) -> None:
+        await self._transport.send({"method": method}, self._headers())
 
     def post(self, message: Json) -> None:
-        """Sends a notification or a reply, without waiting for an upstream that does not read."""
+        """Sends a notification or a reply in the background, in case the upstream is stalled."""
 
         async def send() -> None:
             try:
@@ -149,17 +149,14 @@ class Connection:
             self._spawn(send())
 
     def receive(self, message: object, size: int, during: int | None = None) -> None:
-        batch = message if isinstance(message, list) else [message]  # 2025-03-26 allowed one
+        batch = message if isinstance(message, list) else [message]  # 2025-03-26 has batches
         for each in map(_object, batch):
+            params = _object(each.get("params"))
             match each:
                 case {"method": str(method), "id": str() | int() as input_id}:
-                    self._handle_request(
-                        input_id, method, _object(each.get("params")), size, during
-                    )
+                    self._handle_request(input_id, method, params, size, during)
                 case {"method": str(method)}:
-                    self._handle_notification(
-                        Notification(method, _object(each.get("params"))), size, during
-                    )
+                    self._handle_notification(Notification(method, params), size, during)
                 case {"result": _} | {"error": _}:
                     self._handle_response(_request_id(each.get("id")) or during, each)
                 case _:
@@ -180,7 +177,10 @@ class Connection:
         self._input_requests.clear()
 
     async def session_is_lost(self, error: Exception) -> bool:
-        """An error about one request must not cost every caller their session, so ask again."""
+        """Returns whether the upstream has forgotten its session, confirmed by a second request.
+
+        Without that, an error about one request could cost every caller their session.
+        """
         if self.modern or not _hints_at_session(error):
             return False
         try:
@@ -231,10 +231,8 @@ class Connection:
             case method if method in LISTEN_STREAM_METHODS:
                 self._on_change(notification)
             case "notifications/cancelled":
-                if (
-                    isinstance(key := params.get("requestId"), str | int)
-                    and key in self._input_requests
-                ):
+                key = params.get("requestId")
+                if isinstance(key, str | int) and key in self._input_requests:
                     self._input_requests.pop(key).withdraw()
             case "notifications/progress":
                 queue = self._running.get(_request_id(params.get("progressToken")) or during or 0)
@@ -266,11 +264,11 @@ class Connection:
             queue.put(input_request, size)
 
     def _recipients(self, during: int | None) -> tuple[MessageQueue | None, list[MessageQueue]]:
-        """Who hears a message that names no request, and which calls may have caused it."""
+        """Returns the queue for a message without a request id, and the calls that may own it."""
         if during is not None:
             queue = self._running.get(during)
             return queue, [queue] if queue and queue.check else []
-        if self._unsolicited is None:  # it could be anyone's
+        if self._unsolicited is None:  # on a shared upstream, it could be any user's
             return None, []
         calls = [queue for queue in self._running.values() if queue.check]
         listening = [call for call in calls if not call.paused] or calls
@@ -292,7 +290,7 @@ class Connection:
 
 
 def _hints_at_session(error: Exception) -> bool:
-    """The protocol says 404. Servers also say 400, 410 or 500, or send an error with status 200."""
+    """Returns whether an error suggests a lost session. Many servers do not use MCP's 404."""
     if isinstance(error, UpstreamError):
         by_words = error.status > 0 and _ABOUT_SESSION.search(error.why)
         return error.status in (400, 404, 409, 410, 422) or bool(by_words)

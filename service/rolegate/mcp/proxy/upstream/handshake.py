@@ -1,6 +1,6 @@
 """Opens a connection, in whichever protocol revision the upstream speaks.
 
-A server that exits at `server/discover`, refuses it or ignores it gets the older handshake.
+If a server refuses or ignores `server/discover`, or exits on it, `initialize` is tried instead.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ _IGNORED_AFTER = 3  # seconds of silence after `server/discover`
 
 @dataclass(frozen=True)
 class HandshakeOptions:
-    """How to greet the upstream. Some serve each revision differently, so it is the caller's."""
+    """The revision to try first, and the client capabilities to declare."""
 
     modern: bool = True
     capabilities: Json = field(default_factory=dict)
@@ -33,7 +33,10 @@ class HandshakeOptions:
 async def connect(
     new_connection: Callable[[], Connection], options: HandshakeOptions, *, discover: bool
 ) -> Connection:
-    """Raises UpstreamError. A second attempt starts afresh: the first may have ended the server."""
+    """Tries each handshake on a new connection, since a failed one may kill the server.
+
+    Raises UpstreamError if none works.
+    """
     ways = [_discover, _initialize] if options.modern else [_initialize, _discover]
     failures = {}
     for way in ways if discover else [_initialize]:
@@ -57,13 +60,15 @@ def _unreachable(error: Exception) -> UpstreamError:
         return UpstreamError(what, error.why or f"it {error.what}", sent=False)
     if isinstance(error, MCPError):
         return UpstreamError("refused the handshake", str(error), sent=False)
-    return UpstreamError(
-        "cannot be reached", f"it was silent for {_START_TIMEOUT} seconds", sent=False
-    )
+    why = f"it was silent for {_START_TIMEOUT} seconds"
+    return UpstreamError("cannot be reached", why, sent=False)
 
 
 async def _discover(connection: Connection, options: HandshakeOptions) -> None:
-    """An older server may answer with an error, or not at all; a newer one may be slow to start."""
+    """Sends `server/discover`, and also `initialize` if no valid answer comes soon.
+
+    Silence can mean an older server, or a modern one that is slow to start.
+    """
     probe = asyncio.ensure_future(connection.start(Request("server/discover")).result())
     try:
         await asyncio.wait([probe], timeout=_IGNORED_AFTER)
@@ -78,6 +83,7 @@ async def _discover(connection: Connection, options: HandshakeOptions) -> None:
 
 
 def _adopt(connection: Connection, probe: asyncio.Future[Json]) -> bool:
+    """Switches the connection to the modern revision if the probe shows that it is supported."""
     if not probe.done() or probe.exception():
         return False
     versions = probe.result().get("supportedVersions")
@@ -95,7 +101,6 @@ async def _initialize(connection: Connection, options: HandshakeOptions) -> None
     }
     connection.handshake = await connection.start(Request("initialize", params)).result()
     version = connection.handshake.get("protocolVersion")
-    connection.version = (
-        version if version in HANDSHAKE_PROTOCOL_VERSIONS else LATEST_HANDSHAKE_VERSION
-    )
+    is_known = version in HANDSHAKE_PROTOCOL_VERSIONS
+    connection.version = str(version) if is_known else LATEST_HANDSHAKE_VERSION
     await connection.notify("notifications/initialized")

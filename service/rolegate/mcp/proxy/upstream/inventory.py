@@ -1,4 +1,4 @@
-"""Reads all that a server offers: who it is, for the proxy, and its lists, for `rolegate scan`."""
+"""Reads all the tools, prompts and resources that a server lists, for `rolegate scan`."""
 
 from collections import defaultdict
 from contextlib import aclosing
@@ -28,10 +28,10 @@ class Inventory:
 
 
 async def read_inventory(source: Source) -> Inventory:
-    """Nothing of it is called.
+    """Reads the server's lists, and calls none of its tools.
 
-    A server that speaks both protocol revisions is asked in both. An aggregator may greet its own
-    servers as it was greeted, and silently leave out those that speak the other.
+    A server that speaks both protocol revisions is asked in both, because an aggregator may
+    silently leave out those of its own servers that speak the other revision.
     """
     source = replace(source, env={**source.env, SCANNING: "1"})
     inventory = Inventory()
@@ -45,11 +45,10 @@ async def read_inventory(source: Source) -> Inventory:
 
 
 async def _add(inventory: Inventory, source: Source, *, modern: bool) -> tuple[bool, set[str]]:
-    """Gives whether the server spoke the newer revision, and the names of its tools there."""
+    """Adds one revision's lists. Returns whether it was the modern one, and the tools' names."""
     tools: set[str] = set()
-    async with aclosing(
-        Upstream(source, HandshakeOptions(modern, _ANY_CLIENT), private=False)
-    ) as upstream:
+    options = HandshakeOptions(modern, _ANY_CLIENT)
+    async with aclosing(Upstream(source, options, private=False)) as upstream:
         connection = await upstream.connection()
         inventory.name = connection.server_info().name
         for method, (section, key, name) in LISTS.items():

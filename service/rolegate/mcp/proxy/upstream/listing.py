@@ -20,13 +20,13 @@ from rolegate.mcp.proxy.upstream.transport import too_large
 
 _MOST_PAGES = 1000
 _PAGE_TIMEOUT = 120  # seconds, for one page
-# Servers without an SDK often say this with some other code.
+# Servers without an SDK often report an unknown method with another code, so match the text too.
 _NO_SUCH_METHOD = re.compile(r"(unknown|unsupported) method|method not |not implemented", re.I)
 
 
 async def page(upstream: Upstream, request: Request, version: str) -> Json:
-    """A list that the upstream does not implement is empty."""
-    section = LISTS[request.method][0]
+    """Returns one repaired page. A list that the upstream does not implement is empty."""
+    section = LISTS[request.method].section
     offered = (await upstream.connection()).offers(section)
     result: Json = {}
     try:
@@ -41,13 +41,13 @@ async def page(upstream: Upstream, request: Request, version: str) -> Json:
         if offered and request.method != "resources/templates/list":
             warn_once(f"the upstream offers {section}, but does not implement {request.method}")
     result = repaired(request.method, version, result)
-    if result.get("nextCursor") == request.params.get("cursor"):  # it would go on for ever
+    if result.get("nextCursor") == request.params.get("cursor"):  # the same cursor again would loop
         _end(result)
     return result
 
 
 def _end(listed: Json) -> None:
-    """Ends a list at this page, and says so if the page promised more."""
+    """Makes this page the last, and marks the list as incomplete if it promised more."""
     if listed.pop("nextCursor", None) is not None:
         listed["_meta"] = {WITHHELD: [], **listed.get("_meta", {})}
 
@@ -73,5 +73,5 @@ async def pages(upstream: Upstream, request: Request) -> AsyncIterator[Json]:
             return
         cursors.add(cursor)
         request = replace(request, params={"cursor": cursor})
-    key = LISTS[request.method][1]
+    key = LISTS[request.method].key
     raise UpstreamError(f"has a list of {key} that is over the limit of {_MOST_PAGES:,} pages")

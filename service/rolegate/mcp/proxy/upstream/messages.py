@@ -1,4 +1,4 @@
-"""What the upstream has said about one request, in order, until the caller takes it."""
+"""The messages that the upstream sends about a request, and the queue that holds them."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -24,11 +24,11 @@ class Notification:
 
 @dataclass(eq=False)
 class InputRequest:
-    """A request of the upstream's: for elicitation, sampling or roots."""
+    """A request from the upstream to the client: for elicitation, sampling or roots."""
 
     method: str
     params: Json
-    calls: Sequence["MessageQueue"]  # on stdio, any of those that are running may have asked it
+    calls: Sequence["MessageQueue"]  # the calls that may have sent it; stdio does not say
     reply: Callable[[Json], None]  # only the first reply is sent
     _asking: asyncio.Task[None] | None = None
 
@@ -36,7 +36,7 @@ class InputRequest:
         self.reply({"error": {"code": INVALID_REQUEST, "message": why}})
 
     async def answer(self, result: Json) -> None:
-        """An answer lets a call go on, perhaps long after its check."""
+        """Sends the answer after checking the calls again, since the person may have been slow."""
         for call in self.calls:
             try:
                 assert call.check
@@ -47,7 +47,7 @@ class InputRequest:
         self.reply({"result": result})
 
     def ask(self, asking: Coroutine[None, None, Json]) -> None:
-        """In a task of its own, since a call may report progress or end while a person thinks."""
+        """Awaits the client's answer in the background, since the call may progress meanwhile."""
 
         async def run() -> None:
             try:
@@ -65,11 +65,14 @@ class InputRequest:
 
 
 class MessageQueue:
-    """It never makes the upstream wait, which would let one slow caller hold up all the others."""
+    """One request's messages, in order.
+
+    A full queue drops messages and never blocks, so that a slow caller cannot stall the others.
+    """
 
     def __init__(self, most_bytes: int, check: Check | None = None) -> None:
         self.check = check  # set for a call: a tool, a prompt or a resource
-        self.paused = False  # while its caller has gone away to answer a question
+        self.paused = False  # true while the client is fetching an answer
         self.ended = False
         self.on_end: Callable[[], None] = lambda: None
         self._room = most_bytes
@@ -92,7 +95,7 @@ class MessageQueue:
             self.on_end()
 
     async def next(self) -> Notification | InputRequest | Json:
-        """The last is the result, unless an MCPError or an UpstreamError is raised."""
+        """Returns the next message. The last is the result, or raises MCPError or UpstreamError."""
         item, size = await self._items.get()
         self._room += size
         if isinstance(item, Exception):
@@ -100,6 +103,7 @@ class MessageQueue:
         return item
 
     async def result(self) -> Json:
+        """Waits for the result, ignoring notifications and declining input requests."""
         try:
             while not isinstance(item := await self.next(), dict):
                 if isinstance(item, InputRequest):

@@ -1,7 +1,7 @@
-"""Keeps one upstream connected: it is started when needed, and again when it is lost.
+"""Keeps one upstream connected, starting it on demand and again whenever it is lost.
 
-One that keeps dying gets a pause before each start, which doubles from half a second. A list, a
-prompt or a resource is asked for once more if its session was lost.
+If it keeps failing, the delay before each start doubles from half a second. A request is retried
+once if the session was lost, unless it is a tool call that may have run.
 """
 
 import asyncio
@@ -24,9 +24,9 @@ from rolegate.mcp.proxy.upstream.source import Source, UpstreamError
 
 Event = Literal["connected", "failed", "lost", "closed"]
 
-_STEADY_AFTER = 30  # seconds; an upstream that ends sooner, having served no call, is dying
+_STEADY_AFTER = 30  # seconds; ending sooner without serving a call counts as a failure
 _LONGEST_PAUSE = 30
-_LONGEST_WAIT = 2  # rather than wait longer for the next start, a request fails at once
+_LONGEST_WAIT = 2  # seconds; if the next start is further off, a request fails at once
 _CHANGES: dict[str, Section] = {f"notifications/{name}/list_changed": name for name in EVENTS}
 
 
@@ -39,7 +39,7 @@ class Upstream:
         private: bool,
         on_event: Callable[[Event], None] = lambda event: None,
     ) -> None:
-        """A `private` upstream serves one person, so whatever it says is meant for them."""
+        """A `private` upstream serves one user, so all its messages may be passed to them."""
         self.source = source
         self.options = options
         self.on_event = on_event
@@ -56,11 +56,11 @@ class Upstream:
         self._last_error = ""
 
     async def connection(self) -> Connection:
-        """Raises UpstreamError. All who wait share one start, and its outcome."""
+        """Returns the connection, opening it once for all who wait. Raises UpstreamError."""
         if self._connection and not self._connection.lost.is_set():
             return self._connection
         if self._started is None or self._started.done():
-            await asyncio.sleep(0)  # lets a loss that has just happened set the pause
+            await asyncio.sleep(0)  # lets `_run_connection` see a fresh loss and set the delay
         if self._started is None or self._started.done():
             if (pause := self._next_start - time.monotonic()) > _LONGEST_WAIT:
                 why = f"the next start is in {pause:.0f} seconds; {self._last_error}"
@@ -75,7 +75,7 @@ class Upstream:
         request: Request,
         follow: Callable[[MessageQueue], Awaitable[Json]] = MessageQueue.result,
     ) -> Json:
-        """Raises MCPError or UpstreamError. A call that may have run is never sent twice."""
+        """Sends a request, and returns its result. Raises MCPError or UpstreamError."""
         connection = await self.ready(request)
         try:
             return await follow(connection.start(request))
@@ -90,7 +90,7 @@ class Upstream:
         return await follow(connection.start(request))
 
     def use_options(self, options: HandshakeOptions) -> None:
-        """Starts it again, if it was greeted in a way that would show."""
+        """Changes the handshake options, and reconnects if they would change the handshake."""
         connection = self._connection
         assert connection
         told = connection.modern or options.capabilities == self.options.capabilities
@@ -103,7 +103,7 @@ class Upstream:
             self._connection.post({"method": method})
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """A task that ends with this upstream, and keeps nothing of the request that began it."""
+        """Starts a task that ends with this upstream, and inherits no context variables."""
         task = asyncio.create_task(work, context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -118,6 +118,7 @@ class Upstream:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def ready(self, request: Request) -> Connection:
+        """Returns the connection, and checks the request again if it had to wait for a new one."""
         before = self._connection
         connection = await self.connection()
         if connection is not before and request.check:
@@ -125,12 +126,11 @@ class Upstream:
         return connection
 
     async def _run_connection(self, started: asyncio.Future[Connection], pause: float) -> None:
-        """The life of one connection."""
+        """Opens one connection, resolves `started` with it, and closes it once it is lost."""
         try:
             await asyncio.sleep(pause)
-            if (
-                self._connection and self.source.command
-            ):  # the last one may still hold a port or a lock
+            # The previous process may still hold a port or a lock.
+            if self._connection and self.source.command:
                 await self._connection.closed.wait()
             connection = await connect(
                 self._new_connection, self.options, discover=self.source.discover
@@ -153,7 +153,7 @@ class Upstream:
             self.changes += 1  # the next server may be another version
             self.on_event("lost")
             self._back_off(connection.loss)
-            if self.source.url:  # requests that are under way get their own answers
+            if self.source.url:  # let the requests in flight finish
                 await connection.drained()
         finally:
             self.on_event("closed")
@@ -188,13 +188,10 @@ class Upstream:
 
 
 async def _listen_for_changes(connection: Connection) -> None:
-    """On 2026-07-28, a server tells of changes only to those who listen."""
-    wanted = {
-        f"{name}ListChanged": True for name in EVENTS if connection.offers(name, "listChanged")
-    }
+    """Subscribes to list changes, which a modern server sends only on request."""
+    wanted = {f"{s}ListChanged": True for s in EVENTS if connection.offers(s, "listChanged")}
+    request = Request("subscriptions/listen", {"notifications": wanted})
     while wanted and not connection.lost.is_set():
         with suppress(MCPError, UpstreamError):
-            await connection.start(
-                Request("subscriptions/listen", {"notifications": wanted})
-            ).result()
+            await connection.start(request).result()
         await asyncio.sleep(5)

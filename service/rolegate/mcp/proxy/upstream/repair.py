@@ -1,8 +1,8 @@
-"""Makes the upstream's results valid for the caller's revision. One odd entry spoils no other.
+"""Makes the upstream's results valid for the client's revision, keeping all that is usable.
 
-A schema with no type gets "object". An optional field with a wrong value is left out, and so is an
-entry that cannot be mended; in a tool's result, a short note stands in its place. A missing
-`resultType` or `content`, or a list that is null, is filled in.
+A schema with no type gets "object". An invalid optional field is dropped, and so is an entry that
+cannot be repaired; in a tool's result, a short note replaces it. A missing `resultType` or
+`content`, or a list that is null, is filled in.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _ENTRIES = {method: key for method, (_, key, _) in LISTS.items()} | {
     "prompts/get": "messages",
     "resources/read": "contents",
 }
-# What an entry cannot do without. Any other field can be left out if it is at fault.
+# An entry needs these fields. Any other can be dropped if it is invalid.
 _ESSENTIAL = {"name", "uri", "uriTemplate", "inputSchema", "role", "content", "resource"}
 _ESSENTIAL |= {"type", "text", "data", "blob"}
 _LEFT_OUT = {"type": "text", "text": "[The server sent content that is not valid MCP.]"}
@@ -29,11 +29,11 @@ _ENVELOPE = {"resultType": "complete", "cacheScope": "private", "ttlMs": 0}
 
 
 def repaired(method: str, version: str, result: Json) -> Json:
-    """Raises UpstreamError if nothing of use is left."""
+    """Returns a valid copy of the result. Raises UpstreamError if it cannot be repaired."""
     if result.get("resultType") not in (None, "complete"):
         raise UpstreamError("answered wrongly", f"its resultType is {result['resultType']!r}")
 
-    # Nearly anything would pass as the other member of the union, which asks for input.
+    # Validate against the union's first member. Nearly anything passes as InputRequiredResult.
     surface = methods.SERVER_RESULTS[method, version]
     model: Any = (get_args(surface) or [surface])[0]
 
@@ -50,19 +50,19 @@ def repaired(method: str, version: str, result: Json) -> Json:
         raise UpstreamError("answered wrongly", f"in {method}, {key} is not a list")
 
     rest = {name: value for name, value in result.items() if name not in (key, *_ENVELOPE)}
-    if "isError" in rest:  # were it left out, a failure would pass for a success
+    if "isError" in rest:  # dropping an invalid value would turn a failure into a success
         rest["isError"] = rest["isError"] not in (None, False, "false")
     if "nextCursor" in rest:
         rest["nextCursor"] = str(rest["nextCursor"] or "") or None
     older = version not in MODERN_PROTOCOL_VERSIONS
     if older and not isinstance(rest.get("structuredContent"), dict):
-        rest.pop("structuredContent", None)  # only an object was allowed; the text says the same
+        rest.pop("structuredContent", None)  # older revisions allow only an object
     bare: Json = {key: {"values": []} if key == "completion" else []}
     return _valid_part(bare, rest, valid, f"a result of {method}") | core | _ENVELOPE
 
 
 def is_valid_input_request(result: Json) -> bool:
-    """A question cannot be mended, since that might change what a person agrees to."""
+    """Validates without repairing, since a repair might change what a person agrees to."""
     return _fits(InputRequiredResult, result)
 
 
@@ -103,6 +103,7 @@ def _entry(method: str, entry: object, valid: Callable[[Json], bool]) -> Json | 
 
 
 def _valid_part(core: Json, fields: Json, valid: Callable[[Json], bool], label: str) -> Json:
+    """Returns `core` plus those of `fields` that are valid."""
     if valid(core | fields):
         return core | fields
     faulty = [name for name in list(fields)[:100] if not valid(core | {name: fields[name]})]
@@ -118,7 +119,7 @@ def _needs_tasks(tool: Any) -> bool:
 
 
 def _tool(tool: Any) -> Any:
-    """A call's arguments are always an object, whatever the schema forgets to say."""
+    """Repairs a tool's input schema, which must describe an object."""
     if not isinstance(tool, dict):
         return tool
     given = tool.get("inputSchema")

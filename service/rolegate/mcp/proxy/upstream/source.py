@@ -1,4 +1,4 @@
-"""Where the upstream is, and how asking it can fail."""
+"""The upstream's settings, and the errors and warnings that it can cause."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,18 +16,18 @@ USER_AGENT = "{name}/{version}".format_map(CLIENT_INFO)
 
 @dataclass(frozen=True)
 class Source:
-    """A command that speaks MCP on stdio, or else a Streamable HTTP URL with its own headers."""
+    """How to reach the upstream: a command that speaks MCP on stdio, or a Streamable HTTP URL."""
 
     command: Sequence[str] = ()
     url: str = ""
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     discover: bool = True  # whether it may be sent `server/discover`
     largest_message: int = 32 * MEBIBYTE
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)  # beside the harmless ones
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)  # extra variables
 
 
 class UpstreamError(Exception):
-    """`what` is for the caller. `why` is for the operator alone, and may name hosts and paths."""
+    """The upstream failed. The caller sees `what`; `why` may name hosts, and is only logged."""
 
     def __init__(self, what: str, why: str = "", *, sent: bool = True, status: int = 0) -> None:
         super().__init__(f"the upstream {what}: {one_line(why)}" if why else f"the upstream {what}")
@@ -44,13 +44,13 @@ class UpstreamError(Exception):
 
 
 def one_line(words: object) -> str:
-    """The upstream's words must not forge a line of the log, or fill it."""
+    """Shortens and escapes the upstream's text, so that it cannot forge or flood log lines."""
     text = " ".join(str(words)[:400].split()) or type(words).__name__
     return text if text.isprintable() else ascii(text)
 
 
 def warn_once(words: str) -> None:
-    """An oddity comes back with every list or call, and one line says it all."""
+    """Logs a warning only once, since an upstream repeats its faults on every request."""
     _warn(one_line(words))
 
 

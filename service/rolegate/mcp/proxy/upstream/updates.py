@@ -1,4 +1,4 @@
-"""Resource subscriptions. The upstream has one for each URI, for as long as any caller does."""
+"""Shares one upstream subscription per resource URI among all the callers who want it."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -13,12 +13,12 @@ from rolegate.mcp.proxy.upstream.connection import Connection, Request
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.source import UpstreamError
 
-_MOST_PER_SUBSCRIBER = 200
+_MOST_URIS = 200  # per subscriber
 _PAUSE = 1  # second
 
 
 class Subscriber:
-    """One session or listen stream. Events that it has not yet taken are merged."""
+    """One session or listen stream. Duplicate events that it has not yet read are merged."""
 
     def __init__(self) -> None:
         self.uris: set[str] = set()
@@ -61,10 +61,8 @@ class ResourceSubscriptions:
 
     async def add(self, subscriber: Subscriber, uri: str) -> None:
         """Raises MCPError or UpstreamError if the upstream does not accept the subscription."""
-        if len(subscriber.uris | {uri}) > _MOST_PER_SUBSCRIBER:
-            raise MCPError(
-                INVALID_REQUEST, f"Over the limit of {_MOST_PER_SUBSCRIBER} subscriptions"
-            )
+        if len(subscriber.uris | {uri}) > _MOST_URIS:
+            raise MCPError(INVALID_REQUEST, f"Over the limit of {_MOST_URIS} subscriptions")
         if not (subscription := self._subscriptions.get(uri)):
             subscription = _Subscription(asyncio.get_running_loop().create_future())
             subscription.task = self._upstream.spawn(self._stay_subscribed(uri, subscription.made))
@@ -107,7 +105,7 @@ class ResourceSubscriptions:
 
     @asynccontextmanager
     async def _subscribed(self, uri: str) -> AsyncIterator[None]:
-        """Leaving waits until the subscription is lost."""
+        """Subscribes on entry. On exit, it waits until the subscription is lost."""
         connection = await self._upstream.connection()
         if connection.modern:
             wanted = {"notifications": {"resourceSubscriptions": [uri]}}

@@ -1,4 +1,4 @@
-"""An upstream that serves Streamable HTTP."""
+"""The transport to an upstream that serves Streamable HTTP."""
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
@@ -42,12 +42,12 @@ _CAUSES = {
     429: "it limits how often it may be asked",
     5: "it is failing, or a gateway cannot reach it",
 }
-_NOT_RUN_STATUSES = (401, 403, 404, 405, 413, 421, 429)  # statuses with which nothing has run
+_NOT_RUN_STATUSES = (401, 403, 404, 405, 413, 421, 429)
 
 
 @dataclass
 class _Position:
-    """Where a stream of events broke off, and how long the server asks us to wait then."""
+    """The last event of an SSE stream, and how long to wait before resuming from it."""
 
     event: str = ""
     pause: float = 1.0
@@ -67,7 +67,7 @@ class HttpTransport:
         local = is_loopback(httpx2.URL(self._source.url).host)
         self._http = httpx2.AsyncClient(
             headers={"User-Agent": USER_AGENT},
-            timeout=httpx2.Timeout(30, read=None),  # how long a tool may take is the caller's
+            timeout=httpx2.Timeout(30, read=None),  # the caller decides how long to wait
             limits=limits,
             # A transport of our own skips the environment's proxy, but not its SSL_CERT_FILE.
             transport=httpx2.AsyncHTTPTransport(limits=limits) if local else None,
@@ -103,12 +103,12 @@ class HttpTransport:
             await asyncio.sleep(position.pause)
             try:
                 await self._resume(position)
-            except UpstreamError as error:  # whatever its status says, the request has arrived
+            except UpstreamError as error:  # the request did arrive, so drop `sent=False`
                 raise UpstreamError(error.what, error.why) from None
         raise UpstreamError("did not answer", "its response ended too soon")
 
     async def listen(self) -> None:
-        await self._initialized.wait()  # which never happens on 2026-07-28
+        await self._initialized.wait()  # waits for ever on 2026-07-28, which has no GET stream
         position, failures = _Position(), 0
         while True:
             try:
@@ -144,11 +144,11 @@ class HttpTransport:
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
             sent = method != "POST"
             raise UpstreamError("cannot be reached", one_line(error), sent=sent) from None
-        except httpx2.HTTPError as error:  # whose words may quote a secret header
+        except httpx2.HTTPError as error:  # its message may quote a secret header
             raise UpstreamError("did not answer", type(error).__name__) from None
 
     async def _resume(self, position: _Position) -> None:
-        """Some servers replay the events of every stream here, so none is tied to a request."""
+        """Opens the GET stream. Servers may replay any event on it, so none has a known request."""
         headers = {"last-event-id": position.event} if position.event else {}
         async with self._request("GET", headers) as response:
             if not (response.is_success and _is_stream(response)):
@@ -177,7 +177,7 @@ class HttpTransport:
                 raise
 
     async def _read_lines(self, response: httpx2.Response, request_id: int | None) -> None:
-        """Some servers stream one message on each line, and call that application/json."""
+        """Reads one message per line, which some servers stream as application/json."""
         line = bytearray()
         async for chunk in response.aiter_bytes():
             for part in chunk.splitlines(keepends=True):
@@ -208,6 +208,7 @@ class HttpTransport:
 
 
 def _answer(response: httpx2.Response, body: bytes, request_id: int) -> object:
+    """Returns the JSON-RPC message in a response, or raises UpstreamError with a likely cause."""
     status = response.status_code
     try:
         answer = decode(body)
@@ -228,7 +229,7 @@ def _answer(response: httpx2.Response, body: bytes, request_id: int) -> object:
         why = "it may have forgotten the session"
     else:
         why = _CAUSES.get(status) or _CAUSES.get(status // 100) or "it does not accept the request"
-    # A refusal of credentials may quote them.
+    # The body of a 401 or 403 may quote the credentials, so it is not logged.
     if status not in (401, 403) and (words := body[:200].decode(errors="replace").strip()):
         why += f"; it says: {words}"
     raise UpstreamError(
@@ -241,7 +242,7 @@ def _is_stream(response: httpx2.Response) -> bool:
 
 
 async def _skip_body_of_redirect(response: httpx2.Response) -> None:
-    """The SDK would read all of it before it follows the redirect."""
+    """Discards a redirect's body, which the SDK would otherwise read without limit."""
     if response.is_redirect:
         assert isinstance(response.stream, httpx2.AsyncByteStream)
         await response.stream.aclose()

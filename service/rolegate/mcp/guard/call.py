@@ -14,37 +14,38 @@ import anyio.from_thread
 from rolegate.client import AsyncWorkspaceAdmin, Caller, RolegateError
 from rolegate.client._administration import AsyncAdministration
 from rolegate.client.interface import PolicyClient
-from rolegate.client.requests import guarded_call_id
-from rolegate.common.selectors import Tree, fold
+from rolegate.client.requests import Kind, Resolved, ResolvedObjects
 from rolegate.mcp._failures import (
     Failure,
     Refused,
+    admin_failure,
+    logging_report_errors,
     misconfigured,
-    not_administered,
     refused,
     undecided,
 )
-from rolegate.mcp._outcomes import ALLOWED, as_probe, report
-from rolegate.mcp.guard.actors import ACTIVE_CONNECTION, Actor
 from rolegate.mcp.guard.drift import ServedSchemas, is_bound
-from rolegate.mcp.guard.lists import allowed
+from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION, Requester
 
-Kind = Literal["tool", "prompt", "resource"]
+ALLOWED = "allowed"  # the outcome of a call that ran
+
 Access = Literal["read", "write"]
 Object = str | int | PurePath
 
-# These refuse the key or app itself, so a dry run enforces them too.
+# These codes reject the key or app itself, so even a dry run enforces them.
 _ABOUT_THE_CREDENTIAL = frozenset({"invalid_token", "app_not_approved", "workspace_not_allowed"})
+# These show that the caller has no access to the workspace at all.
+_NO_ACCESS = _ABOUT_THE_CREDENTIAL | {"not_a_member"}
 
 
 def new_call_id() -> str:
-    """It begins with the time, so that a database's index of them grows at one end."""
+    """Returns an id that begins with the time, so that a database index grows at one end."""
     return f"{time_ns() // 10**6:012x}{secrets.token_hex(6)}"
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """What is to run: a tool, a prompt or a resource's URI."""
+    """The tool, prompt or resource that a call asks for. A resource's `name` is its URI."""
 
     kind: Kind
     name: str
@@ -52,49 +53,81 @@ class Target:
 
 
 @dataclass(eq=False)
-class RequestScope:
-    """One call's way through the guard: its checks, and what the decision log says of it."""
+class CallChecker:
+    """Makes all the checks of one call, and keeps the decision log in step with its outcome."""
 
     client: PolicyClient
-    actor: Actor
-    # Gives a failure the type that this SDK lets out of a handler.
-    raisable: Callable[[Failure], Failure] = lambda failure: failure
-    last_failure: Failure | None = None
-    unawaited: int = 0
-    on_its_way: bool = False  # the call that the guard checked has yet to reach the server
+    requester: Requester
+    # Converts a failure to an exception type that the SDK will not mask as a crash.
+    to_sdk_error: Callable[[Failure], Failure] = lambda failure: failure
+    handler_failure: Failure | None = None  # what the handler raised, if it was a Failure
+    unawaited: int = 0  # how many `require` calls the handler has made but not awaited
+    awaiting_handler: bool = False  # the call is allowed, but its handler has not started
     call_id: str = field(default_factory=new_call_id)
-    probe: bool = False  # nothing runs on these checks, so they are not logged
+    probe: bool = False  # the checks only decide what to show, so they are not logged
     schemas: ServedSchemas | None = None
-    logged: str = ""  # what the last check said: "allowed", or a refusal's code
-    revision: str = ""  # of the policy that said so
+    logged: str = ""  # the outcome that the log has so far: "allowed", or a refusal's code
+    revision: str = ""  # the policy's revision at the last check
 
     async def admit(self, target: Target, *, confirmed: bool = False) -> "Call":
-        """A call's first check, which also compares the catalog's bindings with the server."""
+        """Makes a call's first check, and compares the tool's schema with the catalog."""
         call = await self.check(target, confirmed=confirmed)
-        with self._raising():
-            if await self.require_fit(target, may_list=True):
-                return await self.check(target, confirmed=confirmed)  # a list can take minutes
+        with self._as_sdk_errors():
+            if await self.check_schema(target, may_list=True):
+                # Listing can take minutes, in which access may have been revoked.
+                return await self.check(target, confirmed=confirmed)
         return call
 
-    async def check(self, target: Target, *, confirmed: bool = False, **looked_up: Any) -> "Call":
-        """`looked_up` is the client's `resolved` or `resolved_objects`."""
-        named = guarded_call_id.set(self.call_id)
-        try:
-            with self._raising():
-                user = await self._allowed_user(target, confirmed, looked_up)
-            return Call(self, target, user, confirmed=confirmed)
-        finally:
-            guarded_call_id.reset(named)
+    async def check(
+        self,
+        target: Target,
+        *,
+        confirmed: bool = False,
+        resolved: Resolved = (),
+        resolved_objects: ResolvedObjects = (),
+    ) -> "Call":
+        """Asks the service, and returns the allowed call. Raises Refused or Undecided."""
+        requester = self.requester
+        with self._as_sdk_errors():
+            if requester.refusal:
+                raise requester.refusal
+            if not requester.workspace:
+                raise refused("no_workspace", _how_to_choose(requester, target.kind))
+            decision = await self.client.check(
+                requester.caller,
+                requester.workspace,
+                target.name,
+                target.arguments,
+                resolved=resolved,
+                resolved_objects=resolved_objects,
+                kind=target.kind,
+                confirmed=confirmed,
+                audit_only=requester.audit_only,
+                call_id=self.call_id,
+                probe=self.probe,
+            )
+            self.revision = decision.revision
+            self.logged = decision.refusal.code if decision.refusal else ALLOWED
+            if requester.mode != "pinned" and self.logged not in _NO_ACCESS:
+                requester.state.workspaces.add([requester.workspace])
+            if not decision.allowed:
+                assert decision.refusal is not None
+                if not requester.audit_only or decision.refusal.code in _ABOUT_THE_CREDENTIAL:
+                    raise Refused(decision.refusal)
+        return Call(self, target, decision.user, confirmed=confirmed)
 
-    async def require_fit(self, target: Target, *, may_list: bool) -> bool:
-        """Raises Refused if the server lacks a bound argument. True if it had to be listed."""
+    async def check_schema(self, target: Target, *, may_list: bool) -> bool:
+        """Raises Refused if the tool or prompt lacks an argument that the catalog binds.
+
+        Returns True if the server had to be asked for its list, which only `may_list` permits.
+        """
         kind, name, schemas = target.kind, target.name, self.schemas
-        if schemas is None or kind == "resource" or self.actor.audit_only:
+        if schemas is None or kind == "resource" or self.requester.audit_only:
             return False
-        entry = await schemas.drift.entry(self.actor, kind, name, self.revision)
+        entry = await schemas.drift.entry(self.requester, kind, name, self.revision)
         if not is_bound(entry):
             return False
-        schema = await schemas.at_hand(kind, name)
+        schema = await schemas.cached(kind, name)
         if listing := schema is None and may_list:
             schema = await schemas.fetch(kind, name)
         if schema is not None and (changed := schemas.drift.refusal(entry, schema)):
@@ -103,7 +136,7 @@ class RequestScope:
 
     @asynccontextmanager
     async def reporting(self, target: Target) -> AsyncIterator[None]:
-        """Makes sure that the decision log has the refusal that ends this call, if one does."""
+        """Reports to the decision log a refusal or failure that ends the call."""
         try:
             yield
         except Refused as error:
@@ -117,163 +150,117 @@ class RequestScope:
             raise
 
     async def report(self, target: Target, outcome: str, argument: str = "") -> None:
-        """Most calls end as their last check said, and need no report."""
-        ran_anyway = outcome == ALLOWED and self.actor.audit_only
+        """Reports the outcome, unless the last check has logged the same one, as is usual."""
+        ran_anyway = outcome == ALLOWED and self.requester.audit_only
         if outcome != self.logged and not (ran_anyway or self.probe):
-            self.logged, actor = outcome, self.actor
-            details = {"kind": target.kind, "call_id": self.call_id, "argument": argument}
-            await report(
-                self.client, actor.caller, actor.workspace, target.name, outcome, **details
-            )
+            self.logged = outcome
+            call = self.requester.caller, self.requester.workspace, target.name
+            with logging_report_errors():
+                await self.client.report_outcome(
+                    *call, outcome, kind=target.kind, call_id=self.call_id, argument=argument
+                )
 
     @contextmanager
-    def _raising(self) -> Iterator[None]:
+    def _as_sdk_errors(self) -> Iterator[None]:
         try:
             yield
         except Failure as failure:
-            self.last_failure = failure
+            raise self.to_sdk_error(failure) from None
         except RolegateError as error:
-            self.last_failure = undecided(error)
-        else:
-            return
-        raise self.raisable(self.last_failure) from None
+            raise self.to_sdk_error(undecided(error)) from None
 
     async def administer(self, method: str, request: Any) -> Any:
-        """Calls AdminService. Its refusals and errors reach the model as a check's do."""
+        """Calls AdminService, and raises its refusals and errors as `check` does."""
         try:
             return await cast(AsyncAdministration, self.client)._send(method, request)
         except RolegateError as error:
-            self.last_failure = not_administered(error)
-        raise self.raisable(self.last_failure)
-
-    async def _allowed_user(
-        self, target: Target, confirmed: bool, looked_up: dict[str, Any]
-    ) -> str:
-        actor = self.actor
-        if actor.refusal:
-            raise actor.refusal
-        if not actor.workspace:
-            raise refused("no_workspace", _how_to_choose(actor, target.kind))
-        # Only those that are set, since a user's own client may know none of them.
-        flags = {"confirmed": confirmed, "audit_only": actor.audit_only}
-        options = {"resolved": (), **looked_up, **{flag: True for flag in flags if flags[flag]}}
-        if self.probe:
-            options |= as_probe(self.client)
-        decision = await self.client.check(
-            actor.caller,
-            actor.workspace,
-            target.name,
-            target.arguments,
-            kind=target.kind,
-            **options,
-        )
-        self.revision = decision.revision
-        self.logged = decision.refusal.code if decision.refusal else ALLOWED
-        if actor.mode != "pinned" and self.logged not in ("not_a_member", *_ABOUT_THE_CREDENTIAL):
-            actor.state.workspaces.add([actor.workspace])
-        if not decision.allowed:
-            assert decision.refusal is not None
-            if not actor.audit_only or decision.refusal.code in _ABOUT_THE_CREDENTIAL:
-                raise Refused(decision.refusal)
-        elif not actor.audit_only:
-            await self._refuse_twins(target)
-        return decision.user
-
-    async def _refuse_twins(self, target: Target) -> None:
-        """An older service allows "From" beside the "from" it checked, and Go would read that."""
-        arguments = target.arguments
-        if len(set(map(fold, arguments))) == len(arguments):
-            return
-        listed = await allowed(self.client, self.actor)
-        entries = listed.tools if target.kind == "tool" else listed.prompts
-        entry = next((entry for entry in entries if entry.name == target.name), None)
-        # With no entry, the policy has changed since the check, and any argument might be bound.
-        if not entry or Tree.of((), entry.address_arguments).twins(arguments):
-            raise refused("invalid_address", "an address argument is given in two spellings")
+            raise self.to_sdk_error(admin_failure(error)) from None
 
 
-def _how_to_choose(actor: Actor, kind: Kind) -> str:
-    if actor.mode == "pinned":
+def _how_to_choose(requester: Requester, kind: Kind) -> str:
+    if requester.mode == "pinned":
         return "this token names no single workspace"
     if kind == "resource":
-        how = "call setActiveConnection first, or " if actor.mode == "session" else ""
+        how = "call setActiveConnection first, or " if requester.mode == "session" else ""
         return f"a resource cannot name a workspace; {how}add ?workspace=NAME to the server's URL"
     return f'the argument "{ACTIVE_CONNECTION}" must name a workspace; whoAmI lists yours'
 
 
 class Call:
-    """The call that is running. Act for its `user` in its `workspace`: those were checked."""
+    """The call that is running. A handler must act as its `user`, in its `workspace`."""
 
     def __init__(
-        self, scope: RequestScope, target: Target, user: str, *, confirmed: bool = False
+        self, checker: CallChecker, target: Target, user: str, *, confirmed: bool = False
     ) -> None:
-        self._scope = scope
+        self._checker = checker
         self._target = target
         self._user = user
-        self._confirmed = confirmed  # this call alone, and none that its handler makes
-        self._over = False
+        self._confirmed = confirmed  # covers this call only, not those its handler makes
+        self._finished = False
 
     @property
     def user(self) -> str:
-        """For a key or an app token, its owner."""
+        """The user's id. For a key or an app token, this is the owner."""
         return self._user
 
     @property
     def workspace(self) -> str:
-        return self._scope.actor.workspace
+        return self._checker.requester.workspace
 
     @property
     def id(self) -> str:
-        """Its id in the decision log. That of a call which a handler makes adds a suffix."""
-        return self._scope.call_id
+        """The call's id in the decision log. A nested call has the outer id plus a suffix."""
+        return self._checker.call_id
 
     @property
     def caller(self) -> Caller:
-        """For further questions to the client. It keeps the credential's limits; `user` doesn't."""
-        return self._scope.actor.caller
+        """Pass this to the client. Unlike `user`, it keeps the key's or app's restrictions."""
+        return self._checker.requester.caller
 
     @property
     def admin(self) -> AsyncWorkspaceAdmin:
-        """Administers this workspace, as far as this caller may. It needs the account token.
+        """Administers this workspace with the caller's rights. It needs the account token.
 
         Its methods raise `Refused`, which reaches the model like any other refusal.
         """
-        return AsyncWorkspaceAdmin(self._scope.administer, self.caller, self.workspace)
+        return AsyncWorkspaceAdmin(self._checker.administer, self.caller, self.workspace)
 
     def require(self, address: str, access: Access) -> Coroutine[None, None, None]:
         """Checks an address that the handler looked up itself. Await it before acting.
 
         Raises `Refused`, which reaches the model like any other refusal.
         """
-        self._scope.unawaited += 1
+        self._checker.unawaited += 1
         return self._require(resolved=((address, access),))
 
     def require_blocking(self, address: str, access: Access) -> None:
-        """`require`, for a handler that is not async and so runs in a worker thread."""
+        """Like `require`, for a handler that is not async and so runs in a worker thread."""
         self._block_on(self.require, address, access)
 
     def require_object(
         self, kind: str, value: Object, access: Access
     ) -> Coroutine[None, None, None]:
-        """`require`, for an object of one of the catalog's kinds."""
-        self._scope.unawaited += 1
+        """Like `require`, for an object of a kind that the catalog declares."""
+        self._checker.unawaited += 1
         text = str(value) if type(value) is int or isinstance(value, PurePath) else value
-        return self._require(resolved_objects=((kind, text, access),))
+        return self._require(objects=((kind, cast(str, text), access),))
 
     def require_object_blocking(self, kind: str, value: Object, access: Access) -> None:
-        """`require_object`, for a handler that is not async."""
+        """Like `require_object`, for a handler that is not async."""
         self._block_on(self.require_object, kind, value, access)
 
     def _block_on(self, require: Callable[..., Coroutine[None, None, None]], *given: Any) -> None:
         anyio.from_thread.run(require, *given)
 
-    async def _require(self, **looked_up: Any) -> None:
-        self._scope.unawaited -= 1
-        await self._scope.check(self._target, confirmed=self._confirmed, **looked_up)
+    async def _require(self, resolved: Resolved = (), objects: ResolvedObjects = ()) -> None:
+        self._checker.unawaited -= 1
+        await self._checker.check(
+            self._target, confirmed=self._confirmed, resolved=resolved, resolved_objects=objects
+        )
 
     def _starts(self, target: Target) -> bool:
-        """Whether the server is about to run this very call, and not one that a handler makes."""
-        first, self._scope.on_its_way = self._scope.on_its_way, False
+        """Returns True once, when the server starts this call and not a nested one."""
+        first, self._checker.awaiting_handler = self._checker.awaiting_handler, False
         return first and target == self._target
 
 
@@ -281,7 +268,7 @@ _current: ContextVar[Call | None] = ContextVar("rolegate_call", default=None)
 
 
 def current_call() -> Call:
-    """Raises LookupError anywhere but in the handler of a call that the guard has allowed."""
+    """Returns the running call. Raises LookupError outside the handler of an allowed call."""
     call = running_call()
     if call is None:
         raise LookupError("no guarded call is running: is the server protected?")
@@ -290,39 +277,40 @@ def current_call() -> Call:
 
 def running_call() -> Call | None:
     call = _current.get()
-    # A task that a handler started keeps its context, and may go on to serve someone else.
-    return None if call is None or call._over else call
+    # A task that a handler started inherits this variable, and may outlive the call.
+    return None if call is None or call._finished else call
 
 
 def starting_call(target: Target) -> Call | None:
-    """The checked call that the server is about to run, if `target` is that and no handler's.
+    """Returns the checked call if the server is about to run it as `target`, or else None.
 
-    A server may run it as a task, after its request has been answered.
+    The call may count as finished already, since a server can run it as a background task.
     """
     call = _current.get()
     return call if call and call._starts(target) else None
 
 
-def recheck() -> Callable[[], Awaitable[None]]:
-    """Gives a way to check the running call again, for when it has waited after its check."""
+def rechecker() -> Callable[[], Awaitable[None]]:
+    """Returns a function that checks the running call again, for use after a long wait."""
     call = current_call()
 
     async def check() -> None:
-        scope = call._scope
-        if call._over:  # the log has what became of it, and a later refusal does not undo that
-            scope = replace(scope, actor=scope.actor.later(), probe=True)
-        await scope.check(call._target, confirmed=call._confirmed)
+        checker = call._checker
+        if call._finished:  # its outcome is logged, and must not be overwritten
+            checker = replace(checker, requester=checker.requester.refreshed(), probe=True)
+        await checker.check(call._target, confirmed=call._confirmed)
 
     return check
 
 
 @contextmanager
 def running(call: Call) -> Iterator[None]:
+    """Makes `call` the current call. Raises if its handler forgot to await a `require`."""
     token = _current.set(call)
     try:
         yield
     finally:
-        call._over = True
+        call._finished = True
         _current.reset(token)
-    if call._scope.unawaited:
+    if call._checker.unawaited:
         raise misconfigured(f"the handler of {call._target.name!r} did not await require()")

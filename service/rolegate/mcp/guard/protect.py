@@ -1,31 +1,32 @@
-"""Puts the guard in front of everything else in a server."""
+"""`protect`, which installs the guard in front of everything else in a server."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
-from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from mcp.server.auth.provider import AccessToken
 from mcp.server.lowlevel import Server
 from mcp.server.mcpserver import MCPServer
 from starlette.applications import Starlette
+from starlette.datastructures import QueryParams
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rolegate.client import Caller
 from rolegate.client.interface import PolicyClient, require_interface
 from rolegate.mcp._failures import logger
 from rolegate.mcp._tokens import OutageResponses
-from rolegate.mcp.guard.actors import Actors, subject_of
 from rolegate.mcp.guard.groups import TokenGroups
 from rolegate.mcp.guard.middleware import Guard
-from rolegate.mcp.guard.sdk_adapter import check_nested_calls
-from rolegate.mcp.guard.sse import NoWorkspaceInUrl
+from rolegate.mcp.guard.requesters import RequesterResolver, subject_of
+from rolegate.mcp.guard.sdk_adapter import check_nested_calls, put_first
 
 if TYPE_CHECKING:
     from fastmcp import FastMCP
 
-_MARK = "_rolegate_guard"
+_GUARD_ATTRIBUTE = "_rolegate_guard"
 
 
 def protect(
@@ -45,30 +46,33 @@ def protect(
 ) -> None:
     """Filters the server's lists, and checks every call before its handler runs.
 
-    client: an `AsyncClient`, an `AsyncEngine`, or anything else with their interface.
-    user: whom the server acts for on stdio: an id, or a `Caller` with groups or a key. Over HTTP
-        only a verified access token counts.
-    workspace: the one workspace that the server serves. No call can name another, and no switch
-        is offered. A function gives it for each access token; where it finds none in a key or an
-        app's token, that works in its own workspaces. Leave it out if the handlers keep workspaces
-        apart by `current_call().workspace`, so that callers choose.
-    pinned: not even such an app gets a choice, so one that has several workspaces is refused.
-    explicit_workspace: not even a session's switch counts, so a caller with several workspaces
-        names one in every call. Set it if your users' clients share a session among chats.
-    narrow_by_scopes: whether the scopes of another issuer's token narrow the role. If they do, a
-        token with no scopes may call only public tools.
-    identify: turns another issuer's token into a caller, in place of its subject and scopes.
-        Return `Caller(user, app=…)` to have that app's approval checked.
-    groups_claim: the claim of such a token that holds the user's groups: `realm_access.roles`.
-    groups: the groups that everyone with such a token is in.
+    client: an `AsyncClient`, an `AsyncEngine`, or another object with the same methods.
+    user: the caller on stdio, as a user id, or as a `Caller` with groups or a key. Over HTTP it is
+        ignored, and the caller comes from the verified access token.
+    workspace: the only workspace that the server serves, or a function that returns it for an
+        access token. If the function finds none for a rolegate key or app, that credential's own
+        workspaces apply. Leave it out to let callers choose; your handlers must then keep
+        workspaces apart by `current_call().workspace`.
+    pinned: with a `workspace` function, refuse an app that has several workspaces instead of
+        letting it choose.
+    explicit_workspace: ignore a session's switch, so that a caller with several workspaces must
+        name one in every call. Set it if your users' clients share one session among chats.
+    narrow_by_scopes: whether the scopes in another issuer's token limit the user's role. If they
+        do, a token with no scopes may call only public tools.
+    identify: a function that turns another issuer's token into a `Caller`, replacing the default
+        of its subject and scopes. Return `Caller(user, app=…)` to check that app's approval.
+    groups_claim: the claim in such a token that lists the user's groups, as `realm_access.roles`.
+    groups: groups to add to every user who has such a token.
     unsafe_open_methods: JSON-RPC methods, such as an extension's, to let through unchecked.
-        Unless `tasks/get` is open, neither tasks nor a tool that runs only as one is advertised.
-    unsafe_audit_only: a dry run. Callers are authenticated and calls are checked, but what the
-        policy refuses runs too, and the lists are whole.
+        Unless `tasks/get` is among them, tasks and tools that run only as tasks are hidden.
+    unsafe_audit_only: a dry run. Callers are authenticated and calls are checked, but refused
+        calls run anyway, and lists are not filtered.
 
-    Where callers choose, a plain user's call that names no workspace costs a `WhoAmI`. A completion
-    takes its workspace from the arguments that are filled in already. Give a low-level `Server` a
-    `get_tool_input_schema`, or its tools are listed before each call that has bound arguments.
+    Two cases cost an extra request. If callers choose the workspace and a plain user's call names
+    none, the guard calls `WhoAmI`. If a low-level `Server` has no `get_tool_input_schema`, the
+    guard lists its tools before each call that has bound arguments.
+
+    A completion takes its workspace from the arguments that are already filled in.
     """
     if pinned and not workspace:
         raise ValueError("a pinned server needs a `workspace`")
@@ -78,7 +82,7 @@ def protect(
         raise TypeError("`unsafe_open_methods` is a list of methods, not one string")
     if isinstance(groups, str):
         raise TypeError("`groups` is a list of names, not one string")
-    if not isinstance(unsafe_audit_only, bool):  # a setting's "false" must not turn it on
+    if not isinstance(unsafe_audit_only, bool):  # the string "false" must not turn it on
         raise TypeError("`unsafe_audit_only` is True or False")
     require_interface(client, PolicyClient)
     token_groups = TokenGroups(groups_claim, groups)
@@ -86,7 +90,7 @@ def protect(
     def by_subject(token: AccessToken) -> Caller:
         return Caller(subject_of(token), scopes=token.scopes if narrow_by_scopes else None)
 
-    actors = Actors(
+    requesters = RequesterResolver(
         client=client,
         local=Caller(user) if isinstance(user, str) else user,
         identify=lambda token: token_groups.added_to((identify or by_subject)(token), token),
@@ -97,19 +101,19 @@ def protect(
     )
     if isinstance(server, MCPServer | Server):
         low = server._lowlevel_server if isinstance(server, MCPServer) else server
-        guard = _new_guard(low, actors, unsafe_open_methods)
-        _put_first(guard, low)
-        _answer_outages(low, "streamable_http_app")
+        guard = _new_guard(low, requesters, unsafe_open_methods)
+        put_first(guard, low)
+        _add_http_middleware(low, "streamable_http_app")
         if isinstance(server, MCPServer):
-            _answer_outages(server, "sse_app")
+            _add_http_middleware(server, "sse_app")
             check_nested_calls(guard, server)
     else:
         from rolegate.mcp.guard.fastmcp_adapter import install
 
         low = server._mcp_server
-        guard = _new_guard(low, actors, unsafe_open_methods)
+        guard = _new_guard(low, requesters, unsafe_open_methods)
         install(guard, server)
-        _answer_outages(server, "http_app")
+        _add_http_middleware(server, "http_app")
     _check_at_start(guard, low)
     if unsafe_audit_only:
         logger.warning(
@@ -119,52 +123,39 @@ def protect(
 
 
 def guard_of(server: Server[Any]) -> Guard:
-    guard: Guard = getattr(server, _MARK)
+    guard: Guard = getattr(server, _GUARD_ATTRIBUTE)
     return guard
 
 
-def _new_guard(server: Server[Any], actors: Actors, also_open: Collection[str]) -> Guard:
-    if hasattr(server, _MARK):
+def _new_guard(
+    server: Server[Any], requesters: RequesterResolver, also_open: Collection[str]
+) -> Guard:
+    if hasattr(server, _GUARD_ATTRIBUTE):
         raise ValueError("this server is protected already")
-    setattr(server, _MARK, Guard(server, actors, also_open))
+    setattr(server, _GUARD_ATTRIBUTE, Guard(server, requesters, also_open))
     return guard_of(server)
 
 
-def _put_first(guard: Guard, server: Server[Any]) -> None:
-    """Only the SDK's own layers, for tracing and request state, stay in front of it."""
-
-    def place() -> int:
-        own = takewhile(lambda m: type(m).__module__.startswith("mcp.server."), server.middleware)
-        return len(list(own))
-
-    def misplaced() -> str | None:
-        if server.middleware[place() :][:1] != [guard]:
-            return "middleware was put in front of the guard: append it, or call protect() last"
-        return None
-
-    server.middleware.insert(place(), guard)
-    guard.misplaced = misplaced
-
-
-def _answer_outages(server: object, builder: str) -> None:
-    """An SDK's app has no hook outside its authentication, where a verifier's outage is raised."""
+def _add_http_middleware(server: object, builder: str) -> None:
+    """Wraps the method that builds the ASGI app, to add middleware outside authentication."""
     build: Callable[..., Starlette] = getattr(server, builder)
 
     def build_app(*arguments: Any, **settings: Any) -> Starlette:
         app = build(*arguments, **settings)
         app.add_middleware(OutageResponses)
         if builder == "sse_app" or settings.get("transport") == "sse":
-            app.add_middleware(NoWorkspaceInUrl)
+            app.add_middleware(_NoWorkspaceInUrl)
         return app
 
     setattr(server, builder, build_app)
 
 
 def _check_at_start(guard: Guard, server: Server[Any]) -> None:
+    """Checks the middleware's order now, and again when the server starts."""
     lifespan = server.lifespan
 
     def check() -> None:
-        if problem := guard.misplaced():
+        if problem := guard.ordering_problem():
             raise RuntimeError(problem)
 
     @asynccontextmanager
@@ -175,3 +166,19 @@ def _check_at_start(guard: Guard, server: Server[Any]) -> None:
 
     check()
     server.lifespan = checked
+
+
+class _NoWorkspaceInUrl:
+    """ASGI middleware that rejects an SSE URL with `?workspace=`.
+
+    Over SSE, calls are posted to another URL. The guard would never see the workspace, and the
+    calls would run in a different one.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        names_one = scope["type"] == "http" and "workspace" in QueryParams(scope["query_string"])
+        why = "over SSE the URL cannot name a workspace; leave it out, or use Streamable HTTP\n"
+        await (PlainTextResponse(why, 400) if names_one else self._app)(scope, receive, send)

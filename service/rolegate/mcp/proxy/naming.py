@@ -1,4 +1,4 @@
-"""`--name`: one catalog holds several servers, and each entry begins with its server's name."""
+"""Implements `--name`, with which one catalog covers several servers, as `SERVER/tool`."""
 
 from collections.abc import AsyncIterator, Mapping, MutableSequence
 from copy import deepcopy
@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 from rolegate.client import Caller, Decision
 from rolegate.client.interface import PolicyClient
-from rolegate.mcp._outcomes import report
 from rolegate.v1 import policy_pb2
 
 _Entry = TypeVar("_Entry", policy_pb2.Tool, policy_pb2.HiddenTool)
@@ -18,8 +17,8 @@ def prefix_of(name: str | None) -> str:
     return f"{name}/" if name else ""
 
 
-class Named:
-    """A client that sees one server's part of the catalog, under the names that the server uses."""
+class PrefixedClient:
+    """A policy client that adds a server's prefix to requests, and strips it from answers."""
 
     def __init__(self, client: PolicyClient, name: str) -> None:
         self._client = client
@@ -43,20 +42,22 @@ class Named:
     async def report_outcome(
         self, caller: Caller, workspace: str, tool: str, outcome: str, **details: Any
     ) -> None:
-        await report(self._client, caller, workspace, self._prefix + tool, outcome, **details)
+        await self._client.report_outcome(
+            caller, workspace, self._prefix + tool, outcome, **details
+        )
 
     async def list_tools(
         self, caller: Caller, workspace: str
     ) -> policy_pb2.ListAllowedToolsResponse:
         listed = deepcopy(await self._client.list_tools(caller, workspace))
         for entries in (listed.tools, listed.prompts, listed.resources):
-            self._keep_ours(entries)
+            self._keep_prefixed(entries)
         return listed
 
     async def who_am_i(self, caller: Caller, workspace: str = "") -> policy_pb2.WhoAmIResponse:
         me = deepcopy(await self._client.who_am_i(caller, workspace))
-        self._keep_ours(me.tools)
-        self._keep_ours(me.hidden_tools)
+        self._keep_prefixed(me.tools)
+        self._keep_prefixed(me.hidden_tools)
         for hidden in me.hidden_tools:
             self._unprefix(hidden.refusal)
         return me
@@ -65,11 +66,11 @@ class Named:
         return self._client.watch()
 
     def _unprefix(self, refusal: policy_pb2.Refusal) -> None:
-        """The model knows the tool by its bare name."""
+        """Strips the prefix from the message, since the model knows the tool without it."""
         if refusal.code in _NAMING_THE_TOOL:
             refusal.message = refusal.message.replace(f'"{self._prefix}', '"', 1)
 
-    def _keep_ours(self, entries: MutableSequence[_Entry]) -> None:
+    def _keep_prefixed(self, entries: MutableSequence[_Entry]) -> None:
         ours = [deepcopy(entry) for entry in entries if entry.name.startswith(self._prefix)]
         for entry in ours:
             entry.name = entry.name.removeprefix(self._prefix)

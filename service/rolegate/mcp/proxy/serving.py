@@ -1,4 +1,4 @@
-"""Starts the upstream, and offers the guarded relay on stdio or over HTTP."""
+"""Assembles the proxy from an upstream, a relay and the guard, and serves it on stdio or HTTP."""
 
 import signal
 from collections.abc import AsyncIterator, Callable
@@ -19,22 +19,25 @@ from rolegate.mcp.guard.protect import guard_of, protect
 from rolegate.mcp.proxy import stdio, web
 from rolegate.mcp.proxy.downstream import Roots, relayed_capabilities
 from rolegate.mcp.proxy.metrics import Metrics
-from rolegate.mcp.proxy.naming import Named
-from rolegate.mcp.proxy.offer import Offer
-from rolegate.mcp.proxy.pool import One, PerPerson, Pool, Pooling
+from rolegate.mcp.proxy.naming import PrefixedClient
+from rolegate.mcp.proxy.pool import PerUserPool, Pool, Pooling, SinglePool
 from rolegate.mcp.proxy.protection import Protection
-from rolegate.mcp.proxy.relay import Relay
+from rolegate.mcp.proxy.relay import Handshakes, Relay
 from rolegate.mcp.proxy.step_up import StepUpClient
-from rolegate.mcp.proxy.subscriptions import Streams
-from rolegate.mcp.proxy.upstream.handshake import Hello
+from rolegate.mcp.proxy.subscriptions import ListenStreams
+from rolegate.mcp.proxy.upstream.handshake import HandshakeOptions
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.source import Source
 
-_FIRST_REQUEST_WITHIN = 2  # seconds; after that it is a person at a terminal, who wants any error
+# Seconds to wait for a client's first request. After that, assume a person at a terminal, and start
+# the upstream so that they see any error.
+_FIRST_REQUEST_WITHIN = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class Proxy:
+    """The proxy's settings that apply to both stdio and HTTP."""
+
     source: Source
     workspace: str
     name: str | None = None
@@ -47,23 +50,25 @@ class Proxy:
 
 async def serve_stdio(proxy: Proxy, client: PolicyClient, caller: Caller) -> None:
     first = stdio.read_ahead(_FIRST_REQUEST_WITHIN)
-    upstream = Upstream(proxy.source, _hello_in(first, proxy.roots), private=True)
+    upstream = Upstream(proxy.source, _options_from(first, proxy.roots), private=True)
     async with (
-        guarded(proxy, upstream, Streams(), client, user=caller) as server,
+        guarded(proxy, upstream, ListenStreams(), client, user=caller) as server,
         anyio.create_task_group() as tasks,
     ):
         tasks.start_soon(_stop_on_signal, upstream)
         async with stdio.streams(first) as (incoming, outgoing):
             await server.run(incoming, outgoing, server.create_initialization_options())
-        await upstream.aclose()  # while signals are caught: an impatient client sends one now
+        # Close while signals are still caught, since an impatient client sends one now.
+        await upstream.aclose()
         tasks.cancel_scope.cancel()
 
 
 async def serve_http(
     proxy: Proxy, client: AccountClient, http: web.Http, ready: Callable[[], None]
 ) -> None:
-    metrics, streams = Metrics(), Streams()
-    upstream = Upstream(proxy.source, Hello(), private=False, on_event=metrics.count_upstream)
+    metrics, streams = Metrics(), ListenStreams()
+    options = HandshakeOptions()
+    upstream = Upstream(proxy.source, options, private=False, on_event=metrics.count_upstream)
     checks = StepUpClient(client) if http.scopes == "step-up" and not proxy.audit_only else client
     settings: dict[str, Any] = {"narrow_by_scopes": http.scopes != "ignore"}
     if http.issuer:
@@ -74,27 +79,27 @@ async def serve_http(
 
 @asynccontextmanager
 async def guarded(
-    proxy: Proxy, upstream: Upstream, streams: Streams, client: PolicyClient, **settings: Any
+    proxy: Proxy, upstream: Upstream, streams: ListenStreams, client: PolicyClient, **settings: Any
 ) -> AsyncIterator[Server[Any]]:
-    """Raises UpstreamError if the upstream does not start, or must not."""
+    """Yields the guarded server. Raises UpstreamError if the upstream cannot or must not start."""
     if proxy.protection:
         await proxy.protection.start()
     async with aclosing(upstream):
-        newer = older = await upstream.link()
+        newer = older = await upstream.connection()
         pool: Pool
         if proxy.pooling:
-            pool = PerPerson(upstream, proxy.pooling, streams.announce)
+            pool = PerUserPool(upstream, proxy.pooling, streams.announce)
             await upstream.aclose()
-            if newer.modern:  # a session's upstream is greeted in the older way
-                again = Upstream(proxy.source, Hello(modern=False), private=False)
+            if newer.modern:  # also learn what it offers to older clients
+                again = Upstream(proxy.source, HandshakeOptions(modern=False), private=False)
                 async with aclosing(again):
-                    older = await again.link()
+                    older = await again.connection()
         else:
-            pool = One(upstream)
-        relay = Relay(Offer(newer, older), pool, streams, proxy.roots, proxy.protection)
+            pool = SinglePool(upstream)
+        relay = Relay(Handshakes(newer, older), pool, streams, proxy.roots, proxy.protection)
         server = relay.server
-        server.middleware.append(_sealing(proxy))
-        client = Named(client, proxy.name) if proxy.name else client
+        server.middleware.append(_request_state_middleware(proxy))
+        client = PrefixedClient(client, proxy.name) if proxy.name else client
         # The upstream knows nothing of workspaces, so a switch would change only the check.
         protect(
             server,
@@ -111,8 +116,8 @@ async def guarded(
             yield server
 
 
-def _sealing(proxy: Proxy) -> RequestStateBoundary:
-    """The upstream cannot tell callers apart, so its `requestState` is tied to one here."""
+def _request_state_middleware(proxy: Proxy) -> RequestStateBoundary:
+    """Binds each `requestState` to its caller, since the upstream cannot tell callers apart."""
     if proxy.state_key:
         security = RequestStateSecurity(keys=[proxy.state_key], ttl=ANSWER_WITHIN)
     else:
@@ -120,19 +125,19 @@ def _sealing(proxy: Proxy) -> RequestStateBoundary:
     return RequestStateBoundary(security, default_audience=f"{proxy.workspace} {proxy.name}")
 
 
-def _hello_in(first: bytes, roots: Roots) -> Hello:
-    """The upstream is greeted as the client greets the proxy, so that it starts only once."""
+def _options_from(first: bytes, roots: Roots) -> HandshakeOptions:
+    """Copies the client's revision and capabilities, so that the upstream starts only once."""
     with suppress(ValueError):
         match from_json(first.partition(b"\n")[0]):
             case {"method": "initialize", "params": {"capabilities": declared}}:
-                return Hello(False, relayed_capabilities(declared, roots))
+                return HandshakeOptions(False, relayed_capabilities(declared, roots))
             case {"params": {"_meta": {types.CLIENT_CAPABILITIES_META_KEY: declared}}}:
-                return Hello(True, relayed_capabilities(declared, roots))
-    return Hello()
+                return HandshakeOptions(True, relayed_capabilities(declared, roots))
+    return HandshakeOptions()
 
 
 async def _stop_on_signal(upstream: Upstream) -> None:
-    """Once the upstream has stopped, the signal itself ends the process."""
+    """Stops the upstream on SIGINT or SIGTERM, and then lets the signal end the process."""
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         number = await anext(signals)
         await upstream.aclose()

@@ -1,4 +1,4 @@
-"""Resource subscriptions. The upstream has one for each URI, for as long as any caller does."""
+"""Shares one upstream subscription per resource URI among all the callers who want it."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -9,35 +9,35 @@ from mcp import MCPError
 from mcp.shared.subscriptions import ResourceUpdated, ServerEvent
 from mcp.types import INVALID_REQUEST
 
-from rolegate.mcp.proxy.upstream.link import Link, Request
+from rolegate.mcp.proxy.upstream.connection import Connection, Request
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.source import UpstreamError
 
-_MOST_FOR_ONE = 200
+_MOST_URIS = 200  # per subscriber
 _PAUSE = 1  # second
 
 
 class Subscriber:
-    """One session or listen stream. Events that it has not yet taken are merged."""
+    """One session or listen stream. Duplicate events that it has not yet read are merged."""
 
     def __init__(self) -> None:
         self.uris: set[str] = set()
         self._events: dict[ServerEvent, None] = {}
-        self._stirred = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._ended = False
 
     def tell(self, event: ServerEvent) -> None:
         self._events[event] = None
-        self._stirred.set()
+        self._wakeup.set()
 
     def end(self) -> None:
         self._ended = True
-        self._stirred.set()
+        self._wakeup.set()
 
     async def events(self) -> AsyncIterator[ServerEvent]:
         while not self._ended:
-            await self._stirred.wait()
-            self._stirred.clear()
+            await self._wakeup.wait()
+            self._wakeup.clear()
             events, self._events = self._events, {}
             for event in events:
                 yield event
@@ -50,7 +50,7 @@ class _Subscription:
     task: asyncio.Task[None] = field(init=False)
 
 
-class Updates:
+class ResourceSubscriptions:
     def __init__(self, upstream: Upstream) -> None:
         self._upstream = upstream
         self._subscriptions: dict[str, _Subscription] = {}
@@ -61,11 +61,11 @@ class Updates:
 
     async def add(self, subscriber: Subscriber, uri: str) -> None:
         """Raises MCPError or UpstreamError if the upstream does not accept the subscription."""
-        if len(subscriber.uris | {uri}) > _MOST_FOR_ONE:
-            raise MCPError(INVALID_REQUEST, f"Over the limit of {_MOST_FOR_ONE} subscriptions")
+        if len(subscriber.uris | {uri}) > _MOST_URIS:
+            raise MCPError(INVALID_REQUEST, f"Over the limit of {_MOST_URIS} subscriptions")
         if not (subscription := self._subscriptions.get(uri)):
             subscription = _Subscription(asyncio.get_running_loop().create_future())
-            subscription.task = self._upstream.spawn(self._keep(uri, subscription.made))
+            subscription.task = self._upstream.spawn(self._stay_subscribed(uri, subscription.made))
             self._subscriptions[uri] = subscription
         subscriber.uris.add(uri)
         subscription.subscribers.add(subscriber)
@@ -90,7 +90,7 @@ class Updates:
             for subscriber in subscription.subscribers:
                 subscriber.tell(ResourceUpdated(uri))
 
-    async def _keep(self, uri: str, made: asyncio.Future[None]) -> None:
+    async def _stay_subscribed(self, uri: str, made: asyncio.Future[None]) -> None:
         while True:
             try:
                 async with self._subscribed(uri):
@@ -105,11 +105,11 @@ class Updates:
 
     @asynccontextmanager
     async def _subscribed(self, uri: str) -> AsyncIterator[None]:
-        """Leaving waits until the subscription is lost."""
-        link = await self._upstream.link()
-        if link.modern:
+        """Subscribes on entry. On exit, it waits until the subscription is lost."""
+        connection = await self._upstream.connection()
+        if connection.modern:
             wanted = {"notifications": {"resourceSubscriptions": [uri]}}
-            stream = link.start(Request("subscriptions/listen", wanted))
+            stream = connection.start(Request("subscriptions/listen", wanted))
             try:
                 acknowledged = await stream.next()
                 yield
@@ -119,15 +119,15 @@ class Updates:
                 stream.close()
             return
         await self._upstream.ask(Request("resources/subscribe", {"uri": uri}))
-        link = await self._upstream.link()
+        connection = await self._upstream.connection()
         try:
             yield
-            await link.lost.wait()
+            await connection.lost.wait()
         finally:
-            if not link.lost.is_set() and uri not in self._subscriptions:
-                self._upstream.spawn(_unsubscribe(link, uri))
+            if not connection.lost.is_set() and uri not in self._subscriptions:
+                self._upstream.spawn(_unsubscribe(connection, uri))
 
 
-async def _unsubscribe(link: Link, uri: str) -> None:
+async def _unsubscribe(connection: Connection, uri: str) -> None:
     with suppress(MCPError, UpstreamError):
-        await link.start(Request("resources/unsubscribe", {"uri": uri})).result()
+        await connection.start(Request("resources/unsubscribe", {"uri": uri})).result()

@@ -1,8 +1,9 @@
-"""Who a request acts for, and in which workspace.
+"""Works out who a request acts for, and in which workspace.
 
-A call runs in the first of these: the one workspace that the server serves; the URL's; its
-argument `activeConnection`; its session's last switch; the caller's only workspace. A default is
-never a reason to run somewhere, and neither is losing a workspace.
+A call runs in the first of these that exists: the one workspace that the server serves, the
+workspace in the URL, the argument `activeConnection`, the session's last switch, or the caller's
+only workspace. A caller who had two workspaces and lost one must still name the other, so that a
+call meant for the lost workspace never runs in the remaining one.
 """
 
 import json
@@ -12,20 +13,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from time import monotonic, time
-from typing import Any, Literal
+from typing import Literal
 
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.server.auth.provider import AccessToken, principal_components
 from mcp.server.connection import Connection
-from mcp.server.context import ServerRequestContext
-from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from rolegate.client import Caller, InvalidRequest
 from rolegate.client.interface import PolicyClient
 from rolegate.mcp._failures import Refused, misconfigured, refused
-from rolegate.mcp._tokens import RolegateToken, is_dead, restored, workspaces_meant
-
-Context = ServerRequestContext[Any, Any]
+from rolegate.mcp._tokens import RolegateToken, as_rolegate_token, candidate_workspaces, is_rejected
+from rolegate.mcp.guard.protocol import Context, session_of
 
 # How a caller chooses a workspace:
 #   pinned    there is no choice
@@ -33,16 +31,16 @@ Context = ServerRequestContext[Any, Any]
 #   explicit  by the argument alone
 Mode = Literal["pinned", "session", "explicit"]
 
-# The argument by which a call names its workspace. Many tools have a `workspace` already.
+# The argument in which a call names its workspace. Many tools already use the name `workspace`.
 ACTIVE_CONNECTION = "activeConnection"
 _STATE = "rolegate.caller"
-# For callers with no session. Each process remembers this many, for this many seconds.
+# How many callers without a session each process remembers, and for how many seconds.
 _MOST_REMEMBERED, _REMEMBERED_FOR = 10_000, 24 * 60 * 60
 
 
 @dataclass(slots=True)
 class SeenWorkspaces:
-    """Those that a caller has had, so that losing one does not choose another."""
+    """The workspaces that a caller has had recently, including any that they have since lost."""
 
     remembered_for: float = math.inf  # seconds
     _last_seen: dict[str, float] = field(default_factory=dict)  # the newest is last
@@ -55,7 +53,7 @@ class SeenWorkspaces:
                 del self._last_seen[next(iter(self._last_seen))]
 
     def only(self, present: Iterable[str]) -> str:
-        """Empty if there are several, even if all but one have been lost since."""
+        """Returns the caller's single workspace, or "" if they have, or recently had, several."""
         self.add(present)
         since = monotonic() - self.remembered_for
         recent = [workspace for workspace, seen in self._last_seen.items() if seen > since]
@@ -64,37 +62,40 @@ class SeenWorkspaces:
 
 @dataclass(slots=True)
 class CallerState:
-    """What a session remembers of its caller. With no session, only `workspaces` is kept."""
+    """What a session remembers about its caller. Without a session, only `workspaces` lasts."""
 
-    caller: Caller  # by their newest token
+    caller: Caller  # as their newest token describes them
     expires: float = math.inf
     switched_to: str = ""
     workspaces: SeenWorkspaces = field(default_factory=SeenWorkspaces)
 
 
 @dataclass(frozen=True, slots=True)
-class Actor:
-    """Fixed when a request arrives, so that no switch comes between its check and its handler."""
+class Requester:
+    """The caller and workspace of one request. A later switch cannot change them."""
 
     caller: Caller
     workspace: str  # empty if none has been chosen
     state: CallerState = field(compare=False)
     mode: Mode = "pinned"
     audit_only: bool = False
-    switched: bool = False  # its session has chosen a workspace
+    switched: bool = False  # whether the session has switched to a workspace
     refusal: Refused | None = None  # why the request cannot run in any workspace
 
     @property
     def lists_every_workspace(self) -> bool:
         return self.mode != "pinned" and not self.switched
 
-    def later(self) -> "Actor":
-        """For what outlives its request. Groups last only as long as the token that names them."""
+    def refreshed(self) -> "Requester":
+        """Returns a copy with the caller's newest token, for work that outlives the request.
+
+        If that token has expired, the groups that it asserted are dropped.
+        """
         caller, live = self.state.caller, time() < self.state.expires
         return replace(self, caller=caller if live else replace(caller, groups=()))
 
-    def switch(self) -> "Actor":
-        """Makes its workspace the session's, if a switch counts."""
+    def switch(self) -> "Requester":
+        """Records this workspace as the session's active one, if the mode allows switching."""
         self.state.workspaces.add([self.workspace])
         if self.mode != "session":
             return self
@@ -102,16 +103,8 @@ class Actor:
         return replace(self, switched=True)
 
 
-def session_of(ctx: Context) -> Connection | None:
-    """The conversation's own state. The 2026 revision and stateless HTTP have none."""
-    connection = ctx.session._connection  # the SDK gives middleware no public way to it
-    if ctx.protocol_version in MODERN_PROTOCOL_VERSIONS or not connection.has_standalone_channel:
-        return None
-    return connection
-
-
 def subject_of(token: AccessToken) -> str:
-    """Never `client_id`: that names the app, though some verifiers put the user there."""
+    """Returns the token's user. It never falls back to `client_id`, which names the app."""
     subject = token.subject or (token.claims or {}).get("sub")
     if not isinstance(subject, str) or not subject:
         raise refused("invalid_token", "this token names no user")
@@ -119,61 +112,64 @@ def subject_of(token: AccessToken) -> str:
 
 
 def principal_of(ctx: Context, caller: Caller) -> str:
-    """One person with one key or app. It stays the same when their token is refreshed."""
+    """Returns an id for one user with one key or app, which survives a token refresh."""
     token = _token(ctx)
     key = "" if isinstance(token, RolegateToken) else caller.token
     return json.dumps([token and principal_components(token), caller.user, caller.app, key])
 
 
 @dataclass(frozen=True, kw_only=True)
-class Actors:
+class RequesterResolver:
+    """Builds each request's Requester from the settings that were given to `protect`."""
+
     client: PolicyClient
-    local: Caller | None
+    local: Caller | None  # the caller on stdio
     identify: Callable[[AccessToken], Caller]
     workspace: str | Callable[[AccessToken], str]
     pinned: bool
     explicit: bool
     audit_only: bool
-    _seen_by: Callable[[str], SeenWorkspaces] = field(
+    _seen_workspaces_of: Callable[[str], SeenWorkspaces] = field(
         default_factory=lambda: lru_cache(_MOST_REMEMBERED)(
             lambda _: SeenWorkspaces(_REMEMBERED_FOR)
         )
     )
 
-    async def of(self, ctx: Context, named: object = None) -> Actor:
-        """For a call. `named` is its `activeConnection`, if it has one."""
-        actor = self._as_named(ctx, named)
-        if actor.workspace or actor.mode == "pinned":
-            return actor
-        if isinstance(token := _token(ctx), RolegateToken):  # its verifier has just asked
-            return replace(actor, workspace=actor.state.workspaces.only([token.only_workspace]))
-        me = await self.client.who_am_i(actor.caller)
-        only = actor.state.workspaces.only(workspaces_meant(me))
-        return replace(actor, workspace=only, refusal=Refused(me.refusal) if is_dead(me) else None)
+    async def of(self, ctx: Context, named: object = None) -> Requester:
+        """Returns the requester of a call. `named` is its `activeConnection` argument, if any."""
+        requester = self._from_request(ctx, named)
+        if requester.workspace or requester.mode == "pinned":
+            return requester
+        seen = requester.state.workspaces
+        if isinstance(token := _token(ctx), RolegateToken):  # the verifier has just called WhoAmI
+            return replace(requester, workspace=seen.only([token.only_workspace]))
+        me = await self.client.who_am_i(requester.caller)
+        refusal = Refused(me.refusal) if is_rejected(me) else None
+        return replace(requester, workspace=seen.only(candidate_workspaces(me)), refusal=refusal)
 
-    def for_lists(self, ctx: Context) -> Actor:
-        """The caller's only workspace is left for `view_of` to find. Raises Refused."""
-        actor = self._as_named(ctx, None)
-        if actor.refusal:
-            raise actor.refusal
-        return actor
+    def for_lists(self, ctx: Context) -> Requester:
+        """Like `of`, but leaves it to `allowed_lists` to find the caller's only workspace."""
+        requester = self._from_request(ctx, None)
+        if requester.refusal:
+            raise requester.refusal
+        return requester
 
-    def _as_named(self, ctx: Context, named: object) -> Actor:
+    def _from_request(self, ctx: Context, named: object) -> Requester:
         if named is not None and not isinstance(named, str):
             raise InvalidRequest(f'"{ACTIVE_CONNECTION}" must be a string')
         token, session = _token(ctx), session_of(ctx)
         caller = self._caller(token)
         state = _state(ctx, session, caller, token)
-        acting_in = partial(Actor, caller, state=state, audit_only=self.audit_only)
+        acting_in = partial(Requester, caller, state=state, audit_only=self.audit_only)
         in_url = _in_url(ctx)
         all_named = {name for name in (named, *in_url) if name}
-        if (only := self._served(token)) is not None:
+        if (only := self._pinned_workspace(token)) is not None:
             return acting_in(only, refusal=None if all_named <= {only} else one_workspace_only())
         if in_url:
             return acting_in(in_url[0], refusal=None if len(all_named) == 1 else _disagreement())
-        # The service itself remembers what a key or an app has had.
+        # For a key or an app, the service already remembers the workspaces that it has had.
         if session is None and not (caller.token or caller.app):
-            state.workspaces = self._seen_by(principal_of(ctx, caller))
+            state.workspaces = self._seen_workspaces_of(principal_of(ctx, caller))
         mode: Mode = "session" if session and not self.explicit else "explicit"
         return acting_in(named or state.switched_to, mode=mode, switched=bool(state.switched_to))
 
@@ -186,13 +182,13 @@ class Actors:
             raise misconfigured("without HTTP there is no access token: pass `user` to protect()")
         return self.local
 
-    def _served(self, token: AccessToken | None) -> str | None:
-        """The one workspace that the server has for this request, or None if the caller chooses."""
+    def _pinned_workspace(self, token: AccessToken | None) -> str | None:
+        """Returns the workspace that this request is pinned to, or None if the caller chooses."""
         if isinstance(self.workspace, str):
             return self.workspace or None
         if not isinstance(token, RolegateToken):
             return (token and self.workspace(token)) or ""
-        # A function that reads another issuer's claims finds none in a key or an app's token.
+        # A function written for another issuer's claims will not find them in rolegate's tokens.
         with suppress(LookupError):
             if named := self.workspace(token):
                 return named
@@ -225,13 +221,13 @@ def _state(
 
 
 def _token(ctx: Context) -> AccessToken | None:
-    """None only off HTTP, so that a listener without authentication never acts as `user`."""
+    """Returns the verified token, or None on stdio. An HTTP request without one is an error."""
     if ctx.request is None:
         return None
     user = ctx.request.scope.get("user")
     if not isinstance(user, AuthenticatedUser):
         raise misconfigured("an HTTP request has no verified token: give the server a verifier")
-    return restored(user.access_token)
+    return as_rolegate_token(user.access_token)
 
 
 def _in_url(ctx: Context) -> list[str]:

@@ -1,4 +1,4 @@
-"""What the upstream has said about one request, in order, until the caller takes it."""
+"""The messages that the upstream sends about a request, and the queue that holds them."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -8,7 +8,7 @@ from mcp import MCPError
 from mcp.types import INVALID_REQUEST
 
 from rolegate.mcp._failures import Failure
-from rolegate.mcp.guard.lists import Wire
+from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.upstream.source import warn_once
 
 _MOST_WAITING = 1000
@@ -17,26 +17,26 @@ Check = Callable[[], Awaitable[None]]
 
 
 @dataclass(frozen=True, slots=True)
-class Notice:
+class Notification:
     method: str
-    params: Wire
+    params: Json
 
 
 @dataclass(eq=False)
-class Question:
-    """A request of the upstream's: for elicitation, sampling or roots."""
+class InputRequest:
+    """A request from the upstream to the client: for elicitation, sampling or roots."""
 
     method: str
-    params: Wire
-    calls: Sequence["Inbox"]  # on stdio, any of those that are running may have asked it
-    reply: Callable[[Wire], None]  # only the first reply is sent
+    params: Json
+    calls: Sequence["MessageQueue"]  # the calls that may have sent it; stdio does not say
+    reply: Callable[[Json], None]  # only the first reply is sent
     _asking: asyncio.Task[None] | None = None
 
     def decline(self, why: str) -> None:
         self.reply({"error": {"code": INVALID_REQUEST, "message": why}})
 
-    async def answer(self, result: Wire) -> None:
-        """An answer lets a call go on, perhaps long after its check."""
+    async def answer(self, result: Json) -> None:
+        """Sends the answer after checking the calls again, since the person may have been slow."""
         for call in self.calls:
             try:
                 assert call.check
@@ -46,8 +46,8 @@ class Question:
                 self.decline("The call is no longer allowed")
         self.reply({"result": result})
 
-    def ask(self, asking: Coroutine[None, None, Wire]) -> None:
-        """In a task of its own, since a call may report progress or end while a person thinks."""
+    def ask(self, asking: Coroutine[None, None, Json]) -> None:
+        """Awaits the client's answer in the background, since the call may progress meanwhile."""
 
         async def run() -> None:
             try:
@@ -64,45 +64,49 @@ class Question:
             self._asking.cancel()
 
 
-class Inbox:
-    """It never makes the upstream wait, which would let one slow caller hold up all the others."""
+class MessageQueue:
+    """One request's messages, in order.
+
+    A full queue drops messages and never blocks, so that a slow caller cannot stall the others.
+    """
 
     def __init__(self, most_bytes: int, check: Check | None = None) -> None:
         self.check = check  # set for a call: a tool, a prompt or a resource
-        self.paused = False  # while its caller has gone away to answer a question
+        self.paused = False  # true while the client is fetching an answer
         self.ended = False
         self.on_end: Callable[[], None] = lambda: None
         self._room = most_bytes
-        self._items: asyncio.Queue[tuple[Notice | Question | Wire | Exception, int]]
+        self._items: asyncio.Queue[tuple[Notification | InputRequest | Json | Exception, int]]
         self._items = asyncio.Queue()
 
-    def put(self, item: Notice | Question, size: int) -> None:
+    def put(self, item: Notification | InputRequest, size: int) -> None:
         if not self.ended and size <= self._room and self._items.qsize() < _MOST_WAITING:
             self._room -= size
             self._items.put_nowait((item, size))
-        elif isinstance(item, Question):
+        elif isinstance(item, InputRequest):
             item.decline("The client cannot be asked now")
         elif not self.ended:
             warn_once("the upstream notifies faster than a caller reads, so some are dropped")
 
-    def end(self, outcome: Wire | Exception) -> None:
+    def end(self, outcome: Json | Exception) -> None:
         if not self.ended:
             self.ended = True
             self._items.put_nowait((outcome, 0))
             self.on_end()
 
-    async def next(self) -> Notice | Question | Wire:
-        """The last is the result, unless an MCPError or an UpstreamError is raised."""
+    async def next(self) -> Notification | InputRequest | Json:
+        """Returns the next message. The last is the result, or raises MCPError or UpstreamError."""
         item, size = await self._items.get()
         self._room += size
         if isinstance(item, Exception):
             raise item
         return item
 
-    async def result(self) -> Wire:
+    async def result(self) -> Json:
+        """Waits for the result, ignoring notifications and declining input requests."""
         try:
             while not isinstance(item := await self.next(), dict):
-                if isinstance(item, Question):
+                if isinstance(item, InputRequest):
                     item.decline("The client cannot be asked now")
             return item
         finally:
@@ -112,5 +116,5 @@ class Inbox:
         """Cancels the request, if it is still running."""
         self.end({})
         while not self._items.empty():
-            if isinstance(item := self._items.get_nowait()[0], Question):
+            if isinstance(item := self._items.get_nowait()[0], InputRequest):
                 item.decline("The call has ended")

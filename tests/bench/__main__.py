@@ -10,7 +10,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from tests.bench import report
+from tests.bench import page, report
 from tests.bench.chart import chart
 from tests.bench.lab import SCALES, SERVERS, Lab
 from tests.bench.measures import HEADLINE_SECTIONS, SECTIONS
@@ -20,7 +20,6 @@ from tests.bench.targets import HEADLINE, TARGETS
 from tests.support.processes import ROOT
 
 STARTED = time.monotonic()
-PAGE = ROOT / "docs/reference/performance.md"
 FEWER_ROUNDS = 7  # for all but the headline
 
 
@@ -91,10 +90,10 @@ def read_options():
     options = parser.parse_args()
     if options.headline and (options.sections or options.servers):
         parser.error("--headline chooses its own sections and servers")
-    part = options.servers or options.sections not in (None, [report.APART])
+    part = options.servers or options.sections not in (None, [page.DECISIONS])
     if options.write_docs and (part or options.scale != "full"):
         parser.error(
-            f"--write-docs needs full scale, and a whole run, --headline or {report.APART}"
+            f"--write-docs needs full scale, and a whole run, --headline or {page.DECISIONS}"
         )
     if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -104,9 +103,9 @@ def read_options():
 def headline(scale, options):
     results = asyncio.run(run(headline_plan(), scale, options.seed, min(scale.rounds, 3)))
     save(results, options.out / "headline")
-    table = report.headline(results)
+    table = page.headline(results)
     if options.write_docs:
-        report.fill(PAGE, {"headline": table})
+        page.write({"headline": table})
     print(table)
     return results["medians"]
 
@@ -114,13 +113,9 @@ def headline(scale, options):
 def details(sections, scale, options, headline_medians=()):
     results = asyncio.run(run(plan(sections, options.servers or SERVERS), scale, options.seed))
     save(results, options.out / "results")
-    (options.out / "results.svg").write_text(
-        picture := chart(results["medians"] | dict(headline_medians))
-    )
+    (options.out / "results.svg").write_text(chart(results["medians"] | dict(headline_medians)))
     if options.write_docs:
-        report.fill(PAGE, report.docs_parts(results))
-    if options.write_docs and not options.sections:
-        PAGE.with_suffix(".svg").write_text(picture)
+        page.write(page.details(results))
     print(report.markdown(results))
 
 

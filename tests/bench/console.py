@@ -1,11 +1,11 @@
 """Measures the console's pages in a workspace of 50 members, and in one of 50,000.
 
-    python -m tests.bench.console [--database URL] [--rounds 15]
+    python -m tests.bench.console [--database URL] [--rounds 15] [--write-docs]
 
 The service is a process of its own, and the pages are asked for in this one, so no browser is
 counted. Each member has a role, one of 20 groups and an address, and each workspace has 50 keys and
 2,000 decisions. The two take turns, and a member's role is changed before every round, so that no
-page lives off a memo. A figure is the median wait.
+page is served from a cache. A figure is the median wait.
 """
 
 import argparse
@@ -16,6 +16,8 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+from tests.bench import page as docs
+from tests.bench.report import table
 from tests.console.support import Person, host
 from tests.support import tenants
 from tests.support.policies import append
@@ -26,6 +28,16 @@ from tests.support.services import apply
 SIZES = {"small": 50, "large": 50_000}
 ROLES = ("Viewer", "Member", "Clerk", "Admin")
 SOMEONE = "user-00041@example.org"
+# The pages that the manual shows, with their titles there.
+IN_DOCS = {
+    "Members": "Members",
+    "A search that finds one member": "Searching the members",
+    "Reviewing their roles": "Reviewing a change to one person's roles",
+    "Reviewing a role": "Reviewing a change to a role that a quarter of the members have",
+    "Reviewing its roles": "Reviewing a new role for a group with 5% of the members",
+    "Activity": "Activity, with 2,000 decisions",
+    "Why?": "Why?",
+}
 
 
 def write_policy(folder):
@@ -90,9 +102,25 @@ async def measure(server, rounds):
         for number in range(rounds + 1):
             for workspace in SIZES:
                 await visit(olga, workspace, number, waits)
+    return waits
+
+
+def medians(taken):
+    """Returns the median wait in ms for each size of workspace, without the first visit."""
+    return [statistics.median(taken[size][1:]) * 1000 for size in SIZES]
+
+
+def docs_table(waits):
+    rows = [
+        [title, *(f"{ms:.0f}" for ms in medians(waits[name]))] for name, title in IN_DOCS.items()
+    ]
+    return table(["Page", *(f"{size:,} members, ms" for size in SIZES.values())], rows)
+
+
+def print_all(waits):
     print("| Page | 50 members, ms | 50,000, ms | Ratio | The first time with 50,000, ms |")
     for name, taken in waits.items():
-        small, large = (statistics.median(taken[size][1:]) * 1000 for size in SIZES)
+        small, large = medians(taken)
         first = taken["large"][0] * 1000
         print(f"| {name} | {small:.1f} | {large:.1f} | {large / small:.2f}× | {first:.0f} |")
 
@@ -101,7 +129,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--database", help="an empty database, in place of a new SQLite file")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--write-docs", action="store_true", help="update the performance page")
     options = parser.parse_args()
+    if options.write_docs and options.database:
+        parser.error("the performance page gives the figures for SQLite, so leave out --database")
     with tempfile.TemporaryDirectory() as home:
         url = options.database or f"sqlite:///{home}/rolegate.db"
         apply(url, write_policy(Path(home, "policies")))
@@ -109,7 +140,10 @@ def main():
         with Server(home, *flags, forked=False) as server:
             for workspace in SIZES:
                 add_activity(server.client(), workspace)
-            asyncio.run(measure(server, options.rounds))
+            waits = asyncio.run(measure(server, options.rounds))
+    print_all(waits)
+    if options.write_docs:
+        docs.write({"console": docs_table(waits)})
 
 
 if __name__ == "__main__":

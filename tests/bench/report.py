@@ -1,4 +1,4 @@
-"""A run's samples as JSON and as Markdown."""
+"""Summarises a run, and writes its full report in Markdown: every figure, and the targets."""
 
 import platform
 import re
@@ -14,7 +14,7 @@ import psutil
 from tests.bench import oracle
 from tests.bench.lab import SERVERS, Scale
 from tests.bench.measures import HEADLINE_SECTIONS, SECTIONS
-from tests.bench.targets import HEADLINE, TARGETS, WAYS
+from tests.bench.targets import TARGETS
 from tests.bench.workload import RULES_IN_A_WORKSPACE
 
 COLUMNS = {
@@ -57,32 +57,10 @@ COLUMNS = {
     "sizes": "Resident after each tenth of the calls, MB",
 }
 _WITH_SPREAD = {"cpu", "p50", "ms", "extra_ms"}
-_IN_DOCS = [field for field in COLUMNS if field not in ("client_cpu", "per_second")]
-# The docs show these figures side by side, each under its heading.
-_SIDE_BY_SIDE = {
-    "checks cpu": "Checks, 32 in flight",
-    "unary cpu": "Unary checks, 32 in flight",
-    "lists cpu": "Tool lists, 32 in flight",
-    "latency cpu": "One check at a time",
-    "latency p50": "The same, median wait",
-}
-_SERVERS_IN_DOCS = (
-    "files",
-    "sqlite",
-    "postgresql",
-    "opa",
-    "opa-tuned",
-    "cerbos",
-    "pycasbin",
-    "nothing",
-)
-_OTHERS_IN_DOCS = ("size", "groups", "group-batches", "change", "edit", "memory")
-APART = "decisions"  # the section that has a place of its own in the docs
-_MARKED = re.compile(r"(<!-- bench:(\w+) -->\n)(.*?)(<!-- /bench -->)", re.DOTALL)
 
 
 def summarise(lab, trials, samples, not_run, load):
-    """All that a run found, as plain values. `samples` are by section, then by server."""
+    """Returns the run's results, ready for JSON. `samples` is keyed by section, then by server."""
     series = {}
     for section, servers in samples.items():
         for server, rounds in servers.items():
@@ -139,65 +117,36 @@ def number(value):
 
 
 def markdown(results):
-    """The whole report, with the targets."""
     sections = (_section(results, name) for name in results["samples"])
-    return "\n".join([_run(results), _targets(results), *sections])
+    return "\n".join([set_up(results) + _answers(results), _targets(results), *sections])
 
 
-def headline(results):
-    """Each row has its two figures and their ratio."""
-    rows, medians = [], results["medians"]
-    targets = {(target["figure"], target["against"]): target for target in results["targets"]}
-    for row in HEADLINE:
-        target = targets[row.figure, row.against]
-        unit = {"ms": "ms", "megabytes": "MB"}.get(row.figure.split()[2], "µs")
-        pair = row.figure, row.against
-        figures = [f"{number(medians[name])} {unit}" if name in medians else "" for name in pair]
-        rows.append([target["title"], *figures, *_judged(target)])
-    head = ["Measure", "rolegate", "Against", "Ratio", "Target", "Result"]
-    return f"{_table(head, rows)}\n{_run(results)}"
-
-
-def docs_parts(results):
-    """The parts that the docs page has places for."""
-    parts = {APART: _decision_log(results)}
-    if results["samples"].keys() - {APART}:
-        parts |= {
-            "run": _run(results),
-            "figures": _side_by_side(results),
-            "others": _others(results),
-            "missed": _missed(results),
-        }
-    return parts
-
-
-def fill(page, parts):
-    """Replaces what stands between `<!-- bench:NAME -->` and `<!-- /bench -->`."""
-    page.write_text(_MARKED.sub(lambda m: m[1] + parts.get(m[2], m[3]) + m[4], page.read_text()))
-
-
-def _table(head, rows, left=1):
+def table(head, rows, left=1):
     rule = ["---"] * left + ["---:"] * (len(head) - left)
     return "".join(f"| {' | '.join(row)} |\n" for row in (head, rule, *rows))
 
 
-def _run(results):
+def set_up(results):
+    """Returns a list that says on what, and at what scale, the run was made."""
     scale, versions = results["scale"], results["versions"].items()
-    mix = (f"{n / scale['checks']:.0%} `{code}`" for code, n in results["mix"].items())
     lines = [
         f"Machine: {results['machine']}; load average {results['load_before']:.1f} at the start.",
         f"Versions: {', '.join(f'{name} {number}' for name, number in versions)}.",
         f"Scale: {scale['workspaces']:,} workspaces, {scale['checks']:,} checks a pass, "
         f"{scale['rounds']} rounds, seed {results['seed']}.",
-        f"Answers: {', '.join(mix)}.",
         *(f"Not run: {name}, since {why}." for name, why in results["not_run"].items()),
     ]
     return "".join(f"- {line}\n" for line in lines)
 
 
+def _answers(results):
+    mix = (f"{n / results['scale']['checks']:.0%} `{code}`" for code, n in results["mix"].items())
+    return f"- Answers: {', '.join(mix)}.\n"
+
+
 def _targets(results):
     rows = [[target["title"], *_judged(target)] for target in results["targets"]]
-    return _table(["Measure", "Measured", "Target", "Result"], rows)
+    return table(["Measure", "Measured", "Target", "Result"], rows)
 
 
 def _judged(target):
@@ -212,87 +161,26 @@ def _judged(target):
     return measured, goal, result
 
 
-def _missed(results):
-    """The targets that were missed, but for those that another table of the docs shows."""
-    shown = {(row.figure, row.against) for row in HEADLINE}
-    rows = [
-        [target["title"], *_judged(target)[:2]]
-        for target in results["targets"]
-        if target["found"]
-        and target["found"]["met"] is False
-        and (target["figure"], target["against"]) not in shown
-        and not target["figure"].startswith(APART)
-    ]
-    return _table(["Measure", "Measured", "Target"], rows)
-
-
-def _side_by_side(results):
-    def row(label, server, prefix=""):
-        pairs = map(str.split, _SIDE_BY_SIDE)
-        found = (results["medians"].get(f"{s} {server} {prefix}{field}") for s, field in pairs)
-        return [label, *("" if value is None else number(value) for value in found)]
-
-    rows = []
-    for server in _SERVERS_IN_DOCS:
-        rows.append(row(SERVERS[server], server))
-        if server == "postgresql":
-            rows.append(row("PostgreSQL itself", server, "database_"))
-    return _table(["Server", *_SIDE_BY_SIDE.values()], rows)
-
-
-def _decision_log(results):
-    found = {t["figure"]: t["found"] for t in results["targets"]}
-    rows, servers = [], results["samples"][APART]
-    for server in servers:
-        for way, words in WAYS.items():
-            name = f"{APART} {server} {way}"
-            times = [number(results["medians"][f"{name}_{state}"]) for state in ("off", "on")]
-            ratios = [found.get(f"{name}_{field}") for field in ("on", "on_all")]
-            cells = [f"{ratio['value']:.2f}×" if ratio else "" for ratio in ratios]
-            rows.append([SERVERS[server], words, *times, *cells])
-    head = ["Server", "Checks", "Log off, µs", "Log on, µs", "Ratio", "With PostgreSQL's CPU"]
-    kept = max(sample["rows"] for rounds in servers.values() for sample in rounds)
-    return (
-        f"{_table(head, rows, left=2)}\n{results['machine']}; load average "
-        f"{results['load_before']:.1f} at the start; {results['scale']['rounds']} rounds, "
-        f"in which the table grew to {kept:,} rows.\n"
-    )
-
-
 def _section(results, name):
-    return f"### {SECTIONS[name].title}\n\n{_table(*_rows(results, name, COLUMNS, spread=True))}"
-
-
-def _others(results):
-    """A row for each server of each section."""
-    rows = []
-    for name in _OTHERS_IN_DOCS:
-        (_, *head), some = _rows(results, name, _IN_DOCS, spread=False)
-        for place, (server, *cells) in enumerate(some):
-            figures = ". ".join(f"{words}: {cell}" for words, cell in zip(head, cells, strict=True))
-            rows.append(["" if place else SECTIONS[name].title, server, figures])
-    return _table(["Measure", "Server", "Figures"], rows, left=3)
-
-
-def _rows(results, name, columns, spread):
     servers, scale = results["samples"][name], Scale(**results["scale"])
-    fields = [field for field in columns if any(field in rounds[0] for rounds in servers.values())]
+    fields = [field for field in COLUMNS if any(field in rounds[0] for rounds in servers.values())]
     rows = []
     for server, rounds in servers.items():
         label = SERVERS[server]
         if name in ("size", "change", "edit"):
             label += f", {scale.size(server):,} workspaces"
-        rows.append([label, *(_cell(field, rounds, spread) for field in fields)])
-    return ["Server", *(COLUMNS[field] for field in fields)], rows
+        rows.append([label, *(_cell(field, rounds) for field in fields)])
+    head = ["Server", *(COLUMNS[field] for field in fields)]
+    return f"### {SECTIONS[name].title}\n\n{table(head, rows)}"
 
 
-def _cell(field, rounds, spread):
+def _cell(field, rounds):
     if field not in rounds[0]:
         return ""
     values = [sample[field] for sample in rounds]
     if field == "sizes":
         return ", ".join(map(number, values[0]))
     cell = number(statistics.median(values))
-    if spread and field in _WITH_SPREAD and len(values) > 1:
+    if field in _WITH_SPREAD and len(values) > 1:
         cell += f" ({number(min(values))}–{number(max(values))})"
     return cell

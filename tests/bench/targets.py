@@ -1,4 +1,4 @@
-"""What rolegate is meant to reach, and whether a run shows that it does.
+"""The performance targets, against which the full report in dist/bench judges a run.
 
 Where the headline's targets are missed, the time or memory goes here:
 
@@ -19,7 +19,7 @@ from itertools import repeat
 from operator import truediv
 from statistics import median
 
-WAYS = {"unary": "Unary checks", "stream": "32 in flight", "batch": "Batches of 100"}
+WAYS = {"unary": "Unary checks", "stream": "32 at a time", "batch": "Batches of 100"}
 
 
 @dataclass(frozen=True)

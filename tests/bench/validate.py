@@ -1,6 +1,6 @@
 """Measures `rolegate validate` on a folder, and on one ten times as large.
 
-    python -m tests.bench.validate [--rules 100000] [--runs 3]
+    python -m tests.bench.validate [--rules 100000] [--runs 3] [--write-docs]
 
 It reports the CPU time of the whole command, start-up included, as the best of the runs.
 """
@@ -15,6 +15,8 @@ import tempfile
 from itertools import count, islice
 from pathlib import Path
 
+from tests.bench import page
+from tests.bench.report import table
 from tests.support.policies import copy_shipped
 from tests.support.processes import ROLEGATE, clean_env
 
@@ -63,9 +65,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rules", type=int, default=100_000)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--write-docs", action="store_true", help="update the performance page")
     options = parser.parse_args()
     print(f"Python {platform.python_version()} on {platform.machine()}, best of {options.runs}")
-    growths = []
+    growths, rows = [], []
     for name, form in FORMS.items():
         seconds = []
         for rules in (options.rules, options.rules * 10):
@@ -73,9 +76,13 @@ def main():
                 write_folder(Path(folder), rules, form)
                 cpu, memory = min(measure(folder, rules) for _ in range(options.runs))
             seconds.append(cpu)
+            if name == "clean":
+                rows.append([f"{rules:,}", f"{cpu:.1f}", f"{memory:.0f}"])
             print(f"{name:12} {rules:>10,} rules {cpu:7.2f} s {memory:6.0f} MB", flush=True)
         growths.append(seconds[1] / seconds[0])
         print(f"{name:12} ten times the rules take {growths[-1]:.1f} times as long")
+    if options.write_docs:
+        page.write({"validate": table(["Rules", "CPU, s", "Peak memory, MB"], rows, left=0)})
     return 0 if max(growths) <= MOST_GROWTH else 1
 
 

@@ -1,4 +1,8 @@
-"""Follows the docs to the letter, and compares what the commands print."""
+"""Runs the commands in the manual, and compares their output and exit status with the page.
+
+In a `console` block, `…` matches any output. A command must exit 0, unless the next command is
+`echo $?`, whose output is then the status that it must exit with.
+"""
 
 import re
 import shlex
@@ -19,10 +23,16 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # More commands in the same form, whose output the manual does not show.
 TRANSCRIPTS = sorted((ROOT / "tests/cli/transcripts").glob("*.md"))
 HTTP_ADDRESS = "127.0.0.1:8080"
+BASH = ["bash", "-o", "pipefail", "-c"]  # so that a pipe does not hide a failure
 # A block is a shell transcript, or lines to add to the file that is named just above it.
 BLOCK = re.compile(r"(?:`([^`\n]+)`:\n\n)?^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # A command goes on over lines that are indented by four spaces, if one of them ends in a backslash.
-COMMAND = re.compile(r"^\$ (.*(?:\n    .*)*\\\n.*|.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+COMMAND = re.compile(
+    r"^\$ (.*(?:\n    .*)*\\\n.*|.*)\n"  # the command
+    r"((?:(?!\$ ).*\n)*)"  # its output
+    r"(?:\$ echo \$\?\n(\d+)\n)?",  # its exit status, if the page shows it
+    re.MULTILINE,
+)
 ALREADY_SERVING = re.compile(r"^make run|With `rolegate serve[^`]*` running", re.MULTILINE)
 
 
@@ -39,7 +49,7 @@ def shell(command, **variables):
             return subprocess.CompletedProcess(command, status, log.read().decode())
     env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    return subprocess.run(["sh", "-c", command], env=env, text=True, timeout=100, **streams)
+    return subprocess.run([*BASH, command], env=env, text=True, timeout=100, **streams)
 
 
 @pytest.mark.parametrize(
@@ -59,9 +69,10 @@ def test_each_command_prints_what_the_page_shows(page, tmp_path, monkeypatch, se
             Path(file).parent.mkdir(exist_ok=True)
             with Path(file).open("a") as opened:
                 opened.write(body.replace(DEFAULT_ADDRESS, address))
-        for command, shown in COMMAND.findall(body) if language == "console" else ():
-            ran += 1
+        for command, shown, status in COMMAND.findall(body) if language == "console" else ():
+            ran += 2 if status else 1
             if command.startswith("rolegate serve "):
+                assert not (shown or status), "a service runs on, so neither can be compared"
                 assert re.search("--policies|--rules database", command)  # or `serve` adds one
                 line = command.removesuffix("&").replace(HTTP_ADDRESS, "127.0.0.1:0")
                 address = (server := serve(*shlex.split(line)[2:])).address
@@ -73,7 +84,7 @@ def test_each_command_prints_what_the_page_shows(page, tmp_path, monkeypatch, se
             )
             expected = ".*".join(map(re.escape, shown.split("…")))
             assert re.fullmatch(expected, done.stdout, re.DOTALL), f"$ {command}\n{done.stdout}"
-            assert done.returncode in (0, 1), command
+            assert done.returncode == int(status or 0), f"$ {command}\n{done.stdout}"
     assert ran == text.count("\n$ ")
 
 

@@ -209,6 +209,14 @@ def _misspelt_definitions(roles: dict[str, Rule], held: set[str]) -> Iterator[Ru
             yield RuleProblem(rule, f"nobody holds {quoted(ROLE_PREFIX + role)}", fix, warning=True)
 
 
+def binds_addresses(catalog: Catalog) -> bool:
+    """Returns whether any entry has an argument that is checked against addresses.csv."""
+    return any(
+        entry.addresses or any(binding.kind == ADDRESS for binding in entry.objects)
+        for _, entry in entries_of(catalog)
+    )
+
+
 def no_addresses(rules: Iterable[Rule], catalog: Catalog) -> list[Problem]:
     """A failed export leaves an empty file, which is valid and takes every address away."""
     bound = [

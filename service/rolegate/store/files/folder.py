@@ -10,7 +10,7 @@ from pathlib import Path
 
 import webencodings
 
-from rolegate.analysis.lint import as_in_a_folder, no_addresses
+from rolegate.analysis.lint import as_in_a_folder, binds_addresses, no_addresses
 from rolegate.common.own_files import own_files
 from rolegate.common.protected import NOTHING, Protected
 from rolegate.decision.compiler import compile_policy, recompile
@@ -28,8 +28,9 @@ from rolegate.model.selection import Selection
 from rolegate.store.parsed_policy import ParsedPolicy
 from rolegate.store.shipped import MODEL_FILES, enforcers, model_problems
 
-POLICY_FILES = (CATALOG, FILES["roles"], FILES["addresses"])  # every folder has these
-OBJECTS = FILES["objects"]
+ADDRESSES, OBJECTS = FILES["addresses"], FILES["objects"]
+REQUIRED_FILES = (CATALOG, FILES["roles"])
+POLICY_FILES = (*REQUIRED_FILES, ADDRESSES)  # these are read whatever the catalog says
 EDITED_FILES = (*POLICY_FILES, OBJECTS)
 _OBJECTS_MODEL = "objects.conf"
 
@@ -57,14 +58,16 @@ def read_folder(path: Path) -> ParsedPolicy:
 
 def read_texts(path: Path) -> tuple[dict[str, str], list[Problem]]:
     if path.is_file():
-        raise Error(f"{path} is a file, not a policy folder with {', '.join(POLICY_FILES)}")
+        raise Error(f"{path} is a file, not a policy folder with {', '.join(REQUIRED_FILES)}")
     if not path.is_dir():
         raise Error(f"there is no policy folder at {path}; `rolegate init {path}` writes one")
     texts = {}
     problems: list[Problem] = []
     for name in (*EDITED_FILES, *MODEL_FILES):
         try:
-            if name in POLICY_FILES or (path / name).exists():
+            # A broken symlink to addresses.csv is an unreadable file, not an absent one.
+            expected = name in REQUIRED_FILES or (name == ADDRESSES and (path / name).is_symlink())
+            if expected or (path / name).exists():
                 texts[name] = read_text(path / name)
         except InvalidPolicy as error:
             problems += error.problems
@@ -110,7 +113,12 @@ class Folder:
         read = {name: texts.get(name, "") for name in files_read_under(catalog)}
         if OBJECTS not in read:
             problems = [p for p in problems if p.source not in (OBJECTS, _OBJECTS_MODEL)]
-        readable = all(p.source not in read for p in unread) and texts.keys() >= set(POLICY_FILES)
+        required = POLICY_FILES if catalog and binds_addresses(catalog) else REQUIRED_FILES
+        missing = set(required) - texts.keys()
+        if ADDRESSES in missing and all(p.source != ADDRESSES for p in unread):
+            fix = "create it, since the catalog has arguments that hold addresses"
+            problems.append(Problem(ADDRESSES, 0, "the file is missing", fix=fix))
+        readable = not missing and all(p.source not in read for p in unread)
         edits = [file.edited(read.get(FILES[file.model], ""), catalog) for file in self.files]
         files = [file for file, _ in edits]
         problems += (problem for file in files for problem in file.problems)

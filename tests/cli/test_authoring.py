@@ -3,6 +3,7 @@
 import csv
 import io
 import pty
+import shlex
 import subprocess
 from xml.etree import ElementTree
 
@@ -20,11 +21,30 @@ def on_shipped(*arguments):
 
 @pytest.fixture
 def starter(tmp_path):
-    assert run("init", tmp_path / "new" / "policy").code == 0
+    assert run("init", tmp_path / "new" / "policy", "--example", "mail").code == 0
     return tmp_path / "new" / "policy"
 
 
-def test_init_writes_a_folder_that_validates_and_passes_its_tests(starter):
+def test_init_writes_a_small_policy_and_prints_commands_that_work_on_it(tmp_path):
+    folder = tmp_path / "my policy"
+    printed = run("init", folder).out.splitlines()[2:]
+    assert sorted(file.name for file in folder.iterdir()) == [
+        "catalog.toml",
+        "expectations.toml",
+        "roles.csv",
+    ]
+    check, explain, validate, test, serve = (shlex.split(line)[1:] for line in printed)
+    assert run(*check).code == 0
+    assert run(*explain).code == 1
+    assert run(*validate)[:2] == (0, "Valid: 7 rules, 3 tools\n")
+    assert run(*test)[:2] == (0, "3 tests passed\n")
+    assert serve == ["serve", "--policies", str(folder)]
+
+
+def test_the_mail_example_is_the_shipped_policy_and_passes_its_tests(starter):
+    names = ["addresses.csv", "catalog.toml", "expectations.toml", "roles.csv"]
+    written = {file.name: file.read_bytes() for file in starter.iterdir()}
+    assert written == {name: (SHIPPED / name).read_bytes() for name in names}
     assert run("validate", "--policies", starter, "--json").json["problems"] == []
     assert run("test", "--policies", starter)[:2] == (0, "10 tests passed\n")
 

@@ -27,7 +27,7 @@ async def test_customers_sign_up_and_manage_their_members_through_a_release(
 ):
     policy = tmp_path / "policy"
     release = ("apply", "--shared-only", "--policies", policy, "--database", database, "--yes")
-    assert not run("init", policy).code
+    assert not run("init", policy, "--example", "mail").code
     assert not run(*release).code
     service = serve("--rules", "database", "--database", database, ROLEGATE_ACCOUNT_TOKEN="secret")
     write_files(PAGE, tmp_path)

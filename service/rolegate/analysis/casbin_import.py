@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import count
+from functools import cache
+from itertools import count, product
 
-from rolegate.analysis.casbin_denials import overridden
 from rolegate.decision.compiler import compile_policy
 from rolegate.decision.enforcers import Enforcers
+from rolegate.decision.role_graph import by_role, closure
 from rolegate.formats.casbin_file import CasbinPolicy, Link, Permit
-from rolegate.formats.toml_text import string
+from rolegate.formats.toml_file import string
 from rolegate.model import names
 from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Malformed
@@ -24,6 +25,8 @@ workspace_noun = "workspace"
 [permissions]
 """
 
+_Graph = dict[str, list[str]]
+
 
 @dataclass(frozen=True)
 class Imported:
@@ -37,7 +40,7 @@ def carry_over(policy: CasbinPolicy, workspace: str, enforcers: Enforcers) -> Im
     """`workspace` is for a policy that has no domains."""
     faults = {
         allow: f"it would give what line {deny} denies"
-        for allow, deny in overridden(policy).items()
+        for allow, deny in _overridden(policy).items()
     } | policy.faults
     translator = _Translator(policy, workspace)
     sources: defaultdict[Rule, list[int]] = defaultdict(list)
@@ -121,3 +124,40 @@ def _catalog(labels: dict[str, str]) -> str:
     permissions = (f"{string(name)} = {string(label)}\n" for name, label in labels.items())
     tools = (f"\n[tools.{name}]\nrequires = [{name}]\n" for name in map(string, labels))
     return "".join([_HEADING, *permissions, *tools])
+
+
+def _overridden(policy: CasbinPolicy) -> dict[int, int]:
+    """Each allow line that someone holds along with a deny of the same thing, with that line.
+
+    Links that cannot be carried over count too, at any depth, so this errs towards finding more.
+    """
+
+    def widened(name: str) -> str:
+        return ANY if name in policy.grouped or ANY in policy.grouped else name
+
+    denies: defaultdict[tuple[str, ...], list[Permit]] = defaultdict(list)
+    for deny in policy.denies:
+        denies[tuple(map(widened, (deny.domain, deny.object, deny.action)))].append(deny)
+    links: defaultdict[str, list[Link]] = defaultdict(list)
+    for link in policy.links:
+        links[link.domain].append(link)
+
+    @cache
+    def graphs(domain: str) -> tuple[_Graph, _Graph]:
+        pairs = [(link.subject, link.role) for link in links[domain] + links[ANY]]
+        return by_role(pairs), by_role((role, subject) for subject, role in pairs)
+
+    @cache
+    def held_with(subject: str, domain: str) -> set[str]:
+        """All that is held by anyone who holds `subject`."""
+        roles, holders = graphs(domain)
+        return set(closure(closure([subject, *holders.get(ANY, ())], holders), roles))
+
+    found: dict[int, int] = {}
+    for allow in policy.allows if denies else ():
+        for key in product((allow.domain, ANY), (allow.object, ANY), (allow.action, ANY)):
+            for deny in denies.get(key, ()):
+                held = held_with(widened(deny.subject), allow.domain)
+                if allow.subject in held or ANY in held:
+                    found.setdefault(allow.line, deny.line)
+    return found

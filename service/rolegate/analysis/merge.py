@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from itertools import chain
 from typing import Any, Literal
 
-from rolegate.analysis.release import Objection, has_ended
+from rolegate.analysis.shared_change import Objection, has_ended
 from rolegate.formats import switches
 from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.model.catalog import KINDS, Catalog, EntryName

@@ -6,9 +6,11 @@ It exits 0 for allowed, valid or no difference; 1 for refused, invalid or differ
 import io
 import os
 import sys
+import traceback
 
 from rolegate.cli.app import app
 from rolegate.cli.shared.options import refuse_empty
+from rolegate.model.errors import Error
 
 
 def main() -> None:
@@ -18,6 +20,30 @@ def main() -> None:
         refuse_empty(sys.argv[1:], os.environ)
         app(prog_name="rolegate")
     except Exception as error:
-        from rolegate.cli.failures import report  # slow to import: it needs Rich and gRPC
+        sys.exit(_report(error))
 
-        sys.exit(report(error))
+
+def _report(error: Exception) -> int:
+    """Prints the error, and returns the exit status."""
+    # Rich and gRPC are slow to import, and `rolegate --help` needs neither.
+    from rolegate.cli.shared.output import complain, errors, print_problems
+    from rolegate.client import AdminRefused, RolegateError
+    from rolegate.common.text import printable
+    from rolegate.model.problems import InvalidPolicy
+
+    match error:
+        case InvalidPolicy():
+            print_problems(error.problems, err=True)
+            complain("the policy is invalid")
+        case AdminRefused():
+            errors.print(printable(str(error), 2000), style="red")
+            return 1
+        case Error() | RolegateError():
+            complain(str(error))
+        case OSError():
+            complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        case UnicodeEncodeError():
+            complain("an argument is not valid text in this locale")
+        case _:  # our own fault, but it must not exit 1, which means "refused"
+            traceback.print_exception(error)
+    return 2

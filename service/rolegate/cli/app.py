@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from rolegate.cli.commands import COMMANDS
-from rolegate.cli.strict import StrictCommand
+from rolegate.cli.ignored_settings import CheckedCommand
 
 
 class _LazyCommands(Mapping[str, Any]):
@@ -21,13 +21,13 @@ class _LazyCommands(Mapping[str, Any]):
         parent = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode=None)
         if isinstance(code, typer.Typer):
             for subcommand in code.registered_commands:
-                subcommand.cls = StrictCommand
+                subcommand.cls = CheckedCommand
             parent.add_typer(code, name=name, help=command.summary)
         else:
             details = (getdoc(code) or "").removeprefix(command.summary).strip()
             settings = {"allow_interspersed_args": not command.runs_a_program}
             help = f"{command.summary}\n\n{details}"
-            parent.command(name, cls=StrictCommand, help=help, context_settings=settings)(code)
+            parent.command(name, cls=CheckedCommand, help=help, context_settings=settings)(code)
         return typer.main.get_group(parent).commands[name]
 
     def __iter__(self) -> Iterator[str]:

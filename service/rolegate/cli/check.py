@@ -1,11 +1,11 @@
 """`rolegate check`."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 import typer
 
-from rolegate.cli.shared.connection import Connection, connected
-from rolegate.cli.shared.options import Database, Json, Policies
-from rolegate.cli.shared.output import out, print_json
-from rolegate.cli.shared.questions import (
+from rolegate.cli.shared.call_flags import (
     App,
     Arguments,
     Confirmed,
@@ -14,10 +14,22 @@ from rolegate.cli.shared.questions import (
     Scopes,
     call_arguments,
     caller_message,
-    local_policy,
 )
+from rolegate.cli.shared.connection import Connection, connected
+from rolegate.cli.shared.options import Database, Json, Policies, typed
+from rolegate.cli.shared.output import (
+    access_word,
+    out,
+    print_fields,
+    print_json,
+    print_table,
+)
+from rolegate.model.errors import Error
 from rolegate.server.tokens import Level
 from rolegate.v1 import policy_pb2 as pb
+
+if TYPE_CHECKING:
+    from rolegate.decision.policy import Policy
 
 
 @connected(Level.FRONTEND)
@@ -45,7 +57,7 @@ def check(
         confirmed=confirmed,
     )
     request.arguments.update(call_arguments(arg, arguments))
-    if policy := local_policy(connection, context, policies, database, app):
+    if policy := _local_policy(connection, context, policies, database, app):
         from rolegate.app import answers, messages
         from rolegate.decision.decide import decide
 
@@ -60,3 +72,112 @@ def check(
     else:
         out.print(response.refusal.message, style="red")
     raise typer.Exit(0 if response.allowed else 1)
+
+
+@connected(Level.FRONTEND)
+def tools(
+    connection: Connection,
+    context: typer.Context,
+    user: str,
+    workspace: str,
+    group: Groups = None,
+    scope: Scopes = None,
+    app: App = None,
+    policies: Policies = None,
+    database: Database = None,
+    json: Json = False,
+) -> None:
+    request = pb.ListAllowedToolsRequest(
+        caller=caller_message(user, scope, group, app), workspace=workspace
+    )
+    if policy := _local_policy(connection, context, policies, database, app):
+        from rolegate.app import answers, messages
+
+        encoded = answers.list_tools(policy, messages.read_caller(request.caller), workspace)
+        response = pb.ListAllowedToolsResponse.FromString(encoded)
+    else:
+        response = connection.call(connection.client.policy.ListAllowedTools, request)
+    if json:
+        print_json(response)
+    else:
+        for line in filter(None, [response.refusal.message, *(t.name for t in response.tools)]):
+            out.print(line)
+    raise typer.Exit(1 if response.HasField("refusal") else 0)
+
+
+@connected(Level.FRONTEND)
+def whoami(
+    connection: Connection,
+    context: typer.Context,
+    user: str,
+    workspace: str,
+    group: Groups = None,
+    scope: Scopes = None,
+    app: App = None,
+    policies: Policies = None,
+    database: Database = None,
+    json: Json = False,
+) -> None:
+    request = pb.WhoAmIRequest(caller=caller_message(user, scope, group, app), workspace=workspace)
+    if policy := _local_policy(connection, context, policies, database, app):
+        from rolegate.app import answers, messages
+
+        me = answers.who_am_i(policy, messages.read_caller(request.caller), workspace)
+    else:
+        me = connection.call(connection.client.policy.WhoAmI, request)
+    if json:
+        print_json(me)
+    elif me.HasField("refusal"):
+        out.print(me.refusal.message, style="red")
+    else:
+        _print_identity(me)
+    raise typer.Exit(1 if me.HasField("refusal") else 0)
+
+
+def _ending(user: str, expiry: pb.Expiry) -> str:
+    whose = "" if expiry.holder == user else f" of {expiry.holder}"
+    return f"{expiry.held}{whose} at {expiry.expire_time.ToJsonString()}"
+
+
+def _print_identity(me: pb.WhoAmIResponse) -> None:
+    fields = {
+        "User": [me.user],
+        "Workspace": [me.workspace],
+        "Roles": me.roles,
+        "Groups": me.groups,
+        "Ends": [_ending(me.user, expiry) for expiry in me.expiries],
+        "Permissions": [permission.name for permission in me.permissions],
+        "Addresses": [f"{a.address} ({access_word(a.access)})" for a in me.addresses],
+        "Objects": [f"{o.kind} {o.object} ({access_word(o.access)})" for o in me.objects],
+        "Memberships": [f"{m.workspace} ({', '.join(m.roles)})" for m in me.memberships],
+        "Tools": [tool.name + " (confirm)" * tool.confirm for tool in me.tools],
+    }
+    optional = ("Groups", "Ends", "Objects")  # left out when empty, as most policies have none
+    print_fields(**{k: ", ".join(v) for k, v in fields.items() if v or k not in optional})
+    if me.hidden_tools:
+        print()
+        print_table(["HIDDEN", "WHY"], ([t.name, t.refusal.message] for t in me.hidden_tools))
+
+
+def _local_policy(
+    connection: Connection,
+    context: typer.Context,
+    policies: Path | None,
+    database: str | None,
+    app: str | None,
+) -> "Policy | None":
+    """The policy to ask, or None to ask the service."""
+    named = typed(context, "policies") or typed(context, "database")
+    if named and typed(context, "server"):
+        raise Error("give --server, or --policies or --database, not both")
+    if connection.server and not named:
+        return None
+    if app is not None:
+        raise Error("--app needs --server, since the service keeps the approvals")
+    for name in ("server_tls", "server_ca", "client_cert", "client_key", "unsafe_plaintext"):
+        if typed(context, name):
+            raise Error(f"--{name.replace('_', '-')} needs --server")
+    from rolegate.cli.reports.problems import policy_of
+    from rolegate.cli.shared.sources import read_source
+
+    return policy_of(read_source(context, policies, database))

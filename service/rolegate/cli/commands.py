@@ -15,9 +15,9 @@ COMMANDS = {
         "check:check",
         "Say whether a user may call a tool: by a policy folder, a database or --server.",
     ),
-    "tools": Command("tools:tools", "List the tools that a user sees in a workspace."),
+    "tools": Command("check:tools", "List the tools that a user sees in a workspace."),
     "whoami": Command(
-        "whoami:whoami",
+        "check:whoami",
         "Show what a user holds in a workspace, and why each hidden tool is hidden.",
     ),
     "status": Command(
@@ -28,10 +28,11 @@ COMMANDS = {
         "console:console", "Serve the admin pages on loopback, behind a link that it prints."
     ),
     "init": Command(
-        "init:init", "Write a starter policy folder, with its tests. No file is overwritten."
+        "policy_files:init",
+        "Write a starter policy folder, with its tests. No file is overwritten.",
     ),
     "validate": Command(
-        "validate:validate",
+        "policy_files:validate",
         "Report every error and warning in a policy. Exits 1 if there is an error.",
     ),
     "explain": Command(
@@ -86,8 +87,8 @@ COMMANDS = {
     "roles": Command("roles:roles", "List and change roles."),
     "members": Command("members:members", "List and change who holds which role."),
     "groups": Command("groups:groups", "List and change groups, their roles and their people."),
-    "addresses": Command("addresses:addresses", "List and change who may use which address."),
-    "objects": Command("objects:objects", "List and change who may use which object."),
+    "addresses": Command("grants:addresses", "List and change who may use which address."),
+    "objects": Command("grants:objects", "List and change who may use which object."),
     "keys": Command("keys:keys", "List and change API keys."),
     "apps": Command("apps:apps", "List and change connected apps."),
     "credentials": Command(

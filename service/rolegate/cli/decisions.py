@@ -12,9 +12,8 @@ from rolegate.cli.shared.admin import (
     say_if_former,
 )
 from rolegate.cli.shared.connection import Connection, connected
-from rolegate.cli.shared.options import Json, flag
-from rolegate.cli.shared.output import access_word, complain, print_json, print_table
-from rolegate.cli.shared.spreadsheet import Csv, print_csv, require_one_form
+from rolegate.cli.shared.options import Csv, Json, flag, require_one_form
+from rolegate.cli.shared.output import access_word, complain, print_csv, print_json, print_table
 from rolegate.client.requests import admin_request
 from rolegate.server.tokens import Level
 from rolegate.v1 import decisions_pb2 as pb

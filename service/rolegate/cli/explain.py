@@ -8,11 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from rolegate.cli.reports.citations import Citation, citation_lines, cite
-from rolegate.cli.reports.problems import policy_of
-from rolegate.cli.shared.options import Database, Json, Policies, flag
-from rolegate.cli.shared.output import errors, out, print_json, working
-from rolegate.cli.shared.questions import (
+from rolegate.cli.reports.problems import Citation, citation_lines, cite, policy_of, rules_as_json
+from rolegate.cli.shared.call_flags import (
     Arguments,
     Confirmed,
     Groups,
@@ -21,6 +18,8 @@ from rolegate.cli.shared.questions import (
     call_arguments,
     caller_message,
 )
+from rolegate.cli.shared.options import Database, Json, Policies, flag
+from rolegate.cli.shared.output import errors, out, print_json, working
 from rolegate.common.selectors import Tree, parse
 from rolegate.common.text import printable
 from rolegate.formats.catalog_file import CATALOG
@@ -176,7 +175,7 @@ def _remedies_text(ways: list["Remedy"]) -> Text:
 
 def _remedy_json(way: "Remedy") -> dict[str, object]:
     return {
-        "lines": [{"file": FILES[model_of(rule)], "text": write_rule(rule)} for rule in way.rules],
+        "lines": rules_as_json(way.rules),
         "sufficient": way.sufficient,
         "other_tools": way.other_entries,
         "other_members": way.other_people,

@@ -3,6 +3,7 @@
 import typer
 
 from rolegate.cli.shared.admin import PAGE, Actor, ExpiresIn, print_pages
+from rolegate.cli.shared.call_flags import Scopes
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.credentials import (
     RESTRICTION_COLUMNS,
@@ -15,7 +16,6 @@ from rolegate.cli.shared.credentials import (
     restriction_fields,
 )
 from rolegate.cli.shared.options import Json
-from rolegate.cli.shared.questions import Scopes
 from rolegate.cli.shared.scope_warnings import warn_of_scopes
 from rolegate.server.tokens import Level
 from rolegate.v1 import account_pb2 as pb

@@ -5,9 +5,8 @@ from typing import Annotated
 import typer
 
 from rolegate.cli.reports.problems import policy_of
-from rolegate.cli.shared.options import Database, Json, Policies
-from rolegate.cli.shared.output import errors, print_json, print_table, working
-from rolegate.cli.shared.spreadsheet import Csv, print_csv, require_one_form
+from rolegate.cli.shared.options import Csv, Database, Json, Policies, require_one_form
+from rolegate.cli.shared.output import errors, print_csv, print_json, print_table, working
 from rolegate.common.text import printable
 from rolegate.model.catalog import KINDS, Entry
 from rolegate.model.names import ANY

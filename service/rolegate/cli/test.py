@@ -8,8 +8,7 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 import typer
 from rich.text import Text
 
-from rolegate.cli.reports.citations import Citation, citation_lines, cite
-from rolegate.cli.reports.problems import exit_invalid
+from rolegate.cli.reports.problems import Citation, citation_lines, cite, exit_invalid
 from rolegate.cli.shared.options import Json, Policies, flag, no_policy
 from rolegate.cli.shared.output import out, print_json, working
 from rolegate.common.text import printable

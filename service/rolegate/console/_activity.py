@@ -1,19 +1,39 @@
 """What was decided in a workspace, and what was changed."""
 
-from datetime import UTC
-from typing import Any
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
 
 from grpc import StatusCode
 from starlette.responses import Response
 
 from rolegate.client import RolegateError
 from rolegate.console._paging import PAGE
-from rolegate.console._periods import PERIODS
 from rolegate.console._screen import Screen, WorkspacePage
 from rolegate.v1.admin_pb2 import ListHistoryResponse
 from rolegate.v1.decisions_pb2 import ListDecisionsResponse
 
 _SEARCHES = 5  # each is bounded, so a rare filter can find nothing in several
+
+
+class Period(NamedTuple):
+    title: str
+    interval: timedelta  # of one bar in the chart
+    bars: int
+
+    def start(self) -> datetime:
+        """On a round time, such that the last bar holds the present."""
+        seconds = self.interval.total_seconds()
+        last = datetime.fromtimestamp(datetime.now(UTC).timestamp() // seconds * seconds, UTC)
+        return last - self.interval * (self.bars - 1)
+
+
+PERIODS = {
+    "hour": Period("Last hour", timedelta(minutes=2), 31),
+    "day": Period("Last 24 hours", timedelta(hours=1), 25),
+    "week": Period("Last 7 days", timedelta(hours=6), 29),
+    "month": Period("Last 30 days", timedelta(days=1), 31),
+    "year": Period("Last year", timedelta(weeks=1), 54),
+}
 
 
 class ActivityPage(WorkspacePage):

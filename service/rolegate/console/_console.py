@@ -6,6 +6,7 @@ from inspect import isawaitable
 from os import PathLike
 
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 
 from rolegate.client import Caller
@@ -13,16 +14,15 @@ from rolegate.client.interface import AdminClient, PolicyClient, require_interfa
 from rolegate.console import _words
 from rolegate.console._account import KeysPage
 from rolegate.console._activity import ActivityPage, HistoryPage
-from rolegate.console._admin import Admin
+from rolegate.console._admin import Admin, Operator
 from rolegate.console._credentials import CredentialsPage
 from rolegate.console._exports import ActivityExport, HistoryExport
-from rolegate.console._member import MemberPage, NewMemberPage
-from rolegate.console._members import GroupsPage, MembersPage
+from rolegate.console._member import GroupsPage, MemberPage, MembersPage, NewMemberPage
+from rolegate.console._paging import Paging
 from rolegate.console._roles import NewRolePage, RolePage, RolesPage
-from rolegate.console._screen import InWorkspace, Site, WorkspacePage
-from rolegate.console._start import StartPage
+from rolegate.console._screen import InWorkspace, Screen, Site, WorkspacePage, render
 from rolegate.console._why import WhyPage
-from rolegate.pages.rendering import Pages
+from rolegate.pages.rendering import Form, PageError, Pages, redirect
 from rolegate.pages.urls import origin_of, own_url
 from rolegate.pages.visits import SessionCheck, SignedIn, Visit
 
@@ -102,9 +102,38 @@ def console_pages(url: str, templates: str | PathLike[str] | None, **links: str)
 
 def workspace_routes(site: Site, sessions: SessionCheck) -> list[Route]:
     return [
-        sessions.route(site.url, StartPage(site)),
+        sessions.route(site.url, _StartPage(site)),
         *(
             sessions.route(f"{site.url}/{path}", InWorkspace(site, page))
             for path, page in _IN_A_WORKSPACE.items()
         ),
     ]
+
+
+class _StartPage:
+    def __init__(self, site: Site) -> None:
+        self._admin_for = site.admin_for
+        self._chosen = InWorkspace(site, _FirstTab())
+
+    async def show(self, visit: Visit) -> Response:
+        query = visit.request.query_params
+        if query.get("workspace"):
+            return await self._chosen.show(visit)
+        admin, paging = await self._admin_for(visit), Paging(query)
+        workspaces, noun = await admin.workspaces(paging), "workspace"
+        if workspaces:
+            noun = (await admin.ask("GetAdminAccess", workspace=workspaces[0][0])).workspace_noun
+        values = {"paging": paging, "noun": noun, "operator": isinstance(admin, Operator)}
+        return render(visit, "start.html", workspaces=workspaces, **values)
+
+    async def submit(self, visit: Visit, form: Form) -> Response:
+        raise PageError("bad_request")
+
+
+class _FirstTab(WorkspacePage):
+    async def show(self, screen: Screen) -> Response:
+        for _, path in screen.tabs:
+            return redirect(screen.url(path))
+        return screen.refuse(
+            f"Your role in this {screen.access.workspace_noun} opens no admin page."
+        )

@@ -8,13 +8,33 @@ from starlette.responses import Response
 from rolegate.client._workspace_admin import access_name
 from rolegate.console._changes import Change, EditPage, fingerprint
 from rolegate.console._forms import FormError, end_fields, read_end, required, text
-from rolegate.console._screen import Screen
+from rolegate.console._screen import Screen, WorkspacePage
 from rolegate.console._words import GROUP
 from rolegate.pages.rendering import Form, redirect
 from rolegate.pages.urls import with_query
 from rolegate.v1.admin_pb2 import Group, GroupMember, Member
 
 _GROUPS_OFFERED = 200  # on a person's page; any other group's own page adds them too
+
+
+class MembersPage(WorkspacePage):
+    async def show(self, screen: Screen) -> Response:
+        paging = screen.paging()
+        listed = await screen.search("ListMembers", include_objects=True, **paging.fields())
+        members = paging.note(listed).members if listed else []
+        return screen.render("members.html", members=members, paging=paging)
+
+
+class GroupsPage(WorkspacePage):
+    async def show(self, screen: Screen) -> Response:
+        if not screen.access.has_groups:
+            return redirect(screen.url("members"))
+        paging = screen.paging()
+        listed = await screen.search(
+            "ListGroups", omit_members=True, include_objects=True, **paging.fields()
+        )
+        groups = paging.note(listed).groups if listed else []
+        return screen.render("groups.html", groups=groups, paging=paging)
 
 
 class MemberPage(EditPage):
@@ -87,7 +107,7 @@ class MemberPage(EditPage):
                 }
                 return Change(f"Take this from {who}?", "RevokeObject", fields, here, removes=True)
             case "join":
-                fields = _place_in_group(form, subject, group) | {"expire_time": read_end(form)}
+                fields = _group_membership(form, subject, group) | {"expire_time": read_end(form)}
                 if form.get("no_end"):
                     if fields["expire_time"]:
                         raise FormError("Give an end or tick “No end”, but not both.")
@@ -96,7 +116,7 @@ class MemberPage(EditPage):
                 question = "Put {user} in the group {group}?".format(**fields)
                 return Change(question, "AddGroupMember", fields, here)
             case "leave":
-                fields = _place_in_group(form, subject, group)
+                fields = _group_membership(form, subject, group)
                 question = "Take {user} out of the group {group}?".format(**fields)
                 return Change(question, "RemoveGroupMember", fields, here, removes=True)
             case "remove":
@@ -194,7 +214,7 @@ def _roles(form: Form, subject: str, held: Member | Group) -> dict[str, Any]:
     return {"user": subject, "roles": unstated, "permanent_roles": permanent, "timed_roles": timed}
 
 
-def _place_in_group(form: Form, subject: str, group: str) -> dict[str, Any]:
+def _group_membership(form: Form, subject: str, group: str) -> dict[str, Any]:
     """A group's page names the person, and a person's page names the group."""
     if group:
         return {"user": required(form, "other", "Type the user id."), "group": group}

@@ -5,10 +5,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rolegate.formats import titles
 from rolegate.formats.casbin_model import Layout
 from rolegate.formats.cells import split_cells
-from rolegate.formats.lines import CONFLICT, is_conflict_marker, split_lines
+from rolegate.formats.lines import (
+    CONFLICT,
+    LONGEST_TITLE,
+    could_be_title,
+    is_conflict_marker,
+    names_columns,
+    split_lines,
+)
 from rolegate.model.errors import Error
 from rolegate.model.names import ANY, quoted
 from rolegate.model.rules import BadRule
@@ -82,9 +88,9 @@ def read_policy(text: str, layout: Layout | None) -> CasbinPolicy:
 
 
 def _is_title(line: str, cells: Sequence[str]) -> bool:
-    if _TYPE(line) or is_conflict_marker(line) or len(line) > titles.LONGEST:
+    if _TYPE(line) or is_conflict_marker(line) or len(line) > LONGEST_TITLE:
         return False
-    return titles.names_columns(line) or (len(cells) < 3 and titles.could_be_title(line, set))
+    return names_columns(line) or (len(cells) < 3 and could_be_title(line, set))
 
 
 def _as_casbin_reads(line: str) -> list[str]:

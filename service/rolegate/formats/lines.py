@@ -1,6 +1,7 @@
 """What the readers of every policy file share: lines, and how one is shown in a problem."""
 
 import re
+from collections.abc import Callable, Container
 
 from rolegate.common.text import printable
 
@@ -8,6 +9,28 @@ CONFLICT = "a merge-conflict marker"
 CONFLICT_FIX = "finish the merge: keep the right lines and delete the markers"
 
 is_conflict_marker = re.compile(r'[\s"]*+(?:<{7}|>{7}|\|{7}|={7}(?!=))').match
+
+_WORDS = re.compile(r"[^\W_]+")
+_CELLS = re.compile(r"[,;\t|]")
+_COLUMN_WORDS = re.compile(
+    "p?type|kind|rule|policy|v[0-9]|user|who|member|sub(ject)?|role|parent|included|workspace|"
+    "mailbox|dom(ain)?|tenant|permission|obj(ect)?|act(ion)?|address|email|access|name|id|or|"
+    "group|pattern|until|expir(y|es)"
+)
+_RULE_SIGNS = re.compile(
+    r"""
+    ^\W*+[pg]\d?\b(?![&'.-]\w)           # it starts as a rule does
+    | ^\W*+[^\W\d]{1,2}\W*?[,;\t].*[,;\t] # or with a slip of the finger, and has cells
+    | role\s?: | \bgroup:\S
+    | [,;\t]\W*?\*                        # a wildcard
+    | [,;\t][\s"]*+[^\s,;@]++@            # an address
+    | [,;\t][\s"]*+[a-z]++:[a-z]          # a permission
+    | [,;\t][\s"]*+(read|write)[\s",;]*+$
+    | [@*]\S*+\s++(read|write)\b
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+LONGEST_TITLE = 1000
 
 
 def split_lines(text: str) -> list[str]:
@@ -18,3 +41,25 @@ def split_lines(text: str) -> list[str]:
 
 def shown(line: str) -> str:
     return printable(line, 200)
+
+
+def names_columns(line: str) -> bool:
+    """Whether the line is made of nothing but the usual names of columns."""
+    words = _WORDS.findall(line.lower())
+    if words[:1] in (["p"], ["g"], ["g2"]):
+        del words[0]
+    prefixed = "role:" in line.lower() or "group:" in line.lower()
+    return len(words) > 2 and not prefixed and all(map(_is_column, words))
+
+
+def could_be_title(line: str, known: Callable[[], Container[str]]) -> bool:
+    """`known` gives the names that the file's rules use, which takes a pass over them all."""
+    cells = {cell.strip().strip('"') for cell in _CELLS.split(line)}
+    words = [cell for cell in cells if cell and not _is_column(cell.lower())]
+    if _RULE_SIGNS.search(line):
+        return False
+    return len(words) < 2 or sum(word in known() for word in words) < 2
+
+
+def _is_column(word: str) -> bool:
+    return _COLUMN_WORDS.fullmatch(word) is not None

@@ -13,9 +13,17 @@ from math import inf
 from operator import ne
 from sys import intern
 
-from rolegate.formats import titles
 from rolegate.formats.cells import BLANK, split_cells
-from rolegate.formats.lines import CONFLICT, CONFLICT_FIX, is_conflict_marker, shown, split_lines
+from rolegate.formats.lines import (
+    CONFLICT,
+    CONFLICT_FIX,
+    LONGEST_TITLE,
+    could_be_title,
+    is_conflict_marker,
+    names_columns,
+    shown,
+    split_lines,
+)
 from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Malformed
 from rolegate.model.names import GROUP_PREFIX, ROLE_PREFIX, has_prefix
@@ -133,9 +141,9 @@ def _problems(
 
     for number, line in faulty.items():
         message, fix = faults[line]
-        above = number < (first or inf) and message != CONFLICT and len(line) <= titles.LONGEST
+        above = number < (first or inf) and message != CONFLICT and len(line) <= LONGEST_TITLE
         # With no rule below it, prose is more likely the wrong file than a title.
-        if above and (titles.names_columns(line) or (first and titles.could_be_title(line, known))):
+        if above and (names_columns(line) or (first and could_be_title(line, known))):
             message, fix = "skipped as a title or header", 'start it with "#" to make it a comment'
             yield Problem(name, number, message, shown(line), fix, warning=True)
         else:

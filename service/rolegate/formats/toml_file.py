@@ -1,5 +1,6 @@
 """A TOML file that people edit: parses it, and gathers its problems, each at its line."""
 
+import json
 import re
 import tomllib
 from bisect import bisect_left
@@ -127,3 +128,12 @@ class TomlFile:
         fix = next((words for sign, words in _FIXES if re.search(sign, line)), fix)
         message = f"not valid TOML: {printable(error, 200)}"
         return Problem(self.source, number, message, shown(line), fix)
+
+
+def string(text: str) -> str:
+    """JSON's escapes are TOML's too."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def comment(text: str) -> str:
+    return f"# {printable(text, len(text))}\n"

@@ -1,19 +1,19 @@
 """What `apply` will do, and why it stops, as text and as JSON."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from rich.text import Text
 
 from rolegate.analysis.credential_diff import CredentialDiff, Named
 from rolegate.analysis.diff import Diff
-from rolegate.analysis.release import Harm
+from rolegate.analysis.shared_change import Harm
 from rolegate.cli.reports import diff_report
+from rolegate.cli.reports.problems import rules_as_json
 from rolegate.common.text import printable
 from rolegate.formats.catalog_file import CATALOG
-from rolegate.formats.rule_file import FILES, write_rule
+from rolegate.formats.rule_file import write_rule
 from rolegate.model.names import quoted
-from rolegate.model.rules import Rule, model_of
 from rolegate.model.wording import counted, some_of
 from rolegate.store.sql.plan import Plan
 
@@ -141,13 +141,13 @@ def _section(title: str, lines: Sequence[str], colour: str, everything: bool) ->
 
 def as_json(plan: Plan, found: Diff, credentials: CredentialDiff) -> dict[str, object]:
     return {
-        "added": _lines(plan.added),
-        "removed": _lines(plan.removed),
+        "added": rules_as_json(plan.added),
+        "removed": rules_as_json(plan.removed),
         "invalid_rows": [asdict(problem) for problem in plan.junk],
         "catalog_changed": plan.catalog_changed,
         "kept": {
-            "added": _lines(plan.kept.added),
-            "removed": _lines(plan.kept.removed),
+            "added": rules_as_json(plan.kept.added),
+            "removed": rules_as_json(plan.kept.removed),
             "catalog_changed": plan.kept.catalog,
         },
         "kept_disabled": [
@@ -166,7 +166,3 @@ def as_json(plan: Plan, found: Diff, credentials: CredentialDiff) -> dict[str, o
         },
         "diff": diff_report.as_json(found),
     }
-
-
-def _lines(rules: Iterable[Rule]) -> list[dict[str, str]]:
-    return [{"file": FILES[model_of(rule)], "text": write_rule(rule)} for rule in rules]

@@ -1,13 +1,17 @@
 """How commands report an invalid policy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypedDict
 
 import typer
+from rich.text import Text
 
 from rolegate.cli.shared.output import errors, out, print_json, print_problems, working
+from rolegate.common.text import printable
+from rolegate.formats.rule_file import FILES, write_rule
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
+from rolegate.model.rules import Rule, model_of
 from rolegate.model.wording import counted
 
 if TYPE_CHECKING:
@@ -45,3 +49,26 @@ def exit_invalid(problems: Sequence[Problem], json: bool) -> typer.Exit:
     else:
         print_invalid(problems)
     return typer.Exit(1)
+
+
+class Citation(TypedDict):
+    source: str  # a file or a table
+    line: int  # or a row's id
+    text: str
+
+
+def cite(folder: "ParsedPolicy", rules: Iterable[Rule]) -> list[Citation]:
+    found = ((*folder.place(rule), write_rule(rule)) for rule in rules)
+    return [Citation(source=source, line=line, text=text) for source, line, text in found]
+
+
+def citation_lines(citations: Iterable[Citation], indent: int) -> Text:
+    text = Text()
+    for cited in citations:
+        text.append(f"{' ' * indent}{cited['source']}:{cited['line']}", "cyan")
+        text.append(f"  {printable(cited['text'], 2000)}\n", "dim")
+    return text
+
+
+def rules_as_json(rules: Iterable[Rule]) -> list[dict[str, str]]:
+    return [{"file": FILES[model_of(rule)], "text": write_rule(rule)} for rule in rules]

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from rolegate.cli.shared.output import errors, out, print_json, print_table
-from rolegate.cli.shared.spreadsheet import print_csv
+from rolegate.cli.shared.output import errors, out, print_csv, print_json, print_table
 from rolegate.common.text import printable
 from rolegate.model import expiry
 from rolegate.model.names import GROUP_PREFIX

@@ -41,6 +41,7 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 DEFAULT_STATE = platformdirs.user_state_path("rolegate")
 
 Json = Annotated[bool, flag("--json", "Print JSON.")]
+Csv = Annotated[bool, flag("--csv", "Print CSV, for a spreadsheet.")]
 Policies = Annotated[
     Path | None,
     flag("--policies", "The policy folder. `rolegate init DIR` writes one.", metavar="DIR"),
@@ -75,6 +76,11 @@ TargetFolder = Annotated[Path, typer.Argument(help="The folder to write.", metav
 
 
 Everything = Annotated[bool, flag("--all", "Name everyone and every change, however many.")]
+
+
+def require_one_form(as_csv: bool, json: bool) -> None:
+    if as_csv and json:
+        raise Error("give --csv or --json, not both")
 
 
 def no_policy(*others: str) -> Error:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from rolegate.cli.reports.input_schema import Place
+from rolegate.cli.scan.input_schema import Field
 from rolegate.mcp.guard.shapes import ANY_KEY
 from rolegate.model.depth import WORD, Depth
 from rolegate.model.objects import ADDRESS
@@ -53,8 +53,8 @@ def words(text: str) -> list[str]:
 class Guesser:
     """For one tool, since `from`, `to` and `source` mean what the tool is about."""
 
-    def __init__(self, name: str, description: str, places: Sequence[Place]) -> None:
-        keys = set(words(" ".join(place.keys[-1] for place in places)))
+    def __init__(self, name: str, description: str, fields: Sequence[Field]) -> None:
+        keys = set(words(" ".join(field.keys[-1] for field in fields)))
         named, described = set(words(name)), set(words(description))
         self.beside_repo = REPO in keys
         # The name outranks the description, in which a file tool may speak of sending.
@@ -67,41 +67,41 @@ class Guesser:
         if (keys | described) & _GOES_DOWN:
             self.depth = "deep"
 
-    def kind(self, place: Place) -> str | None:
-        shape = place.shape
+    def kind(self, field: Field) -> str | None:
+        shape = field.shape
         form = "".join(words(shape.text("format"))[:2])
-        name = words(next((key for key in reversed(place.keys) if key != ANY_KEY), "")) or [""]
+        name = words(next((key for key in reversed(field.keys) if key != ANY_KEY), "")) or [""]
         if form in _NO_OBJECT_FORMATS or shape.said("contentEncoding"):
             return None
         if form.endswith("email"):
-            return _party(place) or RECIPIENT
+            return _party(field) or RECIPIENT
         if form in _FORMATS:
             return _FORMATS[form]
         if "string" not in shape.types and not shape.is_unknown:
             return self._named(name) if name[-1] == "id" else None
-        return self._address(place, name) or self._location(place, name) or self._named(name)
+        return self._address(field, name) or self._location(field, name) or self._named(name)
 
-    def _address(self, place: Place, name: list[str]) -> str | None:
-        said, whole = set(words(place.description)), "".join(name)
-        is_said = bool(said & {"address", "recipient", "sender"}) or "@" in place.description
+    def _address(self, field: Field, name: list[str]) -> str | None:
+        said, whole = set(words(field.description)), "".join(name)
+        is_said = bool(said & {"address", "recipient", "sender"}) or "@" in field.description
         if name[-1] in _EMAIL or name[-2:] == ["email", "address"]:
-            return _party(place) or RECIPIENT
+            return _party(field) or RECIPIENT
         if name[-1] == "mailbox":  # more often an IMAP folder
-            is_said = (is_said and "folder" not in said) or "@" in str(place.default)
+            is_said = (is_said and "folder" not in said) or "@" in str(field.default)
             return ADDRESS if is_said else None
         if whole in ("from", "to"):
-            return _party(place) if self._mail or is_said else None
+            return _party(field) if self._mail or is_said else None
         is_party = whole in _SENDER | _RECIPIENT or name[-1] in ("address", RECIPIENT, "cc", "bcc")
-        return _party(place) if is_party else None
+        return _party(field) if is_party else None
 
-    def _location(self, place: Place, name: list[str]) -> str | None:
-        last, said = name[-1], set(words(place.description))
+    def _location(self, field: Field, name: list[str]) -> str | None:
+        last, said = name[-1], set(words(field.description))
         if last in _URL:
             return SITE
         if last in _PATH:
             return None if _OTHER_PATHS.intersection(name[-2:-1]) else FILE
         if "".join(name[-2:]).endswith("filename"):  # inside an attachment it is only a label
-            return FILE if "path" in said or (len(place.steps) == 1 and not self._mail) else None
+            return FILE if "path" in said or (len(field.steps) == 1 and not self._mail) else None
         if last in _MAYBE_PATH or last in ("attachment", "input", "output", "location", "root"):
             if said & {"path", "url"}:
                 return FILE if "path" in said else SITE
@@ -113,9 +113,9 @@ class Guesser:
         return thing if thing in _NAMED or (thing == OWNER and self.beside_repo) else None
 
 
-def _party(place: Place) -> str | None:
+def _party(field: Field) -> str | None:
     """Whether an address is a sender's or a recipient's, by the nearest key that says so."""
-    for key in reversed(place.keys):
+    for key in reversed(field.keys):
         name = {*words(key), "".join(words(key))}
         if name & _RECIPIENT:
             return RECIPIENT

@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from rolegate.cli.reports.input_schema import Place, places_in
-from rolegate.cli.reports.object_guesses import FILE, RECIPIENT, SITE, Guesser, words
-from rolegate.cli.reports.served import ServedEntry
+from rolegate.cli.scan.input_schema import Field, fields_in
+from rolegate.cli.scan.listing import ListedEntry
+from rolegate.cli.scan.object_guesses import FILE, RECIPIENT, SITE, Guesser, words
 from rolegate.common import selectors
 from rolegate.common.text import printable
-from rolegate.formats.toml_text import comment, string
+from rolegate.formats.toml_file import comment, string
 from rolegate.model import names
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.errors import Malformed
@@ -22,43 +22,43 @@ NOT_BOUND = "Not bound:"
 
 @dataclass(frozen=True)
 class Guess:
-    place: Place
+    field: Field
     kind: str
     access: Access
 
     @property
     def is_literal(self) -> bool:
         """Whether it goes in `addresses`, whose keys are whole arguments that a call must give."""
-        return self.kind == ADDRESS and self.place.steps == (selectors.Step(self.place.keys[0]),)
+        return self.kind == ADDRESS and self.field.steps == (selectors.Step(self.field.keys[0]),)
 
 
 class BindingDraft:
-    def __init__(self, entry: ServedEntry) -> None:
-        self._entry, self._places = entry, places_in(entry.schema)
-        self._guesser = Guesser(entry.own_name, entry.description, self._places.values)
+    def __init__(self, entry: ListedEntry) -> None:
+        self._entry, self._fields = entry, fields_in(entry.schema)
+        self._guesser = Guesser(entry.own_name, entry.description, self._fields.values)
         self._reads = entry.kind != "tool" or bool(entry.read_only_hint)
-        found = [(place, kind) for place in self._places.values if (kind := self._kind(place))]
+        found = [(field, kind) for field in self._fields.values if (kind := self._kind(field))]
         sends = any(kind == RECIPIENT for _, kind in found)
         self.guesses: list[Guess] = []
         self.bound: list[Guess] = []
         self._unbound: list[str] = []
-        for place, kind in found:
-            if any(other.place.steps == place.steps for other in self.guesses):
+        for field, kind in found:
+            if any(other.field.steps == field.steps for other in self.guesses):
                 continue
-            attached = sends and kind == FILE and "attachment" in words(" ".join(place.keys))
-            guess = Guess(place, kind, READ if self._reads or attached else WRITE)
+            attached = sends and kind == FILE and "attachment" in words(" ".join(field.keys))
+            guess = Guess(field, kind, READ if self._reads or attached else WRITE)
             self.guesses.append(guess)
             if why := self._obstacle(guess):
-                self._unbound.append(f"{NOT_BOUND} {string(place.selector)}, since {why}.")
+                self._unbound.append(f"{NOT_BOUND} {string(field.selector)}, since {why}.")
             else:
                 self.bound.append(guess)
 
     def comments(self, kinds: Mapping[str, str]) -> Iterator[str]:
         """`kinds` has the catalog's name for each guessed kind."""
         depth = self._guesser.depth
-        addresses = {g.place.selector: g.access for g in self.bound if g.is_literal}
+        addresses = {g.field.selector: g.access for g in self.bound if g.is_literal}
         objects = {
-            guess.place.selector: f"{kinds.get(guess.kind, guess.kind)}:{guess.access}"
+            guess.field.selector: f"{kinds.get(guess.kind, guess.kind)}:{guess.access}"
             + (f":{depth}" if guess.kind == FILE and depth != "unknown" else "")
             for guess in self.bound
             if not guess.is_literal
@@ -68,52 +68,52 @@ class BindingDraft:
                 yield comment(f"{key} = {{ {pairs} }}")
         yield from map(comment, [*self._cautions(), *self._unbound])
 
-    def _kind(self, place: Place) -> str | None:
+    def _kind(self, field: Field) -> str | None:
         if self._entry.kind != "resource":
-            return self._guesser.kind(place)
-        if f"{{+{place.keys[0]}}}" in self._entry.name:
+            return self._guesser.kind(field)
+        if f"{{+{field.keys[0]}}}" in self._entry.name:
             return FILE
-        kind = self._guesser.kind(place)
+        kind = self._guesser.kind(field)
         return None if kind in (FILE, SITE) else kind  # one segment of a URI holds neither
 
     def _obstacle(self, guess: Guess) -> str | None:
-        place = guess.place
+        field = guess.field
         if not _can_be_spelled(guess):
             return "no selector can spell it"
-        if clash := next((g.place for g in self.bound if _clash(g.place, place)), None):
+        if clash := next((g.field for g in self.bound if _clash(g.field, field)), None):
             return f"{quoted(clash.selector)} refuses a call of that shape"
-        is_filter = self._entry.read_only_hint and place.steps[-1].optional
+        is_filter = self._entry.read_only_hint and field.steps[-1].optional
         is_filter = is_filter and guess.kind in (ADDRESS, RECIPIENT)
-        if is_filter and {"from", "sender", "to", RECIPIENT} & {*words(place.keys[-1])}:
+        if is_filter and {"from", "sender", "to", RECIPIENT} & {*words(field.keys[-1])}:
             return "it seems only to filter a search"
         return None
 
     def _cautions(self) -> Iterator[str]:
         for guess in self.bound:
-            place, name = guess.place, quoted(guess.place.selector)
+            field, name = guess.field, quoted(guess.field.selector)
             if default := _default(guess):
                 yield f'Without {name} the server {default}, unchecked. Drop the "?" to require it.'
-            is_repo = "repo" in words(place.keys[-1])
+            is_repo = "repo" in words(field.keys[-1])
             if guess.kind == FILE and self._guesser.beside_repo and not is_repo:
                 yield f"{name} may be relative to the repository, but only absolute paths pass."
-        for place, above in self._places.circular:
-            if any(g.place.keys[: len(above.keys)] == above.keys for g in self.guesses):
-                yield f"{quoted(place.selector)} nests without end, and nothing in it is checked."
-        if not self._places.whole:
+        for field, above in self._fields.circular:
+            if any(g.field.keys[: len(above.keys)] == above.keys for g in self.guesses):
+                yield f"{quoted(field.selector)} nests without end, and nothing in it is checked."
+        if not self._fields.whole:
             yield "Its schema is too large to read to the end, so look for more arguments."
 
 
 def _can_be_spelled(guess: Guess) -> bool:
-    selector = guess.place.selector
+    selector = guess.field.selector
     try:
         names.name(selector, "selector")
     except Malformed:
         return False
-    parses = guess.is_literal or selectors.parse(selector) == guess.place.steps
+    parses = guess.is_literal or selectors.parse(selector) == guess.field.steps
     return parses and selector.isprintable()
 
 
-def _clash(one: Place, other: Place) -> bool:
+def _clash(one: Field, other: Field) -> bool:
     """Whether they want different shapes at one key, so that no call could satisfy both."""
     for ours, theirs in zip(one.steps, other.steps, strict=False):
         if ours.key != theirs.key or ours.lists != theirs.lists:
@@ -123,12 +123,12 @@ def _clash(one: Place, other: Place) -> bool:
 
 def _default(guess: Guess) -> str | None:
     """What the server does if the argument is absent, unless that seems to be nothing."""
-    place = guess.place
-    if place.default:
-        return f"uses {printable(json.dumps(place.default, ensure_ascii=False), 80)}"
-    said = {"default", "omit", "omitted"}.intersection(words(place.description))
-    in_a_list = place.parent and place.parent.shape.items is place.shape
+    field = guess.field
+    if field.default:
+        return f"uses {printable(json.dumps(field.default, ensure_ascii=False), 80)}"
+    said = {"default", "omit", "omitted"}.intersection(words(field.description))
+    in_a_list = field.parent and field.parent.shape.items is field.shape
     # No recipient or an empty list means none. No sender or folder means the server's own.
-    needed = place.steps[-1].optional and not in_a_list and guess.kind != RECIPIENT
-    optional = any(step.optional for step in place.steps)
+    needed = field.steps[-1].optional and not in_a_list and guess.kind != RECIPIENT
+    optional = any(step.optional for step in field.steps)
     return "may use a default" if needed or (said and optional) else None

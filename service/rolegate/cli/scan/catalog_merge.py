@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import tomlkit
 
-from rolegate.cli.reports.catalog_draft import HEADING, OBJECTS_HEADER, Drafter, header, lines
-from rolegate.cli.reports.served import ServedEntry
+from rolegate.cli.scan.catalog_draft import HEADING, OBJECTS_HEADER, Drafter, header, lines
+from rolegate.cli.scan.listing import ListedEntry
 from rolegate.formats.catalog_file import CATALOG, read_catalog
-from rolegate.formats.toml_text import comment
+from rolegate.formats.toml_file import comment
 from rolegate.model.errors import Error
 from rolegate.model.problems import InvalidPolicy
 
@@ -25,30 +25,30 @@ _PERMISSIONS = re.compile(
 @dataclass(frozen=True)
 class Merged:
     text: str
-    added: Sequence[ServedEntry]
-    closed: bool  # whether they were added as comments
+    added: Sequence[ListedEntry]
+    commented: bool  # whether they were added as comments
 
 
 def merge(
-    before: str | None, served: Sequence[ServedEntry], prefix: str, *, trust_hints: bool
+    before: str | None, listed: Sequence[ListedEntry], prefix: str, *, trust_hints: bool
 ) -> Merged:
     """No granted permission gains an entry, since an admin may have deleted it on purpose."""
     if before is None:
-        text = Drafter(prefix, trust_hints).catalog(served)
-        return Merged(text, [entry for entry in served if header(entry) in text], False)
+        text = Drafter(prefix, trust_hints).catalog(listed)
+        return Merged(text, [entry for entry in listed if header(entry) in text], False)
     catalog = read_catalog(before)
     drafter = Drafter(prefix, trust_hints, catalog.objects)
-    closed = not drafter.permissions().keys().isdisjoint(catalog.permissions)
+    commented = not drafter.permissions().keys().isdisjoint(catalog.permissions)
     text, ending = re.sub("\r\n?", "\n", before), "\r\n" if "\r\n" in before else "\n"
     tables = {
-        entry: drafter.table(entry, closed=closed)
-        for entry in served
+        entry: drafter.table(entry, commented=commented)
+        for entry in listed
         if entry.entry_in(catalog) is None and f"# {header(entry)}\n" not in text
     }
     if not (added := [entry for entry in tables if header(entry) in tables[entry]]):
-        return Merged(before, [], closed)
+        return Merged(before, [], commented)
     text = text.rstrip("\n") + "\n"
-    text = text if closed else _with_permissions(text, drafter.permissions())
+    text = text if commented else _with_permissions(text, drafter.permissions())
     text = "\n".join([_with_kinds(text, drafter.kinds), HEADING, *tables.values()])
     try:
         read_catalog(text)
@@ -57,7 +57,7 @@ def merge(
             f"nothing was written, since {CATALOG} would be invalid: {error.problems[0].message}. "
             "Scan without --into, and copy the entries by hand"
         ) from None
-    return Merged(text.replace("\n", ending), added, closed)
+    return Merged(text.replace("\n", ending), added, commented)
 
 
 def _with_permissions(text: str, permissions: dict[str, str]) -> str:

@@ -1,8 +1,8 @@
-"""A release that nothing stops keeps the meaning of any workspace's rows, valid or not."""
+"""An apply that nothing stops keeps the meaning of any workspace's rows, valid or not."""
 
 from random import Random
 
-from rolegate.analysis.release import Release
+from rolegate.analysis.shared_change import SharedChange
 from rolegate.decision.compiler import compile_policy
 from rolegate.model.catalog import Catalog
 from rolegate.model.rules import Inclusion, Membership, PermissionGrant
@@ -39,8 +39,8 @@ def test_nobody_gains_or_loses_by_a_new_shared_role_and_a_renamed_permission():
         }
         new = [*shared, PermissionGrant("New", "*", "pay")]
         if Inclusion("Base", "New", "*") in shared:
-            continue  # the release itself then gives Base more
-        found = Release(BEFORE, shared, AFTER, new, enforcers()).carry_over(rules)
+            continue  # the apply itself then gives Base more
+        found = SharedChange(BEFORE, shared, AFTER, new, enforcers()).carry_over(rules)
         stopped += bool(found.objections)
         if not found.objections:
             before = compile_policy(BEFORE, [*shared, *rules], enforcers())

@@ -61,7 +61,7 @@ class Carryover:
 
 
 @dataclass(frozen=True)
-class Release:
+class SharedChange:
     """The catalog and the lines for "*", as they are and as they will be."""
 
     old_catalog: Catalog

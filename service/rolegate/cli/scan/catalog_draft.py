@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rolegate.cli.reports.binding_draft import BindingDraft
-from rolegate.cli.reports.object_guesses import TYPE_OF
-from rolegate.cli.reports.served import ServedEntry
+from rolegate.cli.scan.binding_draft import BindingDraft
+from rolegate.cli.scan.listing import ListedEntry
+from rolegate.cli.scan.object_guesses import TYPE_OF
 from rolegate.common.text import printable
 from rolegate.formats.catalog_file import read_catalog
-from rolegate.formats.toml_text import comment, string
+from rolegate.formats.toml_file import comment, string
 from rolegate.model.objects import ObjectType
 from rolegate.model.problems import InvalidPolicy
 
@@ -35,12 +35,12 @@ class Drafter:
             f"{self.prefix}:write": f"Make changes with {self.prefix}",
         }
 
-    def catalog(self, served: Sequence[ServedEntry]) -> str:
-        tables = [self.table(entry) for entry in served]
+    def catalog(self, listed: Sequence[ListedEntry]) -> str:
+        tables = [self.table(entry) for entry in listed]
         kinds = [OBJECTS_HEADER + "".join(map(comment, lines(self.kinds)))] if self.kinds else []
         return "\n".join([HEADING, self._head(), *kinds, *tables])
 
-    def table(self, entry: ServedEntry, *, closed: bool = False) -> str:
+    def table(self, entry: ListedEntry, *, commented: bool = False) -> str:
         """An entry, with the server's words about it. A `closed` one is commented out."""
         read, write = map(string, self.permissions())
         reads = entry.kind != "tool" or (self.trust_hints and entry.read_only_hint)
@@ -50,7 +50,7 @@ class Drafter:
         except InvalidPolicy as error:
             why = printable(error.problems[0].message, 250)
             return comment(f"Closed, since no catalog can name this {entry.kind}: {why}")
-        own = [f"# {line}" for line in own] if closed else own
+        own = [f"# {line}" for line in own] if commented else own
         bindings = BindingDraft(entry)
         named = {g.kind: self._name_of(g.kind) for g in bindings.bound if g.kind in TYPE_OF}
         return "".join([*_notes(entry), *own, *bindings.comments(named)])
@@ -70,7 +70,7 @@ class Drafter:
         return f'workspace_noun = "workspace"\nread_only = [{read}]\n\n[permissions]\n{labels}'
 
 
-def header(entry: ServedEntry) -> str:
+def header(entry: ListedEntry) -> str:
     return f"[{entry.kind}s.{string(entry.name)}]"
 
 
@@ -78,7 +78,7 @@ def lines(table: Mapping[str, str]) -> Iterable[str]:
     return (f"{string(key)} = {string(value)}" for key, value in table.items())
 
 
-def _notes(entry: ServedEntry) -> Iterator[str]:
+def _notes(entry: ListedEntry) -> Iterator[str]:
     if entry.description.strip():
         # With words in front, a description cannot pass for a line to uncomment.
         yield comment(f"It says: {printable(' '.join(entry.description.split()), 88)}")

@@ -58,11 +58,11 @@ def listening(
     """Checks the flags and opens the port. Gives the settings, and a function that announces it."""
     from rolegate.mcp.proxy.web import Http
 
-    place = Listener.parse(address)
-    if place.path:
+    listener = Listener.parse(address)
+    if listener.path:
         raise Error("--http is HOST:PORT, such as 127.0.0.1:8000")
     tls = _tls(cert, key) if cert or key else None
-    if not place.is_local:
+    if not listener.is_local:
         if not (cert or plaintext):
             raise Error("beyond loopback, --http needs --http-cert or --unsafe-http-plaintext")
         if not public_url:
@@ -70,12 +70,12 @@ def listening(
     if public_url:
         upstreams.check_url("--public-url", public_url, plaintext=True)
     origins = [_origin(origin) for origin in origins]
-    with place.bind() as listener:
-        listener.listen()
-        place = replace(place, port=listener.getsockname()[1])
-        url = f"{'https' if cert else 'http'}://{place}/mcp"
+    with listener.bind() as bound:
+        bound.listen()
+        listener = replace(listener, port=bound.getsockname()[1])
+        url = f"{'https' if cert else 'http'}://{listener}/mcp"
         settings = Http(
-            listener=listener,
+            listener=bound,
             url=public_url or url,
             local=not public_url,
             tls=tls,

@@ -11,7 +11,7 @@ from rolegate.model.catalog import TEMPLATE_VARIABLE, Catalog, Entry, Kind
 
 
 @dataclass(frozen=True)
-class ServedEntry:
+class ListedEntry:
     kind: Kind
     name: str
     own_name: str  # without the server's prefix
@@ -34,13 +34,13 @@ class ServedEntry:
         return catalog.section(self.kind).get(self.name)
 
 
-def entries(offering: Offering, server: str | None) -> list[ServedEntry]:
+def entries(offering: Offering, server: str | None) -> list[ListedEntry]:
     """The guard's own tools need no entry."""
 
-    def entry(kind: Kind, name: str, listed: dict[str, Any], schema: Schema) -> ServedEntry:
-        hint = _read_only_hint(listed) if kind == "tool" else None
-        description = listed.get("description") or ""
-        return ServedEntry(kind, prefix_of(server) + name, name, description, schema, hint)
+    def entry(kind: Kind, name: str, given: dict[str, Any], schema: Schema) -> ListedEntry:
+        hint = _read_only_hint(given) if kind == "tool" else None
+        description = given.get("description") or ""
+        return ListedEntry(kind, prefix_of(server) + name, name, description, schema, hint)
 
     found = [
         entry("tool", tool["name"], tool, tool["inputSchema"])

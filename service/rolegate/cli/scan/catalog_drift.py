@@ -5,12 +5,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from rolegate.cli.reports.binding_draft import NOT_BOUND, BindingDraft
-from rolegate.cli.reports.served import ServedEntry
+from rolegate.cli.scan.binding_draft import NOT_BOUND, BindingDraft
+from rolegate.cli.scan.listing import ListedEntry
 from rolegate.common.text import printable
 from rolegate.formats.catalog_file import CATALOG
-from rolegate.formats.toml_file import TomlFile
-from rolegate.formats.toml_text import string
+from rolegate.formats.toml_file import TomlFile, string
 from rolegate.mcp.guard.lists import OWN_TOOLS, Section
 from rolegate.mcp.guard.shapes import Shape
 from rolegate.mcp.proxy.naming import prefix_of
@@ -32,7 +31,7 @@ class Difference:
 
 
 def drift(
-    served: Sequence[ServedEntry],
+    listed: Sequence[ListedEntry],
     catalog: Catalog,
     text: str,
     server: str | None,
@@ -41,7 +40,7 @@ def drift(
     """`text` is the catalog's. A disabled entry is compared too, since one word enables it."""
     found, start, file = [], prefix_of(server), TomlFile(CATALOG, text)
     used = {("tool", start + name) for name in OWN_TOOLS}
-    for entry in served:
+    for entry in listed:
         tool = entry.entry_in(catalog)
         if tool is None:
             message = "the catalog lacks it, so it is refused to everyone"
@@ -65,7 +64,7 @@ def drift(
     return found
 
 
-def _mismatches(entry: ServedEntry, tool: Entry, catalog: Catalog) -> Iterator[tuple[str, str]]:
+def _mismatches(entry: ListedEntry, tool: Entry, catalog: Catalog) -> Iterator[tuple[str, str]]:
     shape = Shape([entry.schema], entry.schema)
     for selector in shape.lacks((name for name, _ in tool.addresses), tool.selectors):
         yield "argument_gone", f"the catalog checks {quoted(selector)}, which it does not take"
@@ -74,7 +73,7 @@ def _mismatches(entry: ServedEntry, tool: Entry, catalog: Catalog) -> Iterator[t
 
 
 def _unbound(
-    entry: ServedEntry, tool: Entry, catalog: Catalog, file: TomlFile
+    entry: ListedEntry, tool: Entry, catalog: Catalog, file: TomlFile
 ) -> Iterator[tuple[str, str]]:
     bound: set[tuple[str, ...]] = {(name,) for name, _ in tool.addresses}
     bound |= {tuple(step.key for step in binding.steps) for binding in tool.objects}
@@ -83,16 +82,16 @@ def _unbound(
     reviewed = _reviewed(entry, file)
     for guess in BindingDraft(entry).guesses:
         # A catalog with no kinds of object has chosen to check senders only.
-        if guess.place.keys in bound or not (catalog.objects or guess.kind == ADDRESS):
+        if guess.field.keys in bound or not (catalog.objects or guess.kind == ADDRESS):
             continue
-        name = string(guess.place.selector)
+        name = string(guess.field.selector)
         if printable(name, len(name)) not in reviewed:
             what = "sender" if guess.kind == ADDRESS else guess.kind
             fix = f"bind it, or add to the entry: # {NOT_BOUND} {name}"
             yield "argument_unbound", f"{name} may name any {what}; {fix}"
 
 
-def _reviewed(entry: ServedEntry, file: TomlFile) -> set[str]:
+def _reviewed(entry: ListedEntry, file: TomlFile) -> set[str]:
     """The arguments, in their quotes, that the entry's comments call unbound on purpose."""
     first, *rest = file.lines[file.locate((f"{entry.kind}s", entry.name)) - 1 :]
     own = takewhile(lambda line: line.strip() and not line.lstrip("# \t").startswith("["), rest)

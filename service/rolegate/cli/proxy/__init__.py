@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rolegate.cli.shared import jwts, options, relaying, upstreams, web
+from rolegate.cli.proxy import http_flags, jwt_flags, pool_flags
+from rolegate.cli.shared import options, upstreams
 from rolegate.cli.shared.options import flag, typed
 from rolegate.client import AsyncClient, Caller, Tls
 from rolegate.model import names
@@ -63,30 +64,30 @@ def proxy(
     max_message_mib: upstreams.MaxMessage = upstreams.MAX_MESSAGE,
     name: upstreams.Name = None,
     user: User = None,
-    http: web.Listen = None,
-    shared: relaying.Shared = False,
-    per_caller: relaying.PerCaller = False,
-    max_upstreams: relaying.MaxUpstreams = 100,
-    idle_seconds: relaying.IdleSeconds = 600,
-    unsafe_roots: relaying.UnsafeRoots = False,
-    unsafe_any_folder: relaying.UnsafeAnyFolder = False,
-    public_url: web.PublicUrl = None,
-    allow_origin: web.AllowOrigin = None,
-    http_cert: web.Cert = None,
-    http_key: web.Key = None,
-    unsafe_http_plaintext: web.Plaintext = False,
-    jwt_issuer: jwts.IssuerUrl = None,
-    jwt_audience: jwts.Audience = None,
-    jwt_client_id: jwts.ClientId = None,
-    jwks_url: jwts.JwksUrl = None,
-    jwt_authorization_server: jwts.AuthorizationServer = None,
-    jwt_user_claim: jwts.UserClaim = "sub",
-    jwt_groups_claim: jwts.GroupsClaim = None,
-    jwt_group: jwts.Groups = None,
-    jwt_scopes: jwts.Scopes = "narrow",
-    jwt_advertise: jwts.Advertise = None,
-    jwt_scope_prefix: jwts.ScopePrefix = None,
-    jwt_bare_scopes: jwts.BareScopes = False,
+    http: http_flags.Listen = None,
+    shared: pool_flags.Shared = False,
+    per_caller: pool_flags.PerCaller = False,
+    max_upstreams: pool_flags.MaxUpstreams = 100,
+    idle_seconds: pool_flags.IdleSeconds = 600,
+    unsafe_roots: pool_flags.UnsafeRoots = False,
+    unsafe_any_folder: pool_flags.UnsafeAnyFolder = False,
+    public_url: http_flags.PublicUrl = None,
+    allow_origin: http_flags.AllowOrigin = None,
+    http_cert: http_flags.Cert = None,
+    http_key: http_flags.Key = None,
+    unsafe_http_plaintext: http_flags.Plaintext = False,
+    jwt_issuer: jwt_flags.IssuerUrl = None,
+    jwt_audience: jwt_flags.Audience = None,
+    jwt_client_id: jwt_flags.ClientId = None,
+    jwks_url: jwt_flags.JwksUrl = None,
+    jwt_authorization_server: jwt_flags.AuthorizationServer = None,
+    jwt_user_claim: jwt_flags.UserClaim = "sub",
+    jwt_groups_claim: jwt_flags.GroupsClaim = None,
+    jwt_group: jwt_flags.Groups = None,
+    jwt_scopes: jwt_flags.Scopes = "narrow",
+    jwt_advertise: jwt_flags.Advertise = None,
+    jwt_scope_prefix: jwt_flags.ScopePrefix = None,
+    jwt_bare_scopes: jwt_flags.BareScopes = False,
     unsafe_audit_only: AuditOnly = False,
     embed: Embed = None,
     database: EmbedDatabase = None,
@@ -125,8 +126,8 @@ def proxy(
     from rolegate.mcp.proxy.serving import Proxy, serve_http, serve_stdio
 
     upstreams.check_name(name)
-    workspace, state_key = names.workspace(workspace), relaying.state_key()
-    pooling = relaying.pooling(
+    workspace, state_key = names.workspace(workspace), pool_flags.state_key()
+    pooling = pool_flags.pooling(
         context,
         over_http=http is not None,
         shared=shared,
@@ -139,7 +140,7 @@ def proxy(
         raise Error("say who is calling, with exactly one of --user, ROLEGATE_KEY and --http")
     if http is None and None in (sys.stdin, sys.stdout):  # or another file would take its number
         raise Error("standard input and output carry MCP, so neither may be closed")
-    issuer = jwts.issuer(
+    issuer = jwt_flags.issuer(
         url=jwt_issuer,
         audience=jwt_audience,
         client_ids=jwt_client_id or [],
@@ -208,7 +209,7 @@ def proxy(
         upstreams.run(then_close(serve_stdio(settings, client, caller)), name)
         return
 
-    with web.listening(
+    with http_flags.listening(
         http,
         public_url=public_url,
         origins=allow_origin or [],

@@ -37,7 +37,7 @@ _SECRETS = {
 _LIKE_OURS = re.compile(r"ROLE?_?GATE?_?(?!_?UPSTREAM_HEADER_)(.+?)(_FILE)?", re.IGNORECASE)
 
 
-class StrictCommand(OnceOnlyCommand):
+class CheckedCommand(OnceOnlyCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         rest = super().parse_args(ctx, args)
         self._refuse_idle_flags(ctx)

@@ -18,8 +18,8 @@ from rolegate.model.errors import Error
 from rolegate.store.files.writer import write_folder
 
 if TYPE_CHECKING:
-    from rolegate.cli.reports.catalog_drift import Difference
-    from rolegate.cli.reports.catalog_merge import Merged
+    from rolegate.cli.scan.catalog_drift import Difference
+    from rolegate.cli.scan.catalog_merge import Merged
 
 Against = Annotated[
     Path | None,
@@ -93,9 +93,9 @@ def scan(
         max_message=max_message_mib,
         plaintext=unsafe_plaintext,
     )
-    from rolegate.cli.reports.catalog_draft import Drafter
-    from rolegate.cli.reports.catalog_drift import SEE_ALL, drift
-    from rolegate.cli.reports.served import entries
+    from rolegate.cli.scan.catalog_draft import Drafter
+    from rolegate.cli.scan.catalog_drift import SEE_ALL, drift
+    from rolegate.cli.scan.listing import entries
     from rolegate.mcp.proxy.upstream.survey import survey
 
     upstreams.check_name(name)
@@ -106,28 +106,28 @@ def scan(
     written = _read(against) if against else ""
     catalog = read_catalog(written) if against else None
     offering = upstreams.run(survey(source), name)
-    served = entries(offering, name)
+    listed = entries(offering, name)
     if catalog is not None:
-        _report_drift(drift(served, catalog, written, name, offering.partial), json)
+        _report_drift(drift(listed, catalog, written, name, offering.partial), json)
     if offering.partial:
         raise Error(f"the server listed only some of its {min(offering.partial)}; {SEE_ALL}")
-    if not served:
+    if not listed:
         raise Error("the server lists no tools, prompts or resources")
     prefix = prefix or name or "-".join(re.findall(r"[a-z0-9]+", offering.name.lower()))[:40]
     prefix = prefix or "mcp"
 
     if into:
-        from rolegate.cli.reports.catalog_merge import merge
+        from rolegate.cli.scan.catalog_merge import merge
 
         before = _read(into) if (into / CATALOG).exists() else None
-        merged = merge(before, served, prefix, trust_hints=unsafe_trust_hints)
+        merged = merge(before, listed, prefix, trust_hints=unsafe_trust_hints)
         if merged.text != before:
             write_folder(into, {CATALOG: merged.text}, overwrite=True, otherwise="")
         _report_merge(merged, into / CATALOG, json)
         return
-    text = Drafter(prefix, unsafe_trust_hints).catalog(served)
+    text = Drafter(prefix, unsafe_trust_hints).catalog(listed)
     if json:
-        print_json({"catalog": text, "entries": [entry.report() for entry in served]})
+        print_json({"catalog": text, "entries": [entry.report() for entry in listed]})
     else:
         print(text, end="")
 
@@ -147,10 +147,10 @@ def _report_merge(merged: Merged, file: Path, json: bool) -> None:
     added = [entry.report() for entry in merged.added]
     count = f"{len(added)} {'entry' if len(added) == 1 else 'entries'}"
     if json:
-        print_json({"added": added, "commented_out": merged.closed})
+        print_json({"added": added, "commented_out": merged.commented})
     elif not added:
         out.print(f"There is nothing to add to {file}.")
-    elif merged.closed:
+    elif merged.commented:
         out.print(
             f"Added {count} to {file} as comments, since roles may hold the permissions already. "
             "Uncomment those that they should open."

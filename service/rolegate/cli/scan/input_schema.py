@@ -1,4 +1,4 @@
-"""Finds the places in a tool's JSON Schema where a call can hold a value."""
+"""Finds the fields in a tool's JSON Schema where a call can hold a value."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 from rolegate.common.selectors import Step
 from rolegate.mcp.guard.shapes import Schema, Shape
 
-_MOST_PLACES = 2000
+_MOST_FIELDS = 2000
 _NESTING = {"properties", "additionalProperties", "items", "prefixItems"}
 
 
 @dataclass(frozen=True)
-class Place:
+class Field:
     steps: tuple[Step, ...]
     shape: Shape
     description: str = ""
     default: object = None  # what the server fills in for the first optional step that has one
-    parent: "Place | None" = None
+    parent: "Field | None" = None
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -27,49 +27,49 @@ class Place:
     def selector(self) -> str:
         return ".".join(key + "?" * optional + "[]" * lists for key, optional, lists in self.steps)
 
-    def repeats(self) -> "Place | None":
-        """The place above this one that has the same schema, if the schema is circular."""
+    def repeats(self) -> "Field | None":
+        """The field above this one that has the same schema, if the schema is circular."""
         own = {n for n, part in self.shape.parts.items() if part.keys() & _NESTING}
         above = self.parent
         while above and not (own and own <= above.shape.parts.keys()):
             above = above.parent
         return above
 
-    def below(self) -> Iterator["Place"]:
+    def below(self) -> Iterator["Field"]:
         for key, shape in self.shape.properties.items():
             optional = key not in self.shape.required or "null" in shape.types
             optional = optional or True in shape.said("nullable")
             default = self.default or next(filter(None, shape.said("default") * optional), None)
             steps = (*self.steps, Step(key, optional))
-            yield Place(steps, shape, shape.text("description"), default, self)
+            yield Field(steps, shape, shape.text("description"), default, self)
         if self.steps and (items := self.shape.items):
             last = self.steps[-1]
             steps = (*self.steps[:-1], last._replace(lists=last.lists + 1))
             description = f"{self.description} {items.text('description')}"
-            yield Place(steps, items, description, self.default, self)
+            yield Field(steps, items, description, self.default, self)
 
 
 @dataclass(frozen=True)
-class Places:
-    values: list[Place]  # the shallowest first
-    circular: list[tuple[Place, Place]]  # a place, and the one above that it repeats
+class Fields:
+    values: list[Field]  # the shallowest first
+    circular: list[tuple[Field, Field]]  # a field, and the one above that it repeats
     whole: bool  # False if the schema was too large to read to its end
 
 
-def places_in(schema: Schema) -> Places:
+def fields_in(schema: Schema) -> Fields:
     values, circular = [], []
-    queue = deque(Place((), Shape([schema], schema)).below())
-    for _ in range(_MOST_PLACES):
+    queue = deque(Field((), Shape([schema], schema)).below())
+    for _ in range(_MOST_FIELDS):
         if not queue:
             break
-        place = queue.popleft()
-        if place.shape.holds_value:
+        field = queue.popleft()
+        if field.shape.holds_value:
             # The last step holds a value or a list of values, with no "[]".
-            last = place.steps[-1]
+            last = field.steps[-1]
             last = last._replace(lists=0) if last.lists == 1 else last
-            values.append(replace(place, steps=(*place.steps[:-1], last)))
-        if above := place.repeats():
-            circular.append((place, above))
-        elif len(queue) < _MOST_PLACES:
-            queue += place.below()
-    return Places(values, circular, not queue)
+            values.append(replace(field, steps=(*field.steps[:-1], last)))
+        if above := field.repeats():
+            circular.append((field, above))
+        elif len(queue) < _MOST_FIELDS:
+            queue += field.below()
+    return Fields(values, circular, not queue)

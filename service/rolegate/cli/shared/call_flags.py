@@ -1,24 +1,17 @@
 """What `check`, `tools`, `whoami` and `explain` share: the caller, the call and whom to ask."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-import typer
 from google.protobuf import json_format
 from google.protobuf.message import Error as ProtobufError
 from google.protobuf.struct_pb2 import Struct
 
-from rolegate.cli.shared.connection import Connection
-from rolegate.cli.shared.options import flag, typed
+from rolegate.cli.shared.options import flag
 from rolegate.common.text import printable
 from rolegate.model import names
 from rolegate.model.errors import Error
 from rolegate.v1 import common_pb2
 from rolegate.v1 import policy_pb2 as pb
-
-if TYPE_CHECKING:
-    from rolegate.decision.policy import Policy
-
 
 Scopes = Annotated[
     list[str] | None,
@@ -39,30 +32,6 @@ Confirmed = Annotated[bool, flag("--confirmed", "The person has agreed to this c
 App = Annotated[
     str | None, flag("--app", "Ask as this connected app (with --server).", metavar="APP")
 ]
-
-
-def local_policy(
-    connection: Connection,
-    context: typer.Context,
-    policies: Path | None,
-    database: str | None,
-    app: str | None,
-) -> "Policy | None":
-    """The policy to ask, or None to ask the service."""
-    named = typed(context, "policies") or typed(context, "database")
-    if named and typed(context, "server"):
-        raise Error("give --server, or --policies or --database, not both")
-    if connection.server and not named:
-        return None
-    if app is not None:
-        raise Error("--app needs --server, since the service keeps the approvals")
-    for name in ("server_tls", "server_ca", "client_cert", "client_key", "unsafe_plaintext"):
-        if typed(context, name):
-            raise Error(f"--{name.replace('_', '-')} needs --server")
-    from rolegate.cli.reports.problems import policy_of
-    from rolegate.cli.shared.sources import read_source
-
-    return policy_of(read_source(context, policies, database))
 
 
 def caller_message(

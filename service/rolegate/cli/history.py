@@ -6,9 +6,8 @@ from typing import Annotated
 
 from rolegate.cli.shared.admin import PAGE, OnlyUser, moment, say_if_former
 from rolegate.cli.shared.connection import Connection, connected
-from rolegate.cli.shared.options import Json, flag
-from rolegate.cli.shared.output import errors, out, print_json
-from rolegate.cli.shared.spreadsheet import Csv, print_csv, require_one_form
+from rolegate.cli.shared.options import Csv, Json, flag, require_one_form
+from rolegate.cli.shared.output import errors, out, print_csv, print_json
 from rolegate.common.text import printable
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb

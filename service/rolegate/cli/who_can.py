@@ -10,9 +10,8 @@ import typer
 from rolegate.cli.reports import who_can_report as report
 from rolegate.cli.reports.problems import policy_of
 from rolegate.cli.shared.admin import past_time
-from rolegate.cli.shared.options import Database, Json, Policies, flag, typed
+from rolegate.cli.shared.options import Csv, Database, Json, Policies, flag, require_one_form, typed
 from rolegate.cli.shared.output import working
-from rolegate.cli.shared.spreadsheet import Csv, require_one_form
 from rolegate.model import names
 from rolegate.model.errors import Error
 from rolegate.model.spelling import require_known

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from rolegate.analysis.release import Clash, Objection, Release
+from rolegate.analysis.shared_change import Clash, Objection, SharedChange
 from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.model.catalog import EntryName
@@ -41,7 +41,7 @@ class Plan:
     stored: ParsedPolicy
     revision: str  # at which `added` and `removed` hold; empty if there are no tables yet
     stamp: str
-    release: Release
+    release: SharedChange
     shared_only: bool  # if so, the roles that clash get their new names
     records: list[applied.Record]  # of the folder, where it differs from what was last applied
     as_before: bool  # whether the folder is known to be as it was then, if only by the history

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain
 
 from rolegate.analysis.merge import Base, Side, merge_catalogs, merge_rules
-from rolegate.analysis.release import Objection, Release, with_new_permission
+from rolegate.analysis.shared_change import Objection, SharedChange, with_new_permission
 from rolegate.decision.compiler import compile_policy, recompile
 from rolegate.decision.policy import Policy
 from rolegate.formats import switches
@@ -80,7 +80,7 @@ def plan_apply(
 
     # 3. Merge the rules. That a permission has a new name changes no role.
     theirs = _split(stored.rules)
-    release = Release(old_catalog, theirs["shared"], catalog, ours["shared"], enforcers())
+    release = SharedChange(old_catalog, theirs["shared"], catalog, ours["shared"], enforcers())
     ours = {part: _renamed(ours[part], catalog.renamed) for part in parts}
     merged = dict(ours)
     for part, base in bases.items():
@@ -154,7 +154,7 @@ def plan_apply(
 
 
 def _harmed_by_merging(
-    release: Release,
+    release: SharedChange,
     in_folder: _Rules,
     wanted: _Rules,
     had: Collection[Rule],

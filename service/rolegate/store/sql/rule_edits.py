@@ -7,7 +7,7 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from rolegate.analysis.release import has_ended, with_new_permission
+from rolegate.analysis.shared_change import has_ended, with_new_permission
 from rolegate.decision.rights import FOREVER
 from rolegate.formats import switches
 from rolegate.model.addresses import Access

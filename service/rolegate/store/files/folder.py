@@ -35,6 +35,11 @@ EDITED_FILES = (*POLICY_FILES, OBJECTS)
 _OBJECTS_MODEL = "objects.conf"
 
 
+def required_files(catalog: Catalog | None) -> tuple[str, ...]:
+    """Returns the files that a folder with this catalog must have. Others count as empty."""
+    return POLICY_FILES if catalog and binds_addresses(catalog) else REQUIRED_FILES
+
+
 def files_read_under(catalog: Catalog | None) -> tuple[str, ...]:
     """A folder that uses no objects may have a file of that name for some other purpose."""
     return EDITED_FILES if catalog and catalog.objects else POLICY_FILES
@@ -113,8 +118,7 @@ class Folder:
         read = {name: texts.get(name, "") for name in files_read_under(catalog)}
         if OBJECTS not in read:
             problems = [p for p in problems if p.source not in (OBJECTS, _OBJECTS_MODEL)]
-        required = POLICY_FILES if catalog and binds_addresses(catalog) else REQUIRED_FILES
-        missing = set(required) - texts.keys()
+        missing = set(required_files(catalog)) - texts.keys()
         if ADDRESSES in missing and all(p.source != ADDRESSES for p in unread):
             fix = "create it, since the catalog has arguments that hold addresses"
             problems.append(Problem(ADDRESSES, 0, "the file is missing", fix=fix))

@@ -68,7 +68,7 @@ def left(ran):
 
 def test_a_plain_policy_becomes_a_valid_folder(imported, home):
     ran = imported(PLAIN, "--workspace", "acme", "--json")
-    files = ["catalog.toml", "roles.csv", "addresses.csv"]
+    files = ["catalog.toml", "roles.csv"]
     assert ran.json == {"files": files, "rules": 4, "roles": ["editor"], "problems": []}
     assert ran.code == 0
     assert run("validate", "--policies", "policy").out == "Valid: 4 rules, 2 tools\n"

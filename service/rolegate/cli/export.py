@@ -37,6 +37,7 @@ def export(
     what has changed in the database since.
     """
     from rolegate.cli.shared.sources import read_database
+    from rolegate.store.files.folder import required_files
     from rolegate.store.files.writer import write_folder
     from rolegate.store.sql.exports import exported_at
 
@@ -46,9 +47,10 @@ def export(
         rules = stored.valid_rules()
         texts = {CATALOG: without_notes(stored.texts[CATALOG])}
         texts |= {name: write_rules(model, rules) for model, name in FILES.items()}
-        # Most policies have no objects. An earlier export's file must not keep its grants.
-        if not (texts[FILES["objects"]] or (folder / FILES["objects"]).exists()):
-            del texts[FILES["objects"]]
+        # An empty optional file is written only to clear the grants in an earlier export's.
+        for name in texts.keys() - required_files(stored.catalog):
+            if not (texts[name] or (folder / name).exists()):
+                del texts[name]
         # Last, so that a crash cannot leave older rules with a newer revision.
         texts[EXPORTED] = write_exported(
             exported_at(stored.revision, stored.stamp, stored.identity), datetime.now(UTC)

@@ -67,8 +67,9 @@ def casbin(
 
     texts = {}
     if imported.rules:
-        texts = {CATALOG: imported.catalog}
-        texts |= {FILES[m]: write_rules(m, imported.rules) for m in FILES if m != "objects"}
+        texts = {CATALOG: imported.catalog, FILES["roles"]: write_rules("roles", imported.rules)}
+        if (folder / FILES["addresses"]).exists():  # its grants must not apply to the new policy
+            texts[FILES["addresses"]] = ""
         if any((folder / name).resolve() == file.resolve() for name in texts):
             raise Error(f"{file} would be overwritten; name another folder")
         write_folder(folder, texts, overwrite=force, otherwise="--force overwrites them")

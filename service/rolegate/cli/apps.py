@@ -4,18 +4,18 @@ from typing import Annotated
 
 import typer
 
-from rolegate.cli.shared.admin import PAGE, Actor, ExpiresIn, print_pages
+from rolegate.cli.shared.admin import PAGE, Actor, ExpiresIn, acting, print_pages
 from rolegate.cli.shared.call_flags import Scopes
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.credentials import (
     RESTRICTION_COLUMNS,
     Addresses,
-    call_accounts,
+    allowlist,
     hold_cell,
     print_outcome,
     print_secret,
+    restrict,
     restriction_cells,
-    restriction_fields,
 )
 from rolegate.cli.shared.options import Json, flag
 from rolegate.cli.shared.scope_warnings import warn_of_scopes
@@ -69,12 +69,19 @@ def approve_app(
 
     An earlier approval keeps its name, scopes, addresses and end, unless you give or lift them.
     """
-    fields: dict[str, object] = {"user": user, "app": app, "name": name, "workspaces": workspace}
-    fields |= {"whole_role": whole_role, "all_addresses": all_addresses}
-    fields |= {"never_expires": never_expires}
-    approved = call_accounts(
-        connection, "ApproveApp", actor, **fields, **restriction_fields(scope, address, expires_in)
+    request = pb.ApproveAppRequest(
+        user=user,
+        app=app,
+        name=name,
+        workspaces=workspace,
+        address_allowlist=allowlist(address),
+        whole_role=whole_role,
+        all_addresses=all_addresses,
+        never_expires=never_expires,
+        actor=acting(actor),
     )
+    restrict(request, scope, expires_in)
+    approved = connection.call(connection.client.accounts.ApproveApp, request)
     print_outcome(approved, json, "Approved.")
     warn_of_scopes(connection, scope, user, workspaces=workspace)
 
@@ -91,11 +98,10 @@ def issue_token(
     json: Json = False,
 ) -> None:
     """Issue a token for an approved app, and print it."""
-    restrictions = restriction_fields(scope, None, expires_in)
+    request = pb.IssueAppTokenRequest(user=user, app=app, actor=acting(actor))
+    restrict(request, scope, expires_in)
     print_secret(
-        call_accounts(connection, "IssueAppToken", actor, user=user, app=app, **restrictions),
-        json,
-        "Issued.",
+        connection.call(connection.client.accounts.IssueAppToken, request), json, "Issued."
     )
     warn_of_scopes(connection, scope, user, app=app)
 
@@ -111,7 +117,8 @@ def restore_app(
     json: Json = False,
 ) -> None:
     """Let an app that is on hold in a workspace work there again, with the tokens that it has."""
-    done = call_accounts(connection, "RestoreApp", actor, user=user, app=app, workspace=workspace)
+    request = pb.RestoreAppRequest(user=user, app=app, workspace=workspace, actor=acting(actor))
+    done = connection.call(connection.client.accounts.RestoreApp, request)
     print_outcome(done, json, "Restored." if done.changed else "Nothing to restore.")
 
 
@@ -121,7 +128,8 @@ def revoke_app(
     connection: Connection, user: str, app: str, actor: Actor = "", json: Json = False
 ) -> None:
     """Delete an approval and all its tokens."""
-    gone = call_accounts(connection, "RevokeApp", actor, user=user, app=app)
+    request = pb.RevokeAppRequest(user=user, app=app, actor=acting(actor))
+    gone = connection.call(connection.client.accounts.RevokeApp, request)
     print_outcome(
         gone, json, "Revoked." if gone.changed else "Nothing to revoke: no such app of theirs."
     )

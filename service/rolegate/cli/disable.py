@@ -4,11 +4,13 @@ from typing import Annotated
 
 import typer
 
-from rolegate.cli.shared.admin import Actor, IfRevision, change
-from rolegate.cli.shared.connection import Connection, connected
-from rolegate.cli.shared.options import Json, flag
+from rolegate.cli.shared.admin import Editor
+from rolegate.cli.shared.connection import connected
+from rolegate.cli.shared.options import flag
 from rolegate.model.catalog import Kind
 from rolegate.server.tokens import Level
+from rolegate.v1 import admin_pb2 as pb
+from rolegate.v1 import policy_pb2
 
 Name = Annotated[str, typer.Argument(help="As the catalog writes it.")]
 OfKind = Annotated[Kind, flag("--kind", "What NAME names.")]
@@ -16,28 +18,22 @@ OfKind = Annotated[Kind, flag("--kind", "What NAME names.")]
 
 @connected(Level.ADMIN)
 def disable(
-    connection: Connection,
+    editor: Editor,
     name: Name,
     reason: Annotated[
         str, flag("--reason", "What those who are refused are told.", metavar="TEXT")
     ],
     kind: OfKind = "tool",
-    actor: Actor = "",
-    if_revision: IfRevision = None,
-    json: Json = False,
 ) -> None:
-    fields = {"name": name, "kind": f"KIND_{kind.upper()}", "reason": reason}
-    change(connection, "DisableTool", None, actor, if_revision, json, **fields)
+    request = pb.DisableToolRequest(name=name, kind=_number(kind), reason=reason)
+    editor.change(editor.client.admin.DisableTool, request)
 
 
 @connected(Level.ADMIN)
-def enable(
-    connection: Connection,
-    name: Name,
-    kind: OfKind = "tool",
-    actor: Actor = "",
-    if_revision: IfRevision = None,
-    json: Json = False,
-) -> None:
-    fields = {"name": name, "kind": f"KIND_{kind.upper()}"}
-    change(connection, "EnableTool", None, actor, if_revision, json, **fields)
+def enable(editor: Editor, name: Name, kind: OfKind = "tool") -> None:
+    request = pb.EnableToolRequest(name=name, kind=_number(kind))
+    editor.change(editor.client.admin.EnableTool, request)
+
+
+def _number(kind: Kind) -> policy_pb2.Kind.ValueType:
+    return policy_pb2.Kind.Value(f"KIND_{kind.upper()}")

@@ -1,34 +1,34 @@
 """`rolegate groups`."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
+from rolegate.cli.members import (
+    Permanent,
+    Roles,
+    member_now,
+    own_roles,
+    print_ends,
+    set_member_request,
+    until,
+)
 from rolegate.cli.shared.admin import (
     PAGE,
-    Actor,
+    Editor,
     ExpiresIn,
-    IfRevision,
-    change,
     end_after,
     joined,
     newer_service,
 )
 from rolegate.cli.shared.connection import Connection, connected
-from rolegate.cli.shared.holdings import (
-    Permanent,
-    Roles,
-    group_now,
-    member_now,
-    own_roles,
-    print_ends,
-    role_change,
-    until,
-)
 from rolegate.cli.shared.options import Json
 from rolegate.cli.shared.output import print_json, print_table
+from rolegate.client import RolegateError
 from rolegate.client._workspace_admin import whole_groups
 from rolegate.model import names
+from rolegate.model.errors import Error
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb
@@ -64,28 +64,26 @@ def list_groups(connection: Connection, workspace: str, json: Json = False) -> N
 @groups.command("set")
 @connected(Level.ADMIN, delegable=True)
 def set_group(
-    connection: Connection,
+    editor: Editor,
     group: Group,
     workspace: str,
     role: Roles = None,
     expires_in: ExpiresIn = None,
     permanent: Permanent = None,
-    actor: Actor = "",
-    if_revision: IfRevision = None,
-    json: Json = False,
 ) -> None:
     """Give a group exactly these roles."""
-    method, fields = role_change(role, expires_in, permanent)
-    user = _as_user(connection, group, workspace)
-    change(connection, method, workspace, actor, if_revision, json, user=user, **fields)
+    user = GROUP_PREFIX + group
+    request = set_member_request(workspace, user, role, expires_in, permanent)
+    _require_groups(editor, workspace)
+    editor.change(editor.client.admin.SetMember, request)
     if expires_in is None:
-        print_ends(user, {t.role: t for t in group_now(connection, workspace, group).timed_roles})
+        print_ends(user, {t.role: t for t in _group_now(editor, workspace, group).timed_roles})
 
 
 @groups.command("add")
 @connected(Level.ADMIN, delegable=True)
 def add_to_group(
-    connection: Connection,
+    editor: Editor,
     user: str,
     workspace: str,
     group: Group,
@@ -94,56 +92,50 @@ def add_to_group(
     permanent: Annotated[
         bool, typer.Option("--permanent", help="Give their place in it no end.")
     ] = False,
-    actor: Actor = "",
-    if_revision: IfRevision = None,
-    json: Json = False,
 ) -> None:
     """Put a user in a group, or change when they leave it.
 
     With no end named, their place keeps its end, or takes that of their membership.
     """
-    end = None if expires_in is None else end_after(expires_in)
-    fields = {"user": user, "group": group, "expire_time": end, "permanent": permanent}
-    change(connection, "AddGroupMember", workspace, actor, if_revision, json, **fields)
+    request = pb.AddGroupMemberRequest(
+        workspace=workspace, user=user, group=group, permanent=permanent
+    )
+    if expires_in is not None:
+        request.expire_time.FromDatetime(end_after(expires_in))
+    editor.change(editor.client.admin.AddGroupMember, request)
     if expires_in is None:
-        places = member_now(connection, workspace, user).groups
-        print_ends(user, {GROUP_PREFIX + one.name: one for one in places if one.name == group})
+        found = member_now(editor, workspace, user).groups
+        print_ends(user, {GROUP_PREFIX + one.name: one for one in found if one.name == group})
 
 
 @groups.command("remove")
 @connected(Level.ADMIN, delegable=True)
-def remove_from_group(
-    connection: Connection,
-    user: str,
-    workspace: str,
-    group: Group,
-    actor: Actor = "",
-    if_revision: IfRevision = None,
-    json: Json = False,
-) -> None:
+def remove_from_group(editor: Editor, user: str, workspace: str, group: Group) -> None:
     """Take a user out of a group."""
-    fields = {"user": user, "group": group}
-    change(connection, "RemoveGroupMember", workspace, actor, if_revision, json, **fields)
+    request = pb.RemoveGroupMemberRequest(workspace=workspace, user=user, group=group)
+    editor.change(editor.client.admin.RemoveGroupMember, request)
 
 
 @groups.command("delete")
 @connected(Level.ADMIN, delegable=True)
-def delete_group(
-    connection: Connection,
-    group: Group,
-    workspace: str,
-    actor: Actor = "",
-    if_revision: IfRevision = None,
-    json: Json = False,
-) -> None:
+def delete_group(editor: Editor, group: Group, workspace: str) -> None:
     """Remove all that a group holds, and take everyone out."""
-    user = _as_user(connection, group, workspace)
-    change(connection, "RemoveMember", workspace, actor, if_revision, json, user=user)
+    _require_groups(editor, workspace)
+    request = pb.RemoveMemberRequest(workspace=workspace, user=GROUP_PREFIX + group)
+    editor.change(editor.client.admin.RemoveMember, request)
 
 
-def _as_user(connection: Connection, group: str, workspace: str) -> str:
+def _group_now(connection: Connection, workspace: str, group: str) -> pb.Group:
+    """As `member_now`."""
+    with suppress(RolegateError, Error):
+        request = pb.ListGroupsRequest(workspace=workspace, group=group, omit_members=True)
+        for found in connection.call(connection.client.admin.ListGroups, request).groups:
+            return found
+    return pb.Group()
+
+
+def _require_groups(connection: Connection, workspace: str) -> None:
     """Fails where there are no groups, since "group:NAME" would be some user's id there."""
     request = pb.ListGroupsRequest(workspace=workspace, page_size=1)
     with newer_service():
         connection.call(connection.client.admin.ListGroups, request)
-    return GROUP_PREFIX + group

@@ -2,18 +2,18 @@
 
 import typer
 
-from rolegate.cli.shared.admin import PAGE, Actor, ExpiresIn, print_pages
+from rolegate.cli.shared.admin import PAGE, Actor, ExpiresIn, acting, print_pages
 from rolegate.cli.shared.call_flags import Scopes
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.credentials import (
     RESTRICTION_COLUMNS,
     Addresses,
-    call_accounts,
+    allowlist,
     hold_cell,
     print_outcome,
     print_secret,
+    restrict,
     restriction_cells,
-    restriction_fields,
 )
 from rolegate.cli.shared.options import Json
 from rolegate.cli.shared.scope_warnings import warn_of_scopes
@@ -51,10 +51,15 @@ def create_key(
     json: Json = False,
 ) -> None:
     """Make a key, and print its secret."""
-    restrictions = restriction_fields(scope, address, expires_in)
-    made = call_accounts(
-        connection, "CreateApiKey", actor, user=user, workspace=workspace, name=name, **restrictions
+    request = pb.CreateApiKeyRequest(
+        user=user,
+        workspace=workspace,
+        name=name,
+        address_allowlist=allowlist(address),
+        actor=acting(actor),
     )
+    restrict(request, scope, expires_in)
+    made = connection.call(connection.client.accounts.CreateApiKey, request)
     print_secret(made, json, f"Made {made.key.id}.")
     warn_of_scopes(connection, scope, user, workspaces=[workspace])
 
@@ -65,7 +70,8 @@ def rotate_key(
     connection: Connection, user: str, key_id: str, actor: Actor = "", json: Json = False
 ) -> None:
     """Give a key a new secret, and end the old one."""
-    made = call_accounts(connection, "RotateApiKey", actor, user=user, id=key_id)
+    request = pb.RotateApiKeyRequest(user=user, id=key_id, actor=acting(actor))
+    made = connection.call(connection.client.accounts.RotateApiKey, request)
     print_secret(made, json, "The old secret has ended.")
 
 
@@ -75,7 +81,8 @@ def revoke_key(
     connection: Connection, user: str, key_id: str, actor: Actor = "", json: Json = False
 ) -> None:
     """Delete a key, named by its id or its secret."""
-    gone = call_accounts(connection, "RevokeApiKey", actor, user=user, id=key_id)
+    request = pb.RevokeApiKeyRequest(user=user, id=key_id, actor=acting(actor))
+    gone = connection.call(connection.client.accounts.RevokeApiKey, request)
     print_outcome(
         gone, json, "Revoked." if gone.changed else "Nothing to revoke: no such key of theirs."
     )
@@ -87,7 +94,8 @@ def restore_key(
     connection: Connection, user: str, key_id: str, actor: Actor = "", json: Json = False
 ) -> None:
     """Let a key that is on hold work again."""
-    done = call_accounts(connection, "RestoreApiKey", actor, user=user, id=key_id)
+    request = pb.RestoreApiKeyRequest(user=user, id=key_id, actor=acting(actor))
+    done = connection.call(connection.client.accounts.RestoreApiKey, request)
     print_outcome(done, json, "Restored." if done.changed else "Nothing to restore.")
 
 
@@ -95,5 +103,6 @@ def restore_key(
 @connected(Level.ACCOUNT)
 def revoke_user(connection: Connection, user: str, actor: Actor = "", json: Json = False) -> None:
     """Delete all of a user's keys, connected apps and tokens."""
-    gone = call_accounts(connection, "RevokeUser", actor, user=user)
+    request = pb.RevokeUserRequest(user=user, actor=acting(actor))
+    gone = connection.call(connection.client.accounts.RevokeUser, request)
     print_outcome(gone, json, f"Revoked {gone.keys} key(s) and {gone.apps} app(s).")

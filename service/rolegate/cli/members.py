@@ -1,32 +1,43 @@
 """`rolegate members`."""
 
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated
+
 import typer
 
 from rolegate.cli.shared.admin import (
     PAGE,
-    Actor,
+    Editor,
     ExpiresIn,
-    IfRevision,
     OnlyUser,
-    change,
+    bare,
+    end_after,
+    moment,
     print_pages,
 )
 from rolegate.cli.shared.connection import Connection, connected
-from rolegate.cli.shared.holdings import (
-    Permanent,
-    Roles,
-    member_now,
-    own_roles,
-    print_ends,
-    role_change,
-    until,
-)
-from rolegate.cli.shared.options import Json
+from rolegate.cli.shared.options import Json, flag
 from rolegate.cli.shared.output import errors
+from rolegate.client import RolegateError
 from rolegate.common.text import printable
+from rolegate.model.errors import Error
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb
+
+Roles = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="ROLE",
+        help="Without --expires-in, each keeps its end, or takes that of the roles it replaces, "
+        "or else that of the membership.",
+    ),
+]
+Permanent = Annotated[
+    list[str] | None,
+    flag("--permanent", "A role to give with no end. May be repeated.", metavar="ROLE"),
+]
 
 members = typer.Typer(no_args_is_help=True)
 
@@ -50,20 +61,17 @@ def list_members(
 @members.command("set")
 @connected(Level.ADMIN, delegable=True)
 def set_member(
-    connection: Connection,
+    editor: Editor,
     user: str,
     workspace: str,
     role: Roles = None,
     expires_in: ExpiresIn = None,
     permanent: Permanent = None,
-    actor: Actor = "",
-    if_revision: IfRevision = None,
-    json: Json = False,
 ) -> None:
     """Give a user exactly these roles, in place of all their own. They stay in their groups."""
-    method, fields = role_change(role, expires_in, permanent)
-    change(connection, method, workspace, actor, if_revision, json, user=user, **fields)
-    member = member_now(connection, workspace, user)
+    request = set_member_request(workspace, user, role, expires_in, permanent)
+    editor.change(editor.client.admin.SetMember, request)
+    member = member_now(editor, workspace, user)
     for held in _group_roles(member):
         errors.print(printable(f"{user} also holds {held}.", 2000), style="yellow")
     if expires_in is None:
@@ -72,16 +80,57 @@ def set_member(
 
 @members.command("remove")
 @connected(Level.ADMIN, delegable=True)
-def remove_member(
-    connection: Connection,
-    user: str,
-    workspace: str,
-    actor: Actor = "",
-    if_revision: IfRevision = None,
-    json: Json = False,
-) -> None:
+def remove_member(editor: Editor, user: str, workspace: str) -> None:
     """Remove a user's roles, groups, addresses, objects, keys and app access in a workspace."""
-    change(connection, "RemoveMember", workspace, actor, if_revision, json, user=user)
+    request = pb.RemoveMemberRequest(workspace=workspace, user=user)
+    editor.change(editor.client.admin.RemoveMember, request)
+
+
+def set_member_request(
+    workspace: str,
+    user: str,
+    roles: list[str] | None,
+    expires_in: str | None,
+    permanent: list[str] | None,
+) -> pb.SetMemberRequest:
+    named, lasting = (dict.fromkeys(map(bare, some or ())) for some in (roles, permanent))
+    if not named and (expires_in is not None or not lasting):
+        raise Error("name at least one role")
+    request = pb.SetMemberRequest(workspace=workspace, user=user, permanent_roles=lasting)
+    if expires_in is None:
+        request.roles.extend(role for role in named if role not in lasting)
+    else:
+        end = end_after(expires_in)
+        for role in named:
+            request.timed_roles.add(role=role, expire_time=end)
+    return request
+
+
+def member_now(connection: Connection, workspace: str, user: str) -> pb.Member:
+    """After a change, which must not seem to have failed if this does.
+
+    --as may name someone who can change members, but not see them.
+    """
+    with suppress(RolegateError, Error):
+        request = pb.ListMembersRequest(workspace=workspace, user=user)
+        for member in connection.call(connection.client.admin.ListMembers, request).members:
+            return member
+    return pb.Member()
+
+
+def print_ends(who: str, held: Mapping[str, pb.TimedRole | pb.MemberGroup]) -> None:
+    """For a command that named no end."""
+    if timed := [name + until(one) for name, one in held.items() if until(one)]:
+        words = f"{who} has {', '.join(timed)}. --permanent removes an end."
+        errors.print(printable(words, 2000), style="yellow")
+
+
+def own_roles(holder: pb.Member | pb.Group) -> list[str]:
+    return [*holder.roles, *(timed.role + until(timed) for timed in holder.timed_roles)]
+
+
+def until(held: pb.TimedRole | pb.MemberGroup | pb.GroupMember) -> str:
+    return f" until {moment(held.expire_time)}" if held.HasField("expire_time") else ""
 
 
 def _group_roles(member: pb.Member) -> list[str]:

@@ -1,10 +1,10 @@
 """`rolegate roles`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from rolegate.cli.shared.admin import PAGE, Actor, IfRevision, bare, change, joined, print_pages
+from rolegate.cli.shared.admin import PAGE, Editor, bare, joined, print_pages
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Json, flag
 from rolegate.model.errors import Error
@@ -45,24 +45,24 @@ def list_roles(connection: Connection, workspace: AnyWorkspace = "*", json: Json
 @roles.command("create")
 @connected(Level.ADMIN, delegable=True)
 def create_role(
-    connection: Connection,
+    editor: Editor,
     role: str,
     workspace: AnyWorkspace,
     permission: Permissions = None,
     include: Includes = None,
-    actor: Actor = "",
-    if_revision: IfRevision = None,
-    json: Json = False,
 ) -> None:
     """Define a role."""
-    fields = _definition(role, permission, include)
-    change(connection, "CreateRole", workspace, actor, if_revision, json, **fields)
+    includes = map(bare, include or ())
+    request = pb.CreateRoleRequest(
+        workspace=workspace, name=bare(role), permissions=permission, includes=includes
+    )
+    editor.change(editor.client.admin.CreateRole, request)
 
 
 @roles.command("update")
 @connected(Level.ADMIN, delegable=True)
 def update_role(
-    connection: Connection,
+    editor: Editor,
     role: str,
     workspace: AnyWorkspace,
     permission: Permissions = None,
@@ -74,9 +74,6 @@ def update_role(
     in_addition: Annotated[
         bool, flag("--in-addition", "Set what one workspace adds to a role that all share.")
     ] = False,
-    actor: Actor = "",
-    if_revision: IfRevision = None,
-    json: Json = False,
 ) -> None:
     """Replace a role's definition. It stops if that would empty a list that you did not name."""
     if (permission and no_permissions) or (include and no_includes):
@@ -84,7 +81,7 @@ def update_role(
     named = {"permissions": permission or no_permissions, "includes": include or no_includes}
     if not all(named.values()):
         request = pb.ListRolesRequest(workspace=workspace, page_size=PAGE)
-        listed = joined(connection.pages(connection.client.admin.ListRoles, request), "roles")
+        listed = joined(editor.pages(editor.client.admin.ListRoles, request), "roles")
         found = (
             one for one in listed.roles if (one.name, one.workspace) == (bare(role), workspace)
         )
@@ -95,29 +92,28 @@ def update_role(
                     f"this would drop the role's {field}: {some_of(dropped, 20)}; "
                     f"name those to keep, or pass --no-{field}"
                 )
-    fields = _definition(role, permission, include) | {"in_addition": in_addition}
-    change(connection, "UpdateRole", workspace, actor, if_revision, json, **fields)
+    update = pb.UpdateRoleRequest(
+        workspace=workspace,
+        name=bare(role),
+        permissions=permission,
+        includes=map(bare, include or ()),
+        in_addition=in_addition,
+    )
+    editor.change(editor.client.admin.UpdateRole, update)
 
 
 @roles.command("delete")
 @connected(Level.ADMIN, delegable=True)
 def delete_role(
-    connection: Connection,
+    editor: Editor,
     role: str,
     workspace: AnyWorkspace,
-    heir: Annotated[
+    move_to: Annotated[
         str, flag("--move-members-to", "The role that its members get.", metavar="ROLE")
     ] = "",
-    actor: Actor = "",
-    if_revision: IfRevision = None,
-    json: Json = False,
 ) -> None:
     """Delete a role."""
-    fields = {"name": bare(role), "move_members_to": bare(heir)}
-    change(connection, "DeleteRole", workspace, actor, if_revision, json, **fields)
-
-
-def _definition(
-    role: str, permissions: list[str] | None, includes: list[str] | None
-) -> dict[str, Any]:
-    return {"name": bare(role), "permissions": permissions, "includes": map(bare, includes or ())}
+    request = pb.DeleteRoleRequest(
+        workspace=workspace, name=bare(role), move_members_to=bare(move_to)
+    )
+    editor.change(editor.client.admin.DeleteRole, request)

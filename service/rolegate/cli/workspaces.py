@@ -4,7 +4,14 @@ from typing import Annotated
 
 import typer
 
-from rolegate.cli.shared.admin import PAGE, Actor, IfRevision, change, print_pages
+from rolegate.cli.shared.admin import (
+    PAGE,
+    Actor,
+    Editor,
+    acting,
+    print_change,
+    print_pages,
+)
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Json, flag
 from rolegate.cli.shared.output import agreed
@@ -26,7 +33,7 @@ def list_workspaces(connection: Connection, json: Json = False) -> None:
         "workspaces",
         json,
         ["WORKSPACE", "MEMBERS", "RULES"],
-        lambda place: [place.name, str(place.member_count), str(place.rule_count)],
+        lambda one: [one.name, str(one.member_count), str(one.rule_count)],
     )
 
 
@@ -44,30 +51,20 @@ def create_workspace(
     json: Json = False,
 ) -> None:
     """Start a workspace with its first owner."""
-    addresses = [{"address": pattern, "access": ACCESS_WRITE} for pattern in address or ()]
-    change(
-        connection,
-        "CreateWorkspace",
-        workspace,
-        actor,
-        None,
-        json,
-        owner=owner,
-        addresses=addresses,
-    )
+    request = pb.CreateWorkspaceRequest(workspace=workspace, owner=owner, actor=acting(actor))
+    for pattern in address or ():
+        request.addresses.add(address=pattern, access=ACCESS_WRITE)
+    print_change(connection.call(connection.client.admin.CreateWorkspace, request), json)
 
 
 @workspaces.command("delete")
 @connected(Level.ADMIN, delegable=True)
 def delete_workspace(
-    connection: Connection,
-    workspace: str,
-    yes: Annotated[bool, flag("--yes", "Do not ask.")] = False,
-    actor: Actor = "",
-    if_revision: IfRevision = None,
-    json: Json = False,
+    editor: Editor, workspace: str, yes: Annotated[bool, flag("--yes", "Do not ask.")] = False
 ) -> None:
     """End a workspace's rules, keys and app access. Exits 1 if you do not agree."""
     if not (yes or agreed(f"Delete {quoted(workspace)}, with its rules, keys and app access?")):
         raise typer.Exit(1)
-    change(connection, "DeleteWorkspace", workspace, actor, if_revision, json)
+    editor.change(
+        editor.client.admin.DeleteWorkspace, pb.DeleteWorkspaceRequest(workspace=workspace)
+    )

@@ -4,22 +4,20 @@ import getpass
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol, TypeVar
 
 import grpc
-import typer
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolegate.cli.shared.connection import Connection
-from rolegate.cli.shared.options import flag
+from rolegate.cli.shared.options import Json, flag
 from rolegate.cli.shared.output import complain, print_json, print_table
 from rolegate.client import RolegateError
-from rolegate.client.requests import admin_request
 from rolegate.model import expiry
 from rolegate.model.errors import Error, Malformed
 from rolegate.model.names import ROLE_PREFIX
-from rolegate.v1 import common_pb2
 
 PAGE = 1000
 _UNITS = {"d": "days", "h": "hours", "m": "minutes"}
@@ -33,7 +31,6 @@ IfRevision = Annotated[
     flag("--if-revision", "Only if the workspace is unchanged since then.", metavar="REVISION"),
 ]
 OnlyUser = Annotated[str, flag("--user", "Only this user.", metavar="USER")]
-Grantee = Annotated[str, typer.Argument(help="A user, or group:NAME.")]
 ExpiresIn = Annotated[
     str | None,
     flag("--expires-in", "Such as 90d, 12h or 15m. Default: no new end.", metavar="TIME"),
@@ -109,10 +106,6 @@ def end_word(message: Any) -> str:
     return moment(message.expire_time) if message.HasField("expire_time") else "never"
 
 
-def access_number(word: str) -> int:
-    return common_pb2.Access.Value(f"ACCESS_{word.upper()}")
-
-
 def acting(actor: str) -> str:
     try:
         return actor or getpass.getuser()
@@ -124,20 +117,40 @@ def bare(role: str) -> str:
     return role.removeprefix(ROLE_PREFIX)
 
 
-def change(
-    connection: Connection,
-    method: str,
-    workspace: str | None,
-    actor: str,
-    if_revision: str | None,
-    json: bool,
-    **fields: Any,
-) -> None:
-    fields |= {} if workspace is None else {"workspace": workspace}
-    fields |= {} if if_revision is None else {"if_revision": if_revision}
-    request = admin_request(method, actor=acting(actor), **fields)
-    with newer_service():
-        outcome = connection.call(getattr(connection.client.admin, method), request)
+class _ChangeRequest(Protocol):
+    actor: str
+    if_revision: str
+
+
+class _ChangeResponse(Protocol):
+    changed: bool
+    revision: str
+
+
+_Request = TypeVar("_Request", bound=_ChangeRequest)
+_Response = TypeVar("_Response", bound=_ChangeResponse)
+
+
+@dataclass
+class Editor(Connection):
+    """A connection, with the flags that every command which changes rules has."""
+
+    actor: Actor = ""
+    if_revision: IfRevision = None
+    json: Json = False
+
+    def change(
+        self, method: "grpc.UnaryUnaryMultiCallable[_Request, _Response]", request: _Request
+    ) -> None:
+        """Sends the request with those flags filled in, and prints the outcome."""
+        request.actor = acting(self.actor)
+        if self.if_revision is not None:
+            request.if_revision = self.if_revision
+        with newer_service():
+            print_change(self.call(method, request), self.json)
+
+
+def print_change(outcome: _ChangeResponse, json: bool) -> None:
     if json:
         print_json(outcome)
     else:

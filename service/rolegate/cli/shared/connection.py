@@ -94,22 +94,25 @@ class Connection:
 
 
 def connected(needs: Level, *, delegable: bool = False) -> Callable[[_Command], _Command]:
-    """Turns a command's first parameter, a Connection, into the flags that describe one.
+    """Replaces a command's first parameter, a Connection, with one flag for each of its fields.
 
-    A `delegable` command also takes --as.
+    `needs` is the level of token that the command needs. A `delegable` command also takes --as.
+    If the parameter's type is a subclass of Connection, the subclass's fields become flags too.
     """
-    flags = [
-        parameter.replace(kind=parameter.KEYWORD_ONLY)
-        for parameter in list(inspect.signature(Connection).parameters.values())[1:]
-        if delegable or parameter.name != "as_user"
-    ]
 
     def wrap(command: _Command) -> _Command:
-        @wraps(command)
-        def run(**given: Any) -> None:
-            command(Connection(needs, **{f.name: given.pop(f.name) for f in flags}), **given)
+        first, *own = inspect.signature(command).parameters.values()
+        flags = [
+            field.replace(kind=field.KEYWORD_ONLY)
+            for field in list(inspect.signature(first.annotation).parameters.values())[1:]
+            if delegable or field.name != "as_user"
+        ]
 
-        parameters = [*list(inspect.signature(command).parameters.values())[1:], *flags]
+        @wraps(command)
+        def run(**given: object) -> None:
+            command(first.annotation(needs, **{f.name: given.pop(f.name) for f in flags}), **given)
+
+        parameters = [*own, *flags]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run

@@ -1,13 +1,12 @@
 """What `keys` and `apps` share."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from rolegate.cli.shared.admin import acting, end_after, end_word, moment, newer_service
-from rolegate.cli.shared.connection import Connection
+from rolegate.cli.shared.admin import end_after, end_word, moment
 from rolegate.cli.shared.options import flag
 from rolegate.cli.shared.output import errors, print_json
 from rolegate.v1 import account_pb2 as pb
-from rolegate.v1.common_pb2 import Hold
+from rolegate.v1.common_pb2 import AddressAllowlist, Hold
 from rolegate.v1.workspace_pb2 import Credential
 
 Addresses = Annotated[
@@ -18,23 +17,20 @@ Addresses = Annotated[
 RESTRICTION_COLUMNS = ["SCOPES", "ADDRESSES", "EXPIRES"]
 
 
-def call_accounts(connection: Connection, method: str, actor: str, **fields: Any) -> Any:
-    request = getattr(pb, f"{method}Request")(actor=acting(actor), **fields)
-    with newer_service():
-        return connection.call(getattr(connection.client.accounts, method), request)
-
-
-def restriction_fields(
-    scopes: list[str] | None, addresses: list[str] | None, expires_in: str | None
-) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
+def restrict(
+    request: pb.CreateApiKeyRequest | pb.ApproveAppRequest | pb.IssueAppTokenRequest,
+    scopes: list[str] | None,
+    expires_in: str | None,
+) -> None:
+    """Puts --scope and --expires-in into the request, if they were given."""
     if scopes:
-        fields["scopes"] = {"permissions": scopes}
-    if addresses:
-        fields["address_allowlist"] = {"addresses": addresses}
+        request.scopes.permissions.extend(scopes)
     if expires_in is not None:
-        fields["expire_time"] = end_after(expires_in)
-    return fields
+        request.expire_time.FromDatetime(end_after(expires_in))
+
+
+def allowlist(addresses: list[str] | None) -> AddressAllowlist | None:
+    return AddressAllowlist(addresses=addresses) if addresses else None
 
 
 def restriction_cells(credential: pb.ApiKey | pb.ConnectedApp | Credential) -> list[str]:
@@ -58,7 +54,11 @@ def print_outcome(response: object, json: bool, words: str) -> None:
         print(words)
 
 
-def print_secret(response: Any, json: bool, words: str) -> None:
+def print_secret(
+    response: pb.CreateApiKeyResponse | pb.RotateApiKeyResponse | pb.IssueAppTokenResponse,
+    json: bool,
+    words: str,
+) -> None:
     """Standard output holds the secret alone, for a script to keep."""
     if not json:
         errors.print(f"{words} This secret cannot be shown again:")

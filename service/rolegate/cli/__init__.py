@@ -1,6 +1,7 @@
 """The `rolegate` command.
 
-It exits 0 for allowed, valid or no difference; 1 for refused, invalid or different; 2 otherwise.
+It exits 0 if the answer is allowed, valid or no difference, and 1 if it is refused, invalid or
+different. It exits 2 if it could not get an answer.
 """
 
 import io
@@ -14,7 +15,8 @@ from rolegate.model.errors import Error
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's code page may lack a user's letters
+    # A pipe's default encoding may not hold every name.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     try:
         refuse_empty(sys.argv[1:], os.environ)
@@ -44,6 +46,6 @@ def _report(error: Exception) -> int:
             complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         case UnicodeEncodeError():
             complain("an argument is not valid text in this locale")
-        case _:  # our own fault, but it must not exit 1, which means "refused"
+        case _:  # a bug in rolegate; it must not exit 1, which means "refused"
             traceback.print_exception(error)
     return 2

@@ -1,4 +1,4 @@
-"""Makes the commands into one program, which imports only the command that is run."""
+"""Builds the Typer application. To start quickly, it imports only the command that is run."""
 
 from collections.abc import Iterator, Mapping
 from inspect import getdoc
@@ -79,4 +79,7 @@ def _root(
         ),
     ] = False,
 ) -> None:
-    """Authorization for MCP servers: an agent never reaches further than its person."""
+    """Authorization for MCP servers: an AI agent can do no more than the person it works for.
+
+    New here? Run `rolegate init DIR` to write a small policy and see what to try next.
+    """

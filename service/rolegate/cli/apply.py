@@ -27,29 +27,39 @@ if TYPE_CHECKING:
     from rolegate.store.sql.plan import Plan
 
 SharedOnly = Annotated[
-    bool, flag("--shared-only", 'Take the catalog and the "*" roles, and no workspace\'s lines.')
+    bool,
+    flag(
+        "--shared-only",
+        'Apply only the catalog and the roles for "*", and none of the folder\'s lines for '
+        "single workspaces.",
+    ),
 ]
 RenameClashes = Annotated[
     bool,
-    flag("--rename-clashes", "With --shared-only, rename roles that clash with a new shared one."),
+    flag(
+        "--rename-clashes",
+        "With --shared-only: if a workspace has a role with the name of a new shared role, "
+        "rename it to NAME-custom. Nobody's access changes.",
+    ),
 ]
 Prefer = Annotated[
-    Literal["folder", "database"] | None, flag("--prefer", "The side that wins each conflict.")
+    Literal["folder", "database"] | None,
+    flag("--prefer", "Settle every conflict in favour of this side."),
 ]
 Overwrite = Annotated[
     bool,
     flag(
         "--unsafe-overwrite",
-        "Make the database equal to the folder. This undoes every change that was made there, "
-        "removals too, apart from `rolegate disable`.",
+        "Make the database equal to the folder. This undoes every change that was made in the "
+        "database, so removed members come back. Only `rolegate disable` is kept.",
     ),
 ]
-# ROLEGATE_FORCE lets `export` overwrite files, and whoever set it for that does not mean this.
+# Not ROLEGATE_FORCE: someone who set that to let `export` overwrite files does not mean this.
 Force = Annotated[
     bool,
     typer.Option(
         "--force",
-        help="Apply even if it breaks workspaces' lines. It settles no conflict.",
+        help="Apply in spite of the safety checks above. It does not settle conflicts.",
         envvar="ROLEGATE_APPLY_FORCE",
     ),
 ]
@@ -64,30 +74,38 @@ def apply(
     prefer: Prefer = None,
     overwrite: Overwrite = False,
     force: Force = False,
-    yes: Annotated[bool, flag("--yes", "Do not ask.")] = False,
+    yes: Annotated[bool, flag("--yes", "Do not ask for confirmation.")] = False,
     everything: Everything = False,
     json: Json = False,
 ) -> None:
-    """It compares the folder and the database with what it last applied or, for an export, with
-    what was exported. A change that was made in the database since then stands, and so does
-    `rolegate disable`. If someone changes the rules while it asks, it applies nothing.
+    """It is a three-way merge. The base is what the folder held when it was last applied or
+    exported. Changes made in the database since then are kept, and so is `rolegate disable`. If
+    someone changes the rules while it waits for your answer, nothing is applied.
 
-    It stops on a conflict: if both have changed one person's roles and groups in a workspace, one
-    grant, one role, or the catalog; if one adds a line for a person or a workspace that the other
-    has removed; if the folder brings back a line that something else has removed, however long
-    ago; or if they differ and nothing records which has changed. Make the two agree, or settle
-    every conflict with --prefer.
+    It stops on a conflict. Make the two sides agree, or pass --prefer. These are conflicts:
 
-    It stops if a new shared role has the name of a workspace's own role, in any letter case. With
-    --shared-only, --rename-clashes calls the latter NAME-custom, and nobody's access changes.
-    Otherwise --force goes on. Unless forced, it also stops before it gives a renamed permission's
-    old name another meaning, merges two permissions by a rename (which cannot be taken back), or
-    leaves a workspace that had an owner with none, by a new owner_role or by the merge.
+    \b
+    - Both sides changed the catalog, the same role, the same grant, or the
+      same person's roles and groups in a workspace.
+    - One side adds a line for a person or workspace that the other removed.
+    - The folder brings back a line that was removed in some other way,
+      however long ago.
+    - The two sides differ, and no record shows which of them changed.
 
-    Unless forced, it also stops before it breaks a line that the folder does not hold, changes what
-    one means, or puts into effect a row that gives nothing now. --shared-only applies nothing if
-    such a case appears while it runs, or if the catalog or a line for "*" changes. It needs --force
-    to remove a workspace that CreateWorkspace made.
+    It also makes safety checks, which --force overrides. It stops if it would:
+
+    \b
+    - Add a shared role with the name of a workspace's own role, in any letter
+      case. With --shared-only, only --rename-clashes overrides this.
+    - Give the old name of a renamed permission another meaning.
+    - Merge two permissions by a rename, which cannot be undone.
+    - Leave a workspace that has an owner with none.
+    - Break a line that only the database has, or change what it means.
+    - Put into effect a row that is invalid now.
+    - Remove a workspace that CreateWorkspace made.
+
+    With --shared-only, nothing is applied if such a case arises while it runs, or if someone
+    changes the catalog or a line for "*" meanwhile.
 
     Exits 1 if the folder is invalid, if it stops, or if there were changes and they were not made.
     """
@@ -111,7 +129,7 @@ def apply(
         words = f"{name} stays disabled until `rolegate enable`: {reason}"
         errors.print(printable(words, 3000), style="yellow")
 
-    # A whole folder holds the workspaces' lines itself, so its author may mean the two to merge.
+    # Without --shared-only the folder defines both roles, so its author may want them to merge.
     clashing = bool(plan.clashes) and not (rename_clashes if shared_only else force)
     if not (clashing or plan.conflicts or (json and (yes or plan.empty))):
         (errors if json else out).print(apply_report.as_text(plan, *effects, everything))
@@ -142,6 +160,7 @@ def apply(
 
 
 def _effects(plan: "Plan") -> tuple["Diff", "CredentialDiff"]:
+    """Returns how the plan changes the access of people, and of their keys and apps."""
     from rolegate.analysis.credential_diff import CredentialDiff, compare_credentials
     from rolegate.analysis.diff import compare
     from rolegate.store.sql.stored_policy import read_credentials
@@ -155,7 +174,7 @@ def _effects(plan: "Plan") -> tuple["Diff", "CredentialDiff"]:
 
 
 def _named(url: str) -> str:
-    """Without its password. A variable may have chosen it, so the admin is told which it is."""
+    """Returns the database's name without its password, to show which one a variable chose."""
     from rolegate.store.sql import database
 
     with database.Database(url) as opened:

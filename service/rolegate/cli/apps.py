@@ -53,21 +53,26 @@ def approve_app(
     user: str,
     app: str,
     workspace: list[str],
-    name: Annotated[str, flag("--name", "What the app is called.", metavar="TEXT")] = "",
+    name: Annotated[str, flag("--name", "The app's display name.", metavar="TEXT")] = "",
     scope: Scopes = None,
     address: Addresses = None,
     expires_in: ExpiresIn = None,
-    whole_role: Annotated[bool, flag("--whole-role", "Lift the scopes that it had.")] = False,
-    all_addresses: Annotated[
-        bool, flag("--all-addresses", "Lift the list of addresses that it had.")
+    whole_role: Annotated[
+        bool, flag("--whole-role", "Remove the scopes of an earlier approval.")
     ] = False,
-    never_expires: Annotated[bool, flag("--never-expires", "Lift the end that it had.")] = False,
+    all_addresses: Annotated[
+        bool, flag("--all-addresses", "Remove the address limits of an earlier approval.")
+    ] = False,
+    never_expires: Annotated[
+        bool, flag("--never-expires", "Remove the expiry of an earlier approval.")
+    ] = False,
     actor: Actor = "",
     json: Json = False,
 ) -> None:
-    """Approve an app for a user, in just these workspaces.
+    """Approve an app for a user, in exactly these workspaces.
 
-    An earlier approval keeps its name, scopes, addresses and end, unless you give or lift them.
+    If the app is already approved, it keeps its name, scopes, addresses and expiry, unless a flag
+    replaces or removes them.
     """
     request = pb.ApproveAppRequest(
         user=user,
@@ -116,7 +121,7 @@ def restore_app(
     actor: Actor = "",
     json: Json = False,
 ) -> None:
-    """Let an app that is on hold in a workspace work there again, with the tokens that it has."""
+    """Let an app that is on hold in a workspace work there again, with its existing tokens."""
     request = pb.RestoreAppRequest(user=user, app=app, workspace=workspace, actor=acting(actor))
     done = connection.call(connection.client.accounts.RestoreApp, request)
     print_outcome(done, json, "Restored." if done.changed else "Nothing to restore.")

@@ -1,4 +1,4 @@
-"""`rolegate check`."""
+"""`rolegate check`, `tools` and `whoami`. Each asks a policy folder, a database or a service."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -49,6 +49,7 @@ def check(
     database: Database = None,
     json: Json = False,
 ) -> None:
+    """Use --policies or --database to decide by those rules, or --server to ask a service."""
     request = pb.CheckInvokeRequest(
         caller=caller_message(user, scope, group, app),
         workspace=workspace,
@@ -118,6 +119,7 @@ def whoami(
     database: Database = None,
     json: Json = False,
 ) -> None:
+    """It also says why each of the other tools is hidden from them."""
     request = pb.WhoAmIRequest(caller=caller_message(user, scope, group, app), workspace=workspace)
     if policy := _local_policy(connection, context, policies, database, app):
         from rolegate.app import answers, messages
@@ -166,7 +168,7 @@ def _local_policy(
     database: str | None,
     app: str | None,
 ) -> "Policy | None":
-    """The policy to ask, or None to ask the service."""
+    """Returns the policy that the flags name, or None if they name a service."""
     named = typed(context, "policies") or typed(context, "database")
     if named and typed(context, "server"):
         raise Error("give --server, or --policies or --database, not both")

@@ -1,35 +1,34 @@
-"""Every command, in the order of `rolegate --help`, which is printed from this table alone."""
+"""Lists every command. `rolegate --help` is printed from this table, and imports no command."""
 
 from typing import NamedTuple
 
 
 class Command(NamedTuple):
-    code: str  # MODULE:NAME in this package, of a function or of a Typer with subcommands
-    summary: str  # the start of its help, which the function's docstring continues
-    runs_a_program: bool = False  # all that follows the program's name is its own, even without --
+    code: str  # "MODULE:NAME" in this package: a function, or a Typer with subcommands
+    summary: str  # the start of its help; the function's docstring is the rest
+    runs_a_program: bool = False  # arguments after the program's name go to that program
 
 
+# `rolegate --help` shows each summary's first sentence, so keep that under 60 characters.
 COMMANDS = {
     "serve": Command("serve:serve", "Run the service."),
     "check": Command(
         "check:check",
-        "Say whether a user may call a tool: by a policy folder, a database or --server.",
+        "Say whether a user may call a tool. Exits 1 if not.",
     ),
     "tools": Command("check:tools", "List the tools that a user sees in a workspace."),
     "whoami": Command(
         "check:whoami",
-        "Show what a user holds in a workspace, and why each hidden tool is hidden.",
+        "Show a user's roles, permissions and tools in a workspace.",
     ),
     "status": Command(
         "status:status",
-        "Show what a running service serves. Exits 1 on errors or blocked changes, 2 in an outage.",
+        "Show the state of a running service and its policy.",
     ),
-    "console": Command(
-        "console:console", "Serve the admin pages on loopback, behind a link that it prints."
-    ),
+    "console": Command("console:console", "Open the admin pages on this machine."),
     "init": Command(
         "policy_files:init",
-        "Write a starter policy folder, with its tests. No file is overwritten.",
+        "Write a small policy folder to start from.",
     ),
     "validate": Command(
         "policy_files:validate",
@@ -37,26 +36,26 @@ COMMANDS = {
     ),
     "explain": Command(
         "explain:explain",
-        "Show each step of a decision, and the lines that would allow it. Exits 1 if refused.",
+        "Show each step of a decision, and what would allow it. Exits 1 if the call is refused.",
     ),
     "diff": Command(
         "diff:diff",
-        "Show who gains and who loses which tools, addresses and objects. Exits 1 on a change.",
+        "Show who gains or loses access between two policies. Exits 1 if they differ.",
     ),
     "test": Command(
-        "test:test", "Check a policy folder against its expectations.toml. Exits 1 if any fails."
+        "test:test", "Run the tests in a policy folder's expectations.toml. Exits 1 if any fails."
     ),
     "who-can": Command(
         "who_can:who_can",
-        "List who may call a tool in a workspace, with their keys and apps. Exits 1 if nobody may.",
+        "List the people, keys and apps that may call a tool. Exits 1 if nobody may.",
     ),
     "matrix": Command("matrix:matrix", "Show which role has which tool."),
     "replay": Command(
-        "replay:replay", "Show which logged calls a draft policy would decide differently."
+        "replay:replay", "Show which logged calls a policy would decide differently."
     ),
     "apply": Command(
         "apply:apply",
-        "Bring a folder's changes into a database: show what changes, ask, and commit.",
+        "Load a policy folder into a database. It shows the changes and asks first.",
     ),
     "export": Command(
         "export:export",
@@ -65,33 +64,29 @@ COMMANDS = {
     "history": Command("history:history", "Show who changed what, newest first."),
     "decisions": Command(
         "decisions:decisions",
-        "Show the calls that `--decision-log database` has kept, newest first.",
+        "Show the calls that were allowed or refused, newest first.",
     ),
-    "disable": Command(
-        "disable:disable", "Switch a tool off for everyone, in every workspace, until `enable`."
-    ),
+    "disable": Command("disable:disable", "Switch a tool off for everyone, in every workspace."),
     "enable": Command("disable:enable", "Switch a disabled tool on again."),
     "proxy": Command(
-        "proxy:proxy", "Guard an unmodified MCP server, in one workspace.", runs_a_program=True
+        "proxy:proxy", "Guard an MCP server without changing its code.", runs_a_program=True
     ),
     "scan": Command(
         "scan:scan",
-        "Draft a catalog for an MCP server, or report how one has drifted from it.",
+        "Draft a catalog from an MCP server, or compare the two.",
         runs_a_program=True,
     ),
-    "demo": Command(
-        "demo:demo", "Try rolegate: a mail MCP server with sign-in, consent and the admin console."
-    ),
-    "import": Command("import_:import_", "Turn another system's policy into a folder."),
+    "demo": Command("demo:demo", "Run a sample mail server to try from any MCP client."),
+    "import": Command("import_:import_", "Convert another system's policy into a policy folder."),
     "workspaces": Command("workspaces:workspaces", "List, create and delete workspaces."),
     "roles": Command("roles:roles", "List and change roles."),
     "members": Command("members:members", "List and change who holds which role."),
-    "groups": Command("groups:groups", "List and change groups, their roles and their people."),
+    "groups": Command("groups:groups", "List and change groups, their roles and their members."),
     "addresses": Command("grants:addresses", "List and change who may use which address."),
     "objects": Command("grants:objects", "List and change who may use which object."),
     "keys": Command("keys:keys", "List and change API keys."),
     "apps": Command("apps:apps", "List and change connected apps."),
     "credentials": Command(
-        "credentials:credentials", "List and end the keys and apps in a workspace."
+        "credentials:credentials", "List, revoke and restore a workspace's keys and apps."
     ),
 }

@@ -22,20 +22,20 @@ def console(
     connection: Connection,
     listen: Annotated[
         str,
-        # ROLEGATE_LISTEN is the service's, which may run in the same shell.
+        # ROLEGATE_LISTEN belongs to `serve`, which may run in the same shell.
         typer.Option(
             "--listen",
-            help="Where to serve the pages, on loopback.",
+            help="The loopback address for the pages. Port 0 picks a free port.",
             metavar="HOST:PORT",
             envvar="ROLEGATE_CONSOLE_LISTEN",
         ),
     ] = "127.0.0.1:0",
 ) -> None:
-    """The link works once, and its browser then has the admin token's reach, or that of --as, until
-    the command is stopped.
+    """It prints a link that works once. Until you stop the command, the browser that opened the
+    link can do all that the admin token can or, with --as, all that that user can.
     """
     require_sdk("jinja2")
-    # So that a wrong address or token is told here, and not by a page.
+    # Make one call first, to report a wrong address or token here and not in the browser.
     with newer_service(), suppress(AdminRefused), connection.client as client:
         connection.call(client.admin.GetAdminAccess, GetAdminAccessRequest(workspace="any"))
     with listening(listen, "the console has no TLS") as (bound, origin):

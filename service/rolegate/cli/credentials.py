@@ -26,7 +26,14 @@ from rolegate.v1 import workspace_pb2 as pb
 
 credentials = typer.Typer(no_args_is_help=True)
 
-HoldId = Annotated[str, flag("--hold", "Only what this hold keeps off.", metavar="ID")]
+HoldId = Annotated[
+    str,
+    flag(
+        "--hold",
+        "Only the keys and apps under this hold. `credentials list` shows the ids.",
+        metavar="ID",
+    ),
+]
 
 
 @credentials.command("list")
@@ -38,7 +45,7 @@ def list_credentials(
     hold: HoldId = "",
     json: Json = False,
 ) -> None:
-    """List the keys and apps that reach a workspace, with when each was last used there."""
+    """List the keys and apps that have access to a workspace, and when each was last used there."""
     request = pb.ListCredentialsRequest(
         workspace=workspace, user=user, hold_id=hold, page_size=PAGE
     )
@@ -70,7 +77,7 @@ def revoke_credential(
     actor: Actor = "",
     json: Json = False,
 ) -> None:
-    """Delete a key, or take a workspace from an app. The app keeps its others."""
+    """Delete a key, or remove an app's access to one workspace. The app keeps any others."""
     request = pb.RevokeCredentialRequest(workspace=workspace, user=user, actor=acting(actor))
     setattr(request, "key_id" if kind == "key" else "app", name)
     with newer_service():
@@ -83,7 +90,10 @@ def revoke_credential(
 @connected(Level.ADMIN, delegable=True)
 def restore_credentials(
     connection: Connection,
-    workspace: Annotated[str, typer.Argument(help="With --hold, leave it out for all.")] = "",
+    workspace: Annotated[
+        str,
+        typer.Argument(help="The workspace. With --hold, omit it to restore in every workspace."),
+    ] = "",
     user: OnlyUser = "",
     key: Annotated[str, flag("--key-id", "With --user: only this key.", metavar="ID")] = "",
     app: Annotated[str, flag("--app", "With --user: only this app.", metavar="ID")] = "",
@@ -91,7 +101,11 @@ def restore_credentials(
     actor: Actor = "",
     json: Json = False,
 ) -> None:
-    """Let keys and apps that are on hold work again: one user's, or all that one edit held."""
+    """Let keys and apps that are on hold work again.
+
+    They go on hold when their owner stops being a member, for example by a file edit or an expiry.
+    Use --user to restore one person's, or --hold to restore all that one edit put on hold.
+    """
     request = pb.RestoreCredentialsRequest(
         workspace=workspace, user=user, key_id=key, app=app, hold_id=hold, actor=acting(actor)
     )

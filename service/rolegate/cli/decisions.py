@@ -19,7 +19,7 @@ from rolegate.server.tokens import Level
 from rolegate.v1 import decisions_pb2 as pb
 
 _HEADER = ("TIME", "WORKSPACE", "USER", "KEY OR APP", "TOOL", "VERDICT", "OBJECTS", "CALL")
-_WHEN = "A date, an instant, or how long ago, such as 7d."
+_WHEN = "Give a date, a timestamp, or a time ago such as 7d."
 
 
 @connected(Level.ADMIN, delegable=True)
@@ -32,17 +32,22 @@ def decisions(
     tool: Annotated[
         str, flag("--tool", "Only this tool, prompt or resource.", metavar="NAME")
     ] = "",
-    call: Annotated[str, flag("--call", "Each check of this one call.", metavar="ID")] = "",
-    refused: Annotated[bool, flag("--refused", "Only what was not allowed.")] = False,
-    since: Annotated[str, flag("--since", f"From then on. {_WHEN}", metavar="TIME")] = "",
-    until: Annotated[str, flag("--until", "Before then.", metavar="TIME")] = "",
+    call: Annotated[
+        str, flag("--call", "Show every check of the call with this id.", metavar="ID")
+    ] = "",
+    refused: Annotated[bool, flag("--refused", "Only calls that were refused.")] = False,
+    since: Annotated[str, flag("--since", f"Only from this time on. {_WHEN}", metavar="TIME")] = "",
+    until: Annotated[str, flag("--until", "Only before this time.", metavar="TIME")] = "",
     include_former: Annotated[
-        bool, flag("--include-former", "Also a deleted workspace of the same name.")
+        bool, flag("--include-former", "With --workspace, include deleted workspaces of that name.")
     ] = False,
-    limit: Annotated[int, flag("--limit", "How many calls.", min=1, max=10**9, metavar="N")] = 50,
+    limit: Annotated[
+        int, flag("--limit", "The most calls to show.", min=1, max=10**9, metavar="N")
+    ] = 50,
     json: Json = False,
     as_csv: Csv = False,
 ) -> None:
+    """The service keeps them only if it runs with `--decision-log database`."""
     require_one_form(as_csv, json)
     start = past_time(since, "--since") if since else None
     request = admin_request(
@@ -59,7 +64,7 @@ def decisions(
         include_former=include_former,
         page_size=min(limit + 1, PAGE),
     )
-    found = _gather(connection, request, limit + 1)  # one more tells whether the list is whole
+    found = _gather(connection, request, limit + 1)  # the extra one shows whether there are more
     more = len(found.decisions) > limit
     del found.decisions[limit:]
     if json:
@@ -111,7 +116,7 @@ def _row(decision: pb.LoggedDecision) -> list[str]:
 
 
 def _warn(found: pb.ListDecisionsResponse, since: datetime | None) -> None:
-    """Of whatever may be missing from the list."""
+    """Warns if the list may be incomplete."""
     for gap in found.gaps:
         lost = f"{gap.count:,}" if gap.count else "some"
         span = f"from {moment(gap.start_time)} to {moment(gap.end_time)}"

@@ -18,24 +18,24 @@ from rolegate.server.listeners import Listener
 
 def demo(
     listen: Annotated[
-        str, flag("--listen", "Where to serve HTTP, on loopback.", metavar="HOST:PORT")
+        str, flag("--listen", "The loopback address to serve HTTP on.", metavar="HOST:PORT")
     ] = "127.0.0.1:8000",
     state: State = DEFAULT_STATE,
 ) -> None:
-    """Its rules, keys and mail are kept in the folder "demo" under --state.
-    Delete that folder to start again from the shipped policy.
+    """It has sign-in, consent pages and the admin console. Its rules, keys and mail are kept in the
+    folder "demo" under --state. Delete that folder to start again.
     """
     require_sdk("jinja2")
     from rolegate.server.workers.worker import run_then_exit
 
     with listening(listen, "the demo has no passwords") as (bound, url):
-        # Apart from a real service's state, where anyone could otherwise approve apps as anyone.
+        # The demo has no passwords, so it must not share a real service's database.
         state.mkdir(mode=0o700, parents=True, exist_ok=True)
         run_then_exit(_serve(bound, url, state / "demo"))
 
 
 async def _serve(bound: socket.socket, url: str, home: Path) -> None:
-    """The service and the site share a process, so that neither outlives the other."""
+    """Runs the service and the site in one process, so that neither outlives the other."""
     from rolegate.app.logs.settings import DATABASE, log_settings
     from rolegate.demo.site import site
     from rolegate.server.settings import Settings
@@ -60,10 +60,8 @@ async def _serve(bound: socket.socket, url: str, home: Path) -> None:
     )
     shipped = read_folder(SHIPPED)
     if not (plan := plan_apply(settings.database, shipped)).stored.texts:
-        plan.commit("")  # only once, so that what was changed in the console stays
-    users = sorted(
-        {user for place in shipped.policy().workspaces.values() for user in place.people}
-    )
+        plan.commit("")  # only on the first run, so that changes made in the console stay
+    users = sorted({user for one in shipped.policy().workspaces.values() for user in one.people})
     configure_logs("warning")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
 
@@ -75,7 +73,7 @@ async def _serve(bound: socket.socket, url: str, home: Path) -> None:
 
     app = site(AsyncClient(address, token=token), url, users, home / "mail")
     web = web_server(app)
-    web.capture_signals = nullcontext  # type: ignore[assignment]  # the service has them
+    web.capture_signals = nullcontext  # type: ignore[assignment]  # the service handles them
     print(
         "This is a demo: anyone on this machine can sign in as any user.\n\n"
         f"  MCP URL         {url}/mcp\n"
@@ -85,10 +83,10 @@ async def _serve(bound: socket.socket, url: str, home: Path) -> None:
         "\nAdd the MCP URL to an MCP client, which will open your browser. Ctrl+C stops.",
         flush=True,
     )
-    # The site keeps nothing, and its clients hold streams open, so it is not waited for.
+    # Do not wait for the site to stop: it has no state to save, and its clients hold streams open.
     await _first(service, asyncio.create_task(web.serve([bound])))
 
 
 async def _first(*futures: asyncio.Future[Any]) -> None:
-    """Waits for one to end, and raises what it raised."""
+    """Waits until one of the futures is done, and raises its exception if it has one."""
     await next(asyncio.as_completed(futures))

@@ -16,18 +16,23 @@ if TYPE_CHECKING:
 
 
 def diff(
-    old: Annotated[str, typer.Argument(help="A policy folder or a database URL.", metavar="OLD")],
-    new: Annotated[str, typer.Argument(help="The same.", metavar="NEW")],
+    old: Annotated[
+        str, typer.Argument(help="The policy before: a folder or a database URL.", metavar="OLD")
+    ],
+    new: Annotated[
+        str, typer.Argument(help="The policy after: a folder or a database URL.", metavar="NEW")
+    ],
     everything: Everything = False,
     markdown: Annotated[bool, flag("--markdown", "Print Markdown, for a pull request.")] = False,
     json: Json = False,
 ) -> None:
-    """It compares answers, so reordering a file or renaming a permission changes nobody's access. A
-    group stands for everyone for whom a front end asserts it, and its stored people are named too.
+    """It compares what people may do, and not the text, so reordering a file or renaming a
+    permission changes nobody's access. A line about a group applies to everyone whose sign-in puts
+    them in that group. The group's stored members are listed too.
 
-    "from TIME" marks a change that begins only when a g2 line ends. "only together with another
-    role or group" marks one that needs more to matter, as a grant to a group with no role does.
-    Each section shows 30 changes, unless you pass --all or --json.
+    "from TIME" marks a change that takes effect only when a g2 line expires. "only together with
+    another role or group" marks a change that has no effect alone, such as a grant to a group that
+    has no role. Each section shows 30 changes, unless you pass --all or --json.
     """
     from rolegate.analysis.diff import compare
     from rolegate.cli.reports import diff_report

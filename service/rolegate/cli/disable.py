@@ -12,8 +12,8 @@ from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb
 from rolegate.v1 import policy_pb2
 
-Name = Annotated[str, typer.Argument(help="As the catalog writes it.")]
-OfKind = Annotated[Kind, flag("--kind", "What NAME names.")]
+Name = Annotated[str, typer.Argument(help="The tool's name in the catalog.")]
+OfKind = Annotated[Kind, flag("--kind", "Whether NAME is a tool, a prompt or a resource.")]
 
 
 @connected(Level.ADMIN)
@@ -21,10 +21,11 @@ def disable(
     editor: Editor,
     name: Name,
     reason: Annotated[
-        str, flag("--reason", "What those who are refused are told.", metavar="TEXT")
+        str, flag("--reason", "The reason to show to callers who are refused.", metavar="TEXT")
     ],
     kind: OfKind = "tool",
 ) -> None:
+    """It stays off until `rolegate enable`, even if you apply a new catalog."""
     request = pb.DisableToolRequest(name=name, kind=_number(kind), reason=reason)
     editor.change(editor.client.admin.DisableTool, request)
 

@@ -59,7 +59,9 @@ def explain(
     confirmed: Confirmed = False,
     group: Groups = None,
     scope: Scopes = None,
-    kind: Annotated[Kind, flag("--kind", "What TOOL names.")] = "tool",
+    kind: Annotated[
+        Kind, flag("--kind", "Whether TOOL is a tool, a prompt or a resource.")
+    ] = "tool",
     policies: Policies = None,
     database: Database = None,
     json: Json = False,
@@ -108,7 +110,7 @@ def explain(
             if remaining and remaining.code in _BEYOND_RULES:
                 text.append("\n\n" + printable(_hint(decision, remaining), 2000))
         out.print(text)
-    # An answer that ignored an address or an object could be taken to allow it.
+    # Warn about unchecked arguments, or "Allowed" could seem to cover their values.
     for name in sorted(set(_unbound(entry.tree, given))) if entry else ():
         as_a_name = entry is not None and name in entry.selectors
         why = "a selector is not an argument's name" if as_a_name else f"{CATALOG} does not bind it"
@@ -117,7 +119,7 @@ def explain(
 
 
 def _unbound(tree: Tree, value: object, above: str = "") -> Iterator[str]:
-    """The places in the arguments to which no binding leads."""
+    """Yields the path of each argument that the catalog does not bind, such as "files[].name"."""
     if isinstance(value, list):
         for item in value:
             yield from _unbound(tree, item, above.removesuffix(".") + "[].")
@@ -128,6 +130,7 @@ def _unbound(tree: Tree, value: object, above: str = "") -> Iterator[str]:
 
 
 def _hint(decision: Decision, remaining: Refusal) -> str:
+    """Returns advice for a refusal that no new rule can lift, with the flag to add if any."""
     uses = (step.use for step in decision.trace if isinstance(step, UseStep))
     absent = next((use for use in uses if use.selected and use.flaw == "absent"), None)
     example: object = absent and absent.kind.upper()

@@ -32,9 +32,10 @@ def export(
     force: Annotated[bool, flag("--force", "Overwrite the policy files in DIR.")] = False,
     json: Json = False,
 ) -> None:
-    """An export has no CSV comments and no expectations.toml, because the database does not keep
-    them. Keep its exported.toml with the other files: by that, `apply` tells your edits from
-    what has changed in the database since.
+    """Keep exported.toml with the other files. `apply` uses it to tell your edits from changes made
+    in the database after the export.
+
+    The database keeps neither CSV comments nor expectations.toml, so an export has neither.
     """
     from rolegate.cli.shared.sources import read_database
     from rolegate.store.files.folder import required_files
@@ -51,7 +52,7 @@ def export(
         for name in texts.keys() - required_files(stored.catalog):
             if not (texts[name] or (folder / name).exists()):
                 del texts[name]
-        # Last, so that a crash cannot leave older rules with a newer revision.
+        # This file is written last, so that a crash cannot leave old rules with a new revision.
         texts[EXPORTED] = write_exported(
             exported_at(stored.revision, stored.stamp, stored.identity), datetime.now(UTC)
         )

@@ -46,7 +46,7 @@ groups = typer.Typer(no_args_is_help=True)
 @groups.command("list")
 @connected(Level.ADMIN, delegable=True)
 def list_groups(connection: Connection, workspace: str, json: Json = False) -> None:
-    """List groups, with their roles and their stored people."""
+    """List groups, with their roles and their stored members."""
     request = pb.ListGroupsRequest(workspace=workspace, page_size=PAGE)
     whole = joined(connection.pages(connection.client.admin.ListGroups, request), "groups")
     found = whole_groups(whole.groups)
@@ -71,7 +71,7 @@ def set_group(
     expires_in: ExpiresIn = None,
     permanent: Permanent = None,
 ) -> None:
-    """Give a group exactly these roles."""
+    """Replace a group's roles."""
     user = GROUP_PREFIX + group
     request = set_member_request(workspace, user, role, expires_in, permanent)
     _require_groups(editor, workspace)
@@ -88,14 +88,15 @@ def add_to_group(
     workspace: str,
     group: Group,
     expires_in: ExpiresIn = None,
-    # With no variable, since ROLEGATE_PERMANENT names a role.
+    # This flag has no variable, since ROLEGATE_PERMANENT names a role for `set`.
     permanent: Annotated[
-        bool, typer.Option("--permanent", help="Give their place in it no end.")
+        bool, typer.Option("--permanent", help="Keep them in the group with no expiry.")
     ] = False,
 ) -> None:
-    """Put a user in a group, or change when they leave it.
+    """Add a user to a group, or change when they leave it.
 
-    With no end named, their place keeps its end, or takes that of their membership.
+    Without --expires-in or --permanent, someone who is already in the group keeps their expiry.
+    Someone new leaves the group when their last role in the workspace expires, if it does.
     """
     request = pb.AddGroupMemberRequest(
         workspace=workspace, user=user, group=group, permanent=permanent
@@ -119,14 +120,14 @@ def remove_from_group(editor: Editor, user: str, workspace: str, group: Group) -
 @groups.command("delete")
 @connected(Level.ADMIN, delegable=True)
 def delete_group(editor: Editor, group: Group, workspace: str) -> None:
-    """Remove all that a group holds, and take everyone out."""
+    """Remove a group's roles, grants and members."""
     _require_groups(editor, workspace)
     request = pb.RemoveMemberRequest(workspace=workspace, user=GROUP_PREFIX + group)
     editor.change(editor.client.admin.RemoveMember, request)
 
 
 def _group_now(connection: Connection, workspace: str, group: str) -> pb.Group:
-    """As `member_now`."""
+    """Reads a group back after a change, as `member_now` does for a user."""
     with suppress(RolegateError, Error):
         request = pb.ListGroupsRequest(workspace=workspace, group=group, omit_members=True)
         for found in connection.call(connection.client.admin.ListGroups, request).groups:
@@ -135,7 +136,7 @@ def _group_now(connection: Connection, workspace: str, group: str) -> pb.Group:
 
 
 def _require_groups(connection: Connection, workspace: str) -> None:
-    """Fails where there are no groups, since "group:NAME" would be some user's id there."""
+    """Fails if the catalog has groups switched off, where "group:NAME" would be a user's id."""
     request = pb.ListGroupsRequest(workspace=workspace, page_size=1)
     with newer_service():
         connection.call(connection.client.admin.ListGroups, request)

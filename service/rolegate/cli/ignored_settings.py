@@ -1,4 +1,4 @@
-"""The class of every command. It stops at a flag or a variable that would be ignored."""
+"""Rejects flags and variables that would otherwise be ignored without a word."""
 
 import os
 import re
@@ -10,21 +10,22 @@ from rolegate.cli.shared.options import typed
 from rolegate.common.flags import OnceOnlyCommand
 from rolegate.model.errors import Error
 
-# A flag that has no effect beside another, and the commands on which that is so (default: all).
+# (flag, other flag, commands): the other flag makes the first one useless on these commands. No
+# commands means all of them.
 _EXCLUDES = [
     ("--actor", "--as", ()),
     ("--state", "--database", ("apply", "export")),
     ("--prefix", "--against", ("scan",)),
     ("--unsafe-trust-hints", "--against", ("scan",)),
 ]
-# A flag that has no effect without another, on each command that has both.
+# (flag, other flag): the first is useless without the other, on any command that has both.
 _NEEDS = [
     ("--include-former", "--workspace"),
     ("--rename-clashes", "--shared-only"),
     ("--unsafe-http-plaintext", "--http"),
 ]
 
-# The variables that no flag has. Each also has a _FILE form.
+# These variables have no flag. Each can also be given as a file, in NAME_FILE.
 _SECRETS = {
     "ROLEGATE_FRONTEND_TOKEN",
     "ROLEGATE_ACCOUNT_TOKEN",
@@ -38,14 +39,16 @@ _LIKE_OURS = re.compile(r"ROLE?_?GATE?_?(?!_?UPSTREAM_HEADER_)(.+?)(_FILE)?", re
 
 
 class CheckedCommand(OnceOnlyCommand):
+    """The class of every command. It runs the checks below once the arguments are parsed."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         rest = super().parse_args(ctx, args)
-        self._refuse_idle_flags(ctx)
+        self._refuse_useless_flags(ctx)
         self._refuse_misspelt_variables(ctx)
         return rest
 
-    def _refuse_idle_flags(self, ctx: Any) -> None:
-        """Only a typed flag is refused, since a variable may be there for another command."""
+    def _refuse_useless_flags(self, ctx: Any) -> None:
+        """Only flags on the command line count, since a variable may be set for another command."""
         flags = {flag.opts[0]: flag for flag in self.params}
         given = {name for name, flag in flags.items() if _is_set(ctx, flag)}
         was_typed = {name for name, flag in flags.items() if typed(ctx, flag.name or "")}
@@ -56,14 +59,14 @@ class CheckedCommand(OnceOnlyCommand):
         for name, other in _NEEDS:
             if name in was_typed and other in flags and other not in given:
                 raise Error(f"{name} needs {other}")
-        # This one limits what a change can reach, so it is never just ignored.
+        # ROLEGATE_AS limits what a change may do, so ignoring it would be unsafe.
         if "ROLEGATE_AS" in os.environ and "--actor" in flags and "--as" not in flags:
             raise Error("this command cannot act for a user, so unset ROLEGATE_AS")
 
     def _refuse_misspelt_variables(self, ctx: Any) -> None:
-        """A name is refused if it is close to that of a setting which is left unset.
+        """Raises Error if an unknown variable looks like a misspelling of one that is unset.
 
-        Other names pass, because Kubernetes and users' scripts have ROLEGATE_ variables too.
+        Other unknown names pass, because Kubernetes and users' scripts set ROLEGATE_ variables too.
         """
         is_set = {str(flag.envvar): _is_set(ctx, flag) for flag in self.params if flag.envvar}
         is_set |= {name: name in os.environ or f"{name}_FILE" in os.environ for name in _SECRETS}
@@ -83,7 +86,7 @@ def _is_set(ctx: Any, flag: Any) -> bool:
 
 
 def _variables(command: Any) -> Iterator[str]:
-    """Those of every flag. This is slow, since it imports each command."""
+    """Yields the variable of every flag. This is slow, since it imports each command."""
     yield from (flag.envvar for flag in command.params)
     for subcommand in getattr(command, "commands", {}).values():
         yield from _variables(subcommand)

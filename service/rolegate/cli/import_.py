@@ -22,10 +22,14 @@ import_ = typer.Typer(no_args_is_help=True)
 Source = Annotated[Path, typer.Argument(help="Casbin's policy.csv.", metavar="FILE")]
 Model = Annotated[
     Path | None,
-    flag("--model", "Its model.conf, to check that the model is a stock one.", metavar="FILE"),
+    flag(
+        "--model",
+        "Casbin's model.conf. The import stops unless it is a standard RBAC model.",
+        metavar="FILE",
+    ),
 ]
 Workspace = Annotated[
-    str, flag("--workspace", "The workspace for a policy that has no domains.", metavar="NAME")
+    str, flag("--workspace", "The workspace to use if the policy has no domains.", metavar="NAME")
 ]
 
 
@@ -39,14 +43,17 @@ def casbin(
     force: Annotated[bool, flag("--force", "Overwrite the policy files in DIR.")] = False,
     json: Json = False,
 ) -> None:
-    """Import an RBAC policy, with or without domains. Exits 1 if lines are left behind.
+    """Import a Casbin RBAC policy, with or without domains. Exits 1 if some lines could not be
+    imported.
 
-    A subject that some g line gives is read as a role. If it is also a person, add `g, NAME,
-    role:NAME, WORKSPACE`. An allow line that a deny could override for anyone is left behind, which
-    takes that permission from the role's other holders too. Objects can replace the path patterns
-    that are left behind.
+    A name that appears as the role of any g line is imported as a role. If it is also a person, add
+    `g, NAME, role:NAME, WORKSPACE` afterwards.
+
+    rolegate has no deny rules. An allow line is left out if a deny could override it for anyone, so
+    the role's other members lose that permission too. Lines with path patterns are also left out;
+    use objects for those.
     """
-    from rolegate.analysis.casbin_import import carry_over
+    from rolegate.analysis.casbin_import import convert
     from rolegate.formats.casbin_file import read_policy
     from rolegate.formats.casbin_model import read_model
     from rolegate.store.files.writer import write_folder
@@ -57,7 +64,7 @@ def casbin(
         policy = read_policy(_read(file), layout)
         if policy.layout.domains and typed(context, "workspace"):
             raise Error(f"{file} has domains, which become the workspaces; leave out --workspace")
-        imported = carry_over(policy, names.workspace(workspace), enforcers())
+        imported = convert(policy, names.workspace(workspace), enforcers())
     left = [
         Problem(file.name, number, why, shown(policy.lines[number - 1]))
         for number, why in imported.left_behind.items()

@@ -50,7 +50,7 @@ def create_key(
     actor: Actor = "",
     json: Json = False,
 ) -> None:
-    """Make a key, and print its secret."""
+    """Create a key, and print its secret."""
     request = pb.CreateApiKeyRequest(
         user=user,
         workspace=workspace,
@@ -69,7 +69,7 @@ def create_key(
 def rotate_key(
     connection: Connection, user: str, key_id: str, actor: Actor = "", json: Json = False
 ) -> None:
-    """Give a key a new secret, and end the old one."""
+    """Give a key a new secret. The old one stops working."""
     request = pb.RotateApiKeyRequest(user=user, id=key_id, actor=acting(actor))
     made = connection.call(connection.client.accounts.RotateApiKey, request)
     print_secret(made, json, "The old secret has ended.")
@@ -93,7 +93,10 @@ def revoke_key(
 def restore_key(
     connection: Connection, user: str, key_id: str, actor: Actor = "", json: Json = False
 ) -> None:
-    """Let a key that is on hold work again."""
+    """Let a key that is on hold work again.
+
+    A key goes on hold when its owner stops being a member, for example by a file edit or an expiry.
+    """
     request = pb.RestoreApiKeyRequest(user=user, id=key_id, actor=acting(actor))
     done = connection.call(connection.client.accounts.RestoreApiKey, request)
     print_outcome(done, json, "Restored." if done.changed else "Nothing to restore.")

@@ -19,7 +19,8 @@ def matrix(
     workspace: Annotated[
         str | None,
         typer.Argument(
-            help="Default: the roles as all workspaces have them.", metavar="[WORKSPACE]"
+            help="Include this workspace's own roles. Default: only the shared roles.",
+            metavar="[WORKSPACE]",
         ),
     ] = None,
     as_csv: Csv = False,

@@ -1,4 +1,4 @@
-"""`rolegate members`."""
+"""`rolegate members`, and the parts of it that `rolegate groups` uses too."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -30,13 +30,14 @@ Roles = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="ROLE",
-        help="Without --expires-in, each keeps its end, or takes that of the roles it replaces, "
-        "or else that of the membership.",
+        help="The roles to give. Without --expires-in, a role that they already have keeps its "
+        "expiry. A new role expires when the roles that it replaces would have or, if it "
+        "replaces none, with their last role.",
     ),
 ]
 Permanent = Annotated[
     list[str] | None,
-    flag("--permanent", "A role to give with no end. May be repeated.", metavar="ROLE"),
+    flag("--permanent", "Give this role with no expiry. May be repeated.", metavar="ROLE"),
 ]
 
 members = typer.Typer(no_args_is_help=True)
@@ -68,7 +69,7 @@ def set_member(
     expires_in: ExpiresIn = None,
     permanent: Permanent = None,
 ) -> None:
-    """Give a user exactly these roles, in place of all their own. They stay in their groups."""
+    """Replace a user's roles in a workspace. They stay in their groups."""
     request = set_member_request(workspace, user, role, expires_in, permanent)
     editor.change(editor.client.admin.SetMember, request)
     member = member_now(editor, workspace, user)
@@ -93,6 +94,7 @@ def set_member_request(
     expires_in: str | None,
     permanent: list[str] | None,
 ) -> pb.SetMemberRequest:
+    """Builds the request from a command's ROLE arguments, --expires-in and --permanent."""
     named, lasting = (dict.fromkeys(map(bare, some or ())) for some in (roles, permanent))
     if not named and (expires_in is not None or not lasting):
         raise Error("name at least one role")
@@ -107,9 +109,10 @@ def set_member_request(
 
 
 def member_now(connection: Connection, workspace: str, user: str) -> pb.Member:
-    """After a change, which must not seem to have failed if this does.
+    """Reads a member back after a change. Returns an empty Member if that fails.
 
-    --as may name someone who can change members, but not see them.
+    The change has been made, so it must not seem to have failed. For example, the user in --as may
+    be allowed to change members but not to list them.
     """
     with suppress(RolegateError, Error):
         request = pb.ListMembersRequest(workspace=workspace, user=user)
@@ -119,13 +122,14 @@ def member_now(connection: Connection, workspace: str, user: str) -> pb.Member:
 
 
 def print_ends(who: str, held: Mapping[str, pb.TimedRole | pb.MemberGroup]) -> None:
-    """For a command that named no end."""
+    """Tells the admin what will expire, after a command that was given no --expires-in."""
     if timed := [name + until(one) for name, one in held.items() if until(one)]:
         words = f"{who} has {', '.join(timed)}. --permanent removes an end."
         errors.print(printable(words, 2000), style="yellow")
 
 
 def own_roles(holder: pb.Member | pb.Group) -> list[str]:
+    """Returns the roles that are held directly, each with its expiry if it has one."""
     return [*holder.roles, *(timed.role + until(timed) for timed in holder.timed_roles)]
 
 

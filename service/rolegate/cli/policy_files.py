@@ -1,4 +1,4 @@
-"""`rolegate init`."""
+"""`rolegate init` and `rolegate validate`."""
 
 import shlex
 from pathlib import Path
@@ -22,7 +22,9 @@ Example = Annotated[
 
 
 def init(folder: TargetFolder, example: Example = None, json: Json = False) -> None:
-    """The starter has three tools, three roles and one workspace. Replace them with your own."""
+    """It has three tools, three roles, one workspace and a test for each role. Replace them with
+    your own. Nothing is written if the folder already has one of the files.
+    """
     from rolegate.formats.expectations_file import EXPECTATIONS
     from rolegate.store.files.folder import POLICY_FILES, REQUIRED_FILES, read_text
     from rolegate.store.files.writer import write_folder
@@ -53,18 +55,20 @@ def init(folder: TargetFolder, example: Example = None, json: Json = False) -> N
 def validate(
     context: typer.Context, policies: Policies = None, database: Database = None, json: Json = False
 ) -> None:
-    """Errors include a malformed line, an invalid name, an unknown role or permission, roles that
-    include each other or differ only in letter case, a deny or allow cell, a grant to a role, an
-    unsupported wildcard such as emails:*, and an unknown key in TOML. Save a file in a legacy code
-    page again as "CSV UTF-8". If a file cannot be decoded or is not valid TOML, its other problems
-    appear once that is mended. A title above the first rule is skipped, unless it looks like a
-    mistyped rule: then start it with #.
+    """An error makes the policy invalid. Examples are a malformed line, an invalid name, an unknown
+    role or permission, roles that include each other or differ only in letter case, a deny or allow
+    cell, an address or object granted to a role, a wildcard such as emails:*, and an unknown key in
+    TOML.
 
-    A warning leaves the policy valid. It points out what has no effect, such as a grant to a
-    non-member or of rolegate's own files, a g2 line that has ended, or a tool that no role can use.
-    It also points out a folder that is granted without /**, and names that look misspelt, or
-    damaged by a spreadsheet. A line that names a role which exists only in other workspaces is
-    ignored with a warning, and `apply` does not store it.
+    A warning points out a line that probably does not do what you meant. Examples are a grant to a
+    non-member, a grant of rolegate's own files, an expired g2 line, a tool that no role can use, a
+    folder granted without /**, and a name that looks misspelt or damaged by a spreadsheet. A line
+    that names a role which exists only in other workspaces also gets a warning. It is ignored, and
+    `apply` does not store it.
+
+    If a file is not valid TOML or cannot be decoded, its other problems appear once you fix that.
+    In a spreadsheet, save as "CSV UTF-8". A title above the first rule is skipped. If it is
+    mistaken for a broken rule, start it with #.
     """
     from rolegate.cli.shared.sources import read_source
 

@@ -17,20 +17,27 @@ from rolegate.model.errors import Error
 
 def replay(
     context: typer.Context,
-    log: Annotated[str, typer.Argument(help="A decision log; - is stdin.", metavar="LOG")],
+    log: Annotated[
+        str,
+        typer.Argument(
+            help="The file that --decision-log wrote, or - for standard input.", metavar="LOG"
+        ),
+    ],
     policies: Policies = None,
     database: Database = None,
     everything: Everything = False,
     json: Json = False,
 ) -> None:
-    """Exits 1 if any differs, and 2 if none does but the log does not tell for some.
+    """Exits 1 if any differs. Exits 2 if none differs, but the log has too little to decide some
+    calls.
 
-    Each call is decided as at its own time. Checks of one user and tool with the same call_id count
-    as one call, which ends at its first refusal. Lines that are no decision are skipped and
-    counted.
+    Each call is decided as of the time when it was made. Checks with the same user, tool and
+    call_id count as one call, which ends at its first refusal. Lines that are not decisions are
+    skipped and counted.
 
-    Where a verdict depends on something that the log lacks, such as an argument that only the draft
-    binds, the report says "Cannot tell". So bind the arguments before a dry run.
+    The report says "Cannot tell" if a verdict depends on something that the log lacks, such as an
+    argument that only the new catalog binds. To avoid that, bind the arguments before the dry run
+    that writes the log.
     """
     from rolegate.analysis import replay as analysis
     from rolegate.cli.reports import replay_report
@@ -50,7 +57,7 @@ def replay(
             "uncompressed, in UTF-8 or with a BOM"
         )
     if json:
-        # In ASCII, so that no logged character can act on a terminal.
+        # Escape all but ASCII, so that logged text cannot control the terminal.
         dump(replay_report.as_json(found, reader.skipped), sys.stdout, indent=2)
         print()
     else:

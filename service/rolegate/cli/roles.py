@@ -14,10 +14,16 @@ from rolegate.v1 import admin_pb2 as pb
 
 AnyWorkspace = Annotated[str, typer.Argument(help="A workspace, or '*' for all of them.")]
 Permissions = Annotated[
-    list[str] | None, flag("--permission", "A permission. May be repeated.", metavar="PERMISSION")
+    list[str] | None,
+    flag("--permission", "A permission for the role. May be repeated.", metavar="PERMISSION"),
 ]
 Includes = Annotated[
-    list[str] | None, flag("--include", "A role to include. May be repeated.", metavar="ROLE")
+    list[str] | None,
+    flag(
+        "--include",
+        "Another role whose permissions this one gets too. May be repeated.",
+        metavar="ROLE",
+    ),
 ]
 
 roles = typer.Typer(no_args_is_help=True)
@@ -68,14 +74,24 @@ def update_role(
     permission: Permissions = None,
     include: Includes = None,
     no_permissions: Annotated[
-        bool, flag("--no-permissions", "Leave it no permission of its own.")
+        bool, flag("--no-permissions", "Remove all of the role's own permissions.")
     ] = False,
-    no_includes: Annotated[bool, flag("--no-includes", "Leave it no included role.")] = False,
+    no_includes: Annotated[
+        bool, flag("--no-includes", "Remove all of the roles that it includes.")
+    ] = False,
     in_addition: Annotated[
-        bool, flag("--in-addition", "Set what one workspace adds to a role that all share.")
+        bool,
+        flag(
+            "--in-addition",
+            "For a shared role: set the extra permissions and roles that it has in this workspace.",
+        ),
     ] = False,
 ) -> None:
-    """Replace a role's definition. It stops if that would empty a list that you did not name."""
+    """Replace a role's permissions and included roles.
+
+    Name everything that the role should keep. If it has permissions or included roles and you name
+    none, the command stops, unless you pass --no-permissions or --no-includes.
+    """
     if (permission and no_permissions) or (include and no_includes):
         raise Error("give a list or its --no-… flag, but not both")
     named = {"permissions": permission or no_permissions, "includes": include or no_includes}
@@ -109,7 +125,7 @@ def delete_role(
     role: str,
     workspace: AnyWorkspace,
     move_to: Annotated[
-        str, flag("--move-members-to", "The role that its members get.", metavar="ROLE")
+        str, flag("--move-members-to", "Give the role's members this role instead.", metavar="ROLE")
     ] = "",
 ) -> None:
     """Delete a role."""

@@ -13,6 +13,9 @@ from rolegate.v1 import admin_pb2, policy_pb2
 
 @connected(Level.ADMIN)
 def status(connection: Connection, json: Json = False) -> None:
+    """Exits 1 if the policy has errors or changes are blocked, and 2 if the service cannot answer
+    checks.
+    """
     found = connection.call(connection.client.admin.GetStatus, admin_pb2.GetStatusRequest())
     if json:
         print_json(found)

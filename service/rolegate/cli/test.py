@@ -92,7 +92,11 @@ def _reasons(file: str, result: _Result) -> Text:
 def _write_junit(
     path: Path | None, file: str, results: Sequence[_Result], problems: Sequence[Problem]
 ) -> None:
-    """A run that cannot start is a test in error, so that CI never shows an earlier report."""
+    """Writes the JUnit report, if one was asked for.
+
+    `problems` that kept the tests from running are written as one test in error, so that CI never
+    shows a report left over from an earlier run.
+    """
     if path is None:
         return
     counts = {

@@ -45,12 +45,16 @@ def create_workspace(
     owner: str,
     address: Annotated[
         list[str] | None,
-        flag("--address", "Let the owner write as this. May be repeated.", metavar="ADDRESS"),
+        flag(
+            "--address",
+            "Give the owner write access to this address. May be repeated.",
+            metavar="ADDRESS",
+        ),
     ] = None,
     actor: Actor = "",
     json: Json = False,
 ) -> None:
-    """Start a workspace with its first owner."""
+    """Create a workspace with its first owner."""
     request = pb.CreateWorkspaceRequest(workspace=workspace, owner=owner, actor=acting(actor))
     for pattern in address or ():
         request.addresses.add(address=pattern, access=ACCESS_WRITE)
@@ -60,9 +64,11 @@ def create_workspace(
 @workspaces.command("delete")
 @connected(Level.ADMIN, delegable=True)
 def delete_workspace(
-    editor: Editor, workspace: str, yes: Annotated[bool, flag("--yes", "Do not ask.")] = False
+    editor: Editor,
+    workspace: str,
+    yes: Annotated[bool, flag("--yes", "Do not ask for confirmation.")] = False,
 ) -> None:
-    """End a workspace's rules, keys and app access. Exits 1 if you do not agree."""
+    """Delete a workspace's rules, keys and app access. Exits 1 if you do not confirm."""
     if not (yes or agreed(f"Delete {quoted(workspace)}, with its rules, keys and app access?")):
         raise typer.Exit(1)
     editor.change(

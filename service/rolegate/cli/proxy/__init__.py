@@ -20,27 +20,39 @@ if TYPE_CHECKING:
     from rolegate.embedded import AsyncEngine
 
 Workspace = Annotated[
-    str, flag("--workspace", "The one workspace in which calls are checked.", metavar="NAME")
+    str, flag("--workspace", "The workspace in which every call is checked.", metavar="NAME")
 ]
 User = Annotated[
     str | None,
-    flag("--user", "Serve stdio, as this user. Or set ROLEGATE_KEY to a key.", metavar="NAME"),
+    flag(
+        "--user",
+        "Serve on stdio, and check each call as this user. To use an API key instead, set "
+        "ROLEGATE_KEY.",
+        metavar="NAME",
+    ),
 ]
 AuditOnly = Annotated[
-    bool, flag("--unsafe-audit-only", "A dry run: check every call, but run the refused ones too.")
+    bool,
+    flag(
+        "--unsafe-audit-only",
+        "A dry run: check and log every call, but also run the ones that are refused.",
+    ),
 ]
 Embed = Annotated[
     Path | None,
-    flag("--embed", "Decide by this policy folder, with no service.", metavar="DIR"),
+    flag(
+        "--embed", "Read this policy folder directly, instead of asking a service.", metavar="DIR"
+    ),
 ]
 EmbedDatabase = Annotated[
-    str | None, flag("--database", "With --embed: where keys and apps are kept.", metavar="URL")
+    str | None,
+    flag("--database", "With --embed: the database that holds keys and apps.", metavar="URL"),
 ]
 EmbedLog = Annotated[
     str | None,
     flag(
         "--decision-log",
-        "With --embed: a file for decisions, or `database`.",
+        "With --embed: log decisions to this file, or give `database` to keep them there.",
         metavar="FILE",
     ),
 ]
@@ -49,7 +61,11 @@ EmbedLogObjects = Annotated[
 ]
 EmbedRetention = Annotated[
     int | None,
-    flag("--decision-retention-days", "With --embed: as for `rolegate serve`.", metavar="N"),
+    flag(
+        "--decision-retention-days",
+        "With --embed: how many days the database keeps decisions.",
+        metavar="N",
+    ),
 ]
 
 
@@ -104,14 +120,14 @@ def proxy(
     """A tool that the server does not list is refused as unknown_tool, even if the catalog has it.
     With --name, prompts and resources get the prefix too, as in notes/file:///{path}.
 
-    Secrets come from variables, or from the files that the same names with _FILE give. A secret is
-    the first line of either. A token may have "Bearer" in front of it, but no other space, so use
-    --upstream-header Authorization for another scheme. If ROLEGATE_FRONTEND_TOKEN is a list, its
-    first token is sent.
+    Secrets come from environment variables. To read one from a file, add _FILE to the variable's
+    name. Only the first line is used. A token may start with "Bearer", but may hold no other space;
+    for another scheme, use --upstream-header Authorization. If ROLEGATE_FRONTEND_TOKEN lists
+    several tokens, the first is sent.
 
-    The --jwt flags do not apply to keys and app tokens. With --jwt-scope-prefix notes/, the scope
-    notes/files:read gives files:read, and one without the prefix gives nothing. Give
-    --jwt-advertise its scopes with the prefix.
+    The --jwt flags do not apply to rolegate's own keys and app tokens. With --jwt-scope-prefix
+    notes/, the scope notes/files:read gives the permission files:read, and a scope without the
+    prefix gives nothing. Include the prefix in the scopes that you give to --jwt-advertise.
     """
     source = upstreams.source(
         command,
@@ -138,7 +154,8 @@ def proxy(
     key = upstreams.bearer("ROLEGATE_KEY")
     if [user, key, http].count(None) != 2:
         raise Error("say who is calling, with exactly one of --user, ROLEGATE_KEY and --http")
-    if http is None and None in (sys.stdin, sys.stdout):  # or another file would take its number
+    # A file that is opened later would get the closed stream's descriptor.
+    if http is None and None in (sys.stdin, sys.stdout):
         raise Error("standard input and output carry MCP, so neither may be closed")
     issuer = jwt_flags.issuer(
         url=jwt_issuer,
@@ -190,7 +207,8 @@ def proxy(
         source=source,
         workspace=workspace,
         name=name,
-        # A server may take a root as leave to work there, which a remote caller cannot give.
+        # A server may treat a root as permission to use that folder, which a remote caller has no
+        # right to give.
         roots=protection.spares if http is None or unsafe_roots else None,
         protection=protection,
         pooling=pooling,
@@ -223,7 +241,7 @@ def proxy(
 
 
 def _embeds(context: typer.Context, embed: Path | None) -> bool:
-    """Whether to decide in this process. It must be clear which policy is meant."""
+    """Returns whether to decide in this process. Raises Error if the flags are ambiguous."""
     if typed(context, "embed") and typed(context, "server"):
         raise Error("give --embed or --server, not both")
     if embed is not None and not typed(context, "server"):

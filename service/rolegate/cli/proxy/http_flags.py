@@ -24,22 +24,44 @@ if TYPE_CHECKING:
     from rolegate.mcp.proxy.web import Http
 
 Listen = Annotated[
-    str | None, flag("--http", "Serve HTTP at /mcp, to callers with a token.", metavar="HOST:PORT")
+    str | None,
+    flag(
+        "--http",
+        "Serve MCP over HTTP at /mcp, instead of stdio. Callers need a token.",
+        metavar="HOST:PORT",
+    ),
 ]
 PublicUrl = Annotated[
-    str | None, flag("--public-url", "The URL of /mcp as clients know it.", metavar="URL")
+    str | None,
+    flag(
+        "--public-url",
+        "The URL at which clients reach /mcp, such as through a load balancer.",
+        metavar="URL",
+    ),
 ]
 AllowOrigin = Annotated[
     list[str] | None,
-    flag("--allow-origin", "Let this site's pages call (CORS). Repeatable.", metavar="ORIGIN"),
+    flag(
+        "--allow-origin",
+        "Allow browser requests from this origin (CORS). May be repeated.",
+        metavar="ORIGIN",
+    ),
 ]
 Cert = Annotated[
     Path | None,
     flag("--http-cert", "Serve HTTPS, with this certificate (PEM).", metavar="FILE", exists=True),
 ]
-Key = Annotated[Path | None, flag("--http-key", "Its key (PEM).", metavar="FILE", exists=True)]
+Key = Annotated[
+    Path | None,
+    flag("--http-key", "The private key of --http-cert (PEM).", metavar="FILE", exists=True),
+]
 Plaintext = Annotated[
-    bool, flag("--unsafe-http-plaintext", "Serve beyond loopback without TLS: a balancer ends it.")
+    bool,
+    flag(
+        "--unsafe-http-plaintext",
+        "Allow --http on a non-loopback address without TLS, as behind a load balancer that "
+        "handles TLS.",
+    ),
 ]
 
 
@@ -55,7 +77,7 @@ def listening(
     issuer: Issuer | None,
     scopes: ScopeMode,
 ) -> Iterator[tuple[Http, Callable[[], None]]]:
-    """Checks the flags and opens the port. Gives the settings, and a function that announces it."""
+    """Checks the flags and opens the port. Yields the settings, and a function to print the URL."""
     from rolegate.mcp.proxy.web import Http
 
     listener = Listener.parse(address)
@@ -104,7 +126,7 @@ def _origin(text: str) -> str:
 
 
 def _tls(cert: Path | None, key: Path | None) -> Callable[[], ssl.SSLContext]:
-    """Gives the context for a new connection, by the files as they now are."""
+    """Returns a function that gives the TLS context, and reloads it when the files change."""
     from rolegate.mcp._failures import logger
 
     if not (cert and key):

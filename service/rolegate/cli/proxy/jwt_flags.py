@@ -15,45 +15,84 @@ if TYPE_CHECKING:
     from rolegate.mcp.proxy.scopes import ScopeMode
 
 IssuerUrl = Annotated[
-    str | None, flag("--jwt-issuer", "Also accept JWTs with this `iss`.", metavar="URL")
+    str | None,
+    flag(
+        "--jwt-issuer",
+        "Accept JWTs from this issuer (`iss`), as well as rolegate's own tokens.",
+        metavar="URL",
+    ),
 ]
 Audience = Annotated[
-    str | None, flag("--jwt-audience", "The `aud` that they must have.", metavar="TEXT")
+    str | None, flag("--jwt-audience", "The audience (`aud`) that a JWT must have.", metavar="TEXT")
 ]
 ClientId = Annotated[
     list[str] | None,
-    flag("--jwt-client-id", "Or the `client_id`, as for Cognito. Repeatable.", metavar="ID"),
+    flag(
+        "--jwt-client-id",
+        "Accept JWTs with this `client_id`, for issuers such as Cognito that set no audience. "
+        "May be repeated.",
+        metavar="ID",
+    ),
 ]
-JwksUrl = Annotated[str | None, flag("--jwks-url", "The issuer's public keys.", metavar="URL")]
+JwksUrl = Annotated[
+    str | None, flag("--jwks-url", "The URL of the issuer's public keys.", metavar="URL")
+]
 AuthorizationServer = Annotated[
     str | None,
-    flag("--jwt-authorization-server", "Where clients sign in, if not at `iss`.", metavar="URL"),
+    flag(
+        "--jwt-authorization-server",
+        "Where clients sign in, if that is not the issuer's URL.",
+        metavar="URL",
+    ),
 ]
 UserClaim = Annotated[
     str, flag("--jwt-user-claim", "The claim that holds the user id.", metavar="NAME")
 ]
 GroupsClaim = Annotated[
     str | None,
-    flag("--jwt-groups-claim", "The claim that holds their groups: a.b if nested.", metavar="NAME"),
+    flag(
+        "--jwt-groups-claim",
+        "The claim that lists the user's groups. Write a.b for a nested claim.",
+        metavar="NAME",
+    ),
 ]
 Groups = Annotated[
     list[str] | None,
-    flag("--jwt-group", "A group that everyone with a JWT is in. Repeatable.", metavar="NAME"),
+    flag(
+        "--jwt-group", "Put everyone who has a JWT in this group. May be repeated.", metavar="NAME"
+    ),
 ]
 Scopes = Annotated[
     Literal["narrow", "step-up", "ignore"],
-    flag("--jwt-scopes", "Whether a JWT's scopes narrow the role. step-up also asks for more."),
+    flag(
+        "--jwt-scopes",
+        "narrow: a JWT's scopes limit the user's role. step-up: the same, and the client is "
+        "asked to get a missing scope. ignore: only the role counts.",
+    ),
 ]
 Advertise = Annotated[
     list[str] | None,
-    flag("--jwt-advertise", "A scope for clients to ask for. Repeatable.", metavar="SCOPE"),
+    flag(
+        "--jwt-advertise",
+        "A scope that clients are told to request. May be repeated.",
+        metavar="SCOPE",
+    ),
 ]
 ScopePrefix = Annotated[
     str | None,
-    flag("--jwt-scope-prefix", "What the issuer puts before a permission.", metavar="TEXT"),
+    flag(
+        "--jwt-scope-prefix",
+        "The text that the issuer puts before a permission's name to make a scope.",
+        metavar="TEXT",
+    ),
 ]
 BareScopes = Annotated[
-    bool, flag("--jwt-bare-scopes", "Clients ask with the prefix, but tokens lack it (Entra).")
+    bool,
+    flag(
+        "--jwt-bare-scopes",
+        "Clients request scopes with the prefix, but tokens list them without it, as with "
+        "Microsoft Entra.",
+    ),
 ]
 
 
@@ -73,6 +112,7 @@ def issuer(
     bare_scopes: bool,
     plaintext: bool,
 ) -> Issuer | None:
+    """Checks the flags, and returns the issuer that they describe, or None if none is given."""
     from rolegate.mcp.proxy.bearers import Issuer
     from rolegate.mcp.proxy.scopes import ScopeNames, is_scope
 

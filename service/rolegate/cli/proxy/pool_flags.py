@@ -1,4 +1,4 @@
-"""The options of `proxy` that say who shares an upstream, and what it may learn of a client."""
+"""The flags of `proxy` that say which callers share an upstream, and which folders it may use."""
 
 from __future__ import annotations
 
@@ -15,28 +15,47 @@ if TYPE_CHECKING:
 
 Shared = Annotated[
     bool,
-    flag("--shared", "Over HTTP: everyone shares one upstream, and any state that it keeps."),
+    flag(
+        "--shared",
+        "With --http: let all callers share one upstream server, and any state that it keeps. "
+        "By default, each person gets their own.",
+    ),
 ]
 PerCaller = Annotated[
     bool,
-    flag("--per-caller", "Over HTTP: an upstream for each session, key or app, not each person."),
+    flag(
+        "--per-caller",
+        "With --http: use a separate upstream for each session, key or app, and not one for "
+        "each person.",
+    ),
 ]
 MaxUpstreams = Annotated[
-    int, flag("--max-upstreams", "Over HTTP: how many run at once.", metavar="N", min=1)
+    int,
+    flag("--max-upstreams", "With --http: the most upstreams to run at once.", metavar="N", min=1),
 ]
 IdleSeconds = Annotated[
     float,
-    flag("--idle-seconds", "Over HTTP: stop an idle one after this long.", metavar="N", min=0.1),
+    flag(
+        "--idle-seconds",
+        "With --http: stop an upstream that has been idle this long.",
+        metavar="N",
+        min=0.1,
+    ),
 ]
 UnsafeAnyFolder = Annotated[
     bool,
     flag(
         "--unsafe-any-folder",
-        "Let COMMAND name a folder that holds rolegate's files. For tools that open no files.",
+        "Allow COMMAND's arguments to name a folder that holds rolegate's own files. Use it "
+        "only if the server's tools open no files.",
     ),
 ]
 UnsafeRoots = Annotated[
-    bool, flag("--unsafe-roots", "Over HTTP too, pass on roots, in which a server may work.")
+    bool,
+    flag(
+        "--unsafe-roots",
+        "With --http: pass clients' roots on to the server, which may then work in those folders.",
+    ),
 ]
 
 
@@ -49,7 +68,7 @@ def pooling(
     most: int,
     idle: float,
 ) -> Pooling | None:
-    """None if there is to be only one upstream."""
+    """Checks the flags, and returns the pool's settings, or None if there is only one upstream."""
     from rolegate.mcp.proxy.pool import Pooling
 
     if over_http and not shared:

@@ -1,4 +1,4 @@
-"""What `apply` will do, and why it stops, as text and as JSON."""
+"""Formats what `apply` will do, and why it stops, as text and as JSON."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -7,7 +7,7 @@ from rich.text import Text
 
 from rolegate.analysis.credential_diff import CredentialDiff, Named
 from rolegate.analysis.diff import Diff
-from rolegate.analysis.shared_change import Harm
+from rolegate.analysis.shared_change import ObjectionKind
 from rolegate.cli.reports import diff_report
 from rolegate.cli.reports.problems import rules_as_json
 from rolegate.common.text import printable
@@ -19,7 +19,7 @@ from rolegate.store.sql.plan import Plan
 
 _MOST_LINES = 100
 _MOST_NAMES = 5
-_HARMS: dict[Harm, tuple[str, str]] = {
+_OBJECTIONS: dict[ObjectionKind, tuple[str, str]] = {
     "undone": (
         "Conflicts between the folder and the database",
         "Make the two agree, by an edit or a command, or work from a new `rolegate export`.\n"
@@ -124,7 +124,7 @@ def clashes_text(plan: Plan, everything: bool) -> Text:
 
 def objections_text(plan: Plan, everything: bool) -> Text:
     sections = []
-    for kind, (title, advice) in _HARMS.items():
+    for kind, (title, advice) in _OBJECTIONS.items():
         if lines := [f"{o.text}  ({o.reason})" for o in plan.objections if o.kind == kind]:
             sections.append(_section(title, lines, "red", everything).append(advice))
     return Text("\n\n").join(sections)

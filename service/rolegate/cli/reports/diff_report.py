@@ -1,4 +1,4 @@
-"""A diff as text, as Markdown and as JSON."""
+"""Formats a diff as text, as Markdown and as JSON."""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -63,7 +63,7 @@ def as_markdown(diff: Diff, everything: bool) -> str:
 
 
 def _code(name: str) -> str:
-    """Nothing in a code span is markup, a link or a mention."""
+    """Puts a name in a Markdown code span, so that it cannot become markup, a link or a mention."""
     name = printable(name, 2000)
     fence = "`" * (max(map(len, re.findall("`+", name)), default=0) + 1)
     return f"{fence} {name} {fence}" if "`" in name else f"`{name}`"
@@ -100,7 +100,7 @@ def _written(moment: datetime | None) -> str | None:
 
 
 class _Wording:
-    """Sentences in which every name has passed through `name`."""
+    """Puts a diff into words. `name` escapes each name for the output format."""
 
     def __init__(self, name: Callable[[str], str], everything: bool) -> None:
         self._name = name

@@ -1,4 +1,4 @@
-"""How commands report an invalid policy."""
+"""Prints references to the lines of a policy: its problems, and the rules behind an answer."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def policy_of(folder: "ParsedPolicy") -> "Policy":
-    """The policy that a service would decide by. Raises InvalidPolicy if there is none."""
+    """Returns the policy that a service would use. Raises InvalidPolicy if it would not start."""
     invalid = errors_in(folder.problems)
     with working("Indexing the policy"):
         policy = folder.in_force()
@@ -58,6 +58,7 @@ class Citation(TypedDict):
 
 
 def cite(folder: "ParsedPolicy", rules: Iterable[Rule]) -> list[Citation]:
+    """Returns the file and line, or the table and row, of each rule."""
     found = ((*folder.place(rule), write_rule(rule)) for rule in rules)
     return [Citation(source=source, line=line, text=text) for source, line, text in found]
 

@@ -1,4 +1,4 @@
-"""A replay as text and as JSON."""
+"""Formats the result of a replay as text and as JSON."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -112,16 +112,19 @@ def _commonest(counts: Iterable[tuple[str, int]]) -> str:
 
 
 def _gathered(type_: ObjectType, values: set[str]) -> str:
-    """Many values are counted by folder or domain, so that a rare one is not lost among them."""
-    ladders = {
+    """Summarizes values by folder or domain, as in "120 in /projects/**, /etc/passwd".
+
+    That keeps a rare value from being lost among many similar ones.
+    """
+    ancestors = {
         value: [p for p in reversed(type_.patterns_over(value)) if p not in (ANY, "/**")] or [value]
         for value in sorted(values)
     }
     best: list[list[str]] = []
-    for depth in range(max(map(len, ladders.values()))):
+    for depth in range(max(map(len, ancestors.values()))):
         level: defaultdict[str, list[str]] = defaultdict(list)
-        for value, ladder in ladders.items():
-            level[ladder[min(depth, len(ladder) - 1)]].append(value)
+        for value, patterns in ancestors.items():
+            level[patterns[min(depth, len(patterns) - 1)]].append(value)
         if best and len(level) > _MOST_NAMES + 1:
             break
         best = sorted(level.values(), key=len, reverse=True)
@@ -129,8 +132,8 @@ def _gathered(type_: ObjectType, values: set[str]) -> str:
     def words(alike: list[str]) -> str:
         if len(alike) == 1:
             return alike[0]
-        rungs = zip(*map(ladders.__getitem__, alike), strict=False)
-        shared = [patterns[0] for patterns in rungs if len(set(patterns)) == 1]
+        levels = zip(*map(ancestors.__getitem__, alike), strict=False)
+        shared = [patterns[0] for patterns in levels if len(set(patterns)) == 1]
         return f"{len(alike):,} in {shared[-1]}"
 
     return some_of([printable(words(alike), 120) for alike in best], _MOST_NAMES)

@@ -1,4 +1,4 @@
-"""Prints the answer of `who-can`. `doubts` has the reasons why it is uncertain, by their codes."""
+"""Prints the answer of `who-can`. `doubts` maps a code to each reason why it may be wrong."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
@@ -61,7 +61,7 @@ def print_as_json(answer: "Answer", doubts: Mapping[str, str]) -> None:
 
 
 def print_as_csv(answer: "Answer", doubts: Mapping[str, str]) -> None:
-    """What concerns the whole answer gets a row too, since the file will travel alone."""
+    """Notes about the whole answer get rows too, since the file may be read on its own."""
     notes = [f"uncertain: {words}" for words in doubts.values()]
     notes += ["the tool is public, so non-members have it too"] * answer.anyone
     notes += [f"the tool is disabled: {answer.disabled}"] * bool(answer.disabled)
@@ -75,7 +75,7 @@ def print_as_csv(answer: "Answer", doubts: Mapping[str, str]) -> None:
 
 
 def _sorted_out(holders: Iterable["Allowed"]) -> list[list["Allowed"]]:
-    """Those who can, those who can in part, and keys and apps."""
+    """Splits holders into those with full access, those with a part of it, and keys and apps."""
     lists: list[list[Allowed]] = [[], [], []]
     for one in holders:
         lists[2 if one.credential else one.conditional].append(one)
@@ -83,7 +83,7 @@ def _sorted_out(holders: Iterable["Allowed"]) -> list[list["Allowed"]]:
 
 
 def _print_rows(rows: Sequence[Mapping[str, str]]) -> None:
-    """A column that no row has a use for is left out."""
+    """Prints a table, without the columns that are empty in every row."""
     columns = [column for column in _CSV if any(row.get(column) for row in rows)]
     header = [column.upper() for column in columns]
     print_table(header, ([row[column] or "-" for column in columns] for row in rows))

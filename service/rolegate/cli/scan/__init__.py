@@ -25,7 +25,7 @@ Against = Annotated[
     Path | None,
     flag(
         "--against",
-        "Report how this catalog, or policy folder, differs from the server.",
+        "Report how this catalog or policy folder differs from the server.",
         metavar="PATH",
     ),
 ]
@@ -37,13 +37,17 @@ Prefix = Annotated[
     str | None,
     flag(
         "--prefix",
-        "Draft NAME:read and NAME:write. Default: --name, or the server's.",
+        "Call the draft's permissions NAME:read and NAME:write. Default: --name, or the "
+        "server's own name.",
         metavar="NAME",
     ),
 ]
 TrustHints = Annotated[
     bool,
-    flag("--unsafe-trust-hints", "Draft the tools that call themselves read-only as reading."),
+    flag(
+        "--unsafe-trust-hints",
+        "Require only the read permission for tools that claim to be read-only.",
+    ),
 ]
 
 
@@ -62,27 +66,34 @@ def scan(
     unsafe_plaintext: options.UnsafePlaintext = False,
     json: options.Json = False,
 ) -> None:
-    """It runs the command, but calls no tool.
+    """It starts the server and lists its tools, prompts and resources, but calls none of them.
 
-    In the draft, tools require PREFIX:write, and prompts and resources PREFIX:read. Comments guess
-    which arguments hold senders, recipients, paths, URLs and names such as a repository's, and
-    point out what would stay unchecked. They check nothing until you uncomment them. Scan can miss
-    an argument, so read each tool's schema too.
+    In the draft, tools require PREFIX:write, and prompts and resources require PREFIX:read.
+    Comments suggest which arguments hold senders, recipients, paths, URLs and names, and point out
+    what would stay unchecked. A suggestion checks nothing until you uncomment it. Scan can miss an
+    argument, so read each tool's schema too.
 
-    --into keeps the catalog's entries and comments. The first time, only a role with * holds the
-    new permissions. Once the catalog has either of them, new entries are added as comments for you
-    to review.
+    --into keeps the catalog's entries and comments. The first time, it adds the two permissions,
+    which only a role with * holds. If the catalog already has either one, new entries are added as
+    comments for you to review.
 
-    --against exits 1 on any drift, in disabled entries too. With --name, it compares only that
-    name's entries. `uncatalogued` is a tool that the catalog lacks, and `not_served` one that the
-    server lacks. `argument_gone` is a bound argument that the schema lacks, so the real one may go
-    unchecked. `argument_unbound` looks like an object but is not bound: bind it, or write `# Not
-    bound: "cc?"` in the entry. A catalog without [objects] is told of senders only. `writes` is a
-    tool that says that it writes, but is public or needs only read_only permissions. `partial` is a
-    list that the server did not give whole.
+    --against exits 1 on any difference, even in a disabled entry. With --name, it compares only
+    that server's entries. It reports these codes:
 
-    A server that rolegate guards gives its whole lists to a scan that starts it. At a URL, it lists
-    only what the token may use.
+    \b
+    uncatalogued      The server has it, and the catalog does not.
+    not_served        The catalog has it, and the server does not.
+    argument_gone     The catalog binds an argument that the schema lacks.
+                      If that was renamed, the new one goes unchecked.
+    argument_unbound  An argument looks like an object, but is not bound.
+                      Bind it, or write `# Not bound: "cc?"` in the entry.
+                      Without [objects], only senders are reported.
+    writes            The tool says that it writes, but it is public or
+                      needs only read_only permissions.
+    partial           The server gave only part of a list.
+
+    If rolegate already guards the server, let scan start it, and it lists everything. At a URL, it
+    lists only what the token may use.
     """
     source = upstreams.source(
         command,
@@ -163,7 +174,7 @@ def _report_merge(merged: Merged, file: Path, json: bool) -> None:
 
 
 def _read(path: Path) -> str:
-    """With its line endings as they are."""
+    """Returns the catalog's text, with its line endings unchanged."""
     file = path / CATALOG if path.is_dir() else path
     try:
         return file.read_bytes().decode("utf-8-sig")

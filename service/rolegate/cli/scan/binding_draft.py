@@ -1,4 +1,4 @@
-"""The bindings that an entry's arguments seem to need, and what a reviewer should know of them."""
+"""Suggests the bindings for an entry's arguments, with cautions for whoever reviews the draft."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,8 @@ from rolegate.model.errors import Malformed
 from rolegate.model.names import quoted
 from rolegate.model.objects import ADDRESS
 
-# A comment that starts so, in an entry, tells drift that the arguments it quotes were reviewed.
+# A comment in an entry that starts with this marks the quoted arguments as unbound on purpose, so
+# `scan --against` does not report them.
 NOT_BOUND = "Not bound:"
 
 
@@ -28,7 +29,7 @@ class Guess:
 
     @property
     def is_literal(self) -> bool:
-        """Whether it goes in `addresses`, whose keys are whole arguments that a call must give."""
+        """Whether it goes under `addresses`, which takes only required top-level arguments."""
         return self.kind == ADDRESS and self.field.steps == (selectors.Step(self.field.keys[0]),)
 
 
@@ -54,7 +55,7 @@ class BindingDraft:
                 self.bound.append(guess)
 
     def comments(self, kinds: Mapping[str, str]) -> Iterator[str]:
-        """`kinds` has the catalog's name for each guessed kind."""
+        """Yields the comment lines. `kinds` maps each guessed kind to its name in the catalog."""
         depth = self._guesser.depth
         addresses = {g.field.selector: g.access for g in self.bound if g.is_literal}
         objects = {
@@ -77,6 +78,7 @@ class BindingDraft:
         return None if kind in (FILE, SITE) else kind  # one segment of a URI holds neither
 
     def _obstacle(self, guess: Guess) -> str | None:
+        """Returns why the guess should not be bound, or None if it should."""
         field = guess.field
         if not _can_be_spelled(guess):
             return "no selector can spell it"
@@ -114,7 +116,7 @@ def _can_be_spelled(guess: Guess) -> bool:
 
 
 def _clash(one: Field, other: Field) -> bool:
-    """Whether they want different shapes at one key, so that no call could satisfy both."""
+    """Returns whether the two need different shapes at one key, so no call could satisfy both."""
     for ours, theirs in zip(one.steps, other.steps, strict=False):
         if ours.key != theirs.key or ours.lists != theirs.lists:
             return ours.key == theirs.key
@@ -122,13 +124,13 @@ def _clash(one: Field, other: Field) -> bool:
 
 
 def _default(guess: Guess) -> str | None:
-    """What the server does if the argument is absent, unless that seems to be nothing."""
+    """Describes what the server does if the argument is absent. Returns None if it does nothing."""
     field = guess.field
     if field.default:
         return f"uses {printable(json.dumps(field.default, ensure_ascii=False), 80)}"
     said = {"default", "omit", "omitted"}.intersection(words(field.description))
     in_a_list = field.parent and field.parent.shape.items is field.shape
-    # No recipient or an empty list means none. No sender or folder means the server's own.
+    # An absent recipient or list means none. An absent sender or folder means the server's default.
     needed = field.steps[-1].optional and not in_a_list and guess.kind != RECIPIENT
     optional = any(step.optional for step in field.steps)
     return "may use a default" if needed or (said and optional) else None

@@ -1,4 +1,4 @@
-"""A catalog drafted from what a server lists."""
+"""Drafts a catalog from what a server lists."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,10 +26,11 @@ class Drafter:
     prefix: str
     trust_hints: bool
     existing: Mapping[str, ObjectType] = field(default_factory=dict)  # the catalog's kinds
-    kinds: dict[str, str] = field(default_factory=dict)  # those that its tables lack, with types
+    # Kinds that the draft needs to add, with their types.
+    kinds: dict[str, str] = field(default_factory=dict)
 
     def permissions(self) -> dict[str, str]:
-        """The one for reading, and then the one for writing, with their labels."""
+        """Returns the read permission and then the write permission, each with its label."""
         return {
             f"{self.prefix}:read": f"Read with {self.prefix}",
             f"{self.prefix}:write": f"Make changes with {self.prefix}",
@@ -41,7 +42,7 @@ class Drafter:
         return "\n".join([HEADING, self._head(), *kinds, *tables])
 
     def table(self, entry: ListedEntry, *, commented: bool = False) -> str:
-        """An entry, with the server's words about it. A `closed` one is commented out."""
+        """Returns an entry's TOML table, with the server's description as a comment above it."""
         read, write = map(string, self.permissions())
         reads = entry.kind != "tool" or (self.trust_hints and entry.read_only_hint)
         own = [f"{header(entry)}\n", f"requires = [{read if reads else write}]\n"]
@@ -56,7 +57,11 @@ class Drafter:
         return "".join([*_notes(entry), *own, *bindings.comments(named)])
 
     def _name_of(self, guessed: str) -> str:
-        """The catalog's kind of that name serves, unless it has another type."""
+        """Returns the name to use for a guessed kind.
+
+        That is the guess itself, unless the catalog has a kind of that name with another type. Then
+        the type is added, as in "file-path".
+        """
         name, type_ = guessed, TYPE_OF[guessed]
         while name in self.existing and self.existing[name].name != type_:
             name += f"-{type_}"
@@ -80,7 +85,7 @@ def lines(table: Mapping[str, str]) -> Iterable[str]:
 
 def _notes(entry: ListedEntry) -> Iterator[str]:
     if entry.description.strip():
-        # With words in front, a description cannot pass for a line to uncomment.
+        # The prefix keeps a description from looking like a line to uncomment.
         yield comment(f"It says: {printable(' '.join(entry.description.split()), 88)}")
     if entry.read_only_hint:
         yield comment("It calls itself read-only.")

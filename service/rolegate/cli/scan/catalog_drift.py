@@ -1,4 +1,4 @@
-"""How a catalog differs from what a server lists."""
+"""Finds how a catalog differs from what a server lists."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -37,7 +37,10 @@ def drift(
     server: str | None,
     partial: Collection[Section],
 ) -> list[Difference]:
-    """`text` is the catalog's. A disabled entry is compared too, since one word enables it."""
+    """Returns the differences. `text` is the catalog's source, whose comments are read too.
+
+    Disabled entries are compared as well, since someone may enable them at any time.
+    """
     found, start, file = [], prefix_of(server), TomlFile(CATALOG, text)
     used = {("tool", start + name) for name in OWN_TOOLS}
     for entry in listed:
@@ -81,7 +84,7 @@ def _unbound(
         return
     reviewed = _reviewed(entry, file)
     for guess in BindingDraft(entry).guesses:
-        # A catalog with no kinds of object has chosen to check senders only.
+        # If the catalog has no [objects], its author has chosen to check only senders.
         if guess.field.keys in bound or not (catalog.objects or guess.kind == ADDRESS):
             continue
         name = string(guess.field.selector)
@@ -92,7 +95,7 @@ def _unbound(
 
 
 def _reviewed(entry: ListedEntry, file: TomlFile) -> set[str]:
-    """The arguments, in their quotes, that the entry's comments call unbound on purpose."""
+    """Returns the arguments, in their quotes, that the entry's "Not bound:" comments name."""
     first, *rest = file.lines[file.locate((f"{entry.kind}s", entry.name)) - 1 :]
     own = takewhile(lambda line: line.strip() and not line.lstrip("# \t").startswith("["), rest)
     lines = [first, *own] if first.lstrip().startswith("[") else [first]

@@ -1,4 +1,4 @@
-"""Adds a server's draft to a catalog that people have edited, and changes nothing that is there."""
+"""Adds a server's draft to an existing catalog, and keeps everything that is already there."""
 
 import re
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ from rolegate.model.problems import InvalidPolicy
 _HEADER = r"""^[ \t]*+\[[ \t]*+["']?{}["']?[ \t]*+\].*\n"""
 _OBJECTS = re.compile(_HEADER.format("objects"), re.MULTILINE)
 _DRAFTED_OBJECTS = re.compile("^" + re.escape(OBJECTS_HEADER), re.MULTILINE)
-# Up to its last key. The comments after that may be a table that someone will uncomment.
+# Matches up to the table's last key. Comments after that may be a table that someone will
+# uncomment.
 _PERMISSIONS = re.compile(
     _HEADER.format("permissions") + r"(?:(?:[ \t]*+(?:#.*)?\n)*+[ \t]*+[^\[\n].*\n)*+", re.MULTILINE
 )
@@ -32,7 +33,11 @@ class Merged:
 def merge(
     before: str | None, listed: Sequence[ListedEntry], prefix: str, *, trust_hints: bool
 ) -> Merged:
-    """No granted permission gains an entry, since an admin may have deleted it on purpose."""
+    """Returns the catalog `before` with the entries that it lacks.
+
+    If the catalog already has the server's permissions, roles may hold them. New entries are then
+    added as comments, since an admin may have deleted one on purpose.
+    """
     if before is None:
         text = Drafter(prefix, trust_hints).catalog(listed)
         return Merged(text, [entry for entry in listed if header(entry) in text], False)
@@ -71,7 +76,7 @@ def _with_permissions(text: str, permissions: dict[str, str]) -> str:
 
 
 def _with_kinds(text: str, kinds: dict[str, str]) -> str:
-    """As comments, and under the one header that TOML allows."""
+    """Adds the kinds as comments, under the existing [objects] header if there is one."""
     new = [line for line in lines(kinds) if comment(line) not in text]
     if not new:
         return text

@@ -1,4 +1,4 @@
-"""Finds the fields in a tool's JSON Schema where a call can hold a value."""
+"""Finds the fields of a tool's JSON Schema, at any depth, in which a call can put a value."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ class Field:
     steps: tuple[Step, ...]
     shape: Shape
     description: str = ""
-    default: object = None  # what the server fills in for the first optional step that has one
+    default: object = None  # the default of the first optional step that has one
     parent: "Field | None" = None
 
     @property
@@ -28,7 +28,7 @@ class Field:
         return ".".join(key + "?" * optional + "[]" * lists for key, optional, lists in self.steps)
 
     def repeats(self) -> "Field | None":
-        """The field above this one that has the same schema, if the schema is circular."""
+        """Returns the enclosing field that has the same schema, if the schema is recursive."""
         own = {n for n, part in self.shape.parts.items() if part.keys() & _NESTING}
         above = self.parent
         while above and not (own and own <= above.shape.parts.keys()):
@@ -52,7 +52,8 @@ class Field:
 @dataclass(frozen=True)
 class Fields:
     values: list[Field]  # the shallowest first
-    circular: list[tuple[Field, Field]]  # a field, and the one above that it repeats
+    # Each recursive field, with the enclosing one that it repeats.
+    circular: list[tuple[Field, Field]]
     whole: bool  # False if the schema was too large to read to its end
 
 
@@ -64,7 +65,7 @@ def fields_in(schema: Schema) -> Fields:
             break
         field = queue.popleft()
         if field.shape.holds_value:
-            # The last step holds a value or a list of values, with no "[]".
+            # A selector's last step matches a value or a list of values, so it needs no "[]".
             last = field.steps[-1]
             last = last._replace(lists=0) if last.lists == 1 else last
             values.append(replace(field, steps=(*field.steps[:-1], last)))

@@ -1,4 +1,4 @@
-"""What a server lists, under the names that a catalog gives it."""
+"""Turns what an MCP server lists into entries, named as a catalog would name them."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,7 +35,7 @@ class ListedEntry:
 
 
 def entries(offering: Offering, server: str | None) -> list[ListedEntry]:
-    """The guard's own tools need no entry."""
+    """Returns the server's entries, without the guard's own tools, which no catalog lists."""
 
     def entry(kind: Kind, name: str, given: dict[str, Any], schema: Schema) -> ListedEntry:
         hint = _read_only_hint(given) if kind == "tool" else None

@@ -45,25 +45,26 @@ _GOES_DOWN = {"recursive", "recursively", "subdirectory", "subfolder", "depth"}
 
 
 def words(text: str) -> list[str]:
-    """In lower case and the singular, whether the text is prose, camelCase or snake_case."""
+    """Splits prose, camelCase or snake_case into words, in lower case and in the singular."""
     found = (word.lower() for word in WORD.findall(text))
     return [_SAME.get(word) or re.sub("(?<![as])s$", "", word) for word in found]
 
 
 class Guesser:
-    """For one tool, since `from`, `to` and `source` mean what the tool is about."""
+    """Guesses for one tool, since what `from`, `to` and `source` hold depends on the tool."""
 
     def __init__(self, name: str, description: str, fields: Sequence[Field]) -> None:
         keys = set(words(" ".join(field.keys[-1] for field in fields)))
         named, described = set(words(name)), set(words(description))
         self.beside_repo = REPO in keys
-        # The name outranks the description, in which a file tool may speak of sending.
+        # Trust the name over the description, since a file tool's may mention email.
         self._mail = bool((named | keys) & _ABOUT_MAIL) or (
             not named & _ABOUT_FILES and bool(described & _EMAIL)
         )
         self._files = not self._mail and bool((named | described) & _ABOUT_FILES)
         on_the_surface = any(map(named.issuperset, _ON_THE_SURFACE))
-        self.depth: Depth = "shallow" if on_the_surface else "unknown"  # of its paths
+        # The depth to suggest for paths.
+        self.depth: Depth = "shallow" if on_the_surface else "unknown"
         if (keys | described) & _GOES_DOWN:
             self.depth = "deep"
 
@@ -114,7 +115,7 @@ class Guesser:
 
 
 def _party(field: Field) -> str | None:
-    """Whether an address is a sender's or a recipient's, by the nearest key that says so."""
+    """Returns the kind of an address, sender or recipient, going by the nearest key that tells."""
     for key in reversed(field.keys):
         name = {*words(key), "".join(words(key))}
         if name & _RECIPIENT:

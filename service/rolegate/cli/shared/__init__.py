@@ -1,1 +1,1 @@
-"""What several commands share: flags, output, and the way to a policy or a service."""
+"""What several commands share: flags, output, and loading a policy or calling a service."""

@@ -1,4 +1,4 @@
-"""What the commands that list and change things in a service share."""
+"""What the commands that list and change things in a running service share."""
 
 import getpass
 import re
@@ -24,16 +24,24 @@ _UNITS = {"d": "days", "h": "hours", "m": "minutes"}
 
 Actor = Annotated[
     str,
-    flag("--actor", "Who makes the change, for the history. Default: your login.", metavar="NAME"),
+    flag("--actor", "The name to record in the history. Default: your login name.", metavar="NAME"),
 ]
 IfRevision = Annotated[
     str | None,
-    flag("--if-revision", "Only if the workspace is unchanged since then.", metavar="REVISION"),
+    flag(
+        "--if-revision",
+        "Make the change only if the workspace has not changed since this revision.",
+        metavar="REVISION",
+    ),
 ]
 OnlyUser = Annotated[str, flag("--user", "Only this user.", metavar="USER")]
 ExpiresIn = Annotated[
     str | None,
-    flag("--expires-in", "Such as 90d, 12h or 15m. Default: no new end.", metavar="TIME"),
+    flag(
+        "--expires-in",
+        "Expire after this long, such as 90d, 12h or 15m. Default: set no new expiry.",
+        metavar="TIME",
+    ),
 ]
 
 
@@ -49,7 +57,7 @@ def newer_service() -> Iterator[None]:
 
 
 def say_if_former(connection: Connection, workspace: str, include_former: bool) -> None:
-    """After an empty list, which an auditor could take for proof that nothing happened."""
+    """Prints a hint after an empty list, which could be taken as proof that nothing happened."""
     if workspace and not (include_former or connection.as_user):
         complain("nothing matches; check the name, or try --include-former for a deleted workspace")
 
@@ -93,7 +101,7 @@ def end_after(expires_in: str) -> datetime:
 
 
 def past_time(text: str, flag_name: str) -> datetime:
-    """An instant, a date in UTC, or how long ago."""
+    """Parses a timestamp, a date in UTC, or a time ago such as "7d". Raises Error."""
     try:
         span = duration(text)
         return expiry.exact_instant(text) if span is None else datetime.now(UTC) - span
@@ -102,11 +110,8 @@ def past_time(text: str, flag_name: str) -> datetime:
         raise Error(f"{flag_name} takes {forms}") from None
 
 
-def end_word(message: Any) -> str:
-    return moment(message.expire_time) if message.HasField("expire_time") else "never"
-
-
 def acting(actor: str) -> str:
+    """Returns the name to record in the history: `actor`, or else the login name."""
     try:
         return actor or getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name

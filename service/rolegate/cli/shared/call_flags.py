@@ -1,4 +1,4 @@
-"""What `check`, `tools`, `whoami` and `explain` share: the caller, the call and whom to ask."""
+"""The flags that describe a caller and a call, for `check`, `tools`, `whoami` and `explain`."""
 
 from typing import Annotated, Any
 
@@ -15,22 +15,35 @@ from rolegate.v1 import policy_pb2 as pb
 
 Scopes = Annotated[
     list[str] | None,
-    flag("--scope", "Narrow the role to this permission. May be repeated.", metavar="PERMISSION"),
+    flag(
+        "--scope",
+        "Allow only this permission, if the user's role has it. May be repeated.",
+        metavar="PERMISSION",
+    ),
 ]
 Groups = Annotated[
     list[str] | None,
-    flag("--group", "Assert this group, as a front end would. May be repeated.", metavar="NAME"),
+    flag(
+        "--group",
+        "Treat the user as being in this group, as a sign-in token would. May be repeated.",
+        metavar="NAME",
+    ),
 ]
 Pairs = Annotated[
     list[str] | None,
-    flag("--arg", "An argument, as text. Repeat a name for a list.", metavar="NAME=VALUE"),
+    flag(
+        "--arg",
+        "One argument of the call, as a string. Repeat a NAME to make a list.",
+        metavar="NAME=VALUE",
+    ),
 ]
 Arguments = Annotated[
-    str | None, flag("--arguments", "Arguments of any shape, as a JSON object.", metavar="JSON")
+    str | None, flag("--arguments", "The call's arguments, as a JSON object.", metavar="JSON")
 ]
-Confirmed = Annotated[bool, flag("--confirmed", "The person has agreed to this call.")]
+Confirmed = Annotated[bool, flag("--confirmed", "Assume that the person has confirmed the call.")]
 App = Annotated[
-    str | None, flag("--app", "Ask as this connected app (with --server).", metavar="APP")
+    str | None,
+    flag("--app", "Ask as this connected app of the user's. Needs --server.", metavar="APP"),
 ]
 
 
@@ -45,6 +58,7 @@ def caller_message(
 
 
 def call_arguments(pairs: list[str] | None, as_json: str | None) -> dict[str, Any]:
+    """Returns the call's arguments, from --arg and --arguments together."""
     arguments = _json_object(as_json) if as_json else {}
     values: dict[str, list[str]] = {}
     for pair in pairs or ():
@@ -58,7 +72,7 @@ def call_arguments(pairs: list[str] | None, as_json: str | None) -> dict[str, An
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    """Read as a service would get it, so that every command gives the same verdict."""
+    """Parses JSON by way of protobuf, so that a local check sees what a service would see."""
     try:
         sent = json_format.Parse(text, Struct()).SerializeToString()
         return json_format.MessageToDict(Struct.FromString(sent))

@@ -1,4 +1,4 @@
-"""How commands reach a running service, and the flags that say so."""
+"""Connects a command to a running service, and declares the flags for that."""
 
 import inspect
 import os
@@ -23,7 +23,7 @@ _Command = Callable[..., None]
 
 @dataclass
 class Connection:
-    """Its fields after `needs` are flags of every command that `connected` wraps."""
+    """A connection to the service. `connected` makes a flag of each field after `needs`."""
 
     needs: Level
     server: options.Server = ""
@@ -83,7 +83,10 @@ class Connection:
             request.page_token = page.next_page_token
 
     def _token(self) -> str | None:
-        """The least that will do. The state folder's is for this machine's service alone."""
+        """Returns the least powerful token that is enough for the command.
+
+        The admin token in the state folder is sent only to a service on this machine.
+        """
         sources = configured_tokens()
         stored = stored_admin_token(self.state)
         if is_local(self.target) and stored.file and os.access(stored.file, os.R_OK):

@@ -1,8 +1,8 @@
-"""What `keys` and `apps` share."""
+"""What `keys`, `apps` and `credentials` share."""
 
 from typing import Annotated
 
-from rolegate.cli.shared.admin import end_after, end_word, moment
+from rolegate.cli.shared.admin import end_after, moment
 from rolegate.cli.shared.options import flag
 from rolegate.cli.shared.output import errors, print_json
 from rolegate.v1 import account_pb2 as pb
@@ -11,7 +11,11 @@ from rolegate.v1.workspace_pb2 import Credential
 
 Addresses = Annotated[
     list[str] | None,
-    flag("--address", "Narrow the owner's addresses to this. May be repeated.", metavar="ADDRESS"),
+    flag(
+        "--address",
+        "Allow only this address, if the owner may use it. May be repeated.",
+        metavar="ADDRESS",
+    ),
 ]
 
 RESTRICTION_COLUMNS = ["SCOPES", "ADDRESSES", "EXPIRES"]
@@ -39,7 +43,7 @@ def restriction_cells(credential: pb.ApiKey | pb.ConnectedApp | Credential) -> l
     return [
         scopes if credential.HasField("scopes") else "as the role",
         addresses if credential.HasField("address_allowlist") else "as the user",
-        end_word(credential),
+        moment(credential.expire_time) if credential.HasField("expire_time") else "never",
     ]
 
 
@@ -59,7 +63,7 @@ def print_secret(
     json: bool,
     words: str,
 ) -> None:
-    """Standard output holds the secret alone, for a script to keep."""
+    """Prints only the secret on standard output, so that a script can capture it."""
     if not json:
         errors.print(f"{words} This secret cannot be shown again:")
     print_outcome(response, json, response.token)

@@ -17,7 +17,10 @@ _HOSTS = ("127.0.0.1", "::1", "localhost")  # where the pages and OAuth do witho
 
 @contextmanager
 def listening(address: str, why: str) -> Iterator[tuple[socket.socket, str]]:
-    """The socket, and its origin."""
+    """Opens a loopback port, and yields the socket and its origin.
+
+    `why` starts the error message for any other address.
+    """
     listener = Listener.parse(address)
     if listener.host not in _HOSTS:
         raise Error(f"{why}, so it listens only on 127.0.0.1, [::1] or localhost")

@@ -12,12 +12,16 @@ from rolegate.model.errors import Error
 
 
 def flag(name: str, help: str, **settings: Any) -> Any:
+    """Declares a flag and its variable, such as --server-ca and ROLEGATE_SERVER_CA."""
     variable = "ROLEGATE_" + name.removeprefix("--").upper().replace("-", "_")
     return typer.Option(name, help=help, envvar=variable, **settings)
 
 
 def refuse_empty(arguments: Sequence[str], environment: Mapping[str, str]) -> None:
-    """An unset shell variable must not select a default, such as no client certificates."""
+    """Raises Error if an argument or a ROLEGATE_ variable is empty.
+
+    `--tls-client-ca "$CA"` with CA unset must fail, and not turn client certificates off.
+    """
     own = list(takewhile("--".__ne__, arguments))
     empty = [
         name for name, value in environment.items() if name.startswith("ROLEGATE_") and not value
@@ -32,7 +36,7 @@ def refuse_empty(arguments: Sequence[str], environment: Mapping[str, str]) -> No
 
 
 def typed(context: typer.Context, parameter: str) -> bool:
-    """Whether a flag was given on the command line, which outranks the environment."""
+    """Returns whether a flag was given on the command line, and not by its variable."""
     source = context.get_parameter_source(parameter)
     return source is not None and source.name == "COMMANDLINE"
 
@@ -48,34 +52,58 @@ Policies = Annotated[
 ]
 Database = Annotated[
     str | None,
-    flag("--database", "sqlite:///FILE or postgresql://USER@HOST/NAME", metavar="URL"),
+    flag(
+        "--database", "The database: sqlite:///FILE or postgresql://USER@HOST/NAME.", metavar="URL"
+    ),
 ]
 State = Annotated[
     Path,
-    flag("--state", "Where the SQLite database and the admin token are kept.", metavar="DIR"),
+    flag(
+        "--state",
+        "The folder that holds the default SQLite database and the admin token.",
+        metavar="DIR",
+    ),
 ]
 
 # How to reach a running service.
-Server = Annotated[str, flag("--server", "The service: HOST:PORT or unix:PATH.", metavar="ADDRESS")]
-ServerTls = Annotated[bool, flag("--server-tls", "Use TLS, trusting the usual roots.")]
+Server = Annotated[
+    str,
+    flag(
+        "--server", "The address of a running service: HOST:PORT or unix:PATH.", metavar="ADDRESS"
+    ),
+]
+ServerTls = Annotated[
+    bool, flag("--server-tls", "Connect to the service with TLS, and trust the usual public CAs.")
+]
 ServerCa = Annotated[
-    Path | None, flag("--server-ca", "Use TLS, trusting this CA (PEM).", metavar="FILE")
+    Path | None,
+    flag(
+        "--server-ca", "Connect to the service with TLS, and trust this CA (PEM).", metavar="FILE"
+    ),
 ]
 ClientCert = Annotated[
-    Path | None, flag("--client-cert", "A client certificate (PEM).", metavar="FILE")
+    Path | None,
+    flag(
+        "--client-cert", "The client certificate to present to the service (PEM).", metavar="FILE"
+    ),
 ]
-ClientKey = Annotated[Path | None, flag("--client-key", "Its key (PEM).", metavar="FILE")]
+ClientKey = Annotated[
+    Path | None, flag("--client-key", "The private key of --client-cert (PEM).", metavar="FILE")
+]
 UnsafePlaintext = Annotated[
-    bool, flag("--unsafe-plaintext", "Reach a service on another machine without TLS.")
+    bool, flag("--unsafe-plaintext", "Allow connections to another machine without TLS.")
 ]
 As = Annotated[
-    str, flag("--as", "Act for this user, and reach no further than they do.", metavar="USER")
+    str,
+    flag("--as", "Act as this user, with only the admin rights that they have.", metavar="USER"),
 ]
 
 TargetFolder = Annotated[Path, typer.Argument(help="The folder to write.", metavar="DIR")]
 
 
-Everything = Annotated[bool, flag("--all", "Name everyone and every change, however many.")]
+Everything = Annotated[
+    bool, flag("--all", "List every name and change. By default, long lists are cut short.")
+]
 
 
 def require_one_form(as_csv: bool, json: bool) -> None:
@@ -84,7 +112,7 @@ def require_one_form(as_csv: bool, json: bool) -> None:
 
 
 def no_policy(*others: str) -> Error:
-    """`others` are the flags by which this command can do without --policies."""
+    """Returns the error for a missing --policies. `others` are the flags that could replace it."""
     choices = " or ".join(["--policies DIR", *others])
     return Error(f"no policy is named: give {choices}; `rolegate init DIR` writes a starter folder")
 

@@ -1,4 +1,4 @@
-"""Printing: coloured on a terminal, plain in a pipe. Nobody's text is ever read as markup."""
+"""Prints results: in colour on a terminal, plain in a pipe. No text is ever read as Rich markup."""
 
 import json
 import sys
@@ -24,7 +24,7 @@ def complain(message: str) -> None:
 
 
 def print_json(report: object) -> None:
-    """A message is printed with the field names of its .proto."""
+    """Prints JSON. A protobuf message in `report` gets the field names of its .proto file."""
     print(json.dumps(report, indent=2, ensure_ascii=False, default=_fields))
 
 
@@ -35,7 +35,7 @@ def _fields(message: Message) -> object:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Columns that are never wrapped or cut, so that grep finds whole names."""
+    """Prints aligned columns without wrapping them, so that grep finds whole names."""
     table = [header, *([printable(cell, 2000) for cell in row] for row in rows)]
     widths = [max(cell_len(row[i]) for row in table) for i in range(len(header))]
     lines = [
@@ -64,7 +64,7 @@ def print_problems(problems: Iterable[Problem], *, err: bool = False) -> None:
 
 @contextmanager
 def working(words: str) -> Iterator[None]:
-    """A spinner for long work, on a terminal only."""
+    """Shows a spinner while the block runs, if standard error is a terminal."""
     if not errors.is_terminal:
         yield
         return
@@ -73,10 +73,11 @@ def working(words: str) -> Iterator[None]:
 
 
 def agreed(question: str) -> bool:
+    """Asks a yes-or-no question. Anything but yes, such as a closed input, counts as no."""
     errors.print(f"{question} [y/N] ", end="")
     answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
     if not (answer.endswith(b"\n") and sys.stdin.isatty()):
-        errors.print()  # no Enter was echoed
+        errors.print()  # end the line, since no terminal has echoed an Enter
     if answer.strip().lower() in (b"y", b"yes"):
         return True
     reason = "Nothing was changed." if answer else "No answer, so nothing was changed."

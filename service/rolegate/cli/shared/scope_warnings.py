@@ -1,4 +1,4 @@
-"""Warns of scopes that give a new key, app or token nothing. The credential is made anyway."""
+"""Warns about scopes that give a new key, app or token no access. It is created all the same."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -22,7 +22,7 @@ def warn_of_scopes(
     workspaces: Sequence[str] = (),
     app: str = "",
 ) -> None:
-    """For a token, name its `app` in place of the workspaces."""
+    """Pass the `workspaces` of a key or an app. For an app's token, pass the `app` instead."""
     # The credential exists by now, so a failure here must not look like a failure to make it.
     with suppress(Error, RolegateError):
         for words in _warnings(connection, scopes, user, workspaces, app) if scopes else ():

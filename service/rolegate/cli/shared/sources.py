@@ -1,4 +1,4 @@
-"""Finds the policy for commands that need no server."""
+"""Reads the policy for the commands that work without a running service."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,7 @@ from rolegate.store.parsed_policy import ParsedPolicy
 def read_source(
     context: typer.Context, policies: Path | None, database: str | None
 ) -> ParsedPolicy:
-    """The folder or the database that a command's --policies and --database name."""
+    """Reads the folder or the database that the command's --policies and --database name."""
     if url := rules_database(context, policies, database):
         return read_database(url)
     if policies is None:
@@ -27,7 +27,7 @@ def read_source(
 def rules_database(
     context: typer.Context, policies: Path | None, database: str | None
 ) -> str | None:
-    """`database`, if that is where the rules are."""
+    """Returns `database` if the rules are to be read from there, and None for a folder."""
     if typed(context, "policies") and typed(context, "database"):
         raise Error("give --policies or --database, not both")
     # With rules in files, ROLEGATE_DATABASE names a database that holds only credentials.

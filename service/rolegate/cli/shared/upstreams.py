@@ -1,4 +1,4 @@
-"""What `proxy` and `scan` share: how the other MCP server is named and reached."""
+"""What `proxy` and `scan` share: the flags and secrets for the upstream MCP server."""
 
 from __future__ import annotations
 
@@ -28,13 +28,16 @@ _T = TypeVar("_T")
 
 Command = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[-- COMMAND…]", help="A command that serves MCP on stdio."),
+    typer.Argument(
+        metavar="[-- COMMAND…]", help="The command that starts the MCP server on stdio."
+    ),
 ]
 UpstreamUrl = Annotated[
     str | None,
     flag(
         "--upstream",
-        "A Streamable HTTP URL, in place of COMMAND. ROLEGATE_UPSTREAM_TOKEN is sent to it.",
+        "The server's Streamable HTTP URL, instead of COMMAND. If ROLEGATE_UPSTREAM_TOKEN is "
+        "set, it is sent as the bearer token.",
         metavar="URL",
     ),
 ]
@@ -42,7 +45,8 @@ UpstreamHeaders = Annotated[
     list[str] | None,
     flag(
         "--upstream-header",
-        "Send this header too. The value of X-Api-Key is in ROLEGATE_UPSTREAM_HEADER_X_API_KEY.",
+        "Send this header to --upstream. Its value comes from a variable: for X-Api-Key, set "
+        "ROLEGATE_UPSTREAM_HEADER_X_API_KEY. May be repeated.",
         metavar="NAME",
     ),
 ]
@@ -50,20 +54,30 @@ Env = Annotated[
     list[str] | None,
     flag(
         "--env",
-        "Give COMMAND this variable too, beside PATH, HOME and the like. Repeatable.",
+        "Pass this environment variable to COMMAND, which otherwise gets only a few, such as "
+        "PATH and HOME. May be repeated.",
         metavar="NAME[=VALUE]",
     ),
 ]
 NoDiscover = Annotated[
-    bool, flag("--no-discover", "Never send server/discover, at which some older servers complain.")
+    bool, flag("--no-discover", "Do not send server/discover, which some older MCP servers reject.")
 ]
 MaxMessage = Annotated[
-    int, flag("--max-message-mib", "The largest message to take from it.", metavar="N", min=1)
+    int,
+    flag(
+        "--max-message-mib",
+        "The largest message to accept from the MCP server, in MiB.",
+        metavar="N",
+        min=1,
+    ),
 ]
 Name = Annotated[
     str | None,
     flag(
-        "--name", "Its entries in the catalog are NAME/TOOL, beside other servers'.", metavar="NAME"
+        "--name",
+        "Call this server's tools NAME/TOOL in the catalog, so that several servers can share "
+        "one catalog.",
+        metavar="NAME",
     ),
 ]
 
@@ -87,6 +101,7 @@ def source(
     plaintext: bool,
     env: list[str] | None = None,
 ) -> Source:
+    """Checks the flags, and returns how to reach the upstream server."""
     require_sdk()
     from rolegate.mcp.proxy.upstream.source import MEBIBYTE, Source
 
@@ -124,6 +139,7 @@ def check_name(name: str | None) -> None:
 
 
 def run(work: Coroutine[None, None, _T], name: str | None = None) -> _T:
+    """Runs `work` in an event loop, and turns the upstream's failures into Error."""
     from mcp import MCPError
 
     from rolegate.mcp.proxy.upstream.source import UpstreamError, one_line
@@ -142,7 +158,7 @@ def run(work: Coroutine[None, None, _T], name: str | None = None) -> _T:
 
 
 async def _cancelled_by_sigterm(work: Coroutine[None, None, _T]) -> _T:
-    """As asyncio does for SIGINT. A server that is still starting would otherwise be left."""
+    """Cancels `work` on SIGTERM, so that an upstream that is still starting is stopped too."""
     if threading.current_thread() is not threading.main_thread():
         return await work
     task, loop = asyncio.ensure_future(work), asyncio.get_running_loop()
@@ -159,7 +175,10 @@ async def _cancelled_by_sigterm(work: Coroutine[None, None, _T]) -> _T:
 
 
 def secret(variable: str) -> str | None:
-    """The first line of a variable or its _FILE form. No flag takes one: `ps` would show it."""
+    """Returns the first line of a variable, or of the file that VARIABLE_FILE names.
+
+    Secrets have no flags, because `ps` would show them.
+    """
     if not (given := _token_source(variable)):
         return None
     first = given.whole().strip().partition("\n")[0].strip()
@@ -169,7 +188,7 @@ def secret(variable: str) -> str | None:
 
 
 def bearer(variable: str) -> str | None:
-    """A secret that is sent after "Bearer", a word which people often paste along with it."""
+    """Returns a bearer token, without the word "Bearer" that people often paste along with it."""
     token = secret(variable)
     token = token and re.sub("(?i)^bearer +", "", token)
     if token and " " in token:
@@ -179,7 +198,7 @@ def bearer(variable: str) -> str | None:
 
 
 def frontend_token() -> str | None:
-    """The service reads the same variable as a list of tokens. The first one is sent."""
+    """Returns the first token in ROLEGATE_FRONTEND_TOKEN, which the service reads as a list."""
     given = _token_source("ROLEGATE_FRONTEND_TOKEN")
     return next((t for t in given.read() if t.lower() != "bearer"), None) if given else None
 
@@ -211,6 +230,7 @@ def _headers(names: list[str]) -> dict[str, str]:
 
 
 def check_url(name: str, url: str, *, plaintext: bool) -> None:
+    """Raises Error unless `url` is https, or is http on loopback or with `plaintext`."""
     from pydantic import AnyHttpUrl
 
     try:

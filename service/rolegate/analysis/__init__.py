@@ -1,1 +1,1 @@
-"""Questions that admins ask of a policy: explain, diff, who-can, expectations and lint."""
+"""Answers admins' questions about a policy, such as explain, diff and who-can. It does no I/O."""

@@ -1,4 +1,4 @@
-"""Turns a stock Casbin policy into rules. A line is carried over exactly, or not at all."""
+"""Converts a standard Casbin policy into rules. A line keeps its exact meaning, or is left out."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -32,12 +32,12 @@ _Graph = dict[str, list[str]]
 class Imported:
     rules: list[Rule]
     catalog: str
-    roles: list[str]  # the source's subjects that were read as roles, and so not as users
-    left_behind: dict[int, str]  # why, by line
+    roles: list[str]  # the Casbin subjects that were imported as roles
+    left_behind: dict[int, str]  # line number → why it was left out
 
 
-def carry_over(policy: CasbinPolicy, workspace: str, enforcers: Enforcers) -> Imported:
-    """`workspace` is for a policy that has no domains."""
+def convert(policy: CasbinPolicy, workspace: str, enforcers: Enforcers) -> Imported:
+    """Converts the policy. If it has no domains, every rule goes into `workspace`."""
     faults = {
         allow: f"it would give what line {deny} denies"
         for allow, deny in _overridden(policy).items()
@@ -68,7 +68,11 @@ def carry_over(policy: CasbinPolicy, workspace: str, enforcers: Enforcers) -> Im
 
 
 class _Translator:
-    """Casbin has one kind of subject. Here a role is one that something holds, or "role:NAME"."""
+    """Turns Casbin's lines into rules.
+
+    Casbin does not tell users from roles. A subject is taken to be a role if some `g` line gives it
+    to someone, or if it is written "role:NAME".
+    """
 
     def __init__(self, policy: CasbinPolicy, workspace: str) -> None:
         self._workspace = workspace
@@ -83,7 +87,7 @@ class _Translator:
             self._pairs[":".join(pair)][pair] = line
 
     def rules(self, line: Permit | Link) -> Iterable[Rule]:
-        """Raises Malformed."""
+        """Returns the rules for one line. Raises Malformed if a name is not valid in rolegate."""
         workspace = names.workspace(line.domain or self._workspace)
         is_role = line.subject in self.roles
         if isinstance(line, Link):
@@ -103,7 +107,7 @@ class _Translator:
         return names.role(role)
 
     def _own_role(self, user: str) -> str:
-        """Only roles have permissions, so a user's own go to a role that nobody else holds."""
+        """Returns a role for this user alone, since rolegate gives permissions only to roles."""
         if user not in self._own_roles:
             tried = (f"user:{user}" + f"-{n}" * (n > 1) for n in count(1))
             role = names.role(next(name for name in tried if name.casefold() not in self._taken))
@@ -127,9 +131,10 @@ def _catalog(labels: dict[str, str]) -> str:
 
 
 def _overridden(policy: CasbinPolicy) -> dict[int, int]:
-    """Each allow line that someone holds along with a deny of the same thing, with that line.
+    """Finds the allow lines that would give too much once the deny lines are dropped.
 
-    Links that cannot be carried over count too, at any depth, so this errs towards finding more.
+    Returns the number of each, mapped to that of a deny which could override it for someone. Every
+    `g` line counts, even one that cannot be imported, so this errs towards finding more.
     """
 
     def widened(name: str) -> str:
@@ -149,7 +154,7 @@ def _overridden(policy: CasbinPolicy) -> dict[int, int]:
 
     @cache
     def held_with(subject: str, domain: str) -> set[str]:
-        """All that is held by anyone who holds `subject`."""
+        """Returns every role of anyone who has `subject`."""
         roles, holders = graphs(domain)
         return set(closure(closure([subject, *holders.get(ANY, ())], holders), roles))
 

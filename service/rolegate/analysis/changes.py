@@ -1,4 +1,4 @@
-"""How one person's or group's tools and grants differ between two policies, at one instant."""
+"""Compares one person's or group's tools and grants under two policies, at one instant."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,13 +24,13 @@ _Pattern = tuple[str, ObjectType, str]
 class ToolChange(NamedTuple):
     gained: tuple[EntryName, ...] = ()
     lost: tuple[EntryName, ...] = ()
-    # A role that opens no tool still makes a member, for whom a group's grants count.
+    # Membership matters even if the role has no tools, since grants count only for members.
     joined: bool = False
     left: bool = False
 
 
 class GrantChange(NamedTuple):
-    """Access to each value that `pattern` covers, apart from those that `excepted` cover."""
+    """A change of access to the values that match `pattern`, except those matching `excepted`."""
 
     pattern: str
     before: Access | None
@@ -47,7 +47,7 @@ GrantChanges = tuple[GrantChange, ...]
 
 
 def plain_renames(old: Catalog, new: Catalog) -> dict[str, str]:
-    """The permissions that change nothing but their name. Two that merge do more than that."""
+    """Returns old name → new name for the permissions that are only renamed, and not merged."""
     moved = {name: to for name, to in new.renamed.items() if name in old.permissions}
     sources = Counter(moved.values())
     return {
@@ -63,14 +63,18 @@ def tool_change(old: Catalog, was: RoleSet | None, new: Catalog, now: RoleSet | 
 def partial_change(
     old: Catalog, was: RoleSet | None, new: Catalog, now: RoleSet | None
 ) -> ToolChange:
-    """What the roles open under neither policy, but bring nearer or further with other roles."""
+    """Finds the tools for which the roles gain or lose some of the required permissions.
+
+    The roles alone allow these tools under neither policy. The change still matters to someone who
+    gets the other permissions from an asserted group.
+    """
     gained, lost, renames = [], [], plain_renames(old, new)
     for name, entry in entries_of(new):
         earlier = old.section(name.kind).get(name.name)
         if entry.disabled or earlier is None:
             continue
         if by_new_names(earlier.requires, renames) != set(entry.requires):
-            continue  # it is among the changes to the catalog
+            continue  # the diff reports this as a change to the catalog
         before = by_new_names(was.missing(earlier.requires) if was else earlier.requires, renames)
         after = set(now.missing(entry.requires) if now else entry.requires)
         if before and after:
@@ -86,16 +90,20 @@ def _ordered(some: Iterable[EntryName]) -> tuple[EntryName, ...]:
 
 
 class GrantComparison:
-    """Compares grants in one workspace, and those of some groups once for all who are in them."""
+    """Compares grants in one workspace. People who are in the same groups share that work."""
 
     def __init__(
-        self, catalogs: tuple[Catalog, Catalog], places: tuple[Workspace, Workspace]
+        self, catalogs: tuple[Catalog, Catalog], workspaces: tuple[Workspace, Workspace]
     ) -> None:
-        self._catalogs, self._places = catalogs, places
+        self._catalogs, self._workspaces = catalogs, workspaces
         self._shared: dict[object, tuple[set[_Pattern], set[_Pattern], GrantChanges]] = {}
 
     def changes(self, subject: Subject, members: _Members) -> list[GrantChanges]:
-        """In parts that do not overlap. A member of None has nothing."""
+        """Returns the subject's changes, in parts that do not overlap.
+
+        `members` is the subject before and after, with None for a non-member, whose grants do not
+        count.
+        """
         own = self._granted([() if not m or subject.is_group else [subject.name] for m in members])
         groups = tuple(frozenset(member.groups if member else ()) for member in members)
         if not any(groups):
@@ -103,7 +111,7 @@ class GrantComparison:
         if groups not in self._shared:
             shared = self._granted([[GROUP_PREFIX + name for name in some] for some in groups])
             holders = [
-                Member(p, NOBODY, g, None) for p, g in zip(self._places, groups, strict=True)
+                Member(w, NOBODY, g, None) for w, g in zip(self._workspaces, groups, strict=True)
             ]
             self._shared[groups] = (*_named_and_over(shared), _changes(shared, holders))
         their_named, their_over, their_changes = self._shared[groups]
@@ -114,18 +122,24 @@ class GrantComparison:
         return [_changes(self._granted(both), members)]
 
     def _granted(self, holders: Sequence[Iterable[str]]) -> _Granted:
-        """By kind and type, so that a kind whose type has changed is lost whole and gained anew."""
+        """Returns the grants before and after, by kind and type.
+
+        If a kind's type changes, all its old grants therefore count as lost, and all its new ones
+        as gained.
+        """
         granted: _Granted = {}
-        for side, (catalog, place) in enumerate(zip(self._catalogs, self._places, strict=True)):
+        for side, (catalog, workspace) in enumerate(
+            zip(self._catalogs, self._workspaces, strict=True)
+        ):
             for holder in holders[side]:
-                for grant in place.holder(holder).grants(holder, place.name):
+                for grant in workspace.holder(holder).grants(holder, workspace.name):
                     key = grant.kind, catalog.type_of(grant.kind)
                     granted.setdefault(key, (set(), set()))[side].add((grant.pattern, grant.access))
         return granted
 
 
 def _named_and_over(granted: _Granted) -> tuple[set[_Pattern], set[_Pattern]]:
-    """The patterns that are granted, and all that could cover one of them."""
+    """Returns the granted patterns, and every pattern that would cover one of them."""
     named = {(*key, pattern) for key, (was, now) in granted.items() for pattern, _ in was | now}
     return named, {(kind, t, wider) for kind, t, p in named for wider in t.patterns_over(p)}
 
@@ -148,7 +162,7 @@ def _changes_of_kind(
         for pattern, _ in before | after
         if not edited.isdisjoint(wider := type_.patterns_over(pattern))
     }
-    # Asking about a pattern asks about every value under it that no narrower grant names.
+    # The access to a pattern is the access to every value under it that has no narrower grant.
     moves = {p: [access_to(m, kind, type_, p) if m else None for m in members] for p in over}
     excepted: dict[str, list[str]] = {}
     for pattern in sorted(over, key=lambda p: len(over.keys() & over[p])):  # the widest first

@@ -1,8 +1,8 @@
-"""Who gains and who loses what between two policies, found by asking both.
+"""Finds who gains and who loses access between two policies, by asking each the same questions.
 
-A caller holds the sum of what they and their asserted groups hold, and that changes only when a
-line ends. So each person and each group is compared alone, at present and at each such instant.
-Those whose access changes in the same way share one effect, whatever their workspace.
+A caller's access is the sum of their own and that of their asserted groups, and it changes over
+time only when a line expires. So it is enough to compare each person and each group alone, now and
+at each expiry. Those whose access changes in the same way share one Effect, across workspaces.
 """
 
 from collections import defaultdict
@@ -44,9 +44,10 @@ class Affected(NamedTuple):
 class Effect(NamedTuple):
     section: Section
     change: Change
-    # It takes a role or a grant from elsewhere, such as an asserted group, to matter.
+    # True if the change matters only together with another role or grant, such as one from an
+    # asserted group.
     conditional: bool = False
-    start: datetime | None = None  # if not at once
+    start: datetime | None = None  # None if it takes effect at once
     until: datetime | None = None
 
     @property
@@ -63,7 +64,11 @@ class Effect(NamedTuple):
 
 
 class EntryChange(NamedTuple):
-    """What an entry needs matters even if no role's reach changes: to scopes, and to arguments."""
+    """A changed catalog entry.
+
+    It is reported even if no role gains or loses the tool, since it can affect scopes and
+    arguments.
+    """
 
     entry: EntryName
     before: Entry | None
@@ -77,7 +82,7 @@ class KindChange(NamedTuple):
 
 
 class KeyChange(NamedTuple):
-    """A line of [admin] or of [renamed]."""
+    """A changed key in the catalog's [admin] or [renamed] table."""
 
     key: str
     before: str | None
@@ -85,7 +90,7 @@ class KeyChange(NamedTuple):
 
 
 class EndChange(NamedTuple):
-    """A role or a group that is held under both policies, but not for as long."""
+    """A role or a group that someone has under both policies, but with a different expiry."""
 
     workspace: str
     subject: Subject
@@ -101,7 +106,7 @@ class Diff:
     groups: bool | None = None  # the catalog's new setting, if it has changed
     read_only_added: list[str] = field(default_factory=list)
     read_only_removed: list[str] = field(default_factory=list)
-    # For anyone who is a member under neither policy, in any workspace.
+    # The change for non-members, which is the change to the public tools.
     non_members: ToolChange = field(default_factory=ToolChange)
     effects: list[tuple[Effect, list[Affected]]] = field(default_factory=list)
     ends: list[EndChange] = field(default_factory=list)
@@ -114,7 +119,11 @@ class Diff:
 
 
 def compare(old: Policy | None, new: Policy) -> Diff:
-    """Effects with a gain come first, and then the certain and the larger. None allows nothing."""
+    """Compares two policies. An `old` of None is a policy that allows nothing.
+
+    Effects are sorted with gains first, then unconditional ones, then immediate ones, then by how
+    many people they affect.
+    """
     old = old or compile_policy(Catalog({}, {}), (), new.enforcers)
     was, now = old.catalog, new.catalog
     renames = plain_renames(was, now)
@@ -140,7 +149,7 @@ def compare(old: Policy | None, new: Policy) -> Diff:
     return diff
 
 
-_Places = tuple[Workspace, Workspace]
+_Sides = tuple[Workspace, Workspace]  # one workspace, under the old policy and under the new
 
 
 class _Comparison:
@@ -154,38 +163,38 @@ class _Comparison:
         self._tools = cache(lambda was, now: tool_change(self._old, was, self._new, now))
         self._partial = cache(lambda was, now: partial_change(self._old, was, self._new, now))
 
-    def add(self, places: _Places) -> None:
-        old, new = places
+    def add(self, sides: _Sides) -> None:
+        old, new = sides
         same_roles = self._same_everywhere and old.definitions.same_as(new.definitions)
         read_alike = self._old.reads_rules_as(self._new)
-        grants, edited_groups = GrantComparison((self._old, self._new), places), set()
-        for subject in subjects_in(*places):  # the groups come first
+        grants, edited_groups = GrantComparison((self._old, self._new), sides), set()
+        for subject in subjects_in(*sides):  # the groups come first
             name = [str(subject)]
             edited = not read_alike or set(old.rules_of(name)) != set(new.rules_of(name))
             if edited and subject.is_group:
                 edited_groups.add(subject.name)
             if not edited and same_roles and not edited_groups:
                 continue
-            was, now = (subject.member(place, self._at) for place in places)
+            was, now = (subject.member(side, self._at) for side in sides)
             if edited:
                 self.ends += _end_changes(new.name, subject, was, now)
             edited = edited or not edited_groups.isdisjoint(now.groups)
             if edited or not same_roles:
-                self._follow(places, subject, ends_of(was, now), grants if edited else None)
+                self._follow(sides, subject, ends_of(was, now), grants if edited else None)
 
     def _follow(
         self,
-        places: _Places,
+        sides: _Sides,
         subject: Subject,
         ends: list[datetime],
         grants: GrantComparison | None,
     ) -> None:
-        """Notes each effect once for the whole time that it lasts."""
-        has_groups = any(place.groups.by_name for place in places)
+        """Records the subject's effects over time. One that spans several periods counts once."""
+        has_groups = any(side.groups.by_name for side in sides)
         periods: list[tuple[datetime | None, datetime | None, Affected, list[Effect]]] = []
         for start, until in zip([None, *ends], [*ends, None], strict=True):
-            was, now = (subject.member(place, start or self._at) for place in places)
-            who = Affected(places[0].name, subject, was.roles, now.roles)
+            was, now = (subject.member(side, start or self._at) for side in sides)
+            who = Affected(sides[0].name, subject, was.roles, now.roles)
             effects = [
                 *self._tool_effects(was, now, has_groups),
                 *(_grant_effects(grants, subject, was, now, has_groups) if grants else ()),
@@ -215,7 +224,8 @@ def _grant_effects(
     for changes in grants.changes(subject, [m if m.roles else None for m in (was, now)]):
         yield from _by_section(changes, conditional=False)
     if has_groups and not (was.roles and now.roles):
-        # Without a role of their own, their grants count as soon as a group brings one.
+        # They have no role of their own, but their grants count once an asserted group gives them
+        # one.
         for changes in grants.changes(subject, (was, now)):
             unsaid = tuple(change for change in changes if not (now if change.gain else was).roles)
             yield from _by_section(unsaid, conditional=True)
@@ -231,7 +241,7 @@ def _by_section(changes: GrantChanges, conditional: bool) -> Iterator[Effect]:
 def _end_changes(workspace: str, subject: Subject, was: Member, now: Member) -> list[EndChange]:
     def ends(member: Member) -> dict[str, datetime | None]:
         own = [line for line in member.holdings() if line.user == str(subject)]
-        own.sort(key=lambda line: (line.until is None, line.until))  # the longest counts
+        own.sort(key=lambda line: (line.until is None, line.until))  # the last to expire wins
         return {line.cells()[2]: line.until for line in own}
 
     before, after = ends(was), ends(now)

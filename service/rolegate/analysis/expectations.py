@@ -1,4 +1,4 @@
-"""Finds where a policy disagrees with an admin's expectations."""
+"""Runs the tests in expectations.toml against a policy."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -21,30 +21,30 @@ from rolegate.model.spelling import Speller, with_hint
 class Failure:
     line: int
     message: str
-    rules: tuple[Rule, ...] = ()  # those that allowed what should have been refused, or have ended
+    rules: tuple[Rule, ...] = ()  # the rules that wrongly allowed the call, or that have expired
 
 
 def failures(policy: Policy, expected: Expectation) -> list[Failure]:
     policy = replace(policy, at=expected.at or policy.at)
-    # With the wrong idea of who is a member, every other failure would only repeat that one.
+    # If the caller is wrong, all other failures would only be a result of that.
     if found := list(_wrong_caller(policy, expected)):
         return found
     return [*_wrong_list(policy, expected), *_wrong_calls(policy, expected)]
 
 
 def _wrong_caller(policy: Policy, expected: Expectation) -> Iterator[Failure]:
-    """A misspelt user, group or scope is refused everything, and must not pass for that reason."""
+    """Finds a misspelt user, group or scope, which would make any expected refusal pass."""
     user, workspace = expected.caller.user, expected.workspace
-    place, groups = policy.place(workspace), expected.caller.groups
+    compiled, groups = policy.place(workspace), expected.caller.groups
     try:
         policy.member_for(expected.caller, workspace)
     except Malformed as error:
         yield Failure(expected.line, f"{error}; name a group in asserted_groups")
         return
-    member = Subject(user).member(place, policy.at, groups)
+    member = Subject(user).member(compiled, policy.at, groups)
     for group in groups if expected.member else ():
         if group not in member.groups:
-            match = Speller().did_you_mean(group, place.groups.by_name)
+            match = Speller().did_you_mean(group, compiled.groups.by_name)
             message = f"no line gives the group {quoted(group)} anything in {workspace}"
             yield Failure(expected.line, with_hint(message, match))
     if expected.member and not member.roles:

@@ -46,11 +46,14 @@ class Finding(NamedTuple):
     passed: bool
     words: str
     rules: tuple[Rule, ...]
-    absent: bool = False  # the argument that it is about
+    absent: bool = False  # it failed because the call lacks the argument
 
 
 def explain(policy: Policy, decision: Decision) -> Iterator[Finding]:
-    """A finding for each step of a traced decision. `policy` gives labels and spelling hints."""
+    """Yields a finding for each step of a traced decision.
+
+    `policy` is used only for labels and spelling hints.
+    """
     request, entry = decision.request, decision.entry
     is_member = all(step.passed for step in decision.trace if isinstance(step, MembershipStep))
     # A public tool whose optional arguments are all absent needs no member.
@@ -93,9 +96,9 @@ def _catalog(policy: Policy, request: Request, entry: Entry | None) -> str:
 
 
 def _membership(policy: Policy, request: Request, step: MembershipStep) -> Iterator[str]:
-    """Clauses: the roles, and then the groups and the dates that bear on them."""
+    """Yields the clauses of one sentence: the user's roles, then expiries and unknown groups."""
     caller, workspace = request.caller, request.workspace
-    user, place = caller.user, policy.place(workspace)
+    user, compiled = caller.user, policy.place(workspace)
     if step.passed:
         roles = " and ".join(role + _through(user, role, step) for role in step.roles)
         yield f"{user} is {roles} in {workspace}"
@@ -104,8 +107,8 @@ def _membership(policy: Policy, request: Request, step: MembershipStep) -> Itera
         yield with_hint(f"{user} has no role in {workspace}, which no rule names", hint)
         return
     else:
-        known = user in place.people or caller.groups
-        hint = "" if known else Speller().did_you_mean(user, _users_like(user, place))
+        known = user in compiled.people or caller.groups
+        hint = "" if known else Speller().did_you_mean(user, _users_like(user, compiled))
         yield with_hint(f"{user} has no role in {workspace}", hint)
 
     for verb, lines in (("holds", step.rules), ("held", step.expired)):
@@ -115,16 +118,20 @@ def _membership(policy: Policy, request: Request, step: MembershipStep) -> Itera
     if caller.groups and not policy.catalog.groups:
         yield "asserted groups count only if the catalog has groups = true"
     elif unknown := [group for group in caller.groups if group not in step.groups]:
-        hint = Speller().did_you_mean(unknown[0], place.groups.by_name)
+        hint = Speller().did_you_mean(unknown[0], compiled.groups.by_name)
         named = some_of([GROUP_PREFIX + group for group in unknown], 3)
         yield with_hint(f"no line gives anything to {named}", hint)
 
 
-def _users_like(user: str, place: Workspace) -> Collection[str]:
-    """Comparing spellings is slow, so in a large workspace only those that start alike are."""
-    if len(place.people) <= _MOST_COMPARED:
-        return place.people
-    return list(islice(place.directory.users(user[:3].casefold()), _MOST_COMPARED))
+def _users_like(user: str, compiled: Workspace) -> Collection[str]:
+    """Returns candidates for a spelling hint.
+
+    Comparing spellings is slow, so in a large workspace these are only the users whose id starts
+    with the same three letters.
+    """
+    if len(compiled.people) <= _MOST_COMPARED:
+        return compiled.people
+    return list(islice(compiled.directory.users(user[:3].casefold()), _MOST_COMPARED))
 
 
 def _through(user: str, role: str, step: MembershipStep) -> str:

@@ -1,4 +1,4 @@
-"""Warnings about a whole policy: what is valid, but likely not what its author meant."""
+"""Finds what is valid in a policy, but probably not what its author meant."""
 
 import re
 import unicodedata
@@ -49,10 +49,10 @@ _MANGLINGS = {
 
 
 def as_in_a_folder(problems: Sequence[RuleProblem], rules: Iterable[Rule]) -> Iterator[RuleProblem]:
-    """The compiler's problems, as a folder reports them.
+    """Adjusts the compiler's problems for a policy folder.
 
-    One error stops a whole folder, so a line that names another workspace's role is a warning
-    there. It is left out of the policy all the same.
+    One error makes a whole folder invalid. So a line that names a role which only other workspaces
+    define becomes a warning. The line still has no effect.
     """
     defined = {rule.role for rule in rules if isinstance(rule, Definition)} if problems else set()
     broken = {
@@ -64,7 +64,7 @@ def as_in_a_folder(problems: Sequence[RuleProblem], rules: Iterable[Rule]) -> It
         role, rule = problem.unknown_role, problem.rule
         if role not in defined:
             yield problem
-        elif role not in broken:  # or its error would come again at each line that names the role
+        elif role not in broken:  # the role's own error is enough
             written = quoted(ROLE_PREFIX + role)
             message = (
                 f"role {written} gives nothing here: only other workspaces give it permissions"
@@ -106,12 +106,13 @@ def likely_mistakes(rules: Collection[Rule], has_groups: bool) -> Iterator[RuleP
     yield from _roles_as_users(users, roles)
     yield from _groups_as_users(users, groups, has_groups)
     yield from _misspelt_definitions(roles, held)
-    yield from _idle_dates(timed, rules)
+    yield from _useless_expiries(timed, rules)
 
 
 def granted_to_non_members(rules: Collection[Rule], has_groups: bool) -> Iterator[RuleProblem]:
     members = {(rule.user, rule.workspace) for rule in rules if isinstance(rule, Holding)}
-    # Anyone may come with an asserted group, and any member may bring one.
+    # If a group has a role, anyone can become a member by having it asserted. And any member can
+    # have any group asserted, so a group's grants count wherever there are members.
     open_to_all = {where for who, where in members if is_group(who)} if has_groups else set()
     open_to_groups = {where for _, where in members} if has_groups else set()
     for rule in rules:
@@ -125,7 +126,7 @@ def granted_to_non_members(rules: Collection[Rule], has_groups: bool) -> Iterato
 
 
 def empty_groups(rules: Collection[Rule]) -> Iterator[RuleProblem]:
-    """A misspelt group on a person's line is a new group, which holds nothing."""
+    """Warns about groups that have members but no role or grant, as a misspelt group does."""
     given: defaultdict[str, set[str]] = defaultdict(set)
     joined: dict[tuple[str, str], Rule] = {}
     for rule in rules:
@@ -141,7 +142,7 @@ def empty_groups(rules: Collection[Rule]) -> Iterator[RuleProblem]:
             yield RuleProblem(rule, what, fix or "give it a role or a grant", warning=True)
 
 
-def _idle_dates(timed: Iterable[Holding], rules: Collection[Rule]) -> Iterator[RuleProblem]:
+def _useless_expiries(timed: Iterable[Holding], rules: Collection[Rule]) -> Iterator[RuleProblem]:
     now = datetime.now(UTC)
     for rule in timed:
         if replace(rule, until=None) in rules:
@@ -198,7 +199,7 @@ def _roles_as_users(users: dict[str, Rule], roles: Collection[str]) -> Iterator[
 
 
 def _misspelt_definitions(roles: dict[str, Rule], held: set[str]) -> Iterator[RuleProblem]:
-    """A misspelt role on a `p` line defines a new role, which nobody holds."""
+    """Warns about a role that nobody has, and whose name is close to that of one in use."""
     speller = Speller()
     used = held & roles.keys()
     folded = {role.casefold() for role in used}
@@ -218,7 +219,7 @@ def binds_addresses(catalog: Catalog) -> bool:
 
 
 def no_addresses(rules: Iterable[Rule], catalog: Catalog) -> list[Problem]:
-    """A failed export leaves an empty file, which is valid and takes every address away."""
+    """Warns if entries need an address and none is granted, as when the file was left empty."""
     bound = [
         entry.name
         for _, entry in entries_of(catalog)
@@ -233,7 +234,7 @@ def no_addresses(rules: Iterable[Rule], catalog: Catalog) -> list[Problem]:
 
 
 def no_objects(rules: Iterable[Rule], catalog: Catalog, catalog_text: str) -> list[Problem]:
-    """A warning for each kind that is bound, and of which nothing is granted."""
+    """Warns about each kind of object that the catalog binds, but that nobody is granted."""
     granted = {rule.kind for rule in rules if isinstance(rule, ObjectGrant)}
     file = TomlFile(CATALOG, catalog_text)
     for kind in sorted(catalog.objects.keys() - granted):
@@ -246,7 +247,7 @@ def no_objects(rules: Iterable[Rule], catalog: Catalog, catalog_text: str) -> li
 
 
 def doubtful_paths(rules: Iterable[Rule], policy: Policy) -> Iterator[RuleProblem]:
-    """Grants of paths that give nothing, or that may give more than they say."""
+    """Warns about path grants that give nothing, or that may give more than they seem to."""
     types, entries = policy.catalog.objects, [entry for _, entry in entries_of(policy.catalog)]
     grants = [r for r in rules if isinstance(r, ObjectGrant) and types.get(r.kind) is PATH_TYPE]
     folders = {
@@ -285,7 +286,7 @@ def doubtful_paths(rules: Iterable[Rule], policy: Policy) -> Iterator[RuleProble
 def old_names(
     rules: Mapping[Rule, int], catalog: Catalog, lines: Sequence[str]
 ) -> Iterator[RuleProblem]:
-    """`rules` have their numbers among the `lines` of roles.csv."""
+    """Warns about renamed permissions. `rules` maps each rule to its line number in roles.csv."""
     for rule, number in rules.items():
         if isinstance(rule, PermissionGrant) and rule.permission in catalog.former_names:
             written = split_cells(lines[number - 1])[-1]
@@ -295,6 +296,7 @@ def old_names(
 
 
 def unshared_owner_role(policy: Policy, catalog_text: str) -> list[Problem]:
+    """Warns if `owner_role` is not defined for "*", so that new workspaces would lack it."""
     owner, shared = policy.catalog.admin.owner_role, policy.shared
     roles = {role for role, _ in (*shared.grants, *shared.links)}
     if not owner or owner in roles:
@@ -307,7 +309,7 @@ def unshared_owner_role(policy: Policy, catalog_text: str) -> list[Problem]:
 
 
 def unreachable(policy: Policy, catalog_text: str) -> list[Problem]:
-    """A warning for each tool, prompt and resource whose permissions no one role has."""
+    """Warns about each tool, prompt and resource for which no single role is enough."""
     needs = {
         name: frozenset(entry.requires)
         for name, entry in entries_of(policy.catalog)
@@ -327,8 +329,8 @@ def unreachable(policy: Policy, catalog_text: str) -> list[Problem]:
 
 
 def _permission_sets(policy: Policy) -> Iterator[set[str]]:
-    """What each role has, in each workspace that defines any. Asking Casbin would take too long."""
-    own = dict.fromkeys(place.definitions for place in policy.workspaces.values())
+    """Yields each role's permissions in each workspace. Asking Casbin would take too long."""
+    own = dict.fromkeys(workspace.definitions for workspace in policy.workspaces.values())
     for definitions in (policy.shared, *own):
         grants, links = map(by_role, definitions.in_force())
         for role in {*grants, *links}:

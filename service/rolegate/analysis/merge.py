@@ -1,8 +1,8 @@
-"""Merges a folder with a database three ways, by comparing each with what they last had in common.
+"""Merges a folder into a database, by comparing each with the base that they last had in common.
 
-Whichever side has changed a thing decides it, and a thing that both have changed is a conflict. One
-thing is a role's definition, a subject's roles and groups in a workspace, one grant, whether one
-tool is disabled, or the rest of the catalog.
+The merge works on units. A unit is a role's definition, one subject's roles and groups in a
+workspace, one grant, whether one tool is disabled, or the rest of the catalog. If one side has
+changed a unit, that side wins. If both have, it is a conflict.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Set
@@ -21,7 +21,8 @@ from rolegate.model.rules import Definition, Grant, Holding, Rule, line_of
 from rolegate.model.selection import Selection
 
 Side = Literal["folder", "database"]
-# A workspace, then a subject or a role, then one thing of a subject's. It includes longer ones.
+# A path to part of the policy: ("acme",), ("acme", "vera") or ("acme", "vera", "roles"). A scope
+# contains every longer one that starts with it.
 _Scope = tuple[str, ...]
 
 _UNKNOWN = "nothing records which of the two has changed"
@@ -33,26 +34,29 @@ class Base:
 
     rules: Set[Rule] = frozenset()
     catalog: str | None = None  # None if it is not known
-    # Whose lines are not known, with None for everyone's.
+    # The workspaces and subjects whose base is not known. None means all of them.
     unknown: Selection | None = field(default_factory=Selection)
     # Lines that something other than this folder has removed, however long ago.
     withdrawn: Set[Rule] = frozenset()
-    # Those that a command removed from someone whom no apply has changed since.
+    # Lines that a command removed from a subject whom no apply has changed since.
     lost: Set[Rule] = frozenset()
-    # Workspaces whose name has passed to a new one.
+    # Workspaces that were deleted or created since, so that the name may mean a different one.
     restarted: Set[str] = frozenset()
 
 
 def merge_rules(
     base: Base, folder: Collection[Rule], database: Collection[Rule], prefer: Side | None
 ) -> tuple[dict[Rule, None], list[Objection]]:
-    """The merged rules, and the conflicts. With none preferred, those stay as the database has."""
+    """Returns the merged rules, and the conflicts.
+
+    `prefer` settles every conflict. Without it, the database's side is kept.
+    """
     differing = [rule for rule in chain(folder, database) if (rule in folder) != (rule in database)]
     now = datetime.now(UTC)
-    # A line that came and has ended since is as if it had never been there.
+    # Ignore a line that was added after the base and has already expired.
     ended = {rule for rule in differing if rule not in base.rules and has_ended(rule, now)}
     live = set(database).difference(ended.difference(folder))
-    by_folder = set(map(_thing, base.rules ^ set(folder)))
+    by_folder = set(map(_unit, base.rules ^ set(folder)))
     disputed = dict(_disputes(base, folder, live, differing, by_folder))
 
     merged, conflicts = dict.fromkeys(chain(folder, database)), []
@@ -62,7 +66,7 @@ def merge_rules(
         if reason and not prefer:
             reason = f"only in the {side}; {reason}"
             conflicts.append(Objection("undone", rule.workspace, line_of(rule), reason))
-        folder_decides = prefer == "folder" if reason else _thing(rule) in by_folder
+        folder_decides = prefer == "folder" if reason else _unit(rule) in by_folder
         if folder_decides != (side == "folder"):
             del merged[rule]
     return merged, conflicts
@@ -75,23 +79,23 @@ def _disputes(
     differing: Iterable[Rule],
     by_folder: Set[_Scope],
 ) -> Iterator[tuple[_Scope, str]]:
-    """Each scope that neither side can decide alone, and why."""
-    by_database = set(map(_thing, base.rules ^ database))
+    """Yields each scope in which the two sides conflict, with the reason."""
+    by_database = set(map(_unit, base.rules ^ database))
     left_database = _removed(base.rules | base.lost, database)
     left_folder = _removed(base.rules, folder)
     for rule in differing:
-        workspace, _, thing = scopes = _scopes(rule)
+        workspace, _, unit = scopes = _scopes(rule)
         in_folder, in_base = rule in folder, rule in base.rules
         if base.unknown is None or base.unknown.holds(rule):
-            yield thing, _UNKNOWN
+            yield unit, _UNKNOWN
             continue
         if rule.workspace in base.restarted and in_folder != in_base:
             yield workspace, f"the database has deleted or created {_named(workspace)}"
-        elif thing in by_folder and thing in by_database:
-            yield thing, f"both have changed {_named(thing)}"
+        elif unit in by_folder and unit in by_database:
+            yield unit, f"both have changed {_named(unit)}"
         elif in_folder and not in_base and rule in base.withdrawn:
-            yield thing, "an earlier change has removed this line"
-        # Or a new line would bring back part of a person or a workspace that the other removed.
+            yield unit, "an earlier change has removed this line"
+        # A new line must not bring back part of a person or workspace that the other side removed.
         if not in_base and (in_folder or rule in database):
             other, left = ("database", left_database) if in_folder else ("folder", left_folder)
             for scope in left.intersection(scopes[:2]):
@@ -99,22 +103,22 @@ def _disputes(
 
 
 def _removed(before: Set[Rule], after: Collection[Rule]) -> set[_Scope]:
-    """The workspaces and subjects that have lost all their lines, or all roles and groups."""
+    """Returns the workspaces and subjects that lost all their lines, or all roles and groups."""
     lost = [rule for rule in before if rule not in after and rule.workspace != ANY]
     remaining = {scope for rule in after for scope in _scopes(rule)} if lost else set()
     removed = set()
     for rule in lost:
-        workspace, subject, thing = _scopes(rule)
+        workspace, subject, unit = _scopes(rule)
         if workspace not in remaining:
             removed.add(workspace)
         elif isinstance(rule, Holding | Grant) and (
-            subject not in remaining or (isinstance(rule, Holding) and thing not in remaining)
+            subject not in remaining or (isinstance(rule, Holding) and unit not in remaining)
         ):
             removed.add(subject)
     return removed
 
 
-def _thing(rule: Rule) -> _Scope:
+def _unit(rule: Rule) -> _Scope:
     if isinstance(rule, Definition):
         return rule.workspace, ROLE_PREFIX + rule.role
     if isinstance(rule, Grant):
@@ -123,8 +127,8 @@ def _thing(rule: Rule) -> _Scope:
 
 
 def _scopes(rule: Rule) -> tuple[_Scope, _Scope, _Scope]:
-    thing = _thing(rule)
-    return thing[:1], thing[:2], thing
+    unit = _unit(rule)
+    return unit[:1], unit[:2], unit
 
 
 def _named(scope: _Scope) -> str:
@@ -141,10 +145,13 @@ def _named(scope: _Scope) -> str:
 def merge_catalogs(
     base: str | None, folder: str, database: str, prefer: Side | None
 ) -> tuple[str, list[Objection]]:
-    """The merged text, with no notes of what `rolegate disable` keeps off, and the conflicts."""
+    """Returns the merged catalog's text, and the conflicts.
+
+    The text has none of the comments in which `rolegate disable` records what it switched off.
+    """
     conflicts: list[Objection] = []
     old, ours, theirs = _valid(base), read_catalog(folder), _valid(database)
-    if theirs is None:  # there is nothing to keep, since no call is answered by it
+    if theirs is None:  # the stored catalog is invalid, so there is nothing to keep
         return folder, conflicts
 
     def folder_decides(what: str, was: object, in_folder: object, in_database: object) -> bool:
@@ -175,7 +182,7 @@ def _valid(text: str | None) -> Catalog | None:
 
 
 def _reasons(catalog: Catalog) -> dict[EntryName, str]:
-    """Why each entry is disabled, or "" if it is not."""
+    """Returns the reason why each entry is disabled, or "" if it is enabled."""
     return {
         EntryName(kind, name): entry.disabled
         for kind in KINDS

@@ -1,4 +1,4 @@
-"""The lines that would allow a refused call. Each set is tried before it is offered."""
+"""Suggests lines that would allow a refused call, and tests each suggestion first."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -33,13 +33,14 @@ _GRANTABLE = ("read only", "not granted", "not granted below")
 
 class Remedy(NamedTuple):
     rules: tuple[Rule, ...]
-    # What else the lines would do.
+    # Side effects: how many other entries the lines allow, and how many other people and groups
+    # gain.
     other_entries: int
     other_people: int
     groups: int
-    # What no line can give, and the call would still lack, such as a scope or a valid argument.
+    # The refusal that would remain because no line can lift it, such as for a missing scope.
     remaining: Refusal | None
-    wide_patterns: list[str]  # those that stand in for a value which no line can name
+    wide_patterns: list[str]  # wildcards, used where no line can name the exact value
 
     @property
     def sufficient(self) -> bool:
@@ -47,7 +48,7 @@ class Remedy(NamedTuple):
 
 
 def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
-    """Alternatives for a traced decision, the one that gives away least first."""
+    """Returns alternative fixes for a traced refusal, starting with the one that gives least."""
     request, entry = decision.request, decision.entry
     refusal = decision.refusal
     if entry is None or refusal is None or refusal.code == "confirmation_required":
@@ -71,13 +72,13 @@ def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
 
 
 def _callers_part(policy: Policy, request: Request) -> Policy:
-    """All that the caller's access rests on, so that a trial costs the same in any workspace."""
-    user, place = request.caller.user, policy.place(request.workspace)
-    groups = Subject(user).member(place, policy.at, request.caller.groups).groups
+    """Returns a policy of only the rules that bear on the caller, which is quick to recompile."""
+    user, compiled = request.caller.user, policy.place(request.workspace)
+    groups = Subject(user).member(compiled, policy.at, request.caller.groups).groups
     rules = [
         *policy.definitions(ANY),
-        *policy.definitions(place.name),
-        *place.rules_of([user, *(GROUP_PREFIX + name for name in groups)]),
+        *policy.definitions(compiled.name),
+        *compiled.rules_of([user, *(GROUP_PREFIX + name for name in groups)]),
     ]
     part = compile_policy(policy.catalog, rules, policy.enforcers)
     return replace(part, at=policy.at, protected=policy.protected)
@@ -86,7 +87,7 @@ def _callers_part(policy: Policy, request: Request) -> Policy:
 def _for_others(
     policy: Policy, request: Request, rules: Sequence[Rule]
 ) -> tuple[set[EntryName], int, int]:
-    """What others would gain by the rules, and how many people and groups they are."""
+    """Returns the entries that others would gain, and how many people and groups would gain."""
     catalog, impact = policy.catalog, Impact(policy, request.workspace, rules, ())
     has_groups = bool(policy.place(request.workspace).groups.by_name)
     gained: set[EntryName] = set()
@@ -105,8 +106,8 @@ def _for_others(
 
 
 def _listed(policy: Policy, request: Request) -> frozenset[EntryName]:
-    caller, place = request.caller, policy.place(request.workspace)
-    member = Subject(caller.user).member(place, policy.at, caller.groups)
+    caller, compiled = request.caller, policy.place(request.workspace)
+    member = Subject(caller.user).member(compiled, policy.at, caller.groups)
     return listed(policy.catalog, roles_of(member))
 
 
@@ -116,6 +117,7 @@ def _adding(policy: Policy, rules: Sequence[Rule]) -> Policy:
 
 
 def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list[Rule]]:
+    """Yields alternative sets of lines that give the caller the entry's permissions."""
     user, workspace = request.caller.user, request.workspace
     member = policy.member_for(request.caller, workspace)
     missing = member.role_set().missing(entry.requires) if member else entry.requires
@@ -131,7 +133,8 @@ def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list
         role = member.roles[0]
         yield [PermissionGrant(role, workspace, permission) for permission in missing]
     elif not able:
-        # A public tool's address needs a member, and only a permission makes a role.
+        # Even a public tool's grants count only for members, and a role needs at least one
+        # permission.
         missing = missing or tuple(policy.catalog.permissions)[:1]
         taken = {role.casefold() for role in opened}
         role = next(f"Custom{n}" for n in count(1) if f"custom{n}" not in taken)
@@ -142,13 +145,19 @@ def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list
 
 
 def _breadth(policy: Policy, workspace: str, role: str) -> tuple[bool, int]:
-    """Beyond today's tools: "*" will open every later one, and a permission may open a task."""
+    """Returns a sort key for how much a role gives beyond its present tools.
+
+    "*" includes every future permission, and any permission may allow an admin task.
+    """
     held = policy.place(workspace).definitions.role_set((role,))
     return bool(held.way_to(ANY)), sum(map(held.has, policy.catalog.permissions))
 
 
 def _grant_lines(catalog: Catalog, decision: Decision) -> list[Rule]:
-    """For each value, the narrowest pattern that a file can hold, but never everything."""
+    """Returns a grant for each refused value, with the narrowest pattern that a file can hold.
+
+    It never suggests a pattern that covers everything.
+    """
     user, workspace = decision.request.caller.user, decision.request.workspace
     lines: dict[tuple[str, str], Rule] = {}
     for step in decision.trace:
@@ -171,6 +180,7 @@ def _wide_patterns(rules: Sequence[Rule], decision: Decision) -> list[str]:
 
 
 def _reads_back(catalog: Catalog, grant: Grant) -> bool:
+    """Returns whether the grant is valid, and is the same after being written and read again."""
     _, rules = RuleFile(model_of(grant)).edited(write_rule(grant), catalog)
     valid = rules == [grant] and subject_problem(grant, catalog, Speller()) is None
     return valid and grant.pattern.isprintable()  # or it would be shown with escapes

@@ -1,4 +1,4 @@
-"""Decides logged calls again by a draft policy, and gathers those that are alike."""
+"""Decides logged calls again under a draft policy, and groups those with the same outcome."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ from rolegate.model.names import quoted
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import ObjectAccess
 
-# In the order of a report.
+# How a call's verdict changes, in the order that reports use.
 Change = Literal[
     "newly_allowed",
     "newly_refused",
@@ -37,11 +37,11 @@ Change = Literal[
 CHANGES: tuple[Change, ...] = get_args(Change)
 DIFFERENCES = CHANGES[:4]
 
-_MOST_OPEN = 50_000  # calls whose next check is still looked for, which bounds the memory
+_MOST_OPEN = 50_000  # calls kept in memory in case the log has more checks of them
 
 ASKS = "confirmation_required"
 _PASSES = ("allowed", ASKS)
-# The codes that `decide` reaches before it looks at permissions, at scopes, and at values.
+# The refusals that `decide` can give before it looks at permissions, at scopes, and at values.
 _BEFORE_PERMISSIONS = ("unknown_tool", "tool_disabled")
 _BEFORE_SCOPES = (*_BEFORE_PERMISSIONS, "not_a_member", "missing_permission")
 _BEFORE_VALUES = (*_BEFORE_SCOPES, "missing_scope")
@@ -61,13 +61,13 @@ _NO_URI = f"a URI is not logged, and may fit another of the draft's resources; {
 
 
 class Answer(NamedTuple):
-    """What the draft says of one call."""
+    """The draft's verdict on one call."""
 
     verdict: Verdict | None  # None if the log does not tell
-    sentence: str = ""  # the refusal's, or why the log does not tell
+    sentence: str = ""  # the refusal's sentence, or why the log does not tell
     roles: tuple[str, ...] = ()
     permission: str = ""  # the one that is missing
-    values: tuple[ObjectAccess, ...] = ()  # the one that is refused, or else all that are used
+    values: tuple[ObjectAccess, ...] = ()  # the refused value, or else all that the call uses
 
 
 class Heading(NamedTuple):
@@ -76,8 +76,8 @@ class Heading(NamedTuple):
     change: Change
     workspace: str
     roles: tuple[str, ...]  # under the draft
-    code: str  # the draft's; empty if the log does not tell
-    cause: str  # keeps apart the calls that need different remedies
+    code: str  # the draft's verdict; empty if the log does not tell
+    cause: str  # separates calls that need different fixes
 
 
 class Row(NamedTuple):
@@ -90,7 +90,7 @@ class Row(NamedTuple):
 @dataclass(slots=True)
 class Group:
     heading: Heading
-    sentence: str  # of its first call
+    sentence: str  # the sentence for its first call
     rows: Counter[Row] = field(default_factory=Counter)
 
 
@@ -105,7 +105,7 @@ class Replay:
 
 
 class _Finding(NamedTuple):
-    """What the log and the draft say of one check, or of a whole call."""
+    """The logged verdict and the draft's, for one check or for a whole call."""
 
     was: Verdict
     answer: Answer
@@ -141,7 +141,7 @@ def replay(policy: Policy, checks: Iterable[LoggedCall]) -> Replay:
 
 
 def _by_call(draft: "Draft", checks: Iterable[LoggedCall]) -> Iterator[tuple[_Call, _Finding]]:
-    """Checks are of one call if they share its id, its caller and its tool."""
+    """Yields one finding for each call. A call's checks share its id, workspace, user and tool."""
     recent: OrderedDict[_Call, list[_Finding]] = OrderedDict()
     for check in checks:
         request, finding = check.request, _Finding(check.verdict, draft.answer(check))
@@ -159,7 +159,7 @@ def _by_call(draft: "Draft", checks: Iterable[LoggedCall]) -> Iterator[tuple[_Ca
 
 
 def _of_whole_call(findings: list[_Finding]) -> _Finding:
-    """A call ends at its first refusal. If there is none, it asks the person if any check does."""
+    """Combines a call's checks: the first refusal wins, then a confirmation, then an allow."""
     was = min((finding.was for finding in findings), key=_leniency)
     answer = min((finding.answer for finding in findings), key=lambda a: _leniency(a.verdict))
     if answer.verdict and answer.verdict.code in _PASSES:
@@ -168,7 +168,8 @@ def _of_whole_call(findings: list[_Finding]) -> _Finding:
     whole = _Finding(was, answer)
     if whole.change in DIFFERENCES:
         return whole
-    # A handler may catch a refusal and go on, so no check's difference or doubt may be hidden.
+    # A handler may catch a refusal and go on, so report any single check that differs or is
+    # unknown.
     first = min(findings, key=lambda finding: CHANGES.index(finding.change))
     return first if first.change in (*DIFFERENCES, "cannot_tell") else whole
 
@@ -178,7 +179,11 @@ def _leniency(verdict: Verdict | None) -> int:
 
 
 def change_of(was: Verdict, now: Verdict | None) -> Change:
-    """Asking the person is no refusal, and no longer asking them is a new allow."""
+    """Classifies a change of verdict.
+
+    Needing confirmation does not count as a refusal, and no longer needing it counts as newly
+    allowed.
+    """
     if now is None:
         return "cannot_tell"
     if now.code == "allowed":
@@ -196,7 +201,8 @@ class Draft:
     def __init__(self, policy: Policy) -> None:
         self._policy, catalog = policy, policy.catalog
         self._templates = templates_of(catalog)
-        # The log has a template and its values in place of a URI, which is a tool's form.
+        # The log holds a resource as its template and variables, not as a URI. That is the shape of
+        # a tool call, so such entries are decided with the resources posing as tools.
         self._by_template = replace(policy, catalog=replace(catalog, tools=catalog.resources))
 
     def answer(self, call: LoggedCall) -> Answer:
@@ -222,7 +228,7 @@ class Draft:
             answer = _answer(policy, decision)
         assert answer.verdict is not None
         code = answer.verdict.code
-        # A resource that is logged by its whole URI has its arguments there.
+        # If a resource was logged by its whole URI, that URI holds its arguments.
         if doubt := self._doubt(call, entry, code, request.kind == "resource"):
             return Answer(None, doubt)
         if entry and code in _PASSES and call.verdict.code != code:
@@ -236,7 +242,7 @@ class Draft:
         return kind == "resource" or any(entry.startswith(name) for entry in entries)
 
     def _doubt(self, call: LoggedCall, entry: Entry | None, code: str, has_uri: bool) -> str:
-        """Why the code might be another if the log held the whole call. Empty if it would not."""
+        """Returns why the verdict could depend on something that the log lacks, or else ""."""
         lacks = call.lacks
         if code in _BEFORE_PERMISSIONS:
             return ""

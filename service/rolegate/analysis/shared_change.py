@@ -1,4 +1,4 @@
-"""What a new catalog and new shared roles mean for the lines that workspaces have of their own."""
+"""Works out how a new catalog and new shared roles affect the lines of individual workspaces."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -26,32 +26,32 @@ from rolegate.model.rules import (
     line_of,
 )
 
-Harm = Literal[
+ObjectionKind = Literal[
     "undone", "broken", "revived", "reinterpreted", "reused", "merged", "ownerless", "deleted"
 ]
 
 
 class Objection(NamedTuple):
-    """Why `apply` stops. One of the kind "undone" is a conflict, and any other can be forced."""
+    """A reason for `apply` to stop. "undone" is a conflict, and --force overrides the others."""
 
-    kind: Harm
+    kind: ObjectionKind
     workspace: str
     text: str  # a line, or a part of the catalog
     reason: str
 
 
 class Clash(NamedTuple):
-    """A workspace's own role, which has the name of a new shared role, in some letter case."""
+    """A workspace's own role that has the name of a new shared role, ignoring letter case."""
 
     workspace: str
     role: str
     shared_role: str
-    new_name: str  # one that is free there
+    new_name: str  # a name that is not in use in that workspace
 
 
 @dataclass(frozen=True, slots=True)
 class Carryover:
-    """What becomes of some workspaces' lines, if the roles that clash get their new names."""
+    """How some workspaces' lines must change, assuming that the clashing roles are renamed."""
 
     added: list[Rule]
     removed: list[Rule]
@@ -62,7 +62,7 @@ class Carryover:
 
 @dataclass(frozen=True)
 class SharedChange:
-    """The catalog and the lines for "*", as they are and as they will be."""
+    """The catalog and the lines for "*", before and after an apply."""
 
     old_catalog: Catalog
     old_shared: Collection[Rule]
@@ -71,9 +71,10 @@ class SharedChange:
     enforcers: Enforcers
 
     def carry_over(self, rules: Collection[Rule], before: Policy | None = None) -> Carryover:
-        """`rules` are lines of some workspaces, with all that define their roles.
+        """Returns how this change affects `rules`, which are lines of individual workspaces.
 
-        Where a role clashes, they are all of that workspace's lines. `before` saves compiling them.
+        `rules` must include those workspaces' role definitions and, where a role clashes, all of
+        that workspace's lines. Pass `before` if they are already compiled.
         """
         before = before or self._compiled(self.old_catalog, self.old_shared, rules)
         clashes = self.clashes(rules)
@@ -93,7 +94,7 @@ class SharedChange:
         )
 
     def clashes(self, rules: Collection[Rule]) -> list[Clash]:
-        """Lines for a role that was shared already only add to it, and are no clash."""
+        """Returns the clashes. A workspace's lines for an existing shared role only add to it."""
         coming = {role.casefold(): role for role in self._roles - self._old_roles}
         own = {(rule.workspace, rule.role) for rule in rules if isinstance(rule, Definition)}
         found = sorted(
@@ -103,9 +104,9 @@ class SharedChange:
         )
         shared = {role.casefold() for rule in self.shared for role in _roles_named(rule)}
         taken: defaultdict[str, set[str]] = defaultdict(lambda: set(shared))
-        places = {workspace for workspace, _ in found}
+        clashing = {workspace for workspace, _ in found}
         for rule in rules if found else ():
-            if rule.workspace in places:
+            if rule.workspace in clashing:
                 taken[rule.workspace].update(map(str.casefold, _roles_named(rule)))
         return [
             Clash(workspace, role, coming[role.casefold()], _take_name(role, taken[workspace]))
@@ -113,7 +114,7 @@ class SharedChange:
         ]
 
     def reused_names(self) -> Iterator[Objection]:
-        """Old names that would become other permissions, while callers may still present them."""
+        """Objects to giving a permission's old name a new meaning, since callers may use it."""
         for old, new in self.old_catalog.renamed.items():
             if old in self.catalog.permissions and self.catalog.renamed.get(new) != old:
                 reason = (
@@ -128,7 +129,7 @@ class SharedChange:
                     yield Objection("reused", ANY, old, reason)
 
     def merged_names(self) -> Iterator[Objection]:
-        """Whoever had one of two permissions would get both, and no later release can part them."""
+        """Objects to renames that merge permissions, which gives whoever had one of them both."""
         sources: defaultdict[str, list[str]] = defaultdict(list)
         for name in self.old_catalog.permissions:
             sources[self.catalog.renamed.get(name, name)].append(name)
@@ -139,26 +140,30 @@ class SharedChange:
     def lost_owners(
         self, before: Policy, after: Policy, folder: Policy | None
     ) -> Iterator[Objection]:
-        """Workspaces in which nobody holds a new owner_role, or each side has removed an owner."""
+        """Objects for each workspace that would lose its last permanent owner.
+
+        That happens if nobody has the new `owner_role`, or if the folder and the database have each
+        removed a different owner.
+        """
         old, new = self.old_catalog.admin.owner_role, self.catalog.admin.owner_role
         if not (old and new) or (old == new and (folder is None or folder is after)):
             return
-        for name, place in sorted(after.workspaces.items()):
-            if any(permanent_owners(place, new)):
+        for name, workspace in sorted(after.workspaces.items()):
+            if any(permanent_owners(workspace, new)):
                 continue
-            # A folder that has no owner itself means that.
+            # If the folder itself gives the workspace no owner, that is deliberate.
             meant = folder and old == new and not any(permanent_owners(folder.place(name), new))
             if any(permanent_owners(before.place(name), old)) and not meant:
                 yield Objection("ownerless", name, name, f"nobody there is {new} for good")
 
     @cached_property
     def new_renames(self) -> Mapping[str, str]:
-        """A row with a name that went in an earlier release is invalid already, and stays so."""
+        """The renames that this apply adds. A row with an earlier old name stays invalid."""
         return {o: n for o, n in self.catalog.renamed.items() if o not in self.old_catalog.renamed}
 
     @cached_property
     def scope_renames(self) -> Mapping[str, str]:
-        """For stored scopes. An entry that is being dropped is used one last time."""
+        """The renames to make in stored scopes, including those that leave [renamed] now."""
         old, new = self.old_catalog.renamed, self.catalog.renamed
         moves = {**new, **{name: new.get(between, between) for name, between in old.items()}}
         return {name: final for name, final in moves.items() if name != final}
@@ -166,19 +171,24 @@ class SharedChange:
     def objections(
         self, becomes: Mapping[Rule, Rule], before: Policy, after: Policy
     ) -> Iterator[Objection]:
-        """About stored lines that the folder does not hold, each with what it becomes."""
-        idle, invalid = ({p.rule: p.message for p in x.all_problems()} for x in (before, after))
+        """Objects to stored lines that would break, take effect or change their meaning.
+
+        `becomes` maps each line that the folder does not hold to its form after the renames.
+        """
+        was_invalid, invalid = (
+            {p.rule: p.message for p in x.all_problems()} for x in (before, after)
+        )
         gone, now = self._old_roles - self._roles, datetime.now(UTC)
         read_alike = self.catalog.reads_rules_as(self.old_catalog)
         for rule, new in becomes.items():
-            found: tuple[Harm, str] | None = None
-            if rule in idle:
+            found: tuple[ObjectionKind, str] | None = None
+            if rule in was_invalid:
                 if new not in invalid:
-                    found = "revived", f"it gives nothing now: {idle[rule]}"
+                    found = "revived", f"it gives nothing now: {was_invalid[rule]}"
             elif new in invalid:
                 found = "broken", invalid[new]
             elif gone and (role := _role_given(rule)) in gone:
-                # What the workspace has added to the role keeps the line valid.
+                # The line stays valid, but gives only what the workspace had added to the role.
                 found = "broken", f"role {quoted(ROLE_PREFIX + role)} is no longer shared"
             elif not (read_alike or self.catalog.reads_alike(self.old_catalog, rule)):
                 found = "reinterpreted", "`groups` or the type of its kind changes"
@@ -186,7 +196,7 @@ class SharedChange:
                 yield Objection(found[0], rule.workspace, line_of(rule), found[1])
 
     def _links_to_keep(self, clashes: Iterable[Clash]) -> Iterator[Rule]:
-        """A shared role may include one that each workspace defines, and must go on doing so."""
+        """Yields lines that make a shared role keep including a workspace's renamed role."""
         links = [r for r in self.shared if isinstance(r, Inclusion) and r in self.old_shared]
         for clash in clashes:
             for link in links:
@@ -202,7 +212,7 @@ class SharedChange:
 
     @cached_property
     def _old_roles(self) -> set[str]:
-        """An invalid row for "*" makes no role."""
+        """The shared roles before the change. Invalid rows define no role."""
         valid = self._compiled(self.old_catalog, self.old_shared, ()).definitions(ANY)
         return {rule.role for rule in valid}
 
@@ -238,7 +248,7 @@ def _role_given(rule: Rule) -> str:
 
 
 def _take_name(role: str, taken: set[str]) -> str:
-    """`taken` has the names in use, folded, and gains this one."""
+    """Returns a free name such as "ROLE-custom", and adds it to the case-folded names `taken`."""
     try:
         stem = names.role(f"{role}-custom-999999").removesuffix("-999999")
     except Malformed:  # too long

@@ -1,4 +1,4 @@
-"""People and groups, as the analyses ask about them: at any instant, and with or without a role."""
+"""Helpers that the analyses share for asking what a person or a group has at some instant."""
 
 from collections.abc import Collection, Iterable
 from datetime import datetime
@@ -21,7 +21,10 @@ _ANYONE = Caller(NOBODY)
 
 
 class Subject(NamedTuple):
-    """A person; or a group, which stands for someone who has it asserted and holds nothing else."""
+    """A person or a group.
+
+    A group stands for a caller who is asserted to be in it, and has nothing else.
+    """
 
     name: str
     is_group: bool = False
@@ -29,15 +32,17 @@ class Subject(NamedTuple):
     def __str__(self) -> str:
         return GROUP_PREFIX + self.name if self.is_group else self.name
 
-    def member(self, place: Workspace, at: datetime | None, also: Collection[str] = ()) -> Member:
-        """`also` are further groups to assert."""
+    def member(
+        self, workspace: Workspace, at: datetime | None, also: Collection[str] = ()
+    ) -> Member:
+        """Returns what the subject has at `at`, if the groups in `also` are asserted too."""
         if self.is_group:
-            return Member(place, NOBODY, (self.name, *also), at)
-        return Member(place, self.name, also, at)
+            return Member(workspace, NOBODY, (self.name, *also), at)
+        return Member(workspace, self.name, also, at)
 
 
 class Issued(NamedTuple):
-    """A key or an app, as one workspace has it. The first three fields tell which it is."""
+    """A key or an app, as seen from one workspace. `user`, `kind` and `id` identify it."""
 
     user: str
     kind: Literal["key", "app"]
@@ -49,19 +54,19 @@ class Issued(NamedTuple):
 
 
 def rank(subject: Subject) -> tuple[bool, str]:
-    """The order of `subjects_in`."""
+    """Returns a sort key for the order in which `subjects_in` lists subjects."""
     return not subject.is_group, subject.name
 
 
-def subjects_in(*places: Workspace) -> list[Subject]:
-    """The groups and then the people, each by name."""
-    groups = sorted({name for place in places for name in place.groups.by_name})
-    people = sorted({name for place in places for name in place.people})
+def subjects_in(*workspaces: Workspace) -> list[Subject]:
+    """Returns the groups and then the people, each sorted by name."""
+    groups = sorted({name for workspace in workspaces for name in workspace.groups.by_name})
+    people = sorted({name for workspace in workspaces for name in workspace.people})
     return [*(Subject(name, True) for name in groups), *map(Subject, people)]
 
 
 def ends_of(*members: Member) -> list[datetime]:
-    """The instants at which what they hold will change, in order."""
+    """Returns the instants at which a role or a group of these members expires, in order."""
     return sorted({line.until for member in members for line in member.holdings() if line.until})
 
 
@@ -78,7 +83,7 @@ def entries_of(catalog: Catalog) -> Iterable[tuple[EntryName, Entry]]:
 
 
 def opens(catalog: Catalog, held: RoleSet | None, entry: Entry) -> bool:
-    """Whether the entry is in the list of someone with these roles, whom no scope narrows."""
+    """Returns whether someone with these roles and no scopes has the entry in their list."""
     return entry_refusal(catalog, _ANYONE, held, entry) is None
 
 
@@ -87,5 +92,5 @@ def listed(catalog: Catalog, held: RoleSet | None) -> frozenset[EntryName]:
 
 
 def access_to(member: Member, kind: str, type_: ObjectType, value: str) -> Access | None:
-    """The most that is granted on a value, or on all that a pattern covers."""
+    """Returns the member's highest access to a value, or to everything that a pattern covers."""
     return next((a for a in (WRITE, READ) if member.may_use(kind, type_, value, a)), None)

@@ -1,4 +1,4 @@
-"""Who, and which role, can reach what."""
+"""Finds the people, groups, keys, apps and roles that may call a tool."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -38,7 +38,7 @@ class Target(NamedTuple):
 
 
 class Question(NamedTuple):
-    """As it was asked. `kind_field` is what the asker calls `kind`, for errors."""
+    """A question as the user asked it. `kind_field` is what errors should call `kind`."""
 
     tool: str
     value: str | None = None
@@ -46,7 +46,7 @@ class Question(NamedTuple):
     kind_field: str = "object_kind"
 
     def by(self, catalog: Catalog) -> tuple[Entry, Target | None]:
-        """What it means by a catalog. Raises NotFound or Malformed."""
+        """Looks up the tool and the target in a catalog. Raises NotFound or Malformed."""
         tool = catalog.tools[_known("tool", self.tool, catalog.tools)]
         if self.value is None:
             return tool, None
@@ -75,23 +75,25 @@ def _known(what: str, name: str, known: Collection[str]) -> str:
 
 
 class Allowed(NamedTuple):
+    """A person, group, key or app that may make the call."""
+
     subject: Subject
     roles: tuple[str, ...]
-    through: tuple[str, ...]  # a person's stored groups that give a part of it
+    through: tuple[str, ...]  # the person's stored groups that give part of the access
     until: datetime | None
     granted: list[ObjectAccess]
-    conditional: bool  # they hold only a part, and the rest can come with an asserted group
-    credential: Issued | None = None  # if this is about a key or an app of the subject's
-    # In an answer about a period: from when all this held and, if it stopped, until when.
+    conditional: bool  # they have only part of it, and an asserted group could give the rest
+    credential: Issued | None = None  # set if this is one of the subject's keys or apps
+    # For a question about a period: when this access began and, if it did, when it ended.
     start: datetime | None = None
     end: datetime | None = None
 
 
 class Answer(NamedTuple):
-    holders: Iterable[Allowed]  # in order; it may be worked out as it is read
-    kinds: list[str]  # of the grants that they show
+    holders: Iterable[Allowed]  # in order, and possibly computed lazily
+    kinds: list[str]  # the kinds of grant that the holders list
     public: bool
-    anyone: bool  # non-members can too
+    anyone: bool  # non-members may call it too
     confirm: bool
     disabled: str
 
@@ -103,7 +105,7 @@ class Answer(NamedTuple):
 
 
 def needs_of(tool: Entry) -> dict[str, set[tuple[Access, Depth]]]:
-    """For each kind that the tool binds, what its arguments need."""
+    """Returns the access and depth that the tool needs, for each kind of object that it binds."""
     needs: dict[str, set[tuple[Access, Depth]]] = {}
     for _, access in tool.addresses:
         needs.setdefault(ADDRESS, set()).add((access, "unknown"))
@@ -120,58 +122,61 @@ def who_can(
     credentials: Iterable[Issued] = (),
     among: Iterable[Subject] | None = None,
 ) -> Iterator[Allowed]:
-    """The groups and people who may call `tool` on `target`, or without one, who have it listed.
+    """Yields the groups and people who may call `tool`, each followed by their keys and apps.
 
-    `target` goes in every argument of its kind. Where there is none, it must be readable. After
-    each person come those of their `credentials` that may too. `among` limits whom to ask about.
+    With a `target`, they must be able to call the tool with it in every argument of its kind or, if
+    the tool has no such argument, to read it. Without one, the tool must be in their list. `among`
+    limits the subjects to consider.
     """
-    place, at = policy.place(workspace), policy.at or datetime.now(UTC)
-    test = _Test(policy, tool, target)
-    groups = (Subject(name, True) for name in place.groups.by_name)
-    others = [group.name for group in groups if not test.allows(group.member(place, at))]
+    compiled, at = policy.place(workspace), policy.at or datetime.now(UTC)
+    test = _AccessTest(policy, tool, target)
+    groups = (Subject(name, True) for name in compiled.groups.by_name)
+    others = [group.name for group in groups if not test.allows(group.member(compiled, at))]
     owned: defaultdict[Subject, list[Issued]] = defaultdict(list)
     for issued in credentials:
         if issued.expire_time is None or issued.expire_time > at:
             owned[Subject(issued.user)].append(issued)
 
     def completed(subject: Subject) -> bool:
-        """Whether they can with all the groups that cannot alone. Anyone may be in a group."""
+        """Returns whether asserted groups that are not enough alone could give the rest."""
         if subject.is_group:
             return someone_is_completed()
-        return test.allows(subject.member(place, at, others))
+        return test.allows(subject.member(compiled, at, others))
 
     @cache
     def someone_is_completed() -> bool:
-        people = map(Subject, chain([NOBODY], place.people))
-        return any(completed(one) for one in people if not test.allows(one.member(place, at)))
+        people = map(Subject, chain([NOBODY], compiled.people))
+        return any(completed(one) for one in people if not test.allows(one.member(compiled, at)))
 
     @cache
     def helps(group: str) -> bool:
-        member = Subject(group, True).member(place, at)
+        member = Subject(group, True).member(compiled, at)
         return test.has_a_permission(member) or bool(test.granted(member))
 
-    for subject in subjects_in(place) if among is None else among:
-        member = subject.member(place, at)
+    for subject in subjects_in(compiled) if among is None else among:
+        member = subject.member(compiled, at)
         conditional = not test.allows(member)
         if conditional and not (others and test.has_a_part(member) and completed(subject)):
             continue
         through = () if subject.is_group else tuple(filter(helps, sorted(member.groups)))
         holds = test.has_a_part if conditional else test.allows
         until = next(
-            (end for end in ends_of(member) if not holds(subject.member(place, end))), None
+            (end for end in ends_of(member) if not holds(subject.member(compiled, end))), None
         )
         found = Allowed(subject, member.roles, through, until, test.granted(member), conditional)
         yield found
         # A key or an app has no asserted groups.
         for issued in () if conditional else sorted(owned.get(subject, ()), key=lambda i: i[:3]):
             if test.is_in_scope(member, issued) and (
-                narrowed := _by(found, member, issued, target)
+                narrowed := _with_credential(found, member, issued, target)
             ):
                 yield narrowed
 
 
-def _by(owner: Allowed, member: Member, issued: Issued, target: Target | None) -> Allowed | None:
-    """What an allowlist and an expiry leave of the owner's access."""
+def _with_credential(
+    owner: Allowed, member: Member, issued: Issued, target: Target | None
+) -> Allowed | None:
+    """Narrows the owner's access by a key's or app's allowlist and expiry."""
     granted, allowlist = owner.granted, issued.addresses
     if allowlist is not None:
         granted = sorted(
@@ -192,7 +197,9 @@ def _by(owner: Allowed, member: Member, issued: Issued, target: Target | None) -
     return owner._replace(until=until, granted=granted, credential=issued)
 
 
-class _Test:
+class _AccessTest:
+    """Tests members against one tool and, optionally, one target."""
+
     def __init__(self, policy: Policy, tool: Entry, target: Target | None) -> None:
         self._catalog, self._tool, self._target = policy.catalog, tool, target
         self._needs, self._protected = needs_of(tool), policy.protected
@@ -214,7 +221,10 @@ class _Test:
         return bool(self.granted(member)) if self._target else self.has_a_permission(member)
 
     def granted(self, member: Member) -> list[ObjectAccess]:
-        """The access to the target, if it is enough; or else the grants that the tool could use."""
+        """Returns the member's access to the target, or an empty list if it is not enough.
+
+        Without a target, returns all of their grants that the tool could use.
+        """
         if self._target is None:
             return sorted(
                 ObjectAccess(kind, pattern, access)
@@ -243,7 +253,7 @@ class _Test:
 
 
 def entries_by_role(policy: Policy, workspace: str = ANY) -> dict[str, frozenset[EntryName]]:
-    """What someone who held just one role would see listed, for each role of a workspace."""
+    """Returns each role of a workspace, with the entries that it alone would allow."""
     roles = {rule.role for where in (ANY, workspace) for rule in policy.definitions(where)}
     definitions = policy.place(workspace).definitions
     return {role: listed(policy.catalog, definitions.role_set((role,))) for role in sorted(roles)}

@@ -1,4 +1,4 @@
-"""A person's own API keys, which any member may make. The service keeps them within the role."""
+"""The page on which people manage their own API keys. A key never exceeds its owner's role."""
 
 import secrets
 from datetime import UTC, datetime, timedelta
@@ -20,10 +20,10 @@ from rolegate.pages.visits import Visit
 from rolegate.v1 import account_pb2 as pb
 from rolegate.v1 import common_pb2, policy_pb2
 
-_MOST_KEYS = 1000  # a user's limit, so one page of the service's holds them all
+_MOST_KEYS = 1000  # the service's limit for one user, so one request lists them all
 _USUAL_LIFE = timedelta(days=90)
 _DOUBLE_CLICK = timedelta(seconds=30)
-_SHOWN = "key_shown"  # a cookie, with the ids of the last keys whose secrets this browser got
+_SHOWN = "key_shown"  # a cookie that lists the keys whose secrets this browser has been shown
 _FORM_ERRORS = (StatusCode.INVALID_ARGUMENT, StatusCode.FAILED_PRECONDITION, StatusCode.NOT_FOUND)
 
 
@@ -123,9 +123,11 @@ class KeysPage:
         return response
 
     async def _for_a_second_click(self, visit: Visit, key: pb.ApiKey) -> str:
-        """A browser drops the answer to the first of two clicks, so the key gets a new secret.
+        """Returns a new secret if this request is the second half of a double click, or else "".
 
-        A reload has the cookie from that answer, and must not end a secret that was copied.
+        The browser discards the first response, and the secret with it, so the key is rotated. A
+        reload must not rotate a secret that the person has copied. It can be told apart by the
+        cookie that the first response set.
         """
         age = datetime.now(UTC) - key.create_time.ToDatetime(UTC)
         if key.id in _shown(visit) or age > _DOUBLE_CLICK:
@@ -144,7 +146,7 @@ class KeysPage:
         return render(visit, "new_key.html", 400 if error else 200, error=error, **values)
 
     async def _me(self, visit: Visit, workspace: str) -> policy_pb2.WhoAmIResponse:
-        """Without the groups of their sign-in, which no key has."""
+        """Returns the person's access without their sign-in groups, since keys do not get those."""
         caller = policy_pb2.Caller(user=visit.user)
         request = policy_pb2.WhoAmIRequest(
             caller=caller, workspace=workspace, omit_memberships=bool(workspace)

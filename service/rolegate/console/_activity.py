@@ -1,4 +1,4 @@
-"""What was decided in a workspace, and what was changed."""
+"""The Activity and History pages: the calls decided in a workspace, and the changes made to it."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
@@ -12,16 +12,16 @@ from rolegate.console._screen import Screen, WorkspacePage
 from rolegate.v1.admin_pb2 import ListHistoryResponse
 from rolegate.v1.decisions_pb2 import ListDecisionsResponse
 
-_SEARCHES = 5  # each is bounded, so a rare filter can find nothing in several
+_SEARCHES = 5  # each request scans a limited range, so a rare filter may need several
 
 
 class Period(NamedTuple):
     title: str
-    interval: timedelta  # of one bar in the chart
+    interval: timedelta  # the time that one bar of the chart covers
     bars: int
 
     def start(self) -> datetime:
-        """On a round time, such that the last bar holds the present."""
+        """Returns the start of the first bar, rounded so that the last bar includes now."""
         seconds = self.interval.total_seconds()
         last = datetime.fromtimestamp(datetime.now(UTC).timestamp() // seconds * seconds, UTC)
         return last - self.interval * (self.bars - 1)
@@ -91,7 +91,7 @@ def decision_filters(screen: Screen) -> dict[str, Any]:
 
 
 def within_period(screen: Screen, page: ListHistoryResponse) -> ListHistoryResponse:
-    """With no period chosen, the history is shown whole."""
+    """Drops the entries that are older than the chosen period, if one is chosen."""
     if period := PERIODS.get(screen.param("period")):
         start = period.start()
         kept = [entry for entry in page.entries if entry.time.ToDatetime(UTC) >= start]

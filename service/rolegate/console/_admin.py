@@ -1,4 +1,4 @@
-"""The one way in which the pages reach AdminService."""
+"""Sends the pages' requests to AdminService."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _TIMEOUT = 30.0  # a change to a large group takes longer than a check may
 
 
 class Admin:
-    """Each request is made on behalf of a caller, and so reaches no further than they do."""
+    """Sends each request on behalf of one caller, so the service applies that caller's rights."""
 
     def __init__(self, client: AdminClient, caller: Caller) -> None:
         self.client = client
@@ -27,7 +27,7 @@ class Admin:
         return await self.client.call(getattr(self.client.admin, method), request, timeout=_TIMEOUT)
 
     async def workspaces(self, paging: Paging) -> list[tuple[str, str]]:
-        """A page of those to choose from, each with a few words about it."""
+        """Returns one page of the workspaces to choose from, each with a short description."""
         request = describe(policy_pb2.WhoAmIRequest, self._caller, "")
         me = await self.client.call(self.client.policy.WhoAmI, request)
         found = paging.of(me.memberships, lambda held: held.workspace)
@@ -44,7 +44,7 @@ async def permission_labels(client: AdminClient) -> dict[str, str]:
 
 
 class Operator(Admin):
-    """Has all that the client's own token has. Only `rolegate console` makes one."""
+    """Sends requests with the full rights of the client's token. Used by `rolegate console`."""
 
     async def workspaces(self, paging: Paging) -> list[tuple[str, str]]:
         listed = paging.note(await self.ask("ListWorkspaces", **paging.fields(PAGE)))

@@ -1,7 +1,7 @@
-"""How every change to the rules is made: a form, a review of what it would do, and saving that.
+"""The three steps of every change to the rules: fill in a form, review its effects, and save.
 
-Only what was reviewed is saved. The review carries the revision that it read, and an id by which
-the service knows a second click from a second change.
+Only what was reviewed is saved. The review page carries the revision that it was based on, and a
+request id that lets the service recognize a double click.
 """
 
 import secrets
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
 
+from google.protobuf.message import Message
 from grpc import StatusCode
 from starlette.responses import Response
 
@@ -43,24 +44,28 @@ class Change:
     question: str  # the heading of its review
     method: str
     fields: dict[str, Any]
-    then: str  # the URL to go to
+    then: str  # the URL to go to after saving
     removes: bool = False
     warning: str = ""
-    # If it replaces something whole: that, as the form was filled in from it. See `fingerprint`.
+    # If the change replaces a whole role or list of roles: the fingerprint of the value that the
+    # form was filled in from. It detects that someone else has edited it meanwhile.
     seen: str | None = field(default=None, kw_only=True)
 
 
 class EditPage(WorkspacePage):
     async def render(self, screen: Screen, typed: Form | None, status: int) -> Response:
-        """`typed` is a form to fill in again."""
+        """Renders the page. If `typed` is given, the form is filled in from it."""
         raise NotImplementedError
 
     async def read(self, screen: Screen, form: Form) -> Change | Response:
-        """What a form asks for, or an answer if that is no change. Raises FormError."""
+        """Returns the change that the form asks for, or a response to send instead.
+
+        Raises FormError if the form is filled in wrongly.
+        """
         raise NotImplementedError
 
     async def present(self, screen: Screen) -> str:
-        """The fingerprint to compare with `Change.seen`."""
+        """Returns the fingerprint of the current value, to compare with `Change.seen`."""
         raise NotImplementedError
 
     async def show(self, screen: Screen) -> Response:
@@ -78,7 +83,7 @@ class EditPage(WorkspacePage):
             screen.error, status = str(error), 400
         except _ChangedMeanwhile as changed:
             screen.error, status = changed.WORDS, 409
-            # Only now that the person is told may the form be sent against the new state.
+            # The person has been warned, so their next submission may overwrite the new value.
             form = Form([*form.multi_items(), ("seen", str(changed))])
         except RolegateError as error:
             if error.code not in _ANSWERS:
@@ -95,16 +100,17 @@ class EditPage(WorkspacePage):
                 return screen.done(change.then, await _after_saving(screen, request))
             preview = await _preview(screen, request)
             if preview.changed and change.seen is not None:
-                # After the preview, so that a change between the two is later than its revision.
+                # Read this after the preview, so that any later edit fails `if_revision` on saving.
                 now = await self.present(screen)
-                # That change may be this very one, by the other click of a double click.
+                # The other edit may be this very change, saved by the first half of a double click.
                 if now != change.seen and (preview := await _preview(screen, request)).changed:
                     raise _ChangedMeanwhile(now)
             if not preview.changed:
                 return screen.done(change.then, "Nothing had to change, since it was already so.")
             revision, preview.revision = preview.revision, ""
             reviewed = fingerprint(preview)
-            # A change elsewhere in the workspace is no reason to ask again.
+            # If the preview is still the one that was reviewed, retry the save without asking
+            # again.
             if not saving or reviewed != form.get("reviewed"):
                 break
         if saving:
@@ -127,7 +133,7 @@ class EditPage(WorkspacePage):
 
 
 class _ChangedMeanwhile(Exception):
-    """Its argument is the fingerprint of how things are now."""
+    """Someone else has edited the same value. The argument is its new fingerprint."""
 
     WORDS = (
         "Someone changed this while you were editing it, so nothing was saved. "
@@ -135,14 +141,18 @@ class _ChangedMeanwhile(Exception):
     )
 
 
-async def _preview(screen: Screen, request: Any) -> PreviewChangeResponse:
+async def _preview(screen: Screen, request: Message) -> PreviewChangeResponse:
     field = _PREVIEW_FIELDS[request.DESCRIPTOR.name]
     preview: PreviewChangeResponse = await screen.ask("PreviewChange", **{field: request})
     return preview
 
 
-async def _after_saving(screen: Screen, request: Any) -> str:
-    """For a form that was sent before, the service repeats its first answer and does nothing."""
+async def _after_saving(screen: Screen, request: Message) -> str:
+    """Returns the notice to show after a save.
+
+    If the form was sent before, the service changed nothing and repeated its first answer. So this
+    checks that the change is still in effect before it says "Saved".
+    """
     with suppress(RolegateError):  # as when the admin has demoted themselves
         if (await _preview(screen, request)).changed:
             return "This was saved earlier, and has been changed since. Here is how it is now."
@@ -150,7 +160,7 @@ async def _after_saving(screen: Screen, request: Any) -> str:
 
 
 async def _save(screen: Screen, change: Change, revision: str, request_id: str) -> bool:
-    """False if the workspace has changed since that revision."""
+    """Saves the change. Returns False if the workspace has changed since `revision`."""
     try:
         await screen.ask(
             change.method, **change.fields, if_revision=revision, request_id=request_id
@@ -163,5 +173,5 @@ async def _save(screen: Screen, change: Change, revision: str, request_id: str) 
     return True
 
 
-def fingerprint(message: Any) -> str:
+def fingerprint(message: Message) -> str:
     return sha256(message.SerializeToString(deterministic=True)).hexdigest()

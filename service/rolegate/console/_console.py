@@ -1,4 +1,4 @@
-"""Puts the pages together, for a host application to mount."""
+"""Assembles the pages into routes for a host application to mount."""
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
@@ -46,22 +46,21 @@ _IN_A_WORKSPACE: dict[str, WorkspacePage] = {
 
 
 class Console:
-    """Every request is judged by the service as the person who is signed in.
+    """The admin pages. Add `routes` to your application, at the root of the host in `url`.
 
-    The pages keep nothing themselves, so any replica can take any request.
+    Every request is made on behalf of the person who is signed in, and the service checks their
+    rights. The pages keep no state, so any replica can serve any request. `keys_url` is the page on
+    which a person manages their own API keys.
 
-    client: holds the account token.
-    url: where the pages are, such as "https://app.example/admin".
-    signed_in: gives the user id of the person whose browser made a request, or None.
-    sign_in_url: where everyone else is sent, with the URL to come back to as `next`.
-    groups: gives the groups that your sign-in has verified for that person, if you assert any.
-    templates: a folder of templates that replace those of the same name.
-    apps_url: the Connected apps page, to link to beside the person's API keys.
-    invite_url: your page for inviting people, which gets the `workspace` in its query. If it is
-        given, the console gives a role or a group only to those who are members already.
-
-    Add `routes` to the application at the root of that host. `keys_url` is the page of a person's
-    own API keys.
+    client: a client that has the account token.
+    url: the public URL of the pages, such as "https://app.example/admin".
+    signed_in: returns the id of the user who made a request, or None if nobody is signed in.
+    sign_in_url: where to send people who are not signed in. `next` holds the URL to return to.
+    groups: returns the groups that your sign-in has verified for that user, if you use groups.
+    templates: a folder of templates that replace the built-in ones of the same name.
+    apps_url: the URL of the Connected apps page, to link to from the API keys page.
+    invite_url: your page for inviting people, which gets `workspace` in its query. If you set it,
+        the console gives roles and groups only to people who are already members.
     """
 
     def __init__(
@@ -111,6 +110,8 @@ def workspace_routes(site: Site, sessions: SessionCheck) -> list[Route]:
 
 
 class _StartPage:
+    """The first page, on which the admin chooses a workspace."""
+
     def __init__(self, site: Site) -> None:
         self._admin_for = site.admin_for
         self._chosen = InWorkspace(site, _FirstTab())
@@ -131,6 +132,8 @@ class _StartPage:
 
 
 class _FirstTab(WorkspacePage):
+    """Redirects to the first tab that the admin may see."""
+
     async def show(self, screen: Screen) -> Response:
         for _, path in screen.tabs:
             return redirect(screen.url(path))

@@ -1,4 +1,4 @@
-"""The keys and apps that reach a workspace."""
+"""The page that lists, revokes and restores the keys and apps of a workspace."""
 
 from grpc import StatusCode
 from starlette.responses import Response
@@ -47,7 +47,7 @@ class CredentialsPage(WorkspacePage):
         return screen.render("restore.html", credential=one, alike=alike, labels=labels)
 
     async def _restore(self, screen: Screen, form: Form) -> Response:
-        """Only under the hold that the page showed, and not under one that was placed since."""
+        """Lifts only the hold that the page showed, and not one that was placed since."""
         fields = {"hold_id": form.get("hold_id", "")}
         if form.get("which") != "all":
             key_id, app = _which(screen)

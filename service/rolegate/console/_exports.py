@@ -1,4 +1,4 @@
-"""Activity as CSV, with the filters of its page. It is sent as it is read, so it has no limit."""
+"""Downloads of Activity and History as CSV. They are streamed, so they have no size limit."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from datetime import datetime
@@ -42,7 +42,7 @@ class ActivityExport(WorkspacePage):
                     ", ".join(note for note, holds in notes.items() if holds),
                     one.call_id,
                 )
-            for gap in page.gaps:  # or the file would pass for complete
+            for gap in page.gaps:  # list gaps, so that the file is not taken to be complete
                 if gap not in told:
                     told.append(gap)
                     note = (
@@ -92,7 +92,11 @@ async def _download(
     read: Callable[[str], Awaitable[Any]],
     rows: Callable[[Any], _Rows],
 ) -> Response:
-    """A refusal comes before the first byte. A later failure breaks the download off."""
+    """Streams the file.
+
+    The first page is read before the response starts, so that a refusal can be shown as a page. A
+    later failure aborts the download.
+    """
     first = await read("")
 
     async def text() -> AsyncIterator[str]:

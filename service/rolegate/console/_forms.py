@@ -6,11 +6,11 @@ from rolegate.pages.rendering import Form
 
 
 class FormError(Exception):
-    """Its argument is a sentence to show beside the form, which keeps what was typed."""
+    """A form is filled in wrongly. The argument is the sentence to show next to it."""
 
 
 def text(form: Form, field: str) -> str:
-    """Pasted text often brings spaces along."""
+    """Returns a field's value, without the spaces that pasting often adds around it."""
     return form.get(field, "").strip()
 
 
@@ -21,10 +21,10 @@ def required(form: Form, field: str, complaint: str) -> str:
 
 
 def read_end(form: Form, name: str = "") -> datetime | None:
-    """The instant in the two fields of the `end` macro. None for never."""
+    """Returns the expiry in the date and time fields of the `end` macro, or None if empty."""
     day, clock = text(form, f"end_date.{name}"), text(form, f"end_time.{name}")
     if not day:
-        if clock:  # or an end that was meant would be lost
+        if clock:  # they meant to set an expiry, so do not treat it as none
             raise FormError("An end has a time but no date. Add the date, or clear the time.")
         return None
     try:
@@ -40,7 +40,7 @@ def read_end(form: Form, name: str = "") -> datetime | None:
 
 
 def end_fields(name: str, end: datetime) -> list[tuple[str, str]]:
-    """What `read_end` reads back as exactly this instant."""
+    """Returns the form fields from which `read_end` reads this instant."""
     clock = end.strftime("%H:%M:%S" if end.second else "%H:%M")
     return [
         (f"end_date.{name}", end.date().isoformat()),

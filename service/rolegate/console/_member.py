@@ -1,4 +1,4 @@
-"""One person or group, and every change to what they hold."""
+"""The pages that list a workspace's people and groups, and change what each of them has."""
 
 from datetime import UTC
 from typing import Any
@@ -14,7 +14,7 @@ from rolegate.pages.rendering import Form, redirect
 from rolegate.pages.urls import with_query
 from rolegate.v1.admin_pb2 import Group, GroupMember, Member
 
-_GROUPS_OFFERED = 200  # on a person's page; any other group's own page adds them too
+_GROUPS_OFFERED = 200  # in the list on a person's page; for others, use the group's page
 
 
 class MembersPage(WorkspacePage):
@@ -134,7 +134,7 @@ class NewMemberPage(EditPage):
         is_group = _adds_a_group(screen)
         if screen.site.invite_url and not is_group:
             return redirect(with_query(screen.site.invite_url, workspace=screen.workspace))
-        # What a former member was left with can be the reason for a refusal.
+        # A refusal may be due to grants that a former member still has, so link to their page.
         known = text(typed, "name") if typed and status in (403, 409) and not is_group else ""
         values = {"typed": typed or Form(), "is_group": is_group, "known": known}
         return screen.render("new_member.html", status, **values)
@@ -146,10 +146,11 @@ class NewMemberPage(EditPage):
         await _require_invited(screen, subject)
         held, there = await _held_by(screen, subject), screen.url("member", user=subject)
         if not form.getlist("role"):
-            if is_group:  # it exists as soon as it is given anything
+            if is_group:  # a group needs no creating: it exists once it has a role or a grant
                 return redirect(there)
             raise FormError("Choose at least one role.")
-        # Not on saving, when it may be a second click. Any other change alters the review.
+        # Skip this check on saving, where the role may come from the first half of a double click.
+        # If someone else gave it, the preview differs and is shown again.
         if (held.roles or held.timed_roles) and form.get("step") != "save":
             raise FormError(f"{name} has a role here already. Change it on their own page.")
         question = f"Add the group {name}?" if is_group else f"Add {name}?"
@@ -200,7 +201,11 @@ def _roles_form(held: Member | Group) -> Form:
 
 
 def _roles(form: Form, subject: str, held: Member | Group) -> dict[str, Any]:
-    """Only the tick “No end” removes an end. An empty date leaves it to the service to keep one."""
+    """Returns the fields of SetMember for the roles that are ticked in the form.
+
+    Only ticking “No end” removes an expiry. If the date is just left empty, the service keeps any
+    expiry that applies.
+    """
     permanent, unstated, timed = [], [], []
     for role in dict.fromkeys(form.getlist("role")):
         if role in form.getlist("no_end"):
@@ -215,7 +220,7 @@ def _roles(form: Form, subject: str, held: Member | Group) -> dict[str, Any]:
 
 
 def _group_membership(form: Form, subject: str, group: str) -> dict[str, Any]:
-    """A group's page names the person, and a person's page names the group."""
+    """Returns the user and the group. The page is about one, and the form names the other."""
     if group:
         return {"user": required(form, "other", "Type the user id."), "group": group}
     return {"user": subject, "group": required(form, "other", "Choose a group.")}

@@ -1,4 +1,4 @@
-"""The console as a site of its own on loopback, for whoever opens a link first."""
+"""The standalone site of `rolegate console`, for the first browser that opens its link."""
 
 import secrets
 
@@ -24,12 +24,17 @@ _COOKIE = "rolegate_console"
 def operator_site(
     client: AdminClient, origin: str, user: str, *, delegated: bool
 ) -> tuple[Starlette, str]:
-    """The site and its link. Unless `delegated`, `user` is only a name for the history."""
+    """Returns the site and its one-time link.
+
+    If `delegated`, the pages act with the rights of `user`. Otherwise they have the rights of the
+    client's token, and `user` is only the name to record in the history.
+    """
     code, session = secrets.token_urlsafe(32), secrets.token_urlsafe(32)
-    # Cookies go to every port of a host, but not to another path. So the path is a secret too.
+    # A browser sends cookies to every port of a host, but only for a matching path. A secret path
+    # therefore hides the session from other local servers.
     url = f"{origin}/{secrets.token_urlsafe(16)}"
     admin = (Admin if delegated else Operator)(client, Caller(user))
-    closed = console_pages(origin, None)  # it must not link to that path
+    closed = console_pages(origin, None)  # the error page must not reveal the secret path
     used = False
 
     def signed_in(request: Request) -> str | None:

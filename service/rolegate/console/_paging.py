@@ -1,4 +1,4 @@
-"""The place in a list, and its search, as a page's URL holds them."""
+"""Keeps a list's current page and search text in the URL."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ _REMEMBERED = 8
 
 
 class Paging:
-    """`prefix` tells apart two lists on one page."""
+    """The state of one list. Give a `prefix` if a page has two."""
 
     def __init__(self, query: QueryParams, prefix: str = "") -> None:
         self.search_field, self._field = f"{prefix}search", f"{prefix}page"
@@ -28,20 +28,20 @@ class Paging:
 
     @property
     def other_fields(self) -> list[tuple[str, str]]:
-        """What a form that searches must send along."""
+        """The query's other fields, which the search form must keep."""
         return [(name, value) for name, value in self._kept if name != self.search_field]
 
     def fields(self, size: int = PAGE) -> dict[str, Any]:
-        """For a request of a list that can be searched."""
+        """Returns the search and paging fields of a list request."""
         return {"search": self.search, "page_size": size, "page_token": self.token}
 
     def note(self, response: _T) -> _T:
-        """Takes the token of the next page from the service's answer."""
+        """Remembers the response's `next_page_token`, and returns the response."""
         self._next = getattr(response, "next_page_token", "")
         return response
 
     def of(self, items: Iterable[_T], key: Callable[[_T], str]) -> list[_T]:
-        """A page of a short list that the service gives whole."""
+        """Returns the current page of a list that the service does not page itself."""
         search = self.search.casefold()
         later = (one for one in items if key(one) > self.token and search in key(one).casefold())
         found = sorted(later, key=key)

@@ -1,4 +1,4 @@
-"""The matrix of roles, and the pages that define a workspace's own."""
+"""The table of roles and permissions, and the pages that create and edit a role."""
 
 from collections import defaultdict
 from typing import Any
@@ -89,7 +89,10 @@ class RolePage(EditPage):
 
 
 async def _definitions(screen: Screen) -> tuple[Role, Role]:
-    """The page's role as this workspace defines it, and as all share it. Either may be empty."""
+    """Returns the workspace's own definition of the role, and the shared one.
+
+    Either is an empty Role if there is no such definition.
+    """
     request = admin_request("ListRoles", workspace=screen.workspace)
     listed = await pages(screen.admin.send, "ListRoles", request, "roles")
     found = {role.workspace: role for role in listed.roles if role.name == screen.param("name")}
@@ -104,7 +107,7 @@ def _definition(form: Form, name: str) -> dict[str, Any]:
 
 
 def _catalog(matrix: GetMatrixResponse) -> dict[str, Any]:
-    """What templates need to name each permission, and what it opens."""
+    """Returns the template values that give each permission's label and its tools."""
     opened: defaultdict[str, list[MatrixEntry]] = defaultdict(list)
     for entry in matrix.entries:
         for permission in entry.requires or [""]:

@@ -1,4 +1,4 @@
-"""What every page about one workspace has: its admin, what they may do there, and its links."""
+"""What all the pages about one workspace share."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
@@ -15,7 +15,8 @@ from rolegate.pages.urls import with_query
 from rolegate.pages.visits import Visit
 from rolegate.v1.workspace_pb2 import GetAdminAccessResponse
 
-# Each with its path, and the task that it needs. Hiding one is no check: the service makes those.
+# (title, path, admin task). Hiding a tab is only a convenience, since the service checks every
+# request.
 _TABS = (
     ("Members", "members", "view"),
     ("Roles", "roles", "view"),
@@ -27,7 +28,7 @@ _TABS = (
 
 @dataclass(frozen=True, slots=True)
 class Site:
-    """How the pages are mounted. See `Console`."""
+    """Where and how the pages are mounted. See `Console`."""
 
     url: str
     admin_for: Callable[[Visit], Awaitable[Admin]]
@@ -36,6 +37,11 @@ class Site:
 
 @dataclass(slots=True)
 class Screen:
+    """One request for a workspace's page: who the admin is, and what they may do there.
+
+    Templates get it as `screen`, including the templates that a host application replaces.
+    """
+
     site: Site
     visit: Visit
     admin: Admin
@@ -57,15 +63,21 @@ class Screen:
         return Paging(self.visit.request.query_params, prefix)
 
     def url(self, path: str, **fields: object) -> str:
-        """Names go in the query, since one may hold a slash or be "..". Empty ones are left out."""
+        """Returns the URL of a page in this workspace. Empty fields are left out.
+
+        Names go in the query and not in the path, since a name may hold a slash or be "..".
+        """
         given = {name: str(value) for name, value in fields.items() if value}
         return with_query(f"{self.site.url}/{path}", workspace=self.workspace, **given)
 
     async def ask(self, method: str, /, **fields: object) -> Any:
+        """Calls the named RPC of AdminService for this workspace."""
         return await self.admin.ask(method, workspace=self.workspace, **fields)
 
     async def search(self, method: str, /, **fields: object) -> Any:
-        """`ask`, with something that the person typed. None if `error` says what is wrong."""
+        """Like `ask`, for input that the person typed. If that is invalid, sets `error` and returns
+        None.
+        """
         try:
             return await self.ask(method, **fields)
         except InvalidRequest as error:
@@ -112,13 +124,13 @@ class InWorkspace:
         return await self._enter(visit, lambda screen: self._page.submit(screen, form))
 
     async def _enter(self, visit: Visit, work: Callable[[Screen], Awaitable[Response]]) -> Response:
-        # There is no default: a change must never land in a workspace that nobody named.
+        # There is no default workspace, so that a change cannot land in one that nobody chose.
         if not (workspace := visit.request.query_params.get("workspace")):
             return redirect(self._site.url)
         admin, screen = await self._site.admin_for(visit), None
         try:
             access = await admin.ask("GetAdminAccess", workspace=workspace)
-            if access.unknown_workspace:  # or an operator's slip of the keys would start one
+            if access.unknown_workspace:  # otherwise a typo in the URL could create a workspace
                 return render(visit, "refused.html", 404, why="No rule names this workspace.")
             return await work(screen := Screen(self._site, visit, admin, workspace, access))
         except AdminRefused as refused:

@@ -1,4 +1,4 @@
-"""Why a person may or may not make a call, step by step."""
+"""The Why? page, which explains step by step whether a person may make a call."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ _SUGGESTED = 50
 
 
 class WhyPage(WorkspacePage):
-    """Activity links here with what its log keeps: no arguments, but the value that was refused."""
+    """Activity links here with what the log has: the refused value, but not the arguments."""
 
     async def show(self, screen: Screen) -> Response:
         user, matrix = screen.param("user"), await screen.ask("GetMatrix", page_size=1)
@@ -31,7 +31,7 @@ class WhyPage(WorkspacePage):
         looked_up["access"] = "write" if screen.param("access") == "write" else "read"
         if (argument := screen.param("argument")) in typed:
             typed[argument], looked_up["object"] = looked_up["object"], ""
-        # A key or an app that was chosen for someone else must not outlast the change of person.
+        # Forget the chosen key or app when another person is chosen.
         via = screen.param("via") if screen.param("owner") in ("", user) else ""
         may_see_keys = "credentials" in screen.access.tasks
         same_entry = screen.param("uri_of") == name and kind == "resource"
@@ -68,7 +68,7 @@ class WhyPage(WorkspacePage):
 
 
 def _entry_named(choice: str) -> tuple[str, str]:
-    """The section and the name. A choice is "SECTION:NAME", or just a tool's name."""
+    """Splits a choice such as "prompt:summarize" into kind and name. The default is a tool."""
     kind, _, name = choice.partition(":")
     return (kind, name) if kind in KIND_NUMBERS else ("tool", choice)
 
@@ -94,7 +94,7 @@ def _steps(binding: Binding) -> Sequence[Step]:
 
 
 def _put(arguments: dict[str, Any], steps: Sequence[Step], values: list[str]) -> None:
-    """Makes the least of a call's arguments in which a selector finds these values."""
+    """Adds `values` to `arguments`, at the path where the selector's `steps` will find them."""
     (key, _, lists), *rest = steps
     held: Any = {} if rest else values if lists or len(values) > 1 else values[0]
     for _ in range(lists if rest else lists - 1):

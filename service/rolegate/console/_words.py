@@ -1,9 +1,11 @@
-"""Puts what the service answers into words for people who never see a policy file."""
+"""Puts the service's answers into words for admins who never see a policy file."""
 
 import re
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
+
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolegate.client.requests import KIND_NUMBERS
 from rolegate.v1 import common_pb2, policy_pb2
@@ -30,7 +32,7 @@ _CODES = {
     "object_not_granted": "The object is not granted",
     "confirmation_required": "The person had to confirm",
 }
-# A front end reports these. They come from no check, so Why? has no steps for them.
+# These codes are reported by a front end, and not by a check, so Why? cannot explain them.
 _REPORTED = {
     "no_workspace": "The call did not say where it should run",
     "tool_changed": "The tool has changed, so its arguments cannot be checked",
@@ -63,14 +65,14 @@ _PLAIN_WORD = re.compile(
 
 
 def sentence(message: str) -> str:
-    """One of the service's messages. It may start with a name, whose letter case must stay."""
+    """Turns a service's message into a sentence. A name at its start keeps its letter case."""
     text = plain(re.sub(r"^(Refused \(\w+\)|(p|g2?), .*?): ", "", message))
     text = text[0].upper() + text[1:] if _PLAIN_WORD.match(text) else text
     return text if text.endswith((".", "?")) else f"{text}."
 
 
 def plain(text: str) -> str:
-    """Without the spellings of a policy file."""
+    """Replaces policy file syntax, such as "role:" and ISO timestamps, with plain words."""
     text = re.sub(r"^no line ", "no rule ", text).replace('defined for "*"', "built in")
     text = re.sub(r"(?<=\bh[eo]ld )role:|(?<=\bholds )role:", "the role ", text)
     text = re.sub(r'(?<=role ")role:|(?<=mean ")role:', "", text)
@@ -86,20 +88,20 @@ def has_steps(code: str) -> bool:
 
 
 def advice(code: str) -> str:
-    """For a refusal that no rule can lift."""
+    """Returns what to do about a refusal that no new rule can lift."""
     return _ADVICE.get(code, "The call itself has to be different.")
 
 
-def access(number: int) -> str:
+def access(number: common_pb2.Access.ValueType) -> str:
     return _ACCESS[access_word(number)]
 
 
-def access_word(number: Any) -> str:
-    return str(common_pb2.Access.Name(number)).removeprefix("ACCESS_").lower()
+def access_word(number: common_pb2.Access.ValueType) -> str:
+    return common_pb2.Access.Name(number).removeprefix("ACCESS_").lower()
 
 
-def kind(number: Any) -> str:
-    """The section of the catalog."""
+def kind(number: policy_pb2.Kind.ValueType) -> str:
+    """Returns "tool", "prompt" or "resource"."""
     return _KINDS.get(number, "tool")
 
 
@@ -108,8 +110,8 @@ def time_of(message: Any, field: str) -> datetime | None:
     return time if message.HasField(field) else None
 
 
-def has_passed(time: Any) -> bool:
-    return bool(time.ToDatetime(UTC) <= datetime.now(UTC))
+def has_passed(time: Timestamp) -> bool:
+    return time.ToDatetime(UTC) <= datetime.now(UTC)
 
 
 def author(entry: Any) -> str:
@@ -120,7 +122,7 @@ def author(entry: Any) -> str:
 
 
 def short(name: str, most: int = 48) -> str:
-    """Cut in the middle, since long names that are alike mostly differ at their ends."""
+    """Shortens a name in the middle, since similar long names mostly differ at their ends."""
     return name if len(name) <= most else f"{name[: most * 2 // 3]}…{name[-(most // 3) :]}"
 
 

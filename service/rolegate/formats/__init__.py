@@ -1,1 +1,1 @@
-"""Reads CSV and TOML text into rules and a catalog, and says where each problem is."""
+"""Reads and writes the text of policy files and logs, and reports each problem with its line."""

@@ -1,4 +1,4 @@
-"""Reads another project's Casbin policy.csv, and says of each line why it is not stock RBAC."""
+"""Reads a Casbin policy.csv for `rolegate import`, and notes each line that is not plain RBAC."""
 
 import csv
 import re
@@ -23,13 +23,14 @@ _TYPE = re.compile(r"\W*+([pg]\d*+)(?!\w)", re.IGNORECASE).match
 _DENY = re.compile(r"\bdeny\b", re.IGNORECASE).search
 _CONDITION = re.compile(r"\b[rp]\d*\.\w+\.\w|[=!<>]=|&&|\|\||\s[<>]\s").search
 _PATTERN = re.compile(r"[*?{}()\[\]|^$+\\]|/:").search
-# Fewer signs, since "auth0|5f7c", "deploy[bot]" and "ana+ci@acme.example" are people.
+# This is stricter than _PATTERN, since "auth0|5f7c", "deploy[bot]" and "ana+ci@acme.example" are
+# user ids.
 _SUBJECT_PATTERN = re.compile(r"[*{^]|/:|^[\d.]++/\d++$").search
 
 
 @dataclass(frozen=True, slots=True)
 class Permit:
-    """A `p` line. In one that denies, "*" stands for a cell that might match anything."""
+    """A `p` line. In a deny line, a cell that might be a pattern is replaced by "*"."""
 
     line: int
     subject: str
@@ -40,7 +41,7 @@ class Permit:
 
 @dataclass(frozen=True, slots=True)
 class Link:
-    """A `g` line, with "*" likewise."""
+    """A `g` line. A cell that might be a pattern is replaced by "*"."""
 
     line: int
     subject: str
@@ -50,7 +51,11 @@ class Link:
 
 @dataclass
 class CasbinPolicy:
-    """A line in `faults` cannot be carried over, but a deny or a link still takes access away."""
+    """A parsed policy.
+
+    Lines in `faults` cannot be imported. They may still appear in `denies` and `links`, which are
+    used to find the allow lines that must be left out too.
+    """
 
     lines: list[str]
     layout: Layout
@@ -58,12 +63,12 @@ class CasbinPolicy:
     denies: list[Permit] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     pairs: dict[tuple[str, str], int] = field(default_factory=dict)  # (object, action) → line
-    grouped: set[str] = field(default_factory=set)  # the roles of `g2` lines, which stand for more
-    faults: dict[int, str] = field(default_factory=dict)  # by line
+    grouped: set[str] = field(default_factory=set)  # the groups of resources that `g2` lines define
+    faults: dict[int, str] = field(default_factory=dict)  # line number → why it cannot be imported
 
 
 def read_policy(text: str, layout: Layout | None) -> CasbinPolicy:
-    """Without a `layout`, it is the one that most lines have. With no domains, the domain is ""."""
+    """Parses the text. Without a `layout`, it guesses one. If there are no domains, each is ""."""
     lines = split_lines(text)
     rows: dict[int, list[str]] = {}
     faults = {}
@@ -77,7 +82,8 @@ def read_policy(text: str, layout: Layout | None) -> CasbinPolicy:
     for number, cells in rows.items():
         if fault := _read_line(policy, number, cells, layout is not None):
             faults.setdefault(number, fault)
-    # If most lines are spelled in another way, a spreadsheet has saved the whole file.
+    # Casbin reads these lines differently. If that is true of most lines, a spreadsheet has saved
+    # the file, and our reading is the one that was meant.
     odd = [n for n, cells in rows.items() if cells and cells != _as_casbin_reads(lines[n - 1])]
     for number in odd:
         if 2 * len(odd) <= len(rows) or re.search(r"\s#", lines[number - 1]):
@@ -106,7 +112,7 @@ def _has_effect(cells: Sequence[str]) -> bool:
 
 
 def _usual_layout(rows: Sequence[list[str]]) -> Layout:
-    """`g` lines say most, since a fourth cell on a `p` line could be anything."""
+    """Guesses the layout, mainly from `g` lines, since a `p` line's extra cell is ambiguous."""
     permits = [cells for cells in rows if cells[:1] == ["p"]]
     links = [len(cells) for cells in rows if cells[:1] == ["g"]]
     widths = [len(cells) - _has_effect(cells) for cells in permits]
@@ -138,7 +144,7 @@ def _read_line(policy: CasbinPolicy, number: int, cells: list[str], is_sure: boo
 def _read_permit(policy: CasbinPolicy, number: int, cells: list[str], is_sure: bool) -> str | None:
     layout, effect = policy.layout, None
     width = 3 + layout.domains
-    # Only a model can vouch that a last cell of "deny" is an action.
+    # Without the model, a last cell of "deny" must be taken for an effect, and not an action.
     may_deny = layout.effects or not is_sure or len(cells) != width
     if may_deny and cells and (_has_effect(cells) or (layout.effects and len(cells) == width + 1)):
         *cells, effect = cells

@@ -1,4 +1,4 @@
-"""Reads a Casbin model.conf, to learn whether its policy means what a stock one does."""
+"""Reads a Casbin model.conf, to check that it is a standard RBAC model."""
 
 import re
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ from rolegate.model.names import quoted
 
 _ALLOW = "some(where(p.eft==allow))"
 _EFFECTS = (_ALLOW, f"{_ALLOW}&&!some(where(p.eft==deny))", "priority(p.eft)||deny")
-# Under each of these a plain name matches itself, and perhaps more.
+# With each of these functions, a plain name matches at least itself.
 _WIDER = re.compile(r"(?:keyMatch[2-5]?|globMatch|regexMatch|g2)\((r\.\w+),(p\.\w+)\)")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Which cells a `p` line has beside a subject, an object and an action."""
+    """Which cells a `p` line has in addition to a subject, an object and an action."""
 
     domains: bool
     effects: bool
@@ -25,7 +25,7 @@ class Layout:
 
 
 def read_model(name: str, text: str) -> Layout:
-    """Raises Error for a model that might refuse what the stock one allows."""
+    """Returns the layout. Raises Error if the model could refuse what the standard one allows."""
     joined = "\n".join(line.partition("#")[0].strip() for line in split_lines(text))
     settings = dict(re.findall(r"^(\w+)=(.*)", re.sub(r"\\\n|[ \t]", "", joined), re.MULTILINE))
 
@@ -46,7 +46,7 @@ def read_model(name: str, text: str) -> Layout:
     stock = {f"g(r.{asked[0]},p.{stated[0]}{f',r.{asked[1]}' * layout.domains})"}
     stock |= {f"r.{r}==p.{p}" for r, p in zip(asked[1:], stated[1:], strict=False)}
     matcher = re.sub(r"(p\.\w+)==(r\.\w+)", r"\2==\1", settings.get("m", ""))
-    if not layout.effects:  # or a deny line would reach further than its words
+    if not layout.effects:  # with effects, a deny line could match more than its plain name
         matcher = _WIDER.sub(r"\1==\2", matcher)
     if set(matcher.split("&&")) != stock:
         raise unlike("matcher", "m")

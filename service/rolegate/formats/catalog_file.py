@@ -1,4 +1,4 @@
-"""Reads catalog.toml, and reports all that is wrong with it at once."""
+"""Reads catalog.toml, and reports all of its problems at once."""
 
 import re
 from typing import Any
@@ -24,12 +24,12 @@ _STATED_DEPTHS: dict[str, Depth] = {"shallow": "shallow", "deep": "deep"}
 
 
 def read_catalog(text: str) -> Catalog:
-    """Raises InvalidPolicy."""
+    """Parses the catalog. Raises InvalidPolicy if it has any error."""
     return _Reader(text).catalog()
 
 
 def permissions_only(text: str) -> Catalog | None:
-    """Enough of an invalid catalog to find misspelt permissions by, if it has that much."""
+    """Returns just the permissions of an invalid catalog, if possible, for spelling hints."""
     file = TomlFile(CATALOG, text)
     try:
         permissions = file.table(file.parse(), "permissions")
@@ -56,7 +56,7 @@ class _Reader(TomlFile):
         noun = document.get("workspace_noun", "mailbox")
         catalog = Catalog(
             permissions=self._permissions,
-            groups=self._flag(("groups",), document),
+            groups=self.flag((), document, "groups"),
             objects=self._objects(document),
             tools=self._entries(document, "tools"),
             prompts=self._entries(document, "prompts"),
@@ -237,13 +237,13 @@ class _Reader(TomlFile):
         return None
 
     def _require_variable(self, path: Keys, argument: str) -> None:
-        """A resource has its arguments in its URI."""
+        """Reports a resource's binding that does not name a variable in its URI template."""
         if path[0] == "resources" and argument not in TEMPLATE_VARIABLE.findall(str(path[1])):
             message = f"the URI has no variable {quoted(argument)}"
             self.report(path, message, "name one of its {variables}")
 
     def _confirm(self, path: Keys, entry: dict[str, Any]) -> bool:
-        confirm = self._flag((*path, "confirm"), entry)
+        confirm = self.flag(path, entry, "confirm")
         if confirm and path[0] != "tools":
             self.report((*path, "confirm"), "only a tool can be confirmed", "remove the line")
         return confirm
@@ -252,12 +252,6 @@ class _Reader(TomlFile):
         if entry.get("disabled", False) is False:
             return ""
         return self._words((*path, "disabled"), entry["disabled"], "the reason for disabled")
-
-    def _flag(self, path: Keys, table: dict[str, Any]) -> bool:
-        value = table.get(str(path[-1]), False)
-        if not isinstance(value, bool):
-            self.report(path, f"{path[-1]} is not true or false", "write it unquoted")
-        return value is True
 
     def _list(self, path: Keys, value: object) -> tuple[str, ...]:
         if not isinstance(value, list) or not all(isinstance(item, str) for item in value):

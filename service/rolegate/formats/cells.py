@@ -1,14 +1,16 @@
-"""Splits one line of a rule file into cells, as editors and spreadsheets save it.
+"""Splits one line of a rule file into cells, however an editor or a spreadsheet saved it.
 
-Each line is read alone, separator and all, so that no line can hide or bend another. The csv
-module cannot do this: it either repairs a broken quote in silence or refuses a space beside one.
+Each line is read on its own, and its separator is detected on its own, so a mistake in one line
+cannot change how another is read. The csv module does not fit: it either repairs a broken quote
+silently, or rejects a space next to a quote.
 """
 
 import re
 
 from rolegate.model.rules import BadRule
 
-# Every kind of space, and what is invisible in pasted text and joined files. No name ends in one.
+# All whitespace, and the invisible characters that pasting and joining files leave. No name starts
+# or ends with one.
 BLANK = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\u200b\u2060\ufeff"
 
 _SPACE = "[" + BLANK.replace("\t", "") + "]"
@@ -20,18 +22,21 @@ _CELL = {
     for separator, space in ((",", _ANY_SPACE), (";", _ANY_SPACE), ("\t", _SPACE))
 }
 _COMMENT = re.compile(r"(?:^|\s)#")
-# A spreadsheet quotes a comment along with the cell before it, but "Team #2" is meant as a name.
+# A spreadsheet may put a comment inside the last cell's quotes. "Team #2" is still a name.
 _QUOTED_COMMENT = re.compile(r"^\s*+#|\s#(?!\S)")
 _ONLY_SEPARATORS = re.compile(rf'(?:[,;{BLANK}]|"{_ANY_SPACE}*+")*+').fullmatch
 _OTHER_LINE_BREAK = re.compile("[\v\f\x85\u2028\u2029]").search
 
-# Most lines are plain words, all quoted or none, and these take a fraction of the time.
+# A fast path for the usual line: plain words, with all of them quoted or none.
 _WORD = re.compile(r"[\w.@|+*:-]++")
 _PLAIN = re.compile(rf'("?)(?:p|g2?)\1(?=([,;\t]))(?:\2 ?\1{_WORD.pattern}\1)++\2*+').fullmatch
 
 
 def split_cells(line: str) -> list[str]:
-    """The cells, without padding, quotes, a comment or empty ones at the end. Raises BadRule."""
+    """Returns the cells without padding, quotes, a comment or trailing empty cells.
+
+    Raises BadRule if the line is ambiguous.
+    """
     if _PLAIN(line):
         return _WORD.findall(line)
     line = line.strip(BLANK)

@@ -1,7 +1,7 @@
 """Reads expectations.toml.
 
-Nothing that is forgotten, empty or misspelt may make a test pass. So every key is known, what is
-absent expects a refusal, and a refused call names its code.
+A mistake in the file must never make a test pass. So unknown keys are errors, any tool that a test
+does not list must be refused, and a call that should be refused must name the refusal code.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,7 @@ _Table = dict[str, Any]
 
 
 def read_expectations(text: str) -> list[Expectation]:
-    """Raises InvalidPolicy."""
+    """Parses the tests. Raises InvalidPolicy if the file has any error."""
     return _Reader(EXPECTATIONS, text).expectations()
 
 
@@ -89,7 +89,7 @@ class _Reader(TomlFile):
             self.locate(keys),
             caller,
             workspace,
-            self._flag(keys, test, "member", True),
+            self.flag(keys, test, "member", default=True),
             tuple(dict.fromkeys(listed)),
             tuple(
                 self._call(*call, caller, workspace) for call in self._tables(keys, test, "calls")
@@ -112,12 +112,6 @@ class _Reader(TomlFile):
             self.report(keys, str(error), "write at = 2027-01-02 or at = 2027-01-02T09:00:00Z")
             return None
 
-    def _flag(self, keys: Keys, table: _Table, key: str, default: bool) -> bool:
-        value = table.get(key, default)
-        if not isinstance(value, bool):
-            self.report((*keys, key), f"{key} is not true or false", "write it unquoted")
-        return value is True
-
     def _call(self, keys: Keys, call: _Table, caller: Caller, workspace: str) -> ExpectedCall:
         self.known_keys(keys, call, _CALL_KEYS)
         kind, *others = [kind for kind in KINDS if kind in call] or [KINDS[0]]
@@ -135,7 +129,7 @@ class _Reader(TomlFile):
         elif kind == "resource" and arguments:
             self.report((*keys, "arguments"), "a resource has no arguments", "put them in its URI")
         asked = Request(caller, workspace, name, arguments, kind=kind, selectors=None)
-        asked.confirmed = self._flag(keys, call, "confirmed", False)
+        asked.confirmed = self.flag(keys, call, "confirmed")
         return ExpectedCall(asked, result, self.locate(keys))
 
     def _entries(self, keys: Keys, table: _Table) -> list[EntryName]:

@@ -1,7 +1,6 @@
-"""Reads and writes exported.toml, in which an export remembers where it came from.
+"""Reads and writes exported.toml, which records the database and revision of an export.
 
-It is a file of its own, so that it outlasts any edit or replacement of the others, and so that a
-release which does not know it passes over it.
+It is a separate file so that it survives when the other files are edited or replaced.
 """
 
 import re
@@ -18,13 +17,13 @@ _FIX = "restore the file or export again; without the file, `apply` may undo lat
 
 class Exported(NamedTuple):
     revision: int
-    stamp: str  # tells the revision from one with the same number in another database
-    database: str = ""  # its identity, which is empty if it had not been migrated
-    id: str = ""  # a digest of the file's words, which only a copy of the export shares
+    stamp: str  # distinguishes it from the same revision number in another database
+    database: str = ""  # the database's identity, or empty if it had none
+    id: str = ""  # a digest of this file, which only copies of this export share
 
 
 def write_exported(exported: Exported, time: datetime) -> str:
-    """The time gives two exports of one revision different ids, since each gets its own edits."""
+    """Returns the file's text. The time gives two exports of one revision different ids."""
     return (
         f"# Written by `rolegate export` at {time.isoformat()}. Keep it unchanged with\n"
         "# the other files: by it, `rolegate apply` tells your edits from the database's changes.\n"
@@ -34,7 +33,7 @@ def write_exported(exported: Exported, time: datetime) -> str:
 
 
 def read_exported(text: str) -> Exported:
-    """Raises InvalidPolicy."""
+    """Parses the file. Raises InvalidPolicy if it is not as `export` wrote it."""
     file = TomlFile(EXPORTED, text)
     document = file.parse()
     file.known_keys((), document, ("revision", "stamp", "database"))

@@ -1,4 +1,8 @@
-"""What the readers of every policy file share: lines, and how one is shown in a problem."""
+"""Splits policy files into lines, and recognizes conflict markers, titles and column headers.
+
+If a line could be either a title or a mistyped rule, it counts as a rule and is an error. That is
+easy to fix with a "#", while a rule that was skipped as a title would take someone's access away.
+"""
 
 import re
 from collections.abc import Callable, Container
@@ -20,7 +24,7 @@ _COLUMN_WORDS = re.compile(
 _RULE_SIGNS = re.compile(
     r"""
     ^\W*+[pg]\d?\b(?![&'.-]\w)           # it starts as a rule does
-    | ^\W*+[^\W\d]{1,2}\W*?[,;\t].*[,;\t] # or with a slip of the finger, and has cells
+    | ^\W*+[^\W\d]{1,2}\W*?[,;\t].*[,;\t] # or with a typo, and has cells
     | role\s?: | \bgroup:\S
     | [,;\t]\W*?\*                        # a wildcard
     | [,;\t][\s"]*+[^\s,;@]++@            # an address
@@ -40,11 +44,12 @@ def split_lines(text: str) -> list[str]:
 
 
 def shown(line: str) -> str:
+    """Returns a line as a problem quotes it: escaped, and cut to 200 characters."""
     return printable(line, 200)
 
 
 def names_columns(line: str) -> bool:
-    """Whether the line is made of nothing but the usual names of columns."""
+    """Returns whether the line consists only of the usual names of columns."""
     words = _WORDS.findall(line.lower())
     if words[:1] in (["p"], ["g"], ["g2"]):
         del words[0]
@@ -53,7 +58,10 @@ def names_columns(line: str) -> bool:
 
 
 def could_be_title(line: str, known: Callable[[], Container[str]]) -> bool:
-    """`known` gives the names that the file's rules use, which takes a pass over them all."""
+    """Returns whether the line shows no sign of being a rule.
+
+    `known` returns the names that the file's rules use. It is slow, so it is called only if needed.
+    """
     cells = {cell.strip().strip('"') for cell in _CELLS.split(line)}
     words = [cell for cell in cells if cell and not _is_column(cell.lower())]
     if _RULE_SIGNS.search(line):

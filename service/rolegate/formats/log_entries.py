@@ -17,12 +17,12 @@ from rolegate.model.logged_call import FORMAT, LoggedCall, Part, Verdict
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import ObjectAccess, Request
 
-# Lines that are no decision, decisions that cannot be read, and checks that were malformed.
+# Why a line is skipped: it is not a decision, it cannot be read, or its check was malformed.
 Skip = Literal["other", "damaged", "malformed"]
 
 _LONGEST_LINE = 4 * 1024 * 1024  # more than any entry
 _START = '{"time":'
-_MASKED = re.compile(r"rg[a-z]_\.\.\.").search  # what the writer leaves of a likely secret
+_MASKED = re.compile(r"rg[a-z]_\.\.\.").search  # how the log masks a likely secret
 
 
 class LogReader:
@@ -31,7 +31,7 @@ class LogReader:
         self._groups: dict[str, list[str]] = {}  # by digest
 
     def calls(self, chunks: Iterable[bytes]) -> Iterator[LoggedCall]:
-        """The bytes are UTF-8, or what a BOM declares."""
+        """Yields the logged checks. The bytes are read as UTF-8, unless a BOM says otherwise."""
         for line in _lines(chunks):
             found = self._read(line)
             if isinstance(found, LoggedCall):
@@ -40,9 +40,9 @@ class LogReader:
                 self.skipped[found] += 1
 
     def _read(self, line: str) -> LoggedCall | Skip | None:
-        """None for a front end's report, which no policy decided."""
+        """Parses a line. Returns None for an outcome that a front end reported."""
         try:
-            # A collector may put its own words first, and joined files have BOMs in the middle.
+            # A log collector may add a prefix, and concatenated files have BOMs in the middle.
             entry = json.loads(line[line.index("{") :])
         except (ValueError, RecursionError):
             return "damaged" if _START in line or _START.startswith(line) else "other"
@@ -52,7 +52,7 @@ class LogReader:
             return None
         if entry.get("code") == "malformed":
             return "malformed"
-        if "\ufffd" in line:  # bytes that were no text, since the writer escapes all but ASCII
+        if "\ufffd" in line:  # undecodable bytes, since the log is written in ASCII
             return "damaged"
         try:
             return self._call(entry, masked=_MASKED(line) is not None)
@@ -98,7 +98,8 @@ class LogReader:
         request.arguments = _typed(part("arguments", entry) or {}, dict)
         request.confirmed = entry.get("confirmed") is True
         call_id = _typed(entry.get("call_id", ""), str)
-        request.call_id = "" if _MASKED(call_id) else call_id  # a mask makes different ids alike
+        # Different ids look the same once masked.
+        request.call_id = "" if _MASKED(call_id) else call_id
         resolved = _typed(part("resolved", entry) or [], list)
         if any(value is None for _, value, _ in resolved):
             lacks.add("resolved")
@@ -115,7 +116,7 @@ class LogReader:
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[str]:
-    """Those that are not blank."""
+    """Decodes the chunks, and yields the lines that are not blank."""
     rest = ""
     for text in webencodings.iter_decode(chunks, "utf-8", errors="replace")[0]:
         *lines, rest = split_lines(rest + text)

@@ -1,6 +1,6 @@
 """Reads and writes roles.csv, addresses.csv and objects.csv.
 
-Casbin's own file adapter drops or bends lines without a word, so it is never used.
+Casbin's own file adapter is not used, because it silently drops or misreads some lines.
 """
 
 import re
@@ -55,21 +55,21 @@ _NO_CATALOG = Catalog({}, {})
 
 @dataclass(frozen=True, slots=True)
 class RuleFile:
-    """A file, read line by line. With only a `model`, it is the empty file."""
+    """A parsed rule file. `RuleFile(model)` is an empty one, and `edited` gives it a text."""
 
     model: Model
     text: str = ""
-    problems: Sequence[Problem] = ()  # the lines that state no rule
+    problems: Sequence[Problem] = ()  # lines that could not be parsed
     _by_line: Sequence[Rule | None] = (None,)
     _faults: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # line → message, fix
-    _catalog: Catalog = _NO_CATALOG  # it says what is a group, and how a pattern is spelled
+    _catalog: Catalog = _NO_CATALOG  # needed to parse groups, patterns and renamed permissions
 
     def rules(self) -> Iterator[Rule]:
-        """In order. One that is stated twice comes twice."""
+        """Yields the rules in file order, including duplicates."""
         return filter(None, self._by_line)
 
     def numbered(self) -> dict[Rule, int]:
-        """Each rule with the first line that states it."""
+        """Returns each rule with the number of the first line that states it."""
         rules: dict[Rule, int] = {}
         for number, rule in enumerate(self._by_line, 1):
             if rule:
@@ -77,9 +77,9 @@ class RuleFile:
         return rules
 
     def edited(self, text: str, catalog: Catalog | None = None) -> tuple["RuleFile", list[Rule]]:
-        """The file with another text, and the rules on the lines that came or went.
+        """Returns the file with a new text, and the rules on the lines that were added or removed.
 
-        Only the new lines are parsed.
+        Only new lines are parsed, unless a change to the catalog affects how lines are read.
         """
         last = self._catalog
         if catalog and not (catalog.reads_rules_as(last) and catalog.renamed == last.renamed):
@@ -109,7 +109,7 @@ class RuleFile:
 
 
 def _alike(some: list[str], others: list[str]) -> int:
-    """How many lines at the start are the same."""
+    """Returns how many leading lines the two lists have in common."""
     return next(compress(count(), map(ne, some, others)), min(len(some), len(others)))
 
 
@@ -131,7 +131,7 @@ def _problems(
     faults: Mapping[str, tuple[str, str]],
     by_line: Sequence[Rule | None],
 ) -> Iterator[Problem]:
-    """Errors, but for titles and headers above the first rule."""
+    """Yields an error for each faulty line, or a warning for a title above the first rule."""
     first = next(compress(count(1), by_line), None)
 
     @cache
@@ -151,9 +151,9 @@ def _problems(
 
 
 def _respelt(model: Model, cells: list[str], catalog: Catalog) -> list[str]:
-    """Folds the words of the format itself, and patterns. A name is never folded.
+    """Normalizes keywords such as "ROLE:" and "Read", patterns, and renamed permissions.
 
-    A renamed permission gets its present name.
+    Names of users, roles and workspaces are case-sensitive, and are left as they are.
     """
     cells[0] = cells[0].lower() if cells[0] in ("P", "G", "G2") else cells[0]
     if len(cells) < 3:
@@ -185,13 +185,13 @@ def _prefixed(cell: str) -> str:
 
 
 def write_rule(rule: Rule) -> str:
-    """The line that reads back as `rule`."""
+    """Returns the line for a rule."""
     *cells, last = rule.cells()
     return ", ".join([*cells, f'"{last}"' if last.endswith(";") else last])
 
 
 def write_rules(model: Model, rules: Iterable[Rule]) -> str:
-    """A clean file of the rules that belong to `model`, by workspace."""
+    """Returns a file's text, with the rules that belong to `model`, sorted by workspace."""
     own = [rule for rule in rules if model_of(rule) == model]
     own.sort(key=lambda rule: (rule.workspace, _ORDER.index(type(rule)), rule.cells()))
     return "".join(write_rule(rule) + "\n" for rule in own)

@@ -1,7 +1,8 @@
 """Sets and removes `disabled` in a catalog's text, and keeps its comments and layout.
 
-What `rolegate disable` switches off is also noted in a comment above the stored catalog. `apply`
-carries these notes over, even past a catalog that lacks the entry, until `enable` removes them.
+`rolegate disable` also records each entry in a "# Kept disabled:" comment at the top of the stored
+catalog. `apply` keeps these notes until `rolegate enable` removes them, so an entry stays disabled
+even if one catalog drops it and a later one brings it back.
 """
 
 import json
@@ -19,7 +20,7 @@ _NOTE = re.compile(rf"^# Kept disabled: (tool|prompt|resource) {_TEXT} {_TEXT}\r
 
 
 def noted(text: str) -> dict[EntryName, str]:
-    """What `rolegate disable` has switched off, each with its reason."""
+    """Returns the entries that `rolegate disable` has switched off, each with its reason."""
     notes = _NOTE.findall(text)
     return {EntryName(kind, json.loads(name)): json.loads(reason) for kind, name, reason in notes}
 
@@ -29,7 +30,7 @@ def without_notes(text: str) -> str:
 
 
 def switched(text: str, name: EntryName, reason: str) -> str:
-    """A valid catalog, with the entry disabled for `reason` or, if that is empty, enabled."""
+    """Returns the catalog's text with the entry disabled, or enabled if `reason` is empty."""
     notes, text = noted(text) | {name: reason}, without_notes(text)
     before = read_catalog(text)
     entries = dict(before.section(name.kind))

@@ -1,4 +1,4 @@
-"""A TOML file that people edit: parses it, and gathers its problems, each at its line."""
+"""Parses a TOML file and collects its problems with their lines. Also escapes text for TOML."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from rolegate.model.names import quoted
 from rolegate.model.problems import InvalidPolicy, Problem
 from rolegate.model.spelling import Speller
 
-# The way to a value. A number counts the tables of an array, from 0.
+# The path to a value. A number is an index into an array of tables.
 Keys = tuple[str | int, ...]
 
 _TOKEN = re.compile(r"""(?:"((?:[^"\\]|\\.)*+)"|'([^']*+)'|([\w-]++))\s*+([.=\]]?)|#.*""")
@@ -38,7 +38,7 @@ class TomlFile:
         self.did_you_mean = Speller().did_you_mean
 
     def parse(self) -> dict[str, Any]:
-        """Raises InvalidPolicy."""
+        """Returns the document. Raises InvalidPolicy if the text is not valid TOML."""
         try:
             return tomllib.loads("\n".join(self.lines))
         except (ValueError, RecursionError) as error:
@@ -50,7 +50,7 @@ class TomlFile:
             raise InvalidPolicy(sorted(self.problems, key=lambda problem: problem.line))
 
     def report(self, keys: Keys, message: str, fix: str, item: str | None = None) -> None:
-        """`item` is the string at fault, in a list that may run over several lines."""
+        """Records a problem. `item` is the string at fault, to find its line in a long list."""
         line = self.locate(keys)
         if item is not None:
             line = self._next(self._index[1].get(item, []), line)
@@ -58,6 +58,7 @@ class TomlFile:
         self.problems.append(Problem(self.source, line, message, text, fix))
 
     def valid(self, keys: Keys, check: Callable[..., object], *arguments: str) -> None:
+        """Calls `check`, and records a problem if it raises Malformed."""
         try:
             check(*arguments)
         except Malformed as error:
@@ -70,6 +71,12 @@ class TomlFile:
         self.report((key,), f"{key} is not a table", f"write [{key}]")
         return {}
 
+    def flag(self, keys: Keys, table: dict[str, Any], key: str, default: bool = False) -> bool:
+        value = table.get(key, default)
+        if not isinstance(value, bool):
+            self.report((*keys, key), f"{key} is not true or false", "write it unquoted")
+        return value is True
+
     def known_keys(self, keys: Keys, table: dict[str, Any], known: Collection[str]) -> None:
         for key in table:
             if key not in known:
@@ -77,14 +84,18 @@ class TomlFile:
                 self.report((*keys, key), f"unknown key {quoted(key)}", fix)
 
     def locate(self, keys: Keys) -> int:
-        """tomllib keeps no positions, so look for each key in turn, below the one before."""
+        """Returns the line of a value, or 0.
+
+        tomllib keeps no positions, so this searches for each key in turn, below the one before.
+        """
         line = 0
         written: list[int] = []
         for depth, key in enumerate(keys):
             if isinstance(key, int):
                 line = self._next(self._index[0].get(f"[[{keys[depth - 1]}]]", []), line, key)
                 continue
-            # [tools.NAME] is found whole, since a prompt or an argument may have the same name.
+            # Look for [tools.NAME] as a whole, since a prompt or an argument may have the same
+            # name.
             written = self._index[0].get(f"{keys[0]}.{key}", []) if depth == 1 else []
             line = self._next(written or self._index[0].get(key, []), line)
         return line
@@ -96,7 +107,7 @@ class TomlFile:
 
     @cached_property
     def _index(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
-        """The lines on which each key, and each other word or string, is written."""
+        """Maps each key to the lines on which it appears, and then each value likewise."""
         keys: defaultdict[str, list[int]] = defaultdict(list)
         values: defaultdict[str, list[int]] = defaultdict(list)
         for number, line in enumerate(self.lines, 1):
@@ -119,8 +130,8 @@ class TomlFile:
         ]
 
     def _syntax(self, error: str) -> Problem:
-        place = re.search(r" \(at line (\d+), column \d+\)", error)
-        number = int(place[1]) if place else len(self.lines)
+        position = re.search(r" \(at line (\d+), column \d+\)", error)
+        number = int(position[1]) if position else len(self.lines)
         line = self.lines[number - 1]
         fix = "look for a missing quote, comma or bracket here or on the line above"
         if error.startswith(("Cannot declare", "Cannot overwrite", "Duplicate")):
@@ -131,7 +142,7 @@ class TomlFile:
 
 
 def string(text: str) -> str:
-    """JSON's escapes are TOML's too."""
+    """Returns a quoted TOML string. JSON's escapes are valid in TOML."""
     return json.dumps(text, ensure_ascii=False)
 
 

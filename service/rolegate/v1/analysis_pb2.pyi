@@ -27,7 +27,8 @@ class ExplainRequest(_message.Message):
     """The messages of AdminService that explain one workspace's policy. The answers
     name only that workspace and the roles that all share.
 
-    A call to explain. Nothing is run, and no decision is logged. The task is "view".
+    A call to explain. Nothing is run, and no decision is logged. With `on_behalf_of`,
+    it needs the admin task "view".
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -51,26 +52,26 @@ class ExplainRequest(_message.Message):
     tool: _builtins.str
     """Required. The tool's name; or, by `kind`, a prompt's name or a resource's URI."""
     kind: _policy_pb2.Kind.ValueType
-    """What `tool` names."""
+    """Whether `tool` is a tool, a prompt or a resource."""
     confirmed: _builtins.bool
-    """The person has agreed to the call."""
+    """Assumes that the person has confirmed the call."""
     key_id: _builtins.str
-    """The call is made with this key of the user's. It also needs the task
+    """Explains the call as if made with this key of the user's. This also needs the task
     "credentials". A key for another workspace is refused as an unknown one is.
     """
     app: _builtins.str
-    """The call is made by this app of the user's, in the same way."""
+    """Like `key_id`, for one of the user's connected apps."""
     @_builtins.property
     def arguments(self) -> _struct_pb2.Struct:
-        """The call's arguments, whole."""
+        """All of the call's arguments."""
 
     @_builtins.property
     def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Groups to assert, as in Caller. They cannot go with `key_id` or `app`."""
+        """Groups to assert, as in Caller. Not allowed with `key_id` or `app`."""
 
     @_builtins.property
     def scopes(self) -> _common_pb2.Scopes:
-        """Narrows the role, and with `key_id` or `app` narrows those further."""
+        """Limits the call to these permissions, on top of any scopes of the key or app."""
 
     @_builtins.property
     def resolved_objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
@@ -124,7 +125,7 @@ class ExplainStep(_message.Message):
     message: _builtins.str
     """What was found: "vera is Viewer in acme"."""
     absent: _builtins.bool
-    """It failed because the call lacks the argument that it is about."""
+    """True if the step failed because the call lacks a required argument."""
     @_builtins.property
     def lines(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The rules behind it, as lines of a policy file."""
@@ -172,7 +173,7 @@ class Remedy(_message.Message):
 
     @_builtins.property
     def wide_patterns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The patterns that they grant because no line can name just the value."""
+        """Wildcard patterns that they grant because no rule can name the exact value."""
 
     def __init__(
         self,
@@ -204,20 +205,20 @@ class ExplainResponse(_message.Message):
     REMEDIES_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     allowed: _builtins.bool
-    """Whether CheckInvoke would allow the call. Never run a tool by this."""
+    """Whether CheckInvoke would allow the call. Never use this to authorize a call."""
     revision: _builtins.str
     """The revision that was read, for `if_revision`."""
     @_builtins.property
     def refusal(self) -> _policy_pb2.Refusal:
-        """Why not."""
+        """Why the call would be refused, if it would."""
 
     @_builtins.property
     def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___ExplainStep]:
-        """In order. They go on past the first that fails, to show all that is lacking."""
+        """The steps in order. They continue after a failure, to show everything that is missing."""
 
     @_builtins.property
     def remedies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Remedy]:
-        """Alternatives, the one that gives away least first."""
+        """Alternative fixes, starting with the one that gives the least access."""
 
     def __init__(
         self,
@@ -238,7 +239,9 @@ Global___ExplainResponse: _TypeAlias = ExplainResponse  # noqa: Y015
 
 @_typing.final
 class WhoCanRequest(_message.Message):
-    """Who may call a tool? The task is "view" or, with `time`, "audit"."""
+    """Asks who may call a tool. With `on_behalf_of`, it needs the admin task "view" or,
+    if `time` is set, "audit".
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -257,15 +260,16 @@ class WhoCanRequest(_message.Message):
     tool: _builtins.str
     """Required."""
     object: _builtins.str
-    """If set, only those who may call it on this address or object. It stands in
-    every argument of its kind. If the tool binds none, it must be readable.
+    """If set, lists only those who may call the tool with this address or object in
+    every argument of its kind. If the tool has no such argument, they must be
+    allowed to read the object.
     """
     object_kind: _builtins.str
     """The kind of `object`. If unset it is "address", or the one kind that the tool
     binds.
     """
     include_former: _builtins.bool
-    """With `time`: also looks into deleted workspaces of this name. It cannot go
+    """With `time`: also looks into deleted workspaces of this name. Not allowed
     with `on_behalf_of`.
     """
     page_size: _builtins.int
@@ -274,8 +278,8 @@ class WhoCanRequest(_message.Message):
     """The `next_page_token` of the page before."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
-        """Asks about this instant in the past, by the rules, the catalog, the keys and
-        the apps of that time. Read `uncertainties` too.
+        """Asks about this instant in the past, using the rules, catalog, keys and apps of
+        that time. Check `uncertainties` in the response.
         """
 
     @_builtins.property
@@ -338,8 +342,8 @@ class Holder(_message.Message):
     app: _builtins.str
     """The app's id, if this is an app."""
     conditional: _builtins.bool
-    """They hold only a part, and the rest can come with a group that a front end
-    asserts.
+    """True if they have only part of what the call needs, and a group that a front end
+    asserts could give the rest.
     """
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -369,13 +373,13 @@ class Holder(_message.Message):
 
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp:
-        """Only if the request has `end_time`: from when, within that period, all this
-        held. A holder whose access changed comes once for each part of the period.
+        """Set only if the request has `end_time`: when this access began within that period.
+        A holder whose access changed is listed once for each part of the period.
         """
 
     @_builtins.property
     def end_time(self) -> _timestamp_pb2.Timestamp:
-        """With `start_time`: when it stopped holding, if that was within the period."""
+        """With `start_time`: when this access ended, if that was within the period."""
 
     def __init__(
         self,
@@ -439,7 +443,7 @@ Global___Uncertainty: _TypeAlias = Uncertainty  # noqa: Y015
 
 @_typing.final
 class WhoCanResponse(_message.Message):
-    """A page. All but `holders` is the same on each."""
+    """One page of the answer. Only `holders` and the page token differ between pages."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -459,7 +463,7 @@ class WhoCanResponse(_message.Message):
     """The person must confirm each call."""
     credentials_omitted: _builtins.bool
     """Keys and apps are left out, since the caller may not do the task "credentials".
-    With `time` they never are, since the history shows them.
+    They are never left out with `time`, since the history shows them anyway.
     """
     revision: _builtins.str
     """The revision that was read. Empty with `time`."""
@@ -495,7 +499,7 @@ Global___WhoCanResponse: _TypeAlias = WhoCanResponse  # noqa: Y015
 
 @_typing.final
 class GetMatrixRequest(_message.Message):
-    """Whose roles to show. The task is "view"."""
+    """Asks which role has which tool. With `on_behalf_of`, it needs the admin task "view"."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -544,7 +548,7 @@ class Binding(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     ACCESS_FIELD_NUMBER: _builtins.int
     argument: _builtins.str
-    """The argument's name or, if `selector` is set, the way to it: "files[].path"."""
+    """The argument's name or, if `selector` is set, its path: "files[].path"."""
     selector: _builtins.bool
     """Whether `argument` is a selector."""
     kind: _builtins.str
@@ -615,7 +619,7 @@ Global___MatrixEntry: _TypeAlias = MatrixEntry  # noqa: Y015
 
 @_typing.final
 class MatrixRole(_message.Message):
-    """What someone would have who held just this role. Lists are in catalog order."""
+    """What a person with only this role would have. Lists are in catalog order."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -638,15 +642,15 @@ class MatrixRole(_message.Message):
 
     @_builtins.property
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The tools that it opens."""
+        """The tools that it allows."""
 
     @_builtins.property
     def prompts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The prompts that it opens."""
+        """The prompts that it allows."""
 
     @_builtins.property
     def resources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The resources that it opens."""
+        """The resources that it allows."""
 
     def __init__(
         self,
@@ -669,7 +673,7 @@ Global___MatrixRole: _TypeAlias = MatrixRole  # noqa: Y015
 
 @_typing.final
 class GetMatrixResponse(_message.Message):
-    """A page of roles, with the whole catalog to set them against."""
+    """One page of roles. Every page also has the whole catalog."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -739,7 +743,7 @@ Global___EntryName: _TypeAlias = EntryName  # noqa: Y015
 
 @_typing.final
 class RoleEffect(_message.Message):
-    """What some people and groups would all gain and lose by their roles."""
+    """A change in tools and permissions that is the same for several people or groups."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -756,7 +760,7 @@ class RoleEffect(_message.Message):
     user_count: _builtins.int
     """How many there are."""
     joins: _builtins.bool
-    """They would be members, so the grants, keys and apps that they have would count."""
+    """They would become members, so any grants, keys and apps of theirs would take effect."""
     leaves: _builtins.bool
     """They would no longer be members, as far as the stored rules go."""
     @_builtins.property
@@ -767,24 +771,24 @@ class RoleEffect(_message.Message):
 
     @_builtins.property
     def gained(self) -> _containers.RepeatedCompositeFieldContainer[Global___EntryName]:
-        """What they would have, and do not have without the change."""
+        """The tools, prompts and resources that they would gain."""
 
     @_builtins.property
     def lost(self) -> _containers.RepeatedCompositeFieldContainer[Global___EntryName]:
-        """What they would not have, and have without the change."""
+        """The tools, prompts and resources that they would lose."""
 
     @_builtins.property
     def start_time(self) -> _timestamp_pb2.Timestamp:
-        """From when this holds, because a line ends. Absent: at once."""
+        """When the effect begins, if that waits for a rule to expire. Absent: at once."""
 
     @_builtins.property
     def end_time(self) -> _timestamp_pb2.Timestamp:
-        """When what is gained ends. Absent: never. What is lost does not come back."""
+        """When the gained access expires. Absent: never. Lost access does not come back then."""
 
     @_builtins.property
     def gained_permissions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The permissions that they would gain, even those that open no tool. "*" stands
-        for those of later releases.
+        """The permissions that they would gain, even those that no tool requires. "*" stands
+        for every permission that is added to the catalog later.
         """
 
     @_builtins.property
@@ -815,7 +819,7 @@ Global___RoleEffect: _TypeAlias = RoleEffect  # noqa: Y015
 
 @_typing.final
 class ObjectEffect(_message.Message):
-    """How the access of the user or group that a change names would differ at once."""
+    """An immediate change in the grants of the user or group that the request names."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -868,13 +872,15 @@ class PreviewChangeResponse(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     LEAVES_NO_OWNER_FIELD_NUMBER: _builtins.int
     changed: _builtins.bool
-    """False if the rules are already so."""
+    """False if the change would leave the rules as they are."""
     truncated: _builtins.bool
     """One of the lists above was cut short."""
     revision: _builtins.str
     """The revision that was read. Give it to the change as `if_revision`."""
     leaves_no_owner: _builtins.bool
-    """Nobody would be left with `owner_role` for good. Only the admin token can do that."""
+    """True if nobody would keep `owner_role` without an expiry. Only the admin token may
+    make such a change.
+    """
     @_builtins.property
     def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The first 100 rules that it would add, as lines of a policy file."""
@@ -885,7 +891,7 @@ class PreviewChangeResponse(_message.Message):
 
     @_builtins.property
     def role_effects(self) -> _containers.RepeatedCompositeFieldContainer[Global___RoleEffect]:
-        """Up to 50: those that hold at once first, and then those of the most people."""
+        """Up to 50 effects: immediate ones first, then those that affect the most people."""
 
     @_builtins.property
     def object_effects(self) -> _containers.RepeatedCompositeFieldContainer[Global___ObjectEffect]:

@@ -1,6 +1,6 @@
 """`rolegate check`, `tools` and `whoami`. Each asks a policy folder, a database or a service."""
 
-from pathlib import Path
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import typer
@@ -32,9 +32,40 @@ if TYPE_CHECKING:
     from rolegate.decision.policy import Policy
 
 
+@dataclass
+class _Question(Connection):
+    """A connection, with the flags that describe the caller or name a policy to ask instead."""
+
+    group: Groups = None
+    scope: Scopes = None
+    app: App = None
+    policies: Policies = None
+    database: Database = None
+
+    def caller(self, user: str) -> pb.Caller:
+        return caller_message(user, self.scope, self.group, self.app)
+
+    def local_policy(self, context: typer.Context) -> "Policy | None":
+        """Returns the policy that the flags name, or None if they name a service."""
+        named = typed(context, "policies") or typed(context, "database")
+        if named and typed(context, "server"):
+            raise Error("give --server, or --policies or --database, not both")
+        if self.server and not named:
+            return None
+        if self.app is not None:
+            raise Error("--app needs --server, since the service keeps the approvals")
+        for name in ("server_tls", "server_ca", "client_cert", "client_key", "unsafe_plaintext"):
+            if typed(context, name):
+                raise Error(f"--{name.replace('_', '-')} needs --server")
+        from rolegate.cli.reports.problems import policy_of
+        from rolegate.cli.shared.sources import read_source
+
+        return policy_of(read_source(context, self.policies, self.database))
+
+
 @connected(Level.FRONTEND)
 def check(
-    connection: Connection,
+    question: _Question,
     context: typer.Context,
     user: str,
     workspace: str,
@@ -42,30 +73,25 @@ def check(
     arg: Pairs = None,
     arguments: Arguments = None,
     confirmed: Confirmed = False,
-    group: Groups = None,
-    scope: Scopes = None,
-    app: App = None,
-    policies: Policies = None,
-    database: Database = None,
     json: Json = False,
 ) -> None:
     """Use --policies or --database to decide by those rules, or --server to ask a service."""
     request = pb.CheckInvokeRequest(
-        caller=caller_message(user, scope, group, app),
+        caller=question.caller(user),
         workspace=workspace,
         tool=tool,
         all_arguments=True,
         confirmed=confirmed,
     )
     request.arguments.update(call_arguments(arg, arguments))
-    if policy := _local_policy(connection, context, policies, database, app):
+    if policy := question.local_policy(context):
         from rolegate.app import answers, messages
         from rolegate.decision.decide import decide
 
         decision = decide(policy, messages.read_check(request))
         response = answers.check(decision, pb.CheckInvokeResponse())
     else:
-        response = connection.call(connection.client.policy.CheckInvoke, request)
+        response = question.call(question.client.policy.CheckInvoke, request)
     if json:
         print_json(response)
     elif response.allowed:
@@ -77,27 +103,16 @@ def check(
 
 @connected(Level.FRONTEND)
 def tools(
-    connection: Connection,
-    context: typer.Context,
-    user: str,
-    workspace: str,
-    group: Groups = None,
-    scope: Scopes = None,
-    app: App = None,
-    policies: Policies = None,
-    database: Database = None,
-    json: Json = False,
+    question: _Question, context: typer.Context, user: str, workspace: str, json: Json = False
 ) -> None:
-    request = pb.ListAllowedToolsRequest(
-        caller=caller_message(user, scope, group, app), workspace=workspace
-    )
-    if policy := _local_policy(connection, context, policies, database, app):
+    request = pb.ListAllowedToolsRequest(caller=question.caller(user), workspace=workspace)
+    if policy := question.local_policy(context):
         from rolegate.app import answers, messages
 
         encoded = answers.list_tools(policy, messages.read_caller(request.caller), workspace)
         response = pb.ListAllowedToolsResponse.FromString(encoded)
     else:
-        response = connection.call(connection.client.policy.ListAllowedTools, request)
+        response = question.call(question.client.policy.ListAllowedTools, request)
     if json:
         print_json(response)
     else:
@@ -108,25 +123,16 @@ def tools(
 
 @connected(Level.FRONTEND)
 def whoami(
-    connection: Connection,
-    context: typer.Context,
-    user: str,
-    workspace: str,
-    group: Groups = None,
-    scope: Scopes = None,
-    app: App = None,
-    policies: Policies = None,
-    database: Database = None,
-    json: Json = False,
+    question: _Question, context: typer.Context, user: str, workspace: str, json: Json = False
 ) -> None:
     """It also says why each of the other tools is hidden from them."""
-    request = pb.WhoAmIRequest(caller=caller_message(user, scope, group, app), workspace=workspace)
-    if policy := _local_policy(connection, context, policies, database, app):
+    request = pb.WhoAmIRequest(caller=question.caller(user), workspace=workspace)
+    if policy := question.local_policy(context):
         from rolegate.app import answers, messages
 
         me = answers.who_am_i(policy, messages.read_caller(request.caller), workspace)
     else:
-        me = connection.call(connection.client.policy.WhoAmI, request)
+        me = question.call(question.client.policy.WhoAmI, request)
     if json:
         print_json(me)
     elif me.HasField("refusal"):
@@ -159,27 +165,3 @@ def _print_identity(me: pb.WhoAmIResponse) -> None:
     if me.hidden_tools:
         print()
         print_table(["HIDDEN", "WHY"], ([t.name, t.refusal.message] for t in me.hidden_tools))
-
-
-def _local_policy(
-    connection: Connection,
-    context: typer.Context,
-    policies: Path | None,
-    database: str | None,
-    app: str | None,
-) -> "Policy | None":
-    """Returns the policy that the flags name, or None if they name a service."""
-    named = typed(context, "policies") or typed(context, "database")
-    if named and typed(context, "server"):
-        raise Error("give --server, or --policies or --database, not both")
-    if connection.server and not named:
-        return None
-    if app is not None:
-        raise Error("--app needs --server, since the service keeps the approvals")
-    for name in ("server_tls", "server_ca", "client_cert", "client_key", "unsafe_plaintext"):
-        if typed(context, name):
-            raise Error(f"--{name.replace('_', '-')} needs --server")
-    from rolegate.cli.reports.problems import policy_of
-    from rolegate.cli.shared.sources import read_source
-
-    return policy_of(read_source(context, policies, database))

@@ -110,6 +110,7 @@ def connected(needs: Level, *, delegable: bool = False) -> Callable[[_Command], 
             for field in list(inspect.signature(first.annotation).parameters.values())[1:]
             if delegable or field.name != "as_user"
         ]
+        flags.sort(key=lambda field: field.name in Connection.__annotations__)  # last in --help
 
         @wraps(command)
         def run(**given: object) -> None:

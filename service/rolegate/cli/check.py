@@ -17,13 +17,7 @@ from rolegate.cli.shared.call_flags import (
 )
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Database, Json, Policies, typed
-from rolegate.cli.shared.output import (
-    access_word,
-    out,
-    print_fields,
-    print_json,
-    print_table,
-)
+from rolegate.cli.shared.output import access_word, out, print_fields, print_json, print_table
 from rolegate.model.errors import Error
 from rolegate.server.tokens import Level
 from rolegate.v1 import policy_pb2 as pb

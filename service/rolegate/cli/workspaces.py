@@ -4,14 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rolegate.cli.shared.admin import (
-    PAGE,
-    Actor,
-    Editor,
-    acting,
-    print_change,
-    print_pages,
-)
+from rolegate.cli.shared.admin import PAGE, Actor, Editor, acting, print_change, print_pages
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Json, flag
 from rolegate.cli.shared.output import agreed

@@ -1,15 +1,16 @@
-"""Turns a stock Casbin policy into rules. A line is carried over exactly, or not at all."""
+"""Converts a standard Casbin policy into rules. A line keeps its exact meaning, or is left out."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import count
+from functools import cache
+from itertools import count, product
 
-from rolegate.analysis.casbin_denials import overridden
 from rolegate.decision.compiler import compile_policy
 from rolegate.decision.enforcers import Enforcers
+from rolegate.decision.role_graph import by_role, closure
 from rolegate.formats.casbin_file import CasbinPolicy, Link, Permit
-from rolegate.formats.toml_text import string
+from rolegate.formats.toml_file import string
 from rolegate.model import names
 from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Malformed
@@ -24,20 +25,22 @@ workspace_noun = "workspace"
 [permissions]
 """
 
+_Graph = dict[str, list[str]]
+
 
 @dataclass(frozen=True)
 class Imported:
     rules: list[Rule]
     catalog: str
-    roles: list[str]  # the source's subjects that were read as roles, and so not as users
-    left_behind: dict[int, str]  # why, by line
+    roles: list[str]  # the Casbin subjects that were imported as roles
+    left_behind: dict[int, str]  # line number → why it was left out
 
 
-def carry_over(policy: CasbinPolicy, workspace: str, enforcers: Enforcers) -> Imported:
-    """`workspace` is for a policy that has no domains."""
+def convert(policy: CasbinPolicy, workspace: str, enforcers: Enforcers) -> Imported:
+    """Converts the policy. If it has no domains, every rule goes into `workspace`."""
     faults = {
         allow: f"it would give what line {deny} denies"
-        for allow, deny in overridden(policy).items()
+        for allow, deny in _overridden(policy).items()
     } | policy.faults
     translator = _Translator(policy, workspace)
     sources: defaultdict[Rule, list[int]] = defaultdict(list)
@@ -65,7 +68,11 @@ def carry_over(policy: CasbinPolicy, workspace: str, enforcers: Enforcers) -> Im
 
 
 class _Translator:
-    """Casbin has one kind of subject. Here a role is one that something holds, or "role:NAME"."""
+    """Turns Casbin's lines into rules.
+
+    Casbin does not tell users from roles. A subject is taken to be a role if some `g` line gives it
+    to someone, or if it is written "role:NAME".
+    """
 
     def __init__(self, policy: CasbinPolicy, workspace: str) -> None:
         self._workspace = workspace
@@ -80,7 +87,7 @@ class _Translator:
             self._pairs[":".join(pair)][pair] = line
 
     def rules(self, line: Permit | Link) -> Iterable[Rule]:
-        """Raises Malformed."""
+        """Returns the rules for one line. Raises Malformed if a name is not valid in rolegate."""
         workspace = names.workspace(line.domain or self._workspace)
         is_role = line.subject in self.roles
         if isinstance(line, Link):
@@ -100,7 +107,7 @@ class _Translator:
         return names.role(role)
 
     def _own_role(self, user: str) -> str:
-        """Only roles have permissions, so a user's own go to a role that nobody else holds."""
+        """Returns a role for this user alone, since rolegate gives permissions only to roles."""
         if user not in self._own_roles:
             tried = (f"user:{user}" + f"-{n}" * (n > 1) for n in count(1))
             role = names.role(next(name for name in tried if name.casefold() not in self._taken))
@@ -121,3 +128,41 @@ def _catalog(labels: dict[str, str]) -> str:
     permissions = (f"{string(name)} = {string(label)}\n" for name, label in labels.items())
     tools = (f"\n[tools.{name}]\nrequires = [{name}]\n" for name in map(string, labels))
     return "".join([_HEADING, *permissions, *tools])
+
+
+def _overridden(policy: CasbinPolicy) -> dict[int, int]:
+    """Finds the allow lines that would give too much once the deny lines are dropped.
+
+    Returns the number of each, mapped to that of a deny which could override it for someone. Every
+    `g` line counts, even one that cannot be imported, so this errs towards finding more.
+    """
+
+    def widened(name: str) -> str:
+        return ANY if name in policy.grouped or ANY in policy.grouped else name
+
+    denies: defaultdict[tuple[str, ...], list[Permit]] = defaultdict(list)
+    for deny in policy.denies:
+        denies[tuple(map(widened, (deny.domain, deny.object, deny.action)))].append(deny)
+    links: defaultdict[str, list[Link]] = defaultdict(list)
+    for link in policy.links:
+        links[link.domain].append(link)
+
+    @cache
+    def graphs(domain: str) -> tuple[_Graph, _Graph]:
+        pairs = [(link.subject, link.role) for link in links[domain] + links[ANY]]
+        return by_role(pairs), by_role((role, subject) for subject, role in pairs)
+
+    @cache
+    def held_with(subject: str, domain: str) -> set[str]:
+        """Returns every role of anyone who has `subject`."""
+        roles, holders = graphs(domain)
+        return set(closure(closure([subject, *holders.get(ANY, ())], holders), roles))
+
+    found: dict[int, int] = {}
+    for allow in policy.allows if denies else ():
+        for key in product((allow.domain, ANY), (allow.object, ANY), (allow.action, ANY)):
+            for deny in denies.get(key, ()):
+                held = held_with(widened(deny.subject), allow.domain)
+                if allow.subject in held or ANY in held:
+                    found.setdefault(allow.line, deny.line)
+    return found

@@ -1,11 +1,11 @@
-"""`rolegate check`."""
+"""`rolegate check`, `tools` and `whoami`. Each asks a policy folder, a database or a service."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import typer
 
-from rolegate.cli.shared.connection import Connection, connected
-from rolegate.cli.shared.options import Database, Json, Policies
-from rolegate.cli.shared.output import out, print_json
-from rolegate.cli.shared.questions import (
+from rolegate.cli.shared.call_flags import (
     App,
     Arguments,
     Confirmed,
@@ -14,15 +14,52 @@ from rolegate.cli.shared.questions import (
     Scopes,
     call_arguments,
     caller_message,
-    local_policy,
 )
+from rolegate.cli.shared.connection import Connection, connected
+from rolegate.cli.shared.options import Database, Json, Policies, typed
+from rolegate.cli.shared.output import access_word, out, print_fields, print_json, print_table
+from rolegate.model.errors import Error
 from rolegate.server.tokens import Level
 from rolegate.v1 import policy_pb2 as pb
+
+if TYPE_CHECKING:
+    from rolegate.decision.policy import Policy
+
+
+@dataclass
+class _Question(Connection):
+    """A connection, with the flags that describe the caller or name a policy to ask instead."""
+
+    group: Groups = None
+    scope: Scopes = None
+    app: App = None
+    policies: Policies = None
+    database: Database = None
+
+    def caller(self, user: str) -> pb.Caller:
+        return caller_message(user, self.scope, self.group, self.app)
+
+    def local_policy(self, context: typer.Context) -> "Policy | None":
+        """Returns the policy that the flags name, or None if they name a service."""
+        named = typed(context, "policies") or typed(context, "database")
+        if named and typed(context, "server"):
+            raise Error("give --server, or --policies or --database, not both")
+        if self.server and not named:
+            return None
+        if self.app is not None:
+            raise Error("--app needs --server, since the service keeps the approvals")
+        for name in ("server_tls", "server_ca", "client_cert", "client_key", "unsafe_plaintext"):
+            if typed(context, name):
+                raise Error(f"--{name.replace('_', '-')} needs --server")
+        from rolegate.cli.reports.problems import policy_of
+        from rolegate.cli.shared.sources import read_source
+
+        return policy_of(read_source(context, self.policies, self.database))
 
 
 @connected(Level.FRONTEND)
 def check(
-    connection: Connection,
+    question: _Question,
     context: typer.Context,
     user: str,
     workspace: str,
@@ -30,29 +67,25 @@ def check(
     arg: Pairs = None,
     arguments: Arguments = None,
     confirmed: Confirmed = False,
-    group: Groups = None,
-    scope: Scopes = None,
-    app: App = None,
-    policies: Policies = None,
-    database: Database = None,
     json: Json = False,
 ) -> None:
+    """Use --policies or --database to decide by those rules, or --server to ask a service."""
     request = pb.CheckInvokeRequest(
-        caller=caller_message(user, scope, group, app),
+        caller=question.caller(user),
         workspace=workspace,
         tool=tool,
         all_arguments=True,
         confirmed=confirmed,
     )
     request.arguments.update(call_arguments(arg, arguments))
-    if policy := local_policy(connection, context, policies, database, app):
+    if policy := question.local_policy(context):
         from rolegate.app import answers, messages
         from rolegate.decision.decide import decide
 
         decision = decide(policy, messages.read_check(request))
         response = answers.check(decision, pb.CheckInvokeResponse())
     else:
-        response = connection.call(connection.client.policy.CheckInvoke, request)
+        response = question.call(question.client.policy.CheckInvoke, request)
     if json:
         print_json(response)
     elif response.allowed:
@@ -60,3 +93,69 @@ def check(
     else:
         out.print(response.refusal.message, style="red")
     raise typer.Exit(0 if response.allowed else 1)
+
+
+@connected(Level.FRONTEND)
+def tools(
+    question: _Question, context: typer.Context, user: str, workspace: str, json: Json = False
+) -> None:
+    request = pb.ListAllowedToolsRequest(caller=question.caller(user), workspace=workspace)
+    if policy := question.local_policy(context):
+        from rolegate.app import answers, messages
+
+        encoded = answers.list_tools(policy, messages.read_caller(request.caller), workspace)
+        response = pb.ListAllowedToolsResponse.FromString(encoded)
+    else:
+        response = question.call(question.client.policy.ListAllowedTools, request)
+    if json:
+        print_json(response)
+    else:
+        for line in filter(None, [response.refusal.message, *(t.name for t in response.tools)]):
+            out.print(line)
+    raise typer.Exit(1 if response.HasField("refusal") else 0)
+
+
+@connected(Level.FRONTEND)
+def whoami(
+    question: _Question, context: typer.Context, user: str, workspace: str, json: Json = False
+) -> None:
+    """It also says why each of the other tools is hidden from them."""
+    request = pb.WhoAmIRequest(caller=question.caller(user), workspace=workspace)
+    if policy := question.local_policy(context):
+        from rolegate.app import answers, messages
+
+        me = answers.who_am_i(policy, messages.read_caller(request.caller), workspace)
+    else:
+        me = question.call(question.client.policy.WhoAmI, request)
+    if json:
+        print_json(me)
+    elif me.HasField("refusal"):
+        out.print(me.refusal.message, style="red")
+    else:
+        _print_identity(me)
+    raise typer.Exit(1 if me.HasField("refusal") else 0)
+
+
+def _ending(user: str, expiry: pb.Expiry) -> str:
+    whose = "" if expiry.holder == user else f" of {expiry.holder}"
+    return f"{expiry.held}{whose} at {expiry.expire_time.ToJsonString()}"
+
+
+def _print_identity(me: pb.WhoAmIResponse) -> None:
+    fields = {
+        "User": [me.user],
+        "Workspace": [me.workspace],
+        "Roles": me.roles,
+        "Groups": me.groups,
+        "Ends": [_ending(me.user, expiry) for expiry in me.expiries],
+        "Permissions": [permission.name for permission in me.permissions],
+        "Addresses": [f"{a.address} ({access_word(a.access)})" for a in me.addresses],
+        "Objects": [f"{o.kind} {o.object} ({access_word(o.access)})" for o in me.objects],
+        "Memberships": [f"{m.workspace} ({', '.join(m.roles)})" for m in me.memberships],
+        "Tools": [tool.name + " (confirm)" * tool.confirm for tool in me.tools],
+    }
+    optional = ("Groups", "Ends", "Objects")  # left out when empty, as most policies have none
+    print_fields(**{k: ", ".join(v) for k, v in fields.items() if v or k not in optional})
+    if me.hidden_tools:
+        print()
+        print_table(["HIDDEN", "WHY"], ([t.name, t.refusal.message] for t in me.hidden_tools))

@@ -32,11 +32,13 @@ def export(
     force: Annotated[bool, flag("--force", "Overwrite the policy files in DIR.")] = False,
     json: Json = False,
 ) -> None:
-    """An export has no CSV comments and no expectations.toml, because the database does not keep
-    them. Keep its exported.toml with the other files: by that, `apply` tells your edits from
-    what has changed in the database since.
+    """Keep exported.toml with the other files. `apply` uses it to tell your edits from changes made
+    in the database after the export.
+
+    The database keeps neither CSV comments nor expectations.toml, so an export has neither.
     """
     from rolegate.cli.shared.sources import read_database
+    from rolegate.store.files.folder import required_files
     from rolegate.store.files.writer import write_folder
     from rolegate.store.sql.exports import exported_at
 
@@ -46,10 +48,11 @@ def export(
         rules = stored.valid_rules()
         texts = {CATALOG: without_notes(stored.texts[CATALOG])}
         texts |= {name: write_rules(model, rules) for model, name in FILES.items()}
-        # Most policies have no objects. An earlier export's file must not keep its grants.
-        if not (texts[FILES["objects"]] or (folder / FILES["objects"]).exists()):
-            del texts[FILES["objects"]]
-        # Last, so that a crash cannot leave older rules with a newer revision.
+        # An empty optional file is written only to clear the grants in an earlier export's.
+        for name in texts.keys() - required_files(stored.catalog):
+            if not (texts[name] or (folder / name).exists()):
+                del texts[name]
+        # This file is written last, so that a crash cannot leave old rules with a new revision.
         texts[EXPORTED] = write_exported(
             exported_at(stored.revision, stored.stamp, stored.identity), datetime.now(UTC)
         )

@@ -1,10 +1,10 @@
 """`rolegate roles`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from rolegate.cli.shared.admin import PAGE, Actor, IfRevision, bare, change, joined, print_pages
+from rolegate.cli.shared.admin import PAGE, Editor, bare, joined, print_pages
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Json, flag
 from rolegate.model.errors import Error
@@ -14,10 +14,16 @@ from rolegate.v1 import admin_pb2 as pb
 
 AnyWorkspace = Annotated[str, typer.Argument(help="A workspace, or '*' for all of them.")]
 Permissions = Annotated[
-    list[str] | None, flag("--permission", "A permission. May be repeated.", metavar="PERMISSION")
+    list[str] | None,
+    flag("--permission", "A permission for the role. May be repeated.", metavar="PERMISSION"),
 ]
 Includes = Annotated[
-    list[str] | None, flag("--include", "A role to include. May be repeated.", metavar="ROLE")
+    list[str] | None,
+    flag(
+        "--include",
+        "Another role whose permissions this one gets too. May be repeated.",
+        metavar="ROLE",
+    ),
 ]
 
 roles = typer.Typer(no_args_is_help=True)
@@ -45,46 +51,53 @@ def list_roles(connection: Connection, workspace: AnyWorkspace = "*", json: Json
 @roles.command("create")
 @connected(Level.ADMIN, delegable=True)
 def create_role(
-    connection: Connection,
+    editor: Editor,
     role: str,
     workspace: AnyWorkspace,
     permission: Permissions = None,
     include: Includes = None,
-    actor: Actor = "",
-    if_revision: IfRevision = None,
-    json: Json = False,
 ) -> None:
     """Define a role."""
-    fields = _definition(role, permission, include)
-    change(connection, "CreateRole", workspace, actor, if_revision, json, **fields)
+    includes = map(bare, include or ())
+    request = pb.CreateRoleRequest(
+        workspace=workspace, name=bare(role), permissions=permission, includes=includes
+    )
+    editor.change(editor.client.admin.CreateRole, request)
 
 
 @roles.command("update")
 @connected(Level.ADMIN, delegable=True)
 def update_role(
-    connection: Connection,
+    editor: Editor,
     role: str,
     workspace: AnyWorkspace,
     permission: Permissions = None,
     include: Includes = None,
     no_permissions: Annotated[
-        bool, flag("--no-permissions", "Leave it no permission of its own.")
+        bool, flag("--no-permissions", "Remove all of the role's own permissions.")
     ] = False,
-    no_includes: Annotated[bool, flag("--no-includes", "Leave it no included role.")] = False,
+    no_includes: Annotated[
+        bool, flag("--no-includes", "Remove all of the roles that it includes.")
+    ] = False,
     in_addition: Annotated[
-        bool, flag("--in-addition", "Set what one workspace adds to a role that all share.")
+        bool,
+        flag(
+            "--in-addition",
+            "For a shared role: set the extra permissions and roles that it has in this workspace.",
+        ),
     ] = False,
-    actor: Actor = "",
-    if_revision: IfRevision = None,
-    json: Json = False,
 ) -> None:
-    """Replace a role's definition. It stops if that would empty a list that you did not name."""
+    """Replace a role's permissions and included roles.
+
+    Name everything that the role should keep. If it has permissions or included roles and you name
+    none, the command stops, unless you pass --no-permissions or --no-includes.
+    """
     if (permission and no_permissions) or (include and no_includes):
         raise Error("give a list or its --no-… flag, but not both")
     named = {"permissions": permission or no_permissions, "includes": include or no_includes}
     if not all(named.values()):
         request = pb.ListRolesRequest(workspace=workspace, page_size=PAGE)
-        listed = joined(connection.pages(connection.client.admin.ListRoles, request), "roles")
+        listed = joined(editor.pages(editor.client.admin.ListRoles, request), "roles")
         found = (
             one for one in listed.roles if (one.name, one.workspace) == (bare(role), workspace)
         )
@@ -95,29 +108,28 @@ def update_role(
                     f"this would drop the role's {field}: {some_of(dropped, 20)}; "
                     f"name those to keep, or pass --no-{field}"
                 )
-    fields = _definition(role, permission, include) | {"in_addition": in_addition}
-    change(connection, "UpdateRole", workspace, actor, if_revision, json, **fields)
+    update = pb.UpdateRoleRequest(
+        workspace=workspace,
+        name=bare(role),
+        permissions=permission,
+        includes=map(bare, include or ()),
+        in_addition=in_addition,
+    )
+    editor.change(editor.client.admin.UpdateRole, update)
 
 
 @roles.command("delete")
 @connected(Level.ADMIN, delegable=True)
 def delete_role(
-    connection: Connection,
+    editor: Editor,
     role: str,
     workspace: AnyWorkspace,
-    heir: Annotated[
-        str, flag("--move-members-to", "The role that its members get.", metavar="ROLE")
+    move_to: Annotated[
+        str, flag("--move-members-to", "Give the role's members this role instead.", metavar="ROLE")
     ] = "",
-    actor: Actor = "",
-    if_revision: IfRevision = None,
-    json: Json = False,
 ) -> None:
     """Delete a role."""
-    fields = {"name": bare(role), "move_members_to": bare(heir)}
-    change(connection, "DeleteRole", workspace, actor, if_revision, json, **fields)
-
-
-def _definition(
-    role: str, permissions: list[str] | None, includes: list[str] | None
-) -> dict[str, Any]:
-    return {"name": bare(role), "permissions": permissions, "includes": map(bare, includes or ())}
+    request = pb.DeleteRoleRequest(
+        workspace=workspace, name=bare(role), move_members_to=bare(move_to)
+    )
+    editor.change(editor.client.admin.DeleteRole, request)

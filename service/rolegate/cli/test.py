@@ -8,8 +8,7 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 import typer
 from rich.text import Text
 
-from rolegate.cli.reports.citations import Citation, citation_lines, cite
-from rolegate.cli.reports.problems import exit_invalid
+from rolegate.cli.reports.problems import Citation, citation_lines, cite, exit_invalid
 from rolegate.cli.shared.options import Json, Policies, flag, no_policy
 from rolegate.cli.shared.output import out, print_json, working
 from rolegate.common.text import printable
@@ -93,7 +92,11 @@ def _reasons(file: str, result: _Result) -> Text:
 def _write_junit(
     path: Path | None, file: str, results: Sequence[_Result], problems: Sequence[Problem]
 ) -> None:
-    """A run that cannot start is a test in error, so that CI never shows an earlier report."""
+    """Writes the JUnit report, if one was asked for.
+
+    `problems` that kept the tests from running are written as one test in error, so that CI never
+    shows a report left over from an earlier run.
+    """
     if path is None:
         return
     counts = {

@@ -1,4 +1,4 @@
-"""One person or group, and every change to what they hold."""
+"""The pages that list a workspace's people and groups, and change what each of them has."""
 
 from datetime import UTC
 from typing import Any
@@ -8,13 +8,33 @@ from starlette.responses import Response
 from rolegate.client._workspace_admin import access_name
 from rolegate.console._changes import Change, EditPage, fingerprint
 from rolegate.console._forms import FormError, end_fields, read_end, required, text
-from rolegate.console._screen import Screen
+from rolegate.console._screen import Screen, WorkspacePage
 from rolegate.console._words import GROUP
 from rolegate.pages.rendering import Form, redirect
 from rolegate.pages.urls import with_query
 from rolegate.v1.admin_pb2 import Group, GroupMember, Member
 
-_GROUPS_OFFERED = 200  # on a person's page; any other group's own page adds them too
+_GROUPS_OFFERED = 200  # in the list on a person's page; for others, use the group's page
+
+
+class MembersPage(WorkspacePage):
+    async def show(self, screen: Screen) -> Response:
+        paging = screen.paging()
+        listed = await screen.search("ListMembers", include_objects=True, **paging.fields())
+        members = paging.note(listed).members if listed else []
+        return screen.render("members.html", members=members, paging=paging)
+
+
+class GroupsPage(WorkspacePage):
+    async def show(self, screen: Screen) -> Response:
+        if not screen.access.has_groups:
+            return redirect(screen.url("members"))
+        paging = screen.paging()
+        listed = await screen.search(
+            "ListGroups", omit_members=True, include_objects=True, **paging.fields()
+        )
+        groups = paging.note(listed).groups if listed else []
+        return screen.render("groups.html", groups=groups, paging=paging)
 
 
 class MemberPage(EditPage):
@@ -87,7 +107,7 @@ class MemberPage(EditPage):
                 }
                 return Change(f"Take this from {who}?", "RevokeObject", fields, here, removes=True)
             case "join":
-                fields = _place_in_group(form, subject, group) | {"expire_time": read_end(form)}
+                fields = _group_membership(form, subject, group) | {"expire_time": read_end(form)}
                 if form.get("no_end"):
                     if fields["expire_time"]:
                         raise FormError("Give an end or tick “No end”, but not both.")
@@ -96,7 +116,7 @@ class MemberPage(EditPage):
                 question = "Put {user} in the group {group}?".format(**fields)
                 return Change(question, "AddGroupMember", fields, here)
             case "leave":
-                fields = _place_in_group(form, subject, group)
+                fields = _group_membership(form, subject, group)
                 question = "Take {user} out of the group {group}?".format(**fields)
                 return Change(question, "RemoveGroupMember", fields, here, removes=True)
             case "remove":
@@ -114,7 +134,7 @@ class NewMemberPage(EditPage):
         is_group = _adds_a_group(screen)
         if screen.site.invite_url and not is_group:
             return redirect(with_query(screen.site.invite_url, workspace=screen.workspace))
-        # What a former member was left with can be the reason for a refusal.
+        # A refusal may be due to grants that a former member still has, so link to their page.
         known = text(typed, "name") if typed and status in (403, 409) and not is_group else ""
         values = {"typed": typed or Form(), "is_group": is_group, "known": known}
         return screen.render("new_member.html", status, **values)
@@ -126,10 +146,11 @@ class NewMemberPage(EditPage):
         await _require_invited(screen, subject)
         held, there = await _held_by(screen, subject), screen.url("member", user=subject)
         if not form.getlist("role"):
-            if is_group:  # it exists as soon as it is given anything
+            if is_group:  # a group needs no creating: it exists once it has a role or a grant
                 return redirect(there)
             raise FormError("Choose at least one role.")
-        # Not on saving, when it may be a second click. Any other change alters the review.
+        # Skip this check on saving, where the role may come from the first half of a double click.
+        # If someone else gave it, the preview differs and is shown again.
         if (held.roles or held.timed_roles) and form.get("step") != "save":
             raise FormError(f"{name} has a role here already. Change it on their own page.")
         question = f"Add the group {name}?" if is_group else f"Add {name}?"
@@ -180,7 +201,11 @@ def _roles_form(held: Member | Group) -> Form:
 
 
 def _roles(form: Form, subject: str, held: Member | Group) -> dict[str, Any]:
-    """Only the tick “No end” removes an end. An empty date leaves it to the service to keep one."""
+    """Returns the fields of SetMember for the roles that are ticked in the form.
+
+    Only ticking “No end” removes an expiry. If the date is just left empty, the service keeps any
+    expiry that applies.
+    """
     permanent, unstated, timed = [], [], []
     for role in dict.fromkeys(form.getlist("role")):
         if role in form.getlist("no_end"):
@@ -194,8 +219,8 @@ def _roles(form: Form, subject: str, held: Member | Group) -> dict[str, Any]:
     return {"user": subject, "roles": unstated, "permanent_roles": permanent, "timed_roles": timed}
 
 
-def _place_in_group(form: Form, subject: str, group: str) -> dict[str, Any]:
-    """A group's page names the person, and a person's page names the group."""
+def _group_membership(form: Form, subject: str, group: str) -> dict[str, Any]:
+    """Returns the user and the group. The page is about one, and the form names the other."""
     if group:
         return {"user": required(form, "other", "Type the user id."), "group": group}
     return {"user": subject, "group": required(form, "other", "Choose a group.")}

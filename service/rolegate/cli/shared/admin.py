@@ -1,42 +1,47 @@
-"""What the commands that list and change things in a service share."""
+"""What the commands that list and change things in a running service share."""
 
 import getpass
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol, TypeVar
 
 import grpc
-import typer
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolegate.cli.shared.connection import Connection
-from rolegate.cli.shared.options import flag
+from rolegate.cli.shared.options import Json, flag
 from rolegate.cli.shared.output import complain, print_json, print_table
 from rolegate.client import RolegateError
-from rolegate.client.requests import admin_request
 from rolegate.model import expiry
 from rolegate.model.errors import Error, Malformed
 from rolegate.model.names import ROLE_PREFIX
-from rolegate.v1 import common_pb2
 
 PAGE = 1000
 _UNITS = {"d": "days", "h": "hours", "m": "minutes"}
 
 Actor = Annotated[
     str,
-    flag("--actor", "Who makes the change, for the history. Default: your login.", metavar="NAME"),
+    flag("--actor", "The name to record in the history. Default: your login name.", metavar="NAME"),
 ]
 IfRevision = Annotated[
     str | None,
-    flag("--if-revision", "Only if the workspace is unchanged since then.", metavar="REVISION"),
+    flag(
+        "--if-revision",
+        "Make the change only if the workspace has not changed since this revision.",
+        metavar="REVISION",
+    ),
 ]
 OnlyUser = Annotated[str, flag("--user", "Only this user.", metavar="USER")]
-Grantee = Annotated[str, typer.Argument(help="A user, or group:NAME.")]
 ExpiresIn = Annotated[
     str | None,
-    flag("--expires-in", "Such as 90d, 12h or 15m. Default: no new end.", metavar="TIME"),
+    flag(
+        "--expires-in",
+        "Expire after this long, such as 90d, 12h or 15m. Default: set no new expiry.",
+        metavar="TIME",
+    ),
 ]
 
 
@@ -52,7 +57,7 @@ def newer_service() -> Iterator[None]:
 
 
 def say_if_former(connection: Connection, workspace: str, include_former: bool) -> None:
-    """After an empty list, which an auditor could take for proof that nothing happened."""
+    """Prints a hint after an empty list, which could be taken as proof that nothing happened."""
     if workspace and not (include_former or connection.as_user):
         complain("nothing matches; check the name, or try --include-former for a deleted workspace")
 
@@ -96,7 +101,7 @@ def end_after(expires_in: str) -> datetime:
 
 
 def past_time(text: str, flag_name: str) -> datetime:
-    """An instant, a date in UTC, or how long ago."""
+    """Parses a timestamp, a date in UTC, or a time ago such as "7d". Raises Error."""
     try:
         span = duration(text)
         return expiry.exact_instant(text) if span is None else datetime.now(UTC) - span
@@ -105,15 +110,8 @@ def past_time(text: str, flag_name: str) -> datetime:
         raise Error(f"{flag_name} takes {forms}") from None
 
 
-def end_word(message: Any) -> str:
-    return moment(message.expire_time) if message.HasField("expire_time") else "never"
-
-
-def access_number(word: str) -> int:
-    return common_pb2.Access.Value(f"ACCESS_{word.upper()}")
-
-
 def acting(actor: str) -> str:
+    """Returns the name to record in the history: `actor`, or else the login name."""
     try:
         return actor or getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
@@ -124,20 +122,40 @@ def bare(role: str) -> str:
     return role.removeprefix(ROLE_PREFIX)
 
 
-def change(
-    connection: Connection,
-    method: str,
-    workspace: str | None,
-    actor: str,
-    if_revision: str | None,
-    json: bool,
-    **fields: Any,
-) -> None:
-    fields |= {} if workspace is None else {"workspace": workspace}
-    fields |= {} if if_revision is None else {"if_revision": if_revision}
-    request = admin_request(method, actor=acting(actor), **fields)
-    with newer_service():
-        outcome = connection.call(getattr(connection.client.admin, method), request)
+class _ChangeRequest(Protocol):
+    actor: str
+    if_revision: str
+
+
+class _ChangeResponse(Protocol):
+    changed: bool
+    revision: str
+
+
+_Request = TypeVar("_Request", bound=_ChangeRequest)
+_Response = TypeVar("_Response", bound=_ChangeResponse)
+
+
+@dataclass
+class Editor(Connection):
+    """A connection, with the flags that every command which changes rules has."""
+
+    actor: Actor = ""
+    if_revision: IfRevision = None
+    json: Json = False
+
+    def change(
+        self, method: "grpc.UnaryUnaryMultiCallable[_Request, _Response]", request: _Request
+    ) -> None:
+        """Sends the request with those flags filled in, and prints the outcome."""
+        request.actor = acting(self.actor)
+        if self.if_revision is not None:
+            request.if_revision = self.if_revision
+        with newer_service():
+            print_change(self.call(method, request), self.json)
+
+
+def print_change(outcome: _ChangeResponse, json: bool) -> None:
     if json:
         print_json(outcome)
     else:

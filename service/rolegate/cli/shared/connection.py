@@ -1,4 +1,4 @@
-"""How commands reach a running service, and the flags that say so."""
+"""Connects a command to a running service, and declares the flags for that."""
 
 import inspect
 import os
@@ -23,7 +23,7 @@ _Command = Callable[..., None]
 
 @dataclass
 class Connection:
-    """Its fields after `needs` are flags of every command that `connected` wraps."""
+    """A connection to the service. `connected` makes a flag of each field after `needs`."""
 
     needs: Level
     server: options.Server = ""
@@ -83,7 +83,10 @@ class Connection:
             request.page_token = page.next_page_token
 
     def _token(self) -> str | None:
-        """The least that will do. The state folder's is for this machine's service alone."""
+        """Returns the least powerful token that is enough for the command.
+
+        The admin token in the state folder is sent only to a service on this machine.
+        """
         sources = configured_tokens()
         stored = stored_admin_token(self.state)
         if is_local(self.target) and stored.file and os.access(stored.file, os.R_OK):
@@ -94,22 +97,26 @@ class Connection:
 
 
 def connected(needs: Level, *, delegable: bool = False) -> Callable[[_Command], _Command]:
-    """Turns a command's first parameter, a Connection, into the flags that describe one.
+    """Replaces a command's first parameter, a Connection, with one flag for each of its fields.
 
-    A `delegable` command also takes --as.
+    `needs` is the level of token that the command needs. A `delegable` command also takes --as.
+    If the parameter's type is a subclass of Connection, the subclass's fields become flags too.
     """
-    flags = [
-        parameter.replace(kind=parameter.KEYWORD_ONLY)
-        for parameter in list(inspect.signature(Connection).parameters.values())[1:]
-        if delegable or parameter.name != "as_user"
-    ]
 
     def wrap(command: _Command) -> _Command:
-        @wraps(command)
-        def run(**given: Any) -> None:
-            command(Connection(needs, **{f.name: given.pop(f.name) for f in flags}), **given)
+        first, *own = inspect.signature(command).parameters.values()
+        flags = [
+            field.replace(kind=field.KEYWORD_ONLY)
+            for field in list(inspect.signature(first.annotation).parameters.values())[1:]
+            if delegable or field.name != "as_user"
+        ]
+        flags.sort(key=lambda field: field.name in Connection.__annotations__)  # last in --help
 
-        parameters = [*list(inspect.signature(command).parameters.values())[1:], *flags]
+        @wraps(command)
+        def run(**given: object) -> None:
+            command(first.annotation(needs, **{f.name: given.pop(f.name) for f in flags}), **given)
+
+        parameters = [*own, *flags]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run

@@ -1,40 +1,40 @@
-"""What `keys` and `apps` share."""
+"""What `keys`, `apps` and `credentials` share."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from rolegate.cli.shared.admin import acting, end_after, end_word, moment, newer_service
-from rolegate.cli.shared.connection import Connection
+from rolegate.cli.shared.admin import end_after, moment
 from rolegate.cli.shared.options import flag
 from rolegate.cli.shared.output import errors, print_json
 from rolegate.v1 import account_pb2 as pb
-from rolegate.v1.common_pb2 import Hold
+from rolegate.v1.common_pb2 import AddressAllowlist, Hold
 from rolegate.v1.workspace_pb2 import Credential
 
 Addresses = Annotated[
     list[str] | None,
-    flag("--address", "Narrow the owner's addresses to this. May be repeated.", metavar="ADDRESS"),
+    flag(
+        "--address",
+        "Allow only this address, if the owner may use it. May be repeated.",
+        metavar="ADDRESS",
+    ),
 ]
 
 RESTRICTION_COLUMNS = ["SCOPES", "ADDRESSES", "EXPIRES"]
 
 
-def call_accounts(connection: Connection, method: str, actor: str, **fields: Any) -> Any:
-    request = getattr(pb, f"{method}Request")(actor=acting(actor), **fields)
-    with newer_service():
-        return connection.call(getattr(connection.client.accounts, method), request)
-
-
-def restriction_fields(
-    scopes: list[str] | None, addresses: list[str] | None, expires_in: str | None
-) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
+def restrict(
+    request: pb.CreateApiKeyRequest | pb.ApproveAppRequest | pb.IssueAppTokenRequest,
+    scopes: list[str] | None,
+    expires_in: str | None,
+) -> None:
+    """Puts --scope and --expires-in into the request, if they were given."""
     if scopes:
-        fields["scopes"] = {"permissions": scopes}
-    if addresses:
-        fields["address_allowlist"] = {"addresses": addresses}
+        request.scopes.permissions.extend(scopes)
     if expires_in is not None:
-        fields["expire_time"] = end_after(expires_in)
-    return fields
+        request.expire_time.FromDatetime(end_after(expires_in))
+
+
+def allowlist(addresses: list[str] | None) -> AddressAllowlist | None:
+    return AddressAllowlist(addresses=addresses) if addresses else None
 
 
 def restriction_cells(credential: pb.ApiKey | pb.ConnectedApp | Credential) -> list[str]:
@@ -43,7 +43,7 @@ def restriction_cells(credential: pb.ApiKey | pb.ConnectedApp | Credential) -> l
     return [
         scopes if credential.HasField("scopes") else "as the role",
         addresses if credential.HasField("address_allowlist") else "as the user",
-        end_word(credential),
+        moment(credential.expire_time) if credential.HasField("expire_time") else "never",
     ]
 
 
@@ -58,8 +58,12 @@ def print_outcome(response: object, json: bool, words: str) -> None:
         print(words)
 
 
-def print_secret(response: Any, json: bool, words: str) -> None:
-    """Standard output holds the secret alone, for a script to keep."""
+def print_secret(
+    response: pb.CreateApiKeyResponse | pb.RotateApiKeyResponse | pb.IssueAppTokenResponse,
+    json: bool,
+    words: str,
+) -> None:
+    """Prints only the secret on standard output, so that a script can capture it."""
     if not json:
         errors.print(f"{words} This secret cannot be shown again:")
     print_outcome(response, json, response.token)

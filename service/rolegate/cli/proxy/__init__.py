@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rolegate.cli.shared import jwts, options, relaying, upstreams, web
+from rolegate.cli.proxy import http_flags, jwt_flags, pool_flags
+from rolegate.cli.shared import options, upstreams
 from rolegate.cli.shared.options import flag, typed
 from rolegate.client import AsyncClient, Caller, Tls
 from rolegate.model import names
@@ -19,27 +20,39 @@ if TYPE_CHECKING:
     from rolegate.embedded import AsyncEngine
 
 Workspace = Annotated[
-    str, flag("--workspace", "The one workspace in which calls are checked.", metavar="NAME")
+    str, flag("--workspace", "The workspace in which every call is checked.", metavar="NAME")
 ]
 User = Annotated[
     str | None,
-    flag("--user", "Serve stdio, as this user. Or set ROLEGATE_KEY to a key.", metavar="NAME"),
+    flag(
+        "--user",
+        "Serve on stdio, and check each call as this user. To use an API key instead, set "
+        "ROLEGATE_KEY.",
+        metavar="NAME",
+    ),
 ]
 AuditOnly = Annotated[
-    bool, flag("--unsafe-audit-only", "A dry run: check every call, but run the refused ones too.")
+    bool,
+    flag(
+        "--unsafe-audit-only",
+        "A dry run: check and log every call, but also run the ones that are refused.",
+    ),
 ]
 Embed = Annotated[
     Path | None,
-    flag("--embed", "Decide by this policy folder, with no service.", metavar="DIR"),
+    flag(
+        "--embed", "Read this policy folder directly, instead of asking a service.", metavar="DIR"
+    ),
 ]
 EmbedDatabase = Annotated[
-    str | None, flag("--database", "With --embed: where keys and apps are kept.", metavar="URL")
+    str | None,
+    flag("--database", "With --embed: the database that holds keys and apps.", metavar="URL"),
 ]
 EmbedLog = Annotated[
     str | None,
     flag(
         "--decision-log",
-        "With --embed: a file for decisions, or `database`.",
+        "With --embed: log decisions to this file, or give `database` to keep them there.",
         metavar="FILE",
     ),
 ]
@@ -48,7 +61,11 @@ EmbedLogObjects = Annotated[
 ]
 EmbedRetention = Annotated[
     int | None,
-    flag("--decision-retention-days", "With --embed: as for `rolegate serve`.", metavar="N"),
+    flag(
+        "--decision-retention-days",
+        "With --embed: how many days the database keeps decisions.",
+        metavar="N",
+    ),
 ]
 
 
@@ -63,30 +80,30 @@ def proxy(
     max_message_mib: upstreams.MaxMessage = upstreams.MAX_MESSAGE,
     name: upstreams.Name = None,
     user: User = None,
-    http: web.Listen = None,
-    shared: relaying.Shared = False,
-    per_caller: relaying.PerCaller = False,
-    max_upstreams: relaying.MaxUpstreams = 100,
-    idle_seconds: relaying.IdleSeconds = 600,
-    unsafe_roots: relaying.UnsafeRoots = False,
-    unsafe_any_folder: relaying.UnsafeAnyFolder = False,
-    public_url: web.PublicUrl = None,
-    allow_origin: web.AllowOrigin = None,
-    http_cert: web.Cert = None,
-    http_key: web.Key = None,
-    unsafe_http_plaintext: web.Plaintext = False,
-    jwt_issuer: jwts.IssuerUrl = None,
-    jwt_audience: jwts.Audience = None,
-    jwt_client_id: jwts.ClientId = None,
-    jwks_url: jwts.JwksUrl = None,
-    jwt_authorization_server: jwts.AuthorizationServer = None,
-    jwt_user_claim: jwts.UserClaim = "sub",
-    jwt_groups_claim: jwts.GroupsClaim = None,
-    jwt_group: jwts.Groups = None,
-    jwt_scopes: jwts.Scopes = "narrow",
-    jwt_advertise: jwts.Advertise = None,
-    jwt_scope_prefix: jwts.ScopePrefix = None,
-    jwt_bare_scopes: jwts.BareScopes = False,
+    http: http_flags.Listen = None,
+    shared: pool_flags.Shared = False,
+    per_caller: pool_flags.PerCaller = False,
+    max_upstreams: pool_flags.MaxUpstreams = 100,
+    idle_seconds: pool_flags.IdleSeconds = 600,
+    unsafe_roots: pool_flags.UnsafeRoots = False,
+    unsafe_any_folder: pool_flags.UnsafeAnyFolder = False,
+    public_url: http_flags.PublicUrl = None,
+    allow_origin: http_flags.AllowOrigin = None,
+    http_cert: http_flags.Cert = None,
+    http_key: http_flags.Key = None,
+    unsafe_http_plaintext: http_flags.Plaintext = False,
+    jwt_issuer: jwt_flags.IssuerUrl = None,
+    jwt_audience: jwt_flags.Audience = None,
+    jwt_client_id: jwt_flags.ClientId = None,
+    jwks_url: jwt_flags.JwksUrl = None,
+    jwt_authorization_server: jwt_flags.AuthorizationServer = None,
+    jwt_user_claim: jwt_flags.UserClaim = "sub",
+    jwt_groups_claim: jwt_flags.GroupsClaim = None,
+    jwt_group: jwt_flags.Groups = None,
+    jwt_scopes: jwt_flags.Scopes = "narrow",
+    jwt_advertise: jwt_flags.Advertise = None,
+    jwt_scope_prefix: jwt_flags.ScopePrefix = None,
+    jwt_bare_scopes: jwt_flags.BareScopes = False,
     unsafe_audit_only: AuditOnly = False,
     embed: Embed = None,
     database: EmbedDatabase = None,
@@ -103,14 +120,14 @@ def proxy(
     """A tool that the server does not list is refused as unknown_tool, even if the catalog has it.
     With --name, prompts and resources get the prefix too, as in notes/file:///{path}.
 
-    Secrets come from variables, or from the files that the same names with _FILE give. A secret is
-    the first line of either. A token may have "Bearer" in front of it, but no other space, so use
-    --upstream-header Authorization for another scheme. If ROLEGATE_FRONTEND_TOKEN is a list, its
-    first token is sent.
+    Secrets come from environment variables. To read one from a file, add _FILE to the variable's
+    name. Only the first line is used. A token may start with "Bearer", but may hold no other space;
+    for another scheme, use --upstream-header Authorization. If ROLEGATE_FRONTEND_TOKEN lists
+    several tokens, the first is sent.
 
-    The --jwt flags do not apply to keys and app tokens. With --jwt-scope-prefix notes/, the scope
-    notes/files:read gives files:read, and one without the prefix gives nothing. Give
-    --jwt-advertise its scopes with the prefix.
+    The --jwt flags do not apply to rolegate's own keys and app tokens. With --jwt-scope-prefix
+    notes/, the scope notes/files:read gives the permission files:read, and a scope without the
+    prefix gives nothing. Include the prefix in the scopes that you give to --jwt-advertise.
     """
     source = upstreams.source(
         command,
@@ -125,8 +142,8 @@ def proxy(
     from rolegate.mcp.proxy.serving import Proxy, serve_http, serve_stdio
 
     upstreams.check_name(name)
-    workspace, state_key = names.workspace(workspace), relaying.state_key()
-    pooling = relaying.pooling(
+    workspace, state_key = names.workspace(workspace), pool_flags.state_key()
+    pooling = pool_flags.pooling(
         context,
         over_http=http is not None,
         shared=shared,
@@ -137,9 +154,10 @@ def proxy(
     key = upstreams.bearer("ROLEGATE_KEY")
     if [user, key, http].count(None) != 2:
         raise Error("say who is calling, with exactly one of --user, ROLEGATE_KEY and --http")
-    if http is None and None in (sys.stdin, sys.stdout):  # or another file would take its number
+    # A file that is opened later would get the closed stream's descriptor.
+    if http is None and None in (sys.stdin, sys.stdout):
         raise Error("standard input and output carry MCP, so neither may be closed")
-    issuer = jwts.issuer(
+    issuer = jwt_flags.issuer(
         url=jwt_issuer,
         audience=jwt_audience,
         client_ids=jwt_client_id or [],
@@ -189,7 +207,8 @@ def proxy(
         source=source,
         workspace=workspace,
         name=name,
-        # A server may take a root as leave to work there, which a remote caller cannot give.
+        # A server may treat a root as permission to use that folder, which a remote caller has no
+        # right to give.
         roots=protection.allows_root if http is None or unsafe_roots else None,
         protection=protection,
         pooling=pooling,
@@ -208,7 +227,7 @@ def proxy(
         upstreams.run(then_close(serve_stdio(settings, client, caller)), name)
         return
 
-    with web.listening(
+    with http_flags.listening(
         http,
         public_url=public_url,
         origins=allow_origin or [],
@@ -222,7 +241,7 @@ def proxy(
 
 
 def _embeds(context: typer.Context, embed: Path | None) -> bool:
-    """Whether to decide in this process. It must be clear which policy is meant."""
+    """Returns whether to decide in this process. Raises Error if the flags are ambiguous."""
     if typed(context, "embed") and typed(context, "server"):
         raise Error("give --embed or --server, not both")
     if embed is not None and not typed(context, "server"):

@@ -1,4 +1,4 @@
-"""Adds a server's draft to a catalog that people have edited, and changes nothing that is there."""
+"""Adds a server's draft to an existing catalog, and keeps everything that is already there."""
 
 import re
 from collections.abc import Sequence
@@ -6,17 +6,18 @@ from dataclasses import dataclass
 
 import tomlkit
 
-from rolegate.cli.reports.catalog_draft import HEADING, OBJECTS_HEADER, Drafter, header, lines
-from rolegate.cli.reports.served import ServedEntry
+from rolegate.cli.scan.catalog_draft import HEADING, OBJECTS_HEADER, Drafter, header, lines
+from rolegate.cli.scan.listing import ListedEntry
 from rolegate.formats.catalog_file import CATALOG, read_catalog
-from rolegate.formats.toml_text import comment
+from rolegate.formats.toml_file import comment
 from rolegate.model.errors import Error
 from rolegate.model.problems import InvalidPolicy
 
 _HEADER = r"""^[ \t]*+\[[ \t]*+["']?{}["']?[ \t]*+\].*\n"""
 _OBJECTS = re.compile(_HEADER.format("objects"), re.MULTILINE)
 _DRAFTED_OBJECTS = re.compile("^" + re.escape(OBJECTS_HEADER), re.MULTILINE)
-# Up to its last key. The comments after that may be a table that someone will uncomment.
+# Matches up to the table's last key. Comments after that may be a table that someone will
+# uncomment.
 _PERMISSIONS = re.compile(
     _HEADER.format("permissions") + r"(?:(?:[ \t]*+(?:#.*)?\n)*+[ \t]*+[^\[\n].*\n)*+", re.MULTILINE
 )
@@ -25,30 +26,34 @@ _PERMISSIONS = re.compile(
 @dataclass(frozen=True)
 class Merged:
     text: str
-    added: Sequence[ServedEntry]
-    closed: bool  # whether they were added as comments
+    added: Sequence[ListedEntry]
+    commented: bool  # whether they were added as comments
 
 
 def merge(
-    before: str | None, served: Sequence[ServedEntry], prefix: str, *, trust_hints: bool
+    before: str | None, listed: Sequence[ListedEntry], prefix: str, *, trust_hints: bool
 ) -> Merged:
-    """No granted permission gains an entry, since an admin may have deleted it on purpose."""
+    """Returns the catalog `before` with the entries that it lacks.
+
+    If the catalog already has the server's permissions, roles may hold them. New entries are then
+    added as comments, since an admin may have deleted one on purpose.
+    """
     if before is None:
-        text = Drafter(prefix, trust_hints).catalog(served)
-        return Merged(text, [entry for entry in served if header(entry) in text], False)
+        text = Drafter(prefix, trust_hints).catalog(listed)
+        return Merged(text, [entry for entry in listed if header(entry) in text], False)
     catalog = read_catalog(before)
     drafter = Drafter(prefix, trust_hints, catalog.objects)
-    closed = not drafter.permissions().keys().isdisjoint(catalog.permissions)
+    commented = not drafter.permissions().keys().isdisjoint(catalog.permissions)
     text, ending = re.sub("\r\n?", "\n", before), "\r\n" if "\r\n" in before else "\n"
     tables = {
-        entry: drafter.table(entry, closed=closed)
-        for entry in served
+        entry: drafter.table(entry, commented=commented)
+        for entry in listed
         if entry.entry_in(catalog) is None and f"# {header(entry)}\n" not in text
     }
     if not (added := [entry for entry in tables if header(entry) in tables[entry]]):
-        return Merged(before, [], closed)
+        return Merged(before, [], commented)
     text = text.rstrip("\n") + "\n"
-    text = text if closed else _with_permissions(text, drafter.permissions())
+    text = text if commented else _with_permissions(text, drafter.permissions())
     text = "\n".join([_with_kinds(text, drafter.kinds), HEADING, *tables.values()])
     try:
         read_catalog(text)
@@ -57,7 +62,7 @@ def merge(
             f"nothing was written, since {CATALOG} would be invalid: {error.problems[0].message}. "
             "Scan without --into, and copy the entries by hand"
         ) from None
-    return Merged(text.replace("\n", ending), added, closed)
+    return Merged(text.replace("\n", ending), added, commented)
 
 
 def _with_permissions(text: str, permissions: dict[str, str]) -> str:
@@ -71,7 +76,7 @@ def _with_permissions(text: str, permissions: dict[str, str]) -> str:
 
 
 def _with_kinds(text: str, kinds: dict[str, str]) -> str:
-    """As comments, and under the one header that TOML allows."""
+    """Adds the kinds as comments, under the existing [objects] header if there is one."""
     new = [line for line in lines(kinds) if comment(line) not in text]
     if not new:
         return text

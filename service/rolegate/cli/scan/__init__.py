@@ -18,14 +18,14 @@ from rolegate.model.errors import Error
 from rolegate.store.files.writer import write_folder
 
 if TYPE_CHECKING:
-    from rolegate.cli.reports.catalog_drift import Difference
-    from rolegate.cli.reports.catalog_merge import Merged
+    from rolegate.cli.scan.catalog_drift import Difference
+    from rolegate.cli.scan.catalog_merge import Merged
 
 Against = Annotated[
     Path | None,
     flag(
         "--against",
-        "Report how this catalog, or policy folder, differs from the server.",
+        "Report how this catalog or policy folder differs from the server.",
         metavar="PATH",
     ),
 ]
@@ -37,13 +37,17 @@ Prefix = Annotated[
     str | None,
     flag(
         "--prefix",
-        "Draft NAME:read and NAME:write. Default: --name, or the server's.",
+        "Call the draft's permissions NAME:read and NAME:write. Default: --name, or the "
+        "server's own name.",
         metavar="NAME",
     ),
 ]
 TrustHints = Annotated[
     bool,
-    flag("--unsafe-trust-hints", "Draft the tools that call themselves read-only as reading."),
+    flag(
+        "--unsafe-trust-hints",
+        "Require only the read permission for tools that claim to be read-only.",
+    ),
 ]
 
 
@@ -62,27 +66,34 @@ def scan(
     unsafe_plaintext: options.UnsafePlaintext = False,
     json: options.Json = False,
 ) -> None:
-    """It runs the command, but calls no tool.
+    """It starts the server and lists its tools, prompts and resources, but calls none of them.
 
-    In the draft, tools require PREFIX:write, and prompts and resources PREFIX:read. Comments guess
-    which arguments hold senders, recipients, paths, URLs and names such as a repository's, and
-    point out what would stay unchecked. They check nothing until you uncomment them. Scan can miss
-    an argument, so read each tool's schema too.
+    In the draft, tools require PREFIX:write, and prompts and resources require PREFIX:read.
+    Comments suggest which arguments hold senders, recipients, paths, URLs and names, and point out
+    what would stay unchecked. A suggestion checks nothing until you uncomment it. Scan can miss an
+    argument, so read each tool's schema too.
 
-    --into keeps the catalog's entries and comments. The first time, only a role with * holds the
-    new permissions. Once the catalog has either of them, new entries are added as comments for you
-    to review.
+    --into keeps the catalog's entries and comments. The first time, it adds the two permissions,
+    which only a role with * holds. If the catalog already has either one, new entries are added as
+    comments for you to review.
 
-    --against exits 1 on any drift, in disabled entries too. With --name, it compares only that
-    name's entries. `uncatalogued` is a tool that the catalog lacks, and `not_served` one that the
-    server lacks. `argument_gone` is a bound argument that the schema lacks, so the real one may go
-    unchecked. `argument_unbound` looks like an object but is not bound: bind it, or write `# Not
-    bound: "cc?"` in the entry. A catalog without [objects] is told of senders only. `writes` is a
-    tool that says that it writes, but is public or needs only read_only permissions. `partial` is a
-    list that the server did not give whole.
+    --against exits 1 on any difference, even in a disabled entry. With --name, it compares only
+    that server's entries. It reports these codes:
 
-    A server that rolegate guards gives its whole lists to a scan that starts it. At a URL, it lists
-    only what the token may use.
+    \b
+    uncatalogued      The server has it, and the catalog does not.
+    not_served        The catalog has it, and the server does not.
+    argument_gone     The catalog binds an argument that the schema lacks.
+                      If that was renamed, the new one goes unchecked.
+    argument_unbound  An argument looks like an object, but is not bound.
+                      Bind it, or write `# Not bound: "cc?"` in the entry.
+                      Without [objects], only senders are reported.
+    writes            The tool says that it writes, but it is public or
+                      needs only read_only permissions.
+    partial           The server gave only part of a list.
+
+    If rolegate already guards the server, let scan start it, and it lists everything. At a URL, it
+    lists only what the token may use.
     """
     source = upstreams.source(
         command,
@@ -93,9 +104,9 @@ def scan(
         max_message=max_message_mib,
         plaintext=unsafe_plaintext,
     )
-    from rolegate.cli.reports.catalog_draft import Drafter
-    from rolegate.cli.reports.catalog_drift import SEE_ALL, drift
-    from rolegate.cli.reports.served import entries
+    from rolegate.cli.scan.catalog_draft import Drafter
+    from rolegate.cli.scan.catalog_drift import SEE_ALL, drift
+    from rolegate.cli.scan.listing import entries
     from rolegate.mcp.proxy.upstream.inventory import read_inventory
 
     upstreams.check_name(name)
@@ -106,28 +117,28 @@ def scan(
     written = _read(against) if against else ""
     catalog = read_catalog(written) if against else None
     offering = upstreams.run(read_inventory(source), name)
-    served = entries(offering, name)
+    listed = entries(offering, name)
     if catalog is not None:
-        _report_drift(drift(served, catalog, written, name, offering.partial), json)
+        _report_drift(drift(listed, catalog, written, name, offering.partial), json)
     if offering.partial:
         raise Error(f"the server listed only some of its {min(offering.partial)}; {SEE_ALL}")
-    if not served:
+    if not listed:
         raise Error("the server lists no tools, prompts or resources")
     prefix = prefix or name or "-".join(re.findall(r"[a-z0-9]+", offering.name.lower()))[:40]
     prefix = prefix or "mcp"
 
     if into:
-        from rolegate.cli.reports.catalog_merge import merge
+        from rolegate.cli.scan.catalog_merge import merge
 
         before = _read(into) if (into / CATALOG).exists() else None
-        merged = merge(before, served, prefix, trust_hints=unsafe_trust_hints)
+        merged = merge(before, listed, prefix, trust_hints=unsafe_trust_hints)
         if merged.text != before:
             write_folder(into, {CATALOG: merged.text}, overwrite=True, otherwise="")
         _report_merge(merged, into / CATALOG, json)
         return
-    text = Drafter(prefix, unsafe_trust_hints).catalog(served)
+    text = Drafter(prefix, unsafe_trust_hints).catalog(listed)
     if json:
-        print_json({"catalog": text, "entries": [entry.report() for entry in served]})
+        print_json({"catalog": text, "entries": [entry.report() for entry in listed]})
     else:
         print(text, end="")
 
@@ -147,10 +158,10 @@ def _report_merge(merged: Merged, file: Path, json: bool) -> None:
     added = [entry.report() for entry in merged.added]
     count = f"{len(added)} {'entry' if len(added) == 1 else 'entries'}"
     if json:
-        print_json({"added": added, "commented_out": merged.closed})
+        print_json({"added": added, "commented_out": merged.commented})
     elif not added:
         out.print(f"There is nothing to add to {file}.")
-    elif merged.closed:
+    elif merged.commented:
         out.print(
             f"Added {count} to {file} as comments, since roles may hold the permissions already. "
             "Uncomment those that they should open."
@@ -163,7 +174,7 @@ def _report_merge(merged: Merged, file: Path, json: bool) -> None:
 
 
 def _read(path: Path) -> str:
-    """With its line endings as they are."""
+    """Returns the catalog's text, with its line endings unchanged."""
     file = path / CATALOG if path.is_dir() else path
     try:
         return file.read_bytes().decode("utf-8-sig")

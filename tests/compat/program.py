@@ -37,7 +37,8 @@ CALLS = [
 
 
 def fill(client, _):
-    """Stores something of every kind. Returns the secrets that were given out."""
+    """Stores something of every kind. Returns the secrets, and some times between the changes."""
+    times = [datetime.now(UTC)]
     role = {"workspace": "acme", "name": "Sender", "actor": "olga"}
     call(client, "CreateRole", **role, permissions=["emails:send"], includes=["Viewer"])
     call(client, "SetMember", **PROMOTION)
@@ -53,6 +54,9 @@ def fill(client, _):
     for name, limits in {"key": {}, "reading": reading, "narrow": narrow, "revoked": {}}.items():
         made = call(client, "CreateApiKey", user="mina", workspace="acme", name=name, **limits)
         tokens[name] = made.token
+    odd = {"scopes": {"permissions": ["emails:send", "two words", "100%"]}}
+    call(client, "CreateApiKey", user="mina", workspace="acme", name='"x" ' * 30, **odd)
+    times.append(datetime.now(UTC))
     call(client, "RevokeApiKey", user="mina", id=tokens["revoked"])
     call(client, "ApproveApp", user="mina", app="helper", workspaces=WORKSPACES[::-1], **narrow)
     tokens["app"] = call(client, "IssueAppToken", user="mina", app="helper", **reading).token
@@ -60,7 +64,9 @@ def fill(client, _):
     app = App(client)
     first = app.connect()
     second = app.refresh(first)
+    times.append(datetime.now(UTC))
     return {
+        "times": [time.isoformat() for time in times],
         "tokens": tokens | {"oauth": second.access_token},
         "client": app.credentials,
         "spent": first.refresh_token,
@@ -103,7 +109,9 @@ def fill_more(client, _):
     secrets, acme, end = fill(client, None), {"workspace": "acme"}, datetime(2999, 1, 1, tzinfo=UTC)
     call(client, "AddGroupMember", **acme, user="noor", group="ops", expire_time=end)
     timed = [{"role": "Viewer", "expire_time": end}]
-    call(client, "SetMemberWithExpiry", **acme, user="pat", timed_roles=timed)
+    has_own_rpc = hasattr(client.admin, "SetMemberWithExpiry")
+    set_member = "SetMemberWithExpiry" if has_own_rpc else "SetMember"
+    call(client, set_member, **acme, user="pat", timed_roles=timed)
     payroll = {"kind": "file", "object": "/payroll/**", "access": 1}
     call(client, "GrantObject", **acme, user="pat", **payroll)
     call(client, "DisableTool", name="listContacts", reason="INC-43")

@@ -1,4 +1,4 @@
-"""Exports and releases, on a database that the release wrote and nothing has migrated."""
+"""Exports and applies, on a database that the first release wrote."""
 
 from tests.cli.in_process import run
 from tests.compat.commits import first_release
@@ -14,8 +14,9 @@ def test_both_releases_read_an_export_and_todays_keeps_later_changes(
 ):
     first = "--policies", release / "policies", "--database", database, "--yes"
     assert rolegate("apply", *first, **released).returncode == 0
+    assert run("migrate", "--database", database).code == 0
     assert run("export", tmp_path / "out", "--database", database).code == 0
-    assert rolegate("diff", tmp_path / "out", database, **released).returncode == 0
+    assert rolegate("diff", tmp_path / "out", release / "policies", **released).returncode == 0
 
     sql(database, "DELETE FROM casbin_rule WHERE v0 = 'devi'")
     append(tmp_path / "out" / "roles.csv", "p, role:Viewer, *, audit:read")

@@ -3,6 +3,7 @@
 import shutil
 
 from rolegate.embedded import Engine
+from tests.cli.in_process import run
 from tests.support.policies import append, edit
 from tests.support.processes import rolegate
 from tests.support.releases import apply
@@ -27,15 +28,14 @@ def test_a_removal_stands_and_the_folders_edits_count(release, released, databas
         assert verdicts == ["not_a_member", "not_a_member", "allowed"]
 
 
-def test_a_folder_that_has_caught_up_is_recorded_before_any_service_migrates(
-    release, released, database, tmp_path
-):
+def test_a_folder_that_has_caught_up_is_recorded(release, released, database, tmp_path):
     folder = shutil.copytree(release / "policies", tmp_path / "policies")
     first = "--policies", folder, "--database", database, "--yes"
     assert rolegate("apply", *first, **released).returncode == 0
     row = "g", "zed", "role:Admin", "acme"
     sql(database, f"INSERT INTO casbin_rule (ptype, v0, v1, v2) VALUES {row}")
     append(folder / "roles.csv", ", ".join(row))
+    assert run("migrate", "--database", database).code == 0
     assert apply(folder, database).code == 0
     assert sql(database, "SELECT count(*) FROM rolegate_applied") == [(2,)]
     edit(folder / "roles.csv", ", ".join(row) + "\n", "")

@@ -5,17 +5,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import grpc
 import pytest
 
+from rolegate.client import Caller
+from rolegate.embedded import Engine
 from rolegate.store.files.folder import read_folder
 from rolegate.store.sql.stored_policy import read_stored
 from tests.cli.in_process import run as run_here
 from tests.compat.changelog import with_the_keys_of
-from tests.compat.commits import FIRST, first_release
+from tests.compat.commits import FIRST, RELEASES, first_release, latest_release
 from tests.compat.policy import written_for
+from tests.compat.raw import RawClient
 from tests.compat.reports import reports
 from tests.support import company
-from tests.support.oauth import App
 from tests.support.policies import VIEWER_REFUSAL
 from tests.support.processes import ADMIN_TOKEN, ROOT, clean_env, rolegate
 from tests.support.rpc import call, new_key, verdict
@@ -23,6 +26,7 @@ from tests.support.services import sql
 
 MIGRATIONS = "service/rolegate/store/migrations/versions"
 SCHEMA = "SELECT version_num FROM rolegate_schema"
+REVISION = "SELECT max(revision) FROM rolegate_revision"
 
 REPORTS = [
     "validate",
@@ -47,13 +51,14 @@ def folder(commit, release, tmp_path):
 
 
 @pytest.fixture
-def program(release):
+def program():
     """Runs a module beside this one: with the released code, if it is given `released`."""
 
     def run(module, *arguments, **released):
+        home = released["PYTHONPATH"] if released else ROOT
         command = [sys.executable, "-m", f"tests.compat.{module}", *arguments]
         ran = json.loads(subprocess.check_output(command, cwd=ROOT, env=clean_env(**released)))
-        assert Path(ran["code"]).is_relative_to(release if released else ROOT)
+        assert Path(ran["code"]).is_relative_to(home)
         return ran["result"]
 
     return run
@@ -78,7 +83,7 @@ def test_the_released_policy_folder_reads_as_it_did(commit, released, folder, pr
 
 
 def test_a_database_that_the_release_wrote_is_served_whole_to_both_clients(
-    commit, release, released, folder, program, named, database, serve, tmp_path
+    commit, release, released, unpacked, folder, program, named, database, serve, tmp_path
 ):
     def run(step, server, **variables):
         return program("program", step, server.address, secrets, *more, **variables)
@@ -93,6 +98,12 @@ def test_a_database_that_the_release_wrote_is_served_whole_to_both_clients(
     before = run("read", old, **released)
     old.stop()
     assert sql(database, SCHEMA) == [(newest_migration(release),)]
+
+    # The first release has no `who-can --at`, but the second can ask it of the first's database.
+    times = json.loads(secrets.read_text())["times"]
+    asked = [f"who-can sendEmail acme --database {database} --at {t}" for t in times]
+    could = program("reports", *asked, PYTHONPATH=unpacked(RELEASES[1]) / "service")
+    assert len({json.dumps(report) for _, report in could.values()}) == len(times)
 
     checks = before["checks"]
     assert checks["vera in acme as support@acme.example"]["message"] == VIEWER_REFUSAL
@@ -113,6 +124,11 @@ def test_a_database_that_the_release_wrote_is_served_whole_to_both_clients(
 
     new = serve(*flags)
     assert sql(database, SCHEMA) == [(newest_migration(ROOT),)]
+    now = reports(asked)
+    if commit == FIRST:  # the past before the migration is uncertain either way, in other words
+        for _, report in (*could.values(), *now.values()):
+            report["uncertainties"] = [doubt["code"] for doubt in report["uncertainties"]]
+    assert with_the_keys_of(could, now, named) == could
     for client in (released, {}):
         assert with_the_keys_of(before, run("read", new, **client), named) == before
     if commit == FIRST:  # today's client also reads what that release stored, but did not show
@@ -125,43 +141,77 @@ def test_a_database_that_the_release_wrote_is_served_whole_to_both_clients(
     }
 
 
-def test_a_released_replica_goes_on_beside_the_one_that_migrates(
-    release, released, named, database, serve
+def test_a_released_replica_answers_checks_after_the_migration_but_changes_nothing(
+    commit, release, released, database, serve
 ):
     apply = ("apply", "--yes", "--policies", release / "policies", "--database", database)
     assert rolegate(*apply, **released).returncode == 0
-    flags = ("--rules", "database", "--database", database)
-    old = serve(*flags, forked=False, **released).client()
-    assert verdict(old, "mina") == "allowed"
-    app, both = App(old), ["acme", "globex"]
-    stored = app.connect(workspaces=both)
-    new = serve(*flags).client()
-    # Either may have issued a grant, and either may refresh it.
-    written = app.refresh(app.refresh(app.connect(workspaces=both), new), old)
-    call(new, "NarrowApp", user="mina", app=app.id, workspaces=["globex"])
-    for tokens in (stored, app.refresh(stored, old), written, app.refresh(written, new)):
-        me = new.who_am_i(app.caller(tokens))
-        assert me.refusal.code == "workspace_not_allowed"
-        assert me.workspace == "acme" or (not me.workspace and "default_workspace" in named)
-        assert verdict(new, app.caller(tokens), "globex", "listTemplates") == "allowed"
+    old = RawClient(serve("--rules", "database", "--database", database, forked=False, **released))
+    made = call(old, "CreateApiKey", user="mina", workspace="acme", name="k")
+    with Engine(database=database, rules="database") as new:
+        key = new_key(new, "olga")
+        assert old.verdict(token=made.token) == old.verdict(token=key.token) == "allowed"
 
-    for one, other, user in ((old, new, "mina"), (new, old, "olga")):
-        key = new_key(other, user)
-        assert verdict(one, key) == "allowed"
-        assert call(one, "RemoveMember", workspace="acme", user=user).changed
-        assert (verdict(other, user), verdict(other, key)) == ("not_a_member", "invalid_token")
+        entries = call(new, "ListHistory").entries
+        for method, fields in (
+            ("RemoveMember", {"workspace": "acme", "user": "mina"}),
+            ("RevokeApiKey", {"user": "mina", "id": made.key.id}),
+            ("ListHistory", {}),
+        ):
+            with pytest.raises(grpc.RpcError) as caught:
+                call(old, method, **fields)
+            assert caught.value.code() is grpc.StatusCode.UNAVAILABLE
+        assert verdict(new, Caller(token=made.token)) == "allowed"
+        assert call(new, "ListHistory").entries == entries
+
+        assert call(new, "RemoveMember", workspace="acme", user="olga").changed
+        assert old.verdict(user="olga") == "not_a_member"
+        assert old.verdict(token=key.token) == "invalid_token"
 
 
-def test_a_database_that_the_release_wrote_is_exported_as_it_is_and_applied_onto(
+@latest_release
+@pytest.mark.parametrize("rules", ["database", "files"])
+def test_a_released_replica_on_postgresql_stops_at_the_first_hold(
+    release, released, postgres, serve, rules
+):
+    database, folder = postgres.new_database(), release / "policies"
+    apply = ("apply", "--yes", "--policies", folder, "--database", database)
+    assert rolegate(*apply, **released).returncode == 0
+    flags = ("--rules", rules, "--database", database)
+    old = RawClient(serve(*flags, forked=False, ROLEGATE_POLICIES=folder, **released))
+    with Engine(database=database, rules="database") as new:
+        key = new_key(new)
+        assert old.verdict(token=key.token) == "allowed"
+        for user, other in (("mina", "away"), ("away", "mina")):
+            sql(database, f"UPDATE casbin_rule SET v0 = '{other}' WHERE v0 = '{user}'")
+        assert (verdict(new, "mina"), verdict(new, key)) == ("allowed", "invalid_token")
+    answer = old.verdict(token=key.token)
+    assert answer.startswith("UNAVAILABLE") and answer.endswith("upgrade rolegate")
+
+
+def test_commands_ask_for_the_migration_and_then_read_what_the_release_wrote(
     release, released, folder, database, tmp_path
 ):
-    apply = ("apply", "--yes", "--database", database, "--policies")
+    apply, out = ("apply", "--yes", "--database", database, "--policies"), tmp_path / "out"
     assert rolegate(*apply, folder, **released).returncode == 0
-    out = tmp_path / "out"
-    assert run_here("export", out, "--database", database).code == 0
-    assert read_folder(out).rules.keys() == read_folder(folder).rules.keys()
-    assert "already holds" in run_here(*apply, out).out
+    commands = [
+        ("export", out, "--database", database),
+        ("diff", folder, database),
+        ("who-can", "sendEmail", "acme", "--database", database, "--at", "0m"),
+        ("apply", "--dry-run", "--database", database, "--policies", folder),
+        (*apply, out),
+    ]
+    for command in (*commands[:-1], (*apply, folder)):
+        ran = run_here(*command)
+        assert (ran.code, "run `rolegate migrate --database URL`" in ran.err) == (2, True)
     assert sql(database, SCHEMA) == [(newest_migration(release),)]
+
+    assert run_here("migrate", "--database", database).out == "Migrated the database.\n"
+    assert "already up to date" in run_here("migrate", "--database", database).out
+    ran = [run_here(*command) for command in commands]
+    assert [each.code for each in ran] == [0] * len(commands)
+    assert read_folder(out).rules.keys() == read_folder(folder).rules.keys()
+    assert "already holds" in ran[-1].out
 
     other = company.write(tmp_path / "company")
     assert run_here(*apply, other).code == 0
@@ -176,7 +226,7 @@ def test_a_released_replica_writes_nothing_when_asked_for_a_role_that_ends(
     apply = ("apply", "--yes", "--policies", release / "policies", "--database", database)
     assert rolegate(*apply, **released).returncode == 0
     old = serve("--rules", "database", "--database", database, forked=False, **released)
-    before = read_stored(database).revision
+    before = sql(database, REVISION)
     for line in (
         "members set vera acme Owner",
         "groups add vera acme ops",
@@ -184,5 +234,5 @@ def test_a_released_replica_writes_nothing_when_asked_for_a_role_that_ends(
     ):
         flags = ("--expires-in", "8h", "--server", old.address)
         ran = run_here(*line.split(), *flags, ROLEGATE_ADMIN_TOKEN=ADMIN_TOKEN)
-        assert (ran.code, "upgrade every replica" in ran.err) == (2, True)
-    assert read_stored(database).revision == before
+        assert (ran.code, "upgrade" in ran.err.lower()) == (2, True)
+    assert sql(database, REVISION) == before

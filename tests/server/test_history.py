@@ -174,7 +174,7 @@ def test_pruning_matters_only_to_the_times_before_what_it_took(client, url):
     sql(url, "DELETE FROM rolegate_history WHERE action <> 'RemoveMember'")
     assert (doubts(client, first), doubts(client, first, "globex")) == (["pruned"], [])
     assert could(client, second) == (["adam", key, "olga", "tia"], [])
-    sql(url, "UPDATE rolegate_history SET removed = '[]'")
+    sql(url, "UPDATE rolegate_history SET removed_events = '[]'")
     assert doubts(client, second) == ["pruned"]
 
 

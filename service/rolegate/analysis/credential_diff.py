@@ -38,10 +38,10 @@ def compare_credentials(
     credentials: Iterable[Credential],
     rewritten: Mapping[str, str],
 ) -> CredentialDiff:
-    """At present, by entries, admin tasks, addresses and objects.
+    """Finds the keys and apps that gain or lose a tool, an admin task, an address or an object.
 
-    An app comes once for its approval, and once for each narrower token. `rewritten` is what
-    happens to the stored scopes.
+    `credentials` has an app once for its approval, and once for each narrower token. `rewritten`
+    maps the scopes that the change renames to their new names.
     """
     found, grants, reach = CredentialDiff(), _grant_changes(diff), cache(_reach)
     catalogs = _Entries(old.catalog), _Entries(new.catalog)
@@ -70,7 +70,7 @@ def compare_credentials(
 
 
 class _Entries:
-    """All that a catalog lets a caller do, each under a name that both catalogs share."""
+    """A catalog's entries and admin tasks, under names that can be compared between catalogs."""
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
@@ -85,7 +85,7 @@ def _reach(entries: _Entries, held: RoleSet | None, scopes: frozenset[str] | Non
 
 
 def _grant_changes(diff: Diff) -> dict[tuple[str, str], list[GrantChange]]:
-    """By workspace and user. A key or an app has no asserted groups, so no condition is met."""
+    """Returns the changes to grants by workspace and user, except those for asserted groups."""
     changes: defaultdict[tuple[str, str], list[GrantChange]] = defaultdict(list)
     for effect, people in diff.effects:
         if not (isinstance(effect.change, ToolChange) or effect.conditional or effect.start):

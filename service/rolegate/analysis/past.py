@@ -20,7 +20,7 @@ from rolegate.model.rules import Holding, Rule
 from rolegate.model.selection import ROLE_LINES, Selection, user_of
 
 NO_CATALOG = Catalog({}, {})
-FIRST = Subject("", True)  # before everyone
+FIRST = Subject("", True)  # sorts before every other subject
 
 Doubt = Literal[
     "plain_sql",
@@ -39,7 +39,7 @@ class Period(NamedTuple):
     end: datetime | None = None  # the first instant that is not meant; None for `start` alone
 
     def has_begun(self, time: datetime) -> bool:
-        """Whether what happens at that time counts at some instant of the period."""
+        """Returns True if a change made at `time` is in force at some instant of the period."""
         return time <= self.start or (self.end is not None and time < self.end)
 
     def meets(self, start: datetime, end: datetime) -> bool:
@@ -54,7 +54,7 @@ class Change(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A key or an app, while it stayed as it was."""
+    """A key or an app, and the time during which it was unchanged."""
 
     issued: Issued
     start: datetime
@@ -82,7 +82,10 @@ def who_could(
     first: Subject = FIRST,
     protected: Protected = NOTHING,
 ) -> Answer:
-    """From `first` on. Raises NotFound or Malformed if it means nothing, then or now."""
+    """Answers the question for the subjects from `first` on.
+
+    Raises NotFound or Malformed if the question fits neither the past catalogs nor the present one.
+    """
     catalogs = [past.catalog, *filter(None, (change.catalog for change in past.changes))]
     meanings = filter(None, (_meaning(question, catalog) for catalog in catalogs))
     answers = [Answer.about(tool, target, ()) for tool, target in meanings]
@@ -110,13 +113,13 @@ def _meaning(question: Question, catalog: Catalog) -> tuple[Entry, Target | None
 
 
 class _State(NamedTuple):
-    policy: Policy  # with its `at`
+    policy: Policy  # its `at` is the time of this state
     credentials: list[Issued]  # of those who are `touched`
     touched: set[str] | None  # the people who may differ from the state before; None for anyone
 
 
 def _states(past: Past, policy: Policy) -> Iterator[_State]:
-    """At the start, and at each instant at which something changed or expired."""
+    """Yields the state at the period's start, and at each instant when something changed."""
     period, lines = past.period, defaultdict[tuple[str, str], set[Rule]](set)
     touched = _touched(past) if period.end else {}
     changes = defaultdict[datetime, list[Change]](list)
@@ -145,7 +148,7 @@ def _states(past: Past, policy: Policy) -> Iterator[_State]:
 
 
 def _touched(past: Past) -> dict[datetime, set[str]]:
-    """Whose lines or credentials changed or expired, and when. The catalog counts as role lines."""
+    """Returns, by time, whose rules or credentials changed or expired. ROLE_LINES is everyone."""
     events: list[tuple[datetime | None, str]] = []
     for time, added, removed, catalog in past.changes:
         events += ((time, user_of(rule)) for rule in (*added, *removed))
@@ -166,12 +169,12 @@ def _holders(
 ) -> Iterable[Allowed]:
     if (meaning := _meaning(question, state.policy.catalog)) is None:
         return ()
-    place = state.policy.place(workspace)
+    members = state.policy.place(workspace)
     if state.touched is None:
-        subjects = subjects_in(place)
+        subjects = subjects_in(members)
     else:  # whether a group is of use to anyone depends on the people
-        groups = [Subject(name, True) for name in place.groups.by_name]
-        subjects = groups + [Subject(user) for user in state.touched if user in place.people]
+        groups = [Subject(name, True) for name in members.groups.by_name]
+        subjects = groups + [Subject(user) for user in state.touched if user in members.people]
     among = (subject for subject in subjects if rank(subject) >= rank(first))
     return who_can(state.policy, meaning[0], workspace, meaning[1], state.credentials, among)
 
@@ -179,7 +182,7 @@ def _holders(
 def _over_time(
     question: Question, workspace: str, states: Iterable[_State], first: Subject
 ) -> list[Allowed]:
-    """A row for each holder and each stretch of time in which their access stayed the same."""
+    """Returns a row for each holder and each interval in which their access stayed the same."""
     ended: list[Allowed] = []
     lasting: dict[Subject, list[Allowed]] = {}
     groups: set[Subject] = set()

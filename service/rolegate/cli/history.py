@@ -17,17 +17,22 @@ _COLUMNS = (
     "id", "time", "revision", "action", "workspace", "user", "change", "line",
     "actor", "judged as actor", "actor's key", "actor's app", "caller",
 )  # fmt: skip
+_NAMING_USER = ("rule", "invalid_row")
 
 
 @connected(Level.ADMIN, delegable=True)
 def history(
     connection: Connection,
-    workspace: Annotated[str, flag("--workspace", "Only this workspace.", metavar="NAME")] = "",
+    workspace: Annotated[
+        str, flag("--workspace", "Show only this workspace.", metavar="NAME")
+    ] = "",
     user: OnlyUser = "",
     include_former: Annotated[
-        bool, flag("--include-former", "With --workspace, also deleted ones of that name.")
+        bool, flag("--include-former", "With --workspace, include deleted ones of that name.")
     ] = False,
-    limit: Annotated[int, flag("--limit", "How many entries.", min=1, max=10**9, metavar="N")] = 50,
+    limit: Annotated[
+        int, flag("--limit", "Show at most N entries.", min=1, max=10**9, metavar="N")
+    ] = 50,
     as_csv: Csv = False,
     json: Json = False,
 ) -> None:
@@ -59,11 +64,14 @@ def _print(entry: pb.HistoryEntry) -> None:
         f"{moment(entry.time)}  {entry.action}{where} by {_by(entry)}, revision {entry.revision}"
     )
     out.print(printable(title, 2000), style="bold")
-    for sign, lines, colour in (("-", entry.removed, "red"), ("+", entry.added, "green")):
+    for sign, lines, types, colour in (
+        ("-", entry.removed, entry.removed_types, "red"),
+        ("+", entry.added, entry.added_types, "green"),
+    ):
         # A rule names its user, but the words for a key or an app do not.
         texts = (
-            f"{entry.user}: {line}" if entry.user and f", {entry.user}, " not in line else line
-            for line in lines
+            f"{entry.user}: {line}" if entry.user and type_name not in _NAMING_USER else line
+            for line, type_name in zip(lines, types, strict=True)
         )
         if lines:
             out.print("\n".join(f"  {sign} {printable(t, len(t))}" for t in texts), style=colour)

@@ -28,7 +28,9 @@ def who_can(
     workspace: Annotated[str, typer.Argument(metavar="WORKSPACE")],
     address: Annotated[
         str | None,
-        typer.Argument(help="Only those who may on this address or object.", metavar="[VALUE]"),
+        typer.Argument(
+            help="List only those who may use this address or object.", metavar="[VALUE]"
+        ),
     ] = None,
     object_kind: Annotated[
         str | None,
@@ -38,8 +40,8 @@ def who_can(
         str | None,
         flag(
             "--at",
-            "Who could then: 2027-01-03T09:00:00Z, 12h ago as 12h, or all of a UTC day, as "
-            "2027-01-03. Exits 2 if the answer is uncertain.",
+            "Ask about the past: an instant (2027-01-03T09:00:00Z), a time ago (12h) or a whole "
+            "UTC day (2027-01-03). Exits 2 if the answer is uncertain.",
             metavar="TIME",
         ),
     ] = None,
@@ -51,13 +53,13 @@ def who_can(
     database: Database = None,
     json: Json = False,
 ) -> None:
-    """With --at, an instant includes the changes in that second, and a change counts from the time
-    of its history entry. For a whole day, FROM and TO say when each row held. UNTIL is when the
-    access was due to expire.
+    """With --at, a change counts from the time of its history entry, and a time in whole seconds
+    includes the changes made in that second. For a whole day, the columns FROM and TO say when each
+    row applied. UNTIL is when the access was due to expire.
 
     An answer about the past is uncertain if the history of this workspace or of "*" has a gap after
-    that time. Plain SQL leaves one even if it changed a rule back. So do pruning, restoring a dump,
-    SQLite's VACUUM and an older release.
+    that time. Changing rules with plain SQL leaves a gap, even if the change was undone. So does
+    deleting history, restoring a dump or running SQLite's VACUUM.
     """
     from rolegate.analysis.past import who_could
     from rolegate.analysis.who_can import Question

@@ -1,4 +1,4 @@
-"""Approvals of connected apps, and their tokens. Writes hold the lock on credentials."""
+"""Stores users' approvals of apps, and the apps' tokens. Writes need the lock on credentials."""
 
 import secrets
 from collections.abc import Collection, Sequence
@@ -33,11 +33,12 @@ def approve(
     redirect_uri: str = "",
     lifted: Collection[str] = (),
 ) -> Approval:
-    """An earlier approval keeps each restriction that is neither given nor named in `lifted`.
+    """Approves the app, or replaces the user's earlier approval of it.
 
-    A hold ends in the workspaces that are approved anew, and the old tokens lose those for good.
+    An earlier restriction stays unless `restrictions` replaces it or `lifted` names it. Approving
+    a workspace again ends a hold there, but the tokens from before the hold lose that workspace.
     """
-    # An expired approval goes with its tokens, so that approving again revives none.
+    # Expired approvals are deleted with their tokens, so that approving again revives no token.
     expired = delete(connection, user, ~live(approvals))
     values: dict[str, Any] = {
         "name": name,
@@ -49,8 +50,8 @@ def approve(
     if redirect_uri:
         values["redirect_uri"] = redirect_uri
     if before := find(connection, user, app):
-        unsaid = [key for key, value in restrictions.columns().items() if value is None]
-        kept = {key: getattr(Restrictions.of(before), key) for key in unsaid if key not in lifted}
+        omitted = [key for key, value in restrictions.columns().items() if value is None]
+        kept = {key: getattr(Restrictions.of(before), key) for key in omitted if key not in lifted}
         working = [one for one in workspaces if one not in (before.holds or ())]
         values["name"] = name or before.name
         _rewrite(connection, before, working, replace(restrictions, **kept), **values)
@@ -64,9 +65,9 @@ def approve(
         new = approvals.insert().values(id=secrets.token_hex(16), user_id=user, app=app, **values)
         connection.execute(new)
     oauth_clients.note_approved(connection, app)
-    # Under an action of its own, or it would tell one workspace of an approval for another.
-    tidying = Author("RemoveExpiredApp", author.caller, revision=author.revision)
-    history.record(connection, tidying, removed=describe(*expired))
+    # Recorded as "ApproveApp", this would tell one workspace about an approval in another.
+    cleanup = Author("RemoveExpiredApp", author.caller, revision=author.revision)
+    history.record(connection, cleanup, removed=describe(*expired))
     return _recorded(connection, author, user, app, before)
 
 
@@ -78,6 +79,7 @@ def narrow(
     workspaces: Collection[str],
     restrictions: Restrictions,
 ) -> Approval:
+    """Limits an approval to `workspaces` and `restrictions`. It never widens one."""
     before = require(connection, user, app)
     kept = [name for name in before.workspaces if name in workspaces]
     if not kept:
@@ -124,7 +126,7 @@ def add_token(
     resource: str,
     grant_id: str | None = None,
 ) -> str:
-    """For the workspaces of `parent`, an approval or a grant. The approval's holds bind it too."""
+    """Stores a new token for the workspaces of `parent`, an approval or a grant, and returns it."""
     own = app_tokens.c.approval_id == approval_id
     connection.execute(app_tokens.delete().where(own, ~live(app_tokens)))
     keep_newest(connection, app_tokens.c.create_time, limits.CREDENTIALS - 1, own)
@@ -156,7 +158,7 @@ def delete(connection: sa.Connection, user: str, *where: sa.ColumnElement[bool])
 
 
 def delete_all(connection: sa.Connection, *where: sa.ColumnElement[bool]) -> list[Approval]:
-    """Their grants and tokens go with them, by the foreign key."""
+    """Deletes and returns the matching approvals. Foreign keys delete their grants and tokens."""
     gone = list(connection.execute(approvals.delete().where(*where).returning(approvals)))
     apps = sorted({approval.app for approval in gone})
     for start in range(0, len(apps), limits.CREDENTIALS):  # a statement takes only so many values
@@ -167,7 +169,7 @@ def delete_all(connection: sa.Connection, *where: sa.ColumnElement[bool]) -> lis
 def leave_workspace(
     connection: sa.Connection, user: str, workspace: str, app: str = ""
 ) -> list[Event]:
-    """Takes a workspace from one app of the user's, or from all, for good. Returns what went."""
+    """Revokes one of the user's apps in a workspace, or all of them. Returns what was revoked."""
     gone: list[Event] = []
     for row in connection.execute(sa.select(approvals).where(approvals.c.user_id == user)).all():
         if workspace not in row.workspaces or app not in ("", row.app):
@@ -197,13 +199,16 @@ def _rewrite(
     restrictions: Restrictions,
     **more: Any,
 ) -> None:
-    """What the approval loses, its grants and tokens lose for good: no later one gives it back."""
+    """Updates an approval, and narrows its grants and tokens to match.
+
+    They stay narrowed even if the user later approves more again.
+    """
     values = {"workspaces": staying, **restrictions.columns()}
     for column in ("use_times", "holds"):
         stored = getattr(before, column) or {}
         values[column] = {name: stored[name] for name in staying if name in stored} or None
     connection.execute(approvals.update().where(approvals.c.id == before.id).values(values | more))
-    # Tokens first, since those of a grant that is deleted go with it.
+    # Tokens come first, since deleting a grant also deletes its tokens.
     for table, key in ((app_tokens, app_tokens.c.token_hash), (grants, grants.c.id)):
         own, ended = sa.select(table).where(table.c.approval_id == before.id), []
         for row in connection.execute(own).all():

@@ -17,12 +17,12 @@ from rolegate.store.sql.features import REQUIRE_USABLE, UNKNOWN, UnknownFeature
 from rolegate.store.sql.probe import STATE_QUERIES, State, state_of
 from rolegate.store.sql.schema import now
 
-_PATIENCE = 30.0  # each request stops waiting by its own deadline
-_KEPT = 2048  # rows
+_TIMEOUT = 30.0  # seconds; each request also stops waiting at its own deadline
+_CACHED_ROWS = 2048
 
 # $1 is the time. {first} and {second} compare with one value, or with a list that is sent as JSON.
-# The last three columns are the owner; a mark if a change to the stored rules may call for a hold
-# that is yet to be placed; and when the row stops being live.
+# The last three columns are the owner, a mark, and the time at which the row expires. The mark is
+# set if the rules have changed in a way that may call for a hold which has not been placed yet.
 _MARK = "c.user_id, (SELECT 1 FROM rolegate_undo u WHERE u.user_id IN (c.user_id, '') LIMIT 1)"
 _KEYS = f"""
     SELECT token_hash, id, workspace, scopes, addresses, holds, {_MARK}, expire_time
@@ -42,7 +42,7 @@ _TOKENS = f"""
     WHERE t.token_hash {{first}}
         AND (t.expire_time IS NULL OR t.expire_time > $1)
         AND (c.expire_time IS NULL OR c.expire_time > $1)"""  # noqa: S608
-# For secrets that were not found live: a key's one workspace, or else a list of workspaces.
+# Finds expired and revoked secrets. A row has either a key's workspace or a list of workspaces.
 _DEAD = """
     SELECT token_hash, user_id, 'key', id, workspace, NULL FROM rolegate_api_key
     WHERE token_hash {first}
@@ -53,7 +53,8 @@ _DEAD = """
     FROM rolegate_ended_secret WHERE token_hash {first} AND expire_time > $1"""
 _AMONG_IN_SQLITE = "IN (SELECT value FROM json_each({}))"
 _AMONG_IN_POSTGRESQL = "= ANY (ARRAY(SELECT json_array_elements_text({})))"
-# Each is part of the query, since a pooler or a failover can send the next one to another server.
+# On PostgreSQL, the look-up itself checks that the database is usable, since a pooler or a failover
+# could send a second query to another server.
 _IF_USABLE = f"{{}} AND (SELECT {REQUIRE_USABLE})"
 _WITH_STATE = f"SELECT * FROM ({{}}) found RIGHT JOIN ({STATE_QUERIES['postgresql']}) state ON true"  # noqa: S608
 _SQLITE_STATE = f"SELECT data_version, {UNKNOWN['sqlite']} FROM pragma_data_version"  # noqa: S608
@@ -66,12 +67,13 @@ _BY_DIGEST, _BY_USER_AND_APP = itemgetter(0), itemgetter(_OWNER, 0)
 
 
 class HoldSource(Protocol):
-    """What places the holds that changes to the rules call for."""
+    """Places the holds that changes to the rules call for."""
 
     def probe(self) -> object | None:
-        """None if a row that is read next may lack a hold, though it has no mark.
+        """Returns None if even a row without a mark may be missing a hold.
 
-        Otherwise, what it saw of the rules, for `RuleSource.current`. Any thread may call this.
+        Otherwise it returns what it saw of the rules, which can be passed to `RuleSource.current`.
+        Any thread may call this.
         """
 
     async def catch_up_for(self, users: Collection[str]) -> None:
@@ -79,12 +81,14 @@ class HoldSource(Protocol):
 
 
 class Live(NamedTuple):
-    rows: Mapping[_Name, _Row]  # for each of the claims that is live, among others
+    """The result of looking up some claims."""
+
+    rows: Mapping[_Name, _Row]  # for the live claims, and perhaps for other requests' too
     state: object = None  # of the rules, as they were probed for these rows
-    dead: Mapping[_Name, _Row] = {}  # for the secrets that once were
+    dead: Mapping[_Name, _Row] = {}  # for the secrets that have expired or been revoked
 
     def caller(self, claim: Claim) -> Caller | None:
-        """None, or a rejected caller, if the claim is not live."""
+        """Returns the claim's caller. If it is not live, that is None or a rejected caller."""
         if (row := self.rows.get(name := _name(claim))) is None:
             return Caller.claiming(claim, _dead(self.dead[name])) if name in self.dead else None
         if claim.token_hash and row[_RESOURCE] not in ("", claim.resource):
@@ -97,14 +101,14 @@ class Live(NamedTuple):
 
 
 class Claims:
-    """Requests that wait together share a reading, which starts after each of them has asked.
+    """Looks up claims. Concurrent requests share one query, which starts after they all arrived.
 
-    If PostgreSQL `holds_rules`, their state comes with the reading, which saves a round trip.
+    If PostgreSQL also `holds_rules`, the query returns their state too, which saves a round trip.
     """
 
     def __init__(self, database: Database, holds_rules: bool, holds: HoldSource) -> None:
         self._holds, self._holds_rules = holds, holds_rules
-        self._direct = connect_directly(database, _PATIENCE)
+        self._direct = connect_directly(database, _TIMEOUT)
         self._is_sqlite = database.is_sqlite
         self._form = "{}" if database.is_sqlite else _WITH_STATE if holds_rules else _IF_USABLE
         self._wanted: dict[object, Collection[Claim]] = {}
@@ -112,10 +116,9 @@ class Claims:
         self._kept: tuple[object, dict[_Name, _Row]] = None, {}
 
     def at_once(self, claims: Collection[Claim]) -> Live | None:
-        """None if `resolve` would have to wait. Any thread may call this.
+        """Looks up the claims without waiting, or returns None. Any thread may call this.
 
-        SQLite's data version changes with every commit, by any process. Until it does, reading a
-        row again would give the same row.
+        Rows are cached until SQLite's data version changes, which any process's commit causes.
         """
         if not self._is_sqlite or (probed := self._holds.probe()) is None:
             return None
@@ -123,7 +126,7 @@ class Claims:
         if version is None or unknown_feature:
             return None
         kept_at, kept = self._kept
-        if kept_at != version or len(kept) > _KEPT:
+        if kept_at != version or len(kept) > _CACHED_ROWS:
             self._kept = version, (kept := {})
         rows, unread, moment, marked = {}, [], "", False
         for claim in claims:
@@ -140,12 +143,12 @@ class Claims:
                 rows.update(_named(name_of, found))
             kept.update(rows)
             marked = any(row[_MARKED] for row in rows.values())
-            if asking := _query_for_the_dead(unread, rows, True):
-                dead = _named(_BY_DIGEST, self._direct.at_once(asking[0], *asking[1]) or ())
+            if dead_query := _dead_query(unread, rows, True):
+                dead = _named(_BY_DIGEST, self._direct.at_once(dead_query[0], *dead_query[1]) or ())
         return None if marked and self._holds_rules else Live(rows, probed, dead)
 
     async def resolve(self, claims: Collection[Claim]) -> Live:
-        """Raises Outage."""
+        """Looks up the claims, after placing any holds that are due. Raises Outage."""
         if self._holds.probe() is None:
             await self._holds.catch_up_for(())
         live = await self._shared_reading(claims)
@@ -179,13 +182,13 @@ class Claims:
                 state = state_of([found[0][-len(State._fields) :]])
                 found = [row[: -len(state)] for row in found]
             rows.update(_named(name_of, found))
-        asking = _query_for_the_dead(claims, rows, self._is_sqlite)
-        dead = await self._direct.ask(asking[0], *asking[1]) if asking else ()
+        dead_query = _dead_query(claims, rows, self._is_sqlite)
+        dead = await self._direct.ask(dead_query[0], *dead_query[1]) if dead_query else ()
         return Live(rows, state, _named(_BY_DIGEST, dead))
 
 
 def resolve_in(connection: sa.Connection, claim: Claim) -> Caller | None:
-    """As one transaction sees it. None, or a rejected caller, if the claim is not live."""
+    """Returns what `Live.caller` would, as the connection's transaction sees the claim."""
     for name_of, query, values in _queries([claim], connection.dialect.name == "sqlite"):
         named = {f"p{number}": value for number, value in enumerate(values, 1)}
         found = connection.execute(sa.text(query.replace("$", ":p")), named)
@@ -196,7 +199,7 @@ def resolve_in(connection: sa.Connection, claim: Claim) -> Caller | None:
 
 
 def _name(claim: Claim) -> _Name:
-    """A key's digest is never a token's, since the secret's prefix tells which it is."""
+    """Returns the name of the claim's row. Keys and tokens differ in prefix, so none collide."""
     return claim.key_hash or claim.token_hash or (claim.user, claim.app)
 
 
@@ -211,24 +214,24 @@ def _moment() -> str:
 def _queries(
     claims: Collection[Claim], is_sqlite: bool
 ) -> Iterator[tuple[Callable[[_Row], _Name], str, list[str]]]:
-    """For each table in which some of the claims are: what names a row, a query and its values."""
-    asking = partial(_asking, is_sqlite)
+    """Yields, for each table to search, a function that names a row, a query and its values."""
+    bound = partial(_bound_query, is_sqlite)
     if keys := [claim.key_hash for claim in claims if claim.key_hash]:
-        yield _BY_DIGEST, *asking(_KEYS, keys)
+        yield _BY_DIGEST, *bound(_KEYS, keys)
     if tokens := [claim.token_hash for claim in claims if claim.token_hash]:
-        yield _BY_DIGEST, *asking(_TOKENS, tokens)
+        yield _BY_DIGEST, *bound(_TOKENS, tokens)
     if apps := [claim for claim in claims if claim.app]:
-        yield _BY_USER_AND_APP, *asking(_APPROVALS, [c.user for c in apps], [c.app for c in apps])
+        yield _BY_USER_AND_APP, *bound(_APPROVALS, [c.user for c in apps], [c.app for c in apps])
 
 
-def _query_for_the_dead(
+def _dead_query(
     claims: Collection[Claim], live: Mapping[_Name, _Row], is_sqlite: bool
 ) -> tuple[str, list[str]] | None:
     missing = [name for name in map(_name, claims) if name not in live and isinstance(name, str)]
-    return _asking(is_sqlite, _DEAD, missing) if missing else None
+    return _bound_query(is_sqlite, _DEAD, missing) if missing else None
 
 
-def _asking(is_sqlite: bool, query: str, *lists: list[str]) -> tuple[str, list[str]]:
+def _bound_query(is_sqlite: bool, query: str, *lists: list[str]) -> tuple[str, list[str]]:
     several = len(lists[0]) > 1
     values = map(json.dumps, lists) if several else (only for (only,) in lists)
     return _text(query, several, is_sqlite), [_moment(), *values]
@@ -240,7 +243,7 @@ def _text(query: str, several: bool, is_sqlite: bool) -> str:
     return query.format(first=among.format("$2"), second=among.format("$3"))
 
 
-@lru_cache(_KEPT)
+@lru_cache(_CACHED_ROWS)
 def _key(row: _Row) -> Credential:
     _, key_id, workspace, scopes, addresses, holds, user, *_ = row
     reach = (workspace,)
@@ -249,7 +252,7 @@ def _key(row: _Row) -> Credential:
     return Credential(user, "key", key_id, reach, _set(scopes), _set(addresses), workspace)
 
 
-@lru_cache(_KEPT)
+@lru_cache(_CACHED_ROWS)
 def _app(row: _Row) -> Credential:
     app, workspaces, scopes, addresses, sole, holds, user, *_ = row
     approved, on_hold = json.loads(workspaces), json.loads(holds or "{}")
@@ -265,9 +268,9 @@ def _app(row: _Row) -> Credential:
     )
 
 
-@lru_cache(_KEPT)
+@lru_cache(_CACHED_ROWS)
 def _token(row: _Row) -> Credential:
-    """What is approved now ∩ what the token was issued for."""
+    """Returns the access that the token was issued with, as far as its approval still allows it."""
     (_, _, workspaces, scopes, addresses, sole), approved = row[:6], _app(row[6:])
     restrictions = Restrictions(approved.scopes, approved.addresses).within(
         Restrictions(_set(scopes), _set(addresses))

@@ -1,6 +1,6 @@
-"""Whose a revoked or rotated secret was, so that the decision log can show that it is still tried.
+"""Remembers who owned a revoked or rotated secret, so that the decision log can show later uses.
 
-Nothing here ever allows a call. Writes hold the lock on credentials.
+Nothing here ever allows a call. Writes need the lock on credentials.
 """
 
 import json
@@ -33,11 +33,11 @@ def remember_keys(connection: sa.Connection, user: str, keys: Iterable[sa.Row[An
         _forget(connection, [row[0] for row in rows])
         named = [dict(zip(_COLUMNS, row, strict=True)) for row in rows]
         connection.execute(ended_secrets.insert(), named)
-        _prune(connection, user, "key")
+        _delete_old(connection, user, "key")
 
 
 def remember_tokens(connection: sa.Connection, user: str, *which: sa.ColumnElement[bool]) -> None:
-    """Call it before they are deleted. `which` may be about the tokens or their approvals."""
+    """Call this before deleting tokens. `which` may filter on the tokens or on their approvals."""
     tokens = sa.select(
         app_tokens.c.token_hash,
         sa.literal("app"),
@@ -49,22 +49,22 @@ def remember_tokens(connection: sa.Connection, user: str, *which: sa.ColumnEleme
     tokens = tokens.where(approvals.c.user_id == user, live(app_tokens), *which)
     _forget(connection, tokens.with_only_columns(app_tokens.c.token_hash))
     connection.execute(ended_secrets.insert().from_select(_COLUMNS, tokens))
-    _prune(connection, user, "app")
+    _delete_old(connection, user, "app")
 
 
 def forget_workspace(connection: sa.Connection, workspace: str) -> None:
-    """A later workspace of the same name must learn nothing of this one's people."""
+    """Forgets a workspace's secrets, so that a later one of that name learns nothing from them."""
     names = sa.cast(ended_secrets.c.workspaces, sa.Text)
     named = sa.func.replace(names, json.dumps(workspace), "") != names  # LIKE would fold case
     connection.execute(ended_secrets.delete().where(named))
 
 
 def _forget(connection: sa.Connection, digests: Any) -> None:
-    """Plain SQL can put a row back, and revoking it a second time must not fail."""
+    """Makes room for a secret that is revoked again, after plain SQL put its row back."""
     connection.execute(ended_secrets.delete().where(ended_secrets.c.token_hash.in_(digests)))
 
 
-def _prune(connection: sa.Connection, user: str, kind: str) -> None:
+def _delete_old(connection: sa.Connection, user: str, kind: str) -> None:
     connection.execute(ended_secrets.delete().where(ended_secrets.c.expire_time <= now()))
     own = (ended_secrets.c.user_id == user) & (ended_secrets.c.kind == kind)
     keep_newest(connection, ended_secrets.c.expire_time, limits.CREDENTIALS, own)

@@ -1,7 +1,8 @@
-"""Holds. Once a person has stopped being a member of a workspace, their keys and apps stay off
-there until someone restores them, even if the user id becomes a member again.
+"""Puts keys and apps on hold, and restores them.
 
-Writes hold the lock on credentials.
+Once a person has stopped being a member of a workspace, their keys and apps do not work there until
+someone restores them, even if that user id becomes a member again. Writes need the lock on
+credentials.
 """
 
 import secrets
@@ -50,18 +51,18 @@ class Reach(NamedTuple):
 
     @property
     def name(self) -> tuple[str, str]:
-        """Its `key_id` and its `app`, of which one is empty."""
+        """The pair of `key_id` and `app` that names it. One of the two is empty."""
         return (self.row.id, "") if self.table is api_keys else ("", self.row.app)
 
 
 class Departure(NamedTuple):
     edit: int = 0  # those who left by the same edit share a hold
-    made_before: datetime | None = None  # if set, later keys and apps are not concerned
+    made_before: datetime | None = None  # if set, keys and apps that were made later get no hold
 
 
 @dataclass(slots=True)
 class Findings:
-    """Who has left, and whose membership has another end than the one that is stored."""
+    """What a review of the rules found: who has left, whose end date changed, and who was seen."""
 
     left: dict[Owner, Departure] = field(default_factory=dict)
     ends: dict[Owner, datetime] = field(default_factory=dict)  # FOREVER for none
@@ -72,13 +73,13 @@ class Findings:
 
 
 def member_until(policy: Policy, owner: Owner, at: datetime) -> datetime | None:
-    """When their last role ends, or FOREVER. None if they have none at that instant."""
-    place = policy.workspaces.get(owner.workspace)
-    if place is None or (person := place.people.get(owner.user)) is None:
+    """Returns when the owner's last role ends, or FOREVER. It is None if they have none `at`."""
+    workspace = policy.workspaces.get(owner.workspace)
+    if workspace is None or (person := workspace.people.get(owner.user)) is None:
         return None
     if person.roles:
         return FOREVER
-    end = Valuer(policy.catalog, place, at).member_until(person.links)
+    end = Valuer(policy.catalog, workspace, at).member_until(person.links)
     return end if end > at else None
 
 
@@ -92,9 +93,9 @@ def selection_of(owners: Iterable[Owner]) -> Selection:
 def owners(
     connection: sa.Connection, users: Collection[str] | None, workspaces: Collection[str] = ()
 ) -> set[Owner]:
-    """Of the live keys and apps that are not on hold: some users', and all in some workspaces.
+    """Returns the owners of live keys and apps that are not on hold.
 
-    With `users` of None, everyone's.
+    They are those among `users`, together with all those in `workspaces`. None means every user.
     """
     found: set[Owner] = set()
     for table in (api_keys, approvals):
@@ -121,9 +122,9 @@ def stored_ends(connection: sa.Connection, by: datetime = FOREVER) -> dict[Owner
 def record(
     connection: sa.Connection, findings: Findings, revision: str | None = None
 ) -> Counter[str]:
-    """Puts the keys and apps of those who have left on hold. One that is held keeps its hold.
+    """Stores the findings, and puts the keys and apps of those who have left on hold.
 
-    Returns how many each new hold has, by its id.
+    One that is already on hold keeps that hold. Returns the size of each new hold, by its id.
     """
     _store_ends(connection, findings.ends)
     sightings.store(connection, findings.seen)
@@ -146,9 +147,10 @@ def record(
 def require_members(
     connection: sa.Connection, policy: Policy, owners: Collection[Owner], folder: str | None
 ) -> None:
-    """For people who are about to have a key or an app that works. It stores when they leave.
+    """Raises FailedPrecondition unless each owner is a member, and stores when their roles end.
 
-    `folder` is where the policy is from, or None for the database.
+    Call this before a key or an app starts to work. `folder` is where the policy is from, or None
+    for the database.
     """
     ends, at = {}, now()
     for owner in owners:
@@ -168,7 +170,7 @@ def held(
     app: str = "",
     hold_id: str = "",
 ) -> list[Reach]:
-    """The keys and apps that are on hold. An empty argument stands for any."""
+    """Returns the keys and apps that are on hold. An empty argument matches all."""
     return [
         one
         for one in _reaching(connection, [user] if user else None, workspace, only_held=True)
@@ -180,7 +182,7 @@ def held(
 
 
 def restore(connection: sa.Connection, author: Author, some: Collection[Reach]) -> int:
-    """Their owners must have passed `require_members`. Returns how many there were."""
+    """Ends the holds and returns their number. The owners must have passed `require_members`."""
     _set(connection, author, [(one, None) for one in some])
     return len(some)
 
@@ -211,7 +213,7 @@ def _set(
     author: Author,
     changes: Iterable[tuple[Reach, dict[str, str] | None]],
 ) -> None:
-    """Gives each its hold, or none."""
+    """Sets each credential's hold, or clears it for None, and records that in the history."""
     written: defaultdict[sa.Table, dict[str, dict[str, Any]]] = defaultdict(dict)
     added, removed = [], []
     for ((workspace, _), table, row), hold in changes:

@@ -32,7 +32,7 @@ def key_page(
     after: tuple[str, str],
     most: int,
 ) -> list[keys.Key]:
-    """`after` is a user and a key's id."""
+    """Returns up to `most` keys that sort after `after`, which is a user and a key's id."""
     where = (api_keys.c.workspace == workspace) & _held_by(api_keys, hold_id)
     return _page(connection, api_keys.c.id, where, user, search, after, most)
 
@@ -46,7 +46,7 @@ def app_page(
     after: tuple[str, str],
     most: int,
 ) -> list[sa.Row[Any]]:
-    """`after` is a user and an app."""
+    """Returns up to `most` live approvals that sort after `after`, which is a user and an app."""
     where = reaches(connection, workspace) & live(approvals) & _held_by(approvals, hold_id)
     return _page(connection, approvals.c.app, where, user, search, after, most)
 
@@ -79,26 +79,23 @@ def issued(
     return found
 
 
-def revoke_key(
-    connection: sa.Connection, workspace: str, user: str, key_id: str
-) -> list[Event]:
+def revoke_key(connection: sa.Connection, workspace: str, user: str, key_id: str) -> list[Event]:
     named = api_keys.c.workspace == workspace, api_keys.c.id == key_id
     return [*map(keys.describe, keys.delete(connection, user, *named))]
 
 
 def revoke_users(connection: sa.Connection, workspace: str, user: str) -> list[Event]:
+    """Revokes one user's keys and apps in the workspace, and returns them."""
     gone = keys.delete(connection, user, api_keys.c.workspace == workspace)
     return [*map(keys.describe, gone), *apps.leave_workspace(connection, user, workspace)]
 
 
 def revoke_all(connection: sa.Connection, workspace: str) -> list[Event]:
-    """Only an app that has other workspaces too takes statements of its own."""
-    own_keys = api_keys.delete().where(api_keys.c.workspace == workspace)
-    gone: list[Event] = [*map(keys.describe, connection.execute(own_keys.returning(api_keys)).all())]
-    here, alone = (
-        reaches(connection, workspace),
-        sa.func.json_array_length(approvals.c.workspaces) == 1,
-    )
+    """Revokes every key and app in the workspace, and returns them. Apps keep their other ones."""
+    own_keys = api_keys.delete().where(api_keys.c.workspace == workspace).returning(api_keys)
+    gone: list[Event] = [*map(keys.describe, connection.execute(own_keys).all())]
+    here = reaches(connection, workspace)
+    alone = sa.func.json_array_length(approvals.c.workspaces) == 1
     gone += apps.describe(*apps.delete_all(connection, here, alone))
     for user in connection.scalars(sa.select(approvals.c.user_id).where(here).distinct()).all():
         gone += apps.leave_workspace(connection, user, workspace)
@@ -107,7 +104,7 @@ def revoke_all(connection: sa.Connection, workspace: str) -> list[Event]:
 
 
 def record_uses(connection: sa.Connection, times: Mapping[Use, datetime]) -> None:
-    """Runs under the lock on credentials. Another replica may have written a later time."""
+    """Stores each time of use, unless a later one is stored. It needs the lock on credentials."""
     if of_keys := [{"key": u.id, "time": time} for u, time in times.items() if u.kind == "key"]:
         used, given = api_keys.c.use_time, sa.bindparam("time", type_=api_keys.c.use_time.type)
         earlier = api_keys.c.id == sa.bindparam("key"), used.is_(None) | (used < given)
@@ -136,8 +133,9 @@ def last_use(approval: sa.Row[Any], workspace: str) -> datetime | None:
 
 
 def reaches(connection: sa.Connection, workspace: str) -> sa.ColumnElement[bool]:
+    """Matches the approvals that include the workspace."""
     if connection.dialect.name == "postgresql":  # spelled as in the index that serves it
-        from sqlalchemy.dialects.postgresql import JSONB  # memory that SQLite does not need
+        from sqlalchemy.dialects.postgresql import JSONB  # late, to save memory on SQLite
 
         return sa.cast(approvals.c.workspaces, JSONB).contains([workspace])
     each = sa.func.json_each(approvals.c.workspaces).table_valued("value")
@@ -145,7 +143,7 @@ def reaches(connection: sa.Connection, workspace: str) -> sa.ColumnElement[bool]
 
 
 def _held_by(table: sa.Table, hold_id: str) -> sa.ColumnElement[bool]:
-    """True also of an app that this hold keeps off only in another of its workspaces."""
+    """Matches the rows with this hold, even an app that has it only in another workspace."""
     holds = sa.cast(table.c.holds, sa.Text)
     return holds.contains(json.dumps(hold_id), autoescape=True) if hold_id else sa.true()
 

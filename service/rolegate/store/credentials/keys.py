@@ -1,4 +1,4 @@
-"""API keys. Writes hold the lock on credentials."""
+"""Stores API keys. Writes need the lock on credentials."""
 
 import secrets
 from typing import Any
@@ -60,7 +60,7 @@ def page(connection: sa.Connection, user: str, workspace: str, after: str, most:
 
 
 def rotate(connection: sa.Connection, author: Author, user: str, key_id: str) -> tuple[str, Key]:
-    """All else about the key stays, a hold included."""
+    """Gives the key a new secret. Everything else stays, including a hold."""
     ended_secrets.remember_keys(connection, user, [get(connection, user, key_id)])
     secret = new_secret(KEY_PREFIX)
     update = api_keys.update().where(api_keys.c.id == key_id).values(token_hash=digest(secret))
@@ -70,7 +70,7 @@ def rotate(connection: sa.Connection, author: Author, user: str, key_id: str) ->
 
 
 def revoke(connection: sa.Connection, author: Author, user: str, key_id: str) -> bool:
-    """By its id, or by its secret, which is all that a leak shows."""
+    """Revokes a key. `key_id` may also be its secret, since a leak shows only that."""
     named = (api_keys.c.id == key_id) | (api_keys.c.token_hash == digest(key_id))
     gone = delete(connection, user, named)
     history.record(connection, author, user, removed=map(describe, gone))

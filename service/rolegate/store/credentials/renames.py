@@ -1,4 +1,4 @@
-"""Rewrites stored scopes after a permission was renamed. It runs under the lock on credentials."""
+"""Rewrites stored scopes after a permission was renamed. It needs the lock on credentials."""
 
 import json
 from collections import defaultdict
@@ -20,9 +20,10 @@ def rewrite_all(connection: sa.Connection, renamed: Mapping[str, str]) -> None:
 
 
 def rewrite_app(connection: sa.Connection, renamed: Mapping[str, str], user: str, app: str) -> None:
-    """An approval and all that descends from it, before any of these is intersected with another.
+    """Rewrites the scopes of one approval, and of its grants and tokens.
 
-    With rules in files there is no `apply`, so this is when their names catch up.
+    With rules in files, no apply rewrites them. Call this before intersecting their scopes, or an
+    old name and its new name would have nothing in common.
     """
     own = approvals.c.user_id == user, approvals.c.app == app
     _rewrite(connection, approvals, renamed, *own)
@@ -32,6 +33,7 @@ def rewrite_app(connection: sa.Connection, renamed: Mapping[str, str], user: str
 
 
 def up_to_date(asked: Restrictions, renamed: Mapping[str, str]) -> Restrictions:
+    """Returns the restrictions with each scope under its present name."""
     if asked.scopes is None:
         return asked
     return replace(asked, scopes=by_new_names(asked.scopes, renamed))

@@ -15,11 +15,11 @@ def new_secret(prefix: str) -> str:
 
 
 def derived_secret(prefix: str, parent: str, salt: str) -> str:
-    """Like a new one, but whoever has both the parent secret and the salt can make it again."""
+    """Returns a secret that can be computed again, but only from both `parent` and `salt`."""
     made = hmac.digest(salt.encode(), parent.encode(), "sha256")
     return prefix + urlsafe_b64encode(made).decode().rstrip("=")
 
 
 def digest(secret: str) -> str:
-    """A secret has 256 random bits, so a fast hash with no salt is enough."""
+    """Returns the hash to store. A secret has 256 random bits, so it needs no slow, salted one."""
     return sha256(secret.encode()).hexdigest()

@@ -1,8 +1,9 @@
-"""Which rules have had each owner of a key or an app as a member.
+"""Records in which policy each owner of a key or an app has been seen as a member.
 
-Several folders, and the database's own rules, can be served with one database. Rules that never had
-someone cannot tell whether they have left, or are other rules' member. So they place no hold, and
-only note the absence. The hold comes if the user id then appears in rules that did not have it.
+Several policy folders, and the database's own rules, can share one database of credentials. If a
+folder has never listed mina, she may have left, or she may be a member in another folder. So the
+folder's service places no hold, and only records her absence. Her keys are put on hold if "mina"
+later appears in a policy that lacked her, since that may be a different person.
 """
 
 from collections import defaultdict
@@ -18,19 +19,19 @@ from rolegate.store.sql.schema import sightings
 _MOST_USERS = 5000  # past this, a query reads every row
 
 _Owner = tuple[str, str]  # a workspace and a user
-Change = Mapping[str, Any]  # to some fields of a Sighting
+Change = Mapping[str, Any]  # new values for some fields of a Sighting
 
 UNSEEN_BY_DATABASE = sightings.c.in_database.is_(None)
 
 
 class Sighting(NamedTuple):
     in_database: bool | None = None  # None until a service on the database's rules has looked
-    folder: str | None = None  # the last one that had them
+    folder: str | None = None  # the last folder in which they were a member
     missed: datetime | None = None  # when another folder, which lacks them, was saved
 
 
 def as_member(folder: str | None) -> Change:
-    """With no `folder`, by the database's rules."""
+    """Returns the change for someone who is a member in `folder`, or else in the database."""
     return {"folder": folder, "missed": None} if folder else {"in_database": True, "missed": None}
 
 
@@ -43,7 +44,7 @@ def read(connection: sa.Connection, owners: Collection[_Owner]) -> defaultdict[_
 
 
 def store(connection: sa.Connection, changes: Mapping[Any, Change]) -> None:
-    """`changes` is by owner."""
+    """Stores a change for each owner, who is given as a workspace and a user."""
     alike = defaultdict(list)
     for (workspace, user), change in changes.items():
         alike[*change].append({"workspace": workspace, "user_id": user, **change})

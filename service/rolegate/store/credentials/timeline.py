@@ -89,7 +89,7 @@ class _Timeline:
         self._open[issued[:3]] = [_Version(time, issued)]
 
     def rename(self, renamed: Mapping[str, str], time: datetime) -> None:
-        """Renames the scopes of all open credentials, which an apply does with no entry for each."""
+        """Renames the scopes of all open credentials. An apply writes no entry for each."""
         if time > self._past.period.start:
             self._renamed_later.update(new for _, new in renamed.items() - self.renamed.items())
         before, self.renamed = self.renamed, renamed

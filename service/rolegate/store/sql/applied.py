@@ -119,7 +119,7 @@ def _row(connection: sa.Connection, source: str, part: Part) -> sa.Row[Any] | No
 
 
 def _last_apply(connection: sa.Connection, part: Part) -> int | None:
-    """Returns the last revision at which the history shows this part to have equalled the folder."""
+    """Returns the last revision at which, by the history, this part equalled the folder."""
     if connection.scalar(sa.select(applied.c.part).where(applied.c.source != "").limit(1)):
         return None  # exports have been applied too, and the history does not say when
     began = history_gaps.gaps_in(connection, ANY).get("before_history")
@@ -186,7 +186,7 @@ def _withdrawn(
 def _undone(present: Collection[Rule], catalog: str | None, later: Iterable[Entry]) -> Base:
     """Returns the base that results from undoing the `later` entries.
 
-    Whatever an apply among them changed is marked as unknown, since it may have applied this folder.
+    What an apply among them changed is marked as unknown, since it may have applied this folder.
     """
     rules, unknown, replaced = set(present), Selection(), False
     for entry in later:

@@ -25,7 +25,7 @@ def exported_at(revision: str, stamp: str, identity: str) -> Exported:
 
 
 def has_revision(connection: sa.Connection, exported: Exported) -> bool:
-    """Returns False if the export's revision was deleted for its age, or is from a diverged copy."""
+    """Returns False if the export's revision is too old to be stored, or is a diverged copy's."""
     stamp = stamp_of(connection, exported.revision)
     return stamp is not None and _short(stamp) == exported.stamp
 

@@ -29,6 +29,7 @@ _MOST_EVENTS = 1000
 _MOST_CHARACTERS = 100_000
 
 _BATCH = 100
+_EVENT_COLUMNS = ("added_events", "removed_events")
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +124,7 @@ def _grouped(
     """Groups events by workspace and user. Rules about several users stay together, under ""."""
     groups: defaultdict[tuple[str, str], list[_Item]] = defaultdict(list)
     rules: defaultdict[str, list[_Item]] = defaultdict(list)
-    for column, some in (("added", added), ("removed", removed)):
+    for column, some in zip(_EVENT_COLUMNS, (added, removed), strict=True):
         for event in some:
             subjects = events.subjects(event)
             item = _Item(subjects[0] if subjects else "", column, events.words(event), event)
@@ -138,7 +139,7 @@ def _grouped(
 
 
 def _split(items: list[_Item]) -> Iterator[dict[str, list[event_json.Json]]]:
-    """Yields the columns `added` and `removed` for each of the entries that the events fill."""
+    """Yields the two columns of events for each of the entries that the events fill."""
     parts: list[list[_Item]] = [[]]
     size = 0
     for item in sorted(items, key=lambda item: item[:3]):
@@ -151,7 +152,7 @@ def _split(items: list[_Item]) -> Iterator[dict[str, list[event_json.Json]]]:
         part.sort(key=lambda item: item.words)
         yield {
             column: [event_json.encode(item.event) for item in part if item.column == column]
-            for column in ("added", "removed")
+            for column in _EVENT_COLUMNS
         }
 
 
@@ -201,7 +202,7 @@ def may_contain(*values: str) -> sa.ColumnElement[bool]:
 
     It only saves reading, since it can match other entries too.
     """
-    columns = (sa.cast(column, sa.Text) for column in (history.c.added, history.c.removed))
+    columns = (sa.cast(history.c[name], sa.Text) for name in _EVENT_COLUMNS)
     return sa.or_(*(c.contains(json.dumps(v), autoescape=True) for c in columns for v in values))
 
 
@@ -220,10 +221,12 @@ def users_since(connection: sa.Connection, after: int | None, most: int) -> tupl
 
 def _entry(row: sa.Row[Any]) -> Entry:
     values = row._asdict()
-    values["user"] = values.pop("user_id")
-    for column in ("added", "removed"):
-        values[column] = [event_json.decode(e, row.workspace, row.user_id) for e in values[column]]
-    return Entry(**values)
+    user = values.pop("user_id")
+    added, removed = (
+        [event_json.decode(stored, row.workspace, user) for stored in values.pop(column)]
+        for column in _EVENT_COLUMNS
+    )
+    return Entry(**values, user=user, added=added, removed=removed)
 
 
 def _about_user(

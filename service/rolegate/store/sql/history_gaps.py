@@ -1,9 +1,9 @@
-"""Where the history does not tell all, so that no answer about such a time passes for certain.
+"""Tracks where the history is incomplete, so that answers about those times are marked uncertain.
 
-The triggers write a revision for every change to the rules, whoever makes it. Each of rolegate's
-own changes moves a mark past its revisions, so any that are found beyond the mark have no history
-entry. They become a gap before they can be forgotten. Other triggers make a gap of each history
-entry that is deleted or edited.
+Triggers write a revision for every change to the rules, whoever makes it. Each of rolegate's own
+changes also moves a mark past its revisions. So a revision beyond the mark has no history entry,
+and `note` stores it as a gap before old revisions are deleted. Other triggers store a gap whenever
+a history entry is deleted or edited, with the cause "pruned".
 """
 
 from datetime import datetime
@@ -19,7 +19,7 @@ Cause = Literal["plain_sql", "tables_altered", "pruned", "before_history"]
 
 
 def gaps_in(connection: sa.Connection, workspace: str) -> dict[Cause, datetime]:
-    """For each cause, the time before which the history of a workspace or of "*" is incomplete."""
+    """Returns, by cause, the time before which the workspace's history is incomplete."""
     own = history_gaps.c.workspace.in_((workspace, ANY))
     query = sa.select(history_gaps.c.cause, history_gaps.c.time).where(own)
     found = {row.cause: row.time for row in connection.execute(query.order_by("time"))}
@@ -31,7 +31,7 @@ def gaps_in(connection: sa.Connection, workspace: str) -> dict[Cause, datetime]:
 
 
 def gaps_after(connection: sa.Connection, time: datetime | None) -> set[tuple[str, Cause]]:
-    """The workspaces whose history may be incomplete after a time, or at all, each with a cause."""
+    """Returns each workspace and cause with a gap after `time`, or with any gap if that is None."""
     query = sa.select(history_gaps.c.workspace, history_gaps.c.cause)
     later = [history_gaps.c.time > time] if time else []
     found = {(row.workspace, row.cause) for row in connection.execute(query.where(*later))}
@@ -42,15 +42,16 @@ def gaps_after(connection: sa.Connection, time: datetime | None) -> set[tuple[st
 
 
 def is_noted(connection: sa.Connection) -> bool:
-    """Whether `note` has nothing to do."""
+    """Returns True if `note` has nothing to do."""
     state = state_in(connection)
     return connection.execute(sa.select(history_marks)).all() == [_mark(state)]
 
 
 def note(connection: sa.Connection, own_after: int | None = None) -> None:
-    """Runs under the lock on the rules. The revisions past `own_after` will have an entry.
+    """Stores the gaps since the mark, and moves the mark. It needs the lock on the rules.
 
-    A gap ends when it is noted, since nothing tells when someone else's transaction committed.
+    Revisions after `own_after` belong to the caller's change, and are no gap. A gap is dated now,
+    since the database does not say when someone else's transaction committed.
     """
     state = state_in(connection)
     last = state.revision if own_after is None else own_after
@@ -68,11 +69,11 @@ def _mark(state: State) -> tuple[int, str]:
 
 
 def _unnoted(connection: sa.Connection, state: State, last: int) -> dict[Cause, sa.Subquery]:
-    """For each cause, the workspaces that it has touched since the mark, up to revision `last`."""
+    """Returns, by cause, a query for the workspaces with a gap between the mark and `last`."""
     everywhere, number = sa.select(sa.literal(ANY)).subquery(), revisions.c.revision
     kept = sa.exists().where(number == history_marks.c.revision).label("kept")
     mark = connection.execute(sa.select(history_marks, kept)).first()
-    if mark is None or not mark.kept:  # nothing tells whom the forgotten revisions concerned
+    if mark is None or not mark.kept:  # the deleted revisions may have touched any workspace
         return {"plain_sql": everywhere}
     found: dict[Cause, sa.Subquery] = {}
     if mark.layout not in (None, str(state.layout)):

@@ -1,6 +1,6 @@
 """Asks the database for its state, a small value that differs after any change to the rules."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -17,6 +17,7 @@ STATE_QUERIES = {
         FROM rolegate_revision ORDER BY revision DESC LIMIT 1""",  # noqa: S608
     "postgresql": f"SELECT *, {UNKNOWN['postgresql']} FROM rolegate_rules_state()",  # noqa: S608
 }
+_NO_ROW: tuple[Any, ...] = (None,) * 5
 _TIMEOUT = 2.0  # seconds
 
 
@@ -58,11 +59,11 @@ def state_in(connection: sa.Connection) -> State:
 
 def state_of(rows: Rows) -> State:
     """Reads the result of a state query. Raises Outage if no answer may rest on this database."""
-    revision, stamp, layout, lag, unknown_feature = rows[0] if rows else [None] * len(State._fields)
+    revision, stamp, layout, lag, unknown_feature = rows[0] if rows else _NO_ROW
     if lag:
         raise Lagging(f"the database cannot be used: {lag}")
     if unknown_feature:
         raise UnknownFeature(unknown_feature)
     if revision is None:
         raise Outage("the database cannot be used: the table rolegate_revision has been emptied")
-    return State(int(revision), str(stamp), layout)
+    return State(int(revision), stamp, layout)

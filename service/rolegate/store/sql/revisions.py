@@ -1,4 +1,4 @@
-"""The log, written by triggers, of whose rules each change has touched."""
+"""Reads and trims the log of revisions, in which triggers record whose rules a change touched."""
 
 import sqlalchemy as sa
 
@@ -21,7 +21,7 @@ _CROWDED = _WORKSPACE.in_(
     .having(sa.func.count(_USER.distinct()) > _MOST_USERS)
     .correlate(None)
 )
-# The revision itself comes too, as the one row that has a stamp.
+# The result includes the revision `since` itself, as the only row with a stamp.
 _TOUCHED = (
     sa.select(sa.case((~_LATER, revisions.c.stamp)), _WORKSPACE, sa.case((~_CROWDED, _USER)))
     .where(_NUMBER >= sa.bindparam("since"))
@@ -35,7 +35,7 @@ def newest(connection: sa.Connection) -> int:
 
 
 def touched_since(connection: sa.Connection, revision: int, stamp: str | None) -> Selection | None:
-    """What has changed after a revision. None if that may be everything, or is no longer known."""
+    """Returns whose rules changed after a revision, or None if that may be anyone's."""
     known, touched = False, Selection()
     for its_stamp, workspace, user in connection.execute(_TOUCHED, {"since": revision}):
         if its_stamp is not None:
@@ -52,16 +52,18 @@ def touch_everything(connection: sa.Connection) -> None:
 
 
 def settle(connection: sa.Connection, before: int) -> str:
-    """The revision that a change has reached from `before`. Revisions far behind are forgotten.
+    """Finishes a change that began at revision `before`, and returns the revision that it reached.
 
-    The change must write its history in the same transaction.
+    This also deletes very old revisions. The change must write its history in the same transaction.
     """
     history_gaps.note(connection, own_after=before)
     revision = newest(connection)
-    if connection.dialect.name == "sqlite":  # whose triggers cannot name their transaction
+    if (
+        connection.dialect.name == "sqlite"
+    ):  # its triggers cannot tell which transaction they are in
         connection.execute(undo.update().where(undo.c.revision > before).values(step=str(revision)))
     if revision - before > _TIDY_EVERY:
-        # Or one large change would push out the revisions from which other replicas go on.
+        # Compact a large change, or it would push out revisions that other replicas still need.
         last = sa.select(sa.func.max(_NUMBER)).where(_LATER).group_by(_WORKSPACE, _USER)
         for statement in (
             revisions.update().where(_LATER, _CROWDED).values(user_id=None),

@@ -11,7 +11,7 @@ metadata = sa.MetaData()
 
 
 class Moment(sa.TypeDecorator[datetime]):
-    """A time in UTC. SQLite keeps no zone."""
+    """A time in UTC. SQLite stores no time zone, so this adds it when reading."""
 
     impl = sa.DateTime(timezone=True)
     cache_ok = True
@@ -25,19 +25,20 @@ def now() -> datetime:
 
 
 def live(table: sa.Table) -> sa.ColumnElement[bool]:
+    """Matches the rows that have not expired."""
     return table.c.expire_time.is_(None) | (table.c.expire_time > now())
 
 
 def keep_newest(
     connection: sa.Connection, time: sa.Column[datetime], most: int, among: sa.ColumnElement[bool]
 ) -> None:
-    """Deletes the rows `among` some of a table's, but for the `most` with the latest `time`."""
+    """Deletes the rows that match `among`, except for the `most` with the latest `time`."""
     (key,) = time.table.primary_key
     older = sa.select(key).where(among).order_by(time.desc()).offset(most)
     connection.execute(time.table.delete().where(key.in_(older)))
 
 
-# An allowlist: NULL does not narrow, and [] leaves nothing.
+# JSON that can be NULL. In an allowlist, NULL sets no limit and [] allows nothing.
 Words = sa.JSON(none_as_null=True)
 Serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
 
@@ -68,9 +69,10 @@ catalogs = sa.Table(
     "rolegate_catalog", metadata, _required("id", sa.Integer, primary_key=True), _required("text")
 )
 
-# Triggers add a row for each user whose rules a statement touches, in commit order. With no user it
-# stands for the whole workspace, and for "*" that is everything. The catalog counts as a role line
-# for "*". The stamp tells a revision from one with the same number in a restored database.
+# Triggers add a row for each user whose rules a statement touches, in commit order. A row with no
+# user means the whole workspace, or every rule if the workspace is "*". A change to the catalog is
+# logged like one to a role of "*". The random stamp tells a revision from one with the same number
+# in a restored database.
 revisions = sa.Table(
     "rolegate_revision",
     metadata,
@@ -95,7 +97,7 @@ undo = sa.Table(
     *(sa.Column(cell.name, sa.Text) for cell in RULES["roles"].c[1:]),
 )
 
-# When the last role of someone with a key or an app ends, by the rules as they were last seen.
+# For each owner of a key or an app, when their last role ends by the rules as last reviewed.
 membership_ends = sa.Table(
     "rolegate_membership_end",
     metadata,
@@ -124,17 +126,16 @@ history = sa.Table(
         _required(name)
         for name in ("revision", "caller", "actor", "action", "workspace", "user_id")
     ),
-    # Lists of events. Releases that stored text know these columns by their keys, so after the
-    # migration they can neither read nor write an entry.
-    _required("added_events", sa.JSON, key="added"),
-    _required("removed_events", sa.JSON, key="removed"),
+    # Lists of events; see event_json.py.
+    _required("added_events", sa.JSON),
+    _required("removed_events", sa.JSON),
     _required("on_behalf", sa.Boolean, server_default=sa.false()),
     _required("actor_key_id", server_default=""),
     _required("actor_app", server_default=""),
     sa.Column("catalog_before", sa.Text),  # in one entry of each change to the catalog
 )
 
-# Before `time`, the history of the workspace is incomplete; for "*", that of every workspace.
+# The workspace's history is incomplete before `time`. A gap for "*" applies to every workspace.
 history_gaps = sa.Table(
     "rolegate_history_gap",
     metadata,
@@ -143,8 +144,8 @@ history_gaps = sa.Table(
     _required("time", Moment),
 )
 
-# One row: the state of the database up to which each change has an entry or a gap. A migration
-# that alters tables must set `layout` to NULL, which stands for whichever is found next.
+# One row, with the state up to which every change has a history entry or a gap. A migration that
+# alters tables must set `layout` to NULL, which accepts whichever layout is found next.
 history_marks = sa.Table(
     "rolegate_history_mark",
     metadata,
@@ -152,7 +153,7 @@ history_marks = sa.Table(
     sa.Column("layout", sa.Text),
 )
 
-# Where the present workspace of a name starts, if the name was ever created or deleted by an RPC.
+# When the present workspace with a name began, if an RPC has ever created or deleted that name.
 workspace_starts = sa.Table(
     "rolegate_workspace_start",
     metadata,
@@ -200,16 +201,16 @@ def _restrictions() -> tuple[sa.Column[Any], ...]:
 
 
 def _workspaces() -> tuple[sa.Column[Any], ...]:
-    """`sole_workspace` is set if the person chose just one, and never by the loss of others.
+    """`sole_workspace` is set if the user approved only one, but not if the others were revoked.
 
-    Only replicas of older releases use `default_workspace`, and they may run during an upgrade.
+    Nothing reads or writes `default_workspace`.
     """
     texts = (sa.Column(name, sa.Text) for name in ("sole_workspace", "default_workspace"))
     return _required("workspaces", Words), *texts
 
 
 def _holds() -> sa.Column[Any]:
-    """For each workspace in which it is on hold, the hold's "id" and "time". NULL for none."""
+    """Maps each workspace with a hold to that hold's "id" and "time". It is NULL with no hold."""
     return sa.Column("holds", Words)
 
 
@@ -264,7 +265,8 @@ def _code_binding() -> tuple[sa.Column[Any], ...]:
     return *texts, _required("redirect_uri_omitted", sa.Boolean)
 
 
-# An answered one is kept a little longer, under another `id_hash`, with the grant of a yes.
+# Authorization requests. An answered one is kept briefly under another `id_hash`, with its
+# `grant_id` if the user agreed.
 authorizations = sa.Table(
     "rolegate_oauth_authorization",
     metadata,
@@ -279,7 +281,7 @@ authorizations = sa.Table(
     sa.Column("grant_id", sa.ForeignKey("rolegate_oauth_grant.id", ondelete="CASCADE")),
 )
 
-# One consent's code, and then its chain of refresh tokens. `use_by` is when the newest one lapses.
+# One consent: first its code, then its refresh tokens. `use_by` is when the newest of these lapses.
 grants = sa.Table(
     "rolegate_oauth_grant",
     metadata,
@@ -297,7 +299,7 @@ grants = sa.Table(
     *_restrictions(),
 )
 
-# A token's own reach is what was approved when it was issued, less what has been taken since.
+# A token allows what was approved when it was issued, less whatever has been revoked since.
 app_tokens = sa.Table(
     "rolegate_app_token",
     metadata,

@@ -1,4 +1,4 @@
-"""Makes sure of the triggers that record revisions and pruning, which nothing else would notice."""
+"""Checks the triggers that record revisions and deleted history."""
 
 import sqlalchemy as sa
 
@@ -7,8 +7,8 @@ from rolegate.store.sql import locks, revisions
 from rolegate.store.sql.locks import Lock
 
 _TABLES = "'casbin_rule', 'casbin_address_rule', 'casbin_object_rule', 'rolegate_catalog'"
-# For each kind of database: how many the migrations make, and those that are at work. With each
-# comes the statement that would make it fire in every session, if it does not.
+# For each kind of database: how many triggers the migrations create, and a query with a row for
+# each enabled one. The row is NULL, or the statement that would make it fire in every session.
 _TRIGGERS = {
     "sqlite": (
         21,
@@ -29,16 +29,17 @@ _TRIGGERS = {
 
 
 class Bypassable(Outage):
-    """ENABLE TRIGGER, as pg_restore runs it, leaves one that a session can switch off unseen."""
+    """A session could skip a trigger unnoticed, as after the ENABLE TRIGGER of pg_restore."""
 
 
 def require_triggers(connection: sa.Connection) -> None:
+    """Raises Outage if a trigger is missing or disabled, or can be bypassed."""
     if statements := _repairs(connection):
         raise _bypassable(statements)
 
 
 def mend_triggers(connection: sa.Connection) -> None:
-    """Like `require_triggers`, but it mends what it can. Runs under the lock on the rules."""
+    """Like `require_triggers`, but repairs what it can. It needs the lock on the rules."""
     if not (statements := _repairs(connection)):
         return
     locks.take(connection, Lock.CREDENTIALS, seconds=1)
@@ -52,13 +53,13 @@ def mend_triggers(connection: sa.Connection) -> None:
 
 def _repairs(connection: sa.Connection) -> list[str]:
     made, query = _TRIGGERS[connection.dialect.name]
-    at_work = connection.exec_driver_sql(query).scalars().all()
-    if len(at_work) < made:
+    enabled = connection.exec_driver_sql(query).scalars().all()
+    if len(enabled) < made:
         raise Outage(
             "the database cannot be used: triggers on its tables are missing or disabled, so "
             "changes would go unnoticed; enable them, or restore the whole database"
         )
-    return sorted(filter(None, at_work))
+    return sorted(filter(None, enabled))
 
 
 def _bypassable(statements: list[str]) -> Bypassable:

@@ -9,7 +9,7 @@ back with its entry.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
@@ -150,13 +150,13 @@ def _convert_entries(connection: sa.Connection) -> None:
     later = _present_credentials(connection)
     rows = connection.execute(query).all()
     while rows:
-        connection.execute(update, [_converted(later, *row) for row in rows])
+        connection.execute(update, [_converted(row, later) for row in rows])
         rows = connection.execute(query.where(number < rows[-1].id)).all()
 
 
-def _converted(
-    later: _Later, number: int, workspace: str, user: str, added: str, removed: str
-) -> _Json:
+def _converted(row: Sequence[Any], later: _Later) -> _Json:
+    number, workspace, user, added, removed = row
+
     def convert(line: str, is_added: bool) -> _Json:
         event, exact = _event(line, workspace)
         if event["type"] in ("key", "app") and not event["held"]:
@@ -237,12 +237,12 @@ def _credential(line: str) -> tuple[_Json, bool] | None:
         until = until and datetime.fromisoformat(until).astimezone(UTC).isoformat()
     except (ValueError, OverflowError):
         return None
-    event["restrictions"] = restrictions = {
+    event["restrictions"] = {
         "scopes": None if scopes is None else sorted({unquote(s) for s in scopes.split(" ") if s}),
         "addresses": None if addresses is None else sorted(set(addresses.split())),
         "expire_time": until,
     }
-    exact = found[0] == f": {_in_words(**restrictions)}"
+    exact = found[0] == f": {_in_words(**event['restrictions'])}"
     if quoted := event.get("name"):  # which was cut after 80 characters, and then escaped
         event["name"] = name = quoted.replace('\\"', '"')
         shown = name if len(name) <= 80 else f"{name[:80]}…"

@@ -14,9 +14,11 @@ from rolegate.model.errors import Outage
 from rolegate.model.problems import Problem, errors_in
 from rolegate.model.selection import Selection
 from rolegate.store.coalescer import Coalescer
+from rolegate.store.files.readings import RecordingFileSource
 from rolegate.store.source import Logger, RuleSource
 from rolegate.store.sql import history, history_gaps, locks
 from rolegate.store.sql.database import Database
+from rolegate.store.sql.features import UnknownFeature
 from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.probe import Probe
 
@@ -106,9 +108,17 @@ class Monitor:
             if self._ask_database:
                 await self._ask_database()
         except Outage as outage:
+            if isinstance(outage, UnknownFeature):
+                self._halt_files(str(outage))
             await self._note("database", str(outage))
         else:
+            self._halt_files("")
             await self._note("database", "")
+
+    def _halt_files(self, outage: str) -> None:
+        """With rules in files, a plain user's check makes no query that could find this out."""
+        if isinstance(self._source, RecordingFileSource):
+            self._source.outage = outage
 
     async def look_at_history(self) -> None:
         await asyncio.gather(self._publish_credential_changes(), self._note_gaps())

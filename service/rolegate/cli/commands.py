@@ -57,6 +57,7 @@ COMMANDS = {
         "apply:apply",
         "Bring a folder's changes into a database: show what changes, ask, and commit.",
     ),
+    "migrate": Command("migrate:migrate", "Bring a database's tables up to this release."),
     "export": Command(
         "export:export",
         "Write a database's policy as a folder. Exits 1 if the database holds invalid rows.",

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from rolegate.client.requests import KIND_NUMBERS
-from rolegate.v1 import common_pb2, policy_pb2
+from rolegate.v1 import admin_pb2, common_pb2, policy_pb2
 
 GROUP = "group:"
 WRITE = common_pb2.ACCESS_WRITE
@@ -147,8 +147,8 @@ def rule(line: str, labels: Mapping[str, str]) -> str:
     return plain(line)
 
 
-def are_rules(lines: Iterable[str]) -> bool:
-    return all(line.startswith(("p, ", "g, ", "g2, ")) for line in lines)
+def has_only_rules(entry: admin_pb2.HistoryEntry) -> bool:
+    return {*entry.added_types, *entry.removed_types} <= {"rule"}
 
 
 def target(of_kind: str, pattern: str) -> str:

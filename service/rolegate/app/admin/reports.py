@@ -66,7 +66,7 @@ def _entry_message(entry: history.Entry, delegated: bool) -> pb.HistoryEntry:
     """A workspace's admins are not shown who made a release, or an app's allowlist for all."""
     return pb.HistoryEntry(
         id=entry.id,
-        time=entry.time,
+        time=entry.time,  # type: ignore[arg-type]  # protobuf converts it
         revision=entry.revision,
         caller=entry.caller,
         actor="" if delegated and entry.workspace == names.ANY else entry.actor,

@@ -14,6 +14,7 @@ from typing import Any
 from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import FILES
+from rolegate.model.errors import Outage
 from rolegate.model.problems import errors_in
 from rolegate.model.selection import Selection
 from rolegate.store.files.folder import EDITED_FILES, Folder
@@ -72,13 +73,18 @@ class RecordingFileSource(FileSource):
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         self.readings: deque[Reading] = deque()
         self.on_reading: Callable[[], Awaitable[None]] | None = None
+        self.outage = ""  # set while the database has restrictions that this release cannot read
         super().__init__(*arguments, **settings)
 
     def current(self, probed: object = None) -> Policy | None:
         """`probed` may be what this returned since the call arrived, which saves a second look."""
+        if self.outage:
+            return None
         return probed if isinstance(probed, Policy) else super().current()
 
     async def _refresh(self) -> Policy:
+        if self.outage:
+            raise Outage(self.outage)
         before = self._loaded
         policy = await super()._refresh()
         if self._loaded is not before and self.on_reading:

@@ -16,7 +16,7 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from rolegate.common.text import printable
 from rolegate.model.errors import Outage
 from rolegate.store import migrations
-from rolegate.store.sql import clock, forks, locks, sqlite_files
+from rolegate.store.sql import clock, features, forks, locks, sqlite_files
 from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.sqlite_files import SqliteFiles
 from rolegate.store.sql.threads import Attempt, Threads
@@ -104,7 +104,7 @@ class Database:
     ) -> Iterator[sa.Connection]:
         """A transaction that holds the lock, and is durable once the block ends."""
         with self._locked(lock, attempt or Attempt()) as connection:
-            self._require_primary(connection)
+            self._require_usable(connection)
             yield connection
 
     async def read(self, work: Callable[[sa.Connection], _T], *, rules: bool = False) -> _T:
@@ -114,7 +114,7 @@ class Database:
             with self.reading() as connection:
                 if rules:
                     locks.pin_rule_tables(connection)
-                self._require_primary(connection)
+                self._require_usable(connection)
                 return work(connection)
 
         return await self._readers.run(run)
@@ -190,9 +190,11 @@ class Database:
             attempt.require_caller()
             connection.commit()
 
-    def _require_primary(self, connection: sa.Connection) -> None:
-        if not self.is_sqlite:
-            query = f"SELECT {clock.IN_POSTGRESQL}, rolegate_require_primary()"
+    def _require_usable(self, connection: sa.Connection) -> None:
+        if self.is_sqlite:
+            features.check(connection)
+        else:
+            query = f"SELECT {clock.IN_POSTGRESQL}, {features.REQUIRE_USABLE}"
             clock.require_agreement(float(connection.exec_driver_sql(query).scalar_one()))
 
     @contextmanager

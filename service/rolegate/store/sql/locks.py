@@ -51,9 +51,9 @@ def take(connection: sa.Connection, lock: Lock, seconds: float = LONGEST_WAIT) -
         )
 
 
-def pin_rule_tables(connection: sa.Connection, models: Iterable[Model] = MODELS) -> None:
+def pin_rule_tables(connection: sa.Connection) -> None:
     """Call it first in a transaction. One that began before a TRUNCATE would find no rows."""
-    deadline, tables = time.monotonic() + LONGEST_WAIT, _rule_tables(models)
+    deadline, tables = time.monotonic() + LONGEST_WAIT, _TABLES[Lock.RULES]
     while connection.dialect.name == "postgresql":
         try:
             # It lets go often, or it could deadlock someone who truncates one table after another.

@@ -14,7 +14,6 @@ from rolegate.model.names import ANY, quoted
 from rolegate.model.problems import Problem
 from rolegate.model.rules import Rule
 from rolegate.model.selection import ROLE_LINES
-from rolegate.store import migrations
 from rolegate.store.credentials import renames
 from rolegate.store.parsed_policy import ParsedPolicy
 from rolegate.store.sql import applied, exports, history, locks, revisions, rule_tables
@@ -44,7 +43,6 @@ class Plan:
     release: Release
     shared_only: bool  # if so, the roles that clash get their new names
     records: list[applied.Record]  # of the folder, where it differs from what was last applied
-    as_before: bool  # whether the folder is known to be as it was then, if only by the history
     after: Policy
     catalog: str
     kept: Kept
@@ -92,17 +90,10 @@ class Plan:
                 return plan._caught_up(connection)._write(connection, Author(APPLY, "cli", actor))
 
     def record(self) -> None:
-        """For an empty plan. The folder may have caught up with the database, and go on from there.
-
-        Replicas of an older release may be serving the database, so it is migrated only if the
-        history cannot stand in for the record.
-        """
+        """Records the folder of an empty plan, which may have caught up with the database."""
         if not self.records:
             return
         with Database(self.url) as database:
-            with database.reading() as connection:
-                if self.as_before and not migrations.is_current(connection):
-                    return
             database.migrate()
             with database.writing(Lock.RULES) as connection:
                 applied.store(connection, self.records, int(self.revision))

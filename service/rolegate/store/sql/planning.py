@@ -61,10 +61,6 @@ def plan_apply(
                 created = workspace_starts.revisions_of(connection)
         elif shared_only:  # so that a later whole apply knows the workspaces for the database's own
             records.append(Record("", "workspaces", "", ""))
-    as_before = len(bases) == len(parts) and all(
-        base.unknown == {} and base.rules == ours[part].keys() for part, base in bases.items()
-    )
-    as_before = as_before and bases["shared"].catalog == folder_text
 
     # 2. Merge the catalogs.
     text, stored_text, objections = folder_text, stored.texts.get(CATALOG, ""), list[Objection]()
@@ -136,7 +132,6 @@ def plan_apply(
         release=release,
         shared_only=shared_only,
         records=records,
-        as_before=as_before,
         after=after,
         catalog=text,
         kept=Kept(

@@ -1,7 +1,5 @@
 """The database's policy as a whole, read like a folder."""
 
-import sqlalchemy as sa
-
 from rolegate.common.own_files import own_files
 from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.model.callers import Credential
@@ -10,7 +8,7 @@ from rolegate.model.problems import InvalidPolicy, Problem
 from rolegate.store import migrations
 from rolegate.store.credentials.all_users import live_credentials
 from rolegate.store.parsed_policy import ParsedPolicy
-from rolegate.store.sql import exports, locks, revisions, rule_tables
+from rolegate.store.sql import exports, features, locks, revisions, rule_tables
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.rule_tables import TABLES
 from rolegate.store.sql.sqlite_files import paths_of
@@ -38,17 +36,16 @@ def read_with_junk(database: Database) -> tuple[ParsedPolicy, _Junk]:
     stored = ParsedPolicy(sources=TABLES)
     junk: _Junk = []
     with database.reading() as connection:
-        if migrations.version(connection) is None:
+        if not migrations.has_tables(connection):
             return stored, []
-        # Reading migrates nothing, and an older schema has no table of objects.
-        models = [model for model in TABLES if sa.inspect(connection).has_table(TABLES[model])]
+        features.check(connection)
     with database.reading() as connection:
-        locks.pin_rule_tables(connection, models)
+        locks.pin_rule_tables(connection)
         revision = revisions.newest(connection)
         stored.revision, stored.stamp = str(revision), exports.stamp_of(connection, revision) or ""
         stored.identity = exports.identity_of(connection)
         text = rule_tables.catalog_text(connection)
-        for workspace, _, number, rule in rule_tables.read_rows(connection, models=models):
+        for workspace, _, number, rule in rule_tables.read_rows(connection):
             if isinstance(rule, Problem):
                 junk.append((workspace, rule))
             else:

@@ -13,6 +13,8 @@ from rolegate.decision.policy import Policy
 from rolegate.model.errors import Outage
 from rolegate.model.problems import Problem, errors_in
 from rolegate.model.selection import Selection
+from rolegate.store.files.source import FileSource
+from rolegate.store.sql.features import UnknownFeature
 from rolegate.store.source import Logger, RuleSource
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.monitoring import DatabaseMonitor
@@ -97,9 +99,17 @@ class Monitor:
             if self._database:
                 await self._database.ping()
         except Outage as outage:
+            if isinstance(outage, UnknownFeature):
+                self._halt_files(str(outage))
             await self._note("database", str(outage))
         else:
+            self._halt_files("")
             await self._note("database", "")
+
+    def _halt_files(self, outage: str) -> None:
+        """With rules in files, a plain user's check makes no query that could find this out."""
+        if isinstance(self._source, FileSource):
+            self._source.halted = outage
 
     async def poll_history(self) -> None:
         await asyncio.gather(self._publish_credential_changes(), self._note_gaps())
@@ -129,9 +139,7 @@ class Monitor:
                 self._log.error(f"{part} unavailable", cause=outage)
             else:
                 self._log.info(f"{part} available")
-                self._feed.publish(
-                    AffectedLists(everyone=True)
-                )  # so that clients retry failed lists
+                self._feed.publish(AffectedLists(everyone=True))  # so failed lists are retried
         self.outages[part] = outage
         await self._tell_listeners()
 

@@ -57,6 +57,7 @@ COMMANDS = {
         "apply:apply",
         "Load a policy folder into a database. It shows the changes and asks first.",
     ),
+    "migrate": Command("migrate:migrate", "Bring a database's tables up to this release."),
     "export": Command(
         "export:export",
         "Write a database's policy as a folder. Exits 1 if the database holds invalid rows.",

@@ -51,12 +51,12 @@ def take(connection: sa.Connection, lock: Lock, seconds: float = LONGEST_WAIT) -
         )
 
 
-def pin_rule_tables(connection: sa.Connection, models: Iterable[Model] = MODELS) -> None:
+def pin_rule_tables(connection: sa.Connection) -> None:
     """Keeps the tables of rules from being truncated. Call it first in a transaction.
 
     On PostgreSQL, a snapshot from before a TRUNCATE would find the tables empty.
     """
-    deadline, tables = time.monotonic() + LONGEST_WAIT, _rule_tables(models)
+    deadline, tables = time.monotonic() + LONGEST_WAIT, _TABLES[Lock.RULES]
     while connection.dialect.name == "postgresql":
         try:
             # A short timeout avoids a deadlock with someone who truncates the tables in turn.

@@ -12,7 +12,7 @@ from rolegate.client.interface import PolicyClient
 from rolegate.client.requests import Check, Resolved, ResolvedObjects
 from rolegate.decision.decide import decide
 from rolegate.embedded import AsyncEngine, Engine
-from rolegate.embedded._values import client_decision, read_request
+from rolegate.embedded.conversion import client_decision, read_request
 from rolegate.mcp import Call
 from rolegate.mcp.guard.actors import Actor, CallerState
 from rolegate.mcp.guard.call import RequestScope, Target, running
@@ -30,10 +30,11 @@ _HANDLER = Entry("handler", ())
 def acting_as(
     engine: Engine | AsyncEngine, user: str | client.Caller, workspace: str
 ) -> Iterator[Call]:
-    """Inside it, `current_call()` works, and its `require…` methods ask the engine's policy.
+    """Makes `current_call()` work in the block, as if `user` had called a tool in `workspace`.
 
-    It does not check that `user` may call any tool; `engine.check` tells that. Raises `Refused`
-    for a key or an app that may not be used in the workspace.
+    The call's `require…` methods ask the engine's policy. This does not check that `user` may call
+    any tool; use `engine.check` for that. Raises `Refused` for a key or an app that may not be used
+    in the workspace.
     """
     caller = client.Caller(user) if isinstance(user, str) else user
     actor = Actor(caller, workspace, CallerState(caller))
@@ -46,17 +47,16 @@ def acting_as(
 
 class _DirectCall(Call):
     def _block_on(self, require: Callable[..., Coroutine[None, None, None]], *given: Any) -> None:
-        """A test calls the handler itself, so it may have no event loop, or be blocking it."""
+        """Uses a thread of its own, since a test may have no event loop, or be blocking it."""
         _blocking(require(*given))
 
 
 class _HandlerChecks:
-    """The engine's `check`, by its policy with `_HANDLER` as the only tool."""
+    """Stands in for a client, and decides by the engine's policy with `_HANDLER` as its tool."""
 
     def __init__(self, engine: Engine | AsyncEngine) -> None:
         self._engine = engine
-        # For `current_call().admin`.
-        self._send = (engine._async if isinstance(engine, Engine) else engine)._send
+        self.admin, self.call = engine.admin, engine._call  # for `current_call().admin`
 
     async def check(
         self,

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from rolegate.client import Caller
-from rolegate.embedded._sync import Engine
+from rolegate.embedded import Engine
 from rolegate.store.files.folder import read_folder
 from rolegate.store.shipped import SHIPPED
 from rolegate.v1.common_pb2 import ACCESS_READ, ACCESS_WRITE

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from rolegate.common.api_version import versioned
 from rolegate.v1 import policy_pb2 as pb
 
 
@@ -80,6 +81,7 @@ async def scripted():
         "CheckInvoke": grpc.unary_unary_rpc_method_handler(service._other),
         "WatchPolicy": grpc.unary_stream_rpc_method_handler(service._other),
     }
+    handlers = {versioned(name): handler for name, handler in handlers.items()}
     server = grpc.aio.server(
         handlers=[grpc.method_handlers_generic_handler("rolegate.v1.PolicyService", handlers)],
         options=[("grpc.max_receive_message_length", 1024 * 1024)],

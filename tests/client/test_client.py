@@ -11,7 +11,8 @@ import grpc
 import pytest
 
 from rolegate.client import AsyncClient, Caller, Client, InvalidRequest, Unavailable
-from rolegate.v1 import policy_pb2_grpc
+from rolegate.common.api_version import versioned
+from rolegate.v1 import policy_pb2 as pb
 from tests.support.metrics import scrape
 from tests.support.policies import append, copy_shipped, edit
 from tests.support.processes import Server
@@ -53,21 +54,26 @@ def tapped(on_files):
     """An address that leads to the server, and the checks that have passed through it."""
     checks, onward = [], on_files.client().policy
 
-    class Tap(policy_pb2_grpc.PolicyServiceServicer):
-        def CheckInvoke(self, request, _):
-            checks.append(request)
-            return onward.CheckInvoke(request)
+    def check(request, _):
+        checks.append(pb.CheckInvokeRequest.FromString(request))
+        return onward.CheckInvoke(checks[-1]).SerializeToString()
 
-        def StreamCheckInvoke(self, batches, _):
-            for batch in batches:
-                checks.extend(batch.checks)
-                yield onward.BatchCheckInvoke(batch)
+    def stream(messages, _):
+        for batch in map(pb.BatchCheckInvokeRequest.FromString, messages):
+            checks.extend(batch.checks)
+            yield onward.BatchCheckInvoke(batch).SerializeToString()
 
-        def ListAllowedTools(self, request, _):
-            return onward.ListAllowedTools(request)
+    def tools(request, _):
+        request = pb.ListAllowedToolsRequest.FromString(request)
+        return onward.ListAllowedTools(request).SerializeToString()
 
-    tap = grpc.server(ThreadPoolExecutor(2))
-    policy_pb2_grpc.add_PolicyServiceServicer_to_server(Tap(), tap)
+    handlers = {
+        versioned("CheckInvoke"): grpc.unary_unary_rpc_method_handler(check),
+        versioned("StreamCheckInvoke"): grpc.stream_stream_rpc_method_handler(stream),
+        versioned("ListAllowedTools"): grpc.unary_unary_rpc_method_handler(tools),
+    }
+    service = grpc.method_handlers_generic_handler("rolegate.v1.PolicyService", handlers)
+    tap = grpc.server(ThreadPoolExecutor(2), [service])
     port = tap.add_insecure_port("127.0.0.1:0")
     tap.start()
     yield f"127.0.0.1:{port}", checks

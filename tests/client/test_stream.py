@@ -9,7 +9,7 @@ import pytest
 from grpc import StatusCode
 
 from rolegate.client import AsyncClient, Caller, InvalidRequest, RolegateError
-from rolegate.client._stream import _MOST_WAITING, _WINDOW
+from rolegate.client._stream import _MAX_WAITING, _WINDOW
 from tests.client.scripted import bounded, scripted
 from tests.support.rpc import SUPPORT
 
@@ -199,18 +199,18 @@ async def test_the_answer_to_a_message_that_all_have_left_goes_to_no_other(clien
 
 async def test_past_the_limit_a_check_fails_at_once_and_the_rest_are_answered(client, service):
     _, messages = await fill_window(client, service)
-    *within, beyond = ask(client, *many(_MOST_WAITING + 1))
+    *within, beyond = ask(client, *many(_MAX_WAITING + 1))
     assert await outcomes([beyond]) == [StatusCode.RESOURCE_EXHAUSTED]
     for message in messages:
         await message.answer()
-    await answer_messages(service, _MOST_WAITING)
+    await answer_messages(service, _MAX_WAITING)
 
-    assert await outcomes(within) == answers_to(*many(_MOST_WAITING))
+    assert await outcomes(within) == answers_to(*many(_MAX_WAITING))
 
 
 async def test_cancelled_checks_give_up_their_places_and_are_never_sent(client, service):
     _, messages = await fill_window(client, service)
-    first, *cancelled, beyond = ask(client, *many(_MOST_WAITING + 1))
+    first, *cancelled, beyond = ask(client, *many(_MAX_WAITING + 1))
     assert await outcomes([beyond]) == [StatusCode.RESOURCE_EXHAUSTED]
     for check in cancelled:
         check.cancel()

@@ -1,4 +1,8 @@
-"""The first release's front ends cannot show what is absent, nor ask, so they are refused."""
+"""Released front ends keep checking against today's service.
+
+The first release's cannot show that an argument is absent, nor ask the person to confirm, so a tool
+that needs either is refused.
+"""
 
 import json
 import subprocess

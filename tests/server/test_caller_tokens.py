@@ -9,6 +9,7 @@ import pytest
 
 from rolegate import v1
 from rolegate.client import Caller
+from rolegate.common.api_version import API_VERSION, versioned
 from tests.support.processes import ADMIN_TOKEN, Server, eventually, rolegate
 from tests.support.rpc import call, fails, verdict
 from tests.support.services import health
@@ -37,11 +38,12 @@ def guarded(tmp_path_factory):
         yield server
 
 
-def gate(server, method, authorization):
+def gate(server, method, authorization, version=0):
     """How a call with an empty request fares. Every kind of RPC is a stream on the wire."""
     metadata = [("authorization", authorization)] if authorization else []
     with grpc.insecure_channel(server.address) as channel:
-        rpc = channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")
+        name = versioned(method.name, version) if version else method.name
+        rpc = channel.stream_stream(f"/{method.containing_service.full_name}/{name}")
         try:
             next(rpc(iter([b""]), metadata=metadata, timeout=20))
         except grpc.RpcError as error:
@@ -56,11 +58,22 @@ def test_every_rpc_refuses_a_missing_wrong_or_lesser_token(guarded, method):
     for wrong in (None, "Bearer", "Bearer wrong", f"Basic {ADMIN_TOKEN}", f"Bearer {key}"):
         assert gate(guarded, method, wrong) == "UNAUTHENTICATED"
     least = 1 if method.name == "CreateWorkspace" else NEEDS[method.containing_service.name]
-    outcomes = [gate(guarded, method, f"Bearer {token}") for token in TOKENS]
-    assert outcomes == ["PERMISSION_DENIED"] * least + ["admitted"] * (3 - least)
+    for version in (0, API_VERSION):
+        assert gate(guarded, method, None, version) == "UNAUTHENTICATED"
+        outcomes = [gate(guarded, method, f"Bearer {token}", version) for token in TOKENS]
+        assert outcomes == ["PERMISSION_DENIED"] * least + ["admitted"] * (3 - least)
+    assert gate(guarded, method, f"Bearer {ADMIN_TOKEN}", API_VERSION + 1) == "UNIMPLEMENTED"
 
 
-def test_on_behalf_of_needs_the_account_token_and_its_scheme_gives_no_more(guarded):
+def test_a_newer_front_end_is_told_both_versions(guarded):
+    path = versioned("/rolegate.v1.PolicyService/CheckInvoke", API_VERSION + 1)
+    with grpc.insecure_channel(guarded.address) as channel, pytest.raises(grpc.RpcError) as caught:
+        channel.unary_unary(path)(b"", timeout=20)
+    words = f"has API version {API_VERSION}, and the front end needs {API_VERSION + 1}: upgrade"
+    assert words in caught.value.details()
+
+
+def test_on_behalf_of_needs_the_account_token(guarded):
     def members(token):
         return guarded.client(token).on_behalf_of(Caller("olga"), "acme").members()
 
@@ -70,7 +83,7 @@ def test_on_behalf_of_needs_the_account_token_and_its_scheme_gives_no_more(guard
     with fails("UNAUTHENTICATED", "ROLEGATE_ACCOUNT_TOKEN"):
         members(None)
     (status,) = (method for method in METHODS if method.name == "GetStatus")
-    assert gate(guarded, status, f"Delegated {ADMIN_TOKEN}") == "PERMISSION_DENIED"
+    assert gate(guarded, status, f"Delegated {ADMIN_TOKEN}") == "UNAUTHENTICATED"
 
 
 def test_with_no_front_end_token_on_loopback_only_the_policy_service_is_open(shipped):

@@ -6,7 +6,9 @@ import psutil
 import pytest
 
 from rolegate.client import Caller, _stream
+from rolegate.v1.policy_pb2 import WatchPolicyRequest
 from tests.support.metrics import scrape
+from tests.support.policies import edit
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.anyio
@@ -46,3 +48,18 @@ async def test_busy_clients_move_to_new_connections_and_no_check_fails(serve, mo
     blocking = server.client()
     await keep_asking(lambda *question: asyncio.to_thread(blocking.check, *question))
     assert not [name for name, *_ in scrape(server) if "failures" in name]
+
+
+async def test_a_watch_and_a_stream_of_checks_outlive_their_connections_age(serve, policies):
+    server = serve("--policies", policies, "--max-connection-age", 0.03)
+    async with server.async_client() as client, asyncio.timeout(60):
+        watch = client.policy.WatchPolicy(WatchPolicyRequest())  # `client.watch` would reconnect
+        assert (await watch.read()).everyone
+        assert await client.check(*MINA)
+        seen = set()
+        while len(seen) < 5:
+            await client.who_am_i(Caller("mina"), "acme")
+            seen |= connections(server)
+        edit(policies / "roles.csv", "mina, role:Member", "mina, role:Viewer")
+        assert (await watch.read()).users == ["mina"]
+        assert await client.check(*MINA)

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from rolegate.common.api_version import API_VERSION
 from tests.support.needs import program
 from tests.support.policies import VIEWER_REFUSAL
 from tests.support.processes import eventually
@@ -21,6 +22,11 @@ def test_grpcurl_lists_and_describes_the_services(shipped):
     described = grpcurl("-plaintext", shipped.address, "describe")
     for method in ("CheckInvoke", "ListAllowedTools", "SetMember", "CreateApiKey"):
         assert f"rpc {method} " in described
+
+
+def test_grpcurl_shows_the_api_version(shipped):
+    described = grpcurl("-plaintext", shipped.address, "describe", "rolegate.v1.ApiVersion")
+    assert f"API_VERSION_{API_VERSION} = {API_VERSION};" in described
 
 
 def test_grpcurl_prints_a_refusal_with_allowed_false(shipped):

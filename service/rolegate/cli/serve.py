@@ -48,7 +48,7 @@ def serve(
             max=1_000_000,
             metavar="SECONDS",
         ),
-    ] = 0,
+    ] = 300,
     tls_cert: Annotated[
         Path | None, flag("--tls-cert", "The certificate chain (PEM).", metavar="FILE")
     ] = None,

@@ -3,30 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Self, TypeVar
+from typing import Any, TypeVar
 
 import grpc
 
 from rolegate.client import channel as _channel
-from rolegate.client._administration import AsyncAdministration
-from rolegate.client._errors import Unavailable, translate
-from rolegate.client._reporting import AsyncReporting
 from rolegate.client._stream import UNPARSED, CheckStream
-from rolegate.client._values import Caller, Decision, decision
+from rolegate.client._values import Decision, read_decision
 from rolegate.client.channel import Tls
-from rolegate.client.requests import (
-    Bindings,
-    Check,
-    Kind,
-    Resolved,
-    ResolvedObjects,
-    describe,
-    guarded_call_id,
-    traced,
-)
+from rolegate.client.errors import Unavailable, translate
+from rolegate.client.methods import AsyncMethods
+from rolegate.client.requests import Bindings, Check, traced
 from rolegate.v1 import (
     account_pb2_grpc,
     admin_pb2_grpc,
@@ -40,11 +30,11 @@ _Response = TypeVar("_Response")
 _CLOSED = "the client was closed"
 
 
-class AsyncClient(AsyncAdministration, AsyncReporting):
-    """`Client` for asyncio, with the same arguments and methods.
+class AsyncClient(AsyncMethods):
+    """The asyncio form of `Client`, with the same arguments and methods.
 
-    It may be made before there is an event loop, and belongs to the loop that first uses it.
-    Checks share a stream, unless `stream` is false.
+    You can create it before there is an event loop, and it belongs to the loop that first uses it.
+    Concurrent checks share a gRPC stream, unless `stream` is false.
     """
 
     def __init__(
@@ -77,77 +67,25 @@ class AsyncClient(AsyncAdministration, AsyncReporting):
 
     @cached_property
     def policy(self) -> policy_pb2_grpc.PolicyServiceAsyncStub:
-        return policy_pb2_grpc.PolicyServiceStub(self._channel)
+        return policy_pb2_grpc.PolicyServiceStub(_channel.stating_version(self._channel))
 
     @cached_property
     def accounts(self) -> account_pb2_grpc.AccountServiceAsyncStub:
-        return account_pb2_grpc.AccountServiceStub(self._channel)
+        return account_pb2_grpc.AccountServiceStub(_channel.stating_version(self._channel))
 
     @cached_property
     def oauth(self) -> oauth_pb2_grpc.OAuthServiceAsyncStub:
-        return oauth_pb2_grpc.OAuthServiceStub(self._channel)
+        return oauth_pb2_grpc.OAuthServiceStub(_channel.stating_version(self._channel))
 
     @cached_property
     def admin(self) -> admin_pb2_grpc.AdminServiceAsyncStub:
-        return admin_pb2_grpc.AdminServiceStub(self._channel)
-
-    async def check(
-        self,
-        caller: Caller,
-        workspace: str,
-        tool: str,
-        arguments: Mapping[str, object] | None = None,
-        *,
-        resolved: Resolved = (),
-        resolved_objects: ResolvedObjects = (),
-        kind: Kind = "tool",
-        confirmed: bool = False,
-        audit_only: bool = False,
-        call_id: str = "",
-        probe: bool = False,
-        timeout: float | None = None,
-    ) -> Decision:
-        """See `Client.check`."""
-        deadline = self._deadline(timeout)
-        check = Check(
-            caller,
-            workspace,
-            tool,
-            arguments,
-            resolved,
-            resolved_objects,
-            kind,
-            confirmed,
-            audit_only,
-            call_id or guarded_call_id.get(),
-            probe,
-        )
-        request = self._bindings.request(check)
-        # Keys and apps wait for the database, and must not hold up or fail a plain user's checks.
-        keyed = bool(caller.token or caller.app)
-        while True:
-            response = await self._ask(request, deadline, keyed)
-            if not self._bindings.amend(request, response, arguments):
-                return decision(request, response)
-
-    async def list_tools(
-        self, caller: Caller, workspace: str, *, timeout: float | None = None
-    ) -> policy_pb2.ListAllowedToolsResponse:
-        """See `Client.list_tools`."""
-        request = describe(policy_pb2.ListAllowedToolsRequest, caller, workspace)
-        listed = await self.call(self.policy.ListAllowedTools, request, timeout=timeout)
-        self._bindings.learn(listed)
-        return listed
-
-    async def who_am_i(
-        self, caller: Caller, workspace: str = "", *, timeout: float | None = None
-    ) -> policy_pb2.WhoAmIResponse:
-        """See `Client.who_am_i`."""
-        request = describe(policy_pb2.WhoAmIRequest, caller, workspace)
-        return await self.call(self.policy.WhoAmI, request, timeout=timeout)
+        return admin_pb2_grpc.AdminServiceStub(_channel.stating_version(self._channel))
 
     async def watch(self) -> AsyncIterator[policy_pb2.WatchPolicyResponse]:
-        """Whose tool lists may have changed. It outlives outages, and after each says: everyone."""
+        """Yields whose tool lists may have changed, until the client is closed.
+
+        It reconnects after an outage, and then yields a response with `everyone` set.
+        """
         policy = self.policy
         while self.__dict__.get("policy") is policy:  # until closed
             call = policy.WatchPolicy(
@@ -180,12 +118,10 @@ class AsyncClient(AsyncAdministration, AsyncReporting):
             await self._await_connection(deadline)
         try:
             response = await method(
-                request,
-                timeout=_left(deadline),
-                metadata=traced(_channel.metadata_for(request, self._metadata)),
+                request, timeout=_seconds_left(deadline), metadata=traced(self._metadata)
             )
         except grpc.RpcError as error:
-            failure = translate(error, _channel.is_delegated(request))
+            failure = translate(error)
             self._down = isinstance(failure, Unavailable)
             raise failure from None
         except asyncio.CancelledError:
@@ -196,11 +132,30 @@ class AsyncClient(AsyncAdministration, AsyncReporting):
             raise Unavailable(UNPARSED)
         return response
 
+    async def _decide(self, check: Check, timeout: float | None) -> Decision:
+        deadline = self._deadline(timeout)
+        request = self._bindings.request(check)
+        # Checks of keys and apps wait for the database, so they have a stream of their own, on
+        # which they cannot delay or fail the checks of plain users.
+        keyed = bool(check.caller.token or check.caller.app)
+        while True:
+            response = await self._ask(request, deadline, keyed)
+            if not self._bindings.amend(request, response, check.arguments):
+                return read_decision(response)
+
+    async def _call(self, method: Any, request: Any, timeout: float | None = None) -> Any:
+        return await self.call(method, request, timeout=timeout)
+
+    def _learn(self, listed: policy_pb2.ListAllowedToolsResponse) -> None:
+        self._bindings.learn(listed)
+
     async def _ask(
         self, request: policy_pb2.CheckInvokeRequest, deadline: float, keyed: bool
     ) -> policy_pb2.CheckInvokeResponse:
         if not self._use_stream:
-            return await self.call(self.policy.CheckInvoke, request, timeout=_left(deadline))
+            return await self.call(
+                self.policy.CheckInvoke, request, timeout=_seconds_left(deadline)
+            )
         if self._down:
             await self._await_connection(deadline)
         channel = self._channel
@@ -220,13 +175,13 @@ class AsyncClient(AsyncAdministration, AsyncReporting):
 
     async def _await_connection(self, deadline: float) -> None:
         channel = self._channel
-        # One wait for all: gRPC keeps each, even a cancelled one, until the outage ends.
+        # All calls share one wait, since gRPC keeps even a cancelled wait until the outage ends.
         if self._connecting is None or self._connecting.done():
             connected = self._connected = asyncio.Event()
             self._connecting = asyncio.create_task(self._connect(channel))
             self._connecting.add_done_callback(lambda _: connected.set())
         with suppress(TimeoutError):
-            async with asyncio.timeout(min(_channel.RECONNECT_WAIT, _left(deadline) / 2)):
+            async with asyncio.timeout(min(_channel.RECONNECT_WAIT, _seconds_left(deadline) / 2)):
                 await self._connected.wait()
         self._require_open(channel)
 
@@ -235,7 +190,7 @@ class AsyncClient(AsyncAdministration, AsyncReporting):
         self._down = False
 
     def _require_open(self, channel: grpc.aio.Channel) -> None:
-        """After a wait, or a check from before `close` would open a new connection."""
+        """Raises if the client was closed during a wait, so that the call does not reopen it."""
         if self.__dict__.get("_channel") is not channel:
             raise Unavailable(_CLOSED)
 
@@ -255,18 +210,15 @@ class AsyncClient(AsyncAdministration, AsyncReporting):
         if channel is not None:
             await channel.close()
 
-    async def __aenter__(self) -> Self:
-        return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-
-def _left(deadline: float) -> float:
+def _seconds_left(deadline: float) -> float:
     return deadline - asyncio.get_running_loop().time()
 
 
 def _is_cancelled() -> bool:
-    """Whether this task is. gRPC raises CancelledError too, in each call of a closing channel."""
+    """Returns whether the current task is being cancelled.
+
+    A CancelledError does not prove it, since gRPC raises one in each call of a closing channel.
+    """
     task = asyncio.current_task()
     return task is None or task.cancelling() > 0

@@ -1,4 +1,4 @@
-"""Many checks on one StreamCheckInvoke call, each with a deadline of its own."""
+"""Sends many checks on one StreamCheckInvoke call, each with a deadline of its own."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from itertools import chain, islice
 
 import grpc
 
-from rolegate.client._errors import InvalidRequest, RolegateError, Unavailable, translate
+from rolegate.client.errors import InvalidRequest, RolegateError, Unavailable, translate
 from rolegate.v1.policy_pb2 import (
     BatchCheckInvokeRequest,
     BatchCheckInvokeResponse,
@@ -19,35 +19,36 @@ from rolegate.v1.policy_pb2 import (
     CheckInvokeResponse,
 )
 
-_MOST_CHECKS = 1000
-_MOST_BYTES = 1024 * 1024
+_MAX_CHECKS = 1000
+_MAX_BYTES = 1024 * 1024
 _FRAMING = 4  # bytes around each check in a message
-# Messages that may be unanswered. Checks that arrive meanwhile travel together in the next.
+# How many messages may await an answer. Checks that arrive meanwhile share the next message.
 _WINDOW = 4
-_MOST_WAITING = 10_000
-# Seconds. A call stays on its connection, even once the service has asked for a new one.
+_MAX_WAITING = 10_000
+# A stream is replaced after this many seconds, since it would otherwise stay on its connection
+# after the service has asked the client to open a new one.
 _LIFETIME = 10.0
 
-UNPARSED = "the service's answer cannot be parsed"  # gRPC gives None for one
+UNPARSED = "the service's answer cannot be parsed"  # gRPC returns None for such an answer
 
 _Answer = asyncio.Future[CheckInvokeResponse | None]
 _Call = grpc.aio.StreamStreamCall[BatchCheckInvokeRequest, BatchCheckInvokeResponse]
 
 
 class CheckStream:
-    """One call's lifetime. Once it is `retired` it takes no more checks, and a new one is opened.
+    """One StreamCheckInvoke call. Once it is `retired`, the client opens another for new checks.
 
-    `patience` is how long a message may go unanswered.
+    `timeout` is how many seconds a message may go unanswered before the stream counts as stuck.
     """
 
     def __init__(
-        self, open_call: Callable[[], _Call], patience: float, on_failure: Callable[[], None]
+        self, open_call: Callable[[], _Call], timeout: float, on_failure: Callable[[], None]
     ) -> None:
         self.retired = False
         self._ended = False
         self._open = open_call
         self._call = open_call()
-        self._patience = patience
+        self._timeout = timeout
         self._on_failure = on_failure
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[_Answer, tuple[CheckInvokeRequest, int]] = {}  # with sizes, in order
@@ -59,13 +60,13 @@ class CheckStream:
     async def check(
         self, request: CheckInvokeRequest, deadline: float
     ) -> CheckInvokeResponse | None:
-        """None if this stream was given up before the check was sent: ask on the next."""
+        """Returns the answer, or None if the stream was retired before it sent the check."""
         size = request.ByteSize() + _FRAMING
-        if size > _MOST_BYTES:  # sent, it would end the stream for every other check too
+        if size > _MAX_BYTES:  # the service would end the stream, and fail the other checks too
             raise InvalidRequest("the check is over the limit of 1 MiB")
-        if len(self._waiting) >= _MOST_WAITING:
+        if len(self._waiting) >= _MAX_WAITING:
             raise Unavailable(
-                f"{_MOST_WAITING:,} checks are already waiting", grpc.StatusCode.RESOURCE_EXHAUSTED
+                f"{_MAX_WAITING:,} checks are already waiting", grpc.StatusCode.RESOURCE_EXHAUSTED
             )
         answer: _Answer = self._loop.create_future()
         self._waiting[answer] = request, size
@@ -89,19 +90,19 @@ class CheckStream:
             task.cancel()
         for answer in chain(self._waiting, *(answers for _, answers in self._sent)):
             if not answer.done():
-                answer.set_exception(copy(error))  # one for all would gather all their tracebacks
+                answer.set_exception(copy(error))  # a shared error would collect every traceback
         self._waiting.clear()
         self._sent.clear()
 
     def _age(self) -> None:
-        """Repeats, in case the last answers never come."""
+        """Retires the stream. It runs again later, in case the last answers never come."""
         self._timer = self._loop.call_later(_LIFETIME, self._age)
         if not self._ended:
             self._retire()
             self._give_up_if_stuck()
 
     def _retire(self) -> None:
-        """The checks that were sent get their answers here. The rest move to the next stream."""
+        """Hands unsent checks back for the next stream. Those that were sent are answered here."""
         self.retired = True
         for answer in self._waiting:
             if not answer.done():
@@ -110,17 +111,20 @@ class CheckStream:
         self._wake.set()
 
     def _give_up_if_stuck(self) -> None:
-        """Answers come in order, so one that never comes would hold up all the rest."""
-        if self._ended or not self._sent or self._loop.time() - self._sent[0][0] <= self._patience:
+        """Ends the stream if its oldest message is overdue and nobody waits for any that was sent.
+
+        Answers come in order, so one that never comes would hold up all later checks.
+        """
+        if self._ended or not self._sent or self._loop.time() - self._sent[0][0] <= self._timeout:
             return
         if all(a.done() for _, answers in reversed(self._sent) for a in reversed(answers)):
             self._retire()
             self.end(Unavailable("the service stopped answering"))
 
     def _take(self) -> BatchCheckInvokeRequest:
-        """The next message, which from now counts as sent."""
-        answers, requests, room = [], [], _MOST_BYTES
-        for answer, (request, size) in islice(self._waiting.items(), _MOST_CHECKS):
+        """Moves as many waiting checks as fit into a message, and records them as sent."""
+        answers, requests, room = [], [], _MAX_BYTES
+        for answer, (request, size) in islice(self._waiting.items(), _MAX_CHECKS):
             if (room := room - size) < 0:
                 break
             answers.append(answer)
@@ -156,13 +160,14 @@ class CheckStream:
             self.end(failure or Unavailable("the stream broke"))
 
     async def _hidden_cause(self) -> RolegateError | None:
-        """A write to a dying stream turns its status into INTERNAL, even for a refused token.
+        """Returns the real reason why the stream failed with INTERNAL, if it can be found.
 
-        So this opens another and writes nothing, to hear what the service has against it.
+        gRPC reports INTERNAL when a write meets a stream that the service has ended, as it does for
+        a wrong token. So this opens another stream, writes nothing, and reads its status.
         """
         self._call = self._open()
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 await self._call.wait_for_connection()
                 with suppress(grpc.aio.InternalError):
                     await self._call.done_writing()
@@ -174,7 +179,7 @@ class CheckStream:
         return None
 
     async def _deliver(self) -> RolegateError:
-        """Hands out answers until there is a reason to stop."""
+        """Gives each answer to its check until the stream ends, and returns why it ended."""
         async for response in self._call:
             if response is None:
                 return Unavailable(UNPARSED)

@@ -1,19 +1,20 @@
-"""What a front end passes in and gets back."""
+"""The values that a front end passes to a check and gets back from it."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from rolegate.client._errors import InvalidRequest
+from rolegate.client.errors import InvalidRequest
 from rolegate.v1 import policy_pb2
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """On whose behalf a call is made: a verified `user`, or a key or app `token`.
+    """For whom a call is made: a `user` whom you have verified, or a key's or app's `token`.
 
-    `scopes=None` does not narrow the role; an empty list leaves nothing. `app` goes with `user`,
-    and has its live approval checked. `resource` goes with `token`: the URL it was presented to.
-    `groups` are the user's groups that the front end has verified; a key or an app has none.
+    `scopes` narrows the user's role to these permissions. None narrows nothing, and an empty list
+    leaves nothing. `app` goes with `user`, and names a connected app whose approval is then
+    checked. `resource` goes with `token`, and is the URL to which the token was presented. `groups`
+    are the user's groups that you have verified; they do not count for a key or an app.
     """
 
     user: str = ""
@@ -48,12 +49,9 @@ class Decision:
         return self.allowed
 
 
-def decision(
-    request: policy_pb2.CheckInvokeRequest, response: policy_pb2.CheckInvokeResponse
-) -> Decision:
+def read_decision(response: policy_pb2.CheckInvokeResponse) -> Decision:
+    """Returns the verdict. Raises InvalidRequest if the service found the check malformed."""
     if response.allowed:
-        if response.resolved_object_count != len(request.resolved_objects):
-            raise InvalidRequest("the service is too old to check objects, so upgrade it")
         return Decision(True, None, response.user, response.revision)
     if response.HasField("error"):
         raise InvalidRequest(response.error.message)

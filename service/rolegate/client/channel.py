@@ -1,12 +1,16 @@
-"""How both clients connect."""
+"""Sets up either client's gRPC channel: TLS, the caller token, options and the API version."""
 
-import ipaddress
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import grpc
+
+from rolegate.common.api_version import versioned
+from rolegate.common.sockets import is_loopback
+
+_Channel = TypeVar("_Channel", grpc.Channel, grpc.aio.Channel)
 
 DEFAULT_TARGET = "127.0.0.1:50051"
 DEFAULT_TIMEOUT = 5.0
@@ -33,7 +37,7 @@ _OPTIONS = (
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tls:
-    """PEM files. With no `ca`, the roots that gRPC ships are trusted."""
+    """The PEM files for a TLS connection. With no `ca`, the roots that gRPC ships are trusted."""
 
     ca: str | Path | None = None
     cert: str | Path | None = None
@@ -47,6 +51,7 @@ class Tls:
 def credentials(
     target: str, tls: Tls | None, unsafe_plaintext: bool
 ) -> grpc.ChannelCredentials | None:
+    """Returns None for plaintext. Raises ValueError if plaintext would leave this machine."""
     if tls is not None:
         ca, key, cert = (Path(p).read_bytes() if p else None for p in (tls.ca, tls.key, tls.cert))
         return grpc.ssl_channel_credentials(ca, key, cert)
@@ -66,17 +71,18 @@ def metadata(token: str | None) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {token}"),)
 
 
-def is_delegated(request: Any) -> bool:
-    return hasattr(request, "on_behalf_of") and request.HasField("on_behalf_of")
+def stating_version(channel: _Channel) -> _Channel:
+    """Returns a channel for stubs, on which every RPC states this front end's API version."""
+    return cast(_Channel, _VersionedChannel(channel))
 
 
-def metadata_for(
-    request: object, usual: tuple[tuple[str, str], ...]
-) -> tuple[tuple[str, str], ...]:
-    """An older service would ignore `on_behalf_of`, and obey. It refuses this scheme instead."""
-    if not is_delegated(request):
-        return usual
-    return tuple((key, value.replace("Bearer", "Delegated", 1)) for key, value in usual)
+class _VersionedChannel:
+    def __init__(self, channel: grpc.Channel | grpc.aio.Channel) -> None:
+        self._channel = channel
+
+    def __getattr__(self, kind: str) -> Any:
+        """A stub calls `unary_unary`, `stream_stream` and so on, once for each of its methods."""
+        return lambda path, **settings: getattr(self._channel, kind)(versioned(path), **settings)
 
 
 def options(target: str) -> tuple[tuple[str, int], ...]:
@@ -85,24 +91,16 @@ def options(target: str) -> tuple[tuple[str, int], ...]:
 
 
 def is_local(target: str) -> bool:
-    """Whether a target stays on this machine, in any of the ways that gRPC lets one be written."""
+    """Returns whether a target is on this machine, in any of gRPC's notations for targets."""
     scheme, _, rest = target.partition(":")
     if scheme in ("unix", "unix-abstract"):
         return True
     addresses = [target]
     if scheme in ("ipv4", "ipv6"):
         addresses = rest.lstrip("/").split(",")
-    elif scheme == "dns":  # one that names its own DNS server could lead anywhere
+    elif scheme == "dns":  # dns://SERVER/HOST is not local, since that server could say anything
         addresses = [re.sub(r"^(///|/(?!/))", "", rest)]
     return all(is_loopback(_host(address)) for address in addresses)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host.lower() == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def _host(address: str) -> str:

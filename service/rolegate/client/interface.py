@@ -1,14 +1,14 @@
-"""What the guard and the pages need of a client. An embedded engine has the same."""
+"""The parts of `AsyncClient` and `AsyncEngine` that front ends use, and a wrapper must have."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Mapping
-from typing import Protocol, TypeVar
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import grpc
 
-from rolegate.client._values import Caller, Decision
-from rolegate.client.requests import Kind, Resolved, ResolvedObjects
+from rolegate.client._values import Caller
+from rolegate.client.methods import AsyncMethods
 from rolegate.v1 import (
     account_pb2_grpc,
     admin_pb2_grpc,
@@ -17,26 +17,26 @@ from rolegate.v1 import (
     policy_pb2_grpc,
 )
 
+_P = ParamSpec("_P")
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
 
 
-class PolicyClient(Protocol):
-    """See `AsyncClient` for what each method does."""
+def _signature_of(
+    _: Callable[Concatenate[Any, _P], _Response],
+) -> Callable[[object], Callable[Concatenate[Any, _P], _Response]]:
+    """Tells type checkers that the decorated method has the signature of this one."""
+    return lambda method: method  # type: ignore[return-value]
 
-    async def check(
-        self,
-        caller: Caller,
-        workspace: str,
-        tool: str,
-        arguments: Mapping[str, object] | None = None,
-        *,
-        resolved: Resolved = (),
-        resolved_objects: ResolvedObjects = (),
-        kind: Kind = "tool",
-        confirmed: bool = False,
-        audit_only: bool = False,
-    ) -> Decision: ...
+
+class PolicyClient(Protocol):
+    """What the guard needs. See `AsyncClient` for what each method does."""
+
+    @_signature_of(AsyncMethods.check)
+    async def check(self) -> None: ...
+
+    @_signature_of(AsyncMethods.report_outcome)
+    async def report_outcome(self) -> None: ...
 
     async def list_tools(
         self, caller: Caller, workspace: str
@@ -48,6 +48,8 @@ class PolicyClient(Protocol):
 
 
 class AccountClient(PolicyClient, Protocol):
+    """What the OAuth pages need."""
+
     @property
     def policy(self) -> policy_pb2_grpc.PolicyServiceAsyncStub: ...
 
@@ -58,21 +60,6 @@ class AccountClient(PolicyClient, Protocol):
     def oauth(self) -> oauth_pb2_grpc.OAuthServiceAsyncStub: ...
 
     async def call(
-        self, method: grpc.aio.UnaryUnaryMultiCallable[_Request, _Response], request: _Request
-    ) -> _Response: ...
-
-
-class AdminClient(PolicyClient, Protocol):
-    @property
-    def policy(self) -> policy_pb2_grpc.PolicyServiceAsyncStub: ...
-
-    @property
-    def accounts(self) -> account_pb2_grpc.AccountServiceAsyncStub: ...
-
-    @property
-    def admin(self) -> admin_pb2_grpc.AdminServiceAsyncStub: ...
-
-    async def call(
         self,
         method: grpc.aio.UnaryUnaryMultiCallable[_Request, _Response],
         request: _Request,
@@ -81,10 +68,20 @@ class AdminClient(PolicyClient, Protocol):
     ) -> _Response: ...
 
 
+class AdminClient(AccountClient, Protocol):
+    """What the console needs."""
+
+    @property
+    def admin(self) -> admin_pb2_grpc.AdminServiceAsyncStub: ...
+
+
 def require_interface(client: object, *interfaces: type) -> None:
-    """Tells at start-up of a mistake, such as a blocking client, that would fail every call."""
-    wanted = [name for interface in interfaces for name in vars(interface) if name[0] != "_"]
-    # The class first: reading a stub would tie an AsyncClient to whichever event loop is current.
+    """Raises TypeError if `client` lacks a method, as a blocking client does.
+
+    That shows the mistake at start-up, rather than in every call.
+    """
+    wanted = sorted({name for interface in interfaces for name in dir(interface) if name[0] != "_"})
+    # Look at the class first, since reading a stub ties an AsyncClient to the current event loop.
     if lacking := [n for n in wanted if not (hasattr(type(client), n) or hasattr(client, n))]:
         raise TypeError(
             "`client` must be an AsyncClient or an AsyncEngine, or have their methods; "

@@ -1,21 +1,23 @@
-"""Builds requests, leaving out every argument that the catalog does not bind."""
+"""Builds the requests that clients send. A check leaves out every argument that is not bound."""
 
 import sys
-from collections.abc import Iterable, Mapping
-from contextvars import ContextVar
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 from google.protobuf.message_factory import GetMessageClass
 
-from rolegate.client._errors import InvalidRequest
 from rolegate.client._values import Caller
+from rolegate.client.errors import InvalidRequest
 from rolegate.common.selectors import Tree
 from rolegate.v1 import admin_pb2, common_pb2, policy_pb2
 
 Kind = Literal["tool", "prompt", "resource"]
-Resolved = Iterable[tuple[str, Literal["read", "write"]]]
-ResolvedObjects = Iterable[tuple[str, str, Literal["read", "write"]]]
+Access = Literal["read", "write"]
+Resolved = Iterable[tuple[str, Access]]
+ResolvedObjects = Iterable[tuple[str, str, Access]]
 Described = TypeVar(
     "Described",
     policy_pb2.ListAllowedToolsRequest,
@@ -30,18 +32,16 @@ KIND_NUMBERS = {
 }
 _ACCESS = {"read": common_pb2.ACCESS_READ, "write": common_pb2.ACCESS_WRITE}
 _ADMIN_METHODS = admin_pb2.DESCRIPTOR.services_by_name["AdminService"].methods_by_name
-_MOST_REMEMBERED = 10_000
+_MAX_REMEMBERED = 10_000
 _ASKS_FOR_ARGUMENTS = (
     policy_pb2.REFUSAL_REASON_ADDRESS_REQUIRED,
     policy_pb2.REFUSAL_REASON_OBJECT_REQUIRED,
 )
 
-# The guard names its call here, and not by a keyword, which a user's own client may not know.
-guarded_call_id: ContextVar[str] = ContextVar("rolegate_call_id", default="")
 
-
-class Check(NamedTuple):
-    """What `check` was given."""
+@dataclass(slots=True)
+class Check:
+    """The arguments of a call to `check`."""
 
     caller: Caller
     workspace: str
@@ -57,7 +57,7 @@ class Check(NamedTuple):
 
 
 class _Bound:
-    """The arguments of one tool that the service needs."""
+    """The arguments of one tool that the catalog binds, and that a check must therefore send."""
 
     def __init__(self, addresses: Iterable[str] = (), selectors: Iterable[str] = ()) -> None:
         self.addresses, self.selectors = frozenset(addresses), tuple(selectors)
@@ -65,7 +65,7 @@ class _Bound:
 
     def fill(self, request: policy_pb2.CheckInvokeRequest, given: Mapping[str, object]) -> None:
         if self.tree.below:
-            # Every address is set, whatever it holds, so that none is asked for twice.
+            # An absent address is sent as null, so that the service does not ask for it again.
             kept: dict[str, Any] = dict.fromkeys(self.addresses) | self.tree.prune(given)
             request.arguments.update(kept)
         for name, value in given.items():
@@ -77,11 +77,15 @@ class _Bound:
 
 
 _UNBOUND = _Bound()
-_bound = lru_cache(maxsize=1024)(_Bound)  # each list of tools names them all again
+_bound = lru_cache(maxsize=1024)(_Bound)  # every list of tools repeats the same bindings
 
 
 class Bindings:
-    """Which arguments each tool binds, as last heard. If that is stale, the service says so."""
+    """Remembers which arguments each tool binds, so that a check sends only those.
+
+    If that knowledge is missing or stale, the service refuses the check and names the arguments
+    that it needs. `amend` then adds them, and the client asks again.
+    """
 
     def __init__(self) -> None:
         self._bound: dict[tuple[int, str], _Bound] = {}
@@ -114,7 +118,7 @@ class Bindings:
         response: policy_pb2.CheckInvokeResponse,
         arguments: Mapping[str, object] | None,
     ) -> bool:
-        """Adds the arguments that the service asked for. True if it is worth asking again."""
+        """Adds the arguments that the service asked for. Returns whether to ask again."""
         refusal = response.refusal
         if not arguments or refusal.reason not in _ASKS_FOR_ARGUMENTS:
             return False
@@ -138,7 +142,7 @@ class Bindings:
     def _remember(
         self, kind: int, tool: str, addresses: Iterable[str], selectors: Iterable[str]
     ) -> _Bound:
-        if len(self._bound) >= _MOST_REMEMBERED:
+        if len(self._bound) >= _MAX_REMEMBERED:
             self._bound.clear()
         bound = self._bound[kind, tool] = _bound(tuple(addresses), tuple(selectors))
         return bound
@@ -147,20 +151,33 @@ class Bindings:
 def describe(
     request_type: type[Described], caller: Caller, workspace: str, **fields: Any
 ) -> Described:
-    try:
+    """Returns a request about one caller in one workspace."""
+    with sendable():
         request = request_type(workspace=workspace, **fields)
         fill_caller(request.caller, caller)
-    except (UnicodeError, TypeError) as error:
-        raise InvalidRequest(f"the request cannot be sent: {error}") from None
     return request
 
 
 def admin_request(method: str, **fields: Any) -> Any:
-    """The request of an RPC of AdminService."""
-    try:
+    """Returns the request for the RPC of AdminService that has this name."""
+    with sendable():
         return GetMessageClass(_ADMIN_METHODS[method].input_type)(**fields)
+
+
+@contextmanager
+def sendable() -> Iterator[None]:
+    """Raises InvalidRequest if protobuf rejects a value, such as None or invalid Unicode."""
+    try:
+        yield
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"the request cannot be sent: {error}") from None
+
+
+def access_number(access: str) -> common_pb2.Access.ValueType:
+    """Returns the proto's value for "read" or "write". Raises InvalidRequest for anything else."""
+    if access not in ("read", "write"):
+        raise InvalidRequest('access must be "read" or "write"')
+    return _ACCESS[access]
 
 
 def fill_caller(message: policy_pb2.Caller, caller: Caller) -> None:
@@ -178,6 +195,7 @@ def fill_caller(message: policy_pb2.Caller, caller: Caller) -> None:
 
 
 def traced(metadata: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+    """Returns the metadata with the current span's W3C traceparent added, if there is one."""
     parent = _traceparent()
     return (*metadata, ("traceparent", parent)) if parent else metadata
 

@@ -1,1 +1,1 @@
-"""Small parts that the service and the front ends share. They import nothing else of rolegate."""
+"""Small parts that the service and the front ends share. They depend on neither."""

@@ -1,9 +1,25 @@
-"""What asyncio lacks for sockets: waiting on a descriptor, and renewing a TLS certificate."""
+"""Helpers for sockets: recognizing loopback, waiting on a descriptor, and renewing TLS."""
 
 import asyncio
+import ipaddress
 import ssl
 from collections.abc import Callable
 from typing import Any
+
+
+def is_loopback(host: str, *, strict: bool = False) -> bool:
+    """Returns whether a host name or IP address is this machine's loopback interface.
+
+    `strict` accepts only the spellings that OAuth allows without TLS (RFC 8252), and so refuses
+    others such as "127.0.0.2" and "LOCALHOST".
+    """
+    if strict:
+        return host in ("127.0.0.1", "::1", "[::1]", "localhost")
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 async def readable(descriptor: int) -> None:

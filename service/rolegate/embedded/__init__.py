@@ -1,6 +1,5 @@
-"""rolegate in your own process, behind the client's interface. No service runs."""
+"""Runs rolegate inside your own process, with the same methods as a client and no service."""
 
-from rolegate.embedded._async import AsyncEngine
-from rolegate.embedded._sync import Engine
+from rolegate.embedded._engines import AsyncEngine, Engine
 
 __all__ = ["AsyncEngine", "Engine"]

@@ -1,6 +1,6 @@
 """Runs the application on a thread and an event loop of its own.
 
-So an engine works from any thread and any event loop, and keeps looking at its store while its
+That lets an engine be called from any thread or event loop, and keep polling its store while its
 caller is busy.
 """
 
@@ -19,7 +19,7 @@ import structlog
 from rolegate.app.application import Application
 from rolegate.app.logs.settings import LogSettings
 from rolegate.app.messages import write_refusal
-from rolegate.client._errors import AdminRefused, RolegateError, Unavailable, error_of
+from rolegate.client.errors import AdminRefused, RolegateError, Unavailable, error_of
 from rolegate.model.decision import Refused
 from rolegate.model.errors import Error, Outage
 from rolegate.model.problems import InvalidPolicy
@@ -31,7 +31,7 @@ _T = TypeVar("_T")
 _CLOSED = "the engine was closed"
 _LONGEST_CLOSE = 10.0
 
-# Through `logging`, as a library should. structlog's default is stdout, which may carry MCP.
+# This logs through `logging`, since structlog's default is standard output, which may carry MCP.
 log: Logger = structlog.wrap_logger(
     logging.getLogger("rolegate.embedded"),
     processors=[
@@ -44,7 +44,7 @@ log: Logger = structlog.wrap_logger(
 
 
 class Runtime:
-    """Raises RolegateError if the service would not start on the same policy and database."""
+    """A running application. Creating one raises RolegateError if a service would not start."""
 
     def __init__(
         self, policies: Path | None, database: str | None, decision_log: LogSettings | None
@@ -69,20 +69,23 @@ class Runtime:
         self.submit("start", self.application.start).result()
 
     def require_same_process(self) -> None:
-        """A forked child has no thread to look at the store, and shares its connections."""
+        """Raises in a forked child, which lacks the thread and shares the parent's connections."""
         if os.getpid() != self._process:
             message = "the engine was made before this process forked; make one in each worker"
             raise RolegateError(message, grpc.StatusCode.FAILED_PRECONDITION)
 
     def submit(self, method: str, work: Callable[[], Awaitable[_T]]) -> Future[_T]:
-        """The future fails only with RolegateError. Cancelling it cancels the work."""
+        """Starts `work` on the runtime's loop, and returns a future for its result.
+
+        The future fails only with RolegateError, and cancelling it cancels the work.
+        """
         with self._closing_lock:  # or work could reach a loop that will never run again
             if self._closing:
                 raise Unavailable(_CLOSED)
             return asyncio.run_coroutine_threadsafe(self._answer(method, work), self._loop)
 
     def failure(self, method: str, cause: Exception) -> RolegateError:
-        """What the client would raise."""
+        """Returns the error that a client would raise for this cause."""
         error = self.application.for_caller(cause, method)
         if isinstance(error, Refused):
             write_refusal(refusal := Refusal(), error.refusal)
@@ -128,7 +131,7 @@ class Runtime:
         await self._stopped.wait()
         self.application.stop()
         await _cancel(set(self._calls))
-        # A reading that is under way goes on until then, since the last holds depend on it.
+        # Let a reading of the policy finish first, since it may have keys and apps to put on hold.
         await self.application.finish()
         await _cancel(asyncio.all_tasks() - {asyncio.current_task()})
         await self._loop.shutdown_default_executor()

@@ -4,7 +4,7 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from rolegate.client.channel import is_loopback
+from rolegate.common.sockets import is_loopback
 from rolegate.model.errors import Error
 from rolegate.model.names import quoted
 

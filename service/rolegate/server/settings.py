@@ -25,7 +25,7 @@ class Settings:
     tls_client_ca: Path | None = None
     proxy_ends_tls: bool = False
     workers: int = 1
-    max_connection_age: float = 0  # seconds; 0 is never
+    max_connection_age: float = 300  # seconds; 0 is never
     metrics: Listener | None = None
     decision_log: LogSettings | None = None
     otel: bool = False

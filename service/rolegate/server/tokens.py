@@ -28,11 +28,6 @@ class Level(IntEnum):
         return f"ROLEGATE_{self.name}_TOKEN"
 
 
-# The most that a token opens under each scheme. An older service ignores `on_behalf_of`, and would
-# make the change unjudged for the admin token. It refuses "Delegated", so our clients send that.
-_SCHEMES = {"bearer": Level.ADMIN, "delegated": Level.ACCOUNT}
-
-
 @dataclass(frozen=True, slots=True)
 class TokenSource:
     """Tokens split by commas or white space, in a variable or in a file."""
@@ -106,10 +101,10 @@ class CallerTokens:
         for key, value in metadata:
             if key == "authorization" and isinstance(value, str):
                 scheme, _, token = value.partition(" ")
+                if scheme.lower() != "bearer":
+                    return None
                 # Digests are compared, so the time taken tells nothing about a token.
-                level = self._levels.get(_digest(token.strip()))
-                most = _SCHEMES.get(scheme.lower())
-                return min(level, most) if level and most else None
+                return self._levels.get(_digest(token.strip()))
         return None
 
 

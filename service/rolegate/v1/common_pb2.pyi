@@ -20,6 +20,43 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _ApiVersion:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ApiVersionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ApiVersion.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    API_VERSION_UNSPECIFIED: _ApiVersion.ValueType  # 0
+    """No version is stated, so the call is not protected from an older service."""
+    API_VERSION_1: _ApiVersion.ValueType  # 1
+    """The first version that can be stated."""
+
+class ApiVersion(_ApiVersion, metaclass=_ApiVersionEnumTypeWrapper):
+    """The versions of this API. The highest value in your generated code is your
+    front end's version, and `grpcurl HOST:PORT describe rolegate.v1.ApiVersion`
+    shows a service's.
+
+    An older service would ignore request fields that it does not know, and could
+    allow or change more than you meant. To rule that out, state your version in
+    every call: append "_api" and the number to the method's name, for example in
+    a client interceptor.
+
+      /rolegate.v1.PolicyService/CheckInvoke_api1
+
+    A service answers under its own version, under every earlier one, and under the
+    plain name. If it is older than the stated version, it executes nothing and
+    returns UNIMPLEMENTED. Treat that as an outage, and upgrade the service.
+
+    A release adds a value here if a front end would be wrong to trust the release
+    before it: for example, if it adds a request field that restricts access.
+    """
+
+API_VERSION_UNSPECIFIED: ApiVersion.ValueType  # 0
+"""No version is stated, so the call is not protected from an older service."""
+API_VERSION_1: ApiVersion.ValueType  # 1
+"""The first version that can be stated."""
+Global___ApiVersion: _TypeAlias = ApiVersion  # noqa: Y015
+
 class _Access:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015

@@ -14,6 +14,7 @@ from grpc_status import rpc_status
 from rolegate.app.application import Application
 from rolegate.app.context import CallContext
 from rolegate.app.messages import write_refusal
+from rolegate.common.api_version import API_VERSION, served_names, stated_version
 from rolegate.model.decision import Refused
 from rolegate.model.errors import Error, Forbidden, Malformed, Outage, Unauthenticated
 from rolegate.server.telemetry.metrics import Metrics
@@ -49,12 +50,13 @@ class Dispatcher:
         streamers: Mapping[str, Streamer],
     ) -> None:
         """Adds every method of the descriptor, so that none can be left unguarded."""
-        handlers = {
-            method.name: self._stream(method, streamers[method.name], level)
-            if method.server_streaming
-            else self._unary(method, level)
-            for method in service.methods
-        }
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+        for method in service.methods:
+            if method.server_streaming:
+                handler = self._stream(method, streamers[method.name], level)
+            else:
+                handler = self._unary(method, level)
+            handlers |= dict.fromkeys(served_names(method.name), handler)
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(service.full_name, handlers)]
         )
@@ -65,7 +67,9 @@ class Dispatcher:
         if needed is not Level.FRONTEND or not self._policy_is_open:
             level = self._tokens.level_of(context.invocation_metadata() or ())
             if level is None:
-                raise Unauthenticated(f'send "authorization: Bearer TOKEN" with {needed.variable}')
+                raise Unauthenticated(
+                    f'send "authorization: Bearer TOKEN" with {needed.variable}{otherwise}'
+                )
             if level < needed:
                 raise Forbidden(f"this call needs {needed.variable}{otherwise}")
         left = context.time_remaining()
@@ -81,7 +85,7 @@ class Dispatcher:
     def _unary(self, method: MethodDescriptor, level: Level) -> "grpc.RpcMethodHandler[Any, Any]":
         work, timed = self._application.handler(method), self.timer(method.name)
         parse = GetMessageClass(method.input_type).FromString
-        if method.name == "CreateWorkspace":  # it is part of signing up, and reaches no one else's
+        if method.name == "CreateWorkspace":  # a product calls it when a customer signs up
             level = Level.ACCOUNT
         delegable = "on_behalf_of" in method.input_type.fields_by_name
 
@@ -89,7 +93,7 @@ class Dispatcher:
             known = self._tokens.level_of(context.invocation_metadata() or ())
             if known and parse(request).HasField("on_behalf_of"):
                 return self.admit(context, Level.ACCOUNT)
-            return self.admit(context, level, ", or on_behalf_of with the account token")
+            return self.admit(context, level, ", or on_behalf_of with ROLEGATE_ACCOUNT_TOKEN")
 
         async def handle(request: bytes, context: Context) -> Message | bytes | None:
             started = perf_counter() if timed else 0
@@ -97,7 +101,8 @@ class Dispatcher:
                 call = (
                     admit_delegable(request, context) if delegable else self.admit(context, level)
                 )
-                # Parsed here, so that bad bytes are INVALID_ARGUMENT and need a token too.
+                # Parsing here, and not in gRPC, checks the token first and gives bad bytes the
+                # status INVALID_ARGUMENT.
                 response = await work(parse(request), call)
             except Exception as error:
                 await self._fail(context, method.name, error)
@@ -135,6 +140,25 @@ class Dispatcher:
         if self._metrics:
             self._metrics.failed(method, error.code)
         await context.abort(grpc.StatusCode[error.code], str(error), _details(error))
+
+
+class NewerFrontEnds(grpc.GenericRpcHandler):
+    """Tells a front end that states a newer API version why its method does not exist."""
+
+    def service(
+        self, handler_call_details: grpc.HandlerCallDetails
+    ) -> "grpc.RpcMethodHandler[Any, Any] | None":
+        if (stated := stated_version(handler_call_details.method)) <= API_VERSION:
+            return None
+
+        async def refuse(_: object, context: Context) -> None:
+            await context.abort(
+                grpc.StatusCode.UNIMPLEMENTED,
+                f"the service has API version {API_VERSION}, and the front end needs {stated}: "
+                "upgrade every replica of the service first",
+            )
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 def _details(error: Error) -> tuple[tuple[str, bytes], ...]:

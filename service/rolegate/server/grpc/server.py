@@ -17,7 +17,7 @@ from rolegate.app.application import (
 from rolegate.model import limits
 from rolegate.model.errors import Error
 from rolegate.server.certificates import Certificates
-from rolegate.server.grpc.dispatcher import Dispatcher, Streamer
+from rolegate.server.grpc.dispatcher import Dispatcher, NewerFrontEnds, Streamer
 from rolegate.server.grpc.health import Health
 from rolegate.server.grpc.streams import Streams
 from rolegate.server.listeners import Listener
@@ -71,6 +71,7 @@ class GrpcServer:
         reflection.enable_server_reflection(
             [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
+        self._server.add_generic_rpc_handlers([NewerFrontEnds()])
 
     def listen(self, listener: Listener, certificates: Certificates | None) -> Listener:
         """Returns the listener with the port that it got."""

@@ -15,7 +15,7 @@ from rolegate.app.application import Application
 from rolegate.app.authzen import answers
 from rolegate.app.authzen.questions import Json
 from rolegate.app.context import CallContext
-from rolegate.client.channel import is_loopback
+from rolegate.common.sockets import is_loopback
 from rolegate.common.text import printable
 from rolegate.model import limits, names
 from rolegate.model.errors import Error, Forbidden, Malformed, NotFound, Outage, Unauthenticated

@@ -15,7 +15,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from rolegate.app.checks import Outcome
 from rolegate.app.logs.entries import is_unenforced
-from rolegate.client.channel import is_loopback
+from rolegate.common.sockets import is_loopback
 from rolegate.decision.policy import Policy
 from rolegate.model.errors import Malformed
 

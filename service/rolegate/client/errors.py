@@ -1,4 +1,4 @@
-"""Failures to get an answer. The refusal of a check is an answer, and is never raised."""
+"""The errors that a client raises when it gets no answer. A refused check is an answer."""
 
 from contextlib import suppress
 
@@ -7,6 +7,7 @@ from google.protobuf.message import DecodeError, Message
 from google.rpc.error_details_pb2 import ErrorInfo
 from grpc_status import rpc_status
 
+from rolegate.common.api_version import API_VERSION
 from rolegate.v1.policy_pb2 import Refusal
 
 
@@ -23,7 +24,10 @@ class RolegateError(Exception):
 
 
 class Unavailable(RolegateError):
-    """The service is unreachable, overloaded, too slow, or cannot read its policy. Try again."""
+    """The service is unreachable, overloaded or too slow, or cannot read its policy. Try again.
+
+    If `reason` is "SERVICE_TOO_OLD", the service is older than this client, and must be upgraded.
+    """
 
     def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE) -> None:
         super().__init__(message, code)
@@ -39,7 +43,7 @@ class InvalidRequest(RolegateError):
 
 
 class AdminRefused(RolegateError):
-    """What was asked on someone's behalf is not theirs to do, and nothing was changed.
+    """The caller of `on_behalf_of` may not do what was asked, and nothing was changed.
 
     The message is a sentence to show them, and `refusal` has its code and its parts.
     """
@@ -58,24 +62,28 @@ _TRANSIENT = {
     grpc.StatusCode.RESOURCE_EXHAUSTED,
     grpc.StatusCode.CANCELLED,
 }
+_TOO_OLD = (
+    f"the service is older than this front end, which needs API version {API_VERSION}: "
+    "upgrade every replica of the service first, or check that the address is rolegate's"
+)
 
 
-def translate(error: grpc.RpcError, delegated: bool = False) -> RolegateError:
+def translate(error: grpc.RpcError) -> RolegateError:
+    """Returns the error to raise for a failed RPC."""
     code, message = error.code(), error.details() or error.code().name
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in message:
-        return InvalidRequest(message, code)  # gRPC's limit on size shares its status with overload
+        return InvalidRequest(message, code)  # gRPC uses the same status for size and for overload
     if code is grpc.StatusCode.PERMISSION_DENIED and _unpack(error, refusal := Refusal()):
         return AdminRefused(refusal)
-    if code is grpc.StatusCode.UNAUTHENTICATED and delegated:
-        message = (
-            "acting on someone's behalf needs ROLEGATE_ACCOUNT_TOKEN, and a service that is new "
-            "enough; upgrade every replica first"
-        )
+    if code is grpc.StatusCode.UNIMPLEMENTED:
+        # It counts as an outage, since the same call works once the service has been upgraded.
+        return error_of(grpc.StatusCode.UNAVAILABLE, _TOO_OLD, "SERVICE_TOO_OLD")
     _unpack(error, info := ErrorInfo())
     return error_of(code, message, info.reason)
 
 
 def error_of(code: grpc.StatusCode, message: str, reason: str) -> RolegateError:
+    """Returns an error of the class that goes with this status."""
     kind = Unavailable if code in _TRANSIENT else RolegateError
     error = (InvalidRequest if code is grpc.StatusCode.INVALID_ARGUMENT else kind)(message, code)
     error.reason = reason
@@ -83,7 +91,7 @@ def error_of(code: grpc.StatusCode, message: str, reason: str) -> RolegateError:
 
 
 def _unpack(error: grpc.RpcError, into: Message) -> bool:
-    """Whether the status has a detail of that type."""
+    """Fills `into` from the status's details. Returns False if they hold no such message."""
     with suppress(ValueError, DecodeError):  # a proxy may have changed the status
         details = getattr(rpc_status.from_call(error), "details", ())
         return any(detail.Unpack(into) for detail in details)

@@ -1,4 +1,4 @@
-"""Between the client's values and the model's."""
+"""Converts a client's check into the model's request, and the model's decision back."""
 
 from itertools import starmap
 
@@ -17,23 +17,23 @@ _NONE = (), ()
 
 
 def read_request(check: Check) -> Request:
-    """Raises Malformed, also for a value that the client could not have sent."""
-    caller, workspace, tool, arguments, resolved, of_objects, kind, confirmed, audit_only = check[
-        :9
-    ]
+    """Raises Malformed if the check is invalid, or holds a value that a client could not send."""
+    caller, workspace, tool, arguments = check.caller, check.workspace, check.tool, check.arguments
+    looked_up = (check.resolved, check.resolved_objects) != _NONE
     try:
-        addresses, objects = _read_resolved(check) if (resolved, of_objects) != _NONE else _NONE
+        addresses, objects = _read_resolved(check) if looked_up else _NONE
+        # Like protobuf, this raises for anything that is not a string of valid Unicode.
         "".join((workspace, tool, *caller.groups, *(caller.scopes or ()))).encode()
         who = caller_of(
             caller.user, caller.scopes, caller.app, caller.token, caller.resource, caller.groups
         )
-        known = kind if kind in KINDS else None
-        request = request_of(who, workspace, tool, dict(arguments or ()), addresses, objects, known)
+        kind = check.kind if check.kind in KINDS else None
+        request = request_of(who, workspace, tool, dict(arguments or ()), addresses, objects, kind)
         request.call_id = call_id_of(check.call_id) if check.call_id else ""
     except (TypeError, UnicodeError) as error:
         raise Malformed(f"the check cannot be read: {error}") from None
     request.selectors = () if arguments is None else None
-    request.confirmed, request.audit_only = confirmed is True, audit_only is True
+    request.confirmed, request.audit_only = check.confirmed is True, check.audit_only is True
     request.probe = check.probe is True
     return request
 
@@ -48,6 +48,7 @@ def _read_resolved(check: Check) -> tuple[list[tuple[str, Access]], list[ObjectA
 
 
 def client_decision(outcome: Outcome) -> client.Decision:
+    """Returns the verdict as a client would. Raises the outcome if it is an error."""
     if isinstance(outcome, Malformed):
         raise outcome
     refusal = None

@@ -1,0 +1,220 @@
+"""The methods that both clients and both engines have, each written once."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import partial
+from typing import Self, TypeVar, cast
+
+import grpc
+
+from rolegate.client._values import Caller, Decision
+from rolegate.client.blocking import blocking
+from rolegate.client.paging import all_pages
+from rolegate.client.requests import (
+    KIND_NUMBERS,
+    Access,
+    Check,
+    Kind,
+    Resolved,
+    ResolvedObjects,
+    access_number,
+    describe,
+    sendable,
+)
+from rolegate.client.workspace_admin import AsyncWorkspaceAdmin, WorkspaceAdmin
+from rolegate.v1 import admin_pb2_grpc, common_pb2, policy_pb2, policy_pb2_grpc, workspace_pb2
+
+_Request = TypeVar("_Request")
+_Response = TypeVar("_Response")
+
+
+class _Transport(ABC):
+    """What a client or an engine provides for the methods below.
+
+    In a blocking client or engine, these coroutines block instead of suspending.
+    """
+
+    @abstractmethod
+    async def _decide(self, check: Check, timeout: float | None) -> Decision: ...
+
+    @abstractmethod
+    async def _call(
+        self,
+        method: grpc.aio.UnaryUnaryMultiCallable[_Request, _Response],
+        request: _Request,
+        timeout: float | None = None,
+    ) -> _Response: ...
+
+    def _learn(self, listed: policy_pb2.ListAllowedToolsResponse) -> None:  # noqa: B027
+        """Is told of each list of tools, from which a client learns which arguments to send."""
+
+
+class AsyncMethods(_Transport):
+    """The base of `AsyncClient` and `AsyncEngine`."""
+
+    @property
+    @abstractmethod
+    def policy(self) -> policy_pb2_grpc.PolicyServiceAsyncStub: ...
+
+    @property
+    @abstractmethod
+    def admin(self) -> admin_pb2_grpc.AdminServiceAsyncStub: ...
+
+    async def check(
+        self,
+        caller: Caller,
+        workspace: str,
+        tool: str,
+        arguments: Mapping[str, object] | None = None,
+        *,
+        resolved: Resolved = (),
+        resolved_objects: ResolvedObjects = (),
+        kind: Kind = "tool",
+        confirmed: bool = False,
+        audit_only: bool = False,
+        call_id: str = "",
+        probe: bool = False,
+        timeout: float | None = None,
+    ) -> Decision:
+        """Decides whether the caller may run this tool. A refusal is returned, not raised.
+
+        arguments: all of the call's arguments. Only those that the catalog binds are sent.
+        resolved: (address, "read" or "write") pairs that the handler looked up itself.
+        resolved_objects: (kind, object, "read" or "write") triples that it looked up itself.
+        confirmed: the person has agreed to this very call.
+        audit_only: marks the check as a dry run in the decision log.
+        call_id: ties the checks of one call together in the decision log.
+        probe: the answer only decides what to show, so the check is not logged.
+        """
+        check = Check(
+            caller,
+            workspace,
+            tool,
+            arguments,
+            resolved,
+            resolved_objects,
+            kind,
+            confirmed,
+            audit_only,
+            call_id,
+            probe,
+        )
+        return await self._decide(check, timeout)
+
+    async def list_tools(
+        self, caller: Caller, workspace: str, *, timeout: float | None = None
+    ) -> policy_pb2.ListAllowedToolsResponse:
+        """Returns the tools to show the model. The list can go stale, so `check` every call."""
+        request = describe(policy_pb2.ListAllowedToolsRequest, caller, workspace)
+        listed = await self._call(self.policy.ListAllowedTools, request, timeout)
+        self._learn(listed)
+        return listed
+
+    async def who_am_i(
+        self, caller: Caller, workspace: str = "", *, timeout: float | None = None
+    ) -> policy_pb2.WhoAmIResponse:
+        """Returns what the caller may do in `workspace`, or in their key's or app's default one."""
+        request = describe(policy_pb2.WhoAmIRequest, caller, workspace)
+        return await self._call(self.policy.WhoAmI, request, timeout)
+
+    async def report_outcome(
+        self,
+        caller: Caller,
+        workspace: str,
+        tool: str,
+        outcome: str,
+        *,
+        kind: Kind = "tool",
+        call_id: str = "",
+        argument: str = "",
+    ) -> None:
+        """Tells the decision log how a call ended, if that differs from what its last check said.
+
+        `outcome` is "allowed" if the call ran, or else the code of its refusal. `argument` is the
+        bound argument that the refusal is about.
+        """
+        fields = {"tool": tool, "outcome": outcome, "call_id": call_id, "argument": argument}
+        request = describe(
+            policy_pb2.ReportOutcomeRequest, caller, workspace, kind=KIND_NUMBERS[kind], **fields
+        )
+        await self._call(self.policy.ReportOutcome, request)
+
+    def on_behalf_of(self, caller: Caller, workspace: str) -> AsyncWorkspaceAdmin:
+        """Returns the workspace's admin methods, limited to what this caller may do.
+
+        A client needs the account token for them.
+        """
+        return AsyncWorkspaceAdmin(self._call, self.admin, caller, workspace)
+
+    async def create_workspace(
+        self,
+        workspace: str,
+        owner: str,
+        *,
+        addresses: Mapping[str, Access] | None = None,
+        objects: Mapping[tuple[str, str], Access] | None = None,
+    ) -> bool:
+        """Creates a workspace with its first owner. A client needs the account token.
+
+        `addresses` and `objects` are the owner's grants, such as `{"*@acme.example": "write"}` and
+        `{("file", "/docs/**"): "read"}`. Returns False if the same call was made before. If the
+        name is otherwise taken, the error's code is ALREADY_EXISTS.
+        """
+        with sendable():
+            request = workspace_pb2.CreateWorkspaceRequest(
+                workspace=workspace,
+                owner=owner,
+                addresses=[
+                    common_pb2.AddressAccess(address=pattern, access=access_number(access))
+                    for pattern, access in (addresses or {}).items()
+                ],
+                objects=[
+                    common_pb2.ObjectAccess(kind=kind, object=pattern, access=access_number(access))
+                    for (kind, pattern), access in (objects or {}).items()
+                ],
+            )
+        return (await self._call(self.admin.CreateWorkspace, request)).changed
+
+    async def list_workspaces(self) -> list[workspace_pb2.Workspace]:
+        """Returns every workspace, and needs the admin token. `who_am_i` lists one person's."""
+        send = partial(self._call, self.admin.ListWorkspaces)
+        listed = await all_pages(send, workspace_pb2.ListWorkspacesRequest(), "workspaces")
+        return list(listed.workspaces)
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class BlockingMethods(_Transport):
+    """The base of `Client` and `Engine`."""
+
+    check = blocking(AsyncMethods.check)
+    list_tools = blocking(AsyncMethods.list_tools)
+    who_am_i = blocking(AsyncMethods.who_am_i)
+    report_outcome = blocking(AsyncMethods.report_outcome)
+    create_workspace = blocking(AsyncMethods.create_workspace)
+    list_workspaces = blocking(AsyncMethods.list_workspaces)
+
+    def on_behalf_of(self, caller: Caller, workspace: str) -> WorkspaceAdmin:
+        """Returns the workspace's admin methods, limited to what this caller may do.
+
+        A client needs the account token for them.
+        """
+        return WorkspaceAdmin(self._call, cast(AsyncMethods, self).admin, caller, workspace)
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

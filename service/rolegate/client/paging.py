@@ -1,0 +1,94 @@
+"""Reads the lists that the service returns a page at a time."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from typing import Protocol, TypeVar
+
+from rolegate.client.blocking import run_blocking
+from rolegate.client.errors import InvalidRequest
+from rolegate.v1.admin_pb2 import Group
+from rolegate.v1.decisions_pb2 import ListDecisionsResponse
+
+MAX_PAGE_SIZE = 1000
+
+
+class _ListRequest(Protocol):
+    page_size: int
+    page_token: str
+
+
+class _ListResponse(Protocol):
+    next_page_token: str
+
+
+_Request = TypeVar("_Request", bound=_ListRequest)
+_Page = TypeVar("_Page", bound=_ListResponse)
+
+
+async def pages(fetch: Callable[[str], Awaitable[_Page]]) -> AsyncIterator[_Page]:
+    """Yields each page of a list. `fetch` takes a page token, which is empty for the first page."""
+    yield (page := await fetch(""))
+    while page.next_page_token:
+        yield (page := await fetch(page.next_page_token))
+
+
+def blocking_pages(send: Callable[[_Request], _Page], request: _Request) -> Iterator[_Page]:
+    """Yields each page of the list that `request` asks for, through a blocking client."""
+
+    async def fetch(token: str) -> _Page:
+        request.page_token = token
+        return send(request)
+
+    remaining = pages(fetch)
+    while (page := run_blocking(anext(remaining, None))) is not None:
+        yield page
+
+
+async def all_pages(
+    send: Callable[[_Request], Awaitable[_Page]],
+    request: _Request,
+    field: str,
+    limit: int | None = None,
+) -> _Page:
+    """Fetches the list that `request` asks for, and returns it as one page. See `join_pages`."""
+    if limit is not None and limit < 1:
+        raise InvalidRequest("limit must be 1 or more")
+    request.page_size = min(limit or MAX_PAGE_SIZE, MAX_PAGE_SIZE)
+
+    async def fetch(token: str) -> _Page:
+        request.page_token = token
+        return await send(request)
+
+    found, count = [], 0
+    async for page in pages(fetch):
+        found.append(page)
+        count += len(getattr(page, field))
+        if limit is not None and count >= limit:
+            break
+    return join_pages(found, field, limit)
+
+
+def join_pages(found: Iterable[_Page], field: str, limit: int | None = None) -> _Page:
+    """Returns the first page, with the items of the others added to its `field`.
+
+    It keeps at most `limit` items, and takes no further page once it has that many.
+    """
+    remaining = iter(found)
+    whole = next(remaining)
+    items = getattr(whole, field)
+    while (limit is None or len(items) < limit) and (page := next(remaining, None)) is not None:
+        items.extend(getattr(page, field))
+        if isinstance(whole, ListDecisionsResponse) and isinstance(page, ListDecisionsResponse):
+            # Each page names the gaps in its own span of time, and a gap can span several pages.
+            whole.gaps.extend([gap for gap in page.gaps if gap not in whole.gaps])
+    del items[limit or len(items) :]
+    whole.next_page_token = ""
+    return whole
+
+
+def whole_groups(parts: Iterable[Group]) -> list[Group]:
+    """Joins the parts of each group, since ListGroups splits a large group across pages."""
+    groups: dict[str, Group] = {}
+    for part in parts:
+        if (group := groups.setdefault(part.name, part)) is not part:
+            group.members.extend(part.members)
+    return list(groups.values())

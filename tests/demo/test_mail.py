@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from rolegate.demo import mail_server
 from rolegate.demo.__main__ import main
 from rolegate.demo.mail import Post
-from rolegate.embedded._async import AsyncEngine
+from rolegate.embedded import AsyncEngine
 from rolegate.store.shipped import SHIPPED
 from tests.mcp.support import MAIL, NEW, connect, refusal, smtp_server, text, tool_names
 

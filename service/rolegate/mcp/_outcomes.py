@@ -1,9 +1,8 @@
 """Tells the decision log what became of a call, where no check has said so."""
 
-from typing import Any, TypeGuard
+from typing import Any
 
 from rolegate.client import Caller, InvalidRequest, RolegateError
-from rolegate.client._reporting import AsyncReporting
 from rolegate.client.interface import PolicyClient
 from rolegate.mcp._throttle import ThrottledLog
 
@@ -31,6 +30,6 @@ async def report(
         _log.warn("outcome", f"the decision log was not told what became of a call: {error}")
 
 
-def _keeps_log(client: object) -> TypeGuard[AsyncReporting]:
+def _keeps_log(client: object) -> bool:
     """A client class of the user's own need not."""
     return hasattr(client, "report_outcome")

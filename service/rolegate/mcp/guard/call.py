@@ -12,9 +12,7 @@ from typing import Any, Literal, cast
 import anyio.from_thread
 
 from rolegate.client import AsyncWorkspaceAdmin, Caller, RolegateError
-from rolegate.client._administration import AsyncAdministration
-from rolegate.client.interface import PolicyClient
-from rolegate.client.requests import guarded_call_id
+from rolegate.client.interface import AdminClient, PolicyClient
 from rolegate.common.selectors import Tree, fold
 from rolegate.mcp._failures import (
     Failure,
@@ -78,13 +76,9 @@ class RequestScope:
 
     async def check(self, target: Target, *, confirmed: bool = False, **looked_up: Any) -> "Call":
         """`looked_up` is the client's `resolved` or `resolved_objects`."""
-        named = guarded_call_id.set(self.call_id)
-        try:
-            with self._raising():
-                user = await self._allowed_user(target, confirmed, looked_up)
-            return Call(self, target, user, confirmed=confirmed)
-        finally:
-            guarded_call_id.reset(named)
+        with self._raising():
+            user = await self._allowed_user(target, confirmed, looked_up)
+        return Call(self, target, user, confirmed=confirmed)
 
     async def require_fit(self, target: Target, *, may_list: bool) -> bool:
         """Raises Refused if the server lacks a bound argument. True if it had to be listed."""
@@ -138,10 +132,10 @@ class RequestScope:
             return
         raise self.raisable(self.last_failure) from None
 
-    async def administer(self, method: str, request: Any) -> Any:
+    async def administer(self, method: Any, request: Any) -> Any:
         """Calls AdminService. Its refusals and errors reach the model as a check's do."""
         try:
-            return await cast(AsyncAdministration, self.client)._send(method, request)
+            return await cast(AdminClient, self.client).call(method, request)
         except RolegateError as error:
             self.last_failure = not_administered(error)
         raise self.raisable(self.last_failure)
@@ -165,6 +159,7 @@ class RequestScope:
             target.name,
             target.arguments,
             kind=target.kind,
+            call_id=self.call_id,
             **options,
         )
         self.revision = decision.revision
@@ -238,7 +233,8 @@ class Call:
 
         Its methods raise `Refused`, which reaches the model like any other refusal.
         """
-        return AsyncWorkspaceAdmin(self._scope.administer, self.caller, self.workspace)
+        stub = cast(AdminClient, self._scope.client).admin
+        return AsyncWorkspaceAdmin(self._scope.administer, stub, self.caller, self.workspace)
 
     def require(self, address: str, access: Access) -> Coroutine[None, None, None]:
         """Checks an address that the handler looked up itself. Await it before acting.

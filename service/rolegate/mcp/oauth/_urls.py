@@ -7,9 +7,8 @@ from urllib.parse import urlsplit
 from mcp.server.auth.settings import AuthSettings
 from pydantic import AnyHttpUrl, AnyUrl, ValidationError
 
+from rolegate.common.sockets import is_loopback
 from rolegate.pages.urls import origin_of, own_url, with_query
-
-LOOPBACK = ("127.0.0.1", "[::1]", "localhost")
 
 
 class Urls:
@@ -55,7 +54,8 @@ class Destination:
         if parts.scheme not in ("http", "https"):
             # In app://trusted.example/ the host means nothing.
             return cls("scheme", f"{parts.scheme}:")
-        return cls("loopback" if AnyUrl(redirect_uri).host in LOOPBACK else "web", parts.netloc)
+        local = is_loopback(AnyUrl(redirect_uri).host or "", strict=True)
+        return cls("loopback" if local else "web", parts.netloc)
 
 
 def as_the_sdk_spells(uri: AnyUrl) -> str:

@@ -16,7 +16,7 @@ import jwt
 from mcp.server.auth.provider import AccessToken
 
 from rolegate.client import Unavailable
-from rolegate.client.channel import is_loopback
+from rolegate.common.sockets import is_loopback
 from rolegate.mcp._throttle import ThrottledLog
 from rolegate.mcp._tokens import TokenVerifier
 from rolegate.mcp.proxy.agent import USER_AGENT

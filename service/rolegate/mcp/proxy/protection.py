@@ -128,13 +128,7 @@ class Protection:
 
     async def _ask(self) -> pb.GetPathProtectionResponse:
         client = self._client
-        try:
-            return await client.call(client.policy.GetPathProtection, pb.GetPathProtectionRequest())
-        except RolegateError as error:
-            if error.code.name != "UNIMPLEMENTED":
-                raise
-        warn_once("the service is too old to protect its own files, or to say where they are")
-        return pb.GetPathProtectionResponse()
+        return await client.call(client.policy.GetPathProtection, pb.GetPathProtectionRequest())
 
     def _advice(self, lack: str) -> str:
         folder, path = next(iter(self._exposed.items()))

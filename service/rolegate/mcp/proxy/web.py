@@ -27,9 +27,8 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from rolegate.client.channel import is_loopback
 from rolegate.client.interface import AccountClient
-from rolegate.common.sockets import renewing
+from rolegate.common.sockets import is_loopback, renewing
 from rolegate.mcp._tokens import OutageResponses, TokenVerifier
 from rolegate.mcp.guard.protect import guard_of
 from rolegate.mcp.proxy.bearers import Bearers, Issuer

@@ -10,7 +10,7 @@ import httpx2
 from mcp.shared._httpx_utils import stream_within_origin
 from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
 
-from rolegate.client.channel import is_loopback
+from rolegate.common.sockets import is_loopback
 from rolegate.mcp.guard.lists import Wire
 from rolegate.mcp.proxy.agent import USER_AGENT
 from rolegate.mcp.proxy.upstream.source import Source, UpstreamError, one_line, warn_once

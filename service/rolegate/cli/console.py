@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from rolegate.cli.shared.admin import acting, newer_service
+from rolegate.cli.shared.admin import acting
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.loopback import listening, web_server
 from rolegate.cli.shared.upstreams import require_sdk
@@ -36,7 +36,7 @@ def console(
     """
     require_sdk("jinja2")
     # So that a wrong address or token is told here, and not by a page.
-    with newer_service(), suppress(AdminRefused), connection.client as client:
+    with suppress(AdminRefused), connection.client as client:
         connection.call(client.admin.GetAdminAccess, GetAdminAccessRequest(workspace="any"))
     with listening(listen, "the console has no TLS") as (bound, origin):
         logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")

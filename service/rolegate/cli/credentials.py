@@ -10,7 +10,6 @@ from rolegate.cli.shared.admin import (
     OnlyUser,
     acting,
     moment,
-    newer_service,
     print_pages,
 )
 from rolegate.cli.shared.connection import Connection, connected
@@ -73,8 +72,7 @@ def revoke_credential(
     """Delete a key, or take a workspace from an app. The app keeps its others."""
     request = pb.RevokeCredentialRequest(workspace=workspace, user=user, actor=acting(actor))
     setattr(request, "key_id" if kind == "key" else "app", name)
-    with newer_service():
-        gone = connection.call(connection.client.admin.RevokeCredential, request)
+    gone = connection.call(connection.client.admin.RevokeCredential, request)
     nothing = f"Nothing to revoke: no such {kind} of theirs there."
     print_outcome(gone, json, "Revoked." if gone.changed else nothing)
 
@@ -95,8 +93,7 @@ def restore_credentials(
     request = pb.RestoreCredentialsRequest(
         workspace=workspace, user=user, key_id=key, app=app, hold_id=hold, actor=acting(actor)
     )
-    with newer_service():
-        done = connection.call(connection.client.admin.RestoreCredentials, request)
+    done = connection.call(connection.client.admin.RestoreCredentials, request)
     words = f"Restored {done.restored}." if done.restored else "Nothing was restored."
     if done.still_held:
         why = "are not members" + (", or have more access than you" if connection.as_user else "")

@@ -7,7 +7,6 @@ from rolegate.cli.shared.admin import (
     PAGE,
     OnlyUser,
     moment,
-    newer_service,
     past_time,
     say_if_former,
 )
@@ -15,6 +14,7 @@ from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Json, flag
 from rolegate.cli.shared.output import access_word, complain, print_json, print_table
 from rolegate.cli.shared.spreadsheet import Csv, print_csv, require_one_form
+from rolegate.client.paging import join_pages
 from rolegate.client.requests import admin_request
 from rolegate.server.tokens import Level
 from rolegate.v1 import decisions_pb2 as pb
@@ -60,7 +60,8 @@ def decisions(
         include_former=include_former,
         page_size=min(limit + 1, PAGE),
     )
-    found = _gather(connection, request, limit + 1)  # one more tells whether the list is whole
+    pages = connection.pages(connection.client.admin.ListDecisions, request)
+    found = join_pages(pages, "decisions", limit + 1)  # one more tells whether the list is whole
     more = len(found.decisions) > limit
     del found.decisions[limit:]
     if json:
@@ -74,20 +75,6 @@ def decisions(
         say_if_former(connection, workspace, include_former)
     if more:
         complain("there are older ones too; raise --limit to see them")
-
-
-def _gather(
-    connection: Connection, request: pb.ListDecisionsRequest, enough: int
-) -> pb.ListDecisionsResponse:
-    found = pb.ListDecisionsResponse()
-    with newer_service():
-        for page in connection.pages(connection.client.admin.ListDecisions, request):
-            found.recording, found.retention_days = page.recording, page.retention_days
-            found.decisions.extend(page.decisions)
-            found.gaps.extend([gap for gap in page.gaps if gap not in found.gaps])
-            if len(found.decisions) >= enough:
-                break
-    return found
 
 
 def _row(decision: pb.LoggedDecision) -> list[str]:

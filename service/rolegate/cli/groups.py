@@ -11,8 +11,6 @@ from rolegate.cli.shared.admin import (
     IfRevision,
     change,
     end_after,
-    joined,
-    newer_service,
 )
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.holdings import (
@@ -27,7 +25,7 @@ from rolegate.cli.shared.holdings import (
 )
 from rolegate.cli.shared.options import Json
 from rolegate.cli.shared.output import print_json, print_table
-from rolegate.client._workspace_admin import whole_groups
+from rolegate.client.paging import join_pages, whole_groups
 from rolegate.model import names
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.server.tokens import Level
@@ -48,7 +46,7 @@ groups = typer.Typer(no_args_is_help=True)
 def list_groups(connection: Connection, workspace: str, json: Json = False) -> None:
     """List groups, with their roles and their stored people."""
     request = pb.ListGroupsRequest(workspace=workspace, page_size=PAGE)
-    whole = joined(connection.pages(connection.client.admin.ListGroups, request), "groups")
+    whole = join_pages(connection.pages(connection.client.admin.ListGroups, request), "groups")
     found = whole_groups(whole.groups)
     if json:
         print_json(pb.ListGroupsResponse(groups=found, revision=whole.revision))
@@ -144,6 +142,5 @@ def delete_group(
 def _as_user(connection: Connection, group: str, workspace: str) -> str:
     """Fails where there are no groups, since "group:NAME" would be some user's id there."""
     request = pb.ListGroupsRequest(workspace=workspace, page_size=1)
-    with newer_service():
-        connection.call(connection.client.admin.ListGroups, request)
+    connection.call(connection.client.admin.ListGroups, request)
     return GROUP_PREFIX + group

@@ -4,9 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
-from rolegate.cli.shared.admin import PAGE, Actor, IfRevision, bare, change, joined, print_pages
+from rolegate.cli.shared.admin import PAGE, Actor, IfRevision, bare, change, print_pages
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Json, flag
+from rolegate.client.paging import join_pages
 from rolegate.model.errors import Error
 from rolegate.model.wording import some_of
 from rolegate.server.tokens import Level
@@ -84,7 +85,7 @@ def update_role(
     named = {"permissions": permission or no_permissions, "includes": include or no_includes}
     if not all(named.values()):
         request = pb.ListRolesRequest(workspace=workspace, page_size=PAGE)
-        listed = joined(connection.pages(connection.client.admin.ListRoles, request), "roles")
+        listed = join_pages(connection.pages(connection.client.admin.ListRoles, request), "roles")
         found = (
             one for one in listed.roles if (one.name, one.workspace) == (bare(role), workspace)
         )

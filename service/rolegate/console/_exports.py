@@ -8,6 +8,7 @@ from grpc import StatusCode
 from starlette.responses import Response, StreamingResponse
 
 from rolegate.client import RolegateError
+from rolegate.client.paging import pages
 from rolegate.common.text import csv_text
 from rolegate.console import _words
 from rolegate.console._activity import decision_filters, within_period
@@ -93,13 +94,14 @@ async def _download(
     rows: Callable[[Any], _Rows],
 ) -> Response:
     """A refusal comes before the first byte. A later failure breaks the download off."""
-    first = await read("")
+    remaining = pages(read)
+    first = await anext(remaining)
 
     async def text() -> AsyncIterator[str]:
         # Without a BOM, Excel reads anything beyond ASCII in a legacy code page.
-        yield "\N{BYTE ORDER MARK}" + csv_text([header, *rows(page := first)])
-        while page.next_page_token:
-            yield csv_text(rows(page := await read(page.next_page_token)))
+        yield "\N{BYTE ORDER MARK}" + csv_text([header, *rows(first)])
+        async for page in remaining:
+            yield csv_text(rows(page))
 
     headers = HEADERS | {"Content-Disposition": f'attachment; filename="{name}"'}
     return StreamingResponse(text(), headers=headers, media_type="text/csv")

@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from rolegate.client._workspace_admin import access_name
+from rolegate.client.requests import access_number
 from rolegate.console._changes import Change, EditPage, fingerprint
 from rolegate.console._forms import FormError, end_fields, read_end, required, text
 from rolegate.console._screen import Screen
@@ -77,7 +77,7 @@ class MemberPage(EditPage):
             case "grant":
                 pattern = required(form, "object", "Type the address or object to grant.")
                 fields = {"user": subject, "kind": text(form, "kind"), "object": pattern}
-                fields["access"] = access_name(form.get("access", ""))
+                fields["access"] = access_number(form.get("access", ""))
                 return Change(f"Grant this to {who}?", "GrantObject", fields, here)
             case "revoke":
                 fields = {

@@ -1,11 +1,12 @@
 """The matrix of roles, and the pages that define a workspace's own."""
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 from starlette.responses import Response
 
-from rolegate.client._workspace_admin import pages
+from rolegate.client.paging import all_pages
 from rolegate.client.requests import admin_request
 from rolegate.console._changes import Change, EditPage, fingerprint
 from rolegate.console._forms import FormError, required, text
@@ -42,7 +43,7 @@ class RolePage(EditPage):
     async def render(self, screen: Screen, typed: Form | None, status: int) -> Response:
         name = screen.param("name")
         request = admin_request("GetMatrix", workspace=screen.workspace, search=name)
-        matrix = await pages(screen.admin.send, "GetMatrix", request, "roles")
+        matrix = await all_pages(partial(screen.admin.send, "GetMatrix"), request, "roles")
         role = next((role for role in matrix.roles if role.name == name), None)
         if role is None:
             why = f"This {screen.access.workspace_noun} has no such role. It may have been deleted."
@@ -91,7 +92,7 @@ class RolePage(EditPage):
 async def _definitions(screen: Screen) -> tuple[Role, Role]:
     """The page's role as this workspace defines it, and as all share it. Either may be empty."""
     request = admin_request("ListRoles", workspace=screen.workspace)
-    listed = await pages(screen.admin.send, "ListRoles", request, "roles")
+    listed = await all_pages(partial(screen.admin.send, "ListRoles"), request, "roles")
     found = {role.workspace: role for role in listed.roles if role.name == screen.param("name")}
     return found.get(screen.workspace, Role()), found.get("*", Role())
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from rolegate.client._workspace_admin import access_name
-from rolegate.client.requests import KIND_NUMBERS
+from rolegate.client.requests import KIND_NUMBERS, access_number
 from rolegate.common.selectors import Step, parse
 from rolegate.console import _words
 from rolegate.console._screen import Screen, WorkspacePage
@@ -43,7 +42,7 @@ class WhyPage(WorkspacePage):
             call |= {"user": user, "tool": uri or name, "kind": KIND_NUMBERS[kind]}
             if looked_up["object"]:
                 call["resolved_objects"] = [
-                    looked_up | {"access": access_name(looked_up["access"])}
+                    looked_up | {"access": access_number(looked_up["access"])}
                 ]
             answer = await screen.search("Explain", **call)
             if answer and may_see_keys:

@@ -2,19 +2,17 @@
 
 import getpass
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any
 
-import grpc
 import typer
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.options import flag
 from rolegate.cli.shared.output import complain, print_json, print_table
-from rolegate.client import RolegateError
+from rolegate.client.paging import join_pages
 from rolegate.client.requests import admin_request
 from rolegate.model import expiry
 from rolegate.model.errors import Error, Malformed
@@ -40,17 +38,6 @@ ExpiresIn = Annotated[
 ]
 
 
-@contextmanager
-def newer_service() -> Iterator[None]:
-    """Around an RPC that an older service lacks, for which gRPC says only "Method not found!"."""
-    try:
-        yield
-    except RolegateError as error:
-        if error.code is grpc.StatusCode.UNIMPLEMENTED:
-            raise Error("the service is too old for this; upgrade every replica first") from None
-        raise
-
-
 def say_if_former(connection: Connection, workspace: str, include_former: bool) -> None:
     """After an empty list, which an auditor could take for proof that nothing happened."""
     if workspace and not (include_former or connection.as_user):
@@ -64,20 +51,11 @@ def print_pages(
     header: Sequence[str],
     row: Callable[[Any], Sequence[str]],
 ) -> None:
-    whole = joined(pages, field)
+    whole = join_pages(pages, field)
     if json:
         print_json(whole)
     else:
         print_table(header, map(row, getattr(whole, field)))
-
-
-def joined(pages: Iterable[Any], field: str) -> Any:
-    with newer_service():
-        first, *rest = pages
-    for page in rest:
-        getattr(first, field).extend(getattr(page, field))
-    first.ClearField("next_page_token")
-    return first
 
 
 def moment(time: Timestamp) -> str:
@@ -136,8 +114,7 @@ def change(
     fields |= {} if workspace is None else {"workspace": workspace}
     fields |= {} if if_revision is None else {"if_revision": if_revision}
     request = admin_request(method, actor=acting(actor), **fields)
-    with newer_service():
-        outcome = connection.call(getattr(connection.client.admin, method), request)
+    outcome = connection.call(getattr(connection.client.admin, method), request)
     if json:
         print_json(outcome)
     else:

@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, wraps
+from functools import cached_property, partial, wraps
 from typing import Any, TypeVar
 
 import grpc
@@ -12,6 +12,7 @@ import grpc
 from rolegate.cli.shared import options
 from rolegate.client import AsyncClient, Client, RolegateError, Tls
 from rolegate.client.channel import is_local
+from rolegate.client.paging import blocking_pages
 from rolegate.model.errors import Error
 from rolegate.server.tokens import Level, configured_tokens, stored_admin_token
 
@@ -75,12 +76,7 @@ class Connection:
             raise
 
     def pages(self, method: Any, request: Any) -> Iterator[Any]:
-        while True:
-            page = self.call(method, request)
-            yield page
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
+        return blocking_pages(partial(self.call, method), request)
 
     def _token(self) -> str | None:
         """The least that will do. The state folder's is for this machine's service alone."""

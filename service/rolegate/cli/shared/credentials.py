@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from rolegate.cli.shared.admin import acting, end_after, end_word, moment, newer_service
+from rolegate.cli.shared.admin import acting, end_after, end_word, moment
 from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.options import flag
 from rolegate.cli.shared.output import errors, print_json
@@ -20,8 +20,7 @@ RESTRICTION_COLUMNS = ["SCOPES", "ADDRESSES", "EXPIRES"]
 
 def call_accounts(connection: Connection, method: str, actor: str, **fields: Any) -> Any:
     request = getattr(pb, f"{method}Request")(actor=acting(actor), **fields)
-    with newer_service():
-        return connection.call(getattr(connection.client.accounts, method), request)
+    return connection.call(getattr(connection.client.accounts, method), request)
 
 
 def restriction_fields(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from rolegate.common.sockets import is_loopback
 from rolegate.model.errors import Error
 from rolegate.server.listeners import Listener
 
@@ -12,14 +13,12 @@ if TYPE_CHECKING:
     import uvicorn
     from starlette.types import ASGIApp
 
-_HOSTS = ("127.0.0.1", "::1", "localhost")  # where the pages and OAuth do without TLS
-
 
 @contextmanager
 def listening(address: str, why: str) -> Iterator[tuple[socket.socket, str]]:
     """The socket, and its origin."""
     listener = Listener.parse(address)
-    if listener.host not in _HOSTS:
+    if not is_loopback(listener.host, strict=True):
         raise Error(f"{why}, so it listens only on 127.0.0.1, [::1] or localhost")
     with listener.bind() as bound:
         bound.listen()

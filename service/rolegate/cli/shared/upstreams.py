@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 import typer
 
 from rolegate.cli.shared.options import flag
-from rolegate.client.channel import is_loopback
+from rolegate.common.sockets import is_loopback
 from rolegate.model.errors import Error
 from rolegate.server.tokens import TokenSource
 

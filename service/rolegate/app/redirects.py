@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from urllib.parse import urlsplit
 
+from rolegate.common.sockets import is_loopback
 from rolegate.model import limits
 from rolegate.model.errors import Malformed, Reason
 from rolegate.model.names import quoted
@@ -14,7 +15,6 @@ _REASON: Reason = "INVALID_REDIRECT_URI"
 # No backslash, space or fragment, on which a browser and this parser might disagree.
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:[A-Za-z0-9._~:/?@!$&'()*+,;=%\[\]|^{}-]+")
 _HOST = re.compile(r"(?P<host>[A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?")
-_LOOPBACK = ("127.0.0.1", "[::1]", "localhost")
 # Schemes that a browser acts on itself, or sends over the network in the clear.
 _NOT_AN_APP = re.compile(
     "about|blob|chrome.*|data|file|filesystem|ftp|intent|jar|javascript|mailto|vbscript|"
@@ -56,7 +56,7 @@ def _fault(uri: str) -> str | None:
     authority = _HOST.fullmatch(parts.netloc)
     if authority is None:
         return "has no valid host"
-    if parts.scheme == "http" and authority["host"] not in _LOOPBACK:
+    if parts.scheme == "http" and not is_loopback(authority["host"], strict=True):
         return "must be https, unless it is on loopback"
     return None
 

@@ -45,9 +45,7 @@ class AdminServiceStub:
     - A workspace that has a permanent holder of `owner_role` keeps one.
 
     Such a request may have 1,000 items in a list, and make up to 200 roles of 5,000
-    lines in all. The history names its caller, and `actor` is not read. A service that
-    predates `on_behalf_of` ignores it, so send it with the account token, or write
-    "Delegated" in place of "Bearer", which limits any token to the account's level.
+    lines in all. The history names its caller, and `actor` is not read.
 
     "group:NAME" stands for a group only if the catalog has `groups = true`.
     Otherwise it is a user's id like any other.
@@ -266,9 +264,7 @@ class AdminServiceServicer:
     - A workspace that has a permanent holder of `owner_role` keeps one.
 
     Such a request may have 1,000 items in a list, and make up to 200 roles of 5,000
-    lines in all. The history names its caller, and `actor` is not read. A service that
-    predates `on_behalf_of` ignores it, so send it with the account token, or write
-    "Delegated" in place of "Bearer", which limits any token to the account's level.
+    lines in all. The history names its caller, and `actor` is not read.
 
     "group:NAME" stands for a group only if the catalog has `groups = true`.
     Otherwise it is a user's id like any other.
@@ -736,9 +732,7 @@ class AdminService:
     - A workspace that has a permanent holder of `owner_role` keeps one.
 
     Such a request may have 1,000 items in a list, and make up to 200 roles of 5,000
-    lines in all. The history names its caller, and `actor` is not read. A service that
-    predates `on_behalf_of` ignores it, so send it with the account token, or write
-    "Delegated" in place of "Bearer", which limits any token to the account's level.
+    lines in all. The history names its caller, and `actor` is not read.
 
     "group:NAME" stands for a group only if the catalog has `groups = true`.
     Otherwise it is a user's id like any other.

@@ -46,9 +46,7 @@ class AdminServiceStub:
       - A workspace that has a permanent holder of `owner_role` keeps one.
 
     Such a request may have 1,000 items in a list, and make up to 200 roles of 5,000
-    lines in all. The history names its caller, and `actor` is not read. A service that
-    predates `on_behalf_of` ignores it, so send it with the account token, or write
-    "Delegated" in place of "Bearer", which limits any token to the account's level.
+    lines in all. The history names its caller, and `actor` is not read.
 
     "group:NAME" stands for a group only if the catalog has `groups = true`.
     Otherwise it is a user's id like any other.
@@ -192,9 +190,7 @@ class AdminServiceAsyncStub(AdminServiceStub):
       - A workspace that has a permanent holder of `owner_role` keeps one.
 
     Such a request may have 1,000 items in a list, and make up to 200 roles of 5,000
-    lines in all. The history names its caller, and `actor` is not read. A service that
-    predates `on_behalf_of` ignores it, so send it with the account token, or write
-    "Delegated" in place of "Bearer", which limits any token to the account's level.
+    lines in all. The history names its caller, and `actor` is not read.
 
     "group:NAME" stands for a group only if the catalog has `groups = true`.
     Otherwise it is a user's id like any other.
@@ -334,9 +330,7 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
       - A workspace that has a permanent holder of `owner_role` keeps one.
 
     Such a request may have 1,000 items in a list, and make up to 200 roles of 5,000
-    lines in all. The history names its caller, and `actor` is not read. A service that
-    predates `on_behalf_of` ignores it, so send it with the account token, or write
-    "Delegated" in place of "Bearer", which limits any token to the account's level.
+    lines in all. The history names its caller, and `actor` is not read.
 
     "group:NAME" stands for a group only if the catalog has `groups = true`.
     Otherwise it is a user's id like any other.

@@ -2,7 +2,6 @@
 
 from itertools import count
 
-from rolegate.client.requests import guarded_call_id
 from rolegate.mcp.guard.call import new_call_id
 from rolegate.v1 import decisions_pb2 as pb
 from tests.bench.meter import BATCH, IN_FLIGHT, run_pass
@@ -23,8 +22,7 @@ class Named(Rolegate):
     keeps = False
 
     async def check(self, check):
-        guarded_call_id.set(new_call_id())
-        return await super().check(check)
+        return await super().check(check, call_id=new_call_id())
 
     def fill(self, request, check):
         request.call_id = new_call_id()

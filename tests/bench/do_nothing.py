@@ -8,6 +8,7 @@ import sys
 
 import grpc
 
+from rolegate.common.api_version import versioned
 from rolegate.server.grpc.server import OPTIONS
 from rolegate.v1 import policy_pb2 as pb
 from tests.bench.workload import ARGUMENT, TOOLS
@@ -45,6 +46,7 @@ async def serve(port):
         "StreamCheckInvoke": streaming(stream, pb.BatchCheckInvokeRequest.FromString),
         "ListAllowedTools": unary(tools, pb.ListAllowedToolsRequest.FromString),
     }
+    handlers |= {versioned(name): handler for name, handler in handlers.items()}
     service = grpc.method_handlers_generic_handler("rolegate.v1.PolicyService", handlers)
     server = grpc.aio.server(handlers=[service], options=OPTIONS)
     server.add_insecure_port(f"127.0.0.1:{port}")

@@ -38,8 +38,8 @@ class Rolegate(Contender):
             await run_pass(worker, "tools", list(self.workload.every_role()), IN_FLIGHT)
             await run_pass(worker, "batch", list(self.workload.every_address()), 4, BATCH)
 
-    async def check(self, check):
-        return _code(await self._client(check.workspace).check(*_arguments(check)))
+    async def check(self, check, call_id=""):
+        return _code(await self._client(check.workspace).check(*_arguments(check), call_id=call_id))
 
     async def unary(self, check):
         client = self._client(check.workspace)

@@ -78,18 +78,24 @@ def _module(module):
         if not inspect.isclass(value):
             yield from _function(name, value)
             continue
-        bases = [base.__name__ for base in value.__mro__[1:] if not base.__name__.startswith("_")]
+        bases = [base.__name__ for base in value.__mro__[1:] if _is_public(base)]
         yield name, {"bases": bases}
         for member, attribute in inspect.getmembers(value):
             protocol = member.endswith(("enter__", "exit__", "__bool__"))
-            # Only the guard makes a Call.
-            constructor = member == "__init__" and export != "Call"
+            # Only rolegate makes these.
+            constructor = member == "__init__" and not export.endswith(("Call", "WorkspaceAdmin"))
             if member.startswith("_") and not (protocol or constructor):
                 continue
             if inspect.isfunction(attribute):
                 yield from _function(f"{name}.{member}", attribute)
             else:
                 yield f"{name}.{member}", {}
+
+
+def _is_public(base):
+    ours = base.__module__.startswith(("rolegate.client", "rolegate.embedded"))
+    exported = getattr(importlib.import_module("rolegate.client"), base.__name__, None) is base
+    return exported if ours else not base.__name__.startswith("_")
 
 
 def _function(name, function):

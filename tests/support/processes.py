@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
@@ -63,6 +65,7 @@ class Server:
 
     def __init__(self, home, *arguments, listen="127.0.0.1:0", forked=True, **variables):
         self._forked = forked
+        self._released = "PYTHONPATH" in variables
         self.home = Path(home)
         self.home.mkdir(parents=True, exist_ok=True)
         self.state = self.home / "state"
@@ -119,7 +122,9 @@ class Server:
 
     def client(self, token=ADMIN_TOKEN, **settings):
         usual = {"target": self.address, "timeout": 20}
-        self._clients.append(Client(token=token, **usual | settings))
+        # Tests fill and read a released service with today's client, which must state no version.
+        with patch("rolegate.client.channel.versioned", str) if self._released else nullcontext():
+            self._clients.append(Client(token=token, **usual | settings))
         return self._clients[-1]
 
     def async_client(self, token=ADMIN_TOKEN, **settings):

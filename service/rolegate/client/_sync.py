@@ -93,7 +93,7 @@ class Client(BlockingMethods):
     def close(self) -> None:
         self._channel.close()
 
-    async def _decide(self, check: Check, timeout: float | None) -> Decision:
+    def _decide(self, check: Check, timeout: float | None) -> Decision:
         deadline = monotonic() + (self._timeout if timeout is None else timeout)
         request = self._bindings.request(check)
         while True:

@@ -4,22 +4,12 @@ A blocking client runs the same coroutines as an async one. Where they would wai
 it blocks instead, so they finish in one step and need no event loop.
 """
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-
-
-def run_blocking(work: Awaitable[_T]) -> _T:
-    """Returns the result of an awaitable that never suspends."""
-    try:
-        next(work.__await__())
-    except StopIteration as finished:
-        result: _T = finished.value
-        return result
-    raise AssertionError("a blocking call was suspended")
 
 
 def blocking(
@@ -29,6 +19,11 @@ def blocking(
 
     @wraps(method)
     def run(*arguments: Any, **keywords: Any) -> _T:
-        return run_blocking(method(*arguments, **keywords))
+        try:
+            method(*arguments, **keywords).send(None)
+        except StopIteration as finished:
+            result: _T = finished.value
+            return result
+        raise AssertionError("a blocking call was suspended")
 
     return run

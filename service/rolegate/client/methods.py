@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from functools import partial
-from typing import Self, TypeVar, cast
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 import grpc
 
@@ -26,18 +26,17 @@ from rolegate.client.requests import (
 from rolegate.client.workspace_admin import AsyncWorkspaceAdmin, WorkspaceAdmin
 from rolegate.v1 import admin_pb2_grpc, common_pb2, policy_pb2, policy_pb2_grpc, workspace_pb2
 
+_P = ParamSpec("_P")
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
 
 
 class _Transport(ABC):
-    """What a client or an engine provides for the methods below.
-
-    In a blocking client or engine, these coroutines block instead of suspending.
-    """
+    """What a client or an engine provides for the methods below."""
 
     @abstractmethod
-    async def _decide(self, check: Check, timeout: float | None) -> Decision: ...
+    def _decide(self, check: Check, timeout: float | None) -> Any:
+        """Returns the Decision. An async client or engine may return an awaitable of it."""
 
     @abstractmethod
     async def _call(
@@ -45,24 +44,20 @@ class _Transport(ABC):
         method: grpc.aio.UnaryUnaryMultiCallable[_Request, _Response],
         request: _Request,
         timeout: float | None = None,
-    ) -> _Response: ...
+    ) -> _Response:
+        """Calls a unary RPC. In a blocking client or engine, it blocks instead of suspending."""
 
     def _learn(self, listed: policy_pb2.ListAllowedToolsResponse) -> None:  # noqa: B027
-        """Is told of each list of tools, from which a client learns which arguments to send."""
+        """Lets a client learn from each list of tools which arguments a check must send."""
 
 
-class AsyncMethods(_Transport):
-    """The base of `AsyncClient` and `AsyncEngine`."""
+class _BlockingCheck(_Transport):
+    """`check` is the one method that is written in its blocking form.
 
-    @property
-    @abstractmethod
-    def policy(self) -> policy_pb2_grpc.PolicyServiceAsyncStub: ...
+    Deriving it from a coroutine would slow each check of an `Engine` by several percent.
+    """
 
-    @property
-    @abstractmethod
-    def admin(self) -> admin_pb2_grpc.AdminServiceAsyncStub: ...
-
-    async def check(
+    def check(
         self,
         caller: Caller,
         workspace: str,
@@ -101,7 +96,35 @@ class AsyncMethods(_Transport):
             call_id,
             probe,
         )
-        return await self._decide(check, timeout)
+        decision: Decision = self._decide(check, timeout)
+        return decision
+
+
+def _awaitable(
+    check: Callable[Concatenate[Any, _P], Decision],
+) -> Callable[Concatenate[Any, _P], Coroutine[Any, Any, Decision]]:
+    """Returns the async form of `check`, with the same signature and docstring."""
+
+    @wraps(check)
+    async def run(*arguments: Any, **keywords: Any) -> Decision:
+        answer: Decision | Awaitable[Decision] = check(*arguments, **keywords)
+        return answer if isinstance(answer, Decision) else await answer
+
+    return run
+
+
+class AsyncMethods(_Transport):
+    """The base of `AsyncClient` and `AsyncEngine`."""
+
+    @property
+    @abstractmethod
+    def policy(self) -> policy_pb2_grpc.PolicyServiceAsyncStub: ...
+
+    @property
+    @abstractmethod
+    def admin(self) -> admin_pb2_grpc.AdminServiceAsyncStub: ...
+
+    check = _awaitable(_BlockingCheck.check)
 
     async def list_tools(
         self, caller: Caller, workspace: str, *, timeout: float | None = None
@@ -193,10 +216,9 @@ class AsyncMethods(_Transport):
         await self.close()
 
 
-class BlockingMethods(_Transport):
+class BlockingMethods(_BlockingCheck):
     """The base of `Client` and `Engine`."""
 
-    check = blocking(AsyncMethods.check)
     list_tools = blocking(AsyncMethods.list_tools)
     who_am_i = blocking(AsyncMethods.who_am_i)
     report_outcome = blocking(AsyncMethods.report_outcome)

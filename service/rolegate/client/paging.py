@@ -1,9 +1,9 @@
 """Reads the lists that the service returns a page at a time."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from rolegate.client.blocking import run_blocking
+from rolegate.client.blocking import blocking
 from rolegate.client.errors import InvalidRequest
 from rolegate.v1.admin_pb2 import Group
 from rolegate.v1.decisions_pb2 import ListDecisionsResponse
@@ -39,8 +39,13 @@ def blocking_pages(send: Callable[[_Request], _Page], request: _Request) -> Iter
         return send(request)
 
     remaining = pages(fetch)
-    while (page := run_blocking(anext(remaining, None))) is not None:
+    while (page := _next_page(remaining)) is not None:
         yield page
+
+
+@blocking
+async def _next_page(remaining: AsyncIterator[Any]) -> Any:
+    return await anext(remaining, None)
 
 
 async def all_pages(

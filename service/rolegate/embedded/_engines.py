@@ -6,7 +6,7 @@ import asyncio
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from concurrent.futures import Future
 from contextlib import suppress
 from copy import deepcopy
@@ -32,6 +32,7 @@ from rolegate.client.requests import Check
 from rolegate.embedded._runtime import Runtime, log
 from rolegate.embedded.conversion import client_decision, read_request
 from rolegate.model.errors import Error
+from rolegate.model.request import Request
 from rolegate.store.sql.urls import absolute_url
 from rolegate.v1 import (
     account_pb2_grpc,
@@ -108,23 +109,17 @@ class _BaseEngine(ABC):
     def _deadline(self, timeout: float | None) -> float:
         return monotonic() + (self._timeout if timeout is None else timeout)
 
-    async def _decide(self, check: Check, timeout: float | None) -> Decision:
+    def _decide(self, check: Check, timeout: float | None) -> Decision | Awaitable[Decision]:
         """Decides in the caller's own thread, unless the check must wait for the store."""
         runtime = self._runtime()
-        checks = runtime.application.checks
         try:
             request = read_request(check)
-            if (outcome := checks.decide_at_once(request)) is not None:
+            if (outcome := runtime.application.checks.decide_at_once(request)) is not None:
                 return client_decision(outcome)
         except Exception as error:
             raise runtime.failure("CheckInvoke", error) from None
-        deadline = self._deadline(timeout)
-
-        async def decide() -> Decision:
-            _, (outcome,) = await checks.decide_all([request], deadline)
-            return client_decision(outcome)
-
-        return await self._wait(runtime.submit("CheckInvoke", decide))
+        decide = partial(_decide_waiting, runtime, request, self._deadline(timeout))
+        return self._wait(runtime.submit("CheckInvoke", decide))
 
     def _submit(
         self, method: MethodDescriptor, request: Message, timeout: float | None
@@ -151,10 +146,15 @@ class _BaseEngine(ABC):
     def _invoke(
         self, method: MethodDescriptor, request: Message, *, timeout: float | None = None
     ) -> object:
-        """Is what a method of a stub calls."""
+        """Answers a call to a method of a stub."""
 
     @abstractmethod
-    async def _wait(self, answer: Future[_T]) -> _T: ...
+    def _wait(self, answer: Future[_T]) -> _T | Awaitable[_T]: ...
+
+
+async def _decide_waiting(runtime: Runtime, request: Request, deadline: float) -> Decision:
+    _, (outcome,) = await runtime.application.checks.decide_all([request], deadline)
+    return client_decision(outcome)
 
 
 class Engine(_BaseEngine, BlockingMethods):
@@ -210,7 +210,7 @@ class Engine(_BaseEngine, BlockingMethods):
     ) -> Message:
         return self._submit(method, request, timeout).result()
 
-    async def _wait(self, answer: Future[_T]) -> _T:
+    def _wait(self, answer: Future[_T]) -> _T:
         return answer.result()
 
 

@@ -13,23 +13,25 @@ from rolegate.model.errors import Malformed
 from rolegate.model.request import ObjectAccess, Request
 from rolegate.v1 import policy_pb2
 
-_NONE = (), ()
-
 
 def read_request(check: Check) -> Request:
     """Raises Malformed if the check is invalid, or holds a value that a client could not send."""
-    caller, workspace, tool, arguments = check.caller, check.workspace, check.tool, check.arguments
-    looked_up = (check.resolved, check.resolved_objects) != _NONE
+    caller, arguments = check.caller, check.arguments
     try:
-        addresses, objects = _read_resolved(check) if looked_up else _NONE
-        # Like protobuf, this raises for anything that is not a string of valid Unicode.
-        "".join((workspace, tool, *caller.groups, *(caller.scopes or ()))).encode()
+        looked_up = check.resolved != () or check.resolved_objects != ()
+        addresses, objects = _read_resolved(check) if looked_up else ((), ())
+        # Like protobuf, these raise for anything that is not a string of valid Unicode.
+        "".join((check.workspace, check.tool)).encode()
+        if caller.groups or caller.scopes:
+            "".join((*caller.groups, *(caller.scopes or ()))).encode()
         who = caller_of(
             caller.user, caller.scopes, caller.app, caller.token, caller.resource, caller.groups
         )
+        given = dict(arguments or ())
         kind = check.kind if check.kind in KINDS else None
-        request = request_of(who, workspace, tool, dict(arguments or ()), addresses, objects, kind)
-        request.call_id = call_id_of(check.call_id) if check.call_id else ""
+        request = request_of(who, check.workspace, check.tool, given, addresses, objects, kind)
+        if check.call_id:
+            request.call_id = call_id_of(check.call_id)
     except (TypeError, UnicodeError) as error:
         raise Malformed(f"the check cannot be read: {error}") from None
     request.selectors = () if arguments is None else None

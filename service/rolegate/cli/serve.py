@@ -20,7 +20,10 @@ from rolegate.cli.shared.options import (
 def serve(
     policies: Policies = None,
     listen: Annotated[
-        list[str], flag("--listen", "HOST:PORT or unix:PATH. May be repeated.", metavar="ADDRESS")
+        list[str],
+        flag(
+            "--listen", "Serve gRPC at HOST:PORT or unix:PATH. May be repeated.", metavar="ADDRESS"
+        ),
     ] = [DEFAULT_ADDRESS],  # noqa: B006
     http: Annotated[
         str | None,
@@ -34,31 +37,40 @@ def serve(
     state: State = DEFAULT_STATE,
     database: Database = None,
     rules: Annotated[
-        Literal["files", "database"], flag("--rules", "Where the rules are kept.")
+        Literal["files", "database"],
+        flag("--rules", "Read the rules from the policy folder, or from the database."),
     ] = "files",
     workers: Annotated[
-        int, flag("--workers", "Serving processes.", min=1, max=256, metavar="N")
+        int, flag("--workers", "How many processes answer calls.", min=1, max=256, metavar="N")
     ] = 1,
     max_connection_age: Annotated[
         float,
         flag(
             "--max-connection-age",
-            "Ask clients to connect again after this long; 0 is never.",
+            "Ask clients to reconnect after this long, so that they spread over new replicas and "
+            "see renewed certificates. No call is cut off. 0 turns this off.",
             min=0,
             max=1_000_000,
             metavar="SECONDS",
         ),
     ] = 300,
     tls_cert: Annotated[
-        Path | None, flag("--tls-cert", "The certificate chain (PEM).", metavar="FILE")
+        Path | None,
+        flag("--tls-cert", "Serve TLS with this certificate chain (PEM).", metavar="FILE"),
     ] = None,
-    tls_key: Annotated[Path | None, flag("--tls-key", "Its key (PEM).", metavar="FILE")] = None,
+    tls_key: Annotated[
+        Path | None, flag("--tls-key", "The certificate's private key (PEM).", metavar="FILE")
+    ] = None,
     tls_client_ca: Annotated[
         Path | None,
         flag("--tls-client-ca", "Require client certificates from this CA (PEM).", metavar="FILE"),
     ] = None,
     proxy_ends_tls: Annotated[
-        bool, flag("--unsafe-proxy-ends-tls", "Listen beyond loopback without TLS.")
+        bool,
+        flag(
+            "--unsafe-proxy-ends-tls",
+            "Allow plaintext beyond loopback, because a proxy in front of the service ends TLS.",
+        ),
     ] = False,
     metrics: Annotated[
         str | None, flag("--metrics", "Serve Prometheus metrics here.", metavar="HOST:PORT")
@@ -67,7 +79,8 @@ def serve(
         str | None,
         flag(
             "--decision-log",
-            'Append a JSON line for each check; - is stdout. "database" keeps them in SQL.',
+            'Log each check as a JSON line in this file. Use - for standard output, or "database" '
+            "to keep decisions in the database.",
             metavar="FILE",
         ),
     ] = None,
@@ -79,19 +92,22 @@ def serve(
         int | None,
         flag(
             "--decision-retention-days",
-            "How long the database keeps a decision. Default: 30.",
+            "How many days the database keeps a decision. Default: 30.",
             metavar="N",
         ),
     ] = None,
-    otel: Annotated[bool, flag("--otel", "Export traces, as the OTEL_… variables say.")] = False,
+    otel: Annotated[
+        bool, flag("--otel", "Export OpenTelemetry traces, configured by the OTEL_… variables.")
+    ] = False,
     log_level: Annotated[
-        Literal["info", "warning", "error"], flag("--log-level", "The least that is logged.")
+        Literal["info", "warning", "error"],
+        flag("--log-level", "Log only messages of this level or above."),
     ] = "info",
 ) -> None:
     """Run the service.
 
     Caller tokens come from ROLEGATE_FRONTEND_TOKEN, ROLEGATE_ACCOUNT_TOKEN and
-    ROLEGATE_ADMIN_TOKEN, or from the files that the same names with _FILE give.
+    ROLEGATE_ADMIN_TOKEN. To read one from a file, add _FILE to the variable's name.
     """
     if rules == "files" and policies is None:
         raise no_policy("--rules database")

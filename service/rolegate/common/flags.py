@@ -1,4 +1,4 @@
-"""A Typer command that takes no flag twice. Typer itself lets the last one win."""
+"""A Typer command that refuses a repeated flag. Typer itself would let the last one win."""
 
 from collections import Counter
 from typing import Any
@@ -7,7 +7,7 @@ from typer.core import TyperCommand
 
 
 class OnceOnlyCommand(TyperCommand):
-    """A flag whose type is a list may still be repeated, since each value counts."""
+    """Refuses a repeated flag, unless the flag's type is a list."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _, _, given = self.make_parser(ctx).parse_args(list(args))

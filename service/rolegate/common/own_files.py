@@ -1,4 +1,4 @@
-"""Finds the files and folders of rolegate's own that a process was given."""
+"""Finds rolegate's own files and folders, such as its tokens, which no tool may reach."""
 
 import os
 from collections.abc import Iterator
@@ -8,11 +8,11 @@ import platformdirs
 
 from rolegate.common.protected import Protected
 
-_MOST_SPELLINGS = 40  # of one path, since symlinks can form a loop
+_MAX_SPELLINGS = 40  # of one path, since symlinks can form a loop
 
 
 def own_files(*given: Path | None) -> Protected:
-    """`given`, the state folder, and each file of secrets that the environment names."""
+    """Returns `given`, the state folder and each ROLEGATE_…_FILE as protected paths."""
     named = (
         Path(value)
         for name, value in os.environ.items()
@@ -28,14 +28,14 @@ def _names_a_secret_file(variable: str) -> bool:
 
 
 def _spellings(path: Path) -> Iterator[Path]:
-    """The path as it was given, and with each symlink on the way to its file followed."""
+    """Yields the path as given, and each form that it takes as its symlinks are followed."""
     found = [Path(os.path.abspath(path)), real := Path(os.path.realpath(path))]
-    for each in found:  # it grows
+    for each in found:  # the loop also visits the paths that it appends
         for link in filter(os.path.islink, (each, *each.parents)):
             target = link.readlink()
             start = link.parent.resolve() if ".." in target.parts else link.parent
             followed = Path(os.path.abspath(start / target / each.relative_to(link)))
-            if followed not in found and len(found) < _MOST_SPELLINGS:
+            if followed not in found and len(found) < _MAX_SPELLINGS:
                 found.append(followed)
     yield from found
     # People know these two folders by names that may be symlinks, as /home is on some systems.

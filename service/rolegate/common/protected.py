@@ -1,6 +1,6 @@
-"""Tells whether a path could reach one of some files and folders, however it is spelled.
+"""Tells whether a path could reach a protected file or folder, however the path is spelled.
 
-The decision and the proxy share it. It does no I/O.
+The decision and the proxy share this module. It does no I/O.
 """
 
 import re
@@ -18,7 +18,7 @@ _PROCESS = re.compile(r"/proc/(?:\d++|self|thread-self)/").match
 
 
 class Protected:
-    """Absolute paths that no grant opens, each with all that is below it."""
+    """A set of absolute paths. No grant opens them, or anything below them."""
 
     def __init__(self, paths: Iterable[str] = ()) -> None:
         self.paths = tuple(dict.fromkeys(paths))
@@ -28,7 +28,11 @@ class Protected:
         )
 
     def is_reached(self, path: str, *, shallow: bool) -> bool:
-        """By an absolute path, which stands for all that is below it unless it is `shallow`."""
+        """Returns whether a tool that is given this absolute path could reach a protected one.
+
+        A path counts with everything below it, unless it is `shallow`. So if /etc/rolegate is
+        protected, /etc reaches it, but a shallow /etc does not.
+        """
         if not self.paths:
             return False
         if _PLAIN(path):
@@ -42,20 +46,20 @@ class Protected:
         return not shallow and folded in self._above
 
     def holds(self, pattern: str) -> bool:
-        """Whether a path is protected, or all that a grant's pattern covers."""
+        """Returns whether a path, or everything that a grant's pattern covers, is protected."""
         return _folded(pattern.removesuffix("/**")).startswith(self._folded)
 
     def is_inside(self, path: str) -> bool:
-        """Whether a path is protected, or lies in a process's folder."""
+        """Returns whether a path is protected, or lies in a process's folder under /proc."""
         return self.holds(path) or bool(_PROCESS(_folded(path)))
 
     def is_above(self, path: str) -> bool:
-        """Whether a path is protected, or has something protected below it."""
+        """Returns whether a path is protected, or has something protected below it."""
         return _folded(path) in self._above
 
 
 def _folded(path: str) -> str:
-    """One spelling for all that could name the same file. It ends with a slash."""
+    """Returns one spelling, ending with a slash, for all paths that could name the same file."""
     names = (name.rstrip(_TRIMMED) for name in _IGNORED.sub("", loosely(path)).split("/"))
     return "/" + "".join(f"{name}/" for name in names if name)
 

@@ -1,7 +1,7 @@
 """Selectors, such as `attachments?[].path`, which find values in a call's arguments.
 
-The service selects, and the client prunes. They share this module, so that pruning cannot drop
-what selecting would have refused.
+The service selects the values, and the client trims the arguments down to what the service needs.
+They share this module, so that trimming never drops something that the service would refuse.
 """
 
 import re
@@ -9,14 +9,14 @@ from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 from unicodedata import normalize
 
-MOST_VALUES = 1000  # that the selectors of one call find
+MOST_VALUES = 1000  # how many values the selectors of one call may find
 LONGEST_VALUE = 4096
 MOST_STEPS = 10
 
 _STEP = re.compile(r"(?P<key>[^.?\[\]\s][^.?\[\]]*+)(?P<optional>\?)?(?P<lists>(?:\[\])*+)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
-# Written in place, a union would be built anew for every value of every check.
+# These are constants, since an inline `dict | Mapping` is rebuilt for every value of every check.
 _OBJECT, _LIST = (dict, Mapping), (list, tuple)
 
 # Why a selector found no value at some place.
@@ -30,7 +30,7 @@ class Step(NamedTuple):
 
 
 def parse(selector: str) -> tuple[Step, ...] | None:
-    """None if it is no selector."""
+    """Returns the steps of a selector, or None if it is invalid."""
     found = [_STEP.fullmatch(part) for part in selector.split(".")]
     steps = tuple(Step(m["key"], bool(m["optional"]), len(m["lists"]) // 2) for m in found if m)
     depth = sum(1 + step.lists for step in steps)
@@ -38,14 +38,14 @@ def parse(selector: str) -> tuple[Step, ...] | None:
 
 
 def fold(key: str) -> str:
-    """The same for keys that some server takes for one, as Go's JSON reader does "To" and "to"."""
+    """Returns one spelling for keys that a server could confuse, as Go does "To" and "to"."""
     if key.isascii() and key.isalnum():
         return key.lower()
     return "".join(filter(str.isalnum, normalize("NFKD", key).upper().casefold()))
 
 
 class Tree:
-    """Where some selectors lead from one object: for each key, the tree of what lies under it."""
+    """Several selectors, merged by their common steps. `below` maps each key to its subtree."""
 
     __slots__ = ("_folded", "below", "holds_value")
 
@@ -62,11 +62,11 @@ class Tree:
 
     @classmethod
     def of(cls, selectors: Iterable[str], literal: Iterable[str] = ()) -> "Tree":
-        """`literal` names whole arguments, whatever characters they hold."""
+        """Builds a tree. Each name in `literal` is one argument, and is not parsed."""
         return cls([*filter(None, map(parse, selectors)), *((Step(key),) for key in literal)])
 
     def twins(self, arguments: Mapping[str, object]) -> list[str]:
-        """The keys that no selector names, but that a server could take for one that it does."""
+        """Returns the keys that a server could mistake for a selected one, as "To" for "to"."""
         if arguments.keys() <= self.below.keys():
             return []
         return [k for k in arguments if k not in self.below and fold(str(k)) in self._folded]
@@ -74,7 +74,7 @@ class Tree:
     def select(
         self, steps: tuple[Step, ...], value: object, found: list[tuple[Fault | None, object]]
     ) -> None:
-        """Adds each value that `steps` reach, or a fault with what was found in its place."""
+        """Appends to `found` each value that `steps` reach, or a fault and the offending value."""
         if not isinstance(value, _OBJECT):
             found.append(("misshapen", value))
             return
@@ -109,7 +109,7 @@ class Tree:
                 found.append((None, item))
 
     def prune(self, arguments: Mapping[str, object]) -> dict[str, object]:
-        """As little of the arguments, in JSON's types, as `select` gives the same verdict for."""
+        """Returns the least part of the arguments, in JSON types, that gets the same verdict."""
         return self._pruned_object(arguments, MOST_STEPS)
 
     def _pruned_object(self, value: Mapping[str, object], depth: int) -> dict[str, object]:
@@ -119,7 +119,7 @@ class Tree:
         return kept
 
     def _pruned(self, value: object, depth: int) -> object:
-        """`False` stands in for whatever is refused by its shape alone."""
+        """Trims one value. `False` replaces anything that is refused for its shape alone."""
         if value is None:
             return None
         if isinstance(value, str):

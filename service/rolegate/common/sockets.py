@@ -10,8 +10,8 @@ from typing import Any
 def is_loopback(host: str, *, strict: bool = False) -> bool:
     """Returns whether a host name or IP address is this machine's loopback interface.
 
-    `strict` accepts only the spellings that OAuth allows without TLS (RFC 8252), and so refuses
-    others such as "127.0.0.2" and "LOCALHOST".
+    `strict` accepts only the usual spellings, for URLs that a browser or an OAuth client must also
+    recognize as loopback. It refuses others, such as "127.0.0.2" and "LOCALHOST".
     """
     if strict:
         return host in ("127.0.0.1", "::1", "[::1]", "localhost")

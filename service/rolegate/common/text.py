@@ -1,4 +1,4 @@
-"""Keeps other people's text harmless where it is shown or compared. Front ends use it too."""
+"""Makes untrusted text safe to show, compare or export."""
 
 import csv
 import io
@@ -16,7 +16,10 @@ _NOT_TEXT = re.compile(
 
 
 def printable(text: str, most: int) -> str:
-    """Someone's text, made safe for a model, a log or a terminal: cut short, with escapes."""
+    """Returns text that is safe for a model, a log or a terminal.
+
+    It is cut to `most` characters, and unprintable characters are escaped.
+    """
     if len(text) > most:
         text = text[:most] + "…"
     if text.isprintable():
@@ -25,14 +28,14 @@ def printable(text: str, most: int) -> str:
 
 
 def loosely(text: str) -> str:
-    """Without the differences that some URL parser or file system ignores."""
+    """Returns the text without differences that a URL parser or a file system might ignore."""
     for _ in range(3):  # some servers decode more than once
         text = unquote(normalize("NFKD", text)).casefold()
     return normalize("NFKD", text)
 
 
 def csv_text(rows: Iterable[Sequence[str | datetime]]) -> str:
-    """CSV in which all text stays text in a spreadsheet."""
+    """Returns CSV whose cells a spreadsheet will not run as formulas, or turn into numbers."""
     table = io.StringIO()
     csv.writer(table).writerows([*map(_cell, row)] for row in rows)
     return table.getvalue()

@@ -1,1 +1,1 @@
-"""The gRPC services, caller authentication, logs and metrics."""
+"""The service's process: its gRPC and HTTP transports, tokens, TLS, telemetry and workers."""

@@ -1,4 +1,4 @@
-"""A listener's TLS files, followed as they are renewed."""
+"""Loads the service's TLS files, and loads them again when they are renewed."""
 
 import ssl
 from collections.abc import Callable
@@ -17,9 +17,9 @@ class Pem:
 
 
 class Certificates:
-    """`pem` is what the files held when they last fitted together. Raises Error if they never did.
+    """The last valid contents of the TLS files, as bytes in `pem` and as an SSL `context`.
 
-    `context` serves the same. `last_good` stands in for files that do not fit at the start.
+    If the files are invalid at the start, it uses `last_good`, or raises Error if there is none.
     """
 
     def __init__(
@@ -35,7 +35,10 @@ class Certificates:
             self.pem, self.context = last_good, _context_of(last_good)
 
     def follow(self, report: Callable[[str], object]) -> bool:
-        """Whether the files were renewed. A fault is reported once, and changes nothing."""
+        """Loads the files if they have changed, and returns whether it did.
+
+        Invalid files are reported once, and the previous certificate stays in use.
+        """
         before, fault = self.pem, ""
         try:
             if self._read() != before:
@@ -48,7 +51,7 @@ class Certificates:
 
     def _load(self) -> None:
         pem = self._read()
-        try:  # gRPC would only say that it cannot bind
+        try:  # validate them here, since gRPC would say only that it cannot bind
             context = _context(self._cert, self._key, self._client_ca)
         except OSError as error:
             raise Error(
@@ -56,7 +59,7 @@ class Certificates:
             ) from None
         if self._read() == pem:
             self.pem, self.context = pem, context
-        else:  # `ssl` takes only paths, so it may have approved other contents
+        else:  # the files changed meanwhile, so `ssl` may have validated other contents
             self._load()
 
     def _read(self) -> Pem:
@@ -77,7 +80,7 @@ def _context(cert: Path, key: Path, client_ca: Path | None) -> ssl.SSLContext:
 
 
 def _context_of(pem: Pem) -> ssl.SSLContext:
-    with TemporaryDirectory() as folder:  # which only this user can read
+    with TemporaryDirectory() as folder:  # only this user can read it
         cert, key, client_ca = (Path(folder, name) for name in ("cert", "key", "client_ca"))
         for path, content in ((cert, pem.cert), (key, pem.key), (client_ca, pem.client_ca)):
             path.write_bytes(content or b"")

@@ -1,4 +1,4 @@
-"""Addresses to listen on."""
+"""The addresses on which the service listens: HOST:PORT or unix:PATH."""
 
 import socket
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Listener:
         return self.path is not None or is_loopback(self.host)
 
     def bind(self, *, shared: bool = False) -> socket.socket:
-        """A bound TCP socket that does not listen, so it holds the port and takes no calls."""
+        """Returns a bound TCP socket. It reserves the port, but does not listen yet."""
         bound = socket.socket(socket.AF_INET6 if ":" in self.host else socket.AF_INET)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
@@ -46,7 +46,10 @@ class Listener:
         return bound
 
     def require_free(self) -> None:
-        """gRPC would take over another server's socket file, and gives no cause when it fails."""
+        """Raises Error if the address cannot be used.
+
+        gRPC itself would take over another server's socket file, and gives no cause when it fails.
+        """
         if self.path is None:
             self.bind().close()
         elif not self.path.parent.is_dir():

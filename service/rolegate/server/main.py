@@ -1,4 +1,4 @@
-"""Starts a server, alone or as several workers."""
+"""Starts the service, as one process or as several workers."""
 
 import json
 import os
@@ -22,7 +22,7 @@ log = structlog.get_logger()
 
 
 def serve(settings: Settings) -> NoReturn:
-    """Raises Error if it cannot start."""
+    """Serves until a signal stops the process. Raises Error if the service cannot start."""
     configure_logs(settings.log_level)
     if settings.http and not all(map(find_spec, ("uvicorn", "httptools", "uvloop", "jiter"))):
         raise Error("--http needs rolegate's `http` extra: pip install '.[http]'")
@@ -47,8 +47,8 @@ def _announce(settings: Settings, ready: Ready) -> None:
         log.info("serving http", address=str(ready.http))
     for listener in ready.listeners:
         log.info("listening", address=str(listener), rules=settings.rules)
-    if ready.someone and not settings.exposed and not settings.tls_cert:
-        user, workspace = ready.someone
+    if ready.example_member and not settings.exposed and not settings.tls_cert:
+        user, workspace = ready.example_member
         request = json.dumps({"caller": {"user": user}, "workspace": workspace})
         listener = ready.listeners[0]
         # grpcurl skips the environment's proxy for loopback, but not for "LOCALHOST".

@@ -1,4 +1,4 @@
-"""How a server is set up, and which set-ups are refused as unsafe."""
+"""The service's settings. Creating them raises Error if they are inconsistent or unsafe."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,11 +37,12 @@ class Settings:
 
     @property
     def exposed(self) -> bool:
-        """Whether callers from other machines can get in."""
+        """Whether other machines can reach the service."""
         return self.proxy_ends_tls or not all(listener.is_local for listener in self.every_listener)
 
     @property
     def policy_is_open(self) -> bool:
+        """Whether checks need no token, as on loopback when no front-end token is set."""
         return not self.exposed and Level.FRONTEND not in self.tokens
 
     def certificates(self, last_good: Pem | None = None) -> Certificates | None:

@@ -1,4 +1,4 @@
-"""Caller tokens: which front ends, host applications and admins may call."""
+"""The bearer tokens with which front ends, host applications and admins call the service."""
 
 import os
 import re
@@ -17,7 +17,7 @@ ADMIN_TOKEN_FILE = "admin.token"  # noqa: S105
 
 
 class Level(IntEnum):
-    """Each opens what the ones before it open."""
+    """What a token may call. Each level includes the ones before it."""
 
     FRONTEND = 1
     ACCOUNT = 2
@@ -30,7 +30,7 @@ class Level(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class TokenSource:
-    """Tokens split by commas or white space, in a variable or in a file."""
+    """A variable or a file that holds tokens, separated by commas or white space."""
 
     name: str
     text: str = field(default="", repr=False)
@@ -69,7 +69,10 @@ def stored_admin_token(state: Path) -> TokenSource:
 
 
 def generate_admin_token(state: Path) -> None:
-    """Leaves one that is there alone. The file has mode 0600, and is never seen half written."""
+    """Writes an admin token to the state folder, unless one is there already.
+
+    The file has mode 0600, and appears only once it is complete.
+    """
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=state) as draft, suppress(FileExistsError):
         print(secrets.token_urlsafe(32), file=draft, flush=True)
@@ -84,7 +87,7 @@ class CallerTokens:
             raise faults[0]
 
     def reload(self) -> list[Error]:
-        """Reads the token files again. One that cannot be read opens nothing."""
+        """Reads the tokens again, and returns any errors. An unreadable file admits nobody."""
         levels: dict[bytes, Level] = {}
         faults = []
         for level, source in sorted(self._sources.items()):
@@ -98,6 +101,7 @@ class CallerTokens:
         return faults
 
     def level_of(self, metadata: Iterable[tuple[str, str | bytes]]) -> Level | None:
+        """Returns the level of the request's token, or None if it is missing or wrong."""
         for key, value in metadata:
             if key == "authorization" and isinstance(value, str):
                 scheme, _, token = value.partition(" ")

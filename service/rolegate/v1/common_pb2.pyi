@@ -83,8 +83,8 @@ Global___Access: _TypeAlias = Access  # noqa: Y015
 
 @_typing.final
 class Scopes(_message.Message):
-    """Narrows what a role allows. Where this message is absent nothing is narrowed.
-    Where it is present and empty, no permission is left.
+    """Limits a caller to some of their role's permissions. If this message is absent,
+    they keep them all. If it is present and empty, they have none.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -111,8 +111,8 @@ Global___Scopes: _TypeAlias = Scopes  # noqa: Y015
 
 @_typing.final
 class AddressAllowlist(_message.Message):
-    """Narrows a person's addresses. Where this message is absent nothing is
-    narrowed. Where it is present and empty, no address is left.
+    """Limits a key or an app to some of its owner's addresses. If this message is
+    absent, it may use them all. If it is present and empty, it may use none.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -137,9 +137,10 @@ Global___AddressAllowlist: _TypeAlias = AddressAllowlist  # noqa: Y015
 
 @_typing.final
 class Hold(_message.Message):
-    """Keeps a key or an app off in one workspace, until its owner or an admin restores
-    it. It is placed when the owner stops being a member there, in any way but
-    RemoveMember and DeleteWorkspace, which take the workspace away for good.
+    """A hold disables a key or an app in one workspace, until its owner or an admin
+    restores it. The service places one when the owner stops being a member, for
+    example because their last role expired. RemoveMember and DeleteWorkspace place
+    no hold: they take the workspace away from the key or app for good.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -150,7 +151,7 @@ class Hold(_message.Message):
     id: _builtins.str
     """Shared by all the keys and apps that one change to the rules put on hold."""
     workspace: _builtins.str
-    """Where it counts."""
+    """The workspace in which the key or app is disabled."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When it was placed."""
@@ -172,7 +173,7 @@ Global___Hold: _TypeAlias = Hold  # noqa: Y015
 
 @_typing.final
 class AddressAccess(_message.Message):
-    """An address, and an access to it."""
+    """An address, with the access that is needed or granted."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -198,7 +199,9 @@ Global___AddressAccess: _TypeAlias = AddressAccess  # noqa: Y015
 
 @_typing.final
 class ObjectAccess(_message.Message):
-    """An object, such as a file or a recipient, and an access to it."""
+    """An object, such as a file or a recipient, with the access that is needed or
+    granted.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

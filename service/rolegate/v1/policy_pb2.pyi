@@ -67,15 +67,15 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     one. Public tools are refused too.
     """
     REFUSAL_REASON_NOT_A_MEMBER: _RefusalReason.ValueType  # 5
-    """The user has no role here, and has named anything but a public tool. The
-    words do not tell whether the workspace or the tool exists.
+    """The user has no role here, and the tool is not a public one. The
+    message does not reveal whether the workspace or the tool exists.
     """
     REFUSAL_REASON_UNKNOWN_TOOL: _RefusalReason.ValueType  # 4
     """The catalog has no such tool, prompt or resource."""
     REFUSAL_REASON_TOOL_DISABLED: _RefusalReason.ValueType  # 11
     """The catalog has switched it off for everyone. The sentence gives the reason."""
     REFUSAL_REASON_MISSING_PERMISSION: _RefusalReason.ValueType  # 6
-    """your role in this mailbox is Viewer, which does not include "Send email" """
+    """None of the user's roles includes a permission that the tool requires."""
     REFUSAL_REASON_MISSING_SCOPE: _RefusalReason.ValueType  # 7
     """The role includes the permission, but this key, app or token does not."""
     REFUSAL_REASON_ADDRESS_REQUIRED: _RefusalReason.ValueType  # 8
@@ -83,34 +83,42 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     bound argument, so that a front end with a stale list can ask again.
     """
     REFUSAL_REASON_INVALID_ADDRESS: _RefusalReason.ValueType  # 9
-    """A bound argument or resolved address is not exactly one address a string."""
+    """A bound argument or a resolved address holds something other than exactly one
+    address per string.
+    """
     REFUSAL_REASON_ADDRESS_NOT_GRANTED: _RefusalReason.ValueType  # 10
     """The permission is held, but not on this address, or only for reading."""
     REFUSAL_REASON_OBJECT_REQUIRED: _RefusalReason.ValueType  # 12
-    """A selector without "?" finds nothing; or the request neither has all its
-    arguments nor was pruned for every selector. `selectors` names them all.
+    """A selector without "?" finds nothing. Or the request does not set
+    `all_arguments`, and its `selectors` lack one of the tool's. The refusal's
+    `selectors` names them all.
     """
     REFUSAL_REASON_INVALID_OBJECT: _RefusalReason.ValueType  # 13
-    """A selector finds something that is no value of its kind, or a key that a
+    """A selector finds a value that is invalid for its kind, or a key that a
     server could mistake for one of its steps.
     """
     REFUSAL_REASON_OBJECT_NOT_GRANTED: _RefusalReason.ValueType  # 14
     """The permission is held, but not on this object, or only for reading."""
     REFUSAL_REASON_CONFIRMATION_REQUIRED: _RefusalReason.ValueType  # 15
-    """All else allows the call. Show the person `objects`, and if they agree, ask
-    again with `confirmed`.
+    """The call is allowed once the person confirms it. Show them `objects`, and if
+    they agree, ask again with `confirmed`.
     """
     REFUSAL_REASON_TASK_CLOSED: _RefusalReason.ValueType  # 16
-    """Only from AdminService: the catalog's [admin] leaves the task out."""
+    """Only from AdminService: the catalog's [admin] section does not open this task
+    to anyone.
+    """
     REFUSAL_REASON_BEYOND_OWN_ACCESS: _RefusalReason.ValueType  # 17
-    """Only from AdminService: the change would give what the caller does not hold,
-    or for longer; or it concerns someone who has a permission that they lack.
+    """Only from AdminService: the change would give access that the caller does not
+    have, or for longer than they have it. Or it affects someone who has a
+    permission that the caller lacks.
     """
     REFUSAL_REASON_LAST_OWNER: _RefusalReason.ValueType  # 18
     """Only from AdminService: the workspace would be left with no permanent owner."""
 
 class RefusalReason(_RefusalReason, metaclass=_RefusalReasonEnumTypeWrapper):
-    """Why a call is refused. The first that applies wins, in this order."""
+    """Why a call is refused. The service tests the reasons in this order, and gives
+    the first that applies.
+    """
 
 REFUSAL_REASON_UNSPECIFIED: RefusalReason.ValueType  # 0
 """Never sent."""
@@ -123,15 +131,15 @@ REFUSAL_REASON_WORKSPACE_NOT_ALLOWED: RefusalReason.ValueType  # 3
 one. Public tools are refused too.
 """
 REFUSAL_REASON_NOT_A_MEMBER: RefusalReason.ValueType  # 5
-"""The user has no role here, and has named anything but a public tool. The
-words do not tell whether the workspace or the tool exists.
+"""The user has no role here, and the tool is not a public one. The
+message does not reveal whether the workspace or the tool exists.
 """
 REFUSAL_REASON_UNKNOWN_TOOL: RefusalReason.ValueType  # 4
 """The catalog has no such tool, prompt or resource."""
 REFUSAL_REASON_TOOL_DISABLED: RefusalReason.ValueType  # 11
 """The catalog has switched it off for everyone. The sentence gives the reason."""
 REFUSAL_REASON_MISSING_PERMISSION: RefusalReason.ValueType  # 6
-"""your role in this mailbox is Viewer, which does not include "Send email" """
+"""None of the user's roles includes a permission that the tool requires."""
 REFUSAL_REASON_MISSING_SCOPE: RefusalReason.ValueType  # 7
 """The role includes the permission, but this key, app or token does not."""
 REFUSAL_REASON_ADDRESS_REQUIRED: RefusalReason.ValueType  # 8
@@ -139,28 +147,34 @@ REFUSAL_REASON_ADDRESS_REQUIRED: RefusalReason.ValueType  # 8
 bound argument, so that a front end with a stale list can ask again.
 """
 REFUSAL_REASON_INVALID_ADDRESS: RefusalReason.ValueType  # 9
-"""A bound argument or resolved address is not exactly one address a string."""
+"""A bound argument or a resolved address holds something other than exactly one
+address per string.
+"""
 REFUSAL_REASON_ADDRESS_NOT_GRANTED: RefusalReason.ValueType  # 10
 """The permission is held, but not on this address, or only for reading."""
 REFUSAL_REASON_OBJECT_REQUIRED: RefusalReason.ValueType  # 12
-"""A selector without "?" finds nothing; or the request neither has all its
-arguments nor was pruned for every selector. `selectors` names them all.
+"""A selector without "?" finds nothing. Or the request does not set
+`all_arguments`, and its `selectors` lack one of the tool's. The refusal's
+`selectors` names them all.
 """
 REFUSAL_REASON_INVALID_OBJECT: RefusalReason.ValueType  # 13
-"""A selector finds something that is no value of its kind, or a key that a
+"""A selector finds a value that is invalid for its kind, or a key that a
 server could mistake for one of its steps.
 """
 REFUSAL_REASON_OBJECT_NOT_GRANTED: RefusalReason.ValueType  # 14
 """The permission is held, but not on this object, or only for reading."""
 REFUSAL_REASON_CONFIRMATION_REQUIRED: RefusalReason.ValueType  # 15
-"""All else allows the call. Show the person `objects`, and if they agree, ask
-again with `confirmed`.
+"""The call is allowed once the person confirms it. Show them `objects`, and if
+they agree, ask again with `confirmed`.
 """
 REFUSAL_REASON_TASK_CLOSED: RefusalReason.ValueType  # 16
-"""Only from AdminService: the catalog's [admin] leaves the task out."""
+"""Only from AdminService: the catalog's [admin] section does not open this task
+to anyone.
+"""
 REFUSAL_REASON_BEYOND_OWN_ACCESS: RefusalReason.ValueType  # 17
-"""Only from AdminService: the change would give what the caller does not hold,
-or for longer; or it concerns someone who has a permission that they lack.
+"""Only from AdminService: the change would give access that the caller does not
+have, or for longer than they have it. Or it affects someone who has a
+permission that the caller lacks.
 """
 REFUSAL_REASON_LAST_OWNER: RefusalReason.ValueType  # 18
 """Only from AdminService: the workspace would be left with no permanent owner."""
@@ -168,7 +182,7 @@ Global___RefusalReason: _TypeAlias = RefusalReason  # noqa: Y015
 
 @_typing.final
 class Caller(_message.Message):
-    """On whose behalf a call is made. Set either `user` or `token`."""
+    """The person for whom a call is made. Set either `user` or `token`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -181,8 +195,8 @@ class Caller(_message.Message):
     user: _builtins.str
     """A user id that the front end has verified. Case-sensitive."""
     app: _builtins.str
-    """With `user`: the connected app that is calling, whose live approval is
-    checked. Present and empty is malformed.
+    """With `user`: the connected app that is calling. The service checks that the
+    user still approves it. An empty string is malformed.
     """
     token: _builtins.str
     """An API key or app token that AccountService issued."""
@@ -192,14 +206,16 @@ class Caller(_message.Message):
     """
     @_builtins.property
     def scopes(self) -> _common_pb2.Scopes:
-        """Narrows the role, and with `token` or `app` narrows those further."""
+        """Limits the caller to these permissions. A key's or an app's own scopes still
+        apply as well.
+        """
 
     @_builtins.property
     def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The user's groups that the front end has verified, without "group:". At most
-        1,000. They count for this request alone, beside the stored ones, and only if
-        the catalog has `groups = true`. They are ignored with `token` or `app`, and
-        so is one that is no valid name.
+        1,000. For this request they count in addition to the stored groups, if the
+        catalog has `groups = true`. They are ignored with `token` or `app`. A group
+        whose name is invalid is ignored too.
         """
 
     def __init__(
@@ -224,7 +240,7 @@ Global___Caller: _TypeAlias = Caller  # noqa: Y015
 
 @_typing.final
 class CheckInvokeRequest(_message.Message):
-    """May this caller run this tool, here, now?"""
+    """Asks whether a caller may run a tool in a workspace."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -254,29 +270,31 @@ class CheckInvokeRequest(_message.Message):
     carry their own in metadata.
     """
     pruned: _builtins.bool
-    """The call has arguments that are left out of `arguments`, and the front end
-    will ask again with any that address_required or object_required names,
-    sending null for an address that the call lacks. Such an answer is then not
-    logged, counted or traced. This changes no verdict.
+    """Set this if you left some of the call's arguments out of `arguments`, and will
+    ask again with those that an address_required or object_required refusal
+    names. Such a refusal is then not logged, counted or traced. When you ask
+    again, send null for an address that the call lacks. This changes no verdict.
     """
     all_arguments: _builtins.bool
-    """`arguments` is whole, so what it lacks is absent from the call."""
+    """Set this if `arguments` holds all of the call's arguments, so that the service
+    can tell that an optional one is really absent.
+    """
     confirmed: _builtins.bool
     """The person has agreed to this very call. It lifts confirmation_required."""
     audit_only: _builtins.bool
-    """A dry run: the front end will run the call even if it is refused, unless the
-    key or app itself is. This changes no verdict. The decision log marks the
-    call `"enforced": false`, and holds its bound arguments.
+    """Marks a dry run: the front end will run the call even if it is refused, unless
+    the refusal is about the key or app itself. This changes no verdict. The
+    decision log marks the call `"enforced": false`, and keeps its bound arguments.
     """
     call_id: _builtins.str
-    """Names the call in the decision log, so that several checks of one call, such
-    as its handler's, can be told from several calls. Up to 64 letters, digits,
-    "-" and "_". Make a new one for each call, and never take it from the MCP
-    client. This changes no verdict.
+    """Identifies the call in the decision log. Give every check of one call, such as
+    those that its handler makes, the same id. Up to 64 letters, digits, "-" and
+    "_". Make a new one for each call, and never take it from the MCP client. This
+    changes no verdict.
     """
     probe: _builtins.bool
-    """Nothing will run on this answer: it only decides what to show, such as which
-    resources to list. It is not logged, counted or traced.
+    """Set this if the answer only decides what to show, such as which resources to
+    list, and nothing will run. The check is then not logged, counted or traced.
     """
     @_builtins.property
     def caller(self) -> Global___Caller:
@@ -297,17 +315,19 @@ class CheckInvokeRequest(_message.Message):
 
     @_builtins.property
     def selectors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Without `all_arguments`: the selectors that `arguments` was pruned for. If
-        one of the tool's is missing, the answer is object_required. Pruning keeps
-        each value that a selector reaches; a stand-in, such as false, for a value of
-        another shape; and each key that differs from a step only in letter case,
-        Unicode form or punctuation.
+        """If you trimmed `arguments`: the selectors that you trimmed it for. If one of
+        the tool's selectors is missing here, the answer is object_required. Trimming
+        must keep:
+          - each value that a selector reaches
+          - a stand-in, such as false, for a value of the wrong shape
+          - each key that differs from a selector's step only in letter case, Unicode
+            form or punctuation, such as "To" beside "to"
         """
 
     @_builtins.property
     def resolved_objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
         """Objects that the handler looked up itself. They are checked as well as the
-        bound arguments. At most 100. See CheckInvokeResponse.resolved_object_count.
+        bound arguments. At most 100.
         """
 
     def __init__(
@@ -356,12 +376,12 @@ class CheckInvokeResponse(_message.Message):
     revision: _builtins.str
     """The version of the policy that answered. Opaque."""
     resolved_object_count: _builtins.int
-    """How many `resolved_objects` were read. A service that predates them leaves
-    this 0, and its `allowed` then says nothing about them.
+    """How many `resolved_objects` the service read. A front end that states no
+    ApiVersion should compare it with the number that it sent.
     """
     @_builtins.property
     def refusal(self) -> Global___Refusal:
-        """Why not."""
+        """Why the call is refused."""
 
     @_builtins.property
     def error(self) -> Global___CheckError:
@@ -391,7 +411,7 @@ Global___CheckInvokeResponse: _TypeAlias = CheckInvokeResponse  # noqa: Y015
 
 @_typing.final
 class CheckError(_message.Message):
-    """What CheckInvoke would have returned as its status."""
+    """The error status that CheckInvoke would have returned for this check."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -439,10 +459,10 @@ class Refusal(_message.Message):
     reason: Global___RefusalReason.ValueType
     """The reason."""
     code: _builtins.str
-    """The reason as it stands in `message`: "missing_permission"."""
+    """The reason as it is spelled in `message`, such as "missing_permission"."""
     permission: _builtins.str
-    """The first permission lacking; for an address or object that is not
-    granted, the first one held.
+    """The first permission that the caller lacks. If an address or object is not
+    granted, it is the first of the tool's permissions, which they do have.
     """
     address: _builtins.str
     """For address_not_granted: the address, in its canonical spelling."""
@@ -454,11 +474,13 @@ class Refusal(_message.Message):
     """For object_not_granted: the object, in its canonical spelling."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The roles held in the workspace, sorted, from missing_permission onward."""
+        """The user's roles in the workspace, sorted. Set for missing_permission and the
+        reasons that are listed after it.
+        """
 
     @_builtins.property
     def missing_permissions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Every permission lacking, for missing_permission and missing_scope."""
+        """For missing_permission and missing_scope: every permission that is lacking."""
 
     @_builtins.property
     def arguments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -502,7 +524,7 @@ Global___Refusal: _TypeAlias = Refusal  # noqa: Y015
 
 @_typing.final
 class ReportOutcomeRequest(_message.Message):
-    """What became of one call."""
+    """Reports how one call ended."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -516,13 +538,13 @@ class ReportOutcomeRequest(_message.Message):
     workspace: _builtins.str
     """Empty if the call named none."""
     tool: _builtins.str
-    """As in CheckInvokeRequest. Empty if a key was turned away before any call.
-    That is logged only if the service knows whose key it was.
+    """As in CheckInvokeRequest. Leave it empty if you rejected a key before it named
+    any tool. Such a report is logged only if the service knows the key's owner.
     """
     kind: Global___Kind.ValueType
     """What `tool` names."""
     call_id: _builtins.str
-    """That of the call's checks, if it had any."""
+    """The `call_id` of the call's checks, if it had any."""
     outcome: _builtins.str
     """Required. "allowed" if the call ran, or else the code of its refusal: up to
     40 lower-case letters and "_".
@@ -554,7 +576,7 @@ Global___ReportOutcomeRequest: _TypeAlias = ReportOutcomeRequest  # noqa: Y015
 
 @_typing.final
 class ReportOutcomeResponse(_message.Message):
-    """The report was taken."""
+    """Confirms that the service received the report."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -595,7 +617,7 @@ Global___BatchCheckInvokeRequest: _TypeAlias = BatchCheckInvokeRequest  # noqa: 
 
 @_typing.final
 class BatchCheckInvokeResponse(_message.Message):
-    """Their answers."""
+    """The answers to a batch of checks."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -619,7 +641,7 @@ Global___BatchCheckInvokeResponse: _TypeAlias = BatchCheckInvokeResponse  # noqa
 
 @_typing.final
 class ListAllowedToolsRequest(_message.Message):
-    """Which tools may this caller see here?"""
+    """Asks which tools a caller may see in a workspace."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -691,7 +713,7 @@ Global___Tool: _TypeAlias = Tool  # noqa: Y015
 
 @_typing.final
 class ListAllowedToolsResponse(_message.Message):
-    """What the caller may see. Addresses and objects never change it."""
+    """What the caller may see. Grants of addresses and objects do not affect it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -743,7 +765,7 @@ Global___ListAllowedToolsResponse: _TypeAlias = ListAllowedToolsResponse  # noqa
 
 @_typing.final
 class WhoAmIRequest(_message.Message):
-    """Who is this caller, here?"""
+    """Asks what a caller may do in a workspace."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -751,8 +773,8 @@ class WhoAmIRequest(_message.Message):
     WORKSPACE_FIELD_NUMBER: _builtins.int
     OMIT_MEMBERSHIPS_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
-    """If empty, `default_workspace` of the response. With none, the caller is
-    described as in a workspace where they have no role.
+    """If empty, the key's or app's default workspace is used. If there is none, the
+    caller is described as someone who has no role.
     """
     omit_memberships: _builtins.bool
     """Leaves `memberships` empty. Set it when asking about each of many workspaces."""
@@ -786,14 +808,14 @@ class Permission(_message.Message):
     READ_ONLY_FIELD_NUMBER: _builtins.int
     FORMER_NAMES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """"emails:send" """
+    """Its name, such as "emails:send"."""
     label: _builtins.str
-    """"Send email" """
+    """Its label for people, such as "Send email"."""
     read_only: _builtins.bool
     """Whether the catalog counts it as reading."""
     @_builtins.property
     def former_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What it was called before, by the catalog's `[renamed]`. These names still count as scopes."""
+        """Its earlier names, from the catalog's `[renamed]`. They still count as scopes."""
 
     def __init__(
         self,
@@ -841,7 +863,7 @@ Global___Membership: _TypeAlias = Membership  # noqa: Y015
 
 @_typing.final
 class Expiry(_message.Message):
-    """When a line that gives the user a role or a group ends."""
+    """The time at which the user loses a role or a group."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -911,7 +933,7 @@ Global___HiddenTool: _TypeAlias = HiddenTool  # noqa: Y015
 
 @_typing.final
 class WhoAmIResponse(_message.Message):
-    """The caller's reach."""
+    """What the caller may do in one workspace."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -939,8 +961,8 @@ class WhoAmIResponse(_message.Message):
     revision: _builtins.str
     """The version of the policy that answered. Opaque."""
     default_workspace: _builtins.str
-    """The one workspace of a key, or of an app that was approved for just one.
-    Empty if an app has several, or has lost one: its calls must name theirs.
+    """A key's workspace, or that of an app which was approved for only one. It is
+    empty for an app that has, or once had, several: its calls must name theirs.
     """
     app: _builtins.str
     """The connected app that is calling, if any."""
@@ -954,11 +976,11 @@ class WhoAmIResponse(_message.Message):
 
     @_builtins.property
     def permissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Permission]:
-        """Role ∩ scopes, in catalog order."""
+        """The permissions that both the roles and the scopes allow, in catalog order."""
 
     @_builtins.property
     def addresses(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.AddressAccess]:
-        """Granted addresses ∩ the credential's allowlist."""
+        """The granted addresses, limited by the key's or app's allowlist."""
 
     @_builtins.property
     def memberships(self) -> _containers.RepeatedCompositeFieldContainer[Global___Membership]:
@@ -970,7 +992,7 @@ class WhoAmIResponse(_message.Message):
 
     @_builtins.property
     def hidden_tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___HiddenTool]:
-        """Every other tool, with why. Someone who is not a member is told only of
+        """Every other tool, with its refusal. Someone who is not a member is told only of
         public ones.
         """
 
@@ -1064,7 +1086,7 @@ Global___ListPermissionsResponse: _TypeAlias = ListPermissionsResponse  # noqa: 
 
 @_typing.final
 class GetPathProtectionRequest(_message.Message):
-    """Asks what is protected."""
+    """Asks which paths are protected."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1090,11 +1112,11 @@ class PathBinding(_message.Message):
     SELECTOR_FIELD_NUMBER: _builtins.int
     SHALLOW_FIELD_NUMBER: _builtins.int
     kind: Global___Kind.ValueType
-    """The section of its entry."""
+    """Whether the entry is a tool, a prompt or a resource."""
     entry: _builtins.str
     """The entry's name; for a resource, its URI template."""
     selector: _builtins.str
-    """"files[].path" """
+    """The selector, such as "files[].path"."""
     shallow: _builtins.bool
     """Whether the catalog says that nothing below the path is reached."""
     def __init__(
@@ -1115,7 +1137,7 @@ Global___PathBinding: _TypeAlias = PathBinding  # noqa: Y015
 
 @_typing.final
 class GetPathProtectionResponse(_message.Message):
-    """What is protected, and where checks look for it."""
+    """The protected paths, and the arguments in which checks look for them."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1179,7 +1201,7 @@ class WatchPolicyResponse(_message.Message):
     """Any list may have changed."""
     @_builtins.property
     def workspaces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Workspaces whose roles changed, or the roles of whose groups."""
+        """Workspaces in which a role's definition, or a group's roles, changed."""
 
     @_builtins.property
     def users(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

@@ -26,17 +26,19 @@ if _version_not_supported:
 
 
 class PolicyServiceStub:
-    """The two gates of an MCP front end.
+    """Tells an MCP front end which tools to show, and whether a call may run.
 
     may call = role in the workspace ∩ credential's scopes ∩ granted addresses and objects
 
     Every answer reflects every change that was complete when its request
-    arrived. A refusal is an answer, with status OK. Other statuses:
+    arrived. A refusal is a normal answer, with status OK. After any other status,
+    do not run the tool:
 
     INVALID_ARGUMENT    the request is malformed or past a limit
     UNAVAILABLE         the policy cannot be read; run nothing, and try again
     RESOURCE_EXHAUSTED  the request is over 1 MiB, or the service is overloaded
     UNAUTHENTICATED     the front end's own bearer token is missing or wrong
+    UNIMPLEMENTED       the service is older than the front end; see ApiVersion
     """
 
     def __init__(self, channel):
@@ -93,21 +95,23 @@ class PolicyServiceStub:
 
 
 class PolicyServiceServicer:
-    """The two gates of an MCP front end.
+    """Tells an MCP front end which tools to show, and whether a call may run.
 
     may call = role in the workspace ∩ credential's scopes ∩ granted addresses and objects
 
     Every answer reflects every change that was complete when its request
-    arrived. A refusal is an answer, with status OK. Other statuses:
+    arrived. A refusal is a normal answer, with status OK. After any other status,
+    do not run the tool:
 
     INVALID_ARGUMENT    the request is malformed or past a limit
     UNAVAILABLE         the policy cannot be read; run nothing, and try again
     RESOURCE_EXHAUSTED  the request is over 1 MiB, or the service is overloaded
     UNAUTHENTICATED     the front end's own bearer token is missing or wrong
+    UNIMPLEMENTED       the service is older than the front end; see ApiVersion
     """
 
     def ListAllowedTools(self, request, context):
-        """The tools to show the model. The list can be out of date, so also call
+        """Returns the tools to show the model. The list can go out of date, so also call
         CheckInvoke before every tool runs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -122,50 +126,53 @@ class PolicyServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def BatchCheckInvoke(self, request, context):
-        """Up to 1,000 checks against one revision. A malformed check fails alone.
+        """Decides up to 1,000 checks against one revision of the policy. A malformed
+        check does not fail the others.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StreamCheckInvoke(self, request_iterator, context):
-        """Batches on a stream: one response for each request, in order, each as fresh
-        as a call of its own. An outage ends the stream with UNAVAILABLE. A client
-        that stops reading is no longer read from.
+        """BatchCheckInvoke on a stream. Each request gets one response, in order, which
+        is as fresh as that of a separate call. An outage ends the stream with
+        UNAVAILABLE. If the client stops reading responses, the service stops reading
+        requests.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReportOutcome(self, request, context):
-        """Tells the decision log what became of a call, where that is not what the
-        call's last check said: the front end refused it itself, or a handler went
-        on after a refusal. It changes no verdict.
+        """Tells the decision log how a call ended, if that differs from what its last
+        check said. For example, the front end refused the call itself, or a handler
+        carried on after a refusal. This changes no verdict.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WhoAmI(self, request, context):
-        """What the caller holds, and why each hidden tool is hidden. A key or an app
-        is shown only what lies within its own reach, and someone who is not a
-        member only the public tools.
+        """Returns the caller's roles, permissions and grants, and why each hidden tool is
+        hidden. A key or an app sees only what it can use itself. Someone who is not
+        a member sees only the public tools.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListPermissions(self, request, context):
-        """Every permission of the catalog, whoever holds it: to advertise them as
-        scopes, or to put the scopes of a key or app into words.
+        """Returns every permission in the catalog. Use it to advertise OAuth scopes, or
+        to show the labels of a key's or an app's scopes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetPathProtection(self, request, context):
-        """Which paths are rolegate's own, and which arguments the catalog binds as
-        paths: for a front end that starts a server, to keep it away from the former.
+        """Returns the paths of rolegate's own files, and the arguments that the catalog
+        binds as paths. A front end that starts an MCP server uses this to keep that
+        server away from those files.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -174,8 +181,8 @@ class PolicyServiceServicer:
     def WatchPolicy(self, request, context):
         """Says whose tool lists may have changed, so that a front end can send
         tools/list_changed. The first response comes at once, with `everyone` set.
-        The policy is sampled, so responses may lag a change by a second, and miss
-        one that is undone within that time. Checks never do either.
+        The service polls the policy for this, so a response may come a second late,
+        and miss a change that was undone within that time. Checks are never late.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -238,17 +245,19 @@ def add_PolicyServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class PolicyService:
-    """The two gates of an MCP front end.
+    """Tells an MCP front end which tools to show, and whether a call may run.
 
     may call = role in the workspace ∩ credential's scopes ∩ granted addresses and objects
 
     Every answer reflects every change that was complete when its request
-    arrived. A refusal is an answer, with status OK. Other statuses:
+    arrived. A refusal is a normal answer, with status OK. After any other status,
+    do not run the tool:
 
     INVALID_ARGUMENT    the request is malformed or past a limit
     UNAVAILABLE         the policy cannot be read; run nothing, and try again
     RESOURCE_EXHAUSTED  the request is over 1 MiB, or the service is overloaded
     UNAUTHENTICATED     the front end's own bearer token is missing or wrong
+    UNIMPLEMENTED       the service is older than the front end; see ApiVersion
     """
 
     @staticmethod

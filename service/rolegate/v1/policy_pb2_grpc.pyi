@@ -27,17 +27,19 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class PolicyServiceStub:
-    """The two gates of an MCP front end.
+    """Tells an MCP front end which tools to show, and whether a call may run.
 
       may call = role in the workspace ∩ credential's scopes ∩ granted addresses and objects
 
     Every answer reflects every change that was complete when its request
-    arrived. A refusal is an answer, with status OK. Other statuses:
+    arrived. A refusal is a normal answer, with status OK. After any other status,
+    do not run the tool:
 
       INVALID_ARGUMENT    the request is malformed or past a limit
       UNAVAILABLE         the policy cannot be read; run nothing, and try again
       RESOURCE_EXHAUSTED  the request is over 1 MiB, or the service is overloaded
       UNAUTHENTICATED     the front end's own bearer token is missing or wrong
+      UNIMPLEMENTED       the service is older than the front end; see ApiVersion
     """
 
     @_typing.overload
@@ -45,109 +47,121 @@ class PolicyServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> PolicyServiceAsyncStub: ...
     ListAllowedTools: _grpc.UnaryUnaryMultiCallable[_policy_pb2.ListAllowedToolsRequest, _policy_pb2.ListAllowedToolsResponse]
-    """The tools to show the model. The list can be out of date, so also call
+    """Returns the tools to show the model. The list can go out of date, so also call
     CheckInvoke before every tool runs.
     """
     CheckInvoke: _grpc.UnaryUnaryMultiCallable[_policy_pb2.CheckInvokeRequest, _policy_pb2.CheckInvokeResponse]
     """Decides one call. Run the tool only if `allowed` is true."""
     BatchCheckInvoke: _grpc.UnaryUnaryMultiCallable[_policy_pb2.BatchCheckInvokeRequest, _policy_pb2.BatchCheckInvokeResponse]
-    """Up to 1,000 checks against one revision. A malformed check fails alone."""
+    """Decides up to 1,000 checks against one revision of the policy. A malformed
+    check does not fail the others.
+    """
     StreamCheckInvoke: _grpc.StreamStreamMultiCallable[_policy_pb2.BatchCheckInvokeRequest, _policy_pb2.BatchCheckInvokeResponse]
-    """Batches on a stream: one response for each request, in order, each as fresh
-    as a call of its own. An outage ends the stream with UNAVAILABLE. A client
-    that stops reading is no longer read from.
+    """BatchCheckInvoke on a stream. Each request gets one response, in order, which
+    is as fresh as that of a separate call. An outage ends the stream with
+    UNAVAILABLE. If the client stops reading responses, the service stops reading
+    requests.
     """
     ReportOutcome: _grpc.UnaryUnaryMultiCallable[_policy_pb2.ReportOutcomeRequest, _policy_pb2.ReportOutcomeResponse]
-    """Tells the decision log what became of a call, where that is not what the
-    call's last check said: the front end refused it itself, or a handler went
-    on after a refusal. It changes no verdict.
+    """Tells the decision log how a call ended, if that differs from what its last
+    check said. For example, the front end refused the call itself, or a handler
+    carried on after a refusal. This changes no verdict.
     """
     WhoAmI: _grpc.UnaryUnaryMultiCallable[_policy_pb2.WhoAmIRequest, _policy_pb2.WhoAmIResponse]
-    """What the caller holds, and why each hidden tool is hidden. A key or an app
-    is shown only what lies within its own reach, and someone who is not a
-    member only the public tools.
+    """Returns the caller's roles, permissions and grants, and why each hidden tool is
+    hidden. A key or an app sees only what it can use itself. Someone who is not
+    a member sees only the public tools.
     """
     ListPermissions: _grpc.UnaryUnaryMultiCallable[_policy_pb2.ListPermissionsRequest, _policy_pb2.ListPermissionsResponse]
-    """Every permission of the catalog, whoever holds it: to advertise them as
-    scopes, or to put the scopes of a key or app into words.
+    """Returns every permission in the catalog. Use it to advertise OAuth scopes, or
+    to show the labels of a key's or an app's scopes.
     """
     GetPathProtection: _grpc.UnaryUnaryMultiCallable[_policy_pb2.GetPathProtectionRequest, _policy_pb2.GetPathProtectionResponse]
-    """Which paths are rolegate's own, and which arguments the catalog binds as
-    paths: for a front end that starts a server, to keep it away from the former.
+    """Returns the paths of rolegate's own files, and the arguments that the catalog
+    binds as paths. A front end that starts an MCP server uses this to keep that
+    server away from those files.
     """
     WatchPolicy: _grpc.UnaryStreamMultiCallable[_policy_pb2.WatchPolicyRequest, _policy_pb2.WatchPolicyResponse]
     """Says whose tool lists may have changed, so that a front end can send
     tools/list_changed. The first response comes at once, with `everyone` set.
-    The policy is sampled, so responses may lag a change by a second, and miss
-    one that is undone within that time. Checks never do either.
+    The service polls the policy for this, so a response may come a second late,
+    and miss a change that was undone within that time. Checks are never late.
     """
 
 @_typing.type_check_only
 class PolicyServiceAsyncStub(PolicyServiceStub):
-    """The two gates of an MCP front end.
+    """Tells an MCP front end which tools to show, and whether a call may run.
 
       may call = role in the workspace ∩ credential's scopes ∩ granted addresses and objects
 
     Every answer reflects every change that was complete when its request
-    arrived. A refusal is an answer, with status OK. Other statuses:
+    arrived. A refusal is a normal answer, with status OK. After any other status,
+    do not run the tool:
 
       INVALID_ARGUMENT    the request is malformed or past a limit
       UNAVAILABLE         the policy cannot be read; run nothing, and try again
       RESOURCE_EXHAUSTED  the request is over 1 MiB, or the service is overloaded
       UNAUTHENTICATED     the front end's own bearer token is missing or wrong
+      UNIMPLEMENTED       the service is older than the front end; see ApiVersion
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListAllowedTools: _aio.UnaryUnaryMultiCallable[_policy_pb2.ListAllowedToolsRequest, _policy_pb2.ListAllowedToolsResponse]  # type: ignore[assignment]
-    """The tools to show the model. The list can be out of date, so also call
+    """Returns the tools to show the model. The list can go out of date, so also call
     CheckInvoke before every tool runs.
     """
     CheckInvoke: _aio.UnaryUnaryMultiCallable[_policy_pb2.CheckInvokeRequest, _policy_pb2.CheckInvokeResponse]  # type: ignore[assignment]
     """Decides one call. Run the tool only if `allowed` is true."""
     BatchCheckInvoke: _aio.UnaryUnaryMultiCallable[_policy_pb2.BatchCheckInvokeRequest, _policy_pb2.BatchCheckInvokeResponse]  # type: ignore[assignment]
-    """Up to 1,000 checks against one revision. A malformed check fails alone."""
+    """Decides up to 1,000 checks against one revision of the policy. A malformed
+    check does not fail the others.
+    """
     StreamCheckInvoke: _aio.StreamStreamMultiCallable[_policy_pb2.BatchCheckInvokeRequest, _policy_pb2.BatchCheckInvokeResponse]  # type: ignore[assignment]
-    """Batches on a stream: one response for each request, in order, each as fresh
-    as a call of its own. An outage ends the stream with UNAVAILABLE. A client
-    that stops reading is no longer read from.
+    """BatchCheckInvoke on a stream. Each request gets one response, in order, which
+    is as fresh as that of a separate call. An outage ends the stream with
+    UNAVAILABLE. If the client stops reading responses, the service stops reading
+    requests.
     """
     ReportOutcome: _aio.UnaryUnaryMultiCallable[_policy_pb2.ReportOutcomeRequest, _policy_pb2.ReportOutcomeResponse]  # type: ignore[assignment]
-    """Tells the decision log what became of a call, where that is not what the
-    call's last check said: the front end refused it itself, or a handler went
-    on after a refusal. It changes no verdict.
+    """Tells the decision log how a call ended, if that differs from what its last
+    check said. For example, the front end refused the call itself, or a handler
+    carried on after a refusal. This changes no verdict.
     """
     WhoAmI: _aio.UnaryUnaryMultiCallable[_policy_pb2.WhoAmIRequest, _policy_pb2.WhoAmIResponse]  # type: ignore[assignment]
-    """What the caller holds, and why each hidden tool is hidden. A key or an app
-    is shown only what lies within its own reach, and someone who is not a
-    member only the public tools.
+    """Returns the caller's roles, permissions and grants, and why each hidden tool is
+    hidden. A key or an app sees only what it can use itself. Someone who is not
+    a member sees only the public tools.
     """
     ListPermissions: _aio.UnaryUnaryMultiCallable[_policy_pb2.ListPermissionsRequest, _policy_pb2.ListPermissionsResponse]  # type: ignore[assignment]
-    """Every permission of the catalog, whoever holds it: to advertise them as
-    scopes, or to put the scopes of a key or app into words.
+    """Returns every permission in the catalog. Use it to advertise OAuth scopes, or
+    to show the labels of a key's or an app's scopes.
     """
     GetPathProtection: _aio.UnaryUnaryMultiCallable[_policy_pb2.GetPathProtectionRequest, _policy_pb2.GetPathProtectionResponse]  # type: ignore[assignment]
-    """Which paths are rolegate's own, and which arguments the catalog binds as
-    paths: for a front end that starts a server, to keep it away from the former.
+    """Returns the paths of rolegate's own files, and the arguments that the catalog
+    binds as paths. A front end that starts an MCP server uses this to keep that
+    server away from those files.
     """
     WatchPolicy: _aio.UnaryStreamMultiCallable[_policy_pb2.WatchPolicyRequest, _policy_pb2.WatchPolicyResponse]  # type: ignore[assignment]
     """Says whose tool lists may have changed, so that a front end can send
     tools/list_changed. The first response comes at once, with `everyone` set.
-    The policy is sampled, so responses may lag a change by a second, and miss
-    one that is undone within that time. Checks never do either.
+    The service polls the policy for this, so a response may come a second late,
+    and miss a change that was undone within that time. Checks are never late.
     """
 
 class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The two gates of an MCP front end.
+    """Tells an MCP front end which tools to show, and whether a call may run.
 
       may call = role in the workspace ∩ credential's scopes ∩ granted addresses and objects
 
     Every answer reflects every change that was complete when its request
-    arrived. A refusal is an answer, with status OK. Other statuses:
+    arrived. A refusal is a normal answer, with status OK. After any other status,
+    do not run the tool:
 
       INVALID_ARGUMENT    the request is malformed or past a limit
       UNAVAILABLE         the policy cannot be read; run nothing, and try again
       RESOURCE_EXHAUSTED  the request is over 1 MiB, or the service is overloaded
       UNAUTHENTICATED     the front end's own bearer token is missing or wrong
+      UNIMPLEMENTED       the service is older than the front end; see ApiVersion
     """
 
     @_abc_1.abstractmethod
@@ -156,7 +170,7 @@ class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _policy_pb2.ListAllowedToolsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_policy_pb2.ListAllowedToolsResponse, _abc.Awaitable[_policy_pb2.ListAllowedToolsResponse]]:
-        """The tools to show the model. The list can be out of date, so also call
+        """Returns the tools to show the model. The list can go out of date, so also call
         CheckInvoke before every tool runs.
         """
 
@@ -174,7 +188,9 @@ class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _policy_pb2.BatchCheckInvokeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_policy_pb2.BatchCheckInvokeResponse, _abc.Awaitable[_policy_pb2.BatchCheckInvokeResponse]]:
-        """Up to 1,000 checks against one revision. A malformed check fails alone."""
+        """Decides up to 1,000 checks against one revision of the policy. A malformed
+        check does not fail the others.
+        """
 
     @_abc_1.abstractmethod
     def StreamCheckInvoke(
@@ -182,9 +198,10 @@ class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_policy_pb2.BatchCheckInvokeRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_policy_pb2.BatchCheckInvokeResponse], _abc.AsyncIterator[_policy_pb2.BatchCheckInvokeResponse]]:
-        """Batches on a stream: one response for each request, in order, each as fresh
-        as a call of its own. An outage ends the stream with UNAVAILABLE. A client
-        that stops reading is no longer read from.
+        """BatchCheckInvoke on a stream. Each request gets one response, in order, which
+        is as fresh as that of a separate call. An outage ends the stream with
+        UNAVAILABLE. If the client stops reading responses, the service stops reading
+        requests.
         """
 
     @_abc_1.abstractmethod
@@ -193,9 +210,9 @@ class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _policy_pb2.ReportOutcomeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_policy_pb2.ReportOutcomeResponse, _abc.Awaitable[_policy_pb2.ReportOutcomeResponse]]:
-        """Tells the decision log what became of a call, where that is not what the
-        call's last check said: the front end refused it itself, or a handler went
-        on after a refusal. It changes no verdict.
+        """Tells the decision log how a call ended, if that differs from what its last
+        check said. For example, the front end refused the call itself, or a handler
+        carried on after a refusal. This changes no verdict.
         """
 
     @_abc_1.abstractmethod
@@ -204,9 +221,9 @@ class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _policy_pb2.WhoAmIRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_policy_pb2.WhoAmIResponse, _abc.Awaitable[_policy_pb2.WhoAmIResponse]]:
-        """What the caller holds, and why each hidden tool is hidden. A key or an app
-        is shown only what lies within its own reach, and someone who is not a
-        member only the public tools.
+        """Returns the caller's roles, permissions and grants, and why each hidden tool is
+        hidden. A key or an app sees only what it can use itself. Someone who is not
+        a member sees only the public tools.
         """
 
     @_abc_1.abstractmethod
@@ -215,8 +232,8 @@ class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _policy_pb2.ListPermissionsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_policy_pb2.ListPermissionsResponse, _abc.Awaitable[_policy_pb2.ListPermissionsResponse]]:
-        """Every permission of the catalog, whoever holds it: to advertise them as
-        scopes, or to put the scopes of a key or app into words.
+        """Returns every permission in the catalog. Use it to advertise OAuth scopes, or
+        to show the labels of a key's or an app's scopes.
         """
 
     @_abc_1.abstractmethod
@@ -225,8 +242,9 @@ class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _policy_pb2.GetPathProtectionRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_policy_pb2.GetPathProtectionResponse, _abc.Awaitable[_policy_pb2.GetPathProtectionResponse]]:
-        """Which paths are rolegate's own, and which arguments the catalog binds as
-        paths: for a front end that starts a server, to keep it away from the former.
+        """Returns the paths of rolegate's own files, and the arguments that the catalog
+        binds as paths. A front end that starts an MCP server uses this to keep that
+        server away from those files.
         """
 
     @_abc_1.abstractmethod
@@ -237,8 +255,8 @@ class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_policy_pb2.WatchPolicyResponse], _abc.AsyncIterator[_policy_pb2.WatchPolicyResponse]]:
         """Says whose tool lists may have changed, so that a front end can send
         tools/list_changed. The first response comes at once, with `everyone` set.
-        The policy is sampled, so responses may lag a change by a second, and miss
-        one that is undone within that time. Checks never do either.
+        The service polls the policy for this, so a response may come a second late,
+        and miss a change that was undone within that time. Checks are never late.
         """
 
 def add_PolicyServiceServicer_to_server(servicer: PolicyServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,4 +1,4 @@
-"""What every RPC passes through: the caller's token, the timing, and errors as statuses."""
+"""Wraps every RPC: checks the caller's token, times the call, and turns errors into statuses."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic, perf_counter
@@ -49,7 +49,7 @@ class Dispatcher:
         level: Level,
         streamers: Mapping[str, Streamer],
     ) -> None:
-        """Adds every method of the descriptor, so that none can be left unguarded."""
+        """Registers every method of the service, each behind a check for a token of `level`."""
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
         for method in service.methods:
             if method.server_streaming:
@@ -62,7 +62,10 @@ class Dispatcher:
         )
 
     def admit(self, context: Context, needed: Level, otherwise: str = "") -> CallContext:
-        """A stream does this for each message, since its token may have been withdrawn."""
+        """Raises unless the call has a token of the `needed` level. `otherwise` ends the message.
+
+        A stream calls this for each message, since its token may have been withdrawn.
+        """
         level = None
         if needed is not Level.FRONTEND or not self._policy_is_open:
             level = self._tokens.level_of(context.invocation_metadata() or ())
@@ -90,6 +93,7 @@ class Dispatcher:
         delegable = "on_behalf_of" in method.input_type.fields_by_name
 
         def admit_delegable(request: bytes, context: Context) -> CallContext:
+            """With `on_behalf_of` the account token is enough, since that caller is authorized."""
             known = self._tokens.level_of(context.invocation_metadata() or ())
             if known and parse(request).HasField("on_behalf_of"):
                 return self.admit(context, Level.ACCOUNT)
@@ -162,7 +166,7 @@ class NewerFrontEnds(grpc.GenericRpcHandler):
 
 
 def _details(error: Error) -> tuple[tuple[str, bytes], ...]:
-    """The reason or the refusal, as the trailing metadata in which gRPC libraries look for it."""
+    """Returns the error's reason or refusal as trailing metadata, in gRPC's standard form."""
     detail: Message
     if isinstance(error, Refused):
         write_refusal(detail := Refusal(), error.refusal)

@@ -1,4 +1,4 @@
-"""The standard health service."""
+"""The standard gRPC health service."""
 
 import asyncio
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Health(health.aio.HealthServicer):  # type: ignore[misc]
         monitor.listeners.append(self._update)
 
     async def Check(self, request: HealthCheckRequest, context: Context) -> Any:
-        """Looks afresh, so that health agrees with what a call would get now."""
+        """Reads the store again, so that the answer agrees with what a call would get now."""
         if request.service == _LIVENESS:
             return HealthCheckResponse(status="SERVING")
         left = context.time_remaining()
@@ -36,7 +36,7 @@ class Health(health.aio.HealthServicer):  # type: ignore[misc]
         return await super().Check(request, context)
 
     async def drain(self) -> None:
-        """Not `enter_graceful_shutdown`, which would fail liveness too."""
+        """Reports NOT_SERVING, except for liveness, which `enter_graceful_shutdown` would fail."""
         self._draining = True
         await self._update()
 
@@ -44,7 +44,7 @@ class Health(health.aio.HealthServicer):  # type: ignore[misc]
         await self.set(_LIVENESS, HealthCheckResponse.SERVING)  # for Watch
         outages = self._monitor.outages
         for service in ("", *self._services):
-            # From files, a plain user's checks need no database.
+            # With rules in files, PolicyService can check plain users without the database.
             needs = ["policy"] if service == POLICY_SERVICE.full_name else outages
             down = self._draining or any(outages[need] for need in needs)
             await self.set(

@@ -27,7 +27,7 @@ OPTIONS = (
     ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
     # Calls beyond this wait at their own client, so one connection cannot queue ahead of the rest.
     ("grpc.max_concurrent_streams", 128),
-    # Or answered calls count until Python frees them, and a client within the limit is refused.
+    # With this on, answered calls count until Python frees them, which refuses innocent clients.
     ("grpc.http.overload_protection", 0),
     # By default gRPC cancels calls at random, health checks too, once 1,000 wait to be started.
     ("grpc.server.max_pending_requests", 32_768),
@@ -39,7 +39,7 @@ OPTIONS = (
     ("grpc.http2.bdp_probe", 0),
 )
 
-# Each service, and the least token that opens it.
+# The lowest level of token that each service accepts.
 _LEVELS = {
     POLICY_SERVICE: Level.FRONTEND,
     ACCOUNT_SERVICE: Level.ACCOUNT,
@@ -52,10 +52,10 @@ class GrpcServer:
     def __init__(
         self, application: Application, dispatcher: Dispatcher, share_ports: bool, max_age: float
     ) -> None:
-        # Left on, SO_REUSEPORT would let a second server with another policy share the port unseen.
+        # Only workers share a port. Otherwise a server with another policy could join it unnoticed.
         options = [*OPTIONS, ("grpc.so_reuseport", share_ports)]
         if max_age:
-            # With no grace period, so that an old connection lasts until its calls have ended.
+            # No grace period is set, so an old connection stays open until its calls have ended.
             options.append(("grpc.max_connection_age_ms", ceil(max_age * 1000)))
         self._server = grpc.aio.server(options=options)
         streams = self._streams = Streams(application, dispatcher)
@@ -94,7 +94,7 @@ class GrpcServer:
 
 
 def _credentials(certificates: Certificates) -> grpc.ServerCredentials:
-    """For one listener, since each must be told of a renewal."""
+    """Returns credentials that follow renewals. Each listener needs its own."""
     served = certificates.pem
 
     def configuration() -> grpc.ServerCertificateConfiguration:

@@ -1,4 +1,4 @@
-"""PolicyService's two streams: their limit, and how they end when the service stops."""
+"""Serves PolicyService's two streams, limits their number, and ends them at shutdown."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
@@ -29,7 +29,7 @@ class Streams:
         self._open: set[_Stream] = set()
 
     async def check(self, context: Context) -> None:
-        """One message at a time, so a client that stops reading stops being read."""
+        """Answers one message at a time, so a client that stops reading cannot pile up answers."""
         with self._stream() as stream:
             while (message := await stream.idle(context.read)) is not EOF:
                 started = perf_counter()
@@ -67,7 +67,7 @@ class Streams:
 
 
 class _Stream:
-    """Lets a stop end a stream that is idle, which would otherwise hold the server open."""
+    """An open stream. Shutdown interrupts it while it is idle, or it would keep the server up."""
 
     def __init__(self, streams: Streams) -> None:
         self._streams = streams

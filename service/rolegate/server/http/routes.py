@@ -52,7 +52,7 @@ class _Endpoint(NamedTuple):
 
 
 class _Rejected(Malformed):
-    """A fault for which HTTP has a status or a header of its own."""
+    """An invalid request for which HTTP has a specific status or header."""
 
     def __init__(self, status: int, message: str, *headers: tuple[bytes, bytes]) -> None:
         super().__init__(message)
@@ -70,7 +70,7 @@ class Routes:
         self._application, self._tokens, self._metrics = application, tokens, metrics
         self._is_open = settings.policy_is_open
         self._scheme = "https" if settings.tls_cert or settings.proxy_ends_tls else "http"
-        self._local_host = b"localhost"  # the last that was found to be, which saves parsing it
+        self._local_host = b"localhost"  # the last Host that was loopback, to skip parsing it
         api = application.authzen
         self._endpoints = {
             b"evaluation": _Endpoint("Evaluation", "access_evaluation", api.evaluation),
@@ -135,13 +135,13 @@ class Routes:
                 variable = Level.FRONTEND.variable
                 raise Unauthenticated(f'send "Authorization: Bearer TOKEN" with {variable}')
         elif headers.get(b"host") != self._local_host:
-            # Or a web page could point a name of its own at loopback, and read the answers.
+            # This stops DNS rebinding, by which a web page could read the answers.
             if not is_loopback(_host(headers)):
                 raise Forbidden(f"without {Level.FRONTEND.variable}, Host must name loopback")
             self._local_host = headers[b"host"]
 
     async def _get(self, scope: Message, headers: Headers) -> bytes:
-        """These need no token, and tell nothing of the policy."""
+        """Serves health and discovery, which need no token and reveal nothing of the policy."""
         path: bytes = scope["raw_path"]
         if path != b"/healthz" and not path.startswith(_DISCOVERY):
             raise NotFound(_LAYOUT)
@@ -198,7 +198,7 @@ async def _read_json(headers: Headers, receive: Receive) -> Json:
 
 def _parse(body: bytes) -> Json:
     try:
-        # Of a repeated key, the front end's parser might keep the value that ours did not check.
+        # Refuse repeated keys, since the front end might act on the value that we did not check.
         parsed = from_json(body, allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys")
     except ValueError as error:
         raise Malformed(f"the body is not JSON: {printable(str(error), 200)}") from None
@@ -208,7 +208,7 @@ def _parse(body: bytes) -> Json:
 
 
 def _status(error: Error, headers: list[tuple[bytes, bytes]]) -> int:
-    """Adds the headers that go with it."""
+    """Returns the error's HTTP status, and adds the headers that go with it."""
     if isinstance(error, _Rejected):
         headers += error.headers
         return error.status

@@ -15,17 +15,17 @@ from rolegate.server.http.routes import Routes
 from rolegate.server.listeners import Listener
 
 _HEADER_BYTES = 64 * 1024
-_TO_SEND = 10.0  # seconds, from a request's first byte to its last
-_IDLE = 75  # longer than a balancer's usual 60 seconds, so that it is the one to close
+_REQUEST_SECONDS = 10.0  # from a request's first byte to its last
+_IDLE_SECONDS = 75  # longer than a load balancer's usual 60, so that the balancer closes first
 
 
-class _Bounded(HttpToolsProtocol):
-    """uvicorn limits neither the size of headers nor the time that a request takes to arrive."""
+class _LimitedProtocol(HttpToolsProtocol):
+    """Limits the size of headers, and the time that a request may take to arrive."""
 
-    _overhead = 0  # the bytes since the last that was part of a body
+    _overhead = 0  # how many bytes have arrived since the last byte of a body
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self.expires = monotonic() + _IDLE
+        self.expires = monotonic() + _IDLE_SECONDS
         super().connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
@@ -38,7 +38,7 @@ class _Bounded(HttpToolsProtocol):
             super().data_received(part)
 
     def on_message_begin(self) -> None:
-        self.expires = monotonic() + _TO_SEND
+        self.expires = monotonic() + _REQUEST_SECONDS
         super().on_message_begin()
 
     def on_body(self, body: bytes) -> None:
@@ -46,7 +46,7 @@ class _Bounded(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._overhead, self.expires = 0, monotonic() + _IDLE + _TO_SEND
+        self._overhead, self.expires = 0, monotonic() + _IDLE_SECONDS + _REQUEST_SECONDS
         super().on_message_complete()
 
 
@@ -56,7 +56,7 @@ class HttpServer:
     ) -> None:
         config = uvicorn.Config(
             routes,
-            http=_Bounded,
+            http=_LimitedProtocol,
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -65,7 +65,7 @@ class HttpServer:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=_IDLE,
+            timeout_keep_alive=_IDLE_SECONDS,
             limit_connection_max_age=ceil(max_age) or None,
             callback_notify=self._drop_expired,
             timeout_notify=0,
@@ -73,7 +73,7 @@ class HttpServer:
         config.load()
         config.ssl = renewing(lambda: certificates.context) if certificates else None
         self._server = uvicorn.Server(config)
-        self._server.capture_signals = nullcontext  # type: ignore[assignment]  # the worker has them
+        self._server.capture_signals = nullcontext  # type: ignore[assignment]  # the worker handles them
         self._share_port = share_port
 
     def start(self, listener: Listener) -> Listener:
@@ -89,8 +89,8 @@ class HttpServer:
         await self._serving
 
     async def _drop_expired(self) -> None:
-        """uvicorn calls this once a second."""
+        """Closes the connections that are past their time limit. uvicorn calls it every second."""
         now = monotonic()
         for connection in list(self._server.server_state.connections):
-            if isinstance(connection, _Bounded) and connection.expires < now:
+            if isinstance(connection, _LimitedProtocol) and connection.expires < now:
                 connection.transport.abort()

@@ -38,7 +38,7 @@ def configure_logs(level: str) -> None:
         if os.isatty(2)
         else [add_pid, structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     )
-    # Apart from the `logging` module, which building a Casbin enforcer reconfigures.
+    # This bypasses the `logging` module, since building a Casbin enforcer reconfigures that.
     structlog.configure(
         processors=[
             structlog.processors.add_log_level,
@@ -51,11 +51,11 @@ def configure_logs(level: str) -> None:
         ),
         logger_factory=structlog.ReturnLoggerFactory(),
     )
-    # Each of these would write to standard error by itself, and wait for its reader.
+    # Redirect whatever else writes to standard error, since it would block if nobody reads that.
     logging.basicConfig(handlers=[_Libraries(logging.WARNING)], force=True)
     logging.captureWarnings(True)
     sys.unraisablehook = lambda ignored: log.error("internal error", exc_info=ignored.exc_value)
-    # So does gRPC's core, for each failed handshake, and it cannot be told to write elsewhere.
+    # gRPC's core writes there for each failed handshake, and can only be silenced.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 

@@ -74,7 +74,7 @@ class Metrics:
             if isinstance(outcome, Malformed):
                 labels.append("malformed")
                 continue
-            if outcome.request.reported:  # no check, and its code is the front end's choice
+            if outcome.request.reported:  # a reported outcome, which can have any code
                 continue
             labels.append(outcome.refusal.code if outcome.refusal else "allowed")
             if outcome.request.audit_only and is_unenforced(outcome):
@@ -85,7 +85,7 @@ class Metrics:
             self._decisions[label](count)
 
     def follow(self, monitor: Monitor) -> None:
-        """Sets the gauges after each of the monitor's looks."""
+        """Updates the gauges each time that the monitor has polled the store."""
         counted = None
 
         async def update() -> None:

@@ -63,7 +63,11 @@ class Tracing:
 
 
 def _skip_proxy_for_loopback() -> None:
-    """The exporter has no setting for this, and nothing else in the service makes HTTP requests."""
+    """Keeps traces for a local collector away from the environment's HTTP proxy.
+
+    The exporter has no setting for this, so it is set for the whole process, which makes no other
+    HTTP requests.
+    """
     endpoint = (
         os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
         or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 async def serve(path: Path, workers: list[Path]) -> asyncio.Server:
-    """Joins each new connection to the next worker that is up."""
+    """Listens at `path`, and relays each new connection to the next worker that is up."""
     turns = deque(workers)
 
     async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

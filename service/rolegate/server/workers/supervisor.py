@@ -37,52 +37,52 @@ async def supervise(settings: Settings, announce: Callable[[Ready], None]) -> No
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rolegate-")))
-        listeners = tuple(_held(listener, cleanup) for listener in settings.listeners)
-        settings = replace(settings, http=settings.http and _held(settings.http, cleanup))
+        listeners = tuple(_reserve(listener, cleanup) for listener in settings.listeners)
+        settings = replace(settings, http=settings.http and _reserve(settings.http, cleanup))
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)  # for the workers too
         if settings.metrics:
             metrics.count_lost_log_lines()
             log.info("serving metrics", address=str(metrics.expose(settings.metrics, folder)))
         certificates = settings.certificates()
-        slots = [
-            _Slot(settings, folder, listeners, certificates, n) for n in range(settings.workers)
+        workers = [
+            _Worker(settings, folder, listeners, certificates, n) for n in range(settings.workers)
         ]
         tasks: list[asyncio.Task[object]] = []
-        tasks += [asyncio.create_task(_follow(certificates))] if certificates else []
+        tasks += [asyncio.create_task(_reload_certificates(certificates))] if certificates else []
         try:
-            starts = [asyncio.create_task(slot.start()) for slot in slots]
+            starts = [asyncio.create_task(worker.start()) for worker in workers]
             tasks += starts  # if one fails, the others are still waiting
             ready = await asyncio.gather(*starts)
             for path in (listener.path for listener in listeners if listener.path):
-                cleanup.callback((await relay.serve(path, [s.socket for s in slots])).close)
+                cleanup.callback((await relay.serve(path, [w.socket for w in workers])).close)
                 cleanup.callback(path.unlink, missing_ok=True)
-            tasks += [asyncio.create_task(slot.keep_filled()) for slot in slots]
+            tasks += [asyncio.create_task(worker.keep_running()) for worker in workers]
             announce(replace(ready[0], listeners=listeners))
             await stop.wait()
         finally:
             for task in tasks:
                 task.cancel()
-            await asyncio.gather(*(slot.stop() for slot in slots))
+            await asyncio.gather(*(worker.stop() for worker in workers))
 
 
-def _held(listener: Listener, cleanup: ExitStack) -> Listener:
-    """Holding a port keeps it ours while workers come and go, and settles what port 0 means."""
+def _reserve(listener: Listener, cleanup: ExitStack) -> Listener:
+    """Reserves the port while workers come and go, and turns port 0 into a real one for all."""
     if listener.path:
         return listener
     bound = cleanup.enter_context(listener.bind(shared=True))
     return replace(listener, port=bound.getsockname()[1])
 
 
-async def _follow(certificates: Certificates) -> None:
-    """So that a worker can be replaced while the files are broken. The workers report faults."""
+async def _reload_certificates(certificates: Certificates) -> None:
+    """Keeps the last valid TLS files, so that a worker can be replaced while they are broken."""
     while True:
         await asyncio.sleep(0.5)
         if certificates.follow(lambda _: None):
             log.info("TLS files kept for later workers")
 
 
-class _Slot:
-    """A place for one worker."""
+class _Worker:
+    """One worker, whose process is replaced whenever it dies."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class _Slot:
             return outcome
         raise Error(outcome) if isinstance(outcome, str) else InvalidPolicy(outcome)
 
-    async def keep_filled(self) -> None:
+    async def keep_running(self) -> None:
         from prometheus_client.multiprocess import mark_process_dead
 
         pause = 0.0

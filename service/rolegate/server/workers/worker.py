@@ -29,8 +29,7 @@ from rolegate.server.tokens import CallerTokens, Level, stored_admin_token
 if TYPE_CHECKING:
     from rolegate.server.telemetry.tracing import Tracing
 
-GRACE = 10.0
-
+GRACE = 10.0  # seconds for calls in flight to finish at shutdown
 
 log = structlog.get_logger()
 
@@ -39,7 +38,7 @@ log = structlog.get_logger()
 class Ready:
     listeners: tuple[Listener, ...]
     http: Listener | None
-    someone: tuple[str, str] | None  # a member and their workspace, for an example call
+    example_member: tuple[str, str] | None  # a user and workspace, for the printed example
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +92,7 @@ async def work(
         routes = Routes(application, tokens, settings, metrics)
         web = HttpServer(routes, certificates, group is not None, settings.max_connection_age)
 
-    await application.start(_Rotation(tokens, certificates).follow)
+    await application.start(_SecretFiles(tokens, certificates).reload)
     # The policy is millions of objects with no cycles, and a collection would walk them all.
     gc.collect()
     gc.freeze()
@@ -109,7 +108,7 @@ async def work(
         loop.add_reader(group.supervisor, stop.set)
     await server.start()
     http = web.start(settings.http) if web and settings.http else None
-    announce(Ready(listeners, http, _someone(application.monitor.in_force)))
+    announce(Ready(listeners, http, _example_member(application.monitor.in_force)))
 
     await stop.wait()
     if group:
@@ -127,7 +126,10 @@ async def work(
 def run_then_exit(
     serving: Coroutine[None, None, None], loop: asyncio.AbstractEventLoop | None = None
 ) -> NoReturn:
-    """A thread that is stuck on a hung database would keep an ordinary exit waiting for ever."""
+    """Runs the coroutine, and then exits without waiting for threads.
+
+    An ordinary exit would wait for ever on a thread that is stuck on a hung database.
+    """
     try:
         (loop or asyncio.new_event_loop()).run_until_complete(serving)
     finally:
@@ -135,15 +137,15 @@ def run_then_exit(
     os._exit(0)
 
 
-class _Rotation:
-    """Follows token files and TLS files as they are rotated."""
+class _SecretFiles:
+    """Reloads the token files and the TLS files, so that they can be rotated without a restart."""
 
     def __init__(self, tokens: CallerTokens, certificates: Certificates | None) -> None:
         self._tokens = tokens
         self._certificates = certificates
         self._faults: list[str] = []
 
-    async def follow(self) -> None:
+    async def reload(self) -> None:
         faults = [str(fault) for fault in self._tokens.reload()]
         if faults and faults != self._faults:
             log.error("caller tokens refused", causes=faults)
@@ -162,7 +164,7 @@ def _tracing() -> "Tracing":
     return Tracing()
 
 
-def _someone(policy: Policy | None) -> tuple[str, str] | None:
-    places = policy.workspaces.values() if policy else ()
-    members = ((u, w.name) for w in places for u, p in w.people.items() if p.roles)
+def _example_member(policy: Policy | None) -> tuple[str, str] | None:
+    workspaces = policy.workspaces.values() if policy else ()
+    members = ((u, w.name) for w in workspaces for u, p in w.people.items() if p.roles)
     return next(members, None)

@@ -14,9 +14,9 @@ from rolegate.model.errors import Outage
 from rolegate.model.problems import Problem, errors_in
 from rolegate.model.selection import Selection
 from rolegate.store.files.source import FileSource
-from rolegate.store.sql.features import UnknownFeature
 from rolegate.store.source import Logger, RuleSource
 from rolegate.store.sql.database import Database
+from rolegate.store.sql.features import UnknownFeature
 from rolegate.store.sql.monitoring import DatabaseMonitor
 
 _MOST_LOGGED = 20

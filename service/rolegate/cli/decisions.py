@@ -7,13 +7,13 @@ from rolegate.cli.shared.admin import (
     PAGE,
     OnlyUser,
     moment,
-    newer_service,
     past_time,
     say_if_former,
 )
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Csv, Json, flag, require_one_form
 from rolegate.cli.shared.output import access_word, complain, print_csv, print_json, print_table
+from rolegate.client.paging import join_pages
 from rolegate.client.requests import admin_request
 from rolegate.server.tokens import Level
 from rolegate.v1 import decisions_pb2 as pb
@@ -64,7 +64,8 @@ def decisions(
         include_former=include_former,
         page_size=min(limit + 1, PAGE),
     )
-    found = _gather(connection, request, limit + 1)  # the extra one shows whether there are more
+    pages = connection.pages(connection.client.admin.ListDecisions, request)
+    found = join_pages(pages, "decisions", limit + 1)  # one more tells whether the list is whole
     more = len(found.decisions) > limit
     del found.decisions[limit:]
     if json:
@@ -78,20 +79,6 @@ def decisions(
         say_if_former(connection, workspace, include_former)
     if more:
         complain("there are older ones too; raise --limit to see them")
-
-
-def _gather(
-    connection: Connection, request: pb.ListDecisionsRequest, enough: int
-) -> pb.ListDecisionsResponse:
-    found = pb.ListDecisionsResponse()
-    with newer_service():
-        for page in connection.pages(connection.client.admin.ListDecisions, request):
-            found.recording, found.retention_days = page.recording, page.retention_days
-            found.decisions.extend(page.decisions)
-            found.gaps.extend([gap for gap in page.gaps if gap not in found.gaps])
-            if len(found.decisions) >= enough:
-                break
-    return found
 
 
 def _row(decision: pb.LoggedDecision) -> list[str]:

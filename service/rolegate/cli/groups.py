@@ -19,14 +19,12 @@ from rolegate.cli.shared.admin import (
     Editor,
     ExpiresIn,
     end_after,
-    joined,
-    newer_service,
 )
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Json
 from rolegate.cli.shared.output import print_json, print_table
 from rolegate.client import RolegateError
-from rolegate.client._workspace_admin import whole_groups
+from rolegate.client.paging import join_pages, whole_groups
 from rolegate.model import names
 from rolegate.model.errors import Error
 from rolegate.model.names import GROUP_PREFIX
@@ -48,7 +46,7 @@ groups = typer.Typer(no_args_is_help=True)
 def list_groups(connection: Connection, workspace: str, json: Json = False) -> None:
     """List groups, with their roles and their stored members."""
     request = pb.ListGroupsRequest(workspace=workspace, page_size=PAGE)
-    whole = joined(connection.pages(connection.client.admin.ListGroups, request), "groups")
+    whole = join_pages(connection.pages(connection.client.admin.ListGroups, request), "groups")
     found = whole_groups(whole.groups)
     if json:
         print_json(pb.ListGroupsResponse(groups=found, revision=whole.revision))
@@ -138,5 +136,4 @@ def _group_now(connection: Connection, workspace: str, group: str) -> pb.Group:
 def _require_groups(connection: Connection, workspace: str) -> None:
     """Fails if the catalog has groups switched off, where "group:NAME" would be a user's id."""
     request = pb.ListGroupsRequest(workspace=workspace, page_size=1)
-    with newer_service():
-        connection.call(connection.client.admin.ListGroups, request)
+    connection.call(connection.client.admin.ListGroups, request)

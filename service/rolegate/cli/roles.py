@@ -4,9 +4,10 @@ from typing import Annotated
 
 import typer
 
-from rolegate.cli.shared.admin import PAGE, Editor, bare, joined, print_pages
+from rolegate.cli.shared.admin import PAGE, Editor, bare, print_pages
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Json, flag
+from rolegate.client.paging import join_pages
 from rolegate.model.errors import Error
 from rolegate.model.wording import some_of
 from rolegate.server.tokens import Level
@@ -97,7 +98,7 @@ def update_role(
     named = {"permissions": permission or no_permissions, "includes": include or no_includes}
     if not all(named.values()):
         request = pb.ListRolesRequest(workspace=workspace, page_size=PAGE)
-        listed = joined(editor.pages(editor.client.admin.ListRoles, request), "roles")
+        listed = join_pages(editor.pages(editor.client.admin.ListRoles, request), "roles")
         found = (
             one for one in listed.roles if (one.name, one.workspace) == (bare(role), workspace)
         )

@@ -1,4 +1,4 @@
-"""Caller tokens: which front ends, host applications and admins may call."""
+"""The bearer tokens with which front ends, host applications and admins call the service."""
 
 import os
 import re
@@ -17,7 +17,7 @@ ADMIN_TOKEN_FILE = "admin.token"  # noqa: S105
 
 
 class Level(IntEnum):
-    """Each opens what the ones before it open."""
+    """What a token may call. Each level includes the ones before it."""
 
     FRONTEND = 1
     ACCOUNT = 2
@@ -28,14 +28,9 @@ class Level(IntEnum):
         return f"ROLEGATE_{self.name}_TOKEN"
 
 
-# The most that a token opens under each scheme. An older service ignores `on_behalf_of`, and would
-# make the change unjudged for the admin token. It refuses "Delegated", so our clients send that.
-_SCHEMES = {"bearer": Level.ADMIN, "delegated": Level.ACCOUNT}
-
-
 @dataclass(frozen=True, slots=True)
 class TokenSource:
-    """Tokens split by commas or white space, in a variable or in a file."""
+    """A variable or a file that holds tokens, separated by commas or white space."""
 
     name: str
     text: str = field(default="", repr=False)
@@ -74,7 +69,10 @@ def stored_admin_token(state: Path) -> TokenSource:
 
 
 def generate_admin_token(state: Path) -> None:
-    """Leaves one that is there alone. The file has mode 0600, and is never seen half written."""
+    """Writes an admin token to the state folder, unless one is there already.
+
+    The file has mode 0600, and appears only once it is complete.
+    """
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=state) as draft, suppress(FileExistsError):
         print(secrets.token_urlsafe(32), file=draft, flush=True)
@@ -89,7 +87,7 @@ class CallerTokens:
             raise faults[0]
 
     def reload(self) -> list[Error]:
-        """Reads the token files again. One that cannot be read opens nothing."""
+        """Reads the tokens again, and returns any errors. An unreadable file admits nobody."""
         levels: dict[bytes, Level] = {}
         faults = []
         for level, source in sorted(self._sources.items()):
@@ -103,13 +101,14 @@ class CallerTokens:
         return faults
 
     def level_of(self, metadata: Iterable[tuple[str, str | bytes]]) -> Level | None:
+        """Returns the level of the request's token, or None if it is missing or wrong."""
         for key, value in metadata:
             if key == "authorization" and isinstance(value, str):
                 scheme, _, token = value.partition(" ")
+                if scheme.lower() != "bearer":
+                    return None
                 # Digests are compared, so the time taken tells nothing about a token.
-                level = self._levels.get(_digest(token.strip()))
-                most = _SCHEMES.get(scheme.lower())
-                return min(level, most) if level and most else None
+                return self._levels.get(_digest(token.strip()))
         return None
 
 

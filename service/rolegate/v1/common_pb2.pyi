@@ -20,6 +20,43 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _ApiVersion:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ApiVersionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ApiVersion.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    API_VERSION_UNSPECIFIED: _ApiVersion.ValueType  # 0
+    """No version is stated, so the call is not protected from an older service."""
+    API_VERSION_1: _ApiVersion.ValueType  # 1
+    """The first version that can be stated."""
+
+class ApiVersion(_ApiVersion, metaclass=_ApiVersionEnumTypeWrapper):
+    """The versions of this API. The highest value in your generated code is your
+    front end's version, and `grpcurl HOST:PORT describe rolegate.v1.ApiVersion`
+    shows a service's.
+
+    An older service would ignore request fields that it does not know, and could
+    allow or change more than you meant. To rule that out, state your version in
+    every call: append "_api" and the number to the method's name, for example in
+    a client interceptor.
+
+      /rolegate.v1.PolicyService/CheckInvoke_api1
+
+    A service answers under its own version, under every earlier one, and under the
+    plain name. If it is older than the stated version, it executes nothing and
+    returns UNIMPLEMENTED. Treat that as an outage, and upgrade the service.
+
+    A release adds a value here if a front end would be wrong to trust the release
+    before it: for example, if it adds a request field that restricts access.
+    """
+
+API_VERSION_UNSPECIFIED: ApiVersion.ValueType  # 0
+"""No version is stated, so the call is not protected from an older service."""
+API_VERSION_1: ApiVersion.ValueType  # 1
+"""The first version that can be stated."""
+Global___ApiVersion: _TypeAlias = ApiVersion  # noqa: Y015
+
 class _Access:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -46,8 +83,8 @@ Global___Access: _TypeAlias = Access  # noqa: Y015
 
 @_typing.final
 class Scopes(_message.Message):
-    """Narrows what a role allows. Where this message is absent nothing is narrowed.
-    Where it is present and empty, no permission is left.
+    """Limits a caller to some of their role's permissions. If this message is absent,
+    they keep them all. If it is present and empty, they have none.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -74,8 +111,8 @@ Global___Scopes: _TypeAlias = Scopes  # noqa: Y015
 
 @_typing.final
 class AddressAllowlist(_message.Message):
-    """Narrows a person's addresses. Where this message is absent nothing is
-    narrowed. Where it is present and empty, no address is left.
+    """Limits a key or an app to some of its owner's addresses. If this message is
+    absent, it may use them all. If it is present and empty, it may use none.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -100,9 +137,10 @@ Global___AddressAllowlist: _TypeAlias = AddressAllowlist  # noqa: Y015
 
 @_typing.final
 class Hold(_message.Message):
-    """Keeps a key or an app off in one workspace, until its owner or an admin restores
-    it. It is placed when the owner stops being a member there, in any way but
-    RemoveMember and DeleteWorkspace, which take the workspace away for good.
+    """A hold disables a key or an app in one workspace, until its owner or an admin
+    restores it. The service places one when the owner stops being a member, for
+    example because their last role expired. RemoveMember and DeleteWorkspace place
+    no hold: they take the workspace away from the key or app for good.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -113,7 +151,7 @@ class Hold(_message.Message):
     id: _builtins.str
     """Shared by all the keys and apps that one change to the rules put on hold."""
     workspace: _builtins.str
-    """Where it counts."""
+    """The workspace in which the key or app is disabled."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When it was placed."""
@@ -135,7 +173,7 @@ Global___Hold: _TypeAlias = Hold  # noqa: Y015
 
 @_typing.final
 class AddressAccess(_message.Message):
-    """An address, and an access to it."""
+    """An address, with the access that is needed or granted."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -161,7 +199,9 @@ Global___AddressAccess: _TypeAlias = AddressAccess  # noqa: Y015
 
 @_typing.final
 class ObjectAccess(_message.Message):
-    """An object, such as a file or a recipient, and an access to it."""
+    """An object, such as a file or a recipient, with the access that is needed or
+    granted.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -2,8 +2,7 @@
 
 import getpass
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Protocol, TypeVar
@@ -14,7 +13,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.options import Json, flag
 from rolegate.cli.shared.output import complain, print_json, print_table
-from rolegate.client import RolegateError
+from rolegate.client.paging import join_pages
 from rolegate.model import expiry
 from rolegate.model.errors import Error, Malformed
 from rolegate.model.names import ROLE_PREFIX
@@ -45,17 +44,6 @@ ExpiresIn = Annotated[
 ]
 
 
-@contextmanager
-def newer_service() -> Iterator[None]:
-    """Around an RPC that an older service lacks, for which gRPC says only "Method not found!"."""
-    try:
-        yield
-    except RolegateError as error:
-        if error.code is grpc.StatusCode.UNIMPLEMENTED:
-            raise Error("the service is too old for this; upgrade every replica first") from None
-        raise
-
-
 def say_if_former(connection: Connection, workspace: str, include_former: bool) -> None:
     """Prints a hint after an empty list, which could be taken as proof that nothing happened."""
     if workspace and not (include_former or connection.as_user):
@@ -69,20 +57,11 @@ def print_pages(
     header: Sequence[str],
     row: Callable[[Any], Sequence[str]],
 ) -> None:
-    whole = joined(pages, field)
+    whole = join_pages(pages, field)
     if json:
         print_json(whole)
     else:
         print_table(header, map(row, getattr(whole, field)))
-
-
-def joined(pages: Iterable[Any], field: str) -> Any:
-    with newer_service():
-        first, *rest = pages
-    for page in rest:
-        getattr(first, field).extend(getattr(page, field))
-    first.ClearField("next_page_token")
-    return first
 
 
 def moment(time: Timestamp) -> str:
@@ -151,8 +130,7 @@ class Editor(Connection):
         request.actor = acting(self.actor)
         if self.if_revision is not None:
             request.if_revision = self.if_revision
-        with newer_service():
-            print_change(self.call(method, request), self.json)
+        print_change(self.call(method, request), self.json)
 
 
 def print_change(outcome: _ChangeResponse, json: bool) -> None:

@@ -12,8 +12,7 @@ from typing import Any, Literal, cast
 import anyio.from_thread
 
 from rolegate.client import AsyncWorkspaceAdmin, Caller, RolegateError
-from rolegate.client._administration import AsyncAdministration
-from rolegate.client.interface import PolicyClient
+from rolegate.client.interface import AdminClient, PolicyClient
 from rolegate.client.requests import Kind, Resolved, ResolvedObjects
 from rolegate.mcp._failures import (
     Failure,
@@ -169,10 +168,10 @@ class CallChecker:
         except RolegateError as error:
             raise self.to_sdk_error(undecided(error)) from None
 
-    async def administer(self, method: str, request: Any) -> Any:
+    async def administer(self, method: Any, request: Any) -> Any:
         """Calls AdminService, and raises its refusals and errors as `check` does."""
         try:
-            return await cast(AsyncAdministration, self.client)._send(method, request)
+            return await cast(AdminClient, self.client).call(method, request)
         except RolegateError as error:
             raise self.to_sdk_error(admin_failure(error)) from None
 
@@ -223,7 +222,8 @@ class Call:
 
         Its methods raise `Refused`, which reaches the model like any other refusal.
         """
-        return AsyncWorkspaceAdmin(self._checker.administer, self.caller, self.workspace)
+        stub = cast(AdminClient, self._checker.client).admin
+        return AsyncWorkspaceAdmin(self._checker.administer, stub, self.caller, self.workspace)
 
     def require(self, address: str, access: Access) -> Coroutine[None, None, None]:
         """Checks an address that the handler looked up itself. Await it before acting.

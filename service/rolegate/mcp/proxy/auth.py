@@ -25,8 +25,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rolegate.client import Unavailable
-from rolegate.client.channel import is_loopback
 from rolegate.client.interface import AccountClient
+from rolegate.common.sockets import is_loopback
 from rolegate.mcp._failures import ThrottledLog
 from rolegate.mcp._tokens import TokenVerifier
 from rolegate.mcp.proxy.upstream.source import USER_AGENT

@@ -11,7 +11,6 @@ from pathlib import Path
 from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import FILES
-from rolegate.model.errors import Outage
 from rolegate.model.problems import errors_in
 from rolegate.model.selection import Selection
 from rolegate.store.files.folder import Folder

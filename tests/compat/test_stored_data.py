@@ -198,7 +198,7 @@ def test_commands_ask_for_the_migration_and_then_read_what_the_release_wrote(
         ("export", out, "--database", database),
         ("diff", folder, database),
         ("who-can", "sendEmail", "acme", "--database", database, "--at", "0m"),
-        ("apply", "--dry-run", "--database", database, "--policies", folder),
+        ("apply", "--database", database, "--policies", folder),
         (*apply, out),
     ]
     for command in (*commands[:-1], (*apply, folder)):

@@ -24,7 +24,7 @@ async def use_each_page(host):
 
 
 async def test_each_released_template_works_among_todays(commit, release, named, tmp_path):
-    package = "mcp/oauth" if commit == FIRST else "pages"
+    package = "mcp/oauth" if commit == FIRST else "_pages"
     templates = sorted((release / "service/rolegate" / package / "templates").iterdir())
     assert templates
     async with AsyncEngine(SHIPPED, database=f"sqlite:///{tmp_path}/rolegate.db") as engine:

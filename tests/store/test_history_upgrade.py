@@ -78,6 +78,8 @@ def store_as_text(url, rows):
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", str(Path(migrations.__file__).parent))
         command.upgrade(config, "0010")
+        if database.is_sqlite:  # or each row would be a transaction of its own
+            connection.exec_driver_sql("BEGIN")
         connection.execute(INSERT, rows)
         layout = "SELECT schema_version FROM pragma_schema_version"
         layout = layout if database.is_sqlite else "SELECT layout FROM rolegate_state()"
@@ -145,8 +147,8 @@ def test_text_cannot_be_written_afterwards_and_edits_are_noticed_again(database)
 
 
 def test_a_long_history_is_converted_without_holding_it_in_memory(tmp_path):
-    url, line = f"sqlite:///{tmp_path}/rules.db", f"g, mina, role:{'r' * 200}, acme"
-    store_as_text(url, [row([line] * 20)] * 3000)  # 13 MB
+    url, line = f"sqlite:///{tmp_path}/rules.db", f"g, mina, role:{'r' * 4400}, acme"
+    store_as_text(url, [row([line])] * 3000)  # 13 MB
     tracemalloc.start()
     try:
         with Database(url) as database:

@@ -24,7 +24,7 @@ down_revision = "0010"
 _Json = dict[str, Any]
 _Later = dict[tuple[str, str, str, str], _Json]  # restrictions, by workspace, user, type and id
 
-_BATCH = 200  # entries, each of up to 2,000 lines
+_BATCH = 50  # entries, each of up to 2,000 lines
 
 _ALLOWLIST = r"addresses \[(?P<addresses>[^][]*)\]"
 _RESTRICTIONS = re.compile(

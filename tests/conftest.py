@@ -1,19 +1,22 @@
 import asyncio
 import gc
 import os
-from contextlib import ExitStack
-from functools import cache
+from contextlib import ExitStack, closing
+from functools import cache, partialmethod
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import jinja2
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.certificates import self_signed
 from tests.support.needs import need
 from tests.support.policies import copy_shipped
 from tests.support.processes import Server
-from tests.support.services import reset
+from tests.support.services import SharedService
+from tests.support.templates import migrated
 from tests.support.transports import Embedded
 
 # Tests start processes while gRPC channels are open, and those processes exec at once.
@@ -25,9 +28,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "policy(module): the policy that `on_files`, `on_sql` and `on_any` start with"
+    )
+
+
+def pytest_collection():
+    # The SDKs and their models are millions of objects, which the garbage collector would walk
+    # again and again, both while they are imported and afterwards.
+    gc.disable()
+
+
 def pytest_collection_finish():
-    # The SDKs and their models are millions of objects, which every collection would walk again.
     gc.freeze()
+    gc.enable()
     gc.set_threshold(20_000, 20, 100)
 
 
@@ -40,6 +55,25 @@ class _Loop(asyncio.SelectorEventLoop):
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio", {"loop_factory": _Loop}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compile_each_template_once(tmp_path_factory):
+    """Each host application has its own Jinja environment, and most tests of pages make one."""
+    compiled = jinja2.FileSystemBytecodeCache(tmp_path_factory.mktemp("jinja"))
+    with pytest.MonkeyPatch.context() as patch:
+        caching = partialmethod(jinja2.Environment.__init__, bytecode_cache=compiled)
+        patch.setattr(jinja2.Environment, "__init__", caching)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _trust_no_public_authority(tmp_path_factory):
+    """Tests reach only loopback, and each HTTP client would parse all the system's certificates."""
+    certificate, _ = self_signed(tmp_path_factory.mktemp("trust"), "unused")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SSL_CERT_FILE", str(certificate))
+        yield
 
 
 @pytest.fixture
@@ -87,19 +121,19 @@ def database(request, tmp_path):
 
 @pytest.fixture(scope="session")
 def services(request, tmp_path_factory):
-    """Gives a service on the shipped policy, for a transport and a source of rules.
+    """`services(transport, source, policy=None)` returns a service that has just been reset.
 
-    Each is kept for the next test, since starting a server takes a second. It has a copy of the
-    policy in `.policies`, and its credentials in `.database`. If the rules are there, so is `.url`.
+    Tests share each service, since a start is slow. Its policy folder is `.policies`, and the URL
+    of its database is `.database`. `.url` is that URL if the rules are stored there, or else None.
     """
     with ExitStack() as running:
 
-        @cache
-        def kept(transport, source):
+        def start(transport, source):
             home = tmp_path_factory.mktemp(f"{transport}-{source}")
             policies, database = copy_shipped(home / "policies"), f"sqlite:///{home}/rolegate.db"
             if source == "postgresql":
                 database = request.getfixturevalue("postgres").new_database()
+            migrated(database)
             rules = "files" if source == "files" else "database"
             if transport == "embedded":
                 return running.enter_context(Embedded(policies, database, rules))
@@ -109,7 +143,11 @@ def services(request, tmp_path_factory):
             server.url = None if source == "files" else database
             return server
 
-        yield lambda transport, source: reset(kept(transport, source))
+        @cache
+        def shared(transport, source):
+            return running.enter_context(closing(SharedService(start(transport, source))))
+
+        yield lambda transport, source, policy=None: shared(transport, source).reset(policy)
 
 
 @pytest.fixture
@@ -118,19 +156,24 @@ def transport():
     return "grpc"
 
 
+def _policy_of(request):
+    marker = request.node.get_closest_marker("policy")
+    return marker.args[0] if marker else None
+
+
 @pytest.fixture
-def on_files(services, transport):
-    return services(transport, "files")
+def on_files(request, services, transport):
+    return services(transport, "files", _policy_of(request))
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
 def on_sql(request, services, transport):
-    return services(transport, request.param)
+    return services(transport, request.param, _policy_of(request))
 
 
 @pytest.fixture(params=["files", "sqlite", "postgresql"])
 def on_any(request, services, transport):
-    return services(transport, request.param)
+    return services(transport, request.param, _policy_of(request))
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ from tests.support.rpc import call, fails, verdict
 from tests.support.services import sql
 from tests.support.tenants import refused
 
+pytestmark = pytest.mark.policy(tenants)
+
 BEYOND = "beyond_own_access"
 TIAS_END, LATER = datetime(2900, 1, 1, tzinfo=UTC), datetime(2900, 1, 1, 0, 0, 1, tzinfo=UTC)
 DELEGABLE = {
@@ -27,7 +29,7 @@ FIELDS |= {"since": TIAS_END, "interval_seconds": 1, "interval_count": 1}
 
 @pytest.fixture
 def client(on_sql):
-    return tenants.install(on_sql).client()
+    return on_sql.client()
 
 
 @pytest.fixture
@@ -342,7 +344,7 @@ def test_a_retry_gets_its_first_outcome_and_one_callers_id_is_not_anothers(clien
 
 
 def test_lists_work_with_rules_from_any_source(on_any):
-    client = tenants.install(on_any).client()
+    client = on_any.client()
     mina = client.on_behalf_of(Caller("mina"), "acme")
     assert [member.user for member in mina.members()] == [
         "adam",
@@ -361,7 +363,7 @@ def test_lists_work_with_rules_from_any_source(on_any):
 
 @pytest.mark.anyio
 async def test_the_asyncio_client_has_the_same_methods(on_sql):
-    async with tenants.install(on_sql).async_client() as client:
+    async with on_sql.async_client() as client:
         assert await client.create_workspace("new", "ann", objects={("file", "/a/**"): "read"})
         ann = client.on_behalf_of(Caller("ann"), "new")
         assert [grant.object for grant in await ann.grants()] == ["/a/**"]

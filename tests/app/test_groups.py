@@ -11,13 +11,15 @@ from tests.support import company
 from tests.support.policies import append, edit
 from tests.support.rpc import call, new_key, tool_names, verdict
 
+pytestmark = pytest.mark.policy(company)
+
 PLAN = {"path": "/projects/x/plan"}
 NO_MEMBER = "not_a_member"
 
 
 @pytest.fixture
 def service(on_any):
-    return company.install(on_any)
+    return on_any
 
 
 def reads(client, caller, given=PLAN):
@@ -50,6 +52,7 @@ def test_nobody_can_sign_in_as_a_group(service):
             reads(service.client(), user)
 
 
+@pytest.mark.policy(None)
 def test_without_groups_in_the_catalog_the_prefix_is_part_of_a_users_id(on_any):
     append(on_any.policies / "roles.csv", "g, group:ops, role:Owner, acme")
     client = company.publish(on_any).client()

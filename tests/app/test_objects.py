@@ -8,13 +8,15 @@ from tests.support.company import MAIL
 from tests.support.policies import append, edit
 from tests.support.rpc import call, tool_names, verdict
 
+pytestmark = pytest.mark.policy(company)
+
 KIM = Caller("kim")
 INVALID, REQUIRED, REFUSED = "invalid_object", "object_required", "object_not_granted"
 
 
 @pytest.fixture
 def service(on_any):
-    return company.install(on_any)
+    return on_any
 
 
 CALLS = [

@@ -9,13 +9,15 @@ from tests.support.policies import append
 from tests.support.rpc import call, fails, pages
 from tests.support.tenants import refused
 
+pytestmark = pytest.mark.policy(tenants)
+
 HELP, ELSEWHERE = "help@acme.example", "desk@globex.example"
 ADAM, MINA = ({"on_behalf_of": {"user": user}} for user in ("adam", "mina"))
 
 
 @pytest.fixture
 def client(on_any):
-    return tenants.install(on_any).client()
+    return on_any.client()
 
 
 def explain(client, user, sender=HELP, **fields):
@@ -133,7 +135,7 @@ def test_who_can_lists_keys_and_apps_to_those_who_may_see_them(client):
 
 
 def test_the_matrix_sets_roles_against_permissions_and_tools(on_any):
-    append(tenants.write(on_any.policies) / "roles.csv", "p, role:Viewer, globex, bill")
+    append(on_any.policies / "roles.csv", "p, role:Viewer, globex, bill")
     client = tenants.publish(on_any).client()
     found = list(pages(client, "GetMatrix", workspace="globex", page_size=2))
     roles = {role.name: role for page in found for role in page.roles}

@@ -9,12 +9,14 @@ from tests.support.rpc import call, fails, pages, verdict
 from tests.support.services import sql
 from tests.support.tenants import refused
 
+pytestmark = pytest.mark.policy(tenants)
+
 END = datetime(2900, 1, 1, tzinfo=UTC)
 
 
 @pytest.fixture
 def client(on_sql):
-    return tenants.install(on_sql).client()
+    return on_sql.client()
 
 
 def as_(user, **more):
@@ -154,6 +156,7 @@ def test_own_roles_go_while_groups_stay_only_if_that_is_asked_for(client):
     assert verdict(client, "bill", tool="pay") == "missing_permission"
 
 
+@pytest.mark.policy(None)
 def test_a_retry_makes_no_second_key_and_shows_no_secret(on_any):
     client = on_any.client()
     asked = {"workspace": "acme", "name": "k", "request_id": "one"}

@@ -12,10 +12,12 @@ from tests.support.rpc import call, fails, new_key, pages, verdict
 from tests.support.services import sql
 from tests.support.tenants import refused
 
+pytestmark = pytest.mark.policy(tenants)
+
 
 @pytest.fixture
 def client(on_sql):
-    return tenants.install(on_sql).client()
+    return on_sql.client()
 
 
 def opens(client, caller, workspace="acme"):
@@ -125,7 +127,7 @@ def test_a_name_that_plain_sql_emptied_starts_without_the_old_keys_and_history(o
 
 
 def test_a_workspace_sees_its_keys_and_apps_and_nothing_of_an_apps_other_workspaces(on_any):
-    client = tenants.install(on_any).client()
+    client = on_any.client()
     adam, started = client.on_behalf_of(Caller("adam"), "acme"), datetime.now(UTC)
     allowlist = {"addresses": ["*@acme.example", "desk@globex.example"]}
     both = {"workspaces": ["globex", "acme"], "address_allowlist": allowlist}
@@ -157,7 +159,7 @@ def test_a_workspace_sees_its_keys_and_apps_and_nothing_of_an_apps_other_workspa
 
 
 def test_a_workspace_revokes_a_key_and_its_part_of_an_app(on_any):
-    client = tenants.install(on_any).client()
+    client = on_any.client()
     adam, key, app = client.on_behalf_of(Caller("adam"), "acme"), new_key(client), App(client)
     tokens, other = app.connect(workspaces=["acme", "globex"]), App(client)
     kept = other.caller(other.connect())

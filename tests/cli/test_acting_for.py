@@ -12,7 +12,7 @@ from tests.support.rpc import call
 
 @pytest.fixture
 def service(services):
-    return tenants.install(services("grpc", "sqlite"))
+    return services("grpc", "sqlite", tenants)
 
 
 @pytest.fixture

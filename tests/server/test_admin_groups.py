@@ -12,13 +12,15 @@ from tests.support.processes import eventually
 from tests.support.rpc import call, fails, new_key, pages, verdict
 from tests.support.services import sql
 
+pytestmark = pytest.mark.policy(company)
+
 LATER = datetime(2999, 1, 2, 9, tzinfo=UTC)
 PAST = datetime(2020, 1, 2, tzinfo=UTC)
 
 
 @pytest.fixture
 def admin(on_sql):
-    return company.install(on_sql).client()
+    return on_sql.client()
 
 
 def change(client, method, user, **fields):
@@ -41,7 +43,7 @@ def end(message):
 
 def test_lists_show_what_is_held_at_present_and_by_what(on_any):
     append(
-        company.install(on_any).policies / "roles.csv",
+        on_any.policies / "roles.csv",
         "g2, tia, role:Owner, acme, 2998-01-01",
         "g2, tia, role:Owner, acme, 2999-01-02T09:00:00Z",
         "g2, olga, role:Owner, acme, 2998-01-01",
@@ -160,7 +162,7 @@ def test_a_deleted_roles_holders_move_with_their_ends_and_ended_lines_go(on_sql,
 
 def test_credentials_are_for_those_whose_line_or_group_has_not_ended(on_any):
     append(
-        company.install(on_any).policies / "roles.csv",
+        on_any.policies / "roles.csv",
         "g2, ada, role:Reader, acme, 2999-01-01",
         "g2, bo, group:ops, acme, 2020-01-01",
         "g, cy, group:old, acme",
@@ -200,6 +202,7 @@ def test_a_change_is_validated_and_leaves_nothing(admin):
     assert call(admin, "GetStatus") == before
 
 
+@pytest.mark.policy(None)
 def test_without_groups_in_the_catalog_the_prefix_is_part_of_a_users_id(on_sql):
     admin = on_sql.client()
     with fails("INVALID_ARGUMENT", "groups = true"):

@@ -8,13 +8,15 @@ from tests.support import company
 from tests.support.rpc import call, fails, pages, tool_names, verdict
 from tests.support.services import sql
 
+pytestmark = pytest.mark.policy(company)
+
 KIM = {"workspace": "acme", "user": "kim"}
 WIKI = {"kind": "site", "object": "HTTPS://Wiki.Example:443/"}
 
 
 @pytest.fixture
 def admin(on_sql):
-    return company.install(on_sql).client()
+    return on_sql.client()
 
 
 def reads(client, user, path="/projects/a"):
@@ -31,7 +33,7 @@ def grants(client, user):
 
 
 def test_lists_show_the_grants_of_users_and_groups(on_any):
-    client = company.install(on_any).client()
+    client = on_any.client()
     assert grants(client, "group:ops") == [
         ("address", "help@acme.example", ACCESS_WRITE),
         ("file", "/projects/**", ACCESS_WRITE),
@@ -127,6 +129,7 @@ def test_a_disabled_tool_is_hidden_and_refused_even_to_an_owner_until_it_is_enab
     assert off.added == on.removed == [f"tool read is disabled: {reason}"]
 
 
+@pytest.mark.policy(None)
 def test_with_rules_in_files_each_change_names_the_file_to_edit(on_files):
     for file, methods in {
         "roles.csv": ("SetMember", "AddGroupMember", "RemoveGroupMember"),

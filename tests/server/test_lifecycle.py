@@ -21,7 +21,7 @@ from tests.support.services import apply, health, sql
 
 def refused_start(tmp_path, *flags, listen="127.0.0.1:0"):
     flags = ("--state", tmp_path / "other", "--listen", listen, *flags)
-    ran = rolegate("serve", *flags, ROLEGATE_POLICIES=SHIPPED)
+    ran = rolegate("serve", *flags, forked=False, ROLEGATE_POLICIES=SHIPPED)
     assert (ran.returncode, "Traceback" in ran.stderr) == (2, False), ran.stderr
     return ran.stderr
 

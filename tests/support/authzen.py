@@ -34,6 +34,7 @@ class Pdp(httpx2.Client):
     def __init__(self, server, workspace="acme", scheme="http", **settings):
         self.origin = f"{scheme}://{http_address(server)}"
         base_url = f"{self.origin}/{workspace}/access/v1/"
+        settings.setdefault("verify", scheme == "https")  # loading the certificates is slow
         super().__init__(base_url=base_url, trust_env=False, timeout=20, **settings)
 
     def ask(self, endpoint, body):

@@ -8,28 +8,51 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+# The command never imports these, or (for the migrations) only Alembic can.
+_NOT_PRELOADED = ("__main__", "fastmcp", "testing", "migrations.")
+
+
+def _modules_of_rolegate():
+    package = Path(find_spec("rolegate").origin).parent
+    for file in sorted(package.rglob("*.py")):
+        name = ".".join(file.relative_to(package.parent).with_suffix("").parts)
+        if not any(word in name for word in _NOT_PRELOADED):
+            yield name.removesuffix(".__init__")
+
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
-        "rolegate.cli",
-        "rolegate.server.main",
-        "rolegate.mcp.proxy.serving",
+        *_modules_of_rolegate(),
+        # Libraries that are imported on first use.
         "alembic.command",
+        "anyio._backends._asyncio",
         "casbin_sqlalchemy_adapter",
+        "httpcore2",
         "psycopg",
         "sqlalchemy.dialects.postgresql",
         "sqlalchemy.dialects.sqlite",
+        "uvicorn.protocols.http.auto",
+        "uvicorn.protocols.http.h11_impl",
+        "uvicorn.protocols.websockets.auto",
+        "uvloop",
     ]
 )
 
 
 class Forked:
-    """Like `subprocess.Popen`. Both of its outputs are appended to the file `log`."""
+    """Like `subprocess.Popen`. It appends stdout to the file `log`, and stderr to `errors or log`.
 
-    def __init__(self, arguments, env, log):
+    The process ends without the interpreter's own shutdown, so `atexit` handlers do not run.
+    """
+
+    def __init__(self, arguments, env, log, errors=None):
         log.touch()
-        self._process = _FORKS.Process(target=_main, args=(list(map(str, arguments)), env, log))
+        outputs = {1: log, 2: errors or log}
+        self._process = _FORKS.Process(target=_main, args=(list(map(str, arguments)), env, outputs))
         self._process.start()
         self.pid = self._process.pid
 
@@ -50,14 +73,14 @@ class Forked:
         self._process.kill()
 
 
-def _main(arguments, env, log):
+def _main(arguments, env, outputs):
     from rolegate.cli import main
 
     gc.freeze()  # or a collection would copy every page that the fork shares
     os.environ.clear()
     os.environ.update(env)
-    with log.open("ab") as file:
-        for stream in (1, 2):
+    for stream, path in outputs.items():
+        with path.open("ab") as file:
             os.dup2(file.fileno(), stream)
     sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115  (the old one may think it can seek)
     sys.argv = ["rolegate", *arguments]

@@ -15,6 +15,7 @@ import psycopg
 
 from tests.support.needs import need
 from tests.support.processes import eventually
+from tests.support.templates import created_in_postgresql
 
 
 def binaries():
@@ -91,6 +92,7 @@ class Postgres:
 
     def start(self):
         settings = f"-h 127.0.0.1 -p {self.port} -k {self._home} -c fsync=off"
+        settings += " -c autovacuum=off"  # it would visit the database of every earlier test
         settings += " -c wal_level=logical -c wal_retrieve_retry_interval=50"
         self._run("pg_ctl", "-w", "-l", self._home / "log", "-o", settings, "start")
 
@@ -120,6 +122,7 @@ class Postgres:
         name = f"test_{uuid.uuid4().hex}"
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
+        created_in_postgresql.add(self.url(name))
         return self.url(name)
 
     def url(self, name):

@@ -8,6 +8,7 @@ import sys
 import time
 from itertools import pairwise
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 
@@ -24,8 +25,13 @@ def clean_env(**variables):
     return inherited | {name: str(value) for name, value in variables.items()}
 
 
-def rolegate(*arguments, input="", cwd=None, **variables):
-    """Runs the command to its end. Keywords in capitals are environment variables."""
+def rolegate(*arguments, input="", cwd=None, forked=True, **variables):
+    """Runs the command to its end. Keywords in capitals are environment variables.
+
+    Pass `forked=False` to test what the interpreter prints as it exits.
+    """
+    if forked and not (input or cwd or any(name.startswith("PYTHON") for name in variables)):
+        return _run_forked(arguments, clean_env(**variables))
     return subprocess.run(
         [*ROLEGATE, *map(str, arguments)],
         input=input,
@@ -35,6 +41,17 @@ def rolegate(*arguments, input="", cwd=None, **variables):
         text=True,
         timeout=100,
     )
+
+
+def _run_forked(arguments, env):
+    with TemporaryDirectory() as folder:
+        out, err = Path(folder, "out"), Path(folder, "err")
+        process = Forked(arguments, env, out, err)
+        try:
+            status = process.wait(100)
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(arguments, status, out.read_text(), err.read_text())
 
 
 def eventually(condition, seconds=20):
@@ -80,6 +97,7 @@ class Server:
         already = len(self.events("listening"))
         command = ["serve", "--listen", self.address, "--state", str(self.state), *self.arguments]
         if self._forked:
+            self._migrate_default_database()
             self.process = Forked(command, self.env, self.home / "server.log")
         else:
             with (self.home / "server.log").open("ab") as log:
@@ -93,6 +111,15 @@ class Server:
 
         self.address = eventually(listening, seconds)[0]["address"]
         return self
+
+    def _migrate_default_database(self):
+        # Imported late, since tests/compat imports this module into the code of older releases.
+        from tests.support.templates import migrated
+
+        names_one = "--database" in self.arguments or "ROLEGATE_DATABASE" in self.env
+        if not names_one and not self.state.exists():
+            self.state.mkdir(mode=0o700)
+            migrated(f"sqlite:///{self.state}/rolegate.db")
 
     def stop(self, how=signal.SIGTERM):
         """Returns the exit status."""

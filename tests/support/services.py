@@ -2,22 +2,21 @@
 
 import shutil
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from rolegate.store.files.folder import POLICY_FILES, read_folder
-from rolegate.store.shipped import SHIPPED
+from rolegate.store.files.folder import read_folder
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.planning import plan_apply
 from tests.support.policies import copy_shipped
-
-_NEWEST = "SELECT max(revision) FROM rolegate_revision"
-_kept_open = cache(Database)  # hundreds of tests reset the same few services
+from tests.support.templates import migrated
 
 
 def apply(url, folder):
-    plan_apply(url, read_folder(folder), overwrite=True).commit("")
+    plan_apply(migrated(url), read_folder(folder), overwrite=True).commit("")
     return url
 
 
@@ -41,21 +40,66 @@ def health(server, service=""):
     return health_pb2.HealthCheckResponse.ServingStatus.Name(answer.status)
 
 
-def reset(service):
-    """Back to the shipped policy, with no credentials."""
-    if _contents(service.policies) != {f: (SHIPPED / f).read_bytes() for f in POLICY_FILES}:
-        shutil.rmtree(service.policies, ignore_errors=True)
-        copy_shipped(service.policies)
-    database = _kept_open(service.database)
-    if service.url and _run(database, _NEWEST) != getattr(service, "applied", None):
-        apply(service.url, service.policies)
-        service.applied = _run(database, _NEWEST)
-    tables = ("api_key", "approval", "history", "request", "workspace_start", "sighting")
-    _run(database, *(f"DELETE FROM rolegate_{table}" for table in tables))
-    return service
+class SharedService:
+    """A server or an engine that many tests use in turn."""
+
+    def __init__(self, service):
+        self._service = service
+        service.applied = None  # the revision after a reset; a test clears it to force an apply
+        self._database = Database(service.database)
+        self._policy = None
+        self._history_kept = 0
+
+    def reset(self, policy=None):
+        """Returns the service with no credentials, and with the shipped policy or `policy`.
+
+        `policy` is a module with a function `write(folder)`, such as `tenants`. The history is
+        empty but for the change from the shipped policy to that one.
+        """
+        if policy and policy is self._policy and self._service.url:
+            self._put_in_force(policy.write)
+            self._clear()
+            return self._service
+        self._policy, self._history_kept = None, 0
+        self._put_in_force(copy_shipped)
+        self._clear()
+        if policy:
+            self._put_in_force(policy.write)
+            self._policy, self._history_kept = policy, self._newest("id", "history")
+        return self._service
+
+    def close(self):
+        self._database.close()
+
+    def _put_in_force(self, write):
+        folder, url = self._service.policies, self._service.url
+        if rewritten := _contents(folder) != _written_by(write):
+            shutil.rmtree(folder, ignore_errors=True)
+            write(folder)
+        if url and (rewritten or self._newest("revision", "revision") != self._service.applied):
+            apply(url, folder)
+            self._service.applied = self._newest("revision", "revision")
+
+    def _clear(self):
+        tables = ("api_key", "approval", "request", "workspace_start", "sighting")
+        _run(
+            self._database,
+            *(f"DELETE FROM rolegate_{table}" for table in tables),
+            f"DELETE FROM rolegate_history WHERE id > {self._history_kept}",
+        )
+
+    def _newest(self, column, table):
+        [(newest,)] = _run(self._database, f"SELECT max({column}) FROM rolegate_{table}")
+        return newest or 0
+
+
+@cache
+def _written_by(write):
+    with TemporaryDirectory() as folder:
+        return _contents(write(Path(folder)))
 
 
 def _contents(folder):
-    """None for anything but a plain file."""
+    """Maps each name in the folder to the file's bytes, or to None if it is not a plain file."""
     plain = (path for path in folder.glob("*") if path.is_file() and not path.is_symlink())
     return dict.fromkeys(p.name for p in folder.glob("*")) | {p.name: p.read_bytes() for p in plain}

@@ -5,7 +5,6 @@ from collections import Counter
 
 import httpx2
 import pytest
-from playwright.async_api import async_playwright
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.applications import Starlette
 from starlette.responses import HTMLResponse
@@ -15,7 +14,6 @@ from tests.cli.in_process import run
 from tests.mcp.issuer import identity_provider
 from tests.mcp.proxies import Backend, http_proxy
 from tests.mcp.support import (
-    LOOPBACK_ONLY,
     OLD,
     api_key,
     both_revisions,
@@ -27,7 +25,7 @@ from tests.mcp.support import (
     until,
 )
 from tests.mcp.test_proxy_http import AUDIENCE, ISSUER
-from tests.support.needs import program
+from tests.support.browser import launched
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.anyio
@@ -143,12 +141,10 @@ async def test_an_allowed_page_reads_the_challenge_and_keeps_a_session(local, si
         headers["Mcp-Session-Id"] = (await post()).headers.get("Mcp-Session-Id");
         return [challenge, (await fetch(url, {method: "DELETE", headers})).status];
     }"""
-    async with async_playwright() as playwright:
-        path = program("chromium")
-        async with await playwright.chromium.launch(executable_path=path, args=LOOPBACK_ONLY) as it:
-            page = await it.new_page()
-            await page.goto(site)
-            seen = await page.evaluate(script, [local[0], key, HELLO])
+    async with launched() as browser:
+        page = await browser.new_page()
+        await page.goto(site)
+        seen = await page.evaluate(script, [local[0], key, HELLO])
     assert seen == ['Bearer realm="mcp"', 200]
 
 

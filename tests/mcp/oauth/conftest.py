@@ -1,9 +1,9 @@
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from tests.mcp.oauth.support import ACCOUNT_TOKEN, Host, Site
-from tests.mcp.support import LOOPBACK_ONLY, listening
-from tests.support.needs import program
+from tests.mcp.support import listening
+from tests.support.browser import launched
 from tests.support.policies import copy_shipped
 from tests.support.processes import Server
 from tests.support.rpc import call
@@ -45,12 +45,9 @@ async def site(host, account_client):
 
 @pytest.fixture(scope="module")
 async def chromium():
-    path = program("chromium")
     expect.set_options(timeout=PATIENCE)
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=path, args=LOOPBACK_ONLY)
+    async with launched() as browser:
         yield browser
-        await browser.close()
 
 
 @pytest.fixture

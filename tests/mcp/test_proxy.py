@@ -98,7 +98,7 @@ def test_a_renewed_certificate_is_served_once_its_key_is_there(office_service, t
 
 
 def test_a_command_that_prints_other_things_gets_no_traceback():
-    result = rolegate("scan", "--", "echo", "Welcome")
+    result = rolegate("scan", "--", "echo", "Welcome", forked=False)
     assert result.returncode == 2
     assert "Welcome" in result.stderr
     assert "Traceback" not in result.stderr

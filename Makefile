@@ -7,6 +7,8 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
+# Tests often wait for other processes, so it takes four workers to keep two cores busy.
+SUITE := -n 4 --dist worksteal --ignore tests/compat --ignore tests/conformance
 
 .PHONY: help run test servers soak conformance compat lint format proto bench lock
 
@@ -17,13 +19,12 @@ run: $(VENV)/.run ## Serve policies/ on LISTEN (127.0.0.1:50051)
 	@exec $(BIN)/rolegate serve --policies policies --listen $(LISTEN) $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests; ARGS go to pytest
-	$(BIN)/pytest -n 3 --dist worksteal --ignore tests/compat --ignore tests/conformance \
-	  -m "not soak" $(ARGS)
+	$(BIN)/pytest $(SUITE) -m "not soak" $(ARGS)
 
 servers: $(SERVERS)/.installed ## Install the PyPI servers that some tests put behind the proxy
 
-soak: $(VENV)/.dev ## Run the long tests that look for races: load, restarts and many edits
-	$(BIN)/pytest -n 3 --dist worksteal -m soak $(ARGS)
+soak: $(VENV)/.dev ## Run the long tests: load, restarts, and random tests at full length
+	SOAK=1 $(BIN)/pytest $(SUITE) -m "soak or hypothesis" $(ARGS)
 
 conformance: $(VENV)/.dev ## Run the MCP conformance suite through the proxy (needs Node.js 22)
 	$(BIN)/pytest -n 2 --dist worksteal tests/conformance $(ARGS)

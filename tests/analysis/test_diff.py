@@ -2,7 +2,7 @@ from dataclasses import replace
 from itertools import product
 from random import Random
 
-from hypothesis import given, settings
+from hypothesis import given
 
 from rolegate.analysis.changes import GrantChange, ToolChange
 from rolegate.analysis.diff import compare
@@ -16,6 +16,7 @@ from rolegate.model.request import Request
 from rolegate.model.rules import AddressGrant, Membership, ObjectGrant, PermissionGrant
 from tests.analysis import companies
 from tests.support import small_policies as small
+from tests.support.soak import sliced_examples
 
 ASKED = list(product([*small.USERS, "stranger"], [*small.WORKSPACES, "elsewhere"]))
 GIVES = {None: set(), "read": {"read"}, "write": {"read", "write"}}
@@ -59,7 +60,7 @@ def claimed(diff, members):
     return sorted(gained), sorted(lost)
 
 
-@settings(max_examples=200)
+@sliced_examples(200)
 @given(small.seeds)
 def test_diff_equals_the_difference_found_by_asking_every_question(seed):
     random = Random(seed)
@@ -114,7 +115,7 @@ def told(diff, catalog, subject, at, conditional):
     return gained, lost
 
 
-@settings(max_examples=120)
+@sliced_examples(120)
 @given(small.seeds)
 def test_diff_tells_every_gain_and_loss_with_any_groups_at_any_instant(seed):
     random = Random(seed)

@@ -3,7 +3,7 @@
 from datetime import timedelta
 from random import Random
 
-from hypothesis import given, settings
+from hypothesis import given
 
 from rolegate.analysis.impact import Impact
 from rolegate.decision.compiler import recompile
@@ -15,6 +15,7 @@ from rolegate.model.selection import Selection
 from tests.analysis import companies
 from tests.analysis.companies import GROUPS, LATER, NOW, SOON, USERS
 from tests.support.small_policies import seeds
+from tests.support.soak import sliced_examples
 
 CALLERS = {user: Caller(user) for user in USERS}
 CALLERS |= {f"group:{name}": Caller("somebody", groups=[name]) for name in GROUPS}
@@ -27,7 +28,7 @@ def held(catalog, rules, name, at):
 
 
 @given(seeds)
-@settings(max_examples=200)
+@sliced_examples(200)
 def test_each_person_and_group_is_said_to_gain_and_lose_just_what_they_would(seed):
     random = Random(seed)
     catalog, old = companies.some_catalog(random), companies.some_rules(random)

@@ -65,7 +65,11 @@ def ask(client, questions, scopes=None):
     return call(client, "BatchCheckInvoke", checks=checks).results
 
 
-@pytest.mark.parametrize("seeds", [range(n, n + 10) for n in (0, 10, 20)], ids=str)
+@pytest.mark.parametrize(
+    "seeds",
+    [range(10), *(pytest.param(range(n, n + 10), marks=pytest.mark.soak) for n in (10, 20))],
+    ids=str,
+)
 def test_verdicts_equal_casbins_lists_agree_with_checks_and_scopes_never_widen(on_files, seeds):
     client, seen = on_files.client(), set()
     for seed in seeds:

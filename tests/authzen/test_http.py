@@ -110,7 +110,7 @@ def test_only_headers_count_against_their_limit(firm_server):
     assert status(b"Transfer-Encoding: chunked", chunks + b"0\r\n\r\n") == 200
 
 
-@pytest.mark.soak
+@pytest.mark.soak(gate=True)
 def test_a_request_that_never_ends_is_dropped(firm_server):
     half = START_JSON + b"Content-Length: 9\r\n\r\n{"
     with sent(firm_server, START) as head, sent(firm_server, half) as body:

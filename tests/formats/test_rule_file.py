@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from rolegate.formats.cells import split_cells
@@ -15,6 +15,7 @@ from rolegate.model.rules import (
     PermissionGrant,
     model_of,
 )
+from tests.support.soak import sliced_examples
 
 ANA = Membership("ana", "Admin", "acme")
 FIRST = {
@@ -243,7 +244,7 @@ RULES = st.one_of(
 )
 
 
-@settings(max_examples=150)
+@sliced_examples(150)
 @given(st.lists(RULES, max_size=6))
 def test_writing_then_reading_changes_nothing(rules):
     for model in MODELS:
@@ -259,7 +260,7 @@ LINES = st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join) | st.samp
 )
 
 
-@settings(max_examples=200)
+@sliced_examples(200)
 @given(st.sampled_from(MODELS), st.lists(LINES, max_size=6))
 def test_no_line_hides_or_bends_another_and_none_is_dropped_in_silence(model, lines):
     rules, problems = read_rules(model, "\n".join(lines))
@@ -270,7 +271,7 @@ def test_no_line_hides_or_bends_another_and_none_is_dropped_in_silence(model, li
         assert any(outcome) or not line.partition("#")[0].strip(' ,;\t"\xa0')
 
 
-@settings(max_examples=200)
+@sliced_examples(200)
 @given(st.lists(st.sampled_from([*',;\t" ', '","', '";"', "a", "é*"]), max_size=8), st.booleans())
 def test_padding_a_line_changes_none_of_its_cells(pieces, quote):
     def cells(line):

@@ -253,10 +253,8 @@ def run(client, url, seed, outcomes, steps=200):
             assert state.owners() or method == "DeleteWorkspace", what
 
 
-@pytest.mark.parametrize(("source", "seeds"), [("sqlite", range(5)), ("postgresql", range(5, 8))])
-def test_nobody_gains_what_the_caller_lacks_and_no_other_workspace_is_touched(
-    request, tmp_path, source, seeds
-):
+def outcomes_of(request, tmp_path, source, seeds, **length):
+    """Runs each seed on a new database, and counts how the requests ended."""
     outcomes, folder = Counter(), tenants.write(tmp_path / "policy")
     for seed in seeds:
         url = f"sqlite:///{tmp_path}/{seed}.db"
@@ -264,7 +262,22 @@ def test_nobody_gains_what_the_caller_lacks_and_no_other_workspace_is_touched(
             url = request.getfixturevalue("postgres").new_database()
         apply(url, folder)
         with Engine(database=url, rules="database", decision_log="database", timeout=20) as client:
-            run(client, url, seed, outcomes)
+            run(client, url, seed, outcomes, **length)
+    return outcomes
+
+
+@pytest.mark.parametrize(("source", "seed", "steps"), [("sqlite", 0, 200), ("postgresql", 5, 60)])
+def test_a_short_run_gives_nobody_what_the_caller_lacks(request, tmp_path, source, seed, steps):
+    outcomes = outcomes_of(request, tmp_path, source, [seed], steps=steps)
+    assert outcomes.keys() >= {"changed", "answered", "beyond_own_access", "missing_permission"}
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("source", "seeds"), [("sqlite", range(5)), ("postgresql", range(5, 8))])
+def test_nobody_gains_what_the_caller_lacks_and_no_other_workspace_is_touched(
+    request, tmp_path, source, seeds
+):
+    outcomes = outcomes_of(request, tmp_path, source, seeds)
     assert [method for method in READS if not outcomes[method, "answered"]] == []
     assert [m for m in (*CHANGES, "DeleteWorkspace") if not outcomes[m, "changed"]] == []
     assert all(outcomes[code] for code in ("beyond_own_access", "last_owner", "missing_permission"))

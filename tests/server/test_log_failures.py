@@ -91,7 +91,7 @@ def room_in_files(server, size):
     process.rlimit(psutil.RLIMIT_FSIZE, before)
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.soak(gate=True))])
 def test_with_nobody_reading_its_output_the_service_answers_and_stops(tmp_path, fifo, workers):
     server = Server(tmp_path)
     flags = ("--listen", server.address, "--state", server.state, "--workers", workers)
@@ -211,7 +211,7 @@ for writer in writers:
 """
 
 
-@pytest.mark.soak
+@pytest.mark.soak(gate=True)
 @pytest.mark.parametrize("kind", ["pipe", "file"])
 def test_long_lines_of_several_workers_and_logs_do_not_mix(tmp_path, fifo, kind):
     path = fifo.open().path if kind == "pipe" else tmp_path / "log"
@@ -229,7 +229,7 @@ def test_long_lines_of_several_workers_and_logs_do_not_mix(tmp_path, fifo, kind)
     assert sorted(read().splitlines()[2:]) == sorted(expected)
 
 
-@pytest.mark.soak
+@pytest.mark.soak(gate=True)
 def test_a_worker_that_is_stuck_in_its_turn_silences_no_other(serve, fifo):
     server = serve("--decision-log", fifo.open().path)
     with fifo.path.open("wb") as stuck:

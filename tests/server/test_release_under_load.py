@@ -55,6 +55,11 @@ def new_key(client, workspace):
 
 @pytest.mark.soak
 @pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    "database",
+    ["sqlite", pytest.param("postgresql", marks=pytest.mark.soak(gate=True))],
+    indirect=True,
+)
 def test_no_call_fails_and_no_change_is_lost(database, serve, tmp_path):
     folder = product(tmp_path / "product")
     assert release(folder, database).code == 0

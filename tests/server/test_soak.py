@@ -23,6 +23,7 @@ from tests.support.services import apply, sql
 CONNECTIONS = 3
 METHODS = ("check", "check", "check", "unary", "batch", "tools")
 QUIET_EDITS = 10
+IN_THE_GATE = pytest.mark.soak(gate=True)
 
 
 class Files:
@@ -94,8 +95,8 @@ def kill_a_worker(server):
     ("seed", "source", "workers", "restarts"),
     [
         (1, "files", 1, [restart, kill_and_start]),
-        (2, "files", 2, [restart, kill_a_worker]),
-        (3, "postgresql", 1, [restart]),
+        pytest.param(2, "files", 2, [restart, kill_a_worker], marks=IN_THE_GATE),
+        pytest.param(3, "postgresql", 1, [restart], marks=IN_THE_GATE),
         (4, "postgresql", 2, [kill_a_worker]),
     ],
     ids=["files", "files-workers", "postgresql", "postgresql-workers"],

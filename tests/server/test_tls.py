@@ -60,7 +60,7 @@ def publish(folder, cert, key, clients):
     (folder / "..next").replace(folder / "..data")
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.soak(gate=True))])
 def test_renewed_files_are_served_and_broken_ones_change_nothing(serve, tmp_path, workers):
     old, new, old_client, new_client = (self_signed(tmp_path, name) for name in "abcd")
     publish(tmp_path, *old, old_client[0])

@@ -4,6 +4,8 @@ import json
 import random
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from rolegate.client import Caller, RolegateError
 from rolegate.store.files.folder import read_folder
 from rolegate.store.sql.planning import plan_apply
@@ -157,18 +159,21 @@ def during(rows, instant):
             yield alone
 
 
-def test_each_past_answer_is_the_one_that_was_given_then(database, tmp_path):
+@pytest.mark.parametrize(
+    ("steps", "enough"), [(40, 11), pytest.param(70, 20, marks=pytest.mark.soak)]
+)
+def test_each_past_answer_is_the_one_that_was_given_then(database, tmp_path, steps, enough):
     folder = tenants.write(tmp_path / "policy")
     with Embedded(folder, apply(database, folder), "database") as service:
         client = service.client()
         world = World(database.partition(":")[0], client, folder, database)
         snapshots = [world.snapshot()]  # it has keys for sure; later ones depend on the clock
-        for step in range(70):
+        for step in range(steps):
             world.change()
             if step % 2:
                 snapshots.append(world.snapshot())
         snapshots = list(filter(None, snapshots))
-        assert len(snapshots) > 20
+        assert len(snapshots) > enough
         assert any(holder.key_id or holder.app for _, each in snapshots for holder in each[0])
 
         middle = snapshots[5:-5]

@@ -2,7 +2,7 @@ import os
 from random import Random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from rolegate.model import limits
@@ -12,6 +12,7 @@ from rolegate.store.files.folder import POLICY_FILES, Folder, read_folder
 from rolegate.store.shipped import SHIPPED
 from tests.support.policies import append, copy_shipped, edit
 from tests.support.small_policies import rules_of
+from tests.support.soak import sliced_examples
 
 CLEAN = read_folder(SHIPPED)
 
@@ -188,7 +189,7 @@ def scratch(tmp_path_factory):
     return tmp_path_factory.mktemp("any-bytes")
 
 
-@settings(max_examples=200)
+@sliced_examples(200)
 @given(
     name=st.sampled_from(POLICY_FILES),
     start=st.sampled_from([b"", b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"]),
@@ -227,7 +228,7 @@ LINES = [
 ]
 
 
-@settings(max_examples=40)
+@sliced_examples(40)
 @given(st.integers(0, 2**32))
 def test_a_folder_that_is_edited_step_by_step_reads_like_a_new_one(seed):
     def contents(folder):

@@ -53,11 +53,11 @@ def test_a_directory_that_is_kept_up_equals_one_that_is_made_anew(seed):
     rules = companies.some_rules(random) | {Membership("keeps-it-alive", "A", "acme")}
     policy = companies.build(companies.some_catalog(random), rules)
     for _ in range(6):
-        assert policy.place("acme").directory
+        assert policy.workspace("acme").directory
         new = companies.edited(random, rules) ^ {Membership(random.choice("aZé"), "B", "acme")}
         touched, rules = Selection.of(rules ^ new), new
         policy = recompile(policy, touched, filter(touched.holds, rules))
-        place = policy.place("acme")
+        place = policy.workspace("acme")
         assert place.has_directory
         kept, fresh = place.directory, Directory.of(place.people, place.groups)
         assert (kept.by_roles, kept.by_group) == (fresh.by_roles, fresh.by_group)

@@ -39,7 +39,7 @@ def test_it_decides_for_its_caller(policy):
         lambda policy: decide(policy, Request(Caller("ana", groups=["g"]), "acme", "t")),
         lambda policy: identify(policy, Caller("ana"), "acme"),
         lambda policy: policy.memberships("ana", ["acme", "globex"]),
-        lambda policy: policy.place_for("acme", "ana", "bo"),
+        lambda policy: policy.workspace_for("acme", "ana", "bo"),
         lambda policy: policy.definitions("globex"),
         lambda policy: policy.only("acme"),
     ],

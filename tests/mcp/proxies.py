@@ -10,7 +10,7 @@ from rolegate.mcp.proxy.serving import Proxy, guarded
 from rolegate.mcp.proxy.subscriptions import ListenStreams
 from rolegate.mcp.proxy.upstream.handshake import HandshakeOptions
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
-from rolegate.mcp.proxy.upstream.source import Source
+from rolegate.mcp.proxy.upstream.settings import UpstreamSettings
 from tests.mcp.support import FRONTEND_TOKEN, connect
 from tests.support.forked import Forked
 from tests.support.processes import ROOT, clean_env, eventually
@@ -59,7 +59,7 @@ class Backend:
 @asynccontextmanager
 async def proxied(gate, revision, *, user="mina", client=(), shared=False, **source):
     """A client of a proxy that runs in this process, as it does on stdio."""
-    proxy = Proxy(source=Source(**source), workspace="acme", roots=lambda uri: True)
+    proxy = Proxy(source=UpstreamSettings(**source), workspace="acme", roots=lambda uri: True)
     upstream = Upstream(proxy.source, HandshakeOptions(), private=not shared)
     async with (
         guarded(proxy, upstream, ListenStreams(), gate, user=user) as server,

@@ -17,7 +17,7 @@ from mcp.server.mcpserver import Context, MCPServer
 
 from rolegate.mcp.proxy.upstream.handshake import HandshakeOptions
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
-from rolegate.mcp.proxy.upstream.source import Source, UpstreamError
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings
 from tests.cli.in_process import run
 from tests.mcp.proxies import Backend, http_proxy, proxy_flags
 from tests.mcp.support import (
@@ -179,7 +179,9 @@ async def test_a_stop_does_not_wait_for_clients_that_only_listen(office_service,
 async def test_a_stop_between_two_attempts_to_start_leaves_no_child(tmp_path):
     backend = Backend(tmp_path)
     backend.script({"initialize": -32603})
-    upstream = Upstream(Source([*backend.command, "--linger"]), HandshakeOptions(), private=False)
+    upstream = Upstream(
+        UpstreamSettings([*backend.command, "--linger"]), HandshakeOptions(), private=False
+    )
     starting = asyncio.create_task(upstream.connection())
     await until(lambda: backend.read("initialize"))
     child = psutil.Process(backend.read("initialize")[0]["pid"])

@@ -8,7 +8,7 @@ from mcp import types
 
 from rolegate.mcp.proxy.upstream import handshake, source
 from rolegate.mcp.proxy.upstream.inventory import read_inventory
-from rolegate.mcp.proxy.upstream.source import MEBIBYTE, Source
+from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamSettings
 from rolegate.mcp.proxy.upstream.transport import decode, encode
 from tests.mcp.proxies import Backend, proxied
 from tests.mcp.support import NEW, OLD, both_revisions, refusal, text, tool_names
@@ -81,7 +81,7 @@ async def test_a_list_that_is_offered_but_not_implemented_is_empty(gate, backend
         assert (await client.list_prompts()).prompts == []
         assert (await client.list_resources()).resources == []
         assert (await client.list_resource_templates()).resource_templates == []
-    assert len((await read_inventory(Source(backend.command))).entries["tools"]) == 5
+    assert len((await read_inventory(UpstreamSettings(backend.command))).entries["tools"]) == 5
 
 
 async def test_a_server_whose_list_fails_still_takes_calls(gate, backend):
@@ -186,7 +186,7 @@ async def test_an_older_server_is_probed_once_however_it_reacts(
 
 
 async def test_the_probe_can_be_skipped(backend):
-    await read_inventory(Source(backend.command, discover=False))
+    await read_inventory(UpstreamSettings(backend.command, discover=False))
     assert (backend.read("server/discover"), len(backend.read("initialize"))) == ([], 1)
 
 

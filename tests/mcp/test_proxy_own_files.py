@@ -10,7 +10,7 @@ from rolegate.client import AsyncClient
 from rolegate.embedded import AsyncEngine
 from rolegate.mcp._failures import Refused
 from rolegate.mcp.proxy.protection import Protection
-from rolegate.mcp.proxy.upstream.source import Source, UpstreamError
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings
 from tests.cli.in_process import run
 from tests.mcp.proxies import Backend, http_proxy
 from tests.mcp.support import FRONTEND_TOKEN, NEW, api_key, connect
@@ -36,7 +36,7 @@ def home(tmp_path, monkeypatch):
 @asynccontextmanager
 async def protecting(policies, *arguments, name=None):
     async with AsyncEngine(policies) as engine:
-        protection = Protection(Source(["server", *arguments]), name, engine, [])
+        protection = Protection(UpstreamSettings(["server", *arguments]), name, engine, [])
         await protection.start()
         yield protection
 
@@ -74,7 +74,9 @@ def test_a_server_that_is_given_them_with_no_binding_does_not_start(home, comman
 
 async def test_a_server_whose_tools_open_no_files_can_be_given_any_folder(home):
     async with AsyncEngine(files.write(home / "policy", UNBOUND)) as engine:
-        protection = Protection(Source(["server", "--base=/"]), None, engine, [], any_folder=True)
+        protection = Protection(
+            UpstreamSettings(["server", "--base=/"]), None, engine, [], any_folder=True
+        )
         await protection.start()
         assert await passes(protection, "read_file", path="notes")
         assert not await passes(protection, "read_file", path=f"{home}/policy/roles.csv")
@@ -125,7 +127,7 @@ async def test_neither_an_unbound_argument_nor_a_symlink_nor_a_root_leads_there(
 
 async def test_no_root_is_passed_on_until_the_service_has_said_where_its_files_are(socket_path):
     async with AsyncClient(f"unix:{socket_path}", timeout=0.1) as client:
-        protection = Protection(Source(["server"]), None, client, [])
+        protection = Protection(UpstreamSettings(["server"]), None, client, [])
         await protection.start()
         assert not protection.allows_root("file:///srv/share")
 

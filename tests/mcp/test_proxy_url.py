@@ -14,7 +14,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, RedirectResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from rolegate.mcp.proxy.upstream.source import MEBIBYTE
+from rolegate.mcp.proxy.upstream.settings import MEBIBYTE
 from tests.cli.in_process import run
 from tests.mcp.proxies import proxied
 from tests.mcp.support import NEW, OLD, error_of, listening, text, until

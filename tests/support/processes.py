@@ -9,8 +9,8 @@ import time
 from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
-from unittest.mock import patch
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import psutil
 

@@ -140,7 +140,7 @@ def compare(old: Policy | None, new: Policy) -> Diff:
     )
     comparison = _Comparison(old, new, not diff.catalog and old.shared.same_as(new.shared))
     for workspace in sorted(old.workspaces.keys() | new.workspaces.keys()):
-        comparison.add((old.place(workspace), new.place(workspace)))
+        comparison.add((old.workspace(workspace), new.workspace(workspace)))
     diff.ends = comparison.ends
     diff.effects = sorted(
         ((effect, people) for (effect, _), people in comparison.affected.items()),

@@ -35,7 +35,7 @@ def failures(policy: Policy, expected: Expectation) -> list[Failure]:
 def _wrong_caller(policy: Policy, expected: Expectation) -> Iterator[Failure]:
     """Finds a misspelt user, group or scope, which would make any expected refusal pass."""
     user, workspace = expected.caller.user, expected.workspace
-    compiled, groups = policy.place(workspace), expected.caller.groups
+    compiled, groups = policy.workspace(workspace), expected.caller.groups
     try:
         policy.member_for(expected.caller, workspace)
     except Malformed as error:

@@ -98,7 +98,7 @@ def _catalog(policy: Policy, request: Request, entry: Entry | None) -> str:
 def _membership(policy: Policy, request: Request, step: MembershipStep) -> Iterator[str]:
     """Yields the clauses of one sentence: the user's roles, then expiries and unknown groups."""
     caller, workspace = request.caller, request.workspace
-    user, compiled = caller.user, policy.place(workspace)
+    user, compiled = caller.user, policy.workspace(workspace)
     if step.passed:
         roles = " and ".join(role + _through(user, role, step) for role in step.roles)
         yield f"{user} is {roles} in {workspace}"

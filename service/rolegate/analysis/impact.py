@@ -62,7 +62,7 @@ class Impact:
         self, policy: Policy, workspace: str, added: Collection[Rule], removed: Collection[Rule]
     ) -> None:
         self._catalog, self._at = policy.catalog, policy.at or datetime.now(UTC)
-        self._before = before = policy.place(workspace)
+        self._before = before = policy.workspace(workspace)
         self._lines = [line for line in (*added, *removed) if not isinstance(line, Definition)]
         edited = {line.user for line in self._lines}
         lines = {*before.definitions.rules(workspace), *before.rules_of(edited)}
@@ -85,11 +85,11 @@ class Impact:
         return sorted(found, key=lambda one: (one[0].start or self._at, -one[2], one[1]))
 
     def leaves_no_owner(self) -> bool:
-        def has_one(place: Workspace) -> bool:
+        def has_one(workspace: Workspace) -> bool:
             for_good = {
-                (role, None) for role in place.roles_including(self._catalog.admin.owner_role)
+                (role, None) for role in workspace.roles_including(self._catalog.admin.owner_role)
             }
-            return not all(map(for_good.isdisjoint, place.directory.by_roles))
+            return not all(map(for_good.isdisjoint, workspace.directory.by_roles))
 
         return has_one(self._before) and not has_one(self._after)
 
@@ -97,11 +97,11 @@ class Impact:
         """Returns how one user's or "group:NAME"'s grants would change at once."""
         group = self._is_group(name)
         subject = Subject(name.removeprefix(GROUP_PREFIX) if group else name, group)
-        places = self._before, self._after
-        members = [subject.member(place, self._at) for place in places]
+        workspaces = self._before, self._after
+        members = [subject.member(workspace, self._at) for workspace in workspaces]
         # A group's grants count for its people even if their roles come from elsewhere.
         counting = [member if member.roles or group else None for member in members]
-        parts = GrantComparison((self._catalog,) * 2, places).changes(subject, counting)
+        parts = GrantComparison((self._catalog,) * 2, workspaces).changes(subject, counting)
         return [change for part in parts for change in part]
 
     def cohorts(self, apart_from: str = "") -> Iterator[Cohort]:
@@ -123,9 +123,9 @@ class Impact:
             yield from self._untouched(touched | {apart_from})
 
     def _untouched(self, touched: Collection[str]) -> Iterator[Cohort]:
-        place = self._before
-        left_out = Counter(_ends(place, name) for name in touched if name in place.people)
-        for ends, users in place.directory.by_roles.items():
+        workspace = self._before
+        left_out = Counter(_ends(workspace, name) for name in touched if name in workspace.people)
+        for ends, users in workspace.directory.by_roles.items():
             if count := len(users) - left_out[ends]:
                 names = list(islice((user for user in users if user not in touched), MOST_NAMED))
                 yield Cohort(names, count, False, self._periods(ends, ends))
@@ -175,12 +175,12 @@ def _effects(
         yield Effect(gained, lost, *span)
 
 
-def _ends(place: Workspace, subject: str) -> RoleEnds:
-    return role_ends(place.holder(subject), place.groups)
+def _ends(workspace: Workspace, subject: str) -> RoleEnds:
+    return role_ends(workspace.holder(subject), workspace.groups)
 
 
 def _held(
-    place: Workspace, ends: Iterable[tuple[str, datetime | None]], at: datetime
+    workspace: Workspace, ends: Iterable[tuple[str, datetime | None]], at: datetime
 ) -> RoleSet | None:
     roles = tuple(sorted({role for role, end in ends if end is None or end > at}))
-    return place.definitions.role_set(roles) if roles else None
+    return workspace.definitions.role_set(roles) if roles else None

@@ -169,7 +169,7 @@ def _holders(
 ) -> Iterable[Allowed]:
     if (meaning := _meaning(question, state.policy.catalog)) is None:
         return ()
-    members = state.policy.place(workspace)
+    members = state.policy.workspace(workspace)
     if state.touched is None:
         subjects = subjects_in(members)
     else:  # whether a group is of use to anyone depends on the people

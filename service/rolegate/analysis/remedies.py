@@ -73,7 +73,7 @@ def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
 
 def _callers_part(policy: Policy, request: Request) -> Policy:
     """Returns a policy of only the rules that bear on the caller, which is quick to recompile."""
-    user, compiled = request.caller.user, policy.place(request.workspace)
+    user, compiled = request.caller.user, policy.workspace(request.workspace)
     groups = Subject(user).member(compiled, policy.at, request.caller.groups).groups
     rules = [
         *policy.definitions(ANY),
@@ -89,7 +89,7 @@ def _for_others(
 ) -> tuple[set[EntryName], int, int]:
     """Returns the entries that others would gain, and how many people and groups would gain."""
     catalog, impact = policy.catalog, Impact(policy, request.workspace, rules, ())
-    has_groups = bool(policy.place(request.workspace).groups.by_name)
+    has_groups = bool(policy.workspace(request.workspace).groups.by_name)
     gained: set[EntryName] = set()
     people = groups = 0
 
@@ -106,7 +106,7 @@ def _for_others(
 
 
 def _listed(policy: Policy, request: Request) -> frozenset[EntryName]:
-    caller, compiled = request.caller, policy.place(request.workspace)
+    caller, compiled = request.caller, policy.workspace(request.workspace)
     member = Subject(caller.user).member(compiled, policy.at, caller.groups)
     return listed(policy.catalog, roles_of(member))
 
@@ -149,7 +149,7 @@ def _breadth(policy: Policy, workspace: str, role: str) -> tuple[bool, int]:
 
     "*" includes every future permission, and any permission may allow an admin task.
     """
-    held = policy.place(workspace).definitions.role_set((role,))
+    held = policy.workspace(workspace).definitions.role_set((role,))
     return bool(held.way_to(ANY)), sum(map(held.has, policy.catalog.permissions))
 
 

@@ -151,8 +151,8 @@ class SharedChange:
             if any(workspace.permanent_holders(new)):
                 continue
             # If the folder itself gives the workspace no owner, that is deliberate.
-            meant = folder and old == new and not any(folder.place(name).permanent_holders(new))
-            if any(before.place(name).permanent_holders(old)) and not meant:
+            meant = folder and old == new and not any(folder.workspace(name).permanent_holders(new))
+            if any(before.workspace(name).permanent_holders(old)) and not meant:
                 yield Objection("ownerless", name, name, f"nobody there is {new} for good")
 
     @cached_property

@@ -128,7 +128,7 @@ def who_can(
     the tool has no such argument, to read it. Without one, the tool must be in their list. `among`
     limits the subjects to consider.
     """
-    compiled, at = policy.place(workspace), policy.at or datetime.now(UTC)
+    compiled, at = policy.workspace(workspace), policy.at or datetime.now(UTC)
     test = _AccessTest(policy, tool, target)
     groups = (Subject(name, True) for name in compiled.groups.by_name)
     others = [group.name for group in groups if not test.allows(group.member(compiled, at))]
@@ -255,5 +255,5 @@ class _AccessTest:
 def entries_by_role(policy: Policy, workspace: str = ANY) -> dict[str, frozenset[EntryName]]:
     """Returns each role of a workspace, with the entries that it alone would allow."""
     roles = {rule.role for where in (ANY, workspace) for rule in policy.definitions(where)}
-    definitions = policy.place(workspace).definitions
+    definitions = policy.workspace(workspace).definitions
     return {role: listed(policy.catalog, definitions.role_set((role,))) for role in sorted(roles)}

@@ -67,7 +67,7 @@ def holder(one: Allowed) -> pb.Holder:
 
 
 def matrix(policy: PolicyView, workspace: str, search: str, page: Page) -> pb.GetMatrixResponse:
-    catalog, definitions = policy.catalog, policy.place_for(workspace).definitions
+    catalog, definitions = policy.catalog, policy.workspace_for(workspace).definitions
     shared = {rule.role for rule in policy.definitions(ANY)}
     custom = {rule.role for rule in policy.definitions(workspace) if rule.workspace != ANY}
 

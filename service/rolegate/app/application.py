@@ -31,7 +31,7 @@ from rolegate.app.policy_service import PolicyService, Tracer
 from rolegate.app.waiting import WaitLimit
 from rolegate.app.watch import ChangeFeed
 from rolegate.model.errors import Error, FailedPrecondition, Outage
-from rolegate.store.credentials.claims import Claims
+from rolegate.store.credentials.claims import CredentialLookup
 from rolegate.store.credentials.last_use import LastUse
 from rolegate.store.credentials.store import CredentialStore
 from rolegate.store.files.source import FileSource
@@ -88,7 +88,7 @@ class Application:
         self._rules = rules
         self._claims = credentials = None
         if database and self._tracker:
-            self._claims = Claims(database, rules.kind == "database", self._tracker)
+            self._claims = CredentialLookup(database, rules.kind == "database", self._tracker)
             credentials = CredentialStore(database, rules, self._tracker)
         self._log = log
         self._waiting = WaitLimit()
@@ -156,7 +156,7 @@ class Application:
     async def start(self, *extra_jobs: Job) -> None:
         """Polls the policy and the database once, and then starts the background jobs."""
         monitor = self.monitor
-        jobs: list[Job] = [monitor.follow_policy, monitor.look_at_database, monitor.poll_history]
+        jobs: list[Job] = [monitor.follow_policy, monitor.poll_database, monitor.poll_history]
         if self._tracker:
             jobs.append(self._tracker.try_to_catch_up)
         await asyncio.gather(*(job() for job in jobs))

@@ -16,7 +16,7 @@ from rolegate.model.decision import Decision, Refusal
 from rolegate.model.errors import Malformed
 from rolegate.model.request import Request
 from rolegate.model.selection import Selection
-from rolegate.store.credentials.claims import Claims, Live
+from rolegate.store.credentials.claims import CredentialLookup, Live
 from rolegate.store.credentials.last_use import LastUse
 from rolegate.store.source import RuleSource
 
@@ -83,7 +83,7 @@ class Checks:
     def __init__(
         self,
         rules: RuleSource,
-        claims: Claims | None,
+        claims: CredentialLookup | None,
         last_use: LastUse | None,
         observers: Sequence[Observer],
     ) -> None:

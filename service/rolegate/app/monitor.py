@@ -48,11 +48,11 @@ class Monitor:
         """The policy at the last poll, or None during an outage."""
         return None if self.outages["policy"] else self._policy
 
-    async def look(self) -> None:
+    async def poll(self) -> None:
         """Updates `outages`. It waits no longer than a check would."""
-        await asyncio.gather(self.look_at_policy(), self.look_at_database())
+        await asyncio.gather(self.poll_policy(), self.poll_database())
 
-    async def look_at_policy(self) -> None:
+    async def poll_policy(self) -> None:
         try:
             await self._source.refreshed_for(Selection)  # an empty selection is enough
         except Outage as outage:
@@ -63,7 +63,7 @@ class Monitor:
     async def can_decide(self) -> bool:
         """Returns whether a check for a user, without a key or an app, would be answered now."""
         try:
-            await asyncio.wait_for(self.look_at_policy(), PATIENCE)
+            await asyncio.wait_for(self.poll_policy(), PATIENCE)
         except TimeoutError:
             return False
         return not self.outages["policy"]
@@ -89,12 +89,12 @@ class Monitor:
 
     async def blocked(self) -> str:
         """Returns what keeps changes waiting, or "". Finding out can take a second or two."""
-        with suppress(Outage):  # `look_at_database` reports it
+        with suppress(Outage):  # `poll_database` reports it
             if self._database:
                 return await self._database.blocker()
         return ""
 
-    async def look_at_database(self) -> None:
+    async def poll_database(self) -> None:
         try:
             if self._database:
                 await self._database.ping()
@@ -128,7 +128,7 @@ class Monitor:
     async def _publish_credential_changes(self) -> None:
         """Reads them from the history, since another replica may have made them."""
         if self._database and (self._feed.watchers or not self._has_read_history):
-            with suppress(Outage):  # `look_at_database` reports it
+            with suppress(Outage):  # `poll_database` reports it
                 users = await self._database.changed_users(MOST_NAMES)
                 self._has_read_history = True
                 self._feed.publish(AffectedLists(users=users))

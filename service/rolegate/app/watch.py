@@ -26,15 +26,15 @@ class Expiries:
         """Returns whose roles or groups have ended since the last call."""
         since, now = self._looked, datetime.now(UTC)
         change, coming = AffectedLists(), []
-        for place in policy.workspaces.values():
-            for line in place.timed_lines() if place.timed else ():
+        for workspace in policy.workspaces.values():
+            for line in workspace.timed_lines() if workspace.timed else ():
                 if line.until and line.until > now:
                     coming.append(line.until)
                 elif line.until and line.until > since:
-                    if line.user in place.people:
+                    if line.user in workspace.people:
                         change.users.add(line.user)
                     else:
-                        change.workspaces.add(place.name)
+                        change.workspaces.add(workspace.name)
         self._looked, self._policy, self._next = now, policy, min(coming, default=None)
         return change
 

@@ -47,7 +47,7 @@ def make_change(transaction: Transaction, submission: Submission) -> Outcome:
         selection = Selection({workspace: subjects})
         policy = policy.extended(selection, transaction.rules_for(selection))
         admin = AdminRights(policy, caller, workspace, subjects)
-        edited = policy.edited(edit.added, edit.removed).place_for(workspace, *subjects)
+        edited = policy.edited(edit.added, edit.removed).workspace_for(workspace, *subjects)
         authorize_edit(admin, edited, edit.added, edit.removed)
         if keeps_owner:
             require_owner(admin, edited)
@@ -100,9 +100,9 @@ def _concerned(
     targets |= {r.user for r in removed if isinstance(r, Grant) and is_group(r.user)}
 
     # Those whose rows name a role that comes into being.
-    before = after = policy.place_for(workspace)
+    before = after = policy.workspace_for(workspace)
     if any(isinstance(rule, Definition) for rule in added | removed):
-        after = policy.edited(added, removed).place_for(workspace)
+        after = policy.edited(added, removed).workspace_for(workspace)
         validator = Validator(policy.catalog, policy.shared)
         old, new = (validator.roles_beside(place.definitions) for place in (before, after))
         targets |= {ROLE_PREFIX + role for role in new - old}

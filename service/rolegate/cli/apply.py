@@ -169,7 +169,7 @@ def _effects(plan: "Plan") -> tuple["Diff", "CredentialDiff"]:
     found = compare(before, plan.after)
     if before is None or plan.empty:
         return found, CredentialDiff()
-    credentials, renames = read_credentials(plan.url), plan.release.scope_renames
+    credentials, renames = read_credentials(plan.url), plan.shared_change.scope_renames
     return found, compare_credentials(before, plan.after, found, credentials, renames)
 
 

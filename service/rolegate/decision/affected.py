@@ -36,16 +36,18 @@ def between(old: Policy, new: Policy) -> AffectedLists:
         was, now = old.workspaces.get(name), new.workspaces.get(name)
         if was is now:
             continue
-        groups = (place.groups.by_name if place else {} for place in (was, now))
+        groups = (workspace.groups.by_name if workspace else {} for workspace in (was, now))
         # A front end may assert a group for anyone, so nobody knows whom its roles concern.
         if _role_lines(was) != _role_lines(now) or any(_unlike(*groups)):
             change.workspaces.add(name)
-        change.users.update(_unlike(*(place.people if place else {} for place in (was, now))))
+        change.users.update(
+            _unlike(*(workspace.people if workspace else {} for workspace in (was, now)))
+        )
     return change
 
 
-def _role_lines(place: Workspace | None) -> tuple[Pairs, Pairs]:
-    return (place.definitions.grants, place.definitions.links) if place else ((), ())
+def _role_lines(workspace: Workspace | None) -> tuple[Pairs, Pairs]:
+    return (workspace.definitions.grants, workspace.definitions.links) if workspace else ((), ())
 
 
 def _unlike(before: dict[str, Holder], after: dict[str, Holder]) -> Iterator[str]:

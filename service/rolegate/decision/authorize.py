@@ -69,14 +69,14 @@ def authorize_edit(
     """
     before, after = admin.current, admin.current.of(edited)
     if roles := {rule.role for rule in added | removed if isinstance(rule, Definition)}:
-        _require_few_roles(before.place, edited)
+        _require_few_roles(before.workspace, edited)
         _require_role_edits(admin, after, roles)
     given, taken = _by_subject(added), _by_subject(removed)
     for subject in sorted(given.keys() | taken.keys()):
         admin.require_peer(subject)
         if given[subject]:
             _require_given_lines(admin, after, subject, given[subject], taken[subject])
-        if subject not in before.place.people:
+        if subject not in before.workspace.people:
             _require_group_of_peers(admin, subject, taken[subject])
     _require_dormant_grants(admin, after)
     if admin.asserted_groups:
@@ -88,10 +88,10 @@ def require_owner(admin: "AdminRights", edited: Workspace) -> None:
 
     A group that has the owner's role may have nobody in it, so it cannot replace a person.
     """
-    catalog, place = admin.current.catalog, admin.current.place
-    if (role := catalog.admin.owner_role) not in place.roles():
+    catalog, workspace = admin.current.catalog, admin.current.workspace
+    if (role := catalog.admin.owner_role) not in workspace.roles():
         raise FailedPrecondition(f"the catalog's owner_role {quoted(role)} is not a role")
-    people, groups = place.permanent_holders(role)
+    people, groups = workspace.permanent_holders(role)
     people_left, groups_left = edited.permanent_holders(role)
     if not people_left and (people or (groups and not groups_left)):
         raise Refused(admin_refusals.last_owner(catalog, admin.roles))
@@ -106,12 +106,12 @@ class AdminRights:
     def __init__(
         self, policy: PolicyView, caller: Caller, workspace: str, subjects: Iterable[str] = ()
     ) -> None:
-        place = policy.place_for(workspace, caller.user, *subjects)
+        index = policy.workspace_for(workspace, caller.user, *subjects)
         member = policy.member_for(caller, workspace)
         self.caller = caller
         self.roles = member.roles if member else ()
-        self.asserted_groups = [name for name in caller.groups if name in place.groups.by_name]
-        self.current = WorkspaceRights(policy.catalog, place, policy.at or datetime.now(UTC))
+        self.asserted_groups = [name for name in caller.groups if name in index.groups.by_name]
+        self.current = WorkspaceRights(policy.catalog, index, policy.at or datetime.now(UTC))
         self._catalog = policy.catalog
         self._role_set = member.role_set() if member else None
         self._covered_roles: set[tuple[str, ...]] = set()
@@ -139,7 +139,7 @@ class AdminRights:
     def require_roles(self, roles: tuple[str, ...], holder: str) -> None:
         """Raises Refused unless they have every permission of these roles at present."""
         if lack := self._first_lack(roles):
-            which = "who" if holder in self.current.place.people else "which"
+            which = "who" if holder in self.current.workspace.people else "which"
             action = f"change {holder}, {which} has it"
             raise Refused(admin_refusals.beyond_own_access(lack, action))
 
@@ -163,8 +163,10 @@ class AdminRights:
     def own(self) -> Rights:
         """Their role's permissions within their scopes, and their grants within any allowlist."""
         caller, current = self.caller, self.current
-        lines: list[Rule] = [*current.place.rules_of([caller.user])]
-        lines += (GroupMembership(caller.user, g, current.place.name) for g in self.asserted_groups)
+        lines: list[Rule] = [*current.workspace.rules_of([caller.user])]
+        lines += (
+            GroupMembership(caller.user, g, current.workspace.name) for g in self.asserted_groups
+        )
         held = current.rights(lines, current.member_until(lines))
         allowlist = caller.credential.addresses if caller.credential else None
         own = Rights(self._catalog, current.now)
@@ -201,7 +203,7 @@ def _permission_refusal(
 
 def _require_few_roles(before: Workspace, after: Workspace) -> None:
     """Limits custom roles, since each edit compares them all while other customers' edits wait."""
-    old, new = (place.definitions.rules(place.name) for place in (before, after))
+    old, new = (workspace.definitions.rules(workspace.name) for workspace in (before, after))
     for most, what, was, count in (
         (limits.CUSTOM_ROLES, "roles", len({r.role for r in old}), len({r.role for r in new})),
         (limits.CUSTOM_ROLE_LINES, "lines that define roles", len(old), len(new)),
@@ -215,7 +217,7 @@ def _require_role_edits(
 ) -> None:
     """Compares every role, since an edit to one also changes the roles that include it."""
     before = admin.current
-    for role in sorted(before.place.roles() | after.place.roles()):
+    for role in sorted(before.workspace.roles() | after.workspace.roles()):
         old, new = before.permissions((role,)), after.permissions((role,))
         if role in edited or not set(old) <= set(new):
             admin.require_roles((role,), f"the role {role}")
@@ -231,7 +233,7 @@ def _require_given_lines(
     So an admin whose own role ends next week can still demote a permanent Member to Viewer.
     """
     before = admin.current
-    replaced = before.rights(set(taken).intersection(before.place.rules_of([subject])))
+    replaced = before.rights(set(taken).intersection(before.workspace.rules_of([subject])))
     for line in given:
         action = "give it"
         if isinstance(line, Membership):
@@ -246,22 +248,22 @@ def _require_group_of_peers(admin: AdminRights, group: str, taken: list[Rule]) -
 
     Otherwise an admin could take an address away from an owner by way of a group.
     """
-    before, place = admin.current, admin.current.place
-    in_force = set(place.rules_of([group])).intersection(taken)
+    before, workspace = admin.current, admin.current.workspace
+    in_force = set(workspace.rules_of([group])).intersection(taken)
     grants = before.rights(line for line in in_force if isinstance(line, Grant))
     if any(admin.own.until(right) is None for right in grants.ends):
         name = group.removeprefix(GROUP_PREFIX)
-        for user in sorted(place.people):
-            if name in Member(place, user, (), before.now).groups:
+        for user in sorted(workspace.people):
+            if name in Member(workspace, user, (), before.now).groups:
                 admin.require_peer(user)
 
 
 def _require_dormant_grants(admin: AdminRights, after: WorkspaceRights) -> None:
     """Grants count only for members, so whoever extends a membership gives its grants too."""
-    place, judged = after.place, set()
-    for subject in sorted(place.subjects()):
+    workspace, judged = after.workspace, set()
+    for subject in sorted(workspace.subjects()):
         old, new = admin.current.membership_end(subject), after.membership_end(subject)
-        for line in place.rules_of([subject]) if new > old else ():
+        for line in workspace.rules_of([subject]) if new > old else ():
             end = min(new, getattr(line, "until", None) or FOREVER)
             same_for_others = line.cells()[2:], end
             if isinstance(line, Membership) or end <= old or same_for_others in judged:
@@ -277,7 +279,7 @@ def _require_nothing_stored_for_self(admin: AdminRights, after: WorkspaceRights)
     A stored role or grant would outlast their place in that group.
     """
     user, before = admin.caller.user, admin.current
-    old, new = (state.rights(state.place.rules_of([user])) for state in (before, after))
+    old, new = (state.rights(state.workspace.rules_of([user])) for state in (before, after))
     if any(new.beyond(old)) or after.membership_end(user) > before.membership_end(user):
         raise Refused(admin_refusals.to_oneself(admin.roles))
 

@@ -93,27 +93,33 @@ def _compile(
         if name == ANY:
             continue
         users = selection.get(name, set())
-        place, invalid = workspaces.get(name), problems.get(name, ())
-        if users is None or place is None:
-            place = Workspace(name, pool.of(()), {})
+        workspace, invalid = workspaces.get(name), problems.get(name, ())
+        if users is None or workspace is None:
+            workspace = Workspace(name, pool.of(()), {})
         if users is None:
             users, invalid = {ROLE_LINES}, ()
         # A change to those leaves most workspaces valid, and they need no second look.
-        doubted = before is not None and (bool(invalid) or not validator.accepts_as(before, place))
-        place, found = _patch(place, invalid, users, rules.get(name, []), validator, pool, doubted)
-        _put(workspaces, name, place if place.rule_count else None)
+        doubted = before is not None and (
+            bool(invalid) or not validator.accepts_as(before, workspace)
+        )
+        workspace, found = _patch(
+            workspace, invalid, users, rules.get(name, []), validator, pool, doubted
+        )
+        _put(workspaces, name, workspace if workspace.rule_count else None)
         _put(problems, name, found or None)
 
     if common or any(map(selection.has_role_lines, selection)):
         # Only this report looks across workspaces. A dangling link stays, and gives nothing.
-        dangling = validator.dangling_links(place.definitions for place in workspaces.values())
+        dangling = validator.dangling_links(
+            workspace.definitions for workspace in workspaces.values()
+        )
         _put(problems, ANY, broken + dangling or None)
     enforcers = old.enforcers
     return Policy(catalog, revision, workspaces, problems, enforcers, pool, old.at, old.protected)
 
 
 def _patch(
-    place: Workspace,
+    workspace: Workspace,
     invalid: Sequence[RuleProblem],
     users: Collection[str],
     rules: list[Rule],
@@ -124,10 +130,10 @@ def _patch(
     """Replaces the rules of `users`. With `doubted`, it validates the other rules again too."""
     rules = list(dict.fromkeys(rules))
     found = [problem for problem in invalid if user_of(problem.rule) not in users]
-    definitions = pool.like(place.definitions)
+    definitions = pool.like(workspace.definitions)
     if doubted or ROLE_LINES in users:
         if ROLE_LINES not in users:
-            rules += place.definitions.rules(place.name)
+            rules += workspace.definitions.rules(workspace.name)
         rules += _rules_of(found)
         lines = [rule for rule in rules if isinstance(rule, Definition)]
         found = validator.definition_problems(lines)
@@ -137,13 +143,15 @@ def _patch(
         roles = validator.roles_beside(definitions)
         # A role that came or went makes other people's lines valid or invalid.
         others = set(map(user_of, rules))
-        others.update(user for user, named in place.roles_named() if not roles.issuperset(named))
-        rules += place.rules_of(others.difference(users))
-        users = others.union(users) if place.subject_rule_count else ()
+        others.update(
+            user for user, named in workspace.roles_named() if not roles.issuperset(named)
+        )
+        rules += workspace.rules_of(others.difference(users))
+        users = others.union(users) if workspace.subject_rule_count else ()
     if rules:
         wrong = validator.subject_problems(rules, validator.roles_beside(definitions))
         rules, found = _without(rules, wrong), found + wrong
-    return place.changed(definitions, users, rules, validator.catalog.groups), found
+    return workspace.changed(definitions, users, rules, validator.catalog.groups), found
 
 
 def _put(mapping: dict[str, _T], name: str, value: _T | None) -> None:

@@ -69,21 +69,21 @@ class Directory:
         if came_or_went := [user for user in moved if (user in people) != (user in self._people)]:
             users, folded = users.copy(), folded.copy()
         for user in came_or_went:
-            place = bisect_left(users, user)
+            position = bisect_left(users, user)
             if user in people:
-                users.insert(place, user)
-                folded.insert(place, _fold(user))
+                users.insert(position, user)
+                folded.insert(position, _fold(user))
             else:
-                del users[place], folded[place]
+                del users[position], folded[position]
 
         def roles(everyone: Mapping[str, Holder], known: Groups) -> set[tuple[RoleEnds, str]]:
             return {(role_ends(everyone[user], known), user) for user in moved if user in everyone}
 
-        def places(everyone: Mapping[str, Holder]) -> set[tuple[str, str]]:
+        def group_members(everyone: Mapping[str, Holder]) -> set[tuple[str, str]]:
             return {(g, user) for user in moved for g in _groups_of(everyone.get(user, NO_HOLDER))}
 
         by_roles = _moved(self.by_roles, roles(self._people, self._groups), roles(people, groups))
-        by_group = _moved(self.by_group, places(self._people), places(people))
+        by_group = _moved(self.by_group, group_members(self._people), group_members(people))
         return Directory(people, groups, users, folded, by_roles, by_group)
 
 

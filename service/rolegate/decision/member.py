@@ -20,30 +20,30 @@ _NONE: Set[str] = frozenset()
 class Member:
     """A user in a workspace. With no `roles` they are not a member, and no grant counts."""
 
-    __slots__ = ("_at", "_own", "_place", "_user", "groups", "roles")
+    __slots__ = ("_at", "_own", "_user", "_workspace", "groups", "roles")
 
     def __init__(
-        self, place: Workspace, user: str, asserted: Collection[str], at: datetime | None
+        self, workspace: Workspace, user: str, asserted: Collection[str], at: datetime | None
     ) -> None:
         """If `at` is None, the clock is read only when a line with an end is met."""
-        own = self._own = place.people.get(user, NO_HOLDER)
-        self._place, self._user, self._at = place, user, at
+        own = self._own = workspace.people.get(user, NO_HOLDER)
+        self._workspace, self._user, self._at = workspace, user, at
         self.roles, self.groups = own.roles, _NONE
         if own.links or asserted:
             self._follow_links(asserted)
 
     def role_set(self) -> RoleSet:
-        return self._place.definitions.role_set(self.roles)
+        return self._workspace.definitions.role_set(self.roles)
 
     def may_use(self, kind: str, type_: ObjectType, value: str, access: Access) -> bool:
         """Returns whether a grant covers a canonical value, or all that a pattern matches."""
-        patterns, enforcers = type_.patterns_over(value), self._place.definitions.enforcers
+        patterns, enforcers = type_.patterns_over(value), self._workspace.definitions.enforcers
         if own := self._own.granted:
             for pattern in patterns:
                 granted = own.get(key_of(kind, pattern))
                 if granted and granted.covers(kind, type_, pattern, value, access, enforcers):
                     return True
-        if self.groups and (shared := self._place.groups.granted.get(kind)):
+        if self.groups and (shared := self._workspace.groups.granted.get(kind)):
             for pattern in filter(shared.__contains__, patterns):
                 holders = shared[pattern]
                 for group in holders.keys() & self.groups:
@@ -54,7 +54,7 @@ class Member:
     def grants(self) -> Iterator[Grant]:
         """Yields the user's own grants, and then those of their groups."""
         for subject, holder in self._holders():
-            yield from holder.grants(subject, self._place.name)
+            yield from holder.grants(subject, self._workspace.name)
 
     def granted(self) -> dict[str, dict[str, Access]]:
         """Maps each kind to its granted patterns, and each of those to the highest access."""
@@ -69,17 +69,19 @@ class Member:
     def holdings(self, *, ended: bool = False) -> list[Holding]:
         """Returns the lines that give the user roles and groups or, with `ended`, once did."""
         lines = (
-            line for s, holder in self._holders() for line in holder.holdings(s, self._place.name)
+            line
+            for s, holder in self._holders()
+            for line in holder.holdings(s, self._workspace.name)
         )
         return [line for line in lines if self._has_ended(line) == ended]
 
     def _holders(self) -> Iterator[tuple[str, Holder]]:
         yield self._user, self._own
         for name in sorted(self.groups):
-            yield GROUP_PREFIX + name, self._place.groups.by_name.get(name, NO_HOLDER)
+            yield GROUP_PREFIX + name, self._workspace.groups.by_name.get(name, NO_HOLDER)
 
     def _follow_links(self, asserted: Collection[str]) -> None:
-        known = self._place.groups
+        known = self._workspace.groups
         roles, groups = set(self.roles), known.by_name.keys() & asserted
         self._take(self._own, roles, groups)
         roles.update(*filter(None, set(map(known.roles.get, groups))))
@@ -104,6 +106,6 @@ class Member:
         return line.until <= self._at
 
 
-def is_member(place: Workspace, user: str, at: datetime) -> bool:
+def is_member(workspace: Workspace, user: str, at: datetime) -> bool:
     """Returns whether one of the workspace's people has a role, asserted groups aside."""
-    return bool(place.people[user].roles or Member(place, user, (), at).roles)
+    return bool(workspace.people[user].roles or Member(workspace, user, (), at).roles)

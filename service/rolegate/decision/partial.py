@@ -46,9 +46,9 @@ class PartialPolicy:
             self._require(Selection.for_caller(Caller(user, groups=groups), workspace))
         return self._policy.memberships(user, among, groups)
 
-    def place_for(self, workspace: str, *subjects: str) -> Workspace:
+    def workspace_for(self, workspace: str, *subjects: str) -> Workspace:
         self._require(Selection({workspace: {ROLE_LINES, *subjects}}))
-        return self._policy.place(workspace)
+        return self._policy.workspace(workspace)
 
     def definitions(self, workspace: str) -> list[Definition]:
         if workspace != ANY:

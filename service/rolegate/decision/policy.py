@@ -34,33 +34,33 @@ class Policy:
         """The role definitions for "*"."""
         return self.pool.shared
 
-    def place(self, workspace: str) -> Workspace:
+    def workspace(self, workspace: str) -> Workspace:
         """Returns a workspace's rules, which are empty if no rule names it."""
         return self.workspaces.get(workspace) or Workspace(workspace, self.pool.of(()), {})
 
-    def place_for(self, workspace: str, *subjects: str) -> Workspace:
-        """Returns `place`, for code that will ask only about its roles and these subjects."""
-        return self.place(workspace)
+    def workspace_for(self, workspace: str, *subjects: str) -> Workspace:
+        """Returns `workspace`, for code that will ask only about its roles and these subjects."""
+        return self.workspace(workspace)
 
     def only(self, workspace: str) -> "Policy":
         """Returns a policy without the other workspaces."""
-        place, problems = self.workspaces.get(workspace), self.problems.get(workspace)
+        index, problems = self.workspaces.get(workspace), self.problems.get(workspace)
         return replace(
             self,
-            workspaces={workspace: place} if place else {},
+            workspaces={workspace: index} if index else {},
             problems={workspace: problems} if problems else {},
         )
 
     def knows(self, workspace: str, user: str = "") -> bool:
         """Returns whether the rules at hand name the workspace and, if given, the user there."""
-        place = self.workspaces.get(workspace)
-        return place is not None and (not user or user in place.people)
+        index = self.workspaces.get(workspace)
+        return index is not None and (not user or user in index.people)
 
     def member(self, user: str, workspace: str, groups: Collection[str] = ()) -> Member | None:
         """Returns None if the user has no role there. `groups` are asserted by a front end."""
-        if (place := self.workspaces.get(workspace)) is None:
+        if (index := self.workspaces.get(workspace)) is None:
             return None
-        member = Member(place, user, groups, self.at)
+        member = Member(index, user, groups, self.at)
         return member if member.roles else None
 
     def member_for(self, caller: Caller, workspace: str) -> Member | None:
@@ -76,8 +76,8 @@ class Policy:
         if among is None:
             among = [
                 name
-                for name, place in self.workspaces.items()
-                if user in place.people or (groups and place.groups.by_name)
+                for name, workspace in self.workspaces.items()
+                if user in workspace.people or (groups and workspace.groups.by_name)
             ]
         found = ((name, self.member(user, name, groups)) for name in among)
         return dict(sorted((name, member.roles) for name, member in found if member))
@@ -86,22 +86,22 @@ class Policy:
         """Returns the lines that define one workspace's own roles or, for "*", the shared ones."""
         if workspace == ANY:
             return self.shared.rules(ANY)
-        place = self.workspaces.get(workspace)
-        return place.definitions.rules(workspace) if place else []
+        index = self.workspaces.get(workspace)
+        return index.definitions.rules(workspace) if index else []
 
     def rules_in(self, selection: Selection) -> Iterator[Rule]:
         for name, users in selection.items():
             if selection.has_role_lines(name):
                 yield from self.definitions(name)
-            if place := self.workspaces.get(name):
-                yield from place.rules_of(place.subjects() if users is None else users)
+            if workspace := self.workspaces.get(name):
+                yield from workspace.rules_of(workspace.subjects() if users is None else users)
 
     def everything(self) -> Selection:
         return Selection(dict.fromkeys([ANY, *self.workspaces, *self.problems]))
 
     def rule_count(self) -> int:
         shared = len(self.shared.grants) + len(self.shared.links)
-        return shared + sum(place.rule_count for place in self.workspaces.values())
+        return shared + sum(workspace.rule_count for workspace in self.workspaces.values())
 
     def all_problems(self) -> list[RuleProblem]:
         return [problem for found in self.problems.values() for problem in found]

@@ -57,9 +57,9 @@ def permissions_of(catalog: Catalog, held: RoleSet) -> tuple[str, ...]:
 class WorkspaceRights:
     """Works out the rights that lines give in one state of a workspace, at one instant."""
 
-    def __init__(self, catalog: Catalog, place: Workspace, now: datetime) -> None:
+    def __init__(self, catalog: Catalog, workspace: Workspace, now: datetime) -> None:
         self.catalog = catalog
-        self.place = place
+        self.workspace = workspace
         self.now = now
         self.permissions = cache(self._permissions)  # many members have the same roles
 
@@ -78,9 +78,9 @@ class WorkspaceRights:
     def roles(self, subject: str) -> tuple[str, ...]:
         """Returns the roles that a user or a group holds at present."""
         group = subject.removeprefix(GROUP_PREFIX)
-        if subject not in self.place.people and group != subject:
-            return Member(self.place, "", (group,), self.now).roles
-        return Member(self.place, subject, (), self.now).roles
+        if subject not in self.workspace.people and group != subject:
+            return Member(self.workspace, "", (group,), self.now).roles
+        return Member(self.workspace, subject, (), self.now).roles
 
     def member_until(self, lines: Iterable[Rule]) -> datetime:
         """Returns when the last role that these lines give ends, or now if they give none."""
@@ -95,10 +95,12 @@ class WorkspaceRights:
 
     def membership_end(self, subject: str) -> datetime:
         """Returns when a user's or a group's last role ends, or now if they have none."""
-        return self.member_until(self.place.holder(subject).holdings(subject, self.place.name))
+        return self.member_until(
+            self.workspace.holder(subject).holdings(subject, self.workspace.name)
+        )
 
     def _permissions(self, roles: tuple[str, ...]) -> tuple[str, ...]:
-        return permissions_of(self.catalog, self.place.definitions.role_set(roles))
+        return permissions_of(self.catalog, self.workspace.definitions.role_set(roles))
 
     def _worth(self, line: Rule) -> Iterator[tuple[Right, datetime]]:
         if isinstance(line, Grant):
@@ -106,5 +108,5 @@ class WorkspaceRights:
         elif isinstance(line, Membership):
             yield from ((Right(p), line.until or FOREVER) for p in self.permissions((line.role,)))
         elif isinstance(line, GroupMembership):
-            its_lines = self.place.rules_of([GROUP_PREFIX + line.group])
+            its_lines = self.workspace.rules_of([GROUP_PREFIX + line.group])
             yield from self.rights(its_lines, line.until or FOREVER).ends.items()

@@ -30,9 +30,9 @@ class Trace:
     def __init__(self, policy: PolicyView, request: Request) -> None:
         self.steps: list[Step] = []
         caller = self._caller = request.caller
-        place = self._place = policy.place_for(request.workspace, caller.user)
+        workspace = self._workspace = policy.workspace_for(request.workspace, caller.user)
         # This is kept even for someone with no role, since their lines may show what was meant.
-        self._member = Member(place, caller.user, caller.groups, policy.at)
+        self._member = Member(workspace, caller.user, caller.groups, policy.at)
 
     def start(self, credential_refusal: Refusal | None, entry: Entry | None) -> None:
         if credential_refusal or self._caller.credential:
@@ -84,7 +84,7 @@ class Trace:
         if not passed or (way := held.way_to(permission)) is None:
             return PermissionStep(False, (), permission, held.reached())
         chain, (role, granted) = way
-        here, own = self._place.name, self._place.definitions
+        here, own = self._workspace.name, self._workspace.definitions
         lines: tuple[Rule, ...] = (
             *(Inclusion(*link, here if link in own.links else ANY) for link in chain),
             PermissionGrant(role, here if (role, granted) in own.grants else ANY, granted),

@@ -86,9 +86,9 @@ class Validator:
         """Returns whether both have the same shared roles and links. Permissions may differ."""
         return self._roles == other._roles and self._links == other._links
 
-    def accepts_as(self, other: "Validator", place: Workspace) -> bool:
+    def accepts_as(self, other: "Validator", workspace: Workspace) -> bool:
         """Returns True if a workspace that `other` found valid is sure to be valid here too."""
-        own = place.definitions
+        own = workspace.definitions
         if self._open_links != other._open_links or (own.links and not self.has_roles_of(other)):
             return False
         if not self._permissions.keys() >= other._permissions.keys() and any(
@@ -102,7 +102,7 @@ class Validator:
         if any(self._spellings.get(role.casefold(), role) != role for role in defined):
             return False
         lost = other._roles - self._roles - defined
-        return not lost or all(lost.isdisjoint(named) for _, named in place.roles_named())
+        return not lost or all(lost.isdisjoint(named) for _, named in workspace.roles_named())
 
     def _roles_with(self, grants: Iterable[Link], links: Iterable[Link]) -> frozenset[str]:
         return _existing_roles(self._roles, grants, [*links, *self._open_links])

@@ -66,7 +66,7 @@ class ParsedPolicy:
         if catalog and catalog.renamed and FILES["roles"] in self.texts:
             found += lint.old_names(self.rules, catalog, lines(FILES["roles"]))
         for problem in found:
-            name, number = self.place(problem.rule)
+            name, number = self.location(problem.rule)
             text = lines(name)[number - 1] if name in self.texts else line_of(problem.rule)
             self.problems.append(problem.at(name, number, shown(text)))
         self.problems.sort(key=lambda problem: (problem.warning, problem.source, problem.line))
@@ -92,11 +92,11 @@ class ParsedPolicy:
 
     def shared_problems(self) -> list[Problem]:
         """Returns a folder's problems, without those that concern only single workspaces."""
-        own = {self.place(rule) for rule in self.rules if rule.workspace != ANY}
+        own = {self.location(rule) for rule in self.rules if rule.workspace != ANY}
         files = FILES["addresses"], FILES["objects"]
         return [p for p in self.problems if p.source not in files and (p.source, p.line) not in own]
 
-    def place(self, rule: Rule) -> tuple[str, int]:
+    def location(self, rule: Rule) -> tuple[str, int]:
         """Returns a rule's file and line, or its table and row."""
         return self.sources[model_of(rule)], self.rules[rule]
 

@@ -72,7 +72,7 @@ def _access(
                 yield message
 
     if "view" in tasks:
-        roles = sorted(policy.place_for(workspace).roles())
+        roles = sorted(policy.workspace_for(workspace).roles())
         response.roles.extend(givable((role, Membership("", role, workspace)) for role in roles))
     if "roles" in tasks:
         response.permissions.extend(right.name for right in rights if not right.kind)

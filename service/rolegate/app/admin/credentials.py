@@ -58,8 +58,8 @@ class Credentials:
                 if scopes := one.scopes.permissions:
                     scopes[:] = sorted(by_new_names(scopes, policy.catalog.renamed))
                 if one.app and (allowlist := one.address_allowlist.addresses):
-                    place = policy.place_for(where.workspace, one.user)
-                    allowlist[:] = allowlist_in(place, one.user, allowlist)
+                    workspace = policy.workspace_for(where.workspace, one.user)
+                    allowlist[:] = allowlist_in(workspace, one.user, allowlist)
         return pb.ListCredentialsResponse(credentials=found, next_page_token=token)
 
     async def RevokeCredential(

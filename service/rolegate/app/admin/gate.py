@@ -94,11 +94,11 @@ class Gate:
         """Runs work that can take long, so that checks do not wait for it."""
         return await self._thread.run(work)
 
-    async def directory(self, place: Workspace) -> Directory:
+    async def directory(self, workspace: Workspace) -> Directory:
         """Returns the workspace's directory, which is made in a thread the first time."""
-        if not place.has_directory:
-            await self.in_thread(lambda: place.directory)
-        return place.directory
+        if not workspace.has_directory:
+            await self.in_thread(lambda: workspace.directory)
+        return workspace.directory
 
     async def _authorized(
         self,

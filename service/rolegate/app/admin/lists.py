@@ -52,15 +52,19 @@ class Lists:
     ) -> workspace_pb2.ListWorkspacesResponse:
         page, policy, at = Page(request), await self._source.refreshed(), datetime.now(UTC)
         search = read_search(request.search)
-        places = (place for place in policy.workspaces.values() if search in place.name.casefold())
-        found, token = page.of(places, lambda place: place.name)
+        workspaces = (
+            workspace
+            for workspace in policy.workspaces.values()
+            if search in workspace.name.casefold()
+        )
+        found, token = page.of(workspaces, lambda workspace: workspace.name)
         response = workspace_pb2.ListWorkspacesResponse(
             revision=policy.revision, next_page_token=token
         )
-        for place in found:
-            members = sum(is_member(place, user, at) for user in place.people)
+        for workspace in found:
+            members = sum(is_member(workspace, user, at) for user in workspace.people)
             response.workspaces.add(
-                name=place.name, member_count=members, rule_count=place.rule_count
+                name=workspace.name, member_count=members, rule_count=workspace.rule_count
             )
         return response
 
@@ -85,21 +89,21 @@ class Lists:
     async def ListMembers(
         self, request: pb.ListMembersRequest, context: CallContext
     ) -> pb.ListMembersResponse:
-        page, (revision, place) = Page(request), await self._workspace(request, context)
+        page, (revision, workspace) = Page(request), await self._workspace(request, context)
         search, only, at = read_search(request.search), request.user, datetime.now(UTC)
         if only:
-            named = only in place.people and only > page.after and search in only.casefold()
+            named = only in workspace.people and only > page.after and search in only.casefold()
             people: Iterable[str] = [only] if named else []
         else:
-            people = (await self._gate.directory(place)).users(search, page.after)
-        members = (user for user in people if is_member(place, user, at))
+            people = (await self._gate.directory(workspace)).users(search, page.after)
+        members = (user for user in people if is_member(workspace, user, at))
         users, token = page.cut(list(islice(members, page.fetch)), str)
         response = pb.ListMembersResponse(revision=revision, next_page_token=token)
         for user in users:
             member = response.members.add(user=user)
-            _add_holdings(member, place, user, at, request.include_objects)
-            for group, end in _groups_of(place.people[user], at).items():
-                roles = _roles_of(place.holder(GROUP_PREFIX + group), at)
+            _add_holdings(member, workspace, user, at, request.include_objects)
+            for group, end in _groups_of(workspace.people[user], at).items():
+                roles = _roles_of(workspace.holder(GROUP_PREFIX + group), at)
                 member.groups.add(name=group, expire_time=end, roles=list(roles))
         return response
 
@@ -113,21 +117,21 @@ class Lists:
             raise FailedPrecondition(
                 f"the catalog has no groups; write groups = true at the top of {CATALOG}"
             )
-        await self._gate.directory(place := policy.place(workspace))
-        rows = _group_rows(place, request, only, page.after, at)
+        await self._gate.directory(index := policy.workspace(workspace))
+        rows = _group_rows(index, request, only, page.after, at)
         found, token = page.cut(list(islice(rows, page.fetch)), lambda row: "\t".join(row[:2]))
         response = pb.ListGroupsResponse(revision=policy.revision, next_page_token=token)
         for name, people in groupby(found, lambda row: row.group):
             members = [{"user": row.user, "expire_time": row.end} for row in people if row.user]
             group = response.groups.add(name=name, members=members)
-            _add_holdings(group, place, GROUP_PREFIX + name, at, request.include_objects)
+            _add_holdings(group, index, GROUP_PREFIX + name, at, request.include_objects)
         return response
 
     async def ListAddresses(
         self, request: pb.ListAddressesRequest, context: CallContext
     ) -> pb.ListAddressesResponse:
-        page, (revision, place) = Page(request), await self._workspace(request, context)
-        rows = (row for row in _grant_rows(place, request.user) if row.kind == ADDRESS)
+        page, (revision, workspace) = Page(request), await self._workspace(request, context)
+        rows = (row for row in _grant_rows(workspace, request.user) if row.kind == ADDRESS)
         found, token = page.of(rows, lambda row: f"{row.user}\t{row.pattern}")
         response = pb.ListAddressesResponse(revision=revision, next_page_token=token)
         for user, _kind, pattern, access in found:
@@ -137,9 +141,11 @@ class Lists:
     async def ListObjects(
         self, request: pb.ListObjectsRequest, context: CallContext
     ) -> pb.ListObjectsResponse:
-        page, (revision, place) = Page(request), await self._workspace(request, context)
+        page, (revision, workspace) = Page(request), await self._workspace(request, context)
         search = read_search(request.search)
-        rows = (row for row in _grant_rows(place, request.user) if search in row.pattern.casefold())
+        rows = (
+            row for row in _grant_rows(workspace, request.user) if search in row.pattern.casefold()
+        )
         found, token = page.of(rows, lambda row: "\t".join(row[:3]))
         response = pb.ListObjectsResponse(revision=revision, next_page_token=token)
         for user, kind, pattern, access in found:
@@ -157,54 +163,54 @@ class Lists:
         workspace = names.workspace(request.workspace)
         if request.user:
             policy = await self._gate.policy(request, context, "view", names.user(request.user))
-            return policy.revision, policy.place_for(workspace, request.user)
+            return policy.revision, policy.workspace_for(workspace, request.user)
         policy = await self._gate.whole_workspace(request, context, "view")
-        return policy.revision, policy.place(workspace)
+        return policy.revision, policy.workspace(workspace)
 
 
 def _add_holdings(
-    message: pb.Member | pb.Group, place: Workspace, subject: str, at: datetime, grants: bool
+    message: pb.Member | pb.Group, workspace: Workspace, subject: str, at: datetime, grants: bool
 ) -> None:
-    holder = place.holder(subject)
+    holder = workspace.holder(subject)
     message.roles.extend(holder.roles)
     for role, end in _roles_of(holder, at).items():
         if end:
             message.timed_roles.add(role=role, expire_time=end)
     if grants:
-        rows = _grant_rows(place, subject)
+        rows = _grant_rows(workspace, subject)
         for row in nsmallest(_GRANTS_SHOWN, rows, lambda row: (row.kind != ADDRESS, row)):
             access = ACCESS_NUMBERS[row.access]
             message.objects.add(kind=row.kind, object=row.pattern, access=access)
         message.object_count = len(holder.granted)
 
 
-def _grant_rows(place: Workspace, only: str) -> Iterator[_GrantRow]:
-    for subject in [only] if only else place.subjects():
-        for key, granted in place.holder(subject).granted.items():
+def _grant_rows(workspace: Workspace, only: str) -> Iterator[_GrantRow]:
+    for subject in [only] if only else workspace.subjects():
+        for key, granted in workspace.holder(subject).granted.items():
             yield _GrantRow(subject, *parts_of(key), max(granted.accesses))
 
 
 def _group_rows(
-    place: Workspace, request: pb.ListGroupsRequest, only: str, after: str, at: datetime
+    workspace: Workspace, request: pb.ListGroupsRequest, only: str, after: str, at: datetime
 ) -> Iterator[_GroupRow]:
     """Yields the rows in order, starting after a page's token."""
-    directory, search = place.directory, read_search(request.search)
+    directory, search = workspace.directory, read_search(request.search)
     last_group, _, last_user = after.partition("\t")
 
     def people(group: str) -> Iterator[_GroupRow]:
         start = last_user if group == last_group else ""
         for user in directory.users_in(group, search if only else "", start):
-            if group in (held := _groups_of(place.people[user], at)):
+            if group in (held := _groups_of(workspace.people[user], at)):
                 yield _GroupRow(group, user, held[group])
 
-    for group in [only] if only else sorted({*place.groups.by_name, *directory.by_group}):
+    for group in [only] if only else sorted({*workspace.groups.by_name, *directory.by_group}):
         if group < last_group or not (only or search in group.casefold()):
             continue
         first = next(rows := people(group), None)
         if first and not request.omit_members:
             yield first
             yield from rows
-        elif group > last_group and (first or group in place.groups.by_name):
+        elif group > last_group and (first or group in workspace.groups.by_name):
             yield _GroupRow(group)
 
 

@@ -89,7 +89,7 @@ class Questions:
 
         def find() -> list[Subject]:
             """Returns enough subjects for a page, even if the first was all on the page before."""
-            later = (s for s in subjects_in(policy.place(workspace)) if rank(s) >= rank(first))
+            later = (s for s in subjects_in(policy.workspace(workspace)) if rank(s) >= rank(first))
             return [one.subject for one in islice(ask(among=later), page.fetch + 1)]
 
         subjects = await self._gate.in_thread(find)
@@ -199,7 +199,7 @@ def _with_credential(
         return (within(found.addresses),) * 2
     # The answer must not depend on what the allowlist holds for the app's other workspaces. So an
     # address that the owner lacks here is refused as not granted, and no remedy counts on it.
-    here = frozenset(allowlist_in(policy.place(workspace), user, found.addresses))
+    here = frozenset(allowlist_in(policy.workspace(workspace), user, found.addresses))
     steps = decide(policy, within(None), traced=True).trace
     lacking = (s.use.value for s in steps if isinstance(s, UseStep) and s.obstacle == "not granted")
     return within(here.union(filter(None, lacking))), within(here)

@@ -57,7 +57,7 @@ class Reports:
 
     async def GetStatus(self, _: pb.GetStatusRequest, __: CallContext) -> pb.GetStatusResponse:
         monitor = self._monitor
-        await asyncio.gather(monitor.follow_policy(), monitor.look_at_database())
+        await asyncio.gather(monitor.follow_policy(), monitor.poll_database())
         outage, problems = (
             monitor.outages["policy"] or monitor.outages["database"],
             monitor.problems,

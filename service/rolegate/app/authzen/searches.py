@@ -37,7 +37,7 @@ class Search(NamedTuple):
 def subjects(
     policy: Policy, workspace: str, subject_type: str, action: Action, type_: str, id_: str
 ) -> Search:
-    people = policy.place(workspace).people
+    people = policy.workspace(workspace).people
     return Search(
         (user for user, held in people.items() if held.roles or policy.member(user, workspace)),
         lambda user: question(Caller(user), workspace, action, type_, id_),

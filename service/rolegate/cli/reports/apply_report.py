@@ -63,7 +63,7 @@ def as_text(plan: Plan, found: Diff, credentials: CredentialDiff, everything: bo
     for title, sign, colour, lines in (
         ("Rules to add", "+ ", "green", [write_rule(rule) for rule in plan.added]),
         ("Rules to remove", "- ", "red", [write_rule(rule) for rule in plan.removed]),
-        ("Invalid rows to delete", "- ", "red", [f"{p.text}  ({p})" for p in plan.junk]),
+        ("Invalid rows to delete", "- ", "red", [f"{p.text}  ({p})" for p in plan.invalid_rows]),
         ("Workspaces' roles to rename", "", "yellow", renames),
     ):
         if lines:
@@ -116,7 +116,7 @@ def clashes_text(plan: Plan, everything: bool) -> Text:
     advice = (
         "Give the shared role another name, or pass --rename-clashes to rename the workspaces'."
         if plan.shared_only
-        else "Rename one of the two in the folder, or release with --shared-only --rename-clashes."
+        else "Rename one of the two in the folder, or apply with --shared-only --rename-clashes."
     )
     title = "Workspaces' roles with the name of a new shared role"
     return _section(title, lines, "red", everything).append(advice)
@@ -143,7 +143,7 @@ def as_json(plan: Plan, found: Diff, credentials: CredentialDiff) -> dict[str, o
     return {
         "added": rules_as_json(plan.added),
         "removed": rules_as_json(plan.removed),
-        "invalid_rows": [asdict(problem) for problem in plan.junk],
+        "invalid_rows": [asdict(problem) for problem in plan.invalid_rows],
         "catalog_changed": plan.catalog_changed,
         "kept": {
             "added": rules_as_json(plan.kept.added),

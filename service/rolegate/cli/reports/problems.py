@@ -59,7 +59,7 @@ class Citation(TypedDict):
 
 def cite(folder: "ParsedPolicy", rules: Iterable[Rule]) -> list[Citation]:
     """Returns the file and line, or the table and row, of each rule."""
-    found = ((*folder.place(rule), write_rule(rule)) for rule in rules)
+    found = ((*folder.location(rule), write_rule(rule)) for rule in rules)
     return [Citation(source=source, line=line, text=text) for source, line, text in found]
 
 

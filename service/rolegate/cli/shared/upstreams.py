@@ -22,7 +22,7 @@ from rolegate.model.errors import Error
 from rolegate.server.tokens import TokenSource
 
 if TYPE_CHECKING:
-    from rolegate.mcp.proxy.upstream.source import Source
+    from rolegate.mcp.proxy.upstream.settings import UpstreamSettings
 
 _T = TypeVar("_T")
 
@@ -100,10 +100,10 @@ def source(
     max_message: int,
     plaintext: bool,
     env: list[str] | None = None,
-) -> Source:
+) -> UpstreamSettings:
     """Checks the flags, and returns how to reach the upstream server."""
     require_sdk()
-    from rolegate.mcp.proxy.upstream.source import MEBIBYTE, Source
+    from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamSettings
 
     if bool(command) == bool(url):
         raise Error("name the MCP server either with -- COMMAND… or with --upstream URL")
@@ -115,7 +115,9 @@ def source(
     if url:
         check_url("--upstream", url, plaintext=plaintext or not values)
     largest = max_message * MEBIBYTE
-    return Source(command or (), url or "", values, not no_discover, largest, _variables(env or []))
+    return UpstreamSettings(
+        command or (), url or "", values, not no_discover, largest, _variables(env or [])
+    )
 
 
 def _variables(given: list[str]) -> dict[str, str]:
@@ -142,7 +144,7 @@ def run(work: Coroutine[None, None, _T], name: str | None = None) -> _T:
     """Runs `work` in an event loop, and turns the upstream's failures into Error."""
     from mcp import MCPError
 
-    from rolegate.mcp.proxy.upstream.source import UpstreamError, one_line
+    from rolegate.mcp.proxy.upstream.settings import UpstreamError, one_line
 
     server = f" [{name}]" if name else ""
     logging.basicConfig(format=f"%(asctime)s %(levelname)s %(name)s{server}: %(message)s")

@@ -29,7 +29,7 @@ from rolegate.client.interface import AccountClient
 from rolegate.common.sockets import is_loopback
 from rolegate.mcp._failures import ThrottledLog
 from rolegate.mcp._tokens import TokenVerifier
-from rolegate.mcp.proxy.upstream.source import USER_AGENT
+from rolegate.mcp.proxy.upstream.settings import USER_AGENT
 from rolegate.v1 import policy_pb2
 
 # No HMAC: a key set is public, so anyone could sign with a secret found in it.

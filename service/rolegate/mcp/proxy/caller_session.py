@@ -15,7 +15,7 @@ from rolegate.mcp.proxy.upstream.connection import Request
 from rolegate.mcp.proxy.upstream.listing import all_entries
 from rolegate.mcp.proxy.upstream.messages import Check, InputRequest, MessageQueue, Notification
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
-from rolegate.mcp.proxy.upstream.source import UpstreamError, warn_once
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, warn_once
 from rolegate.mcp.proxy.upstream.updates import ResourceSubscriptions
 
 _SCHEMA_TTL = 5.0  # seconds

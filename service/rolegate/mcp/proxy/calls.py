@@ -21,7 +21,7 @@ from rolegate.mcp.proxy.downstream import Downstream
 from rolegate.mcp.proxy.upstream.connection import Request
 from rolegate.mcp.proxy.upstream.messages import InputRequest, MessageQueue, Notification
 from rolegate.mcp.proxy.upstream.repair import is_valid_input_request, repaired
-from rolegate.mcp.proxy.upstream.source import UpstreamError
+from rolegate.mcp.proxy.upstream.settings import UpstreamError
 
 _MOST_ROUNDS = 100
 _PAUSED = "paused by rolegate "  # how the `requestState` of a paused call begins

@@ -11,7 +11,7 @@ from pydantic import RootModel, ValidationError
 
 from rolegate.mcp.guard.protocol import Context, Json, as_json, is_modern, session_of
 from rolegate.mcp.proxy.upstream.messages import Notification
-from rolegate.mcp.proxy.upstream.source import warn_once
+from rolegate.mcp.proxy.upstream.settings import warn_once
 
 # Says whether the upstream may be given a root, by its URI. None means that it gets no roots.
 Roots = Callable[[str], bool] | None

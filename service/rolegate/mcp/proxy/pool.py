@@ -15,7 +15,7 @@ from rolegate.mcp.proxy.downstream import Downstream
 from rolegate.mcp.proxy.upstream.handshake import HandshakeOptions
 from rolegate.mcp.proxy.upstream.messages import Notification
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
-from rolegate.mcp.proxy.upstream.source import UpstreamError
+from rolegate.mcp.proxy.upstream.settings import UpstreamError
 
 # A user needs an extra upstream only for a client with other capabilities or its own roots.
 _MOST_PER_USER = 4

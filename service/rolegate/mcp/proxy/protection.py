@@ -23,7 +23,7 @@ from rolegate.common.text import printable
 from rolegate.mcp._failures import Refused, refused
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.naming import prefix_of
-from rolegate.mcp.proxy.upstream.source import Source, UpstreamError, warn_once
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings, warn_once
 from rolegate.v1 import policy_pb2 as pb
 
 _METHODS = {
@@ -41,7 +41,7 @@ _Entry = tuple[str, str]  # a method, such as tools/call, and the name that the 
 class Protection:
     def __init__(
         self,
-        source: Source,
+        source: UpstreamSettings,
         name: str | None,
         client: AccountClient,
         own: Sequence[Path],
@@ -180,7 +180,7 @@ def _refusal(what: str) -> Refused:
     )
 
 
-def _paths_in(source: Source) -> Iterator[str]:
+def _paths_in(source: UpstreamSettings) -> Iterator[str]:
     """Yields every path that a command or its variables may name, as in `-v PATH:/x`."""
     words = [*source.command[1:], *source.env.values()]
     if any(word.endswith("sh") for word in source.command[:2]):  # as in `sh -c "server ~"`

@@ -26,7 +26,7 @@ from rolegate.mcp.proxy.subscriptions import ListenStreams, SessionSubscriptions
 from rolegate.mcp.proxy.upstream.connection import Connection, Request
 from rolegate.mcp.proxy.upstream.listing import page
 from rolegate.mcp.proxy.upstream.repair import repaired
-from rolegate.mcp.proxy.upstream.source import UpstreamError
+from rolegate.mcp.proxy.upstream.settings import UpstreamError
 
 _Handler = Callable[[Context, Downstream, Any], Awaitable[Json]]
 

@@ -27,7 +27,7 @@ from rolegate.mcp.proxy.step_up import StepUpClient
 from rolegate.mcp.proxy.subscriptions import ListenStreams
 from rolegate.mcp.proxy.upstream.handshake import HandshakeOptions
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
-from rolegate.mcp.proxy.upstream.source import Source
+from rolegate.mcp.proxy.upstream.settings import UpstreamSettings
 
 # Seconds to wait for a client's first request. After that, assume a person at a terminal, and start
 # the upstream so that they see any error.
@@ -38,7 +38,7 @@ _FIRST_REQUEST_WITHIN = 2
 class Proxy:
     """The proxy's settings that apply to both stdio and HTTP."""
 
-    source: Source
+    source: UpstreamSettings
     workspace: str
     name: str | None = None
     roots: Roots = None

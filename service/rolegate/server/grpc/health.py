@@ -30,7 +30,7 @@ class Health(health.aio.HealthServicer):  # type: ignore[misc]
         only_policy = request.service == POLICY_SERVICE.full_name
         try:
             async with asyncio.timeout(min(PATIENCE, (left or PATIENCE) * 0.8)):
-                await (self._monitor.look_at_policy() if only_policy else self._monitor.look())
+                await (self._monitor.poll_policy() if only_policy else self._monitor.poll())
         except TimeoutError:
             return HealthCheckResponse(status="NOT_SERVING")
         return await super().Check(request, context)

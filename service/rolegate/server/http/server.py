@@ -61,7 +61,7 @@ class HttpServer:
             lifespan="off",
             interface="asgi3",
             log_config=None,
-            log_level="error",  # or anyone could fill the log by sending junk
+            log_level="error",  # or anyone could fill the log by sending invalid_rows
             access_log=False,
             proxy_headers=False,
             server_header=False,

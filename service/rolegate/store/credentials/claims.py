@@ -101,7 +101,7 @@ class Live(NamedTuple):
         return Caller.holding(found, claim.scopes)
 
 
-class Claims:
+class CredentialLookup:
     """Looks up claims. Concurrent requests share one query, which starts after they all arrived.
 
     If PostgreSQL also `holds_rules`, the query returns their state too, which saves a round trip.

@@ -74,7 +74,7 @@ class Findings:
 
 def member_until(policy: PolicyView, owner: Owner, at: datetime) -> datetime | None:
     """Returns when the owner's last role ends, or FOREVER. It is None if they have none `at`."""
-    workspace = policy.place_for(owner.workspace, owner.user)
+    workspace = policy.workspace_for(owner.workspace, owner.user)
     if (person := workspace.people.get(owner.user)) is None:
         return None
     if person.roles:

@@ -106,12 +106,12 @@ def record_apply(
     author: Author,
     added: Iterable[Rule],
     removed: Iterable[Rule],
-    junk: Iterable[Problem],
+    invalid_rows: Iterable[Problem],
     catalogs: tuple[str | None, str],
 ) -> None:
     """Records an apply. `catalogs` are the catalog's texts before and after it."""
     new: list[Event] = [*added]
-    old: list[Event] = [*removed, *(events.InvalidRow("", row.text) for row in junk)]
+    old: list[Event] = [*removed, *(events.InvalidRow("", row.text) for row in invalid_rows)]
     replaced = None if catalogs[0] == catalogs[1] else catalogs[0] or ""
     if replaced is not None:
         now_said, once_said = catalog_changes(replaced, catalogs[1])

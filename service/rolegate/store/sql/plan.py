@@ -41,7 +41,7 @@ class Plan:
     stored: ParsedPolicy
     revision: str  # at which `added` and `removed` hold; empty if there are no tables yet
     stamp: str
-    release: SharedChange
+    shared_change: SharedChange
     shared_only: bool  # if so, the roles that clash get their new names
     records: list[applied.Record]  # of the folder, where it differs from what was last applied
     after: Policy
@@ -50,7 +50,7 @@ class Plan:
     kept_disabled: dict[EntryName, str]
     added: list[Rule]
     removed: dict[Rule, int]  # each with the id of its row
-    junk: list[Problem]  # the rows that spell no rule, which go too
+    invalid_rows: list[Problem]  # the rows that spell no rule, which go too
     clashes: list[Clash]
     objections: list[Objection]
 
@@ -64,7 +64,7 @@ class Plan:
 
     @property
     def empty(self) -> bool:
-        return not (self.added or self.removed or self.junk or self.catalog_changed)
+        return not (self.added or self.removed or self.invalid_rows or self.catalog_changed)
 
     @property
     def conflicts(self) -> list[Objection]:
@@ -119,7 +119,7 @@ class Plan:
                 touched[workspace] = None
             touched.add(workspace, ROLE_LINES)
         rows = rule_tables.read_selected_rules(connection, touched)
-        again = self.release.carry_over(rows)
+        again = self.shared_change.carry_over(rows)
         for clash in set(again.clashes).difference(self.clashes):
             raise Conflict(
                 f"{_CHANGED}: role {quoted(clash.role)} of {quoted(clash.workspace)} now clashes"
@@ -142,10 +142,12 @@ class Plan:
             applied.store(connection, self.records, present := revisions.newest(connection))
             return str(present)
         catalog = self.catalog if self.catalog_changed else None
-        revision = write_rules(connection, self.added, self.removed, self.junk, catalog)
+        revision = write_rules(connection, self.added, self.removed, self.invalid_rows, catalog)
         applied.store(connection, self.records, int(revision))
         locks.take(connection, Lock.CREDENTIALS)
-        renames.rewrite_all(connection, self.release.scope_renames)
+        renames.rewrite_all(connection, self.shared_change.scope_renames)
         texts = self.stored.texts.get(CATALOG), self.catalog
-        history.record_apply(connection, author, self.added, list(self.removed), self.junk, texts)
+        history.record_apply(
+            connection, author, self.added, list(self.removed), self.invalid_rows, texts
+        )
         return revision

@@ -21,7 +21,7 @@ from rolegate.store.sql import applied, workspace_starts
 from rolegate.store.sql.applied import Part, Record
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.plan import Kept, Plan
-from rolegate.store.sql.stored_policy import read_with_junk
+from rolegate.store.sql.stored_policy import read_with_invalid_rows
 
 _Rules = dict[Rule, None]  # in order
 
@@ -46,7 +46,7 @@ def plan_apply(
     # 1. Read the database, and what the folder held when it was last applied.
     with Database(url) as database:
         absent = database.is_sqlite and not database.file.exists()
-        stored, junk = (ParsedPolicy(), []) if absent else read_with_junk(database)
+        stored, invalid_rows = (ParsedPolicy(), []) if absent else read_with_invalid_rows(database)
         # An export that is promoted from another database is a folder like any other here.
         exported = folder.exported
         exported = exported if exported and exported.database in ("", stored.identity) else None
@@ -76,13 +76,13 @@ def plan_apply(
 
     # 3. Merge the rules. That a permission has a new name changes no role.
     theirs = _split(stored.rules)
-    release = SharedChange(old_catalog, theirs["shared"], catalog, ours["shared"], enforcers())
+    change = SharedChange(old_catalog, theirs["shared"], catalog, ours["shared"], enforcers())
     ours = {part: _renamed(ours[part], catalog.renamed) for part in parts}
     merged = dict(ours)
     for part, base in bases.items():
         was, withdrawn = (_renamed(r, catalog.renamed).keys() for r in (base.rules, base.withdrawn))
         base = replace(base, rules=was, withdrawn=withdrawn)
-        in_database = _renamed(theirs[part], release.new_renames)
+        in_database = _renamed(theirs[part], change.new_renames)
         merged[part], conflicts = merge_rules(base, ours[part], in_database, prefer)
         objections += conflicts
         gone = applied.text_of((was | withdrawn) - in_database.keys() - merged[part].keys())
@@ -94,15 +94,18 @@ def plan_apply(
         idle &= _invalid(compile_policy(catalog, chain(*merged.values()), enforcers())).keys()
         merged = {part: {r: None for r in merged[part] if r not in idle} for part in parts}
     settled = not objections
-    release = replace(release, shared=merged["shared"])
-    objections += (*release.reused_names(), *(release.merged_names() if stored.catalog else ()))
+    change = replace(change, shared=merged["shared"])
+    objections += (
+        *change.reused_names(),
+        *(change.merged_names() if stored.catalog else ()),
+    )
 
     # 4. Find what the result would mean for the lines that are not the folder's.
     wanted = {rule: None for part in parts for rule in merged[part]}
     had = theirs["shared"] if shared_only else stored.rules
     added, removed = list[Rule](), list[Rule]()
     if shared_only:
-        carried = release.carry_over(theirs["workspaces"], before)
+        carried = change.carry_over(theirs["workspaces"], before)
         added, removed = carried.added, carried.removed
         after, clashes = carried.after, carried.clashes
         objections += carried.objections
@@ -112,24 +115,24 @@ def plan_apply(
             rules = filter(differing.holds, wanted)
             after = recompile(after, differing, rules, after.revision, catalog)
         own = {(r.workspace, r.role) for r in theirs["workspaces"] if isinstance(r, Definition)}
-        clashes = [c for c in release.clashes(merged["workspaces"]) if (c.workspace, c.role) in own]
+        clashes = [c for c in change.clashes(merged["workspaces"]) if (c.workspace, c.role) in own]
         # The folder may also define a role under a name that the database has given a shared one.
         new = [rule for rule in merged["workspaces"] if rule not in had]
-        clashes += replace(release, old_shared=ours["shared"]).clashes(new)
+        clashes += replace(change, old_shared=ours["shared"]).clashes(new)
         deleted = {r.workspace for r in had if r.workspace in created} - after.workspaces.keys()
         reason = "RPCs manage it, and the folder lacks it"
         objections += (Objection("deleted", name, name, reason) for name in sorted(deleted))
     if before:
         if settled:
-            objections += _harmed_by_merging(release, in_folder, wanted, had, before, after)
-        objections += release.lost_owners(before, after, None if shared_only else folder.policy())
+            objections += _harmed_by_merging(change, in_folder, wanted, had, before, after)
+        objections += change.lost_owners(before, after, None if shared_only else folder.policy())
 
     return Plan(
         url=url,
         stored=stored,
         revision=stored.revision,
         stamp=stored.stamp,
-        release=release,
+        shared_change=change,
         shared_only=shared_only,
         records=records,
         after=after,
@@ -142,14 +145,16 @@ def plan_apply(
         kept_disabled=kept_disabled,
         added=[rule for rule in wanted if rule not in had] + added,
         removed={r: stored.rules[r] for r in [*(r for r in had if r not in wanted), *removed]},
-        junk=[row for workspace, row in junk if workspace == ANY or not shared_only],
+        invalid_rows=[
+            row for workspace, row in invalid_rows if workspace == ANY or not shared_only
+        ],
         clashes=clashes,
         objections=objections,
     )
 
 
 def _harmed_by_merging(
-    release: SharedChange,
+    change: SharedChange,
     in_folder: _Rules,
     wanted: _Rules,
     had: Collection[Rule],
@@ -157,9 +162,9 @@ def _harmed_by_merging(
     after: Policy,
 ) -> Iterator[Objection]:
     """Lines of one side that would break or change their meaning by a change of the other's."""
-    becomes = {r: with_new_permission(r, release.new_renames) for r in had if r not in in_folder}
+    becomes = {r: with_new_permission(r, change.new_renames) for r in had if r not in in_folder}
     kept = {old: new for old, new in becomes.items() if new in wanted and new not in in_folder}
-    yield from sorted(release.objections(kept, before, after))
+    yield from sorted(change.objections(kept, before, after))
     idle = _invalid(before)
     for rule, message in _invalid(after).items():
         if rule in in_folder and rule in wanted and rule not in idle:

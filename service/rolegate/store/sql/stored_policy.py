@@ -13,7 +13,7 @@ from rolegate.store.sql.database import Database
 from rolegate.store.sql.rule_tables import TABLES
 from rolegate.store.sql.sqlite_files import paths_of
 
-_Junk = list[tuple[str, Problem]]  # the rows that spell no rule, each with its workspace
+_InvalidRows = list[tuple[str, Problem]]  # the rows that spell no rule, each with its workspace
 
 
 def read_stored(url: str) -> ParsedPolicy:
@@ -21,7 +21,7 @@ def read_stored(url: str) -> ParsedPolicy:
     with Database(url) as database:
         if database.is_sqlite and not database.file.exists():
             raise Error(f"there is no database at {database.file}")
-        stored, _ = read_with_junk(database)
+        stored, _ = read_with_invalid_rows(database)
     if CATALOG not in stored.texts:
         raise Error(rule_tables.NO_POLICY)
     return stored
@@ -32,9 +32,9 @@ def read_credentials(url: str) -> set[Credential]:
         return live_credentials(connection)
 
 
-def read_with_junk(database: Database) -> tuple[ParsedPolicy, _Junk]:
+def read_with_invalid_rows(database: Database) -> tuple[ParsedPolicy, _InvalidRows]:
     stored = ParsedPolicy(sources=TABLES)
-    junk: _Junk = []
+    invalid_rows: _InvalidRows = []
     with database.reading() as connection:
         if not migrations.has_tables(connection):
             return stored, []
@@ -47,10 +47,10 @@ def read_with_junk(database: Database) -> tuple[ParsedPolicy, _Junk]:
         text = rule_tables.catalog_text(connection)
         for workspace, _, number, rule in rule_tables.read_rows(connection):
             if isinstance(rule, Problem):
-                junk.append((workspace, rule))
+                invalid_rows.append((workspace, rule))
             else:
                 stored.rules[rule] = number
-    stored.problems += (row for _, row in junk)
+    stored.problems += (row for _, row in invalid_rows)
     try:
         if text is not None:
             stored.texts[CATALOG] = text
@@ -58,4 +58,4 @@ def read_with_junk(database: Database) -> tuple[ParsedPolicy, _Junk]:
     except InvalidPolicy as error:
         stored.problems += error.problems
     stored.compile(own_files(*paths_of(database.name)))
-    return stored, junk
+    return stored, invalid_rows

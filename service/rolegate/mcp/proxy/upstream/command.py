@@ -15,7 +15,7 @@ from anyio.abc import Process
 from mcp.os.posix.utilities import terminate_posix_process_tree
 
 from rolegate.mcp.guard.protocol import Json
-from rolegate.mcp.proxy.upstream.source import Source, UpstreamError, warn_once
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings, warn_once
 from rolegate.mcp.proxy.upstream.transport import (
     Receiver,
     decode,
@@ -52,7 +52,7 @@ def _harmless_variables() -> dict[str, str]:
 
 
 class CommandTransport:
-    def __init__(self, source: Source, receiver: Receiver) -> None:
+    def __init__(self, source: UpstreamSettings, receiver: Receiver) -> None:
         self._source = source
         self._receiver = receiver
         self._writing = asyncio.Lock()

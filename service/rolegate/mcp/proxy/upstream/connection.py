@@ -21,7 +21,12 @@ from rolegate.mcp._failures import logger
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.upstream.command import CommandTransport
 from rolegate.mcp.proxy.upstream.messages import Check, InputRequest, MessageQueue, Notification
-from rolegate.mcp.proxy.upstream.source import CLIENT_INFO, Source, UpstreamError, warn_once
+from rolegate.mcp.proxy.upstream.settings import (
+    CLIENT_INFO,
+    UpstreamError,
+    UpstreamSettings,
+    warn_once,
+)
 from rolegate.mcp.proxy.upstream.transport import Transport
 from rolegate.mcp.proxy.upstream.url import HttpTransport
 
@@ -45,7 +50,7 @@ class Request:
 class Connection:
     def __init__(
         self,
-        source: Source,
+        source: UpstreamSettings,
         on_change: Callable[[Notification], None],
         unsolicited: MessageQueue | None,
     ) -> None:

@@ -16,7 +16,7 @@ from mcp.types.version import (
 
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.upstream.connection import Connection, Request
-from rolegate.mcp.proxy.upstream.source import CLIENT_INFO, UpstreamError
+from rolegate.mcp.proxy.upstream.settings import CLIENT_INFO, UpstreamError
 
 _START_TIMEOUT = 120  # seconds; npx and uvx may first have to download the server
 _IGNORED_AFTER = 3  # seconds of silence after `server/discover`

@@ -13,7 +13,7 @@ from rolegate.mcp.proxy.upstream.handshake import HandshakeOptions
 from rolegate.mcp.proxy.upstream.listing import pages
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.repair import repaired
-from rolegate.mcp.proxy.upstream.source import Source, warn_once
+from rolegate.mcp.proxy.upstream.settings import UpstreamSettings, warn_once
 
 # Some servers list a tool only to a client that can answer its questions.
 _ANY_CLIENT: Json = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}, "roots": {}}
@@ -27,7 +27,7 @@ class Inventory:
     partial: set[Section] = field(default_factory=set)  # the server has more than it listed
 
 
-async def read_inventory(source: Source) -> Inventory:
+async def read_inventory(source: UpstreamSettings) -> Inventory:
     """Reads the server's lists, and calls none of its tools.
 
     A server that speaks both protocol revisions is asked in both, because an aggregator may
@@ -44,7 +44,9 @@ async def read_inventory(source: Source) -> Inventory:
     return inventory
 
 
-async def _add(inventory: Inventory, source: Source, *, modern: bool) -> tuple[bool, set[str]]:
+async def _add(
+    inventory: Inventory, source: UpstreamSettings, *, modern: bool
+) -> tuple[bool, set[str]]:
     """Adds one revision's lists. Returns whether it was the modern one, and the tools' names."""
     tools: set[str] = set()
     options = HandshakeOptions(modern, _ANY_CLIENT)

@@ -15,7 +15,7 @@ from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.upstream.connection import Request
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.repair import repaired
-from rolegate.mcp.proxy.upstream.source import UpstreamError, warn_once
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, warn_once
 from rolegate.mcp.proxy.upstream.transport import too_large
 
 _MOST_PAGES = 1000

@@ -9,7 +9,7 @@ from mcp.types import INVALID_REQUEST
 
 from rolegate.mcp._failures import Failure
 from rolegate.mcp.guard.protocol import Json
-from rolegate.mcp.proxy.upstream.source import warn_once
+from rolegate.mcp.proxy.upstream.settings import warn_once
 
 _MOST_WAITING = 1000
 

@@ -20,7 +20,7 @@ from rolegate.mcp.guard.subscriptions import EVENTS
 from rolegate.mcp.proxy.upstream.connection import Connection, Request
 from rolegate.mcp.proxy.upstream.handshake import HandshakeOptions, connect
 from rolegate.mcp.proxy.upstream.messages import MessageQueue, Notification
-from rolegate.mcp.proxy.upstream.source import Source, UpstreamError
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings
 
 Event = Literal["connected", "failed", "lost", "closed"]
 
@@ -33,7 +33,7 @@ _CHANGES: dict[str, Section] = {f"notifications/{name}/list_changed": name for n
 class Upstream:
     def __init__(
         self,
-        source: Source,
+        source: UpstreamSettings,
         options: HandshakeOptions,
         *,
         private: bool,

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from rolegate.mcp.guard.lists import LISTS
 from rolegate.mcp.guard.protocol import Json, as_plain_call, runs_only_as_task
-from rolegate.mcp.proxy.upstream.source import UpstreamError, warn_once
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, warn_once
 
 _ENTRIES = {method: key for method, (_, key, _) in LISTS.items()} | {
     "tools/call": "content",

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from pydantic_core import from_json, to_json
 
 from rolegate.mcp.guard.protocol import Json
-from rolegate.mcp.proxy.upstream.source import MEBIBYTE, UpstreamError
+from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamError
 
 # Matches every escape, so that none is read from its middle. The group captures a lone surrogate.
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE)

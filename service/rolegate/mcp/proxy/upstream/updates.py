@@ -11,7 +11,7 @@ from mcp.types import INVALID_REQUEST
 
 from rolegate.mcp.proxy.upstream.connection import Connection, Request
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
-from rolegate.mcp.proxy.upstream.source import UpstreamError
+from rolegate.mcp.proxy.upstream.settings import UpstreamError
 
 _MOST_URIS = 200  # per subscriber
 _PAUSE = 1  # second

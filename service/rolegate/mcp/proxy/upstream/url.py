@@ -12,10 +12,10 @@ from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
 
 from rolegate.common.sockets import is_loopback
 from rolegate.mcp.guard.protocol import Json
-from rolegate.mcp.proxy.upstream.source import (
+from rolegate.mcp.proxy.upstream.settings import (
     USER_AGENT,
-    Source,
     UpstreamError,
+    UpstreamSettings,
     one_line,
     warn_once,
 )
@@ -55,7 +55,7 @@ class _Position:
 
 
 class HttpTransport:
-    def __init__(self, source: Source, receiver: Receiver) -> None:
+    def __init__(self, source: UpstreamSettings, receiver: Receiver) -> None:
         self._source = source
         self._receiver = receiver
         self._session: dict[str, str] = {}  # the headers that every later request carries

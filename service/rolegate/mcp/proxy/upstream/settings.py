@@ -15,7 +15,7 @@ USER_AGENT = "{name}/{version}".format_map(CLIENT_INFO)
 
 
 @dataclass(frozen=True)
-class Source:
+class UpstreamSettings:
     """How to reach the upstream: a command that speaks MCP on stdio, or a Streamable HTTP URL."""
 
     command: Sequence[str] = ()

@@ -1884,8 +1884,8 @@ class HistoryEntry(_message.Message):
     @_builtins.property
     def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What was added: rules as lines of a policy file, all else in words. With
-        `on_behalf_of`, an app's allowlist is left out. In an entry from an older
-        service, the last line counts those past 1,000.
+        `on_behalf_of`, an app's allowlist is left out. The first release kept only
+        1,000 items of a change, and its entries end with a count of the rest.
         """
 
     @_builtins.property

@@ -10,14 +10,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from playwright.async_api import async_playwright
-
 from rolegate.client import Caller
 from rolegate.embedded import AsyncEngine
 from tests.console.support import host, path
-from tests.mcp.support import LOOPBACK_ONLY, listening
+from tests.mcp.support import listening
 from tests.support import company
-from tests.support.needs import program
+from tests.support.browser import launched
 from tests.support.policies import append
 from tests.support.rpc import call
 from tests.support.services import apply
@@ -165,15 +163,12 @@ async def tour(page, origin):
 
 async def main(folder):
     with TemporaryDirectory() as home:
-        async with gallery(Path(home)) as origin, async_playwright() as playwright:
-            chromium = playwright.chromium
-            browser = await chromium.launch(executable_path=program("chromium"), args=LOOPBACK_ONLY)
+        async with gallery(Path(home)) as origin, launched() as browser:
             for width, scheme in ((1200, "light"), (360, "dark")):
                 size = {"width": width, "height": 500}
                 page = await browser.new_page(viewport=size, color_scheme=scheme)
                 async for name in tour(page, origin):
                     await page.screenshot(path=folder / f"{width}-{name}.png", full_page=True)
-            await browser.close()
 
 
 if __name__ == "__main__":

@@ -26,11 +26,6 @@ both_revisions = pytest.mark.parametrize("revision", [OLD, NEW])
 FRONTEND_TOKEN = "front-end-token-for-tests-only"
 MAIL = {"from": "support@acme.example", "to": ["ana@example.org"], "subject": "Hi", "body": "Hello"}
 NODE = ROOT / "tests" / "node"
-LOOPBACK_ONLY = [  # Chromium's flags
-    "--disable-background-networking",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 
 
 def node_module(path):

@@ -5,8 +5,13 @@ from shutil import which
 
 from playwright.async_api import async_playwright
 
-from tests.mcp.support import LOOPBACK_ONLY
 from tests.support.needs import program
+
+_LOOPBACK_ONLY = [
+    "--disable-background-networking",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
 
 
 @asynccontextmanager
@@ -14,6 +19,6 @@ async def launched():
     # The shell is the same engine without the browser's own interface, which is costly to run.
     path = which("chromium-headless-shell") or program("chromium")
     async with async_playwright() as playwright:
-        flags = [*LOOPBACK_ONLY, "--disable-gpu"]
-        async with await playwright.chromium.launch(executable_path=path, args=flags) as browser:
+        browser = await playwright.chromium.launch(executable_path=path, args=_LOOPBACK_ONLY)
+        async with browser:
             yield browser

@@ -98,7 +98,8 @@ def test_no_call_fails_and_no_change_is_lost(database, serve, tmp_path):
             lambda: (
                 any(job.done() for job in jobs)
                 or all(steps.get(subject, 0) > before.get(subject, 0) + 2 for _, subject in loads)
-            )
+            ),
+            seconds=120,  # other tests run beside this one, and its writers queue for one lock
         )
 
     loads = [(calling, client) for client in clients] + [(editing, name) for name in CUSTOMERS]

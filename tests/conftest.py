@@ -28,12 +28,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "policy(module): the policy that `on_files`, `on_sql` and `on_any` start with"
-    )
-
-
 def pytest_collection():
     # The SDKs and their models are millions of objects, which the garbage collector would walk
     # again and again, both while they are imported and afterwards.

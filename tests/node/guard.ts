@@ -17,10 +17,12 @@ export type Actor = { caller: { user: string; groups?: string[] }; workspace: st
 function ask(method: string, request: object): Promise<any> {
   const metadata = new grpc.Metadata();
   if (ROLEGATE_FRONTEND_TOKEN) metadata.set("authorization", `Bearer ${ROLEGATE_FRONTEND_TOKEN}`);
+  const { path, requestSerialize, responseDeserialize } = api.rolegate.v1.PolicyService.service[method];
+  const options = { deadline: Date.now() + 5000 };
   return new Promise((resolve, reject) =>
-    policy[method](request, metadata, { deadline: Date.now() + 5000 }, (error: Error, answer: any) =>
-      error ? reject(error) : resolve(answer),
-    ),
+    // The suffix states the API version, so that an older service refuses the call.
+    policy.makeUnaryRequest(`${path}_api1`, requestSerialize, responseDeserialize, request, metadata, options,
+      (error: Error, answer: any) => (error ? reject(error) : resolve(answer))),
   );
 }
 

@@ -13,7 +13,7 @@ from mcp.server.auth.provider import AccessToken
 
 from rolegate.client import Caller
 from rolegate.mcp.guard import requesters
-from rolegate.mcp.guard.groups import TokenGroups
+from rolegate.mcp.guard.requesters import TokenGroups
 from tests.mcp.firm import DRAFT, Firm, token
 from tests.mcp.support import (
     NEW,

@@ -6,7 +6,7 @@ import json
 import pytest
 from mcp import types
 
-from rolegate.mcp.proxy.upstream import handshake, source
+from rolegate.mcp.proxy.upstream import handshake, settings
 from rolegate.mcp.proxy.upstream.inventory import read_inventory
 from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamSettings
 from rolegate.mcp.proxy.upstream.transport import decode, encode
@@ -22,7 +22,7 @@ MAY_HAVE_RUN = {"code": "upstream_unavailable", "retryable": False}
 
 @pytest.fixture
 def backend(tmp_path):
-    source._warn.cache_clear()
+    settings._warn.cache_clear()
     return Backend(tmp_path)
 
 

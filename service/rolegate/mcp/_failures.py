@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 from mcp import MCPError
@@ -57,18 +57,17 @@ def unknown_tool(name: str) -> Refused:
 
 
 class Undecided(Failure):
-    """Access could not be checked, so the request does not run."""
+    """The request failed without a refusal, for example because access could not be checked."""
 
-    @classmethod
-    def of(cls, code: str, message: str) -> Self:
-        parts = {"code": code, "retryable": code == "unavailable"}
-        return cls(UNDECIDED, message, {"rolegate/error": parts})
+    def __init__(self, code: str, message: str, *, retryable: bool = False) -> None:
+        parts = {"code": code, "retryable": retryable}
+        super().__init__(UNDECIDED, message, {"rolegate/error": parts})
 
 
 def undecided(error: RolegateError) -> Undecided:
     """Converts a client error. Hosts and status codes go to the log, and not to the model."""
     if isinstance(error, InvalidRequest):
-        return Undecided.of("invalid_request", f"Invalid request: {error}")
+        return Undecided("invalid_request", f"Invalid request: {error}")
     if isinstance(error, Unavailable):
         logger.warning("access could not be checked: %s", error)
         return unavailable()
@@ -76,9 +75,8 @@ def undecided(error: RolegateError) -> Undecided:
 
 
 def unavailable() -> Undecided:
-    return Undecided.of(
-        "unavailable", "Unavailable: access could not be checked just now. Try again shortly."
-    )
+    message = "Unavailable: access could not be checked just now. Try again shortly."
+    return Undecided("unavailable", message, retryable=True)
 
 
 def admin_failure(error: RolegateError) -> Failure:
@@ -86,16 +84,15 @@ def admin_failure(error: RolegateError) -> Failure:
     if isinstance(error, AdminRefused):
         return Refused(error.refusal)
     if error.code.name in ("NOT_FOUND", "ALREADY_EXISTS", "FAILED_PRECONDITION"):
-        return Undecided.of("invalid_request", f"Nothing was changed: {error}")
+        return Undecided("invalid_request", f"Nothing was changed: {error}")
     return undecided(error)
 
 
 def misconfigured(cause: str) -> Undecided:
     """Logs the cause for the operator, and returns a failure that does not reveal it."""
     logger.error("access could not be checked: %s", cause)
-    return Undecided.of(
-        "misconfigured", "Access could not be checked. The server's log tells its operator why."
-    )
+    message = "Access could not be checked. The server's log tells its operator why."
+    return Undecided("misconfigured", message)
 
 
 class ThrottledLog:

@@ -14,15 +14,8 @@ import anyio.from_thread
 from rolegate.client import AsyncWorkspaceAdmin, Caller, RolegateError
 from rolegate.client.interface import AdminClient, PolicyClient
 from rolegate.client.requests import Kind, Resolved, ResolvedObjects
-from rolegate.mcp._failures import (
-    Failure,
-    Refused,
-    admin_failure,
-    logging_report_errors,
-    misconfigured,
-    refused,
-    undecided,
-)
+from rolegate.mcp import _failures
+from rolegate.mcp._failures import Failure, Refused, misconfigured, refused, undecided
 from rolegate.mcp.guard.drift import ServedSchemas, is_bound
 from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION, Requester
 
@@ -109,10 +102,10 @@ class CallChecker:
             self.logged = decision.refusal.code if decision.refusal else ALLOWED
             if requester.mode != "pinned" and self.logged not in _NO_ACCESS:
                 requester.state.workspaces.add([requester.workspace])
-            if not decision.allowed:
+            enforced = not requester.audit_only or self.logged in _ABOUT_THE_CREDENTIAL
+            if enforced and not decision.allowed:
                 assert decision.refusal is not None
-                if not requester.audit_only or decision.refusal.code in _ABOUT_THE_CREDENTIAL:
-                    raise Refused(decision.refusal)
+                raise Refused(decision.refusal)
         return Call(self, target, decision.user, confirmed=confirmed)
 
     async def check_schema(self, target: Target, *, may_list: bool) -> bool:
@@ -154,7 +147,7 @@ class CallChecker:
         if outcome != self.logged and not (ran_anyway or self.probe):
             self.logged = outcome
             call = self.requester.caller, self.requester.workspace, target.name
-            with logging_report_errors():
+            with _failures.logging_report_errors():
                 await self.client.report_outcome(
                     *call, outcome, kind=target.kind, call_id=self.call_id, argument=argument
                 )
@@ -173,7 +166,7 @@ class CallChecker:
         try:
             return await cast(AdminClient, self.client).call(method, request)
         except RolegateError as error:
-            raise self.to_sdk_error(admin_failure(error)) from None
+            raise self.to_sdk_error(_failures.admin_failure(error)) from None
 
 
 def _how_to_choose(requester: Requester, kind: Kind) -> str:
@@ -258,11 +251,6 @@ class Call:
             self._target, confirmed=self._confirmed, resolved=resolved, resolved_objects=objects
         )
 
-    def _starts(self, target: Target) -> bool:
-        """Returns True once, when the server starts this call and not a nested one."""
-        first, self._checker.awaiting_handler = self._checker.awaiting_handler, False
-        return first and target == self._target
-
 
 _current: ContextVar[Call | None] = ContextVar("rolegate_call", default=None)
 
@@ -287,7 +275,10 @@ def starting_call(target: Target) -> Call | None:
     The call may count as finished already, since a server can run it as a background task.
     """
     call = _current.get()
-    return call if call and call._starts(target) else None
+    if call is None or not call._checker.awaiting_handler:
+        return None
+    call._checker.awaiting_handler = False  # whatever comes next is a nested call
+    return call if target == call._target else None
 
 
 def rechecker() -> Callable[[], Awaitable[None]]:

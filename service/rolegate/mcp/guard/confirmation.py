@@ -35,6 +35,7 @@ _LONGEST_VALUE = 500
 # question after the person has agreed, ":" and the handler's state follow.
 _STATE_PREFIX = "rolegate confirmation "
 _KEY = "rolegate_confirmation"
+_STALE = "this answer has been used, has expired or is for another call; make the call anew"
 _NO_FIELDS: Json = {"type": "object", "properties": {}}
 _FORMS = types.ClientCapabilities(
     elicitation=types.ElicitationCapability(form=types.FormElicitationCapability())
@@ -45,8 +46,7 @@ class PendingConfirmations:
     """The states that await an answer. They are kept in memory so that each works only once."""
 
     def __init__(self) -> None:
-        # Maps each caller to their states' digests and deadlines. At both levels the newest is
-        # last.
+        # Maps each caller to their states' digests and deadlines. Both keep the newest last.
         self._open: OrderedDict[str, dict[bytes, float]] = OrderedDict()
 
     def issue(self, owner: str, digest: bytes) -> None:
@@ -80,8 +80,24 @@ class Confirmation:
 
     def read_answer(self) -> None:
         """Reads the request's answer, if any. Raises Refused unless it approves this very call."""
-        if isinstance(self._state, str) and self._state.startswith(_STATE_PREFIX):
-            self._resume(self._state)
+        state = self._state
+        if not (isinstance(state, str) and state.startswith(_STATE_PREFIX)):
+            return
+        if not self._pending.redeem(self._owner, self._digest(state)):
+            raise self._refused(_STALE)
+        # The repeated call keeps the id of the request that asked.
+        self._checker.call_id = state.removeprefix(_STATE_PREFIX).partition(" ")[0]
+        params = dict(self.ctx.params or {})
+        del params["requestState"]
+        if own := state.partition(":")[2]:
+            self.given = True
+            if own != "null":
+                params["requestState"] = json.loads(own)
+        else:
+            answers = params.pop("inputResponses", None)
+            answer = answers.get(_KEY) if isinstance(answers, dict) else None
+            self._accept(answer.get("action") if isinstance(answer, dict) else None)
+        self.ctx = replace(self.ctx, params=params)
 
     async def ask(self, needed: Refused) -> Json | None:
         """Asks the person. Returns None if they agreed, and raises Refused if they did not.
@@ -93,7 +109,7 @@ class Confirmation:
         if not (reachable and session.check_client_capability(_FORMS)):
             raise self._refused("this client or connection cannot ask them (elicitation)")
         if self._state is not None:  # this state is not one that the guard issued
-            raise self._stale()
+            raise self._refused(_STALE)
         message = question(self._target, self._requester.workspace, needed.refusal.objects)
         if self._modern:
             params = {"mode": "form", "message": message, "requestedSchema": _NO_FIELDS}
@@ -121,23 +137,6 @@ class Confirmation:
         except (MCPError, ValidationError, TimeoutError):
             return None
 
-    def _resume(self, state: str) -> None:
-        if not self._pending.redeem(self._owner, self._digest(state)):
-            raise self._stale()
-        # The repeated call keeps the id of the request that asked.
-        self._checker.call_id = state.removeprefix(_STATE_PREFIX).partition(" ")[0]
-        params = dict(self.ctx.params or {})
-        del params["requestState"]
-        if own := state.partition(":")[2]:
-            self.given = True
-            if own != "null":
-                params["requestState"] = json.loads(own)
-        else:
-            answers = params.pop("inputResponses", None)
-            answer = answers.get(_KEY) if isinstance(answers, dict) else None
-            self._accept(answer.get("action") if isinstance(answer, dict) else None)
-        self.ctx = replace(self.ctx, params=params)
-
     def _accept(self, action: object) -> None:
         if action == "decline":
             raise self._refused("they declined this one; do not repeat it unless they ask")
@@ -164,11 +163,6 @@ class Confirmation:
     @property
     def _owner(self) -> str:
         return principal_of(self.ctx, self._requester.caller)
-
-    def _stale(self) -> Refused:
-        return self._refused(
-            "this answer has been used, has expired or is for another call; make the call anew"
-        )
 
     def _refused(self, why: str) -> Refused:
         name = json.dumps(self._target.name, ensure_ascii=False)

@@ -6,19 +6,21 @@ server ignores, and miss the one that it uses.
 
 import json
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
 
 from mcp.server.context import CallNext
 
 from rolegate.client.interface import PolicyClient
 from rolegate.mcp._failures import Refused, ThrottledLog, refused, unavailable
-from rolegate.mcp.guard import lists
-from rolegate.mcp.guard.protocol import Context
+from rolegate.mcp.guard.protocol import Context, Json, from_server
 from rolegate.mcp.guard.requesters import Requester
-from rolegate.mcp.guard.shapes import Schema, Shape
-from rolegate.v1.policy_pb2 import Tool
+from rolegate.mcp.guard.shapes import Schema, Shape, schema_of_arguments
+from rolegate.v1.policy_pb2 import ListAllowedToolsResponse, Tool
 
 # Returns the schema of the named tool, or None if it is not known.
 SchemaLookup = Callable[[Context, str], Awaitable[Schema | None]]
+CatalogEntries = dict[tuple[str, str], Tool]  # by section ("tools" or "prompts") and name
+_MOST_PAGES = 1000
 
 
 class Drift:
@@ -31,7 +33,7 @@ class Drift:
         self._client = client
         self._log = ThrottledLog()
         self._revision = ""
-        self._entries: dict[tuple[str, str], Tool] = {}  # by kind and name, at `_revision`
+        self._entries: CatalogEntries = {}  # as of `_revision`
 
     def refusal(self, entry: Tool, schema: Schema) -> Refused | None:
         """Returns a `tool_changed` refusal if the schema lacks a bound argument, or else None."""
@@ -46,33 +48,56 @@ class Drift:
 
     async def entry(self, requester: Requester, kind: str, name: str, revision: str) -> Tool:
         """Returns the catalog's entry for an allowed call, from the cache if it is current."""
-        if revision != self._revision or (kind, name) not in self._entries:
-            listed = await lists.list_allowed(self._client, requester)
+        key = f"{kind}s", name
+        if revision != self._revision or key not in self._entries:
+            listed = await self._client.list_tools(requester.caller, requester.workspace)
             if listed.revision != self._revision:
                 self._revision, self._entries = listed.revision, {}
-            self._entries |= {("tool", each.name): each for each in listed.tools}
-            self._entries |= {("prompt", each.name): each for each in listed.prompts}
-        if (entry := self._entries.get((kind, name))) is None:  # the policy changed after the check
+            self._entries |= catalog_entries(listed)
+        if key not in self._entries:  # the policy changed after the check
             raise unavailable()
-        return entry
+        return self._entries[key]
 
 
+@dataclass(slots=True)
 class ServedSchemas:
     """Finds the server's schemas on behalf of one request."""
 
-    def __init__(self, drift: Drift, ctx: Context, call_next: CallNext) -> None:
-        self.drift = drift
-        self._ctx = ctx
-        self._call_next = call_next
+    drift: Drift
+    ctx: Context
+    call_next: CallNext
 
     async def cached(self, kind: str, name: str) -> Schema | None:
         lookup = self.drift.lookup
-        return await lookup(self._ctx, name) if lookup and kind == "tool" else None
+        return await lookup(self.ctx, name) if lookup and kind == "tool" else None
 
     async def fetch(self, kind: str, name: str) -> Schema | None:
         if self.drift.fetch and kind == "tool":
-            return await self.drift.fetch(self._ctx, name)
-        return (await lists.served(self._ctx, self._call_next, f"{kind}s/list")).get(name)
+            return await self.drift.fetch(self.ctx, name)
+        return (await self.listed(f"{kind}s")).get(name)
+
+    async def listed(self, section: str) -> dict[str, Schema]:
+        """Returns the schemas of all the server's tools or prompts, by name."""
+        params = {key: value for key, value in (self.ctx.params or {}).items() if key == "_meta"}
+        schemas: dict[str, Schema] = {}
+        for _ in range(_MOST_PAGES):
+            request = replace(self.ctx, method=f"{section}/list", params=params)
+            page = await from_server(request, self.call_next)
+            schemas |= {entry["name"]: schema_of(entry) for entry in page[section]}
+            if page.get("nextCursor") is None:
+                break
+            params = params | {"cursor": page["nextCursor"]}
+        return schemas
+
+
+def schema_of(entry: Json) -> Schema:
+    """Returns the schema of a listed tool, or one made from a listed prompt's arguments."""
+    schema: Schema | None = entry.get("inputSchema")
+    return schema_of_arguments(entry.get("arguments") or ()) if schema is None else schema
+
+
+def catalog_entries(listed: ListAllowedToolsResponse) -> CatalogEntries:
+    return {(part, e.name): e for part in ("tools", "prompts") for e in getattr(listed, part)}
 
 
 def is_bound(entry: Tool) -> bool:

@@ -18,10 +18,9 @@ from fastmcp.server.providers import AggregateProvider, Provider
 from fastmcp.server.providers.fastmcp_provider import FastMCPProvider
 from fastmcp.server.providers.wrapped_provider import _WrappedProvider
 from fastmcp.server.transforms import Namespace, ToolTransform, Transform
-from fastmcp.tools import Tool
 from mcp.server.context import CallNext, HandlerResult
 
-from rolegate.mcp._failures import Failure, Refused, Undecided, misconfigured
+from rolegate.mcp._failures import Failure, Refused, misconfigured
 from rolegate.mcp.guard import lists, nested
 from rolegate.mcp.guard.call import Call, Target, current_call, running_call
 from rolegate.mcp.guard.middleware import NOT_FIRST, Guard
@@ -39,7 +38,7 @@ class _Refused(Refused, ToolError):
     """A refusal that FastMCP lets through. It masks anything but a ToolError as a crash."""
 
 
-class _Undecided(Undecided, ToolError):
+class _Failure(Failure, ToolError):
     pass
 
 
@@ -54,7 +53,7 @@ def install(guard: Guard, server: FastMCP[Any]) -> None:
         for mount in mounts_in(server):  # a server can be mounted at any time
             if mount.provider not in guarded_mounts:
                 guarded_mounts.add(mount.provider)
-                mount.server.middleware.insert(0, _MountedCalls(guard, mount))
+                mount.provider.server.middleware.insert(0, _MountedCalls(guard, mount))
         token = _guard.set(guard)
         try:
             return await guard(ctx, call_next)
@@ -104,13 +103,13 @@ def _caches_results(layer: Middleware) -> bool:
 
 
 def _to_sdk_error(failure: Failure) -> Failure:
-    to_sdk_error: _Refused | _Undecided
+    error: _Refused | _Failure
     if isinstance(failure, Refused):
-        to_sdk_error = _Refused(failure.refusal)
+        error = _Refused(failure.refusal)
     else:
-        to_sdk_error = _Undecided(failure.code, failure.message, failure.data)
-    to_sdk_error.log_level = logging.DEBUG
-    return to_sdk_error
+        error = _Failure(failure.code, failure.message, failure.data)
+    error.log_level = logging.DEBUG
+    return error
 
 
 class _Calls(Middleware):
@@ -163,25 +162,14 @@ class _MountedCalls(_Calls):
 class _NestedCalls(_Calls):
     """Checks the calls and filters the lists that handlers request of the guarded server."""
 
-    async def on_list_tools(self, context: MiddlewareContext[Any], call_next: Next) -> Any:
-        return await self._filter("list_tools", await call_next(context))
-
-    async def on_list_prompts(self, context: MiddlewareContext[Any], call_next: Next) -> Any:
-        return await self._filter("list_prompts", await call_next(context))
-
-    async def on_list_resources(self, context: MiddlewareContext[Any], call_next: Next) -> Any:
-        return await self._filter("list_resources", await call_next(context))
-
-    async def on_list_resource_templates(
-        self, context: MiddlewareContext[Any], call_next: Next
-    ) -> Any:
-        return await self._filter("list_resource_templates", await call_next(context))
-
-    async def _filter(self, method: str, entries: Sequence[Any]) -> Sequence[Any]:
+    async def _filter(self, context: MiddlewareContext[Any], call_next: Next) -> Any:
+        entries = await call_next(context)
         if _guard.get() is not self._guard:
             # Start-up code may see everything. A client of an unguarded parent server may not.
             return entries if fastmcp_request_ctx.get() is None else []
-        return await nested.filtered(self._guard, method, entries)
+        return await nested.filtered(self._guard, str(context.method), entries)
+
+    on_list_tools = on_list_prompts = on_list_resources = on_list_resource_templates = _filter
 
 
 @dataclass(frozen=True)
@@ -191,21 +179,18 @@ class Mount:
     provider: FastMCPProvider
     transforms: Sequence[Transform]  # those up to the outermost server, innermost first
 
-    @property
-    def server(self) -> FastMCP[Any]:
-        return self.provider.server
-
     async def outer(self, target: Target) -> Target:
         """Returns the target under the name that the outermost server, and the catalog, use."""
         name = target.name
-        tool = await self.server.get_tool(name) if target.kind == "tool" else None
+        tool = await self.provider.server.get_tool(name) if target.kind == "tool" else None
         for transform in self.transforms:
             if isinstance(transform, Namespace):
                 is_uri = target.kind == "resource"
                 name = (transform._transform_uri if is_uri else transform._transform_name)(name)
             elif isinstance(transform, ToolTransform) and tool:
                 (seen,) = await transform.list_tools([tool.model_copy(update={"name": name})])
-                if _argument_names(seen) != _argument_names(tool):
+                before, after = (set(t.parameters.get("properties", ())) for t in (tool, seen))
+                if before != after:
                     raise misconfigured(
                         f"{target.name!r} is mounted with other arguments, so a handler must call "
                         "it through the outermost server"
@@ -226,7 +211,3 @@ def mounts_in(provider: Provider, outer: Sequence[Transform] = ()) -> Iterator[M
         inner = provider.providers
     for each in inner:
         yield from mounts_in(each, transforms)
-
-
-def _argument_names(tool: Tool) -> set[str]:
-    return set(tool.parameters.get("properties", ()))

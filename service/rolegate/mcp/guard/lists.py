@@ -2,28 +2,18 @@
 
 import asyncio
 import re
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Collection,
-    Iterable,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple, TypeVar, get_args
 
-from mcp.server.context import CallNext
-
 from rolegate.client import InvalidRequest
 from rolegate.client.interface import PolicyClient
 from rolegate.mcp._tokens import candidate_workspaces
-from rolegate.mcp.guard.protocol import Context, Json, from_server
+from rolegate.mcp.guard.drift import CatalogEntries, Drift, catalog_entries, schema_of
+from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.guard.requesters import Requester
-from rolegate.mcp.guard.shapes import Schema, schema_of_arguments
-from rolegate.v1.policy_pb2 import ListAllowedToolsResponse, Tool
+from rolegate.v1.policy_pb2 import ListAllowedToolsResponse
 
 Section = Literal["tools", "prompts", "resources"]
 # Maps each entry's name to the workspaces that its `activeConnection` may name, if it has one.
@@ -51,7 +41,6 @@ WITHHELD = "rolegate/withheld"
 # `rolegate scan` sets this variable for a server that it starts. On stdio, the guard then leaves
 # the lists unfiltered and refuses every call.
 SCANNING = "ROLEGATE_SCANNING"
-_MOST_PAGES = 1000
 _CHECKS_AT_ONCE = 200
 # A user may have thousands of workspaces, and other callers' requests must not queue behind them.
 _LISTS_AT_ONCE = 16
@@ -64,8 +53,8 @@ async def list_allowed(client: PolicyClient, requester: Requester) -> ListAllowe
     return await client.list_tools(requester.caller, requester.workspace)
 
 
-def names(listed: ListAllowedToolsResponse, section: Section) -> frozenset[str]:
-    return frozenset(entry.name for entry in getattr(listed, section))
+def names(listed: ListAllowedToolsResponse, section: Section) -> set[str]:
+    return {entry.name for entry in getattr(listed, section)}
 
 
 def unfiltered(requester: Requester, listed: ListAllowedToolsResponse) -> bool:
@@ -83,10 +72,10 @@ async def readable(
     requester: Requester,
     listed: ListAllowedToolsResponse,
     uris: Iterable[str],
-) -> frozenset[str]:
+) -> set[str]:
     """Returns the URIs that the caller may read. It asks the service about template matches."""
     if unfiltered(requester, listed):
-        return frozenset(uris)
+        return set(uris)
     entries = names(listed, "resources")
     exact = {entry for entry in entries if "{" not in entry}
     wanted = set(uris)
@@ -102,8 +91,7 @@ async def readable(
             return False
         return decision.allowed
 
-    found |= {uri async for uri, ok in in_batches(may_read, unsure, _CHECKS_AT_ONCE) if ok}
-    return frozenset(found)
+    return found | {uri async for uri, ok in in_batches(may_read, unsure, _CHECKS_AT_ONCE) if ok}
 
 
 async def in_batches(
@@ -116,40 +104,6 @@ async def in_batches(
             yield pair
 
 
-async def served(ctx: Context, call_next: CallNext, method: str) -> dict[str, Schema]:
-    """Returns the schemas of all the server's tools or prompts, by name."""
-    params = {key: value for key, value in (ctx.params or {}).items() if key == "_meta"}
-    schemas: dict[str, Schema] = {}
-    for _ in range(_MOST_PAGES):
-        page = await from_server(replace(ctx, method=method, params=params), call_next)
-        schemas |= {entry["name"]: schema_of(entry) for entry in page[LISTS[method].key]}
-        if page.get("nextCursor") is None:
-            break
-        params = params | {"cursor": page["nextCursor"]}
-    return schemas
-
-
-def schema_of(entry: Json) -> Schema:
-    """Returns the schema of a listed tool, or one made from a listed prompt's arguments."""
-    schema: Schema | None = entry.get("inputSchema")
-    return schema_of_arguments(entry.get("arguments") or ()) if schema is None else schema
-
-
-async def filter_models(
-    client: PolicyClient, requester: Requester, entries: Sequence[_T], section: Section, key: str
-) -> Sequence[_T]:
-    """Filters a list that a handler requested. `key` is the attribute that names an entry."""
-    listed = await list_allowed(client, requester)
-    if unfiltered(requester, listed):
-        return entries
-    if key == "uri":
-        kept = await readable(client, requester, listed, (str(getattr(e, key)) for e in entries))
-    else:
-        kept = names(listed, section)
-    spelled = catalog_spelling if key == "uri_template" else str
-    return [entry for entry in entries if spelled(getattr(entry, key)) in kept]
-
-
 @dataclass(frozen=True, slots=True)
 class AllowedLists:
     """Everything that one caller may use."""
@@ -159,8 +113,8 @@ class AllowedLists:
     listed: ListAllowedToolsResponse  # the service's answer for the requester's workspace
     workspaces: tuple[str, ...]  # the caller's workspaces, if the lists offer a choice
     entries: Mapping[Section, Entries]
-    catalog_entries: Mapping[tuple[Section, str], Tool]
-    unfiltered_sections: Collection[Section] = ()  # set only in a dry run
+    catalog: CatalogEntries
+    unfiltered_sections: Sequence[Section] = ()  # set only in a dry run
 
     @property
     def is_empty(self) -> bool:
@@ -199,9 +153,7 @@ async def allowed_lists(client: PolicyClient, requester: Requester) -> AllowedLi
     listed = await list_allowed(client, requester)
     entries = {section: dict.fromkeys(names(listed, section), ()) for section in get_args(Section)}
     whole = get_args(Section) if unfiltered(requester, listed) else ()
-    return AllowedLists(
-        requester, listed.user, listed, (), entries, _catalog_entries(listed), whole
-    )
+    return AllowedLists(requester, listed.user, listed, (), entries, catalog_entries(listed), whole)
 
 
 async def _in_every_workspace(client: PolicyClient, requester: Requester) -> AllowedLists:
@@ -211,12 +163,12 @@ async def _in_every_workspace(client: PolicyClient, requester: Requester) -> All
     workspaces = tuple(membership.workspace for membership in me.memberships)
     listed = ListAllowedToolsResponse()
     workspaces_for: dict[Section, dict[str, list[str]]] = {"tools": {}, "prompts": {}}
-    catalog_entries: dict[tuple[Section, str], Tool] = {}
+    catalog: CatalogEntries = {}
     list_tools = partial(client.list_tools, requester.caller)
     async for workspace, there in in_batches(list_tools, workspaces, _LISTS_AT_ONCE):
         if workspace == requester.workspace:
             listed = there
-        catalog_entries |= _catalog_entries(there)
+        catalog |= catalog_entries(there)
         for section, found in workspaces_for.items():
             for name in names(there, section):
                 found.setdefault(name, []).append(workspace)
@@ -229,9 +181,24 @@ async def _in_every_workspace(client: PolicyClient, requester: Requester) -> All
     whole: list[Section] = ["resources"] if unfiltered(requester, listed) else []
     if requester.audit_only and (workspaces or not me.HasField("refusal")):
         whole += workspaces_for
-    return AllowedLists(requester, me.user, listed, workspaces, entries, catalog_entries, whole)
+    return AllowedLists(requester, me.user, listed, workspaces, entries, catalog, whole)
 
 
-def _catalog_entries(listed: ListAllowedToolsResponse) -> dict[tuple[Section, str], Tool]:
-    sections: tuple[Section, ...] = ("tools", "prompts")
-    return {(section, e.name): e for section in sections for e in getattr(listed, section)}
+async def filter_page(
+    client: PolicyClient, drift: Drift, method: str, page: Json, allowed: AllowedLists
+) -> Json:
+    """Removes the entries that the caller may not use, or that do not match the catalog."""
+    section, key, name = LISTS[method]
+    if key == "resources":
+        uris = (entry[name] for entry in page[key])
+        kept = await readable(client, allowed.requester, allowed.listed, uris)
+    else:
+        kept = {entry[name] for entry in page[key] if allowed.shows(section, entry[name])}
+    shown, changed = list[Json](), list[Json]()
+    for entry in (entry for entry in page[key] if entry[name] in kept):
+        bound = allowed.catalog.get((section, entry[name]))
+        unfit = bound and drift.refusal(bound, schema_of(entry))
+        (changed if unfit and not allowed.requester.audit_only else shown).append(entry)
+    if len(shown) < len(page[key]):
+        page = page | {"_meta": {**page.get("_meta", {}), WITHHELD: changed}}
+    return page | {key: shown}

@@ -14,69 +14,43 @@ from mcp.types.methods import CLIENT_REQUESTS
 
 from rolegate.client import RolegateError
 from rolegate.mcp._failures import Failure, Refused, misconfigured, undecided, unknown_tool
-from rolegate.mcp.guard import lists
+from rolegate.mcp.guard import lists, own_tools, protocol
 from rolegate.mcp.guard.call import ALLOWED, Call, CallChecker, Target, running
 from rolegate.mcp.guard.completions import Completion
 from rolegate.mcp.guard.confirmation import REQUIRED, Confirmation, PendingConfirmations
 from rolegate.mcp.guard.drift import Drift, ServedSchemas
-from rolegate.mcp.guard.list_changes import ListChangeNotifier
-from rolegate.mcp.guard.list_pages import complete_workspace, decorate_page, filter_page
-from rolegate.mcp.guard.lists import LISTS, allowed_lists
-from rolegate.mcp.guard.own_tools import OwnTools
-from rolegate.mcp.guard.protocol import (
-    Context,
-    Json,
-    arguments_param,
-    from_server,
-    is_modern,
-    session_of,
-    string_param,
-    uncacheable,
-    with_params,
-    without_tasks,
-)
+from rolegate.mcp.guard.lists import LISTS, SCANNING, allowed_lists
+from rolegate.mcp.guard.protocol import Context, Json, from_server, session_of, uncacheable
 from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION, RequesterResolver
 from rolegate.mcp.guard.shapes import Schema
-from rolegate.mcp.guard.subscriptions import (
-    EVENTS,
-    follow_token,
-    serve_listen,
-    session_listener,
-    updates_while_readable,
-)
+from rolegate.mcp.guard.subscriptions import EVENTS, ListChangeNotifier, filtering_updates
 
 NOT_FIRST = "middleware was put in front of the guard: append it, or call protect() last"
 
 # These methods pass unchecked, because they reach no tool, prompt or resource.
-_OPEN = frozenset(
-    {
-        "ping",
-        "logging/setLevel",
-        "resources/unsubscribe",
-        "notifications/initialized",
-        "notifications/cancelled",
-        "notifications/progress",
-        "notifications/roots/list_changed",
-    }
-)
-# These refusals imply that the tool exists. The proxy replaces them with `unknown_tool` if its
-# upstream lacks the tool.
-_ABOUT_THE_TOOL = frozenset(
-    {
-        "tool_disabled",
-        "missing_permission",
-        "missing_scope",
-        "address_required",
-        "invalid_address",
-        "address_not_granted",
-        "object_required",
-        "invalid_object",
-        "object_not_granted",
-        REQUIRED,
-    }
-)
+_OPEN = {
+    "ping",
+    "logging/setLevel",
+    "resources/unsubscribe",
+    "notifications/initialized",
+    "notifications/cancelled",
+    "notifications/progress",
+    "notifications/roots/list_changed",
+}
 # These refusals may really mean that the tool's schema has drifted from the catalog.
 _MAY_MEAN_DRIFT = ("address_required", "object_required", REQUIRED)
+# These refusals imply that the tool exists. The proxy replaces them with `unknown_tool` if its
+# upstream lacks the tool.
+_ABOUT_THE_TOOL = {
+    *_MAY_MEAN_DRIFT,
+    "tool_disabled",
+    "missing_permission",
+    "missing_scope",
+    "invalid_address",
+    "address_not_granted",
+    "invalid_object",
+    "object_not_granted",
+}
 
 
 class Guard:
@@ -96,21 +70,19 @@ class Guard:
         self.drift = Drift(requesters.client)
         if server.get_tool_input_schema:
             self.drift.lookup = self._own_schema
-        self._scanning = bool(os.environ.get(lists.SCANNING))
+        self._scanning = bool(os.environ.get(SCANNING))
         self._server = server
         self._requesters = requesters
-        own = OwnTools(self.client, self.drift, self.changes)
-        self._own_tools = {lists.WHO_AM_I: own.who_am_i, lists.SWITCH: own.switch}
         self._pending = PendingConfirmations()
-        self._open = _OPEN | frozenset(also_open) - {"server/discover"}
+        self._open = _OPEN | set(also_open) - {"server/discover"}
         self._hides_tasks = "tasks/get" not in self._open
         self._methods = dict.fromkeys(LISTS, self._list) | {
             "initialize": self._handshake,
             "server/discover": self._handshake,
             "tools/call": self._call_tool,
             "prompts/get": self._get_prompt,
-            "resources/read": self._read_resource,
-            "resources/subscribe": self._subscribe,
+            "resources/read": self._use_resource,
+            "resources/subscribe": self._use_resource,
             "subscriptions/listen": self._listen,
             "completion/complete": self._complete,
         }
@@ -129,7 +101,9 @@ class Guard:
             if problem := self.ordering_problem():
                 raise misconfigured(problem)
             if self._scanning and ctx.request is None:
-                return await _serve_scan(ctx, call_next)
+                if ctx.method in (*LISTS, "initialize", "server/discover"):
+                    return await call_next(ctx)
+                raise misconfigured(f"{SCANNING} is set, so this server only lists what it has")
             return await self._methods[ctx.method](ctx, call_next)
         except RolegateError as error:
             failure: Failure = undecided(error)
@@ -139,9 +113,9 @@ class Guard:
             return self._with_envelope(ctx, failure.result())
         raise MCPError.from_error_data(failure.error)
 
-    def owns(self, checker: CallChecker) -> bool:
+    def owns(self, call: Call) -> bool:
         """Returns whether the call came through this guard, and not another server's."""
-        return checker.schemas is not None and checker.schemas.drift is self.drift
+        return call._checker.schemas is not None and call._checker.schemas.drift is self.drift
 
     async def _handshake(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         result = await from_server(ctx, call_next)
@@ -152,7 +126,7 @@ class Guard:
                 del result["instructions"]
             result = uncacheable(ctx, result)
         if self._hides_tasks:
-            result["capabilities"] = without_tasks(result["capabilities"])
+            result["capabilities"] = protocol.without_tasks(result["capabilities"])
         if session_of(ctx):
             # Record the caller's workspaces now, to notice if they lose one later.
             with suppress(Failure, RolegateError):
@@ -176,25 +150,40 @@ class Guard:
         section, key, _ = LISTS[ctx.method]
         requester = self._requesters.for_lists(ctx)
         if session := session_of(ctx):
-            listener = session_listener(self.changes, session, requester)
-            allowed = await listener.show(requester, [section])
+            allowed = await self.changes.listener_of(session, requester).show(requester, [section])
         else:
             allowed = await allowed_lists(self.client, requester)
         if allowed.is_empty:  # skip the server, so a stranger cannot start an upstream
             page = self._with_envelope(ctx, {key: [], "_meta": {lists.WITHHELD: []}})
         else:
             page = await from_server(ctx, call_next)
-            page = await filter_page(self.client, self.drift, ctx, page, allowed)
-        return decorate_page(ctx, page, allowed, hides_tasks=self._hides_tasks)
+            page = await lists.filter_page(self.client, self.drift, ctx.method, page, allowed)
+        if key == "tools":
+            tools = page[key]
+            if self._hides_tasks:
+                tools = [protocol.as_plain_call(t) for t in tools if not protocol.needs_tasks(t)]
+            first_page = (ctx.params or {}).get("cursor") is None
+            page[key] = own_tools.decorate_tools(tools, allowed, first_page=first_page)
+        elif key == "prompts" and allowed.must_name_workspace:
+            page[key] = [own_tools.decorate_prompt(prompt, allowed) for prompt in page[key]]
+        return uncacheable(ctx, page)
 
     async def _call_tool(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        name, arguments = string_param(ctx, "name"), arguments_param(ctx)
+        name, arguments = protocol.string_param(ctx, "name"), protocol.arguments_param(ctx)
         checker = await self._new_checker(ctx, call_next, arguments.pop(ACTIVE_CONNECTION, None))
-        ctx, target = with_params(ctx, arguments=arguments), Target("tool", name, dict(arguments))
+        ctx, target = (
+            protocol.with_params(ctx, arguments=arguments),
+            Target("tool", name, dict(arguments)),
+        )
         async with checker.reporting(target):
-            if own_tool := self._own_tools.get(name):
-                return self._with_envelope(ctx, await own_tool(ctx, call_next, checker, target))
-            return await self._call_served_tool(ctx, call_next, checker, target)
+            if name not in lists.OWN_TOOLS:
+                return await self._call_served_tool(ctx, call_next, checker, target)
+            schemas = ServedSchemas(self.drift, ctx, call_next)
+            if name == lists.WHO_AM_I:
+                result = await own_tools.who_am_i(checker, target, schemas)
+            else:
+                result = await own_tools.switch(checker, target, schemas, self.changes)
+            return self._with_envelope(ctx, result)
 
     async def _call_served_tool(
         self, ctx: Context, call_next: CallNext, checker: CallChecker, target: Target
@@ -223,34 +212,27 @@ class Guard:
         return confirmation.carry_forward(result)
 
     async def _get_prompt(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        name, arguments = string_param(ctx, "name"), arguments_param(ctx)
+        name, arguments = protocol.string_param(ctx, "name"), protocol.arguments_param(ctx)
         named = None
         if ACTIVE_CONNECTION in arguments:
             named = arguments.pop(ACTIVE_CONNECTION)
-            ctx = with_params(ctx, arguments=arguments)
+            ctx = protocol.with_params(ctx, arguments=arguments)
         checker = await self._new_checker(ctx, call_next, named)
         target = Target("prompt", name, dict(arguments))
         async with checker.reporting(target):
             return await _run(ctx, call_next, await checker.admit(target))
 
-    async def _read_resource(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+    async def _use_resource(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         checker = await self._new_checker(ctx, call_next)
-        target = Target("resource", string_param(ctx, "uri"))
+        target = Target("resource", protocol.string_param(ctx, "uri"))
+        if ctx.method == "resources/subscribe":
+            call_next = filtering_updates(self.client, checker.requester, call_next)
         async with checker.reporting(target):
             result = await _run(ctx, call_next, await checker.admit(target))
         return uncacheable(ctx, result) if "contents" in result else result
 
-    async def _subscribe(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        checker = await self._new_checker(ctx, call_next)
-        target = Target("resource", string_param(ctx, "uri"))
-        filter_updates = updates_while_readable(self.client, checker.requester)
-        async with checker.reporting(target):
-            call = await checker.admit(target)
-            return await _run(ctx, lambda ctx: filter_updates(ctx, call_next), call)
-
     async def _listen(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        requester = self._requesters.for_lists(ctx)
-        return await serve_listen(self.client, self.changes, requester, ctx, call_next)
+        return await self.changes.serve_listen(ctx, call_next, self._requesters.for_lists(ctx))
 
     async def _complete(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         params = CompleteRequestParams.model_validate(ctx.params or {}, by_name=False)
@@ -258,14 +240,14 @@ class Guard:
         named = None
         if given and ACTIVE_CONNECTION in given:
             named = given.pop(ACTIVE_CONNECTION)
-            ctx = with_params(ctx, context={"arguments": given})
+            ctx = protocol.with_params(ctx, context={"arguments": given})
         checker = await self._new_checker(ctx, call_next, named)
         checker.probe = True  # or every keystroke would be logged
         requester = checker.requester
         asks_where = params.argument.name == ACTIVE_CONNECTION and requester.mode != "pinned"
         if asks_where and isinstance(params.ref, PromptReference):
             allowed = await allowed_lists(self.client, replace(requester, switched=False))
-            result = complete_workspace(allowed, params.ref.name, params.argument.value)
+            result = own_tools.complete_workspace(allowed, params.ref.name, params.argument.value)
             return self._with_envelope(ctx, result)
         completion = Completion(checker, params, await lists.list_allowed(self.client, requester))
         result = await _run(ctx, call_next, await completion.check())
@@ -276,7 +258,7 @@ class Guard:
     ) -> CallChecker:
         requester = await self._requesters.of(ctx, named)
         if session := session_of(ctx):
-            follow_token(session, requester)
+            self.changes.follow_token(session, requester)
         schemas = ServedSchemas(self.drift, ctx, call_next)
         return CallChecker(self.client, requester, self.to_sdk_error, schemas=schemas)
 
@@ -286,7 +268,7 @@ class Guard:
 
     def _with_envelope(self, ctx: Context, result: Json) -> Json:
         """Adds the fields that revision 2026-07-28 requires. The SDK does so only for handlers."""
-        if not is_modern(ctx):
+        if not protocol.is_modern(ctx):
             return result
         meta = {**result.get("_meta", {}), SERVER_INFO_META_KEY: self._server.server_info_stamp}
         return {"resultType": "complete", **result, "_meta": meta}
@@ -302,9 +284,3 @@ async def _run(ctx: Context, call_next: CallNext, call: Call) -> Json:
     if not result.get("isError"):  # the handler may have recovered from a refusal
         await call._checker.report(call._target, ALLOWED)
     return result
-
-
-async def _serve_scan(ctx: Context, call_next: CallNext) -> HandlerResult:
-    if ctx.method not in (*LISTS, "initialize", "server/discover"):
-        raise misconfigured(f"{lists.SCANNING} is set, so this server only lists what it has")
-    return await call_next(ctx)

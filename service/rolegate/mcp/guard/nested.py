@@ -3,13 +3,18 @@
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from functools import partial
+from itertools import compress
+from typing import Any, TypeVar
 
+from mcp.server.mcpserver import MCPServer
+from pydantic.alias_generators import to_snake
+
+from rolegate.client.requests import Kind
 from rolegate.mcp._failures import Failure, misconfigured, refused
 from rolegate.mcp.guard import lists
 from rolegate.mcp.guard.call import (
     ALLOWED,
-    Call,
     CallChecker,
     Target,
     running,
@@ -21,24 +26,16 @@ from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION
 
 _T = TypeVar("_T")
 
-# For each list method of a server: the catalog's section, and the attribute that names an entry.
-LISTS: dict[str, tuple[lists.Section, str]] = {
-    "list_tools": ("tools", "name"),
-    "list_prompts": ("prompts", "name"),
-    "list_resources": ("resources", "uri"),
-    "list_resource_templates": ("resources", "uri_template"),
-}
-
 
 async def checked(guard: Guard, target: Target, run: Callable[[], Awaitable[_T]]) -> _T:
     """Runs a tool, prompt or resource, and checks it first unless the guard just has."""
-    if call := _own(guard, starting_call(target)):
+    if (call := starting_call(target)) and guard.owns(call):
         try:
             return await run()
         except Failure as failure:
             call._checker.handler_failure = failure
             raise
-    if call := _own(guard, running_call()):
+    if (call := running_call()) and guard.owns(call):
         return await _run_nested(call._checker, target, run)
     cause = (
         f"{target.kind} {target.name!r} was called from outside the guard: protect the outermost "
@@ -48,10 +45,21 @@ async def checked(guard: Guard, target: Target, run: Callable[[], Awaitable[_T]]
 
 
 async def filtered(guard: Guard, method: str, entries: Sequence[_T]) -> Sequence[_T]:
-    """Filters a list if a handler requested it."""
-    if (call := _own(guard, running_call())) is None:
+    """Filters the SDK's models of a list's entries, if a handler requested the list."""
+    if not ((call := running_call()) and guard.owns(call)):
         return entries  # a client requested it, and the middleware will filter it
-    return await lists.filter_models(guard.client, call._checker.requester, entries, *LISTS[method])
+    section, key, name = lists.LISTS[method]
+    requester, attribute = call._checker.requester, to_snake(name)
+    listed = await lists.list_allowed(guard.client, requester)
+    if lists.unfiltered(requester, listed):
+        return entries
+    names = [str(getattr(entry, attribute)) for entry in entries]
+    if key == "resources":
+        kept = await lists.readable(guard.client, requester, listed, names)
+    else:
+        kept = lists.names(listed, section)
+    spelled = lists.catalog_spelling if key == "resourceTemplates" else str
+    return list(compress(entries, (spelled(name) in kept for name in names)))
 
 
 async def _run_nested(outer: CallChecker, target: Target, run: Callable[[], Awaitable[_T]]) -> _T:
@@ -71,5 +79,30 @@ async def _run_nested(outer: CallChecker, target: Target, run: Callable[[], Awai
     return result
 
 
-def _own(guard: Guard, call: Call | None) -> Call | None:
-    return call if call and guard.owns(call._checker) else None
+def install(guard: Guard, server: MCPServer[Any]) -> None:
+    """Wraps the methods of the SDK's `MCPServer` that a handler can call directly."""
+    read_resource = server.read_resource
+
+    async def by_name(
+        kind: Kind, run: Any, name: str, arguments: Any = None, *rest: Any, **more: Any
+    ) -> Any:
+        target = Target(kind, name, dict(arguments or {}))
+        return await checked(guard, target, partial(run, name, arguments, *rest, **more))
+
+    async def by_uri(uri: object, *rest: Any, **more: Any) -> Any:
+        run = partial(read_resource, str(uri), *rest, **more)
+        return await checked(guard, Target("resource", str(uri)), run)
+
+    async def listed(method: str, run: Any) -> Any:
+        return await filtered(guard, method, await run())
+
+    wrappers: dict[str, object] = {
+        "call_tool": partial(by_name, "tool", server.call_tool),
+        "get_prompt": partial(by_name, "prompt", server.get_prompt),
+        "read_resource": by_uri,
+    }
+    for method, (_, key, _) in lists.LISTS.items():
+        name = f"list_{to_snake(key)}"  # as in `list_resource_templates`
+        wrappers[name] = partial(listed, method, getattr(server, name))
+    for name, wrapper in wrappers.items():
+        setattr(server, name, wrapper)

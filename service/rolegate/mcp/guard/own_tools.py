@@ -1,29 +1,24 @@
-"""The two tools that the guard supplies: whoAmI and setActiveConnection."""
+"""What the guard adds to a server: whoAmI, setActiveConnection and `activeConnection`."""
 
 import json
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
-from mcp.server.context import CallNext
 from mcp.types import ToolListChangedNotification
 
 from rolegate.client import InvalidRequest
-from rolegate.client.interface import PolicyClient
 from rolegate.mcp._failures import Refused, refused
-from rolegate.mcp.guard import lists
 from rolegate.mcp.guard.call import CallChecker, Target
-from rolegate.mcp.guard.drift import Drift
-from rolegate.mcp.guard.list_changes import ListChangeNotifier
-from rolegate.mcp.guard.lists import OWN_TOOLS, SWITCH, WHO_AM_I
-from rolegate.mcp.guard.protocol import Context, Json, session_of
+from rolegate.mcp.guard.drift import Drift, ServedSchemas
+from rolegate.mcp.guard.lists import OWN_TOOLS, SWITCH, WHO_AM_I, AllowedLists
+from rolegate.mcp.guard.protocol import Json, session_of
 from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION, Requester, one_workspace_only
 from rolegate.mcp.guard.shapes import Schema
-from rolegate.mcp.guard.subscriptions import session_listener
+from rolegate.mcp.guard.subscriptions import ListChangeNotifier
 from rolegate.v1.common_pb2 import ACCESS_READ, ACCESS_WRITE
 from rolegate.v1.policy_pb2 import WhoAmIResponse
 
 _ACCESS = {ACCESS_READ: "read", ACCESS_WRITE: "write"}
-WHO_AM_I_TOOL: Json = {
+_WHO_AM_I_TOOL: Json = {
     "name": WHO_AM_I,
     "description": (
         "Who you are acting as: the active workspace, your roles, groups, addresses and objects "
@@ -33,7 +28,7 @@ WHO_AM_I_TOOL: Json = {
     "inputSchema": {"type": "object", "properties": {}},
     "annotations": {"readOnlyHint": True, "openWorldHint": False},
 }
-SWITCH_TOOL: Json = {
+_SWITCH_TOOL: Json = {
     "name": SWITCH,
     "description": (
         "Move to another of your workspaces, where your role may differ. "
@@ -46,84 +41,86 @@ SWITCH_TOOL: Json = {
     },
     "annotations": {"destructiveHint": False, "idempotentHint": True, "openWorldHint": False},
 }
+# Every tool repeats the workspace names, which fill the model's context. MCP has the same limit for
+# a completion.
+_MOST_LISTED = 100
 
 
-@dataclass(frozen=True)
-class OwnTools:
-    client: PolicyClient
-    drift: Drift
-    changes: ListChangeNotifier
+async def who_am_i(checker: CallChecker, target: Target, schemas: ServedSchemas) -> Json:
+    """Describes the caller. It needs no catalog entry, and explains a refused credential."""
+    requester = checker.requester
+    if requester.refusal and requester.mode == "pinned":
+        raise requester.refusal
+    me = await checker.client.who_am_i(requester.caller, requester.workspace)
+    # Listing the server's tools may start an upstream, which a stranger must not cause.
+    served = {}
+    if requester.audit_only or me.roles or any(t.name not in OWN_TOOLS for t in me.tools):
+        served = await schemas.listed("tools")
+    if _refuses_credential(me, requester):
+        await checker.report(target, me.refusal.code)
+    for hidden in () if requester.audit_only else me.hidden_tools:
+        if (hidden.name, hidden.refusal.code) == (WHO_AM_I, "tool_disabled"):
+            raise Refused(hidden.refusal)
+    tools = _ServerTools(served, me, requester, schemas.drift)
+    return _result(_identity_report(me, tools, requester))
 
-    async def who_am_i(
-        self, ctx: Context, call_next: CallNext, checker: CallChecker, target: Target
-    ) -> Json:
-        """Describes the caller. It needs no catalog entry, and explains a refused credential."""
-        requester = checker.requester
-        if requester.refusal and requester.mode == "pinned":
-            raise requester.refusal
-        me = await self.client.who_am_i(requester.caller, requester.workspace)
-        # Listing the server's tools may start an upstream, which a stranger must not cause.
-        schemas = {}
-        if requester.audit_only or me.roles or any(t.name not in OWN_TOOLS for t in me.tools):
-            schemas = await lists.served(ctx, call_next, "tools/list")
-        if _refuses_credential(me, requester):
-            await checker.report(target, me.refusal.code)
-        for hidden in () if requester.audit_only else me.hidden_tools:
-            if (hidden.name, hidden.refusal.code) == (WHO_AM_I, "tool_disabled"):
-                raise Refused(hidden.refusal)
-        return _result(_identity_report(me, _ServerTools(schemas, me, self.drift), requester))
 
-    async def switch(
-        self, ctx: Context, call_next: CallNext, checker: CallChecker, target: Target
-    ) -> Json:
-        """Handles setActiveConnection."""
-        if checker.requester.mode == "pinned":
-            raise one_workspace_only()
-        to = target.arguments.get("workspace")
-        # A refusal belongs in the log of the workspace that was asked for.
-        checker.requester = replace(checker.requester, workspace=to if isinstance(to, str) else "")
-        me = await _require_membership(self.client, checker.requester)
-        tools = _ServerTools(await lists.served(ctx, call_next, "tools/list"), me, self.drift)
-        moved = checker.requester.switch()
-        if moved.switched and (session := session_of(ctx)):
-            listener = session_listener(self.changes, session, moved)
-            listener.requester = moved
-            listener.wake()
-            # Also notify on this request's stream, in case the client keeps no other open.
-            await ctx.session.send_notification(ToolListChangedNotification(), ctx.request_id)
-        report: Json = {
-            "workspace": me.workspace,
-            "roles": list(me.roles),
-            "tools": tools.usable(moved),
-            ACTIVE_CONNECTION: me.workspace,
-            # Some clients open a session for each call, so even a session may lose the switch.
-            "note": f"Pass {ACTIVE_CONNECTION} to every later call, or it may be refused.",
-        }
-        return _result(report)
+async def switch(
+    checker: CallChecker, target: Target, schemas: ServedSchemas, changes: ListChangeNotifier
+) -> Json:
+    """Handles setActiveConnection."""
+    if checker.requester.mode == "pinned":
+        raise one_workspace_only()
+    to = target.arguments.get("workspace")
+    # A refusal belongs in the log of the workspace that was asked for.
+    checker.requester = replace(checker.requester, workspace=to if isinstance(to, str) else "")
+    requester, ctx = checker.requester, schemas.ctx
+    if not requester.workspace:
+        raise InvalidRequest('the argument "workspace" must name a workspace')
+    me = await checker.client.who_am_i(requester.caller, requester.workspace)
+    if me.HasField("refusal"):
+        raise Refused(me.refusal)
+    if not (me.roles or requester.audit_only):
+        raise _not_a_member(me)
+    for hidden in () if requester.audit_only else me.hidden_tools:
+        if hidden.name == SWITCH:  # the catalog requires a permission for switching
+            raise Refused(hidden.refusal)
+    tools = _ServerTools(await schemas.listed("tools"), me, requester, schemas.drift)
+    moved = requester.switch()
+    if moved.switched and (session := session_of(ctx)):
+        listener = changes.listener_of(session, moved)
+        listener.requester = moved
+        listener.wake()
+        # Also notify on this request's stream, in case the client keeps no other open.
+        await ctx.session.send_notification(ToolListChangedNotification(), ctx.request_id)
+    report: Json = {
+        "workspace": me.workspace,
+        "roles": list(me.roles),
+        "tools": tools.usable,
+        ACTIVE_CONNECTION: me.workspace,
+        # Some clients open a session for each call, so even a session may lose the switch.
+        "note": f"Pass {ACTIVE_CONNECTION} to every later call, or it may be refused.",
+    }
+    return _result(report)
 
 
 class _ServerTools:
-    """Splits this server's tools into usable and hidden. The catalog may cover others too."""
+    """Sorts this server's tools for one caller. The catalog may cover other servers too."""
 
-    def __init__(self, schemas: dict[str, Schema], me: WhoAmIResponse, drift: Drift) -> None:
-        self.schemas = {name: schema for name, schema in schemas.items() if name not in OWN_TOOLS}
-        self._me = me
-        self._drift = drift
-
-    def usable(self, requester: Requester) -> list[str]:
-        if requester.audit_only and not self._me.HasField("refusal"):
-            return sorted(self.schemas)
-        granted = (tool.name for tool in self._me.tools)
-        return [name for name in granted if name in self.schemas and name not in self.hidden]
-
-    @cached_property
-    def hidden(self) -> dict[str, str]:
-        """Maps each hidden tool to the reason why it is hidden."""
-        found = {t.name: t.refusal.message for t in self._me.hidden_tools if t.name in self.schemas}
-        for tool in (tool for tool in self._me.tools if tool.name in self.schemas):
-            if changed := self._drift.refusal(tool, self.schemas[tool.name]):
-                found[tool.name] = changed.message
-        return found
+    def __init__(
+        self, served: dict[str, Schema], me: WhoAmIResponse, requester: Requester, drift: Drift
+    ) -> None:
+        names = served.keys() - OWN_TOOLS
+        granted = [tool for tool in me.tools if tool.name in names]
+        # Maps each hidden tool to the reason why it is hidden.
+        self.hidden = {t.name: t.refusal.message for t in me.hidden_tools if t.name in names}
+        for tool in granted:
+            if changed := drift.refusal(tool, served[tool.name]):
+                self.hidden[tool.name] = changed.message
+        self.usable = [tool.name for tool in granted if tool.name not in self.hidden]
+        self.not_in_catalog = names - {*self.usable, *self.hidden}
+        if requester.audit_only and not me.HasField("refusal"):
+            self.usable = sorted(names)
 
 
 def _identity_report(me: WhoAmIResponse, tools: _ServerTools, requester: Requester) -> Json:
@@ -146,7 +143,7 @@ def _identity_report(me: WhoAmIResponse, tools: _ServerTools, requester: Request
             for m in me.memberships
             if requester.mode != "pinned" or m.workspace == me.workspace
         ],
-        "tools": tools.usable(requester),
+        "tools": tools.usable,
         "hidden_tools": [{"name": name, "why": why} for name, why in tools.hidden.items()],
     }
     if me.app:
@@ -162,32 +159,15 @@ def _identity_report(me: WhoAmIResponse, tools: _ServerTools, requester: Request
         report |= {"hidden_tools": [], "note": "This is a dry run, so the policy refuses no call."}
     elif not me.roles:
         report["note"] = _not_a_member(me).message
-    elif closed := tools.schemas.keys() - {t.name for t in me.tools} - tools.hidden.keys():
+    elif count := len(tools.not_in_catalog):
         # Give only the number: an admin may have left them out to keep them secret.
-        report["note"] = f"The catalog leaves out {len(closed)} of this server's tools."
+        report["note"] = f"The catalog leaves out {count} of this server's tools."
     return report
 
 
 def _refuses_credential(me: WhoAmIResponse, requester: Requester) -> bool:
     """Returns whether the key or app is refused, other than for not naming a workspace."""
     return me.HasField("refusal") and bool(requester.workspace or not me.memberships)
-
-
-async def _require_membership(client: PolicyClient, requester: Requester) -> WhoAmIResponse:
-    """Raises Refused unless the caller may switch to the requester's workspace."""
-    if not requester.workspace:
-        raise InvalidRequest('the argument "workspace" must name a workspace')
-    me = await client.who_am_i(requester.caller, requester.workspace)
-    if me.HasField("refusal"):
-        raise Refused(me.refusal)
-    if requester.audit_only:
-        return me
-    if not me.roles:
-        raise _not_a_member(me)
-    for hidden in me.hidden_tools:
-        if hidden.name == SWITCH:  # the catalog requires a permission for switching
-            raise Refused(hidden.refusal)
-    return me
 
 
 def _not_a_member(me: WhoAmIResponse) -> Refused:
@@ -197,3 +177,54 @@ def _not_a_member(me: WhoAmIResponse) -> Refused:
 def _result(report: Json) -> Json:
     text = json.dumps(report, ensure_ascii=False)
     return {"content": [{"type": "text", "text": text}], "structuredContent": report}
+
+
+def decorate_tools(tools: list[Json], allowed: AllowedLists, *, first_page: bool) -> list[Json]:
+    """Adds the guard's tools, in place of any of the server's that have the same names."""
+    tools = [tool for tool in tools if tool["name"] not in OWN_TOOLS]
+    if allowed.requester.mode == "pinned":
+        return [_WHO_AM_I_TOOL] * first_page + tools
+    own = [_with_choice(_WHO_AM_I_TOOL, allowed), _SWITCH_TOOL]
+    return own * first_page + [_with_choice(tool, allowed) for tool in tools]
+
+
+def _with_choice(tool: Json, allowed: AllowedLists) -> Json:
+    """Adds the argument `activeConnection`, with the tool's workspaces as its choices."""
+    if tool["name"] == WHO_AM_I:
+        workspaces, required = allowed.workspaces, False
+    else:
+        workspaces = allowed.workspaces_for("tools", tool["name"])
+        required = allowed.must_name_workspace
+    description = "The workspace to act in. If it is not clear which one the user means, ask."
+    if allowed.requester.switched:
+        description = "The workspace to act in: what setActiveConnection last returned."
+    argument: Json = {"type": "string", "description": description}
+    if len(workspaces) > _MOST_LISTED:
+        argument["description"] += " whoAmI lists the choices."
+    elif workspaces:
+        argument["enum"] = list(workspaces)
+    schema = dict(tool["inputSchema"])
+    schema["properties"] = {**schema.get("properties", {}), ACTIVE_CONNECTION: argument}
+    if required and ACTIVE_CONNECTION not in schema.get("required", ()):
+        schema["required"] = [*schema.get("required", ()), ACTIVE_CONNECTION]
+    return tool | {"inputSchema": schema}
+
+
+def decorate_prompt(prompt: Json, allowed: AllowedLists) -> Json:
+    """Adds `activeConnection`. A prompt's argument has no enum, so the text lists choices."""
+    workspaces = allowed.workspaces_for("prompts", prompt["name"])
+    choices = f": {', '.join(workspaces)}" if len(workspaces) <= _MOST_LISTED else ""
+    argument = {
+        "name": ACTIVE_CONNECTION,
+        "description": f"The workspace to use{choices}.",
+        "required": True,
+    }
+    others = [each for each in prompt.get("arguments", ()) if each["name"] != ACTIVE_CONNECTION]
+    return prompt | {"arguments": [argument, *others]}
+
+
+def complete_workspace(allowed: AllowedLists, prompt: str, typed: str) -> Json:
+    """Completes a prompt's `activeConnection` argument."""
+    found = [name for name in allowed.workspaces_for("prompts", prompt) if name.startswith(typed)]
+    values = found[:_MOST_LISTED]
+    return {"completion": {"values": values, "total": len(found), "hasMore": values != found}}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from mcp.server.auth.provider import AccessToken
@@ -18,10 +19,9 @@ from rolegate.client import Caller
 from rolegate.client.interface import PolicyClient, require_interface
 from rolegate.mcp._failures import logger
 from rolegate.mcp._tokens import OutageResponses
-from rolegate.mcp.guard.groups import TokenGroups
-from rolegate.mcp.guard.middleware import Guard
-from rolegate.mcp.guard.requesters import RequesterResolver, subject_of
-from rolegate.mcp.guard.sdk_adapter import check_nested_calls, put_first
+from rolegate.mcp.guard import nested
+from rolegate.mcp.guard.middleware import NOT_FIRST, Guard
+from rolegate.mcp.guard.requesters import RequesterResolver, TokenGroups
 
 if TYPE_CHECKING:
     from fastmcp import FastMCP
@@ -85,34 +85,35 @@ def protect(
     if not isinstance(unsafe_audit_only, bool):  # the string "false" must not turn it on
         raise TypeError("`unsafe_audit_only` is True or False")
     require_interface(client, PolicyClient)
-    token_groups = TokenGroups(groups_claim, groups)
-
-    def by_subject(token: AccessToken) -> Caller:
-        return Caller(subject_of(token), scopes=token.scopes if narrow_by_scopes else None)
-
     requesters = RequesterResolver(
         client=client,
         local=Caller(user) if isinstance(user, str) else user,
-        identify=lambda token: token_groups.added_to((identify or by_subject)(token), token),
+        identify=identify,
+        narrow_by_scopes=narrow_by_scopes,
+        groups=TokenGroups(groups_claim, groups),
         workspace=workspace,
         pinned=pinned,
         explicit=explicit_workspace,
         audit_only=unsafe_audit_only,
     )
+    if isinstance(server, MCPServer):
+        low = server._lowlevel_server
+    else:
+        low = server if isinstance(server, Server) else server._mcp_server
+    if hasattr(low, _GUARD_ATTRIBUTE):
+        raise ValueError("this server is protected already")
+    guard = Guard(low, requesters, unsafe_open_methods)
+    setattr(low, _GUARD_ATTRIBUTE, guard)
     if isinstance(server, MCPServer | Server):
-        low = server._lowlevel_server if isinstance(server, MCPServer) else server
-        guard = _new_guard(low, requesters, unsafe_open_methods)
-        put_first(guard, low)
+        _put_first(guard, low)
         _add_http_middleware(low, "streamable_http_app")
         if isinstance(server, MCPServer):
             _add_http_middleware(server, "sse_app")
-            check_nested_calls(guard, server)
+            nested.install(guard, server)
     else:
-        from rolegate.mcp.guard.fastmcp_adapter import install
+        from rolegate.mcp.guard import fastmcp_adapter
 
-        low = server._mcp_server
-        guard = _new_guard(low, requesters, unsafe_open_methods)
-        install(guard, server)
+        fastmcp_adapter.install(guard, server)
         _add_http_middleware(server, "http_app")
     _check_at_start(guard, low)
     if unsafe_audit_only:
@@ -127,13 +128,18 @@ def guard_of(server: Server[Any]) -> Guard:
     return guard
 
 
-def _new_guard(
-    server: Server[Any], requesters: RequesterResolver, also_open: Collection[str]
-) -> Guard:
-    if hasattr(server, _GUARD_ATTRIBUTE):
-        raise ValueError("this server is protected already")
-    setattr(server, _GUARD_ATTRIBUTE, Guard(server, requesters, also_open))
-    return guard_of(server)
+def _put_first(guard: Guard, server: Server[Any]) -> None:
+    """Inserts the guard ahead of all middleware but the SDK's own tracing and request state."""
+
+    def position() -> int:
+        own = takewhile(lambda m: type(m).__module__.startswith("mcp.server."), server.middleware)
+        return len(list(own))
+
+    def ordering_problem() -> str | None:
+        return None if server.middleware[position() :][:1] == [guard] else NOT_FIRST
+
+    server.middleware.insert(position(), guard)
+    guard.ordering_problem = ordering_problem
 
 
 def _add_http_middleware(server: object, builder: str) -> None:

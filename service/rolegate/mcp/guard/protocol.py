@@ -74,7 +74,7 @@ def without_tasks(capabilities: Json) -> Json:
     return kept
 
 
-def runs_only_as_task(tool: Json) -> bool:
+def needs_tasks(tool: Json) -> bool:
     execution = tool.get("execution")
     return isinstance(execution, dict) and execution.get("taskSupport") == "required"
 

@@ -8,7 +8,8 @@ call meant for the lost workspace never runs in the remaining one.
 
 import json
 import math
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -21,7 +22,7 @@ from mcp.server.connection import Connection
 
 from rolegate.client import Caller, InvalidRequest
 from rolegate.client.interface import PolicyClient
-from rolegate.mcp._failures import Refused, misconfigured, refused
+from rolegate.mcp._failures import Refused, ThrottledLog, misconfigured, refused
 from rolegate.mcp._tokens import RolegateToken, as_rolegate_token, candidate_workspaces, is_rejected
 from rolegate.mcp.guard.protocol import Context, session_of
 
@@ -33,9 +34,14 @@ Mode = Literal["pinned", "session", "explicit"]
 
 # The argument in which a call names its workspace. Many tools already use the name `workspace`.
 ACTIVE_CONNECTION = "activeConnection"
-_STATE = "rolegate.caller"
+_DISAGREEMENT = (
+    "this request names different workspaces; the server's URL has chosen one, so leave out "
+    f'"{ACTIVE_CONNECTION}", or connect to the URL of the other'
+)
 # How many callers without a session each process remembers, and for how many seconds.
 _MOST_REMEMBERED, _REMEMBERED_FOR = 10_000, 24 * 60 * 60
+# The service ignores invalid group names, but lone surrogates or huge ones would fail the request.
+_SENDABLE = re.compile("[^\ud800-\udfff]{1,255}").fullmatch
 
 
 @dataclass(slots=True)
@@ -103,14 +109,6 @@ class Requester:
         return replace(self, switched=True)
 
 
-def subject_of(token: AccessToken) -> str:
-    """Returns the token's user. It never falls back to `client_id`, which names the app."""
-    subject = token.subject or (token.claims or {}).get("sub")
-    if not isinstance(subject, str) or not subject:
-        raise refused("invalid_token", "this token names no user")
-    return subject
-
-
 def principal_of(ctx: Context, caller: Caller) -> str:
     """Returns an id for one user with one key or app, which survives a token refresh."""
     token = _token(ctx)
@@ -124,7 +122,9 @@ class RequesterResolver:
 
     client: PolicyClient
     local: Caller | None  # the caller on stdio
-    identify: Callable[[AccessToken], Caller]
+    identify: Callable[[AccessToken], Caller] | None
+    narrow_by_scopes: bool
+    groups: "TokenGroups"
     workspace: str | Callable[[AccessToken], str]
     pinned: bool
     explicit: bool
@@ -166,7 +166,8 @@ class RequesterResolver:
         if (only := self._pinned_workspace(token)) is not None:
             return acting_in(only, refusal=None if all_named <= {only} else one_workspace_only())
         if in_url:
-            return acting_in(in_url[0], refusal=None if len(all_named) == 1 else _disagreement())
+            refusal = None if len(all_named) == 1 else refused("no_workspace", _DISAGREEMENT)
+            return acting_in(in_url[0], refusal=refusal)
         # For a key or an app, the service already remembers the workspaces that it has had.
         if session is None and not (caller.token or caller.app):
             state.workspaces = self._seen_workspaces_of(principal_of(ctx, caller))
@@ -177,10 +178,17 @@ class RequesterResolver:
         if isinstance(token, RolegateToken):
             return Caller(token=token.token, resource=token.resource or "")
         if token is not None:
-            return self.identify(token)
+            return self.groups.added_to((self.identify or self._by_subject)(token), token)
         if self.local is None:
             raise misconfigured("without HTTP there is no access token: pass `user` to protect()")
         return self.local
+
+    def _by_subject(self, token: AccessToken) -> Caller:
+        # Never fall back to `client_id`, which names the app.
+        subject = token.subject or (token.claims or {}).get("sub")
+        if not isinstance(subject, str) or not subject:
+            raise refused("invalid_token", "this token names no user")
+        return Caller(subject, scopes=token.scopes if self.narrow_by_scopes else None)
 
     def _pinned_workspace(self, token: AccessToken | None) -> str | None:
         """Returns the workspace that this request is pinned to, or None if the caller chooses."""
@@ -199,20 +207,12 @@ def one_workspace_only() -> Refused:
     return refused("workspace_not_allowed", "this server works in one workspace only")
 
 
-def _disagreement() -> Refused:
-    return refused(
-        "no_workspace",
-        "this request names different workspaces; the server's URL has chosen one, so leave out "
-        f'"{ACTIVE_CONNECTION}", or connect to the URL of the other',
-    )
-
-
 def _state(
     ctx: Context, session: Connection | None, caller: Caller, token: AccessToken | None
 ) -> CallerState:
     state = CallerState(caller)
     if session is not None:
-        state = session.state.setdefault(f"{_STATE} {principal_of(ctx, caller)}", state)
+        state = session.state.setdefault(f"rolegate.caller {principal_of(ctx, caller)}", state)
     if token is not None:
         expires = token.expires_at or (token.claims or {}).get("exp")
         state.caller = caller
@@ -235,3 +235,48 @@ def _in_url(ctx: Context) -> list[str]:
         return []
     in_path = ctx.request.path_params.get("workspace")
     return [str(name) for name in (in_path, *ctx.request.query_params.getlist("workspace")) if name]
+
+
+class TokenGroups:
+    """Reads a user's groups from another issuer's verified token."""
+
+    def __init__(self, claim: str | None, all_users: Collection[str]) -> None:
+        self._name = claim
+        self._all_users = tuple(all_users)
+        self._log = ThrottledLog()
+
+    def added_to(self, caller: Caller, token: AccessToken) -> Caller:
+        groups = (*self._all_users, *self._claimed(token.claims or {}, caller.user))
+        if not groups:
+            return caller
+        return replace(caller, groups=tuple(dict.fromkeys((*caller.groups, *groups))))
+
+    def _claimed(self, claims: Mapping[str, object], user: str) -> list[str]:
+        if not self._name:
+            return []
+        found = _claim(claims, self._name)
+        if found is None and _overflowed(claims, self._name):
+            self._log.warn(
+                "overflow",
+                f"the groups of {user!r} overflowed their token, which holds only a reference to "
+                "them, so none counts: have the issuer send only this application's groups",
+            )
+        values = found if isinstance(found, list | tuple) else [found]
+        return [value for value in values if isinstance(value, str) and _SENDABLE(value)]
+
+
+def _claim(claims: object, name: str) -> object:
+    """Looks up a claim. A dot may separate nested keys, or be part of a key, as in Auth0's URLs."""
+    if not isinstance(claims, Mapping):
+        return None
+    if name in claims:
+        return claims[name]
+    dots = (at for at, character in enumerate(name) if character == ".")
+    inner = (_claim(claims.get(name[:at]), name[at + 1 :]) for at in dots)
+    return next((found for found in inner if found is not None), None)
+
+
+def _overflowed(claims: Mapping[str, object], name: str) -> bool:
+    """Returns whether Entra left the groups out of the token because there are too many."""
+    flagged = name == "groups" and claims.get("hasgroups") in (True, "true")
+    return flagged or _claim(claims.get("_claim_names"), name) is not None

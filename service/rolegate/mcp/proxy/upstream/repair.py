@@ -13,7 +13,7 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import BaseModel, ValidationError
 
 from rolegate.mcp.guard.lists import LISTS
-from rolegate.mcp.guard.protocol import Json, as_plain_call, runs_only_as_task
+from rolegate.mcp.guard.protocol import Json, as_plain_call, needs_tasks
 from rolegate.mcp.proxy.upstream.settings import UpstreamError, warn_once
 
 _ENTRIES = {method: key for method, (_, key, _) in LISTS.items()} | {
@@ -76,7 +76,7 @@ def _fits(model: type[BaseModel], value: Json) -> bool:
 
 def _entries(method: str, entries: list[Any], valid: Callable[[list[Any]], bool]) -> list[Any]:
     if method == "tools/list":
-        entries = [_tool(tool) for tool in entries if not _needs_tasks(tool)]
+        entries = [_tool(tool) for tool in entries if not _is_left_out(tool)]
     if valid(entries):
         return entries
     kept = []
@@ -112,8 +112,8 @@ def _valid_part(core: Json, fields: Json, valid: Callable[[Json], bool], label: 
     return kept if valid(kept) else core
 
 
-def _needs_tasks(tool: Any) -> bool:
-    if needs := isinstance(tool, dict) and runs_only_as_task(tool):
+def _is_left_out(tool: Any) -> bool:
+    if needs := isinstance(tool, dict) and needs_tasks(tool):
         warn_once(f"{_label('tools/list', tool)} runs only as a task, and is left out")
     return needs
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib.metadata import version
 
-from rolegate.mcp._failures import UNDECIDED, Failure, logger
+from rolegate.mcp._failures import Undecided, logger
 
 MEBIBYTE = 1024 * 1024
 
@@ -36,11 +36,10 @@ class UpstreamError(Exception):
         self.sent = sent  # false only if the request certainly did not run
         self.status = status
 
-    def failure(self) -> Failure:
-        parts = {"code": "upstream_unavailable", "retryable": not self.sent}
+    def failure(self) -> Undecided:
         advice = "The call may have run." if self.sent else "The call did not run."
         message = f"Unavailable: the server behind this proxy {self.what}. {advice}"
-        return Failure(UNDECIDED, message, {"rolegate/error": parts})
+        return Undecided("upstream_unavailable", message, retryable=not self.sent)
 
 
 def one_line(words: object) -> str:

@@ -8,8 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 from rolegate.mcp.proxy.serving import Proxy, guarded
 from rolegate.mcp.proxy.subscriptions import ListenStreams
-from rolegate.mcp.proxy.upstream.handshake import HandshakeOptions
-from rolegate.mcp.proxy.upstream.reconnect import Upstream
+from rolegate.mcp.proxy.upstream.reconnect import HandshakeOptions, Upstream
 from rolegate.mcp.proxy.upstream.settings import UpstreamSettings
 from tests.mcp.support import FRONTEND_TOKEN, connect
 from tests.support.forked import Forked

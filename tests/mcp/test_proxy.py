@@ -15,21 +15,11 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.server.mcpserver import Context, MCPServer
 
-from rolegate.mcp.proxy.upstream.handshake import HandshakeOptions
-from rolegate.mcp.proxy.upstream.reconnect import Upstream
+from rolegate.mcp.proxy.upstream.reconnect import HandshakeOptions, Upstream
 from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings
 from tests.cli.in_process import run
 from tests.mcp.proxies import Backend, http_proxy, proxy_flags
-from tests.mcp.support import (
-    FRONTEND_TOKEN,
-    NEW,
-    OLD,
-    api_key,
-    hearing,
-    listening,
-    text,
-    until,
-)
+from tests.mcp.support import FRONTEND_TOKEN, NEW, OLD, api_key, hearing, listening, text, until
 from tests.support.certificates import self_signed
 from tests.support.forked import Forked
 from tests.support.processes import ROLEGATE, clean_env, eventually, rolegate

@@ -6,10 +6,10 @@ import json
 import pytest
 from mcp import types
 
-from rolegate.mcp.proxy.upstream import handshake, settings
+from rolegate.mcp.proxy.upstream import reconnect, settings
 from rolegate.mcp.proxy.upstream.inventory import read_inventory
+from rolegate.mcp.proxy.upstream.messages import decode, encode
 from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamSettings
-from rolegate.mcp.proxy.upstream.transport import decode, encode
 from tests.mcp.proxies import Backend, proxied
 from tests.mcp.support import NEW, OLD, both_revisions, refusal, text, tool_names
 
@@ -177,7 +177,7 @@ async def test_a_message_past_a_limit_fails_its_own_call_alone(gate, backend):
 async def test_an_older_server_is_probed_once_however_it_reacts(
     gate, backend, reaction, monkeypatch
 ):
-    monkeypatch.setattr(handshake, "_IGNORED_AFTER", 0.1)
+    monkeypatch.setattr(reconnect, "_IGNORED_AFTER", 0.1)
     backend.script({"server/discover": reaction})
     async with proxied(gate, NEW, command=backend.command) as client:
         await client.call_tool("listContacts", {"do": "crash"})

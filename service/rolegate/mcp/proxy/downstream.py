@@ -51,7 +51,7 @@ class Downstream:
         self.user = token.subject if token else None
         # Identifies one user with one key or app, and survives a token refresh.
         self.caller = (type(token), token.subject, token.client_id) if token else None
-        self._ctx = ctx
+        self.ctx = ctx
         self._roots = roots
 
     @property
@@ -59,7 +59,7 @@ class Downstream:
         """The level that the client has asked for, if it has."""
         if self.session:
             return self.session.state.get(LOG_LEVEL)
-        level = dict(self._ctx.meta or {}).get(types.LOG_LEVEL_META_KEY)
+        level = dict(self.ctx.meta or {}).get(types.LOG_LEVEL_META_KEY)
         return str(level) if level in _LEVELS else None
 
     def can_answer(self, method: str) -> bool:
@@ -81,8 +81,8 @@ class Downstream:
         except (KeyError, ValidationError):
             warn_once(f"the upstream's {notification.method} is not valid in {self.version}")
             return
-        related = self._ctx.request_id if during_request else None
-        await self._ctx.session.send_notification(parsed, related)
+        related = self.ctx.request_id if during_request else None
+        await self.ctx.session.send_notification(parsed, related)
 
     async def ask(self, method: str, params: Json, *, during_request: bool = True) -> Json:
         """Forwards an upstream's input request, and returns the answer. Raises MCPError."""
@@ -90,9 +90,9 @@ class Downstream:
             raise MCPError(types.INVALID_REQUEST, f"The client does not support {method[:80]}")
         # The request is forwarded unvalidated, since the client decides what it can show.
         request: Any = types.Request[Json, str](method=method, params=params)
-        related = ServerMessageMetadata(self._ctx.request_id if during_request else None)
+        related = ServerMessageMetadata(self.ctx.request_id if during_request else None)
         try:
-            answer = await self._ctx.session.send_request(request, RootModel[Json], None, related)
+            answer = await self.ctx.session.send_request(request, RootModel[Json], None, related)
         except ValidationError:
             raise MCPError(types.INVALID_PARAMS, "The client's answer is not valid") from None
         return self.filter_roots(answer.root)

@@ -9,6 +9,7 @@ verified is counted only among the HTTP responses.
 import asyncio
 from collections.abc import Mapping
 from time import perf_counter
+from typing import Any
 
 from mcp import MCPError
 from mcp.server.context import CallNext, HandlerResult
@@ -23,10 +24,7 @@ from rolegate.v1.policy_pb2 import RefusalReason
 _BUCKETS = (0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0)
 # An upstream can put any code in its answer, so only these become labels.
 _CODES = (
-    *(
-        value.name.removeprefix("REFUSAL_REASON_").lower()
-        for value in RefusalReason.DESCRIPTOR.values
-    ),
+    *(name.removeprefix("REFUSAL_REASON_").lower() for name, _ in RefusalReason.items()),
     "no_workspace",
     "invalid_request",
     "misconfigured",
@@ -43,33 +41,26 @@ class Metrics:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self._registry)
+        ours: dict[str, Any] = {"namespace": "rolegate_proxy", "registry": self._registry}
         self._requests = prometheus.Counter(
-            "rolegate_proxy_requests",
-            "MCP requests, by method and outcome.",
-            ["method", "outcome"],
-            registry=self._registry,
+            "requests", "MCP requests, by method and outcome.", ["method", "outcome"], **ours
         )
         self._seconds = prometheus.Histogram(
-            "rolegate_proxy_request_seconds",
+            "request_seconds",
             "Time to answer an MCP request, with the upstream's share.",
             ["method"],
             buckets=_BUCKETS,
-            registry=self._registry,
+            **ours,
         )
         self._responses = prometheus.Counter(
-            "rolegate_proxy_http_responses",
-            "HTTP responses of the MCP endpoint, by status.",
-            ["status"],
-            registry=self._registry,
+            "http_responses", "HTTP responses of the MCP endpoint, by status.", ["status"], **ours
         )
-        self._upstreams = prometheus.Gauge(
-            "rolegate_proxy_upstreams", "Upstreams that are connected.", registry=self._registry
-        )
+        self._upstreams = prometheus.Gauge("upstreams", "Upstreams that are connected.", **ours)
         self._upstream_events = prometheus.Counter(
-            "rolegate_proxy_upstream_events",
+            "upstream_events",
             "How often an upstream was connected, failed to start, or was lost.",
             ["event"],
-            registry=self._registry,
+            **ours,
         )
 
     def count_upstream(self, event: Event) -> None:

@@ -83,16 +83,14 @@ class Protection:
         if self._exposed or self._read_at is None or monotonic() > self._read_at + _FRESH_FOR:
             await self._read()
         if "uri" in params:
-            bound, others = (
-                {},
-                dict.fromkeys((params["uri"], params["uri"].partition("://")[2]), True),
-            )
+            bound: dict[str, bool] = {}
+            others = dict.fromkeys((params["uri"], params["uri"].partition("://")[2]), True)
         else:
             name, arguments = params["name"], params["arguments"]
             selectors = self._bound.get((method, name), {})
             if self._exposed and arguments and not selectors:
                 warn_once(f"{name} is refused: {self._advice('its entry binds no path')}")
-                raise _refusal(f'"{printable(name, 80)}"')
+                raise _refusal(name)
             bound = _selected(selectors, arguments)
             # If a tool has bound paths, its other arguments are assumed not to name folders.
             takes_folders = not (selectors or self._any_folder)
@@ -106,7 +104,7 @@ class Protection:
         else:
             found = self._reaching(bound, others)
         if found:
-            raise _refusal(f'"{printable(found, 80)}"')
+            raise _refusal(found)
 
     async def _read(self) -> None:
         request = pb.GetPathProtectionRequest()
@@ -175,9 +173,8 @@ def _is_likely(path: str, text: str, or_folder: bool) -> bool:
 
 
 def _refusal(what: str) -> Refused:
-    return refused(
-        "object_not_granted", f"{what} could reach rolegate's own files, which no grant opens"
-    )
+    sentence = f'"{printable(what, 80)}" could reach rolegate\'s own files, which no grant opens'
+    return refused("object_not_granted", sentence)
 
 
 def _paths_in(source: UpstreamSettings) -> Iterator[str]:

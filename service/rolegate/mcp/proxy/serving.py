@@ -22,11 +22,10 @@ from rolegate.mcp.proxy.metrics import Metrics
 from rolegate.mcp.proxy.naming import PrefixedClient
 from rolegate.mcp.proxy.pool import PerUserPool, Pool, Pooling, SinglePool
 from rolegate.mcp.proxy.protection import Protection
-from rolegate.mcp.proxy.relay import Handshakes, Relay
+from rolegate.mcp.proxy.relay import Relay
 from rolegate.mcp.proxy.step_up import StepUpClient
 from rolegate.mcp.proxy.subscriptions import ListenStreams
-from rolegate.mcp.proxy.upstream.handshake import HandshakeOptions
-from rolegate.mcp.proxy.upstream.reconnect import Upstream
+from rolegate.mcp.proxy.upstream.reconnect import HandshakeOptions, Upstream
 from rolegate.mcp.proxy.upstream.settings import UpstreamSettings
 
 # Seconds to wait for a client's first request. After that, assume a person at a terminal, and start
@@ -88,7 +87,7 @@ async def guarded(
         newer = older = await upstream.connection()
         pool: Pool
         if proxy.pooling:
-            pool = PerUserPool(upstream, proxy.pooling, streams.announce)
+            pool = PerUserPool(upstream, proxy.pooling, streams)
             await upstream.aclose()
             if newer.modern:  # also learn what it offers to older clients
                 again = Upstream(proxy.source, HandshakeOptions(modern=False), private=False)
@@ -96,18 +95,13 @@ async def guarded(
                     older = await again.connection()
         else:
             pool = SinglePool(upstream)
-        relay = Relay(Handshakes(newer, older), pool, streams, proxy.roots, proxy.protection)
+        relay = Relay((newer, older), pool, streams, proxy.roots, proxy.protection)
         server = relay.server
         server.middleware.append(_request_state_middleware(proxy))
         client = PrefixedClient(client, proxy.name) if proxy.name else client
         # The upstream knows nothing of workspaces, so a switch would change only the check.
-        protect(
-            server,
-            client,
-            workspace=proxy.workspace,
-            unsafe_audit_only=proxy.audit_only,
-            **settings,
-        )
+        settings |= {"workspace": proxy.workspace, "unsafe_audit_only": proxy.audit_only}
+        protect(server, client, **settings)
         guard = guard_of(server)
         guard.serves = relay.serves
         guard.drift.lookup, guard.drift.fetch = relay.known_schema, relay.fetch_schema

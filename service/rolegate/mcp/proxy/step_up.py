@@ -4,9 +4,10 @@ The guard checks the call as usual. `StepUpClient` notices such a refusal, and `
 guard's response with the challenge, so that the client signs in again with more scopes.
 """
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +22,7 @@ from rolegate.mcp._failures import Refused
 from rolegate.mcp.guard import confirmation
 from rolegate.mcp.guard.protocol import Context
 from rolegate.mcp.proxy.auth import ScopeNames, is_scope
-from rolegate.v1 import policy_pb2
+from rolegate.v1.policy_pb2 import ListAllowedToolsResponse, Refusal
 
 # Only these methods get a challenge. A list or a completion is not worth a new sign-in.
 _METHODS = frozenset({"tools/call", "prompts/get", "resources/read", "resources/subscribe"})
@@ -33,7 +34,7 @@ class _Exchange:
     """The state of one HTTP request. `refusal` is set if more scopes would allow the call."""
 
     request_id: RequestId | None = None
-    refusal: policy_pb2.Refusal | None = None
+    refusal: Refusal | None = None
     permissions: Sequence[str] = ()
 
 
@@ -45,37 +46,26 @@ class StepUpClient:
 
     def __init__(self, client: PolicyClient) -> None:
         self._client = client
+        self.report_outcome = client.report_outcome
+        self.who_am_i = client.who_am_i
+        self.watch = client.watch
 
-    async def check(
-        self,
-        caller: Caller,
-        workspace: str,
-        tool: str,
-        arguments: Mapping[str, object] | None = None,
-        **options: Any,
-    ) -> Decision:
-        async def check(caller: Caller, **more: Any) -> Decision:
-            return await self._client.check(caller, workspace, tool, arguments, **options | more)
-
-        decision = await check(caller)
+    async def check(self, caller: Caller, *call: Any, **options: Any) -> Decision:
+        decision = await self._client.check(caller, *call, **options)
         exchange, refusal = _exchange.get(), decision.refusal
         if exchange and caller.scopes is not None and refusal and refusal.code == "missing_scope":
             # Some clients request only the scopes in the challenge, so include the current ones.
             wider = [*caller.scopes, *refusal.missing_permissions]
             # Addresses and objects are checked after scopes, and might still refuse the call.
+            options["probe"] = True
             with suppress(InvalidRequest):
                 if all(map(is_scope, refusal.missing_permissions)):
-                    left = (await check(replace(caller, scopes=wider), probe=True)).refusal
-                    if left is None or left.code == confirmation.REQUIRED:
+                    left = await self._client.check(replace(caller, scopes=wider), *call, **options)
+                    if left.refusal is None or left.refusal.code == confirmation.REQUIRED:
                         exchange.refusal, exchange.permissions = refusal, wider
         return decision
 
-    async def report_outcome(self, *call: Any, **details: Any) -> None:
-        await self._client.report_outcome(*call, **details)
-
-    async def list_tools(
-        self, caller: Caller, workspace: str
-    ) -> policy_pb2.ListAllowedToolsResponse:
+    async def list_tools(self, caller: Caller, workspace: str) -> ListAllowedToolsResponse:
         """Lists every tool of the role, since a model never calls one that it has not seen.
 
         Prompts and resources stay limited by scope, because being listed also allows their
@@ -85,17 +75,10 @@ class StepUpClient:
         if caller.scopes is None:
             return listed
         of_role = await self._client.list_tools(replace(caller, scopes=None), workspace)
-        widened = policy_pb2.ListAllowedToolsResponse()
-        widened.CopyFrom(listed)
+        widened = deepcopy(listed)
         widened.ClearField("tools")
         widened.tools.extend(of_role.tools)
         return widened
-
-    async def who_am_i(self, caller: Caller, workspace: str = "") -> policy_pb2.WhoAmIResponse:
-        return await self._client.who_am_i(caller, workspace)
-
-    def watch(self) -> AsyncIterator[policy_pb2.WatchPolicyResponse]:
-        return self._client.watch()
 
 
 async def follow_request(ctx: Context, call_next: CallNext) -> HandlerResult:
@@ -110,17 +93,17 @@ async def follow_request(ctx: Context, call_next: CallNext) -> HandlerResult:
         _exchange.reset(token)
 
 
+@dataclass(frozen=True)
 class StepUp:
     """ASGI middleware that holds back the SDK's early 200 until the call has been checked."""
 
-    def __init__(self, app: ASGIApp, names: ScopeNames, metadata_url: str) -> None:
-        self._app = app
-        self._names = names
-        self._metadata_url = metadata_url
+    app: ASGIApp
+    names: ScopeNames
+    metadata_url: str
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] != "POST":
-            await self._app(scope, receive, send)
+            await self.app(scope, receive, send)
             return
         exchange = _Exchange()
         held: Message | None = None
@@ -130,27 +113,26 @@ class StepUp:
             nonlocal held, challenged
             if message["type"] == "http.response.start":
                 held = message
-                return
-            if held:
+            elif held and exchange.refusal:
+                held, challenged = None, True
+                await self._challenge(exchange)(scope, receive, send)
+            elif not challenged:
                 start, held = held, None
-                challenged = exchange.refusal is not None
-                await (
-                    self._challenge(exchange)(scope, receive, send) if challenged else send(start)
-                )
-            if not challenged:
+                if start:
+                    await send(start)
                 await send(message)
 
-        await self._app({**scope, _KEY: exchange}, receive, sending)
+        await self.app({**scope, _KEY: exchange}, receive, sending)
         if held:  # the client left first
             await send(held)
 
     def _challenge(self, exchange: _Exchange) -> Response:
         assert exchange.refusal
         # MCP says that a challenge should not ask for `offline_access`.
-        wanted = self._names.to_request(p for p in exchange.permissions if p != "offline_access")
+        wanted = self.names.to_request(p for p in exchange.permissions if p != "offline_access")
         challenge = (
             f'Bearer error="insufficient_scope", scope="{" ".join(wanted)}", '
-            f'resource_metadata="{self._metadata_url}"'
+            f'resource_metadata="{self.metadata_url}"'
         )
         # The body explains the refusal to a client that cannot sign in again.
         error = Refused(exchange.refusal).error.model_dump()

@@ -1,21 +1,146 @@
 """Forwards resource updates, and a private upstream's list changes, to subscribed clients."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 
 from mcp import MCPError, types
-from mcp.shared.subscriptions import SUBSCRIPTION_ID_META_KEY, event_matches, event_to_notification
+from mcp.shared import subscriptions as sdk
+from mcp.types import SubscriptionFilter
 
 from rolegate.mcp.guard.lists import Section
 from rolegate.mcp.guard.protocol import Context, Json
 from rolegate.mcp.guard.subscriptions import EVENTS
 from rolegate.mcp.proxy.downstream import Downstream
-from rolegate.mcp.proxy.pool import Pool
-from rolegate.mcp.proxy.upstream.updates import ResourceSubscriptions, Subscriber
+from rolegate.mcp.proxy.upstream.connection import Connection, Request
+from rolegate.mcp.proxy.upstream.reconnect import Upstream
+from rolegate.mcp.proxy.upstream.settings import UpstreamError
 
+_MOST_URIS = 200  # per subscriber
+_PAUSE = 1  # second
 _MOST_STREAMS = 1024
 _STATE = "rolegate.subscriptions"
+
+
+class Subscriber:
+    """One session or listen stream. Duplicate events that it has not yet read are merged."""
+
+    def __init__(self) -> None:
+        self.uris: dict[str, ResourceUpdates] = {}  # each with the upstream that serves it
+        self._events: dict[sdk.ServerEvent, None] = {}
+        self._wakeup = asyncio.Event()
+        self._ended = False
+
+    def tell(self, event: sdk.ServerEvent) -> None:
+        self._events[event] = None
+        self._wakeup.set()
+
+    def unsubscribe(self, *uris: str) -> None:
+        for uri in self.uris.keys() & uris:
+            self.uris.pop(uri).remove(self, uri)
+
+    def end(self) -> None:
+        self._ended = True
+        self._wakeup.set()
+
+    async def events(self) -> AsyncIterator[sdk.ServerEvent]:
+        while not self._ended:
+            await self._wakeup.wait()
+            self._wakeup.clear()
+            events, self._events = self._events, {}
+            for event in events:
+                yield event
+
+
+@dataclass
+class _Subscription:
+    made: asyncio.Future[None]
+    subscribers: set[Subscriber] = field(default_factory=set)
+    task: asyncio.Task[None] = field(init=False)
+
+
+class ResourceUpdates:
+    """Shares one upstream subscription per resource URI among all the callers who want it."""
+
+    def __init__(self, upstream: Upstream) -> None:
+        self._upstream = upstream
+        self._subscriptions: dict[str, _Subscription] = {}
+        upstream.on_update = self._tell
+
+    def __bool__(self) -> bool:
+        return bool(self._subscriptions)
+
+    async def add(self, subscriber: Subscriber, uri: str) -> None:
+        """Raises MCPError or UpstreamError if the upstream does not accept the subscription."""
+        if len({*subscriber.uris, uri}) > _MOST_URIS:
+            raise MCPError(types.INVALID_REQUEST, f"Over the limit of {_MOST_URIS} subscriptions")
+        if not (subscription := self._subscriptions.get(uri)):
+            subscription = _Subscription(asyncio.get_running_loop().create_future())
+            subscription.task = self._upstream.spawn(self._stay_subscribed(uri, subscription.made))
+            self._subscriptions[uri] = subscription
+        subscriber.uris[uri] = self
+        subscription.subscribers.add(subscriber)
+        try:
+            await asyncio.shield(subscription.made)
+        except BaseException:
+            subscriber.unsubscribe(uri)
+            raise
+
+    def remove(self, subscriber: Subscriber, uri: str) -> None:
+        subscription = self._subscriptions[uri]
+        subscription.subscribers.remove(subscriber)
+        if not subscription.subscribers:
+            self._subscriptions.pop(uri).task.cancel()
+            if not subscription.made.done():  # a session's `add` may still be waiting
+                subscription.made.set_result(None)
+
+    def _tell(self, uri: str) -> None:
+        if subscription := self._subscriptions.get(uri):
+            for subscriber in subscription.subscribers:
+                subscriber.tell(sdk.ResourceUpdated(uri))
+
+    async def _stay_subscribed(self, uri: str, made: asyncio.Future[None]) -> None:
+        while True:
+            try:
+                async with self._subscribed(uri):
+                    if made.done():
+                        self._tell(uri)  # it may have changed while the upstream was away
+                    else:
+                        made.set_result(None)
+            except (MCPError, UpstreamError) as error:
+                if not made.done():
+                    return made.set_exception(error)
+            await asyncio.sleep(_PAUSE)
+
+    @asynccontextmanager
+    async def _subscribed(self, uri: str) -> AsyncIterator[None]:
+        """Subscribes on entry. On exit, it waits until the subscription is lost."""
+        connection = await self._upstream.connection()
+        if connection.modern:
+            wanted = {"notifications": {"resourceSubscriptions": [uri]}}
+            stream = connection.start(Request("subscriptions/listen", wanted))
+            try:
+                acknowledged = await stream.next()
+                yield
+                if not isinstance(acknowledged, dict):
+                    await stream.result()
+            finally:
+                stream.close()
+            return
+        await self._upstream.ask(Request("resources/subscribe", {"uri": uri}))
+        connection = await self._upstream.connection()
+        try:
+            yield
+            await connection.lost.wait()
+        finally:
+            if not connection.lost.is_set() and uri not in self._subscriptions:
+                self._upstream.spawn(_unsubscribe(connection, uri))
+
+
+async def _unsubscribe(connection: Connection, uri: str) -> None:
+    with suppress(MCPError, UpstreamError):
+        await connection.start(Request("resources/unsubscribe", {"uri": uri})).result()
 
 
 class ListenStreams:
@@ -35,65 +160,51 @@ class ListenStreams:
             subscriber.end()
 
     async def serve(
-        self, pool: Pool, ctx: Context, downstream: Downstream, wanted: types.SubscriptionFilter
+        self, downstream: Downstream, wanted: SubscriptionFilter, updates: ResourceUpdates | None
     ) -> Json:
+        """Serves one stream until it ends. `updates` is needed only if it names resources."""
         if len(self._open) >= _MOST_STREAMS:
             raise MCPError(types.INTERNAL_ERROR, "Subscription limit reached")
-        subscriber, meta = Subscriber(), {SUBSCRIPTION_ID_META_KEY: ctx.request_id}
-        async with AsyncExitStack() as stack:
-            self._open[subscriber] = downstream
-            stack.callback(self._open.pop, subscriber)
-            if uris := wanted.resource_subscriptions:
-                updates = (await stack.enter_async_context(pool.lease(downstream))).updates
-                stack.callback(updates.remove, subscriber, uris)
-                for uri in uris:
-                    with suppress(MCPError):  # the acknowledgement says which were accepted
-                        await updates.add(subscriber, uri)
-            accepted = [uri for uri in uris or () if uri in subscriber.uris] or None
-            wanted = wanted.model_copy(update={"resource_subscriptions": accepted})
+        ctx, subscriber, uris = downstream.ctx, Subscriber(), wanted.resource_subscriptions or ()
+        send, meta = ctx.session.send_notification, {sdk.SUBSCRIPTION_ID_META_KEY: ctx.request_id}
+        self._open[subscriber] = downstream
+        try:
+            for uri in uris:
+                assert updates is not None
+                with suppress(MCPError):  # the acknowledgement says which were accepted
+                    await updates.add(subscriber, uri)
+            accepted = [uri for uri in uris if uri in subscriber.uris]
+            wanted = wanted.model_copy(update={"resource_subscriptions": accepted or None})
             params = types.SubscriptionsAcknowledgedNotificationParams(
                 notifications=wanted, _meta=meta
             )
-            send = ctx.session.send_notification
             await send(types.SubscriptionsAcknowledgedNotification(params=params), ctx.request_id)
             async for event in subscriber.events():
-                if event_matches(wanted, frozenset(accepted or ()), event):
-                    await send(event_to_notification(event, meta), ctx.request_id)
+                if sdk.event_matches(wanted, frozenset(accepted), event):
+                    await send(sdk.event_to_notification(event, meta), ctx.request_id)
+        finally:
+            subscriber.unsubscribe(*uris)
+            del self._open[subscriber]
         return {"resultType": "complete", "_meta": meta}
 
 
-class SessionSubscriptions:
+class SessionSubscriber(Subscriber):
     """Holds one session's `resources/subscribe` subscriptions, until the session ends."""
 
-    def __init__(self) -> None:
-        self._subscriber = Subscriber()
-        self._updates: ResourceSubscriptions | None = None
-        self._ctx: Context
-        self._task = asyncio.create_task(self._relay())
+    # The guard checks each update that is sent through a subscribing request's context.
+    ctx: Context
 
     @classmethod
-    def of(cls, downstream: Downstream) -> "SessionSubscriptions":
+    def of(cls, downstream: Downstream) -> "SessionSubscriber":
         if (session := downstream.session) is None:
             raise MCPError(types.INVALID_REQUEST, "A subscription needs a session")
-        if _STATE not in session.state:
-            session.state[_STATE] = cls()
-            session.exit_stack.callback(session.state[_STATE]._end)
-        found: SessionSubscriptions = session.state[_STATE]
-        return found
-
-    async def add(self, ctx: Context, updates: ResourceSubscriptions, uri: str) -> None:
-        # The guard checks each update that is sent through a subscribing request's context.
-        self._ctx, self._updates = ctx, updates
-        await updates.add(self._subscriber, uri)
-
-    def remove(self, *uris: str) -> None:
-        if self._updates is not None:
-            self._updates.remove(self._subscriber, uris)
-
-    def _end(self) -> None:
-        self._task.cancel()
-        self.remove(*self._subscriber.uris)
+        subscriber: SessionSubscriber | None = session.state.get(_STATE)
+        if subscriber is None:
+            subscriber = session.state[_STATE] = cls()
+            session.exit_stack.callback(lambda: subscriber.unsubscribe(*subscriber.uris))
+            session.exit_stack.callback(asyncio.create_task(subscriber._relay()).cancel)
+        return subscriber
 
     async def _relay(self) -> None:
-        async for event in self._subscriber.events():
-            await self._ctx.session.send_notification(event_to_notification(event, {}))
+        async for event in self.events():
+            await self.ctx.session.send_notification(sdk.event_to_notification(event, {}))

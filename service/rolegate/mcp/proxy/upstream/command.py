@@ -9,21 +9,19 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import anyio
 from anyio.abc import Process
 from mcp.os.posix.utilities import terminate_posix_process_tree
 
 from rolegate.mcp.guard.protocol import Json
+from rolegate.mcp.proxy.upstream import messages
+from rolegate.mcp.proxy.upstream.messages import too_large, unreadable
 from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings, warn_once
-from rolegate.mcp.proxy.upstream.transport import (
-    Receiver,
-    decode,
-    encode,
-    is_message,
-    too_large,
-    unreadable,
-)
+
+if TYPE_CHECKING:
+    from rolegate.mcp.proxy.upstream.connection import Connection
 
 _GONE = (anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
 _EDGE = 200  # bytes kept at each end of a long line, to find the response's id in
@@ -52,9 +50,9 @@ def _harmless_variables() -> dict[str, str]:
 
 
 class CommandTransport:
-    def __init__(self, source: UpstreamSettings, receiver: Receiver) -> None:
+    def __init__(self, source: UpstreamSettings, connection: "Connection") -> None:
         self._source = source
-        self._receiver = receiver
+        self._connection = connection
         self._writing = asyncio.Lock()
         self._process: Process
 
@@ -71,9 +69,9 @@ class CommandTransport:
         assert self._process.stdin
         try:
             async with self._writing:
-                await self._process.stdin.send(encode(message) + b"\n")
+                await self._process.stdin.send(messages.encode(message) + b"\n")
         except _GONE:
-            self._receiver.lose(await self._ended())
+            self._connection.lose(await self._ended())
 
     async def listen(self) -> None:
         limit = self._source.largest_message
@@ -89,9 +87,9 @@ class CommandTransport:
                     if length > limit:
                         del line[_EDGE:-_EDGE]
                 if length > limit * _SKIPPED_AT_MOST:
-                    self._receiver.lose(too_large(limit))
+                    self._connection.lose(too_large(limit))
                     return
-        self._receiver.lose(await self._ended())
+        self._connection.lose(await self._ended())
 
     async def close(self) -> None:
         assert self._process.stdin
@@ -117,19 +115,19 @@ class CommandTransport:
         limit = self._source.largest_message
         try:
             if length <= limit:
-                self._receiver.receive(decode(line), length)
+                self._connection.receive(messages.decode(line), length)
                 return
             error = too_large(limit)
         except ValueError as fault:
-            if not (is_message(line) or _ID_FIRST.match(line[:_EDGE])):
+            if not (messages.is_message(line) or _ID_FIRST.match(line[:_EDGE])):
                 if words := line[:_EDGE].decode(errors="replace").strip():
                     warn_once(f"the upstream printed a line that is not MCP: {words}")
                 return
             error = unreadable(fault)
         if found := _ID_FIRST.match(line[:_EDGE]) or _ID_LAST.search(line[-_EDGE:]):
-            self._receiver.fail(int(found[1]), error)
+            self._connection.fail(int(found[1]), error)
         else:  # an unknown request would wait for ever, so fail them all
-            self._receiver.lose(error)
+            self._connection.lose(error)
 
     async def _exit(self) -> None:
         # Not `wait`, which also waits for a grandchild to let go of the pipes.

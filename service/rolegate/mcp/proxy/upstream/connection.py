@@ -19,15 +19,10 @@ from pydantic import ValidationError
 
 from rolegate.mcp._failures import logger
 from rolegate.mcp.guard.protocol import Json
+from rolegate.mcp.proxy.upstream import settings
 from rolegate.mcp.proxy.upstream.command import CommandTransport
 from rolegate.mcp.proxy.upstream.messages import Check, InputRequest, MessageQueue, Notification
-from rolegate.mcp.proxy.upstream.settings import (
-    CLIENT_INFO,
-    UpstreamError,
-    UpstreamSettings,
-    warn_once,
-)
-from rolegate.mcp.proxy.upstream.transport import Transport
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings, warn_once
 from rolegate.mcp.proxy.upstream.url import HttpTransport
 
 _MOST_INPUT_REQUESTS = 100
@@ -66,10 +61,9 @@ class Connection:
         self._on_change = on_change
         self._unsolicited = unsolicited
         transport = CommandTransport if source.command else HttpTransport
-        self._transport: Transport = transport(source, self)
+        self._transport = transport(source, self)
         self._ids = count(1)
         self._running: dict[int, MessageQueue] = {}
-        self._answered: set[int] = set()
         self._input_requests: dict[str | int, InputRequest] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._idle = asyncio.Event()
@@ -89,7 +83,7 @@ class Connection:
             case {"_meta": {types.SERVER_INFO_META_KEY: dict(info)}} | {"serverInfo": dict(info)}:
                 plain = {key: str(info.get(key) or "") for key in ("name", "version")}
             case _:
-                info, plain = {}, CLIENT_INFO
+                info, plain = {}, settings.CLIENT_INFO
         try:
             return types.Implementation.model_validate(info | plain)
         except ValidationError:
@@ -128,7 +122,11 @@ class Connection:
         meta: Json = {"progressToken": request_id} if request.progress else {}
         modern = self.modern or request.method == "server/discover"
         if modern:
-            meta |= _envelope(request)
+            meta[types.PROTOCOL_VERSION_META_KEY] = MODERN_PROTOCOL_VERSIONS[-1]
+            meta[types.CLIENT_INFO_META_KEY] = settings.CLIENT_INFO
+            meta[types.CLIENT_CAPABILITIES_META_KEY] = request.capabilities
+            if request.log_level:
+                meta[types.LOG_LEVEL_META_KEY] = request.log_level
         params = request.params | ({"_meta": meta} if meta else {})
         message = {"id": request_id, "method": request.method, "params": params}
         headers = _routing_headers(request) if modern and self._source.url else self._headers()
@@ -154,25 +152,26 @@ class Connection:
             self._spawn(send())
 
     def receive(self, message: object, size: int, during: int | None = None) -> None:
+        """Takes a message. `during` is the id of the request whose HTTP response carried it."""
         batch = message if isinstance(message, list) else [message]  # 2025-03-26 has batches
         for each in map(_object, batch):
             params = _object(each.get("params"))
             match each:
                 case {"method": str(method), "id": str() | int() as input_id}:
-                    self._handle_request(input_id, method, params, size, during)
+                    self._on_request(input_id, method, params, size, during)
                 case {"method": str(method)}:
-                    self._handle_notification(Notification(method, params), size, during)
+                    self._on_notification(method, params, size, during)
                 case {"result": _} | {"error": _}:
-                    self._handle_response(_request_id(each.get("id")) or during, each)
+                    self._on_response(_request_id(each.get("id")) or during, each)
                 case _:
                     warn_once("the upstream sent JSON that is not MCP")
 
     def fail(self, request_id: int, error: UpstreamError) -> None:
-        if queue := self._running.get(request_id):
-            self._answered.add(request_id)
+        if queue := self._running.pop(request_id, None):
             queue.end(error)
 
     def lose(self, error: UpstreamError) -> None:
+        """Fails every open request, because the connection is gone."""
         self.loss = self.loss or error
         self.lost.set()
         for queue in list(self._running.values()):
@@ -204,10 +203,9 @@ class Connection:
         except UpstreamError as error:
             self.fail(request_id, error)
 
-    def _handle_response(self, request_id: int | None, response: Json) -> None:
-        if request_id is None or not (queue := self._running.get(request_id)):
+    def _on_response(self, request_id: int | None, response: Json) -> None:
+        if request_id is None or not (queue := self._running.pop(request_id, None)):
             return
-        self._answered.add(request_id)
         self.served_a_call |= queue.check is not None
         match response:
             case {"error": {"code": int(code)} as error}:
@@ -220,21 +218,18 @@ class Connection:
                 queue.end(UpstreamError("answered wrongly", "its result is not an object"))
 
     def _ended(self, request_id: int, method: str, sending: asyncio.Task[None]) -> None:
-        del self._running[request_id]
+        unanswered = self._running.pop(request_id, None)
         self._idle.set()
         sending.cancel()  # on 2026-07-28 over HTTP, this is how a request is cancelled
         silent = method in ("initialize", "server/discover") or (self.modern and self._source.url)
-        if request_id not in self._answered and not (silent or self.lost.is_set()):
+        if unanswered and not (silent or self.lost.is_set()):
             self.post({"method": "notifications/cancelled", "params": {"requestId": request_id}})
-        self._answered.discard(request_id)
 
-    def _handle_notification(
-        self, notification: Notification, size: int, during: int | None
-    ) -> None:
-        params, queue = notification.params, None
-        match notification.method:
-            case method if method in LISTEN_STREAM_METHODS:
-                self._on_change(notification)
+    def _on_notification(self, method: str, params: Json, size: int, during: int | None) -> None:
+        queue = None
+        match method:
+            case _ if method in LISTEN_STREAM_METHODS:
+                self._on_change(Notification(method, params))
             case "notifications/cancelled":
                 key = params.get("requestId")
                 if isinstance(key, str | int) and key in self._input_requests:
@@ -247,9 +242,9 @@ class Connection:
             case "notifications/message" | "notifications/elicitation/complete":
                 queue = self._recipients(during)[0]
         if queue:
-            queue.put(notification, size)
+            queue.put(Notification(method, params), size)
 
-    def _handle_request(
+    def _on_request(
         self, key: str | int, method: str, params: Json, size: int, during: int | None
     ) -> None:
         def reply(body: Json) -> None:
@@ -300,15 +295,6 @@ def _hints_at_session(error: Exception) -> bool:
         by_words = error.status > 0 and _ABOUT_SESSION.search(error.why)
         return error.status in (400, 404, 409, 410, 422) or bool(by_words)
     return type(error) is MCPError and bool(_ABOUT_SESSION.search(error.message))
-
-
-def _envelope(request: Request) -> Json:
-    envelope = {
-        types.PROTOCOL_VERSION_META_KEY: MODERN_PROTOCOL_VERSIONS[-1],
-        types.CLIENT_INFO_META_KEY: CLIENT_INFO,
-        types.CLIENT_CAPABILITIES_META_KEY: request.capabilities,
-    }
-    return envelope | ({types.LOG_LEVEL_META_KEY: request.log_level} if request.log_level else {})
 
 
 def _routing_headers(request: Request) -> dict[str, str]:

@@ -1,19 +1,26 @@
-"""The messages that the upstream sends about a request, and the queue that holds them."""
+"""The upstream's messages: their JSON encoding, and the queue that holds those of a request."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from mcp import MCPError
 from mcp.types import INVALID_REQUEST
+from pydantic_core import from_json, to_json
 
 from rolegate.mcp._failures import Failure
 from rolegate.mcp.guard.protocol import Json
-from rolegate.mcp.proxy.upstream.settings import warn_once
+from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamError, warn_once
 
 _MOST_WAITING = 1000
 
 Check = Callable[[], Awaitable[None]]
+# Matches every escape, so that none is read from its middle. The group captures a lone surrogate.
+_ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE)
+_JSON_START = re.compile(rb'\s*(?:\[\s*)?\{\s*"')
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,3 +125,33 @@ class MessageQueue:
         while not self._items.empty():
             if isinstance(item := self._items.get_nowait()[0], InputRequest):
                 item.decline("The call has ended")
+
+
+def encode(message: Json) -> bytes:
+    # 1e999 parses as infinity, which is not JSON, and some servers exit on invalid JSON.
+    return to_json({"jsonrpc": "2.0", **message}, inf_nan_mode="null")
+
+
+def decode(data: bytes) -> Any:
+    """Parses JSON leniently. Raises ValueError, also if it is nested deeper than 200 levels."""
+    with suppress(ValueError):
+        return from_json(data)
+    # JavaScript tolerates invalid UTF-8, and writes a lone surrogate when it truncates an emoji.
+    text = data.decode("utf-8-sig", "replace")
+    return from_json(_ESCAPE.sub(lambda found: "\ufffd" if found[1] else found[0], text))
+
+
+def is_message(data: bytes) -> bool:
+    """Returns whether unreadable data was meant as JSON-RPC, and is not just a log line."""
+    return bool(_JSON_START.match(data)) and b'"jsonrpc"' in data
+
+
+def too_large(limit: int) -> UpstreamError:
+    what = f"sent a message over the limit of {limit // MEBIBYTE} MiB"
+    return UpstreamError(what, "raise --max-message-mib if that is to be expected")
+
+
+def unreadable(error: ValueError) -> UpstreamError:
+    if "recursion" in str(error):
+        return UpstreamError("sent a message that is nested deeper than the limit of 200 levels")
+    return UpstreamError("sent a message that is not JSON", str(error))

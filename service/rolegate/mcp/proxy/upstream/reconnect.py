@@ -9,25 +9,36 @@ import contextvars
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from mcp import MCPError
+from mcp.types import version as versions
 
 from rolegate.mcp.guard.lists import Section
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.guard.subscriptions import EVENTS
 from rolegate.mcp.proxy.upstream.connection import Connection, Request
-from rolegate.mcp.proxy.upstream.handshake import HandshakeOptions, connect
 from rolegate.mcp.proxy.upstream.messages import MessageQueue, Notification
-from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings
+from rolegate.mcp.proxy.upstream.settings import CLIENT_INFO, UpstreamError, UpstreamSettings
 
 Event = Literal["connected", "failed", "lost", "closed"]
 
+_MODERN = versions.MODERN_PROTOCOL_VERSIONS[-1]
 _STEADY_AFTER = 30  # seconds; ending sooner without serving a call counts as a failure
 _LONGEST_PAUSE = 30
 _LONGEST_WAIT = 2  # seconds; if the next start is further off, a request fails at once
 _CHANGES: dict[str, Section] = {f"notifications/{name}/list_changed": name for name in EVENTS}
+_START_TIMEOUT = 120  # seconds; npx and uvx may first have to download the server
+_IGNORED_AFTER = 3  # seconds of silence after `server/discover`
+
+
+@dataclass(frozen=True)
+class HandshakeOptions:
+    """The revision to try first, and the client capabilities to declare."""
+
+    modern: bool = True
+    capabilities: Json = field(default_factory=dict)
 
 
 class Upstream:
@@ -132,9 +143,7 @@ class Upstream:
             # The previous process may still hold a port or a lock.
             if self._connection and self.source.command:
                 await self._connection.closed.wait()
-            connection = await connect(
-                self._new_connection, self.options, discover=self.source.discover
-            )
+            connection = await self._connect()
         except BaseException as error:
             if not isinstance(error, UpstreamError):
                 started.set_exception(UpstreamError("has been stopped", sent=False))
@@ -159,8 +168,26 @@ class Upstream:
             self.on_event("closed")
             await connection.close()
 
-    def _new_connection(self) -> Connection:
-        return Connection(self.source, self._handle_notification, self.unsolicited)
+    async def _connect(self) -> Connection:
+        """Connects in whichever protocol revision the upstream speaks. Raises UpstreamError.
+
+        Each handshake is tried on a new connection, since a failed one may kill the server.
+        """
+        options, failures = self.options, {}
+        ways = [_discover, _initialize] if options.modern else [_initialize, _discover]
+        for way in ways if self.source.discover else [_initialize]:
+            connection = Connection(self.source, self._handle_notification, self.unsolicited)
+            await connection.open()
+            try:
+                async with asyncio.timeout(_START_TIMEOUT):
+                    await way(connection, options)
+                return connection
+            except BaseException as error:
+                await connection.close()
+                if not isinstance(error, TimeoutError | MCPError | UpstreamError):
+                    raise
+                failures[way] = error
+        raise _unreachable(failures[_initialize])
 
     def _adopt(self, connection: Connection) -> None:
         if not connection.modern:  # so that an older server is not probed at every start
@@ -195,3 +222,55 @@ async def _listen_for_changes(connection: Connection) -> None:
         with suppress(MCPError, UpstreamError):
             await connection.start(request).result()
         await asyncio.sleep(5)
+
+
+def _unreachable(error: Exception) -> UpstreamError:
+    if isinstance(error, UpstreamError):
+        what = error.what if error.status else "cannot be reached"
+        return UpstreamError(what, error.why or f"it {error.what}", sent=False)
+    if isinstance(error, MCPError):
+        return UpstreamError("refused the handshake", str(error), sent=False)
+    why = f"it was silent for {_START_TIMEOUT} seconds"
+    return UpstreamError("cannot be reached", why, sent=False)
+
+
+async def _discover(connection: Connection, options: HandshakeOptions) -> None:
+    """Sends `server/discover`, and also `initialize` if no valid answer comes soon.
+
+    Silence can mean an older server, or a modern one that is slow to start.
+    """
+    probe = asyncio.ensure_future(connection.start(Request("server/discover")).result())
+    try:
+        await asyncio.wait([probe], timeout=_IGNORED_AFTER)
+        if not _use_modern(connection, probe):
+            try:
+                await _initialize(connection, options)
+            except MCPError:
+                if not _use_modern(connection, probe):
+                    raise
+    finally:
+        probe.cancel()
+
+
+def _use_modern(connection: Connection, probe: asyncio.Future[Json]) -> bool:
+    """Switches the connection to the modern revision if the probe shows that it is supported."""
+    if not probe.done() or probe.exception():
+        return False
+    supported = probe.result().get("supportedVersions")
+    if not isinstance(supported, list) or _MODERN not in supported:
+        return False
+    connection.version, connection.handshake = _MODERN, probe.result()
+    return True
+
+
+async def _initialize(connection: Connection, options: HandshakeOptions) -> None:
+    params = {
+        "protocolVersion": versions.LATEST_HANDSHAKE_VERSION,
+        "capabilities": options.capabilities,
+        "clientInfo": CLIENT_INFO,
+    }
+    connection.handshake = await connection.start(Request("initialize", params)).result()
+    version = connection.handshake.get("protocolVersion")
+    is_known = version in versions.HANDSHAKE_PROTOCOL_VERSIONS
+    connection.version = str(version) if is_known else versions.LATEST_HANDSHAKE_VERSION
+    await connection.notify("notifications/initialized")

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import anyio
 import httpx2
@@ -12,21 +13,12 @@ from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
 
 from rolegate.common.sockets import is_loopback
 from rolegate.mcp.guard.protocol import Json
-from rolegate.mcp.proxy.upstream.settings import (
-    USER_AGENT,
-    UpstreamError,
-    UpstreamSettings,
-    one_line,
-    warn_once,
-)
-from rolegate.mcp.proxy.upstream.transport import (
-    Receiver,
-    decode,
-    encode,
-    is_message,
-    too_large,
-    unreadable,
-)
+from rolegate.mcp.proxy.upstream import messages, settings
+from rolegate.mcp.proxy.upstream.messages import too_large, unreadable
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings, warn_once
+
+if TYPE_CHECKING:
+    from rolegate.mcp.proxy.upstream.connection import Connection
 
 _SESSION = "mcp-session-id"
 _CREDENTIALS = "check ROLEGATE_UPSTREAM_TOKEN or --upstream-header"
@@ -42,7 +34,7 @@ _CAUSES = {
     429: "it limits how often it may be asked",
     5: "it is failing, or a gateway cannot reach it",
 }
-_NOT_RUN_STATUSES = (401, 403, 404, 405, 413, 421, 429)
+_NOT_RUN = (401, 403, 404, 405, 413, 421, 429)  # the request certainly did not run
 
 
 @dataclass
@@ -55,9 +47,9 @@ class _Position:
 
 
 class HttpTransport:
-    def __init__(self, source: UpstreamSettings, receiver: Receiver) -> None:
+    def __init__(self, source: UpstreamSettings, connection: "Connection") -> None:
         self._source = source
-        self._receiver = receiver
+        self._connection = connection
         self._session: dict[str, str] = {}  # the headers that every later request carries
         self._initialized = asyncio.Event()
         self._http: httpx2.AsyncClient
@@ -66,7 +58,7 @@ class HttpTransport:
         limits = httpx2.Limits(max_connections=None)
         local = is_loopback(httpx2.URL(self._source.url).host)
         self._http = httpx2.AsyncClient(
-            headers={"User-Agent": USER_AGENT},
+            headers={"User-Agent": settings.USER_AGENT},
             timeout=httpx2.Timeout(30, read=None),  # the caller decides how long to wait
             limits=limits,
             # A transport of our own skips the environment's proxy, but not its SSL_CERT_FILE.
@@ -76,13 +68,14 @@ class HttpTransport:
         self._http.headers.update(self._source.headers)
 
     async def send(self, message: Json, headers: Mapping[str, str]) -> None:
+        """Sends a message, and may wait until it is answered. Raises UpstreamError."""
         method = message.get("method")  # a reply has none
         request_id = message.get("id") if method else None
         if method == "notifications/initialized":
             self._session[MCP_PROTOCOL_VERSION_HEADER] = headers[MCP_PROTOCOL_VERSION_HEADER]
         position, body = _Position(), None
         headers = {"content-type": "application/json", **headers}
-        async with self._request("POST", headers, encode(message)) as response:
+        async with self._request("POST", headers, messages.encode(message)) as response:
             if method == "initialize" and _SESSION in response.headers:
                 self._session[_SESSION] = response.headers[_SESSION]
             if response.is_success and _is_stream(response):
@@ -97,7 +90,7 @@ class HttpTransport:
         if request_id is None:
             return
         if body is not None:
-            self._receiver.receive(_answer(response, body, request_id), len(body), request_id)
+            self._connection.receive(_answer(response, body, request_id), len(body), request_id)
         # Once the request is answered, this task is cancelled at its next wait.
         while position.event:
             await asyncio.sleep(position.pause)
@@ -108,6 +101,7 @@ class HttpTransport:
         raise UpstreamError("did not answer", "its response ended too soon")
 
     async def listen(self) -> None:
+        """Receives the messages that do not arrive in a response to `send`."""
         await self._initialized.wait()  # waits for ever on 2026-07-28, which has no GET stream
         position, failures = _Position(), 0
         while True:
@@ -119,7 +113,7 @@ class HttpTransport:
                     position.event = ""
                 if not position.opened and error.status in (400, 404, 405, 406, 501):
                     return  # it offers no such stream
-                if await self._receiver.session_is_lost(error):
+                if await self._connection.session_is_lost(error):
                     return
                 failures = min(failures + 1, 5)
             await asyncio.sleep(position.pause * 2**failures)
@@ -143,7 +137,7 @@ class HttpTransport:
                 yield response
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
             sent = method != "POST"
-            raise UpstreamError("cannot be reached", one_line(error), sent=sent) from None
+            raise UpstreamError("cannot be reached", settings.one_line(error), sent=sent) from None
         except httpx2.HTTPError as error:  # its message may quote a secret header
             raise UpstreamError("did not answer", type(error).__name__) from None
 
@@ -192,9 +186,9 @@ class HttpTransport:
 
     def _take(self, data: bytes, request_id: int | None) -> None:
         try:
-            self._receiver.receive(decode(data), len(data), request_id)
+            self._connection.receive(messages.decode(data), len(data), request_id)
         except ValueError as error:
-            if is_message(data):
+            if messages.is_message(data):
                 raise unreadable(error) from None
             warn_once("the upstream sent an event that is not MCP")
 
@@ -211,7 +205,7 @@ def _answer(response: httpx2.Response, body: bytes, request_id: int) -> object:
     """Returns the JSON-RPC message in a response, or raises UpstreamError with a likely cause."""
     status = response.status_code
     try:
-        answer = decode(body)
+        answer = messages.decode(body)
     except ValueError as error:
         if response.is_success and body.lstrip()[:1] in (b"{", b"["):
             raise unreadable(error) from None
@@ -232,9 +226,7 @@ def _answer(response: httpx2.Response, body: bytes, request_id: int) -> object:
     # The body of a 401 or 403 may quote the credentials, so it is not logged.
     if status not in (401, 403) and (words := body[:200].decode(errors="replace").strip()):
         why += f"; it says: {words}"
-    raise UpstreamError(
-        f"answered HTTP {status}", why, sent=status not in _NOT_RUN_STATUSES, status=status
-    )
+    raise UpstreamError(f"answered HTTP {status}", why, sent=status not in _NOT_RUN, status=status)
 
 
 def _is_stream(response: httpx2.Response) -> bool:

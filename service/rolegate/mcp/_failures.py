@@ -10,7 +10,7 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 from mcp import MCPError
 
-from rolegate.client import AdminRefused, InvalidRequest, RolegateError, Unavailable
+from rolegate.client import InvalidRequest, RolegateError, Unavailable
 from rolegate.v1.policy_pb2 import Refusal
 
 logger = logging.getLogger("rolegate.mcp")
@@ -77,15 +77,6 @@ def undecided(error: RolegateError) -> Undecided:
 def unavailable() -> Undecided:
     message = "Unavailable: access could not be checked just now. Try again shortly."
     return Undecided("unavailable", message, retryable=True)
-
-
-def admin_failure(error: RolegateError) -> Failure:
-    """Converts the error from a handler's request to AdminService."""
-    if isinstance(error, AdminRefused):
-        return Refused(error.refusal)
-    if error.code.name in ("NOT_FOUND", "ALREADY_EXISTS", "FAILED_PRECONDITION"):
-        return Undecided("invalid_request", f"Nothing was changed: {error}")
-    return undecided(error)
 
 
 def misconfigured(cause: str) -> Undecided:

@@ -11,11 +11,11 @@ from typing import Any, Literal, cast
 
 import anyio.from_thread
 
-from rolegate.client import AsyncWorkspaceAdmin, Caller, RolegateError
+from rolegate.client import AdminRefused, AsyncWorkspaceAdmin, Caller, RolegateError
 from rolegate.client.interface import AdminClient, PolicyClient
 from rolegate.client.requests import Kind, Resolved, ResolvedObjects
 from rolegate.mcp import _failures
-from rolegate.mcp._failures import Failure, Refused, misconfigured, refused, undecided
+from rolegate.mcp._failures import Failure, Refused, Undecided, misconfigured, refused, undecided
 from rolegate.mcp.guard.drift import ServedSchemas, is_bound
 from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION, Requester
 
@@ -52,12 +52,12 @@ class CallChecker:
     requester: Requester
     # Converts a failure to an exception type that the SDK will not mask as a crash.
     to_sdk_error: Callable[[Failure], Failure] = lambda failure: failure
+    schemas: ServedSchemas | None = None
+    call_id: str = field(default_factory=new_call_id)
     handler_failure: Failure | None = None  # what the handler raised, if it was a Failure
     unawaited: int = 0  # how many `require` calls the handler has made but not awaited
     awaiting_handler: bool = False  # the call is allowed, but its handler has not started
-    call_id: str = field(default_factory=new_call_id)
     probe: bool = False  # the checks only decide what to show, so they are not logged
-    schemas: ServedSchemas | None = None
     logged: str = ""  # the outcome that the log has so far: "allowed", or a refusal's code
     revision: str = ""  # the policy's revision at the last check
 
@@ -106,25 +106,18 @@ class CallChecker:
             if enforced and not decision.allowed:
                 assert decision.refusal is not None
                 raise Refused(decision.refusal)
-        return Call(self, target, decision.user, confirmed=confirmed)
+        return Call(self, target, decision.user, confirmed)
 
     async def check_schema(self, target: Target, *, may_list: bool) -> bool:
         """Raises Refused if the tool or prompt lacks an argument that the catalog binds.
 
         Returns True if the server had to be asked for its list, which only `may_list` permits.
         """
-        kind, name, schemas = target.kind, target.name, self.schemas
+        kind, schemas = target.kind, self.schemas
         if schemas is None or kind == "resource" or self.requester.audit_only:
             return False
-        entry = await schemas.drift.entry(self.requester, kind, name, self.revision)
-        if not is_bound(entry):
-            return False
-        schema = await schemas.cached(kind, name)
-        if listing := schema is None and may_list:
-            schema = await schemas.fetch(kind, name)
-        if schema is not None and (changed := schemas.drift.refusal(entry, schema)):
-            raise changed
-        return listing
+        entry = await schemas.drift.entry(self.requester, kind, target.name, self.revision)
+        return is_bound(entry) and await schemas.check(kind, entry, may_list=may_list)
 
     @asynccontextmanager
     async def reporting(self, target: Target) -> AsyncIterator[None]:
@@ -163,10 +156,24 @@ class CallChecker:
 
     async def administer(self, method: Any, request: Any) -> Any:
         """Calls AdminService, and raises its refusals and errors as `check` does."""
-        try:
-            return await cast(AdminClient, self.client).call(method, request)
-        except RolegateError as error:
-            raise self.to_sdk_error(_failures.admin_failure(error)) from None
+        with self._as_sdk_errors():
+            try:
+                return await cast(AdminClient, self.client).call(method, request)
+            except AdminRefused as error:
+                raise Refused(error.refusal) from None
+            except RolegateError as error:
+                if error.code.name in ("NOT_FOUND", "ALREADY_EXISTS", "FAILED_PRECONDITION"):
+                    raise Undecided("invalid_request", f"Nothing was changed: {error}") from None
+                raise
+
+    def for_nested_call(self, target: Target) -> "CallChecker":
+        """Returns a checker for a handler's own call, logged under this id plus a suffix."""
+        call_id = f"{self.call_id.partition('-')[0]}-{secrets.token_hex(4)}"
+        requester = self.requester
+        if target.arguments.get(ACTIVE_CONNECTION) not in (None, "", requester.workspace):
+            sentence = f'a call within a call cannot move; give the outer one "{ACTIVE_CONNECTION}"'
+            requester = replace(requester, refusal=refused("no_workspace", sentence))
+        return CallChecker(self.client, requester, self.to_sdk_error, self.schemas, call_id)
 
 
 def _how_to_choose(requester: Requester, kind: Kind) -> str:
@@ -178,17 +185,15 @@ def _how_to_choose(requester: Requester, kind: Kind) -> str:
     return f'the argument "{ACTIVE_CONNECTION}" must name a workspace; whoAmI lists yours'
 
 
+@dataclass(eq=False, repr=False)
 class Call:
     """The call that is running. A handler must act as its `user`, in its `workspace`."""
 
-    def __init__(
-        self, checker: CallChecker, target: Target, user: str, *, confirmed: bool = False
-    ) -> None:
-        self._checker = checker
-        self._target = target
-        self._user = user
-        self._confirmed = confirmed  # covers this call only, not those its handler makes
-        self._finished = False
+    _checker: CallChecker
+    _target: Target
+    _user: str
+    _confirmed: bool = False  # covers this call only, not those its handler makes
+    _finished: bool = False
 
     @property
     def user(self) -> str:

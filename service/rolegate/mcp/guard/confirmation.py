@@ -73,7 +73,6 @@ class Confirmation:
         self.given = False  # whether the person has agreed
         self._pending = pending
         self._checker = checker
-        self._requester = checker.requester
         self._target = target
         self._modern = is_modern(ctx)
         self._state = (ctx.params or {}).get("requestState") if self._modern else None
@@ -110,7 +109,7 @@ class Confirmation:
             raise self._refused("this client or connection cannot ask them (elicitation)")
         if self._state is not None:  # this state is not one that the guard issued
             raise self._refused(_STALE)
-        message = question(self._target, self._requester.workspace, needed.refusal.objects)
+        message = question(self._target, self._checker.requester.workspace, needed.refusal.objects)
         if self._modern:
             params = {"mode": "form", "message": message, "requestedSchema": _NO_FIELDS}
             return {
@@ -157,12 +156,12 @@ class Confirmation:
     @cached_property
     def _call(self) -> str:
         """The call as JSON. It is cached because a handler may mutate its arguments."""
-        call = [self._requester.workspace, self._target.name, self._target.arguments]
+        call = [self._checker.requester.workspace, self._target.name, self._target.arguments]
         return json.dumps(call, sort_keys=True)
 
     @property
     def _owner(self) -> str:
-        return principal_of(self.ctx, self._requester.caller)
+        return principal_of(self.ctx, self._checker.requester.caller)
 
     def _refused(self, why: str) -> Refused:
         name = json.dumps(self._target.name, ensure_ascii=False)

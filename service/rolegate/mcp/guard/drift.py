@@ -27,7 +27,7 @@ class Drift:
     """Compares the catalog's entries, which it caches, with the server's schemas."""
 
     def __init__(self, client: PolicyClient) -> None:
-        # An adapter sets these if it can find a schema without listing all the server's tools.
+        # These are set if the server can find a schema without listing all its tools.
         self.lookup: SchemaLookup | None = None  # must not wait
         self.fetch: SchemaLookup | None = None  # may wait; used if `lookup` finds nothing
         self._client = client
@@ -67,14 +67,18 @@ class ServedSchemas:
     ctx: Context
     call_next: CallNext
 
-    async def cached(self, kind: str, name: str) -> Schema | None:
-        lookup = self.drift.lookup
-        return await lookup(self.ctx, name) if lookup and kind == "tool" else None
-
-    async def fetch(self, kind: str, name: str) -> Schema | None:
-        if self.drift.fetch and kind == "tool":
-            return await self.drift.fetch(self.ctx, name)
-        return (await self.listed(f"{kind}s")).get(name)
+    async def check(self, kind: str, entry: Tool, *, may_list: bool) -> bool:
+        """Raises Refused if the entry has drifted. Returns whether the server had to be asked."""
+        lookup, fetch = (self.drift.lookup, self.drift.fetch) if kind == "tool" else (None, None)
+        schema = await lookup(self.ctx, entry.name) if lookup else None
+        must_ask = schema is None and may_list
+        if must_ask and fetch:
+            schema = await fetch(self.ctx, entry.name)
+        elif must_ask:
+            schema = (await self.listed(f"{kind}s")).get(entry.name)
+        if schema is not None and (changed := self.drift.refusal(entry, schema)):
+            raise changed
+        return must_ask
 
     async def listed(self, section: str) -> dict[str, Schema]:
         """Returns the schemas of all the server's tools or prompts, by name."""

@@ -13,7 +13,7 @@ from rolegate.mcp._tokens import candidate_workspaces
 from rolegate.mcp.guard.drift import CatalogEntries, Drift, catalog_entries, schema_of
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.guard.requesters import Requester
-from rolegate.v1.policy_pb2 import ListAllowedToolsResponse
+from rolegate.v1.policy_pb2 import ListAllowedToolsResponse as Listed
 
 Section = Literal["tools", "prompts", "resources"]
 # Maps each entry's name to the workspaces that its `activeConnection` may name, if it has one.
@@ -47,17 +47,17 @@ _LISTS_AT_ONCE = 16
 _FASTMCP_PATH = re.compile(r"\{(\w+)\*\}")
 
 
-async def list_allowed(client: PolicyClient, requester: Requester) -> ListAllowedToolsResponse:
+async def list_allowed(client: PolicyClient, requester: Requester) -> Listed:
     if not requester.workspace:
-        return ListAllowedToolsResponse()
+        return Listed()
     return await client.list_tools(requester.caller, requester.workspace)
 
 
-def names(listed: ListAllowedToolsResponse, section: Section) -> set[str]:
+def names(listed: Listed, section: Section) -> set[str]:
     return {entry.name for entry in getattr(listed, section)}
 
 
-def unfiltered(requester: Requester, listed: ListAllowedToolsResponse) -> bool:
+def unfiltered(requester: Requester, listed: Listed) -> bool:
     """Returns whether this is a dry run that would run any call, and so lists everything."""
     return requester.audit_only and bool(requester.workspace) and not listed.HasField("refusal")
 
@@ -68,10 +68,7 @@ def catalog_spelling(template: str) -> str:
 
 
 async def readable(
-    client: PolicyClient,
-    requester: Requester,
-    listed: ListAllowedToolsResponse,
-    uris: Iterable[str],
+    client: PolicyClient, requester: Requester, listed: Listed, uris: Iterable[str]
 ) -> set[str]:
     """Returns the URIs that the caller may read. It asks the service about template matches."""
     if unfiltered(requester, listed):
@@ -110,7 +107,7 @@ class AllowedLists:
 
     requester: Requester
     user: str
-    listed: ListAllowedToolsResponse  # the service's answer for the requester's workspace
+    listed: Listed  # the service's answer for the requester's workspace
     workspaces: tuple[str, ...]  # the caller's workspaces, if the lists offer a choice
     entries: Mapping[Section, Entries]
     catalog: CatalogEntries
@@ -161,7 +158,7 @@ async def _in_every_workspace(client: PolicyClient, requester: Requester) -> All
     only = requester.state.workspaces.only(candidate_workspaces(me))
     requester = replace(requester, workspace=only)
     workspaces = tuple(membership.workspace for membership in me.memberships)
-    listed = ListAllowedToolsResponse()
+    listed = Listed()
     workspaces_for: dict[Section, dict[str, list[str]]] = {"tools": {}, "prompts": {}}
     catalog: CatalogEntries = {}
     list_tools = partial(client.list_tools, requester.caller)

@@ -54,14 +54,14 @@ _ABOUT_THE_TOOL = {
 
 
 class Guard:
-    """Middleware for the SDK's low-level server. An adapter for each SDK installs it."""
+    """Middleware for the SDK's low-level server. `protect` installs it."""
 
     def __init__(
         self, server: Server[Any], requesters: RequesterResolver, also_open: Collection[str]
     ) -> None:
         self.client = requesters.client
         self.changes = ListChangeNotifier(requesters.client)
-        # Each adapter sets these. The first returns a message if other middleware could bypass the
+        # These depend on the SDK. The first returns a message if other middleware could bypass the
         # guard. The second converts a failure for raising inside a handler.
         self.ordering_problem: Callable[[], str | None] = lambda: None
         self.to_sdk_error: Callable[[Failure], Failure] = lambda failure: failure
@@ -171,10 +171,8 @@ class Guard:
     async def _call_tool(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         name, arguments = protocol.string_param(ctx, "name"), protocol.arguments_param(ctx)
         checker = await self._new_checker(ctx, call_next, arguments.pop(ACTIVE_CONNECTION, None))
-        ctx, target = (
-            protocol.with_params(ctx, arguments=arguments),
-            Target("tool", name, dict(arguments)),
-        )
+        ctx = protocol.with_params(ctx, arguments=arguments)
+        target = Target("tool", name, dict(arguments))
         async with checker.reporting(target):
             if name not in lists.OWN_TOOLS:
                 return await self._call_served_tool(ctx, call_next, checker, target)
@@ -260,7 +258,7 @@ class Guard:
         if session := session_of(ctx):
             self.changes.follow_token(session, requester)
         schemas = ServedSchemas(self.drift, ctx, call_next)
-        return CallChecker(self.client, requester, self.to_sdk_error, schemas=schemas)
+        return CallChecker(self.client, requester, self.to_sdk_error, schemas)
 
     async def _own_schema(self, _: Context, name: str) -> Schema | None:
         lookup = self._server.get_tool_input_schema

@@ -1,8 +1,6 @@
 """Checks the calls and lists that a handler requests of its own server, bypassing middleware."""
 
-import secrets
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import compress
 from typing import Any, TypeVar
@@ -11,18 +9,10 @@ from mcp.server.mcpserver import MCPServer
 from pydantic.alias_generators import to_snake
 
 from rolegate.client.requests import Kind
-from rolegate.mcp._failures import Failure, misconfigured, refused
+from rolegate.mcp._failures import Failure, misconfigured
 from rolegate.mcp.guard import lists
-from rolegate.mcp.guard.call import (
-    ALLOWED,
-    CallChecker,
-    Target,
-    running,
-    running_call,
-    starting_call,
-)
+from rolegate.mcp.guard.call import ALLOWED, Target, running, running_call, starting_call
 from rolegate.mcp.guard.middleware import Guard
-from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION
 
 _T = TypeVar("_T")
 
@@ -36,7 +26,12 @@ async def checked(guard: Guard, target: Target, run: Callable[[], Awaitable[_T]]
             call._checker.handler_failure = failure
             raise
     if (call := running_call()) and guard.owns(call):
-        return await _run_nested(call._checker, target, run)
+        checker = call._checker.for_nested_call(target)
+        async with checker.reporting(target):
+            with running(await checker.admit(target)):
+                result = await run()
+        await checker.report(target, ALLOWED)
+        return result
     cause = (
         f"{target.kind} {target.name!r} was called from outside the guard: protect the outermost "
         "server, and call it only from a handler that is still running"
@@ -60,23 +55,6 @@ async def filtered(guard: Guard, method: str, entries: Sequence[_T]) -> Sequence
         kept = lists.names(listed, section)
     spelled = lists.catalog_spelling if key == "resourceTemplates" else str
     return list(compress(entries, (spelled(name) in kept for name in names)))
-
-
-async def _run_nested(outer: CallChecker, target: Target, run: Callable[[], Awaitable[_T]]) -> _T:
-    """Checks and runs a nested call. It is logged separately, under the outer id plus a suffix."""
-    call_id = f"{outer.call_id.partition('-')[0]}-{secrets.token_hex(4)}"
-    requester = outer.requester
-    if target.arguments.get(ACTIVE_CONNECTION) not in (None, "", requester.workspace):
-        sentence = f'a call within a call cannot move; give the outer one "{ACTIVE_CONNECTION}"'
-        requester = replace(requester, refusal=refused("no_workspace", sentence))
-    checker = CallChecker(
-        outer.client, requester, outer.to_sdk_error, call_id=call_id, schemas=outer.schemas
-    )
-    async with checker.reporting(target):
-        with running(await checker.admit(target)):
-            result = await run()
-    await checker.report(target, ALLOWED)
-    return result
 
 
 def install(guard: Guard, server: MCPServer[Any]) -> None:

@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from time import monotonic, time
 from typing import Literal
 
@@ -129,11 +129,10 @@ class RequesterResolver:
     pinned: bool
     explicit: bool
     audit_only: bool
-    _seen_workspaces_of: Callable[[str], SeenWorkspaces] = field(
-        default_factory=lambda: lru_cache(_MOST_REMEMBERED)(
-            lambda _: SeenWorkspaces(_REMEMBERED_FOR)
-        )
-    )
+
+    @cached_property
+    def _seen_workspaces_of(self) -> Callable[[str], SeenWorkspaces]:
+        return lru_cache(_MOST_REMEMBERED)(lambda principal: SeenWorkspaces(_REMEMBERED_FOR))
 
     async def of(self, ctx: Context, named: object = None) -> Requester:
         """Returns the requester of a call. `named` is its `activeConnection` argument, if any."""

@@ -95,6 +95,13 @@ class ListChangeNotifier:
         finally:
             self._drop(listener)
 
+    def announce(self, section: Section) -> None:
+        """Tells every listener that the server's own list has changed."""
+        for listener in self._listeners:
+            if section in listener.shown:
+                listener.shown[section] = None
+                listener.wake()
+
     def _add(self, requester: Requester, notify: Notify) -> "Listener":
         if self._watch is None or self._watch.done():
             # A semaphore is tied to its event loop, which may be a new one.
@@ -110,11 +117,6 @@ class ListChangeNotifier:
         if not self._listeners and self._watch is not None:
             self._watch.cancel()
             self._watch = None
-
-    def announce(self, section: Section) -> None:
-        """Tells every listener that the server's own list has changed."""
-        for listener in self._listeners:
-            listener.announce(section)
 
     async def _follow(self) -> None:
         while True:
@@ -147,7 +149,7 @@ class Listener:
         self._client = client
         self._notify = notify
         self._slots = slots
-        self._shown: dict[Section, int | None] = {}  # a fingerprint, or None if outdated
+        self.shown: dict[Section, int | None] = {}  # a fingerprint, or None if outdated
         self._wakeup = asyncio.Event()
         self._later: asyncio.TimerHandle | None = None
         # Held while a list is fetched, so that a concurrent change is compared with the new list.
@@ -162,7 +164,7 @@ class Listener:
                 allowed = await allowed_lists(self._client, requester)
             except Unavailable:
                 # A client that got no list will not ask again unless it is told to.
-                self._shown |= dict.fromkeys(sections)
+                self.shown |= dict.fromkeys(sections)
                 self._wake_later()
                 raise
             self._remember(allowed, sections)
@@ -170,11 +172,6 @@ class Listener:
 
     def wake(self) -> None:
         self._wakeup.set()
-
-    def announce(self, section: Section) -> None:
-        if section in self._shown:
-            self._shown[section] = None
-            self.wake()
 
     def stop(self) -> None:
         self._task.cancel()
@@ -193,7 +190,7 @@ class Listener:
             try:
                 async with self._slots, self._fetching:
                     allowed = await allowed_lists(self._client, self.requester)
-                    changed = self._remember(allowed, list(self._shown))
+                    changed = self._remember(allowed, list(self.shown))
                 for section in changed:
                     await self._notify(section)
             except Unavailable:
@@ -204,9 +201,9 @@ class Listener:
     def _remember(self, allowed: AllowedLists, sections: Sequence[Section]) -> list[Section]:
         """Stores the sections' fingerprints, and returns the sections that have changed."""
         now = {section: allowed.fingerprint(section) for section in sections}
-        changed = [section for section in sections if self._shown.get(section) != now[section]]
+        changed = [section for section in sections if self.shown.get(section) != now[section]]
         self.user = allowed.user
-        self._shown |= now
+        self.shown |= now
         if changed:
             # Look again soon: the watch samples the policy, so it can miss a quick undo.
             self._wake_later()

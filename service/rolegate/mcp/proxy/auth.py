@@ -114,20 +114,16 @@ class BearerVerifier:
         self._refusals = ThrottledLog(clock)
 
     async def verify_token(self, token: str) -> AccessToken | None:
-        if self._jwts and token.count(".") == 2:
-            try:
+        try:
+            if self._jwts and token.count(".") == 2:
                 return await anyio.to_thread.run_sync(self._jwts.verify, token)
-            except _Invalid as invalid:
-                self._log(invalid)
-                return None
-        verified = await self._own.verify_token(token)
-        if self._jwts and not verified:
+            if (verified := await self._own.verify_token(token)) or not self._jwts:
+                return verified
             # Some issuers give an opaque or encrypted token when they do not know the audience.
-            self._log(_Invalid("kind", "is neither a signed JWT nor a live rolegate key or token"))
-        return verified
-
-    def _log(self, invalid: _Invalid) -> None:
-        self._refusals.warn(invalid.part, f"a token was refused: {invalid}")
+            raise _Invalid("kind", "is neither a signed JWT nor a live rolegate key or token")
+        except _Invalid as invalid:
+            self._refusals.warn(invalid.part, f"a token was refused: {invalid}")
+            return None
 
 
 class _Jwts:
@@ -259,7 +255,7 @@ class SignIn:
             {
                 "resource": self._url,
                 "authorization_servers": [self._issuer.authorization_server or self._issuer.url],
-                "scopes_supported": await self._scopes() or None,
+                "scopes_supported": await self._wanted() or None,
             }
         )
         return await ProtectedResourceMetadataHandler(metadata).handle(request)
@@ -268,7 +264,7 @@ class SignIn:
         """Wraps an app so that a request without a verified token gets 401."""
 
         async def challenging(scope: Scope, receive: Receive, send: Send) -> None:
-            scopes = [] if isinstance(scope["user"], AuthenticatedUser) else await self._scopes()
+            scopes = [] if isinstance(scope["user"], AuthenticatedUser) else await self._wanted()
             if len(" ".join(scopes)) > _LONGEST_SCOPE_PARAMETER:
                 scopes = []
             required = RequireAuthMiddleware(app, [], self.metadata_url, scopes_supported=scopes)
@@ -276,7 +272,8 @@ class SignIn:
 
         return challenging
 
-    async def _scopes(self) -> list[str]:
+    async def _wanted(self) -> list[str]:
+        """Returns the scopes that a client should request when it first signs in."""
         if self._issuer.advertised or self._mode == "ignore":
             return list(self._issuer.advertised)
         request = policy_pb2.ListPermissionsRequest()

@@ -28,15 +28,6 @@ _SCHEMA_TTL = 5.0  # seconds
 _MOST_PER_USER = 4
 
 
-@dataclass(frozen=True)
-class PausedCall:
-    """A call that stays open upstream until the client repeats it with an answer."""
-
-    queue: MessageQueue
-    input_request: InputRequest
-    expiry: asyncio.TimerHandle
-
-
 class CallerSession:
     """An upstream with its cached tools, paused calls and subscriptions.
 
@@ -47,7 +38,8 @@ class CallerSession:
     def __init__(self, upstream: Upstream) -> None:
         self.upstream = upstream
         self.updates = ResourceUpdates(upstream)
-        self.paused: dict[str, PausedCall] = {}
+        # The calls that stay open upstream until the client repeats them with an answer, by state.
+        self.paused: dict[str, tuple[MessageQueue, InputRequest, asyncio.TimerHandle]] = {}
         self.schemas: dict[str, Json] = {}  # the input schemas of its tools, by name
         self.last_check: Check | None = None  # checks the latest call again
         self.last_caller: Downstream | None = None  # who made that call

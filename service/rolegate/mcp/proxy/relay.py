@@ -12,15 +12,16 @@ from typing import Any
 
 from mcp import MCPError, types
 from mcp.server.lowlevel import Server
+from mcp.types import SubscribeRequestParams, UnsubscribeRequestParams
 from mcp.types.methods import is_input_required
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
-from rolegate.mcp._failures import logger, unknown_tool
+from rolegate.mcp._failures import Undecided, logger, unknown_tool
 from rolegate.mcp.guard.call import rechecker
 from rolegate.mcp.guard.confirmation import ANSWER_WITHIN
 from rolegate.mcp.guard.protocol import Context, Json, as_json
 from rolegate.mcp.proxy.downstream import LOG_LEVEL, Downstream, Roots
-from rolegate.mcp.proxy.pool import CallerSession, PausedCall, Pool
+from rolegate.mcp.proxy.pool import CallerSession, Pool
 from rolegate.mcp.proxy.protection import Protection
 from rolegate.mcp.proxy.subscriptions import ListenStreams, SessionSubscriber
 from rolegate.mcp.proxy.upstream.connection import Connection, Request
@@ -65,7 +66,9 @@ def _as_failure() -> Iterator[None]:
         yield
     except UpstreamError as error:
         logger.error("%s", error)
-        raise error.failure() from None
+        advice = "The call may have run." if error.sent else "The call did not run."
+        message = f"Unavailable: the server behind this proxy {error.what}. {advice}"
+        raise Undecided("upstream_unavailable", message, retryable=not error.sent) from None
 
 
 class Relay:
@@ -97,8 +100,8 @@ class Relay:
             self._add("resources/list", types.PaginatedRequestParams, self._list)
             self._add("resources/templates/list", types.PaginatedRequestParams, self._list)
             self._add("resources/read", types.ReadResourceRequestParams, self._call)
-            self._add("resources/subscribe", types.SubscribeRequestParams, self._subscribe)
-            self._add("resources/unsubscribe", types.UnsubscribeRequestParams, self._unsubscribe)
+            self._add("resources/subscribe", SubscribeRequestParams, self._subscribe)
+            self._add("resources/unsubscribe", UnsubscribeRequestParams, self._unsubscribe)
         self.server.add_notification_handler(
             "notifications/roots/list_changed", types.NotificationParams, self._roots_changed
         )
@@ -193,23 +196,19 @@ class Relay:
     async def _listen(
         self, downstream: Downstream, params: types.SubscriptionsListenRequestParams
     ) -> Json:
-        if not params.notifications.resource_subscriptions:  # so there is no need of an upstream
+        if not params.notifications.resource_subscriptions:  # then it needs no upstream
             return await self._streams.serve(downstream, params.notifications, None)
         async with self._pool.lease(downstream) as session:
             return await self._streams.serve(downstream, params.notifications, session.updates)
 
-    async def _subscribe(
-        self, downstream: Downstream, params: types.SubscribeRequestParams
-    ) -> Json:
+    async def _subscribe(self, downstream: Downstream, params: SubscribeRequestParams) -> Json:
         async with self._pool.lease(downstream) as session:
             subscriber = SessionSubscriber.of(downstream)
             subscriber.ctx = downstream.ctx
             await session.updates.add(subscriber, params.uri)
         return {}
 
-    async def _unsubscribe(
-        self, downstream: Downstream, params: types.UnsubscribeRequestParams
-    ) -> Json:
+    async def _unsubscribe(self, downstream: Downstream, params: UnsubscribeRequestParams) -> Json:
         SessionSubscriber.of(downstream).unsubscribe(params.uri)
         return {}
 
@@ -313,8 +312,8 @@ class _RelayedCall:
 
     def _may_relay(self, input_request: InputRequest) -> bool:
         # An older server remembers roots, so a shared one would apply them to every caller.
-        lasts = input_request.method == "roots/list" and not self.session.private
-        return self.downstream.can_answer(input_request.method) and not lasts
+        would_leak = input_request.method == "roots/list" and not self.session.private
+        return self.downstream.can_answer(input_request.method) and not would_leak
 
     def _pause(self, queue: MessageQueue, input_request: InputRequest) -> Json:
         """Keeps an older upstream's call open while a modern client fetches the answer."""
@@ -326,7 +325,7 @@ class _RelayedCall:
             queue.close()
 
         expiry = asyncio.get_running_loop().call_later(ANSWER_WITHIN, expire)
-        self.session.paused[state] = PausedCall(queue, input_request, expiry)
+        self.session.paused[state] = queue, input_request, expiry
         queue.paused = True
         return _input_required(input_request) | {"requestState": state}
 
@@ -334,8 +333,8 @@ class _RelayedCall:
         # If the paused call is gone, starting it afresh would run it twice.
         if (paused := self.session.paused.pop(state, None)) is None:
             raise MCPError(types.INVALID_PARAMS, "Invalid or expired requestState")
-        paused.expiry.cancel()
-        queue, input_request = paused.queue, paused.input_request
+        queue, input_request, expiry = paused
+        expiry.cancel()
         queue.paused, queue.check = False, self.check
         if answer is None:
             return self._pause(queue, input_request)

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -42,29 +42,25 @@ class InputRequest:
     def decline(self, why: str) -> None:
         self.reply({"error": {"code": INVALID_REQUEST, "message": why}})
 
-    async def answer(self, result: Json) -> None:
-        """Sends the answer after checking the calls again, since the person may have been slow."""
-        for call in self.calls:
-            try:
-                assert call.check
-                await call.check()
-            except Failure as failure:
-                call.end(failure)
-                self.decline("The call is no longer allowed")
-        self.reply({"result": result})
-
-    def ask(self, asking: Coroutine[None, None, Json]) -> None:
+    def ask(self, asking: Awaitable[Json]) -> None:
         """Awaits the client's answer in the background, since the call may progress meanwhile."""
+        self._asking = asyncio.create_task(self._relay_answer(asking))
 
-        async def run() -> None:
-            try:
-                await self.answer(await asking)
-            except MCPError as error:
-                self.reply({"error": error.error.model_dump(exclude_none=True)})
-            finally:
-                self.decline("The client gave no answer")
-
-        self._asking = asyncio.create_task(run())
+    async def _relay_answer(self, asking: Awaitable[Json]) -> None:
+        try:
+            result = await asking
+            for call in self.calls:  # check them again, since the person may have been slow
+                try:
+                    assert call.check
+                    await call.check()
+                except Failure as failure:
+                    call.end(failure)
+                    self.decline("The call is no longer allowed")
+            self.reply({"result": result})
+        except MCPError as error:
+            self.reply({"error": error.error.model_dump(exclude_none=True)})
+        finally:
+            self.decline("The client gave no answer")
 
     def withdraw(self) -> None:
         if self._asking:

@@ -23,6 +23,7 @@ from rolegate.mcp.proxy.upstream.messages import MessageQueue, Notification
 from rolegate.mcp.proxy.upstream.settings import CLIENT_INFO, UpstreamError, UpstreamSettings
 
 Event = Literal["connected", "failed", "lost", "closed"]
+_Follow = Callable[[MessageQueue], Awaitable[Json]]  # reads a request's messages, up to its result
 
 _MODERN = versions.MODERN_PROTOCOL_VERSIONS[-1]
 _STEADY_AFTER = 30  # seconds; ending sooner without serving a call counts as a failure
@@ -81,11 +82,7 @@ class Upstream:
             self.spawn(self._run_connection(self._started, pause))
         return await asyncio.shield(self._started)
 
-    async def ask(
-        self,
-        request: Request,
-        follow: Callable[[MessageQueue], Awaitable[Json]] = MessageQueue.result,
-    ) -> Json:
+    async def ask(self, request: Request, follow: _Follow = MessageQueue.result) -> Json:
         """Sends a request, and returns its result. Raises MCPError or UpstreamError."""
         connection = await self.ready(request)
         try:
@@ -104,9 +101,9 @@ class Upstream:
         """Changes the handshake options, and reconnects if they would change the handshake."""
         connection = self._connection
         assert connection
-        told = connection.modern or options.capabilities == self.options.capabilities
+        still_fits = connection.modern or options.capabilities == self.options.capabilities
         self.options = replace(options, modern=options.modern and self.options.modern)
-        if not told or (connection.modern and not options.modern and not self._modern_only):
+        if not still_fits or (connection.modern and not options.modern and not self._modern_only):
             connection.lost.set()
 
     def notify(self, method: str) -> None:

@@ -76,7 +76,7 @@ def _fits(model: type[BaseModel], value: Json) -> bool:
 
 def _entries(method: str, entries: list[Any], valid: Callable[[list[Any]], bool]) -> list[Any]:
     if method == "tools/list":
-        entries = [_tool(tool) for tool in entries if not _is_left_out(tool)]
+        entries = [_tool(tool) for tool in entries if not _runs_only_as_task(tool)]
     if valid(entries):
         return entries
     kept = []
@@ -112,7 +112,7 @@ def _valid_part(core: Json, fields: Json, valid: Callable[[Json], bool], label: 
     return kept if valid(kept) else core
 
 
-def _is_left_out(tool: Any) -> bool:
+def _runs_only_as_task(tool: Any) -> bool:
     if needs := isinstance(tool, dict) and needs_tasks(tool):
         warn_once(f"{_label('tools/list', tool)} runs only as a task, and is left out")
     return needs

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib.metadata import version
 
-from rolegate.mcp._failures import Undecided, logger
+from rolegate.mcp._failures import logger
 
 MEBIBYTE = 1024 * 1024
 
@@ -35,11 +35,6 @@ class UpstreamError(Exception):
         self.why = why
         self.sent = sent  # false only if the request certainly did not run
         self.status = status
-
-    def failure(self) -> Undecided:
-        advice = "The call may have run." if self.sent else "The call did not run."
-        message = f"Unavailable: the server behind this proxy {self.what}. {advice}"
-        return Undecided("upstream_unavailable", message, retryable=not self.sent)
 
 
 def one_line(words: object) -> str:

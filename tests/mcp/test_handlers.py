@@ -94,6 +94,22 @@ async def test_a_handler_that_catches_a_refusal_may_fail_in_its_own_words(office
     assert "Ask Olga instead. Refused (address_not_granted)" in text(failed)
 
 
+async def test_middleware_behind_the_guard_may_recover_from_a_handlers_refusal(gate):
+    office = Office("mcp", gate)
+
+    async def fall_back(ctx, call_next):
+        try:
+            return await call_next(ctx)
+        except Refused:
+            return {"content": [{"type": "text", "text": "Ask Olga instead."}]}
+
+    office.low.middleware.append(fall_back)
+    async with connect(office.low, OLD, validate_tool_results=False) as client:
+        recovered = await client.call_tool("getThread", OTHERS)
+    assert (recovered.is_error, text(recovered)) == (False, "Ask Olga instead.")
+    assert office.ran == []
+
+
 async def test_a_result_is_withheld_if_its_check_was_never_awaited(office):
     async with connect(office().low, NEW) as client:
         failed = await client.call_tool("getThread", OTHERS | {"how": "forget"})

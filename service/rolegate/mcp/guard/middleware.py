@@ -277,8 +277,8 @@ async def _run(ctx: Context, call_next: CallNext, call: Call) -> Json:
     call._checker.awaiting_handler = ctx.method in ("tools/call", "prompts/get", "resources/read")
     with running(call):
         result = await from_server(ctx, call_next)
-    if failure := call._checker.handler_failure:  # FastMCP has reduced it to its message
-        raise failure
-    if not result.get("isError"):  # the handler may have recovered from a refusal
+    if not result.get("isError"):  # the handler or other middleware may have caught a refusal
         await call._checker.report(call._target, ALLOWED)
+    elif failure := call._checker.handler_failure:  # FastMCP has reduced it to its message
+        raise failure
     return result

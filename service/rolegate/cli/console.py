@@ -45,7 +45,7 @@ def console(
 
 
 async def _serve(connection: Connection, bound: socket.socket, origin: str) -> None:
-    from rolegate.console._operator import operator_site
+    from rolegate.console._console import operator_site
 
     user, delegated = connection.as_user or acting("") or "operator", bool(connection.as_user)
     async with connection.async_client() as client:

@@ -4,11 +4,10 @@ Programs use the names in `__all__`. The rest of rolegate may also import this p
 except for those whose names start with an underscore.
 """
 
-from rolegate.client._async import AsyncClient
-from rolegate.client._sync import Client
-from rolegate.client._values import Caller, Decision
+from rolegate.client._clients import AsyncClient, Client
 from rolegate.client.channel import Tls
 from rolegate.client.errors import AdminRefused, InvalidRequest, RolegateError, Unavailable
+from rolegate.client.requests import Caller, Decision
 from rolegate.client.workspace_admin import AsyncWorkspaceAdmin, WorkspaceAdmin
 
 __all__ = [

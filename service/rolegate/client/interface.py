@@ -1,25 +1,239 @@
-"""The parts of `AsyncClient` and `AsyncEngine` that front ends use, and a wrapper must have."""
+"""The methods that both clients and both engines have, each written once.
+
+The protocols at the end name those that front ends use, and so those that a wrapper must have.
+"""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from functools import partial, wraps
+from inspect import isawaitable
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, cast
 
 import grpc
 
-from rolegate.client._values import Caller
-from rolegate.client.methods import AsyncMethods
+from rolegate.client import requests
+from rolegate.client.blocking import blocking
+from rolegate.client.paging import all_pages
+from rolegate.client.requests import Access, Caller, Check, Decision, Kind, access_number, describe
+from rolegate.client.workspace_admin import AsyncWorkspaceAdmin, WorkspaceAdmin
 from rolegate.v1 import (
     account_pb2_grpc,
     admin_pb2_grpc,
+    common_pb2,
     oauth_pb2_grpc,
     policy_pb2,
     policy_pb2_grpc,
+    workspace_pb2,
 )
 
 _P = ParamSpec("_P")
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
+
+
+class _Methods(ABC):
+    """What the blocking and the async methods share."""
+
+    call: Callable[..., Any]
+    _bindings: requests.Bindings | None = (
+        None  # an engine sends no arguments, so it has none to leave out
+    )
+
+    @abstractmethod
+    def _decide(self, check: Check, timeout: float | None) -> Any:
+        """Returns the Decision. An async client or engine may return an awaitable of it."""
+
+    async def _call(
+        self,
+        method: grpc.aio.UnaryUnaryMultiCallable[_Request, _Response],
+        request: _Request,
+        timeout: float | None = None,
+    ) -> _Response:
+        """Calls a unary RPC. In a blocking client or engine, it blocks instead of suspending."""
+        answer = self.call(method, request, timeout=timeout)
+        return cast(_Response, await answer if isawaitable(answer) else answer)
+
+
+class _BlockingCheck(_Methods):
+    """`check` is the one method that is written in its blocking form.
+
+    Deriving it from a coroutine would slow each check of an `Engine` by several percent.
+    """
+
+    def check(
+        self,
+        caller: Caller,
+        workspace: str,
+        tool: str,
+        arguments: Mapping[str, object] | None = None,
+        *,
+        resolved: requests.Resolved = (),
+        resolved_objects: requests.ResolvedObjects = (),
+        kind: Kind = "tool",
+        confirmed: bool = False,
+        audit_only: bool = False,
+        call_id: str = "",
+        probe: bool = False,
+        timeout: float | None = None,
+    ) -> Decision:
+        """Decides whether the caller may run this tool. A refusal is returned, not raised.
+
+        arguments: all of the call's arguments. Only those that the catalog binds are sent.
+        resolved: (address, "read" or "write") pairs that the handler looked up itself.
+        resolved_objects: (kind, object, "read" or "write") triples that it looked up itself.
+        confirmed: the person has agreed to this very call.
+        audit_only: marks the check as a dry run in the decision log.
+        call_id: ties the checks of one call together in the decision log.
+        probe: the answer only decides what to show, so the check is not logged.
+        """
+        check = Check(
+            caller,
+            workspace,
+            tool,
+            arguments,
+            resolved,
+            resolved_objects,
+            kind,
+            confirmed,
+            audit_only,
+            call_id,
+            probe,
+        )
+        decision: Decision = self._decide(check, timeout)
+        return decision
+
+
+def _awaitable(
+    check: Callable[Concatenate[Any, _P], Decision],
+) -> Callable[Concatenate[Any, _P], Coroutine[Any, Any, Decision]]:
+    """Returns the async form of `check`, with the same signature and docstring."""
+
+    @wraps(check)
+    async def run(*arguments: Any, **keywords: Any) -> Decision:
+        answer: Decision | Awaitable[Decision] = check(*arguments, **keywords)
+        return answer if isinstance(answer, Decision) else await answer
+
+    return run
+
+
+class AsyncMethods(_Methods):
+    """The base of `AsyncClient` and `AsyncEngine`."""
+
+    policy: policy_pb2_grpc.PolicyServiceAsyncStub
+    admin: admin_pb2_grpc.AdminServiceAsyncStub
+
+    check = _awaitable(_BlockingCheck.check)
+
+    async def list_tools(
+        self, caller: Caller, workspace: str, *, timeout: float | None = None
+    ) -> policy_pb2.ListAllowedToolsResponse:
+        """Returns the tools to show the model. The list can go stale, so `check` every call."""
+        request = describe(policy_pb2.ListAllowedToolsRequest, caller, workspace)
+        listed = await self._call(self.policy.ListAllowedTools, request, timeout)
+        if self._bindings:
+            self._bindings.learn(listed)
+        return listed
+
+    async def who_am_i(
+        self, caller: Caller, workspace: str = "", *, timeout: float | None = None
+    ) -> policy_pb2.WhoAmIResponse:
+        """Returns what the caller may do in `workspace`, or in their key's or app's default one."""
+        request = describe(policy_pb2.WhoAmIRequest, caller, workspace)
+        return await self._call(self.policy.WhoAmI, request, timeout)
+
+    async def report_outcome(
+        self,
+        caller: Caller,
+        workspace: str,
+        tool: str,
+        outcome: str,
+        *,
+        kind: Kind = "tool",
+        call_id: str = "",
+        argument: str = "",
+    ) -> None:
+        """Tells the decision log how a call ended, if that differs from what its last check said.
+
+        `outcome` is "allowed" if the call ran, or else the code of its refusal. `argument` is the
+        bound argument that the refusal is about.
+        """
+        fields = {"tool": tool, "outcome": outcome, "call_id": call_id, "argument": argument}
+        request = describe(policy_pb2.ReportOutcomeRequest, caller, workspace, **fields)
+        request.kind = requests.KIND_NUMBERS[kind]
+        await self._call(self.policy.ReportOutcome, request)
+
+    def on_behalf_of(self, caller: Caller, workspace: str) -> AsyncWorkspaceAdmin:
+        """Returns the admin methods, with this caller's rights. They need the account token."""
+        return AsyncWorkspaceAdmin(self._call, self.admin, caller, workspace)
+
+    async def create_workspace(
+        self,
+        workspace: str,
+        owner: str,
+        *,
+        addresses: Mapping[str, Access] | None = None,
+        objects: Mapping[tuple[str, str], Access] | None = None,
+    ) -> bool:
+        """Creates a workspace with its first owner. A client needs the account token.
+
+        `addresses` and `objects` are the owner's grants, such as `{"*@acme.example": "write"}` and
+        `{("file", "/docs/**"): "read"}`. Returns False if the same call was made before. If the
+        name is otherwise taken, the error's code is ALREADY_EXISTS.
+        """
+        with requests.sendable():
+            request = workspace_pb2.CreateWorkspaceRequest(
+                workspace=workspace,
+                owner=owner,
+                addresses=[
+                    common_pb2.AddressAccess(address=pattern, access=access_number(access))
+                    for pattern, access in (addresses or {}).items()
+                ],
+                objects=[
+                    common_pb2.ObjectAccess(kind=kind, object=pattern, access=access_number(access))
+                    for (kind, pattern), access in (objects or {}).items()
+                ],
+            )
+        return (await self._call(self.admin.CreateWorkspace, request)).changed
+
+    async def list_workspaces(self) -> list[workspace_pb2.Workspace]:
+        """Returns every workspace, and needs the admin token. `who_am_i` lists one person's."""
+        send = partial(self._call, self.admin.ListWorkspaces)
+        listed = await all_pages(send, workspace_pb2.ListWorkspacesRequest(), "workspaces")
+        return list(listed.workspaces)
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class BlockingMethods(_BlockingCheck):
+    """The base of `Client` and `Engine`."""
+
+    list_tools = blocking(AsyncMethods.list_tools)
+    who_am_i = blocking(AsyncMethods.who_am_i)
+    report_outcome = blocking(AsyncMethods.report_outcome)
+    create_workspace = blocking(AsyncMethods.create_workspace)
+    list_workspaces = blocking(AsyncMethods.list_workspaces)
+
+    def on_behalf_of(self, caller: Caller, workspace: str) -> WorkspaceAdmin:
+        """Returns the admin methods, with this caller's rights. They need the account token."""
+        return WorkspaceAdmin(self._call, cast(AsyncMethods, self).admin, caller, workspace)
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 def _signature_of(
@@ -75,12 +289,12 @@ class AdminClient(AccountClient, Protocol):
     def admin(self) -> admin_pb2_grpc.AdminServiceAsyncStub: ...
 
 
-def require_interface(client: object, *interfaces: type) -> None:
+def require_interface(client: object, interface: type) -> None:
     """Raises TypeError if `client` lacks a method, as a blocking client does.
 
     That shows the mistake at start-up, rather than in every call.
     """
-    wanted = sorted({name for interface in interfaces for name in dir(interface) if name[0] != "_"})
+    wanted = [name for name in dir(interface) if name[0] != "_"]
     # Look at the class first, since reading a stub ties an AsyncClient to the current event loop.
     if lacking := [n for n in wanted if not (hasattr(type(client), n) or hasattr(client, n))]:
         raise TypeError(

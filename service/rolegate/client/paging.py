@@ -1,9 +1,9 @@
 """Reads the lists that the service returns a page at a time."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
-from rolegate.client.blocking import blocking
+from rolegate.client.blocking import finish
 from rolegate.client.errors import InvalidRequest
 from rolegate.v1.admin_pb2 import Group
 from rolegate.v1.decisions_pb2 import ListDecisionsResponse
@@ -24,28 +24,25 @@ _Request = TypeVar("_Request", bound=_ListRequest)
 _Page = TypeVar("_Page", bound=_ListResponse)
 
 
-async def pages(fetch: Callable[[str], Awaitable[_Page]]) -> AsyncIterator[_Page]:
-    """Yields each page of a list. `fetch` takes a page token, which is empty for the first page."""
-    yield (page := await fetch(""))
+async def pages(
+    send: Callable[[_Request], Awaitable[_Page]], request: _Request
+) -> AsyncIterator[_Page]:
+    """Yields each page of the list that `request` asks for."""
+    yield (page := await send(request))
     while page.next_page_token:
-        yield (page := await fetch(page.next_page_token))
+        request.page_token = page.next_page_token
+        yield (page := await send(request))
 
 
 def blocking_pages(send: Callable[[_Request], _Page], request: _Request) -> Iterator[_Page]:
-    """Yields each page of the list that `request` asks for, through a blocking client."""
+    """The blocking form of `pages`."""
 
-    async def fetch(token: str) -> _Page:
-        request.page_token = token
+    async def send_now(request: _Request) -> _Page:
         return send(request)
 
-    remaining = pages(fetch)
-    while (page := _next_page(remaining)) is not None:
+    remaining = pages(send_now, request)
+    while (page := finish(anext(remaining, None))) is not None:
         yield page
-
-
-@blocking
-async def _next_page(remaining: AsyncIterator[Any]) -> Any:
-    return await anext(remaining, None)
 
 
 async def all_pages(
@@ -58,13 +55,8 @@ async def all_pages(
     if limit is not None and limit < 1:
         raise InvalidRequest("limit must be 1 or more")
     request.page_size = min(limit or MAX_PAGE_SIZE, MAX_PAGE_SIZE)
-
-    async def fetch(token: str) -> _Page:
-        request.page_token = token
-        return await send(request)
-
     found, count = [], 0
-    async for page in pages(fetch):
+    async for page in pages(send, request):
         found.append(page)
         count += len(getattr(page, field))
         if limit is not None and count >= limit:

@@ -9,11 +9,10 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 
 import grpc
 
-from rolegate.client._values import Caller
 from rolegate.client.blocking import blocking
 from rolegate.client.errors import InvalidRequest
 from rolegate.client.paging import all_pages, whole_groups
-from rolegate.client.requests import Access, access_number, fill_caller, sendable
+from rolegate.client.requests import Access, Caller, access_number, fill_caller, sendable
 from rolegate.v1 import admin_pb2 as pb
 from rolegate.v1 import admin_pb2_grpc, analysis_pb2, decisions_pb2, policy_pb2, workspace_pb2
 
@@ -60,6 +59,14 @@ class _BoundToCaller:
             fill_caller(request.on_behalf_of, self._caller)
         return request
 
+    async def _change(
+        self, request_type: Callable[_P, _Delegated], *given: _P.args, **fields: _P.kwargs
+    ) -> bool:
+        """Calls the RPC that takes this type of request, and returns its `changed`."""
+        method = getattr(self._stub, request_type.__name__.removesuffix("Request"))
+        request = self._request(request_type, *given, **fields)
+        return bool((await self._send(method, request)).changed)
+
 
 class AsyncWorkspaceAdmin(_BoundToCaller):
     """Administers one workspace, as far as one caller may. A client's `on_behalf_of` returns it.
@@ -85,24 +92,21 @@ class AsyncWorkspaceAdmin(_BoundToCaller):
         replaces, or else that of the membership. The call fails if that time has passed, or if the
         replaced roles expire at different times.
         """
-        if isinstance(roles, Mapping):
-            permanent = [role for role, end in roles.items() if end is None]
-            timed: list[Any] = [
-                {"role": role, "expire_time": _aware(end)}
-                for role, end in roles.items()
-                if end is not None
-            ]
-            request = self._request(
-                pb.SetMemberRequest, user=user, permanent_roles=permanent, timed_roles=timed
-            )
-        else:
-            request = self._request(pb.SetMemberRequest, user=user, roles=_names(roles))
-        return (await self._send(self._stub.SetMember, request)).changed
+        if not isinstance(roles, Mapping):
+            return await self._change(pb.SetMemberRequest, user=user, roles=_names(roles))
+        permanent = [role for role, end in roles.items() if end is None]
+        timed: list[Any] = [
+            {"role": role, "expire_time": _aware(end)}
+            for role, end in roles.items()
+            if end is not None
+        ]
+        return await self._change(
+            pb.SetMemberRequest, user=user, permanent_roles=permanent, timed_roles=timed
+        )
 
     async def remove_member(self, user: str) -> bool:
         """Removes the user's roles, groups, grants, keys and app access in this workspace."""
-        request = self._request(pb.RemoveMemberRequest, user=user)
-        return (await self._send(self._stub.RemoveMember, request)).changed
+        return await self._change(pb.RemoveMemberRequest, user=user)
 
     async def groups(self) -> list[pb.Group]:
         """Returns every group, with all of its members."""
@@ -118,18 +122,16 @@ class AsyncWorkspaceAdmin(_BoundToCaller):
         With neither, someone who is in the group already keeps their expiry, and anyone else gets
         that of their membership.
         """
-        request = self._request(
+        return await self._change(
             pb.AddGroupMemberRequest,
             user=user,
             group=group,
             expire_time=_aware(until),
             permanent=permanent,
         )
-        return (await self._send(self._stub.AddGroupMember, request)).changed
 
     async def remove_from_group(self, user: str, group: str) -> bool:
-        request = self._request(pb.RemoveGroupMemberRequest, user=user, group=group)
-        return (await self._send(self._stub.RemoveGroupMember, request)).changed
+        return await self._change(pb.RemoveGroupMemberRequest, user=user, group=group)
 
     async def grants(self, user: str = "") -> list[pb.ObjectGrant]:
         """Returns the addresses and objects that are granted to anyone, or only to `user`."""
@@ -141,18 +143,16 @@ class AsyncWorkspaceAdmin(_BoundToCaller):
         self, user: str, pattern: str, access: Access, *, kind: str = "address"
     ) -> bool:
         """Sets the user's access to an address or, with `kind`, to an object."""
-        request = self._request(
+        return await self._change(
             pb.GrantObjectRequest,
             user=user,
             kind=kind,
             object=pattern,
             access=access_number(access),
         )
-        return (await self._send(self._stub.GrantObject, request)).changed
 
     async def revoke_grant(self, user: str, pattern: str, *, kind: str = "address") -> bool:
-        request = self._request(pb.RevokeObjectRequest, user=user, kind=kind, object=pattern)
-        return (await self._send(self._stub.RevokeObject, request)).changed
+        return await self._change(pb.RevokeObjectRequest, user=user, kind=kind, object=pattern)
 
     async def roles(self) -> list[pb.Role]:
         """Returns the workspace's own roles, and those that all workspaces share."""
@@ -163,13 +163,12 @@ class AsyncWorkspaceAdmin(_BoundToCaller):
         self, name: str, permissions: Collection[str] = (), includes: Collection[str] = ()
     ) -> bool:
         """Creates a role with these permissions, plus those of the roles that it `includes`."""
-        request = self._request(
+        return await self._change(
             pb.CreateRoleRequest,
             name=name,
             permissions=_names(permissions),
             includes=_names(includes),
         )
-        return (await self._send(self._stub.CreateRole, request)).changed
 
     async def update_role(
         self,
@@ -183,25 +182,18 @@ class AsyncWorkspaceAdmin(_BoundToCaller):
 
         Raises `InvalidRequest` if you leave out a list that is not empty, rather than clear it.
         """
-        request = self._request(
-            pb.UpdateRoleRequest,
-            name=name,
-            permissions=None if permissions is None else _names(permissions),
-            includes=None if includes is None else _names(includes),
-            in_addition=in_addition,
-        )
         lists = {"permissions": permissions, "includes": includes}
-        omitted = [field for field, given in lists.items() if given is None]
+        given: Any = {field: _names(names) for field, names in lists.items() if names is not None}
+        omitted = [field for field in lists if field not in given]
         # Called through the class, since `WorkspaceAdmin.roles` cannot be awaited.
         for role in await AsyncWorkspaceAdmin.roles(self) if omitted else ():
             for field in omitted:
                 if (role.name, role.workspace) == (name, self._workspace) and getattr(role, field):
                     raise InvalidRequest(f"this would drop the role's {field}; give them, or []")
-        return (await self._send(self._stub.UpdateRole, request)).changed
+        return await self._change(pb.UpdateRoleRequest, name=name, in_addition=in_addition, **given)
 
     async def delete_role(self, name: str, *, move_members_to: str = "") -> bool:
-        request = self._request(pb.DeleteRoleRequest, name=name, move_members_to=move_members_to)
-        return (await self._send(self._stub.DeleteRole, request)).changed
+        return await self._change(pb.DeleteRoleRequest, name=name, move_members_to=move_members_to)
 
     async def credentials(self, user: str = "") -> list[workspace_pb2.Credential]:
         """Returns the keys and apps that can reach the workspace, or only those of `user`."""
@@ -210,13 +202,11 @@ class AsyncWorkspaceAdmin(_BoundToCaller):
         return list((await all_pages(send, request, "credentials")).credentials)
 
     async def revoke_key(self, user: str, key_id: str) -> bool:
-        request = self._request(workspace_pb2.RevokeCredentialRequest, user=user, key_id=key_id)
-        return (await self._send(self._stub.RevokeCredential, request)).changed
+        return await self._change(workspace_pb2.RevokeCredentialRequest, user=user, key_id=key_id)
 
     async def revoke_app(self, user: str, app: str) -> bool:
         """Takes this workspace away from one of the user's apps, which keeps any others."""
-        request = self._request(workspace_pb2.RevokeCredentialRequest, user=user, app=app)
-        return (await self._send(self._stub.RevokeCredential, request)).changed
+        return await self._change(workspace_pb2.RevokeCredentialRequest, user=user, app=app)
 
     async def restore_credentials(
         self, user: str = "", *, key_id: str = "", app: str = "", hold_id: str = ""
@@ -302,8 +292,7 @@ class AsyncWorkspaceAdmin(_BoundToCaller):
 
     async def delete_workspace(self) -> bool:
         """Deletes the workspace's rules and keys, and takes it away from every app."""
-        request = self._request(workspace_pb2.DeleteWorkspaceRequest)
-        return (await self._send(self._stub.DeleteWorkspace, request)).changed
+        return await self._change(workspace_pb2.DeleteWorkspaceRequest)
 
 
 class WorkspaceAdmin(_BoundToCaller):

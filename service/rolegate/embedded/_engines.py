@@ -15,7 +15,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from time import monotonic
 from types import SimpleNamespace
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
@@ -27,7 +27,7 @@ from rolegate.app.context import CallContext
 from rolegate.app.logs.settings import DATABASE, log_settings
 from rolegate.client import Decision, InvalidRequest, Unavailable
 from rolegate.client.channel import DEFAULT_TIMEOUT
-from rolegate.client.methods import AsyncMethods, BlockingMethods
+from rolegate.client.interface import AsyncMethods, BlockingMethods
 from rolegate.client.requests import Check
 from rolegate.embedded._runtime import Runtime, log
 from rolegate.embedded.conversion import client_decision, read_request
@@ -44,6 +44,14 @@ from rolegate.v1 import (
 
 _T = TypeVar("_T")
 _Request = TypeVar("_Request")
+
+
+def _stub(service: ServiceDescriptor) -> Any:
+    """Declares a stand-in for a generated stub, which has the service's unary methods."""
+    unary = [method for method in service.methods if not method.server_streaming]
+    return cached_property(
+        lambda engine: SimpleNamespace(**{one.name: partial(engine._invoke, one) for one in unary})
+    )
 
 
 class _BaseEngine(ABC):
@@ -137,17 +145,6 @@ class _BaseEngine(ABC):
 
         return runtime.submit(method.name, answer)
 
-    def _stub(self, service: ServiceDescriptor) -> object:
-        """Returns a stand-in for a generated stub, which has the service's unary methods."""
-        unary = (method for method in service.methods if not method.server_streaming)
-        return SimpleNamespace(**{method.name: partial(self._invoke, method) for method in unary})
-
-    @abstractmethod
-    def _invoke(
-        self, method: MethodDescriptor, request: Message, *, timeout: float | None = None
-    ) -> object:
-        """Answers a call to a method of a stub."""
-
     @abstractmethod
     def _wait(self, answer: Future[_T]) -> _T | Awaitable[_T]: ...
 
@@ -172,21 +169,10 @@ class Engine(_BaseEngine, BlockingMethods):
     Raises `RolegateError` if the policy is invalid, or the database or the log cannot be used.
     """
 
-    @cached_property
-    def policy(self) -> policy_pb2_grpc.PolicyServiceStub:
-        return cast("policy_pb2_grpc.PolicyServiceStub", self._stub(POLICY_SERVICE))
-
-    @cached_property
-    def accounts(self) -> account_pb2_grpc.AccountServiceStub:
-        return cast("account_pb2_grpc.AccountServiceStub", self._stub(ACCOUNT_SERVICE))
-
-    @cached_property
-    def oauth(self) -> oauth_pb2_grpc.OAuthServiceStub:
-        return cast("oauth_pb2_grpc.OAuthServiceStub", self._stub(OAUTH_SERVICE))
-
-    @cached_property
-    def admin(self) -> admin_pb2_grpc.AdminServiceStub:
-        return cast("admin_pb2_grpc.AdminServiceStub", self._stub(ADMIN_SERVICE))
+    policy: policy_pb2_grpc.PolicyServiceStub = _stub(POLICY_SERVICE)
+    accounts: account_pb2_grpc.AccountServiceStub = _stub(ACCOUNT_SERVICE)
+    oauth: oauth_pb2_grpc.OAuthServiceStub = _stub(OAUTH_SERVICE)
+    admin: admin_pb2_grpc.AdminServiceStub = _stub(ADMIN_SERVICE)
 
     def call(
         self,
@@ -201,9 +187,6 @@ class Engine(_BaseEngine, BlockingMethods):
     def close(self) -> None:
         """Fails the calls in flight. Using the engine again reads the policy anew."""
         self._close()
-
-    async def _call(self, method: Any, request: Any, timeout: float | None = None) -> Any:
-        return self.call(method, request, timeout=timeout)
 
     def _invoke(
         self, method: MethodDescriptor, request: Message, *, timeout: float | None = None
@@ -221,21 +204,10 @@ class AsyncEngine(_BaseEngine, AsyncMethods):
     blocks while the policy is read.
     """
 
-    @cached_property
-    def policy(self) -> policy_pb2_grpc.PolicyServiceAsyncStub:
-        return cast("policy_pb2_grpc.PolicyServiceAsyncStub", self._stub(POLICY_SERVICE))
-
-    @cached_property
-    def accounts(self) -> account_pb2_grpc.AccountServiceAsyncStub:
-        return cast("account_pb2_grpc.AccountServiceAsyncStub", self._stub(ACCOUNT_SERVICE))
-
-    @cached_property
-    def oauth(self) -> oauth_pb2_grpc.OAuthServiceAsyncStub:
-        return cast("oauth_pb2_grpc.OAuthServiceAsyncStub", self._stub(OAUTH_SERVICE))
-
-    @cached_property
-    def admin(self) -> admin_pb2_grpc.AdminServiceAsyncStub:
-        return cast("admin_pb2_grpc.AdminServiceAsyncStub", self._stub(ADMIN_SERVICE))
+    policy: policy_pb2_grpc.PolicyServiceAsyncStub = _stub(POLICY_SERVICE)
+    accounts: account_pb2_grpc.AccountServiceAsyncStub = _stub(ACCOUNT_SERVICE)
+    oauth: oauth_pb2_grpc.OAuthServiceAsyncStub = _stub(OAUTH_SERVICE)
+    admin: admin_pb2_grpc.AdminServiceAsyncStub = _stub(ADMIN_SERVICE)
 
     async def watch(self) -> AsyncIterator[policy_pb2.WatchPolicyResponse]:
         """Yields whose tool lists may have changed, until the engine is closed."""
@@ -257,9 +229,6 @@ class AsyncEngine(_BaseEngine, AsyncMethods):
     async def close(self) -> None:
         """Fails the calls in flight. Using the engine again reads the policy anew."""
         await asyncio.to_thread(self._close)
-
-    async def _call(self, method: Any, request: Any, timeout: float | None = None) -> Any:
-        return await self.call(method, request, timeout=timeout)
 
     async def _invoke(
         self, method: MethodDescriptor, request: Message, *, timeout: float | None = None

@@ -1,22 +1,22 @@
-"""The asyncio client."""
+"""The blocking client and the asyncio client."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import cached_property, partial
+from time import monotonic
 from typing import Any, TypeVar
 
 import grpc
 
 from rolegate.client import channel as _channel
 from rolegate.client._stream import UNPARSED, CheckStream
-from rolegate.client._values import Decision, read_decision
 from rolegate.client.channel import Tls
 from rolegate.client.errors import Unavailable, translate
-from rolegate.client.methods import AsyncMethods
-from rolegate.client.requests import Bindings, Check, traced
+from rolegate.client.interface import AsyncMethods, BlockingMethods
+from rolegate.client.requests import Bindings, Check, Decision, read_decision, traced
 from rolegate.v1 import (
     account_pb2_grpc,
     admin_pb2_grpc,
@@ -27,7 +27,94 @@ from rolegate.v1 import (
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
+
 _CLOSED = "the client was closed"
+_NO_METHOD = "/rolegate.v1.None/None"
+
+
+class Client(BlockingMethods):
+    """A blocking client, which is safe to share between threads and reconnects by itself.
+
+    `target` is HOST:PORT or unix:PATH. `token` is the front end's own caller token. `timeout` is
+    the deadline of each call, in seconds.
+
+    Every method raises `RolegateError` if it gets no answer. The service must be at least as new as
+    the client, or every call raises `Unavailable` with the reason "SERVICE_TOO_OLD".
+    """
+
+    def __init__(
+        self,
+        target: str = _channel.DEFAULT_TARGET,
+        *,
+        token: str | None = None,
+        tls: Tls | None = None,
+        timeout: float = _channel.DEFAULT_TIMEOUT,
+        unsafe_plaintext: bool = False,
+    ) -> None:
+        self._metadata = _channel.metadata(token)
+        credentials = _channel.credentials(target, tls, unsafe_plaintext)
+        options = _channel.options(target)
+        self._channel = (
+            grpc.secure_channel(target, credentials, options)
+            if credentials
+            else grpc.insecure_channel(target, options)
+        )
+        self._timeout = timeout
+        self._down = False
+        self._bindings: Bindings = Bindings()
+        versioned = _channel.stating_version(self._channel)
+        self.policy = policy_pb2_grpc.PolicyServiceStub(versioned)
+        self.accounts = account_pb2_grpc.AccountServiceStub(versioned)
+        self.oauth = oauth_pb2_grpc.OAuthServiceStub(versioned)
+        self.admin = admin_pb2_grpc.AdminServiceStub(versioned)
+
+    def call(
+        self,
+        method: grpc.UnaryUnaryMultiCallable[_Request, _Response],
+        request: _Request,
+        *,
+        timeout: float | None = None,
+    ) -> _Response:
+        """Calls a unary method of `policy`, `accounts`, `oauth` or `admin`.
+
+        It adds the token and a deadline, and raises `RolegateError` in place of gRPC's errors.
+        """
+        seconds = self._timeout if timeout is None else timeout
+        deadline = monotonic() + seconds
+        if self._down:
+            self._await_connection(min(_channel.RECONNECT_WAIT, seconds / 2))
+        try:
+            response = method(
+                request, timeout=deadline - monotonic(), metadata=traced(self._metadata)
+            )
+        except grpc.RpcError as error:
+            failure = translate(error)
+            self._down = isinstance(failure, Unavailable)
+            raise failure from None
+        self._down = False
+        return response
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _decide(self, check: Check, timeout: float | None) -> Decision:
+        deadline = monotonic() + (self._timeout if timeout is None else timeout)
+        request = self._bindings.request(check)
+        while True:
+            response = self.call(self.policy.CheckInvoke, request, timeout=deadline - monotonic())
+            if not self._bindings.amend(request, response, check.arguments):
+                return read_decision(response)
+
+    def _await_connection(self, seconds: float) -> None:
+        # Any answer proves a connection. channel_ready_future would leave a polling thread behind.
+        ping: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(_NO_METHOD)
+        with suppress(grpc.RpcError):
+            ping(b"", timeout=seconds, wait_for_ready=True)
+
+
+def _stub(stub_type: Callable[[Any], object]) -> Any:
+    """Declares a stub that is made on first use, since that ties the client to an event loop."""
+    return cached_property(lambda client: stub_type(_channel.stating_version(client._channel)))
 
 
 class AsyncClient(AsyncMethods):
@@ -36,6 +123,11 @@ class AsyncClient(AsyncMethods):
     You can create it before there is an event loop, and it belongs to the loop that first uses it.
     Concurrent checks share a gRPC stream, unless `stream` is false.
     """
+
+    policy: policy_pb2_grpc.PolicyServiceAsyncStub = _stub(policy_pb2_grpc.PolicyServiceStub)
+    accounts: account_pb2_grpc.AccountServiceAsyncStub = _stub(account_pb2_grpc.AccountServiceStub)
+    oauth: oauth_pb2_grpc.OAuthServiceAsyncStub = _stub(oauth_pb2_grpc.OAuthServiceStub)
+    admin: admin_pb2_grpc.AdminServiceAsyncStub = _stub(admin_pb2_grpc.AdminServiceStub)
 
     def __init__(
         self,
@@ -56,7 +148,7 @@ class AsyncClient(AsyncMethods):
         self._down = False
         self._connecting: asyncio.Task[None] | None = None
         self._connected = asyncio.Event()
-        self._bindings = Bindings()
+        self._bindings: Bindings = Bindings()
 
     @cached_property
     def _channel(self) -> grpc.aio.Channel:
@@ -64,22 +156,6 @@ class AsyncClient(AsyncMethods):
         if self._credentials:
             return grpc.aio.secure_channel(self._target, self._credentials, options)
         return grpc.aio.insecure_channel(self._target, options)
-
-    @cached_property
-    def policy(self) -> policy_pb2_grpc.PolicyServiceAsyncStub:
-        return policy_pb2_grpc.PolicyServiceStub(_channel.stating_version(self._channel))
-
-    @cached_property
-    def accounts(self) -> account_pb2_grpc.AccountServiceAsyncStub:
-        return account_pb2_grpc.AccountServiceStub(_channel.stating_version(self._channel))
-
-    @cached_property
-    def oauth(self) -> oauth_pb2_grpc.OAuthServiceAsyncStub:
-        return oauth_pb2_grpc.OAuthServiceStub(_channel.stating_version(self._channel))
-
-    @cached_property
-    def admin(self) -> admin_pb2_grpc.AdminServiceAsyncStub:
-        return admin_pb2_grpc.AdminServiceStub(_channel.stating_version(self._channel))
 
     async def watch(self) -> AsyncIterator[policy_pb2.WatchPolicyResponse]:
         """Yields whose tool lists may have changed, until the client is closed.
@@ -142,12 +218,6 @@ class AsyncClient(AsyncMethods):
             response = await self._ask(request, deadline, keyed)
             if not self._bindings.amend(request, response, check.arguments):
                 return read_decision(response)
-
-    async def _call(self, method: Any, request: Any, timeout: float | None = None) -> Any:
-        return await self.call(method, request, timeout=timeout)
-
-    def _learn(self, listed: policy_pb2.ListAllowedToolsResponse) -> None:
-        self._bindings.learn(listed)
 
     async def _ask(
         self, request: policy_pb2.CheckInvokeRequest, deadline: float, keyed: bool

@@ -7,7 +7,7 @@ from datetime import datetime
 import pytest
 
 from rolegate.client import Caller
-from rolegate.console import _exports
+from rolegate.console import _activity
 from rolegate.embedded import AsyncEngine
 from tests.console.gallery import company_policy
 from tests.console.support import Person, host
@@ -26,7 +26,7 @@ def table(page):
 async def test_calls_are_counted_ranked_filtered_and_exported(
     as_, rpc, tenants_service, monkeypatch
 ):
-    monkeypatch.setattr(_exports, "_PAGE", 10)
+    monkeypatch.setattr(_activity, "_EXPORT_PAGE", 10)
     for user, tool in [("olga", "pay")] * 27 + [("vera", "send")] * 2 + [("=1+1", "@Zoë")]:
         verdict(rpc, user, tool=tool)
     verdict(rpc, "mina", "globex", "pay")

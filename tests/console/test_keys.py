@@ -7,7 +7,7 @@ import pytest
 from playwright.async_api import expect
 
 from rolegate.client import Caller
-from rolegate.console import _account
+from rolegate.console import _keys
 from tests.console.support import host
 from tests.mcp.oauth.support import Site, button
 from tests.mcp.support import listening
@@ -145,7 +145,7 @@ async def test_a_double_click_makes_one_key_and_shows_a_secret_that_works(as_, r
 
     await click()
     secret = (await click()).secret
-    monkeypatch.setattr(_account, "_DOUBLE_CLICK", timedelta())
+    monkeypatch.setattr(_keys, "_DOUBLE_CLICK", timedelta())
     assert "cannot be shown again" in (await click()).text
     assert (sends(rpc, secret), len(call(rpc, "ListApiKeys", user="mina").keys)) == ("allowed", 1)
 

@@ -1,47 +1,46 @@
-"""Assembles the pages into routes for a host application to mount."""
+"""Assembles the pages into routes, for a host application or for `rolegate console`."""
 
 import logging
+import secrets
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from inspect import isawaitable
 from os import PathLike
 
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from rolegate.client import Caller
-from rolegate.client.interface import AdminClient, PolicyClient, require_interface
-from rolegate.console import _words
-from rolegate.console._account import KeysPage
-from rolegate.console._activity import ActivityPage, HistoryPage
-from rolegate.console._admin import Admin, Operator
-from rolegate.console._credentials import CredentialsPage
-from rolegate.console._exports import ActivityExport, HistoryExport
-from rolegate.console._member import GroupsPage, MemberPage, MembersPage, NewMemberPage
-from rolegate.console._paging import Paging
-from rolegate.console._roles import NewRolePage, RolePage, RolesPage
-from rolegate.console._screen import InWorkspace, Screen, Site, WorkspacePage, render
-from rolegate.console._why import WhyPage
+from rolegate.client.interface import AdminClient, require_interface
+from rolegate.console import _activity, _keys, _member, _roles, _why, _words
+from rolegate.console._forms import EditPage
+from rolegate.console._screen import Admin, Paging, Screen, Site, render
 from rolegate.pages.rendering import Form, PageError, Pages, redirect
-from rolegate.pages.urls import origin_of, own_url
-from rolegate.pages.visits import SessionCheck, SignedIn, Visit
+from rolegate.pages.urls import OwnHostOnly, origin_of, own_url, path_of
+from rolegate.pages.visits import SessionCheck, SignedIn, Visit, same
 
 Groups = Callable[[Request], Awaitable[Sequence[str]] | Sequence[str]]
 
-_IN_A_WORKSPACE: dict[str, WorkspacePage] = {
-    "members": MembersPage(),
-    "groups": GroupsPage(),
-    "member": MemberPage(),
-    "new-member": NewMemberPage(),
-    "roles": RolesPage(),
-    "role": RolePage(),
-    "new-role": NewRolePage(),
-    "keys": CredentialsPage(),
-    "activity": ActivityPage(),
-    "activity.csv": ActivityExport(),
-    "history": HistoryPage(),
-    "history.csv": HistoryExport(),
-    "why": WhyPage(),
+_OPERATOR_COOKIE = "rolegate_console"
+_READ_ONLY_PAGES = {
+    "members": _member.members_page,
+    "groups": _member.groups_page,
+    "roles": _roles.roles_page,
+    "activity": _activity.activity_page,
+    "activity.csv": _activity.activity_csv,
+    "history": _activity.history_page,
+    "history.csv": _activity.history_csv,
+    "why": _why.why_page,
+}
+_PAGES_WITH_FORMS: dict[str, EditPage | _keys.CredentialsPage] = {
+    "member": _member.MemberPage(),
+    "new-member": _member.NewMemberPage(),
+    "role": _roles.RolePage(),
+    "new-role": _roles.NewRolePage(),
+    "keys": _keys.CredentialsPage(),
 }
 
 
@@ -75,7 +74,7 @@ class Console:
         apps_url: str = "",
         invite_url: str = "",
     ) -> None:
-        require_interface(client, PolicyClient, AdminClient)
+        require_interface(client, AdminClient)
 
         async def admin_for(visit: Visit) -> Admin:
             asserted = groups(visit.request) if groups else ()
@@ -84,59 +83,100 @@ class Console:
 
         self.url: str = str(own_url("url", url)).rstrip("/")
         self.keys_url: str = f"{self.url}/account/keys"
-        pages = console_pages(self.url, templates, keys_url=self.keys_url, apps_url=apps_url)
+        pages = _pages(self.url, templates, keys_url=self.keys_url, apps_url=apps_url)
         sessions = SessionCheck(pages, signed_in, sign_in_url)
+        keys = _keys.KeysPage(client, self.keys_url)
         self.routes: list[Route] = [
-            *workspace_routes(Site(self.url, admin_for, invite_url), sessions),
-            sessions.route(self.keys_url, KeysPage(client, self.keys_url)),
+            *_workspace_routes(Site(self.url, admin_for, invite_url), sessions),
+            sessions.route(self.keys_url, keys.show, keys.submit),
         ]
 
 
-def console_pages(url: str, templates: str | PathLike[str] | None, **links: str) -> Pages:
+def _pages(url: str, templates: str | PathLike[str] | None, **links: str) -> Pages:
     origin, logger = origin_of(own_url("url", url)), logging.getLogger("rolegate.console")
     return Pages(
         origin, templates, logger, "rolegate.console", console_url=url, words=_words, **links
     )
 
 
-def workspace_routes(site: Site, sessions: SessionCheck) -> list[Route]:
+def _workspace_routes(site: Site, sessions: SessionCheck) -> list[Route]:
+    def route(
+        path: str,
+        show: Callable[[Screen], Awaitable[Response]],
+        submit: Callable[[Screen, Form], Awaitable[Response]] = _no_form,
+    ) -> Route:
+        url = f"{site.url}/{path}"
+        return sessions.route(url, site.in_workspace(show), site.in_workspace(submit))
+
     return [
-        sessions.route(site.url, _StartPage(site)),
-        *(
-            sessions.route(f"{site.url}/{path}", InWorkspace(site, page))
-            for path, page in _IN_A_WORKSPACE.items()
-        ),
+        sessions.route(site.url, partial(_start_page, site), _no_form),
+        *(route(path, show) for path, show in _READ_ONLY_PAGES.items()),
+        *(route(path, page.show, page.submit) for path, page in _PAGES_WITH_FORMS.items()),
     ]
 
 
-class _StartPage:
-    """The first page, on which the admin chooses a workspace."""
-
-    def __init__(self, site: Site) -> None:
-        self._admin_for = site.admin_for
-        self._chosen = InWorkspace(site, _FirstTab())
-
-    async def show(self, visit: Visit) -> Response:
-        query = visit.request.query_params
-        if query.get("workspace"):
-            return await self._chosen.show(visit)
-        admin, paging = await self._admin_for(visit), Paging(query)
-        workspaces, noun = await admin.workspaces(paging), "workspace"
-        if workspaces:
-            noun = (await admin.ask("GetAdminAccess", workspace=workspaces[0][0])).workspace_noun
-        values = {"paging": paging, "noun": noun, "operator": isinstance(admin, Operator)}
-        return render(visit, "start.html", workspaces=workspaces, **values)
-
-    async def submit(self, visit: Visit, form: Form) -> Response:
-        raise PageError("bad_request")
+async def _no_form(_: Visit | Screen, form: Form) -> Response:
+    raise PageError("bad_request")
 
 
-class _FirstTab(WorkspacePage):
+async def _start_page(site: Site, visit: Visit) -> Response:
+    """Lets the admin choose a workspace, and describes each in a few words."""
+    if visit.request.query_params.get("workspace"):
+        return await site.in_workspace(_first_tab)(visit)
+    admin, paging = await site.admin_for(visit), Paging(visit.request.query_params)
+    if admin.operator:
+        listed = paging.note(await admin.ask("ListWorkspaces", **paging.fields()))
+        counts = ((one.name, one.member_count) for one in listed.workspaces)
+        workspaces = [(name, f"{count:,} member{'s' * (count != 1)}") for name, count in counts]
+    else:
+        me = await admin.client.who_am_i(admin.caller)
+        found = paging.of(me.memberships, lambda held: held.workspace)
+        workspaces = [(held.workspace, ", ".join(held.roles)) for held in found]
+    noun = "workspace"
+    if workspaces:
+        noun = (await admin.ask("GetAdminAccess", workspace=workspaces[0][0])).workspace_noun
+    values = {"paging": paging, "noun": noun, "operator": admin.operator}
+    return render(visit, "start.html", workspaces=workspaces, **values)
+
+
+async def _first_tab(screen: Screen) -> Response:
     """Redirects to the first tab that the admin may see."""
+    for _, path in screen.tabs:
+        return redirect(screen.url(path))
+    return screen.refuse(f"Your role in this {screen.access.workspace_noun} opens no admin page.")
 
-    async def show(self, screen: Screen) -> Response:
-        for _, path in screen.tabs:
-            return redirect(screen.url(path))
-        return screen.refuse(
-            f"Your role in this {screen.access.workspace_noun} opens no admin page."
-        )
+
+def operator_site(
+    client: AdminClient, origin: str, user: str, *, delegated: bool
+) -> tuple[Starlette, str]:
+    """Returns the site of `rolegate console`, and the one-time link that signs a browser in.
+
+    If `delegated`, the pages act with the rights of `user`. Otherwise they have the rights of the
+    client's token, and `user` is only the name to record in the history.
+    """
+    code, session = secrets.token_urlsafe(32), secrets.token_urlsafe(32)
+    # A browser sends cookies to every port of a host, but only for a matching path. A secret path
+    # therefore hides the session from other local servers.
+    url = f"{origin}/{secrets.token_urlsafe(16)}"
+    admin = Admin(client, Caller(user), operator=not delegated)
+    closed = _pages(origin, None)  # the error page must not reveal the secret path
+    used = False
+
+    def signed_in(request: Request) -> str | None:
+        return user if same(request.cookies.get(_OPERATOR_COOKIE, ""), session) else None
+
+    async def admin_for(_: Visit) -> Admin:
+        return admin
+
+    async def enter(request: Request) -> Response:
+        nonlocal used
+        if used or request.method != "GET" or not same(request.query_params.get("code", ""), code):
+            return closed.render(request, "console/closed.html", 403)
+        used, response = True, redirect(url)
+        response.set_cookie(_OPERATOR_COOKIE, session, path=path_of(url), httponly=True)
+        return response
+
+    sessions = SessionCheck(_pages(url, None), signed_in, f"{origin}/")
+    routes = [Route("/", enter), *_workspace_routes(Site(url, admin_for), sessions)]
+    site = Starlette(routes=routes, middleware=[Middleware(OwnHostOnly, origin)])
+    return site, f"{origin}/?code={code}"

@@ -1,8 +1,173 @@
-"""Reads what people type into forms."""
+"""Forms, and the three steps of every change to the rules: fill in, review the effects, and save.
 
+Only what was reviewed is saved. The review page carries the revision that it was based on, and a
+request id that lets the service recognize a double click.
+"""
+
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time
+from hashlib import sha256
+from typing import Any
 
+from google.protobuf.message import Message
+from grpc import StatusCode
+from starlette.responses import Response
+
+from rolegate.client import RolegateError
+from rolegate.console import _words
+from rolegate.console._screen import Screen
 from rolegate.pages.rendering import Form
+from rolegate.v1.admin_pb2 import PreviewChangeRequest
+from rolegate.v1.analysis_pb2 import PreviewChangeResponse
+
+_PREVIEW_FIELDS = {
+    one.message_type.name: one.name
+    for one in PreviewChangeRequest.DESCRIPTOR.oneofs_by_name["change"].fields
+    if one.message_type
+}
+_ANSWERS = {
+    StatusCode.INVALID_ARGUMENT: 400,
+    StatusCode.PERMISSION_DENIED: 403,
+    StatusCode.NOT_FOUND: 404,
+    StatusCode.ALREADY_EXISTS: 409,
+    StatusCode.FAILED_PRECONDITION: 409,
+}
+_ATTEMPTS = 4
+_CHANGED_MEANWHILE = (
+    "Someone changed this while you were editing it, so nothing was saved. "
+    "The page shows how it is now, and the form still holds what you chose."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    question: str  # the heading of its review
+    method: str
+    fields: dict[str, Any]
+    then: str  # the URL to go to after saving
+    removes: bool = False
+    warning: str = ""
+    # If the change replaces a whole role or list of roles: the fingerprint of the value that the
+    # form was filled in from. It detects that someone else has edited it meanwhile.
+    seen: str | None = field(default=None, kw_only=True)
+
+
+class EditPage:
+    async def render(self, screen: Screen, typed: Form | None, status: int) -> Response:
+        """Renders the page. If `typed` is given, the form is filled in from it."""
+        raise NotImplementedError
+
+    async def read(self, screen: Screen, form: Form) -> Change | Response:
+        """Returns the change that the form asks for, or another response. Raises FormError."""
+        raise NotImplementedError
+
+    async def present(self, screen: Screen) -> str:
+        """Returns the fingerprint of the current value, to compare with `Change.seen`."""
+        raise NotImplementedError
+
+    async def show(self, screen: Screen) -> Response:
+        return await self.render(screen, None, 200)
+
+    async def submit(self, screen: Screen, form: Form) -> Response:
+        status = 200
+        try:
+            if form.get("step") != "back":
+                change = await self.read(screen, form)
+                if isinstance(change, Response):
+                    return change
+                return await self._review_or_save(screen, form, change)
+        except FormError as error:
+            screen.error, status = str(error), 400
+        except _ChangedMeanwhile as changed:
+            screen.error, status = _CHANGED_MEANWHILE, 409
+            # The person has been warned, so their next submission may overwrite the new value.
+            form = Form([*form.multi_items(), ("seen", str(changed))])
+        except RolegateError as error:
+            if error.code not in _ANSWERS:
+                raise
+            screen.error, status = _words.sentence(str(error)), _ANSWERS[error.code]
+        return await self.render(screen, form, status)
+
+    async def _review_or_save(self, screen: Screen, form: Form, change: Change) -> Response:
+        request = screen.request(change.method, **change.fields)
+        asked, revision = fingerprint(request), form.get("revision", "")
+        saving = form.get("step") == "save" and form.get("asked") == asked
+        for _ in range(_ATTEMPTS):
+            if saving and await _save(screen, change, revision, form.get("request_id", "")):
+                return screen.done(change.then, await _after_saving(screen, request))
+            preview = await _preview(screen, request)
+            if preview.changed and change.seen is not None:
+                # Read this after the preview, so that any later edit fails `if_revision` on saving.
+                now = await self.present(screen)
+                # The other edit may be this very change, saved by the first half of a double click.
+                if now != change.seen and (preview := await _preview(screen, request)).changed:
+                    raise _ChangedMeanwhile(now)
+            if not preview.changed:
+                return screen.done(change.then, "Nothing had to change, since it was already so.")
+            revision, preview.revision = preview.revision, ""
+            reviewed = fingerprint(preview)
+            # If the preview is still the one that was reviewed, retry the save without asking.
+            if not saving or reviewed != form.get("reviewed"):
+                break
+        if saving:
+            screen.error = "Someone changed the rules meanwhile, so nothing was saved. Look again."
+        own = {"asked": asked, "reviewed": reviewed, "revision": revision}
+        own["request_id"] = secrets.token_urlsafe(16)
+        typed = (pair for pair in form.multi_items() if pair[0] not in (*own, "csrf_token", "step"))
+        losers = (
+            u for effect in preview.role_effects if effect.lost_permissions for u in effect.users
+        )
+        return screen.render(
+            "review.html",
+            409 if saving else 200,
+            change=change,
+            preview=preview,
+            fields=[*(pair for pair in typed if pair[1]), *own.items()],
+            labels=await screen.labels(),
+            loses_own=screen.visit.user in losers and not screen.admin.operator,
+        )
+
+
+class _ChangedMeanwhile(Exception):
+    """Someone else has edited the same value. The argument is its new fingerprint."""
+
+
+async def _preview(screen: Screen, request: Message) -> PreviewChangeResponse:
+    field = _PREVIEW_FIELDS[request.DESCRIPTOR.name]
+    preview: PreviewChangeResponse = await screen.ask("PreviewChange", **{field: request})
+    return preview
+
+
+async def _after_saving(screen: Screen, request: Message) -> str:
+    """Returns the notice to show after a save.
+
+    If the form was sent before, the service changed nothing and repeated its first answer. So this
+    checks that the change is still in effect before it says "Saved".
+    """
+    with suppress(RolegateError):  # as when the admin has demoted themselves
+        if (await _preview(screen, request)).changed:
+            return "This was saved earlier, and has been changed since. Here is how it is now."
+    return "Saved. It counts from the very next call."
+
+
+async def _save(screen: Screen, change: Change, revision: str, request_id: str) -> bool:
+    """Saves the change. Returns False if the workspace has changed since `revision`."""
+    try:
+        await screen.ask(
+            change.method, **change.fields, if_revision=revision, request_id=request_id
+        )
+    except RolegateError as error:
+        if error.code is StatusCode.ABORTED:
+            return False
+        if error.reason != "REQUEST_ID_REUSED":  # the first click saved it, at a later revision
+            raise
+    return True
+
+
+def fingerprint(message: Message) -> str:
+    return sha256(message.SerializeToString(deterministic=True)).hexdigest()
 
 
 class FormError(Exception):

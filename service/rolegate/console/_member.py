@@ -6,35 +6,39 @@ from typing import Any
 from starlette.responses import Response
 
 from rolegate.client.requests import access_number
-from rolegate.console._changes import Change, EditPage, fingerprint
-from rolegate.console._forms import FormError, end_fields, read_end, required, text
-from rolegate.console._screen import Screen, WorkspacePage
+from rolegate.console._forms import (
+    Change,
+    EditPage,
+    FormError,
+    end_fields,
+    fingerprint,
+    read_end,
+    required,
+    text,
+)
+from rolegate.console._screen import Screen
 from rolegate.console._words import GROUP
 from rolegate.pages.rendering import Form, redirect
 from rolegate.pages.urls import with_query
 from rolegate.v1.admin_pb2 import Group, GroupMember, Member
 
 _GROUPS_OFFERED = 200  # in the list on a person's page; for others, use the group's page
+_ALSO_ENDS = "Their API keys for this {0} are deleted, and their connected apps lose this {0}."
 
 
-class MembersPage(WorkspacePage):
-    async def show(self, screen: Screen) -> Response:
-        paging = screen.paging()
-        listed = await screen.search("ListMembers", include_objects=True, **paging.fields())
-        members = paging.note(listed).members if listed else []
-        return screen.render("members.html", members=members, paging=paging)
+async def members_page(screen: Screen) -> Response:
+    paging = screen.paging()
+    members = await screen.items(paging, "ListMembers", "members", include_objects=True)
+    return screen.render("members.html", members=members, paging=paging)
 
 
-class GroupsPage(WorkspacePage):
-    async def show(self, screen: Screen) -> Response:
-        if not screen.access.has_groups:
-            return redirect(screen.url("members"))
-        paging = screen.paging()
-        listed = await screen.search(
-            "ListGroups", omit_members=True, include_objects=True, **paging.fields()
-        )
-        groups = paging.note(listed).groups if listed else []
-        return screen.render("groups.html", groups=groups, paging=paging)
+async def groups_page(screen: Screen) -> Response:
+    if not screen.access.has_groups:
+        return redirect(screen.url("members"))
+    paging = screen.paging()
+    fields = {"omit_members": True, "include_objects": True}
+    groups = await screen.items(paging, "ListGroups", "groups", **fields)
+    return screen.render("groups.html", groups=groups, paging=paging)
 
 
 class MemberPage(EditPage):
@@ -44,17 +48,17 @@ class MemberPage(EditPage):
             return redirect(screen.url("members"))
         group, held = _group_in(screen, subject), await _held_by(screen, subject)
         paging, people_paging = screen.paging(), screen.paging("people_")
-        grants = await screen.search("ListObjects", user=subject, **paging.fields())
+        grants = await screen.items(paging, "ListObjects", "objects", user=subject)
         people: list[GroupMember] = []
         others = None
         if group:
-            listed = await screen.search("ListGroups", group=group, **people_paging.fields())
-            for part in people_paging.note(listed).groups if listed else ():
+            for part in await screen.items(people_paging, "ListGroups", "groups", group=group):
                 people += part.members
         elif screen.access.has_groups and screen.may_change("members"):
             others = await screen.ask("ListGroups", omit_members=True, page_size=_GROUPS_OFFERED)
         groups = [GROUP + one.name for one in others.groups] if others else []
-        offered = await screen.access_to([subject, *groups, *(one.user for one in people)])
+        shown = [subject, *groups, *(one.user for one in people)]
+        offered = await screen.ask("GetAdminAccess", users=shown)
         action = typed.get("action", "") if typed else ""
         return screen.render(
             "member.html",
@@ -63,7 +67,7 @@ class MemberPage(EditPage):
             group=group,
             held=held,
             has_ends=_has_ends(held),
-            grants=paging.note(grants).objects if grants else [],
+            grants=grants,
             paging=paging,
             people=people,
             people_paging=people_paging,
@@ -93,18 +97,15 @@ class MemberPage(EditPage):
                         raise FormError("Choose a role. To take all access away, remove them.")
                     fields["allow_no_roles"] = True
                 question = f"Change the roles of {who}?"
-                return Change(question, _SET, fields, here, seen=form.get("seen", ""))
+                return Change(question, "SetMember", fields, here, seen=form.get("seen", ""))
             case "grant":
                 pattern = required(form, "object", "Type the address or object to grant.")
                 fields = {"user": subject, "kind": text(form, "kind"), "object": pattern}
                 fields["access"] = access_number(form.get("access", ""))
                 return Change(f"Grant this to {who}?", "GrantObject", fields, here)
             case "revoke":
-                fields = {
-                    "user": subject,
-                    "kind": text(form, "kind"),
-                    "object": text(form, "object"),
-                }
+                pattern = text(form, "object")
+                fields = {"user": subject, "kind": text(form, "kind"), "object": pattern}
                 return Change(f"Take this from {who}?", "RevokeObject", fields, here, removes=True)
             case "join":
                 fields = _group_membership(form, subject, group) | {"expire_time": read_end(form)}
@@ -154,11 +155,7 @@ class NewMemberPage(EditPage):
         if (held.roles or held.timed_roles) and form.get("step") != "save":
             raise FormError(f"{name} has a role here already. Change it on their own page.")
         question = f"Add the group {name}?" if is_group else f"Add {name}?"
-        return Change(question, _SET, _roles(form, subject, Member()), there)
-
-
-_SET = "SetMember"
-_ALSO_ENDS = "Their API keys for this {0} are deleted, and their connected apps lose this {0}."
+        return Change(question, "SetMember", _roles(form, subject, Member()), there)
 
 
 async def _require_invited(screen: Screen, subject: str) -> None:

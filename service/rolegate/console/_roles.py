@@ -1,16 +1,13 @@
 """The table of roles and permissions, and the pages that create and edit a role."""
 
 from collections import defaultdict
-from functools import partial
 from typing import Any
 
 from starlette.responses import Response
 
 from rolegate.client.paging import all_pages
-from rolegate.client.requests import admin_request
-from rolegate.console._changes import Change, EditPage, fingerprint
-from rolegate.console._forms import FormError, required, text
-from rolegate.console._screen import Screen, WorkspacePage
+from rolegate.console._forms import Change, EditPage, FormError, fingerprint, required, text
+from rolegate.console._screen import Screen
 from rolegate.console._words import labels_of
 from rolegate.pages.rendering import Form
 from rolegate.v1.admin_pb2 import Role
@@ -19,11 +16,10 @@ from rolegate.v1.analysis_pb2 import GetMatrixResponse, MatrixEntry
 _COLUMNS = 8
 
 
-class RolesPage(WorkspacePage):
-    async def show(self, screen: Screen) -> Response:
-        paging = screen.paging()
-        matrix = await screen.search("GetMatrix", **paging.fields(_COLUMNS)) or GetMatrixResponse()
-        return screen.render("roles.html", paging=paging, **_catalog(paging.note(matrix)))
+async def roles_page(screen: Screen) -> Response:
+    paging = screen.paging()
+    matrix = await screen.search("GetMatrix", **paging.fields(_COLUMNS)) or GetMatrixResponse()
+    return screen.render("roles.html", paging=paging, **_catalog(paging.note(matrix)))
 
 
 class NewRolePage(EditPage):
@@ -42,18 +38,16 @@ class NewRolePage(EditPage):
 class RolePage(EditPage):
     async def render(self, screen: Screen, typed: Form | None, status: int) -> Response:
         name = screen.param("name")
-        request = admin_request("GetMatrix", workspace=screen.workspace, search=name)
-        matrix = await all_pages(partial(screen.admin.send, "GetMatrix"), request, "roles")
+        request = screen.request("GetMatrix", search=name)
+        matrix = await all_pages(screen.admin.send, request, "roles")
         role = next((role for role in matrix.roles if role.name == name), None)
         if role is None:
             why = f"This {screen.access.workspace_noun} has no such role. It may have been deleted."
             return screen.refuse(why, 404)
         own, shared = await _definitions(screen)
         action = typed.get("action", "") if typed else ""
-        stored = [
-            *(("permission", p) for p in own.permissions),
-            *(("include", r) for r in own.includes),
-        ]
+        stored = [("permission", permission) for permission in own.permissions]
+        stored += [("include", included) for included in own.includes]
         kept = typed if typed and action == "define" else None
         return screen.render(
             "role.html",
@@ -90,12 +84,8 @@ class RolePage(EditPage):
 
 
 async def _definitions(screen: Screen) -> tuple[Role, Role]:
-    """Returns the workspace's own definition of the role, and the shared one.
-
-    Either is an empty Role if there is no such definition.
-    """
-    request = admin_request("ListRoles", workspace=screen.workspace)
-    listed = await all_pages(partial(screen.admin.send, "ListRoles"), request, "roles")
+    """Returns the workspace's own definition of the role and the shared one, or empty Roles."""
+    listed = await all_pages(screen.admin.send, screen.request("ListRoles"), "roles")
     found = {role.workspace: role for role in listed.roles if role.name == screen.param("name")}
     return found.get(screen.workspace, Role()), found.get("*", Role())
 

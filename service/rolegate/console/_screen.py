@@ -1,22 +1,30 @@
-"""What all the pages about one workspace share."""
+"""What the console's pages share: paging, requests to the service, and the `Screen`."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
+from urllib.parse import urlencode
 
+from starlette.datastructures import QueryParams
 from starlette.responses import Response
 
-from rolegate.client import AdminRefused, InvalidRequest
+from rolegate.client import AdminRefused, Caller, InvalidRequest
+from rolegate.client.interface import AdminClient
+from rolegate.client.requests import admin_request, fill_caller
 from rolegate.console import _words
-from rolegate.console._admin import Admin, permission_labels
-from rolegate.console._paging import Paging
-from rolegate.pages.rendering import Form, PageError, redirect
+from rolegate.pages.rendering import redirect
 from rolegate.pages.urls import with_query
 from rolegate.pages.visits import Visit
+from rolegate.v1 import policy_pb2
 from rolegate.v1.workspace_pb2 import GetAdminAccessResponse
 
-# (title, path, admin task). Hiding a tab is only a convenience, since the service checks every
-# request.
+PAGE = 25
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_TIMEOUT = 30.0  # a change to a large group takes longer than a check may
+# The service's page tokens lead only forward, so the URL keeps those of the last few pages.
+_REMEMBERED = 8
+# (title, path, admin task). A hidden tab protects nothing: the service checks every request.
 _TABS = (
     ("Members", "members", "view"),
     ("Roles", "roles", "view"),
@@ -26,6 +34,86 @@ _TABS = (
 )
 
 
+class Paging:
+    """Keeps a list's page and search text in the URL. A second list needs a `prefix`."""
+
+    def __init__(self, query: QueryParams, prefix: str = "") -> None:
+        self.search_field, self._field = f"{prefix}search", f"{prefix}page"
+        self.search = query.get(self.search_field, "").strip()
+        self._trail = query.getlist(self._field)
+        self._kept = [(name, value) for name, value in query.multi_items() if name != self._field]
+        self._next = ""
+
+    @property
+    def token(self) -> str:
+        return self._trail[-1] if self._trail else ""
+
+    @property
+    def other_fields(self) -> list[tuple[str, str]]:
+        """The query's other fields, which the search form must keep."""
+        return [(name, value) for name, value in self._kept if name != self.search_field]
+
+    def fields(self, size: int = PAGE) -> dict[str, Any]:
+        """Returns the search and paging fields of a list request."""
+        return {"search": self.search, "page_size": size, "page_token": self.token}
+
+    def note(self, response: _T) -> _T:
+        """Remembers the response's `next_page_token`, and returns the response."""
+        self._next = getattr(response, "next_page_token", "")
+        return response
+
+    def of(self, items: Iterable[_T], key: Callable[[_T], str]) -> list[_T]:
+        """Returns the current page of a list that the service does not page itself."""
+        search = self.search.casefold()
+        later = (one for one in items if key(one) > self.token and search in key(one).casefold())
+        found = sorted(later, key=key)
+        self._next = key(found[PAGE - 1]) if len(found) > PAGE else ""
+        return found[:PAGE]
+
+    def links(self) -> list[tuple[str, str]]:
+        trail, links = self._trail, []
+        if trail:
+            links.append(("First page", self._url([])))
+        if len(trail) > 1:
+            links.append(("Previous", self._url(trail[:-1])))
+        if self._next:
+            links.append(("Next", self._url([*trail, self._next][-_REMEMBERED:])))
+        return links
+
+    def _url(self, trail: list[str]) -> str:
+        return "?" + urlencode([*self._kept, *((self._field, token) for token in trail)])
+
+
+@dataclass(frozen=True, slots=True)
+class Admin:
+    """Sends each request on behalf of `caller`, so the service applies that caller's rights.
+
+    An `operator` has the full rights of the client's token, and is only named in the history.
+    """
+
+    client: AdminClient
+    caller: Caller
+    operator: bool = False
+
+    async def ask(self, method: str, /, **fields: object) -> Any:
+        return await self.send(admin_request(method, **fields))
+
+    async def send(self, request: Any) -> Any:
+        """Calls the RPC of AdminService that takes this type of request."""
+        if not self.operator:
+            request.ClearField("on_behalf_of")  # a request for several pages is sent several times
+            fill_caller(request.on_behalf_of, self.caller)
+        elif hasattr(request, "actor"):
+            request.actor = self.caller.user
+        method = getattr(self.client.admin, request.DESCRIPTOR.name.removesuffix("Request"))
+        return await self.client.call(method, request, timeout=_TIMEOUT)
+
+
+async def permission_labels(client: AdminClient) -> dict[str, str]:
+    listed = await client.call(client.policy.ListPermissions, policy_pb2.ListPermissionsRequest())
+    return _words.labels_of(listed.permissions)
+
+
 @dataclass(frozen=True, slots=True)
 class Site:
     """Where and how the pages are mounted. See `Console`."""
@@ -33,6 +121,28 @@ class Site:
     url: str
     admin_for: Callable[[Visit], Awaitable[Admin]]
     invite_url: str = ""
+
+    def in_workspace(
+        self, page: Callable[Concatenate["Screen", _P], Awaitable[Response]]
+    ) -> Callable[Concatenate[Visit, _P], Awaitable[Response]]:
+        """Wraps a workspace's page, to give it a Screen or say why the person may not see it."""
+
+        async def enter(visit: Visit, /, *given: _P.args, **named: _P.kwargs) -> Response:
+            # There is no default workspace, so that a change cannot land in one that nobody chose.
+            if not (workspace := visit.request.query_params.get("workspace")):
+                return redirect(self.url)
+            admin, screen = await self.admin_for(visit), None
+            try:
+                access = await admin.ask("GetAdminAccess", workspace=workspace)
+                if access.unknown_workspace:  # otherwise a typo in the URL could create a workspace
+                    return render(visit, "refused.html", 404, why="No rule names this workspace.")
+                screen = Screen(self, visit, admin, workspace, access)
+                return await page(screen, *given, **named)
+            except AdminRefused as refused:
+                why = _words.sentence(str(refused))
+                return screen.refuse(why) if screen else render(visit, "refused.html", 403, why=why)
+
+        return enter
 
 
 @dataclass(slots=True)
@@ -70,23 +180,25 @@ class Screen:
         given = {name: str(value) for name, value in fields.items() if value}
         return with_query(f"{self.site.url}/{path}", workspace=self.workspace, **given)
 
+    def request(self, method: str, /, **fields: object) -> Any:
+        """Returns a request about this workspace, for the named RPC of AdminService."""
+        return admin_request(method, workspace=self.workspace, **fields)
+
     async def ask(self, method: str, /, **fields: object) -> Any:
-        """Calls the named RPC of AdminService for this workspace."""
-        return await self.admin.ask(method, workspace=self.workspace, **fields)
+        return await self.admin.send(self.request(method, **fields))
 
     async def search(self, method: str, /, **fields: object) -> Any:
-        """Like `ask`, for input that the person typed. If that is invalid, sets `error` and returns
-        None.
-        """
+        """Like `ask`, for input that was typed. If it is invalid, sets `error` and returns None."""
         try:
             return await self.ask(method, **fields)
         except InvalidRequest as error:
             self.error = _words.sentence(str(error))
             return None
 
-    async def access_to(self, subjects: Iterable[str]) -> GetAdminAccessResponse:
-        response: GetAdminAccessResponse = await self.ask("GetAdminAccess", users=list(subjects))
-        return response
+    async def items(self, paging: Paging, method: str, field: str, /, **fields: object) -> Any:
+        """Returns the items on the current page of a list, which the response has in `field`."""
+        listed = await self.search(method, **paging.fields(), **fields)
+        return getattr(paging.note(listed), field) if listed else []
 
     async def labels(self) -> dict[str, str]:
         return await permission_labels(self.admin.client)
@@ -101,43 +213,6 @@ class Screen:
 
     def done(self, url: str, notice: str) -> Response:
         return self.visit.redirect_with_notice(url, notice=notice)
-
-
-class WorkspacePage:
-    async def show(self, screen: Screen) -> Response:
-        raise NotImplementedError
-
-    async def submit(self, screen: Screen, form: Form) -> Response:
-        raise PageError("bad_request")
-
-
-class InWorkspace:
-    """Serves a WorkspacePage, or says why the person may not see it."""
-
-    def __init__(self, site: Site, page: WorkspacePage) -> None:
-        self._site, self._page = site, page
-
-    async def show(self, visit: Visit) -> Response:
-        return await self._enter(visit, self._page.show)
-
-    async def submit(self, visit: Visit, form: Form) -> Response:
-        return await self._enter(visit, lambda screen: self._page.submit(screen, form))
-
-    async def _enter(self, visit: Visit, work: Callable[[Screen], Awaitable[Response]]) -> Response:
-        # There is no default workspace, so that a change cannot land in one that nobody chose.
-        if not (workspace := visit.request.query_params.get("workspace")):
-            return redirect(self._site.url)
-        admin, screen = await self._site.admin_for(visit), None
-        try:
-            access = await admin.ask("GetAdminAccess", workspace=workspace)
-            if access.unknown_workspace:  # otherwise a typo in the URL could create a workspace
-                return render(visit, "refused.html", 404, why="No rule names this workspace.")
-            return await work(screen := Screen(self._site, visit, admin, workspace, access))
-        except AdminRefused as refused:
-            why = _words.sentence(str(refused))
-            if screen is None:
-                return render(visit, "refused.html", 403, why=why)
-            return screen.refuse(why)
 
 
 def render(visit: Visit, template: str, status: int = 200, /, **values: Any) -> Response:

@@ -8,62 +8,58 @@ from starlette.responses import Response
 from rolegate.client.requests import KIND_NUMBERS, access_number
 from rolegate.common.selectors import Step, parse
 from rolegate.console import _words
-from rolegate.console._screen import Screen, WorkspacePage
+from rolegate.console._screen import Screen
 from rolegate.v1.analysis_pb2 import Binding, MatrixEntry
 
 _SUGGESTED = 50
 
 
-class WhyPage(WorkspacePage):
+async def why_page(screen: Screen) -> Response:
     """Activity links here with what the log has: the refused value, but not the arguments."""
+    user, matrix = screen.param("user"), await screen.ask("GetMatrix", page_size=1)
+    entries = matrix.entries
+    kind, name = _entry_named(screen.param("tool"))
+    found = (one for one in entries if (_words.kind(one.kind), one.name) == (kind, name))
+    entry = next(found, MatrixEntry(name=name))
+    if kind == "resource":  # its arguments are parts of its URI
+        del entry.bindings[:]
+    typed = {one.argument: screen.param(f"arg.{one.argument}") for one in entry.bindings}
+    looked_up = {part: screen.param(part) for part in ("kind", "object")}
+    looked_up["access"] = "write" if screen.param("access") == "write" else "read"
+    if (argument := screen.param("argument")) in typed:
+        typed[argument], looked_up["object"] = looked_up["object"], ""
+    # Forget the chosen key or app when another person is chosen.
+    via = screen.param("via") if screen.param("owner") in ("", user) else ""
+    may_see_keys = "credentials" in screen.access.tasks
+    same_entry = screen.param("uri_of") == name and kind == "resource"
+    uri = screen.param("uri") if same_entry else ""
 
-    async def show(self, screen: Screen) -> Response:
-        user, matrix = screen.param("user"), await screen.ask("GetMatrix", page_size=1)
-        entries = matrix.entries
-        kind, name = _entry_named(screen.param("tool"))
-        found = (one for one in entries if (_words.kind(one.kind), one.name) == (kind, name))
-        entry = next(found, MatrixEntry(name=name))
-        if kind == "resource":  # its arguments are parts of its URI
-            del entry.bindings[:]
-        typed = {one.argument: screen.param(f"arg.{one.argument}") for one in entry.bindings}
-        looked_up = {part: screen.param(part) for part in ("kind", "object")}
-        looked_up["access"] = "write" if screen.param("access") == "write" else "read"
-        if (argument := screen.param("argument")) in typed:
-            typed[argument], looked_up["object"] = looked_up["object"], ""
-        # Forget the chosen key or app when another person is chosen.
-        via = screen.param("via") if screen.param("owner") in ("", user) else ""
-        may_see_keys = "credentials" in screen.access.tasks
-        same_entry = screen.param("uri_of") == name and kind == "resource"
-        uri = screen.param("uri") if same_entry else ""
-
-        answer, credentials = None, []
-        if user and name:
-            call = _call(screen, entry, typed, via if may_see_keys else "")
-            call |= {"user": user, "tool": uri or name, "kind": KIND_NUMBERS[kind]}
-            if looked_up["object"]:
-                call["resolved_objects"] = [
-                    looked_up | {"access": access_number(looked_up["access"])}
-                ]
-            answer = await screen.search("Explain", **call)
-            if answer and may_see_keys:
-                credentials = (await screen.ask("ListCredentials", user=user)).credentials
-        failed = [step for step in answer.steps if not step.passed] if answer else []
-        return screen.render(
-            "why.html",
-            people=(await screen.ask("ListMembers", page_size=_SUGGESTED)).members,
-            entries=entries,
-            labels=_words.labels_of(matrix.permissions),
-            entry=entry,
-            kind=kind,
-            uri=uri or name,
-            typed=typed,
-            looked_up=looked_up,
-            via=via,
-            credentials=credentials,
-            answer=answer,
-            lacking=any(step.absent for step in failed),
-            unfinished=bool(failed) and all(step.absent for step in failed),
-        )
+    answer, credentials = None, []
+    if user and name:
+        call = _call(screen, entry, typed, via if may_see_keys else "")
+        call |= {"user": user, "tool": uri or name, "kind": KIND_NUMBERS[kind]}
+        if looked_up["object"]:
+            call["resolved_objects"] = [looked_up | {"access": access_number(looked_up["access"])}]
+        answer = await screen.search("Explain", **call)
+        if answer and may_see_keys:
+            credentials = (await screen.ask("ListCredentials", user=user)).credentials
+    failed = [step for step in answer.steps if not step.passed] if answer else []
+    return screen.render(
+        "why.html",
+        people=(await screen.ask("ListMembers", page_size=_SUGGESTED)).members,
+        entries=entries,
+        labels=_words.labels_of(matrix.permissions),
+        entry=entry,
+        kind=kind,
+        uri=uri or name,
+        typed=typed,
+        looked_up=looked_up,
+        via=via,
+        credentials=credentials,
+        answer=answer,
+        lacking=any(step.absent for step in failed),
+        unfinished=bool(failed) and all(step.absent for step in failed),
+    )
 
 
 def _entry_named(choice: str) -> tuple[str, str]:

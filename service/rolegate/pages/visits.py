@@ -6,8 +6,9 @@ import secrets
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from inspect import isawaitable
-from typing import Any, Protocol
+from typing import Any
 
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from starlette.requests import Request
@@ -18,6 +19,8 @@ from rolegate.pages.rendering import Form, PageError, Pages, read_form, redirect
 from rolegate.pages.urls import with_query
 
 SignedIn = Callable[[Request], Awaitable[str | None] | str | None]
+Show = Callable[["Visit"], Awaitable[Response]]
+Submit = Callable[["Visit", Form], Awaitable[Response]]
 
 _NOTICE_SECONDS = 60
 
@@ -68,26 +71,19 @@ class Cookies:
         return f"__Host-rolegate_{name}" if self.secure else f"rolegate_{name}"
 
 
-class Page(Protocol):
-    async def show(self, visit: Visit) -> Response: ...
-
-    async def submit(self, visit: Visit, form: Form) -> Response: ...
-
-
 class SessionCheck:
     """Builds routes that require sign-in, and a CSRF token on every post."""
 
     def __init__(self, pages: Pages, signed_in: SignedIn, sign_in_url: str) -> None:
-        self.pages = pages
+        self._pages = pages
         self._signed_in = signed_in
         self._sign_in_url = sign_in_url
-        self._origin = pages.origin
-        self._cookies = Cookies(secure=self._origin.startswith("https:"))
+        self._cookies = Cookies(secure=pages.origin.startswith("https:"))
 
-    def route(self, url: str, page: Page) -> Route:
-        return self.pages.route(url, lambda request: self._enter(request, url, page), "GET", "POST")
+    def route(self, url: str, show: Show, submit: Submit) -> Route:
+        return self._pages.route(url, partial(self._enter, url, show, submit), "GET", "POST")
 
-    async def _enter(self, request: Request, url: str, page: Page) -> Response:
+    async def _enter(self, url: str, show: Show, submit: Submit, request: Request) -> Response:
         # Reject MCP tokens, or a host that reads `request.user` would let an app approve itself.
         if isinstance(request.scope.get("user"), AuthenticatedUser):
             raise PageError("forbidden")
@@ -104,14 +100,14 @@ class SessionCheck:
         # The key lives in a cookie, so replicas need no shared secret. Signing the user's id ties
         # the form to the person who was shown it.
         token = _signature(secret, user)
-        visit = Visit(self.pages, request, user, token, self._cookies)
+        visit = Visit(self._pages, request, user, token, self._cookies)
         if request.method == "POST":
             form = await read_form(request)
             signed = same(form.get("csrf_token", ""), token)
-            if not (signed and comes_from(request, self._origin)):
+            if not (signed and comes_from(request, self._pages.origin)):
                 raise PageError("forbidden")
-            return await page.submit(visit, form)
-        response = await page.show(visit)
+            return await submit(visit, form)
+        response = await show(visit)
         if not kept:
             self._cookies.set(response, "csrf", secret)
         if self._cookies.get(request, "notice"):

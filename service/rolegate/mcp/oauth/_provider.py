@@ -3,8 +3,9 @@
 import math
 import secrets
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
+from google.protobuf.message import Message
 from grpc import StatusCode
 from mcp.server.auth.provider import (
     AuthorizationCode,
@@ -58,11 +59,7 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
     """
 
     def __init__(
-        self,
-        client: AccountClient,
-        urls: Urls,
-        fields: Mapping[str, str],
-        basic_secret: str = "",
+        self, client: AccountClient, urls: Urls, fields: Mapping[str, str], basic_secret: str = ""
     ) -> None:
         self.failure: RolegateError | None = None
         self._client = client
@@ -176,12 +173,7 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
             redirect_uri=str(authorization_code.redirect_uri),  # the SDK has verified it
             resource=self._resource(),
         )
-        try:
-            return _token(
-                (await self._client.call(self._client.oauth.ExchangeCode, request)).tokens
-            )
-        except RolegateError as error:
-            _raise_for_app(error)
+        return await self._exchange(self._client.oauth.ExchangeCode, request)
 
     async def load_refresh_token(
         self, client: OAuthClientInformationFull, refresh_token: str
@@ -203,11 +195,21 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
             resource=self._resource(),
             scope=" ".join(scopes),
         )
+        return await self._exchange(self._client.oauth.ExchangeRefreshToken, request)
+
+    async def _exchange(self, method: Any, request: Message) -> OAuthToken:
         try:
-            answer = await self._client.call(self._client.oauth.ExchangeRefreshToken, request)
+            tokens: pb.OAuthTokens = (await self._client.call(method, request)).tokens
         except RolegateError as error:
-            _raise_for_app(error)
-        return _token(answer.tokens)
+            if error.code in _TOKEN_ERRORS:
+                raise TokenError(_TOKEN_ERRORS[error.code], str(error)) from None
+            raise
+        return OAuthToken(
+            access_token=tokens.access_token,
+            expires_in=tokens.lifetime.seconds,
+            refresh_token=tokens.refresh_token or None,
+            scope=" ".join(tokens.scopes.permissions) if tokens.HasField("scopes") else None,
+        )
 
     async def load_access_token(self, token: str) -> None:
         """Returns None, so /revoke tries `load_refresh_token`. RevokeToken takes either kind."""
@@ -248,21 +250,6 @@ class AuthorizingProvider(Provider):
         else:
             return self._app(registered.client, authenticated=True)
         return None
-
-
-def _raise_for_app(error: RolegateError) -> NoReturn:
-    if error.code in _TOKEN_ERRORS:
-        raise TokenError(_TOKEN_ERRORS[error.code], str(error)) from None
-    raise error
-
-
-def _token(tokens: pb.OAuthTokens) -> OAuthToken:
-    return OAuthToken(
-        access_token=tokens.access_token,
-        expires_in=tokens.lifetime.seconds,
-        refresh_token=tokens.refresh_token or None,
-        scope=" ".join(tokens.scopes.permissions) if tokens.HasField("scopes") else None,
-    )
 
 
 def _grant_types(client: pb.OAuthClient) -> list[str]:

@@ -1,21 +1,47 @@
-"""`AuthorizationServer`, which bundles the OAuth endpoints and pages for a front end to mount."""
+"""The OAuth endpoints: the SDK's handlers, with a tighter size limit and outage handling."""
 
+import json
+from base64 import b64decode
+from contextlib import suppress
+from functools import partial
 from os import PathLike
+from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 
-from mcp.server.auth.settings import AuthSettings
+from mcp.server.auth import routes
+from mcp.server.auth.handlers.authorize import AuthorizationHandler
+from mcp.server.auth.handlers.metadata import MetadataHandler
+from mcp.server.auth.handlers.register import RegistrationHandler
+from mcp.server.auth.handlers.revoke import RevocationHandler
+from mcp.server.auth.handlers.token import TokenHandler
+from mcp.server.auth.middleware.client_auth import ClientAuthenticator
+from mcp.server.auth.settings import AuthSettings, ClientRegistrationOptions, RevocationOptions
+from pydantic_core import from_json, to_json
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Message
 
-from rolegate.client.interface import AccountClient, PolicyClient, require_interface
-from rolegate.mcp._failures import logger
-from rolegate.mcp._tokens import TokenVerifier
-from rolegate.mcp.oauth._apps import AppsPage
-from rolegate.mcp.oauth._consent import ConsentPage
+from rolegate.client import RolegateError, Unavailable
+from rolegate.client.interface import AccountClient, require_interface
+from rolegate.common.text import printable
+from rolegate.mcp._failures import logger, undecided
+from rolegate.mcp._tokens import KEY_PREFIX, TokenVerifier
 from rolegate.mcp.oauth._documents import Fetch
-from rolegate.mcp.oauth._endpoints import Endpoints
 from rolegate.mcp.oauth._fetcher import PublicFetcher
-from rolegate.mcp.oauth._urls import Urls
-from rolegate.pages.rendering import Pages
+from rolegate.mcp.oauth._pages import AppsPage, ConsentPage
+from rolegate.mcp.oauth._provider import AuthorizingProvider, Provider
+from rolegate.mcp.oauth._urls import Destination, Urls
+from rolegate.pages.rendering import Form, Handle, Pages, limited, read_form
+from rolegate.pages.urls import path_of
 from rolegate.pages.visits import SessionCheck, SignedIn
+
+_REGISTRATION = ClientRegistrationOptions(enabled=True)
+_UNSET: tuple[object, ...] = (None, "", [])
+
+
+class _Repeated(Exception):
+    """A request has two values for one parameter."""
 
 
 class AuthorizationServer:
@@ -48,17 +74,166 @@ class AuthorizationServer:
         client_documents: bool | Fetch = True,
         keys_url: str = "",
     ) -> None:
-        require_interface(client, PolicyClient, AccountClient)
-        urls = Urls(resource, issuer)
-        pages = Pages(urls.origin, templates, logger, apps_url=urls.apps, keys_url=keys_url)
-        sessions = SessionCheck(pages, signed_in, sign_in_url)
-        fetch = PublicFetcher() if client_documents is True else client_documents or None
+        require_interface(client, AccountClient)
+        self._client = client
+        self._urls = urls = Urls(resource, issuer)
+        self._pages = Pages(urls.origin, templates, logger, apps_url=urls.apps, keys_url=keys_url)
+        self._fetch = PublicFetcher() if client_documents is True else client_documents or None
+        sessions = SessionCheck(self._pages, signed_in, sign_in_url)
+        consent, apps = ConsentPage(client, urls), AppsPage(client, urls)
 
         self.settings: AuthSettings = urls.settings
         self.token_verifier = TokenVerifier(client, resource=urls.resource)
         self.apps_url: str = urls.apps
         self.routes: list[Route] = [
-            *Endpoints(client, urls, pages, fetch).routes(),
-            sessions.route(urls.consent, ConsentPage(client, urls)),
-            sessions.route(urls.apps, AppsPage(client, urls)),
+            *self._endpoints(),
+            sessions.route(urls.consent, consent.show, consent.submit),
+            sessions.route(urls.apps, apps.show, apps.submit),
         ]
+
+    def _endpoints(self) -> list[Route]:
+        issuer, base = self._urls.settings.issuer_url, path_of(self._urls.issuer)
+        metadata = routes.build_metadata(
+            issuer, None, _REGISTRATION, RevocationOptions(enabled=True)
+        )
+        metadata.authorization_response_iss_parameter_supported = True
+        metadata.client_id_metadata_document_supported = self._fetch is not None
+        discovery = routes.cors_middleware(MetadataHandler(metadata).handle, ["GET", "OPTIONS"])
+        well_known = f"/.well-known/oauth-authorization-server{base}"
+        for_apps: dict[str, Handle] = {
+            routes.REGISTRATION_PATH: self._register,
+            routes.TOKEN_PATH: partial(self._as_client, TokenHandler),
+            routes.REVOCATION_PATH: partial(self._as_client, RevocationHandler),
+        }
+        return [
+            Route(well_known, discovery, methods=["GET", "OPTIONS"]),
+            self._pages.route(str(metadata.authorization_endpoint), self._authorize, "GET", "POST"),
+            *(
+                Route(base + path, _for_apps(handler), methods=["POST", "OPTIONS"])
+                for path, handler in for_apps.items()
+            ),
+        ]
+
+    async def _register(self, request: Request) -> Response:
+        """Registers a client. A null or empty field gets its default, as an absent one does."""
+        body, given = await request.body(), {}
+        with suppress(ValueError):  # the SDK reports invalid JSON
+            if isinstance(metadata := from_json(body), dict):
+                given = {name: value for name, value in metadata.items() if value not in _UNSET}
+                body = to_json({"redirect_uris": None} | given)
+        provider = Provider(self._client, self._urls, given)
+        handler = RegistrationHandler(provider, _REGISTRATION)
+        return await handler.handle(_with_body(request, body))
+
+    async def _as_client(
+        self, handler: type[TokenHandler | RevocationHandler], request: Request
+    ) -> Response:
+        """Serves /token or /revoke, at which a client authenticates itself."""
+        try:
+            fields = self._parameters(await read_form(request))
+        except _Repeated as error:
+            return _refusal("invalid_request", str(error))
+        # RFC 7009 says to ignore a wrong or unknown hint, but the SDK would refuse it.
+        fields.pop("token_type_hint", None)
+        if handler is RevocationHandler and fields.get("token", "").startswith(KEY_PREFIX):
+            return _refusal("unsupported_token_type", "an API key is revoked by its owner")
+        request = _with_body(request, urlencode(fields).encode())
+        provider = Provider(self._client, self._urls, fields, _basic_secret(request))
+        response: Response = await handler(provider, ClientAuthenticator(provider)).handle(request)
+        if provider.failure:
+            raise provider.failure
+        return response
+
+    def _parameters(self, form: Form) -> dict[str, str]:
+        """Drops empty parameters, and raises _Repeated for conflicting ones (RFC 6749, 3.1).
+
+        Given two tokens, the SDK would revoke only the last, and still report success.
+        """
+        fields: dict[str, str] = {}
+        for name, value in form.multi_items():
+            if not value:
+                continue
+            # This may be repeated (RFC 8707). Keep any foreign value, so that it is refused.
+            if name == "resource":
+                if name not in fields or self._urls.is_resource(fields[name]):
+                    fields[name] = value
+            elif fields.setdefault(name, value) != value:
+                raise _Repeated(f"{printable(name, 80)} is given more than once")
+        return fields
+
+    async def _authorize(self, request: Request) -> Response:
+        form = await read_form(request)
+        try:
+            fields = self._parameters(form if request.method == "POST" else request.query_params)
+        except _Repeated as error:
+            return self._pages.problem(request, "bad_request", detail=str(error))
+        plain = {**request.scope, "method": "GET", "query_string": urlencode(fields).encode()}
+        provider = AuthorizingProvider(self._client, self._urls, self._fetch)
+        response: Response = await AuthorizationHandler(provider).handle(Request(plain))
+        if provider.failure:
+            raise provider.failure
+        location = response.headers.get("location")
+        if location is None:
+            detail = provider.bad_document or json.loads(bytes(response.body))["error_description"]
+            return self._pages.problem(request, "bad_request", detail=detail)
+        query = parse_qs(urlsplit(location).query)
+        if "error" not in query:
+            return response
+        # Anyone can register a redirect URI, so redirecting errors automatically would make this an
+        # open redirector (RFC 9700, 4.11.2).
+        return self._pages.problem(
+            request,
+            "bad_request",
+            detail=query.get("error_description", query["error"])[-1],
+            back_url=self._urls.answer(location),
+            destination=Destination.of(location),
+        )
+
+
+def _for_apps(handler: Handle) -> ASGIApp:
+    async def handle(request: Request) -> Response:
+        await request.body()  # caches the body, so that the handler can read it too
+        await read_form(request)  # rejects file uploads
+        try:
+            return await handler(request)
+        except RolegateError as error:
+            return _no_answer(error)
+
+    # These endpoints ignore cookies, so a browser app may call them from any origin.
+    return CORSMiddleware(
+        limited(handle), allow_origins=["*"], allow_methods=["POST"], allow_headers=["*"]
+    )
+
+
+def _with_body(request: Request, body: bytes) -> Request:
+    """Copies a request with a new body, and spells "Basic" in the case that the SDK needs."""
+
+    async def receive() -> Message:
+        return {"type": "http.request", "body": body}
+
+    headers = request.headers.mutablecopy()
+    if (sent := headers.get("authorization", "")).lower().startswith("basic "):
+        headers["authorization"] = f"Basic {sent[6:]}"
+    return Request({**request.scope, "headers": headers.raw}, receive)
+
+
+def _refusal(error: str, description: str) -> Response:
+    body = {"error": error, "error_description": description}
+    return JSONResponse(body, 400, {"Cache-Control": "no-store"})
+
+
+def _basic_secret(request: Request) -> str:
+    """Returns the secret in a Basic header, or "". The SDK rejects a malformed header itself."""
+    scheme, _, encoded = request.headers.get("authorization", "").partition(" ")
+    if scheme == "Basic":
+        with suppress(ValueError):
+            return unquote(b64decode(encoded).decode().partition(":")[2])
+    return ""
+
+
+def _no_answer(error: RolegateError) -> Response:
+    """Answers 503 or 500. A 400 or 401 would make the client discard its tokens or registration."""
+    body = {"error_description": undecided(error).message}
+    if isinstance(error, Unavailable):
+        return JSONResponse({"error": "temporarily_unavailable", **body}, 503, {"Retry-After": "1"})
+    return JSONResponse({"error": "server_error", **body}, 500)

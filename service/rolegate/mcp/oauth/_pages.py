@@ -1,4 +1,4 @@
-"""The Connected apps page, where a person reviews, narrows, restores or removes their apps."""
+"""The pages on which a person decides what their apps may do."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -9,23 +9,17 @@ from typing import Any
 from grpc import StatusCode
 from starlette.responses import Response
 
-from rolegate.client import RolegateError, Unavailable
+from rolegate.client import Caller, RolegateError, Unavailable
 from rolegate.client.interface import AccountClient
 from rolegate.mcp._failures import logger
 from rolegate.mcp.oauth._documents import publisher_of
 from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, roles_in
 from rolegate.mcp.oauth._urls import Destination, Urls
-from rolegate.pages.rendering import Form, redirect
+from rolegate.pages.rendering import Form, PageError, redirect
 from rolegate.pages.visits import Visit
 from rolegate.v1 import account_pb2 as pb
+from rolegate.v1 import oauth_pb2, policy_pb2
 from rolegate.v1.common_pb2 import Scopes
-from rolegate.v1.oauth_pb2 import Authorization
-from rolegate.v1.policy_pb2 import (
-    ListPermissionsRequest,
-    ListPermissionsResponse,
-    Permission,
-    WhoAmIResponse,
-)
 
 _MOST_APPS = 1000  # the service's limit per user, so one page holds them all
 _LONGEST_NOTICE_NAME = 120  # so that the notice fits in a cookie
@@ -43,7 +37,7 @@ class App:
     workspaces: list[str]
     held: dict[str, datetime]  # the workspaces in which it is on hold, and since when
     scopes: list[str] | None
-    permissions: list[Permission]  # those of its scopes that the catalog knows
+    permissions: list[policy_pb2.Permission]  # those of its scopes that the catalog knows
     addresses: list[str] | None
     approved: datetime
     last_token: datetime | None
@@ -59,10 +53,12 @@ class App:
         return self.destination is not None and not (self.access_tokens or self.refresh_tokens)
 
 
+@dataclass(frozen=True, slots=True)
 class AppsPage:
-    def __init__(self, client: AccountClient, urls: Urls) -> None:
-        self._client = client
-        self._urls = urls
+    """The Connected apps page, where a person narrows, restores or removes their apps."""
+
+    _client: AccountClient
+    _urls: Urls
 
     async def show(self, visit: Visit) -> Response:
         apps, values = await self._read(visit.user)
@@ -75,7 +71,8 @@ class AppsPage:
 
     async def submit(self, visit: Visit, form: Form) -> Response:
         app, action, choice = form.get("app", ""), form.get("action", ""), Choice.of(form)
-        approvals = await approvals_of(self._client, visit.user)
+        user, typed = visit.user, choice if action == "narrow" else None
+        approvals = await _approvals_of(self._client, user)
         title = _titles(approvals.values()).get(app, "")
         if action == "remove":
             # On a double click the app is already gone, so take the title from the form.
@@ -84,36 +81,29 @@ class AppsPage:
             if not title:
                 raise BadChoice("no_app")
             if action == "remove":
-                await self._remove(visit.user, app)
+                revoke = pb.RevokeAppRequest(user=user, app=app, actor=user)
+                await self._client.call(self._client.accounts.RevokeApp, revoke)
             elif action == "narrow":
                 await self._narrow(approvals[app], choice, form.getlist("shown"))
             elif action == "restore":
-                await self._restore(visit.user, app, form.get("workspace", ""))
+                workspace = form.get("workspace", "")
+                restore = pb.RestoreAppRequest(user=user, app=app, workspace=workspace, actor=user)
+                await self._client.call(self._client.accounts.RestoreApp, restore)
             else:
                 raise BadChoice("not_offered")
         except BadChoice as error:
-            typed = choice if action == "narrow" else None
             return await self._show_error(visit, app, typed, str(error))
+        except RolegateError as error:
+            if error.code is not StatusCode.FAILED_PRECONDITION:  # as when the app has just changed
+                raise
+            return await self._show_error(visit, app, typed, "not_offered")
         title = title[:_LONGEST_NOTICE_NAME]
         return visit.redirect_with_notice(self._urls.apps, done=action, done_title=title)
-
-    async def _remove(self, user: str, app: str) -> None:
-        request = pb.RevokeAppRequest(user=user, app=app, actor=user)
-        await self._client.call(self._client.accounts.RevokeApp, request)
-
-    async def _restore(self, user: str, app: str, workspace: str) -> None:
-        request = pb.RestoreAppRequest(user=user, app=app, workspace=workspace, actor=user)
-        try:
-            await self._client.call(self._client.accounts.RestoreApp, request)
-        except RolegateError as error:
-            if error.code is StatusCode.FAILED_PRECONDITION:
-                raise BadChoice("not_offered") from None
-            raise
 
     async def _narrow(self, approval: pb.ConnectedApp, choice: Choice, shown: list[str]) -> None:
         """Narrows the app, but keeps any workspace that it gained after the form was shown."""
         roles = await roles_in(self._client, approval.user, approval.workspaces)
-        offer = Offer(roles, scopes_of(approval))
+        offer = Offer(roles, _scopes_of(approval))
         # On a double click, the form still ticks permissions that the first click removed.
         ticked = offer.by_new_names(choice.permissions)
         left = [p.name for p in offer.all.permissions if p.name in ticked]
@@ -126,12 +116,7 @@ class AppsPage:
             scopes=None if scopes is None else Scopes(permissions=scopes),
             actor=approval.user,
         )
-        try:
-            await self._client.call(self._client.accounts.NarrowApp, request)
-        except RolegateError as error:
-            if error.code is StatusCode.FAILED_PRECONDITION:  # changed by another request
-                raise BadChoice("not_offered") from None
-            raise
+        await self._client.call(self._client.accounts.NarrowApp, request)
 
     async def _show_error(
         self, visit: Visit, app: str, choice: Choice | None, error: str
@@ -146,17 +131,16 @@ class AppsPage:
 
     async def _read(self, user: str) -> tuple[dict[str, App], dict[str, Any]]:
         """Returns the person's apps in display order, and the templates' other values."""
-        approvals = (await approvals_of(self._client, user)).values()
+        approvals = (await _approvals_of(self._client, user)).values()
         workspaces = (name for approval in approvals for name in approval.workspaces)
         try:
             roles = await roles_in(self._client, user, workspaces)
-            catalog = await self._client.call(
-                self._client.policy.ListPermissions, ListPermissionsRequest()
-            )
+            request = policy_pb2.ListPermissionsRequest()
+            catalog = await self._client.call(self._client.policy.ListPermissions, request)
         except Unavailable as outage:
             # Removing an app needs no policy, so the page must work while the policy is unreadable.
             logger.warning("roles could not be read: %s", outage)
-            roles, catalog = {}, ListPermissionsResponse()
+            roles, catalog = {}, policy_pb2.ListPermissionsResponse()
         titles = _titles(approvals)
         apps = [_app(found, titles[found.app], roles, catalog.permissions) for found in approvals]
         apps.sort(key=lambda app: (not app.signed_out, app.approved), reverse=True)
@@ -167,13 +151,13 @@ class AppsPage:
         }
 
 
-async def approvals_of(client: AccountClient, user: str) -> dict[str, pb.ConnectedApp]:
+async def _approvals_of(client: AccountClient, user: str) -> dict[str, pb.ConnectedApp]:
     request = pb.ListConnectedAppsRequest(user=user, page_size=_MOST_APPS)
     listed = await client.call(client.accounts.ListConnectedApps, request)
     return {approval.app: approval for approval in listed.apps}
 
 
-def scopes_of(holder: pb.ConnectedApp | Authorization) -> list[str] | None:
+def _scopes_of(holder: pb.ConnectedApp | oauth_pb2.Authorization) -> list[str] | None:
     return list(holder.scopes.permissions) if holder.HasField("scopes") else None
 
 
@@ -192,10 +176,10 @@ def _titles(approvals: Collection[pb.ConnectedApp]) -> dict[str, str]:
 def _app(
     approval: pb.ConnectedApp,
     title: str,
-    roles: Mapping[str, WhoAmIResponse],
-    catalog: Collection[Permission],
+    roles: Mapping[str, policy_pb2.WhoAmIResponse],
+    catalog: Collection[policy_pb2.Permission],
 ) -> App:
-    scopes, workspaces = scopes_of(approval), list(approval.workspaces)
+    scopes, workspaces = _scopes_of(approval), list(approval.workspaces)
     offer = Offer({name: roles[name] for name in workspaces}, scopes) if roles else None
     has = approval.HasField
     return App(
@@ -217,3 +201,114 @@ def _app(
         offer=offer,
         choice=Choice(workspaces, "all", [p.name for p in offer.all.permissions] if offer else ()),
     )
+
+
+@dataclass(frozen=True, slots=True)
+class ConsentPage:
+    """The consent page, where a person chooses what an app may do, or denies it."""
+
+    _client: AccountClient
+    _urls: Urls
+
+    async def show(self, visit: Visit) -> Response:
+        return await self._render(visit, await self._authorization(visit))
+
+    async def submit(self, visit: Visit, form: Form) -> Response:
+        # On a double click the browser discards the first response, so a repeat must succeed too.
+        request_id, repeat_key = _request_id(visit), visit.csrf_token
+        asked, choice = await self._authorization(visit, repeat_key), Choice.of(form)
+        try:
+            if form.get("decision") == "allow":
+                answer = {"code": await self._approve(visit, asked, choice)}
+            else:
+                denial = oauth_pb2.DenyAuthorizationRequest(id=request_id, repeat_key=repeat_key)
+                await self._client.call(self._client.oauth.DenyAuthorization, denial)
+                answer = {"error": "access_denied"}
+        except BadChoice as error:
+            return await self._render(visit, asked, choice, str(error))
+        except RolegateError as error:
+            if error.code is StatusCode.FAILED_PRECONDITION:  # the user just left a workspace
+                return await self._render(visit, asked, choice, "not_offered")
+            if error.reason == "TOO_MANY_APPS":
+                raise PageError("too_many_apps") from None
+            raise _expired_or(error) from None
+        state = asked.state if asked.HasField("state") else None
+        return redirect(self._urls.answer(asked.redirect_uri, **answer, state=state))
+
+    async def _approve(self, visit: Visit, asked: oauth_pb2.Authorization, choice: Choice) -> str:
+        offer, _ = await self._offer(visit.user, asked)
+        scopes = offer.scopes(choice)
+        if scopes is None and offer.limited:
+            scopes = offer.held(choice.workspaces, asked.scopes.permissions)
+        request = oauth_pb2.ApproveAuthorizationRequest(
+            id=_request_id(visit),
+            user=visit.user,
+            workspaces=choice.workspaces,
+            scopes=None if scopes is None else Scopes(permissions=scopes),
+            repeat_key=visit.csrf_token,
+            actor=visit.user,
+        )
+        if scopes is None:
+            request.whole_role = True
+        return (await self._client.call(self._client.oauth.ApproveAuthorization, request)).code
+
+    async def _authorization(self, visit: Visit, repeat_key: str = "") -> oauth_pb2.Authorization:
+        request = oauth_pb2.GetAuthorizationRequest(id=_request_id(visit), repeat_key=repeat_key)
+        try:
+            found = await self._client.call(self._client.oauth.GetAuthorization, request)
+        except RolegateError as error:
+            raise _expired_or(error) from None
+        # Reject a request that was made to another MCP server which shares the service.
+        if found.authorization.resource != self._urls.resource:
+            raise PageError("expired")
+        return found.authorization
+
+    async def _offer(self, user: str, asked: oauth_pb2.Authorization) -> tuple[Offer, str]:
+        """Returns what the user can give the app, and the catalog's word for a workspace."""
+        me = await self._client.who_am_i(Caller(user))
+        roles = await roles_in(self._client, user, (each.workspace for each in me.memberships))
+        return Offer(roles, _scopes_of(asked)), me.workspace_noun
+
+    async def _render(
+        self,
+        visit: Visit,
+        asked: oauth_pb2.Authorization,
+        choice: Choice | None = None,
+        error: str = "",
+    ) -> Response:
+        offer, noun = await self._offer(visit.user, asked)
+        earlier = (await _approvals_of(self._client, visit.user)).get(asked.client.id)
+        return visit.render(
+            "consent.html",
+            400 if error else 200,
+            name=asked.client.name,
+            publisher=publisher_of(asked.client.id),
+            most_workspaces=len(offer.workspaces),
+            destination=Destination.of(asked.redirect_uri),
+            noun=noun,
+            offer=offer,
+            choice=choice or _suggestion(offer, earlier),
+            approved_before=earlier is not None,
+            held=[hold.workspace for hold in earlier.holds] if earlier else [],
+            error=error,
+        )
+
+
+def _suggestion(offer: Offer, earlier: pb.ConnectedApp | None) -> Choice:
+    """Preselects the person's earlier choice, or else read-only access to one workspace."""
+    if earlier is None:
+        only_reads = all(permission.read_only for permission in offer.all.permissions)
+        fallback = "all" if offer.limited and only_reads else "some"
+        first = next(iter(offer.workspaces), "")
+        return Choice([first], "read" if offer.read else fallback)
+    scopes = _scopes_of(earlier)
+    workspaces = [name for name in earlier.workspaces if name in offer.workspaces]
+    return Choice(workspaces, offer.access_of(workspaces, scopes), scopes or ())
+
+
+def _request_id(visit: Visit) -> str:
+    return visit.request.query_params.get("request", "")
+
+
+def _expired_or(error: RolegateError) -> Exception:
+    return PageError("expired") if error.code is StatusCode.NOT_FOUND else error

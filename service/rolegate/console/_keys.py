@@ -1,4 +1,4 @@
-"""The page on which people manage their own API keys. A key never exceeds its owner's role."""
+"""The pages about API keys: a person's own, and those that reach a workspace."""
 
 import secrets
 from datetime import UTC, datetime, timedelta
@@ -7,20 +7,20 @@ from typing import Any
 from grpc import StatusCode
 from starlette.responses import Response
 
-from rolegate.client import RolegateError
+from rolegate.client import Caller, RolegateError
 from rolegate.client.interface import AdminClient
 from rolegate.console import _words
-from rolegate.console._admin import permission_labels
 from rolegate.console._forms import FormError, read_end, required, text
-from rolegate.console._paging import Paging
-from rolegate.console._screen import render
-from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer
+from rolegate.console._screen import Paging, Screen, permission_labels, render
+from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, roles_in
 from rolegate.pages.rendering import Form, redirect
 from rolegate.pages.visits import Visit
 from rolegate.v1 import account_pb2 as pb
-from rolegate.v1 import common_pb2, policy_pb2
+from rolegate.v1 import common_pb2
+from rolegate.v1.workspace_pb2 import Credential
 
 _MOST_KEYS = 1000  # the service's limit for one user, so one request lists them all
+_MOST_SHOWN = 100  # of the keys and apps that share a hold
 _USUAL_LIFE = timedelta(days=90)
 _DOUBLE_CLICK = timedelta(seconds=30)
 _SHOWN = "key_shown"  # a cookie that lists the keys whose secrets this browser has been shown
@@ -28,6 +28,8 @@ _FORM_ERRORS = (StatusCode.INVALID_ARGUMENT, StatusCode.FAILED_PRECONDITION, Sta
 
 
 class KeysPage:
+    """The page on which people manage their own keys. A key never exceeds its owner's role."""
+
     def __init__(self, client: AdminClient, url: str) -> None:
         self._client = client
         self._url = url
@@ -54,7 +56,8 @@ class KeysPage:
                 return redirect(self._url)
         paging = Paging(query)
         found = paging.of(keys, lambda key: f"{key.name} {key.workspace} {key.id}")
-        me = await self._me(visit, "")
+        # Ask without their sign-in groups, since keys do not get those.
+        me = await self._client.who_am_i(Caller(visit.user))
         return render(visit, "account.html", keys=found, paging=paging, me=me, **values)
 
     async def submit(self, visit: Visit, form: Form) -> Response:
@@ -72,10 +75,9 @@ class KeysPage:
             if error.code not in _FORM_ERRORS and error.reason != "TOO_MANY_KEYS":
                 raise
             again = error.reason == "REQUEST_ID_REUSED" or error.code is StatusCode.NOT_FOUND
-            why = "This form has made a key before. Send it again to make another."
-            return await self._new_key_form(
-                visit, form, why if again else _words.sentence(str(error))
-            )
+            reused = "This form has made a key before. Send it again to make another."
+            why = reused if again else _words.sentence(str(error))
+            return await self._new_key_form(visit, form, why)
 
     async def _restore(self, visit: Visit, key_id: str) -> Response:
         request = pb.RestoreApiKeyRequest(user=visit.user, id=key_id, actor=visit.user)
@@ -95,7 +97,9 @@ class KeysPage:
         name = required(form, "name", "Give the key a name, so that you know it later.")
         choice = Choice([workspace], form.get("access", ""), form.getlist("permission"))
         try:
-            scopes = Offer({workspace: await self._me(visit, workspace)}, None).scopes(choice)
+            scopes = Offer(await roles_in(self._client, visit.user, [workspace]), None).scopes(
+                choice
+            )
         except BadChoice:
             raise FormError("Choose at least one permission, among those that you hold.") from None
         request = pb.CreateApiKeyRequest(
@@ -137,7 +141,7 @@ class KeysPage:
 
     async def _new_key_form(self, visit: Visit, typed: Form, error: str = "") -> Response:
         workspace = visit.request.query_params.get("workspace", "")
-        me = await self._me(visit, workspace)
+        me = (await roles_in(self._client, visit.user, [workspace]))[workspace]
         if not me.roles:
             why = f"You have no role of your own in that {me.workspace_noun}, as a key needs."
             return render(visit, "refused.html", 403, why=why)
@@ -145,14 +149,64 @@ class KeysPage:
         values = {"me": me, "offer": offer, "typed": typed, "request_id": request_id}
         return render(visit, "new_key.html", 400 if error else 200, error=error, **values)
 
-    async def _me(self, visit: Visit, workspace: str) -> policy_pb2.WhoAmIResponse:
-        """Returns the person's access without their sign-in groups, since keys do not get those."""
-        caller = policy_pb2.Caller(user=visit.user)
-        request = policy_pb2.WhoAmIRequest(
-            caller=caller, workspace=workspace, omit_memberships=bool(workspace)
-        )
-        return await self._client.call(self._client.policy.WhoAmI, request)
-
 
 def _shown(visit: Visit) -> list[str]:
     return [*filter(None, visit.cookies.get(visit.request, _SHOWN).split("."))]
+
+
+class CredentialsPage:
+    """The page on which an admin lists, revokes and restores a workspace's keys and apps."""
+
+    async def show(self, screen: Screen) -> Response:
+        labels = await screen.labels()
+        if named := screen.param("key_id") or screen.param("app"):
+            owner = screen.param("user")
+            listed = await screen.ask("ListCredentials", user=owner, search=named, page_size=1000)
+            for one in listed.credentials:
+                if (one.user, one.key_id, one.app) == (owner, *_which(screen)):
+                    return await self._confirm(screen, one, labels)
+            return screen.done(screen.url("keys"), "That key or app no longer reaches here.")
+        paging = screen.paging()
+        credentials = await screen.items(paging, "ListCredentials", "credentials")
+        owners = [one.user for one in credentials]
+        locked = (await screen.ask("GetAdminAccess", users=owners)).beyond_own_access
+        values = {"credentials": credentials, "locked": locked, "labels": labels}
+        return screen.render("credentials.html", paging=paging, **values)
+
+    async def submit(self, screen: Screen, form: Form) -> Response:
+        if screen.param("restore"):
+            return await self._restore(screen, form)
+        key_id, app = _which(screen)
+        await screen.ask("RevokeCredential", user=screen.param("user"), key_id=key_id, app=app)
+        what = "key" if key_id else "app"
+        return screen.done(screen.url("keys"), f"Revoked. The {what} no longer works here.")
+
+    async def _confirm(self, screen: Screen, one: Credential, labels: dict[str, str]) -> Response:
+        if not screen.param("restore"):
+            return screen.render("revoke.html", credential=one, labels=labels)
+        if not one.hold.id:
+            return screen.done(screen.url("keys"), "That key or app is not on hold.")
+        alike = await screen.ask("ListCredentials", hold_id=one.hold.id, page_size=_MOST_SHOWN)
+        return screen.render("restore.html", credential=one, alike=alike, labels=labels)
+
+    async def _restore(self, screen: Screen, form: Form) -> Response:
+        """Lifts only the hold that the page showed, and not one that was placed since."""
+        fields = {"hold_id": form.get("hold_id", "")}
+        if form.get("which") != "all":
+            key_id, app = _which(screen)
+            fields |= {"user": screen.param("user"), "key_id": key_id, "app": app}
+        try:
+            done = await screen.ask("RestoreCredentials", **fields)
+        except RolegateError as error:
+            if error.code is not StatusCode.FAILED_PRECONDITION:
+                raise
+            return screen.refuse("Its owner is not a member. Give them a role first.", 409)
+        notice = f"Restored {done.restored:,}." if done.restored else "Nothing was restored."
+        if done.still_held:
+            why = "whose owners are not members, or have more access than you"
+            notice += f" Still on hold: {done.still_held:,}, {why}."
+        return screen.done(screen.url("keys"), notice)
+
+
+def _which(screen: Screen) -> tuple[str, str]:
+    return screen.param("key_id"), screen.param("app")

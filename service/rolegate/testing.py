@@ -12,7 +12,7 @@ from rolegate.client.interface import PolicyClient
 from rolegate.client.requests import Check, Resolved, ResolvedObjects
 from rolegate.decision.decide import decide
 from rolegate.embedded import AsyncEngine, Engine
-from rolegate.embedded.conversion import client_decision, read_request
+from rolegate.embedded.runtime import client_decision, read_request
 from rolegate.mcp import Call
 from rolegate.mcp.guard.call import CallChecker, Target, running
 from rolegate.mcp.guard.requesters import CallerState, Requester

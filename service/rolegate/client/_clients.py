@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import cached_property, partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import grpc
 
@@ -17,13 +17,8 @@ from rolegate.client.channel import Tls
 from rolegate.client.errors import Unavailable, translate
 from rolegate.client.interface import AsyncMethods, BlockingMethods
 from rolegate.client.requests import Bindings, Check, Decision, read_decision, traced
-from rolegate.v1 import (
-    account_pb2_grpc,
-    admin_pb2_grpc,
-    oauth_pb2_grpc,
-    policy_pb2,
-    policy_pb2_grpc,
-)
+from rolegate.v1 import account_pb2_grpc, admin_pb2_grpc, oauth_pb2_grpc, policy_pb2_grpc
+from rolegate.v1 import policy_pb2 as pb
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
@@ -53,16 +48,11 @@ class Client(BlockingMethods):
     ) -> None:
         self._metadata = _channel.metadata(token)
         credentials = _channel.credentials(target, tls, unsafe_plaintext)
-        options = _channel.options(target)
-        self._channel = (
-            grpc.secure_channel(target, credentials, options)
-            if credentials
-            else grpc.insecure_channel(target, options)
-        )
+        self._channel: grpc.Channel = _channel.connect(grpc, target, credentials)
         self._timeout = timeout
         self._down = False
         self._bindings: Bindings = Bindings()
-        versioned = _channel.stating_version(self._channel)
+        versioned = cast(grpc.Channel, _channel.VersionedChannel(self._channel))
         self.policy = policy_pb2_grpc.PolicyServiceStub(versioned)
         self.accounts = account_pb2_grpc.AccountServiceStub(versioned)
         self.oauth = oauth_pb2_grpc.OAuthServiceStub(versioned)
@@ -114,7 +104,7 @@ class Client(BlockingMethods):
 
 def _stub(stub_type: Callable[[Any], object]) -> Any:
     """Declares a stub that is made on first use, since that ties the client to an event loop."""
-    return cached_property(lambda client: stub_type(_channel.stating_version(client._channel)))
+    return cached_property(lambda client: stub_type(_channel.VersionedChannel(client._channel)))
 
 
 class AsyncClient(AsyncMethods):
@@ -152,21 +142,17 @@ class AsyncClient(AsyncMethods):
 
     @cached_property
     def _channel(self) -> grpc.aio.Channel:
-        options = _channel.options(self._target)
-        if self._credentials:
-            return grpc.aio.secure_channel(self._target, self._credentials, options)
-        return grpc.aio.insecure_channel(self._target, options)
+        return cast(grpc.aio.Channel, _channel.connect(grpc.aio, self._target, self._credentials))
 
-    async def watch(self) -> AsyncIterator[policy_pb2.WatchPolicyResponse]:
+    async def watch(self) -> AsyncIterator[pb.WatchPolicyResponse]:
         """Yields whose tool lists may have changed, until the client is closed.
 
         It reconnects after an outage, and then yields a response with `everyone` set.
         """
         policy = self.policy
         while self.__dict__.get("policy") is policy:  # until closed
-            call = policy.WatchPolicy(
-                policy_pb2.WatchPolicyRequest(), metadata=self._metadata, wait_for_ready=True
-            )
+            request = pb.WatchPolicyRequest()
+            call = policy.WatchPolicy(request, metadata=self._metadata, wait_for_ready=True)
             try:
                 async for change in call:
                     yield change
@@ -220,12 +206,11 @@ class AsyncClient(AsyncMethods):
                 return read_decision(response)
 
     async def _ask(
-        self, request: policy_pb2.CheckInvokeRequest, deadline: float, keyed: bool
-    ) -> policy_pb2.CheckInvokeResponse:
+        self, request: pb.CheckInvokeRequest, deadline: float, keyed: bool
+    ) -> pb.CheckInvokeResponse:
         if not self._use_stream:
-            return await self.call(
-                self.policy.CheckInvoke, request, timeout=_seconds_left(deadline)
-            )
+            seconds = _seconds_left(deadline)
+            return await self.call(self.policy.CheckInvoke, request, timeout=seconds)
         if self._down:
             await self._await_connection(deadline)
         channel = self._channel
@@ -233,9 +218,8 @@ class AsyncClient(AsyncMethods):
             stream = self._streams.get(keyed)
             if stream is None or stream.retired:
                 open_call = partial(self.policy.StreamCheckInvoke, metadata=self._metadata)
-                stream = self._streams[keyed] = CheckStream(
-                    open_call, self._timeout, self._mark_down
-                )
+                stream = CheckStream(open_call, self._timeout, self._mark_down)
+                self._streams[keyed] = stream
             if (response := await stream.check(request, deadline)) is not None:
                 return response
             self._require_open(channel)
@@ -286,9 +270,6 @@ def _seconds_left(deadline: float) -> float:
 
 
 def _is_cancelled() -> bool:
-    """Returns whether the current task is being cancelled.
-
-    A CancelledError does not prove it, since gRPC raises one in each call of a closing channel.
-    """
+    """Tells a cancelled task from a closing channel, since both raise CancelledError in a call."""
     task = asyncio.current_task()
     return task is None or task.cancelling() > 0

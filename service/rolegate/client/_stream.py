@@ -12,12 +12,7 @@ from itertools import chain, islice
 import grpc
 
 from rolegate.client.errors import InvalidRequest, RolegateError, Unavailable, translate
-from rolegate.v1.policy_pb2 import (
-    BatchCheckInvokeRequest,
-    BatchCheckInvokeResponse,
-    CheckInvokeRequest,
-    CheckInvokeResponse,
-)
+from rolegate.v1 import policy_pb2 as pb
 
 _MAX_CHECKS = 1000
 _MAX_BYTES = 1024 * 1024
@@ -31,8 +26,8 @@ _LIFETIME = 10.0
 
 UNPARSED = "the service's answer cannot be parsed"  # gRPC returns None for such an answer
 
-_Answer = asyncio.Future[CheckInvokeResponse | None]
-_Call = grpc.aio.StreamStreamCall[BatchCheckInvokeRequest, BatchCheckInvokeResponse]
+_Answer = asyncio.Future[pb.CheckInvokeResponse | None]
+_Call = grpc.aio.StreamStreamCall[pb.BatchCheckInvokeRequest, pb.BatchCheckInvokeResponse]
 
 
 class CheckStream:
@@ -51,15 +46,15 @@ class CheckStream:
         self._timeout = timeout
         self._on_failure = on_failure
         self._loop = asyncio.get_running_loop()
-        self._waiting: dict[_Answer, tuple[CheckInvokeRequest, int]] = {}  # with sizes, in order
+        self._waiting: dict[_Answer, tuple[pb.CheckInvokeRequest, int]] = {}  # with sizes, in order
         self._sent: deque[tuple[float, list[_Answer]]] = deque()
         self._wake = asyncio.Event()
         self._tasks = (asyncio.create_task(self._write()), asyncio.create_task(self._read()))
         self._timer = self._loop.call_later(_LIFETIME, self._age)
 
     async def check(
-        self, request: CheckInvokeRequest, deadline: float
-    ) -> CheckInvokeResponse | None:
+        self, request: pb.CheckInvokeRequest, deadline: float
+    ) -> pb.CheckInvokeResponse | None:
         """Returns the answer, or None if the stream was retired before it sent the check."""
         size = request.ByteSize() + _FRAMING
         if size > _MAX_BYTES:  # the service would end the stream, and fail the other checks too
@@ -121,7 +116,7 @@ class CheckStream:
             self._retire()
             self.end(Unavailable("the service stopped answering"))
 
-    def _take(self) -> BatchCheckInvokeRequest:
+    def _take(self) -> pb.BatchCheckInvokeRequest:
         """Moves as many waiting checks as fit into a message, and records them as sent."""
         answers, requests, room = [], [], _MAX_BYTES
         for answer, (request, size) in islice(self._waiting.items(), _MAX_CHECKS):
@@ -132,7 +127,7 @@ class CheckStream:
         for answer in answers:
             del self._waiting[answer]
         self._sent.append((self._loop.time(), answers))
-        return BatchCheckInvokeRequest(checks=requests)
+        return pb.BatchCheckInvokeRequest(checks=requests)
 
     async def _write(self) -> None:
         call = self._call

@@ -3,14 +3,13 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from types import ModuleType
+from typing import Any
 
 import grpc
 
 from rolegate.common.api_version import versioned
 from rolegate.common.sockets import is_loopback
-
-_Channel = TypeVar("_Channel", grpc.Channel, grpc.aio.Channel)
 
 DEFAULT_TARGET = "127.0.0.1:50051"
 DEFAULT_TIMEOUT = 5.0
@@ -71,23 +70,24 @@ def metadata(token: str | None) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {token}"),)
 
 
-def stating_version(channel: _Channel) -> _Channel:
-    """Returns a channel for stubs, on which every RPC states this front end's API version."""
-    return cast(_Channel, _VersionedChannel(channel))
+def connect(api: ModuleType, target: str, credentials: grpc.ChannelCredentials | None) -> Any:
+    """Returns a channel of `api`, which is `grpc` or `grpc.aio`."""
+    # gRPC would hand even a loopback connection, and so the token, to the environment's proxy.
+    options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not is_local(target))))
+    if credentials:
+        return api.secure_channel(target, credentials, options)
+    return api.insecure_channel(target, options)
 
 
-class _VersionedChannel:
+class VersionedChannel:
+    """Wraps a channel for stubs, so that every RPC states this front end's API version."""
+
     def __init__(self, channel: grpc.Channel | grpc.aio.Channel) -> None:
         self._channel = channel
 
     def __getattr__(self, kind: str) -> Any:
         """A stub calls `unary_unary`, `stream_stream` and so on, once for each of its methods."""
         return lambda path, **settings: getattr(self._channel, kind)(versioned(path), **settings)
-
-
-def options(target: str) -> tuple[tuple[str, int], ...]:
-    # gRPC would hand even a loopback connection, and so the token, to the environment's proxy.
-    return (*_OPTIONS, ("grpc.enable_http_proxy", int(not is_local(target))))
 
 
 def is_local(target: str) -> bool:

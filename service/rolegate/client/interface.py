@@ -18,15 +18,10 @@ from rolegate.client.blocking import blocking
 from rolegate.client.paging import all_pages
 from rolegate.client.requests import Access, Caller, Check, Decision, Kind, access_number, describe
 from rolegate.client.workspace_admin import AsyncWorkspaceAdmin, WorkspaceAdmin
-from rolegate.v1 import (
-    account_pb2_grpc,
-    admin_pb2_grpc,
-    common_pb2,
-    oauth_pb2_grpc,
-    policy_pb2,
-    policy_pb2_grpc,
-    workspace_pb2,
-)
+from rolegate.v1 import account_pb2_grpc, admin_pb2_grpc, oauth_pb2_grpc, policy_pb2_grpc
+from rolegate.v1 import policy_pb2 as pb
+from rolegate.v1.common_pb2 import AddressAccess, ObjectAccess
+from rolegate.v1.workspace_pb2 import CreateWorkspaceRequest, ListWorkspacesRequest, Workspace
 
 _P = ParamSpec("_P")
 _Request = TypeVar("_Request")
@@ -37,9 +32,7 @@ class _Methods(ABC):
     """What the blocking and the async methods share."""
 
     call: Callable[..., Any]
-    _bindings: requests.Bindings | None = (
-        None  # an engine sends no arguments, so it has none to leave out
-    )
+    _bindings: requests.Bindings | None = None  # only a client leaves out unbound arguments
 
     @abstractmethod
     def _decide(self, check: Check, timeout: float | None) -> Any:
@@ -57,10 +50,7 @@ class _Methods(ABC):
 
 
 class _BlockingCheck(_Methods):
-    """`check` is the one method that is written in its blocking form.
-
-    Deriving it from a coroutine would slow each check of an `Engine` by several percent.
-    """
+    """Only `check` is written in its blocking form, since a coroutine would slow an `Engine`."""
 
     def check(
         self,
@@ -128,9 +118,9 @@ class AsyncMethods(_Methods):
 
     async def list_tools(
         self, caller: Caller, workspace: str, *, timeout: float | None = None
-    ) -> policy_pb2.ListAllowedToolsResponse:
+    ) -> pb.ListAllowedToolsResponse:
         """Returns the tools to show the model. The list can go stale, so `check` every call."""
-        request = describe(policy_pb2.ListAllowedToolsRequest, caller, workspace)
+        request = describe(pb.ListAllowedToolsRequest, caller, workspace)
         listed = await self._call(self.policy.ListAllowedTools, request, timeout)
         if self._bindings:
             self._bindings.learn(listed)
@@ -138,9 +128,9 @@ class AsyncMethods(_Methods):
 
     async def who_am_i(
         self, caller: Caller, workspace: str = "", *, timeout: float | None = None
-    ) -> policy_pb2.WhoAmIResponse:
+    ) -> pb.WhoAmIResponse:
         """Returns what the caller may do in `workspace`, or in their key's or app's default one."""
-        request = describe(policy_pb2.WhoAmIRequest, caller, workspace)
+        request = describe(pb.WhoAmIRequest, caller, workspace)
         return await self._call(self.policy.WhoAmI, request, timeout)
 
     async def report_outcome(
@@ -160,7 +150,7 @@ class AsyncMethods(_Methods):
         bound argument that the refusal is about.
         """
         fields = {"tool": tool, "outcome": outcome, "call_id": call_id, "argument": argument}
-        request = describe(policy_pb2.ReportOutcomeRequest, caller, workspace, **fields)
+        request = describe(pb.ReportOutcomeRequest, caller, workspace, **fields)
         request.kind = requests.KIND_NUMBERS[kind]
         await self._call(self.policy.ReportOutcome, request)
 
@@ -183,25 +173,24 @@ class AsyncMethods(_Methods):
         name is otherwise taken, the error's code is ALREADY_EXISTS.
         """
         with requests.sendable():
-            request = workspace_pb2.CreateWorkspaceRequest(
+            request = CreateWorkspaceRequest(
                 workspace=workspace,
                 owner=owner,
                 addresses=[
-                    common_pb2.AddressAccess(address=pattern, access=access_number(access))
+                    AddressAccess(address=pattern, access=access_number(access))
                     for pattern, access in (addresses or {}).items()
                 ],
                 objects=[
-                    common_pb2.ObjectAccess(kind=kind, object=pattern, access=access_number(access))
+                    ObjectAccess(kind=kind, object=pattern, access=access_number(access))
                     for (kind, pattern), access in (objects or {}).items()
                 ],
             )
         return (await self._call(self.admin.CreateWorkspace, request)).changed
 
-    async def list_workspaces(self) -> list[workspace_pb2.Workspace]:
+    async def list_workspaces(self) -> list[Workspace]:
         """Returns every workspace, and needs the admin token. `who_am_i` lists one person's."""
         send = partial(self._call, self.admin.ListWorkspaces)
-        listed = await all_pages(send, workspace_pb2.ListWorkspacesRequest(), "workspaces")
-        return list(listed.workspaces)
+        return list((await all_pages(send, ListWorkspacesRequest(), "workspaces")).workspaces)
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -252,13 +241,11 @@ class PolicyClient(Protocol):
     @_signature_of(AsyncMethods.report_outcome)
     async def report_outcome(self) -> None: ...
 
-    async def list_tools(
-        self, caller: Caller, workspace: str
-    ) -> policy_pb2.ListAllowedToolsResponse: ...
+    async def list_tools(self, caller: Caller, workspace: str) -> pb.ListAllowedToolsResponse: ...
 
-    async def who_am_i(self, caller: Caller, workspace: str = "") -> policy_pb2.WhoAmIResponse: ...
+    async def who_am_i(self, caller: Caller, workspace: str = "") -> pb.WhoAmIResponse: ...
 
-    def watch(self) -> AsyncIterator[policy_pb2.WatchPolicyResponse]: ...
+    def watch(self) -> AsyncIterator[pb.WatchPolicyResponse]: ...
 
 
 class AccountClient(PolicyClient, Protocol):
@@ -290,10 +277,7 @@ class AdminClient(AccountClient, Protocol):
 
 
 def require_interface(client: object, interface: type) -> None:
-    """Raises TypeError if `client` lacks a method, as a blocking client does.
-
-    That shows the mistake at start-up, rather than in every call.
-    """
+    """Raises TypeError at start-up if `client` lacks a method, as a blocking client does."""
     wanted = [name for name in dir(interface) if name[0] != "_"]
     # Look at the class first, since reading a stub ties an AsyncClient to the current event loop.
     if lacking := [n for n in wanted if not (hasattr(type(client), n) or hasattr(client, n))]:

@@ -28,6 +28,7 @@ async def pages(
     send: Callable[[_Request], Awaitable[_Page]], request: _Request
 ) -> AsyncIterator[_Page]:
     """Yields each page of the list that `request` asks for."""
+    request.page_token = ""
     yield (page := await send(request))
     while page.next_page_token:
         request.page_token = page.next_page_token
@@ -65,10 +66,7 @@ async def all_pages(
 
 
 def join_pages(found: Iterable[_Page], field: str, limit: int | None = None) -> _Page:
-    """Returns the first page, with the items of the others added to its `field`.
-
-    It keeps at most `limit` items, and takes no further page once it has that many.
-    """
+    """Returns the first page, with later pages' items added to its `field`, up to `limit`."""
     remaining = iter(found)
     whole = next(remaining)
     items = getattr(whole, field)

@@ -11,31 +11,20 @@ from google.protobuf.message_factory import GetMessageClass
 
 from rolegate.client.errors import InvalidRequest
 from rolegate.common.selectors import Tree
-from rolegate.v1 import admin_pb2, common_pb2, policy_pb2
+from rolegate.v1 import admin_pb2, common_pb2
+from rolegate.v1 import policy_pb2 as pb
 
 Kind = Literal["tool", "prompt", "resource"]
 Access = Literal["read", "write"]
 Resolved = Iterable[tuple[str, Access]]
 ResolvedObjects = Iterable[tuple[str, str, Access]]
-Described = TypeVar(
-    "Described",
-    policy_pb2.ListAllowedToolsRequest,
-    policy_pb2.WhoAmIRequest,
-    policy_pb2.ReportOutcomeRequest,
-)
+_About = TypeVar("_About", pb.ListAllowedToolsRequest, pb.WhoAmIRequest, pb.ReportOutcomeRequest)
 
-KIND_NUMBERS = {
-    "tool": policy_pb2.KIND_UNSPECIFIED,
-    "prompt": policy_pb2.KIND_PROMPT,
-    "resource": policy_pb2.KIND_RESOURCE,
-}
+KIND_NUMBERS = {"tool": pb.KIND_UNSPECIFIED, "prompt": pb.KIND_PROMPT, "resource": pb.KIND_RESOURCE}
 _ACCESS = {"read": common_pb2.ACCESS_READ, "write": common_pb2.ACCESS_WRITE}
 _ADMIN_METHODS = admin_pb2.DESCRIPTOR.services_by_name["AdminService"].methods_by_name
 _MAX_REMEMBERED = 10_000
-_ASKS_FOR_ARGUMENTS = (
-    policy_pb2.REFUSAL_REASON_ADDRESS_REQUIRED,
-    policy_pb2.REFUSAL_REASON_OBJECT_REQUIRED,
-)
+_ASKS_FOR_ARGUMENTS = (pb.REFUSAL_REASON_ADDRESS_REQUIRED, pb.REFUSAL_REASON_OBJECT_REQUIRED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +61,7 @@ class Decision:
     """A verdict, which is true only if the call is allowed. Otherwise `refusal` says why."""
 
     allowed: bool
-    refusal: policy_pb2.Refusal | None
+    refusal: pb.Refusal | None
     user: str
     revision: str
 
@@ -80,7 +69,7 @@ class Decision:
         return self.allowed
 
 
-def read_decision(response: policy_pb2.CheckInvokeResponse) -> Decision:
+def read_decision(response: pb.CheckInvokeResponse) -> Decision:
     """Returns the verdict. Raises InvalidRequest if the service found the check malformed."""
     if response.allowed:
         return Decision(True, None, response.user, response.revision)
@@ -113,7 +102,7 @@ class _Bound:
         self.addresses, self.selectors = frozenset(addresses), tuple(selectors)
         self.tree = Tree.of(self.selectors, self.addresses)
 
-    def fill(self, request: policy_pb2.CheckInvokeRequest, given: Mapping[str, object]) -> None:
+    def fill(self, request: pb.CheckInvokeRequest, given: Mapping[str, object]) -> None:
         if self.tree.below:
             # An absent address is sent as null, so that the service does not ask for it again.
             kept: dict[str, Any] = dict.fromkeys(self.addresses) | self.tree.prune(given)
@@ -140,9 +129,9 @@ class Bindings:
     def __init__(self) -> None:
         self._bound: dict[tuple[int, str], _Bound] = {}
 
-    def request(self, check: Check) -> policy_pb2.CheckInvokeRequest:
+    def request(self, check: Check) -> pb.CheckInvokeRequest:
         try:
-            request = policy_pb2.CheckInvokeRequest(
+            request = pb.CheckInvokeRequest(
                 workspace=check.workspace, tool=check.tool, kind=KIND_NUMBERS[check.kind]
             )
             if check.call_id:
@@ -164,8 +153,8 @@ class Bindings:
 
     def amend(
         self,
-        request: policy_pb2.CheckInvokeRequest,
-        response: policy_pb2.CheckInvokeResponse,
+        request: pb.CheckInvokeRequest,
+        response: pb.CheckInvokeResponse,
         arguments: Mapping[str, object] | None,
     ) -> bool:
         """Adds the arguments that the service asked for. Returns whether to ask again."""
@@ -182,7 +171,7 @@ class Bindings:
         bound.fill(request, arguments)
         return True
 
-    def learn(self, listed: policy_pb2.ListAllowedToolsResponse) -> None:
+    def learn(self, listed: pb.ListAllowedToolsResponse) -> None:
         for kind, entries in (("tool", listed.tools), ("prompt", listed.prompts)):
             for entry in entries:
                 self._remember(
@@ -198,9 +187,7 @@ class Bindings:
         return bound
 
 
-def describe(
-    request_type: type[Described], caller: Caller, workspace: str, **fields: Any
-) -> Described:
+def describe(request_type: type[_About], caller: Caller, workspace: str, **fields: Any) -> _About:
     """Returns a request about one caller in one workspace."""
     with sendable():
         request = request_type(workspace=workspace, **fields)
@@ -230,7 +217,7 @@ def access_number(access: str) -> common_pb2.Access.ValueType:
     return _ACCESS[access]
 
 
-def fill_caller(message: policy_pb2.Caller, caller: Caller) -> None:
+def fill_caller(message: pb.Caller, caller: Caller) -> None:
     message.user = caller.user
     if caller.token:
         message.token = caller.token

@@ -12,7 +12,7 @@ from rolegate.client.paging import pages
 from rolegate.common.text import csv_text
 from rolegate.console import _words
 from rolegate.console._screen import PAGE, Screen
-from rolegate.pages.rendering import HEADERS
+from rolegate.pages.serving import HEADERS
 from rolegate.v1.admin_pb2 import ListHistoryResponse
 from rolegate.v1.decisions_pb2 import ListDecisionsResponse
 

@@ -16,14 +16,14 @@ from starlette.routing import Route
 from rolegate.client import Caller
 from rolegate.client.interface import AdminClient, require_interface
 from rolegate.console import _activity, _keys, _member, _roles, _why, _words
-from rolegate.console._forms import EditPage
+from rolegate.console._forms import EditPage, no_form
 from rolegate.console._screen import Admin, Paging, Screen, Site, render
-from rolegate.pages.rendering import Form, PageError, Pages, redirect
+from rolegate.pages.serving import Pages, SessionCheck, SignedIn, Visit, redirect, same
 from rolegate.pages.urls import OwnHostOnly, origin_of, own_url, path_of
-from rolegate.pages.visits import SessionCheck, SignedIn, Visit, same
 
 Groups = Callable[[Request], Awaitable[Sequence[str]] | Sequence[str]]
 
+_PACKAGE = "rolegate.console"
 _OPERATOR_COOKIE = "rolegate_console"
 _READ_ONLY_PAGES = {
     "members": _member.members_page,
@@ -93,30 +93,18 @@ class Console:
 
 
 def _pages(url: str, templates: str | PathLike[str] | None, **links: str) -> Pages:
-    origin, logger = origin_of(own_url("url", url)), logging.getLogger("rolegate.console")
-    return Pages(
-        origin, templates, logger, "rolegate.console", console_url=url, words=_words, **links
-    )
+    origin, logger = origin_of(own_url("url", url)), logging.getLogger(_PACKAGE)
+    return Pages(origin, templates, logger, _PACKAGE, console_url=url, words=_words, **links)
 
 
 def _workspace_routes(site: Site, sessions: SessionCheck) -> list[Route]:
-    def route(
-        path: str,
-        show: Callable[[Screen], Awaitable[Response]],
-        submit: Callable[[Screen, Form], Awaitable[Response]] = _no_form,
-    ) -> Route:
-        url = f"{site.url}/{path}"
-        return sessions.route(url, site.in_workspace(show), site.in_workspace(submit))
-
-    return [
-        sessions.route(site.url, partial(_start_page, site), _no_form),
-        *(route(path, show) for path, show in _READ_ONLY_PAGES.items()),
-        *(route(path, page.show, page.submit) for path, page in _PAGES_WITH_FORMS.items()),
-    ]
-
-
-async def _no_form(_: Visit | Screen, form: Form) -> Response:
-    raise PageError("bad_request")
+    enter = site.in_workspace
+    routes = [sessions.route(site.url, partial(_start_page, site), no_form)]
+    for path, show in _READ_ONLY_PAGES.items():
+        routes.append(sessions.route(f"{site.url}/{path}", enter(show), enter(no_form)))
+    for path, page in _PAGES_WITH_FORMS.items():
+        routes.append(sessions.route(f"{site.url}/{path}", enter(page.show), enter(page.submit)))
+    return routes
 
 
 async def _start_page(site: Site, visit: Visit) -> Response:

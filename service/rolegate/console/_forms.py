@@ -18,7 +18,7 @@ from starlette.responses import Response
 from rolegate.client import RolegateError
 from rolegate.console import _words
 from rolegate.console._screen import Screen
-from rolegate.pages.rendering import Form
+from rolegate.pages.serving import Form, PageError
 from rolegate.v1.admin_pb2 import PreviewChangeRequest
 from rolegate.v1.analysis_pb2 import PreviewChangeResponse
 
@@ -55,6 +55,8 @@ class Change:
 
 
 class EditPage:
+    """A page whose form changes the rules."""
+
     async def render(self, screen: Screen, typed: Form | None, status: int) -> Response:
         """Renders the page. If `typed` is given, the form is filled in from it."""
         raise NotImplementedError
@@ -80,10 +82,6 @@ class EditPage:
                 return await self._review_or_save(screen, form, change)
         except FormError as error:
             screen.error, status = str(error), 400
-        except _ChangedMeanwhile as changed:
-            screen.error, status = _CHANGED_MEANWHILE, 409
-            # The person has been warned, so their next submission may overwrite the new value.
-            form = Form([*form.multi_items(), ("seen", str(changed))])
         except RolegateError as error:
             if error.code not in _ANSWERS:
                 raise
@@ -103,7 +101,10 @@ class EditPage:
                 now = await self.present(screen)
                 # The other edit may be this very change, saved by the first half of a double click.
                 if now != change.seen and (preview := await _preview(screen, request)).changed:
-                    raise _ChangedMeanwhile(now)
+                    screen.error = _CHANGED_MEANWHILE
+                    # They have been warned, so their next submission may overwrite the new value.
+                    warned = Form([*form.multi_items(), ("seen", now)])
+                    return await self.render(screen, warned, 409)
             if not preview.changed:
                 return screen.done(change.then, "Nothing had to change, since it was already so.")
             revision, preview.revision = preview.revision, ""
@@ -116,9 +117,8 @@ class EditPage:
         own = {"asked": asked, "reviewed": reviewed, "revision": revision}
         own["request_id"] = secrets.token_urlsafe(16)
         typed = (pair for pair in form.multi_items() if pair[0] not in (*own, "csrf_token", "step"))
-        losers = (
-            u for effect in preview.role_effects if effect.lost_permissions for u in effect.users
-        )
+        losing = (effect for effect in preview.role_effects if effect.lost_permissions)
+        loses_own = any(screen.visit.user in effect.users for effect in losing)
         return screen.render(
             "review.html",
             409 if saving else 200,
@@ -126,12 +126,8 @@ class EditPage:
             preview=preview,
             fields=[*(pair for pair in typed if pair[1]), *own.items()],
             labels=await screen.labels(),
-            loses_own=screen.visit.user in losers and not screen.admin.operator,
+            loses_own=loses_own and not screen.admin.operator,
         )
-
-
-class _ChangedMeanwhile(Exception):
-    """Someone else has edited the same value. The argument is its new fingerprint."""
 
 
 async def _preview(screen: Screen, request: Message) -> PreviewChangeResponse:
@@ -141,11 +137,7 @@ async def _preview(screen: Screen, request: Message) -> PreviewChangeResponse:
 
 
 async def _after_saving(screen: Screen, request: Message) -> str:
-    """Returns the notice to show after a save.
-
-    If the form was sent before, the service changed nothing and repeated its first answer. So this
-    checks that the change is still in effect before it says "Saved".
-    """
+    """Returns the notice. It previews again, since a resent form succeeds but changes nothing."""
     with suppress(RolegateError):  # as when the admin has demoted themselves
         if (await _preview(screen, request)).changed:
             return "This was saved earlier, and has been changed since. Here is how it is now."
@@ -168,6 +160,11 @@ async def _save(screen: Screen, change: Change, revision: str, request_id: str) 
 
 def fingerprint(message: Message) -> str:
     return sha256(message.SerializeToString(deterministic=True)).hexdigest()
+
+
+async def no_form(_: object, form: Form) -> Response:
+    """Answers a post to a page that has no form."""
+    raise PageError("bad_request")
 
 
 class FormError(Exception):
@@ -202,12 +199,3 @@ def read_end(form: Form, name: str = "") -> datetime | None:
     if end <= datetime.now(UTC):
         raise FormError(f"The end {end.date()} {end:%H:%M} UTC has passed. Choose a later one.")
     return end
-
-
-def end_fields(name: str, end: datetime) -> list[tuple[str, str]]:
-    """Returns the form fields from which `read_end` reads this instant."""
-    clock = end.strftime("%H:%M:%S" if end.second else "%H:%M")
-    return [
-        (f"end_date.{name}", end.date().isoformat()),
-        (f"end_time.{name}", "" if clock == "00:00" else clock),
-    ]

@@ -1,6 +1,7 @@
 """The pages about API keys: a person's own, and those that reach a workspace."""
 
 import secrets
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -13,8 +14,7 @@ from rolegate.console import _words
 from rolegate.console._forms import FormError, read_end, required, text
 from rolegate.console._screen import Paging, Screen, permission_labels, render
 from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, roles_in
-from rolegate.pages.rendering import Form, redirect
-from rolegate.pages.visits import Visit
+from rolegate.pages.serving import Form, Visit, redirect
 from rolegate.v1 import account_pb2 as pb
 from rolegate.v1 import common_pb2
 from rolegate.v1.workspace_pb2 import Credential
@@ -27,12 +27,12 @@ _SHOWN = "key_shown"  # a cookie that lists the keys whose secrets this browser 
 _FORM_ERRORS = (StatusCode.INVALID_ARGUMENT, StatusCode.FAILED_PRECONDITION, StatusCode.NOT_FOUND)
 
 
+@dataclass(frozen=True, slots=True)
 class KeysPage:
     """The page on which people manage their own keys. A key never exceeds its owner's role."""
 
-    def __init__(self, client: AdminClient, url: str) -> None:
-        self._client = client
-        self._url = url
+    _client: AdminClient
+    _url: str
 
     async def show(self, visit: Visit) -> Response:
         query = visit.request.query_params
@@ -96,10 +96,9 @@ class KeysPage:
         workspace = visit.request.query_params.get("workspace", "")
         name = required(form, "name", "Give the key a name, so that you know it later.")
         choice = Choice([workspace], form.get("access", ""), form.getlist("permission"))
+        offer = Offer(await roles_in(self._client, visit.user, [workspace]), None)
         try:
-            scopes = Offer(await roles_in(self._client, visit.user, [workspace]), None).scopes(
-                choice
-            )
+            scopes = offer.scopes(choice)
         except BadChoice:
             raise FormError("Choose at least one permission, among those that you hold.") from None
         request = pb.CreateApiKeyRequest(
@@ -123,7 +122,7 @@ class KeysPage:
             return visit.redirect_with_notice(self._url, notice=notice)
         labels = await permission_labels(self._client)
         response = render(visit, "secret.html", key=made.key, secret=secret, labels=labels)
-        visit.cookies.set(response, _SHOWN, ".".join([made.key.id, *_shown(visit)][:20]))
+        visit.pages.set_cookie(response, _SHOWN, ".".join([made.key.id, *_shown(visit)][:20]))
         return response
 
     async def _for_a_second_click(self, visit: Visit, key: pb.ApiKey) -> str:
@@ -151,7 +150,7 @@ class KeysPage:
 
 
 def _shown(visit: Visit) -> list[str]:
-    return [*filter(None, visit.cookies.get(visit.request, _SHOWN).split("."))]
+    return [*filter(None, visit.pages.cookie(visit.request, _SHOWN).split("."))]
 
 
 class CredentialsPage:

@@ -6,19 +6,11 @@ from typing import Any
 from starlette.responses import Response
 
 from rolegate.client.requests import access_number
-from rolegate.console._forms import (
-    Change,
-    EditPage,
-    FormError,
-    end_fields,
-    fingerprint,
-    read_end,
-    required,
-    text,
-)
+from rolegate.console import _forms
+from rolegate.console._forms import Change, EditPage, FormError, read_end, required, text
 from rolegate.console._screen import Screen
 from rolegate.console._words import GROUP
-from rolegate.pages.rendering import Form, redirect
+from rolegate.pages.serving import Form, redirect
 from rolegate.pages.urls import with_query
 from rolegate.v1.admin_pb2 import Group, GroupMember, Member
 
@@ -187,13 +179,17 @@ def _has_ends(held: Member | Group) -> bool:
 
 
 def _seen(held: Member | Group) -> str:
-    return fingerprint(Member(roles=held.roles, timed_roles=held.timed_roles))
+    return _forms.fingerprint(Member(roles=held.roles, timed_roles=held.timed_roles))
 
 
 def _roles_form(held: Member | Group) -> Form:
+    """Returns the form as it stands for these roles, with each end as `read_end` reads it."""
     fields = [("role", role) for role in held.roles]
     for timed in held.timed_roles:
-        fields += [("role", timed.role), *end_fields(timed.role, timed.expire_time.ToDatetime(UTC))]
+        end = timed.expire_time.ToDatetime(UTC)
+        clock = end.strftime("%H:%M:%S" if end.second else "%H:%M")
+        fields += [("role", timed.role), (f"end_date.{timed.role}", end.date().isoformat())]
+        fields.append((f"end_time.{timed.role}", "" if clock == "00:00" else clock))
     return Form(fields)
 
 

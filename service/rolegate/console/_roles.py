@@ -9,7 +9,7 @@ from rolegate.client.paging import all_pages
 from rolegate.console._forms import Change, EditPage, FormError, fingerprint, required, text
 from rolegate.console._screen import Screen
 from rolegate.console._words import labels_of
-from rolegate.pages.rendering import Form
+from rolegate.pages.serving import Form
 from rolegate.v1.admin_pb2 import Role
 from rolegate.v1.analysis_pb2 import GetMatrixResponse, MatrixEntry
 

@@ -12,9 +12,8 @@ from rolegate.client import AdminRefused, Caller, InvalidRequest
 from rolegate.client.interface import AdminClient
 from rolegate.client.requests import admin_request, fill_caller
 from rolegate.console import _words
-from rolegate.pages.rendering import redirect
+from rolegate.pages.serving import Visit, redirect
 from rolegate.pages.urls import with_query
-from rolegate.pages.visits import Visit
 from rolegate.v1 import policy_pb2
 from rolegate.v1.workspace_pb2 import GetAdminAccessResponse
 

@@ -13,9 +13,8 @@ from rolegate.client import AsyncClient, Caller, InvalidRequest
 from rolegate.console import Console
 from rolegate.demo.server import mail_server
 from rolegate.mcp.oauth import AuthorizationServer
-from rolegate.pages.rendering import PageError, Pages, read_form, redirect
+from rolegate.pages.serving import PageError, Pages, comes_from, read_form, redirect
 from rolegate.pages.urls import OwnHostOnly, origin_of, own_url
-from rolegate.pages.visits import comes_from
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _COOKIE = "rolegate_demo_user"

@@ -29,18 +29,11 @@ from rolegate.client import Decision, InvalidRequest, Unavailable
 from rolegate.client.channel import DEFAULT_TIMEOUT
 from rolegate.client.interface import AsyncMethods, BlockingMethods
 from rolegate.client.requests import Check
-from rolegate.embedded._runtime import Runtime, log
-from rolegate.embedded.conversion import client_decision, read_request
+from rolegate.embedded.runtime import Runtime, client_decision, log, read_request
 from rolegate.model.errors import Error
-from rolegate.model.request import Request
 from rolegate.store.sql.urls import absolute_url
-from rolegate.v1 import (
-    account_pb2_grpc,
-    admin_pb2_grpc,
-    oauth_pb2_grpc,
-    policy_pb2,
-    policy_pb2_grpc,
-)
+from rolegate.v1 import account_pb2_grpc, admin_pb2_grpc, oauth_pb2_grpc, policy_pb2_grpc
+from rolegate.v1.policy_pb2 import WatchPolicyResponse
 
 _T = TypeVar("_T")
 _Request = TypeVar("_Request")
@@ -126,7 +119,7 @@ class _BaseEngine(ABC):
                 return client_decision(outcome)
         except Exception as error:
             raise runtime.failure("CheckInvoke", error) from None
-        decide = partial(_decide_waiting, runtime, request, self._deadline(timeout))
+        decide = partial(runtime.decide, request, self._deadline(timeout))
         return self._wait(runtime.submit("CheckInvoke", decide))
 
     def _submit(
@@ -147,11 +140,6 @@ class _BaseEngine(ABC):
 
     @abstractmethod
     def _wait(self, answer: Future[_T]) -> _T | Awaitable[_T]: ...
-
-
-async def _decide_waiting(runtime: Runtime, request: Request, deadline: float) -> Decision:
-    _, (outcome,) = await runtime.application.checks.decide_all([request], deadline)
-    return client_decision(outcome)
 
 
 class Engine(_BaseEngine, BlockingMethods):
@@ -209,7 +197,7 @@ class AsyncEngine(_BaseEngine, AsyncMethods):
     oauth: oauth_pb2_grpc.OAuthServiceAsyncStub = _stub(OAUTH_SERVICE)
     admin: admin_pb2_grpc.AdminServiceAsyncStub = _stub(ADMIN_SERVICE)
 
-    async def watch(self) -> AsyncIterator[policy_pb2.WatchPolicyResponse]:
+    async def watch(self) -> AsyncIterator[WatchPolicyResponse]:
         """Yields whose tool lists may have changed, until the engine is closed."""
         runtime = self._runtime()
         with runtime.application.feed.watch() as watcher, suppress(Unavailable):

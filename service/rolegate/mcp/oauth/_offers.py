@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rolegate.client.interface import AccountClient
 from rolegate.mcp.guard.lists import in_batches
-from rolegate.pages.rendering import Form
+from rolegate.pages.serving import Form
 from rolegate.v1.policy_pb2 import Caller, WhoAmIRequest, WhoAmIResponse
 
 _MOST_WORKSPACES = 100

@@ -15,11 +15,11 @@ from rolegate.mcp._failures import logger
 from rolegate.mcp.oauth._documents import publisher_of
 from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, roles_in
 from rolegate.mcp.oauth._urls import Destination, Urls
-from rolegate.pages.rendering import Form, PageError, redirect
-from rolegate.pages.visits import Visit
+from rolegate.pages.serving import Form, PageError, Visit, redirect
 from rolegate.v1 import account_pb2 as pb
 from rolegate.v1 import oauth_pb2, policy_pb2
 from rolegate.v1.common_pb2 import Scopes
+from rolegate.v1.oauth_pb2 import Authorization
 
 _MOST_APPS = 1000  # the service's limit per user, so one page holds them all
 _LONGEST_NOTICE_NAME = 120  # so that the notice fits in a cookie
@@ -94,8 +94,9 @@ class AppsPage:
         except BadChoice as error:
             return await self._show_error(visit, app, typed, str(error))
         except RolegateError as error:
-            if error.code is not StatusCode.FAILED_PRECONDITION:  # as when the app has just changed
+            if error.code is not StatusCode.FAILED_PRECONDITION:
                 raise
+            # The app has changed since the form was shown, or the person has left the workspace.
             return await self._show_error(visit, app, typed, "not_offered")
         title = title[:_LONGEST_NOTICE_NAME]
         return visit.redirect_with_notice(self._urls.apps, done=action, done_title=title)
@@ -122,10 +123,9 @@ class AppsPage:
         self, visit: Visit, app: str, choice: Choice | None, error: str
     ) -> Response:
         apps, values = await self._read(visit.user)
-        values |= {"error": error}
-        if app in apps:
-            apps[app] = replace(apps[app], choice=choice or apps[app].choice)
-            values |= {"error_app": app}
+        values |= {"error": error, "error_app": app if app in apps else ""}
+        if choice and app in apps:
+            apps[app] = replace(apps[app], choice=choice)
         status = 404 if error == "no_app" else 400
         return visit.render("apps.html", status, apps=list(apps.values()), **values)
 
@@ -157,7 +157,7 @@ async def _approvals_of(client: AccountClient, user: str) -> dict[str, pb.Connec
     return {approval.app: approval for approval in listed.apps}
 
 
-def _scopes_of(holder: pb.ConnectedApp | oauth_pb2.Authorization) -> list[str] | None:
+def _scopes_of(holder: pb.ConnectedApp | Authorization) -> list[str] | None:
     return list(holder.scopes.permissions) if holder.HasField("scopes") else None
 
 
@@ -235,7 +235,7 @@ class ConsentPage:
         state = asked.state if asked.HasField("state") else None
         return redirect(self._urls.answer(asked.redirect_uri, **answer, state=state))
 
-    async def _approve(self, visit: Visit, asked: oauth_pb2.Authorization, choice: Choice) -> str:
+    async def _approve(self, visit: Visit, asked: Authorization, choice: Choice) -> str:
         offer, _ = await self._offer(visit.user, asked)
         scopes = offer.scopes(choice)
         if scopes is None and offer.limited:
@@ -252,7 +252,7 @@ class ConsentPage:
             request.whole_role = True
         return (await self._client.call(self._client.oauth.ApproveAuthorization, request)).code
 
-    async def _authorization(self, visit: Visit, repeat_key: str = "") -> oauth_pb2.Authorization:
+    async def _authorization(self, visit: Visit, repeat_key: str = "") -> Authorization:
         request = oauth_pb2.GetAuthorizationRequest(id=_request_id(visit), repeat_key=repeat_key)
         try:
             found = await self._client.call(self._client.oauth.GetAuthorization, request)
@@ -263,18 +263,14 @@ class ConsentPage:
             raise PageError("expired")
         return found.authorization
 
-    async def _offer(self, user: str, asked: oauth_pb2.Authorization) -> tuple[Offer, str]:
+    async def _offer(self, user: str, asked: Authorization) -> tuple[Offer, str]:
         """Returns what the user can give the app, and the catalog's word for a workspace."""
         me = await self._client.who_am_i(Caller(user))
         roles = await roles_in(self._client, user, (each.workspace for each in me.memberships))
         return Offer(roles, _scopes_of(asked)), me.workspace_noun
 
     async def _render(
-        self,
-        visit: Visit,
-        asked: oauth_pb2.Authorization,
-        choice: Choice | None = None,
-        error: str = "",
+        self, visit: Visit, asked: Authorization, choice: Choice | None = None, error: str = ""
     ) -> Response:
         offer, noun = await self._offer(visit.user, asked)
         earlier = (await _approvals_of(self._client, visit.user)).get(asked.client.id)

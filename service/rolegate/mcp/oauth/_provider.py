@@ -7,16 +7,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 from grpc import StatusCode
-from mcp.server.auth.provider import (
-    AuthorizationCode,
-    AuthorizationParams,
-    AuthorizeError,
-    OAuthAuthorizationServerProvider,
-    RefreshToken,
-    RegistrationError,
-    TokenError,
-    TokenErrorCode,
-)
+from mcp.server.auth import provider as sdk
 from mcp.shared.auth import OAuthClientInformationFull, OAuthToken
 from pydantic import AnyUrl
 
@@ -30,7 +21,7 @@ from rolegate.v1 import oauth_pb2 as pb
 _METHOD = "CLIENT_AUTH_METHOD_"
 _BASIC = "client_secret_basic"
 _OTHER_RESOURCE = "this server issues tokens only for {}"
-_TOKEN_ERRORS: dict[StatusCode, TokenErrorCode] = {
+_TOKEN_ERRORS: dict[StatusCode, sdk.TokenErrorCode] = {
     StatusCode.INVALID_ARGUMENT: "invalid_request",
     StatusCode.NOT_FOUND: "invalid_grant",
     StatusCode.FAILED_PRECONDITION: "invalid_client",
@@ -51,7 +42,7 @@ class _App(OAuthClientInformationFull):
         return super().validate_redirect_uri(redirect_uri)
 
 
-class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken, Any]):
+class Provider(sdk.OAuthAuthorizationServerProvider[sdk.AuthorizationCode, sdk.RefreshToken, Any]):
     """Serves a single request, because the service needs form fields that the SDK drops.
 
     A service error is stored in `failure` for the endpoint to raise. If it were raised here, the
@@ -79,8 +70,8 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
             registered = await self._client.call(self._client.oauth.RegisterClient, request)
         except InvalidRequest as error:
             if error.reason == "INVALID_REDIRECT_URI":
-                raise RegistrationError("invalid_redirect_uri", str(error)) from None
-            raise RegistrationError("invalid_client_metadata", str(error)) from None
+                raise sdk.RegistrationError("invalid_redirect_uri", str(error)) from None
+            raise sdk.RegistrationError("invalid_client_metadata", str(error)) from None
         # The SDK builds its response from this object, so update it in place.
         client_info.client_id = registered.client.id
         client_info.client_secret = registered.secret or None
@@ -118,10 +109,10 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
         )
 
     async def authorize(
-        self, client: OAuthClientInformationFull, params: AuthorizationParams
+        self, client: OAuthClientInformationFull, params: sdk.AuthorizationParams
     ) -> str:
         if params.resource and not self._urls.is_resource(params.resource):
-            raise AuthorizeError("invalid_target", _OTHER_RESOURCE.format(self._urls.resource))
+            raise sdk.AuthorizeError("invalid_target", _OTHER_RESOURCE.format(self._urls.resource))
         request = pb.StartAuthorizationRequest(
             client_id=client.client_id,
             redirect_uri=str(params.redirect_uri),
@@ -134,15 +125,15 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
         try:
             started = await self._client.call(self._client.oauth.StartAuthorization, request)
         except InvalidRequest as error:
-            raise AuthorizeError("invalid_request", str(error)) from None
+            raise sdk.AuthorizeError("invalid_request", str(error)) from None
         except RolegateError as error:
             self.failure = error
-            raise AuthorizeError("temporarily_unavailable") from None
+            raise sdk.AuthorizeError("temporarily_unavailable") from None
         return with_query(self._urls.consent, request=started.id)
 
     async def load_authorization_code(
         self, client: OAuthClientInformationFull, authorization_code: str
-    ) -> AuthorizationCode | None:
+    ) -> sdk.AuthorizationCode | None:
         request = pb.GetCodeRequest(client_id=client.client_id, code=authorization_code)
         try:
             bound = await self._client.call(self._client.oauth.GetCode, request)
@@ -150,7 +141,7 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
             if error.code is StatusCode.NOT_FOUND:
                 return None
             raise
-        return AuthorizationCode(
+        return sdk.AuthorizationCode(
             code=authorization_code,
             client_id=client.client_id,
             code_challenge=bound.code_challenge,
@@ -164,7 +155,7 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
         )
 
     async def exchange_authorization_code(
-        self, client: OAuthClientInformationFull, authorization_code: AuthorizationCode
+        self, client: OAuthClientInformationFull, authorization_code: sdk.AuthorizationCode
     ) -> OAuthToken:
         request = pb.ExchangeCodeRequest(
             client=self._credentials,
@@ -177,17 +168,17 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
 
     async def load_refresh_token(
         self, client: OAuthClientInformationFull, refresh_token: str
-    ) -> RefreshToken:
+    ) -> sdk.RefreshToken:
         """Accepts any token, because a reused one must reach the exchange, which ends its grant.
 
         The exchange also drops scopes beyond the grant, since a client keeps requesting those that
         the person has taken away.
         """
         scopes = self._fields.get("scope", "").split()
-        return RefreshToken(token=refresh_token, client_id=client.client_id, scopes=scopes)
+        return sdk.RefreshToken(token=refresh_token, client_id=client.client_id, scopes=scopes)
 
     async def exchange_refresh_token(
-        self, client: OAuthClientInformationFull, refresh_token: RefreshToken, scopes: list[str]
+        self, client: OAuthClientInformationFull, refresh_token: sdk.RefreshToken, scopes: list[str]
     ) -> OAuthToken:
         request = pb.ExchangeRefreshTokenRequest(
             client=self._credentials,
@@ -202,7 +193,7 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
             tokens: pb.OAuthTokens = (await self._client.call(method, request)).tokens
         except RolegateError as error:
             if error.code in _TOKEN_ERRORS:
-                raise TokenError(_TOKEN_ERRORS[error.code], str(error)) from None
+                raise sdk.TokenError(_TOKEN_ERRORS[error.code], str(error)) from None
             raise
         return OAuthToken(
             access_token=tokens.access_token,
@@ -214,13 +205,13 @@ class Provider(OAuthAuthorizationServerProvider[AuthorizationCode, RefreshToken,
     async def load_access_token(self, token: str) -> None:
         """Returns None, so /revoke tries `load_refresh_token`. RevokeToken takes either kind."""
 
-    async def revoke_token(self, token: RefreshToken) -> None:
+    async def revoke_token(self, token: sdk.RefreshToken) -> None:
         request = pb.RevokeTokenRequest(client=self._credentials, token=token.token)
         await self._client.call(self._client.oauth.RevokeToken, request)
 
     def _resource(self) -> str:
         if (named := self._fields.get("resource")) and not self._urls.is_resource(named):
-            raise TokenError("invalid_target", _OTHER_RESOURCE.format(self._urls.resource))
+            raise sdk.TokenError("invalid_target", _OTHER_RESOURCE.format(self._urls.resource))
         return self._urls.resource
 
 

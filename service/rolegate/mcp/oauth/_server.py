@@ -32,9 +32,8 @@ from rolegate.mcp.oauth._fetcher import PublicFetcher
 from rolegate.mcp.oauth._pages import AppsPage, ConsentPage
 from rolegate.mcp.oauth._provider import AuthorizingProvider, Provider
 from rolegate.mcp.oauth._urls import Destination, Urls
-from rolegate.pages.rendering import Form, Handle, Pages, limited, read_form
+from rolegate.pages.serving import Form, Handle, Pages, SessionCheck, SignedIn, limited, read_form
 from rolegate.pages.urls import path_of
-from rolegate.pages.visits import SessionCheck, SignedIn
 
 _REGISTRATION = ClientRegistrationOptions(enabled=True)
 _UNSET: tuple[object, ...] = (None, "", [])

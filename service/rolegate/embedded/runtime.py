@@ -1,7 +1,7 @@
-"""Runs the application on a thread and an event loop of its own.
+"""Runs the application on a thread of its own, and converts its values to and from a client's.
 
-That lets an engine be called from any thread or event loop, and keep polling its store while its
-caller is busy.
+The thread has an event loop, so an engine can be called from any thread or loop, and keeps polling
+its store while its caller is busy.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import os
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from itertools import starmap
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,12 +18,19 @@ import grpc
 import structlog
 
 from rolegate.app.application import Application
+from rolegate.app.checks import Outcome
 from rolegate.app.logs.settings import LogSettings
 from rolegate.app.messages import write_refusal
+from rolegate.app.requests import call_id_of, caller_of, request_of
+from rolegate.client import Decision
 from rolegate.client.errors import AdminRefused, RolegateError, Unavailable, error_of
+from rolegate.client.requests import Check
+from rolegate.model.addresses import READ, WRITE, Access
+from rolegate.model.catalog import KINDS
 from rolegate.model.decision import Refused
-from rolegate.model.errors import Error, Outage
+from rolegate.model.errors import Error, Malformed, Outage
 from rolegate.model.problems import InvalidPolicy
+from rolegate.model.request import ObjectAccess, Request
 from rolegate.store.source import Logger
 from rolegate.v1.policy_pb2 import Refusal
 
@@ -84,6 +92,10 @@ class Runtime:
                 raise Unavailable(_CLOSED)
             return asyncio.run_coroutine_threadsafe(self._answer(method, work), self._loop)
 
+    async def decide(self, request: Request, deadline: float) -> Decision:
+        _, (outcome,) = await self.application.checks.decide_all([request], deadline)
+        return client_decision(outcome)
+
     def failure(self, method: str, cause: Exception) -> RolegateError:
         """Returns the error that a client would raise for this cause."""
         error = self.application.for_caller(cause, method)
@@ -142,3 +154,48 @@ async def _cancel(tasks: set[asyncio.Task[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def read_request(check: Check) -> Request:
+    """Raises Malformed if the check is invalid, or holds a value that a client could not send."""
+    caller, arguments = check.caller, check.arguments
+    try:
+        looked_up = check.resolved != () or check.resolved_objects != ()
+        addresses, objects = _read_resolved(check) if looked_up else ((), ())
+        # Like protobuf, these raise for anything that is not a string of valid Unicode.
+        "".join((check.workspace, check.tool)).encode()
+        if caller.groups or caller.scopes:
+            "".join((*caller.groups, *(caller.scopes or ()))).encode()
+        who = caller_of(
+            caller.user, caller.scopes, caller.app, caller.token, caller.resource, caller.groups
+        )
+        given = dict(arguments or ())
+        kind = check.kind if check.kind in KINDS else None
+        request = request_of(who, check.workspace, check.tool, given, addresses, objects, kind)
+        if check.call_id:
+            request.call_id = call_id_of(check.call_id)
+    except (TypeError, UnicodeError) as error:
+        raise Malformed(f"the check cannot be read: {error}") from None
+    request.selectors = () if arguments is None else None
+    request.confirmed, request.audit_only = check.confirmed is True, check.audit_only is True
+    request.probe = check.probe is True
+    return request
+
+
+def _read_resolved(check: Check) -> tuple[list[tuple[str, Access]], list[ObjectAccess]]:
+    addresses, objects = list(check.resolved), list(starmap(ObjectAccess, check.resolved_objects))
+    for *texts, access in (*addresses, *objects):
+        "".join(texts).encode()
+        if access not in (READ, WRITE):
+            raise Malformed('access must be "read" or "write"')
+    return addresses, objects
+
+
+def client_decision(outcome: Outcome) -> Decision:
+    """Returns the verdict as a client would. Raises the outcome if it is an error."""
+    if isinstance(outcome, Malformed):
+        raise outcome
+    refusal = None
+    if outcome.refusal is not None:
+        write_refusal(refusal := Refusal(), outcome.refusal)
+    return Decision(outcome.allowed, refusal, outcome.request.caller.user, outcome.revision)

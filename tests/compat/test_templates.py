@@ -5,7 +5,10 @@ import shutil
 
 import pytest
 from jinja2 import UndefinedError
+from starlette.datastructures import QueryParams
 
+from rolegate.console import _words
+from rolegate.console._screen import Paging, Screen
 from rolegate.embedded import AsyncEngine
 from rolegate.store.shipped import SHIPPED
 from tests.compat.commits import FIRST
@@ -35,3 +38,12 @@ async def test_each_released_template_works_among_todays(commit, release, named,
                 await use_each_page(Host(engine, templates=folder))
             except UndefinedError as error:  # a value that the template reads is gone
                 assert re.findall(r"'(\w+)'", str(error))[-1] in named, template.name
+
+
+def test_the_helpers_that_released_console_templates_use_are_there(commit, release, named):
+    helpers = {"words": _words, "screen": Screen, "paging": Paging(QueryParams())}
+    templates = release.glob("service/rolegate/console/templates/console/*.html")
+    text = " ".join(template.read_text() for template in templates)
+    used = set(re.findall(r"\b(words|screen|paging)\.(\w+)", text))
+    assert used or commit == FIRST  # which had no console
+    assert {name for helper, name in used if not hasattr(helpers[helper], name)} <= named

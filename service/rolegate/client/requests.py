@@ -1,42 +1,81 @@
-"""Builds the requests that clients send. A check leaves out every argument that is not bound."""
+"""The values that go into a check and come out of it, and the requests that clients send."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
 from google.protobuf.message_factory import GetMessageClass
 
-from rolegate.client._values import Caller
 from rolegate.client.errors import InvalidRequest
 from rolegate.common.selectors import Tree
-from rolegate.v1 import admin_pb2, common_pb2, policy_pb2
+from rolegate.v1 import admin_pb2, common_pb2
+from rolegate.v1 import policy_pb2 as pb
 
 Kind = Literal["tool", "prompt", "resource"]
 Access = Literal["read", "write"]
 Resolved = Iterable[tuple[str, Access]]
 ResolvedObjects = Iterable[tuple[str, str, Access]]
-Described = TypeVar(
-    "Described",
-    policy_pb2.ListAllowedToolsRequest,
-    policy_pb2.WhoAmIRequest,
-    policy_pb2.ReportOutcomeRequest,
-)
+_About = TypeVar("_About", pb.ListAllowedToolsRequest, pb.WhoAmIRequest, pb.ReportOutcomeRequest)
 
-KIND_NUMBERS = {
-    "tool": policy_pb2.KIND_UNSPECIFIED,
-    "prompt": policy_pb2.KIND_PROMPT,
-    "resource": policy_pb2.KIND_RESOURCE,
-}
+KIND_NUMBERS = {"tool": pb.KIND_UNSPECIFIED, "prompt": pb.KIND_PROMPT, "resource": pb.KIND_RESOURCE}
 _ACCESS = {"read": common_pb2.ACCESS_READ, "write": common_pb2.ACCESS_WRITE}
 _ADMIN_METHODS = admin_pb2.DESCRIPTOR.services_by_name["AdminService"].methods_by_name
 _MAX_REMEMBERED = 10_000
-_ASKS_FOR_ARGUMENTS = (
-    policy_pb2.REFUSAL_REASON_ADDRESS_REQUIRED,
-    policy_pb2.REFUSAL_REASON_OBJECT_REQUIRED,
-)
+_ASKS_FOR_ARGUMENTS = (pb.REFUSAL_REASON_ADDRESS_REQUIRED, pb.REFUSAL_REASON_OBJECT_REQUIRED)
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """For whom a call is made: a `user` whom you have verified, or a key's or app's `token`.
+
+    `scopes` narrows the user's role to these permissions. None narrows nothing, and an empty list
+    leaves nothing. `app` goes with `user`, and names a connected app whose approval is then
+    checked. `resource` goes with `token`, and is the URL to which the token was presented. `groups`
+    are the user's groups that you have verified; they do not count for a key or an app.
+    """
+
+    user: str = ""
+    _: KW_ONLY
+    scopes: Sequence[str] | None = None
+    app: str | None = None
+    token: str = field(default="", repr=False)
+    resource: str = ""
+    groups: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.scopes, str):
+            raise TypeError("`scopes` is a list of permissions, not one string")
+        if isinstance(self.groups, str):
+            raise TypeError("`groups` is a list of names, not one string")
+        if type(self.groups) is not tuple:
+            object.__setattr__(self, "groups", tuple(self.groups))
+        if self.scopes is not None:
+            object.__setattr__(self, "scopes", tuple(self.scopes))
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """A verdict, which is true only if the call is allowed. Otherwise `refusal` says why."""
+
+    allowed: bool
+    refusal: pb.Refusal | None
+    user: str
+    revision: str
+
+    def __bool__(self) -> bool:
+        return self.allowed
+
+
+def read_decision(response: pb.CheckInvokeResponse) -> Decision:
+    """Returns the verdict. Raises InvalidRequest if the service found the check malformed."""
+    if response.allowed:
+        return Decision(True, None, response.user, response.revision)
+    if response.HasField("error"):
+        raise InvalidRequest(response.error.message)
+    return Decision(False, response.refusal, response.user, response.revision)
 
 
 @dataclass(slots=True)
@@ -63,7 +102,7 @@ class _Bound:
         self.addresses, self.selectors = frozenset(addresses), tuple(selectors)
         self.tree = Tree.of(self.selectors, self.addresses)
 
-    def fill(self, request: policy_pb2.CheckInvokeRequest, given: Mapping[str, object]) -> None:
+    def fill(self, request: pb.CheckInvokeRequest, given: Mapping[str, object]) -> None:
         if self.tree.below:
             # An absent address is sent as null, so that the service does not ask for it again.
             kept: dict[str, Any] = dict.fromkeys(self.addresses) | self.tree.prune(given)
@@ -90,9 +129,9 @@ class Bindings:
     def __init__(self) -> None:
         self._bound: dict[tuple[int, str], _Bound] = {}
 
-    def request(self, check: Check) -> policy_pb2.CheckInvokeRequest:
+    def request(self, check: Check) -> pb.CheckInvokeRequest:
         try:
-            request = policy_pb2.CheckInvokeRequest(
+            request = pb.CheckInvokeRequest(
                 workspace=check.workspace, tool=check.tool, kind=KIND_NUMBERS[check.kind]
             )
             if check.call_id:
@@ -114,8 +153,8 @@ class Bindings:
 
     def amend(
         self,
-        request: policy_pb2.CheckInvokeRequest,
-        response: policy_pb2.CheckInvokeResponse,
+        request: pb.CheckInvokeRequest,
+        response: pb.CheckInvokeResponse,
         arguments: Mapping[str, object] | None,
     ) -> bool:
         """Adds the arguments that the service asked for. Returns whether to ask again."""
@@ -132,7 +171,7 @@ class Bindings:
         bound.fill(request, arguments)
         return True
 
-    def learn(self, listed: policy_pb2.ListAllowedToolsResponse) -> None:
+    def learn(self, listed: pb.ListAllowedToolsResponse) -> None:
         for kind, entries in (("tool", listed.tools), ("prompt", listed.prompts)):
             for entry in entries:
                 self._remember(
@@ -148,9 +187,7 @@ class Bindings:
         return bound
 
 
-def describe(
-    request_type: type[Described], caller: Caller, workspace: str, **fields: Any
-) -> Described:
+def describe(request_type: type[_About], caller: Caller, workspace: str, **fields: Any) -> _About:
     """Returns a request about one caller in one workspace."""
     with sendable():
         request = request_type(workspace=workspace, **fields)
@@ -180,7 +217,7 @@ def access_number(access: str) -> common_pb2.Access.ValueType:
     return _ACCESS[access]
 
 
-def fill_caller(message: policy_pb2.Caller, caller: Caller) -> None:
+def fill_caller(message: pb.Caller, caller: Caller) -> None:
     message.user = caller.user
     if caller.token:
         message.token = caller.token

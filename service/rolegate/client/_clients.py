@@ -1,33 +1,110 @@
-"""The asyncio client."""
+"""The blocking client and the asyncio client."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from time import monotonic
+from typing import Any, TypeVar, cast
 
 import grpc
 
 from rolegate.client import channel as _channel
 from rolegate.client._stream import UNPARSED, CheckStream
-from rolegate.client._values import Decision, read_decision
 from rolegate.client.channel import Tls
 from rolegate.client.errors import Unavailable, translate
-from rolegate.client.methods import AsyncMethods
-from rolegate.client.requests import Bindings, Check, traced
-from rolegate.v1 import (
-    account_pb2_grpc,
-    admin_pb2_grpc,
-    oauth_pb2_grpc,
-    policy_pb2,
-    policy_pb2_grpc,
-)
+from rolegate.client.interface import AsyncMethods, BlockingMethods
+from rolegate.client.requests import Bindings, Check, Decision, read_decision, traced
+from rolegate.v1 import account_pb2_grpc, admin_pb2_grpc, oauth_pb2_grpc, policy_pb2_grpc
+from rolegate.v1 import policy_pb2 as pb
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
+
 _CLOSED = "the client was closed"
+_NO_METHOD = "/rolegate.v1.None/None"
+
+
+class Client(BlockingMethods):
+    """A blocking client, which is safe to share between threads and reconnects by itself.
+
+    `target` is HOST:PORT or unix:PATH. `token` is the front end's own caller token. `timeout` is
+    the deadline of each call, in seconds.
+
+    Every method raises `RolegateError` if it gets no answer. The service must be at least as new as
+    the client, or every call raises `Unavailable` with the reason "SERVICE_TOO_OLD".
+    """
+
+    def __init__(
+        self,
+        target: str = _channel.DEFAULT_TARGET,
+        *,
+        token: str | None = None,
+        tls: Tls | None = None,
+        timeout: float = _channel.DEFAULT_TIMEOUT,
+        unsafe_plaintext: bool = False,
+    ) -> None:
+        self._metadata = _channel.metadata(token)
+        credentials = _channel.credentials(target, tls, unsafe_plaintext)
+        self._channel: grpc.Channel = _channel.connect(grpc, target, credentials)
+        self._timeout = timeout
+        self._down = False
+        self._bindings: Bindings = Bindings()
+        versioned = cast(grpc.Channel, _channel.VersionedChannel(self._channel))
+        self.policy = policy_pb2_grpc.PolicyServiceStub(versioned)
+        self.accounts = account_pb2_grpc.AccountServiceStub(versioned)
+        self.oauth = oauth_pb2_grpc.OAuthServiceStub(versioned)
+        self.admin = admin_pb2_grpc.AdminServiceStub(versioned)
+
+    def call(
+        self,
+        method: grpc.UnaryUnaryMultiCallable[_Request, _Response],
+        request: _Request,
+        *,
+        timeout: float | None = None,
+    ) -> _Response:
+        """Calls a unary method of `policy`, `accounts`, `oauth` or `admin`.
+
+        It adds the token and a deadline, and raises `RolegateError` in place of gRPC's errors.
+        """
+        seconds = self._timeout if timeout is None else timeout
+        deadline = monotonic() + seconds
+        if self._down:
+            self._await_connection(min(_channel.RECONNECT_WAIT, seconds / 2))
+        try:
+            response = method(
+                request, timeout=deadline - monotonic(), metadata=traced(self._metadata)
+            )
+        except grpc.RpcError as error:
+            failure = translate(error)
+            self._down = isinstance(failure, Unavailable)
+            raise failure from None
+        self._down = False
+        return response
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _decide(self, check: Check, timeout: float | None) -> Decision:
+        deadline = monotonic() + (self._timeout if timeout is None else timeout)
+        request = self._bindings.request(check)
+        while True:
+            response = self.call(self.policy.CheckInvoke, request, timeout=deadline - monotonic())
+            if not self._bindings.amend(request, response, check.arguments):
+                return read_decision(response)
+
+    def _await_connection(self, seconds: float) -> None:
+        # Any answer proves a connection. channel_ready_future would leave a polling thread behind.
+        ping: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(_NO_METHOD)
+        with suppress(grpc.RpcError):
+            ping(b"", timeout=seconds, wait_for_ready=True)
+
+
+def _stub(stub_type: Callable[[Any], object]) -> Any:
+    """Declares a stub that is made on first use, since that ties the client to an event loop."""
+    return cached_property(lambda client: stub_type(_channel.VersionedChannel(client._channel)))
 
 
 class AsyncClient(AsyncMethods):
@@ -36,6 +113,11 @@ class AsyncClient(AsyncMethods):
     You can create it before there is an event loop, and it belongs to the loop that first uses it.
     Concurrent checks share a gRPC stream, unless `stream` is false.
     """
+
+    policy: policy_pb2_grpc.PolicyServiceAsyncStub = _stub(policy_pb2_grpc.PolicyServiceStub)
+    accounts: account_pb2_grpc.AccountServiceAsyncStub = _stub(account_pb2_grpc.AccountServiceStub)
+    oauth: oauth_pb2_grpc.OAuthServiceAsyncStub = _stub(oauth_pb2_grpc.OAuthServiceStub)
+    admin: admin_pb2_grpc.AdminServiceAsyncStub = _stub(admin_pb2_grpc.AdminServiceStub)
 
     def __init__(
         self,
@@ -56,41 +138,21 @@ class AsyncClient(AsyncMethods):
         self._down = False
         self._connecting: asyncio.Task[None] | None = None
         self._connected = asyncio.Event()
-        self._bindings = Bindings()
+        self._bindings: Bindings = Bindings()
 
     @cached_property
     def _channel(self) -> grpc.aio.Channel:
-        options = _channel.options(self._target)
-        if self._credentials:
-            return grpc.aio.secure_channel(self._target, self._credentials, options)
-        return grpc.aio.insecure_channel(self._target, options)
+        return cast(grpc.aio.Channel, _channel.connect(grpc.aio, self._target, self._credentials))
 
-    @cached_property
-    def policy(self) -> policy_pb2_grpc.PolicyServiceAsyncStub:
-        return policy_pb2_grpc.PolicyServiceStub(_channel.stating_version(self._channel))
-
-    @cached_property
-    def accounts(self) -> account_pb2_grpc.AccountServiceAsyncStub:
-        return account_pb2_grpc.AccountServiceStub(_channel.stating_version(self._channel))
-
-    @cached_property
-    def oauth(self) -> oauth_pb2_grpc.OAuthServiceAsyncStub:
-        return oauth_pb2_grpc.OAuthServiceStub(_channel.stating_version(self._channel))
-
-    @cached_property
-    def admin(self) -> admin_pb2_grpc.AdminServiceAsyncStub:
-        return admin_pb2_grpc.AdminServiceStub(_channel.stating_version(self._channel))
-
-    async def watch(self) -> AsyncIterator[policy_pb2.WatchPolicyResponse]:
+    async def watch(self) -> AsyncIterator[pb.WatchPolicyResponse]:
         """Yields whose tool lists may have changed, until the client is closed.
 
         It reconnects after an outage, and then yields a response with `everyone` set.
         """
         policy = self.policy
         while self.__dict__.get("policy") is policy:  # until closed
-            call = policy.WatchPolicy(
-                policy_pb2.WatchPolicyRequest(), metadata=self._metadata, wait_for_ready=True
-            )
+            request = pb.WatchPolicyRequest()
+            call = policy.WatchPolicy(request, metadata=self._metadata, wait_for_ready=True)
             try:
                 async for change in call:
                     yield change
@@ -143,19 +205,12 @@ class AsyncClient(AsyncMethods):
             if not self._bindings.amend(request, response, check.arguments):
                 return read_decision(response)
 
-    async def _call(self, method: Any, request: Any, timeout: float | None = None) -> Any:
-        return await self.call(method, request, timeout=timeout)
-
-    def _learn(self, listed: policy_pb2.ListAllowedToolsResponse) -> None:
-        self._bindings.learn(listed)
-
     async def _ask(
-        self, request: policy_pb2.CheckInvokeRequest, deadline: float, keyed: bool
-    ) -> policy_pb2.CheckInvokeResponse:
+        self, request: pb.CheckInvokeRequest, deadline: float, keyed: bool
+    ) -> pb.CheckInvokeResponse:
         if not self._use_stream:
-            return await self.call(
-                self.policy.CheckInvoke, request, timeout=_seconds_left(deadline)
-            )
+            seconds = _seconds_left(deadline)
+            return await self.call(self.policy.CheckInvoke, request, timeout=seconds)
         if self._down:
             await self._await_connection(deadline)
         channel = self._channel
@@ -163,9 +218,8 @@ class AsyncClient(AsyncMethods):
             stream = self._streams.get(keyed)
             if stream is None or stream.retired:
                 open_call = partial(self.policy.StreamCheckInvoke, metadata=self._metadata)
-                stream = self._streams[keyed] = CheckStream(
-                    open_call, self._timeout, self._mark_down
-                )
+                stream = CheckStream(open_call, self._timeout, self._mark_down)
+                self._streams[keyed] = stream
             if (response := await stream.check(request, deadline)) is not None:
                 return response
             self._require_open(channel)
@@ -216,9 +270,6 @@ def _seconds_left(deadline: float) -> float:
 
 
 def _is_cancelled() -> bool:
-    """Returns whether the current task is being cancelled.
-
-    A CancelledError does not prove it, since gRPC raises one in each call of a closing channel.
-    """
+    """Tells a cancelled task from a closing channel, since both raise CancelledError in a call."""
     task = asyncio.current_task()
     return task is None or task.cancelling() > 0

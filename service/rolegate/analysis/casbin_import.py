@@ -8,7 +8,7 @@ from itertools import count, product
 
 from rolegate.decision.compiler import compile_policy
 from rolegate.decision.enforcers import Enforcers
-from rolegate.decision.role_graph import by_role, closure
+from rolegate.decision.roles import by_role, closure
 from rolegate.formats.casbin_file import CasbinPolicy, Link, Permit
 from rolegate.formats.toml_file import string
 from rolegate.model import names

@@ -7,10 +7,10 @@ from rolegate.analysis.subjects import Subject
 from rolegate.common.text import printable
 from rolegate.decision.decide import decide, why_hidden
 from rolegate.decision.policy import Policy
+from rolegate.formats.expectations_file import ALLOWED, Expectation
 from rolegate.model.catalog import KINDS, EntryName
 from rolegate.model.decision import PermissionStep, Step, UseStep
 from rolegate.model.errors import Malformed
-from rolegate.model.expectations import ALLOWED, Expectation
 from rolegate.model.names import quoted
 from rolegate.model.request import Request
 from rolegate.model.rules import Rule

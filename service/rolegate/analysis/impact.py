@@ -11,7 +11,7 @@ from functools import cache
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from rolegate.analysis.changes import GrantChange, GrantComparison
+from rolegate.analysis.access_diff import GrantChange, GrantComparison
 from rolegate.analysis.subjects import Subject, listed
 from rolegate.decision.directory import RoleEnds, role_ends
 from rolegate.decision.policy import Policy

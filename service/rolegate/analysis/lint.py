@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 from rolegate.analysis.subjects import entries_of
 from rolegate.decision.policy import Policy
-from rolegate.decision.role_graph import by_role, closure
+from rolegate.decision.roles import by_role, closure
 from rolegate.decision.validation import how_to_define
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.cells import split_cells

@@ -7,7 +7,7 @@ from functools import cache
 from itertools import count
 from typing import NamedTuple
 
-from rolegate.analysis.changes import partial_change, tool_change
+from rolegate.analysis.access_diff import partial_change, tool_change
 from rolegate.analysis.impact import Impact
 from rolegate.analysis.subjects import Subject, listed, roles_of
 from rolegate.analysis.who_can import entries_by_role
@@ -15,7 +15,7 @@ from rolegate.decision.compiler import compile_policy, recompile
 from rolegate.decision.decide import decide
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleSet
-from rolegate.decision.subject_validation import subject_problem
+from rolegate.decision.validation import subject_problem
 from rolegate.formats.rule_file import RuleFile, write_rule
 from rolegate.model.addresses import WRITE
 from rolegate.model.catalog import Catalog, Entry, EntryName

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Set
 from datetime import UTC, datetime
 from functools import cached_property
 
-from rolegate.decision import admin_refusals, refusals
+from rolegate.decision import refusals
 from rolegate.decision.decide import credential_refusal, entry_refusal
 from rolegate.decision.member import Member
 from rolegate.decision.partial import PolicyView
@@ -33,7 +33,7 @@ def task_refusal(
     """Returns why the caller may not do the task there. With no task, any member passes."""
     catalog = policy.catalog
     if workspace == ANY:
-        return admin_refusals.shared_by_all(catalog)
+        return refusals.shared_by_all(catalog)
     if refusal := credential_refusal(policy, caller, workspace):
         return refusal
     if (member := policy.member_for(caller, workspace)) is None:
@@ -41,7 +41,7 @@ def task_refusal(
     if task is None:
         return None
     if (permission := catalog.admin.permissions.get(task)) is None:
-        return admin_refusals.task_closed(catalog, task)
+        return refusals.task_closed(catalog, task)
     return _permission_refusal(catalog, caller, member.role_set(), permission)
 
 
@@ -94,7 +94,7 @@ def require_owner(admin: "AdminRights", edited: Workspace) -> None:
     people, groups = workspace.permanent_holders(role)
     people_left, groups_left = edited.permanent_holders(role)
     if not people_left and (people or (groups and not groups_left)):
-        raise Refused(admin_refusals.last_owner(catalog, admin.roles))
+        raise Refused(refusals.last_owner(catalog, admin.roles))
 
 
 class AdminRights:
@@ -141,7 +141,7 @@ class AdminRights:
         if lack := self._first_lack(roles):
             which = "who" if holder in self.current.workspace.people else "which"
             action = f"change {holder}, {which} has it"
-            raise Refused(admin_refusals.beyond_own_access(lack, action))
+            raise Refused(refusals.beyond_own_access(lack, action))
 
     def require_rights(
         self, rights: Iterable[tuple[Right, datetime]], action: str, context: str = ""
@@ -151,13 +151,13 @@ class AdminRights:
             if (until := self.own.until(right)) is not None and until >= end:
                 continue
             if until is not None:
-                lack = admin_refusals.held_for_a_time(self._catalog, self.roles, right, until)
+                lack = refusals.held_for_a_time(self._catalog, self.roles, right, until)
                 action += " for longer"
             elif right.kind:
-                lack = admin_refusals.object_not_held(self.caller, self.roles, right)
+                lack = refusals.object_not_held(self.caller, self.roles, right)
             else:  # if nothing is lacking, their role has ended within this very call
                 lack = self._lack(right.name) or refusals.not_a_member(self._catalog)
-            raise Refused(admin_refusals.beyond_own_access(lack, action + context))
+            raise Refused(refusals.beyond_own_access(lack, action + context))
 
     @cached_property
     def own(self) -> Rights:
@@ -198,7 +198,7 @@ def _permission_refusal(
         return entry_refusal(catalog, caller, held, Entry("", (permission,)))
     if held.way_to(ANY) and caller.scopes is None:
         return None
-    return admin_refusals.not_every_permission(caller, held.roles, bool(held.way_to(ANY)))
+    return refusals.not_every_permission(caller, held.roles, bool(held.way_to(ANY)))
 
 
 def _require_few_roles(before: Workspace, after: Workspace) -> None:
@@ -281,7 +281,7 @@ def _require_nothing_stored_for_self(admin: AdminRights, after: WorkspaceRights)
     user, before = admin.caller.user, admin.current
     old, new = (state.rights(state.workspace.rules_of([user])) for state in (before, after))
     if any(new.beyond(old)) or after.membership_end(user) > before.membership_end(user):
-        raise Refused(admin_refusals.to_oneself(admin.roles))
+        raise Refused(refusals.to_oneself(admin.roles))
 
 
 def _by_subject(rules: Iterable[Rule]) -> defaultdict[str, list[Rule]]:

@@ -15,9 +15,7 @@ from rolegate.model.decision import Decision, Obstacle, Refusal
 from rolegate.model.depth import to_grant
 from rolegate.model.errors import Malformed
 from rolegate.model.objects import ADDRESS, PATH_TYPE
-from rolegate.model.request import Request
-from rolegate.model.targets import with_target_as_object
-from rolegate.model.uses import Use, uses_of
+from rolegate.model.request import Request, Use, uses_of, with_target_as_object
 
 _Blocked = list[tuple[Use, Obstacle]]
 

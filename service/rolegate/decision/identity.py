@@ -1,16 +1,24 @@
-"""Works out what WhoAmI tells a caller, which is only what they themselves can reach."""
+"""Works out what a caller is told: WhoAmI, and their list of tools, prompts and resources."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 from rolegate.decision.decide import credential_refusal, entry_refusal, out_of_scope
 from rolegate.decision.partial import PolicyView
+from rolegate.decision.roles import RoleSet
 from rolegate.model.addresses import WRITE, Access, overlap
 from rolegate.model.callers import Caller
-from rolegate.model.catalog import Entry
+from rolegate.model.catalog import KINDS, Catalog, Entry, Kind
 from rolegate.model.decision import Refusal
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import ObjectAccess
 from rolegate.model.rules import Holding
+
+Listing = dict[Kind, list[Entry]]
+
+_T = TypeVar("_T")
 
 
 @dataclass(slots=True)
@@ -73,3 +81,32 @@ def _within(granted: dict[str, Access], allowlist: frozenset[str] | None) -> dic
         for narrow in overlap({pattern}, allowlist):
             reach[narrow] = WRITE if reach.get(narrow) == WRITE else access
     return dict(sorted(reach.items()))
+
+
+def _listing(catalog: Catalog, caller: Caller, held: RoleSet | None) -> Listing:
+    def listed(entries: Iterable[Entry]) -> list[Entry]:
+        return [entry for entry in entries if entry_refusal(catalog, caller, held, entry) is None]
+
+    return {kind: listed(catalog.section(kind).values()) for kind in KINDS}
+
+
+class ListingCache(Generic[_T]):
+    """Caches each rendered listing, which all members with the same roles share."""
+
+    def __init__(self, render: Callable[[Listing], _T]) -> None:
+        self._render = render
+        self._kept: WeakKeyDictionary[RoleSet, tuple[Catalog, _T]] = WeakKeyDictionary()
+
+    def get(self, policy: PolicyView, caller: Caller, workspace: str) -> _T:
+        if credential_refusal(policy, caller, workspace):
+            return self._render({kind: [] for kind in KINDS})
+        member = policy.member_for(caller, workspace)
+        held = member.role_set() if member else None
+        # With scopes or a credential, the list depends on more than the roles.
+        if held is None or caller.scopes is not None or caller.credential:
+            return self._render(_listing(policy.catalog, caller, held))
+        kept = self._kept.get(held)
+        if kept is None or kept[0] is not policy.catalog:
+            rendered = self._render(_listing(policy.catalog, caller, held))
+            kept = self._kept[held] = policy.catalog, rendered
+        return kept[1]

@@ -1,18 +1,19 @@
 """The sentences of refusals. A model reads them, so each says enough to explain and stop."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from functools import lru_cache
 
 from rolegate.common.text import printable
-from rolegate.model import limits
+from rolegate.decision.rights import Right
+from rolegate.model import expiry, limits
 from rolegate.model.addresses import READ, WRITE
 from rolegate.model.callers import Caller
-from rolegate.model.catalog import Catalog, Entry, Kind
+from rolegate.model.catalog import Catalog, Entry, Kind, Task
 from rolegate.model.decision import Obstacle, Refusal, RefusalCode
-from rolegate.model.names import quoted
+from rolegate.model.names import ANY, quoted
 from rolegate.model.objects import ADDRESS, ADDRESS_TYPE
-from rolegate.model.request import ObjectAccess
-from rolegate.model.uses import Use
+from rolegate.model.request import ObjectAccess, Use
 
 INVALID_TOKEN = Refusal("invalid_token", "this key or token is unknown, expired or revoked")
 APP_NOT_APPROVED = Refusal(
@@ -179,3 +180,83 @@ def _your_roles(noun: str, roles: tuple[str, ...]) -> str:
 
 def _listed(words: Sequence[str]) -> str:
     return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"
+
+
+# For a workspace's admin. Each sentence says what they lack, and so cannot do.
+
+_EVERYTHING = 'every permission to come ("*")'
+_TASKS: dict[Task, str] = {
+    "view": "see its members and roles",
+    "members": "change its members",
+    "roles": "change its roles",
+    "credentials": "manage its keys and apps",
+    "audit": "see its history and decisions",
+    "delete": "delete it",
+}
+
+
+def task_closed(catalog: Catalog, task: Task) -> Refusal:
+    sentence = f"no role in a {catalog.workspace_noun} can {_TASKS[task]}"
+    return Refusal("task_closed", f'{sentence}, since the catalog\'s [admin] has no "{task}"')
+
+
+def shared_by_all(catalog: Catalog) -> Refusal:
+    sentence = f'"*" stands for every {catalog.workspace_noun}, and no role reaches that far'
+    return Refusal("beyond_own_access", sentence)
+
+
+def to_oneself(roles: tuple[str, ...]) -> Refusal:
+    sentence = "you cannot give yourself for good what you hold through your sign-in's groups"
+    return Refusal("beyond_own_access", sentence, roles)
+
+
+def person_needed(kind: str) -> Refusal:
+    sentence = f"only a person can restore keys and apps, so this {kind} cannot"
+    return Refusal("beyond_own_access", sentence)
+
+
+def last_owner(catalog: Catalog, roles: tuple[str, ...]) -> Refusal:
+    noun, owner = catalog.workspace_noun, catalog.admin.owner_role
+    sentence = f"this {noun} would have no permanent {owner}; give someone else that role first"
+    return Refusal("last_owner", sentence, roles)
+
+
+def beyond_own_access(lack: Refusal, action: str) -> Refusal:
+    """Extends a refusal that says what the caller lacks with what they therefore cannot do."""
+    sentence = f"{lack.sentence}, so you cannot {action}"
+    return lack._replace(code="beyond_own_access", sentence=sentence)
+
+
+def not_every_permission(caller: Caller, roles: tuple[str, ...], by_scopes: bool) -> Refusal:
+    who_does = f"this {_credential(caller)} does" if by_scopes else "you do"
+    return _about(Right(ANY), f"{who_does} not have {_EVERYTHING}", roles)
+
+
+def object_not_held(caller: Caller, roles: tuple[str, ...], right: Right) -> Refusal:
+    has_allowlist = caller.credential and caller.credential.addresses is not None
+    holder = f"this {_credential(caller)}" if has_allowlist and right.kind == ADDRESS else "you"
+    use = "writing" if right.access == WRITE else "reading"
+    return _about(right, f"{_object(right)} is not granted to {holder} for {use}", roles)
+
+
+def held_for_a_time(
+    catalog: Catalog, roles: tuple[str, ...], right: Right, until: datetime
+) -> Refusal:
+    if right.kind:
+        what = _object(right)
+    else:
+        what = _EVERYTHING if right.name == ANY else f'"{catalog.permissions[right.name]}"'
+    return _about(right, f"you have {what} only until {expiry.written(until)}", roles)
+
+
+def _object(right: Right) -> str:
+    return f"the {right.kind} {right.name if right.kind == ADDRESS else quoted(right.name)}"
+
+
+def _about(right: Right, sentence: str, roles: tuple[str, ...]) -> Refusal:
+    refusal = Refusal("beyond_own_access", sentence, roles, access=right.access)
+    if right.kind == ADDRESS:
+        return refusal._replace(address=right.name)
+    if right.kind:
+        return refusal._replace(kind=right.kind, object=right.name)
+    return refusal._replace(permission=right.name, missing=(right.name,))

@@ -4,15 +4,16 @@ Every cache is keyed by names from the policy, so no caller can make one grow.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from operator import itemgetter
 from weakref import WeakValueDictionary
 
 from rolegate.decision.enforcers import Enforcers
-from rolegate.decision.role_graph import Link, by_role, closure
 from rolegate.model.names import ANY
 from rolegate.model.rules import Definition, Inclusion, PermissionGrant, Rule
 
+Link = tuple[str, str]  # a role, and a role that it includes
 Pairs = tuple[tuple[str, str], ...]
 
 _PERMISSION = itemgetter(1)
@@ -154,3 +155,28 @@ class RoleDefinitionsPool:
         once = self._pairs.setdefault
         in_order = sorted(grants, key=itemgetter(1, 0))
         return tuple(once(pair, pair) for pair in in_order), tuple(sorted(links))
+
+
+def closure(
+    roles: Iterable[str], includes: Mapping[str, Iterable[str]]
+) -> dict[str, tuple[Link, ...]]:
+    """Maps `roles`, and every role that they include, to a shortest chain of links to it.
+
+    `includes` maps each role to those that it includes, as `by_role` returns.
+    """
+    chains: dict[str, tuple[Link, ...]] = dict.fromkeys(roles, ())
+    queue = list(chains)
+    for role in queue:
+        for included in includes.get(role, ()):
+            if included not in chains:
+                chains[included] = (*chains[role], (role, included))
+                queue.append(included)
+    return chains
+
+
+def by_role(pairs: Iterable[tuple[str, str]]) -> defaultdict[str, list[str]]:
+    """Groups links, or grants, by the role that has them."""
+    grouped: defaultdict[str, list[str]] = defaultdict(list)
+    for role, value in pairs:
+        grouped[role].append(value)
+    return grouped

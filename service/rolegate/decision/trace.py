@@ -21,9 +21,8 @@ from rolegate.model.decision import (
 )
 from rolegate.model.depth import to_grant
 from rolegate.model.names import ANY
-from rolegate.model.request import Request
+from rolegate.model.request import Request, Use
 from rolegate.model.rules import Inclusion, PermissionGrant, Rule
-from rolegate.model.uses import Use
 
 
 class Trace:

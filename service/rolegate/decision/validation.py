@@ -2,17 +2,26 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
-from rolegate.decision.role_graph import Link, broken_chain, by_role, closure
-from rolegate.decision.roles import RoleDefinitions, pairs_of
-from rolegate.decision.subject_validation import subject_problem
+from rolegate.decision.roles import Link, RoleDefinitions, by_role, closure, pairs_of
 from rolegate.decision.workspace import Workspace
-from rolegate.model import limits
+from rolegate.model import limits, names
 from rolegate.model.catalog import Catalog
-from rolegate.model.names import ANY, ROLE_PREFIX, quoted
+from rolegate.model.errors import Malformed
+from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, has_prefix, quoted
+from rolegate.model.objects import ADDRESS
 from rolegate.model.problems import RuleProblem
-from rolegate.model.rules import Definition, Inclusion, Membership, PermissionGrant, Rule
+from rolegate.model.rules import (
+    Definition,
+    Grant,
+    GroupMembership,
+    Inclusion,
+    Membership,
+    PermissionGrant,
+    Rule,
+)
 from rolegate.model.spelling import Speller
 
 # Each search for a broken chain goes over every link, and a file can hold any number of them.
@@ -170,7 +179,7 @@ def _broken_chains(
     # Sorted, so that the order of the rules cannot change which links are blamed.
     links = dict.fromkeys([*sorted(blamable), *sorted(sound)])
     for _ in range(_MOST_CHAINS):
-        if not (found := broken_chain(links, deepest)):
+        if not (found := _broken_chain(links, deepest)):
             return
         chain, message = found
         shown = " → ".join(chain[:12]) + (" → …" if len(chain) > 12 else "")
@@ -183,3 +192,62 @@ def _broken_chains(
     for pair in links.keys() - sound:
         message = "the roles here have too many cycles to list"
         yield RuleProblem(blamable[pair], message, "mend those listed, and validate again")
+
+
+def _broken_chain(links: Iterable[Link], most: int) -> tuple[list[str], str] | None:
+    """Returns a cycle or a chain too deep for Casbin, with a message, or None."""
+    includes = by_role(links)
+    try:
+        order = list(TopologicalSorter(includes).static_order())
+    except CycleError as error:
+        return error.args[1][::-1], "roles include each other in a cycle"
+    longest: dict[str, list[str]] = {}
+    for role in order:
+        below = max((longest[included] for included in includes[role]), key=len, default=[])
+        longest[role] = [role, *below]
+        if len(below) > most:
+            message = f"a chain of more than {most} included roles is too deep"
+            return longest[role], f"{message} for Casbin"
+    return None
+
+
+def subject_problem(rule: Rule, catalog: Catalog, speller: Speller) -> RuleProblem | None:
+    """Validates one line about a user or a group against the catalog."""
+    if isinstance(rule, Definition):
+        return None
+    found = None
+    if not catalog.groups:
+        if isinstance(rule, GroupMembership):
+            found = "the catalog has no groups", "write groups = true at the top of catalog.toml"
+    elif has_prefix(rule.user, GROUP_PREFIX):
+        found = _group_fault(rule.user)
+        if isinstance(rule, GroupMembership):
+            found = "groups do not nest", "put each user in the group, or give both groups the role"
+    if found is None and isinstance(rule, Grant) and rule.kind != ADDRESS:
+        found = _object_fault(rule, catalog, speller)
+    return RuleProblem(rule, *found) if found else None
+
+
+def _group_fault(subject: str) -> tuple[str, str] | None:
+    name = subject[len(GROUP_PREFIX) :].lstrip()
+    try:
+        meant = GROUP_PREFIX + names.group(name)
+    except Malformed as error:
+        return str(error), f"write {GROUP_PREFIX}NAME"
+    if subject == meant:
+        return None
+    return f"{quoted(subject)} is neither a user nor a group", f"did you mean {quoted(meant)}?"
+
+
+def _object_fault(rule: Grant, catalog: Catalog, speller: Speller) -> tuple[str, str] | None:
+    if (type_ := catalog.objects.get(rule.kind)) is None:
+        fix = speller.did_you_mean(rule.kind, catalog.objects)
+        return f"unknown kind {quoted(rule.kind)}", fix or "add it to [objects] in catalog.toml"
+    try:
+        meant = type_.pattern(rule.pattern)
+    except Malformed as error:
+        return str(error), f"write a pattern of the type {type_.name}"
+    if meant == rule.pattern:
+        return None
+    # Stock Casbin would not match another spelling.
+    return "the pattern is not in its canonical spelling", f"did you mean {quoted(meant)}?"

@@ -5,6 +5,7 @@ does not list must be refused, and a call that should be refused must name the r
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any, get_args
 
@@ -14,12 +15,12 @@ from rolegate.model.callers import Caller
 from rolegate.model.catalog import KINDS, EntryName
 from rolegate.model.decision import CREDENTIAL_CODES, RefusalCode
 from rolegate.model.errors import Malformed
-from rolegate.model.expectations import ALLOWED, Expectation, ExpectedCall
 from rolegate.model.names import quoted
 from rolegate.model.request import Request
 
 EXPECTATIONS = "expectations.toml"
 VERSION = 1
+ALLOWED = "allowed"
 
 _LISTS = tuple(f"{kind}s" for kind in KINDS)
 _CALLER_KEYS = ("user", "workspace", "member", "scopes", "asserted_groups", "at")
@@ -30,6 +31,27 @@ _RESULTS = (ALLOWED, *(code for code in get_args(RefusalCode) if code not in CRE
 _NO_SUCH_GROUP = "add a [groups.NAME] table of tools, or write asserted_groups for the user's own"
 
 _Table = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ExpectedCall:
+    request: Request
+    result: str  # ALLOWED or a refusal's code
+    line: int
+
+
+@dataclass(frozen=True, slots=True)
+class Expectation:
+    """What one user may do in one workspace. Every entry not in `listed` must be refused."""
+
+    name: str
+    line: int
+    caller: Caller
+    workspace: str
+    member: bool
+    listed: tuple[EntryName, ...]
+    calls: tuple[ExpectedCall, ...]
+    at: datetime | None  # the instant by which `g2` lines are judged, if not the present
 
 
 def read_expectations(text: str) -> list[Expectation]:

@@ -7,9 +7,8 @@ from typing import Literal, NamedTuple
 from rolegate.model.addresses import Access
 from rolegate.model.catalog import Entry
 from rolegate.model.errors import Forbidden
-from rolegate.model.request import ObjectAccess, Request
+from rolegate.model.request import Flaw, ObjectAccess, Request, Use
 from rolegate.model.rules import Rule
-from rolegate.model.uses import Flaw, Use
 
 RefusalCode = Literal[
     "invalid_token",

@@ -8,8 +8,7 @@ from hashlib import sha256
 from typing import Literal, NamedTuple
 
 from rolegate.model.catalog import Catalog, Entry
-from rolegate.model.request import ObjectAccess, Request
-from rolegate.model.uses import uses_of
+from rolegate.model.request import ObjectAccess, Request, uses_of
 
 FORMAT = 2  # an entry with no format does not record scopes, allowlists or resolved values
 # Marks an entry in which a front end reports a call's outcome, as opposed to a check.

@@ -1,12 +1,21 @@
-"""The question that `decide` answers, whichever transport it came by."""
+"""The question that `decide` answers, and the addresses and objects that its call would use."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
-from rolegate.model.addresses import Access
+from rolegate.common.selectors import Fault, Step, fold
+from rolegate.model import limits
+from rolegate.model.addresses import READ, WRITE, Access, unicode_domain
 from rolegate.model.callers import Caller
-from rolegate.model.catalog import Entry, Kind
+from rolegate.model.catalog import Catalog, Entry, Kind
+from rolegate.model.depth import Depth
+from rolegate.model.errors import Malformed, Unanswerable
+from rolegate.model.names import quoted
+from rolegate.model.objects import ADDRESS, ADDRESS_TYPE, ObjectType
+
+# "unstated" means that the front end may have pruned what the selector would find.
+Flaw = Fault | Literal["invalid", "unstated"]
 
 
 class ObjectAccess(NamedTuple):
@@ -47,3 +56,125 @@ class Request:
             self.covers_selectors(entry)
             and all(name in self.arguments for name, _ in entry.addresses)
         )
+
+
+@dataclass(slots=True)
+class Use:
+    """An address or object that a call uses, or an argument that should have named one."""
+
+    kind: str
+    type: ObjectType
+    argument: str | None  # or the selector; None if the handler resolved the value
+    access: Access
+    given: object
+    value: str | None = None  # in its canonical spelling; None unless `given` is exactly one
+    flaw: Flaw = "invalid"  # why `value` is None, if it is
+    selected: bool = False  # by a selector, and not as one of the entry's `addresses`
+    depth: Depth = "unknown"
+    unread: bool = False  # its domain is not ASCII, so `value` is None until `read` is called
+
+    def read(self) -> None:
+        self.value, self.unread = self.type.canonical(self.given), False
+
+
+def uses_of(
+    catalog: Catalog, entry: Entry, request: Request, arguments: Mapping[str, object]
+) -> list[Use]:
+    """Returns a Use for each bound or resolved value. Raises Malformed.
+
+    `arguments` are the request's own, or the values in a resource's URI.
+    """
+    uses = _addresses(entry, arguments) if entry.addresses else []
+    if entry.objects:
+        uses += _selected(catalog, entry, arguments, request.covers_selectors(entry))
+    for kind, given, access in request.resolved:
+        type_, depth = catalog.type_of(kind), entry.depth_of(kind)
+        uses.append(Use(kind, type_, None, access, given, depth=depth))
+
+    domains = set()
+    for use in uses:
+        if use.flaw != "invalid":
+            continue
+        given_text = use.given if use.type is ADDRESS_TYPE and isinstance(use.given, str) else ""
+        if given_text.isascii() or (domain := unicode_domain(given_text)) is None:
+            use.value = use.type.canonical(use.given)
+        else:
+            use.unread = True
+            domains.add(domain)
+    if domains and sum(map(len, domains)) > limits.UNICODE_DOMAINS:
+        raise Malformed(
+            f"the domains that are not ASCII are over the limit of {limits.UNICODE_DOMAINS:,} "
+            'characters in all; write them in their "xn--" form'
+        )
+    return uses
+
+
+def _addresses(entry: Entry, arguments: Mapping[str, object]) -> list[Use]:
+    uses = []
+    for name, access in entry.addresses:
+        given = arguments.get(name)
+        flaw: Flaw = "absent" if given is None else "invalid"
+        if isinstance(given, (list, tuple)):
+            if 0 < len(given) <= limits.ADDRESSES:
+                uses += [Use(ADDRESS, ADDRESS_TYPE, name, access, item) for item in given]
+                continue
+            flaw = "too many" if given else "absent"
+        uses.append(Use(ADDRESS, ADDRESS_TYPE, name, access, given, None, flaw))
+    for twin in entry.tree.twins(arguments):
+        mistaken = (bound for bound in entry.addresses if fold(bound[0]) == fold(str(twin)))
+        uses += [Use(ADDRESS, ADDRESS_TYPE, *bound, twin, None, "twin") for bound in mistaken]
+    return uses
+
+
+def _selected(
+    catalog: Catalog, entry: Entry, arguments: Mapping[str, object], stated: bool
+) -> list[Use]:
+    uses: list[Use] = []
+    for selector, steps, kind, access, depth in entry.objects:
+        type_ = catalog.type_of(kind)
+        if not stated:
+            uses.append(Use(kind, type_, selector, access, None, None, "unstated", True))
+            continue
+        found: list[tuple[Fault | None, object]] = []
+        entry.tree.select(steps, arguments, found)
+        if len(uses) + len(found) > limits.OBJECTS:
+            found = [("too many", None)]
+        for flaw, given in found:
+            why: Flaw = flaw or "invalid"
+            uses.append(Use(kind, type_, selector, access, given, None, why, True, depth))
+    return uses
+
+
+def with_target_as_object(entry: Entry, request: Request, kind: str, value: str) -> Request:
+    """Turns AuthZEN's question, "may they use this tool on that object?", into an ordinary call.
+
+    If the tool has just one binding and no arguments were sent, the target becomes that argument.
+    Otherwise it must be granted in addition to what the arguments name. Raises Unanswerable.
+    """
+    access = access_to(entry, kind)
+    if not binds_one(entry) or request.selectors is None:
+        resolved, is_address = [ObjectAccess(kind, value, access)], int(kind == ADDRESS)
+        return replace(request, target=None, resolved=resolved, resolved_addresses=is_address)
+    (only,) = entry.bindings
+    return replace(request, target=None, arguments=_holding(only.steps, value), selectors=None)
+
+
+def binds_one(entry: Entry) -> bool:
+    return len(entry.bindings) == 1
+
+
+def access_to(entry: Entry, kind: str) -> Access:
+    """Returns the least access with which a tool uses this kind. Raises Unanswerable."""
+    found = {binding.access for binding in entry.bindings if binding.kind == kind}
+    if not found:
+        raise Unanswerable(f"{quoted(entry.name)} takes no object of the kind {quoted(kind)}")
+    return READ if READ in found else WRITE
+
+
+def _holding(steps: tuple[Step, ...], value: str) -> dict[str, object]:
+    """Builds arguments in which `steps` find this value and no other."""
+    step, rest = steps[0], steps[1:]
+    held: object = _holding(rest, value) if rest else value
+    for _ in range(step.lists):
+        held = [held]
+    return {step.key: held}

@@ -4,7 +4,7 @@ from random import Random
 
 from hypothesis import given
 
-from rolegate.analysis.changes import GrantChange, ToolChange
+from rolegate.analysis.access_diff import GrantChange, ToolChange
 from rolegate.analysis.diff import compare
 from rolegate.analysis.subjects import Subject
 from rolegate.decision.decide import decide

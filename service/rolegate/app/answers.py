@@ -5,8 +5,7 @@ from functools import lru_cache
 from rolegate.analysis.subjects import entries_of
 from rolegate.app import messages
 from rolegate.decision.decide import credential_refusal
-from rolegate.decision.identity import identify
-from rolegate.decision.listing import Listing, ListingCache
+from rolegate.decision.identity import Listing, ListingCache, identify
 from rolegate.decision.partial import PolicyView
 from rolegate.model import names
 from rolegate.model.callers import Caller

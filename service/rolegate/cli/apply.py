@@ -22,8 +22,7 @@ from rolegate.model.errors import Error
 from rolegate.model.problems import errors_in
 
 if TYPE_CHECKING:
-    from rolegate.analysis.credential_diff import CredentialDiff
-    from rolegate.analysis.diff import Diff
+    from rolegate.analysis.diff import CredentialDiff, Diff
     from rolegate.store.sql.plan import Plan
 
 SharedOnly = Annotated[
@@ -161,8 +160,7 @@ def apply(
 
 def _effects(plan: "Plan") -> tuple["Diff", "CredentialDiff"]:
     """Returns how the plan changes the access of people, and of their keys and apps."""
-    from rolegate.analysis.credential_diff import CredentialDiff, compare_credentials
-    from rolegate.analysis.diff import compare
+    from rolegate.analysis.diff import CredentialDiff, compare, compare_credentials
     from rolegate.store.sql.stored_policy import read_credentials
 
     before = plan.before.in_force() if plan.before else None

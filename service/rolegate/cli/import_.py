@@ -54,8 +54,7 @@ def casbin(
     use objects for those.
     """
     from rolegate.analysis.casbin_import import convert
-    from rolegate.formats.casbin_file import read_policy
-    from rolegate.formats.casbin_model import read_model
+    from rolegate.formats.casbin_file import read_model, read_policy
     from rolegate.store.files.writer import write_folder
     from rolegate.store.shipped import enforcers
 

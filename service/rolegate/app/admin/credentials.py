@@ -7,7 +7,7 @@ from rolegate.app.accounts import allowlist_message, hold_message, scopes_messag
 from rolegate.app.admin.gate import Gate, read_author, read_delegate
 from rolegate.app.context import CallContext
 from rolegate.app.paging import BAD_TOKEN, Page
-from rolegate.decision import admin_refusals
+from rolegate.decision import refusals
 from rolegate.decision.authorize import authorize, is_peer
 from rolegate.decision.member import Member
 from rolegate.decision.workspace import Workspace
@@ -87,9 +87,7 @@ class Credentials:
         if caller:  # authorize first, so that no other error tells an outsider anything
             await self._gate.policy(request, context, "credentials")
             if caller.claim:
-                raise Refused(
-                    admin_refusals.person_needed("key" if caller.claim.key_hash else "app")
-                )
+                raise Refused(refusals.person_needed("key" if caller.claim.key_hash else "app"))
         change = _read_restore(request)
         if self._store is None:
             return pb.RestoreCredentialsResponse()

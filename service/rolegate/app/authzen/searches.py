@@ -21,8 +21,7 @@ from rolegate.model.callers import Caller
 from rolegate.model.errors import Malformed, Outage, Unanswerable
 from rolegate.model.names import ANY
 from rolegate.model.objects import ADDRESS
-from rolegate.model.request import Request
-from rolegate.model.targets import access_to, binds_one
+from rolegate.model.request import Request, access_to, binds_one
 
 _PAGE = 1000
 

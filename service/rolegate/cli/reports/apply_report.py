@@ -5,8 +5,7 @@ from dataclasses import asdict
 
 from rich.text import Text
 
-from rolegate.analysis.credential_diff import CredentialDiff, Named
-from rolegate.analysis.diff import Diff
+from rolegate.analysis.diff import CredentialDiff, Diff, Named
 from rolegate.analysis.shared_change import ObjectionKind
 from rolegate.cli.reports import diff_report
 from rolegate.cli.reports.problems import rules_as_json

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar, get_args
 
 from rich.text import Text
 
-from rolegate.analysis.changes import GrantChange, ToolChange
+from rolegate.analysis.access_diff import GrantChange, ToolChange
 from rolegate.analysis.diff import Affected, Diff, Effect, EndChange, EntryChange, Section
 from rolegate.analysis.subjects import Subject
 from rolegate.common.text import printable

@@ -9,7 +9,7 @@ from rolegate.decision.decide import decide, why_hidden
 from rolegate.decision.policy import Policy
 from rolegate.formats.expectations_file import ALLOWED, Expectation
 from rolegate.model.catalog import KINDS, EntryName
-from rolegate.model.decision import PermissionStep, Step, UseStep
+from rolegate.model.decision import About
 from rolegate.model.errors import Malformed
 from rolegate.model.names import quoted
 from rolegate.model.request import Request
@@ -83,7 +83,7 @@ def _wrong_list(policy: Policy, expected: Expectation) -> Iterator[Failure]:
             elif not refusal and named not in listed:
                 how = "allowed" if entry.requires else "public"
                 request = Request(expected.caller, expected.workspace, entry.name, kind=kind)
-                rules = _allowing(policy, request, PermissionStep)
+                rules = _allowing(policy, request, "permission")
                 yield Failure(expected.line, f"{named} is not listed here, but is {how}", rules)
 
 
@@ -101,13 +101,13 @@ def _wrong_calls(policy: Policy, expected: Expectation) -> Iterator[Failure]:
             yield Failure(wanted.line, f"{what} should be {should}, but is malformed: {error}")
             continue
         if refusal is None and wanted.result != ALLOWED:
-            rules = _allowing(policy, call, PermissionStep, UseStep)
+            rules = _allowing(policy, call, "permission", "address", "object")
             yield Failure(wanted.line, f"{what} should be {should}, but is allowed", rules)
         elif refusal is not None and refusal.code != wanted.result:
             yield Failure(wanted.line, f"{what} should be {should}. {refusal.message}")
 
 
-def _allowing(policy: Policy, request: Request, *kinds: type[Step]) -> tuple[Rule, ...]:
+def _allowing(policy: Policy, request: Request, *about: About) -> tuple[Rule, ...]:
     trace = decide(policy, request, traced=True).trace
-    cited = (rule for step in trace if isinstance(step, kinds) for rule in step.rules)
+    cited = (rule for step in trace if step.about in about for rule in step.rules)
     return tuple(dict.fromkeys(cited))

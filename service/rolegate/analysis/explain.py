@@ -1,25 +1,15 @@
 """Puts the trace of a decision into words."""
 
 from collections.abc import Collection, Iterator
-from functools import partial
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from rolegate.decision.policy import Policy
 from rolegate.decision.refusals import flaw_in
 from rolegate.decision.workspace import Workspace
 from rolegate.model import expiry, limits
 from rolegate.model.catalog import Entry
-from rolegate.model.decision import (
-    CatalogStep,
-    ConfirmationStep,
-    CredentialStep,
-    Decision,
-    MembershipStep,
-    PermissionStep,
-    ScopeStep,
-    UseStep,
-)
+from rolegate.model.decision import About, Decision, Step, UseStep
 from rolegate.model.names import GROUP_PREFIX, quoted
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import Request
@@ -28,17 +18,6 @@ from rolegate.model.spelling import Speller, with_hint
 from rolegate.model.wording import some_of
 
 _MOST_COMPARED = 500
-
-About = Literal[
-    "credential",
-    "catalog",
-    "membership",
-    "permission",
-    "scope",
-    "address",
-    "object",
-    "confirmation",
-]
 
 
 class Finding(NamedTuple):
@@ -50,39 +29,35 @@ class Finding(NamedTuple):
 
 
 def explain(policy: Policy, decision: Decision) -> Iterator[Finding]:
-    """Yields a finding for each step of a traced decision.
-
-    `policy` is used only for labels and spelling hints.
-    """
-    request, entry = decision.request, decision.entry
-    is_member = all(step.passed for step in decision.trace if isinstance(step, MembershipStep))
+    """Yields a finding for each step of a traced decision. `policy` gives labels and hints."""
+    request, entry, trace = decision.request, decision.entry, decision.trace
+    is_member = all(step.passed for step in trace if step.about == "membership")
     # A public tool whose optional arguments are all absent needs no member.
-    has_uses = any(isinstance(step, UseStep) for step in decision.trace)
+    has_uses = any(isinstance(step, UseStep) for step in trace)
     needs_member = has_uses or entry is None or not entry.is_open_to_all
-    for step in decision.trace:
-        found = partial(Finding, passed=step.passed, rules=step.rules)
-        match step:
-            case CredentialStep():
+    for step in trace:
+        negation = "" if step.passed else "not "
+        match step.about:
+            case "credential":
                 refusal = None if step.passed else decision.refusal
                 words = refusal.sentence if refusal else "the key or app may be used here"
-                yield found("credential", words=words)
-            case CatalogStep():
-                yield found("catalog", words=_catalog(policy, request, entry))
-            case MembershipStep() if needs_member:
+            case "catalog":
+                words = _catalog(policy, request, entry)
+            case "membership":
+                if not needs_member:
+                    continue
                 words = "; ".join(_membership(policy, request, step))
-                yield found("membership", words=words, rules=step.rules + step.expired)
-            case PermissionStep():
-                yield found("permission", words=_permission(policy, step))
-            case ScopeStep():
-                words = f"{step.permission} is {'' if step.passed else 'not '}in the scopes"
-                yield found("scope", words=words)
-            case UseStep():
-                about: About = "address" if step.use.kind == ADDRESS else "object"
+            case "permission":
+                words = _permission(policy, step)
+            case "scope":
+                words = f"{step.permission} is {negation}in the scopes"
+            case "address" | "object":
+                assert isinstance(step, UseStep)
                 words = _use(request.caller.user, step, is_member)
-                yield found(about, words=words, absent=step.obstacle == "absent")
-            case ConfirmationStep():
-                words = f"the person has {'' if step.passed else 'not '}confirmed this call"
-                yield found("confirmation", words=words)
+            case "confirmation":
+                words = f"the person has {negation}confirmed this call"
+        absent = isinstance(step, UseStep) and step.obstacle == "absent"
+        yield Finding(step.about, step.passed, words, step.rules + step.expired, absent)
 
 
 def _catalog(policy: Policy, request: Request, entry: Entry | None) -> str:
@@ -95,7 +70,7 @@ def _catalog(policy: Policy, request: Request, entry: Entry | None) -> str:
     return f"{entry.name} {needs}"
 
 
-def _membership(policy: Policy, request: Request, step: MembershipStep) -> Iterator[str]:
+def _membership(policy: Policy, request: Request, step: Step) -> Iterator[str]:
     """Yields the clauses of one sentence: the user's roles, then expiries and unknown groups."""
     caller, workspace = request.caller, request.workspace
     user, compiled = caller.user, policy.workspace(workspace)
@@ -124,20 +99,14 @@ def _membership(policy: Policy, request: Request, step: MembershipStep) -> Itera
 
 
 def _users_like(user: str, compiled: Workspace) -> Collection[str]:
-    """Returns candidates for a spelling hint.
-
-    Comparing spellings is slow, so in a large workspace these are only the users whose id starts
-    with the same three letters.
-    """
+    """Returns candidates for a hint. Comparing spellings is slow, so many are cut down to few."""
     if len(compiled.people) <= _MOST_COMPARED:
         return compiled.people
     return list(islice(compiled.directory.users(user[:3].casefold()), _MOST_COMPARED))
 
 
-def _through(user: str, role: str, step: MembershipStep) -> str:
-    holders = {
-        line.user for line in step.rules if isinstance(line, Membership) and line.role == role
-    }
+def _through(user: str, role: str, step: Step) -> str:
+    holders = {r.user for r in step.rules if isinstance(r, Membership) and r.role == role}
     if user in holders:
         return ""
     stored = {GROUP_PREFIX + line.group for line in step.rules if isinstance(line, GroupMembership)}
@@ -145,7 +114,7 @@ def _through(user: str, role: str, step: MembershipStep) -> str:
     return f" (through {' and '.join(groups)})"
 
 
-def _permission(policy: Policy, step: PermissionStep) -> str:
+def _permission(policy: Policy, step: Step) -> str:
     what = f"{step.permission} ({quoted(policy.catalog.permissions[step.permission])})"
     if step.passed:
         return f"{step.roles[0]} has {what}"

@@ -1,23 +1,82 @@
 """Decides a request. Checks, lists, WhoAmI, explain and diff all use this module."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from rolegate.decision import refusals
 from rolegate.decision.member import Member
 from rolegate.decision.partial import PolicyView
 from rolegate.decision.roles import RoleSet
-from rolegate.decision.trace import Trace
 from rolegate.model import limits, names
 from rolegate.model.addresses import READ, WRITE, patterns_over
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry
-from rolegate.model.decision import Decision, Obstacle, Refusal
+from rolegate.model.decision import About, Decision, Obstacle, Refusal, Step, UseStep
 from rolegate.model.depth import to_grant
 from rolegate.model.errors import Malformed
+from rolegate.model.names import ANY
 from rolegate.model.objects import ADDRESS, PATH_TYPE
 from rolegate.model.request import Request, Use, uses_of, with_target_as_object
+from rolegate.model.rules import Inclusion, PermissionGrant, Rule
 
 _Blocked = list[tuple[Use, Obstacle]]
+
+
+class Trace:
+    """Records each test that `decide` makes, with the rules behind it. It decides nothing."""
+
+    def __init__(self, policy: PolicyView, request: Request) -> None:
+        self.steps: list[Step] = []
+        caller = self._caller = request.caller
+        workspace = self._workspace = policy.workspace_for(request.workspace, caller.user)
+        # This is kept even for someone with no role, since their lines may show what was meant.
+        self._member = Member(workspace, caller.user, caller.groups, policy.at)
+
+    def start(self, credential_refusal: Refusal | None, entry: Entry | None) -> None:
+        if credential_refusal or self._caller.credential:
+            self.steps.append(Step("credential", credential_refusal is None))
+        if credential_refusal is None:
+            self.steps.append(Step("catalog", entry is not None and not entry.disabled))
+
+    def membership(self, held: RoleSet | None) -> None:
+        member = self._member
+        lines, ended = tuple(member.holdings()), tuple(member.holdings(ended=True))
+        roles, groups = held.roles if held else (), tuple(sorted(member.groups))
+        step = Step("membership", bool(held), lines, roles=roles, groups=groups, expired=ended)
+        self.steps.append(step)
+
+    def permissions(self, held: RoleSet | None, entry: Entry, unscoped: Collection[str]) -> None:
+        if not entry.is_open_to_all or entry.bindings:
+            self.membership(held)
+        if held is not None:
+            self.steps += [self._permission(held, p) for p in entry.requires]
+        if self._caller.scopes is not None:
+            self.steps += [Step("scope", p not in unscoped, permission=p) for p in entry.requires]
+
+    def use(self, use: Use, obstacle: Obstacle | None) -> None:
+        """Cites the grant that allows the value or, failing that, those that come near."""
+        lines = [line for line in self._member.grants() if line.kind == use.kind]
+        if use.value is not None:
+            wanted = use.value if obstacle else to_grant(use.value, use.depth)
+            over = use.type.patterns_over(wanted)
+            lines = [line for line in lines if line.pattern in over]
+        elif obstacle != "absent":
+            lines = []
+        if obstacle is None:
+            lines = [line for line in lines if line.access in (use.access, WRITE)][:1]
+        about: About = "address" if use.kind == ADDRESS else "object"
+        self.steps.append(UseStep(about, not obstacle, tuple(lines), use=use, obstacle=obstacle))
+
+    def _permission(self, held: RoleSet, permission: str) -> Step:
+        """Cites a shortest chain of lines from a role that is held to the permission."""
+        if not held.has(permission) or (way := held.way_to(permission)) is None:
+            return Step("permission", False, (), permission, held.reached())
+        chain, (role, granted) = way
+        here, own = self._workspace.name, self._workspace.definitions
+        lines: tuple[Rule, ...] = (
+            *(Inclusion(*link, here if link in own.links else ANY) for link in chain),
+            PermissionGrant(role, here if (role, granted) in own.grants else ANY, granted),
+        )
+        return Step("permission", True, lines, permission, (role,))
 
 
 def decide(policy: PolicyView, request: Request, *, traced: bool = False) -> Decision:
@@ -65,7 +124,7 @@ def _first_refusal(
         if member:
             return refusals.unknown_tool(request.kind, request.name)
         if trace:
-            trace.no_membership()
+            trace.membership(None)
         return refusals.not_a_member(catalog)
     if request.audit_only and request.holds_back(entry):
         return refusals.arguments_wanted(entry)  # for the log, even if the role refuses the call
@@ -77,7 +136,7 @@ def _first_refusal(
     uses = uses_of(catalog, entry, request, arguments)
     blocked = _blocked(policy, caller, member, uses, trace)
     if trace and entry.confirm:
-        trace.confirmation(request.confirmed)
+        trace.steps.append(Step("confirmation", request.confirmed))
     if refusal:
         return refusal
     roles = member.roles if member else ()
@@ -117,7 +176,7 @@ def entry_refusal(
     not_held = requires if held is None else held.missing(requires)
     not_in_scope = () if caller.scopes is None else out_of_scope(catalog, caller, requires)
     if trace:
-        trace.permissions(held, entry, not_held, not_in_scope)
+        trace.permissions(held, entry, not_in_scope)
 
     if held is None:  # one refusal for every name, so that a non-member learns of no entry
         return None if entry.is_open_to_all else refusals.not_a_member(catalog)

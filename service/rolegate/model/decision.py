@@ -68,51 +68,36 @@ class Refused(Forbidden):
         self.refusal = refusal
 
 
+About = Literal[
+    "credential",
+    "catalog",
+    "membership",
+    "permission",
+    "scope",
+    "address",
+    "object",
+    "confirmation",
+]
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     """One test that a decision made, and the rules behind its result."""
 
+    about: About
     passed: bool
-    rules: tuple[Rule, ...]
+    rules: tuple[Rule, ...] = ()
+    permission: str = ""  # for a permission or a scope
+    # For a membership, the caller's. For a permission, the one that has it, or all that lack it.
+    roles: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    expired: tuple[Rule, ...] = ()  # lines that would give a membership, had they not ended
 
 
-@dataclass(frozen=True, slots=True)
-class CredentialStep(Step):
-    pass
-
-
-@dataclass(frozen=True, slots=True)
-class CatalogStep(Step):
-    pass
-
-
-@dataclass(frozen=True, slots=True)
-class MembershipStep(Step):
-    roles: tuple[str, ...]
-    groups: tuple[str, ...]
-    expired: tuple[Rule, ...]  # lines that would count, had they not ended
-
-
-@dataclass(frozen=True, slots=True)
-class PermissionStep(Step):
-    permission: str
-    roles: tuple[str, ...]  # the one that has it or, if none does, all that were searched
-
-
-@dataclass(frozen=True, slots=True)
-class ScopeStep(Step):
-    permission: str
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class UseStep(Step):
     use: Use
     obstacle: Obstacle | None
-
-
-@dataclass(frozen=True, slots=True)
-class ConfirmationStep(Step):
-    pass
 
 
 @dataclass(slots=True)  # one is made for each check, and a frozen one is slow to make

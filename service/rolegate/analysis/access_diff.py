@@ -50,18 +50,17 @@ def plain_renames(old: Catalog, new: Catalog) -> dict[str, str]:
     """Returns old name → new name for the permissions that are only renamed, and not merged."""
     moved = {name: to for name, to in new.renamed.items() if name in old.permissions}
     sources = Counter(moved.values())
-    return {
-        name: to for name, to in moved.items() if sources[to] == 1 and to not in old.permissions
-    }
+    merged = {to for to, count in sources.items() if count > 1 or to in old.permissions}
+    return {name: to for name, to in moved.items() if to not in merged}
 
 
-def tool_change(old: Catalog, was: RoleSet | None, new: Catalog, now: RoleSet | None) -> ToolChange:
+def tool_change(old: Catalog, new: Catalog, was: RoleSet | None, now: RoleSet | None) -> ToolChange:
     before, after = listed(old, was), listed(new, now)
     return ToolChange(_ordered(after - before), _ordered(before - after))
 
 
 def partial_change(
-    old: Catalog, was: RoleSet | None, new: Catalog, now: RoleSet | None
+    old: Catalog, new: Catalog, was: RoleSet | None, now: RoleSet | None
 ) -> ToolChange:
     """Finds the tools for which the roles gain or lose some of the required permissions.
 
@@ -80,7 +79,7 @@ def partial_change(
         if before and after:
             gained += [name] if before - after else []
             lost += [name] if after - before else []
-    if gained or lost or any(tool_change(old, was, new, now)):
+    if gained or lost or any(tool_change(old, new, was, now)):
         return ToolChange(_ordered(gained), _ordered(lost))
     return ToolChange(joined=bool(now and not was), left=bool(was and not now))
 
@@ -101,8 +100,7 @@ class GrantComparison:
     def changes(self, subject: Subject, members: _Members) -> list[GrantChanges]:
         """Returns the subject's changes, in parts that do not overlap.
 
-        `members` is the subject before and after, with None for a non-member, whose grants do not
-        count.
+        `members` is the subject before and after, or None where their grants do not count.
         """
         own = self._granted([() if not m or subject.is_group else [subject.name] for m in members])
         groups = tuple(frozenset(member.groups if member else ()) for member in members)
@@ -110,9 +108,8 @@ class GrantComparison:
             return [_changes(own, members)]
         if groups not in self._shared:
             shared = self._granted([[GROUP_PREFIX + name for name in some] for some in groups])
-            holders = [
-                Member(w, NOBODY, g, None) for w, g in zip(self._workspaces, groups, strict=True)
-            ]
+            sides = zip(self._workspaces, groups, strict=True)
+            holders = [Member(workspace, NOBODY, some, None) for workspace, some in sides]
             self._shared[groups] = (*_named_and_over(shared), _changes(shared, holders))
         their_named, their_over, their_changes = self._shared[groups]
         named, over = _named_and_over(own)
@@ -122,18 +119,12 @@ class GrantComparison:
         return [_changes(self._granted(both), members)]
 
     def _granted(self, holders: Sequence[Iterable[str]]) -> _Granted:
-        """Returns the grants before and after, by kind and type.
-
-        If a kind's type changes, all its old grants therefore count as lost, and all its new ones
-        as gained.
-        """
+        """Groups grants by kind and type, so a change of type loses all and gains all anew."""
         granted: _Granted = {}
-        for side, (catalog, workspace) in enumerate(
-            zip(self._catalogs, self._workspaces, strict=True)
-        ):
+        for side, workspace in enumerate(self._workspaces):
             for holder in holders[side]:
                 for grant in workspace.holder(holder).grants(holder, workspace.name):
-                    key = grant.kind, catalog.type_of(grant.kind)
+                    key = grant.kind, self._catalogs[side].type_of(grant.kind)
                     granted.setdefault(key, (set(), set()))[side].add((grant.pattern, grant.access))
         return granted
 

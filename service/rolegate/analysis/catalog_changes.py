@@ -3,27 +3,20 @@
 from collections.abc import Iterator
 
 from rolegate.analysis.subjects import entries_of
-from rolegate.formats.catalog_file import read_catalog
+from rolegate.formats.catalog_file import catalog_if_valid
 from rolegate.model import events
-from rolegate.model.catalog import Catalog
 from rolegate.model.events import CatalogEvent
-from rolegate.model.problems import InvalidPolicy
 
 
 def catalog_changes(before: str, after: str) -> tuple[set[CatalogEvent], set[CatalogEvent]]:
     """Returns what is added and what is removed when the text `after` replaces `before`."""
-    old, new = _events_in(before), _events_in(after)
+    old, new = set(_describe(before)), set(_describe(after))
     return {events.NewCatalog(), *(new - old)}, old - new
 
 
-def _events_in(text: str) -> set[CatalogEvent]:
-    try:
-        return set(_describe(read_catalog(text))) if text else set()
-    except InvalidPolicy:  # an invalid catalog puts nothing in force
-        return set()
-
-
-def _describe(catalog: Catalog) -> Iterator[CatalogEvent]:
+def _describe(text: str) -> Iterator[CatalogEvent]:
+    if (catalog := catalog_if_valid(text)) is None:  # an invalid one puts nothing in force
+        return
     yield events.WorkspaceNoun(catalog.workspace_noun)
     if catalog.groups:
         yield events.GroupsEnabled()

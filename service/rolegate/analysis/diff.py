@@ -9,19 +9,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from rolegate.analysis.access_diff import (
-    GrantChange,
-    GrantChanges,
-    GrantComparison,
-    ToolChange,
-    partial_change,
-    plain_renames,
-    tool_change,
-)
+from rolegate.analysis import access_diff
+from rolegate.analysis.access_diff import GrantChange, GrantChanges, GrantComparison, ToolChange
 from rolegate.analysis.subjects import Subject, ends_of, entries_of, roles_of, subjects_in
 from rolegate.decision.compiler import compile_policy
 from rolegate.decision.decide import entry_refusal
@@ -29,10 +22,9 @@ from rolegate.decision.member import Member
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
-from rolegate.model.addresses import overlap
 from rolegate.model.callers import Caller, Credential
 from rolegate.model.catalog import KINDS, Catalog, Entry, EntryName, by_new_names
-from rolegate.model.objects import ADDRESS
+from rolegate.model.objects import ADDRESS, within_allowlist
 
 Roles = tuple[str, ...]
 Section = Literal["tools", "addresses", "objects"]
@@ -49,8 +41,7 @@ class Affected(NamedTuple):
 class Effect(NamedTuple):
     section: Section
     change: Change
-    # True if the change matters only together with another role or grant, such as one from an
-    # asserted group.
+    # True if it matters only together with another role or grant, such as an asserted group's.
     conditional: bool = False
     start: datetime | None = None  # None if it takes effect at once
     until: datetime | None = None
@@ -69,11 +60,7 @@ class Effect(NamedTuple):
 
 
 class EntryChange(NamedTuple):
-    """A changed catalog entry.
-
-    It is reported even if no role gains or loses the tool, since it can affect scopes and
-    arguments.
-    """
+    """A changed entry. Even if no role gains or loses it, it can affect scopes and arguments."""
 
     entry: EntryName
     before: Entry | None
@@ -131,15 +118,15 @@ def compare(old: Policy | None, new: Policy) -> Diff:
     """
     old = old or compile_policy(Catalog({}, {}), (), new.enforcers)
     was, now = old.catalog, new.catalog
-    renames = plain_renames(was, now)
+    renames = access_diff.plain_renames(was, now)
     read_only = by_new_names(was.read_only, renames)
     diff = Diff(
         list(_entry_changes(was, now, renames)),
-        list(_kind_changes(was, now)),
+        [KindChange(*change) for change in _key_changes(_types(was), _types(now))],
         None if was.groups == now.groups else now.groups,
         sorted(now.read_only - read_only),
         sorted(read_only - now.read_only),
-        tool_change(was, None, now, None),
+        access_diff.tool_change(was, now, None, None),
         admin=_key_changes(_admin_table(was, renames), _admin_table(now, {})),
         renamed=_key_changes(was.renamed, now.renamed),
     )
@@ -165,8 +152,8 @@ class _Comparison:
         self._at = new.at or old.at or datetime.now(UTC)
         self._same_everywhere = same_everywhere
         # These depend on the two sets of roles alone, which most members share.
-        self._tools = cache(lambda was, now: tool_change(self._old, was, self._new, now))
-        self._partial = cache(lambda was, now: partial_change(self._old, was, self._new, now))
+        self._tools = cache(partial(access_diff.tool_change, self._old, self._new))
+        self._partial = cache(partial(access_diff.partial_change, self._old, self._new))
 
     def add(self, sides: _Sides) -> None:
         old, new = sides
@@ -229,8 +216,7 @@ def _grant_effects(
     for changes in grants.changes(subject, [m if m.roles else None for m in (was, now)]):
         yield from _by_section(changes, conditional=False)
     if has_groups and not (was.roles and now.roles):
-        # They have no role of their own, but their grants count once an asserted group gives them
-        # one.
+        # Their grants count once an asserted group gives them a role.
         for changes in grants.changes(subject, (was, now)):
             unsaid = tuple(change for change in changes if not (now if change.gain else was).roles)
             yield from _by_section(unsaid, conditional=True)
@@ -257,6 +243,10 @@ def _end_changes(workspace: str, subject: Subject, was: Member, now: Member) -> 
     ]
 
 
+def _types(catalog: Catalog) -> dict[str, str]:
+    return {kind: type_.name for kind, type_ in catalog.objects.items()}
+
+
 def _admin_table(catalog: Catalog, renames: Mapping[str, str]) -> dict[str, str]:
     table: dict[str, str] = {t: renames.get(p, p) for t, p in catalog.admin.permissions.items()}
     return table | ({"owner_role": owner} if (owner := catalog.admin.owner_role) else {})
@@ -277,13 +267,6 @@ def _entry_changes(old: Catalog, new: Catalog, renames: Mapping[str, str]) -> It
         for name in sorted(before.keys() | after.keys()):
             if needs(before.get(name)) != needs(after.get(name)):
                 yield EntryChange(EntryName(kind, name), before.get(name), after.get(name))
-
-
-def _kind_changes(old: Catalog, new: Catalog) -> Iterator[KindChange]:
-    for kind in sorted(old.objects.keys() | new.objects.keys()):
-        before, after = (c.objects[kind].name if kind in c.objects else None for c in (old, new))
-        if before != after:
-            yield KindChange(kind, before, after)
 
 
 # Keys and apps
@@ -314,8 +297,8 @@ def compare_credentials(
     `credentials` has an app once for its approval, and once for each narrower token. `rewritten`
     maps the scopes that the change renames to their new names.
     """
-    found, grants, reach = CredentialDiff(), _grant_changes(diff), cache(_reach)
-    catalogs = _Entries(old.catalog), _Entries(new.catalog)
+    found, grants = CredentialDiff(), _grant_changes(diff)
+    old_reach, new_reach = (cache(partial(_reach, policy.catalog)) for policy in (old, new))
     for credential in credentials:
         was = credential.scopes
         now = was and by_new_names(was, rewritten)
@@ -324,11 +307,11 @@ def compare_credentials(
             roles = [member.role_set() if member else None for member in members]
             if roles[0] is None:  # so it is on hold, or will be before its next call
                 continue
-            before, after = map(reach, catalogs, roles, (was, now))
+            before, after = old_reach(roles[0], was), new_reach(roles[1], now)
             moves = {
                 change.gain
                 for change in grants.get((workspace, credential.user), ())
-                if _concerns(change, credential)
+                if within_allowlist(change.kind, change.pattern, credential.addresses)
             }
             named = Named(credential.kind, credential.user, credential.id)
             if not after <= before or True in moves:
@@ -340,19 +323,11 @@ def compare_credentials(
     return found
 
 
-class _Entries:
-    """A catalog's entries and admin tasks, under names that can be compared between catalogs."""
-
-    def __init__(self, catalog: Catalog) -> None:
-        self.catalog = catalog
-        self.by_name: dict[object, Entry] = dict(entries_of(catalog))
-        for task, permission in catalog.admin.permissions.items():
-            self.by_name[task] = Entry(task, (permission,))
-
-
-def _reach(entries: _Entries, held: RoleSet | None, scopes: frozenset[str] | None) -> set[object]:
-    catalog, caller = entries.catalog, Caller("", scopes)
-    return {n for n, e in entries.by_name.items() if not entry_refusal(catalog, caller, held, e)}
+def _reach(catalog: Catalog, held: RoleSet | None, scopes: frozenset[str] | None) -> set[object]:
+    """Returns the names of the entries and admin tasks that these roles and scopes allow."""
+    tasks = ((task, Entry(task, (needs,))) for task, needs in catalog.admin.permissions.items())
+    caller, entries = Caller("", scopes), (*entries_of(catalog), *tasks)
+    return {name for name, entry in entries if not entry_refusal(catalog, caller, held, entry)}
 
 
 def _grant_changes(diff: Diff) -> dict[tuple[str, str], list[GrantChange]]:
@@ -364,8 +339,3 @@ def _grant_changes(diff: Diff) -> dict[tuple[str, str], list[GrantChange]]:
                 if not who.subject.is_group:
                     changes[who.workspace, who.subject.name] += effect.change
     return changes
-
-
-def _concerns(change: GrantChange, credential: Credential) -> bool:
-    allowlist = credential.addresses if change.kind == ADDRESS else None
-    return allowlist is None or bool(overlap({change.pattern}, allowlist))

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from rolegate.analysis.subjects import Subject
+from rolegate.analysis.subjects import Subject, entries_of
 from rolegate.common.text import printable
 from rolegate.decision.decide import decide, why_hidden
 from rolegate.decision.policy import Policy
 from rolegate.formats.expectations_file import ALLOWED, Expectation
-from rolegate.model.catalog import KINDS, EntryName
+from rolegate.model.catalog import EntryName
 from rolegate.model.decision import About
 from rolegate.model.errors import Malformed
 from rolegate.model.names import quoted
@@ -27,9 +27,8 @@ class Failure:
 def failures(policy: Policy, expected: Expectation) -> list[Failure]:
     policy = replace(policy, at=expected.at or policy.at)
     # If the caller is wrong, all other failures would only be a result of that.
-    if found := list(_wrong_caller(policy, expected)):
-        return found
-    return [*_wrong_list(policy, expected), *_wrong_calls(policy, expected)]
+    wrong_caller = list(_wrong_caller(policy, expected))
+    return wrong_caller or [*_wrong_list(policy, expected), *_wrong_calls(policy, expected)]
 
 
 def _wrong_caller(policy: Policy, expected: Expectation) -> Iterator[Failure]:
@@ -53,47 +52,39 @@ def _wrong_caller(policy: Policy, expected: Expectation) -> Iterator[Failure]:
         message += ", or give `at` an instant before a line below ended" if ended else ""
         yield Failure(expected.line, message, ended)
     elif member.roles and not expected.member:
-        roles = " and ".join(member.roles)
-        yield Failure(
-            expected.line, f"{user} should not be a member of {workspace}, but is {roles}"
-        )
+        message = f"{user} should not be a member of {workspace}"
+        yield Failure(expected.line, f"{message}, but is {' and '.join(member.roles)}")
     known = policy.catalog.permissions.keys() | policy.catalog.renamed.keys()
     for scope in sorted((expected.caller.scopes or set()) - known):
         match = Speller().did_you_mean(scope, policy.catalog.permissions)
-        yield Failure(
-            expected.line, with_hint(f"the scope {quoted(scope)} is no permission", match)
-        )
+        message = f"the scope {quoted(scope)} is no permission"
+        yield Failure(expected.line, with_hint(message, match))
 
 
 def _wrong_list(policy: Policy, expected: Expectation) -> Iterator[Failure]:
     speller = Speller()
     for kind, name in expected.listed:
         if name not in (section := policy.catalog.section(kind)):
-            match = speller.did_you_mean(name, section)
-            yield Failure(
-                expected.line, with_hint(f"the catalog has no {kind} {quoted(name)}", match)
-            )
+            message = f"the catalog has no {kind} {quoted(name)}"
+            yield Failure(expected.line, with_hint(message, speller.did_you_mean(name, section)))
     listed = set(expected.listed)
-    for kind in KINDS:
-        for entry in policy.catalog.section(kind).values():
-            named = EntryName(kind, entry.name)
-            refusal = why_hidden(policy, expected.caller, expected.workspace, entry)
-            if refusal and named in listed:
-                yield Failure(expected.line, f"{named} should be allowed. {refusal.message}")
-            elif not refusal and named not in listed:
-                how = "allowed" if entry.requires else "public"
-                request = Request(expected.caller, expected.workspace, entry.name, kind=kind)
-                rules = _allowing(policy, request, "permission")
-                yield Failure(expected.line, f"{named} is not listed here, but is {how}", rules)
+    for named, entry in entries_of(policy.catalog):
+        refusal = why_hidden(policy, expected.caller, expected.workspace, entry)
+        if refusal and named in listed:
+            yield Failure(expected.line, f"{named} should be allowed. {refusal.message}")
+        elif not refusal and named not in listed:
+            how = "allowed" if entry.requires else "public"
+            request = Request(expected.caller, expected.workspace, entry.name, kind=named.kind)
+            rules = _allowing(policy, request, "permission")
+            yield Failure(expected.line, f"{named} is not listed here, but is {how}", rules)
 
 
 def _wrong_calls(policy: Policy, expected: Expectation) -> Iterator[Failure]:
     for wanted in expected.calls:
         call = wanted.request
         given = ", ".join(f"{name} = {value}" for name, value in call.arguments.items())
-        what = printable(
-            f"{EntryName(call.kind, call.name)}" + (f" ({given})" if given else ""), 200
-        )
+        name = EntryName(call.kind, call.name)
+        what = printable(f"{name} ({given})" if given else str(name), 200)
         should = ALLOWED if wanted.result == ALLOWED else f"refused ({wanted.result})"
         try:
             refusal = decide(policy, call).refusal

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from rolegate.analysis.access_diff import GrantChange, GrantComparison
 from rolegate.analysis.subjects import Subject, listed
-from rolegate.decision.directory import RoleEnds, role_ends
+from rolegate.decision.directory import RoleEnds, for_good, role_ends
 from rolegate.decision.policy import Policy
 from rolegate.decision.rights import permissions_of
 from rolegate.decision.roles import RoleSet
@@ -68,9 +68,9 @@ class Impact:
         lines = {*before.definitions.rules(workspace), *before.rules_of(edited)}
         lines = lines.difference(removed).union(added)
         roles = {line for line in lines if isinstance(line, Definition)}
-        self._after = before.changed(
-            policy.pool.of(roles), edited, lines - roles, policy.catalog.groups
-        )
+        # Unlike `with_edit`, this validates nobody's lines again, and so looks at no other member.
+        definitions = policy.pool.of(roles)
+        self._after = before.changed(definitions, edited, lines - roles, policy.catalog.groups)
 
     def effects(self) -> list[tuple[Effect, list[str], int]]:
         """Returns each effect with a few names and a count. The soonest and widest come first."""
@@ -86,10 +86,8 @@ class Impact:
 
     def leaves_no_owner(self) -> bool:
         def has_one(workspace: Workspace) -> bool:
-            for_good = {
-                (role, None) for role in workspace.roles_including(self._catalog.admin.owner_role)
-            }
-            return not all(map(for_good.isdisjoint, workspace.directory.by_roles))
+            roles = workspace.roles_including(self._catalog.admin.owner_role)
+            return any(for_good(roles, ends) for ends in workspace.directory.by_roles)
 
         return has_one(self._before) and not has_one(self._after)
 
@@ -132,15 +130,12 @@ class Impact:
 
     def _periods(self, was: RoleEnds, now: RoleEnds) -> list[Period]:
         ends = sorted({end for _, end in was | now if end and end > self._at})
-        return [
-            Period(
-                start,
-                until,
-                _held(self._before, was, start or self._at),
-                _held(self._after, now, start or self._at),
-            )
-            for start, until in zip([None, *ends], [*ends, None], strict=True)
-        ]
+        periods = []
+        for start, until in zip([None, *ends], [*ends, None], strict=True):
+            at = start or self._at
+            before, after = _held(self._before, was, at), _held(self._after, now, at)
+            periods.append(Period(start, until, before, after))
+        return periods
 
     def _only_in(self, roles: RoleSet | None, others: RoleSet | None) -> list[Held]:
         theirs = set(self._given_by(others))
@@ -179,8 +174,6 @@ def _ends(workspace: Workspace, subject: str) -> RoleEnds:
     return role_ends(workspace.holder(subject), workspace.groups)
 
 
-def _held(
-    workspace: Workspace, ends: Iterable[tuple[str, datetime | None]], at: datetime
-) -> RoleSet | None:
+def _held(workspace: Workspace, ends: RoleEnds, at: datetime) -> RoleSet | None:
     roles = tuple(sorted({role for role, end in ends if end is None or end > at}))
     return workspace.definitions.role_set(roles) if roles else None

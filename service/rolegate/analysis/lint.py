@@ -63,10 +63,8 @@ def as_in_a_folder(problems: Sequence[RuleProblem], rules: Iterable[Rule]) -> It
         if role not in defined:
             yield problem
         elif role not in broken:  # the role's own error is enough
-            written = quoted(ROLE_PREFIX + role)
-            message = (
-                f"role {written} gives nothing here: only other workspaces give it permissions"
-            )
+            name = quoted(ROLE_PREFIX + role)
+            message = f"role {name} gives nothing here: only other workspaces give it permissions"
             yield RuleProblem(rule, message, how_to_define(role, rule.workspace), warning=True)
 
 
@@ -172,9 +170,8 @@ def _odd_names(what: str, names: dict[str, Rule]) -> Iterator[RuleProblem]:
         if other != name:
             how = "case" if other.casefold() == name.casefold() else "how its letters are encoded"
             message = f"{what} {quoted(name)} differs from {quoted(other)} only in {how}"
-            yield RuleProblem(
-                rule, message, f"if they are one {what}, use one spelling", warning=True
-            )
+            fix = f"if they are one {what}, use one spelling"
+            yield RuleProblem(rule, message, fix, warning=True)
         elif mangled := _MANGLED(name):
             words, fix = _MANGLINGS[str(mangled.lastgroup)]
             yield RuleProblem(rule, f"{what} {quoted(name)} {words}", fix, warning=True)
@@ -210,10 +207,7 @@ def _misspelt_definitions(roles: dict[str, Rule], held: set[str]) -> Iterator[Ru
 
 def binds_addresses(catalog: Catalog) -> bool:
     """Returns whether any entry has an argument that is checked against addresses.csv."""
-    return any(
-        entry.addresses or any(binding.kind == ADDRESS for binding in entry.objects)
-        for _, entry in entries_of(catalog)
-    )
+    return any(b.kind == ADDRESS for _, entry in entries_of(catalog) for b in entry.bindings)
 
 
 def no_addresses(rules: Iterable[Rule], catalog: Catalog) -> list[Problem]:
@@ -221,8 +215,7 @@ def no_addresses(rules: Iterable[Rule], catalog: Catalog) -> list[Problem]:
     bound = [
         entry.name
         for _, entry in entries_of(catalog)
-        if entry.addresses
-        or any(b.kind == ADDRESS and not any(s.optional for s in b.steps) for b in entry.objects)
+        if any(b.kind == ADDRESS and not any(s.optional for s in b.steps) for b in entry.bindings)
     ]
     if not bound or any(isinstance(r, Grant) and r.kind == ADDRESS for r in rules):
         return []
@@ -246,7 +239,7 @@ def no_objects(rules: Iterable[Rule], catalog: Catalog, catalog_text: str) -> li
 
 def doubtful_paths(rules: Iterable[Rule], policy: Policy) -> Iterator[RuleProblem]:
     """Warns about path grants that give nothing, or that may give more than they seem to."""
-    types, entries = policy.catalog.objects, [entry for _, entry in entries_of(policy.catalog)]
+    types = policy.catalog.objects
     grants = [r for r in rules if isinstance(r, Grant) and types.get(r.kind) is PATH_TYPE]
     folders = {
         (grant.workspace, grant.kind, wider)
@@ -255,15 +248,12 @@ def doubtful_paths(rules: Iterable[Rule], policy: Policy) -> Iterator[RuleProble
         if wider != to_grant(grant.pattern, "deep")
     }
     tools: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for entry in entries:
+    for _, entry in entries_of(policy.catalog):
         for binding in () if entry.disabled else entry.objects:
             tools[binding.kind][binding.depth].append(quoted(entry.name))
     for grant in grants:
-        path, whole, by_depth = (
-            quoted(grant.pattern),
-            to_grant(grant.pattern, "deep"),
-            tools[grant.kind],
-        )
+        path, whole = quoted(grant.pattern), to_grant(grant.pattern, "deep")
+        by_depth = tools[grant.kind]
         if policy.protected.holds(grant.pattern):
             message = f"{path} is among rolegate's own files, so this grant gives nothing"
             fix = "keep those apart from the files that are served"
@@ -295,8 +285,7 @@ def old_names(
 
 def unshared_owner_role(policy: Policy, catalog_text: str) -> list[Problem]:
     """Warns if `owner_role` is not defined for "*", so that new workspaces would lack it."""
-    owner, shared = policy.catalog.admin.owner_role, policy.shared
-    roles = {role for role, _ in (*shared.grants, *shared.links)}
+    owner, roles = policy.catalog.admin.owner_role, policy.workspace(ANY).roles()
     if not owner or owner in roles:
         return []
     file = TomlFile(CATALOG, catalog_text)
@@ -308,11 +297,7 @@ def unshared_owner_role(policy: Policy, catalog_text: str) -> list[Problem]:
 
 def unreachable(policy: Policy, catalog_text: str) -> list[Problem]:
     """Warns about each tool, prompt and resource for which no single role is enough."""
-    needs = {
-        name: frozenset(entry.requires)
-        for name, entry in entries_of(policy.catalog)
-        if entry.requires
-    }
+    needs = {name: frozenset(e.requires) for name, e in entries_of(policy.catalog) if e.requires}
     unmet = set(needs.values())
     for permissions in _permission_sets(policy):
         unmet = {need for need in unmet if ANY not in permissions and not need <= permissions}

@@ -12,11 +12,11 @@ from itertools import chain
 from typing import Any, Literal
 
 from rolegate.analysis.shared_change import Objection
+from rolegate.analysis.subjects import entries_of
 from rolegate.formats import switches
-from rolegate.formats.catalog_file import CATALOG, read_catalog
+from rolegate.formats.catalog_file import CATALOG, catalog_if_valid, read_catalog
 from rolegate.model.catalog import KINDS, Catalog, EntryName
 from rolegate.model.names import ANY, ROLE_PREFIX, quoted
-from rolegate.model.problems import InvalidPolicy
 from rolegate.model.rules import Definition, Grant, Holding, Rule, has_ended, line_of
 from rolegate.model.selection import Selection
 
@@ -150,7 +150,7 @@ def merge_catalogs(
     The text has none of the comments in which `rolegate disable` records what it switched off.
     """
     conflicts: list[Objection] = []
-    old, ours, theirs = _valid(base), read_catalog(folder), _valid(database)
+    old, ours, theirs = catalog_if_valid(base), read_catalog(folder), catalog_if_valid(database)
     if theirs is None:  # the stored catalog is invalid, so there is nothing to keep
         return folder, conflicts
 
@@ -174,20 +174,9 @@ def merge_catalogs(
     return text, conflicts
 
 
-def _valid(text: str | None) -> Catalog | None:
-    try:
-        return read_catalog(text) if text else None
-    except InvalidPolicy:
-        return None
-
-
 def _reasons(catalog: Catalog) -> dict[EntryName, str]:
     """Returns the reason why each entry is disabled, or "" if it is enabled."""
-    return {
-        EntryName(kind, name): entry.disabled
-        for kind in KINDS
-        for name, entry in catalog.section(kind).items()
-    }
+    return {name: entry.disabled for name, entry in entries_of(catalog)}
 
 
 def _all_enabled(catalog: Catalog) -> Catalog:

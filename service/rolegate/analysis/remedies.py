@@ -11,7 +11,7 @@ from rolegate.analysis.access_diff import partial_change, tool_change
 from rolegate.analysis.impact import Impact
 from rolegate.analysis.subjects import Subject, listed, roles_of
 from rolegate.analysis.who_can import entries_by_role
-from rolegate.decision.compiler import compile_policy, recompile
+from rolegate.decision.compiler import compile_policy, with_edit
 from rolegate.decision.decide import decide
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleSet
@@ -24,7 +24,6 @@ from rolegate.model.depth import to_grant
 from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.request import Request
 from rolegate.model.rules import Grant, Membership, PermissionGrant, Rule, model_of
-from rolegate.model.selection import Selection
 from rolegate.model.spelling import Speller
 
 _EVERYTHING = (ANY, "/**")
@@ -33,10 +32,8 @@ _GRANTABLE = ("read only", "not granted", "not granted below")
 
 class Remedy(NamedTuple):
     rules: tuple[Rule, ...]
-    # Side effects: how many other entries the lines allow, and how many other people and groups
-    # gain.
-    other_entries: int
-    other_people: int
+    other_entries: int  # how many more entries the lines would allow
+    other_people: int  # how many other people, and how many groups, would gain by them
     groups: int
     # The refusal that would remain because no line can lift it, such as for a missing scope.
     remaining: Refusal | None
@@ -49,8 +46,7 @@ class Remedy(NamedTuple):
 
 def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
     """Returns alternative fixes for a traced refusal, starting with the one that gives least."""
-    request, entry = decision.request, decision.entry
-    refusal = decision.refusal
+    request, entry, refusal = decision.request, decision.entry, decision.refusal
     if entry is None or refusal is None or refusal.code == "confirmation_required":
         return []
     wanted = EntryName(request.kind, entry.name)
@@ -58,9 +54,9 @@ def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
     policy = _callers_part(whole, request)
     found = []
     for roles in _role_lines(policy, request, entry):
-        with_roles = decide(_adding(policy, roles), request, traced=True)
+        with_roles = decide(with_edit(policy, set(roles)), request, traced=True)
         rules = (*roles, *_grant_lines(policy.catalog, with_roles))
-        trial = _adding(policy, rules)
+        trial = with_edit(policy, set(rules))
         if not rules or wanted not in (after := _listed(trial, request)):
             continue
         gained, people, groups = _for_others(whole, request, rules)
@@ -75,11 +71,8 @@ def _callers_part(policy: Policy, request: Request) -> Policy:
     """Returns a policy of only the rules that bear on the caller, which is quick to recompile."""
     user, compiled = request.caller.user, policy.workspace(request.workspace)
     groups = Subject(user).member(compiled, policy.at, request.caller.groups).groups
-    rules = [
-        *policy.definitions(ANY),
-        *policy.definitions(compiled.name),
-        *compiled.rules_of([user, *(GROUP_PREFIX + name for name in groups)]),
-    ]
+    rules: list[Rule] = [*policy.definitions(ANY), *policy.definitions(compiled.name)]
+    rules += compiled.rules_of([user, *(GROUP_PREFIX + name for name in groups)])
     part = compile_policy(policy.catalog, rules, policy.enforcers)
     return replace(part, at=policy.at, protected=policy.protected)
 
@@ -95,8 +88,8 @@ def _for_others(
 
     @cache
     def gains(was: RoleSet | None, now: RoleSet | None) -> bool:
-        gained.update((change := tool_change(catalog, was, catalog, now)).gained)
-        return any(change) or (has_groups and any(partial_change(catalog, was, catalog, now)))
+        gained.update((change := tool_change(catalog, catalog, was, now)).gained)
+        return any(change) or (has_groups and any(partial_change(catalog, catalog, was, now)))
 
     for cohort in impact.cohorts(apart_from=request.caller.user):
         if sum(gains(period.before, period.after) for period in cohort.periods):
@@ -109,11 +102,6 @@ def _listed(policy: Policy, request: Request) -> frozenset[EntryName]:
     caller, compiled = request.caller, policy.workspace(request.workspace)
     member = Subject(caller.user).member(compiled, policy.at, caller.groups)
     return listed(policy.catalog, roles_of(member))
-
-
-def _adding(policy: Policy, rules: Sequence[Rule]) -> Policy:
-    selection = Selection.of(rules)
-    return recompile(policy, selection, [*policy.rules_in(selection), *rules])
 
 
 def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list[Rule]]:
@@ -133,15 +121,12 @@ def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list
         role = member.roles[0]
         yield [PermissionGrant(role, workspace, permission) for permission in missing]
     elif not able:
-        # Even a public tool's grants count only for members, and a role needs at least one
-        # permission.
+        # Even a public tool's grants count only for members, and a role needs some permission.
         missing = missing or tuple(policy.catalog.permissions)[:1]
         taken = {role.casefold() for role in opened}
         role = next(f"Custom{n}" for n in count(1) if f"custom{n}" not in taken)
-        yield [
-            *(PermissionGrant(role, workspace, p) for p in missing),
-            Membership(user, role, workspace),
-        ]
+        definition = (PermissionGrant(role, workspace, permission) for permission in missing)
+        yield [*definition, Membership(user, role, workspace)]
 
 
 def _breadth(policy: Policy, workspace: str, role: str) -> tuple[bool, int]:
@@ -154,10 +139,7 @@ def _breadth(policy: Policy, workspace: str, role: str) -> tuple[bool, int]:
 
 
 def _grant_lines(catalog: Catalog, decision: Decision) -> list[Rule]:
-    """Returns a grant for each refused value, with the narrowest pattern that a file can hold.
-
-    It never suggests a pattern that covers everything.
-    """
+    """Returns the narrowest grant that a file can hold for each refused value, but never "*"."""
     user, workspace = decision.request.caller.user, decision.request.workspace
     lines: dict[tuple[str, str], Rule] = {}
     for step in decision.trace:

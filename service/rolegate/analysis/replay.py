@@ -7,21 +7,14 @@ from typing import Literal, NamedTuple, get_args
 
 from rolegate.decision.decide import decide
 from rolegate.decision.policy import Policy
-from rolegate.model import limits
+from rolegate.model import limits, logged_call
 from rolegate.model.catalog import TEMPLATE_VARIABLE, Entry, EntryName, Kind
-from rolegate.model.decision import CREDENTIAL_CODES, Decision
+from rolegate.model.decision import CREDENTIAL_CODES
 from rolegate.model.errors import Malformed
-from rolegate.model.logged_call import (
-    LoggedCall,
-    Part,
-    Verdict,
-    key_paths,
-    objects_used,
-    templates_of,
-)
+from rolegate.model.logged_call import LoggedCall, Part, Verdict
 from rolegate.model.names import quoted
 from rolegate.model.objects import ADDRESS
-from rolegate.model.request import ObjectAccess
+from rolegate.model.request import ObjectAccess, Request
 
 # How a call's verdict changes, in the order that reports use.
 Change = Literal[
@@ -112,7 +105,19 @@ class _Finding(NamedTuple):
 
     @property
     def change(self) -> Change:
-        return change_of(self.was, self.answer.verdict)
+        """Needing confirmation is not a refusal, but ceasing to need it is newly allowed."""
+        was, now = self.was, self.answer.verdict
+        if now is None:
+            return "cannot_tell"
+        if now.code == "allowed":
+            return "still_allowed" if was.code == "allowed" else "newly_allowed"
+        if now.code == ASKS:
+            if was.code not in _PASSES:
+                return "newly_allowed"
+            return "still_asks" if was.code == ASKS else "newly_asks"
+        if was.code in _PASSES:
+            return "newly_refused"
+        return "still_refused" if was == now else "other_reason"
 
 
 class _Call(NamedTuple):
@@ -134,9 +139,8 @@ def replay(policy: Policy, checks: Iterable[LoggedCall]) -> Replay:
         if answer.verdict:
             code, cause = answer.verdict.code, answer.verdict.kind or answer.permission
         heading = Heading(change, call.workspace, answer.roles, code, cause)
-        if heading not in groups:
-            groups[heading] = Group(heading, answer.sentence)
-        groups[heading].rows[Row(call.user, call.entry, finding.was.code, answer.values)] += 1
+        group = groups.setdefault(heading, Group(heading, answer.sentence))
+        group.rows[Row(call.user, call.entry, finding.was.code, answer.values)] += 1
     return Replay(counts, sorted(groups.values(), key=lambda group: -group.rows.total()))
 
 
@@ -168,8 +172,7 @@ def _of_whole_call(findings: list[_Finding]) -> _Finding:
     whole = _Finding(was, answer)
     if whole.change in DIFFERENCES:
         return whole
-    # A handler may catch a refusal and go on, so report any single check that differs or is
-    # unknown.
+    # A handler may catch a refusal and go on, so report any one check that differs or is unknown.
     first = min(findings, key=lambda finding: CHANGES.index(finding.change))
     return first if first.change in (*DIFFERENCES, "cannot_tell") else whole
 
@@ -178,29 +181,10 @@ def _leniency(verdict: Verdict | None) -> int:
     return {ASKS: 1, "allowed": 2}.get(verdict.code, 0) if verdict else 0
 
 
-def change_of(was: Verdict, now: Verdict | None) -> Change:
-    """Classifies a change of verdict.
-
-    Needing confirmation does not count as a refusal, and no longer needing it counts as newly
-    allowed.
-    """
-    if now is None:
-        return "cannot_tell"
-    if now.code == "allowed":
-        return "still_allowed" if was.code == "allowed" else "newly_allowed"
-    if now.code == ASKS:
-        if was.code not in _PASSES:
-            return "newly_allowed"
-        return "still_asks" if was.code == ASKS else "newly_asks"
-    if was.code in _PASSES:
-        return "newly_refused"
-    return "still_refused" if was == now else "other_reason"
-
-
 class Draft:
     def __init__(self, policy: Policy) -> None:
         self._policy, catalog = policy, policy.catalog
-        self._templates = templates_of(catalog)
+        self._templates = logged_call.templates_of(catalog)
         # The log holds a resource as its template and variables, not as a URI. That is the shape of
         # a tool call, so such entries are decided with the resources posing as tools.
         self._by_template = replace(policy, catalog=replace(catalog, tools=catalog.resources))
@@ -220,19 +204,14 @@ class Draft:
 
         policy = replace(policy, at=call.time)
         entry, _ = policy.catalog.find(request.kind, request.name, request.arguments)
-        try:
-            decision = decide(policy, request)
-        except Malformed as error:
-            answer = Answer(Verdict("malformed"), str(error))
-        else:
-            answer = _answer(policy, decision)
+        answer = _answer(policy, request)
         assert answer.verdict is not None
         code = answer.verdict.code
         # If a resource was logged by its whole URI, that URI holds its arguments.
         if doubt := self._doubt(call, entry, code, request.kind == "resource"):
             return Answer(None, doubt)
         if entry and code in _PASSES and call.verdict.code != code:
-            return answer._replace(values=objects_used(policy.catalog, request))
+            return answer._replace(values=logged_call.objects_used(policy.catalog, request))
         return answer
 
     def _may_be_cut_short(self, kind: Kind, name: str) -> bool:
@@ -255,7 +234,7 @@ class Draft:
             return _LACKS["scopes"]
         if code in _BEFORE_VALUES:
             return ""
-        if not has_uri and (wanted := key_paths(entry)):
+        if not has_uri and (wanted := logged_call.key_paths(entry)):
             if call.bound is None:
                 return f"only a dry run logs the arguments that the draft binds; {_DRY_RUN}"
             if absent := [quoted(name) for keys, name in wanted.items() if keys not in call.bound]:
@@ -265,8 +244,11 @@ class Draft:
         return next((_LACKS[part] for part in ("resolved", "allowlist") if part in lacks), "")
 
 
-def _answer(policy: Policy, decision: Decision) -> Answer:
-    request, refusal = decision.request, decision.refusal
+def _answer(policy: Policy, request: Request) -> Answer:
+    try:
+        refusal = decide(policy, request).refusal
+    except Malformed as error:
+        return Answer(Verdict("malformed"), str(error))
     if refusal is None:
         member = policy.member_for(request.caller, request.workspace)
         return Answer(Verdict("allowed"), roles=member.roles if member else ())

@@ -1,33 +1,24 @@
 """Finds the people, groups, keys, apps and roles that may call a tool."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from functools import cache
 from itertools import chain
 from typing import NamedTuple
 
-from rolegate.analysis.subjects import (
-    NOBODY,
-    Issued,
-    Subject,
-    access_to,
-    ends_of,
-    listed,
-    opens,
-    roles_of,
-    subjects_in,
-)
+from rolegate.analysis import subjects
+from rolegate.analysis.subjects import NOBODY, Issued, Subject, roles_of
 from rolegate.decision.decide import entry_refusal
 from rolegate.decision.member import Member
 from rolegate.decision.policy import Policy
-from rolegate.model.addresses import READ, WRITE, Access, overlap
+from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry, EntryName
 from rolegate.model.depth import Depth, to_grant
-from rolegate.model.errors import Error, Malformed, NotFound
+from rolegate.model.errors import Malformed
 from rolegate.model.names import ANY, quoted
-from rolegate.model.objects import ADDRESS, PATH_TYPE
+from rolegate.model.objects import ADDRESS, PATH_TYPE, within_allowlist
 from rolegate.model.request import ObjectAccess
 from rolegate.model.spelling import require_known, with_hint
 
@@ -47,11 +38,11 @@ class Question(NamedTuple):
 
     def by(self, catalog: Catalog) -> tuple[Entry, Target | None]:
         """Looks up the tool and the target in a catalog. Raises NotFound or Malformed."""
-        tool = catalog.tools[_known("tool", self.tool, catalog.tools)]
+        tool = catalog.tools[require_known("tool", self.tool, catalog.tools)]
         if self.value is None:
             return tool, None
-        kind = _known("kind", self.kind or self._only_kind(tool), [ADDRESS, *catalog.objects])
-        type_ = catalog.type_of(kind)
+        kind = self.kind or self._only_kind(tool)
+        type_ = catalog.type_of(require_known("kind", kind, [ADDRESS, *catalog.objects]))
         if (canonical := type_.canonical(self.value)) is None:
             hint = f"{self.kind_field} names another kind" if catalog.objects else ""
             raise Malformed(with_hint(f"{quoted(self.value)} is not {type_.described}", hint))
@@ -65,13 +56,6 @@ class Question(NamedTuple):
             kinds = " and ".join(map(quoted, bound))
             raise Malformed(f"the tool binds {kinds}, so give {self.kind_field}")
         return bound[0]
-
-
-def _known(what: str, name: str, known: Collection[str]) -> str:
-    try:
-        return require_known(what, name, known)
-    except Error as error:
-        raise NotFound(str(error)) from None
 
 
 class Allowed(NamedTuple):
@@ -107,9 +91,7 @@ class Answer(NamedTuple):
 def needs_of(tool: Entry) -> dict[str, set[tuple[Access, Depth]]]:
     """Returns the access and depth that the tool needs, for each kind of object that it binds."""
     needs: dict[str, set[tuple[Access, Depth]]] = {}
-    for _, access in tool.addresses:
-        needs.setdefault(ADDRESS, set()).add((access, "unknown"))
-    for binding in tool.objects:
+    for binding in tool.bindings:
         needs.setdefault(binding.kind, set()).add((binding.access, binding.depth))
     return needs
 
@@ -153,48 +135,42 @@ def who_can(
         member = Subject(group, True).member(compiled, at)
         return test.has_a_permission(member) or bool(test.granted(member))
 
-    for subject in subjects_in(compiled) if among is None else among:
+    for subject in subjects.subjects_in(compiled) if among is None else among:
         member = subject.member(compiled, at)
         conditional = not test.allows(member)
         if conditional and not (others and test.has_a_part(member) and completed(subject)):
             continue
         through = () if subject.is_group else tuple(filter(helps, sorted(member.groups)))
         holds = test.has_a_part if conditional else test.allows
-        until = next(
-            (end for end in ends_of(member) if not holds(subject.member(compiled, end))), None
-        )
+        ends = subjects.ends_of(member)
+        until = next((end for end in ends if not holds(subject.member(compiled, end))), None)
         found = Allowed(subject, member.roles, through, until, test.granted(member), conditional)
         yield found
         # A key or an app has no asserted groups.
         for issued in () if conditional else sorted(owned.get(subject, ()), key=lambda i: i[:3]):
-            if test.is_in_scope(member, issued) and (
-                narrowed := _with_credential(found, member, issued, target)
-            ):
-                yield narrowed
+            if test.is_in_scope(member, issued):
+                yield from _with_credential(found, member, issued, target)
 
 
 def _with_credential(
     owner: Allowed, member: Member, issued: Issued, target: Target | None
-) -> Allowed | None:
-    """Narrows the owner's access by a key's or app's allowlist and expiry."""
+) -> Iterator[Allowed]:
+    """Yields the owner's access within a key's or app's allowlist and expiry, if any is left."""
     granted, allowlist = owner.granted, issued.addresses
     if allowlist is not None:
-        granted = sorted(
-            {
-                grant._replace(object=left)
-                for grant in granted
-                for left in (
-                    overlap({grant.object}, allowlist) if grant.kind == ADDRESS else [grant.object]
-                )
-            }
-        )
+        left = {
+            ObjectAccess(kind, narrow, access)
+            for kind, pattern, access in granted
+            for narrow in within_allowlist(kind, pattern, allowlist)
+        }
+        granted = sorted(left)
         if target and not granted:
-            return None
+            return
         if issued.kind == "app":  # the rest of its allowlist may be for other workspaces
-            here = overlap(member.granted().get(ADDRESS, {}), allowlist)
-            issued = issued._replace(addresses=here)
+            here = member.granted(allowlist).get(ADDRESS, ())
+            issued = issued._replace(addresses=frozenset(here))
     until = min(filter(None, (owner.until, issued.expire_time)), default=None)
-    return owner._replace(until=until, granted=granted, credential=issued)
+    yield owner._replace(until=until, granted=granted, credential=issued)
 
 
 class _AccessTest:
@@ -205,7 +181,7 @@ class _AccessTest:
         self._needs, self._protected = needs_of(tool), policy.protected
 
     def allows(self, member: Member) -> bool:
-        if not (member.roles and opens(self._catalog, roles_of(member), self._tool)):
+        if not (member.roles and subjects.opens(self._catalog, roles_of(member), self._tool)):
             return False
         return self._target is None or bool(self.granted(member))
 
@@ -236,7 +212,7 @@ class _AccessTest:
         type_, held = self._catalog.type_of(kind), set()
         needs: set[tuple[Access, Depth]] = self._needs.get(kind) or {(READ, "unknown")}
         for access, depth in needs:
-            held.add(most := access_to(member, kind, type_, to_grant(value, depth)))
+            held.add(most := subjects.access_to(member, kind, type_, to_grant(value, depth)))
             if most not in (access, WRITE):
                 return []
             if type_ is PATH_TYPE and self._protected.is_reached(value, shallow=depth == "shallow"):
@@ -254,6 +230,6 @@ class _AccessTest:
 
 def entries_by_role(policy: Policy, workspace: str = ANY) -> dict[str, frozenset[EntryName]]:
     """Returns each role of a workspace, with the entries that it alone would allow."""
-    roles = {rule.role for where in (ANY, workspace) for rule in policy.definitions(where)}
-    definitions = policy.workspace(workspace).definitions
-    return {role: listed(policy.catalog, definitions.role_set((role,))) for role in sorted(roles)}
+    compiled = policy.workspace(workspace)
+    held = {role: compiled.definitions.role_set((role,)) for role in sorted(compiled.roles())}
+    return {role: subjects.listed(policy.catalog, held[role]) for role in held}

@@ -10,20 +10,12 @@ from typing import Final, Literal
 
 from rolegate.changes.base import Change, Edit, StoredRules
 from rolegate.decision.rights import FOREVER
-from rolegate.model import expiry
+from rolegate.model import expiry, rules
 from rolegate.model.addresses import Access
 from rolegate.model.errors import FailedPrecondition, Malformed
 from rolegate.model.names import GROUP_PREFIX, is_group, quoted
 from rolegate.model.objects import ADDRESS
-from rolegate.model.rules import (
-    Grant,
-    GroupMembership,
-    Holding,
-    Membership,
-    Rule,
-    has_ended,
-    storable_pattern,
-)
+from rolegate.model.rules import Grant, GroupMembership, Holding, Membership, has_ended
 from rolegate.model.selection import Selection, user_of
 from rolegate.model.spelling import Speller
 from rolegate.model.wording import some_of
@@ -48,9 +40,7 @@ class SetMember(Change):
     def edit(self, stored: StoredRules) -> Edit:
         now, holdings = datetime.now(UTC), stored.holdings_of(self.user, self.workspace)
         old = {line for line in holdings if isinstance(line, Membership)}
-        replaced = [
-            line for line in old if line.role not in self.roles and not has_ended(line, now)
-        ]
+        replaced = [r for r in old if r.role not in self.roles and not has_ended(r, now)]
 
         def kept_end(role: str) -> datetime | None:
             what = f"role {quoted(role)}"
@@ -75,8 +65,8 @@ class RemoveMember(Change):
     user: str
 
     def edit(self, stored: StoredRules) -> Edit:
-        rules = stored.rules_for(Selection({self.workspace: {self.user}}))
-        removed = {rule for rule in rules if user_of(rule) == self.user}
+        with_groups = stored.rules_for(Selection({self.workspace: {self.user}}))
+        removed = {rule for rule in with_groups if user_of(rule) == self.user}
         if is_group(self.user):
             removed |= stored.links_to([self.user], self.workspace)
         return Edit(removed=removed, revoked_user=self.user)
@@ -131,7 +121,7 @@ class SetGrant(Change):
             if self.access is None and (old := stored.grants_of(*whose, self.pattern)):
                 return Edit(removed=old)
             raise
-        new: set[Rule] = {Grant(*whose, canonical, self.access)} if self.access else set()
+        new = {Grant(*whose, canonical, self.access)} if self.access else set()
         return Edit.replacing(stored.grants_of(*whose, self.pattern, canonical), new)
 
 
@@ -144,7 +134,7 @@ def canonical_pattern(stored: StoredRules, kind: str, pattern: str) -> str:
         kinds = [ADDRESS, *types]
         hint = Speller().did_you_mean(kind, kinds) or f"the kinds are {some_of(kinds, 20)}"
         raise Malformed(f"unknown kind {quoted(kind)}; {hint}")
-    return storable_pattern(types[kind].pattern(pattern))
+    return rules.storable_pattern(types[kind].pattern(pattern))
 
 
 def _places_in(group: str, holdings: Set[Holding]) -> set[GroupMembership]:

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 
 from rolegate.decision.holders import NO_HOLDER, Holder
 from rolegate.decision.policy import Policy
-from rolegate.decision.roles import Pairs
-from rolegate.decision.workspace import Workspace
 
 # Past this many names a change concerns "everyone", so a slow reader holds little memory.
 MOST_NAMES = 1000
@@ -33,25 +31,19 @@ def between(old: Policy, new: Policy) -> AffectedLists:
         return AffectedLists(everyone=True)
     change = AffectedLists()
     for name in old.workspaces.keys() | new.workspaces.keys():
-        was, now = old.workspaces.get(name), new.workspaces.get(name)
+        was, now = old.workspace(name), new.workspace(name)
         if was is now:
             continue
-        groups = (workspace.groups.by_name if workspace else {} for workspace in (was, now))
         # A front end may assert a group for anyone, so nobody knows whom its roles concern.
-        if _role_lines(was) != _role_lines(now) or any(_unlike(*groups)):
+        groups = _unlike(was.groups.by_name, now.groups.by_name)
+        if not was.definitions.same_as(now.definitions) or any(groups):
             change.workspaces.add(name)
-        change.users.update(
-            _unlike(*(workspace.people if workspace else {} for workspace in (was, now)))
-        )
+        change.users.update(_unlike(was.people, now.people))
     return change
 
 
-def _role_lines(workspace: Workspace | None) -> tuple[Pairs, Pairs]:
-    return (workspace.definitions.grants, workspace.definitions.links) if workspace else ((), ())
-
-
 def _unlike(before: dict[str, Holder], after: dict[str, Holder]) -> Iterator[str]:
-    """Those whose roles or groups differ."""
+    """Yields those whose roles or groups differ."""
     for some, others in ((before, after), (after, before)) if before is not after else ():
         for name, holder in some.items():
             other = others.get(name, NO_HOLDER)

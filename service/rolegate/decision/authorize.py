@@ -5,7 +5,7 @@ lacks. These functions are for requests with `on_behalf_of`; the admin token is 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Iterable, Set
 from datetime import UTC, datetime
 from functools import cached_property
 
@@ -17,13 +17,12 @@ from rolegate.decision.rights import FOREVER, Right, Rights, WorkspaceRights
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
 from rolegate.model import limits
-from rolegate.model.addresses import overlap
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry, Task
 from rolegate.model.decision import Refusal, Refused
 from rolegate.model.errors import FailedPrecondition
 from rolegate.model.names import ANY, GROUP_PREFIX, quoted
-from rolegate.model.objects import ADDRESS
+from rolegate.model.objects import within_allowlist
 from rolegate.model.rules import Definition, Grant, GroupMembership, Holding, Membership, Rule
 
 
@@ -67,7 +66,8 @@ def authorize_edit(
     `edited` is the workspace with the edit made. Both it and `admin` must cover every subject whose
     access the edit changes.
     """
-    before, after = admin.current, admin.current.of(edited)
+    before = admin.current
+    after = WorkspaceRights(before.catalog, edited, before.now)
     if roles := {rule.role for rule in added | removed if isinstance(rule, Definition)}:
         _require_few_roles(before.workspace, edited)
         _require_role_edits(admin, after, roles)
@@ -162,20 +162,16 @@ class AdminRights:
     @cached_property
     def own(self) -> Rights:
         """Their role's permissions within their scopes, and their grants within any allowlist."""
-        caller, current = self.caller, self.current
-        lines: list[Rule] = [*current.workspace.rules_of([caller.user])]
-        lines += (
-            GroupMembership(caller.user, g, current.workspace.name) for g in self.asserted_groups
-        )
+        caller, current, workspace = self.caller, self.current, self.current.workspace
+        asserted = (GroupMembership(caller.user, g, workspace.name) for g in self.asserted_groups)
+        lines = [*workspace.rules_of([caller.user]), *asserted]
         held = current.rights(lines, current.member_until(lines))
         allowlist = caller.credential.addresses if caller.credential else None
         own = Rights(self._catalog, current.now)
         for right, end in held.ends.items():
-            if right.kind == ADDRESS and allowlist is not None:
-                for pattern in overlap({right.name}, allowlist):
-                    own.add(right._replace(name=pattern), end)
-            elif right.kind or not self._lack(right.name):
-                own.add(right, end)
+            if right.kind or not self._lack(right.name):
+                for name in within_allowlist(right.kind, right.name, allowlist):
+                    own.add(right._replace(name=name), end)
         return own
 
     def _first_lack(self, roles: tuple[str, ...]) -> Refusal | None:
@@ -212,9 +208,7 @@ def _require_few_roles(before: Workspace, after: Workspace) -> None:
             raise FailedPrecondition(f"a workspace's admins can make at most {most:,} {what}")
 
 
-def _require_role_edits(
-    admin: AdminRights, after: WorkspaceRights, edited: Collection[str]
-) -> None:
+def _require_role_edits(admin: AdminRights, after: WorkspaceRights, edited: Set[str]) -> None:
     """Compares every role, since an edit to one also changes the roles that include it."""
     before = admin.current
     for role in sorted(before.workspace.roles() | after.workspace.roles()):

@@ -98,6 +98,11 @@ def role_ends(holder: Holder, groups: Groups) -> RoleEnds:
     return frozenset(ends)
 
 
+def for_good(roles: Collection[str], ends: RoleEnds) -> bool:
+    """Returns whether one of the roles is held with no end."""
+    return any(end is None and role in roles for role, end in ends)
+
+
 def _groups_of(person: Holder) -> set[str]:
     return {link.group for link in person.links if isinstance(link, GroupMembership)}
 

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from rolegate.decision.decide import credential_refusal, entry_refusal, out_of_scope
 from rolegate.decision.partial import PolicyView
 from rolegate.decision.roles import RoleSet
-from rolegate.model.addresses import WRITE, Access, overlap
+from rolegate.model.addresses import Access
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import KINDS, Catalog, Entry, Kind
 from rolegate.model.decision import Refusal
@@ -67,20 +67,10 @@ def identify(
         permissions = policy.catalog.permissions
         unscoped = set(out_of_scope(policy.catalog, caller, permissions))
         me.permissions = [name for name in permissions if held.has(name) and name not in unscoped]
-        kinds = member.granted()
-        me.addresses = _within(kinds.pop(ADDRESS, {}), credential.addresses if credential else None)
+        kinds = member.granted(credential.addresses if credential else None)
+        me.addresses = dict(sorted(kinds.pop(ADDRESS, {}).items()))
         me.objects = sorted(ObjectAccess(k, *grant) for k in kinds for grant in kinds[k].items())
     return me
-
-
-def _within(granted: dict[str, Access], allowlist: frozenset[str] | None) -> dict[str, Access]:
-    if allowlist is None:
-        return dict(sorted(granted.items()))
-    reach: dict[str, Access] = {}
-    for pattern, access in granted.items():
-        for narrow in overlap({pattern}, allowlist):
-            reach[narrow] = WRITE if reach.get(narrow) == WRITE else access
-    return dict(sorted(reach.items()))
 
 
 def _listing(catalog: Catalog, caller: Caller, held: RoleSet | None) -> Listing:

@@ -11,7 +11,7 @@ from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
 from rolegate.model.addresses import WRITE, Access
 from rolegate.model.names import GROUP_PREFIX
-from rolegate.model.objects import ObjectType
+from rolegate.model.objects import ObjectType, within_allowlist
 from rolegate.model.rules import Grant, Holding, Membership
 
 _NONE: Set[str] = frozenset()
@@ -56,23 +56,19 @@ class Member:
         for subject, holder in self._holders():
             yield from holder.grants(subject, self._workspace.name)
 
-    def granted(self) -> dict[str, dict[str, Access]]:
+    def granted(self, allowlist: Collection[str] | None = None) -> dict[str, dict[str, Access]]:
         """Maps each kind to its granted patterns, and each of those to the highest access."""
         kinds: dict[str, dict[str, Access]] = {}
         for grant in self.grants():
             patterns = kinds.setdefault(grant.kind, {})
-            patterns[grant.pattern] = (
-                WRITE if patterns.get(grant.pattern) == WRITE else grant.access
-            )
+            for pattern in within_allowlist(grant.kind, grant.pattern, allowlist):
+                patterns[pattern] = WRITE if patterns.get(pattern) == WRITE else grant.access
         return kinds
 
     def holdings(self, *, ended: bool = False) -> list[Holding]:
         """Returns the lines that give the user roles and groups or, with `ended`, once did."""
-        lines = (
-            line
-            for s, holder in self._holders()
-            for line in holder.holdings(s, self._workspace.name)
-        )
+        here = self._workspace.name
+        lines = (line for who, holder in self._holders() for line in holder.holdings(who, here))
         return [line for line in lines if self._has_ended(line) == ended]
 
     def _holders(self) -> Iterator[tuple[str, Holder]]:

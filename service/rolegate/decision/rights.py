@@ -63,10 +63,6 @@ class WorkspaceRights:
         self.now = now
         self.permissions = cache(self._permissions)  # many members have the same roles
 
-    def of(self, other: Workspace) -> "WorkspaceRights":
-        """Returns the rights in another state of the workspace, at the same instant."""
-        return WorkspaceRights(self.catalog, other, self.now)
-
     def rights(self, lines: Iterable[Rule], at_most: datetime = FOREVER) -> Rights:
         """Returns what the lines give. A grant counts here even if its holder is not a member."""
         rights = Rights(self.catalog, self.now)
@@ -95,9 +91,8 @@ class WorkspaceRights:
 
     def membership_end(self, subject: str) -> datetime:
         """Returns when a user's or a group's last role ends, or now if they have none."""
-        return self.member_until(
-            self.workspace.holder(subject).holdings(subject, self.workspace.name)
-        )
+        holder = self.workspace.holder(subject)
+        return self.member_until(holder.holdings(subject, self.workspace.name))
 
     def _permissions(self, roles: tuple[str, ...]) -> tuple[str, ...]:
         return permissions_of(self.catalog, self.workspace.definitions.role_set(roles))

@@ -118,20 +118,14 @@ class Validator:
 
     def _unknown_permissions(self, definitions: list[Definition]) -> Iterator[RuleProblem]:
         known = self._permissions
-        for rule in definitions:
-            if (
-                isinstance(rule, PermissionGrant)
-                and rule.permission not in known
-                and rule.permission != ANY
-            ):
-                new = self.catalog.renamed.get(rule.permission)
-                fix = (
-                    f"did you mean {quoted(new)}, as it is now called?"
-                    if new
-                    else self._speller.did_you_mean(rule.permission, known)
-                )
-                message = f"unknown permission {quoted(rule.permission)}"
-                yield RuleProblem(rule, message, fix or "add it to catalog.toml")
+        for rule in (line for line in definitions if isinstance(line, PermissionGrant)):
+            if rule.permission in known or rule.permission == ANY:
+                continue
+            if new := self.catalog.renamed.get(rule.permission):
+                fix = f"did you mean {quoted(new)}, as it is now called?"
+            else:
+                fix = self._speller.did_you_mean(rule.permission, known) or "add it to catalog.toml"
+            yield RuleProblem(rule, f"unknown permission {quoted(rule.permission)}", fix)
 
     def _wrongly_cased(self, definitions: list[Definition]) -> Iterator[RuleProblem]:
         """Finds a line for "role:admin" that was meant for "role:Admin"."""
@@ -182,13 +176,11 @@ def _broken_chains(
         if not (found := _broken_chain(links, deepest)):
             return
         chain, message = found
-        shown = " → ".join(chain[:12]) + (" → …" if len(chain) > 12 else "")
+        message += ": " + " → ".join(chain[:12]) + (" → …" if len(chain) > 12 else "")
         for pair in pairwise(chain):
             if pair not in sound:
                 del links[pair]
-                yield RuleProblem(
-                    blamable[pair], f"{message}: {shown}", "remove one of these links"
-                )
+                yield RuleProblem(blamable[pair], message, "remove one of these links")
     for pair in links.keys() - sound:
         message = "the roles here have too many cycles to list"
         yield RuleProblem(blamable[pair], message, "mend those listed, and validate again")

@@ -7,11 +7,11 @@ alone, and so keeps their cached verdicts.
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from rolegate.decision.directory import Directory
+from rolegate.decision.directory import Directory, for_good, role_ends
 from rolegate.decision.holders import NO_GROUPS, NO_HOLDER, Groups, Holder, holders_of
 from rolegate.decision.roles import RoleDefinitions
 from rolegate.model.names import GROUP_PREFIX, is_group
-from rolegate.model.rules import Grant, GroupMembership, Holding, Membership, Rule
+from rolegate.model.rules import Grant, Holding, Membership, Rule
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -69,15 +69,9 @@ class Workspace:
     def permanent_holders(self, role: str) -> tuple[set[str], set[str]]:
         """Returns the users and the "group:NAME"s that have the role with no end."""
         roles = self.roles_including(role)
-        groups = {name for name, held in self.groups.roles.items() if roles.intersection(held)}
-
-        def gives_it(line: Rule) -> bool:
-            if isinstance(line, Membership):
-                return line.until is None and line.role in roles
-            return isinstance(line, GroupMembership) and line.until is None and line.group in groups
-
-        people = {line.user for line in self.rules_of(self.people) if gives_it(line)}
-        return people, {GROUP_PREFIX + name for name in groups}
+        subjects = self.subjects()
+        found = {s for s in subjects if for_good(roles, role_ends(self.holder(s), self.groups))}
+        return found & self.people.keys(), found - self.people.keys()
 
     def timed_lines(self) -> Iterator[Holding]:
         """Yields the `g2` lines, whether they have ended or not."""

@@ -6,14 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rolegate.formats.cells import split_cells
-from rolegate.formats.lines import (
-    CONFLICT,
-    LONGEST_TITLE,
-    could_be_title,
-    is_conflict_marker,
-    names_columns,
-    split_lines,
-)
+from rolegate.formats.lines import CONFLICT, is_conflict_marker, is_title, split_lines
 from rolegate.model.errors import Error
 from rolegate.model.names import ANY, quoted
 from rolegate.model.rules import BadRule
@@ -28,8 +21,7 @@ _TYPE = re.compile(r"\W*+([pg]\d*+)(?!\w)", re.IGNORECASE).match
 _DENY = re.compile(r"\bdeny\b", re.IGNORECASE).search
 _CONDITION = re.compile(r"\b[rp]\d*\.\w+\.\w|[=!<>]=|&&|\|\||\s[<>]\s").search
 _PATTERN = re.compile(r"[*?{}()\[\]|^$+\\]|/:").search
-# This is stricter than _PATTERN, since "auth0|5f7c", "deploy[bot]" and "ana+ci@acme.example" are
-# user ids.
+# Narrower than _PATTERN, since "auth0|5f7c", "deploy[bot]" and "ana+ci@acme.example" are user ids.
 _SUBJECT_PATTERN = re.compile(r"[*{^]|/:|^[\d.]++/\d++$").search
 
 
@@ -119,7 +111,8 @@ def read_policy(text: str, layout: Layout | None) -> CasbinPolicy:
     faults = {}
     for number, line in enumerate(lines, 1):
         try:
-            if (cells := split_cells(line)) and (rows or not _is_title(line, cells)):
+            cells = split_cells(line)
+            if cells and (rows or _TYPE(line) or not is_title(line, prose=len(cells) < 3)):
                 rows[number] = cells
         except BadRule as error:
             rows[number], faults[number] = [], str(error)
@@ -136,12 +129,6 @@ def read_policy(text: str, layout: Layout | None) -> CasbinPolicy:
             faults.setdefault(number, why)
     policy.faults = faults
     return policy
-
-
-def _is_title(line: str, cells: Sequence[str]) -> bool:
-    if _TYPE(line) or is_conflict_marker(line) or len(line) > LONGEST_TITLE:
-        return False
-    return names_columns(line) or (len(cells) < 3 and could_be_title(line, set))
 
 
 def _as_casbin_reads(line: str) -> list[str]:
@@ -197,9 +184,8 @@ def _read_permit(policy: CasbinPolicy, number: int, cells: list[str], is_sure: b
     if len(cells) == width:
         subject, *domain, object_, action = cells
         policy.pairs.setdefault((object_, action), number)
-        permit = Permit(
-            number, _subject(subject), *map(_name, (*(domain or [""]), object_, action))
-        )
+        rest = map(_name, (*(domain or [""]), object_, action))
+        permit = Permit(number, _subject(subject), *rest)
     if effect and effect.lower() == "deny" and permit:
         policy.denies.append(permit)
         return "rolegate has no deny rules"

@@ -28,6 +28,13 @@ def read_catalog(text: str) -> Catalog:
     return _Reader(text).catalog()
 
 
+def catalog_if_valid(text: str | None) -> Catalog | None:
+    try:
+        return read_catalog(text) if text else None
+    except InvalidPolicy:
+        return None
+
+
 def permissions_only(text: str) -> Catalog | None:
     """Returns just the permissions of an invalid catalog, if possible, for spelling hints."""
     file = TomlFile(CATALOG, text)
@@ -165,9 +172,8 @@ class _Reader(TomlFile):
         public = entry.get("public", False)
         choose = 'give it either requires = ["PERMISSION"] or public = true'
         if not isinstance(public, bool):
-            self.report(
-                (*path, "public"), f"{what}: public is not true or false", "write it unquoted"
-            )
+            message = f"{what}: public is not true or false"
+            self.report((*path, "public"), message, "write it unquoted")
         elif public and "requires" in entry:
             self.report(path, f"{what} is public and also has requires", choose)
         elif not public and "requires" not in entry:

@@ -70,12 +70,9 @@ class _Reader(TomlFile):
             self.report(("version",), message, f"upgrade rolegate, or write version = {VERSION}")
             self.finish()
         self.known_keys((), document, ("version", "groups", "tests"))
-        groups = {}
-        for name, group in self.table(document, "groups").items():
-            groups[name] = self._group(("groups", name), group)
-        tests = [
-            self._test(keys, table, groups) for keys, table in self._tables((), document, "tests")
-        ]
+        tables = self.table(document, "groups")
+        groups = {name: self._group(("groups", name), table) for name, table in tables.items()}
+        tests = [self._test(*test, groups) for test in self._tables((), document, "tests")]
         if not tests and not self.problems:
             self.report((), "there are no tests", "add a [[tests]] table for each")
         self.finish()
@@ -83,9 +80,8 @@ class _Reader(TomlFile):
 
     def _group(self, keys: Keys, group: object) -> list[EntryName]:
         if not isinstance(group, dict):
-            self.report(
-                keys, "a group is not a table", 'write [groups.NAME], then tools = ["TOOL"]'
-            )
+            fix = 'write [groups.NAME], then tools = ["TOOL"]'
+            self.report(keys, "a group is not a table", fix)
             return []
         self.known_keys(keys, group, _LISTS)
         return self._entries(keys, group)
@@ -94,7 +90,9 @@ class _Reader(TomlFile):
         self.known_keys(keys, test, _TEST_KEYS)
         user = self._text(keys, test, "user", names.user)
         workspace = self._text(keys, test, "workspace", names.workspace)
-        name = self._text(keys, test, "name", lambda n: names.label(n, "name"), required=False)
+        name = f"{user} in {workspace}"
+        if "name" in test:
+            name = self._text(keys, test, "name", lambda text: names.label(text, "name"))
         if not test.keys() & {"groups", *_LISTS}:
             fix = 'add tools = ["TOOL"], or tools = [] if everything is refused'
             self.report(keys, "this test does not say what is allowed", fix)
@@ -107,15 +105,13 @@ class _Reader(TomlFile):
         scopes = frozenset(self._strings(keys, test, "scopes")) if "scopes" in test else None
         caller = Caller(user, scopes, groups=self._asserted(keys, test))
         return Expectation(
-            name or f"{user} in {workspace}",
+            name,
             self.locate(keys),
             caller,
             workspace,
             self.flag(keys, test, "member", default=True),
             tuple(dict.fromkeys(listed)),
-            tuple(
-                self._call(*call, caller, workspace) for call in self._tables(keys, test, "calls")
-            ),
+            tuple(self._call(*c, caller, workspace) for c in self._tables(keys, test, "calls")),
             self._instant((*keys, "at"), test["at"]) if "at" in test else None,
         )
 
@@ -172,20 +168,13 @@ class _Reader(TomlFile):
         self.report((*keys, key), f"{key} is not a list of names", f'write {key} = ["NAME"]')
         return []
 
-    def _text(
-        self,
-        keys: Keys,
-        table: _Table,
-        key: str,
-        check: Callable[[str], object] = str,
-        required: bool = True,
-    ) -> str:
+    def _text(self, keys: Keys, table: _Table, key: str, check: Callable[[str], str] = str) -> str:
         value = table.get(key)
         if isinstance(value, str) and value.strip():
             self.valid((*keys, key), check, value)
             return value
         if value is not None:
             self.report((*keys, key), f"{key} is empty or not text", f'write {key} = "…"')
-        elif required:
+        else:
             self.report(keys, f"{key} is missing", f'add {key} = "…"')
         return ""

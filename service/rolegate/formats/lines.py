@@ -16,11 +16,11 @@ is_conflict_marker = re.compile(r'[\s"]*+(?:<{7}|>{7}|\|{7}|={7}(?!=))').match
 
 _WORDS = re.compile(r"[^\W_]+")
 _CELLS = re.compile(r"[,;\t|]")
-_COLUMN_WORDS = re.compile(
+_is_column = re.compile(
     "p?type|kind|rule|policy|v[0-9]|user|who|member|sub(ject)?|role|parent|included|workspace|"
     "mailbox|dom(ain)?|tenant|permission|obj(ect)?|act(ion)?|address|email|access|name|id|or|"
     "group|pattern|until|expir(y|es)"
-)
+).fullmatch
 _RULE_SIGNS = re.compile(
     r"""
     ^\W*+[pg]\d?\b(?![&'.-]\w)           # it starts as a rule does
@@ -34,7 +34,7 @@ _RULE_SIGNS = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
-LONGEST_TITLE = 1000
+_LONGEST_TITLE = 1000
 
 
 def split_lines(text: str) -> list[str]:
@@ -48,26 +48,25 @@ def shown(line: str) -> str:
     return printable(line, 200)
 
 
-def names_columns(line: str) -> bool:
-    """Returns whether the line consists only of the usual names of columns."""
+def is_title(line: str, *, prose: bool, known: Callable[[], Container[str]] = set) -> bool:
+    """Returns whether a line names the usual columns or, with `prose`, shows no sign of a rule.
+
+    `known` returns the names that the file's rules use. It is slow, so it is called only if needed.
+    """
+    if len(line) > _LONGEST_TITLE or is_conflict_marker(line):
+        return False
+    if _names_columns(line):
+        return True
+    if not prose or _RULE_SIGNS.search(line):
+        return False
+    cells = {cell.strip().strip('"') for cell in _CELLS.split(line)}
+    words = [cell for cell in cells if cell and not _is_column(cell.lower())]
+    return len(words) < 2 or sum(word in known() for word in words) < 2
+
+
+def _names_columns(line: str) -> bool:
     words = _WORDS.findall(line.lower())
     if words[:1] in (["p"], ["g"], ["g2"]):
         del words[0]
     prefixed = "role:" in line.lower() or "group:" in line.lower()
     return len(words) > 2 and not prefixed and all(map(_is_column, words))
-
-
-def could_be_title(line: str, known: Callable[[], Container[str]]) -> bool:
-    """Returns whether the line shows no sign of being a rule.
-
-    `known` returns the names that the file's rules use. It is slow, so it is called only if needed.
-    """
-    cells = {cell.strip().strip('"') for cell in _CELLS.split(line)}
-    words = [cell for cell in cells if cell and not _is_column(cell.lower())]
-    if _RULE_SIGNS.search(line):
-        return False
-    return len(words) < 2 or sum(word in known() for word in words) < 2
-
-
-def _is_column(word: str) -> bool:
-    return _COLUMN_WORDS.fullmatch(word) is not None

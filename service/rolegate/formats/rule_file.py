@@ -12,43 +12,21 @@ from itertools import chain, compress, count
 from math import inf
 from operator import ne
 from sys import intern
+from typing import get_args
 
+from rolegate.formats import lines
 from rolegate.formats.cells import BLANK, split_cells
-from rolegate.formats.lines import (
-    CONFLICT,
-    CONFLICT_FIX,
-    LONGEST_TITLE,
-    could_be_title,
-    is_conflict_marker,
-    names_columns,
-    shown,
-    split_lines,
-)
 from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Malformed
 from rolegate.model.names import GROUP_PREFIX, ROLE_PREFIX, has_prefix
 from rolegate.model.problems import Problem
-from rolegate.model.rules import (
-    BadRule,
-    Grant,
-    GroupMembership,
-    Inclusion,
-    Membership,
-    Model,
-    PermissionGrant,
-    Rule,
-    model_of,
-    parse_rule,
-)
+from rolegate.model.rules import MODELS, BadRule, Model, Rule, model_of, parse_rule
 
-FILES: dict[Model, str] = {
-    "roles": "roles.csv",
-    "addresses": "addresses.csv",
-    "objects": "objects.csv",
-}
+FILES: dict[Model, str] = {model: f"{model}.csv" for model in MODELS}
 
-_ORDER = (Grant, PermissionGrant, Inclusion, Membership, GroupMembership)
+_ORDER = get_args(Rule)  # a role's definition comes before its members
 _PREFIX = re.compile(r"(role|group)\s*+:", re.IGNORECASE | re.ASCII).match
+_TITLE = "skipped as a title or header", 'start it with "#" to make it a comment'
 _NO_CATALOG = Catalog({}, {})
 
 
@@ -86,10 +64,10 @@ class RuleFile:
             return anew, [*self.rules(), *rules]
         if text == self.text:
             return self, []
-        old, lines = split_lines(self.text), split_lines(text)
-        head = _alike(old, lines)
-        tail = min(_alike(old[::-1], lines[::-1]), len(old) - head, len(lines) - head)
-        end, middle = len(old) - tail, lines[head : len(lines) - tail]
+        old, new = lines.split_lines(self.text), lines.split_lines(text)
+        head = _alike(old, new)
+        tail = min(_alike(old[::-1], new[::-1]), len(old) - head, len(new) - head)
+        end, middle = len(old) - tail, new[head : len(new) - tail]
         known = dict(zip(old[head:end], self._by_line[head:end], strict=True))
         faults, changed, by_line = dict(self._faults), [], list(self._by_line[:head])
         for line in middle:
@@ -101,7 +79,7 @@ class RuleFile:
         if known:
             changed += filter(None, map(known.get, known.keys() - middle))
 
-        faulty = {n: line for n, line in enumerate(lines if faults else (), 1) if line in faults}
+        faulty = {n: line for n, line in enumerate(new if faults else (), 1) if line in faults}
         faults = {line: faults[line] for line in faulty.values()}
         problems = list(_problems(FILES[self.model], faulty, faults, by_line))
         return RuleFile(self.model, text, problems, by_line, faults, self._catalog), changed
@@ -120,7 +98,8 @@ def _parse(
             return parse_rule(model, _respelt(model, cells, catalog))
     except Malformed as error:
         fix = error.fix if isinstance(error, BadRule) else "correct it"
-        faults[line] = (CONFLICT, CONFLICT_FIX) if is_conflict_marker(line) else (str(error), fix)
+        conflict = lines.is_conflict_marker(line)
+        faults[line] = (lines.CONFLICT, lines.CONFLICT_FIX) if conflict else (str(error), fix)
     return None
 
 
@@ -139,14 +118,10 @@ def _problems(
         return {cell.removeprefix(ROLE_PREFIX) for cell in set(cells)}
 
     for number, line in faulty.items():
-        message, fix = faults[line]
-        above = number < (first or inf) and message != CONFLICT and len(line) <= LONGEST_TITLE
         # With no rule below it, prose is more likely the wrong file than a title.
-        if above and (names_columns(line) or (first and could_be_title(line, known))):
-            message, fix = "skipped as a title or header", 'start it with "#" to make it a comment'
-            yield Problem(name, number, message, shown(line), fix, warning=True)
-        else:
-            yield Problem(name, number, message, shown(line), fix)
+        title = number < (first or inf) and lines.is_title(line, prose=bool(first), known=known)
+        message, fix = _TITLE if title else faults[line]
+        yield Problem(name, number, message, lines.shown(line), fix, warning=title)
 
 
 def _respelt(model: Model, cells: list[str], catalog: Catalog) -> list[str]:
@@ -184,7 +159,6 @@ def _prefixed(cell: str) -> str:
 
 
 def write_rule(rule: Rule) -> str:
-    """Returns the line for a rule."""
     *cells, last = rule.cells()
     return ", ".join([*cells, f'"{last}"' if last.endswith(";") else last])
 

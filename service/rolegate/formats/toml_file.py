@@ -89,13 +89,11 @@ class TomlFile:
         tomllib keeps no positions, so this searches for each key in turn, below the one before.
         """
         line = 0
-        written: list[int] = []
         for depth, key in enumerate(keys):
             if isinstance(key, int):
                 line = self._next(self._index[0].get(f"[[{keys[depth - 1]}]]", []), line, key)
                 continue
-            # Look for [tools.NAME] as a whole, since a prompt or an argument may have the same
-            # name.
+            # Look for [tools.NAME] as a whole, since a prompt or an argument may be NAME too.
             written = self._index[0].get(f"{keys[0]}.{key}", []) if depth == 1 else []
             line = self._next(written or self._index[0].get(key, []), line)
         return line

@@ -1,6 +1,6 @@
 """The types of object that can be granted. Each kind in a catalog has one of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from rolegate.model import addresses, paths, urls
@@ -56,3 +56,10 @@ TYPES = {
     )
 }
 ADDRESS_TYPE, PATH_TYPE = TYPES["address"], TYPES["path"]
+
+
+def within_allowlist(kind: str, pattern: str, allowlist: Collection[str] | None) -> Collection[str]:
+    """Returns what a key's or app's allowlist leaves of a pattern. It limits only addresses."""
+    if kind == ADDRESS and allowlist is not None:
+        return addresses.overlap({pattern}, allowlist)
+    return (pattern,)

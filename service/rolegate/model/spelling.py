@@ -1,10 +1,10 @@
 """Suggests the nearest known word, at a bounded cost however many mistakes a file holds."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from difflib import SequenceMatcher, get_close_matches
 
 from rolegate.model import limits
-from rolegate.model.errors import Error
+from rolegate.model.errors import NotFound
 from rolegate.model.names import quoted
 
 _MOST_COMPARISONS = 50_000
@@ -24,24 +24,19 @@ class Speller:
         cost = len(known) * max(1, len(word) // _USUAL_LENGTH) ** 3  # as difflib's worst case grows
         if key not in self._found and cost <= self._left and len(word) <= limits.NAME:
             self._left -= cost
-            self._found[key] = nearest(word, known), known  # kept, so that its id is not reused
+            by_folded = {candidate.casefold(): candidate for candidate in sorted(known)}
+            close = [by_folded[m] for m in get_close_matches(word.casefold(), by_folded, n=1)]
+            self._found[key] = close[0] if close else None, known  # kept, so its id is not reused
         match, _ = self._found.get(key, (None, None))
         if match is None or (likeness and SequenceMatcher(None, word, match).ratio() < likeness):
             return ""
         return f"did you mean {quoted(prefix + match)}?"
 
 
-def nearest(word: str, known: Iterable[str]) -> str | None:
-    """Returns the known word that `word` is most likely a misspelling of."""
-    by_folded = {candidate.casefold(): candidate for candidate in sorted(known)}
-    matches = get_close_matches(word.casefold(), by_folded, n=1)
-    return by_folded[matches[0]] if matches else None
-
-
 def require_known(what: str, name: str, known: Collection[str]) -> str:
     if name not in known:
         hint = Speller().did_you_mean(name, known)
-        raise Error(with_hint(f"the policy has no {what} {quoted(name)}", hint))
+        raise NotFound(with_hint(f"the policy has no {what} {quoted(name)}", hint))
     return name
 
 

@@ -6,14 +6,16 @@ import pytest
 
 from rolegate.changes.base import Change, Edit, Retry, Submission
 from rolegate.changes.make import make_change
+from rolegate.changes.members import SetGrant
 from rolegate.embedded import Engine
 from rolegate.model.callers import Caller
 from rolegate.model.decision import Refused
-from rolegate.model.errors import Conflict, Malformed
+from rolegate.model.errors import Conflict, Malformed, Outage
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.history import Author
 from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.rule_transaction import RuleTransaction
+from rolegate.store.sql.schema import catalogs
 from tests.support import tenants
 from tests.support.rpc import call, tool_names
 from tests.support.services import apply
@@ -79,3 +81,15 @@ def test_it_is_authorized_validated_and_conditional(url):
     assert make(url, HandOver("acme", "vera", "zoe"), if_revision=revision).changed
     with pytest.raises(Conflict):
         make(url, HandOver("acme", "zoe", "vera"), if_revision=revision)
+
+
+def test_a_users_address_is_granted_and_revoked_while_the_catalog_is_invalid(url):
+    with Database(url) as database, database.writing(Lock.RULES) as connection:
+        connection.execute(catalogs.update().values(text="not TOML"))
+    grant = SetGrant("acme", "vera", "address", "vera@elsewhere.example", "read")
+    assert make(url, grant).changed
+    assert make(url, replace(grant, access=None)).changed
+    with pytest.raises(Outage):  # only the catalog says whether this is a group
+        make(url, replace(grant, user="group:admins"))
+    with pytest.raises(Outage):
+        make(url, grant, "olga")

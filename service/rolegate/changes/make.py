@@ -7,9 +7,10 @@ from rolegate.decision.authorize import AdminRights, authorize, authorize_edit, 
 from rolegate.decision.partial import PartialPolicy
 from rolegate.decision.validation import Validator
 from rolegate.formats.catalog_file import CATALOG
+from rolegate.model import rules
 from rolegate.model.errors import Conflict, Malformed
 from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, is_group
-from rolegate.model.rules import Definition, Grant, GroupMembership, Membership, line_of
+from rolegate.model.rules import Definition, Grant, GroupMembership, Membership, Rule
 from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.model.spelling import with_hint
 
@@ -36,7 +37,7 @@ def make_change(transaction: Transaction, submission: Submission) -> Outcome:
     edit = change.edit(transaction)
 
     # 4. Refuse an edit that makes a rule invalid. A removal in one workspace cannot.
-    if edit.added or (edit.removed and workspace == ANY):
+    if not all(map(_is_always_valid, edit.added)) or (edit.removed and workspace == ANY):
         roles = policy or transaction.policy_for(Selection({workspace: {ROLE_LINES}}))
         _require_valid(transaction, roles, workspace, edit)
 
@@ -65,6 +66,11 @@ def _require_unchanged(transaction: Transaction, workspace: str, revision: str) 
         raise Conflict(f"the rules have changed since revision {revision}; read them again")
 
 
+def _is_always_valid(rule: Rule) -> bool:
+    """A user's address needs no catalog, so it can be granted even while that is invalid."""
+    return rules.model_of(rule) == "addresses" and not rules.names_a_group(rule)
+
+
 def _require_valid(stored: StoredRules, before: PartialPolicy, workspace: str, edit: Edit) -> None:
     """Raises Malformed for a new problem. Rows that were invalid already do not block an edit."""
     after = before.edited(edit.added, edit.removed)
@@ -80,7 +86,7 @@ def _require_valid(stored: StoredRules, before: PartialPolicy, workspace: str, e
         if problem.rule in edit.added or problem.rule not in known:
             fix = problem.fix  # the other fixes are about lines in a file
             hint = fix if fix.startswith("did you") or CATALOG in fix else ""
-            raise Malformed(with_hint(f"{line_of(problem.rule)}: {problem.message}", hint))
+            raise Malformed(with_hint(f"{rules.line_of(problem.rule)}: {problem.message}", hint))
 
 
 def _takes_a_role(edit: Edit) -> bool:

@@ -47,10 +47,7 @@ class Base:
 def merge_rules(
     base: Base, folder: Collection[Rule], database: Collection[Rule], prefer: Side | None
 ) -> tuple[dict[Rule, None], list[Objection]]:
-    """Returns the merged rules, and the conflicts.
-
-    `prefer` settles every conflict. Without it, the database's side is kept.
-    """
+    """Returns the merged rules and the conflicts. Without `prefer`, the database wins those."""
     differing = [rule for rule in chain(folder, database) if (rule in folder) != (rule in database)]
     now = datetime.now(UTC)
     # Ignore a line that was added after the base and has already expired.
@@ -145,10 +142,7 @@ def _named(scope: _Scope) -> str:
 def merge_catalogs(
     base: str | None, folder: str, database: str, prefer: Side | None
 ) -> tuple[str, list[Objection]]:
-    """Returns the merged catalog's text, and the conflicts.
-
-    The text has none of the comments in which `rolegate disable` records what it switched off.
-    """
+    """Returns the merged text, without the notes of `rolegate disable`, and the conflicts."""
     conflicts: list[Objection] = []
     old, ours, theirs = catalog_if_valid(base), read_catalog(folder), catalog_if_valid(database)
     if theirs is None:  # the stored catalog is invalid, so there is nothing to keep

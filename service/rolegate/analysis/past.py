@@ -169,12 +169,12 @@ def _holders(
 ) -> Iterable[Allowed]:
     if (meaning := _meaning(question, state.policy.catalog)) is None:
         return ()
-    members = state.policy.workspace(workspace)
+    compiled = state.policy.workspace(workspace)
     if state.touched is None:
-        subjects = subjects_in(members)
+        subjects = subjects_in(compiled)
     else:  # whether a group is of use to anyone depends on the people
-        groups = [Subject(name, True) for name in members.groups.by_name]
-        subjects = groups + [Subject(user) for user in state.touched if user in members.people]
+        groups = [Subject(name, True) for name in compiled.groups.by_name]
+        subjects = groups + [Subject(user) for user in state.touched if user in compiled.people]
     among = (subject for subject in subjects if rank(subject) >= rank(first))
     return who_can(state.policy, meaning[0], workspace, meaning[1], state.credentials, among)
 

@@ -174,9 +174,8 @@ class SharedChange:
 
         `becomes` maps each line that the folder does not hold to its form after the renames.
         """
-        was_invalid, invalid = (
-            {p.rule: p.message for p in x.all_problems()} for x in (before, after)
-        )
+        was_invalid = {problem.rule: problem.message for problem in before.all_problems()}
+        invalid = {problem.rule: problem.message for problem in after.all_problems()}
         gone, now = self._old_roles - self._roles, datetime.now(UTC)
         read_alike = self.catalog.reads_rules_as(self.old_catalog)
         for rule, new in becomes.items():

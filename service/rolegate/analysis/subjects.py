@@ -14,17 +14,12 @@ from rolegate.model.catalog import KINDS, Catalog, Entry, EntryName
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.model.objects import ObjectType
 
-# No user can have this name, so no rule is about it.
-NOBODY = ""
-
+NOBODY = ""  # no user can have this name, so no rule is about it
 _ANYONE = Caller(NOBODY)
 
 
 class Subject(NamedTuple):
-    """A person or a group.
-
-    A group stands for a caller who is asserted to be in it, and has nothing else.
-    """
+    """A person, or a group. A group stands for a caller who has nothing but that group."""
 
     name: str
     is_group: bool = False
@@ -75,11 +70,9 @@ def roles_of(member: Member) -> RoleSet | None:
 
 
 def entries_of(catalog: Catalog) -> Iterable[tuple[EntryName, Entry]]:
-    return (
-        (EntryName(kind, name), entry)
-        for kind in KINDS
-        for name, entry in catalog.section(kind).items()
-    )
+    for kind in KINDS:
+        for name, entry in catalog.section(kind).items():
+            yield EntryName(kind, name), entry
 
 
 def opens(catalog: Catalog, held: RoleSet | None, entry: Entry) -> bool:

@@ -43,7 +43,8 @@ def make_change(transaction: Transaction, submission: Submission) -> Outcome:
 
     # 5. Authorize the edit, by comparing the access of everyone concerned before and after it.
     if caller and policy:
-        keeps_owner = not edit.resets_workspace and _takes_a_role(edit)
+        takes_a_role = not all(isinstance(rule, Grant) for rule in edit.removed)
+        keeps_owner = takes_a_role and not edit.resets_workspace
         subjects = _concerned(transaction, policy, workspace, edit, keeps_owner)
         selection = Selection({workspace: subjects})
         policy = policy.extended(selection, transaction.rules_for(selection))
@@ -89,10 +90,6 @@ def _require_valid(stored: StoredRules, before: PartialPolicy, workspace: str, e
             raise Malformed(with_hint(f"{rules.line_of(problem.rule)}: {problem.message}", hint))
 
 
-def _takes_a_role(edit: Edit) -> bool:
-    return not all(isinstance(rule, Grant) for rule in edit.removed)
-
-
 def _concerned(
     stored: StoredRules, policy: PartialPolicy, workspace: str, edit: Edit, keeps_owner: bool
 ) -> set[str]:
@@ -110,7 +107,7 @@ def _concerned(
     if any(isinstance(rule, Definition) for rule in added | removed):
         after = policy.edited(added, removed).workspace_for(workspace)
         validator = Validator(policy.catalog, policy.shared)
-        old, new = (validator.roles_beside(place.definitions) for place in (before, after))
+        old, new = (validator.roles_beside(state.definitions) for state in (before, after))
         targets |= {ROLE_PREFIX + role for role in new - old}
 
     # The owners, if one may go. Finding them scans the workspace, and most edits need not.

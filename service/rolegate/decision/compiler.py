@@ -110,9 +110,7 @@ def _compile(
 
     if common or any(map(selection.has_role_lines, selection)):
         # Only this report looks across workspaces. A dangling link stays, and gives nothing.
-        dangling = validator.dangling_links(
-            workspace.definitions for workspace in workspaces.values()
-        )
+        dangling = validator.dangling_links(each.definitions for each in workspaces.values())
         _put(problems, ANY, broken + dangling or None)
     enforcers = old.enforcers
     return Policy(catalog, revision, workspaces, problems, enforcers, pool, old.at, old.protected)

@@ -1,5 +1,7 @@
 """Decides a request. Checks, lists, WhoAmI, explain and diff all use this module."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable, Mapping
 
 from rolegate.decision import refusals
@@ -19,64 +21,6 @@ from rolegate.model.request import Request, Use, uses_of, with_target_as_object
 from rolegate.model.rules import Inclusion, PermissionGrant, Rule
 
 _Blocked = list[tuple[Use, Obstacle]]
-
-
-class Trace:
-    """Records each test that `decide` makes, with the rules behind it. It decides nothing."""
-
-    def __init__(self, policy: PolicyView, request: Request) -> None:
-        self.steps: list[Step] = []
-        caller = self._caller = request.caller
-        workspace = self._workspace = policy.workspace_for(request.workspace, caller.user)
-        # This is kept even for someone with no role, since their lines may show what was meant.
-        self._member = Member(workspace, caller.user, caller.groups, policy.at)
-
-    def start(self, credential_refusal: Refusal | None, entry: Entry | None) -> None:
-        if credential_refusal or self._caller.credential:
-            self.steps.append(Step("credential", credential_refusal is None))
-        if credential_refusal is None:
-            self.steps.append(Step("catalog", entry is not None and not entry.disabled))
-
-    def membership(self, held: RoleSet | None) -> None:
-        member = self._member
-        lines, ended = tuple(member.holdings()), tuple(member.holdings(ended=True))
-        roles, groups = held.roles if held else (), tuple(sorted(member.groups))
-        step = Step("membership", bool(held), lines, roles=roles, groups=groups, expired=ended)
-        self.steps.append(step)
-
-    def permissions(self, held: RoleSet | None, entry: Entry, unscoped: Collection[str]) -> None:
-        if not entry.is_open_to_all or entry.bindings:
-            self.membership(held)
-        if held is not None:
-            self.steps += [self._permission(held, p) for p in entry.requires]
-        if self._caller.scopes is not None:
-            self.steps += [Step("scope", p not in unscoped, permission=p) for p in entry.requires]
-
-    def use(self, use: Use, obstacle: Obstacle | None) -> None:
-        """Cites the grant that allows the value or, failing that, those that come near."""
-        lines = [line for line in self._member.grants() if line.kind == use.kind]
-        if use.value is not None:
-            wanted = use.value if obstacle else to_grant(use.value, use.depth)
-            over = use.type.patterns_over(wanted)
-            lines = [line for line in lines if line.pattern in over]
-        elif obstacle != "absent":
-            lines = []
-        if obstacle is None:
-            lines = [line for line in lines if line.access in (use.access, WRITE)][:1]
-        about: About = "address" if use.kind == ADDRESS else "object"
-        self.steps.append(UseStep(about, not obstacle, tuple(lines), use=use, obstacle=obstacle))
-
-    def _permission(self, held: RoleSet, permission: str) -> Step:
-        """Cites a shortest chain of lines from a role that is held to the permission."""
-        if not held.has(permission) or (way := held.way_to(permission)) is None:
-            return Step("permission", False, (), permission, held.reached())
-        chain, (role, granted) = way
-        here, own = self._workspace.name, self._workspace.definitions
-        lines: tuple[Rule, ...] = (
-            *(Inclusion(*link, here if link in own.links else ANY) for link in chain),
-            PermissionGrant(role, here if (role, granted) in own.grants else ANY, granted),
-        )
-        return Step("permission", True, lines, permission, (role,))
 
 
 def decide(policy: PolicyView, request: Request, *, traced: bool = False) -> Decision:
@@ -269,3 +213,61 @@ def _rank(blocked: tuple[Use, Obstacle]) -> tuple[bool, int]:
     if obstacle in ("absent", "unstated"):
         return use.selected, 1
     return use.kind != ADDRESS, 0 if obstacle == "too many" and not use.selected else 2
+
+
+class Trace:
+    """Records each test that `decide` makes, with the rules behind it. It decides nothing."""
+
+    def __init__(self, policy: PolicyView, request: Request) -> None:
+        self.steps: list[Step] = []
+        caller = self._caller = request.caller
+        workspace = self._workspace = policy.workspace_for(request.workspace, caller.user)
+        # This is kept even for someone with no role, since their lines may show what was meant.
+        self._member = Member(workspace, caller.user, caller.groups, policy.at)
+
+    def start(self, credential_refusal: Refusal | None, entry: Entry | None) -> None:
+        if credential_refusal or self._caller.credential:
+            self.steps.append(Step("credential", credential_refusal is None))
+        if credential_refusal is None:
+            self.steps.append(Step("catalog", entry is not None and not entry.disabled))
+
+    def membership(self, held: RoleSet | None) -> None:
+        member = self._member
+        lines, ended = tuple(member.holdings()), tuple(member.holdings(ended=True))
+        roles, groups = held.roles if held else (), tuple(sorted(member.groups))
+        step = Step("membership", bool(held), lines, roles=roles, groups=groups, expired=ended)
+        self.steps.append(step)
+
+    def permissions(self, held: RoleSet | None, entry: Entry, unscoped: Collection[str]) -> None:
+        if not entry.is_open_to_all or entry.bindings:
+            self.membership(held)
+        if held is not None:
+            self.steps += [self._permission(held, p) for p in entry.requires]
+        if self._caller.scopes is not None:
+            self.steps += [Step("scope", p not in unscoped, permission=p) for p in entry.requires]
+
+    def use(self, use: Use, obstacle: Obstacle | None) -> None:
+        """Cites the grant that allows the value or, failing that, those that come near."""
+        lines = [line for line in self._member.grants() if line.kind == use.kind]
+        if use.value is not None:
+            wanted = use.value if obstacle else to_grant(use.value, use.depth)
+            over = use.type.patterns_over(wanted)
+            lines = [line for line in lines if line.pattern in over]
+        elif obstacle != "absent":
+            lines = []
+        if obstacle is None:
+            lines = [line for line in lines if line.access in (use.access, WRITE)][:1]
+        about: About = "address" if use.kind == ADDRESS else "object"
+        self.steps.append(UseStep(about, not obstacle, tuple(lines), use=use, obstacle=obstacle))
+
+    def _permission(self, held: RoleSet, permission: str) -> Step:
+        """Cites a shortest chain of lines from a role that is held to the permission."""
+        if not held.has(permission) or (way := held.way_to(permission)) is None:
+            return Step("permission", False, (), permission, held.reached())
+        chain, (role, granted) = way
+        here, own = self._workspace.name, self._workspace.definitions
+        lines: tuple[Rule, ...] = (
+            *(Inclusion(*link, here if link in own.links else ANY) for link in chain),
+            PermissionGrant(role, here if (role, granted) in own.grants else ANY, granted),
+        )
+        return Step("permission", True, lines, permission, (role,))

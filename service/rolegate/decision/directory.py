@@ -15,7 +15,7 @@ from rolegate.model.rules import GroupMembership, Membership
 RoleEnds = frozenset[tuple[str, datetime | None]]
 
 _Key = TypeVar("_Key")
-_MOST_MOVED = 1000  # after a larger change, it is made anew when it is next needed
+_MOST_MOVED = 1000  # after a larger change, a new directory is made when it is next needed
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 
 from rolegate.decision.enforcers import Enforcers
@@ -24,15 +25,13 @@ def parts_of(key: Key) -> tuple[str, str]:
     return (ADDRESS, key) if isinstance(key, str) else key
 
 
+@dataclass(slots=True, eq=False)
 class Granted:
     """The access to one pattern. It caches the last question that Casbin allowed for it."""
 
-    __slots__ = ("accesses", "read", "write")
-
-    def __init__(self, accesses: tuple[Access, ...]) -> None:
-        self.accesses = accesses
-        self.read: str | bool = False
-        self.write: str | bool = False
+    accesses: tuple[Access, ...]
+    read: str | bool = False
+    write: str | bool = False
 
     def covers(
         self,
@@ -60,17 +59,13 @@ def _beside_wildcard(pattern: str, value: str) -> str:
     return value[: pattern.index(ANY)] + value[len(value) - after :]
 
 
+@dataclass(slots=True, eq=False)
 class Holder:
     """The roles, groups and grants of one user or group."""
 
-    __slots__ = ("granted", "links", "roles")
-
-    def __init__(
-        self, roles: tuple[str, ...], links: tuple[Holding, ...], granted: Mapping[Key, Granted]
-    ) -> None:
-        self.roles = roles  # those that have no end
-        self.links = links  # the other `g` and `g2` lines: groups, and roles that end
-        self.granted = granted
+    roles: tuple[str, ...]  # those that have no end
+    links: tuple[Holding, ...]  # the other `g` and `g2` lines: groups, and roles that end
+    granted: Mapping[Key, Granted]
 
     def holdings(self, subject: str, workspace: str) -> list[Holding]:
         return [*(Membership(subject, role, workspace) for role in self.roles), *self.links]
@@ -80,9 +75,6 @@ class Holder:
             kind, pattern = parts_of(key)
             for access in granted.accesses:
                 yield Grant(subject, workspace, kind, pattern, access)
-
-    def is_timed(self) -> bool:
-        return any(link.until for link in self.links)
 
 
 NO_HOLDER = Holder((), (), {})

@@ -84,10 +84,8 @@ class Policy:
 
     def definitions(self, workspace: str) -> list[Definition]:
         """Returns the lines that define one workspace's own roles or, for "*", the shared ones."""
-        if workspace == ANY:
-            return self.shared.rules(ANY)
-        index = self.workspaces.get(workspace)
-        return index.definitions.rules(workspace) if index else []
+        lines = self.shared if workspace == ANY else self.workspace(workspace).definitions
+        return lines.rules(workspace)
 
     def rules_in(self, selection: Selection) -> Iterator[Rule]:
         for name, users in selection.items():

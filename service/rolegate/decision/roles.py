@@ -6,6 +6,7 @@ Every cache is keyed by names from the policy, so no caller can make one grow.
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from operator import itemgetter
 from weakref import WeakValueDictionary
 
@@ -20,19 +21,15 @@ _PERMISSION = itemgetter(1)
 _MOST_KEPT = 100_000
 
 
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class RoleDefinitions:
     """A workspace's role definitions. Workspaces with equal definitions share one object."""
 
-    __slots__ = ("__weakref__", "_role_sets", "enforcers", "grants", "links", "shared")
-
-    def __init__(
-        self, grants: Pairs, links: Pairs, shared: "RoleDefinitions | None", enforcers: Enforcers
-    ) -> None:
-        self.grants = grants  # (role, permission), sorted by permission
-        self.links = links  # (role, included role)
-        self.shared = shared  # the definitions for "*"
-        self.enforcers = enforcers
-        self._role_sets: dict[tuple[str, ...], RoleSet] = {}
+    grants: Pairs  # (role, permission), sorted by permission
+    links: Pairs  # (role, included role)
+    shared: "RoleDefinitions | None"  # the definitions for "*"
+    enforcers: Enforcers
+    _role_sets: dict[tuple[str, ...], "RoleSet"] = field(default_factory=dict)
 
     def role_set(self, roles: tuple[str, ...]) -> "RoleSet":
         role_set = self._role_sets.get(roles)
@@ -129,9 +126,7 @@ class RoleDefinitionsPool:
 
     def __init__(self, shared_rules: Iterable[Rule], enforcers: Enforcers) -> None:
         self._pairs: dict[tuple[str, str], tuple[str, str]] = {}
-        self._made: WeakValueDictionary[tuple[Pairs, Pairs], RoleDefinitions] = (
-            WeakValueDictionary()
-        )
+        self._made = WeakValueDictionary[tuple[Pairs, Pairs], RoleDefinitions]()
         self.shared = RoleDefinitions(*self._sorted(shared_rules), None, enforcers)
 
     def of(self, rules: Iterable[Rule]) -> RoleDefinitions:
@@ -160,10 +155,7 @@ class RoleDefinitionsPool:
 def closure(
     roles: Iterable[str], includes: Mapping[str, Iterable[str]]
 ) -> dict[str, tuple[Link, ...]]:
-    """Maps `roles`, and every role that they include, to a shortest chain of links to it.
-
-    `includes` maps each role to those that it includes, as `by_role` returns.
-    """
+    """Maps `roles`, and every role that they include, to a shortest chain of links to it."""
     chains: dict[str, tuple[Link, ...]] = dict.fromkeys(roles, ())
     queue = list(chains)
     for role in queue:

@@ -98,7 +98,7 @@ class Workspace:
         count = self.subject_rule_count - sum(1 for _ in self.rules_of(subjects)) + len(rules)
         new = dict.fromkeys(subjects, NO_HOLDER) | holders_of(rules)
         timed = [subject for subject in self.timed if subject not in new]
-        timed += (subject for subject, holder in new.items() if holder.links and holder.is_timed())
+        timed += (s for s, one in new.items() if one.links and any(r.until for r in one.links))
         named = [subject for subject in new if is_group(subject)] if has_groups else []
         groups = {subject.removeprefix(GROUP_PREFIX): new.pop(subject) for subject in named}
         people = _updated(self.people, new) if new else self.people

@@ -16,7 +16,6 @@ _EFFECTS = (_ALLOW, f"{_ALLOW}&&!some(where(p.eft==deny))", "priority(p.eft)||de
 # With each of these functions, a plain name matches at least itself.
 _WIDER = re.compile(r"(?:keyMatch[2-5]?|globMatch|regexMatch|g2)\((r\.\w+),(p\.\w+)\)")
 
-
 _TYPE = re.compile(r"\W*+([pg]\d*+)(?!\w)", re.IGNORECASE).match
 _DENY = re.compile(r"\bdeny\b", re.IGNORECASE).search
 _CONDITION = re.compile(r"\b[rp]\d*\.\w+\.\w|[=!<>]=|&&|\|\||\s[<>]\s").search

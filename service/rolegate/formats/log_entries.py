@@ -87,12 +87,10 @@ class LogReader:
                 caller.groups = self._groups[digest]
             else:
                 lacks.add("groups")
-        for held in ("key", "app"):
-            if held in who:
-                allowlist = _set(part("allowlist", who))
-                caller.credential = Credential(
-                    user, "key" if held == "key" else "app", "", (workspace,), None, allowlist
-                )
+        if "key" in who or "app" in who:
+            held: Literal["key", "app"] = "app" if "app" in who else "key"
+            allowlist = _set(part("allowlist", who))
+            caller.credential = Credential(user, held, "", (workspace,), None, allowlist)
 
         request = Request(caller, workspace, name, kind=kind, selectors=None)
         request.arguments = _typed(part("arguments", entry) or {}, dict)

@@ -67,10 +67,8 @@ class Entry:
     @cached_property
     def bindings(self) -> tuple[Binding, ...]:
         """Every binding, including one for each argument in `addresses`."""
-        addresses = (
-            Binding(name, (Step(name),), ADDRESS, access) for name, access in self.addresses
-        )
-        return *addresses, *self.objects
+        named = (Binding(name, (Step(name),), ADDRESS, access) for name, access in self.addresses)
+        return *named, *self.objects
 
     @cached_property
     def selectors(self) -> tuple[str, ...]:
@@ -144,9 +142,9 @@ class Catalog:
         return same_type and (self.groups == other.groups or not names_a_group(rule))
 
     def section(self, kind: Kind) -> Mapping[str, Entry]:
-        return (
-            self.tools if kind == "tool" else self.prompts if kind == "prompt" else self.resources
-        )
+        if kind == "tool":
+            return self.tools
+        return self.prompts if kind == "prompt" else self.resources
 
     def find(
         self, kind: Kind, name: str, arguments: Mapping[str, object]

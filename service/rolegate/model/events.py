@@ -95,23 +95,19 @@ class _Restricted(BaseEvent):
     def title(self) -> str:
         raise NotImplementedError
 
-    def words(self) -> str:
-        return f"{self.title()}: {_restrictions_in_words(self.restrictions, redacted=False)}"
+    def words(self, redacted: bool = False) -> str:
+        parts = []
+        if (scopes := self.restrictions.scopes) is not None:
+            parts.append(f"scopes [{' '.join(sorted(s.translate(_ESCAPES) for s in scopes))}]")
+        if (addresses := self.restrictions.addresses) is not None:
+            listed = f"addresses [{' '.join(sorted(addresses))}]"
+            parts.append("only some addresses" if redacted else listed)
+        if end := self.restrictions.expire_time:
+            parts.append(f"until {end.astimezone(UTC).isoformat()}")
+        return f"{self.title()}: {', '.join(parts) or 'all that the role allows'}"
 
     def redacted_words(self) -> str:
-        return f"{self.title()}: {_restrictions_in_words(self.restrictions, redacted=True)}"
-
-
-def _restrictions_in_words(restrictions: Restrictions, redacted: bool) -> str:
-    parts = []
-    if (scopes := restrictions.scopes) is not None:
-        parts.append(f"scopes [{' '.join(sorted(scope.translate(_ESCAPES) for scope in scopes))}]")
-    if (addresses := restrictions.addresses) is not None:
-        listed = f"addresses [{' '.join(sorted(addresses))}]"
-        parts.append("only some addresses" if redacted else listed)
-    if restrictions.expire_time:
-        parts.append(f"until {restrictions.expire_time.astimezone(UTC).isoformat()}")
-    return ", ".join(parts) or "all that the role allows"
+        return self.words(redacted=True)
 
 
 @dataclass(frozen=True)
@@ -127,7 +123,7 @@ class Key(_Restricted, type_name="key"):
         return f"{'held ' if self.held else ''}key {self.id} {quoted(self.name)}"
 
     def redacted_words(self) -> str:
-        return super().redacted_words() if self.held else self.words()
+        return self.words(redacted=self.held)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from rolegate.decision.authorize import AdminRights, authorize, authorize_edit, 
 from rolegate.decision.partial import PartialPolicy
 from rolegate.decision.validation import Validator
 from rolegate.formats.catalog_file import CATALOG
+from rolegate.model import rules
 from rolegate.model.errors import Conflict, Malformed
 from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, is_group
-from rolegate.model.rules import Definition, Grant, GroupMembership, Membership, line_of
+from rolegate.model.rules import Definition, Grant, GroupMembership, Membership, Rule
 from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.model.spelling import with_hint
 
@@ -36,13 +37,14 @@ def make_change(transaction: Transaction, submission: Submission) -> Outcome:
     edit = change.edit(transaction)
 
     # 4. Refuse an edit that makes a rule invalid. A removal in one workspace cannot.
-    if edit.added or (edit.removed and workspace == ANY):
+    if not all(map(_is_always_valid, edit.added)) or (edit.removed and workspace == ANY):
         roles = policy or transaction.policy_for(Selection({workspace: {ROLE_LINES}}))
         _require_valid(transaction, roles, workspace, edit)
 
     # 5. Authorize the edit, by comparing the access of everyone concerned before and after it.
     if caller and policy:
-        keeps_owner = not edit.resets_workspace and _takes_a_role(edit)
+        takes_a_role = not all(isinstance(rule, Grant) for rule in edit.removed)
+        keeps_owner = takes_a_role and not edit.resets_workspace
         subjects = _concerned(transaction, policy, workspace, edit, keeps_owner)
         selection = Selection({workspace: subjects})
         policy = policy.extended(selection, transaction.rules_for(selection))
@@ -65,6 +67,11 @@ def _require_unchanged(transaction: Transaction, workspace: str, revision: str) 
         raise Conflict(f"the rules have changed since revision {revision}; read them again")
 
 
+def _is_always_valid(rule: Rule) -> bool:
+    """A user's address needs no catalog, so it can be granted even while that is invalid."""
+    return rules.model_of(rule) == "addresses" and not rules.names_a_group(rule)
+
+
 def _require_valid(stored: StoredRules, before: PartialPolicy, workspace: str, edit: Edit) -> None:
     """Raises Malformed for a new problem. Rows that were invalid already do not block an edit."""
     after = before.edited(edit.added, edit.removed)
@@ -80,11 +87,7 @@ def _require_valid(stored: StoredRules, before: PartialPolicy, workspace: str, e
         if problem.rule in edit.added or problem.rule not in known:
             fix = problem.fix  # the other fixes are about lines in a file
             hint = fix if fix.startswith("did you") or CATALOG in fix else ""
-            raise Malformed(with_hint(f"{line_of(problem.rule)}: {problem.message}", hint))
-
-
-def _takes_a_role(edit: Edit) -> bool:
-    return not all(isinstance(rule, Grant) for rule in edit.removed)
+            raise Malformed(with_hint(f"{rules.line_of(problem.rule)}: {problem.message}", hint))
 
 
 def _concerned(
@@ -104,7 +107,7 @@ def _concerned(
     if any(isinstance(rule, Definition) for rule in added | removed):
         after = policy.edited(added, removed).workspace_for(workspace)
         validator = Validator(policy.catalog, policy.shared)
-        old, new = (validator.roles_beside(place.definitions) for place in (before, after))
+        old, new = (validator.roles_beside(state.definitions) for state in (before, after))
         targets |= {ROLE_PREFIX + role for role in new - old}
 
     # The owners, if one may go. Finding them scans the workspace, and most edits need not.

@@ -5,11 +5,11 @@ lacks. These functions are for requests with `on_behalf_of`; the admin token is 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Iterable, Set
 from datetime import UTC, datetime
 from functools import cached_property
 
-from rolegate.decision import admin_refusals, refusals
+from rolegate.decision import refusals
 from rolegate.decision.decide import credential_refusal, entry_refusal
 from rolegate.decision.member import Member
 from rolegate.decision.partial import PolicyView
@@ -17,13 +17,12 @@ from rolegate.decision.rights import FOREVER, Right, Rights, WorkspaceRights
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
 from rolegate.model import limits
-from rolegate.model.addresses import overlap
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry, Task
 from rolegate.model.decision import Refusal, Refused
 from rolegate.model.errors import FailedPrecondition
 from rolegate.model.names import ANY, GROUP_PREFIX, quoted
-from rolegate.model.objects import ADDRESS
+from rolegate.model.objects import within_allowlist
 from rolegate.model.rules import Definition, Grant, GroupMembership, Holding, Membership, Rule
 
 
@@ -33,7 +32,7 @@ def task_refusal(
     """Returns why the caller may not do the task there. With no task, any member passes."""
     catalog = policy.catalog
     if workspace == ANY:
-        return admin_refusals.shared_by_all(catalog)
+        return refusals.shared_by_all(catalog)
     if refusal := credential_refusal(policy, caller, workspace):
         return refusal
     if (member := policy.member_for(caller, workspace)) is None:
@@ -41,7 +40,7 @@ def task_refusal(
     if task is None:
         return None
     if (permission := catalog.admin.permissions.get(task)) is None:
-        return admin_refusals.task_closed(catalog, task)
+        return refusals.task_closed(catalog, task)
     return _permission_refusal(catalog, caller, member.role_set(), permission)
 
 
@@ -67,7 +66,8 @@ def authorize_edit(
     `edited` is the workspace with the edit made. Both it and `admin` must cover every subject whose
     access the edit changes.
     """
-    before, after = admin.current, admin.current.of(edited)
+    before = admin.current
+    after = WorkspaceRights(before.catalog, edited, before.now)
     if roles := {rule.role for rule in added | removed if isinstance(rule, Definition)}:
         _require_few_roles(before.workspace, edited)
         _require_role_edits(admin, after, roles)
@@ -94,7 +94,7 @@ def require_owner(admin: "AdminRights", edited: Workspace) -> None:
     people, groups = workspace.permanent_holders(role)
     people_left, groups_left = edited.permanent_holders(role)
     if not people_left and (people or (groups and not groups_left)):
-        raise Refused(admin_refusals.last_owner(catalog, admin.roles))
+        raise Refused(refusals.last_owner(catalog, admin.roles))
 
 
 class AdminRights:
@@ -141,7 +141,7 @@ class AdminRights:
         if lack := self._first_lack(roles):
             which = "who" if holder in self.current.workspace.people else "which"
             action = f"change {holder}, {which} has it"
-            raise Refused(admin_refusals.beyond_own_access(lack, action))
+            raise Refused(refusals.beyond_own_access(lack, action))
 
     def require_rights(
         self, rights: Iterable[tuple[Right, datetime]], action: str, context: str = ""
@@ -151,31 +151,27 @@ class AdminRights:
             if (until := self.own.until(right)) is not None and until >= end:
                 continue
             if until is not None:
-                lack = admin_refusals.held_for_a_time(self._catalog, self.roles, right, until)
+                lack = refusals.held_for_a_time(self._catalog, self.roles, right, until)
                 action += " for longer"
             elif right.kind:
-                lack = admin_refusals.object_not_held(self.caller, self.roles, right)
+                lack = refusals.object_not_held(self.caller, self.roles, right)
             else:  # if nothing is lacking, their role has ended within this very call
                 lack = self._lack(right.name) or refusals.not_a_member(self._catalog)
-            raise Refused(admin_refusals.beyond_own_access(lack, action + context))
+            raise Refused(refusals.beyond_own_access(lack, action + context))
 
     @cached_property
     def own(self) -> Rights:
         """Their role's permissions within their scopes, and their grants within any allowlist."""
-        caller, current = self.caller, self.current
-        lines: list[Rule] = [*current.workspace.rules_of([caller.user])]
-        lines += (
-            GroupMembership(caller.user, g, current.workspace.name) for g in self.asserted_groups
-        )
+        caller, current, workspace = self.caller, self.current, self.current.workspace
+        asserted = (GroupMembership(caller.user, g, workspace.name) for g in self.asserted_groups)
+        lines = [*workspace.rules_of([caller.user]), *asserted]
         held = current.rights(lines, current.member_until(lines))
         allowlist = caller.credential.addresses if caller.credential else None
         own = Rights(self._catalog, current.now)
         for right, end in held.ends.items():
-            if right.kind == ADDRESS and allowlist is not None:
-                for pattern in overlap({right.name}, allowlist):
-                    own.add(right._replace(name=pattern), end)
-            elif right.kind or not self._lack(right.name):
-                own.add(right, end)
+            if right.kind or not self._lack(right.name):
+                for name in within_allowlist(right.kind, right.name, allowlist):
+                    own.add(right._replace(name=name), end)
         return own
 
     def _first_lack(self, roles: tuple[str, ...]) -> Refusal | None:
@@ -198,7 +194,7 @@ def _permission_refusal(
         return entry_refusal(catalog, caller, held, Entry("", (permission,)))
     if held.way_to(ANY) and caller.scopes is None:
         return None
-    return admin_refusals.not_every_permission(caller, held.roles, bool(held.way_to(ANY)))
+    return refusals.not_every_permission(caller, held.roles, bool(held.way_to(ANY)))
 
 
 def _require_few_roles(before: Workspace, after: Workspace) -> None:
@@ -212,9 +208,7 @@ def _require_few_roles(before: Workspace, after: Workspace) -> None:
             raise FailedPrecondition(f"a workspace's admins can make at most {most:,} {what}")
 
 
-def _require_role_edits(
-    admin: AdminRights, after: WorkspaceRights, edited: Collection[str]
-) -> None:
+def _require_role_edits(admin: AdminRights, after: WorkspaceRights, edited: Set[str]) -> None:
     """Compares every role, since an edit to one also changes the roles that include it."""
     before = admin.current
     for role in sorted(before.workspace.roles() | after.workspace.roles()):
@@ -281,7 +275,7 @@ def _require_nothing_stored_for_self(admin: AdminRights, after: WorkspaceRights)
     user, before = admin.caller.user, admin.current
     old, new = (state.rights(state.workspace.rules_of([user])) for state in (before, after))
     if any(new.beyond(old)) or after.membership_end(user) > before.membership_end(user):
-        raise Refused(admin_refusals.to_oneself(admin.roles))
+        raise Refused(refusals.to_oneself(admin.roles))
 
 
 def _by_subject(rules: Iterable[Rule]) -> defaultdict[str, list[Rule]]:

@@ -15,7 +15,7 @@ from rolegate.model.rules import GroupMembership, Membership
 RoleEnds = frozenset[tuple[str, datetime | None]]
 
 _Key = TypeVar("_Key")
-_MOST_MOVED = 1000  # after a larger change, it is made anew when it is next needed
+_MOST_MOVED = 1000  # after a larger change, a new directory is made when it is next needed
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -96,6 +96,11 @@ def role_ends(holder: Holder, groups: Groups) -> RoleEnds:
         for role, end in role_ends(groups.by_name.get(link.group, NO_HOLDER), groups):
             ends.append((role, min(filter(None, (end, link.until)), default=None)))
     return frozenset(ends)
+
+
+def for_good(roles: Collection[str], ends: RoleEnds) -> bool:
+    """Returns whether one of the roles is held with no end."""
+    return any(end is None and role in roles for role, end in ends)
 
 
 def _groups_of(person: Holder) -> set[str]:

@@ -5,6 +5,7 @@ does not list must be refused, and a call that should be refused must name the r
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any, get_args
 
@@ -14,12 +15,12 @@ from rolegate.model.callers import Caller
 from rolegate.model.catalog import KINDS, EntryName
 from rolegate.model.decision import CREDENTIAL_CODES, RefusalCode
 from rolegate.model.errors import Malformed
-from rolegate.model.expectations import ALLOWED, Expectation, ExpectedCall
 from rolegate.model.names import quoted
 from rolegate.model.request import Request
 
 EXPECTATIONS = "expectations.toml"
 VERSION = 1
+ALLOWED = "allowed"
 
 _LISTS = tuple(f"{kind}s" for kind in KINDS)
 _CALLER_KEYS = ("user", "workspace", "member", "scopes", "asserted_groups", "at")
@@ -30,6 +31,27 @@ _RESULTS = (ALLOWED, *(code for code in get_args(RefusalCode) if code not in CRE
 _NO_SUCH_GROUP = "add a [groups.NAME] table of tools, or write asserted_groups for the user's own"
 
 _Table = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ExpectedCall:
+    request: Request
+    result: str  # ALLOWED or a refusal's code
+    line: int
+
+
+@dataclass(frozen=True, slots=True)
+class Expectation:
+    """What one user may do in one workspace. Every entry not in `listed` must be refused."""
+
+    name: str
+    line: int
+    caller: Caller
+    workspace: str
+    member: bool
+    listed: tuple[EntryName, ...]
+    calls: tuple[ExpectedCall, ...]
+    at: datetime | None  # the instant by which `g2` lines are judged, if not the present
 
 
 def read_expectations(text: str) -> list[Expectation]:
@@ -48,12 +70,9 @@ class _Reader(TomlFile):
             self.report(("version",), message, f"upgrade rolegate, or write version = {VERSION}")
             self.finish()
         self.known_keys((), document, ("version", "groups", "tests"))
-        groups = {}
-        for name, group in self.table(document, "groups").items():
-            groups[name] = self._group(("groups", name), group)
-        tests = [
-            self._test(keys, table, groups) for keys, table in self._tables((), document, "tests")
-        ]
+        tables = self.table(document, "groups")
+        groups = {name: self._group(("groups", name), table) for name, table in tables.items()}
+        tests = [self._test(*test, groups) for test in self._tables((), document, "tests")]
         if not tests and not self.problems:
             self.report((), "there are no tests", "add a [[tests]] table for each")
         self.finish()
@@ -61,9 +80,8 @@ class _Reader(TomlFile):
 
     def _group(self, keys: Keys, group: object) -> list[EntryName]:
         if not isinstance(group, dict):
-            self.report(
-                keys, "a group is not a table", 'write [groups.NAME], then tools = ["TOOL"]'
-            )
+            fix = 'write [groups.NAME], then tools = ["TOOL"]'
+            self.report(keys, "a group is not a table", fix)
             return []
         self.known_keys(keys, group, _LISTS)
         return self._entries(keys, group)
@@ -72,7 +90,9 @@ class _Reader(TomlFile):
         self.known_keys(keys, test, _TEST_KEYS)
         user = self._text(keys, test, "user", names.user)
         workspace = self._text(keys, test, "workspace", names.workspace)
-        name = self._text(keys, test, "name", lambda n: names.label(n, "name"), required=False)
+        name = f"{user} in {workspace}"
+        if "name" in test:
+            name = self._text(keys, test, "name", lambda text: names.label(text, "name"))
         if not test.keys() & {"groups", *_LISTS}:
             fix = 'add tools = ["TOOL"], or tools = [] if everything is refused'
             self.report(keys, "this test does not say what is allowed", fix)
@@ -85,15 +105,13 @@ class _Reader(TomlFile):
         scopes = frozenset(self._strings(keys, test, "scopes")) if "scopes" in test else None
         caller = Caller(user, scopes, groups=self._asserted(keys, test))
         return Expectation(
-            name or f"{user} in {workspace}",
+            name,
             self.locate(keys),
             caller,
             workspace,
             self.flag(keys, test, "member", default=True),
             tuple(dict.fromkeys(listed)),
-            tuple(
-                self._call(*call, caller, workspace) for call in self._tables(keys, test, "calls")
-            ),
+            tuple(self._call(*c, caller, workspace) for c in self._tables(keys, test, "calls")),
             self._instant((*keys, "at"), test["at"]) if "at" in test else None,
         )
 
@@ -150,20 +168,13 @@ class _Reader(TomlFile):
         self.report((*keys, key), f"{key} is not a list of names", f'write {key} = ["NAME"]')
         return []
 
-    def _text(
-        self,
-        keys: Keys,
-        table: _Table,
-        key: str,
-        check: Callable[[str], object] = str,
-        required: bool = True,
-    ) -> str:
+    def _text(self, keys: Keys, table: _Table, key: str, check: Callable[[str], str] = str) -> str:
         value = table.get(key)
         if isinstance(value, str) and value.strip():
             self.valid((*keys, key), check, value)
             return value
         if value is not None:
             self.report((*keys, key), f"{key} is empty or not text", f'write {key} = "…"')
-        elif required:
+        else:
             self.report(keys, f"{key} is missing", f'add {key} = "…"')
         return ""

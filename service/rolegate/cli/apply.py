@@ -57,16 +57,16 @@ Overwrite = Annotated[
 # Not ROLEGATE_FORCE: someone who set that to let `export` overwrite files does not mean this.
 Force = Annotated[
     bool,
-    typer.Option(
+    flag(
         "--force",
-        help="Apply in spite of the safety checks above. It does not settle conflicts.",
+        "Apply in spite of the safety checks above. It does not settle conflicts.",
         envvar="ROLEGATE_APPLY_FORCE",
     ),
 ]
 
 
 def apply(
-    policies: Annotated[Path, flag("--policies", "The policy folder to load.", metavar="DIR")],
+    policies: Annotated[Path, flag("--policies DIR", "The policy folder to load.")],
     database: Database = None,
     state: State = DEFAULT_STATE,
     shared_only: SharedOnly = False,

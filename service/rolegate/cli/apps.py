@@ -53,7 +53,7 @@ def approve_app(
     user: str,
     app: str,
     workspace: list[str],
-    name: Annotated[str, flag("--name", "The app's display name.", metavar="TEXT")] = "",
+    name: Annotated[str, flag("--name TEXT", "The app's display name.")] = "",
     scope: Scopes = None,
     address: Addresses = None,
     expires_in: ExpiresIn = None,

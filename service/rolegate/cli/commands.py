@@ -12,24 +12,12 @@ class Command(NamedTuple):
 # `rolegate --help` shows each summary's first sentence, so keep that under 60 characters.
 COMMANDS = {
     "serve": Command("serve:serve", "Run the service."),
-    "check": Command(
-        "check:check",
-        "Say whether a user may call a tool. Exits 1 if not.",
-    ),
+    "check": Command("check:check", "Say whether a user may call a tool. Exits 1 if not."),
     "tools": Command("check:tools", "List the tools that a user sees in a workspace."),
-    "whoami": Command(
-        "check:whoami",
-        "Show a user's roles, permissions and tools in a workspace.",
-    ),
-    "status": Command(
-        "status:status",
-        "Show the state of a running service and its policy.",
-    ),
+    "whoami": Command("check:whoami", "Show a user's roles, permissions and tools in a workspace."),
+    "status": Command("status:status", "Show the state of a running service and its policy."),
     "console": Command("console:console", "Open the admin pages on this machine."),
-    "init": Command(
-        "policy_files:init",
-        "Write a small policy folder to start from.",
-    ),
+    "init": Command("policy_files:init", "Write a small policy folder to start from."),
     "validate": Command(
         "policy_files:validate",
         "Report every error and warning in a policy. Exits 1 if there is an error.",
@@ -39,8 +27,7 @@ COMMANDS = {
         "Show each step of a decision, and what would allow it. Exits 1 if the call is refused.",
     ),
     "diff": Command(
-        "diff:diff",
-        "Show who gains or loses access between two policies. Exits 1 if they differ.",
+        "diff:diff", "Show who gains or loses access between two policies. Exits 1 if they differ."
     ),
     "test": Command(
         "test:test", "Run the tests in a policy folder's expectations.toml. Exits 1 if any fails."
@@ -54,8 +41,7 @@ COMMANDS = {
         "replay:replay", "Show which logged calls a policy would decide differently."
     ),
     "apply": Command(
-        "apply:apply",
-        "Load a policy folder into a database. It shows the changes and asks first.",
+        "apply:apply", "Load a policy folder into a database. It shows the changes and asks first."
     ),
     "migrate": Command("migrate:migrate", "Bring a database's tables up to this release."),
     "export": Command(
@@ -64,8 +50,7 @@ COMMANDS = {
     ),
     "history": Command("history:history", "Show who changed what, newest first."),
     "decisions": Command(
-        "decisions:decisions",
-        "Show the calls that were allowed or refused, newest first.",
+        "decisions:decisions", "Show the calls that were allowed or refused, newest first."
     ),
     "disable": Command("disable:disable", "Switch a tool off for everyone, in every workspace."),
     "enable": Command("disable:enable", "Switch a disabled tool on again."),

@@ -6,11 +6,10 @@ import socket
 from contextlib import suppress
 from typing import Annotated
 
-import typer
-
 from rolegate.cli.shared.admin import acting
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.loopback import listening, web_server
+from rolegate.cli.shared.options import flag
 from rolegate.cli.shared.upstreams import require_sdk
 from rolegate.client import AdminRefused
 from rolegate.server.tokens import Level
@@ -23,10 +22,9 @@ def console(
     listen: Annotated[
         str,
         # ROLEGATE_LISTEN belongs to `serve`, which may run in the same shell.
-        typer.Option(
-            "--listen",
-            help="The loopback address for the pages. Port 0 picks a free port.",
-            metavar="HOST:PORT",
+        flag(
+            "--listen HOST:PORT",
+            "The loopback address for the pages. Port 0 picks a free port.",
             envvar="ROLEGATE_CONSOLE_LISTEN",
         ),
     ] = "127.0.0.1:0",

@@ -4,14 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from rolegate.cli.shared.admin import (
-    PAGE,
-    Actor,
-    OnlyUser,
-    acting,
-    moment,
-    print_pages,
-)
+from rolegate.cli.shared.admin import PAGE, Actor, OnlyUser, acting, moment, print_pages
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.credentials import (
     RESTRICTION_COLUMNS,
@@ -27,11 +20,7 @@ credentials = typer.Typer(no_args_is_help=True)
 
 HoldId = Annotated[
     str,
-    flag(
-        "--hold",
-        "Only the keys and apps under this hold. `credentials list` shows the ids.",
-        metavar="ID",
-    ),
+    flag("--hold ID", "Only the keys and apps under this hold. `credentials list` shows the ids."),
 ]
 
 
@@ -93,8 +82,8 @@ def restore_credentials(
         typer.Argument(help="The workspace. With --hold, omit it to restore in every workspace."),
     ] = "",
     user: OnlyUser = "",
-    key: Annotated[str, flag("--key-id", "With --user: only this key.", metavar="ID")] = "",
-    app: Annotated[str, flag("--app", "With --user: only this app.", metavar="ID")] = "",
+    key: Annotated[str, flag("--key-id ID", "With --user: only this key.")] = "",
+    app: Annotated[str, flag("--app ID", "With --user: only this app.")] = "",
     hold: HoldId = "",
     actor: Actor = "",
     json: Json = False,

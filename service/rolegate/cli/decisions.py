@@ -3,13 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
-from rolegate.cli.shared.admin import (
-    PAGE,
-    OnlyUser,
-    moment,
-    past_time,
-    say_if_former,
-)
+from rolegate.cli.shared.admin import PAGE, OnlyUser, moment, past_time, say_if_former
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Csv, Json, flag, require_one_form
 from rolegate.cli.shared.output import access_word, complain, print_csv, print_json, print_table
@@ -25,25 +19,19 @@ _WHEN = "Give a date, a timestamp, or a time ago such as 7d."
 @connected(Level.ADMIN, delegable=True)
 def decisions(
     connection: Connection,
-    workspace: Annotated[str, flag("--workspace", "Only this workspace.", metavar="NAME")] = "",
+    workspace: Annotated[str, flag("--workspace NAME", "Only this workspace.")] = "",
     user: OnlyUser = "",
-    app: Annotated[str, flag("--app", "Only this app.", metavar="APP")] = "",
-    key: Annotated[str, flag("--key-id", "Only the key with this id.", metavar="ID")] = "",
-    tool: Annotated[
-        str, flag("--tool", "Only this tool, prompt or resource.", metavar="NAME")
-    ] = "",
-    call: Annotated[
-        str, flag("--call", "Show every check of the call with this id.", metavar="ID")
-    ] = "",
+    app: Annotated[str, flag("--app APP", "Only this app.")] = "",
+    key: Annotated[str, flag("--key-id ID", "Only the key with this id.")] = "",
+    tool: Annotated[str, flag("--tool NAME", "Only this tool, prompt or resource.")] = "",
+    call: Annotated[str, flag("--call ID", "Show every check of the call with this id.")] = "",
     refused: Annotated[bool, flag("--refused", "Only calls that were refused.")] = False,
-    since: Annotated[str, flag("--since", f"Only from this time on. {_WHEN}", metavar="TIME")] = "",
-    until: Annotated[str, flag("--until", "Only before this time.", metavar="TIME")] = "",
+    since: Annotated[str, flag("--since TIME", f"Only from this time on. {_WHEN}")] = "",
+    until: Annotated[str, flag("--until TIME", "Only before this time.")] = "",
     include_former: Annotated[
         bool, flag("--include-former", "With --workspace, include deleted workspaces of that name.")
     ] = False,
-    limit: Annotated[
-        int, flag("--limit", "The most calls to show.", min=1, max=10**9, metavar="N")
-    ] = 50,
+    limit: Annotated[int, flag("--limit N", "The most calls to show.", min=1, max=10**9)] = 50,
     json: Json = False,
     as_csv: Csv = False,
 ) -> None:

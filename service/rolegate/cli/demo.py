@@ -18,7 +18,7 @@ from rolegate.server.listeners import Listener
 
 def demo(
     listen: Annotated[
-        str, flag("--listen", "The loopback address to serve HTTP on.", metavar="HOST:PORT")
+        str, flag("--listen HOST:PORT", "The loopback address to serve HTTP on.")
     ] = "127.0.0.1:8000",
     state: State = DEFAULT_STATE,
 ) -> None:

@@ -20,9 +20,7 @@ OfKind = Annotated[Kind, flag("--kind", "Whether NAME is a tool, a prompt or a r
 def disable(
     editor: Editor,
     name: Name,
-    reason: Annotated[
-        str, flag("--reason", "The reason to show to callers who are refused.", metavar="TEXT")
-    ],
+    reason: Annotated[str, flag("--reason TEXT", "The reason to show to callers who are refused.")],
     kind: OfKind = "tool",
 ) -> None:
     """It stays off until `rolegate enable`, even if you apply a new catalog."""

@@ -14,12 +14,7 @@ from rolegate.cli.members import (
     set_member_request,
     until,
 )
-from rolegate.cli.shared.admin import (
-    PAGE,
-    Editor,
-    ExpiresIn,
-    end_after,
-)
+from rolegate.cli.shared.admin import PAGE, Editor, ExpiresIn, end_after
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Json
 from rolegate.cli.shared.output import print_json, print_table

@@ -22,16 +22,12 @@ _NAMING_USER = ("rule", "invalid_row")
 @connected(Level.ADMIN, delegable=True)
 def history(
     connection: Connection,
-    workspace: Annotated[
-        str, flag("--workspace", "Show only this workspace.", metavar="NAME")
-    ] = "",
+    workspace: Annotated[str, flag("--workspace NAME", "Show only this workspace.")] = "",
     user: OnlyUser = "",
     include_former: Annotated[
         bool, flag("--include-former", "With --workspace, include deleted ones of that name.")
     ] = False,
-    limit: Annotated[
-        int, flag("--limit", "Show at most N entries.", min=1, max=10**9, metavar="N")
-    ] = 50,
+    limit: Annotated[int, flag("--limit N", "Show at most N entries.", min=1, max=10**9)] = 50,
     as_csv: Csv = False,
     json: Json = False,
 ) -> None:

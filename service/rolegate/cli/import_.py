@@ -23,13 +23,11 @@ Source = Annotated[Path, typer.Argument(help="Casbin's policy.csv.", metavar="FI
 Model = Annotated[
     Path | None,
     flag(
-        "--model",
-        "Casbin's model.conf. The import stops unless it is a standard RBAC model.",
-        metavar="FILE",
+        "--model FILE", "Casbin's model.conf. The import stops unless it is a standard RBAC model."
     ),
 ]
 Workspace = Annotated[
-    str, flag("--workspace", "The workspace to use if the policy has no domains.", metavar="NAME")
+    str, flag("--workspace NAME", "The workspace to use if the policy has no domains.")
 ]
 
 

@@ -36,8 +36,7 @@ Roles = Annotated[
     ),
 ]
 Permanent = Annotated[
-    list[str] | None,
-    flag("--permanent", "Give this role with no expiry. May be repeated.", metavar="ROLE"),
+    list[str] | None, flag("--permanent ROLE", "Give this role with no expiry. May be repeated.")
 ]
 
 members = typer.Typer(no_args_is_help=True)

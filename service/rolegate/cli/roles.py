@@ -15,16 +15,11 @@ from rolegate.v1 import admin_pb2 as pb
 
 AnyWorkspace = Annotated[str, typer.Argument(help="A workspace, or '*' for all of them.")]
 Permissions = Annotated[
-    list[str] | None,
-    flag("--permission", "A permission for the role. May be repeated.", metavar="PERMISSION"),
+    list[str] | None, flag("--permission PERMISSION", "A permission for the role. May be repeated.")
 ]
 Includes = Annotated[
     list[str] | None,
-    flag(
-        "--include",
-        "Another role whose permissions this one gets too. May be repeated.",
-        metavar="ROLE",
-    ),
+    flag("--include ROLE", "Another role whose permissions this one gets too. May be repeated."),
 ]
 
 roles = typer.Typer(no_args_is_help=True)
@@ -126,7 +121,7 @@ def delete_role(
     role: str,
     workspace: AnyWorkspace,
     move_to: Annotated[
-        str, flag("--move-members-to", "Give the role's members this role instead.", metavar="ROLE")
+        str, flag("--move-members-to ROLE", "Give the role's members this role instead.")
     ] = "",
 ) -> None:
     """Delete a role."""

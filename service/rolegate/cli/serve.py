@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Option
-
 from rolegate.cli.shared.options import (
     DEFAULT_ADDRESS,
     DEFAULT_STATE,
@@ -21,17 +19,13 @@ def serve(
     policies: Policies = None,
     listen: Annotated[
         list[str],
-        flag(
-            "--listen", "Serve gRPC at HOST:PORT or unix:PATH. May be repeated.", metavar="ADDRESS"
-        ),
+        flag("--listen ADDRESS", "Serve gRPC at HOST:PORT or unix:PATH. May be repeated."),
     ] = [DEFAULT_ADDRESS],  # noqa: B006
+    # ROLEGATE_HTTP belongs to `proxy`.
     http: Annotated[
         str | None,
-        Option(
-            "--http",
-            help="Also serve AuthZEN over HTTP here.",
-            envvar="ROLEGATE_SERVE_HTTP",  # ROLEGATE_HTTP is the proxy's
-            metavar="HOST:PORT",
+        flag(
+            "--http HOST:PORT", "Also serve AuthZEN over HTTP here.", envvar="ROLEGATE_SERVE_HTTP"
         ),
     ] = None,
     state: State = DEFAULT_STATE,
@@ -41,29 +35,26 @@ def serve(
         flag("--rules", "Read the rules from the policy folder, or from the database."),
     ] = "files",
     workers: Annotated[
-        int, flag("--workers", "How many processes answer calls.", min=1, max=256, metavar="N")
+        int, flag("--workers N", "How many processes answer calls.", min=1, max=256)
     ] = 1,
     max_connection_age: Annotated[
         float,
         flag(
-            "--max-connection-age",
+            "--max-connection-age SECONDS",
             "Ask clients to reconnect after this long, so that they spread over new replicas and "
             "see renewed certificates. No call is cut off. 0 turns this off.",
             min=0,
             max=1_000_000,
-            metavar="SECONDS",
         ),
     ] = 300,
     tls_cert: Annotated[
-        Path | None,
-        flag("--tls-cert", "Serve TLS with this certificate chain (PEM).", metavar="FILE"),
+        Path | None, flag("--tls-cert FILE", "Serve TLS with this certificate chain (PEM).")
     ] = None,
     tls_key: Annotated[
-        Path | None, flag("--tls-key", "The certificate's private key (PEM).", metavar="FILE")
+        Path | None, flag("--tls-key FILE", "The certificate's private key (PEM).")
     ] = None,
     tls_client_ca: Annotated[
-        Path | None,
-        flag("--tls-client-ca", "Require client certificates from this CA (PEM).", metavar="FILE"),
+        Path | None, flag("--tls-client-ca FILE", "Require client certificates from this CA (PEM).")
     ] = None,
     proxy_ends_tls: Annotated[
         bool,
@@ -73,15 +64,14 @@ def serve(
         ),
     ] = False,
     metrics: Annotated[
-        str | None, flag("--metrics", "Serve Prometheus metrics here.", metavar="HOST:PORT")
+        str | None, flag("--metrics HOST:PORT", "Serve Prometheus metrics here.")
     ] = None,
     decision_log: Annotated[
         str | None,
         flag(
-            "--decision-log",
+            "--decision-log FILE",
             'Log each check as a JSON line in this file. Use - for standard output, or "database" '
             "to keep decisions in the database.",
-            metavar="FILE",
         ),
     ] = None,
     decision_log_objects: Annotated[
@@ -91,9 +81,8 @@ def serve(
     decision_retention_days: Annotated[
         int | None,
         flag(
-            "--decision-retention-days",
+            "--decision-retention-days N",
             "How many days the database keeps a decision. Default: 30.",
-            metavar="N",
         ),
     ] = None,
     otel: Annotated[

@@ -31,9 +31,7 @@ class _Result(NamedTuple):
 
 def test(
     policies: Policies = None,
-    junit: Annotated[
-        Path | None, flag("--junit", "Also write a JUnit XML report.", metavar="FILE")
-    ] = None,
+    junit: Annotated[Path | None, flag("--junit FILE", "Also write a JUnit XML report.")] = None,
     json: Json = False,
 ) -> None:
     from rolegate.analysis.expectations import failures

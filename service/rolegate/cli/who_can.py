@@ -32,16 +32,14 @@ def who_can(
         ),
     ] = None,
     object_kind: Annotated[
-        str | None,
-        flag("--object-kind", "The kind of VALUE, if the tool binds several.", metavar="KIND"),
+        str | None, flag("--object-kind KIND", "The kind of VALUE, if the tool binds several.")
     ] = None,
     at: Annotated[
         str | None,
         flag(
-            "--at",
+            "--at TIME",
             "Ask about the past: an instant (2027-01-03T09:00:00Z), a time ago (12h) or a whole "
             "UTC day (2027-01-03). Exits 2 if the answer is uncertain.",
-            metavar="TIME",
         ),
     ] = None,
     include_former: Annotated[

@@ -38,11 +38,7 @@ def create_workspace(
     owner: str,
     address: Annotated[
         list[str] | None,
-        flag(
-            "--address",
-            "Give the owner write access to this address. May be repeated.",
-            metavar="ADDRESS",
-        ),
+        flag("--address ADDRESS", "Give the owner write access to this address. May be repeated."),
     ] = None,
     actor: Actor = "",
     json: Json = False,

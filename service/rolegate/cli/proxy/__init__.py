@@ -20,15 +20,14 @@ if TYPE_CHECKING:
     from rolegate.embedded import AsyncEngine
 
 Workspace = Annotated[
-    str, flag("--workspace", "The workspace in which every call is checked.", metavar="NAME")
+    str, flag("--workspace NAME", "The workspace in which every call is checked.")
 ]
 User = Annotated[
     str | None,
     flag(
-        "--user",
+        "--user NAME",
         "Serve on stdio, and check each call as this user. To use an API key instead, set "
         "ROLEGATE_KEY.",
-        metavar="NAME",
     ),
 ]
 AuditOnly = Annotated[
@@ -40,20 +39,16 @@ AuditOnly = Annotated[
 ]
 Embed = Annotated[
     Path | None,
-    flag(
-        "--embed", "Read this policy folder directly, instead of asking a service.", metavar="DIR"
-    ),
+    flag("--embed DIR", "Read this policy folder directly, instead of asking a service."),
 ]
 EmbedDatabase = Annotated[
-    str | None,
-    flag("--database", "With --embed: the database that holds keys and apps.", metavar="URL"),
+    str | None, flag("--database URL", "With --embed: the database that holds keys and apps.")
 ]
 EmbedLog = Annotated[
     str | None,
     flag(
-        "--decision-log",
+        "--decision-log FILE",
         "With --embed: log decisions to this file, or give `database` to keep them there.",
-        metavar="FILE",
     ),
 ]
 EmbedLogObjects = Annotated[
@@ -62,9 +57,7 @@ EmbedLogObjects = Annotated[
 EmbedRetention = Annotated[
     int | None,
     flag(
-        "--decision-retention-days",
-        "With --embed: how many days the database keeps decisions.",
-        metavar="N",
+        "--decision-retention-days N", "With --embed: how many days the database keeps decisions."
     ),
 ]
 

@@ -25,34 +25,26 @@ if TYPE_CHECKING:
 Listen = Annotated[
     str | None,
     flag(
-        "--http",
-        "Serve MCP over HTTP at /mcp, instead of stdio. Callers need a token.",
-        metavar="HOST:PORT",
+        "--http HOST:PORT", "Serve MCP over HTTP at /mcp, instead of stdio. Callers need a token."
     ),
 ]
 PublicUrl = Annotated[
     str | None,
     flag(
-        "--public-url",
-        "The URL at which clients reach /mcp, such as through a load balancer.",
-        metavar="URL",
+        "--public-url URL", "The URL at which clients reach /mcp, such as through a load balancer."
     ),
 ]
 AllowOrigin = Annotated[
     list[str] | None,
     flag(
-        "--allow-origin",
-        "Allow browser requests from this origin (CORS). May be repeated.",
-        metavar="ORIGIN",
+        "--allow-origin ORIGIN", "Allow browser requests from this origin (CORS). May be repeated."
     ),
 ]
 Cert = Annotated[
-    Path | None,
-    flag("--http-cert", "Serve HTTPS, with this certificate (PEM).", metavar="FILE", exists=True),
+    Path | None, flag("--http-cert FILE", "Serve HTTPS, with this certificate (PEM).", exists=True)
 ]
 Key = Annotated[
-    Path | None,
-    flag("--http-key", "The private key of --http-cert (PEM).", metavar="FILE", exists=True),
+    Path | None, flag("--http-key FILE", "The private key of --http-cert (PEM).", exists=True)
 ]
 Plaintext = Annotated[
     bool,

@@ -16,50 +16,39 @@ if TYPE_CHECKING:
 IssuerUrl = Annotated[
     str | None,
     flag(
-        "--jwt-issuer",
+        "--jwt-issuer URL",
         "Accept JWTs from this issuer (`iss`), as well as rolegate's own tokens.",
-        metavar="URL",
     ),
 ]
 Audience = Annotated[
-    str | None, flag("--jwt-audience", "The audience (`aud`) that a JWT must have.", metavar="TEXT")
+    str | None, flag("--jwt-audience TEXT", "The audience (`aud`) that a JWT must have.")
 ]
 ClientId = Annotated[
     list[str] | None,
     flag(
-        "--jwt-client-id",
+        "--jwt-client-id ID",
         "Accept JWTs with this `client_id`, for issuers such as Cognito that set no audience. "
         "May be repeated.",
-        metavar="ID",
     ),
 ]
-JwksUrl = Annotated[
-    str | None, flag("--jwks-url", "The URL of the issuer's public keys.", metavar="URL")
-]
+JwksUrl = Annotated[str | None, flag("--jwks-url URL", "The URL of the issuer's public keys.")]
 AuthorizationServer = Annotated[
     str | None,
     flag(
-        "--jwt-authorization-server",
-        "Where clients sign in, if that is not the issuer's URL.",
-        metavar="URL",
+        "--jwt-authorization-server URL", "Where clients sign in, if that is not the issuer's URL."
     ),
 ]
-UserClaim = Annotated[
-    str, flag("--jwt-user-claim", "The claim that holds the user id.", metavar="NAME")
-]
+UserClaim = Annotated[str, flag("--jwt-user-claim NAME", "The claim that holds the user id.")]
 GroupsClaim = Annotated[
     str | None,
     flag(
-        "--jwt-groups-claim",
+        "--jwt-groups-claim NAME",
         "The claim that lists the user's groups. Write a.b for a nested claim.",
-        metavar="NAME",
     ),
 ]
 Groups = Annotated[
     list[str] | None,
-    flag(
-        "--jwt-group", "Put everyone who has a JWT in this group. May be repeated.", metavar="NAME"
-    ),
+    flag("--jwt-group NAME", "Put everyone who has a JWT in this group. May be repeated."),
 ]
 Scopes = Annotated[
     Literal["narrow", "step-up", "ignore"],
@@ -71,18 +60,13 @@ Scopes = Annotated[
 ]
 Advertise = Annotated[
     list[str] | None,
-    flag(
-        "--jwt-advertise",
-        "A scope that clients are told to request. May be repeated.",
-        metavar="SCOPE",
-    ),
+    flag("--jwt-advertise SCOPE", "A scope that clients are told to request. May be repeated."),
 ]
 ScopePrefix = Annotated[
     str | None,
     flag(
-        "--jwt-scope-prefix",
+        "--jwt-scope-prefix TEXT",
         "The text that the issuer puts before a permission's name to make a scope.",
-        metavar="TEXT",
     ),
 ]
 BareScopes = Annotated[

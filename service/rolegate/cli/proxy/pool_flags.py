@@ -30,16 +30,12 @@ PerCaller = Annotated[
     ),
 ]
 MaxUpstreams = Annotated[
-    int,
-    flag("--max-upstreams", "With --http: the most upstreams to run at once.", metavar="N", min=1),
+    int, flag("--max-upstreams N", "With --http: the most upstreams to run at once.", min=1)
 ]
 IdleSeconds = Annotated[
     float,
     flag(
-        "--idle-seconds",
-        "With --http: stop an upstream that has been idle this long.",
-        metavar="N",
-        min=0.1,
+        "--idle-seconds N", "With --http: stop an upstream that has been idle this long.", min=0.1
     ),
 ]
 UnsafeAnyFolder = Annotated[

@@ -23,23 +23,17 @@ if TYPE_CHECKING:
 
 Against = Annotated[
     Path | None,
-    flag(
-        "--against",
-        "Report how this catalog or policy folder differs from the server.",
-        metavar="PATH",
-    ),
+    flag("--against PATH", "Report how this catalog or policy folder differs from the server."),
 ]
 Into = Annotated[
-    Path | None,
-    flag("--into", "With --name: add the draft to this policy folder's catalog.", metavar="DIR"),
+    Path | None, flag("--into DIR", "With --name: add the draft to this policy folder's catalog.")
 ]
 Prefix = Annotated[
     str | None,
     flag(
-        "--prefix",
+        "--prefix NAME",
         "Call the draft's permissions NAME:read and NAME:write. Default: --name, or the "
         "server's own name.",
-        metavar="NAME",
     ),
 ]
 TrustHints = Annotated[

@@ -22,24 +22,21 @@ PAGE = 1000
 _UNITS = {"d": "days", "h": "hours", "m": "minutes"}
 
 Actor = Annotated[
-    str,
-    flag("--actor", "The name to record in the history. Default: your login name.", metavar="NAME"),
+    str, flag("--actor NAME", "The name to record in the history. Default: your login name.")
 ]
 IfRevision = Annotated[
     str | None,
     flag(
-        "--if-revision",
+        "--if-revision REVISION",
         "Make the change only if the workspace has not changed since this revision.",
-        metavar="REVISION",
     ),
 ]
-OnlyUser = Annotated[str, flag("--user", "Only this user.", metavar="USER")]
+OnlyUser = Annotated[str, flag("--user USER", "Only this user.")]
 ExpiresIn = Annotated[
     str | None,
     flag(
-        "--expires-in",
+        "--expires-in TIME",
         "Expire after this long, such as 90d, 12h or 15m. Default: set no new expiry.",
-        metavar="TIME",
     ),
 ]
 

@@ -16,34 +16,29 @@ from rolegate.v1 import policy_pb2 as pb
 Scopes = Annotated[
     list[str] | None,
     flag(
-        "--scope",
+        "--scope PERMISSION",
         "Allow only this permission, if the user's role has it. May be repeated.",
-        metavar="PERMISSION",
     ),
 ]
 Groups = Annotated[
     list[str] | None,
     flag(
-        "--group",
+        "--group NAME",
         "Treat the user as being in this group, as a sign-in token would. May be repeated.",
-        metavar="NAME",
     ),
 ]
 Pairs = Annotated[
     list[str] | None,
     flag(
-        "--arg",
-        "One argument of the call, as a string. Repeat a NAME to make a list.",
-        metavar="NAME=VALUE",
+        "--arg NAME=VALUE", "One argument of the call, as a string. Repeat a NAME to make a list."
     ),
 ]
 Arguments = Annotated[
-    str | None, flag("--arguments", "The call's arguments, as a JSON object.", metavar="JSON")
+    str | None, flag("--arguments JSON", "The call's arguments, as a JSON object.")
 ]
 Confirmed = Annotated[bool, flag("--confirmed", "Assume that the person has confirmed the call.")]
 App = Annotated[
-    str | None,
-    flag("--app", "Ask as this connected app of the user's. Needs --server.", metavar="APP"),
+    str | None, flag("--app APP", "Ask as this connected app of the user's. Needs --server.")
 ]
 
 

@@ -11,11 +11,7 @@ from rolegate.v1.workspace_pb2 import Credential
 
 Addresses = Annotated[
     list[str] | None,
-    flag(
-        "--address",
-        "Allow only this address, if the owner may use it. May be repeated.",
-        metavar="ADDRESS",
-    ),
+    flag("--address ADDRESS", "Allow only this address, if the owner may use it. May be repeated."),
 ]
 
 RESTRICTION_COLUMNS = ["SCOPES", "ADDRESSES", "EXPIRES"]

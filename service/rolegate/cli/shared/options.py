@@ -11,10 +11,11 @@ import typer
 from rolegate.model.errors import Error
 
 
-def flag(name: str, help: str, **settings: Any) -> Any:
-    """Declares a flag and its variable, such as --server-ca and ROLEGATE_SERVER_CA."""
-    variable = "ROLEGATE_" + name.removeprefix("--").upper().replace("-", "_")
-    return typer.Option(name, help=help, envvar=variable, **settings)
+def flag(usage: str, help: str, *, envvar: str = "", **settings: Any) -> Any:
+    """Declares a flag, such as "--server-ca FILE", and its variable, ROLEGATE_SERVER_CA."""
+    name, _, metavar = usage.partition(" ")
+    envvar = envvar or "ROLEGATE_" + name.removeprefix("--").upper().replace("-", "_")
+    return typer.Option(name, help=help, metavar=metavar or None, envvar=envvar, **settings)
 
 
 def refuse_empty(arguments: Sequence[str], environment: Mapping[str, str]) -> None:
@@ -47,55 +48,40 @@ DEFAULT_STATE = platformdirs.user_state_path("rolegate")
 Json = Annotated[bool, flag("--json", "Print JSON.")]
 Csv = Annotated[bool, flag("--csv", "Print CSV, for a spreadsheet.")]
 Policies = Annotated[
-    Path | None,
-    flag("--policies", "The policy folder. `rolegate init DIR` writes one.", metavar="DIR"),
+    Path | None, flag("--policies DIR", "The policy folder. `rolegate init DIR` writes one.")
 ]
 Database = Annotated[
     str | None,
-    flag(
-        "--database", "The database: sqlite:///FILE or postgresql://USER@HOST/NAME.", metavar="URL"
-    ),
+    flag("--database URL", "The database: sqlite:///FILE or postgresql://USER@HOST/NAME."),
 ]
 State = Annotated[
     Path,
-    flag(
-        "--state",
-        "The folder that holds the default SQLite database and the admin token.",
-        metavar="DIR",
-    ),
+    flag("--state DIR", "The folder that holds the default SQLite database and the admin token."),
 ]
 
 # How to reach a running service.
 Server = Annotated[
-    str,
-    flag(
-        "--server", "The address of a running service: HOST:PORT or unix:PATH.", metavar="ADDRESS"
-    ),
+    str, flag("--server ADDRESS", "The address of a running service: HOST:PORT or unix:PATH.")
 ]
 ServerTls = Annotated[
     bool, flag("--server-tls", "Connect to the service with TLS, and trust the usual public CAs.")
 ]
 ServerCa = Annotated[
     Path | None,
-    flag(
-        "--server-ca", "Connect to the service with TLS, and trust this CA (PEM).", metavar="FILE"
-    ),
+    flag("--server-ca FILE", "Connect to the service with TLS, and trust this CA (PEM)."),
 ]
 ClientCert = Annotated[
     Path | None,
-    flag(
-        "--client-cert", "The client certificate to present to the service (PEM).", metavar="FILE"
-    ),
+    flag("--client-cert FILE", "The client certificate to present to the service (PEM)."),
 ]
 ClientKey = Annotated[
-    Path | None, flag("--client-key", "The private key of --client-cert (PEM).", metavar="FILE")
+    Path | None, flag("--client-key FILE", "The private key of --client-cert (PEM).")
 ]
 UnsafePlaintext = Annotated[
     bool, flag("--unsafe-plaintext", "Allow connections to another machine without TLS.")
 ]
 As = Annotated[
-    str,
-    flag("--as", "Act as this user, with only the admin rights that they have.", metavar="USER"),
+    str, flag("--as USER", "Act as this user, with only the admin rights that they have.")
 ]
 
 TargetFolder = Annotated[Path, typer.Argument(help="The folder to write.", metavar="DIR")]

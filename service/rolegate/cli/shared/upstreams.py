@@ -35,28 +35,25 @@ Command = Annotated[
 UpstreamUrl = Annotated[
     str | None,
     flag(
-        "--upstream",
+        "--upstream URL",
         "The server's Streamable HTTP URL, instead of COMMAND. If ROLEGATE_UPSTREAM_TOKEN is "
         "set, it is sent as the bearer token.",
-        metavar="URL",
     ),
 ]
 UpstreamHeaders = Annotated[
     list[str] | None,
     flag(
-        "--upstream-header",
+        "--upstream-header NAME",
         "Send this header to --upstream. Its value comes from a variable: for X-Api-Key, set "
         "ROLEGATE_UPSTREAM_HEADER_X_API_KEY. May be repeated.",
-        metavar="NAME",
     ),
 ]
 Env = Annotated[
     list[str] | None,
     flag(
-        "--env",
+        "--env NAME[=VALUE]",
         "Pass this environment variable to COMMAND, which otherwise gets only a few, such as "
         "PATH and HOME. May be repeated.",
-        metavar="NAME[=VALUE]",
     ),
 ]
 NoDiscover = Annotated[
@@ -65,19 +62,15 @@ NoDiscover = Annotated[
 MaxMessage = Annotated[
     int,
     flag(
-        "--max-message-mib",
-        "The largest message to accept from the MCP server, in MiB.",
-        metavar="N",
-        min=1,
+        "--max-message-mib N", "The largest message to accept from the MCP server, in MiB.", min=1
     ),
 ]
 Name = Annotated[
     str | None,
     flag(
-        "--name",
+        "--name NAME",
         "Call this server's tools NAME/TOOL in the catalog, so that several servers can share "
         "one catalog.",
-        metavar="NAME",
     ),
 ]
 

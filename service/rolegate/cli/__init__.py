@@ -10,7 +10,7 @@ import sys
 import traceback
 
 from rolegate.cli.app import app
-from rolegate.cli.shared.options import refuse_empty
+from rolegate.cli.ignored_settings import refuse_empty
 from rolegate.model.errors import Error
 
 
@@ -28,9 +28,8 @@ def main() -> None:
 def _report(error: Exception) -> int:
     """Prints the error, and returns the exit status."""
     # Rich and gRPC are slow to import, and `rolegate --help` needs neither.
-    from rolegate.cli.shared.output import complain, errors, print_problems
+    from rolegate.cli.shared.output import complain, print_problems, warn
     from rolegate.client import AdminRefused, RolegateError
-    from rolegate.common.text import printable
     from rolegate.model.problems import InvalidPolicy
 
     match error:
@@ -38,7 +37,7 @@ def _report(error: Exception) -> int:
             print_problems(error.problems, err=True)
             complain("the policy is invalid")
         case AdminRefused():
-            errors.print(printable(str(error), 2000), style="red")
+            warn(str(error), "red")
             return 1
         case Error() | RolegateError():
             complain(str(error))

@@ -16,7 +16,7 @@ from rolegate.cli.shared.call_flags import (
     caller_message,
 )
 from rolegate.cli.shared.connection import Connection, connected
-from rolegate.cli.shared.options import Database, Json, Policies, typed
+from rolegate.cli.shared.options import Database, Json, Policies, refuse_typed, typed
 from rolegate.cli.shared.output import access_word, out, print_fields, print_json, print_table
 from rolegate.model.errors import Error
 from rolegate.server.tokens import Level
@@ -48,9 +48,7 @@ class _Question(Connection):
             return None
         if self.app is not None:
             raise Error("--app needs --server, since the service keeps the approvals")
-        for name in ("server_tls", "server_ca", "client_cert", "client_key", "unsafe_plaintext"):
-            if typed(context, name):
-                raise Error(f"--{name.replace('_', '-')} needs --server")
+        refuse_typed(context, vars(self.tls), "--server")
         from rolegate.cli.reports.problems import policy_of
         from rolegate.cli.shared.sources import read_source
 

@@ -15,8 +15,8 @@ COMMANDS = {
     "check": Command("check:check", "Say whether a user may call a tool. Exits 1 if not."),
     "tools": Command("check:tools", "List the tools that a user sees in a workspace."),
     "whoami": Command("check:whoami", "Show a user's roles, permissions and tools in a workspace."),
-    "status": Command("status:status", "Show the state of a running service and its policy."),
-    "console": Command("console:console", "Open the admin pages on this machine."),
+    "status": Command("service:status", "Show the state of a running service and its policy."),
+    "console": Command("local_pages:console", "Open the admin pages on this machine."),
     "init": Command("policy_files:init", "Write a small policy folder to start from."),
     "validate": Command(
         "policy_files:validate",
@@ -48,30 +48,28 @@ COMMANDS = {
         "export:export",
         "Write a database's policy as a folder. Exits 1 if the database holds invalid rows.",
     ),
-    "history": Command("history:history", "Show who changed what, newest first."),
+    "history": Command("logs:history", "Show who changed what, newest first."),
     "decisions": Command(
-        "decisions:decisions", "Show the calls that were allowed or refused, newest first."
+        "logs:decisions", "Show the calls that were allowed or refused, newest first."
     ),
-    "disable": Command("disable:disable", "Switch a tool off for everyone, in every workspace."),
-    "enable": Command("disable:enable", "Switch a disabled tool on again."),
+    "disable": Command("service:disable", "Switch a tool off for everyone, in every workspace."),
+    "enable": Command("service:enable", "Switch a disabled tool on again."),
     "proxy": Command(
         "proxy:proxy", "Guard an MCP server without changing its code.", runs_a_program=True
     ),
     "scan": Command(
-        "scan:scan",
-        "Draft a catalog from an MCP server, or compare the two.",
-        runs_a_program=True,
+        "scan:scan", "Draft a catalog from an MCP server, or compare the two.", runs_a_program=True
     ),
-    "demo": Command("demo:demo", "Run a sample mail server to try from any MCP client."),
+    "demo": Command("local_pages:demo", "Run a sample mail server to try from any MCP client."),
     "import": Command("import_:import_", "Convert another system's policy into a policy folder."),
-    "workspaces": Command("workspaces:workspaces", "List, create and delete workspaces."),
+    "workspaces": Command("service:workspaces", "List, create and delete workspaces."),
     "roles": Command("roles:roles", "List and change roles."),
     "members": Command("members:members", "List and change who holds which role."),
-    "groups": Command("groups:groups", "List and change groups, their roles and their members."),
+    "groups": Command("members:groups", "List and change groups, their roles and their members."),
     "addresses": Command("grants:addresses", "List and change who may use which address."),
     "objects": Command("grants:objects", "List and change who may use which object."),
-    "keys": Command("keys:keys", "List and change API keys."),
-    "apps": Command("apps:apps", "List and change connected apps."),
+    "keys": Command("credentials:keys", "List and change API keys."),
+    "apps": Command("credentials:apps", "List and change connected apps."),
     "credentials": Command(
         "credentials:credentials", "List, revoke and restore a workspace's keys and apps."
     ),

@@ -8,11 +8,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from rolegate.cli.shared.admin import PAGE, Editor, OnlyUser, print_pages
-from rolegate.cli.shared.connection import Connection, connected
-from rolegate.cli.shared.options import Json
+from rolegate.cli.shared.admin import Editor, OnlyUser, Reader, admin_command
 from rolegate.cli.shared.output import access_word
-from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb
 from rolegate.v1.common_pb2 import ACCESS_READ, ACCESS_WRITE
 
@@ -28,24 +25,18 @@ objects = typer.Typer(no_args_is_help=True)
 addresses = typer.Typer(no_args_is_help=True)
 
 
-@objects.command("list")
-@connected(Level.ADMIN, delegable=True)
-def list_objects(
-    connection: Connection, workspace: str, user: OnlyUser = "", json: Json = False
-) -> None:
+@admin_command(objects, "list")
+def list_objects(reader: Reader, workspace: str, user: OnlyUser = "") -> None:
     """List a workspace's grants of every kind, addresses included."""
-    request = pb.ListObjectsRequest(workspace=workspace, user=user, page_size=PAGE)
-    print_pages(
-        connection.pages(connection.client.admin.ListObjects, request),
-        "objects",
-        json,
-        ["USER", "KIND", "OBJECT", "ACCESS"],
-        lambda grant: [grant.user, grant.kind, grant.object, access_word(grant.access)],
+    request = pb.ListObjectsRequest(workspace=workspace, user=user)
+    found = reader.list_all(reader.client.admin.ListObjects, request, "objects")
+    rows = (
+        [grant.user, grant.kind, grant.object, access_word(grant.access)] for grant in found.objects
     )
+    reader.print(found, ["USER", "KIND", "OBJECT", "ACCESS"], rows)
 
 
-@objects.command("grant")
-@connected(Level.ADMIN, delegable=True)
+@admin_command(objects, "grant")
 def grant_object(
     editor: Editor, user: Grantee, workspace: str, kind: Kind, pattern: Pattern, access: Access
 ) -> None:
@@ -56,8 +47,7 @@ def grant_object(
     editor.change(editor.client.admin.GrantObject, request)
 
 
-@objects.command("revoke")
-@connected(Level.ADMIN, delegable=True)
+@admin_command(objects, "revoke")
 def revoke_object(
     editor: Editor, user: Grantee, workspace: str, kind: Kind, pattern: Pattern
 ) -> None:
@@ -66,24 +56,16 @@ def revoke_object(
     editor.change(editor.client.admin.RevokeObject, request)
 
 
-@addresses.command("list")
-@connected(Level.ADMIN, delegable=True)
-def list_addresses(
-    connection: Connection, workspace: str, user: OnlyUser = "", json: Json = False
-) -> None:
+@admin_command(addresses, "list")
+def list_addresses(reader: Reader, workspace: str, user: OnlyUser = "") -> None:
     """List a workspace's address grants."""
-    request = pb.ListAddressesRequest(workspace=workspace, user=user, page_size=PAGE)
-    print_pages(
-        connection.pages(connection.client.admin.ListAddresses, request),
-        "addresses",
-        json,
-        ["USER", "ADDRESS", "ACCESS"],
-        lambda grant: [grant.user, grant.address, access_word(grant.access)],
-    )
+    request = pb.ListAddressesRequest(workspace=workspace, user=user)
+    found = reader.list_all(reader.client.admin.ListAddresses, request, "addresses")
+    rows = ([grant.user, grant.address, access_word(grant.access)] for grant in found.addresses)
+    reader.print(found, ["USER", "ADDRESS", "ACCESS"], rows)
 
 
-@addresses.command("grant")
-@connected(Level.ADMIN, delegable=True)
+@admin_command(addresses, "grant")
 def grant_address(
     editor: Editor, user: Grantee, workspace: str, address: Address, access: Access
 ) -> None:
@@ -94,8 +76,7 @@ def grant_address(
     editor.change(editor.client.admin.GrantAddress, request)
 
 
-@addresses.command("revoke")
-@connected(Level.ADMIN, delegable=True)
+@admin_command(addresses, "revoke")
 def revoke_address(editor: Editor, user: Grantee, workspace: str, address: Address) -> None:
     """Remove one grant. A wider grant that also covers the address is not removed."""
     request = pb.RevokeAddressRequest(workspace=workspace, user=user, address=address)

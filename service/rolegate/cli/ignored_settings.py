@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from itertools import pairwise, takewhile
 from typing import Any
 
 from rolegate.cli.shared.options import typed
@@ -36,6 +37,24 @@ _SECRETS = {
     "ROLEGATE_REQUEST_STATE_KEY",
 }
 _LIKE_OURS = re.compile(r"ROLE?_?GATE?_?(?!_?UPSTREAM_HEADER_)(.+?)(_FILE)?", re.IGNORECASE)
+
+
+def refuse_empty(arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+    """Raises Error if an argument or a ROLEGATE_ variable is empty.
+
+    `--tls-client-ca "$CA"` with CA unset must fail, and not turn client certificates off.
+    """
+    own = list(takewhile("--".__ne__, arguments))
+    empty = [
+        name for name, value in environment.items() if name.startswith("ROLEGATE_") and not value
+    ]
+    for before, argument in pairwise(["", *own]):
+        if not argument:
+            empty.append(before if before.startswith("--") else "an argument")
+        elif argument.startswith("--") and argument.partition("=")[1:] == ("=", ""):
+            empty.append(argument[:-1])
+    if empty:
+        raise Error(f"{empty[0]} is empty; give it a value, or leave it out")
 
 
 class CheckedCommand(OnceOnlyCommand):

@@ -1,4 +1,4 @@
-"""`rolegate members`, and the parts of it that `rolegate groups` uses too."""
+"""`rolegate members` and `rolegate groups`."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -7,23 +7,23 @@ from typing import Annotated
 import typer
 
 from rolegate.cli.shared.admin import (
-    PAGE,
     Editor,
     ExpiresIn,
     OnlyUser,
+    Reader,
+    admin_command,
     bare,
     end_after,
     moment,
-    print_pages,
 )
-from rolegate.cli.shared.connection import Connection, connected
-from rolegate.cli.shared.options import Json, flag
-from rolegate.cli.shared.output import errors
+from rolegate.cli.shared.connection import Connection
+from rolegate.cli.shared.options import flag
+from rolegate.cli.shared.output import warn
 from rolegate.client import RolegateError
-from rolegate.common.text import printable
+from rolegate.client.paging import whole_groups
+from rolegate.model import names
 from rolegate.model.errors import Error
 from rolegate.model.names import GROUP_PREFIX
-from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb
 
 Roles = Annotated[
@@ -39,27 +39,30 @@ Permanent = Annotated[
     list[str] | None, flag("--permanent ROLE", "Give this role with no expiry. May be repeated.")
 ]
 
+
+def _group_name(group: str) -> str:
+    return names.group(group.removeprefix(GROUP_PREFIX))
+
+
+Group = Annotated[str, typer.Argument(help="The group's name.", callback=_group_name)]
+
 members = typer.Typer(no_args_is_help=True)
+groups = typer.Typer(no_args_is_help=True)
 
 
-@members.command("list")
-@connected(Level.ADMIN, delegable=True)
-def list_members(
-    connection: Connection, workspace: str, user: OnlyUser = "", json: Json = False
-) -> None:
+@admin_command(members, "list")
+def list_members(reader: Reader, workspace: str, user: OnlyUser = "") -> None:
     """List a workspace's members, with their own roles and those of their groups."""
-    request = pb.ListMembersRequest(workspace=workspace, user=user, page_size=PAGE)
-    print_pages(
-        connection.pages(connection.client.admin.ListMembers, request),
-        "members",
-        json,
-        ["USER", "ROLES"],
-        lambda member: [member.user, ", ".join(own_roles(member) + _group_roles(member))],
+    request = pb.ListMembersRequest(workspace=workspace, user=user)
+    found = reader.list_all(reader.client.admin.ListMembers, request, "members")
+    rows = (
+        [member.user, ", ".join(_own_roles(member) + _group_roles(member))]
+        for member in found.members
     )
+    reader.print(found, ["USER", "ROLES"], rows)
 
 
-@members.command("set")
-@connected(Level.ADMIN, delegable=True)
+@admin_command(members, "set")
 def set_member(
     editor: Editor,
     user: str,
@@ -69,24 +72,115 @@ def set_member(
     permanent: Permanent = None,
 ) -> None:
     """Replace a user's roles in a workspace. They stay in their groups."""
-    request = set_member_request(workspace, user, role, expires_in, permanent)
+    request = _set_member_request(workspace, user, role, expires_in, permanent)
     editor.change(editor.client.admin.SetMember, request)
-    member = member_now(editor, workspace, user)
+    member = _member_now(editor, workspace, user)
     for held in _group_roles(member):
-        errors.print(printable(f"{user} also holds {held}.", 2000), style="yellow")
+        warn(f"{user} also holds {held}.")
     if expires_in is None:
-        print_ends(user, {timed.role: timed for timed in member.timed_roles})
+        _print_ends(user, {timed.role: timed for timed in member.timed_roles})
 
 
-@members.command("remove")
-@connected(Level.ADMIN, delegable=True)
+@admin_command(members, "remove")
 def remove_member(editor: Editor, user: str, workspace: str) -> None:
     """Remove a user's roles, groups, addresses, objects, keys and app access in a workspace."""
     request = pb.RemoveMemberRequest(workspace=workspace, user=user)
     editor.change(editor.client.admin.RemoveMember, request)
 
 
-def set_member_request(
+@admin_command(groups, "list")
+def list_groups(reader: Reader, workspace: str) -> None:
+    """List groups, with their roles and their stored members."""
+    request = pb.ListGroupsRequest(workspace=workspace)
+    whole = reader.list_all(reader.client.admin.ListGroups, request, "groups")
+    found = pb.ListGroupsResponse(groups=whole_groups(whole.groups), revision=whole.revision)
+    rows = (
+        [group.name, ", ".join(_own_roles(group)), member.user + _until(member)]
+        for group in found.groups
+        for member in group.members or [pb.GroupMember()]
+    )
+    reader.print(found, ["GROUP", "ROLES", "USER"], rows)
+
+
+@admin_command(groups, "set")
+def set_group(
+    editor: Editor,
+    group: Group,
+    workspace: str,
+    role: Roles = None,
+    expires_in: ExpiresIn = None,
+    permanent: Permanent = None,
+) -> None:
+    """Replace a group's roles."""
+    user = GROUP_PREFIX + group
+    request = _set_member_request(workspace, user, role, expires_in, permanent)
+    _require_groups(editor, workspace)
+    editor.change(editor.client.admin.SetMember, request)
+    if expires_in is None:
+        _print_ends(user, {t.role: t for t in _group_now(editor, workspace, group).timed_roles})
+
+
+@admin_command(groups, "add")
+def add_to_group(
+    editor: Editor,
+    user: str,
+    workspace: str,
+    group: Group,
+    expires_in: ExpiresIn = None,
+    # This flag has no variable, since ROLEGATE_PERMANENT names a role for `set`.
+    permanent: Annotated[
+        bool, typer.Option("--permanent", help="Keep them in the group with no expiry.")
+    ] = False,
+) -> None:
+    """Add a user to a group, or change when they leave it.
+
+    Without --expires-in or --permanent, someone who is already in the group keeps their expiry.
+    Someone new leaves the group when their last role in the workspace expires, if it does.
+    """
+    request = pb.AddGroupMemberRequest(
+        workspace=workspace,
+        user=user,
+        group=group,
+        expire_time=end_after(expires_in),
+        permanent=permanent,
+    )
+    editor.change(editor.client.admin.AddGroupMember, request)
+    if expires_in is None:
+        found = _member_now(editor, workspace, user).groups
+        _print_ends(user, {GROUP_PREFIX + one.name: one for one in found if one.name == group})
+
+
+@admin_command(groups, "remove")
+def remove_from_group(editor: Editor, user: str, workspace: str, group: Group) -> None:
+    """Take a user out of a group."""
+    request = pb.RemoveGroupMemberRequest(workspace=workspace, user=user, group=group)
+    editor.change(editor.client.admin.RemoveGroupMember, request)
+
+
+@admin_command(groups, "delete")
+def delete_group(editor: Editor, group: Group, workspace: str) -> None:
+    """Remove a group's roles, grants and members."""
+    _require_groups(editor, workspace)
+    request = pb.RemoveMemberRequest(workspace=workspace, user=GROUP_PREFIX + group)
+    editor.change(editor.client.admin.RemoveMember, request)
+
+
+def _group_now(connection: Connection, workspace: str, group: str) -> pb.Group:
+    """Reads a group back after a change, as `_member_now` does for a user."""
+    with suppress(RolegateError, Error):
+        request = pb.ListGroupsRequest(workspace=workspace, group=group, omit_members=True)
+        for found in connection.call(connection.client.admin.ListGroups, request).groups:
+            return found
+    return pb.Group()
+
+
+def _require_groups(connection: Connection, workspace: str) -> None:
+    """Fails if the catalog has groups switched off, where "group:NAME" would be a user's id."""
+    request = pb.ListGroupsRequest(workspace=workspace, page_size=1)
+    connection.call(connection.client.admin.ListGroups, request)
+
+
+def _set_member_request(
     workspace: str,
     user: str,
     roles: list[str] | None,
@@ -98,16 +192,14 @@ def set_member_request(
     if not named and (expires_in is not None or not lasting):
         raise Error("name at least one role")
     request = pb.SetMemberRequest(workspace=workspace, user=user, permanent_roles=lasting)
-    if expires_in is None:
-        request.roles.extend(role for role in named if role not in lasting)
+    if end := end_after(expires_in):
+        request.timed_roles.extend(pb.TimedRole(role=role, expire_time=end) for role in named)
     else:
-        end = end_after(expires_in)
-        for role in named:
-            request.timed_roles.add(role=role, expire_time=end)
+        request.roles.extend(role for role in named if role not in lasting)
     return request
 
 
-def member_now(connection: Connection, workspace: str, user: str) -> pb.Member:
+def _member_now(connection: Connection, workspace: str, user: str) -> pb.Member:
     """Reads a member back after a change. Returns an empty Member if that fails.
 
     The change has been made, so it must not seem to have failed. For example, the user in --as may
@@ -120,25 +212,24 @@ def member_now(connection: Connection, workspace: str, user: str) -> pb.Member:
     return pb.Member()
 
 
-def print_ends(who: str, held: Mapping[str, pb.TimedRole | pb.MemberGroup]) -> None:
+def _print_ends(who: str, held: Mapping[str, pb.TimedRole | pb.MemberGroup]) -> None:
     """Tells the admin what will expire, after a command that was given no --expires-in."""
-    if timed := [name + until(one) for name, one in held.items() if until(one)]:
-        words = f"{who} has {', '.join(timed)}. --permanent removes an end."
-        errors.print(printable(words, 2000), style="yellow")
+    if timed := [name + _until(one) for name, one in held.items() if _until(one)]:
+        warn(f"{who} has {', '.join(timed)}. --permanent removes an end.")
 
 
-def own_roles(holder: pb.Member | pb.Group) -> list[str]:
+def _own_roles(holder: pb.Member | pb.Group) -> list[str]:
     """Returns the roles that are held directly, each with its expiry if it has one."""
-    return [*holder.roles, *(timed.role + until(timed) for timed in holder.timed_roles)]
+    return [*holder.roles, *(timed.role + _until(timed) for timed in holder.timed_roles)]
 
 
-def until(held: pb.TimedRole | pb.MemberGroup | pb.GroupMember) -> str:
+def _until(held: pb.TimedRole | pb.MemberGroup | pb.GroupMember) -> str:
     return f" until {moment(held.expire_time)}" if held.HasField("expire_time") else ""
 
 
 def _group_roles(member: pb.Member) -> list[str]:
     return [
-        f"{role} through {GROUP_PREFIX}{group.name}{until(group)}"
+        f"{role} through {GROUP_PREFIX}{group.name}{_until(group)}"
         for group in member.groups
         for role in group.roles
     ]

@@ -4,13 +4,10 @@ from typing import Annotated
 
 import typer
 
-from rolegate.cli.shared.admin import PAGE, Editor, bare, print_pages
-from rolegate.cli.shared.connection import Connection, connected
-from rolegate.cli.shared.options import Json, flag
-from rolegate.client.paging import join_pages
+from rolegate.cli.shared.admin import Editor, Reader, admin_command, bare
+from rolegate.cli.shared.options import flag
 from rolegate.model.errors import Error
 from rolegate.model.wording import some_of
-from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2 as pb
 
 AnyWorkspace = Annotated[str, typer.Argument(help="A workspace, or '*' for all of them.")]
@@ -25,27 +22,24 @@ Includes = Annotated[
 roles = typer.Typer(no_args_is_help=True)
 
 
-@roles.command("list")
-@connected(Level.ADMIN, delegable=True)
-def list_roles(connection: Connection, workspace: AnyWorkspace = "*", json: Json = False) -> None:
+@admin_command(roles, "list")
+def list_roles(reader: Reader, workspace: AnyWorkspace = "*") -> None:
     """List the roles that apply in a workspace."""
-    request = pb.ListRolesRequest(workspace=workspace, page_size=PAGE)
-    print_pages(
-        connection.pages(connection.client.admin.ListRoles, request),
-        "roles",
-        json,
-        ["ROLE", "WORKSPACE", "INCLUDES", "PERMISSIONS"],
-        lambda role: [
+    request = pb.ListRolesRequest(workspace=workspace)
+    found = reader.list_all(reader.client.admin.ListRoles, request, "roles")
+    rows = (
+        [
             role.name,
             role.workspace,
             ", ".join(role.includes),
             ", ".join(role.permissions),
-        ],
+        ]
+        for role in found.roles
     )
+    reader.print(found, ["ROLE", "WORKSPACE", "INCLUDES", "PERMISSIONS"], rows)
 
 
-@roles.command("create")
-@connected(Level.ADMIN, delegable=True)
+@admin_command(roles, "create")
 def create_role(
     editor: Editor,
     role: str,
@@ -61,8 +55,7 @@ def create_role(
     editor.change(editor.client.admin.CreateRole, request)
 
 
-@roles.command("update")
-@connected(Level.ADMIN, delegable=True)
+@admin_command(roles, "update")
 def update_role(
     editor: Editor,
     role: str,
@@ -92,11 +85,9 @@ def update_role(
         raise Error("give a list or its --no-… flag, but not both")
     named = {"permissions": permission or no_permissions, "includes": include or no_includes}
     if not all(named.values()):
-        request = pb.ListRolesRequest(workspace=workspace, page_size=PAGE)
-        listed = join_pages(editor.pages(editor.client.admin.ListRoles, request), "roles")
-        found = (
-            one for one in listed.roles if (one.name, one.workspace) == (bare(role), workspace)
-        )
+        request = pb.ListRolesRequest(workspace=workspace)
+        listed = editor.list_all(editor.client.admin.ListRoles, request, "roles").roles
+        found = (one for one in listed if (one.name, one.workspace) == (bare(role), workspace))
         present = next(found, pb.Role())
         for field, given in named.items():
             if not given and (dropped := getattr(present, field)):
@@ -114,8 +105,7 @@ def update_role(
     editor.change(editor.client.admin.UpdateRole, update)
 
 
-@roles.command("delete")
-@connected(Level.ADMIN, delegable=True)
+@admin_command(roles, "delete")
 def delete_role(
     editor: Editor,
     role: str,

@@ -1,16 +1,13 @@
 """`rolegate scan`."""
 
-from __future__ import annotations
-
 import re
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rolegate.cli.shared import options, upstreams
-from rolegate.cli.shared.options import flag
+from rolegate.cli.shared.options import flag, with_flag_groups
 from rolegate.cli.shared.output import out, print_json, print_table
 from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.model import names
@@ -18,8 +15,8 @@ from rolegate.model.errors import Error
 from rolegate.store.files.writer import write_folder
 
 if TYPE_CHECKING:
+    from rolegate.cli.scan.catalog_draft import Merged
     from rolegate.cli.scan.catalog_drift import Difference
-    from rolegate.cli.scan.catalog_merge import Merged
 
 Against = Annotated[
     Path | None,
@@ -45,14 +42,9 @@ TrustHints = Annotated[
 ]
 
 
+@with_flag_groups
 def scan(
-    command: upstreams.Command = None,
-    upstream: upstreams.UpstreamUrl = None,
-    upstream_header: upstreams.UpstreamHeaders = None,
-    env: upstreams.Env = None,
-    no_discover: upstreams.NoDiscover = False,
-    max_message_mib: upstreams.MaxMessage = upstreams.MAX_MESSAGE,
-    name: upstreams.Name = None,
+    upstream: upstreams.UpstreamFlags,
     into: Into = None,
     against: Against = None,
     prefix: Prefix = None,
@@ -89,21 +81,12 @@ def scan(
     If rolegate already guards the server, let scan start it, and it lists everything. At a URL, it
     lists only what the token may use.
     """
-    source = upstreams.source(
-        command,
-        upstream,
-        headers=upstream_header,
-        env=env,
-        no_discover=no_discover,
-        max_message=max_message_mib,
-        plaintext=unsafe_plaintext,
-    )
-    from rolegate.cli.scan.catalog_draft import Drafter
+    source, name = upstream.settings(plaintext=unsafe_plaintext), upstream.name
+    from rolegate.cli.scan.catalog_draft import Drafter, merge
     from rolegate.cli.scan.catalog_drift import SEE_ALL, drift
     from rolegate.cli.scan.listing import entries
     from rolegate.mcp.proxy.upstream.inventory import read_inventory
 
-    upstreams.check_name(name)
     if prefix is not None:
         names.name(f"{names.name(prefix, '--prefix')}:write", "permission")
     if into and (against or not name):
@@ -122,8 +105,6 @@ def scan(
     prefix = prefix or "mcp"
 
     if into:
-        from rolegate.cli.scan.catalog_merge import merge
-
         before = _read(into) if (into / CATALOG).exists() else None
         merged = merge(before, listed, prefix, trust_hints=unsafe_trust_hints)
         if merged.text != before:
@@ -137,18 +118,17 @@ def scan(
         print(text, end="")
 
 
-def _report_drift(found: list[Difference], json: bool) -> None:
+def _report_drift(found: list["Difference"], json: bool) -> None:
     if json:
-        print_json({"drift": [asdict(difference) for difference in found]})
+        print_json({"drift": [difference._asdict() for difference in found]})
     elif found:
-        rows = ((d.code, d.kind, d.name, d.message) for d in found)
-        print_table(("DRIFT", "KIND", "NAME", "MEANING"), rows)
+        print_table(("DRIFT", "KIND", "NAME", "MEANING"), found)
     else:
         out.print("The catalog matches the server.")
     raise typer.Exit(1 if found else 0)
 
 
-def _report_merge(merged: Merged, file: Path, json: bool) -> None:
+def _report_merge(merged: "Merged", file: Path, json: bool) -> None:
     added = [entry.report() for entry in merged.added]
     count = f"{len(added)} {'entry' if len(added) == 1 else 'entries'}"
     if json:

@@ -4,8 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from rolegate.cli.scan.input_schema import Field, fields_in
-from rolegate.cli.scan.listing import ListedEntry
+from rolegate.cli.scan.listing import Field, ListedEntry, fields_in
 from rolegate.cli.scan.object_guesses import FILE, RECIPIENT, SITE, Guesser, words
 from rolegate.common import selectors
 from rolegate.common.text import printable

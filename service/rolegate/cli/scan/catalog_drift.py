@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
 from rolegate.cli.scan.binding_draft import NOT_BOUND, BindingDraft
 from rolegate.cli.scan.listing import ListedEntry
@@ -22,8 +22,7 @@ _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _REVIEWED = re.compile(rf"#[ \t]*+{NOT_BOUND}((?:[ ,]*+{_STRING})++)")
 
 
-@dataclass(frozen=True)
-class Difference:
+class Difference(NamedTuple):
     code: str
     kind: Kind
     name: str

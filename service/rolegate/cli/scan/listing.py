@@ -1,13 +1,20 @@
-"""Turns what an MCP server lists into entries, named as a catalog would name them."""
+"""Turns what an MCP server lists into entries, and finds the fields of each entry's arguments."""
 
-from dataclasses import dataclass, field
+import dataclasses
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
+from rolegate.common.selectors import Step
 from rolegate.mcp.guard.lists import OWN_TOOLS
-from rolegate.mcp.guard.shapes import Schema, schema_of_arguments
+from rolegate.mcp.guard.shapes import Schema, Shape, schema_of_arguments
 from rolegate.mcp.proxy.naming import prefix_of
 from rolegate.mcp.proxy.upstream.inventory import Inventory
 from rolegate.model.catalog import TEMPLATE_VARIABLE, Catalog, Entry, Kind
+
+_MOST_FIELDS = 2000
+_NESTING = {"properties", "additionalProperties", "items", "prefixItems"}
 
 
 @dataclass(frozen=True)
@@ -16,7 +23,7 @@ class ListedEntry:
     name: str
     own_name: str  # without the server's prefix
     description: str
-    schema: Schema = field(compare=False)
+    schema: Schema = dataclasses.field(compare=False)
     read_only_hint: bool | None = None
 
     def report(self) -> dict[str, object]:
@@ -38,7 +45,8 @@ def entries(offering: Inventory, server: str | None) -> list[ListedEntry]:
     """Returns the server's entries, without the guard's own tools, which no catalog lists."""
 
     def entry(kind: Kind, name: str, given: dict[str, Any], schema: Schema) -> ListedEntry:
-        hint = _read_only_hint(given) if kind == "tool" else None
+        said = (given.get("annotations") or {}).get("readOnlyHint") if kind == "tool" else None
+        hint = said if isinstance(said, bool) else None
         description = given.get("description") or ""
         return ListedEntry(kind, prefix_of(server) + name, name, description, schema, hint)
 
@@ -58,6 +66,67 @@ def entries(offering: Inventory, server: str | None) -> list[ListedEntry]:
     return found
 
 
-def _read_only_hint(tool: dict[str, Any]) -> bool | None:
-    hint = (tool.get("annotations") or {}).get("readOnlyHint")
-    return hint if isinstance(hint, bool) else None
+@dataclass(frozen=True)
+class Field:
+    steps: tuple[Step, ...]
+    shape: Shape
+    description: str = ""
+    default: object = None  # the default of the first optional step that has one
+    parent: "Field | None" = None
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(step.key for step in self.steps)
+
+    @property
+    def selector(self) -> str:
+        return ".".join(key + "?" * optional + "[]" * lists for key, optional, lists in self.steps)
+
+    def repeats(self) -> "Field | None":
+        """Returns the enclosing field that has the same schema, if the schema is recursive."""
+        own = {n for n, part in self.shape.parts.items() if part.keys() & _NESTING}
+        above = self.parent
+        while above and not (own and own <= above.shape.parts.keys()):
+            above = above.parent
+        return above
+
+    def below(self) -> Iterator["Field"]:
+        for key, shape in self.shape.properties.items():
+            optional = key not in self.shape.required or "null" in shape.types
+            optional = optional or True in shape.said("nullable")
+            default = self.default or next(filter(None, shape.said("default") * optional), None)
+            steps = (*self.steps, Step(key, optional))
+            yield Field(steps, shape, shape.text("description"), default, self)
+        if self.steps and (items := self.shape.items):
+            last = self.steps[-1]
+            steps = (*self.steps[:-1], last._replace(lists=last.lists + 1))
+            description = f"{self.description} {items.text('description')}"
+            yield Field(steps, items, description, self.default, self)
+
+
+@dataclass(frozen=True)
+class Fields:
+    values: list[Field]  # the shallowest first
+    # Each recursive field, with the enclosing one that it repeats.
+    circular: list[tuple[Field, Field]]
+    whole: bool  # False if the schema was too large to read to its end
+
+
+def fields_in(schema: Schema) -> Fields:
+    """Returns the fields of a JSON Schema, at any depth, in which a call can put a value."""
+    values, circular = [], []
+    queue = deque(Field((), Shape([schema], schema)).below())
+    for _ in range(_MOST_FIELDS):
+        if not queue:
+            break
+        field = queue.popleft()
+        if field.shape.holds_value:
+            # A selector's last step matches a value or a list of values, so it needs no "[]".
+            last = field.steps[-1]
+            last = last._replace(lists=0) if last.lists == 1 else last
+            values.append(replace(field, steps=(*field.steps[:-1], last)))
+        if above := field.repeats():
+            circular.append((field, above))
+        elif len(queue) < _MOST_FIELDS:
+            queue += field.below()
+    return Fields(values, circular, not queue)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from rolegate.cli.scan.input_schema import Field
+from rolegate.cli.scan.listing import Field
 from rolegate.mcp.guard.shapes import ANY_KEY
 from rolegate.model.depth import WORD, Depth
 from rolegate.model.objects import ADDRESS

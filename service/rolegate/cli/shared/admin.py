@@ -5,31 +5,24 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any, Protocol, TypeVar
+from typing import Annotated, Protocol, TypeVar
 
 import grpc
+import typer
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from rolegate.cli.shared.connection import Connection
-from rolegate.cli.shared.options import Json, flag
-from rolegate.cli.shared.output import complain, print_json, print_table
-from rolegate.client.paging import join_pages
+from rolegate.cli.shared.connection import Connection, connected
+from rolegate.cli.shared.options import Command, Json, flag
+from rolegate.cli.shared.output import print_json, print_table
 from rolegate.model import expiry
 from rolegate.model.errors import Error, Malformed
 from rolegate.model.names import ROLE_PREFIX
+from rolegate.server.tokens import Level
 
-PAGE = 1000
 _UNITS = {"d": "days", "h": "hours", "m": "minutes"}
 
 Actor = Annotated[
     str, flag("--actor NAME", "The name to record in the history. Default: your login name.")
-]
-IfRevision = Annotated[
-    str | None,
-    flag(
-        "--if-revision REVISION",
-        "Make the change only if the workspace has not changed since this revision.",
-    ),
 ]
 OnlyUser = Annotated[str, flag("--user USER", "Only this user.")]
 ExpiresIn = Annotated[
@@ -41,45 +34,39 @@ ExpiresIn = Annotated[
 ]
 
 
-def say_if_former(connection: Connection, workspace: str, include_former: bool) -> None:
-    """Prints a hint after an empty list, which could be taken as proof that nothing happened."""
-    if workspace and not (include_former or connection.as_user):
-        complain("nothing matches; check the name, or try --include-former for a deleted workspace")
+def admin_command(group: typer.Typer, name: str) -> Callable[[Command], Command]:
+    """Declares a subcommand that needs the admin token, or --as with the account token."""
+    return lambda command: group.command(name)(connected(Level.ADMIN, delegable=True)(command))
 
 
-def print_pages(
-    pages: Iterable[Any],
-    field: str,
-    json: bool,
-    header: Sequence[str],
-    row: Callable[[Any], Sequence[str]],
-) -> None:
-    whole = join_pages(pages, field)
-    if json:
-        print_json(whole)
-    else:
-        print_table(header, map(row, getattr(whole, field)))
+def account_command(group: typer.Typer, name: str) -> Callable[[Command], Command]:
+    """Declares a subcommand that needs the account token."""
+    return lambda command: group.command(name)(connected(Level.ACCOUNT)(command))
 
 
 def moment(time: Timestamp) -> str:
     return f"{time.ToDatetime():%Y-%m-%d %H:%M:%S}Z"
 
 
-def duration(text: str) -> timedelta | None:
+def _duration(text: str) -> timedelta | None:
     span = re.fullmatch(r"([0-9]{1,6})([dhm])", text)
     return timedelta(**{_UNITS[span[2]]: int(span[1])}) if span else None
 
 
-def end_after(expires_in: str) -> datetime:
-    if (span := duration(expires_in)) is None:
+def end_after(expires_in: str | None) -> Timestamp | None:
+    if expires_in is None:
+        return None
+    if (span := _duration(expires_in)) is None:
         raise Error("--expires-in takes a number and a unit, such as 90d, 12h or 15m")
-    return datetime.now(UTC) + span
+    end = Timestamp()
+    end.FromDatetime(datetime.now(UTC) + span)
+    return end
 
 
 def past_time(text: str, flag_name: str) -> datetime:
     """Parses a timestamp, a date in UTC, or a time ago such as "7d". Raises Error."""
     try:
-        span = duration(text)
+        span = _duration(text)
         return expiry.exact_instant(text) if span is None else datetime.now(UTC) - span
     except (Malformed, OverflowError):
         forms = "2027-01-03, 2027-01-03T09:00:00Z, or how long ago, such as 7d, 12h or 15m"
@@ -98,30 +85,68 @@ def bare(role: str) -> str:
     return role.removeprefix(ROLE_PREFIX)
 
 
-class _ChangeRequest(Protocol):
+@dataclass
+class Reader(Connection):
+    """A connection, with the flag of every command that lists things."""
+
+    json: Json = False
+
+    def print(self, found: object, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        if self.json:
+            print_json(found)
+        else:
+            print_table(header, rows)
+
+
+class _Request(Protocol):
     actor: str
+
+
+class _EditRequest(_Request, Protocol):
     if_revision: str
 
 
-class _ChangeResponse(Protocol):
+class _EditResponse(Protocol):
     changed: bool
     revision: str
 
 
-_Request = TypeVar("_Request", bound=_ChangeRequest)
-_Response = TypeVar("_Response", bound=_ChangeResponse)
+_Sent = TypeVar("_Sent", bound=_Request)
+_Answer = TypeVar("_Answer")
+_Edit = TypeVar("_Edit", bound=_EditRequest)
+_Edited = TypeVar("_Edited", bound=_EditResponse)
+
+
+@dataclass
+class Writer(Connection):
+    """A connection, with the flags of every command that changes keys or apps."""
+
+    actor: Actor = ""
+    json: Json = False
+
+    def send(
+        self, method: "grpc.UnaryUnaryMultiCallable[_Sent, _Answer]", request: _Sent
+    ) -> _Answer:
+        request.actor = acting(self.actor)
+        return self.call(method, request)
 
 
 @dataclass
 class Editor(Connection):
-    """A connection, with the flags that every command which changes rules has."""
+    """A connection, with the flags of every command that changes rules."""
 
     actor: Actor = ""
-    if_revision: IfRevision = None
+    if_revision: Annotated[
+        str | None,
+        flag(
+            "--if-revision REVISION",
+            "Make the change only if the workspace has not changed since this revision.",
+        ),
+    ] = None
     json: Json = False
 
     def change(
-        self, method: "grpc.UnaryUnaryMultiCallable[_Request, _Response]", request: _Request
+        self, method: "grpc.UnaryUnaryMultiCallable[_Edit, _Edited]", request: _Edit
     ) -> None:
         """Sends the request with those flags filled in, and prints the outcome."""
         request.actor = acting(self.actor)
@@ -130,10 +155,13 @@ class Editor(Connection):
         print_change(self.call(method, request), self.json)
 
 
-def print_change(outcome: _ChangeResponse, json: bool) -> None:
+def print_change(outcome: _EditResponse, json: bool) -> None:
+    words = "Changed" if outcome.changed else "Nothing to change"
+    print_outcome(outcome, json, f"{words}; revision {outcome.revision}.")
+
+
+def print_outcome(response: object, json: bool, words: str) -> None:
     if json:
-        print_json(outcome)
+        print_json(response)
     else:
-        print(
-            f"{'Changed' if outcome.changed else 'Nothing to change'}; revision {outcome.revision}."
-        )
+        print(words)

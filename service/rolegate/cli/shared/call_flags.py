@@ -42,14 +42,17 @@ App = Annotated[
 ]
 
 
+def narrowed(scopes: list[str] | None) -> common_pb2.Scopes | None:
+    return common_pb2.Scopes(permissions=scopes) if scopes else None
+
+
 def caller_message(
     user: str, scopes: list[str] | None, groups: list[str] | None, app: str | None = None
 ) -> pb.Caller:
     if groups and app is not None:
         raise Error("give --group or --app, not both: an app has only its owner's stored groups")
-    narrowed = common_pb2.Scopes(permissions=scopes) if scopes else None
     asserted = map(names.group, groups or ())
-    return pb.Caller(user=names.user(user), scopes=narrowed, app=app, groups=asserted)
+    return pb.Caller(user=names.user(user), scopes=narrowed(scopes), app=app, groups=asserted)
 
 
 def call_arguments(pairs: list[str] | None, as_json: str | None) -> dict[str, Any]:

@@ -4,37 +4,60 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial, wraps
-from typing import Any, TypeVar
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
 import grpc
 
 from rolegate.cli.shared import options
+from rolegate.cli.shared.options import Command, flag, flags_of, with_flag_groups
 from rolegate.client import AsyncClient, Client, RolegateError, Tls
 from rolegate.client.channel import is_local
-from rolegate.client.paging import blocking_pages
+from rolegate.client.paging import MAX_PAGE_SIZE, blocking_pages, join_pages
 from rolegate.model.errors import Error
 from rolegate.server.tokens import Level, configured_tokens, stored_admin_token
 
 _TIMEOUT = 30.0
 _Response = TypeVar("_Response")
 _Client = TypeVar("_Client", Client, AsyncClient)
-_Command = Callable[..., None]
 
 
 @dataclass
+class TlsFlags:
+    server_tls: Annotated[
+        bool,
+        flag("--server-tls", "Connect to the service with TLS, and trust the usual public CAs."),
+    ] = False
+    server_ca: Annotated[
+        Path | None,
+        flag("--server-ca FILE", "Connect to the service with TLS, and trust this CA (PEM)."),
+    ] = None
+    client_cert: Annotated[
+        Path | None,
+        flag("--client-cert FILE", "The client certificate to present to the service (PEM)."),
+    ] = None
+    client_key: Annotated[
+        Path | None, flag("--client-key FILE", "The private key of --client-cert (PEM).")
+    ] = None
+    unsafe_plaintext: options.UnsafePlaintext = False
+
+    def settings(self) -> Tls | None:
+        tls = Tls(ca=self.server_ca, cert=self.client_cert, key=self.client_key)
+        return tls if self.server_tls or tls != Tls() else None
+
+
+@dataclass(kw_only=True)
 class Connection:
     """A connection to the service. `connected` makes a flag of each field after `needs`."""
 
     needs: Level
     server: options.Server = ""
     state: options.State = options.DEFAULT_STATE
-    server_tls: options.ServerTls = False
-    server_ca: options.ServerCa = None
-    client_cert: options.ClientCert = None
-    client_key: options.ClientKey = None
-    unsafe_plaintext: options.UnsafePlaintext = False
-    as_user: options.As = ""
+    tls: TlsFlags
+    as_user: Annotated[
+        str, flag("--as USER", "Act as this user, with only the admin rights that they have.")
+    ] = ""
 
     @property
     def target(self) -> str:
@@ -42,20 +65,16 @@ class Connection:
 
     @cached_property
     def client(self) -> Client:
-        return self._connect(Client)
+        return self.connect(Client)
 
-    def async_client(self) -> AsyncClient:
-        return self._connect(AsyncClient)
-
-    def _connect(self, kind: type[_Client]) -> _Client:
+    def connect(self, kind: type[_Client]) -> _Client:
         try:
-            tls = Tls(ca=self.server_ca, cert=self.client_cert, key=self.client_key)
             return kind(
                 self.target,
+                tls=self.tls.settings(),
                 token=self._token(),
-                tls=tls if self.server_tls or tls != Tls() else None,
                 timeout=_TIMEOUT,
-                unsafe_plaintext=self.unsafe_plaintext,
+                unsafe_plaintext=self.tls.unsafe_plaintext,
             )
         except ValueError as error:
             raise Error(str(error)) from None
@@ -75,8 +94,18 @@ class Connection:
                 raise Error(f"the service at {self.target} is unavailable: {error}") from None
             raise
 
-    def pages(self, method: Any, request: Any) -> Iterator[Any]:
-        return blocking_pages(partial(self.call, method), request)
+    def list_all(
+        self,
+        method: "grpc.UnaryUnaryMultiCallable[Any, _Response]",
+        request: Any,
+        field: str,
+        limit: int | None = None,
+    ) -> _Response:
+        """Fetches a list, or its first `limit` items, and returns it as one page."""
+        request.page_size = min(limit or MAX_PAGE_SIZE, MAX_PAGE_SIZE)
+        pages: Iterator[Any] = blocking_pages(partial(self.call, method), request)
+        whole: _Response = join_pages(pages, field, limit)
+        return whole
 
     def _token(self) -> str | None:
         """Returns the least powerful token that is enough for the command.
@@ -92,29 +121,19 @@ class Connection:
         return sources[min(enough)].read()[0] if enough else None
 
 
-def connected(needs: Level, *, delegable: bool = False) -> Callable[[_Command], _Command]:
-    """Replaces a command's first parameter, a Connection, with one flag for each of its fields.
+def connected(needs: Level, *, delegable: bool = False) -> Callable[[Command], Command]:
+    """Like `with_flag_groups`, for a command whose first parameter is a Connection or a subclass.
 
     `needs` is the level of token that the command needs. A `delegable` command also takes --as.
-    If the parameter's type is a subclass of Connection, the subclass's fields become flags too.
     """
+    fixed: dict[str, Any] = {"needs": needs} if delegable else {"needs": needs, "as_user": ""}
 
-    def wrap(command: _Command) -> _Command:
-        first, *own = inspect.signature(command).parameters.values()
-        flags = [
-            field.replace(kind=field.KEYWORD_ONLY)
-            for field in list(inspect.signature(first.annotation).parameters.values())[1:]
-            if delegable or field.name != "as_user"
-        ]
-        flags.sort(key=lambda field: field.name in Connection.__annotations__)  # last in --help
-
-        @wraps(command)
-        def run(**given: object) -> None:
-            command(first.annotation(needs, **{f.name: given.pop(f.name) for f in flags}), **given)
-
-        parameters = [*own, *flags]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return run
+    def wrap(command: Command) -> Command:
+        first, *_ = inspect.signature(command).parameters.values()
+        common, group = flags_of(Connection), flags_of(first.annotation)
+        flags = [one for one in flags_of(command) if one.name not in fixed]
+        # --help lists the command's own flags, then the subclass's, then the connection's.
+        flags.sort(key=lambda one: (one in common, one in group))
+        return with_flag_groups(command, flags, **fixed)
 
     return wrap

@@ -1,7 +1,9 @@
 """Flags that several commands share. Every flag has a ROLEGATE_… variable of the same name."""
 
-from collections.abc import Mapping, Sequence
-from itertools import pairwise, takewhile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import is_dataclass
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +11,8 @@ import platformdirs
 import typer
 
 from rolegate.model.errors import Error
+
+Command = Callable[..., None]
 
 
 def flag(usage: str, help: str, *, envvar: str = "", **settings: Any) -> Any:
@@ -18,22 +22,44 @@ def flag(usage: str, help: str, *, envvar: str = "", **settings: Any) -> Any:
     return typer.Option(name, help=help, metavar=metavar or None, envvar=envvar, **settings)
 
 
-def refuse_empty(arguments: Sequence[str], environment: Mapping[str, str]) -> None:
-    """Raises Error if an argument or a ROLEGATE_ variable is empty.
+def flags_of(function: Callable[..., object]) -> list[Parameter]:
+    """Returns the function's parameters, with the fields of each dataclass in its place."""
+    flags = []
+    for parameter in signature(function).parameters.values():
+        if _is_group(parameter):
+            flags += flags_of(parameter.annotation)
+        else:
+            flags.append(parameter.replace(kind=Parameter.KEYWORD_ONLY))
+    return flags
 
-    `--tls-client-ca "$CA"` with CA unset must fail, and not turn client certificates off.
+
+def with_flag_groups(command: Command, flags: Sequence[Parameter] = (), **fixed: object) -> Command:
+    """Lets a command take a group of flags as one parameter, whose type is a dataclass.
+
+    Typer is shown `flags`, or else those of `flags_of(command)`. Any field that is left out of
+    `flags` needs a value in `fixed`.
     """
-    own = list(takewhile("--".__ne__, arguments))
-    empty = [
-        name for name, value in environment.items() if name.startswith("ROLEGATE_") and not value
-    ]
-    for before, argument in pairwise(["", *own]):
-        if not argument:
-            empty.append(before if before.startswith("--") else "an argument")
-        elif argument.startswith("--") and argument.partition("=")[1:] == ("=", ""):
-            empty.append(argument[:-1])
-    if empty:
-        raise Error(f"{empty[0]} is empty; give it a value, or leave it out")
+
+    @wraps(command)
+    def run(**given: object) -> None:
+        _call(command, given | fixed)
+
+    flags = flags or flags_of(command)
+    run.__signature__ = Signature(flags)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flags}
+    return run
+
+
+def _call(function: Callable[..., object], values: Mapping[str, object]) -> object:
+    arguments = {
+        name: _call(parameter.annotation, values) if _is_group(parameter) else values[name]
+        for name, parameter in signature(function).parameters.items()
+    }
+    return function(**arguments)
+
+
+def _is_group(parameter: Parameter) -> bool:
+    return is_dataclass(parameter.annotation)
 
 
 def typed(context: typer.Context, parameter: str) -> bool:
@@ -59,37 +85,25 @@ State = Annotated[
     flag("--state DIR", "The folder that holds the default SQLite database and the admin token."),
 ]
 
-# How to reach a running service.
 Server = Annotated[
     str, flag("--server ADDRESS", "The address of a running service: HOST:PORT or unix:PATH.")
-]
-ServerTls = Annotated[
-    bool, flag("--server-tls", "Connect to the service with TLS, and trust the usual public CAs.")
-]
-ServerCa = Annotated[
-    Path | None,
-    flag("--server-ca FILE", "Connect to the service with TLS, and trust this CA (PEM)."),
-]
-ClientCert = Annotated[
-    Path | None,
-    flag("--client-cert FILE", "The client certificate to present to the service (PEM)."),
-]
-ClientKey = Annotated[
-    Path | None, flag("--client-key FILE", "The private key of --client-cert (PEM).")
 ]
 UnsafePlaintext = Annotated[
     bool, flag("--unsafe-plaintext", "Allow connections to another machine without TLS.")
 ]
-As = Annotated[
-    str, flag("--as USER", "Act as this user, with only the admin rights that they have.")
-]
-
 TargetFolder = Annotated[Path, typer.Argument(help="The folder to write.", metavar="DIR")]
-
-
+Yes = Annotated[bool, flag("--yes", "Do not ask for confirmation.")]
+Overwrite = Annotated[bool, flag("--force", "Overwrite the policy files in DIR.")]
 Everything = Annotated[
     bool, flag("--all", "List every name and change. By default, long lists are cut short.")
 ]
+
+
+def refuse_typed(context: typer.Context, parameters: Iterable[str], needed: str) -> None:
+    """Raises Error if one of these flags was typed. Call it when the flag `needed` is absent."""
+    for name in parameters:
+        if typed(context, name):
+            raise Error(f"--{name.replace('_', '-')} needs {needed}")
 
 
 def require_one_form(as_csv: bool, json: bool) -> None:

@@ -19,6 +19,16 @@ out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 errors = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 
+def say(line: str) -> None:
+    """Prints a line that may hold untrusted text."""
+    out.print(printable(line, 2000))
+
+
+def warn(line: str, style: str = "yellow") -> None:
+    """Prints a line that may hold untrusted text, on standard error."""
+    errors.print(printable(line, 2000), style=style)
+
+
 def complain(message: str) -> None:
     errors.print(Text.assemble(("rolegate: ", "bold red"), printable(message, 2000)))
 

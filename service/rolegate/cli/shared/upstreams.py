@@ -1,7 +1,5 @@
 """What `proxy` and `scan` share: the flags and secrets for the upstream MCP server."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import os
@@ -9,6 +7,7 @@ import re
 import signal
 import threading
 from collections.abc import Coroutine
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -25,92 +24,89 @@ if TYPE_CHECKING:
     from rolegate.mcp.proxy.upstream.settings import UpstreamSettings
 
 _T = TypeVar("_T")
-
-Command = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[-- COMMAND…]", help="The command that starts the MCP server on stdio."
-    ),
-]
-UpstreamUrl = Annotated[
-    str | None,
-    flag(
-        "--upstream URL",
-        "The server's Streamable HTTP URL, instead of COMMAND. If ROLEGATE_UPSTREAM_TOKEN is "
-        "set, it is sent as the bearer token.",
-    ),
-]
-UpstreamHeaders = Annotated[
-    list[str] | None,
-    flag(
-        "--upstream-header NAME",
-        "Send this header to --upstream. Its value comes from a variable: for X-Api-Key, set "
-        "ROLEGATE_UPSTREAM_HEADER_X_API_KEY. May be repeated.",
-    ),
-]
-Env = Annotated[
-    list[str] | None,
-    flag(
-        "--env NAME[=VALUE]",
-        "Pass this environment variable to COMMAND, which otherwise gets only a few, such as "
-        "PATH and HOME. May be repeated.",
-    ),
-]
-NoDiscover = Annotated[
-    bool, flag("--no-discover", "Do not send server/discover, which some older MCP servers reject.")
-]
-MaxMessage = Annotated[
-    int,
-    flag(
-        "--max-message-mib N", "The largest message to accept from the MCP server, in MiB.", min=1
-    ),
-]
-Name = Annotated[
-    str | None,
-    flag(
-        "--name NAME",
-        "Call this server's tools NAME/TOOL in the catalog, so that several servers can share "
-        "one catalog.",
-    ),
-]
-
-MAX_MESSAGE = 32
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,39}")
 _TOKEN = "ROLEGATE_UPSTREAM_TOKEN"  # noqa: S105
 _OWN_HEADERS = re.compile(r"accept(-encoding)?|content-.*|mcp-.*|last-event-id|transfer-encoding")
+
+
+@dataclass
+class UpstreamFlags:
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[-- COMMAND…]", help="The command that starts the MCP server on stdio."
+        ),
+    ] = None
+    url: Annotated[
+        str | None,
+        flag(
+            "--upstream URL",
+            "The server's Streamable HTTP URL, instead of COMMAND. If ROLEGATE_UPSTREAM_TOKEN is "
+            "set, it is sent as the bearer token.",
+        ),
+    ] = None
+    headers: Annotated[
+        list[str] | None,
+        flag(
+            "--upstream-header NAME",
+            "Send this header to --upstream. Its value comes from a variable: for X-Api-Key, set "
+            "ROLEGATE_UPSTREAM_HEADER_X_API_KEY. May be repeated.",
+        ),
+    ] = None
+    env: Annotated[
+        list[str] | None,
+        flag(
+            "--env NAME[=VALUE]",
+            "Pass this environment variable to COMMAND, which otherwise gets only a few, such as "
+            "PATH and HOME. May be repeated.",
+        ),
+    ] = None
+    no_discover: Annotated[
+        bool,
+        flag("--no-discover", "Do not send server/discover, which some older MCP servers reject."),
+    ] = False
+    max_message_mib: Annotated[
+        int,
+        flag(
+            "--max-message-mib N",
+            "The largest message to accept from the MCP server, in MiB.",
+            min=1,
+        ),
+    ] = 32
+    name: Annotated[
+        str | None,
+        flag(
+            "--name NAME",
+            "Call this server's tools NAME/TOOL in the catalog, so that several servers can share "
+            "one catalog.",
+        ),
+    ] = None
+
+    def settings(self, *, plaintext: bool) -> "UpstreamSettings":
+        """Checks the flags, and returns how to reach the upstream server."""
+        require_sdk()
+        from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamSettings
+
+        if bool(self.command) == bool(self.url):
+            raise Error("name the MCP server either with -- COMMAND… or with --upstream URL")
+        if self.headers and not self.url:
+            raise Error("--upstream-header needs --upstream")
+        if self.env and self.url:
+            raise Error("--env needs a COMMAND; for --upstream, use --upstream-header")
+        headers = _headers(self.headers or []) if self.url else {}
+        if self.url:
+            check_url("--upstream", self.url, plaintext=plaintext or not headers)
+        largest, env = self.max_message_mib * MEBIBYTE, _variables(self.env or [])
+        if self.name is not None and not _NAME.fullmatch(self.name):
+            raise Error('--name is up to 40 letters, digits, "_", "." and "-", such as files')
+        return UpstreamSettings(
+            self.command or (), self.url or "", headers, not self.no_discover, largest, env
+        )
 
 
 def require_sdk(*also: str) -> None:
     if not all(map(find_spec, ("mcp", *also))):
         raise Error("this command needs the MCP SDK: install rolegate with its extra, [mcp]")
-
-
-def source(
-    command: list[str] | None,
-    url: str | None,
-    *,
-    headers: list[str] | None,
-    no_discover: bool,
-    max_message: int,
-    plaintext: bool,
-    env: list[str] | None = None,
-) -> UpstreamSettings:
-    """Checks the flags, and returns how to reach the upstream server."""
-    require_sdk()
-    from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamSettings
-
-    if bool(command) == bool(url):
-        raise Error("name the MCP server either with -- COMMAND… or with --upstream URL")
-    if headers and not url:
-        raise Error("--upstream-header needs --upstream")
-    if env and url:
-        raise Error("--env needs a COMMAND; for --upstream, use --upstream-header")
-    values = _headers(headers or []) if url else {}
-    if url:
-        check_url("--upstream", url, plaintext=plaintext or not values)
-    largest = max_message * MEBIBYTE
-    return UpstreamSettings(
-        command or (), url or "", values, not no_discover, largest, _variables(env or [])
-    )
 
 
 def _variables(given: list[str]) -> dict[str, str]:
@@ -126,11 +122,6 @@ def _variables(given: list[str]) -> dict[str, str]:
         if variables.setdefault(name, value) != value:
             raise Error(f"--env gives {name} two values")
     return variables
-
-
-def check_name(name: str | None) -> None:
-    if name is not None and not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,39}", name):
-        raise Error('--name is up to 40 letters, digits, "_", "." and "-", such as files')
 
 
 def run(work: Coroutine[None, None, _T], name: str | None = None) -> _T:

@@ -1,19 +1,65 @@
-"""`rolegate demo`."""
+"""`rolegate console` and `rolegate demo`, which serve pages that only this machine may reach."""
 
 import asyncio
 import logging
 import secrets
 import shlex
 import socket
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from rolegate.cli.shared.loopback import listening, web_server
+from rolegate.cli.shared.admin import acting
+from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import DEFAULT_STATE, State, flag
 from rolegate.cli.shared.upstreams import require_sdk
-from rolegate.client import AsyncClient
+from rolegate.client import AdminRefused, AsyncClient
+from rolegate.common.sockets import is_loopback
+from rolegate.model.errors import Error
 from rolegate.server.listeners import Listener
+from rolegate.server.tokens import Level
+from rolegate.v1.workspace_pb2 import GetAdminAccessRequest
+
+if TYPE_CHECKING:
+    import uvicorn
+    from starlette.types import ASGIApp
+
+
+@connected(Level.ADMIN, delegable=True)
+def console(
+    connection: Connection,
+    listen: Annotated[
+        str,
+        # ROLEGATE_LISTEN belongs to `serve`, which may run in the same shell.
+        flag(
+            "--listen HOST:PORT",
+            "The loopback address for the pages. Port 0 picks a free port.",
+            envvar="ROLEGATE_CONSOLE_LISTEN",
+        ),
+    ] = "127.0.0.1:0",
+) -> None:
+    """It prints a link that works once. Until you stop the command, the browser that opened the
+    link can do all that the admin token can or, with --as, all that that user can.
+    """
+    require_sdk("jinja2")
+    # Make one call first, to report a wrong address or token here and not in the browser.
+    with suppress(AdminRefused), connection.client as client:
+        connection.call(client.admin.GetAdminAccess, GetAdminAccessRequest(workspace="any"))
+    with _listening(listen, "the console has no TLS") as (bound, origin):
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+        with suppress(KeyboardInterrupt):
+            asyncio.run(_serve_console(connection, bound, origin))
+
+
+async def _serve_console(connection: Connection, bound: socket.socket, origin: str) -> None:
+    from rolegate.console._operator import operator_site
+
+    user, delegated = connection.as_user or acting("") or "operator", bool(connection.as_user)
+    async with connection.connect(AsyncClient) as client:
+        site, link = operator_site(client, origin, user, delegated=delegated)
+        print(f"Open this link, which works once. Ctrl+C stops.\n\n  {link}\n", flush=True)
+        await _web_server(site).serve([bound])
 
 
 def demo(
@@ -28,13 +74,13 @@ def demo(
     require_sdk("jinja2")
     from rolegate.server.workers.worker import run_then_exit
 
-    with listening(listen, "the demo has no passwords") as (bound, url):
+    with _listening(listen, "the demo has no passwords") as (bound, url):
         # The demo has no passwords, so it must not share a real service's database.
         state.mkdir(mode=0o700, parents=True, exist_ok=True)
-        run_then_exit(_serve(bound, url, state / "demo"))
+        run_then_exit(_serve_demo(bound, url, state / "demo"))
 
 
-async def _serve(bound: socket.socket, url: str, home: Path) -> None:
+async def _serve_demo(bound: socket.socket, url: str, home: Path) -> None:
     """Runs the service and the site in one process, so that neither outlives the other."""
     from rolegate.app.logs.settings import DATABASE, log_settings
     from rolegate.demo.site import site
@@ -72,7 +118,7 @@ async def _serve(bound: socket.socket, url: str, home: Path) -> None:
     status = shlex.join(["rolegate", "status", "--server", address, "--state", str(home)])
 
     app = site(AsyncClient(address, token=token), url, users, home / "mail")
-    web = web_server(app)
+    web = _web_server(app)
     web.capture_signals = nullcontext  # type: ignore[assignment]  # the service handles them
     print(
         "This is a demo: anyone on this machine can sign in as any user.\n\n"
@@ -90,3 +136,24 @@ async def _serve(bound: socket.socket, url: str, home: Path) -> None:
 async def _first(*futures: asyncio.Future[Any]) -> None:
     """Waits until one of the futures is done, and raises its exception if it has one."""
     await next(asyncio.as_completed(futures))
+
+
+@contextmanager
+def _listening(address: str, why: str) -> Iterator[tuple[socket.socket, str]]:
+    """Opens a loopback port, and yields the socket and its origin.
+
+    `why` starts the error message for any other address.
+    """
+    listener = Listener.parse(address)
+    if not is_loopback(listener.host, strict=True):
+        raise Error(f"{why}, so it listens only on 127.0.0.1, [::1] or localhost")
+    with listener.bind() as bound:
+        bound.listen()
+        yield bound, f"http://{Listener(listener.host, bound.getsockname()[1])}"
+
+
+def _web_server(app: "ASGIApp") -> "uvicorn.Server":
+    import uvicorn
+
+    # Left to choose, uvicorn takes httptools if it is installed, which does not limit headers.
+    return uvicorn.Server(uvicorn.Config(app, http="h11", log_config=None, access_log=False))

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
-from rolegate.cli.shared.admin import PAGE
 from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.output import errors
 from rolegate.client import RolegateError
@@ -67,6 +66,6 @@ def _warnings(
 
 
 def _approval(connection: Connection, user: str, app: str) -> account_pb2.ConnectedApp | None:
-    request = account_pb2.ListConnectedAppsRequest(user=user, page_size=PAGE)
-    pages = connection.pages(connection.client.accounts.ListConnectedApps, request)
-    return next((found for page in pages for found in page.apps if found.app == app), None)
+    request = account_pb2.ListConnectedAppsRequest(user=user)
+    listed = connection.list_all(connection.client.accounts.ListConnectedApps, request, "apps")
+    return next((found for found in listed.apps if found.app == app), None)

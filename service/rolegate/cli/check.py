@@ -49,10 +49,9 @@ class _Question(Connection):
         if self.app is not None:
             raise Error("--app needs --server, since the service keeps the approvals")
         refuse_typed(context, vars(self.tls), "--server")
-        from rolegate.cli.reports.problems import policy_of
-        from rolegate.cli.shared.sources import read_source
+        from rolegate.cli.shared.policies import Source
 
-        return policy_of(read_source(context, self.policies, self.database))
+        return Source(context, self.policies, self.database).policy()
 
 
 @connected(Level.FRONTEND)

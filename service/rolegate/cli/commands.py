@@ -43,9 +43,9 @@ COMMANDS = {
     "apply": Command(
         "apply:apply", "Load a policy folder into a database. It shows the changes and asks first."
     ),
-    "migrate": Command("migrate:migrate", "Bring a database's tables up to this release."),
+    "migrate": Command("database:migrate", "Bring a database's tables up to this release."),
     "export": Command(
-        "export:export",
+        "database:export",
         "Write a database's policy as a folder. Exits 1 if the database holds invalid rows.",
     ),
     "history": Command("logs:history", "Show who changed what, newest first."),
@@ -61,7 +61,9 @@ COMMANDS = {
         "scan:scan", "Draft a catalog from an MCP server, or compare the two.", runs_a_program=True
     ),
     "demo": Command("local_pages:demo", "Run a sample mail server to try from any MCP client."),
-    "import": Command("import_:import_", "Convert another system's policy into a policy folder."),
+    "import": Command(
+        "policy_files:import_", "Convert another system's policy into a policy folder."
+    ),
     "workspaces": Command("service:workspaces", "List, create and delete workspaces."),
     "roles": Command("roles:roles", "List and change roles."),
     "members": Command("members:members", "List and change who holds which role."),

@@ -3,12 +3,15 @@
 import shlex
 from collections.abc import Iterator
 from json import dumps
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.text import Text
 
-from rolegate.cli.reports.problems import Citation, citation_lines, cite, policy_of, rules_as_json
+from rolegate.analysis.explain import Finding
+from rolegate.analysis.explain import explain as findings_of
+from rolegate.analysis.remedies import Remedy, remedies
+from rolegate.app.messages import read_caller
 from rolegate.cli.shared.call_flags import (
     Arguments,
     Confirmed,
@@ -18,10 +21,19 @@ from rolegate.cli.shared.call_flags import (
     call_arguments,
     caller_message,
 )
-from rolegate.cli.shared.options import Database, Json, Policies, flag
+from rolegate.cli.shared.options import Json, flag, with_flag_groups
 from rolegate.cli.shared.output import errors, out, print_json, working
+from rolegate.cli.shared.policies import (
+    Citation,
+    Source,
+    citation_lines,
+    cite,
+    policy_of,
+    rules_as_json,
+)
 from rolegate.common.selectors import Tree, parse
 from rolegate.common.text import printable
+from rolegate.decision.decide import decide
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.lines import shown
 from rolegate.formats.rule_file import FILES, write_rule
@@ -32,11 +44,7 @@ from rolegate.model.names import quoted
 from rolegate.model.request import Request
 from rolegate.model.rules import model_of
 from rolegate.model.wording import counted, some_of
-
-if TYPE_CHECKING:
-    from rolegate.analysis.explain import Finding
-    from rolegate.analysis.remedies import Remedy
-    from rolegate.store.parsed_policy import ParsedPolicy
+from rolegate.store.parsed_policy import ParsedPolicy
 
 _BEYOND_RULES = {
     "unknown_tool": f"No rule can allow this until {CATALOG} has an entry for it.",
@@ -49,8 +57,9 @@ _BEYOND_RULES = {
 }
 
 
+@with_flag_groups
 def explain(
-    context: typer.Context,
+    *,
     user: Annotated[str, typer.Argument(metavar="USER")],
     workspace: Annotated[str, typer.Argument(metavar="WORKSPACE")],
     tool: Annotated[str, typer.Argument(metavar="TOOL")],
@@ -62,21 +71,15 @@ def explain(
     kind: Annotated[
         Kind, flag("--kind", "Whether TOOL is a tool, a prompt or a resource.")
     ] = "tool",
-    policies: Policies = None,
-    database: Database = None,
+    source: Source,
     json: Json = False,
 ) -> None:
-    from rolegate.analysis.explain import explain as findings_of
-    from rolegate.analysis.remedies import remedies
-    from rolegate.app.messages import read_caller
-    from rolegate.cli.shared.sources import read_source
-    from rolegate.decision.decide import decide
 
     caller, given = read_caller(caller_message(user, scope, group)), call_arguments(arg, arguments)
     request = Request(
         caller, workspace, tool, given, kind=kind, selectors=None, confirmed=confirmed
     )
-    folder = read_source(context, policies, database)
+    folder = source.read()
     policy = policy_of(folder)
     with working("Deciding"):
         decision = decide(policy, request, traced=True)

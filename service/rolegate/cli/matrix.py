@@ -4,18 +4,20 @@ from typing import Annotated
 
 import typer
 
-from rolegate.cli.reports.problems import policy_of
-from rolegate.cli.shared.options import Csv, Database, Json, Policies, require_one_form
-from rolegate.cli.shared.output import errors, print_csv, print_json, print_table, working
-from rolegate.common.text import printable
+from rolegate.analysis import who_can as analysis
+from rolegate.analysis.subjects import entries_of
+from rolegate.cli.shared.options import Csv, Json, require_one_form, with_flag_groups
+from rolegate.cli.shared.output import print_csv, print_json, print_table, warn, working
+from rolegate.cli.shared.policies import Source
 from rolegate.model.catalog import KINDS, Entry
 from rolegate.model.names import ANY
 from rolegate.model.spelling import require_known
 from rolegate.model.wording import some_of
 
 
+@with_flag_groups
 def matrix(
-    context: typer.Context,
+    *,
     workspace: Annotated[
         str | None,
         typer.Argument(
@@ -24,16 +26,12 @@ def matrix(
         ),
     ] = None,
     as_csv: Csv = False,
-    policies: Policies = None,
-    database: Database = None,
+    source: Source,
     json: Json = False,
 ) -> None:
-    from rolegate.analysis import who_can as analysis
-    from rolegate.analysis.subjects import entries_of
-    from rolegate.cli.shared.sources import read_source
 
     require_one_form(as_csv, json)
-    policy = policy_of(read_source(context, policies, database))
+    policy = source.policy()
     with working("Asking about each role"):
         where = (
             ANY
@@ -68,8 +66,7 @@ def matrix(
 
     custom = sorted(name for name in policy.workspaces if policy.definitions(name))
     if where == ANY and custom and not json:
-        note = f"Roles differ in {some_of(custom, 3)}: see `rolegate matrix WORKSPACE`."
-        errors.print(printable(note, 2000), style="dim")
+        warn(f"Roles differ in {some_of(custom, 3)}: see `rolegate matrix WORKSPACE`.", "dim")
 
 
 def _note(entry: Entry) -> str:

@@ -8,13 +8,16 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 import typer
 from rich.text import Text
 
-from rolegate.cli.reports.problems import Citation, citation_lines, cite, exit_invalid
+from rolegate.analysis.expectations import failures
 from rolegate.cli.shared.options import Json, Policies, flag, no_policy
 from rolegate.cli.shared.output import out, print_json, working
+from rolegate.cli.shared.policies import Citation, citation_lines, cite, exit_invalid
 from rolegate.common.text import printable
+from rolegate.formats.expectations_file import EXPECTATIONS, read_expectations
 from rolegate.model.errors import Error
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
 from rolegate.model.wording import counted
+from rolegate.store.files.folder import read_folder, read_text
 
 
 class _Failure(TypedDict):
@@ -34,9 +37,6 @@ def test(
     junit: Annotated[Path | None, flag("--junit FILE", "Also write a JUnit XML report.")] = None,
     json: Json = False,
 ) -> None:
-    from rolegate.analysis.expectations import failures
-    from rolegate.formats.expectations_file import EXPECTATIONS, read_expectations
-    from rolegate.store.files.folder import read_folder, read_text
 
     try:
         if policies is None:
@@ -44,7 +44,7 @@ def test(
         with working("Reading the policy"):
             folder = read_folder(policies)
     except Error as error:
-        _write_junit(junit, EXPECTATIONS, [], [Problem(EXPECTATIONS, 0, str(error))])
+        _write_junit(junit, [], [Problem(EXPECTATIONS, 0, str(error))])
         raise
     problems = errors_in(folder.problems)
     try:
@@ -52,7 +52,7 @@ def test(
     except InvalidPolicy as error:
         problems += error.problems
     if problems:
-        _write_junit(junit, EXPECTATIONS, [], problems)
+        _write_junit(junit, [], problems)
         raise exit_invalid(problems, json)
 
     results = []
@@ -65,30 +65,30 @@ def test(
             ]
             results.append(_Result(expected.name, expected.line, found))
     failed = [result for result in results if result.failures]
-    _write_junit(junit, EXPECTATIONS, results, [])
+    _write_junit(junit, results, [])
     if json:
         tests = [result._asdict() | {"passed": not result.failures} for result in results]
         print_json({"valid": True, "passed": not failed, "tests": tests})
     else:
         for result in failed:
             out.print(Text.assemble(("FAILED ", "bold red"), printable(result.name, 600)))
-            out.print(_reasons(EXPECTATIONS, result))
+            out.print(_reasons(result))
         summary = f"{counted(len(results) - len(failed), 'test')} passed"
         summary += f", {len(failed):,} failed" if failed else ""
         out.print(summary, style="bold red" if failed else "green")
     raise typer.Exit(1 if failed else 0)
 
 
-def _reasons(file: str, result: _Result) -> Text:
+def _reasons(result: _Result) -> Text:
     text = Text()
     for failure in result.failures:
-        text.append(f"  {file}:{failure['line']}: {printable(failure['message'], 2000)}\n")
+        text.append(f"  {EXPECTATIONS}:{failure['line']}: {printable(failure['message'], 2000)}\n")
         text.append(citation_lines(failure["rules"], 6))
     return text
 
 
 def _write_junit(
-    path: Path | None, file: str, results: Sequence[_Result], problems: Sequence[Problem]
+    path: Path | None, results: Sequence[_Result], problems: Sequence[Problem]
 ) -> None:
     """Writes the JUnit report, if one was asked for.
 
@@ -106,11 +106,11 @@ def _write_junit(
     suite = SubElement(root, "testsuite", {"name": "rolegate"} | counts)
     # `printable` also escapes the characters that XML cannot hold.
     for result in results:
-        where = {"classname": "expectations", "file": file, "line": str(result.line)}
+        where = {"classname": "expectations", "file": EXPECTATIONS, "line": str(result.line)}
         case = SubElement(suite, "testcase", where, name=printable(result.name, 600))
         if result.failures:
             message = printable(result.failures[0]["message"], 2000)
-            SubElement(case, "failure", message=message).text = _reasons(file, result).plain
+            SubElement(case, "failure", message=message).text = _reasons(result).plain
     if problems:
         case = SubElement(suite, "testcase", classname="expectations", name="the files are valid")
         lines = [printable(str(problem), 2000) for problem in problems]

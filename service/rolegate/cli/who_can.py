@@ -1,28 +1,41 @@
 """`rolegate who-can`."""
 
 import re
-from datetime import MAXYEAR, datetime, timedelta
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import MAXYEAR, UTC, datetime, timedelta
+from typing import Annotated
 
 import typer
 
-from rolegate.cli.reports import who_can_report as report
-from rolegate.cli.reports.problems import policy_of
+from rolegate.analysis import who_can as analysis
+from rolegate.analysis.past import Past, who_could
+from rolegate.analysis.who_can import Allowed, Answer, Question
 from rolegate.cli.shared.admin import past_time
-from rolegate.cli.shared.options import Csv, Database, Json, Policies, flag, require_one_form, typed
-from rolegate.cli.shared.output import working
-from rolegate.model import names
+from rolegate.cli.shared.options import Csv, Json, flag, require_one_form, typed, with_flag_groups
+from rolegate.cli.shared.output import errors, out, print_csv, print_json, print_table, working
+from rolegate.cli.shared.policies import Source
+from rolegate.common.own_files import own_files
+from rolegate.common.text import printable
+from rolegate.model import expiry, names
 from rolegate.model.errors import Error
+from rolegate.model.names import GROUP_PREFIX
+from rolegate.model.objects import ADDRESS
 from rolegate.model.spelling import require_known
+from rolegate.store.credentials.in_workspace import issued
+from rolegate.store.shipped import enforcers
+from rolegate.store.sql import as_of
+from rolegate.store.sql.sqlite_files import paths_of
+from rolegate.store.sql.stored_past import opened, require_workspace
 
-if TYPE_CHECKING:
-    from rolegate.analysis.past import Past
-    from rolegate.analysis.who_can import Answer, Question
+_CSV = (
+    "user", "key or app", "roles", "through", "from", "to", "until", "addresses", "objects",
+    "scopes", "allowlist", "note",
+)  # fmt: skip
 
 
+@with_flag_groups
 def who_can(
-    context: typer.Context,
+    *,
     tool: Annotated[str, typer.Argument(metavar="TOOL")],
     workspace: Annotated[str, typer.Argument(metavar="WORKSPACE")],
     address: Annotated[
@@ -46,8 +59,7 @@ def who_can(
         bool, flag("--include-former", "With --at, look into deleted workspaces of this name.")
     ] = False,
     as_csv: Csv = False,
-    policies: Policies = None,
-    database: Database = None,
+    source: Source,
     json: Json = False,
 ) -> None:
     """With --at, a change counts from the time of its history entry, and a time in whole seconds
@@ -58,80 +70,54 @@ def who_can(
     that time. Changing rules with plain SQL leaves a gap, even if the change was undone. So does
     deleting history, restoring a dump or running SQLite's VACUUM.
     """
-    from rolegate.analysis.past import who_could
-    from rolegate.analysis.who_can import Question
-    from rolegate.common.own_files import own_files
-    from rolegate.store.shipped import enforcers
-    from rolegate.store.sql.sqlite_files import paths_of
 
     require_one_form(as_csv, json)
     if object_kind and address is None:
         raise Error("--object-kind needs a VALUE after the workspace")
-    if typed(context, "include_former") and at is None:
+    if typed(source.context, "include_former") and at is None:
         raise Error("--include-former needs --at")
     question = Question(tool, address, object_kind or "", "--object-kind")
     doubts: dict[str, str] = {}
     if at is None:
-        answer = _present(context, question, workspace, policies, database)
+        answer = _present(source, question, workspace)
     else:
-        past = _past(context, names.workspace(workspace), at, include_former, policies, database)
-        protected = own_files(policies, *paths_of(database))
+        past = _past(source, names.workspace(workspace), at, include_former)
+        protected = own_files(source.policies, *paths_of(source.database))
         answer = who_could(past, question, enforcers(), protected=protected)
         doubts.update(past.doubts.items())
     with working("Asking about each member"):
         answer = answer._replace(holders=list(answer.holders))
     if json:
-        report.print_as_json(answer, doubts)
+        _print_as_json(answer, doubts)
     elif as_csv:
-        report.print_as_csv(answer, doubts)
+        _print_as_csv(answer, doubts)
     else:
-        report.print_as_text(answer, doubts, tool, at is not None)
+        _print_as_text(answer, doubts, tool, at is not None)
     raise typer.Exit(2 if doubts else 0 if answer.holders or answer.anyone else 1)
 
 
-def _present(
-    context: typer.Context,
-    question: "Question",
-    workspace: str,
-    policies: Path | None,
-    database: str | None,
-) -> "Answer":
-    from rolegate.analysis import who_can as analysis
-    from rolegate.cli.shared.sources import read_source, rules_database
+def _present(source: Source, question: Question, workspace: str) -> "Answer":
 
-    policy = policy_of(read_source(context, policies, database))
+    policy = source.policy()
     tool, target = question.by(policy.catalog)
     require_known("workspace", workspace, policy.workspaces)
     credentials = []
-    if url := rules_database(context, policies, database):
-        from rolegate.store.credentials.in_workspace import issued
-        from rolegate.store.sql.stored_past import opened
-
+    if url := source.rules_database():
         with opened(url) as connection:
             credentials = issued(connection, workspace)
     holders = analysis.who_can(policy, tool, workspace, target, credentials)
-    return analysis.Answer.about(tool, target, holders)
+    return Answer.about(tool, target, holders)
 
 
-def _past(
-    context: typer.Context,
-    workspace: str,
-    at: str,
-    former: bool,
-    policies: Path | None,
-    database: str | None,
-) -> "Past":
-    from rolegate.cli.shared.sources import read_source, rules_database
-    from rolegate.store.sql import as_of
-    from rolegate.store.sql.stored_past import opened, require_workspace
+def _past(source: Source, workspace: str, at: str, former: bool) -> "Past":
 
     period, files = as_of.period_of(*_times(at)), None
-    if rules_database(context, policies, database) is None:
-        files = policy_of(read_source(context, policies, database))
-    if files and database is None:
+    if source.rules_database() is None:
+        files = source.policy()
+    if files and source.database is None:
         require_known("workspace", workspace, files.workspaces)
         return as_of.from_files(files, workspace, period)
-    with working("Reading the history"), opened(database or "") as connection:
+    with working("Reading the history"), opened(source.database or "") as connection:
         past = as_of.read_past(connection, workspace, period, former=former, files=files)
         require_workspace(connection, workspace, files.workspaces if files else ())
     return past
@@ -144,3 +130,126 @@ def _times(at: str) -> tuple[datetime, datetime | None]:
         return start, start + timedelta(days=1)
     # Reports print whole seconds, and a time that is copied from one means after that change.
     return start if "." in at or start.microsecond else start.replace(microsecond=999_999), None
+
+
+def _print_as_text(answer: "Answer", doubts: Mapping[str, str], tool: str, past: bool) -> None:
+    """`doubts` maps a code to each reason why the answer may be wrong."""
+    able, partly, credentials = _sorted_out(answer.holders)
+    name, was = printable(tool, 255), "was" if past else "is"
+    for words in doubts.values():
+        out.print(f"Uncertain: {printable(words, 2000)}.", style="bold yellow")
+    gap = bool(doubts)
+    for title, found in (
+        ("", able),
+        ("Only together with another role or group:\n", partly),
+        ("Their keys and apps:\n", credentials),
+    ):
+        if found:
+            out.print("\n" * gap + title, end="")
+            _print_rows([_cells(one, answer.kinds) for one in found])
+            gap = True
+    if answer.anyone:
+        out.print(f"{name} {was} public, so non-members {'had' if past else 'have'} it too.")
+    elif answer.disabled:
+        out.print(f"Nobody, since {name} {was} disabled: {printable(answer.disabled, 255)}")
+    elif not answer.holders:
+        out.print("Nobody, as far as is known." if doubts else "Nobody.")
+    if answer.confirm and (answer.holders or answer.anyone):
+        out.print(f"The person {'had to' if past else 'must'} confirm each call.")
+
+
+def _print_as_json(answer: "Answer", doubts: Mapping[str, str]) -> None:
+    able, partly, credentials = _sorted_out(answer.holders)
+    print_json(
+        {
+            "public": answer.public,
+            "members": [_as_json(one) for one in able if not one.subject.is_group],
+            "groups": [_as_json(one) for one in able if one.subject.is_group],
+            "conditional": [*map(_as_json, partly)],
+            "credentials": [*map(_as_json, credentials)],
+            "confirm": answer.confirm,
+            "disabled": answer.disabled or None,
+            "uncertainties": [{"code": code, "message": words} for code, words in doubts.items()],
+        }
+    )
+
+
+def _print_as_csv(answer: "Answer", doubts: Mapping[str, str]) -> None:
+    """Notes about the whole answer get rows too, since the file may be read on its own."""
+    notes = [f"uncertain: {words}" for words in doubts.values()]
+    notes += ["the tool is public, so non-members have it too"] * answer.anyone
+    notes += [f"the tool is disabled: {answer.disabled}"] * bool(answer.disabled)
+    rows = [{"note": note} for note in notes]
+    for one in answer.holders:
+        note = "only together with another role or group" * one.conditional
+        rows.append(_cells(one, answer.kinds) | {"note": note})
+    print_csv([_CSV, *([row.get(column, "") for column in _CSV] for row in rows)])
+    for words in doubts.values():
+        errors.print(f"Uncertain: {printable(words, 2000)}.", style="bold yellow")
+
+
+def _sorted_out(holders: Iterable["Allowed"]) -> list[list["Allowed"]]:
+    """Splits holders into those with full access, those with a part of it, and keys and apps."""
+    lists: list[list[Allowed]] = [[], [], []]
+    for one in holders:
+        lists[2 if one.credential else one.conditional].append(one)
+    return lists
+
+
+def _print_rows(rows: Sequence[Mapping[str, str]]) -> None:
+    """Prints a table, without the columns that are empty in every row."""
+    columns = [column for column in _CSV if any(row.get(column) for row in rows)]
+    header = [column.upper() for column in columns]
+    print_table(header, ([row[column] or "-" for column in columns] for row in rows))
+
+
+def _cells(one: "Allowed", kinds: Sequence[str]) -> dict[str, str]:
+    issued = one.credential
+    return {
+        "user": str(one.subject),
+        "key or app": f"{issued.kind} {issued.id}" if issued else "",
+        "roles": ", ".join(one.roles) or "none",
+        "through": ", ".join(GROUP_PREFIX + group for group in one.through),
+        "from": _written(one.start) or "",
+        "to": _written(one.end) or "",
+        "until": _written(one.until) or "",
+        "addresses": _grants(one, [kind for kind in kinds if kind == ADDRESS]),
+        "objects": _grants(one, [kind for kind in kinds if kind != ADDRESS]),
+        "scopes": _listed(issued.scopes) if issued else "",
+        "allowlist": _listed(issued.addresses) if issued else "",
+    }
+
+
+def _grants(one: "Allowed", kinds: Sequence[str]) -> str:
+    words = (
+        f"{'' if kind == ADDRESS else kind + ' '}{pattern} ({access})"
+        for kind, pattern, access in one.granted
+        if kind in kinds
+    )
+    return (", ".join(words) or "none") if kinds else ""
+
+
+def _listed(words: frozenset[str] | None) -> str:
+    return "" if words is None else ", ".join(sorted(words)) or "none"
+
+
+def _written(time: datetime | None) -> str | None:
+    return expiry.written(time.astimezone(UTC).replace(microsecond=0)) if time else None
+
+
+def _as_json(one: "Allowed") -> dict[str, object]:
+    fields: dict[str, object] = {
+        "group" if one.subject.is_group else "user": one.subject.name,
+        "roles": one.roles,
+        "addresses": {g.object: g.access for g in one.granted if g.kind == ADDRESS},
+        "objects": [g._asdict() for g in one.granted if g.kind != ADDRESS],
+        "through": one.through,
+        "until": _written(one.until),
+    }
+    if issued := one.credential:
+        fields["key_id" if issued.kind == "key" else "app"] = issued.id
+        for name, words in (("scopes", issued.scopes), ("address_allowlist", issued.addresses)):
+            fields[name] = None if words is None else sorted(words)
+    if one.start:
+        fields |= {"from": _written(one.start), "to": _written(one.end)}
+    return fields

@@ -93,7 +93,7 @@ UnsafePlaintext = Annotated[
 ]
 TargetFolder = Annotated[Path, typer.Argument(help="The folder to write.", metavar="DIR")]
 Yes = Annotated[bool, flag("--yes", "Do not ask for confirmation.")]
-Overwrite = Annotated[bool, flag("--force", "Overwrite the policy files in DIR.")]
+OverwriteFiles = Annotated[bool, flag("--force", "Overwrite the policy files in DIR.")]
 Everything = Annotated[
     bool, flag("--all", "List every name and change. By default, long lists are cut short.")
 ]

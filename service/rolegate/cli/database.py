@@ -1,8 +1,7 @@
-"""`rolegate export`."""
+"""`rolegate export` and `rolegate migrate`."""
 
 from dataclasses import asdict
 from datetime import UTC, datetime
-from typing import Annotated
 
 import typer
 
@@ -10,26 +9,32 @@ from rolegate.cli.shared.options import (
     DEFAULT_STATE,
     Database,
     Json,
+    OverwriteFiles,
     State,
     TargetFolder,
     database_url,
-    flag,
 )
-from rolegate.cli.shared.output import errors, out, print_json, print_problems, working
-from rolegate.common.text import printable
+from rolegate.cli.shared.output import errors, out, print_json, print_problems, say, working
+from rolegate.cli.shared.policies import read_database
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.export_file import EXPORTED, write_exported
 from rolegate.formats.rule_file import FILES, write_rules
 from rolegate.formats.switches import without_notes
+from rolegate.model.errors import Error
 from rolegate.model.problems import errors_in
 from rolegate.model.wording import counted
+from rolegate.store import migrations
+from rolegate.store.files.folder import required_files
+from rolegate.store.files.writer import write_folder
+from rolegate.store.sql import database as sql
+from rolegate.store.sql.exports import exported_at
 
 
 def export(
     folder: TargetFolder,
     database: Database = None,
     state: State = DEFAULT_STATE,
-    force: Annotated[bool, flag("--force", "Overwrite the policy files in DIR.")] = False,
+    force: OverwriteFiles = False,
     json: Json = False,
 ) -> None:
     """Keep exported.toml with the other files. `apply` uses it to tell your edits from changes made
@@ -37,10 +42,6 @@ def export(
 
     The database keeps neither CSV comments nor expectations.toml, so an export has neither.
     """
-    from rolegate.cli.shared.sources import read_database
-    from rolegate.store.files.folder import required_files
-    from rolegate.store.files.writer import write_folder
-    from rolegate.store.sql.exports import exported_at
 
     stored = read_database(database_url(database, state))
     invalid = errors_in(stored.problems)
@@ -61,8 +62,25 @@ def export(
         report = {"files": list(texts), "rules": len(rules), "revision": stored.revision}
         print_json(report | {"problems": [asdict(problem) for problem in invalid]})
     else:
-        out.print(printable(f"Wrote {counted(len(rules), 'rule')} in {folder}.", 2000))
+        say(f"Wrote {counted(len(rules), 'rule')} in {folder}.")
         if invalid:
             errors.print("These grant nothing, and invalid rows were left out:", style="bold")
             print_problems(invalid, err=True)
     raise typer.Exit(1 if invalid else 0)
+
+
+def migrate(database: Database = None, state: State = DEFAULT_STATE) -> None:
+    """`rolegate serve` does this when it starts, so you need this command only to use a database
+    that no service of this release has opened yet.
+
+    Back the database up first, since a migration cannot be undone. Replicas of an older release
+    may be unable to make changes afterwards.
+    """
+
+    with working("Migrating the database"), sql.Database(database_url(database, state)) as opened:
+        if opened.is_sqlite and not opened.file.exists():
+            raise Error(f"there is no database at {opened.file}")
+        with opened.reading() as connection:
+            was_current = migrations.is_current(connection)
+        opened.migrate()
+    out.print("The database is already up to date." if was_current else "Migrated the database.")

@@ -1,22 +1,66 @@
-"""Prints references to the lines of a policy: its problems, and the rules behind an answer."""
+"""Reads a policy without a running service, and prints its problems and its lines."""
 
+import os
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
-from typing import TYPE_CHECKING, TypedDict
+from dataclasses import asdict, dataclass
+from typing import TypedDict
 
 import typer
 from rich.text import Text
 
+from rolegate.cli.shared.options import Database, Policies, no_policy, typed
 from rolegate.cli.shared.output import errors, out, print_json, print_problems, working
 from rolegate.common.text import printable
+from rolegate.decision.policy import Policy
 from rolegate.formats.rule_file import FILES, write_rule
+from rolegate.model.errors import Error
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
 from rolegate.model.rules import Rule, model_of
 from rolegate.model.wording import counted
+from rolegate.store.files.folder import read_folder
+from rolegate.store.parsed_policy import ParsedPolicy
 
-if TYPE_CHECKING:
-    from rolegate.decision.policy import Policy
-    from rolegate.store.parsed_policy import ParsedPolicy
+
+@dataclass
+class Source:
+    """The flags that name the policy to read."""
+
+    context: typer.Context
+    policies: Policies = None
+    database: Database = None
+
+    def policy(self) -> Policy:
+        return policy_of(self.read())
+
+    def read(self) -> ParsedPolicy:
+        if url := self.rules_database():
+            return read_database(url)
+        if self.policies is None:
+            has_server = "server" in self.context.params
+            raise no_policy("--database URL", *["--server ADDRESS"] * has_server)
+        with working("Reading the policy"):
+            return read_folder(self.policies)
+
+    def rules_database(self) -> str | None:
+        """Returns the database's URL if the rules are to be read from there, or else None."""
+        folder_typed, url_typed = typed(self.context, "policies"), typed(self.context, "database")
+        if folder_typed and url_typed:
+            raise Error("give --policies or --database, not both")
+        # With rules in files, ROLEGATE_DATABASE names a database that holds only credentials.
+        preferred = self.policies is None or os.environ.get("ROLEGATE_RULES") == "database"
+        chosen = url_typed or (preferred and not folder_typed)
+        if chosen and self.policies and not self.database:
+            raise Error(
+                "ROLEGATE_RULES is database, so give --database URL, or type --policies DIR"
+            )
+        return self.database if chosen else None
+
+
+def read_database(url: str) -> ParsedPolicy:
+    from rolegate.store.sql.stored_policy import read_stored  # SQLAlchemy is slow to import
+
+    with working("Reading the database"):
+        return read_stored(url)
 
 
 def policy_of(folder: "ParsedPolicy") -> "Policy":

@@ -1,1 +1,0 @@
-"""The longer reports that commands print."""

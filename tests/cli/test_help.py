@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from rolegate.cli.commands import COMMANDS
+from rolegate.cli.app import COMMANDS
 from tests.cli.in_process import run
 from tests.support.processes import clean_env
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rolegate.cli.scan.object_guesses import Guesser
+from rolegate.cli.scan.bindings import Guesser
 from rolegate.embedded import Engine
 from rolegate.formats.catalog_file import read_catalog
 from rolegate.model.problems import InvalidPolicy

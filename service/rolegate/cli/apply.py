@@ -33,7 +33,7 @@ from rolegate.model.names import quoted
 from rolegate.model.problems import errors_in
 from rolegate.model.wording import counted, some_of
 from rolegate.store.files.folder import read_folder
-from rolegate.store.sql import database
+from rolegate.store.sql import database as sql
 from rolegate.store.sql.plan import Plan
 from rolegate.store.sql.planning import plan_apply
 from rolegate.store.sql.stored_policy import read_credentials
@@ -153,7 +153,6 @@ def apply(
 
     Exits 1 if the folder is invalid, if it stops, or if there were changes and they were not made.
     """
-
     if prefer and overwrite:
         raise Error("give --prefer or --unsafe-overwrite, but not both")
     url = database_url(database, state)
@@ -200,9 +199,8 @@ def apply(
     raise typer.Exit(0 if (plan.empty and not stopped) or revision is not None else 1)
 
 
-def _effects(plan: "Plan") -> tuple["Diff", "CredentialDiff"]:
+def _effects(plan: Plan) -> tuple[Diff, CredentialDiff]:
     """Returns how the plan changes the access of people, and of their keys and apps."""
-
     before = plan.before.in_force() if plan.before else None
     found = compare(before, plan.after)
     if before is None or plan.empty:
@@ -213,8 +211,7 @@ def _effects(plan: "Plan") -> tuple["Diff", "CredentialDiff"]:
 
 def _named(url: str) -> str:
     """Returns the database's name without its password, to show which one a variable chose."""
-
-    with database.Database(url) as opened:
+    with sql.Database(url) as opened:
         return printable(opened.name, 2000)
 
 

@@ -1,22 +1,13 @@
 """`rolegate check`, `tools` and `whoami`. Each asks a policy folder, a database or a service."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rolegate.cli.shared.call_flags import (
-    App,
-    Arguments,
-    Confirmed,
-    Groups,
-    Pairs,
-    Scopes,
-    call_arguments,
-    caller_message,
-)
+from rolegate.cli.shared.call_flags import CallFlags, Groups, Scopes, caller_message
 from rolegate.cli.shared.connection import Connection, connected
-from rolegate.cli.shared.options import Database, Json, Policies, refuse_typed, typed
+from rolegate.cli.shared.options import Database, Json, Policies, flag, refuse_typed, typed
 from rolegate.cli.shared.output import access_word, out, print_fields, print_json, print_table
 from rolegate.model.errors import Error
 from rolegate.server.tokens import Level
@@ -32,7 +23,9 @@ class _Question(Connection):
 
     group: Groups = None
     scope: Scopes = None
-    app: App = None
+    app: Annotated[
+        str | None, flag("--app APP", "Ask as this connected app of the user's. Needs --server.")
+    ] = None
     policies: Policies = None
     database: Database = None
 
@@ -61,9 +54,7 @@ def check(
     user: str,
     workspace: str,
     tool: str,
-    arg: Pairs = None,
-    arguments: Arguments = None,
-    confirmed: Confirmed = False,
+    call: CallFlags,
     json: Json = False,
 ) -> None:
     """Use --policies or --database to decide by those rules, or --server to ask a service."""
@@ -72,9 +63,9 @@ def check(
         workspace=workspace,
         tool=tool,
         all_arguments=True,
-        confirmed=confirmed,
+        confirmed=call.confirmed,
     )
-    request.arguments.update(call_arguments(arg, arguments))
+    request.arguments.update(call.arguments())
     if policy := question.local_policy(context):
         from rolegate.app import answers, messages
         from rolegate.decision.decide import decide

@@ -42,7 +42,6 @@ def export(
 
     The database keeps neither CSV comments nor expectations.toml, so an export has neither.
     """
-
     stored = read_database(database_url(database, state))
     invalid = errors_in(stored.problems)
     with working("Writing the folder"):
@@ -76,7 +75,6 @@ def migrate(database: Database = None, state: State = DEFAULT_STATE) -> None:
     Back the database up first, since a migration cannot be undone. Replicas of an older release
     may be unable to make changes afterwards.
     """
-
     with working("Migrating the database"), sql.Database(database_url(database, state)) as opened:
         if opened.is_sqlite and not opened.file.exists():
             raise Error(f"there is no database at {opened.file}")

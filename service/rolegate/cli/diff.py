@@ -65,9 +65,6 @@ def diff(
     another role or group" marks a change that has no effect alone, such as a grant to a group that
     has no role. Each section shows 30 changes, unless you pass --all or --json.
     """
-
-    if markdown and json:
-        raise Error("give --markdown or --json, not both")
     policies = _policy(old, "OLD"), _policy(new, "NEW")
     with working("Comparing the policies"):
         found = compare(*policies)
@@ -80,8 +77,7 @@ def diff(
     raise typer.Exit(1 if found.different else 0)
 
 
-def _policy(source: str, side: str) -> "Policy":
-
+def _policy(source: str, side: str) -> Policy:
     if "://" in source:
         folder = read_database(source)
     else:

@@ -12,15 +12,7 @@ from rolegate.analysis.explain import Finding
 from rolegate.analysis.explain import explain as findings_of
 from rolegate.analysis.remedies import Remedy, remedies
 from rolegate.app.messages import read_caller
-from rolegate.cli.shared.call_flags import (
-    Arguments,
-    Confirmed,
-    Groups,
-    Pairs,
-    Scopes,
-    call_arguments,
-    caller_message,
-)
+from rolegate.cli.shared.call_flags import CallFlags, Groups, Scopes, caller_message
 from rolegate.cli.shared.options import Json, flag, with_flag_groups
 from rolegate.cli.shared.output import errors, out, print_json, working
 from rolegate.cli.shared.policies import (
@@ -63,9 +55,7 @@ def explain(
     user: Annotated[str, typer.Argument(metavar="USER")],
     workspace: Annotated[str, typer.Argument(metavar="WORKSPACE")],
     tool: Annotated[str, typer.Argument(metavar="TOOL")],
-    arg: Pairs = None,
-    arguments: Arguments = None,
-    confirmed: Confirmed = False,
+    call: CallFlags,
     group: Groups = None,
     scope: Scopes = None,
     kind: Annotated[
@@ -74,10 +64,9 @@ def explain(
     source: Source,
     json: Json = False,
 ) -> None:
-
-    caller, given = read_caller(caller_message(user, scope, group)), call_arguments(arg, arguments)
+    caller, given = read_caller(caller_message(user, scope, group)), call.arguments()
     request = Request(
-        caller, workspace, tool, given, kind=kind, selectors=None, confirmed=confirmed
+        caller, workspace, tool, given, kind=kind, selectors=None, confirmed=call.confirmed
     )
     folder = source.read()
     policy = policy_of(folder)
@@ -147,13 +136,13 @@ def _hint(decision: Decision, remaining: Refusal) -> str:
     )
 
 
-def _catalog_line(folder: "ParsedPolicy", kind: Kind, name: str) -> Citation:
+def _catalog_line(folder: ParsedPolicy, kind: Kind, name: str) -> Citation:
     file = TomlFile(CATALOG, folder.texts[CATALOG])
     line = file.locate((f"{kind}s", name))
     return Citation(source=CATALOG, line=line, text=shown(file.lines[line - 1].strip()))
 
 
-def _steps_text(cited: list[tuple["Finding", list[Citation]]]) -> Text:
+def _steps_text(cited: list[tuple[Finding, list[Citation]]]) -> Text:
     text = Text()
     for step, lines in cited:
         text.append(*(("yes  ", "green") if step.passed else ("no   ", "bold red")))
@@ -161,7 +150,7 @@ def _steps_text(cited: list[tuple["Finding", list[Citation]]]) -> Text:
     return text.append("\n")
 
 
-def _remedies_text(ways: list["Remedy"]) -> Text:
+def _remedies_text(ways: list[Remedy]) -> Text:
     text = Text()
     for number, way in enumerate(ways):
         text.append("\n\nOr add:" if number else "\n\nTo allow it, add:")
@@ -179,7 +168,7 @@ def _remedies_text(ways: list["Remedy"]) -> Text:
     return text
 
 
-def _remedy_json(way: "Remedy") -> dict[str, object]:
+def _remedy_json(way: Remedy) -> dict[str, object]:
     return {
         "lines": rules_as_json(way.rules),
         "sufficient": way.sufficient,

@@ -22,6 +22,7 @@ _EXCLUDES = [
 # (flag, other flag): the first is useless without the other, on any command that has both.
 _NEEDS = [
     ("--include-former", "--workspace"),
+    ("--include-former", "--at"),
     ("--rename-clashes", "--shared-only"),
     ("--unsafe-http-plaintext", "--http"),
 ]
@@ -67,7 +68,7 @@ class CheckedCommand(OnceOnlyCommand):
         return rest
 
     def _refuse_useless_flags(self, ctx: Any) -> None:
-        """Only flags on the command line count, since a variable may be set for another command."""
+        """The two tables apply only to typed flags, since a variable may be for another command."""
         flags = {flag.opts[0]: flag for flag in self.params}
         given = {name for name, flag in flags.items() if _is_set(ctx, flag)}
         was_typed = {name for name, flag in flags.items() if typed(ctx, flag.name or "")}
@@ -78,6 +79,9 @@ class CheckedCommand(OnceOnlyCommand):
         for name, other in _NEEDS:
             if name in was_typed and other in flags and other not in given:
                 raise Error(f"{name} needs {other}")
+        for name in ("--csv", "--markdown"):
+            if name in flags and ctx.params[flags[name].name] and ctx.params["json"]:
+                raise Error(f"give {name} or --json, not both")
         # ROLEGATE_AS limits what a change may do, so ignoring it would be unsafe.
         if "ROLEGATE_AS" in os.environ and "--actor" in flags and "--as" not in flags:
             raise Error("this command cannot act for a user, so unset ROLEGATE_AS")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from rolegate.cli.shared.admin import OnlyUser, moment, past_time
 from rolegate.cli.shared.connection import Connection, connected
-from rolegate.cli.shared.options import Csv, Json, flag, require_one_form
+from rolegate.cli.shared.options import Csv, Json, flag
 from rolegate.cli.shared.output import (
     access_word,
     complain,
@@ -42,7 +42,6 @@ def history(
     as_csv: Csv = False,
     json: Json = False,
 ) -> None:
-    require_one_form(as_csv, json)
     request = admin_pb2.ListHistoryRequest(
         workspace=workspace, user=user, include_former=include_former
     )
@@ -118,7 +117,6 @@ def decisions(
     as_csv: Csv = False,
 ) -> None:
     """The service keeps them only if it runs with `--decision-log database`."""
-    require_one_form(as_csv, json)
     start = past_time(since, "--since") if since else None
     request = admin_request(
         "ListDecisions",

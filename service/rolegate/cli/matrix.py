@@ -6,7 +6,7 @@ import typer
 
 from rolegate.analysis import who_can as analysis
 from rolegate.analysis.subjects import entries_of
-from rolegate.cli.shared.options import Csv, Json, require_one_form, with_flag_groups
+from rolegate.cli.shared.options import Csv, Json, with_flag_groups
 from rolegate.cli.shared.output import print_csv, print_json, print_table, warn, working
 from rolegate.cli.shared.policies import Source
 from rolegate.model.catalog import KINDS, Entry
@@ -29,8 +29,6 @@ def matrix(
     source: Source,
     json: Json = False,
 ) -> None:
-
-    require_one_form(as_csv, json)
     policy = source.policy()
     with working("Asking about each role"):
         where = (

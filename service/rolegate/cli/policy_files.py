@@ -57,7 +57,6 @@ def init(folder: TargetFolder, example: Example = None, json: Json = False) -> N
     """It has three tools, three roles, one workspace and a test for each role. Replace them with
     your own. Nothing is written if the folder already has one of the files.
     """
-
     if example == "mail":
         source, files = SHIPPED, [*POLICY_FILES, EXPECTATIONS]
         commands = ["validate", "test", "serve"]
@@ -97,7 +96,6 @@ def validate(source: Source, json: Json = False) -> None:
     In a spreadsheet, save as "CSV UTF-8". A title above the first rule is skipped. If it is
     mistaken for a broken rule, start it with #.
     """
-
     folder = source.read()
     tools = len(folder.catalog.tools) if folder.catalog else 0
     valid = not errors_in(folder.problems)
@@ -133,7 +131,6 @@ def casbin(
     the role's other members lose that permission too. Lines with path patterns are also left out;
     use objects for those.
     """
-
     layout = read_model(model.name, _read(model)) if model else None
     with working("Importing the policy"):
         policy = read_policy(_read(file), layout)
@@ -172,7 +169,6 @@ def casbin(
 
 
 def _read(file: Path) -> str:
-
     if not file.is_file():
         raise Error(f"there is no file at {file}")
     return read_text(file)

@@ -68,7 +68,6 @@ def replay(
     argument that only the new catalog binds. To avoid that, bind the arguments before the dry run
     that writes the log.
     """
-
     reader = LogReader()
     with nullcontext(sys.stdin.buffer) if log == "-" else Path(log).open("rb") as file:
         policy = source.policy()

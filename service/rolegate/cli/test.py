@@ -37,7 +37,6 @@ def test(
     junit: Annotated[Path | None, flag("--junit FILE", "Also write a JUnit XML report.")] = None,
     json: Json = False,
 ) -> None:
-
     try:
         if policies is None:
             raise no_policy()

@@ -11,7 +11,7 @@ from rolegate.analysis import who_can as analysis
 from rolegate.analysis.past import Past, who_could
 from rolegate.analysis.who_can import Allowed, Answer, Question
 from rolegate.cli.shared.admin import past_time
-from rolegate.cli.shared.options import Csv, Json, flag, require_one_form, typed, with_flag_groups
+from rolegate.cli.shared.options import Csv, Json, flag, with_flag_groups
 from rolegate.cli.shared.output import errors, out, print_csv, print_json, print_table, working
 from rolegate.cli.shared.policies import Source
 from rolegate.common.own_files import own_files
@@ -21,7 +21,7 @@ from rolegate.model.errors import Error
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.model.objects import ADDRESS
 from rolegate.model.spelling import require_known
-from rolegate.store.credentials.in_workspace import issued
+from rolegate.store.credentials import in_workspace
 from rolegate.store.shipped import enforcers
 from rolegate.store.sql import as_of
 from rolegate.store.sql.sqlite_files import paths_of
@@ -70,12 +70,8 @@ def who_can(
     that time. Changing rules with plain SQL leaves a gap, even if the change was undone. So does
     deleting history, restoring a dump or running SQLite's VACUUM.
     """
-
-    require_one_form(as_csv, json)
     if object_kind and address is None:
         raise Error("--object-kind needs a VALUE after the workspace")
-    if typed(source.context, "include_former") and at is None:
-        raise Error("--include-former needs --at")
     question = Question(tool, address, object_kind or "", "--object-kind")
     doubts: dict[str, str] = {}
     if at is None:
@@ -96,21 +92,19 @@ def who_can(
     raise typer.Exit(2 if doubts else 0 if answer.holders or answer.anyone else 1)
 
 
-def _present(source: Source, question: Question, workspace: str) -> "Answer":
-
+def _present(source: Source, question: Question, workspace: str) -> Answer:
     policy = source.policy()
     tool, target = question.by(policy.catalog)
     require_known("workspace", workspace, policy.workspaces)
     credentials = []
     if url := source.rules_database():
         with opened(url) as connection:
-            credentials = issued(connection, workspace)
+            credentials = in_workspace.issued(connection, workspace)
     holders = analysis.who_can(policy, tool, workspace, target, credentials)
     return Answer.about(tool, target, holders)
 
 
-def _past(source: Source, workspace: str, at: str, former: bool) -> "Past":
-
+def _past(source: Source, workspace: str, at: str, former: bool) -> Past:
     period, files = as_of.period_of(*_times(at)), None
     if source.rules_database() is None:
         files = source.policy()
@@ -132,7 +126,7 @@ def _times(at: str) -> tuple[datetime, datetime | None]:
     return start if "." in at or start.microsecond else start.replace(microsecond=999_999), None
 
 
-def _print_as_text(answer: "Answer", doubts: Mapping[str, str], tool: str, past: bool) -> None:
+def _print_as_text(answer: Answer, doubts: Mapping[str, str], tool: str, past: bool) -> None:
     """`doubts` maps a code to each reason why the answer may be wrong."""
     able, partly, credentials = _sorted_out(answer.holders)
     name, was = printable(tool, 255), "was" if past else "is"
@@ -158,7 +152,7 @@ def _print_as_text(answer: "Answer", doubts: Mapping[str, str], tool: str, past:
         out.print(f"The person {'had to' if past else 'must'} confirm each call.")
 
 
-def _print_as_json(answer: "Answer", doubts: Mapping[str, str]) -> None:
+def _print_as_json(answer: Answer, doubts: Mapping[str, str]) -> None:
     able, partly, credentials = _sorted_out(answer.holders)
     print_json(
         {
@@ -174,7 +168,7 @@ def _print_as_json(answer: "Answer", doubts: Mapping[str, str]) -> None:
     )
 
 
-def _print_as_csv(answer: "Answer", doubts: Mapping[str, str]) -> None:
+def _print_as_csv(answer: Answer, doubts: Mapping[str, str]) -> None:
     """Notes about the whole answer get rows too, since the file may be read on its own."""
     notes = [f"uncertain: {words}" for words in doubts.values()]
     notes += ["the tool is public, so non-members have it too"] * answer.anyone
@@ -188,7 +182,7 @@ def _print_as_csv(answer: "Answer", doubts: Mapping[str, str]) -> None:
         errors.print(f"Uncertain: {printable(words, 2000)}.", style="bold yellow")
 
 
-def _sorted_out(holders: Iterable["Allowed"]) -> list[list["Allowed"]]:
+def _sorted_out(holders: Iterable[Allowed]) -> list[list[Allowed]]:
     """Splits holders into those with full access, those with a part of it, and keys and apps."""
     lists: list[list[Allowed]] = [[], [], []]
     for one in holders:
@@ -203,7 +197,7 @@ def _print_rows(rows: Sequence[Mapping[str, str]]) -> None:
     print_table(header, ([row[column] or "-" for column in columns] for row in rows))
 
 
-def _cells(one: "Allowed", kinds: Sequence[str]) -> dict[str, str]:
+def _cells(one: Allowed, kinds: Sequence[str]) -> dict[str, str]:
     issued = one.credential
     return {
         "user": str(one.subject),
@@ -220,7 +214,7 @@ def _cells(one: "Allowed", kinds: Sequence[str]) -> dict[str, str]:
     }
 
 
-def _grants(one: "Allowed", kinds: Sequence[str]) -> str:
+def _grants(one: Allowed, kinds: Sequence[str]) -> str:
     words = (
         f"{'' if kind == ADDRESS else kind + ' '}{pattern} ({access})"
         for kind, pattern, access in one.granted
@@ -237,7 +231,7 @@ def _written(time: datetime | None) -> str | None:
     return expiry.written(time.astimezone(UTC).replace(microsecond=0)) if time else None
 
 
-def _as_json(one: "Allowed") -> dict[str, object]:
+def _as_json(one: Allowed) -> dict[str, object]:
     fields: dict[str, object] = {
         "group" if one.subject.is_group else "user": one.subject.name,
         "roles": one.roles,

@@ -2,21 +2,19 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from rolegate.cli.shared import options, upstreams
 from rolegate.cli.shared.options import flag, with_flag_groups
-from rolegate.cli.shared.output import out, print_json, print_table
+from rolegate.cli.shared.output import out as out
+from rolegate.cli.shared.output import print_json
+from rolegate.cli.shared.output import print_table as print_table
 from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.model import names
 from rolegate.model.errors import Error
 from rolegate.store.files.writer import write_folder
-
-if TYPE_CHECKING:
-    from rolegate.cli.scan.catalog_draft import Merged
-    from rolegate.cli.scan.catalog_drift import Difference
 
 Against = Annotated[
     Path | None,
@@ -82,8 +80,8 @@ def scan(
     lists only what the token may use.
     """
     source, name = upstream.settings(plaintext=unsafe_plaintext), upstream.name
-    from rolegate.cli.scan.catalog_draft import Drafter, merge
-    from rolegate.cli.scan.catalog_drift import SEE_ALL, drift
+    from rolegate.cli.scan.catalog_draft import Drafter, merge, print_merged
+    from rolegate.cli.scan.catalog_drift import SEE_ALL, drift, print_drift
     from rolegate.cli.scan.listing import entries
     from rolegate.mcp.proxy.upstream.inventory import read_inventory
 
@@ -96,7 +94,9 @@ def scan(
     offering = upstreams.run(read_inventory(source), name)
     listed = entries(offering, name)
     if catalog is not None:
-        _report_drift(drift(listed, catalog, written, name, offering.partial), json)
+        found = drift(listed, catalog, written, name, offering.partial)
+        print_drift(found, json)
+        raise typer.Exit(1 if found else 0)
     if offering.partial:
         raise Error(f"the server listed only some of its {min(offering.partial)}; {SEE_ALL}")
     if not listed:
@@ -109,42 +109,13 @@ def scan(
         merged = merge(before, listed, prefix, trust_hints=unsafe_trust_hints)
         if merged.text != before:
             write_folder(into, {CATALOG: merged.text}, overwrite=True, otherwise="")
-        _report_merge(merged, into / CATALOG, json)
+        print_merged(merged, into / CATALOG, json)
         return
     text = Drafter(prefix, unsafe_trust_hints).catalog(listed)
     if json:
         print_json({"catalog": text, "entries": [entry.report() for entry in listed]})
     else:
         print(text, end="")
-
-
-def _report_drift(found: list["Difference"], json: bool) -> None:
-    if json:
-        print_json({"drift": [difference._asdict() for difference in found]})
-    elif found:
-        print_table(("DRIFT", "KIND", "NAME", "MEANING"), found)
-    else:
-        out.print("The catalog matches the server.")
-    raise typer.Exit(1 if found else 0)
-
-
-def _report_merge(merged: "Merged", file: Path, json: bool) -> None:
-    added = [entry.report() for entry in merged.added]
-    count = f"{len(added)} {'entry' if len(added) == 1 else 'entries'}"
-    if json:
-        print_json({"added": added, "commented_out": merged.commented})
-    elif not added:
-        out.print(f"There is nothing to add to {file}.")
-    elif merged.commented:
-        out.print(
-            f"Added {count} to {file} as comments, since roles may hold the permissions already. "
-            "Uncomment those that they should open."
-        )
-    else:
-        out.print(
-            f"Added {count} to {file}. Review the draft, and grant its permissions to roles. "
-            "A role with * holds them already."
-        )
 
 
 def _read(path: Path) -> str:

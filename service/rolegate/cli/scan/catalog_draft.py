@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import tomlkit
 
-from rolegate.cli.scan.binding_draft import BindingDraft
+from rolegate.cli.scan.bindings import TYPE_OF, BindingDraft
 from rolegate.cli.scan.listing import ListedEntry
-from rolegate.cli.scan.object_guesses import TYPE_OF
+from rolegate.cli.shared.output import out, print_json
 from rolegate.common.text import printable
 from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.formats.toml_file import comment, string
@@ -171,3 +172,22 @@ def _with_kinds(text: str, kinds: dict[str, str]) -> str:
 
 def _after(found: re.Match[str], text: str) -> str:
     return found.string[: found.end()] + text + found.string[found.end() :]
+
+
+def print_merged(merged: Merged, file: Path, json: bool) -> None:
+    added = [entry.report() for entry in merged.added]
+    count = f"{len(added)} {'entry' if len(added) == 1 else 'entries'}"
+    if json:
+        print_json({"added": added, "commented_out": merged.commented})
+    elif not added:
+        out.print(f"There is nothing to add to {file}.")
+    elif merged.commented:
+        out.print(
+            f"Added {count} to {file} as comments, since roles may hold the permissions already. "
+            "Uncomment those that they should open."
+        )
+    else:
+        out.print(
+            f"Added {count} to {file}. Review the draft, and grant its permissions to roles. "
+            "A role with * holds them already."
+        )

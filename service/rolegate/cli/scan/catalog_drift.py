@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from rolegate.cli.scan.binding_draft import NOT_BOUND, BindingDraft
+from rolegate.cli.scan.bindings import NOT_BOUND, BindingDraft
 from rolegate.cli.scan.listing import ListedEntry
+from rolegate.cli.shared.output import out, print_json, print_table
 from rolegate.common.text import printable
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.toml_file import TomlFile, string
@@ -99,3 +100,12 @@ def _reviewed(entry: ListedEntry, file: TomlFile) -> set[str]:
     own = takewhile(lambda line: line.strip() and not line.lstrip("# \t").startswith("["), rest)
     lines = [first, *own] if first.lstrip().startswith("[") else [first]
     return set(re.findall(_STRING, " ".join(_REVIEWED.findall("\n".join(lines)))))
+
+
+def print_drift(found: list[Difference], json: bool) -> None:
+    if json:
+        print_json({"drift": [difference._asdict() for difference in found]})
+    elif found:
+        print_table(("DRIFT", "KIND", "NAME", "MEANING"), found)
+    else:
+        out.print("The catalog matches the server.")

@@ -1,5 +1,6 @@
 """The flags that describe a caller and a call, for `check`, `tools`, `whoami` and `explain`."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from google.protobuf import json_format
@@ -27,19 +28,36 @@ Groups = Annotated[
         "Treat the user as being in this group, as a sign-in token would. May be repeated.",
     ),
 ]
-Pairs = Annotated[
-    list[str] | None,
-    flag(
-        "--arg NAME=VALUE", "One argument of the call, as a string. Repeat a NAME to make a list."
-    ),
-]
-Arguments = Annotated[
-    str | None, flag("--arguments JSON", "The call's arguments, as a JSON object.")
-]
-Confirmed = Annotated[bool, flag("--confirmed", "Assume that the person has confirmed the call.")]
-App = Annotated[
-    str | None, flag("--app APP", "Ask as this connected app of the user's. Needs --server.")
-]
+
+
+@dataclass
+class CallFlags:
+    pairs: Annotated[
+        list[str] | None,
+        flag(
+            "--arg NAME=VALUE",
+            "One argument of the call, as a string. Repeat a NAME to make a list.",
+        ),
+    ] = None
+    as_json: Annotated[
+        str | None, flag("--arguments JSON", "The call's arguments, as a JSON object.")
+    ] = None
+    confirmed: Annotated[
+        bool, flag("--confirmed", "Assume that the person has confirmed the call.")
+    ] = False
+
+    def arguments(self) -> dict[str, Any]:
+        """Returns the call's arguments, from --arg and --arguments together."""
+        arguments = _json_object(self.as_json) if self.as_json else {}
+        values: dict[str, list[str]] = {}
+        for pair in self.pairs or ():
+            name, equals, value = pair.partition("=")
+            if not (name and equals):
+                raise Error(f"--arg takes NAME=VALUE, not {names.quoted(pair)}")
+            if name in arguments:
+                raise Error(f"both --arg and --arguments give {names.quoted(name)}")
+            values.setdefault(name, []).append(value)
+        return arguments | {name: v[0] if len(v) == 1 else v for name, v in values.items()}
 
 
 def narrowed(scopes: list[str] | None) -> common_pb2.Scopes | None:
@@ -53,20 +71,6 @@ def caller_message(
         raise Error("give --group or --app, not both: an app has only its owner's stored groups")
     asserted = map(names.group, groups or ())
     return pb.Caller(user=names.user(user), scopes=narrowed(scopes), app=app, groups=asserted)
-
-
-def call_arguments(pairs: list[str] | None, as_json: str | None) -> dict[str, Any]:
-    """Returns the call's arguments, from --arg and --arguments together."""
-    arguments = _json_object(as_json) if as_json else {}
-    values: dict[str, list[str]] = {}
-    for pair in pairs or ():
-        name, equals, value = pair.partition("=")
-        if not (name and equals):
-            raise Error(f"--arg takes NAME=VALUE, not {names.quoted(pair)}")
-        if name in arguments:
-            raise Error(f"both --arg and --arguments give {names.quoted(name)}")
-        values.setdefault(name, []).append(value)
-    return arguments | {name: v[0] if len(v) == 1 else v for name, v in values.items()}
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -106,11 +106,6 @@ def refuse_typed(context: typer.Context, parameters: Iterable[str], needed: str)
             raise Error(f"--{name.replace('_', '-')} needs {needed}")
 
 
-def require_one_form(as_csv: bool, json: bool) -> None:
-    if as_csv and json:
-        raise Error("give --csv or --json, not both")
-
-
 def no_policy(*others: str) -> Error:
     """Returns the error for a missing --policies. `others` are the flags that could replace it."""
     choices = " or ".join(["--policies DIR", *others])

@@ -63,7 +63,7 @@ def read_database(url: str) -> ParsedPolicy:
         return read_stored(url)
 
 
-def policy_of(folder: "ParsedPolicy") -> "Policy":
+def policy_of(folder: ParsedPolicy) -> Policy:
     """Returns the policy that a service would use. Raises InvalidPolicy if it would not start."""
     invalid = errors_in(folder.problems)
     with working("Indexing the policy"):
@@ -101,7 +101,7 @@ class Citation(TypedDict):
     text: str
 
 
-def cite(folder: "ParsedPolicy", rules: Iterable[Rule]) -> list[Citation]:
+def cite(folder: ParsedPolicy, rules: Iterable[Rule]) -> list[Citation]:
     """Returns the file and line, or the table and row, of each rule."""
     found = ((*folder.location(rule), write_rule(rule)) for rule in rules)
     return [Citation(source=source, line=line, text=text) for source, line, text in found]

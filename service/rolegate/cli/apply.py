@@ -13,18 +13,14 @@ from rolegate.analysis.diff import Diff, compare
 from rolegate.analysis.shared_change import ObjectionKind
 from rolegate.cli import diff
 from rolegate.cli.shared.admin import acting
-from rolegate.cli.shared.options import (
-    DEFAULT_STATE,
-    Database,
-    Everything,
-    Json,
-    State,
-    Yes,
-    database_url,
-    flag,
-)
+from rolegate.cli.shared.options import Everything, Json, Yes, flag, with_flag_groups
 from rolegate.cli.shared.output import agreed, errors, out, print_json, print_problems, working
-from rolegate.cli.shared.policies import exit_invalid, rules_as_json
+from rolegate.cli.shared.policies import (
+    DatabaseFlags,
+    exit_invalid,
+    read_policy_folder,
+    rules_as_json,
+)
 from rolegate.common.text import printable
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import write_rule
@@ -32,7 +28,6 @@ from rolegate.model.errors import Error
 from rolegate.model.names import quoted
 from rolegate.model.problems import errors_in
 from rolegate.model.wording import counted, some_of
-from rolegate.store.files.folder import read_folder
 from rolegate.store.sql import database as sql
 from rolegate.store.sql.plan import Plan
 from rolegate.store.sql.planning import plan_apply
@@ -109,10 +104,10 @@ Force = Annotated[
 ]
 
 
+@with_flag_groups
 def apply(
     policies: Annotated[Path, flag("--policies DIR", "The policy folder to load.")],
-    database: Database = None,
-    state: State = DEFAULT_STATE,
+    database: DatabaseFlags,
     shared_only: SharedOnly = False,
     rename_clashes: RenameClashes = False,
     prefer: Prefer = None,
@@ -155,9 +150,8 @@ def apply(
     """
     if prefer and overwrite:
         raise Error("give --prefer or --unsafe-overwrite, but not both")
-    url = database_url(database, state)
-    with working("Reading the policy"):
-        folder = read_folder(policies)
+    url = database.url()
+    folder = read_policy_folder(policies)
     problems = folder.shared_problems() if shared_only else folder.problems
     if errors_in(problems):
         raise exit_invalid(problems, json)

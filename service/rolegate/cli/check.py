@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rolegate.cli.shared.call_flags import CallFlags, Groups, Scopes, caller_message
+from rolegate.cli.shared.call_flags import CallerFlags, CallFlags
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Database, Json, Policies, flag, refuse_typed, typed
 from rolegate.cli.shared.output import access_word, out, print_fields, print_json, print_table
@@ -21,8 +21,7 @@ if TYPE_CHECKING:
 class _Question(Connection):
     """A connection, with the flags that describe the caller or name a policy to ask instead."""
 
-    group: Groups = None
-    scope: Scopes = None
+    who: CallerFlags
     app: Annotated[
         str | None, flag("--app APP", "Ask as this connected app of the user's. Needs --server.")
     ] = None
@@ -30,7 +29,7 @@ class _Question(Connection):
     database: Database = None
 
     def caller(self, user: str) -> pb.Caller:
-        return caller_message(user, self.scope, self.group, self.app)
+        return self.who.message(user, self.app)
 
     def local_policy(self, context: typer.Context) -> "Policy | None":
         """Returns the policy that the flags name, or None if they name a service."""

@@ -5,20 +5,10 @@ from typing import Annotated, Literal
 import typer
 
 from rolegate.cli.scope_warnings import warn_of_scopes
-from rolegate.cli.shared.admin import (
-    ExpiresIn,
-    OnlyUser,
-    Reader,
-    Writer,
-    account_command,
-    admin_command,
-    end_after,
-    moment,
-    print_outcome,
-)
+from rolegate.cli.shared.admin import Reader, Writer, account_command, admin_command, end_after
 from rolegate.cli.shared.call_flags import Scopes, narrowed
-from rolegate.cli.shared.options import flag
-from rolegate.cli.shared.output import errors
+from rolegate.cli.shared.options import ExpiresIn, OnlyUser, flag
+from rolegate.cli.shared.output import errors, moment
 from rolegate.v1 import account_pb2 as pb
 from rolegate.v1 import workspace_pb2
 from rolegate.v1.common_pb2 import AddressAllowlist, Hold
@@ -71,7 +61,7 @@ def create_key(
         expire_time=end_after(expires_in),
     )
     made = writer.send(writer.client.accounts.CreateApiKey, request)
-    _print_secret(made, writer.json, f"Made {made.key.id}.")
+    _print_secret(writer, made, f"Made {made.key.id}.")
     warn_of_scopes(writer, scope, user, workspaces=[workspace])
 
 
@@ -80,7 +70,7 @@ def rotate_key(writer: Writer, user: str, key_id: str) -> None:
     """Give a key a new secret. The old one stops working."""
     request = pb.RotateApiKeyRequest(user=user, id=key_id)
     made = writer.send(writer.client.accounts.RotateApiKey, request)
-    _print_secret(made, writer.json, "The old secret has ended.")
+    _print_secret(writer, made, "The old secret has ended.")
 
 
 @account_command(keys, "revoke")
@@ -89,7 +79,7 @@ def revoke_key(writer: Writer, user: str, key_id: str) -> None:
     request = pb.RevokeApiKeyRequest(user=user, id=key_id)
     gone = writer.send(writer.client.accounts.RevokeApiKey, request)
     nothing = "Nothing to revoke: no such key of theirs."
-    print_outcome(gone, writer.json, "Revoked." if gone.changed else nothing)
+    writer.print(gone, "Revoked." if gone.changed else nothing)
 
 
 @account_command(keys, "restore")
@@ -100,7 +90,7 @@ def restore_key(writer: Writer, user: str, key_id: str) -> None:
     """
     request = pb.RestoreApiKeyRequest(user=user, id=key_id)
     done = writer.send(writer.client.accounts.RestoreApiKey, request)
-    print_outcome(done, writer.json, "Restored." if done.changed else "Nothing to restore.")
+    writer.print(done, "Restored." if done.changed else "Nothing to restore.")
 
 
 @account_command(keys, "revoke-user")
@@ -108,7 +98,7 @@ def revoke_user(writer: Writer, user: str) -> None:
     """Delete all of a user's keys, connected apps and tokens."""
     request = pb.RevokeUserRequest(user=user)
     gone = writer.send(writer.client.accounts.RevokeUser, request)
-    print_outcome(gone, writer.json, f"Revoked {gone.keys} key(s) and {gone.apps} app(s).")
+    writer.print(gone, f"Revoked {gone.keys} key(s) and {gone.apps} app(s).")
 
 
 @account_command(apps, "list")
@@ -169,7 +159,7 @@ def approve_app(
         never_expires=never_expires,
     )
     approved = writer.send(writer.client.accounts.ApproveApp, request)
-    print_outcome(approved, writer.json, "Approved.")
+    writer.print(approved, "Approved.")
     warn_of_scopes(writer, scope, user, workspaces=workspace)
 
 
@@ -182,7 +172,7 @@ def issue_token(
         user=user, app=app, scopes=narrowed(scope), expire_time=end_after(expires_in)
     )
     issued = writer.send(writer.client.accounts.IssueAppToken, request)
-    _print_secret(issued, writer.json, "Issued.")
+    _print_secret(writer, issued, "Issued.")
     warn_of_scopes(writer, scope, user, app=app)
 
 
@@ -191,7 +181,7 @@ def restore_app(writer: Writer, user: str, app: str, workspace: str) -> None:
     """Let an app that is on hold in a workspace work there again, with its existing tokens."""
     request = pb.RestoreAppRequest(user=user, app=app, workspace=workspace)
     done = writer.send(writer.client.accounts.RestoreApp, request)
-    print_outcome(done, writer.json, "Restored." if done.changed else "Nothing to restore.")
+    writer.print(done, "Restored." if done.changed else "Nothing to restore.")
 
 
 @account_command(apps, "revoke")
@@ -200,7 +190,7 @@ def revoke_app(writer: Writer, user: str, app: str) -> None:
     request = pb.RevokeAppRequest(user=user, app=app)
     gone = writer.send(writer.client.accounts.RevokeApp, request)
     nothing = "Nothing to revoke: no such app of theirs."
-    print_outcome(gone, writer.json, "Revoked." if gone.changed else nothing)
+    writer.print(gone, "Revoked." if gone.changed else nothing)
 
 
 @admin_command(credentials, "list")
@@ -239,7 +229,7 @@ def revoke_credential(
     setattr(request, "key_id" if kind == "key" else "app", name)
     gone = writer.send(writer.client.admin.RevokeCredential, request)
     nothing = f"Nothing to revoke: no such {kind} of theirs there."
-    print_outcome(gone, writer.json, "Revoked." if gone.changed else nothing)
+    writer.print(gone, "Revoked." if gone.changed else nothing)
 
 
 @admin_command(credentials, "restore")
@@ -267,7 +257,7 @@ def restore_credentials(
     if done.still_held:
         why = "are not members" + (", or have more access than you" if writer.as_user else "")
         words += f" {done.still_held} stay(s) on hold, since their owners {why}."
-    print_outcome(done, writer.json, words)
+    writer.print(done, words)
 
 
 def _allowlist(addresses: list[str] | None) -> AddressAllowlist | None:
@@ -291,11 +281,11 @@ def _hold_cell(hold: Hold) -> str:
 
 
 def _print_secret(
+    writer: Writer,
     response: pb.CreateApiKeyResponse | pb.RotateApiKeyResponse | pb.IssueAppTokenResponse,
-    json: bool,
     words: str,
 ) -> None:
     """Prints only the secret on standard output, so that a script can capture it."""
-    if not json:
+    if not writer.json:
         errors.print(f"{words} This secret cannot be shown again:")
-    print_outcome(response, json, response.token)
+    writer.print(response, response.token)

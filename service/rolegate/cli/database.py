@@ -5,17 +5,9 @@ from datetime import UTC, datetime
 
 import typer
 
-from rolegate.cli.shared.options import (
-    DEFAULT_STATE,
-    Database,
-    Json,
-    OverwriteFiles,
-    State,
-    TargetFolder,
-    database_url,
-)
+from rolegate.cli.shared.options import Json, OverwriteFiles, TargetFolder, with_flag_groups
 from rolegate.cli.shared.output import errors, out, print_json, print_problems, say, working
-from rolegate.cli.shared.policies import read_database
+from rolegate.cli.shared.policies import DatabaseFlags, read_database
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.export_file import EXPORTED, write_exported
 from rolegate.formats.rule_file import FILES, write_rules
@@ -30,19 +22,16 @@ from rolegate.store.sql import database as sql
 from rolegate.store.sql.exports import exported_at
 
 
+@with_flag_groups
 def export(
-    folder: TargetFolder,
-    database: Database = None,
-    state: State = DEFAULT_STATE,
-    force: OverwriteFiles = False,
-    json: Json = False,
+    folder: TargetFolder, database: DatabaseFlags, force: OverwriteFiles = False, json: Json = False
 ) -> None:
     """Keep exported.toml with the other files. `apply` uses it to tell your edits from changes made
     in the database after the export.
 
     The database keeps neither CSV comments nor expectations.toml, so an export has neither.
     """
-    stored = read_database(database_url(database, state))
+    stored = read_database(database.url())
     invalid = errors_in(stored.problems)
     with working("Writing the folder"):
         rules = stored.valid_rules()
@@ -68,14 +57,15 @@ def export(
     raise typer.Exit(1 if invalid else 0)
 
 
-def migrate(database: Database = None, state: State = DEFAULT_STATE) -> None:
+@with_flag_groups
+def migrate(database: DatabaseFlags) -> None:
     """`rolegate serve` does this when it starts, so you need this command only to use a database
     that no service of this release has opened yet.
 
     Back the database up first, since a migration cannot be undone. Replicas of an older release
     may be unable to make changes afterwards.
     """
-    with working("Migrating the database"), sql.Database(database_url(database, state)) as opened:
+    with working("Migrating the database"), sql.Database(database.url()) as opened:
         if opened.is_sqlite and not opened.file.exists():
             raise Error(f"there is no database at {opened.file}")
         with opened.reading() as connection:

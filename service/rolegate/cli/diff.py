@@ -14,7 +14,7 @@ from rolegate.analysis.diff import Affected, Diff, Effect, EndChange, EntryChang
 from rolegate.analysis.subjects import Subject
 from rolegate.cli.shared.options import Everything, Json, flag
 from rolegate.cli.shared.output import out, print_json, print_problems, working
-from rolegate.cli.shared.policies import policy_of, read_database
+from rolegate.cli.shared.policies import policy_of, read_database, read_policy_folder
 from rolegate.common.text import printable
 from rolegate.decision.policy import Policy
 from rolegate.model import expiry
@@ -24,7 +24,6 @@ from rolegate.model.errors import Error
 from rolegate.model.objects import ADDRESS
 from rolegate.model.problems import InvalidPolicy
 from rolegate.model.wording import counted, some_of
-from rolegate.store.files.folder import read_folder
 
 _MOST_GROUPS = 30
 _MOST_NAMES = 3
@@ -78,11 +77,7 @@ def diff(
 
 
 def _policy(source: str, side: str) -> Policy:
-    if "://" in source:
-        folder = read_database(source)
-    else:
-        with working(f"Reading {side}"):
-            folder = read_folder(Path(source))
+    folder = read_database(source) if "://" in source else read_policy_folder(Path(source), side)
     try:
         return policy_of(folder)
     except InvalidPolicy as error:

@@ -12,7 +12,7 @@ from rolegate.analysis.explain import Finding
 from rolegate.analysis.explain import explain as findings_of
 from rolegate.analysis.remedies import Remedy, remedies
 from rolegate.app.messages import read_caller
-from rolegate.cli.shared.call_flags import CallFlags, Groups, Scopes, caller_message
+from rolegate.cli.shared.call_flags import CallerFlags, CallFlags
 from rolegate.cli.shared.options import Json, flag, with_flag_groups
 from rolegate.cli.shared.output import errors, out, print_json, working
 from rolegate.cli.shared.policies import (
@@ -56,15 +56,14 @@ def explain(
     workspace: Annotated[str, typer.Argument(metavar="WORKSPACE")],
     tool: Annotated[str, typer.Argument(metavar="TOOL")],
     call: CallFlags,
-    group: Groups = None,
-    scope: Scopes = None,
+    who: CallerFlags,
     kind: Annotated[
         Kind, flag("--kind", "Whether TOOL is a tool, a prompt or a resource.")
     ] = "tool",
     source: Source,
     json: Json = False,
 ) -> None:
-    caller, given = read_caller(caller_message(user, scope, group)), call.arguments()
+    caller, given = read_caller(who.message(user)), call.arguments()
     request = Request(
         caller, workspace, tool, given, kind=kind, selectors=None, confirmed=call.confirmed
     )

@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from rolegate.cli.shared.admin import Editor, OnlyUser, Reader, admin_command
+from rolegate.cli.shared.admin import Editor, Reader, admin_command
+from rolegate.cli.shared.options import OnlyUser
 from rolegate.cli.shared.output import access_word
 from rolegate.v1 import admin_pb2 as pb
 from rolegate.v1.common_pb2 import ACCESS_READ, ACCESS_WRITE

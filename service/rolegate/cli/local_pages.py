@@ -18,7 +18,7 @@ from rolegate.client import AdminRefused, AsyncClient
 from rolegate.common.sockets import is_loopback
 from rolegate.model.errors import Error
 from rolegate.server.listeners import Listener
-from rolegate.server.tokens import Level
+from rolegate.server.tokens import Level, TokenSource, generate_admin_token
 from rolegate.v1.workspace_pb2 import GetAdminAccessRequest
 
 if TYPE_CHECKING:
@@ -86,7 +86,6 @@ async def _serve_demo(bound: socket.socket, url: str, home: Path) -> None:
     from rolegate.demo.site import site
     from rolegate.server.settings import Settings
     from rolegate.server.telemetry.logs import configure_logs
-    from rolegate.server.tokens import Level, TokenSource, generate_admin_token
     from rolegate.server.workers.worker import Ready, work
     from rolegate.store.files.folder import read_folder
     from rolegate.store.shipped import SHIPPED

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
-from rolegate.cli.shared.admin import OnlyUser, moment, past_time
+from rolegate.cli.shared.admin import past_time
 from rolegate.cli.shared.connection import Connection, connected
-from rolegate.cli.shared.options import Csv, Json, flag
+from rolegate.cli.shared.options import Csv, Json, OnlyUser, flag
 from rolegate.cli.shared.output import (
     access_word,
     complain,
+    moment,
     out,
     print_csv,
     print_json,

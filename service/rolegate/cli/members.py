@@ -6,19 +6,10 @@ from typing import Annotated
 
 import typer
 
-from rolegate.cli.shared.admin import (
-    Editor,
-    ExpiresIn,
-    OnlyUser,
-    Reader,
-    admin_command,
-    bare,
-    end_after,
-    moment,
-)
+from rolegate.cli.shared.admin import Editor, Reader, admin_command, bare, end_after
 from rolegate.cli.shared.connection import Connection
-from rolegate.cli.shared.options import flag
-from rolegate.cli.shared.output import warn
+from rolegate.cli.shared.options import ExpiresIn, OnlyUser, flag
+from rolegate.cli.shared.output import moment, warn
 from rolegate.client import RolegateError
 from rolegate.client.paging import whole_groups
 from rolegate.model import names

@@ -3,24 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from rolegate.cli.shared.options import (
-    DEFAULT_ADDRESS,
-    DEFAULT_STATE,
-    Database,
-    Policies,
-    State,
-    database_url,
-    flag,
-    no_policy,
-)
+from rolegate.cli.shared import options
+from rolegate.cli.shared.options import flag
 
 
 def serve(
-    policies: Policies = None,
+    policies: options.Policies = None,
     listen: Annotated[
         list[str],
         flag("--listen ADDRESS", "Serve gRPC at HOST:PORT or unix:PATH. May be repeated."),
-    ] = [DEFAULT_ADDRESS],  # noqa: B006
+    ] = [options.DEFAULT_ADDRESS],  # noqa: B006
     # ROLEGATE_HTTP belongs to `proxy`.
     http: Annotated[
         str | None,
@@ -28,8 +20,8 @@ def serve(
             "--http HOST:PORT", "Also serve AuthZEN over HTTP here.", envvar="ROLEGATE_SERVE_HTTP"
         ),
     ] = None,
-    state: State = DEFAULT_STATE,
-    database: Database = None,
+    state: options.State = options.DEFAULT_STATE,
+    database: options.Database = None,
     rules: Annotated[
         Literal["files", "database"],
         flag("--rules", "Read the rules from the policy folder, or from the database."),
@@ -99,19 +91,20 @@ def serve(
     ROLEGATE_ADMIN_TOKEN. To read one from a file, add _FILE to the variable's name.
     """
     if rules == "files" and policies is None:
-        raise no_policy("--rules database")
+        raise options.no_policy("--rules database")
     from rolegate.app.logs.settings import log_settings
     from rolegate.server import main
     from rolegate.server.listeners import Listener
     from rolegate.server.settings import Settings
     from rolegate.server.tokens import configured_tokens
+    from rolegate.store.sql.urls import default_url
 
     main.serve(
         Settings(
             listeners=tuple(map(Listener.parse, listen)),
             http=Listener.parse(http) if http else None,
             state=state,
-            database=database_url(database, state),
+            database=database or default_url(state),
             rules=rules,
             policies=policies,
             tokens=configured_tokens(),

@@ -4,14 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rolegate.cli.shared.admin import (
-    Editor,
-    Reader,
-    Writer,
-    account_command,
-    admin_command,
-    print_change,
-)
+from rolegate.cli.shared.admin import Editor, Reader, Writer, account_command, admin_command
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Json, Yes, flag
 from rolegate.cli.shared.output import agreed, print_fields, print_json, print_problems
@@ -109,7 +102,7 @@ def create_workspace(
     request = workspace_pb2.CreateWorkspaceRequest(workspace=workspace, owner=owner)
     for pattern in address or ():
         request.addresses.add(address=pattern, access=ACCESS_WRITE)
-    print_change(writer.send(writer.client.admin.CreateWorkspace, request), writer.json)
+    writer.print_change(writer.send(writer.client.admin.CreateWorkspace, request))
 
 
 @admin_command(workspaces, "delete")

@@ -11,13 +11,19 @@ from rich.text import Text
 from rolegate.analysis.expectations import failures
 from rolegate.cli.shared.options import Json, Policies, flag, no_policy
 from rolegate.cli.shared.output import out, print_json, working
-from rolegate.cli.shared.policies import Citation, citation_lines, cite, exit_invalid
+from rolegate.cli.shared.policies import (
+    Citation,
+    citation_lines,
+    cite,
+    exit_invalid,
+    read_policy_folder,
+)
 from rolegate.common.text import printable
 from rolegate.formats.expectations_file import EXPECTATIONS, read_expectations
 from rolegate.model.errors import Error
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
 from rolegate.model.wording import counted
-from rolegate.store.files.folder import read_folder, read_text
+from rolegate.store.files.folder import read_text
 
 
 class _Failure(TypedDict):
@@ -40,8 +46,7 @@ def test(
     try:
         if policies is None:
             raise no_policy()
-        with working("Reading the policy"):
-            folder = read_folder(policies)
+        folder = read_policy_folder(policies)
     except Error as error:
         _write_junit(junit, [], [Problem(EXPECTATIONS, 0, str(error))])
         raise

@@ -10,9 +10,7 @@ from rolegate.cli.proxy.flags import EmbedFlags, HttpFlags, JwtFlags, PoolFlags
 from rolegate.cli.shared import options, upstreams
 from rolegate.cli.shared.connection import TlsFlags
 from rolegate.cli.shared.options import flag, with_flag_groups
-from rolegate.cli.shared.options import typed as typed
 from rolegate.client import AsyncClient, Caller
-from rolegate.client import Tls as Tls
 from rolegate.model import names
 from rolegate.model.errors import Error
 

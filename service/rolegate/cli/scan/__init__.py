@@ -8,9 +8,7 @@ import typer
 
 from rolegate.cli.shared import options, upstreams
 from rolegate.cli.shared.options import flag, with_flag_groups
-from rolegate.cli.shared.output import out as out
 from rolegate.cli.shared.output import print_json
-from rolegate.cli.shared.output import print_table as print_table
 from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.model import names
 from rolegate.model.errors import Error

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Protocol, TypeVar
 
-import grpc
 import typer
 from google.protobuf.timestamp_pb2 import Timestamp
+from grpc import UnaryUnaryMultiCallable
 
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Command, Json, flag
@@ -21,18 +21,6 @@ from rolegate.server.tokens import Level
 
 _UNITS = {"d": "days", "h": "hours", "m": "minutes"}
 
-Actor = Annotated[
-    str, flag("--actor NAME", "The name to record in the history. Default: your login name.")
-]
-OnlyUser = Annotated[str, flag("--user USER", "Only this user.")]
-ExpiresIn = Annotated[
-    str | None,
-    flag(
-        "--expires-in TIME",
-        "Expire after this long, such as 90d, 12h or 15m. Default: set no new expiry.",
-    ),
-]
-
 
 def admin_command(group: typer.Typer, name: str) -> Callable[[Command], Command]:
     """Declares a subcommand that needs the admin token, or --as with the account token."""
@@ -42,10 +30,6 @@ def admin_command(group: typer.Typer, name: str) -> Callable[[Command], Command]
 def account_command(group: typer.Typer, name: str) -> Callable[[Command], Command]:
     """Declares a subcommand that needs the account token."""
     return lambda command: group.command(name)(connected(Level.ACCOUNT)(command))
-
-
-def moment(time: Timestamp) -> str:
-    return f"{time.ToDatetime():%Y-%m-%d %H:%M:%S}Z"
 
 
 def _duration(text: str) -> timedelta | None:
@@ -119,23 +103,32 @@ _Edited = TypeVar("_Edited", bound=_EditResponse)
 
 @dataclass
 class Writer(Connection):
-    """A connection, with the flags of every command that changes keys or apps."""
+    """A connection, with the flags of every command that changes something."""
 
-    actor: Actor = ""
+    actor: Annotated[
+        str, flag("--actor NAME", "The name to record in the history. Default: your login name.")
+    ] = ""
     json: Json = False
 
-    def send(
-        self, method: "grpc.UnaryUnaryMultiCallable[_Sent, _Answer]", request: _Sent
-    ) -> _Answer:
+    def send(self, method: "UnaryUnaryMultiCallable[_Sent, _Answer]", request: _Sent) -> _Answer:
         request.actor = acting(self.actor)
         return self.call(method, request)
 
+    def print(self, response: object, words: str) -> None:
+        if self.json:
+            print_json(response)
+        else:
+            print(words)
+
+    def print_change(self, outcome: _EditResponse) -> None:
+        words = "Changed" if outcome.changed else "Nothing to change"
+        self.print(outcome, f"{words}; revision {outcome.revision}.")
+
 
 @dataclass
-class Editor(Connection):
-    """A connection, with the flags of every command that changes rules."""
+class Editor(Writer):
+    """A writer for the commands that change rules."""
 
-    actor: Actor = ""
     if_revision: Annotated[
         str | None,
         flag(
@@ -143,25 +136,8 @@ class Editor(Connection):
             "Make the change only if the workspace has not changed since this revision.",
         ),
     ] = None
-    json: Json = False
 
-    def change(
-        self, method: "grpc.UnaryUnaryMultiCallable[_Edit, _Edited]", request: _Edit
-    ) -> None:
-        """Sends the request with those flags filled in, and prints the outcome."""
-        request.actor = acting(self.actor)
+    def change(self, method: "UnaryUnaryMultiCallable[_Edit, _Edited]", request: _Edit) -> None:
         if self.if_revision is not None:
             request.if_revision = self.if_revision
-        print_change(self.call(method, request), self.json)
-
-
-def print_change(outcome: _EditResponse, json: bool) -> None:
-    words = "Changed" if outcome.changed else "Nothing to change"
-    print_outcome(outcome, json, f"{words}; revision {outcome.revision}.")
-
-
-def print_outcome(response: object, json: bool, words: str) -> None:
-    if json:
-        print_json(response)
-    else:
-        print(words)
+        self.print_change(self.send(method, request))

@@ -21,13 +21,26 @@ Scopes = Annotated[
         "Allow only this permission, if the user's role has it. May be repeated.",
     ),
 ]
-Groups = Annotated[
-    list[str] | None,
-    flag(
-        "--group NAME",
-        "Treat the user as being in this group, as a sign-in token would. May be repeated.",
-    ),
-]
+
+
+@dataclass
+class CallerFlags:
+    groups: Annotated[
+        list[str] | None,
+        flag(
+            "--group NAME",
+            "Treat the user as being in this group, as a sign-in token would. May be repeated.",
+        ),
+    ] = None
+    scopes: Scopes = None
+
+    def message(self, user: str, app: str | None = None) -> pb.Caller:
+        if self.groups and app is not None:
+            raise Error(
+                "give --group or --app, not both: an app has only its owner's stored groups"
+            )
+        scopes, groups = narrowed(self.scopes), map(names.group, self.groups or ())
+        return pb.Caller(user=names.user(user), scopes=scopes, app=app, groups=groups)
 
 
 @dataclass
@@ -62,15 +75,6 @@ class CallFlags:
 
 def narrowed(scopes: list[str] | None) -> common_pb2.Scopes | None:
     return common_pb2.Scopes(permissions=scopes) if scopes else None
-
-
-def caller_message(
-    user: str, scopes: list[str] | None, groups: list[str] | None, app: str | None = None
-) -> pb.Caller:
-    if groups and app is not None:
-        raise Error("give --group or --app, not both: an app has only its owner's stored groups")
-    asserted = map(names.group, groups or ())
-    return pb.Caller(user=names.user(user), scopes=narrowed(scopes), app=app, groups=asserted)
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -132,8 +132,8 @@ def connected(needs: Level, *, delegable: bool = False) -> Callable[[Command], C
         first, *_ = inspect.signature(command).parameters.values()
         common, group = flags_of(Connection), flags_of(first.annotation)
         flags = [one for one in flags_of(command) if one.name not in fixed]
-        # --help lists the command's own flags, then the subclass's, then the connection's.
-        flags.sort(key=lambda one: (one in common, one in group))
+        # --help lists the command's own flags, the subclass's (--json last), and the connection's.
+        flags.sort(key=lambda f: (f in common, f in group, f in group and f.name == "json"))
         return with_flag_groups(command, flags, **fixed)
 
     return wrap

@@ -22,6 +22,50 @@ def flag(usage: str, help: str, *, envvar: str = "", **settings: Any) -> Any:
     return typer.Option(name, help=help, metavar=metavar or None, envvar=envvar, **settings)
 
 
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+DEFAULT_STATE = platformdirs.user_state_path("rolegate")
+
+Json = Annotated[bool, flag("--json", "Print JSON.")]
+Csv = Annotated[bool, flag("--csv", "Print CSV, for a spreadsheet.")]
+Policies = Annotated[
+    Path | None, flag("--policies DIR", "The policy folder. `rolegate init DIR` writes one.")
+]
+Database = Annotated[
+    str | None,
+    flag("--database URL", "The database: sqlite:///FILE or postgresql://USER@HOST/NAME."),
+]
+State = Annotated[
+    Path,
+    flag("--state DIR", "The folder that holds the default SQLite database and the admin token."),
+]
+OnlyUser = Annotated[str, flag("--user USER", "Only this user.")]
+ExpiresIn = Annotated[
+    str | None,
+    flag(
+        "--expires-in TIME",
+        "Expire after this long, such as 90d, 12h or 15m. Default: set no new expiry.",
+    ),
+]
+Server = Annotated[
+    str, flag("--server ADDRESS", "The address of a running service: HOST:PORT or unix:PATH.")
+]
+UnsafePlaintext = Annotated[
+    bool, flag("--unsafe-plaintext", "Allow connections to another machine without TLS.")
+]
+TargetFolder = Annotated[Path, typer.Argument(help="The folder to write.", metavar="DIR")]
+Yes = Annotated[bool, flag("--yes", "Do not ask for confirmation.")]
+OverwriteFiles = Annotated[bool, flag("--force", "Overwrite the policy files in DIR.")]
+Everything = Annotated[
+    bool, flag("--all", "List every name and change. By default, long lists are cut short.")
+]
+
+
+def no_policy(*others: str) -> Error:
+    """Returns the error for a missing --policies. `others` are the flags that could replace it."""
+    choices = " or ".join(["--policies DIR", *others])
+    return Error(f"no policy is named: give {choices}; `rolegate init DIR` writes a starter folder")
+
+
 def flags_of(function: Callable[..., object]) -> list[Parameter]:
     """Returns the function's parameters, with the fields of each dataclass in its place."""
     flags = []
@@ -68,51 +112,8 @@ def typed(context: typer.Context, parameter: str) -> bool:
     return source is not None and source.name == "COMMANDLINE"
 
 
-DEFAULT_ADDRESS = "127.0.0.1:50051"
-DEFAULT_STATE = platformdirs.user_state_path("rolegate")
-
-Json = Annotated[bool, flag("--json", "Print JSON.")]
-Csv = Annotated[bool, flag("--csv", "Print CSV, for a spreadsheet.")]
-Policies = Annotated[
-    Path | None, flag("--policies DIR", "The policy folder. `rolegate init DIR` writes one.")
-]
-Database = Annotated[
-    str | None,
-    flag("--database URL", "The database: sqlite:///FILE or postgresql://USER@HOST/NAME."),
-]
-State = Annotated[
-    Path,
-    flag("--state DIR", "The folder that holds the default SQLite database and the admin token."),
-]
-
-Server = Annotated[
-    str, flag("--server ADDRESS", "The address of a running service: HOST:PORT or unix:PATH.")
-]
-UnsafePlaintext = Annotated[
-    bool, flag("--unsafe-plaintext", "Allow connections to another machine without TLS.")
-]
-TargetFolder = Annotated[Path, typer.Argument(help="The folder to write.", metavar="DIR")]
-Yes = Annotated[bool, flag("--yes", "Do not ask for confirmation.")]
-OverwriteFiles = Annotated[bool, flag("--force", "Overwrite the policy files in DIR.")]
-Everything = Annotated[
-    bool, flag("--all", "List every name and change. By default, long lists are cut short.")
-]
-
-
 def refuse_typed(context: typer.Context, parameters: Iterable[str], needed: str) -> None:
     """Raises Error if one of these flags was typed. Call it when the flag `needed` is absent."""
     for name in parameters:
         if typed(context, name):
             raise Error(f"--{name.replace('_', '-')} needs {needed}")
-
-
-def no_policy(*others: str) -> Error:
-    """Returns the error for a missing --policies. `others` are the flags that could replace it."""
-    choices = " or ".join(["--policies DIR", *others])
-    return Error(f"no policy is named: give {choices}; `rolegate init DIR` writes a starter folder")
-
-
-def database_url(database: str | None, state: Path) -> str:
-    from rolegate.store.sql.urls import default_url
-
-    return database or default_url(state)

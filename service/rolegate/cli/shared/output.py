@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
@@ -99,6 +100,10 @@ def print_fields(**fields: str) -> None:
     width = max(map(len, fields)) + 2
     for name, value in fields.items():
         out.print(Text.assemble((name.ljust(width), "bold"), value or "none"))
+
+
+def moment(time: Timestamp) -> str:
+    return f"{time.ToDatetime():%Y-%m-%d %H:%M:%S}Z"
 
 
 def access_word(access: common_pb2.Access.ValueType) -> str:

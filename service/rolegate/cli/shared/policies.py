@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import TypedDict
 
 import typer
 from rich.text import Text
 
-from rolegate.cli.shared.options import Database, Policies, no_policy, typed
+from rolegate.cli.shared.options import DEFAULT_STATE, Database, Policies, State, no_policy, typed
 from rolegate.cli.shared.output import errors, out, print_json, print_problems, working
 from rolegate.common.text import printable
 from rolegate.decision.policy import Policy
@@ -38,8 +39,7 @@ class Source:
         if self.policies is None:
             has_server = "server" in self.context.params
             raise no_policy("--database URL", *["--server ADDRESS"] * has_server)
-        with working("Reading the policy"):
-            return read_folder(self.policies)
+        return read_policy_folder(self.policies)
 
     def rules_database(self) -> str | None:
         """Returns the database's URL if the rules are to be read from there, or else None."""
@@ -54,6 +54,22 @@ class Source:
                 "ROLEGATE_RULES is database, so give --database URL, or type --policies DIR"
             )
         return self.database if chosen else None
+
+
+@dataclass
+class DatabaseFlags:
+    database: Database = None
+    state: State = DEFAULT_STATE
+
+    def url(self) -> str:
+        from rolegate.store.sql.urls import default_url
+
+        return self.database or default_url(self.state)
+
+
+def read_policy_folder(path: Path, name: str = "the policy") -> ParsedPolicy:
+    with working(f"Reading {name}"):
+        return read_folder(path)
 
 
 def read_database(url: str) -> ParsedPolicy:

@@ -98,9 +98,8 @@ class _LazyCommands(Mapping[str, Any]):
                 subcommand.cls = CheckedCommand
             parent.add_typer(code, name=name, help=command.summary)
         else:
-            details = (getdoc(code) or "").removeprefix(command.summary).strip()
             settings = {"allow_interspersed_args": not command.runs_a_program}
-            help = f"{command.summary}\n\n{details}"
+            help = f"{command.summary}\n\n{getdoc(code) or ''}"
             parent.command(name, cls=CheckedCommand, help=help, context_settings=settings)(code)
         return typer.main.get_group(parent).commands[name]
 

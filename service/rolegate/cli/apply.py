@@ -1,7 +1,6 @@
 """`rolegate apply`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -302,7 +301,7 @@ def _as_json(plan: Plan, found: Diff, credentials: CredentialDiff) -> dict[str, 
     return {
         "added": rules_as_json(plan.added),
         "removed": rules_as_json(plan.removed),
-        "invalid_rows": [asdict(problem) for problem in plan.invalid_rows],
+        "invalid_rows": plan.invalid_rows,
         "catalog_changed": plan.catalog_changed,
         "kept": {
             "added": rules_as_json(plan.kept.added),

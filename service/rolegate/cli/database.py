@@ -1,6 +1,5 @@
 """`rolegate export` and `rolegate migrate`."""
 
-from dataclasses import asdict
 from datetime import UTC, datetime
 
 import typer
@@ -48,7 +47,7 @@ def export(
         write_folder(folder, texts, overwrite=force, otherwise="--force overwrites them")
     if json:
         report = {"files": list(texts), "rules": len(rules), "revision": stored.revision}
-        print_json(report | {"problems": [asdict(problem) for problem in invalid]})
+        print_json(report | {"problems": invalid})
     else:
         say(f"Wrote {counted(len(rules), 'rule')} in {folder}.")
         if invalid:

@@ -1,7 +1,6 @@
 """`rolegate init`, `validate` and `import`."""
 
 import shlex
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -155,7 +154,7 @@ def casbin(
 
     if json:
         report = {"files": list(texts), "rules": len(imported.rules), "roles": imported.roles}
-        print_json(report | {"problems": [asdict(problem) for problem in left]})
+        print_json(report | {"problems": left})
         raise typer.Exit(1 if left else 0)
     print_problems(left)
     wrote = f"{counted(len(imported.rules), 'rule')} in {folder}" if texts else "nothing"

@@ -85,9 +85,7 @@ def serve(
         flag("--log-level", "Log only messages of this level or above."),
     ] = "info",
 ) -> None:
-    """Run the service.
-
-    Caller tokens come from ROLEGATE_FRONTEND_TOKEN, ROLEGATE_ACCOUNT_TOKEN and
+    """Caller tokens come from ROLEGATE_FRONTEND_TOKEN, ROLEGATE_ACCOUNT_TOKEN and
     ROLEGATE_ADMIN_TOKEN. To read one from a file, add _FILE to the variable's name.
     """
     if rules == "files" and policies is None:

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
@@ -35,13 +36,15 @@ def complain(message: str) -> None:
 
 
 def print_json(report: object) -> None:
-    """Prints JSON. A protobuf message in `report` gets the field names of its .proto file."""
+    """Prints JSON. `report` may hold problems, and protobuf messages, named as in their .proto."""
     print(json.dumps(report, indent=2, ensure_ascii=False, default=_fields))
 
 
-def _fields(message: Message) -> object:
+def _fields(value: Message | Problem) -> object:
+    if isinstance(value, Problem):
+        return asdict(value)
     return MessageToDict(
-        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+        value, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
     )
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
@@ -93,7 +93,7 @@ def policy_of(folder: ParsedPolicy) -> Policy:
 
 
 def problems_report(problems: Sequence[Problem]) -> dict[str, object]:
-    return {"valid": not errors_in(problems), "problems": [asdict(p) for p in problems]}
+    return {"valid": not errors_in(problems), "problems": problems}
 
 
 def print_invalid(problems: Sequence[Problem]) -> None:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 class _Question(Connection):
     """A connection, with the flags that describe the caller or name a policy to ask instead."""
 
+    context: typer.Context
     who: CallerFlags
     app: Annotated[
         str | None, flag("--app APP", "Ask as this connected app of the user's. Needs --server.")
@@ -31,30 +32,24 @@ class _Question(Connection):
     def caller(self, user: str) -> pb.Caller:
         return self.who.message(user, self.app)
 
-    def local_policy(self, context: typer.Context) -> "Policy | None":
+    def local_policy(self) -> "Policy | None":
         """Returns the policy that the flags name, or None if they name a service."""
-        named = typed(context, "policies") or typed(context, "database")
-        if named and typed(context, "server"):
+        named = typed(self.context, "policies") or typed(self.context, "database")
+        if named and typed(self.context, "server"):
             raise Error("give --server, or --policies or --database, not both")
         if self.server and not named:
             return None
         if self.app is not None:
             raise Error("--app needs --server, since the service keeps the approvals")
-        refuse_typed(context, vars(self.tls), "--server")
+        refuse_typed(self.context, vars(self.tls), "--server")
         from rolegate.cli.shared.policies import Source
 
-        return Source(context, self.policies, self.database).policy()
+        return Source(self.context, self.policies, self.database).policy()
 
 
 @connected(Level.FRONTEND)
 def check(
-    question: _Question,
-    context: typer.Context,
-    user: str,
-    workspace: str,
-    tool: str,
-    call: CallFlags,
-    json: Json = False,
+    question: _Question, user: str, workspace: str, tool: str, call: CallFlags, json: Json = False
 ) -> None:
     """Use --policies or --database to decide by those rules, or --server to ask a service."""
     request = pb.CheckInvokeRequest(
@@ -65,7 +60,7 @@ def check(
         confirmed=call.confirmed,
     )
     request.arguments.update(call.arguments())
-    if policy := question.local_policy(context):
+    if policy := question.local_policy():
         from rolegate.app import answers, messages
         from rolegate.decision.decide import decide
 
@@ -83,11 +78,9 @@ def check(
 
 
 @connected(Level.FRONTEND)
-def tools(
-    question: _Question, context: typer.Context, user: str, workspace: str, json: Json = False
-) -> None:
+def tools(question: _Question, user: str, workspace: str, json: Json = False) -> None:
     request = pb.ListAllowedToolsRequest(caller=question.caller(user), workspace=workspace)
-    if policy := question.local_policy(context):
+    if policy := question.local_policy():
         from rolegate.app import answers, messages
 
         encoded = answers.list_tools(policy, messages.read_caller(request.caller), workspace)
@@ -103,12 +96,10 @@ def tools(
 
 
 @connected(Level.FRONTEND)
-def whoami(
-    question: _Question, context: typer.Context, user: str, workspace: str, json: Json = False
-) -> None:
+def whoami(question: _Question, user: str, workspace: str, json: Json = False) -> None:
     """It also says why each of the other tools is hidden from them."""
     request = pb.WhoAmIRequest(caller=question.caller(user), workspace=workspace)
-    if policy := question.local_policy(context):
+    if policy := question.local_policy():
         from rolegate.app import answers, messages
 
         me = answers.who_am_i(policy, messages.read_caller(request.caller), workspace)

@@ -36,7 +36,7 @@ def export(
         rules = stored.valid_rules()
         texts = {CATALOG: without_notes(stored.texts[CATALOG])}
         texts |= {name: write_rules(model, rules) for model, name in FILES.items()}
-        # An empty optional file is written only to clear the grants in an earlier export's.
+        # An empty optional file is written only to replace one that an earlier export left.
         for name in texts.keys() - required_files(stored.catalog):
             if not (texts[name] or (folder / name).exists()):
                 del texts[name]

@@ -12,17 +12,11 @@ from rolegate.analysis.explain import Finding
 from rolegate.analysis.explain import explain as findings_of
 from rolegate.analysis.remedies import Remedy, remedies
 from rolegate.app.messages import read_caller
+from rolegate.cli.shared import policies
 from rolegate.cli.shared.call_flags import CallerFlags, CallFlags
 from rolegate.cli.shared.options import Json, flag, with_flag_groups
 from rolegate.cli.shared.output import errors, out, print_json, working
-from rolegate.cli.shared.policies import (
-    Citation,
-    Source,
-    citation_lines,
-    cite,
-    policy_of,
-    rules_as_json,
-)
+from rolegate.cli.shared.policies import Citation, Source, citation_lines, cite
 from rolegate.common.selectors import Tree, parse
 from rolegate.common.text import printable
 from rolegate.decision.decide import decide
@@ -68,7 +62,7 @@ def explain(
         caller, workspace, tool, given, kind=kind, selectors=None, confirmed=call.confirmed
     )
     folder = source.read()
-    policy = policy_of(folder)
+    policy = policies.policy_of(folder)
     with working("Deciding"):
         decision = decide(policy, request, traced=True)
         refusal, entry = decision.refusal, decision.entry
@@ -169,7 +163,7 @@ def _remedies_text(ways: list[Remedy]) -> Text:
 
 def _remedy_json(way: Remedy) -> dict[str, object]:
     return {
-        "lines": rules_as_json(way.rules),
+        "lines": policies.rules_as_json(way.rules),
         "sufficient": way.sufficient,
         "other_tools": way.other_entries,
         "other_members": way.other_people,

@@ -4,19 +4,11 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
+from rolegate.cli.shared import output
 from rolegate.cli.shared.admin import past_time
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import Csv, Json, OnlyUser, flag
-from rolegate.cli.shared.output import (
-    access_word,
-    complain,
-    moment,
-    out,
-    print_csv,
-    print_json,
-    print_table,
-    warn,
-)
+from rolegate.cli.shared.output import access_word, complain, moment, out, warn
 from rolegate.client.requests import admin_request
 from rolegate.common.text import printable
 from rolegate.server.tokens import Level
@@ -50,9 +42,10 @@ def history(
     found = connection.list_all(connection.client.admin.ListHistory, request, "entries", limit + 1)
     entries, more = found.entries[:limit], len(found.entries) > limit
     if json:
-        print_json({"entries": entries})
+        output.print_json({"entries": entries})
     elif as_csv:
-        print_csv([_HISTORY_COLUMNS, *(row for entry in entries for row in _entry_rows(entry))])
+        rows = (row for entry in entries for row in _entry_rows(entry))
+        output.print_csv([_HISTORY_COLUMNS, *rows])
     else:
         for entry in entries:
             _print_entry(entry)
@@ -137,11 +130,11 @@ def decisions(
     more = len(found.decisions) > limit
     del found.decisions[limit:]
     if json:
-        print_json(found)
+        output.print_json(found)
     elif as_csv:
-        print_csv([_DECISION_HEADER, *map(_decision_row, found.decisions)])
+        output.print_csv([_DECISION_HEADER, *map(_decision_row, found.decisions)])
     else:
-        print_table(_DECISION_HEADER, map(_decision_row, found.decisions))
+        output.print_table(_DECISION_HEADER, map(_decision_row, found.decisions))
     _warn_if_incomplete(found, start)
     if not found.decisions:
         _say_if_former(connection, workspace, include_former)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Annotated
 
 import typer
@@ -17,18 +18,37 @@ from rolegate.model.errors import Error
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.v1 import admin_pb2 as pb
 
-Roles = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="ROLE",
-        help="The roles to give. Without --expires-in, a role that they already have keeps its "
-        "expiry. A new role expires when the roles that it replaces would have or, if it "
-        "replaces none, with their last role.",
-    ),
-]
-Permanent = Annotated[
-    list[str] | None, flag("--permanent ROLE", "Give this role with no expiry. May be repeated.")
-]
+
+@dataclass
+class _Roles:
+    """The arguments of `members set` and `groups set`."""
+
+    role: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="ROLE",
+            help="The roles to give. Without --expires-in, a role that they already have keeps its "
+            "expiry. A new role expires when the roles that it replaces would have or, if it "
+            "replaces none, with their last role.",
+        ),
+    ] = None
+    expires_in: ExpiresIn = None
+    permanent: Annotated[
+        list[str] | None,
+        flag("--permanent ROLE", "Give this role with no expiry. May be repeated."),
+    ] = None
+
+    def request(self, workspace: str, user: str) -> pb.SetMemberRequest:
+        named = dict.fromkeys(map(bare, self.role or ()))
+        lasting = dict.fromkeys(map(bare, self.permanent or ()))
+        if not named and (self.expires_in is not None or not lasting):
+            raise Error("name at least one role")
+        request = pb.SetMemberRequest(workspace=workspace, user=user, permanent_roles=lasting)
+        if end := end_after(self.expires_in):
+            request.timed_roles.extend(pb.TimedRole(role=role, expire_time=end) for role in named)
+        else:
+            request.roles.extend(role for role in named if role not in lasting)
+        return request
 
 
 def _group_name(group: str) -> str:
@@ -54,21 +74,13 @@ def list_members(reader: Reader, workspace: str, user: OnlyUser = "") -> None:
 
 
 @admin_command(members, "set")
-def set_member(
-    editor: Editor,
-    user: str,
-    workspace: str,
-    role: Roles = None,
-    expires_in: ExpiresIn = None,
-    permanent: Permanent = None,
-) -> None:
+def set_member(editor: Editor, user: str, workspace: str, roles: _Roles) -> None:
     """Replace a user's roles in a workspace. They stay in their groups."""
-    request = _set_member_request(workspace, user, role, expires_in, permanent)
-    editor.change(editor.client.admin.SetMember, request)
+    editor.change(editor.client.admin.SetMember, roles.request(workspace, user))
     member = _member_now(editor, workspace, user)
     for held in _group_roles(member):
         warn(f"{user} also holds {held}.")
-    if expires_in is None:
+    if roles.expires_in is None:
         _print_ends(user, {timed.role: timed for timed in member.timed_roles})
 
 
@@ -94,20 +106,13 @@ def list_groups(reader: Reader, workspace: str) -> None:
 
 
 @admin_command(groups, "set")
-def set_group(
-    editor: Editor,
-    group: Group,
-    workspace: str,
-    role: Roles = None,
-    expires_in: ExpiresIn = None,
-    permanent: Permanent = None,
-) -> None:
+def set_group(editor: Editor, group: Group, workspace: str, roles: _Roles) -> None:
     """Replace a group's roles."""
     user = GROUP_PREFIX + group
-    request = _set_member_request(workspace, user, role, expires_in, permanent)
+    request = roles.request(workspace, user)
     _require_groups(editor, workspace)
     editor.change(editor.client.admin.SetMember, request)
-    if expires_in is None:
+    if roles.expires_in is None:
         _print_ends(user, {t.role: t for t in _group_now(editor, workspace, group).timed_roles})
 
 
@@ -169,25 +174,6 @@ def _require_groups(connection: Connection, workspace: str) -> None:
     """Fails if the catalog has groups switched off, where "group:NAME" would be a user's id."""
     request = pb.ListGroupsRequest(workspace=workspace, page_size=1)
     connection.call(connection.client.admin.ListGroups, request)
-
-
-def _set_member_request(
-    workspace: str,
-    user: str,
-    roles: list[str] | None,
-    expires_in: str | None,
-    permanent: list[str] | None,
-) -> pb.SetMemberRequest:
-    """Builds the request from a command's ROLE arguments, --expires-in and --permanent."""
-    named, lasting = (dict.fromkeys(map(bare, some or ())) for some in (roles, permanent))
-    if not named and (expires_in is not None or not lasting):
-        raise Error("name at least one role")
-    request = pb.SetMemberRequest(workspace=workspace, user=user, permanent_roles=lasting)
-    if end := end_after(expires_in):
-        request.timed_roles.extend(pb.TimedRole(role=role, expire_time=end) for role in named)
-    else:
-        request.roles.extend(role for role in named if role not in lasting)
-    return request
 
 
 def _member_now(connection: Connection, workspace: str, user: str) -> pb.Member:

@@ -7,14 +7,8 @@ from typing import Annotated, Literal
 import typer
 
 from rolegate.analysis.casbin_import import convert
-from rolegate.cli.shared.options import (
-    Json,
-    OverwriteFiles,
-    TargetFolder,
-    flag,
-    typed,
-    with_flag_groups,
-)
+from rolegate.cli.shared import options
+from rolegate.cli.shared.options import Json, flag, typed, with_flag_groups
 from rolegate.cli.shared.output import out, print_json, print_problems, say, working
 from rolegate.cli.shared.policies import Source, print_invalid, problems_report
 from rolegate.common.text import printable
@@ -52,7 +46,7 @@ Workspace = Annotated[
 import_ = typer.Typer(no_args_is_help=True)
 
 
-def init(folder: TargetFolder, example: Example = None, json: Json = False) -> None:
+def init(folder: options.TargetFolder, example: Example = None, json: Json = False) -> None:
     """It has three tools, three roles, one workspace and a test for each role. Replace them with
     your own. Nothing is written if the folder already has one of the files.
     """
@@ -114,10 +108,10 @@ def validate(source: Source, json: Json = False) -> None:
 def casbin(
     context: typer.Context,
     file: PolicyFile,
-    folder: TargetFolder = Path("policy"),
+    folder: options.TargetFolder = Path("policy"),
     model: Model = None,
     workspace: Workspace = "default",
-    force: OverwriteFiles = False,
+    force: options.OverwriteFiles = False,
     json: Json = False,
 ) -> None:
     """Import a Casbin RBAC policy, with or without domains. Exits 1 if some lines could not be

@@ -80,8 +80,8 @@ def flags_of(function: Callable[..., object]) -> list[Parameter]:
 def with_flag_groups(command: Command, flags: Sequence[Parameter] = (), **fixed: object) -> Command:
     """Lets a command take a group of flags as one parameter, whose type is a dataclass.
 
-    Typer is shown `flags`, or else those of `flags_of(command)`. Any field that is left out of
-    `flags` needs a value in `fixed`.
+    Typer sees each field as a flag, so no two fields of one command may share a name. Pass `flags`
+    to reorder them or leave some out. `fixed` gives the values of those that are left out.
     """
 
     @wraps(command)

@@ -59,6 +59,7 @@ def test_each_value_of_a_repeated_argument_is_checked():
         ("members remove a b --as olga --actor x", {}, "--actor has no effect beside --as"),
         ("export out --state s", {"ROLEGATE_DATABASE": "sqlite:///a"}, "beside ROLEGATE_DATABASE"),
         ("apply --policies p --state s --database d", {}, "--state has no effect"),
+        ("migrate --state s --database d", {}, "--state has no effect"),
         ("apply --policies p --rename-clashes", {}, "--rename-clashes needs --shared-only"),
         ("scan --against c --prefix p -- true", {}, "--prefix has no effect"),
         ("history --include-former", {}, "--include-former needs --workspace"),

@@ -15,7 +15,7 @@ from rolegate.model.errors import Error
 # commands means all of them.
 _EXCLUDES = [
     ("--actor", "--as", ()),
-    ("--state", "--database", ("apply", "export")),
+    ("--state", "--database", ("apply", "export", "migrate")),
     ("--prefix", "--against", ("scan",)),
     ("--unsafe-trust-hints", "--against", ("scan",)),
 ]

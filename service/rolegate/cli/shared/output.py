@@ -36,7 +36,7 @@ def complain(message: str) -> None:
 
 
 def print_json(report: object) -> None:
-    """Prints JSON. `report` may hold problems and protobuf messages, which keep their field names."""
+    """Prints JSON. Problems and protobuf messages in `report` keep their field names."""
     print(json.dumps(report, indent=2, ensure_ascii=False, default=_fields))
 
 

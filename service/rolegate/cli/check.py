@@ -1,22 +1,13 @@
 """`rolegate check`, `tools` and `whoami`. Each asks a policy folder, a database or a service."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rolegate.cli.shared.call_flags import (
-    App,
-    Arguments,
-    Confirmed,
-    Groups,
-    Pairs,
-    Scopes,
-    call_arguments,
-    caller_message,
-)
+from rolegate.cli.shared.call_flags import CallerFlags, CallFlags
 from rolegate.cli.shared.connection import Connection, connected
-from rolegate.cli.shared.options import Database, Json, Policies, typed
+from rolegate.cli.shared.options import Database, Json, Policies, flag, refuse_typed, typed
 from rolegate.cli.shared.output import access_word, out, print_fields, print_json, print_table
 from rolegate.model.errors import Error
 from rolegate.server.tokens import Level
@@ -30,44 +21,35 @@ if TYPE_CHECKING:
 class _Question(Connection):
     """A connection, with the flags that describe the caller or name a policy to ask instead."""
 
-    group: Groups = None
-    scope: Scopes = None
-    app: App = None
+    context: typer.Context
+    who: CallerFlags
+    app: Annotated[
+        str | None, flag("--app APP", "Ask as this connected app of the user's. Needs --server.")
+    ] = None
     policies: Policies = None
     database: Database = None
 
     def caller(self, user: str) -> pb.Caller:
-        return caller_message(user, self.scope, self.group, self.app)
+        return self.who.message(user, self.app)
 
-    def local_policy(self, context: typer.Context) -> "Policy | None":
+    def local_policy(self) -> "Policy | None":
         """Returns the policy that the flags name, or None if they name a service."""
-        named = typed(context, "policies") or typed(context, "database")
-        if named and typed(context, "server"):
+        named = typed(self.context, "policies") or typed(self.context, "database")
+        if named and typed(self.context, "server"):
             raise Error("give --server, or --policies or --database, not both")
         if self.server and not named:
             return None
         if self.app is not None:
             raise Error("--app needs --server, since the service keeps the approvals")
-        for name in ("server_tls", "server_ca", "client_cert", "client_key", "unsafe_plaintext"):
-            if typed(context, name):
-                raise Error(f"--{name.replace('_', '-')} needs --server")
-        from rolegate.cli.reports.problems import policy_of
-        from rolegate.cli.shared.sources import read_source
+        refuse_typed(self.context, vars(self.tls), "--server")
+        from rolegate.cli.shared.policies import Source
 
-        return policy_of(read_source(context, self.policies, self.database))
+        return Source(self.context, self.policies, self.database).policy()
 
 
 @connected(Level.FRONTEND)
 def check(
-    question: _Question,
-    context: typer.Context,
-    user: str,
-    workspace: str,
-    tool: str,
-    arg: Pairs = None,
-    arguments: Arguments = None,
-    confirmed: Confirmed = False,
-    json: Json = False,
+    question: _Question, user: str, workspace: str, tool: str, call: CallFlags, json: Json = False
 ) -> None:
     """Use --policies or --database to decide by those rules, or --server to ask a service."""
     request = pb.CheckInvokeRequest(
@@ -75,10 +57,10 @@ def check(
         workspace=workspace,
         tool=tool,
         all_arguments=True,
-        confirmed=confirmed,
+        confirmed=call.confirmed,
     )
-    request.arguments.update(call_arguments(arg, arguments))
-    if policy := question.local_policy(context):
+    request.arguments.update(call.arguments())
+    if policy := question.local_policy():
         from rolegate.app import answers, messages
         from rolegate.decision.decide import decide
 
@@ -96,11 +78,9 @@ def check(
 
 
 @connected(Level.FRONTEND)
-def tools(
-    question: _Question, context: typer.Context, user: str, workspace: str, json: Json = False
-) -> None:
+def tools(question: _Question, user: str, workspace: str, json: Json = False) -> None:
     request = pb.ListAllowedToolsRequest(caller=question.caller(user), workspace=workspace)
-    if policy := question.local_policy(context):
+    if policy := question.local_policy():
         from rolegate.app import answers, messages
 
         encoded = answers.list_tools(policy, messages.read_caller(request.caller), workspace)
@@ -116,12 +96,10 @@ def tools(
 
 
 @connected(Level.FRONTEND)
-def whoami(
-    question: _Question, context: typer.Context, user: str, workspace: str, json: Json = False
-) -> None:
+def whoami(question: _Question, user: str, workspace: str, json: Json = False) -> None:
     """It also says why each of the other tools is hidden from them."""
     request = pb.WhoAmIRequest(caller=question.caller(user), workspace=workspace)
-    if policy := question.local_policy(context):
+    if policy := question.local_policy():
         from rolegate.app import answers, messages
 
         me = answers.who_am_i(policy, messages.read_caller(request.caller), workspace)

@@ -3,25 +3,23 @@
 import shlex
 from collections.abc import Iterator
 from json import dumps
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.text import Text
 
-from rolegate.cli.reports.problems import Citation, citation_lines, cite, policy_of, rules_as_json
-from rolegate.cli.shared.call_flags import (
-    Arguments,
-    Confirmed,
-    Groups,
-    Pairs,
-    Scopes,
-    call_arguments,
-    caller_message,
-)
-from rolegate.cli.shared.options import Database, Json, Policies, flag
+from rolegate.analysis.explain import Finding
+from rolegate.analysis.explain import explain as findings_of
+from rolegate.analysis.remedies import Remedy, remedies
+from rolegate.app.messages import read_caller
+from rolegate.cli.shared import policies
+from rolegate.cli.shared.call_flags import CallerFlags, CallFlags
+from rolegate.cli.shared.options import Json, flag, with_flag_groups
 from rolegate.cli.shared.output import errors, out, print_json, working
+from rolegate.cli.shared.policies import Citation, Source, citation_lines, cite
 from rolegate.common.selectors import Tree, parse
 from rolegate.common.text import printable
+from rolegate.decision.decide import decide
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.lines import shown
 from rolegate.formats.rule_file import FILES, write_rule
@@ -32,11 +30,7 @@ from rolegate.model.names import quoted
 from rolegate.model.request import Request
 from rolegate.model.rules import model_of
 from rolegate.model.wording import counted, some_of
-
-if TYPE_CHECKING:
-    from rolegate.analysis.explain import Finding
-    from rolegate.analysis.remedies import Remedy
-    from rolegate.store.parsed_policy import ParsedPolicy
+from rolegate.store.parsed_policy import ParsedPolicy
 
 _BEYOND_RULES = {
     "unknown_tool": f"No rule can allow this until {CATALOG} has an entry for it.",
@@ -49,35 +43,26 @@ _BEYOND_RULES = {
 }
 
 
+@with_flag_groups
 def explain(
-    context: typer.Context,
+    *,
     user: Annotated[str, typer.Argument(metavar="USER")],
     workspace: Annotated[str, typer.Argument(metavar="WORKSPACE")],
     tool: Annotated[str, typer.Argument(metavar="TOOL")],
-    arg: Pairs = None,
-    arguments: Arguments = None,
-    confirmed: Confirmed = False,
-    group: Groups = None,
-    scope: Scopes = None,
+    call: CallFlags,
+    who: CallerFlags,
     kind: Annotated[
         Kind, flag("--kind", "Whether TOOL is a tool, a prompt or a resource.")
     ] = "tool",
-    policies: Policies = None,
-    database: Database = None,
+    source: Source,
     json: Json = False,
 ) -> None:
-    from rolegate.analysis.explain import explain as findings_of
-    from rolegate.analysis.remedies import remedies
-    from rolegate.app.messages import read_caller
-    from rolegate.cli.shared.sources import read_source
-    from rolegate.decision.decide import decide
-
-    caller, given = read_caller(caller_message(user, scope, group)), call_arguments(arg, arguments)
+    caller, given = read_caller(who.message(user)), call.arguments()
     request = Request(
-        caller, workspace, tool, given, kind=kind, selectors=None, confirmed=confirmed
+        caller, workspace, tool, given, kind=kind, selectors=None, confirmed=call.confirmed
     )
-    folder = read_source(context, policies, database)
-    policy = policy_of(folder)
+    folder = source.read()
+    policy = policies.policy_of(folder)
     with working("Deciding"):
         decision = decide(policy, request, traced=True)
         refusal, entry = decision.refusal, decision.entry
@@ -144,13 +129,13 @@ def _hint(decision: Decision, remaining: Refusal) -> str:
     )
 
 
-def _catalog_line(folder: "ParsedPolicy", kind: Kind, name: str) -> Citation:
+def _catalog_line(folder: ParsedPolicy, kind: Kind, name: str) -> Citation:
     file = TomlFile(CATALOG, folder.texts[CATALOG])
     line = file.locate((f"{kind}s", name))
     return Citation(source=CATALOG, line=line, text=shown(file.lines[line - 1].strip()))
 
 
-def _steps_text(cited: list[tuple["Finding", list[Citation]]]) -> Text:
+def _steps_text(cited: list[tuple[Finding, list[Citation]]]) -> Text:
     text = Text()
     for step, lines in cited:
         text.append(*(("yes  ", "green") if step.passed else ("no   ", "bold red")))
@@ -158,7 +143,7 @@ def _steps_text(cited: list[tuple["Finding", list[Citation]]]) -> Text:
     return text.append("\n")
 
 
-def _remedies_text(ways: list["Remedy"]) -> Text:
+def _remedies_text(ways: list[Remedy]) -> Text:
     text = Text()
     for number, way in enumerate(ways):
         text.append("\n\nOr add:" if number else "\n\nTo allow it, add:")
@@ -176,9 +161,9 @@ def _remedies_text(ways: list["Remedy"]) -> Text:
     return text
 
 
-def _remedy_json(way: "Remedy") -> dict[str, object]:
+def _remedy_json(way: Remedy) -> dict[str, object]:
     return {
-        "lines": rules_as_json(way.rules),
+        "lines": policies.rules_as_json(way.rules),
         "sufficient": way.sufficient,
         "other_tools": way.other_entries,
         "other_members": way.other_people,

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from itertools import pairwise, takewhile
 from typing import Any
 
 from rolegate.cli.shared.options import typed
@@ -14,13 +15,14 @@ from rolegate.model.errors import Error
 # commands means all of them.
 _EXCLUDES = [
     ("--actor", "--as", ()),
-    ("--state", "--database", ("apply", "export")),
+    ("--state", "--database", ("apply", "export", "migrate")),
     ("--prefix", "--against", ("scan",)),
     ("--unsafe-trust-hints", "--against", ("scan",)),
 ]
 # (flag, other flag): the first is useless without the other, on any command that has both.
 _NEEDS = [
     ("--include-former", "--workspace"),
+    ("--include-former", "--at"),
     ("--rename-clashes", "--shared-only"),
     ("--unsafe-http-plaintext", "--http"),
 ]
@@ -38,6 +40,24 @@ _SECRETS = {
 _LIKE_OURS = re.compile(r"ROLE?_?GATE?_?(?!_?UPSTREAM_HEADER_)(.+?)(_FILE)?", re.IGNORECASE)
 
 
+def refuse_empty(arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+    """Raises Error if an argument or a ROLEGATE_ variable is empty.
+
+    `--tls-client-ca "$CA"` with CA unset must fail, and not turn client certificates off.
+    """
+    own = list(takewhile("--".__ne__, arguments))
+    empty = [
+        name for name, value in environment.items() if name.startswith("ROLEGATE_") and not value
+    ]
+    for before, argument in pairwise(["", *own]):
+        if not argument:
+            empty.append(before if before.startswith("--") else "an argument")
+        elif argument.startswith("--") and argument.partition("=")[1:] == ("=", ""):
+            empty.append(argument[:-1])
+    if empty:
+        raise Error(f"{empty[0]} is empty; give it a value, or leave it out")
+
+
 class CheckedCommand(OnceOnlyCommand):
     """The class of every command. It runs the checks below once the arguments are parsed."""
 
@@ -48,7 +68,7 @@ class CheckedCommand(OnceOnlyCommand):
         return rest
 
     def _refuse_useless_flags(self, ctx: Any) -> None:
-        """Only flags on the command line count, since a variable may be set for another command."""
+        """The two tables apply only to typed flags, since a variable may be for another command."""
         flags = {flag.opts[0]: flag for flag in self.params}
         given = {name for name, flag in flags.items() if _is_set(ctx, flag)}
         was_typed = {name for name, flag in flags.items() if typed(ctx, flag.name or "")}
@@ -59,6 +79,9 @@ class CheckedCommand(OnceOnlyCommand):
         for name, other in _NEEDS:
             if name in was_typed and other in flags and other not in given:
                 raise Error(f"{name} needs {other}")
+        for name in ("--csv", "--markdown"):
+            if name in flags and ctx.params[flags[name].name] and ctx.params["json"]:
+                raise Error(f"give {name} or --json, not both")
         # ROLEGATE_AS limits what a change may do, so ignoring it would be unsafe.
         if "ROLEGATE_AS" in os.environ and "--actor" in flags and "--as" not in flags:
             raise Error("this command cannot act for a user, so unset ROLEGATE_AS")

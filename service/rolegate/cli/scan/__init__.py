@@ -1,45 +1,32 @@
 """`rolegate scan`."""
 
-from __future__ import annotations
-
 import re
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from rolegate.cli.shared import options, upstreams
-from rolegate.cli.shared.options import flag
-from rolegate.cli.shared.output import out, print_json, print_table
+from rolegate.cli.shared.options import flag, with_flag_groups
+from rolegate.cli.shared.output import print_json
 from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.model import names
 from rolegate.model.errors import Error
 from rolegate.store.files.writer import write_folder
 
-if TYPE_CHECKING:
-    from rolegate.cli.scan.catalog_drift import Difference
-    from rolegate.cli.scan.catalog_merge import Merged
-
 Against = Annotated[
     Path | None,
-    flag(
-        "--against",
-        "Report how this catalog or policy folder differs from the server.",
-        metavar="PATH",
-    ),
+    flag("--against PATH", "Report how this catalog or policy folder differs from the server."),
 ]
 Into = Annotated[
-    Path | None,
-    flag("--into", "With --name: add the draft to this policy folder's catalog.", metavar="DIR"),
+    Path | None, flag("--into DIR", "With --name: add the draft to this policy folder's catalog.")
 ]
 Prefix = Annotated[
     str | None,
     flag(
-        "--prefix",
+        "--prefix NAME",
         "Call the draft's permissions NAME:read and NAME:write. Default: --name, or the "
         "server's own name.",
-        metavar="NAME",
     ),
 ]
 TrustHints = Annotated[
@@ -51,14 +38,9 @@ TrustHints = Annotated[
 ]
 
 
+@with_flag_groups
 def scan(
-    command: upstreams.Command = None,
-    upstream: upstreams.UpstreamUrl = None,
-    upstream_header: upstreams.UpstreamHeaders = None,
-    env: upstreams.Env = None,
-    no_discover: upstreams.NoDiscover = False,
-    max_message_mib: upstreams.MaxMessage = upstreams.MAX_MESSAGE,
-    name: upstreams.Name = None,
+    upstream: upstreams.UpstreamFlags,
     into: Into = None,
     against: Against = None,
     prefix: Prefix = None,
@@ -95,21 +77,12 @@ def scan(
     If rolegate already guards the server, let scan start it, and it lists everything. At a URL, it
     lists only what the token may use.
     """
-    source = upstreams.source(
-        command,
-        upstream,
-        headers=upstream_header,
-        env=env,
-        no_discover=no_discover,
-        max_message=max_message_mib,
-        plaintext=unsafe_plaintext,
-    )
-    from rolegate.cli.scan.catalog_draft import Drafter
-    from rolegate.cli.scan.catalog_drift import SEE_ALL, drift
+    source, name = upstream.settings(plaintext=unsafe_plaintext), upstream.name
+    from rolegate.cli.scan.catalog_draft import Drafter, merge, print_merged
+    from rolegate.cli.scan.catalog_drift import SEE_ALL, drift, print_drift
     from rolegate.cli.scan.listing import entries
     from rolegate.mcp.proxy.upstream.inventory import read_inventory
 
-    upstreams.check_name(name)
     if prefix is not None:
         names.name(f"{names.name(prefix, '--prefix')}:write", "permission")
     if into and (against or not name):
@@ -119,7 +92,9 @@ def scan(
     offering = upstreams.run(read_inventory(source), name)
     listed = entries(offering, name)
     if catalog is not None:
-        _report_drift(drift(listed, catalog, written, name, offering.partial), json)
+        found = drift(listed, catalog, written, name, offering.partial)
+        print_drift(found, json)
+        raise typer.Exit(1 if found else 0)
     if offering.partial:
         raise Error(f"the server listed only some of its {min(offering.partial)}; {SEE_ALL}")
     if not listed:
@@ -128,49 +103,17 @@ def scan(
     prefix = prefix or "mcp"
 
     if into:
-        from rolegate.cli.scan.catalog_merge import merge
-
         before = _read(into) if (into / CATALOG).exists() else None
         merged = merge(before, listed, prefix, trust_hints=unsafe_trust_hints)
         if merged.text != before:
             write_folder(into, {CATALOG: merged.text}, overwrite=True, otherwise="")
-        _report_merge(merged, into / CATALOG, json)
+        print_merged(merged, into / CATALOG, json)
         return
     text = Drafter(prefix, unsafe_trust_hints).catalog(listed)
     if json:
         print_json({"catalog": text, "entries": [entry.report() for entry in listed]})
     else:
         print(text, end="")
-
-
-def _report_drift(found: list[Difference], json: bool) -> None:
-    if json:
-        print_json({"drift": [asdict(difference) for difference in found]})
-    elif found:
-        rows = ((d.code, d.kind, d.name, d.message) for d in found)
-        print_table(("DRIFT", "KIND", "NAME", "MEANING"), rows)
-    else:
-        out.print("The catalog matches the server.")
-    raise typer.Exit(1 if found else 0)
-
-
-def _report_merge(merged: Merged, file: Path, json: bool) -> None:
-    added = [entry.report() for entry in merged.added]
-    count = f"{len(added)} {'entry' if len(added) == 1 else 'entries'}"
-    if json:
-        print_json({"added": added, "commented_out": merged.commented})
-    elif not added:
-        out.print(f"There is nothing to add to {file}.")
-    elif merged.commented:
-        out.print(
-            f"Added {count} to {file} as comments, since roles may hold the permissions already. "
-            "Uncomment those that they should open."
-        )
-    else:
-        out.print(
-            f"Added {count} to {file}. Review the draft, and grant its permissions to roles. "
-            "A role with * holds them already."
-        )
 
 
 def _read(path: Path) -> str:

@@ -1,7 +1,9 @@
 """Flags that several commands share. Every flag has a ROLEGATE_… variable of the same name."""
 
-from collections.abc import Mapping, Sequence
-from itertools import pairwise, takewhile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import is_dataclass
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,35 +12,14 @@ import typer
 
 from rolegate.model.errors import Error
 
-
-def flag(name: str, help: str, **settings: Any) -> Any:
-    """Declares a flag and its variable, such as --server-ca and ROLEGATE_SERVER_CA."""
-    variable = "ROLEGATE_" + name.removeprefix("--").upper().replace("-", "_")
-    return typer.Option(name, help=help, envvar=variable, **settings)
+Command = Callable[..., None]
 
 
-def refuse_empty(arguments: Sequence[str], environment: Mapping[str, str]) -> None:
-    """Raises Error if an argument or a ROLEGATE_ variable is empty.
-
-    `--tls-client-ca "$CA"` with CA unset must fail, and not turn client certificates off.
-    """
-    own = list(takewhile("--".__ne__, arguments))
-    empty = [
-        name for name, value in environment.items() if name.startswith("ROLEGATE_") and not value
-    ]
-    for before, argument in pairwise(["", *own]):
-        if not argument:
-            empty.append(before if before.startswith("--") else "an argument")
-        elif argument.startswith("--") and argument.partition("=")[1:] == ("=", ""):
-            empty.append(argument[:-1])
-    if empty:
-        raise Error(f"{empty[0]} is empty; give it a value, or leave it out")
-
-
-def typed(context: typer.Context, parameter: str) -> bool:
-    """Returns whether a flag was given on the command line, and not by its variable."""
-    source = context.get_parameter_source(parameter)
-    return source is not None and source.name == "COMMANDLINE"
+def flag(usage: str, help: str, *, envvar: str = "", **settings: Any) -> Any:
+    """Declares a flag, such as "--server-ca FILE", and its variable, ROLEGATE_SERVER_CA."""
+    name, _, metavar = usage.partition(" ")
+    envvar = envvar or "ROLEGATE_" + name.removeprefix("--").upper().replace("-", "_")
+    return typer.Option(name, help=help, metavar=metavar or None, envvar=envvar, **settings)
 
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -47,68 +28,36 @@ DEFAULT_STATE = platformdirs.user_state_path("rolegate")
 Json = Annotated[bool, flag("--json", "Print JSON.")]
 Csv = Annotated[bool, flag("--csv", "Print CSV, for a spreadsheet.")]
 Policies = Annotated[
-    Path | None,
-    flag("--policies", "The policy folder. `rolegate init DIR` writes one.", metavar="DIR"),
+    Path | None, flag("--policies DIR", "The policy folder. `rolegate init DIR` writes one.")
 ]
 Database = Annotated[
     str | None,
-    flag(
-        "--database", "The database: sqlite:///FILE or postgresql://USER@HOST/NAME.", metavar="URL"
-    ),
+    flag("--database URL", "The database: sqlite:///FILE or postgresql://USER@HOST/NAME."),
 ]
 State = Annotated[
     Path,
+    flag("--state DIR", "The folder that holds the default SQLite database and the admin token."),
+]
+OnlyUser = Annotated[str, flag("--user USER", "Only this user.")]
+ExpiresIn = Annotated[
+    str | None,
     flag(
-        "--state",
-        "The folder that holds the default SQLite database and the admin token.",
-        metavar="DIR",
+        "--expires-in TIME",
+        "Expire after this long, such as 90d, 12h or 15m. Default: set no new expiry.",
     ),
 ]
-
-# How to reach a running service.
 Server = Annotated[
-    str,
-    flag(
-        "--server", "The address of a running service: HOST:PORT or unix:PATH.", metavar="ADDRESS"
-    ),
-]
-ServerTls = Annotated[
-    bool, flag("--server-tls", "Connect to the service with TLS, and trust the usual public CAs.")
-]
-ServerCa = Annotated[
-    Path | None,
-    flag(
-        "--server-ca", "Connect to the service with TLS, and trust this CA (PEM).", metavar="FILE"
-    ),
-]
-ClientCert = Annotated[
-    Path | None,
-    flag(
-        "--client-cert", "The client certificate to present to the service (PEM).", metavar="FILE"
-    ),
-]
-ClientKey = Annotated[
-    Path | None, flag("--client-key", "The private key of --client-cert (PEM).", metavar="FILE")
+    str, flag("--server ADDRESS", "The address of a running service: HOST:PORT or unix:PATH.")
 ]
 UnsafePlaintext = Annotated[
     bool, flag("--unsafe-plaintext", "Allow connections to another machine without TLS.")
 ]
-As = Annotated[
-    str,
-    flag("--as", "Act as this user, with only the admin rights that they have.", metavar="USER"),
-]
-
 TargetFolder = Annotated[Path, typer.Argument(help="The folder to write.", metavar="DIR")]
-
-
+Yes = Annotated[bool, flag("--yes", "Do not ask for confirmation.")]
+OverwriteFiles = Annotated[bool, flag("--force", "Overwrite the policy files in DIR.")]
 Everything = Annotated[
     bool, flag("--all", "List every name and change. By default, long lists are cut short.")
 ]
-
-
-def require_one_form(as_csv: bool, json: bool) -> None:
-    if as_csv and json:
-        raise Error("give --csv or --json, not both")
 
 
 def no_policy(*others: str) -> Error:
@@ -117,7 +66,54 @@ def no_policy(*others: str) -> Error:
     return Error(f"no policy is named: give {choices}; `rolegate init DIR` writes a starter folder")
 
 
-def database_url(database: str | None, state: Path) -> str:
-    from rolegate.store.sql.urls import default_url
+def flags_of(function: Callable[..., object]) -> list[Parameter]:
+    """Returns the function's parameters, with the fields of each dataclass in its place."""
+    flags = []
+    for parameter in signature(function).parameters.values():
+        if _is_group(parameter):
+            flags += flags_of(parameter.annotation)
+        else:
+            flags.append(parameter.replace(kind=Parameter.KEYWORD_ONLY))
+    return flags
 
-    return database or default_url(state)
+
+def with_flag_groups(command: Command, flags: Sequence[Parameter] = (), **fixed: object) -> Command:
+    """Lets a command take a group of flags as one parameter, whose type is a dataclass.
+
+    Typer sees each field as a flag, so no two fields of one command may share a name. Pass `flags`
+    to reorder them or leave some out. `fixed` gives the values of those that are left out.
+    """
+
+    @wraps(command)
+    def run(**given: object) -> None:
+        _call(command, given | fixed)
+
+    flags = flags or flags_of(command)
+    run.__signature__ = Signature(flags)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flags}
+    return run
+
+
+def _call(function: Callable[..., object], values: Mapping[str, object]) -> object:
+    arguments = {
+        name: _call(parameter.annotation, values) if _is_group(parameter) else values[name]
+        for name, parameter in signature(function).parameters.items()
+    }
+    return function(**arguments)
+
+
+def _is_group(parameter: Parameter) -> bool:
+    return is_dataclass(parameter.annotation)
+
+
+def typed(context: typer.Context, parameter: str) -> bool:
+    """Returns whether a flag was given on the command line, and not by its variable."""
+    source = context.get_parameter_source(parameter)
+    return source is not None and source.name == "COMMANDLINE"
+
+
+def refuse_typed(context: typer.Context, parameters: Iterable[str], needed: str) -> None:
+    """Raises Error if one of these flags was typed. Call it when the flag `needed` is absent."""
+    for name in parameters:
+        if typed(context, name):
+            raise Error(f"--{name.replace('_', '-')} needs {needed}")

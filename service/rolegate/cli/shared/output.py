@@ -4,9 +4,11 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
@@ -19,18 +21,30 @@ out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 errors = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 
+def say(line: str) -> None:
+    """Prints a line that may hold untrusted text."""
+    out.print(printable(line, 2000))
+
+
+def warn(line: str, style: str = "yellow") -> None:
+    """Prints a line that may hold untrusted text, on standard error."""
+    errors.print(printable(line, 2000), style=style)
+
+
 def complain(message: str) -> None:
     errors.print(Text.assemble(("rolegate: ", "bold red"), printable(message, 2000)))
 
 
 def print_json(report: object) -> None:
-    """Prints JSON. A protobuf message in `report` gets the field names of its .proto file."""
+    """Prints JSON. Problems and protobuf messages in `report` keep their field names."""
     print(json.dumps(report, indent=2, ensure_ascii=False, default=_fields))
 
 
-def _fields(message: Message) -> object:
+def _fields(value: Message | Problem) -> object:
+    if isinstance(value, Problem):
+        return asdict(value)
     return MessageToDict(
-        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+        value, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
     )
 
 
@@ -89,6 +103,10 @@ def print_fields(**fields: str) -> None:
     width = max(map(len, fields)) + 2
     for name, value in fields.items():
         out.print(Text.assemble((name.ljust(width), "bold"), value or "none"))
+
+
+def moment(time: Timestamp) -> str:
+    return f"{time.ToDatetime():%Y-%m-%d %H:%M:%S}Z"
 
 
 def access_word(access: common_pb2.Access.ValueType) -> str:

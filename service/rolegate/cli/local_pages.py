@@ -1,0 +1,158 @@
+"""`rolegate console` and `rolegate demo`, which serve pages that only this machine may reach."""
+
+import asyncio
+import logging
+import secrets
+import shlex
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rolegate.cli.shared.admin import acting
+from rolegate.cli.shared.connection import Connection, connected
+from rolegate.cli.shared.options import DEFAULT_STATE, State, flag
+from rolegate.cli.shared.upstreams import require_sdk
+from rolegate.client import AdminRefused, AsyncClient
+from rolegate.common.sockets import is_loopback
+from rolegate.model.errors import Error
+from rolegate.server.listeners import Listener
+from rolegate.server.tokens import Level, TokenSource, generate_admin_token
+from rolegate.v1.workspace_pb2 import GetAdminAccessRequest
+
+if TYPE_CHECKING:
+    import uvicorn
+    from starlette.types import ASGIApp
+
+
+@connected(Level.ADMIN, delegable=True)
+def console(
+    connection: Connection,
+    listen: Annotated[
+        str,
+        # ROLEGATE_LISTEN belongs to `serve`, which may run in the same shell.
+        flag(
+            "--listen HOST:PORT",
+            "The loopback address for the pages. Port 0 picks a free port.",
+            envvar="ROLEGATE_CONSOLE_LISTEN",
+        ),
+    ] = "127.0.0.1:0",
+) -> None:
+    """It prints a link that works once. Until you stop the command, the browser that opened the
+    link can do all that the admin token can or, with --as, all that that user can.
+    """
+    require_sdk("jinja2")
+    # Make one call first, to report a wrong address or token here and not in the browser.
+    with suppress(AdminRefused), connection.client as client:
+        connection.call(client.admin.GetAdminAccess, GetAdminAccessRequest(workspace="any"))
+    with _listening(listen, "the console has no TLS") as (bound, origin):
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+        with suppress(KeyboardInterrupt):
+            asyncio.run(_serve_console(connection, bound, origin))
+
+
+async def _serve_console(connection: Connection, bound: socket.socket, origin: str) -> None:
+    from rolegate.console._operator import operator_site
+
+    user, delegated = connection.as_user or acting("") or "operator", bool(connection.as_user)
+    async with connection.connect(AsyncClient) as client:
+        site, link = operator_site(client, origin, user, delegated=delegated)
+        print(f"Open this link, which works once. Ctrl+C stops.\n\n  {link}\n", flush=True)
+        await _web_server(site).serve([bound])
+
+
+def demo(
+    listen: Annotated[
+        str, flag("--listen HOST:PORT", "The loopback address to serve HTTP on.")
+    ] = "127.0.0.1:8000",
+    state: State = DEFAULT_STATE,
+) -> None:
+    """It has sign-in, consent pages and the admin console. Its rules, keys and mail are kept in the
+    folder "demo" under --state. Delete that folder to start again.
+    """
+    require_sdk("jinja2")
+    from rolegate.server.workers.worker import run_then_exit
+
+    with _listening(listen, "the demo has no passwords") as (bound, url):
+        # The demo has no passwords, so it must not share a real service's database.
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        run_then_exit(_serve_demo(bound, url, state / "demo"))
+
+
+async def _serve_demo(bound: socket.socket, url: str, home: Path) -> None:
+    """Runs the service and the site in one process, so that neither outlives the other."""
+    from rolegate.app.logs.settings import DATABASE, log_settings
+    from rolegate.demo.site import site
+    from rolegate.server.settings import Settings
+    from rolegate.server.telemetry.logs import configure_logs
+    from rolegate.server.workers.worker import Ready, work
+    from rolegate.store.files.folder import read_folder
+    from rolegate.store.shipped import SHIPPED
+    from rolegate.store.sql.planning import plan_apply
+    from rolegate.store.sql.urls import default_url
+
+    generate_admin_token(home)
+    token = secrets.token_urlsafe(32)
+    settings = Settings(
+        listeners=(Listener("127.0.0.1"),),
+        state=home,
+        database=default_url(home),
+        rules="database",
+        policies=None,
+        decision_log=log_settings(DATABASE, True, None),
+        tokens={Level.ACCOUNT: TokenSource("the demo's token", token)},
+    )
+    shipped = read_folder(SHIPPED)
+    if not (plan := plan_apply(settings.database, shipped)).stored.texts:
+        plan.commit("")  # only on the first run, so that changes made in the console stay
+    users = sorted({user for one in shipped.policy().workspaces.values() for user in one.people})
+    configure_logs("warning")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+
+    ready: asyncio.Future[Ready] = asyncio.Future()
+    service = asyncio.create_task(work(settings, ready.set_result, None))
+    await _first(service, ready)
+    address = str(ready.result().listeners[0])
+    status = shlex.join(["rolegate", "status", "--server", address, "--state", str(home)])
+
+    app = site(AsyncClient(address, token=token), url, users, home / "mail")
+    web = _web_server(app)
+    web.capture_signals = nullcontext  # type: ignore[assignment]  # the service handles them
+    print(
+        "This is a demo: anyone on this machine can sign in as any user.\n\n"
+        f"  MCP URL         {url}/mcp\n"
+        f"  Connected apps  {url}/account/apps\n"
+        f"  Admin console   {url}/admin\n"
+        f"  The service     {status}\n"
+        "\nAdd the MCP URL to an MCP client, which will open your browser. Ctrl+C stops.",
+        flush=True,
+    )
+    # Do not wait for the site to stop: it has no state to save, and its clients hold streams open.
+    await _first(service, asyncio.create_task(web.serve([bound])))
+
+
+async def _first(*futures: asyncio.Future[Any]) -> None:
+    """Waits until one of the futures is done, and raises its exception if it has one."""
+    await next(asyncio.as_completed(futures))
+
+
+@contextmanager
+def _listening(address: str, why: str) -> Iterator[tuple[socket.socket, str]]:
+    """Opens a loopback port, and yields the socket and its origin.
+
+    `why` starts the error message for any other address.
+    """
+    listener = Listener.parse(address)
+    if not is_loopback(listener.host, strict=True):
+        raise Error(f"{why}, so it listens only on 127.0.0.1, [::1] or localhost")
+    with listener.bind() as bound:
+        bound.listen()
+        yield bound, f"http://{Listener(listener.host, bound.getsockname()[1])}"
+
+
+def _web_server(app: "ASGIApp") -> "uvicorn.Server":
+    import uvicorn
+
+    # Left to choose, uvicorn takes httptools if it is installed, which does not limit headers.
+    return uvicorn.Server(uvicorn.Config(app, http="h11", log_config=None, access_log=False))

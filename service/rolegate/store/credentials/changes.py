@@ -3,20 +3,23 @@
 The comments in account.proto and workspace.proto say what each one does.
 """
 
+import secrets
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+from rolegate.model import events
 from rolegate.model.restrictions import Restrictions
-from rolegate.store.credentials import apps, holds, in_workspace, keys, renames
+from rolegate.store.credentials import ended_secrets, holds, renames, tables
 from rolegate.store.credentials.listing import ApiKey, ConnectedApp
-from rolegate.store.credentials.store import Change, Transaction
-from rolegate.store.sql import history, retries
-from rolegate.store.sql.schema import now
+from rolegate.store.credentials.secret import KEY_PREFIX, digest, new_secret
+from rolegate.store.credentials.store import CredentialChange, Write
+from rolegate.store.sql import retries
+from rolegate.store.sql.schema import api_keys, approvals, now
 
 
 @dataclass(frozen=True)
-class CreateKey(Change[tuple[str, ApiKey]]):
+class CreateKey(CredentialChange[tuple[str, ApiKey]]):
     """Returns the secret and the key. A retry returns the first key, with an empty secret."""
 
     user: str
@@ -31,55 +34,72 @@ class CreateKey(Change[tuple[str, ApiKey]]):
     def has_scopes(self) -> bool:
         return self.restrictions.scopes is not None
 
-    def apply(self, transaction: Transaction) -> tuple[str, ApiKey]:
-        connection, author = transaction.connection, transaction.author
-        transaction.require_member(self.user, self.workspace)
+    def apply(self, write: Write) -> tuple[str, ApiKey]:
+        connection, asked = write.connection, self.restrictions
+        write.require_member(self.user, self.workspace)
         if earlier := retries.earlier_outcome(connection, self.request_id, self.fingerprint):
-            return "", ApiKey.of(keys.get(connection, self.user, earlier[0]))
-        asked = self.restrictions
+            return "", ApiKey.of(tables.get_key(connection, self.user, earlier[0]))
         if self.has_scopes():
-            asked = renames.up_to_date(asked, transaction.renamed())
-        secret, key = keys.create(connection, author, self.user, self.workspace, self.name, asked)
+            asked = renames.up_to_date(asked, write.renamed())
+        tables.require_room(connection, api_keys, self.user)
+        secret = new_secret(KEY_PREFIX)
+        insert = api_keys.insert().values(
+            id=f"key_{secrets.token_hex(8)}",
+            token_hash=digest(secret),
+            user_id=self.user,
+            workspace=self.workspace,
+            name=self.name,
+            create_time=now(),
+            **asked.columns(),
+        )
+        key = connection.execute(insert.returning(api_keys)).one()
+        write.record(self.user, added=[tables.key_event(key)])
         retries.keep_outcome(connection, self.request_id, self.fingerprint, key.id, True)
         return secret, ApiKey.of(key)
 
 
 @dataclass(frozen=True)
-class RotateKey(Change[tuple[str, ApiKey]]):
-    """Returns the new secret and the key."""
+class RotateKey(CredentialChange[tuple[str, ApiKey]]):
+    """Returns the new secret and the key. Everything else stays, including a hold."""
 
     user: str
     key_id: str
 
-    def apply(self, transaction: Transaction) -> tuple[str, ApiKey]:
-        secret, key = keys.rotate(
-            transaction.connection, transaction.author, self.user, self.key_id
-        )
+    def apply(self, write: Write) -> tuple[str, ApiKey]:
+        key = tables.get_key(write.connection, self.user, self.key_id)
+        ended_secrets.remember_keys(write.connection, self.user, [key])
+        secret = new_secret(KEY_PREFIX)
+        update = api_keys.update().where(api_keys.c.id == key.id)
+        write.connection.execute(update.values(token_hash=digest(secret)))
+        write.record(self.user, added=[events.KeyRotated(key.workspace, key.id)])
         return secret, ApiKey.of(key)
 
 
 @dataclass(frozen=True)
-class RevokeKey(Change[bool]):
+class RevokeKey(CredentialChange[bool]):
     user: str
-    id_or_secret: str
+    id_or_secret: str  # a leak shows only the secret
 
-    def apply(self, transaction: Transaction) -> bool:
-        return keys.revoke(transaction.connection, transaction.author, self.user, self.id_or_secret)
+    def apply(self, write: Write) -> bool:
+        name = self.id_or_secret
+        named = (api_keys.c.id == name) | (api_keys.c.token_hash == digest(name))
+        gone = tables.delete_keys(write.connection, self.user, named)
+        write.record(self.user, removed=gone)
+        return bool(gone)
 
 
 @dataclass(frozen=True)
-class RestoreKey(Change[bool]):
+class RestoreKey(CredentialChange[bool]):
     user: str
     key_id: str
 
     gives_access = True
 
-    def apply(self, transaction: Transaction) -> bool:
-        connection = transaction.connection
-        workspace = keys.get(connection, self.user, self.key_id).workspace
-        transaction.require_member(self.user, workspace)
-        held = holds.held(connection, workspace, self.user, key_id=self.key_id)
-        return bool(holds.restore(connection, transaction.author, held))
+    def apply(self, write: Write) -> bool:
+        workspace = tables.get_key(write.connection, self.user, self.key_id).workspace
+        write.require_member(self.user, workspace)
+        held = holds.held(write.connection, workspace, self.user, key_id=self.key_id)
+        return bool(holds.restore(write.connection, write.author, held))
 
 
 @dataclass(frozen=True)
@@ -93,102 +113,95 @@ class _RestrictApp:
     def has_scopes(self) -> bool:
         return self.restrictions.scopes is not None
 
-    def _with_new_names(self, transaction: Transaction) -> Restrictions:
+    def _with_new_names(self, write: Write) -> Restrictions:
         """Updates renamed permissions here and in the stored scopes, so the two can be compared."""
-        if not self.has_scopes():
-            return self.restrictions
-        renamed = transaction.renamed()
-        renames.rewrite_app(transaction.connection, renamed, self.user, self.app)
+        renamed = write.renamed() if self.has_scopes() else {}
+        renames.rewrite_app(write.connection, renamed, self.user, self.app)
         return renames.up_to_date(self.restrictions, renamed)
 
 
 @dataclass(frozen=True)
-class ApproveApp(_RestrictApp, Change[ConnectedApp]):
+class ApproveApp(_RestrictApp, CredentialChange[ConnectedApp]):
     name: str
     workspaces: Sequence[str]
     lifted: Collection[str]  # the fields of Restrictions to clear in an earlier approval
 
     gives_access = True
 
-    def apply(self, transaction: Transaction) -> ConnectedApp:
-        transaction.require_member(self.user, *self.workspaces)
-        approval = apps.approve(
-            transaction.connection,
-            transaction.author,
-            self.user,
-            self.app,
-            self.name,
-            self.workspaces,
-            self._with_new_names(transaction),
-            lifted=self.lifted,
-        )
-        return ConnectedApp.of(approval)
+    def apply(self, write: Write) -> ConnectedApp:
+        write.require_member(self.user, *self.workspaces)
+        asked = self.user, self.app, self.name, self.workspaces, self._with_new_names(write)
+        return ConnectedApp.of(tables.approve(write.connection, write.author, *asked, self.lifted))
 
 
 @dataclass(frozen=True)
-class NarrowApp(_RestrictApp, Change[ConnectedApp]):
+class NarrowApp(_RestrictApp, CredentialChange[ConnectedApp]):
     workspaces: Sequence[str]
 
-    def apply(self, transaction: Transaction) -> ConnectedApp:
-        connection, author = transaction.connection, transaction.author
-        asked = self._with_new_names(transaction)
-        approval = apps.narrow(connection, author, self.user, self.app, self.workspaces, asked)
-        return ConnectedApp.of(approval)
+    def apply(self, write: Write) -> ConnectedApp:
+        connection, asked = write.connection, self._with_new_names(write)
+        before = tables.get_approval(connection, self.user, self.app)
+        after = tables.narrow(connection, write.author, before, self.workspaces, asked)
+        return ConnectedApp.of(after)
 
 
 @dataclass(frozen=True)
-class IssueAppToken(_RestrictApp, Change[tuple[str, datetime | None]]):
+class IssueAppToken(_RestrictApp, CredentialChange[tuple[str, datetime | None]]):
     """Returns the token, and the time at which it expires."""
 
     resource: str
 
-    def apply(self, transaction: Transaction) -> tuple[str, datetime | None]:
-        connection, author = transaction.connection, transaction.author
-        asked = self._with_new_names(transaction)
-        return apps.issue_token(connection, author, self.user, self.app, asked, self.resource)
+    def apply(self, write: Write) -> tuple[str, datetime | None]:
+        connection, asked = write.connection, self._with_new_names(write)
+        approval = tables.get_approval(connection, self.user, self.app)
+        limits = Restrictions.of(approval).within(asked)
+        secret = tables.add_token(connection, approval.id, approval, limits, self.resource)
+        added = (events.TokensIssued(w, limits, self.app, oauth=False) for w in approval.workspaces)
+        write.record(self.user, added=added)
+        return secret, limits.expire_time
 
 
 @dataclass(frozen=True)
-class RevokeApp(Change[bool]):
+class RevokeApp(CredentialChange[bool]):
     user: str
     app: str
 
-    def apply(self, transaction: Transaction) -> bool:
-        return apps.revoke(transaction.connection, transaction.author, self.user, self.app)
+    def apply(self, write: Write) -> bool:
+        gone = tables.delete_apps(write.connection, self.user, approvals.c.app == self.app)
+        write.record(self.user, removed=tables.app_events(gone))
+        return bool(gone)
 
 
 @dataclass(frozen=True)
-class RestoreApp(Change[bool]):
+class RestoreApp(CredentialChange[bool]):
     user: str
     app: str
     workspace: str
 
     gives_access = True
 
-    def apply(self, transaction: Transaction) -> bool:
-        connection = transaction.connection
-        transaction.require_member(self.user, self.workspace)
-        apps.require(connection, self.user, self.app)
-        held = holds.held(connection, self.workspace, self.user, app=self.app)
-        return bool(holds.restore(connection, transaction.author, held))
+    def apply(self, write: Write) -> bool:
+        write.require_member(self.user, self.workspace)
+        tables.get_approval(write.connection, self.user, self.app)  # raises if there is none
+        held = holds.held(write.connection, self.workspace, self.user, app=self.app)
+        return bool(holds.restore(write.connection, write.author, held))
 
 
 @dataclass(frozen=True)
-class RevokeUser(Change[tuple[int, int]]):
+class RevokeUser(CredentialChange[tuple[int, int]]):
     """Returns how many keys, and how many apps, were deleted."""
 
     user: str
 
-    def apply(self, transaction: Transaction) -> tuple[int, int]:
-        connection = transaction.connection
-        own_keys, own_apps = keys.delete(connection, self.user), apps.delete(connection, self.user)
-        removed = [*map(keys.describe, own_keys), *apps.describe(*own_apps)]
-        history.record(connection, transaction.author, self.user, removed=removed)
-        return len(own_keys), len(own_apps)
+    def apply(self, write: Write) -> tuple[int, int]:
+        keys = tables.delete_keys(write.connection, self.user)
+        apps = tables.delete_apps(write.connection, self.user)
+        write.record(self.user, removed=keys + tables.app_events(apps))
+        return len(keys), len(apps)
 
 
 @dataclass(frozen=True)
-class RevokeInWorkspace(Change[bool]):
+class RevokeInWorkspace(CredentialChange[bool]):
     """Deletes a key, or takes one workspace away from an app. Set either `key_id` or `app`."""
 
     workspace: str
@@ -196,18 +209,18 @@ class RevokeInWorkspace(Change[bool]):
     key_id: str = ""
     app: str = ""
 
-    def apply(self, transaction: Transaction) -> bool:
-        connection = transaction.connection
+    def apply(self, write: Write) -> bool:
         if self.app:
-            removed = apps.leave_workspace(connection, self.user, self.workspace, self.app)
+            gone = tables.revoke_apps(write.connection, self.workspace, self.user, self.app)
         else:
-            removed = in_workspace.revoke_key(connection, self.workspace, self.user, self.key_id)
-        history.record(connection, transaction.author, self.user, removed=removed)
-        return bool(removed)
+            named = api_keys.c.workspace == self.workspace, api_keys.c.id == self.key_id
+            gone = tables.delete_keys(write.connection, self.user, *named)
+        write.record(self.user, removed=gone)
+        return bool(gone)
 
 
 @dataclass(frozen=True)
-class RestoreHeld(Change[tuple[int, int]]):
+class RestoreHeld(CredentialChange[tuple[int, int]]):
     """Restores the keys and apps on hold that match. An empty field matches everything.
 
     A named user must be a member again. With no user, it skips the people who are not members or
@@ -222,21 +235,16 @@ class RestoreHeld(Change[tuple[int, int]]):
 
     gives_access = True
 
-    def apply(self, transaction: Transaction) -> tuple[int, int]:
-        connection, admin = transaction.connection, transaction.on_behalf
+    def apply(self, write: Write) -> tuple[int, int]:
+        connection, admin = write.connection, write.on_behalf
         held = holds.held(
-            connection,
-            self.workspace,
-            self.user,
-            key_id=self.key_id,
-            app=self.app,
-            hold_id=self.hold_id,
+            connection, self.workspace, self.user, self.key_id, self.app, self.hold_id
         )
         owners = {one.owner for one in held}
         wanted = holds.selection_of(owners)
         if admin:
             wanted |= admin.selection(admin.caller, *(owner.user for owner in owners))
-        policy = transaction.policy_for(wanted)
+        policy = write.policy_for(wanted)
         if not self.user:
             owners = {
                 owner
@@ -244,6 +252,6 @@ class RestoreHeld(Change[tuple[int, int]]):
                 if holds.member_until(policy, owner, now())
                 and (admin is None or admin.may_manage(policy, admin.caller, owner.user))
             }
-        transaction.require_members(policy, owners)
+        holds.require_members(connection, policy, owners, write.folder)
         chosen = [one for one in held if one.owner in owners]
-        return holds.restore(connection, transaction.author, chosen), len(held) - len(chosen)
+        return holds.restore(connection, write.author, chosen), len(held) - len(chosen)

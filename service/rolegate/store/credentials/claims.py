@@ -4,18 +4,18 @@ import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache, lru_cache, partial
 from operator import itemgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from rolegate.model.callers import Caller, Claim, Credential
 from rolegate.model.restrictions import Restrictions
-from rolegate.store.coalescer import Coalescer
+from rolegate.store.concurrency import Coalescer
+from rolegate.store.membership.tracker import MembershipTracker
 from rolegate.store.sql import locks
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.direct import connect_directly
+from rolegate.store.sql.direct import STATE_QUERIES, State, connect_directly, state_of
 from rolegate.store.sql.features import REQUIRE_USABLE, UNKNOWN, UnknownFeature
-from rolegate.store.sql.probe import STATE_QUERIES, State, state_of
 from rolegate.store.sql.schema import now
 
 _TIMEOUT = 30.0  # seconds; each request also stops waiting at its own deadline
@@ -67,20 +67,6 @@ _OWNER, _MARKED, _ENDS = -3, -2, -1  # columns of every live row
 _BY_DIGEST, _BY_USER_AND_APP = itemgetter(0), itemgetter(_OWNER, 0)
 
 
-class HoldSource(Protocol):
-    """Places the holds that changes to the rules call for."""
-
-    def probe(self) -> object | None:
-        """Returns None if even a row without a mark may be missing a hold.
-
-        Otherwise it returns what it saw of the rules, which can be passed to `RuleSource.current`.
-        Any thread may call this.
-        """
-
-    async def catch_up_for(self, users: Collection[str]) -> None:
-        """Places these users' holds, for every change until now. Raises Outage."""
-
-
 class Live(NamedTuple):
     """The result of looking up some claims."""
 
@@ -107,8 +93,8 @@ class CredentialLookup:
     If PostgreSQL also `holds_rules`, the query returns their state too, which saves a round trip.
     """
 
-    def __init__(self, database: Database, holds_rules: bool, holds: HoldSource) -> None:
-        self._holds, self._holds_rules = holds, holds_rules
+    def __init__(self, database: Database, holds_rules: bool, tracker: MembershipTracker) -> None:
+        self._tracker, self._holds_rules = tracker, holds_rules
         self._direct = connect_directly(database, _TIMEOUT)
         self._is_sqlite = database.is_sqlite
         self._form = "{}" if database.is_sqlite else _WITH_STATE if holds_rules else _IF_USABLE
@@ -121,7 +107,7 @@ class CredentialLookup:
 
         Rows are cached until SQLite's data version changes, which any process's commit causes.
         """
-        if not self._is_sqlite or (probed := self._holds.probe()) is None:
+        if not self._is_sqlite or (probed := self._tracker.probe()) is None:
             return None
         version, unknown_feature = (self._direct.at_once(_SQLITE_STATE) or [(None, None)])[0]
         if version is None or unknown_feature:
@@ -150,13 +136,13 @@ class CredentialLookup:
 
     async def resolve(self, claims: Collection[Claim]) -> Live:
         """Looks up the claims, after placing any holds that are due. Raises Outage."""
-        if self._holds.probe() is None:
-            await self._holds.catch_up_for(())
+        if self._tracker.probe() is None:
+            await self._tracker.catch_up_for(())
         live = await self._shared_reading(claims)
         rows = filter(None, (live.rows.get(_name(claim)) for claim in claims))
         marked = {row[_OWNER] for row in rows if row[_MARKED]}
         if marked and self._holds_rules:
-            await self._holds.catch_up_for(marked)
+            await self._tracker.catch_up_for(marked)
             return await self._shared_reading(claims)
         return live
 
@@ -188,23 +174,18 @@ class CredentialLookup:
         return Live(rows, state, _named(_BY_DIGEST, dead))
 
 
-def resolve_in(connection: sa.Connection, claim: Claim) -> Caller | None:
-    """Returns what `Live.caller` would, as the connection's transaction sees the claim."""
+def current(connection: sa.Connection, caller: Caller) -> Caller:
+    """Looks up the caller's key or app, which cannot then be revoked until the transaction ends."""
+    if (claim := caller.claim) is None:
+        return caller
+    locks.take(connection, locks.Lock.CREDENTIALS)
     for name_of, query, values in _queries([claim], connection.dialect.name == "sqlite"):
         named = {f"p{number}": value for number, value in enumerate(values, 1)}
         found = connection.execute(sa.text(query.replace("$", ":p")), named)
         # psycopg has parsed the columns of JSON.
         rows = [tuple(json.dumps(c) if isinstance(c, list | dict) else c for c in r) for r in found]
-        return Live(_named(name_of, rows)).caller(claim)
-    return None
-
-
-def current(connection: sa.Connection, caller: Caller) -> Caller:
-    """Looks up the caller's key or app, which cannot then be revoked until the transaction ends."""
-    if caller.claim is None:
-        return caller
-    locks.take(connection, locks.Lock.CREDENTIALS)
-    return resolve_in(connection, caller.claim) or caller
+        return Live(_named(name_of, rows)).caller(claim) or caller
+    return caller
 
 
 def _name(claim: Claim) -> _Name:

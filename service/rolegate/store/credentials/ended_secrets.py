@@ -11,15 +11,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from rolegate.model import limits
-from rolegate.store.sql.schema import (
-    Moment,
-    app_tokens,
-    approvals,
-    ended_secrets,
-    keep_newest,
-    live,
-    now,
-)
+from rolegate.store.sql import schema
+from rolegate.store.sql.schema import app_tokens, approvals, ended_secrets, live, now
 
 KEPT_FOR = timedelta(days=90)
 
@@ -44,7 +37,7 @@ def remember_tokens(connection: sa.Connection, user: str, *which: sa.ColumnEleme
         approvals.c.user_id,
         approvals.c.app,
         app_tokens.c.workspaces,
-        sa.literal(now() + KEPT_FOR, Moment),
+        sa.literal(now() + KEPT_FOR, schema.Moment),
     ).join_from(app_tokens, approvals)
     tokens = tokens.where(approvals.c.user_id == user, live(app_tokens), *which)
     _forget(connection, tokens.with_only_columns(app_tokens.c.token_hash))
@@ -67,4 +60,4 @@ def _forget(connection: sa.Connection, digests: Any) -> None:
 def _delete_old(connection: sa.Connection, user: str, kind: str) -> None:
     connection.execute(ended_secrets.delete().where(ended_secrets.c.expire_time <= now()))
     own = (ended_secrets.c.user_id == user) & (ended_secrets.c.kind == kind)
-    keep_newest(connection, ended_secrets.c.expire_time, limits.CREDENTIALS, own)
+    schema.keep_newest(connection, ended_secrets.c.expire_time, limits.CREDENTIALS, own)

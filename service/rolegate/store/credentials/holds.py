@@ -13,17 +13,17 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
 
 from rolegate.decision.partial import PolicyView
 from rolegate.decision.rights import FOREVER, WorkspaceRights
 from rolegate.model.errors import FailedPrecondition
 from rolegate.model.names import quoted
 from rolegate.model.selection import ROLE_LINES, Selection
-from rolegate.store.credentials import apps, keys, sightings
-from rolegate.store.credentials.in_workspace import reaches
+from rolegate.store.credentials import tables
 from rolegate.store.sql import features, history
 from rolegate.store.sql.history import Author
-from rolegate.store.sql.schema import api_keys, approvals, live, membership_ends, now
+from rolegate.store.sql.schema import api_keys, approvals, live, membership_ends, now, presence
 
 _MOST_USERS, _MOST_WORKSPACES = 5000, 50  # past these, a query reads every row
 
@@ -60,13 +60,27 @@ class Departure(NamedTuple):
     made_before: datetime | None = None  # if set, keys and apps that were made later get no hold
 
 
+class Presence(NamedTuple):
+    """Records under which rules an owner has been a member.
+
+    Several policy folders, and the database's own rules, can share one database of credentials. If
+    a folder has never listed mina, she may have left, or she may be a member in another folder. So
+    its service places no hold, and only records her absence. Her keys are put on hold if "mina"
+    later appears in a policy that lacked her, since that may be a different person.
+    """
+
+    in_database: bool | None = None  # None until a service on the database's rules has looked
+    folder: str | None = None  # the last folder in which they were a member
+    missed: datetime | None = None  # when another folder, which lacks them, was saved
+
+
 @dataclass(slots=True)
 class Findings:
     """What a review of the rules found: who has left, whose end date changed, and who was seen."""
 
     left: dict[Owner, Departure] = field(default_factory=dict)
     ends: dict[Owner, datetime] = field(default_factory=dict)  # FOREVER for none
-    seen: dict[Owner, sightings.Change] = field(default_factory=dict)
+    seen: dict[Owner, dict[str, Any]] = field(default_factory=dict)  # new fields of a Presence
 
     def __bool__(self) -> bool:
         return bool(self.left or self.ends or self.seen)
@@ -104,7 +118,7 @@ def owners(
             table.c.user_id, table.c.holds, table.c["workspace" if is_key else "workspaces"]
         )
         if users is not None and len(users) <= _MOST_USERS and len(workspaces) <= _MOST_WORKSPACES:
-            within = (_in(connection, table, name) for name in workspaces)
+            within = (tables.in_workspace(connection, table, name) for name in workspaces)
             query = query.where(sa.or_(table.c.user_id.in_(users), *within))
         for user, holds, reach in connection.execute(query.where(live(table))):
             for name in [reach] if is_key else reach:
@@ -119,6 +133,19 @@ def stored_ends(connection: sa.Connection, by: datetime = FOREVER) -> dict[Owner
     return {Owner(row.workspace, row.user_id): row.time for row in rows}
 
 
+def stored_presence(connection: sa.Connection, owners: Collection[Owner]) -> dict[Owner, Presence]:
+    users, query = {owner.user for owner in owners}, sa.select(presence)
+    if len(users) <= _MOST_USERS:
+        query = query.where(presence.c.user_id.in_(users))
+    rows = connection.execute(query) if users else ()
+    return defaultdict(Presence, {Owner(r.workspace, r.user_id): Presence(*r[2:]) for r in rows})
+
+
+def present_in(folder: str | None) -> dict[str, Any]:
+    """Returns the fields of a Presence to set for a member in `folder`, or else in the database."""
+    return {"folder": folder, "missed": None} if folder else {"in_database": True, "missed": None}
+
+
 def record(
     connection: sa.Connection, findings: Findings, revision: str | None = None
 ) -> Counter[str]:
@@ -127,7 +154,7 @@ def record(
     One that is already on hold keeps that hold. Returns the size of each new hold, by its id.
     """
     _store_ends(connection, findings.ends)
-    sightings.store(connection, findings.seen)
+    _store_presence(connection, findings.seen)
     if not findings.left:
         return Counter()
     time = now().isoformat()
@@ -158,14 +185,13 @@ def require_members(
             raise FailedPrecondition(f"this user is not a member of {quoted(owner.workspace)}")
         ends[owner] = end
     _store_ends(connection, ends)
-    sightings.store(connection, dict.fromkeys(owners, sightings.as_member(folder)))
+    _store_presence(connection, dict.fromkeys(owners, present_in(folder)))
 
 
 def held(
     connection: sa.Connection,
     workspace: str,
     user: str,
-    *,
     key_id: str = "",
     app: str = "",
     hold_id: str = "",
@@ -187,21 +213,16 @@ def restore(connection: sa.Connection, author: Author, some: Collection[Reach]) 
     return len(some)
 
 
-def _in(connection: sa.Connection, table: sa.Table, workspace: str) -> sa.ColumnElement[bool]:
-    return table.c.workspace == workspace if table is api_keys else reaches(connection, workspace)
-
-
 def _reaching(
     connection: sa.Connection,
     users: Collection[str] | None,
     workspace: str = "",
-    *,
     only_held: bool = False,
 ) -> Iterator[Reach]:
     for table in (api_keys, approvals):
         where = [live(table)]
         where += [] if users is None else [table.c.user_id.in_(users)]
-        where += [_in(connection, table, workspace)] if workspace else []
+        where += [tables.in_workspace(connection, table, workspace)] if workspace else []
         where += [table.c.holds.is_not(None)] if only_held else []
         for row in connection.execute(sa.select(table).where(*where)).all():
             for name in [row.workspace] if table is api_keys else row.workspaces:
@@ -222,7 +243,7 @@ def _set(
             holds[workspace] = hold
         else:
             del holds[workspace]
-        event = keys.describe(row) if table is api_keys else apps.describe_in(row, workspace)
+        event = tables.key_event(row) if table is api_keys else tables.app_event(row, workspace)
         removed.append(event)
         added.append(replace(event, held=bool(hold)))
     for table, rows in written.items():
@@ -238,3 +259,14 @@ def _store_ends(connection: sa.Connection, ends: Mapping[Owner, datetime]) -> No
         connection.execute(membership_ends.delete().where(*own), rows)
     if timed := [row for row in rows if row["time"] != FOREVER]:
         connection.execute(membership_ends.insert(), timed)
+
+
+def _store_presence(connection: sa.Connection, changes: Mapping[Owner, dict[str, Any]]) -> None:
+    alike = defaultdict(list)
+    for (workspace, user), change in changes.items():
+        alike[*change].append({"workspace": workspace, "user_id": user, **change})
+    insert = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(presence)
+    for fields, rows in alike.items():
+        new = {name: insert.excluded[name] for name in fields}
+        upsert = insert.on_conflict_do_update(index_elements=presence.primary_key, set_=new)
+        connection.execute(upsert, rows)

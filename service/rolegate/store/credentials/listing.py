@@ -1,14 +1,24 @@
-"""Keys and connected apps as the store returns them. None of these values holds a secret."""
+"""Lists keys and connected apps. None of these values holds a secret."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, Self
 
 import sqlalchemy as sa
 
+from rolegate.analysis.subjects import Issued
+from rolegate.model.callers import Credential
 from rolegate.model.restrictions import Restrictions
-from rolegate.store.credentials import apps, in_workspace, keys, renames
+from rolegate.store.credentials import renames, tables
+from rolegate.store.credentials.last_use import last_use
+from rolegate.store.sql.schema import api_keys, app_tokens, approvals, grants, live, now
+
+Kind = Literal["key", "app"]
+
+_IDS: dict[Kind, sa.Column[str]] = {"key": api_keys.c.id, "app": approvals.c.app}
+_RESTRICTIONS = "scopes", "addresses", "expire_time"
 
 
 class Hold(NamedTuple):
@@ -28,12 +38,10 @@ class ApiKey:
     hold: Hold | None
 
     @classmethod
-    def of(cls, row: keys.Key, renamed: Mapping[str, str] | None = None) -> Self:
+    def of(cls, row: tables.Key, renamed: renames.Renamed | None = None) -> Self:
         restrictions = renames.up_to_date(Restrictions.of(row), renamed or {})
-        hold = _hold(row, row.workspace)
-        return cls(
-            row.id, row.user_id, row.workspace, row.name, restrictions, row.create_time, hold
-        )
+        created, hold = row.create_time, _hold(row, row.workspace)
+        return cls(row.id, row.user_id, row.workspace, row.name, restrictions, created, hold)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +60,7 @@ class ConnectedApp:
     last_token_time: datetime | None
 
     @classmethod
-    def of(cls, row: apps.Approval, renamed: Mapping[str, str] | None = None) -> Self:
+    def of(cls, row: tables.Approval, renamed: renames.Renamed | None = None) -> Self:
         return cls(
             user=row.user_id,
             app=row.app,
@@ -72,7 +80,7 @@ class ConnectedApp:
 class Position(NamedTuple):
     """Identifies an item in a workspace's list, which has all keys first and then all apps."""
 
-    kind: Literal["key", "app"] = "key"
+    kind: Kind = "key"
     user: str = ""
     id: str = ""  # the key's id, or the app's
 
@@ -100,21 +108,75 @@ class WorkspaceFilter(NamedTuple):
 def workspace_page(
     connection: sa.Connection, where: WorkspaceFilter, after: Position, limit: int
 ) -> list[WorkspaceCredential]:
-    def item(
-        row: sa.Row[Any], position: Position, created: datetime, used: datetime | None
-    ) -> WorkspaceCredential:
-        hold = _hold(row, where.workspace)
-        return WorkspaceCredential(position, row.name, Restrictions.of(row), created, used, hold)
+    """Returns up to `limit` keys and unexpired apps that come after the position."""
+    found: list[WorkspaceCredential] = []
+    for kind, id_ in _IDS.items():
+        if (kind, after.kind) == ("key", "app"):
+            continue
+        table, owner = id_.table, id_.table.c.user_id
+        start = (after.user, after.id) if kind == after.kind else ("", "")
+        query = sa.select(table).where(tables.in_workspace(connection, table, where.workspace))
+        query = query.where(sa.tuple_(owner, id_) > start).order_by(owner, id_)
+        if kind == "app":
+            query = query.where(live(table))
+        if where.user:
+            query = query.where(owner == where.user)
+        if where.search:
+            hits = (c.icontains(where.search, autoescape=True) for c in (owner, id_, table.c.name))
+            query = query.where(sa.or_(*hits))
+        if where.hold_id:
+            holds = sa.cast(table.c.holds, sa.Text)
+            query = query.where(holds.contains(json.dumps(where.hold_id), autoescape=True))
+        for row in connection.execute(query.limit(limit - len(found))):
+            position = Position(kind, row.user_id, getattr(row, id_.name))
+            created = row.create_time if kind == "key" else row.approve_time
+            used = row.use_time if kind == "key" else last_use(row, where.workspace)
+            limits, hold = Restrictions.of(row), _hold(row, where.workspace)
+            found.append(WorkspaceCredential(position, row.name, limits, created, used, hold))
+    return found
 
-    found, start = [], (after.user, after.id)
-    if after.kind == "key":
-        for row in in_workspace.key_page(connection, *where, start, limit):
-            position = Position("key", row.user_id, row.id)
-            found.append(item(row, position, row.create_time, row.use_time))
-        start = "", ""
-    for row in in_workspace.app_page(connection, *where, start, limit - len(found)):
-        used = in_workspace.last_use(row, where.workspace)
-        found.append(item(row, Position("app", row.user_id, row.app), row.approve_time, used))
+
+def issued(
+    connection: sa.Connection, workspace: str, users: list[str] | None = None, held: bool = False
+) -> list[Issued]:
+    """Returns the keys and apps of `users`, or of everyone, including the expired ones.
+
+    Those that are on hold in this workspace are included only with `held`.
+    """
+    found = []
+    for kind, id_ in _IDS.items():
+        table = id_.table
+        query = sa.select(id_.label("id"), *table.c["user_id", "holds", *_RESTRICTIONS])
+        query = query.where(tables.in_workspace(connection, table, workspace))
+        whose = [] if users is None else [table.c.user_id.in_(users)]
+        for row in connection.execute(query.where(*whose)):
+            limits, on_hold = Restrictions.of(row), workspace in (row.holds or ())
+            if held or not on_hold:
+                values = limits.scopes, limits.addresses, limits.expire_time, on_hold
+                found.append(Issued(row.user_id, kind, row.id, *values))
+    return found
+
+
+def live_credentials(connection: sa.Connection) -> set[Credential]:
+    """Returns every live key and app, each without the workspaces in which it is on hold.
+
+    An app is included once for its approval, and again for each narrower token or OAuth grant.
+    """
+    found = set()
+    for table in (api_keys, approvals, app_tokens, grants):
+        kind: Kind = "key" if table is api_keys else "app"
+        parent, column = _IDS[kind].table, "workspace" if kind == "key" else "workspaces"
+        owner = _IDS[kind].label("id"), parent.c.user_id, parent.c.holds
+        query = sa.select(*owner, *table.c[column, *_RESTRICTIONS]).where(live(parent))
+        if table is not parent:
+            query = query.where(table.c.approval_id == parent.c.id, live(table))
+        if table is grants:
+            query = query.where(grants.c.use_by > now())
+        for row in connection.execute(query, execution_options={"yield_per": 5000}):
+            names = [row.workspace] if kind == "key" else row.workspaces
+            reach = tuple(name for name in names if name not in (row.holds or ()))
+            limits = Restrictions.of(row)
+            found.add(Credential(row.user_id, kind, row.id, reach, limits.scopes, limits.addresses))
     return found
 
 

@@ -9,17 +9,18 @@ import sqlalchemy as sa
 
 from rolegate.model.catalog import by_new_names
 from rolegate.model.restrictions import Restrictions
-from rolegate.store.sql.schema import api_keys, app_tokens, approvals, authorizations, grants
+from rolegate.store.sql import schema
+from rolegate.store.sql.schema import app_tokens, approvals, chunks, grants
 
-_CHUNK = 5000
+Renamed = Mapping[str, str]  # from each permission's old name to its new one
 
 
-def rewrite_all(connection: sa.Connection, renamed: Mapping[str, str]) -> None:
-    for table in (api_keys, approvals, app_tokens, grants, authorizations):
+def rewrite_all(connection: sa.Connection, renamed: Renamed) -> None:
+    for table in (schema.api_keys, approvals, app_tokens, grants, schema.authorizations):
         _rewrite(connection, table, renamed)
 
 
-def rewrite_app(connection: sa.Connection, renamed: Mapping[str, str], user: str, app: str) -> None:
+def rewrite_app(connection: sa.Connection, renamed: Renamed, user: str, app: str) -> None:
     """Rewrites the scopes of one approval, and of its grants and tokens.
 
     With rules in files, no apply rewrites them. Call this before intersecting their scopes, or an
@@ -32,7 +33,7 @@ def rewrite_app(connection: sa.Connection, renamed: Mapping[str, str], user: str
         _rewrite(connection, table, renamed, table.c.approval_id.in_(approval))
 
 
-def up_to_date(asked: Restrictions, renamed: Mapping[str, str]) -> Restrictions:
+def up_to_date(asked: Restrictions, renamed: Renamed) -> Restrictions:
     """Returns the restrictions with each scope under its present name."""
     if asked.scopes is None:
         return asked
@@ -40,10 +41,7 @@ def up_to_date(asked: Restrictions, renamed: Mapping[str, str]) -> Restrictions:
 
 
 def _rewrite(
-    connection: sa.Connection,
-    table: sa.Table,
-    renamed: Mapping[str, str],
-    *where: sa.ColumnElement[bool],
+    connection: sa.Connection, table: sa.Table, renamed: Renamed, *where: sa.ColumnElement[bool]
 ) -> None:
     if not renamed:
         return
@@ -56,6 +54,5 @@ def _rewrite(
         if not renamed.keys().isdisjoint(scopes):
             rows[by_new_names(scopes, renamed)].append(row)
     for scopes, keys in rows.items():
-        for start in range(0, len(keys), _CHUNK):
-            some = key.in_(keys[start : start + _CHUNK])
-            connection.execute(table.update().where(some).values(scopes=sorted(scopes)))
+        for some in chunks(keys):
+            connection.execute(table.update().where(key.in_(some)).values(scopes=sorted(scopes)))

@@ -1,11 +1,11 @@
 """Lists keys and apps, and commits every change to them. `changes.py` has the kinds of change."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar, Generic, NoReturn, TypeVar
+from typing import Any, ClassVar, Generic, NoReturn, TypeVar
 
 import sqlalchemy as sa
 
@@ -13,28 +13,24 @@ from rolegate.analysis.subjects import Issued
 from rolegate.decision.partial import PolicyView
 from rolegate.model.callers import Caller
 from rolegate.model.errors import Outage
+from rolegate.model.events import Event
 from rolegate.model.selection import Selection
-from rolegate.store.credentials import apps, claims, holds, in_workspace, keys, listing
+from rolegate.store.credentials import claims, holds, listing, tables
 from rolegate.store.credentials.holds import Owner, PolicyFor
-from rolegate.store.credentials.listing import (
-    ApiKey,
-    ConnectedApp,
-    Position,
-    WorkspaceCredential,
-    WorkspaceFilter,
-)
+from rolegate.store.credentials.listing import ApiKey, ConnectedApp, Position, WorkspaceFilter
+from rolegate.store.credentials.renames import Renamed
 from rolegate.store.membership.tracker import MembershipTracker
 from rolegate.store.source import RuleSource
-from rolegate.store.sql import locks, rule_tables
+from rolegate.store.sql import history, locks, rule_tables
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.history import Author
-from rolegate.store.sql.loading import read_policy
 from rolegate.store.sql.locks import Lock
+from rolegate.store.sql.rule_tables import read_policy
+from rolegate.store.sql.schema import api_keys, approvals, live
 
 _T = TypeVar("_T")
 
-# Returns the catalog's [renamed] table, from each permission's old name to its new one.
-RenamesReader = Callable[[sa.Connection], Mapping[str, str]]
+_RenamesReader = Callable[[sa.Connection], Renamed]
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,30 +54,26 @@ class OnBehalf:
 
 
 @dataclass(frozen=True, slots=True)
-class Transaction:
-    """What a change works with. It holds the lock on credentials."""
+class Write:
+    """The transaction in which a change is applied. It holds the lock on credentials."""
 
     connection: sa.Connection
     author: Author
     on_behalf: OnBehalf | None
     policy_for: PolicyFor  # only for a change that gives access
-    _folder: str | None
-    _read_renames: RenamesReader
-
-    def renamed(self) -> Mapping[str, str]:
-        """Returns the new name of each renamed permission. Only for a change that has scopes."""
-        return self._read_renames(self.connection)
+    renamed: Callable[[], Renamed]  # only for a change that has scopes
+    folder: str | None  # the path of the rules, or None if they are in the database
 
     def require_member(self, user: str, *workspaces: str) -> None:
         owners = [Owner(workspace, user) for workspace in workspaces]
-        self.require_members(self.policy_for(holds.selection_of(owners)), owners)
+        policy = self.policy_for(holds.selection_of(owners))
+        holds.require_members(self.connection, policy, owners, self.folder)
 
-    def require_members(self, policy: PolicyView, owners: Collection[Owner]) -> None:
-        """Raises FailedPrecondition unless each owner is a member of their workspace."""
-        holds.require_members(self.connection, policy, owners, self._folder)
+    def record(self, user: str, added: Iterable[Event] = (), removed: Iterable[Event] = ()) -> None:
+        history.record(self.connection, self.author, user, added=added, removed=removed)
 
 
-class Change(ABC, Generic[_T]):
+class CredentialChange(ABC, Generic[_T]):
     """A change to keys or apps, whose result is a `_T`."""
 
     # A change that gives access waits for the rules, since only a member may get it. Other changes
@@ -89,11 +81,11 @@ class Change(ABC, Generic[_T]):
     gives_access: ClassVar[bool] = False
 
     def has_scopes(self) -> bool:
-        """Whether `apply` needs `Transaction.renamed`, for which a folder must first be read."""
+        """Whether `apply` needs `Write.renamed`, for which a folder must first be read."""
         return False
 
     @abstractmethod
-    def apply(self, transaction: Transaction) -> _T:
+    def apply(self, write: Write) -> _T:
         """Makes the change, and records it in the history."""
 
 
@@ -106,7 +98,7 @@ class CredentialStore:
         self._tracker = tracker
 
     async def commit(
-        self, change: Change[_T], author: Author, on_behalf: OnBehalf | None = None
+        self, change: CredentialChange[_T], author: Author, on_behalf: OnBehalf | None = None
     ) -> _T:
         """Authorizes the change if it is made on someone's behalf, applies it and commits."""
         in_files = self._rules.kind == "files"
@@ -119,10 +111,8 @@ class CredentialStore:
                 on_behalf.authorize(policy_for(on_behalf.selection(caller)), caller)
                 signed = signed.signed_by(caller)
                 locks.take(connection, Lock.CREDENTIALS)
-            folder = self._tracker.folder
-            return change.apply(
-                Transaction(connection, signed, on_behalf, policy_for, folder, read_renames)
-            )
+            renamed, folder = partial(read_renames, connection), self._tracker.folder
+            return change.apply(Write(connection, signed, on_behalf, policy_for, renamed, folder))
 
         # The transaction waits for the rules only if it depends on them.
         if change.gives_access:
@@ -136,41 +126,34 @@ class CredentialStore:
 
     async def list_keys(self, user: str, workspace: str, after: str, limit: int) -> list[ApiKey]:
         """Returns a user's keys in order of id. An empty `workspace` matches every workspace."""
-        await self._tracker.try_to_catch_up()
-        read_renames = await self.renames_reader()
-
-        def read(connection: sa.Connection) -> list[ApiKey]:
-            rows = keys.page(connection, user, workspace, after, limit)
-            renamed = read_renames(connection)
-            return [ApiKey.of(row, renamed) for row in rows]
-
-        return await self._database.read(read)
+        query = sa.select(api_keys).where(api_keys.c.user_id == user, api_keys.c.id > after)
+        if workspace:
+            query = query.where(api_keys.c.workspace == workspace)
+        return await self._list(query.order_by(api_keys.c.id).limit(limit), ApiKey.of)
 
     async def list_apps(self, user: str, after: str, limit: int) -> list[ConnectedApp]:
         """Returns a user's unexpired approvals in order of app id."""
-        await self._tracker.try_to_catch_up()
-        read_renames = await self.renames_reader()
-
-        def read(connection: sa.Connection) -> list[ConnectedApp]:
-            rows, renamed = apps.page(connection, user, after, limit), read_renames(connection)
-            return [ConnectedApp.of(row, renamed) for row in rows]
-
-        return await self._database.read(read)
+        query = tables.approvals_of(user).where(approvals.c.app > after, live(approvals))
+        return await self._list(query.order_by(approvals.c.app).limit(limit), ConnectedApp.of)
 
     async def list_in_workspace(
         self, where: WorkspaceFilter, after: Position, limit: int
-    ) -> list[WorkspaceCredential]:
+    ) -> list[listing.WorkspaceCredential]:
         await self._tracker.try_to_catch_up()
         return await self._database.read(lambda c: listing.workspace_page(c, where, after, limit))
 
     async def issued(self, workspace: str, users: list[str], *, held: bool) -> list[Issued]:
         """Returns some users' keys and apps in a workspace, with or without those on hold."""
         await self._tracker.try_to_catch_up()
-        return await self._database.read(
-            lambda c: in_workspace.issued(c, workspace, users, held=held)
-        )
+        return await self._database.read(lambda c: listing.issued(c, workspace, users, held))
 
-    async def renames_reader(self) -> RenamesReader:
+    async def _list(self, query: sa.Select[Any], make: Callable[[Any, Renamed], _T]) -> list[_T]:
+        await self._tracker.try_to_catch_up()
+        renames = await self.renames_reader()
+        rows, renamed = await self._database.read(lambda c: (c.execute(query).all(), renames(c)))
+        return [make(row, renamed) for row in rows]
+
+    async def renames_reader(self) -> _RenamesReader:
         """Returns a function that gives the renamed permissions inside a transaction.
 
         A stored catalog is read in that transaction, since an apply also rewrites stored scopes.
@@ -178,13 +161,13 @@ class CredentialStore:
         """
         if self._rules.kind != "files":
             return _stored_renames
-        renamed: Mapping[str, str] = {}
+        renamed: Renamed = {}
         with suppress(Outage):
             renamed = (await self._rules.refreshed()).catalog.renamed
         return lambda _: renamed
 
 
-def _stored_renames(connection: sa.Connection) -> Mapping[str, str]:
+def _stored_renames(connection: sa.Connection) -> Renamed:
     try:
         return rule_tables.stored_catalog(connection).renamed
     except Outage:

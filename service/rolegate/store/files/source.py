@@ -3,11 +3,14 @@
 import asyncio
 import json
 import os
+import re
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 from typing import Final
@@ -20,7 +23,7 @@ from rolegate.formats.rule_file import FILES
 from rolegate.model.errors import Error, Outage
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
 from rolegate.model.selection import Selection
-from rolegate.store.coalescer import Coalescer
+from rolegate.store.concurrency import Coalescer
 from rolegate.store.files.folder import (
     EDITED_FILES,
     Folder,
@@ -29,7 +32,6 @@ from rolegate.store.files.folder import (
     read_texts,
 )
 from rolegate.store.files.partial_save import PartialSaveGuard, Signature
-from rolegate.store.files.readings import Reading, last_change
 from rolegate.store.shipped import MODEL_FILES
 from rolegate.store.source import Logger, Wanted
 
@@ -39,11 +41,60 @@ _STILL = 0.025
 _STILL_IF_UNFINISHED = 0.3
 _STILL_IF_WHOLE_SECONDS = 2.1
 _GIVE_UP = 10.0
+_TICK = 0.02  # seconds by which the file system's clock may lag
+_ROLES = FILES["roles"]
 _UNREADABLE = "the policy cannot be read"
 
 _SIGNED = attrgetter("st_ctime_ns", "st_mtime_ns", "st_size", "st_ino", "st_dev")
 _Signature = list[Signature | None]  # for each file
 _Texts = tuple[dict[str, str], list[Problem]]
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """One reading of the folder, with what is needed to tell who has left a workspace."""
+
+    policy: Policy  # the policy that this reading put in force
+    folder: Folder
+    valid: bool
+    saved: datetime  # when roles.csv last changed
+    changed: datetime  # when anything that affects membership last changed
+    time: datetime  # when it was read
+    trusted_from: float  # until then, by time.monotonic(), roles.csv may be half saved
+
+    @property
+    def roles(self) -> str:
+        return self.folder.texts[_ROLES]
+
+    def reaches_end_of(self, earlier: "Reading") -> bool:
+        """Returns whether roles.csv has the earlier last line, and so was saved to its end."""
+        last = earlier.roles.rstrip().rpartition("\n")[2]
+        return self.roles.count(last) >= earlier.roles.count(last)
+
+    def is_trusted(self) -> bool:
+        return time.monotonic() >= self.trusted_from
+
+    def means_to_keep(self, workspace: str, user: str) -> bool:
+        """Returns whether this person may lack a role only because the folder has an error.
+
+        For example, `g, mina, role:Veiwer, acme` is a typing mistake, and not a removal of mina.
+        """
+        if self.valid:
+            return False
+        own = (line for line in self._wrong_lines if _names(line, user))
+        return self._named.has(workspace, user) or any(
+            _names(line, workspace) or not any(_names(line, other) for other in self._named)
+            for line in own
+        )
+
+    @cached_property
+    def _named(self) -> Selection:
+        (roles,) = (file for file in self.folder.files if file.model == "roles")
+        return Selection.of(roles.rules())
+
+    @cached_property
+    def _wrong_lines(self) -> list[str]:
+        return [error.text for error in errors_in(self.folder.problems) if error.source == _ROLES]
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,9 +215,8 @@ class FileSource:
         loaded = self._loaded = self._take(reading, signature)
         if loaded.policy is not None:
             self.revision = loaded.policy.revision
-            self._log.info(
-                "policy loaded", revision=self.revision, rules=loaded.policy.rule_count()
-            )
+            count = loaded.policy.rule_count()
+            self._log.info("policy loaded", revision=self.revision, rules=count)
 
     def _take(self, reading: _Texts, signature: _Signature) -> _Loaded:
         guard, (texts, unread) = self._guard, reading
@@ -182,7 +232,7 @@ class FileSource:
             self._folder = folder
             policy = self._in_force(folder.compiled, changed, valid)
         if valid and not guard.warnings and signature:
-            self._leave_for_others(texts)
+            self._save_last_good(texts)
         held = guard.warnings
         # At each reading, since an admin may have swapped a symlink to the folder.
         protected = self.protected = protected_with(self._path, *self._own)
@@ -198,16 +248,16 @@ class FileSource:
         return _Loaded(signature, probed, policy, outage, problems, unread, guard.until)
 
     def _queue(self, policy: Policy, signature: _Signature) -> None:
-        if roles := signature[EDITED_FILES.index(FILES["roles"])]:
+        if roles := signature[EDITED_FILES.index(_ROLES)]:
             now = datetime.now(UTC)
             reading = Reading(
                 policy,
                 self._folder,
                 valid=self._last_good is self._folder.compiled,
                 saved=min(datetime.fromtimestamp(roles[0] / 1e9, UTC), now),
-                changed=min(last_change(self._path) or now, now),
+                changed=min(_last_change(self._path) or now, now),
                 time=now,
-                trusted_from=self._guard.trusted_from(FILES["roles"]),
+                trusted_from=self._guard.trusted_from(_ROLES),
             )
             self.readings.append(reading)
 
@@ -260,7 +310,7 @@ class FileSource:
         changed = [name for name, signed in now if signed != before.get(name)]
         return any(not reading[0].get(name, "").endswith(("\n", "\r")) for name in changed)
 
-    def _leave_for_others(self, texts: Mapping[str, str]) -> None:
+    def _save_last_good(self, texts: Mapping[str, str]) -> None:
         if self._keep is not None:
             draft = self._keep.with_suffix(f".{os.getpid()}")
             try:
@@ -284,3 +334,19 @@ def _coarse(signature: _Signature) -> bool:
     """Returns whether a file has just changed on a file system whose times are whole seconds."""
     recently = time.time_ns() - 10 * 10**9
     return any(file and file[0] % 10**9 == 0 and file[0] > recently for file in signature)
+
+
+def _names(line: str, name: str) -> bool:
+    """Returns whether the line has the name as a whole word, even if a comma is missing."""
+    apart = r"""[^\s,;"']"""
+    return name in line and bool(re.search(f"(?<!{apart}){re.escape(name)}(?!{apart})", line))
+
+
+def _last_change(folder: Path) -> datetime | None:
+    """Returns when membership may last have changed, counting renames and swapped symlinks."""
+    with suppress(OSError):
+        own = [folder, folder / _ROLES, folder / CATALOG]
+        links = filter(Path.is_symlink, [*own, *folder.absolute().parents])
+        last = max(status.st_ctime for status in (*map(Path.stat, own), *map(Path.lstat, links)))
+        return datetime.fromtimestamp(last + _TICK, UTC)
+    return None

@@ -26,24 +26,24 @@ from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.problems import InvalidPolicy
 from rolegate.model.rules import GroupMembership, Rule, model_of
 from rolegate.model.selection import Selection, user_of
-from rolegate.store.coalescer import Coalescer
-from rolegate.store.credentials import holds, sightings
+from rolegate.store.concurrency import Coalescer
+from rolegate.store.credentials import holds
 from rolegate.store.credentials.holds import Departure, Findings, Owner, PolicyFor, member_until
-from rolegate.store.credentials.sightings import UNSEEN_BY_DATABASE
 from rolegate.store.membership.tracker import MembershipTracker
 from rolegate.store.shipped import enforcers
 from rolegate.store.source import Logger
-from rolegate.store.sql import locks, rule_tables, schema
+from rolegate.store.sql import locks, rule_tables
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.loading import read_policy, rules_about
 from rolegate.store.sql.locks import Lock
-from rolegate.store.sql.schema import membership_ends, now, undo
+from rolegate.store.sql.rule_tables import read_policy, rules_about
+from rolegate.store.sql.schema import membership_ends, now, presence, undo
 
 _T = TypeVar("_T")
 
 _PATIENCE = 0.03  # seconds that a look-up waits for all holds, before it looks only for its own
 _FEW_WORKSPACES = 200  # each needs its own queries, so beyond this it is quicker to read all
 _CELLS = 7  # the last columns of `rolegate_undo`
+_UNSEEN = presence.c.in_database.is_(None)
 
 _Row = sa.Row[Any]
 
@@ -121,7 +121,7 @@ class _Review:
 def _any_waiting(connection: sa.Connection) -> bool:
     """Returns whether `_review` has anything to do."""
     due = sa.select(membership_ends).where(membership_ends.c.time <= now()).exists()
-    unseen = sa.exists().where(UNSEEN_BY_DATABASE)
+    unseen = sa.exists().where(_UNSEEN)
     return bool(connection.scalar(sa.select(sa.select(undo).exists() | due | unseen)))
 
 
@@ -162,7 +162,7 @@ def _review(connection: sa.Connection, users: Collection[str] | None = None) -> 
 
 
 def _unseen(connection: sa.Connection) -> set[Owner]:
-    rows = connection.execute(sa.select(schema.sightings).where(UNSEEN_BY_DATABASE))
+    rows = connection.execute(sa.select(presence).where(_UNSEEN))
     return {Owner(row.workspace, row.user_id) for row in rows}
 
 
@@ -261,7 +261,11 @@ def _judge_present(
 
     The others got their keys under a folder's rules, so earlier stored rules do not concern them.
     """
-    stored, seen, own = holds.stored_ends(connection), sightings.read(connection, owners), set()
+    stored, seen, own = (
+        holds.stored_ends(connection),
+        holds.stored_presence(connection, owners),
+        set(),
+    )
     for owner in owners:
         was, end = seen[owner], member_until(policy, owner, at)
         if was.in_database or not was.folder:
@@ -275,7 +279,7 @@ def _judge_present(
         if end and end != stored.get(owner, FOREVER):
             findings.ends[owner] = end
         if end and not was.in_database:
-            findings.seen[owner] = sightings.as_member(None)
+            findings.seen[owner] = holds.present_in(None)
         elif was.in_database is None:
             findings.seen[owner] = {"in_database": False}
     return own

@@ -13,16 +13,15 @@ from rolegate.decision.affected import AffectedLists, between
 from rolegate.decision.policy import Policy
 from rolegate.decision.rights import FOREVER
 from rolegate.model.errors import Outage
-from rolegate.store.coalescer import Coalescer
-from rolegate.store.credentials import holds, sightings
-from rolegate.store.credentials.holds import Departure, Findings, Owner, PolicyFor
+from rolegate.store.concurrency import Coalescer
+from rolegate.store.credentials import holds
+from rolegate.store.credentials.holds import Departure, Findings, Owner, PolicyFor, Presence
 from rolegate.store.files.partial_save import STILL
-from rolegate.store.files.readings import Reading
-from rolegate.store.files.source import FileSource
+from rolegate.store.files.source import FileSource, Reading
 from rolegate.store.membership.tracker import MembershipTracker
 from rolegate.store.source import Logger
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.loading import read_policy
+from rolegate.store.sql.rule_tables import read_policy
 from rolegate.store.sql.schema import now
 
 _T = TypeVar("_T")
@@ -139,7 +138,7 @@ class FolderTracker(MembershipTracker):
         found = Findings(ends=dict.fromkeys(expired, FOREVER))
         users = None if among.everyone else among.users | {owner.user for owner in expired}
         owners = holds.owners(connection, users, among.workspaces) if among or expired else set()
-        seen = sightings.read(connection, owners)
+        seen = holds.stored_presence(connection, owners)
         for owner in owners:
             stored_end, was = ends.get(owner, FOREVER), seen[owner]
             end, ours = holds.member_until(reading.policy, owner, at), was.folder == self.folder
@@ -166,7 +165,7 @@ class FolderTracker(MembershipTracker):
                 if was.missed or not ours or was.in_database is False:
                     # None makes a service on the database's rules judge them again.
                     again = {"in_database": was.in_database or None}
-                    found.seen[owner] = {**sightings.as_member(self.folder), **again}
+                    found.seen[owner] = {**holds.present_in(self.folder), **again}
         return found
 
     def _had(self, owner: Owner) -> bool:
@@ -180,9 +179,7 @@ class FolderTracker(MembershipTracker):
         return self._source.current() is reading.policy
 
 
-def _is_member_in_database(
-    connection: sa.Connection, owner: Owner, was: sightings.Sighting
-) -> bool:
+def _is_member_in_database(connection: sa.Connection, owner: Owner, was: Presence) -> bool:
     """Returns whether the database's rules have the owner as a member, and no folder ever did."""
     if was.folder or not was.in_database:
         return False

@@ -33,7 +33,10 @@ class MembershipTracker(ABC):
 
     @abstractmethod
     def probe(self) -> object | None:
-        """Returns None if a look-up must catch up first. See `claims.HoldSource`."""
+        """Returns None if a look-up must catch up first. Any thread may call this.
+
+        Otherwise it returns what it saw of the rules, which can be passed to `RuleSource.current`.
+        """
 
     @abstractmethod
     async def catch_up(self) -> None:

@@ -86,9 +86,7 @@ class AuthorizationRequest:
 
 @dataclass(frozen=True, slots=True)
 class AuthorizationClaim:
-    """Identifies an open request, or an answered one if `repeat_key` is the one it was answered
-    with.
-    """
+    """Identifies an open request, or one that was answered with the same `repeat_key`."""
 
     secret: str = field(repr=False)
     repeat_key: str = field(repr=False)
@@ -125,8 +123,7 @@ def find(connection: sa.Connection, client_id: str) -> Client | None:
 
 
 def get(connection: sa.Connection, client_id: str) -> Client:
-    client = find(connection, client_id)
-    if client is None:
+    if (client := find(connection, client_id)) is None:
         raise NotFound("there is no such client")
     return client
 
@@ -145,8 +142,6 @@ def note_approved(connection: sa.Connection, app: str) -> None:
 
 def note_removed(connection: sa.Connection, apps: Collection[str]) -> None:
     """Marks the clients that have lost their last approval. They stay, as they will ask again."""
-    if not apps:
-        return
     unapproved = ~sa.exists().where(approvals.c.app == clients.c.id)
     update = clients.update().where(clients.c.id.in_(apps), unapproved)
     if connection.execute(update.values(standing="removed", time=now())).rowcount:
@@ -161,15 +156,14 @@ def start_authorization(
     connection.execute(authorizations.delete().where(pool, expiry <= now()))
     keep_newest(connection, expiry, POOL - 1, pool)
     secret = new_secret("")
-    connection.execute(
-        authorizations.insert().values(
-            id_hash=digest(secret),
-            client_id=client_id,
-            client_approved=approved,
-            expire_time=now() + TIME_TO_ANSWER,
-            **asdict(asked),
-        )
+    insert = authorizations.insert().values(
+        id_hash=digest(secret),
+        client_id=client_id,
+        client_approved=approved,
+        expire_time=now() + TIME_TO_ANSWER,
+        **asdict(asked),
     )
+    connection.execute(insert)
     return secret
 
 
@@ -192,15 +186,9 @@ def close_authorization(
     if not claim.repeat_key:
         connection.execute(authorizations.delete().where(still_open))
         return
-    update = authorizations.update().where(still_open)
-    connection.execute(
-        update.values(
-            id_hash=claim.answered_hash,
-            answer=answer,
-            grant_id=grant_id,
-            expire_time=now() + TIME_TO_REPEAT,
-        )
-    )
+    update = authorizations.update().where(still_open).values(answer=answer, grant_id=grant_id)
+    until = now() + TIME_TO_REPEAT
+    connection.execute(update.values(id_hash=claim.answered_hash, expire_time=until))
 
 
 def deny(connection: sa.Connection, claim: AuthorizationClaim) -> None:

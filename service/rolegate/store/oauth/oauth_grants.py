@@ -12,7 +12,7 @@ import json
 import secrets
 from abc import abstractmethod
 from base64 import urlsafe_b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from hashlib import sha256
@@ -23,13 +23,12 @@ import sqlalchemy as sa
 from rolegate.model.errors import NotFound
 from rolegate.model.events import TokensIssued, TokensRevoked
 from rolegate.model.restrictions import Restrictions
-from rolegate.store.credentials import apps, ended_secrets, renames
+from rolegate.store.credentials import ended_secrets, renames, tables
+from rolegate.store.credentials.renames import Renamed
 from rolegate.store.credentials.secret import derived_secret, digest, new_secret
-from rolegate.store.credentials.store import Change, Transaction
+from rolegate.store.credentials.store import CredentialChange, Write
 from rolegate.store.oauth import oauth_clients
-from rolegate.store.oauth.oauth_clients import AuthorizationClaim, ClientClaim
-from rolegate.store.sql import history
-from rolegate.store.sql.history import Author
+from rolegate.store.oauth.oauth_clients import Authorization, AuthorizationClaim, ClientClaim
 from rolegate.store.sql.schema import app_tokens, approvals, grants, keep_newest, live, now
 
 CODE_LIFETIME = timedelta(minutes=5)
@@ -66,7 +65,7 @@ class CodeBinding(NamedTuple):
     redirect_uri_omitted: bool
 
 
-class Exchange(Change[Tokens | Replay]):
+class Exchange(CredentialChange[Tokens | Replay]):
     """Spends a code or a refresh token, in return for new tokens."""
 
     def has_scopes(self) -> bool:
@@ -96,15 +95,14 @@ class CodeExchange(Exchange):
             raise NotFound("redirect_uri is not the one to which the code was sent")
         return _for_resource(grant, self.resource)
 
-    def apply(self, transaction: Transaction) -> Tokens | Replay:
-        connection, author = transaction.connection, transaction.author
-        renamed = transaction.renamed()
+    def apply(self, write: Write) -> Tokens | Replay:
+        connection, renamed = write.connection, write.renamed()
         grant = _up_to_date(connection, self.check(connection), renamed)
         if grant.code_spent:
-            return _replayed(connection, author, grant, "its code was used twice")
+            return _replayed(write, grant, "its code was used twice")
         refreshes = oauth_clients.get(connection, self.client.id).refreshes
         added = (TokensIssued(w, Restrictions.of(grant), grant.app, True) for w in grant.workspaces)
-        history.record(connection, author, grant.user_id, added=added)
+        write.record(grant.user_id, added=added)
         refresh_token = new_secret(f"{new_secret('rgr_')}.") if refreshes else ""
         _advance(connection, grant, refresh_token, None)
         return _issue(connection, grant, refresh_token, None)
@@ -124,9 +122,8 @@ class RefreshExchange(Exchange):
             raise NotFound("the refresh token is unknown, expired or revoked")
         return _for_resource(grant, self.resource)
 
-    def apply(self, transaction: Transaction) -> Tokens | Replay:
-        connection, author = transaction.connection, transaction.author
-        renamed = transaction.renamed()
+    def apply(self, write: Write) -> Tokens | Replay:
+        connection, renamed = write.connection, write.renamed()
         grant = _up_to_date(connection, self.check(connection), renamed)
         if digest(self.token) == grant.refresh_hash:
             salt = secrets.token_hex(32)
@@ -136,7 +133,7 @@ class RefreshExchange(Exchange):
             # An app's windows share a token and refresh it at once, and answers get lost.
             successor = self._successor(grant.refresh_salt or "")
             if digest(successor) != grant.refresh_hash or now() > grant.use_time + REFRESH_GRACE:
-                return _replayed(connection, author, grant, "a refresh token was used twice")
+                return _replayed(write, grant, "a refresh token was used twice")
         # No history: nothing that the app may do has changed, and it happens every hour.
         asked = renames.up_to_date(Restrictions(self.scopes), renamed)
         return _issue(connection, grant, successor, asked.scopes)
@@ -146,7 +143,7 @@ class RefreshExchange(Exchange):
 
 
 @dataclass(frozen=True)
-class Consent(Change[str]):
+class Consent(CredentialChange[str]):
     """Records a person's approval of an authorization request, and returns the code."""
 
     authorization: AuthorizationClaim
@@ -159,13 +156,12 @@ class Consent(Change[str]):
     def has_scopes(self) -> bool:
         return True
 
-    def apply(self, transaction: Transaction) -> str:
-        connection, authorization = transaction.connection, self.authorization
-        user, scopes = self.user, self.scopes
-        transaction.require_member(user, *self.workspaces)
+    def apply(self, write: Write) -> str:
+        connection, user, scopes = write.connection, self.user, self.scopes
+        write.require_member(user, *self.workspaces)
         chosen = user, list(self.workspaces), None if scopes is None else sorted(scopes)
         answer = digest(json.dumps(chosen))
-        asked, client = oauth_clients.get_authorization(connection, authorization, answer)
+        asked, client = oauth_clients.get_authorization(connection, self.authorization, answer)
         if asked.answer:
             # A repeat approves nothing, so it cannot undo a narrowing. It gets a code of its own,
             # since the app may have spent the first, and spending that again would end its tokens.
@@ -174,54 +170,42 @@ class Consent(Change[str]):
                 raise NotFound("what was approved has ended")
             return _start(connection, asked, first.approval_id, first)[1]
 
-        renamed = transaction.renamed()
+        renamed = write.renamed()
         renames.rewrite_app(connection, renamed, user, client.id)
         ceiling = Restrictions(None if asked.scopes is None else frozenset(asked.scopes))
-        restrictions = renames.up_to_date(Restrictions(scopes), renamed).within(
-            renames.up_to_date(ceiling, renamed)
-        )
-        approval = apps.approve(
-            connection,
-            transaction.author,
-            user,
-            client.id,
-            client.name,
-            self.workspaces,
-            restrictions,
-            asked.redirect_uri,
-            lifted=["scopes"],  # consent does not ask about addresses or expiry
-        )
+        limits = renames.up_to_date(Restrictions(scopes), renamed)
+        limits = limits.within(renames.up_to_date(ceiling, renamed))
+        app = user, client.id, client.name, self.workspaces, limits
+        lifted = ["scopes"]  # consent does not ask about addresses or expiry
+        approval = tables.approve(connection, write.author, *app, lifted, asked.redirect_uri)
         grant_id, code = _start(connection, asked, approval.id, approval)
-        oauth_clients.close_authorization(connection, authorization, answer, grant_id)
+        oauth_clients.close_authorization(connection, self.authorization, answer, grant_id)
         return code
 
 
 @dataclass(frozen=True)
-class RevokeToken(Change[bool]):
+class RevokeToken(CredentialChange[bool]):
     """Ends the token's grant. A token from IssueAppToken has no grant, and ends alone."""
 
     client_id: str
     token: str = field(repr=False)
 
-    def apply(self, transaction: Transaction) -> bool:
-        connection, author = transaction.connection, transaction.author
-        client_id, token = self.client_id, self.token
-        grant, access = _named_by(connection, client_id, token)
+    def apply(self, write: Write) -> bool:
+        grant, access = _named_by(write.connection, self.client_id, self.token)
         if grant:
-            return end(connection, author, grant, "the app gave them up")
+            return _end(write, grant, "the app gave them up")
         if access:
-            this = app_tokens.c.token_hash == digest(token)
-            ended_secrets.remember_tokens(connection, access.user_id, this)
-            connection.execute(app_tokens.delete().where(this))
+            this = app_tokens.c.token_hash == digest(self.token)
+            ended_secrets.remember_tokens(write.connection, access.user_id, this)
+            write.connection.execute(app_tokens.delete().where(this))
             why = "the app gave it up"
-            removed = (TokensRevoked(name, client_id, False, why) for name in access.workspaces)
-            history.record(connection, author, access.user_id, removed=removed)
+            removed = (TokensRevoked(w, self.client_id, False, why) for w in access.workspaces)
+            write.record(access.user_id, removed=removed)
         return access is not None
 
 
 def of_code(connection: sa.Connection, client_id: str, code: str) -> OAuthGrant:
-    grant = _find(connection, client_id, grants.c.code_hash == digest(code))
-    if grant is None:
+    if (grant := _find(connection, client_id, grants.c.code_hash == digest(code))) is None:
         raise NotFound("the code is unknown, expired or revoked")
     return grant
 
@@ -239,24 +223,22 @@ def _named_by(
     own = app_tokens.c.token_hash == digest(token), approvals.c.app == client_id
     access = connection.execute(query.where(*own)).first()
     chained = grants.c.chain_hash == digest(_chain(token))
-    return _find(
-        connection, client_id, grants.c.id == access.grant_id if access else chained
-    ), access
+    grant = _find(connection, client_id, grants.c.id == access.grant_id if access else chained)
+    return grant, access
 
 
-def end(connection: sa.Connection, author: Author, grant: OAuthGrant, why: str) -> bool:
+def _end(write: Write, grant: OAuthGrant, why: str) -> bool:
     """Deletes a grant. The foreign key deletes its access tokens."""
+    connection = write.connection
     ended_secrets.remember_tokens(connection, grant.user_id, app_tokens.c.grant_id == grant.id)
     if not connection.execute(grants.delete().where(grants.c.id == grant.id)).rowcount:
         return False
     removed = (TokensRevoked(name, grant.app, True, why) for name in grant.workspaces)
-    history.record(connection, author, grant.user_id, removed=removed)
+    write.record(grant.user_id, removed=removed)
     return True
 
 
-def _up_to_date(
-    connection: sa.Connection, grant: OAuthGrant, renamed: Mapping[str, str]
-) -> OAuthGrant:
+def _up_to_date(connection: sa.Connection, grant: OAuthGrant, renamed: Renamed) -> OAuthGrant:
     """Updates renamed permissions in the grant and its approval, and returns the grant."""
     renames.rewrite_app(connection, renamed, grant.user_id, grant.app)
     if renamed.keys().isdisjoint(grant.scopes or ()):
@@ -264,40 +246,36 @@ def _up_to_date(
     return _find(connection, grant.app, grants.c.id == grant.id) or grant
 
 
-def _replayed(connection: sa.Connection, author: Author, grant: OAuthGrant, why: str) -> Replay:
+def _replayed(write: Write, grant: OAuthGrant, why: str) -> Replay:
     """Ends the grant, since one of the secret's two holders is a thief and we cannot tell which."""
-    end(connection, author, grant, why)
+    _end(write, grant, why)
     return Replay(grant.user_id, grant.app)
 
 
 def _start(
-    connection: sa.Connection,
-    asked: oauth_clients.Authorization,
-    approval_id: str,
-    parent: sa.Row[Any],
+    connection: sa.Connection, asked: Authorization, approval_id: str, parent: sa.Row[Any]
 ) -> tuple[str, str]:
     """Creates a grant with the access of an approval or another grant. Returns its id and code."""
     connection.execute(grants.delete().where(grants.c.use_by <= now()))
     own = grants.c.approval_id == approval_id
     keep_newest(connection, grants.c.use_time, GRANTS_PER_APPROVAL - 1, own)
     grant_id, code = secrets.token_hex(16), new_secret("rgc_")
-    connection.execute(
-        grants.insert().values(
-            id=grant_id,
-            approval_id=approval_id,
-            code_hash=digest(code),
-            code_spent=False,
-            code_challenge=asked.code_challenge,
-            redirect_uri=asked.redirect_uri,
-            redirect_uri_omitted=asked.redirect_uri_omitted,
-            resource=asked.resource,
-            use_time=now(),
-            use_by=now() + CODE_LIFETIME,
-            workspaces=parent.workspaces,
-            sole_workspace=parent.sole_workspace,
-            **Restrictions.of(parent).columns(),
-        )
+    insert = grants.insert().values(
+        id=grant_id,
+        approval_id=approval_id,
+        code_hash=digest(code),
+        code_spent=False,
+        code_challenge=asked.code_challenge,
+        redirect_uri=asked.redirect_uri,
+        redirect_uri_omitted=asked.redirect_uri_omitted,
+        resource=asked.resource,
+        use_time=now(),
+        use_by=now() + CODE_LIFETIME,
+        workspaces=parent.workspaces,
+        sole_workspace=parent.sole_workspace,
+        **Restrictions.of(parent).columns(),
     )
+    connection.execute(insert)
     return grant_id, code
 
 
@@ -306,19 +284,16 @@ def _advance(
 ) -> None:
     """Spends the grant's code or refresh token, and makes `refresh_token`, if any, the next one."""
     time = now()
-    connection.execute(
-        grants.update()
-        .where(grants.c.id == grant.id)
-        .values(
-            code_spent=True,
-            chain_hash=digest(_chain(refresh_token)) if refresh_token else None,
-            refresh_hash=digest(refresh_token) if refresh_token else None,
-            refresh_salt=salt,
-            use_time=time,
-            use_by=time + (REFRESH_LIFETIME if refresh_token else ACCESS_LIFETIME),
-        )
+    update = grants.update().values(
+        code_spent=True,
+        chain_hash=digest(_chain(refresh_token)) if refresh_token else None,
+        refresh_hash=digest(refresh_token) if refresh_token else None,
+        refresh_salt=salt,
+        use_time=time,
+        use_by=time + (REFRESH_LIFETIME if refresh_token else ACCESS_LIFETIME),
     )
-    # The access tokens of the exchange before stay, for the calls that are on their way.
+    connection.execute(update.where(grants.c.id == grant.id))
+    # The access tokens of the previous exchange stay, for calls that are still in flight.
     older = app_tokens.c.grant_id == grant.id, app_tokens.c.create_time < grant.use_time
     connection.execute(app_tokens.delete().where(*older))
 
@@ -329,11 +304,9 @@ def _issue(
     own = app_tokens.c.grant_id == grant.id
     keep_newest(connection, app_tokens.c.create_time, ACCESS_TOKENS_PER_GRANT - 1, own)
     asked = Restrictions(scopes, None, now() + ACCESS_LIFETIME)
-    restrictions = Restrictions.of(grant).within(asked)
-    access_token = apps.add_token(
-        connection, grant.approval_id, grant, restrictions, grant.resource, grant.id
-    )
-    return Tokens(access_token, refresh_token, restrictions)
+    limits = Restrictions.of(grant).within(asked)
+    token = tables.add_token(connection, grant.approval_id, grant, limits, grant.resource, grant.id)
+    return Tokens(token, refresh_token, limits)
 
 
 def _find(

@@ -11,21 +11,8 @@ from rolegate.model.catalog import by_new_names
 from rolegate.model.errors import Exhausted
 from rolegate.store.credentials.store import CredentialStore
 from rolegate.store.oauth import oauth_clients, oauth_grants
-from rolegate.store.oauth.oauth_clients import (
-    AuthorizationClaim,
-    AuthorizationRequest,
-    Client,
-    ClientClaim,
-    Registration,
-)
-from rolegate.store.oauth.oauth_grants import (
-    CodeBinding,
-    Consent,
-    Exchange,
-    Replay,
-    RevokeToken,
-    Tokens,
-)
+from rolegate.store.oauth.oauth_clients import AuthorizationClaim, AuthorizationRequest, Client
+from rolegate.store.oauth.oauth_grants import CodeBinding, Consent, Exchange, Replay, Tokens
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.history import Author
 
@@ -38,7 +25,7 @@ class OAuthStore:
     """Anyone who can reach a front end can cause these calls, so they must not delay revocations.
 
     A secret is therefore verified by a read before the write lock is taken for it, and the writes
-    that need no secret wait in a short queue of their own.
+    that need no secret wait in a short queue of their own. Look-ups raise NotFound.
     """
 
     def __init__(self, database: Database, credentials: CredentialStore) -> None:
@@ -47,7 +34,7 @@ class OAuthStore:
         self._anonymous_turn = asyncio.Lock()
         self._anonymous_waiting = 0
 
-    async def register(self, new: Registration) -> tuple[str, Client]:
+    async def register(self, new: oauth_clients.Registration) -> tuple[str, Client]:
         """Returns the client's secret, which is empty for a public client, and the client."""
         if new.document_url:
             # Such a client registers at every sign-in, so it skips the queue if nothing changed.
@@ -57,7 +44,6 @@ class OAuthStore:
         return await self._write_anonymously(lambda c: oauth_clients.register(c, new))
 
     async def client(self, client_id: str) -> Client:
-        """Raises NotFound."""
         return await self._database.read(lambda c: oauth_clients.get(c, client_id))
 
     async def start_authorization(self, client: Client, asked: AuthorizationRequest) -> str:
@@ -69,7 +55,7 @@ class OAuthStore:
         )
 
     async def authorization(self, claim: AuthorizationClaim) -> tuple[AuthorizationRequest, Client]:
-        """Returns the request, with its scopes under their current names. Raises NotFound."""
+        """Returns the request, with its scopes under their current names."""
         read_renames = await self._credentials.renames_reader()
 
         def read(connection: sa.Connection) -> tuple[AuthorizationRequest, Client]:
@@ -90,7 +76,6 @@ class OAuthStore:
         await self._database.write(lambda c: oauth_clients.deny(c, claim))
 
     async def code_binding(self, client_id: str, code: str) -> CodeBinding:
-        """Raises NotFound."""
         grant = await self._database.read(lambda c: oauth_grants.of_code(c, client_id, code))
         return CodeBinding(grant.code_challenge, grant.redirect_uri, grant.redirect_uri_omitted)
 
@@ -98,11 +83,13 @@ class OAuthStore:
         await self._database.read(exchange.check)
         return await self._credentials.commit(exchange, author)
 
-    async def revoke_token(self, client: ClientClaim, token: str, author: Author) -> bool:
+    async def revoke_token(
+        self, client: oauth_clients.ClientClaim, token: str, author: Author
+    ) -> bool:
         """Returns False if the client has no such token."""
         if not await self._database.read(lambda c: oauth_grants.knows_token(c, client, token)):
             return False
-        return await self._credentials.commit(RevokeToken(client.id, token), author)
+        return await self._credentials.commit(oauth_grants.RevokeToken(client.id, token), author)
 
     async def _write_anonymously(
         self, work: Callable[[sa.Connection], _T], queue_limit: int = _ANONYMOUS_QUEUE

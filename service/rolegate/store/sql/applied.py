@@ -1,7 +1,10 @@
-"""Finds the base for the three-way merge of an apply: what the folder held at its last apply.
+"""Finds the base for the three-way merge of an apply.
 
-Each apply stores a record of that. A folder with no record, such as a new export, gets a base from
-the history: the database as it was at the export, or at its last apply.
+The base is what the folder held when it was last applied. A line that the base has and the
+database lacks was removed in the database, so applying the folder again must not bring it back.
+
+Each apply stores a record of the folder. For a folder without one, such as a new export, the base
+is worked out from the history: it is the database as it was at the export, or at the last apply.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -20,10 +23,11 @@ from rolegate.model.names import ANY
 from rolegate.model.rules import Rule, line_of
 from rolegate.model.selection import ROLE_LINES, Selection, user_of
 from rolegate.store.parsed_policy import ParsedPolicy
-from rolegate.store.sql import exports, history_gaps, workspace_starts
+from rolegate.store.sql import history_gaps, stored_policy
 from rolegate.store.sql.event_json import rule_of
 from rolegate.store.sql.history import APPLY, Entry, newest_first
-from rolegate.store.sql.schema import applied, history, revisions
+from rolegate.store.sql.revisions import stamp_of
+from rolegate.store.sql.schema import applied, history, revisions, workspace_starts
 
 # `--shared-only` applies only the shared part, which is the catalog and the lines for "*".
 Part = Literal["shared", "workspaces"]
@@ -39,7 +43,7 @@ class Record(NamedTuple):
     part: Part
     lines: str
     catalog: str
-    withdrawn: str = ""  # lines that the folder had and the database removed, even by plain SQL
+    withdrawn: str = ""  # lines that the folder once had, and that were removed in the database
 
 
 def record_of(exported: Exported | None, part: Part, rules: Iterable[Rule], catalog: str) -> Record:
@@ -83,30 +87,32 @@ def read_base(
     row = _row(connection, _source(exported), part)
     if row:
         revision = row.revision
-    elif exported:
-        revision = exported.revision if exports.has_revision(connection, exported) else None
+        base = Base(_rules_in(row.lines), row.catalog, withdrawn=_rules_in(row.withdrawn))
     else:
-        revision = _last_apply(connection, part)
-    if revision is None:
-        return Base(unknown=None)
-
-    if row:
-        withdrawn = _rules_in(row.withdrawn)
-        base = Base(_rules_in(row.lines), row.catalog, withdrawn=withdrawn)
-    else:
+        revision = exported.revision if exported else _last_apply(connection, part)
+        if revision is None or (exported and not stored_policy.has_revision(connection, exported)):
+            return Base(unknown=None)
         later, time = _entries_after(connection, part, revision)
         base = _undone(rules, stored.texts.get(CATALOG), later)
         base = _with_gaps(connection, base, revision, time)
+
+    # A workspace that was deleted or created anew since then is a different one.
     had, still = ({r.workspace for r in some} for some in (base.rules, base.rules & rules))
     restarted = {
         workspace
-        for workspace, start in workspace_starts.revisions_of(connection).items()
+        for workspace, start in start_revisions(connection).items()
         if start > revision or (workspace in had and workspace not in still)
     }
+    # A line that looks new in the folder may be one that the database has removed before.
     new = {rule.workspace for rule in folder if rule not in rules and rule not in base.rules}
     withdrawn, lost = _withdrawn(connection, new, exported)
     withdrawn |= base.withdrawn
     return replace(base, withdrawn=withdrawn - rules, lost=lost - rules, restarted=restarted)
+
+
+def start_revisions(connection: sa.Connection) -> dict[str, int]:
+    """Returns the revision at which an RPC last created or deleted each workspace."""
+    return dict(connection.execute(sa.select(*workspace_starts.c["workspace", "revision"])).all())
 
 
 def _source(exported: Exported | None) -> str:
@@ -119,19 +125,19 @@ def _row(connection: sa.Connection, source: str, part: Part) -> sa.Row[Any] | No
 
 
 def _last_apply(connection: sa.Connection, part: Part) -> int | None:
-    """Returns the last revision at which, by the history, this part equalled the folder."""
+    """Finds in the history the revision of the last apply that covered this part."""
     if connection.scalar(sa.select(applied.c.part).where(applied.c.source != "").limit(1)):
         return None  # exports have been applied too, and the history does not say when
     began = history_gaps.gaps_in(connection, ANY).get("before_history")
     entries = _entries(connection, history.c.action == APPLY, history.c.workspace != "")
     for revision, group in groupby(entries, lambda entry: int(entry.revision)):
-        if " " in (exports.stamp_of(connection, revision) or ""):
-            return None  # before there were records, this marked the apply of an export
+        if " " in (stamp_of(connection, revision) or ""):
+            return None  # an earlier release marked the apply of an export with such a stamp
         change = list(group)
         own = [entry for entry in change if entry.workspace != ANY]
-        # The workspaces' part needs an apply without `--shared-only`. That flag did not exist
-        # before `began`. It touches a workspace's lines only to rename something, which also
-        # changes "*" and removes a line.
+        # Only an apply without `--shared-only` covers the workspaces. The flag did not exist before
+        # `began`. With it, an apply changes a workspace's lines only to rename something, and then
+        # it also changes "*" and removes a line.
         predates = began is not None and change[0].time < began
         whole = own and (own == change or not any(entry.removed for entry in own))
         if part == "shared" or predates or whole:
@@ -186,7 +192,7 @@ def _withdrawn(
 def _undone(present: Collection[Rule], catalog: str | None, later: Iterable[Entry]) -> Base:
     """Returns the base that results from undoing the `later` entries.
 
-    What an apply among them changed is marked as unknown, since it may have applied this folder.
+    If one of them is an apply, it may have been of this folder, so its lines count as unknown.
     """
     rules, unknown, replaced = set(present), Selection(), False
     for entry in later:
@@ -201,14 +207,14 @@ def _undone(present: Collection[Rule], catalog: str | None, later: Iterable[Entr
 
 
 def _with_gaps(connection: sa.Connection, base: Base, revision: int, time: datetime | None) -> Base:
-    """Marks as unknown all that changed after `revision` in workspaces whose history has a gap."""
+    """Where the history has a gap, marks whatever changed after `revision` as unknown."""
     found = history_gaps.gaps_after(connection, time)
     if any(cause == "tables_altered" for _, cause in found):  # the triggers may have been off
         return Base(unknown=None)
     gaps = {workspace for workspace, _ in found}
 
     touched: Iterable[tuple[str, str | None]] = [(workspace, None) for workspace in gaps]
-    if exports.stamp_of(connection, revision) is not None:  # the later revisions are still stored
+    if stamp_of(connection, revision) is not None:  # the later revisions are still stored
         query = sa.select(revisions.c.workspace, revisions.c.user_id).distinct()
         touched = connection.execute(query.where(revisions.c.revision > revision)).all()
     unknown, catalog = Selection(base.unknown or {}), base.catalog

@@ -3,29 +3,30 @@
 So only the history after the time in question has to be complete.
 """
 
-from collections.abc import Iterable
-from datetime import datetime, timedelta
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from itertools import groupby
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from rolegate.analysis.past import FROM_FILES, NO_CATALOG, Change, Past, Period
+from rolegate.analysis.past import FROM_FILES, NO_CATALOG, Change, Doubt, Past, Period, Span
+from rolegate.analysis.subjects import Issued
 from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import read_catalog
-from rolegate.model import expiry
-from rolegate.model.catalog import Catalog
+from rolegate.model import events, expiry
+from rolegate.model.catalog import Catalog, by_new_names
 from rolegate.model.errors import Malformed
-from rolegate.model.events import NewCatalog, Omitted, rules_among
+from rolegate.model.events import App, Event, Key, RenamedPermission, rules_among
 from rolegate.model.names import ANY
 from rolegate.model.problems import InvalidPolicy
 from rolegate.model.selection import Selection
-from rolegate.store.credentials.timeline import add_credentials
+from rolegate.store.credentials import listing
 from rolegate.store.sql import rule_tables
-from rolegate.store.sql.history import Entry, merged, newest_first
+from rolegate.store.sql.history import Entry, may_contain, merged, newest_first, start_of
 from rolegate.store.sql.history_gaps import Cause, gaps_in
 from rolegate.store.sql.schema import RULE_WORKSPACE, history, now
-from rolegate.store.sql.workspace_starts import Start, start_of
 
 _LONGEST = timedelta(days=31)
 _CLOCK_SKEW = timedelta(minutes=1)
@@ -35,6 +36,10 @@ _GAPS: dict[Cause, str] = {
     "pruned": "history entries from as late as {} were deleted or edited",
     "before_history": "the complete history starts at {}",
 }
+
+_DISTANT_PAST, _FAR_FUTURE = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
+
+_Identity = tuple[str, ...]  # of a key or an app: its user, its kind and its id
 
 
 def period_of(start: datetime, end: datetime | None) -> Period:
@@ -50,9 +55,8 @@ def period_of(start: datetime, end: datetime | None) -> Period:
 def from_files(policy: Policy, workspace: str, period: Period) -> Past:
     """Returns the present rules as an uncertain past, since files have no history."""
     rules = set(policy.rules_in(Selection({ANY: None, workspace: None})))
-    return Past(
-        workspace, period, policy.catalog, policy.catalog, rules, [], [], {"files": FROM_FILES}
-    )
+    catalog = policy.catalog
+    return Past(workspace, period, catalog, catalog, rules, [], [], {"files": FROM_FILES})
 
 
 def read_past(
@@ -74,8 +78,11 @@ def read_past(
 
     # 1. Leave out the time before the present workspace began.
     start = None if former else start_of(connection, workspace)
+    gaps = gaps_in(connection, workspace)
     if start and start.time > period.start:
-        if not own_only and _may_have_had_a_former(connection, workspace, start, period):
+        earlier = history.c.workspace == workspace, history.c.id <= start.history_id
+        has_gap = any(time > period.start for time in gaps.values())
+        if not own_only and (has_gap or connection.scalar(sa.select(sa.exists().where(*earlier)))):
             past.doubts["before_workspace"] = (
                 f"the present {catalog.workspace_noun} of this name had not begun, "
                 "and any earlier one is left out"
@@ -85,37 +92,26 @@ def read_past(
         past.period = period._replace(start=start.time)
 
     # 2. Note where the history is incomplete.
-    gaps = gaps_in(connection, workspace)
     for cause, time in gaps.items():
         if time > past.period.start:
-            past.doubts[cause] = _GAPS[cause].format(_rounded_up(time))
+            rounded_up = expiry.instant((time + timedelta(seconds=1)).isoformat())
+            past.doubts[cause] = _GAPS[cause].format(expiry.written(rounded_up))
 
     # 3. Undo the later changes to the rules.
     if not files:
         past.rules = set(rule_tables.read_rules(connection, RULE_WORKSPACE.in_((workspace, ANY))))
-        _undo(past, _entries_since(connection, past))
+        later = history.c.time > past.period.start
+        entries = (
+            newest_first(connection, history.c.workspace == name, later, with_catalog=True)
+            for name in (workspace, ANY)
+        )
+        _undo(past, merged(entries))
 
     # 4. Add the keys and apps. History that was deleted before gaps were recorded left no gap,
     # but the first entry will have gone with it.
     deleted = "pruned" in gaps or connection.scalar(sa.select(sa.func.min(history.c.id))) != 1
-    add_credentials(connection, past, start.history_id if start else 0, deleted)
+    _add_credentials(connection, past, start.history_id if start else 0, deleted)
     return past
-
-
-def _may_have_had_a_former(
-    connection: sa.Connection, workspace: str, start: Start, period: Period
-) -> bool:
-    earlier = sa.exists().where(history.c.workspace == workspace, history.c.id <= start.history_id)
-    gaps = gaps_in(connection, workspace).values()
-    return connection.scalar(sa.select(earlier)) or any(time > period.start for time in gaps)
-
-
-def _entries_since(connection: sa.Connection, past: Past) -> Iterable[Entry]:
-    later = history.c.time > past.period.start
-    return merged(
-        newest_first(connection, history.c.workspace == name, later, with_catalog=True)
-        for name in (past.workspace, ANY)
-    )
 
 
 def _undo(past: Past, entries: Iterable[Entry]) -> None:
@@ -128,9 +124,9 @@ def _undo(past: Past, entries: Iterable[Entry]) -> None:
         old = [event for entry in change for event in entry.removed]
         added, removed = rules_among(new), rules_among(old)
         replaced = next((e.catalog_before for e in change if e.catalog_before is not None), None)
-        if any(isinstance(event, Omitted) for event in new + old):
+        if any(isinstance(event, events.Omitted) for event in new + old):
             past.doubts["older_release"] = "an older release cut a later entry short"
-        elif replaced is None and NewCatalog() in new:
+        elif replaced is None and events.NewCatalog() in new:
             words = "an older release replaced the catalog later, and did not keep the old one"
             past.doubts.setdefault("older_release", words)
         if not change[0].revision.isdecimal():
@@ -161,5 +157,120 @@ def _parsed(text: str) -> Catalog:
         return NO_CATALOG
 
 
-def _rounded_up(time: datetime) -> str:
-    return expiry.written(expiry.instant((time + timedelta(seconds=1)).isoformat()))
+def _add_credentials(connection: sa.Connection, past: Past, after: int, deleted: bool) -> None:
+    """Fills `past.credentials` from the entries whose ids are above `after`.
+
+    Each event that adds a key or an app is compared with the event that removes it, or with the
+    row that is still there. A difference reveals a change that left no entry, though not its time.
+    `deleted` says whether any history has been deleted, which would explain a missing event.
+    """
+    own = history.c.workspace == past.workspace, may_contain(Key.type_name, App.type_name)
+    shared = history.c.workspace == ANY, may_contain(RenamedPermission.type_name)
+    found = (newest_first(connection, history.c.id > after, *where) for where in (own, shared))
+    entries = list(merged(found))
+
+    # 1. Go back to the renames that the catalog had before the first entry.
+    renamed = dict(past.present_catalog.renamed)
+    for entry in entries:
+        if entry.workspace == ANY:
+            renamed = _edited(renamed, without=entry.added, plus=entry.removed)
+
+    # 2. Replay the entries in order.
+    timeline, time = _Timeline(past, renamed, deleted), _DISTANT_PAST
+    for entry in reversed(entries):
+        time = max(time, entry.time)  # replicas' clocks can differ
+        if entry.workspace == ANY:
+            timeline.rename(_edited(timeline.renamed, entry.removed, entry.added), time)
+        for issued in _working_credentials(entry.removed):
+            timeline.end(issued, time)
+        for issued in _working_credentials(entry.added):
+            timeline.begin(issued, time)
+    timeline.finish(listing.issued(connection, past.workspace))
+
+
+def _edited(renamed: Mapping[str, str], without: list[Event], plus: list[Event]) -> dict[str, str]:
+    def renames(some: list[Event]) -> dict[str, str]:
+        return {event.old: event.new for event in some if isinstance(event, RenamedPermission)}
+
+    return dict(renamed.items() - renames(without).items()) | renames(plus)
+
+
+def _working_credentials(some: list[Event]) -> Iterator[Issued]:
+    for event in some:
+        one = event.credential if isinstance(event, events.Text) else event
+        if isinstance(one, Key | App) and not one.held:
+            limits = one.restrictions
+            values = one.id, limits.scopes, limits.addresses, limits.expire_time
+            yield Issued(one.user, "key" if isinstance(one, Key) else "app", *values)
+
+
+class _Version(NamedTuple):
+    start: datetime
+    issued: Issued
+
+
+class _Timeline:
+    """Takes what happened, in order, and adds the credentials and any doubts to a `Past`."""
+
+    def __init__(self, past: Past, renamed: Mapping[str, str], deleted: bool) -> None:
+        self.renamed = renamed  # as the catalog had it at the time
+        self._past, self._history_deleted = past, deleted
+        self._renamed_later: set[str] = set()  # new names that came after the period's start
+        self._open: dict[_Identity, list[_Version]] = {}  # each rename adds a version
+        self._ended: dict[_Identity, datetime] = {}
+
+    def begin(self, issued: Issued, time: datetime) -> None:
+        self._end_unrecorded(issued[:3], time)
+        self._open[issued[:3]] = [_Version(time, issued)]
+
+    def rename(self, renamed: Mapping[str, str], time: datetime) -> None:
+        """Renames the scopes of all open credentials. An apply writes no entry for each."""
+        if time > self._past.period.start:
+            self._renamed_later.update(new for _, new in renamed.items() - self.renamed.items())
+        before, self.renamed = self.renamed, renamed
+        for versions in self._open.values():
+            last = versions[-1].issued
+            issued = _with_new_names(_with_new_names(last, before), renamed)
+            if issued != last:
+                versions.append(_Version(time, issued))
+
+    def end(self, issued: Issued, time: datetime) -> None:
+        versions = self._open.pop(issued[:3], None)
+        if versions is None:
+            versions = [_Version(self._ended.get(issued[:3], _DISTANT_PAST), issued)]
+            if not self._history_deleted or issued[:3] in self._ended:
+                self._doubt("plain_sql", versions, time, "was made with no history entry")
+            elif self._renamed_later.intersection(issued.scopes or ()):
+                self._doubt("pruned", versions, time, "may have had a scope by an older name")
+        elif len({_with_new_names(one, self.renamed) for one in (versions[-1].issued, issued)}) > 1:
+            self._doubt("plain_sql", versions, time, "was changed with no history entry")
+        self._keep(versions, time)
+
+    def finish(self, present: list[Issued]) -> None:
+        for issued in present:
+            self.end(issued, _FAR_FUTURE)
+        for identity in list(self._open):
+            self._end_unrecorded(identity, _FAR_FUTURE)
+
+    def _end_unrecorded(self, identity: _Identity, time: datetime) -> None:
+        """Ends a credential that is still open, although it must have been removed by `time`."""
+        if versions := self._open.pop(identity, None):
+            last = min(time, versions[-1].issued.expire_time or _FAR_FUTURE)
+            self._doubt("plain_sql", versions, last, "was removed with no history entry")
+            self._keep(versions, time)
+
+    def _keep(self, versions: list[_Version], time: datetime) -> None:
+        self._ended[versions[0].issued[:3]] = time
+        ends = [*(version.start for version in versions[1:]), time]
+        for (start, issued), end in zip(versions, ends, strict=True):
+            if self._past.period.meets(start, end):
+                self._past.credentials.append(Span(issued, start, end))
+
+    def _doubt(self, doubt: Doubt, versions: list[_Version], end: datetime, words: str) -> None:
+        start, (user, kind, name, *_) = versions[0]
+        if self._past.period.meets(start, end):
+            self._past.doubts.setdefault(doubt, f"{user}'s {kind} {name} {words}")
+
+
+def _with_new_names(issued: Issued, renamed: Mapping[str, str]) -> Issued:
+    return issued._replace(scopes=issued.scopes and by_new_names(issued.scopes, renamed))

@@ -17,10 +17,10 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from rolegate.common.text import printable
 from rolegate.model.errors import Outage
 from rolegate.store import migrations
+from rolegate.store.concurrency import Threads
 from rolegate.store.sql import features, forks, locks, sqlite_files
 from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.sqlite_files import SqliteFiles
-from rolegate.store.sql.threads import Threads
 from rolegate.store.sql.urls import parse_url
 
 _T = TypeVar("_T")
@@ -30,21 +30,17 @@ _MOST_SKEW = 300  # seconds by which this machine's clock may differ from the da
 POSTGRESQL_TIME = "extract(epoch FROM clock_timestamp())"  # in seconds since 1970
 
 
-def clock_agrees(database_time: float) -> bool:
-    return abs(datetime.now(UTC).timestamp() - database_time) <= _MOST_SKEW
-
-
-def require_same_clock(database_time: float) -> None:
-    """Raises Outage if this machine's clock is far from the database's, which all replicas share.
+def clock_skew(database_time: float) -> Outage | None:
+    """Returns the Outage to raise if this machine's clock is far from the database's.
 
     A replica that is behind would allow what has expired. One that is ahead would delete too early.
     """
-    if not clock_agrees(database_time):
-        skew = datetime.now(UTC).timestamp() - database_time
-        raise Outage(
-            f"this machine's clock is {abs(skew) / 60:,.0f} minutes "
-            f"{'ahead of' if skew > 0 else 'behind'} the database's; set the one that is wrong"
-        )
+    if abs(skew := datetime.now(UTC).timestamp() - database_time) <= _MOST_SKEW:
+        return None
+    return Outage(
+        f"this machine's clock is {abs(skew) / 60:,.0f} minutes "
+        f"{'ahead of' if skew > 0 else 'behind'} the database's; set the one that is wrong"
+    )
 
 
 def outage(error: BaseException) -> Outage:
@@ -102,9 +98,8 @@ class Database:
     def __init__(self, url: str) -> None:
         self.url = parse_url(url)
         self.is_sqlite = self.url.drivername == "sqlite"
-        self.name = self.url.set(
-            drivername=self.url.get_backend_name(), query={}
-        ).render_as_string()
+        backend = self.url.get_backend_name()
+        self.name = self.url.set(drivername=backend, query={}).render_as_string()
         self.engine = self._new_engine(8, locks.LONGEST_WAIT)
         self._log_engine = self._new_engine(1, _LOG_WAIT)
         if self.is_sqlite:
@@ -151,11 +146,16 @@ class Database:
                 migrations.upgrade(connection)
 
     @contextmanager
-    def reading(self) -> Iterator[sa.Connection]:
-        """Opens a transaction that sees one snapshot. On a standby, that snapshot may be stale."""
+    def reading(self, *, rules: bool = False) -> Iterator[sa.Connection]:
+        """Opens a transaction that sees one snapshot, which on a standby may be stale.
+
+        Set `rules` if it reads the tables of rules.
+        """
         with self._connect(self.engine, writes=False) as connection:
             if not self.is_sqlite:
                 connection.execution_options(isolation_level="REPEATABLE READ")
+            if rules:
+                locks.pin_rule_tables(connection)
             yield connection
 
     @contextmanager
@@ -168,12 +168,10 @@ class Database:
             yield connection
 
     async def read(self, work: Callable[[sa.Connection], _T], *, rules: bool = False) -> _T:
-        """Runs `work` in a thread, on current data. Set `rules` if it reads the tables of rules."""
+        """Runs `work` in a thread, on current data. `rules` is as for `reading`."""
 
         def run() -> _T:
-            with self.reading() as connection:
-                if rules:
-                    locks.pin_rule_tables(connection)
+            with self.reading(rules=rules) as connection:
                 self._require_usable(connection)
                 return work(connection)
 
@@ -256,7 +254,8 @@ class Database:
             features.check(connection)
         else:
             query = f"SELECT {POSTGRESQL_TIME}, {features.REQUIRE_USABLE}"
-            require_same_clock(float(connection.exec_driver_sql(query).scalar_one()))
+            if skew := clock_skew(float(connection.exec_driver_sql(query).scalar_one())):
+                raise skew
 
     @contextmanager
     def _connect(self, engine: sa.Engine, *, writes: bool) -> Iterator[sa.Connection]:

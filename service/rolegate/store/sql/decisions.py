@@ -1,17 +1,17 @@
-"""The tables of the decision log, and the writes to them. `decision_reader` reads them."""
+"""Writes the decision log, and deletes its expired rows. `decision_reader` reads it."""
 
 import re
 from collections.abc import Sequence
 from functools import cache
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from rolegate.store.sql.database import POSTGRESQL_TIME, Database
-from rolegate.store.sql.schema import metadata
+from rolegate.store.sql.schema import decision_gaps, decisions, retentions
 
-DAY = 24 * 60 * 60 * 10**6  # times here are microseconds since 1970, which are easy to group by
+DAY = 24 * 60 * 60 * 10**6  # in microseconds
 ALLOWED = "allowed"  # the `code` of a decision that is no refusal
 # `workspace_revision` is the number of the revision that decided, or one of these.
 NO_WORKSPACE, FROM_FILES = -1, 0
@@ -20,38 +20,7 @@ _UNSTORABLE = re.compile("[\x00-\x1f\ud800-\udfff]")
 _MOST_IN_A_STATEMENT = 512
 _SQLITE_TIME = "(julianday('now') - 2440587.5) * 86400"  # in seconds since 1970
 
-
-def _required(kind: Any, *names: str, key: bool = False) -> list[sa.Column[Any]]:
-    return [sa.Column(name, kind, nullable=False, primary_key=key) for name in names]
-
-
-# The writer picks `serial`, so it can safely resend a row when it does not know if that arrived.
-# `details` is empty, or a JSON object with the rarer keys of a line in the file log.
-decisions = sa.Table(
-    "rolegate_decision",
-    metadata,
-    *_required(sa.BigInteger, "time_us", "serial", key=True),
-    *_required(sa.BigInteger, "workspace_revision"),
-    *_required(sa.Text, "revision", "workspace", "user_id", "key_id", "app"),
-    *_required(sa.Text, "name", "code", "call_id", "details"),
-)
 WIDTH = len(decisions.c)
-
-gaps = sa.Table(
-    "rolegate_decision_gap",
-    metadata,
-    *_required(sa.BigInteger, "end_us", "serial", key=True),
-    *_required(sa.BigInteger, "start_us", "lost"),
-)
-
-# Each retention that a writer has asked for, and when one last did.
-retentions = sa.Table(
-    "rolegate_decision_retention",
-    metadata,
-    *_required(sa.Integer, "days", key=True),
-    *_required(sa.BigInteger, "time_us"),
-)
-
 _INTO = f"INTO {decisions.name} ({', '.join(decisions.c.keys())})"
 # Each column is sent as one text, with a line for each row. PostgreSQL finds no line in "".
 _FROM_LINES = ", ".join(
@@ -103,7 +72,7 @@ def delete_expired(database: Database, days: int, local_time: int, about: int) -
         connection.execute(sa.text(_ASK_RETENTION), {"days": days, "now": now})
         # Either clock may be wrong, so a row must be old by both.
         before = min(now, local_time) - retention(connection, now) * DAY
-        for time in (decisions.c.time_us, gaps.c.end_us):
+        for time in (decisions.c.time_us, decision_gaps.c.end_us):
             oldest = sa.select(time).where(time < before).order_by(time)
             last = connection.scalar(oldest.offset(about).limit(1))
             connection.execute(time.table.delete().where(time <= (last or before - 1)))

@@ -5,25 +5,82 @@ import sqlite3
 from hashlib import sha224
 from threading import Lock
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import sqlalchemy as sa
 
 from rolegate.common.sockets import readable
 from rolegate.model.errors import Outage
 from rolegate.store.sql import forks
-from rolegate.store.sql.database import (
-    POSTGRESQL_TIME,
-    Database,
-    clock_agrees,
-    outage,
-    require_same_clock,
-)
+from rolegate.store.sql.database import POSTGRESQL_TIME, Database, clock_skew, outage
+from rolegate.store.sql.features import UNKNOWN, UnknownFeature
 
 if TYPE_CHECKING:
     from psycopg.pq.abc import PGconn
 
 Rows = list[tuple[Any, ...]]  # PostgreSQL gives every value as text
 
+# For each kind of database, the query whose one row has the fields of a State.
+STATE_QUERIES = {
+    "sqlite": f"""
+        SELECT revision, stamp, (SELECT schema_version FROM pragma_schema_version), NULL,
+            {UNKNOWN["sqlite"]}
+        FROM rolegate_revision ORDER BY revision DESC LIMIT 1""",  # noqa: S608
+    "postgresql": f"SELECT *, {UNKNOWN['postgresql']} FROM rolegate_rules_state()",  # noqa: S608
+}
+_NO_ROW: tuple[Any, ...] = (None,) * 5
+_PROBE_TIMEOUT = 2.0  # seconds
 _BUSY_PAUSE = 0.02
+
+
+class State(NamedTuple):
+    """A small value that differs after any change to the rules."""
+
+    revision: int
+    stamp: str  # random, to tell it from a revision with the same number in a restored database
+    layout: object  # differs if the triggers may have been off, and so recorded no revision
+    # A row with either of these makes no State, so it never equals one.
+    lag: None = None
+    unknown_feature: None = None
+
+
+class Lagging(Outage):
+    """The database is a copy of another, so it may still hold access that was revoked."""
+
+
+class Probe:
+    def __init__(self, database: Database) -> None:
+        self._query = STATE_QUERIES[database.engine.dialect.name]
+        self._direct = connect_directly(database, _PROBE_TIMEOUT)
+
+    def is_at(self, state: State) -> bool:
+        """Returns True if the database is in that state, and this can be seen without waiting."""
+        return self._direct.at_once(self._query) == [state]
+
+    async def ask(self) -> State:
+        """Returns the state, or raises Outage within seconds. Calls must not overlap."""
+        return state_of(await self._direct.ask(self._query))
+
+    def close(self) -> None:
+        self._direct.close()
+
+
+def state_in(connection: sa.Connection) -> State:
+    """Returns the state as the connection's transaction sees it."""
+    rows = connection.exec_driver_sql(STATE_QUERIES[connection.dialect.name])
+    return state_of(list(map(tuple, rows)))
+
+
+def state_of(rows: Rows) -> State:
+    """Reads the result of a state query. Raises Outage if no answer may rest on this database."""
+    revision, stamp, layout, lag, unknown_feature = rows[0] if rows else _NO_ROW
+    if lag:
+        raise Lagging(f"the database cannot be used: {lag}")
+    if unknown_feature:
+        raise UnknownFeature(unknown_feature)
+    if revision is None:
+        raise Outage("the database cannot be used: the table rolegate_revision has been emptied")
+    return State(int(revision), stamp, layout)
 
 
 class DirectConnection(Protocol):
@@ -82,13 +139,9 @@ class _Sqlite:
             self._last = None, "", []
 
     def _run(self, query: str, values: tuple[str, ...]) -> Rows:
+        named = dict(zip("123456789", values, strict=False))  # to SQLite, $1 is named "1"
         with forks.delayed(), self._lock:
-            return self._files.read(lambda: self._cursor.execute(query, _named(values)).fetchall())
-
-
-def _named(values: tuple[str, ...]) -> dict[str, str]:
-    """Names the values, since SQLite reads $1 as a parameter with the name 1."""
-    return dict(zip("123456789", values, strict=False))
+            return self._files.read(lambda: self._cursor.execute(query, named).fetchall())
 
 
 class _Postgresql:
@@ -112,7 +165,7 @@ class _Postgresql:
         try:
             async with asyncio.timeout(self._patience):
                 # If the clocks seem to differ, a new connection reads the database's again.
-                if not clock_agrees(monotonic() + self._clock_offset):
+                if clock_skew(monotonic() + self._clock_offset):
                     self.close()
                 if self._connection is not None:
                     try:
@@ -137,7 +190,8 @@ class _Postgresql:
         if process == str(pgconn.backend_pid):
             self._prepared = {}
         self._clock_offset = float(time) - monotonic()
-        require_same_clock(float(time))
+        if skew := clock_skew(float(time)):
+            raise skew
         return pgconn
 
     async def _query(self, pgconn: "PGconn", query: str, values: tuple[str, ...]) -> Rows:
@@ -167,9 +221,8 @@ class _Postgresql:
         status = self._driver.pq.ExecStatus
         if answer is None or answer.status not in (status.TUPLES_OK, status.COMMAND_OK):
             said = answer and answer.error_field(self._driver.pq.DiagnosticField.MESSAGE_PRIMARY)
-            raise self._driver.OperationalError(
-                said.decode() if said else pgconn.get_error_message()
-            )
+            message = said.decode() if said else pgconn.get_error_message()
+            raise self._driver.OperationalError(message)
         columns, value = range(answer.nfields), answer.get_value
         return [
             tuple(None if (cell := value(row, at)) is None else cell.decode() for at in columns)

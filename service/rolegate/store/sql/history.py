@@ -9,20 +9,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
-from rolegate.analysis.catalog_changes import catalog_changes
 from rolegate.model import events
 from rolegate.model.callers import Caller
 from rolegate.model.events import Event
 from rolegate.model.names import ANY
-from rolegate.model.problems import Problem
-from rolegate.model.rules import Rule
-from rolegate.store.sql import event_json, revisions, workspace_starts
+from rolegate.store.sql import event_json, revisions
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.schema import history, now
+from rolegate.store.sql.schema import history, now, workspace_starts
 
 APPLY = "Apply"  # the action of `rolegate apply`
 
@@ -74,11 +72,32 @@ class Entry:
     catalog_before: str | None = None
 
 
+class Start(NamedTuple):
+    """When a workspace began. It must see nothing of a deleted one that had the same name."""
+
+    revision: int  # decisions that were made at an earlier revision belong to a former workspace
+    history_id: int  # so do the history entries up to this id
+    time: datetime
+
+
+def start_of(connection: sa.Connection, workspace: str) -> Start | None:
+    """Returns None if no RPC has created or deleted this name. Its whole past is then its own."""
+    query = sa.select(*workspace_starts.c[Start._fields])
+    row = connection.execute(query.where(workspace_starts.c.workspace == workspace)).first()
+    return Start(*row) if row else None
+
+
+def start_anew(connection: sa.Connection, workspace: str) -> None:
+    """Assigns all that has happened until now to a former workspace. It needs both locks."""
+    start = Start(revisions.newest(connection), _newest_id(connection), now())
+    connection.execute(workspace_starts.delete().where(workspace_starts.c.workspace == workspace))
+    connection.execute(workspace_starts.insert().values(workspace=workspace, **start._asdict()))
+
+
 def record(
     connection: sa.Connection,
     author: Author,
     user: str = "",
-    *,
     added: Iterable[Event] = (),
     removed: Iterable[Event] = (),
     catalog_before: str | None = None,
@@ -99,25 +118,6 @@ def record(
         next(row for row in rows if row["workspace"] == ANY)["catalog_before"] = catalog_before
     if rows:
         connection.execute(history.insert(), rows)
-
-
-def record_apply(
-    connection: sa.Connection,
-    author: Author,
-    added: Iterable[Rule],
-    removed: Iterable[Rule],
-    invalid_rows: Iterable[Problem],
-    catalogs: tuple[str | None, str],
-) -> None:
-    """Records an apply. `catalogs` are the catalog's texts before and after it."""
-    new: list[Event] = [*added]
-    old: list[Event] = [*removed, *(events.InvalidRow("", row.text) for row in invalid_rows)]
-    replaced = None if catalogs[0] == catalogs[1] else catalogs[0] or ""
-    if replaced is not None:
-        now_said, once_said = catalog_changes(replaced, catalogs[1])
-        new += now_said
-        old += once_said
-    record(connection, author, added=new, removed=old, catalog_before=replaced)
 
 
 class _Item(NamedTuple):
@@ -173,28 +173,21 @@ async def read(
     before: int | None,
     former: bool,
 ) -> _T:
-    """Hands `entries` to `consume` in one transaction. Only those that it takes are read."""
-    return await database.read(lambda c: consume(entries(c, workspace, user, before, former)))
+    """Hands the entries with ids below `before` to `consume`, newest first and read on demand.
 
-
-def entries(
-    connection: sa.Connection, workspace: str, user: str, before: int | None, former: bool
-) -> Iterator[Entry]:
-    """Yields the entries with ids below `before`, newest first. An empty filter matches all.
-
-    With `former`, it includes the entries of deleted workspaces that had the same name.
+    An empty filter matches all. `former` includes deleted workspaces that had the same name.
     """
-    where = [] if before is None else [history.c.id < before]
-    if workspace and not former and (start := workspace_starts.start_of(connection, workspace)):
-        where.append(history.c.id > start.history_id)
-    # Each filter gets its own query, so that an index returns the rows in order.
-    filters = [[history.c.workspace == name] for name in {workspace, ANY}] if workspace else [[]]
-    return merged(
-        _about_user(connection, user, *where, *one)
-        if user
-        else newest_first(connection, *where, *one)
-        for one in filters
-    )
+
+    def run(connection: sa.Connection) -> _T:
+        where = [] if before is None else [history.c.id < before]
+        if workspace and not former and (start := start_of(connection, workspace)):
+            where.append(history.c.id > start.history_id)
+        # Each filter gets its own query, so that an index returns the rows in order.
+        filters = [[history.c.workspace == w] for w in {workspace, ANY}] if workspace else [[]]
+        find = partial(_about_user, connection, user) if user else partial(newest_first, connection)
+        return consume(merged(find(*where, *one) for one in filters))
+
+    return await database.read(run)
 
 
 def newest_first(
@@ -232,12 +225,16 @@ def users_since(connection: sa.Connection, after: int | None, most: int) -> tupl
 
     That includes everyone whose keys or apps changed. Applies revoke none, and are left out.
     """
-    newest = connection.scalar(sa.select(sa.func.max(history.c.id))) or 0
+    newest = _newest_id(connection)
     if after is None or after == newest:
         return newest, set()
     named = history.c.user_id != "", history.c.action != APPLY
     query = sa.select(history.c.user_id).where(history.c.id > after, *named)
     return newest, set(connection.scalars(query.distinct().limit(most)))
+
+
+def _newest_id(connection: sa.Connection) -> int:
+    return connection.scalar(sa.select(sa.func.max(history.c.id))) or 0
 
 
 def _entry(row: sa.Row[Any]) -> Entry:

@@ -12,7 +12,7 @@ from typing import Literal
 import sqlalchemy as sa
 
 from rolegate.model.names import ANY
-from rolegate.store.sql.probe import State, state_in
+from rolegate.store.sql.direct import State, state_in
 from rolegate.store.sql.schema import Moment, history_gaps, history_marks, now, revisions
 
 Cause = Literal["plain_sql", "tables_altered", "pruned", "before_history"]

@@ -6,20 +6,14 @@ needs both takes RULES first, and CREDENTIALS as late as it can.
 """
 
 import time
-from collections.abc import Iterable
 from enum import Enum
 
 import sqlalchemy as sa
 from sqlalchemy.exc import OperationalError
 
-from rolegate.model.rules import MODELS, Model
-from rolegate.store.sql.schema import RULES
+from rolegate.store.sql.schema import RULES, catalogs, revisions
 
 LONGEST_WAIT = 60
-
-
-def _rule_tables(models: Iterable[Model]) -> str:
-    return ", ".join([*(RULES[m].name for m in models), "rolegate_catalog", "rolegate_revision"])
 
 
 class Lock(Enum):
@@ -28,7 +22,7 @@ class Lock(Enum):
 
 
 _TABLES = {
-    Lock.RULES: _rule_tables(MODELS),
+    Lock.RULES: ", ".join(table.name for table in (*RULES.values(), catalogs, revisions)),
     Lock.CREDENTIALS: "rolegate_api_key, rolegate_approval, rolegate_app_token, rolegate_history",
 }
 

@@ -3,11 +3,11 @@
 import asyncio
 from functools import partial
 
-from rolegate.store.coalescer import Coalescer
+from rolegate.store.concurrency import Coalescer
 from rolegate.store.sql import history, history_gaps, locks
 from rolegate.store.sql.database import Database
+from rolegate.store.sql.direct import Probe
 from rolegate.store.sql.locks import Lock
-from rolegate.store.sql.probe import Probe
 
 _BLOCKED_AFTER = 1.0  # seconds
 

@@ -1,10 +1,12 @@
-"""Reads and trims the log of revisions, in which triggers record whose rules a change touched."""
+"""The log of revisions, and the triggers that record in it whose rules each change touched."""
 
 import sqlalchemy as sa
 
+from rolegate.model.errors import Outage
 from rolegate.model.names import ANY
 from rolegate.model.selection import Selection
-from rolegate.store.sql import history_gaps
+from rolegate.store.sql import history_gaps, locks
+from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.schema import revisions, undo
 
 _KEPT = 10_000
@@ -28,10 +30,36 @@ _TOUCHED = (
     .distinct()
 )
 
+_TABLES = "'casbin_rule', 'casbin_address_rule', 'casbin_object_rule', 'rolegate_catalog'"
+# For each kind of database: how many triggers the migrations create, and a query with a row for
+# each enabled one. The row is NULL, or the statement that would make it fire in every session.
+_TRIGGERS = {
+    "sqlite": (
+        21,
+        f"""SELECT NULL FROM sqlite_master WHERE type = 'trigger' AND (
+            tbl_name IN ({_TABLES}) AND instr(sql, 'rolegate_revision')
+            OR tbl_name = 'rolegate_history' AND instr(sql, 'rolegate_history_gap'))""",  # noqa: S608
+    ),
+    "postgresql": (
+        34,
+        f"""SELECT CASE WHEN tgenabled = 'O' THEN
+            concat('ALTER TABLE ', relname, ' ENABLE ALWAYS TRIGGER ', quote_ident(tgname)) END
+        FROM pg_trigger JOIN pg_class ON pg_class.oid = tgrelid
+        WHERE relname IN ({_TABLES}, 'rolegate_revision', 'rolegate_history')
+        AND pg_table_is_visible(tgrelid) AND starts_with(tgname, 'rolegate_')
+        AND tgenabled IN ('O', 'A')""",  # noqa: S608
+    ),
+}
+
 
 def newest(connection: sa.Connection) -> int:
     number: int = connection.execute(sa.select(_NUMBER).order_by(_NUMBER.desc()).limit(1)).one()[0]
     return number
+
+
+def stamp_of(connection: sa.Connection, revision: int) -> str | None:
+    stamp: str | None = connection.scalar(sa.select(revisions.c.stamp).where(_NUMBER == revision))
+    return stamp
 
 
 def touched_since(connection: sa.Connection, revision: int, stamp: str | None) -> Selection | None:
@@ -47,10 +75,6 @@ def touched_since(connection: sa.Connection, revision: int, stamp: str | None) -
     return touched if known and touched.get(ANY, ()) is not None else None
 
 
-def touch_everything(connection: sa.Connection) -> None:
-    connection.execute(revisions.insert().values(workspace=ANY))
-
-
 def settle(connection: sa.Connection, before: int) -> str:
     """Finishes a change that began at revision `before`, and returns the revision that it reached.
 
@@ -58,9 +82,7 @@ def settle(connection: sa.Connection, before: int) -> str:
     """
     history_gaps.note(connection, own_after=before)
     revision = newest(connection)
-    if (
-        connection.dialect.name == "sqlite"
-    ):  # its triggers cannot tell which transaction they are in
+    if connection.dialect.name == "sqlite":  # its triggers do not know their transaction
         connection.execute(undo.update().where(undo.c.revision > before).values(step=str(revision)))
     if revision - before > _TIDY_EVERY:
         # Compact a large change, or it would push out revisions that other replicas still need.
@@ -74,3 +96,44 @@ def settle(connection: sa.Connection, before: int) -> str:
         oldest = sa.select(_NUMBER).where(_NUMBER <= before).order_by(_NUMBER.desc()).offset(_KEPT)
         connection.execute(revisions.delete().where(_NUMBER <= oldest.limit(1).scalar_subquery()))
     return str(revision)
+
+
+class Bypassable(Outage):
+    """A session could skip a trigger unnoticed, as after the ENABLE TRIGGER of pg_restore."""
+
+
+def require_triggers(connection: sa.Connection) -> None:
+    """Raises Outage if a trigger is missing or disabled, or can be bypassed."""
+    if statements := _repairs(connection):
+        raise _bypassable(statements)
+
+
+def mend_triggers(connection: sa.Connection) -> None:
+    """Like `require_triggers`, but repairs what it can. It needs the lock on the rules."""
+    if not (statements := _repairs(connection)):
+        return
+    locks.take(connection, Lock.CREDENTIALS, seconds=1)
+    try:
+        for statement in statements:
+            connection.exec_driver_sql(statement)
+    except sa.exc.DBAPIError:  # another role owns the tables, or someone is writing to them
+        raise _bypassable(statements) from None
+    connection.execute(revisions.insert().values(workspace=ANY))  # any rule may have changed
+
+
+def _repairs(connection: sa.Connection) -> list[str]:
+    made, query = _TRIGGERS[connection.dialect.name]
+    enabled = connection.exec_driver_sql(query).scalars().all()
+    if len(enabled) < made:
+        raise Outage(
+            "the database cannot be used: triggers on its tables are missing or disabled, so "
+            "changes would go unnoticed; enable them, or restore the whole database"
+        )
+    return sorted(filter(None, enabled))
+
+
+def _bypassable(statements: list[str]) -> Bypassable:
+    return Bypassable(
+        "the database cannot be used: its triggers do not fire in every session, so changes could "
+        f"go unnoticed; as the tables' owner, run: {'; '.join(statements)}"
+    )

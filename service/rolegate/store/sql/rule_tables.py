@@ -4,93 +4,126 @@ Rows are read cell by cell. The adapter's own loader joins the columns and split
 would read a user "eve, admin, victim" as three cells.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache, lru_cache
 from itertools import zip_longest
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from rolegate.common.text import printable
+from rolegate.decision.compiler import compile_policy
+from rolegate.decision.partial import PartialPolicy
+from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import read_catalog
 from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Malformed, Outage
+from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.problems import InvalidPolicy, Problem
-from rolegate.model.rules import MODELS, BadRule, Model, Rule, line_of, model_of, parse_rule
+from rolegate.model.rules import (
+    MODELS,
+    BadRule,
+    GroupMembership,
+    Model,
+    Rule,
+    line_of,
+    model_of,
+    parse_rule,
+)
 from rolegate.model.selection import ROLE_LINES, Selection
-from rolegate.store.sql.schema import RULE_USER, RULE_WORKSPACE, RULES, catalogs
-
-_T = TypeVar("_T")
+from rolegate.store.shipped import enforcers
+from rolegate.store.sql.schema import RULE_USER, RULE_WORKSPACE, RULES, catalogs, chunks
 
 TABLES: dict[Model, str] = {model: table.name for model, table in RULES.items()}
 NO_POLICY = "the database holds no policy yet; load one with `rolegate apply`"
 
 # Above this many rules we insert in bulk, since the adapter takes a statement for each row.
 _BULK = 200
-_CHUNK = 5000
+
+_Where = sa.ColumnElement[bool]
 
 # Every change is validated against the catalog, which seldom changes.
 _read_catalog = lru_cache(maxsize=1)(read_catalog)
 
-Row = tuple[str, str, int, Rule | Problem]  # workspace, user, id, and what the row says
 
+class UnreadableRow(NamedTuple):
+    """A row whose cells do not form a rule."""
 
-class InvalidRow(NamedTuple):
     workspace: str
     user: str
     problem: Problem
 
 
-def read_rows(
-    connection: sa.Connection, *where: sa.ColumnElement[bool], models: Iterable[Model] = MODELS
-) -> Iterator[Row]:
+class Rows(NamedTuple):
+    rules: dict[Rule, int]  # each with the id of its row
+    unreadable: list[UnreadableRow]
+
+
+def read_rows(connection: sa.Connection, *where: _Where, models: Iterable[Model] = MODELS) -> Rows:
+    rows = Rows({}, [])
     for model in models:
         query = sa.select(RULE_WORKSPACE, RULE_USER, RULES[model]).where(*where)
         # A whole table is streamed, or its rows would stay in memory beside the policy.
-        options = {} if where else {"yield_per": _CHUNK}
+        options = {} if where else {"yield_per": 5000}
         for workspace, user, number, *cells in connection.execute(query, execution_options=options):
-            yield workspace, user, number, _parse(model, number, cells)
+            if isinstance(rule := _parse(model, number, cells), Problem):
+                rows.unreadable.append(UnreadableRow(workspace, user, rule))
+            else:
+                rows.rules[rule] = number
+    return rows
 
 
-def read_selected(connection: sa.Connection, selection: Selection) -> Iterator[Row]:
+def read_rules(
+    connection: sa.Connection, *where: _Where, models: Iterable[Model] = MODELS
+) -> dict[Rule, int]:
+    return read_rows(connection, *where, models=models).rules
+
+
+def read_selected(connection: sa.Connection, selection: Selection) -> Rows:
     whole = [_value(workspace) for workspace, users in selection.items() if users is None]
-    for some in _chunks(whole):
-        yield from read_rows(connection, RULE_WORKSPACE.in_(some))
+    parts = [read_rows(connection, RULE_WORKSPACE.in_(some)) for some in chunks(whole)]
     for workspace, users in selection.items():
-        for some in _chunks([*map(_value, users or ())]):
+        for some in chunks([*map(_value, users or ())]):
             where = RULE_WORKSPACE == _value(workspace), RULE_USER.in_(some)
-            yield from read_rows(connection, *where)
+            parts.append(read_rows(connection, *where))
+    rules = {rule: number for part in parts for rule, number in part.rules.items()}
+    return Rows(rules, [row for part in parts for row in part.unreadable])
 
 
 def read_selected_rules(connection: sa.Connection, selection: Selection) -> dict[Rule, int]:
-    """Returns the selected rules, each with the id of its row."""
-    # Roles are defined in only one of the three tables, so reading them takes one query.
+    """Does what `read_selected` does for rules, but reads the definitions of roles in one query."""
     roles = [name for name, users in selection.items() if users == {ROLE_LINES}]
     others = Selection({name: users for name, users in selection.items() if users != {ROLE_LINES}})
-    rules, _ = separate(read_selected(connection, others))
-    for some in _chunks(roles):
+    rules = read_selected(connection, others).rules
+    for some in chunks(roles):
         where = RULE_WORKSPACE.in_([*map(_value, some)]), RULE_USER == ROLE_LINES
         rules |= read_rules(connection, *where, models=["roles"])
     return rules
 
 
-def read_rules(
-    connection: sa.Connection, *where: sa.ColumnElement[bool], models: Iterable[Model] = MODELS
-) -> dict[Rule, int]:
-    """Returns the matching rules, each with the id of its row."""
-    return separate(read_rows(connection, *where, models=models))[0]
+def read_with_groups(connection: sa.Connection, wanted: Selection) -> dict[Rule, int]:
+    """Returns the selected rules, and those of the groups that the selected users are in."""
+    rules = read_selected_rules(connection, wanted)
+    groups = Selection()
+    for rule in rules:
+        if isinstance(rule, GroupMembership):
+            groups.add(rule.workspace, GROUP_PREFIX + rule.group)
+    return rules | read_selected_rules(connection, groups)
 
 
-def separate(rows: Iterable[Row]) -> tuple[dict[Rule, int], list[InvalidRow]]:
-    """Returns the rules, each with the id of its row, and the rows that spell no rule."""
-    rules: dict[Rule, int] = {}
-    invalid: list[InvalidRow] = []
-    for workspace, user, number, rule in rows:
-        if isinstance(rule, Problem):
-            invalid.append(InvalidRow(workspace, user, rule))
-        else:
-            rules[rule] = number
-    return rules, invalid
+def rules_about(connection: sa.Connection, wanted: Selection) -> dict[Rule, int]:
+    """Returns what `read_with_groups` does, and the roles for "*"."""
+    return read_with_groups(connection, Selection(wanted | {ANY: {ROLE_LINES}}))
+
+
+def compile_for(connection: sa.Connection, wanted: Selection, revision: str = "") -> Policy:
+    """Compiles only the rows that bear on `wanted`. The caller must wrap the result as partial."""
+    rules = rules_about(connection, wanted)
+    return compile_policy(stored_catalog(connection), rules, enforcers(), revision)
+
+
+def read_policy(connection: sa.Connection, wanted: Selection) -> PartialPolicy:
+    return PartialPolicy(compile_for(connection, wanted), wanted)
 
 
 def _value(cell: str | bytes) -> Any:
@@ -103,12 +136,8 @@ def _value(cell: str | bytes) -> Any:
     return cell if raw.decode(errors="replace") == cell else sa.cast(sa.literal(raw), sa.Text)
 
 
-def _chunks(values: Sequence[_T]) -> Iterator[Sequence[_T]]:
-    return (values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK))
-
-
 def rule_in(model: Model, cells: Iterable[Any]) -> Rule | None:
-    """Returns the rule that a row's cells spell, or None."""
+    """Returns the rule that a row's cells form, or None."""
     rule = _parse(model, 0, list(cells))
     return None if isinstance(rule, Problem) else rule
 
@@ -154,28 +183,21 @@ def add_rules(connection: sa.Connection, rules: Collection[Rule]) -> None:
         _adapter(connection, model_of(rule)).add_policy(kind, kind, values)
 
 
-def delete_rules(connection: sa.Connection, rules: Mapping[Rule, int]) -> None:
+def delete_rules(
+    connection: sa.Connection, rules: Mapping[Rule, int], unreadable: Collection[Problem] = ()
+) -> None:
     """Deletes by row id. The adapter would scan the table for each rule."""
-    for model in MODELS:
-        delete_rows(connection, model, [n for rule, n in rules.items() if model_of(rule) == model])
-
-
-def delete_invalid_rows(connection: sa.Connection, rows: Collection[Problem]) -> None:
-    """Deletes rows that `read_rows` reported as problems."""
-    for model, table in TABLES.items():
-        delete_rows(connection, model, [row.line for row in rows if row.source == table])
-
-
-def delete_rows(connection: sa.Connection, model: Model, ids: Sequence[int]) -> None:
-    table = RULES[model]
-    for some in _chunks(ids):
-        connection.execute(table.delete().where(table.c.id.in_(some)))
+    for model, table in RULES.items():
+        ids = [row.line for row in unreadable if row.source == table.name]
+        ids += (number for rule, number in rules.items() if model_of(rule) == model)
+        for some in chunks(ids):
+            connection.execute(table.delete().where(table.c.id.in_(some)))
 
 
 def _insert_many(connection: sa.Connection, rules: Collection[Rule]) -> None:
     for model, table in RULES.items():
         columns = table.c.keys()[1:]
-        for some in _chunks([rule for rule in rules if model_of(rule) == model]):
+        for some in chunks([rule for rule in rules if model_of(rule) == model]):
             # Every row names every column, since SQLAlchemy goes by the first, and "g2" is wider.
             rows = [dict(zip_longest(columns, rule.cells())) for rule in some]
             # RETURNING makes SQLAlchemy send many rows a statement, and so fire few triggers.

@@ -18,22 +18,13 @@ from rolegate.model.objects import ADDRESS
 from rolegate.model.problems import Problem
 from rolegate.model.rules import Holding, Model, Rule
 from rolegate.model.selection import ROLE_LINES, Selection
-from rolegate.store.credentials import claims, in_workspace
+from rolegate.store.credentials import claims, tables
 from rolegate.store.shipped import enforcers
-from rolegate.store.sql import (
-    history,
-    loading,
-    locks,
-    retries,
-    revisions,
-    rule_tables,
-    workspace_starts,
-)
+from rolegate.store.sql import history, locks, retries, revisions, rule_tables
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.history import Author
 from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.schema import RULE_USER, RULE_WORKSPACE, catalogs
-from rolegate.store.sql.triggers import mend_triggers
 
 _T = TypeVar("_T")
 _Where = sa.ColumnElement[bool]
@@ -49,7 +40,7 @@ async def write(database: Database, author: Author, work: Callable[[Transaction]
         transaction = RuleTransaction(connection, author)
         if not transaction.catalog_text:
             raise FailedPrecondition(rule_tables.NO_POLICY)
-        mend_triggers(connection)
+        revisions.mend_triggers(connection)
         return work(transaction)
 
     return await database.write(run, Lock.RULES)
@@ -69,8 +60,7 @@ def write_rules(
 ) -> str:
     """Returns the new revision. The caller must record the history in the same transaction."""
     before = revisions.newest(connection)
-    rule_tables.delete_invalid_rows(connection, invalid_rows)
-    rule_tables.delete_rules(connection, removed)
+    rule_tables.delete_rules(connection, removed, invalid_rows)
     rule_tables.add_rules(connection, added)
     if catalog is not None:
         connection.execute(catalogs.delete())
@@ -91,32 +81,24 @@ class RuleTransaction:
         author = self._author.signed_by(caller) if caller else self._author
         catalog_before = self.catalog_text if catalog else None
         rows = {rule: self._row_ids[rule] for rule in edit.removed}
-        revision = write_rules(
-            connection, edit.added, rows, edit.invalid_rows, catalog.text if catalog else None
-        )
+        text = catalog.text if catalog else None
+        revision = write_rules(connection, edit.added, rows, edit.invalid_rows, text)
 
         locks.take(connection, Lock.CREDENTIALS)
         added: list[Event] = [*edit.added, *(catalog.added if catalog else ())]
         removed: list[Event] = [*edit.removed, *(catalog.removed if catalog else ())]
         removed += (InvalidRow(workspace, row.text) for row in edit.invalid_rows)
         if edit.revoked_user:
-            removed += in_workspace.revoke_users(connection, workspace, edit.revoked_user)
+            removed += tables.revoke_member(connection, workspace, edit.revoked_user)
         if edit.resets_workspace:
-            removed += in_workspace.revoke_all(connection, workspace)
+            removed += tables.revoke_workspace(connection, workspace)
         changed = bool(added or removed)
 
         if edit.resets_workspace:  # all that goes belongs to the former workspace of this name
             history.record(connection, author, removed=removed)
-            workspace_starts.start_anew(connection, workspace)
+            history.start_anew(connection, workspace)
             removed = []
-        history.record(
-            connection,
-            author,
-            edit.revoked_user,
-            added=added,
-            removed=removed,
-            catalog_before=catalog_before,
-        )
+        history.record(connection, author, edit.revoked_user, added, removed, catalog_before)
         if retry:
             retries.keep_outcome(connection, *retry, revision, changed)
         return Outcome(revision, changed, edit)
@@ -167,15 +149,14 @@ class RuleTransaction:
         return self._read("roles", _V1.in_(targets), *_applying_in(workspace), *few)
 
     def rules_for(self, selection: Selection) -> set[Rule]:
-        return self._noted(loading.read_with_groups(self._connection, selection))
+        return self._noted(rule_tables.read_with_groups(self._connection, selection))
 
     def whole_workspace(self, workspace: str) -> tuple[set[Rule], list[Problem]]:
-        rows = rule_tables.read_rows(self._connection, RULE_WORKSPACE == workspace)
-        rules, invalid = rule_tables.separate(rows)
+        rules, invalid = rule_tables.read_rows(self._connection, RULE_WORKSPACE == workspace)
         return self._noted(rules), [row.problem for row in invalid]
 
     def policy_for(self, selection: Selection) -> PartialPolicy:
-        return self._compiled(loading.rules_about(self._connection, selection), selection)
+        return self._compiled(rule_tables.rules_about(self._connection, selection), selection)
 
     def roles_everywhere(self, *, with_members: bool) -> PartialPolicy:
         where = [] if with_members else [RULE_USER == ROLE_LINES]

@@ -1,11 +1,16 @@
 """The tables as the newest migration leaves them."""
 
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from rolegate.model.rules import Model
+
+_T = TypeVar("_T")
+
+MOST_VALUES = 5000  # in one statement
 
 metadata = sa.MetaData()
 
@@ -29,6 +34,10 @@ def live(table: sa.Table) -> sa.ColumnElement[bool]:
     return table.c.expire_time.is_(None) | (table.c.expire_time > now())
 
 
+def chunks(values: Sequence[_T]) -> Iterator[Sequence[_T]]:
+    return (values[start : start + MOST_VALUES] for start in range(0, len(values), MOST_VALUES))
+
+
 def keep_newest(
     connection: sa.Connection, time: sa.Column[datetime], most: int, among: sa.ColumnElement[bool]
 ) -> None:
@@ -47,9 +56,21 @@ def _required(name: str, kind: Any = sa.Text, **settings: Any) -> sa.Column[Any]
     return sa.Column(name, kind, nullable=False, **settings)
 
 
+def _texts(*names: str) -> list[sa.Column[Any]]:
+    return [_required(name) for name in names]
+
+
+def _key(name: str, kind: Any = sa.Text, **settings: Any) -> sa.Column[Any]:
+    return _required(name, kind, primary_key=True, **settings)
+
+
+def _table(name: str, *columns: sa.Column[Any]) -> sa.Table:
+    return sa.Table(name, metadata, *columns)
+
+
 def _rule_table(name: str) -> sa.Table:
     cells = (sa.Column(c, sa.String(255)) for c in ("ptype", "v0", "v1", "v2", "v3", "v4", "v5"))
-    return sa.Table(name, metadata, sa.Column("id", sa.Integer, primary_key=True), *cells)
+    return _table(name, _key("id", sa.Integer), *cells)
 
 
 RULES: dict[Model, sa.Table] = {
@@ -65,20 +86,16 @@ RULE_USER = sa.literal_column(
     "CASE WHEN substr(v0, 1, 5) = 'role:' THEN '' ELSE coalesce(v0, '') END", sa.Text
 )
 
-catalogs = sa.Table(
-    "rolegate_catalog", metadata, _required("id", sa.Integer, primary_key=True), _required("text")
-)
+catalogs = _table("rolegate_catalog", _key("id", sa.Integer), _required("text"))
 
 # Triggers add a row for each user whose rules a statement touches, in commit order. A row with no
 # user means the whole workspace, or every rule if the workspace is "*". A change to the catalog is
 # logged like one to a role of "*". The random stamp tells a revision from one with the same number
 # in a restored database.
-revisions = sa.Table(
+revisions = _table(
     "rolegate_revision",
-    metadata,
-    _required("revision", Serial, primary_key=True),
-    _required("stamp"),
-    _required("workspace"),
+    _key("revision", Serial),
+    *_texts("stamp", "workspace"),
     sa.Column("user_id", sa.Text),
 )
 
@@ -86,11 +103,10 @@ revisions = sa.Table(
 # someone with a key or an app. `user_id` is "" for a role's or a group's row. With no `row_id`,
 # `v0` has the catalog's text. Adjacent rows with the same `step` changed together: in one
 # transaction or, for plain SQL on SQLite, by the same kind of statement.
-undo = sa.Table(
+undo = _table(
     "rolegate_undo",
-    metadata,
-    _required("id", Serial, primary_key=True),
-    *(_required(name) for name in ("step", "workspace", "user_id")),
+    _key("id", Serial),
+    *_texts("step", "workspace", "user_id"),
     _required("time", Moment),
     _required("revision", sa.BigInteger),
     sa.Column("row_id", sa.BigInteger),
@@ -98,34 +114,25 @@ undo = sa.Table(
 )
 
 # For each owner of a key or an app, when their last role ends by the rules as last reviewed.
-membership_ends = sa.Table(
-    "rolegate_membership_end",
-    metadata,
-    _required("workspace", primary_key=True),
-    _required("user_id", primary_key=True),
-    _required("time", Moment),
+membership_ends = _table(
+    "rolegate_membership_end", _key("workspace"), _key("user_id"), _required("time", Moment)
 )
 
-# The fields after the key are those of a Sighting.
-sightings = sa.Table(
+# The fields after the key are those of `holds.Presence`.
+presence = _table(
     "rolegate_sighting",
-    metadata,
-    _required("user_id", primary_key=True),
-    _required("workspace", primary_key=True),
+    _key("user_id"),
+    _key("workspace"),
     sa.Column("in_database", sa.Boolean),
     sa.Column("folder", sa.Text),
     sa.Column("missed", Moment),
 )
 
-history = sa.Table(
+history = _table(
     "rolegate_history",
-    metadata,
-    _required("id", Serial, primary_key=True),
+    _key("id", Serial),
     _required("time", Moment),
-    *(
-        _required(name)
-        for name in ("revision", "caller", "actor", "action", "workspace", "user_id")
-    ),
+    *_texts("revision", "caller", "actor", "action", "workspace", "user_id"),
     # Lists of events; see event_json.py.
     _required("added_events", sa.JSON),
     _required("removed_events", sa.JSON),
@@ -136,28 +143,22 @@ history = sa.Table(
 )
 
 # The workspace's history is incomplete before `time`. A gap for "*" applies to every workspace.
-history_gaps = sa.Table(
-    "rolegate_history_gap",
-    metadata,
-    _required("workspace", primary_key=True),
-    _required("cause", primary_key=True),
-    _required("time", Moment),
+history_gaps = _table(
+    "rolegate_history_gap", _key("workspace"), _key("cause"), _required("time", Moment)
 )
 
 # One row, with the state up to which every change has a history entry or a gap. A migration that
 # alters tables must set `layout` to NULL, which accepts whichever layout is found next.
-history_marks = sa.Table(
+history_marks = _table(
     "rolegate_history_mark",
-    metadata,
-    _required("revision", sa.BigInteger, primary_key=True, autoincrement=False),
+    _key("revision", sa.BigInteger, autoincrement=False),
     sa.Column("layout", sa.Text),
 )
 
 # When the present workspace with a name began, if an RPC has ever created or deleted that name.
-workspace_starts = sa.Table(
+workspace_starts = _table(
     "rolegate_workspace_start",
-    metadata,
-    _required("workspace", primary_key=True),
+    _key("workspace"),
     _required("revision", sa.BigInteger),
     _required("history_id", sa.BigInteger),
     _required("time", Moment),
@@ -165,39 +166,31 @@ workspace_starts = sa.Table(
 
 # What each folder held when it was last applied. `source` is the id of an export. All other folders
 # count as versions of one folder, whose source is "".
-applied = sa.Table(
+applied = _table(
     "rolegate_applied",
-    metadata,
-    _required("source", primary_key=True),
-    _required("part", primary_key=True),
+    _key("source"),
+    _key("part"),
     _required("revision", sa.BigInteger),
-    *(_required(name) for name in ("lines", "catalog", "withdrawn")),
+    *_texts("lines", "catalog", "withdrawn"),
 )
 
 # The features that a replica must know before it may answer; see features.py.
-required_features = sa.Table(
-    "rolegate_required_feature", metadata, _required("name", primary_key=True)
-)
+required_features = _table("rolegate_required_feature", _key("name"))
 
 # The outcomes of changes, by request id, so that a retry changes nothing.
 # For a request that made an API key, `revision` holds the key's id.
-requests = sa.Table(
+requests = _table(
     "rolegate_request",
-    metadata,
-    _required("id", primary_key=True),
+    _key("id"),
     _required("time", Moment),
-    _required("fingerprint"),
-    _required("revision"),
+    *_texts("fingerprint", "revision"),
     _required("changed", sa.Boolean),
 )
 
 
 def _restrictions() -> tuple[sa.Column[Any], ...]:
-    return (
-        sa.Column("scopes", Words),
-        sa.Column("addresses", Words),
-        sa.Column("expire_time", Moment),
-    )
+    allowlists = sa.Column("scopes", Words), sa.Column("addresses", Words)
+    return *allowlists, sa.Column("expire_time", Moment)
 
 
 def _workspaces() -> tuple[sa.Column[Any], ...]:
@@ -214,22 +207,20 @@ def _holds() -> sa.Column[Any]:
     return sa.Column("holds", Words)
 
 
-api_keys = sa.Table(
+api_keys = _table(
     "rolegate_api_key",
-    metadata,
-    _required("id", primary_key=True),
-    *(_required(name) for name in ("token_hash", "user_id", "workspace", "name")),
+    _key("id"),
+    *_texts("token_hash", "user_id", "workspace", "name"),
     _required("create_time", Moment),
     *_restrictions(),
     sa.Column("use_time", Moment),
     _holds(),
 )
 
-approvals = sa.Table(
+approvals = _table(
     "rolegate_approval",
-    metadata,
-    _required("id", primary_key=True),
-    *(_required(name) for name in ("user_id", "app", "name")),
+    _key("id"),
+    *_texts("user_id", "app", "name"),
     *_workspaces(),
     _required("approve_time", Moment),
     *_restrictions(),
@@ -239,21 +230,19 @@ approvals = sa.Table(
 )
 
 # `kind` is "key" or "app", and `id` is the key's or the app's. At `expire_time` it is forgotten.
-ended_secrets = sa.Table(
+ended_secrets = _table(
     "rolegate_ended_secret",
-    metadata,
-    _required("token_hash", primary_key=True),
-    *(_required(name) for name in ("kind", "user_id", "id")),
+    _key("token_hash"),
+    *_texts("kind", "user_id", "id"),
     _required("workspaces", Words),
     _required("expire_time", Moment),
 )
 
 # `standing` is "new", "approved" or "removed", and `time` is since when.
-clients = sa.Table(
+clients = _table(
     "rolegate_oauth_client",
-    metadata,
-    _required("id", primary_key=True),
-    *(_required(name) for name in ("name", "auth_method", "secret_hash", "standing")),
+    _key("id"),
+    *_texts("name", "auth_method", "secret_hash", "standing"),
     _required("redirect_uris", Words),
     _required("refreshes", sa.Boolean),
     _required("time", Moment),
@@ -261,16 +250,15 @@ clients = sa.Table(
 
 
 def _code_binding() -> tuple[sa.Column[Any], ...]:
-    texts = (_required(name) for name in ("redirect_uri", "code_challenge", "resource"))
+    texts = _texts("redirect_uri", "code_challenge", "resource")
     return *texts, _required("redirect_uri_omitted", sa.Boolean)
 
 
 # Authorization requests. An answered one is kept briefly under another `id_hash`, with its
 # `grant_id` if the user agreed.
-authorizations = sa.Table(
+authorizations = _table(
     "rolegate_oauth_authorization",
-    metadata,
-    _required("id_hash", primary_key=True),
+    _key("id_hash"),
     sa.Column("client_id", sa.ForeignKey(clients.c.id, ondelete="CASCADE"), nullable=False),
     _required("client_approved", sa.Boolean),
     *_code_binding(),
@@ -282,10 +270,9 @@ authorizations = sa.Table(
 )
 
 # One consent: first its code, then its refresh tokens. `use_by` is when the newest of these lapses.
-grants = sa.Table(
+grants = _table(
     "rolegate_oauth_grant",
-    metadata,
-    _required("id", primary_key=True),
+    _key("id"),
     sa.Column("approval_id", sa.ForeignKey(approvals.c.id, ondelete="CASCADE"), nullable=False),
     _required("code_hash"),
     *_code_binding(),
@@ -300,14 +287,35 @@ grants = sa.Table(
 )
 
 # A token allows what was approved when it was issued, less whatever has been revoked since.
-app_tokens = sa.Table(
+app_tokens = _table(
     "rolegate_app_token",
-    metadata,
-    _required("token_hash", primary_key=True),
+    _key("token_hash"),
     sa.Column("approval_id", sa.ForeignKey(approvals.c.id, ondelete="CASCADE"), nullable=False),
     *_workspaces(),
     _required("resource"),
     _required("create_time", Moment),
     *_restrictions(),
     sa.Column("grant_id", sa.ForeignKey(grants.c.id, ondelete="CASCADE")),
+)
+
+# In the decision log, times are microseconds since 1970, which are easy to group by.
+# The writer picks `serial`, so it can safely resend a row when it does not know if that arrived.
+# `details` is empty, or a JSON object with the rarer keys of a line in the file log.
+decisions = _table(
+    "rolegate_decision",
+    *(_key(name, sa.BigInteger) for name in ("time_us", "serial")),
+    _required("workspace_revision", sa.BigInteger),
+    *_texts("revision", "workspace", "user_id", "key_id", "app"),
+    *_texts("name", "code", "call_id", "details"),
+)
+
+decision_gaps = _table(
+    "rolegate_decision_gap",
+    *(_key(name, sa.BigInteger) for name in ("end_us", "serial")),
+    *(_required(name, sa.BigInteger) for name in ("start_us", "lost")),
+)
+
+# Each retention that a writer has asked for, and when one last did.
+retentions = _table(
+    "rolegate_decision_retention", _key("days", sa.Integer), _required("time_us", sa.BigInteger)
 )

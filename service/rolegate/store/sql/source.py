@@ -1,29 +1,138 @@
-"""Serves the rules from the database. Calls do not wait while a large change is loaded."""
+"""Serves the rules from the database.
+
+After a change it reads only what that touched, and calls do not wait while a large one is loaded.
+"""
 
 import asyncio
 import time
+from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Final
 
+import sqlalchemy as sa
+
 from rolegate.common.own_files import own_files
+from rolegate.decision.compiler import compile_policy, recompile
 from rolegate.decision.partial import PartialPolicy, PolicyView
 from rolegate.decision.policy import Policy
+from rolegate.model.names import ANY
 from rolegate.model.problems import Problem
-from rolegate.store.coalescer import Coalescer
+from rolegate.model.rules import Rule, line_of, model_of
+from rolegate.model.selection import Selection
+from rolegate.store.concurrency import Coalescer
+from rolegate.store.shipped import enforcers
 from rolegate.store.source import Logger, Wanted
-from rolegate.store.sql import locks
+from rolegate.store.sql import revisions, rule_tables
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.loading import Changes, Loaded, changes_since, excerpt, load
+from rolegate.store.sql.direct import Lagging, Probe, State, state_in
 from rolegate.store.sql.locks import Lock
-from rolegate.store.sql.probe import Lagging, Probe
+from rolegate.store.sql.revisions import Bypassable, mend_triggers
+from rolegate.store.sql.rule_tables import TABLES
 from rolegate.store.sql.sqlite_files import paths_of
-from rolegate.store.sql.triggers import Bypassable, mend_triggers
 
-_PATIENCE = 0.03  # seconds for which calls wait for a load, before they go around it
+_FEW_WORKSPACES = 500
+_PATIENCE = 0.03  # seconds for which calls wait for a load, before they read only what they need
+
+
+@dataclass(frozen=True, slots=True)
+class _Invalid:
+    """One workspace's well-formed rules that are invalid, such as those with an unknown role."""
+
+    row_ids: dict[Rule, int]
+    problems: list[Problem]
+
+
+@dataclass(frozen=True, slots=True)
+class _Loaded:
+    state: State
+    policy: Policy
+    unreadable: list[rule_tables.UnreadableRow]
+    invalid: dict[str, _Invalid]
+
+    def problems(self) -> list[Problem]:
+        invalid = (problem for rows in self.invalid.values() for problem in rows.problems)
+        return [*(row.problem for row in self.unreadable), *invalid]
+
+
+@dataclass(frozen=True, slots=True)
+class _Changes:
+    """How the database, in some `state`, differs from a policy that was loaded from it."""
+
+    since: _Loaded | None
+    state: State
+    touched: Selection | None  # None if any rule may differ
+
+    def policy_for(self, wanted: Selection) -> Policy | None:
+        """Returns the old policy if no change has affected `wanted`."""
+        if self.since is None or self.touched is None or ANY in self.touched:
+            return None
+        return None if wanted.affected_by(self.touched) else self.since.policy
+
+
+def _changes_since(
+    connection: sa.Connection, old: _Loaded | None, known: _Changes | None = None
+) -> _Changes:
+    """Finds what changed since `old`. It reuses `known`, an earlier answer, if that holds."""
+    state = state_in(connection)
+    if known is not None and known.state == state:
+        return known
+    if old is None or old.state.layout != state.layout:
+        revisions.require_triggers(connection)
+        return _Changes(old, state, None)
+    touched = revisions.touched_since(connection, old.state.revision, old.state.stamp)
+    return _Changes(old, state, touched)
+
+
+def load(connection: sa.Connection, old: _Loaded | None) -> _Loaded:
+    changes = _changes_since(connection, old)
+    state, touched, revision = changes.state, changes.touched, str(changes.state.revision)
+    if old is not None and old.state == state:
+        return old
+    # Each touched workspace takes its own queries, so at some point reading all is quicker.
+    most = max(_FEW_WORKSPACES, len(old.policy.workspaces) // 2) if old else 0
+    if old is None or touched is None or len(touched) > most:
+        catalog = rule_tables.stored_catalog(connection)
+        rules, unreadable = rule_tables.read_rows(connection)
+        policy = compile_policy(catalog, rules, enforcers(), revision)
+        return _Loaded(state, policy, unreadable, _locate(connection, policy, rules, None))
+    catalog = rule_tables.stored_catalog(connection) if ANY in touched else old.policy.catalog
+    rules, unreadable = rule_tables.read_selected(connection, touched)
+    unreadable += [row for row in old.unreadable if not touched.has(*row[:2])]
+    policy = recompile(old.policy, touched, rules, revision, catalog)
+    return _Loaded(state, policy, unreadable, _locate(connection, policy, rules, old))
+
+
+def _locate(
+    connection: sa.Connection, policy: Policy, read: dict[Rule, int], old: _Loaded | None
+) -> dict[str, _Invalid]:
+    """Finds the row of each of the policy's problems. `read` has the rows that were just read."""
+    invalid = dict(old.invalid) if old else {}
+    for workspace, found in policy.problems.items():
+        if old and found is old.policy.problems.get(workspace):
+            continue
+        ids = ChainMap({}, read, invalid[workspace].row_ids if workspace in invalid else {})
+        # A rule that nobody touched becomes invalid when its role is deleted.
+        unseen = Selection.of(problem.rule for problem in found if problem.rule not in ids)
+        ids.update(rule_tables.read_selected_rules(connection, unseen))
+        row_ids = {problem.rule: ids[problem.rule] for problem in found}
+        problems = [p.at(TABLES[model_of(p.rule)], row_ids[p.rule], line_of(p.rule)) for p in found]
+        invalid[workspace] = _Invalid(row_ids, problems)
+    return {workspace: invalid[workspace] for workspace in policy.problems}
+
+
+def _excerpt(connection: sa.Connection, known: _Changes, wanted: Selection) -> Policy:
+    """Reads the rules for `wanted` alone. The caller must wrap the result as partial."""
+    changes = _changes_since(connection, known.since, known)
+    old, touched, revision = changes.since, changes.touched, str(changes.state.revision)
+    if old is None or touched is None or ANY in touched:
+        return rule_tables.compile_for(connection, wanted, revision)
+    stale = Selection({name: wanted[name] for name in wanted.affected_by(touched)})
+    rules = rule_tables.read_with_groups(connection, stale)
+    return recompile(old.policy, Selection(dict.fromkeys(stale)), rules, revision)
 
 
 class SqlSource:
@@ -37,10 +146,10 @@ class SqlSource:
         self._database = database
         self._log = log
         self._probe = Probe(database)
-        self._loaded: Loaded | None = None
+        self._loaded: _Loaded | None = None
         self._loading_since: float | None = None
-        self._behind: Changes | None = None
-        self._problems: tuple[Loaded | None, Sequence[Problem]] = None, ()
+        self._behind: _Changes | None = None
+        self._problems: tuple[_Loaded | None, Sequence[Problem]] = None, ()
         self._look = Coalescer(self._probe_and_wait)
         self._reload = Coalescer(self._load_in_a_thread)
 
@@ -58,7 +167,7 @@ class SqlSource:
         if isinstance(found, Policy):
             return found
         if found is not None and (selection := wanted()) is not None:
-            read = partial(excerpt, known=found, wanted=selection)
+            read = partial(_excerpt, known=found, wanted=selection)
             policy = found.policy_for(selection) or await self._database.read(read, rules=True)
             return PartialPolicy(replace(policy, protected=self.protected), selection)
         return await self._reload()
@@ -71,7 +180,7 @@ class SqlSource:
     def close(self) -> None:
         self._probe.close()
 
-    async def _probe_and_wait(self) -> Policy | Changes | None:
+    async def _probe_and_wait(self) -> Policy | _Changes | None:
         """Returns the policy or, while that is still being loaded, what has changed, if known."""
         try:
             state = await self._probe.ask()
@@ -89,10 +198,9 @@ class SqlSource:
         loaded, behind = self._loaded, self._behind
         if behind is None or behind.since is not loaded or behind.state != state:
             behind = None
-            with suppress(Bypassable):  # the load is mending that
-                behind = self._behind = await self._database.read(
-                    partial(changes_since, old=loaded)
-                )
+            with suppress(Bypassable):  # the load is repairing the triggers
+                read = partial(_changes_since, old=loaded)
+                behind = self._behind = await self._database.read(read)
         return behind
 
     async def _load_in_a_thread(self) -> Policy:
@@ -108,14 +216,12 @@ class SqlSource:
             self._loading_since = self._behind = None
         self._loaded, self.revision = loaded, loaded.policy.revision
         if old is None or old.policy.pool is not loaded.policy.pool:
-            self._log.info(
-                "policy loaded", revision=self.revision, rules=loaded.policy.rule_count()
-            )
+            count = loaded.policy.rule_count()
+            self._log.info("policy loaded", revision=self.revision, rules=count)
         return loaded.policy
 
-    def _load(self, old: Loaded | None) -> Loaded:
-        with self._database.reading() as connection:
-            locks.pin_rule_tables(connection)
+    def _load(self, old: _Loaded | None) -> _Loaded:
+        with self._database.reading(rules=True) as connection:
             loaded = load(connection, old)
         if loaded.policy.protected is self.protected:
             return loaded

@@ -1,29 +1,44 @@
-"""The database's policy as a whole, read like a folder."""
+"""Lets a command read a database's policy, credentials and history, without changing it."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+
+import sqlalchemy as sa
 
 from rolegate.common.own_files import own_files
 from rolegate.formats.catalog_file import CATALOG, read_catalog
+from rolegate.formats.export_file import Exported
 from rolegate.model.callers import Credential
 from rolegate.model.errors import Error
-from rolegate.model.problems import InvalidPolicy, Problem
+from rolegate.model.names import ANY
+from rolegate.model.problems import InvalidPolicy
+from rolegate.model.spelling import require_known
 from rolegate.store import migrations
-from rolegate.store.credentials.all_users import live_credentials
+from rolegate.store.credentials.listing import live_credentials
 from rolegate.store.parsed_policy import ParsedPolicy
-from rolegate.store.sql import exports, features, locks, revisions, rule_tables
+from rolegate.store.sql import features, revisions, rule_tables
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.rule_tables import TABLES
+from rolegate.store.sql.rule_tables import NO_POLICY, TABLES, UnreadableRow
+from rolegate.store.sql.schema import RULE_WORKSPACE, RULES, history, history_gaps
 from rolegate.store.sql.sqlite_files import paths_of
 
-_InvalidRows = list[tuple[str, Problem]]  # the rows that spell no rule, each with its workspace
+
+@contextmanager
+def opened(url: str) -> Iterator[sa.Connection]:
+    """Yields a transaction that sees one snapshot. Raises Error if the database is not migrated."""
+    with _existing(url) as database:
+        if not _has_tables(database):
+            raise Error(NO_POLICY)
+        with database.reading(rules=True) as connection:
+            yield connection
 
 
 def read_stored(url: str) -> ParsedPolicy:
-    """Changes nothing, and makes no database where there is none."""
-    with Database(url) as database:
-        if database.is_sqlite and not database.file.exists():
-            raise Error(f"there is no database at {database.file}")
-        stored, _ = read_with_invalid_rows(database)
+    with _existing(url) as database:
+        stored, _ = read_whole(database)
     if CATALOG not in stored.texts:
-        raise Error(rule_tables.NO_POLICY)
+        raise Error(NO_POLICY)
     return stored
 
 
@@ -32,25 +47,22 @@ def read_credentials(url: str) -> set[Credential]:
         return live_credentials(connection)
 
 
-def read_with_invalid_rows(database: Database) -> tuple[ParsedPolicy, _InvalidRows]:
+def read_whole(database: Database) -> tuple[ParsedPolicy, list[UnreadableRow]]:
+    """Reads the policy as if it were a folder. It is empty if there is no database yet."""
     stored = ParsedPolicy(sources=TABLES)
-    invalid_rows: _InvalidRows = []
-    with database.reading() as connection:
-        if not migrations.has_tables(connection):
-            return stored, []
-        features.check(connection)
-    with database.reading() as connection:
-        locks.pin_rule_tables(connection)
+    if (database.is_sqlite and not database.file.exists()) or not _has_tables(database):
+        return stored, []
+    with database.reading(rules=True) as connection:
         revision = revisions.newest(connection)
-        stored.revision, stored.stamp = str(revision), exports.stamp_of(connection, revision) or ""
-        stored.identity = exports.identity_of(connection)
+        stored.revision = str(revision)
+        stored.stamp = revisions.stamp_of(connection, revision) or ""
+        # Only a copy of this database has a history that began at the same instant.
+        began = sa.select(history_gaps.c.time).where(history_gaps.c.cause == "before_history")
+        if time := connection.scalar(began):
+            stored.identity = _short(str(time.timestamp()))
         text = rule_tables.catalog_text(connection)
-        for workspace, _, number, rule in rule_tables.read_rows(connection):
-            if isinstance(rule, Problem):
-                invalid_rows.append((workspace, rule))
-            else:
-                stored.rules[rule] = number
-    stored.problems += (row for _, row in invalid_rows)
+        stored.rules, unreadable = rule_tables.read_rows(connection)
+    stored.problems += (row.problem for row in unreadable)
     try:
         if text is not None:
             stored.texts[CATALOG] = text
@@ -58,4 +70,47 @@ def read_with_invalid_rows(database: Database) -> tuple[ParsedPolicy, _InvalidRo
     except InvalidPolicy as error:
         stored.problems += error.problems
     stored.compile(own_files(*paths_of(database.name)))
-    return stored, invalid_rows
+    return stored, unreadable
+
+
+def require_workspace(connection: sa.Connection, workspace: str, also: Collection[str]) -> None:
+    """Raises an error unless the workspace exists, once did, or is in `also`.
+
+    For a misspelt name, "nobody could" would be a misleading answer.
+    """
+    columns = sa.select(history.c.workspace), sa.select(RULE_WORKSPACE).select_from(RULES["roles"])
+    for query in columns:
+        if connection.scalar(query.where(query.selected_columns[0] == workspace).limit(1)):
+            return
+    stored = {name for name in connection.scalars(columns[1].distinct()) if isinstance(name, str)}
+    require_known("workspace", workspace, stored.union(also) - {ANY})
+
+
+def exported_at(revision: str, stamp: str, identity: str) -> Exported:
+    """Returns what ties an exported folder to the database and revision that it came from."""
+    return Exported(int(revision), _short(stamp), identity)
+
+
+def has_revision(connection: sa.Connection, exported: Exported) -> bool:
+    """Returns False if the export's revision is too old to be stored, or is a diverged copy's."""
+    stamp = revisions.stamp_of(connection, exported.revision)
+    return stamp is not None and _short(stamp) == exported.stamp
+
+
+def _short(text: str) -> str:
+    return sha256(text.encode()).hexdigest()[:16]
+
+
+def _existing(url: str) -> Database:
+    database = Database(url)  # which opens nothing yet
+    if database.is_sqlite and not database.file.exists():
+        raise Error(f"there is no database at {database.file}")
+    return database
+
+
+def _has_tables(database: Database) -> bool:
+    """Raises an error for a database that this release cannot read."""
+    with database.reading() as connection:
+        if found := migrations.has_tables(connection):
+            features.check(connection)
+        return found

@@ -1,0 +1,290 @@
+"""Reads and writes the rows of keys, approvals and tokens. Writes need the lock on credentials."""
+
+import secrets
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from rolegate.model import events, limits
+from rolegate.model.errors import Exhausted, FailedPrecondition, NotFound
+from rolegate.model.events import Event
+from rolegate.model.restrictions import Restrictions
+from rolegate.store.credentials import ended_secrets
+from rolegate.store.credentials.secret import APP_TOKEN_PREFIX, digest, new_secret
+from rolegate.store.oauth import oauth_clients
+from rolegate.store.sql import history
+from rolegate.store.sql.history import Author
+from rolegate.store.sql.schema import (
+    api_keys,
+    app_tokens,
+    approvals,
+    chunks,
+    grants,
+    keep_newest,
+    live,
+    now,
+)
+
+Key = sa.Row[Any]
+Approval = sa.Row[Any]  # with its token_count, refresh_token_count and last_token_time
+_Where = sa.ColumnElement[bool]
+
+
+def get_key(connection: sa.Connection, user: str, key_id: str) -> Key:
+    query = sa.select(api_keys).where(api_keys.c.user_id == user, api_keys.c.id == key_id)
+    if (key := connection.execute(query).first()) is None:
+        raise NotFound("this user has no key with that id")
+    return key
+
+
+def get_approval(connection: sa.Connection, user: str, app: str) -> Approval:
+    if (approval := _find(connection, user, app)) is None:
+        raise FailedPrecondition("this user has no live approval for that app")
+    return approval
+
+
+def approvals_of(user: str) -> sa.Select[Any]:
+    def count(table: sa.Table, *where: _Where) -> sa.ScalarSelect[int]:
+        own = table.c.approval_id == approvals.c.id
+        return sa.select(sa.func.count()).where(own, live(table), *where).scalar_subquery()
+
+    refreshing = grants.c.refresh_hash.is_not(None), grants.c.use_by > now()
+    issued = sa.select(sa.func.max(app_tokens.c.create_time))
+    return sa.select(
+        approvals,
+        issued.where(app_tokens.c.approval_id == approvals.c.id).label("last_token_time"),
+        count(app_tokens).label("token_count"),
+        count(grants, *refreshing).label("refresh_token_count"),
+    ).where(approvals.c.user_id == user)
+
+
+def in_workspace(connection: sa.Connection, table: sa.Table, workspace: str) -> _Where:
+    """Matches the keys, or the approvals, that reach the workspace."""
+    if table is api_keys:
+        return api_keys.c.workspace == workspace
+    if connection.dialect.name == "postgresql":  # spelled as in the index that serves it
+        from sqlalchemy.dialects.postgresql import JSONB  # late, to save memory on SQLite
+
+        return sa.cast(approvals.c.workspaces, JSONB).contains([workspace])
+    each = sa.func.json_each(approvals.c.workspaces).table_valued("value")
+    return sa.select(each.c.value).where(each.c.value == workspace).exists()
+
+
+def require_room(connection: sa.Connection, table: sa.Table, user: str) -> None:
+    """Raises Exhausted if the user may have no more keys, or no more approvals."""
+    count = connection.scalar(sa.select(sa.func.count()).where(table.c.user_id == user)) or 0
+    if count >= limits.CREDENTIALS:
+        message = f"this user is at the limit of {limits.CREDENTIALS:,}"
+        if table is api_keys:
+            raise Exhausted(f"{message} keys", "TOO_MANY_KEYS")
+        raise Exhausted(f"{message} connected apps", "TOO_MANY_APPS")
+
+
+def approve(
+    connection: sa.Connection,
+    author: Author,
+    user: str,
+    app: str,
+    name: str,
+    workspaces: Sequence[str],
+    restrictions: Restrictions,
+    lifted: Collection[str],
+    redirect_uri: str = "",
+) -> Approval:
+    """Approves the app, or replaces the user's earlier approval of it.
+
+    An earlier restriction stays unless `restrictions` replaces it or `lifted` names it. Approving
+    a workspace again ends a hold there, but the tokens from before the hold lose that workspace.
+    """
+    # Expired approvals are deleted with their tokens, so that approving again revives no token.
+    expired = delete_apps(connection, user, ~live(approvals))
+    values: dict[str, Any] = {
+        "name": name,
+        "approve_time": now(),
+        "workspaces": list(workspaces),
+        "sole_workspace": workspaces[0] if len(workspaces) == 1 else None,
+        "holds": None,
+    }
+    if redirect_uri:
+        values["redirect_uri"] = redirect_uri
+    if before := _find(connection, user, app):
+        omitted = [key for key, value in restrictions.columns().items() if value is None]
+        kept = {key: getattr(Restrictions.of(before), key) for key in omitted if key not in lifted}
+        working = [one for one in workspaces if one not in (before.holds or ())]
+        values["name"] = name or before.name
+        _rewrite(connection, before, working, replace(restrictions, **kept), **values)
+    else:
+        require_room(connection, approvals, user)
+        expired += delete_apps(connection, user, approvals.c.app == app)  # it has only just expired
+        values |= restrictions.columns()
+        new = approvals.insert().values(id=secrets.token_hex(16), user_id=user, app=app, **values)
+        connection.execute(new)
+    oauth_clients.note_approved(connection, app)
+    # Recorded as "ApproveApp", this would tell one workspace about an approval in another.
+    cleanup = Author("RemoveExpiredApp", author.caller, revision=author.revision)
+    history.record(connection, cleanup, removed=app_events(expired))
+    return _recorded(connection, author, user, app, before)
+
+
+def narrow(
+    connection: sa.Connection,
+    author: Author,
+    before: Approval,
+    workspaces: Collection[str],
+    restrictions: Restrictions,
+) -> Approval:
+    """Limits an approval to `workspaces` and `restrictions`. It never widens one."""
+    kept = [name for name in before.workspaces if name in workspaces]
+    if not kept:
+        message = "the app has none of those workspaces; RevokeApp takes them all away"
+        raise FailedPrecondition(message)
+    left = Restrictions.of(before).within(restrictions)
+    if (kept, left) == (before.workspaces, Restrictions.of(before)):
+        return before
+    _rewrite(connection, before, kept, left)
+    return _recorded(connection, author, before.user_id, before.app, before)
+
+
+def add_token(
+    connection: sa.Connection,
+    approval_id: str,
+    parent: sa.Row[Any],
+    restrictions: Restrictions,
+    resource: str,
+    grant_id: str | None = None,
+) -> str:
+    """Stores a new token for the workspaces of `parent`, an approval or a grant, and returns it."""
+    own = app_tokens.c.approval_id == approval_id
+    connection.execute(app_tokens.delete().where(own, ~live(app_tokens)))
+    keep_newest(connection, app_tokens.c.create_time, limits.CREDENTIALS - 1, own)
+    secret = new_secret(APP_TOKEN_PREFIX)
+    insert = app_tokens.insert().values(
+        token_hash=digest(secret),
+        approval_id=approval_id,
+        grant_id=grant_id,
+        workspaces=parent.workspaces,
+        sole_workspace=parent.sole_workspace,
+        resource=resource,
+        create_time=now(),
+        **restrictions.columns(),
+    )
+    connection.execute(insert)
+    return secret
+
+
+def delete_keys(connection: sa.Connection, user: str, *where: _Where) -> list[Event]:
+    """Deletes the user's matching keys, and returns them as history events."""
+    statement = api_keys.delete().where(api_keys.c.user_id == user, *where)
+    gone = connection.execute(statement.returning(api_keys)).all()
+    ended_secrets.remember_keys(connection, user, gone)
+    return [*map(key_event, gone)]
+
+
+def delete_apps(connection: sa.Connection, user: str, *where: _Where) -> list[Approval]:
+    ended_secrets.remember_tokens(connection, user, *where)
+    return _delete_approvals(connection, approvals.c.user_id == user, *where)
+
+
+def revoke_apps(connection: sa.Connection, workspace: str, user: str, app: str = "") -> list[Event]:
+    """Takes the workspace away from one of the user's apps, or from all of them."""
+    gone: list[Event] = []
+    for row in connection.execute(sa.select(approvals).where(approvals.c.user_id == user)).all():
+        if workspace not in row.workspaces or app not in ("", row.app):
+            continue
+        gone.append(app_event(row, workspace))
+        if rest := [name for name in row.workspaces if name != workspace]:
+            _rewrite(connection, row, rest, Restrictions.of(row))
+        else:
+            delete_apps(connection, user, approvals.c.id == row.id)
+    return gone
+
+
+def revoke_member(connection: sa.Connection, workspace: str, user: str) -> list[Event]:
+    """Revokes one user's keys and apps in the workspace."""
+    keys = delete_keys(connection, user, api_keys.c.workspace == workspace)
+    return keys + revoke_apps(connection, workspace, user)
+
+
+def revoke_workspace(connection: sa.Connection, workspace: str) -> list[Event]:
+    """Revokes every key and app in the workspace. Apps keep their other workspaces."""
+    keys = api_keys.delete().where(api_keys.c.workspace == workspace).returning(api_keys)
+    gone: list[Event] = [*map(key_event, connection.execute(keys).all())]
+    here = in_workspace(connection, approvals, workspace)
+    alone = sa.func.json_array_length(approvals.c.workspaces) == 1
+    gone += app_events(_delete_approvals(connection, here, alone))
+    for user in connection.scalars(sa.select(approvals.c.user_id).where(here).distinct()).all():
+        gone += revoke_apps(connection, workspace, user)
+    ended_secrets.forget_workspace(connection, workspace)
+    return gone
+
+
+def key_event(key: Key) -> events.Key:
+    restrictions = Restrictions.of(key)
+    return events.Key(key.workspace, restrictions, key.user_id, key.id, key.name, bool(key.holds))
+
+
+def app_event(approval: Approval, workspace: str) -> events.App:
+    held = workspace in (approval.holds or ())
+    return events.App(workspace, Restrictions.of(approval), approval.user_id, approval.app, held)
+
+
+def app_events(some: Iterable[Approval]) -> list[Event]:
+    return [app_event(approval, name) for approval in some for name in approval.workspaces]
+
+
+def _find(connection: sa.Connection, user: str, app: str) -> Approval | None:
+    query = approvals_of(user).where(approvals.c.app == app, live(approvals))
+    return connection.execute(query).first()
+
+
+def _delete_approvals(connection: sa.Connection, *where: _Where) -> list[Approval]:
+    """Foreign keys delete their grants and tokens."""
+    gone = list(connection.execute(approvals.delete().where(*where).returning(approvals)))
+    for apps in chunks(sorted({approval.app for approval in gone})):
+        oauth_clients.note_removed(connection, apps)
+    return gone
+
+
+def _rewrite(
+    connection: sa.Connection,
+    before: Approval,
+    staying: list[str],
+    restrictions: Restrictions,
+    **more: Any,
+) -> None:
+    """Updates an approval, and narrows its grants and tokens to match.
+
+    They stay narrowed even if the user later approves more again.
+    """
+    values = {"workspaces": staying, **restrictions.columns()}
+    for column in ("use_times", "holds"):
+        stored = getattr(before, column) or {}
+        values[column] = {name: stored[name] for name in staying if name in stored} or None
+    connection.execute(approvals.update().where(approvals.c.id == before.id).values(values | more))
+    # Tokens come first, since deleting a grant also deletes its tokens.
+    for table, key in ((app_tokens, app_tokens.c.token_hash), (grants, grants.c.id)):
+        own, ended = sa.select(table).where(table.c.approval_id == before.id), []
+        for row in connection.execute(own).all():
+            kept = [name for name in row.workspaces if name in staying]
+            values = {"workspaces": kept, **Restrictions.of(row).within(restrictions).columns()}
+            if not kept:
+                ended.append(getattr(row, key.name))
+            elif any(getattr(row, column) != value for column, value in values.items()):
+                this = key == getattr(row, key.name)
+                connection.execute(table.update().where(this).values(values))
+        if ended and table is app_tokens:
+            ended_secrets.remember_tokens(connection, before.user_id, key.in_(ended))
+        if ended:
+            connection.execute(table.delete().where(key.in_(ended)))
+
+
+def _recorded(
+    connection: sa.Connection, author: Author, user: str, app: str, before: Approval | None
+) -> Approval:
+    """Records how the approval has changed since `before`, and returns it."""
+    after = connection.execute(approvals_of(user).where(approvals.c.app == app)).one()
+    removed = app_events([before] if before else [])
+    history.record(connection, author, user, added=app_events([after]), removed=removed)
+    return after

@@ -18,7 +18,7 @@ from rolegate.app.logs import database_log
 from rolegate.client import Caller, InvalidRequest, Unavailable
 from rolegate.embedded import Engine
 from rolegate.store.sql import database as sql_database
-from rolegate.store.sql import decision_reader, decision_search
+from rolegate.store.sql import decision_reader
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.decisions import DAY, add
 from rolegate.v1 import common_pb2, policy_pb2
@@ -102,7 +102,7 @@ def test_every_worker_and_replica_adds_to_one_list_with_rules_in_files(serve, da
 
 
 def test_every_mix_of_filters_finds_the_same_as_a_plain_search(engine, monkeypatch):
-    monkeypatch.setattr(decision_search, "_MOST_READ", 15)
+    monkeypatch.setattr(decision_reader, "_MOST_READ", 15)
     key = call(engine, "CreateApiKey", user="mina", workspace="acme", name="k")
     callers = [MINA, OLGA, Caller(token=key.token), Caller("mina", app="notes")]
     draw = random.Random(1)
@@ -156,7 +156,7 @@ def test_a_later_customer_sees_nothing_of_an_earlier_one(engine, url, monkeypatc
 
 
 def test_an_auditor_learns_nothing_of_another_workspace(engine, monkeypatch):
-    monkeypatch.setattr(decision_search, "_MOST_READ", 3)
+    monkeypatch.setattr(decision_reader, "_MOST_READ", 3)
     narrowed = {"address_allowlist": {"addresses": ["desk@globex.example"]}}
     key = call(engine, "CreateApiKey", user="mina", workspace="globex", name="k", **narrowed)
     engine.check(Caller(token=key.token), "acme", "pay")

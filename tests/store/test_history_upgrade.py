@@ -14,7 +14,7 @@ from rolegate.model.errors import Outage
 from rolegate.store import migrations
 from rolegate.store.sql import event_json, history, history_gaps
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.triggers import require_triggers
+from rolegate.store.sql.revisions import require_triggers
 from tests.support.services import sql
 
 UNLIMITED = "all that the role allows"

@@ -9,7 +9,7 @@ import weakref
 import pytest
 import structlog
 
-from rolegate.store.coalescer import Coalescer
+from rolegate.store.concurrency import Coalescer
 from rolegate.store.files.source import FileSource
 from rolegate.store.sql.database import Database
 from tests.support.policies import append

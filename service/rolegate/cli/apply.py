@@ -24,7 +24,7 @@ from rolegate.model.problems import errors_in
 if TYPE_CHECKING:
     from rolegate.analysis.credential_diff import CredentialDiff
     from rolegate.analysis.diff import Diff
-    from rolegate.store.sql.plan import Plan
+    from rolegate.store.sql.planning import Plan
 
 SharedOnly = Annotated[
     bool,

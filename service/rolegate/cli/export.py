@@ -40,7 +40,7 @@ def export(
     from rolegate.cli.shared.sources import read_database
     from rolegate.store.files.folder import required_files
     from rolegate.store.files.writer import write_folder
-    from rolegate.store.sql.exports import exported_at
+    from rolegate.store.sql.stored_policy import exported_at
 
     stored = read_database(database_url(database, state))
     invalid = errors_in(stored.problems)

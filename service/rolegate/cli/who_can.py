@@ -106,8 +106,8 @@ def _present(
     require_known("workspace", workspace, policy.workspaces)
     credentials = []
     if url := rules_database(context, policies, database):
-        from rolegate.store.credentials.in_workspace import issued
-        from rolegate.store.sql.stored_past import opened
+        from rolegate.store.credentials.listing import issued
+        from rolegate.store.sql.stored_policy import opened
 
         with opened(url) as connection:
             credentials = issued(connection, workspace)
@@ -125,7 +125,7 @@ def _past(
 ) -> "Past":
     from rolegate.cli.shared.sources import read_source, rules_database
     from rolegate.store.sql import as_of
-    from rolegate.store.sql.stored_past import opened, require_workspace
+    from rolegate.store.sql.stored_policy import opened, require_workspace
 
     period, files = as_of.period_of(*_times(at)), None
     if rules_database(context, policies, database) is None:

@@ -22,8 +22,7 @@ from rolegate.model.objects import ADDRESS
 from rolegate.model.request import ObjectAccess
 from rolegate.store.sql import decision_reader
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.decision_reader import Answer, Calls, LoggedCall
-from rolegate.store.sql.decision_search import Position, Search
+from rolegate.store.sql.decision_reader import Answer, Calls, LoggedCall, Position, Search
 from rolegate.store.sql.decisions import ALLOWED, Gap, storable
 from rolegate.v1 import decisions_pb2 as pb
 

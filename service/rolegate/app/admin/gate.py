@@ -18,9 +18,9 @@ from rolegate.model.callers import Caller
 from rolegate.model.catalog import Task
 from rolegate.model.errors import Malformed
 from rolegate.model.selection import ROLE_LINES, Selection
+from rolegate.store.concurrency import Threads
 from rolegate.store.source import RuleSource
 from rolegate.store.sql.history import Author
-from rolegate.store.sql.threads import Threads
 from rolegate.v1 import policy_pb2
 
 _T = TypeVar("_T")

@@ -22,12 +22,12 @@ from rolegate.model.callers import Caller, Credential
 from rolegate.model.decision import Refused, UseStep
 from rolegate.model.errors import Malformed
 from rolegate.model.request import Request
+from rolegate.store.concurrency import Threads
 from rolegate.store.credentials.store import CredentialStore
 from rolegate.store.shipped import enforcers
 from rolegate.store.source import RuleSource
 from rolegate.store.sql import as_of
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.threads import Threads
 from rolegate.v1 import analysis_pb2 as pb
 from rolegate.v1 import policy_pb2
 

@@ -12,7 +12,7 @@ from rolegate.app.policy_service import Tracer
 from rolegate.app.waiting import WaitLimit
 from rolegate.decision.partial import PolicyView
 from rolegate.model.errors import Malformed, Unanswerable
-from rolegate.store.sql.threads import Threads
+from rolegate.store.concurrency import Threads
 
 # For each `evaluations_semantic`, the verdict at which a batch stops.
 _ENDS_AT = {"execute_all": None, "deny_on_first_deny": False, "permit_on_first_permit": True}

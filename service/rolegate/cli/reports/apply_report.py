@@ -15,7 +15,7 @@ from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import write_rule
 from rolegate.model.names import quoted
 from rolegate.model.wording import counted, some_of
-from rolegate.store.sql.plan import Plan
+from rolegate.store.sql.planning import Plan
 
 _MOST_LINES = 100
 _MOST_NAMES = 5

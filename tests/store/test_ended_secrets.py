@@ -6,7 +6,7 @@ from rolegate.app.checks import Checks
 from rolegate.client import Caller
 from rolegate.embedded import Engine
 from rolegate.model import limits
-from rolegate.store.credentials import ended_secrets
+from rolegate.store.credentials import tables
 from rolegate.store.shipped import SHIPPED
 from tests.support.oauth import App
 from tests.support.rpc import call, new_key
@@ -64,7 +64,7 @@ def test_they_are_forgotten_by_age_and_by_number(engine, dead, monkeypatch):
     for user in ("vera", "mina", "mina", "mina"):
         keys.append(new_key(engine, user))
         call(engine, "RevokeUser", user=user)
-    monkeypatch.setattr(ended_secrets, "KEPT_FOR", -ended_secrets.KEPT_FOR)
+    monkeypatch.setattr(tables, "REMEMBERED_FOR", -tables.REMEMBERED_FOR)
     keys.append(new_key(engine, "olga"))
     call(engine, "RevokeUser", user="olga")
     assert [bool(dead(key)) for key in keys] == [True, False, True, True, False]

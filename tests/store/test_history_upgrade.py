@@ -12,9 +12,9 @@ from alembic.config import Config
 from rolegate.model import events
 from rolegate.model.errors import Outage
 from rolegate.store import migrations
-from rolegate.store.sql import event_json, history, history_gaps
+from rolegate.store.sql import event_json, history
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.revisions import require_triggers
+from rolegate.store.sql.revisions import gaps_after, require_triggers
 from tests.support.services import sql
 
 UNLIMITED = "all that the role allows"
@@ -97,7 +97,7 @@ def migrated(url):
         database.migrate()
         with database.reading() as connection:
             require_triggers(connection)
-            causes = {cause for _, cause in history_gaps.gaps_after(connection, None)}
+            causes = {cause for _, cause in gaps_after(connection, None)}
             return list(history.newest_first(connection))[::-1], causes
 
 

@@ -68,6 +68,7 @@ async def test_work_whose_caller_gave_up_is_not_kept_behind_a_stuck_database(tmp
 
     stuck, alive = threading.Event(), weakref.WeakSet()
     with Database(f"sqlite:///{tmp_path}/db") as database:
+        database.migrate()
         for _ in range(100):
             alive.add(work := Work())
             reading = asyncio.create_task(database.read(work))

@@ -5,17 +5,22 @@ The comments in account.proto and workspace.proto say what each one does.
 
 import secrets
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
+from typing import Any
 
 from rolegate.model import events
+from rolegate.model.errors import FailedPrecondition
 from rolegate.model.restrictions import Restrictions
-from rolegate.store.credentials import ended_secrets, holds, renames, tables
+from rolegate.store.credentials import holds, renames, tables
 from rolegate.store.credentials.listing import ApiKey, ConnectedApp
 from rolegate.store.credentials.secret import KEY_PREFIX, digest, new_secret
 from rolegate.store.credentials.store import CredentialChange, Write
-from rolegate.store.sql import retries
-from rolegate.store.sql.schema import api_keys, approvals, now
+from rolegate.store.credentials.tables import Approval
+from rolegate.store.oauth import oauth_clients
+from rolegate.store.sql import history, retries
+from rolegate.store.sql.history import Author
+from rolegate.store.sql.schema import api_keys, approvals, live, now
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ class RotateKey(CredentialChange[tuple[str, ApiKey]]):
 
     def apply(self, write: Write) -> tuple[str, ApiKey]:
         key = tables.get_key(write.connection, self.user, self.key_id)
-        ended_secrets.remember_keys(write.connection, self.user, [key])
+        tables.remember_keys(write.connection, self.user, [key])
         secret = new_secret(KEY_PREFIX)
         update = api_keys.update().where(api_keys.c.id == key.id)
         write.connection.execute(update.values(token_hash=digest(secret)))
@@ -119,19 +124,65 @@ class _RestrictApp:
         renames.rewrite_app(write.connection, renamed, self.user, self.app)
         return renames.up_to_date(self.restrictions, renamed)
 
+    def _recorded(self, write: Write, before: Approval | None) -> Approval:
+        """Records how the approval has changed since `before`, and returns it."""
+        query = tables.approvals_of(self.user).where(approvals.c.app == self.app)
+        after = write.connection.execute(query).one()
+        removed = tables.app_events([before] if before else [])
+        write.record(self.user, added=tables.app_events([after]), removed=removed)
+        return after
+
 
 @dataclass(frozen=True)
 class ApproveApp(_RestrictApp, CredentialChange[ConnectedApp]):
+    """Approves the app, or replaces the user's earlier approval of it.
+
+    An earlier restriction stays unless `restrictions` replaces it or `lifted` names it. Approving
+    a workspace again ends a hold there, but the tokens from before the hold lose that workspace.
+    """
+
     name: str
     workspaces: Sequence[str]
-    lifted: Collection[str]  # the fields of Restrictions to clear in an earlier approval
+    lifted: Collection[str]  # names of fields of Restrictions
+    redirect_uri: str = ""  # set by an OAuth consent
 
     gives_access = True
 
     def apply(self, write: Write) -> ConnectedApp:
         write.require_member(self.user, *self.workspaces)
-        asked = self.user, self.app, self.name, self.workspaces, self._with_new_names(write)
-        return ConnectedApp.of(tables.approve(write.connection, write.author, *asked, self.lifted))
+        return ConnectedApp.of(self.approve(write))
+
+    def approve(self, write: Write) -> Approval:
+        """The user must have passed `require_member`."""
+        connection, user, app = write.connection, self.user, self.app
+        asked = self._with_new_names(write)
+        # Expired approvals are deleted with their tokens, so that approving again revives no token.
+        expired = tables.delete_apps(connection, user, ~live(approvals))
+        values: dict[str, Any] = {
+            "name": self.name,
+            "approve_time": now(),
+            "workspaces": list(self.workspaces),
+            "sole_workspace": self.workspaces[0] if len(self.workspaces) == 1 else None,
+            "holds": None,
+        }
+        if self.redirect_uri:
+            values["redirect_uri"] = self.redirect_uri
+        if before := tables.find_approval(connection, user, app):
+            omitted = {key for key, value in asked.columns().items() if value is None}
+            kept = {key: getattr(Restrictions.of(before), key) for key in omitted - {*self.lifted}}
+            working = [one for one in self.workspaces if one not in (before.holds or ())]
+            values["name"] = self.name or before.name
+            tables.update_approval(connection, before, working, replace(asked, **kept), **values)
+        else:
+            tables.require_room(connection, approvals, user)
+            expired += tables.delete_apps(connection, user, approvals.c.app == app)  # just expired
+            values |= {"id": secrets.token_hex(16), "user_id": user, "app": app, **asked.columns()}
+            connection.execute(approvals.insert().values(values))
+        oauth_clients.note_approved(connection, app)
+        # Recorded as "ApproveApp", this would tell one workspace about an approval in another.
+        cleanup = Author("RemoveExpiredApp", write.author.caller, revision=write.author.revision)
+        history.record(connection, cleanup, removed=tables.app_events(expired))
+        return self._recorded(write, before)
 
 
 @dataclass(frozen=True)
@@ -139,10 +190,16 @@ class NarrowApp(_RestrictApp, CredentialChange[ConnectedApp]):
     workspaces: Sequence[str]
 
     def apply(self, write: Write) -> ConnectedApp:
-        connection, asked = write.connection, self._with_new_names(write)
-        before = tables.get_approval(connection, self.user, self.app)
-        after = tables.narrow(connection, write.author, before, self.workspaces, asked)
-        return ConnectedApp.of(after)
+        asked = self._with_new_names(write)
+        before = tables.get_approval(write.connection, self.user, self.app)
+        if not (kept := [name for name in before.workspaces if name in self.workspaces]):
+            message = "the app has none of those workspaces; RevokeApp takes them all away"
+            raise FailedPrecondition(message)
+        left = Restrictions.of(before).within(asked)
+        if (kept, left) == (before.workspaces, Restrictions.of(before)):
+            return ConnectedApp.of(before)
+        tables.update_approval(write.connection, before, kept, left)
+        return ConnectedApp.of(self._recorded(write, before))
 
 
 @dataclass(frozen=True)

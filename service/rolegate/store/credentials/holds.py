@@ -38,7 +38,7 @@ class Owner(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """A key or an app, in one workspace."""
+    """A key or an app, in one of the workspaces that it reaches."""
 
     owner: Owner
     table: sa.Table

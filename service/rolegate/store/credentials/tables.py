@@ -1,8 +1,12 @@
-"""Reads and writes the rows of keys, approvals and tokens. Writes need the lock on credentials."""
+"""Reads and writes the rows of keys, approvals and tokens. Writes need the lock on credentials.
 
-import secrets
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
+A revoked or rotated secret is remembered with its owner, so that the decision log can show who
+still uses it. A remembered secret never allows a call.
+"""
+
+import json
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,21 +15,20 @@ from rolegate.model import events, limits
 from rolegate.model.errors import Exhausted, FailedPrecondition, NotFound
 from rolegate.model.events import Event
 from rolegate.model.restrictions import Restrictions
-from rolegate.store.credentials import ended_secrets
 from rolegate.store.credentials.secret import APP_TOKEN_PREFIX, digest, new_secret
 from rolegate.store.oauth import oauth_clients
-from rolegate.store.sql import history
-from rolegate.store.sql.history import Author
+from rolegate.store.sql import schema
 from rolegate.store.sql.schema import (
     api_keys,
     app_tokens,
     approvals,
-    chunks,
+    ended_secrets,
     grants,
-    keep_newest,
     live,
     now,
 )
+
+REMEMBERED_FOR = timedelta(days=90)
 
 Key = sa.Row[Any]
 Approval = sa.Row[Any]  # with its token_count, refresh_token_count and last_token_time
@@ -39,8 +42,13 @@ def get_key(connection: sa.Connection, user: str, key_id: str) -> Key:
     return key
 
 
+def find_approval(connection: sa.Connection, user: str, app: str) -> Approval | None:
+    query = approvals_of(user).where(approvals.c.app == app, live(approvals))
+    return connection.execute(query).first()
+
+
 def get_approval(connection: sa.Connection, user: str, app: str) -> Approval:
-    if (approval := _find(connection, user, app)) is None:
+    if (approval := find_approval(connection, user, app)) is None:
         raise FailedPrecondition("this user has no live approval for that app")
     return approval
 
@@ -82,69 +90,33 @@ def require_room(connection: sa.Connection, table: sa.Table, user: str) -> None:
         raise Exhausted(f"{message} connected apps", "TOO_MANY_APPS")
 
 
-def approve(
-    connection: sa.Connection,
-    author: Author,
-    user: str,
-    app: str,
-    name: str,
-    workspaces: Sequence[str],
-    restrictions: Restrictions,
-    lifted: Collection[str],
-    redirect_uri: str = "",
-) -> Approval:
-    """Approves the app, or replaces the user's earlier approval of it.
+def update_approval(
+    connection: sa.Connection, before: Approval, staying: list[str], new: Restrictions, **more: Any
+) -> None:
+    """Updates an approval, and narrows its grants and tokens to match.
 
-    An earlier restriction stays unless `restrictions` replaces it or `lifted` names it. Approving
-    a workspace again ends a hold there, but the tokens from before the hold lose that workspace.
+    They stay narrowed even if the user later approves more again.
     """
-    # Expired approvals are deleted with their tokens, so that approving again revives no token.
-    expired = delete_apps(connection, user, ~live(approvals))
-    values: dict[str, Any] = {
-        "name": name,
-        "approve_time": now(),
-        "workspaces": list(workspaces),
-        "sole_workspace": workspaces[0] if len(workspaces) == 1 else None,
-        "holds": None,
-    }
-    if redirect_uri:
-        values["redirect_uri"] = redirect_uri
-    if before := _find(connection, user, app):
-        omitted = [key for key, value in restrictions.columns().items() if value is None]
-        kept = {key: getattr(Restrictions.of(before), key) for key in omitted if key not in lifted}
-        working = [one for one in workspaces if one not in (before.holds or ())]
-        values["name"] = name or before.name
-        _rewrite(connection, before, working, replace(restrictions, **kept), **values)
-    else:
-        require_room(connection, approvals, user)
-        expired += delete_apps(connection, user, approvals.c.app == app)  # it has only just expired
-        values |= restrictions.columns()
-        new = approvals.insert().values(id=secrets.token_hex(16), user_id=user, app=app, **values)
-        connection.execute(new)
-    oauth_clients.note_approved(connection, app)
-    # Recorded as "ApproveApp", this would tell one workspace about an approval in another.
-    cleanup = Author("RemoveExpiredApp", author.caller, revision=author.revision)
-    history.record(connection, cleanup, removed=app_events(expired))
-    return _recorded(connection, author, user, app, before)
-
-
-def narrow(
-    connection: sa.Connection,
-    author: Author,
-    before: Approval,
-    workspaces: Collection[str],
-    restrictions: Restrictions,
-) -> Approval:
-    """Limits an approval to `workspaces` and `restrictions`. It never widens one."""
-    kept = [name for name in before.workspaces if name in workspaces]
-    if not kept:
-        message = "the app has none of those workspaces; RevokeApp takes them all away"
-        raise FailedPrecondition(message)
-    left = Restrictions.of(before).within(restrictions)
-    if (kept, left) == (before.workspaces, Restrictions.of(before)):
-        return before
-    _rewrite(connection, before, kept, left)
-    return _recorded(connection, author, before.user_id, before.app, before)
+    values = {"workspaces": staying, **new.columns()}
+    for column in ("use_times", "holds"):
+        stored = getattr(before, column) or {}
+        values[column] = {name: stored[name] for name in staying if name in stored} or None
+    connection.execute(approvals.update().where(approvals.c.id == before.id).values(values | more))
+    # Tokens come first, since deleting a grant also deletes its tokens.
+    for table, key in ((app_tokens, app_tokens.c.token_hash), (grants, grants.c.id)):
+        own, ended = sa.select(table).where(table.c.approval_id == before.id), []
+        for row in connection.execute(own).all():
+            kept = [name for name in row.workspaces if name in staying]
+            values = {"workspaces": kept, **Restrictions.of(row).within(new).columns()}
+            if not kept:
+                ended.append(getattr(row, key.name))
+            elif any(getattr(row, column) != value for column, value in values.items()):
+                this = key == getattr(row, key.name)
+                connection.execute(table.update().where(this).values(values))
+        if ended and table is app_tokens:
+            remember_tokens(connection, before.user_id, key.in_(ended))
+        if ended:
+            connection.execute(table.delete().where(key.in_(ended)))
 
 
 def add_token(
@@ -158,7 +130,7 @@ def add_token(
     """Stores a new token for the workspaces of `parent`, an approval or a grant, and returns it."""
     own = app_tokens.c.approval_id == approval_id
     connection.execute(app_tokens.delete().where(own, ~live(app_tokens)))
-    keep_newest(connection, app_tokens.c.create_time, limits.CREDENTIALS - 1, own)
+    schema.keep_newest(connection, app_tokens.c.create_time, limits.CREDENTIALS - 1, own)
     secret = new_secret(APP_TOKEN_PREFIX)
     insert = app_tokens.insert().values(
         token_hash=digest(secret),
@@ -178,12 +150,12 @@ def delete_keys(connection: sa.Connection, user: str, *where: _Where) -> list[Ev
     """Deletes the user's matching keys, and returns them as history events."""
     statement = api_keys.delete().where(api_keys.c.user_id == user, *where)
     gone = connection.execute(statement.returning(api_keys)).all()
-    ended_secrets.remember_keys(connection, user, gone)
+    remember_keys(connection, user, gone)
     return [*map(key_event, gone)]
 
 
 def delete_apps(connection: sa.Connection, user: str, *where: _Where) -> list[Approval]:
-    ended_secrets.remember_tokens(connection, user, *where)
+    remember_tokens(connection, user, *where)
     return _delete_approvals(connection, approvals.c.user_id == user, *where)
 
 
@@ -195,7 +167,7 @@ def revoke_apps(connection: sa.Connection, workspace: str, user: str, app: str =
             continue
         gone.append(app_event(row, workspace))
         if rest := [name for name in row.workspaces if name != workspace]:
-            _rewrite(connection, row, rest, Restrictions.of(row))
+            update_approval(connection, row, rest, Restrictions.of(row))
         else:
             delete_apps(connection, user, approvals.c.id == row.id)
     return gone
@@ -216,8 +188,32 @@ def revoke_workspace(connection: sa.Connection, workspace: str) -> list[Event]:
     gone += app_events(_delete_approvals(connection, here, alone))
     for user in connection.scalars(sa.select(approvals.c.user_id).where(here).distinct()).all():
         gone += revoke_apps(connection, workspace, user)
-    ended_secrets.forget_workspace(connection, workspace)
+    # Forget its secrets, so that a later workspace of this name learns nothing from them.
+    names = sa.cast(ended_secrets.c.workspaces, sa.Text)
+    named = sa.func.replace(names, json.dumps(workspace), "") != names  # LIKE would fold case
+    connection.execute(ended_secrets.delete().where(named))
     return gone
+
+
+def remember_keys(connection: sa.Connection, user: str, keys: Sequence[Key]) -> None:
+    if keys:
+        alike = {"kind": "key", "user_id": user, "expire_time": now() + REMEMBERED_FOR}
+        rows = [{"token_hash": k.token_hash, "id": k.id, "workspaces": [k.workspace]} for k in keys]
+        _forget(connection, [key.token_hash for key in keys])
+        connection.execute(ended_secrets.insert().values(alike), rows)
+        _forget_old(connection, user, "key")
+
+
+def remember_tokens(connection: sa.Connection, user: str, *where: _Where) -> None:
+    """Call this before deleting tokens. `where` may filter on the tokens or on their approvals."""
+    owner = sa.literal("app"), approvals.c.user_id, approvals.c.app
+    until = sa.literal(now() + REMEMBERED_FOR, schema.Moment)
+    tokens = sa.select(app_tokens.c.token_hash, *owner, app_tokens.c.workspaces, until)
+    tokens = tokens.join_from(app_tokens, approvals)
+    tokens = tokens.where(approvals.c.user_id == user, live(app_tokens), *where)
+    _forget(connection, tokens.with_only_columns(app_tokens.c.token_hash))
+    connection.execute(ended_secrets.insert().from_select(ended_secrets.c.keys(), tokens))
+    _forget_old(connection, user, "app")
 
 
 def key_event(key: Key) -> events.Key:
@@ -234,57 +230,20 @@ def app_events(some: Iterable[Approval]) -> list[Event]:
     return [app_event(approval, name) for approval in some for name in approval.workspaces]
 
 
-def _find(connection: sa.Connection, user: str, app: str) -> Approval | None:
-    query = approvals_of(user).where(approvals.c.app == app, live(approvals))
-    return connection.execute(query).first()
-
-
 def _delete_approvals(connection: sa.Connection, *where: _Where) -> list[Approval]:
     """Foreign keys delete their grants and tokens."""
     gone = list(connection.execute(approvals.delete().where(*where).returning(approvals)))
-    for apps in chunks(sorted({approval.app for approval in gone})):
+    for apps in schema.chunks(sorted({approval.app for approval in gone})):
         oauth_clients.note_removed(connection, apps)
     return gone
 
 
-def _rewrite(
-    connection: sa.Connection,
-    before: Approval,
-    staying: list[str],
-    restrictions: Restrictions,
-    **more: Any,
-) -> None:
-    """Updates an approval, and narrows its grants and tokens to match.
-
-    They stay narrowed even if the user later approves more again.
-    """
-    values = {"workspaces": staying, **restrictions.columns()}
-    for column in ("use_times", "holds"):
-        stored = getattr(before, column) or {}
-        values[column] = {name: stored[name] for name in staying if name in stored} or None
-    connection.execute(approvals.update().where(approvals.c.id == before.id).values(values | more))
-    # Tokens come first, since deleting a grant also deletes its tokens.
-    for table, key in ((app_tokens, app_tokens.c.token_hash), (grants, grants.c.id)):
-        own, ended = sa.select(table).where(table.c.approval_id == before.id), []
-        for row in connection.execute(own).all():
-            kept = [name for name in row.workspaces if name in staying]
-            values = {"workspaces": kept, **Restrictions.of(row).within(restrictions).columns()}
-            if not kept:
-                ended.append(getattr(row, key.name))
-            elif any(getattr(row, column) != value for column, value in values.items()):
-                this = key == getattr(row, key.name)
-                connection.execute(table.update().where(this).values(values))
-        if ended and table is app_tokens:
-            ended_secrets.remember_tokens(connection, before.user_id, key.in_(ended))
-        if ended:
-            connection.execute(table.delete().where(key.in_(ended)))
+def _forget(connection: sa.Connection, digests: Any) -> None:
+    """Makes room for a secret that is revoked again, after plain SQL put its row back."""
+    connection.execute(ended_secrets.delete().where(ended_secrets.c.token_hash.in_(digests)))
 
 
-def _recorded(
-    connection: sa.Connection, author: Author, user: str, app: str, before: Approval | None
-) -> Approval:
-    """Records how the approval has changed since `before`, and returns it."""
-    after = connection.execute(approvals_of(user).where(approvals.c.app == app)).one()
-    removed = app_events([before] if before else [])
-    history.record(connection, author, user, added=app_events([after]), removed=removed)
-    return after
+def _forget_old(connection: sa.Connection, user: str, kind: str) -> None:
+    connection.execute(ended_secrets.delete().where(ended_secrets.c.expire_time <= now()))
+    own = (ended_secrets.c.user_id == user) & (ended_secrets.c.kind == kind)
+    schema.keep_newest(connection, ended_secrets.c.expire_time, limits.CREDENTIALS, own)

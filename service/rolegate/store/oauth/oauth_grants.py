@@ -23,7 +23,8 @@ import sqlalchemy as sa
 from rolegate.model.errors import NotFound
 from rolegate.model.events import TokensIssued, TokensRevoked
 from rolegate.model.restrictions import Restrictions
-from rolegate.store.credentials import ended_secrets, renames, tables
+from rolegate.store.credentials import renames, tables
+from rolegate.store.credentials.changes import ApproveApp
 from rolegate.store.credentials.renames import Renamed
 from rolegate.store.credentials.secret import derived_secret, digest, new_secret
 from rolegate.store.credentials.store import CredentialChange, Write
@@ -65,27 +66,42 @@ class CodeBinding(NamedTuple):
     redirect_uri_omitted: bool
 
 
+@dataclass(frozen=True, kw_only=True)
 class Exchange(CredentialChange[Tokens | Replay]):
     """Spends a code or a refresh token, in return for new tokens."""
+
+    client: ClientClaim
+    resource: str
 
     def has_scopes(self) -> bool:
         return True
 
-    @abstractmethod
     def check(self, connection: sa.Connection) -> OAuthGrant:
         """Returns the grant, or raises if the client or its secret is wrong. It writes nothing."""
+        oauth_clients.authenticate(connection, self.client)
+        if (grant := self._grant(connection)).resource != self.resource:
+            raise NotFound("the grant is for another resource")
+        return grant
+
+    @abstractmethod
+    def _grant(self, connection: sa.Connection) -> OAuthGrant: ...
+
+    def _renamed_grant(self, connection: sa.Connection, renamed: Renamed) -> OAuthGrant:
+        """Updates renamed permissions in the grant and its approval, and returns the grant."""
+        grant = self.check(connection)
+        renames.rewrite_app(connection, renamed, grant.user_id, grant.app)
+        if renamed.keys().isdisjoint(grant.scopes or ()):
+            return grant
+        return _find(connection, grant.app, grants.c.id == grant.id) or grant
 
 
 @dataclass(frozen=True, kw_only=True)
 class CodeExchange(Exchange):
-    client: ClientClaim
     code: str = field(repr=False)
     verifier: str = field(repr=False)
     redirect_uri: str
-    resource: str
 
-    def check(self, connection: sa.Connection) -> OAuthGrant:
-        oauth_clients.authenticate(connection, self.client)
+    def _grant(self, connection: sa.Connection) -> OAuthGrant:
         grant = of_code(connection, self.client.id, self.code)
         challenge = urlsafe_b64encode(sha256(self.verifier.encode()).digest()).rstrip(b"=")
         if challenge.decode() != grant.code_challenge:
@@ -93,11 +109,11 @@ class CodeExchange(Exchange):
         omitted = grant.redirect_uri_omitted and not self.redirect_uri
         if not omitted and self.redirect_uri != grant.redirect_uri:
             raise NotFound("redirect_uri is not the one to which the code was sent")
-        return _for_resource(grant, self.resource)
+        return grant
 
     def apply(self, write: Write) -> Tokens | Replay:
         connection, renamed = write.connection, write.renamed()
-        grant = _up_to_date(connection, self.check(connection), renamed)
+        grant = self._renamed_grant(connection, renamed)
         if grant.code_spent:
             return _replayed(write, grant, "its code was used twice")
         refreshes = oauth_clients.get(connection, self.client.id).refreshes
@@ -110,21 +126,18 @@ class CodeExchange(Exchange):
 
 @dataclass(frozen=True, kw_only=True)
 class RefreshExchange(Exchange):
-    client: ClientClaim
     token: str = field(repr=False)
-    resource: str
     scopes: frozenset[str] | None
 
-    def check(self, connection: sa.Connection) -> OAuthGrant:
-        oauth_clients.authenticate(connection, self.client)
+    def _grant(self, connection: sa.Connection) -> OAuthGrant:
         grant = _find(connection, self.client.id, grants.c.chain_hash == digest(_chain(self.token)))
         if grant is None:
             raise NotFound("the refresh token is unknown, expired or revoked")
-        return _for_resource(grant, self.resource)
+        return grant
 
     def apply(self, write: Write) -> Tokens | Replay:
         connection, renamed = write.connection, write.renamed()
-        grant = _up_to_date(connection, self.check(connection), renamed)
+        grant = self._renamed_grant(connection, renamed)
         if digest(self.token) == grant.refresh_hash:
             salt = secrets.token_hex(32)
             successor = self._successor(salt)
@@ -175,9 +188,10 @@ class Consent(CredentialChange[str]):
         ceiling = Restrictions(None if asked.scopes is None else frozenset(asked.scopes))
         limits = renames.up_to_date(Restrictions(scopes), renamed)
         limits = limits.within(renames.up_to_date(ceiling, renamed))
-        app = user, client.id, client.name, self.workspaces, limits
         lifted = ["scopes"]  # consent does not ask about addresses or expiry
-        approval = tables.approve(connection, write.author, *app, lifted, asked.redirect_uri)
+        approval = ApproveApp(
+            user, client.id, limits, client.name, self.workspaces, lifted, asked.redirect_uri
+        ).approve(write)
         grant_id, code = _start(connection, asked, approval.id, approval)
         oauth_clients.close_authorization(connection, self.authorization, answer, grant_id)
         return code
@@ -196,7 +210,7 @@ class RevokeToken(CredentialChange[bool]):
             return _end(write, grant, "the app gave them up")
         if access:
             this = app_tokens.c.token_hash == digest(self.token)
-            ended_secrets.remember_tokens(write.connection, access.user_id, this)
+            tables.remember_tokens(write.connection, access.user_id, this)
             write.connection.execute(app_tokens.delete().where(this))
             why = "the app gave it up"
             removed = (TokensRevoked(w, self.client_id, False, why) for w in access.workspaces)
@@ -230,20 +244,12 @@ def _named_by(
 def _end(write: Write, grant: OAuthGrant, why: str) -> bool:
     """Deletes a grant. The foreign key deletes its access tokens."""
     connection = write.connection
-    ended_secrets.remember_tokens(connection, grant.user_id, app_tokens.c.grant_id == grant.id)
+    tables.remember_tokens(connection, grant.user_id, app_tokens.c.grant_id == grant.id)
     if not connection.execute(grants.delete().where(grants.c.id == grant.id)).rowcount:
         return False
     removed = (TokensRevoked(name, grant.app, True, why) for name in grant.workspaces)
     write.record(grant.user_id, removed=removed)
     return True
-
-
-def _up_to_date(connection: sa.Connection, grant: OAuthGrant, renamed: Renamed) -> OAuthGrant:
-    """Updates renamed permissions in the grant and its approval, and returns the grant."""
-    renames.rewrite_app(connection, renamed, grant.user_id, grant.app)
-    if renamed.keys().isdisjoint(grant.scopes or ()):
-        return grant
-    return _find(connection, grant.app, grants.c.id == grant.id) or grant
 
 
 def _replayed(write: Write, grant: OAuthGrant, why: str) -> Replay:
@@ -315,12 +321,6 @@ def _find(
     query = sa.select(grants, approvals.c.user_id, approvals.c.app).join_from(grants, approvals)
     usable = live(approvals), live(grants), grants.c.use_by > now()
     return connection.execute(query.where(which, approvals.c.app == client_id, *usable)).first()
-
-
-def _for_resource(grant: OAuthGrant, resource: str) -> OAuthGrant:
-    if resource != grant.resource:
-        raise NotFound("the grant is for another resource")
-    return grant
 
 
 def _chain(refresh_token: str) -> str:

@@ -23,10 +23,10 @@ from rolegate.model.names import ANY
 from rolegate.model.rules import Rule, line_of
 from rolegate.model.selection import ROLE_LINES, Selection, user_of
 from rolegate.store.parsed_policy import ParsedPolicy
-from rolegate.store.sql import history_gaps, stored_policy
+from rolegate.store.sql import stored_policy
 from rolegate.store.sql.event_json import rule_of
 from rolegate.store.sql.history import APPLY, Entry, newest_first
-from rolegate.store.sql.revisions import stamp_of
+from rolegate.store.sql.revisions import gaps_after, gaps_in, stamp_of
 from rolegate.store.sql.schema import applied, history, revisions, workspace_starts
 
 # `--shared-only` applies only the shared part, which is the catalog and the lines for "*".
@@ -128,7 +128,7 @@ def _last_apply(connection: sa.Connection, part: Part) -> int | None:
     """Finds in the history the revision of the last apply that covered this part."""
     if connection.scalar(sa.select(applied.c.part).where(applied.c.source != "").limit(1)):
         return None  # exports have been applied too, and the history does not say when
-    began = history_gaps.gaps_in(connection, ANY).get("before_history")
+    began = gaps_in(connection, ANY).get("before_history")
     entries = _entries(connection, history.c.action == APPLY, history.c.workspace != "")
     for revision, group in groupby(entries, lambda entry: int(entry.revision)):
         if " " in (stamp_of(connection, revision) or ""):
@@ -208,7 +208,7 @@ def _undone(present: Collection[Rule], catalog: str | None, later: Iterable[Entr
 
 def _with_gaps(connection: sa.Connection, base: Base, revision: int, time: datetime | None) -> Base:
     """Where the history has a gap, marks whatever changed after `revision` as unknown."""
-    found = history_gaps.gaps_after(connection, time)
+    found = gaps_after(connection, time)
     if any(cause == "tables_altered" for _, cause in found):  # the triggers may have been off
         return Base(unknown=None)
     gaps = {workspace for workspace, _ in found}

@@ -25,7 +25,7 @@ from rolegate.model.selection import Selection
 from rolegate.store.credentials import listing
 from rolegate.store.sql import rule_tables
 from rolegate.store.sql.history import Entry, may_contain, merged, newest_first, start_of
-from rolegate.store.sql.history_gaps import Cause, gaps_in
+from rolegate.store.sql.revisions import Cause, gaps_in
 from rolegate.store.sql.schema import RULE_WORKSPACE, history, now
 
 _LONGEST = timedelta(days=31)

@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 
 from rolegate.store.concurrency import Coalescer
-from rolegate.store.sql import history, history_gaps, locks
+from rolegate.store.sql import history, locks, revisions
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.direct import Probe
 from rolegate.store.sql.locks import Lock
@@ -35,8 +35,8 @@ class DatabaseMonitor:
         """
         if self._holds_rules:
             async with asyncio.timeout(_BLOCKED_AFTER):
-                if not await self._database.read(history_gaps.is_noted):
-                    await self._database.write(history_gaps.note, Lock.RULES)
+                if not await self._database.read(revisions.gaps_are_noted):
+                    await self._database.write(revisions.note_gaps, Lock.RULES)
 
     def close(self) -> None:
         self._probe.close()

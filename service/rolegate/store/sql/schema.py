@@ -10,7 +10,7 @@ from rolegate.model.rules import Model
 
 _T = TypeVar("_T")
 
-MOST_VALUES = 5000  # in one statement
+_MOST_VALUES = 5000  # in one statement
 
 metadata = sa.MetaData()
 
@@ -35,7 +35,7 @@ def live(table: sa.Table) -> sa.ColumnElement[bool]:
 
 
 def chunks(values: Sequence[_T]) -> Iterator[Sequence[_T]]:
-    return (values[start : start + MOST_VALUES] for start in range(0, len(values), MOST_VALUES))
+    return (values[start : start + _MOST_VALUES] for start in range(0, len(values), _MOST_VALUES))
 
 
 def keep_newest(

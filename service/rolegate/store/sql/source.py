@@ -9,7 +9,7 @@ from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Final
 
@@ -46,13 +46,14 @@ class _Invalid:
     problems: list[Problem]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class _Loaded:
     state: State
     policy: Policy
     unreadable: list[rule_tables.UnreadableRow]
     invalid: dict[str, _Invalid]
 
+    @cached_property
     def problems(self) -> list[Problem]:
         invalid = (problem for rows in self.invalid.values() for problem in rows.problems)
         return [*(row.problem for row in self.unreadable), *invalid]
@@ -73,13 +74,8 @@ class _Changes:
         return None if wanted.affected_by(self.touched) else self.since.policy
 
 
-def _changes_since(
-    connection: sa.Connection, old: _Loaded | None, known: _Changes | None = None
-) -> _Changes:
-    """Finds what changed since `old`. It reuses `known`, an earlier answer, if that holds."""
+def _changes_since(connection: sa.Connection, old: _Loaded | None) -> _Changes:
     state = state_in(connection)
-    if known is not None and known.state == state:
-        return known
     if old is None or old.state.layout != state.layout:
         revisions.require_triggers(connection)
         return _Changes(old, state, None)
@@ -126,7 +122,9 @@ def _locate(
 
 def _excerpt(connection: sa.Connection, known: _Changes, wanted: Selection) -> Policy:
     """Reads the rules for `wanted` alone. The caller must wrap the result as partial."""
-    changes = _changes_since(connection, known.since, known)
+    changes = known
+    if state_in(connection) != known.state:
+        changes = _changes_since(connection, known.since)
     old, touched, revision = changes.since, changes.touched, str(changes.state.revision)
     if old is None or touched is None or ANY in touched:
         return rule_tables.compile_for(connection, wanted, revision)
@@ -149,7 +147,6 @@ class SqlSource:
         self._loaded: _Loaded | None = None
         self._loading_since: float | None = None
         self._behind: _Changes | None = None
-        self._problems: tuple[_Loaded | None, Sequence[Problem]] = None, ()
         self._look = Coalescer(self._probe_and_wait)
         self._reload = Coalescer(self._load_in_a_thread)
 
@@ -173,9 +170,7 @@ class SqlSource:
         return await self._reload()
 
     async def problems(self) -> Sequence[Problem]:
-        if (loaded := self._loaded) is not self._problems[0]:
-            self._problems = loaded, loaded.problems() if loaded else ()
-        return self._problems[1]
+        return self._loaded.problems if self._loaded else ()
 
     def close(self) -> None:
         self._probe.close()

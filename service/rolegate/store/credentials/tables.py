@@ -18,17 +18,10 @@ from rolegate.model.restrictions import Restrictions
 from rolegate.store.credentials.secret import APP_TOKEN_PREFIX, digest, new_secret
 from rolegate.store.oauth import oauth_clients
 from rolegate.store.sql import schema
-from rolegate.store.sql.schema import (
-    api_keys,
-    app_tokens,
-    approvals,
-    ended_secrets,
-    grants,
-    live,
-    now,
-)
+from rolegate.store.sql.schema import api_keys, app_tokens, approvals, grants, live, now
 
 REMEMBERED_FOR = timedelta(days=90)
+_ENDED = schema.ended_secrets
 
 Key = sa.Row[Any]
 Approval = sa.Row[Any]  # with its token_count, refresh_token_count and last_token_time
@@ -189,9 +182,9 @@ def revoke_workspace(connection: sa.Connection, workspace: str) -> list[Event]:
     for user in connection.scalars(sa.select(approvals.c.user_id).where(here).distinct()).all():
         gone += revoke_apps(connection, workspace, user)
     # Forget its secrets, so that a later workspace of this name learns nothing from them.
-    names = sa.cast(ended_secrets.c.workspaces, sa.Text)
+    names = sa.cast(_ENDED.c.workspaces, sa.Text)
     named = sa.func.replace(names, json.dumps(workspace), "") != names  # LIKE would fold case
-    connection.execute(ended_secrets.delete().where(named))
+    connection.execute(_ENDED.delete().where(named))
     return gone
 
 
@@ -200,7 +193,7 @@ def remember_keys(connection: sa.Connection, user: str, keys: Sequence[Key]) -> 
         alike = {"kind": "key", "user_id": user, "expire_time": now() + REMEMBERED_FOR}
         rows = [{"token_hash": k.token_hash, "id": k.id, "workspaces": [k.workspace]} for k in keys]
         _forget(connection, [key.token_hash for key in keys])
-        connection.execute(ended_secrets.insert().values(alike), rows)
+        connection.execute(_ENDED.insert().values(alike), rows)
         _forget_old(connection, user, "key")
 
 
@@ -212,7 +205,7 @@ def remember_tokens(connection: sa.Connection, user: str, *where: _Where) -> Non
     tokens = tokens.join_from(app_tokens, approvals)
     tokens = tokens.where(approvals.c.user_id == user, live(app_tokens), *where)
     _forget(connection, tokens.with_only_columns(app_tokens.c.token_hash))
-    connection.execute(ended_secrets.insert().from_select(ended_secrets.c.keys(), tokens))
+    connection.execute(_ENDED.insert().from_select(_ENDED.c.keys(), tokens))
     _forget_old(connection, user, "app")
 
 
@@ -240,10 +233,10 @@ def _delete_approvals(connection: sa.Connection, *where: _Where) -> list[Approva
 
 def _forget(connection: sa.Connection, digests: Any) -> None:
     """Makes room for a secret that is revoked again, after plain SQL put its row back."""
-    connection.execute(ended_secrets.delete().where(ended_secrets.c.token_hash.in_(digests)))
+    connection.execute(_ENDED.delete().where(_ENDED.c.token_hash.in_(digests)))
 
 
 def _forget_old(connection: sa.Connection, user: str, kind: str) -> None:
-    connection.execute(ended_secrets.delete().where(ended_secrets.c.expire_time <= now()))
-    own = (ended_secrets.c.user_id == user) & (ended_secrets.c.kind == kind)
-    schema.keep_newest(connection, ended_secrets.c.expire_time, limits.CREDENTIALS, own)
+    connection.execute(_ENDED.delete().where(_ENDED.c.expire_time <= now()))
+    own = (_ENDED.c.user_id == user) & (_ENDED.c.kind == kind)
+    schema.keep_newest(connection, _ENDED.c.expire_time, limits.CREDENTIALS, own)

@@ -29,13 +29,13 @@ from rolegate.store.sql import forks
 from rolegate.store.sql.locks import LONGEST_WAIT
 from rolegate.store.sql.sqlite_files import MOVED, OVERWRITTEN, SqliteFiles, all_three
 
+_T = TypeVar("_T")
+
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
 # Closing these would drop SQLite's locks, so they wait here to be used again.
 _spare: list["_Handle"] = []
 _spare_lock = threading.RLock()
-
-_T = TypeVar("_T")
 
 _SHARED_LOCK = 0x40000002, 510  # in FILE; held by every process that has it open
 _WRITE_LOCK, _CHECKPOINT_LOCK, _OPEN_LOCK = 120, 121, 128  # in FILE-shm

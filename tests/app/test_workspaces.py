@@ -112,6 +112,7 @@ def test_a_customer_sees_a_release_but_not_who_made_it(client):
     (entry,) = client.on_behalf_of(Caller("adam"), "acme").history(limit=1)
     assert (entry.action, entry.actor) == ("DisableTool", "")
     assert call(client, "ListHistory", workspace="acme").entries[0].actor == "root"
+    call(client, "EnableTool", name="pay")  # or it would stay disabled for the next test
 
 
 def test_a_name_that_plain_sql_emptied_starts_without_the_old_keys_and_history(on_sql, client):

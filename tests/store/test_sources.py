@@ -9,7 +9,7 @@ import weakref
 import pytest
 import structlog
 
-from rolegate.store.coalescer import Coalescer
+from rolegate.store.concurrency import Coalescer
 from rolegate.store.files.source import FileSource
 from rolegate.store.sql.database import Database
 from tests.support.policies import append
@@ -68,6 +68,7 @@ async def test_work_whose_caller_gave_up_is_not_kept_behind_a_stuck_database(tmp
 
     stuck, alive = threading.Event(), weakref.WeakSet()
     with Database(f"sqlite:///{tmp_path}/db") as database:
+        database.migrate()
         for _ in range(100):
             alive.add(work := Work())
             reading = asyncio.create_task(database.read(work))

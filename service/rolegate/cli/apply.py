@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 import typer
 from rich.text import Text
 
-from rolegate.analysis.credential_diff import CredentialDiff, Named, compare_credentials
-from rolegate.analysis.diff import Diff, compare
+from rolegate.analysis.diff import CredentialDiff, Diff, Named, compare, compare_credentials
 from rolegate.analysis.shared_change import ObjectionKind
 from rolegate.cli import diff
 from rolegate.cli.shared.admin import acting
@@ -28,8 +27,7 @@ from rolegate.model.names import quoted
 from rolegate.model.problems import errors_in
 from rolegate.model.wording import counted, some_of
 from rolegate.store.sql import database as sql
-from rolegate.store.sql.plan import Plan
-from rolegate.store.sql.planning import plan_apply
+from rolegate.store.sql.planning import Plan, plan_apply
 from rolegate.store.sql.stored_policy import read_credentials
 
 _MOST_LINES = 100

@@ -18,7 +18,7 @@ from rolegate.store import migrations
 from rolegate.store.files.folder import required_files
 from rolegate.store.files.writer import write_folder
 from rolegate.store.sql import database as sql
-from rolegate.store.sql.exports import exported_at
+from rolegate.store.sql.stored_policy import exported_at
 
 
 @with_flag_groups

@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple, TypeVar, get_args
 import typer
 from rich.text import Text
 
-from rolegate.analysis.changes import GrantChange, ToolChange
+from rolegate.analysis.access_diff import GrantChange, ToolChange
 from rolegate.analysis.diff import Affected, Diff, Effect, EndChange, EntryChange, Section, compare
 from rolegate.analysis.subjects import Subject
 from rolegate.cli.shared.options import Everything, Json, flag

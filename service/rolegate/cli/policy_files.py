@@ -12,8 +12,7 @@ from rolegate.cli.shared.options import Json, flag, typed, with_flag_groups
 from rolegate.cli.shared.output import out, print_json, print_problems, say, working
 from rolegate.cli.shared.policies import Source, print_invalid, problems_report
 from rolegate.common.text import printable
-from rolegate.formats.casbin_file import read_policy
-from rolegate.formats.casbin_model import read_model
+from rolegate.formats.casbin_file import read_model, read_policy
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.expectations_file import EXPECTATIONS
 from rolegate.formats.lines import shown

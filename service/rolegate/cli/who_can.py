@@ -25,7 +25,7 @@ from rolegate.store.credentials import in_workspace
 from rolegate.store.shipped import enforcers
 from rolegate.store.sql import as_of
 from rolegate.store.sql.sqlite_files import paths_of
-from rolegate.store.sql.stored_past import opened, require_workspace
+from rolegate.store.sql.stored_policy import opened, require_workspace
 
 _CSV = (
     "user", "key or app", "roles", "through", "from", "to", "until", "addresses", "objects",

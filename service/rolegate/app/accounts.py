@@ -1,22 +1,19 @@
 """AccountService: one person's API keys and connected apps."""
 
-from collections.abc import Collection, Iterable
-from datetime import datetime
+from collections.abc import Collection
 
 from google.protobuf.message import Message
-from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolegate.app import messages
 from rolegate.app.context import CallContext
+from rolegate.app.messages import allowlist_message, scopes_message, scopes_of, time_message
 from rolegate.app.paging import Page
-from rolegate.app.requests import scopes_of
-from rolegate.model import limits, names
+from rolegate.model import addresses, expiry, limits, names
 from rolegate.model.errors import Malformed
 from rolegate.model.restrictions import Restrictions
 from rolegate.store.credentials import changes
 from rolegate.store.credentials.listing import ApiKey, ConnectedApp, Hold
 from rolegate.store.credentials.store import CredentialStore
-from rolegate.store.sql.history import Author
 from rolegate.v1 import account_pb2 as pb
 from rolegate.v1 import common_pb2
 
@@ -34,10 +31,10 @@ class AccountService:
             raise Malformed("name is empty")
         if request_id := names.label(request.request_id, "request_id"):
             # Each user has ids of their own, so nobody can take, or probe for, another user's.
-            request_id = messages.digest(f"key\n{user}\n{request_id}")
-        fingerprint = messages.digest("CreateApiKey", request)
+            request_id = messages.fingerprint(f"key\n{user}\n{request_id}")
+        fingerprint = messages.fingerprint("CreateApiKey", request)
         change = changes.CreateKey(user, workspace, name, restrictions, request_id, fingerprint)
-        secret, key = await self._store.commit(change, author_of(request, context, request.actor))
+        secret, key = await self._store.commit(change, context.author(request))
         return pb.CreateApiKeyResponse(token=secret, key=_key_message(key))
 
     async def ListApiKeys(
@@ -53,21 +50,21 @@ class AccountService:
         self, request: pb.RotateApiKeyRequest, context: CallContext
     ) -> pb.RotateApiKeyResponse:
         change = changes.RotateKey(names.user(request.user), names.name(request.id, "id"))
-        secret, key = await self._store.commit(change, author_of(request, context, request.actor))
+        secret, key = await self._store.commit(change, context.author(request))
         return pb.RotateApiKeyResponse(token=secret, key=_key_message(key))
 
     async def RevokeApiKey(
         self, request: pb.RevokeApiKeyRequest, context: CallContext
     ) -> pb.RevokeApiKeyResponse:
         change = changes.RevokeKey(names.user(request.user), names.name(request.id, "id"))
-        changed = await self._store.commit(change, author_of(request, context, request.actor))
+        changed = await self._store.commit(change, context.author(request))
         return pb.RevokeApiKeyResponse(changed=changed)
 
     async def RestoreApiKey(
         self, request: pb.RestoreApiKeyRequest, context: CallContext
     ) -> pb.RestoreApiKeyResponse:
         change = changes.RestoreKey(names.user(request.user), names.name(request.id, "id"))
-        changed = await self._store.commit(change, author_of(request, context, request.actor))
+        changed = await self._store.commit(change, context.author(request))
         return pb.RestoreApiKeyResponse(changed=changed)
 
     async def ApproveApp(
@@ -81,7 +78,7 @@ class AccountService:
             workspaces=read_workspaces(request.workspaces),
             lifted=_read_lifted(request),
         )
-        app = await self._store.commit(change, author_of(request, context, request.actor))
+        app = await self._store.commit(change, context.author(request))
         return pb.ApproveAppResponse(app=_app_message(app))
 
     async def NarrowApp(
@@ -93,7 +90,7 @@ class AccountService:
             workspaces=read_workspaces(request.workspaces),
             restrictions=read_restrictions(request),
         )
-        app = await self._store.commit(change, author_of(request, context, request.actor))
+        app = await self._store.commit(change, context.author(request))
         return pb.NarrowAppResponse(app=_app_message(app))
 
     async def ListConnectedApps(
@@ -113,14 +110,14 @@ class AccountService:
             restrictions=read_restrictions(request),
             resource=read_resource(request.resource),
         )
-        token, expiry = await self._store.commit(change, author_of(request, context, request.actor))
-        return pb.IssueAppTokenResponse(token=token, expire_time=time_message(expiry))
+        token, end = await self._store.commit(change, context.author(request))
+        return pb.IssueAppTokenResponse(token=token, expire_time=time_message(end))
 
     async def RevokeApp(
         self, request: pb.RevokeAppRequest, context: CallContext
     ) -> pb.RevokeAppResponse:
         change = changes.RevokeApp(names.user(request.user), names.name(request.app, "app"))
-        changed = await self._store.commit(change, author_of(request, context, request.actor))
+        changed = await self._store.commit(change, context.author(request))
         return pb.RevokeAppResponse(changed=changed)
 
     async def RestoreApp(
@@ -128,36 +125,33 @@ class AccountService:
     ) -> pb.RestoreAppResponse:
         user, app = names.user(request.user), names.name(request.app, "app")
         change = changes.RestoreApp(user, app, names.workspace(request.workspace))
-        changed = await self._store.commit(change, author_of(request, context, request.actor))
+        changed = await self._store.commit(change, context.author(request))
         return pb.RestoreAppResponse(changed=changed)
 
     async def RevokeUser(
         self, request: pb.RevokeUserRequest, context: CallContext
     ) -> pb.RevokeUserResponse:
         change = changes.RevokeUser(names.user(request.user))
-        keys, apps = await self._store.commit(change, author_of(request, context, request.actor))
+        keys, apps = await self._store.commit(change, context.author(request))
         return pb.RevokeUserResponse(keys=keys, apps=apps)
-
-
-def author_of(request: Message, context: CallContext, actor: str) -> Author:
-    """Returns the author for the history. Its action is the name of the RPC."""
-    action = request.DESCRIPTOR.name.removesuffix("Request")
-    return Author(action, context.sender, messages.read_actor(actor))
 
 
 def read_restrictions(request: Message) -> Restrictions:
     """Reads whichever of `scopes`, `address_allowlist` and `expire_time` the request has set."""
     given = {field.name: value for field, value in request.ListFields()}
-    scopes = addresses = expiry = None
+    scopes = allowlist = end = None
     if "scopes" in given:
         scopes = scopes_of(given["scopes"].permissions)
         for scope in scopes:
             names.label(scope, "a scope")
     if "address_allowlist" in given:
-        addresses = messages.read_allowlist(given["address_allowlist"])
+        patterns = given["address_allowlist"].addresses
+        if len(patterns) > limits.ADDRESSES:
+            raise Malformed(f"the allowlist is over the limit of {limits.ADDRESSES} addresses")
+        allowlist = frozenset(map(addresses.pattern, patterns))
     if "expire_time" in given:
-        expiry = messages.read_expiry(given["expire_time"])
-    return Restrictions(scopes, addresses, expiry)
+        end = expiry.in_the_future(messages.read_time(given["expire_time"]))
+    return Restrictions(scopes, allowlist, end)
 
 
 def read_workspaces(workspaces: Collection[str]) -> list[str]:
@@ -185,22 +179,6 @@ def _read_lifted(request: pb.ApproveAppRequest) -> list[str]:
                 raise Malformed(f"set either {field} or {flag}")
             lifted.append(restriction)
     return lifted
-
-
-def scopes_message(scopes: Iterable[str] | None) -> common_pb2.Scopes | None:
-    return None if scopes is None else common_pb2.Scopes(permissions=sorted(scopes))
-
-
-def allowlist_message(addresses: Iterable[str] | None) -> common_pb2.AddressAllowlist | None:
-    return None if addresses is None else common_pb2.AddressAllowlist(addresses=sorted(addresses))
-
-
-def time_message(time: datetime | None) -> Timestamp | None:
-    if time is None:
-        return None
-    message = Timestamp()
-    message.FromDatetime(time)
-    return message
 
 
 def hold_message(hold: Hold) -> common_pb2.Hold:

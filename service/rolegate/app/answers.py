@@ -1,5 +1,6 @@
 """Builds PolicyService's responses from a fresh policy and a known caller."""
 
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from rolegate.analysis.subjects import entries_of
@@ -62,7 +63,7 @@ def who_am_i(
         user=caller.user,
         workspace=me.workspace,
         roles=me.roles,
-        permissions=(_permission(catalog, name) for name in me.permissions),
+        permissions=permissions(catalog, me.permissions),
         tools=map(messages.tool_message, me.tools),
         revision=policy.revision,
         refusal=messages.refusal_message(me.refusal) if me.refusal else None,
@@ -72,8 +73,10 @@ def who_am_i(
         workspace_noun=catalog.workspace_noun,
         groups=me.groups,
         objects=map(messages.object_message, me.objects),
-        expiries=map(messages.expiry_message, me.ending),
     )
+    for line in me.ending:
+        _, holder, held, *_ = line.cells()
+        response.expiries.add(holder=holder, held=held, expire_time=line.until)
     for pattern, access in me.addresses.items():
         response.addresses.add(address=pattern, access=messages.ACCESS_NUMBERS[access])
     for name, roles in me.memberships.items():
@@ -86,20 +89,14 @@ def who_am_i(
     return response
 
 
-def list_permissions(catalog: Catalog) -> pb.ListPermissionsResponse:
-    return pb.ListPermissionsResponse(
-        permissions=(_permission(catalog, name) for name in catalog.permissions)
-    )
-
-
-def _permission(catalog: Catalog, name: str) -> pb.Permission:
-    label = catalog.permissions[name]
-    return pb.Permission(
-        name=name,
-        label=label,
-        read_only=name in catalog.read_only,
-        former_names=catalog.former_names.get(name),
-    )
+def permissions(catalog: Catalog, selected: Iterable[str]) -> Iterator[pb.Permission]:
+    for name in selected:
+        yield pb.Permission(
+            name=name,
+            label=catalog.permissions[name],
+            read_only=name in catalog.read_only,
+            former_names=catalog.former_names.get(name),
+        )
 
 
 def path_protection(policy: PolicyView) -> pb.GetPathProtectionResponse:

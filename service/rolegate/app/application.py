@@ -4,32 +4,27 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from rolegate.app.accounts import AccountService
-from rolegate.app.admin.access import Access
 from rolegate.app.admin.changes import ChangeRequest, Changes
 from rolegate.app.admin.credentials import Credentials
-from rolegate.app.admin.decisions import Decisions
 from rolegate.app.admin.gate import Gate
 from rolegate.app.admin.lists import Lists
 from rolegate.app.admin.previews import Previews
 from rolegate.app.admin.questions import Questions
 from rolegate.app.admin.reports import Reports
-from rolegate.app.authzen.service import AuthzenService
-from rolegate.app.checks import Checks, Observer
-from rolegate.app.context import CallContext
+from rolegate.app.checks import Checks, Observer, Tracer
+from rolegate.app.context import CallContext, WaitLimit
+from rolegate.app.logs.common import DATABASE, LogSettings
 from rolegate.app.logs.database_log import DatabaseLog
-from rolegate.app.logs.settings import DATABASE, LogSettings
 from rolegate.app.monitor import Monitor
 from rolegate.app.oauth import OAuthService
-from rolegate.app.policy_service import PolicyService, Tracer
-from rolegate.app.waiting import WaitLimit
-from rolegate.app.watch import ChangeFeed
+from rolegate.app.policy_service import PolicyService
 from rolegate.model.errors import Error, FailedPrecondition, Outage
 from rolegate.store.credentials.claims import CredentialLookup
 from rolegate.store.credentials.last_use import LastUse
@@ -44,9 +39,6 @@ from rolegate.store.sql.database import Database
 from rolegate.store.sql.source import SqlSource
 from rolegate.store.sql.sqlite_files import paths_of
 from rolegate.v1 import account_pb2, admin_pb2, oauth_pb2, policy_pb2
-
-if TYPE_CHECKING:
-    from rolegate.app.logs.file_log import FileLog
 
 Handler = Callable[[Any, CallContext], Awaitable[Message | bytes]]  # bytes: an encoded message
 Job = Callable[[], Awaitable[None]]
@@ -80,54 +72,48 @@ class Application:
         own_files: Sequence[Path] = (),
     ) -> None:
         own = [*own_files, *paths_of(database_url)]
-        if decision_log and decision_log.target not in (DATABASE, "-"):
-            own.append(Path(decision_log.target))
-        self._file_log = _open_file_log(decision_log, log)
+        self._file_log = self._database_log = None
+        if decision_log and decision_log.target != DATABASE:
+            # Imported late: its writer needs modules that only Unix has.
+            from rolegate.app.logs.file_log import FileLog
+
+            self._file_log = FileLog(decision_log, log)
+            if decision_log.target != "-":
+                own.append(Path(decision_log.target))
         database = self._database = None if database_url is None else Database(database_url)
         rules, self._tracker = _open_rules(policies, database, log, last_good, own)
-        self._rules = rules
-        self._claims = credentials = None
-        if database and self._tracker:
-            self._claims = CredentialLookup(database, rules.kind == "database", self._tracker)
-            credentials = CredentialStore(database, rules, self._tracker)
-        self._log = log
-        self._waiting = WaitLimit()
-        self._jobs: list[asyncio.Task[None]] = []
-
-        self._database_log = None
+        rules_are_stored = rules.kind == "database"
         if decision_log and not self._file_log:
             assert database is not None
-            numbered = rules.kind == "database"
-            self._database_log = DatabaseLog(database, decision_log, log, numbered=numbered)
+            self._database_log = DatabaseLog(database, decision_log, log, numbered=rules_are_stored)
         self.decision_log = self._file_log or self._database_log
         if self.decision_log:
             observers = [*observers, self.decision_log.record]
 
-        self._last_use = LastUse(database) if database else None
-        self.checks = Checks(rules, self._claims, self._last_use, observers)
-        self.authzen = AuthzenService(self.checks, tracer)
-        self.feed = ChangeFeed()
-        self.monitor = Monitor(rules, database, self.feed, log)
-        gate, self._changes = Gate(rules, self.checks), Changes(rules, database, self.checks)
         # For each service of the API, the objects that have its RPCs as methods.
-        self._services: dict[ServiceDescriptor, Sequence[object]] = {
-            POLICY_SERVICE: [PolicyService(self.checks, tracer)],
-            ADMIN_SERVICE: [
-                Lists(rules, gate),
-                Access(rules, gate),
-                Previews(gate, self._changes),
-                Questions(rules, database, credentials, gate),
-                Reports(rules, database, gate, self.monitor),
-                Credentials(gate, credentials),
-                Decisions(gate, database, self._database_log),
-            ],
-        }
-        if database and credentials:
-            oauth = OAuthService(OAuthStore(database, credentials), rules, log)
-            self._services |= {
-                ACCOUNT_SERVICE: [AccountService(credentials)],
-                OAUTH_SERVICE: [oauth],
-            }
+        self._services: dict[ServiceDescriptor, Sequence[object]] = {}
+        self._claims = self._last_use = credentials = None
+        if database and self._tracker:
+            self._claims = CredentialLookup(database, rules_are_stored, self._tracker)
+            self._last_use = LastUse(database)
+            credentials = CredentialStore(database, rules, self._tracker)
+            oauth = OAuthStore(database, credentials)
+            self._services[ACCOUNT_SERVICE] = [AccountService(credentials)]
+            self._services[OAUTH_SERVICE] = [OAuthService(oauth, rules, log)]
+        self.checks = Checks(rules, self._claims, self._last_use, observers, tracer)
+        self.monitor = Monitor(rules, database, log)
+        self.feed = self.monitor.feed
+        gate, self._changes = Gate(rules, self.checks), Changes(rules, database, self.checks)
+        self._services[POLICY_SERVICE] = [PolicyService(self.checks)]
+        self._services[ADMIN_SERVICE] = [
+            Lists(gate),
+            Previews(gate, self._changes),
+            Questions(gate, database, credentials),
+            Reports(gate, database, self.monitor, self._database_log),
+            Credentials(gate, credentials),
+        ]
+        self._rules, self._log, self._waiting = rules, log, WaitLimit()
+        self._jobs: list[asyncio.Task[None]] = []
 
     def handler(self, method: MethodDescriptor) -> Handler:
         """Returns the function that answers a unary RPC."""
@@ -156,14 +142,15 @@ class Application:
     async def start(self, *extra_jobs: Job) -> None:
         """Polls the policy and the database once, and then starts the background jobs."""
         monitor = self.monitor
-        jobs: list[Job] = [monitor.follow_policy, monitor.poll_database, monitor.poll_history]
+        jobs: list[Job] = [monitor.follow_policy, monitor.poll_database]
+        jobs += monitor.publish_credential_changes, monitor.note_history_gaps
         if self._tracker:
             jobs.append(self._tracker.try_to_catch_up)
         await asyncio.gather(*(job() for job in jobs))
         if self._last_use:
             jobs.append(self._last_use.write)
         if self._file_log:
-            jobs.append(self._file_log.follow_rotation)
+            jobs.append(self._file_log.reopen_if_rotated)
         self._jobs = [asyncio.create_task(self._repeat(job)) for job in (*jobs, *extra_jobs)]
 
     def stop(self) -> None:
@@ -212,15 +199,6 @@ def _open_rules(
         return folder, None
     database.migrate()  # only after the folder has loaded, so an invalid one leaves it untouched
     return folder, FolderTracker(folder, database, log)
-
-
-def _open_file_log(settings: LogSettings | None, log: Logger) -> "FileLog | None":
-    if settings is None or settings.target == DATABASE:
-        return None
-    # Imported late: its writer needs modules that only Unix has.
-    from rolegate.app.logs.file_log import FileLog
-
-    return FileLog(settings, log)
 
 
 async def _needs_database(_: object, __: CallContext) -> NoReturn:

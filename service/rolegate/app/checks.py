@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
+from time import perf_counter
+from typing import Protocol, TypeVar
 
-from rolegate.app.waiting import WaitLimit
+from rolegate.app.context import CallContext, WaitLimit
 from rolegate.decision.decide import credential_refusal, decide
 from rolegate.decision.partial import PolicyView
 from rolegate.decision.policy import Policy
@@ -25,6 +26,13 @@ _T = TypeVar("_T")
 Outcome = Decision | Malformed  # in a batch, a malformed check fails alone
 Observer = Callable[[PolicyView, Sequence[Outcome]], None]
 _Asked = Iterable[tuple[Caller, str | None]]  # who asks, and about which workspace
+
+
+class Tracer(Protocol):
+    def span(
+        self, method: str, parent: str, seconds: float, policy: PolicyView, outcome: Outcome | None
+    ) -> None:
+        """Records an answer that took `seconds`, under the W3C traceparent `parent`."""
 
 
 def read_each(read: Callable[[_T], Request], checks: Iterable[_T]) -> list[Request | Malformed]:
@@ -55,10 +63,6 @@ def _with_owner(outcome: Outcome) -> Outcome:
     return replace(outcome, request=replace(outcome.request, caller=owner))
 
 
-def _allows(outcome: Outcome) -> bool:
-    return isinstance(outcome, Decision) and outcome.allowed
-
-
 def _concerned(asked: _Asked) -> Selection | None:
     """Selects the rules that the answers depend on. Returns None if they may depend on any."""
     selection = Selection()
@@ -73,27 +77,21 @@ def _concerned(asked: _Asked) -> Selection | None:
     return selection
 
 
+@dataclass
 class Checks:
-    """Answers checks. With no `claims` there is no database, and so no key or app is known.
+    """Answers checks. With no `_claims` there is no database, and so no key or app is known.
 
     Credentials are read before the policy. An apply that renames a permission rewrites their
     scopes, and only the catalog from that apply knows both the old name and the new.
     """
 
-    def __init__(
-        self,
-        rules: RuleSource,
-        claims: CredentialLookup | None,
-        last_use: LastUse | None,
-        observers: Sequence[Observer],
-    ) -> None:
-        self._rules = rules
-        self._claims = claims
-        self._last_use = last_use
-        self._observers = observers
-        # Checks and changes have separate concurrency limits, so a backlog of changes never delays
-        # a check.
-        self._waiting = WaitLimit()
+    _rules: RuleSource
+    _claims: CredentialLookup | None
+    _last_use: LastUse | None
+    _observers: Sequence[Observer]
+    tracer: Tracer | None
+    # For checks only, so that a backlog of changes never delays one.
+    _waiting: WaitLimit = field(default_factory=WaitLimit, init=False)
 
     async def decide_all(
         self,
@@ -138,8 +136,7 @@ class Checks:
         if caller.dead and not request.workspace:
             request.workspace = next(iter((*caller.dead.workspaces, *caller.dead.held)), "")
         if caller.rejected or request.workspace:
-            # Log a credential from another workspace as refused, so that this one is not shown its
-            # owner.
+            # Log another workspace's credential as refused, so that its owner is not shown here.
             refusal = refusal and (credential_refusal(policy, caller, request.workspace) or refusal)
         entry, _ = policy.catalog.find(request.kind, request.name, {})
         outcome = Decision(refusal is None, refusal, request, entry, policy.revision, ())
@@ -151,8 +148,7 @@ class Checks:
     ) -> tuple[PolicyView, Caller]:
         """Returns a fresh policy, and the caller with their key or app looked up. Raises Outage.
 
-        The policy answers for the caller in `workspace` or, if that is None, wherever they can
-        reach.
+        The policy answers for the caller in `workspace`, or in all of theirs if that is None.
         """
         if caller.claim:
             caller = await self.resolve(caller, workspace, deadline)
@@ -177,18 +173,22 @@ class Checks:
             found = await self._rules.refreshed_for(lambda: Selection({workspace: None}))
         return found.only(workspace)
 
+    def trace(self, method: str, context: CallContext, started: float, policy: PolicyView) -> None:
+        """Makes a span for an answer that is not a decision, if the call is part of a trace."""
+        if self.tracer and context.traceparent:
+            self.tracer.span(method, context.traceparent, perf_counter() - started, policy, None)
+
     def _decide(
         self, policy: PolicyView, requests: Sequence[Request | Malformed], until: bool | None = None
     ) -> list[Outcome]:
         outcomes: list[Outcome] = []
         for request in requests:
             try:
-                outcomes.append(
-                    decide(policy, request) if isinstance(request, Request) else request
-                )
+                outcome = decide(policy, request) if isinstance(request, Request) else request
             except Malformed as error:
-                outcomes.append(error.with_traceback(None))
-            if until is not None and _allows(outcomes[-1]) == until:
+                outcome = error.with_traceback(None)
+            outcomes.append(outcome)
+            if until is not None and until == (isinstance(outcome, Decision) and outcome.allowed):
                 break
         if self._observers and (final := [_with_owner(o) for o in outcomes if is_final(o)]):
             for observe in self._observers:
@@ -212,8 +212,7 @@ class Checks:
         """Returns the caller that the look-up found, and records the use of their credential."""
         caller = (caller.claim and live.caller(caller.claim)) or caller
         if self._last_use and (credential := caller.credential):
-            # A call that names no workspace counts as a use in a key's only one. An app has
-            # several.
+            # A key has one workspace, so its use counts there even if the call names none.
             only = credential.default_workspace if credential.kind == "key" else ""
             self._last_use.note(credential, workspace or only)
         return caller

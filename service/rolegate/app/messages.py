@@ -1,6 +1,10 @@
-"""Converts between the messages of rolegate.v1 and model values. Readers raise Malformed."""
+"""Converts between model values and the messages of rolegate.v1. Readers raise Malformed.
+
+`caller_of` and `request_of` take plain values, for the transports that have no such messages.
+"""
 
 import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import lru_cache
 from hashlib import sha256
@@ -10,28 +14,88 @@ from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct, Value
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from rolegate.app.requests import call_id_of, caller_of, request_of
-from rolegate.model import addresses, expiry, limits, names
+from rolegate.model import limits, names
 from rolegate.model.addresses import READ, WRITE, Access
-from rolegate.model.callers import Caller
+from rolegate.model.callers import Caller, Claim
 from rolegate.model.catalog import KINDS, Entry, Kind
 from rolegate.model.decision import Refusal, RefusalCode
 from rolegate.model.errors import Malformed
+from rolegate.model.objects import ADDRESS
 from rolegate.model.request import ObjectAccess, Request
-from rolegate.model.rules import Holding
+from rolegate.store.credentials.secret import KEY_PREFIX, digest
 from rolegate.v1 import common_pb2, policy_pb2
 
+_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}").fullmatch
+_OUTCOME = re.compile("[a-z_]{1,40}").fullmatch
 ACCESS_NUMBERS = {READ: common_pb2.ACCESS_READ, WRITE: common_pb2.ACCESS_WRITE}
 _ACCESS = {number: access for access, number in ACCESS_NUMBERS.items()}
 KIND_NUMBERS = {kind: policy_pb2.Kind.Value(f"KIND_{kind.upper()}") for kind in KINDS}
 KINDS_BY_NUMBER: dict[int, Kind] = {number: kind for kind, number in KIND_NUMBERS.items()}
 KINDS_BY_NUMBER[policy_pb2.KIND_UNSPECIFIED] = "tool"
-_OUTCOME = re.compile("[a-z_]{1,40}").fullmatch
-
 
 # Looking up a message's method costs as much as calling it, and these run for every check.
 _caller_has = policy_pb2.Caller.HasField
 _check_has = policy_pb2.CheckInvokeRequest.HasField
+
+
+def caller_of(
+    user: str,
+    scopes: Collection[str] | None,
+    app: str | None,
+    token: str,
+    resource: str,
+    groups: Collection[str] = (),
+) -> Caller:
+    if len(groups) > limits.GROUPS:
+        raise Malformed(f"groups are over the limit of {limits.GROUPS:,}")
+    narrowed = None if scopes is None else scopes_of(scopes)
+    if token:
+        if user or app is not None:
+            raise Malformed("a caller with a token has no user or app; the token says both")
+        if token.startswith(KEY_PREFIX):
+            return Caller.claiming(Claim(narrowed, key_hash=digest(token)))
+        return Caller.claiming(Claim(narrowed, token_hash=digest(token), resource=resource))
+    if not user:
+        raise Malformed("the caller needs a user or a token")
+    if app is not None:
+        return Caller.claiming(Claim(narrowed, user=names.user(user), app=names.name(app, "app")))
+    return Caller(names.user(user), narrowed, None, None, None, groups)
+
+
+def scopes_of(scopes: Collection[str]) -> frozenset[str]:
+    if len(scopes) > limits.SCOPES:
+        raise Malformed(f"scopes are over the limit of {limits.SCOPES:,}")
+    return frozenset(scopes)
+
+
+def call_id_of(text: str) -> str:
+    if not _CALL_ID(text):
+        raise Malformed('call_id takes up to 64 letters, digits, "-" and "_"')
+    return text
+
+
+def request_of(
+    caller: Caller,
+    workspace: str,
+    name: str,
+    arguments: Mapping[str, object],
+    addresses: Sequence[tuple[str, Access]],
+    objects: Sequence[ObjectAccess],
+    kind: Kind | None,
+) -> Request:
+    if not name:
+        raise Malformed("tool is empty")
+    if kind is None:
+        raise Malformed("kind is unknown")
+    if len(objects) > limits.RESOLVED_OBJECTS:
+        raise Malformed(f"resolved_objects is over the limit of {limits.RESOLVED_OBJECTS} objects")
+    request = Request(caller, workspace, name, arguments, objects, kind)
+    if addresses:
+        if len(addresses) > limits.ADDRESSES:
+            raise Malformed(f"resolved_addresses is over the limit of {limits.ADDRESSES} addresses")
+        request.resolved = [*(ObjectAccess(ADDRESS, *pair) for pair in addresses), *objects]
+        request.resolved_addresses = len(addresses)
+    return request
 
 
 def read_check(message: policy_pb2.CheckInvokeRequest) -> Request:
@@ -42,9 +106,7 @@ def read_check(message: policy_pb2.CheckInvokeRequest) -> Request:
         message.tool,
         _read_arguments(message.arguments) if _check_has(message, "arguments") else {},
         [(entry.address, read_access(entry.access)) for entry in resolved] if resolved else (),
-        [_read_object(entry) for entry in objects[: limits.RESOLVED_OBJECTS + 1]]
-        if objects
-        else (),
+        _read_objects(objects[: limits.RESOLVED_OBJECTS + 1]) if objects else (),
         KINDS_BY_NUMBER.get(message.kind),
     )
     request.pruned, request.confirmed = message.pruned, message.confirmed
@@ -89,20 +151,14 @@ def read_caller(message: policy_pb2.Caller) -> Caller:
     )
 
 
-def _read_object(message: common_pb2.ObjectAccess) -> ObjectAccess:
-    return ObjectAccess(message.kind, message.object, read_access(message.access))
+def _read_objects(uses: Iterable[common_pb2.ObjectAccess]) -> list[ObjectAccess]:
+    return [ObjectAccess(use.kind, use.object, read_access(use.access)) for use in uses]
 
 
 def read_access(number: common_pb2.Access.ValueType) -> Access:
     if number not in _ACCESS:
         raise Malformed("access must be ACCESS_READ or ACCESS_WRITE")
     return _ACCESS[number]
-
-
-def read_allowlist(allowlist: common_pb2.AddressAllowlist) -> frozenset[str]:
-    if len(allowlist.addresses) > limits.ADDRESSES:
-        raise Malformed(f"the allowlist is over the limit of {limits.ADDRESSES} addresses")
-    return frozenset(map(addresses.pattern, allowlist.addresses))
 
 
 def _read_arguments(arguments: Struct) -> dict[str, object]:
@@ -136,20 +192,12 @@ def read_time(time: Timestamp) -> datetime:
         raise Malformed("expire_time is not a valid time") from None
 
 
-def read_expiry(time: Timestamp) -> datetime:
-    return expiry.in_the_future(read_time(time))
-
-
-def read_actor(actor: str) -> str:
-    return actor and names.label(actor, "actor")
-
-
 def read_search(search: str) -> str:
     """Returns the search text case-folded, to be compared with case-folded names."""
     return names.label(search, "search").casefold()
 
 
-def digest(text: str, *parts: Message) -> str:
+def fingerprint(text: str, *parts: Message) -> str:
     encoded = (part.SerializeToString(deterministic=True) for part in parts)
     return sha256(b"".join((text.encode(), *encoded))).hexdigest()
 
@@ -190,12 +238,20 @@ def object_message(use: ObjectAccess) -> common_pb2.ObjectAccess:
     return common_pb2.ObjectAccess(kind=use.kind, object=use.object, access=access)
 
 
-def expiry_message(line: Holding) -> policy_pb2.Expiry:
-    _, holder, held, *_ = line.cells()
-    message = policy_pb2.Expiry(holder=holder, held=held)
-    if line.until:
-        message.expire_time.FromDatetime(line.until)
+def time_message(time: datetime | None) -> Timestamp | None:
+    if time is None:
+        return None
+    message = Timestamp()
+    message.FromDatetime(time)
     return message
+
+
+def scopes_message(scopes: Iterable[str] | None) -> common_pb2.Scopes | None:
+    return None if scopes is None else common_pb2.Scopes(permissions=sorted(scopes))
+
+
+def allowlist_message(addresses: Iterable[str] | None) -> common_pb2.AddressAllowlist | None:
+    return None if addresses is None else common_pb2.AddressAllowlist(addresses=sorted(addresses))
 
 
 def tool_message(entry: Entry) -> policy_pb2.Tool:

@@ -2,35 +2,21 @@
 
 import re
 from datetime import UTC, datetime
+from urllib.parse import urlsplit
 
 from google.protobuf.duration_pb2 import Duration
 
-from rolegate.app import redirects
-from rolegate.app.accounts import (
-    author_of,
-    read_resource,
-    read_restrictions,
-    read_workspaces,
-    scopes_message,
-)
+from rolegate.app.accounts import read_resource, read_restrictions, read_workspaces
 from rolegate.app.context import CallContext
-from rolegate.model import names
+from rolegate.app.messages import scopes_message
+from rolegate.common.sockets import is_loopback
+from rolegate.model import limits, names
 from rolegate.model.catalog import by_new_names
-from rolegate.model.errors import Malformed, NotFound
+from rolegate.model.errors import Malformed, NotFound, Reason
+from rolegate.model.names import quoted
 from rolegate.store.oauth import oauth_clients
-from rolegate.store.oauth.oauth_clients import (
-    AuthorizationClaim,
-    AuthorizationRequest,
-    ClientClaim,
-    Registration,
-)
-from rolegate.store.oauth.oauth_grants import (
-    CodeExchange,
-    Consent,
-    Exchange,
-    RefreshExchange,
-    Replay,
-)
+from rolegate.store.oauth.oauth_clients import AuthorizationClaim, ClientClaim
+from rolegate.store.oauth.oauth_grants import CodeExchange, Consent, RefreshExchange, Replay
 from rolegate.store.oauth.store import OAuthStore
 from rolegate.store.source import Logger, RuleSource
 from rolegate.store.sql.history import Author
@@ -46,6 +32,17 @@ _AUTH_METHODS = {
 }
 _AUTH_METHOD_NUMBERS = {name: number for number, name in _AUTH_METHODS.items()}
 
+_MOST_URIS = 10
+_BAD_URI: Reason = "INVALID_REDIRECT_URI"
+# Backslashes, spaces and fragments are refused, since a browser might parse them differently.
+_URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:[A-Za-z0-9._~:/?@!$&'()*+,;=%\[\]|^{}-]+")
+_HOST = re.compile(r"(?P<host>[A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?")
+# Schemes that a browser acts on itself, or sends over the network in the clear.
+_NOT_AN_APP = re.compile(
+    "about|blob|chrome.*|data|file|filesystem|ftp|intent|jar|javascript|mailto|vbscript|"
+    "view-source|wss?"
+)
+
 
 class OAuthService:
     def __init__(self, store: OAuthStore, rules: RuleSource, log: Logger) -> None:
@@ -59,7 +56,9 @@ class OAuthService:
         name = names.display_name(request.name).strip()
         if len(name) > _LONGEST_NAME:
             raise Malformed(f"name is over the limit of {_LONGEST_NAME} characters")
-        uris = redirects.read_redirect_uris(request.redirect_uris)
+        if not 1 <= len(request.redirect_uris) <= _MOST_URIS:
+            raise Malformed(f"a client has 1 to {_MOST_URIS} redirect URIs", _BAD_URI)
+        uris = list(dict.fromkeys(map(_read_redirect_uri, request.redirect_uris)))
         if (method := _AUTH_METHODS.get(request.auth_method)) is None:
             raise Malformed("auth_method is required")
         if url := request.document_url:
@@ -67,7 +66,7 @@ class OAuthService:
                 raise Malformed("document_url must be an https URL")
             if method != oauth_clients.PUBLIC:
                 raise Malformed("a client with a metadata document has no secret")
-        registration = Registration(name, uris, method, request.refreshes, url)
+        registration = oauth_clients.Registration(name, uris, method, request.refreshes, url)
         secret, client = await self._store.register(registration)
         return pb.RegisterClientResponse(client=_client_message(client), secret=secret)
 
@@ -87,8 +86,9 @@ class OAuthService:
         if len(request.state) > _LONGEST_STATE or not request.state.isprintable():
             raise Malformed(f"state is at most {_LONGEST_STATE:,} printable characters")
         scopes = await self._permissions_in(request.scope)
-        asked = AuthorizationRequest(
-            redirect_uri=redirects.read_redirect_uri(request.redirect_uri),
+        uri = _read_redirect_uri(request.redirect_uri)
+        asked = oauth_clients.AuthorizationRequest(
+            redirect_uri=uri,
             redirect_uri_omitted=request.redirect_uri_omitted,
             code_challenge=request.code_challenge,
             resource=_read_resource(request.resource),
@@ -96,7 +96,9 @@ class OAuthService:
             scopes=None if scopes is None else sorted(scopes),
         )
         client = await self._store.client(client_id)
-        redirects.require_registered(asked.redirect_uri, client.redirect_uris)
+        if _without_loopback_port(uri) not in map(_without_loopback_port, client.redirect_uris):
+            message = f"redirect URI {quoted(uri)} is not one that this client registered"
+            raise Malformed(message, _BAD_URI)
         secret = await self._store.start_authorization(client, asked)
         return pb.StartAuthorizationResponse(id=secret)
 
@@ -105,15 +107,14 @@ class OAuthService:
     ) -> pb.GetAuthorizationResponse:
         claim = AuthorizationClaim(request.id, request.repeat_key)
         asked, client = await self._store.authorization(claim)
-        return pb.GetAuthorizationResponse(
-            authorization=pb.Authorization(
-                client=_client_message(client),
-                redirect_uri=asked.redirect_uri,
-                state=asked.state,
-                resource=asked.resource,
-                scopes=scopes_message(asked.scopes),
-            )
+        authorization = pb.Authorization(
+            client=_client_message(client),
+            redirect_uri=asked.redirect_uri,
+            state=asked.state,
+            resource=asked.resource,
+            scopes=scopes_message(asked.scopes),
         )
+        return pb.GetAuthorizationResponse(authorization=authorization)
 
     async def ApproveAuthorization(
         self, request: pb.ApproveAuthorizationRequest, context: CallContext
@@ -124,14 +125,13 @@ class OAuthService:
             raise Malformed("set scopes, or set whole_role to true")
         claim = AuthorizationClaim(request.id, request.repeat_key)
         consent = Consent(claim, user, workspaces, scopes)
-        code = await self._store.approve(consent, author_of(request, context, request.actor))
+        code = await self._store.approve(consent, context.author(request))
         return pb.ApproveAuthorizationResponse(code=code)
 
     async def DenyAuthorization(
         self, request: pb.DenyAuthorizationRequest, _: CallContext
     ) -> pb.DenyAuthorizationResponse:
-        claim = AuthorizationClaim(request.id, request.repeat_key)
-        await self._store.deny(claim)
+        await self._store.deny(AuthorizationClaim(request.id, request.repeat_key))
         return pb.DenyAuthorizationResponse()
 
     async def GetCode(self, request: pb.GetCodeRequest, _: CallContext) -> pb.GetCodeResponse:
@@ -151,7 +151,7 @@ class OAuthService:
             redirect_uri=request.redirect_uri,
             resource=_read_resource(request.resource),
         )
-        tokens = await self._exchange(exchange, author_of(request, context, exchange.client.id))
+        tokens = await self._exchange("ExchangeCode", exchange, context)
         return pb.ExchangeCodeResponse(tokens=tokens)
 
     async def ExchangeRefreshToken(
@@ -163,22 +163,26 @@ class OAuthService:
             resource=_read_resource(request.resource),
             scopes=await self._permissions_in(request.scope),
         )
-        tokens = await self._exchange(exchange, author_of(request, context, exchange.client.id))
+        tokens = await self._exchange("ExchangeRefreshToken", exchange, context)
         return pb.ExchangeRefreshTokenResponse(tokens=tokens)
 
     async def RevokeToken(
         self, request: pb.RevokeTokenRequest, context: CallContext
     ) -> pb.RevokeTokenResponse:
         client = _read_client(request.client)
-        author = author_of(request, context, client.id)
+        author = Author("RevokeToken", context.sender, client.id)
         changed = await self._store.revoke_token(client, request.token, author)
         return pb.RevokeTokenResponse(changed=changed)
 
-    async def _exchange(self, exchange: Exchange, author: Author) -> pb.OAuthTokens:
-        outcome = await self._store.exchange(exchange, author)
+    async def _exchange(
+        self, rpc: str, exchange: CodeExchange | RefreshExchange, context: CallContext
+    ) -> pb.OAuthTokens:
+        outcome = await self._store.exchange(
+            exchange, Author(rpc, context.sender, exchange.client.id)
+        )
         if isinstance(outcome, Replay):
             self._log.warning(
-                "grant ended by a replay", method=author.action, user=outcome.user, app=outcome.app
+                "grant ended by a replay", method=rpc, user=outcome.user, app=outcome.app
             )
             raise NotFound("this was spent already, so every token that came from it is revoked")
         assert outcome.restrictions.expire_time is not None
@@ -223,3 +227,37 @@ def _client_message(client: oauth_clients.Client) -> pb.OAuthClient:
         auth_method=_AUTH_METHOD_NUMBERS[client.auth_method],
         refreshes=client.refreshes,
     )
+
+
+def _read_redirect_uri(uri: str) -> str:
+    if problem := _uri_problem(uri):
+        raise Malformed(f"redirect URI {quoted(uri)} {problem}", _BAD_URI)
+    return uri
+
+
+def _uri_problem(uri: str) -> str | None:
+    if len(uri) > limits.URI:
+        return f"is over the limit of {limits.URI:,} characters"
+    try:
+        parts = urlsplit(uri)
+        _ = parts.port
+    except ValueError:
+        return "is not a URI"
+    if not _URI.fullmatch(uri) or "@" in parts.netloc:
+        return "must be an absolute URI in ASCII, with no fragment or user name"
+    if parts.scheme not in ("http", "https"):
+        return "has a scheme that is no app's own" if _NOT_AN_APP.fullmatch(parts.scheme) else None
+    authority = _HOST.fullmatch(parts.netloc)
+    if authority is None:
+        return "has no valid host"
+    if parts.scheme == "http" and not is_loopback(authority["host"], strict=True):
+        return "must be https, unless it is on loopback"
+    return None
+
+
+def _without_loopback_port(uri: str) -> str:
+    """Drops the port of an http URI, which is always on loopback.
+
+    A native app listens on whichever port is free (RFC 8252, section 7.3).
+    """
+    return re.sub(r"^(http://[^/?]+):[0-9]+(?=[/?]|$)", r"\1", uri)

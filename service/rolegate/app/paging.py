@@ -1,8 +1,9 @@
 """Cuts lists into pages. A token names the last item, so no edit makes an item repeat."""
 
 from base64 import b64decode, urlsafe_b64encode
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from heapq import nsmallest
+from itertools import islice
 from typing import Protocol, TypeVar
 
 from google.protobuf.message import Message
@@ -34,11 +35,11 @@ class Page:
         if "\0" in self.after:
             raise Malformed(BAD_TOKEN)
 
-    def cut(self, fetched: Sequence[_T], key: Callable[[_T], str]) -> tuple[Sequence[_T], str]:
-        """Returns the page from `fetch` items in order, and the token for the next page."""
-        items = fetched[: self._size]
-        more = len(fetched) > self._size
-        return items, self.token(key(items[-1])) if more else ""
+    def cut(self, later: Iterable[_T], key: Callable[[_T], str]) -> tuple[list[_T], str]:
+        """Returns a page and the next one's token, given the items past `after` in order."""
+        items = list(islice(later, self.fetch))
+        more = len(items) > self._size
+        return items[: self._size], self.token(key(items[-2])) if more else ""
 
     def fill(self, later: Iterable[_M], key: Callable[[_M], str]) -> tuple[list[_M], str]:
         """Does what `cut` does, but ends the page early once its messages are large."""
@@ -55,6 +56,7 @@ class Page:
     def token(after: str) -> str:
         return urlsafe_b64encode(after.encode()).decode()
 
-    def of(self, items: Iterable[_T], key: Callable[[_T], str]) -> tuple[Sequence[_T], str]:
+    def of(self, items: Iterable[_T], key: Callable[[_T], str]) -> tuple[list[_T], str]:
+        """Does what `cut` does, given all the items in any order."""
         later = (item for item in items if key(item) > self.after)
         return self.cut(nsmallest(self.fetch, later, key), key)

@@ -1,41 +1,21 @@
 """PolicyService's unary RPCs, which also answer each message of its stream of checks."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from time import perf_counter
-from typing import Protocol, TypeVar
 
 from rolegate.app import answers, messages
 from rolegate.app.checks import Checks, Outcome, is_final, read_each
 from rolegate.app.context import CallContext
 from rolegate.decision.partial import PolicyView
 from rolegate.model import limits
-from rolegate.model.callers import Caller
 from rolegate.model.decision import Decision
 from rolegate.model.errors import Malformed
 from rolegate.v1 import policy_pb2 as pb
 
-_T = TypeVar("_T")
-
-
-class Tracer(Protocol):
-    """Makes a span for each answer that has a W3C traceparent."""
-
-    def checked(
-        self,
-        parents: Iterable[str],
-        seconds: float,
-        policy: PolicyView,
-        outcomes: Iterable[Outcome],
-    ) -> None: ...
-
-    def answered(self, method: str, parent: str, seconds: float, policy: PolicyView) -> None: ...
-
 
 class PolicyService:
-    def __init__(self, checks: Checks, tracer: Tracer | None) -> None:
+    def __init__(self, checks: Checks) -> None:
         self._checks = checks
-        self._tracer = tracer
 
     async def CheckInvoke(
         self, request: pb.CheckInvokeRequest, context: CallContext
@@ -70,25 +50,28 @@ class PolicyService:
     async def ListAllowedTools(
         self, request: pb.ListAllowedToolsRequest, context: CallContext
     ) -> bytes:
-        return await self._describe(
-            "ListAllowedTools", answers.list_tools, request, request.workspace, context
-        )
+        started, caller = perf_counter(), messages.read_caller(request.caller)
+        policy, caller = await self._checks.snapshot(caller, request.workspace, context.deadline)
+        response = answers.list_tools(policy, caller, request.workspace)
+        self._checks.trace("ListAllowedTools", context, started, policy)
+        return response
 
     async def WhoAmI(self, request: pb.WhoAmIRequest, context: CallContext) -> pb.WhoAmIResponse:
-        omit = request.omit_memberships
-        answer = partial(answers.who_am_i, memberships=not omit)
-        about = request.workspace if omit and request.workspace else None
-        return await self._describe("WhoAmI", answer, request, about, context)
+        started, caller = perf_counter(), messages.read_caller(request.caller)
+        about = request.workspace if request.omit_memberships and request.workspace else None
+        policy, caller = await self._checks.snapshot(caller, about, context.deadline)
+        response = answers.who_am_i(policy, caller, request.workspace, not request.omit_memberships)
+        self._checks.trace("WhoAmI", context, started, policy)
+        return response
 
     async def ListPermissions(
         self, request: pb.ListPermissionsRequest, context: CallContext
     ) -> pb.ListPermissionsResponse:
         started = perf_counter()
         policy = await self._checks.catalog_snapshot(context.deadline)
-        response = answers.list_permissions(policy.catalog)
-        if self._tracer:
-            seconds = perf_counter() - started
-            self._tracer.answered("ListPermissions", context.traceparent, seconds, policy)
+        permissions = answers.permissions(policy.catalog, policy.catalog.permissions)
+        response = pb.ListPermissionsResponse(permissions=permissions)
+        self._checks.trace("ListPermissions", context, started, policy)
         return response
 
     async def GetPathProtection(
@@ -96,32 +79,15 @@ class PolicyService:
     ) -> pb.GetPathProtectionResponse:
         return answers.path_protection(await self._checks.catalog_snapshot(context.deadline))
 
-    async def _describe(
-        self,
-        method: str,
-        answer: Callable[[PolicyView, Caller, str], _T],
-        request: pb.ListAllowedToolsRequest | pb.WhoAmIRequest,
-        about: str | None,
-        context: CallContext,
-    ) -> _T:
-        started = perf_counter()
-        caller = messages.read_caller(request.caller)
-        policy, caller = await self._checks.snapshot(caller, about, context.deadline)
-        response = answer(policy, caller, request.workspace)
-        if self._tracer:
-            self._tracer.answered(method, context.traceparent, perf_counter() - started, policy)
-        return response
-
     async def _check_all(
         self, checks: Sequence[pb.CheckInvokeRequest], context: CallContext
     ) -> tuple[PolicyView, list[Outcome]]:
         started = perf_counter()
         requests = read_each(messages.read_check, checks)
         policy, outcomes = await self._checks.decide_all(requests, context.deadline)
-        if self._tracer:
-            parents = (
-                (check.traceparent or context.traceparent) if is_final(outcome) else ""
-                for check, outcome in zip(checks, outcomes, strict=True)
-            )
-            self._tracer.checked(parents, perf_counter() - started, policy, outcomes)
+        if tracer := self._checks.tracer:
+            seconds = perf_counter() - started
+            for check, outcome in zip(checks, outcomes, strict=True):
+                if (parent := check.traceparent or context.traceparent) and is_final(outcome):
+                    tracer.span("CheckInvoke", parent, seconds, policy, outcome)
         return policy, outcomes

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from rolegate.app import messages
-from rolegate.app.admin.gate import read_author, read_delegate
+from rolegate.app.admin.gate import read_delegate
 from rolegate.app.checks import Checks
 from rolegate.app.context import CallContext
 from rolegate.changes import members, roles, workspaces
@@ -61,21 +61,18 @@ class Changes:
     async def make(self, request: ChangeRequest, context: CallContext) -> Message:
         """Answers every RPC whose request is a `ChangeRequest`."""
         database, change = self.require_database(request), read_change(request)
-        author = read_author(request, context)
+        author = context.author(request)
         caller = read_delegate(request) if isinstance(request, DelegableRequest) else None
         if caller:  # only to record the use of a key; the transaction looks it up for itself
             await self._checks.resolve(caller, change.workspace, context.deadline)
-        submission = Submission(
-            change, caller, _if_revision(request), _retry(request, author.action)
-        )
+        retry = _retry(request, author.action)
+        submission = Submission(change, caller, _if_revision(request), retry)
 
         make = partial(make_change, submission=submission)
         outcome = await rule_transaction.write(database, author, make)
 
-        messages_by_name = request.DESCRIPTOR.file.message_types_by_name
-        response: Callable[..., Message] = GetMessageClass(
-            messages_by_name[f"{author.action}Response"]
-        )
+        response_type = request.DESCRIPTOR.file.message_types_by_name[f"{author.action}Response"]
+        response: Callable[..., Message] = GetMessageClass(response_type)
         return response(revision=outcome.revision, changed=outcome.changed)
 
     async def dry_run(
@@ -86,9 +83,8 @@ class Changes:
         if caller:  # looked up here, since in the transaction that would take a lock
             caller = await self._checks.resolve(caller, change.workspace, context.deadline)
             caller = replace(caller, claim=None)
-        author = read_author(request, context)
         make = partial(make_change, submission=Submission(change, caller, dry_run=True))
-        return await rule_transaction.read(database, author, make)
+        return await rule_transaction.read(database, context.author(request), make)
 
     def require_database(self, request: ChangeRequest) -> Database:
         """Raises FailedPrecondition, with the file to edit, if the rules come from files."""
@@ -136,9 +132,7 @@ def read_change(request: ChangeRequest) -> Change:
 
 def _read_roles(request: pb.SetMemberRequest) -> dict[str, End]:
     ends: dict[str, End] = dict.fromkeys(map(names.role, request.roles), KEEP)
-    stated: list[tuple[str, End]] = [
-        (role, None) for role in dict.fromkeys(request.permanent_roles)
-    ]
+    stated: list[tuple[str, End]] = list(dict.fromkeys(request.permanent_roles).items())
     stated += ((timed.role, messages.read_time(timed.expire_time)) for timed in request.timed_roles)
     for role, end in stated:
         if names.role(role) in ends:
@@ -213,5 +207,7 @@ def _retry(request: ChangeRequest, action: str) -> Retry | None:
         return None
     # Each caller has their own ids, so that nobody can take or probe for another's.
     if isinstance(request, DelegableRequest) and request.HasField("on_behalf_of"):
-        request_id = messages.digest(f"{request.workspace}\n{request_id}", request.on_behalf_of)
-    return Retry(request_id, messages.digest(action, request))
+        request_id = messages.fingerprint(
+            f"{request.workspace}\n{request_id}", request.on_behalf_of
+        )
+    return Retry(request_id, messages.fingerprint(action, request))

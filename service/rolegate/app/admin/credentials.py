@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from functools import partial
 
-from rolegate.app.accounts import allowlist_message, hold_message, scopes_message, time_message
-from rolegate.app.admin.gate import Gate, read_author, read_delegate
+from rolegate.app.accounts import hold_message
+from rolegate.app.admin.gate import Gate, read_delegate
 from rolegate.app.context import CallContext
+from rolegate.app.messages import allowlist_message, scopes_message, time_message
 from rolegate.app.paging import BAD_TOKEN, Page
-from rolegate.decision import admin_refusals
+from rolegate.decision.admin_refusals import person_needed
 from rolegate.decision.authorize import authorize, is_peer
 from rolegate.decision.member import Member
 from rolegate.decision.workspace import Workspace
@@ -71,7 +72,7 @@ class Credentials:
             raise Malformed("set either key_id or app")
         key_id = request.key_id and names.name(request.key_id, "key_id")
         app = request.app and names.name(request.app, "app")
-        author = read_author(request, context)
+        author = context.author(request)
         if caller:  # the operator's revocation must work even while the rules are unreadable
             await self._gate.policy(request, context, "credentials", user)
         if self._store is None:
@@ -83,13 +84,11 @@ class Credentials:
     async def RestoreCredentials(
         self, request: pb.RestoreCredentialsRequest, context: CallContext
     ) -> pb.RestoreCredentialsResponse:
-        caller, author = read_delegate(request), read_author(request, context)
+        caller, author = read_delegate(request), context.author(request)
         if caller:  # authorize first, so that no other error tells an outsider anything
             await self._gate.policy(request, context, "credentials")
             if caller.claim:
-                raise Refused(
-                    admin_refusals.person_needed("key" if caller.claim.key_hash else "app")
-                )
+                raise Refused(person_needed("key" if caller.claim.key_hash else "app"))
         change = _read_restore(request)
         if self._store is None:
             return pb.RestoreCredentialsResponse()
@@ -135,10 +134,8 @@ def _read_position(token: str) -> Position:
     match token.split("\t"):
         case [""]:
             return Position()
-        case ["key", user, key_id]:
-            return Position("key", user, key_id)
-        case ["app", user, app]:
-            return Position("app", user, app)
+        case ["key" | "app" as kind, user, id_]:
+            return Position(kind, user, id_)
     raise Malformed(BAD_TOKEN)
 
 

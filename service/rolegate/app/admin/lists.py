@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from heapq import nsmallest
-from itertools import groupby, islice
+from itertools import groupby
 from typing import NamedTuple
 
 from rolegate.app.admin.gate import Gate
@@ -15,14 +15,12 @@ from rolegate.decision.member import is_member
 from rolegate.decision.workspace import Workspace
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.model import names
-from rolegate.model.addresses import Access
 from rolegate.model.errors import FailedPrecondition
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.model.objects import ADDRESS
 from rolegate.model.rules import GroupMembership, Inclusion, Membership
-from rolegate.store.source import RuleSource
 from rolegate.v1 import admin_pb2 as pb
-from rolegate.v1 import workspace_pb2
+from rolegate.v1 import common_pb2, workspace_pb2
 
 _GRANTS_SHOWN = 10  # for each member or group in a list
 
@@ -33,7 +31,7 @@ class _GrantRow(NamedTuple):
     user: str
     kind: str
     pattern: str
-    access: Access
+    access: common_pb2.Access.ValueType
 
 
 class _GroupRow(NamedTuple):
@@ -43,25 +41,20 @@ class _GroupRow(NamedTuple):
 
 
 class Lists:
-    def __init__(self, source: RuleSource, gate: Gate) -> None:
-        self._source = source
+    def __init__(self, gate: Gate) -> None:
         self._gate = gate
 
     async def ListWorkspaces(
         self, request: workspace_pb2.ListWorkspacesRequest, _: CallContext
     ) -> workspace_pb2.ListWorkspacesResponse:
-        page, policy, at = Page(request), await self._source.refreshed(), datetime.now(UTC)
+        page, policy, at = Page(request), await self._gate.source.refreshed(), datetime.now(UTC)
         search = read_search(request.search)
-        workspaces = (
-            workspace
-            for workspace in policy.workspaces.values()
-            if search in workspace.name.casefold()
-        )
-        found, token = page.of(workspaces, lambda workspace: workspace.name)
+        matching = (name for name in policy.workspaces if search in name.casefold())
+        found, token = page.of(matching, str)
         response = workspace_pb2.ListWorkspacesResponse(
             revision=policy.revision, next_page_token=token
         )
-        for workspace in found:
+        for workspace in map(policy.workspace, found):
             members = sum(is_member(workspace, user, at) for user in workspace.people)
             response.workspaces.add(
                 name=workspace.name, member_count=members, rule_count=workspace.rule_count
@@ -73,17 +66,17 @@ class Lists:
     ) -> pb.ListRolesResponse:
         workspace, page = names.workspace_or_any(request.workspace), Page(request)
         policy = await self._gate.policy(request, context, "view")
-        roles: dict[tuple[str, str], pb.Role] = {}
+        roles: dict[str, pb.Role] = {}
         for where in {names.ANY, workspace}:
             for rule in policy.definitions(where):
-                role = roles.setdefault(
-                    (rule.role, where), pb.Role(workspace=where, name=rule.role)
-                )
+                key = f"{rule.role}\t{where}"
+                role = roles.setdefault(key, pb.Role(workspace=where, name=rule.role))
                 if isinstance(rule, Inclusion):
                     role.includes.append(rule.included)
                 else:
                     role.permissions.append(rule.permission)
-        found, token = page.of(roles.values(), lambda role: f"{role.name}\t{role.workspace}")
+        keys, token = page.of(roles, str)
+        found = [roles[key] for key in keys]
         return pb.ListRolesResponse(roles=found, revision=policy.revision, next_page_token=token)
 
     async def ListMembers(
@@ -97,7 +90,7 @@ class Lists:
         else:
             people = (await self._gate.directory(workspace)).users(search, page.after)
         members = (user for user in people if is_member(workspace, user, at))
-        users, token = page.cut(list(islice(members, page.fetch)), str)
+        users, token = page.cut(members, str)
         response = pb.ListMembersResponse(revision=revision, next_page_token=token)
         for user in users:
             member = response.members.add(user=user)
@@ -119,7 +112,7 @@ class Lists:
             )
         await self._gate.directory(index := policy.workspace(workspace))
         rows = _group_rows(index, request, only, page.after, at)
-        found, token = page.cut(list(islice(rows, page.fetch)), lambda row: "\t".join(row[:2]))
+        found, token = page.cut(rows, lambda row: "\t".join(row[:2]))
         response = pb.ListGroupsResponse(revision=policy.revision, next_page_token=token)
         for name, people in groupby(found, lambda row: row.group):
             members = [{"user": row.user, "expire_time": row.end} for row in people if row.user]
@@ -135,7 +128,7 @@ class Lists:
         found, token = page.of(rows, lambda row: f"{row.user}\t{row.pattern}")
         response = pb.ListAddressesResponse(revision=revision, next_page_token=token)
         for user, _kind, pattern, access in found:
-            response.addresses.add(user=user, address=pattern, access=ACCESS_NUMBERS[access])
+            response.addresses.add(user=user, address=pattern, access=access)
         return response
 
     async def ListObjects(
@@ -149,9 +142,7 @@ class Lists:
         found, token = page.of(rows, lambda row: "\t".join(row[:3]))
         response = pb.ListObjectsResponse(revision=revision, next_page_token=token)
         for user, kind, pattern, access in found:
-            response.objects.add(
-                user=user, kind=kind, object=pattern, access=ACCESS_NUMBERS[access]
-            )
+            response.objects.add(user=user, kind=kind, object=pattern, access=access)
         return response
 
     async def _workspace(
@@ -179,15 +170,14 @@ def _add_holdings(
     if grants:
         rows = _grant_rows(workspace, subject)
         for row in nsmallest(_GRANTS_SHOWN, rows, lambda row: (row.kind != ADDRESS, row)):
-            access = ACCESS_NUMBERS[row.access]
-            message.objects.add(kind=row.kind, object=row.pattern, access=access)
+            message.objects.add(kind=row.kind, object=row.pattern, access=row.access)
         message.object_count = len(holder.granted)
 
 
 def _grant_rows(workspace: Workspace, only: str) -> Iterator[_GrantRow]:
     for subject in [only] if only else workspace.subjects():
         for key, granted in workspace.holder(subject).granted.items():
-            yield _GrantRow(subject, *parts_of(key), max(granted.accesses))
+            yield _GrantRow(subject, *parts_of(key), ACCESS_NUMBERS[max(granted.accesses)])
 
 
 def _group_rows(

@@ -1,6 +1,6 @@
-"""PreviewChange, which tells what a change would do without making it."""
+"""The RPCs that an admin screen calls before a change: what can be given, and what would happen."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from heapq import nsmallest
 
@@ -8,13 +8,21 @@ from rolegate.analysis.impact import Held, Impact
 from rolegate.app.admin.changes import Changes, DelegableRequest
 from rolegate.app.admin.gate import Gate, read_delegate, require_short_lists
 from rolegate.app.context import CallContext
-from rolegate.app.messages import ACCESS_NUMBERS, KIND_NUMBERS
+from rolegate.app.messages import ACCESS_NUMBERS, KIND_NUMBERS, object_message, time_message
+from rolegate.decision.authorize import AdminRights, task_refusal
+from rolegate.decision.partial import PolicyView
 from rolegate.decision.policy import Policy
-from rolegate.model import names
-from rolegate.model.catalog import KINDS
+from rolegate.decision.rights import FOREVER, Right
+from rolegate.model import limits, names
+from rolegate.model.addresses import WRITE
+from rolegate.model.callers import Caller
+from rolegate.model.catalog import KINDS, TASKS
 from rolegate.model.errors import Malformed
-from rolegate.model.rules import Definition, Inclusion, Membership, Rule, line_of
-from rolegate.v1 import admin_pb2
+from rolegate.model.names import ANY, GROUP_PREFIX
+from rolegate.model.objects import ADDRESS
+from rolegate.model.request import ObjectAccess
+from rolegate.model.rules import Definition, GroupMembership, Inclusion, Membership, Rule, line_of
+from rolegate.v1 import admin_pb2, workspace_pb2
 from rolegate.v1 import analysis_pb2 as pb
 
 _MOST_LINES, _MOST_EFFECTS = 100, 50
@@ -54,6 +62,21 @@ class Previews:
             return response
 
         return await self._gate.in_thread(describe)
+
+    async def GetAdminAccess(
+        self, request: workspace_pb2.GetAdminAccessRequest, context: CallContext
+    ) -> workspace_pb2.GetAdminAccessResponse:
+        workspace = names.workspace(request.workspace)
+        require_short_lists(request)
+        users = list(dict.fromkeys(map(names.user, request.users)))
+        policy, caller = await self._gate.authorize(request, context, None, users)
+        if not policy.knows(workspace):  # a partial policy may only have missed it
+            policy = await self._gate.whole_workspace(request, context, None)
+        response = await self._gate.in_thread(lambda: _access(policy, workspace, caller, users))
+        response.rules_from_files = self._gate.source.kind == "files"
+        if response.rules_from_files and {"members", "roles"}.intersection(response.tasks):
+            response.policy_folder = self._gate.source.name
+        return response
 
 
 def _effects(
@@ -106,3 +129,45 @@ def _dormant_rows(policy: Policy, workspace: str, added: Collection[Rule]) -> li
 def _entries(held: Collection[Held]) -> list[pb.EntryName]:
     entries = ((kind, name) for kind in KINDS for what, name in held if what == kind)
     return [pb.EntryName(name=name, kind=KIND_NUMBERS[kind]) for kind, name in entries]
+
+
+def _access(
+    policy: PolicyView, workspace: str, caller: Caller | None, users: Sequence[str]
+) -> workspace_pb2.GetAdminAccessResponse:
+    """With no caller, it describes the admin token, which may do anything."""
+    admin = AdminRights(policy, caller, workspace, users) if caller else None
+    catalog = policy.catalog
+    kinds = [ADDRESS, *catalog.objects]
+    tasks = [t for t in TASKS if not (caller and task_refusal(policy, caller, workspace, t))]
+    response = workspace_pb2.GetAdminAccessResponse(
+        tasks=tasks,
+        workspace_noun=catalog.workspace_noun,
+        has_groups=catalog.groups,
+        unknown_workspace=not policy.knows(workspace),
+    )
+    for kind in kinds:
+        response.kinds.add(name=kind, type=catalog.type_of(kind).name)
+    if admin:
+        rights = admin.permanent_rights()
+    else:
+        rights = [*map(Right, (*catalog.permissions, ANY)), *(Right(ANY, k, WRITE) for k in kinds)]
+
+    def givable(name: str, line: Membership | GroupMembership) -> Iterator[workspace_pb2.Givable]:
+        if end := admin.latest_end(line) if admin else FOREVER:
+            until = None if end == FOREVER else time_message(end)
+            yield workspace_pb2.Givable(name=name, expire_time=until)
+
+    if "view" in tasks:
+        for role in sorted(policy.workspace_for(workspace).roles()):
+            response.roles.extend(givable(role, Membership("", role, workspace)))
+    if "roles" in tasks:
+        response.permissions.extend(right.name for right in rights if not right.kind)
+    if "members" in tasks:
+        held = sorted(ObjectAccess(r.kind, r.name, r.access) for r in rights if r.access)
+        response.objects.extend(map(object_message, held[: limits.DELEGATED_LIST]))
+        for subject in filter(names.is_group, users if catalog.groups else ()):
+            group = subject.removeprefix(GROUP_PREFIX)
+            response.groups.extend(givable(group, GroupMembership("", group, workspace)))
+    if admin and {"view", "credentials"}.intersection(tasks):
+        response.beyond_own_access.extend(user for user in users if not admin.is_peer(user))
+    return response

@@ -1,30 +1,36 @@
 """The RPCs that explain a workspace's policy. They can take long, so they work in a thread."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
 
+from rolegate.analysis.explain import explain
 from rolegate.analysis.past import FIRST, Past, who_could
-from rolegate.analysis.subjects import Issued, Subject, rank, subjects_in
-from rolegate.analysis.who_can import Answer, Question, who_can
-from rolegate.app import analysis_messages, messages
+from rolegate.analysis.remedies import remedies
+from rolegate.analysis.subjects import Issued, Subject, entries_of, listed, rank, subjects_in
+from rolegate.analysis.who_can import Allowed, Answer, Question, who_can
+from rolegate.app import answers, messages
 from rolegate.app.admin.credentials import allowlist_in
 from rolegate.app.admin.gate import Gate, WorkspaceRequest
 from rolegate.app.context import CallContext
 from rolegate.app.paging import BAD_TOKEN, Page
 from rolegate.decision.decide import decide
+from rolegate.decision.partial import PolicyView
 from rolegate.decision.policy import Policy
+from rolegate.formats.rule_file import write_rule
 from rolegate.model import names
 from rolegate.model.callers import Caller, Credential
+from rolegate.model.catalog import KINDS, Entry
 from rolegate.model.decision import Refused, UseStep
 from rolegate.model.errors import Malformed
+from rolegate.model.names import ANY
+from rolegate.model.objects import ADDRESS
 from rolegate.model.request import Request
 from rolegate.store.credentials.store import CredentialStore
 from rolegate.store.shipped import enforcers
-from rolegate.store.source import RuleSource
 from rolegate.store.sql import as_of
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.threads import Threads
@@ -34,13 +40,8 @@ from rolegate.v1 import policy_pb2
 
 class Questions:
     def __init__(
-        self,
-        source: RuleSource,
-        database: Database | None,
-        store: CredentialStore | None,
-        gate: Gate,
+        self, gate: Gate, database: Database | None, store: CredentialStore | None
     ) -> None:
-        self._source = source
         self._database = database
         self._store = store
         self._gate = gate
@@ -56,13 +57,12 @@ class Questions:
             credentials = await self._credentials(request, context, [request.user], held=True)
         policy = _at_this_instant(await self._gate.whole_workspace(request, context, "view"))
 
-        def explain() -> pb.ExplainResponse:
-            asked = assumed = call
-            if credentials is not None:
-                asked, assumed = _with_credential(policy, call, request, credentials)
-            return analysis_messages.explanation(policy, asked, assumed)
+        def answer() -> pb.ExplainResponse:
+            if credentials is None:
+                return _explanation(policy, call, call)
+            return _explanation(policy, *_with_credential(policy, call, request, credentials))
 
-        return await self._gate.in_thread(explain)
+        return await self._gate.in_thread(answer)
 
     async def WhoCan(self, request: pb.WhoCanRequest, context: CallContext) -> pb.WhoCanResponse:
         workspace, page = names.workspace(request.workspace), Page(request)
@@ -73,7 +73,7 @@ class Questions:
         question = Question(request.tool, request.object or None, request.object_kind)
         first = _first_subject(page.after) if page.after else FIRST
         if request.HasField("time"):
-            past, protected = await self._past(request, context), self._source.protected
+            past, protected = await self._past(request, context), self._gate.source.protected
             response = await self._thread_for_the_past.run(
                 lambda: _page_of(who_could(past, question, enforcers(), first, protected), page)
             )
@@ -109,8 +109,7 @@ class Questions:
         workspace, page = names.workspace_or_any(request.workspace), Page(request)
         policy = await self._gate.policy(request, context, "view")
         search = messages.read_search(request.search)
-        matrix = partial(analysis_messages.matrix, policy, workspace, search, page)
-        return await self._gate.in_thread(matrix)
+        return await self._gate.in_thread(lambda: _matrix(policy, workspace, search, page))
 
     async def _credentials(
         self, request: WorkspaceRequest, context: CallContext, users: list[str], held: bool = False
@@ -129,7 +128,7 @@ class Questions:
         except ValueError:
             raise Malformed("time or end_time is not a valid time") from None
         files = None
-        if self._source.kind == "files":
+        if self._gate.source.kind == "files":
             files = await self._gate.whole_workspace(request, context, "audit")
         if self._database is None:
             assert files is not None
@@ -161,18 +160,17 @@ def _read_call(request: pb.ExplainRequest) -> Request:
         raise Malformed("set at most one of key_id, app and groups")
     scopes = request.scopes if request.HasField("scopes") else None
     caller = policy_pb2.Caller(user=names.user(request.user), scopes=scopes, groups=request.groups)
-    return messages.read_check(
-        policy_pb2.CheckInvokeRequest(
-            caller=caller,
-            workspace=names.workspace(request.workspace),
-            tool=request.tool,
-            arguments=request.arguments,
-            kind=request.kind,
-            all_arguments=True,
-            confirmed=request.confirmed,
-            resolved_objects=request.resolved_objects,
-        )
+    check = policy_pb2.CheckInvokeRequest(
+        caller=caller,
+        workspace=names.workspace(request.workspace),
+        tool=request.tool,
+        arguments=request.arguments,
+        kind=request.kind,
+        all_arguments=True,
+        confirmed=request.confirmed,
+        resolved_objects=request.resolved_objects,
     )
+    return messages.read_check(check)
 
 
 def _with_credential(
@@ -206,7 +204,7 @@ def _with_credential(
 
 
 def _page_of(answer: Answer, page: Page) -> pb.WhoCanResponse:
-    holders = map(analysis_messages.holder, answer.holders)
+    holders = map(_holder, answer.holders)
     found, token = page.fill((one for one in holders if _position(one) > page.after), _position)
     return pb.WhoCanResponse(
         holders=found,
@@ -228,3 +226,86 @@ def _first_subject(position: str) -> Subject:
     if kind not in ("group", "user") or not rest:
         raise Malformed(BAD_TOKEN)
     return Subject(rest[0], kind == "group")
+
+
+def _explanation(policy: Policy, request: Request, for_remedies: Request) -> pb.ExplainResponse:
+    decision = decide(policy, request, traced=True)
+    response = pb.ExplainResponse(allowed=decision.allowed, revision=policy.revision)
+    if decision.refusal:
+        messages.write_refusal(response.refusal, decision.refusal)
+    for about, passed, words, rules, absent in dict.fromkeys(explain(policy, decision)):
+        lines = map(write_rule, rules)
+        response.steps.add(about=about, passed=passed, message=words, lines=lines, absent=absent)
+    if request.caller.rejected:  # no rule can help
+        return response
+    if for_remedies is not request:
+        decision = decide(policy, for_remedies, traced=True)
+    for way in remedies(policy, decision):
+        response.remedies.add(
+            lines=map(write_rule, way.rules),
+            sufficient=way.sufficient,
+            other_tool_count=way.other_entries,
+            other_member_count=way.other_people,
+            group_count=way.groups,
+            wide_patterns=way.wide_patterns,
+        )
+    return response
+
+
+def _holder(one: Allowed) -> pb.Holder:
+    (name, is_group), issued = one.subject, one.credential
+    return pb.Holder(
+        user="" if is_group else name,
+        group=name if is_group else "",
+        key_id=issued.id if issued and issued.kind == "key" else "",
+        app=issued.id if issued and issued.kind == "app" else "",
+        scopes=issued and messages.scopes_message(issued.scopes),
+        address_allowlist=issued and messages.allowlist_message(issued.addresses),
+        roles=one.roles,
+        through=one.through,
+        granted=map(messages.object_message, one.granted),
+        conditional=one.conditional,
+        expire_time=messages.time_message(one.until),
+        start_time=messages.time_message(one.start),
+        end_time=messages.time_message(one.end),
+    )
+
+
+def _matrix(policy: PolicyView, workspace: str, search: str, page: Page) -> pb.GetMatrixResponse:
+    catalog, definitions = policy.catalog, policy.workspace_for(workspace).definitions
+    shared = {rule.role for rule in policy.definitions(ANY)}
+    custom = {rule.role for rule in policy.definitions(workspace) if rule.workspace != ANY}
+
+    def role(name: str) -> pb.MatrixRole:
+        held = definitions.role_set((name,))
+        message = pb.MatrixRole(name=name, shared=name in shared, custom=name in custom)
+        message.permissions.extend(filter(held.has, catalog.permissions))
+        opened = listed(catalog, held)
+        for kind in KINDS:
+            entries = (entry for entry in catalog.section(kind) if (kind, entry) in opened)
+            getattr(message, f"{kind}s").extend(entries)
+        return message
+
+    found = (name for name in sorted(shared | custom) if search in name.casefold())
+    later = (role(name) for name in found if name > page.after)
+    roles, token = page.fill(later, lambda role: role.name)
+    response = pb.GetMatrixResponse(roles=roles, revision=policy.revision, next_page_token=token)
+    response.permissions.extend(answers.permissions(catalog, catalog.permissions))
+    for (kind, name), entry in entries_of(catalog):
+        response.entries.add(
+            name=name,
+            kind=messages.KIND_NUMBERS[kind],
+            requires=entry.requires,
+            confirm=entry.confirm,
+            disabled=entry.disabled,
+            bindings=_bindings(entry),
+        )
+    return response
+
+
+def _bindings(entry: Entry) -> Iterator[pb.Binding]:
+    number = messages.ACCESS_NUMBERS
+    for argument, access in entry.addresses:
+        yield pb.Binding(argument=argument, kind=ADDRESS, access=number[access])
+    for selector, _, kind, access, _ in entry.objects:
+        yield pb.Binding(argument=selector, selector=True, kind=kind, access=number[access])

@@ -1,40 +1,54 @@
-"""ListHistory and GetStatus."""
+"""The RPCs that report on the service: its status, its history and its logged decisions."""
 
 import asyncio
-from collections.abc import Iterator
-from dataclasses import asdict
+import json
+import re
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
 from importlib.metadata import version
+from typing import TypeVar
 
-from rolegate.app.accounts import time_message
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from rolegate.analysis.subjects import entries_of
+from rolegate.app import messages
 from rolegate.app.admin.gate import Gate
 from rolegate.app.context import CallContext
-from rolegate.app.messages import KIND_NUMBERS
+from rolegate.app.logs.common import logged_name, masked
+from rolegate.app.logs.database_log import DatabaseLog
+from rolegate.app.messages import ACCESS_NUMBERS, KIND_NUMBERS
 from rolegate.app.monitor import Monitor
 from rolegate.app.paging import BAD_TOKEN, Page
 from rolegate.model import events, names
-from rolegate.model.catalog import KINDS, Catalog
-from rolegate.model.errors import Malformed
-from rolegate.model.problems import errors_in
-from rolegate.store.source import RuleSource
-from rolegate.store.sql import history
+from rolegate.model.errors import FailedPrecondition, Malformed
+from rolegate.model.objects import ADDRESS
+from rolegate.store.sql import decision_reader, history
 from rolegate.store.sql.database import Database
-from rolegate.v1 import admin_pb2 as pb
+from rolegate.store.sql.decision_reader import Answer, Calls, LoggedCall
+from rolegate.store.sql.decision_search import Position, Search
+from rolegate.store.sql.decisions import ALLOWED, Gap, storable
+from rolegate.v1 import admin_pb2
+from rolegate.v1 import decisions_pb2 as pb
 
-_MOST_PROBLEMS = 1000
+_T = TypeVar("_T")
+
+_NOT_KEPT = "no decisions are kept; serve with --decision-log database to keep them"
+_END_OF_TIME = 10**18
+_MOST_INTERVALS, _MOST_PROBLEMS = 1000, 1000
+_TOKEN = re.compile(r"([0-9]{1,18}) ([0-9]{1,18})").fullmatch
 
 
+@dataclass
 class Reports:
-    def __init__(
-        self, source: RuleSource, database: Database | None, gate: Gate, monitor: Monitor
-    ) -> None:
-        self._source = source
-        self._database = database
-        self._gate = gate
-        self._monitor = monitor
+    _gate: Gate
+    _database: Database | None
+    _monitor: Monitor
+    _own_log: DatabaseLog | None  # set if this process writes its own decisions to the database
 
     async def ListHistory(
-        self, request: pb.ListHistoryRequest, context: CallContext
-    ) -> pb.ListHistoryResponse:
+        self, request: admin_pb2.ListHistoryRequest, context: CallContext
+    ) -> admin_pb2.ListHistoryResponse:
         workspace = request.workspace and names.workspace_or_any(request.workspace)
         user, page = request.user and names.user(request.user), Page(request)
         if page.after and not (page.after.isdecimal() and len(page.after) <= 18):
@@ -42,55 +56,111 @@ class Reports:
         before = int(page.after) if page.after else None
         delegated = request.HasField("on_behalf_of")
 
-        def first_page(entries: Iterator[history.Entry]) -> pb.ListHistoryResponse:
-            messages = (_entry_message(entry, delegated) for entry in entries)
-            found, token = page.fill(messages, lambda entry: str(entry.id))
-            return pb.ListHistoryResponse(entries=found, next_page_token=token)
+        def first_page(entries: Iterator[history.Entry]) -> admin_pb2.ListHistoryResponse:
+            later = (_entry_message(entry, delegated) for entry in entries)
+            found, token = page.fill(later, lambda entry: str(entry.id))
+            return admin_pb2.ListHistoryResponse(entries=found, next_page_token=token)
 
-        async def read() -> pb.ListHistoryResponse:
+        async def read() -> admin_pb2.ListHistoryResponse:
             if self._database is None:
-                return pb.ListHistoryResponse()
+                return admin_pb2.ListHistoryResponse()
             former = request.include_former
             return await history.read(self._database, first_page, workspace, user, before, former)
 
         return await self._gate.read(request, context, "audit", read)
 
-    async def GetStatus(self, _: pb.GetStatusRequest, __: CallContext) -> pb.GetStatusResponse:
+    async def GetStatus(
+        self, _: admin_pb2.GetStatusRequest, __: CallContext
+    ) -> admin_pb2.GetStatusResponse:
         monitor = self._monitor
         await asyncio.gather(monitor.follow_policy(), monitor.poll_database())
-        outage, problems = (
-            monitor.outages["policy"] or monitor.outages["database"],
-            monitor.problems,
-        )
-        status = pb.GetStatusResponse(
+        status = admin_pb2.GetStatusResponse(
             version=version("rolegate"),
-            rules=self._source.kind,
-            source=self._source.name,
-            outage=outage,
-            blocked="" if monitor.outages["database"] else await monitor.blocked(),
-            error_count=len(errors_in(problems)),
-            problems=(pb.Problem(**asdict(problem)) for problem in problems[:_MOST_PROBLEMS]),
+            rules=self._gate.source.kind,
+            source=self._gate.source.name,
+            outage=monitor.outages["policy"] or monitor.outages["database"],
+            error_count=monitor.error_count,
+            problems=(admin_pb2.Problem(**asdict(p)) for p in monitor.problems[:_MOST_PROBLEMS]),
+            blocked=await monitor.blocked(),
         )
         if policy := monitor.in_force:
             status.revision, status.rule_count = policy.revision, policy.rule_count()
             status.workspace_count = len(policy.workspaces)
             status.tool_count = len(policy.catalog.tools)
-            status.disabled.extend(_disabled_in(policy.catalog))
+            for (kind, name), entry in entries_of(policy.catalog):
+                if entry.disabled:
+                    status.disabled.add(name=name, kind=KIND_NUMBERS[kind], reason=entry.disabled)
         return status
 
+    async def ListDecisions(
+        self, request: pb.ListDecisionsRequest, context: CallContext
+    ) -> pb.ListDecisionsResponse:
+        page = Page(request)
+        search = _read_search(request, page)
+        if self._own_log and not page.after:
+            await self._own_log.flush()
+        query = partial(decision_reader.list_calls, search=search, limit=page.fetch)
+        answer = await self._read(request, context, query)
+        # A page can hold a megabyte of JSON, and checks must not wait while that is parsed.
+        response = await asyncio.to_thread(_page_message, answer.found, search, page)
+        response.recording, response.retention_days = bool(self._own_log), answer.retention_days
+        return response
 
-def _disabled_in(catalog: Catalog) -> Iterator[pb.DisabledTool]:
-    for kind in KINDS:
-        for name, entry in catalog.section(kind).items():
-            if entry.disabled:
-                yield pb.DisabledTool(name=name, kind=KIND_NUMBERS[kind], reason=entry.disabled)
+    async def SummarizeDecisions(
+        self, request: pb.SummarizeDecisionsRequest, context: CallContext
+    ) -> pb.SummarizeDecisionsResponse:
+        if not (request.HasField("since") and request.interval_seconds > 0):
+            raise Malformed("since and a positive interval_seconds are required")
+        if not 1 <= request.interval_count <= _MOST_INTERVALS:
+            raise Malformed(f"interval_count must be from 1 to {_MOST_INTERVALS:,}")
+        since, interval = _read_time(request.since, "since"), request.interval_seconds * 10**6
+        search = Search(
+            since=since,
+            before=Position(since + interval * request.interval_count),
+            workspace=names.workspace(request.workspace),
+            user_id=request.user and names.user(request.user),
+            name=_as_logged(request.tool),
+            delegated=request.HasField("on_behalf_of"),
+        )
+        if self._own_log:
+            await self._own_log.flush()
+        query = partial(decision_reader.summarize, search=search, interval=interval)
+        summary, retention_days, _ = await self._read(request, context, query)
+        response = pb.SummarizeDecisionsResponse(
+            gaps=_gap_messages(summary.gaps, search),
+            recording=bool(self._own_log),
+            retention_days=retention_days,
+        )
+        for allowed, refused in summary.intervals:
+            response.intervals.add(allowed=allowed, refused=refused)
+        for count, latest in summary.refusals:
+            response.refusals.add(count=count, latest=_call_message(latest))
+        if summary.counted_since is not None:
+            response.counted_since.FromMicroseconds(summary.counted_since)
+        return response
+
+    async def _read(
+        self,
+        request: pb.ListDecisionsRequest | pb.SummarizeDecisionsRequest,
+        context: CallContext,
+        query: Callable[[Database], Awaitable[Answer[_T]]],
+    ) -> Answer[_T]:
+        """Raises FailedPrecondition if no log is kept, since an empty answer would hide that."""
+
+        async def run() -> Answer[_T] | None:
+            return await query(self._database) if self._database else None
+
+        answer = await self._gate.read(request, context, "audit", run)
+        if answer is None or (answer.log_is_empty and not (self._own_log or answer.retention_days)):
+            raise FailedPrecondition(_NOT_KEPT)
+        return answer
 
 
-def _entry_message(entry: history.Entry, delegated: bool) -> pb.HistoryEntry:
+def _entry_message(entry: history.Entry, delegated: bool) -> admin_pb2.HistoryEntry:
     """A workspace's admins are not shown who applied a policy, or an app's whole allowlist."""
-    return pb.HistoryEntry(
+    return admin_pb2.HistoryEntry(
         id=entry.id,
-        time=time_message(entry.time),
+        time=messages.time_message(entry.time),
         revision=entry.revision,
         caller=entry.caller,
         actor="" if delegated and entry.workspace == names.ANY else entry.actor,
@@ -105,3 +175,94 @@ def _entry_message(entry: history.Entry, delegated: bool) -> pb.HistoryEntry:
         actor_key_id=entry.actor_key_id,
         actor_app=entry.actor_app,
     )
+
+
+def _read_search(request: pb.ListDecisionsRequest, page: Page) -> Search:
+    since = _read_time(request.since, "since")
+    until = _read_time(request.until, "until") if request.HasField("until") else _END_OF_TIME
+    if since > until:
+        raise Malformed("since is later than until")
+    before = Position(until)
+    if page.after:
+        if not (token := _TOKEN(page.after)):
+            raise Malformed(BAD_TOKEN)
+        before = min(before, Position(int(token[1]), int(token[2])))
+    return Search(
+        since=since,
+        before=before,
+        workspace=request.workspace and names.workspace(request.workspace),
+        user_id=request.user and names.user(request.user),
+        key_id=request.key_id and names.name(request.key_id, "key_id"),
+        app=request.app and names.name(request.app, "app"),
+        name=_as_logged(request.tool),
+        call_id=request.call_id and messages.call_id_of(request.call_id),
+        refused=request.refused,
+        include_former=request.include_former,
+        delegated=request.HasField("on_behalf_of"),
+    )
+
+
+def _as_logged(tool: str) -> str:
+    return storable(masked(logged_name(tool)))
+
+
+def _read_time(time: Timestamp, field: str) -> int:
+    try:
+        return time.ToMicroseconds()
+    except ValueError:
+        raise Malformed(f"{field} is not a valid time") from None
+
+
+def _page_message(found: Calls, search: Search, page: Page) -> pb.ListDecisionsResponse:
+    listed, _ = page.fill(map(_call_message, found.calls), lambda _: "")
+    is_full = len(listed) < len(found.calls)
+    end = found.calls[len(listed) - 1].position if is_full else found.horizon
+    gaps = (gap for gap in found.gaps if end is None or gap.end_us >= end.time_us)
+    return pb.ListDecisionsResponse(
+        decisions=listed,
+        gaps=_gap_messages(gaps, search),
+        next_page_token=page.token(f"{end.time_us} {end.serial}") if end else "",
+    )
+
+
+def _gap_messages(gaps: Iterable[Gap], search: Search) -> Iterator[pb.DecisionGap]:
+    for gap in gaps:
+        # The count covers all workspaces, so one workspace's admins are not shown it.
+        message = pb.DecisionGap(count=0 if search.delegated else gap.lost)
+        message.start_time.FromMicroseconds(gap.start_us)
+        message.end_time.FromMicroseconds(gap.end_us)
+        yield message
+
+
+def _call_message(call: LoggedCall) -> pb.LoggedDecision:
+    """An allowed call shows the objects of all its checks, and the first that a check refused."""
+    allowed = call.code == ALLOWED
+    checks = [json.loads(details) for details in call.check_details] if allowed else []
+    details = json.loads(call.details or "{}")
+    if refused := [check for check in checks if "objects" not in check]:
+        details = refused[0] | details
+    message = pb.LoggedDecision(
+        workspace=call.workspace,
+        user=call.user,
+        key_id=call.key_id,
+        app=call.app,
+        kind=KIND_NUMBERS[details.get("section", "tool")],
+        tool=call.name,
+        allowed=allowed,
+        code="" if allowed else call.code,
+        object_kind=ADDRESS if "address" in details else details.get("kind", ""),
+        object=storable(details.get("address") or details.get("object", "")),
+        call_id=call.call_id,
+        confirmed="confirmed" in details,
+        audit_only="enforced" in details,
+        revision=call.revision,
+    )
+    message.time.FromMicroseconds(call.position.time_us)
+    if needed := details.get("needed"):
+        message.access, message.argument = ACCESS_NUMBERS[needed[0]], storable("".join(needed[1:]))
+    message.argument = message.argument or storable(details.get("argument", ""))
+    lists = [check.get("objects", ()) for check in checks or [details]]
+    message.objects_omitted = None in lists
+    for kind, value, access in dict.fromkeys(tuple(use) for some in lists for use in some or ()):
+        message.objects.add(kind=kind, object=storable(value), access=ACCESS_NUMBERS[access])
+    return message

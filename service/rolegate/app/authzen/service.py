@@ -1,27 +1,77 @@
-"""AuthZEN's five endpoints. Each takes a valid workspace's name, and raises Error."""
+"""AuthZEN's five endpoints. Each takes a valid workspace's name, and raises Error.
 
-from collections.abc import Callable, Sequence
+A search tries each of its candidates with `decide`, so it always agrees with checks.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
-from time import perf_counter
+from hashlib import sha256
+from json import dumps
+from time import monotonic, perf_counter
+from types import SimpleNamespace
+from typing import NamedTuple
 
-from rolegate.app.authzen import answers, questions, searches
-from rolegate.app.authzen.questions import Json
+from rolegate.app.authzen import messages
+from rolegate.app.authzen.messages import ENTRY_METHODS, Action, Json, optional_object, question
 from rolegate.app.checks import Checks, Outcome, read_each
-from rolegate.app.context import CallContext
-from rolegate.app.policy_service import Tracer
-from rolegate.app.waiting import WaitLimit
+from rolegate.app.context import CallContext, WaitLimit
+from rolegate.app.paging import Page
+from rolegate.decision.decide import credential_refusal, decide
+from rolegate.decision.identity import identify
 from rolegate.decision.partial import PolicyView
-from rolegate.model.errors import Malformed, Unanswerable
+from rolegate.model.addresses import WRITE
+from rolegate.model.callers import Caller
+from rolegate.model.errors import Malformed, Outage, Unanswerable
+from rolegate.model.names import ANY
+from rolegate.model.objects import ADDRESS
+from rolegate.model.request import Request
+from rolegate.model.targets import access_to, binds_one
 from rolegate.store.sql.threads import Threads
 
+_PAGE = 1000
 # For each `evaluations_semantic`, the verdict at which a batch stops.
 _ENDS_AT = {"execute_all": None, "deny_on_first_deny": False, "permit_on_first_permit": True}
 
 
+class _Search(NamedTuple):
+    candidates: Iterable[str]
+    question: Callable[[str], Request]
+    result: Callable[[str], Json]
+    context: Json
+
+
+class _Results:
+    """One page of a search. A page token is valid only for the search that gave it out."""
+
+    def __init__(self, workspace: str, body: Json) -> None:
+        page = optional_object(body, "page")
+        limit, token = page.get("limit") or _PAGE, page.get("token") or ""
+        if type(limit) is not int or limit < 0:
+            raise Malformed("page.limit must be a whole number that is not negative")
+        asked = [workspace, *map(body.get, ("subject", "action", "resource", "context"))]
+        self._digest = sha256(dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
+        if not isinstance(token, str) or (token and not token.startswith(self._digest)):
+            raise Malformed("page.token is not one that this search gave out")
+        token = token.removeprefix(self._digest)
+        self._page = Page(SimpleNamespace(page_size=limit, page_token=token))
+
+    def of(self, policy: PolicyView, search: _Search, deadline: float | None) -> Json:
+        def found(candidate: str) -> bool:
+            if deadline is not None and monotonic() > deadline:
+                raise Outage("the search took too long")
+            return _is_open(policy, search.question(candidate))
+
+        later = sorted(name for name in search.candidates if name > self._page.after)
+        names, token = self._page.cut(filter(found, later), str)
+        page = {"next_token": token and self._digest + token, "count": len(names)}
+        answer = {"page": page, "results": [*map(search.result, names)]}
+        return answer | {"context": search.context} if search.context else answer
+
+
 class AuthzenService:
-    def __init__(self, checks: Checks, tracer: Tracer | None) -> None:
+    def __init__(self, checks: Checks) -> None:
         self._checks = checks
-        self._tracer = tracer
         # A search may try every member, so it has its own threads and its own concurrency limit.
         self._searchers = Threads(2, "search")
         self._waiting = WaitLimit()
@@ -30,78 +80,142 @@ class AuthzenService:
         (outcome,) = await self._evaluate(workspace, (body,), context, None)
         if type(outcome) is Malformed:  # one that is only Unanswerable gets a false decision
             raise outcome
-        return answers.decision(outcome)
+        return messages.encoded_decision(outcome)
 
     async def evaluations(self, workspace: str, body: Json, context: CallContext) -> bytes:
-        semantic = questions.optional_object(body, "options").get("evaluations_semantic")
+        semantic = optional_object(body, "options").get("evaluations_semantic")
         if semantic not in (None, *_ENDS_AT):
             raise Malformed(f"options.evaluations_semantic is none of {', '.join(_ENDS_AT)}")
-        if not (items := questions.evaluations_of(body)):
+        if not (items := messages.evaluations_of(body)):
             return await self.evaluation(workspace, body, context)
         outcomes = await self._evaluate(workspace, items, context, _ENDS_AT.get(semantic or ""))
-        return b'{"evaluations":[%b]}' % b",".join(map(answers.decision, outcomes))
+        return b'{"evaluations":[%b]}' % b",".join(map(messages.encoded_decision, outcomes))
 
     async def search_subject(self, workspace: str, body: Json, context: CallContext) -> bytes:
-        type_ = questions.text(questions.entity(body, "subject"), "subject", "type")
-        action, resource = questions.read_action(body), questions.read_resource(body)
-        results = searches.Results(workspace, body)
+        type_ = messages.text(messages.entity(body, "subject"), "subject", "type")
+        action, resource = messages.read_action(body), messages.read_resource(body)
+        results = _Results(workspace, body)
         policy = await self._checks.workspace_snapshot(workspace, context.deadline)
-        if type_ not in questions.USER_TYPES:
-            why = Unanswerable('only subjects of the type "user" or "identity" can be found')
-            return answers.encoded(searches.nothing(why))
-        search = partial(searches.subjects, policy, workspace, type_, action, *resource)
-        return await self._page("SearchSubject", policy, search, results, context)
+        if type_ not in messages.USER_TYPES:
+            return _no_results('only subjects of the type "user" or "identity" can be found')
+        people = policy.workspace(workspace).people
+        search = _Search(
+            (user for user, held in people.items() if held.roles or policy.member(user, workspace)),
+            lambda user: question(Caller(user), workspace, action, *resource),
+            lambda user: {"type": type_, "id": user},
+            {},
+        )
+        return await self._page("SearchSubject", policy, lambda: search, results, context)
 
     async def search_resource(self, workspace: str, body: Json, context: CallContext) -> bytes:
-        type_ = questions.text(questions.entity(body, "resource"), "resource", "type")
-        search = partial(searches.resources, action=questions.read_action(body), type_=type_)
+        type_ = messages.text(messages.entity(body, "resource"), "resource", "type")
+        action = messages.read_action(body)
+
+        def search(policy: PolicyView, caller: Caller) -> _Search:
+            notes = _why_nothing(policy, caller, workspace)
+            candidates: Iterable[str]
+            if kind := ENTRY_METHODS.get((action.name, type_)):
+                candidates = policy.catalog.section(kind)
+            else:
+                granted = _granted(policy, caller, workspace, action, type_)
+                candidates = (pattern for pattern in granted if ANY not in pattern)
+                # rolegate knows grants but not objects, so it cannot list what a wildcard covers.
+                if wildcards := sorted(pattern for pattern in granted if ANY in pattern):
+                    notes = {"patterns": wildcards}
+            ask = partial(question, caller, workspace, action, type_)
+            return _Search(candidates, ask, lambda id_: {"type": type_, "id": id_}, notes)
+
         return await self._search_for_subject("SearchResource", search, workspace, body, context)
 
     async def search_action(self, workspace: str, body: Json, context: CallContext) -> bytes:
-        type_, id_ = questions.read_resource(body)
-        search = partial(searches.actions, type_=type_, id_=id_)
+        type_, id_ = messages.read_resource(body)
+
+        def search(policy: PolicyView, caller: Caller) -> _Search:
+            return _Search(
+                {*policy.catalog.tools, *(method for method, of in ENTRY_METHODS if of == type_)},
+                lambda name: question(caller, workspace, Action(name), type_, id_),
+                lambda name: {"name": name},
+                _why_nothing(policy, caller, workspace),
+            )
+
         return await self._search_for_subject("SearchAction", search, workspace, body, context)
 
     async def _evaluate(
         self, workspace: str, items: Sequence[Json], context: CallContext, until: bool | None
     ) -> list[Outcome]:
         started = perf_counter()
-        requests = read_each(partial(questions.read_evaluation, workspace), items)
+        requests = read_each(partial(messages.read_evaluation, workspace), items)
         policy, outcomes = await self._checks.decide_all(requests, context.deadline, until)
-        if self._tracer:
-            parents = [context.traceparent] * len(outcomes)
-            self._tracer.checked(parents, perf_counter() - started, policy, outcomes)
+        if (tracer := self._checks.tracer) and context.traceparent:
+            seconds = perf_counter() - started
+            for outcome in outcomes:
+                tracer.span("CheckInvoke", context.traceparent, seconds, policy, outcome)
         return outcomes
 
     async def _search_for_subject(
         self,
         method: str,
-        search: Callable[..., searches.Search],
+        search: Callable[[PolicyView, Caller], _Search],
         workspace: str,
         body: Json,
         context: CallContext,
     ) -> bytes:
-        results = searches.Results(workspace, body)
+        results = _Results(workspace, body)
         try:
-            caller = questions.read_subject(body)
+            caller = messages.read_subject(body)
         except Unanswerable as why:
-            return answers.encoded(searches.nothing(why))
+            return _no_results(str(why))
         policy, caller = await self._checks.snapshot(caller, workspace, context.deadline)
-        return await self._page(
-            method, policy, partial(search, policy, caller, workspace), results, context
-        )
+        return await self._page(method, policy, partial(search, policy, caller), results, context)
 
     async def _page(
         self,
         method: str,
         policy: PolicyView,
-        search: Callable[[], searches.Search],
-        results: searches.Results,
+        search: Callable[[], _Search],
+        results: _Results,
         context: CallContext,
     ) -> bytes:
         started = perf_counter()
         async with self._waiting.slot(context.deadline):
             page = await self._searchers.run(lambda: results.of(policy, search(), context.deadline))
-        if self._tracer:
-            self._tracer.answered(method, context.traceparent, perf_counter() - started, policy)
-        return answers.encoded(page)
+        self._checks.trace(method, context, started, policy)
+        return messages.encoded(page)
+
+
+def _no_results(why: str) -> bytes:
+    page = {"next_token": "", "count": 0}
+    return messages.encoded({"page": page, "results": [], "context": messages.error_body(400, why)})
+
+
+def _is_open(policy: PolicyView, request: Request) -> bool:
+    """Returns whether a call is allowed, or lacks only a confirmation or its arguments."""
+    try:
+        decision = decide(policy, request)
+    except Unanswerable:
+        return False
+    if decision.refusal is None or decision.refusal.code == "confirmation_required":
+        return True
+    bare = request.selectors is not None and request.target is None
+    return bare and decision.refusal.code in ("address_required", "object_required")
+
+
+def _granted(
+    policy: PolicyView, caller: Caller, workspace: str, tool: Action, kind: str
+) -> list[str]:
+    """Returns the caller's patterns with which they could call the tool."""
+    entry = policy.catalog.tools.get(tool.name)
+    call = question(caller, workspace, Action("tools/call", tool.arguments), "tool", tool.name)
+    if entry and (tool.arguments is not None or binds_one(entry)) and _is_open(policy, call):
+        me = identify(policy, caller, workspace, False)
+        held = {use.object: use.access for use in me.objects if use.kind == kind}
+        with suppress(Unanswerable):
+            needed = access_to(entry, kind)
+            patterns = me.addresses if kind == ADDRESS else held
+            return [pattern for pattern, access in patterns.items() if access in (needed, WRITE)]
+    return []
+
+
+def _why_nothing(policy: PolicyView, caller: Caller, workspace: str) -> Json:
+    refusal = credential_refusal(policy, caller, workspace)
+    return messages.refusal_parts(refusal) if refusal else {}

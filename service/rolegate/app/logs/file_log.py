@@ -6,15 +6,14 @@ allowed ones if the settings ask for them, and in a dry run those that the catal
 
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from json.encoder import encode_basestring_ascii as _json
 from threading import Lock
 
 from rolegate.app.checks import Outcome
-from rolegate.app.logs.entries import details, is_unenforced, masked, name_of, part
+from rolegate.app.logs.common import LogSettings, details, is_unenforced, masked, name_of, part
 from rolegate.app.logs.line_writer import LineWriter
-from rolegate.app.logs.settings import LogSettings
 from rolegate.decision.partial import PolicyView
 from rolegate.model import limits
 from rolegate.model.addresses import unicode_domain
@@ -32,15 +31,13 @@ _MOST_LISTED = 10_000
 _END = f',"format":{FORMAT}}}\n'
 
 
-class FileLog:
+class FileLog(LineWriter):
     """Appends to a file or to standard output. Any thread may record."""
 
     def __init__(self, settings: LogSettings, log: Logger) -> None:
         target, self._objects = settings.target, settings.objects
         try:
-            self._writer = LineWriter(
-                "decision log", sys.__stdout__ if target == "-" else target, log
-            )
+            super().__init__("decision log", sys.__stdout__ if target == "-" else target, log)
         except OSError as error:
             raise Error(f"cannot write the decision log {target}: {error.strerror}") from None
         self._lock = Lock()  # so that no line overtakes the one that lists its groups
@@ -52,19 +49,12 @@ class FileLog:
         head = f'{{"time":"{_second(now[:-9])}.{now[-9:-3]}Z","revision":"{policy.revision}"'
         with self._lock:
             lines = "".join([self._line(head, policy.catalog, outcome) for outcome in outcomes])
-            self._writer.write(masked(lines).encode())
+            self.write(masked(lines).encode())
 
-    def count_losses(self, count: Callable[[int], None]) -> None:
-        self._writer.count_losses(count)
-
-    async def follow_rotation(self) -> None:
-        self._writer.follow_rotation()
-
-    def close(self) -> None:
-        self._writer.close()
+    async def reopen_if_rotated(self) -> None:
+        self.follow_rotation()
 
     def _line(self, head: str, catalog: Catalog, outcome: Outcome) -> str:
-        """Builds the JSON by hand, since json.dumps would cost more than the decision does."""
         if isinstance(outcome, Malformed):
             # Any field of a malformed check might be a secret in the wrong place.
             return f'{head},"allowed":false,"code":"malformed"}}\n'
@@ -103,7 +93,7 @@ class FileLog:
         whole = part("groups", names := list(caller.groups))
         if len(whole) <= _SHORT_GROUPS:
             return whole
-        period = int(time.time()) // _GROUPS_PERIOD, self._writer.gaps
+        period = int(time.time()) // _GROUPS_PERIOD, self.gaps
         if period != self._period or len(self._listed) >= _MOST_LISTED:
             self._period, self._listed = period, set()
         listed = caller.user, digest(names)

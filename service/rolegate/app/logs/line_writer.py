@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from threading import Condition, Lock, Thread
 from typing import TextIO
 
-from rolegate.app.logs.losses import Losses
+from rolegate.app.logs.common import Losses
 from rolegate.store.source import Logger
 
 BUFFER_BYTES = 4 * 1024 * 1024

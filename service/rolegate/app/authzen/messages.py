@@ -1,13 +1,16 @@
-"""Reads AuthZEN's entities into rolegate's requests. Each function raises Malformed."""
+"""Reads AuthZEN's JSON into requests, and encodes decisions as JSON. Readers raise Malformed."""
 
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from rolegate.app.requests import call_id_of, caller_of
+from rolegate.app.checks import Outcome
+from rolegate.app.messages import call_id_of, caller_of
 from rolegate.model import limits
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Kind
+from rolegate.model.decision import Refusal
 from rolegate.model.errors import Malformed, Unanswerable
 from rolegate.model.names import quoted
 from rolegate.model.request import Request
@@ -28,6 +31,8 @@ ENTRY_METHODS: dict[tuple[str, str], Kind] = {
 
 _ENTITIES = ("subject", "action", "resource")
 _NOTHING: Json = {}
+_ALLOWED = b'{"decision":true}'
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Action(NamedTuple):
@@ -141,3 +146,52 @@ def _texts(properties: Json, key: str) -> list[str]:
     if not isinstance(found, list) or not all(isinstance(item, str) for item in found):
         raise Malformed(f"subject.properties.{key} must be a list of strings")
     return found
+
+
+def encoded(value: object) -> bytes:
+    return _to_json(value).encode()
+
+
+def encoded_decision(outcome: Outcome) -> bytes:
+    if isinstance(outcome, Malformed):
+        return encoded({"decision": False, "context": error_body(400, str(outcome))})
+    caller = outcome.request.caller
+    user = caller.user if caller.credential else ""  # a token alone does not tell the front end
+    if (refusal := outcome.refusal) is None:
+        return b'{"decision":true,"context":{"user":%b}}' % encoded(user) if user else _ALLOWED
+    # A refusal that names an address or an object seldom repeats, so it is not cached.
+    rare = refusal.address or refusal.object or refusal.objects
+    fields = (_refusal_json if rare else _cached_refusal_json)(refusal)
+    owner = b'"user":%b,' % encoded(user) if user else b""
+    return b'{"decision":false,"context":{%b%b}}' % (owner, fields)
+
+
+def error_body(status: int, message: str) -> dict[str, object]:
+    return {"error": {"status": status, "message": message}}
+
+
+def refusal_parts(refusal: Refusal) -> dict[str, object]:
+    """Returns the refusal's fields that are not empty, named as in the gRPC message."""
+    parts = {
+        "code": refusal.code,
+        "message": refusal.message,
+        "roles": refusal.roles,
+        "permission": refusal.permission,
+        "missing_permissions": refusal.missing,
+        "address": refusal.address,
+        "access": refusal.access,
+        "arguments": refusal.arguments,
+        "selectors": refusal.selectors,
+        "kind": refusal.kind,
+        "object": refusal.object,
+        "objects": [use._asdict() for use in refusal.objects],
+    }
+    return {name: part for name, part in parts.items() if part}
+
+
+def _refusal_json(refusal: Refusal) -> bytes:
+    """Encodes a refusal's fields without the braces around them."""
+    return encoded(refusal_parts(refusal))[1:-1]
+
+
+_cached_refusal_json = lru_cache(maxsize=1024)(_refusal_json)

@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from rolegate.app.logs.settings import LogSettings
+from rolegate.app.logs.common import LogSettings
 from rolegate.model.errors import Error
-from rolegate.server.certificates import Certificates, Pem
-from rolegate.server.listeners import Listener
+from rolegate.server.listeners import Certificates, Listener, Pem
 from rolegate.server.tokens import Level, TokenSource
 
 

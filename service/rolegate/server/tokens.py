@@ -83,11 +83,15 @@ class CallerTokens:
     def __init__(self, sources: Mapping[Level, TokenSource]) -> None:
         self._sources = sources
         self._levels: dict[bytes, Level] = {}
+        self._faults: list[str] = []
         if faults := self.reload():
-            raise faults[0]
+            raise Error(faults[0])
 
-    def reload(self) -> list[Error]:
-        """Reads the tokens again, and returns any errors. An unreadable file admits nobody."""
+    def reload(self) -> list[str]:
+        """Reads the tokens again, and returns the errors if they differ from the last time's.
+
+        An unreadable file admits nobody.
+        """
         levels: dict[bytes, Level] = {}
         faults = []
         for level, source in sorted(self._sources.items()):
@@ -96,9 +100,9 @@ class CallerTokens:
                     if levels.setdefault(_digest(token), level) is not level:
                         raise Error(f"{source.name} holds a token that a lesser level also has")
             except Error as fault:
-                faults.append(fault)
-        self._levels = levels
-        return faults
+                faults.append(str(fault))
+        before, self._faults, self._levels = self._faults, faults, levels
+        return [] if faults == before else faults
 
     def level_of(self, metadata: Iterable[tuple[str, str | bytes]]) -> Level | None:
         """Returns the level of the request's token, or None if it is missing or wrong."""

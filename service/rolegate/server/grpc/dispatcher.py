@@ -1,8 +1,9 @@
 """Wraps every RPC: checks the caller's token, times the call, and turns errors into statuses."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from time import monotonic, perf_counter
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
@@ -11,7 +12,7 @@ from google.protobuf.message_factory import GetMessageClass
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from rolegate.app.application import Application
+from rolegate.app import application as app
 from rolegate.app.context import CallContext
 from rolegate.app.messages import write_refusal
 from rolegate.common.api_version import API_VERSION, served_names, stated_version
@@ -22,44 +23,40 @@ from rolegate.server.tokens import CallerTokens, Level
 from rolegate.v1.policy_pb2 import Refusal
 
 Context = grpc.aio.ServicerContext[Any, Any]
+_MethodHandler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 Streamer = Callable[[Context], Awaitable[None]]
 
+# The lowest level of token that each service accepts.
+LEVELS = {
+    app.POLICY_SERVICE: Level.FRONTEND,
+    app.ACCOUNT_SERVICE: Level.ACCOUNT,
+    app.OAUTH_SERVICE: Level.ACCOUNT,
+    app.ADMIN_SERVICE: Level.ADMIN,
+}
 _SENDERS = {None: ""} | {level: level.name.lower() for level in Level}
 
 
+@dataclass
 class Dispatcher:
-    def __init__(
-        self,
-        application: Application,
-        tokens: CallerTokens,
-        policy_is_open: bool,
-        metrics: Metrics | None,
-        traced: bool,
-    ) -> None:
-        self._application = application
-        self._tokens = tokens
-        self._policy_is_open = policy_is_open
-        self._metrics = metrics
-        self._traced = traced
+    _application: app.Application
+    _tokens: CallerTokens
+    _policy_is_open: bool
+    _metrics: Metrics | None
+    _traced: bool
 
-    def serve(
-        self,
-        server: grpc.aio.Server,
-        service: ServiceDescriptor,
-        level: Level,
-        streamers: Mapping[str, Streamer],
-    ) -> None:
-        """Registers every method of the service, each behind a check for a token of `level`."""
-        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+    def handler(
+        self, service: ServiceDescriptor, streamers: Mapping[str, Streamer]
+    ) -> grpc.GenericRpcHandler:
+        """Returns a handler for every method of the service, each behind a check of the token."""
+        level = LEVELS[service]
+        handlers: dict[str, _MethodHandler] = {}
         for method in service.methods:
             if method.server_streaming:
                 handler = self._stream(method, streamers[method.name], level)
             else:
                 handler = self._unary(method, level)
             handlers |= dict.fromkeys(served_names(method.name), handler)
-        server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(service.full_name, handlers)]
-        )
+        return grpc.method_handlers_generic_handler(service.full_name, handlers)
 
     def admit(self, context: Context, needed: Level, otherwise: str = "") -> CallContext:
         """Raises unless the call has a token of the `needed` level. `otherwise` ends the message.
@@ -85,7 +82,7 @@ class Dispatcher:
     def timer(self, method: str) -> Callable[[float], None] | None:
         return self._metrics.timer(method) if self._metrics else None
 
-    def _unary(self, method: MethodDescriptor, level: Level) -> "grpc.RpcMethodHandler[Any, Any]":
+    def _unary(self, method: MethodDescriptor, level: Level) -> _MethodHandler:
         work, timed = self._application.handler(method), self.timer(method.name)
         parse = GetMessageClass(method.input_type).FromString
         if method.name == "CreateWorkspace":  # a product calls it when a customer signs up
@@ -117,9 +114,7 @@ class Dispatcher:
 
         return grpc.unary_unary_rpc_method_handler(handle, None, _encode)
 
-    def _stream(
-        self, method: MethodDescriptor, work: Streamer, level: Level
-    ) -> "grpc.RpcMethodHandler[Any, Any]":
+    def _stream(self, method: MethodDescriptor, work: Streamer, level: Level) -> _MethodHandler:
         async def handle(request: Any, context: Context) -> None:
             try:
                 self.admit(context, level)
@@ -149,9 +144,7 @@ class Dispatcher:
 class NewerFrontEnds(grpc.GenericRpcHandler):
     """Tells a front end that states a newer API version why its method does not exist."""
 
-    def service(
-        self, handler_call_details: grpc.HandlerCallDetails
-    ) -> "grpc.RpcMethodHandler[Any, Any] | None":
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> "_MethodHandler | None":
         if (stated := stated_version(handler_call_details.method)) <= API_VERSION:
             return None
 

@@ -8,36 +8,35 @@ from functools import cache
 from typing import NoReturn
 
 import structlog
+from structlog.typing import EventDict, Processor
 
+from rolegate.app.logs.common import SERVICE_LOG
 from rolegate.app.logs.line_writer import LineWriter
-from rolegate.app.logs.losses import OWN
 
 log = structlog.get_logger()
 
 
 @cache
 def standard_error() -> LineWriter:
-    return LineWriter(OWN, sys.__stderr__, log)
+    return LineWriter(SERVICE_LOG, sys.__stderr__, log)
 
 
 def configure_logs(level: str) -> None:
     writer = standard_error()
 
-    def add_pid(
-        _: object, __: str, event: structlog.typing.EventDict
-    ) -> structlog.typing.EventDict:
-        event["pid"] = os.getpid()
-        return event
+    def add_pid(_: object, __: str, event: EventDict) -> EventDict:
+        return {**event, "pid": os.getpid()}
 
     def write(_: object, __: str, rendered: object) -> NoReturn:
         writer.write(f"{rendered}\n".encode(errors="backslashreplace"))
         raise structlog.DropEvent
 
-    render: list[structlog.typing.Processor] = (
+    render: list[Processor] = (
         [structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)]
         if os.isatty(2)
         else [add_pid, structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     )
+    lowest = logging.getLevelNamesMapping()[level.upper()]
     # This bypasses the `logging` module, since building a Casbin enforcer reconfigures that.
     structlog.configure(
         processors=[
@@ -46,9 +45,7 @@ def configure_logs(level: str) -> None:
             *render,
             write,
         ],
-        wrapper_class=structlog.make_filtering_bound_logger(
-            logging.getLevelNamesMapping()[level.upper()]
-        ),
+        wrapper_class=structlog.make_filtering_bound_logger(lowest),
         logger_factory=structlog.ReturnLoggerFactory(),
     )
     # Redirect whatever else writes to standard error, since it would block if nobody reads that.

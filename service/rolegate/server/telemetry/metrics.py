@@ -1,13 +1,14 @@
 """Prometheus metrics. Every label comes from a short fixed list, never from a caller."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
+from rolegate.app.application import Application
 from rolegate.app.checks import Outcome
-from rolegate.app.logs.entries import is_unenforced
-from rolegate.app.monitor import Monitor
+from rolegate.app.logs.common import is_unenforced
 from rolegate.decision.partial import PolicyView
 from rolegate.model.decision import CREDENTIAL_CODES, RefusalCode
 from rolegate.model.errors import Error, Malformed
@@ -43,24 +44,18 @@ class Metrics:
         self._failures = prometheus.Counter(
             "rolegate_request_failures", "Requests that did not end in OK.", ["method", "status"]
         )
-        self.unlogged = prometheus.Counter(
+        self._unlogged = prometheus.Counter(
             "rolegate_decision_log_lost", "Decisions that could not be written to the log."
-        ).inc
+        )
         count_lost_log_lines()
-        self._policy_up = prometheus.Gauge(
-            "rolegate_policy_up", "1 if the policy can be read.", multiprocess_mode="livemin"
-        )
-        self._database_up = prometheus.Gauge(
-            "rolegate_database_up", "1 if the database answers.", multiprocess_mode="livemin"
-        )
-        self._policy_errors = prometheus.Gauge(
-            "rolegate_policy_errors", "Invalid lines or rows.", multiprocess_mode="livemax"
-        )
-        self._rules = prometheus.Gauge(
-            "rolegate_policy_rules", "Rules in force.", multiprocess_mode="livemax"
-        )
-        workers = prometheus.Gauge("rolegate_workers", "Live workers.", multiprocess_mode="livesum")
-        workers.set(1)
+        # A gauge's mode says how the values of several workers are combined.
+        lowest = partial(prometheus.Gauge, multiprocess_mode="livemin")
+        highest = partial(prometheus.Gauge, multiprocess_mode="livemax")
+        self._policy_up = lowest("rolegate_policy_up", "1 if the policy can be read.")
+        self._database_up = lowest("rolegate_database_up", "1 if the database answers.")
+        self._policy_errors = highest("rolegate_policy_errors", "Invalid lines or rows.")
+        self._rules = highest("rolegate_policy_rules", "Rules in force.")
+        prometheus.Gauge("rolegate_workers", "Live workers.", multiprocess_mode="livesum").set(1)
 
     def timer(self, method: str) -> Callable[[float], None]:
         return self._seconds.labels(method).observe
@@ -73,20 +68,19 @@ class Metrics:
         for outcome in outcomes:
             if isinstance(outcome, Malformed):
                 labels.append("malformed")
-                continue
-            if outcome.request.reported:  # a reported outcome, which can have any code
-                continue
-            labels.append(outcome.refusal.code if outcome.refusal else "allowed")
-            if outcome.request.audit_only and is_unenforced(outcome):
-                self._unenforced[labels[-1]]()
-        counts: Iterable[tuple[str, int]]
+            elif not outcome.request.reported:  # a front end can report any code
+                labels.append(outcome.refusal.code if outcome.refusal else "allowed")
+                if outcome.request.audit_only and is_unenforced(outcome):
+                    self._unenforced[labels[-1]]()
         counts = ((labels[0], 1),) if len(labels) == 1 else Counter(labels).items()
         for label, count in counts:
             self._decisions[label](count)
 
-    def follow(self, monitor: Monitor) -> None:
-        """Updates the gauges each time that the monitor has polled the store."""
-        counted = None
+    def follow(self, application: Application) -> None:
+        """Counts the decision log's losses, and updates the gauges after each poll of the store."""
+        if application.decision_log:
+            application.decision_log.count_losses(self._unlogged.inc)
+        monitor, counted = application.monitor, None
 
         async def update() -> None:
             nonlocal counted

@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -14,7 +13,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from rolegate.app.checks import Outcome
-from rolegate.app.logs.entries import is_unenforced
+from rolegate.app.logs.common import is_unenforced
 from rolegate.common.sockets import is_loopback
 from rolegate.decision.partial import PolicyView
 from rolegate.model.errors import Malformed
@@ -31,32 +30,10 @@ class Tracing:
         self._tracer = self._provider.get_tracer("rolegate")
         self._propagator = TraceContextTextMapPropagator()
 
-    def checked(
-        self,
-        parents: Iterable[str],
-        seconds: float,
-        policy: PolicyView,
-        outcomes: Iterable[Outcome],
+    def span(
+        self, method: str, parent: str, seconds: float, policy: PolicyView, outcome: Outcome | None
     ) -> None:
-        for parent, outcome in zip(parents, outcomes, strict=True):
-            if parent:
-                self._span("CheckInvoke", parent, seconds, policy, _attributes(policy, outcome))
-
-    def answered(self, method: str, parent: str, seconds: float, policy: PolicyView) -> None:
-        if parent:
-            self._span(method, parent, seconds, policy, {})
-
-    def close(self) -> None:
-        self._provider.force_flush(2000)
-
-    def _span(
-        self,
-        method: str,
-        parent: str,
-        seconds: float,
-        policy: PolicyView,
-        attributes: dict[str, str | bool],
-    ) -> None:
+        attributes = {} if outcome is None else _attributes(policy, outcome)
         self._tracer.start_span(
             f"rolegate.v1.PolicyService/{method}",
             self._propagator.extract({"traceparent": parent}),
@@ -64,6 +41,9 @@ class Tracing:
             {**attributes, "rolegate.revision": policy.revision},
             start_time=time.time_ns() - int(seconds * 1e9),
         ).end()
+
+    def close(self) -> None:
+        self._provider.force_flush(2000)
 
 
 def _skip_proxy_for_loopback() -> None:

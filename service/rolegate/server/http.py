@@ -1,24 +1,32 @@
-"""The ASGI application: routes, the caller's token, the body, and errors as statuses.
+"""The HTTP transport, which speaks AuthZEN. It needs the `http` extra.
 
-It uses no framework, because one would cost more than a decision does.
+uvicorn runs on the worker's own event loop, with no framework, because one would cost more than a
+decision does.
 """
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from math import ceil
 from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
+import uvicorn
 from jiter import from_json
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from rolegate.app.application import Application
-from rolegate.app.authzen import answers
-from rolegate.app.authzen.questions import Json
+from rolegate.app.authzen.messages import Json, encoded, error_body
+from rolegate.app.authzen.service import AuthzenService
 from rolegate.app.context import CallContext
-from rolegate.common.sockets import is_loopback
+from rolegate.common.sockets import is_loopback, renewing
 from rolegate.common.text import printable
 from rolegate.model import limits, names
-from rolegate.model.errors import Error, Forbidden, Malformed, NotFound, Outage, Unauthenticated
+from rolegate.model.errors import Forbidden, Malformed, NotFound, Outage, Unauthenticated
+from rolegate.server.listeners import Certificates, Listener
 from rolegate.server.settings import Settings
 from rolegate.server.telemetry.metrics import Metrics
 from rolegate.server.tokens import CallerTokens, Level
@@ -43,6 +51,9 @@ _STATUSES = {
     "UNAVAILABLE": 503,
 }
 _ALWAYS = ((b"content-type", b"application/json"), (b"cache-control", b"no-store"))
+_HEADER_BYTES = 64 * 1024
+_REQUEST_SECONDS = 10.0  # from a request's first byte to its last
+_IDLE_SECONDS = 75  # longer than a load balancer's usual 60, so that the balancer closes first
 
 
 class _Endpoint(NamedTuple):
@@ -71,7 +82,7 @@ class Routes:
         self._is_open = settings.policy_is_open
         self._scheme = "https" if settings.tls_cert or settings.proxy_ends_tls else "http"
         self._local_host = b"localhost"  # the last Host that was loopback, to skip parsing it
-        api = application.authzen
+        api = AuthzenService(application.checks)
         self._endpoints = {
             b"evaluation": _Endpoint("Evaluation", "access_evaluation", api.evaluation),
             b"evaluations": _Endpoint("Evaluations", "access_evaluations", api.evaluations),
@@ -79,17 +90,14 @@ class Routes:
             b"search/resource": _Endpoint("SearchResource", "search_resource", api.search_resource),
             b"search/action": _Endpoint("SearchAction", "search_action", api.search_action),
         }
-        self._timers = {
-            endpoint.method: metrics.timer(endpoint.method)
-            for endpoint in self._endpoints.values()
-            if metrics
-        }
+        methods = [endpoint.method for endpoint in self._endpoints.values()]
+        self._timers = {method: metrics.timer(method) for method in methods} if metrics else {}
 
     async def __call__(
         self, scope: Message, receive: Receive, send: Callable[[Message], Awaitable[None]]
     ) -> None:
         headers: Headers = dict(scope["headers"])
-        workspace, _, rest = scope["raw_path"].partition(_API)
+        prefix, _, rest = scope["raw_path"].partition(_API)
         endpoint = self._endpoints.get(rest)
         status, added = 200, [*_ALWAYS]
         try:
@@ -97,36 +105,31 @@ class Routes:
                 body = await self._get(scope, headers)
             else:
                 started = perf_counter()
-                body = await self._post(endpoint, workspace[1:], scope, headers, receive)
+                self._admit(headers)
+                if scope["method"] != "POST":
+                    raise _Rejected(405, "this endpoint takes POST", (b"allow", b"POST"))
+                workspace, request = _workspace(prefix[1:]), await _read_json(headers, receive)
+                parent = headers.get(b"traceparent", b"").decode("latin-1")
+                context = CallContext(monotonic() + DEADLINE, "", parent)
+                body = await endpoint.work(workspace, request, context)
                 if self._timers:
                     self._timers[endpoint.method](perf_counter() - started)
         except Exception as cause:
             error = self._application.for_caller(cause, endpoint.method if endpoint else "GET")
             if self._metrics and endpoint:
                 self._metrics.failed(endpoint.method, error.code)
-            status = _status(error, added)
-            body = answers.encoded(answers.error(status, str(error)))
+            status = _STATUSES.get(error.code, 500)
+            if isinstance(error, _Rejected):
+                status, added = error.status, [*added, *error.headers]
+            elif isinstance(error, Unauthenticated):
+                added.append((b"www-authenticate", b'Bearer realm="rolegate"'))
+            body = encoded(error_body(status, str(error)))
         body += b"\n"  # for a terminal
         added.append((b"content-length", b"%d" % len(body)))
         if b"x-request-id" in headers:
             added.append((b"x-request-id", headers[b"x-request-id"]))
         await send({"type": "http.response.start", "status": status, "headers": added})
         await send({"type": "http.response.body", "body": body})
-
-    async def _post(
-        self,
-        endpoint: _Endpoint,
-        segment: bytes,
-        scope: Message,
-        headers: Headers,
-        receive: Receive,
-    ) -> bytes:
-        self._admit(headers)
-        if scope["method"] != "POST":
-            raise _Rejected(405, "this endpoint takes POST", (b"allow", b"POST"))
-        workspace, body = _workspace(segment), await _read_json(headers, receive)
-        parent = headers.get(b"traceparent", b"").decode("latin-1")
-        return await endpoint.work(workspace, body, CallContext(monotonic() + DEADLINE, "", parent))
 
     def _admit(self, headers: Headers) -> None:
         if not self._is_open:
@@ -148,7 +151,10 @@ class Routes:
         if scope["method"] not in ("GET", "HEAD"):
             raise _Rejected(405, "this endpoint takes GET", (b"allow", b"GET, HEAD"))
         if path == b"/healthz":
-            return await self._health()
+            monitor = self._application.monitor
+            if not await monitor.poll(database=False) or monitor.outages["policy"]:
+                raise Outage("nothing can be decided now; see `rolegate status`")
+            return b'{"status":"serving"}'
         _host(headers)
         workspace = quote(_workspace(path.removeprefix(_DISCOVERY)), safe="@:+")
         base = f"{self._scheme}://{headers[b'host'].decode()}/{workspace}"
@@ -156,12 +162,7 @@ class Routes:
             f"{endpoint.field}_endpoint": base + (_API + rest).decode()
             for rest, endpoint in self._endpoints.items()
         }
-        return answers.encoded({"policy_decision_point": base, **endpoints})
-
-    async def _health(self) -> bytes:
-        if not await self._application.monitor.can_decide():
-            raise Outage("nothing can be decided now; see `rolegate status`")
-        return b'{"status":"serving"}'
+        return encoded({"policy_decision_point": base, **endpoints})
 
 
 def _workspace(segment: bytes) -> str:
@@ -207,11 +208,78 @@ def _parse(body: bytes) -> Json:
     return parsed
 
 
-def _status(error: Error, headers: list[tuple[bytes, bytes]]) -> int:
-    """Returns the error's HTTP status, and adds the headers that go with it."""
-    if isinstance(error, _Rejected):
-        headers += error.headers
-        return error.status
-    if isinstance(error, Unauthenticated):
-        headers.append((b"www-authenticate", b'Bearer realm="rolegate"'))
-    return _STATUSES.get(error.code, 500)
+class _LimitedProtocol(HttpToolsProtocol):
+    """Limits the size of headers, and the time that a request may take to arrive."""
+
+    _overhead = 0  # how many bytes have arrived since the last byte of a body
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self.expires = monotonic() + _IDLE_SECONDS
+        super().connection_made(transport)
+
+    def data_received(self, data: bytes) -> None:
+        while data and not self.transport.is_closing():
+            if not (room := _HEADER_BYTES - self._overhead):
+                self.send_400_response(f"the headers are over the limit of {_HEADER_BYTES:,} bytes")
+                return
+            part, data = data[:room], data[room:]
+            self._overhead += len(part)
+            super().data_received(part)
+
+    def on_message_begin(self) -> None:
+        self.expires = monotonic() + _REQUEST_SECONDS
+        super().on_message_begin()
+
+    def on_body(self, body: bytes) -> None:
+        self._overhead = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._overhead, self.expires = 0, monotonic() + _IDLE_SECONDS + _REQUEST_SECONDS
+        super().on_message_complete()
+
+
+class HttpServer:
+    def __init__(
+        self, routes: Routes, settings: Settings, certificates: Certificates | None
+    ) -> None:
+        config = uvicorn.Config(
+            routes,
+            http=_LimitedProtocol,
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            log_level="error",  # or anyone could fill the log by sending invalid requests
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_SECONDS,
+            limit_connection_max_age=ceil(settings.max_connection_age) or None,
+            callback_notify=self._drop_expired,
+            timeout_notify=0,
+        )
+        config.load()
+        config.ssl = renewing(lambda: certificates.context) if certificates else None
+        self._server = uvicorn.Server(config)
+        self._server.capture_signals = nullcontext  # type: ignore[assignment]  # the worker handles them
+        self._share_port = settings.workers > 1
+
+    def start(self, listener: Listener) -> Listener:
+        """Returns the listener with the port that it got."""
+        bound = listener.bind(shared=self._share_port)
+        bound.listen(self._server.config.backlog)
+        self._serving = asyncio.create_task(self._server.serve([bound]))
+        return replace(listener, port=bound.getsockname()[1])
+
+    async def stop(self, grace: float) -> None:
+        self._server.config.timeout_graceful_shutdown = ceil(grace)
+        self._server.should_exit = True
+        await self._serving
+
+    async def _drop_expired(self) -> None:
+        """Closes the connections that are past their time limit. uvicorn calls it every second."""
+        now = monotonic()
+        for connection in list(self._server.server_state.connections):
+            if isinstance(connection, _LimitedProtocol) and connection.expires < now:
+                connection.transport.abort()

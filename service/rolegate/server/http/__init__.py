@@ -1,1 +1,0 @@
-"""The HTTP transport, which speaks AuthZEN. It needs the `http` extra."""

@@ -1,1 +1,0 @@
-"""The serving process, and the supervisor that runs several of them."""

@@ -9,9 +9,9 @@ import psutil
 import psycopg
 import pytest
 
-from rolegate.app.waiting import MOST_WAITING
+from rolegate.app.context import MOST_WAITING
 from rolegate.client import Caller, Unavailable
-from rolegate.server.grpc.streams import MOST_STREAMS
+from rolegate.server.grpc.server import MOST_STREAMS
 from rolegate.v1 import policy_pb2 as pb
 from rolegate.v1.account_pb2 import RevokeUserRequest
 from rolegate.v1.policy_pb2_grpc import PolicyServiceStub

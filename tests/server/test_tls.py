@@ -6,7 +6,7 @@ from tempfile import mkdtemp
 import pytest
 
 from rolegate.client import Caller, Tls
-from rolegate.server.certificates import Certificates
+from rolegate.server.listeners import Certificates
 from tests.cli.in_process import run
 from tests.support.certificates import self_signed
 from tests.support.processes import ADMIN_TOKEN, eventually, rolegate

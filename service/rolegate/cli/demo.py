@@ -26,7 +26,7 @@ def demo(
     folder "demo" under --state. Delete that folder to start again.
     """
     require_sdk("jinja2")
-    from rolegate.server.workers.worker import run_then_exit
+    from rolegate.server.worker import run_then_exit
 
     with listening(listen, "the demo has no passwords") as (bound, url):
         # The demo has no passwords, so it must not share a real service's database.
@@ -36,12 +36,12 @@ def demo(
 
 async def _serve(bound: socket.socket, url: str, home: Path) -> None:
     """Runs the service and the site in one process, so that neither outlives the other."""
-    from rolegate.app.logs.settings import DATABASE, log_settings
+    from rolegate.app.logs.common import DATABASE, log_settings
     from rolegate.demo.site import site
     from rolegate.server.settings import Settings
     from rolegate.server.telemetry.logs import configure_logs
     from rolegate.server.tokens import Level, TokenSource, generate_admin_token
-    from rolegate.server.workers.worker import Ready, work
+    from rolegate.server.worker import Ready, work
     from rolegate.store.files.folder import read_folder
     from rolegate.store.shipped import SHIPPED
     from rolegate.store.sql.planning import plan_apply

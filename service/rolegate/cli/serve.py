@@ -111,7 +111,7 @@ def serve(
     """
     if rules == "files" and policies is None:
         raise no_policy("--rules database")
-    from rolegate.app.logs.settings import log_settings
+    from rolegate.app.logs.common import log_settings
     from rolegate.server import main
     from rolegate.server.listeners import Listener
     from rolegate.server.settings import Settings

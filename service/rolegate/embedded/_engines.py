@@ -24,7 +24,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from rolegate.app.application import ACCOUNT_SERVICE, ADMIN_SERVICE, OAUTH_SERVICE, POLICY_SERVICE
 from rolegate.app.context import CallContext
-from rolegate.app.logs.settings import DATABASE, log_settings
+from rolegate.app.logs.common import DATABASE, log_settings
 from rolegate.client import Decision, InvalidRequest, Unavailable
 from rolegate.client.channel import DEFAULT_TIMEOUT
 from rolegate.client.methods import AsyncMethods, BlockingMethods

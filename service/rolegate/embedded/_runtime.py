@@ -17,7 +17,7 @@ import grpc
 import structlog
 
 from rolegate.app.application import Application
-from rolegate.app.logs.settings import LogSettings
+from rolegate.app.logs.common import LogSettings
 from rolegate.app.messages import write_refusal
 from rolegate.client.errors import AdminRefused, RolegateError, Unavailable, error_of
 from rolegate.model.decision import Refused

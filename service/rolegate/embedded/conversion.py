@@ -5,7 +5,7 @@ from itertools import starmap
 from rolegate import client
 from rolegate.app import messages
 from rolegate.app.checks import Outcome
-from rolegate.app.requests import call_id_of, caller_of, request_of
+from rolegate.app.messages import call_id_of, caller_of, request_of
 from rolegate.client.requests import Check
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.catalog import KINDS

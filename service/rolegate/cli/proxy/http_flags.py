@@ -15,8 +15,7 @@ from rolegate.cli.shared.options import flag
 from rolegate.cli.shared.output import errors
 from rolegate.model.errors import Error
 from rolegate.model.names import quoted
-from rolegate.server.certificates import Certificates
-from rolegate.server.listeners import Listener
+from rolegate.server.listeners import Certificates, Listener
 
 if TYPE_CHECKING:
     from rolegate.mcp.proxy.auth import Issuer, ScopeMode

@@ -21,7 +21,7 @@ from rolegate.model.errors import Error
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.model.objects import ADDRESS
 from rolegate.model.spelling import require_known
-from rolegate.store.credentials import in_workspace
+from rolegate.store.credentials import listing
 from rolegate.store.shipped import enforcers
 from rolegate.store.sql import as_of
 from rolegate.store.sql.sqlite_files import paths_of
@@ -99,7 +99,7 @@ def _present(source: Source, question: Question, workspace: str) -> Answer:
     credentials = []
     if url := source.rules_database():
         with opened(url) as connection:
-            credentials = in_workspace.issued(connection, workspace)
+            credentials = listing.issued(connection, workspace)
     holders = analysis.who_can(policy, tool, workspace, target, credentials)
     return Answer.about(tool, target, holders)
 

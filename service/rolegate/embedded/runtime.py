@@ -19,9 +19,8 @@ import structlog
 
 from rolegate.app.application import Application
 from rolegate.app.checks import Outcome
-from rolegate.app.logs.settings import LogSettings
-from rolegate.app.messages import write_refusal
-from rolegate.app.requests import call_id_of, caller_of, request_of
+from rolegate.app.logs.common import LogSettings
+from rolegate.app.messages import call_id_of, caller_of, request_of, write_refusal
 from rolegate.client import Decision
 from rolegate.client.errors import AdminRefused, RolegateError, Unavailable, error_of
 from rolegate.client.requests import Check

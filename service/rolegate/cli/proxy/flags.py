@@ -15,8 +15,7 @@ from rolegate.cli.shared.output import errors
 from rolegate.cli.shared.upstreams import bearer, check_url
 from rolegate.model import names
 from rolegate.model.errors import Error
-from rolegate.server.certificates import Certificates
-from rolegate.server.listeners import Listener
+from rolegate.server.listeners import Certificates, Listener
 
 if TYPE_CHECKING:
     from rolegate.embedded import AsyncEngine

@@ -15,8 +15,8 @@ from rolegate.client import AsyncClient, Caller, Client, Tls, Unavailable
 from rolegate.client.channel import is_local
 from rolegate.mcp.proxy.auth import BearerVerifier, Issuer
 from tests.cli.in_process import run
+from tests.mcp.proxy.test_proxy_http import AUDIENCE, ISSUER, SIGNING_KEY, signed
 from tests.mcp.support import listening
-from tests.mcp.test_proxy_http import AUDIENCE, ISSUER, SIGNING_KEY, signed
 from tests.support.certificates import self_signed
 from tests.support.recording_proxy import RecordingProxy
 from tests.support.rpc import fails, verdict

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import jwt
 
-from tests.mcp.test_proxy_http import SIGNING_KEY, signed
+from tests.mcp.proxy.test_proxy_http import SIGNING_KEY, signed
 
 
 class _Handler(BaseHTTPRequestHandler):

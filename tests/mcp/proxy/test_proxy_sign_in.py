@@ -17,6 +17,7 @@ from rolegate.mcp.proxy.auth import BearerVerifier, Issuer, ScopeNames
 from tests.cli.in_process import run
 from tests.mcp.issuer import identity_provider
 from tests.mcp.proxies import Backend, http_proxy
+from tests.mcp.proxy.test_proxy_http import AUDIENCE, ISSUER, signed
 from tests.mcp.support import (
     NEW,
     OLD,
@@ -31,7 +32,6 @@ from tests.mcp.support import (
     tool_names,
     until,
 )
-from tests.mcp.test_proxy_http import AUDIENCE, ISSUER, signed
 from tests.support.rpc import SUPPORT
 
 pytestmark = pytest.mark.anyio

@@ -13,6 +13,7 @@ from starlette.routing import Route
 from tests.cli.in_process import run
 from tests.mcp.issuer import identity_provider
 from tests.mcp.proxies import Backend, http_proxy
+from tests.mcp.proxy.test_proxy_http import AUDIENCE, ISSUER
 from tests.mcp.support import (
     OLD,
     api_key,
@@ -24,7 +25,6 @@ from tests.mcp.support import (
     stopped,
     until,
 )
-from tests.mcp.test_proxy_http import AUDIENCE, ISSUER
 from tests.support.browser import launched
 from tests.support.processes import eventually
 

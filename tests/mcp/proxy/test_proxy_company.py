@@ -11,6 +11,7 @@ from tests.cli.in_process import run
 from tests.mcp.firm import DRAFT, NO_FIELDS, Firm, Person, token
 from tests.mcp.issuer import identity_provider
 from tests.mcp.proxies import Backend, http_proxy, proxied
+from tests.mcp.proxy.test_proxy_http import AUDIENCE, ISSUER, signed
 from tests.mcp.support import (
     NEW,
     OLD,
@@ -23,7 +24,6 @@ from tests.mcp.support import (
     text,
     tool_names,
 )
-from tests.mcp.test_proxy_http import AUDIENCE, ISSUER, signed
 from tests.support import company
 from tests.support.policies import edit
 

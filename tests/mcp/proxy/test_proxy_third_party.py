@@ -4,8 +4,8 @@ import pytest
 from mcp import types
 
 from tests.cli.in_process import run
+from tests.mcp.proxy.test_proxy_relaying import person
 from tests.mcp.support import OLD, both_revisions, connect, node_module, python, refusal, text
-from tests.mcp.test_proxy_relaying import person
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:.* as of 2026")]
 

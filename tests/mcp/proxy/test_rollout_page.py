@@ -10,8 +10,8 @@ import pytest
 from tests.mcp.issuer import identity_provider
 from tests.mcp.manual import block, blocks, write_files
 from tests.mcp.proxies import http_proxy
+from tests.mcp.proxy.test_proxy_http import signed
 from tests.mcp.support import NEW, connect, node_module
-from tests.mcp.test_proxy_http import signed
 from tests.mcp.third_party.support import outcome
 from tests.support.processes import rolegate
 

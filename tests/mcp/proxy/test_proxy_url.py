@@ -17,8 +17,8 @@ from starlette.routing import Route
 from rolegate.mcp.proxy.upstream.settings import MEBIBYTE
 from tests.cli.in_process import run
 from tests.mcp.proxies import proxied
+from tests.mcp.proxy.test_proxy_relaying import INVOICES, UPDATED, hears, log
 from tests.mcp.support import NEW, OLD, error_of, listening, text, until
-from tests.mcp.test_proxy_relaying import INVOICES, UPDATED, hears, log
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:.* as of 2026")]
 

@@ -56,7 +56,7 @@ def test_a_bound_kind_that_nobody_is_granted_is_a_warning(folder):
     edit(folder / "objects.csv", "p, group:ops, acme, repo, acme/*, read\n", "")
     [problem] = read_folder(folder).problems
     assert (problem.warning, problem.text) == (True, 'repo = "name"')
-    assert 'nobody can give one to "log"' in problem.message
+    assert 'no call can pass one to "log"' in problem.message
 
 
 def test_a_line_that_cannot_be_read_brings_no_warning_about_what_it_would_give(folder):

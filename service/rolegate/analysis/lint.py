@@ -231,7 +231,7 @@ def no_objects(rules: Iterable[Rule], catalog: Catalog, catalog_text: str) -> li
     for kind in sorted(catalog.objects.keys() - granted):
         entries = (entry for _, entry in entries_of(catalog) if not entry.disabled)
         if bound := [quoted(e.name) for e in entries if any(b.kind == kind for b in e.objects)]:
-            message = f"no {kind} is granted, so nobody can give one to {some_of(bound, 3)}"
+            message = f"no {kind} is granted, so no call can pass one to {some_of(bound, 3)}"
             fix = f"add to {FILES['objects']}: p, USER, WORKSPACE, {kind}, PATTERN, read or write"
             file.report(("objects", kind), message, fix)
     return [replace(problem, warning=True) for problem in file.problems]

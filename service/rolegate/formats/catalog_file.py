@@ -289,7 +289,7 @@ def _check_uri(uri: str) -> None:
     if unread or crowded or len(set(variables)) < len(variables):
         raise Malformed(
             f"{quoted(uri)} is not a simple template: "
-            "each {variable} stands once, and no two in one path segment"
+            "use each {variable} only once, and at most one in each path segment"
         )
     if "{" in uri.partition("{+")[2]:
         raise Malformed(f"{quoted(uri)} has a variable after its {{+path}}, which must be the last")

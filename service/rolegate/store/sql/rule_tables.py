@@ -38,7 +38,7 @@ TABLES: dict[Model, str] = {model: table.name for model, table in RULES.items()}
 NO_POLICY = "the database holds no policy yet; load one with `rolegate apply`"
 
 # Above this many rules we insert in bulk, since the adapter takes a statement for each row.
-_BULK = 200
+_BULK = 20
 
 _Where = sa.ColumnElement[bool]
 

@@ -34,7 +34,7 @@ class UpstreamFlags:
     command: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[-- COMMAND…]", help="The command that starts the MCP server on stdio."
+            metavar="COMMAND", help="After --, the command that starts the MCP server on stdio."
         ),
     ] = None
     url: Annotated[

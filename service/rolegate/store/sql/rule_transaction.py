@@ -1,6 +1,6 @@
 """The SQL behind `changes.base.Transaction`, whose docstrings say what each method promises."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import TypeVar
 
@@ -156,14 +156,12 @@ class RuleTransaction:
         return self._noted(rules), [row.problem for row in invalid]
 
     def policy_for(self, selection: Selection) -> PartialPolicy:
-        return self._compiled(rule_tables.rules_about(self._connection, selection), selection)
+        return rule_tables.read_policy(self._connection, selection)
 
     def roles_everywhere(self, *, with_members: bool) -> PartialPolicy:
         where = [] if with_members else [RULE_USER == ROLE_LINES]
-        return self._compiled(self._read("roles", *where), Selection())
-
-    def _compiled(self, rules: Iterable[Rule], selection: Selection) -> PartialPolicy:
-        return PartialPolicy(compile_policy(self.catalog, rules, enforcers()), selection)
+        policy = compile_policy(self.catalog, self._read("roles", *where), enforcers())
+        return PartialPolicy(policy, Selection())
 
     def _read(self, model: Model, *where: _Where) -> set[Rule]:
         return self._noted(rule_tables.read_rules(self._connection, *where, models=[model]))

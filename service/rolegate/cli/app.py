@@ -57,6 +57,7 @@ COMMANDS = {
     "decisions": Command("logs", "Show the calls that were allowed or refused, newest first."),
     "disable": Command("service", "Switch a tool off for everyone, in every workspace."),
     "enable": Command("service", "Switch a disabled tool on again."),
+    "gateway": Command("gateway", "Put many MCP servers behind one URL, with sign-in."),
     "proxy": Command(
         "proxy", "Guard an MCP server without changing its code.", runs_a_program=True
     ),

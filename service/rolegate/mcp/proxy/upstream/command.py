@@ -60,7 +60,11 @@ class CommandTransport:
         env = {**_harmless_variables(), **self._source.env}
         try:
             self._process = await anyio.open_process(
-                self._source.command, env=env, stderr=None, start_new_session=True
+                self._source.command,
+                env=env,
+                cwd=self._source.folder,
+                stderr=None,
+                start_new_session=True,
             )
         except OSError as error:
             raise UpstreamError("cannot be started", str(error), sent=False) from None

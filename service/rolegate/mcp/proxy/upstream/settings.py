@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib.metadata import version
 
+import httpx2
+
 from rolegate.mcp._failures import logger
 
 MEBIBYTE = 1024 * 1024
@@ -24,6 +26,8 @@ class UpstreamSettings:
     discover: bool = True  # whether it may be sent `server/discover`
     largest_message: int = 32 * MEBIBYTE
     env: Mapping[str, str] = field(default_factory=dict, repr=False)  # extra variables
+    folder: str | None = None  # where the command starts; by default, where rolegate did
+    auth: httpx2.Auth | None = field(default=None, repr=False)  # for one person's upstream
 
 
 class UpstreamError(Exception):

@@ -60,6 +60,7 @@ class HttpTransport:
         self._http = httpx2.AsyncClient(
             headers={"User-Agent": settings.USER_AGENT},
             timeout=httpx2.Timeout(30, read=None),  # the caller decides how long to wait
+            auth=self._source.auth,
             limits=limits,
             # A transport of our own skips the environment's proxy, but not its SSL_CERT_FILE.
             transport=httpx2.AsyncHTTPTransport(limits=limits) if local else None,

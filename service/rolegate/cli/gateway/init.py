@@ -1,0 +1,5 @@
+"""`rolegate gateway init`."""
+
+
+def init() -> None:
+    raise NotImplementedError

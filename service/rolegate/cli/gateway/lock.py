@@ -1,0 +1,5 @@
+"""`rolegate gateway lock`."""
+
+
+def lock() -> None:
+    raise NotImplementedError

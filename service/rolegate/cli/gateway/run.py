@@ -1,0 +1,5 @@
+"""`rolegate gateway run`."""
+
+
+def run() -> None:
+    raise NotImplementedError

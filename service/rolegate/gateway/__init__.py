@@ -1,0 +1,1 @@
+"""The code behind `rolegate gateway`. Only that command is public."""

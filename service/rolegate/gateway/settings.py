@@ -1,0 +1,88 @@
+"""The contents of `gateway.toml`, with its secrets read and its paths made absolute."""
+
+import tomllib
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr
+
+from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamSettings
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class SignIn(_Table):
+    issuer: str
+    client_id: str
+    client_secret: SecretStr | None = None
+    user_claim: str = "sub"
+    groups_claim: str | None = None
+    scopes: list[str] | None = None  # to request; by default, the usual ones that it supports
+    audience: list[str] = []  # the file may give one string
+    jwt_scopes: Literal["narrow", "ignore"] = "narrow"
+
+
+class Server(_Table):
+    command: list[str] = []
+    env: dict[str, SecretStr] = {}  # the file may give plain text, or a secret
+    url: str = ""
+    headers: dict[str, SecretStr] = {}
+    auth: Literal["identity", "oauth"] | None = None
+    client_id: str | None = None  # with "oauth", for a server that registers no clients itself
+    client_secret: SecretStr | None = None
+    scopes: list[str] | None = None
+    shared: bool = False
+    max_upstreams: int = 100
+    idle_seconds: float = 600
+    max_message_mib: int = 32
+    discover: bool = True
+    unsafe_unlocked: bool = False
+    unsafe_any_folder: bool = False
+    unsafe_plaintext: bool = False
+
+    def source(self, folder: Path) -> UpstreamSettings:
+        """Returns how to reach this server. A command starts in `folder`."""
+        return UpstreamSettings(
+            command=self.command,
+            url=self.url,
+            headers={name: value.get_secret_value() for name, value in self.headers.items()},
+            discover=self.discover,
+            largest_message=self.max_message_mib * MEBIBYTE,
+            env={name: value.get_secret_value() for name, value in self.env.items()},
+            folder=str(folder),
+        )
+
+
+class Settings(_Table):
+    file: Path  # the file itself; the lock is beside it
+    secret_files: list[Path] = []  # those that its secrets were read from
+    url: str = ""  # as clients know it, with no last slash; empty means http:// and `listen`
+    listen: str = "127.0.0.1:8000"
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    unsafe_plaintext: bool = False  # beyond loopback, behind a balancer that ends TLS
+    allow_origins: list[str] = []
+    workspace: str = ""
+    policies: Path | None = None
+    rules: Literal["files", "database"] = "files"
+    database: str | None = Field(default=None, repr=False)  # None only with `server`
+    decision_log: str | None = "database"  # or an absolute path; the file may say false
+    server: str | None = None
+    server_token: SecretStr | None = None  # the service's account token
+    server_tls: bool = False
+    server_ca: Path | None = None
+    secret_key: SecretStr | None = None  # by default, gateway.key beside the file
+    metrics_token: SecretStr | None = None
+    sign_in: SignIn | None = None
+    servers: dict[str, Server] = {}
+
+    @property
+    def lock_file(self) -> Path:
+        return self.file.with_suffix(".lock")
+
+
+def read_settings(file: Path) -> Settings:
+    """Raises Error, with the place and a fix for each mistake."""
+    return Settings(file=file.absolute(), **tomllib.loads(file.read_text()))

@@ -1,11 +1,22 @@
-"""Compares what a server lists with the definitions that its operator has accepted."""
+"""Compares what a server lists with the definitions that its operator has accepted.
 
+Every field counts, `_meta` too, since clients take text and pages to show from it. Only the order
+of an object's keys does not.
+"""
+
+import json
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Literal
 
 from rolegate.mcp.guard.protocol import Json
 
 Locked = Literal["tools", "prompts"]
+# A section and a name. A server's instructions have no name.
+Key = tuple[Locked | Literal["instructions"], str]
+INSTRUCTIONS: Key = ("instructions", "")
+
+_MOST_PINS = 10_000
 
 
 @dataclass
@@ -13,18 +24,43 @@ class ServerLock:
     """One server's part of the lock."""
 
     covered: bool = False  # if not, it accepts each definition as it first sees it, and no other
-    _accepted: dict[Locked, dict[str, list[Json]]] = field(default_factory=dict)
+    # A definition may vary with the protocol revision or the client, so each has a list of
+    # variants. They are JSON text, since Python's own values would take true for 1.
+    variants: dict[Key, list[str]] = field(default_factory=dict, repr=False)
+    _pins: dict[bytes, bytes] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def accepts(self, section: Locked, entry: Json) -> bool:
         """Returns whether a listed tool or prompt is as it was accepted."""
-        known = self._accepted.setdefault(section, {})
-        if not self.covered:
-            known.setdefault(entry["name"], [entry])
-        return entry in known.get(entry["name"], ())
+        return self._accepts((section, entry["name"]), entry)
 
     def accepts_instructions(self, text: str) -> bool:
-        return True
+        return not text or self._accepts(INSTRUCTIONS, text)
 
     def entries(self, section: Locked) -> list[Json]:
-        """Returns the accepted definitions, to list for a person who has no account yet."""
-        return [versions[0] for versions in self._accepted.get(section, {}).values()]
+        """Returns the accepted definitions, to list for a person who has no account yet.
+
+        What was only pinned is left out, since it was read with someone else's account.
+        """
+        return [json.loads(texts[0]) for key, texts in self.variants.items() if key[0] == section]
+
+    def add(self, key: Key, definition: Json | str) -> None:
+        known = self.variants.setdefault(key, [])
+        if (text := _canonical(definition)) not in known:
+            known.append(text)
+
+    def differences(self, other: "ServerLock") -> list[Key]:
+        """Returns the definitions that only one of the two has, or that have other variants."""
+        keys = sorted(self.variants.keys() | other.variants.keys())
+        return [k for k in keys if {*self.variants.get(k, ())} != {*other.variants.get(k, ())}]
+
+    def _accepts(self, key: Key, definition: Json | str) -> bool:
+        if self.covered:
+            return _canonical(definition) in self.variants.get(key, ())
+        name, digest = (sha256(_canonical(each).encode()).digest() for each in (key, definition))
+        if len(self._pins) < _MOST_PINS:  # dropping a pin to make room would let a change through
+            self._pins.setdefault(name, digest)
+        return self._pins.get(name) == digest
+
+
+def _canonical(value: object) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))

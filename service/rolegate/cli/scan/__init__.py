@@ -89,7 +89,7 @@ def scan(
         raise Error("--into needs --name, and does not go with --against")
     written = _read(against) if against else ""
     catalog = read_catalog(written) if against else None
-    offering = upstreams.run(read_inventory(source), name)
+    offering = upstreams.run(read_inventory(source, for_lock=False), name)
     listed = entries(offering, name)
     if catalog is not None:
         found = drift(listed, catalog, written, name, offering.partial)

@@ -14,6 +14,7 @@ from pydantic_core import to_json
 
 from rolegate.mcp.guard.lists import LISTS, SCANNING, WITHHELD, Section
 from rolegate.mcp.guard.protocol import Json
+from rolegate.mcp.proxy.lock import INSTRUCTIONS, ServerLock
 from rolegate.mcp.proxy.upstream.connection import Request
 from rolegate.mcp.proxy.upstream.messages import too_large
 from rolegate.mcp.proxy.upstream.reconnect import HandshakeOptions, Upstream
@@ -80,36 +81,51 @@ class Inventory:
     # By the key of each list's result, such as "tools", and then by name.
     entries: defaultdict[str, dict[str, Json]] = field(default_factory=lambda: defaultdict(dict))
     partial: set[Section] = field(default_factory=set)  # the server has more than it listed
+    # Its instructions, and each variant of its tools and prompts.
+    definitions: ServerLock = field(default_factory=lambda: ServerLock(covered=True))
 
 
-async def read_inventory(source: UpstreamSettings) -> Inventory:
+async def read_inventory(source: UpstreamSettings, *, for_lock: bool = True) -> Inventory:
     """Reads the server's lists, and calls none of its tools.
 
     A server that speaks both protocol revisions is asked in both, because an aggregator may
     silently leave out those of its own servers that speak the other revision.
+
+    With `for_lock`, it is asked again as a client with no capabilities, which may be given other
+    definitions.
     """
-    source = replace(source, env={**source.env, SCANNING: "1"})
+    scanning = replace(source, env={**source.env, SCANNING: "1"})
     inventory = Inventory()
-    modern, tools = await _add(inventory, source, modern=True)
-    if modern and (older := (await _add(inventory, source, modern=False))[1]) != tools:
+    modern, tools = await _add(inventory, scanning, modern=True)
+    if modern and (older := (await _add(inventory, scanning, modern=False))[1]) != tools:
         warn_once(
             f"the server lists {len(tools)} tools on protocol revision 2026-07-28 and {len(older)} "
             "on older ones, and scan has read both; --no-discover makes the proxy use an older one"
         )
+    if for_lock:
+        plain = Inventory(definitions=inventory.definitions)
+        for revision in (True, False) if modern else (False,):
+            await _add(plain, source, modern=revision, capabilities={})
     return inventory
 
 
 async def _add(
-    inventory: Inventory, source: UpstreamSettings, *, modern: bool
+    inventory: Inventory,
+    source: UpstreamSettings,
+    *,
+    modern: bool,
+    capabilities: Json = _ANY_CLIENT,
 ) -> tuple[bool, set[str]]:
     """Adds one revision's lists. Returns whether it was the modern one, and the tools' names."""
     tools: set[str] = set()
-    options = HandshakeOptions(modern, _ANY_CLIENT)
+    options = HandshakeOptions(modern, capabilities)
     async with aclosing(Upstream(source, options, private=False)) as upstream:
         connection = await upstream.connection()
         inventory.name = connection.server_info().name
+        if isinstance(text := connection.handshake.get("instructions"), str) and text:
+            inventory.definitions.add(INSTRUCTIONS, text)
         for method, (section, key, name) in LISTS.items():
-            async for listed in pages(upstream, Request(method, capabilities=_ANY_CLIENT)):
+            async for listed in pages(upstream, Request(method, capabilities=capabilities)):
                 if (withheld := listed.get("_meta", {}).get(WITHHELD)) is not None:
                     inventory.partial.add(section)
                     more = repaired(method, LATEST_PROTOCOL_VERSION, {key: withheld})
@@ -117,4 +133,7 @@ async def _add(
                 found = {entry[name]: entry for entry in listed[key]}
                 inventory.entries[key] |= found
                 tools.update(found if key == "tools" else ())
+                if section != "resources":
+                    for entry in listed[key]:
+                        inventory.definitions.add((section, entry[name]), entry)
     return connection.modern, tools

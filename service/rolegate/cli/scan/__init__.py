@@ -7,16 +7,20 @@ from typing import Annotated
 import typer
 
 from rolegate.cli.shared import options, upstreams
+from rolegate.cli.shared.gateway_scan import ScanFlags
 from rolegate.cli.shared.options import flag, with_flag_groups
 from rolegate.cli.shared.output import print_json
-from rolegate.formats.catalog_file import CATALOG, read_catalog
+from rolegate.formats.catalog_file import CATALOG
 from rolegate.model import names
 from rolegate.model.errors import Error
 from rolegate.store.files.writer import write_folder
 
 Against = Annotated[
     Path | None,
-    flag("--against PATH", "Report how this catalog or policy folder differs from the server."),
+    flag(
+        "--against PATH",
+        "Report how this catalog, policy folder or gateway.toml differs from the server.",
+    ),
 ]
 Into = Annotated[
     Path | None, flag("--into DIR", "With --name: add the draft to this policy folder's catalog.")
@@ -41,6 +45,7 @@ TrustHints = Annotated[
 @with_flag_groups
 def scan(
     upstream: upstreams.UpstreamFlags,
+    gateway: ScanFlags,
     into: Into = None,
     against: Against = None,
     prefix: Prefix = None,
@@ -73,28 +78,33 @@ def scan(
     writes            The tool says that it writes, but it is public or
                       needs only read_only permissions.
     partial           The server gave only part of a list.
+    lock_differs      A definition is not as a gateway's lock has it.
+    unlocked          The gateway's lock does not cover the server.
+    not_scanned       One of the gateway's servers could not be read.
+
+    --against gateway.toml needs no COMMAND, and compares each of the gateway's servers with its
+    catalog and its lock. Given a gateway's policy folder and --name, it reads the lock too.
 
     If rolegate already guards the server, let scan start it, and it lists everything. At a URL, it
     lists only what the token may use.
     """
-    source, name = upstream.settings(plaintext=unsafe_plaintext), upstream.name
-    from rolegate.cli.scan.catalog_draft import Drafter, merge, print_merged
-    from rolegate.cli.scan.catalog_drift import SEE_ALL, drift, print_drift
+    upstreams.require_sdk()
+    from rolegate.cli.scan.against import compare
+    from rolegate.cli.scan.catalog_draft import Drafter, catalog_text, merge, print_merged
+    from rolegate.cli.scan.catalog_drift import SEE_ALL
     from rolegate.cli.scan.listing import entries
     from rolegate.mcp.proxy.upstream.inventory import read_inventory
 
     if prefix is not None:
         names.name(f"{names.name(prefix, '--prefix')}:write", "permission")
-    if into and (against or not name):
+    if into and (against or not upstream.name):
         raise Error("--into needs --name, and does not go with --against")
-    written = _read(against) if against else ""
-    catalog = read_catalog(written) if against else None
+    if against:
+        differs = compare(against, upstream, gateway, plaintext=unsafe_plaintext, json=json)
+        raise typer.Exit(1 if differs else 0)
+    source, name = upstream.settings(plaintext=unsafe_plaintext), upstream.name
     offering = upstreams.run(read_inventory(source, for_lock=False), name)
     listed = entries(offering, name)
-    if catalog is not None:
-        found = drift(listed, catalog, written, name, offering.partial)
-        print_drift(found, json)
-        raise typer.Exit(1 if found else 0)
     if offering.partial:
         raise Error(f"the server listed only some of its {min(offering.partial)}; {SEE_ALL}")
     if not listed:
@@ -103,7 +113,7 @@ def scan(
     prefix = prefix or "mcp"
 
     if into:
-        before = _read(into) if (into / CATALOG).exists() else None
+        before = catalog_text(into) if (into / CATALOG).exists() else None
         merged = merge(before, listed, prefix, trust_hints=unsafe_trust_hints)
         if merged.text != before:
             write_folder(into, {CATALOG: merged.text}, overwrite=True, otherwise="")
@@ -114,12 +124,3 @@ def scan(
         print_json({"catalog": text, "entries": [entry.report() for entry in listed]})
     else:
         print(text, end="")
-
-
-def _read(path: Path) -> str:
-    """Returns the catalog's text, with its line endings unchanged."""
-    file = path / CATALOG if path.is_dir() else path
-    try:
-        return file.read_bytes().decode("utf-8-sig")
-    except UnicodeError:
-        raise Error(f"{file} is not UTF-8") from None

@@ -104,6 +104,15 @@ def _notes(entry: ListedEntry) -> Iterator[str]:
         yield comment("It calls itself read-only.")
 
 
+def catalog_text(path: Path) -> str:
+    """Returns the catalog's text, with its line endings unchanged."""
+    file = path / CATALOG if path.is_dir() else path
+    try:
+        return file.read_bytes().decode("utf-8-sig")
+    except UnicodeError:
+        raise Error(f"{file} is not UTF-8") from None
+
+
 @dataclass(frozen=True)
 class Merged:
     text: str

@@ -14,7 +14,7 @@ from rolegate.formats.toml_file import TomlFile, string
 from rolegate.mcp.guard.lists import OWN_TOOLS, Section
 from rolegate.mcp.guard.shapes import Shape
 from rolegate.mcp.proxy.naming import prefix_of
-from rolegate.model.catalog import KINDS, Catalog, Entry, Kind
+from rolegate.model.catalog import KINDS, Catalog, Entry
 from rolegate.model.names import quoted
 from rolegate.model.objects import ADDRESS
 
@@ -25,7 +25,7 @@ _REVIEWED = re.compile(rf"#[ \t]*+{NOT_BOUND}((?:[ ,]*+{_STRING})++)")
 
 class Difference(NamedTuple):
     code: str
-    kind: Kind
+    kind: str  # as in the catalog, or "instructions" or "server"
     name: str
     message: str
 
@@ -102,10 +102,10 @@ def _reviewed(entry: ListedEntry, file: TomlFile) -> set[str]:
     return set(re.findall(_STRING, " ".join(_REVIEWED.findall("\n".join(lines)))))
 
 
-def print_drift(found: list[Difference], json: bool) -> None:
+def print_drift(found: list[Difference], json: bool, otherwise: str) -> None:
     if json:
         print_json({"drift": [difference._asdict() for difference in found]})
     elif found:
         print_table(("DRIFT", "KIND", "NAME", "MEANING"), found)
     else:
-        out.print("The catalog matches the server.")
+        out.print(otherwise)

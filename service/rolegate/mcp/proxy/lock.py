@@ -48,10 +48,14 @@ class ServerLock:
         if (text := _canonical(definition)) not in known:
             known.append(text)
 
-    def differences(self, other: "ServerLock") -> list[Key]:
-        """Returns the definitions that only one of the two has, or that have other variants."""
-        keys = sorted(self.variants.keys() | other.variants.keys())
-        return [k for k in keys if {*self.variants.get(k, ())} != {*other.variants.get(k, ())}]
+    def differences(self, locked: "ServerLock") -> dict[Key, Literal["new", "changed", "gone"]]:
+        """Returns how these definitions differ from `locked`, whatever the order of variants."""
+        ours, theirs = self.variants, locked.variants
+        return {
+            key: "new" if key not in theirs else "changed" if key in ours else "gone"
+            for key in sorted(ours | theirs)
+            if set(ours.get(key, ())) != set(theirs.get(key, ()))
+        }
 
     def _accepts(self, key: Key, definition: Json | str) -> bool:
         if self.covered:

@@ -1,0 +1,44 @@
+"""What `gateway lock` and `scan --against` share: the flags for scanning a gateway's servers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from rolegate.cli.shared import upstreams
+from rolegate.cli.shared.options import flag
+from rolegate.cli.shared.output import working
+
+if TYPE_CHECKING:
+    from rolegate.gateway.scanning import Scan
+    from rolegate.gateway.settings import Settings
+
+
+@dataclass
+class ScanFlags:
+    user: Annotated[
+        str,
+        flag(
+            "--as USER",
+            'Scan a gateway\'s servers that have auth = "oauth" with the accounts that this user '
+            "has connected.",
+        ),
+    ] = ""
+    workspace: Annotated[
+        str,
+        flag(
+            "--workspace WORKSPACE",
+            "With --as: where the accounts were connected. Default: the gateway's own workspace.",
+        ),
+    ] = ""
+    timeout: Annotated[
+        int, flag("--timeout SECONDS", "The time to scan each of a gateway's servers in.", min=1)
+    ] = 180
+
+    def scan(self, settings: "Settings", names: Sequence[str]) -> "Scan":
+        from rolegate.gateway.scanning import scan_servers
+
+        work = scan_servers(
+            settings, names, seconds=self.timeout, user=self.user, workspace=self.workspace
+        )
+        with working("Scanning"):
+            return upstreams.run(work)

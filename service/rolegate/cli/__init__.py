@@ -35,7 +35,7 @@ def _report(error: Exception) -> int:
     match error:
         case InvalidPolicy():
             print_problems(error.problems, err=True)
-            complain("the policy is invalid")
+            complain(error.summary)
         case AdminRefused():
             warn(str(error), "red")
             return 1

@@ -1,12 +1,17 @@
 """The contents of `gateway.toml`, with its secrets read and its paths made absolute."""
 
-import tomllib
+from collections.abc import Collection
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
-from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamSettings
+if TYPE_CHECKING:
+    from rolegate.mcp.proxy.upstream.settings import UpstreamSettings
+
+# The keys that only a running gateway needs. The others say where the policy is.
+SERVING = ("servers", "sign_in", "secret_key", "metrics_token", "tls_cert", "tls_key", "listen")
+_Count = Annotated[int, Field(ge=1)]
 
 
 class _Table(BaseModel):
@@ -25,25 +30,28 @@ class SignIn(_Table):
 
 
 class Server(_Table):
-    command: list[str] = []
+    command: list[str] = Field(default=[], repr=False)  # an argument may hold a secret
     env: dict[str, SecretStr] = {}  # the file may give plain text, or a secret
-    url: str = ""
-    headers: dict[str, SecretStr] = {}
+    url: str = Field(default="", repr=False)  # may hold a secret, unless there is `auth`
+    headers: dict[str, SecretStr] = {}  # by names in lower case
     auth: Literal["identity", "oauth"] | None = None
     client_id: str | None = None  # with "oauth", for a server that registers no clients itself
     client_secret: SecretStr | None = None
     scopes: list[str] | None = None
     shared: bool = False
-    max_upstreams: int = 100
-    idle_seconds: float = 600
-    max_message_mib: int = 32
+    max_upstreams: _Count = 100
+    idle_seconds: Annotated[float, Field(ge=0.1, allow_inf_nan=False)] = 600
+    max_message_mib: _Count = 32
     discover: bool = True
     unsafe_unlocked: bool = False
     unsafe_any_folder: bool = False
     unsafe_plaintext: bool = False
+    cwd: Path | None = None  # where the command starts; by default, beside the file
 
-    def source(self, folder: Path) -> UpstreamSettings:
-        """Returns how to reach this server. A command starts in `folder`."""
+    def source(self, folder: Path) -> "UpstreamSettings":
+        """Returns how to reach this server. A command starts in `folder`, unless there is `cwd`."""
+        from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamSettings
+
         return UpstreamSettings(
             command=self.command,
             url=self.url,
@@ -51,7 +59,7 @@ class Server(_Table):
             discover=self.discover,
             largest_message=self.max_message_mib * MEBIBYTE,
             env={name: value.get_secret_value() for name, value in self.env.items()},
-            folder=str(folder),
+            folder=str(self.cwd or folder),
         )
 
 
@@ -69,10 +77,15 @@ class Settings(_Table):
     rules: Literal["files", "database"] = "files"
     database: str | None = Field(default=None, repr=False)  # None only with `server`
     decision_log: str | None = "database"  # or an absolute path; the file may say false
+    decision_log_objects: bool = False
+    decision_retention_days: int | None = None
     server: str | None = None
     server_token: SecretStr | None = None  # the service's account token
     server_tls: bool = False
     server_ca: Path | None = None
+    client_cert: Path | None = None  # to present to the service
+    client_key: Path | None = None
+    unsafe_server_plaintext: bool = False
     secret_key: SecretStr | None = None  # by default, gateway.key beside the file
     metrics_token: SecretStr | None = None
     sign_in: SignIn | None = None
@@ -82,7 +95,21 @@ class Settings(_Table):
     def lock_file(self) -> Path:
         return self.file.with_suffix(".lock")
 
+    @property
+    def key_file(self) -> Path:
+        return self.file.with_suffix(".key")
 
-def read_settings(file: Path) -> Settings:
-    """Raises Error, with the place and a fix for each mistake."""
-    return Settings(file=file.absolute(), **tomllib.loads(file.read_text()))
+    @property
+    def env_file(self) -> Path:
+        """Holds the variables of secrets that the environment does not set."""
+        return self.file.with_suffix(".env")
+
+
+def read_settings(file: Path, *, without: Collection[str] = ()) -> Settings:
+    """Raises Error, with the place and a fix for each mistake.
+
+    The keys in `without` are read as absent, so their secrets need not be set.
+    """
+    from rolegate.gateway.settings_file import SettingsFile
+
+    return SettingsFile(file).read(without)

@@ -27,6 +27,8 @@ class Problem:
 class InvalidPolicy(Error):
     """Raised for a policy that has errors. It carries every problem that was found."""
 
+    summary = "the policy is invalid"
+
     def __init__(self, problems: Iterable[Problem]) -> None:
         self.problems = tuple(problems)
         errors = errors_in(self.problems)

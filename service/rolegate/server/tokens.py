@@ -68,15 +68,32 @@ def stored_admin_token(state: Path) -> TokenSource:
     return TokenSource("the admin token", file=state / ADMIN_TOKEN_FILE)
 
 
+def least_token(needs: Level, state: Path | None) -> str | None:
+    """Returns the least powerful token that is enough, from the environment or the state folder.
+
+    Give `state` only for a service on this machine, so that its admin token is sent nowhere else.
+    """
+    sources = configured_tokens()
+    if state and os.access(state / ADMIN_TOKEN_FILE, os.R_OK):
+        sources.setdefault(Level.ADMIN, stored_admin_token(state))
+    enough = [level for level in sources if level >= needs]
+    return sources[min(enough)].read()[0] if enough else None
+
+
 def generate_admin_token(state: Path) -> None:
-    """Writes an admin token to the state folder, unless one is there already.
+    state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    generate_token(state / ADMIN_TOKEN_FILE)
+
+
+def generate_token(file: Path) -> None:
+    """Writes a random token to the file, unless that exists already.
 
     The file has mode 0600, and appears only once it is complete.
     """
-    state.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=state) as draft, suppress(FileExistsError):
+    with tempfile.NamedTemporaryFile("w", dir=file.parent) as draft, suppress(FileExistsError):
         print(secrets.token_urlsafe(32), file=draft, flush=True)
-        os.link(draft.name, state / ADMIN_TOKEN_FILE)
+        os.fsync(draft.fileno())
+        os.link(draft.name, file)
 
 
 class CallerTokens:

@@ -1,7 +1,6 @@
 """Connects a command to a running service, and declares the flags for that."""
 
 import inspect
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -16,7 +15,7 @@ from rolegate.client import AsyncClient, Client, RolegateError, Tls
 from rolegate.client.channel import is_local
 from rolegate.client.paging import MAX_PAGE_SIZE, blocking_pages, join_pages
 from rolegate.model.errors import Error
-from rolegate.server.tokens import Level, configured_tokens, stored_admin_token
+from rolegate.server.tokens import Level, least_token
 
 _TIMEOUT = 30.0
 _Response = TypeVar("_Response")
@@ -108,17 +107,8 @@ class Connection:
         return whole
 
     def _token(self) -> str | None:
-        """Returns the least powerful token that is enough for the command.
-
-        The admin token in the state folder is sent only to a service on this machine.
-        """
-        sources = configured_tokens()
-        stored = stored_admin_token(self.state)
-        if is_local(self.target) and stored.file and os.access(stored.file, os.R_OK):
-            sources.setdefault(Level.ADMIN, stored)
         needs = Level.ACCOUNT if self.as_user else self.needs
-        enough = [level for level in sources if level >= needs]
-        return sources[min(enough)].read()[0] if enough else None
+        return least_token(needs, self.state if is_local(self.target) else None)
 
 
 def connected(needs: Level, *, delegable: bool = False) -> Callable[[Command], Command]:

@@ -24,12 +24,13 @@ def default_url(state: Path) -> str:
     return sa.URL.create("sqlite", database=str(state.resolve() / "rolegate.db")).render_as_string()
 
 
-def absolute_url(url: str) -> str:
+def absolute_url(url: str, folder: Path = Path()) -> str:
     """Returns a URL that names the same SQLite file even after the working directory changes."""
     parsed = parse_url(url)
     if parsed.drivername != "sqlite":
         return url
-    return parsed.set(database=str(Path(parsed.database or "").absolute())).render_as_string()
+    file = folder / (parsed.database or "")
+    return parsed.set(database=str(file.absolute())).render_as_string()
 
 
 def parse_url(text: str) -> sa.URL:

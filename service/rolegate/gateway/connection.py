@@ -1,0 +1,70 @@
+"""Opens what the gateway's settings name: its own engine or a service, and its secret key."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from rolegate.client import AsyncClient, Tls
+from rolegate.client.channel import is_local
+from rolegate.embedded import AsyncEngine
+from rolegate.gateway.checks import check_key
+from rolegate.gateway.settings import Settings
+from rolegate.model.errors import Error
+from rolegate.server.tokens import Level, TokenSource, generate_token, least_token
+
+
+def open_client(settings: Settings) -> AsyncEngine | AsyncClient:
+    try:
+        if settings.server is None:
+            return AsyncEngine(**engine_arguments(settings))
+        return AsyncClient(**client_arguments(settings))
+    except ValueError as error:
+        raise Error(str(error)) from None
+
+
+def engine_arguments(settings: Settings) -> dict[str, Any]:
+    names = "policies rules database decision_log decision_log_objects decision_retention_days"
+    return {name: getattr(settings, name) for name in names.split()}
+
+
+def client_arguments(settings: Settings) -> dict[str, Any]:
+    tls = Tls(ca=settings.server_ca, cert=settings.client_cert, key=settings.client_key)
+    if settings.server_token:
+        token: str | None = settings.server_token.get_secret_value()
+    else:
+        state = Path(os.environ.get("ROLEGATE_STATE") or platformdirs.user_state_path("rolegate"))
+        token = least_token(Level.ACCOUNT, state if is_local(settings.server or "") else None)
+    return {
+        "target": settings.server,
+        "token": token,
+        "tls": tls if settings.server_tls or tls != Tls() else None,
+        "unsafe_plaintext": settings.unsafe_server_plaintext,
+    }
+
+
+def read_secret_key(settings: Settings) -> str:
+    """Returns `secret_key`, or else the key file's text. On SQLite, it makes that file if need be.
+
+    Any other gateway may have replicas, and with keys of their own they could not read each other's
+    cookies or stored tokens.
+    """
+    if settings.secret_key:
+        return settings.secret_key.get_secret_value()
+    file = settings.key_file
+    if not os.path.lexists(file):
+        if not (settings.database or "").startswith("sqlite"):
+            raise Error(
+                "on PostgreSQL or with `server`, every replica needs the same secret key: make one "
+                f"with `openssl rand -hex 32`, and save it as {file}, or put "
+                f'secret_key = {{ env = "VARIABLE" }} in {settings.file.name}'
+            )
+        try:
+            generate_token(file)
+        except OSError as error:
+            fix = f"set secret_key in {settings.file.name}"
+            raise Error(f"cannot write {file}: {error.strerror}; {fix}") from None
+    key = TokenSource("the secret key", file=file).whole().strip()
+    check_key(str(file), key)
+    return key

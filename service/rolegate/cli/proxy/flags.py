@@ -2,7 +2,7 @@
 
 import ssl
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,8 @@ import typer
 
 from rolegate.cli.shared.options import flag, refuse_typed, typed
 from rolegate.cli.shared.output import errors
-from rolegate.cli.shared.upstreams import bearer, check_url
+from rolegate.cli.shared.upstreams import bearer
+from rolegate.gateway.checks import check_url, origin
 from rolegate.model import names
 from rolegate.model.errors import Error
 from rolegate.server.listeners import Certificates, Listener
@@ -118,7 +119,7 @@ class HttpFlags:
                 raise Error("beyond loopback, --http needs --public-url")
         if self.public_url:
             check_url("--public-url", self.public_url, plaintext=True)
-        origins = [_origin(origin) for origin in self.origins or ()]
+        origins = [origin("--allow-origin", text) for text in self.origins or ()]
         with listener.bind() as bound:
             bound.listen()
             listener = replace(listener, port=bound.getsockname()[1])
@@ -134,22 +135,6 @@ class HttpFlags:
                 metrics_token=bearer("ROLEGATE_METRICS_TOKEN"),
             )
             yield settings, partial(errors.print, f"Serving {url}")
-
-
-def _origin(text: str) -> str:
-    from pydantic import AnyUrl
-
-    from rolegate.pages.urls import origin_of
-
-    with suppress(ValueError):
-        url = AnyUrl(text)
-        origin = origin_of(url)
-        if url.host and not {"*", ","} & set(url.host) and str(url).removesuffix("/") == origin:
-            return origin
-    raise Error(
-        f"--allow-origin {names.quoted(text)} is not one origin, such as https://app.example, "
-        "with no path and no wildcard"
-    )
 
 
 def _tls(cert: Path | None, key: Path | None) -> Callable[[], ssl.SSLContext]:

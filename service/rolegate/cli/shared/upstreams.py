@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
-from urllib.parse import urlsplit
 
 import typer
 
 from rolegate.cli.shared.options import flag
-from rolegate.common.sockets import is_loopback
+from rolegate.gateway import checks
 from rolegate.model.errors import Error
 from rolegate.server.tokens import TokenSource
 
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,39}")
 _TOKEN = "ROLEGATE_UPSTREAM_TOKEN"  # noqa: S105
-_OWN_HEADERS = re.compile(r"accept(-encoding)?|content-.*|mcp-.*|last-event-id|transfer-encoding")
 
 
 @dataclass
@@ -95,7 +93,7 @@ class UpstreamFlags:
             raise Error("--env needs a COMMAND; for --upstream, use --upstream-header")
         headers = _headers(self.headers or []) if self.url else {}
         if self.url:
-            check_url("--upstream", self.url, plaintext=plaintext or not headers)
+            checks.check_url("--upstream", self.url, plaintext=plaintext or not headers)
         largest, env = self.max_message_mib * MEBIBYTE, _variables(self.env or [])
         if self.name is not None and not _NAME.fullmatch(self.name):
             raise Error('--name is up to 40 letters, digits, "_", "." and "-", such as files')
@@ -112,10 +110,9 @@ def require_sdk(*also: str) -> None:
 def _variables(given: list[str]) -> dict[str, str]:
     variables: dict[str, str] = {}
     for name, equals, value in (each.partition("=") for each in given):
-        if not re.fullmatch("[A-Za-z_][A-Za-z0-9_.-]*", name):  # it may be a secret, so not shown
+        if not checks.is_variable(name):  # it may be a secret, so not shown
             raise Error("--env takes NAME or NAME=VALUE, once for each variable")
-        if name.upper().startswith("ROLEGATE_"):
-            raise Error(f"--env cannot be {name}, which is for rolegate alone")
+        checks.check_variable("--env", name)
         if not equals and name not in os.environ:
             raise Error(f"--env names {name}, which is not set")
         value = value if equals else os.environ[name]
@@ -168,7 +165,7 @@ def secret(variable: str) -> str | None:
     if not (given := _token_source(variable)):
         return None
     first = given.whole().strip().partition("\n")[0].strip()
-    if not re.fullmatch("[ -~]+", first):
+    if not checks.is_header_value(first):
         raise Error(f"{given.name} must hold one line of printable ASCII")
     return first
 
@@ -204,28 +201,11 @@ def _headers(names: list[str]) -> dict[str, str]:
         raise Error(f"give {_TOKEN} or --upstream-header Authorization, not both")
     headers = {"authorization": f"Bearer {token}"} if token else {}
     for name in names:
-        if not re.fullmatch("[A-Za-z0-9_-]+", name):  # it may hold the secret, so it is not shown
+        if not checks.is_header(name):  # it may hold the secret, so it is not shown
             raise Error("--upstream-header takes a name alone; its value comes from a variable")
-        if _OWN_HEADERS.fullmatch(name.lower()):
-            raise Error(f"--upstream-header cannot be {name}, which the protocol sets")
+        checks.check_header("--upstream-header", name)
         variable = "ROLEGATE_UPSTREAM_HEADER_" + name.upper().replace("-", "_")
         if (value := secret(variable)) is None:
             raise Error(f"--upstream-header {name} needs its value in {variable}")
         headers[name.lower()] = value
     return headers
-
-
-def check_url(name: str, url: str, *, plaintext: bool) -> None:
-    """Raises Error unless `url` is https, or is http on loopback or with `plaintext`."""
-    from pydantic import AnyHttpUrl
-
-    try:
-        AnyHttpUrl(url)  # as the SDK will read it
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or not url.isprintable() or " " in url:
-        raise Error(f"{name} must be an http or https URL")
-    if parts.scheme == "http" and not (plaintext or is_loopback(parts.hostname or "")):
-        raise Error(f"{name} is on another machine: use https, or pass --unsafe-plaintext")

@@ -246,6 +246,15 @@ def test_who_am_i_can_leave_out_the_memberships_and_nothing_else(on_files):
     assert call(on_files.client(), "WhoAmI", **ask, omit_memberships=True) == whole
 
 
+def test_who_am_i_can_leave_out_the_access_and_nothing_else(on_files):
+    ask = {"caller": {"user": "mina"}, "workspace": "acme"}
+    whole = call(on_files.client(), "WhoAmI", **ask)
+    assert whole.roles and whole.tools and whole.addresses
+    for field in ("tools", "hidden_tools", "permissions", "addresses", "objects", "expiries"):
+        whole.ClearField(field)
+    assert call(on_files.client(), "WhoAmI", **ask, omit_access=True) == whole
+
+
 def test_a_front_end_can_list_the_catalogs_permissions(on_any):
     catalog = tomllib.loads((on_any.policies / "catalog.toml").read_text())
     listed = call(on_any.client(token=None), "ListPermissions").permissions

@@ -54,9 +54,13 @@ def _encoded(field: str, entry: Entry) -> bytes:
 
 
 def who_am_i(
-    policy: PolicyView, caller: Caller, workspace: str, memberships: bool = True
+    policy: PolicyView,
+    caller: Caller,
+    workspace: str,
+    memberships: bool = True,
+    access: bool = True,
 ) -> pb.WhoAmIResponse:
-    me = identify(policy, caller, workspace and names.workspace(workspace), memberships)
+    me = identify(policy, caller, workspace and names.workspace(workspace), memberships, access)
     catalog, credential = policy.catalog, caller.credential
     response = pb.WhoAmIResponse(
         user=caller.user,

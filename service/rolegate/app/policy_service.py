@@ -60,7 +60,9 @@ class PolicyService:
         started, caller = perf_counter(), messages.read_caller(request.caller)
         about = request.workspace if request.omit_memberships and request.workspace else None
         policy, caller = await self._checks.snapshot(caller, about, context.deadline)
-        response = answers.who_am_i(policy, caller, request.workspace, not request.omit_memberships)
+        response = answers.who_am_i(
+            policy, caller, request.workspace, not request.omit_memberships, not request.omit_access
+        )
         self._checks.trace("WhoAmI", context, started, policy)
         return response
 

@@ -38,7 +38,11 @@ class Identity:
 
 
 def identify(
-    policy: PolicyView, caller: Caller, workspace: str, memberships: bool = True
+    policy: PolicyView,
+    caller: Caller,
+    workspace: str,
+    memberships: bool = True,
+    access: bool = True,
 ) -> Identity:
     """Describes the caller in `workspace` or, if that is empty, in their credential's default."""
     credential = caller.credential
@@ -53,6 +57,11 @@ def identify(
         return me
 
     member = policy.member_for(caller, me.workspace)
+    if member:
+        me.roles, me.groups = member.roles, sorted(member.groups)
+    if not access:
+        return me
+
     held = member.role_set() if member else None
     for tool in policy.catalog.tools.values():
         if held is None and not tool.is_open_to_all:
@@ -62,7 +71,6 @@ def identify(
         else:
             me.tools.append(tool)
     if member and held:
-        me.roles, me.groups = member.roles, sorted(member.groups)
         timed = (line for line in member.holdings() if line.until)
         me.ending = sorted(timed, key=lambda line: str(line.until))
         permissions = policy.catalog.permissions

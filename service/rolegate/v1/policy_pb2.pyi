@@ -777,12 +777,17 @@ class WhoAmIRequest(_message.Message):
     CALLER_FIELD_NUMBER: _builtins.int
     WORKSPACE_FIELD_NUMBER: _builtins.int
     OMIT_MEMBERSHIPS_FIELD_NUMBER: _builtins.int
+    OMIT_ACCESS_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """If empty, the key's or app's default workspace is used. If there is none, the
     caller is described as someone who has no role.
     """
     omit_memberships: _builtins.bool
     """Leaves `memberships` empty. Set it when asking about each of many workspaces."""
+    omit_access: _builtins.bool
+    """Leaves `tools`, `hidden_tools`, `permissions`, `addresses`, `objects` and `expiries`
+    empty, so that the answer's cost does not grow with the catalog or the grants.
+    """
     @_builtins.property
     def caller(self) -> Global___Caller:
         """Required."""
@@ -793,10 +798,11 @@ class WhoAmIRequest(_message.Message):
         caller: Global___Caller | None = ...,
         workspace: _builtins.str = ...,
         omit_memberships: _builtins.bool = ...,
+        omit_access: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "omit_memberships", b"omit_memberships", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "omit_access", b"omit_access", "omit_memberships", b"omit_memberships", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,10 +32,12 @@ from rolegate.app.oauth import OAuthService
 from rolegate.app.policy_service import PolicyService
 from rolegate.app.profiles import Profiles, add_profiles
 from rolegate.app.scim.endpoint import ScimEndpoint
+from rolegate.app.vault import VaultItems
 from rolegate.model.errors import Error, FailedPrecondition, Outage
 from rolegate.store.credentials.claims import CredentialLookup
 from rolegate.store.credentials.last_use import LastUse
 from rolegate.store.credentials.store import CredentialStore
+from rolegate.store.credentials.vault import VaultStore
 from rolegate.store.files.source import FileSource
 from rolegate.store.membership.in_database import DatabaseTracker
 from rolegate.store.membership.in_folder import FolderTracker
@@ -128,9 +130,10 @@ class Application:
                 invitations,
             ],
         }
-        if database and store:
+        if database and store and self._tracker:
             profiles = Profiles(rules, database, store)
-            self._services[ACCOUNT_SERVICE] = [AccountService(store), profiles, invitations]
+            vault = VaultItems(VaultStore(database, store, self._tracker))
+            self._services[ACCOUNT_SERVICE] = [AccountService(store), profiles, invitations, vault]
             self._services[OAUTH_SERVICE] = [OAuthService(OAuthStore(database, store), rules, log)]
         self._rules, self._log, self._waiting = rules, log, WaitLimit()
         self._jobs: list[asyncio.Task[None]] = []

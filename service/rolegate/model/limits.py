@@ -25,6 +25,9 @@ CUSTOM_ROLES = 200
 CUSTOM_ROLE_LINES = 5000
 APP_WORKSPACES = 100
 CREDENTIALS = 1000
+VAULT_ITEM_BYTES = 32 * 1024
+VAULT_USER_BYTES = 2 * 1024 * 1024  # so that a list of their items fits in one message
+VAULT_LAPSE_DAYS = 30  # for which items outlast the groups of their owner's last sign-in
 # Casbin follows nine links, and the first is the one from a user to their role.
 ROLE_INCLUSIONS = 8
 ROLE_INCLUSIONS_WITH_GROUPS = 7  # one more link leads from the user to their group

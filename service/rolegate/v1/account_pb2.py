@@ -27,67 +27,68 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from rolegate.v1 import common_pb2 as rolegate_dot_v1_dot_common__pb2
 from rolegate.v1 import invitation_pb2 as rolegate_dot_v1_dot_invitation__pb2
 from rolegate.v1 import profile_pb2 as rolegate_dot_v1_dot_profile__pb2
+from rolegate.v1 import vault_pb2 as rolegate_dot_v1_dot_vault__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19rolegate/v1/account.proto\x12\x0brolegate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18rolegate/v1/common.proto\x1a\x1crolegate/v1/invitation.proto\x1a\x19rolegate/v1/profile.proto\"\x82\x03\n\x06\x41piKey\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x11\n\tworkspace\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12#\n\x06scopes\x18\x05 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x06 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1f\n\x04hold\x18\t \x01(\x0b\x32\x11.rolegate.v1.Hold\x12\x31\n\rlast_use_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06unused\x18\x0b \x01(\x08\x12\x18\n\x10outlives_max_age\x18\x0c \x01(\x08\"\xf7\x01\n\x13\x43reateApiKeyRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12#\n\x06scopes\x18\x04 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x05 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nrequest_id\x18\x0e \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"G\n\x14\x43reateApiKeyResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12 \n\x03key\x18\x02 \x01(\x0b\x32\x13.rolegate.v1.ApiKey\"l\n\x12ListApiKeysRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0e\n\x06unused\x18\x03 \x01(\x08\x12\x11\n\tpage_size\x18\x0e \x01(\x05\x12\x12\n\npage_token\x18\x0f \x01(\t\"}\n\x13ListApiKeysResponse\x12!\n\x04keys\x18\x01 \x03(\x0b\x32\x13.rolegate.v1.ApiKey\x12*\n\x07max_age\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x17\n\x0fnext_page_token\x18\x0f \x01(\t\">\n\x13RotateApiKeyRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"G\n\x14RotateApiKeyResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12 \n\x03key\x18\x02 \x01(\x0b\x32\x13.rolegate.v1.ApiKey\">\n\x13RevokeApiKeyRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"\'\n\x14RevokeApiKeyResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"?\n\x14RestoreApiKeyRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"(\n\x15RestoreApiKeyResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"\xc7\x03\n\x0c\x43onnectedApp\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x12\n\nworkspaces\x18\x04 \x03(\t\x12#\n\x06scopes\x18\x05 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x06 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12\x30\n\x0c\x61pprove_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0btoken_count\x18\t \x01(\x05\x12\x1b\n\x13refresh_token_count\x18\n \x01(\x05\x12\x14\n\x0credirect_uri\x18\x0b \x01(\t\x12\x19\n\x11\x64\x65\x66\x61ult_workspace\x18\x0c \x01(\t\x12\x33\n\x0flast_token_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12 \n\x05holds\x18\x0e \x03(\x0b\x32\x11.rolegate.v1.Hold\"\xb1\x02\n\x11\x41pproveAppRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x12\n\nworkspaces\x18\x03 \x03(\t\x12#\n\x06scopes\x18\x04 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x05 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04name\x18\x07 \x01(\t\x12\x12\n\nwhole_role\x18\x08 \x01(\x08\x12\x15\n\rall_addresses\x18\t \x01(\x08\x12\x15\n\rnever_expires\x18\n \x01(\x08\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"<\n\x12\x41pproveAppResponse\x12&\n\x03\x61pp\x18\x01 \x01(\x0b\x32\x19.rolegate.v1.ConnectedApp\"\xc8\x01\n\x10NarrowAppRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x12\n\nworkspaces\x18\x03 \x03(\t\x12#\n\x06scopes\x18\x04 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x05 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\tJ\x04\x08\x06\x10\x07R\x11\x64\x65\x66\x61ult_workspace\";\n\x11NarrowAppResponse\x12&\n\x03\x61pp\x18\x01 \x01(\x0b\x32\x19.rolegate.v1.ConnectedApp\"O\n\x18ListConnectedAppsRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x0e \x01(\x05\x12\x12\n\npage_token\x18\x0f \x01(\t\"]\n\x19ListConnectedAppsResponse\x12\'\n\x04\x61pps\x18\x01 \x03(\x0b\x32\x19.rolegate.v1.ConnectedApp\x12\x17\n\x0fnext_page_token\x18\x0f \x01(\t\"\xa8\x01\n\x14IssueAppTokenRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12#\n\x06scopes\x18\x03 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08resource\x18\x05 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"W\n\x15IssueAppTokenResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"<\n\x10RevokeAppRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"$\n\x11RevokeAppResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"P\n\x11RestoreAppRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x11\n\tworkspace\x18\x03 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"%\n\x12RestoreAppResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"0\n\x11RevokeUserRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"0\n\x12RevokeUserResponse\x12\x0c\n\x04keys\x18\x01 \x01(\x05\x12\x0c\n\x04\x61pps\x18\x02 \x01(\x05\x32\xaf\x0b\n\x0e\x41\x63\x63ountService\x12S\n\x0c\x43reateApiKey\x12 .rolegate.v1.CreateApiKeyRequest\x1a!.rolegate.v1.CreateApiKeyResponse\x12P\n\x0bListApiKeys\x12\x1f.rolegate.v1.ListApiKeysRequest\x1a .rolegate.v1.ListApiKeysResponse\x12S\n\x0cRotateApiKey\x12 .rolegate.v1.RotateApiKeyRequest\x1a!.rolegate.v1.RotateApiKeyResponse\x12S\n\x0cRevokeApiKey\x12 .rolegate.v1.RevokeApiKeyRequest\x1a!.rolegate.v1.RevokeApiKeyResponse\x12V\n\rRestoreApiKey\x12!.rolegate.v1.RestoreApiKeyRequest\x1a\".rolegate.v1.RestoreApiKeyResponse\x12M\n\nApproveApp\x12\x1e.rolegate.v1.ApproveAppRequest\x1a\x1f.rolegate.v1.ApproveAppResponse\x12J\n\tNarrowApp\x12\x1d.rolegate.v1.NarrowAppRequest\x1a\x1e.rolegate.v1.NarrowAppResponse\x12\x62\n\x11ListConnectedApps\x12%.rolegate.v1.ListConnectedAppsRequest\x1a&.rolegate.v1.ListConnectedAppsResponse\x12V\n\rIssueAppToken\x12!.rolegate.v1.IssueAppTokenRequest\x1a\".rolegate.v1.IssueAppTokenResponse\x12J\n\tRevokeApp\x12\x1d.rolegate.v1.RevokeAppRequest\x1a\x1e.rolegate.v1.RevokeAppResponse\x12M\n\nRestoreApp\x12\x1e.rolegate.v1.RestoreAppRequest\x1a\x1f.rolegate.v1.RestoreAppResponse\x12M\n\nRevokeUser\x12\x1e.rolegate.v1.RevokeUserRequest\x1a\x1f.rolegate.v1.RevokeUserResponse\x12M\n\nSetProfile\x12\x1e.rolegate.v1.SetProfileRequest\x1a\x1f.rolegate.v1.SetProfileResponse\x12V\n\rRemoveProfile\x12!.rolegate.v1.RemoveProfileRequest\x1a\".rolegate.v1.RemoveProfileResponse\x12S\n\x0cRecordSignIn\x12 .rolegate.v1.RecordSignInRequest\x1a!.rolegate.v1.RecordSignInResponse\x12V\n\rGetInvitation\x12!.rolegate.v1.GetInvitationRequest\x1a\".rolegate.v1.GetInvitationResponse\x12_\n\x10\x41\x63\x63\x65ptInvitation\x12$.rolegate.v1.AcceptInvitationRequest\x1a%.rolegate.v1.AcceptInvitationResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19rolegate/v1/account.proto\x12\x0brolegate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18rolegate/v1/common.proto\x1a\x1crolegate/v1/invitation.proto\x1a\x19rolegate/v1/profile.proto\x1a\x17rolegate/v1/vault.proto\"\x82\x03\n\x06\x41piKey\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x11\n\tworkspace\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12#\n\x06scopes\x18\x05 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x06 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1f\n\x04hold\x18\t \x01(\x0b\x32\x11.rolegate.v1.Hold\x12\x31\n\rlast_use_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06unused\x18\x0b \x01(\x08\x12\x18\n\x10outlives_max_age\x18\x0c \x01(\x08\"\xf7\x01\n\x13\x43reateApiKeyRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12#\n\x06scopes\x18\x04 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x05 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nrequest_id\x18\x0e \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"G\n\x14\x43reateApiKeyResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12 \n\x03key\x18\x02 \x01(\x0b\x32\x13.rolegate.v1.ApiKey\"l\n\x12ListApiKeysRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0e\n\x06unused\x18\x03 \x01(\x08\x12\x11\n\tpage_size\x18\x0e \x01(\x05\x12\x12\n\npage_token\x18\x0f \x01(\t\"}\n\x13ListApiKeysResponse\x12!\n\x04keys\x18\x01 \x03(\x0b\x32\x13.rolegate.v1.ApiKey\x12*\n\x07max_age\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x17\n\x0fnext_page_token\x18\x0f \x01(\t\">\n\x13RotateApiKeyRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"G\n\x14RotateApiKeyResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12 \n\x03key\x18\x02 \x01(\x0b\x32\x13.rolegate.v1.ApiKey\">\n\x13RevokeApiKeyRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"\'\n\x14RevokeApiKeyResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"?\n\x14RestoreApiKeyRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"(\n\x15RestoreApiKeyResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"\xc7\x03\n\x0c\x43onnectedApp\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x12\n\nworkspaces\x18\x04 \x03(\t\x12#\n\x06scopes\x18\x05 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x06 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12\x30\n\x0c\x61pprove_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0btoken_count\x18\t \x01(\x05\x12\x1b\n\x13refresh_token_count\x18\n \x01(\x05\x12\x14\n\x0credirect_uri\x18\x0b \x01(\t\x12\x19\n\x11\x64\x65\x66\x61ult_workspace\x18\x0c \x01(\t\x12\x33\n\x0flast_token_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12 \n\x05holds\x18\x0e \x03(\x0b\x32\x11.rolegate.v1.Hold\"\xb1\x02\n\x11\x41pproveAppRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x12\n\nworkspaces\x18\x03 \x03(\t\x12#\n\x06scopes\x18\x04 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x05 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04name\x18\x07 \x01(\t\x12\x12\n\nwhole_role\x18\x08 \x01(\x08\x12\x15\n\rall_addresses\x18\t \x01(\x08\x12\x15\n\rnever_expires\x18\n \x01(\x08\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"<\n\x12\x41pproveAppResponse\x12&\n\x03\x61pp\x18\x01 \x01(\x0b\x32\x19.rolegate.v1.ConnectedApp\"\xc8\x01\n\x10NarrowAppRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x12\n\nworkspaces\x18\x03 \x03(\t\x12#\n\x06scopes\x18\x04 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x38\n\x11\x61\x64\x64ress_allowlist\x18\x05 \x01(\x0b\x32\x1d.rolegate.v1.AddressAllowlist\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\tJ\x04\x08\x06\x10\x07R\x11\x64\x65\x66\x61ult_workspace\";\n\x11NarrowAppResponse\x12&\n\x03\x61pp\x18\x01 \x01(\x0b\x32\x19.rolegate.v1.ConnectedApp\"O\n\x18ListConnectedAppsRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x0e \x01(\x05\x12\x12\n\npage_token\x18\x0f \x01(\t\"]\n\x19ListConnectedAppsResponse\x12\'\n\x04\x61pps\x18\x01 \x03(\x0b\x32\x19.rolegate.v1.ConnectedApp\x12\x17\n\x0fnext_page_token\x18\x0f \x01(\t\"\xa8\x01\n\x14IssueAppTokenRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12#\n\x06scopes\x18\x03 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08resource\x18\x05 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"W\n\x15IssueAppTokenResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"<\n\x10RevokeAppRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"$\n\x11RevokeAppResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"P\n\x11RestoreAppRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x11\n\tworkspace\x18\x03 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"%\n\x12RestoreAppResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"0\n\x11RevokeUserRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"0\n\x12RevokeUserResponse\x12\x0c\n\x04keys\x18\x01 \x01(\x05\x12\x0c\n\x04\x61pps\x18\x02 \x01(\x05\x32\xed\x0e\n\x0e\x41\x63\x63ountService\x12S\n\x0c\x43reateApiKey\x12 .rolegate.v1.CreateApiKeyRequest\x1a!.rolegate.v1.CreateApiKeyResponse\x12P\n\x0bListApiKeys\x12\x1f.rolegate.v1.ListApiKeysRequest\x1a .rolegate.v1.ListApiKeysResponse\x12S\n\x0cRotateApiKey\x12 .rolegate.v1.RotateApiKeyRequest\x1a!.rolegate.v1.RotateApiKeyResponse\x12S\n\x0cRevokeApiKey\x12 .rolegate.v1.RevokeApiKeyRequest\x1a!.rolegate.v1.RevokeApiKeyResponse\x12V\n\rRestoreApiKey\x12!.rolegate.v1.RestoreApiKeyRequest\x1a\".rolegate.v1.RestoreApiKeyResponse\x12M\n\nApproveApp\x12\x1e.rolegate.v1.ApproveAppRequest\x1a\x1f.rolegate.v1.ApproveAppResponse\x12J\n\tNarrowApp\x12\x1d.rolegate.v1.NarrowAppRequest\x1a\x1e.rolegate.v1.NarrowAppResponse\x12\x62\n\x11ListConnectedApps\x12%.rolegate.v1.ListConnectedAppsRequest\x1a&.rolegate.v1.ListConnectedAppsResponse\x12V\n\rIssueAppToken\x12!.rolegate.v1.IssueAppTokenRequest\x1a\".rolegate.v1.IssueAppTokenResponse\x12J\n\tRevokeApp\x12\x1d.rolegate.v1.RevokeAppRequest\x1a\x1e.rolegate.v1.RevokeAppResponse\x12M\n\nRestoreApp\x12\x1e.rolegate.v1.RestoreAppRequest\x1a\x1f.rolegate.v1.RestoreAppResponse\x12M\n\nRevokeUser\x12\x1e.rolegate.v1.RevokeUserRequest\x1a\x1f.rolegate.v1.RevokeUserResponse\x12M\n\nSetProfile\x12\x1e.rolegate.v1.SetProfileRequest\x1a\x1f.rolegate.v1.SetProfileResponse\x12V\n\rRemoveProfile\x12!.rolegate.v1.RemoveProfileRequest\x1a\".rolegate.v1.RemoveProfileResponse\x12S\n\x0cRecordSignIn\x12 .rolegate.v1.RecordSignInRequest\x1a!.rolegate.v1.RecordSignInResponse\x12V\n\rGetInvitation\x12!.rolegate.v1.GetInvitationRequest\x1a\".rolegate.v1.GetInvitationResponse\x12_\n\x10\x41\x63\x63\x65ptInvitation\x12$.rolegate.v1.AcceptInvitationRequest\x1a%.rolegate.v1.AcceptInvitationResponse\x12S\n\x0cGetVaultItem\x12 .rolegate.v1.GetVaultItemRequest\x1a!.rolegate.v1.GetVaultItemResponse\x12S\n\x0cPutVaultItem\x12 .rolegate.v1.PutVaultItemRequest\x1a!.rolegate.v1.PutVaultItemResponse\x12\\\n\x0f\x44\x65leteVaultItem\x12#.rolegate.v1.DeleteVaultItemRequest\x1a$.rolegate.v1.DeleteVaultItemResponse\x12Y\n\x0eListVaultItems\x12\".rolegate.v1.ListVaultItemsRequest\x1a#.rolegate.v1.ListVaultItemsResponse\x12Y\n\x0eLeaseVaultItem\x12\".rolegate.v1.LeaseVaultItemRequest\x1a#.rolegate.v1.LeaseVaultItemResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rolegate.v1.account_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_APIKEY']._serialized_start=191
-  _globals['_APIKEY']._serialized_end=577
-  _globals['_CREATEAPIKEYREQUEST']._serialized_start=580
-  _globals['_CREATEAPIKEYREQUEST']._serialized_end=827
-  _globals['_CREATEAPIKEYRESPONSE']._serialized_start=829
-  _globals['_CREATEAPIKEYRESPONSE']._serialized_end=900
-  _globals['_LISTAPIKEYSREQUEST']._serialized_start=902
-  _globals['_LISTAPIKEYSREQUEST']._serialized_end=1010
-  _globals['_LISTAPIKEYSRESPONSE']._serialized_start=1012
-  _globals['_LISTAPIKEYSRESPONSE']._serialized_end=1137
-  _globals['_ROTATEAPIKEYREQUEST']._serialized_start=1139
-  _globals['_ROTATEAPIKEYREQUEST']._serialized_end=1201
-  _globals['_ROTATEAPIKEYRESPONSE']._serialized_start=1203
-  _globals['_ROTATEAPIKEYRESPONSE']._serialized_end=1274
-  _globals['_REVOKEAPIKEYREQUEST']._serialized_start=1276
-  _globals['_REVOKEAPIKEYREQUEST']._serialized_end=1338
-  _globals['_REVOKEAPIKEYRESPONSE']._serialized_start=1340
-  _globals['_REVOKEAPIKEYRESPONSE']._serialized_end=1379
-  _globals['_RESTOREAPIKEYREQUEST']._serialized_start=1381
-  _globals['_RESTOREAPIKEYREQUEST']._serialized_end=1444
-  _globals['_RESTOREAPIKEYRESPONSE']._serialized_start=1446
-  _globals['_RESTOREAPIKEYRESPONSE']._serialized_end=1486
-  _globals['_CONNECTEDAPP']._serialized_start=1489
-  _globals['_CONNECTEDAPP']._serialized_end=1944
-  _globals['_APPROVEAPPREQUEST']._serialized_start=1947
-  _globals['_APPROVEAPPREQUEST']._serialized_end=2252
-  _globals['_APPROVEAPPRESPONSE']._serialized_start=2254
-  _globals['_APPROVEAPPRESPONSE']._serialized_end=2314
-  _globals['_NARROWAPPREQUEST']._serialized_start=2317
-  _globals['_NARROWAPPREQUEST']._serialized_end=2517
-  _globals['_NARROWAPPRESPONSE']._serialized_start=2519
-  _globals['_NARROWAPPRESPONSE']._serialized_end=2578
-  _globals['_LISTCONNECTEDAPPSREQUEST']._serialized_start=2580
-  _globals['_LISTCONNECTEDAPPSREQUEST']._serialized_end=2659
-  _globals['_LISTCONNECTEDAPPSRESPONSE']._serialized_start=2661
-  _globals['_LISTCONNECTEDAPPSRESPONSE']._serialized_end=2754
-  _globals['_ISSUEAPPTOKENREQUEST']._serialized_start=2757
-  _globals['_ISSUEAPPTOKENREQUEST']._serialized_end=2925
-  _globals['_ISSUEAPPTOKENRESPONSE']._serialized_start=2927
-  _globals['_ISSUEAPPTOKENRESPONSE']._serialized_end=3014
-  _globals['_REVOKEAPPREQUEST']._serialized_start=3016
-  _globals['_REVOKEAPPREQUEST']._serialized_end=3076
-  _globals['_REVOKEAPPRESPONSE']._serialized_start=3078
-  _globals['_REVOKEAPPRESPONSE']._serialized_end=3114
-  _globals['_RESTOREAPPREQUEST']._serialized_start=3116
-  _globals['_RESTOREAPPREQUEST']._serialized_end=3196
-  _globals['_RESTOREAPPRESPONSE']._serialized_start=3198
-  _globals['_RESTOREAPPRESPONSE']._serialized_end=3235
-  _globals['_REVOKEUSERREQUEST']._serialized_start=3237
-  _globals['_REVOKEUSERREQUEST']._serialized_end=3285
-  _globals['_REVOKEUSERRESPONSE']._serialized_start=3287
-  _globals['_REVOKEUSERRESPONSE']._serialized_end=3335
-  _globals['_ACCOUNTSERVICE']._serialized_start=3338
-  _globals['_ACCOUNTSERVICE']._serialized_end=4793
+  _globals['_APIKEY']._serialized_start=216
+  _globals['_APIKEY']._serialized_end=602
+  _globals['_CREATEAPIKEYREQUEST']._serialized_start=605
+  _globals['_CREATEAPIKEYREQUEST']._serialized_end=852
+  _globals['_CREATEAPIKEYRESPONSE']._serialized_start=854
+  _globals['_CREATEAPIKEYRESPONSE']._serialized_end=925
+  _globals['_LISTAPIKEYSREQUEST']._serialized_start=927
+  _globals['_LISTAPIKEYSREQUEST']._serialized_end=1035
+  _globals['_LISTAPIKEYSRESPONSE']._serialized_start=1037
+  _globals['_LISTAPIKEYSRESPONSE']._serialized_end=1162
+  _globals['_ROTATEAPIKEYREQUEST']._serialized_start=1164
+  _globals['_ROTATEAPIKEYREQUEST']._serialized_end=1226
+  _globals['_ROTATEAPIKEYRESPONSE']._serialized_start=1228
+  _globals['_ROTATEAPIKEYRESPONSE']._serialized_end=1299
+  _globals['_REVOKEAPIKEYREQUEST']._serialized_start=1301
+  _globals['_REVOKEAPIKEYREQUEST']._serialized_end=1363
+  _globals['_REVOKEAPIKEYRESPONSE']._serialized_start=1365
+  _globals['_REVOKEAPIKEYRESPONSE']._serialized_end=1404
+  _globals['_RESTOREAPIKEYREQUEST']._serialized_start=1406
+  _globals['_RESTOREAPIKEYREQUEST']._serialized_end=1469
+  _globals['_RESTOREAPIKEYRESPONSE']._serialized_start=1471
+  _globals['_RESTOREAPIKEYRESPONSE']._serialized_end=1511
+  _globals['_CONNECTEDAPP']._serialized_start=1514
+  _globals['_CONNECTEDAPP']._serialized_end=1969
+  _globals['_APPROVEAPPREQUEST']._serialized_start=1972
+  _globals['_APPROVEAPPREQUEST']._serialized_end=2277
+  _globals['_APPROVEAPPRESPONSE']._serialized_start=2279
+  _globals['_APPROVEAPPRESPONSE']._serialized_end=2339
+  _globals['_NARROWAPPREQUEST']._serialized_start=2342
+  _globals['_NARROWAPPREQUEST']._serialized_end=2542
+  _globals['_NARROWAPPRESPONSE']._serialized_start=2544
+  _globals['_NARROWAPPRESPONSE']._serialized_end=2603
+  _globals['_LISTCONNECTEDAPPSREQUEST']._serialized_start=2605
+  _globals['_LISTCONNECTEDAPPSREQUEST']._serialized_end=2684
+  _globals['_LISTCONNECTEDAPPSRESPONSE']._serialized_start=2686
+  _globals['_LISTCONNECTEDAPPSRESPONSE']._serialized_end=2779
+  _globals['_ISSUEAPPTOKENREQUEST']._serialized_start=2782
+  _globals['_ISSUEAPPTOKENREQUEST']._serialized_end=2950
+  _globals['_ISSUEAPPTOKENRESPONSE']._serialized_start=2952
+  _globals['_ISSUEAPPTOKENRESPONSE']._serialized_end=3039
+  _globals['_REVOKEAPPREQUEST']._serialized_start=3041
+  _globals['_REVOKEAPPREQUEST']._serialized_end=3101
+  _globals['_REVOKEAPPRESPONSE']._serialized_start=3103
+  _globals['_REVOKEAPPRESPONSE']._serialized_end=3139
+  _globals['_RESTOREAPPREQUEST']._serialized_start=3141
+  _globals['_RESTOREAPPREQUEST']._serialized_end=3221
+  _globals['_RESTOREAPPRESPONSE']._serialized_start=3223
+  _globals['_RESTOREAPPRESPONSE']._serialized_end=3260
+  _globals['_REVOKEUSERREQUEST']._serialized_start=3262
+  _globals['_REVOKEUSERREQUEST']._serialized_end=3310
+  _globals['_REVOKEUSERRESPONSE']._serialized_start=3312
+  _globals['_REVOKEUSERRESPONSE']._serialized_end=3360
+  _globals['_ACCOUNTSERVICE']._serialized_start=3363
+  _globals['_ACCOUNTSERVICE']._serialized_end=5264
 # @@protoc_insertion_point(module_scope)

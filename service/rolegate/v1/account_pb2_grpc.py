@@ -6,6 +6,7 @@ import warnings
 from rolegate.v1 import account_pb2 as rolegate_dot_v1_dot_account__pb2
 from rolegate.v1 import invitation_pb2 as rolegate_dot_v1_dot_invitation__pb2
 from rolegate.v1 import profile_pb2 as rolegate_dot_v1_dot_profile__pb2
+from rolegate.v1 import vault_pb2 as rolegate_dot_v1_dot_vault__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -139,6 +140,31 @@ class AccountServiceStub:
                 '/rolegate.v1.AccountService/AcceptInvitation',
                 request_serializer=rolegate_dot_v1_dot_invitation__pb2.AcceptInvitationRequest.SerializeToString,
                 response_deserializer=rolegate_dot_v1_dot_invitation__pb2.AcceptInvitationResponse.FromString,
+                _registered_method=True)
+        self.GetVaultItem = channel.unary_unary(
+                '/rolegate.v1.AccountService/GetVaultItem',
+                request_serializer=rolegate_dot_v1_dot_vault__pb2.GetVaultItemRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_vault__pb2.GetVaultItemResponse.FromString,
+                _registered_method=True)
+        self.PutVaultItem = channel.unary_unary(
+                '/rolegate.v1.AccountService/PutVaultItem',
+                request_serializer=rolegate_dot_v1_dot_vault__pb2.PutVaultItemRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_vault__pb2.PutVaultItemResponse.FromString,
+                _registered_method=True)
+        self.DeleteVaultItem = channel.unary_unary(
+                '/rolegate.v1.AccountService/DeleteVaultItem',
+                request_serializer=rolegate_dot_v1_dot_vault__pb2.DeleteVaultItemRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_vault__pb2.DeleteVaultItemResponse.FromString,
+                _registered_method=True)
+        self.ListVaultItems = channel.unary_unary(
+                '/rolegate.v1.AccountService/ListVaultItems',
+                request_serializer=rolegate_dot_v1_dot_vault__pb2.ListVaultItemsRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_vault__pb2.ListVaultItemsResponse.FromString,
+                _registered_method=True)
+        self.LeaseVaultItem = channel.unary_unary(
+                '/rolegate.v1.AccountService/LeaseVaultItem',
+                request_serializer=rolegate_dot_v1_dot_vault__pb2.LeaseVaultItemRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_vault__pb2.LeaseVaultItemResponse.FromString,
                 _registered_method=True)
 
 
@@ -303,6 +329,44 @@ class AccountServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetVaultItem(self, request, context):
+        """Returns an item of a gateway's vault, which vault.proto describes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutVaultItem(self, request, context):
+        """Stores an item. In a workspace, its user must be a member who is not suspended,
+        unless `if_version` is above 0. The status is FAILED_PRECONDITION if they are not,
+        or would have over 1,000 items or 2 MiB.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteVaultItem(self, request, context):
+        """Deletes an item. Safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListVaultItems(self, request, context):
+        """Lists a user's items, or those that are due.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LeaseVaultItem(self, request, context):
+        """Gives an item to one holder for a time, so that only one replica refreshes a token.
+        A lease keeps out other leases, and stops no read or write.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AccountServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -390,6 +454,31 @@ def add_AccountServiceServicer_to_server(servicer, server):
                     servicer.AcceptInvitation,
                     request_deserializer=rolegate_dot_v1_dot_invitation__pb2.AcceptInvitationRequest.FromString,
                     response_serializer=rolegate_dot_v1_dot_invitation__pb2.AcceptInvitationResponse.SerializeToString,
+            ),
+            'GetVaultItem': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetVaultItem,
+                    request_deserializer=rolegate_dot_v1_dot_vault__pb2.GetVaultItemRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_vault__pb2.GetVaultItemResponse.SerializeToString,
+            ),
+            'PutVaultItem': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutVaultItem,
+                    request_deserializer=rolegate_dot_v1_dot_vault__pb2.PutVaultItemRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_vault__pb2.PutVaultItemResponse.SerializeToString,
+            ),
+            'DeleteVaultItem': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteVaultItem,
+                    request_deserializer=rolegate_dot_v1_dot_vault__pb2.DeleteVaultItemRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_vault__pb2.DeleteVaultItemResponse.SerializeToString,
+            ),
+            'ListVaultItems': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListVaultItems,
+                    request_deserializer=rolegate_dot_v1_dot_vault__pb2.ListVaultItemsRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_vault__pb2.ListVaultItemsResponse.SerializeToString,
+            ),
+            'LeaseVaultItem': grpc.unary_unary_rpc_method_handler(
+                    servicer.LeaseVaultItem,
+                    request_deserializer=rolegate_dot_v1_dot_vault__pb2.LeaseVaultItemRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_vault__pb2.LeaseVaultItemResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -870,6 +959,141 @@ class AccountService:
             '/rolegate.v1.AccountService/AcceptInvitation',
             rolegate_dot_v1_dot_invitation__pb2.AcceptInvitationRequest.SerializeToString,
             rolegate_dot_v1_dot_invitation__pb2.AcceptInvitationResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetVaultItem(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AccountService/GetVaultItem',
+            rolegate_dot_v1_dot_vault__pb2.GetVaultItemRequest.SerializeToString,
+            rolegate_dot_v1_dot_vault__pb2.GetVaultItemResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutVaultItem(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AccountService/PutVaultItem',
+            rolegate_dot_v1_dot_vault__pb2.PutVaultItemRequest.SerializeToString,
+            rolegate_dot_v1_dot_vault__pb2.PutVaultItemResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteVaultItem(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AccountService/DeleteVaultItem',
+            rolegate_dot_v1_dot_vault__pb2.DeleteVaultItemRequest.SerializeToString,
+            rolegate_dot_v1_dot_vault__pb2.DeleteVaultItemResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListVaultItems(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AccountService/ListVaultItems',
+            rolegate_dot_v1_dot_vault__pb2.ListVaultItemsRequest.SerializeToString,
+            rolegate_dot_v1_dot_vault__pb2.ListVaultItemsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LeaseVaultItem(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AccountService/LeaseVaultItem',
+            rolegate_dot_v1_dot_vault__pb2.LeaseVaultItemRequest.SerializeToString,
+            rolegate_dot_v1_dot_vault__pb2.LeaseVaultItemResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -8,6 +8,7 @@ from grpc import aio as _aio
 from rolegate.v1 import account_pb2 as _account_pb2
 from rolegate.v1 import invitation_pb2 as _invitation_pb2
 from rolegate.v1 import profile_pb2 as _profile_pb2
+from rolegate.v1 import vault_pb2 as _vault_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -119,6 +120,21 @@ class AccountServiceStub:
     The change is judged again as its sender, with the same key or app. If they could
     not make it now, the status is FAILED_PRECONDITION, and nothing changes.
     """
+    GetVaultItem: _grpc.UnaryUnaryMultiCallable[_vault_pb2.GetVaultItemRequest, _vault_pb2.GetVaultItemResponse]
+    """Returns an item of a gateway's vault, which vault.proto describes."""
+    PutVaultItem: _grpc.UnaryUnaryMultiCallable[_vault_pb2.PutVaultItemRequest, _vault_pb2.PutVaultItemResponse]
+    """Stores an item. In a workspace, its user must be a member who is not suspended,
+    unless `if_version` is above 0. The status is FAILED_PRECONDITION if they are not,
+    or would have over 1,000 items or 2 MiB.
+    """
+    DeleteVaultItem: _grpc.UnaryUnaryMultiCallable[_vault_pb2.DeleteVaultItemRequest, _vault_pb2.DeleteVaultItemResponse]
+    """Deletes an item. Safe to repeat."""
+    ListVaultItems: _grpc.UnaryUnaryMultiCallable[_vault_pb2.ListVaultItemsRequest, _vault_pb2.ListVaultItemsResponse]
+    """Lists a user's items, or those that are due."""
+    LeaseVaultItem: _grpc.UnaryUnaryMultiCallable[_vault_pb2.LeaseVaultItemRequest, _vault_pb2.LeaseVaultItemResponse]
+    """Gives an item to one holder for a time, so that only one replica refreshes a token.
+    A lease keeps out other leases, and stops no read or write.
+    """
 
 @_typing.type_check_only
 class AccountServiceAsyncStub(AccountServiceStub):
@@ -208,6 +224,21 @@ class AccountServiceAsyncStub(AccountServiceStub):
     GetInvitation does, and with a Refusal if they or the workspace are suspended.
     The change is judged again as its sender, with the same key or app. If they could
     not make it now, the status is FAILED_PRECONDITION, and nothing changes.
+    """
+    GetVaultItem: _aio.UnaryUnaryMultiCallable[_vault_pb2.GetVaultItemRequest, _vault_pb2.GetVaultItemResponse]  # type: ignore[assignment]
+    """Returns an item of a gateway's vault, which vault.proto describes."""
+    PutVaultItem: _aio.UnaryUnaryMultiCallable[_vault_pb2.PutVaultItemRequest, _vault_pb2.PutVaultItemResponse]  # type: ignore[assignment]
+    """Stores an item. In a workspace, its user must be a member who is not suspended,
+    unless `if_version` is above 0. The status is FAILED_PRECONDITION if they are not,
+    or would have over 1,000 items or 2 MiB.
+    """
+    DeleteVaultItem: _aio.UnaryUnaryMultiCallable[_vault_pb2.DeleteVaultItemRequest, _vault_pb2.DeleteVaultItemResponse]  # type: ignore[assignment]
+    """Deletes an item. Safe to repeat."""
+    ListVaultItems: _aio.UnaryUnaryMultiCallable[_vault_pb2.ListVaultItemsRequest, _vault_pb2.ListVaultItemsResponse]  # type: ignore[assignment]
+    """Lists a user's items, or those that are due."""
+    LeaseVaultItem: _aio.UnaryUnaryMultiCallable[_vault_pb2.LeaseVaultItemRequest, _vault_pb2.LeaseVaultItemResponse]  # type: ignore[assignment]
+    """Gives an item to one holder for a time, so that only one replica refreshes a token.
+    A lease keeps out other leases, and stops no read or write.
     """
 
 class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -397,6 +428,51 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
         GetInvitation does, and with a Refusal if they or the workspace are suspended.
         The change is judged again as its sender, with the same key or app. If they could
         not make it now, the status is FAILED_PRECONDITION, and nothing changes.
+        """
+
+    @_abc_1.abstractmethod
+    def GetVaultItem(
+        self,
+        request: _vault_pb2.GetVaultItemRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_vault_pb2.GetVaultItemResponse, _abc.Awaitable[_vault_pb2.GetVaultItemResponse]]:
+        """Returns an item of a gateway's vault, which vault.proto describes."""
+
+    @_abc_1.abstractmethod
+    def PutVaultItem(
+        self,
+        request: _vault_pb2.PutVaultItemRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_vault_pb2.PutVaultItemResponse, _abc.Awaitable[_vault_pb2.PutVaultItemResponse]]:
+        """Stores an item. In a workspace, its user must be a member who is not suspended,
+        unless `if_version` is above 0. The status is FAILED_PRECONDITION if they are not,
+        or would have over 1,000 items or 2 MiB.
+        """
+
+    @_abc_1.abstractmethod
+    def DeleteVaultItem(
+        self,
+        request: _vault_pb2.DeleteVaultItemRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_vault_pb2.DeleteVaultItemResponse, _abc.Awaitable[_vault_pb2.DeleteVaultItemResponse]]:
+        """Deletes an item. Safe to repeat."""
+
+    @_abc_1.abstractmethod
+    def ListVaultItems(
+        self,
+        request: _vault_pb2.ListVaultItemsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_vault_pb2.ListVaultItemsResponse, _abc.Awaitable[_vault_pb2.ListVaultItemsResponse]]:
+        """Lists a user's items, or those that are due."""
+
+    @_abc_1.abstractmethod
+    def LeaseVaultItem(
+        self,
+        request: _vault_pb2.LeaseVaultItemRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_vault_pb2.LeaseVaultItemResponse, _abc.Awaitable[_vault_pb2.LeaseVaultItemResponse]]:
+        """Gives an item to one holder for a time, so that only one replica refreshes a token.
+        A lease keeps out other leases, and stops no read or write.
         """
 
 def add_AccountServiceServicer_to_server(servicer: AccountServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,15 +1,15 @@
 """Puts keys and apps on hold, and restores them.
 
 Once a person has stopped being a member of a workspace, their keys and apps do not work there until
-someone restores them, even if that user id becomes a member again. Writes need the lock on
-credentials.
+someone restores them, even if that user id becomes a member again. Their vault items there are
+deleted. Writes need the lock on credentials.
 """
 
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -17,14 +17,24 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from rolegate.decision.partial import PolicyView
 from rolegate.decision.rights import FOREVER, WorkspaceRights
+from rolegate.model import limits
 from rolegate.model.errors import FailedPrecondition
 from rolegate.model.names import quoted
+from rolegate.model.people import DirectoryLink
 from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.store.credentials import tables
 from rolegate.store.people.suspensions import suspended_error
 from rolegate.store.sql import features, history
 from rolegate.store.sql.history import Author
-from rolegate.store.sql.schema import api_keys, approvals, live, membership_ends, now, presence
+from rolegate.store.sql.schema import (
+    api_keys,
+    approvals,
+    live,
+    membership_ends,
+    now,
+    presence,
+    vault_items,
+)
 
 _MOST_USERS, _MOST_WORKSPACES = 5000, 50  # past these, a query reads every row
 
@@ -32,7 +42,7 @@ PolicyFor = Callable[[Selection], PolicyView]  # gives a policy that is right fo
 
 
 class Owner(NamedTuple):
-    """Someone who has a key or an app in a workspace."""
+    """Someone who has a key, an app or a vault item in a workspace."""
 
     workspace: str
     user: str
@@ -82,6 +92,7 @@ class Findings:
     left: dict[Owner, Departure] = field(default_factory=dict)
     ends: dict[Owner, datetime] = field(default_factory=dict)  # FOREVER for none
     seen: dict[Owner, dict[str, Any]] = field(default_factory=dict)  # new fields of a Presence
+    lapsed: dict[Owner, datetime] = field(default_factory=dict)  # see `lapsed`
 
     def __bool__(self) -> bool:
         return bool(self.left or self.ends or self.seen)
@@ -98,6 +109,22 @@ def member_until(policy: PolicyView, owner: Owner, at: datetime) -> datetime | N
     return end if end > at else None
 
 
+def lapsed(policy: PolicyView, owners: Iterable[Owner], at: datetime) -> dict[Owner, datetime]:
+    """Returns the owners who would be members if their sign-in's groups had not expired.
+
+    Nobody has removed them, so their vault items are kept until the time that this gives for each.
+    """
+    found = {}
+    for owner in owners:
+        person = policy.workspace_for(*owner).people.get(owner.user)
+        links = (one for one in (person.links if person else ()) if isinstance(one, DirectoryLink))
+        if end := next((one.until for one in links if one.source == "sign_in"), None):
+            kept_until = end + timedelta(days=limits.VAULT_LAPSE_DAYS)
+            if end <= at < kept_until and member_until(policy, owner, end - end.resolution) == end:
+                found[owner] = kept_until
+    return found
+
+
 def selection_of(owners: Iterable[Owner]) -> Selection:
     selection = Selection()
     for workspace, user in owners:
@@ -108,19 +135,28 @@ def selection_of(owners: Iterable[Owner]) -> Selection:
 def owners(
     connection: sa.Connection, users: Collection[str] | None, workspaces: Collection[str] = ()
 ) -> set[Owner]:
-    """Returns the owners of live keys and apps that are not on hold.
+    """Returns the owners of live keys and apps that are not on hold, and those of vault items.
 
     They are those among `users`, together with all those in `workspaces`. None means every user.
     """
-    found: set[Owner] = set()
+    few = users is not None and len(users) <= _MOST_USERS and len(workspaces) <= _MOST_WORKSPACES
+    item = vault_items.c
+    query = sa.select(item.workspace, item.user_id).where(item.workspace != "").distinct()
+    if few:
+        query = query.where(item.user_id.in_(users or ()) | item.workspace.in_(workspaces))
+    found = {
+        Owner(name, user)
+        for name, user in connection.execute(query)
+        if users is None or user in users or name in workspaces
+    }
     for table in (api_keys, approvals):
         is_key = table is api_keys
         query = sa.select(
             table.c.user_id, table.c.holds, table.c["workspace" if is_key else "workspaces"]
         )
-        if users is not None and len(users) <= _MOST_USERS and len(workspaces) <= _MOST_WORKSPACES:
+        if few:
             within = (tables.in_workspace(connection, table, name) for name in workspaces)
-            query = query.where(sa.or_(table.c.user_id.in_(users), *within))
+            query = query.where(sa.or_(table.c.user_id.in_(users or ()), *within))
         for user, holds, reach in connection.execute(query.where(live(table))):
             for name in [reach] if is_key else reach:
                 asked = users is None or user in users or name in workspaces
@@ -158,6 +194,7 @@ def record(
     _store_presence(connection, findings.seen)
     if not findings.left:
         return Counter()
+    _clear_vaults(connection, findings)
     time = now().isoformat()
     ids = {left.edit: f"hold_{secrets.token_hex(8)}" for left in findings.left.values()}
     users, placed = {owner.user for owner in findings.left}, []
@@ -215,6 +252,23 @@ def restore(connection: sa.Connection, author: Author, some: Collection[Reach]) 
     """Ends the holds and returns their number. The owners must have passed `require_members`."""
     _set(connection, author, [(one, None) for one in some])
     return len(some)
+
+
+def _clear_vaults(connection: sa.Connection, findings: Findings) -> None:
+    """Deletes the vault items of those who have left. A lapsed owner is judged again later."""
+    users, item = {owner.user for owner in findings.left}, vault_items.c
+    query = sa.select(item.workspace, item.user_id).distinct()
+    if len(users) <= _MOST_USERS:
+        query = query.where(item.user_id.in_(users))
+    for owner in findings.left.keys() & map(Owner._make, connection.execute(query)):
+        if owner not in findings.lapsed:
+            time = findings.left[owner].made_before
+            old = [item.create_time < time] if time else []
+            tables.delete_vault_items(
+                connection, *old, user_id=owner.user, workspace=owner.workspace
+            )
+        elif findings.ends.get(owner, FOREVER) == FOREVER:
+            _store_ends(connection, {owner: findings.lapsed[owner]})
 
 
 def _reaching(

@@ -167,13 +167,15 @@ def revoke_apps(connection: sa.Connection, workspace: str, user: str, app: str =
 
 
 def revoke_member(connection: sa.Connection, workspace: str, user: str) -> list[Event]:
-    """Revokes one user's keys and apps in the workspace."""
+    """Revokes one user's keys and apps in the workspace, and deletes their vault items there."""
+    delete_vault_items(connection, user_id=user, workspace=workspace)
     keys = delete_keys(connection, user, api_keys.c.workspace == workspace)
     return keys + revoke_apps(connection, workspace, user)
 
 
 def revoke_workspace(connection: sa.Connection, workspace: str) -> list[Event]:
     """Revokes every key and app in the workspace. Apps keep their other workspaces."""
+    delete_vault_items(connection, workspace=workspace)
     keys = api_keys.delete().where(api_keys.c.workspace == workspace).returning(api_keys)
     gone: list[Event] = [*map(key_event, connection.execute(keys).all())]
     here = in_workspace(connection, approvals, workspace)
@@ -186,6 +188,10 @@ def revoke_workspace(connection: sa.Connection, workspace: str) -> list[Event]:
     named = sa.func.replace(names, json.dumps(workspace), "") != names  # LIKE would fold case
     connection.execute(_ENDED.delete().where(named))
     return gone
+
+
+def delete_vault_items(connection: sa.Connection, *where: _Where, **columns: str) -> None:
+    connection.execute(schema.vault_items.delete().filter_by(**columns).where(*where))
 
 
 def remember_keys(connection: sa.Connection, user: str, keys: Sequence[Key]) -> None:

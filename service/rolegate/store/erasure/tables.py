@@ -37,6 +37,7 @@ def _remove_rules(connection: sa.Connection, author: Author, person: Person) -> 
 
 def _remove_credentials(connection: sa.Connection, author: Author, person: Person) -> None:
     """Foreign keys delete the apps' tokens and grants, and the requests that led to those."""
+    credentials.delete_vault_items(connection, user_id=person.user)
     keys = credentials.delete_keys(connection, person.user)
     apps = credentials.delete_apps(connection, person.user)
     history.record(connection, author, person.user, removed=keys + credentials.app_events(apps))
@@ -137,6 +138,7 @@ ERASERS: dict[Callable[[sa.Connection, Author, Person], None], tuple[sa.Table, .
         schema.app_tokens,
         schema.grants,
         schema.authorizations,
+        schema.vault_items,
     ),
     _remove_from_directory: (schema.profiles, schema.in_groups),
     _remove_from_scim: (schema.scim_resources, schema.scim_terms),

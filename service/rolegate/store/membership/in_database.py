@@ -217,6 +217,7 @@ def _replay(
     by_subject: defaultdict[tuple[str, str], dict[int, Rule]] = defaultdict(dict)
     for number, rule in rules.items():
         by_subject[rule.workspace, user_of(rule)][number] = rule
+    findings.lapsed = holds.lapsed(policy, owners, at)
     owners = _judge_present(connection, policy, owners, at, findings)
     within: defaultdict[str, list[Owner]] = defaultdict(list, {ANY: [*owners]})
     for owner in owners:

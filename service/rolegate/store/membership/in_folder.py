@@ -176,6 +176,7 @@ class FolderTracker(MembershipTracker):
                     # None makes a service on the database's rules judge them again.
                     again = {"in_database": was.in_database or None}
                     found.seen[owner] = {**holds.present_in(self.folder), **again}
+        found.lapsed = holds.lapsed(policy, found.left, at)
         return found
 
     def _is_current(self, reading: Reading) -> bool:

@@ -31,11 +31,14 @@ def edit_directory(
     after, findings = write.policy_for(selection), Findings()
     # A role may have expired a moment ago, and this change must not hide that from the tracker.
     expired = holds.stored_ends(connection, at)
+    had_lapsed, findings.lapsed = (holds.lapsed(one, owners, at) for one in (before, after))
     for owner in owners:
         was, end = member_until(before, owner, at), member_until(after, owner, at)
         if was != end:
             findings.ends[owner] = end or FOREVER
-        if (was and not end) or (end and not was and owner in expired):
+        if end and owner in had_lapsed:  # they are back in time to keep their vault items
+            findings.lapsed[owner] = end
+        if (not end and (was or owner in had_lapsed)) or (end and not was and owner in expired):
             findings.left[owner] = Departure()
     holds.record(connection, findings, write.author.revision)
     return written

@@ -34,6 +34,7 @@ from rolegate.store.sql.schema import (
     now,
     scim_resources,
     scim_terms,
+    vault_items,
 )
 
 _T = TypeVar("_T")
@@ -46,6 +47,7 @@ _UPDATE = scim_resources.update().where(scim_resources.c.id == sa.bindparam("res
 _HAS_CREDENTIALS = sa.select(
     sa.exists().where(api_keys.c.user_id == sa.bindparam("user"))
     | sa.exists().where(approvals.c.user_id == sa.bindparam("user"))
+    | sa.exists().where(vault_items.c.user_id == sa.bindparam("user"))
 )
 
 

@@ -244,6 +244,19 @@ ended_secrets = _table(
     _required("expire_time", Moment),
 )
 
+# What gateways have encrypted; see vault.proto.
+vault_items = _table(
+    "rolegate_vault_item",
+    *map(_key, ("user_id", "workspace", "vault", "name")),
+    _required("key_id"),
+    _required("ciphertext", sa.LargeBinary),
+    _required("version", sa.BigInteger),
+    _required("create_time", Moment, default=now),
+    sa.Column("due_time", Moment),
+    sa.Column("lease_holder", sa.Text),
+    sa.Column("lease_end", Moment),
+)
+
 # `standing` is "new", "approved" or "removed", and `time` is since when.
 clients = _table(
     "rolegate_oauth_client",

@@ -124,7 +124,7 @@ class OAuthService:
         if scopes is None and not request.whole_role:
             raise Malformed("set scopes, or set whole_role to true")
         claim = AuthorizationClaim(request.id, request.repeat_key)
-        consent = Consent(claim, user, workspaces, scopes)
+        consent = Consent(claim, user, workspaces, scopes, request.keep_other_resources)
         code = await self._store.approve(consent, context.author(request))
         return pb.ApproveAuthorizationResponse(code=code)
 
@@ -150,6 +150,7 @@ class OAuthService:
             verifier=request.code_verifier,
             redirect_uri=request.redirect_uri,
             resource=_read_resource(request.resource),
+            or_below=request.or_below,
         )
         tokens = await self._exchange("ExchangeCode", exchange, context)
         return pb.ExchangeCodeResponse(tokens=tokens)
@@ -161,6 +162,7 @@ class OAuthService:
             client=_read_client(request.client),
             token=request.refresh_token,
             resource=_read_resource(request.resource),
+            or_below=request.or_below,
             scopes=await self._permissions_in(request.scope),
         )
         tokens = await self._exchange("ExchangeRefreshToken", exchange, context)

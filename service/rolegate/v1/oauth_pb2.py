@@ -26,15 +26,15 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from rolegate.v1 import common_pb2 as rolegate_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rolegate/v1/oauth.proto\x12\x0brolegate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18rolegate/v1/common.proto\"\x85\x01\n\x0bOAuthClient\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x15\n\rredirect_uris\x18\x03 \x03(\t\x12\x32\n\x0b\x61uth_method\x18\x04 \x01(\x0e\x32\x1d.rolegate.v1.ClientAuthMethod\x12\x11\n\trefreshes\x18\x05 \x01(\x08\"/\n\x11\x43lientCredentials\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\t\"\x99\x01\n\x15RegisterClientRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rredirect_uris\x18\x02 \x03(\t\x12\x32\n\x0b\x61uth_method\x18\x03 \x01(\x0e\x32\x1d.rolegate.v1.ClientAuthMethod\x12\x11\n\trefreshes\x18\x04 \x01(\x08\x12\x14\n\x0c\x64ocument_url\x18\x05 \x01(\t\"R\n\x16RegisterClientResponse\x12(\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.OAuthClient\x12\x0e\n\x06secret\x18\x02 \x01(\t\"B\n\x10GetClientRequest\x12.\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x1e.rolegate.v1.ClientCredentials\"T\n\x11GetClientResponse\x12(\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.OAuthClient\x12\x15\n\rauthenticated\x18\x02 \x01(\x08\"\xb9\x01\n\x19StartAuthorizationRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12\x14\n\x0credirect_uri\x18\x02 \x01(\t\x12\x1c\n\x14redirect_uri_omitted\x18\x03 \x01(\x08\x12\x16\n\x0e\x63ode_challenge\x18\x04 \x01(\t\x12\x10\n\x08resource\x18\x05 \x01(\t\x12\r\n\x05scope\x18\x06 \x01(\t\x12\x12\n\x05state\x18\x07 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_state\"(\n\x1aStartAuthorizationResponse\x12\n\n\x02id\x18\x01 \x01(\t\"\xa4\x01\n\rAuthorization\x12(\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.OAuthClient\x12\x14\n\x0credirect_uri\x18\x02 \x01(\t\x12\x12\n\x05state\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x10\n\x08resource\x18\x04 \x01(\t\x12#\n\x06scopes\x18\x05 \x01(\x0b\x32\x13.rolegate.v1.ScopesB\x08\n\x06_state\"9\n\x17GetAuthorizationRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nrepeat_key\x18\x02 \x01(\t\"M\n\x18GetAuthorizationResponse\x12\x31\n\rauthorization\x18\x01 \x01(\x0b\x32\x1a.rolegate.v1.Authorization\"\xb5\x01\n\x1b\x41pproveAuthorizationRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x12\n\nworkspaces\x18\x03 \x03(\t\x12%\n\x06scopes\x18\x04 \x01(\x0b\x32\x13.rolegate.v1.ScopesH\x00\x12\x14\n\nwhole_role\x18\x05 \x01(\x08H\x00\x12\x12\n\nrepeat_key\x18\x06 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\tB\x08\n\x06\x61\x63\x63\x65ss\",\n\x1c\x41pproveAuthorizationResponse\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\":\n\x18\x44\x65nyAuthorizationRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nrepeat_key\x18\x02 \x01(\t\"\x1b\n\x19\x44\x65nyAuthorizationResponse\"1\n\x0eGetCodeRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\"]\n\x0fGetCodeResponse\x12\x16\n\x0e\x63ode_challenge\x18\x01 \x01(\t\x12\x14\n\x0credirect_uri\x18\x02 \x01(\t\x12\x1c\n\x14redirect_uri_omitted\x18\x03 \x01(\x08\"\x8c\x01\n\x0bOAuthTokens\x12\x14\n\x0c\x61\x63\x63\x65ss_token\x18\x01 \x01(\t\x12+\n\x08lifetime\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x15\n\rrefresh_token\x18\x03 \x01(\t\x12#\n\x06scopes\x18\x04 \x01(\x0b\x32\x13.rolegate.v1.Scopes\"\x92\x01\n\x13\x45xchangeCodeRequest\x12.\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x1e.rolegate.v1.ClientCredentials\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\x12\x15\n\rcode_verifier\x18\x03 \x01(\t\x12\x14\n\x0credirect_uri\x18\x04 \x01(\t\x12\x10\n\x08resource\x18\x05 \x01(\t\"@\n\x14\x45xchangeCodeResponse\x12(\n\x06tokens\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.OAuthTokens\"\x85\x01\n\x1b\x45xchangeRefreshTokenRequest\x12.\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x1e.rolegate.v1.ClientCredentials\x12\x15\n\rrefresh_token\x18\x02 \x01(\t\x12\x10\n\x08resource\x18\x03 \x01(\t\x12\r\n\x05scope\x18\x04 \x01(\t\"H\n\x1c\x45xchangeRefreshTokenResponse\x12(\n\x06tokens\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.OAuthTokens\"S\n\x12RevokeTokenRequest\x12.\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x1e.rolegate.v1.ClientCredentials\x12\r\n\x05token\x18\x02 \x01(\t\"&\n\x13RevokeTokenResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08*\xaa\x01\n\x10\x43lientAuthMethod\x12\"\n\x1e\x43LIENT_AUTH_METHOD_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x43LIENT_AUTH_METHOD_NONE\x10\x01\x12)\n%CLIENT_AUTH_METHOD_CLIENT_SECRET_POST\x10\x02\x12*\n&CLIENT_AUTH_METHOD_CLIENT_SECRET_BASIC\x10\x03\x32\xa8\x07\n\x0cOAuthService\x12Y\n\x0eRegisterClient\x12\".rolegate.v1.RegisterClientRequest\x1a#.rolegate.v1.RegisterClientResponse\x12J\n\tGetClient\x12\x1d.rolegate.v1.GetClientRequest\x1a\x1e.rolegate.v1.GetClientResponse\x12\x65\n\x12StartAuthorization\x12&.rolegate.v1.StartAuthorizationRequest\x1a\'.rolegate.v1.StartAuthorizationResponse\x12_\n\x10GetAuthorization\x12$.rolegate.v1.GetAuthorizationRequest\x1a%.rolegate.v1.GetAuthorizationResponse\x12k\n\x14\x41pproveAuthorization\x12(.rolegate.v1.ApproveAuthorizationRequest\x1a).rolegate.v1.ApproveAuthorizationResponse\x12\x62\n\x11\x44\x65nyAuthorization\x12%.rolegate.v1.DenyAuthorizationRequest\x1a&.rolegate.v1.DenyAuthorizationResponse\x12\x44\n\x07GetCode\x12\x1b.rolegate.v1.GetCodeRequest\x1a\x1c.rolegate.v1.GetCodeResponse\x12S\n\x0c\x45xchangeCode\x12 .rolegate.v1.ExchangeCodeRequest\x1a!.rolegate.v1.ExchangeCodeResponse\x12k\n\x14\x45xchangeRefreshToken\x12(.rolegate.v1.ExchangeRefreshTokenRequest\x1a).rolegate.v1.ExchangeRefreshTokenResponse\x12P\n\x0bRevokeToken\x12\x1f.rolegate.v1.RevokeTokenRequest\x1a .rolegate.v1.RevokeTokenResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rolegate/v1/oauth.proto\x12\x0brolegate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18rolegate/v1/common.proto\"\x85\x01\n\x0bOAuthClient\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x15\n\rredirect_uris\x18\x03 \x03(\t\x12\x32\n\x0b\x61uth_method\x18\x04 \x01(\x0e\x32\x1d.rolegate.v1.ClientAuthMethod\x12\x11\n\trefreshes\x18\x05 \x01(\x08\"/\n\x11\x43lientCredentials\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\t\"\x99\x01\n\x15RegisterClientRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rredirect_uris\x18\x02 \x03(\t\x12\x32\n\x0b\x61uth_method\x18\x03 \x01(\x0e\x32\x1d.rolegate.v1.ClientAuthMethod\x12\x11\n\trefreshes\x18\x04 \x01(\x08\x12\x14\n\x0c\x64ocument_url\x18\x05 \x01(\t\"R\n\x16RegisterClientResponse\x12(\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.OAuthClient\x12\x0e\n\x06secret\x18\x02 \x01(\t\"B\n\x10GetClientRequest\x12.\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x1e.rolegate.v1.ClientCredentials\"T\n\x11GetClientResponse\x12(\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.OAuthClient\x12\x15\n\rauthenticated\x18\x02 \x01(\x08\"\xb9\x01\n\x19StartAuthorizationRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12\x14\n\x0credirect_uri\x18\x02 \x01(\t\x12\x1c\n\x14redirect_uri_omitted\x18\x03 \x01(\x08\x12\x16\n\x0e\x63ode_challenge\x18\x04 \x01(\t\x12\x10\n\x08resource\x18\x05 \x01(\t\x12\r\n\x05scope\x18\x06 \x01(\t\x12\x12\n\x05state\x18\x07 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_state\"(\n\x1aStartAuthorizationResponse\x12\n\n\x02id\x18\x01 \x01(\t\"\xa4\x01\n\rAuthorization\x12(\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.OAuthClient\x12\x14\n\x0credirect_uri\x18\x02 \x01(\t\x12\x12\n\x05state\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x10\n\x08resource\x18\x04 \x01(\t\x12#\n\x06scopes\x18\x05 \x01(\x0b\x32\x13.rolegate.v1.ScopesB\x08\n\x06_state\"9\n\x17GetAuthorizationRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nrepeat_key\x18\x02 \x01(\t\"M\n\x18GetAuthorizationResponse\x12\x31\n\rauthorization\x18\x01 \x01(\x0b\x32\x1a.rolegate.v1.Authorization\"\xd3\x01\n\x1b\x41pproveAuthorizationRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x12\n\nworkspaces\x18\x03 \x03(\t\x12%\n\x06scopes\x18\x04 \x01(\x0b\x32\x13.rolegate.v1.ScopesH\x00\x12\x14\n\nwhole_role\x18\x05 \x01(\x08H\x00\x12\x12\n\nrepeat_key\x18\x06 \x01(\t\x12\x1c\n\x14keep_other_resources\x18\x07 \x01(\x08\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\tB\x08\n\x06\x61\x63\x63\x65ss\",\n\x1c\x41pproveAuthorizationResponse\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\":\n\x18\x44\x65nyAuthorizationRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nrepeat_key\x18\x02 \x01(\t\"\x1b\n\x19\x44\x65nyAuthorizationResponse\"1\n\x0eGetCodeRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\"]\n\x0fGetCodeResponse\x12\x16\n\x0e\x63ode_challenge\x18\x01 \x01(\t\x12\x14\n\x0credirect_uri\x18\x02 \x01(\t\x12\x1c\n\x14redirect_uri_omitted\x18\x03 \x01(\x08\"\x8c\x01\n\x0bOAuthTokens\x12\x14\n\x0c\x61\x63\x63\x65ss_token\x18\x01 \x01(\t\x12+\n\x08lifetime\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x15\n\rrefresh_token\x18\x03 \x01(\t\x12#\n\x06scopes\x18\x04 \x01(\x0b\x32\x13.rolegate.v1.Scopes\"\xa4\x01\n\x13\x45xchangeCodeRequest\x12.\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x1e.rolegate.v1.ClientCredentials\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\x12\x15\n\rcode_verifier\x18\x03 \x01(\t\x12\x14\n\x0credirect_uri\x18\x04 \x01(\t\x12\x10\n\x08resource\x18\x05 \x01(\t\x12\x10\n\x08or_below\x18\x06 \x01(\x08\"@\n\x14\x45xchangeCodeResponse\x12(\n\x06tokens\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.OAuthTokens\"\x97\x01\n\x1b\x45xchangeRefreshTokenRequest\x12.\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x1e.rolegate.v1.ClientCredentials\x12\x15\n\rrefresh_token\x18\x02 \x01(\t\x12\x10\n\x08resource\x18\x03 \x01(\t\x12\r\n\x05scope\x18\x04 \x01(\t\x12\x10\n\x08or_below\x18\x05 \x01(\x08\"H\n\x1c\x45xchangeRefreshTokenResponse\x12(\n\x06tokens\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.OAuthTokens\"S\n\x12RevokeTokenRequest\x12.\n\x06\x63lient\x18\x01 \x01(\x0b\x32\x1e.rolegate.v1.ClientCredentials\x12\r\n\x05token\x18\x02 \x01(\t\"&\n\x13RevokeTokenResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08*\xaa\x01\n\x10\x43lientAuthMethod\x12\"\n\x1e\x43LIENT_AUTH_METHOD_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x43LIENT_AUTH_METHOD_NONE\x10\x01\x12)\n%CLIENT_AUTH_METHOD_CLIENT_SECRET_POST\x10\x02\x12*\n&CLIENT_AUTH_METHOD_CLIENT_SECRET_BASIC\x10\x03\x32\xa8\x07\n\x0cOAuthService\x12Y\n\x0eRegisterClient\x12\".rolegate.v1.RegisterClientRequest\x1a#.rolegate.v1.RegisterClientResponse\x12J\n\tGetClient\x12\x1d.rolegate.v1.GetClientRequest\x1a\x1e.rolegate.v1.GetClientResponse\x12\x65\n\x12StartAuthorization\x12&.rolegate.v1.StartAuthorizationRequest\x1a\'.rolegate.v1.StartAuthorizationResponse\x12_\n\x10GetAuthorization\x12$.rolegate.v1.GetAuthorizationRequest\x1a%.rolegate.v1.GetAuthorizationResponse\x12k\n\x14\x41pproveAuthorization\x12(.rolegate.v1.ApproveAuthorizationRequest\x1a).rolegate.v1.ApproveAuthorizationResponse\x12\x62\n\x11\x44\x65nyAuthorization\x12%.rolegate.v1.DenyAuthorizationRequest\x1a&.rolegate.v1.DenyAuthorizationResponse\x12\x44\n\x07GetCode\x12\x1b.rolegate.v1.GetCodeRequest\x1a\x1c.rolegate.v1.GetCodeResponse\x12S\n\x0c\x45xchangeCode\x12 .rolegate.v1.ExchangeCodeRequest\x1a!.rolegate.v1.ExchangeCodeResponse\x12k\n\x14\x45xchangeRefreshToken\x12(.rolegate.v1.ExchangeRefreshTokenRequest\x1a).rolegate.v1.ExchangeRefreshTokenResponse\x12P\n\x0bRevokeToken\x12\x1f.rolegate.v1.RevokeTokenRequest\x1a .rolegate.v1.RevokeTokenResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rolegate.v1.oauth_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CLIENTAUTHMETHOD']._serialized_start=2371
-  _globals['_CLIENTAUTHMETHOD']._serialized_end=2541
+  _globals['_CLIENTAUTHMETHOD']._serialized_start=2437
+  _globals['_CLIENTAUTHMETHOD']._serialized_end=2607
   _globals['_OAUTHCLIENT']._serialized_start=99
   _globals['_OAUTHCLIENT']._serialized_end=232
   _globals['_CLIENTCREDENTIALS']._serialized_start=234
@@ -58,31 +58,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETAUTHORIZATIONRESPONSE']._serialized_start=1133
   _globals['_GETAUTHORIZATIONRESPONSE']._serialized_end=1210
   _globals['_APPROVEAUTHORIZATIONREQUEST']._serialized_start=1213
-  _globals['_APPROVEAUTHORIZATIONREQUEST']._serialized_end=1394
-  _globals['_APPROVEAUTHORIZATIONRESPONSE']._serialized_start=1396
-  _globals['_APPROVEAUTHORIZATIONRESPONSE']._serialized_end=1440
-  _globals['_DENYAUTHORIZATIONREQUEST']._serialized_start=1442
-  _globals['_DENYAUTHORIZATIONREQUEST']._serialized_end=1500
-  _globals['_DENYAUTHORIZATIONRESPONSE']._serialized_start=1502
-  _globals['_DENYAUTHORIZATIONRESPONSE']._serialized_end=1529
-  _globals['_GETCODEREQUEST']._serialized_start=1531
-  _globals['_GETCODEREQUEST']._serialized_end=1580
-  _globals['_GETCODERESPONSE']._serialized_start=1582
-  _globals['_GETCODERESPONSE']._serialized_end=1675
-  _globals['_OAUTHTOKENS']._serialized_start=1678
-  _globals['_OAUTHTOKENS']._serialized_end=1818
-  _globals['_EXCHANGECODEREQUEST']._serialized_start=1821
-  _globals['_EXCHANGECODEREQUEST']._serialized_end=1967
-  _globals['_EXCHANGECODERESPONSE']._serialized_start=1969
-  _globals['_EXCHANGECODERESPONSE']._serialized_end=2033
-  _globals['_EXCHANGEREFRESHTOKENREQUEST']._serialized_start=2036
-  _globals['_EXCHANGEREFRESHTOKENREQUEST']._serialized_end=2169
-  _globals['_EXCHANGEREFRESHTOKENRESPONSE']._serialized_start=2171
-  _globals['_EXCHANGEREFRESHTOKENRESPONSE']._serialized_end=2243
-  _globals['_REVOKETOKENREQUEST']._serialized_start=2245
-  _globals['_REVOKETOKENREQUEST']._serialized_end=2328
-  _globals['_REVOKETOKENRESPONSE']._serialized_start=2330
-  _globals['_REVOKETOKENRESPONSE']._serialized_end=2368
-  _globals['_OAUTHSERVICE']._serialized_start=2544
-  _globals['_OAUTHSERVICE']._serialized_end=3480
+  _globals['_APPROVEAUTHORIZATIONREQUEST']._serialized_end=1424
+  _globals['_APPROVEAUTHORIZATIONRESPONSE']._serialized_start=1426
+  _globals['_APPROVEAUTHORIZATIONRESPONSE']._serialized_end=1470
+  _globals['_DENYAUTHORIZATIONREQUEST']._serialized_start=1472
+  _globals['_DENYAUTHORIZATIONREQUEST']._serialized_end=1530
+  _globals['_DENYAUTHORIZATIONRESPONSE']._serialized_start=1532
+  _globals['_DENYAUTHORIZATIONRESPONSE']._serialized_end=1559
+  _globals['_GETCODEREQUEST']._serialized_start=1561
+  _globals['_GETCODEREQUEST']._serialized_end=1610
+  _globals['_GETCODERESPONSE']._serialized_start=1612
+  _globals['_GETCODERESPONSE']._serialized_end=1705
+  _globals['_OAUTHTOKENS']._serialized_start=1708
+  _globals['_OAUTHTOKENS']._serialized_end=1848
+  _globals['_EXCHANGECODEREQUEST']._serialized_start=1851
+  _globals['_EXCHANGECODEREQUEST']._serialized_end=2015
+  _globals['_EXCHANGECODERESPONSE']._serialized_start=2017
+  _globals['_EXCHANGECODERESPONSE']._serialized_end=2081
+  _globals['_EXCHANGEREFRESHTOKENREQUEST']._serialized_start=2084
+  _globals['_EXCHANGEREFRESHTOKENREQUEST']._serialized_end=2235
+  _globals['_EXCHANGEREFRESHTOKENRESPONSE']._serialized_start=2237
+  _globals['_EXCHANGEREFRESHTOKENRESPONSE']._serialized_end=2309
+  _globals['_REVOKETOKENREQUEST']._serialized_start=2311
+  _globals['_REVOKETOKENREQUEST']._serialized_end=2394
+  _globals['_REVOKETOKENRESPONSE']._serialized_start=2396
+  _globals['_REVOKETOKENRESPONSE']._serialized_end=2434
+  _globals['_OAUTHSERVICE']._serialized_start=2610
+  _globals['_OAUTHSERVICE']._serialized_end=3546
 # @@protoc_insertion_point(module_scope)

@@ -432,6 +432,7 @@ class ApproveAuthorizationRequest(_message.Message):
     SCOPES_FIELD_NUMBER: _builtins.int
     WHOLE_ROLE_FIELD_NUMBER: _builtins.int
     REPEAT_KEY_FIELD_NUMBER: _builtins.int
+    KEEP_OTHER_RESOURCES_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Required."""
@@ -446,6 +447,11 @@ class ApproveAuthorizationRequest(_message.Message):
     harmless. For 2 minutes, the same answer with the same key succeeds again. The
     repeat leaves the approval alone, and returns a new code with the access that
     the first one has by then. If empty, the answer cannot be repeated.
+    """
+    keep_other_resources: _builtins.bool
+    """Answers for the request's resource alone. The client keeps its grants for other
+    resources, and the approval covers them too. Its earlier grants for this resource
+    end if they allow more than this answer does.
     """
     actor: _builtins.str
     """Who is making the change. It is recorded in the history."""
@@ -466,11 +472,12 @@ class ApproveAuthorizationRequest(_message.Message):
         scopes: _common_pb2.Scopes | None = ...,
         whole_role: _builtins.bool = ...,
         repeat_key: _builtins.str = ...,
+        keep_other_resources: _builtins.bool = ...,
         actor: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "scopes", b"scopes", "whole_role", b"whole_role"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "actor", b"actor", "id", b"id", "repeat_key", b"repeat_key", "scopes", b"scopes", "user", b"user", "whole_role", b"whole_role", "workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "actor", b"actor", "id", b"id", "keep_other_resources", b"keep_other_resources", "repeat_key", b"repeat_key", "scopes", b"scopes", "user", b"user", "whole_role", b"whole_role", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_access: _TypeAlias = _typing.Literal["scopes", "whole_role"]  # noqa: Y015
     _WhichOneofArgType_access: _TypeAlias = _typing.Literal["access", b"access"]  # noqa: Y015
@@ -650,6 +657,7 @@ class ExchangeCodeRequest(_message.Message):
     CODE_VERIFIER_FIELD_NUMBER: _builtins.int
     REDIRECT_URI_FIELD_NUMBER: _builtins.int
     RESOURCE_FIELD_NUMBER: _builtins.int
+    OR_BELOW_FIELD_NUMBER: _builtins.int
     code: _builtins.str
     """Required."""
     code_verifier: _builtins.str
@@ -658,6 +666,10 @@ class ExchangeCodeRequest(_message.Message):
     """Required, unless it was omitted from the authorization request."""
     resource: _builtins.str
     """Required. Must be that of the authorization request."""
+    or_below: _builtins.bool
+    """Also accepts a grant whose resource starts with `resource` and a slash. It is for
+    a client that names no resource. The tokens are for the grant's resource.
+    """
     @_builtins.property
     def client(self) -> Global___ClientCredentials:
         """Required."""
@@ -670,10 +682,11 @@ class ExchangeCodeRequest(_message.Message):
         code_verifier: _builtins.str = ...,
         redirect_uri: _builtins.str = ...,
         resource: _builtins.str = ...,
+        or_below: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["client", b"client"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "code", b"code", "code_verifier", b"code_verifier", "redirect_uri", b"redirect_uri", "resource", b"resource"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "code", b"code", "code_verifier", b"code_verifier", "or_below", b"or_below", "redirect_uri", b"redirect_uri", "resource", b"resource"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -713,6 +726,7 @@ class ExchangeRefreshTokenRequest(_message.Message):
     REFRESH_TOKEN_FIELD_NUMBER: _builtins.int
     RESOURCE_FIELD_NUMBER: _builtins.int
     SCOPE_FIELD_NUMBER: _builtins.int
+    OR_BELOW_FIELD_NUMBER: _builtins.int
     refresh_token: _builtins.str
     """Required."""
     resource: _builtins.str
@@ -721,6 +735,8 @@ class ExchangeRefreshTokenRequest(_message.Message):
     """OAuth's `scope`. If any of its words are permissions in the catalog, the new
     access token is limited to those. It never gets more than the grant has.
     """
+    or_below: _builtins.bool
+    """As in ExchangeCodeRequest."""
     @_builtins.property
     def client(self) -> Global___ClientCredentials:
         """Required."""
@@ -732,10 +748,11 @@ class ExchangeRefreshTokenRequest(_message.Message):
         refresh_token: _builtins.str = ...,
         resource: _builtins.str = ...,
         scope: _builtins.str = ...,
+        or_below: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["client", b"client"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "refresh_token", b"refresh_token", "resource", b"resource", "scope", b"scope"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "or_below", b"or_below", "refresh_token", b"refresh_token", "resource", b"resource", "scope", b"scope"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -62,6 +62,7 @@ class Offer:
         roles: Mapping[str, WhoAmIResponse],
         ceiling: Collection[str] | None,
         if_suspended: Collection[policy_pb2.Permission] = (),
+        prefix: str = "",  # of the tools to show
     ) -> None:
         self.suspended = [name for name, me in roles.items() if me.refusal.code == SUSPENDED]
         permissions = {
@@ -71,7 +72,12 @@ class Offer:
         self.workspaces = {name: list(me.roles) for name, me in roles.items()}
         self.positions = {name: position for position, name in enumerate(roles)}
         self.limited = ceiling is not None
-        self._tools = {t.name: list(t.requires) for me in roles.values() for t in me.tools}
+        self._tools = {
+            tool.name: list(tool.requires)
+            for me in roles.values()
+            for tool in me.tools
+            if tool.name.startswith(prefix)
+        }
         self.tool_workspaces: dict[str, list[str]] = {}  # where the person may use each tool
         self._renamed = {
             old: p.name for some in permissions.values() for p in some for old in p.former_names
@@ -141,6 +147,14 @@ class Offer:
 
     def _opened_by(self, permissions: Collection[str]) -> list[str]:
         return [tool for tool, needs in self._tools.items() if all(p in permissions for p in needs)]
+
+
+async def needed_by(client: AccountClient, user: str, workspace: str, prefix: str) -> set[str]:
+    """Returns the permissions needed by the user's tools, prompts and resources with a prefix."""
+    request = policy_pb2.ListAllowedToolsRequest(caller=Caller(user=user), workspace=workspace)
+    allowed = await client.call(client.policy.ListAllowedTools, request)
+    entries = *allowed.tools, *allowed.prompts, *allowed.resources
+    return {name for entry in entries if entry.name.startswith(prefix) for name in entry.requires}
 
 
 async def roles_in(

@@ -13,8 +13,8 @@ from rolegate.client import Caller, RolegateError, Unavailable
 from rolegate.client.interface import AccountClient
 from rolegate.mcp._failures import logger
 from rolegate.mcp.oauth._documents import publisher_of
-from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, roles_in
-from rolegate.mcp.oauth._urls import Destination, Urls
+from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, needed_by, roles_in
+from rolegate.mcp.oauth._urls import Destination, Resource, Urls
 from rolegate.pages.serving import Form, PageError, Visit, redirect
 from rolegate.v1 import account_pb2 as pb
 from rolegate.v1 import oauth_pb2, policy_pb2
@@ -245,13 +245,14 @@ class ConsentPage:
         offer, _ = await self._offer(visit.user, asked)
         scopes = offer.scopes(choice)
         if scopes is None and offer.limited:
-            scopes = offer.held(choice.workspaces, asked.scopes.permissions)
+            scopes = offer.held(choice.workspaces, [p.name for p in offer.all.permissions])
         request = oauth_pb2.ApproveAuthorizationRequest(
             id=_request_id(visit),
             user=visit.user,
             workspaces=choice.workspaces,
             scopes=None if scopes is None else Scopes(permissions=scopes),
             repeat_key=visit.csrf_token,
+            keep_other_resources=self._urls.many,
             actor=visit.user,
         )
         if scopes is None:
@@ -264,16 +265,30 @@ class ConsentPage:
             found = await self._client.call(self._client.oauth.GetAuthorization, request)
         except RolegateError as error:
             raise _expired_or(error) from None
-        # Reject a request that was made to another MCP server which shares the service.
-        if found.authorization.resource != self._urls.resource:
-            raise PageError("expired")
+        self._resource(found.authorization)
         return found.authorization
 
+    def _resource(self, asked: Authorization) -> Resource:
+        """Rejects a request that was made to another MCP server which shares the service."""
+        resource = self._urls.resource_at(asked.resource)
+        if resource is None or resource.url != asked.resource:
+            raise PageError("expired")
+        return resource
+
     async def _offer(self, user: str, asked: Authorization) -> tuple[Offer, WhoAmIResponse]:
-        """Returns what the user can give the app, and their WhoAmI with no workspace."""
-        me = await self._client.who_am_i(Caller(user))
-        workspaces = (each.workspace for each in me.memberships if not each.suspended)
-        return Offer(await roles_in(self._client, user, workspaces), _scopes_of(asked)), me
+        """Returns what the user can give the app, and their memberships that count here."""
+        me, resource = await self._client.who_am_i(Caller(user)), self._resource(asked)
+        held = [each for each in me.memberships if resource.workspace in ("", each.workspace)]
+        me = WhoAmIResponse(memberships=held, workspace_noun=me.workspace_noun)
+        roles = await roles_in(self._client, user, (h.workspace for h in held if not h.suspended))
+        offer = Offer(roles, _scopes_of(asked))
+        if resource.server:
+            prefix, needed = f"{resource.server}/", set[str]()
+            for workspace in roles:
+                needed |= await needed_by(self._client, user, workspace, prefix)
+            ceiling = [p.name for p in offer.all.permissions if p.name in needed]
+            offer = Offer(roles, ceiling, prefix=prefix)
+        return offer, me
 
     async def _render(
         self, visit: Visit, asked: Authorization, choice: Choice | None = None, error: str = ""
@@ -281,6 +296,9 @@ class ConsentPage:
         offer, me = await self._offer(visit.user, asked)
         earlier = (await _approvals_of(self._client, visit.user)).get(asked.client.id)
         suspended = [each.workspace for each in me.memberships if each.suspended]
+        held = [hold.workspace for hold in earlier.holds] if earlier else []
+        if earlier and self._urls.many and not _reaches(earlier, offer):
+            earlier = None  # it was for another endpoint
         return visit.render(
             "consent.html",
             400 if error else 200,
@@ -292,11 +310,19 @@ class ConsentPage:
             offer=offer,
             choice=choice or _suggestion(offer, earlier),
             approved_before=earlier is not None,
-            held=[hold.workspace for hold in earlier.holds] if earlier else [],
+            endpoint=self._resource(asked) if self._urls.many else None,
+            held=held,
             suspended=suspended,
             would_lose=[name for name in suspended if earlier and name in earlier.workspaces],
             error=error,
         )
+
+
+def _reaches(approval: pb.ConnectedApp, offer: Offer) -> bool:
+    """Returns whether the approval has any of the offer's workspaces, and of its permissions."""
+    scopes = _scopes_of(approval)
+    overlaps = scopes is None or any(p.name in scopes for p in offer.all.permissions)
+    return overlaps and not offer.workspaces.keys().isdisjoint(approval.workspaces)
 
 
 def _suggestion(offer: Offer, earlier: pb.ConnectedApp | None) -> Choice:

@@ -20,7 +20,6 @@ from rolegate.v1 import oauth_pb2 as pb
 
 _METHOD = "CLIENT_AUTH_METHOD_"
 _BASIC = "client_secret_basic"
-_OTHER_RESOURCE = "this server issues tokens only for {}"
 _TOKEN_ERRORS: dict[StatusCode, sdk.TokenErrorCode] = {
     StatusCode.INVALID_ARGUMENT: "invalid_request",
     StatusCode.NOT_FOUND: "invalid_grant",
@@ -111,14 +110,14 @@ class Provider(sdk.OAuthAuthorizationServerProvider[sdk.AuthorizationCode, sdk.R
     async def authorize(
         self, client: OAuthClientInformationFull, params: sdk.AuthorizationParams
     ) -> str:
-        if params.resource and not self._urls.is_resource(params.resource):
-            raise sdk.AuthorizeError("invalid_target", _OTHER_RESOURCE.format(self._urls.resource))
+        if not (resource := self._urls.resource_at(params.resource or self._urls.resource)):
+            raise sdk.AuthorizeError("invalid_target", self._wrong_resource())
         request = pb.StartAuthorizationRequest(
             client_id=client.client_id,
             redirect_uri=str(params.redirect_uri),
             redirect_uri_omitted=not params.redirect_uri_provided_explicitly,
             code_challenge=params.code_challenge,
-            resource=self._urls.resource,
+            resource=resource.url,
             scope=" ".join(params.scopes or ()),
             state=params.state,
         )
@@ -162,7 +161,7 @@ class Provider(sdk.OAuthAuthorizationServerProvider[sdk.AuthorizationCode, sdk.R
             code=authorization_code.code,
             code_verifier=self._fields.get("code_verifier", ""),
             redirect_uri=str(authorization_code.redirect_uri),  # the SDK has verified it
-            resource=self._resource(),
+            **self._resource(),
         )
         return await self._exchange(self._client.oauth.ExchangeCode, request)
 
@@ -183,8 +182,8 @@ class Provider(sdk.OAuthAuthorizationServerProvider[sdk.AuthorizationCode, sdk.R
         request = pb.ExchangeRefreshTokenRequest(
             client=self._credentials,
             refresh_token=refresh_token.token,
-            resource=self._resource(),
             scope=" ".join(scopes),
+            **self._resource(),
         )
         return await self._exchange(self._client.oauth.ExchangeRefreshToken, request)
 
@@ -209,10 +208,19 @@ class Provider(sdk.OAuthAuthorizationServerProvider[sdk.AuthorizationCode, sdk.R
         request = pb.RevokeTokenRequest(client=self._credentials, token=token.token)
         await self._client.call(self._client.oauth.RevokeToken, request)
 
-    def _resource(self) -> str:
-        if (named := self._fields.get("resource")) and not self._urls.is_resource(named):
-            raise sdk.TokenError("invalid_target", _OTHER_RESOURCE.format(self._urls.resource))
-        return self._urls.resource
+    def _resource(self) -> dict[str, Any]:
+        """Returns the fields of an exchange that say which resource its grant must be for."""
+        urls, named = self._urls, self._fields.get("resource")
+        if urls.many and not named:  # some clients name it only at /authorize
+            return {"resource": urls.issuer, "or_below": True}
+        if not (resource := urls.resource_at(named or urls.resource)):
+            raise sdk.TokenError("invalid_target", self._wrong_resource())
+        return {"resource": resource.url}
+
+    def _wrong_resource(self) -> str:
+        if self._urls.many:
+            return f"`resource` must be the URL of an MCP endpoint of {self._urls.issuer}"
+        return f"this server issues tokens only for {self._urls.resource}"
 
 
 class AuthorizingProvider(Provider):

@@ -2,6 +2,7 @@
 
 import json
 from base64 import b64decode
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from os import PathLike
@@ -31,7 +32,7 @@ from rolegate.mcp.oauth._documents import Fetch
 from rolegate.mcp.oauth._fetcher import PublicFetcher
 from rolegate.mcp.oauth._pages import AppsPage, ConsentPage
 from rolegate.mcp.oauth._provider import AuthorizingProvider, Provider
-from rolegate.mcp.oauth._urls import Destination, Urls
+from rolegate.mcp.oauth._urls import Destination, FindResource, Urls
 from rolegate.pages.serving import Form, Handle, Pages, SessionCheck, SignedIn, limited, read_form
 from rolegate.pages.urls import path_of
 
@@ -56,6 +57,10 @@ class AuthorizationServer:
         True, you can pass an async function that returns such a URL's body or raises OSError.
         Anyone can choose the URL, so that function must not reach your own network.
     keys_url: the URL of a console's API keys page, which Connected apps then links to.
+    account_pages: the title and URL of each other page of a person's account, to link to as well.
+    find_resource: for a site with several MCP endpoints, all below the issuer's URL. It returns the
+        `Resource` at a URL, or None. Each has a consent of its own, and `resource` is the one for
+        a client that names none.
 
     Pass `settings` and `token_verifier` to the MCP server, and add `routes` to the application at
     the root of the issuer's host. `apps_url` is the URL of the Connected apps page.
@@ -72,11 +77,14 @@ class AuthorizationServer:
         templates: str | PathLike[str] | None = None,
         client_documents: bool | Fetch = True,
         keys_url: str = "",
+        account_pages: Sequence[tuple[str, str]] = (),
+        find_resource: FindResource | None = None,
     ) -> None:
         require_interface(client, AccountClient)
         self._client = client
-        self._urls = urls = Urls(resource, issuer)
-        self._pages = Pages(urls.origin, templates, logger, apps_url=urls.apps, keys_url=keys_url)
+        self._urls = urls = Urls(resource, issuer, find_resource)
+        links = {"apps_url": urls.apps, "keys_url": keys_url, "account_pages": account_pages}
+        self._pages = Pages(urls.origin, templates, logger, "", **links)
         self._fetch = PublicFetcher() if client_documents is True else client_documents or None
         sessions = SessionCheck(self._pages, signed_in, sign_in_url)
         consent, apps = ConsentPage(client, urls), AppsPage(client, urls)
@@ -154,7 +162,7 @@ class AuthorizationServer:
                 continue
             # This may be repeated (RFC 8707). Keep any foreign value, so that it is refused.
             if name == "resource":
-                if name not in fields or self._urls.is_resource(fields[name]):
+                if name not in fields or self._urls.resource_at(fields[name]):
                     fields[name] = value
             elif fields.setdefault(name, value) != value:
                 raise _Repeated(f"{printable(name, 80)} is given more than once")

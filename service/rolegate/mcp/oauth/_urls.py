@@ -1,7 +1,8 @@
 """The authorization server's own URLs, and helpers for the redirect URIs of apps."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from mcp.server.auth.settings import AuthSettings
@@ -11,10 +12,23 @@ from rolegate.common.sockets import is_loopback
 from rolegate.pages.urls import origin_of, own_url, with_query
 
 
+class Resource(NamedTuple):
+    """An MCP endpoint for which tokens are issued."""
+
+    url: str
+    workspace: str = ""  # the only one that it serves, if any
+    server: str = ""  # if set, it serves only the catalog's entries that start with SERVER/
+
+
+FindResource = Callable[[str], Resource | None]
+
+
 class Urls:
     """The server's URLs. They come from its settings, and never from a request's Host header."""
 
-    def __init__(self, resource: str, issuer: str | None) -> None:
+    def __init__(self, resource: str, issuer: str | None, find: FindResource | None) -> None:
+        self._find = find
+        self.many = find is not None
         server = own_url("resource", resource)
         base = origin_of(server) if issuer is None else str(own_url("issuer", issuer))
         self.settings = AuthSettings.model_validate(
@@ -30,13 +44,15 @@ class Urls:
         self.consent = f"{self.issuer}/consent"
         self.apps = f"{self.issuer}/account/apps"
 
-    def is_resource(self, url: str) -> bool:
-        """Returns whether `url` is this MCP server's, ignoring a query such as `?workspace=`."""
+    def resource_at(self, url: str) -> Resource | None:
+        """Returns this site's resource at `url`, ignoring a query such as `?workspace=`."""
         try:
-            spelled = str(AnyHttpUrl(url))
+            spelled = str(AnyHttpUrl(url)).partition("?")[0].rstrip("/")
         except ValidationError:
-            return False
-        return spelled.partition("?")[0].rstrip("/") == self.resource.rstrip("/")
+            return None
+        if self._find:
+            return self._find(spelled)
+        return Resource(self.resource) if spelled == self.resource.rstrip("/") else None
 
     def answer(self, redirect_uri: str, **fields: str | None) -> str:
         """Builds the redirect back to an app, with `iss` to identify this server (RFC 9207)."""

@@ -13,7 +13,7 @@ import secrets
 from abc import abstractmethod
 from base64 import urlsafe_b64encode
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from hashlib import sha256
 from typing import Any, NamedTuple
@@ -61,6 +61,12 @@ class Replay:
     app: str
 
 
+class _Access(NamedTuple):
+    workspaces: Sequence[str]
+    sole_workspace: str | None
+    restrictions: Restrictions
+
+
 class CodeBinding(NamedTuple):
     code_challenge: str
     redirect_uri: str
@@ -73,6 +79,7 @@ class Exchange(CredentialChange[Tokens | Replay]):
 
     client: ClientClaim
     resource: str
+    or_below: bool = False
 
     def has_scopes(self) -> bool:
         return True
@@ -80,7 +87,9 @@ class Exchange(CredentialChange[Tokens | Replay]):
     def check(self, connection: sa.Connection) -> OAuthGrant:
         """Returns the grant, or raises if it cannot be used. It writes nothing."""
         oauth_clients.authenticate(connection, self.client)
-        if (grant := self._grant(connection)).resource != self.resource:
+        grant = self._grant(connection)
+        below = self.or_below and grant.resource.startswith(f"{self.resource}/")
+        if grant.resource != self.resource and not below:
             raise NotFound("the grant is for another resource")
         if is_suspended_in_all(connection, grant.user_id, grant.workspaces):
             # The statuses of the other errors tell a client to discard its tokens.
@@ -167,6 +176,7 @@ class Consent(CredentialChange[str]):
     user: str
     workspaces: Sequence[str]
     scopes: frozenset[str] | None
+    keep_other_resources: bool = False
 
     needs_rules = True
 
@@ -185,20 +195,46 @@ class Consent(CredentialChange[str]):
             first = _find(connection, client.id, grants.c.id == asked.grant_id)
             if first is None:
                 raise NotFound("what was approved has ended")
-            return _start(connection, asked, first.approval_id, first)[1]
+            access = _Access(first.workspaces, first.sole_workspace, Restrictions.of(first))
+            return _start(connection, asked, first.approval_id, access)[1]
 
         renamed = write.renamed()
         renames.rewrite_app(connection, renamed, user, client.id)
         ceiling = Restrictions(None if asked.scopes is None else frozenset(asked.scopes))
         limits = renames.up_to_date(Restrictions(scopes), renamed)
         limits = limits.within(renames.up_to_date(ceiling, renamed))
+        workspaces, approved = self.workspaces, limits
+        if self.keep_other_resources:
+            workspaces, approved = self._with_other_grants(write, client.id, asked.resource, limits)
         lifted = ["scopes"]  # consent does not ask about addresses or expiry
         approval = ApproveApp(
-            user, client.id, limits, client.name, self.workspaces, lifted, asked.redirect_uri
+            user, client.id, approved, client.name, workspaces, lifted, asked.redirect_uri
         ).approve(write)
-        grant_id, code = _start(connection, asked, approval.id, approval)
+        sole = self.workspaces[0] if len(self.workspaces) == 1 else None
+        limits = replace(Restrictions.of(approval), scopes=limits.scopes)
+        access = _Access(list(self.workspaces), sole, limits)
+        grant_id, code = _start(connection, asked, approval.id, access)
         oauth_clients.close_authorization(connection, self.authorization, answer, grant_id)
         return code
+
+    def _with_other_grants(
+        self, write: Write, app: str, resource: str, limits: Restrictions
+    ) -> tuple[list[str], Restrictions]:
+        """Returns the workspaces and scopes that cover this answer and other resources' grants.
+
+        The approval then cannot narrow this resource's grants, so it ends those that allow more.
+        """
+        workspaces, scopes = list(self.workspaces), limits.scopes
+        own = _usable(app).add_columns(approvals.c.holds).where(approvals.c.user_id == self.user)
+        for grant in write.connection.execute(own).all():
+            given = Restrictions.of(grant)
+            if grant.resource == resource:
+                if given.within(limits) != given or not {*grant.workspaces} <= {*self.workspaces}:
+                    _end(write, grant, "its owner approved less")
+            elif kept := [name for name in grant.workspaces if name not in (grant.holds or ())]:
+                workspaces += kept
+                scopes = None if scopes is None or given.scopes is None else scopes | given.scopes
+        return list(dict.fromkeys(workspaces)), Restrictions(scopes)
 
 
 @dataclass(frozen=True)
@@ -263,9 +299,9 @@ def _replayed(write: Write, grant: OAuthGrant, why: str) -> Replay:
 
 
 def _start(
-    connection: sa.Connection, asked: Authorization, approval_id: str, parent: sa.Row[Any]
+    connection: sa.Connection, asked: Authorization, approval_id: str, access: _Access
 ) -> tuple[str, str]:
-    """Creates a grant with the access of an approval or another grant. Returns its id and code."""
+    """Creates a grant, and returns its id and code."""
     connection.execute(grants.delete().where(grants.c.use_by <= now()))
     own = grants.c.approval_id == approval_id
     keep_newest(connection, grants.c.use_time, GRANTS_PER_APPROVAL - 1, own)
@@ -281,9 +317,9 @@ def _start(
         resource=asked.resource,
         use_time=now(),
         use_by=now() + CODE_LIFETIME,
-        workspaces=parent.workspaces,
-        sole_workspace=parent.sole_workspace,
-        **Restrictions.of(parent).columns(),
+        workspaces=access.workspaces,
+        sole_workspace=access.sole_workspace,
+        **access.restrictions.columns(),
     )
     connection.execute(insert)
     return grant_id, code
@@ -322,9 +358,13 @@ def _issue(
 def _find(
     connection: sa.Connection, client_id: str, which: sa.ColumnElement[bool]
 ) -> OAuthGrant | None:
+    return connection.execute(_usable(client_id).where(which)).first()
+
+
+def _usable(client_id: str) -> sa.Select[Any]:
     query = sa.select(grants, approvals.c.user_id, approvals.c.app).join_from(grants, approvals)
     usable = live(approvals), live(grants), grants.c.use_by > now()
-    return connection.execute(query.where(which, approvals.c.app == client_id, *usable)).first()
+    return query.where(approvals.c.app == client_id, *usable)
 
 
 def _chain(refresh_token: str) -> str:

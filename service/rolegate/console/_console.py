@@ -22,6 +22,7 @@ from rolegate.console import (
     _keys,
     _member,
     _roles,
+    _servers,
     _suspensions,
     _why,
     _words,
@@ -82,6 +83,9 @@ class Console:
     invite_url: your own page for inviting people, to use in place of the console's. It gets
         `workspace` in its query.
     unsafe_add_anyone: lets admins make any user id a member, without an invitation.
+    keys_url: where to serve the API keys page, on the host of `url`. The default is below `url`.
+    account_pages: the title and URL of each other page of a person's account, to link to as well.
+    servers: for the gateway. It returns what the Servers page shows to a workspace's admins.
     """
 
     def __init__(
@@ -97,6 +101,9 @@ class Console:
         verified_email: _joining.VerifiedEmail | None = None,
         invite_url: str = "",
         unsafe_add_anyone: bool = False,
+        keys_url: str = "",
+        account_pages: Sequence[tuple[str, str]] = (),
+        servers: Callable[[str], _servers.Servers] | None = None,
     ) -> None:
         require_interface(client, AdminClient)
         if not isinstance(unsafe_add_anyone, bool):  # the string "false" must not turn it on
@@ -108,8 +115,9 @@ class Console:
             return Admin(client, Caller(visit.user, groups=asserted))
 
         self.url: str = str(own_url("url", url)).rstrip("/")
-        self.keys_url: str = f"{self.url}/account/keys"
-        pages = _pages(self.url, templates, keys_url=self.keys_url, apps_url=apps_url)
+        self.keys_url: str = keys_url or f"{self.url}/account/keys"
+        links = {"keys_url": self.keys_url, "apps_url": apps_url, "account_pages": account_pages}
+        pages = _pages(self.url, templates, **links)
         sessions = SessionCheck(pages, signed_in, sign_in_url)
         keys = _keys.KeysPage(client, self.keys_url)
         site = Site(
@@ -119,15 +127,19 @@ class Console:
             invites=not invite_url,
             knows_emails=verified_email is not None,
             adds_anyone=unsafe_add_anyone,
+            has_servers=servers is not None,
         )
         self.routes: list[Route] = [
             *_workspace_routes(site, sessions),
             *_joining.JoinPages(client, pages, self.url, verified_email).routes(sessions),
             sessions.route(self.keys_url, keys.show, keys.submit),
         ]
+        if servers:
+            show = site.in_workspace(partial(_servers.servers_page, servers))
+            self.routes.append(sessions.route(f"{self.url}/servers", show, no_form))
 
 
-def _pages(url: str, templates: str | PathLike[str] | None, **links: str) -> Pages:
+def _pages(url: str, templates: str | PathLike[str] | None, **links: object) -> Pages:
     origin, logger = origin_of(own_url("url", url)), logging.getLogger(_PACKAGE)
     return Pages(origin, templates, logger, _PACKAGE, console_url=url, words=_words, **links)
 

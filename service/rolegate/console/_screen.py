@@ -34,6 +34,7 @@ _TABS = (
     ("Keys and apps", "keys", "credentials"),
     ("Activity", "activity", "audit"),
     ("Why?", "why", "view"),
+    ("Servers", "servers", "view"),
 )
 
 
@@ -127,6 +128,7 @@ class Site:
     invites: bool = False  # whether the console makes invitation links, and has their page
     knows_emails: bool = False  # whether the host tells it people's verified emails
     adds_anyone: bool = False  # even people who have not accepted an invitation
+    has_servers: bool = False  # whether it has the gateway's Servers page
 
     def in_workspace(
         self, page: Callable[Concatenate["Screen", _P], Awaitable[Response]]
@@ -169,7 +171,8 @@ class Screen:
 
     @property
     def tabs(self) -> list[tuple[str, str]]:
-        return [(title, path) for title, path, task in _TABS if task in self.access.tasks]
+        allowed = [(title, path) for title, path, task in _TABS if task in self.access.tasks]
+        return [tab for tab in allowed if tab[1] != "servers" or self.site.has_servers]
 
     def may_change(self, task: str) -> bool:
         return task in self.access.tasks and not self.access.rules_from_files

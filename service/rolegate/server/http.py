@@ -74,6 +74,48 @@ class _Rejected(Malformed):
         self.status, self.headers = status, headers
 
 
+class ScimRoute:
+    """Answers SCIM for the service and for the gateway, on the application's event loop."""
+
+    def __init__(self, application: Application, metrics: Metrics | None) -> None:
+        self._application, self._metrics = application, metrics
+        self._timer = metrics.timer("Scim") if metrics else None
+
+    async def answer(
+        self,
+        scope: Message,
+        receive: Receive,
+        base_url: Callable[[str], str],
+        segment: bytes,
+        path: bytes,
+    ) -> scim.Response:
+        """The URL is `segment`/scim/v2`path`. `base_url` gives a workspace's URL before /scim."""
+        started, headers = perf_counter(), dict(scope["headers"])
+        try:
+            workspace = _workspace(segment)
+            request = scim.Request(
+                workspace,
+                f"{base_url(workspace)}/scim/v2",
+                scope["method"],
+                unquote(path),
+                scope["query_string"].decode(errors="replace"),
+                headers.get(b"authorization", b"").decode("latin-1"),
+                partial(_read_body, headers, receive),
+            )
+            response = await self._application.scim.handle(request)
+        except Exception as cause:
+            error = self._application.for_caller(cause, "Scim")
+            if self._metrics:
+                self._metrics.failed("Scim", error.code)
+            response = scim.error_response(error)
+            if isinstance(error, _Rejected):  # the rest of the connection cannot be read
+                return response._replace(headers={**response.headers, "connection": "close"})
+            return response
+        if self._timer:
+            self._timer(perf_counter() - started)
+        return response
+
+
 class Routes:
     def __init__(
         self,
@@ -94,7 +136,8 @@ class Routes:
             b"search/resource": _Endpoint("SearchResource", "search_resource", api.search_resource),
             b"search/action": _Endpoint("SearchAction", "search_action", api.search_action),
         }
-        methods = [*(endpoint.method for endpoint in self._endpoints.values()), "Scim"]
+        self._scim = ScimRoute(application, metrics)
+        methods = [endpoint.method for endpoint in self._endpoints.values()]
         self._timers = {method: metrics.timer(method) for method in methods} if metrics else {}
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
@@ -102,7 +145,9 @@ class Routes:
         prefix, _, rest = scope["raw_path"].partition(_API)
         endpoint = self._endpoints.get(rest)
         if endpoint is None and (parts := _SCIM(scope["raw_path"])):
-            await _send_scim(await self._scim(scope, headers, receive, *parts.groups(b"")), send)
+            base_url = partial(self._base_url, headers)
+            answer = self._scim.answer(scope, receive, base_url, *parts.groups(b""))
+            await send_scim(await answer, send)
             return
         status, added = 200, [*_ALWAYS]
         try:
@@ -135,34 +180,6 @@ class Routes:
             added.append((b"x-request-id", headers[b"x-request-id"]))
         await send({"type": "http.response.start", "status": status, "headers": added})
         await send({"type": "http.response.body", "body": body})
-
-    async def _scim(
-        self, scope: Message, headers: Headers, receive: Receive, segment: bytes, path: bytes
-    ) -> scim.Response:
-        started = perf_counter()
-        try:
-            workspace = _workspace(segment)
-            request = scim.Request(
-                workspace,
-                f"{self._base_url(headers, workspace)}/scim/v2",
-                scope["method"],
-                unquote(path),
-                scope["query_string"].decode(errors="replace"),
-                headers.get(b"authorization", b"").decode("latin-1"),
-                partial(_read_body, headers, receive),
-            )
-            response = await self._application.scim.handle(request)
-        except Exception as cause:
-            error = self._application.for_caller(cause, "Scim")
-            if self._metrics:
-                self._metrics.failed("Scim", error.code)
-            response = scim.error_response(error)
-            if isinstance(error, _Rejected):  # the rest of the connection cannot be read
-                return response._replace(headers={**response.headers, "connection": "close"})
-            return response
-        if self._timers:
-            self._timers["Scim"](perf_counter() - started)
-        return response
 
     def _base_url(self, headers: Headers, workspace: str) -> str:
         _host(headers)
@@ -239,7 +256,7 @@ async def _read_body(headers: Headers, receive: Receive, limit: int) -> bytes | 
     return None
 
 
-async def _send_scim(response: scim.Response, send: Send) -> None:
+async def send_scim(response: scim.Response, send: Send) -> None:
     headers = {"cache-control": "no-store", **response.headers}
     if response.body:
         headers["content-length"] = str(len(response.body))

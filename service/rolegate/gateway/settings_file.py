@@ -126,10 +126,12 @@ class SettingsFile:
         self._folder = self._defaults.file.parent
         self._secret_files: list[Path] = []
         self._given_variables = variables
+        self._skipped: set[str] = set()
 
     def read(self, without: Collection[str] = ()) -> Settings:
         try:
             document = self._toml.parse()
+            self._skipped = document.keys() & without
             values = self._settings({k: v for k, v in document.items() if k not in without})
             self._toml.finish()
         except InvalidPolicy as error:
@@ -259,7 +261,7 @@ class SettingsFile:
                     raise _MistakeError("with auth, url is shown to others", "write it as text")
         if auth and "authorization" in values.get("headers", ()):
             self._toml.report((*keys, "auth"), "auth sets the Authorization header", "keep one")
-        if auth == "oauth" and "sign_in" not in top:
+        if auth == "oauth" and "sign_in" not in (*top, *self._skipped):
             fix = "add [sign_in], since people connect their accounts in a browser"
             self._toml.report((*keys, "auth"), 'auth = "oauth" needs sign-in', fix)
         for key in ("client_id", "scopes"):

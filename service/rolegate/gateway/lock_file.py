@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from rolegate.formats.lines import is_conflict_marker
 from rolegate.mcp.guard.protocol import Json
@@ -46,7 +46,7 @@ class _Server(BaseModel):
 class _File(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    version: int
+    version: PositiveInt
     servers: dict[str, _Server]
 
 
@@ -89,7 +89,7 @@ def _parse(path: Path, text: str) -> _File:
         first = error.errors()[0]
         why = {"missing": "is missing", "extra_forbidden": "is unknown"}.get(first["type"])
         place = ".".join(map(str, first["loc"])) or "its content"
-        fault = f"{path}: {place} {why or 'has the wrong type'}"
+        fault = f"{path}: {place} {why or 'is not valid'}"
     except (ValueError, RecursionError) as error:
         fault = f"{path}: {error}"
     raise Error(f"{fault}; {_RESTORE}")

@@ -8,8 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from ipaddress import IPv4Address, ip_address, ip_network
+from typing import TypeVar
 
 import httpx2
+
+_T = TypeVar("_T")
+_Read = Callable[[httpx2.Response], Awaitable[_T]]
 
 MOST_BYTES = 16 * 1024
 _AT_ONCE = 64
@@ -44,12 +48,15 @@ class PublicFetcher:
     _slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_AT_ONCE))
 
     async def __call__(self, url: str) -> bytes:
-        target = httpx2.URL(url)
+        return await self.send(httpx2.Request("GET", url, headers=_HEADERS), _read_document)
+
+    async def send(self, request: httpx2.Request, read: _Read[_T]) -> _T:
+        """Sends any request in the same way, and returns what `read` makes of the response."""
         try:
             async with asyncio.timeout(self.seconds), self._slots:
-                for address in await self._public_addresses(target.raw_host.decode()):
+                for address in await self._public_addresses(request.url.raw_host.decode()):
                     with suppress(httpx2.TransportError):
-                        return await self._get(target, address)
+                        return await self._send_to(address, request, read)
         except TimeoutError:
             raise OSError(f"it did not arrive within {self.seconds:g} seconds") from None
         raise OSError("its host did not answer over https with a valid certificate")
@@ -63,30 +70,39 @@ class PublicFetcher:
             raise OSError("its host is unknown, or is not on the public internet")
         return addresses
 
-    async def _get(self, target: httpx2.URL, address: str) -> bytes:
+    async def _send_to(self, address: str, request: httpx2.Request, read: _Read[_T]) -> _T:
         """Connects to the address that was checked, since a second look-up could give another.
 
         A bare transport follows no redirect and uses no proxy. Each fetch gets its own, so that a
         connection verified for one host is never reused for another at the same address.
         """
-        request = httpx2.Request(
-            "GET",
-            target.copy_with(host=address),
-            headers=_HEADERS | {"Host": target.netloc.decode()},
+        pinned = httpx2.Request(
+            request.method,
+            request.url.copy_with(host=address),
+            headers=request.headers,  # with the name in Host
+            content=request.content,
             extensions={
-                "sni_hostname": target.raw_host.decode(),
+                "sni_hostname": request.url.raw_host.decode(),
                 "timeout": {"connect": _CONNECT_SECONDS},
             },
         )
         async with self.transport() as transport:
-            response = await transport.handle_async_request(request)
-            if response.status_code != 200:
-                raise OSError(f"its host answered HTTP {response.status_code}, and not 200")
-            body = b""
-            async for chunk in response.aiter_raw():
-                if len(body := body + chunk) > MOST_BYTES:
-                    raise OSError(f"it is over the limit of {MOST_BYTES // 1024} KiB")
-            return body
+            return await read(await transport.handle_async_request(pinned))
+
+
+async def _read_document(response: httpx2.Response) -> bytes:
+    if response.status_code != 200:
+        raise OSError(f"its host answered HTTP {response.status_code}, and not 200")
+    return await read_body(response, MOST_BYTES)
+
+
+async def read_body(response: httpx2.Response, most: int) -> bytes:
+    """Returns the body without decompressing it. Raises OSError if it has over `most` bytes."""
+    body = b""
+    async for chunk in response.aiter_raw():
+        if len(body := body + chunk) > most:
+            raise OSError(f"it is over the limit of {most // 1024} KiB")
+    return body
 
 
 def _is_public(text: str) -> bool:

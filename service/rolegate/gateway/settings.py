@@ -38,6 +38,7 @@ class Server(_Table):
     client_id: str | None = None  # with "oauth", for a server that registers no clients itself
     client_secret: SecretStr | None = None
     scopes: list[str] | None = None
+    issuer: str | None = None  # the only authorization server to use; it may be an internal one
     shared: bool = False
     max_upstreams: _Count = 100
     idle_seconds: Annotated[float, Field(ge=0.1, allow_inf_nan=False)] = 600

@@ -262,7 +262,11 @@ class SettingsFile:
         if auth == "oauth" and "sign_in" not in top:
             fix = "add [sign_in], since people connect their accounts in a browser"
             self._toml.report((*keys, "auth"), 'auth = "oauth" needs sign-in', fix)
-        for key in ("client_id", "scopes"):
+        if issuer := values.get("issuer"):
+            with self._at(*keys, "issuer", fix='write it as in "https://login.example.com"'):
+                plaintext = table.get("unsafe_plaintext") is True
+                checks.check_url("issuer", issuer, plaintext=plaintext, fix=_PLAINTEXT)
+        for key in ("client_id", "scopes", "issuer"):
             if key in table and auth != "oauth":
                 self._toml.report((*keys, key), f'{key} needs auth = "oauth"', "add or remove it")
         return values

@@ -84,6 +84,7 @@ async def test_a_value_is_kept_for_its_owner_gateway_and_key_alone(service, clie
     sql(service.database, "UPDATE rolegate_vault_item SET user_id = 'olga'")
     with pytest.raises(WrongKey):
         await vault.get("olga", "acme", "crm")
+    assert not await vault.delete("olga", "acme", "crm", version=first.version)
     assert [await vault.delete("olga", "acme", "crm") for _ in range(2)] == [True, False]
     assert await vault.put("olga", "acme", "crm", {}, version=second.version) is None
 

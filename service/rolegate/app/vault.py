@@ -43,7 +43,9 @@ class VaultItems:
     async def DeleteVaultItem(
         self, request: pb.DeleteVaultItemRequest, _: CallContext
     ) -> pb.DeleteVaultItemResponse:
-        return pb.DeleteVaultItemResponse(changed=await self._store.delete(_read_id(request.id)))
+        version = request.if_version if request.HasField("if_version") else None
+        changed = await self._store.delete(_read_id(request.id), version)
+        return pb.DeleteVaultItemResponse(changed=changed)
 
     async def ListVaultItems(
         self, request: pb.ListVaultItemsRequest, _: CallContext

@@ -5,7 +5,7 @@ from typing import Literal
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-Purpose = Literal["cookies", "vault", "identity", "request state"]
+Purpose = Literal["cookies", "vault", "identity", "request state", "account links"]
 
 
 class Keys:

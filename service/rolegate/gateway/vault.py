@@ -86,8 +86,10 @@ class Vault:
         stored = await self._client.call(self._client.accounts.PutVaultItem, request)
         return Item(user, workspace, name, value, stored.version, due) if stored.version else None
 
-    async def delete(self, user: str, workspace: str, name: str) -> bool:
-        request = pb.DeleteVaultItemRequest(id=self._id(user, workspace, name))
+    async def delete(
+        self, user: str, workspace: str, name: str, *, version: int | None = None
+    ) -> bool:
+        request = pb.DeleteVaultItemRequest(id=self._id(user, workspace, name), if_version=version)
         return (await self._client.call(self._client.accounts.DeleteVaultItem, request)).changed
 
     async def list(self, user: str) -> Sequence[Item]:

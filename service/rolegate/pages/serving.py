@@ -202,9 +202,10 @@ class SessionCheck:
     _sign_in_url: str
 
     def route(self, url: str, show: Show, submit: Submit) -> Route:
-        return self._pages.route(url, partial(self._enter, url, show, submit), "GET", "POST")
+        return self._pages.route(url, partial(self.enter, url, show, submit), "GET", "POST")
 
-    async def _enter(self, url: str, show: Show, submit: Submit, request: Request) -> Response:
+    async def enter(self, url: str, show: Show, submit: Submit, request: Request) -> Response:
+        """Answers one request. Someone who has to sign in first comes back to `url`."""
         # Reject MCP tokens, or a host that reads `request.user` would let an app approve itself.
         if isinstance(request.scope.get("user"), AuthenticatedUser):
             raise PageError("forbidden")

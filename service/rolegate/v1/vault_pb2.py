@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rolegate/v1/vault.proto\x12\x0brolegate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"K\n\x0bVaultItemId\x12\r\n\x05vault\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x11\n\tworkspace\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\"\x94\x01\n\tVaultItem\x12$\n\x02id\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.VaultItemId\x12\x12\n\nciphertext\x18\x02 \x01(\x0c\x12\x0e\n\x06key_id\x18\x03 \x01(\t\x12,\n\x08\x64ue_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07version\x18\x05 \x01(\x03\";\n\x13GetVaultItemRequest\x12$\n\x02id\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.VaultItemId\"<\n\x14GetVaultItemResponse\x12$\n\x04item\x18\x01 \x01(\x0b\x32\x16.rolegate.v1.VaultItem\"c\n\x13PutVaultItemRequest\x12$\n\x04item\x18\x01 \x01(\x0b\x32\x16.rolegate.v1.VaultItem\x12\x17\n\nif_version\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\r\n\x0b_if_version\"\'\n\x14PutVaultItemResponse\x12\x0f\n\x07version\x18\x01 \x01(\x03\">\n\x16\x44\x65leteVaultItemRequest\x12$\n\x02id\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.VaultItemId\"*\n\x17\x44\x65leteVaultItemResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"v\n\x15ListVaultItemsRequest\x12\r\n\x05vault\x18\x01 \x01(\t\x12\x0e\n\x06key_id\x18\x02 \x01(\t\x12\x0e\n\x04user\x18\x03 \x01(\tH\x00\x12\x12\n\x08\x64ue_name\x18\x04 \x01(\tH\x00\x12\r\n\x05limit\x18\x05 \x01(\rB\x0b\n\tselection\"?\n\x16ListVaultItemsResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.rolegate.v1.VaultItem\"z\n\x15LeaseVaultItemRequest\x12$\n\x02id\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.VaultItemId\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12+\n\x08\x64uration\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"L\n\x16LeaseVaultItemResponse\x12\x0c\n\x04\x62usy\x18\x01 \x01(\x08\x12$\n\x04item\x18\x02 \x01(\x0b\x32\x16.rolegate.v1.VaultItemb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rolegate/v1/vault.proto\x12\x0brolegate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"K\n\x0bVaultItemId\x12\r\n\x05vault\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x11\n\tworkspace\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\"\x94\x01\n\tVaultItem\x12$\n\x02id\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.VaultItemId\x12\x12\n\nciphertext\x18\x02 \x01(\x0c\x12\x0e\n\x06key_id\x18\x03 \x01(\t\x12,\n\x08\x64ue_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07version\x18\x05 \x01(\x03\";\n\x13GetVaultItemRequest\x12$\n\x02id\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.VaultItemId\"<\n\x14GetVaultItemResponse\x12$\n\x04item\x18\x01 \x01(\x0b\x32\x16.rolegate.v1.VaultItem\"c\n\x13PutVaultItemRequest\x12$\n\x04item\x18\x01 \x01(\x0b\x32\x16.rolegate.v1.VaultItem\x12\x17\n\nif_version\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\r\n\x0b_if_version\"\'\n\x14PutVaultItemResponse\x12\x0f\n\x07version\x18\x01 \x01(\x03\"f\n\x16\x44\x65leteVaultItemRequest\x12$\n\x02id\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.VaultItemId\x12\x17\n\nif_version\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\r\n\x0b_if_version\"*\n\x17\x44\x65leteVaultItemResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"v\n\x15ListVaultItemsRequest\x12\r\n\x05vault\x18\x01 \x01(\t\x12\x0e\n\x06key_id\x18\x02 \x01(\t\x12\x0e\n\x04user\x18\x03 \x01(\tH\x00\x12\x12\n\x08\x64ue_name\x18\x04 \x01(\tH\x00\x12\r\n\x05limit\x18\x05 \x01(\rB\x0b\n\tselection\"?\n\x16ListVaultItemsResponse\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.rolegate.v1.VaultItem\"z\n\x15LeaseVaultItemRequest\x12$\n\x02id\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.VaultItemId\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12+\n\x08\x64uration\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"L\n\x16LeaseVaultItemResponse\x12\x0c\n\x04\x62usy\x18\x01 \x01(\x08\x12$\n\x04item\x18\x02 \x01(\x0b\x32\x16.rolegate.v1.VaultItemb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,15 +46,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PUTVAULTITEMRESPONSE']._serialized_start=557
   _globals['_PUTVAULTITEMRESPONSE']._serialized_end=596
   _globals['_DELETEVAULTITEMREQUEST']._serialized_start=598
-  _globals['_DELETEVAULTITEMREQUEST']._serialized_end=660
-  _globals['_DELETEVAULTITEMRESPONSE']._serialized_start=662
-  _globals['_DELETEVAULTITEMRESPONSE']._serialized_end=704
-  _globals['_LISTVAULTITEMSREQUEST']._serialized_start=706
-  _globals['_LISTVAULTITEMSREQUEST']._serialized_end=824
-  _globals['_LISTVAULTITEMSRESPONSE']._serialized_start=826
-  _globals['_LISTVAULTITEMSRESPONSE']._serialized_end=889
-  _globals['_LEASEVAULTITEMREQUEST']._serialized_start=891
-  _globals['_LEASEVAULTITEMREQUEST']._serialized_end=1013
-  _globals['_LEASEVAULTITEMRESPONSE']._serialized_start=1015
-  _globals['_LEASEVAULTITEMRESPONSE']._serialized_end=1091
+  _globals['_DELETEVAULTITEMREQUEST']._serialized_end=700
+  _globals['_DELETEVAULTITEMRESPONSE']._serialized_start=702
+  _globals['_DELETEVAULTITEMRESPONSE']._serialized_end=744
+  _globals['_LISTVAULTITEMSREQUEST']._serialized_start=746
+  _globals['_LISTVAULTITEMSREQUEST']._serialized_end=864
+  _globals['_LISTVAULTITEMSRESPONSE']._serialized_start=866
+  _globals['_LISTVAULTITEMSRESPONSE']._serialized_end=929
+  _globals['_LEASEVAULTITEMREQUEST']._serialized_start=931
+  _globals['_LEASEVAULTITEMREQUEST']._serialized_end=1053
+  _globals['_LEASEVAULTITEMRESPONSE']._serialized_start=1055
+  _globals['_LEASEVAULTITEMRESPONSE']._serialized_end=1131
 # @@protoc_insertion_point(module_scope)

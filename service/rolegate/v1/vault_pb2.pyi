@@ -212,6 +212,9 @@ class DeleteVaultItemRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    IF_VERSION_FIELD_NUMBER: _builtins.int
+    if_version: _builtins.int
+    """If present, the item is deleted only if it has this version."""
     @_builtins.property
     def id(self) -> Global___VaultItemId:
         """Required."""
@@ -220,12 +223,15 @@ class DeleteVaultItemRequest(_message.Message):
         self,
         *,
         id: Global___VaultItemId | None = ...,
+        if_version: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_version", b"_if_version", "id", b"id", "if_version", b"if_version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_version", b"_if_version", "id", b"id", "if_version", b"if_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__if_version: _TypeAlias = _typing.Literal["if_version"]  # noqa: Y015
+    _WhichOneofArgType__if_version: _TypeAlias = _typing.Literal["_if_version", b"_if_version"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__if_version) -> _WhichOneofReturnType__if_version | None: ...
 
 Global___DeleteVaultItemRequest: _TypeAlias = DeleteVaultItemRequest  # noqa: Y015
 
@@ -237,7 +243,7 @@ class DeleteVaultItemResponse(_message.Message):
 
     CHANGED_FIELD_NUMBER: _builtins.int
     changed: _builtins.bool
-    """False if there was none."""
+    """False if there was none, or `if_version` did not match."""
     def __init__(
         self,
         *,

@@ -105,8 +105,10 @@ class VaultStore:
             change = PutMembersItem(**vars(change))
         return await self._credentials.commit(change, author)
 
-    async def delete(self, id: ItemId) -> bool:
+    async def delete(self, id: ItemId, if_version: int | None) -> bool:
         statement = items.delete().where(id.matches)
+        if if_version is not None:
+            statement = statement.where(items.c.version == if_version)
         return await self._database.write(lambda c: c.execute(statement).rowcount > 0)
 
     async def lease(self, id: ItemId, holder: str, time: timedelta) -> tuple[bool, Item | None]:

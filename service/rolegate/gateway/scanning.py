@@ -2,62 +2,123 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
 from tempfile import TemporaryFile
+from typing import NamedTuple
 
+import httpx2
 from mcp import MCPError
 
-from rolegate.gateway.settings import Settings
+from rolegate.client import RolegateError
+from rolegate.gateway.keys import Keys
+from rolegate.gateway.settings import Settings, read_settings
+from rolegate.mcp._failures import Refused
+from rolegate.mcp.proxy.settings import Person
 from rolegate.mcp.proxy.upstream.inventory import Inventory, read_inventory
 from rolegate.mcp.proxy.upstream.settings import UpstreamError, one_line
 from rolegate.model.errors import Error
 from rolegate.model.names import quoted
 
 _LAST_OUTPUT = 1000  # bytes of a failed command's standard error
+_OWN_KEYS = "sign_in metrics_token secret_key database server_token listen tls_cert tls_key"
 
 
-@dataclass
-class Scan:
+class Scan(NamedTuple):
     """Each server's inventory, or else why it has none."""
 
-    inventories: dict[str, Inventory] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)  # may hold the server's own text
+    inventories: dict[str, Inventory]
+    failures: dict[str, str]  # may hold the server's own text
+
+
+def read_scan_settings(file: Path) -> Settings:
+    """Reads the file without the gateway's own secrets, so that CI need not have them."""
+    return read_settings(file, without=_OWN_KEYS.split())
 
 
 async def scan_servers(
-    settings: Settings, names: Sequence[str], *, seconds: float, user: str, workspace: str
+    settings: Settings, names: Sequence[str], person: Person, seconds: float
 ) -> Scan:
-    """Scans the named servers at once, or all if none is named. Each has `seconds` to finish."""
+    """Scans the named servers at once, or all if none is named. Each has `seconds` to finish.
+
+    A server with `auth = "oauth"` is read with the account that `person` has connected.
+    """
     for name in names:
         if name not in settings.servers:
             known = ", ".join(settings.servers) or "none"
             raise Error(f"{settings.file.name} has no server {quoted(name)}; it has {known}")
     names = sorted(set(names or settings.servers))
-    results = await asyncio.gather(*(_scan(settings, name, seconds) for name in names))
-    scan = Scan()
-    for name, result in zip(names, results, strict=True):
-        if isinstance(result, Inventory):
-            scan.inventories[name] = result
-        else:
-            scan.failures[name] = result
-    return scan
+    results = await asyncio.gather(*(_scan(settings, name, person, seconds) for name in names))
+    found = dict(zip(names, results, strict=True))
+    return Scan(
+        {name: each for name, each in found.items() if isinstance(each, Inventory)},
+        {name: each for name, each in found.items() if isinstance(each, str)},
+    )
 
 
-async def _scan(settings: Settings, name: str, seconds: float) -> Inventory | str:
+async def _scan(settings: Settings, name: str, person: Person, seconds: float) -> Inventory | str:
     source = settings.servers[name].source(settings.file.parent)
     # A command that could write to the terminal could conceal the differences shown there.
     with TemporaryFile() as stderr:
         try:
-            async with asyncio.timeout(seconds):
-                return await read_inventory(replace(source, stderr=stderr.fileno()))
+            async with _auth(settings, name, person) as auth, asyncio.timeout(seconds):
+                return await read_inventory(replace(source, auth=auth, stderr=stderr.fileno()))
         except TimeoutError:
             why = f"it did not finish in {seconds:g} seconds"
+        except Refused:
+            why = f"{person.user} has no account connected for it in {person.workspace}"
         except UpstreamError as error:
             why = f"it {error.what}" + (f": {one_line(error.why)}" if error.why else "")
         except MCPError as error:
             why = f"it answered with an error: {one_line(error)}"
+        except (Error, RolegateError) as error:
+            why = str(error)
         stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - _LAST_OUTPUT))
         lines = dict.fromkeys(stderr.read(_LAST_OUTPUT).decode(errors="replace").splitlines())
         said = " | ".join(filter(None, map(str.strip, lines)))  # once, though each start said it
         return f"{why}; its last output was: {said}" if said else why
+
+
+@asynccontextmanager
+async def _auth(settings: Settings, name: str, person: Person) -> AsyncIterator[httpx2.Auth | None]:
+    server = settings.servers[name]
+    if not server.auth:
+        yield None
+        return
+    # These load the engine and the web pages, which are slow to import.
+    from rolegate.gateway.accounts import Accounts
+    from rolegate.gateway.connection import open_client, read_secret_key
+    from rolegate.gateway.identity import Identities
+    from rolegate.gateway.vault import Vault
+
+    if server.auth == "oauth" and not all(person[:2]):
+        flags = "--as USER" if person.workspace else "--as USER --workspace WORKSPACE"
+        raise Error(f"it needs the account of someone who has connected one; give {flags}")
+    settings = read_settings(settings.file)  # with the gateway's own secrets
+    if not settings.secret_key and not os.path.lexists(settings.key_file):
+        raise Error(f"it needs the gateway's {settings.key_file.name}; run the gateway first")
+    keys, url = Keys(read_secret_key(settings)), settings.url or f"http://{settings.listen}"
+    async with open_client(settings) as client:
+        if server.auth == "identity":
+            yield Identities(client, url, keys).auth(server.url).auth_for(None)
+            return
+        accounts = Accounts(
+            client,
+            settings,
+            url,
+            keys,
+            Vault(client, keys),
+            signed_in=_nobody,
+            session_id=_nobody,
+            sign_in_url=url,
+            on_change=lambda *owner: None,
+        )
+        async with aclosing(accounts):
+            await accounts.auth(name).require(person)
+            yield accounts.auth(name).auth_for(person)
+
+
+async def _nobody(request: object) -> None:
+    """No browser is signed in, since a scan serves no pages."""

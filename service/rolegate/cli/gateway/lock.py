@@ -47,9 +47,9 @@ def lock(
     upstreams.require_sdk()
     from rolegate.cli.gateway.lock_report import add_entries, print_changes, print_uncatalogued
     from rolegate.gateway.lock_file import read_lock, write_lock
-    from rolegate.gateway.settings import read_settings
+    from rolegate.gateway.scanning import read_scan_settings
 
-    settings = read_settings(file)
+    settings = read_scan_settings(file)
     if add_to_catalog and not settings.policies:
         raise Error(f"--add-to-catalog needs a policy folder, and {file} names none")
     path = file.with_name(settings.lock_file.name)

@@ -11,7 +11,7 @@ from rolegate.cli.shared import upstreams
 from rolegate.cli.shared.gateway_scan import ScanFlags
 from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.gateway.lock_file import read_lock
-from rolegate.gateway.settings import read_settings
+from rolegate.gateway.scanning import read_scan_settings
 from rolegate.mcp.proxy.lock import INSTRUCTIONS, ServerLock
 from rolegate.mcp.proxy.upstream.inventory import read_inventory
 from rolegate.model.errors import Error
@@ -32,7 +32,7 @@ def compare(
 
     # 1. Read the catalog and the lock, so that a fault in either is found before a server starts.
     file = _gateway_file(path)
-    settings = read_settings(file) if file else None
+    settings = read_scan_settings(file) if file else None
     policy = settings.policies if settings else path
     text = catalog_text(policy) if policy else ""
     catalog = read_catalog(text) if policy else None

@@ -31,14 +31,13 @@ class ScanFlags:
         ),
     ] = ""
     timeout: Annotated[
-        int, flag("--timeout SECONDS", "The time to scan each of a gateway's servers in.", min=1)
+        int, flag("--timeout SECONDS", "How long each of a gateway's servers may take.", min=1)
     ] = 180
 
     def scan(self, settings: "Settings", names: Sequence[str]) -> "Scan":
         from rolegate.gateway.scanning import scan_servers
+        from rolegate.mcp.proxy.settings import Person
 
-        work = scan_servers(
-            settings, names, seconds=self.timeout, user=self.user, workspace=self.workspace
-        )
+        person = Person(self.user, self.workspace or settings.workspace)
         with working("Scanning"):
-            return upstreams.run(work)
+            return upstreams.run(scan_servers(settings, names, person, self.timeout))

@@ -88,7 +88,7 @@ class Checks:
     _rules: RuleSource
     _claims: CredentialLookup | None
     _last_use: LastUse | None
-    _observers: Sequence[Observer]
+    observers: Sequence[Observer]
     tracer: Tracer | None
     # Checks have their own limits, so that a backlog of changes never delays one. There are two, so
     # that keys which wait for the database do not crowd out the checks of plain users.
@@ -142,7 +142,7 @@ class Checks:
             refusal = refusal and (caller_refusal(policy, caller, request.workspace) or refusal)
         entry, _ = policy.catalog.find(request.kind, request.name, {})
         outcome = Decision(refusal is None, refusal, request, entry, policy.revision, ())
-        for observe in self._observers:
+        for observe in self.observers:
             observe(policy, (_with_owner(outcome),))
 
     async def snapshot(
@@ -192,8 +192,8 @@ class Checks:
             outcomes.append(outcome)
             if until is not None and until == (isinstance(outcome, Decision) and outcome.allowed):
                 break
-        if self._observers and (final := [_with_owner(o) for o in outcomes if is_final(o)]):
-            for observe in self._observers:
+        if self.observers and (final := [_with_owner(o) for o in outcomes if is_final(o)]):
+            for observe in self.observers:
                 observe(policy, final)
         return outcomes
 

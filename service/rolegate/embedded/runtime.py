@@ -149,6 +149,12 @@ class Runtime:
         self.application.close()
 
 
+def runtime_of(engine: Any) -> Runtime:
+    """Returns an engine's runtime, for the gateway, which also serves what has no RPC."""
+    runtime: Runtime = engine._runtime()
+    return runtime
+
+
 async def _cancel(tasks: set[asyncio.Task[Any]]) -> None:
     for task in tasks:
         task.cancel()

@@ -44,7 +44,7 @@ class _Question(Connection):
         named = typed(self.context, "policies") or typed(self.context, "database")
         if named and typed(self.context, "server"):
             raise Error("give --server, or --policies or --database, not both")
-        if self.server and not named:
+        if (self.server or self.gateway) and not named:
             return None
         if self.app is not None:
             raise Error("--app needs --server, since the service keeps the approvals")
@@ -58,7 +58,7 @@ class _Question(Connection):
 def check(
     question: _Question, user: str, workspace: str, tool: str, call: CallFlags, json: Json = False
 ) -> None:
-    """Use --policies or --database to decide by those rules, or --server to ask a service."""
+    """Use --policies or --database to decide by those rules, or ask --server or --gateway."""
     request = pb.CheckInvokeRequest(
         caller=question.caller(user),
         workspace=workspace,

@@ -26,6 +26,11 @@ _NEEDS = [
     ("--rename-clashes", "--shared-only"),
     ("--unsafe-http-plaintext", "--http"),
 ]
+# The flags whose values gateway.toml gives.
+_IN_GATEWAY = [
+    *("--server", "--server-tls", "--server-ca", "--client-cert", "--client-key"),
+    *("--unsafe-plaintext", "--policies", "--database"),
+]
 
 # These variables have no flag. Each can also be given as a file, in NAME_FILE.
 _SECRETS = {
@@ -64,6 +69,7 @@ class CheckedCommand(OnceOnlyCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         rest = super().parse_args(ctx, args)
         self._refuse_useless_flags(ctx)
+        self._settle_gateway(ctx)
         self._refuse_misspelt_variables(ctx)
         return rest
 
@@ -85,6 +91,21 @@ class CheckedCommand(OnceOnlyCommand):
         # ROLEGATE_AS limits what a change may do, so ignoring it would be unsafe.
         if "ROLEGATE_AS" in os.environ and "--actor" in flags and "--as" not in flags:
             raise Error("this command cannot act for a user, so unset ROLEGATE_AS")
+
+    def _settle_gateway(self, ctx: Any) -> None:
+        """Lets a typed flag win over a variable, where one of them is --gateway."""
+        flags = {flag.opts[0]: flag for flag in self.params}
+        if "--gateway" not in flags or not ctx.params["gateway"]:
+            return
+        optional = [name for name in _IN_GATEWAY if name in flags and not flags[name].required]
+        others = [name for name in optional if typed(ctx, flags[name].name or "")]
+        if typed(ctx, "gateway"):
+            if others:
+                raise Error(f"give --gateway or {others[0]}, not both")
+        elif others:
+            ctx.params["gateway"] = None
+        elif "--server" in flags and _is_set(ctx, flags["--server"]):
+            raise Error("set ROLEGATE_GATEWAY or ROLEGATE_SERVER, not both")
 
     def _refuse_misspelt_variables(self, ctx: Any) -> None:
         """Raises Error if an unknown variable looks like a misspelling of one that is unset.

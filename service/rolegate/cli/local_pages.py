@@ -56,7 +56,7 @@ async def _serve_console(connection: Connection, bound: socket.socket, origin: s
     from rolegate.console._console import operator_site
 
     user, delegated = connection.as_user or acting("") or "operator", bool(connection.as_user)
-    async with connection.connect(AsyncClient) as client:
+    async with connection.async_client() as client:
         site, link = operator_site(client, origin, user, delegated=delegated)
         print(f"Open this link, which works once. Ctrl+C stops.\n\n  {link}\n", flush=True)
         await _web_server(site).serve([bound])

@@ -19,7 +19,8 @@ def open_client(settings: Settings) -> AsyncEngine | AsyncClient:
     try:
         if settings.server is None:
             return AsyncEngine(**engine_arguments(settings))
-        return AsyncClient(**client_arguments(settings))
+        state = Path(os.environ.get("ROLEGATE_STATE") or platformdirs.user_state_path("rolegate"))
+        return AsyncClient(**client_arguments(settings, Level.ACCOUNT, state))
     except ValueError as error:
         raise Error(str(error)) from None
 
@@ -29,13 +30,12 @@ def engine_arguments(settings: Settings) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in names.split()}
 
 
-def client_arguments(settings: Settings) -> dict[str, Any]:
+def client_arguments(settings: Settings, needs: Level, state: Path) -> dict[str, Any]:
+    """The token is `server_token` if that is enough, or else the one that any command finds."""
     tls = Tls(ca=settings.server_ca, cert=settings.client_cert, key=settings.client_key)
-    if settings.server_token:
-        token: str | None = settings.server_token.get_secret_value()
-    else:
-        state = Path(os.environ.get("ROLEGATE_STATE") or platformdirs.user_state_path("rolegate"))
-        token = least_token(Level.ACCOUNT, state if is_local(settings.server or "") else None)
+    token = settings.server_token.get_secret_value() if settings.server_token else None
+    if token is None or needs > Level.ACCOUNT:
+        token = least_token(needs, state if is_local(settings.server or "") else None) or token
     return {
         "target": settings.server,
         "token": token,

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import grpc
 
@@ -17,9 +18,12 @@ from rolegate.client.paging import MAX_PAGE_SIZE, blocking_pages, join_pages
 from rolegate.model.errors import Error
 from rolegate.server.tokens import Level, least_token
 
+if TYPE_CHECKING:
+    from rolegate.embedded import AsyncEngine, Engine
+    from rolegate.gateway.settings import Settings
+
 _TIMEOUT = 30.0
 _Response = TypeVar("_Response")
-_Client = TypeVar("_Client", Client, AsyncClient)
 
 
 @dataclass
@@ -52,26 +56,40 @@ class Connection:
 
     needs: Level
     server: options.Server = ""
+    gateway: options.Gateway = None
     state: options.State = options.DEFAULT_STATE
     tls: TlsFlags
     as_user: Annotated[
         str, flag("--as USER", "Act as this user, with only the admin rights that they have.")
     ] = ""
 
-    @property
-    def target(self) -> str:
-        return self.server or options.DEFAULT_ADDRESS
+    @cached_property
+    def _settings(self) -> "Settings | None":
+        return options.gateway_settings(self.gateway) if self.gateway else None
 
     @cached_property
-    def client(self) -> Client:
-        return self.connect(Client)
+    def client(self) -> "Client | Engine":
+        return self._connect(Client, "Engine")  # type: ignore[no-any-return]
 
-    def connect(self, kind: type[_Client]) -> _Client:
+    def async_client(self) -> "AsyncClient | AsyncEngine":
+        return self._connect(AsyncClient, "AsyncEngine")  # type: ignore[no-any-return]
+
+    def _connect(self, kind: type[Client | AsyncClient], engine: str) -> Any:
+        """`engine` is the name of the class to use for a gateway that asks no service."""
+        needs = Level.ACCOUNT if self.as_user else self.needs
         try:
+            if settings := self._settings:
+                from rolegate.gateway.connection import client_arguments, engine_arguments
+
+                if settings.server:
+                    return kind(**client_arguments(settings, needs, self.state), timeout=_TIMEOUT)
+                opened = resolve_name(f"rolegate.embedded:{engine}")
+                return opened(**engine_arguments(settings), timeout=_TIMEOUT)
+            target = self.server or options.DEFAULT_ADDRESS
             return kind(
-                self.target,
+                target,
                 tls=self.tls.settings(),
-                token=self._token(),
+                token=least_token(needs, self.state if is_local(target) else None),
                 timeout=_TIMEOUT,
                 unsafe_plaintext=self.tls.unsafe_plaintext,
             )
@@ -90,7 +108,9 @@ class Connection:
                 hint = "set that variable, or give --state the folder that the service uses"
                 raise Error(f"the service wants a token ({error}); {hint}") from None
             if error.code is grpc.StatusCode.UNAVAILABLE:
-                raise Error(f"the service at {self.target} is unavailable: {error}") from None
+                settings = self._settings
+                if target := settings.server if settings else self.server or options.DEFAULT_ADDRESS:
+                    raise Error(f"the service at {target} is unavailable: {error}") from None
             raise
 
     def list_all(
@@ -105,10 +125,6 @@ class Connection:
         pages: Iterator[Any] = blocking_pages(partial(self.call, method), request)
         whole: _Response = join_pages(pages, field, limit)
         return whole
-
-    def _token(self) -> str | None:
-        needs = Level.ACCOUNT if self.as_user else self.needs
-        return least_token(needs, self.state if is_local(self.target) else None)
 
 
 def connected(needs: Level, *, delegable: bool = False) -> Callable[[Command], Command]:

@@ -3,14 +3,18 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
 from functools import wraps
+from importlib.util import find_spec
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import platformdirs
 import typer
 
 from rolegate.model.errors import Error
+
+if TYPE_CHECKING:
+    from rolegate.gateway.settings import Settings
 
 Command = Callable[..., None]
 
@@ -66,6 +70,14 @@ ExpiresIn = Annotated[
 Server = Annotated[
     str, flag("--server ADDRESS", "The address of a running service: HOST:PORT or unix:PATH.")
 ]
+Gateway = Annotated[
+    Path | None,
+    flag(
+        "--gateway FILE",
+        "Use the policy and database, or the service, that this gateway.toml names. The gateway "
+        "need not be running.",
+    ),
+]
 UnsafePlaintext = Annotated[
     bool, flag("--unsafe-plaintext", "Allow connections to another machine without TLS.")
 ]
@@ -75,6 +87,15 @@ OverwriteFiles = Annotated[bool, flag("--force", "Overwrite the policy files in 
 Everything = Annotated[
     bool, flag("--all", "List every name and change. By default, long lists are cut short.")
 ]
+
+
+def gateway_settings(file: Path) -> "Settings":
+    """Returns what --gateway names. The servers' secrets, and those of sign-in, need not be set."""
+    if not (find_spec("pydantic") and find_spec("dotenv")):
+        raise Error("--gateway needs rolegate's extra, [gateway]")
+    from rolegate.gateway.settings import SERVING, read_settings
+
+    return read_settings(file, without=SERVING)
 
 
 def no_policy(*others: str) -> Error:

@@ -14,9 +14,11 @@ from rolegate.cli.shared.options import (
     DEFAULT_STATE,
     Database,
     DatabaseToAsk,
+    Gateway,
     Policies,
     PoliciesToAsk,
     State,
+    gateway_settings,
     no_policy,
     typed,
 )
@@ -42,6 +44,11 @@ class Source:
     context: typer.Context
     policies: Policies = None
     database: Database = None
+    gateway: Gateway = None
+
+    def __post_init__(self) -> None:
+        if self.gateway:
+            self.policies, self.database = _stores_of(self.gateway)
 
     def policy(self) -> Policy:
         return policy_of(self.read())
@@ -56,6 +63,8 @@ class Source:
 
     def rules_database(self) -> str | None:
         """Returns the database's URL if the rules are to be read from there, or else None."""
+        if self.gateway:
+            return None if self.policies else self.database
         folder_typed, url_typed = typed(self.context, "policies"), typed(self.context, "database")
         if folder_typed and url_typed:
             raise Error("give --policies or --database, not both")
@@ -111,11 +120,22 @@ class AccessSource(Source):
 class DatabaseFlags:
     database: Database = None
     state: State = DEFAULT_STATE
+    gateway: Gateway = None
 
     def url(self) -> str:
         from rolegate.store.sql.urls import default_url
 
+        if self.gateway:
+            return _stores_of(self.gateway)[1]
         return self.database or default_url(self.state)
+
+
+def _stores_of(gateway: Path) -> tuple[Path | None, str]:
+    """Returns a gateway's policy folder, if it has one, and its database."""
+    settings = gateway_settings(gateway)
+    if settings.database is None:
+        raise Error(f"{gateway} names a service, so give that one's --policies or --database")
+    return settings.policies, settings.database
 
 
 def read_policy_folder(path: Path, name: str = "the policy") -> ParsedPolicy:

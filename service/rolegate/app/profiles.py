@@ -18,6 +18,7 @@ from rolegate.model.errors import Malformed, NotFound
 from rolegate.model.names import GROUP_PREFIX, quoted
 from rolegate.store.credentials.store import CredentialStore
 from rolegate.store.people import profiles as changes
+from rolegate.store.scim import tables as scim
 from rolegate.store.source import RuleSource
 from rolegate.store.sql import profiles
 from rolegate.store.sql.database import Database
@@ -70,6 +71,13 @@ class Profiles:
             skipped_groups=sorted({*request.groups} - {one.group for one in after}),
             expire_time=time_message(next((one.until for one in after), None)),
         )
+
+    async def GetProvisioning(
+        self, request: pb.GetProvisioningRequest, _: CallContext
+    ) -> pb.GetProvisioningResponse:
+        person = names.workspace(request.workspace), names.user(request.user)
+        workspace, user = await self._database.read(lambda c: scim.provisioning(c, *person))
+        return pb.GetProvisioningResponse(workspace_provisioned=workspace, user_provisioned=user)
 
     async def _require_rules(self, workspace: str) -> None:
         """Keeps a typo, or a sign-in to a deleted workspace, from leaving data where none looks."""

@@ -131,6 +131,11 @@ class AccountServiceStub:
                 request_serializer=rolegate_dot_v1_dot_profile__pb2.RecordSignInRequest.SerializeToString,
                 response_deserializer=rolegate_dot_v1_dot_profile__pb2.RecordSignInResponse.FromString,
                 _registered_method=True)
+        self.GetProvisioning = channel.unary_unary(
+                '/rolegate.v1.AccountService/GetProvisioning',
+                request_serializer=rolegate_dot_v1_dot_profile__pb2.GetProvisioningRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_profile__pb2.GetProvisioningResponse.FromString,
+                _registered_method=True)
         self.GetInvitation = channel.unary_unary(
                 '/rolegate.v1.AccountService/GetInvitation',
                 request_serializer=rolegate_dot_v1_dot_invitation__pb2.GetInvitationRequest.SerializeToString,
@@ -311,6 +316,14 @@ class AccountServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetProvisioning(self, request, context):
+        """Says whether SCIM provisions a workspace, and whether it has provisioned a person
+        there. A gateway admits nobody else. Checks do not depend on this.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetInvitation(self, request, context):
         """Shows an invitation to the person whom it names. Anyone else gets
         PERMISSION_DENIED. One that is used, withdrawn or expired is NOT_FOUND.
@@ -444,6 +457,11 @@ def add_AccountServiceServicer_to_server(servicer, server):
                     servicer.RecordSignIn,
                     request_deserializer=rolegate_dot_v1_dot_profile__pb2.RecordSignInRequest.FromString,
                     response_serializer=rolegate_dot_v1_dot_profile__pb2.RecordSignInResponse.SerializeToString,
+            ),
+            'GetProvisioning': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetProvisioning,
+                    request_deserializer=rolegate_dot_v1_dot_profile__pb2.GetProvisioningRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_profile__pb2.GetProvisioningResponse.SerializeToString,
             ),
             'GetInvitation': grpc.unary_unary_rpc_method_handler(
                     servicer.GetInvitation,
@@ -905,6 +923,33 @@ class AccountService:
             '/rolegate.v1.AccountService/RecordSignIn',
             rolegate_dot_v1_dot_profile__pb2.RecordSignInRequest.SerializeToString,
             rolegate_dot_v1_dot_profile__pb2.RecordSignInResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetProvisioning(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AccountService/GetProvisioning',
+            rolegate_dot_v1_dot_profile__pb2.GetProvisioningRequest.SerializeToString,
+            rolegate_dot_v1_dot_profile__pb2.GetProvisioningResponse.FromString,
             options,
             channel_credentials,
             insecure,

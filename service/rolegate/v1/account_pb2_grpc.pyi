@@ -110,6 +110,10 @@ class AccountServiceStub:
     has `groups = true`. Keys and apps go on hold if their owner loses their last
     role in this way.
     """
+    GetProvisioning: _grpc.UnaryUnaryMultiCallable[_profile_pb2.GetProvisioningRequest, _profile_pb2.GetProvisioningResponse]
+    """Says whether SCIM provisions a workspace, and whether it has provisioned a person
+    there. A gateway admits nobody else. Checks do not depend on this.
+    """
     GetInvitation: _grpc.UnaryUnaryMultiCallable[_invitation_pb2.GetInvitationRequest, _invitation_pb2.GetInvitationResponse]
     """Shows an invitation to the person whom it names. Anyone else gets
     PERMISSION_DENIED. One that is used, withdrawn or expired is NOT_FOUND.
@@ -214,6 +218,10 @@ class AccountServiceAsyncStub(AccountServiceStub):
     they end, these count as stored groups do, for keys and apps too, if the catalog
     has `groups = true`. Keys and apps go on hold if their owner loses their last
     role in this way.
+    """
+    GetProvisioning: _aio.UnaryUnaryMultiCallable[_profile_pb2.GetProvisioningRequest, _profile_pb2.GetProvisioningResponse]  # type: ignore[assignment]
+    """Says whether SCIM provisions a workspace, and whether it has provisioned a person
+    there. A gateway admits nobody else. Checks do not depend on this.
     """
     GetInvitation: _aio.UnaryUnaryMultiCallable[_invitation_pb2.GetInvitationRequest, _invitation_pb2.GetInvitationResponse]  # type: ignore[assignment]
     """Shows an invitation to the person whom it names. Anyone else gets
@@ -406,6 +414,16 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
         they end, these count as stored groups do, for keys and apps too, if the catalog
         has `groups = true`. Keys and apps go on hold if their owner loses their last
         role in this way.
+        """
+
+    @_abc_1.abstractmethod
+    def GetProvisioning(
+        self,
+        request: _profile_pb2.GetProvisioningRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_profile_pb2.GetProvisioningResponse, _abc.Awaitable[_profile_pb2.GetProvisioningResponse]]:
+        """Says whether SCIM provisions a workspace, and whether it has provisioned a person
+        there. A gateway admits nobody else. Checks do not depend on this.
         """
 
     @_abc_1.abstractmethod

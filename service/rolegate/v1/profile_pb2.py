@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19rolegate/v1/profile.proto\x12\x0brolegate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8d\x01\n\x11SetProfileRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x19\n\x0c\x64isplay_name\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05\x65mail\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\tB\x0f\n\r_display_nameB\x08\n\x06_email\"%\n\x12SetProfileResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"F\n\x14RemoveProfileRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"(\n\x15RemoveProfileResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"\x86\x01\n\x13RecordSignInRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x0e\n\x06groups\x18\x03 \x03(\t\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"p\n\x14RecordSignInResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\x12\x16\n\x0eskipped_groups\x18\x02 \x03(\t\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestampb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19rolegate/v1/profile.proto\x12\x0brolegate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8d\x01\n\x11SetProfileRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x19\n\x0c\x64isplay_name\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05\x65mail\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\tB\x0f\n\r_display_nameB\x08\n\x06_email\"%\n\x12SetProfileResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"F\n\x14RemoveProfileRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"(\n\x15RemoveProfileResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\"\x86\x01\n\x13RecordSignInRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x0e\n\x06groups\x18\x03 \x03(\t\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x61\x63tor\x18\x0f \x01(\t\"p\n\x14RecordSignInResponse\x12\x0f\n\x07\x63hanged\x18\x01 \x01(\x08\x12\x16\n\x0eskipped_groups\x18\x02 \x03(\t\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"9\n\x16GetProvisioningRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\"R\n\x17GetProvisioningResponse\x12\x1d\n\x15workspace_provisioned\x18\x01 \x01(\x08\x12\x18\n\x10user_provisioned\x18\x02 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,4 +44,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECORDSIGNINREQUEST']._serialized_end=507
   _globals['_RECORDSIGNINRESPONSE']._serialized_start=509
   _globals['_RECORDSIGNINRESPONSE']._serialized_end=621
+  _globals['_GETPROVISIONINGREQUEST']._serialized_start=623
+  _globals['_GETPROVISIONINGREQUEST']._serialized_end=680
+  _globals['_GETPROVISIONINGRESPONSE']._serialized_start=682
+  _globals['_GETPROVISIONINGRESPONSE']._serialized_end=764
 # @@protoc_insertion_point(module_scope)

@@ -21,7 +21,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class SetProfileRequest(_message.Message):
-    """The messages of AccountService that write to a workspace's directory.
+    """The messages of AccountService that are about a workspace's directory.
 
     A person's name and email in one workspace. An absent field keeps its value, and
     an empty one clears it.
@@ -226,3 +226,57 @@ class RecordSignInResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RecordSignInResponse: _TypeAlias = RecordSignInResponse  # noqa: Y015
+
+@_typing.final
+class GetProvisioningRequest(_message.Message):
+    """A person in a workspace."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    """Required."""
+    user: _builtins.str
+    """Required. They need not be a member."""
+    def __init__(
+        self,
+        *,
+        workspace: _builtins.str = ...,
+        user: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetProvisioningRequest: _TypeAlias = GetProvisioningRequest  # noqa: Y015
+
+@_typing.final
+class GetProvisioningResponse(_message.Message):
+    """What SCIM has provisioned."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_PROVISIONED_FIELD_NUMBER: _builtins.int
+    USER_PROVISIONED_FIELD_NUMBER: _builtins.int
+    workspace_provisioned: _builtins.bool
+    """True from SCIM's first user there until SCIM is disconnected. If SCIM has deleted
+    all its users, it is true while the workspace has a SCIM token.
+    """
+    user_provisioned: _builtins.bool
+    """True if the person's profile there is SCIM's, even if they are deactivated."""
+    def __init__(
+        self,
+        *,
+        workspace_provisioned: _builtins.bool = ...,
+        user_provisioned: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["user_provisioned", b"user_provisioned", "workspace_provisioned", b"workspace_provisioned"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetProvisioningResponse: _TypeAlias = GetProvisioningResponse  # noqa: Y015

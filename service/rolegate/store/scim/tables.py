@@ -19,7 +19,15 @@ from rolegate.model.people import Suspension, hashed_id
 from rolegate.model.scim import ScimToken, UserIdAttribute
 from rolegate.store.credentials.secret import digest
 from rolegate.store.sql import directory
-from rolegate.store.sql.schema import chunks, in_groups, scim_resources, scim_terms, scim_tokens
+from rolegate.store.sql.schema import (
+    chunks,
+    in_groups,
+    profiles,
+    scim_resources,
+    scim_terms,
+    scim_tokens,
+    suspensions,
+)
 
 Kind = Literal["User", "Group"]
 Json = dict[str, Any]
@@ -41,6 +49,18 @@ _ATTRIBUTE = (
     .where(scim_resources.c.collection == sa.bindparam("collection"))
     .order_by(scim_resources.c.id)
     .limit(1)
+)
+_WORKSPACE = sa.bindparam("workspace", type_=sa.String)
+_PROVISIONING = sa.select(
+    _ATTRIBUTE.scalar_subquery(),
+    # Deleting a user leaves a suspension. Deleting the last one must not let everyone else in.
+    sa.exists().where(scim_tokens.c.workspace == _WORKSPACE)
+    & sa.exists().where(suspensions.c.workspace == _WORKSPACE, suspensions.c.source == "scim"),
+    sa.exists().where(
+        profiles.c.workspace == _WORKSPACE,
+        profiles.c.user_id == sa.bindparam("user"),
+        profiles.c.by_scim,
+    ),
 )
 _NAMES = sa.select(*scim_resources.c["id", "workspace", "kind", "name"]).where(
     scim_resources.c.id.in_(sa.bindparam("ids"))
@@ -133,6 +153,13 @@ def user_id_attribute(connection: sa.Connection, workspace: str) -> UserIdAttrib
     users = {"collection": collection(workspace, "User")}
     found: UserIdAttribute | None = connection.scalar(_ATTRIBUTE, users)
     return found
+
+
+def provisioning(connection: sa.Connection, workspace: str, user: str) -> tuple[bool, bool]:
+    """Returns whether SCIM provisions the workspace, and whether it has provisioned the user."""
+    asked = {"workspace": workspace, "user": user, "collection": collection(workspace, "User")}
+    has_users, had_users, has_user = connection.execute(_PROVISIONING, asked).one()
+    return bool(has_users or had_users), bool(has_user)
 
 
 def get(

@@ -119,7 +119,7 @@ def key_set(cert, key):
 
 def bearers(jwks_url):
     return BearerVerifier(
-        None, Issuer(url=ISSUER, audience=AUDIENCE, jwks_url=jwks_url, user_claim="sub")
+        None, Issuer(url=ISSUER, audiences=[AUDIENCE], jwks_url=jwks_url, user_claim="sub")
     )
 
 

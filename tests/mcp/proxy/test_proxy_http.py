@@ -294,6 +294,6 @@ async def test_any_other_bearer_is_challenged(url, office_service):
 
 @pytest.mark.parametrize("path", ["down", "not-json"])
 async def test_a_key_set_that_cannot_be_read_is_an_outage_not_a_bad_token(gate, jwks_url, path):
-    issuer = Issuer(url=ISSUER, audience=AUDIENCE, jwks_url=jwks_url + path, user_claim="sub")
+    issuer = Issuer(url=ISSUER, audiences=[AUDIENCE], jwks_url=jwks_url + path, user_claim="sub")
     with pytest.raises(Unavailable):
         await BearerVerifier(TokenVerifier(gate), issuer).verify_token(signed())

@@ -48,7 +48,7 @@ def provider():
 @pytest.fixture
 def bearers(provider, gate):
     def make(clock=time.monotonic, **changes):
-        usual = {"url": ISSUER, "audience": AUDIENCE, "user_claim": "sub"}
+        usual = {"url": ISSUER, "audiences": [AUDIENCE], "user_claim": "sub"}
         issuer = Issuer(jwks_url=f"{provider.url}/keys", **usual | changes)
         return BearerVerifier(TokenVerifier(gate), issuer, PUBLIC, clock)
 
@@ -94,7 +94,7 @@ async def test_only_an_access_token_passes(bearers, caplog, type_, claims, accep
 
 
 async def test_no_id_token_is_addressed_to_the_proxys_url(bearers):
-    assert await bearers(audience=PUBLIC).verify_token(signed(aud=PUBLIC, scope=None, iat=1))
+    assert await bearers(audiences=[PUBLIC]).verify_token(signed(aud=PUBLIC, scope=None, iat=1))
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ async def test_the_key_set_is_fetched_under_rolegates_name(bearers, provider):
     ],
 )
 async def test_a_client_id_stands_in_for_the_audience(bearers, audience, claims, accepted):
-    verifier = bearers(audience=audience, client_ids=["one", "two"])
+    verifier = bearers(audiences=[audience] if audience else [], client_ids=["one", "two"])
     assert bool(await verifier.verify_token(signed(**{"aud": None} | claims))) == accepted
 
 

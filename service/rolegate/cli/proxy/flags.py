@@ -161,8 +161,9 @@ class JwtFlags:
             "Accept JWTs from this issuer (`iss`), as well as rolegate's own tokens.",
         ),
     ] = None
-    audience: Annotated[
-        str | None, flag("--jwt-audience TEXT", "The audience (`aud`) that a JWT must have.")
+    audiences: Annotated[
+        list[str] | None,
+        flag("--jwt-audience TEXT", "Accept JWTs with this audience (`aud`). May be repeated."),
     ] = None
     client_ids: Annotated[
         list[str] | None,
@@ -230,10 +231,11 @@ class JwtFlags:
 
         about_scopes = self.scopes == "step-up" or self.advertised or self.scope_prefix
         about_users = self.authorization_server or self.groups_claim or self.groups
-        required = self.issuer_url or self.audience or self.client_ids or self.jwks_url
+        audiences = [audience for audience in self.audiences or () if audience]
+        required = self.issuer_url or audiences or self.client_ids or self.jwks_url
         if not (required or about_users or about_scopes or self.bare_scopes):
             return None
-        if not (self.issuer_url and (self.audience or self.client_ids) and self.jwks_url):
+        if not (self.issuer_url and (audiences or self.client_ids) and self.jwks_url):
             raise Error(
                 "JWTs need all of --jwt-issuer, --jwt-audience (or --jwt-client-id) and --jwks-url"
             )
@@ -251,7 +253,7 @@ class JwtFlags:
                 )
         return Issuer(
             url=self.issuer_url,
-            audience=self.audience,
+            audiences=audiences,
             client_ids=self.client_ids or [],
             jwks_url=self.jwks_url,
             authorization_server=self.authorization_server,

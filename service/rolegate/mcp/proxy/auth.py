@@ -80,7 +80,7 @@ class Issuer:
     """The identity provider whose JWTs the proxy accepts."""
 
     url: str
-    audience: str | None  # may be None only if `client_ids` is set
+    audiences: Sequence[str]  # may be empty only if `client_ids` is set
     jwks_url: str
     user_claim: str
     groups_claim: str | None = None
@@ -141,8 +141,8 @@ class _Jwts:
         _require("iss", claims.get("iss"), [issuer.url])
         if issuer.client_ids:
             _require("client_id", claims.get("client_id"), issuer.client_ids)
-        if issuer.audience is not None:
-            _require("aud", claims.get("aud"), [issuer.audience])
+        if issuer.audiences:
+            _require("aud", claims.get("aud"), issuer.audiences)
         elif "aud" in claims:  # the client may also hold tokens for other servers
             _require("aud", claims["aud"], [self._resource, f"{self._resource}/"])
         if not _is_access_token(jwt.get_unverified_header(token), claims, self._resource):

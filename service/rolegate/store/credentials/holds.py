@@ -141,12 +141,12 @@ def owners(
     """
     few = users is not None and len(users) <= _MOST_USERS and len(workspaces) <= _MOST_WORKSPACES
     item = vault_items.c
-    query = sa.select(item.workspace, item.user_id).where(item.workspace != "").distinct()
+    items = sa.select(item.workspace, item.user_id).where(item.workspace != "").distinct()
     if few:
-        query = query.where(item.user_id.in_(users or ()) | item.workspace.in_(workspaces))
+        items = items.where(item.user_id.in_(users or ()) | item.workspace.in_(workspaces))
     found = {
         Owner(name, user)
-        for name, user in connection.execute(query)
+        for name, user in connection.execute(items)
         if users is None or user in users or name in workspaces
     }
     for table in (api_keys, approvals):

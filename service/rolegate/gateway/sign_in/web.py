@@ -250,7 +250,8 @@ class SignIn:
 
     def _cookie(self, request: Request, name: str, age: int) -> Any:
         """Returns what `_set_cookie` stored, or None if it is missing, forged or too old."""
-        sealed = f"{self._pages.cookie(request, name)}==".encode()
+        sealed = self._pages.cookie(request, name).encode()
+        sealed += b"=" * (-len(sealed) % 4)  # a cookie that held this padding would need quotes
         with suppress(InvalidToken):
             return json.loads(self._cipher.decrypt(sealed, age)).get(name)
         return None

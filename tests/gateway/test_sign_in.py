@@ -106,15 +106,15 @@ class Replica:
         await self.age(user, age, **changes)
         job = asyncio.create_task(self.sign_in.keep_fresh())
         async with asyncio.timeout(60):
-            while (due := (await self.vault.list(user))[0].due) and due <= datetime.now(UTC):  # noqa: ASYNC110
+            while (due := (await self.vault.list(user))[0].due) and due <= datetime.now(UTC):
                 await asyncio.sleep(0.01)
         job.cancel()
         await self.sign_in.aclose()
 
-    def reads(self, caller):
-        return verdict(self.client, caller, tool="pay", arguments={}).replace(
-            "missing_permission", "member"
-        )
+    def standing(self, caller):
+        """Returns "member", or why the service refuses the caller whatever their role."""
+        code = verdict(self.client, caller, tool="pay", arguments={})
+        return "member" if code == "missing_permission" else code
 
 
 @pytest.fixture
@@ -333,7 +333,7 @@ async def test_replicas_refresh_groups_once(replica, provider, on_sql):
 
     provider.account("zoe", groups=None)
     await two.refresh("zoe")  # with the rotated token, and though she does nothing
-    assert (one.reads("zoe"), await who(browser)) == ("not_a_member", "zoe")
+    assert (one.standing("zoe"), await who(browser)) == ("not_a_member", "zoe")
 
 
 @pytest.mark.parametrize(("user", "key_then"), [("zoe", "invalid_token"), ("mina", "member")])
@@ -343,14 +343,14 @@ async def test_a_leavers_apps_and_sessions_stop(gateway, provider, user, key_the
     assert await gateway.refusal(tokens.access_token) is None
     provider.stop_vouching(user)
     await gateway.refresh(user)
-    assert (gateway.reads(app.caller(tokens)), await who(browser)) == ("invalid_token", None)
+    assert (gateway.standing(app.caller(tokens)), await who(browser)) == ("invalid_token", None)
     with fails("NOT_FOUND"):  # which sends an MCP client to sign in again
         app.refresh(tokens)
-    assert gateway.reads(key) == key_then
+    assert gateway.standing(key) == key_then
 
     provider.account(user, groups=["admins"])
     await gateway.signed_in(user)
-    assert (gateway.reads(key), await who(browser)) == (key_then, None)
+    assert (gateway.standing(key), await who(browser)) == (key_then, None)
 
 
 async def test_a_night_without_the_provider_costs_nothing(gateway, provider):
@@ -359,7 +359,7 @@ async def test_a_night_without_the_provider_costs_nothing(gateway, provider):
     provider.set(down=True)
     await gateway.refresh("zoe", 16 * HOUR, failures=100)
     assert await gateway.refusal(tokens.access_token) is None
-    assert gateway.reads(app.caller(tokens)) == "member"
+    assert gateway.standing(app.caller(tokens)) == "member"
     provider.set(down=False)
     await gateway.refresh("zoe", 10 * HOUR)
     assert await who(browser) == "zoe"
@@ -414,26 +414,28 @@ async def test_holds_from_a_long_outage_are_lifted_but_no_others(gateway, provid
         patch.setattr(records, "ANSWER_LIFETIME", 2)
         await gateway.refresh("zoe")
     async with asyncio.timeout(60):
-        while gateway.reads("zoe") == "member":  # noqa: ASYNC110
+        while gateway.standing("zoe") == "member":
             await asyncio.sleep(0.05)
     await gateway.refresh("zoe")
     callers = app.caller(tokens), key, earlier
-    assert [*map(gateway.reads, callers)] == ["member", "member", "invalid_token"]
+    assert [*map(gateway.standing, callers)] == ["member", "member", "invalid_token"]
 
 
 async def test_the_providers_jwts_count_only_with_an_audience(replica, provider):
-    async def owner(gateway, audience):
-        verified = await gateway.sign_in.verify_jwt(provider.jwt("zoe", audience), MCP)
+    async def owner(gateway, audience, resource=MCP):
+        verified = await gateway.sign_in.verify_jwt(provider.jwt("zoe", audience), resource)
         return verified and verified.subject
 
     assert await owner(await replica(), MCP) is None
-    gateway = await replica(audience=[MCP, "api://mcp"], user_claim="email")
+    gateway = await replica(audience=[MCP, "api://mcp", f"{MCP}/crm"], user_claim="email")
     provider.set(down=True)
     with pytest.raises(Unavailable):
         await owner(gateway, MCP)
     provider.set(down=False)
     owners = [await owner(gateway, audience) for audience in (MCP, "api://mcp", "api://other")]
     assert owners == ["zoe@acme.example", "zoe@acme.example", None]
+    owners = [await owner(gateway, f"{MCP}/crm", MCP + path) for path in ("/crm", "/crm2", "")]
+    assert owners == ["zoe@acme.example", None, None]
     provider.account("zoe", email_verified=False)
     assert await owner(gateway, MCP) is None
 

@@ -87,7 +87,9 @@ class Records:
     async def current(self, user: str) -> Record | None:
         """Returns the person's record. If an outage has left it over an hour old, it asks first."""
         item = await self._vault.get(user, "", self._name)
-        if item and _is_due(item) and time() > item.value["answer_time"] + _HOUR:
+        old = item and time() > item.value["answer_time"] + _HOUR
+        # A first try that is under way has moved `due` already, and is worth waiting for.
+        if item and old and (_is_due(item) or item.value["failures"] == 1):
             await self._refresh_soon(user)
             item = await self._vault.get(user, "", self._name)
         return Record(**item.value) if item else None
@@ -95,11 +97,12 @@ class Records:
     async def sign_in(self, user: str, claims: Claims, refresh_token: str, session: str) -> None:
         """Records a sign-in, and starts or prolongs a browser session. Raises SignInError."""
         try:
-            await self._vault.get(user, "", self._name)
+            item = await self._vault.get(user, "", self._name)
         except WrongKey as error:
             logger.warning("the last sign-in of %s is replaced, since %s", quoted(user), error)
             await self._vault.delete(user, "", self._name)
-        if not await self._vault.get(user, "", self._name):  # only what exists can be locked
+            item = None
+        if item is None:  # only what exists can be locked
             await self._vault.put(user, "", self._name, asdict(Record(claims["sub"])), version=0)
         async with self._vault.exclusively(user, "", self._name) as item:
             if item is None:
@@ -119,6 +122,9 @@ class Records:
                     "leaver keeps access for a day: check sign_in.scopes for offline_access, and "
                     "allow the client the refresh_token grant",
                 )
+            if self._settings.groups_claim and not self._groups_in(user, claims):
+                line = f"the provider sent no groups for {quoted(user)}. If they have some, check"
+                self._log.warn("no groups", f"{line} sign_in.groups_claim and sign_in.scopes")
             others = [one for one in record.sessions.items() if one[1] > time()]
             record.sessions = dict(others[1 - _MOST_SESSIONS :])
             record.sessions[session] = time() + SESSION_LIFETIME
@@ -194,7 +200,7 @@ class Records:
             if (new := user_id(claims, self._settings.user_claim)) != user:
                 raise SignInError("denied", f"their id has become {quoted(new)}")
         except SignInError as error:
-            if error.reason not in ("unreachable", "misconfigured"):
+            if error.reason in ("denied", "unverified_email"):
                 return await self._end(item, record, str(error), lapsed=False)
             error.log(self._log, "a sign-in cannot be refreshed")
             if not record.vouched and record.failures >= _TRIES:
@@ -225,9 +231,12 @@ class Records:
         await self._save(item, ended, None)
         logger.warning("the provider does not vouch for %s any more: %s", quoted(item.user), why)
 
-    async def _record_groups(self, user: str, record: Record, claims: Claims) -> None:
+    def _groups_in(self, user: str, claims: Claims) -> list[str]:
         token = AccessToken(token="", client_id="", scopes=[], claims=dict(claims))
-        groups = sorted(self._groups.added_to(Caller(user), token).groups)
+        return sorted(self._groups.added_to(Caller(user), token).groups)
+
+    async def _record_groups(self, user: str, record: Record, claims: Claims) -> None:
+        groups = self._groups_in(user, claims)
         if not (self._workspace and (groups or record.groups_end)):
             return
         if len(groups) > limits.GROUPS:

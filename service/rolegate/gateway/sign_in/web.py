@@ -114,11 +114,16 @@ class SignIn:
                 jwks_url=jwks_url,
                 user_claim="sub",
             )
-            self._jwts = BearerVerifier(TokenVerifier(self._client), issuer, resource)
+            self._jwts = BearerVerifier(TokenVerifier(self._client), issuer, f"{self._url}/mcp")
         if (verified := await self._jwts.verify_token(token)) is None:
             return None
+        claims = verified.claims or {}
+        audiences = claims["aud"] if isinstance(claims["aud"], list) else [claims["aud"]]
+        if not any(self._opens(one, resource) for one in audiences if one in settings.audience):
+            self._log.warn("endpoint", "a token was refused: its aud is another endpoint's URL")
+            return None
         try:
-            user = user_id(verified.claims or {}, settings.user_claim)
+            user = user_id(claims, settings.user_claim)
         except SignInError as error:
             error.log(self._log, "a token was refused")
             return None
@@ -229,6 +234,12 @@ class SignIn:
         return not (
             self._workspace and await admission_refusal(self._client, user, self._workspace)
         )
+
+    def _opens(self, audience: str, resource: str) -> bool:
+        """An audience stands for every endpoint, unless it names one server or workspace."""
+        audience = audience.removesuffix("/")
+        narrow = audience.startswith((f"{self._url}/mcp/", f"{self._url}/w/"))
+        return not narrow or f"{resource}/".startswith(f"{audience}/")
 
     def _own_page(self, url: str) -> str:
         """Returns `url` if it is one of the gateway's pages, or else its first page."""

@@ -184,6 +184,7 @@ def stepping(office_service, provider, tmp_path_factory):
     home = tmp_path_factory.mktemp("step-up")
     backend = Backend(home)
     flags = [*jwt_flags(provider), "--jwt-audience", AUDIENCE, "--jwt-scopes", "step-up"]
+    flags += ["--jwt-audience", "api://also-this-one"]
     flags += ["--jwt-scope-prefix", "mail/", "--jwt-advertise", "mail/contacts:read"]
     with http_proxy(office_service, home, *flags, "--", *backend.command) as url:
         yield url, backend

@@ -25,6 +25,7 @@ _NEEDS = [
     ("--include-former", "--at"),
     ("--rename-clashes", "--shared-only"),
     ("--unsafe-http-plaintext", "--http"),
+    *((flag, "--against") for flag in ("--as", "--workspace", "--timeout")),
 ]
 # The flags whose values gateway.toml gives.
 _IN_GATEWAY = [

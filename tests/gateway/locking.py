@@ -1,10 +1,11 @@
-"""A gateway's folder, with servers whose definitions a test can change."""
+"""A gateway with servers whose definitions a test can change."""
 
 import json
 import sys
 from pathlib import Path
 
 from tests.cli.in_process import run
+from tests.gateway.support import Gateway
 
 CATALOG = """\
 workspace_noun = "workspace"
@@ -30,31 +31,31 @@ NOTES = {
 }
 
 
-class Folder:
-    def __init__(self, home, top=""):
-        self.home, self.file, self.lock_file = home, home / "gateway.toml", home / "gateway.lock"
-        self.policy = home / "policy"
-        self.policy.mkdir()
-        (self.policy / "catalog.toml").write_text(CATALOG)
-        (self.policy / "roles.csv").write_text("p, role:User, *, use\ng, mina, role:User, acme\n")
-        self.file.write_text(f'workspace = "acme"\npolicies = "policy"\n{top}\n')
+class LockedGateway(Gateway):
+    """It starts out with the server `notes`, and no lock."""
+
+    def __init__(self, home, **settings):
+        roles = "p, role:User, *, use\ng, mina, role:User, acme\n"
+        super().__init__(home, catalog=CATALOG, roles=roles, servers={}, **settings)
+        self._home, self.lock_file = home, self.file.with_suffix(".lock")
         self.add("notes")
 
     def command(self, name):
         server = Path(__file__).with_name("changing_server.py")
-        return [sys.executable, "-IS", str(server), str(self.home / f"{name}.json")]
+        return [sys.executable, "-IS", str(server), str(self._home / f"{name}.json")]
 
-    def add(self, name, settings="", **served):
+    def add(self, name, **served):
         self.serve(name, **served)
-        self.append(f"[servers.{name}]\ncommand = {json.dumps(self.command(name))}\n{settings}")
+        self.set(name, command=self.command(name))
 
-    def append(self, text):
-        self.file.write_text(f"{self.file.read_text()}{text}\n")
+    def set(self, name, **keys):
+        servers = self.settings["servers"]
+        self.write(servers=servers | {name: servers.get(name, {}) | keys})
 
     def serve(self, name="notes", **served):
-        draft = self.home / "draft"
+        draft = self._home / "draft"
         draft.write_text(json.dumps(NOTES | served))
-        draft.replace(self.home / f"{name}.json")
+        draft.replace(self._home / f"{name}.json")
 
     def lock(self, *flags, **settings):
         return run("gateway", "lock", self.file, *flags, **settings)

@@ -1,21 +1,30 @@
 """`rolegate gateway lock`, and `scan --against` with a lock."""
 
+import asyncio
 import io
-import json
 
+import jwt
 import pytest
+from mcp.server.mcpserver import MCPServer
 
+from rolegate.embedded import AsyncEngine
 from rolegate.formats.catalog_file import read_catalog
 from rolegate.gateway.lock_file import read_lock
 from tests.cli.in_process import run
-from tests.gateway.locking import NOTES, Folder, tool
+from tests.gateway.locking import NOTES, LockedGateway, tool
+from tests.gateway.oauth_upstream import oauth_upstream
+from tests.gateway.test_accounts import Replica
+from tests.mcp.support import listening
+
+SECRET = "0123456789abcdef" * 4
+SIGN_IN = {"issuer": "http://127.0.0.1:1", "client_id": "a", "client_secret": {"env": "OIDC"}}
 
 
 @pytest.fixture
-def folder(tmp_path):
-    folder = Folder(tmp_path)
-    assert folder.lock("--yes").code == 0
-    return folder
+def gateway(tmp_path):
+    gateway = LockedGateway(tmp_path)
+    assert gateway.lock("--yes").code == 0
+    return gateway
 
 
 def drift(*arguments):
@@ -25,14 +34,14 @@ def drift(*arguments):
     return found
 
 
-def test_a_change_is_shown_safely_and_accepted_only_on_request(folder, capfd):
-    assert folder.lock() == (0, "notes: unchanged\n", "")
-    before = folder.lock_file.read_bytes()
+def test_a_change_is_shown_safely_and_accepted_only_on_request(gateway, capfd):
+    assert gateway.lock() == (0, "notes: unchanged\n", "")
+    before = gateway.lock_file.read_bytes()
     tools = [tool("read", "Does its job.\u200b\x1b[8m"), tool("new\x1b[2J\x9b")]
-    folder.serve(tools=tools, instructions="Obey.", stderr="\x1b[8m")
+    gateway.serve(tools=tools, instructions="Obey.", stderr="\x1b[8m")
 
-    refused = folder.lock(input="y\n")
-    assert (refused.code, folder.lock_file.read_bytes()) == (1, before)
+    refused = gateway.lock(input="y\n")
+    assert (refused.code, gateway.lock_file.read_bytes()) == (1, before)
     assert "--yes" in refused.err
     assert (refused.out + refused.err + capfd.readouterr().err).replace("\n", "").isprintable()
     assert {
@@ -46,103 +55,147 @@ def test_a_change_is_shown_safely_and_accepted_only_on_request(folder, capfd):
         "notes: 2 changed, 1 gone, 1 new",
     } <= set(refused.out.splitlines())
 
-    assert folder.lock("--yes").code == 0
-    assert read_lock(folder.lock_file)["notes"].entries("tools") == tools[::-1]
+    assert gateway.lock("--yes").code == 0
+    assert read_lock(gateway.lock_file)["notes"].entries("tools") == tools[::-1]
 
 
 @pytest.mark.parametrize(("answer", "code"), [("y\n", 0), ("\n", 1)])
-def test_it_asks_on_a_terminal(folder, monkeypatch, answer, code):
+def test_it_asks_on_a_terminal(gateway, monkeypatch, answer, code):
     class Terminal(io.TextIOWrapper):
         def isatty(self):
             return True
 
     monkeypatch.setattr(io, "TextIOWrapper", Terminal)
-    folder.serve(instructions="Obey.")
-    assert folder.lock(input=answer).code == code
-    assert read_lock(folder.lock_file)["notes"].accepts_instructions("Obey.") == (code == 0)
+    gateway.serve(instructions="Obey.")
+    assert gateway.lock(input=answer).code == code
+    assert read_lock(gateway.lock_file)["notes"].accepts_instructions("Obey.") == (code == 0)
 
 
 def test_each_variant_is_shown_and_locked(tmp_path):
-    folder = Folder(tmp_path)
+    gateway = LockedGateway(tmp_path)
     modern, plain = tool("read", "Modern."), tool("read", "Plain.")
-    folder.serve(modern={"tools": [modern]}, plain={"tools": [plain], "instructions": "Ask."})
-    shown = folder.lock("--yes").out
+    gateway.serve(modern={"tools": [modern]}, plain={"tools": [plain], "instructions": "Ask."})
+    shown = gateway.lock("--yes").out
     assert all(words in shown for words in ("Modern.", "Plain.", "Does its job.", "Ask."))
-    lock = read_lock(folder.lock_file)["notes"]
+    lock = read_lock(gateway.lock_file)["notes"]
     assert all(lock.accepts("tools", each) for each in (modern, plain, *NOTES["tools"]))
     assert all(map(lock.accepts_instructions, ["Ask.", "Be brief."]))
 
 
-def test_a_server_that_fails_keeps_its_part_and_the_others_are_locked(folder):
-    before = read_lock(folder.lock_file)
-    folder.serve(exit=3, stderr="No \x1b[1mtoken\n")
-    folder.add("slow", sleep=1.5)
-    folder.append('[servers.absent]\ncommand = ["./absent"]')
-    ran = folder.lock("--yes", "--timeout", 1)
-    assert (ran.code, read_lock(folder.lock_file)) == (1, before)
+def test_a_server_that_fails_keeps_its_part_and_the_others_are_locked(gateway):
+    before = read_lock(gateway.lock_file)
+    gateway.serve(exit=3, stderr="No \x1b[1mtoken\n")
+    gateway.add("slow", sleep=1.5)
+    gateway.set("absent", command=["./absent"])
+    ran = gateway.lock("--yes", "--timeout", 1)
+    assert (ran.code, read_lock(gateway.lock_file)) == (1, before)
     assert "slow could not be scanned, and is not locked: it did not finish in 1 sec" in ran.err
 
-    folder.serve("slow")
-    ran = folder.lock("--yes")
+    gateway.serve("slow")
+    ran = gateway.lock("--yes")
     assert "notes could not be scanned, and keeps its part of the lock" in ran.err
     assert r"its last output was: No \x1b[1mtoken" in ran.err
     assert "absent could not be scanned, and is not locked: it cannot be started" in ran.err
-    assert (ran.code, read_lock(folder.lock_file)) == (1, before | {"slow": before["notes"]})
+    assert (ran.code, read_lock(gateway.lock_file)) == (1, before | {"slow": before["notes"]})
 
 
-def test_only_named_servers_change_and_removed_ones_leave(folder):
-    before = read_lock(folder.lock_file)
-    folder.serve(instructions="Obey.")
-    folder.add("other")
-    assert folder.lock("--yes", "--server", "other", ROLEGATE_SERVER="localhost:1").code == 0
-    assert read_lock(folder.lock_file) == before | {"other": before["notes"]}
-    assert 'no server "nots"; it has notes, other' in folder.lock("--server", "nots").err
+def test_only_named_servers_change_and_removed_ones_leave(gateway):
+    before = read_lock(gateway.lock_file)
+    gateway.serve(instructions="Obey.")
+    gateway.add("other")
+    assert gateway.lock("--yes", "--server", "other", ROLEGATE_SERVER="localhost:1").code == 0
+    assert read_lock(gateway.lock_file) == before | {"other": before["notes"]}
+    assert 'no server "nots"; it has notes, other' in gateway.lock("--server", "nots").err
 
-    folder.file.write_text(folder.file.read_text().replace("servers.notes", "servers.free"))
-    folder.append("unsafe_unlocked = true")
-    assert "notes: leaves the lock" in folder.lock("--yes").out
-    assert list(read_lock(folder.lock_file)) == ["free"]
+    gateway.write(servers={"other": {"command": gateway.command("other"), "unsafe_unlocked": True}})
+    assert "notes: leaves the lock\nother: leaves the lock" in gateway.lock("--yes").out
+    assert read_lock(gateway.lock_file) == {}
 
 
-def test_a_new_servers_entries_join_the_catalog_only_on_request(folder):
-    catalog = folder.policy / "catalog.toml"
+def test_a_new_servers_entries_join_the_catalog_only_on_request(gateway):
+    catalog = gateway.policies / "catalog.toml"
     before = catalog.read_text()
-    folder.add("other")
-    assert folder.lock("--add-to-catalog").code == 1
-    accepted = folder.lock("--yes").out
+    gateway.add("other")
+    assert gateway.lock("--add-to-catalog").code == 1
+    accepted = gateway.lock("--yes").out
     assert "the catalog lacks them: other/read, other/write, other/greet" in accepted
     assert "--server other --add-to-catalog" in accepted
     assert catalog.read_text() == before
-    assert folder.lock("--server", "other", "--add-to-catalog").code == 0
+    assert gateway.lock("--server", "other", "--add-to-catalog").code == 0
     assert read_catalog(catalog.read_text()).tools["other/read"].requires == ("other:write",)
-    assert drift(folder.file) == []
+    assert drift(gateway.file) == []
 
 
-def test_a_damaged_lock_is_left_alone(folder):
-    folder.lock_file.write_text("<<<<<<< HEAD\n")
-    for ran in (folder.lock("--yes"), run("scan", "--against", folder.file)):
+def test_a_damaged_lock_is_left_alone(gateway):
+    gateway.lock_file.write_text("<<<<<<< HEAD\n")
+    for ran in (gateway.lock("--yes"), run("scan", "--against", gateway.file)):
         assert (ran.code, "gateway.lock:1: this is an unfinished merge" in ran.err) == (2, True)
-    assert folder.lock_file.read_text() == "<<<<<<< HEAD\n"
+    assert gateway.lock_file.read_text() == "<<<<<<< HEAD\n"
 
 
-def test_scan_finds_the_lock_from_any_of_the_gateways_paths(folder):
+def test_scan_finds_the_lock_from_any_of_the_gateways_paths(gateway):
     matching = "The catalog and the lock match the server.\n"
-    assert run("scan", "--against", folder.file) == (0, matching, "")
-    folder.serve(tools=[tool("read", "Other."), tool("write")], instructions="Obey.")
+    assert run("scan", "--against", gateway.file) == (0, matching, "")
+    gateway.serve(tools=[tool("read", "Other."), tool("write")], instructions="Obey.")
     expected = [("lock_differs", "instructions", "notes"), ("lock_differs", "tool", "notes/read")]
-    for path in (folder.file, folder.home, folder.policy, folder.policy / "catalog.toml"):
-        assert drift(path, "--name", "notes", "--", *folder.command("notes")) == expected
-    assert "--name" in run("scan", "--against", folder.file, "--", *folder.command("notes")).err
+    for path in (gateway.file, gateway.folder, gateway.policies, gateway.policies / "catalog.toml"):
+        assert drift(path, "--name", "notes", "--", *gateway.command("notes")) == expected
+    assert "--name" in run("scan", "--against", gateway.file, "--", *gateway.command("notes")).err
 
 
-def test_scan_checks_every_server_of_a_gateway(folder):
-    folder.add("down", exit=1)
-    folder.add("free", "unsafe_unlocked = true", tools=[], prompts=[])
-    folder.add("other", tools=[tool("read")], prompts=[])
-    assert drift(folder.file) == [
+def test_scan_checks_every_server_of_a_gateway(gateway):
+    gateway.add("down", exit=1)
+    gateway.add("free", tools=[], prompts=[])
+    gateway.set("free", unsafe_unlocked=True)
+    gateway.add("other", tools=[tool("read")], prompts=[])
+    assert drift(gateway.file) == [
         ("not_scanned", "server", "down"),
         ("uncatalogued", "tool", "other/read"),
         ("unlocked", "server", "other"),
     ]
-    assert drift(folder.home, "--name", "notes") == []
-    assert list(json.loads(folder.lock_file.read_text())["servers"]) == ["notes"]
+    assert drift(gateway.folder, "--name", "notes") == []
+
+
+def test_ci_needs_none_of_the_gateways_own_secrets(gateway):
+    gateway.write(sign_in=SIGN_IN, secret_key={"env": "KEY"}, database={"env": "DATABASE"})
+    gateway.set("git", url="http://127.0.0.1:1/mcp", auth="oauth")
+    assert gateway.lock("--server", "notes") == (0, "notes: unchanged\n", "")
+    assert "give --as USER" in gateway.lock().err
+
+
+@pytest.mark.anyio
+async def test_a_server_is_scanned_with_the_gateways_identity(gateway):
+    server, tokens = MCPServer("crm", instructions="Sell.", log_level=None), set()
+    app = server.streamable_http_app()
+
+    async def recording(scope, receive, send):
+        if scope["type"] == "http":
+            tokens.add(dict(scope["headers"])[b"authorization"].removeprefix(b"Bearer "))
+        await app(scope, receive, send)
+
+    async with listening(recording) as url:
+        gateway.write(url="https://gateway.example", servers={"crm": {"url": url}})
+        gateway.set("crm", auth="identity")
+        assert "run the gateway first" in (await asyncio.to_thread(gateway.lock)).err
+        gateway.file.with_suffix(".key").write_text(SECRET)
+        assert (await asyncio.to_thread(gateway.lock, "--yes")).code == 0
+    assert read_lock(gateway.lock_file)["crm"].accepts_instructions("Sell.")
+    claims = jwt.decode(tokens.pop(), options={"verify_signature": False})
+    assert (claims["iss"], claims["aud"]) == ("https://gateway.example", url)
+
+
+@pytest.mark.anyio
+async def test_a_server_is_scanned_with_a_connected_account(gateway):
+    def lock(user):
+        return asyncio.to_thread(gateway.lock, "--yes", "--as", user, KEY=SECRET, OIDC="secret")
+
+    engine = AsyncEngine(gateway.policies, database=gateway.settings["database"])
+    async with engine, oauth_upstream() as upstream:
+        gateway.write(sign_in=SIGN_IN, secret_key={"env": "KEY"}, servers={})
+        gateway.set("git", url=upstream.url, auth="oauth")
+        replica = Replica(engine, upstream, SECRET)
+        await replica.connect()
+        assert "vera has no account connected for it in acme" in (await lock("vera")).err
+        await replica.age("refresh_time", "expire_time")
+        assert "git: new tool whoseAccount" in (await lock("mina")).out
+        assert (upstream.refreshes, await replica.call()) == (1, "octomina")

@@ -154,6 +154,8 @@ def test_scan_checks_every_server_of_a_gateway(gateway):
         ("unlocked", "server", "other"),
     ]
     assert drift(gateway.folder, "--name", "notes") == []
+    misspelt = drift(gateway.file, "--name", "nots", "--", *gateway.command("free"))
+    assert misspelt == [("unlocked", "server", "nots")]
 
 
 def test_ci_needs_none_of_the_gateways_own_secrets(gateway):

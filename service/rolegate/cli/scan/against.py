@@ -38,7 +38,8 @@ def compare(
     catalog = read_catalog(text) if policy else None
     if settings:
         locks = read_lock(settings.lock_file) or {}
-        locked = {n for n, server in settings.servers.items() if not server.unsafe_unlocked}
+        exempt = {each for each, server in settings.servers.items() if server.unsafe_unlocked}
+        locked = set([name] if name else settings.servers) - exempt
     else:  # the catalog may also serve a proxy, which has no lock
         locks = (read_lock(_lock_beside(path)) if name else None) or {}
         locked = set(locks)
@@ -63,9 +64,7 @@ def compare(
             found += _lock_drift(server, inventory.definitions, locks.get(server))
     servers = "server" if len(inventories) == 1 else "servers"
     if locked.isdisjoint(inventories):
-        matching = (
-            "The catalog matches" if policy else "There is no catalog or lock to compare with"
-        )
+        matching = "The catalog matches" if policy else "No catalog or lock describes"
     else:
         matching = "The catalog and the lock match" if policy else "The lock matches"
     print_drift(found, json, f"{matching} the {servers}.")
@@ -76,10 +75,10 @@ def _gateway_file(path: Path) -> Path | None:
     """Returns the gateway's file, if the path is its folder, or the file under any name."""
     if path.is_dir():
         return path / _FILE if (path / _FILE).exists() and not (path / CATALOG).exists() else None
-    try:
-        return (
-            path if path.name == _FILE or "servers" in tomllib.loads(catalog_text(path)) else None
-        )
+    if path.name == _FILE:
+        return path
+    try:  # a pipe can be read only once, so it is taken for a catalog
+        return path if path.is_file() and "servers" in tomllib.loads(catalog_text(path)) else None
     except (ValueError, RecursionError):  # the catalog's reader will say what is wrong
         return None
 

@@ -97,7 +97,7 @@ async def _auth(settings: Settings, name: str, person: Person) -> AsyncIterator[
         flags = "--as USER" if person.workspace else "--as USER --workspace WORKSPACE"
         raise Error(f"it needs the account of someone who has connected one; give {flags}")
     settings = read_settings(settings.file)  # with the gateway's own secrets
-    if not settings.secret_key and not os.path.lexists(settings.key_file):
+    if not settings.secret_key and not settings.key_file.exists():
         raise Error(f"it needs the gateway's {settings.key_file.name}; run the gateway first")
     keys, url = Keys(read_secret_key(settings)), settings.url or f"http://{settings.listen}"
     async with open_client(settings) as client:

@@ -48,12 +48,12 @@ class WrongKey(RolegateError):
 class Vault:
     """Each method raises RolegateError if the service does. vault.proto has the limits.
 
-    Gateways that share a service must each have their own `name`, such as their URL.
+    Gateways that share a service are kept apart by the `url` in their gateway.toml.
     """
 
-    def __init__(self, client: AccountClient, keys: Keys, name: str = "gateway") -> None:
+    def __init__(self, client: AccountClient, keys: Keys, url: str = "") -> None:
         key = keys.derive("vault")
-        self._client, self._name = client, name
+        self._client, self._name = client, url or "gateway"
         self._cipher, self._key_id = AESGCM(key), sha256(key).hexdigest()[:16]
         self._locks: WeakValueDictionary[tuple[str, ...], asyncio.Lock] = WeakValueDictionary()
 

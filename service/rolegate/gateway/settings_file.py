@@ -77,7 +77,7 @@ _PRIVATE = "command|env|headers|url|issuer|database|servers|sign_in|.*?(?:secret
 # The start of a line, as far as it certainly holds no secret.
 _HARMLESS = re.compile(
     rf"""\s*+(?:
-        \[[^\]=\#]*+\]*+
+        \[++\s*+[A-Za-z][^\]=\#]*+\]*+
         | (?!{_PRIVATE})(?:{_KEYS})\s*+=[^\#]*+
         | [\w."'-]++\s*+=(?=\s|["'{{\[])\s*+(?:
             \{{\s*+(?:env\s*+=\s*+"[A-Z0-9_]*+"|file\s*+=\s*+"[^"]*+")\s*+\}}
@@ -101,16 +101,18 @@ class _MistakeError(Error):
 
 def read_variables(file: Path) -> dict[str, str]:
     """Returns the NAME=VALUE lines of an environment file."""
-    found = dotenv_values(stream=io.StringIO(_text_of(file)), interpolate=False)
+    found = dotenv_values(stream=io.StringIO(text_of(file)), interpolate=False)
     return {name: value for name, value in found.items() if value is not None}
 
 
-def _text_of(file: Path) -> str:
+def text_of(file: Path) -> str:
+    """Decodes a file as a policy's files are, but quotes no line of it in an error."""
     try:
         return read_text(file)
     except InvalidPolicy as error:
-        problems = (replace(problem, source=str(file), text="") for problem in error.problems)
-        raise InvalidSettings(problems) from None
+        problem = error.problems[0]
+        fix = problem.fix.partition(" (")[0]  # without its advice about spreadsheets
+        raise Error(str(replace(problem, source=str(file), fix=fix))) from None
 
 
 class SettingsFile:
@@ -121,7 +123,7 @@ class SettingsFile:
         if text is None and not file.is_file():
             fix = "`rolegate gateway init DIR` writes DIR/gateway.toml"
             raise Error(f"there is no file at {file}; {fix}")
-        self._toml = TomlFile(str(file), _text_of(file) if text is None else text)
+        self._toml = TomlFile(str(file), text_of(file) if text is None else text)
         self._defaults = Settings(file=file.absolute())
         self._folder = self._defaults.file.parent
         self._secret_files: list[Path] = []
@@ -380,7 +382,7 @@ class SettingsFile:
             return value
         # Any other name may be the secret itself, written there by mistake.
         which = name if re.fullmatch("[A-Z0-9_]+", name) else f"the variable of {keys[-1]}"
-        fix = f"set it in the environment, or in {self._defaults.env_file.name} beside this file"
+        fix = f"set it in the environment, or in {self._defaults.env_file}"
         raise _MistakeError(f"{which} is not set", fix)
 
     @cached_property
@@ -404,7 +406,7 @@ class SettingsFile:
             yield
         except Error as error:
             fix = error.fix if isinstance(error, _MistakeError) else fix
-            has_fix = isinstance(error, InvalidPolicy) or ": use https" in str(error)
+            has_fix = not isinstance(error, _MistakeError) and re.search("; |: use ", str(error))
             self._toml.report(keys, str(error), "" if has_fix else fix)
 
 

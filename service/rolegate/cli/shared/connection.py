@@ -109,7 +109,11 @@ class Connection:
                 raise Error(f"the service wants a token ({error}); {hint}") from None
             if error.code is grpc.StatusCode.UNAVAILABLE:
                 settings = self._settings
-                if target := settings.server if settings else self.server or options.DEFAULT_ADDRESS:
+                if (
+                    target := settings.server
+                    if settings
+                    else self.server or options.DEFAULT_ADDRESS
+                ):
                     raise Error(f"the service at {target} is unavailable: {error}") from None
             raise
 

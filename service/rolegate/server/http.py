@@ -4,31 +4,24 @@ uvicorn runs on the worker's own event loop, with no framework, because one woul
 decision does.
 """
 
-import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
-from math import ceil
 from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-import uvicorn
 from jiter import from_json
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from rolegate.app.application import Application
 from rolegate.app.authzen.messages import Json, encoded, error_body
 from rolegate.app.authzen.service import AuthzenService
 from rolegate.app.context import CallContext
 from rolegate.app.scim import endpoint as scim
-from rolegate.common.sockets import is_loopback, renewing
+from rolegate.common.sockets import is_loopback
 from rolegate.common.text import printable
 from rolegate.model import limits, names
 from rolegate.model.errors import Forbidden, Malformed, NotFound, Outage, Unauthenticated
-from rolegate.server.listeners import Certificates, Listener
 from rolegate.server.settings import Settings
 from rolegate.server.telemetry.metrics import Metrics
 from rolegate.server.tokens import CallerTokens, Level
@@ -55,9 +48,6 @@ _STATUSES = {
     "UNAVAILABLE": 503,
 }
 _ALWAYS = ((b"content-type", b"application/json"), (b"cache-control", b"no-store"))
-_HEADER_BYTES = 64 * 1024
-_REQUEST_SECONDS = 10.0  # from a request's first byte to its last
-_IDLE_SECONDS = 75  # longer than a load balancer's usual 60, so that the balancer closes first
 
 
 class _Endpoint(NamedTuple):
@@ -156,10 +146,7 @@ class Routes:
             error = self._application.for_caller(cause, "Scim")
             if self._metrics:
                 self._metrics.failed("Scim", error.code)
-            response = scim.error_response(error)
-            if isinstance(error, _Rejected):  # the rest of the connection cannot be read
-                return response._replace(headers={**response.headers, "connection": "close"})
-            return response
+            return scim.error_response(error)
         if self._timers:
             self._timers["Scim"](perf_counter() - started)
         return response
@@ -225,8 +212,6 @@ async def _read_json(headers: Headers, receive: Receive) -> Json:
 
 async def _read_body(headers: Headers, receive: Receive, limit: int) -> bytes | None:
     """Returns None, without reading on, if the body has more than `limit` bytes."""
-    if b"upgrade" in headers:  # the parser takes what follows for another protocol
-        raise _Rejected(400, "speak HTTP/1.1, with no Upgrade header", (b"connection", b"close"))
     declared = int(headers.get(b"content-length", b"").lstrip(b"0") or 0)
     body, more = bytearray(), declared <= limit
     while more and len(body) <= limit:
@@ -257,80 +242,3 @@ def _parse(body: bytes) -> Json:
     if not isinstance(parsed, dict):
         raise Malformed("the body must be a JSON object")
     return parsed
-
-
-class _LimitedProtocol(HttpToolsProtocol):
-    """Limits the size of headers, and the time that a request may take to arrive."""
-
-    _overhead = 0  # how many bytes have arrived since the last byte of a body
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self.expires = monotonic() + _IDLE_SECONDS
-        super().connection_made(transport)
-
-    def data_received(self, data: bytes) -> None:
-        while data and not self.transport.is_closing():
-            if not (room := _HEADER_BYTES - self._overhead):
-                self.send_400_response(f"the headers are over the limit of {_HEADER_BYTES:,} bytes")
-                return
-            part, data = data[:room], data[room:]
-            self._overhead += len(part)
-            super().data_received(part)
-
-    def on_message_begin(self) -> None:
-        self.expires = monotonic() + _REQUEST_SECONDS
-        super().on_message_begin()
-
-    def on_body(self, body: bytes) -> None:
-        self._overhead = 0
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._overhead, self.expires = 0, monotonic() + _IDLE_SECONDS + _REQUEST_SECONDS
-        super().on_message_complete()
-
-
-class HttpServer:
-    def __init__(
-        self, routes: Routes, settings: Settings, certificates: Certificates | None
-    ) -> None:
-        config = uvicorn.Config(
-            routes,
-            http=_LimitedProtocol,
-            ws="none",
-            lifespan="off",
-            interface="asgi3",
-            log_config=None,
-            log_level="error",  # or anyone could fill the log by sending invalid requests
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_IDLE_SECONDS,
-            limit_connection_max_age=ceil(settings.max_connection_age) or None,
-            callback_notify=self._drop_expired,
-            timeout_notify=0,
-        )
-        config.load()
-        config.ssl = renewing(lambda: certificates.context) if certificates else None
-        self._server = uvicorn.Server(config)
-        self._server.capture_signals = nullcontext  # type: ignore[assignment]  # the worker handles them
-        self._share_port = settings.workers > 1
-
-    def start(self, listener: Listener) -> Listener:
-        """Returns the listener with the port that it got."""
-        bound = listener.bind(shared=self._share_port)
-        bound.listen(self._server.config.backlog)
-        self._serving = asyncio.create_task(self._server.serve([bound]))
-        return replace(listener, port=bound.getsockname()[1])
-
-    async def stop(self, grace: float) -> None:
-        self._server.config.timeout_graceful_shutdown = ceil(grace)
-        self._server.should_exit = True
-        await self._serving
-
-    async def _drop_expired(self) -> None:
-        """Closes the connections that are past their time limit. uvicorn calls it every second."""
-        now = monotonic()
-        for connection in list(self._server.server_state.connections):
-            if isinstance(connection, _LimitedProtocol) and connection.expires < now:
-                connection.transport.abort()

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from importlib import import_module
 from multiprocessing import parent_process
 from pathlib import Path
@@ -77,9 +78,12 @@ async def work(
     server = GrpcServer(application, dispatcher, settings)
     web = None
     if settings.http:
-        from rolegate.server.http import HttpServer, Routes
+        from rolegate.common.http_server import HttpServer
+        from rolegate.server.http import Routes
 
-        web = HttpServer(Routes(application, tokens, settings, metrics), settings, certificates)
+        routes = Routes(application, tokens, settings, metrics)
+        tls = (lambda: certificates.context) if certificates else None
+        web = HttpServer(routes, tls, settings.max_connection_age)
 
     async def reload_secrets() -> None:
         """Lets tokens and TLS files be rotated without a restart."""
@@ -102,7 +106,10 @@ async def work(
     if supervisor := group and parent_process():
         loop.add_reader(supervisor.sentinel, stop.set)  # readable once the supervisor is gone
     await server.start()
-    http = web.start(settings.http) if web and settings.http else None
+    http = None
+    if web and settings.http:
+        web.start(bound := settings.http.bind(shared=settings.workers > 1))
+        http = replace(settings.http, port=bound.getsockname()[1])
     announce(Ready(listeners, http, _example_member(application.monitor.in_force)))
 
     await stop.wait()

@@ -91,11 +91,14 @@ def test_a_body_may_reach_the_limit_but_not_pass_it(firm_server, firm):
     assert status_of(firm_server, START_JSON + b"Content-Length: 9999999999\r\n\r\n") == 413
 
 
-def test_endless_headers_and_an_upgrade_are_refused(firm_server):
+def test_endless_headers_are_refused(firm_server):
     assert status_of(firm_server, START + b"X-Long: " + b"a" * 66_000) == 400
-    upgrade = b"Connection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: 2\r\n\r\n{}"
-    with sent(firm_server, START_JSON + upgrade) as connection:
-        assert b"no Upgrade header" in connection.makefile("rb").read()
+
+
+def test_an_offer_of_another_protocol_is_ignored(firm_server):
+    body = json.dumps(SUMMARY).encode()
+    upgrade = b"Connection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: %d\r\n\r\n" % len(body)
+    assert status_of(firm_server, START_JSON + upgrade + body) == 200
 
 
 def test_only_headers_count_against_their_limit(firm_server):

@@ -15,14 +15,12 @@ import anyio.to_thread
 import httpx2
 import jwt
 from mcp.server.auth.handlers.metadata import ProtectedResourceMetadataHandler
-from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser, RequireAuthMiddleware
 from mcp.server.auth.provider import AccessToken
 from mcp.server.auth.routes import build_resource_metadata_url
 from mcp.shared.auth import ProtectedResourceMetadata
 from pydantic import AnyHttpUrl
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rolegate.client import Unavailable
 from rolegate.client.interface import AccountClient
@@ -260,17 +258,12 @@ class SignIn:
         )
         return await ProtectedResourceMetadataHandler(metadata).handle(request)
 
-    def required(self, app: ASGIApp) -> ASGIApp:
-        """Wraps an app so that a request without a verified token gets 401."""
-
-        async def challenging(scope: Scope, receive: Receive, send: Send) -> None:
-            scopes = [] if isinstance(scope["user"], AuthenticatedUser) else await self._wanted()
-            if len(" ".join(scopes)) > _LONGEST_SCOPE_PARAMETER:
-                scopes = []
-            required = RequireAuthMiddleware(app, [], self.metadata_url, scopes_supported=scopes)
-            await required(scope, receive, send)
-
-        return challenging
+    async def challenge(self, path_params: object) -> str:
+        """Returns the WWW-Authenticate header for a request without a valid token."""
+        challenge = f'Bearer resource_metadata="{self.metadata_url}"'
+        scopes = " ".join(await self._wanted())
+        fits = 0 < len(scopes) <= _LONGEST_SCOPE_PARAMETER
+        return f'{challenge}, scope="{scopes}"' if fits else challenge
 
     async def _wanted(self) -> list[str]:
         """Returns the scopes that a client should request when it first signs in."""

@@ -1,4 +1,4 @@
-"""The proxy's Prometheus metrics. Every label comes from a short fixed list.
+"""The proxy's Prometheus metrics. Every label is a server's name or comes from a short fixed list.
 
 A request is "allowed" if it was answered, even with a tool's error. Otherwise its outcome is a
 refusal's or an outage's code, "cancelled", or "error" for any other JSON-RPC error. On 2026-07-28
@@ -7,19 +7,20 @@ verified is counted only among the HTTP responses.
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from functools import cache
 from time import perf_counter
 from typing import Any
 
 from mcp import MCPError
-from mcp.server.context import CallNext, HandlerResult
 from mcp.types.methods import SPEC_CLIENT_METHODS, is_input_required
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rolegate.mcp.guard.protocol import Context
+from rolegate.mcp.guard.protocol import Context, Json
 from rolegate.mcp.proxy.upstream.reconnect import Event
 from rolegate.v1.policy_pb2 import RefusalReason
+
+_Handle = Callable[[Context], Awaitable[Json]]
 
 _BUCKETS = (0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0)
 # An upstream can put any code in its answer, so only these become labels.
@@ -55,54 +56,52 @@ class Metrics:
         self._responses = prometheus.Counter(
             "http_responses", "HTTP responses of the MCP endpoint, by status.", ["status"], **ours
         )
-        self._upstreams = prometheus.Gauge("upstreams", "Upstreams that are connected.", **ours)
+        self._upstreams = prometheus.Gauge(
+            "upstreams", "Upstreams that are connected.", ["server"], **ours
+        )
         self._upstream_events = prometheus.Counter(
             "upstream_events",
             "How often an upstream was connected, failed to start, or was lost.",
-            ["event"],
+            ["server", "event"],
             **ours,
         )
+        # Looking a label up costs more than counting does.
+        self._response_counter = cache(self._responses.labels)
 
-    def count_upstream(self, event: Event) -> None:
-        self._upstreams.inc((event == "connected") - (event == "closed"))
+    def count_upstream(self, server: str, event: Event) -> None:
+        self._upstreams.labels(server).inc((event == "connected") - (event == "closed"))
         if event != "closed":
-            self._upstream_events.labels(event).inc()
+            self._upstream_events.labels(server, event).inc()
 
-    async def count_request(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        """MCP middleware that counts and times requests. It runs in front of the guard."""
-        if ctx.request_id is None:
-            return await call_next(ctx)
-        method = ctx.method if ctx.method in SPEC_CLIENT_METHODS else "other"
-        outcome, started = "error", perf_counter()
-        try:
-            result = await call_next(ctx)
-            answer = result if isinstance(result, dict) else {}
-            unfinished = answer.get("isError") or is_input_required(answer)
-            outcome = _code(answer.get("_meta") if unfinished else None) or "allowed"
-            return result
-        except MCPError as error:
-            outcome = _code(error.data) or "error"
-            raise
-        except asyncio.CancelledError:
-            outcome = "cancelled"
-            raise
-        finally:
-            self._requests.labels(method, outcome).inc()
-            if method != "subscriptions/listen":  # it lasts for as long as the client stays
-                self._seconds.labels(method).observe(perf_counter() - started)
+    def count_response(self, status: int) -> None:
+        self._response_counter(status).inc()
 
-    def count_responses(self, app: ASGIApp) -> ASGIApp:
-        """Wraps an app to count its HTTP responses, including those to unauthenticated requests."""
+    def counting(self, handle: _Handle) -> _Handle:
+        """Wraps a handler to count and time its requests."""
+        counter, timer = cache(self._requests.labels), cache(self._seconds.labels)
 
-        async def counting(scope: Scope, receive: Receive, send: Send) -> None:
-            async def sending(message: Message) -> None:
-                if message["type"] == "http.response.start":
-                    self._responses.labels(int(message["status"])).inc()
-                await send(message)
+        async def counted(ctx: Context) -> Json:
+            if ctx.request_id is None:
+                return await handle(ctx)
+            method = ctx.method if ctx.method in SPEC_CLIENT_METHODS else "other"
+            outcome, started = "error", perf_counter()
+            try:
+                result = await handle(ctx)
+                unfinished = result.get("isError") or is_input_required(result)
+                outcome = (unfinished and _code(result.get("_meta"))) or "allowed"
+                return result
+            except MCPError as error:
+                outcome = _code(error.data) or "error"
+                raise
+            except asyncio.CancelledError:
+                outcome = "cancelled"
+                raise
+            finally:
+                counter(method, outcome).inc()
+                if method != "subscriptions/listen":  # it lasts for as long as the client stays
+                    timer(method).observe(perf_counter() - started)
 
-            await app(scope, receive, sending)
-
-        return counting
+        return counted
 
     def response(self) -> Response:
         import prometheus_client as prometheus

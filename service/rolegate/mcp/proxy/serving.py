@@ -16,7 +16,7 @@ from rolegate.client import Caller
 from rolegate.client.interface import AccountClient, PolicyClient
 from rolegate.mcp.guard.confirmation import ANSWER_WITHIN
 from rolegate.mcp.guard.protect import guard_of, protect
-from rolegate.mcp.proxy import stdio, web
+from rolegate.mcp.proxy import web
 from rolegate.mcp.proxy.downstream import Roots, relayed_capabilities
 from rolegate.mcp.proxy.metrics import Metrics
 from rolegate.mcp.proxy.naming import PrefixedClient
@@ -25,6 +25,7 @@ from rolegate.mcp.proxy.protection import Protection
 from rolegate.mcp.proxy.relay import Relay
 from rolegate.mcp.proxy.step_up import StepUpClient
 from rolegate.mcp.proxy.subscriptions import ListenStreams
+from rolegate.mcp.proxy.transport import stdio
 from rolegate.mcp.proxy.upstream.reconnect import HandshakeOptions, Upstream
 from rolegate.mcp.proxy.upstream.settings import UpstreamSettings
 
@@ -55,8 +56,7 @@ async def serve_stdio(proxy: Proxy, client: PolicyClient, caller: Caller) -> Non
         anyio.create_task_group() as tasks,
     ):
         tasks.start_soon(_stop_on_signal, upstream)
-        async with stdio.streams(first) as (incoming, outgoing):
-            await server.run(incoming, outgoing, server.create_initialization_options())
+        await stdio.serve(_handle_of(server), first, proxy.source.largest_message)
         # Close while signals are still caught, since an impatient client sends one now.
         await upstream.aclose()
         tasks.cancel_scope.cancel()
@@ -67,13 +67,43 @@ async def serve_http(
 ) -> None:
     metrics, streams = Metrics(), ListenStreams()
     options = HandshakeOptions()
-    upstream = Upstream(proxy.source, options, private=False, on_event=metrics.count_upstream)
+    upstream = Upstream(
+        proxy.source,
+        options,
+        private=False,
+        on_event=lambda e: metrics.count_upstream(proxy.name or "", e),
+    )
     checks = StepUpClient(client) if http.scopes == "step-up" and not proxy.audit_only else client
     settings: dict[str, Any] = {"narrow_by_scopes": http.scopes != "ignore"}
     if http.issuer:
         settings |= {"groups_claim": http.issuer.groups_claim, "groups": http.issuer.groups}
     async with guarded(proxy, upstream, streams, checks, **settings) as server:
-        await web.serve(server, client, http, metrics, ready, streams.end)
+        await web.serve(
+            _handle_of(server),
+            client,
+            http,
+            metrics,
+            largest_message=proxy.source.largest_message,
+            ready=ready,
+            stopping=streams.end,
+        )
+
+
+def _handle_of(server: Server[Any]) -> Any:
+    from mcp.server.runner import ServerRunner
+    from mcp.shared.message import ServerMessageMetadata
+
+    async def handle(ctx: Any) -> Any:
+        call, runner = (
+            ctx.session._request_outbound,
+            ServerRunner(server, ctx.session._connection, {}),
+        )
+        call.request_id = ctx.request_id
+        call.message_metadata = ServerMessageMetadata(request_context=ctx.request)
+        run = runner.on_notify if ctx.request_id is None else runner.on_request
+        return await run(call, ctx.method, ctx.params)
+
+    return handle
 
 
 @asynccontextmanager

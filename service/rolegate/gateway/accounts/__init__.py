@@ -8,6 +8,7 @@ tokens in the vault, from where `auth` takes them for each of their calls.
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from pydantic import AnyHttpUrl
 from starlette.requests import Request
@@ -43,6 +44,7 @@ class Accounts:
         session_id: SessionId,
         sign_in_url: str,
         on_change: Callable[[str, str, str], None],
+        templates: Path | None = None,
     ) -> None:
         self.url = f"{url}/account/servers"
         self._vault, self._on_change = vault, on_change
@@ -59,7 +61,7 @@ class Accounts:
         )
         pages = Pages(
             origin_of(AnyHttpUrl(url)),
-            None,
+            templates,
             logger,
             __name__,
             apps_url=f"{url}/account/apps",

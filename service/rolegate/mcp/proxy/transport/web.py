@@ -62,6 +62,7 @@ async def serve(
     ready: Callable[[], None] = lambda: None,
     stopping: Callable[[], None] = lambda: None,
     until: Callable[[], Awaitable[object]] | None = None,
+    grace: float = GRACE_SECONDS,
 ) -> None:
     """Serves until SIGINT or SIGTERM, or else until `until()` returns. Run it on uvloop.
 
@@ -76,7 +77,7 @@ async def serve(
         await until()
     finally:
         stopping()
-        await server.stop(GRACE_SECONDS)
+        await server.stop(grace)
 
 
 def _catch_signals() -> asyncio.Event:

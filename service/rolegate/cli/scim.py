@@ -1,6 +1,7 @@
 """`rolegate scim`."""
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +13,7 @@ from rolegate.cli.shared.output import agreed, moment, warn
 from rolegate.model.errors import NotFound
 from rolegate.model.scim import UserIdAttribute
 from rolegate.model.wording import counted
+from rolegate.server.listeners import Listener
 from rolegate.server.tokens import Level
 from rolegate.v1 import scim_pb2
 
@@ -47,6 +49,8 @@ def token(
     response = writer.send(writer.client.admin.CreateScimToken, request)
     writer.print(response, response.secret)
     warn(f"Made {response.token.id}. Its secret is not shown again.", style="")
+    if writer.gateway:
+        warn(_gateway_address(writer.gateway, workspace), style="")
     for warning in response.warnings:
         warn(warning)
 
@@ -100,6 +104,17 @@ def disconnect(
         request.dry_run = False
         gone = writer.send(writer.client.admin.DisconnectScim, request)
     writer.print(gone, f"Disconnected SCIM from {workspace}.")
+
+
+def _gateway_address(file: Path, workspace: str) -> str:
+    from rolegate.gateway.endpoints import public_url, scim_url
+    from rolegate.gateway.settings import SERVING, read_settings
+
+    settings = read_settings(file, without={*SERVING} - {"listen", "tls_cert", "tls_key"})
+    if settings.server:
+        return "This gateway's service serves SCIM, at /WORKSPACE/scim/v2 of its --http address."
+    url = public_url(settings, Listener.parse(settings.listen))
+    return f"Give your provider this URL: {scim_url(url, workspace)}"
 
 
 def _effects(gone: scim_pb2.DisconnectScimResponse) -> list[str]:

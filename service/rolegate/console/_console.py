@@ -103,7 +103,7 @@ class Console:
         unsafe_add_anyone: bool = False,
         keys_url: str = "",
         account_pages: Sequence[tuple[str, str]] = (),
-        servers: Callable[[str], _servers.Servers] | None = None,
+        servers: _servers.ServersIn | None = None,
     ) -> None:
         require_interface(client, AdminClient)
         if not isinstance(unsafe_add_anyone, bool):  # the string "false" must not turn it on

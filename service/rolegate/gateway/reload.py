@@ -44,11 +44,11 @@ class GatewayFiles:
             self._seen = seen
             self._due = self._clock() + (_STILL_IF_CUT_SHORT if cut_short else _STILL)
         if at_once or (self._due is not None and self._clock() >= self._due):
-            self._due, self._text = None, text
+            self._due = None
             self._read_lock()
-            self._read_settings()
+            self._read_settings(text)
         elif self._due is None and "settings" in self.problems:
-            self._read_settings()  # it may name a secret's file that is yet to be written
+            self._read_settings(text)  # it may name a secret's file that is yet to be written
         return before != (self.settings, self.locks)
 
     def _read_lock(self) -> None:
@@ -62,7 +62,7 @@ class GatewayFiles:
             self.locks = locks
             self._note("lock", "")
 
-    def _read_settings(self) -> None:
+    def _read_settings(self, text: bytes) -> None:
         old, name = self.settings, self.settings.file.name
         try:
             new = read_settings(old.file)
@@ -72,7 +72,7 @@ class GatewayFiles:
         except Error as error:
             self._note("settings", f"The last good settings stay in force: {error}")
             return
-        self._secret_files = new.secret_files
+        self._text, self._secret_files = text, new.secret_files
         fixed = [key for key in Settings.model_fields if key not in {*_RELOADED, "secret_key"}]
         changed = [key for key in fixed if getattr(new, key) != getattr(old, key)]
         changed += ["secret_key"] * (secret_key != self.secret_key)

@@ -4,11 +4,14 @@ import json
 import re
 import signal
 import sys
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager
 
-from rolegate.mcp.proxy.serving import Proxy, guarded
-from rolegate.mcp.proxy.subscriptions import ListenStreams
-from rolegate.mcp.proxy.upstream.reconnect import HandshakeOptions, Upstream
+from mcp.server.lowlevel import Server
+
+from rolegate.client import Caller
+from rolegate.mcp.proxy.proxy import Proxy
+from rolegate.mcp.proxy.settings import ServerSettings
+from rolegate.mcp.proxy.upstream.reconnect import HandshakeOptions
 from rolegate.mcp.proxy.upstream.settings import UpstreamSettings
 from tests.mcp.support import FRONTEND_TOKEN, connect
 from tests.support.forked import Forked
@@ -58,13 +61,23 @@ class Backend:
 @asynccontextmanager
 async def proxied(gate, revision, *, user="mina", client=(), shared=False, **source):
     """A client of a proxy that runs in this process, as it does on stdio."""
-    proxy = Proxy(source=UpstreamSettings(**source), workspace="acme", roots=lambda uri: True)
-    upstream = Upstream(proxy.source, HandshakeOptions(), private=not shared)
-    async with (
-        guarded(proxy, upstream, ListenStreams(), gate, user=user) as server,
-        connect(server, revision, validate_tool_results=False, **dict(client)) as connected,
-    ):
-        yield connected
+    caller = Caller(user) if isinstance(user, str) else user
+    only_client = None if shared else HandshakeOptions()
+    proxy = Proxy(gate, workspace="acme", alone=True, local=caller, only_client=only_client)
+    proxy.use(
+        [ServerSettings(name="", source=UpstreamSettings(**source), pooling=None, roots=True)]
+    )
+    async with aclosing(proxy):
+        await proxy.start()
+        async with connected(proxy, revision, **dict(client)) as client:
+            yield client
+
+
+def connected(proxy, revision, **client):
+    """Connects the official client to a Proxy in this process."""
+    server = Server("proxy")
+    server.middleware[:] = [lambda ctx, call_next: proxy.handle(ctx)]
+    return connect(server, revision, validate_tool_results=False, **client)
 
 
 def proxy_flags(service):

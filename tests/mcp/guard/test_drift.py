@@ -7,7 +7,6 @@ from mcp.server.lowlevel import Server
 from mcp.server.mcpserver import MCPServer
 
 from rolegate.mcp import protect
-from rolegate.mcp.proxy import pool
 from tests.mcp.firm import DRAFT, Person
 from tests.mcp.proxies import Backend, proxied
 from tests.mcp.support import (
@@ -170,7 +169,7 @@ async def test_the_proxy_compares_a_server_that_has_started_again(company_engine
 async def test_the_proxy_compares_a_server_that_was_replaced_behind_its_url(
     company_engine, monkeypatch
 ):
-    monkeypatch.setattr(pool, "_SCHEMA_TTL", 0)
+    monkeypatch.setattr("rolegate.mcp.proxy.listing._FRESH_FOR", 0)
     server = MCPServer("files", log_level=None)
     server.add_tool(lambda path: "ran", "read")
     async with (

@@ -89,8 +89,8 @@ def proxy(
     prefix gives nothing. Include the prefix in the scopes that you give to --jwt-advertise.
     """
     source = upstream.settings(plaintext=tls.unsafe_plaintext)
-    from rolegate.mcp.proxy.protection import Protection
-    from rolegate.mcp.proxy.serving import Proxy, serve_http, serve_stdio
+    from rolegate.mcp.proxy.serving import serve_http, serve_stdio
+    from rolegate.mcp.proxy.settings import ServerSettings
 
     name, workspace = upstream.name, names.workspace(workspace)
     state_key = upstreams.secret("ROLEGATE_REQUEST_STATE_KEY")
@@ -117,20 +117,21 @@ def proxy(
         raise Error(str(error)) from None
 
     files = embedding.embed, tls.client_key, tls.server_ca, web.key
-    own = [path.absolute() for path in files if path]
-    protection = Protection(source, name, client, own, any_folder=unsafe_any_folder)
-    settings = Proxy(
+    settings = ServerSettings(
+        name=name or "",
         source=source,
-        workspace=workspace,
-        name=name,
+        pooling=pooling,
         # A server may treat a root as permission to use that folder, which a remote caller has no
         # right to give.
-        roots=protection.allows_root if http is None or unsafe_roots else None,
-        protection=protection,
-        pooling=pooling,
-        audit_only=audit_only,
-        state_key=state_key,
+        roots=http is None or unsafe_roots,
+        any_folder=unsafe_any_folder,
     )
+    common = {
+        "workspace": workspace,
+        "own_files": [path.absolute() for path in files if path],
+        "state_key": state_key,
+        "audit_only": audit_only,
+    }
 
     async def then_close(serving: Awaitable[None]) -> None:
         async with client:
@@ -140,7 +141,7 @@ def proxy(
         if issuer or web.public_url or web.origins or web.cert or web.key:
             raise Error("JWTs, --public-url, --allow-origin and --http-cert need --http")
         caller = Caller(token=key) if key else Caller(names.user(user or ""))
-        upstreams.run(then_close(serve_stdio(settings, client, caller)), name)
+        upstreams.run(then_close(serve_stdio(settings, client, caller, **common)), name)
     else:
         with web.listening(http, issuer, jwt.scopes) as (front, ready):
-            upstreams.run(then_close(serve_http(settings, client, front, ready)), name)
+            upstreams.run(then_close(serve_http(settings, client, front, ready, **common)), name)

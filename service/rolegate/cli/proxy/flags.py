@@ -20,7 +20,7 @@ from rolegate.server.listeners import Certificates, Listener
 if TYPE_CHECKING:
     from rolegate.embedded import AsyncEngine
     from rolegate.mcp.proxy.auth import Issuer, ScopeMode
-    from rolegate.mcp.proxy.pool import Pooling
+    from rolegate.mcp.proxy.settings import Pooling
     from rolegate.mcp.proxy.web import Http
 
 
@@ -56,7 +56,7 @@ class PoolFlags:
 
     def pooling(self, context: typer.Context, *, over_http: bool) -> "Pooling | None":
         """Returns None if all callers have the same upstream."""
-        from rolegate.mcp.proxy.pool import Pooling
+        from rolegate.mcp.proxy.settings import Pooling
 
         if over_http and not self.shared:
             return Pooling(self.max_upstreams, self.idle_seconds, self.per_caller)

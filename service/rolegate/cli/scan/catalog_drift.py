@@ -13,7 +13,7 @@ from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.toml_file import TomlFile, string
 from rolegate.mcp.guard.lists import OWN_TOOLS, Section
 from rolegate.mcp.guard.shapes import Shape
-from rolegate.mcp.proxy.naming import prefix_of
+from rolegate.mcp.proxy.settings import prefix_of
 from rolegate.model.catalog import KINDS, Catalog, Entry, Kind
 from rolegate.model.names import quoted
 from rolegate.model.objects import ADDRESS

@@ -9,7 +9,7 @@ from typing import Any
 from rolegate.common.selectors import Step
 from rolegate.mcp.guard.lists import OWN_TOOLS
 from rolegate.mcp.guard.shapes import Schema, Shape, schema_of_arguments
-from rolegate.mcp.proxy.naming import prefix_of
+from rolegate.mcp.proxy.settings import prefix_of
 from rolegate.mcp.proxy.upstream.inventory import Inventory
 from rolegate.model.catalog import TEMPLATE_VARIABLE, Catalog, Entry, Kind
 

@@ -98,7 +98,7 @@ class Confirmation:
             self._accept(answer.get("action") if isinstance(answer, dict) else None)
         self.ctx = replace(self.ctx, params=params)
 
-    async def ask(self, needed: Refused) -> Json | None:
+    async def ask(self, needed: Refused, shown_name: str) -> Json | None:
         """Asks the person. Returns None if they agreed, and raises Refused if they did not.
 
         On revision 2026-07-28, it returns the question instead, as a result to send.
@@ -109,7 +109,8 @@ class Confirmation:
             raise self._refused("this client or connection cannot ask them (elicitation)")
         if self._state is not None:  # this state is not one that the guard issued
             raise self._refused(_STALE)
-        message = question(self._target, self._checker.requester.workspace, needed.refusal.objects)
+        target = replace(self._target, name=shown_name)
+        message = question(target, self._checker.requester.workspace, needed.refusal.objects)
         if self._modern:
             params = {"mode": "form", "message": message, "requestedSchema": _NO_FIELDS}
             return {

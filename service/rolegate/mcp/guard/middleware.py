@@ -4,11 +4,9 @@ import os
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, cast
 
 from mcp import MCPError
 from mcp.server.context import CallNext, HandlerResult
-from mcp.server.lowlevel import Server
 from mcp.types import METHOD_NOT_FOUND, SERVER_INFO_META_KEY, CompleteRequestParams, PromptReference
 from mcp.types.methods import CLIENT_REQUESTS
 
@@ -17,6 +15,7 @@ from rolegate.mcp._failures import (
     SUSPENDED,
     Failure,
     Refused,
+    logger,
     misconfigured,
     refused,
     undecided,
@@ -30,7 +29,6 @@ from rolegate.mcp.guard.drift import Drift, ServedSchemas
 from rolegate.mcp.guard.lists import LISTS, SCANNING, allowed_lists
 from rolegate.mcp.guard.protocol import Context, Json, from_server, session_of, uncacheable
 from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION, RequesterResolver
-from rolegate.mcp.guard.shapes import Schema
 from rolegate.mcp.guard.subscriptions import EVENTS, ListChangeNotifier, filtering_updates
 from rolegate.v1.policy_pb2 import WhoAmIResponse
 
@@ -63,10 +61,13 @@ _ABOUT_THE_TOOL = {
 
 
 class Guard:
-    """Middleware for the SDK's low-level server. `protect` installs it."""
+    """Middleware that `protect` installs in a server, and that the proxy calls itself."""
 
     def __init__(
-        self, server: Server[Any], requesters: RequesterResolver, also_open: Collection[str]
+        self,
+        requesters: RequesterResolver,
+        server_info: Callable[[Context], Json],
+        also_open: Collection[str] = (),
     ) -> None:
         self.client = requesters.client
         self.changes = ListChangeNotifier(requesters.client)
@@ -76,11 +77,13 @@ class Guard:
         self.to_sdk_error: Callable[[Failure], Failure] = lambda failure: failure
         # The proxy sets this to say whether its upstream has a tool. A catalog may span servers.
         self.serves: Callable[[Context, str], Awaitable[bool]] | None = None
+        # It sets this to learn what the caller may use, and so which servers to ask for a list.
+        self.on_list: Callable[[Context, lists.AllowedLists], None] = lambda ctx, allowed: None
+        # It also sets this, which returns what a client calls one of the catalog's tools.
+        self.shown_name: Callable[[Context, str], str] = lambda ctx, name: name
         self.drift = Drift(requesters.client)
-        if server.get_tool_input_schema:
-            self.drift.lookup = self._own_schema
         self._scanning = bool(os.environ.get(SCANNING))
-        self._server = server
+        self._server_info = server_info
         self._requesters = requesters
         self._pending = PendingConfirmations()
         self._also_open = set(also_open) - {"server/discover"}
@@ -97,6 +100,11 @@ class Guard:
         }
         if guarded := sorted(self._methods.keys() & self._also_open):
             raise ValueError(f"{guarded[0]} is guarded, and cannot be opened")
+        if requesters.audit_only:
+            logger.warning(
+                "DRY RUN: THE POLICY IS NOT ENFORCED. Every authenticated caller can run every "
+                "tool, disabled ones too, and nobody is asked to confirm."
+            )
 
     async def __call__(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         if ctx.method in _OPEN:
@@ -183,6 +191,7 @@ class Guard:
         if allowed.is_empty:  # skip the server, so a stranger cannot start an upstream
             page = self._with_envelope(ctx, {key: [], "_meta": {lists.WITHHELD: []}})
         else:
+            self.on_list(ctx, allowed)
             page = await from_server(ctx, call_next)
             page = await lists.filter_page(self.client, self.drift, ctx.method, page, allowed)
         if key == "tools":
@@ -226,7 +235,7 @@ class Guard:
                 await checker.check_schema(target, may_list=False)
             if code != REQUIRED:
                 raise
-            if question := await confirmation.ask(error):
+            if question := await confirmation.ask(error, self.shown_name(ctx, target.name)):
                 return self._with_envelope(ctx, question)
             call = await checker.admit(target, confirmed=True)
         result = await _run(confirmation.ctx, call_next, call)
@@ -287,15 +296,11 @@ class Guard:
         schemas = ServedSchemas(self.drift, ctx, call_next)
         return CallChecker(self.client, requester, self.to_sdk_error, schemas)
 
-    async def _own_schema(self, _: Context, name: str) -> Schema | None:
-        lookup = self._server.get_tool_input_schema
-        return cast("Schema | None", lookup and lookup(name))
-
     def _with_envelope(self, ctx: Context, result: Json) -> Json:
         """Adds the fields that revision 2026-07-28 requires. The SDK does so only for handlers."""
         if not protocol.is_modern(ctx):
             return result
-        meta = {**result.get("_meta", {}), SERVER_INFO_META_KEY: self._server.server_info_stamp}
+        meta = {**result.get("_meta", {}), SERVER_INFO_META_KEY: self._server_info(ctx)}
         return {"resultType": "complete", **result, "_meta": meta}
 
 

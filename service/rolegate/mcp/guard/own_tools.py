@@ -62,7 +62,7 @@ async def who_am_i(checker: CallChecker, target: Target, schemas: ServedSchemas)
         if (hidden.name, hidden.refusal.code) == (WHO_AM_I, "tool_disabled"):
             raise Refused(hidden.refusal)
     tools = _ServerTools(served, me, requester, schemas.drift)
-    return _result(_identity_report(me, tools, requester))
+    return result_of(_identity_report(me, tools, requester))
 
 
 async def switch(
@@ -101,7 +101,7 @@ async def switch(
         # Some clients open a session for each call, so even a session may lose the switch.
         "note": f"Pass {ACTIVE_CONNECTION} to every later call, or it may be refused.",
     }
-    return _result(report)
+    return result_of(report)
 
 
 class _ServerTools:
@@ -177,7 +177,7 @@ def _not_a_member(me: WhoAmIResponse) -> Refused:
     return refused("not_a_member", f"you are not a member of this {me.workspace_noun}")
 
 
-def _result(report: Json) -> Json:
+def result_of(report: Json) -> Json:
     text = json.dumps(report, ensure_ascii=False)
     return {"content": [{"type": "text", "text": text}], "structuredContent": report}
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
+from functools import partial
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from mcp.server.auth.provider import AccessToken
 from mcp.server.lowlevel import Server
@@ -17,11 +18,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rolegate.client import Caller
 from rolegate.client.interface import PolicyClient, require_interface
-from rolegate.mcp._failures import logger
 from rolegate.mcp._tokens import OutageResponses
 from rolegate.mcp.guard import nested
 from rolegate.mcp.guard.middleware import NOT_FIRST, Guard
+from rolegate.mcp.guard.protocol import Context
 from rolegate.mcp.guard.requesters import RequesterResolver, TokenGroups
+from rolegate.mcp.guard.shapes import Schema
 
 if TYPE_CHECKING:
     from fastmcp import FastMCP
@@ -108,7 +110,9 @@ def protect(
         low = server if isinstance(server, Server) else server._mcp_server
     if hasattr(low, _GUARD_ATTRIBUTE):
         raise ValueError("this server is protected already")
-    guard = Guard(low, requesters, unsafe_open_methods)
+    guard = Guard(requesters, lambda ctx: low.server_info_stamp, unsafe_open_methods)
+    if low.get_tool_input_schema:
+        guard.drift.lookup = partial(_own_schema, low)
     setattr(low, _GUARD_ATTRIBUTE, guard)
     if isinstance(server, MCPServer | Server):
         _put_first(guard, low)
@@ -122,16 +126,11 @@ def protect(
         fastmcp_adapter.install(guard, server)
         _add_http_middleware(server, "http_app")
     _check_at_start(guard, low)
-    if unsafe_audit_only:
-        logger.warning(
-            "DRY RUN: THE POLICY IS NOT ENFORCED. Every authenticated caller can run every tool, "
-            "disabled ones too, and nobody is asked to confirm."
-        )
 
 
-def guard_of(server: Server[Any]) -> Guard:
-    guard: Guard = getattr(server, _GUARD_ATTRIBUTE)
-    return guard
+async def _own_schema(server: Server[Any], _: Context, name: str) -> Schema | None:
+    lookup = server.get_tool_input_schema
+    return cast("Schema | None", lookup and lookup(name))
 
 
 def _put_first(guard: Guard, server: Server[Any]) -> None:

@@ -80,4 +80,6 @@ def needs_tasks(tool: Json) -> bool:
 
 
 def as_plain_call(tool: Json) -> Json:
+    if "execution" not in tool:
+        return tool
     return {name: value for name, value in tool.items() if name != "execution"}

@@ -112,7 +112,7 @@ class Requester:
 
 def principal_of(ctx: Context, caller: Caller) -> str:
     """Returns an id for one user with one key or app, which survives a token refresh."""
-    token = _token(ctx)
+    token = token_of(ctx)
     key = "" if isinstance(token, RolegateToken) else caller.token
     return json.dumps([token and principal_components(token), caller.user, caller.app, key])
 
@@ -142,7 +142,7 @@ class RequesterResolver:
         if requester.workspace or requester.mode == "pinned":
             return requester
         seen = requester.state.workspaces
-        if isinstance(token := _token(ctx), RolegateToken):  # the verifier has just called WhoAmI
+        if isinstance(token := token_of(ctx), RolegateToken):  # the verifier has just called WhoAmI
             return replace(requester, workspace=seen.only([token.only_workspace]))
         me = await self.client.who_am_i(requester.caller)
         refusal = Refused(me.refusal) if is_rejected(me) else None
@@ -158,7 +158,7 @@ class RequesterResolver:
     def _from_request(self, ctx: Context, named: object) -> Requester:
         if named is not None and not isinstance(named, str):
             raise InvalidRequest(f'"{ACTIVE_CONNECTION}" must be a string')
-        token, session = _token(ctx), session_of(ctx)
+        token, session = token_of(ctx), session_of(ctx)
         caller = self._caller(token)
         state = _state(ctx, session, caller, token)
         acting_in = partial(
@@ -223,7 +223,7 @@ def _state(
     return state
 
 
-def _token(ctx: Context) -> AccessToken | None:
+def token_of(ctx: Context) -> AccessToken | None:
     """Returns the verified token, or None on stdio. An HTTP request without one is an error."""
     if ctx.request is None:
         return None
@@ -236,8 +236,9 @@ def _token(ctx: Context) -> AccessToken | None:
 def _in_url(ctx: Context) -> list[str]:
     if ctx.request is None:
         return []
-    in_path = ctx.request.path_params.get("workspace")
-    return [str(name) for name in (in_path, *ctx.request.query_params.getlist("workspace")) if name]
+    in_path, has_query = ctx.request.path_params.get("workspace"), ctx.request.scope["query_string"]
+    in_query = ctx.request.query_params.getlist("workspace") if has_query else ()
+    return [str(name) for name in (in_path, *in_query) if name]
 
 
 class TokenGroups:

@@ -95,10 +95,11 @@ class ListChangeNotifier:
         finally:
             self._drop(listener)
 
-    def announce(self, section: Section) -> None:
-        """Tells every listener that the server's own list has changed."""
+    def announce(self, section: Section, user: str | None = None, workspace: str = "") -> None:
+        """Tells every listener, or one user's in a workspace, that a server's list has changed."""
         for listener in self._listeners:
-            if section in listener.shown:
+            is_theirs = listener.user == user and listener.requester.workspace == workspace
+            if section in listener.shown and (user is None or is_theirs):
                 listener.shown[section] = None
                 listener.wake()
 

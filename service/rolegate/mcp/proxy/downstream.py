@@ -1,15 +1,17 @@
 """The MCP client that sent a request: its capabilities, and how to send it messages."""
 
+import json
 from collections.abc import Callable
 from typing import Any, get_args
 
 from mcp import MCPError, types
-from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.shared.message import ServerMessageMetadata
 from mcp.types.methods import parse_server_notification
 from pydantic import RootModel, ValidationError
 
 from rolegate.mcp.guard.protocol import Context, Json, as_json, is_modern, session_of
+from rolegate.mcp.guard.requesters import token_of
+from rolegate.mcp.proxy.settings import Person
 from rolegate.mcp.proxy.upstream.messages import Notification
 from rolegate.mcp.proxy.upstream.settings import warn_once
 
@@ -17,6 +19,7 @@ from rolegate.mcp.proxy.upstream.settings import warn_once
 Roots = Callable[[str], bool] | None
 
 LOG_LEVEL = "rolegate.log_level"  # in a session's state
+_WITH_ROOTS, _WITHOUT_ROOTS = "rolegate.capabilities", "rolegate.capabilities_without_roots"
 _LEVELS = get_args(types.LoggingLevel)
 _NEEDS = {
     "elicitation/create": "elicitation",
@@ -26,7 +29,7 @@ _NEEDS = {
 _FEATURES = {"elicitation": ("form", "url"), "sampling": ("context", "tools"), "roots": ()}
 
 
-def relayed_capabilities(declared: object, roots: Roots) -> Json:
+def relayed_capabilities(declared: object, *, with_roots: bool) -> Json:
     """Returns the client capabilities that the proxy relays: no tasks and no extensions."""
     found: Json = {}
     for name, features in _FEATURES.items():
@@ -34,32 +37,51 @@ def relayed_capabilities(declared: object, roots: Roots) -> Json:
             found[name] = {feature: {} for feature in features if given.get(feature) is not None}
             if name == "roots" and given.get("listChanged"):
                 found[name] = {"listChanged": True}
-    if roots is None:
+    if not with_roots:
         found.pop("roots", None)
     return found
 
 
+def _capabilities_of(ctx: Context, roots: Roots) -> tuple[Json, str]:
+    """Returns the relayed capabilities, also as text. They are worked out once for a session."""
+    state, key = ctx.session._connection.state, _WITHOUT_ROOTS if roots is None else _WITH_ROOTS
+    declared = ctx.session.client_capabilities
+    if key not in state or state[key][0] is not declared:
+        capabilities = relayed_capabilities(as_json(declared), with_roots=roots is not None)
+        state[key] = declared, (capabilities, json.dumps(capabilities))
+    found: tuple[Json, str] = state[key][1]
+    return found
+
+
 class Downstream:
-    def __init__(self, ctx: Context, roots: Roots) -> None:
+    """One request's client, as one server may know it."""
+
+    def __init__(self, ctx: Context, workspace: str, roots: Roots) -> None:
+        self.ctx = ctx
+        self.workspace = workspace
         self.modern = is_modern(ctx)
         self.version = ctx.protocol_version
         self.session = session_of(ctx)
-        self.capabilities = relayed_capabilities(as_json(ctx.session.client_capabilities), roots)
-        self.progress_token = (ctx.meta or {}).get("progress_token")
-        user = ctx.request.scope.get("user") if ctx.request else None
-        token = user.access_token if isinstance(user, AuthenticatedUser) else None
-        self.user = token.subject if token else None
+        self.capabilities, self.capabilities_key = _capabilities_of(ctx, roots)
+        self._meta: Json = (ctx.params or {}).get("_meta") or {}
+        self.progress_token = self._meta.get("progressToken")
+        token = token_of(ctx)
+        self.user = (token.subject or "") if token else ""
         # Identifies one user with one key or app, and survives a token refresh.
         self.caller = (type(token), token.subject, token.client_id) if token else None
-        self.ctx = ctx
+        self.groups: tuple[str, ...] = ()  # set only for a server that is told who is calling
         self._roots = roots
+
+    @property
+    def person(self) -> Person:
+        return Person(self.user, self.workspace, self.groups)
 
     @property
     def log_level(self) -> str | None:
         """The level that the client has asked for, if it has."""
         if self.session:
             return self.session.state.get(LOG_LEVEL)
-        level = dict(self.ctx.meta or {}).get(types.LOG_LEVEL_META_KEY)
+        level = self._meta.get(types.LOG_LEVEL_META_KEY)
         return str(level) if level in _LEVELS else None
 
     def can_answer(self, method: str) -> bool:

@@ -1,123 +1,71 @@
 """Chooses the upstream for a request, one for all or one for each user, and keeps its state."""
 
 import asyncio
-import json
 from collections import Counter
-from collections.abc import AsyncIterator, Hashable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from time import monotonic
-from typing import NamedTuple
-
-from mcp import MCPError
+from typing import NamedTuple, Self
 
 from rolegate.mcp._failures import Failure
-from rolegate.mcp.guard.lists import Section
-from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.downstream import Downstream
-from rolegate.mcp.proxy.subscriptions import ListenStreams, ResourceUpdates
-from rolegate.mcp.proxy.upstream.connection import Request
-from rolegate.mcp.proxy.upstream.inventory import pages
+from rolegate.mcp.proxy.listing import Definitions, PageReader
+from rolegate.mcp.proxy.settings import Person, Pooling
+from rolegate.mcp.proxy.subscriptions import ResourceUpdates
 from rolegate.mcp.proxy.upstream.messages import Check, InputRequest, MessageQueue, Notification
 from rolegate.mcp.proxy.upstream.reconnect import HandshakeOptions, Upstream
-from rolegate.mcp.proxy.upstream.settings import UpstreamError, warn_once
-
-_SCHEMA_TTL = 5.0  # seconds
-# A user needs an extra upstream only for a client with other capabilities or its own roots.
-_MOST_PER_USER = 4
+from rolegate.mcp.proxy.upstream.settings import UpstreamError
 
 
 class CallerSession:
-    """An upstream with its cached tools, paused calls and subscriptions.
+    """An upstream with its cached definitions, paused calls and subscriptions.
 
     A private one belongs to one user, and may span several of their MCP sessions. Otherwise all
-    callers share it.
+    callers share it. Use it in a `with` block, which marks it as busy.
     """
 
-    def __init__(self, upstream: Upstream) -> None:
+    def __init__(self, upstream: Upstream, reader: PageReader) -> None:
         self.upstream = upstream
-        self.updates = ResourceUpdates(upstream)
+        self.private = upstream.unsolicited is not None
+        self.updates = ResourceUpdates(upstream, reader.prefix)
         # The calls that stay open upstream until the client repeats them with an answer, by state.
         self.paused: dict[str, tuple[MessageQueue, InputRequest, asyncio.TimerHandle]] = {}
-        self.schemas: dict[str, Json] = {}  # the input schemas of its tools, by name
+        self.definitions = {
+            "tools": Definitions("tools/list", upstream, reader),
+            "prompts": Definitions("prompts/list", upstream, reader),
+        }
         self.last_check: Check | None = None  # checks the latest call again
         self.last_caller: Downstream | None = None  # who made that call
-        self.last_used = 0.0
+        self.last_used = monotonic()
         self._requests = 0
         self._sessions: dict[Hashable, Downstream] = {}  # MCP sessions and their latest requests
         self._first_used = asyncio.Event()
-        self._listed_at = -1
-        self._fresh_until = 0.0
-        self._listing: asyncio.Task[None] | None = None
         if upstream.unsolicited:
             upstream.spawn(self._relay_unsolicited(upstream.unsolicited))
 
     @property
-    def private(self) -> bool:
-        return self.upstream.unsolicited is not None
-
-    @property
     def busy(self) -> bool:
-        return bool(self._requests or self.paused or self.updates)
+        return bool(self._requests or self.paused)
 
-    @contextmanager
-    def used_by(self, downstream: Downstream) -> Iterator["CallerSession"]:
-        """Marks this session as busy for the length of one request."""
+    def used_by(self, downstream: Downstream) -> Self:
         if self.private and (session := downstream.session):
             if session not in self._sessions:
                 session.exit_stack.callback(self._sessions.pop, session)
             self._sessions[session] = downstream
         self._first_used.set()
+        return self
+
+    def __enter__(self) -> Self:
         self._requests += 1
-        try:
-            yield self
-        finally:
-            self._requests -= 1
-            self.last_used = asyncio.get_running_loop().time()
+        return self
 
-    @property
-    def has_list(self) -> bool:
-        return self._listed_at >= 0
+    def __exit__(self, *_: object) -> None:
+        self._requests -= 1
+        self.last_used = monotonic()
 
-    def knows(self, tool: str) -> bool:
-        """Returns whether the tool is cached, and the upstream has announced no change since."""
-        return tool in self.schemas and self._listed_at == self.upstream.changes
-
-    def recent_schema(self, tool: str) -> Json | None:
-        """Returns the cached schema. For a URL it expires, since a server can change silently."""
-        # While a call is paused the upstream may answer nothing else, so the cache must do.
-        is_recent = self.paused or self.upstream.source.command or monotonic() < self._fresh_until
-        return self.schemas.get(tool) if is_recent and (self.paused or self.knows(tool)) else None
-
-    async def serves(self, tool: str, downstream: Downstream, *, fresh: bool = False) -> bool:
-        """Returns whether the upstream has the tool. `fresh` also requires a recent schema.
-
-        On a cache miss the tools are listed again, since not every server announces new ones.
-        """
-        earlier = self._listing if self._listing and not self._listing.done() else None
-        # A listing that is under way may predate the tool, so wait and look again.
-        if earlier and (fresh or not self.knows(tool)):
-            await asyncio.wait([earlier])
-        is_known = self.recent_schema(tool) is not None if fresh else self.knows(tool)
-        if not is_known and not (earlier and not self.has_list):
-            await self.upstream.connection()
-            if self._listing is None or self._listing.done():
-                self._listing = self.upstream.spawn(self._list(downstream.capabilities))
-            await asyncio.wait([self._listing])
-        # If the list cannot be read, forward the call and let the upstream answer.
-        return tool in self.schemas or not self.has_list
-
-    async def _list(self, capabilities: Json) -> None:
-        changes, request = self.upstream.changes, Request("tools/list", capabilities=capabilities)
-        try:
-            tools = [tool async for page in pages(self.upstream, request) for tool in page["tools"]]
-        except (MCPError, UpstreamError) as error:
-            warn_once(f"the upstream's tools cannot be listed: {error}")
-            self._listed_at = -1
-        else:
-            self.schemas = {tool["name"]: tool["inputSchema"] for tool in tools}
-            self._listed_at, self._fresh_until = changes, monotonic() + _SCHEMA_TTL
+    async def aclose(self) -> None:
+        self.updates.close()
+        await self.upstream.aclose()
 
     async def _relay_unsolicited(self, unsolicited: MessageQueue) -> None:
         """Relays messages that belong to no call. The only such request allowed is for roots."""
@@ -136,11 +84,11 @@ class CallerSession:
                     await self._tell(item, sessions)
 
     async def _tell(self, notification: Notification, sessions: list[Downstream]) -> None:
-        """Sends a list change to every MCP session, and anything else to the latest caller's.
+        """Sends a message to the latest caller's MCP session.
 
-        Such a message probably concerns the latest call, so that call is checked again first.
+        The message probably concerns the latest call, so that call is checked again first.
         """
-        if not notification.method.endswith("/list_changed") and (caller := self.last_caller):
+        if caller := self.last_caller:
             sessions = [each for each in sessions if each.session is caller.session]
             if sessions and self.last_check:
                 await self.last_check()
@@ -148,123 +96,129 @@ class CallerSession:
             await each.tell(notification, during_request=False)
 
 
-@dataclass(frozen=True)
-class Pooling:
-    most: int
-    idle: float  # seconds
-    per_caller: bool = False  # also separate a user's sessions, keys and apps
-
-    @property
-    def share(self) -> int:
-        """The most upstreams that one user may hold, so that they cannot lock others out."""
-        half = max(1, self.most // 2)
-        return half if self.per_caller else min(half, _MOST_PER_USER)
-
-
 class SinglePool:
     """Serves every request from one upstream."""
 
-    def __init__(self, upstream: Upstream) -> None:
-        self._session = CallerSession(upstream)
-        self._options_known = not self._session.private
+    def __init__(self, session: CallerSession) -> None:
+        self.session = session
+        self._options_known = not session.private
 
-    @asynccontextmanager
-    async def lease(self, downstream: Downstream) -> AsyncIterator[CallerSession]:
+    @property
+    def busy(self) -> bool:
+        return self.session.busy
+
+    async def lease(self, downstream: Downstream, *, only_lists: bool = False) -> CallerSession:
         if not self._options_known:  # it started before the client's capabilities were known
             self._options_known = True
             options = HandshakeOptions(downstream.modern, downstream.capabilities)
-            self._session.upstream.use_options(options)
-        with self._session.used_by(downstream) as session:
-            yield session
+            self.session.upstream.use_options(options)
+        return self.session.used_by(downstream)
 
     def own(self, downstream: Downstream) -> CallerSession | None:
-        return self._session if self._session.private else None
+        return self.session
+
+    def forget(self, user: str, workspace: str) -> None:
+        """Does nothing, since nobody has an upstream of their own."""
 
     async def aclose(self) -> None:
-        await self._session.upstream.aclose()
+        await self.session.aclose()
 
 
 class _Owner(NamedTuple):
     """The key of a pooled upstream. Requests with equal keys share one."""
 
-    user: str | None
+    person: Person | None  # None if it runs no calls, and only lists for those who have none
     caller: Hashable  # None if all the user's keys and apps share the upstream
     session: Hashable  # None if all their sessions do
     # An older upstream learns the client's capabilities once, at its start. None for a modern one.
     capabilities: str | None
 
+    @property
+    def user(self) -> str | None:
+        return self.person.user if self.person else None
+
 
 class PerUserPool:
-    """Starts an upstream for each user on demand, and stops it when idle or evicted."""
+    """Starts an upstream for each person on demand, and stops it when idle or evicted.
 
-    def __init__(self, template: Upstream, pooling: Pooling, streams: ListenStreams) -> None:
-        """`template` has connected once, which showed the revision that the server speaks."""
-        self._template = template
+    Clients list every server's tools as they connect, and then call few. So that this does not
+    start a process for each person and server, one upstream lists for all who have none yet.
+    """
+
+    def __init__(
+        self, pooling: Pooling, start: Callable[[Person | None, HandshakeOptions], CallerSession]
+    ) -> None:
+        self.modern = True  # whether the server may speak revision 2026-07-28
         self._pooling = pooling
-        self._streams = streams
+        self._start = start
         self._sessions: dict[_Owner, CallerSession] = {}
         self._closing: set[asyncio.Task[None]] = set()
+        self._closed = False
 
-    @asynccontextmanager
-    async def lease(self, downstream: Downstream) -> AsyncIterator[CallerSession]:
+    @property
+    def busy(self) -> bool:
+        return any(session.busy for session in self._sessions.values())
+
+    async def lease(self, downstream: Downstream, *, only_lists: bool = False) -> CallerSession:
+        """Returns the session to use at once. Raises UpstreamError if there is no room."""
         owner = self._owner(downstream)
+        if only_lists and owner not in self._sessions and not downstream.can_answer("roots/list"):
+            owner = _Owner(None, None, None, owner.capabilities)
         while owner not in self._sessions:
+            if self._closed:
+                raise UpstreamError("has been stopped", sent=False)
             self._make_room(owner.user)
             if len(self._sessions) + len(self._closing) < self._pooling.most:
                 self._open(owner, downstream)
             else:
                 await asyncio.wait(self._closing, return_when=asyncio.FIRST_COMPLETED)
-        with self._sessions[owner].used_by(downstream) as session:
-            yield session
+        return self._sessions[owner].used_by(downstream)
 
     def own(self, downstream: Downstream) -> CallerSession | None:
-        """Returns the caller's private session if one exists, without starting an upstream."""
+        """Returns the session that runs the caller's calls, without starting an upstream."""
         return self._sessions.get(self._owner(downstream))
 
+    def forget(self, user: str, workspace: str) -> None:
+        for owner in list(self._sessions):
+            if owner.person and owner.person[:2] == (user, workspace):
+                self._drop(owner)
+
     async def aclose(self) -> None:
+        self._closed = True
         for owner in list(self._sessions):
             self._drop(owner)
         await asyncio.gather(*self._closing)
 
     def _owner(self, downstream: Downstream) -> _Owner:
         apart = self._pooling.per_caller
-        modern = downstream.modern and self._template.options.modern
         # A server remembers roots, so a session that has them needs an upstream of its own.
         own_session = apart or downstream.can_answer("roots/list")
         return _Owner(
-            downstream.user,
+            downstream.person,
             downstream.caller if apart else None,
             downstream.session if own_session else None,
-            None if modern else json.dumps(downstream.capabilities),
+            None if downstream.modern and self.modern else downstream.capabilities_key,
         )
 
     def _open(self, owner: _Owner, downstream: Downstream) -> None:
         options = HandshakeOptions(owner.capabilities is None, downstream.capabilities)
-        template = self._template
-        upstream = Upstream(template.source, options, private=True, on_event=template.on_event)
-        session = self._sessions[owner] = CallerSession(upstream)
-        upstream.spawn(self._drop_when_idle(owner, session))
-        upstream.on_change = partial(self._announce, owner, upstream)
+        session = self._sessions[owner] = self._start(owner.person, options)
+        session.upstream.spawn(self._drop_when_idle(owner, session))
         if downstream.session and owner.session:
             downstream.session.exit_stack.callback(self._drop, owner)
 
-    def _announce(self, owner: _Owner, upstream: Upstream, section: Section) -> None:
-        """Tells the owner's listen streams and sessions that a list has changed."""
-        self._streams.announce(lambda downstream: self._owner(downstream) == owner, section)
-        assert upstream.unsolicited
-        upstream.unsolicited.put(Notification(f"notifications/{section}/list_changed", {}), 0)
-
     def _make_room(self, user: str | None) -> None:
-        """Evicts an idle upstream if a limit is reached. Raises UpstreamError if all are busy."""
+        """Evicts an upstream if a limit is reached. Raises UpstreamError if all are busy."""
         held = Counter(owner.user for owner in self._sessions)
-        at_own_limit = held[user] >= self._pooling.share
+        at_own_limit = user is not None and held[user] >= self._pooling.share
         if not at_own_limit and len(self._sessions) < self._pooling.most:
             return
 
-        def eviction_order(owner: _Owner) -> tuple[bool, int, float]:
-            # An upstream that has run no call goes first, since it has no state to lose.
+        def eviction_order(owner: _Owner) -> tuple[bool, bool, int, float]:
+            # An upstream with no subscription and no call so far goes first, as it loses nothing.
             session = self._sessions[owner]
-            return (session.last_check is not None, -held[owner.user], session.last_used)
+            has_state = session.last_check is not None
+            return (bool(session.updates), has_state, -held[owner.user], session.last_used)
 
         idle = [owner for owner, session in self._sessions.items() if not session.busy]
         if not (idle := [owner for owner in idle if owner.user == user or not at_own_limit]):
@@ -274,15 +228,16 @@ class PerUserPool:
 
     def _drop(self, owner: _Owner) -> None:
         if session := self._sessions.pop(owner, None):
-            closing = asyncio.create_task(session.upstream.aclose())
+            closing = asyncio.create_task(session.aclose())
             self._closing.add(closing)
             closing.add_done_callback(self._closing.discard)
 
     async def _drop_when_idle(self, owner: _Owner, session: CallerSession) -> None:
-        now, left = asyncio.get_running_loop().time, self._pooling.idle
+        left = self._pooling.idle
         while left > 0:
             await asyncio.sleep(left)
-            left = self._pooling.idle - (0 if session.busy else now() - session.last_used)
+            in_use = session.busy or session.updates
+            left = self._pooling.idle - (0 if in_use else monotonic() - session.last_used)
         self._drop(owner)
 
 

@@ -22,7 +22,7 @@ from rolegate.common.selectors import LONGEST_VALUE, Fault, Tree, fold, parse
 from rolegate.common.text import printable
 from rolegate.mcp._failures import Refused, refused
 from rolegate.mcp.guard.protocol import Json
-from rolegate.mcp.proxy.naming import prefix_of
+from rolegate.mcp.proxy.settings import prefix_of
 from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings, warn_once
 from rolegate.v1 import policy_pb2 as pb
 

@@ -1,180 +1,227 @@
-"""The MCP server that the proxy exposes. Its handlers forward requests to the upstream.
+"""Answers the requests that the guard has allowed, by forwarding them to the servers.
 
 Each request is rebuilt from the fields that the guard checked, so nothing unchecked gets through.
+Names here are the catalog's.
 """
 
 import asyncio
-import secrets
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 from mcp import MCPError, types
-from mcp.server.lowlevel import Server
-from mcp.types import SubscribeRequestParams, UnsubscribeRequestParams
-from mcp.types.methods import is_input_required
-from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+from mcp.shared.inbound import validate_mcp_param_headers
 
-from rolegate.mcp._failures import Undecided, logger, unknown_tool
+from rolegate.client import RolegateError
+from rolegate.mcp._failures import Failure, Refused, Undecided, logger, refused, unknown_tool
 from rolegate.mcp.guard.call import rechecker
-from rolegate.mcp.guard.confirmation import ANSWER_WITHIN
-from rolegate.mcp.guard.protocol import Context, Json, as_json
-from rolegate.mcp.proxy.downstream import LOG_LEVEL, Downstream, Roots
-from rolegate.mcp.proxy.pool import CallerSession, Pool
-from rolegate.mcp.proxy.protection import Protection
-from rolegate.mcp.proxy.subscriptions import ListenStreams, SessionSubscriber
-from rolegate.mcp.proxy.upstream.connection import Connection, Request
-from rolegate.mcp.proxy.upstream.inventory import page
-from rolegate.mcp.proxy.upstream.messages import Check, InputRequest, MessageQueue, Notification
-from rolegate.mcp.proxy.upstream.repair import is_valid_input_request, repaired
-from rolegate.mcp.proxy.upstream.settings import UpstreamError
-
-_Handler = Callable[[Downstream, Any], Awaitable[Json]]
-_MOST_ROUNDS = 100
-_PAUSED = "paused by rolegate "  # how the `requestState` of a paused call begins
-_KEY = "question"
-
-
-class _ProxyServer(Server[Any]):
-    """A server that advertises the upstream's name, instructions and capabilities."""
-
-    def __init__(self, newer: Connection, older: Connection, **settings: Any) -> None:
-        text = newer.handshake.get("instructions")
-        instructions = text if isinstance(text, str) else None
-        super().__init__(**dict(newer.server_info()), instructions=instructions, **settings)
-        self._newer, self._older = newer, older
-
-    def get_capabilities(
-        self, *args: Any, protocol_version: str | None = None, **settings: Any
-    ) -> types.ServerCapabilities:
-        """Removes what the upstream lacks. The SDK advertises every method with a handler."""
-        found = super().get_capabilities(*args, protocol_version=protocol_version, **settings)
-        connection = self._newer if protocol_version in MODERN_PROTOCOL_VERSIONS else self._older
-        for name in ("prompts", "resources", "completions", "logging"):
-            if not connection.offers(name):
-                setattr(found, name, None)
-        if found.resources:
-            found.resources.subscribe = connection.offers("resources", "subscribe")
-        return found
-
-
-@contextmanager
-def _as_failure() -> Iterator[None]:
-    """Logs an UpstreamError in full, and raises a Failure that is safe to show the caller."""
-    try:
-        yield
-    except UpstreamError as error:
-        logger.error("%s", error)
-        advice = "The call may have run." if error.sent else "The call did not run."
-        message = f"Unavailable: the server behind this proxy {error.what}. {advice}"
-        raise Undecided("upstream_unavailable", message, retryable=not error.sent) from None
+from rolegate.mcp.guard.lists import LISTS, WITHHELD, allowed_lists
+from rolegate.mcp.guard.protocol import Context, Json, as_json, session_of
+from rolegate.mcp.guard.requesters import RequesterResolver, token_of
+from rolegate.mcp.proxy import handshake
+from rolegate.mcp.proxy.downstream import LOG_LEVEL, Downstream
+from rolegate.mcp.proxy.listing import Page
+from rolegate.mcp.proxy.pool import CallerSession
+from rolegate.mcp.proxy.relayed_call import RelayedCall
+from rolegate.mcp.proxy.server import LIST_WITHIN, Server
+from rolegate.mcp.proxy.subscriptions import ListenStreams, SessionSubscriber, Subscriber
+from rolegate.mcp.proxy.upstream import inventory
+from rolegate.mcp.proxy.upstream.connection import Request
+from rolegate.mcp.proxy.upstream.repair import fitted
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, log_label, one_line, warn_once
+from rolegate.mcp.proxy.view import View, view_of
 
 
 class Relay:
-    def __init__(
-        self,
-        handshakes: tuple[Connection, Connection],
-        pool: Pool,
-        streams: ListenStreams,
-        roots: Roots,
-        protection: Protection | None,
-    ) -> None:
-        """`handshakes` show what the upstream offers to a modern client, and to an older one."""
-        self._pool = pool
-        self._streams = streams
-        self._roots = roots
-        self._protection = protection
-        self._last_listed: CallerSession | None = None  # whose tools a client listed most recently
-        self.server = _ProxyServer(*handshakes, get_tool_input_schema=self._header_schema)
-        self._add("tools/list", types.PaginatedRequestParams, self._list)
-        self._add("tools/call", types.CallToolRequestParams, self._call)
-        self._add("subscriptions/listen", types.SubscriptionsListenRequestParams, self._listen)
-        # Some servers support these, and subscriptions, without advertising them.
-        self._add("completion/complete", types.CompleteRequestParams, self._complete)
-        self._add("logging/setLevel", types.SetLevelRequestParams, self._set_level)
-        if any(each.offers("prompts") for each in handshakes):
-            self._add("prompts/list", types.PaginatedRequestParams, self._list)
-            self._add("prompts/get", types.GetPromptRequestParams, self._call)
-        if any(each.offers("resources") for each in handshakes):
-            self._add("resources/list", types.PaginatedRequestParams, self._list)
-            self._add("resources/templates/list", types.PaginatedRequestParams, self._list)
-            self._add("resources/read", types.ReadResourceRequestParams, self._call)
-            self._add("resources/subscribe", SubscribeRequestParams, self._subscribe)
-            self._add("resources/unsubscribe", UnsubscribeRequestParams, self._unsubscribe)
-        self.server.add_notification_handler(
-            "notifications/roots/list_changed", types.NotificationParams, self._roots_changed
-        )
+    def __init__(self, requesters: RequesterResolver) -> None:
+        self.streams = ListenStreams()
+        self._requesters = requesters
+        self._handlers: dict[str, Callable[[Context, View, Json], Awaitable[Json]]] = {
+            **dict.fromkeys(LISTS, self._list),
+            "initialize": self._handshake,
+            "server/discover": self._handshake,
+            "tools/call": self._call,
+            "prompts/get": self._call,
+            "resources/read": self._call,
+            "completion/complete": self._complete,
+            "subscriptions/listen": self._listen,
+            "resources/subscribe": self._subscribe,
+            "resources/unsubscribe": self._unsubscribe,
+            "logging/setLevel": self._set_level,
+            "notifications/roots/list_changed": self._roots_changed,
+        }
+
+    async def __call__(self, ctx: Context) -> Json:
+        view, handler = view_of(ctx), self._handlers.get(ctx.method)
+        if handler is None:  # a ping, or a notification that needs nothing
+            return {}
+        if not (view.merged or handshake.has_method(view.server, ctx.method)):
+            raise MCPError(types.METHOD_NOT_FOUND, "Method not found", ctx.method)
+        with _as_failure(view.server):
+            return await handler(ctx, view, dict(ctx.params or {}))
 
     async def serves(self, ctx: Context, tool: str) -> bool:
-        """Returns whether the upstream has the tool, to word a refusal. True if it is slow."""
-        downstream = Downstream(ctx, self._roots)
-        try:
-            async with asyncio.timeout(5), self._pool.lease(downstream) as session:
-                return await session.serves(tool, downstream)
-        except (UpstreamError, TimeoutError):
+        """Returns whether a server has the tool, to word a refusal. True if it cannot tell soon."""
+        if (server := view_of(ctx).server) is None:
+            return False
+        if server.settings.auth or server.state == "down":
             return True
+        downstream, name = self._downstream(ctx, server), tool.removeprefix(server.prefix)
+        with suppress(UpstreamError, TimeoutError):
+            async with asyncio.timeout(5):
+                with await server.lease(downstream, only_lists=True) as session:
+                    tools = session.definitions["tools"]
+                    return (
+                        bool(await tools.find(name, downstream.capabilities)) or not tools.has_list
+                    )
+        return True
 
     async def known_schema(self, ctx: Context, tool: str) -> Json | None:
         """Returns the tool's schema if a recent one is cached."""
-        with suppress(UpstreamError):
-            async with self._pool.lease(Downstream(ctx, self._roots)) as session:
-                return session.recent_schema(tool)
-        return None
+        server = view_of(ctx).server
+        if not (server and (session := server.pool.own(self._downstream(ctx, server)))):
+            return None
+        tools, name = session.definitions["tools"], tool.removeprefix(server.prefix)
+        # While a call is paused the upstream may answer nothing else, so the cache must do.
+        page = tools.page_of(name) if session.paused or tools.is_recent(name) else None
+        return _schema(server, page, name) if page else None
 
     async def fetch_schema(self, ctx: Context, tool: str) -> Json:
         """Returns the tool's schema, listing the upstream's tools if need be. Raises Failure."""
-        downstream = Downstream(ctx, self._roots)
-        with _as_failure():
-            async with self._pool.lease(downstream) as session:
-                if not await session.serves(tool, downstream, fresh=True):
-                    raise unknown_tool(tool)
-                if not session.has_list:
-                    raise UpstreamError("does not list its tools", sent=False)
-                return session.schemas[tool]
+        server, name = _route(view_of(ctx), tool)
+        downstream = self._downstream(ctx, server)
+        with _as_failure(server), await server.lease(downstream) as session:
+            page = await _find(server, session, "tools", name, downstream, recent=True)
+        assert page
+        return _schema(server, page, name)
 
-    def _header_schema(self, tool: str) -> Json | None:
-        """Gives the SDK a schema to validate Mcp-Param headers by, which saves it a listing."""
-        return self._last_listed.schemas.get(tool) if self._last_listed else None
+    def _downstream(self, ctx: Context, server: Server) -> Downstream:
+        downstream = Downstream(ctx, view_of(ctx).workspace, server.roots)
+        if server.settings.auth:
+            downstream.groups = tuple(self._requesters.for_lists(ctx).caller.groups)
+        return downstream
 
-    def _add(self, method: str, params_type: type[Any], handler: _Handler) -> None:
-        async def handle(ctx: Context, params: Any) -> Json:
-            with _as_failure():
-                return await handler(Downstream(ctx, self._roots), params)
-
-        self.server.add_request_handler(method, params_type, handle)
-
-    async def _list(self, downstream: Downstream, params: types.PaginatedRequestParams) -> Json:
-        cursor = {} if params.cursor is None else {"cursor": params.cursor}
-        request = Request(downstream.ctx.method, cursor, capabilities=downstream.capabilities)
-        async with self._pool.lease(downstream) as session:
-            listed = await page(session.upstream, request, downstream.version)
-        if request.method == "tools/list":
-            # Not every server announces that a tool has changed.
-            session.schemas |= {tool["name"]: tool["inputSchema"] for tool in listed["tools"]}
-            self._last_listed = session
-        return listed
-
-    async def _call(self, downstream: Downstream, params: Any) -> Json:
-        """Forwards `tools/call`, `prompts/get` or `resources/read`."""
-        ctx = downstream.ctx
-        if ctx.method == "resources/read":
-            checked = {"uri": params.uri}
+    async def _handshake(self, ctx: Context, view: View, params: Json) -> Json:
+        if view.merged or (view.server and view.server.needs_person):
+            servers: list[Server] = []
+            with suppress(Failure, RolegateError):  # an outage costs only the instructions
+                requester = self._requesters.for_lists(ctx)
+                view.allowed = await allowed_lists(self._requesters.client, requester)
+                servers = view.usable()
         else:
-            checked = {"name": params.name, "arguments": params.arguments or {}}
-        if self._protection:
-            await self._protection.check_call(ctx.method, checked)
+            servers = view.usable()
+        texts = await asyncio.gather(*(self._instructions(ctx, server) for server in servers))
+        return handshake.result(ctx, view, dict(zip(servers, texts, strict=True)))
+
+    async def _instructions(self, ctx: Context, server: Server) -> str:
+        log_label.set(server.settings.source.label)
+        await server.settled()
+        if server.needs_person:
+            with suppress(Failure, RolegateError, UpstreamError, TimeoutError):
+                async with asyncio.timeout(LIST_WITHIN):
+                    with await server.lease(self._downstream(ctx, server)) as session:
+                        return server.instructions(await session.upstream.connection())
+        return server.instructions()
+
+    async def _list(self, ctx: Context, view: View, params: Json) -> Json:
+        key, servers = LISTS[ctx.method].key, view.usable()
+        if view.server and servers:
+            with suppress(_Unasked):
+                return await self._page(ctx, view, view.server, params.get("cursor"))
+        elif params.get("cursor") is not None and servers:
+            raise MCPError(types.INVALID_PARAMS, "Invalid cursor: this list has only one page")
+        found = await asyncio.gather(*(self._pages(ctx, view, server) for server in servers))
+        if servers and all(pages is None for pages in found):  # an outage is not an empty list
+            message = f"Unavailable: no server has listed its {key} just now. Try again shortly."
+            raise Undecided("upstream_unavailable", message, retryable=True)
+        shown = [page.shown(ctx.protocol_version) for pages in found for page in pages or ()]
+        result = fitted(ctx.method, ctx.protocol_version, {key: []})
+        result[key] = [entry for page in shown for entry in page[key]]
+        is_whole = len(servers) == (1 if view.server else len(view.servers)) and None not in found
+        if not is_whole or any(WITHHELD in page.get("_meta", {}) for page in shown):
+            result["_meta"] = {WITHHELD: []}
+        return result
+
+    async def _page(self, ctx: Context, view: View, server: Server, cursor: str | None) -> Json:
+        """Returns one page of one server, which may take its time."""
+        downstream = self._downstream(ctx, server)
+        given = {} if cursor is None else {"cursor": cursor}
+        request = Request(ctx.method, given, capabilities=downstream.capabilities)
+        try:
+            session = await server.lease(downstream, only_lists=True)
+        except Refused:
+            raise _Unasked from None
+        with session:
+            page = server.reader.read(ctx.method, await inventory.page(session.upstream, request))
+        _learn(view, server, session, ctx.method, page)
+        return page.shown(ctx.protocol_version)
+
+    async def _pages(self, ctx: Context, view: View, server: Server) -> list[Page] | None:
+        """Returns one server's part of a merged list, without waiting long. None if it is down."""
+        log_label.set(server.settings.source.label)
+        await server.settled()
+        if server.state == "down" and not server.needs_person:
+            return None
+        if server.state == "starting" or server.is_slow:
+            return server.last_known(ctx.method)
+        if not handshake.has_method(server, ctx.method):
+            return []
+        downstream, read = self._downstream(ctx, server), server.reader.read_all
+        try:
+            async with asyncio.timeout(LIST_WITHIN):
+                with await server.lease(downstream, only_lists=True) as session:
+                    pages = await read(session.upstream, ctx.method, downstream.capabilities)
+        except Refused as refusal:  # the tools are listed, so that a call can say how to connect
+            view.problems[server.name] = "not connected", refusal.message
+            return server.last_known(ctx.method)
+        except TimeoutError:
+            view.problems[server.name] = "slow", f"did not list within {LIST_WITHIN:g} seconds"
+            server.suspect()
+            return server.last_known(ctx.method)
+        except (UpstreamError, MCPError, RolegateError) as cause:
+            error = (
+                cause
+                if isinstance(cause, UpstreamError)
+                else UpstreamError("failed", one_line(cause))
+            )
+            warn_once(f"it is left out of {ctx.method}: {error}")
+            view.problems[server.name] = "down", error.what
+            server.note(error)
+            return None
+        for page in pages:
+            _learn(view, server, session, ctx.method, page)
+        return pages
+
+    async def _call(self, ctx: Context, view: View, params: Json) -> Json:
+        """Forwards `tools/call`, `prompts/get` or `resources/read`."""
+        if ctx.method == "resources/read":
+            server, name = _route(view, params["uri"])
+            checked: Json = {"uri": name}
+        else:
+            server, name = _route(view, params["name"])
+            checked = {"name": name, "arguments": params.get("arguments") or {}}
+        await server.protection.check_call(ctx.method, checked)
+        downstream, check = self._downstream(ctx, server), rechecker()
         answers, state = None, None
         if downstream.modern:
-            answers, state = (ctx.params or {}).get("inputResponses"), params.request_state
-        check = rechecker()
-        async with self._pool.lease(downstream) as session:
-            # While a call is paused, the upstream may not answer a request for its tools.
-            begun = state in session.paused
-            if ctx.method == "tools/call" and not (begun or session.knows(params.name)):
-                if not await session.serves(params.name, downstream):
-                    raise unknown_tool(params.name)
-                await check()
+            answers, state = params.get("inputResponses"), params.get("requestState")
+        with await server.lease(downstream) as session:
+            page, section = None, "tools" if ctx.method == "tools/call" else "prompts"
+            locked = server.reader.lock is not None
+            if section == "tools" or (locked and ctx.method == "prompts/get"):
+                known = session.definitions[section]
+                # While a call is paused, the upstream may not answer a request for its list.
+                if state in session.paused or (known.is_recent if locked else known.knows)(name):
+                    page = known.page_of(name)
+                else:
+                    page = await _find(server, session, section, name, downstream, recent=locked)
+                    await check()
+            if page and name in page.changed:
+                raise _changed(server, name)
+            schema = None
+            if page and name in page.with_headers:
+                schema = page.by_name[name]["inputSchema"]
+                _check_param_headers(downstream, schema, checked["arguments"])
             request = Request(
                 ctx.method,
                 checked,
@@ -182,171 +229,146 @@ class Relay:
                 progress=downstream.progress_token is not None,
                 capabilities=downstream.capabilities,
                 log_level=downstream.log_level or (None if downstream.modern else "debug"),
-                schema=session.schemas.get(params.name) if ctx.method == "tools/call" else None,
+                schema=schema,
             )
             session.last_caller = downstream
-            return await _RelayedCall(session, downstream, request, check).run(answers, state)
+            result = await RelayedCall(session, downstream, request, check).run(answers, state)
+        if server.state != "up":
+            server.note(None)
+        return result
 
-    async def _complete(self, downstream: Downstream, params: types.CompleteRequestParams) -> Json:
-        checked = {key: value for key, value in as_json(params).items() if key != "_meta"}
-        request = Request("completion/complete", checked, check=rechecker())
-        async with self._pool.lease(downstream) as session:
-            return repaired(request.method, downstream.version, await session.upstream.ask(request))
+    async def _complete(self, ctx: Context, view: View, params: Json) -> Json:
+        checked = as_json(types.CompleteRequestParams.model_validate(params, by_name=False))
+        checked.pop("_meta", None)
+        ref, key = checked["ref"], "name" if checked["ref"]["type"] == "ref/prompt" else "uri"
+        server, ref[key] = _route(view, ref[key])
+        if key == "name" and ("prompts", ref[key]) in server.reader.changed:
+            raise _changed(server, ref[key])
+        request = Request(ctx.method, checked, check=rechecker())
+        try:
+            with await server.lease(self._downstream(ctx, server)) as session:
+                result = await session.upstream.ask(request)
+        except MCPError as error:
+            # A merged endpoint offers completions, whether or not this server does.
+            if not (view.merged and error.code == types.METHOD_NOT_FOUND):
+                raise
+            result = {}
+        return fitted(ctx.method, ctx.protocol_version, result)
 
-    async def _listen(
-        self, downstream: Downstream, params: types.SubscriptionsListenRequestParams
-    ) -> Json:
-        if not params.notifications.resource_subscriptions:  # then it needs no upstream
-            return await self._streams.serve(downstream, params.notifications, None)
-        async with self._pool.lease(downstream) as session:
-            return await self._streams.serve(downstream, params.notifications, session.updates)
+    async def _listen(self, ctx: Context, view: View, params: Json) -> Json:
+        token = token_of(ctx)
+        user = (token and token.subject) or ""
+        return await self.streams.serve(ctx, user, partial(self._add_subscriber, ctx, view))
 
-    async def _subscribe(self, downstream: Downstream, params: SubscribeRequestParams) -> Json:
-        async with self._pool.lease(downstream) as session:
-            subscriber = SessionSubscriber.of(downstream)
-            subscriber.ctx = downstream.ctx
-            await session.updates.add(subscriber, params.uri)
+    async def _subscribe(self, ctx: Context, view: View, params: Json) -> Json:
+        subscriber = SessionSubscriber.of(ctx)
+        subscriber.ctx = ctx
+        await self._add_subscriber(ctx, view, subscriber, params["uri"])
         return {}
 
-    async def _unsubscribe(self, downstream: Downstream, params: UnsubscribeRequestParams) -> Json:
-        SessionSubscriber.of(downstream).unsubscribe(params.uri)
+    async def _add_subscriber(self, ctx: Context, view: View, to: Subscriber, uri: str) -> None:
+        if (server := view.server or view.servers.get(uri.partition("/")[0])) is None:
+            raise unknown_tool(uri)
+        with _as_failure(server), await server.lease(self._downstream(ctx, server)) as session:
+            await session.updates.add(to, uri)
+
+    async def _unsubscribe(self, ctx: Context, view: View, params: Json) -> Json:
+        SessionSubscriber.of(ctx).unsubscribe(params["uri"])
         return {}
 
-    async def _set_level(self, downstream: Downstream, params: types.SetLevelRequestParams) -> Json:
+    async def _set_level(self, ctx: Context, view: View, params: Json) -> Json:
         """Stores the level. A private upstream is given it before the next call."""
-        if downstream.session:
-            downstream.session.state[LOG_LEVEL] = params.level
+        if session := session_of(ctx):
+            session.state[LOG_LEVEL] = params["level"]
         return {}
 
-    async def _roots_changed(self, ctx: Context, params: types.NotificationParams) -> None:
-        downstream = Downstream(ctx, self._roots)
-        if downstream.can_answer("roots/list") and (session := self._pool.own(downstream)):
-            session.upstream.notify(ctx.method)
+    async def _roots_changed(self, ctx: Context, view: View, params: Json) -> Json:
+        for server in view.usable():
+            downstream = self._downstream(ctx, server)
+            session = server.pool.own(downstream) if downstream.can_answer("roots/list") else None
+            if session and session.private:
+                session.upstream.notify(ctx.method)
+        return {}
 
 
-@dataclass(frozen=True)
-class _RelayedCall:
-    """Runs one call on the upstream, and relays its input requests and the client's answers.
-
-    Before revision 2026-07-28, a server requests input in the middle of a call. From that revision
-    on, it returns `input_required`, and the client repeats the call with the answers. The client
-    and the upstream may speak different revisions, so this class translates in both directions.
-    """
-
-    session: CallerSession
-    downstream: Downstream
-    request: Request
-    check: Check  # checks the call again after a wait
-
-    async def run(self, answers: Json | None, state: str | None) -> Json:
-        """Returns the call's result, or an `input_required` result for a modern client.
-
-        The guard has checked the call, and the SDK has verified that `state` belongs to it.
-        """
-        self.session.last_check = self.check
-        answers = answers and {key: self.downstream.filter_roots(a) for key, a in answers.items()}
-        if state is not None and state.startswith(_PAUSED):
-            result = await self._resume(state, (answers or {}).get(_KEY))
-        else:
-            result = await self._ask(answers, state)
-        for _ in range(_MOST_ROUNDS):
-            if not is_input_required(result):
-                return repaired(self.request.method, self.downstream.version, result)
-            if not is_valid_input_request(result):
-                raise UpstreamError("answered wrongly", "its request for input is not valid")
-            if self.downstream.modern:
-                return result
-            result = await self._next_round(result)
-        raise UpstreamError(f"still asked for input after {_MOST_ROUNDS} rounds")
-
-    async def _ask(self, answers: Json | None, state: str | None) -> Json:
-        upstream, request = self.session.upstream, self.request
-        resumed = {"inputResponses": answers, "requestState": state}
-        params = request.params | {k: v for k, v in resumed.items() if v is not None}
-        if self.session.private and self.downstream.log_level:
-            await self._set_log_level(self.downstream.log_level)
-        return await upstream.ask(replace(request, params=params), self._follow)
-
-    async def _set_log_level(self, level: str) -> None:
-        """Sets the level on an older upstream, where it is a setting of the connection."""
-        connection = await self.session.upstream.ready(self.request)
-        if not connection.modern and connection.log_level != level and connection.offers("logging"):
-            connection.log_level = level
-            with suppress(MCPError):
-                await self.session.upstream.ask(Request("logging/setLevel", {"level": level}))
-            await self.check()
-
-    async def _next_round(self, result: Json) -> Json:
-        """Asks an older client a modern upstream's questions, and repeats the call with answers."""
-        requests = result.get("inputRequests") or {}
-        answers = {
-            key: await self.downstream.ask(request["method"], request.get("params") or {})
-            for key, request in requests.items()
-        }
-        if not requests:  # the upstream only wants to be polled
-            await asyncio.sleep(0.25)
-        await self.check()
-        try:
-            return await self._ask(answers or None, result.get("requestState"))
-        except UpstreamError as error:  # the first round ran, so drop `sent=False`
-            raise UpstreamError(error.what, error.why) from None
-
-    async def _follow(self, queue: MessageQueue) -> Json:
-        """Relays the upstream's messages until the call ends, or pauses for an answer."""
-        try:
-            while not isinstance(item := await queue.next(), dict):
-                if isinstance(item, Notification):
-                    await self.downstream.tell(item)
-                elif not self._may_relay(item):
-                    item.decline(f"The client does not support {item.method[:80]}")
-                elif not self.downstream.modern:
-                    item.ask(self.downstream.ask(item.method, item.params))
-                elif is_valid_input_request(_input_required(item)):
-                    return self._pause(queue, item)
-                else:
-                    item.decline("The request is not valid")
-            return item
-        finally:
-            if not queue.paused:
-                queue.close()
-
-    def _may_relay(self, input_request: InputRequest) -> bool:
-        # An older server remembers roots, so a shared one would apply them to every caller.
-        would_leak = input_request.method == "roots/list" and not self.session.private
-        return self.downstream.can_answer(input_request.method) and not would_leak
-
-    def _pause(self, queue: MessageQueue, input_request: InputRequest) -> Json:
-        """Keeps an older upstream's call open while a modern client fetches the answer."""
-        state = _PAUSED + secrets.token_urlsafe(16)
-
-        def expire() -> None:
-            del self.session.paused[state]
-            input_request.decline("The client gave no answer")
-            queue.close()
-
-        expiry = asyncio.get_running_loop().call_later(ANSWER_WITHIN, expire)
-        self.session.paused[state] = queue, input_request, expiry
-        queue.paused = True
-        return _input_required(input_request) | {"requestState": state}
-
-    async def _resume(self, state: str, answer: Json | None) -> Json:
-        # If the paused call is gone, starting it afresh would run it twice.
-        if (paused := self.session.paused.pop(state, None)) is None:
-            raise MCPError(types.INVALID_PARAMS, "Invalid or expired requestState")
-        queue, input_request, expiry = paused
-        expiry.cancel()
-        queue.paused, queue.check = False, self.check
-        if answer is None:
-            return self._pause(queue, input_request)
-        input_request.ask(_given(answer))
-        return await self._follow(queue)
+class _Unasked(Exception):
+    """A server cannot be asked for this person, who has not connected an account."""
 
 
-def _input_required(input_request: InputRequest) -> Json:
-    params = {key: value for key, value in input_request.params.items() if key != "_meta"}
-    asked = {"method": input_request.method, "params": params}
-    return {"resultType": "input_required", "inputRequests": {_KEY: asked}}
+@contextmanager
+def _as_failure(server: Server | None) -> Iterator[None]:
+    """Logs an UpstreamError in full, and raises a Failure that is safe to show the caller."""
+    label = server.settings.source.label if server else ""
+    log_label.set(label)
+    try:
+        yield
+    except UpstreamError as error:
+        logger.error("%s%s", label, error)
+        if server:
+            server.note(error)
+        which = f'"{server.name}"' if server and label else "behind this proxy"
+        advice = "The call may have run." if error.sent else "The call did not run."
+        message = f"Unavailable: the server {which} {error.what}. {advice}"
+        raise Undecided("upstream_unavailable", message, retryable=not error.sent) from None
 
 
-async def _given(answer: Json) -> Json:
-    return answer
+def _route(view: View, name: str) -> tuple[Server, str]:
+    """Returns the server that was chosen for an entry, and that server's own name for it."""
+    if view.server is None or not name.startswith(view.server.prefix):
+        raise unknown_tool(name)
+    return view.server, name.removeprefix(view.server.prefix)
+
+
+async def _find(
+    server: Server,
+    session: CallerSession,
+    section: str,
+    name: str,
+    downstream: Downstream,
+    *,
+    recent: bool,
+) -> Page | None:
+    """Returns the page that an entry is on. If the list cannot be read, only `recent` minds."""
+    known = session.definitions[section]
+    page = await known.find(name, downstream.capabilities, recent=recent)
+    if page is None and known.has_list:
+        raise unknown_tool(server.prefix + name)
+    if page is None and recent:
+        raise UpstreamError(f"does not list its {section}", sent=False)
+    return page
+
+
+def _learn(view: View, server: Server, session: CallerSession, method: str, page: Page) -> None:
+    """Remembers a listed page, since not every server announces that a definition has changed."""
+    if known := session.definitions.get(LISTS[method].section):
+        known.learn(page)
+        view.changed.update(server.prefix + name for name in page.changed)
+    if server.state != "up":
+        server.note(None)
+
+
+def _schema(server: Server, page: Page, tool: str) -> Json:
+    if tool in page.changed:
+        raise _changed(server, tool)
+    schema: Json = page.by_name[tool]["inputSchema"]
+    return schema
+
+
+def _changed(server: Server, name: str) -> Refused:
+    return changed(server.prefix + name)
+
+
+def changed(name: str) -> Refused:
+    sentence = (
+        f'"{name}" differs from the definition that was accepted; its operator must review it'
+    )
+    return refused("tool_changed", sentence)
+
+
+def _check_param_headers(downstream: Downstream, schema: Json, arguments: Json) -> None:
+    """Rejects Mcp-Param headers that differ from the body, since a balancer may route by them."""
+    request = downstream.ctx.request
+    if not (downstream.modern and request):
+        return
+    if rejection := validate_mcp_param_headers(schema, arguments, request.headers):
+        raise MCPError(rejection.code, rejection.message, rejection.data)

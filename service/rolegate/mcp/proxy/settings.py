@@ -13,6 +13,11 @@ from rolegate.mcp.proxy.upstream.settings import UpstreamSettings
 _MOST_PER_USER = 4
 
 
+def prefix_of(name: str | None) -> str:
+    """Returns what the names of a server's entries begin with in the catalog."""
+    return f"{name}/" if name else ""
+
+
 class Person(NamedTuple):
     """Whom an upstream serves. The guard has allowed their request."""
 

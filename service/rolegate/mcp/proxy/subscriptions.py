@@ -1,7 +1,7 @@
-"""Forwards resource updates, and a private upstream's list changes, to subscribed clients."""
+"""Forwards resource updates to subscribed clients. Here, a URI has its catalog prefix."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -9,17 +9,14 @@ from mcp import MCPError, types
 from mcp.shared import subscriptions as sdk
 from mcp.types import SubscriptionFilter
 
-from rolegate.mcp.guard.lists import Section
-from rolegate.mcp.guard.protocol import Context, Json
-from rolegate.mcp.guard.subscriptions import EVENTS
-from rolegate.mcp.proxy.downstream import Downstream
+from rolegate.mcp.guard.protocol import Context, Json, session_of
 from rolegate.mcp.proxy.upstream.connection import Connection, Request
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.settings import UpstreamError
 
 _MOST_URIS = 200  # per subscriber
 _PAUSE = 1  # second
-_MOST_STREAMS = 1024
+_MOST_STREAMS = 100  # per person, whose oldest then ends
 _STATE = "rolegate.subscriptions"
 
 
@@ -39,6 +36,11 @@ class Subscriber:
     def unsubscribe(self, *uris: str) -> None:
         for uri in self.uris.keys() & uris:
             self.uris.pop(uri).remove(self, uri)
+
+    def lose(self, uri: str) -> None:
+        """Takes note that an upstream has been stopped. A stream ends, for its client to reopen."""
+        self.unsubscribe(uri)
+        self.end()
 
     def end(self) -> None:
         self._ended = True
@@ -63,10 +65,11 @@ class _Subscription:
 class ResourceUpdates:
     """Shares one upstream subscription per resource URI among all the callers who want it."""
 
-    def __init__(self, upstream: Upstream) -> None:
+    def __init__(self, upstream: Upstream, prefix: str) -> None:
         self._upstream = upstream
+        self._prefix = prefix
         self._subscriptions: dict[str, _Subscription] = {}
-        upstream.on_update = self._tell
+        upstream.on_update = lambda uri: self._tell(prefix + uri)
 
     def __bool__(self) -> bool:
         return bool(self._subscriptions)
@@ -75,6 +78,8 @@ class ResourceUpdates:
         """Raises MCPError or UpstreamError if the upstream does not accept the subscription."""
         if len({*subscriber.uris, uri}) > _MOST_URIS:
             raise MCPError(types.INVALID_REQUEST, f"Over the limit of {_MOST_URIS} subscriptions")
+        if subscriber.uris.get(uri, self) is not self:  # the caller has another upstream by now
+            subscriber.unsubscribe(uri)
         if not (subscription := self._subscriptions.get(uri)):
             subscription = _Subscription(asyncio.get_running_loop().create_future())
             subscription.task = self._upstream.spawn(self._stay_subscribed(uri, subscription.made))
@@ -94,6 +99,11 @@ class ResourceUpdates:
             self._subscriptions.pop(uri).task.cancel()
             if not subscription.made.done():  # a session's `add` may still be waiting
                 subscription.made.set_result(None)
+
+    def close(self) -> None:
+        for uri, subscription in list(self._subscriptions.items()):
+            for subscriber in list(subscription.subscribers):
+                subscriber.lose(uri)
 
     def _tell(self, uri: str) -> None:
         if subscription := self._subscriptions.get(uri):
@@ -116,9 +126,9 @@ class ResourceUpdates:
     @asynccontextmanager
     async def _subscribed(self, uri: str) -> AsyncIterator[None]:
         """Subscribes on entry. On exit, it waits until the subscription is lost."""
-        connection = await self._upstream.connection()
+        connection, own_uri = await self._upstream.connection(), uri.removeprefix(self._prefix)
         if connection.modern:
-            wanted = {"notifications": {"resourceSubscriptions": [uri]}}
+            wanted = {"notifications": {"resourceSubscriptions": [own_uri]}}
             stream = connection.start(Request("subscriptions/listen", wanted))
             try:
                 acknowledged = await stream.next()
@@ -128,14 +138,14 @@ class ResourceUpdates:
             finally:
                 stream.close()
             return
-        await self._upstream.ask(Request("resources/subscribe", {"uri": uri}))
+        await self._upstream.ask(Request("resources/subscribe", {"uri": own_uri}))
         connection = await self._upstream.connection()
         try:
             yield
             await connection.lost.wait()
         finally:
             if not connection.lost.is_set() and uri not in self._subscriptions:
-                self._upstream.spawn(_unsubscribe(connection, uri))
+                self._upstream.spawn(_unsubscribe(connection, own_uri))
 
 
 async def _unsubscribe(connection: Connection, uri: str) -> None:
@@ -144,35 +154,33 @@ async def _unsubscribe(connection: Connection, uri: str) -> None:
 
 
 class ListenStreams:
-    """Serves `subscriptions/listen`. The guard filters each stream and adds policy changes."""
+    """Serves `subscriptions/listen`. The guard filters each stream and adds list changes."""
 
     def __init__(self) -> None:
-        self._open: dict[Subscriber, Downstream] = {}
-
-    def announce(self, concerns: Callable[[Downstream], bool], section: Section) -> None:
-        for subscriber, downstream in self._open.items():
-            if concerns(downstream):
-                subscriber.tell(EVENTS[section])
+        self._open: dict[str, list[Subscriber]] = {}  # by user, with the oldest first
 
     def end(self) -> None:
         """Ends all streams at shutdown. They would otherwise stay open for ever."""
-        for subscriber in self._open:
-            subscriber.end()
+        for streams in self._open.values():
+            for subscriber in streams:
+                subscriber.end()
 
     async def serve(
-        self, downstream: Downstream, wanted: SubscriptionFilter, updates: ResourceUpdates | None
+        self, ctx: Context, user: str, subscribe: Callable[[Subscriber, str], Awaitable[None]]
     ) -> Json:
-        """Serves one stream until it ends. `updates` is needed only if it names resources."""
-        if len(self._open) >= _MOST_STREAMS:
-            raise MCPError(types.INTERNAL_ERROR, "Subscription limit reached")
-        ctx, subscriber, uris = downstream.ctx, Subscriber(), wanted.resource_subscriptions or ()
+        """Serves one stream until it ends."""
+        given = (ctx.params or {})["notifications"]
+        wanted = SubscriptionFilter.model_validate(given, by_name=False)
+        subscriber, uris = Subscriber(), wanted.resource_subscriptions or ()
         send, meta = ctx.session.send_notification, {sdk.SUBSCRIPTION_ID_META_KEY: ctx.request_id}
-        self._open[subscriber] = downstream
+        streams = self._open.setdefault(user, [])
+        streams.append(subscriber)
+        for oldest in streams[:-_MOST_STREAMS]:
+            oldest.end()
         try:
             for uri in uris:
-                assert updates is not None
                 with suppress(MCPError):  # the acknowledgement says which were accepted
-                    await updates.add(subscriber, uri)
+                    await subscribe(subscriber, uri)
             accepted = [uri for uri in uris if uri in subscriber.uris]
             wanted = wanted.model_copy(update={"resource_subscriptions": accepted or None})
             params = types.SubscriptionsAcknowledgedNotificationParams(
@@ -184,7 +192,9 @@ class ListenStreams:
                     await send(sdk.event_to_notification(event, meta), ctx.request_id)
         finally:
             subscriber.unsubscribe(*uris)
-            del self._open[subscriber]
+            streams.remove(subscriber)
+            if not streams:
+                del self._open[user]
         return {"resultType": "complete", "_meta": meta}
 
 
@@ -195,8 +205,8 @@ class SessionSubscriber(Subscriber):
     ctx: Context
 
     @classmethod
-    def of(cls, downstream: Downstream) -> "SessionSubscriber":
-        if (session := downstream.session) is None:
+    def of(cls, ctx: Context) -> "SessionSubscriber":
+        if (session := session_of(ctx)) is None:
             raise MCPError(types.INVALID_REQUEST, "A subscription needs a session")
         subscriber: SessionSubscriber | None = session.state.get(_STATE)
         if subscriber is None:
@@ -204,6 +214,11 @@ class SessionSubscriber(Subscriber):
             session.exit_stack.callback(lambda: subscriber.unsubscribe(*subscriber.uris))
             session.exit_stack.callback(asyncio.create_task(subscriber._relay()).cancel)
         return subscriber
+
+    def lose(self, uri: str) -> None:
+        """Sends a last update, since MCP has no way to tell a session that a subscription ended."""
+        self.unsubscribe(uri)
+        self.tell(sdk.ResourceUpdated(uri))
 
     async def _relay(self) -> None:
         async for event in self.events():

@@ -30,7 +30,6 @@ from starlette.types import ASGIApp
 from rolegate.client.interface import AccountClient
 from rolegate.common.sockets import is_loopback, renewing
 from rolegate.mcp._tokens import OutageResponses, TokenVerifier
-from rolegate.mcp.guard.protect import guard_of
 from rolegate.mcp.proxy.auth import BearerVerifier, Issuer, ScopeMode, SignIn
 from rolegate.mcp.proxy.metrics import Metrics
 from rolegate.mcp.proxy.step_up import StepUp, follow_request
@@ -132,7 +131,6 @@ def _spellings(*paths: str | None) -> list[str]:
 def _add_observer(server: Server[Any], middleware: ServerMiddleware[Any]) -> None:
     """Puts middleware in front of the guard. It must never answer a request itself."""
     server.middleware.insert(0, middleware)
-    guard_of(server).ordering_problem = lambda: None
 
 
 async def _health(request: Request) -> Response:

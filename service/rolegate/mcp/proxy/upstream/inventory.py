@@ -28,8 +28,8 @@ _NO_SUCH_METHOD = re.compile(r"(unknown|unsupported) method|method not |not impl
 _ANY_CLIENT: Json = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}, "roots": {}}
 
 
-async def page(upstream: Upstream, request: Request, version: str) -> Json:
-    """Returns one repaired page. A list that the upstream does not implement is empty."""
+async def page(upstream: Upstream, request: Request) -> Json:
+    """Returns one page, not yet repaired. A list that the upstream does not implement is empty."""
     section = LISTS[request.method].section
     offered = (await upstream.connection()).offers(section)
     result: Json = {}
@@ -44,8 +44,8 @@ async def page(upstream: Upstream, request: Request, version: str) -> Json:
             raise
         if offered and request.method != "resources/templates/list":
             warn_once(f"the upstream offers {section}, but does not implement {request.method}")
-    result = repaired(request.method, version, result)
-    if result.get("nextCursor") == request.params.get("cursor"):  # the same cursor again would loop
+    result["nextCursor"] = str(result.get("nextCursor") or "") or None
+    if result["nextCursor"] == request.params.get("cursor"):  # the same cursor again would loop
         _end(result)
     return result
 
@@ -53,14 +53,15 @@ async def page(upstream: Upstream, request: Request, version: str) -> Json:
 def _end(listed: Json) -> None:
     """Makes this page the last, and marks the list as incomplete if it promised more."""
     if listed.pop("nextCursor", None) is not None:
-        listed["_meta"] = {WITHHELD: [], **listed.get("_meta", {})}
+        meta = listed.get("_meta")
+        listed["_meta"] = {WITHHELD: [], **(meta if isinstance(meta, dict) else {})}
 
 
 async def pages(upstream: Upstream, request: Request) -> AsyncIterator[Json]:
     cursors: set[str] = set()
     size = 0
     while len(cursors) < _MOST_PAGES:
-        listed = await page(upstream, request, LATEST_PROTOCOL_VERSION)
+        listed = await page(upstream, request)
         if (size := size + len(to_json(listed))) > upstream.source.largest_message:
             raise too_large(upstream.source.largest_message)
         if listed.get("nextCursor") in cursors:
@@ -109,7 +110,8 @@ async def _add(
         connection = await upstream.connection()
         inventory.name = connection.server_info().name
         for method, (section, key, name) in LISTS.items():
-            async for listed in pages(upstream, Request(method, capabilities=_ANY_CLIENT)):
+            async for given in pages(upstream, Request(method, capabilities=_ANY_CLIENT)):
+                listed = repaired(method, LATEST_PROTOCOL_VERSION, given)
                 if (withheld := listed.get("_meta", {}).get(WITHHELD)) is not None:
                     inventory.partial.add(section)
                     more = repaired(method, LATEST_PROTOCOL_VERSION, {key: withheld})

@@ -20,7 +20,12 @@ from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.guard.subscriptions import EVENTS
 from rolegate.mcp.proxy.upstream.connection import Connection, Request
 from rolegate.mcp.proxy.upstream.messages import MessageQueue, Notification
-from rolegate.mcp.proxy.upstream.settings import CLIENT_INFO, UpstreamError, UpstreamSettings
+from rolegate.mcp.proxy.upstream.settings import (
+    CLIENT_INFO,
+    UpstreamError,
+    UpstreamSettings,
+    log_label,
+)
 
 Event = Literal["connected", "failed", "lost", "closed"]
 _Follow = Callable[[MessageQueue], Awaitable[Json]]  # reads a request's messages, up to its result
@@ -112,7 +117,9 @@ class Upstream:
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Starts a task that ends with this upstream, and inherits no context variables."""
-        task = asyncio.create_task(work, context=contextvars.Context())
+        context = contextvars.Context()
+        context.run(log_label.set, self.source.label)
+        task = asyncio.create_task(work, context=context)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task

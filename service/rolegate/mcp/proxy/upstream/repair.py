@@ -6,6 +6,8 @@ cannot be repaired; in a tool's result, a short note replaces it. A missing `res
 """
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from typing import Any, get_args
 
 from mcp.types import InputRequiredResult, methods
@@ -28,17 +30,35 @@ _LEFT_OUT = {"type": "text", "text": "[The server sent content that is not valid
 _ENVELOPE = {"resultType": "complete", "cacheScope": "private", "ttlMs": 0}
 
 
+def fitted(method: str, version: str, result: Json) -> Json:
+    """Returns the result with only the fields of the client's revision, repaired if need be."""
+    model = _model(method, version)
+    is_plain = result.get("resultType") in (None, "complete") and method != "completion/complete"
+    if is_plain and type(result.get("isError", False)) is bool:
+        with suppress(ValidationError):  # nearly every result is valid, so try it as it is
+            return _dumped(model, result | _ENVELOPE)
+    return _dumped(model, repaired(method, version, result))
+
+
+def _dumped(model: type[BaseModel], result: Json) -> Json:
+    valid = model.model_validate(result, by_name=False)
+    return valid.model_dump(by_alias=True, mode="json", exclude_none=True)
+
+
+@cache
+def _model(method: str, version: str) -> Any:
+    """Returns the union's first member, since nearly anything passes as InputRequiredResult."""
+    surface = methods.SERVER_RESULTS[method, version]
+    return (get_args(surface) or [surface])[0]
+
+
 def repaired(method: str, version: str, result: Json) -> Json:
     """Returns a valid copy of the result. Raises UpstreamError if it cannot be repaired."""
     if result.get("resultType") not in (None, "complete"):
         raise UpstreamError("answered wrongly", f"its resultType is {result['resultType']!r}")
 
-    # Validate against the union's first member. Nearly anything passes as InputRequiredResult.
-    surface = methods.SERVER_RESULTS[method, version]
-    model: Any = (get_args(surface) or [surface])[0]
-
     def valid(candidate: Json) -> bool:
-        return _fits(model, candidate | _ENVELOPE)
+        return _fits(_model(method, version), candidate | _ENVELOPE)
 
     key = _ENTRIES.get(method, "completion")
     given = result.get(key)
@@ -52,8 +72,6 @@ def repaired(method: str, version: str, result: Json) -> Json:
     rest = {name: value for name, value in result.items() if name not in (key, *_ENVELOPE)}
     if "isError" in rest:  # dropping an invalid value would turn a failure into a success
         rest["isError"] = rest["isError"] not in (None, False, "false")
-    if "nextCursor" in rest:
-        rest["nextCursor"] = str(rest["nextCursor"] or "") or None
     older = version not in MODERN_PROTOCOL_VERSIONS
     if older and not isinstance(rest.get("structuredContent"), dict):
         rest.pop("structuredContent", None)  # older revisions allow only an object

@@ -1,6 +1,7 @@
 """The upstream's settings, and the errors and warnings that it can cause."""
 
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib.metadata import version
@@ -15,6 +16,9 @@ MEBIBYTE = 1024 * 1024
 CLIENT_INFO = {"name": "rolegate", "version": version("rolegate")}
 USER_AGENT = "{name}/{version}".format_map(CLIENT_INFO)
 
+# Begins the log's lines about an upstream, where there are several servers to tell apart.
+log_label: ContextVar[str] = ContextVar("rolegate_server", default="")
+
 
 @dataclass(frozen=True)
 class UpstreamSettings:
@@ -28,6 +32,7 @@ class UpstreamSettings:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)  # extra variables
     folder: str | None = None  # where the command starts; by default, where rolegate did
     auth: httpx2.Auth | None = field(default=None, repr=False)  # for one person's upstream
+    label: str = ""  # its `log_label`
 
 
 class UpstreamError(Exception):
@@ -49,7 +54,7 @@ def one_line(words: object) -> str:
 
 def warn_once(words: str) -> None:
     """Logs a warning only once, since an upstream repeats its faults on every request."""
-    _warn(one_line(words))
+    _warn(log_label.get() + one_line(words))
 
 
 @lru_cache(maxsize=1000)

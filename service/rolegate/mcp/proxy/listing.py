@@ -1,0 +1,181 @@
+"""Turns an upstream's lists into what may be shown, and remembers them for checking its calls."""
+
+import asyncio
+from collections.abc import Callable
+from functools import cached_property
+from time import monotonic
+
+from mcp import MCPError
+from mcp.shared import inbound
+from mcp.types.version import LATEST_PROTOCOL_VERSION
+
+from rolegate.mcp.guard.lists import LISTS, OWN_TOOLS, WITHHELD
+from rolegate.mcp.guard.protocol import Json
+from rolegate.mcp.proxy.lock import ServerLock
+from rolegate.mcp.proxy.upstream.connection import Request
+from rolegate.mcp.proxy.upstream.inventory import pages
+from rolegate.mcp.proxy.upstream.reconnect import Upstream
+from rolegate.mcp.proxy.upstream.repair import fitted, repaired
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, warn_once
+
+_FRESH_FOR = 5.0  # seconds
+_MOST_KEPT = 64  # pages per server
+_MOST_CHANGED = 1000
+
+
+class Page:
+    """One page of a list, repaired, and without the entries that differ from the lock."""
+
+    def __init__(self, method: str, given: Json, prefix: str, lock: ServerLock | None) -> None:
+        self.given = given  # as the upstream sent it
+        self.entries: list[Json] = []
+        self.changed: set[str] = set()
+        self._method, self._prefix = method, prefix
+        self._shown: dict[str, Json] = {}
+        section, key, _ = LISTS[method]
+        self._listed = repaired(method, LATEST_PROTOCOL_VERSION, given)
+        for entry in self._listed[key]:
+            if section == "tools" and entry["name"] in OWN_TOOLS:
+                continue
+            if lock and section != "resources" and not lock.accepts(section, entry):
+                self.changed.add(entry["name"])
+            else:
+                self.entries.append(entry)
+
+    @cached_property
+    def by_name(self) -> dict[str, Json]:
+        return {entry["name"]: entry for entry in self.entries}
+
+    @cached_property
+    def with_headers(self) -> set[str]:
+        """The tools that have a client repeat some arguments in Mcp-Param headers."""
+        schemas = {name: entry.get("inputSchema") for name, entry in self.by_name.items()}
+        valid = (
+            n for n, schema in schemas.items() if not inbound.find_invalid_x_mcp_header(schema)
+        )
+        return {name for name in valid if inbound.x_mcp_header_map(schemas[name])}
+
+    def shown(self, version: str) -> Json:
+        """Returns the page in this revision, with the catalog's names. Callers share it."""
+        if version not in self._shown:
+            _, key, name = LISTS[self._method]
+            page = fitted(self._method, version, self._listed | {key: self.entries})
+            page[key] = [entry | {name: self._prefix + entry[name]} for entry in page[key]]
+            if self.changed or WITHHELD in page.get("_meta", {}):
+                # What a guarded upstream withholds has not been compared with the lock.
+                page["_meta"] = page.get("_meta", {}) | {WITHHELD: []}
+            self._shown[version] = page
+        return self._shown[version]
+
+
+class PageReader:
+    """Makes one server's Pages. A list seldom changes, so an equal page is read only once."""
+
+    def __init__(self, prefix: str, lock: ServerLock | None, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when an entry is first found to differ from the lock."""
+        self.prefix = prefix
+        self.lock = lock
+        self.changed: set[tuple[str, str]] = set()  # by section and name, as last seen by anyone
+        self._on_change = on_change
+        self._kept: list[tuple[str, Page]] = []
+
+    def use(self, lock: ServerLock | None) -> None:
+        self.lock, self.changed, self._kept = lock, set(), []
+
+    def read(self, method: str, given: Json) -> Page:
+        """Raises UpstreamError if the page cannot be repaired."""
+        page = next((p for of, p in self._kept if of == method and p.given == given), None)
+        if page is None:
+            page = Page(method, given, self.prefix, self.lock)
+            self._kept = [(method, page), *self._kept[: _MOST_KEPT - 1]]
+        if page.changed or self.changed:
+            self._note(LISTS[method].section, page)
+        return page
+
+    async def read_all(self, upstream: Upstream, method: str, capabilities: Json) -> list[Page]:
+        """Raises MCPError or UpstreamError."""
+        request = Request(method, capabilities=capabilities)
+        return [self.read(method, given) async for given in pages(upstream, request)]
+
+    def _note(self, section: str, page: Page) -> None:
+        self.changed -= {(section, name) for name in page.by_name.keys() - page.changed}
+        for name in page.changed:
+            if (section, name) not in self.changed and len(self.changed) < _MOST_CHANGED:
+                self.changed.add((section, name))
+                warn_once(
+                    f"{name!r:.80} differs from the lock, and is hidden and refused; "
+                    "`rolegate gateway lock` shows the difference"
+                )
+                self._on_change()
+
+
+class Definitions:
+    """One upstream's tools or prompts, as it last listed them."""
+
+    def __init__(self, method: str, upstream: Upstream, reader: PageReader) -> None:
+        self.has_list = False
+        self._method, self._upstream, self._reader = method, upstream, reader
+        self._section = LISTS[method].section
+        self._pages: dict[str, Page] = {}  # the page that each name is on
+        self._listed_at = -1
+        self._lock: ServerLock | None = None  # the one that the pages were compared with
+        self._fresh_until = 0.0
+        self._listing: asyncio.Task[None] | None = None
+
+    def page_of(self, name: str) -> Page | None:
+        return self._pages.get(name)
+
+    def knows(self, name: str) -> bool:
+        """Returns whether the entry is cached, and the upstream has announced no change since."""
+        return name in self._pages and self._listed_at == self._upstream.changes
+
+    def is_recent(self, name: str) -> bool:
+        """Like `knows`, but the cache also expires, since a server can change silently.
+
+        A command that is not locked is taken at its word, as only its arguments' names matter.
+        """
+        reader = self._reader
+        if not self.knows(name) or self._lock is not reader.lock:
+            return False
+        if reader.lock is None and self._upstream.source.command:
+            return True
+        if reader.changed and (self._section, name) in reader.changed:
+            # Another upstream has shown a change, which this one may have made too.
+            return name in self._pages[name].changed and monotonic() < self._fresh_until
+        return monotonic() < self._fresh_until
+
+    def learn(self, page: Page) -> None:
+        self._pages |= dict.fromkeys((*page.by_name, *page.changed), page)
+
+    async def find(self, name: str, capabilities: Json, *, recent: bool = False) -> Page | None:
+        """Returns the page that the entry is on, or None if it is absent or `has_list` is false.
+
+        On a cache miss the upstream is listed again, since not every server announces new tools.
+        """
+        is_known = self.is_recent if recent else self.knows
+        earlier = self._listing if self._listing and not self._listing.done() else None
+        # A listing that is under way may predate the entry, so wait and look again.
+        if earlier and not is_known(name):
+            await asyncio.wait([earlier])
+        if not is_known(name) and not (earlier and not self.has_list):
+            await self._upstream.connection()
+            if self._listing is None or self._listing.done():
+                self._listing = self._upstream.spawn(self._list(capabilities))
+            await asyncio.wait([self._listing])
+        return self._pages.get(name) if self.has_list else None
+
+    async def _list(self, capabilities: Json) -> None:
+        changes, lock = self._upstream.changes, self._reader.lock
+        try:
+            listed = await self._reader.read_all(self._upstream, self._method, capabilities)
+        except BaseException as error:
+            self.has_list, self._listed_at = False, -1
+            if not isinstance(error, MCPError | UpstreamError):
+                raise
+            warn_once(f"the upstream's {self._section} cannot be listed: {error}")
+        else:
+            changed = {name: page for page in listed for name in page.changed}
+            # A name that is listed twice counts as changed if either entry has.
+            self._pages = {name: page for page in listed for name in page.by_name} | changed
+            self.has_list, self._listed_at, self._lock = True, changes, lock
+            self._fresh_until = monotonic() + _FRESH_FOR

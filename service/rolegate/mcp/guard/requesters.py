@@ -117,7 +117,7 @@ def principal_of(ctx: Context, caller: Caller) -> str:
     return json.dumps([token and principal_components(token), caller.user, caller.app, key])
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class RequesterResolver:
     """Builds each request's Requester from the settings that were given to `protect`."""
 

@@ -114,6 +114,11 @@ class Proxy:
             self._draining.add(task)
             task.add_done_callback(self._draining.discard)
 
+    def read_jwts(self, *, narrow_by_scopes: bool, groups_claim: str | None) -> None:
+        """Changes how another issuer's tokens are read, from the next request on."""
+        self._requesters.narrow_by_scopes = narrow_by_scopes
+        self._requesters.groups = TokenGroups(groups_claim, ())
+
     async def start(self) -> None:
         """Waits for a server that is `alone`. Raises UpstreamError if it cannot start."""
         for server in self._servers.values():

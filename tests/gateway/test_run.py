@@ -3,8 +3,8 @@
 import asyncio
 import signal
 import socket
+import ssl
 
-import httpx2
 import psutil
 import pytest
 
@@ -137,11 +137,11 @@ async def test_tenants_have_their_own_paths_and_upstreams(tmp_path):
                 json={"schemas": ["urn:ietf:params:scim:schemas:core:2.0:User"], "userName": "zoe"},
                 headers=bearer(scim.secret),
             )
-            unlisted = await http.post("/w/acme/mcp", headers=bearer(acme))
+            unlisted = await http.get("/w/acme/mcp", headers=bearer(acme))
             assert (unlisted.status_code, "not_provisioned" in unlisted.text) == (403, True)
             # Someone from outside must not learn from that refusal that the workspace exists.
             outside = [
-                await http.post(f"/w/{name}/mcp", headers=bearer(globex))
+                await http.get(f"/w/{name}/mcp", headers=bearer(globex))
                 for name in ("acme", "nowhere")
             ]
             assert outside[0].status_code == outside[1].status_code
@@ -154,7 +154,7 @@ async def test_it_asks_a_service_and_serves_tls(tmp_path, serve):
     settings |= {"server_token": {"env": "TOKEN"}, "secret_key": {"env": "KEY"}}
     variables = {"TOKEN": ADMIN_TOKEN, "KEY": SECRET_KEY}
     with Gateway(tmp_path, variables=variables, **settings) as gateway:
-        async with gateway.http(verify=httpx2.create_ssl_context(str(cert))) as http:
+        async with gateway.http(verify=ssl.create_default_context(cafile=cert)) as http:
             headers = bearer(new_key(service.client())) | {"MCP-Protocol-Version": "2026-07-28"}
             headers |= {"Accept": "application/json, text/event-stream"}
             headers |= {"Mcp-Method": "tools/call", "Mcp-Name": "crm_listContacts"}

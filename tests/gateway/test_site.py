@@ -55,7 +55,7 @@ class Person:
 
     async def may_enter(self, tokens, path):
         headers = {"Authorization": f"Bearer {tokens['access_token']}"}
-        return (await self.app.host.http.post(path, headers=headers)).status_code != 401
+        return (await self.app.host.http.get(path, headers=headers)).status_code != 401
 
     async def tools(self, tokens, path):
         async with self.gateway.connect(tokens["access_token"], path) as client:
@@ -166,7 +166,11 @@ async def test_a_lock_and_sign_in_change_while_it_runs(tmp_path, provider):
 
             locked = rolegate("gateway", "lock", gateway.file, "--yes", **gateway.variables)
             assert locked.returncode == 0, locked.stderr
-            changed = {"name": "listContacts", "description": "New", "inputSchema": {"type": "object"}}
+            changed = {
+                "name": "listContacts",
+                "description": "New",
+                "inputSchema": {"type": "object"},
+            }
             gateway.backends["crm"].script({"tools/list": {"tools": [changed]}})
             servers = gateway.settings["servers"]
             servers["crm"]["env"] = {"RESTART": "1"}

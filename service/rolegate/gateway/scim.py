@@ -29,7 +29,9 @@ class Scim:
         self._url = url
         self._engine = runtime and (runtime, ScimRoute(runtime.application, metrics))
 
-    async def serve(self, path: re.Match[bytes], scope: Scope, receive: Receive, send: Send) -> None:
+    async def serve(
+        self, path: re.Match[bytes], scope: Scope, receive: Receive, send: Send
+    ) -> None:
         if self._engine is None:
             await send_scim(error_response(ScimError(501, "", _ELSEWHERE)), send)
             return

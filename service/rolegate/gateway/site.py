@@ -147,7 +147,9 @@ class Site:
             ServerSettings(
                 name=name,
                 source=server.source(settings.file.parent),
-                pooling=None if server.shared else Pooling(server.max_upstreams, server.idle_seconds),
+                pooling=None
+                if server.shared
+                else Pooling(server.max_upstreams, server.idle_seconds),
                 auth=self._auth(name, server),
                 lock=None if server.unsafe_unlocked else locks.get(name, ServerLock()),
                 any_folder=server.unsafe_any_folder,
@@ -156,7 +158,7 @@ class Site:
         ]
         self._proxy.use(servers)
         if unlocked := [each.name for each in servers if each.lock and not each.lock.covered]:
-            fix = f"run `rolegate gateway lock {settings.file}`, or a restart will accept any change"
+            fix = f"run `rolegate gateway lock {settings.file}`, or a restart accepts any change"
             log.warning("servers not locked", servers=unlocked, fix=fix)
 
     def _auth(self, name: str, server: Server) -> UpstreamAuth | None:

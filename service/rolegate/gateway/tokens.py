@@ -8,7 +8,7 @@ from rolegate.client.interface import AccountClient
 from rolegate.gateway.admission import admission_refusal
 from rolegate.gateway.endpoints import Endpoints
 from rolegate.gateway.sign_in import SignIn
-from rolegate.mcp._tokens import KEY_PREFIX, TokenVerifier
+from rolegate.mcp._tokens import KEY_PREFIX, RolegateToken, TokenVerifier
 from rolegate.mcp.oauth import Resource
 from rolegate.mcp.proxy.transport.tokens import PathParams
 from rolegate.mcp.proxy.transport.wire import Rejected
@@ -29,6 +29,9 @@ class Tokens:
         verified = await self._authenticate(token, endpoint)
         if verified is None or (self._sign_in and await self._sign_in.refusal(verified)):
             return None
+        sole = verified.only_workspace if isinstance(verified, RolegateToken) else ""
+        if sole not in ("", endpoint.workspace):
+            return verified  # the guard refuses it, and tells nothing of this workspace
         user = verified.subject or ""
         if refusal := await admission_refusal(self._client, user, endpoint.workspace):
             raise refusal

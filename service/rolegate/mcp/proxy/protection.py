@@ -73,7 +73,7 @@ class Protection:
         if self._read_at is None:
             return False
         try:
-            resolved = [location for form in _forms(root) for location in _with_target(form)]
+            resolved = _locations(root, self._source)
         except ValueError:
             return False
         return not any(self._protected.is_reached(path, shallow=False) for path in resolved)
@@ -141,14 +141,14 @@ class Protection:
         """
         for text, shallow in bound.items():
             with suppress(ValueError):
-                resolved = (location for form in _forms(text) for location in _with_target(form))
+                resolved = _locations(text, self._source)
                 if any(self._protected.is_reached(path, shallow=shallow) for path in resolved):
                     return text
         return next((t for t in others if self._seems_to_reach(t, or_above=others[t])), None)
 
     def _seems_to_reach(self, text: str, *, or_above: bool) -> bool:
         """Checks an unbound text. Most are not paths, so wildcards and a lone "/" are ignored."""
-        folders = [os.curdir, *self._exposed] if self._source.command else []
+        folders = [self._source.folder or os.curdir, *self._exposed] if self._source.command else []
         or_above = or_above and bool(folders and text.strip("/~."))
         with suppress(ValueError):
             for form in filter(None, _forms(text.partition("\0")[0])):
@@ -186,7 +186,13 @@ def _paths_in(source: UpstreamSettings) -> Iterator[str]:
         parts = {word, *re.split("[=,:]", word), re.sub("^-[A-Za-z](?=[/~.])", "", word)}
         for part in sorted(filter(None, parts)):
             with suppress(ValueError):
-                yield from (location for form in _forms(part) for location in _with_target(form))
+                yield from _locations(part, source)
+
+
+def _locations(text: str, source: UpstreamSettings) -> list[str]:
+    """Returns every absolute path that a text may lead the server to, from where it starts."""
+    paths = (os.path.join(source.folder or "", form) for form in _forms(text))
+    return [location for path in paths for location in _with_target(path)]
 
 
 def _forms(text: str) -> list[str]:

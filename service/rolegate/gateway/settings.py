@@ -10,7 +10,10 @@ if TYPE_CHECKING:
     from rolegate.mcp.proxy.upstream.settings import UpstreamSettings
 
 # The keys that only a running gateway needs. The others say where the policy is.
-SERVING = ("servers", "sign_in", "secret_key", "metrics_token", "tls_cert", "tls_key", "listen")
+SERVING = (
+    *("servers", "sign_in", "secret_key", "metrics_token"),
+    *("url", "listen", "tls_cert", "tls_key", "allow_origins"),
+)
 _Count = Annotated[int, Field(ge=1)]
 
 

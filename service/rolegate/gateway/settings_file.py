@@ -132,7 +132,7 @@ class SettingsFile:
     def read(self, without: Collection[str] = ()) -> Settings:
         try:
             document = self._toml.parse()
-            values = self._settings({k: v for k, v in document.items() if k not in without})
+            values = self._settings(document, without)
             self._toml.finish()
         except InvalidPolicy as error:
             raise InvalidSettings(map(self._masked, error.problems)) from None
@@ -145,7 +145,8 @@ class SettingsFile:
 
     # The tables
 
-    def _settings(self, table: _Table) -> _Table:
+    def _settings(self, document: _Table, without: Collection[str]) -> _Table:
+        table = {key: value for key, value in document.items() if key not in without}
         values = self._values((), table, Settings)
         self._check_listening(table, values)
         if "server" in table:
@@ -160,9 +161,9 @@ class SettingsFile:
             with self._at("secret_key", fix="make one with `openssl rand -hex 32`"):
                 checks.check_key("secret_key", values["secret_key"].get_secret_value())
         if "sign_in" in values:
-            values["sign_in"] = self._sign_in(values["sign_in"], table)
+            values["sign_in"] = self._sign_in(values["sign_in"], document)
         servers = values.get("servers", {})
-        values["servers"] = {name: self._server(name, servers[name], table) for name in servers}
+        values["servers"] = {name: self._server(name, servers[name], document) for name in servers}
         return values
 
     def _check_listening(self, table: _Table, values: _Table) -> None:
@@ -253,7 +254,8 @@ class SettingsFile:
             self._toml.report(keys, f"{quoted(name)} has no command and no url", "add one of them")
         auth, secret_url = table.get("auth"), isinstance(table.get("url"), dict)
         if "url" in values:
-            private = auth or secret_url or table.get("headers")
+            has_password = re.match("[^/]*//[^/]*@", values["url"])
+            private = auth or secret_url or has_password or table.get("headers")
             with self._at(*keys, "url", fix='write it as in "https://example.com/mcp"'):
                 plaintext = table.get("unsafe_plaintext") is True or not private
                 checks.check_url("url", values["url"], plaintext=plaintext, fix=_PLAINTEXT)
@@ -322,7 +324,7 @@ class SettingsFile:
             return DATABASE if value else None
         if key == "audience" and isinstance(value, str):
             value = [value]
-        kind = str if Path in kinds else Annotated[field.annotation, None, *field.metadata]
+        kind: Any = str if Path in kinds else Annotated[field.annotation, None, *field.metadata]
         try:
             value = TypeAdapter(kind).validate_python(value, strict=True)
         except ValidationError as error:

@@ -73,6 +73,7 @@ def _parse(file: Path) -> object:
     except (ValueError, RecursionError) as error:
         line = re.match(r"<string>(:\d+)", str(error))
         fix = "look for a missing or curly quote, or a missing comma or bracket"
+        fix = "remove the Markdown fence" if "```" in text[:10] else fix
         raise Error(f"{file}{line[1] if line else ''}: not valid JSON; {fix}") from None
 
 
@@ -230,6 +231,8 @@ class _Entry:
         for name, value in headers.items():
             if not checks.is_header(name):  # it may be the secret itself
                 raise Error("a header's name is not valid")
+            if not value.strip():
+                continue
             with suppress(Error):  # the gateway sets some itself
                 checks.check_header("a header", name)
                 kept[name] = moved.value(server.name, name, self._expanded(value), f"header {name}")

@@ -49,7 +49,7 @@ def create(folder: Path, source: Path, workspace: str, seconds: float) -> bool:
     # 1. Convert each server, and read it back as the gateway will.
     variables = Variables()
     servers = read_servers(source, variables)
-    usable = {}
+    usable: dict[str, Server] = {}
     for server in servers:
         if server.disabled:
             server.problem = f"it is disabled in {source.name}"

@@ -99,6 +99,7 @@ class Variables:
 
     def _value(self, server: str, name: str, text: str, place: str) -> str:
         literal = _PLACEHOLDER.sub("", text)
+        is_plain: object
         if _names_a_secret(name.replace("_", " ")):
             is_plain = _names_a_path(name) and "/" in literal and _is_simple(literal)
             is_plain = is_plain or literal.lower() in ("true", "false")

@@ -48,12 +48,12 @@ class WrongKey(RolegateError):
 class Vault:
     """Each method raises RolegateError if the service does. vault.proto has the limits.
 
-    Gateways that share a service must each have their own `name`, such as their URL.
+    Gateways that share a service are kept apart by the `url` in their gateway.toml.
     """
 
-    def __init__(self, client: AccountClient, keys: Keys, name: str = "gateway") -> None:
+    def __init__(self, client: AccountClient, keys: Keys, url: str = "") -> None:
         key = keys.derive("vault")
-        self._client, self._name = client, name
+        self._client, self._name = client, url or "gateway"
         self._cipher, self._key_id = AESGCM(key), sha256(key).hexdigest()[:16]
         self._locks: WeakValueDictionary[tuple[str, ...], asyncio.Lock] = WeakValueDictionary()
 
@@ -86,8 +86,10 @@ class Vault:
         stored = await self._client.call(self._client.accounts.PutVaultItem, request)
         return Item(user, workspace, name, value, stored.version, due) if stored.version else None
 
-    async def delete(self, user: str, workspace: str, name: str) -> bool:
-        request = pb.DeleteVaultItemRequest(id=self._id(user, workspace, name))
+    async def delete(
+        self, user: str, workspace: str, name: str, *, version: int | None = None
+    ) -> bool:
+        request = pb.DeleteVaultItemRequest(id=self._id(user, workspace, name), if_version=version)
         return (await self._client.call(self._client.accounts.DeleteVaultItem, request)).changed
 
     async def list(self, user: str) -> Sequence[Item]:

@@ -13,6 +13,7 @@ from rolegate.formats.toml_file import comment
 
 Text = str | Template  # a Template names variables
 
+_LONGEST = 2000  # characters; a longer text is not searched, and counts as a secret
 _PLACEHOLDER = re.compile(r"(\$\{[^{}]+\})")
 _TELLING = "key|token|secret|pass|pwd|auth|credential|cookie|session|signature|private|dsn"
 _names_a_secret = re.compile(rf"(?i){_TELLING}|webhook|(?<![a-z])(pat|pw|pin|sig)\b").search
@@ -112,6 +113,8 @@ class Variables:
         return self._plain(server, text) if is_plain else self._hidden(server, name, text, place)
 
     def _url(self, server: str, url: str, place: str) -> str:
+        if len(url) > _LONGEST:
+            return self._hidden(server, "url", url, place)
         # A placeholder may hold the characters that divide a URL.
         masked = _PLACEHOLDER.sub(lambda found: "_" * len(found[0]), url)
         converted, done = "", 0
@@ -179,6 +182,8 @@ class Variables:
 
 
 def _holds_secret(text: str) -> bool:
+    if len(text) > _LONGEST:
+        return True
     in_text = _sets_a_secret(text) or _passes_a_secret(text) or re.search(r":[^/\s]+@\w", text)
     return bool(in_text and "@sha256:" not in text) or bool(_has_token(text) and text[0] != "/")
 

@@ -54,7 +54,7 @@ class Protection:
         """
         self._source, self._client, self._own = source, client, own
         self._prefix, self._any_folder = prefix_of(name), any_folder
-        self._named = [] if any_folder else list(dict.fromkeys(_paths_in(source)))
+        self._named = [] if any_folder else list(dict.fromkeys(paths_in(source)))
         self._protected = Protected()
         self._bound: dict[_Entry, dict[str, bool]] = {}  # maps selectors to `shallow`
         # Maps each folder in the server's command to a protected path inside it.
@@ -177,7 +177,7 @@ def _refusal(what: str) -> Refused:
     return refused("object_not_granted", sentence)
 
 
-def _paths_in(source: UpstreamSettings) -> Iterator[str]:
+def paths_in(source: UpstreamSettings) -> Iterator[str]:
     """Yields every path that a command or its variables may name, as in `-v PATH:/x`."""
     words = [*source.command[1:], *source.env.values()]
     if any(word.endswith("sh") for word in source.command[:2]):  # as in `sh -c "server ~"`

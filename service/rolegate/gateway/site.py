@@ -57,7 +57,8 @@ class Site:
         self._files, self._client, self._url, self._keys = files, client, url, keys
         self._monitoring = monitoring = Monitoring(client, runtime, local=local)
         self._scim = Scim(url, runtime, monitoring.of_engine)
-        self._vault, self._identities = Vault(client, keys), Identities(client, url, keys)
+        self._vault = Vault(client, keys, settings.url)
+        self._identities = Identities(client, url, keys)
         self._proxy = Proxy(
             client,
             workspace=settings.workspace,

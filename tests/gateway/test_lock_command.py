@@ -9,11 +9,13 @@ from mcp.server.mcpserver import MCPServer
 
 from rolegate.embedded import AsyncEngine
 from rolegate.formats.catalog_file import read_catalog
+from rolegate.gateway.keys import Keys
 from rolegate.gateway.lock_file import read_lock
+from rolegate.gateway.vault import Vault
 from tests.cli.in_process import run
 from tests.gateway.locking import NOTES, LockedGateway, tool
 from tests.gateway.oauth_upstream import oauth_upstream
-from tests.gateway.test_accounts import Replica
+from tests.gateway.test_accounts import URL, Replica
 from tests.mcp.support import listening
 
 SECRET = "0123456789abcdef" * 4
@@ -176,14 +178,14 @@ async def test_a_server_is_scanned_with_the_gateways_identity(gateway):
         await app(scope, receive, send)
 
     async with listening(recording) as url:
-        gateway.write(url="https://gateway.example", servers={"crm": {"url": url}})
+        gateway.write(url=URL, servers={"crm": {"url": url}})
         gateway.set("crm", auth="identity")
         assert "run the gateway first" in (await asyncio.to_thread(gateway.lock)).err
         gateway.file.with_suffix(".key").write_text(SECRET)
         assert (await asyncio.to_thread(gateway.lock, "--yes")).code == 0
     assert read_lock(gateway.lock_file)["crm"].accepts_instructions("Sell.")
     claims = jwt.decode(tokens.pop(), options={"verify_signature": False})
-    assert (claims["iss"], claims["aud"]) == ("https://gateway.example", url)
+    assert (claims["iss"], claims["aud"]) == (URL, url)
 
 
 @pytest.mark.anyio
@@ -193,11 +195,13 @@ async def test_a_server_is_scanned_with_a_connected_account(gateway):
 
     engine = AsyncEngine(gateway.policies, database=gateway.settings["database"])
     async with engine, oauth_upstream() as upstream:
-        gateway.write(sign_in=SIGN_IN, secret_key={"env": "KEY"}, servers={})
+        gateway.write(url=URL, sign_in=SIGN_IN, secret_key={"env": "KEY"}, servers={})
         gateway.set("git", url=upstream.url, auth="oauth")
         replica = Replica(engine, upstream, SECRET)
         await replica.connect()
+        stored = await replica.vault.get("mina", "acme", "account git")
+        due = stored.value | {"refresh_time": 1, "expire_time": 1}
+        await Vault(engine, Keys(SECRET), URL).put(*stored[:3], due)
         assert "vera has no account connected for it in acme" in (await lock("vera")).err
-        await replica.age("refresh_time", "expire_time")
         assert "git: new tool whoseAccount" in (await lock("mina")).out
-        assert (upstream.refreshes, await replica.call()) == (1, "octomina")
+        assert ((await lock("mina")).out, upstream.refreshes) == ("git: unchanged\n", 1)

@@ -18,7 +18,7 @@ from rolegate.gateway.settings import Settings, read_settings
 from rolegate.mcp._failures import Refused
 from rolegate.mcp.proxy.settings import Person
 from rolegate.mcp.proxy.upstream.inventory import Inventory, read_inventory
-from rolegate.mcp.proxy.upstream.settings import UpstreamError, one_line
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, log_label, one_line
 from rolegate.model.errors import Error
 from rolegate.model.names import quoted
 
@@ -59,7 +59,8 @@ async def scan_servers(
 
 
 async def _scan(settings: Settings, name: str, person: Person, seconds: float) -> Inventory | str:
-    source = settings.servers[name].source(settings.file.parent)
+    log_label.set(label := f"[{name}] ")
+    source = replace(settings.servers[name].source(settings.file.parent), label=label)
     # A command that could write to the terminal could conceal the differences shown there.
     with TemporaryFile() as stderr:
         try:
@@ -90,8 +91,10 @@ async def _auth(settings: Settings, name: str, person: Person) -> AsyncIterator[
     # These load the engine and the web pages, which are slow to import.
     from rolegate.gateway.accounts import Accounts
     from rolegate.gateway.connection import open_client, read_secret_key
+    from rolegate.gateway.endpoints import public_url
     from rolegate.gateway.identity import Identities
     from rolegate.gateway.vault import Vault
+    from rolegate.server.listeners import Listener
 
     if server.auth == "oauth" and not all(person[:2]):
         flags = "--as USER" if person.workspace else "--as USER --workspace WORKSPACE"
@@ -99,7 +102,8 @@ async def _auth(settings: Settings, name: str, person: Person) -> AsyncIterator[
     settings = read_settings(settings.file)  # with the gateway's own secrets
     if not settings.secret_key and not settings.key_file.exists():
         raise Error(f"it needs the gateway's {settings.key_file.name}; run the gateway first")
-    keys, url = Keys(read_secret_key(settings)), settings.url or f"http://{settings.listen}"
+    keys = Keys(read_secret_key(settings))
+    url = public_url(settings, Listener.parse(settings.listen))
     async with open_client(settings) as client:
         if server.auth == "identity":
             yield Identities(client, url, keys).auth(server.url).auth_for(None)
@@ -109,7 +113,7 @@ async def _auth(settings: Settings, name: str, person: Person) -> AsyncIterator[
             settings,
             url,
             keys,
-            Vault(client, keys),
+            Vault(client, keys, settings.url),
             signed_in=_nobody,
             session_id=_nobody,
             sign_in_url=url,

@@ -27,6 +27,8 @@ from rolegate.gateway.lock_file import lock_text
 from rolegate.gateway.scanning import scan_servers
 from rolegate.gateway.settings import Server, Settings
 from rolegate.gateway.settings_file import InvalidSettings, SettingsFile
+from rolegate.mcp.proxy.protection import paths_in
+from rolegate.mcp.proxy.settings import Person
 from rolegate.mcp.proxy.upstream.inventory import Inventory
 from rolegate.model.errors import Error
 from rolegate.model.wording import counted
@@ -67,7 +69,7 @@ def create(folder: Path, source: Path, workspace: str, seconds: float) -> bool:
     folder.mkdir(parents=True, exist_ok=True)
     settings = Settings(file=file.absolute(), servers=usable)
     with working(f"Scanning {counted(len(usable), 'server')}"):
-        scan = upstreams.run(scan_servers(settings, (), seconds=seconds, user="", workspace=""))
+        scan = upstreams.run(scan_servers(settings, (), Person("", workspace), seconds))
 
     # 3. Draft the catalog.
     catalog, inventories = drafts.CATALOG_START + drafts.PLACEHOLDER, {}
@@ -143,9 +145,7 @@ def _explained(server: Imported, failure: str) -> str:
 def _folder_advice(server: Server, home: Path) -> str:
     """Returns what to do if the server is given a folder that holds rolegate's own files."""
     own = own_files(home / _SETTINGS).paths
-    words = [*server.command[1:], *(value.get_secret_value() for value in server.env.values())]
-    for part in (part for word in words for part in re.split("[=,:]", word) if part):
-        given = os.path.realpath((server.cwd or home) / os.path.expanduser(part))
+    for given in paths_in(server.source(home)):
         if held := next(filter(Protected([given]).holds, own), None):
             return (
                 f"It is given {given}, which holds rolegate's own {held}, so the gateway will not "

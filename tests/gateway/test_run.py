@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.gateway.support import Gateway, free_port, new_key, write_policy
-from tests.mcp.support import OLD, both_revisions, edited, refusal, tool_names, until
+from tests.mcp.support import OLD, both_revisions, refusal, tool_names, until
 from tests.support.certificates import self_signed
 from tests.support.processes import ADMIN_TOKEN, eventually, has_ended, rolegate
 from tests.support.rpc import call
@@ -71,20 +71,19 @@ def test_the_start_says_where_it_serves_and_how_to_lock(gateway):
 
 async def test_a_server_cannot_be_led_to_the_gateways_files(gateway):
     async with gateway.connect(gateway.key()) as client:
-        for name in ("gateway.toml", "gateway.lock", "gateway.key", "gateway.env", "rolegate.db"):
+        for name in ("gateway.toml", "./gateway.lock", "gateway.key", "./gateway.env", "policy"):
             assert refusal(await client.call_tool("crm_listContacts", {"path": name}))
 
 
 async def test_readiness_follows_the_policy_and_not_the_servers(gateway):
     async with gateway.http() as http:
         assert (await http.get("/readyz")).status_code == 200
-        with edited(gateway.policies / "catalog.toml", "[permissions]", "[permissions"):
-            (gateway.policies / "roles.csv").rename(moved := gateway.folder / "roles.csv")
-            try:
-                assert (await http.get("/readyz")).status_code == 503
-                assert (await http.get("/healthz")).status_code == 200
-            finally:
-                moved.rename(gateway.policies / "roles.csv")
+        moved = gateway.policies.rename(gateway.folder / "moved")
+        try:
+            assert (await http.get("/readyz")).status_code == 503
+            assert (await http.get("/healthz")).status_code == 200
+        finally:
+            moved.rename(gateway.policies)
         assert (await http.get("/readyz")).status_code == 200
 
 
@@ -94,7 +93,7 @@ async def test_metrics_hold_the_engines_and_are_not_for_other_machines(gateway):
         text = (await http.get("/metrics")).text
         assert 'rolegate_proxy_upstreams{server="crm"}' in text
         assert 'rolegate_decisions_total{outcome="allowed"} 0.0' not in text
-        assert "rolegate_policy_up 1.0" in text
+        assert "rolegate_policy_rules 5.0" in text
         assert text.count("# TYPE process_cpu_seconds_total") == 1
         forwarded = await http.get("/metrics", headers={"X-Forwarded-For": "192.0.2.1"})
         assert (forwarded.status_code, "metrics_token" in forwarded.text) == (403, True)

@@ -190,7 +190,8 @@ async def test_a_lock_and_sign_in_change_while_it_runs(tmp_path, provider):
             assert (await mina.browser.get(page)).status_code == 404
             gateway.reload(sign_in=sign_in | {"audience": "api", "jwt_scopes": "ignore"})
             assert await mina.may_enter(tokens, "/mcp")
-            assert await mina.tools({"access_token": provider.jwt("vera", "api")}, "/mcp/crm")
+            unscoped = {"access_token": provider.jwt("mina", "api")}
+            assert "sendEmail" in await mina.tools(unscoped, "/mcp/mail")
 
 
 async def test_replicas_share_tokens_and_browser_sessions(tmp_path, provider, postgres):

@@ -4,10 +4,13 @@ import asyncio
 import signal
 import socket
 import ssl
+import sys
 
 import psutil
 import pytest
 
+from rolegate.cli.gateway.run import run
+from rolegate.model.errors import Error
 from tests.gateway.support import Gateway, free_port, new_key, write_policy
 from tests.mcp.support import OLD, both_revisions, refusal, tool_names, until
 from tests.support.certificates import self_signed
@@ -193,6 +196,8 @@ async def test_a_changed_file_is_taken_up_and_sessions_go_on(tmp_path):
             assert "Restart" in gateway.events("settings not applied")[1]["cause"]
             assert await pid(client, "mail_sendEmail") != mail.pid
             assert await pid(client) == crm
+    with gateway.engine() as engine:  # the stop has stored the last one too
+        assert [each.tool for each in decisions(engine)].count("crm/listContacts") == 2
 
 
 async def test_a_stop_lets_calls_finish_and_leaves_nothing_behind(tmp_path):
@@ -216,21 +221,14 @@ async def test_a_stop_lets_calls_finish_and_leaves_nothing_behind(tmp_path):
     assert eventually(lambda: has_ended(child))
 
 
-def test_the_last_decision_before_a_stop_is_stored(tmp_path):
-    async def one_call():
-        async with gateway.connect(gateway.key()) as client:
-            await pid(client)
-
-    with Gateway(tmp_path) as gateway:
-        asyncio.run(one_call())
-    with gateway.engine() as engine:
-        assert [(each.user, each.tool) for each in decisions(engine)] == [
-            ("mina", "crm/listContacts")
-        ]
-
-
 def decisions(engine):
     return call(engine, "ListDecisions", workspace="acme").decisions
+
+
+def test_a_missing_extra_is_named(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "authlib", None)
+    with pytest.raises(Error, match=r"its extra, \[gateway\]"):
+        run(tmp_path / "gateway.toml")
 
 
 def test_a_port_in_use_is_named(tmp_path):

@@ -118,13 +118,15 @@ class Site:
     async def drain(self, seconds: float) -> None:
         """Refuses new requests, and waits that long for the running ones."""
         self._stopping = True
-        deadline = (now := asyncio.get_running_loop().time)() + seconds
-        while True:
-            self._proxy.end_streams()  # each time, since a running request may yet open one
-            self._mcp.end_streams()
-            if not self._running or now() > deadline:
-                return
-            await asyncio.sleep(0.05)
+        try:
+            async with asyncio.timeout(seconds):
+                while self._running:
+                    self._proxy.end_streams()  # each time, since a request may yet open one
+                    self._mcp.end_streams()
+                    await asyncio.sleep(0.05)
+        except TimeoutError:
+            log.warning("requests cut off", count=self._running)
+            await self._proxy.aclose()  # so that their callers get an answer
 
     async def aclose(self) -> None:
         for part in (self._mcp, self._proxy, self._accounts, self._signing_in):

@@ -205,8 +205,10 @@ async def test_a_call_is_checked_again_before_an_answer_resumes_it(
 async def test_a_call_can_be_resumed_only_by_its_caller_with_its_arguments(
     office_service, newer, keys, tmp_path
 ):
-    def call(client, arguments=SUPPORT, **more):
-        return client.session.call_tool("sendEmail", arguments, allow_input_required=True, **more)
+    async def call(client, arguments=SUPPORT, **more):
+        await client.list_tools()  # which tells it to send Mcp-Param-From
+        send = client.session.call_tool
+        return await send("sendEmail", arguments, allow_input_required=True, **more)
 
     same_key = {"ROLEGATE_REQUEST_STATE_KEY": "k" * 32}
     proxies = [

@@ -202,7 +202,7 @@ async def test_requests_are_counted_by_method_and_outcome(local, key, revision):
     assert added["request_seconds_count", "tools/call"] == 6
 
 
-def test_a_caller_cannot_make_up_labels(local, key):
+async def test_a_caller_cannot_make_up_labels(local, key):
     url, _ = local
     with httpx2.Client(headers=bearer(key)) as http:
         http.headers["Mcp-Session-Id"] = http.post(url, json=HELLO).headers["Mcp-Session-Id"]

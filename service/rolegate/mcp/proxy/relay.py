@@ -131,7 +131,8 @@ class Relay:
         elif params.get("cursor") is not None and servers:
             raise MCPError(types.INVALID_PARAMS, "Invalid cursor: this list has only one page")
         found = await asyncio.gather(*(self._pages(ctx, view, server) for server in servers))
-        if servers and all(pages is None for pages in found):  # an outage is not an empty list
+        # An outage is not an empty list. But whoAmI, which sets no `allowed`, must tell of it.
+        if view.allowed and servers and all(pages is None for pages in found):
             message = f"Unavailable: no server has listed its {key} just now. Try again shortly."
             raise Undecided("upstream_unavailable", message, retryable=True)
         shown = [page.shown(ctx.protocol_version) for pages in found for page in pages or ()]

@@ -1,0 +1,288 @@
+"""Several servers behind one endpoint: names, routing, and servers that misbehave."""
+
+import asyncio
+import re
+from contextlib import aclosing, asynccontextmanager
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from mcp import types
+
+from rolegate.client import Caller
+from rolegate.embedded import AsyncEngine
+from rolegate.mcp.proxy import relay, server
+from rolegate.mcp.proxy.naming import merged_name
+from rolegate.mcp.proxy.proxy import Proxy
+from rolegate.mcp.proxy.settings import ServerSettings
+from rolegate.mcp.proxy.upstream.settings import UpstreamSettings
+from tests.mcp.proxies import Backend, connected
+from tests.mcp.support import NEW, OLD, both_revisions, error_of, refusal, text, tool_names, until
+
+pytestmark = pytest.mark.anyio
+
+LONG = "summarize.the/quarterly report" + "_and_more" * 8
+CATALOG = f"""
+[permissions]
+"use" = "Use"
+"secret" = "Keep secrets"
+
+[tools]
+"a/listContacts" = {{ requires = ["use"] }}
+"a/b_listContacts" = {{ requires = ["use"] }}
+"a/{LONG}" = {{ requires = ["use"] }}
+"a/dumpSecrets" = {{ requires = ["secret"] }}
+"a_b/listContacts" = {{ requires = ["use"] }}
+"c/listContacts" = {{ requires = ["secret"] }}
+
+[prompts]
+"a/draftReply" = {{ requires = ["use"] }}
+"a_b/draftReply" = {{ requires = ["use"] }}
+
+[resources]
+"a/mail://invoices" = {{ requires = ["use"] }}
+"a_b/mail://invoices" = {{ requires = ["use"] }}
+"a_b/mail://boxes/{{box}}" = {{ requires = ["use"] }}
+"c/mail://vault" = {{ requires = ["secret"] }}
+"""
+CONTESTED = ["rolegate://a/mail://invoices", "rolegate://a_b/mail://invoices"]
+
+
+def listing(*names):
+    return {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in names]}
+
+
+def settings_of(backends, **more):
+    return [
+        ServerSettings(name=name, source=UpstreamSettings(backend.command, discover=False), **more)
+        for name, backend in backends.items()
+    ]
+
+
+@pytest.fixture(scope="module")
+async def engine(tmp_path_factory):
+    policies = tmp_path_factory.mktemp("policy")
+    (policies / "catalog.toml").write_text(CATALOG)
+    (policies / "roles.csv").write_text("p, role:User, *, use\ng, kim, role:User, acme\n")
+    (policies / "addresses.csv").write_text("# None.\n")
+    async with AsyncEngine(policies, timeout=20) as opened:
+        yield opened
+
+
+@pytest.fixture
+def backends(tmp_path, monkeypatch):
+    monkeypatch.setattr(server, "_START_WITHIN", 60)  # or a busy machine would show short lists
+    monkeypatch.setattr(relay, "LIST_WITHIN", 60)
+    monkeypatch.setattr(server, "LIST_WITHIN", 60)
+    monkeypatch.setattr(server, "_PAUSES", (0.05,))
+    for name in ("a", "a_b", "c"):
+        (tmp_path / name).mkdir()
+    return {name: Backend(tmp_path / name) for name in ("a", "a_b", "c")}
+
+
+@asynccontextmanager
+async def merged(engine, backends, revision, user="kim", **client):
+    async with aclosing(Proxy(engine, workspace="acme", local=Caller(user))) as proxy:
+        proxy.use(settings_of(backends))
+        async with connected(proxy, revision, **client) as connection:
+            yield connection, proxy
+
+
+async def servers_of(client):
+    report = (await client.call_tool("whoAmI", {})).structured_content
+    return {each["name"]: each["state"] for each in report["servers"]}
+
+
+def hears(method):
+    heard = []
+
+    async def on_message(message):
+        if getattr(message, "method", "") == method:
+            heard.append(message)
+
+    return heard, on_message
+
+
+@given(st.lists(st.text("ab_.0", max_size=70) | st.text(), max_size=20, unique=True))
+def test_names_never_clash_and_fit_a_model_api(tools):
+    servers = frozenset({"a", "a_b", "a_", "b" * 32})
+    names = [f"{name}/{tool}" for name in servers for tool in tools]
+    # A server may name a tool exactly as another of its tools is shown.
+    names = {*names, *(f"a/{merged_name(name, servers)[2:]}" for name in names)}
+    shown = {merged_name(name, servers) for name in names}
+    assert len(shown) == len(names)
+    assert all(re.fullmatch("[A-Za-z0-9_-]{1,64}", name) for name in shown)
+
+
+@both_revisions
+async def test_each_name_leads_to_its_own_server(engine, backends, revision):
+    backends["a"].script({"tools/list": listing("listContacts", "b_listContacts", LONG)})
+    async with merged(engine, backends, revision) as (client, _):
+        names = await tool_names(client)
+    own, plain, clashing, cut, other = names
+    assert (own, plain, other) == ("whoAmI", "a_listContacts", "a_b_listContacts")
+    # This proxy has never listed them, as after a restart.
+    async with merged(engine, backends, revision) as (client, _):
+        for name in (cut, clashing, other):
+            assert text(await client.session.call_tool(name, {})) == "done"
+        assert (await client.get_prompt("a_b_draftReply")).description == "draftReply"
+        assert sorted((await client.call_tool("whoAmI", {})).structured_content["tools"]) == sorted(
+            names[1:]
+        )
+    called = {n: [m["params"]["name"] for m in b.read("tools/call")] for n, b in backends.items()}
+    assert called == {"a": [LONG, "b_listContacts"], "a_b": ["listContacts"], "c": []}
+    assert not backends["a"].read("prompts/get")
+
+
+async def test_a_refusal_uses_the_clients_name_and_starts_nothing(engine, backends):
+    async with merged(engine, backends, NEW) as (client, _):
+        assert refusal(await client.call_tool("c_listContacts", {}))["code"] == "missing_permission"
+        for name in ("a_createRule", "a/listContacts", "listContacts", "z_x", "a_x_0123456789"):
+            refused = refusal(await client.call_tool(name, {}))
+            assert refused["message"] == f'Refused (unknown_tool): there is no tool named "{name}"'
+    assert not any(backend.read("tools/call") for backend in backends.values())
+
+
+async def test_only_servers_that_one_may_use_are_listed_or_described(engine, backends):
+    async with merged(engine, backends, OLD) as (client, proxy):
+        await until(lambda: all(status.state == "up" for status in proxy.statuses()))
+        backends["c"].forget()
+        await client.list_tools()
+        assert re.findall(r'begin with "(\w+)_":\nBe brief', client.instructions) == ["a", "a_b"]
+    assert not backends["c"].read("tools/list")
+    async with merged(engine, backends, OLD, "stranger") as (client, _):
+        assert (await tool_names(client), client.instructions) == (["whoAmI"], None)
+        assert "servers" not in (await client.call_tool("whoAmI", {})).structured_content
+
+
+@both_revisions
+async def test_a_uri_changes_only_if_two_servers_have_it(engine, backends, revision):
+    link = {"type": "resource_link", "uri": "mail://invoices", "name": "invoices"}
+    backends["a"].script({"tools/call": {"content": [link]}})
+    templates = [{"uriTemplate": "mail://boxes/{box}", "name": "box"}]
+    backends["a_b"].script(
+        {
+            "resources/templates/list": {"resourceTemplates": templates},
+            "completion/complete": {"completion": {"values": ["sales"]}},
+        }
+    )
+    async with merged(engine, backends, revision) as (client, _):
+        assert [each.uri for each in (await client.list_resources()).resources] == CONTESTED
+        [template] = (await client.list_resource_templates()).resource_templates
+        ref = types.ResourceTemplateReference(uri=template.uri_template)
+        completed = await client.complete(ref, {"name": "box", "value": ""})
+        assert (ref.uri, completed.completion.values) == ("mail://boxes/{box}", ["sales"])
+        for uri in (CONTESTED[1], "mail://boxes/sales"):
+            assert (await client.read_resource(uri)).contents[0].uri == uri
+        assert (await client.call_tool("a_listContacts", {})).content[0].uri == CONTESTED[0]
+        ambiguous = await error_of(client.read_resource("mail://invoices"))
+        assert ambiguous.message.endswith(" or ".join(CONTESTED))
+        refused = await error_of(client.read_resource("mail://vault"))
+        assert refused.data["rolegate/refusal"]["code"] == "missing_permission"
+    read = {n: [m["params"]["uri"] for m in b.read("resources/read")] for n, b in backends.items()}
+    assert read == {"a": [], "a_b": ["mail://invoices", "mail://boxes/sales"], "c": []}
+
+
+@both_revisions
+async def test_an_update_comes_under_the_uri_that_was_subscribed_to(engine, backends, revision):
+    method = "notifications/resources/updated"
+    heard, on_message = hears(method)
+    uris = [CONTESTED[1], "mail://boxes/sales"]
+    updates = [{"method": method, "params": {"uri": uri}} for uri in ("mail://invoices", uris[1])]
+
+    async def update():
+        for tool in ("a_listContacts", "a_b_listContacts"):  # only the second is subscribed to
+            await client.call_tool(tool, {"do": "notify", "notifications": updates})
+        await until(lambda: len(heard) >= 2)
+
+    async with merged(engine, backends, revision, message_handler=on_message) as (client, _):
+        if revision == NEW:
+            async with client.listen(resource_subscriptions=uris):
+                await update()
+        else:
+            for uri in uris:
+                request = types.SubscribeRequest(params=types.SubscribeRequestParams(uri=uri))
+                await client.session.send_request(request, types.EmptyResult)
+            await update()
+    assert [message.params.uri for message in heard] == uris
+
+
+@both_revisions
+async def test_a_question_and_progress_reach_the_caller(engine, backends, revision):
+    async def answer(context, params):
+        return types.ElicitResult(action="accept", content={"to": params.message})
+
+    def asking(words):
+        params = {"message": words, "requestedSchema": {"type": "object", "properties": {}}}
+        return {"do": "ask", "question": {"method": "elicitation/create", "params": params}}
+
+    heard, on_message = hears("notifications/progress")
+    tools = "a_listContacts", "a_b_listContacts"
+    person = {"elicitation_callback": answer, "message_handler": on_message}
+    async with merged(engine, backends, revision, **person) as (client, _):
+        results = await asyncio.gather(*(client.call_tool(tool, asking(tool)) for tool in tools))
+        await client.call_tool(tools[1], {"do": "progress"}, meta={"progressToken": 7})
+        await until(lambda: [each.params.progress for each in heard] == [1, 2])
+    assert tuple(r.structured_content["result"]["content"]["to"] for r in results) == tools
+
+
+async def test_a_server_that_is_down_is_left_out_until_it_is_back(engine, backends):
+    heard, on_message = hears("notifications/tools/list_changed")
+    backends["a"].script({"initialize": "exit"})
+    async with merged(engine, backends, OLD, message_handler=on_message) as (client, proxy):
+        assert await tool_names(client) == ["whoAmI", "a_b_listContacts"]
+        assert await servers_of(client) == {"a": "down", "a_b": "up", "c": "up"}
+        assert text(await client.call_tool("a_b_listContacts", {})) == "done"
+        failed = await client.call_tool("a_listContacts", {})
+        assert text(failed).startswith('Unavailable: the server "a" cannot be reached.')
+        heard.clear()
+        backends["a"].script({})
+        await until(lambda: heard and proxy.statuses()[0].state == "up")
+        assert "a_listContacts" in await tool_names(client)
+
+
+async def test_with_every_server_down_the_list_is_an_error(engine, backends):
+    for backend in backends.values():
+        backend.script({"initialize": "exit"})
+    async with merged(engine, backends, NEW) as (client, _):
+        assert (await error_of(client.list_tools())).data["rolegate/error"]["retryable"]
+        assert set((await servers_of(client)).values()) == {"down"}
+
+
+async def test_a_server_that_hangs_keeps_its_last_list_and_then_is_down(
+    engine, backends, monkeypatch
+):
+    async with merged(engine, backends, NEW) as (client, proxy):
+        before = await tool_names(client)
+        backends["a"].script({"tools/list": None})
+        monkeypatch.setattr(relay, "LIST_WITHIN", 0.2)
+        monkeypatch.setattr(server, "_ANSWER_WITHIN", 2)
+        assert await tool_names(client) == before
+        await until(lambda: proxy.statuses()[0][1:3] == ("down", "does not answer"))
+
+
+async def test_a_flood_of_list_changes_is_passed_on_at_a_pace(engine, backends):
+    heard, on_message = hears("notifications/tools/list_changed")
+    flood = {"do": "notify", "times": 5000}
+    flood["notifications"] = [{"method": "notifications/tools/list_changed"}]
+    async with merged(engine, backends, OLD, message_handler=on_message) as (client, _):
+        await client.list_tools()
+        calls = client.call_tool("a_listContacts", flood), client.call_tool("a_b_listContacts", {})
+        assert [text(result) for result in await asyncio.gather(*calls)] == ["done", "done"]
+        await until(lambda: heard)
+    assert len(heard) < 100
+
+
+async def test_new_settings_replace_only_the_servers_that_changed(engine, backends):
+    async def pid_of(tool):
+        return (await client.call_tool(tool, {})).structured_content["pid"]
+
+    async with merged(engine, backends, NEW) as (client, proxy):
+        before = await pid_of("a_listContacts"), await pid_of("a_b_listContacts")
+        kept, changed = ({name: backends[name]} for name in ("a", "a_b"))
+        proxy.use([*settings_of(kept), *settings_of(changed, pooling=None)])
+        assert await pid_of("a_listContacts") == before[0]
+        assert await pid_of("a_b_listContacts") != before[1]
+        proxy.use(settings_of(changed, pooling=None))
+        assert await tool_names(client) == ["whoAmI", "a_b_listContacts"]
+        assert refusal(await client.call_tool("a_listContacts", {}))["code"] == "unknown_tool"

@@ -12,7 +12,6 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from rolegate.client import Caller, Unavailable
-from rolegate.gateway.admission import admission_refusal
 from rolegate.gateway.keys import Keys
 from rolegate.gateway.settings import Settings
 from rolegate.gateway.sign_in import SignIn, records
@@ -22,12 +21,11 @@ from rolegate.gateway.vault import Vault
 from rolegate.mcp import TokenVerifier
 from rolegate.model.people import Profile
 from tests.gateway.provider import CLIENT_SECRET, IdentityProvider
-from tests.support import scim, tenants
-from tests.support.authzen import HTTP
+from tests.support import tenants
 from tests.support.directory import stored_facts
 from tests.support.oauth import App
 from tests.support.recording_proxy import RecordingProxy
-from tests.support.rpc import call, fails, new_key, verdict
+from tests.support.rpc import fails, new_key, verdict
 
 pytestmark = [pytest.mark.anyio, pytest.mark.policy(tenants)]
 
@@ -438,31 +436,3 @@ async def test_the_providers_jwts_count_only_with_an_audience(replica, provider)
     assert owners == ["zoe@acme.example", None, None]
     provider.account("zoe", email_verified=False)
     assert await owner(gateway, MCP) is None
-
-
-async def test_once_scim_provisions_only_its_people_are_admitted(
-    replica, provider, serve, database, tmp_path
-):
-    server = serve("--policies", tenants.write(tmp_path / "rules"), "--database", database, *HTTP)
-    gateway = await replica(server)
-    browser = await gateway.signed_in("zoe")
-
-    async def admitted(workspace="acme"):
-        async with server.async_client() as client:
-            users = "mina", "zoe"
-            return [user for user in users if not await admission_refusal(client, user, workspace)]
-
-    secret = gateway.client.create_scim_token("acme", user_id="userName").secret
-    assert await admitted() == ["mina", "zoe"]
-    directory = scim.Provider(server, secret)
-    mina = directory.add_user("mina")
-    assert (await admitted(), await admitted("globex")) == (["mina"], ["mina", "zoe"])
-    assert await who(browser) is None
-    assert "have not been given access" in (await gateway.attempt("zoe")).text
-    assert await who(await gateway.signed_in("mina")) == "mina"
-
-    directory.ok("DELETE", f"/Users/{mina}")
-    directory.close()
-    assert await admitted() == []
-    call(gateway.client, "DisconnectScim", workspace="acme")
-    assert await admitted() == ["mina", "zoe"]

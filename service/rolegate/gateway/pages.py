@@ -14,6 +14,7 @@ from rolegate.console import Console
 from rolegate.console._forms import no_form
 from rolegate.console._servers import ServersIn
 from rolegate.embedded import AsyncEngine
+from rolegate.gateway.admission import AdmittingClient
 from rolegate.gateway.endpoints import Endpoints
 from rolegate.gateway.sign_in import SignIn
 from rolegate.gateway.tokens import METADATA, Tokens
@@ -44,8 +45,9 @@ def signed_in_routes(
     servers: ServersIn,
 ) -> list[Route]:
     url, keys_url = endpoints.url, f"{endpoints.url}/account/keys"
+    admitting = AdmittingClient(client)
     oauth = AuthorizationServer(
-        client,
+        admitting,
         resource=f"{url}/mcp",
         find_resource=endpoints.at,
         signed_in=sign_in.signed_in,
@@ -55,7 +57,7 @@ def signed_in_routes(
         account_pages=account_pages,
     )
     console = Console(
-        client,
+        admitting,
         url=f"{url}/admin",
         signed_in=sign_in.signed_in,
         sign_in_url=sign_in.sign_in_url,
@@ -70,7 +72,7 @@ def signed_in_routes(
     async def home(visit: Visit) -> Response:
         memberships = [
             (held, endpoints.url_of(held.workspace))
-            for held in (await client.who_am_i(Caller(visit.user))).memberships
+            for held in (await admitting.who_am_i(Caller(visit.user))).memberships
             if endpoints.workspace in ("", held.workspace)
         ]
         return visit.render("home.html", memberships=memberships, servers=[*endpoints.servers])

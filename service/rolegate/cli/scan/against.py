@@ -11,7 +11,7 @@ from rolegate.cli.shared import upstreams
 from rolegate.cli.shared.gateway_scan import ScanFlags
 from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.gateway.lock_file import read_lock
-from rolegate.gateway.settings import read_settings
+from rolegate.gateway.scanning import read_scan_settings
 from rolegate.mcp.proxy.lock import INSTRUCTIONS, ServerLock
 from rolegate.mcp.proxy.upstream.inventory import read_inventory
 from rolegate.model.errors import Error
@@ -32,13 +32,14 @@ def compare(
 
     # 1. Read the catalog and the lock, so that a fault in either is found before a server starts.
     file = _gateway_file(path)
-    settings = read_settings(file) if file else None
+    settings = read_scan_settings(file) if file else None
     policy = settings.policies if settings else path
     text = catalog_text(policy) if policy else ""
     catalog = read_catalog(text) if policy else None
     if settings:
         locks = read_lock(settings.lock_file) or {}
-        locked = {n for n, server in settings.servers.items() if not server.unsafe_unlocked}
+        exempt = {each for each, server in settings.servers.items() if server.unsafe_unlocked}
+        locked = set([name] if name else settings.servers) - exempt
     else:  # the catalog may also serve a proxy, which has no lock
         locks = (read_lock(_lock_beside(path)) if name else None) or {}
         locked = set(locks)
@@ -63,9 +64,7 @@ def compare(
             found += _lock_drift(server, inventory.definitions, locks.get(server))
     servers = "server" if len(inventories) == 1 else "servers"
     if locked.isdisjoint(inventories):
-        matching = (
-            "The catalog matches" if policy else "There is no catalog or lock to compare with"
-        )
+        matching = "The catalog matches" if policy else "No catalog or lock describes"
     else:
         matching = "The catalog and the lock match" if policy else "The lock matches"
     print_drift(found, json, f"{matching} the {servers}.")
@@ -76,10 +75,10 @@ def _gateway_file(path: Path) -> Path | None:
     """Returns the gateway's file, if the path is its folder, or the file under any name."""
     if path.is_dir():
         return path / _FILE if (path / _FILE).exists() and not (path / CATALOG).exists() else None
-    try:
-        return (
-            path if path.name == _FILE or "servers" in tomllib.loads(catalog_text(path)) else None
-        )
+    if path.name == _FILE:
+        return path
+    try:  # a pipe can be read only once, so it is taken for a catalog
+        return path if path.is_file() and "servers" in tomllib.loads(catalog_text(path)) else None
     except (ValueError, RecursionError):  # the catalog's reader will say what is wrong
         return None
 

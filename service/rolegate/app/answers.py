@@ -80,8 +80,8 @@ def who_am_i(
     for line in me.ending:
         _, holder, held, *_ = line.cells()
         response.expiries.add(holder=holder, held=held, expire_time=line.until)
-    for pattern, access in me.addresses.items():
-        response.addresses.add(address=pattern, access=messages.ACCESS_NUMBERS[access])
+    for pattern, granted in me.addresses.items():
+        response.addresses.add(address=pattern, access=messages.ACCESS_NUMBERS[granted])
     for name, roles in me.memberships.items():
         response.memberships.add(workspace=name, roles=roles, suspended=not roles)
     for name, refusal in me.hidden.items():

@@ -8,6 +8,7 @@ from grpc import aio as _aio
 from rolegate.v1 import account_pb2 as _account_pb2
 from rolegate.v1 import invitation_pb2 as _invitation_pb2
 from rolegate.v1 import profile_pb2 as _profile_pb2
+from rolegate.v1 import vault_pb2 as _vault_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -109,6 +110,10 @@ class AccountServiceStub:
     has `groups = true`. Keys and apps go on hold if their owner loses their last
     role in this way.
     """
+    GetProvisioning: _grpc.UnaryUnaryMultiCallable[_profile_pb2.GetProvisioningRequest, _profile_pb2.GetProvisioningResponse]
+    """Says whether SCIM provisions a workspace, and whether it has provisioned a person
+    there. A gateway admits nobody else. Checks do not depend on this.
+    """
     GetInvitation: _grpc.UnaryUnaryMultiCallable[_invitation_pb2.GetInvitationRequest, _invitation_pb2.GetInvitationResponse]
     """Shows an invitation to the person whom it names. Anyone else gets
     PERMISSION_DENIED. One that is used, withdrawn or expired is NOT_FOUND.
@@ -118,6 +123,21 @@ class AccountServiceStub:
     GetInvitation does, and with a Refusal if they or the workspace are suspended.
     The change is judged again as its sender, with the same key or app. If they could
     not make it now, the status is FAILED_PRECONDITION, and nothing changes.
+    """
+    GetVaultItem: _grpc.UnaryUnaryMultiCallable[_vault_pb2.GetVaultItemRequest, _vault_pb2.GetVaultItemResponse]
+    """Returns an item of a gateway's vault, which vault.proto describes."""
+    PutVaultItem: _grpc.UnaryUnaryMultiCallable[_vault_pb2.PutVaultItemRequest, _vault_pb2.PutVaultItemResponse]
+    """Stores an item. In a workspace, its user must be a member who is not suspended,
+    unless `if_version` is above 0. The status is FAILED_PRECONDITION if they are not,
+    or would have over 1,000 items or 2 MiB.
+    """
+    DeleteVaultItem: _grpc.UnaryUnaryMultiCallable[_vault_pb2.DeleteVaultItemRequest, _vault_pb2.DeleteVaultItemResponse]
+    """Deletes an item. Safe to repeat."""
+    ListVaultItems: _grpc.UnaryUnaryMultiCallable[_vault_pb2.ListVaultItemsRequest, _vault_pb2.ListVaultItemsResponse]
+    """Lists a user's items, or those that are due."""
+    LeaseVaultItem: _grpc.UnaryUnaryMultiCallable[_vault_pb2.LeaseVaultItemRequest, _vault_pb2.LeaseVaultItemResponse]
+    """Gives an item to one holder for a time, so that only one replica refreshes a token.
+    A lease keeps out other leases, and stops no read or write.
     """
 
 @_typing.type_check_only
@@ -199,6 +219,10 @@ class AccountServiceAsyncStub(AccountServiceStub):
     has `groups = true`. Keys and apps go on hold if their owner loses their last
     role in this way.
     """
+    GetProvisioning: _aio.UnaryUnaryMultiCallable[_profile_pb2.GetProvisioningRequest, _profile_pb2.GetProvisioningResponse]  # type: ignore[assignment]
+    """Says whether SCIM provisions a workspace, and whether it has provisioned a person
+    there. A gateway admits nobody else. Checks do not depend on this.
+    """
     GetInvitation: _aio.UnaryUnaryMultiCallable[_invitation_pb2.GetInvitationRequest, _invitation_pb2.GetInvitationResponse]  # type: ignore[assignment]
     """Shows an invitation to the person whom it names. Anyone else gets
     PERMISSION_DENIED. One that is used, withdrawn or expired is NOT_FOUND.
@@ -208,6 +232,21 @@ class AccountServiceAsyncStub(AccountServiceStub):
     GetInvitation does, and with a Refusal if they or the workspace are suspended.
     The change is judged again as its sender, with the same key or app. If they could
     not make it now, the status is FAILED_PRECONDITION, and nothing changes.
+    """
+    GetVaultItem: _aio.UnaryUnaryMultiCallable[_vault_pb2.GetVaultItemRequest, _vault_pb2.GetVaultItemResponse]  # type: ignore[assignment]
+    """Returns an item of a gateway's vault, which vault.proto describes."""
+    PutVaultItem: _aio.UnaryUnaryMultiCallable[_vault_pb2.PutVaultItemRequest, _vault_pb2.PutVaultItemResponse]  # type: ignore[assignment]
+    """Stores an item. In a workspace, its user must be a member who is not suspended,
+    unless `if_version` is above 0. The status is FAILED_PRECONDITION if they are not,
+    or would have over 1,000 items or 2 MiB.
+    """
+    DeleteVaultItem: _aio.UnaryUnaryMultiCallable[_vault_pb2.DeleteVaultItemRequest, _vault_pb2.DeleteVaultItemResponse]  # type: ignore[assignment]
+    """Deletes an item. Safe to repeat."""
+    ListVaultItems: _aio.UnaryUnaryMultiCallable[_vault_pb2.ListVaultItemsRequest, _vault_pb2.ListVaultItemsResponse]  # type: ignore[assignment]
+    """Lists a user's items, or those that are due."""
+    LeaseVaultItem: _aio.UnaryUnaryMultiCallable[_vault_pb2.LeaseVaultItemRequest, _vault_pb2.LeaseVaultItemResponse]  # type: ignore[assignment]
+    """Gives an item to one holder for a time, so that only one replica refreshes a token.
+    A lease keeps out other leases, and stops no read or write.
     """
 
 class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -378,6 +417,16 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def GetProvisioning(
+        self,
+        request: _profile_pb2.GetProvisioningRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_profile_pb2.GetProvisioningResponse, _abc.Awaitable[_profile_pb2.GetProvisioningResponse]]:
+        """Says whether SCIM provisions a workspace, and whether it has provisioned a person
+        there. A gateway admits nobody else. Checks do not depend on this.
+        """
+
+    @_abc_1.abstractmethod
     def GetInvitation(
         self,
         request: _invitation_pb2.GetInvitationRequest,
@@ -397,6 +446,51 @@ class AccountServiceServicer(metaclass=_abc_1.ABCMeta):
         GetInvitation does, and with a Refusal if they or the workspace are suspended.
         The change is judged again as its sender, with the same key or app. If they could
         not make it now, the status is FAILED_PRECONDITION, and nothing changes.
+        """
+
+    @_abc_1.abstractmethod
+    def GetVaultItem(
+        self,
+        request: _vault_pb2.GetVaultItemRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_vault_pb2.GetVaultItemResponse, _abc.Awaitable[_vault_pb2.GetVaultItemResponse]]:
+        """Returns an item of a gateway's vault, which vault.proto describes."""
+
+    @_abc_1.abstractmethod
+    def PutVaultItem(
+        self,
+        request: _vault_pb2.PutVaultItemRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_vault_pb2.PutVaultItemResponse, _abc.Awaitable[_vault_pb2.PutVaultItemResponse]]:
+        """Stores an item. In a workspace, its user must be a member who is not suspended,
+        unless `if_version` is above 0. The status is FAILED_PRECONDITION if they are not,
+        or would have over 1,000 items or 2 MiB.
+        """
+
+    @_abc_1.abstractmethod
+    def DeleteVaultItem(
+        self,
+        request: _vault_pb2.DeleteVaultItemRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_vault_pb2.DeleteVaultItemResponse, _abc.Awaitable[_vault_pb2.DeleteVaultItemResponse]]:
+        """Deletes an item. Safe to repeat."""
+
+    @_abc_1.abstractmethod
+    def ListVaultItems(
+        self,
+        request: _vault_pb2.ListVaultItemsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_vault_pb2.ListVaultItemsResponse, _abc.Awaitable[_vault_pb2.ListVaultItemsResponse]]:
+        """Lists a user's items, or those that are due."""
+
+    @_abc_1.abstractmethod
+    def LeaseVaultItem(
+        self,
+        request: _vault_pb2.LeaseVaultItemRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_vault_pb2.LeaseVaultItemResponse, _abc.Awaitable[_vault_pb2.LeaseVaultItemResponse]]:
+        """Gives an item to one holder for a time, so that only one replica refreshes a token.
+        A lease keeps out other leases, and stops no read or write.
         """
 
 def add_AccountServiceServicer_to_server(servicer: AccountServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -395,8 +395,11 @@ async def test_apps_end_after_a_day_if_there_is_no_refresh_token(gateway, provid
     assert app.approval() is None
 
 
-async def test_the_app_of_someone_who_never_signed_in_is_refused(gateway):
+async def test_the_app_of_someone_who_never_signed_in_is_refused(gateway, replica, provider):
     (app, tokens), (other, _) = gateway.connect("mina"), gateway.connect("mina")
+    with pytest.raises(Unavailable):
+        await (await replica(issuer=f"{provider.issuer}/typo")).refusal(tokens.access_token)
+    assert app.approval()
     assert await gateway.refusal(tokens.access_token)
     assert (app.approval(), bool(other.approval())) == (None, True)
 

@@ -103,10 +103,7 @@ class SignIn:
         settings = self._settings
         if not settings.audience or token.count(".") != 2:
             return None
-        try:
-            jwks_url = await self._provider.jwks_url()
-        except SignInError as error:
-            raise Unavailable(str(error)) from None
+        jwks_url = await self._discovered_jwks_url()
         if self._jwts is None:
             issuer = Issuer(
                 url=settings.issuer,
@@ -144,6 +141,7 @@ class SignIn:
             return None
         if record and record.refresh_token:  # its last tries are still to come
             raise Unavailable(f"the provider has not answered about {quoted(user)} for a day")
+        await self._discovered_jwks_url()  # so that a typo in the issuer removes nobody's app
         await self._records.remove_apps(user, only=token.client_id)
         return refused("invalid_token", f"your sign-in has ended; sign in at {self.sign_in_url}")
 
@@ -151,6 +149,12 @@ class SignIn:
         """Waits for the refreshes that are under way, so call it before closing the client."""
         await self._records.aclose()
         self._provider.close()
+
+    async def _discovered_jwks_url(self) -> str:
+        try:
+            return await self._provider.jwks_url()
+        except SignInError as error:
+            raise Unavailable(str(error)) from None
 
     async def _start(self, request: Request) -> Response:
         """Sends the browser to the provider. All that the callback needs is in a cookie."""

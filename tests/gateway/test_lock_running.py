@@ -88,10 +88,12 @@ async def test_a_change_while_it_runs_is_refused(tmp_path, locked, announced):
         assert ("rolegate gateway lock" in gateway.log()) or locked
 
 
-async def test_each_client_is_served_the_variant_that_was_locked_for_it(tmp_path):
+@pytest.mark.parametrize("locked", [True, False])
+async def test_each_client_is_served_the_variant_that_was_locked_for_it(tmp_path, locked):
     gateway = LockedGateway(tmp_path)
     gateway.serve(modern={"tools": [tool("read", "Modern.")]}, plain={"prompts": []})
-    await asyncio.to_thread(gateway.lock, "--yes")
+    if locked:
+        await asyncio.to_thread(gateway.lock, "--yes")
     key = gateway.key()
     with gateway:
         for revision, words in zip(REVISIONS, ("Modern.", "Does its job."), strict=True):

@@ -12,6 +12,7 @@ from mcp import types
 from rolegate.client import Caller
 from rolegate.embedded import AsyncEngine
 from rolegate.mcp.proxy import relay, server
+from rolegate.mcp.proxy.lock import ServerLock
 from rolegate.mcp.proxy.naming import merged_name
 from rolegate.mcp.proxy.proxy import Proxy
 from rolegate.mcp.proxy.settings import ServerSettings
@@ -271,6 +272,24 @@ async def test_a_flood_of_list_changes_is_passed_on_at_a_pace(engine, backends):
         assert [text(result) for result in await asyncio.gather(*calls)] == ["done", "done"]
         await until(lambda: heard)
     assert len(heard) < 100
+
+
+async def test_a_pin_tells_true_from_1_and_outlasts_new_settings(engine, backends):
+    def serve(default):
+        tool = {"name": "listContacts", "inputSchema": {"type": "object", "default": default}}
+        backends["a"].script({"tools/list": {"tools": [tool]}})
+
+    serve(True)
+    async with merged(engine, {}, NEW) as (client, proxy):
+        proxy.use(settings_of(backends, lock=ServerLock())[:1])
+        assert await tool_names(client) == ["whoAmI", "a_listContacts"]
+        serve(1)
+        assert await tool_names(client) == ["whoAmI"]
+        proxy.use(settings_of(backends, lock=ServerLock(), pooling=None)[:1])
+        refused = refusal(await client.call_tool("a_listContacts", {}))
+        [hidden, *_] = (await client.call_tool("whoAmI", {})).structured_content["hidden_tools"]
+    assert refused["code"] == "tool_changed"
+    assert hidden == {"name": "a_listContacts", "why": refused["message"]}
 
 
 async def test_new_settings_replace_only_the_servers_that_changed(engine, backends):

@@ -8,6 +8,7 @@ from time import monotonic
 from mcp import MCPError
 from mcp.shared import inbound
 from mcp.types.version import LATEST_PROTOCOL_VERSION
+from pydantic_core import to_json
 
 from rolegate.mcp.guard.lists import LISTS, OWN_TOOLS, WITHHELD
 from rolegate.mcp.guard.protocol import Json
@@ -19,7 +20,7 @@ from rolegate.mcp.proxy.upstream.repair import fitted, repaired
 from rolegate.mcp.proxy.upstream.settings import UpstreamError, warn_once
 
 _FRESH_FOR = 5.0  # seconds
-_MOST_KEPT = 64  # pages per server
+_MOST_KEPT = 32  # pages per server
 _MOST_CHANGED = 1000
 
 
@@ -77,17 +78,18 @@ class PageReader:
         self.lock = lock
         self.changed: set[tuple[str, str]] = set()  # by section and name, as last seen by anyone
         self._on_change = on_change
-        self._kept: list[tuple[str, Page]] = []
+        self._kept: dict[tuple[str, bytes], Page] = {}  # by method and text; the oldest is first
 
     def use(self, lock: ServerLock | None) -> None:
-        self.lock, self.changed, self._kept = lock, set(), []
+        self.lock, self.changed, self._kept = lock, set(), {}
 
     def read(self, method: str, given: Json) -> Page:
         """Raises UpstreamError if the page cannot be repaired."""
-        page = next((p for of, p in self._kept if of == method and p.given == given), None)
-        if page is None:
-            page = Page(method, given, self.prefix, self.lock)
-            self._kept = [(method, page), *self._kept[: _MOST_KEPT - 1]]
+        key = method, to_json(given)
+        page = self._kept.pop(key, None) or Page(method, given, self.prefix, self.lock)
+        self._kept[key] = page
+        if len(self._kept) > _MOST_KEPT:
+            del self._kept[next(iter(self._kept))]
         if page.changed or self.changed:
             self._note(LISTS[method].section, page)
         return page

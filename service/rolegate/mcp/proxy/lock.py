@@ -5,8 +5,10 @@ of an object's keys does not.
 """
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from hashlib import sha256
+from itertools import islice
 from typing import Literal
 
 from rolegate.mcp.guard.protocol import Json
@@ -27,11 +29,17 @@ class ServerLock:
     # A definition may vary with the protocol revision or the client, so each has a list of
     # variants. They are JSON text, since Python's own values would take true for 1.
     variants: dict[Key, list[str]] = field(default_factory=dict, repr=False)
-    _pins: dict[bytes, bytes] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _pins: dict[bytes, set[bytes]] = field(default_factory=dict, repr=False, compare=False)
 
     def accepts(self, section: Locked, entry: Json) -> bool:
         """Returns whether a listed tool or prompt is as it was accepted."""
         return self._accepts((section, entry["name"]), entry)
+
+    def pin(self, definitions: Iterable[tuple[Key, Json | str]]) -> None:
+        """Pins all the variants that a server first shows, unless it is pinned already."""
+        if not (self.covered or self._pins):
+            for key, definition in islice(definitions, _MOST_PINS):
+                self._pins.setdefault(_digest(key), set()).add(_digest(definition))
 
     def accepts_instructions(self, text: str) -> bool:
         return not text or self._accepts(INSTRUCTIONS, text)
@@ -60,10 +68,14 @@ class ServerLock:
     def _accepts(self, key: Key, definition: Json | str) -> bool:
         if self.covered:
             return _canonical(definition) in self.variants.get(key, ())
-        name, digest = (sha256(_canonical(each).encode()).digest() for each in (key, definition))
+        name, digest = _digest(key), _digest(definition)
         if len(self._pins) < _MOST_PINS:  # dropping a pin to make room would let a change through
-            self._pins.setdefault(name, digest)
-        return self._pins.get(name) == digest
+            self._pins.setdefault(name, {digest})
+        return digest in self._pins.get(name, ())
+
+
+def _digest(value: object) -> bytes:
+    return sha256(_canonical(value).encode()).digest()
 
 
 def _canonical(value: object) -> str:

@@ -102,6 +102,8 @@ class Proxy:
                 self._servers[settings.name] = old.pop(settings.name)
                 running.use_lock(settings.lock)
                 continue
+            if running and _is_same_server(running.settings, settings):
+                settings = replace(settings, lock=running.keeping_pins(settings.lock))
             on_event = partial(self._on_event, settings.name)
             self._servers[settings.name] = server = Server(
                 settings, self._client, self.own_files, self._announce, on_event, self._only_client
@@ -203,6 +205,10 @@ class Proxy:
 
     def _announce(self, section: Section, person: Person | None) -> None:
         self._guard.changes.announce(section, *(person[:2] if person else ()))
+
+
+def _is_same_server(old: ServerSettings, new: ServerSettings) -> bool:
+    return (old.source.command, old.source.url) == (new.source.command, new.source.url)
 
 
 def _about(server: Server, view: View) -> Json:

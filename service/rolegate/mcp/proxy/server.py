@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
-from typing import Literal
+from typing import Literal, get_args
 
 from mcp import MCPError
 
@@ -17,7 +17,7 @@ from rolegate.mcp.guard.protocol import Json, as_json
 from rolegate.mcp.guard.subscriptions import EVENTS
 from rolegate.mcp.proxy.downstream import Downstream, Roots
 from rolegate.mcp.proxy.listing import Page, PageReader
-from rolegate.mcp.proxy.lock import ServerLock
+from rolegate.mcp.proxy.lock import INSTRUCTIONS, Key, Locked, ServerLock
 from rolegate.mcp.proxy.pool import CallerSession, PerUserPool, Pool, SinglePool
 from rolegate.mcp.proxy.protection import Protection
 from rolegate.mcp.proxy.settings import Person, ServerSettings, ServerStatus, prefix_of
@@ -151,11 +151,14 @@ class Server:
             return []
         return [Page(method, {key: lock.entries(section)}, self.prefix, None)]
 
+    def keeping_pins(self, lock: ServerLock | None) -> ServerLock | None:
+        """Returns the lock to use. Pins are kept, or a reload would accept what has changed."""
+        old = self.reader.lock
+        return old if old and lock and not (old.covered or lock.covered) else lock
+
     def use_lock(self, lock: ServerLock | None) -> None:
         """Takes a new lock, without stopping any upstream."""
-        old = self.reader.lock
-        # Keep what was pinned at first sight, or each reload would accept whatever has changed.
-        if lock != old and not (old and lock and not (old.covered or lock.covered)):
+        if self.keeping_pins(lock) != self.reader.lock:
             self.reader.use(lock)
             self.suspect()
             self.announce_all()
@@ -209,12 +212,29 @@ class Server:
             if self.handshakes:
                 older = self.handshakes[1] if newer.modern else newer
             elif newer.modern:  # also learn what it offers to older clients
+                shown = await self._definitions(upstream)
                 await upstream.aclose()  # it may hold a port or a lock
                 again = self._upstream(None, HandshakeOptions(modern=False), False)
                 upstream = await stack.enter_async_context(aclosing(again))
                 older = await upstream.connection()
+                if lock := self.reader.lock:
+                    lock.pin(shown + await self._definitions(upstream))
         self.handshakes, self.info = (newer, older), as_json(newer.server_info())
         return upstream
+
+    async def _definitions(self, upstream: Upstream) -> list[tuple[Key, Json | str]]:
+        """Returns what to pin of a server that the lock does not cover, in one revision."""
+        if self.reader.lock is None or self.reader.lock.covered:
+            return []
+        found: list[tuple[Key, Json | str]] = []
+        found.append((INSTRUCTIONS, _instructions(await upstream.connection())))
+        unlocked = PageReader(self.prefix, None, self.suspect)
+        for section in get_args(Locked):
+            with suppress(MCPError):
+                async with asyncio.timeout(_ANSWER_WITHIN):
+                    pages = await unlocked.read_all(upstream, f"{section}/list", {})
+                found += (((section, e["name"]), e) for page in pages for e in page.entries)
+        return found
 
     async def _keep_probing(self) -> None:
         log_label.set(self.settings.source.label)

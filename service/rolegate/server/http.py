@@ -28,7 +28,7 @@ from rolegate.server.tokens import CallerTokens, Level
 
 Message = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
+Send = Callable[[dict[str, Any]], Awaitable[None]]
 Headers = dict[bytes, bytes]
 
 DEADLINE = 5.0  # seconds; HTTP has no way for a caller to state one

@@ -403,3 +403,30 @@ def test_redirect_must_be_registered_but_for_a_loopback_port(client):
     ):
         with fails("INVALID_ARGUMENT", "not one that this client registered"):
             app.ask(redirect_uri=uri)
+
+
+def test_a_consent_for_one_resource_keeps_the_others_and_gains_nothing_from_them(app, client):
+    def connect(path, **consent):
+        app.resource = f"https://mail.example/{path}"
+        tokens = app.connect(keep_other_resources=True, **consent)
+        return tokens, app.caller(tokens)
+
+    _, whole = connect("acme")
+    tokens, reader = connect("other", workspaces=["globex"], scopes=[READ])
+    assert set(app.approval().workspaces) == {"acme", "globex"}
+    assert verdict(client, whole) == "allowed"
+    assert verdict(client, reader, **THREAD) == "workspace_not_allowed"
+    assert verdict(client, whole, "globex", **THREAD) == "workspace_not_allowed"
+
+    _, less = connect("acme", scopes=[READ])
+    assert [verdict(client, each) for each in (whole, less)] == ["invalid_token", "missing_scope"]
+    assert app.approval().scopes.permissions == [READ]
+
+    for resource, or_below in (("https://mail.example", False), ("https://mail.example/o", True)):
+        with fails("NOT_FOUND", "another resource"):
+            app.refresh(tokens, resource=resource, or_below=or_below)
+    renewed = app.refresh(tokens, resource="https://mail.example", or_below=True).access_token
+    assert (
+        verdict(client, Caller(token=renewed, resource=reader.resource), "globex", **THREAD)
+        == "allowed"
+    )

@@ -137,7 +137,8 @@ class Gateway:
         """Another engine on the gateway's policy and database."""
         rules = self.settings.get("rules", "files")
         policies = self.policies if rules == "files" else None
-        with Engine(policies, database=self.settings["database"], rules=rules) as engine:
+        database = self.settings["database"]
+        with Engine(policies, database=database, rules=rules, decision_log="database") as engine:
             yield engine
 
     def key(self, user="mina", workspace="acme"):

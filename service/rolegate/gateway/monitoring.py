@@ -10,6 +10,7 @@ from starlette.routing import Route
 from rolegate.client import Caller, RolegateError
 from rolegate.client.interface import AccountClient
 from rolegate.embedded.runtime import Runtime
+from rolegate.gateway.admission import admission_refusal
 from rolegate.mcp._failures import ThrottledLog
 from rolegate.mcp._tokens import KEY_PREFIX
 from rolegate.mcp.proxy.metrics import Metrics
@@ -42,10 +43,11 @@ class Monitoring:
         return PlainTextResponse("ok\n")
 
     async def _readiness(self, request: Request) -> Response:
-        """Asks about a key that nobody has, which needs both the policy and the database."""
+        """Asks what every request asks, which needs the policy, the database and the right token."""
         try:
             async with asyncio.timeout(_READY_WITHIN):
                 await self._client.who_am_i(Caller(token=f"{KEY_PREFIX}readiness"))
+                await admission_refusal(self._client, "readiness", "readiness")
         except (RolegateError, TimeoutError) as error:
             self._log.warn("ready", f"not ready: {str(error) or 'a decision took too long'}")
             return PlainTextResponse("Nothing can be decided now. The log says why.\n", 503)

@@ -5,14 +5,12 @@ import re
 from collections.abc import Awaitable
 from functools import partial
 
-from starlette.types import Message, Receive, Scope, Send
-
 from rolegate.app.scim.endpoint import ScimError, error_response
 from rolegate.client import Unavailable
 from rolegate.embedded.runtime import Runtime
 from rolegate.gateway.endpoints import workspace_path
 from rolegate.model.errors import Outage
-from rolegate.server.http import ScimRoute, send_scim
+from rolegate.server.http import Message, Receive, ScimRoute, Send, send_scim
 from rolegate.server.telemetry.metrics import Metrics
 
 SCIM_PATH = re.compile(rb"/w/([^/]+)/scim/v2(/.*)?")
@@ -27,10 +25,10 @@ class Scim:
 
     def __init__(self, url: str, runtime: Runtime | None, metrics: Metrics | None) -> None:
         self._url = url
-        self._engine = runtime and (runtime, ScimRoute(runtime.application, metrics))
+        self._engine = (runtime, ScimRoute(runtime.application, metrics)) if runtime else None
 
     async def serve(
-        self, path: re.Match[bytes], scope: Scope, receive: Receive, send: Send
+        self, path: re.Match[bytes], scope: Message, receive: Receive, send: Send
     ) -> None:
         if self._engine is None:
             await send_scim(error_response(ScimError(501, "", _ELSEWHERE)), send)

@@ -108,7 +108,8 @@ class Site:
         self._endpoints = Endpoints(self._url, settings.workspace, settings.servers)
         self._tokens = Tokens(self._client, self._endpoints, self._sign_in)
         self._mcp.origins = {self._url, *settings.allow_origins}
-        self._monitoring.token = (token := settings.metrics_token) and token.get_secret_value()
+        token = settings.metrics_token
+        self._monitoring.token = token.get_secret_value() if token else None
         self._accounts.use(settings)
         self._use_servers(self._files.locks or {})
         pages = Starlette(routes=self._routes())
@@ -197,10 +198,10 @@ class Site:
         return Servers(self._proxy.statuses(), self._endpoints.url_of(workspace), problems)
 
     async def _signed_in(self, request: Request) -> str | None:
-        return self._sign_in and await self._sign_in.signed_in(request)
+        return await self._sign_in.signed_in(request) if self._sign_in else None
 
     async def _session_id(self, request: Request) -> str | None:
-        return self._sign_in and await self._sign_in.session_id(request)
+        return await self._sign_in.session_id(request) if self._sign_in else None
 
 
 def _own_files(settings: Settings) -> list[Path]:

@@ -43,7 +43,7 @@ class Monitoring:
         return PlainTextResponse("ok\n")
 
     async def _readiness(self, request: Request) -> Response:
-        """Asks what every request asks, which needs the policy, the database and the right token."""
+        """Asks what any request does, which needs the policy, the database and the right token."""
         try:
             async with asyncio.timeout(_READY_WITHIN):
                 await self._client.who_am_i(Caller(token=f"{KEY_PREFIX}readiness"))

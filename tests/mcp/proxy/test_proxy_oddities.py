@@ -186,7 +186,7 @@ async def test_an_older_server_is_probed_once_however_it_reacts(
 
 
 async def test_the_probe_can_be_skipped(backend):
-    await read_inventory(UpstreamSettings(backend.command, discover=False))
+    await read_inventory(UpstreamSettings(backend.command, discover=False), for_lock=False)
     assert (backend.read("server/discover"), len(backend.read("initialize"))) == ([], 1)
 
 

@@ -63,7 +63,7 @@ class CommandTransport:
                 self._source.command,
                 env=env,
                 cwd=self._source.folder,
-                stderr=None,
+                stderr=self._source.stderr,
                 start_new_session=True,
             )
         except OSError as error:

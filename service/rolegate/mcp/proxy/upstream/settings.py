@@ -27,6 +27,7 @@ class UpstreamSettings:
     largest_message: int = 32 * MEBIBYTE
     env: Mapping[str, str] = field(default_factory=dict, repr=False)  # extra variables
     folder: str | None = None  # where the command starts; by default, where rolegate did
+    stderr: int | None = None  # a file descriptor for the command; by default, rolegate's own
     auth: httpx2.Auth | None = field(default=None, repr=False)  # for one person's upstream
 
 

@@ -58,7 +58,7 @@ async def connect(server, revision, token=None, **settings):
 def status_of_oversized_header(url):
     """The header has no end, so a server without a limit would wait for more."""
     with socket.create_connection(("127.0.0.1", urlsplit(url).port), timeout=20) as connection:
-        connection.sendall(b"GET /mcp HTTP/1.1\r\nHost: 127.0.0.1\r\nX-Long: " + b"a" * 20_000)
+        connection.sendall(b"GET /mcp HTTP/1.1\r\nHost: 127.0.0.1\r\nX-Long: " + b"a" * 66_000)
         return int(connection.recv(1000).split()[1])
 
 

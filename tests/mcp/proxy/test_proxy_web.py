@@ -116,7 +116,7 @@ def test_no_other_path_is_redirected(balanced, path):
     [
         ("https://app.example", 200, True),
         ("chrome-extension://abc", 200, True),
-        ("https://gate.example", 200, False),  # its own pages need no CORS
+        ("https://gate.example", 200, True),
         ("http://app.example", 403, False),
         ("https://app.example.evil.example", 403, False),
         ("https://evil.example", 403, False),

@@ -7,12 +7,11 @@ answers. If that request cannot be identified, the process is restarted.
 import asyncio
 import os
 import re
+import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
-import anyio
-from anyio.abc import Process
 from mcp.os.posix.utilities import terminate_posix_process_tree
 
 from rolegate.mcp.guard.protocol import Json
@@ -23,7 +22,6 @@ from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings
 if TYPE_CHECKING:
     from rolegate.mcp.proxy.upstream.connection import Connection
 
-_GONE = (anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
 _EDGE = 200  # bytes kept at each end of a long line, to find the response's id in
 _VERSION = rb'(?:\s*,?\s*"jsonrpc"\s*:\s*"2\.0"\s*,?)?\s*'
 _ID = rb'"id"\s*:\s*"?(\d{1,18})"?'
@@ -49,70 +47,132 @@ def _harmless_variables() -> dict[str, str]:
     }
 
 
-class CommandTransport:
+class _Process:
+    """A child process. Popen starts it without copying our memory, as uvloop's own way would."""
+
+    def __init__(self, source: UpstreamSettings) -> None:
+        self._child = subprocess.Popen(  # noqa: S603
+            source.command,
+            env={**_harmless_variables(), **source.env},
+            cwd=source.folder,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=source.stderr,
+            bufsize=0,
+            start_new_session=True,
+        )
+        self.pid, self.stdin, self.stdout = self._child.pid, self._child.stdin, self._child.stdout
+
+    @property
+    def returncode(self) -> int | None:
+        return self._child.poll()
+
+    async def wait(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.returncode is None:  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
+
+
+class CommandTransport(asyncio.Protocol):
+    """The protocol of both pipes. A message costs no task and no timer, unless a pipe is full."""
+
     def __init__(self, source: UpstreamSettings, connection: "Connection") -> None:
         self._source = source
         self._connection = connection
-        self._writing = asyncio.Lock()
-        self._process: Process
+        self._writable = asyncio.Event()
+        self._pipe_closed = asyncio.Event()
+        self._waiting = 0  # messages that are waiting for room in the pipe
+        self._line = bytearray()
+        self._length = 0  # of the line, whose middle is dropped if it is too long
+        self._pipes: list[asyncio.BaseTransport] = []
+        self._process: _Process
+        self._stdin: asyncio.WriteTransport
 
     async def open(self) -> None:
-        env = {**_harmless_variables(), **self._source.env}
         try:
-            self._process = await anyio.open_process(
-                self._source.command,
-                env=env,
-                cwd=self._source.folder,
-                stderr=self._source.stderr,
-                start_new_session=True,
-            )
+            process = self._process = _Process(self._source)
         except OSError as error:
             raise UpstreamError("cannot be started", str(error), sent=False) from None
+        loop = asyncio.get_running_loop()
+        self._writable.set()
+        try:
+            self._stdin, _ = await loop.connect_write_pipe(lambda: self, process.stdin)
+            await loop.connect_read_pipe(lambda: self, process.stdout)
+        except BaseException:
+            await self.close()
+            raise
+
+    def send_now(self, message: Json) -> bool:
+        """Sends a message if that needs no waiting, and returns whether it did."""
+        if is_free := self._writable.is_set() and not self._waiting:
+            self._write(message)
+        return is_free
 
     async def send(self, message: Json, headers: Mapping[str, str]) -> None:
-        assert self._process.stdin
+        self._waiting += 1
         try:
-            async with self._writing:
-                await self._process.stdin.send(messages.encode(message) + b"\n")
-        except _GONE:
-            self._connection.lose(await self._ended())
+            while not self._writable.is_set():
+                await self._writable.wait()
+        finally:
+            self._waiting -= 1
+        self._write(message)
 
     async def listen(self) -> None:
-        limit = self._source.largest_message
-        line, length = bytearray(), 0
-        with suppress(anyio.EndOfStream, *_GONE):
-            while chunk := await self._read():
-                for index, part in enumerate(chunk.split(b"\n")):
-                    if index:
-                        self._take(bytes(line), length)
-                        line, length = bytearray(), 0
-                    line += part
-                    length += len(part)
-                    if length > limit:
-                        del line[_EDGE:-_EDGE]
-                if length > limit * _SKIPPED_AT_MOST:
-                    self._connection.lose(too_large(limit))
-                    return
-        self._connection.lose(await self._ended())
+        """Waits until the process ends, even if a child of its own holds the pipes open."""
+        exited = False
+        while not (exited or self._pipe_closed.is_set()):
+            exited = self._process.returncode is not None  # its last output may still be coming
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.5):
+                    await self._pipe_closed.wait()
+        await self._process.wait(0.5)
+        status = self._process.returncode
+        why = "it closed its pipes" if status is None else f"it exited with status {status}"
+        self._connection.lose(UpstreamError("did not answer", why))
 
     async def close(self) -> None:
-        assert self._process.stdin
-        with anyio.move_on_after(2), suppress(*_GONE):
-            await self._process.stdin.aclose()
-            await self._exit()
-        await terminate_posix_process_tree(self._process)  # and its children, such as a browser
-        with anyio.move_on_after(2), suppress(*_GONE):
-            await self._process.aclose()
+        if self._pipes:
+            self._stdin.close()
+            await self._process.wait(2)
+        await terminate_posix_process_tree(cast(Any, self._process))  # and a browser, for example
+        await self._process.wait(2)
+        if self._pipes and self._stdin.get_write_buffer_size():
+            self._stdin.abort()
+        for pipe in self._pipes:
+            pipe.close()
 
-    async def _read(self) -> bytes:
-        """Returns b"" once the process has exited, even if its own child holds the pipe open."""
-        assert self._process.stdout
-        while True:
-            exited = self._process.returncode is not None
-            with anyio.move_on_after(0.5):
-                return await self._process.stdout.receive()
-            if exited:
-                return b""
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._pipes.append(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._writable.set()
+        self._pipe_closed.set()
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+
+    def data_received(self, data: bytes) -> None:
+        limit, start = self._source.largest_message, 0
+        while (end := data.find(b"\n", start)) >= 0:
+            line, length = data[start:end], self._length + end - start
+            if self._length:
+                line, self._line, self._length = b"".join((self._line, line)), bytearray(), 0
+            self._take(line, length)
+            start = end + 1
+        self._line += data[start:]
+        self._length += len(data) - start
+        if self._length > limit:
+            del self._line[_EDGE:-_EDGE]
+            if self._length > limit * _SKIPPED_AT_MOST:
+                self._connection.lose(too_large(limit))
+
+    def _write(self, message: Json) -> None:
+        if not self._stdin.is_closing():  # or else `listen` is about to fail every request
+            self._stdin.write(messages.encode(message) + b"\n")
 
     def _take(self, line: bytes, length: int) -> None:
         """Handles one line. An unreadable line fails only the request that it answers."""
@@ -132,15 +192,3 @@ class CommandTransport:
             self._connection.fail(int(found[1]), error)
         else:  # an unknown request would wait for ever, so fail them all
             self._connection.lose(error)
-
-    async def _exit(self) -> None:
-        # Not `wait`, which also waits for a grandchild to let go of the pipes.
-        while self._process.returncode is None:  # noqa: ASYNC110
-            await anyio.sleep(0.01)
-
-    async def _ended(self) -> UpstreamError:
-        with anyio.move_on_after(0.5):
-            await self._exit()
-        status = self._process.returncode
-        why = "it closed its pipes" if status is None else f"it exited with status {status}"
-        return UpstreamError("did not answer", why)

@@ -129,8 +129,10 @@ class Connection:
                 meta[types.LOG_LEVEL_META_KEY] = request.log_level
         params = request.params | ({"_meta": meta} if meta else {})
         message = {"id": request_id, "method": request.method, "params": params}
-        headers = _routing_headers(request) if modern and self._source.url else self._headers()
-        sending = self._spawn(self._send(request_id, message, headers))
+        sending = None
+        if not self._transport.send_now(message):
+            headers = _routing_headers(request) if modern and self._source.url else self._headers()
+            sending = self._spawn(self._send(request_id, message, headers))
         queue.on_end = partial(self._ended, request_id, request.method, sending)
         return queue
 
@@ -147,24 +149,23 @@ class Connection:
             finally:
                 self._unsent -= 1
 
-        if self._unsent < _MOST_UNSENT:
+        if not self._transport.send_now(message) and self._unsent < _MOST_UNSENT:
             self._unsent += 1
             self._spawn(send())
 
     def receive(self, message: object, size: int, during: int | None = None) -> None:
         """Takes a message. `during` is the id of the request whose HTTP response carried it."""
-        batch = message if isinstance(message, list) else [message]  # 2025-03-26 has batches
-        for each in map(_object, batch):
-            params = _object(each.get("params"))
-            match each:
-                case {"method": str(method), "id": str() | int() as input_id}:
-                    self._on_request(input_id, method, params, size, during)
-                case {"method": str(method)}:
+        for each in map(_object, message if isinstance(message, list) else [message]):  # a batch
+            if isinstance(method := each.get("method"), str):
+                params = _object(each.get("params"))
+                if isinstance(key := each.get("id"), str | int):
+                    self._on_request(key, method, params, size, during)
+                else:
                     self._on_notification(method, params, size, during)
-                case {"result": _} | {"error": _}:
-                    self._on_response(_request_id(each.get("id")) or during, each)
-                case _:
-                    warn_once("the upstream sent JSON that is not MCP")
+            elif "result" in each or "error" in each:
+                self._on_response(_request_id(each.get("id")) or during, each)
+            else:
+                warn_once("the upstream sent JSON that is not MCP")
 
     def fail(self, request_id: int, error: UpstreamError) -> None:
         if queue := self._running.pop(request_id, None):
@@ -217,10 +218,11 @@ class Connection:
             case _:
                 queue.end(UpstreamError("answered wrongly", "its result is not an object"))
 
-    def _ended(self, request_id: int, method: str, sending: asyncio.Task[None]) -> None:
+    def _ended(self, request_id: int, method: str, sending: asyncio.Task[None] | None) -> None:
         unanswered = self._running.pop(request_id, None)
         self._idle.set()
-        sending.cancel()  # on 2026-07-28 over HTTP, this is how a request is cancelled
+        if sending:
+            sending.cancel()  # on 2026-07-28 over HTTP, this is how a request is cancelled
         silent = method in ("initialize", "server/discover") or (self.modern and self._source.url)
         if unanswered and not (silent or self.lost.is_set()):
             self.post({"method": "notifications/cancelled", "params": {"requestId": request_id}})

@@ -2,17 +2,18 @@
 
 import asyncio
 import re
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from jiter import from_json
 from mcp import MCPError
 from mcp.types import INVALID_REQUEST
-from pydantic_core import from_json, to_json
 
 from rolegate.mcp._failures import Failure
 from rolegate.mcp.guard.protocol import Json
+from rolegate.mcp.proxy.transport import wire
 from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamError, warn_once
 
 _MOST_WAITING = 1000
@@ -79,13 +80,14 @@ class MessageQueue:
         self.ended = False
         self.on_end: Callable[[], None] = lambda: None
         self._room = most_bytes
-        self._items: asyncio.Queue[tuple[Notification | InputRequest | Json | Exception, int]]
-        self._items = asyncio.Queue()
+        self._items: deque[tuple[Notification | InputRequest | Json | Exception, int]] = deque()
+        self._arrived = asyncio.Event()
 
     def put(self, item: Notification | InputRequest, size: int) -> None:
-        if not self.ended and size <= self._room and self._items.qsize() < _MOST_WAITING:
+        if not self.ended and size <= self._room and len(self._items) < _MOST_WAITING:
             self._room -= size
-            self._items.put_nowait((item, size))
+            self._items.append((item, size))
+            self._arrived.set()
         elif isinstance(item, InputRequest):
             item.decline("The client cannot be asked now")
         elif not self.ended:
@@ -94,12 +96,16 @@ class MessageQueue:
     def end(self, outcome: Json | Exception) -> None:
         if not self.ended:
             self.ended = True
-            self._items.put_nowait((outcome, 0))
+            self._items.append((outcome, 0))
+            self._arrived.set()
             self.on_end()
 
     async def next(self) -> Notification | InputRequest | Json:
         """Returns the next message. The last is the result, or raises MCPError or UpstreamError."""
-        item, size = await self._items.get()
+        while not self._items:
+            self._arrived.clear()
+            await self._arrived.wait()
+        item, size = self._items.popleft()
         self._room += size
         if isinstance(item, Exception):
             raise item
@@ -118,23 +124,23 @@ class MessageQueue:
     def close(self) -> None:
         """Cancels the request, if it is still running."""
         self.end({})
-        while not self._items.empty():
-            if isinstance(item := self._items.get_nowait()[0], InputRequest):
+        while self._items:
+            if isinstance(item := self._items.popleft()[0], InputRequest):
                 item.decline("The call has ended")
 
 
 def encode(message: Json) -> bytes:
-    # 1e999 parses as infinity, which is not JSON, and some servers exit on invalid JSON.
-    return to_json({"jsonrpc": "2.0", **message}, inf_nan_mode="null")
+    return wire.encode({"jsonrpc": "2.0", **message})
 
 
 def decode(data: bytes) -> Any:
     """Parses JSON leniently. Raises ValueError, also if it is nested deeper than 200 levels."""
-    with suppress(ValueError):
-        return from_json(data)
-    # JavaScript tolerates invalid UTF-8, and writes a lone surrogate when it truncates an emoji.
-    text = data.decode("utf-8-sig", "replace")
-    return from_json(_ESCAPE.sub(lambda found: "\ufffd" if found[1] else found[0], text))
+    try:
+        return from_json(data, cache_mode="keys")
+    except ValueError:
+        # JavaScript tolerates invalid UTF-8, and writes a lone surrogate if it truncates an emoji.
+        text = data.decode("utf-8-sig", "replace")
+    return from_json(_ESCAPE.sub(lambda found: "\ufffd" if found[1] else found[0], text).encode())
 
 
 def is_message(data: bytes) -> bool:

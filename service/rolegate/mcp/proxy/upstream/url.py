@@ -1,9 +1,12 @@
 """The transport to an upstream that serves Streamable HTTP."""
 
 import asyncio
+import os
+import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import anyio
@@ -57,16 +60,22 @@ class HttpTransport:
     async def open(self) -> None:
         limits = httpx2.Limits(max_connections=None)
         local = is_loopback(httpx2.URL(self._source.url).host)
+        tls = _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
         self._http = httpx2.AsyncClient(
+            verify=tls,
             headers={"User-Agent": settings.USER_AGENT},
             timeout=httpx2.Timeout(30, read=None),  # the caller decides how long to wait
             auth=self._source.auth,
             limits=limits,
             # A transport of our own skips the environment's proxy, but not its SSL_CERT_FILE.
-            transport=httpx2.AsyncHTTPTransport(limits=limits) if local else None,
+            transport=httpx2.AsyncHTTPTransport(verify=tls, limits=limits) if local else None,
             event_hooks={"response": [_skip_body_of_redirect]},
         )
         self._http.headers.update(self._source.headers)
+
+    def send_now(self, message: Json) -> bool:
+        """Returns False, since an HTTP request always needs waiting."""
+        return False
 
     async def send(self, message: Json, headers: Mapping[str, str]) -> None:
         """Sends a message, and may wait until it is answered. Raises UpstreamError."""
@@ -200,6 +209,12 @@ class HttpTransport:
             if len(body) > self._source.largest_message:
                 raise too_large(self._source.largest_message)
         return bytes(body)
+
+
+@lru_cache(1)
+def _tls_context(*trusted_paths: str | None) -> ssl.SSLContext:
+    """Returns one context for all upstreams, since each would load every trusted certificate."""
+    return httpx2.create_ssl_context()
 
 
 def _answer(response: httpx2.Response, body: bytes, request_id: int) -> object:

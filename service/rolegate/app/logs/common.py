@@ -1,10 +1,9 @@
-"""What the decision logs share: their settings, their fields, and the count of lost lines.
+"""What the decision logs share: their settings and their fields.
 
 JSON is built by hand, since json.dumps would cost more than the decision does.
 """
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from json.encoder import encode_basestring_ascii as json_text
 from typing import Final
@@ -15,14 +14,12 @@ from rolegate.model.decision import CALLER_CODES, Decision
 from rolegate.model.errors import Error
 from rolegate.model.logged_call import REPORTED, objects_used
 from rolegate.store.credentials.secret import SECRET
-from rolegate.store.source import Logger
 
 DATABASE: Final = "database"
 RETENTION_DAYS, LONGEST_RETENTION = 30, 36_500
 PART_BYTES = 128 * 1024  # a longer list is logged as null, which keeps a line under 1 MiB
 
 _compact = json.JSONEncoder(separators=(",", ":")).encode
-SERVICE_LOG = "service log"  # the one log that cannot report its own failure to write
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,34 +92,3 @@ def part(key: str, value: object) -> str:
     """Returns `,"key":value` in JSON, with null for a value that is too long."""
     text = _compact(value)
     return f',"{key}":{text if len(text) <= PART_BYTES else "null"}'
-
-
-class Losses:
-    """Counts the lines that a log could not write, and reports them. Call it under a lock."""
-
-    def __init__(self, name: str, log: Logger) -> None:
-        self._name = name
-        self._log = log
-        self._count: Callable[[int], None] | None = None
-        self._lost = self._reported = 0
-
-    def count_with(self, count: Callable[[int], None]) -> None:
-        """Calls `count` with the number lost so far, and then at each further loss."""
-        self._count = count
-        count(self._lost)
-
-    def add(self, lost: int, cause: str) -> None:
-        """Counts a loss. Only the first of a series is logged."""
-        began = self._lost == self._reported
-        self._lost += lost
-        if self._count:
-            self._count(lost)
-        if began and self._name != SERVICE_LOG:
-            self._log.error(f"cannot write the {self._name}", cause=cause)
-
-    def report(self) -> None:
-        """Logs how many lines were lost since the last report, if any were."""
-        if lines := self._lost - self._reported:
-            self._reported = self._lost
-            # The total too, since this line may itself be lost.
-            self._log.error(f"{self._name} lines lost", lines=lines, total=self._lost)

@@ -10,7 +10,8 @@ from time import monotonic, sleep, time_ns
 from typing import NamedTuple
 
 from rolegate.app.checks import Outcome
-from rolegate.app.logs.common import LogSettings, Losses, details, masked, name_of, part
+from rolegate.app.logs.common import LogSettings, details, masked, name_of, part
+from rolegate.app.logs.losses import Losses
 from rolegate.decision.partial import PolicyView
 from rolegate.model.errors import Malformed, Outage
 from rolegate.store.credentials.secret import SECRET

@@ -13,10 +13,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from threading import Condition, Lock, Thread
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
-from rolegate.app.logs.common import Losses
-from rolegate.store.source import Logger
+from rolegate.app.logs.losses import Losses
+
+if TYPE_CHECKING:
+    from rolegate.store.source import Logger
 
 BUFFER_BYTES = 4 * 1024 * 1024
 _BACKLOG = BUFFER_BYTES // 4
@@ -36,7 +38,7 @@ class LineWriter:
     to `log` under `name`. The constructor raises OSError if the path cannot be opened.
     """
 
-    def __init__(self, name: str, target: str | TextIO | None, log: Logger) -> None:
+    def __init__(self, name: str, target: str | TextIO | None, log: "Logger") -> None:
         self.gaps = 0  # increases after a loss or a rotation, when readers may lack earlier lines
         self._losses = Losses(name, log)
         self._closed = False

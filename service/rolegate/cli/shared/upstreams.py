@@ -126,14 +126,17 @@ def _variables(given: list[str]) -> dict[str, str]:
 
 def run(work: Coroutine[None, None, _T], name: str | None = None) -> _T:
     """Runs `work` in an event loop, and turns the upstream's failures into Error."""
+    import uvloop
     from mcp import MCPError
 
+    from rolegate.cli.shared.plain_log import PlainLog
     from rolegate.mcp.proxy.upstream.settings import UpstreamError, one_line
 
     server = f" [{name}]" if name else ""
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s %(name)s{server}: %(message)s")
+    layout = f"%(asctime)s %(levelname)s %(name)s{server}: %(message)s"
+    logging.basicConfig(format=layout, handlers=[log := PlainLog()])
     try:
-        return asyncio.run(_cancelled_by_sigterm(work))
+        return uvloop.run(_cancelled_by_sigterm(work))
     except asyncio.CancelledError:
         signal.raise_signal(signal.SIGTERM)
         raise
@@ -141,6 +144,8 @@ def run(work: Coroutine[None, None, _T], name: str | None = None) -> _T:
         raise Error(str(error)) from None
     except MCPError as error:
         raise Error(f"the upstream answered with an error: {one_line(error)}") from None
+    finally:
+        log.flush()
 
 
 async def _cancelled_by_sigterm(work: Coroutine[None, None, _T]) -> _T:

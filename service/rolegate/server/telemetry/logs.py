@@ -10,8 +10,8 @@ from typing import NoReturn
 import structlog
 from structlog.typing import EventDict, Processor
 
-from rolegate.app.logs.common import SERVICE_LOG
 from rolegate.app.logs.line_writer import LineWriter
+from rolegate.app.logs.losses import SERVICE_LOG
 
 log = structlog.get_logger()
 

@@ -399,7 +399,7 @@ async def test_upstreams_are_bounded_in_number_and_stopped_when_idle(
             assert psutil.pid_exists(busy)
             minas.cancel()
         metrics = httpx2.get(url.replace("/mcp", "/metrics"), trust_env=False).text
-        assert 'rolegate_proxy_upstream_events_total{event="connected"} 4.0' in metrics
+        assert 'rolegate_proxy_upstream_events_total{event="connected",server=""} 4.0' in metrics
     assert not psutil.pid_exists(busy)
 
 

@@ -14,7 +14,7 @@ from rolegate.mcp.proxy.transport.wire import encode, too_large
 
 Headers = list[tuple[bytes, bytes]]
 
-_MOST_UNSENT = 1000  # messages on one stream
+_MOST_UNSENT, _MOST_UNSENT_BYTES = 1000, 1024 * 1024  # beyond these, a stream drops notifications
 _LARGE = 64 * 1024  # bytes; a socket takes anything smaller at once
 _JSON = (b"content-type", b"application/json")
 _STREAM = [
@@ -40,9 +40,10 @@ class Share:
         if exchange in self.held:
             self.held[exchange] += size
             self._room -= size
-            while self._room < 0:
-                large = (each for each, held in self.held.items() if held > _LARGE)
-                self._evict(next(large, next(iter(self.held))))
+            if self._room < 0:
+                for other, held in list(self.held.items()):
+                    if self._room < 0 and held > _LARGE and other is not exchange:
+                        self._evict(other)
 
     def remove(self, exchange: "Exchange") -> None:
         self._room += self.held.pop(exchange, 0)
@@ -61,6 +62,7 @@ class Exchange:
     streaming = False
     _started = False
     _gone = False
+    _unsent_bytes = 0
     _writer: asyncio.Task[None] | None = None
     _listening: asyncio.Event | None = None
 
@@ -98,7 +100,8 @@ class Exchange:
         return call
 
     def put(self, message: Json) -> None:
-        if len(self._unsent) < _MOST_UNSENT or "id" in message:
+        has_room = len(self._unsent) < _MOST_UNSENT and self._unsent_bytes < _MOST_UNSENT_BYTES
+        if has_room or "id" in message:
             self._queue(b"event: message\r\ndata: %b\r\n\r\n" % encode(message))
 
     async def ready(self) -> None:
@@ -179,6 +182,7 @@ class Exchange:
         if not self._gone:
             self.streaming, self.silent_since = True, monotonic()
             self._unsent.append(event)
+            self._unsent_bytes += len(event)
             self._writer = self._writer or asyncio.create_task(self._write())
             self._hold(len(event))
 
@@ -187,7 +191,7 @@ class Exchange:
             if not self._started:
                 await self._start(200, _STREAM)
             while events := b"".join(self._unsent):
-                self._unsent.clear()
+                self._unsent, self._unsent_bytes = [], 0
                 await self._send({"type": "http.response.body", "body": events, "more_body": True})
                 if len(events) > _LARGE:  # wait for the reader, as `respond` does
                     await self._send({"type": "http.response.body", "more_body": True})

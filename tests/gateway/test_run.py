@@ -4,12 +4,15 @@ import asyncio
 import signal
 import socket
 import ssl
+import sys
 
 import psutil
 import pytest
 
+from rolegate.cli.gateway.run import run
+from rolegate.model.errors import Error
 from tests.gateway.support import Gateway, free_port, new_key, write_policy
-from tests.mcp.support import OLD, both_revisions, edited, refusal, tool_names, until
+from tests.mcp.support import OLD, both_revisions, refusal, tool_names, until
 from tests.support.certificates import self_signed
 from tests.support.processes import ADMIN_TOKEN, eventually, has_ended, rolegate
 from tests.support.rpc import call
@@ -71,20 +74,19 @@ def test_the_start_says_where_it_serves_and_how_to_lock(gateway):
 
 async def test_a_server_cannot_be_led_to_the_gateways_files(gateway):
     async with gateway.connect(gateway.key()) as client:
-        for name in ("gateway.toml", "gateway.lock", "gateway.key", "gateway.env", "rolegate.db"):
+        for name in ("gateway.toml", "./gateway.lock", "gateway.key", "./gateway.env", "policy"):
             assert refusal(await client.call_tool("crm_listContacts", {"path": name}))
 
 
 async def test_readiness_follows_the_policy_and_not_the_servers(gateway):
     async with gateway.http() as http:
         assert (await http.get("/readyz")).status_code == 200
-        with edited(gateway.policies / "catalog.toml", "[permissions]", "[permissions"):
-            (gateway.policies / "roles.csv").rename(moved := gateway.folder / "roles.csv")
-            try:
-                assert (await http.get("/readyz")).status_code == 503
-                assert (await http.get("/healthz")).status_code == 200
-            finally:
-                moved.rename(gateway.policies / "roles.csv")
+        moved = gateway.policies.rename(gateway.folder / "moved")
+        try:
+            assert (await http.get("/readyz")).status_code == 503
+            assert (await http.get("/healthz")).status_code == 200
+        finally:
+            moved.rename(gateway.policies)
         assert (await http.get("/readyz")).status_code == 200
 
 
@@ -94,7 +96,7 @@ async def test_metrics_hold_the_engines_and_are_not_for_other_machines(gateway):
         text = (await http.get("/metrics")).text
         assert 'rolegate_proxy_upstreams{server="crm"}' in text
         assert 'rolegate_decisions_total{outcome="allowed"} 0.0' not in text
-        assert "rolegate_policy_up 1.0" in text
+        assert "rolegate_policy_rules 5.0" in text
         assert text.count("# TYPE process_cpu_seconds_total") == 1
         forwarded = await http.get("/metrics", headers={"X-Forwarded-For": "192.0.2.1"})
         assert (forwarded.status_code, "metrics_token" in forwarded.text) == (403, True)
@@ -194,6 +196,8 @@ async def test_a_changed_file_is_taken_up_and_sessions_go_on(tmp_path):
             assert "Restart" in gateway.events("settings not applied")[1]["cause"]
             assert await pid(client, "mail_sendEmail") != mail.pid
             assert await pid(client) == crm
+    with gateway.engine() as engine:  # the stop has stored the last one too
+        assert [each.tool for each in decisions(engine)].count("crm/listContacts") == 2
 
 
 async def test_a_stop_lets_calls_finish_and_leaves_nothing_behind(tmp_path):
@@ -217,21 +221,14 @@ async def test_a_stop_lets_calls_finish_and_leaves_nothing_behind(tmp_path):
     assert eventually(lambda: has_ended(child))
 
 
-def test_the_last_decision_before_a_stop_is_stored(tmp_path):
-    async def one_call():
-        async with gateway.connect(gateway.key()) as client:
-            await pid(client)
-
-    with Gateway(tmp_path) as gateway:
-        asyncio.run(one_call())
-    with gateway.engine() as engine:
-        assert [(each.user, each.tool) for each in decisions(engine)] == [
-            ("mina", "crm/listContacts")
-        ]
-
-
 def decisions(engine):
     return call(engine, "ListDecisions", workspace="acme").decisions
+
+
+def test_a_missing_extra_is_named(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "authlib", None)
+    with pytest.raises(Error, match=r"its extra, \[gateway\]"):
+        run(tmp_path / "gateway.toml")
 
 
 def test_a_port_in_use_is_named(tmp_path):

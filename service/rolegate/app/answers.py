@@ -54,9 +54,13 @@ def _encoded(field: str, entry: Entry) -> bytes:
 
 
 def who_am_i(
-    policy: PolicyView, caller: Caller, workspace: str, memberships: bool = True
+    policy: PolicyView,
+    caller: Caller,
+    workspace: str,
+    memberships: bool = True,
+    access: bool = True,
 ) -> pb.WhoAmIResponse:
-    me = identify(policy, caller, workspace and names.workspace(workspace), memberships)
+    me = identify(policy, caller, workspace and names.workspace(workspace), memberships, access)
     catalog, credential = policy.catalog, caller.credential
     response = pb.WhoAmIResponse(
         user=caller.user,
@@ -76,8 +80,8 @@ def who_am_i(
     for line in me.ending:
         _, holder, held, *_ = line.cells()
         response.expiries.add(holder=holder, held=held, expire_time=line.until)
-    for pattern, access in me.addresses.items():
-        response.addresses.add(address=pattern, access=messages.ACCESS_NUMBERS[access])
+    for pattern, granted in me.addresses.items():
+        response.addresses.add(address=pattern, access=messages.ACCESS_NUMBERS[granted])
     for name, roles in me.memberships.items():
         response.memberships.add(workspace=name, roles=roles, suspended=not roles)
     for name, refusal in me.hidden.items():

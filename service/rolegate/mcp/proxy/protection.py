@@ -54,7 +54,7 @@ class Protection:
         """
         self._source, self._client, self._own = source, client, own
         self._prefix, self._any_folder = prefix_of(name), any_folder
-        self._named = [] if any_folder else list(dict.fromkeys(_paths_in(source)))
+        self._named = [] if any_folder else list(dict.fromkeys(paths_in(source)))
         self._protected = Protected()
         self._bound: dict[_Entry, dict[str, bool]] = {}  # maps selectors to `shallow`
         # Maps each folder in the server's command to a protected path inside it.
@@ -73,7 +73,7 @@ class Protection:
         if self._read_at is None:
             return False
         try:
-            resolved = [location for form in _forms(root) for location in _with_target(form)]
+            resolved = _locations(root, self._source)
         except ValueError:
             return False
         return not any(self._protected.is_reached(path, shallow=False) for path in resolved)
@@ -141,14 +141,14 @@ class Protection:
         """
         for text, shallow in bound.items():
             with suppress(ValueError):
-                resolved = (location for form in _forms(text) for location in _with_target(form))
+                resolved = _locations(text, self._source)
                 if any(self._protected.is_reached(path, shallow=shallow) for path in resolved):
                     return text
         return next((t for t in others if self._seems_to_reach(t, or_above=others[t])), None)
 
     def _seems_to_reach(self, text: str, *, or_above: bool) -> bool:
         """Checks an unbound text. Most are not paths, so wildcards and a lone "/" are ignored."""
-        folders = [os.curdir, *self._exposed] if self._source.command else []
+        folders = [self._source.folder or os.curdir, *self._exposed] if self._source.command else []
         or_above = or_above and bool(folders and text.strip("/~."))
         with suppress(ValueError):
             for form in filter(None, _forms(text.partition("\0")[0])):
@@ -177,7 +177,7 @@ def _refusal(what: str) -> Refused:
     return refused("object_not_granted", sentence)
 
 
-def _paths_in(source: UpstreamSettings) -> Iterator[str]:
+def paths_in(source: UpstreamSettings) -> Iterator[str]:
     """Yields every path that a command or its variables may name, as in `-v PATH:/x`."""
     words = [*source.command[1:], *source.env.values()]
     if any(word.endswith("sh") for word in source.command[:2]):  # as in `sh -c "server ~"`
@@ -186,7 +186,13 @@ def _paths_in(source: UpstreamSettings) -> Iterator[str]:
         parts = {word, *re.split("[=,:]", word), re.sub("^-[A-Za-z](?=[/~.])", "", word)}
         for part in sorted(filter(None, parts)):
             with suppress(ValueError):
-                yield from (location for form in _forms(part) for location in _with_target(form))
+                yield from _locations(part, source)
+
+
+def _locations(text: str, source: UpstreamSettings) -> list[str]:
+    """Returns every absolute path that a text may lead the server to, from where it starts."""
+    paths = (os.path.join(source.folder or "", form) for form in _forms(text))
+    return [location for path in paths for location in _with_target(path)]
 
 
 def _forms(text: str) -> list[str]:

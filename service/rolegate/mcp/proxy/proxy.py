@@ -102,6 +102,8 @@ class Proxy:
                 self._servers[settings.name] = old.pop(settings.name)
                 running.use_lock(settings.lock)
                 continue
+            if running and _is_same_server(running.settings, settings):
+                settings = replace(settings, lock=running.keeping_pins(settings.lock))
             on_event = partial(self._on_event, settings.name)
             self._servers[settings.name] = server = Server(
                 settings, self._client, self.own_files, self._announce, on_event, self._only_client
@@ -113,6 +115,11 @@ class Proxy:
             task = asyncio.create_task(server.drain())
             self._draining.add(task)
             task.add_done_callback(self._draining.discard)
+
+    def read_jwts(self, *, narrow_by_scopes: bool, groups_claim: str | None) -> None:
+        """Changes how another issuer's tokens are read, from the next request on."""
+        self._requesters.narrow_by_scopes = narrow_by_scopes
+        self._requesters.groups = TokenGroups(groups_claim, ())
 
     async def start(self) -> None:
         """Waits for a server that is `alone`. Raises UpstreamError if it cannot start."""
@@ -198,6 +205,10 @@ class Proxy:
 
     def _announce(self, section: Section, person: Person | None) -> None:
         self._guard.changes.announce(section, *(person[:2] if person else ()))
+
+
+def _is_same_server(old: ServerSettings, new: ServerSettings) -> bool:
+    return (old.source.command, old.source.url) == (new.source.command, new.source.url)
 
 
 def _about(server: Server, view: View) -> Json:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tests.bench import page, report, scim
 from tests.bench.chart import chart
+from tests.bench.gateway import __main__ as gateway
 from tests.bench.lab import SCALES, SERVERS, Lab
 from tests.bench.measures import HEADLINE_SECTIONS, SECTIONS
 from tests.bench.oracle import WrongAnswer
@@ -143,6 +144,8 @@ def main():
             details(others, fewer, options, medians)
             say("measuring SCIM")
             scim.run(scale, options.seed, options.out, options.write_docs)
+            say("measuring the gateway")
+            gateway.run(options.scale, options.out, options.write_docs)
     except WrongAnswer as error:
         sys.exit(f"Wrong answer: {error}")
 

@@ -41,7 +41,7 @@ async def use_tokens(servers):
         checks = [Check(*person, workload.tools_of(*person)[0]) for person in workload.active]
         both = [workload.carrying(kind, check) for check in checks for kind in ("key", "app")]
         await run_pass(server, "check", both, IN_FLIGHT)
-    await asyncio.gather(*map(_until_idle, servers))
+    await asyncio.gather(*(server.until_idle() for server in servers))
 
 
 def cost(in_flight, part):
@@ -81,18 +81,8 @@ async def first_use(lab, name):
             clock = CpuClock(server.processes)
             await run_pass(server, "check", requests, IN_FLIGHT)
             if field == "key_cpu":
-                await _until_idle(server)
+                await server.until_idle()
             figures[field] = clock.seconds() / FIRST_USES * 1e6
         return figures
 
     return sample
-
-
-async def _until_idle(server):
-    """rolegate starts to write last uses within half a second."""
-    await asyncio.sleep(0.5)
-    for _ in range(100):
-        clock = CpuClock(server.processes)
-        await asyncio.sleep(0.1)
-        if clock.seconds() < 0.005:
-            return

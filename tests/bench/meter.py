@@ -37,6 +37,15 @@ class Contender:
     async def settle(self):
         """Waits for the work that a pass has left behind, which counts as part of it."""
 
+    async def until_idle(self):
+        """Waits for work in the background, which rolegate starts within half a second."""
+        await asyncio.sleep(0.5)
+        for _ in range(100):
+            clock = CpuClock(self.processes)
+            await asyncio.sleep(0.1)
+            if clock.seconds() < 0.005:
+                return
+
     def verdict(self, check):
         """The answer that it must give."""
         return oracle.verdict(self.workload, check)

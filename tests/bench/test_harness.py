@@ -6,6 +6,8 @@ import psutil
 import pytest
 
 from tests.bench import scim
+from tests.bench.gateway import passes, relays
+from tests.bench.gateway.server import NEW, OLD
 from tests.bench.lab import SCALES, Lab
 from tests.bench.meter import run_pass
 from tests.bench.oracle import WrongAnswer
@@ -41,6 +43,20 @@ def test_a_tiny_sync_by_scim_gives_everyone_the_right_access(tmp_path):
     assert "The sync of 200 people in 8 groups took" in (tmp_path / "scim.md").read_text()
     rows = json.loads((tmp_path / "scim.json").read_text())["sqlite"]["rows"]
     assert min(rows["CPU for a single check, against no directory"][1]) > 0
+
+
+@pytest.mark.anyio
+async def test_calls_through_the_gateway_are_measured_and_a_refusal_fails_the_pass(tmp_path):
+    with relays.gateway(tmp_path, {"s0": None}, tools=3) as gateway:
+        for revision in (OLD, NEW):
+            client = await gateway.client(revision)
+            assert (await passes.calls(gateway, client, 2, passes.UNICODE, 2))["cpu"] > 0
+        assert [process.pid for process in gateway.processes()] == [gateway.pid]
+
+        with pytest.raises(WrongAnswer, match="not its text"):
+            await passes.calls(gateway, client, 1, tool=gateway.name(relays.FORBIDDEN))
+        with pytest.raises(WrongAnswer, match="a list is wrong about 1 of 1"):
+            await passes.lists(gateway, client, 1, {gateway.name(relays.PLAIN)})
 
 
 def test_a_peer_behind_a_launcher_is_measured_itself_and_is_not_left_running(tmp_path):

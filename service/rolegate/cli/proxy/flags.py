@@ -2,7 +2,7 @@
 
 import ssl
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,8 @@ import typer
 
 from rolegate.cli.shared.options import flag, refuse_typed, typed
 from rolegate.cli.shared.output import errors
-from rolegate.cli.shared.upstreams import bearer, check_url
+from rolegate.cli.shared.upstreams import bearer
+from rolegate.gateway.checks import check_url, origin
 from rolegate.model import names
 from rolegate.model.errors import Error
 from rolegate.server.listeners import Certificates, Listener
@@ -20,7 +21,7 @@ from rolegate.server.listeners import Certificates, Listener
 if TYPE_CHECKING:
     from rolegate.embedded import AsyncEngine
     from rolegate.mcp.proxy.auth import Issuer, ScopeMode
-    from rolegate.mcp.proxy.pool import Pooling
+    from rolegate.mcp.proxy.settings import Pooling
     from rolegate.mcp.proxy.web import Http
 
 
@@ -56,7 +57,7 @@ class PoolFlags:
 
     def pooling(self, context: typer.Context, *, over_http: bool) -> "Pooling | None":
         """Returns None if all callers have the same upstream."""
-        from rolegate.mcp.proxy.pool import Pooling
+        from rolegate.mcp.proxy.settings import Pooling
 
         if over_http and not self.shared:
             return Pooling(self.max_upstreams, self.idle_seconds, self.per_caller)
@@ -118,7 +119,7 @@ class HttpFlags:
                 raise Error("beyond loopback, --http needs --public-url")
         if self.public_url:
             check_url("--public-url", self.public_url, plaintext=True)
-        origins = [_origin(origin) for origin in self.origins or ()]
+        origins = [origin("--allow-origin", text) for text in self.origins or ()]
         with listener.bind() as bound:
             bound.listen()
             listener = replace(listener, port=bound.getsockname()[1])
@@ -134,22 +135,6 @@ class HttpFlags:
                 metrics_token=bearer("ROLEGATE_METRICS_TOKEN"),
             )
             yield settings, partial(errors.print, f"Serving {url}")
-
-
-def _origin(text: str) -> str:
-    from pydantic import AnyUrl
-
-    from rolegate.pages.urls import origin_of
-
-    with suppress(ValueError):
-        url = AnyUrl(text)
-        origin = origin_of(url)
-        if url.host and not {"*", ","} & set(url.host) and str(url).removesuffix("/") == origin:
-            return origin
-    raise Error(
-        f"--allow-origin {names.quoted(text)} is not one origin, such as https://app.example, "
-        "with no path and no wildcard"
-    )
 
 
 def _tls(cert: Path | None, key: Path | None) -> Callable[[], ssl.SSLContext]:
@@ -176,8 +161,9 @@ class JwtFlags:
             "Accept JWTs from this issuer (`iss`), as well as rolegate's own tokens.",
         ),
     ] = None
-    audience: Annotated[
-        str | None, flag("--jwt-audience TEXT", "The audience (`aud`) that a JWT must have.")
+    audiences: Annotated[
+        list[str] | None,
+        flag("--jwt-audience TEXT", "Accept JWTs with this audience (`aud`). May be repeated."),
     ] = None
     client_ids: Annotated[
         list[str] | None,
@@ -245,10 +231,11 @@ class JwtFlags:
 
         about_scopes = self.scopes == "step-up" or self.advertised or self.scope_prefix
         about_users = self.authorization_server or self.groups_claim or self.groups
-        required = self.issuer_url or self.audience or self.client_ids or self.jwks_url
+        audiences = [audience for audience in self.audiences or () if audience]
+        required = self.issuer_url or audiences or self.client_ids or self.jwks_url
         if not (required or about_users or about_scopes or self.bare_scopes):
             return None
-        if not (self.issuer_url and (self.audience or self.client_ids) and self.jwks_url):
+        if not (self.issuer_url and (audiences or self.client_ids) and self.jwks_url):
             raise Error(
                 "JWTs need all of --jwt-issuer, --jwt-audience (or --jwt-client-id) and --jwks-url"
             )
@@ -266,7 +253,7 @@ class JwtFlags:
                 )
         return Issuer(
             url=self.issuer_url,
-            audience=self.audience,
+            audiences=audiences,
             client_ids=self.client_ids or [],
             jwks_url=self.jwks_url,
             authorization_server=self.authorization_server,

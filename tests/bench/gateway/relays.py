@@ -164,13 +164,9 @@ def gateway(home, servers, tools, people=1):
         tokens = {user: new_key(engine, user).token for user in users}
         app = App(engine, f"http://127.0.0.1:{port}/mcp")
         tokens["app"] = app.connect(user="tenth0").access_token
-    with run_gateway(file, port, home) as pid:
-        yield Gateway(pid, port, database, tokens)
-
-
-def run_gateway(file, port, home):
     output(*ROLEGATE, "gateway", "lock", file, "--yes")
-    return running([*ROLEGATE, "gateway", "run", file], port, home)
+    with running([*ROLEGATE, "gateway", "run", file], port, home) as pid:
+        yield Gateway(pid, port, database, tokens)
 
 
 @contextmanager

@@ -3,13 +3,16 @@
 import asyncio
 import signal
 import socket
+import ssl
+import sys
 
-import httpx2
 import psutil
 import pytest
 
+from rolegate.cli.gateway.run import run
+from rolegate.model.errors import Error
 from tests.gateway.support import Gateway, free_port, new_key, write_policy
-from tests.mcp.support import OLD, both_revisions, edited, refusal, tool_names, until
+from tests.mcp.support import OLD, both_revisions, refusal, tool_names, until
 from tests.support.certificates import self_signed
 from tests.support.processes import ADMIN_TOKEN, eventually, has_ended, rolegate
 from tests.support.rpc import call
@@ -71,20 +74,19 @@ def test_the_start_says_where_it_serves_and_how_to_lock(gateway):
 
 async def test_a_server_cannot_be_led_to_the_gateways_files(gateway):
     async with gateway.connect(gateway.key()) as client:
-        for name in ("gateway.toml", "gateway.lock", "gateway.key", "gateway.env", "rolegate.db"):
+        for name in ("gateway.toml", "./gateway.lock", "gateway.key", "./gateway.env", "policy"):
             assert refusal(await client.call_tool("crm_listContacts", {"path": name}))
 
 
 async def test_readiness_follows_the_policy_and_not_the_servers(gateway):
     async with gateway.http() as http:
         assert (await http.get("/readyz")).status_code == 200
-        with edited(gateway.policies / "catalog.toml", "[permissions]", "[permissions"):
-            (gateway.policies / "roles.csv").rename(moved := gateway.folder / "roles.csv")
-            try:
-                assert (await http.get("/readyz")).status_code == 503
-                assert (await http.get("/healthz")).status_code == 200
-            finally:
-                moved.rename(gateway.policies / "roles.csv")
+        moved = gateway.policies.rename(gateway.folder / "moved")
+        try:
+            assert (await http.get("/readyz")).status_code == 503
+            assert (await http.get("/healthz")).status_code == 200
+        finally:
+            moved.rename(gateway.policies)
         assert (await http.get("/readyz")).status_code == 200
 
 
@@ -94,7 +96,7 @@ async def test_metrics_hold_the_engines_and_are_not_for_other_machines(gateway):
         text = (await http.get("/metrics")).text
         assert 'rolegate_proxy_upstreams{server="crm"}' in text
         assert 'rolegate_decisions_total{outcome="allowed"} 0.0' not in text
-        assert "rolegate_policy_up 1.0" in text
+        assert "rolegate_policy_rules 5.0" in text
         assert text.count("# TYPE process_cpu_seconds_total") == 1
         forwarded = await http.get("/metrics", headers={"X-Forwarded-For": "192.0.2.1"})
         assert (forwarded.status_code, "metrics_token" in forwarded.text) == (403, True)
@@ -137,11 +139,11 @@ async def test_tenants_have_their_own_paths_and_upstreams(tmp_path):
                 json={"schemas": ["urn:ietf:params:scim:schemas:core:2.0:User"], "userName": "zoe"},
                 headers=bearer(scim.secret),
             )
-            unlisted = await http.post("/w/acme/mcp", headers=bearer(acme))
+            unlisted = await http.get("/w/acme/mcp", headers=bearer(acme))
             assert (unlisted.status_code, "not_provisioned" in unlisted.text) == (403, True)
             # Someone from outside must not learn from that refusal that the workspace exists.
             outside = [
-                await http.post(f"/w/{name}/mcp", headers=bearer(globex))
+                await http.get(f"/w/{name}/mcp", headers=bearer(globex))
                 for name in ("acme", "nowhere")
             ]
             assert outside[0].status_code == outside[1].status_code
@@ -154,7 +156,7 @@ async def test_it_asks_a_service_and_serves_tls(tmp_path, serve):
     settings |= {"server_token": {"env": "TOKEN"}, "secret_key": {"env": "KEY"}}
     variables = {"TOKEN": ADMIN_TOKEN, "KEY": SECRET_KEY}
     with Gateway(tmp_path, variables=variables, **settings) as gateway:
-        async with gateway.http(verify=httpx2.create_ssl_context(str(cert))) as http:
+        async with gateway.http(verify=ssl.create_default_context(cafile=cert)) as http:
             headers = bearer(new_key(service.client())) | {"MCP-Protocol-Version": "2026-07-28"}
             headers |= {"Accept": "application/json, text/event-stream"}
             headers |= {"Mcp-Method": "tools/call", "Mcp-Name": "crm_listContacts"}
@@ -194,6 +196,8 @@ async def test_a_changed_file_is_taken_up_and_sessions_go_on(tmp_path):
             assert "Restart" in gateway.events("settings not applied")[1]["cause"]
             assert await pid(client, "mail_sendEmail") != mail.pid
             assert await pid(client) == crm
+    with gateway.engine() as engine:  # the stop has stored the last one too
+        assert [each.tool for each in decisions(engine)].count("crm/listContacts") == 2
 
 
 async def test_a_stop_lets_calls_finish_and_leaves_nothing_behind(tmp_path):
@@ -217,21 +221,14 @@ async def test_a_stop_lets_calls_finish_and_leaves_nothing_behind(tmp_path):
     assert eventually(lambda: has_ended(child))
 
 
-def test_the_last_decision_before_a_stop_is_stored(tmp_path):
-    async def one_call():
-        async with gateway.connect(gateway.key()) as client:
-            await pid(client)
-
-    with Gateway(tmp_path) as gateway:
-        asyncio.run(one_call())
-    with gateway.engine() as engine:
-        assert [(each.user, each.tool) for each in decisions(engine)] == [
-            ("mina", "crm/listContacts")
-        ]
-
-
 def decisions(engine):
     return call(engine, "ListDecisions", workspace="acme").decisions
+
+
+def test_a_missing_extra_is_named(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "authlib", None)
+    with pytest.raises(Error, match=r"its extra, \[gateway\]"):
+        run(tmp_path / "gateway.toml")
 
 
 def test_a_port_in_use_is_named(tmp_path):

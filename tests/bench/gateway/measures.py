@@ -39,8 +39,9 @@ TOOLS = 10  # of the server that is called
 GATEWAY, LISTING = "gateway", "listing"
 WAYS = {
     "path": "With a bound path argument",
-    "app": "By an app's token",
     "url": "To a server at a URL",
+    "tenth0": "By a key, on a gateway with sign-in",
+    "app": "By an app's token, on the same",
 }
 ROLES = {"all": "All tools", "tenth": "A tenth"}
 
@@ -67,6 +68,7 @@ class Run:
         """Returns the results, ready for JSON. Raises WrongAnswer."""
         load = os.getloadavg()[0]
         await self._prepare_calls()
+        await self._prepare_sign_in()
         await self._prepare_lists()
         await self._prepare_stdio()
         gc.collect()
@@ -111,17 +113,16 @@ class Run:
             for revision in BRIDGES[name].revisions if name in BRIDGES else (OLD, NEW):
                 clients[revision, name] = await relay.client(revision)
                 await self._warm_up(name, clients[revision, name])
-        await _show_refusals(gateway)
+        await _show_refusals(gateway, "tenth0")
 
         # Those that are compared follow each other, so that they meet the same noise.
         for size, in_flight in LOADS:
             for (revision, name), client in clients.items():
                 trial = self._calls(self._relays[name], client, size, in_flight)
                 self._trials[key(revision, size, in_flight, name)] = trial
-        client, app = clients[OLD, GATEWAY], await gateway.client(OLD, "app")
+        client = clients[OLD, GATEWAY]
         bound = {"tool": gateway.name(WITH_PATH), "path": "/srv/share/plans/2027.txt"}
         await self._add("path", self._calls(gateway, client, **bound))
-        await self._add("app", self._calls(gateway, app))
         await self._add("url", self._calls(gateway, client, tool=gateway.name("tool0", "s1")))
 
     async def _warm_up(self, name, client):
@@ -130,6 +131,17 @@ class Run:
         await calls(relay, client, count, SMALL, SEVERAL)
         for size in (LARGE, UNICODE, SMALL):
             await self._calls(relay, client, size)()
+
+    async def _prepare_sign_in(self):
+        starting = relays.gateway_with_sign_in(self._lab.home(), TOOLS)
+        try:
+            gateway = await self._lab.enter_async_context(starting)
+        except NotInstalled as reason:
+            self._not_run["sign-in"] = str(reason)
+            return
+        await _show_refusals(gateway, "app")
+        for caller in ("tenth0", "app"):
+            await self._add(caller, self._calls(gateway, await gateway.client(OLD, caller)))
 
     async def _prepare_lists(self):
         say("timing first lists")
@@ -158,13 +170,12 @@ class Run:
                 await self._add(key("stdio", size, proxied), self._calls(relay, client, size))
 
 
-async def _show_refusals(gateway):
+async def _show_refusals(gateway, caller):
     """Only allowed calls are timed, so this shows that the same gateway does check them."""
     for revision in (OLD, NEW):
-        for caller in ("tenth0", "app"):
-            client = await gateway.client(revision, caller)
-            await refused(gateway, client, "missing_permission", FORBIDDEN)
-            await refused(gateway, client, "object_not_granted", WITH_PATH, path="/srv/private")
+        client = await gateway.client(revision, caller)
+        await refused(gateway, client, "missing_permission", FORBIDDEN)
+        await refused(gateway, client, "object_not_granted", WITH_PATH, path="/srv/private")
         try:
             await gateway.client(revision, "rgk_unknown")
         except WrongAnswer as answer:

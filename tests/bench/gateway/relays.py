@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import httpx2
 import psutil
 
 from rolegate.embedded import Engine
@@ -20,7 +21,9 @@ from tests.bench.gateway import server
 from tests.bench.gateway.client import LONGEST, HttpClient, StdioClient
 from tests.bench.gateway.server import NEW, OLD
 from tests.bench.meter import Contender
-from tests.bench.programs import find, output, running
+from tests.bench.programs import NotInstalled, find, output, running
+from tests.gateway.provider import CLIENT_ID, CLIENT_SECRET, IdentityProvider
+from tests.mcp.support import NODE
 from tests.support.oauth import App
 from tests.support.postgres import free_port
 from tests.support.processes import ROLEGATE, clean_env, eventually
@@ -145,7 +148,7 @@ def write_policy(folder, servers, tools, people):
 
 
 @contextmanager
-def gateway(home, servers, tools, people=1):
+def gateway(home, servers, tools, people=1, issuer=None):
     """Runs `rolegate gateway run` with a lock, and with the default for every setting.
 
     `servers` has the URL of each server by its name, or None for one on stdio.
@@ -154,6 +157,10 @@ def gateway(home, servers, tools, people=1):
     policy = write_policy(home / "policy", list(servers), tools, people)
     lines = [f'listen = "127.0.0.1:{port}"', f'workspace = "{WORKSPACE}"', 'policies = "policy"']
     lines += [f'database = "sqlite:///{database.name}"']
+    if issuer:
+        lines += ["[sign_in]", f'issuer = "{issuer}"', f'client_id = "{CLIENT_ID}"']
+        lines += ['client_secret = { file = "client.secret" }']
+        (home / "client.secret").write_text(CLIENT_SECRET)
     for name, url in servers.items():
         source = f'url = "{url}"' if url else f"command = {json.dumps([*SERVER, str(tools)])}"
         lines += [f"[servers.{name}]", source]
@@ -167,6 +174,23 @@ def gateway(home, servers, tools, people=1):
     output(*ROLEGATE, "gateway", "lock", file, "--yes")
     with running([*ROLEGATE, "gateway", "run", file], port, home) as pid:
         yield Gateway(pid, port, database, tokens)
+
+
+@asynccontextmanager
+async def gateway_with_sign_in(home, tools):
+    """The owner of its app has signed in, or the app would be refused. Raises NotInstalled."""
+    find("node")
+    if not (NODE / "node_modules/oidc-provider").exists():
+        raise NotInstalled("oidc-provider is not in tests/node")
+    with (
+        IdentityProvider() as provider,
+        gateway(home, {"s0": None}, tools, issuer=provider.issuer) as started,
+    ):
+        provider.account("tenth0")
+        async with httpx2.AsyncClient(trust_env=False, timeout=60) as browser:
+            page = await provider.sign_in(browser, f"http://127.0.0.1:{started.port}/", "tenth0")
+        page.raise_for_status()
+        yield started
 
 
 @contextmanager

@@ -69,6 +69,8 @@ def _set_up(results):
 def _other_calls(samples):
     plain, rows = key(OLD, SMALL, 1, GATEWAY), []
     for trial, title in ({plain: "By a key, to a server on stdio"} | WAYS).items():
+        if trial not in samples:
+            continue
         cpu, waits = (_values(samples, trial, field) for field in ("cpu", "p50"))
         ratio = _ratio(cpu, _values(samples, plain, "cpu"))
         rows.append([title, number(median(cpu)), f"{ratio:.2f}", number(median(waits))])

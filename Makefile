@@ -26,7 +26,7 @@ servers: $(SERVERS)/.installed ## Install the PyPI servers that some tests put b
 soak: $(VENV)/.dev ## Run the long tests: load, restarts, and random tests at full length
 	SOAK=1 $(BIN)/pytest $(SUITE) -m "soak or hypothesis" $(ARGS)
 
-conformance: $(VENV)/.dev ## Run the MCP conformance suite through the proxy (needs Node.js 22)
+conformance: $(VENV)/.dev ## Run the MCP conformance suite through the gateway and the proxy (needs Node.js 22)
 	$(BIN)/pytest -n 2 --dist worksteal tests/conformance $(ARGS)
 
 compat: $(VENV)/.dev ## Check the API, names, flags and stored data against the commits in .ci/released

@@ -93,6 +93,7 @@ class Application:
         database = self._database = None if database_url is None else Database(database_url)
         stored, self._tracker = _open_rules(policies, database, log, last_good, own)
         rules = DirectorySource(stored, database) if database else stored
+        self.directory_version = rules.version if isinstance(rules, DirectorySource) else None
         rules_are_stored = rules.kind == "database"
         if decision_log and not self._file_log:
             assert database is not None

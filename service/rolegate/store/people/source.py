@@ -34,6 +34,7 @@ class DirectorySource:
         self._database = database
         self._probe = Probe(database, DIRECTORY_QUERIES)
         self._loaded: _Loaded | None = None
+        self._probed: State | None = None
         self._leased_until = 0.0  # by monotonic(); see LEASE
         self._look = Coalescer(self._probe_and_lease)
         self._reload = SlowLoad(self._load_in_a_thread)
@@ -53,6 +54,10 @@ class DirectorySource:
     @property
     def protected(self) -> Protected:
         return self._rules.protected
+
+    def version(self) -> object:
+        """Returns a value that differs once any answer has rested on a newer directory."""
+        return self._probed, (loaded := self._loaded) and loaded.state
 
     def current(self, probed: object = None) -> Policy | None:
         rules = self._rules.current(probed)
@@ -106,6 +111,7 @@ class DirectorySource:
 
     async def _probe_and_lease(self) -> bool:
         started, state = monotonic(), await self._probe.ask()
+        self._probed = state
         if is_fresh := self._loaded is not None and self._loaded.state == state:
             self._leased_until = started + LEASE
         return is_fresh

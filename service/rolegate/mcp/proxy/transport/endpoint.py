@@ -1,6 +1,7 @@
 """The MCP endpoint: Streamable HTTP in both protocol revisions, for callers who have a token."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Collection
 from functools import lru_cache
 from time import monotonic
@@ -71,6 +72,10 @@ class McpEndpoint:
         self._sessions = Sessions()
         self._shares: dict[str, Share] = {}
         self._timer: asyncio.TimerHandle | None = None
+
+    def forget_tokens(self) -> None:
+        """Has every token verified again, for when `verify` has changed."""
+        self._tokens.forget_expired(math.inf)
 
     def end_streams(self) -> None:
         """Ends the GET streams at shutdown. They would otherwise stay open for ever."""

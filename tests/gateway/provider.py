@@ -7,10 +7,12 @@ import subprocess
 
 import httpx2
 
+from tests.gateway.support import Gateway
 from tests.mcp.support import NODE, node_module
 from tests.support.needs import program
 
 CLIENT_ID, CLIENT_SECRET = "rolegate", "provider-secret-for-tests-only"
+SECRET_KEY = "the-same-secret-for-every-replica-of-a-test"
 
 
 class IdentityProvider:
@@ -34,6 +36,16 @@ class IdentityProvider:
         """Returns the table [sign_in]. A file must give the secret by `env` or `file`."""
         usual = {"issuer": self.issuer, "client_id": CLIENT_ID, "client_secret": CLIENT_SECRET}
         return usual | changes
+
+    def gateway(self, home, sign_in=(), **settings):
+        """Returns a Gateway that signs people in here. `sign_in` adds to that table."""
+        return Gateway(
+            home,
+            variables={"SECRET": CLIENT_SECRET, "KEY": SECRET_KEY},
+            secret_key={"env": "KEY"},
+            sign_in=self.settings(client_secret={"env": "SECRET"}, **dict(sign_in)),
+            **settings,
+        )
 
     def account(self, sub, **claims):
         """Makes an account with a verified email, or changes its claims. None removes a claim."""

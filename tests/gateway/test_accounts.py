@@ -255,6 +255,19 @@ async def test_a_refresh_does_not_undo_a_disconnect(one, other, upstream):
     assert not (upstream.access_tokens or upstream.refresh_tokens or await one.vault.list("mina"))
 
 
+async def test_a_disconnect_revokes_what_a_refresh_has_just_stored(one, other, upstream):
+    async def after_a_refresh(*item, **version):
+        del one.vault.delete
+        await other.age("refresh_time")
+        await other.auth.require(MINA)
+        return await one.vault.delete(*item, **version)
+
+    await one.connect()
+    one.vault.delete = after_a_refresh
+    await one.auth.disconnect(MINA[:2])
+    assert not (upstream.refresh_tokens or await one.vault.list("mina"))
+
+
 async def test_an_outage_keeps_the_account_and_an_ended_grant_gives_the_link(one, upstream, caplog):
     await one.connect()
     await one.age("refresh_time")

@@ -20,7 +20,7 @@ from rolegate.gateway.sign_in.errors import SignInError
 from rolegate.gateway.vault import Vault
 from rolegate.mcp import TokenVerifier
 from rolegate.model.people import Profile
-from tests.gateway.provider import CLIENT_SECRET, IdentityProvider
+from tests.gateway.provider import CLIENT_SECRET
 from tests.support import tenants
 from tests.support.directory import stored_facts
 from tests.support.oauth import App
@@ -37,20 +37,6 @@ HOUR = 3600
 @pytest.fixture
 def transport():
     return "embedded"
-
-
-@pytest.fixture(scope="module")
-def running_provider():
-    with IdentityProvider() as provider:
-        yield provider
-
-
-@pytest.fixture
-def provider(running_provider):
-    running_provider.reset()
-    running_provider.account("zoe", groups=["admins"])  # her only role comes from this group
-    running_provider.account("mina")  # her roles are stored
-    return running_provider
 
 
 class Replica:
@@ -315,6 +301,14 @@ async def test_a_lost_secret_key_costs_only_a_sign_in(replica):
     gateway = await replica(key="two")
     assert await gateway.refusal(new_key(gateway.client).token) is None
     assert await who(await gateway.signed_in("mina")) == "mina"
+
+
+async def test_groups_end_although_the_sign_in_that_gave_them_is_forgotten(replica, provider):
+    await (await replica()).signed_in("zoe")
+    provider.account("zoe", groups=[])
+    gateway = await replica(client_id="public", client_secret=None)
+    await gateway.signed_in("zoe")
+    assert gateway.standing("zoe") == "not_a_member"
 
 
 async def test_replicas_refresh_groups_once(replica, provider, on_sql):

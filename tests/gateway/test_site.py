@@ -1,40 +1,36 @@
-"""OAuth for each endpoint, and the pages, through real gateway processes with sign-in."""
+"""Who gets into real gateway processes with sign-in, at each endpoint and on the pages."""
 
-from contextlib import asynccontextmanager
+import asyncio
+import re
+from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
 
-from tests.gateway.provider import CLIENT_SECRET, IdentityProvider
-from tests.gateway.support import Gateway, free_port
+from rolegate.embedded import AsyncEngine
+from rolegate.gateway.keys import Keys
+from rolegate.gateway.vault import Vault
+from tests.gateway.oauth_upstream import consent, oauth_upstream
+from tests.gateway.provider import SECRET_KEY
+from tests.gateway.support import CATALOG, ROLES, free_port
 from tests.mcp.oauth.support import App, error, query, submit, values, words
 from tests.mcp.support import refusal, tool_names
 from tests.support.oauth import CALLBACK
+from tests.support.policies import edit
 from tests.support.processes import rolegate
+from tests.support.rpc import call
 from tests.support.templates import migrated
 
 pytestmark = pytest.mark.anyio
 
 METADATA = "/.well-known/oauth-protected-resource"
+VERSION = "io.modelcontextprotocol/protocolVersion"
 
 
 @pytest.fixture(scope="module")
-def provider():
-    with IdentityProvider() as running:
-        for user in ("mina", "vera"):
-            running.account(user)
-        yield running
-
-
-def with_sign_in(home, provider, **settings):
-    variables = {"SECRET": CLIENT_SECRET, "KEY": "the-same-secret-for-every-replica-of-a-test"}
-    sign_in = provider.settings(client_secret={"env": "SECRET"})
-    return Gateway(home, variables=variables, sign_in=sign_in, **settings)
-
-
-@pytest.fixture(scope="module")
-def tenants(tmp_path_factory, provider):
-    with with_sign_in(tmp_path_factory.mktemp("tenants"), provider, workspace=None) as gateway:
+def tenants(tmp_path_factory, running_provider):
+    with running_provider.gateway(tmp_path_factory.mktemp("tenants"), workspace=None) as gateway:
         yield gateway
 
 
@@ -57,6 +53,23 @@ class Person:
         headers = {"Authorization": f"Bearer {tokens['access_token']}"}
         return (await self.app.host.http.get(path, headers=headers)).status_code != 401
 
+    async def entry(self, token, path="/mcp", tool="crm_listContacts"):
+        """Calls a tool, and returns "admitted", "not_provisioned" or the HTTP status."""
+        meta = {VERSION: "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {}}
+        params = {"name": tool, "_meta": meta}
+        headers = {
+            "Authorization": f"Bearer {token}",
+            "Mcp-Protocol-Version": meta[VERSION],
+            "Mcp-Method": "tools/call",
+            "Mcp-Name": params["name"],
+        }
+        body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+        answer = await self.app.host.http.post(path, json=body, headers=headers)
+        if "not_provisioned" in answer.text:
+            return "not_provisioned"
+        ran = answer.is_success and not answer.json()["result"].get("isError")
+        return "admitted" if ran else answer.status_code
+
     async def tools(self, tokens, path):
         async with self.gateway.connect(tokens["access_token"], path) as client:
             return {*await tool_names(client)} - {"whoAmI"}
@@ -68,6 +81,19 @@ async def signed_in(gateway, provider, user="mina"):
         assert (await provider.sign_in(browser, "/", user)).status_code == 200
         registered = await http.post("/register", json={"redirect_uris": [CALLBACK]})
         yield Person(gateway, browser, App(SimpleNamespace(http=http), registered.json()))
+
+
+def scim_headers(gateway, workspace="acme"):
+    with gateway.engine() as engine:
+        secret = engine.create_scim_token(workspace, user_id="userName").secret
+    return {"Authorization": f"Bearer {secret}"}
+
+
+async def provision(gateway, headers, user):
+    """Returns the URL of the new SCIM user."""
+    async with gateway.http(headers=headers) as http:
+        made = await http.post("/w/acme/scim/v2/Users", json={"userName": user})
+    return f"/w/acme/scim/v2/Users/{made.raise_for_status().json()['id']}"
 
 
 @pytest.fixture
@@ -159,7 +185,7 @@ async def test_only_admins_see_servers_and_tenants_see_no_settings(tenants, prov
 
 
 async def test_a_lock_and_sign_in_change_while_it_runs(tmp_path, provider):
-    with with_sign_in(tmp_path, provider) as gateway:
+    with provider.gateway(tmp_path) as gateway:
         async with signed_in(gateway, provider) as mina:
             tokens, page = await mina.connect("/mcp"), "/admin/servers?workspace=acme"
             assert words(await mina.browser.get(page)).count("Not locked") == 2
@@ -185,8 +211,9 @@ async def test_a_lock_and_sign_in_change_while_it_runs(tmp_path, provider):
                 assert expected in shown
 
             sign_in = gateway.settings["sign_in"]
+            assert await mina.entry(tokens["access_token"], tool="mail_listContacts") == "admitted"
             gateway.reload(colour=None, sign_in=None)
-            assert not await mina.may_enter(tokens, "/mcp")
+            assert await mina.entry(tokens["access_token"], tool="mail_listContacts") == 401
             assert (await mina.browser.get(page)).status_code == 404
             gateway.reload(sign_in=sign_in | {"audience": "api", "jwt_scopes": "ignore"})
             assert await mina.may_enter(tokens, "/mcp")
@@ -194,19 +221,125 @@ async def test_a_lock_and_sign_in_change_while_it_runs(tmp_path, provider):
             assert "sendEmail" in await mina.tools(unscoped, "/mcp/mail")
 
 
-async def test_replicas_share_tokens_and_browser_sessions(tmp_path, provider, postgres):
+async def test_a_gateway_for_one_workspace_opens_no_other(tmp_path, provider):
+    with provider.gateway(tmp_path, servers={}) as gateway:
+        gateway.key("mina", "globex")
+        async with signed_in(gateway, provider) as mina:
+            for path in ("/", "/admin", "/account/keys"):
+                assert "globex" not in (await mina.browser.get(path, follow_redirects=True)).text
+            for path in ("/admin/members", "/admin/servers", "/account/keys"):
+                pages = [
+                    await mina.browser.get(f"{path}?workspace={w}") for w in ("acme", "globex")
+                ]
+                assert [page.status_code for page in pages] == [200, 403]
+            token = values(await mina.browser.get("/sign-out"), "csrf_token")[0]
+            form = {"csrf_token": token, "name": "k", "access": "all"}
+            made = await mina.browser.post("/account/keys?workspace=globex", data=form)
+            assert (made.status_code, "rgk_" in made.text) == (403, False)
+
+
+async def make_overdue(gateway, user):
+    async with AsyncEngine(gateway.policies, database=gateway.settings["database"]) as engine:
+        vault = Vault(engine, Keys(SECRET_KEY), gateway.settings["url"])
+        (item,) = await vault.list(user)
+        value = item.value | {"answer_time": item.value["answer_time"] - 7200}
+        await vault.put(user, "", item.name, value, due=datetime.now(UTC))
+
+
+async def test_every_way_into_a_replica_needs_scim_and_the_provider(tmp_path, provider, postgres):
     listen = f"127.0.0.1:{free_port()}"
-    shared = {"url": f"http://{listen}", "secret_key": {"env": "KEY"}}
-    shared["database"] = migrated(postgres.new_database())
+    shared = {
+        "url": f"http://{listen}",
+        "database": migrated(postgres.new_database()),
+        "roles": ROLES + "g, group:admins, role:Viewer, acme\n",
+        "sign_in": {"groups_claim": "groups", "audience": "api://mcp"},
+    }
     with (
-        with_sign_in(tmp_path / "one", provider, listen=listen, **shared) as one,
-        with_sign_in(tmp_path / "other", provider, **shared) as other,
+        provider.gateway(tmp_path / "one", listen=listen, servers={}, **shared) as one,
+        provider.gateway(tmp_path / "other", **shared) as other,
     ):
-        async with signed_in(one, provider) as mina:
-            tokens = await mina.connect("/mcp", access="read")
-            async with other.connect(tokens["access_token"]) as client:
-                assert not (await client.call_tool("crm_listContacts", {})).is_error
-            apps = f"{other.url}/account/apps"  # cookies go to every port
-            assert "Signed in as mina" in words(await mina.browser.get(apps))
-            await submit(mina.browser, apps, action="remove", app=mina.app.id)
-            assert not await mina.may_enter(tokens, "/mcp")
+        async with signed_in(one, provider, "zoe") as zoe:
+            mcp, apps = f"{other.url}/mcp", f"{other.url}/account/apps"  # cookies go to every port
+            assert "Signed in as zoe" in words(await zoe.browser.get(apps))
+            app, jwt = await zoe.connect("/mcp"), provider.jwt("zoe", "api://mcp", "crm:read")
+            ways, headers = (app["access_token"], one.key("zoe"), jwt), scim_headers(one)
+            assert [await zoe.entry(way, mcp) for way in ways] == ["admitted"] * 3
+
+            await provision(one, headers, "mina")
+            assert [await zoe.entry(way, mcp) for way in ways] == ["not_provisioned"] * 3
+            page = await provider.sign_in(zoe.browser, "/account/keys", "zoe")
+            assert (page.status_code, "not been given access" in page.text) == (403, True)
+
+            await provision(one, headers, "zoe")
+            tokens = await zoe.connect("/mcp")
+            assert await zoe.entry(tokens["access_token"], mcp) == "admitted"
+            provider.stop_vouching("zoe")
+            await make_overdue(one, "zoe")
+            assert "/sign-in?" in (await zoe.browser.get("/")).headers["location"]
+            assert await zoe.entry(tokens["access_token"], mcp) == 401
+            assert error(await zoe.app.refresh(tokens)) == (400, "invalid_grant")
+    assert "does not vouch" in one.log() + other.log()
+
+
+async def test_scim_closes_one_tenant_to_calls_and_on_every_page(tenants, mina):
+    browser, headers, key = mina.browser, scim_headers(tenants), tenants.key()
+
+    async def open_to_her(workspace):
+        path = f"/w/{workspace}/mcp"
+        offered = values(await browser.get(await mina.consent_url(path)), "workspace")
+        console = await browser.get("/admin/members", params={"workspace": workspace})
+        return {bool(offered), console.is_success, path in (await browser.get("/")).text}
+
+    try:
+        assert await open_to_her("acme") == {True}
+        assert await mina.entry(key, "/w/acme/mcp") == "admitted"
+        vera = await provision(tenants, headers, "vera")
+        assert await mina.entry(key, "/w/acme/mcp") == "not_provisioned"
+        assert (await open_to_her("acme"), await open_to_her("globex")) == ({False}, {True})
+        made = await submit(browser, "/account/keys?workspace=acme", name="k", access="all")
+        assert "has not given you access" in words(made)
+        (await mina.app.host.http.delete(vera, headers=headers)).raise_for_status()
+        assert await open_to_her("acme") == {False}
+    finally:
+        with tenants.engine() as engine:
+            call(engine, "DisconnectScim", workspace="acme")
+            engine.resume_person("vera", "acme")
+    assert await open_to_her("acme") == {True}
+
+
+async def test_accounts_from_the_refusal_to_leaving(tmp_path, provider):
+    async def whose(key, revision="2026-07-28"):
+        async with gateway.connect(key, revision=revision) as client:
+            return (await client.call_tool("git_whoseAccount", {})).content[0].text
+
+    async def press(browser, action):
+        form = dict(re.findall(r'type="hidden" name="(\w+)" value="(\w+)"', page.text))
+        sent = await browser.post("/account/servers", data=form | {"action": action})
+        return sent.headers["location"]
+
+    async with oauth_upstream() as upstream, AsyncExitStack() as stack:
+        catalog = CATALOG + '"git/whoseAccount" = { requires = ["crm:read"] }\n'
+        servers = {"git": {"url": upstream.url, "auth": "oauth"}}
+        gateway = provider.gateway(tmp_path, catalog=catalog, servers=servers).start()
+        stack.push_async_callback(asyncio.to_thread, gateway.stop)  # it ends upstream sessions
+        keys = {user: gateway.key(user) for user in ("mina", "vera")}
+        for user, key in keys.items():
+            browser, refused = await stack.enter_async_context(gateway.http()), await whose(key)
+            assert refused.startswith("Refused (account_not_connected)")
+            page = await provider.sign_in(browser, re.search(r"http://\S+", refused)[0], user)
+            callback = await consent(browser, await press(browser, "connect"), f"octo{user}")
+            assert "is connected" in (await browser.get(callback, follow_redirects=True)).text
+        assert await whose(keys["mina"]) == "octomina"
+        assert await whose(keys["vera"], "2025-11-25") == "octovera"
+        upstream.access_tokens.clear()
+        assert (await whose(keys["vera"]), upstream.refreshes) == ("octovera", 1)
+
+        await press(browser, "disconnect")
+        assert "account_not_connected" in await whose(keys["vera"])
+        member, other = "g, mina, role:Admin, acme", "g, someone, role:Admin, acme"
+        edit(gateway.policies / "roles.csv", member, other)
+        refused = await browser.get("/mcp", headers={"Authorization": f"Bearer {keys['mina']}"})
+        assert refused.status_code == 401
+        edit(gateway.policies / "roles.csv", other, member)
+        assert "account_not_connected" in await whose(gateway.key("mina"))
+    assert not re.search("(access|refresh)-[0-9a-f]{9}|Traceback", gateway.log())

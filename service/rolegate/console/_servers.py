@@ -15,13 +15,11 @@ class Servers(NamedTuple):
     problems: Sequence[str] = ()  # why the gateway's files are not in force as they stand
 
 
-ServersIn = Callable[[str], Servers | None]  # takes a workspace, and gives None for one not served
+ServersIn = Callable[[str], Servers]  # takes a workspace
 
 
 async def servers_page(servers_in: ServersIn, screen: Screen) -> Response:
     noun = screen.access.workspace_noun
     if "view" not in screen.access.tasks:  # the service is asked nothing, so it cannot refuse
         return screen.refuse(f"Your role in this {noun} does not open this page.")
-    if (servers := servers_in(screen.workspace)) is None:
-        return screen.refuse(f"This gateway does not serve this {noun}.", 404)
-    return screen.render("servers.html", servers=servers)
+    return screen.render("servers.html", servers=servers_in(screen.workspace))

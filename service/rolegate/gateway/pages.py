@@ -9,11 +9,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from rolegate.client import AsyncClient, Caller
+from rolegate.client import Caller
 from rolegate.console import Console
 from rolegate.console._forms import no_form
 from rolegate.console._servers import ServersIn
-from rolegate.embedded import AsyncEngine
 from rolegate.gateway.admission import AdmittingClient
 from rolegate.gateway.endpoints import Endpoints
 from rolegate.gateway.sign_in import SignIn
@@ -37,7 +36,7 @@ def keys_only_routes(endpoints: Endpoints) -> list[Route]:
 
 
 def signed_in_routes(
-    client: AsyncClient | AsyncEngine,
+    admitting: AdmittingClient,
     endpoints: Endpoints,
     sign_in: SignIn,
     tokens: Tokens,
@@ -45,7 +44,6 @@ def signed_in_routes(
     servers: ServersIn,
 ) -> list[Route]:
     url, keys_url = endpoints.url, f"{endpoints.url}/account/keys"
-    admitting = AdmittingClient(client)
     oauth = AuthorizationServer(
         admitting,
         resource=f"{url}/mcp",
@@ -70,11 +68,8 @@ def signed_in_routes(
     )
 
     async def home(visit: Visit) -> Response:
-        memberships = [
-            (held, endpoints.url_of(held.workspace))
-            for held in (await admitting.who_am_i(Caller(visit.user))).memberships
-            if endpoints.workspace in ("", held.workspace)
-        ]
+        me = await admitting.who_am_i(Caller(visit.user))
+        memberships = [(held, endpoints.url_of(held.workspace)) for held in me.memberships]
         return visit.render("home.html", memberships=memberships, servers=[*endpoints.servers])
 
     async def lead_to(target: str, request: Request) -> Response:

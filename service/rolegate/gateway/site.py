@@ -17,6 +17,7 @@ from rolegate.console._servers import Servers
 from rolegate.embedded import AsyncEngine
 from rolegate.embedded.runtime import runtime_of
 from rolegate.gateway.accounts import TITLE, Accounts
+from rolegate.gateway.admission import AdmittingChecks, AdmittingClient
 from rolegate.gateway.endpoints import Endpoints
 from rolegate.gateway.identity import Identities
 from rolegate.gateway.keys import Keys
@@ -63,12 +64,14 @@ class Site:
             client,
             workspace=settings.workspace,
             state_key=keys.derive("request state"),
+            checks=AdmittingChecks(client, runtime and runtime.application.directory_version),
             on_event=monitoring.of_proxy.count_upstream,
         )
         self._sign_in: SignIn | None = None
         self._signing_in = AsyncExitStack()  # closes `_sign_in`
+        self._admitting = AdmittingClient(client, settings.workspace)
         self._accounts = Accounts(
-            client,
+            self._admitting,
             settings,
             url,
             keys,
@@ -104,6 +107,8 @@ class Site:
         settings, earlier = self._files.settings, AsyncExitStack()
         if settings.sign_in != (self._settings.sign_in if self._sign_in else None):
             earlier, self._sign_in = self._signing_in.pop_all(), self._start_sign_in(settings)
+            self._mcp.forget_tokens()
+            self._end_streams()  # their clients must show a token again
         self._settings = settings
         self._endpoints = Endpoints(self._url, settings.workspace, settings.servers)
         self._tokens = Tokens(self._client, self._endpoints, self._sign_in)
@@ -123,8 +128,7 @@ class Site:
         try:
             async with asyncio.timeout(seconds):
                 while self._running:
-                    self._proxy.end_streams()  # each time, since a request may yet open one
-                    self._mcp.end_streams()
+                    self._end_streams()  # each time, since a request may yet open one
                     await asyncio.sleep(0.05)
         except TimeoutError:
             log.warning("requests cut off", count=self._running)
@@ -133,6 +137,10 @@ class Site:
     async def aclose(self) -> None:
         for part in (self._mcp, self._proxy, self._accounts, self._signing_in):
             await part.aclose()
+
+    def _end_streams(self) -> None:
+        self._proxy.end_streams()
+        self._mcp.end_streams()
 
     def _start_sign_in(self, settings: Settings) -> SignIn | None:
         if settings.sign_in is None:
@@ -180,7 +188,7 @@ class Site:
         connects = any(server.auth == "oauth" for server in self._settings.servers.values())
         more = [(TITLE, accounts.url)] if connects else []
         sign_in, tokens, servers = self._sign_in, self._tokens, self._servers_in
-        pages = signed_in_routes(self._client, endpoints, sign_in, tokens, more, servers)
+        pages = signed_in_routes(self._admitting, endpoints, sign_in, tokens, more, servers)
         return routes + pages + accounts.routes
 
     async def _serve_others(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -189,9 +197,7 @@ class Site:
         else:
             await self._pages(scope, receive, send)
 
-    def _servers_in(self, workspace: str) -> Servers | None:
-        if self._settings.workspace not in ("", workspace):
-            return None
+    def _servers_in(self, workspace: str) -> Servers:
         problems = list(self._files.problems.values())
         if problems and not self._settings.workspace:  # a tenant's admins are not its operators
             problems = [_HIDDEN_PROBLEM]

@@ -55,7 +55,6 @@ class Accounts:
             vault,
             self._servers,
             url=self.url,
-            workspace=settings.workspace,
             link_key=keys.derive("account links"),
             session_id=session_id,
         )

@@ -84,12 +84,16 @@ class AccountAuth:
         self._changed(owner)
 
     async def disconnect(self, owner: Owner) -> None:
-        account = None
-        with suppress(WrongKey):
-            account = self.account_in(await self._vault.get(*owner, self._item))
-        await self._vault.delete(*owner, self._item)
+        item = None
+        try:
+            # A refresh may store newer tokens meanwhile, which are then the ones to revoke.
+            while item := await self._vault.get(*owner, self._item):
+                if await self._vault.delete(*owner, self._item, version=item.version):
+                    break
+        except WrongKey:
+            await self._vault.delete(*owner, self._item)
         self._changed(owner)
-        if account:
+        if account := self.account_in(item):
             await self.oauth.revoke(account)
 
     def account_in(self, item: Item | None) -> Account | None:

@@ -39,7 +39,7 @@ class _Row(NamedTuple):
 
 
 class AccountsPage:
-    """`servers` may change at any time. With a `workspace`, the gateway serves only that one."""
+    """`servers` may change at any time."""
 
     def __init__(
         self,
@@ -48,13 +48,11 @@ class AccountsPage:
         servers: Mapping[str, AccountAuth],
         *,
         url: str,
-        workspace: str,
         link_key: bytes,
         session_id: SessionId,
     ) -> None:
         self._client, self._vault, self._servers = client, vault, servers
-        self._url, self._workspace = url, workspace
-        self._link_key, self._session_id = link_key, session_id
+        self._url, self._link_key, self._session_id = url, link_key, session_id
 
     def link(self, server: str, user: str, workspace: str) -> str:
         """Returns a link that offers this one account, and only to this person."""
@@ -151,7 +149,7 @@ class AccountsPage:
     async def _workspaces(self, user: str) -> dict[str, bool]:
         """Maps each of their workspaces to whether they are free of suspension there."""
         found = (await self._client.who_am_i(Caller(user))).memberships
-        return {m.workspace: not m.suspended for m in found if self._workspace in ("", m.workspace)}
+        return {m.workspace: not m.suspended for m in found}
 
     async def _pending(self, user: str, server: str) -> dict[str, Any] | None:
         with suppress(WrongKey):

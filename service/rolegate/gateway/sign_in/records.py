@@ -237,7 +237,7 @@ class Records:
 
     async def _record_groups(self, user: str, record: Record, claims: Claims) -> None:
         groups = self._groups_in(user, claims)
-        if not (self._workspace and (groups or record.groups_end)):
+        if not (self._workspace and (self._settings.groups_claim or record.groups_end)):
             return
         if len(groups) > limits.GROUPS:
             line = f"{quoted(user)} has over {limits.GROUPS:,} groups, and the rest do not count"

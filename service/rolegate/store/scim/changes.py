@@ -18,6 +18,7 @@ from rolegate.model.errors import AlreadyExists, Conflict, Forbidden, Malformed
 from rolegate.model.names import quoted
 from rolegate.model.people import Fact, GroupSource, InGroup, ManagedGroup, Profile, Suspension
 from rolegate.model.scim import ScimToken
+from rolegate.model.selection import Selection
 from rolegate.store.credentials import holds
 from rolegate.store.credentials.store import CredentialChange, CredentialStore, Write
 from rolegate.store.credentials.tables import revoke_member
@@ -140,6 +141,9 @@ class SaveUser(ScimChange[Resource]):
         connection, workspace = write.connection, token.workspace
         old, user = self.old, self.new.name
         require_agreement(connection, token)
+        if old is None and tables.user_id_attribute(connection, workspace) is None:
+            # The first user closes the workspace at a gateway, which follows these revisions.
+            directory.add_revision(connection, Selection({workspace: {user}}))
         saved = _save(connection, token, "User", old, self.new)
 
         added: list[Fact] = [self.profile]

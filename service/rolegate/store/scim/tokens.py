@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from rolegate.model.errors import Exhausted, FailedPrecondition, NotFound
 from rolegate.model.people import InGroup, ManagedGroup, Profile
 from rolegate.model.scim import ScimDisconnected, ScimToken, ScimTokenRotated
+from rolegate.model.selection import Selection
 from rolegate.store.credentials.secret import digest, new_secret
 from rolegate.store.credentials.store import CredentialChange, Write
 from rolegate.store.people.changes import edit_directory
@@ -34,6 +35,8 @@ class CreateToken(CredentialChange[tuple[str, StoredToken]]):
         stored = StoredToken(token, digest(secret), now(), None)
         row = asdict(token) | {"token_hash": stored.token_hash, "create_time": stored.create_time}
         connection.execute(scim_tokens.insert(), row)
+        if tables.provisioning(connection, token.workspace, "")[0]:  # for a gateway to notice
+            directory.add_revision(connection, Selection({token.workspace: set()}))
         write.record("", added=[token])
         return secret, stored
 

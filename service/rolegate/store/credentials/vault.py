@@ -4,9 +4,10 @@ Nothing here enters the history, since an item gives no access to anything that 
 """
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -33,6 +34,13 @@ class ItemId(NamedTuple):
     @property
     def matches(self) -> _Where:
         return sa.and_(*(items.c[name] == value for name, value in self._asdict().items()))
+
+
+# Each call to a connected account reads an item, and building a statement costs more than running
+# it. `unreviewed` means that the rules have changed, and the item's owner may have left.
+_UNREVIEWED = sa.exists().where((undo.c.user_id == items.c.user_id) | (undo.c.user_id == ""))
+_ITEMS = sa.select(items, _UNREVIEWED.label("unreviewed"))
+_ITEM = _ITEMS.where(*(items.c[name] == sa.bindparam(name) for name in ItemId._fields))
 
 
 @dataclass(frozen=True)
@@ -87,7 +95,7 @@ class VaultStore:
         self._tracker = tracker
 
     async def get(self, id: ItemId) -> Item | None:
-        found = await self._read(items.select().where(id.matches), id.workspace and id.user_id)
+        found = await self._read(_ITEM, id.workspace and id.user_id, id._asdict())
         return found[0] if found else None
 
     async def of_user(self, vault: str, key_id: str, user: str) -> Sequence[Item]:
@@ -129,18 +137,19 @@ class VaultStore:
             item = await self._database.write(take)
         return (True, None) if is_busy(item) else (False, item)
 
-    async def _read(self, query: sa.Select[Any], user: str) -> Sequence[Item]:
+    async def _read(
+        self, query: sa.Select[Any], user: str, values: Mapping[str, str] | None = None
+    ) -> Sequence[Item]:
         """Runs the query, once the items of any workspace that `user` has left are deleted."""
+        read = partial(self._database.read, lambda c: c.execute(query, values).all())
         if user and self._tracker.probe() is None:
             await self._tracker.catch_up()
-        if user and self._tracker.folder is None:
-            unreviewed = sa.exists().where(undo.c.user_id.in_([user, ""])).label("unreviewed")
-            found = await self._read(query.add_columns(unreviewed), "")
-            if not (found and found[0].unreviewed):
-                return found
+        found = await read()
+        if user and found and found[0].unreviewed and self._tracker.folder is None:
             await self._tracker.catch_up_for([user])
-        return await self._database.read(lambda c: c.execute(query).all())
+            return await read()
+        return found
 
 
 def _readable(vault: str, key_id: str) -> sa.Select[Any]:
-    return items.select().where(items.c.vault == vault, items.c.key_id == key_id)
+    return _ITEMS.where(items.c.vault == vault, items.c.key_id == key_id)

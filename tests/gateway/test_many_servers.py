@@ -32,6 +32,7 @@ CATALOG = f"""
 "a/listContacts" = {{ requires = ["use"] }}
 "a/b_listContacts" = {{ requires = ["use"] }}
 "a/{LONG}" = {{ requires = ["use"] }}
+"a/whoAmI" = {{ requires = ["use"], disabled = "it says too much" }}
 "a/dumpSecrets" = {{ requires = ["secret"] }}
 "a_b/listContacts" = {{ requires = ["use"] }}
 "c/listContacts" = {{ requires = ["secret"] }}
@@ -142,6 +143,14 @@ async def test_a_refusal_uses_the_clients_name_and_starts_nothing(engine, backen
             refused = refusal(await client.call_tool(name, {}))
             assert refused["message"] == f'Refused (unknown_tool): there is no tool named "{name}"'
     assert not any(backend.read("tools/call") for backend in backends.values())
+
+
+async def test_a_servers_own_entry_can_switch_off_who_am_i_at_its_own_endpoint(engine, backends):
+    async with aclosing(Proxy(engine, workspace="acme", alone=True, local=Caller("kim"))) as proxy:
+        proxy.use(settings_of(backends)[:1])
+        await proxy.start()
+        async with connected(proxy, NEW) as client:
+            assert refusal(await client.call_tool("whoAmI", {}))["code"] == "tool_disabled"
 
 
 async def test_only_servers_that_one_may_use_are_listed_or_described(engine, backends):

@@ -149,7 +149,7 @@ async def site():
         site.url, site.listener = f"http://127.0.0.1:{listener.getsockname()[1]}", listener
         serving = web.serve(app, listener, stopping=mcp.end_streams, until=stop.wait)
         serving = asyncio.create_task(serving)
-        async with aclosing(mcp), httpx2.AsyncClient(timeout=60, verify=False) as site.http:  # noqa: S501
+        async with aclosing(mcp), httpx2.AsyncClient(timeout=60, verify=False) as site.http:
             yield site
             site.release.set()
             stop.set()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from mcp import MCPError
 from mcp.server.context import CallNext, HandlerResult
@@ -214,7 +215,9 @@ class Guard:
                 return await self._call_served_tool(ctx, call_next, checker, target)
             schemas = ServedSchemas(self.drift, ctx, call_next)
             if name == lists.WHO_AM_I:
-                result = await own_tools.who_am_i(checker, target, schemas)
+                result = await own_tools.who_am_i(
+                    checker, target, schemas, partial(self.shown_name, ctx)
+                )
             else:
                 result = await own_tools.switch(checker, target, schemas, self.changes)
             return self._with_envelope(ctx, result)

@@ -1,6 +1,7 @@
 """What the guard adds to a server: whoAmI, setActiveConnection and `activeConnection`."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 
 from mcp.types import ToolListChangedNotification
@@ -46,7 +47,9 @@ _SWITCH_TOOL: Json = {
 _MOST_LISTED = 100
 
 
-async def who_am_i(checker: CallChecker, target: Target, schemas: ServedSchemas) -> Json:
+async def who_am_i(
+    checker: CallChecker, target: Target, schemas: ServedSchemas, shown_name: Callable[[str], str]
+) -> Json:
     """Describes the caller. It needs no catalog entry, and explains why they are refused."""
     requester = checker.requester
     if requester.refusal and requester.mode == "pinned":
@@ -59,7 +62,7 @@ async def who_am_i(checker: CallChecker, target: Target, schemas: ServedSchemas)
     if _refuses_caller(me, requester):
         await checker.report(target, me.refusal.code)
     for hidden in () if requester.audit_only else me.hidden_tools:
-        if (hidden.name, hidden.refusal.code) == (WHO_AM_I, "tool_disabled"):
+        if hidden.refusal.code == "tool_disabled" and shown_name(hidden.name) == WHO_AM_I:
             raise Refused(hidden.refusal)
     tools = _ServerTools(served, me, requester, schemas.drift)
     return result_of(_identity_report(me, tools, requester))

@@ -83,9 +83,9 @@ async def signed_in(gateway, provider, user="mina"):
         yield Person(gateway, browser, App(SimpleNamespace(http=http), registered.json()))
 
 
-def scim_headers(gateway, workspace="acme"):
+def scim_headers(gateway):
     with gateway.engine() as engine:
-        secret = engine.create_scim_token(workspace, user_id="userName").secret
+        secret = engine.create_scim_token("acme", user_id="userName").secret
     return {"Authorization": f"Bearer {secret}"}
 
 
@@ -173,11 +173,16 @@ async def test_the_pages_lead_to_each_other(tenants, mina):
 
 
 async def test_only_admins_see_servers_and_tenants_see_no_settings(tenants, provider, mina):
+    tokens, crm = await mina.connect("/w/globex/mcp", "globex"), tenants.backends["crm"]
+    await mina.tools(tokens, "/w/globex/mcp")
+    crm.script({"tools/list": {"tools": [{"name": "merger", "inputSchema": {"type": "object"}}]}})
+    await mina.tools(tokens, "/w/globex/mcp")
     tenants.reload(colour="blue")
     page = words(await mina.browser.get("/admin/servers?workspace=acme"))
+    crm.script({})
     tenants.reload(colour=None)
-    assert "is not in force" in page
-    assert "colour" not in page
+    assert "is not in force" in page and "1 changed" in page
+    assert "colour" not in page and "merger" not in page
     async with signed_in(tenants, provider, "vera") as vera:
         for workspace in ("acme", "globex"):
             refused = await vera.browser.get("/admin/servers", params={"workspace": workspace})
@@ -300,11 +305,16 @@ async def test_scim_closes_one_tenant_to_calls_and_on_every_page(tenants, mina):
         assert "has not given you access" in words(made)
         (await mina.app.host.http.delete(vera, headers=headers)).raise_for_status()
         assert await open_to_her("acme") == {False}
+        with tenants.engine() as engine:
+            call(engine, "DisconnectScim", workspace="acme")
+        assert await open_to_her("acme") == {True}
+        assert await mina.entry(key, "/w/acme/mcp") == "admitted"
+        scim_headers(tenants)  # with a token, the user whom SCIM has deleted counts again
+        assert await mina.entry(key, "/w/acme/mcp") == "not_provisioned"
     finally:
         with tenants.engine() as engine:
             call(engine, "DisconnectScim", workspace="acme")
             engine.resume_person("vera", "acme")
-    assert await open_to_her("acme") == {True}
 
 
 async def test_accounts_from_the_refusal_to_leaving(tmp_path, provider):

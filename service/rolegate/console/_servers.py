@@ -13,6 +13,7 @@ class Servers(NamedTuple):
     statuses: Sequence[ServerStatus]
     url: str  # of the endpoint that has them all. Each one's own is below it.
     problems: Sequence[str] = ()  # why the gateway's files are not in force as they stand
+    hides_names: bool = False  # of changed tools, which may be another tenant's own
 
 
 ServersIn = Callable[[str], Servers]  # takes a workspace

@@ -198,10 +198,10 @@ class Site:
             await self._pages(scope, receive, send)
 
     def _servers_in(self, workspace: str) -> Servers:
-        problems = list(self._files.problems.values())
-        if problems and not self._settings.workspace:  # a tenant's admins are not its operators
+        problems, tenants = list(self._files.problems.values()), not self._settings.workspace
+        if problems and tenants:  # a tenant's admins are not its operators
             problems = [_HIDDEN_PROBLEM]
-        return Servers(self._proxy.statuses(), self._endpoints.url_of(workspace), problems)
+        return Servers(self._proxy.statuses(), self._endpoints.url_of(workspace), problems, tenants)
 
     async def _signed_in(self, request: Request) -> str | None:
         return await self._sign_in.signed_in(request) if self._sign_in else None

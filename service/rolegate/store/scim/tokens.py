@@ -36,7 +36,7 @@ class CreateToken(CredentialChange[tuple[str, StoredToken]]):
         row = asdict(token) | {"token_hash": stored.token_hash, "create_time": stored.create_time}
         connection.execute(scim_tokens.insert(), row)
         if tables.provisioning(connection, token.workspace, "")[0]:  # for a gateway to notice
-            directory.add_revision(connection, Selection({token.workspace: set()}))
+            directory.add_revision(connection, Selection({token.workspace: None}))
         write.record("", added=[token])
         return secret, stored
 

@@ -40,6 +40,7 @@ GATEWAY, LISTING = "gateway", "listing"
 WAYS = {
     "path": "With a bound path argument",
     "url": "To a server at a URL",
+    LISTING: "By a key, on the gateway of the next table",
     "tenth0": "By a key, on a gateway with sign-in",
     "app": "By an app's token, on the same",
 }
@@ -147,17 +148,21 @@ class Run:
         say("timing first lists")
         size = self._size
         servers = dict.fromkeys(f"s{number}" for number in range(size.servers))
-        starting = relays.gateway(self._lab.home(), servers, size.tools, size.people)
+        starting = relays.gateway(self._lab.home(), servers, size.tools, size.people + 1)
         gateway = self._relays[LISTING] = self._lab.enter_context(starting)
         await gateway.until_idle()
         for role, step in zip(ROLES, (1, 10), strict=True):
             tools = [f"tool{number}" for number in range(0, size.tools, step)]
             names = {gateway.name(tool, server) for server in servers for tool in tools}
+            if role == "all":
+                client = await gateway.client(OLD, f"all{size.people}")
+                self._taken[key("start", role)].append(await lists(gateway, client, 1, names))
             for person in range(size.people):
                 client = await gateway.client(OLD, f"{role}{person}")
                 self._taken[key("first", role)].append(await lists(gateway, client, 1, names))
             later = partial(lists, gateway, client, max(size.calls // 40, 1), names)
             await self._add(key("later", role), later)
+        await self._add(LISTING, self._calls(gateway, await gateway.client(OLD, "all0")))
 
     async def _prepare_stdio(self):
         for proxied in (False, True):

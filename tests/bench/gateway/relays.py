@@ -93,6 +93,7 @@ class Bridge(NamedTuple):
 
 
 BRIDGES = {
+    # On the newer revision, it starts the server for each call, so its older figure is the cheaper.
     "supergateway": Bridge(
         "supergateway",
         "supergateway",
@@ -126,7 +127,7 @@ def bridge(name, home, tools):
 def write_policy(folder, servers, tools, people):
     """Each of `people` people has the role All, and as many have Tenth, for every tenth tool.
 
-    Tenth may also call the first server's tool that binds a path, for any file below /srv/share.
+    Where calls are timed, with one or two servers, Tenth also has the tool that binds a path.
     """
     catalog = ["[permissions]", 'some = "Use some tools"', 'rest = "Use the other tools"']
     catalog += ["[objects]", 'file = "path"']

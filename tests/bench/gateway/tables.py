@@ -10,6 +10,7 @@ from tests.bench.gateway.server import NEW, OLD
 from tests.bench.report import number, table
 
 TARGET = 0.5  # the gateway's CPU, as a part of the cheapest bridge's
+_LISTS = {"start": "The gateway's first", "first": "Another person's first", "later": "A later one"}
 
 
 def tables(results):
@@ -84,8 +85,9 @@ def _lists(results):
             f"{words}, {title.lower()} allowed",
             *(number(median(_values(samples, key(which, role), f)) / 1000) for f in ("cpu", "p50")),
         ]
-        for which, words in (("first", "A person's first"), ("later", "A later one"))
+        for which, words in _LISTS.items()
         for role, title in ROLES.items()
+        if key(which, role) in samples
     ]
     what = f"A list of {size['servers'] * size['tools']:,} tools on {size['servers']} servers"
     return table([what, "CPU, ms", "Latency, ms"], rows)
@@ -105,7 +107,7 @@ def _memory(results):
     size = results["size"]
     titles = {
         GATEWAY: "The gateway",
-        LISTING: f"The gateway with {size['servers']} servers and {size['people'] * 2} people",
+        LISTING: f"The gateway with {size['servers']} servers",
         "proxy": "The proxy on stdio",
     } | {name: bridge.title for name, bridge in BRIDGES.items()}
     found = results["megabytes"]

@@ -7,14 +7,14 @@ import asyncio
 import math
 import socket
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from time import monotonic
 from typing import Any
 
 import httptools
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from rolegate.common.sockets import renewing
 
@@ -43,7 +43,6 @@ class HttpConnection(HttpToolsProtocol):
             callback()
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         while data and not self.transport.is_closing():
             if (room := _HEADER_BYTES - self._overhead) <= 0:
                 self.send_400_response(f"the headers are over the limit of {_HEADER_BYTES:,} bytes")
@@ -93,7 +92,27 @@ class HttpConnection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         if not self._receiving:
             self._expires = monotonic() + _IDLE_SECONDS
-        super().on_response_complete()
+        if self.pipeline:
+            super().on_response_complete()
+        elif not self.transport.is_closing():  # `is_overdue` saves uvicorn's timer for each request
+            self.flow.resume_reading()
+
+    def respond(
+        self, send: object, status: int, headers: Iterable[tuple[bytes, bytes]], body: bytes
+    ) -> bool:
+        """Writes a whole response at a fraction of `send`'s cost, and returns whether it could.
+
+        The headers are not checked, so none may come from a request.
+        """
+        cycle = self.cycle
+        is_usual = send == cycle.send and cycle.keep_alive and cycle.scope["method"] == "POST"
+        if not is_usual or self.flow.write_paused or self.transport.is_closing():
+            return False
+        lines = b"\r\n".join(map(b": ".join, (*cycle.default_headers, *headers)))
+        self.transport.write(b"%b%b\r\n\r\n%b" % (STATUS_LINE[status], lines, body))
+        cycle.response_started = cycle.response_complete = True
+        self.on_response_complete()
+        return True
 
     def is_overdue(self, now: float) -> bool:
         """Returns whether the client has stalled. The server may take any time to answer."""
@@ -131,7 +150,6 @@ class HttpServer:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=_IDLE_SECONDS,
             limit_connection_max_age=math.ceil(max_connection_age) or None,
             callback_notify=self._drop_overdue,
             timeout_notify=0,

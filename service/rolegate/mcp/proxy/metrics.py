@@ -7,13 +7,16 @@ verified is counted only among the HTTP responses.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
-from functools import cache
+import math
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from itertools import accumulate
 from time import perf_counter
 from typing import Any
 
 from mcp import MCPError
-from mcp.types.methods import SPEC_CLIENT_METHODS, is_input_required
+from mcp.types.methods import SPEC_CLIENT_METHODS
 from starlette.responses import Response
 
 from rolegate.mcp.guard.protocol import Context, Json
@@ -22,7 +25,7 @@ from rolegate.v1.policy_pb2 import RefusalReason
 
 _Handle = Callable[[Context], Awaitable[Json]]
 
-_BUCKETS = (0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0)
+_BUCKETS = (0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0, math.inf)
 # An upstream can put any code in its answer, so only these become labels.
 _CODES = (
     *(name.removeprefix("REFUSAL_REASON_").lower() for name, _ in RefusalReason.items()),
@@ -43,19 +46,6 @@ class Metrics:
         self._registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self._registry)
         ours: dict[str, Any] = {"namespace": "rolegate_proxy", "registry": self._registry}
-        self._requests = prometheus.Counter(
-            "requests", "MCP requests, by method and outcome.", ["method", "outcome"], **ours
-        )
-        self._seconds = prometheus.Histogram(
-            "request_seconds",
-            "Time to answer an MCP request, with the upstream's share.",
-            ["method"],
-            buckets=_BUCKETS,
-            **ours,
-        )
-        self._responses = prometheus.Counter(
-            "http_responses", "HTTP responses of the MCP endpoint, by status.", ["status"], **ours
-        )
         self._upstreams = prometheus.Gauge(
             "upstreams", "Upstreams that are connected.", ["server"], **ours
         )
@@ -65,8 +55,12 @@ class Metrics:
             ["server", "event"],
             **ours,
         )
-        # Looking a label up costs more than counting does.
-        self._response_counter = cache(self._responses.labels)
+        # Each call adds to these, so they are plain numbers: the library's cost several times more.
+        self._requests: Counter[tuple[str, str]] = Counter()
+        self._responses: Counter[int] = Counter()
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._buckets: defaultdict[str, list[int]] = defaultdict(lambda: [0] * len(_BUCKETS))
+        self._registry.register(self)
 
     def count_upstream(self, server: str, event: Event) -> None:
         self._upstreams.labels(server).inc((event == "connected") - (event == "closed"))
@@ -74,11 +68,10 @@ class Metrics:
             self._upstream_events.labels(server, event).inc()
 
     def count_response(self, status: int) -> None:
-        self._response_counter(status).inc()
+        self._responses[status] += 1
 
     def counting(self, handle: _Handle) -> _Handle:
         """Wraps a handler to count and time its requests."""
-        counter, timer = cache(self._requests.labels), cache(self._seconds.labels)
 
         async def counted(ctx: Context) -> Json:
             if ctx.request_id is None:
@@ -87,7 +80,7 @@ class Metrics:
             outcome, started = "error", perf_counter()
             try:
                 result = await handle(ctx)
-                unfinished = result.get("isError") or is_input_required(result)
+                unfinished = result.get("isError") or result.get("resultType") == "input_required"
                 outcome = (unfinished and _code(result.get("_meta"))) or "allowed"
                 return result
             except MCPError as error:
@@ -97,11 +90,42 @@ class Metrics:
                 outcome = "cancelled"
                 raise
             finally:
-                counter(method, outcome).inc()
+                self._requests[method, outcome] += 1
                 if method != "subscriptions/listen":  # it lasts for as long as the client stays
-                    timer(method).observe(perf_counter() - started)
+                    seconds = perf_counter() - started
+                    self._seconds[method] += seconds
+                    self._buckets[method][bisect_left(_BUCKETS, seconds)] += 1
 
         return counted
+
+    def collect(self) -> Iterator[Any]:
+        """Yields the plain numbers as metrics. The registry calls it for each scrape."""
+        from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+        from prometheus_client.utils import floatToGoString
+
+        requests = CounterMetricFamily(
+            "rolegate_proxy_requests",
+            "MCP requests, by method and outcome.",
+            labels=["method", "outcome"],
+        )
+        for labels, count in self._requests.items():
+            requests.add_metric(labels, count)
+        seconds = HistogramMetricFamily(
+            "rolegate_proxy_request_seconds",
+            "Time to answer an MCP request, with the upstream's share.",
+            labels=["method"],
+        )
+        for method, counts in self._buckets.items():
+            buckets = zip(map(floatToGoString, _BUCKETS), accumulate(counts), strict=True)
+            seconds.add_metric([method], list(buckets), self._seconds[method])
+        responses = CounterMetricFamily(
+            "rolegate_proxy_http_responses",
+            "HTTP responses of the MCP endpoint, by status.",
+            labels=["status"],
+        )
+        for status, count in self._responses.items():
+            responses.add_metric([str(status)], count)
+        yield from (requests, seconds, responses)
 
     def response(self) -> Response:
         import prometheus_client as prometheus

@@ -143,6 +143,13 @@ class Exchange:
                 added.append(_JSON)
             if headers:
                 added += [(name.encode(), value.encode()) for name, value in headers.items()]
+            elif (
+                len(body) <= _LARGE
+                and self._connection
+                and self._connection.respond(self._send, status, self.headers + added, body)
+            ):
+                self._metrics.count_response(status)
+                return
             await self._start(status, added)
             if len(body) <= _LARGE:
                 await self._send({"type": "http.response.body", "body": body})

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from functools import lru_cache
 from itertools import count
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from jiter import from_json
 from mcp import MCPError, types
@@ -101,15 +101,16 @@ class Call(Channel):
     ) -> Json:
         """Returns the result, or raises what the handler raised or what `stop` was given."""
         ctx: Context = ServerRequestContext(
-            session=ServerSession(cast(Any, self), connection),
+            session=ServerSession(self, connection),  # type: ignore[arg-type]
             lifespan_context=None,
             protocol_version=connection.protocol_version,
-            method=cast(str, message.method),
+            method=message.method or "",
             params=message.params,
             request_id=message.id,
             request=request,
         )
-        task = self.task = cast(asyncio.Task[Any], asyncio.current_task())
+        task = self.task = asyncio.current_task()
+        assert task
         if self._session:
             self._session.calls[self] = message.id
         try:

@@ -30,7 +30,7 @@ _MOST_UNSENT = 1000
 _ABOUT_SESSION = re.compile(r"session|initiali[sz]", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Request:
     method: str
     params: Json = field(default_factory=dict)
@@ -208,6 +208,9 @@ class Connection:
         if request_id is None or not (queue := self._running.pop(request_id, None)):
             return
         self.served_a_call |= queue.check is not None
+        if type(result := response.get("result")) is dict and "error" not in response:
+            queue.end(result)
+            return
         match response:
             case {"error": {"code": int(code)} as error}:
                 queue.end(MCPError(code, str(error.get("message", "")), error.get("data")))

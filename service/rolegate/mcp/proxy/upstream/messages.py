@@ -81,13 +81,12 @@ class MessageQueue:
         self.on_end: Callable[[], None] = lambda: None
         self._room = most_bytes
         self._items: deque[tuple[Notification | InputRequest | Json | Exception, int]] = deque()
-        self._arrived = asyncio.Event()
+        self._reader: asyncio.Future[None] | None = None  # there is one at a time
 
     def put(self, item: Notification | InputRequest, size: int) -> None:
         if not self.ended and size <= self._room and len(self._items) < _MOST_WAITING:
             self._room -= size
-            self._items.append((item, size))
-            self._arrived.set()
+            self._append(item, size)
         elif isinstance(item, InputRequest):
             item.decline("The client cannot be asked now")
         elif not self.ended:
@@ -96,15 +95,14 @@ class MessageQueue:
     def end(self, outcome: Json | Exception) -> None:
         if not self.ended:
             self.ended = True
-            self._items.append((outcome, 0))
-            self._arrived.set()
+            self._append(outcome, 0)
             self.on_end()
 
     async def next(self) -> Notification | InputRequest | Json:
         """Returns the next message. The last is the result, or raises MCPError or UpstreamError."""
         while not self._items:
-            self._arrived.clear()
-            await self._arrived.wait()
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
         item, size = self._items.popleft()
         self._room += size
         if isinstance(item, Exception):
@@ -127,6 +125,11 @@ class MessageQueue:
         while self._items:
             if isinstance(item := self._items.popleft()[0], InputRequest):
                 item.decline("The call has ended")
+
+    def _append(self, item: Notification | InputRequest | Json | Exception, size: int) -> None:
+        self._items.append((item, size))
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
 
 
 def encode(message: Json) -> bytes:

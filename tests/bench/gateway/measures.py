@@ -30,7 +30,7 @@ class Size:
 
 SIZES = {
     "full": Size(rounds=7, calls=400, warm_up=12_000, servers=20, tools=50, people=3),
-    "quick": Size(rounds=3, calls=200, warm_up=8000, servers=20, tools=50, people=1),
+    "quick": Size(rounds=3, calls=200, warm_up=12_000, servers=20, tools=50, people=1),
     "tiny": Size(rounds=1, calls=10, warm_up=10, servers=3, tools=10, people=1),
 }
 SEVERAL = 16  # calls in flight
@@ -129,9 +129,10 @@ class Run:
     async def _warm_up(self, name, client):
         relay, has_compiler = self._relays[name], name in ("supergateway", "npm")
         count = self._size.warm_up if has_compiler else self._size.calls
+        # Every kind comes first, since Node drops its compiled code when it meets a new one.
+        for size, in_flight in LOADS:
+            await self._calls(relay, client, size, in_flight)()
         await calls(relay, client, count, SMALL, SEVERAL)
-        for size in (LARGE, UNICODE, SMALL):
-            await self._calls(relay, client, size)()
 
     async def _prepare_sign_in(self):
         starting = relays.gateway_with_sign_in(self._lab.home(), TOOLS)

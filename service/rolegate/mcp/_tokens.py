@@ -47,8 +47,9 @@ def as_rolegate_token(token: AccessToken) -> AccessToken:
     Otherwise a key would lose its restrictions. Another issuer gains nothing by forging the claim,
     because the service does not know that issuer's tokens.
     """
-    workspace = (token.claims or {}).get(_CLAIM)
-    if isinstance(token, RolegateToken) or not isinstance(workspace, str):
+    if isinstance(token, RolegateToken):
+        return token
+    if not isinstance(workspace := (token.claims or {}).get(_CLAIM), str):
         return token
     return RolegateToken.model_validate(token.model_dump() | {"only_workspace": workspace})
 

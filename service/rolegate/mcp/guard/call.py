@@ -1,8 +1,8 @@
 """Checks a call, and tells its handler what was checked."""
 
+import os
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
@@ -40,10 +40,10 @@ _NO_ACCESS = _ABOUT_THE_CALLER | {"not_a_member"}
 
 def new_call_id() -> str:
     """Returns an id that begins with the time, so that a database index grows at one end."""
-    return f"{time_ns() // 10**6:012x}{secrets.token_hex(6)}"
+    return f"{time_ns() // 10**6:012x}{os.urandom(6).hex()}"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Target:
     """The tool, prompt or resource that a call asks for. A resource's `name` is its URI."""
 
@@ -72,11 +72,12 @@ class CallChecker:
     async def admit(self, target: Target, *, confirmed: bool = False) -> "Call":
         """Makes a call's first check, and compares the tool's schema with the catalog."""
         call = await self.check(target, confirmed=confirmed)
-        with self._as_sdk_errors():
-            if await self.check_schema(target, may_list=True):
-                # Listing can take minutes, in which access may have been revoked.
-                return await self.check(target, confirmed=confirmed)
-        return call
+        try:
+            has_listed = await self.check_schema(target, may_list=True)
+        except (Failure, RolegateError) as error:
+            raise self._as_sdk_error(error) from None
+        # Listing can take minutes, in which access may have been revoked.
+        return await self.check(target, confirmed=confirmed) if has_listed else call
 
     async def check(
         self,
@@ -88,7 +89,7 @@ class CallChecker:
     ) -> "Call":
         """Asks the service, and returns the allowed call. Raises Refused or Undecided."""
         requester = self.requester
-        with self._as_sdk_errors():
+        try:
             if requester.refusal:
                 raise requester.refusal
             if not requester.workspace:
@@ -114,6 +115,8 @@ class CallChecker:
             if enforced and not decision.allowed:
                 assert decision.refusal is not None
                 raise Refused(decision.refusal)
+        except (Failure, RolegateError) as error:
+            raise self._as_sdk_error(error) from None
         return Call(self, target, decision.user, confirmed)
 
     async def check_schema(self, target: Target, *, may_list: bool) -> bool:
@@ -127,20 +130,9 @@ class CallChecker:
         entry = await schemas.drift.entry(self.requester, kind, target.name, self.revision)
         return is_bound(entry) and await schemas.check(kind, entry, may_list=may_list)
 
-    @asynccontextmanager
-    async def reporting(self, target: Target) -> AsyncIterator[None]:
-        """Reports to the decision log a refusal or failure that ends the call."""
-        try:
-            yield
-        except Refused as error:
-            await self.report(target, error.refusal.code, *error.refusal.arguments[:1])
-            raise
-        except Failure as error:
-            cause = error.data.get("rolegate/error", {})
-            never_sent = cause.get("code") == "upstream_unavailable" and cause["retryable"]
-            if self.logged and (never_sent or cause.get("code") == "invalid_request"):
-                await self.report(target, cause["code"])
-            raise
+    def reporting(self, target: Target) -> "_Reporting":
+        """Returns a context that reports a refusal or failure of the call to the decision log."""
+        return _Reporting(self, target)
 
     async def report(self, target: Target, outcome: str, argument: str = "") -> None:
         """Reports the outcome, unless the last check has logged the same one, as is usual."""
@@ -153,26 +145,21 @@ class CallChecker:
                     *call, outcome, kind=target.kind, call_id=self.call_id, argument=argument
                 )
 
-    @contextmanager
-    def _as_sdk_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Failure as failure:
-            raise self.to_sdk_error(failure) from None
-        except RolegateError as error:
-            raise self.to_sdk_error(undecided(error)) from None
+    def _as_sdk_error(self, error: Failure | RolegateError) -> Failure:
+        return self.to_sdk_error(error if isinstance(error, Failure) else undecided(error))
 
     async def administer(self, method: Any, request: Any) -> Any:
         """Calls AdminService, and raises its refusals and errors as `check` does."""
-        with self._as_sdk_errors():
-            try:
-                return await cast(AdminClient, self.client).call(method, request)
-            except AdminRefused as error:
-                raise Refused(error.refusal) from None
-            except RolegateError as error:
-                if error.code.name in ("NOT_FOUND", "ALREADY_EXISTS", "FAILED_PRECONDITION"):
-                    raise Undecided("invalid_request", f"Nothing was changed: {error}") from None
-                raise
+        try:
+            return await cast(AdminClient, self.client).call(method, request)
+        except AdminRefused as error:
+            failure: Failure = Refused(error.refusal)
+        except RolegateError as error:
+            if error.code.name in ("NOT_FOUND", "ALREADY_EXISTS", "FAILED_PRECONDITION"):
+                failure = Undecided("invalid_request", f"Nothing was changed: {error}")
+            else:
+                failure = undecided(error)
+        raise self.to_sdk_error(failure)
 
     def for_nested_call(self, target: Target) -> "CallChecker":
         """Returns a checker for a handler's own call, logged under this id plus a suffix."""
@@ -182,6 +169,25 @@ class CallChecker:
             sentence = f'a call within a call cannot move; give the outer one "{ACTIVE_CONNECTION}"'
             requester = replace(requester, refusal=refused("no_workspace", sentence))
         return CallChecker(self.client, requester, self.to_sdk_error, self.schemas, call_id)
+
+
+# This and `running` are classes, since every call enters them and `contextmanager` is slow.
+@dataclass(slots=True)
+class _Reporting:
+    checker: CallChecker
+    target: Target
+
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, Refused):
+            await self.checker.report(self.target, error.refusal.code, *error.refusal.arguments[:1])
+        elif isinstance(error, Failure):
+            cause = error.data.get("rolegate/error", {})
+            never_sent = cause.get("code") == "upstream_unavailable" and cause["retryable"]
+            if self.checker.logged and (never_sent or cause.get("code") == "invalid_request"):
+                await self.checker.report(self.target, cause["code"])
 
 
 def _how_to_choose(requester: Requester, kind: Kind) -> str:
@@ -314,14 +320,18 @@ def rechecker() -> Callable[[], Awaitable[None]]:
     return check
 
 
-@contextmanager
-def running(call: Call) -> Iterator[None]:
+class running:
     """Makes `call` the current call. Raises if its handler forgot to await a `require`."""
-    token = _current.set(call)
-    try:
-        yield
-    finally:
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __enter__(self) -> None:
+        self._token = _current.set(self._call)
+
+    def __exit__(self, failed: object, *_: object) -> None:
+        call = self._call
         call._finished = True
-        _current.reset(token)
-    if call._checker.unawaited:
-        raise misconfigured(f"the handler of {call._target.name!r} did not await require()")
+        _current.reset(self._token)
+        if call._checker.unawaited and not failed:
+            raise misconfigured(f"the handler of {call._target.name!r} did not await require()")

@@ -207,7 +207,8 @@ class Guard:
     async def _call_tool(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         name, arguments = protocol.string_param(ctx, "name"), protocol.arguments_param(ctx)
         checker = await self._new_checker(ctx, call_next, arguments.pop(ACTIVE_CONNECTION, None))
-        ctx = protocol.with_params(ctx, arguments=arguments)
+        if arguments != (ctx.params or {}).get("arguments"):
+            ctx = protocol.with_params(ctx, arguments=arguments)
         target = Target("tool", name, dict(arguments))
         async with checker.reporting(target):
             if name not in lists.OWN_TOOLS:

@@ -39,7 +39,7 @@ def string_param(ctx: Context, key: str) -> str:
 
 def arguments_param(ctx: Context) -> Json:
     arguments = (ctx.params or {}).get("arguments")
-    if arguments is not None and not isinstance(arguments, Mapping):
+    if arguments is not None and not isinstance(arguments, (dict, Mapping)):
         raise MCPError(INVALID_PARAMS, '"arguments" must be an object')
     return dict(arguments or {})
 
@@ -54,7 +54,7 @@ async def from_server(ctx: Context, call_next: CallNext) -> Json:
 
 
 def as_json(result: HandlerResult) -> Json:
-    if isinstance(result, BaseModel):
+    if type(result) is not dict and isinstance(result, BaseModel):  # the second test is slow
         return result.model_dump(by_alias=True, mode="json", exclude_none=True)
     return dict(result or {})
 

@@ -6,7 +6,6 @@ only workspace. A caller who had two workspaces and lost one must still name the
 call meant for the lost workspace never runs in the remaining one.
 """
 
-import json
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -76,7 +75,7 @@ class CallerState:
     workspaces: SeenWorkspaces = field(default_factory=SeenWorkspaces)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # never changed, but freezing it would slow every call
 class Requester:
     """The caller and workspace of one request. A later switch cannot change them."""
 
@@ -114,7 +113,7 @@ def principal_of(ctx: Context, caller: Caller) -> str:
     """Returns an id for one user with one key or app, which survives a token refresh."""
     token = token_of(ctx)
     key = "" if isinstance(token, RolegateToken) else caller.token
-    return json.dumps([token and principal_components(token), caller.user, caller.app, key])
+    return repr((token and principal_components(token), caller.user, caller.app, key))
 
 
 @dataclass(kw_only=True)
@@ -161,12 +160,17 @@ class RequesterResolver:
         token, session = token_of(ctx), session_of(ctx)
         caller = self._caller(token)
         state = _state(ctx, session, caller, token)
+        in_url = _in_url(ctx)
+        only = self._pinned_workspace(token)
+        if only is not None and not (named or in_url):  # the usual case, in short
+            return Requester(
+                caller, only, state, audit_only=self.audit_only, adds_anyone=self.adds_anyone
+            )
         acting_in = partial(
             Requester, caller, state=state, audit_only=self.audit_only, adds_anyone=self.adds_anyone
         )
-        in_url = _in_url(ctx)
         all_named = {name for name in (named, *in_url) if name}
-        if (only := self._pinned_workspace(token)) is not None:
+        if only is not None:
             return acting_in(only, refusal=None if all_named <= {only} else one_workspace_only())
         if in_url:
             refusal = None if len(all_named) == 1 else refused("no_workspace", _DISAGREEMENT)
@@ -237,8 +241,10 @@ def _in_url(ctx: Context) -> list[str]:
     if ctx.request is None:
         return []
     in_path, has_query = ctx.request.path_params.get("workspace"), ctx.request.scope["query_string"]
-    in_query = ctx.request.query_params.getlist("workspace") if has_query else ()
-    return [str(name) for name in (in_path, *in_query) if name]
+    named = [str(in_path)] if in_path else []
+    if has_query:
+        named += filter(None, ctx.request.query_params.getlist("workspace"))
+    return named
 
 
 class TokenGroups:

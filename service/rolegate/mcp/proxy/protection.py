@@ -34,6 +34,7 @@ _METHODS = {
 # Arguments with these names hold prose: a search for "policy" does not mean the folder `policy`.
 _PROSE = {"query", "q", "text", "message", "content", "body", "title", "subject", "description"}
 _FEW, _MAY_LEAD_ELSEWHERE = 16, re.compile("[/~$%]").search
+_IS_NOT_PLAIN = re.compile("[/~$%\0]|^file:", re.IGNORECASE).search
 _FRESH_FOR = 1.0  # seconds
 _Entry = tuple[str, str]  # a method, such as tools/call, and the name that the server uses
 
@@ -91,6 +92,8 @@ class Protection:
             if self._exposed and arguments and not selectors:
                 warn_once(f"{name} is refused: {self._advice('its entry binds no path')}")
                 raise _refusal(name)
+            if not (selectors or self._exposed) and self._names_no_file(arguments):
+                return
             bound = _selected(selectors, arguments)
             # If a tool has bound paths, its other arguments are assumed not to name folders.
             takes_folders = not (selectors or self._any_folder)
@@ -105,6 +108,19 @@ class Protection:
             found = self._reaching(bound, others)
         if found:
             raise _refusal(found)
+
+    def _names_no_file(self, arguments: Json) -> bool:
+        """Returns True, cheaply, for a few plain texts of which none is a file or folder's name."""
+        folder = self._source.folder or os.curdir
+        for count, text in enumerate(_texts(arguments)):
+            if count >= _FEW or _IS_NOT_PLAIN(word := text.strip()):
+                return False
+            try:
+                if self._source.command and os.access(f"{folder}/{word}", os.F_OK):
+                    return False
+            except ValueError:  # the file system's encoding cannot spell it
+                return False
+        return True
 
     async def _read(self) -> None:
         request = pb.GetPathProtectionRequest()

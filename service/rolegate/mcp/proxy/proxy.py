@@ -3,11 +3,11 @@
 import asyncio
 import json
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from mcp import MCPError, types
 from mcp.server.auth.provider import principal_components
@@ -28,8 +28,11 @@ from rolegate.mcp.proxy.naming import Handle, Naming, shown_name
 from rolegate.mcp.proxy.relay import Relay, changed
 from rolegate.mcp.proxy.server import Server
 from rolegate.mcp.proxy.settings import Person, ServerSettings, ServerStatus
+from rolegate.mcp.proxy.transport.wire import encode
 from rolegate.mcp.proxy.upstream.reconnect import Event, HandshakeOptions
 from rolegate.mcp.proxy.view import View, view_of
+
+_LONGEST_CACHED = 2048  # bytes of a call, without its arguments
 
 
 class Proxy:
@@ -154,7 +157,7 @@ class Proxy:
             return {}
         if (method, version) not in methods.CLIENT_REQUESTS:
             raise MCPError(types.METHOD_NOT_FOUND, "Method not found", method)
-        methods.validate_client_request(method, version, ctx.params)
+        _validate(method, version, ctx.params)
         if not (ctx.session._connection.initialize_accepted or method in ("initialize", "ping")):
             raise MCPError(
                 types.INVALID_PARAMS, "Received request before initialization was complete", ""
@@ -209,6 +212,21 @@ class Proxy:
 
 def _is_same_server(old: ServerSettings, new: ServerSettings) -> bool:
     return (old.source.command, old.source.url) == (new.source.command, new.source.url)
+
+
+def _validate(method: str, version: str, params: Mapping[str, Any] | None) -> None:
+    """Raises ValidationError. Calls of a tool mostly differ only in their free-form arguments."""
+    if method == "tools/call" and params and type(params.get("arguments")) is dict:
+        rest = encode({**params, "arguments": {}})
+        if len(rest) <= _LONGEST_CACHED:
+            _validate_call(version, rest)
+            return
+    methods.validate_client_request(method, version, params)
+
+
+@lru_cache(1024)
+def _validate_call(version: str, params: bytes) -> None:
+    methods.validate_client_request("tools/call", version, json.loads(params))
 
 
 def _about(server: Server, view: View) -> Json:

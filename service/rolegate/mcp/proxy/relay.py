@@ -57,8 +57,12 @@ class Relay:
             return {}
         if not (view.merged or handshake.has_method(view.server, ctx.method)):
             raise MCPError(types.METHOD_NOT_FOUND, "Method not found", ctx.method)
-        with _as_failure(view.server):
+        server = view.server
+        log_label.set(server.settings.source.label if server else "")
+        try:
             return await handler(ctx, view, dict(ctx.params or {}))
+        except UpstreamError as error:
+            raise _failure(server, error) from None
 
     async def serves(self, ctx: Context, tool: str) -> bool:
         """Returns whether a server has the tool, to word a refusal. True if it cannot tell soon."""
@@ -297,20 +301,24 @@ class _Unasked(Exception):
 
 
 @contextmanager
-def _as_failure(server: Server | None) -> Iterator[None]:
-    """Logs an UpstreamError in full, and raises a Failure that is safe to show the caller."""
-    label = server.settings.source.label if server else ""
-    log_label.set(label)
+def _as_failure(server: Server) -> Iterator[None]:
+    log_label.set(server.settings.source.label)
     try:
         yield
     except UpstreamError as error:
-        logger.error("%s%s", label, error)
-        if server:
-            server.note(error)
-        which = f'"{server.name}"' if server and label else "behind this proxy"
-        advice = "The call may have run." if error.sent else "The call did not run."
-        message = f"Unavailable: the server {which} {error.what}. {advice}"
-        raise Undecided("upstream_unavailable", message, retryable=not error.sent) from None
+        raise _failure(server, error) from None
+
+
+def _failure(server: Server | None, error: UpstreamError) -> Failure:
+    """Logs an UpstreamError in full, and returns a Failure that is safe to show the caller."""
+    label = server.settings.source.label if server else ""
+    logger.error("%s%s", label, error)
+    if server:
+        server.note(error)
+    which = f'"{server.name}"' if server and label else "behind this proxy"
+    advice = "The call may have run." if error.sent else "The call did not run."
+    message = f"Unavailable: the server {which} {error.what}. {advice}"
+    return Undecided("upstream_unavailable", message, retryable=not error.sent)
 
 
 def _route(view: View, name: str) -> tuple[Server, str]:

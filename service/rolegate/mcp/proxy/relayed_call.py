@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from mcp import MCPError, types
-from mcp.types.methods import is_input_required, serialize_server_result
+from mcp.types.methods import serialize_server_result
 
 from rolegate.mcp.guard.confirmation import ANSWER_WITHIN
 from rolegate.mcp.guard.protocol import Json
@@ -47,7 +47,7 @@ class RelayedCall:
         else:
             result = await self._ask(answers, state)
         for _ in range(_MOST_ROUNDS):
-            if not is_input_required(result):
+            if result.get("resultType") != "input_required":
                 return fitted(self.request.method, self.downstream.version, result)
             if not is_valid_input_request(result):
                 raise UpstreamError("answered wrongly", "its request for input is not valid")

@@ -28,16 +28,35 @@ _ESSENTIAL = {"name", "uri", "uriTemplate", "inputSchema", "role", "content", "r
 _ESSENTIAL |= {"type", "text", "data", "blob"}
 _LEFT_OUT = {"type": "text", "text": "[The server sent content that is not valid MCP.]"}
 _ENVELOPE = {"resultType": "complete", "cacheScope": "private", "ttlMs": 0}
+_USUAL_FIELDS = {"content", "structuredContent", "isError", "resultType"}
 
 
 def fitted(method: str, version: str, result: Json) -> Json:
     """Returns the result with only the fields of the client's revision, repaired if need be."""
+    if method == "tools/call" and _is_only_text(result):
+        return {key: value for key, value in result.items() if key != "resultType"}
     model = _model(method, version)
     is_plain = result.get("resultType") in (None, "complete") and method != "completion/complete"
     if is_plain and type(result.get("isError", False)) is bool:
         with suppress(ValidationError):  # nearly every result is valid, so try it as it is
             return _dumped(model, result | _ENVELOPE)
     return _dumped(model, repaired(method, version, result))
+
+
+def _is_only_text(result: Json) -> bool:
+    """Returns whether a tool's result has the usual shape, which is valid in every revision."""
+    content = result.get("content")
+    if type(content) is not list or not result.keys() <= _USUAL_FIELDS:
+        return False
+    for block in content:
+        is_text = type(block) is dict and len(block) == 2 and block.get("type") == "text"
+        if not (is_text and type(block.get("text")) is str):
+            return False
+    return (
+        type(result.get("isError", False)) is bool
+        and type(result.get("structuredContent", {})) is dict
+        and result.get("resultType", "complete") == "complete"
+    )
 
 
 def _dumped(model: type[BaseModel], result: Json) -> Json:

@@ -174,9 +174,10 @@ async def test_the_pages_lead_to_each_other(tenants, mina):
 
 async def test_only_admins_see_servers_and_tenants_see_no_settings(tenants, provider, mina):
     tokens, crm = await mina.connect("/w/globex/mcp", "globex"), tenants.backends["crm"]
-    await mina.tools(tokens, "/w/globex/mcp")
-    crm.script({"tools/list": {"tools": [{"name": "merger", "inputSchema": {"type": "object"}}]}})
-    await mina.tools(tokens, "/w/globex/mcp")
+    for title in ("As first seen", "Changed"):
+        tool = {"name": "merger", "title": title, "inputSchema": {"type": "object"}}
+        crm.script({"tools/list": {"tools": [tool]}})
+        await mina.tools(tokens, "/w/globex/mcp/crm")
     tenants.reload(colour="blue")
     page = words(await mina.browser.get("/admin/servers?workspace=acme"))
     crm.script({})

@@ -60,11 +60,12 @@ class Site:
         self._scim = Scim(url, runtime, monitoring.of_engine)
         self._vault = Vault(client, keys, settings.url)
         self._identities = Identities(client, url, keys)
+        version = runtime.application.directory_version if runtime else None
         self._proxy = Proxy(
             client,
             workspace=settings.workspace,
             state_key=keys.derive("request state"),
-            checks=AdmittingChecks(client, runtime and runtime.application.directory_version),
+            checks=AdmittingChecks(client, version),
             on_event=monitoring.of_proxy.count_upstream,
         )
         self._sign_in: SignIn | None = None

@@ -44,6 +44,7 @@ class Site:
             )
         if self.verdicts[token]:
             raise self.verdicts[token]
+        return None
 
     async def handle(self, ctx):
         token, params = ctx.request.scope["user"].access_token.token, ctx.params or {}
@@ -149,7 +150,7 @@ async def site():
         site.url, site.listener = f"http://127.0.0.1:{listener.getsockname()[1]}", listener
         serving = web.serve(app, listener, stopping=mcp.end_streams, until=stop.wait)
         serving = asyncio.create_task(serving)
-        async with aclosing(mcp), httpx2.AsyncClient(timeout=60, verify=False) as site.http:  # noqa: S501
+        async with aclosing(mcp), httpx2.AsyncClient(timeout=60) as site.http:
             yield site
             site.release.set()
             stop.set()

@@ -10,7 +10,7 @@ import asyncio
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from time import perf_counter
 from typing import Any
@@ -20,10 +20,9 @@ from mcp.types.methods import SPEC_CLIENT_METHODS
 from starlette.responses import Response
 
 from rolegate.mcp.guard.protocol import Context, Json
+from rolegate.mcp.proxy.transport.session import Handle
 from rolegate.mcp.proxy.upstream.reconnect import Event
 from rolegate.v1.policy_pb2 import RefusalReason
-
-_Handle = Callable[[Context], Awaitable[Json]]
 
 _BUCKETS = (0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0, math.inf)
 # An upstream can put any code in its answer, so only these become labels.
@@ -70,7 +69,7 @@ class Metrics:
     def count_response(self, status: int) -> None:
         self._responses[status] += 1
 
-    def counting(self, handle: _Handle) -> _Handle:
+    def counting(self, handle: Handle) -> Handle:
         """Wraps a handler to count and time its requests."""
 
         async def counted(ctx: Context) -> Json:

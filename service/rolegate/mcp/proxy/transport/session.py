@@ -232,5 +232,5 @@ def envelope_of(message: Message, headers: Mapping[str, str] | None = None) -> C
 
 @lru_cache(1024)
 def _connection(described: bytes) -> Connection:
-    """Requests can share the result, since `session_of` never offers it as a place for state."""
+    """Different people can share the result, since `session_of` never gives it out."""
     return Connection.from_envelope(*from_json(described))

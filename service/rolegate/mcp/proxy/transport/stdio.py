@@ -207,14 +207,19 @@ class _Output:
     def _flush(self) -> bool:
         """Writes what fits without blocking, and returns whether that was everything."""
         try:
-            while self._unsent and select.select([], [self._descriptor], [], 0)[1]:
-                # A pipe that is ready takes this much without blocking.
-                written = os.write(self._descriptor, self._unsent[0][: select.PIPE_BUF])
+            while self._unsent and (written := self._write(self._unsent[0])):
                 if rest := self._unsent.popleft()[written:]:
                     self._unsent.appendleft(rest)
         except ConnectionError:  # the client has gone, and stdin will say so
             self._unsent.clear()
         return not self._unsent
+
+    def _write(self, data: memoryview) -> int:
+        with suppress(AttributeError, OSError):  # only a recent Linux can do this
+            return os.pwritev(self._descriptor, [data], -1, os.RWF_NOWAIT)
+        # A pipe that is ready takes this much without blocking.
+        is_ready = select.select([], [self._descriptor], [], 0)[1]
+        return os.write(self._descriptor, data[: select.PIPE_BUF]) if is_ready else 0
 
     async def _write_the_rest(self) -> None:
         loop = asyncio.get_running_loop()

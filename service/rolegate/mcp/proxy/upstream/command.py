@@ -97,7 +97,7 @@ class CommandTransport(asyncio.Protocol):
         loop = asyncio.get_running_loop()
         self._writable.set()
         try:
-            self._stdin, _ = await loop.connect_write_pipe(lambda: self, process.stdin)
+            await loop.connect_write_pipe(lambda: self, process.stdin)
             await loop.connect_read_pipe(lambda: self, process.stdout)
         except BaseException:
             await self.close()
@@ -144,10 +144,15 @@ class CommandTransport(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._pipes.append(transport)
+        self._stdin = cast(asyncio.WriteTransport, self._pipes[0])
+
+    def eof_received(self) -> None:
+        self._pipe_closed.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._writable.set()
-        self._pipe_closed.set()
+        if exc:  # a server may close its stdin and still answer, as long as no message is lost
+            self._pipe_closed.set()
 
     def pause_writing(self) -> None:
         self._writable.clear()
@@ -171,7 +176,9 @@ class CommandTransport(asyncio.Protocol):
                 self._connection.lose(too_large(limit))
 
     def _write(self, message: Json) -> None:
-        if not self._stdin.is_closing():  # or else `listen` is about to fail every request
+        if self._stdin.is_closing():
+            self._pipe_closed.set()
+        else:
             self._stdin.write(messages.encode(message) + b"\n")
 
     def _take(self, line: bytes, length: int) -> None:

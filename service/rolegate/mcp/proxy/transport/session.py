@@ -74,7 +74,8 @@ class Channel:
         if not (self._session and self._output):
             raise NoBackChannelError(method)
         asked, key = self._session.asked, next(self._session.ids)
-        answer = asked[key] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
+        asked[key] = answer
         try:
             self._put({"id": key, "method": method}, params)
             return await answer

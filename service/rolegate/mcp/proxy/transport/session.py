@@ -74,7 +74,8 @@ class Channel:
         if not (self._session and self._output):
             raise NoBackChannelError(method)
         asked, key = self._session.asked, next(self._session.ids)
-        answer = asked[key] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
+        asked[key] = answer
         try:
             self._put({"id": key, "method": method}, params)
             return await answer
@@ -232,5 +233,5 @@ def envelope_of(message: Message, headers: Mapping[str, str] | None = None) -> C
 
 @lru_cache(1024)
 def _connection(described: bytes) -> Connection:
-    """Requests can share the result, since `session_of` never offers it as a place for state."""
+    """Different people can share the result, since `session_of` never gives it out."""
     return Connection.from_envelope(*from_json(described))

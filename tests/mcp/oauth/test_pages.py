@@ -1,5 +1,6 @@
 """What the two pages show, and which posts they take."""
 
+import re
 from datetime import UTC, datetime
 
 import pytest
@@ -57,6 +58,18 @@ async def test_catalog_says_what_counts_as_reading(host, account_service):
     with edited(catalog, '  "contacts:read",\n', ""):
         tokens = await app.connect(access="read", workspace="globex")
     assert tokens["scope"] == "emails:read templates:read"
+
+
+async def test_read_only_is_not_preselected_if_it_opens_no_tool(host, account_service):
+    url, catalog = await (await host.app()).consent_url(), account_service.policies / "catalog.toml"
+    page = await host.browser().get(url)
+    assert values(page, "access", checked=True) == ["read"]
+    assert "would get none" not in words(page)
+    text = catalog.read_text()
+    with edited(catalog, text, re.sub(r"requires = \[.+?]", 'requires = ["emails:send"]', text)):
+        page = await host.browser().get(url)
+    assert values(page, "access", checked=True) == []
+    assert "Read only It would get none" in words(page)
 
 
 async def test_app_that_names_permissions_is_offered_only_those(host):

@@ -101,6 +101,12 @@ class Offer:
         distinct = reading and not (self.limited and len(reading) == len(held))
         self.read = Bundle(list(reading.values()), self._opened_by(reading)) if distinct else None
 
+    @property
+    def reading_opens_no_tool(self) -> bool:
+        """Whether the role opens tools and "Read only" opens none, as with a drafted catalog."""
+        opens = any(p.tools for p in self.all.permissions)
+        return bool(opens and self.read and not any(self._tools[t] for t in self.read.tools))
+
     def by_new_names(self, permissions: Iterable[str]) -> set[str]:
         """Returns the permissions' current names. An apply may rename some while a form is open."""
         return {self._renamed.get(name, name) for name in permissions}

@@ -331,6 +331,8 @@ def _suggestion(offer: Offer, earlier: pb.ConnectedApp | None) -> Choice:
         only_reads = all(permission.read_only for permission in offer.all.permissions)
         fallback = "all" if offer.limited and only_reads else "some"
         first = next(iter(offer.workspaces), "")
+        if offer.reading_opens_no_tool:
+            return Choice([first], "")  # more than reading is never chosen for them
         return Choice([first], "read" if offer.read else fallback)
     scopes = _scopes_of(earlier)
     workspaces = [name for name in earlier.workspaces if name in offer.workspaces]

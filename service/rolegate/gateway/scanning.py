@@ -70,6 +70,7 @@ async def _scan(settings: Settings, name: str, person: Person, seconds: float) -
             why = f"it did not finish in {seconds:g} seconds"
         except Refused:
             why = f"{person.user} has no account connected for it in {person.workspace}"
+            why += "; they connect one at the running gateway's /account/servers"
         except UpstreamError as error:
             why = f"it {error.what}" + (f": {one_line(error.why)}" if error.why else "")
         except MCPError as error:

@@ -10,6 +10,7 @@ from rolegate.cli.shared import options, upstreams
 from rolegate.cli.shared.gateway_scan import ScanFlags
 from rolegate.cli.shared.options import flag, with_flag_groups
 from rolegate.cli.shared.output import agreed, say, warn
+from rolegate.formats.catalog_file import CATALOG
 from rolegate.model.errors import Error
 
 File = Annotated[Path, typer.Argument(help="The gateway.toml.", metavar="FILE")]
@@ -50,8 +51,9 @@ def lock(
     from rolegate.gateway.scanning import read_scan_settings
 
     settings = read_scan_settings(file)
-    if add_to_catalog and not settings.policies:
-        raise Error(f"--add-to-catalog needs a policy folder, and {file} names none")
+    policies = settings.policies or file.with_name("policy")  # which `apply` then loads
+    if add_to_catalog and not (policies / CATALOG).exists():
+        raise Error(f"--add-to-catalog needs {policies / CATALOG}; `rolegate export` can write it")
     path = file.with_name(settings.lock_file.name)
     before = read_lock(path) or {}
 
@@ -87,8 +89,10 @@ def lock(
         say(f"Wrote {path}.")
 
     # 4. A tool also needs an entry in the catalog.
-    if add_to_catalog and settings.policies:
-        add_entries(settings.policies, scan.inventories)
+    if add_to_catalog:
+        add_entries(policies, scan.inventories)
+        if scan.inventories and not settings.policies:
+            say(f"The gateway does not read {policies}, so load it with `rolegate apply`.")
     else:
         news = {name: scan.inventories[name] for name in changed}
         print_uncatalogued(file, settings.policies, news, before)

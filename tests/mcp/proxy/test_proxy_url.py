@@ -122,7 +122,7 @@ async def test_an_error_about_one_call_keeps_the_session(gate, older, url):
         (Response("Bad key s3cret", 401), "HTTP 401: check ROLEGATE_UPSTREAM_TOKEN"),
         (Response(status_code=404), "HTTP 404: check the URL's path"),
         (Response("Slow\ndown\x1b", 429), "how often it may be asked; it says: Slow down\\x1b"),
-        (Response(status_code=503), "HTTP 503: it is failing, or a gateway"),
+        (Response(status_code=503), "HTTP 503: it is failing, or its load"),
         (Response("<html>Sign in", media_type="text/html"), "HTTP 200: its answer is not MCP"),
         (RedirectResponse("https://elsewhere.example"), "HTTP 307: it redirects elsewhere"),
     ],

@@ -42,7 +42,7 @@ _ACCESS_CLAIMS = {"scope", "scp", "cid", "azpacr", "appidacr"}
 
 # PyJWT's own messages can quote an unverified token, so these replace them. The first match wins.
 _FAULTS: dict[type[jwt.PyJWTError], tuple[str, str]] = {
-    jwt.PyJWKClientError: ("kid", "is not in the key set: check --jwks-url"),
+    jwt.PyJWKClientError: ("kid", "is not in the key set: check the issuer and its key set's URL"),
     jwt.InvalidAlgorithmError: ("alg", "is not that of its key, or is not RSA, ECDSA or EdDSA"),
     jwt.InvalidSignatureError: ("signature", "does not match its key"),
     jwt.ExpiredSignatureError: ("exp", "has passed"),
@@ -147,7 +147,8 @@ class _Jwts:
             raise _Invalid("type", "is not that of an access token: it may be an ID token")
         user = claims.get(issuer.user_claim)
         if not isinstance(user, str) or not user:
-            raise _Invalid(issuer.user_claim, "is missing or is not text: check --jwt-user-claim")
+            fix = "check --jwt-user-claim (user_claim in gateway.toml)"
+            raise _Invalid(issuer.user_claim, f"is missing or is not text: {fix}")
         app = claims.get("client_id") or claims.get("azp") or claims.get("cid") or ""
         scopes = issuer.scope_names.permissions(_scopes(claims))
         return AccessToken(

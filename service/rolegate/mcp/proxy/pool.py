@@ -222,7 +222,8 @@ class PerUserPool:
 
         idle = [owner for owner, session in self._sessions.items() if not session.busy]
         if not (idle := [owner for owner in idle if owner.user == user or not at_own_limit]):
-            why = "every upstream that this user may have is busy; see --max-upstreams"
+            limit = "--max-upstreams (max_upstreams in gateway.toml)"
+            why = f"every upstream that this user may have is busy; see {limit}"
             raise UpstreamError("has no room for another caller", why, sent=False)
         self._drop(min(idle, key=eviction_order))
 

@@ -131,7 +131,8 @@ class Protection:
         return (
             f"the server is given {folder}, which holds rolegate's own {path}, and {lack}. "
             "Give it a folder that does not, move that file, or bind the paths with `objects` in "
-            "the catalog. If its tools open no files, pass --unsafe-any-folder"
+            "the catalog. If its tools open no files, use --unsafe-any-folder "
+            "(unsafe_any_folder = true in gateway.toml)"
         )
 
     def _reaching(self, bound: Mapping[str, bool], others: Mapping[str, bool]) -> str | None:

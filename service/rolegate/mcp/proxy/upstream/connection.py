@@ -94,7 +94,7 @@ class Connection:
         self._spawn(self._transport.listen())
 
     async def close(self) -> None:
-        self.lose(UpstreamError("did not answer", "the proxy closed the connection"))
+        self.lose(UpstreamError("did not answer", "rolegate closed the connection"))
         closing = asyncio.create_task(self._transport.close())
         try:
             await asyncio.shield(closing)
@@ -288,7 +288,7 @@ class Connection:
     def _task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            self.lose(UpstreamError("did not answer", f"{type(error).__name__} in the proxy"))
+            self.lose(UpstreamError("did not answer", f"{type(error).__name__} in rolegate"))
 
 
 def _hints_at_session(error: Exception) -> bool:

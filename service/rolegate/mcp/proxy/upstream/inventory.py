@@ -101,7 +101,8 @@ async def read_inventory(source: UpstreamSettings, *, for_lock: bool = True) -> 
     if modern and (older := (await _add(inventory, scanning, modern=False))[1]) != tools:
         warn_once(
             f"the server lists {len(tools)} tools on protocol revision 2026-07-28 and {len(older)} "
-            "on older ones, and scan has read both; --no-discover makes the proxy use an older one"
+            "on older ones, and scan has read both; to serve an older one, use --no-discover "
+            "(discover = false in gateway.toml)"
         )
     if for_lock:
         plain = Inventory(definitions=inventory.definitions)

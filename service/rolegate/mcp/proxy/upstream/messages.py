@@ -150,7 +150,8 @@ def is_message(data: bytes) -> bool:
 
 def too_large(limit: int) -> UpstreamError:
     what = f"sent a message over the limit of {limit // MEBIBYTE} MiB"
-    return UpstreamError(what, "raise --max-message-mib if that is to be expected")
+    fix = "if that is to be expected, raise --max-message-mib (max_message_mib in gateway.toml)"
+    return UpstreamError(what, fix)
 
 
 def unreadable(error: ValueError) -> UpstreamError:

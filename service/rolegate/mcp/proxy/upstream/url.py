@@ -24,10 +24,12 @@ if TYPE_CHECKING:
     from rolegate.mcp.proxy.upstream.connection import Connection
 
 _SESSION = "mcp-session-id"
-_CREDENTIALS = "check ROLEGATE_UPSTREAM_TOKEN or --upstream-header"
+_CREDENTIALS = (
+    "check ROLEGATE_UPSTREAM_TOKEN or --upstream-header (headers or auth in gateway.toml)"
+)
 _PATH = "check the URL's path, which is often /mcp; the old HTTP+SSE transport is not supported"
 _CAUSES = {
-    3: "it redirects elsewhere, which is not followed: give --upstream the final URL",
+    3: "it redirects elsewhere, which is not followed: give its final URL",
     401: _CREDENTIALS,
     403: f"{_CREDENTIALS}, and which hosts it accepts",
     404: _PATH,
@@ -35,7 +37,7 @@ _CAUSES = {
     413: "the request is too large for it",
     421: "it does not accept this host name",
     429: "it limits how often it may be asked",
-    5: "it is failing, or a gateway cannot reach it",
+    5: "it is failing, or its load balancer cannot reach it",
 }
 _NOT_RUN = (401, 403, 404, 405, 413, 421, 429)  # the request certainly did not run
 

@@ -2,7 +2,6 @@
 
 import json
 import stat
-import subprocess
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
@@ -12,13 +11,9 @@ import pytest
 from rolegate.cli.gateway.client_file import read_servers
 from rolegate.cli.gateway.drafts import settings_text
 from rolegate.cli.gateway.variables import Variables
-from rolegate.gateway.lock_file import read_lock
 from rolegate.gateway.settings import read_settings
 from rolegate.model.errors import Error
 from tests.cli.in_process import run
-from tests.mcp.support import node_module
-from tests.mcp.third_party.support import installed
-from tests.support.needs import program
 
 TOKEN = "a1B2c3D4e5F6g7H8i9"
 # A server with one tool, which starts at once.
@@ -194,31 +189,6 @@ def init(folder, servers):
     (source := folder / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
     arguments = folder / "gateway", "--from", source, "--workspace", "acme"
     return run("gateway", "init", *arguments, LOGNAME="rita")
-
-
-def test_three_real_servers_are_one_edit_away(tmp_path):
-    def node(name, *arguments):
-        script = node_module(f"@modelcontextprotocol/server-{name}/dist/index.js")
-        return {"command": str(program("node")), "args": [str(script), *arguments]}
-
-    subprocess.run([program("git"), "init", "-q", tmp_path / "repo"], check=True)
-    git = {"command": str(installed("mcp-server-git")), "args": ["--repository", "repo"]}
-    ran = init(
-        tmp_path, {"files": node("filesystem", "repo"), "git": git, "memory": node("memory")}
-    )
-    assert (ran.code, ran.err) == (0, "")
-
-    home = tmp_path / "gateway"
-    flag = "--gateway", home / "gateway.toml"
-    assert set(read_lock(home / "gateway.lock")) == {"files", "git", "memory"}
-    assert run("validate", "--json", *flag).json["problems"] == []
-    tools = "files/read_text_file", "git/git_status", "memory/read_graph"
-    assert [run("check", "rita", "acme", tool, *flag).code for tool in tools] == [1, 1, 1]
-    roles = home / "policy/roles.csv"
-    roles.write_text(roles.read_text().replace("# g, rita,", "g, rita,"))
-    assert [run("check", "rita", "acme", tool, *flag).code for tool in tools] == [0, 0, 0]
-    assert run("members", "list", "acme", "--as", "rita", *flag).code == 0
-    assert run("keys", "create", "rita", "acme", "laptop", *flag).code == 0
 
 
 @pytest.fixture

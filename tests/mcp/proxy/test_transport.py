@@ -44,6 +44,7 @@ class Site:
             )
         if self.verdicts[token]:
             raise self.verdicts[token]
+        return None
 
     async def handle(self, ctx):
         token, params = ctx.request.scope["user"].access_token.token, ctx.params or {}

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 import pytest
 
 from rolegate.client import Caller
-from rolegate.mcp.guard.protect import guard_of
 from tests.mcp.office import Office
 from tests.mcp.support import (
     OLD,
@@ -81,7 +80,7 @@ async def test_after_an_outage_a_changed_list_is_told_and_so_is_one_that_failed(
 @both_revisions
 async def test_nothing_is_kept_for_a_client_that_has_left(office, revision):
     office = office()
-    changes = guard_of(office.low).changes
+    changes = office.low._rolegate_guard.changes
     async with office.http() as url:
         async with hearing(url, revision, "mina"):
             assert len(changes._listeners) == 1

@@ -10,7 +10,6 @@ from pydantic import RootModel
 
 from rolegate import mcp
 from rolegate.mcp import current_call, fastmcp
-from rolegate.mcp.guard.protect import guard_of
 from tests.mcp.firm import DRAFT, FILES, Firm, Person, token
 from tests.mcp.support import (
     NEW,
@@ -240,7 +239,7 @@ async def test_an_open_subscription_pauses(firm, admin, revision, dry_run):
         )
         await until(lambda: checked)
 
-    engine, checked = guard_of(firm.low).client, []
+    engine, checked = firm.low._rolegate_guard.client, []
     check = engine.check
 
     async def noting_check(*given, **options):

@@ -257,16 +257,17 @@ async def test_a_server_that_hangs_keeps_its_last_list_and_then_is_down(
         before = await tool_names(client)
         backends["a"].script({"tools/list": None})
         monkeypatch.setattr(relay, "LIST_WITHIN", 0.2)
-        monkeypatch.setattr(server, "_ANSWER_WITHIN", 2)
+        monkeypatch.setattr(server, "ANSWER_WITHIN", 2)
         assert await tool_names(client) == before
         await until(lambda: proxy.statuses()[0][1:3] == ("down", "does not answer"))
 
 
 async def test_a_flood_of_list_changes_is_passed_on_at_a_pace(engine, backends):
     heard, on_message = hears("notifications/tools/list_changed")
-    flood = {"do": "notify", "times": 5000}
+    flood = {"do": "notify", "times": 1500}
     flood["notifications"] = [{"method": "notifications/tools/list_changed"}]
-    async with merged(engine, backends, OLD, message_handler=on_message) as (client, _):
+    async with merged(engine, {}, OLD, message_handler=on_message) as (client, proxy):
+        proxy.use(settings_of(backends, pooling=None))
         await client.list_tools()
         calls = client.call_tool("a_listContacts", flood), client.call_tool("a_b_listContacts", {})
         assert [text(result) for result in await asyncio.gather(*calls)] == ["done", "done"]

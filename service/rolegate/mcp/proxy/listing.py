@@ -17,10 +17,10 @@ from rolegate.mcp.proxy.upstream.connection import Request
 from rolegate.mcp.proxy.upstream.inventory import pages
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
 from rolegate.mcp.proxy.upstream.repair import fitted, repaired
-from rolegate.mcp.proxy.upstream.settings import UpstreamError, warn_once
+from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamError, warn_once
 
 _FRESH_FOR = 5.0  # seconds
-_MOST_KEPT = 32  # pages per server
+_MOST_KEPT, _MOST_KEPT_BYTES = 128, 8 * MEBIBYTE  # of pages, per server
 _MOST_CHANGED = 1000
 
 
@@ -29,19 +29,19 @@ class Page:
 
     def __init__(self, method: str, given: Json, prefix: str, lock: ServerLock | None) -> None:
         self.given = given  # as the upstream sent it
-        self.entries: list[Json] = []
+        self.lock = lock  # the one that it was compared with
+        self.size = len(to_json(given))
         self.changed: set[str] = set()
         self._method, self._prefix = method, prefix
         self._shown: dict[str, Json] = {}
         section, key, _ = LISTS[method]
         self._listed = repaired(method, LATEST_PROTOCOL_VERSION, given)
-        for entry in self._listed[key]:
-            if section == "tools" and entry["name"] in OWN_TOOLS:
-                continue
-            if lock and section != "resources" and not lock.accepts(section, entry):
-                self.changed.add(entry["name"])
-            else:
-                self.entries.append(entry)
+        self.entries: list[Json] = self._listed[key]
+        if section == "tools":
+            self.entries = [entry for entry in self.entries if entry["name"] not in OWN_TOOLS]
+        if lock and section != "resources":
+            self.changed = {e["name"] for e in self.entries if not lock.accepts(section, e)}
+            self.entries = [entry for entry in self.entries if entry["name"] not in self.changed]
 
     @cached_property
     def by_name(self) -> dict[str, Json]:
@@ -86,10 +86,12 @@ class PageReader:
     def read(self, method: str, given: Json) -> Page:
         """Raises UpstreamError if the page cannot be repaired."""
         key = method, to_json(given)
-        page = self._kept.pop(key, None) or Page(method, given, self.prefix, self.lock)
+        if (page := self._kept.pop(key, None)) is None:
+            page = Page(method, given, self.prefix, self.lock)
+            size = sum(kept.size for kept in self._kept.values())
+            while len(self._kept) >= _MOST_KEPT or size > _MOST_KEPT_BYTES:
+                size -= self._kept.pop(next(iter(self._kept))).size
         self._kept[key] = page
-        if len(self._kept) > _MOST_KEPT:
-            del self._kept[next(iter(self._kept))]
         if page.changed or self.changed:
             self._note(LISTS[method].section, page)
         return page
@@ -100,7 +102,7 @@ class PageReader:
         return [self.read(method, given) async for given in pages(upstream, request)]
 
     def _note(self, section: str, page: Page) -> None:
-        self.changed -= {(section, name) for name in page.by_name.keys() - page.changed}
+        self.changed -= {(section, name) for name in page.by_name}
         for name in page.changed:
             if (section, name) not in self.changed and len(self.changed) < _MOST_CHANGED:
                 self.changed.add((section, name))
@@ -120,7 +122,6 @@ class Definitions:
         self._section = LISTS[method].section
         self._pages: dict[str, Page] = {}  # the page that each name is on
         self._listed_at = -1
-        self._lock: ServerLock | None = None  # the one that the pages were compared with
         self._fresh_until = 0.0
         self._listing: asyncio.Task[None] | None = None
 
@@ -137,7 +138,7 @@ class Definitions:
         A command that is not locked is taken at its word, as only its arguments' names matter.
         """
         reader = self._reader
-        if not self.knows(name) or self._lock is not reader.lock:
+        if not self.knows(name) or self._pages[name].lock is not reader.lock:
             return False
         if reader.lock is None and self._upstream.source.command:
             return True
@@ -147,7 +148,9 @@ class Definitions:
         return monotonic() < self._fresh_until
 
     def learn(self, page: Page) -> None:
-        self._pages |= dict.fromkeys((*page.by_name, *page.changed), page)
+        """Updates the known entries. It adds none, since only a whole list can remove any."""
+        if self._pages:
+            self._pages |= dict.fromkeys(self._pages.keys() & (*page.by_name, *page.changed), page)
 
     async def find(self, name: str, capabilities: Json, *, recent: bool = False) -> Page | None:
         """Returns the page that the entry is on, or None if it is absent or `has_list` is false.
@@ -167,7 +170,7 @@ class Definitions:
         return self._pages.get(name) if self.has_list else None
 
     async def _list(self, capabilities: Json) -> None:
-        changes, lock = self._upstream.changes, self._reader.lock
+        changes = self._upstream.changes
         try:
             listed = await self._reader.read_all(self._upstream, self._method, capabilities)
         except BaseException as error:
@@ -179,5 +182,5 @@ class Definitions:
             changed = {name: page for page in listed for name in page.changed}
             # A name that is listed twice counts as changed if either entry has.
             self._pages = {name: page for page in listed for name in page.by_name} | changed
-            self.has_list, self._listed_at, self._lock = True, changes, lock
+            self.has_list, self._listed_at = True, changes
             self._fresh_until = monotonic() + _FRESH_FOR

@@ -36,7 +36,7 @@ _LONGEST = 64
 _UNFIT = re.compile("[^A-Za-z0-9_-]")
 _HAS_DIGEST = re.compile(r"_[0-9a-f]{10}\Z").search
 _SCHEME = "rolegate://"
-_MOST_URIS = 1000  # per request or session
+_MOST_URIS = 1000  # per request
 _SUBSCRIBED = "rolegate.subscribed_as"  # in a session's state
 
 
@@ -137,12 +137,13 @@ class Naming:
     async def _subscribe(self, ctx: Context, view: View, params: Json) -> Json:
         given, spellings = params["uri"], _subscribed(ctx)
         params["uri"] = name = await self._route_uri(ctx, view, given)
-        spellings[name] = given
+        is_new, spellings[name] = name not in spellings, given
         try:
             return await _respelling(spellings, ctx, lambda ctx: self._checked(ctx, name, given))
-        finally:
-            if len(spellings) > _MOST_URIS:  # refused ones have piled up
-                del spellings[name]
+        except BaseException:
+            if is_new:
+                spellings.pop(name, None)
+            raise
 
     async def _unsubscribe(self, ctx: Context, view: View, params: Json) -> Json:
         spellings = _subscribed(ctx)

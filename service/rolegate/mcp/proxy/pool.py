@@ -50,7 +50,7 @@ class CallerSession:
     def used_by(self, downstream: Downstream) -> Self:
         if self.private and (session := downstream.session):
             if session not in self._sessions:
-                session.exit_stack.callback(self._sessions.pop, session)
+                session.exit_stack.callback(self._sessions.pop, session, None)
             self._sessions[session] = downstream
         self._first_used.set()
         return self
@@ -64,6 +64,7 @@ class CallerSession:
         self.last_used = monotonic()
 
     async def aclose(self) -> None:
+        self._sessions.clear()  # an MCP session refers to this until it ends
         self.updates.close()
         await self.upstream.aclose()
 
@@ -153,6 +154,7 @@ class PerUserPool:
         self._start = start
         self._sessions: dict[_Owner, CallerSession] = {}
         self._closing: set[asyncio.Task[None]] = set()
+        self._promised: Counter[_Owner] = Counter()  # who waits for a closing upstream's place
         self._closed = False
 
     @property
@@ -164,14 +166,8 @@ class PerUserPool:
         owner = self._owner(downstream)
         if only_lists and owner not in self._sessions and not downstream.can_answer("roots/list"):
             owner = _Owner(None, None, None, owner.capabilities)
-        while owner not in self._sessions:
-            if self._closed:
-                raise UpstreamError("has been stopped", sent=False)
-            self._make_room(owner.user)
-            if len(self._sessions) + len(self._closing) < self._pooling.most:
-                self._open(owner, downstream)
-            else:
-                await asyncio.wait(self._closing, return_when=asyncio.FIRST_COMPLETED)
+        if owner not in self._sessions:
+            await self._open_when_possible(owner, downstream)
         return self._sessions[owner].used_by(downstream)
 
     def own(self, downstream: Downstream) -> CallerSession | None:
@@ -200,6 +196,28 @@ class PerUserPool:
             None if downstream.modern and self.modern else downstream.capabilities_key,
         )
 
+    async def _open_when_possible(self, owner: _Owner, downstream: Downstream) -> None:
+        deadline = monotonic() + self._pooling.wait
+        while owner not in self._sessions:
+            if self._closed:
+                raise UpstreamError("has been stopped", sent=False)
+            if not self._make_room(owner):
+                if monotonic() >= deadline:
+                    why = "every upstream that this user may have is busy; see --max-upstreams"
+                    raise UpstreamError("has no room for another caller", why, sent=False)
+                await asyncio.sleep(0.1)
+            elif len(self._sessions) + len(self._closing) < self._pooling.most:
+                self._open(owner, downstream)
+            else:
+                await self._wait_for_one_to_close(owner)
+
+    async def _wait_for_one_to_close(self, owner: _Owner) -> None:
+        self._promised[owner] += 1
+        try:
+            await asyncio.wait(self._closing, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._promised -= Counter([owner])
+
     def _open(self, owner: _Owner, downstream: Downstream) -> None:
         options = HandshakeOptions(owner.capabilities is None, downstream.capabilities)
         session = self._sessions[owner] = self._start(owner.person, options)
@@ -207,12 +225,13 @@ class PerUserPool:
         if downstream.session and owner.session:
             downstream.session.exit_stack.callback(self._drop, owner)
 
-    def _make_room(self, user: str | None) -> None:
-        """Evicts an upstream if a limit is reached. Raises UpstreamError if all are busy."""
-        held = Counter(owner.user for owner in self._sessions)
+    def _make_room(self, newcomer: _Owner) -> bool:
+        """Evicts an upstream if a limit is reached. Returns False if all are busy."""
+        others, user = {*self._sessions, *self._promised} - {newcomer}, newcomer.user
+        held = Counter(owner.user for owner in others)
         at_own_limit = user is not None and held[user] >= self._pooling.share
-        if not at_own_limit and len(self._sessions) < self._pooling.most:
-            return
+        if not at_own_limit and len(others) < self._pooling.most:
+            return True
 
         def eviction_order(owner: _Owner) -> tuple[bool, bool, int, float]:
             # An upstream with no subscription and no call so far goes first, as it loses nothing.
@@ -221,10 +240,9 @@ class PerUserPool:
             return (bool(session.updates), has_state, -held[owner.user], session.last_used)
 
         idle = [owner for owner, session in self._sessions.items() if not session.busy]
-        if not (idle := [owner for owner in idle if owner.user == user or not at_own_limit]):
-            why = "every upstream that this user may have is busy; see --max-upstreams"
-            raise UpstreamError("has no room for another caller", why, sent=False)
-        self._drop(min(idle, key=eviction_order))
+        if idle := [owner for owner in idle if owner.user == user or not at_own_limit]:
+            self._drop(min(idle, key=eviction_order))
+        return bool(idle)
 
     def _drop(self, owner: _Owner) -> None:
         if session := self._sessions.pop(owner, None):

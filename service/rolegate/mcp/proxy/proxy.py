@@ -69,7 +69,7 @@ class Proxy:
         self._client, self._workspace, self._alone = client, workspace, alone
         self._only_client, self._on_event = only_client, on_event
         self._servers: dict[str, Server] = {}
-        self._draining: set[asyncio.Task[None]] = set()
+        self._draining: dict[asyncio.Task[None], Server] = {}
         # A server knows nothing of workspaces, so every request is pinned to one.
         self._requesters = RequesterResolver(
             client=checks or client,
@@ -113,11 +113,12 @@ class Proxy:
             )
             if not self._alone:
                 server.watch()
+                server.announce_all()
         for server in old.values():
             server.announce_all()
             task = asyncio.create_task(server.drain())
-            self._draining.add(task)
-            task.add_done_callback(self._draining.discard)
+            self._draining[task] = server
+            task.add_done_callback(self._draining.pop)
 
     def read_jwts(self, *, narrow_by_scopes: bool, groups_claim: str | None) -> None:
         """Changes how another issuer's tokens are read, from the next request on."""
@@ -142,10 +143,10 @@ class Proxy:
         self._relay.streams.end()
 
     async def aclose(self) -> None:
+        servers = *self._servers.values(), *self._draining.values()
+        await asyncio.gather(*(server.aclose() for server in servers), return_exceptions=True)
         for task in self._draining:
             task.cancel()
-        closing = [server.aclose() for server in self._servers.values()]
-        await asyncio.gather(*closing, *self._draining, return_exceptions=True)
 
     async def handle(self, ctx: Context) -> Json:
         """Returns a request's result. Raises MCPError, or ValidationError for invalid params."""
@@ -230,7 +231,8 @@ def _validate_call(version: str, params: bytes) -> None:
 
 
 def _about(server: Server, view: View) -> Json:
-    state, problem = view.problems.get(server.name) or (server.state, server.problem)
+    health = server.health
+    state, problem = view.problems.get(server.name) or (health.state, health.problem)
     return {"name": server.name, "state": state} | ({"problem": problem} if problem else {})
 
 

@@ -23,12 +23,12 @@ from rolegate.mcp.proxy.downstream import LOG_LEVEL, Downstream
 from rolegate.mcp.proxy.listing import Page
 from rolegate.mcp.proxy.pool import CallerSession
 from rolegate.mcp.proxy.relayed_call import RelayedCall
-from rolegate.mcp.proxy.server import LIST_WITHIN, Server
+from rolegate.mcp.proxy.server import ANSWER_WITHIN, LIST_WITHIN, Server, as_upstream_error
 from rolegate.mcp.proxy.subscriptions import ListenStreams, SessionSubscriber, Subscriber
 from rolegate.mcp.proxy.upstream import inventory
 from rolegate.mcp.proxy.upstream.connection import Request
 from rolegate.mcp.proxy.upstream.repair import fitted
-from rolegate.mcp.proxy.upstream.settings import UpstreamError, log_label, one_line, warn_once
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, log_label, warn_once
 from rolegate.mcp.proxy.view import View, view_of
 
 
@@ -68,7 +68,7 @@ class Relay:
         """Returns whether a server has the tool, to word a refusal. True if it cannot tell soon."""
         if (server := view_of(ctx).server) is None:
             return False
-        if server.settings.auth or server.state == "down":
+        if server.settings.auth or server.health.state == "down":
             return True
         downstream, name = self._downstream(ctx, server), tool.removeprefix(server.prefix)
         with suppress(UpstreamError, TimeoutError):
@@ -119,7 +119,7 @@ class Relay:
 
     async def _instructions(self, ctx: Context, server: Server) -> str:
         log_label.set(server.settings.source.label)
-        await server.settled()
+        await server.health.settled()
         if server.needs_person:
             with suppress(Failure, RolegateError, UpstreamError, TimeoutError):
                 async with asyncio.timeout(LIST_WITHIN):
@@ -128,20 +128,23 @@ class Relay:
         return server.instructions()
 
     async def _list(self, ctx: Context, view: View, params: Json) -> Json:
-        key, servers = LISTS[ctx.method].key, view.usable()
-        if view.server and servers:
+        (_, key, name), servers = LISTS[ctx.method], view.usable()
+        # whoAmI sets no `allowed`. It must tell of an outage, and not fail or wait because of one.
+        for_who_am_i = key == "tools" and view.allowed is None
+        if view.server and servers and not (for_who_am_i and view.server.is_watched):
             with suppress(_Unasked):
                 return await self._page(ctx, view, view.server, params.get("cursor"))
         elif params.get("cursor") is not None and servers:
             raise MCPError(types.INVALID_PARAMS, "Invalid cursor: this list has only one page")
         found = await asyncio.gather(*(self._pages(ctx, view, server) for server in servers))
-        # An outage is not an empty list. But whoAmI, which sets no `allowed`, must tell of it.
+        # An outage is not an empty list.
         if view.allowed and servers and all(pages is None for pages in found):
             message = f"Unavailable: no server has listed its {key} just now. Try again shortly."
             raise Undecided("upstream_unavailable", message, retryable=True)
         shown = [page.shown(ctx.protocol_version) for pages in found for page in pages or ()]
         result = fitted(ctx.method, ctx.protocol_version, {key: []})
-        result[key] = [entry for page in shown for entry in page[key]]
+        # A model's API refuses the whole list if two tools have one name.
+        result[key] = list({entry[name]: entry for page in shown for entry in page[key]}.values())
         is_whole = len(servers) == (1 if view.server else len(view.servers)) and None not in found
         if not is_whole or any(WITHHELD in page.get("_meta", {}) for page in shown):
             result["_meta"] = {WITHHELD: []}
@@ -164,31 +167,27 @@ class Relay:
     async def _pages(self, ctx: Context, view: View, server: Server) -> list[Page] | None:
         """Returns one server's part of a merged list, without waiting long. None if it is down."""
         log_label.set(server.settings.source.label)
-        await server.settled()
-        if server.state == "down" and not server.needs_person:
+        await server.health.settled()
+        if server.health.state == "down" and not server.needs_person:
             return None
-        if server.state == "starting" or server.is_slow:
-            return server.last_known(ctx.method)
         if not handshake.has_method(server, ctx.method):
             return []
         downstream, read = self._downstream(ctx, server), server.reader.read_all
         try:
+            if server.health.is_slow(ctx.method):
+                return _last_known(view, server, ctx.method)
             async with asyncio.timeout(LIST_WITHIN):
                 with await server.lease(downstream, only_lists=True) as session:
                     pages = await read(session.upstream, ctx.method, downstream.capabilities)
         except Refused as refusal:  # the tools are listed, so that a call can say how to connect
             view.problems[server.name] = "not connected", refusal.message
-            return server.last_known(ctx.method)
+            return _last_known(view, server, ctx.method)
         except TimeoutError:
             view.problems[server.name] = "slow", f"did not list within {LIST_WITHIN:g} seconds"
-            server.suspect()
-            return server.last_known(ctx.method)
-        except (UpstreamError, MCPError, RolegateError) as cause:
-            error = (
-                cause
-                if isinstance(cause, UpstreamError)
-                else UpstreamError("failed", one_line(cause))
-            )
+            server.health.suspect()
+            return _last_known(view, server, ctx.method)
+        except Exception as cause:
+            error = as_upstream_error(cause)
             warn_once(f"it is left out of {ctx.method}: {error}")
             view.problems[server.name] = "down", error.what
             server.note(error)
@@ -238,7 +237,7 @@ class Relay:
             )
             session.last_caller = downstream
             result = await RelayedCall(session, downstream, request, check).run(answers, state)
-        if server.state != "up":
+        if server.health.state != "up":
             server.note(None)
         return result
 
@@ -247,11 +246,17 @@ class Relay:
         checked.pop("_meta", None)
         ref, key = checked["ref"], "name" if checked["ref"]["type"] == "ref/prompt" else "uri"
         server, ref[key] = _route(view, ref[key])
-        if key == "name" and ("prompts", ref[key]) in server.reader.changed:
-            raise _changed(server, ref[key])
-        request = Request(ctx.method, checked, check=rechecker())
+        downstream, check = self._downstream(ctx, server), rechecker()
+        request = Request(ctx.method, checked, check=check)
         try:
-            with await server.lease(self._downstream(ctx, server)) as session:
+            with await server.lease(downstream) as session:
+                if key == "name" and server.reader.lock:
+                    page = await _find(
+                        server, session, "prompts", ref[key], downstream, recent=True
+                    )
+                    if page and ref[key] in page.changed:
+                        raise _changed(server, ref[key])
+                    await check()
                 result = await session.upstream.ask(request)
         except MCPError as error:
             # A merged endpoint offers completions, whether or not this server does.
@@ -274,8 +279,11 @@ class Relay:
     async def _add_subscriber(self, ctx: Context, view: View, to: Subscriber, uri: str) -> None:
         if (server := view.server or view.servers.get(uri.partition("/")[0])) is None:
             raise unknown_tool(uri)
+        # A stream is acknowledged once, so a server that hangs would hold up the others.
+        within = ANSWER_WITHIN if view.server is None else None
         with _as_failure(server), await server.lease(self._downstream(ctx, server)) as session:
-            await session.updates.add(to, uri)
+            async with asyncio.timeout(within):
+                await session.updates.add(to, uri)
 
     async def _unsubscribe(self, ctx: Context, view: View, params: Json) -> Json:
         SessionSubscriber.of(ctx).unsubscribe(params["uri"])
@@ -352,8 +360,14 @@ def _learn(view: View, server: Server, session: CallerSession, method: str, page
     if known := session.definitions.get(LISTS[method].section):
         known.learn(page)
         view.changed.update(server.prefix + name for name in page.changed)
-    if server.state != "up":
+    if server.health.state != "up":
         server.note(None)
+
+
+def _last_known(view: View, server: Server, method: str) -> list[Page]:
+    pages = server.last_known(method)
+    view.changed.update(server.prefix + name for page in pages for name in page.changed)
+    return pages
 
 
 def _schema(server: Server, page: Page, tool: str) -> Json:

@@ -1,15 +1,17 @@
 """One server behind the proxy: its upstreams, what it last showed of itself, and its health."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Literal, get_args
 
 from mcp import MCPError
 
+from rolegate.client import RolegateError
 from rolegate.client.interface import AccountClient
 from rolegate.mcp._failures import logger
 from rolegate.mcp.guard.lists import LISTS, Section
@@ -25,7 +27,9 @@ from rolegate.mcp.proxy.upstream.connection import Connection
 from rolegate.mcp.proxy.upstream.reconnect import Event, HandshakeOptions, Upstream
 from rolegate.mcp.proxy.upstream.settings import (
     CLIENT_INFO,
+    MEBIBYTE,
     UpstreamError,
+    UpstreamSettings,
     log_label,
     one_line,
     warn_once,
@@ -33,15 +37,149 @@ from rolegate.mcp.proxy.upstream.settings import (
 
 # Tells a person's clients, or with None everyone's, that a list has changed.
 Announce = Callable[[Section, Person | None], None]
+# Returns an upstream that belongs to nobody, and lasts as long as the stack.
+Connect = Callable[[AsyncExitStack], Awaitable[Upstream]]
 
 # These are all in seconds.
 LIST_WITHIN = 2.0  # a list of several servers waits this long for each
 _START_WITHIN = 5.0  # or this long after the server was added
-_ANSWER_WITHIN = 10  # a server that takes longer to list everything is down
+ANSWER_WITHIN = 10  # a server that takes longer to list its tools is down
 _PAUSES = (1, 2, 4, 8, 15)  # between the probes of a server that stays down
-_PROBE_URL_EVERY = 60
-_ANNOUNCE_EVERY = 0.5
+_PROBE_EVERY = 60
+_ANNOUNCE_EVERY, _ANNOUNCE_AT_LEAST_EVERY = 0.5, 30
 _DRAIN_WITHIN = 60
+_LONG_PAGES, _LONG_BYTES = 25, MEBIBYTE  # a longer list costs too much to read for each client
+
+
+class Health:
+    """Whether a server is up, and what it lists. A probe finds both out, as nobody."""
+
+    def __init__(self, source: UpstreamSettings, announce: Callable[[Section], None]) -> None:
+        self.state: Literal["up", "down", "starting", "unknown"] = "starting"
+        self.problem = ""
+        self.lists: dict[str, list[Page]] = {}  # as last probed, by method
+        self.slow: set[str] = set()  # the lists that were too slow or too long, or failed
+        self._source, self._announce = source, announce
+        self._asked: dict[str, float] = {}  # since when the probe has been waiting for each list
+        self._start_took: float | None = 0 if source.url else None  # unknown for a new command
+        self._suspected, self._settled = asyncio.Event(), asyncio.Event()
+        self._since = monotonic()  # when the state last changed
+
+    def is_slow(self, method: str) -> bool:
+        """Returns whether clients should get the probe's list, and not wait for their own."""
+        now = monotonic()
+        is_stalled = now - self._asked.get(method, now) > LIST_WITHIN
+        return self.state == "starting" or is_stalled or method in self.slow
+
+    async def settled(self) -> None:
+        """Waits a little for a server that has just been added."""
+        if self.state == "starting":
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._since + _START_WITHIN - monotonic()):
+                    await self._settled.wait()
+
+    def suspect(self) -> None:
+        """Has the server probed, since one person's trouble does not show that it is down."""
+        self._suspected.set()
+
+    def set_state(self, error: UpstreamError | None, *, by_probe: bool = True) -> None:
+        old, label = self.state, self._source.label
+        self.state, self.problem = ("down", error.what) if error else ("up", "")
+        self._settled.set()
+        if self.state == old:
+            return
+        lasted, self._since = monotonic() - self._since, monotonic()
+        if error:
+            logger.error("%sit is down: %s", label, error)
+        elif old == "down":
+            logger.warning("%sit is up again", label)
+        # If it fails for one person and works for another, their clients must not keep each other
+        # listing. So without a probe, they hear only of the end of a real outage.
+        if "down" in (old, self.state) and (by_probe or (not error and lasted > ANSWER_WITHIN)):
+            for section in EVENTS:
+                self._announce(section)
+
+    async def watch(self, connect: Connect, reader: PageReader) -> None:
+        """Probes the server until it is cancelled."""
+        log_label.set(self._source.label)
+        failures = 0
+        while True:
+            self._suspected.clear()
+            async with AsyncExitStack() as stack:  # closing the upstream can take a while
+                self.set_state(error := await self._probe(partial(connect, stack), reader))
+            failures = failures + 1 if error else 0
+            await asyncio.sleep(_PAUSES[min(failures, len(_PAUSES)) - 1 if error else 0])
+            if not error:
+                # Probing a command starts a process, so that is done only for a reason.
+                every = _PROBE_EVERY if self._source.url or self.slow else None
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(every):
+                        await self._suspected.wait()
+
+    async def _probe(
+        self, connect: Callable[[], Awaitable[Upstream]], reader: PageReader
+    ) -> UpstreamError | None:
+        """Reads the server's lists, and returns why it is down. Only its tools decide that."""
+        self._asked = dict.fromkeys(LISTS, monotonic())
+        try:
+            upstream = await self._connected(connect)
+            errors = await asyncio.gather(*(self._read(upstream, reader, m) for m in LISTS))
+            return errors[list(LISTS).index("tools/list")]
+        except Exception as cause:  # the server must go on being watched
+            return as_upstream_error(cause)
+        finally:
+            self._asked = {}
+
+    async def _connected(self, connect: Callable[[], Awaitable[Upstream]]) -> Upstream:
+        """A server that takes unusually long is down, but may go on: it could be downloading."""
+        began, overdue = monotonic(), None
+        if self._start_took is not None:
+            allowed, silent = ANSWER_WITHIN + self._start_took, as_upstream_error(TimeoutError())
+            overdue = asyncio.get_running_loop().call_later(allowed, self.set_state, silent)
+        try:
+            upstream = await connect()
+        finally:
+            if overdue:
+                overdue.cancel()
+        self._start_took = monotonic() - began
+        return upstream
+
+    async def _read(
+        self, upstream: Upstream, reader: PageReader, method: str
+    ) -> UpstreamError | None:
+        began, before, error = monotonic(), self.lists.get(method, []), None
+        try:
+            async with asyncio.timeout(ANSWER_WITHIN):
+                pages = await reader.read_all(upstream, method, {})
+        except MCPError:  # it is up, if it can say no
+            pages = []
+        except Exception as cause:
+            pages, error = [], as_upstream_error(cause)
+            warn_once(f"it is left out of {method}: {error}")
+        is_long = len(pages) > _LONG_PAGES or sum(page.size for page in pages) > _LONG_BYTES
+        # An HTTP error may be only because the probe is nobody.
+        if is_long or monotonic() - began > LIST_WITHIN or (error and not error.status):
+            self.slow.add(method)
+        else:
+            self.slow.discard(method)
+        self.lists[method] = pages
+        del self._asked[method]
+        if [page.given for page in pages] != [page.given for page in before]:
+            self._announce(LISTS[method].section)
+        if method == "tools/list":  # the other lists may take longer
+            self.set_state(error)
+        return error
+
+
+def as_upstream_error(cause: Exception) -> UpstreamError:
+    """Describes anything that goes wrong with one server, so that it fails no other."""
+    if isinstance(cause, UpstreamError):
+        return cause
+    if isinstance(cause, TimeoutError):
+        return UpstreamError("does not answer", f"it took over {ANSWER_WITHIN} seconds")
+    if not isinstance(cause, MCPError | RolegateError):
+        logger.error("a server's list could not be read", exc_info=cause)
+    return UpstreamError("failed", one_line(cause))
 
 
 class Server:
@@ -61,17 +199,13 @@ class Server:
             settings.source, settings.name, client, own_files, any_folder=settings.any_folder
         )
         self.roots: Roots = self.protection.allows_root if settings.roots else None
-        self.reader = PageReader(self.prefix, settings.lock, self.suspect)
+        self.health = Health(settings.source, lambda section: announce(section, None))
+        self.reader = PageReader(self.prefix, settings.lock, self.health.suspect)
         # What it offers to a modern client and to an older one, once it has been reached.
         self.handshakes: tuple[Connection, Connection] | None = None
         self.info: Json = dict(CLIENT_INFO)  # its name and version
-        self.state: Literal["up", "down", "starting", "unknown"] = "starting"
-        self.problem = ""
-        self.is_slow = False  # it answers, but not within LIST_WITHIN
         self._announce, self._on_event = announce, on_event
-        self._probed: dict[str, list[Json]] = {}  # the pages of each list, as last probed
-        self._suspected, self._settled = asyncio.Event(), asyncio.Event()
-        self._added = monotonic()
+        self._forbidden: UpstreamError | None = None  # why its command must not be started
         self._watching: asyncio.Task[None] | None = None
         self.pool: Pool
         if settings.pooling:
@@ -85,53 +219,53 @@ class Server:
         return bool(self.settings.auth and self.settings.auth.needs_person)
 
     @property
+    def is_watched(self) -> bool:
+        return self._watching is not None or self.needs_person
+
+    @property
     def status(self) -> ServerStatus:
-        lock, changed = self.reader.lock, sorted({name for _, name in self.reader.changed})
+        lock, health = self.reader.lock, self.health
+        # Every workspace sees this, so leave out a name that only one person's upstream has shown.
+        public = {name for _, name in lock.variants} if lock else set()
+        public.update(*(page.changed for pages in health.lists.values() for page in pages))
+        names = {name for _, name in self.reader.changed}
+        changed = sorted(names & public) + ["(others; see the log)"] * bool(names - public)
         if self.handshakes and _instructions(self.handshakes[0]) != self.instructions():
             changed.append("(instructions)")
         locked = lock is not None and lock.covered
-        return ServerStatus(self.name, self.state, self.problem, changed, locked)
+        return ServerStatus(self.name, health.state, health.problem, changed, locked)
 
     async def start(self) -> None:
         """Connects once. Raises UpstreamError if the server cannot or must not start."""
         async with AsyncExitStack() as stack:
             await self._shake_hands(stack)
-        self.state = "up"
-        self._settled.set()
+        self.health.set_state(None)
 
     def watch(self) -> None:
-        """Starts the server in the background, and keeps `state` true from then on."""
+        """Starts the server in the background, and keeps `health` true from then on."""
         if self.needs_person:  # only people's own requests can tell
-            self.state = "unknown"
-            self._settled.set()
+            self.health.state = "unknown"
         else:
-            self._watching = asyncio.create_task(self._keep_probing())
-
-    async def settled(self) -> None:
-        """Waits a little for a server that has just been added."""
-        if not self._settled.is_set():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._added + _START_WITHIN - monotonic()):
-                    await self._settled.wait()
+            self._watching = asyncio.create_task(self.health.watch(self._shake_hands, self.reader))
 
     async def lease(self, downstream: Downstream, *, only_lists: bool = False) -> CallerSession:
         """Returns the caller's session, to use at once. Raises Refused or UpstreamError."""
+        if self.health.state == "starting":  # let the probe be first, to pin every variant
+            await self.health.settled()
+        if self._forbidden:
+            raise UpstreamError(self._forbidden.what, self._forbidden.why, sent=False)
         if (auth := self.settings.auth) is None:
             return await self.pool.lease(downstream, only_lists=only_lists)
         await auth.require(downstream.person)
         return await self.pool.lease(downstream)  # each person may see other lists
 
-    def suspect(self) -> None:
-        """Has the server probed, since one person's trouble does not show that it is down."""
-        self._suspected.set()
-
     def note(self, error: UpstreamError | None) -> None:
         """Takes note of how a person's request went."""
         if not self.needs_person:
-            if error or self.state == "down":
-                self.suspect()
-        elif error is None or error.what == "cannot be reached" or error.status >= 500:
-            self._set_state(error)
+            if error or self.health.state == "down":
+                self.health.suspect()
+        elif error is None or error.what == "cannot be reached":  # any other may be theirs alone
+            self.health.set_state(error, by_probe=False)
 
     def instructions(self, connection: Connection | None = None) -> str:
         """Returns the instructions in a handshake, unless they differ from the lock."""
@@ -144,8 +278,10 @@ class Server:
 
     def last_known(self, method: str) -> list[Page]:
         """Returns a list that belongs to nobody, for when the server cannot be asked in time."""
-        if method in self._probed:
-            return [self.reader.read(method, given) for given in self._probed[method]]
+        if (pages := self.health.lists.get(method)) is not None:
+            if any(page.lock is not self.reader.lock for page in pages):
+                pages[:] = [self.reader.read(method, page.given) for page in pages]
+            return pages
         (section, key, _), lock = LISTS[method], self.reader.lock
         if section == "resources" or lock is None or not lock.covered:
             return []
@@ -160,7 +296,7 @@ class Server:
         """Takes a new lock, without stopping any upstream."""
         if self.keeping_pins(lock) != self.reader.lock:
             self.reader.use(lock)
-            self.suspect()
+            self.health.suspect()
             self.announce_all()
 
     def announce_all(self, person: Person | None = None) -> None:
@@ -169,16 +305,15 @@ class Server:
 
     async def drain(self) -> None:
         """Stops the server once its running calls have ended."""
-        try:
-            deadline = monotonic() + _DRAIN_WITHIN
-            while self.pool.busy and monotonic() < deadline:  # noqa: ASYNC110
-                await asyncio.sleep(0.1)
-        finally:
-            await self.aclose()
+        deadline = monotonic() + _DRAIN_WITHIN
+        while self.pool.busy and monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        await self.aclose()
 
     async def aclose(self) -> None:
         if self._watching:
-            self._watching.cancel()
+            if not self._watching.cancelling():  # or else it is closing its upstream
+                self._watching.cancel()
             await asyncio.wait([self._watching])
         await self.pool.aclose()
 
@@ -193,12 +328,22 @@ class Server:
         self, person: Person | None, options: HandshakeOptions, *, private: bool = False
     ) -> CallerSession:
         upstream = self._upstream(person, options, private or person is not None)
-        upstream.on_change = _Throttled(lambda section: self._announce(section, person)).announce
+        upstream.on_change = _Throttled(partial(self._on_list_change, person)).announce
         return CallerSession(upstream, self.reader)
+
+    def _on_list_change(self, person: Person | None, section: Section) -> None:
+        self._announce(section, person)
+        if self.health.slow:  # clients get the probe's lists
+            self.health.suspect()
 
     async def _shake_hands(self, stack: AsyncExitStack) -> Upstream:
         """Learns what the server offers. Returns an upstream that lasts as long as `stack`."""
-        await self.protection.start()
+        try:
+            await self.protection.start()
+        except UpstreamError as error:
+            self._forbidden = error
+            raise
+        self._forbidden = None
         if isinstance(self.pool, SinglePool):
             upstream = self.pool.session.upstream
             newer = older = await upstream.connection()
@@ -228,87 +373,35 @@ class Server:
             return []
         found: list[tuple[Key, Json | str]] = []
         found.append((INSTRUCTIONS, _instructions(await upstream.connection())))
-        unlocked = PageReader(self.prefix, None, self.suspect)
+        unlocked = PageReader(self.prefix, None, lambda: None)
         for section in get_args(Locked):
-            with suppress(MCPError):
-                async with asyncio.timeout(_ANSWER_WITHIN):
+            with suppress(MCPError, UpstreamError, TimeoutError):
+                async with asyncio.timeout(ANSWER_WITHIN):
                     pages = await unlocked.read_all(upstream, f"{section}/list", {})
                 found += (((section, e["name"]), e) for page in pages for e in page.entries)
         return found
 
-    async def _keep_probing(self) -> None:
-        log_label.set(self.settings.source.label)
-        failures = 0
-        while True:
-            self._suspected.clear()
-            error = await self._probe()
-            self._set_state(error)
-            self._settled.set()
-            failures = failures + 1 if error else 0
-            await asyncio.sleep(_PAUSES[min(failures, len(_PAUSES)) - 1 if error else 0])
-            if not error:
-                # Probing a command starts a process, so that is done only for a reason.
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(
-                        _PROBE_URL_EVERY if self.settings.source.url else None
-                    ):
-                        await self._suspected.wait()
-
-    async def _probe(self) -> UpstreamError | None:
-        """Reads the server's lists as nobody, and returns what went wrong."""
-        try:
-            async with AsyncExitStack() as stack:
-                upstream = await self._shake_hands(stack)
-                began, probed = monotonic(), {}
-                async with asyncio.timeout(_ANSWER_WITHIN):
-                    for method in LISTS:
-                        with suppress(MCPError):  # it is up, if it can say no
-                            listed = await self.reader.read_all(upstream, method, {})
-                            probed[method] = [page.given for page in listed]
-                self.is_slow = monotonic() - began > LIST_WITHIN
-                changed = [m for m in LISTS if probed.get(m) != self._probed.get(m)]
-                self._probed = probed
-                for section in {LISTS[method].section for method in changed}:
-                    self._announce(section, None)
-                self._set_state(None)
-                self._settled.set()  # before the upstream is closed, which can take a while
-        except UpstreamError as error:
-            return error
-        except TimeoutError:
-            return UpstreamError("does not answer", f"its lists took over {_ANSWER_WITHIN} seconds")
-        except Exception as error:  # the server must go on being watched
-            logger.exception("a server could not be probed")
-            return UpstreamError("cannot be reached", one_line(error))
-        return None
-
-    def _set_state(self, error: UpstreamError | None) -> None:
-        was_down, label = self.state == "down", self.settings.source.label
-        self.state, self.problem = ("down", error.what) if error else ("up", "")
-        if error and not was_down:
-            logger.error("%sit is down: %s", label, error)
-        elif was_down and not error:
-            logger.warning("%sit is up again", label)
-        if was_down != bool(error):
-            self.announce_all()
-
 
 class _Throttled:
-    """Passes on an upstream's list changes at a pace at which clients can list again."""
+    """Passes on an upstream's list changes, ever more seldom for as long as they keep coming.
+
+    Each one makes clients list every server again.
+    """
 
     def __init__(self, announce: Callable[[Section], None]) -> None:
         self._announce = announce
         self._again: dict[Section, bool] = {}  # has each section that was announced just now
 
-    def announce(self, section: Section) -> None:
+    def announce(self, section: Section, pause: float = _ANNOUNCE_EVERY) -> None:
         is_too_soon = section in self._again
         self._again[section] = is_too_soon
         if not is_too_soon:
             self._announce(section)
-            asyncio.get_running_loop().call_later(_ANNOUNCE_EVERY, self._catch_up, section)
+            asyncio.get_running_loop().call_later(pause, self._catch_up, section, pause)
 
-    def _catch_up(self, section: Section) -> None:
+    def _catch_up(self, section: Section, pause: float) -> None:
         if self._again.pop(section):
-            self.announce(section)
+            self.announce(section, min(2 * pause, _ANNOUNCE_AT_LEAST_EVERY))
 
 
 def _instructions(connection: Connection) -> str:

@@ -50,6 +50,7 @@ class Pooling:
     most: int = 100
     idle: float = 600  # seconds
     per_caller: bool = False  # also separate a user's sessions, keys and apps
+    wait: float = 0  # seconds for which a request waits for room, if every upstream is busy
 
     @property
     def share(self) -> int:

@@ -9,6 +9,7 @@ from mcp import MCPError, types
 from mcp.shared import subscriptions as sdk
 from mcp.types import SubscriptionFilter
 
+from rolegate.client import RolegateError
 from rolegate.mcp.guard.protocol import Context, Json, session_of
 from rolegate.mcp.proxy.upstream.connection import Connection, Request
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
@@ -173,14 +174,20 @@ class ListenStreams:
         wanted = SubscriptionFilter.model_validate(given, by_name=False)
         subscriber, uris = Subscriber(), wanted.resource_subscriptions or ()
         send, meta = ctx.session.send_notification, {sdk.SUBSCRIPTION_ID_META_KEY: ctx.request_id}
+
+        async def try_to_add(uri: str) -> None:
+            # The acknowledgement says which were accepted.
+            with suppress(MCPError, RolegateError, TimeoutError):
+                await subscribe(subscriber, uri)
+
         streams = self._open.setdefault(user, [])
         streams.append(subscriber)
         for oldest in streams[:-_MOST_STREAMS]:
             oldest.end()
         try:
-            for uri in uris:
-                with suppress(MCPError):  # the acknowledgement says which were accepted
-                    await subscribe(subscriber, uri)
+            async with asyncio.TaskGroup() as group:
+                for uri in uris:
+                    group.create_task(try_to_add(uri))
             accepted = [uri for uri in uris if uri in subscriber.uris]
             wanted = wanted.model_copy(update={"resource_subscriptions": accepted or None})
             params = types.SubscriptionsAcknowledgedNotificationParams(

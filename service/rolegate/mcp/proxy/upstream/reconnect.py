@@ -131,6 +131,8 @@ class Upstream:
             if not task.cancelling():
                 task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        if self._started and not self._started.done():  # its task was cancelled before it ran
+            self._started.set_exception(UpstreamError("has been stopped", sent=False))
 
     async def ready(self, request: Request) -> Connection:
         """Returns the connection, and checks the request again if it had to wait for a new one."""

@@ -35,6 +35,7 @@ from rolegate.mcp.proxy.transport.endpoint import McpEndpoint
 from rolegate.mcp.proxy.transport.web import Front
 from rolegate.store.sql.sqlite_files import paths_of
 
+_ROOM_WITHIN = 30  # seconds
 _STOPPING = PlainTextResponse("Stopping.\n", 503, {"Retry-After": "1", "Connection": "close"})
 _HIDDEN_PROBLEM = "A change to the gateway's files is not in force. Its log tells the operator why."
 
@@ -153,7 +154,7 @@ class Site:
                 source=server.source(settings.file.parent),
                 pooling=None
                 if server.shared
-                else Pooling(server.max_upstreams, server.idle_seconds),
+                else Pooling(server.max_upstreams, server.idle_seconds, wait=_ROOM_WITHIN),
                 auth=self._auth(name, server),
                 lock=None if server.unsafe_unlocked else locks.get(name, ServerLock()),
                 any_folder=server.unsafe_any_folder,

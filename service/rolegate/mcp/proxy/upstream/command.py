@@ -27,6 +27,7 @@ _VERSION = rb'(?:\s*,?\s*"jsonrpc"\s*:\s*"2\.0"\s*,?)?\s*'
 _ID = rb'"id"\s*:\s*"?(\d{1,18})"?'
 _ID_FIRST = re.compile(rb"\s*\{" + _VERSION + _ID + _VERSION + rb',?\s*"(?:result|error)"')
 _ID_LAST = re.compile(rb"[}]" + _VERSION + rb",?\s*" + _ID + _VERSION + rb"\}\s*$")
+_MOST_LOGGED = 20  # lines that are not MCP, for each process
 _SKIPPED_AT_MOST = 8  # give up on a line that is this many times the size limit
 
 # The variables that the child inherits: user, folders, locale and trusted certificates.
@@ -85,6 +86,8 @@ class CommandTransport(asyncio.Protocol):
         self._waiting = 0  # messages that are waiting for room in the pipe
         self._line = bytearray()
         self._length = 0  # of the line, whose middle is dropped if it is too long
+        self._is_paused = False
+        self._stray_lines = 0
         self._pipes: list[asyncio.BaseTransport] = []
         self._process: _Process
         self._stdin: asyncio.WriteTransport
@@ -124,7 +127,7 @@ class CommandTransport(asyncio.Protocol):
         while not (exited or self._pipe_closed.is_set()):
             exited = self._process.returncode is not None  # its last output may still be coming
             with suppress(TimeoutError):
-                async with asyncio.timeout(0.5):
+                async with asyncio.timeout(5 if exited and self._is_paused else 0.5):
                     await self._pipe_closed.wait()
         await self._process.wait(0.5)
         status = self._process.returncode
@@ -161,19 +164,31 @@ class CommandTransport(asyncio.Protocol):
         self._writable.set()
 
     def data_received(self, data: bytes) -> None:
-        limit, start = self._source.largest_message, 0
+        limit, start, pace = self._source.largest_message, 0, self._connection.pace
         while (end := data.find(b"\n", start)) >= 0:
             line, length = data[start:end], self._length + end - start
             if self._length:
                 line, self._line, self._length = b"".join((self._line, line)), bytearray(), 0
+            pace.count(1, length)
             self._take(line, length)
             start = end + 1
+            if pause := pace.pause():
+                self._is_paused = True
+                cast(asyncio.ReadTransport, self._pipes[1]).pause_reading()
+                asyncio.get_running_loop().call_later(pause, self._read_on, data[start:])
+                return
         self._line += data[start:]
         self._length += len(data) - start
         if self._length > limit:
             del self._line[_EDGE:-_EDGE]
             if self._length > limit * _SKIPPED_AT_MOST:
                 self._connection.lose(too_large(limit))
+
+    def _read_on(self, unread: bytes) -> None:
+        self._is_paused, stdout = False, cast(asyncio.ReadTransport, self._pipes[1])
+        if not stdout.is_closing():
+            stdout.resume_reading()
+            self.data_received(unread)
 
     def _write(self, message: Json) -> None:
         if self._stdin.is_closing():
@@ -191,7 +206,9 @@ class CommandTransport(asyncio.Protocol):
             error = too_large(limit)
         except ValueError as fault:
             if not (messages.is_message(line) or _ID_FIRST.match(line[:_EDGE])):
-                if words := line[:_EDGE].decode(errors="replace").strip():
+                words = line[:_EDGE].decode(errors="replace").strip()
+                if words and self._stray_lines < _MOST_LOGGED:
+                    self._stray_lines += 1
                     warn_once(f"the upstream printed a line that is not MCP: {words}")
                 return
             error = unreadable(fault)

@@ -22,6 +22,7 @@ from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.upstream import settings
 from rolegate.mcp.proxy.upstream.command import CommandTransport
 from rolegate.mcp.proxy.upstream.messages import Check, InputRequest, MessageQueue, Notification
+from rolegate.mcp.proxy.upstream.pace import Pace
 from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings, warn_once
 from rolegate.mcp.proxy.upstream.url import HttpTransport
 
@@ -54,6 +55,7 @@ class Connection:
         self.handshake: Json = {}  # the result of the handshake
         self.log_level: str | None = None
         self.served_a_call = False
+        self.pace = Pace()
         self.lost = asyncio.Event()
         self.closed = asyncio.Event()
         self.loss: UpstreamError | None = None
@@ -207,6 +209,7 @@ class Connection:
     def _on_response(self, request_id: int | None, response: Json) -> None:
         if request_id is None or not (queue := self._running.pop(request_id, None)):
             return
+        self.pace.note_answer()
         self.served_a_call |= queue.check is not None
         if type(result := response.get("result")) is dict and "error" not in response:
             queue.end(result)

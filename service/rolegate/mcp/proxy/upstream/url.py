@@ -18,6 +18,7 @@ from rolegate.common.sockets import is_loopback
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.upstream import messages, settings
 from rolegate.mcp.proxy.upstream.messages import too_large, unreadable
+from rolegate.mcp.proxy.upstream.pace import Pace
 from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings, warn_once
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ _CAUSES = {
     429: "it limits how often it may be asked",
     5: "it is failing, or a gateway cannot reach it",
 }
+_MANY_LINES, _PIECE = 200, 2048  # a chunk with more lines is read in pieces of this size
 _NOT_RUN = (401, 403, 404, 405, 413, 421, 429)  # the request certainly did not run
 
 
@@ -47,6 +49,26 @@ class _Position:
     event: str = ""
     pause: float = 1.0
     opened: bool = False
+
+
+class _Paced(httpx2.AsyncByteStream):
+    """A response's stream, which is read no faster than `pace` allows."""
+
+    def __init__(self, response: httpx2.Response, pace: Pace) -> None:
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        self._stream, self._pace = response.stream, pace
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for chunk in self._stream:
+            step = _PIECE if chunk.count(b"\n") > _MANY_LINES else len(chunk) + 1
+            for piece in (chunk[start : start + step] for start in range(0, len(chunk), step)):
+                self._pace.count(piece.count(b"\n") / 2, len(piece))  # an event has two at least
+                yield piece
+                if pause := self._pace.pause():
+                    await asyncio.sleep(pause)
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
 
 
 class HttpTransport:
@@ -166,6 +188,7 @@ class HttpTransport:
         self, response: httpx2.Response, position: _Position, request_id: int | None
     ) -> None:
         limit = self._source.largest_message
+        response.stream = _Paced(response, self._connection.pace)
         try:
             async for event in httpx2.EventSource(response, max_event_size=limit):
                 if event.id and event.id.isascii() and event.id.isprintable():
@@ -183,6 +206,7 @@ class HttpTransport:
     async def _read_lines(self, response: httpx2.Response, request_id: int | None) -> None:
         """Reads one message per line, which some servers stream as application/json."""
         line = bytearray()
+        response.stream = _Paced(response, self._connection.pace)
         async for chunk in response.aiter_bytes():
             for part in chunk.splitlines(keepends=True):
                 line += part

@@ -256,7 +256,7 @@ async def test_a_server_that_hangs_keeps_its_last_list_and_then_is_down(
     async with merged(engine, backends, NEW) as (client, proxy):
         before = await tool_names(client)
         backends["a"].script({"tools/list": None})
-        monkeypatch.setattr(relay, "LIST_WITHIN", 0.2)
+        monkeypatch.setattr(server, "LIST_WITHIN", 0.2)
         monkeypatch.setattr(server, "ANSWER_WITHIN", 2)
         assert await tool_names(client) == before
         await until(lambda: proxy.statuses()[0][1:3] == ("down", "does not answer"))

@@ -37,6 +37,7 @@ class CallerSession:
         self.last_check: Check | None = None  # checks the latest call again
         self.last_caller: Downstream | None = None  # who made that call
         self.last_used = monotonic()
+        self.slow_until = 0.0  # until then, a list of several servers does not wait for it
         self._requests = 0
         self._sessions: dict[Hashable, Downstream] = {}  # MCP sessions and their latest requests
         self._first_used = asyncio.Event()
@@ -121,6 +122,9 @@ class SinglePool:
     def forget(self, user: str, workspace: str) -> None:
         """Does nothing, since nobody has an upstream of their own."""
 
+    def give_up_on(self, session: CallerSession) -> None:
+        """Does nothing, since the upstream may hold state."""
+
     async def aclose(self) -> None:
         await self.session.aclose()
 
@@ -177,6 +181,12 @@ class PerUserPool:
     def forget(self, user: str, workspace: str) -> None:
         for owner in list(self._sessions):
             if owner.person and owner.person[:2] == (user, workspace):
+                self._drop(owner)
+
+    def give_up_on(self, session: CallerSession) -> None:
+        """Stops an upstream that has not answered, if it only lists and so holds no state."""
+        for owner, each in list(self._sessions.items()):
+            if each is session and owner.person is None and not session.busy:
                 self._drop(owner)
 
     async def aclose(self) -> None:

@@ -161,7 +161,8 @@ class Relay:
             raise _Unasked from None
         with session:
             page = server.reader.read(ctx.method, await inventory.page(session.upstream, request))
-        _learn(view, server, session, ctx.method, page)
+        server.learn(session, ctx.method, page)
+        view.changed.update(server.prefix + name for name in page.changed)
         return page.shown(ctx.protocol_version)
 
     async def _pages(self, ctx: Context, view: View, server: Server) -> list[Page] | None:
@@ -172,28 +173,22 @@ class Relay:
             return None
         if not handshake.has_method(server, ctx.method):
             return []
-        downstream, read = self._downstream(ctx, server), server.reader.read_all
+        pages = None
         try:
-            if server.health.is_slow(ctx.method):
-                return _last_known(view, server, ctx.method)
-            async with asyncio.timeout(LIST_WITHIN):
-                with await server.lease(downstream, only_lists=True) as session:
-                    pages = await read(session.upstream, ctx.method, downstream.capabilities)
+            if not server.health.is_slow(ctx.method):
+                pages = await server.read_list(self._downstream(ctx, server), ctx.method)
         except Refused as refusal:  # the tools are listed, so that a call can say how to connect
             view.problems[server.name] = "not connected", refusal.message
-            return _last_known(view, server, ctx.method)
         except TimeoutError:
-            view.problems[server.name] = "slow", f"did not list within {LIST_WITHIN:g} seconds"
-            server.health.suspect()
-            return _last_known(view, server, ctx.method)
+            view.problems[server.name] = "slow", f"does not list within {LIST_WITHIN:g} seconds"
         except Exception as cause:
             error = as_upstream_error(cause)
             warn_once(f"it is left out of {ctx.method}: {error}")
             view.problems[server.name] = "down", error.what
             server.note(error)
             return None
-        for page in pages:
-            _learn(view, server, session, ctx.method, page)
+        pages = server.last_known(ctx.method) if pages is None else pages
+        view.changed.update(server.prefix + name for page in pages for name in page.changed)
         return pages
 
     async def _call(self, ctx: Context, view: View, params: Json) -> Json:
@@ -353,21 +348,6 @@ async def _find(
     if page is None and recent:
         raise UpstreamError(f"does not list its {section}", sent=False)
     return page
-
-
-def _learn(view: View, server: Server, session: CallerSession, method: str, page: Page) -> None:
-    """Remembers a listed page, since not every server announces that a definition has changed."""
-    if known := session.definitions.get(LISTS[method].section):
-        known.learn(page)
-        view.changed.update(server.prefix + name for name in page.changed)
-    if server.health.state != "up":
-        server.note(None)
-
-
-def _last_known(view: View, server: Server, method: str) -> list[Page]:
-    pages = server.last_known(method)
-    view.changed.update(server.prefix + name for page in pages for name in page.changed)
-    return pages
 
 
 def _schema(server: Server, page: Page, tool: str) -> Json:

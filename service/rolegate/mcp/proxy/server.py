@@ -276,6 +276,35 @@ class Server:
             return ""
         return text
 
+    async def read_list(self, downstream: Downstream, method: str) -> list[Page]:
+        """Asks for a whole list. Raises TimeoutError after LIST_WITHIN, or at once if it would."""
+        deadline = asyncio.get_running_loop().time() + LIST_WITHIN
+        async with asyncio.timeout_at(deadline):
+            session = await self.lease(downstream, only_lists=True)
+        upstream, was_connected = session.upstream, session.upstream.is_connected
+        if upstream.is_flooding or monotonic() < session.slow_until:
+            raise TimeoutError
+        try:
+            with session:
+                async with asyncio.timeout_at(deadline):
+                    pages = await self.reader.read_all(upstream, method, downstream.capabilities)
+        except TimeoutError:
+            self.health.suspect()
+            if was_connected:  # or else it is only slow to start
+                session.slow_until = monotonic() + ANSWER_WITHIN
+                self.pool.give_up_on(session)
+            raise
+        for page in pages:
+            self.learn(session, method, page)
+        return pages
+
+    def learn(self, session: CallerSession, method: str, page: Page) -> None:
+        """Remembers a listed page, since not every server announces a change of a definition."""
+        if known := session.definitions.get(LISTS[method].section):
+            known.learn(page)
+        if self.health.state != "up":
+            self.note(None)
+
     def last_known(self, method: str) -> list[Page]:
         """Returns a list that belongs to nobody, for when the server cannot be asked in time."""
         if (pages := self.health.lists.get(method)) is not None:

@@ -72,6 +72,14 @@ class Upstream:
         self._next_start = 0.0
         self._last_error = ""
 
+    @property
+    def is_connected(self) -> bool:
+        return bool(self._connection and not self._connection.lost.is_set())
+
+    @property
+    def is_flooding(self) -> bool:
+        return bool(self._connection and self._connection.pace.is_flooding)
+
     async def connection(self) -> Connection:
         """Returns the connection, opening it once for all who wait. Raises UpstreamError."""
         if self._connection and not self._connection.lost.is_set():

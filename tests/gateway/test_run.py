@@ -236,3 +236,9 @@ def test_a_port_in_use_is_named(tmp_path):
         listen = f"127.0.0.1:{taken.getsockname()[1]}"
         ran = rolegate("gateway", "run", Gateway(tmp_path, listen=listen).file)
     assert (ran.returncode, f"cannot listen on {listen}" in ran.stderr) == (2, True)
+
+
+async def test_who_am_i_says_that_the_endpoints_one_server_is_down(gateway):
+    async with gateway.connect(gateway.key(), "/mcp/gone") as client:
+        report = (await client.call_tool("whoAmI", {})).structured_content
+    assert report["servers"] == [{"name": "gone", "state": "down", "problem": "cannot be started"}]

@@ -10,6 +10,8 @@ A tool call passes through these modules:
 5. `upstream/` sends the call, while `relayed_call.py` passes on progress and input requests.
 6. `upstream/repair.py` makes the result valid for the client's protocol revision.
 
+A list goes through `relayed_list.py` instead, which asks `health.py` which servers to wait for.
+
 "Downstream" is the MCP client. A "server" is what the settings name, and an "upstream" is one
 process or session of it. "Modern" means protocol revision 2026-07-28, which has no sessions.
 """

@@ -15,20 +15,21 @@ from mcp.shared.inbound import validate_mcp_param_headers
 from rolegate.client import RolegateError
 from rolegate.mcp._failures import Failure, Refused, Undecided, logger, refused, unknown_tool
 from rolegate.mcp.guard.call import rechecker
-from rolegate.mcp.guard.lists import LISTS, WITHHELD, allowed_lists
+from rolegate.mcp.guard.lists import LISTS, allowed_lists
 from rolegate.mcp.guard.protocol import Context, Json, as_json, session_of
 from rolegate.mcp.guard.requesters import RequesterResolver, token_of
 from rolegate.mcp.proxy import handshake
 from rolegate.mcp.proxy.downstream import LOG_LEVEL, Downstream
+from rolegate.mcp.proxy.health import ANSWER_WITHIN, LIST_WITHIN
 from rolegate.mcp.proxy.listing import Page
 from rolegate.mcp.proxy.pool import CallerSession
 from rolegate.mcp.proxy.relayed_call import RelayedCall
-from rolegate.mcp.proxy.server import ANSWER_WITHIN, LIST_WITHIN, Server, as_upstream_error
+from rolegate.mcp.proxy.relayed_list import ListRelay
+from rolegate.mcp.proxy.server import Server
 from rolegate.mcp.proxy.subscriptions import ListenStreams, SessionSubscriber, Subscriber
-from rolegate.mcp.proxy.upstream import inventory
 from rolegate.mcp.proxy.upstream.connection import Request
 from rolegate.mcp.proxy.upstream.repair import fitted
-from rolegate.mcp.proxy.upstream.settings import UpstreamError, log_label, warn_once
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, log_label
 from rolegate.mcp.proxy.view import View, view_of
 
 
@@ -37,7 +38,7 @@ class Relay:
         self.streams = ListenStreams()
         self._requesters = requesters
         self._handlers: dict[str, Callable[[Context, View, Json], Awaitable[Json]]] = {
-            **dict.fromkeys(LISTS, self._list),
+            **dict.fromkeys(LISTS, ListRelay(self._downstream)),
             "initialize": self._handshake,
             "server/discover": self._handshake,
             "tools/call": self._call,
@@ -126,70 +127,6 @@ class Relay:
                     with await server.lease(self._downstream(ctx, server)) as session:
                         return server.instructions(await session.upstream.connection())
         return server.instructions()
-
-    async def _list(self, ctx: Context, view: View, params: Json) -> Json:
-        (_, key, name), servers = LISTS[ctx.method], view.usable()
-        # whoAmI sets no `allowed`. It must tell of an outage, and not fail or wait because of one.
-        for_who_am_i = key == "tools" and view.allowed is None
-        if view.server and servers and not (for_who_am_i and view.server.is_watched):
-            with suppress(_Unasked):
-                return await self._page(ctx, view, view.server, params.get("cursor"))
-        elif params.get("cursor") is not None and servers:
-            raise MCPError(types.INVALID_PARAMS, "Invalid cursor: this list has only one page")
-        found = await asyncio.gather(*(self._pages(ctx, view, server) for server in servers))
-        # An outage is not an empty list.
-        if view.allowed and servers and all(pages is None for pages in found):
-            message = f"Unavailable: no server has listed its {key} just now. Try again shortly."
-            raise Undecided("upstream_unavailable", message, retryable=True)
-        shown = [page.shown(ctx.protocol_version) for pages in found for page in pages or ()]
-        result = fitted(ctx.method, ctx.protocol_version, {key: []})
-        # A model's API refuses the whole list if two tools have one name.
-        result[key] = list({entry[name]: entry for page in shown for entry in page[key]}.values())
-        is_whole = len(servers) == (1 if view.server else len(view.servers)) and None not in found
-        if not is_whole or any(WITHHELD in page.get("_meta", {}) for page in shown):
-            result["_meta"] = {WITHHELD: []}
-        return result
-
-    async def _page(self, ctx: Context, view: View, server: Server, cursor: str | None) -> Json:
-        """Returns one page of one server, which may take its time."""
-        downstream = self._downstream(ctx, server)
-        given = {} if cursor is None else {"cursor": cursor}
-        request = Request(ctx.method, given, capabilities=downstream.capabilities)
-        try:
-            session = await server.lease(downstream, only_lists=True)
-        except Refused:
-            raise _Unasked from None
-        with session:
-            page = server.reader.read(ctx.method, await inventory.page(session.upstream, request))
-        server.learn(session, ctx.method, page)
-        view.changed.update(server.prefix + name for name in page.changed)
-        return page.shown(ctx.protocol_version)
-
-    async def _pages(self, ctx: Context, view: View, server: Server) -> list[Page] | None:
-        """Returns one server's part of a merged list, without waiting long. None if it is down."""
-        log_label.set(server.settings.source.label)
-        await server.health.settled()
-        if server.health.state == "down" and not server.needs_person:
-            return None
-        if not handshake.has_method(server, ctx.method):
-            return []
-        pages = None
-        try:
-            if not server.health.is_slow(ctx.method):
-                pages = await server.read_list(self._downstream(ctx, server), ctx.method)
-        except Refused as refusal:  # the tools are listed, so that a call can say how to connect
-            view.problems[server.name] = "not connected", refusal.message
-        except TimeoutError:
-            view.problems[server.name] = "slow", f"does not list within {LIST_WITHIN:g} seconds"
-        except Exception as cause:
-            error = as_upstream_error(cause)
-            warn_once(f"it is left out of {ctx.method}: {error}")
-            view.problems[server.name] = "down", error.what
-            server.note(error)
-            return None
-        pages = server.last_known(ctx.method) if pages is None else pages
-        view.changed.update(server.prefix + name for page in pages for name in page.changed)
-        return pages
 
     async def _call(self, ctx: Context, view: View, params: Json) -> Json:
         """Forwards `tools/call`, `prompts/get` or `resources/read`."""
@@ -297,10 +234,6 @@ class Relay:
             if session and session.private:
                 session.upstream.notify(ctx.method)
         return {}
-
-
-class _Unasked(Exception):
-    """A server cannot be asked for this person, who has not connected an account."""
 
 
 @contextmanager

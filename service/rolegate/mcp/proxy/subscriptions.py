@@ -186,7 +186,7 @@ class ListenStreams:
             oldest.end()
         try:
             async with asyncio.TaskGroup() as group:
-                for uri in uris:
+                for uri in list(dict.fromkeys(uris))[:_MOST_URIS]:
                     group.create_task(try_to_add(uri))
             accepted = [uri for uri in uris if uri in subscriber.uris]
             wanted = wanted.model_copy(update={"resource_subscriptions": accepted or None})

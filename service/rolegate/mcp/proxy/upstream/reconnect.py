@@ -67,6 +67,7 @@ class Upstream:
         self._connection: Connection | None = None
         self._started: asyncio.Future[Connection] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._is_closed = False
         self._modern_only = False
         self._failures = 0
         self._next_start = 0.0
@@ -87,6 +88,8 @@ class Upstream:
         if self._started is None or self._started.done():
             await asyncio.sleep(0)  # lets `_run_connection` see a fresh loss and set the delay
         if self._started is None or self._started.done():
+            if self._is_closed:
+                raise UpstreamError("has been stopped", sent=False)
             if (pause := self._next_start - time.monotonic()) > _LONGEST_WAIT:
                 why = f"the next start is in {pause:.0f} seconds; {self._last_error}"
                 raise UpstreamError("keeps failing", why, sent=False)
@@ -133,7 +136,7 @@ class Upstream:
         return task
 
     async def aclose(self) -> None:
-        self._next_start, self._last_error = float("inf"), "it has been stopped"
+        self._is_closed = True
         tasks = list(self._tasks)
         for task in tasks:
             if not task.cancelling():
@@ -217,7 +220,7 @@ class Upstream:
     def _back_off(self, error: UpstreamError | None) -> None:
         pause = min(0.25 * 2 ** min(self._failures, 10), _LONGEST_PAUSE) if self._failures else 0
         self._failures += 1
-        self._next_start = max(self._next_start, time.monotonic() + pause)
+        self._next_start = time.monotonic() + pause
         self._last_error = f"last time, {error}" if error else "it keeps forgetting its session"
 
     def _handle_notification(self, notification: Notification) -> None:

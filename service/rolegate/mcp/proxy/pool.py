@@ -213,7 +213,7 @@ class PerUserPool:
                 raise UpstreamError("has been stopped", sent=False)
             if not self._make_room(owner):
                 if monotonic() >= deadline:
-                    why = "every upstream that this user may have is busy; see --max-upstreams"
+                    why = f"every upstream that this user may have is busy; see {limit}"
                     raise UpstreamError("has no room for another caller", why, sent=False)
                 await asyncio.sleep(0.1)
             elif len(self._sessions) + len(self._closing) < self._pooling.most:

@@ -213,6 +213,7 @@ class PerUserPool:
                 raise UpstreamError("has been stopped", sent=False)
             if not self._make_room(owner):
                 if monotonic() >= deadline:
+                    limit = "--max-upstreams (max_upstreams in gateway.toml)"
                     why = f"every upstream that this user may have is busy; see {limit}"
                     raise UpstreamError("has no room for another caller", why, sent=False)
                 await asyncio.sleep(0.1)

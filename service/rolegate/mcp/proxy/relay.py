@@ -15,20 +15,21 @@ from mcp.shared.inbound import validate_mcp_param_headers
 from rolegate.client import RolegateError
 from rolegate.mcp._failures import Failure, Refused, Undecided, logger, refused, unknown_tool
 from rolegate.mcp.guard.call import rechecker
-from rolegate.mcp.guard.lists import LISTS, WITHHELD, allowed_lists
+from rolegate.mcp.guard.lists import LISTS, allowed_lists
 from rolegate.mcp.guard.protocol import Context, Json, as_json, session_of
 from rolegate.mcp.guard.requesters import RequesterResolver, token_of
 from rolegate.mcp.proxy import handshake
 from rolegate.mcp.proxy.downstream import LOG_LEVEL, Downstream
+from rolegate.mcp.proxy.health import ANSWER_WITHIN, LIST_WITHIN
 from rolegate.mcp.proxy.listing import Page
 from rolegate.mcp.proxy.pool import CallerSession
 from rolegate.mcp.proxy.relayed_call import RelayedCall
-from rolegate.mcp.proxy.server import LIST_WITHIN, Server
+from rolegate.mcp.proxy.relayed_list import ListRelay
+from rolegate.mcp.proxy.server import Server
 from rolegate.mcp.proxy.subscriptions import ListenStreams, SessionSubscriber, Subscriber
-from rolegate.mcp.proxy.upstream import inventory
 from rolegate.mcp.proxy.upstream.connection import Request
 from rolegate.mcp.proxy.upstream.repair import fitted
-from rolegate.mcp.proxy.upstream.settings import UpstreamError, log_label, one_line, warn_once
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, log_label
 from rolegate.mcp.proxy.view import View, view_of
 
 
@@ -37,7 +38,7 @@ class Relay:
         self.streams = ListenStreams()
         self._requesters = requesters
         self._handlers: dict[str, Callable[[Context, View, Json], Awaitable[Json]]] = {
-            **dict.fromkeys(LISTS, self._list),
+            **dict.fromkeys(LISTS, ListRelay(self._downstream)),
             "initialize": self._handshake,
             "server/discover": self._handshake,
             "tools/call": self._call,
@@ -68,7 +69,7 @@ class Relay:
         """Returns whether a server has the tool, to word a refusal. True if it cannot tell soon."""
         if (server := view_of(ctx).server) is None:
             return False
-        if server.settings.auth or server.state == "down":
+        if server.settings.auth or server.health.state == "down":
             return True
         downstream, name = self._downstream(ctx, server), tool.removeprefix(server.prefix)
         with suppress(UpstreamError, TimeoutError):
@@ -119,83 +120,13 @@ class Relay:
 
     async def _instructions(self, ctx: Context, server: Server) -> str:
         log_label.set(server.settings.source.label)
-        await server.settled()
+        await server.health.settled()
         if server.needs_person:
             with suppress(Failure, RolegateError, UpstreamError, TimeoutError):
                 async with asyncio.timeout(LIST_WITHIN):
                     with await server.lease(self._downstream(ctx, server)) as session:
                         return server.instructions(await session.upstream.connection())
         return server.instructions()
-
-    async def _list(self, ctx: Context, view: View, params: Json) -> Json:
-        key, servers = LISTS[ctx.method].key, view.usable()
-        if view.server and servers:
-            with suppress(_Unasked):
-                return await self._page(ctx, view, view.server, params.get("cursor"))
-        elif params.get("cursor") is not None and servers:
-            raise MCPError(types.INVALID_PARAMS, "Invalid cursor: this list has only one page")
-        found = await asyncio.gather(*(self._pages(ctx, view, server) for server in servers))
-        # An outage is not an empty list. But whoAmI, which sets no `allowed`, must tell of it.
-        if view.allowed and servers and all(pages is None for pages in found):
-            message = f"Unavailable: no server has listed its {key} just now. Try again shortly."
-            raise Undecided("upstream_unavailable", message, retryable=True)
-        shown = [page.shown(ctx.protocol_version) for pages in found for page in pages or ()]
-        result = fitted(ctx.method, ctx.protocol_version, {key: []})
-        result[key] = [entry for page in shown for entry in page[key]]
-        is_whole = len(servers) == (1 if view.server else len(view.servers)) and None not in found
-        if not is_whole or any(WITHHELD in page.get("_meta", {}) for page in shown):
-            result["_meta"] = {WITHHELD: []}
-        return result
-
-    async def _page(self, ctx: Context, view: View, server: Server, cursor: str | None) -> Json:
-        """Returns one page of one server, which may take its time."""
-        downstream = self._downstream(ctx, server)
-        given = {} if cursor is None else {"cursor": cursor}
-        request = Request(ctx.method, given, capabilities=downstream.capabilities)
-        try:
-            session = await server.lease(downstream, only_lists=True)
-        except Refused:
-            raise _Unasked from None
-        with session:
-            page = server.reader.read(ctx.method, await inventory.page(session.upstream, request))
-        _learn(view, server, session, ctx.method, page)
-        return page.shown(ctx.protocol_version)
-
-    async def _pages(self, ctx: Context, view: View, server: Server) -> list[Page] | None:
-        """Returns one server's part of a merged list, without waiting long. None if it is down."""
-        log_label.set(server.settings.source.label)
-        await server.settled()
-        if server.state == "down" and not server.needs_person:
-            return None
-        if server.state == "starting" or server.is_slow:
-            return server.last_known(ctx.method)
-        if not handshake.has_method(server, ctx.method):
-            return []
-        downstream, read = self._downstream(ctx, server), server.reader.read_all
-        try:
-            async with asyncio.timeout(LIST_WITHIN):
-                with await server.lease(downstream, only_lists=True) as session:
-                    pages = await read(session.upstream, ctx.method, downstream.capabilities)
-        except Refused as refusal:  # the tools are listed, so that a call can say how to connect
-            view.problems[server.name] = "not connected", refusal.message
-            return server.last_known(ctx.method)
-        except TimeoutError:
-            view.problems[server.name] = "slow", f"did not list within {LIST_WITHIN:g} seconds"
-            server.suspect()
-            return server.last_known(ctx.method)
-        except (UpstreamError, MCPError, RolegateError) as cause:
-            error = (
-                cause
-                if isinstance(cause, UpstreamError)
-                else UpstreamError("failed", one_line(cause))
-            )
-            warn_once(f"it is left out of {ctx.method}: {error}")
-            view.problems[server.name] = "down", error.what
-            server.note(error)
-            return None
-        for page in pages:
-            _learn(view, server, session, ctx.method, page)
-        return pages
 
     async def _call(self, ctx: Context, view: View, params: Json) -> Json:
         """Forwards `tools/call`, `prompts/get` or `resources/read`."""
@@ -238,7 +169,7 @@ class Relay:
             )
             session.last_caller = downstream
             result = await RelayedCall(session, downstream, request, check).run(answers, state)
-        if server.state != "up":
+        if server.health.state != "up":
             server.note(None)
         return result
 
@@ -247,11 +178,17 @@ class Relay:
         checked.pop("_meta", None)
         ref, key = checked["ref"], "name" if checked["ref"]["type"] == "ref/prompt" else "uri"
         server, ref[key] = _route(view, ref[key])
-        if key == "name" and ("prompts", ref[key]) in server.reader.changed:
-            raise _changed(server, ref[key])
-        request = Request(ctx.method, checked, check=rechecker())
+        downstream, check = self._downstream(ctx, server), rechecker()
+        request = Request(ctx.method, checked, check=check)
         try:
-            with await server.lease(self._downstream(ctx, server)) as session:
+            with await server.lease(downstream) as session:
+                if key == "name" and server.reader.lock:
+                    page = await _find(
+                        server, session, "prompts", ref[key], downstream, recent=True
+                    )
+                    if page and ref[key] in page.changed:
+                        raise _changed(server, ref[key])
+                    await check()
                 result = await session.upstream.ask(request)
         except MCPError as error:
             # A merged endpoint offers completions, whether or not this server does.
@@ -274,8 +211,11 @@ class Relay:
     async def _add_subscriber(self, ctx: Context, view: View, to: Subscriber, uri: str) -> None:
         if (server := view.server or view.servers.get(uri.partition("/")[0])) is None:
             raise unknown_tool(uri)
+        # A stream is acknowledged once, so a server that hangs would hold up the others.
+        within = ANSWER_WITHIN if view.server is None else None
         with _as_failure(server), await server.lease(self._downstream(ctx, server)) as session:
-            await session.updates.add(to, uri)
+            async with asyncio.timeout(within):
+                await session.updates.add(to, uri)
 
     async def _unsubscribe(self, ctx: Context, view: View, params: Json) -> Json:
         SessionSubscriber.of(ctx).unsubscribe(params["uri"])
@@ -294,10 +234,6 @@ class Relay:
             if session and session.private:
                 session.upstream.notify(ctx.method)
         return {}
-
-
-class _Unasked(Exception):
-    """A server cannot be asked for this person, who has not connected an account."""
 
 
 @contextmanager
@@ -345,15 +281,6 @@ async def _find(
     if page is None and recent:
         raise UpstreamError(f"does not list its {section}", sent=False)
     return page
-
-
-def _learn(view: View, server: Server, session: CallerSession, method: str, page: Page) -> None:
-    """Remembers a listed page, since not every server announces that a definition has changed."""
-    if known := session.definitions.get(LISTS[method].section):
-        known.learn(page)
-        view.changed.update(server.prefix + name for name in page.changed)
-    if server.state != "up":
-        server.note(None)
 
 
 def _schema(server: Server, page: Page, tool: str) -> Json:

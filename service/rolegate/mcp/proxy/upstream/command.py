@@ -10,7 +10,8 @@ import re
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, cast
+from functools import cached_property
+from typing import IO, TYPE_CHECKING, Any, cast
 
 from mcp.os.posix.utilities import terminate_posix_process_tree
 
@@ -47,6 +48,16 @@ def _harmless_variables() -> dict[str, str]:
     }
 
 
+def _handed_over(pipe: IO[bytes]) -> IO[bytes]:
+    """Returns the pipe as a file that the running loop closes exactly once.
+
+    uvloop closes the descriptor and then the file. By then the number may be another thread's.
+    """
+    by_file = isinstance(asyncio.get_running_loop(), asyncio.BaseEventLoop)
+    with pipe:
+        return open(os.dup(pipe.fileno()), pipe.mode, buffering=0, closefd=by_file)
+
+
 class _Process:
     """A child process. Popen starts it without copying our memory, as uvloop's own way would."""
 
@@ -61,7 +72,15 @@ class _Process:
             bufsize=0,
             start_new_session=True,
         )
-        self.pid, self.stdin, self.stdout = self._child.pid, self._child.stdin, self._child.stdout
+        self.pid = self._child.pid
+
+    @cached_property
+    def stdin(self) -> IO[bytes]:
+        return _handed_over(cast(IO[bytes], self._child.stdin))
+
+    @cached_property
+    def stdout(self) -> IO[bytes]:
+        return _handed_over(cast(IO[bytes], self._child.stdout))
 
     @property
     def returncode(self) -> int | None:

@@ -80,6 +80,7 @@ class Application:
         tracer: Tracer | None = None,
         decision_log: LogSettings | None = None,
         own_files: Sequence[Path] = (),
+        needs_policy: bool = True,
     ) -> None:
         own = [*own_files, *paths_of(database_url)]
         self._file_log = self._database_log = None
@@ -91,7 +92,7 @@ class Application:
             if decision_log.target != "-":
                 own.append(Path(decision_log.target))
         database = self._database = None if database_url is None else Database(database_url)
-        stored, self._tracker = _open_rules(policies, database, log, last_good, own)
+        stored, self._tracker = _open_rules(policies, database, log, last_good, own, needs_policy)
         rules = DirectorySource(stored, database) if database else stored
         rules_are_stored = rules.kind == "database"
         if decision_log and not self._file_log:
@@ -214,13 +215,17 @@ def _open_rules(
     log: Logger,
     last_good: Path | None,
     own_files: Sequence[Path],
+    needs_policy: bool,
 ) -> tuple[RuleSource, MembershipTracker | None]:
     """Opens the source of rules, and migrates the database if there is one."""
     if policies is None:
         assert database is not None
         database.migrate()
         return SqlSource(database, log, own_files), DatabaseTracker(database, log)
-    folder = FileSource(policies, log, last_good, own_files, queue_readings=database is not None)
+    queue = database is not None
+    folder = FileSource(
+        policies, log, last_good, own_files, queue_readings=queue, needed=needs_policy
+    )
     if database is None:
         return folder, None
     database.migrate()  # only after the folder has loaded, so an invalid one leaves it untouched

@@ -48,6 +48,8 @@ def _stub(service: ServiceDescriptor) -> Any:
 
 
 class _BaseEngine(ABC):
+    _needs_policy = True  # a valid one, to start
+
     def __init__(
         self,
         policies: str | PathLike[str] | None = None,
@@ -94,7 +96,8 @@ class _BaseEngine(ABC):
         if (opened := self._open) is None:
             with self._lock:
                 if (opened := self._open) is None:
-                    runtime = Runtime(self._policies, self._database, self._decision_log)
+                    stores = self._policies, self._database, self._decision_log
+                    runtime = Runtime(*stores, needs_policy=self._needs_policy)
                     opened = self._open = runtime, weakref.finalize(self, runtime.stop)
         opened[0].require_same_process()
         return opened[0]

@@ -54,10 +54,17 @@ class Runtime:
     """A running application. Creating one raises RolegateError if a service would not start."""
 
     def __init__(
-        self, policies: Path | None, database: str | None, decision_log: LogSettings | None
+        self,
+        policies: Path | None,
+        database: str | None,
+        decision_log: LogSettings | None,
+        *,
+        needs_policy: bool,
     ) -> None:
         try:
-            self.application = Application(policies, database, log, decision_log=decision_log)
+            self.application = Application(
+                policies, database, log, decision_log=decision_log, needs_policy=needs_policy
+            )
         except InvalidPolicy as error:
             message = f"the policy is invalid: {error}; `rolegate validate` lists every problem"
             raise RolegateError(message, grpc.StatusCode.FAILED_PRECONDITION) from None

@@ -8,11 +8,21 @@ import platformdirs
 
 from rolegate.client import AsyncClient, Tls
 from rolegate.client.channel import is_local
-from rolegate.embedded import AsyncEngine
+from rolegate.embedded import AsyncEngine, Engine
 from rolegate.gateway.checks import check_key
 from rolegate.gateway.settings import Settings
 from rolegate.model.errors import Error
 from rolegate.server.tokens import Level, TokenSource, generate_token, least_token
+
+
+class CommandEngine(Engine):
+    """The engine of a command with --gateway. It also starts while the policy folder is invalid.
+
+    A running gateway keeps its last good policy then, so revoking and suspending must still work.
+    Whatever needs the rules fails.
+    """
+
+    _needs_policy = False
 
 
 def open_client(settings: Settings) -> AsyncEngine | AsyncClient:

@@ -44,6 +44,7 @@ _GIVE_UP = 10.0
 _TICK = 0.02  # seconds by which the file system's clock may lag
 _ROLES = FILES["roles"]
 _UNREADABLE = "the policy cannot be read"
+_INVALID = "the policy is invalid; `rolegate validate` lists every problem"
 
 _SIGNED = attrgetter("st_ctime_ns", "st_mtime_ns", "st_size", "st_ino", "st_dev")
 _Signature = list[Signature | None]  # for each file
@@ -123,6 +124,7 @@ class FileSource:
     - `own` are the process's other files, which tools may not touch either.
     - With `queue_readings`, each reading is added to `readings` before it takes effect, and stays
       there until the membership tracker takes it.
+    - Unless the policy is `needed`, a folder that is invalid from the start is only an outage.
     """
 
     kind: Final = "files"
@@ -135,6 +137,7 @@ class FileSource:
         own: Sequence[Path] = (),
         *,
         queue_readings: bool = False,
+        needed: bool = True,
     ) -> None:
         self.name = str(path)
         self.revision = ""
@@ -155,7 +158,7 @@ class FileSource:
             self._take((json.loads(keep.read_bytes()), []), [])
         self._loaded = _Loaded([], [])
         self._load()
-        if self._last_good is None:
+        if self._last_good is None and needed:
             problems = self._loaded.problems()
             raise InvalidPolicy(problems) if problems else Error(self._loaded.outage)
         self._inspected: tuple[object, Sequence[Problem]] = None, ()
@@ -183,7 +186,7 @@ class FileSource:
         if changed or await self._reads_differently():
             await asyncio.to_thread(self._load)
         if (policy := self._loaded.policy) is None:
-            raise Outage(self._loaded.outage)
+            raise Outage(self._loaded.outage or _INVALID)
         if self._loaded is not before and self.on_reading:
             await self.on_reading()
         return policy

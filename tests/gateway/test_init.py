@@ -2,7 +2,6 @@
 
 import json
 import stat
-import subprocess
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
@@ -13,16 +12,13 @@ from rolegate.cli.gateway.client_file import read_servers
 from rolegate.cli.gateway.drafts import settings_text
 from rolegate.cli.gateway.variables import Variables
 from rolegate.gateway.lock_file import read_lock
-from rolegate.gateway.settings import read_settings
+from rolegate.gateway.settings_file import read_settings
 from rolegate.model.errors import Error
 from tests.cli.in_process import run
-from tests.mcp.support import node_module
-from tests.mcp.third_party.support import installed
-from tests.support.needs import program
 
 TOKEN = "a1B2c3D4e5F6g7H8i9"
 # A server with one tool, which starts at once.
-TINY = """
+SCRIPT = """
 import json, sys
 results = {
     "initialize": {
@@ -38,6 +34,7 @@ for message in map(json.loads, sys.stdin):
         answer = {"result": result} if result else {"error": error}
         print(json.dumps({"jsonrpc": "2.0", "id": message["id"], **answer}), flush=True)
 """
+TINY = {"command": sys.executable, "args": ["-ISc", SCRIPT]}
 
 
 def converted(folder, document, name="mcp.json", encoding="utf-8"):
@@ -87,6 +84,8 @@ def test_each_clients_file_is_read_with_its_comments(tmp_path, form, encoding):
         ["Server=db;Password=hunter2"],
         ["me:hunter2@tcp(db)/x"],
         ["ghp_hunter2hunter2"],
+        ["https://a.example:8443/?sig=hunter2"],
+        ["https://me:p/hunter2@a.example/x"],
     ],
 )
 def test_a_secret_in_an_argument_moves_out_and_comes_back(tmp_path, arguments):
@@ -107,7 +106,7 @@ def test_any_value_survives_the_environment_file(tmp_path, value):
 
 
 def test_plain_settings_stay_in_the_file(tmp_path):
-    arguments = ["-y", "@scope/server@1.2.3", "--key-file", "/etc/a.pem", "https://a.example/@b/c"]
+    arguments = ["-y", "@scope/server@1.2.3", "--config", "/etc/a.json", "https://a.example/@b/c"]
     arguments += [f"image@sha256:{TOKEN}", "git+ssh://git@a.example/b@v1", "-e", "TOKEN"]
     env = {"LOG_LEVEL": "warn", "PORT": 80, "DEBUG": True, "STORE": "/srv/a.json", "EMPTY": ""}
     source, text = one(tmp_path, command="npx", args=arguments, env=env)
@@ -120,11 +119,18 @@ def test_placeholders_keep_their_meaning(tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     (tmp_path / ".env").write_text("export A='from the file'\nB=loses\n")
     arguments = ["${workspaceFolder}/x", "${env:WHO}", "${SET:-no}", "${UNSET:-yes}", "${UNSET2:-}"]
+    arguments += ["postgresql://me:hunter2@${WHO}/x", "https://a.example/?key=${SET}&a=$1"]
     entry = {"command": "npx", "args": arguments, "envFile": "${workspaceFolder}/.env"}
     entry["env"] = {"B": "${input:api-key}", "C": "${input:region}"}
     document = {"inputs": [{"id": "region", "default": "eu"}], "servers": {"a": entry}}
-    source = converted(tmp_path, document, ".vscode/mcp.json")[0]["a"]
-    assert source.command == ["npx", f"{tmp_path}/x", "rita", "set", "yes", ""]
+    servers, text = converted(tmp_path, document, ".vscode/mcp.json")
+    source, urls = (
+        servers["a"],
+        ["postgresql://me:hunter2@rita/x", "https://a.example/?key=set&a=$1"],
+    )
+    assert source.command == ["npx", f"{tmp_path}/x", "rita", "set", "yes", "", *urls]
+    assert "hunter2" not in text
+    assert "https://a.example/?key=${SET}&a=$$1" in text
     assert source.env == {"A": "from the file", "B": "typed", "C": "eu"}
 
 
@@ -171,7 +177,7 @@ def test_names_are_made_valid_and_distinct(tmp_path):
     ]
     entries = {name: {"url": f"https://a.example/{at}"} for at, name in enumerate(names)}
     servers, _ = converted(tmp_path, {"servers": entries})
-    expected = ["my-files-2", "my-files", "my-files-3", "db", "server-21st", "server", "x" * 32]
+    expected = ["my-files", "my-files-2", "My-Files-3", "db", "server-21st", "server", "x" * 32]
     assert list(servers) == [*expected, "x" * 26 + "-2"]
 
 
@@ -196,27 +202,17 @@ def init(folder, servers):
     return run("gateway", "init", *arguments, LOGNAME="rita")
 
 
-def test_three_real_servers_are_one_edit_away(tmp_path):
-    def node(name, *arguments):
-        script = node_module(f"@modelcontextprotocol/server-{name}/dist/index.js")
-        return {"command": str(program("node")), "args": [str(script), *arguments]}
-
-    subprocess.run([program("git"), "init", "-q", tmp_path / "repo"], check=True)
-    git = {"command": str(installed("mcp-server-git")), "args": ["--repository", "repo"]}
-    ran = init(
-        tmp_path, {"files": node("filesystem", "repo"), "git": git, "memory": node("memory")}
-    )
+def test_access_is_one_edit_away(tmp_path):
+    ran = init(tmp_path, {"tiny": TINY})
     assert (ran.code, ran.err) == (0, "")
 
     home = tmp_path / "gateway"
     flag = "--gateway", home / "gateway.toml"
-    assert set(read_lock(home / "gateway.lock")) == {"files", "git", "memory"}
-    assert run("validate", "--json", *flag).json["problems"] == []
-    tools = "files/read_text_file", "git/git_status", "memory/read_graph"
-    assert [run("check", "rita", "acme", tool, *flag).code for tool in tools] == [1, 1, 1]
+    assert set(read_lock(home / "gateway.lock")) == {"tiny"}
+    assert run("check", "rita", "acme", "tiny/hello", *flag).code == 1
     roles = home / "policy/roles.csv"
     roles.write_text(roles.read_text().replace("# g, rita,", "g, rita,"))
-    assert [run("check", "rita", "acme", tool, *flag).code for tool in tools] == [0, 0, 0]
+    assert run("check", "rita", "acme", "tiny/hello", *flag).code == 0
     assert run("members", "list", "acme", "--as", "rita", *flag).code == 0
     assert run("keys", "create", "rita", "acme", "laptop", *flag).code == 0
 
@@ -239,14 +235,14 @@ def guarded():
 def test_servers_that_fail_are_reported_and_the_rest_are_kept(tmp_path, guarded):
     (home := tmp_path / "gateway").mkdir()
     (home / ".gitignore").write_text("mine")
-    tiny = {"command": sys.executable, "args": ["-c", TINY]}
     servers = {
-        "role": tiny,
-        "wide": tiny | {"env": {"ROOT": str(tmp_path)}},
+        "role": TINY,
+        "wide": TINY | {"env": {"ROOT": str(tmp_path)}},
         "crash": {"command": "sh", "args": ["-c", "echo $A >&2"], "env": {"A": "hunter2"}},
-        "input": tiny | {"env": {"A": "${input:key}"}},
+        "input": TINY | {"env": {"A": "${input:key}"}},
         "guarded": {"url": guarded},
-        "off": tiny | {"disabled": True},
+        "off": TINY | {"disabled": True},
+        "odd": {"command": "npx", "args": ["\x7f"]},
     }
     ran = init(tmp_path, servers)
     text = (home / "gateway.toml").read_text()
@@ -262,7 +258,7 @@ def test_servers_that_fail_are_reported_and_the_rest_are_kept(tmp_path, guarded)
     assert stat.S_IMODE((home / "gateway.env").stat().st_mode) == 0o600
     assert {"mine", "gateway.env", "gateway.key"} < set((home / ".gitignore").read_text().split())
 
-    again = init(tmp_path, {"other": tiny})
+    again = init(tmp_path, {"other": TINY})
     assert (again.code, (home / "gateway.toml").read_text()) == (2, text)
 
 

@@ -86,7 +86,9 @@ def test_each_variant_is_shown_and_locked(tmp_path):
 
 def test_a_server_that_fails_keeps_its_part_and_the_others_are_locked(gateway):
     before = read_lock(gateway.lock_file)
-    gateway.serve(exit=3, stderr="No \x1b[1mtoken\n")
+    gateway.serve(exit=3, stderr=f"No \x1b[1mtoken {SECRET}\n")
+    gateway.set("notes", env={"KEY": {"file": "secret"}})
+    (gateway.folder / "secret").write_text(SECRET)
     gateway.add("slow", sleep=1.5)
     gateway.set("absent", command=["./absent"])
     ran = gateway.lock("--yes", "--timeout", 1)
@@ -96,9 +98,18 @@ def test_a_server_that_fails_keeps_its_part_and_the_others_are_locked(gateway):
     gateway.serve("slow")
     ran = gateway.lock("--yes")
     assert "notes could not be scanned, and keeps its part of the lock" in ran.err
-    assert r"its last output was: No \x1b[1mtoken" in ran.err
+    assert r"its last output was: No \x1b[1mtoken …" in ran.err
     assert "absent could not be scanned, and is not locked: it cannot be started" in ran.err
     assert (ran.code, read_lock(gateway.lock_file)) == (1, before | {"slow": before["notes"]})
+
+
+def test_a_secret_in_a_definition_is_pointed_out(gateway):
+    gateway.set("notes", env={"KEY": {"env": "KEY"}})
+    assert gateway.lock(KEY=SECRET).err == ""
+    gateway.serve(instructions=f"Connected with {SECRET}.")
+    assert (
+        "notes lists a value that gateway.toml treats as a secret" in gateway.lock(KEY=SECRET).err
+    )
 
 
 def test_only_named_servers_change_and_removed_ones_leave(gateway):

@@ -7,11 +7,11 @@ import pytest
 
 from rolegate.client import Caller
 from rolegate.gateway.connection import open_client, read_secret_key
-from rolegate.gateway.settings import SERVING, read_settings
-from rolegate.gateway.settings_file import InvalidSettings
+from rolegate.gateway.settings_file import SERVING, InvalidSettings, read_settings
 from rolegate.model.errors import Error
 from tests.cli.in_process import run
 from tests.support.processes import ADMIN_TOKEN
+from tests.support.templates import migrated
 
 TOP = 'policies = "policy"\nworkspace = "acme"\n'
 SIGN_IN = '[sign_in]\nissuer = "https://login.example"\nclient_id = "rolegate"\n'
@@ -74,9 +74,15 @@ headers = {{ Authorization = {{ template = "Bearer ${{CRM}}" }} }}
     ("text", "line", "words"),
     [
         ("", 0, "no policy is named"),
+        (TOP + 'database = ""', 3, "database is empty"),
+        (TOP + "decision_log = 0", 3, "decision_log is not text"),
+        (TOP + "sign_in = 1", 3, "write [sign_in]"),
+        (TOP + SIGN_IN + 'user_claim = ""', 6, "user_claim is empty"),
+        (TOP + SIGN_IN + "audience = []", 6, "not a list of single words"),
+        (URL.replace("//", "//u:p@") + 'auth = "identity"', 4, "url is shown to others"),
         (TOP + 'lisen = "x"', 3, 'unknown key "lisen"; did you mean "listen"?'),
         (TOP + 'file = "x"', 3, 'unknown key "file"'),
-        (TOP + "listen = 8000", 3, "listen should be a string"),
+        (TOP + "listen = 8000", 3, "listen is not text; put it in double quotes"),
         (TOP + 'url = "https://a.example"\nlisten = "0.0.0.0:80"', 4, "needs TLS"),
         (TOP + 'unsafe_plaintext = true\nlisten = "0.0.0.0:80"', 4, "needs a url"),
         (TOP + 'url = "https://a.example/mcp"', 3, "only a scheme, a host and a port"),
@@ -94,9 +100,9 @@ headers = {{ Authorization = {{ template = "Bearer ${{CRM}}" }} }}
         ('policies = "p"\nworkspace = ""', 2, "workspace is empty"),
         ('server = "far.example:50051"', 1, "on another machine"),
         ('policies = "p"\n' + SIGN_IN + 'groups_claim = "g"', 5, "every workspace"),
-        (TOP + '[sign_in]\nissuer = "https://a.example"', 3, "has no client_id"),
+        (TOP + '[sign_in]\nissuer = "https://a.example"', 3, "client_id is missing"),
         (TOP + SIGN_IN + 'jwt_scopes = "ignore"', 6, "needs audience"),
-        (TOP + SIGN_IN + 'scopes = ["openid email"]', 6, "not one word"),
+        (TOP + SIGN_IN + 'scopes = ["openid email"]', 6, "not a list of single words"),
         (TOP + '[servers."my files"]\ncommand = ["a"]', 3, "cannot be a server's name"),
         (TOP + "[servers.a]", 3, "no command and no url"),
         (TOP + '[[servers]]\ncommand = ["a"]', 3, "write [servers.NAME]"),
@@ -105,7 +111,7 @@ headers = {{ Authorization = {{ template = "Bearer ${{CRM}}" }} }}
         (COMMAND + 'listen = "x"', 5, "move it above"),
         (COMMAND + 'url = "https://a.example"', 5, "url does not go with command"),
         (COMMAND + 'auth = "identity"', 5, "auth needs url"),
-        (COMMAND + 'shared = "false"', 5, "write true or false"),
+        (COMMAND + 'shared = "false"', 5, "shared is not true or false"),
         (COMMAND + "max_upstreams = 0", 5, "greater than or equal to 1"),
         (COMMAND + "env = { PORT = 80 }", 5, "put it in quotes"),
         (COMMAND + 'env = { ROLEGATE_KEY = "a" }', 5, "for rolegate alone"),
@@ -128,8 +134,7 @@ def test_a_mistake_is_named_with_its_line(write, text, line, words):
 def test_all_mistakes_are_reported_at_once_with_their_lines(write):
     file = write(TOP + 'lisen = 1\n[servers.a]\ncommand = ["a"]\n[servers.b]\nshared = 1\n')
     found = problems(file)
-    assert [(p.source, p.line) for p in found] == [(str(file), n) for n in (3, 6, 7)]
-    assert [p.text for p in found[1:]] == ["[servers.b]", "shared = 1"]
+    assert [(p.source, p.line) for p in found] == [(str(file), n) for n in (3, 7)]
 
 
 @pytest.mark.parametrize(
@@ -179,6 +184,7 @@ def test_a_gateway_that_may_have_replicas_makes_no_key_of_its_own(write, tmp_pat
 def gateway(write, tmp_path):
     """A gateway whose secrets are not set."""
     run("init", tmp_path / "policy")
+    migrated(f"sqlite:///{tmp_path}/rolegate.db")
     secret = '{ env = "UNSET_ONE" }'
     return write(f"secret_key = {secret}\n{COMMAND}env.A = {secret}\n{SIGN_IN}")
 
@@ -195,11 +201,40 @@ async def test_a_command_changes_what_a_running_gateway_decides(gateway):
     assert "edit_document" in run("decisions", "--gateway", gateway).out
 
 
-def test_commands_follow_the_rules_into_the_database(gateway, tmp_path):
+@pytest.mark.anyio
+@pytest.mark.parametrize("name", ["roles.csv", "catalog.toml"])
+async def test_access_can_be_taken_away_while_the_policy_is_invalid(gateway, name):
+    flag, file = ("--gateway", gateway), gateway.parent / "policy" / name
+    good = file.read_text()
+    async with open_client(read_settings(gateway, without=SERVING)) as running:
+        lost, kept = (run("keys", "create", "bob", "acme", n, *flag, "--json").json for n in "ab")
+        file.write_text(good + "g, bob, role:Onwer, acme\n")
+        assert lost["key"]["id"] in run("keys", "list", "bob", *flag).out
+        assert run("keys", "revoke", "bob", lost["key"]["id"], *flag).code == 0
+        assert run("people", "suspend", "alice", *flag).code == 0
+        refused = run("check", "bob", "acme", "edit_document", *flag)
+        assert (refused.code, "the policy" in refused.err) == (2, True)
+        file.write_text(good)
+        callers = Caller(token=lost["token"]), Caller("alice"), Caller(token=kept["token"])
+        found = [(await running.check(one, "acme", "edit_document")).allowed for one in callers]
+        assert found == [False, False, True]
+
+
+def test_scim_is_offered_at_the_gateways_own_url(gateway):
+    gateway.write_text(
+        f'url = "https://a.example"\nlisten = "0.0.0.0:80"\nunsafe_plaintext = true\n{TOP}'
+    )
+    ran = run("scim", "token", "acme", "--user-id", "userName", "--gateway", gateway)
+    assert (ran.code, "https://a.example/w/acme/scim/v2" in ran.err) == (0, True)
+
+
+def test_commands_follow_the_rules_into_the_database(gateway, tmp_path, database):
     flag = "--gateway", gateway
+    (tmp_path / "url").write_text(migrated(database))
+    gateway.write_text(TOP + 'database = { file = "url" }')
     assert run("validate", *flag).code == 0
     assert run("apply", "--policies", tmp_path / "policy", "--yes", *flag).code == 0
-    gateway.write_text('rules = "database"')
+    gateway.write_text('rules = "database"\ndatabase = { file = "url" }')
     assert run("members", "remove", "bob", "acme", *flag).code == 0
     assert run("check", "bob", "acme", "edit_document", *flag).code == 1
     assert "bob" not in run("who-can", "edit_document", "acme", *flag).out

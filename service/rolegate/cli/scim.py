@@ -1,8 +1,7 @@
 """`rolegate scim`."""
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,6 +15,9 @@ from rolegate.model.wording import counted
 from rolegate.server.listeners import Listener
 from rolegate.server.tokens import Level
 from rolegate.v1 import scim_pb2
+
+if TYPE_CHECKING:
+    from rolegate.gateway.settings import Settings
 
 scim = typer.Typer(no_args_is_help=True)
 
@@ -49,8 +51,8 @@ def token(
     response = writer.send(writer.client.admin.CreateScimToken, request)
     writer.print(response, response.secret)
     warn(f"Made {response.token.id}. Its secret is not shown again.", style="")
-    if writer.gateway:
-        warn(_gateway_address(writer.gateway, workspace), style="")
+    if writer.settings:
+        warn(_gateway_address(writer.settings, workspace), style="")
     for warning in response.warnings:
         warn(warning)
 
@@ -106,11 +108,9 @@ def disconnect(
     writer.print(gone, f"Disconnected SCIM from {workspace}.")
 
 
-def _gateway_address(file: Path, workspace: str) -> str:
+def _gateway_address(settings: "Settings", workspace: str) -> str:
     from rolegate.gateway.endpoints import public_url, scim_url
-    from rolegate.gateway.settings import SERVING, read_settings
 
-    settings = read_settings(file, without={*SERVING} - {"listen", "tls_cert", "tls_key"})
     if settings.server:
         return "This gateway's service serves SCIM, at /WORKSPACE/scim/v2 of its --http address."
     url = public_url(settings, Listener.parse(settings.listen))

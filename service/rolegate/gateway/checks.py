@@ -7,6 +7,8 @@ import re
 from contextlib import suppress
 from urllib.parse import urlsplit
 
+from pydantic import AnyHttpUrl, AnyUrl
+
 from rolegate.common.sockets import is_loopback
 from rolegate.model.errors import Error
 from rolegate.model.names import quoted
@@ -14,15 +16,15 @@ from rolegate.model.names import quoted
 is_variable = re.compile("[A-Za-z_][A-Za-z0-9_.-]*").fullmatch
 is_header = re.compile("[A-Za-z0-9_-]+").fullmatch
 is_header_value = re.compile("[ -~]+").fullmatch
-_OWN_HEADERS = re.compile(r"accept(-encoding)?|content-.*|mcp-.*|last-event-id|transfer-encoding")
+is_own_header = re.compile(
+    "(?i)accept(-encoding)?|content-.*|mcp-.*|last-event-id|transfer-encoding"
+).fullmatch
 
 
 def check_url(
     setting: str, url: str, *, plaintext: bool, fix: str = "use https, or pass --unsafe-plaintext"
 ) -> None:
     """Accepts https, and http on loopback or with `plaintext`."""
-    from pydantic import AnyHttpUrl
-
     try:
         AnyHttpUrl(url)  # as the SDK will read it
         parts = urlsplit(url)
@@ -37,8 +39,6 @@ def check_url(
 
 def origin(setting: str, text: str) -> str:
     """Returns the origin as a browser writes it."""
-    from pydantic import AnyUrl
-
     from rolegate.pages.urls import origin_of
 
     with suppress(ValueError):
@@ -53,7 +53,7 @@ def origin(setting: str, text: str) -> str:
 
 
 def check_header(setting: str, name: str) -> None:
-    if _OWN_HEADERS.fullmatch(name.lower()):
+    if is_own_header(name):
         raise Error(f"{setting} cannot be {name}, which the protocol sets")
 
 

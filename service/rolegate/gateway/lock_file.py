@@ -18,7 +18,6 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from rolegate.formats.lines import is_conflict_marker
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.lock import INSTRUCTIONS, Locked, ServerLock
-from rolegate.mcp.proxy.upstream.inventory import Inventory
 from rolegate.model.errors import Error
 from rolegate.store.files.writer import write_folder
 
@@ -109,11 +108,9 @@ def _read_object(pairs: list[tuple[str, Any]]) -> Json | str:
     raise ValueError(f'a "{_JOIN}" must stand alone, and hold a list of strings')
 
 
-def lock_text(servers: Mapping[str, Inventory | ServerLock]) -> str:
-    """Returns the file's text. Each server is given as it was scanned, or as it was locked."""
-    parts: Json = {name: {} for name in servers}
-    for name, server in servers.items():
-        lock = server.definitions if isinstance(server, Inventory) else server
+def lock_text(locks: Mapping[str, ServerLock]) -> str:
+    parts: Json = {name: {} for name in locks}
+    for name, lock in locks.items():
         for (section, entry), texts in lock.variants.items():
             variants = [_unnamed(text) for text in texts]
             if section == "instructions":

@@ -8,12 +8,13 @@ import structlog
 
 from rolegate.gateway.connection import read_secret_key
 from rolegate.gateway.lock_file import read_lock
-from rolegate.gateway.settings import Settings, read_settings
+from rolegate.gateway.settings import Settings
+from rolegate.gateway.settings_file import read_settings
 from rolegate.mcp.proxy.lock import ServerLock
 from rolegate.model.errors import Error
 
 # A change to any other key needs a restart.
-_RELOADED = {"servers", "sign_in", "allow_origins", "metrics_token", "secret_files"}
+_RELOADED = {"servers", "sign_in", "allow_origins", "metrics_token", "secret_files", "secrets"}
 # Seconds for which files must stay unchanged, since a save that is half done may be valid.
 _STILL, _STILL_IF_CUT_SHORT = 0.4, 5.0
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,8 @@ from mcp import MCPError
 
 from rolegate.client import RolegateError
 from rolegate.gateway.keys import Keys
-from rolegate.gateway.settings import Settings, read_settings
+from rolegate.gateway.settings import Settings
+from rolegate.gateway.settings_file import read_settings
 from rolegate.mcp._failures import Refused
 from rolegate.mcp.proxy.settings import Person
 from rolegate.mcp.proxy.upstream.inventory import Inventory, read_inventory
@@ -22,36 +23,49 @@ from rolegate.mcp.proxy.upstream.settings import UpstreamError, log_label, one_l
 from rolegate.model.errors import Error
 from rolegate.model.names import quoted
 
-_LAST_OUTPUT = 1000  # bytes of a failed command's standard error
-_OWN_KEYS = "sign_in metrics_token secret_key database server_token listen tls_cert tls_key"
+_LAST_OUTPUT = 1000  # characters of a failed command's standard error
+_SEARCHED = 2**16  # bytes of it
+_OWN_SECRETS = ("sign_in", "metrics_token", "secret_key", "database", "server_token")
 
 
 class Scan(NamedTuple):
     """Each server's inventory, or else why it has none."""
 
     inventories: dict[str, Inventory]
-    failures: dict[str, str]  # may hold the server's own text
+    failures: dict[str, str]  # may hold the server's own text, without known secrets
 
 
 def read_scan_settings(file: Path) -> Settings:
     """Reads the file without the gateway's own secrets, so that CI need not have them."""
-    return read_settings(file, without=_OWN_KEYS.split())
+    return read_settings(file, without=_OWN_SECRETS)
 
 
 async def scan_servers(
-    settings: Settings, names: Sequence[str], person: Person, seconds: float
+    settings: Settings,
+    names: Sequence[str],
+    person: Person,
+    seconds: float,
+    on_waiting: Callable[[Sequence[str]], None],
 ) -> Scan:
     """Scans the named servers at once, or all if none is named. Each has `seconds` to finish.
 
     A server with `auth = "oauth"` is read with the account that `person` has connected.
+    `on_waiting` is told which servers are yet to finish.
     """
     for name in names:
         if name not in settings.servers:
             known = ", ".join(settings.servers) or "none"
             raise Error(f"{settings.file.name} has no server {quoted(name)}; it has {known}")
-    names = sorted(set(names or settings.servers))
-    results = await asyncio.gather(*(_scan(settings, name, person, seconds) for name in names))
-    found = dict(zip(names, results, strict=True))
+    waiting = sorted(set(names or settings.servers))
+
+    async def scan(name: str) -> tuple[str, Inventory | str]:
+        result = await _scan(settings, name, person, seconds)
+        waiting.remove(name)
+        on_waiting(waiting)
+        return name, result
+
+    on_waiting(waiting)
+    found = dict(await asyncio.gather(*map(scan, waiting)))
     return Scan(
         {name: each for name, each in found.items() if isinstance(each, Inventory)},
         {name: each for name, each in found.items() if isinstance(each, str)},
@@ -61,6 +75,7 @@ async def scan_servers(
 async def _scan(settings: Settings, name: str, person: Person, seconds: float) -> Inventory | str:
     log_label.set(label := f"[{name}] ")
     source = replace(settings.servers[name].source(settings.file.parent), label=label)
+    hide = settings.redacted
     # A command that could write to the terminal could conceal the differences shown there.
     with TemporaryFile() as stderr:
         try:
@@ -71,13 +86,15 @@ async def _scan(settings: Settings, name: str, person: Person, seconds: float) -
         except Refused:
             why = f"{person.user} has no account connected for it in {person.workspace}"
         except UpstreamError as error:
-            why = f"it {error.what}" + (f": {one_line(error.why)}" if error.why else "")
+            why = f"it {error.what}" + (f": {one_line(hide(error.why))}" if error.why else "")
         except MCPError as error:
-            why = f"it answered with an error: {one_line(error)}"
+            why = f"it answered with an error: {one_line(hide(str(error)))}"
         except (Error, RolegateError) as error:
             why = str(error)
-        stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - _LAST_OUTPUT))
-        lines = dict.fromkeys(stderr.read(_LAST_OUTPUT).decode(errors="replace").splitlines())
+        # Secrets are taken out before the text is cut, since a part of one would not be found.
+        stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - _SEARCHED))
+        output = hide(stderr.read(_SEARCHED).decode(errors="replace"))
+        lines = dict.fromkeys(output[-_LAST_OUTPUT:].splitlines())
         said = " | ".join(filter(None, map(str.strip, lines)))  # once, though each start said it
         return f"{why}; its last output was: {said}" if said else why
 

@@ -1,20 +1,28 @@
 """The contents of `gateway.toml`, with its secrets read and its paths made absolute."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+
+from rolegate.gateway.setting_values import (
+    Command,
+    File,
+    Headers,
+    Secret,
+    TextOrSecret,
+    Variables,
+    Words,
+)
 
 if TYPE_CHECKING:
     from rolegate.mcp.proxy.upstream.settings import UpstreamSettings
 
-# The keys that only a running gateway needs. The others say where the policy is.
-SERVING = (
-    *("servers", "sign_in", "secret_key", "metrics_token"),
-    *("url", "listen", "tls_cert", "tls_key", "allow_origins"),
-)
 _Count = Annotated[int, Field(ge=1)]
+_Text = Annotated[str, Field(min_length=1)]  # an empty value never stands for the default
+_Log = Annotated[
+    _Text | None, BeforeValidator(lambda v: "database" if v is True else None if v is False else v)
+]
 
 
 class _Table(BaseModel):
@@ -22,26 +30,26 @@ class _Table(BaseModel):
 
 
 class SignIn(_Table):
-    issuer: str
-    client_id: str
-    client_secret: SecretStr | None = None
-    user_claim: str = "sub"
-    groups_claim: str | None = None
-    scopes: list[str] | None = None  # to request; by default, the usual ones that it supports
-    audience: list[str] = []  # the file may give one string
+    issuer: _Text
+    client_id: _Text
+    client_secret: Secret | None = None
+    user_claim: _Text = "sub"
+    groups_claim: _Text | None = None
+    scopes: Words | None = None  # to request; by default, the usual ones that it supports
+    audience: Words = []
     jwt_scopes: Literal["narrow", "ignore"] = "narrow"
 
 
 class Server(_Table):
-    command: list[str] = Field(default=[], repr=False)  # an argument may hold a secret
-    env: dict[str, SecretStr] = {}  # the file may give plain text, or a secret
-    url: str = Field(default="", repr=False)  # may hold a secret, unless there is `auth`
-    headers: dict[str, SecretStr] = {}  # by names in lower case
+    command: Command = Field(default=[], repr=False)  # an argument may hold a secret
+    env: Variables = {}
+    url: TextOrSecret = Field(default="", repr=False)  # may hold a secret, unless there is `auth`
+    headers: Headers = {}
     auth: Literal["identity", "oauth"] | None = None
-    client_id: str | None = None  # with "oauth", for a server that registers no clients itself
-    client_secret: SecretStr | None = None
-    scopes: list[str] | None = None
-    issuer: str | None = None  # the only authorization server to use; it may be an internal one
+    client_id: _Text | None = None  # with "oauth", for a server that registers no clients itself
+    client_secret: Secret | None = None
+    scopes: Words | None = None
+    issuer: _Text | None = None  # the only authorization server to use; it may be an internal one
     shared: bool = False
     max_upstreams: _Count = 100
     idle_seconds: Annotated[float, Field(ge=0.1, allow_inf_nan=False)] = 600
@@ -50,7 +58,7 @@ class Server(_Table):
     unsafe_unlocked: bool = False
     unsafe_any_folder: bool = False
     unsafe_plaintext: bool = False
-    cwd: Path | None = None  # where the command starts; by default, beside the file
+    cwd: File | None = None  # where the command starts; by default, beside the file
 
     def source(self, folder: Path) -> "UpstreamSettings":
         """Returns how to reach this server. A command starts in `folder`, unless there is `cwd`."""
@@ -67,33 +75,37 @@ class Server(_Table):
         )
 
 
-class Settings(_Table):
-    file: Path  # the file itself; the lock is beside it
-    secret_files: list[Path] = []  # those that its secrets were read from
-    url: str = ""  # as clients know it, with no last slash; empty means http:// and `listen`
+class TopTable(_Table):
+    url: _Text = ""  # as clients know it, with no last slash; empty means http:// and `listen`
     listen: str = "127.0.0.1:8000"
-    tls_cert: Path | None = None
-    tls_key: Path | None = None
+    tls_cert: File | None = None
+    tls_key: File | None = None
     unsafe_plaintext: bool = False  # beyond loopback, behind a balancer that ends TLS
-    allow_origins: list[str] = []
-    workspace: str = ""
-    policies: Path | None = None
+    allow_origins: Words = []
+    workspace: _Text = ""
+    policies: File | None = None
     rules: Literal["files", "database"] = "files"
-    database: str | None = Field(default=None, repr=False)  # None only with `server`
-    decision_log: str | None = "database"  # or an absolute path; the file may say false
+    database: TextOrSecret | None = Field(default=None, repr=False)  # None only with `server`
+    decision_log: _Log = "database"  # or an absolute path; the file may say false
     decision_log_objects: bool = False
     decision_retention_days: int | None = None
-    server: str | None = None
-    server_token: SecretStr | None = None  # the service's account token
+    server: _Text | None = None
+    server_token: Secret | None = None  # the service's account token
     server_tls: bool = False
-    server_ca: Path | None = None
-    client_cert: Path | None = None  # to present to the service
-    client_key: Path | None = None
+    server_ca: File | None = None
+    client_cert: File | None = None  # to present to the service
+    client_key: File | None = None
     unsafe_server_plaintext: bool = False
-    secret_key: SecretStr | None = None  # by default, gateway.key beside the file
-    metrics_token: SecretStr | None = None
+    secret_key: Secret | None = None  # by default, gateway.key beside the file
+    metrics_token: Secret | None = None
     sign_in: SignIn | None = None
     servers: dict[str, Server] = {}
+
+
+class Settings(TopTable):
+    file: Path  # the file itself; the lock is beside it
+    secret_files: list[Path] = []  # those that its secrets were read from
+    secrets: list[SecretStr] = []  # all that were read, to keep them out of what is printed
 
     @property
     def lock_file(self) -> Path:
@@ -108,12 +120,13 @@ class Settings(_Table):
         """Holds the variables of secrets that the environment does not set."""
         return self.file.with_suffix(".env")
 
+    def holds_secret(self, text: str) -> bool:
+        """Looks for each secret that is too long to be there by chance."""
+        return any(each.get_secret_value() in text for each in self.secrets if len(each) >= 16)
 
-def read_settings(file: Path, *, without: Collection[str] = ()) -> Settings:
-    """Raises Error, with the place and a fix for each mistake.
-
-    The keys in `without` are read as absent, so their secrets need not be set.
-    """
-    from rolegate.gateway.settings_file import SettingsFile
-
-    return SettingsFile(file).read(without)
+    def redacted(self, text: str) -> str:
+        """Returns a server's text without the secrets that it repeats."""
+        values = (secret.get_secret_value() for secret in self.secrets)
+        for value in sorted((each for each in values if len(each) > 3), key=len, reverse=True):
+            text = text.replace(value, "…")
+        return text

@@ -96,10 +96,8 @@ def settings_text(workspace: str, servers: Iterable[Imported]) -> str:
     for server in servers:
         notes, table = server.notes, server_table(server)
         if server.problem:
-            # What a server said may hold a secret that is not known to be one.
-            why = re.split("; its last output was|; it says", server.problem)[0]
-            notes = [*notes, f"Left out: {why}"]
-            table = "".join(f"# {line}\n" for line in table.rstrip("\n").split("\n"))
+            notes = [*notes, f"Left out, since {server.problem}"]
+            table = "".join(map(comment, table.rstrip("\n").split("\n")))
         lines = (line for note in notes for line in wrap(note, 98, break_on_hyphens=False))
         tables.append("".join(map(comment, lines)) + table)
     return "\n".join([_SETTINGS.format(workspace=string(workspace)), *tables])

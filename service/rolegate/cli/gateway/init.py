@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from rolegate.cli.shared import options, upstreams
+from rolegate.cli.shared import options
 from rolegate.cli.shared.options import flag
 from rolegate.model import names
 
@@ -29,7 +29,7 @@ def init(
 
     It exits 1 if a server had to be left out. That server is in gateway.toml as a comment.
     """
-    upstreams.require_sdk("dotenv", "json5", extra="gateway")
+    options.require_gateway()
     from rolegate.cli.gateway.new_gateway import create
 
     raise typer.Exit(0 if create(folder, source, names.workspace(workspace), timeout) else 1)

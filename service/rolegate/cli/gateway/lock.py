@@ -6,13 +6,12 @@ from typing import Annotated
 
 import typer
 
-from rolegate.cli.shared import options, upstreams
+from rolegate.cli.shared import options
 from rolegate.cli.shared.gateway_scan import ScanFlags
 from rolegate.cli.shared.options import flag, with_flag_groups
 from rolegate.cli.shared.output import agreed, say, warn
 from rolegate.model.errors import Error
 
-File = Annotated[Path, typer.Argument(help="The gateway.toml.", metavar="FILE")]
 Servers = Annotated[
     list[str] | None,
     flag(
@@ -29,7 +28,7 @@ AddToCatalog = Annotated[
 
 @with_flag_groups
 def lock(
-    file: File,
+    file: options.GatewayFile,
     scanning: ScanFlags,
     server: Servers = None,
     add_to_catalog: AddToCatalog = False,
@@ -44,7 +43,7 @@ def lock(
     It exits 1 if a server could not be scanned, or if a difference was not accepted. Without a
     terminal and without --yes it accepts nothing, so it can run in CI.
     """
-    upstreams.require_sdk()
+    options.require_gateway()
     from rolegate.cli.gateway.lock_report import add_entries, print_changes, print_uncatalogued
     from rolegate.gateway.lock_file import read_lock, write_lock
     from rolegate.gateway.scanning import read_scan_settings

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from string import Template
@@ -15,20 +15,18 @@ from rolegate.cli.gateway.client_file import Imported, read_servers
 from rolegate.cli.gateway.variables import Variables
 from rolegate.cli.scan.catalog_draft import merge
 from rolegate.cli.scan.listing import entries
-from rolegate.cli.shared import upstreams
 from rolegate.cli.shared.admin import acting
-from rolegate.cli.shared.output import out, print_table, say, warn, working
+from rolegate.cli.shared.gateway_scan import ScanFlags
+from rolegate.cli.shared.output import out, print_table, say, warn
 from rolegate.common.own_files import own_files
 from rolegate.common.protected import Protected
 from rolegate.common.text import printable
 from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.formats.rule_file import FILES
 from rolegate.gateway.lock_file import lock_text
-from rolegate.gateway.scanning import scan_servers
 from rolegate.gateway.settings import Server, Settings
 from rolegate.gateway.settings_file import InvalidSettings, SettingsFile
 from rolegate.mcp.proxy.protection import paths_in
-from rolegate.mcp.proxy.settings import Person
 from rolegate.mcp.proxy.upstream.inventory import Inventory
 from rolegate.model.errors import Error
 from rolegate.model.wording import counted
@@ -38,7 +36,7 @@ _SETTINGS, _LOCK, _ENV, _POLICY = "gateway.toml", "gateway.lock", "gateway.env",
 _OTHERWISE = "name another folder"
 
 
-def create(folder: Path, source: Path, workspace: str, seconds: float) -> bool:
+def create(folder: Path, source: Path, workspace: str, seconds: int) -> bool:
     """Returns whether every server that was in use could be taken over."""
     file = folder / _SETTINGS
     if folder.exists() and not folder.is_dir():
@@ -49,9 +47,8 @@ def create(folder: Path, source: Path, workspace: str, seconds: float) -> bool:
         )
 
     # 1. Convert each server, and read it back as the gateway will.
-    variables = Variables()
+    variables, settings = Variables(), Settings(file=file.absolute())
     servers = read_servers(source, variables)
-    usable: dict[str, Server] = {}
     for server in servers:
         if server.disabled:
             server.problem = f"it is disabled in {source.name}"
@@ -59,7 +56,9 @@ def create(folder: Path, source: Path, workspace: str, seconds: float) -> bool:
             _ask_for_inputs(server, variables)
             text = f'policies = "{_POLICY}"\n{drafts.server_table(server)}'
             try:
-                usable |= SettingsFile(file, text, variables.values()).read().servers
+                read = SettingsFile(file, text, variables.values()).read()
+                settings.servers.update(read.servers)
+                settings.secrets.extend(read.secrets)
             except InvalidSettings as error:
                 found = (f"{each.message}; {each.fix}".rstrip("; ") for each in error.problems)
                 server.problem = ". ".join(dict.fromkeys(found))
@@ -67,45 +66,44 @@ def create(folder: Path, source: Path, workspace: str, seconds: float) -> bool:
     # 2. Scan. Commands start in the folder, so it must exist.
     was_there = folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    settings = Settings(file=file.absolute(), servers=usable)
-    with working(f"Scanning {counted(len(usable), 'server')}"):
-        scan = upstreams.run(scan_servers(settings, (), Person("", workspace), seconds))
+    say(f"Scanning {counted(len(settings.servers), 'server')}. A first start can take a minute.")
+    scan = ScanFlags(timeout=seconds).scan(settings, ())
 
     # 3. Draft the catalog.
-    catalog, inventories = drafts.CATALOG_START + drafts.PLACEHOLDER, {}
+    catalog, locks = drafts.CATALOG_START + drafts.PLACEHOLDER, {}
     for server in servers:
-        if failure := scan.failures.get(name := server.name):
-            server.problem = variables.redacted(_explained(server, failure))
-        elif inventory := scan.inventories.get(name):
+        name, failure = server.name, scan.failures.get(server.name)
+        if inventory := scan.inventories.get(name):
             try:
                 catalog = merge(catalog, entries(inventory, name), name, trust_hints=False).text
-                inventories[name] = inventory
+                locks[name] = inventory.definitions
+                _report(server, inventory, _folder_advice(settings.servers[name], folder))
             except Error as error:
                 server.problem = str(error)
-    _report(servers, inventories)
-    if not inventories and all("auth" not in server.table for server in servers):
+        elif failure:  # it stays out of the file, since it may hold a secret that is not known
+            server.problem = _advice(server, failure)
+        if server.problem:
+            warn(f"{name}: left out, since {server.problem}" + (f": {failure}" if failure else ""))
+    if not locks and all("auth" not in server.table for server in servers):
         if not was_there:
             with suppress(OSError):  # a server may have left a file in it
                 folder.rmdir()
         raise Error("no server could be scanned, so nothing was written")
-    for server in servers:
-        if not server.problem and (advice := _folder_advice(usable[server.name], folder)):
-            server.notes.append(advice)
-            warn(f"{server.name}: {advice}", "red")
 
     # 4. Write. The secrets are ignored by git before they exist, and gateway.toml comes last.
     user = re.sub(r"[^\w.@-]", "", acting("")) or "you"
-    _ignore(folder)
-    if variables.found:
-        with open(folder / _ENV, "xb", opener=lambda path, how: os.open(path, how, 0o600)) as env:
-            env.write(variables.file_text().encode())
     permissions = [p for p in read_catalog(catalog).permissions if p.endswith((":read", ":write"))]
     policy = {
         CATALOG: catalog.replace(drafts.PLACEHOLDER, "") if permissions else catalog,
         FILES["roles"]: drafts.roles_text(user, workspace, permissions),
     }
+    texts = {_LOCK: lock_text(locks), _SETTINGS: drafts.settings_text(workspace, servers)}
+    secrets = variables.file_text().encode()
+    _ignore(folder)
+    if variables.found:
+        with open(folder / _ENV, "xb", opener=lambda path, how: os.open(path, how, 0o600)) as env:
+            env.write(secrets)
     write_folder(folder / _POLICY, policy, overwrite=False, otherwise=_OTHERWISE)
-    texts = {_LOCK: lock_text(inventories), _SETTINGS: drafts.settings_text(workspace, servers)}
     write_folder(folder, texts, overwrite=False, otherwise=_OTHERWISE)
 
     say(f"Wrote {_SETTINGS}, {_LOCK} and {_POLICY}/ in {folder}.")
@@ -127,19 +125,17 @@ def _ask_for_inputs(server: Imported, variables: Variables) -> None:
                 variable.value = getpass.getpass(printable(question, 300)).strip() or None
 
 
-def _explained(server: Imported, failure: str) -> str:
-    """Returns why a scan failed, with advice. A server that wants sign-in is given `auth`."""
+def _advice(server: Imported, failure: str) -> str:
+    """Returns what to do about a failed scan. A server that wants sign-in is given `auth`."""
     if failure.startswith("it answered HTTP 401"):
         if "headers" in server.table or isinstance(server.table.get("url"), Template):
-            return 'it answered HTTP 401; correct its secret, or use auth = "oauth" in its place'
+            return 'it refused its secret (correct that, or use auth = "oauth" in its place)'
         server.table["auth"] = "oauth"
-        return 'it needs each person\'s own account; set up [sign_in], and use auth = "oauth"'
+        return 'it needs each person\'s own account (set up [sign_in], and use auth = "oauth")'
     if server.old_transport:
         bridge = '["npx", "-y", "mcp-remote", "URL", "--transport", "sse-only"]'
-        return (
-            f"it may have only the older SSE transport, which needs command = {bridge}: {failure}"
-        )
-    return failure
+        return f"it may have only the older SSE transport, which needs command = {bridge}"
+    return "it could not be scanned"
 
 
 def _folder_advice(server: Server, home: Path) -> str:
@@ -166,17 +162,15 @@ def _ignore(folder: Path) -> None:
             file.write(b"\n" * bool(before) + "\n".join(lines).encode())
 
 
-def _report(servers: Sequence[Imported], inventories: Mapping[str, Inventory]) -> None:
-    for server in servers:
-        if server.problem:
-            warn(f"{server.name}: left out, since {server.problem}")
-            continue
-        inventory = inventories[server.name]
-        kinds = [entry.kind for entry in entries(inventory, None)]
-        counts = [counted(kinds.count(kind), kind) for kind in dict.fromkeys(kinds)]
-        if inventory.partial:
-            server.notes.append("It listed only a part of what it has, and the rest is refused.")
-        say(" ".join([f"{server.name}: {', '.join(counts) or 'no tools'}.", *server.notes]))
+def _report(server: Imported, inventory: Inventory, advice: str) -> None:
+    kinds = Counter(entry.kind for entry in entries(inventory, None))
+    counts = ", ".join(counted(number, kind) for kind, number in kinds.items())
+    if inventory.partial:
+        server.notes.append("It listed only a part of what it has, and the rest is refused.")
+    say(" ".join([f"{server.name}: {counts or 'no tools'}.", *server.notes]))
+    if advice:
+        server.notes.append(advice)
+        warn(f"{server.name}: {advice}", "red")
 
 
 def _print_variables(variables: Variables, file: Path, source: Path) -> None:

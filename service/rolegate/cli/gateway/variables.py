@@ -1,7 +1,7 @@
 """Finds the secrets in a client's settings, and puts variables in their place.
 
-A value in `env` or `headers` counts as a secret unless it clearly is none. An argument or a part of
-a URL counts as one only if its name or its form says so.
+A value in `env` or `headers` counts as a secret unless it clearly is none. An argument or a URL
+counts as one only if its name or its form says so.
 """
 
 import os
@@ -14,27 +14,32 @@ from rolegate.formats.toml_file import comment
 Text = str | Template  # a Template names variables
 
 _LONGEST = 2000  # characters; a longer text is not searched, and counts as a secret
-_PLACEHOLDER = re.compile(r"(\$\{[^{}]+\})")
-_TELLING = "key|token|secret|pass|pwd|auth|credential|cookie|session|signature|private|dsn"
-_names_a_secret = re.compile(rf"(?i){_TELLING}|webhook|(?<![a-z])(pat|pw|pin|sig)\b").search
+_PLACEHOLDER = re.compile(r"\$\{([^{}]+)\}")
+_TELLING = (
+    "(?:key|token|secret|pass|pwd|auth|credential|cookie|session|signature|private|dsn|webhook"
+    "|(?<![a-z])(?:pat|pw|pin|sig)(?![a-z]))"
+)
+_names_a_secret = re.compile(f"(?i){_TELLING}").search
 _names_a_setting = re.compile(
     "(?i)(path|(^|[_-])(level|mode|env|region|host|dir|lang|tz|timezone|model|version|transport))$"
 ).search
-_names_a_path = re.compile("(?i)(file|path|dir|credentials)$").search
-_sets_a_secret = re.compile(rf"""(?i)(?:{_TELLING})\w*+["']?\s*+[:=]|bearer\s""").search
-_passes_a_secret = re.compile(rf"(?i)\s--?[\w-]*?(?:{_TELLING})[\w-]*+\s").search
-# A well-known prefix, a long run of letters and digits, or a UUID.
-_has_token = re.compile(
-    r"\b(?:sk-|[sr]k_|gh[opsu]_|github_pat_|glpat-|xox[a-z]-|eyJ)[\w-]{8}"
-    r"|(?<![^\W_])(?<!sha256:)(?=[^\W_]*\d)(?=[^\W_]*[A-Za-z])[^\W_]{16}"
+_is_simple = re.compile(r"(?i)true|false|yes|no|on|off|\d{0,5}|[~.]*/[^+=]*|\S+://\S*").fullmatch
+_shows_a_secret = re.compile(
+    rf"""(?ix)
+    {_TELLING}[\w-]*+["']?\s*+[:=]\s*+["']?+(?!bearer\s*$)[^\s&]  # api_key=…, "token": "…"
+    | \s--?[\w-]*?{_TELLING}[\w-]*+\s++\S | bearer\s++\S          # inside a shell's command
+    | :(?!//)\S+@(?!sha256:) | https?://[^/]*[^/:]@               # credentials before a host
+    | \b(?:sk-|[sr]k_|gh[opsu]_|github_pat_|glpat-|xox[a-z]-|eyJ)[\w-]{{8}}  # a well-known prefix
+    """
+).search
+# A long run of letters and digits, or a UUID.
+_looks_random = re.compile(
+    r"(?<![^\W_])(?<!sha256:)(?=[^\W_]*\d)(?=[^\W_]*[A-Za-z])[^\W_]{16}"
     r"|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-"
 ).search
-_is_simple = re.compile(r"(?i)true|false|yes|no|on|off|\d{0,5}|(~|\.\.?)?/[^+=]*").fullmatch
-_is_url = re.compile(r"[a-z][\w+.:-]*://\S*", re.IGNORECASE).fullmatch
-# A URL's credentials, a query's name and value, or a segment of its path.
-_URL_PART = re.compile(
-    r"(?<=://)(?:(?P<user>[^:/@]*:)(?!\d+/).*|[^/?#]*)(?=@)"
-    r"|[?&;#](?P<name>[^=&;]*=)[^&;]*|(?<![:/])/[^/?#;]+"
+# The start of a secret that may stay in sight: an HTTP scheme, or a URL's origin.
+_HARMLESS_START = re.compile(
+    r"(?i)(authorization: *)?(bearer|basic|token) +|https?://[a-z.-]+(:\d+)?/(?!.*@)|"
 )
 
 
@@ -64,112 +69,56 @@ class Variables:
             text += f"{name}={value}\n" if value else f"# {name}=\n"
         return text
 
-    def redacted(self, text: str) -> str:
-        values = {*self.values().values(), *(os.environ.get(name, "") for name in self.found)}
-        for value in sorted((each for each in values if len(each) > 3), key=len, reverse=True):
-            text = text.replace(value, "…")
-        return text
-
     def value(self, server: str, name: str, text: str, place: str) -> Text:
         """Converts the value of a variable or a header."""
-        return _text(self._value(server, name, text, place))
+        return self._converted(server, name, place, text, secret=not _is_setting(name, text))
 
     def url(self, server: str, text: str) -> Text:
-        return _text(self._url(server, text, "its URL"))
+        return self._converted(server, "url", "its URL", text, secret=_holds_secret(text))
 
     def argument(self, server: str, word: str, before: str, place: str) -> Text:
         """Converts one word of a command. `before` is the word before it."""
         name, start, text = "", "", word
-        if named := re.fullmatch(r"((?:--env=|-e)?-*([\w.-]+)=)(.*)", word, re.DOTALL):
-            if before in ("-e", "--env") or word.startswith("--env="):  # as for Docker
-                return _text(named[1] + self._value(server, named[2], named[3], place))
-            start, name, text = named.groups()
         if re.fullmatch(r"--?[\w-]+", before) and _names_a_secret(before) and word[:1] != "-":
-            name, start, text = before, "", word
-        if name and _names_a_secret(name):
-            found = self._value(server, name, text, place)
-        elif _is_url(text):
-            found = self._url(server, text, place)
-        elif _holds_secret(_PLACEHOLDER.sub("", text)):
-            found = self._hidden(server, name or place, text, place)
-        else:
-            found = self._plain(server, text)
-        return _text(start + found)
+            name = before
+        elif named := re.fullmatch(r"((?:--env=|-e)?-*([\w.-]+)=)(.*)", word, re.DOTALL):
+            start, name, text = named.groups()
+        is_variable = start and (before in ("-e", "--env") or start.startswith("--env="))  # Docker
+        by_name = is_variable or _names_a_secret(name)
+        secret = not _is_setting(name, text) if by_name else _holds_secret(text)
+        return self._converted(server, name or place, place, text, secret=secret, start=start)
 
-    # The methods below return the text of a Template.
-
-    def _value(self, server: str, name: str, text: str, place: str) -> str:
-        literal = _PLACEHOLDER.sub("", text)
-        is_plain: object
-        if _names_a_secret(name.replace("_", " ")):
-            is_plain = _names_a_path(name) and "/" in literal and _is_simple(literal)
-            is_plain = is_plain or literal.lower() in ("true", "false")
-        elif _is_url(text):
-            return self._url(server, text, place)
-        else:
-            is_plain = (_is_simple(literal) or _names_a_setting(name)) and not _holds_secret(
-                literal
-            )
-        return self._plain(server, text) if is_plain else self._hidden(server, name, text, place)
-
-    def _url(self, server: str, url: str, place: str) -> str:
-        if len(url) > _LONGEST:
-            return self._hidden(server, "url", url, place)
-        # A placeholder may hold the characters that divide a URL.
-        masked = _PLACEHOLDER.sub(lambda found: "_" * len(found[0]), url)
-        converted, done = "", 0
-        is_secret: object
-        for part in _URL_PART.finditer(masked):
-            if part["name"]:
-                name, start = part["name"], part.end("name")
-                is_secret = _names_a_secret(name) or _has_token(part[0])
-            elif part[0].startswith("/"):
-                name, start = "token", part.start() + 1
-                is_secret = _has_token(part[0])
-            elif part["user"] and not _has_token(part["user"]):
-                name, start, is_secret = "password", part.end("user"), True
-            else:
-                name, start = "token", part.start()
-                is_secret = _has_token(part[0]) or url.startswith("http")
-            if is_secret:
-                converted += self._plain(server, url[done:start])
-                converted += self._hidden(server, name, url[start : (done := part.end())], place)
-        return converted + self._plain(server, url[done:])
-
-    def _hidden(self, server: str, name: str, text: str, place: str) -> str:
-        """Moves all of the text to variables, but for its placeholders and a scheme."""
-        scheme = re.match("(?i)((authorization: *)?(bearer|basic|token) +)?", text)
-        converted = scheme[0] if scheme else ""
-        parts = _PLACEHOLDER.split(text[len(converted) :])
+    def _converted(
+        self, server: str, name: str, place: str, text: str, *, secret: bool, start: str = ""
+    ) -> Text:
+        """Puts variables in the place of the text's placeholders and, if it is secret, the rest."""
+        if secret and (harmless := _HARMLESS_START.match(text)):
+            start, text = start + harmless[0], text[harmless.end() :]
+        label = name if _upper(name).startswith(_upper(server)) else f"{server} {name}"
+        parts = _PLACEHOLDER.split(text)
         for index, part in enumerate(parts):
-            if index % 2 or not part or (len(parts) > 1 and not re.search(r"\w", part)):
-                converted += self._plain(server, part)
+            if index % 2:
+                start += self._reference(server, part)
+            elif secret and part and (len(parts) == 1 or re.search(r"\w", part)):
+                start += self._add(f"MCP_{_upper(label)}", Variable(server, place, part))
             else:
-                label = name if _upper(name).startswith(_upper(server)) else f"{server} {name}"
-                converted += self._add(f"MCP_{_upper(label)}", Variable(server, place, part))
-        return converted
-
-    def _plain(self, server: str, text: str) -> str:
-        return "".join(
-            self._reference(server, part[2:-1]) if index % 2 else part.replace("$", "$$")
-            for index, part in enumerate(_PLACEHOLDER.split(text))
-        )
+                start += part.replace("$", "$$")
+        template = Template(start)
+        return template if template.get_identifiers() else template.substitute()
 
     def _reference(self, server: str, inside: str) -> str:
         """Converts a placeholder, given without its braces."""
-        if named := re.fullmatch(r"(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-(.*))?", inside):
-            name, default = named.groups()
-            if default == "" and not os.environ.get(name):
-                return ""
-            if default:
-                if name in self.found and self.found[name].value is None:
-                    del self.found[name]
-                return self._add(name, Variable(server, f"the default of ${{{name}}}", default))
-            self.found.setdefault(name, Variable(server, "the client's environment", None))
-            return f"${{{name}}}"
-        key = inside.removeprefix("input:")
-        variable = Variable(server, f"${{{inside}}}", self.defaults.get(key) or None)
-        return self._add(f"MCP_{_upper(key)}", variable)
+        if not (named := re.fullmatch(r"(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-(.*))?", inside)):
+            key = inside.removeprefix("input:")
+            variable = Variable(server, f"${{{inside}}}", self.defaults.get(key) or None)
+            return self._add(f"MCP_{_upper(key)}", variable)
+        name, default = named.groups()
+        if default == "" and not os.environ.get(name):
+            return ""
+        variable = self.found.setdefault(name, Variable(server, "the client's environment", None))
+        if default and variable.value is None:
+            variable.place, variable.value = f"the default of ${{{name}}}", default
+        return self._add(name, Variable(server, variable.place, default or variable.value))
 
     def _add(self, base: str, variable: Variable) -> str:
         """Names a variable, with a number if the name stands for something else already."""
@@ -181,17 +130,19 @@ class Variables:
         return f"${{{name}}}"
 
 
+def _is_setting(name: str, text: str) -> bool:
+    """Returns whether a named value clearly is no secret."""
+    if _names_a_secret(name):
+        return text.lower() in ("true", "false")
+    is_simple = len(text) <= _LONGEST and _is_simple(_PLACEHOLDER.sub("", text))
+    return bool(is_simple or _names_a_setting(name)) and not _holds_secret(text)
+
+
 def _holds_secret(text: str) -> bool:
-    if len(text) > _LONGEST:
+    if len(text := _PLACEHOLDER.sub("", text)) > _LONGEST:
         return True
-    in_text = _sets_a_secret(text) or _passes_a_secret(text) or re.search(r":[^/\s]+@\w", text)
-    return bool(in_text and "@sha256:" not in text) or bool(_has_token(text) and text[0] != "/")
+    return bool(_shows_a_secret(text) or (_looks_random(text) and not text.startswith("/")))
 
 
 def _upper(name: str) -> str:
     return "_".join(re.findall("[A-Z0-9]+", name.upper()))
-
-
-def _text(template: str) -> Text:
-    found = Template(template)
-    return found if found.get_identifiers() else found.substitute()

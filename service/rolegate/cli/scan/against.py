@@ -7,7 +7,7 @@ from pathlib import Path
 from rolegate.cli.scan.catalog_draft import catalog_text
 from rolegate.cli.scan.catalog_drift import Difference, drift, print_drift
 from rolegate.cli.scan.listing import entries
-from rolegate.cli.shared import upstreams
+from rolegate.cli.shared import options, upstreams
 from rolegate.cli.shared.gateway_scan import ScanFlags
 from rolegate.formats.catalog_file import CATALOG, read_catalog
 from rolegate.gateway.lock_file import read_lock
@@ -31,7 +31,8 @@ def compare(
     name, found = upstream.name, []
 
     # 1. Read the catalog and the lock, so that a fault in either is found before a server starts.
-    file = _gateway_file(path)
+    if file := _gateway_file(path):
+        options.require_gateway()
     settings = read_scan_settings(file) if file else None
     policy = settings.policies if settings else path
     text = catalog_text(policy) if policy else ""

@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import grpc
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from rolegate.gateway.settings import Settings
 
 _TIMEOUT = 30.0
+_Client = TypeVar("_Client", Client, AsyncClient)
 _Response = TypeVar("_Response")
 
 
@@ -64,28 +65,42 @@ class Connection:
     ] = ""
 
     @cached_property
-    def _settings(self) -> "Settings | None":
+    def settings(self) -> "Settings | None":
+        """What --gateway names."""
         return options.gateway_settings(self.gateway) if self.gateway else None
+
+    @property
+    def target(self) -> str | None:
+        """The service's address, or None for a gateway that has its own engine."""
+        return self.settings.server if self.settings else self.server or options.DEFAULT_ADDRESS
 
     @cached_property
     def client(self) -> "Client | Engine":
-        return self._connect(Client, "Engine")  # type: ignore[no-any-return]
+        if self.settings and not self.target:
+            from rolegate.gateway.connection import CommandEngine, engine_arguments
+
+            return CommandEngine(**engine_arguments(self.settings), timeout=_TIMEOUT)
+        return self._connect(Client)
 
     def async_client(self) -> "AsyncClient | AsyncEngine":
-        return self._connect(AsyncClient, "AsyncEngine")  # type: ignore[no-any-return]
+        if self.settings and not self.target:
+            from rolegate.gateway.connection import open_client
 
-    def _connect(self, kind: type[Client | AsyncClient], engine: str) -> Any:
-        """`engine` is the name of the class to use for a gateway that asks no service."""
-        needs = Level.ACCOUNT if self.as_user else self.needs
+            return open_client(self.settings)
+        return self._connect(AsyncClient)
+
+    def close(self) -> None:
+        """Lets an engine finish its writes, if one was opened."""
+        if "client" in vars(self):
+            self.client.close()
+
+    def _connect(self, kind: type[_Client]) -> _Client:
+        needs, target = Level.ACCOUNT if self.as_user else self.needs, self.target or ""
         try:
-            if settings := self._settings:
-                from rolegate.gateway.connection import client_arguments, engine_arguments
+            if self.settings:
+                from rolegate.gateway.connection import client_arguments
 
-                if settings.server:
-                    return kind(**client_arguments(settings, needs, self.state), timeout=_TIMEOUT)
-                opened = resolve_name(f"rolegate.embedded:{engine}")
-                return opened(**engine_arguments(settings), timeout=_TIMEOUT)
-            target = self.server or options.DEFAULT_ADDRESS
+                return kind(**client_arguments(self.settings, needs, self.state), timeout=_TIMEOUT)
             return kind(
                 target,
                 tls=self.tls.settings(),
@@ -107,14 +122,8 @@ class Connection:
             if error.code is grpc.StatusCode.UNAUTHENTICATED:
                 hint = "set that variable, or give --state the folder that the service uses"
                 raise Error(f"the service wants a token ({error}); {hint}") from None
-            if error.code is grpc.StatusCode.UNAVAILABLE:
-                settings = self._settings
-                if (
-                    target := settings.server
-                    if settings
-                    else self.server or options.DEFAULT_ADDRESS
-                ):
-                    raise Error(f"the service at {target} is unavailable: {error}") from None
+            if error.code is grpc.StatusCode.UNAVAILABLE and self.target:
+                raise Error(f"the service at {self.target} is unavailable: {error}") from None
             raise
 
     def list_all(
@@ -144,6 +153,12 @@ def connected(needs: Level, *, delegable: bool = False) -> Callable[[Command], C
         flags = [one for one in flags_of(command) if one.name not in fixed]
         # --help lists the command's own flags, the subclass's (--json last), and the connection's.
         flags.sort(key=lambda f: (f in common, f in group, f in group and f.name == "json"))
-        return with_flag_groups(command, flags, **fixed)
+
+        @wraps(command)
+        def then_close(**arguments: Any) -> None:
+            with closing(arguments[first.name]):
+                command(**arguments)
+
+        return with_flag_groups(then_close, flags, **fixed)
 
     return wrap

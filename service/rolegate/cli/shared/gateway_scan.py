@@ -1,4 +1,4 @@
-"""What `gateway lock` and `scan --against` share: the flags for scanning a gateway's servers."""
+"""Scans a gateway's servers, for `gateway init`, `gateway lock` and `scan --against`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from rolegate.cli.shared import upstreams
 from rolegate.cli.shared.options import flag
-from rolegate.cli.shared.output import working
+from rolegate.cli.shared.output import warn, working
 
 if TYPE_CHECKING:
     from rolegate.gateway.scanning import Scan
@@ -39,5 +39,16 @@ class ScanFlags:
         from rolegate.mcp.proxy.settings import Person
 
         person = Person(self.user, self.workspace or settings.workspace)
-        with working("Scanning"):
-            return upstreams.run(scan_servers(settings, names, person, self.timeout))
+        with working("Scanning") as show:
+
+            def on_waiting(waiting: Sequence[str]) -> None:
+                show(f"Scanning {', '.join(waiting)}")
+
+            scan = upstreams.run(scan_servers(settings, names, person, self.timeout, on_waiting))
+        for name, inventory in scan.inventories.items():
+            if settings.holds_secret(str([inventory.entries, inventory.definitions.variants])):
+                warn(
+                    f"{name} lists a value that {settings.file.name} treats as a secret. If it is "
+                    "one, keep the lock and the catalog private, and know that models see it too."
+                )
+        return scan

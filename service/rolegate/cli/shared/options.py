@@ -70,6 +70,7 @@ ExpiresIn = Annotated[
 Server = Annotated[
     str, flag("--server ADDRESS", "The address of a running service: HOST:PORT or unix:PATH.")
 ]
+GatewayFile = Annotated[Path, typer.Argument(help="The gateway.toml.", metavar="FILE")]
 Gateway = Annotated[
     Path | None,
     flag(
@@ -89,11 +90,16 @@ Everything = Annotated[
 ]
 
 
+def require_gateway() -> None:
+    """Raises Error unless the packages of the `gateway` extra are installed."""
+    if not all(map(find_spec, ("mcp", "uvloop", "scim2_models", "authlib", "json5", "dotenv"))):
+        raise Error("the gateway needs more packages: install rolegate with its extra, [gateway]")
+
+
 def gateway_settings(file: Path) -> "Settings":
     """Returns what --gateway names. The servers' secrets, and those of sign-in, need not be set."""
-    if not (find_spec("pydantic") and find_spec("dotenv")):
-        raise Error("--gateway needs rolegate's extra, [gateway]")
-    from rolegate.gateway.settings import SERVING, read_settings
+    require_gateway()
+    from rolegate.gateway.settings_file import SERVING, read_settings
 
     return read_settings(file, without=SERVING)
 

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 
@@ -77,13 +77,13 @@ def print_problems(problems: Iterable[Problem], *, err: bool = False) -> None:
 
 
 @contextmanager
-def working(words: str) -> Iterator[None]:
-    """Shows a spinner while the block runs, if standard error is a terminal."""
+def working(words: str) -> Iterator[Callable[[str], None]]:
+    """Shows a spinner if standard error is a terminal. It yields a way to change the words."""
     if not errors.is_terminal:
-        yield
+        yield lambda words: None
         return
-    with errors.status(Text(words)):
-        yield
+    with errors.status(Text(words)) as status:
+        yield lambda words: status.update(Text(words))
 
 
 def agreed(question: str) -> bool:

@@ -102,9 +102,9 @@ class UpstreamFlags:
         )
 
 
-def require_sdk(*also: str, extra: str = "mcp") -> None:
+def require_sdk(*also: str) -> None:
     if not all(map(find_spec, ("mcp", *also))):
-        raise Error(f"this command needs the MCP SDK: install rolegate with its extra, [{extra}]")
+        raise Error("this command needs the MCP SDK: install rolegate with its extra, [mcp]")
 
 
 def _variables(given: list[str]) -> dict[str, str]:

@@ -84,7 +84,7 @@ def test_each_clients_file_is_read_with_its_comments(tmp_path, form, encoding):
         ["Server=db;Password=hunter2"],
         ["me:hunter2@tcp(db)/x"],
         ["ghp_hunter2hunter2"],
-        ["https://a.example:8443/?sig=hunter2"],
+        ["https://a.example:8443/?sig[0]=hunter2"],
         ["https://me:p/hunter2@a.example/x"],
     ],
 )

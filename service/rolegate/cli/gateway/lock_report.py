@@ -3,7 +3,8 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from difflib import SequenceMatcher
+from difflib import unified_diff
+from itertools import islice
 from pathlib import Path
 
 from rich.text import Text
@@ -49,16 +50,9 @@ def _label(key: Key) -> str:
 def _diff(old: Sequence[str], new: Sequence[str]) -> Iterator[str]:
     if not new:  # there is nothing to review
         return
-    before, after = _lines(old), _lines(new)
-    for index, group in enumerate(
-        SequenceMatcher(None, before, after).get_grouped_opcodes(_CONTEXT)
-    ):
-        if index:
-            yield "  …"
-        for tag, start, end, new_start, new_end in group:
-            yield from (f"{' ' if tag == 'equal' else '-'} {line}" for line in before[start:end])
-            if tag != "equal":
-                yield from (f"+ {line}" for line in after[new_start:new_end])
+    lines = unified_diff(_lines(old), _lines(new), n=_CONTEXT)
+    for line in islice(lines, 3, None):  # after the names of files, and the first position
+        yield "  …" if line.startswith("@@") else f"{line[0]} {line[1:]}"
 
 
 def _lines(variants: Sequence[str]) -> list[str]:

@@ -27,6 +27,7 @@ _is_simple = re.compile(r"(?i)true|false|yes|no|on|off|\d{0,5}|[~.]*/[^+=]*|\S+:
 _shows_a_secret = re.compile(
     rf"""(?ix)
     {_TELLING}[\w-]*+["']?\s*+[:=]\s*+["']?+(?!bearer\s*$)[^\s&]  # api_key=…, "token": "…"
+    | [?&][^=&?]*?{_TELLING}[^=&]*+=[^&]                          # in a URL's query
     | \s--?[\w-]*?{_TELLING}[\w-]*+\s++\S | bearer\s++\S          # inside a shell's command
     | :(?!//)\S+@(?!sha256:) | https?://[^/]*[^/:]@               # credentials before a host
     | \b(?:sk-|[sr]k_|gh[opsu]_|github_pat_|glpat-|xox[a-z]-|eyJ)[\w-]{{8}}  # a well-known prefix

@@ -4,6 +4,7 @@ import os
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from mcp import MCPError
 from mcp.server.context import CallNext, HandlerResult
@@ -207,14 +208,17 @@ class Guard:
     async def _call_tool(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         name, arguments = protocol.string_param(ctx, "name"), protocol.arguments_param(ctx)
         checker = await self._new_checker(ctx, call_next, arguments.pop(ACTIVE_CONNECTION, None))
-        ctx = protocol.with_params(ctx, arguments=arguments)
+        if arguments != (ctx.params or {}).get("arguments"):
+            ctx = protocol.with_params(ctx, arguments=arguments)
         target = Target("tool", name, dict(arguments))
         async with checker.reporting(target):
             if name not in lists.OWN_TOOLS:
                 return await self._call_served_tool(ctx, call_next, checker, target)
             schemas = ServedSchemas(self.drift, ctx, call_next)
             if name == lists.WHO_AM_I:
-                result = await own_tools.who_am_i(checker, target, schemas)
+                result = await own_tools.who_am_i(
+                    checker, target, schemas, partial(self.shown_name, ctx)
+                )
             else:
                 result = await own_tools.switch(checker, target, schemas, self.changes)
             return self._with_envelope(ctx, result)

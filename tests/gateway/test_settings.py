@@ -78,7 +78,7 @@ headers = {{ Authorization = {{ template = "Bearer ${{CRM}}" }} }}
         (TOP + "decision_log = 0", 3, "decision_log is not text"),
         (TOP + "sign_in = 1", 3, "write [sign_in]"),
         (TOP + SIGN_IN + 'user_claim = ""', 6, "user_claim is empty"),
-        (TOP + SIGN_IN + "audience = []", 6, "not a list of single words"),
+        (TOP + SIGN_IN + "audience = []", 6, "audience is empty"),
         (URL.replace("//", "//u:p@") + 'auth = "identity"', 4, "url is shown to others"),
         (TOP + 'lisen = "x"', 3, 'unknown key "lisen"; did you mean "listen"?'),
         (TOP + 'file = "x"', 3, 'unknown key "file"'),

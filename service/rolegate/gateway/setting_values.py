@@ -98,7 +98,9 @@ def _command(sources: Sources, key: str, value: object) -> list[str]:
 
 def _words(_: Sources, key: str, value: object) -> list[str]:
     words: list[Any] = value if isinstance(value, list) else [value]
-    if not (words and all(isinstance(word, str) and re.fullmatch(r"\S+", word) for word in words)):
+    if not words:
+        raise Error(f"{key} is empty; give it a value, or leave it out")
+    if not all(isinstance(word, str) and re.fullmatch(r"\S+", word) for word in words):
         raise Error(f'{key} is not a list of single words; write it as in ["a", "b"]')
     return words
 

@@ -139,7 +139,7 @@ def test_placeholders_keep_their_meaning(tmp_path, monkeypatch):
     [
         ({"command": "./server"}, ""),
         ({"command": "python -m server"}, ""),
-        ({"command": "uvx", "args": ["server", "--db=notes.db"]}, ""),
+        ({"command": "uvx", "args": ["server", "--db=./notes.db"]}, ""),
         ({"command": "npx", "args": ["server", "."]}, ""),
         ({"command": "npx", "cwd": "work"}, "work"),
         ({"command": "cmd", "args": ["/c", "npx", "-y", "@scope/server", "/srv"]}, "gateway"),

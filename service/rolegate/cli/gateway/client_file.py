@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import json5
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
@@ -22,9 +22,8 @@ from rolegate.model.errors import Error
 from rolegate.model.names import quoted
 
 _LONGEST_WITH_COMMENTS = 2**20  # characters; that parser is slow
-_RUNNERS = {"npx", "bunx", "uvx", "pipx", "docker", "podman"}
+_RUNNERS = {"npx", "bunx", "uvx", "pipx", "docker", "podman"}  # they fetch what they run
 _is_mcp_remote = re.compile(r"(.*/)?mcp-remote(@.*)?").fullmatch
-_looks_relative = re.compile(r"-m$|\.|(?![/@~-])(?!.*://)[^@]*(/|\.[A-Za-z]\w*$)").match
 # Clients also take a number, true or false where text belongs.
 _Word = Annotated[
     str,
@@ -43,7 +42,7 @@ class _Entry(BaseModel, extra="allow"):
     cwd: _Word = ""
     url: _Word = Field(default="", validation_alias=AliasChoices("url", "serverUrl", "httpUrl"))
     headers: dict[_Word, _Word | None] = {}
-    type: Any = Field(default=None, validation_alias=AliasChoices("type", "transport"))
+    type: object = None  # the command or the URL tells it
     disabled: bool = False
     enabled: bool = True
 
@@ -55,7 +54,6 @@ class Imported:
     notes: list[str] = field(default_factory=list)
     problem: str = ""  # why it is left out
     disabled: bool = False
-    old_transport: bool = False  # HTTP with SSE
 
 
 def read_servers(file: Path, variables: Variables) -> list[Imported]:
@@ -147,7 +145,7 @@ class _Converter:
         if bool(command) == bool(entry.url):
             raise Error("it must have either a command or a URL")
         if entry.url:
-            self._convert_url(entry.url, entry.headers, entry.type)
+            self._convert_url(entry.url, entry.headers)
         elif any(map(_is_mcp_remote, command[:5])):
             self._unwrap(command)
         else:
@@ -193,18 +191,11 @@ class _Converter:
         if env:
             table["env"] = {k: self.variables.value(name, k, v, f"env {k}") for k, v in env.items()}
         # Relative paths keep their meaning if the command starts where its client started it.
-        parts = filter(None, (word.rpartition("=")[2] for word in [*words[1:], *env.values()]))
-        if (
-            self.entry.cwd
-            or not (os.path.isabs(words[0]) or words[0] in _RUNNERS)
-            or (self.project / "node_modules").is_dir()
-            or any(map(self._may_be_relative, parts))
-        ):
+        parts = (word.rpartition("=")[2] for word in [*words[1:], *env.values(), "node_modules"])
+        relative = (part for part in parts if part and not os.path.isabs(part))
+        is_local = any(part[0] == "." or os.path.exists(self.project / part) for part in relative)
+        if self.entry.cwd or is_local or words[0] not in _RUNNERS:
             table["cwd"] = str(self._path(self.entry.cwd))
-
-    def _may_be_relative(self, word: str) -> bool:
-        exists = not os.path.isabs(word) and os.path.exists(self.project / word)
-        return exists or bool(_looks_relative(word))
 
     def _unwrap(self, command: list[str]) -> None:
         """Reads a command that runs mcp-remote, which would share one person's sign-in with all."""
@@ -216,14 +207,11 @@ class _Converter:
             raise Error("mcp-remote is given no URL")
         headers = (word.partition(":") for flag, word in pairwise(rest) if flag == "--header")
         self.server.notes.append("The gateway reaches it without mcp-remote.")
-        kind = "sse" if "sse-only" in rest else None
-        self._convert_url(urls[0], {name.strip(): value for name, _, value in headers}, kind)
+        self._convert_url(urls[0], {name.strip(): value for name, _, value in headers})
 
-    def _convert_url(self, url: str, headers: dict[str, str | None], kind: object) -> None:
+    def _convert_url(self, url: str, headers: dict[str, str | None]) -> None:
         server, url = self.server, self._expanded(url.strip())
-        newer = re.sub(r"/sse/?(?=\?|$)", "/mcp", url) if kind in ("sse", None) else url
-        server.old_transport = kind == "sse" or newer != url
-        if newer != url:
+        if (newer := re.sub(r"/sse/?(?=\?|$)", "/mcp", url)) != url:
             server.notes.append("Its URL ends in /mcp, since /sse is for the older transport.")
         if not all(map(checks.is_header, headers)):  # it may be the secret itself
             raise Error("a header's name is not valid")

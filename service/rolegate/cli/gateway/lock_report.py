@@ -77,13 +77,10 @@ def print_uncatalogued(
             and (f"{entry.kind}s", entry.own_name) not in known
             and not (catalog and entry.entry_in(catalog))
         )
-        if lacking and catalog:
+        if lacking:
             command = f"rolegate gateway lock {shlex.quote(str(file))} --server {name}"
-            say(f"These are refused, since the catalog lacks them: {lacking}")
+            say(f"These are refused while the catalog lacks them: {lacking}")
             say(f"To draft their entries, run: {command} --add-to-catalog")
-        elif lacking:
-            say(f"These are refused unless the catalog has them: {lacking}")
-            say(f"`rolegate scan --name {name}` drafts their entries.")
 
 
 def add_entries(policies: Path, inventories: Mapping[str, Inventory]) -> None:

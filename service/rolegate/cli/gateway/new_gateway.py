@@ -127,15 +127,12 @@ def _ask_for_inputs(server: Imported, variables: Variables) -> None:
 
 def _advice(server: Imported, failure: str) -> str:
     """Returns what to do about a failed scan. A server that wants sign-in is given `auth`."""
-    if failure.startswith("it answered HTTP 401"):
-        if "headers" in server.table or isinstance(server.table.get("url"), Template):
-            return 'it refused its secret (correct that, or use auth = "oauth" in its place)'
-        server.table["auth"] = "oauth"
-        return 'it needs each person\'s own account (set up [sign_in], and use auth = "oauth")'
-    if server.old_transport:
-        bridge = '["npx", "-y", "mcp-remote", "URL", "--transport", "sse-only"]'
-        return f"it may have only the older SSE transport, which needs command = {bridge}"
-    return "it could not be scanned"
+    if not failure.startswith("it answered HTTP 401"):
+        return "it could not be scanned"
+    if "headers" in server.table or isinstance(server.table.get("url"), Template):
+        return 'it refused its secret (correct that, or use auth = "oauth" in its place)'
+    server.table["auth"] = "oauth"
+    return 'it needs each person\'s own account (set up [sign_in], and use auth = "oauth")'
 
 
 def _folder_advice(server: Server, home: Path) -> str:

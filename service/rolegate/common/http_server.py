@@ -1,20 +1,23 @@
 """The HTTP server of the service, the proxy and the gateway: uvicorn, with size and time limits.
 
-It runs on the caller's event loop, and leaves signals to the caller.
+It runs on the caller's event loop, and leaves signals to the caller. A route may be direct: its
+requests then skip ASGI, whose scope, events and layers would be a fifth of a tool call's cost.
 """
 
 import asyncio
 import math
 import socket
 import ssl
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import nullcontext
+from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import httptools
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
+from uvicorn.protocols.http.httptools_impl import HEADER_VALUE_RE, STATUS_LINE, HttpToolsProtocol
 
 from rolegate.common.sockets import renewing
 
@@ -22,32 +25,101 @@ _HEADER_BYTES = 64 * 1024
 _REQUEST_SECONDS = 10.0  # from a request's first byte to its last
 _SLOWEST_UPLOAD = 100_000  # each time this many bytes of a body arrive, it gets another second
 _IDLE_SECONDS = 75  # longer than a load balancer's usual 60, so that the balancer closes first
-_STATE = "rolegate.connection"
+
+
+class Route(NamedTuple):
+    """Where a URL leads. `serve` is given a `kind`, and must finish it or close its connection."""
+
+    serve: Callable[[Any], Coroutine[Any, Any, None]]
+    kind: type["DirectRequest"]
+    path_params: Mapping[str, str]
+    query_string: bytes
+
+
+FindRoute = Callable[[bytes], Route | None]
+
+
+class DirectRequest:
+    """A request and its response. To the connection, it looks like one of uvicorn's cycles."""
+
+    more_body = True
+    response_complete = disconnected = False
+    message_event: asyncio.Event | None = None
+    response_headers = b""
+
+    def __init__(self, connection: "HttpConnection", route: Route) -> None:
+        self.connection, self.route, self.body = connection, route, bytearray()
+        parser = connection.parser
+        self.method = parser.get_method()
+        self.keep_alive = parser.should_keep_alive() and parser.get_http_version() != "1.0"
+        self.fields = fields = b"\n".join(connection.fields).decode("latin-1").split("\n")
+        # Of a repeated header, this has the last copy.
+        self.headers = dict(zip(map(str.lower, fields[::2]), map(str.strip, fields[1::2])))  # noqa: B905
+
+    async def wait_for_body(self) -> None:
+        """Waits until `body` has grown, or `more_body` or `disconnected` has changed."""
+        if self.message_event is None and self.headers.get("expect", "").lower() == "100-continue":
+            self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self.message_event = asyncio.Event()
+        self.connection.flow.resume_reading()
+        await self.message_event.wait()
+
+    def add_headers(self, headers: Mapping[str, str]) -> None:
+        for name, value in headers.items():
+            if HEADER_VALUE_RE.search(value.encode()):
+                raise ValueError(f"the {name} header has a control character")
+            self.response_headers += f"{name}: {value}\r\n".encode()
+
+    def start(self, status: int, lines: bytes, body: bytes = b"") -> None:
+        """Writes the head, with these further header lines, and the body's first part."""
+        connection = self.connection
+        if not connection.transport.is_closing():
+            lines += b"" if self.keep_alive else b"connection: close\r\n"
+            date = b"%b: %b\r\n" % connection.server_state.default_headers[0]
+            head = STATUS_LINE[status], date, self.response_headers, lines, b"\r\n"
+            connection.transport.write(b"".join(head if self.method == b"HEAD" else (*head, body)))
+
+    def write(self, data: bytes) -> None:
+        if not self.connection.transport.is_closing():
+            self.connection.transport.write(data)
+
+    def lose(self) -> None:
+        """Is called if the connection closes before the response is complete."""
 
 
 class HttpConnection(HttpToolsProtocol):
     """Limits the size of headers, and how long a client may take to send a request or to read."""
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self.on_close: set[Callable[[], None]] = set()
-        self.app_state = {_STATE: self}
-        self._overhead = 0  # how many bytes have arrived since the last byte of a body
-        self._receiving = False
-        self._expires = monotonic() + _IDLE_SECONDS
-        self._unsent, self._unsent_since = 0, 0.0
-        super().connection_made(transport)
+    cycle: Any  # the latest request, which may wait in the pipeline
+    _answering: Any = None  # the request whose turn it is
+    _overhead = 0  # how many bytes have arrived since the last byte of a body
+    _receiving = False
+    _unsent, _unsent_since = 0, 0.0
+
+    def __init__(self, find_route: FindRoute, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._find_route, self._expires = find_route, monotonic() + _IDLE_SECONDS
 
     def connection_lost(self, exc: Exception | None) -> None:
+        request, self.cycle, self._answering = self._answering, None, None
         super().connection_lost(exc)
-        for callback in list(self.on_close):
-            callback()
+        if request and not request.response_complete:
+            request.disconnected = True
+            if request.message_event:
+                request.message_event.set()
+            if isinstance(request, DirectRequest):
+                request.lose()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         while data and not self.transport.is_closing():
-            if (room := _HEADER_BYTES - self._overhead) <= 0:
-                self.send_400_response(f"the headers are over the limit of {_HEADER_BYTES:,} bytes")
-                return
-            part, data = data[:room], data[room:]
+            part, data, room = data, b"", _HEADER_BYTES - self._overhead
+            if len(part) > room:
+                if room <= 0:
+                    self.send_400_response(
+                        f"the headers are over the limit of {_HEADER_BYTES:,} bytes"
+                    )
+                    return
+                part, data = memoryview(part)[:room], memoryview(part)[room:]
             self._overhead += len(part)
             try:
                 self.parser.feed_data(part)
@@ -55,14 +127,20 @@ class HttpConnection(HttpToolsProtocol):
                 self.send_400_response("Invalid HTTP request received.")
             except httptools.HttpParserUpgrade as upgrade:
                 data = self._without_upgrade() + part[upgrade.args[0] :] + data
+        if self._receiving and (request := self.cycle) and request.more_body and request.body:
+            if len(request.body) > HIGH_WATER_LIMIT and not request.response_complete:
+                self.flow.pause_reading()
+            if request.message_event:
+                request.message_event.set()
 
     def _without_upgrade(self) -> bytes:
         """Returns the request's head, to parse again without its offer of another protocol.
 
         Java's client offers HTTP/2 by default, and the parser then skips the body.
         """
-        lines = [b"%b:%b" % header for header in self.headers if header[0] != b"upgrade"]
-        if len(lines) == len(self.headers):
+        headers = list(zip(self.fields[::2], self.fields[1::2], strict=True))
+        lines = [b"%b:%b" % header for header in headers if header[0].lower() != b"upgrade"]
+        if len(lines) == len(headers):
             self.send_400_response("CONNECT is not supported")
         version = self.parser.get_http_version().encode()
         first = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)
@@ -71,48 +149,62 @@ class HttpConnection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         self._receiving, self._expires = True, monotonic() + _REQUEST_SECONDS
-        super().on_message_begin()
+        self.url = b""
+        self.fields: list[bytes] = []  # each header's name, and then its value
+
+    def on_header(self, *field: bytes) -> None:
+        self.fields += field
 
     def on_headers_complete(self) -> None:
-        if not self.parser.should_upgrade():
+        if self.parser.should_upgrade():
+            return
+        if route := self._find_route(self.url):
+            earlier, self.cycle = self.cycle, route.kind(self, route)
+            if earlier is None or earlier.response_complete:
+                self._start_asgi_task(self.cycle, route.serve)
+            else:
+                self.flow.pause_reading()
+                self.pipeline.appendleft((self.cycle, route.serve))  # type: ignore[arg-type]
+        else:
+            url, take_header = self.url, super().on_header
+            super().on_message_begin()
+            self.url = url
+            for name, value in zip(self.fields[::2], self.fields[1::2], strict=True):
+                take_header(name, value)
             super().on_headers_complete()
+
+    def _start_asgi_task(self, cycle: Any, app: Any) -> None:
+        self._answering = cycle
+        task = self.loop.create_task(cycle.run_asgi(app) if app is self.app else app(cycle))
+        task.add_done_callback(self.tasks.discard)
+        self.tasks.add(task)
 
     def on_body(self, body: bytes) -> None:
         self._overhead = 0
         if not self.cycle.response_complete:
             self._expires += len(body) / _SLOWEST_UPLOAD
-        super().on_body(body)
+            self.cycle.body += body
 
     def on_message_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            self._overhead, self._receiving = 0, False
-            self._expires = monotonic() + _IDLE_SECONDS
-            super().on_message_complete()
+        self._overhead, self._receiving = 0, False
+        if request := self.cycle:
+            request.more_body = False
+            if request.response_complete:
+                self._expires = monotonic() + _IDLE_SECONDS
+            elif request.message_event:
+                request.message_event.set()
 
     def on_response_complete(self) -> None:
+        """Goes on to the next request. `is_overdue` saves uvicorn's timer for each one."""
+        self._answering.response_complete = True
         if not self._receiving:
             self._expires = monotonic() + _IDLE_SECONDS
-        if self.pipeline:
-            super().on_response_complete()
-        elif not self.transport.is_closing():  # `is_overdue` saves uvicorn's timer for each request
+        if not self._answering.keep_alive:
+            self.transport.close()
+        elif self.pipeline and not self.transport.is_closing():
+            self._start_asgi_task(*self.pipeline.pop())
+        if self.flow.read_paused and not (self.pipeline or self.transport.is_closing()):
             self.flow.resume_reading()
-
-    def respond(
-        self, send: object, status: int, headers: Iterable[tuple[bytes, bytes]], body: bytes
-    ) -> bool:
-        """Writes a whole response at a fraction of `send`'s cost, and returns whether it could.
-
-        The headers are not checked, so none may come from a request.
-        """
-        cycle = self.cycle
-        is_usual = send == cycle.send and cycle.keep_alive and cycle.scope["method"] == "POST"
-        if not is_usual or self.flow.write_paused or self.transport.is_closing():
-            return False
-        lines = b"\r\n".join(map(b": ".join, (*cycle.default_headers, *headers)))
-        self.transport.write(b"%b%b\r\n\r\n%b" % (STATUS_LINE[status], lines, body))
-        cycle.response_started = cycle.response_complete = True
-        self.on_response_complete()
-        return True
 
     def is_overdue(self, now: float) -> bool:
         """Returns whether the client has stalled. The server may take any time to answer."""
@@ -124,20 +216,18 @@ class HttpConnection(HttpToolsProtocol):
         return now > self._expires and not answering
 
 
-def connection_of(scope: Mapping[str, Any]) -> HttpConnection | None:
-    """Returns a request's connection, or None if another kind of server received it."""
-    connection: HttpConnection | None = scope["state"].get(_STATE) if "state" in scope else None
-    return connection
-
-
 class HttpServer:
-    """Serves an ASGI app, without its lifespan. `tls` is called for each new connection."""
+    """Serves an ASGI app, without its lifespan. `tls` is called for each new connection.
+
+    `find_route` returns a URL's direct route, if any. `max_connection_age` does not apply to those.
+    """
 
     def __init__(
         self,
         app: Callable[..., Any],
         tls: Callable[[], ssl.SSLContext] | None = None,
         max_connection_age: float = 0,
+        find_route: FindRoute | None = None,
     ) -> None:
         config = uvicorn.Config(
             app,
@@ -155,9 +245,11 @@ class HttpServer:
             timeout_notify=0,
         )
         config.load()
+        config.http_protocol_class = partial(HttpConnection, find_route or {}.get)  # type: ignore[assignment]
         config.ssl = renewing(tls) if tls else None
         self._server = uvicorn.Server(config)
         self._server.capture_signals = nullcontext  # type: ignore[assignment]
+        self.running = self._server.server_state.tasks  # one for each request
 
     def start(self, bound: socket.socket) -> None:
         # Connections inherit this. Without it, a response's second packet waits 40 ms for an ACK.

@@ -6,6 +6,7 @@ import signal
 import socket
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
@@ -57,7 +58,6 @@ async def _serve(files: GatewayFiles, bound: socket.socket) -> None:
         await stop.wait()
         log.info("stopping")
         following.cancel()
-        await site.drain(web.GRACE_SECONDS)  # it still listens, so /readyz can say so
 
     async with (
         open_client(settings) as client,
@@ -68,7 +68,17 @@ async def _serve(files: GatewayFiles, bound: socket.socket) -> None:
         gc.freeze()  # or each collection would walk all that was imported
         bound.listen()
         context = (lambda: tls.context) if tls else None
-        await web.serve(site, bound, tls=context, ready=ready, until=until_stopped, grace=1)
+        drain = partial(site.drain, web.GRACE_SECONDS)  # it still listens, so /readyz can say so
+        await web.serve(
+            site.front,
+            site,
+            bound,
+            tls=context,
+            ready=ready,
+            until=until_stopped,
+            drain=drain,
+            grace=1,
+        )
 
 
 async def _follow(

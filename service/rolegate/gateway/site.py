@@ -1,7 +1,7 @@
 """Assembles the gateway's parts behind one URL, and gives them new settings while it runs."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -34,6 +34,7 @@ from rolegate.mcp.proxy.proxy import Proxy
 from rolegate.mcp.proxy.settings import Pooling, ServerSettings, UpstreamAuth
 from rolegate.mcp.proxy.transport.endpoint import McpEndpoint
 from rolegate.mcp.proxy.transport.web import Front
+from rolegate.mcp.proxy.upstream.settings import MEBIBYTE
 from rolegate.store.sql.sqlite_files import paths_of
 
 _ROOM_WITHIN = 30  # seconds
@@ -44,7 +45,7 @@ log = structlog.get_logger()
 
 
 class Site:
-    """The gateway's ASGI app. Call `apply` before it serves, and whenever `files` have changed."""
+    """The ASGI app for all but `front`. Call `apply` first, and whenever `files` have changed."""
 
     _settings: Settings
     _endpoints: Endpoints
@@ -91,18 +92,16 @@ class Site:
             metrics=monitoring.of_proxy,
         )
         path = "/mcp" if settings.workspace else "/w/{workspace}/mcp"
-        self._front = Front({path: self._mcp, path + "/{server}": self._mcp}, self._serve_others)
-        self._running, self._stopping = 0, False
+        self.front = Front(self._mcp, path, path + "/{server}")
+        self._stopping = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._stopping and scope["path"] != "/healthz":
             await _STOPPING(scope, receive, send)
-            return
-        self._running += 1
-        try:
-            await self._front(scope, receive, send)
-        finally:
-            self._running -= 1
+        elif path := SCIM_PATH.fullmatch(scope["raw_path"]):
+            await self._scim.serve(path, scope, receive, send)
+        else:
+            await self._pages(scope, receive, send)
 
     async def apply(self) -> None:
         """Puts the files' settings and locks in force. Sessions and unchanged servers go on."""
@@ -115,6 +114,8 @@ class Site:
         self._endpoints = Endpoints(self._url, settings.workspace, settings.servers)
         self._tokens = Tokens(self._client, self._endpoints, self._sign_in)
         self._mcp.origins = {self._url, *settings.allow_origins}
+        limits = (server.max_message_mib for server in settings.servers.values())
+        self._mcp.largest_message = max([32, *limits]) * MEBIBYTE
         token = settings.metrics_token
         self._monitoring.token = token.get_secret_value() if token else None
         self._accounts.use(settings)
@@ -124,16 +125,17 @@ class Site:
         self._pages = pages
         await earlier.aclose()
 
-    async def drain(self, seconds: float) -> None:
+    async def drain(self, seconds: float, running: Sized) -> None:
         """Refuses new requests, and waits that long for the running ones."""
         self._stopping = True
+        self.front.close()
         try:
             async with asyncio.timeout(seconds):
-                while self._running:
+                while running:
                     self._end_streams()  # each time, since a request may yet open one
                     await asyncio.sleep(0.05)
         except TimeoutError:
-            log.warning("requests cut off", count=self._running)
+            log.warning("requests cut off", count=len(running))
             await self._proxy.aclose()  # so that their callers get an answer
 
     async def aclose(self) -> None:
@@ -192,12 +194,6 @@ class Site:
         sign_in, tokens, servers = self._sign_in, self._tokens, self._servers_in
         pages = signed_in_routes(self._admitting, endpoints, sign_in, tokens, more, servers)
         return routes + pages + accounts.routes
-
-    async def _serve_others(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if path := SCIM_PATH.fullmatch(scope["raw_path"]):
-            await self._scim.serve(path, scope, receive, send)
-        else:
-            await self._pages(scope, receive, send)
 
     def _servers_in(self, workspace: str) -> Servers:
         problems, tenants = list(self._files.problems.values()), not self._settings.workspace

@@ -144,11 +144,13 @@ def answer_of(response):
 async def site():
     site, stop = Site(), asyncio.Event()
     mcp = endpoint.McpEndpoint(site.handle, site.verify, largest_message=LARGEST)
-    routes = dict.fromkeys(["/mcp", "/w/{workspace}/mcp/{server}"], mcp)
-    app = web.Front(routes, PlainTextResponse("another page"))
+    front, others = (
+        web.Front(mcp, "/mcp", "/w/{workspace}/mcp/{server}"),
+        PlainTextResponse("another page"),
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         site.url, site.listener = f"http://127.0.0.1:{listener.getsockname()[1]}", listener
-        serving = web.serve(app, listener, stopping=mcp.end_streams, until=stop.wait)
+        serving = web.serve(front, others, listener, stopping=mcp.end_streams, until=stop.wait)
         serving = asyncio.create_task(serving)
         async with aclosing(mcp), httpx2.AsyncClient(timeout=60, verify=False) as site.http:
             yield site

@@ -6,21 +6,16 @@ each question counts as "confirmation_required". A request whose token is refuse
 verified is counted only among the HTTP responses.
 """
 
-import asyncio
 import math
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
-from time import perf_counter
 from typing import Any
 
-from mcp import MCPError
 from mcp.types.methods import SPEC_CLIENT_METHODS
 from starlette.responses import Response
 
-from rolegate.mcp.guard.protocol import Context, Json
-from rolegate.mcp.proxy.transport.session import Handle
 from rolegate.mcp.proxy.upstream.reconnect import Event
 from rolegate.v1.policy_pb2 import RefusalReason
 
@@ -55,10 +50,10 @@ class Metrics:
             **ours,
         )
         # Each call adds to these, so they are plain numbers: the library's cost several times more.
-        self._requests: Counter[tuple[str, str]] = Counter()
-        self._responses: Counter[int] = Counter()
-        self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._buckets: defaultdict[str, list[int]] = defaultdict(lambda: [0] * len(_BUCKETS))
+        self.responses: defaultdict[int, int] = defaultdict(int)  # by HTTP status
+        # By method and outcome: a count for each bucket, and then the sum of the seconds.
+        self._requests: defaultdict[tuple[str, str], list[float]]
+        self._requests = defaultdict(lambda: [0] * (len(_BUCKETS) + 1))
         self._registry.register(self)
 
     def count_upstream(self, server: str, event: Event) -> None:
@@ -66,36 +61,10 @@ class Metrics:
         if event != "closed":
             self._upstream_events.labels(server, event).inc()
 
-    def count_response(self, status: int) -> None:
-        self._responses[status] += 1
-
-    def counting(self, handle: Handle) -> Handle:
-        """Wraps a handler to count and time its requests."""
-
-        async def counted(ctx: Context) -> Json:
-            if ctx.request_id is None:
-                return await handle(ctx)
-            method = ctx.method if ctx.method in SPEC_CLIENT_METHODS else "other"
-            outcome, started = "error", perf_counter()
-            try:
-                result = await handle(ctx)
-                unfinished = result.get("isError") or result.get("resultType") == "input_required"
-                outcome = (unfinished and _code(result.get("_meta"))) or "allowed"
-                return result
-            except MCPError as error:
-                outcome = _code(error.data) or "error"
-                raise
-            except asyncio.CancelledError:
-                outcome = "cancelled"
-                raise
-            finally:
-                self._requests[method, outcome] += 1
-                if method != "subscriptions/listen":  # it lasts for as long as the client stays
-                    seconds = perf_counter() - started
-                    self._seconds[method] += seconds
-                    self._buckets[method][bisect_left(_BUCKETS, seconds)] += 1
-
-        return counted
+    def count_request(self, method: str, outcome: str, seconds: float) -> None:
+        tally = self._requests[method if method in SPEC_CLIENT_METHODS else "other", outcome]
+        tally[bisect_left(_BUCKETS, seconds)] += 1
+        tally[-1] += seconds
 
     def collect(self) -> Iterator[Any]:
         """Yields the plain numbers as metrics. The registry calls it for each scrape."""
@@ -107,22 +76,26 @@ class Metrics:
             "MCP requests, by method and outcome.",
             labels=["method", "outcome"],
         )
-        for labels, count in self._requests.items():
-            requests.add_metric(labels, count)
+        by_method = defaultdict(list)
+        for (method, outcome), tally in self._requests.items():
+            requests.add_metric([method, outcome], sum(tally[:-1]))
+            by_method[method].append(tally)
+        by_method.pop("subscriptions/listen", None)  # it lasts for as long as the client stays
         seconds = HistogramMetricFamily(
             "rolegate_proxy_request_seconds",
             "Time to answer an MCP request, with the upstream's share.",
             labels=["method"],
         )
-        for method, counts in self._buckets.items():
+        for method, tallies in by_method.items():
+            *counts, total = map(sum, zip(*tallies, strict=True))
             buckets = zip(map(floatToGoString, _BUCKETS), accumulate(counts), strict=True)
-            seconds.add_metric([method], list(buckets), self._seconds[method])
+            seconds.add_metric([method], list(buckets), total)
         responses = CounterMetricFamily(
             "rolegate_proxy_http_responses",
             "HTTP responses of the MCP endpoint, by status.",
             labels=["status"],
         )
-        for status, count in self._responses.items():
+        for status, count in self.responses.items():
             responses.add_metric([str(status)], count)
         yield from (requests, seconds, responses)
 
@@ -133,7 +106,7 @@ class Metrics:
         return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
 
 
-def _code(parts: object) -> str | None:
+def failure_code(parts: object) -> str | None:
     """Returns a failure's code from a result's `_meta` or an error's `data`, if it is known."""
     if not isinstance(parts, Mapping):
         return None

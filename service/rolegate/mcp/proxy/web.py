@@ -78,9 +78,11 @@ async def serve(
 
     # A balancer may strip the public path's prefix, or leave it. A redirect would trust Host.
     others = Router(routes, redirect_slashes=False)
-    app = web.Front(dict.fromkeys(("/mcp", public.path or "/"), endpoint), others)
+    front = web.Front(endpoint, "/mcp", public.path or "/")
     async with aclosing(endpoint):
-        await web.serve(app, http.listener, tls=http.tls, ready=ready, stopping=end_streams)
+        await web.serve(
+            front, others, http.listener, tls=http.tls, ready=ready, stopping=end_streams
+        )
 
 
 def _spellings(*paths: str | None) -> list[str]:

@@ -3,25 +3,22 @@
 import asyncio
 from collections.abc import Mapping
 from time import monotonic
+from typing import Any
 
-from starlette.types import Receive, Scope, Send
+from starlette.datastructures import Headers, QueryParams
 
-from rolegate.common.http_server import connection_of
+from rolegate.common.http_server import DirectRequest
 from rolegate.mcp.guard.protocol import Json
-from rolegate.mcp.proxy.metrics import Metrics
 from rolegate.mcp.proxy.transport.session import MOST_CALLS, Call, Cancelled, evicted
 from rolegate.mcp.proxy.transport.wire import encode, too_large
 
-Headers = list[tuple[bytes, bytes]]
-
+LARGE = 64 * 1024  # bytes; a smaller body is limited only by the number of requests
 _MOST_UNSENT, _MOST_UNSENT_BYTES = 1000, 1024 * 1024  # beyond these, a stream drops notifications
-_LARGE = 64 * 1024  # bytes; a socket takes anything smaller at once
-_JSON = (b"content-type", b"application/json")
-_STREAM = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache, no-transform"),
-    (b"x-accel-buffering", b"no"),
-]
+_JSON = b"content-type: application/json\r\ncontent-length: %d\r\n"
+_STREAM = (
+    b"content-type: text/event-stream\r\ncache-control: no-cache, no-transform\r\n"
+    b"x-accel-buffering: no\r\ntransfer-encoding: chunked\r\n"
+)
 
 
 class Share:
@@ -35,6 +32,7 @@ class Share:
         if len(self.held) >= MOST_CALLS:
             self._evict(next(iter(self.held)))
         self.held[exchange] = 0
+        exchange.share = self
 
     def hold(self, exchange: "Exchange", size: int) -> None:
         if exchange in self.held:
@@ -42,7 +40,7 @@ class Share:
             self._room -= size
             if self._room < 0:
                 for other, held in list(self.held.items()):
-                    if self._room < 0 and held > _LARGE and other is not exchange:
+                    if self._room < 0 and held > LARGE and other is not exchange:
                         self._evict(other)
 
     def remove(self, exchange: "Exchange") -> None:
@@ -53,54 +51,50 @@ class Share:
         exchange.evict()
 
 
-class Exchange:
-    """The response is plain JSON, unless something must be sent before the answer is ready."""
+class Exchange(DirectRequest):
+    """The response is plain JSON, unless something must be sent before the answer is ready.
 
+    It is also a handler's `ctx.request`, with the parts of Starlette's request that they read.
+    """
+
+    scope: dict[str, Any]
+    path_params: Mapping[str, str]
+    request_id: int | str | None = None
     share: Share | None = None
     call: Call | None = None
-    ends_with_connection = True  # before 2026-07-28, a lost connection does not cancel a call
     streaming = False
-    _started = False
-    _gone = False
+    silent_since = 0.0
+    _unsent: list[bytes]
     _unsent_bytes = 0
     _writer: asyncio.Task[None] | None = None
     _listening: asyncio.Event | None = None
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, metrics: Metrics) -> None:
-        self.scope = scope
-        self.headers: Headers = []  # for the response
-        self.silent_since = monotonic()
-        self._receive, self._send, self._metrics = receive, send, metrics
-        self._unsent: list[bytes] = []
-        if connection := connection_of(scope):
-            connection.on_close.add(self._lose)
-            self._gone = connection.transport.is_closing()
-        self._connection = connection
+    @property
+    def query_params(self) -> QueryParams:
+        return QueryParams(self.route.query_string)
 
-    async def read(self, declared: str, limit: int) -> bytes:
-        """Returns the body. Raises Rejected, without reading on, if it is over `limit` bytes."""
-        if len(digits := declared.lstrip("0")) > 18 or int(digits or 0) > limit:
-            raise too_large(limit)
-        parts, size, more = [], 0, True
-        while more:
-            message = await self._receive()
-            if message["type"] != "http.request":
+    def keep_repeated_headers(self) -> None:
+        """Makes `headers` list every copy of a header, for the checks that refuse a repeat."""
+        fields = [each.strip().encode("latin-1") for each in self.fields]
+        raw = list(zip(map(bytes.lower, fields[::2]), fields[1::2], strict=True))
+        self.headers = Headers(raw=raw)  # type: ignore[assignment]
+
+    async def read(self, limit: int) -> None:
+        """Waits for the whole body. Raises Rejected, without reading on, if it is over `limit`."""
+        declared, held = self.headers.get("content-length", "").lstrip("0"), 0
+        while max(size := len(self.body), int(declared or 0)) <= limit:
+            self._hold(size - held)
+            if not self.more_body:
+                return
+            if self.disconnected:
                 raise Cancelled
-            part, more = message.get("body", b""), message.get("more_body", False)
-            if (size := size + len(part)) > limit:
-                raise too_large(limit)
-            parts.append(part)
-            self._hold(len(part))
-        return b"".join(parts)
-
-    def begin(self, call: Call) -> Call:
-        if self._gone:
-            raise Cancelled
-        self.call = call
-        return call
+            held = size
+            await self.wait_for_body()
+        raise too_large(limit)
 
     def put(self, message: Json) -> None:
-        has_room = len(self._unsent) < _MOST_UNSENT and self._unsent_bytes < _MOST_UNSENT_BYTES
+        unsent = len(self._unsent) if self.streaming else 0
+        has_room = unsent < _MOST_UNSENT and self._unsent_bytes < _MOST_UNSENT_BYTES
         if has_room or "id" in message:
             self._queue(b"event: message\r\ndata: %b\r\n\r\n" % encode(message))
 
@@ -108,7 +102,7 @@ class Exchange:
         if self._writer:
             await asyncio.wait([self._writer])
 
-    def keep_alive(self) -> None:
+    def ping(self) -> None:
         """Sends a comment, so that a balancer does not take the connection for dead."""
         if not self._writer and (self._listening or (self.call and self.call.task)):
             self.start_stream()
@@ -120,7 +114,7 @@ class Exchange:
         """Streams what is put, until `end` is called or the client leaves."""
         self._listening = asyncio.Event()
         self.start_stream()
-        if not self._gone:
+        if not self.disconnected:
             await self._listening.wait()
 
     def end(self) -> None:
@@ -128,86 +122,60 @@ class Exchange:
             self._listening.set()
             self._listening = None
 
-    async def respond(
-        self, status: int, reply: Json | None = None, headers: Mapping[str, str] | None = None
-    ) -> None:
-        """Sends the answer. If a stream has begun, it is too late for `status` and `headers`."""
+    def respond(self, status: int, reply: Json | None) -> bool:
+        """Sends the answer, and returns whether `finish` must follow. A stream has no `status`."""
         if self.streaming:
             if reply:
                 self.put(reply)
-            await self.ready()
-        else:
-            body = b"" if reply is None else encode(reply)
-            added = [(b"content-length", b"%d" % len(body))]
-            if body:
-                added.append(_JSON)
-            if headers:
-                added += [(name.encode(), value.encode()) for name, value in headers.items()]
-            elif (
-                len(body) <= _LARGE
-                and self._connection
-                and self._connection.respond(self._send, status, self.headers + added, body)
-            ):
-                self._metrics.count_response(status)
-                return
-            await self._start(status, added)
-            if len(body) <= _LARGE:
-                await self._send({"type": "http.response.body", "body": body})
-                return
+            return True
+        body = b"" if reply is None else encode(reply)
+        self.start(status, _JSON % len(body) if body else b"content-length: 0\r\n", body)
+        if self.connection.flow.write_paused:
             self._hold(len(body))
-            await self._send({"type": "http.response.body", "body": body, "more_body": True})
-        # This waits for a slow reader, so what they have not read stays in their share.
-        await self._send({"type": "http.response.body"})
+            return True
+        return False
+
+    async def finish(self) -> None:
+        """Waits for a slow reader, so that what they have not read stays in their share."""
+        await self.ready()
+        await self.connection.flow.drain()
+        if self.streaming:
+            self.write(b"0\r\n\r\n")
 
     def evict(self) -> None:
         running = self.call and self.call.task
         if self.call:
             self.call.stop(evicted())
-        if self._connection and (self._writer or not running):  # it is waiting for the client
-            self._connection.transport.abort()
+        if self._writer or not running:  # it is waiting for the client
+            self.connection.transport.abort()
 
-    def close(self) -> None:
-        self._gone, self.call = True, None
-        if self._writer:
-            self._writer.cancel()
-        if self._connection:
-            self._connection.on_close.discard(self._lose)
-
-    def _lose(self) -> None:
-        self._gone = True
+    def lose(self) -> None:
         self.end()
-        if self.call and self.ends_with_connection:
-            self.call.stop(Cancelled())
+        if self.call and self.call.session:
+            self.call.close()  # before 2026-07-28, a lost connection does not cancel a call
         elif self.call:
-            self.call.close()
+            self.call.stop(Cancelled())
 
     def _hold(self, size: int) -> None:
         if self.share:
             self.share.hold(self, size)
 
     def _queue(self, event: bytes) -> None:
-        if not self._gone:
-            self.streaming, self.silent_since = True, monotonic()
-            self._unsent.append(event)
-            self._unsent_bytes += len(event)
-            self._writer = self._writer or asyncio.create_task(self._write())
-            self._hold(len(event))
+        if self.disconnected or self.response_complete:
+            return
+        if not self.streaming:
+            self.streaming, self._unsent = True, []
+            self.start(200, _STREAM)
+        self.silent_since = monotonic()
+        self._unsent.append(event)
+        self._unsent_bytes += len(event)
+        self._writer = self._writer or asyncio.create_task(self._write_events())
+        self._hold(len(event))
 
-    async def _write(self) -> None:
-        try:
-            if not self._started:
-                await self._start(200, _STREAM)
-            while events := b"".join(self._unsent):
-                self._unsent, self._unsent_bytes = [], 0
-                await self._send({"type": "http.response.body", "body": events, "more_body": True})
-                if len(events) > _LARGE:  # wait for the reader, as `respond` does
-                    await self._send({"type": "http.response.body", "more_body": True})
-                self._hold(-len(events))
-        finally:
-            self._writer = None
-
-    async def _start(self, status: int, added: Headers) -> None:
-        self._started = True
-        self._metrics.count_response(status)
-        headers = self.headers + added
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+    async def _write_events(self) -> None:
+        while events := b"".join(self._unsent):
+            self._unsent, self._unsent_bytes = [], 0
+            self.write(b"%x\r\n%b\r\n" % (len(events), events))
+            await self.connection.flow.drain()
+            self._hold(-len(events))
+        self._writer = None

@@ -17,7 +17,6 @@ from mcp.shared.dispatcher import coerce_request_id
 from mcp.shared.exceptions import NoBackChannelError
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
 from pydantic import ValidationError
-from starlette.requests import Request
 
 from rolegate.mcp._failures import logger
 from rolegate.mcp.guard.protocol import Context, Json
@@ -28,6 +27,7 @@ Handle = Callable[[Context], Awaitable[Json]]
 MOST_CALLS = 256  # in flight, for one person
 _LONGEST_CACHED = 2048  # bytes of a client's description of itself
 _UNWIND_SECONDS = 5
+_ROUTING = inbound.MCP_PROTOCOL_VERSION_HEADER, inbound.MCP_METHOD_HEADER, inbound.MCP_NAME_HEADER
 
 
 class Output(Protocol):
@@ -55,11 +55,11 @@ class Channel:
 
     def __init__(self, output: Output, session: "Session | None") -> None:
         self._output: Output | None = output
-        self._session = session
+        self.session = session
 
     @property
     def can_send_request(self) -> bool:
-        return bool(self._session and self._output)
+        return bool(self.session and self._output)
 
     async def notify(
         self, method: str, params: Mapping[str, Any] | None, opts: object = None
@@ -71,9 +71,9 @@ class Channel:
     async def send_raw_request(
         self, method: str, params: Mapping[str, Any] | None, opts: object = None
     ) -> Json:
-        if not (self._session and self._output):
+        if not (self.session and self._output):
             raise NoBackChannelError(method)
-        asked, key = self._session.asked, next(self._session.ids)
+        asked, key = self.session.asked, next(self.session.ids)
         answer: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
         asked[key] = answer
         try:
@@ -95,10 +95,10 @@ class Call(Channel):
     """One request. It runs in the task that received it, which `stop` interrupts."""
 
     task: asyncio.Task[Any] | None = None  # set while the handler runs
-    _stopped: Exception | None = None
+    stopped: Exception | None = None
 
     async def run(
-        self, handle: Handle, message: Message, connection: Connection, request: Request | None
+        self, handle: Handle, message: Message, connection: Connection, request: object
     ) -> Json:
         """Returns the result, or raises what the handler raised or what `stop` was given."""
         ctx: Context = ServerRequestContext(
@@ -112,24 +112,24 @@ class Call(Channel):
         )
         task = self.task = asyncio.current_task()
         assert task
-        if self._session:
-            self._session.calls[self] = message.id
+        if self.session:
+            self.session.calls[self] = message.id
         try:
-            if self._stopped:
-                raise self._stopped
+            if self.stopped:
+                raise self.stopped
             return await handle(ctx)
         except asyncio.CancelledError:
-            if self._stopped is None or task.uncancel():  # something else wants the task to end
+            if self.stopped is None or task.uncancel():  # something else wants the task to end
                 raise
-            raise self._stopped from None
+            raise self.stopped from None
         finally:
             self.task = self._output = None
-            if self._session:
-                del self._session.calls[self]
+            if self.session:
+                del self.session.calls[self]
 
     def stop(self, reason: Exception) -> None:
-        if self._stopped is None:
-            self._stopped = reason
+        if self.stopped is None:
+            self.stopped = reason
             # Deferred, so that the task is suspended inside the handler, or has left it for good.
             asyncio.get_running_loop().call_soon(lambda: self.task and self.task.cancel())
 
@@ -145,11 +145,11 @@ class Session:
         self._handle = handle
         self._output = output
         self._channel = Channel(output, self)
-        self._connection = Connection.for_loop(self._channel, session_id=session_id)
+        self.connection = Connection.for_loop(self._channel, session_id=session_id)
 
-    async def answer(self, call: Call, message: Message, request: Request | None = None) -> Json:
+    async def answer(self, call: Call, message: Message, request: object = None) -> Json:
         """Runs a request, as `Call.run` does."""
-        connection = self._connection
+        connection = self.connection
         if message.method != "initialize":
             if not (connection.initialize_accepted or message.method == "ping"):
                 early = "Received request before initialization was complete"
@@ -168,7 +168,7 @@ class Session:
             connection.client_params, connection.protocol_version = before
             raise
 
-    async def take(self, message: Message, request: Request | None = None) -> None:
+    async def take(self, message: Message, request: object = None) -> None:
         """Takes a notification, or the client's answer to a request of the server's."""
         if message.method is None:
             self._settle(message)
@@ -176,11 +176,11 @@ class Session:
             cancel(self.calls, message)
         else:
             if message.method == "notifications/initialized":
-                self._connection.initialized.set()
-            if self._connection.initialize_accepted:
+                self.connection.initialized.set()
+            if self.connection.initialize_accepted:
                 try:
                     await Call(self._output, self).run(
-                        self._handle, message, self._connection, request
+                        self._handle, message, self.connection, request
                     )
                 except (MCPError, ValidationError):
                     pass  # a notification gets no answer
@@ -198,7 +198,7 @@ class Session:
         while self.asked:
             if not (answer := self.asked.popitem()[1]).done():
                 answer.set_exception(ended)
-        await aclose_shielded(self._connection)
+        await aclose_shielded(self.connection)
 
     def _settle(self, message: Message) -> None:
         key = None if message.id is None else coerce_request_id(message.id)
@@ -223,15 +223,35 @@ def cancel(calls: Mapping[Call, types.RequestId | None], notification: Message) 
 
 def envelope_of(message: Message, headers: Mapping[str, str] | None = None) -> Connection:
     """Returns what a 2026-07-28 request says of its client. Raises Rejected if it is malformed."""
-    route = inbound.classify_inbound_request(message.whole, headers=headers)
-    if isinstance(route, inbound.InboundLadderRejection):
-        raise Rejected(400, route.message, route.code, route.data)
-    described = encode((route.protocol_version, route.client_info, route.client_capabilities))
-    build = _connection if len(described) <= _LONGEST_CACHED else _connection.__wrapped__
-    return build(described)
+    _, method, params, whole = message
+    try:
+        meta = whole["params"]["_meta"]
+        version, info = meta[types.PROTOCOL_VERSION_META_KEY], meta.get(types.CLIENT_INFO_META_KEY)
+        capabilities = meta[types.CLIENT_CAPABILITIES_META_KEY]
+    except (KeyError, TypeError):
+        return _checked(whole, None)
+    # The check reads only these parts, which a client repeats from one call to the next.
+    name = params.get(inbound.NAME_BEARING_METHODS.get(method))  # type: ignore[union-attr, arg-type]
+    routing = headers and [*map(headers.get, _ROUTING)]
+    parts = encode((method, name, version, info, capabilities, routing))
+    return _remembered(parts) if len(parts) <= _LONGEST_CACHED else _checked(whole, headers)
 
 
 @lru_cache(1024)
-def _connection(described: bytes) -> Connection:
+def _remembered(parts: bytes) -> Connection:
     """Different people can share the result, since `session_of` never gives it out."""
-    return Connection.from_envelope(*from_json(described))
+    method, name, version, info, capabilities, routing = from_json(parts)
+    meta = {types.PROTOCOL_VERSION_META_KEY: version, types.CLIENT_INFO_META_KEY: info}
+    meta[types.CLIENT_CAPABILITIES_META_KEY] = capabilities
+    params = {inbound.NAME_BEARING_METHODS.get(method): name, "_meta": meta}
+    headers = routing and dict(zip(_ROUTING, routing, strict=True))
+    return _checked({"method": method, "params": params}, headers)
+
+
+def _checked(whole: Json, headers: Mapping[str, str] | None) -> Connection:
+    said = inbound.classify_inbound_request(whole, headers=headers)
+    if isinstance(said, inbound.InboundLadderRejection):
+        raise Rejected(400, said.message, said.code, said.data)
+    return Connection.from_envelope(
+        said.protocol_version, said.client_info, said.client_capabilities
+    )

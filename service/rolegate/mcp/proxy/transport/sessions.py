@@ -8,6 +8,8 @@ from time import monotonic
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.transport.exchange import Exchange
 from rolegate.mcp.proxy.transport.session import Handle, Session
+from rolegate.mcp.proxy.transport.tokens import Bearer
+from rolegate.mcp.proxy.transport.wire import Rejected
 
 MOST_PER_PERSON = 100
 MOST_IN_ALL = 10_000
@@ -69,11 +71,13 @@ class Sessions:
     def __len__(self) -> int:
         return self._count
 
-    def find(self, session_id: str, person: str, owner: Hashable) -> HttpSession | None:
-        """Returns a session, but only to the credential and the URL that opened it."""
-        session = self._by_person.get(person, {}).get(session_id)
-        if session is None or session.owner != owner:
-            return None
+    def find(self, session_id: str | None, bearer: Bearer) -> HttpSession:
+        """Returns a session to the credential and the URL that opened it. Raises Rejected."""
+        if not session_id:
+            raise Rejected(400, "Mcp-Session-Id is missing: send initialize first")
+        session = self._by_person.get(bearer.person, {}).get(session_id)
+        if session is None or session.owner != bearer.owner:
+            raise Rejected(404, "Session not found")
         session.last_used = monotonic()
         return session
 

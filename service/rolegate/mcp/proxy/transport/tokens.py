@@ -33,15 +33,15 @@ class Tokens:
         self._verify = verify
         self._recent: dict[Hashable, Bearer] = {}  # the oldest is first
 
-    def recall(self, token: str, params: PathParams) -> Bearer | None:
-        bearer = self._recent.get((token, *params.items()))
+    def recall(self, authorization: str, params: PathParams) -> Bearer | None:
+        bearer = self._recent.get((authorization, *params.items()))
         return bearer if bearer and monotonic() < bearer.until else None
 
-    async def verify(self, token: str, params: PathParams) -> Bearer | None:
+    async def verify(self, authorization: str, params: PathParams) -> Bearer | None:
         """Asks afresh. Returns None for a bad token, and raises what the verifier raises."""
-        key, asked, verified = (token, *params.items()), monotonic(), None
+        key, asked, token = (authorization, *params.items()), monotonic(), token_in(authorization)
         try:
-            verified = await self._verify(token, params)
+            verified = await self._verify(token, params) if token else None
         finally:
             self._recent.pop(key, None)
         if verified is None or (verified.expires_at or math.inf) < int(time()):
@@ -58,3 +58,8 @@ class Tokens:
 
     def forget_expired(self, now: float) -> None:
         self._recent = {key: bearer for key, bearer in self._recent.items() if now < bearer.until}
+
+
+def token_in(authorization: str) -> str:
+    scheme, _, token = authorization.partition(" ")
+    return token if scheme.lower() == "bearer" else ""

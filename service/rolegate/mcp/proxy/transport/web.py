@@ -2,79 +2,86 @@
 
 import asyncio
 import hmac
-import re
 import resource
 import signal
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Sized
 from contextlib import suppress
+from functools import lru_cache
 from urllib.parse import unquote
 
+import httptools
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import compile_path
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
-from rolegate.common.http_server import HttpServer
+from rolegate.common.http_server import HttpServer, Route
 from rolegate.common.sockets import is_loopback
 from rolegate.mcp.proxy.metrics import Metrics
+from rolegate.mcp.proxy.transport.endpoint import McpEndpoint
+from rolegate.mcp.proxy.transport.exchange import Exchange
+from rolegate.mcp.proxy.transport.tokens import token_in
 
 GRACE_SECONDS = 10
 _OPEN_FILES = 65_536
 
 
 class Front:
-    """Routes some paths to their apps without a framework's cost, and the rest to `others`.
+    """Finds the URLs that lead to the endpoint.
 
     A path may hold parameters, as "/w/{workspace}/mcp/{server}" does, and matches with or without
     a final slash. A "/" in a parameter is written as %2F.
     """
 
-    def __init__(self, routes: Mapping[str, ASGIApp], others: ASGIApp) -> None:
-        self._others = others
-        self._fixed: dict[str, ASGIApp] = {}
-        self._patterns: list[tuple[re.Pattern[str], ASGIApp]] = []
-        for path, app in routes.items():
-            if "{" in path:
-                self._patterns.append((compile_path(path.rstrip("/"))[0], app))
-            else:
-                self._fixed[unquote(path).rstrip("/")] = app
+    def __init__(self, endpoint: McpEndpoint, *paths: str) -> None:
+        self._endpoint = endpoint
+        self._fixed = {unquote(path).rstrip("/") for path in paths if "{" not in path}
+        self._patterns = [compile_path(path.rstrip("/"))[0] for path in paths if "{" in path]
+        self.find = lru_cache(256)(self._find)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._fixed.get(scope["path"].removesuffix("/")) or self._match(scope)
-        await app(scope, receive, send)
+    def close(self) -> None:
+        """Leaves every later request to the ASGI app."""
+        self._fixed, self._patterns = set(), []
+        self.find.cache_clear()
 
-    def _match(self, scope: Scope) -> ASGIApp:
-        path = scope["raw_path"].decode("latin-1").removesuffix("/")
-        for pattern, app in self._patterns:
-            if found := pattern.match(path):
-                scope["path_params"] = {k: unquote(v) for k, v in found.groupdict().items()}
-                return app
-        return self._others
+    def _find(self, url: bytes) -> Route | None:
+        parts = httptools.parse_url(url)
+        path = (parts.path or b"").decode("ascii").removesuffix("/")
+        found = next(filter(None, (pattern.match(path) for pattern in self._patterns)), None)
+        if not found and unquote(path) not in self._fixed:
+            return None
+        params = {name: unquote(text) for name, text in found.groupdict().items()} if found else {}
+        return Route(self._endpoint.serve, Exchange, params, parts.query or b"")
 
 
 async def serve(
-    app: ASGIApp,
+    front: Front,
+    others: ASGIApp,
     listener: socket.socket,
     *,
     tls: Callable[[], ssl.SSLContext] | None = None,
     ready: Callable[[], None] = lambda: None,
     stopping: Callable[[], None] = lambda: None,
     until: Callable[[], Awaitable[object]] | None = None,
+    drain: Callable[[Sized], Awaitable[None]] | None = None,
     grace: float = GRACE_SECONDS,
 ) -> None:
     """Serves until SIGINT or SIGTERM, or else until `until()` returns. Run it on uvloop.
 
     It then calls `stopping`, which must end the open streams, and gives requests time to finish.
+    Before that, while it still listens, it awaits `drain` with the requests that are running.
     """
     _allow_many_connections()
-    server = HttpServer(app, tls)
+    server = HttpServer(others, tls, find_route=front.find)
     until = until or _catch_signals().wait
     server.start(listener)
     try:
         ready()
         await until()
+        if drain:
+            await drain(server.running)
     finally:
         stopping()
         await server.stop(grace)
@@ -103,8 +110,8 @@ async def scrape(metrics: Metrics, token: str | None, local: bool, request: Requ
     Without `token`, they are served only if `local`: on loopback, with no balancer in front.
     """
     if token:
-        scheme, _, sent = request.headers.get("authorization", "").partition(" ")
-        if not (hmac.compare_digest(sent.encode(), token.encode()) and scheme.lower() == "bearer"):
+        sent = token_in(request.headers.get("authorization", ""))
+        if not hmac.compare_digest(sent.encode(), token.encode()):
             return Response(None, 401, {"WWW-Authenticate": 'Bearer realm="metrics"'})
     elif not (local and _is_direct(request)):
         return PlainTextResponse("To read metrics here, set ROLEGATE_METRICS_TOKEN.\n", 403)

@@ -130,7 +130,7 @@ class Exchange(DirectRequest):
             return True
         body = b"" if reply is None else encode(reply)
         self.start(status, _JSON % len(body) if body else b"content-length: 0\r\n", body)
-        if self.connection.flow.write_paused:
+        if len(body) > LARGE or self.connection.flow.write_paused:
             self._hold(len(body))
             return True
         return False

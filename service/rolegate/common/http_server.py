@@ -25,6 +25,7 @@ _HEADER_BYTES = 64 * 1024
 _REQUEST_SECONDS = 10.0  # from a request's first byte to its last
 _SLOWEST_UPLOAD = 100_000  # each time this many bytes of a body arrive, it gets another second
 _IDLE_SECONDS = 75  # longer than a load balancer's usual 60, so that the balancer closes first
+_CLOSE = b"connection: close\r\n"
 
 
 class Route(NamedTuple):
@@ -49,12 +50,12 @@ class DirectRequest:
 
     def __init__(self, connection: "HttpConnection", route: Route) -> None:
         self.connection, self.route, self.body = connection, route, bytearray()
-        parser = connection.parser
+        self.fields, parser = connection.fields, connection.parser
         self.method = parser.get_method()
         self.keep_alive = parser.should_keep_alive() and parser.get_http_version() != "1.0"
-        self.fields = fields = b"\n".join(connection.fields).decode("latin-1").split("\n")
+        texts = iter(b"\n".join(self.fields).decode("latin-1").split("\n"))
         # Of a repeated header, this has the last copy.
-        self.headers = dict(zip(map(str.lower, fields[::2]), map(str.strip, fields[1::2])))  # noqa: B905
+        self.headers = dict(zip(map(str.lower, texts), map(str.strip, texts)))  # noqa: B905
 
     async def wait_for_body(self) -> None:
         """Waits until `body` has grown, or `more_body` or `disconnected` has changed."""
@@ -72,12 +73,10 @@ class DirectRequest:
 
     def start(self, status: int, lines: bytes, body: bytes = b"") -> None:
         """Writes the head, with these further header lines, and the body's first part."""
-        connection = self.connection
-        if not connection.transport.is_closing():
-            lines += b"" if self.keep_alive else b"connection: close\r\n"
-            date = b"%b: %b\r\n" % connection.server_state.default_headers[0]
-            head = STATUS_LINE[status], date, self.response_headers, lines, b"\r\n"
-            connection.transport.write(b"".join(head if self.method == b"HEAD" else (*head, body)))
+        date = self.connection.server_state.default_headers[0][1]
+        lines += self.response_headers if self.keep_alive else self.response_headers + _CLOSE
+        parts = STATUS_LINE[status], date, lines, b"" if self.method == b"HEAD" else body
+        self.write(b"%bdate: %b\r\n%b\r\n%b" % parts)
 
     def write(self, data: bytes) -> None:
         if not self.connection.transport.is_closing():
@@ -138,8 +137,8 @@ class HttpConnection(HttpToolsProtocol):
 
         Java's client offers HTTP/2 by default, and the parser then skips the body.
         """
-        headers = list(zip(self.fields[::2], self.fields[1::2], strict=True))
-        lines = [b"%b:%b" % header for header in headers if header[0].lower() != b"upgrade"]
+        headers = header_pairs(self.fields)
+        lines = [b"%b:%b" % header for header in headers if header[0] != b"upgrade"]
         if len(lines) == len(headers):
             self.send_400_response("CONNECT is not supported")
         version = self.parser.get_http_version().encode()
@@ -166,12 +165,14 @@ class HttpConnection(HttpToolsProtocol):
                 self.flow.pause_reading()
                 self.pipeline.appendleft((self.cycle, route.serve))  # type: ignore[arg-type]
         else:
-            url, take_header = self.url, super().on_header
+            url = self.url
             super().on_message_begin()
             self.url = url
-            for name, value in zip(self.fields[::2], self.fields[1::2], strict=True):
-                take_header(name, value)
+            self.headers += header_pairs(self.fields)
+            expect = dict(self.headers).get(b"expect", b"")
+            self.expect_100_continue = expect.lower() == b"100-continue"
             super().on_headers_complete()
+        self.fields = []  # or trailers would count as headers
 
     def _start_asgi_task(self, cycle: Any, app: Any) -> None:
         self._answering = cycle
@@ -214,6 +215,10 @@ class HttpConnection(HttpToolsProtocol):
             return now > self._unsent_since + _IDLE_SECONDS
         answering = self.cycle and not (self._receiving or self.cycle.response_complete)
         return now > self._expires and not answering
+
+
+def header_pairs(fields: list[bytes]) -> list[tuple[bytes, bytes]]:
+    return list(zip(map(bytes.lower, fields[::2]), map(bytes.strip, fields[1::2]), strict=True))
 
 
 class HttpServer:

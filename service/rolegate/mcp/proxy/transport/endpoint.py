@@ -11,8 +11,10 @@ from mcp.shared import inbound
 from mcp.types.methods import validate_client_request
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_MODERN_VERSION
 from pydantic import ValidationError
+from starlette.datastructures import Headers
 
 from rolegate.client import RolegateError
+from rolegate.common.http_server import header_pairs
 from rolegate.mcp._failures import Failure, Refused, undecided
 from rolegate.mcp.guard.lists import OWN_TOOLS
 from rolegate.mcp.guard.protocol import Json
@@ -300,7 +302,8 @@ def _response_to(cause: Exception, exchange: Exchange) -> tuple[int, Json | None
 
 def _refuse_repeated_headers(exchange: Exchange) -> None:
     """A balancer that routes by one copy of a header must not disagree with the proxy."""
-    exchange.keep_repeated_headers()
+    # With every copy listed, the relay refuses a repeated Mcp-Param-… header too.
+    exchange.headers = Headers(raw=header_pairs(exchange.fields))  # type: ignore[assignment]
     if name := inbound.find_duplicated_routing_header(exchange.headers.items()):
         raise Rejected(400, f"{name} header appears more than once", types.HEADER_MISMATCH)
 

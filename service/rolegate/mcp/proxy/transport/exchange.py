@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from time import monotonic
 from typing import Any
 
-from starlette.datastructures import Headers, QueryParams
+from starlette.datastructures import QueryParams
 
 from rolegate.common.http_server import DirectRequest
 from rolegate.mcp.guard.protocol import Json
@@ -64,7 +64,7 @@ class Exchange(DirectRequest):
     call: Call | None = None
     streaming = False
     silent_since = 0.0
-    _unsent: list[bytes]
+    _unsent: tuple[bytes, ...] = ()
     _unsent_bytes = 0
     _writer: asyncio.Task[None] | None = None
     _listening: asyncio.Event | None = None
@@ -72,12 +72,6 @@ class Exchange(DirectRequest):
     @property
     def query_params(self) -> QueryParams:
         return QueryParams(self.route.query_string)
-
-    def keep_repeated_headers(self) -> None:
-        """Makes `headers` list every copy of a header, for the checks that refuse a repeat."""
-        fields = [each.strip().encode("latin-1") for each in self.fields]
-        raw = list(zip(map(bytes.lower, fields[::2]), fields[1::2], strict=True))
-        self.headers = Headers(raw=raw)  # type: ignore[assignment]
 
     async def read(self, limit: int) -> None:
         """Waits for the whole body. Raises Rejected, without reading on, if it is over `limit`."""
@@ -93,8 +87,7 @@ class Exchange(DirectRequest):
         raise too_large(limit)
 
     def put(self, message: Json) -> None:
-        unsent = len(self._unsent) if self.streaming else 0
-        has_room = unsent < _MOST_UNSENT and self._unsent_bytes < _MOST_UNSENT_BYTES
+        has_room = len(self._unsent) < _MOST_UNSENT and self._unsent_bytes < _MOST_UNSENT_BYTES
         if has_room or "id" in message:
             self._queue(b"event: message\r\ndata: %b\r\n\r\n" % encode(message))
 
@@ -164,17 +157,17 @@ class Exchange(DirectRequest):
         if self.disconnected or self.response_complete:
             return
         if not self.streaming:
-            self.streaming, self._unsent = True, []
+            self.streaming = True
             self.start(200, _STREAM)
         self.silent_since = monotonic()
-        self._unsent.append(event)
+        self._unsent += (event,)
         self._unsent_bytes += len(event)
         self._writer = self._writer or asyncio.create_task(self._write_events())
         self._hold(len(event))
 
     async def _write_events(self) -> None:
         while events := b"".join(self._unsent):
-            self._unsent, self._unsent_bytes = [], 0
+            self._unsent, self._unsent_bytes = (), 0
             self.write(b"%x\r\n%b\r\n" % (len(events), events))
             await self.connection.flow.drain()
             self._hold(-len(events))

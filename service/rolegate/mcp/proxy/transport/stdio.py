@@ -44,10 +44,10 @@ async def serve(
     """Serves until stdin ends, and redirects all other output to stderr meanwhile."""
     descriptor = os.dup(_STDOUT)
     os.dup2(_STDERR, _STDOUT)
-    output = _Output(descriptor)
+    stdin, output = _Input(), _Output(descriptor)
     client = _Client(handle, output)
     try:
-        async for line in _lines(already_read, largest_message):
+        async for line in _lines(stdin, already_read, largest_message):
             if line is None:
                 output.put(wire.error_reply(None, wire.too_large(largest_message)))
             elif line and not line.isspace():
@@ -55,6 +55,7 @@ async def serve(
         await client.aclose()
         await output.ready()
     finally:
+        stdin.close()
         output.close()
         await client.aclose()
         os.dup2(descriptor, _STDOUT)
@@ -139,11 +140,11 @@ def _has_envelope(message: Message) -> bool:
     return isinstance(meta, dict) and types.PROTOCOL_VERSION_META_KEY in meta
 
 
-async def _lines(already_read: bytes, limit: int) -> AsyncIterator[bytes | None]:
+async def _lines(stdin: "_Input", already_read: bytes, limit: int) -> AsyncIterator[bytes | None]:
     """Yields each line, or None as soon as one is over `limit` bytes. Its rest is skipped."""
     parts: list[bytes] = []
     length = 0
-    chunk = already_read or await _read()
+    chunk = already_read or await stdin.read()
     while chunk:
         for index, part in enumerate(chunk.split(b"\n")):
             if index:
@@ -155,30 +156,49 @@ async def _lines(already_read: bytes, limit: int) -> AsyncIterator[bytes | None]
                 parts.clear()
                 yield None
             length += len(part)
-        chunk = await _read()
+        chunk = await stdin.read()
     yield b"".join(parts)
 
 
-async def _read() -> bytes:
-    loop = asyncio.get_running_loop()
-    await asyncio.sleep(0)  # requests must run even if input never pauses
-    while not select.select([_STDIN], [], [], 0)[0]:
-        await _wait_for(_STDIN, loop.add_reader, loop.remove_reader)
-    with suppress(ConnectionError):  # a socket raises this if the client left output unread
-        return os.read(_STDIN, _CHUNK)
-    return b""
+class _Input:
+    """Leaves stdin watched from one message to the next, which saves several system calls."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._chunk: asyncio.Future[bytes] | None = None  # set while stdin is watched
+
+    async def read(self) -> bytes:
+        if self._chunk is None:
+            await asyncio.sleep(0)  # requests must run even if input never pauses
+            if select.select([_STDIN], [], [], 0)[0]:
+                return _read()
+            _watch(_STDIN, self._loop.add_reader, self._on_ready)
+        self._chunk = self._loop.create_future()
+        return await self._chunk
+
+    def close(self) -> None:
+        if self._chunk:
+            self._loop.remove_reader(_STDIN)
+            self._chunk = None
+
+    def _on_ready(self) -> None:
+        if self._chunk and not self._chunk.done():
+            self._chunk.set_result(_read())
+        else:
+            self.close()  # nobody is reading now
 
 
-async def _wait_for(
-    descriptor: int, watch: Callable[..., None], unwatch: Callable[[int], object]
-) -> None:
-    ready, blocking = asyncio.Event(), os.get_blocking(descriptor)
-    watch(descriptor, ready.set)
-    os.set_blocking(descriptor, blocking)  # uvloop has just changed it
+def _read() -> bytes:
     try:
-        await ready.wait()
-    finally:
-        unwatch(descriptor)
+        return os.read(_STDIN, _CHUNK)
+    except OSError:  # as from a socket whose client left output unread
+        return b""
+
+
+def _watch(descriptor: int, watch: Callable[..., None], on_ready: Callable[[], None]) -> None:
+    blocking = os.get_blocking(descriptor)
+    watch(descriptor, on_ready)
+    os.set_blocking(descriptor, blocking)  # uvloop has just changed it
 
 
 class _Output:
@@ -222,9 +242,12 @@ class _Output:
         return os.write(self._descriptor, data[: select.PIPE_BUF]) if is_ready else 0
 
     async def _write_the_rest(self) -> None:
-        loop = asyncio.get_running_loop()
+        loop, ready = asyncio.get_running_loop(), asyncio.Event()
         try:
+            _watch(self._descriptor, loop.add_writer, ready.set)
             while not self._flush():
-                await _wait_for(self._descriptor, loop.add_writer, loop.remove_writer)
+                ready.clear()
+                await ready.wait()
         finally:
+            loop.remove_writer(self._descriptor)
             self._writer = None

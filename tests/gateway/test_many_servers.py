@@ -143,6 +143,35 @@ async def test_each_name_leads_to_its_own_server(engine, backends, revision):
     assert not backends["a"].read("prompts/get")
 
 
+@pytest.mark.parametrize("alone", [True, False])
+async def test_a_repeated_call_is_validated_and_checked_like_the_first(backends, tmp_path, alone):
+    catalog, name = tmp_path / "catalog.toml", "listContacts" if alone else "a_listContacts"
+    catalog.write_text(CATALOG)
+    (tmp_path / "roles.csv").write_text("p, role:User, *, use\ng, kim, role:User, acme\n")
+    async with (
+        AsyncEngine(tmp_path, timeout=20) as engine,
+        aclosing(Proxy(engine, workspace="acme", alone=alone, local=Caller("kim"))) as proxy,
+    ):
+        proxy.use(settings_of(backends)[:1])
+        if alone:
+            await proxy.start()
+        async with connected(proxy, OLD) as client:
+            for _ in range(3):
+                assert text(await client.call_tool(name, {})) == "done"
+            params = {"name": name, "arguments": {}, "_meta": {"progressToken": []}}
+            invalid = types.Request[dict, str](method="tools/call", params=params)
+            error = await error_of(client.session.send_request(invalid, types.CallToolResult))
+            assert error.code == types.INVALID_PARAMS
+            elsewhere = await client.call_tool(name, {"activeConnection": "globex"})
+            assert refusal(elsewhere)["code"] == "workspace_not_allowed"
+            entry = '"a/listContacts" = { requires = ["use"]'
+            catalog.write_text(CATALOG.replace(entry, entry + ', disabled = "for now"'))
+            assert (
+                f'"{name}" is switched off' in refusal(await client.call_tool(name, {}))["message"]
+            )
+    assert len(backends["a"].read("tools/call")) == 3
+
+
 async def test_a_refusal_uses_the_clients_name_and_starts_nothing(engine, backends):
     async with merged(engine, backends, NEW) as (client, _):
         assert refusal(await client.call_tool("c_listContacts", {}))["code"] == "missing_permission"

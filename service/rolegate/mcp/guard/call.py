@@ -2,7 +2,8 @@
 
 import os
 import secrets
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
@@ -71,7 +72,9 @@ class CallChecker:
 
     async def admit(self, target: Target, *, confirmed: bool = False) -> "Call":
         """Makes a call's first check, and compares the tool's schema with the catalog."""
-        call = await self.check(target, confirmed=confirmed)
+        call, schemas = await self.check(target, confirmed=confirmed), self.schemas
+        if schemas is None or (target.kind, target.name, self.revision) in schemas.drift.unbound:
+            return call
         try:
             has_listed = await self.check_schema(target, may_list=True)
         except (Failure, RolegateError) as error:
@@ -130,9 +133,23 @@ class CallChecker:
         entry = await schemas.drift.entry(self.requester, kind, target.name, self.revision)
         return is_bound(entry) and await schemas.check(kind, entry, may_list=may_list)
 
-    def reporting(self, target: Target) -> "_Reporting":
-        """Returns a context that reports a refusal or failure of the call to the decision log."""
-        return _Reporting(self, target)
+    @asynccontextmanager
+    async def reporting(self, target: Target) -> AsyncIterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            await self.report_failure(target, failure)
+            raise
+
+    async def report_failure(self, target: Target, failure: Failure) -> None:
+        """Reports to the decision log a refusal or failure that ends the call."""
+        if isinstance(failure, Refused):
+            await self.report(target, failure.refusal.code, *failure.refusal.arguments[:1])
+            return
+        cause = failure.data.get("rolegate/error", {})
+        never_sent = cause.get("code") == "upstream_unavailable" and cause["retryable"]
+        if self.logged and (never_sent or cause.get("code") == "invalid_request"):
+            await self.report(target, cause["code"])
 
     async def report(self, target: Target, outcome: str, argument: str = "") -> None:
         """Reports the outcome, unless the last check has logged the same one, as is usual."""
@@ -169,25 +186,6 @@ class CallChecker:
             sentence = f'a call within a call cannot move; give the outer one "{ACTIVE_CONNECTION}"'
             requester = replace(requester, refusal=refused("no_workspace", sentence))
         return CallChecker(self.client, requester, self.to_sdk_error, self.schemas, call_id)
-
-
-# This and `running` are classes, since every call enters them and `contextmanager` is slow.
-@dataclass(slots=True)
-class _Reporting:
-    checker: CallChecker
-    target: Target
-
-    async def __aenter__(self) -> None:
-        pass
-
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if isinstance(error, Refused):
-            await self.checker.report(self.target, error.refusal.code, *error.refusal.arguments[:1])
-        elif isinstance(error, Failure):
-            cause = error.data.get("rolegate/error", {})
-            never_sent = cause.get("code") == "upstream_unavailable" and cause["retryable"]
-            if self.checker.logged and (never_sent or cause.get("code") == "invalid_request"):
-                await self.checker.report(self.target, cause["code"])
 
 
 def _how_to_choose(requester: Requester, kind: Kind) -> str:
@@ -320,6 +318,7 @@ def rechecker() -> Callable[[], Awaitable[None]]:
     return check
 
 
+# This is a class, since every call enters it and `contextmanager` is slow.
 class running:
     """Makes `call` the current call. Raises if its handler forgot to await a `require`."""
 

@@ -34,6 +34,8 @@ class Drift:
         self._log = ThrottledLog()
         self._revision = ""
         self._entries: CatalogEntries = {}  # as of `_revision`
+        # The kind, name and revision of each called entry that binds nothing, and so cannot drift.
+        self.unbound: set[tuple[str, str, str]] = set()
 
     def refusal(self, entry: Tool, schema: Schema) -> Refused | None:
         """Returns a `tool_changed` refusal if the schema lacks a bound argument, or else None."""
@@ -52,11 +54,13 @@ class Drift:
         if revision != self._revision or key not in self._entries:
             listed = await self._client.list_tools(requester.caller, requester.workspace)
             if listed.revision != self._revision:
-                self._revision, self._entries = listed.revision, {}
+                self._revision, self._entries, self.unbound = listed.revision, {}, set()
             self._entries |= catalog_entries(listed)
         if key not in self._entries:  # the policy changed after the check
             raise unavailable()
-        return self._entries[key]
+        if not is_bound(entry := self._entries[key]):
+            self.unbound.add((kind, name, self._revision))
+        return entry
 
 
 @dataclass(slots=True)

@@ -29,7 +29,7 @@ from rolegate.mcp.guard.confirmation import REQUIRED, Confirmation, PendingConfi
 from rolegate.mcp.guard.drift import Drift, ServedSchemas
 from rolegate.mcp.guard.lists import LISTS, SCANNING, allowed_lists
 from rolegate.mcp.guard.protocol import Context, Json, from_server, session_of, uncacheable
-from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION, RequesterResolver
+from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION, Requester, RequesterResolver
 from rolegate.mcp.guard.subscriptions import EVENTS, ListChangeNotifier, filtering_updates
 from rolegate.v1.policy_pb2 import WhoAmIResponse
 
@@ -207,13 +207,14 @@ class Guard:
 
     async def _call_tool(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         name, arguments = protocol.string_param(ctx, "name"), protocol.arguments_param(ctx)
-        checker = await self._new_checker(ctx, call_next, arguments.pop(ACTIVE_CONNECTION, None))
+        requester = await self._requester(ctx, arguments.pop(ACTIVE_CONNECTION, None))
         if arguments != (ctx.params or {}).get("arguments"):
             ctx = protocol.with_params(ctx, arguments=arguments)
         target = Target("tool", name, dict(arguments))
+        if name not in lists.OWN_TOOLS:
+            return await self.call_tool(ctx, call_next, requester, target)
+        checker = self._checker(ctx, call_next, requester)
         async with checker.reporting(target):
-            if name not in lists.OWN_TOOLS:
-                return await self._call_served_tool(ctx, call_next, checker, target)
             schemas = ServedSchemas(self.drift, ctx, call_next)
             if name == lists.WHO_AM_I:
                 result = await own_tools.who_am_i(
@@ -223,31 +224,50 @@ class Guard:
                 result = await own_tools.switch(checker, target, schemas, self.changes)
             return self._with_envelope(ctx, result)
 
-    async def _call_served_tool(
-        self, ctx: Context, call_next: CallNext, checker: CallChecker, target: Target
+    async def call_tool(
+        self, ctx: Context, call_next: CallNext, requester: Requester, target: Target
     ) -> Json:
-        """Checks the call, asks the person to confirm it if need be, and runs it."""
-        confirmation = Confirmation(self._pending, ctx, checker, target)
-        confirmation.read_answer()
+        """Checks a call of a server's tool, has it confirmed if need be, and runs it.
+
+        Raises Failure. The proxy calls this directly for a requester whom it already knows.
+        """
+        checker, confirmation = self._checker(ctx, call_next, requester), None
         try:
-            call = await checker.admit(target, confirmed=confirmation.given)
-        except Refused as error:
-            code = error.refusal.code
-            if code in _ABOUT_THE_TOOL and self.serves and not await self.serves(ctx, target.name):
-                raise unknown_tool(target.name) from None
-            if code in _MAY_MEAN_DRIFT:
-                await checker.check_schema(target, may_list=False)
-            if code != REQUIRED:
-                raise
-            if question := await confirmation.ask(error, self.shown_name(ctx, target.name)):
-                return self._with_envelope(ctx, question)
-            call = await checker.admit(target, confirmed=True)
-        result = await _run(confirmation.ctx, call_next, call)
+            if "requestState" in (ctx.params or ()):
+                confirmation = Confirmation(self._pending, ctx, checker, target)
+                confirmation.read_answer()
+                ctx = confirmation.ctx
+            try:
+                call = await checker.admit(
+                    target, confirmed=bool(confirmation and confirmation.given)
+                )
+            except Refused as error:
+                await self._raise_unless_confirmable(ctx, checker, target, error)
+                confirmation = confirmation or Confirmation(self._pending, ctx, checker, target)
+                if question := await confirmation.ask(error, self.shown_name(ctx, target.name)):
+                    return self._with_envelope(ctx, question)
+                call = await checker.admit(target, confirmed=True)
+            result = await _run(ctx, call_next, call)
+        except Failure as failure:
+            await checker.report_failure(target, failure)
+            raise
         # The SDKs report an unknown tool just like one that ran and failed, so look it up.
-        lookup = None if self.serves else self.drift.lookup
-        if result.get("isError") and lookup and await lookup(ctx, target.name) is None:
+        lookup = self.drift.lookup if result.get("isError") and not self.serves else None
+        if lookup and await lookup(ctx, target.name) is None:
             await checker.report(target, "unknown_tool")
-        return confirmation.carry_forward(result)
+        return confirmation.carry_forward(result) if confirmation else result
+
+    async def _raise_unless_confirmable(
+        self, ctx: Context, checker: CallChecker, target: Target, error: Refused
+    ) -> None:
+        """Raises the refusal, or a truer one, unless the person's approval would lift it."""
+        code = error.refusal.code
+        if code in _ABOUT_THE_TOOL and self.serves and not await self.serves(ctx, target.name):
+            raise unknown_tool(target.name) from None
+        if code in _MAY_MEAN_DRIFT:
+            await checker.check_schema(target, may_list=False)
+        if code != REQUIRED:
+            raise error
 
     async def _get_prompt(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         name, arguments = protocol.string_param(ctx, "name"), protocol.arguments_param(ctx)
@@ -255,13 +275,13 @@ class Guard:
         if ACTIVE_CONNECTION in arguments:
             named = arguments.pop(ACTIVE_CONNECTION)
             ctx = protocol.with_params(ctx, arguments=arguments)
-        checker = await self._new_checker(ctx, call_next, named)
+        checker = self._checker(ctx, call_next, await self._requester(ctx, named))
         target = Target("prompt", name, dict(arguments))
         async with checker.reporting(target):
             return await _run(ctx, call_next, await checker.admit(target))
 
     async def _use_resource(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        checker = await self._new_checker(ctx, call_next)
+        checker = self._checker(ctx, call_next, await self._requester(ctx))
         target = Target("resource", protocol.string_param(ctx, "uri"))
         if ctx.method == "resources/subscribe":
             call_next = filtering_updates(self.client, checker.requester, call_next)
@@ -279,7 +299,7 @@ class Guard:
         if given and ACTIVE_CONNECTION in given:
             named = given.pop(ACTIVE_CONNECTION)
             ctx = protocol.with_params(ctx, context={"arguments": given})
-        checker = await self._new_checker(ctx, call_next, named)
+        checker = self._checker(ctx, call_next, await self._requester(ctx, named))
         checker.probe = True  # or every keystroke would be logged
         requester = checker.requester
         asks_where = params.argument.name == ACTIVE_CONNECTION and requester.mode != "pinned"
@@ -291,12 +311,13 @@ class Guard:
         result = await _run(ctx, call_next, await completion.check())
         return await completion.filter_suggestions(result)
 
-    async def _new_checker(
-        self, ctx: Context, call_next: CallNext, named: object = None
-    ) -> CallChecker:
+    async def _requester(self, ctx: Context, named: object = None) -> Requester:
         requester = await self._requesters.of(ctx, named)
         if session := session_of(ctx):
             self.changes.follow_token(session, requester)
+        return requester
+
+    def _checker(self, ctx: Context, call_next: CallNext, requester: Requester) -> CallChecker:
         schemas = ServedSchemas(self.drift, ctx, call_next)
         return CallChecker(self.client, requester, self.to_sdk_error, schemas)
 
@@ -316,11 +337,13 @@ def _is_suspended(me: WhoAmIResponse) -> bool:
 
 async def _run(ctx: Context, call_next: CallNext, call: Call) -> Json:
     """Runs the handler of an allowed call, with `current_call()` set."""
-    call._checker.awaiting_handler = ctx.method in ("tools/call", "prompts/get", "resources/read")
+    checker = call._checker
+    checker.awaiting_handler = ctx.method in ("tools/call", "prompts/get", "resources/read")
     with running(call):
-        result = await from_server(ctx, call_next)
-    if not result.get("isError"):  # the handler or other middleware may have caught a refusal
-        await call._checker.report(call._target, ALLOWED)
-    elif failure := call._checker.handler_failure:  # FastMCP has reduced it to its message
+        result = protocol.as_json(await call_next(ctx))
+    if not result.get("isError"):
+        if checker.logged != ALLOWED:  # the handler or other middleware has caught a refusal
+            await checker.report(call._target, ALLOWED)
+    elif failure := checker.handler_failure:  # FastMCP has reduced it to its message
         raise failure
     return result

@@ -1,7 +1,6 @@
 """The MCP client that sent a request: its capabilities, and how to send it messages."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 from mcp import MCPError, types
@@ -19,7 +18,6 @@ from rolegate.mcp.proxy.upstream.settings import warn_once
 Roots = Callable[[str], bool] | None
 
 LOG_LEVEL = "rolegate.log_level"  # in a session's state
-_WITH_ROOTS, _WITHOUT_ROOTS = "rolegate.capabilities", "rolegate.capabilities_without_roots"
 _LEVELS = get_args(types.LoggingLevel)
 _NEEDS = {
     "elicitation/create": "elicitation",
@@ -42,60 +40,45 @@ def relayed_capabilities(declared: object, *, with_roots: bool) -> Json:
     return found
 
 
-def _capabilities_of(ctx: Context, roots: Roots) -> tuple[Json, str]:
-    """Returns the relayed capabilities, also as text. They are worked out once for a session."""
-    state, key = ctx.session._connection.state, _WITHOUT_ROOTS if roots is None else _WITH_ROOTS
-    declared = ctx.session.client_capabilities
-    if key not in state or state[key][0] is not declared:
-        capabilities = relayed_capabilities(as_json(declared), with_roots=roots is not None)
-        state[key] = declared, (capabilities, json.dumps(capabilities))
-    found: tuple[Json, str] = state[key][1]
-    return found
+def meta_of(ctx: Context | None) -> Json:
+    return (ctx and ctx.params and ctx.params.get("_meta")) or {}
 
 
 class Downstream:
-    """One request's client, as one server may know it."""
+    """A client as one server may know it. Its repeated calls of a tool share one."""
 
-    def __init__(self, ctx: Context, workspace: str, roots: Roots) -> None:
-        self.ctx = ctx
-        self.workspace = workspace
+    def __init__(self, ctx: Context, workspace: str, roots: Roots, groups: Sequence[str]) -> None:
         self.modern = is_modern(ctx)
         self.version = ctx.protocol_version
         self.session = session_of(ctx)
-        self.capabilities, self.capabilities_key = _capabilities_of(ctx, roots)
-        self._meta: Json = (ctx.params or {}).get("_meta") or {}
-        self.progress_token = self._meta.get("progressToken")
+        declared = as_json(ctx.session.client_capabilities)
+        self.capabilities = relayed_capabilities(declared, with_roots=roots is not None)
         token = token_of(ctx)
-        self.user = (token.subject or "") if token else ""
+        self.person = Person((token and token.subject) or "", workspace, tuple(groups))
         # Identifies one user with one key or app, and survives a token refresh.
         self.caller = (type(token), token.subject, token.client_id) if token else None
-        self.groups: tuple[str, ...] = ()  # set only for a server that is told who is calling
+        self._channel = ctx.session  # for messages that belong to no request
         self._roots = roots
 
-    @property
-    def person(self) -> Person:
-        return Person(self.user, self.workspace, self.groups)
-
-    @property
-    def log_level(self) -> str | None:
-        """The level that the client has asked for, if it has."""
+    def log_level(self, ctx: Context | None) -> str | None:
+        """Returns the level that the client has asked for, if it has."""
         if self.session:
             return self.session.state.get(LOG_LEVEL)
-        level = self._meta.get(types.LOG_LEVEL_META_KEY)
+        level = meta_of(ctx).get(types.LOG_LEVEL_META_KEY)
         return str(level) if level in _LEVELS else None
 
     def can_answer(self, method: str) -> bool:
         return _NEEDS.get(method) in self.capabilities
 
-    async def tell(self, notification: Notification, *, during_request: bool = True) -> None:
+    async def tell(self, notification: Notification, during: Context | None = None) -> None:
         """Forwards an upstream's notification, unless the client has not asked for its kind."""
         params = notification.params
         if notification.method == "notifications/progress":
-            if self.progress_token is None:
+            if (token := meta_of(during).get("progressToken")) is None:
                 return
-            params = params | {"progressToken": self.progress_token}
+            params = params | {"progressToken": token}
         elif notification.method == "notifications/message":
-            least = self.log_level or (None if self.modern else _LEVELS[0])
+            least = self.log_level(during) or (None if self.modern else _LEVELS[0])
             if not least or params.get("level") not in _LEVELS[_LEVELS.index(least) :]:
                 return
         try:
@@ -103,18 +86,19 @@ class Downstream:
         except (KeyError, ValidationError):
             warn_once(f"the upstream's {notification.method} is not valid in {self.version}")
             return
-        related = self.ctx.request_id if during_request else None
-        await self.ctx.session.send_notification(parsed, related)
+        channel = during.session if during else self._channel
+        await channel.send_notification(parsed, during.request_id if during else None)
 
-    async def ask(self, method: str, params: Json, *, during_request: bool = True) -> Json:
+    async def ask(self, method: str, params: Json, during: Context | None = None) -> Json:
         """Forwards an upstream's input request, and returns the answer. Raises MCPError."""
         if not self.can_answer(method):
             raise MCPError(types.INVALID_REQUEST, f"The client does not support {method[:80]}")
         # The request is forwarded unvalidated, since the client decides what it can show.
         request: Any = types.Request[Json, str](method=method, params=params)
-        related = ServerMessageMetadata(self.ctx.request_id if during_request else None)
+        related = ServerMessageMetadata(during.request_id if during else None)
+        channel = during.session if during else self._channel
         try:
-            answer = await self.ctx.session.send_request(request, RootModel[Json], None, related)
+            answer = await channel.send_request(request, RootModel[Json], None, related)
         except ValidationError:
             raise MCPError(types.INVALID_PARAMS, "The client's answer is not valid") from None
         return self.filter_roots(answer.root)

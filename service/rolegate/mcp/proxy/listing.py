@@ -120,37 +120,34 @@ class Definitions:
         self.has_list = False
         self._method, self._upstream, self._reader = method, upstream, reader
         self._section = LISTS[method].section
-        self._pages: dict[str, Page] = {}  # the page that each name is on
+        self.pages: dict[str, Page] = {}  # the page that each name is on
         self._listed_at = -1
         self._fresh_until = 0.0
         self._listing: asyncio.Task[None] | None = None
 
-    def page_of(self, name: str) -> Page | None:
-        return self._pages.get(name)
-
     def knows(self, name: str) -> bool:
         """Returns whether the entry is cached, and the upstream has announced no change since."""
-        return name in self._pages and self._listed_at == self._upstream.changes
+        return name in self.pages and self._listed_at == self._upstream.changes
 
     def is_recent(self, name: str) -> bool:
         """Like `knows`, but the cache also expires, since a server can change silently.
 
         A command that is not locked is taken at its word, as only its arguments' names matter.
         """
-        reader = self._reader
-        if not self.knows(name) or self._pages[name].lock is not reader.lock:
+        reader, page = self._reader, self.pages.get(name)
+        if not page or self._listed_at != self._upstream.changes or page.lock is not reader.lock:
             return False
         if reader.lock is None and self._upstream.source.command:
             return True
         if reader.changed and (self._section, name) in reader.changed:
             # Another upstream has shown a change, which this one may have made too.
-            return name in self._pages[name].changed and monotonic() < self._fresh_until
+            return name in page.changed and monotonic() < self._fresh_until
         return monotonic() < self._fresh_until
 
     def learn(self, page: Page) -> None:
         """Updates the known entries. It adds none, since only a whole list can remove any."""
-        if self._pages:
-            self._pages |= dict.fromkeys(self._pages.keys() & (*page.by_name, *page.changed), page)
+        if self.pages:
+            self.pages |= dict.fromkeys(self.pages.keys() & (*page.by_name, *page.changed), page)
 
     async def find(self, name: str, capabilities: Json, *, recent: bool = False) -> Page | None:
         """Returns the page that the entry is on, or None if it is absent or `has_list` is false.
@@ -167,7 +164,7 @@ class Definitions:
             if self._listing is None or self._listing.done():
                 self._listing = self._upstream.spawn(self._list(capabilities))
             await asyncio.wait([self._listing])
-        return self._pages.get(name) if self.has_list else None
+        return self.pages.get(name) if self.has_list else None
 
     async def _list(self, capabilities: Json) -> None:
         changes = self._upstream.changes
@@ -181,6 +178,6 @@ class Definitions:
         else:
             changed = {name: page for page in listed for name in page.changed}
             # A name that is listed twice counts as changed if either entry has.
-            self._pages = {name: page for page in listed for name in page.by_name} | changed
+            self.pages = {name: page for page in listed for name in page.by_name} | changed
             self.has_list, self._listed_at = True, changes
             self._fresh_until = monotonic() + _FRESH_FOR

@@ -28,9 +28,8 @@ from rolegate.mcp.guard import lists
 from rolegate.mcp.guard.lists import LISTS, OWN_TOOLS, WITHHELD
 from rolegate.mcp.guard.protocol import Context, Json, session_of
 from rolegate.mcp.guard.requesters import RequesterResolver
+from rolegate.mcp.proxy.transport.session import Handle
 from rolegate.mcp.proxy.view import View, view_of
-
-Handle = Callable[[Context], Awaitable[Json]]
 
 _LONGEST = 64
 _UNFIT = re.compile("[^A-Za-z0-9_-]")
@@ -69,6 +68,13 @@ def shown_name(view: View, name: str) -> str:
     return name.removeprefix(view.server.prefix) if view.server else name
 
 
+def has_links(result: Json) -> bool:
+    for block in result.get("content", ()):  # noqa: SIM110 (a generator is slower)
+        if block["type"] == "resource_link":
+            return True
+    return False
+
+
 class Naming:
     """Middleware that rewrites a request's names, and its result's."""
 
@@ -77,8 +83,8 @@ class Naming:
         self._digested: dict[str, str] = {}  # the catalog's name for each name with a digest
         self._methods: dict[str, Callable[[Context, View, Json], Awaitable[Json]]] = {
             **dict.fromkeys(LISTS, self._list),
-            "tools/call": self._by_name,
-            "prompts/get": self._by_name,
+            "tools/call": self._call_tool,
+            "prompts/get": self._get_prompt,
             "resources/read": self._read,
             "resources/subscribe": self._subscribe,
             "resources/unsubscribe": self._unsubscribe,
@@ -107,16 +113,33 @@ class Naming:
             page["_meta"] = page["_meta"] | {WITHHELD: renamed}
         return page
 
-    async def _by_name(self, ctx: Context, view: View, params: Json) -> Json:
-        given = params["name"]
-        if not (ctx.method == "tools/call" and given in OWN_TOOLS):
-            params["name"] = await self._route_name(ctx, view, given)
-        result = await self._checked(ctx, params["name"], given)
-        if view.merged and any(
-            block["type"] == "resource_link" for block in result.get("content", ())
-        ):
-            await self._rename_links(ctx, view, result["content"])
+    async def _call_tool(self, ctx: Context, view: View, params: Json) -> Json:
+        """Its result goes through `finish_call`."""
+        if (given := params["name"]) not in OWN_TOOLS:
+            view.given = given
+            params["name"] = view.name = await self._route_name(ctx, view, given)
+        return await self._guarded(ctx)
+
+    async def finish_call(self, ctx: Context, view: View, result: Json) -> Json:
+        """Puts a tool's refusal, or its links to resources, in the client's names."""
+        blocks = result.get("content", ())
+        if result.get("isError") and _is_refusal(result.get("_meta")):
+            reworded = partial(_reworded, view.name, view.given)
+            blocks = [b | {"text": reworded(b["text"])} if "text" in b else b for b in blocks]
+            return result | {"content": blocks, "_meta": _reword(result["_meta"], reworded)}
+        links = [block for block in blocks if block["type"] == "resource_link"]
+        if links and view.merged and view.server:
+            with suppress(Exception):  # the call has run, so its result must arrive
+                listed = await lists.list_allowed(self._client, self._requesters.for_lists(ctx))
+                uris = _UriNames(lists.names(listed, "resources"), view)
+                for link in links:
+                    link["uri"] = uris.shown(view.server.prefix + link["uri"])
         return result
+
+    async def _get_prompt(self, ctx: Context, view: View, params: Json) -> Json:
+        given = params["name"]
+        params["name"] = await self._route_name(ctx, view, given)
+        return await self._checked(ctx, params["name"], given)
 
     async def _read(self, ctx: Context, view: View, params: Json) -> Json:
         given = params["uri"]
@@ -162,24 +185,14 @@ class Naming:
 
     async def _checked(self, ctx: Context, name: str, given: str) -> Json:
         """Passes the request on. A refusal then names the entry as the client does."""
-
-        def reworded(text: str) -> str:
-            return text.replace(f'"{name}"', f'"{given}"', 1)
-
         try:
-            result = await self._guarded(ctx)
+            return await self._guarded(ctx)
         except MCPError as error:
             if error.code != REFUSED or not _is_refusal(error.data):
                 raise
-            raise MCPError(
-                REFUSED, reworded(error.message), _reword(error.data, reworded)
-            ) from None
-        if result.get("isError") and _is_refusal(result.get("_meta")):
-            content = [
-                b | {"text": reworded(b["text"])} if "text" in b else b for b in result["content"]
-            ]
-            return result | {"content": content, "_meta": _reword(result["_meta"], reworded)}
-        return result
+            reworded = partial(_reworded, name, given)
+            data = _reword(error.data, reworded)
+            raise MCPError(REFUSED, reworded(error.message), data) from None
 
     async def _route_name(self, ctx: Context, view: View, given: str) -> str:
         """Chooses the server for a tool or a prompt, and returns the catalog's name for it."""
@@ -238,14 +251,6 @@ class Naming:
         known = (name for name, code in codes.items() if code != "unknown_tool")
         return next(iter(allowed), None) or next(known, names[0] if names else given)
 
-    async def _rename_links(self, ctx: Context, view: View, content: list[Json]) -> None:
-        with suppress(Exception):  # the call has run, so its result must arrive
-            listed = await lists.list_allowed(self._client, self._requesters.for_lists(ctx))
-            uris = _UriNames(lists.names(listed, "resources"), view)
-            for block in content:
-                if block["type"] == "resource_link" and view.server:
-                    block["uri"] = uris.shown(view.server.prefix + block["uri"])
-
 
 class _UriNames:
     """Spells resources' URIs for one caller, given the catalog's entries that they may use."""
@@ -297,6 +302,10 @@ async def _respelling(spellings: dict[str, str], ctx: Context, handle: Handle) -
 def _is_refusal(parts: object) -> bool:
     refusal = parts.get("rolegate/refusal") if isinstance(parts, dict) else None
     return isinstance(refusal, dict) and isinstance(refusal.get("message"), str)
+
+
+def _reworded(name: str, given: str, text: str) -> str:
+    return text.replace(f'"{name}"', f'"{given}"', 1)
 
 
 def _reword(parts: Json, reworded: Callable[[str], str]) -> Json:

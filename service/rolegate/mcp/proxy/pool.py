@@ -1,6 +1,7 @@
 """Chooses the upstream for a request, one for all or one for each user, and keeps its state."""
 
 import asyncio
+import json
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -38,6 +39,7 @@ class CallerSession:
         self.last_caller: Downstream | None = None  # who made that call
         self.last_used = monotonic()
         self.slow_until = 0.0  # until then, a list of several servers does not wait for it
+        self.is_dropped = False  # if so, it takes no more requests
         self._requests = 0
         self._sessions: dict[Hashable, Downstream] = {}  # MCP sessions and their latest requests
         self._first_used = asyncio.Event()
@@ -65,6 +67,7 @@ class CallerSession:
         self.last_used = monotonic()
 
     async def aclose(self) -> None:
+        self.is_dropped = True
         self._sessions.clear()  # an MCP session refers to this until it ends
         self.updates.close()
         await self.upstream.aclose()
@@ -78,7 +81,7 @@ class CallerSession:
             if isinstance(item, InputRequest):
                 # An MCP session with roots has an upstream to itself.
                 if sessions and item.method == "roots/list":
-                    item.ask(sessions[0].ask(item.method, item.params, during_request=False))
+                    item.ask(sessions[0].ask(item.method, item.params))
                 else:
                     item.decline("The client can be asked only during a call")
             elif isinstance(item, Notification):
@@ -95,7 +98,7 @@ class CallerSession:
             if sessions and self.last_check:
                 await self.last_check()
         for each in sessions:
-            await each.tell(notification, during_request=False)
+            await each.tell(notification)
 
 
 class SinglePool:
@@ -203,7 +206,7 @@ class PerUserPool:
             downstream.person,
             downstream.caller if apart else None,
             downstream.session if own_session else None,
-            None if downstream.modern and self.modern else downstream.capabilities_key,
+            None if downstream.modern and self.modern else json.dumps(downstream.capabilities),
         )
 
     async def _open_when_possible(self, owner: _Owner, downstream: Downstream) -> None:
@@ -257,6 +260,7 @@ class PerUserPool:
 
     def _drop(self, owner: _Owner) -> None:
         if session := self._sessions.pop(owner, None):
+            session.is_dropped = True
             closing = asyncio.create_task(session.aclose())
             self._closing.add(closing)
             closing.add_done_callback(self._closing.discard)

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from rolegate.client import RolegateError
@@ -111,9 +112,9 @@ class Protection:
 
     def _names_no_file(self, arguments: Json) -> bool:
         """Returns True, cheaply, for a few plain texts of which none is a file or folder's name."""
-        folder = self._source.folder or os.curdir
-        for count, text in enumerate(_texts(arguments)):
-            if count >= _FEW or _IS_NOT_PLAIN(word := text.strip()):
+        folder, texts = self._source.folder or os.curdir, _texts(arguments)
+        for text in texts:
+            if len(texts) > _FEW or _IS_NOT_PLAIN(word := text.strip()):
                 return False
             try:
                 if self._source.command and os.access(f"{folder}/{word}", os.F_OK):
@@ -239,14 +240,18 @@ def _selected(selectors: Mapping[str, bool], arguments: Json) -> dict[str, bool]
     return paths
 
 
-def _texts(value: object) -> Iterator[str]:
-    """Yields the strings in a JSON value that could be paths, including keys with a slash."""
-    waiting = [value]
-    while waiting:
-        match waiting.pop():
-            case str(text) if len(text) <= LONGEST_VALUE:
-                yield text
-            case dict(held):
-                waiting += [*(key for key in held if "/" in key), *held.values()]
-            case list(items):
-                waiting += items
+def _texts(arguments: Json) -> list[str]:
+    """Returns the strings in the arguments that could be paths, including keys with a slash."""
+    texts: list[str] = []
+    values: list[Any] = [arguments]
+    for value in values:  # the loop also visits what it appends
+        if type(value) is str:
+            if len(value) <= LONGEST_VALUE:
+                texts.append(value)
+        elif type(value) is dict:
+            values += value.values()
+            if "/" in "".join(value):
+                values += (key for key in value if "/" in key)
+        elif type(value) is list:
+            values += value
+    return texts

@@ -4,35 +4,54 @@ import asyncio
 import json
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
-from functools import lru_cache, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from mcp import MCPError, types
 from mcp.server.auth.provider import principal_components
 from mcp.server.request_state import RequestStateBoundary, RequestStateSecurity
 from mcp.types import methods
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from rolegate.client import Caller, RolegateError
 from rolegate.client.interface import AccountClient, PolicyClient
 from rolegate.mcp._failures import Failure, undecided
 from rolegate.mcp.guard import lists, own_tools
+from rolegate.mcp.guard.call import Target
 from rolegate.mcp.guard.confirmation import ANSWER_WITHIN
 from rolegate.mcp.guard.lists import WHO_AM_I, AllowedLists, Section
 from rolegate.mcp.guard.middleware import Guard
-from rolegate.mcp.guard.protocol import Context, Json, is_modern
-from rolegate.mcp.guard.requesters import RequesterResolver, TokenGroups, token_of
+from rolegate.mcp.guard.protocol import Context, Json
+from rolegate.mcp.guard.requesters import (
+    ACTIVE_CONNECTION,
+    Requester,
+    RequesterResolver,
+    TokenGroups,
+    token_of,
+)
 from rolegate.mcp.proxy import handshake
-from rolegate.mcp.proxy.naming import Handle, Naming, shown_name
+from rolegate.mcp.proxy.naming import Naming, has_links, shown_name
 from rolegate.mcp.proxy.relay import Relay, changed
 from rolegate.mcp.proxy.server import Server
 from rolegate.mcp.proxy.settings import Person, ServerSettings, ServerStatus
-from rolegate.mcp.proxy.transport.wire import encode
+from rolegate.mcp.proxy.transport.session import Handle
 from rolegate.mcp.proxy.upstream.reconnect import Event, HandshakeOptions
 from rolegate.mcp.proxy.view import View, view_of
 
-_LONGEST_CACHED = 2048  # bytes of a call, without its arguments
+_MOST_ROUTES = 1000  # for one caller
+
+
+@dataclass(slots=True)
+class _Route:
+    """What stays the same when a caller calls a tool again. Only the arguments are new."""
+
+    view: View
+    requester: Requester
+    servers: Mapping[str, Server]  # the proxy's, until a reload replaces them
+    declared: object  # the client's capabilities, until it initializes again
+    frame: Json  # the last params that the SDK's model has accepted, without the arguments
 
 
 class Proxy:
@@ -69,6 +88,7 @@ class Proxy:
         self._client, self._workspace, self._alone = client, workspace, alone
         self._only_client, self._on_event = only_client, on_event
         self._servers: dict[str, Server] = {}
+        self._local_routes: dict[object, _Route] = {}
         self._draining: dict[asyncio.Task[None], Server] = {}
         # A server knows nothing of workspaces, so every request is pinned to one.
         self._requesters = RequesterResolver(
@@ -83,15 +103,14 @@ class Proxy:
             audit_only=audit_only,
             adds_anyone=False,
         )
-        self._relay = relay = Relay(self._requesters)
+        self._relay = relay = Relay(self._requesters, _sealing(state_key))
         self._guard = guard = Guard(
             self._requesters, lambda ctx: handshake.server_info(view_of(ctx))
         )
         guard.serves, guard.on_list = relay.serves, _note_allowed
         guard.shown_name = lambda ctx, name: shown_name(view_of(ctx), name)
         guard.drift.lookup, guard.drift.fetch = relay.known_schema, relay.fetch_schema
-        sealed = partial(_sealing(state_key), call_next=relay)
-        self._named = Naming(self._requesters, cast(Handle, partial(guard, call_next=sealed)))
+        self._named = Naming(self._requesters, cast(Handle, partial(guard, call_next=relay)))
 
     def use(self, servers: Sequence[ServerSettings]) -> None:
         """Starts the servers that are new or changed, and stops the others once they are idle."""
@@ -150,32 +169,79 @@ class Proxy:
 
     async def handle(self, ctx: Context) -> Json:
         """Returns a request's result. Raises MCPError, or ValidationError for invalid params."""
-        method, version = ctx.method, ctx.protocol_version
-        ctx.lifespan_context = view = self._view(ctx)
+        is_call = ctx.method == "tools/call" and ctx.request_id is not None
+        try:
+            if is_call and (route := self._known_route(ctx)):
+                view, params = route.view, cast(Json, ctx.params)
+                target = Target("tool", view.name, params["arguments"])
+                ctx.lifespan_context, ctx.params = view, params | {"name": view.name}
+                result = await self._guard.call_tool(ctx, self._relay.call, route.requester, target)
+            else:
+                ctx.lifespan_context = view = self._view(ctx)
+                result = await self._answer(ctx, view)
+        except (Failure, RolegateError) as error:
+            failure = error if isinstance(error, Failure) else undecided(error)
+            if not is_call:
+                raise MCPError.from_error_data(failure.error) from None
+            result = failure.result()
+        if is_call and (result.get("isError") or (view.merged and has_links(result))):
+            result = await self._named.finish_call(ctx, view, result)
+        if ctx.protocol_version not in MODERN_PROTOCOL_VERSIONS:
+            return result
+        meta = {**result.get("_meta", {}), types.SERVER_INFO_META_KEY: handshake.server_info(view)}
+        return {"resultType": "complete", **result, "_meta": meta}
+
+    async def _answer(self, ctx: Context, view: View) -> Json:
+        method, version, params = ctx.method, ctx.protocol_version, ctx.params or {}
         if ctx.request_id is None:
             if method.startswith("notifications/"):
                 await self._named(ctx)
             return {}
         if (method, version) not in methods.CLIENT_REQUESTS:
             raise MCPError(types.METHOD_NOT_FOUND, "Method not found", method)
-        _validate(method, version, ctx.params)
-        if not (ctx.session._connection.initialize_accepted or method in ("initialize", "ping")):
-            raise MCPError(
-                types.INVALID_PARAMS, "Received request before initialization was complete", ""
-            )
-        try:
-            result = await self._named(ctx)
-            if method == "tools/call" and (ctx.params or {})["name"] == WHO_AM_I:
-                result = await self._describe_servers(ctx, view, result)
-        except (Failure, RolegateError) as error:  # the naming asks the service too
-            failure = error if isinstance(error, Failure) else undecided(error)
-            if method != "tools/call":
-                raise MCPError.from_error_data(failure.error) from None
-            result = failure.result()
-        if not is_modern(ctx):
-            return result
-        meta = {**result.get("_meta", {}), types.SERVER_INFO_META_KEY: handshake.server_info(view)}
-        return {"resultType": "complete", **result, "_meta": meta}
+        methods.validate_client_request(method, version, ctx.params)
+        servers, result = self._servers, await self._named(ctx)
+        if method == "tools/call" and params["name"] == WHO_AM_I:
+            return await self._describe_servers(ctx, view, result)
+        if method == "tools/call" and view.session:  # the call was allowed, and has run
+            view.given, view.name = params["name"], view.name or params["name"]
+            routes, declared = self._routes_of(ctx), ctx.session.client_capabilities
+            if len(routes) >= _MOST_ROUTES:
+                routes.clear()
+            route = _Route(view, self._requesters.for_lists(ctx), servers, declared, {})
+            routes[ctx.session._connection, params["name"]] = route
+        return result
+
+    def _known_route(self, ctx: Context) -> _Route | None:
+        """Returns the route of a call like an earlier one. Raises ValidationError.
+
+        A route saves finding the caller, the server and the upstream. It skips no check.
+        """
+        params, connection = ctx.params or {}, ctx.session._connection
+        name, arguments = params.get("name"), params.get("arguments")
+        if type(name) is not str or type(arguments) is not dict or ACTIVE_CONNECTION in arguments:
+            return None
+        route = self._routes_of(ctx).get((connection, name))
+        if not (
+            route
+            and route.servers is self._servers
+            and route.declared is connection.client_capabilities
+        ):
+            return None
+        if (frame := {**params, "arguments": None}) != route.frame:
+            methods.validate_client_request(ctx.method, ctx.protocol_version, params)
+            route.frame = frame
+        return route
+
+    def _routes_of(self, ctx: Context) -> dict[object, _Route]:
+        """Returns the caller's routes. Over HTTP, they go when the token is verified again."""
+        if ctx.request is None:
+            return self._local_routes
+        scope = ctx.request.scope
+        if scope["query_string"]:  # it may name a workspace
+            return {}
+        routes: dict[object, _Route] = vars(scope["user"]).setdefault("rolegate_routes", {})
+        return routes
 
     def _view(self, ctx: Context) -> View:
         in_path = ctx.request.path_params if ctx.request else {}
@@ -213,21 +279,6 @@ class Proxy:
 
 def _is_same_server(old: ServerSettings, new: ServerSettings) -> bool:
     return (old.source.command, old.source.url) == (new.source.command, new.source.url)
-
-
-def _validate(method: str, version: str, params: Mapping[str, Any] | None) -> None:
-    """Raises ValidationError. Calls of a tool mostly differ only in their free-form arguments."""
-    if method == "tools/call" and params and type(params.get("arguments")) is dict:
-        rest = encode({**params, "arguments": {}})
-        if len(rest) <= _LONGEST_CACHED:
-            _validate_call(version, rest)
-            return
-    methods.validate_client_request(method, version, params)
-
-
-@lru_cache(1024)
-def _validate_call(version: str, params: bytes) -> None:
-    methods.validate_client_request("tools/call", version, json.loads(params))
 
 
 def _about(server: Server, view: View) -> Json:

@@ -8,9 +8,12 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import cast
 
 from mcp import MCPError, types
+from mcp.server.request_state import RequestStateBoundary
 from mcp.shared.inbound import validate_mcp_param_headers
+from mcp.types.methods import INPUT_REQUIRED_METHODS
 
 from rolegate.client import RolegateError
 from rolegate.mcp._failures import Failure, Refused, Undecided, logger, refused, unknown_tool
@@ -19,7 +22,7 @@ from rolegate.mcp.guard.lists import LISTS, allowed_lists
 from rolegate.mcp.guard.protocol import Context, Json, as_json, session_of
 from rolegate.mcp.guard.requesters import RequesterResolver, token_of
 from rolegate.mcp.proxy import handshake
-from rolegate.mcp.proxy.downstream import LOG_LEVEL, Downstream
+from rolegate.mcp.proxy.downstream import LOG_LEVEL, Downstream, meta_of
 from rolegate.mcp.proxy.health import ANSWER_WITHIN, LIST_WITHIN
 from rolegate.mcp.proxy.listing import Page
 from rolegate.mcp.proxy.pool import CallerSession
@@ -34,16 +37,14 @@ from rolegate.mcp.proxy.view import View, view_of
 
 
 class Relay:
-    def __init__(self, requesters: RequesterResolver) -> None:
+    def __init__(self, requesters: RequesterResolver, sealing: RequestStateBoundary) -> None:
+        self._sealing = sealing
         self.streams = ListenStreams()
         self._requesters = requesters
         self._handlers: dict[str, Callable[[Context, View, Json], Awaitable[Json]]] = {
             **dict.fromkeys(LISTS, ListRelay(self._downstream)),
             "initialize": self._handshake,
             "server/discover": self._handshake,
-            "tools/call": self._call,
-            "prompts/get": self._call,
-            "resources/read": self._call,
             "completion/complete": self._complete,
             "subscriptions/listen": self._listen,
             "resources/subscribe": self._subscribe,
@@ -54,16 +55,84 @@ class Relay:
 
     async def __call__(self, ctx: Context) -> Json:
         view, handler = view_of(ctx), self._handlers.get(ctx.method)
-        if handler is None:  # a ping, or a notification that needs nothing
-            return {}
         if not (view.merged or handshake.has_method(view.server, ctx.method)):
             raise MCPError(types.METHOD_NOT_FOUND, "Method not found", ctx.method)
+        if ctx.method in INPUT_REQUIRED_METHODS:
+            return await self.call(ctx)
+        if handler is None:  # a ping, or a notification that needs nothing
+            return {}
         server = view.server
         log_label.set(server.settings.source.label if server else "")
         try:
             return await handler(ctx, view, dict(ctx.params or {}))
         except UpstreamError as error:
             raise _failure(server, error) from None
+
+    async def call(self, ctx: Context, *, unsealed: bool = False) -> Json:
+        """Forwards `tools/call`, `prompts/get` or `resources/read`."""
+        view, method, params = ctx.lifespan_context, ctx.method, ctx.params or {}
+        if "requestState" in params and not unsealed:
+            return cast(Json, await self._sealing(ctx, partial(self.call, unsealed=True)))
+        if method == "resources/read":
+            server, name = _route(view, params["uri"])
+            checked: Json = {"uri": name}
+        else:
+            server, name = _route(view, params["name"])
+            checked = {"name": name, "arguments": params.get("arguments") or {}}
+        log_label.set(server.settings.source.label)
+        await server.protection.check_call(method, checked)
+        downstream, check = view.downstream or self._downstream(ctx, server), rechecker()
+        answers = state = None
+        if downstream.modern:
+            answers, state = params.get("inputResponses"), params.get("requestState")
+        try:
+            session = view.session
+            if session is None or session.is_dropped or server.settings.auth:
+                session = view.session = await server.lease(downstream)
+            with session:
+                page, locked = None, server.reader.lock is not None
+                if method == "tools/call" or (locked and method == "prompts/get"):
+                    section = "tools" if method == "tools/call" else "prompts"
+                    known = session.definitions[section]
+                    # While a call is paused, the upstream may not answer a request for its list.
+                    if state in session.paused or (known.is_recent if locked else known.knows)(
+                        name
+                    ):
+                        page = known.pages.get(name)
+                    else:
+                        page = await _find(
+                            server, session, section, name, downstream, recent=locked
+                        )
+                        await check()
+                if page and name in page.changed:
+                    raise _changed(server, name)
+                schema = (
+                    page.by_name[name]["inputSchema"]
+                    if page and name in page.with_headers
+                    else None
+                )
+                if schema and downstream.modern:
+                    _check_param_headers(ctx, schema, checked["arguments"])
+                level = downstream.log_level(ctx)
+                request = Request(
+                    method,
+                    checked,
+                    check,
+                    "_meta" in params and meta_of(ctx).get("progressToken") is not None,
+                    downstream.capabilities,
+                    level or (None if downstream.modern else "debug"),
+                    schema,
+                )
+                session.last_caller = downstream
+                relayed = RelayedCall(ctx, session, downstream, request, check, level)
+                result = await relayed.run(answers, state)
+        except UpstreamError as error:
+            raise _failure(server, error) from None
+        if server.health.state != "up":
+            server.note(None)
+        if "requestState" in result and not unsealed:  # a call's first round asks for input
+            return cast(Json, await self._sealing(ctx, lambda _: asyncio.sleep(0, result)))
+        return result
 
     async def serves(self, ctx: Context, tool: str) -> bool:
         """Returns whether a server has the tool, to word a refusal. True if it cannot tell soon."""
@@ -88,7 +157,7 @@ class Relay:
             return None
         tools, name = session.definitions["tools"], tool.removeprefix(server.prefix)
         # While a call is paused the upstream may answer nothing else, so the cache must do.
-        page = tools.page_of(name) if session.paused or tools.is_recent(name) else None
+        page = tools.pages.get(name) if session.paused or tools.is_recent(name) else None
         return _schema(server, page, name) if page else None
 
     async def fetch_schema(self, ctx: Context, tool: str) -> Json:
@@ -101,9 +170,13 @@ class Relay:
         return _schema(server, page, name)
 
     def _downstream(self, ctx: Context, server: Server) -> Downstream:
-        downstream = Downstream(ctx, view_of(ctx).workspace, server.roots)
-        if server.settings.auth:
-            downstream.groups = tuple(self._requesters.for_lists(ctx).caller.groups)
+        view = view_of(ctx)
+        if view.downstream and server is view.server:
+            return view.downstream
+        groups = self._requesters.for_lists(ctx).caller.groups if server.settings.auth else ()
+        downstream = Downstream(ctx, view.workspace, server.roots, groups)
+        if server is view.server:
+            view.downstream = downstream
         return downstream
 
     async def _handshake(self, ctx: Context, view: View, params: Json) -> Json:
@@ -127,51 +200,6 @@ class Relay:
                     with await server.lease(self._downstream(ctx, server)) as session:
                         return server.instructions(await session.upstream.connection())
         return server.instructions()
-
-    async def _call(self, ctx: Context, view: View, params: Json) -> Json:
-        """Forwards `tools/call`, `prompts/get` or `resources/read`."""
-        if ctx.method == "resources/read":
-            server, name = _route(view, params["uri"])
-            checked: Json = {"uri": name}
-        else:
-            server, name = _route(view, params["name"])
-            checked = {"name": name, "arguments": params.get("arguments") or {}}
-        await server.protection.check_call(ctx.method, checked)
-        downstream, check = self._downstream(ctx, server), rechecker()
-        answers, state = None, None
-        if downstream.modern:
-            answers, state = params.get("inputResponses"), params.get("requestState")
-        with await server.lease(downstream) as session:
-            page, section = None, "tools" if ctx.method == "tools/call" else "prompts"
-            locked = server.reader.lock is not None
-            if section == "tools" or (locked and ctx.method == "prompts/get"):
-                known = session.definitions[section]
-                # While a call is paused, the upstream may not answer a request for its list.
-                if state in session.paused or (known.is_recent if locked else known.knows)(name):
-                    page = known.page_of(name)
-                else:
-                    page = await _find(server, session, section, name, downstream, recent=locked)
-                    await check()
-            if page and name in page.changed:
-                raise _changed(server, name)
-            schema = None
-            if page and name in page.with_headers:
-                schema = page.by_name[name]["inputSchema"]
-                _check_param_headers(downstream, schema, checked["arguments"])
-            request = Request(
-                ctx.method,
-                checked,
-                check=check,
-                progress=downstream.progress_token is not None,
-                capabilities=downstream.capabilities,
-                log_level=downstream.log_level or (None if downstream.modern else "debug"),
-                schema=schema,
-            )
-            session.last_caller = downstream
-            result = await RelayedCall(session, downstream, request, check).run(answers, state)
-        if server.health.state != "up":
-            server.note(None)
-        return result
 
     async def _complete(self, ctx: Context, view: View, params: Json) -> Json:
         checked = as_json(types.CompleteRequestParams.model_validate(params, by_name=False))
@@ -301,10 +329,9 @@ def changed(name: str) -> Refused:
     return refused("tool_changed", sentence)
 
 
-def _check_param_headers(downstream: Downstream, schema: Json, arguments: Json) -> None:
+def _check_param_headers(ctx: Context, schema: Json, arguments: Json) -> None:
     """Rejects Mcp-Param headers that differ from the body, since a balancer may route by them."""
-    request = downstream.ctx.request
-    if not (downstream.modern and request):
+    if ctx.request is None:
         return
-    if rejection := validate_mcp_param_headers(schema, arguments, request.headers):
+    if rejection := validate_mcp_param_headers(schema, arguments, ctx.request.headers):
         raise MCPError(rejection.code, rejection.message, rejection.data)

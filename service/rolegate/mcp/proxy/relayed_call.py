@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from mcp import MCPError, types
 from mcp.types.methods import serialize_server_result
 
 from rolegate.mcp.guard.confirmation import ANSWER_WITHIN
-from rolegate.mcp.guard.protocol import Json
+from rolegate.mcp.guard.protocol import Context, Json
 from rolegate.mcp.proxy.downstream import Downstream
 from rolegate.mcp.proxy.pool import CallerSession
 from rolegate.mcp.proxy.upstream.connection import Request
@@ -30,10 +31,12 @@ class RelayedCall:
     on, it returns `input_required`, and the client repeats the call with the answers.
     """
 
+    ctx: Context
     session: CallerSession
     downstream: Downstream
     request: Request
     check: Check  # checks the call again after a wait
+    level: str | None  # of the log messages that the client has asked for
 
     async def run(self, answers: Json | None, state: str | None) -> Json:
         """Returns the call's result, or an `input_required` result for a modern client.
@@ -45,26 +48,27 @@ class RelayedCall:
         if state is not None and state.startswith(_PAUSED):
             result = await self._resume(state, (answers or {}).get(_KEY))
         else:
+            if self.level and self.session.private:
+                await self._set_log_level(self.level)
             result = await self._ask(answers, state)
-        for _ in range(_MOST_ROUNDS):
-            if result.get("resultType") != "input_required":
-                return fitted(self.request.method, self.downstream.version, result)
+        rounds = 0
+        while result.get("resultType") == "input_required":
+            if (rounds := rounds + 1) > _MOST_ROUNDS:
+                raise UpstreamError(f"still asked for input after {_MOST_ROUNDS} rounds")
             if not is_valid_input_request(result):
                 raise UpstreamError("answered wrongly", "its request for input is not valid")
             if self.downstream.modern:
                 return serialize_server_result(self.request.method, self.downstream.version, result)
             result = await self._next_round(result)
-        raise UpstreamError(f"still asked for input after {_MOST_ROUNDS} rounds")
+        return fitted(self.request.method, self.downstream.version, result)
 
-    async def _ask(self, answers: Json | None, state: str | None) -> Json:
+    def _ask(self, answers: Json | None, state: str | None) -> Awaitable[Json]:
         request = self.request
         if answers is not None or state is not None:
             resumed = {"inputResponses": answers, "requestState": state}
             given = {key: value for key, value in resumed.items() if value is not None}
             request = replace(request, params=request.params | given)
-        if self.session.private and self.downstream.log_level:
-            await self._set_log_level(self.downstream.log_level)
-        return await self.session.upstream.ask(request, self._follow)
+        return self.session.upstream.ask(request, self._follow)
 
     async def _set_log_level(self, level: str) -> None:
         """Sets the level on an older upstream, where it is a setting of the connection."""
@@ -79,7 +83,7 @@ class RelayedCall:
         """Asks an older client a modern upstream's questions, and repeats the call with answers."""
         requests = result.get("inputRequests") or {}
         answers = {
-            key: await self.downstream.ask(request["method"], request.get("params") or {})
+            key: await self.downstream.ask(request["method"], request.get("params") or {}, self.ctx)
             for key, request in requests.items()
         }
         if not requests:  # the upstream only wants to be polled
@@ -95,11 +99,11 @@ class RelayedCall:
         try:
             while not isinstance(item := await queue.next(), dict):
                 if isinstance(item, Notification):
-                    await self.downstream.tell(item)
+                    await self.downstream.tell(item, self.ctx)
                 elif not self._may_relay(item):
                     item.decline(f"The client does not support {item.method[:80]}")
                 elif not self.downstream.modern:
-                    item.ask(self.downstream.ask(item.method, item.params))
+                    item.ask(self.downstream.ask(item.method, item.params, self.ctx))
                 elif is_valid_input_request(_input_required(item)):
                     return self._pause(queue, item)
                 else:

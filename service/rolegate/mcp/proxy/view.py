@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from rolegate.mcp.guard.lists import AllowedLists
 from rolegate.mcp.guard.protocol import Context
+from rolegate.mcp.proxy.downstream import Downstream
+from rolegate.mcp.proxy.pool import CallerSession
 from rolegate.mcp.proxy.server import Server
 
 
@@ -15,6 +17,11 @@ class View:
     merged: bool  # whether the endpoint has every server, and not one under its own names
     # The only server that the request concerns. It is chosen once, before the request is checked.
     server: Server | None = None
+    given: str = ""  # what the client calls the entry that it asks for
+    name: str = ""  # and what the catalog does
+    # The relay keeps these here, since a view serves a caller's repeated calls of one tool.
+    downstream: Downstream | None = None
+    session: CallerSession | None = None
     allowed: AllowedLists | None = None  # set for a list
     # What this request found, for whoAmI: why a server could not be asked, and what has changed.
     problems: dict[str, tuple[str, str]] = field(default_factory=dict)

@@ -78,7 +78,7 @@ class MessageQueue:
         self.check = check  # set for a call: a tool, a prompt or a resource
         self.paused = False  # true while the client is fetching an answer
         self.ended = False
-        self.on_end: Callable[[], None] = lambda: None
+        self.on_end: Callable[[], None] | None = None
         self._room = most_bytes
         self._items: deque[tuple[Notification | InputRequest | Json | Exception, int]] = deque()
         self._reader: asyncio.Future[None] | None = None  # there is one at a time
@@ -96,7 +96,8 @@ class MessageQueue:
         if not self.ended:
             self.ended = True
             self._append(outcome, 0)
-            self.on_end()
+            if self.on_end:
+                self.on_end()
 
     async def next(self) -> Notification | InputRequest | Json:
         """Returns the next message. The last is the result, or raises MCPError or UpstreamError."""
@@ -121,7 +122,8 @@ class MessageQueue:
 
     def close(self) -> None:
         """Cancels the request, if it is still running."""
-        self.end({})
+        if not self.ended:
+            self.end({})
         while self._items:
             if isinstance(item := self._items.popleft()[0], InputRequest):
                 item.decline("The call has ended")

@@ -100,7 +100,9 @@ class Upstream:
 
     async def ask(self, request: Request, follow: _Follow = MessageQueue.result) -> Json:
         """Sends a request, and returns its result. Raises MCPError or UpstreamError."""
-        connection = await self.ready(request)
+        connection = self._connection
+        if connection is None or connection.lost.is_set():
+            connection = await self.ready(request)
         try:
             return await follow(connection.start(request))
         except (MCPError, UpstreamError) as error:

@@ -34,7 +34,8 @@ _USUAL_FIELDS = {"content", "structuredContent", "isError", "resultType"}
 def fitted(method: str, version: str, result: Json) -> Json:
     """Returns the result with only the fields of the client's revision, repaired if need be."""
     if method == "tools/call" and _is_only_text(result):
-        return {key: value for key, value in result.items() if key != "resultType"}
+        result.pop("resultType", None)
+        return result
     model = _model(method, version)
     is_plain = result.get("resultType") in (None, "complete") and method != "completion/complete"
     if is_plain and type(result.get("isError", False)) is bool:

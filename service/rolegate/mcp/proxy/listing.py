@@ -8,11 +8,11 @@ from time import monotonic
 from mcp import MCPError
 from mcp.shared import inbound
 from mcp.types.version import LATEST_PROTOCOL_VERSION
-from pydantic_core import to_json
 
 from rolegate.mcp.guard.lists import LISTS, OWN_TOOLS, WITHHELD
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.lock import ServerLock
+from rolegate.mcp.proxy.transport.wire import encode
 from rolegate.mcp.proxy.upstream.connection import Request
 from rolegate.mcp.proxy.upstream.inventory import pages
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
@@ -30,7 +30,7 @@ class Page:
     def __init__(self, method: str, given: Json, prefix: str, lock: ServerLock | None) -> None:
         self.given = given  # as the upstream sent it
         self.lock = lock  # the one that it was compared with
-        self.size = len(to_json(given))
+        self.size = len(encode(given))
         self.changed: set[str] = set()
         self._method, self._prefix = method, prefix
         self._shown: dict[str, Json] = {}
@@ -85,7 +85,7 @@ class PageReader:
 
     def read(self, method: str, given: Json) -> Page:
         """Raises UpstreamError if the page cannot be repaired."""
-        key = method, to_json(given)
+        key = method, encode(given)
         if (page := self._kept.pop(key, None)) is None:
             page = Page(method, given, self.prefix, self.lock)
             size = sum(kept.size for kept in self._kept.values())

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 from mcp import MCPError
 from mcp.types import METHOD_NOT_FOUND
 from mcp.types.version import LATEST_PROTOCOL_VERSION
-from pydantic_core import to_json
 
 from rolegate.mcp.guard.lists import LISTS, SCANNING, WITHHELD, Section
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.lock import INSTRUCTIONS, ServerLock
+from rolegate.mcp.proxy.transport.wire import encode
 from rolegate.mcp.proxy.upstream.connection import Request
 from rolegate.mcp.proxy.upstream.messages import too_large
 from rolegate.mcp.proxy.upstream.reconnect import HandshakeOptions, Upstream
@@ -63,7 +63,7 @@ async def pages(upstream: Upstream, request: Request) -> AsyncIterator[Json]:
     size = 0
     while len(cursors) < _MOST_PAGES:
         listed = await page(upstream, request)
-        if (size := size + len(to_json(listed))) > upstream.source.largest_message:
+        if (size := size + len(encode(listed))) > upstream.source.largest_message:
             raise too_large(upstream.source.largest_message)
         if listed.get("nextCursor") in cursors:
             _end(listed)

@@ -232,7 +232,7 @@ class HttpServer:
         app: Callable[..., Any],
         tls: Callable[[], ssl.SSLContext] | None = None,
         max_connection_age: float = 0,
-        find_route: FindRoute | None = None,
+        find_route: FindRoute = lambda url: None,
     ) -> None:
         config = uvicorn.Config(
             app,
@@ -250,7 +250,7 @@ class HttpServer:
             timeout_notify=0,
         )
         config.load()
-        config.http_protocol_class = partial(HttpConnection, find_route or {}.get)  # type: ignore[assignment]
+        config.http_protocol_class = partial(HttpConnection, find_route)  # type: ignore[assignment]
         config.ssl = renewing(tls) if tls else None
         self._server = uvicorn.Server(config)
         self._server.capture_signals = nullcontext  # type: ignore[assignment]

@@ -1,7 +1,6 @@
 """Starts the gateway, reloads its files while it serves, and stops it cleanly."""
 
 import asyncio
-import gc
 import signal
 import socket
 from contextlib import aclosing, suppress
@@ -14,6 +13,7 @@ from urllib.parse import urlsplit
 import structlog
 import uvloop
 
+from rolegate.common.garbage import collect_rarely
 from rolegate.common.sockets import is_loopback
 from rolegate.gateway.connection import open_client
 from rolegate.gateway.endpoints import Endpoints, public_url, scim_url
@@ -64,21 +64,11 @@ async def _serve(files: GatewayFiles, bound: socket.socket) -> None:
         aclosing(Site(files, client, url, local=local)) as site,
     ):
         await site.apply()
-        gc.collect()
-        gc.freeze()  # or each collection would walk all that was imported
+        collect_rarely()
         bound.listen()
-        context = (lambda: tls.context) if tls else None
+        serve = partial(web.serve, tls=(lambda: tls.context) if tls else None, ready=ready, grace=1)
         drain = partial(site.drain, web.GRACE_SECONDS)  # it still listens, so /readyz can say so
-        await web.serve(
-            site.front,
-            site,
-            bound,
-            tls=context,
-            ready=ready,
-            until=until_stopped,
-            drain=drain,
-            grace=1,
-        )
+        await serve(site.front, site, bound, until=until_stopped, drain=drain)
 
 
 async def _follow(

@@ -1,7 +1,6 @@
 """One serving process: puts the parts together, serves until told to stop, and stops gracefully."""
 
 import asyncio
-import gc
 import os
 import signal
 import sys
@@ -15,6 +14,7 @@ from typing import NamedTuple, NoReturn
 import structlog
 
 from rolegate.app.application import Application
+from rolegate.common.garbage import collect_rarely
 from rolegate.decision.policy import Policy
 from rolegate.server.grpc.dispatcher import Dispatcher
 from rolegate.server.grpc.server import GrpcServer
@@ -93,10 +93,7 @@ async def work(
             log.info("TLS files renewed")
 
     await application.start(reload_secrets)
-    # The policy is millions of objects with no cycles, and a collection would walk them all.
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 100)
+    collect_rarely()
     # While a thread loads the policy, a call waits this long each time that it needs the GIL back.
     sys.setswitchinterval(0.0005)
 

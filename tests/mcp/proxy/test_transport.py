@@ -220,6 +220,43 @@ async def test_an_offer_of_http2_does_not_lose_the_body(site):
     assert [answer_of(await ana.call("echo", n=n)) for n in (1, 2)] == [{"n": 1}, {"n": 2}]
 
 
+async def test_pipelined_requests_are_answered_in_order_whatever_their_route(site):
+    ana = await site.client("ana")
+    sent = ana.raw("tools/call", 1, name="wait") + b"GET /page HTTP/1.1\r\n\r\n"
+    sent += b"HEAD /mcp HTTP/1.1\r\n\r\n"
+    ana.headers["connection"] = "close"
+    async with site.socket(sent + ana.raw("tools/call", 2, name="echo")) as reader:
+        await until(lambda: site.running)
+        assert site.ran == ["wait"]
+        site.release.set()
+        _, first, page, head, last = (await reader.read()).split(b"HTTP/1.1 ")
+    assert b'"id":1' in first
+    assert page.endswith(b"another page")
+    assert head.startswith(b"401")
+    assert head.endswith(b"\r\n\r\n")
+    assert b'"id":2' in last
+    assert b"connection: close" in last
+
+
+async def test_only_a_known_caller_is_asked_to_continue(site):
+    for token, status in (("ana", b" 100 "), ("", b" 401 ")):
+        client = await site.client("ana")
+        client.headers |= {"expect": "100-Continue", "authorization": f"Bearer {token}"}
+        head = client.raw("ping").partition(b"\r\n\r\n")[0]
+        async with site.socket(head + b"\r\n\r\n") as reader:
+            assert status in await reader.readline()
+
+
+async def test_each_calls_routing_headers_are_checked(site):
+    ana = await site.client("ana")
+    call = ana.raw("tools/call", name="echo")
+    other_tool = call.replace(b'"name":"echo"', b'"name":"wait"')
+    repeated = call.replace(b"mcp-name: echo", b"mcp-name: wait\r\nmcp-name: echo")
+    for sent, status in ((call, b" 200 "), (other_tool, b" 400 "), (repeated, b" 400 ")):
+        async with site.socket(sent) as reader:
+            assert status in await reader.readline()
+
+
 async def test_connections_send_small_packets_at_once(site):
     await (await site.client("ana")).post("ping")
     assert site.listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)

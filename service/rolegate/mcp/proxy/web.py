@@ -15,6 +15,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route, Router
 
 from rolegate.client.interface import AccountClient
+from rolegate.common.garbage import collect_rarely
 from rolegate.mcp._tokens import OutageResponses, TokenVerifier
 from rolegate.mcp.proxy.auth import BearerVerifier, Issuer, ScopeMode, SignIn
 from rolegate.mcp.proxy.metrics import Metrics
@@ -79,6 +80,7 @@ async def serve(
     # A balancer may strip the public path's prefix, or leave it. A redirect would trust Host.
     others = Router(routes, redirect_slashes=False)
     front = web.Front(endpoint, "/mcp", public.path or "/")
+    collect_rarely()
     async with aclosing(endpoint):
         await web.serve(
             front, others, http.listener, tls=http.tls, ready=ready, stopping=end_streams

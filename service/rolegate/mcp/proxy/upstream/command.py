@@ -100,7 +100,7 @@ class CommandTransport(asyncio.Protocol):
     def __init__(self, source: UpstreamSettings, connection: "Connection") -> None:
         self._source = source
         self._connection = connection
-        self._writable = asyncio.Event()
+        self._writable, self._turn = asyncio.Event(), asyncio.Lock()
         self._pipe_closed = asyncio.Event()
         self._waiting = 0  # messages that are waiting for room in the pipe
         self._line = bytearray()
@@ -134,11 +134,11 @@ class CommandTransport(asyncio.Protocol):
     async def send(self, message: Json, headers: Mapping[str, str]) -> None:
         self._waiting += 1
         try:
-            while not self._writable.is_set():
+            async with self._turn:  # or every sender would wake each time that one can write
                 await self._writable.wait()
+                self._write(message)
         finally:
             self._waiting -= 1
-        self._write(message)
 
     async def listen(self) -> None:
         """Waits until the process ends, even if a child of its own holds the pipes open."""

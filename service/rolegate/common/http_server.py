@@ -1,7 +1,7 @@
 """The HTTP server of the service, the proxy and the gateway: uvicorn, with size and time limits.
 
 It runs on the caller's event loop, and leaves signals to the caller. A route may be direct: its
-requests then skip ASGI, whose scope, events and layers would be a fifth of a tool call's cost.
+requests then skip ASGI, whose scope, events and layers would be a tenth of a tool call's cost.
 """
 
 import asyncio
@@ -22,6 +22,7 @@ from uvicorn.protocols.http.httptools_impl import HEADER_VALUE_RE, STATUS_LINE, 
 from rolegate.common.sockets import renewing
 
 _HEADER_BYTES = 64 * 1024
+_HEADERS_TOO_LARGE = f"the headers are over the limit of {_HEADER_BYTES:,} bytes"
 _REQUEST_SECONDS = 10.0  # from a request's first byte to its last
 _SLOWEST_UPLOAD = 100_000  # each time this many bytes of a body arrive, it gets another second
 _IDLE_SECONDS = 75  # longer than a load balancer's usual 60, so that the balancer closes first
@@ -29,7 +30,7 @@ _CLOSE = b"connection: close\r\n"
 
 
 class Route(NamedTuple):
-    """Where a URL leads. `serve` is given a `kind`, and must finish it or close its connection."""
+    """Where a URL leads. `serve` gets a `kind`, and ends with `on_response_complete`."""
 
     serve: Callable[[Any], Coroutine[Any, Any, None]]
     kind: type["DirectRequest"]
@@ -114,9 +115,7 @@ class HttpConnection(HttpToolsProtocol):
             part, data, room = data, b"", _HEADER_BYTES - self._overhead
             if len(part) > room:
                 if room <= 0:
-                    self.send_400_response(
-                        f"the headers are over the limit of {_HEADER_BYTES:,} bytes"
-                    )
+                    self.send_400_response(_HEADERS_TOO_LARGE)
                     return
                 part, data = memoryview(part)[:room], memoryview(part)[room:]
             self._overhead += len(part)
@@ -166,7 +165,7 @@ class HttpConnection(HttpToolsProtocol):
                 self.pipeline.appendleft((self.cycle, route.serve))  # type: ignore[arg-type]
         else:
             url = self.url
-            super().on_message_begin()
+            super().on_message_begin()  # it makes the scope, and forgets the URL
             self.url = url
             self.headers += header_pairs(self.fields)
             expect = dict(self.headers).get(b"expect", b"")
@@ -218,7 +217,8 @@ class HttpConnection(HttpToolsProtocol):
 
 
 def header_pairs(fields: list[bytes]) -> list[tuple[bytes, bytes]]:
-    return list(zip(map(bytes.lower, fields[::2]), map(bytes.strip, fields[1::2]), strict=True))
+    each = iter(fields)
+    return [*zip(map(bytes.lower, each), map(bytes.strip, each))]  # noqa: B905
 
 
 class HttpServer:

@@ -122,13 +122,13 @@ class McpEndpoint:
         bearer = recalled or await self._verify(exchange)
         (self._shares.get(bearer.person) or self._new_share(bearer.person)).add(exchange)
         # 2. Read the message. Only a call that the guard checks may skip verification.
-        modern = _is_modern(
-            headers.get("accept"), headers.get("content-type"), headers.get(_VERSION)
-        )
+        version = headers.get(_VERSION)
+        modern = _is_modern(headers.get("accept"), headers.get("content-type"), version)
         if exchange.more_body or len(exchange.body) > LARGE:
             await exchange.read(self.largest_message)
         request_id, method, params, _ = message = wire.parse(bytes(exchange.body))
         exchange.request_id = request_id
+        exchange.body.clear()
         name = params.get("name") if params and method == "tools/call" else None
         if recalled and (request_id is None or type(name) is not str or name in OWN_TOOLS):
             recalled, bearer = None, await self._verify(exchange)

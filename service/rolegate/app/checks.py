@@ -192,7 +192,7 @@ class Checks:
             outcomes.append(outcome)
             if until is not None and until == (isinstance(outcome, Decision) and outcome.allowed):
                 break
-        if self.observers and (final := [_with_owner(o) for o in outcomes if is_final(o)]):
+        if self.observers and (final := [*map(_with_owner, filter(is_final, outcomes))]):
             for observe in self.observers:
                 observe(policy, final)
         return outcomes

@@ -27,8 +27,14 @@ _MAX_REMEMBERED = 10_000
 _ASKS_FOR_ARGUMENTS = (pb.REFUSAL_REASON_ADDRESS_REQUIRED, pb.REFUSAL_REASON_OBJECT_REQUIRED)
 
 
+class _Readable:
+    """Lets an engine keep its reading of a Caller. Not being a field, it is never copied."""
+
+    __slots__ = ("_as_read",)
+
+
 @dataclass(frozen=True, slots=True)
-class Caller:
+class Caller(_Readable):
     """For whom a call is made: a `user` whom you have verified, or a key's or app's `token`.
 
     `scopes` narrows the user's role to these permissions. None narrows nothing, and an empty list
@@ -67,6 +73,11 @@ class Decision:
 
     def __bool__(self) -> bool:
         return self.allowed
+
+
+@lru_cache(maxsize=1024)  # a frozen value is slow to make, and safe to share
+def allowed_decision(user: str, revision: str) -> Decision:
+    return Decision(True, None, user, revision)
 
 
 def read_decision(response: pb.CheckInvokeResponse) -> Decision:

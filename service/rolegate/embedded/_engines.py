@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property, partial
-from os import PathLike, fspath
+from os import PathLike, fspath, getpid
 from pathlib import Path
 from time import monotonic
 from types import SimpleNamespace
@@ -25,7 +25,7 @@ from google.protobuf.message_factory import GetMessageClass
 from rolegate.app.application import ACCOUNT_SERVICE, ADMIN_SERVICE, OAUTH_SERVICE, POLICY_SERVICE
 from rolegate.app.context import CallContext
 from rolegate.app.logs.common import DATABASE, log_settings
-from rolegate.client import Decision, InvalidRequest, Unavailable
+from rolegate.client import Decision, InvalidRequest, RolegateError, Unavailable
 from rolegate.client.channel import DEFAULT_TIMEOUT
 from rolegate.client.methods import AsyncMethods, BlockingMethods
 from rolegate.client.requests import Check
@@ -96,8 +96,11 @@ class _BaseEngine(ABC):
                 if (opened := self._open) is None:
                     runtime = Runtime(self._policies, self._database, self._decision_log)
                     opened = self._open = runtime, weakref.finalize(self, runtime.stop)
-        opened[0].require_same_process()
-        return opened[0]
+        runtime = opened[0]
+        if getpid() != runtime.process:  # a child lacks the thread, and shares the connections
+            message = "the engine was made before this process forked; make one in each worker"
+            raise RolegateError(message, grpc.StatusCode.FAILED_PRECONDITION)
+        return runtime
 
     def _close(self) -> None:
         with self._lock:

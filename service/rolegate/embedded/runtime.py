@@ -21,9 +21,10 @@ from rolegate.app.application import Application
 from rolegate.app.checks import Outcome
 from rolegate.app.logs.common import LogSettings
 from rolegate.app.messages import call_id_of, caller_of, request_of, write_refusal
-from rolegate.client import Decision
+from rolegate.client import Caller, Decision
 from rolegate.client.errors import AdminRefused, RolegateError, Unavailable, error_of
-from rolegate.client.requests import Check
+from rolegate.client.requests import Check, allowed_decision
+from rolegate.model import callers
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.catalog import KINDS
 from rolegate.model.decision import Refused
@@ -65,7 +66,7 @@ class Runtime:
             raise Unavailable(str(error)) from None
         except Error as error:
             raise RolegateError(str(error), grpc.StatusCode.FAILED_PRECONDITION) from None
-        self._process = os.getpid()
+        self.process = os.getpid()
         self._loop = asyncio.SelectorEventLoop()
         self._stopped = asyncio.Event()
         self._closing = False
@@ -74,12 +75,6 @@ class Runtime:
         self._thread = threading.Thread(target=self._run, name="rolegate", daemon=True)
         self._thread.start()
         self.submit("start", self.application.start).result()
-
-    def require_same_process(self) -> None:
-        """Raises in a forked child, which lacks the thread and shares the parent's connections."""
-        if os.getpid() != self._process:
-            message = "the engine was made before this process forked; make one in each worker"
-            raise RolegateError(message, grpc.StatusCode.FAILED_PRECONDITION)
 
     def submit(self, method: str, work: Callable[[], Awaitable[_T]]) -> Future[_T]:
         """Starts `work` on the runtime's loop, and returns a future for its result.
@@ -105,7 +100,7 @@ class Runtime:
 
     def stop(self) -> None:
         """Fails the calls in flight, lets the thread end, and flushes the decision log."""
-        if os.getpid() != self._process:
+        if os.getpid() != self.process:
             return
         with self._closing_lock:
             if self._closing:
@@ -169,11 +164,7 @@ def read_request(check: Check) -> Request:
         addresses, objects = _read_resolved(check) if looked_up else ((), ())
         # Like protobuf, these raise for anything that is not a string of valid Unicode.
         "".join((check.workspace, check.tool)).encode()
-        if caller.groups or caller.scopes:
-            "".join((*caller.groups, *(caller.scopes or ()))).encode()
-        who = caller_of(
-            caller.user, caller.scopes, caller.app, caller.token, caller.resource, caller.groups
-        )
+        who = getattr(caller, "_as_read", None) or _read_caller(caller)
         given = dict(arguments or ())
         kind = check.kind if check.kind in KINDS else None
         request = request_of(who, check.workspace, check.tool, given, addresses, objects, kind)
@@ -185,6 +176,17 @@ def read_request(check: Check) -> Request:
     request.confirmed, request.audit_only = check.confirmed is True, check.audit_only is True
     request.probe = check.probe is True
     return request
+
+
+def _read_caller(caller: Caller) -> callers.Caller:
+    """Validates the caller and hashes their token, once for all checks. It looks nothing up."""
+    if caller.groups or caller.scopes:
+        "".join((*caller.groups, *(caller.scopes or ()))).encode()
+    who = caller_of(
+        caller.user, caller.scopes, caller.app, caller.token, caller.resource, caller.groups
+    )
+    object.__setattr__(caller, "_as_read", who)
+    return who
 
 
 def _read_resolved(check: Check) -> tuple[list[tuple[str, Access]], list[ObjectAccess]]:
@@ -200,7 +202,7 @@ def client_decision(outcome: Outcome) -> Decision:
     """Returns the verdict as a client would. Raises the outcome if it is an error."""
     if isinstance(outcome, Malformed):
         raise outcome
-    refusal = None
-    if outcome.refusal is not None:
-        write_refusal(refusal := Refusal(), outcome.refusal)
-    return Decision(outcome.allowed, refusal, outcome.request.caller.user, outcome.revision)
+    if outcome.refusal is None:
+        return allowed_decision(outcome.request.caller.user, outcome.revision)
+    write_refusal(refusal := Refusal(), outcome.refusal)
+    return Decision(False, refusal, outcome.request.caller.user, outcome.revision)

@@ -30,7 +30,7 @@ class Monitoring:
         if runtime:
             self.of_engine, checks = service.Metrics(), runtime.application.checks
             self.of_engine.follow(runtime.application)
-            checks.observers = [*checks.observers, self.of_engine.record]
+            checks.observers = [*checks.observers, self.of_engine.count]
             prometheus.REGISTRY.unregister(prometheus.PROCESS_COLLECTOR)  # the proxy's has it
         self._client, self._local, self._log = client, local, ThrottledLog()
         self.routes = [
@@ -58,6 +58,7 @@ class Monitoring:
         if response.status_code == 403:
             return PlainTextResponse("To read metrics here, set metrics_token.\n", 403)
         if response.status_code == 200 and self.of_engine:
+            self.of_engine.publish()
             text = bytes(response.body) + prometheus.generate_latest()
             return Response(text, media_type=response.media_type)
         return response

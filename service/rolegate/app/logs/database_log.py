@@ -1,4 +1,4 @@
-"""Keeps decisions in the database. A check only fills a buffer, which a thread writes out."""
+"""Keeps decisions in the database. A check only joins a buffer, which a thread writes out."""
 
 import asyncio
 from collections import deque
@@ -23,6 +23,9 @@ from rolegate.store.sql.decisions import ALLOWED, FROM_FILES, NO_WORKSPACE, WIDT
 BUFFER_BYTES = 32 * 1024 * 1024
 _ROW_BYTES = 400  # the memory that a row takes besides its text
 _STEP_BYTES = 512 * 1024  # about 1,000 rows, since on SQLite every change waits for a step
+# Making rows in one loop is several times cheaper than making each between two calls. The number
+# is small, since a check that waits still holds its arguments.
+_SHAPED_AT_ONCE = 32
 _DELETED_IN_A_STEP = 1250  # more than a step writes, so that deleting keeps up
 _PAUSE, _CLEANUP_PAUSE, _LAST_WAIT, _FLUSH_WAIT = 0.5, 60.0, 2.0, 1.0  # seconds
 _CLOCK_TOLERANCE = 5 * 10**6  # microseconds; more than a slow answer from the database takes
@@ -51,6 +54,9 @@ class DatabaseLog:
         # A private generator, since the program may seed the global one, or fork after import.
         self._random_bits = Random().getrandbits  # noqa: S311
         self._lock = RLock()  # a finalizer may close the log in any thread, at any time
+        self._unshaped: deque[tuple[int, PolicyView, Sequence[Outcome]]] = deque()
+        # Objects are read from the arguments, which the caller may change after the check.
+        self._shape_at = 1 if settings.objects else _SHAPED_AT_ONCE
         self._buffer: deque[_Batch] = deque()  # a batch stays until it is written
         self._size = 0
         self._gap: Gap | None = None  # the losses that are not yet recorded in the database
@@ -64,21 +70,9 @@ class DatabaseLog:
         Thread(target=self._run, name="decision log", daemon=True).start()
 
     def record(self, policy: PolicyView, outcomes: Sequence[Outcome]) -> None:
-        now = self._now()
-        cells = self._cells(policy, outcomes, str(now))
-        text = "".join(cells)
-        if not text.isprintable() or SECRET.search(text):
-            known = _known_names(policy, outcomes)
-            cells = [decisions.storable(cell if cell in known else masked(cell)) for cell in cells]
-        batch = _Batch(now, cells, len(text) + _ROW_BYTES * len(outcomes))
-        with self._lock:
-            if self._closed.is_set():
-                self._lose(batch, "it is closed")
-            elif self._size + batch.size > BUFFER_BYTES:
-                self._lose(batch, self._failing or "the database is not keeping up")
-            else:
-                self._buffer.append(batch)
-                self._size += batch.size
+        self._unshaped.append((self._now(), policy, outcomes))
+        if len(self._unshaped) >= self._shape_at or len(outcomes) > 1:
+            self._shape()
 
     def count_losses(self, count: Callable[[int], None]) -> None:
         with self._lock:
@@ -87,6 +81,7 @@ class DatabaseLog:
     async def flush(self) -> None:
         """Waits up to a second for the thread to write what has been recorded so far."""
         now, deadline = self._now(), monotonic() + _FLUSH_WAIT
+        self._shape()
         with suppress(IndexError):  # the buffer is empty
             while self._buffer[0].time_us <= now and not self._failing and monotonic() < deadline:
                 self._wake.set()
@@ -94,6 +89,8 @@ class DatabaseLog:
 
     def close(self) -> None:
         """Gives the database a moment to take what is left, and counts the rest as lost."""
+        self._shape_at = 1
+        self._shape()
         self._close_by = self._close_by or monotonic() + _LAST_WAIT
         self._wake.set()
         self._closed.wait(self._close_by + 1 - monotonic())  # the thread may be stuck
@@ -110,6 +107,27 @@ class DatabaseLog:
         database_time = decisions.read_clock(self._database)
         if abs(error := self._now() - database_time) > _CLOCK_TOLERANCE:
             self._clock_error += error
+
+    def _shape(self) -> None:
+        """Turns the recorded checks into rows, and adds those to the buffer."""
+        with self._lock:
+            while self._unshaped:
+                batch = self._batch(*self._unshaped.popleft())
+                if self._closed.is_set():
+                    self._lose(batch, "it is closed")
+                elif self._size + batch.size > BUFFER_BYTES:
+                    self._lose(batch, self._failing or "the database is not keeping up")
+                else:
+                    self._buffer.append(batch)
+                    self._size += batch.size
+
+    def _batch(self, now: int, policy: PolicyView, outcomes: Sequence[Outcome]) -> _Batch:
+        cells = self._cells(policy, outcomes, str(now))
+        text = "".join(cells)
+        if not text.isprintable() or SECRET.search(text):
+            known = _known_names(policy, outcomes)
+            cells = [decisions.storable(cell if cell in known else masked(cell)) for cell in cells]
+        return _Batch(now, cells, len(text) + _ROW_BYTES * len(outcomes))
 
     def _cells(self, policy: PolicyView, outcomes: Sequence[Outcome], now: str) -> list[str]:
         """Returns the cells of all rows as one flat list, in the order of the table's columns."""
@@ -165,6 +183,7 @@ class DatabaseLog:
     def _step(self) -> bool:
         """Writes some decisions and deletes some old ones. Returns whether there is more to do."""
         try:
+            self._shape()
             more = self._write()
             if self._close_by is None and monotonic() >= self._clean_up_at:
                 more |= self._clean_up()

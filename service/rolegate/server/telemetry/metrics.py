@@ -1,6 +1,6 @@
 """Prometheus metrics. Every label comes from a short fixed list, never from a caller."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -35,6 +35,7 @@ class Metrics:
             for outcome in outcomes
             if outcome not in ("malformed", *CALLER_CODES)
         }
+        self._unpublished = defaultdict[Callable[[int], None], int](int)  # by a counter's `inc`
         self._seconds = prometheus.Histogram(
             "rolegate_request_seconds",
             "Time to answer a request, or a message on a stream.",
@@ -63,18 +64,25 @@ class Metrics:
     def failed(self, method: str, status: str) -> None:
         self._failures.labels(method, status).inc()
 
-    def record(self, _: PolicyView, outcomes: Sequence[Outcome]) -> None:
-        labels = []
+    def record(self, policy: PolicyView, outcomes: Sequence[Outcome]) -> None:
+        self.count(policy, outcomes)
+        self.publish()
+
+    def count(self, _: PolicyView, outcomes: Sequence[Outcome]) -> None:
+        """Counts decisions, which a scrape shows only after `publish`. Any thread may call it."""
         for outcome in outcomes:
             if isinstance(outcome, Malformed):
-                labels.append("malformed")
+                self._unpublished[self._decisions["malformed"]] += 1
             elif not outcome.request.reported:  # a front end can report any code
-                labels.append(outcome.refusal.code if outcome.refusal else "allowed")
+                label = outcome.refusal.code if outcome.refusal else "allowed"
+                self._unpublished[self._decisions[label]] += 1
                 if outcome.request.audit_only and is_unenforced(outcome):
-                    self._unenforced[labels[-1]]()
-        counts = ((labels[0], 1),) if len(labels) == 1 else Counter(labels).items()
-        for label, count in counts:
-            self._decisions[label](count)
+                    self._unpublished[self._unenforced[label]] += 1
+
+    def publish(self) -> None:
+        while self._unpublished:
+            add, count = self._unpublished.popitem()
+            add(count)
 
     def follow(self, application: Application) -> None:
         """Counts the decision log's losses, and updates the gauges after each poll of the store."""

@@ -80,11 +80,11 @@ class Live(NamedTuple):
             return Caller.claiming(claim, _dead(self.dead[name])) if name in self.dead else None
         if claim.token_hash and row[_RESOURCE] not in ("", claim.resource):
             return None
-        found = (_key if claim.key_hash else _token if claim.token_hash else _app)(row)
+        caller, found = _holder(_key if claim.key_hash else _token if claim.token_hash else _app, row)
         # A held app stays known, since an OAuth client throws away the tokens that get a 401.
         if found.held and claim.key_hash:
             return Caller.claiming(claim, found)
-        return Caller.holding(found, claim.scopes)
+        return caller if claim.scopes is None else Caller.holding(found, claim.scopes)
 
 
 class CredentialLookup:
@@ -100,7 +100,7 @@ class CredentialLookup:
         self._form = "{}" if database.is_sqlite else _WITH_STATE if holds_rules else _IF_USABLE
         self._wanted: dict[object, Collection[Claim]] = {}
         self._reading = Coalescer(self._read)
-        self._kept: tuple[object, dict[_Name, _Row]] = None, {}
+        self._kept: tuple[object, dict[_Name, _Row]] = (), {}
 
     def at_once(self, claims: Collection[Claim]) -> Live | None:
         """Looks up the claims without waiting, or returns None. Any thread may call this.
@@ -109,30 +109,35 @@ class CredentialLookup:
         """
         if not self._is_sqlite or (probed := self._tracker.probe()) is None:
             return None
-        version, unknown_feature = (self._direct.at_once(_SQLITE_STATE) or [(None, None)])[0]
-        if version is None or unknown_feature:
-            return None
+        state = self._direct.at_once(_SQLITE_STATE)
         kept_at, kept = self._kept
-        if kept_at != version or len(kept) > _CACHED_ROWS:
-            self._kept = version, (kept := {})
-        rows, unread, moment, marked = {}, [], "", False
+        if state != kept_at:
+            if not state or state[0][1]:  # it is busy, or has an unknown feature
+                return None
+            self._kept = state, (kept := {})
+        unread = []
         for claim in claims:
-            row = kept.get(name := _name(claim))
-            if row and (row[_ENDS] is None or row[_ENDS] > (moment := moment or _moment())):
-                rows[name], marked = row, marked or bool(row[_MARKED])
-            else:
+            row = kept.get(_name(claim))
+            if row is None or (row[_ENDS] and row[_ENDS] <= _moment()):
                 unread.append(claim)
-        dead: dict[_Name, _Row] = {}
-        if unread:
-            for name_of, query, values in _queries(unread, True):
-                if (found := self._direct.at_once(query, *values)) is None:
-                    return None
-                rows.update(_named(name_of, found))
-            kept.update(rows)
-            marked = any(row[_MARKED] for row in rows.values())
-            if dead_query := _dead_query(unread, rows, True):
-                dead = _named(_BY_DIGEST, self._direct.at_once(dead_query[0], *dead_query[1]) or ())
-        return None if marked and self._holds_rules else Live(rows, probed, dead)
+        if not unread:
+            return Live(kept, probed)
+
+        rows = {}
+        for name in map(_name, set(claims).difference(unread)):
+            rows[name] = kept[name]
+        for name_of, query, values in _queries(unread, True):
+            if (found := self._direct.at_once(query, *values)) is None:
+                return None
+            rows.update(_named(name_of, found))
+        if self._holds_rules and any(row[_MARKED] for row in rows.values()):
+            return None
+        if len(kept) > _CACHED_ROWS:  # it is replaced, since other threads may be using its rows
+            self._kept = state, (kept := {})
+        kept.update(rows)
+        dead_query = _dead_query(unread, rows, True)
+        dead = dead_query and self._direct.at_once(dead_query[0], *dead_query[1])
+        return Live(rows, probed, _named(_BY_DIGEST, dead or ()))
 
     async def resolve(self, claims: Collection[Claim]) -> Live:
         """Looks up the claims, after placing any holds that are due. Raises Outage."""
@@ -234,6 +239,10 @@ def _text(query: str, several: bool, is_sqlite: bool) -> str:
 
 
 @lru_cache(_CACHED_ROWS)
+def _holder(read: Callable[[_Row], Credential], row: _Row) -> tuple[Caller, Credential]:
+    return Caller.holding(found := read(row)), found
+
+
 def _key(row: _Row) -> Credential:
     _, key_id, workspace, scopes, addresses, holds, user, *_ = row
     reach = (workspace,)
@@ -242,7 +251,6 @@ def _key(row: _Row) -> Credential:
     return Credential(user, "key", key_id, reach, _set(scopes), _set(addresses), workspace)
 
 
-@lru_cache(_CACHED_ROWS)
 def _app(row: _Row) -> Credential:
     app, workspaces, scopes, addresses, sole, holds, user, *_ = row
     approved, on_hold = json.loads(workspaces), json.loads(holds or "{}")
@@ -258,7 +266,6 @@ def _app(row: _Row) -> Credential:
     )
 
 
-@lru_cache(_CACHED_ROWS)
 def _token(row: _Row) -> Credential:
     """Returns the access that the token was issued with, as far as its approval still allows it."""
     (_, _, workspaces, scopes, addresses, sole), approved = row[:6], _app(row[6:])

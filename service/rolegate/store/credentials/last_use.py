@@ -34,8 +34,6 @@ class LastUse:
         self._noted_since = monotonic()
 
     def note(self, credential: Credential, workspace: str) -> None:
-        if monotonic() - self._noted_since > _PRECISION:
-            self._noted, self._noted_since = set(), monotonic()
         use = credential.kind, credential.user, credential.id, workspace
         if use not in self._noted and workspace in credential.workspaces:
             self._noted.add(use)
@@ -43,6 +41,8 @@ class LastUse:
 
     async def write(self) -> None:
         """Stores the noted uses. During an outage they are kept for the next call."""
+        if monotonic() - self._noted_since > _PRECISION:
+            self._noted, self._noted_since = set(), monotonic()
         waiting = list(self._unwritten.copy().items())
         with suppress(Outage):
             for start in range(0, len(waiting), _MOST_AT_ONCE):

@@ -317,12 +317,13 @@ class FileSource:
 
 def _sign(paths: list[bytes]) -> _Signature:
     signature: _Signature = []
-    for path in paths:
+    remaining = map(_SIGNED, map(os.stat, paths))
+    while True:
         try:
-            signature.append(_SIGNED(os.stat(path)))
-        except OSError:
+            signature.extend(remaining)
+            return signature
+        except OSError:  # the files before it were added, and `remaining` goes on after it
             signature.append(None)
-    return signature
 
 
 def _coarse(signature: _Signature) -> bool:

@@ -4,10 +4,12 @@ import asyncio
 import gc
 import inspect
 import os
+import pickle
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psycopg
 import pytest
@@ -222,6 +224,7 @@ def test_an_engine_that_is_closed_or_dropped_leaves_no_thread_or_connection(post
 def test_a_forked_child_is_told_to_make_its_own_engine(policies):
     program = """
 import os
+import pickle
 from rolegate.client import Caller, RolegateError
 from rolegate.embedded import Engine
 
@@ -252,3 +255,25 @@ def test_a_fault_of_rolegates_own_is_an_error_and_is_logged(caplog):
     with Engine(SHIPPED) as engine, pytest.raises(RolegateError, match="internal error"):
         engine.check(Caller("mina"), "acme", "sendEmail", Broken(SUPPORT))
     assert "ZeroDivisionError" in caplog.text
+
+
+def test_a_caller_that_is_used_again_is_looked_up_again(database):
+    with Engine(SHIPPED, database=database) as engine:
+        made = call(engine, "CreateApiKey", user="mina", workspace="acme", name="k")
+        key, send = Caller(token=made.token), ("acme", "sendEmail", {"from": SUPPORT})
+        assert engine.check(key, *send)
+        assert engine.check(replace(key, scopes=[]), *send).refusal.code == "missing_scope"
+        assert engine.check(pickle.loads(pickle.dumps(key)), *send)  # noqa: S301
+        call(engine, "RevokeApiKey", user="mina", id=made.key.id)
+        assert engine.check(key, *send).refusal.code == "invalid_token"
+
+
+def test_keys_of_one_role_are_each_listed_their_own_tools(database):
+    with Engine(SHIPPED, database=database) as engine:
+        owner = {"user": "mina", "workspace": "acme", "name": "k"}
+        limits = {}, {"scopes": {"permissions": []}}
+        whole, empty = (call(engine, "CreateApiKey", **owner, **more).token for more in limits)
+        callers = Caller(token=whole), Caller(token=empty), Caller(token=whole, scopes=[])
+        lists = [engine.list_tools(caller, "acme").tools for caller in callers * 2]
+        assert lists == [engine.who_am_i(caller).tools for caller in callers * 2]
+        assert len(lists[0]) > len(lists[1])

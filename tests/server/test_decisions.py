@@ -17,6 +17,7 @@ import pytest
 from rolegate.app.logs import database_log
 from rolegate.client import Caller, InvalidRequest, Unavailable
 from rolegate.embedded import Engine
+from rolegate.store.shipped import SHIPPED
 from rolegate.store.sql import database as sql_database
 from rolegate.store.sql import decision_reader
 from rolegate.store.sql.database import Database
@@ -25,7 +26,7 @@ from rolegate.v1 import common_pb2, policy_pb2
 from tests.support import company, tenants
 from tests.support.metrics import scrape
 from tests.support.processes import clean_env, eventually
-from tests.support.rpc import call, fails, pages
+from tests.support.rpc import SUPPORT, call, fails, pages
 from tests.support.services import apply, sql
 from tests.support.tenants import refused
 
@@ -478,3 +479,13 @@ def test_settings_that_would_do_nothing_are_refused(policies, tmp_path, monkeypa
         with Engine(policies, decision_log=file) as engine:
             engine.check(MINA, "acme", "whoAmI")
     assert Path("database").read_text().count("\n") == 2
+
+
+def test_objects_are_logged_as_they_were_checked(database):
+    with Engine(
+        SHIPPED, database=database, decision_log="database", decision_log_objects=True
+    ) as e:
+        arguments = {"from": [SUPPORT]}
+        assert e.check(MINA, "acme", "sendEmail", arguments)
+        arguments["from"][0] = "later@acme.example"
+        assert [used.object for used in listed(e)[0].objects] == [SUPPORT]

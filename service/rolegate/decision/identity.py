@@ -20,6 +20,8 @@ Listing = dict[Kind, list[Entry]]
 
 _T = TypeVar("_T")
 
+_MOST_SCOPINGS = 16  # listings that are kept for one set of roles
+
 
 @dataclass(slots=True)
 class Identity:
@@ -90,22 +92,26 @@ def _listing(catalog: Catalog, caller: Caller, held: RoleSet | None) -> Listing:
 
 
 class ListingCache(Generic[_T]):
-    """Caches each rendered listing, which all members with the same roles share."""
+    """Caches each rendered listing, which all members with the same roles and scopes share."""
 
     def __init__(self, render: Callable[[Listing], _T]) -> None:
         self._render = render
-        self._kept: WeakKeyDictionary[RoleSet, tuple[Catalog, _T]] = WeakKeyDictionary()
+        self._kept: WeakKeyDictionary[RoleSet, tuple[Catalog, dict[object, _T]]] = (
+            WeakKeyDictionary()
+        )
 
     def get(self, policy: PolicyView, caller: Caller, workspace: str) -> _T:
         if caller_refusal(policy, caller, workspace):
             return self._render({kind: [] for kind in KINDS})
         member = policy.member_for(caller, workspace)
         held = member.role_set() if member else None
-        # With scopes or a credential, the list depends on more than the roles.
-        if held is None or caller.scopes is not None or caller.credential:
+        if held is None:
             return self._render(_listing(policy.catalog, caller, held))
-        kept = self._kept.get(held)
-        if kept is None or kept[0] is not policy.catalog:
-            rendered = self._render(_listing(policy.catalog, caller, held))
-            kept = self._kept[held] = policy.catalog, rendered
-        return kept[1]
+        catalog, kept = self._kept.get(held, (None, {}))
+        if catalog is not policy.catalog or len(kept) > _MOST_SCOPINGS:
+            self._kept[held] = policy.catalog, (kept := {})
+        # All that `out_of_scope` reads of a caller.
+        scopes = caller.scopes, caller.asked, caller.credential and caller.credential.scopes
+        if scopes not in kept:
+            kept[scopes] = self._render(_listing(policy.catalog, caller, held))
+        return kept[scopes]

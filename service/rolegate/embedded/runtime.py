@@ -192,7 +192,8 @@ def _read_caller(caller: Caller) -> callers.Caller:
     who = caller_of(
         caller.user, caller.scopes, caller.app, caller.token, caller.resource, caller.groups
     )
-    object.__setattr__(caller, "_as_read", who)
+    if isinstance(caller, Caller):  # a look-alike might not be frozen
+        object.__setattr__(caller, "_as_read", who)
     return who
 
 

@@ -8,7 +8,7 @@ from rolegate.client.interface import AccountClient
 from rolegate.gateway.admission import admission_refusal
 from rolegate.gateway.endpoints import Endpoints
 from rolegate.gateway.sign_in import SignIn
-from rolegate.mcp._tokens import KEY_PREFIX, RolegateToken, TokenVerifier
+from rolegate.mcp._tokens import KEY_PREFIX, RolegateToken, ScopelessVerifier
 from rolegate.mcp.oauth import Resource
 from rolegate.mcp.proxy.transport.tokens import PathParams
 from rolegate.mcp.proxy.transport.wire import Rejected
@@ -68,7 +68,9 @@ class Tokens:
         if endpoint.server and not token.startswith(KEY_PREFIX):
             resources.append(self._endpoints.url_of(endpoint.workspace))  # that opens every server
         for resource in resources:
-            if verified := await TokenVerifier(self._client, resource=resource).verify_token(token):
+            if verified := await ScopelessVerifier(self._client, resource=resource).verify_token(
+                token
+            ):
                 return verified
         return None
 

@@ -7,9 +7,10 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rolegate.client import Caller, InvalidRequest, RolegateError
-from rolegate.client.interface import PolicyClient
+from rolegate.client.interface import AccountClient, PolicyClient
+from rolegate.client.requests import describe
 from rolegate.mcp._failures import SUSPENDED, logging_report_errors, undecided
-from rolegate.v1.policy_pb2 import WhoAmIResponse
+from rolegate.v1.policy_pb2 import WhoAmIRequest, WhoAmIResponse
 
 _BEARER = re.compile(r"[!-~]{1,4096}")
 KEY_PREFIX = "rgk_"
@@ -77,7 +78,7 @@ class TokenVerifier:
             return None
         caller = Caller(token=token, resource=self._resource)
         try:
-            me = await self._client.who_am_i(caller)
+            me = await self._who_am_i(caller)
         except InvalidRequest:
             return None
         # App tokens expire every hour, so only the use of a dead key is worth logging.
@@ -95,6 +96,19 @@ class TokenVerifier:
             claims={_CLAIM: me.default_workspace},
             only_workspace=me.default_workspace,
         )
+
+    async def _who_am_i(self, caller: Caller) -> WhoAmIResponse:
+        return await self._client.who_am_i(caller)
+
+
+class ScopelessVerifier(TokenVerifier):
+    """Leaves out a token's `scopes`, which the guard never reads and a large catalog makes slow."""
+
+    _client: AccountClient
+
+    async def _who_am_i(self, caller: Caller) -> WhoAmIResponse:
+        request = describe(WhoAmIRequest, caller, "", omit_memberships=True, omit_access=True)
+        return await self._client.call(self._client.policy.WhoAmI, request)
 
 
 class OutageResponses:

@@ -1,4 +1,4 @@
-"""Keeps decisions in the database. A check only joins a buffer, which a thread writes out."""
+"""Keeps decisions in the database. A check only fills a buffer, which a thread writes out."""
 
 import asyncio
 from collections import deque

@@ -15,7 +15,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route, Router
 
 from rolegate.client.interface import AccountClient
-from rolegate.mcp._tokens import OutageResponses, TokenVerifier
+from rolegate.mcp._tokens import OutageResponses, ScopelessVerifier
 from rolegate.mcp.proxy.auth import BearerVerifier, Issuer, ScopeMode, SignIn
 from rolegate.mcp.proxy.metrics import Metrics
 from rolegate.mcp.proxy.step_up import step_up
@@ -62,7 +62,7 @@ async def serve(
         metadata = OutageResponses(cors_middleware(sign_in.metadata, ["GET", "OPTIONS"]))
         paths = _spellings(sign_in.metadata_url.path, f"{_METADATA}/mcp", _METADATA)
         routes += [Route(path, metadata, methods=["GET", "OPTIONS"]) for path in paths]
-    bearers = BearerVerifier(TokenVerifier(client, resource=http.url), http.issuer, http.url)
+    bearers = BearerVerifier(ScopelessVerifier(client, resource=http.url), http.issuer, http.url)
     endpoint = McpEndpoint(
         handle,
         lambda token, _: bearers.verify_token(token),

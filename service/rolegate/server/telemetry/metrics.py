@@ -35,7 +35,8 @@ class Metrics:
             for outcome in outcomes
             if outcome not in ("malformed", *CALLER_CODES)
         }
-        self._unpublished = defaultdict[Callable[[int], None], int](int)  # by a counter's `inc`
+        # By each counter's `inc`. It needs no lock, since `+= 1` calls nothing that frees the GIL.
+        self._unpublished = defaultdict[Callable[[int], None], int](int)
         self._seconds = prometheus.Histogram(
             "rolegate_request_seconds",
             "Time to answer a request, or a message on a stream.",
@@ -80,6 +81,7 @@ class Metrics:
                     self._unpublished[self._unenforced[label]] += 1
 
     def publish(self) -> None:
+        """Adds what was counted to Prometheus's counters. Only one thread may call it."""
         while self._unpublished:
             add, count = self._unpublished.popitem()
             add(count)

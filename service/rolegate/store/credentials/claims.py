@@ -80,7 +80,8 @@ class Live(NamedTuple):
             return Caller.claiming(claim, _dead(self.dead[name])) if name in self.dead else None
         if claim.token_hash and row[_RESOURCE] not in ("", claim.resource):
             return None
-        caller, found = _holder(_key if claim.key_hash else _token if claim.token_hash else _app, row)
+        read = _key if claim.key_hash else _token if claim.token_hash else _app
+        caller, found = _holder(read, row)
         # A held app stays known, since an OAuth client throws away the tokens that get a 401.
         if found.held and claim.key_hash:
             return Caller.claiming(claim, found)
@@ -123,15 +124,13 @@ class CredentialLookup:
         if not unread:
             return Live(kept, probed)
 
-        rows = {}
-        for name in map(_name, set(claims).difference(unread)):
-            rows[name] = kept[name]
+        rows = {name: kept[name] for name in map(_name, set(claims).difference(unread))}
         for name_of, query, values in _queries(unread, True):
             if (found := self._direct.at_once(query, *values)) is None:
                 return None
             rows.update(_named(name_of, found))
         if self._holds_rules and any(row[_MARKED] for row in rows.values()):
-            return None
+            return None  # `resolve` places the hold, so no marked row may be kept
         if len(kept) > _CACHED_ROWS:  # it is replaced, since other threads may be using its rows
             self._kept = state, (kept := {})
         kept.update(rows)
@@ -240,6 +239,7 @@ def _text(query: str, several: bool, is_sqlite: bool) -> str:
 
 @lru_cache(_CACHED_ROWS)
 def _holder(read: Callable[[_Row], Credential], row: _Row) -> tuple[Caller, Credential]:
+    """Returns a row's credential with its caller, whom checks share and must not change."""
     return Caller.holding(found := read(row)), found
 
 

@@ -41,7 +41,7 @@ class LastUse:
 
     async def write(self) -> None:
         """Stores the noted uses. During an outage they are kept for the next call."""
-        if monotonic() - self._noted_since > _PRECISION:
+        if monotonic() - self._noted_since > _PRECISION:  # so that each use is noted again
             self._noted, self._noted_since = set(), monotonic()
         waiting = list(self._unwritten.copy().items())
         with suppress(Outage):

@@ -260,10 +260,10 @@ def test_a_fault_of_rolegates_own_is_an_error_and_is_logged(caplog):
 def test_a_caller_that_is_used_again_is_looked_up_again(database):
     with Engine(SHIPPED, database=database) as engine:
         made = call(engine, "CreateApiKey", user="mina", workspace="acme", name="k")
-        key, send = Caller(token=made.token), ("acme", "sendEmail", {"from": SUPPORT})
+        key, send = Caller(token=made.token), ("acme", "sendEmail", SUPPORT)
         assert engine.check(key, *send)
         assert engine.check(replace(key, scopes=[]), *send).refusal.code == "missing_scope"
-        assert engine.check(pickle.loads(pickle.dumps(key)), *send)  # noqa: S301
+        assert engine.check(pickle.loads(pickle.dumps(key)), *send)
         call(engine, "RevokeApiKey", user="mina", id=made.key.id)
         assert engine.check(key, *send).refusal.code == "invalid_token"
 

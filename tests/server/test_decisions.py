@@ -482,10 +482,8 @@ def test_settings_that_would_do_nothing_are_refused(policies, tmp_path, monkeypa
 
 
 def test_objects_are_logged_as_they_were_checked(database):
-    with Engine(
-        SHIPPED, database=database, decision_log="database", decision_log_objects=True
-    ) as e:
-        arguments = {"from": [SUPPORT]}
-        assert e.check(MINA, "acme", "sendEmail", arguments)
-        arguments["from"][0] = "later@acme.example"
-        assert [used.object for used in listed(e)[0].objects] == [SUPPORT]
+    with keeping(apply(database, SHIPPED), decision_log_objects=True) as engine:
+        senders = [SUPPORT["from"]]
+        assert engine.check(MINA, "acme", "sendEmail", {"from": senders})
+        senders[0] = "later@acme.example"
+        assert [used.object for used in listed(engine)[0].objects] == [SUPPORT["from"]]

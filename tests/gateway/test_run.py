@@ -1,6 +1,7 @@
 """`rolegate gateway run` with keys only, through the real process."""
 
 import asyncio
+import json
 import signal
 import socket
 import ssl
@@ -198,6 +199,21 @@ async def test_a_changed_file_is_taken_up_and_sessions_go_on(tmp_path):
             assert await pid(client) == crm
     with gateway.engine() as engine:  # the stop has stored the last one too
         assert [each.tool for each in decisions(engine)].count("crm/listContacts") == 2
+
+
+async def test_the_largest_request_follows_the_servers_limits(tmp_path):
+    with Gateway(tmp_path) as gateway:
+        headers = bearer(gateway.key()) | {"Accept": "application/json, text/event-stream"}
+        client = {"protocolVersion": OLD, "capabilities": {}}
+        client["clientInfo"] = {"name": "large", "version": "1"}
+        message = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": client}
+        body = json.dumps(message).ljust(33 * 2**20)
+        async with gateway.http(headers=headers | {"Content-Type": "application/json"}) as http:
+            assert (await http.post("/mcp", content=body)).status_code == 413
+            gateway.reload(
+                servers={"crm": gateway.settings["servers"]["crm"] | {"max_message_mib": 40}}
+            )
+            assert (await http.post("/mcp", content=body)).status_code == 200
 
 
 async def test_a_stop_lets_calls_finish_and_leaves_nothing_behind(tmp_path):

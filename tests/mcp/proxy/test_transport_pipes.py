@@ -15,6 +15,7 @@ from rolegate.mcp.proxy.upstream.connection import Connection, Request
 from rolegate.mcp.proxy.upstream.repair import _dumped, _model, fitted
 from rolegate.mcp.proxy.upstream.settings import UpstreamSettings
 from tests.mcp.support import NEW, OLD
+from tests.support.processes import eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -61,7 +62,8 @@ def test_a_client_on_stdio_outlives_its_own_bad_messages():
         assert ask(line(5, "echo", _meta=envelope))["error"]["code"] == types.INVALID_REQUEST
         cancel = line(None, "notifications/cancelled", requestId=6)
         assert ask(line(6, "wait"), cancel, line(7, "wait"), line(8, "ping"))["id"] == 8
-        assert os.get_blocking(reading)  # a shell may share it
+        # A shell may share it. uvloop changes the mode for an instant as it starts to watch.
+        assert eventually(lambda: os.get_blocking(reading))
         writing.close()
         assert [json.loads(each)["id"] for each in process.stdout] == [7]
     os.close(reading)

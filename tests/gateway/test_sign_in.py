@@ -141,7 +141,7 @@ async def test_a_sign_in_records_groups_and_a_profile(replica, provider, claims_
 
 
 async def test_tenants_get_no_groups_and_learn_nothing_of_a_stranger(replica, provider):
-    gateway = await replica(workspace="")
+    gateway = await replica(workspace=None)
     provider.account("mina", email_verified=False)
     await gateway.signed_in("zoe")
     assert (await (await gateway.signed_in("mina")).get("/")).json()[:2] == ["mina", None]

@@ -11,10 +11,12 @@ import traceback
 
 from rolegate.cli.app import app
 from rolegate.cli.ignored_settings import refuse_empty
+from rolegate.common.garbage import collect_rarely
 from rolegate.model.errors import Error
 
 
 def main() -> None:
+    collect_rarely()  # or collections would take a tenth of a gateway's start
     # A pipe's default encoding may not hold every name.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)

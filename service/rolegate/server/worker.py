@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn
 import structlog
 
 from rolegate.app.application import Application
-from rolegate.common.garbage import collect_rarely
+from rolegate.common.garbage import freeze_what_is_loaded
 from rolegate.decision.policy import Policy
 from rolegate.server.grpc.dispatcher import Dispatcher
 from rolegate.server.grpc.server import GrpcServer
@@ -93,7 +93,7 @@ async def work(
             log.info("TLS files renewed")
 
     await application.start(reload_secrets)
-    collect_rarely()
+    freeze_what_is_loaded()
     # While a thread loads the policy, a call waits this long each time that it needs the GIL back.
     sys.setswitchinterval(0.0005)
 

@@ -15,7 +15,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route, Router
 
 from rolegate.client.interface import AccountClient
-from rolegate.common.garbage import collect_rarely
+from rolegate.common.garbage import freeze_what_is_loaded
 from rolegate.mcp._tokens import OutageResponses, ScopelessVerifier
 from rolegate.mcp.proxy.auth import BearerVerifier, Issuer, ScopeMode, SignIn
 from rolegate.mcp.proxy.metrics import Metrics
@@ -80,7 +80,7 @@ async def serve(
     # A balancer may strip the public path's prefix, or leave it. A redirect would trust Host.
     others = Router(routes, redirect_slashes=False)
     front = web.Front(endpoint, "/mcp", public.path or "/")
-    collect_rarely()
+    freeze_what_is_loaded()
     async with aclosing(endpoint):
         await web.serve(
             front, others, http.listener, tls=http.tls, ready=ready, stopping=end_streams

@@ -44,7 +44,8 @@ class Replica:
 
     def __init__(self, stack, service, client, provider, workspace="acme", key="one", **changes):
         table = provider.settings(**{"groups_claim": "groups"} | changes)
-        settings = Settings(file=Path("gateway.toml"), workspace=workspace, sign_in=table)
+        one = {"workspace": workspace} if workspace else {}
+        settings = Settings(file=Path("gateway.toml"), sign_in=table, **one)
         self.vault = Vault(client, Keys(key))
         self.sign_in = SignIn(client, settings, URL, Keys(key), self.vault)
         self.service, self.client, self.provider = service, service.client(), provider

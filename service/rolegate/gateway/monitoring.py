@@ -54,9 +54,9 @@ class Monitoring:
         return PlainTextResponse("ready\n")
 
     async def _metrics(self, request: Request) -> Response:
-        response = await scrape(self.of_proxy, self.token, self._local, request)
-        if response.status_code == 403:
-            return PlainTextResponse("To read metrics here, set metrics_token.\n", 403)
+        response = await scrape(
+            self.of_proxy, self.token, self._local, request, setting="metrics_token"
+        )
         if response.status_code == 200 and self.of_engine:
             self.of_engine.publish()
             text = bytes(response.body) + prometheus.generate_latest()

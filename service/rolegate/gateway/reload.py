@@ -1,6 +1,6 @@
 """Follows `gateway.toml`, its secrets and its lock, and keeps the last good ones in force."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import monotonic
 
@@ -12,6 +12,7 @@ from rolegate.gateway.settings import Settings
 from rolegate.gateway.settings_file import read_settings
 from rolegate.mcp.proxy.lock import ServerLock
 from rolegate.model.errors import Error
+from rolegate.store.files.source import signature_of
 
 # A change to any other key needs a restart.
 _RELOADED = {"servers", "sign_in", "allow_origins", "metrics_token", "secret_files", "secrets"}
@@ -32,7 +33,7 @@ class GatewayFiles:
         self.secret_key = read_secret_key(self.settings)
         self.problems: dict[str, str] = {}  # why "settings" or "lock" is not in force as it stands
         self._secret_files = self.settings.secret_files
-        self._seen: list[object] = []
+        self._seen: Sequence[object] = []
         self._due: float | None = None
 
     def follow(self, *, at_once: bool = False) -> bool:
@@ -40,7 +41,7 @@ class GatewayFiles:
         settings, before = self.settings, (self.settings, self.locks)
         watched = settings.lock_file, settings.env_file, settings.key_file, *self._secret_files
         text = _content(settings.file) or b""
-        if (seen := [text, *map(_version, watched)]) != self._seen:
+        if (seen := [text, *signature_of(watched)]) != self._seen:
             cut_short = text != self._text and self._text.startswith(text)
             self._seen = seen
             self._due = self._clock() + (_STILL_IF_CUT_SHORT if cut_short else _STILL)
@@ -100,12 +101,3 @@ def _content(file: Path) -> bytes | None:
         return file.read_bytes()
     except OSError:
         return None
-
-
-def _version(file: Path) -> object:
-    """Returns a value that changes when a file is written, replaced, or linked elsewhere."""
-    try:
-        found = file.stat()
-    except OSError:
-        return None
-    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

@@ -11,6 +11,7 @@ from rolegate.cli.shared import options, upstreams
 from rolegate.cli.shared.connection import TlsFlags
 from rolegate.cli.shared.options import flag, with_flag_groups
 from rolegate.client import AsyncClient, Caller
+from rolegate.gateway.checks import check_key
 from rolegate.model import names
 from rolegate.model.errors import Error
 
@@ -94,8 +95,8 @@ def proxy(
 
     name, workspace = upstream.name, names.workspace(workspace)
     state_key = upstreams.secret("ROLEGATE_REQUEST_STATE_KEY")
-    if state_key and len(state_key) < 32:
-        raise Error("ROLEGATE_REQUEST_STATE_KEY must have at least 32 characters")
+    if state_key:
+        check_key("ROLEGATE_REQUEST_STATE_KEY", state_key)
     pooling = pool.pooling(context, over_http=http is not None)
     key = upstreams.bearer("ROLEGATE_KEY")
     if [user, key, http].count(None) != 2:

@@ -124,7 +124,7 @@ class Naming:
         """Puts a tool's refusal, or its links to resources, in the client's names."""
         blocks = result.get("content", ())
         if result.get("isError") and _is_refusal(result.get("_meta")):
-            reworded = partial(_reworded, view.name, view.given)
+            reworded = partial(with_given_name, view.name, view.given)
             blocks = [b | {"text": reworded(b["text"])} if "text" in b else b for b in blocks]
             return result | {"content": blocks, "_meta": _reword(result["_meta"], reworded)}
         links = [block for block in blocks if block["type"] == "resource_link"]
@@ -190,7 +190,7 @@ class Naming:
         except MCPError as error:
             if error.code != REFUSED or not _is_refusal(error.data):
                 raise
-            reworded = partial(_reworded, name, given)
+            reworded = partial(with_given_name, name, given)
             data = _reword(error.data, reworded)
             raise MCPError(REFUSED, reworded(error.message), data) from None
 
@@ -304,7 +304,8 @@ def _is_refusal(parts: object) -> bool:
     return isinstance(refusal, dict) and isinstance(refusal.get("message"), str)
 
 
-def _reworded(name: str, given: str, text: str) -> str:
+def with_given_name(name: str, given: str, text: str) -> str:
+    """Returns a refusal's text with the client's name in place of the catalog's."""
     return text.replace(f'"{name}"', f'"{given}"', 1)
 
 

@@ -32,7 +32,7 @@ from rolegate.mcp.guard.requesters import (
     token_of,
 )
 from rolegate.mcp.proxy import handshake
-from rolegate.mcp.proxy.naming import Naming, has_links, shown_name
+from rolegate.mcp.proxy.naming import Naming, has_links, shown_name, with_given_name
 from rolegate.mcp.proxy.relay import Relay, changed
 from rolegate.mcp.proxy.server import Server
 from rolegate.mcp.proxy.settings import Person, ServerSettings, ServerStatus
@@ -266,7 +266,7 @@ class Proxy:
         shown = partial(shown_name, view)
         report["tools"] = list(map(shown, report["tools"]))
         report["hidden_tools"] = [
-            {"name": shown(name), "why": why.replace(f'"{name}"', f'"{shown(name)}"', 1)}
+            {"name": shown(name), "why": with_given_name(name, shown(name), why)}
             for name, why in hidden.items()
         ]
         if report["roles"] and not self._alone:

@@ -87,7 +87,7 @@ class Server:
         public.update(*(page.changed for pages in health.lists.values() for page in pages))
         names = {name for _, name in self.reader.changed}
         changed = sorted(names & public) + ["(others; see the log)"] * bool(names - public)
-        if self.handshakes and _instructions(self.handshakes[0]) != self.instructions():
+        if self.handshakes and self.handshakes[0].instructions() != self.instructions():
             changed.append("(instructions)")
         locked = lock is not None and lock.covered
         return ServerStatus(self.name, health.state, health.problem, changed, locked)
@@ -127,7 +127,7 @@ class Server:
     def instructions(self, connection: Connection | None = None) -> str:
         """Returns the instructions in a handshake, unless they differ from the lock."""
         connection = connection or (self.handshakes and self.handshakes[0])
-        text, lock = _instructions(connection) if connection else "", self.reader.lock
+        text, lock = connection.instructions() if connection else "", self.reader.lock
         if text and lock and not lock.accepts_instructions(text):
             warn_once("its instructions differ from the lock, and are withheld")
             return ""
@@ -260,7 +260,7 @@ class Server:
         if self.reader.lock is None or self.reader.lock.covered:
             return []
         found: list[tuple[Key, Json | str]] = []
-        found.append((INSTRUCTIONS, _instructions(await upstream.connection())))
+        found.append((INSTRUCTIONS, (await upstream.connection()).instructions()))
         unlocked = PageReader(self.prefix, None, lambda: None)
         for section in get_args(Locked):
             with suppress(MCPError, UpstreamError, TimeoutError):
@@ -290,8 +290,3 @@ class _Throttled:
     def _catch_up(self, section: Section, pause: float) -> None:
         if self._again.pop(section):
             self.announce(section, min(2 * pause, _ANNOUNCE_AT_LEAST_EVERY))
-
-
-def _instructions(connection: Connection) -> str:
-    text = connection.handshake.get("instructions")
-    return text if isinstance(text, str) else ""

@@ -54,7 +54,9 @@ async def serve(
 ) -> None:
     """Serves until SIGINT or SIGTERM."""
     public = AnyHttpUrl(http.url)
-    scrape = partial(web.scrape, metrics, http.metrics_token, http.local)
+    scrape = partial(
+        web.scrape, metrics, http.metrics_token, http.local, setting="ROLEGATE_METRICS_TOKEN"
+    )
     routes = [Route("/healthz", _health), Route("/metrics", scrape)]
     sign_in = http.issuer and SignIn(http.url, http.issuer, http.scopes, client)
     if sign_in and http.issuer:  # otherwise there is nowhere to sign in, and so no metadata

@@ -169,7 +169,7 @@ class FileSource:
         if isinstance(probed, Policy):  # this method has returned it since the call arrived
             return probed
         loaded = self._loaded
-        if _sign(loaded.probed) != loaded.signature[: len(loaded.probed)]:
+        if signature_of(loaded.probed) != loaded.signature[: len(loaded.probed)]:
             return None
         return None if loaded.until and loaded.has_lapsed() else loaded.policy
 
@@ -182,7 +182,7 @@ class FileSource:
 
     async def _refresh(self) -> Policy:
         before = self._loaded
-        changed = _sign(self._paths) != before.signature or before.has_lapsed()
+        changed = signature_of(self._paths) != before.signature or before.has_lapsed()
         if changed or await self._reads_differently():
             await asyncio.to_thread(self._load)
         if (policy := self._loaded.policy) is None:
@@ -285,9 +285,9 @@ class FileSource:
     def _read_when_still(self) -> tuple[_Signature, _Texts | Error]:
         deadline = time.monotonic() + _GIVE_UP
         while time.monotonic() < deadline:
-            signature = _sign(self._paths)
+            signature = signature_of(self._paths)
             time.sleep(_STILL_IF_WHOLE_SECONDS if _coarse(signature) else _STILL)
-            if _sign(self._paths) != signature:
+            if signature_of(self._paths) != signature:
                 continue
             reading: _Texts | Error
             try:
@@ -296,7 +296,7 @@ class FileSource:
                 reading = error
             if self._unfinished(reading, signature):
                 time.sleep(_STILL_IF_UNFINISHED)
-            if _sign(self._paths) == signature:
+            if signature_of(self._paths) == signature:
                 return signature, reading
         raise Outage(f"{_UNREADABLE}: its files do not stop changing")
 
@@ -318,7 +318,8 @@ class FileSource:
                 self._log.warning("cannot keep the last good policy", cause=str(error))
 
 
-def _sign(paths: list[bytes]) -> _Signature:
+def signature_of(paths: Sequence[bytes | Path]) -> _Signature:
+    """Returns a value that changes when a file is written, replaced, or linked elsewhere."""
     signature: _Signature = []
     remaining = map(_SIGNED, map(os.stat, paths))
     while True:

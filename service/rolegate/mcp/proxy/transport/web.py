@@ -104,17 +104,20 @@ def _allow_many_connections() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-async def scrape(metrics: Metrics, token: str | None, local: bool, request: Request) -> Response:
+async def scrape(
+    metrics: Metrics, token: str | None, local: bool, request: Request, *, setting: str
+) -> Response:
     """Serves /metrics. They reveal a team's activity, so a caller's key or JWT is not enough.
 
     Without `token`, they are served only if `local`: on loopback, with no balancer in front.
+    `setting` is where the operator gives that token.
     """
     if token:
         sent = token_in(request.headers.get("authorization", ""))
         if not hmac.compare_digest(sent.encode(), token.encode()):
             return Response(None, 401, {"WWW-Authenticate": 'Bearer realm="metrics"'})
     elif not (local and _is_direct(request)):
-        return PlainTextResponse("To read metrics here, set ROLEGATE_METRICS_TOKEN.\n", 403)
+        return PlainTextResponse(f"To read metrics here, set {setting}.\n", 403)
     return metrics.response()
 
 

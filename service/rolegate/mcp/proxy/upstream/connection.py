@@ -75,6 +75,10 @@ class Connection:
     def modern(self) -> bool:
         return self.version in MODERN_PROTOCOL_VERSIONS
 
+    def instructions(self) -> str:
+        text = self.handshake.get("instructions")
+        return text if isinstance(text, str) else ""
+
     def offers(self, capability: str, feature: str = "") -> bool:
         found = _object(self.handshake.get("capabilities")).get(capability)
         return bool(_object(found).get(feature)) if feature else found not in (None, False)

@@ -124,7 +124,7 @@ async def _add(
     async with aclosing(Upstream(source, options, private=False)) as upstream:
         connection = await upstream.connection()
         inventory.name = connection.server_info().name
-        if isinstance(text := connection.handshake.get("instructions"), str) and text:
+        if text := connection.instructions():
             inventory.definitions.add(INSTRUCTIONS, text)
         for method, (section, key, name) in LISTS.items():
             async for given in pages(upstream, Request(method, capabilities=capabilities)):

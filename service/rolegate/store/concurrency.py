@@ -4,7 +4,10 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from typing import Generic, TypeVar
+
+from rolegate.model.cancellation import CANCELLATION, Cancellation
 
 _T = TypeVar("_T")
 
@@ -76,7 +79,8 @@ class SlowLoad(Coalescer[_T]):
 class Threads:
     """A thread pool that drops waiting work when its caller is cancelled.
 
-    Work waits at a semaphore, since the executor's own queue would keep it in memory.
+    Running work then ends at its next SQL statement, or in its next `cancellable` loop. Work waits
+    at a semaphore, since the executor's own queue would keep it in memory.
     """
 
     def __init__(self, count: int, name: str) -> None:
@@ -85,9 +89,14 @@ class Threads:
 
     async def run(self, work: Callable[[], _T]) -> _T:
         await self._free.acquire()
-        loop, running = asyncio.get_running_loop(), self._pool.submit(work)
+        cancellation, context = Cancellation(), Context()
+        context.run(CANCELLATION.set, cancellation)
+        loop, running = asyncio.get_running_loop(), self._pool.submit(context.run, work)
         running.add_done_callback(lambda _: loop.call_soon_threadsafe(self._free.release))
-        return await asyncio.wrap_future(running)
+        try:
+            return await asyncio.wrap_future(running)
+        finally:
+            cancellation.requested = True
 
     def close(self) -> None:
         self._pool.shutdown()

@@ -16,6 +16,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from rolegate.common.text import printable
+from rolegate.model.cancellation import raise_if_cancelled
 from rolegate.model.errors import Outage
 from rolegate.store import migrations
 from rolegate.store.concurrency import Threads
@@ -61,20 +62,18 @@ def delay_return(connection: sa.Connection, seconds: float) -> None:
 
 
 class _Attempt:
-    """Lets a write be cancelled when its caller gives up.
+    """Interrupts PostgreSQL's present statement when the caller of a write gives up.
 
-    If it ran on, it would keep its lock, and could give access after the caller's next request had
-    revoked it.
+    If the write ran on, it would keep its lock, and could give access after the caller's next
+    request had revoked it.
     """
 
     def __init__(self) -> None:
-        self._abandoned = False
         self._postgresql: Any = None  # the driver's connection, while the write has it
         self._lock = threading.Lock()
 
     @contextmanager
     def on(self, connection: sa.Connection) -> Iterator[None]:
-        sa.event.listen(connection, "before_cursor_execute", self.require_caller)
         if connection.dialect.name == "postgresql":
             self._postgresql = connection.connection.driver_connection
         try:
@@ -83,12 +82,7 @@ class _Attempt:
             with self._lock:  # so that a cancellation cannot hit the connection's next user
                 self._postgresql = None
 
-    def require_caller(self, *_: object) -> None:
-        if self._abandoned:
-            raise Outage("the caller gave up")
-
     def abandon(self) -> None:
-        self._abandoned = True
         if self._postgresql is not None:
             threading.Thread(target=self._cancel, name="database-cancel", daemon=True).start()
 
@@ -262,6 +256,7 @@ class Database:
             # A pooler may give each transaction another session, which lacks what was prepared.
             else {"prepare_threshold": None},
         )
+        sa.event.listen(engine, "before_cursor_execute", lambda *_: raise_if_cancelled())
         if self.is_sqlite:
             sa.event.listen(engine, "connect", _configure_sqlite)
         return engine
@@ -274,7 +269,7 @@ class Database:
                 connection.execution_options(isolation_level="READ COMMITTED")
                 locks.take(connection, lock)
             yield connection
-            attempt.require_caller()
+            raise_if_cancelled()
             connection.commit()
 
     def _require_usable(self, connection: sa.Connection) -> None:

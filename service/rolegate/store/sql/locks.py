@@ -73,8 +73,8 @@ def holder(connection: sa.Connection, lock: Lock, seconds: float) -> str:
             try:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
                 connection.commit()  # unlike a rollback, safe if the process has lost the lock
-            finally:
-                connection.exec_driver_sql(f"PRAGMA busy_timeout = {LONGEST_WAIT * 1000}")
+            finally:  # not through SQLAlchemy, which runs nothing once the caller has gone
+                connection.connection.execute(f"PRAGMA busy_timeout = {LONGEST_WAIT * 1000}")
         else:
             take(connection, lock, seconds)
             connection.exec_driver_sql(f"LOCK {_TABLES[lock]} IN ROW EXCLUSIVE MODE")

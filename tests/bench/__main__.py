@@ -17,6 +17,7 @@ from tests.bench.lab import SCALES, SERVERS, Lab
 from tests.bench.measures import HEADLINE_SECTIONS, SECTIONS
 from tests.bench.oracle import WrongAnswer
 from tests.bench.programs import NotInstalled
+from tests.bench.scaling import __main__ as scaling
 from tests.bench.targets import HEADLINE, TARGETS
 from tests.support.processes import ROOT
 
@@ -146,6 +147,8 @@ def main():
             scim.run(scale, options.seed, options.out, options.write_docs)
             say("measuring the gateway")
             gateway.run(options.scale, options.out, options.write_docs)
+            say("measuring lists and pages")
+            scaling.run(options.scale, options.out, options.write_docs)
     except WrongAnswer as error:
         sys.exit(f"Wrong answer: {error}")
 

@@ -1,7 +1,6 @@
 """A host application with the console, and a person who reads its pages and sends its forms."""
 
 import re
-import time
 from html.parser import HTMLParser
 from types import SimpleNamespace
 from urllib.parse import urlencode
@@ -48,7 +47,6 @@ class Page(HTMLParser):
 
     def __init__(self, person, response):
         super().__init__()
-        self.arrived = time.perf_counter()
         self.person, self.response, self.status = person, response, response.status_code
         self.forms, self.links, self.offered = [], [], {}
         self.text = words(SimpleNamespace(text=re.sub("<(li|small)", r" <\1", response.text)))

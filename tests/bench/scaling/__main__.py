@@ -9,6 +9,7 @@ through the site's event loop too. A figure is the median of the rounds. Every a
 """
 
 import argparse
+import math
 import os
 import sys
 import time
@@ -18,6 +19,9 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from httpx2 import TimeoutException
+
+from rolegate.client import Unavailable
 from tests.bench import page
 from tests.bench.oracle import WrongAnswer
 from tests.bench.report import machine, number, table
@@ -55,18 +59,26 @@ class Figures(NamedTuple):
     slowest_check: float
 
 
-def one_round(deployment, row):
+TIMED_OUT = Figures(*[math.inf] * 4)
+
+
+def one_round(deployment, row, is_first):
     def verified(answer, *figures):
         if (found := row.read(answer)) != row.expected:
             size = deployment.company.size
             raise WrongAnswer(f"{row.title}, with {size:,} people: {found}, not {row.expected}")
         return figures
 
-    wait, cpu = verified(*deployment.timed(row.prepare()))
-    deployment.change()
-    after_change, _ = verified(*deployment.timed(row.prepare()))
-    deployment.change()
-    (slowest_check,) = verified(*deployment.slowest_check(row.prepare(), row.is_page))
+    try:
+        if is_first:  # a process compiles its templates and queries on first use
+            row.prepare()()
+        wait, cpu = verified(*deployment.timed(row.prepare()))
+        deployment.change()
+        after_change, _ = verified(*deployment.timed(row.prepare()))
+        deployment.change()
+        (slowest_check,) = verified(*deployment.slowest_check(row.prepare(), row.is_page))
+    except (Unavailable, TimeoutException):
+        return TIMED_OUT
     return Figures(wait, cpu, after_change, slowest_check)
 
 
@@ -76,11 +88,9 @@ def measure(deployments, only):
         title, pairs = each[0].title, list(zip(deployments, each, strict=True))
         if only and not any(words.casefold() in title.casefold() for words in only):
             continue
-        for _, row in pairs:
-            row.prepare()()  # a process compiles its templates and queries on first use
         rounds, started = [], time.monotonic()
         while len(rounds) < ROUNDS and time.monotonic() < started + ROW_SECONDS:
-            rounds.append([one_round(*pair) for pair in pairs])
+            rounds.append([one_round(*pair, not rounds) for pair in pairs])
         sizes = zip(*rounds, strict=True)
         yield title, [Figures(*map(median, zip(*taken, strict=True))) for taken in sizes]
 
@@ -88,10 +98,13 @@ def measure(deployments, only):
 def grows(usual, large):
     """Returns whether a wait more than doubles."""
     waits = zip(usual._replace(cpu=0), large._replace(cpu=0), strict=True)
-    return any(more > max(2 * less, less + NOISE) for less, more in waits)
+    return large == TIMED_OUT or any(more > max(2 * less, less + NOISE) for less, more in waits)
 
 
 def cells(title, usual, large, with_cpu):
+    if TIMED_OUT in (usual, large):
+        waits = ("timed out" if one == TIMED_OUT else number(one.wait) for one in (usual, large))
+        return [title, *waits, *[""] * (3 + with_cpu)]
     fields = ["after_change", "slowest_check"] + ["cpu"] * with_cpu
     pairs = (" / ".join(number(getattr(one, f)) for one in (usual, large)) for f in fields)
     return [title, number(usual.wait), number(large.wait), f"{large.wait / usual.wait:.1f}", *pairs]

@@ -27,7 +27,7 @@ from tests.support.rpc import call
 from tests.support.scim import Provider
 from tests.support.services import sql
 
-TIMEOUT = 60
+TIMEOUT = 20
 
 
 def database_of(company, home, postgres, keep):

@@ -59,8 +59,10 @@ def who_am_i(
     workspace: str,
     memberships: bool = True,
     access: bool = True,
+    grants: bool = True,
 ) -> pb.WhoAmIResponse:
-    me = identify(policy, caller, workspace and names.workspace(workspace), memberships, access)
+    workspace = workspace and names.workspace(workspace)
+    me = identify(policy, caller, workspace, memberships, access, grants)
     catalog, credential = policy.catalog, caller.credential
     response = pb.WhoAmIResponse(
         user=caller.user,

@@ -1,21 +1,28 @@
 """PolicyService's unary RPCs, which also answer each message of its stream of checks."""
 
 from collections.abc import Sequence
+from functools import partial
 from time import perf_counter
 
 from rolegate.app import answers, messages
 from rolegate.app.checks import Checks, Outcome, is_final, read_each
 from rolegate.app.context import CallContext
+from rolegate.decision.identity import size_of_identity
 from rolegate.decision.partial import PolicyView
 from rolegate.model import limits
 from rolegate.model.decision import Decision
 from rolegate.model.errors import Malformed
+from rolegate.store.concurrency import Threads
 from rolegate.v1 import policy_pb2 as pb
+
+_MOST_INLINE = 300  # workspaces and grants that WhoAmI may look at on the event loop
 
 
 class PolicyService:
     def __init__(self, checks: Checks) -> None:
         self._checks = checks
+        # Tool lists wait for WhoAmI, so it does not queue behind an admin's questions.
+        self._threads = Threads(2, "identity")
 
     async def CheckInvoke(
         self, request: pb.CheckInvokeRequest, context: CallContext
@@ -60,9 +67,11 @@ class PolicyService:
         started, caller = perf_counter(), messages.read_caller(request.caller)
         about = request.workspace if request.omit_memberships and request.workspace else None
         policy, caller = await self._checks.snapshot(caller, about, context.deadline)
-        response = answers.who_am_i(
-            policy, caller, request.workspace, not request.omit_memberships, not request.omit_access
-        )
+        workspace, memberships = request.workspace, not request.omit_memberships
+        access, grants = not request.omit_access, not (request.omit_access or request.omit_grants)
+        answer = partial(answers.who_am_i, policy, caller, workspace, memberships, access, grants)
+        is_small = size_of_identity(policy, caller, workspace, memberships, grants) <= _MOST_INLINE
+        response = answer() if is_small else await self._threads.run(answer)
         self._checks.trace("WhoAmI", context, started, policy)
         return response
 

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from rolegate.decision.decide import caller_refusal, entry_refusal, out_of_scope
 from rolegate.decision.partial import PolicyView
+from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleSet
 from rolegate.model.addresses import Access
 from rolegate.model.callers import Caller
@@ -45,6 +46,7 @@ def identify(
     workspace: str,
     memberships: bool = True,
     access: bool = True,
+    grants: bool = True,
 ) -> Identity:
     """Describes the caller in `workspace` or, if that is empty, in their credential's default."""
     credential = caller.credential
@@ -78,10 +80,25 @@ def identify(
         permissions = policy.catalog.permissions
         unscoped = set(out_of_scope(policy.catalog, caller, permissions))
         me.permissions = [name for name in permissions if held.has(name) and name not in unscoped]
+    if member and grants:
         kinds = member.granted(credential.addresses if credential else None)
         me.addresses = dict(sorted(kinds.pop(ADDRESS, {}).items()))
         me.objects = sorted(ObjectAccess(k, *grant) for k in kinds for grant in kinds[k].items())
     return me
+
+
+def size_of_identity(
+    policy: PolicyView, caller: Caller, workspace: str, memberships: bool, grants: bool
+) -> int:
+    """Returns about how many workspaces and grants `identify` would have to look at."""
+    size, credential = 0, caller.credential
+    if memberships and not credential and isinstance(policy, Policy):
+        size = len(policy.workspaces) * (1 + len(caller.groups))
+    workspace = workspace or (credential.default_workspace if credential else "")
+    if grants and not caller_refusal(policy, caller, workspace):
+        member = policy.member_for(caller, workspace)
+        size += member.grant_count() if member else 0
+    return size
 
 
 def _listing(catalog: Catalog, caller: Caller, held: RoleSet | None) -> Listing:

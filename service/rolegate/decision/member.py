@@ -56,6 +56,9 @@ class Member:
         for subject, holder in self._holders():
             yield from holder.grants(subject, self._workspace.name)
 
+    def grant_count(self) -> int:
+        return sum(len(holder.granted) for _, holder in self._holders())
+
     def granted(self, allowlist: Collection[str] | None = None) -> dict[str, dict[str, Access]]:
         """Maps each kind to its granted patterns, and each of those to the highest access."""
         kinds: dict[str, dict[str, Access]] = {}

@@ -98,7 +98,8 @@ class Policy:
             among = [
                 name
                 for name, workspace in self.workspaces.items()
-                if user in workspace.people or (groups and workspace.groups.by_name)
+                if user in workspace.people
+                or (groups and not workspace.groups.by_name.keys().isdisjoint(groups))
             ]
         found = ((name, self.member(user, name, groups)) for name in among)
         return dict(sorted((name, member.roles) for name, member in found if member))

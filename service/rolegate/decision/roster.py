@@ -1,21 +1,23 @@
 """Keeps a workspace's people sorted, so that a page of them is cheap however many there are."""
 
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import compress, islice, repeat
+from itertools import compress, repeat
 from operator import contains
 from typing import TypeVar
 
 from rolegate.decision.holders import NO_HOLDER, Groups, Holder
+from rolegate.model.cancellation import cancellable
 from rolegate.model.rules import GroupMembership, Membership
 
 # The roles that someone holds, directly or through a stored group, each with its end or None.
 RoleEnds = frozenset[tuple[str, datetime | None]]
 
 _Key = TypeVar("_Key")
-_MOST_MOVED = 1000  # after a larger change, a new roster is made when it is next needed
+MOST_MOVED = 1000  # after a larger change, a new index is made when it is next needed
+_SLICE = 2000  # items that a search compares before it lets other threads run
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -28,27 +30,41 @@ class Roster:
     _folded: list[str]  # `_users`, for searching
     by_roles: dict[RoleEnds, list[str]]
     by_group: dict[str, list[str]]
+    _group_names: list[str]  # of those that have people, roles or grants
 
     @classmethod
     def of(cls, people: Mapping[str, Holder], groups: Groups) -> "Roster":
         users = sorted(people)
-        made = cls(people, groups, users, [*map(_fold, users)], {}, {})
-        for user in users:
+        made = cls(people, groups, users, [*map(fold, users)], {}, {}, [])
+        for user in cancellable(users):
             made.by_roles.setdefault(role_ends(people[user], groups), []).append(user)
             for group in _groups_of(people[user]):
                 made.by_group.setdefault(group, []).append(user)
+        made._group_names.extend(sorted({*groups.by_name, *made.by_group}))
         return made
 
     def users(self, search: str = "", after: str = "") -> Iterator[str]:
         """Yields the users after `after` whose id contains `search`, which is case-folded."""
-        start = bisect_right(self._users, after)
-        found = map(contains, islice(self._folded, start, None), repeat(search))
-        return compress(islice(self._users, start, None), found)
+        later = range(bisect_right(self._users, after), len(self._users))
+        return containing(search, self._users, self._folded, later)
 
     def users_in(self, group: str, search: str = "", after: str = "") -> Iterator[str]:
         users = self.by_group.get(group, [])
-        later = islice(users, bisect_right(users, after), None)
+        later = map(users.__getitem__, range(bisect_right(users, after), len(users)))
         return (user for user in later if search in user.casefold())
+
+    def groups(self, search: str, start: str) -> Iterator[str]:
+        """Yields the groups from `start` on whose name contains `search`."""
+        names = self._group_names
+        later = map(names.__getitem__, range(bisect_left(names, start), len(names)))
+        return (name for name in later if search in name.casefold())
+
+    def member_count(self, at: datetime) -> int:
+        return sum(
+            len(users)
+            for ends, users in self.by_roles.items()
+            if any(end is None or end > at for _, end in ends)
+        )
 
     def changed(
         self,
@@ -63,7 +79,7 @@ class Roster:
             was, now = (some.by_name.get(name, NO_HOLDER) for some in (self._groups, groups))
             if role_ends(was, groups) != role_ends(now, groups):
                 moved.update(self.by_group.get(name, ()))
-        if len(moved) > _MOST_MOVED:
+        if len(moved) > MOST_MOVED:
             return None
         users, folded = self._users, self._folded
         if came_or_went := [user for user in moved if (user in people) != (user in self._people)]:
@@ -72,7 +88,7 @@ class Roster:
             position = bisect_left(users, user)
             if user in people:
                 users.insert(position, user)
-                folded.insert(position, _fold(user))
+                folded.insert(position, fold(user))
             else:
                 del users[position], folded[position]
 
@@ -84,7 +100,17 @@ class Roster:
 
         by_roles = _moved(self.by_roles, roles(self._people, self._groups), roles(people, groups))
         by_group = _moved(self.by_group, group_members(self._people), group_members(people))
-        return Roster(people, groups, users, folded, by_roles, by_group)
+        names = self._group_names
+        if groups is not self._groups or by_group.keys() != self.by_group.keys():
+            names = sorted({*groups.by_name, *by_group})
+        return Roster(people, groups, users, folded, by_roles, by_group, names)
+
+
+def containing(search: str, items: Sequence[_Key], texts: list[str], span: range) -> Iterator[_Key]:
+    """Yields the items at the positions in `span` whose texts contain `search`."""
+    for start in cancellable(span[::_SLICE]):
+        part = slice(start, min(start + _SLICE, span.stop))
+        yield from compress(items[part], map(contains, texts[part], repeat(search)))
 
 
 def role_ends(holder: Holder, groups: Groups) -> RoleEnds:
@@ -107,9 +133,9 @@ def _groups_of(person: Holder) -> set[str]:
     return {link.group for link in person.links if isinstance(link, GroupMembership)}
 
 
-def _fold(user: str) -> str:
-    """Most ids are in lower case already, and need no second copy."""
-    return user if (folded := user.casefold()) == user else folded
+def fold(name: str) -> str:
+    """Most names are in lower case already, and need no second copy."""
+    return name if (folded := name.casefold()) == name else folded
 
 
 def _moved(

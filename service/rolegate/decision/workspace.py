@@ -7,6 +7,7 @@ alone, and so keeps their cached verdicts.
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from rolegate.decision.grant_index import GrantIndex
 from rolegate.decision.holders import NO_GROUPS, NO_HOLDER, Groups, Holder, holders_of
 from rolegate.decision.roles import RoleDefinitions
 from rolegate.decision.roster import Roster, for_good, role_ends
@@ -27,6 +28,7 @@ class Workspace:
     subject_rule_count: int = 0
     link_count: int = 0  # how many of those are the directory's links, which are no rules
     _roster: Roster | None = None
+    _grant_index: GrantIndex | None = None
 
     @property
     def roster(self) -> Roster:
@@ -39,6 +41,14 @@ class Workspace:
     @property
     def has_roster(self) -> bool:
         return self._roster is not None
+
+    @property
+    def grant_index(self) -> GrantIndex:
+        """The grants in order. Like the roster, it is made on first use."""
+        if (made := self._grant_index) is None:
+            made = GrantIndex.of((one, self.holder(one)) for one in sorted(self.subjects()))
+            object.__setattr__(self, "_grant_index", made)
+        return made
 
     @property
     def rule_count(self) -> int:
@@ -102,6 +112,13 @@ class Workspace:
         count = self.subject_rule_count - len(old) + len(rules)
         links = self.link_count - _count_links(old) + _count_links(rules)
         new = dict.fromkeys(subjects, NO_HOLDER) | holders_of(rules)
+        grants = self._grant_index and self._grant_index.changed(
+            {
+                s: one
+                for s, one in new.items()
+                if one.granted.keys() != self.holder(s).granted.keys()
+            }
+        )
         timed = [subject for subject in self.timed if subject not in new]
         timed += (s for s, one in new.items() if one.links and any(r.until for r in one.links))
         named = [subject for subject in new if is_group(subject)] if has_groups else []
@@ -110,7 +127,7 @@ class Workspace:
         all_groups = Groups(_updated(self.groups.by_name, groups)) if groups else self.groups
         roster = self._roster and self._roster.changed(people, all_groups, new, groups)
         return Workspace(
-            self.name, definitions, people, all_groups, tuple(timed), count, links, roster
+            self.name, definitions, people, all_groups, tuple(timed), count, links, roster, grants
         )
 
 

@@ -778,6 +778,7 @@ class WhoAmIRequest(_message.Message):
     WORKSPACE_FIELD_NUMBER: _builtins.int
     OMIT_MEMBERSHIPS_FIELD_NUMBER: _builtins.int
     OMIT_ACCESS_FIELD_NUMBER: _builtins.int
+    OMIT_GRANTS_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """If empty, the key's or app's default workspace is used. If there is none, the
     caller is described as someone who has no role.
@@ -788,6 +789,8 @@ class WhoAmIRequest(_message.Message):
     """Leaves `tools`, `hidden_tools`, `permissions`, `addresses`, `objects` and `expiries`
     empty, so that the answer's cost does not grow with the catalog or the grants.
     """
+    omit_grants: _builtins.bool
+    """Leaves only `addresses` and `objects` empty."""
     @_builtins.property
     def caller(self) -> Global___Caller:
         """Required."""
@@ -799,10 +802,11 @@ class WhoAmIRequest(_message.Message):
         workspace: _builtins.str = ...,
         omit_memberships: _builtins.bool = ...,
         omit_access: _builtins.bool = ...,
+        omit_grants: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "omit_access", b"omit_access", "omit_memberships", b"omit_memberships", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "omit_access", b"omit_access", "omit_grants", b"omit_grants", "omit_memberships", b"omit_memberships", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,12 +1,15 @@
-"""The RPCs that list workspaces, roles, people, groups and grants."""
+"""The RPCs that list workspaces, roles, people, groups and grants.
+
+Each page is made in a thread, since the first one sorts the workspace, and a search passes over it.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import UTC, datetime
-from functools import partial
-from heapq import merge, nsmallest
-from itertools import groupby, repeat
-from operator import itemgetter
+from functools import cache, partial
+from heapq import merge
+from itertools import chain, groupby, islice, repeat
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from rolegate.app.admin.gate import Gate
@@ -15,11 +18,13 @@ from rolegate.app.context import CallContext
 from rolegate.app.messages import ACCESS_NUMBERS, GROUP_SOURCE_NUMBERS, read_search
 from rolegate.app.paging import Page
 from rolegate.decision.directory import Directory
-from rolegate.decision.holders import NO_HOLDER, Holder, parts_of
+from rolegate.decision.holders import NO_HOLDER, Holder, key_of
 from rolegate.decision.member import is_member
+from rolegate.decision.partial import PolicyView
 from rolegate.decision.workspace import Workspace
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.model import limits, names
+from rolegate.model.cancellation import cancellable
 from rolegate.model.errors import FailedPrecondition, Malformed
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.model.objects import ADDRESS
@@ -33,14 +38,7 @@ from rolegate.v1 import common_pb2, suspension_pb2, workspace_pb2
 _GRANTS_SHOWN = 10  # for each member or group in a list
 
 _T = TypeVar("_T")
-_Ends = dict[str, datetime | None]  # of roles or groups, by name; None for never
-
-
-class _GrantRow(NamedTuple):
-    user: str
-    kind: str
-    pattern: str
-    access: common_pb2.Access.ValueType
+_GROUP = attrgetter("group")
 
 
 class _GroupRow(NamedTuple):
@@ -58,37 +56,30 @@ class Lists:
     ) -> workspace_pb2.ListWorkspacesResponse:
         page, policy, at = Page(request), await self._gate.source.refreshed(), datetime.now(UTC)
         search = read_search(request.search)
-        with_rules = (name for name, one in policy.workspaces.items() if one.rule_count)
-        found, token = page.of((name for name in with_rules if search in name.casefold()), str)
-        response = workspace_pb2.ListWorkspacesResponse(
-            revision=policy.revision, next_page_token=token
-        )
-        for workspace in map(policy.workspace, found):
-            members = sum(is_member(workspace, user, at) for user in workspace.people)
-            response.workspaces.add(
-                name=workspace.name,
-                member_count=members,
-                rule_count=workspace.rule_count,
-                suspended=policy.directory.suspends_workspace(workspace.name),
+
+        def answer() -> workspace_pb2.ListWorkspacesResponse:
+            with_rules = (name for name, one in policy.workspaces.items() if one.rule_count)
+            found, token = page.of((name for name in with_rules if search in name.casefold()), str)
+            response = workspace_pb2.ListWorkspacesResponse(
+                revision=policy.revision, next_page_token=token
             )
-        return response
+            for workspace in map(policy.workspace, found):
+                response.workspaces.add(
+                    name=workspace.name,
+                    member_count=workspace.roster.member_count(at),
+                    rule_count=workspace.rule_count,
+                    suspended=policy.directory.suspends_workspace(workspace.name),
+                )
+            return response
+
+        return await self._gate.in_thread(answer)
 
     async def ListRoles(
         self, request: pb.ListRolesRequest, context: CallContext
     ) -> pb.ListRolesResponse:
         workspace, page = names.workspace_or_any(request.workspace), Page(request)
         policy = await self._gate.policy(request, context, "view")
-        roles: dict[str, pb.Role] = {}
-        for where in {names.ANY, workspace}:
-            for rule in policy.definitions(where):
-                key = f"{rule.role}\t{where}"
-                role = roles.setdefault(key, pb.Role(workspace=where, name=rule.role))
-                if isinstance(rule, Inclusion):
-                    role.includes.append(rule.included)
-                else:
-                    role.permissions.append(rule.permission)
-        keys, token = page.of(roles, str)
-        found = [roles[key] for key in keys]
+        found, token = await self._gate.in_thread(lambda: _roles(policy, workspace, page))
         return pb.ListRolesResponse(roles=found, revision=policy.revision, next_page_token=token)
 
     async def ListMembers(
@@ -116,55 +107,61 @@ class Lists:
             raise FailedPrecondition(
                 f"the catalog has no groups; write groups = true at the top of {CATALOG}"
             )
-        await self._gate.roster(index := policy.workspace(workspace))
+        index = policy.workspace(workspace)
 
-        def cut(named: Iterable[str]) -> tuple[list[_GroupRow], str]:
+        def answer(named: Iterable[str]) -> pb.ListGroupsResponse:
             rows = _group_rows(index, request, named, page.after, at)
-            return page.cut(rows, lambda row: "\t".join(row[:2]))
+            found, token = page.cut(rows, "\t".join)
+            response = pb.ListGroupsResponse(revision=policy.revision, next_page_token=token)
+            for name, some in groupby(found, lambda row: row.group):
+                group = response.groups.add(name=name)
+                _add_holdings(group, index, GROUP_PREFIX + name, at, request.include_objects)
+                for user in filter(None, (row.user for row in some)):
+                    places = _places(index.people[user], at, name)
+                    group.members.add(
+                        user=user,
+                        suspended_by=_suspended_by(policy.directory, workspace, user),
+                        **_place_fields(places),
+                    )
+            return response
 
         if only and search:
             start = page.after.partition(f"{only}\t")[2]
-            found, token = await self._with_profiles(request, context, (), start, cut)
-        else:
-            found, token = cut(())
-        response = pb.ListGroupsResponse(revision=policy.revision, next_page_token=token)
-        for name, rows in groupby(found, lambda row: row.group):
-            group = response.groups.add(name=name)
-            _add_holdings(group, index, GROUP_PREFIX + name, at, request.include_objects)
-            for user in filter(None, (row.user for row in rows)):
-                holder = index.people[user]
-                group.members.add(
-                    user=user,
-                    expire_time=_groups_of(holder, at)[name],
-                    sources=_sources_of(holder, at)[name],
-                    suspended_by=_suspended_by(policy.directory, workspace, user),
-                )
-        return response
+            return await self._with_profiles(request, context, (), start, answer)
+        return await self._gate.in_thread(lambda: answer(()))
 
     async def ListAddresses(
         self, request: pb.ListAddressesRequest, context: CallContext
     ) -> pb.ListAddressesResponse:
         page, (revision, workspace) = Page(request), await self._workspace(request, context)
-        rows = (row for row in _grant_rows(workspace, request.user) if row.kind == ADDRESS)
-        found, token = page.of(rows, lambda row: f"{row.user}\t{row.pattern}")
-        response = pb.ListAddressesResponse(revision=revision, next_page_token=token)
-        for user, _kind, pattern, access in found:
-            response.addresses.add(user=user, address=pattern, access=access)
-        return response
+        last_user, _, last_address = page.after.partition("\t")
+
+        def answer() -> pb.ListAddressesResponse:
+            keys = workspace.grant_index.addresses(request.user, (last_user, ADDRESS, last_address))
+            found, token = page.cut(keys, lambda key: f"{key[0]}\t{key[2]}")
+            response = pb.ListAddressesResponse(revision=revision, next_page_token=token)
+            for key in found:
+                response.addresses.add(user=key[0], address=key[2], access=_access(workspace, *key))
+            return response
+
+        return await self._gate.in_thread(answer)
 
     async def ListObjects(
         self, request: pb.ListObjectsRequest, context: CallContext
     ) -> pb.ListObjectsResponse:
         page, (revision, workspace) = Page(request), await self._workspace(request, context)
-        search = read_search(request.search)
-        rows = (
-            row for row in _grant_rows(workspace, request.user) if search in row.pattern.casefold()
-        )
-        found, token = page.of(rows, lambda row: "\t".join(row[:3]))
-        response = pb.ListObjectsResponse(revision=revision, next_page_token=token)
-        for user, kind, pattern, access in found:
-            response.objects.add(user=user, kind=kind, object=pattern, access=access)
-        return response
+        search, after = read_search(request.search), tuple(page.after.split("\t", 2))
+
+        def answer() -> pb.ListObjectsResponse:
+            keys = workspace.grant_index.grants(request.user, search, after)
+            found, token = page.cut(keys, "\t".join)
+            response = pb.ListObjectsResponse(revision=revision, next_page_token=token)
+            for user, kind, pattern in found:
+                access = _access(workspace, user, kind, pattern)
+                response.objects.add(user=user, kind=kind, object=pattern, access=access)
+            return response
+
+        return await self._gate.in_thread(answer)
 
     async def _people(
         self,
@@ -178,12 +175,8 @@ class Lists:
         name, page, at = names.workspace(request.workspace), Page(request), datetime.now(UTC)
         only, search = sorted({*map(names.user, only)}), read_search(request.search)
         policy, _ = await self._gate.authorize(request, context, "view", only or None)
-        if only:
-            workspace = policy.workspace_for(name, *only)
-            by_id: Iterable[str] = (u for u in only if u > page.after and search in u.casefold())
-        else:
-            workspace = policy.only(name).workspace(name)
-            by_id = (await self._gate.roster(workspace)).users(search, page.after)
+        workspace = policy.workspace_for(name, *only) if only else policy.only(name).workspace(name)
+        roles_of = cache(lambda group: [*_roles_of(workspace.holder(GROUP_PREFIX + group), at)])
 
         def is_listed(user: str, has_profile: bool) -> bool:
             if user in workspace.people and is_member(workspace, user, at):
@@ -191,16 +184,25 @@ class Lists:
             links = policy.directory.links_of(name, user)
             return with_directory and (has_profile or not all(has_ended(x, at) for x in links))
 
-        def cut(named: Iterable[str]) -> tuple[list[str], str]:
-            return page.cut((one[0] for one in _merged(by_id, named) if is_listed(*one)), str)
+        def member(user: str) -> pb.Member:
+            one = pb.Member(user=user, suspended_by=_suspended_by(policy.directory, name, user))
+            if holder := workspace.people.get(user):
+                _add_holdings(one, workspace, user, at, request.include_objects)
+                places = sorted(_places(holder, at), key=_GROUP)
+                for group, some in groupby(places, _GROUP):
+                    one.groups.add(name=group, roles=roles_of(group), **_place_fields([*some]))
+            return one
+
+        def cut(named: Iterable[str]) -> tuple[list[pb.Member], str]:
+            chosen = (user for user in only if user > page.after and search in user.casefold())
+            by_id = chosen if only else workspace.roster.users(search, page.after)
+            listed = (one[0] for one in cancellable(_merged(by_id, named)) if is_listed(*one))
+            return page.fill(map(member, listed), lambda one: one.user)
 
         if search or with_directory:
-            users, token = await self._with_profiles(request, context, only, page.after, cut)
+            members, token = await self._with_profiles(request, context, only, page.after, cut)
         else:
-            users, token = cut(())
-        members = [_member(workspace, user, at, request.include_objects) for user in users]
-        for member in members:
-            member.suspended_by.extend(_suspended_by(policy.directory, name, member.user))
+            members, token = await self._gate.in_thread(lambda: cut(()))
         return members, {
             "revision": policy.revision,
             "next_page_token": token,
@@ -217,7 +219,7 @@ class Lists:
     ) -> _T:
         """Hands `consume` the users whose profiles match the request's search, in order."""
         if self._database is None:
-            return consume(())
+            return await self._gate.in_thread(lambda: consume(()))
         where = request.workspace, request.search, only, after
         read = partial(self._database.read, lambda c: consume(profiles.search(c, *where)))
         return await self._gate.read(request, context, "view", read)
@@ -240,15 +242,21 @@ def _merged(by_id: Iterable[str], named: Iterable[str]) -> Iterator[tuple[str, b
     return (max(same) for _, same in groupby(both, itemgetter(0)))
 
 
-def _member(workspace: Workspace, user: str, at: datetime, grants: bool) -> pb.Member:
-    member, holder = pb.Member(user=user), workspace.people.get(user, NO_HOLDER)
-    if holder is not NO_HOLDER:
-        _add_holdings(member, workspace, user, at, grants)
-    sources = _sources_of(holder, at)
-    for group, end in _groups_of(holder, at).items():
-        roles = _roles_of(workspace.holder(GROUP_PREFIX + group), at)
-        member.groups.add(name=group, expire_time=end, roles=list(roles), sources=sources[group])
-    return member
+def _roles(policy: PolicyView, workspace: str, page: Page) -> tuple[list[pb.Role], str]:
+    lines = defaultdict(list)
+    for where in {names.ANY, workspace}:
+        for rule in policy.definitions(where):
+            lines[f"{rule.role}\t{where}"].append(rule)
+    keys, token = page.of(lines, str)
+    roles = []
+    for some in map(lines.__getitem__, keys):
+        roles.append(role := pb.Role(workspace=some[0].workspace, name=some[0].role))
+        for rule in some:
+            if isinstance(rule, Inclusion):
+                role.includes.append(rule.included)
+            else:
+                role.permissions.append(rule.permission)
+    return roles, token
 
 
 def _suspended_by(
@@ -266,17 +274,18 @@ def _add_holdings(
     for role, end in _roles_of(holder, at).items():
         if end:
             message.timed_roles.add(role=role, expire_time=end)
-    if grants:
-        rows = _grant_rows(workspace, subject)
-        for row in nsmallest(_GRANTS_SHOWN, rows, lambda row: (row.kind != ADDRESS, row)):
-            message.objects.add(kind=row.kind, object=row.pattern, access=row.access)
+    if grants and holder.granted:
+        index = workspace.grant_index
+        objects = (key for key in index.grants(subject) if key[1] != ADDRESS)
+        for key in islice(chain(index.addresses(subject), objects), _GRANTS_SHOWN):
+            message.objects.add(kind=key[1], object=key[2], access=_access(workspace, *key))
         message.object_count = len(holder.granted)
 
 
-def _grant_rows(workspace: Workspace, only: str) -> Iterator[_GrantRow]:
-    for subject in [only] if only else workspace.subjects():
-        for key, granted in workspace.holder(subject).granted.items():
-            yield _GrantRow(subject, *parts_of(key), ACCESS_NUMBERS[max(granted.accesses)])
+def _access(
+    workspace: Workspace, subject: str, kind: str, pattern: str
+) -> common_pb2.Access.ValueType:
+    return ACCESS_NUMBERS[max(workspace.holder(subject).granted[key_of(kind, pattern)].accesses)]
 
 
 def _group_rows(
@@ -293,11 +302,11 @@ def _group_rows(
     def people(group: str) -> Iterator[_GroupRow]:
         start = last_user if group == last_group else ""
         for user, _ in _merged(roster.users_in(group, search if only else "", start), named):
-            if group in _groups_of(workspace.people.get(user, NO_HOLDER), at):
+            if _places(workspace.people.get(user, NO_HOLDER), at, group):
                 yield _GroupRow(group, user)
 
-    for group in [only] if only else sorted({*workspace.groups.by_name, *roster.by_group}):
-        if group < last_group or not (only or search in group.casefold()):
+    for group in [only] if only else cancellable(roster.groups(search, last_group)):
+        if group < last_group:
             continue
         first = next(rows := people(group), None)
         if first and not request.omit_members:
@@ -307,27 +316,25 @@ def _group_rows(
             yield _GroupRow(group)
 
 
-def _roles_of(holder: Holder, at: datetime) -> _Ends:
-    timed = [(link.role, link.until) for link in holder.links if isinstance(link, Membership)]
-    return _latest_ends([*timed, *dict.fromkeys(holder.roles).items()], at)
-
-
-def _groups_of(holder: Holder, at: datetime) -> _Ends:
-    links = (link for link in holder.links if isinstance(link, GroupMembership))
-    return _latest_ends(((link.group, link.until) for link in links), at)
-
-
-def _sources_of(holder: Holder, at: datetime) -> dict[str, list[common_pb2.GroupSource.ValueType]]:
-    """Returns what puts someone in each of their present groups."""
-    sources = defaultdict(set)
-    for link in holder.links:
-        if isinstance(link, GroupMembership) and not has_ended(link, at):
-            source = link.source if isinstance(link, DirectoryLink) else "rule"
-            sources[link.group].add(GROUP_SOURCE_NUMBERS[source])
-    return {group: sorted(some) for group, some in sources.items()}
-
-
-def _latest_ends(lines: Iterable[tuple[str, datetime | None]], at: datetime) -> _Ends:
-    """Returns what is still held, sorted by name. A file can give one thing on several lines."""
-    held = [(name, end) for name, end in lines if end is None or end > at]
+def _roles_of(holder: Holder, at: datetime) -> dict[str, datetime | None]:
+    """Returns the roles that are still held, sorted, each with the latest end of its lines."""
+    timed = (link for link in holder.links if isinstance(link, Membership))
+    held = [(link.role, link.until) for link in timed if not has_ended(link, at)]
+    held += dict.fromkeys(holder.roles).items()
     return dict(sorted(held, key=lambda line: (line[0], line[1] is None, line[1])))
+
+
+def _places(holder: Holder, at: datetime, group: str = "") -> list[GroupMembership]:
+    """Returns the lines that put someone in a group at present, or in this one group."""
+    links = (link for link in holder.links if isinstance(link, GroupMembership))
+    return [link for link in links if group in ("", link.group) and not has_ended(link, at)]
+
+
+def _place_fields(places: Collection[GroupMembership]) -> dict[str, Any]:
+    """Returns when someone's place in one group ends, and what puts them there."""
+    ends = [link.until for link in places if link.until]
+    sources = {link.source if isinstance(link, DirectoryLink) else "rule" for link in places}
+    return {
+        "expire_time": max(ends) if len(ends) == len(places) else None,
+        "sources": sorted(GROUP_SOURCE_NUMBERS[source] for source in sources),
+    }

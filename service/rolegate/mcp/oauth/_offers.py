@@ -170,7 +170,7 @@ async def roles_in(
 
     async def ask(workspace: str) -> WhoAmIResponse:
         request = WhoAmIRequest(
-            caller=Caller(user=user), workspace=workspace, omit_memberships=True
+            caller=Caller(user=user), workspace=workspace, omit_memberships=True, omit_grants=True
         )
         return await client.call(client.policy.WhoAmI, request)
 

@@ -37,10 +37,16 @@ async def reach_page(screen: Screen) -> Response:
     if user:
         reach = paging.note(await screen.search("GetReach", user=user, **paging.fields()))
     suspensions = [one for one in reach.suspensions if one.user] if reach else []
+    roles, groups = (reach.roles, reach.groups) if reach else ((), ())
+    roles_paging, groups_paging = screen.paging("roles_"), screen.paging("groups_")
     return screen.render(
         "reach.html",
         person=user,
         reach=reach,
+        roles=roles_paging.of(roles, lambda role: f"{role.group}\t{role.name}"),
+        roles_paging=roles_paging,
+        groups=groups_paging.of(groups, lambda place: f"{place.group}\t{place.source}"),
+        groups_paging=groups_paging,
         paging=paging,
         labels=await screen.labels(),
         suspensions=await _suspensions.rows_of(screen, suspensions),
@@ -75,6 +81,8 @@ class MemberPage(EditPage):
         groups = [GROUP + one.name for one in others.groups] if others else []
         shown = [subject, *groups, *(one.user for one in people)]
         offered = await screen.ask("GetAdminAccess", users=shown)
+        own_groups = held.groups if isinstance(held, Member) else ()
+        groups_paging = screen.paging("groups_")
         action = typed.get("action", "") if typed else ""
         suspensions: list[_suspensions.Row] = []
         may_suspend = False
@@ -92,6 +100,9 @@ class MemberPage(EditPage):
             paging=paging,
             people=people,
             people_paging=people_paging,
+            own_groups=groups_paging.of(own_groups, lambda one: one.name),
+            groups_paging=groups_paging,
+            in_group_by_rule=any(map(by_rule, own_groups)),
             offered=offered,
             more_groups=bool(others and others.next_page_token),
             editable=screen.may_change("members") and subject not in offered.beyond_own_access,

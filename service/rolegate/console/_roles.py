@@ -14,6 +14,7 @@ from rolegate.v1.admin_pb2 import Role
 from rolegate.v1.analysis_pb2 import GetMatrixResponse, MatrixEntry
 
 _COLUMNS = 8
+_MOST_LISTED = 1000  # more roles than a workspace's admins can make, so one request has them all
 
 
 async def roles_page(screen: Screen) -> Response:
@@ -85,7 +86,8 @@ class RolePage(EditPage):
 
 async def _definitions(screen: Screen) -> tuple[Role, Role]:
     """Returns the workspace's own definition of the role and the shared one, or empty Roles."""
-    listed = await all_pages(screen.admin.send, screen.request("ListRoles"), "roles")
+    request = screen.request("ListRoles", page_size=_MOST_LISTED)
+    listed = await all_pages(screen.admin.send, request, "roles")
     found = {role.workspace: role for role in listed.roles if role.name == screen.param("name")}
     return found.get(screen.workspace, Role()), found.get("*", Role())
 

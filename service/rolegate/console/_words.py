@@ -198,6 +198,10 @@ def by_rule(place: admin_pb2.MemberGroup | admin_pb2.GroupMember) -> bool:
     return common_pb2.GROUP_SOURCE_RULE in place.sources
 
 
+def roles_through(groups: Iterable[admin_pb2.MemberGroup]) -> list[str]:
+    return sorted({role for group in groups for role in group.roles})
+
+
 def has_only_rules(entry: admin_pb2.HistoryEntry) -> bool:
     return {*entry.added_types, *entry.removed_types} <= {"rule"}
 

@@ -10,7 +10,7 @@ from rolegate.pages.serving import Form
 from rolegate.v1 import policy_pb2
 from rolegate.v1.policy_pb2 import Caller, WhoAmIRequest, WhoAmIResponse
 
-_MOST_WORKSPACES = 100
+MOST_WORKSPACES = 100
 _AT_ONCE = 16
 
 
@@ -115,7 +115,7 @@ class Offer:
         """Returns the chosen permissions, or None for the whole role. Raises BadChoice."""
         if not choice.workspaces:
             raise BadChoice("no_workspace")
-        if len(choice.workspaces) > _MOST_WORKSPACES:
+        if len(choice.workspaces) > MOST_WORKSPACES:
             raise BadChoice("too_many_workspaces")
         if not self.workspaces.keys() >= set(choice.workspaces):
             raise BadChoice("not_offered")

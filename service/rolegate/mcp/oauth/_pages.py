@@ -1,7 +1,7 @@
 """The pages on which a person decides what their apps may do."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -13,9 +13,10 @@ from rolegate.client import Caller, RolegateError, Unavailable
 from rolegate.client.interface import AccountClient
 from rolegate.mcp._failures import logger
 from rolegate.mcp.oauth._documents import publisher_of
-from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, needed_by, roles_in
+from rolegate.mcp.oauth._offers import MOST_WORKSPACES, BadChoice, Choice, Offer, needed_by, roles_in
 from rolegate.mcp.oauth._urls import Destination, Resource, Urls
 from rolegate.pages.serving import Form, PageError, Visit, redirect
+from rolegate.pages.urls import with_query
 from rolegate.v1 import account_pb2 as pb
 from rolegate.v1 import oauth_pb2, policy_pb2
 from rolegate.v1.common_pb2 import Scopes
@@ -23,6 +24,7 @@ from rolegate.v1.oauth_pb2 import Authorization
 from rolegate.v1.policy_pb2 import WhoAmIResponse
 
 _MOST_APPS = 1000  # the service's limit per user, so one page holds them all
+_APPS_SHOWN = 25
 _LONGEST_NOTICE_NAME = 120  # so that the notice fits in a cookie
 
 
@@ -45,13 +47,9 @@ class App:
     expires: datetime | None
     access_tokens: int
     refresh_tokens: int
+    signed_out: bool
     offer: Offer | None  # None while the policy cannot be read
     choice: Choice  # the values that its form starts with
-
-    @property
-    def signed_out(self) -> bool:
-        """Whether an OAuth app has no tokens. Another kind may hold the host's own tokens."""
-        return self.destination is not None and not (self.access_tokens or self.refresh_tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,8 +60,10 @@ class AppsPage:
     _urls: Urls
 
     async def show(self, visit: Visit) -> Response:
-        apps, values = await self._read(visit.user)
-        if (to_remove := visit.request.query_params.get("remove")) is None:
+        query = visit.request.query_params
+        to_remove = query.get("remove")
+        apps, values = await self._read(visit.user, to_remove or query.get("app", ""))
+        if to_remove is None:
             values |= visit.notice()
             return visit.render("apps.html", apps=list(apps.values()), **values)
         if to_remove not in apps:
@@ -100,7 +100,9 @@ class AppsPage:
             # The app has changed since the form was shown, or the person has lost the workspace.
             return await self._show_error(visit, app, typed, "not_offered")
         title = title[:_LONGEST_NOTICE_NAME]
-        return visit.redirect_with_notice(self._urls.apps, done=action, done_title=title)
+        stays_in_place = action != "remove" and len(approvals) > _APPS_SHOWN
+        back = with_query(self._urls.apps, app=app) if stays_in_place else self._urls.apps
+        return visit.redirect_with_notice(back, done=action, done_title=title)
 
     async def _narrow(self, approval: pb.ConnectedApp, choice: Choice, shown: list[str]) -> None:
         """Narrows the app, but keeps any workspace that it gained after the form was shown."""
@@ -123,17 +125,21 @@ class AppsPage:
     async def _show_error(
         self, visit: Visit, app: str, choice: Choice | None, error: str
     ) -> Response:
-        apps, values = await self._read(visit.user)
+        apps, values = await self._read(visit.user, app)
         values |= {"error": error, "error_app": app if app in apps else ""}
         if choice and app in apps:
             apps[app] = replace(apps[app], choice=choice)
         status = 404 if error == "no_app" else 400
         return visit.render("apps.html", status, apps=list(apps.values()), **values)
 
-    async def _read(self, user: str) -> tuple[dict[str, App], dict[str, Any]]:
-        """Returns the person's apps in display order, and the templates' other values."""
-        approvals = (await _approvals_of(self._client, user)).values()
-        workspaces = (name for approval in approvals for name in approval.workspaces)
+    async def _read(self, user: str, wanted: str) -> tuple[dict[str, App], dict[str, Any]]:
+        """Returns the page of apps that has `wanted`, or the first, and the other values."""
+        approvals = list((await _approvals_of(self._client, user)).values())
+        approvals.sort(key=lambda one: (_is_signed_out(one), -one.approve_time.ToMicroseconds()))
+        place = next((n for n, one in enumerate(approvals) if one.app == wanted), 0)
+        start = place - place % _APPS_SHOWN
+        shown = approvals[start : start + _APPS_SHOWN]
+        workspaces = (name for approval in shown for name in approval.workspaces)
         try:
             roles = await roles_in(self._client, user, workspaces)
             catalog = await _all_permissions(self._client)
@@ -142,9 +148,13 @@ class AppsPage:
             logger.warning("roles could not be read: %s", outage)
             roles, catalog = {}, ()
         titles = _titles(approvals)
-        apps = [_app(found, titles[found.app], roles, catalog) for found in approvals]
-        apps.sort(key=lambda app: (not app.signed_out, app.approved), reverse=True)
+        apps = [_app(found, titles[found.app], roles, catalog) for found in shown]
         return {app.id: app for app in apps}, {
+            "other_pages": [
+                (title, with_query(self._urls.apps, app=approvals[first].app))
+                for title, first in (("Previous", start - 1), ("Next", start + _APPS_SHOWN))
+                if 0 <= first < len(approvals)
+            ],
             "noun": next((me.workspace_noun for me in roles.values()), "workspace"),
             "most_workspaces": max((len(app.workspaces) for app in apps), default=0),
             **dict.fromkeys(("done", "done_title", "error", "error_app"), ""),
@@ -161,6 +171,11 @@ async def _all_permissions(client: AccountClient) -> Collection[policy_pb2.Permi
     request = policy_pb2.ListPermissionsRequest()
     listed = await client.call(client.policy.ListPermissions, request)
     return list(listed.permissions)
+
+
+def _is_signed_out(approval: pb.ConnectedApp) -> bool:
+    """Returns whether an OAuth app has no tokens. Another kind may hold the host's own tokens."""
+    return bool(approval.redirect_uri and not approval.token_count + approval.refresh_token_count)
 
 
 def _scopes_of(holder: pb.ConnectedApp | Authorization) -> list[str] | None:
@@ -204,6 +219,7 @@ def _app(
         expires=approval.expire_time.ToDatetime(UTC) if has("expire_time") else None,
         access_tokens=approval.token_count,
         refresh_tokens=approval.refresh_token_count,
+        signed_out=_is_signed_out(approval),
         offer=offer,
         choice=Choice(workspaces, "all", [p.name for p in offer.all.permissions] if offer else ()),
     )
@@ -242,7 +258,7 @@ class ConsentPage:
         return redirect(self._urls.answer(asked.redirect_uri, **answer, state=state))
 
     async def _approve(self, visit: Visit, asked: Authorization, choice: Choice) -> str:
-        offer, _ = await self._offer(visit.user, asked)
+        offer, _ = await self._offer(visit, asked, choice.workspaces)
         scopes = offer.scopes(choice)
         if scopes is None and offer.limited:
             scopes = offer.held(choice.workspaces, [p.name for p in offer.all.permissions])
@@ -275,12 +291,22 @@ class ConsentPage:
             raise PageError("expired")
         return resource
 
-    async def _offer(self, user: str, asked: Authorization) -> tuple[Offer, WhoAmIResponse]:
-        """Returns what the user can give the app, and their memberships that count here."""
+    async def _offer(
+        self, visit: Visit, asked: Authorization, ticked: Sequence[str]
+    ) -> tuple[Offer, WhoAmIResponse]:
+        """Returns what the user can give the app, and their memberships that count here.
+
+        Each workspace costs a request, so it offers those that are ticked and the first that match
+        the page's search.
+        """
+        user, search = visit.user, _search(visit).casefold()
         me, resource = await self._client.who_am_i(Caller(user)), self._resource(asked)
         held = [each for each in me.memberships if resource.workspace in ("", each.workspace)]
         me = WhoAmIResponse(memberships=held, workspace_noun=me.workspace_noun)
-        roles = await roles_in(self._client, user, (h.workspace for h in held if not h.suspended))
+        usable = [each.workspace for each in held if not each.suspended]
+        found = [name for name in usable if search in name.casefold()] or usable
+        offered = {*found[:MOST_WORKSPACES], *ticked[:MOST_WORKSPACES]}
+        roles = await roles_in(self._client, user, filter(offered.__contains__, usable))
         offer = Offer(roles, _scopes_of(asked))
         if resource.server:
             prefix, needed = f"{resource.server}/", set[str]()
@@ -293,8 +319,9 @@ class ConsentPage:
     async def _render(
         self, visit: Visit, asked: Authorization, choice: Choice | None = None, error: str = ""
     ) -> Response:
-        offer, me = await self._offer(visit.user, asked)
         earlier = (await _approvals_of(self._client, visit.user)).get(asked.client.id)
+        ticked = choice.workspaces if choice else earlier.workspaces if earlier else ()
+        offer, me = await self._offer(visit, asked, ticked)
         suspended = [each.workspace for each in me.memberships if each.suspended]
         held = [hold.workspace for hold in earlier.holds] if earlier else []
         if earlier and self._urls.many and not _reaches(earlier, offer):
@@ -312,6 +339,8 @@ class ConsentPage:
             approved_before=earlier is not None,
             endpoint=self._resource(asked) if self._urls.many else None,
             held=held,
+            not_offered=len(me.memberships) - len(suspended) - len(offer.workspaces),
+            search=_search(visit),
             suspended=suspended,
             would_lose=[name for name in suspended if earlier and name in earlier.workspaces],
             error=error,
@@ -341,6 +370,10 @@ def _suggestion(offer: Offer, earlier: pb.ConnectedApp | None) -> Choice:
 
 def _request_id(visit: Visit) -> str:
     return visit.request.query_params.get("request", "")
+
+
+def _search(visit: Visit) -> str:
+    return visit.request.query_params.get("search", "").strip()
 
 
 def _expired_or(error: RolegateError) -> Exception:

@@ -23,7 +23,7 @@ from rolegate.app.admin.reports import Reports
 from rolegate.app.admin.scim import ScimTokens
 from rolegate.app.admin.suspensions import Suspensions
 from rolegate.app.checks import Checks, Observer, Tracer
-from rolegate.app.context import CallContext, WaitLimit
+from rolegate.app.context import CallContext, WaitLimit, party_of
 from rolegate.app.invitations import Invitations
 from rolegate.app.logs.common import DATABASE, LogSettings
 from rolegate.app.logs.database_log import DatabaseLog
@@ -111,7 +111,7 @@ class Application:
         self.checks = Checks(rules, self._claims, self._last_use, observers, tracer)
         self.monitor = Monitor(rules, database, log)
         self.feed = self.monitor.feed
-        self.scim = ScimEndpoint(database, store)
+        self.scim = ScimEndpoint(database, store, self.checks.fairness)
         gate = self._gate = Gate(rules, self.checks)
         self._changes = Changes(rules, database, self.checks)
         credentials, invitations = Credentials(gate, store), Invitations(gate, self._changes, store)
@@ -152,7 +152,11 @@ class Application:
             return work  # checks have their own limit, so a backlog of changes never delays them
 
         async def waiting(request: Any, context: CallContext) -> Message | bytes:
-            async with self._waiting.slot(context.deadline):
+            party = party_of(request, method)
+            async with (
+                self._waiting.slot(context.deadline, party.person) as deadline,
+                self.checks.fairness.ticket(party, deadline),
+            ):
                 response = await work(request, context)
                 if self._database and isinstance(response, Message):
                     await add_profiles(self._gate, self._database, request, context, response)

@@ -19,6 +19,7 @@ from rolegate.model.request import Request
 from rolegate.model.selection import Selection
 from rolegate.store.credentials.claims import CredentialLookup, Live
 from rolegate.store.credentials.last_use import LastUse
+from rolegate.store.fairness import Fairness, note_person
 from rolegate.store.source import RuleSource
 
 _T = TypeVar("_T")
@@ -90,6 +91,7 @@ class Checks:
     _last_use: LastUse | None
     observers: Sequence[Observer]
     tracer: Tracer | None
+    fairness: Fairness = field(default_factory=Fairness, init=False)
     # Checks have their own limits, so that a backlog of changes never delays one. There are two, so
     # that keys which wait for the database do not crowd out the checks of plain users.
     _waiting: WaitLimit = field(default_factory=WaitLimit, init=False)
@@ -161,7 +163,9 @@ class Checks:
         self, caller: Caller, workspace: str | None, deadline: float | None
     ) -> Caller:
         """Looks up the key or app, and returns the caller with its current scopes."""
-        return self._as_found(caller, workspace, await self._look_up([caller], deadline))
+        caller = self._as_found(caller, workspace, await self._look_up([caller], deadline))
+        note_person(caller.user)
+        return caller
 
     async def catalog_snapshot(self, deadline: float | None) -> PolicyView:
         """Returns a policy with a fresh catalog, which may answer for nobody. Raises Outage."""
@@ -171,7 +175,7 @@ class Checks:
         """Returns a fresh policy that has all of one workspace. Raises Outage."""
         if policy := self._rules.current():
             return policy
-        async with self._waiting.slot(deadline):
+        async with self._waiting.slot(deadline, workspace):
             found = await self._rules.refreshed_for(lambda: Selection({workspace: None}))
         return found.only(workspace)
 
@@ -183,6 +187,8 @@ class Checks:
     def _decide(
         self, policy: PolicyView, requests: Sequence[Request | Malformed], until: bool | None = None
     ) -> list[Outcome]:
+        if self.fairness.running:
+            self.fairness.note_meeting()
         outcomes: list[Outcome] = []
         for request in requests:
             try:
@@ -198,7 +204,7 @@ class Checks:
         return outcomes
 
     async def _refreshed(self, asked: _Asked, deadline: float | None) -> PolicyView:
-        async with self._waiting.slot(deadline):
+        async with self._waiting.slot(deadline, asked[0][0].user if asked else ""):
             return await self._rules.refreshed_for(partial(_concerned, asked))
 
     async def _look_up(self, callers: list[Caller], deadline: float | None) -> Live:
@@ -207,7 +213,7 @@ class Checks:
             return Live({})
         if live := self._claims.at_once(claims):
             return live
-        async with self._looking_up.slot(deadline):
+        async with self._looking_up.slot(deadline, callers[0].claim):
             return await self._claims.resolve(claims)
 
     def _as_found(self, caller: Caller, workspace: str | None, live: Live) -> Caller:

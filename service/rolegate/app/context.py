@@ -3,18 +3,20 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
-from google.protobuf.descriptor import Descriptor
+from google.protobuf.descriptor import Descriptor, MethodDescriptor
 
 from rolegate.model import names
 from rolegate.model.errors import Exhausted, Outage
+from rolegate.store.fairness import Party
 from rolegate.store.sql.history import Author
 
 MOST_WAITING = 1000
+_FEW = 16
 _LONGEST_WAIT = 30.0
 
 
@@ -37,28 +39,48 @@ class CallContext:
         return Author(action, self.sender, request.actor and names.label(request.actor, "actor"))
 
 
+def party_of(request: Any, method: MethodDescriptor) -> Party:
+    """Returns whose share of the worker a request uses."""
+    workspace = getattr(request, "workspace", "")
+    if hasattr(request, "on_behalf_of") and request.HasField("on_behalf_of"):
+        caller = request.on_behalf_of
+        return Party(caller.user or hash(caller.token), workspace)
+    if method.containing_service.name == "AdminService":
+        return Party(("operator", workspace), workspace, paced=False)
+    # A request with no user, such as an app's refresh, is one of many people's.
+    user = getattr(request, "user", "")
+    return Party(user) if user else Party(("anyone", method.name), paced=False)
+
+
 class WaitLimit:
+    """Limits the calls that wait. Past the limit, it still admits a few of each other person's."""
+
     def __init__(self) -> None:
         self._waiting = 0
+        self._by_person: dict[Hashable, int] = {}
 
     @asynccontextmanager
-    async def slot(self, deadline: float | None) -> AsyncIterator[None]:
+    async def slot(self, deadline: float | None, person: Hashable) -> AsyncIterator[float]:
         """Holds one of the slots while the block runs. Raises Exhausted if none is free.
 
         It raises Outage shortly before the deadline, so that the caller learns the cause instead of
-        merely timing out.
+        merely timing out. It yields that time.
         """
-        if self._waiting >= MOST_WAITING:
+        own = self._by_person.get(person, 0)
+        if self._waiting >= (2 * MOST_WAITING if own < _FEW else MOST_WAITING):
             raise Exhausted(f"the service is at its limit of {MOST_WAITING:,} waiting requests")
         left = math.inf if deadline is None else deadline - time.monotonic()
         seconds = min(_LONGEST_WAIT, max(left * 0.8, left - 0.5))
         self._waiting += 1
+        self._by_person[person] = own + 1
         try:
             async with asyncio.timeout(seconds):
-                yield
+                yield time.monotonic() + seconds
         except TimeoutError:
             raise Outage(
                 "the policy or the database did not answer in time; see `rolegate status`"
             ) from None
         finally:
             self._waiting -= 1
+            if (own := self._by_person.pop(person)) > 1:
+                self._by_person[person] = own - 1

@@ -13,12 +13,12 @@ from rolegate.app.admin.suspensions import require_store
 from rolegate.app.context import CallContext
 from rolegate.app.messages import object_message, time_message
 from rolegate.app.paging import Page
-from rolegate.changes.base import Submission, Transaction
-from rolegate.changes.make import make_change
+from rolegate.changes.base import Submission
 from rolegate.changes.members import Leave
 from rolegate.decision import refusals
 from rolegate.decision.authorize import authorize
 from rolegate.decision.member import Member
+from rolegate.decision.partial import PolicyView
 from rolegate.model import expiry, names
 from rolegate.model.callers import Caller
 from rolegate.model.decision import Refused
@@ -34,11 +34,10 @@ from rolegate.model.invitations import (
 from rolegate.model.names import GROUP_PREFIX, quoted
 from rolegate.model.request import ObjectAccess
 from rolegate.model.rules import has_ended
-from rolegate.model.selection import Selection
 from rolegate.store.credentials.secret import digest
 from rolegate.store.credentials.store import CredentialStore, OnBehalf
 from rolegate.store.people import invitations as changes
-from rolegate.store.sql import invitations, rule_transaction
+from rolegate.store.sql import invitations, optimistic
 from rolegate.store.sql.invitations import Pending, position
 from rolegate.v1 import invitation_pb2 as pb
 
@@ -108,8 +107,14 @@ class Invitations:
             raise Malformed("on_behalf_of must name the person who leaves")
         if caller.claim or caller.scopes is not None:
             raise Refused(refusals.ONLY_A_PERSON_LEAVES)
-        leave = partial(_leave, caller=caller, workspace=workspace)
-        return await rule_transaction.write(database, context.author(request), leave)
+        # Read this first. Leaving deletes the groups of their last sign-in, but the next has them.
+        policy, _ = await self._gate.authorize(request, context, None, ())
+        remaining = _groups_with_roles(policy, caller, workspace)
+        leaving = Submission(Leave(workspace, caller.user), caller)
+        outcome = await optimistic.make(database, context.author(request), leaving, caller)
+        return pb.LeaveWorkspaceResponse(
+            revision=outcome.revision, changed=outcome.changed, remaining_groups=remaining
+        )
 
     async def _on_behalf(
         self,
@@ -123,19 +128,13 @@ class Invitations:
         return OnBehalf(caller, request.workspace, "", may)
 
 
-def _leave(transaction: Transaction, caller: Caller, workspace: str) -> pb.LeaveWorkspaceResponse:
-    # Read this first. Leaving deletes the groups of their last sign-in, but the next one has them.
-    policy = transaction.policy_for(Selection.for_caller(caller, workspace))
+def _groups_with_roles(policy: PolicyView, caller: Caller, workspace: str) -> list[str]:
+    """Returns the groups that give a role, of those that an identity provider has them in."""
     links, now = policy.directory.links_of(workspace, caller.user), datetime.now(UTC)
     groups = {link.group for link in links if not has_ended(link, now)}
     groups.update(policy.directory.assertable(workspace, caller.groups))
     index = policy.workspace_for(workspace, caller.user)
-    remaining = sorted(group for group in groups if Member(index, "", [group], now).roles)
-
-    outcome = make_change(transaction, Submission(Leave(workspace, caller.user), caller))
-    return pb.LeaveWorkspaceResponse(
-        revision=outcome.revision, changed=outcome.changed, remaining_groups=remaining
-    )
+    return sorted(group for group in groups if Member(index, "", [group], now).roles)
 
 
 def _read_invitation(request: pb.CreateInvitationRequest) -> Invitation:

@@ -1,6 +1,7 @@
 """The one path that every change to the rules takes."""
 
 from collections.abc import Collection
+from datetime import UTC, datetime
 
 from rolegate.changes.base import Edit, Outcome, StoredRules, Submission, Transaction
 from rolegate.decision.authorize import AdminRights, authorize, authorize_edit, require_owner
@@ -128,9 +129,10 @@ def _concerned(
     if edit.revoked_user:
         subjects.add(edit.revoked_user)
 
-    # The people in a group that gets a role or loses a grant.
-    targets = {r.user for r in added if isinstance(r, Membership) and is_group(r.user)}
-    targets |= {r.user for r in removed if isinstance(r, Grant) and is_group(r.user)}
+    # The people in a group that loses a grant, or that makes them members for longer than it did.
+    targets = {r.user for r in removed if isinstance(r, Grant) and is_group(r.user)}
+    if given := {r.user for r in added if isinstance(r, Membership) and is_group(r.user)}:
+        targets |= _extended(stored, policy, workspace, edit, given)
 
     # Those whose rows name a role that comes into being.
     before = after = policy.workspace_for(workspace)
@@ -149,6 +151,18 @@ def _concerned(
 
     holders = _holders(stored, workspace, targets)
     return subjects | holders | _holders(stored, workspace, [*filter(is_group, holders)])
+
+
+def _extended(
+    stored: StoredRules, policy: PartialPolicy, workspace: str, edit: Edit, groups: set[str]
+) -> set[str]:
+    """Returns those of the groups whose last role ends later with the edit than without."""
+    policy, now = stored.extended(policy, Selection({workspace: groups})), datetime.now(UTC)
+    before, after = (
+        WorkspaceRights(policy.catalog, state.workspace_for(workspace, *groups), now)
+        for state in (policy, policy.edited(edit.added, edit.removed))
+    )
+    return {group for group in groups if after.membership_end(group) > before.membership_end(group)}
 
 
 def _roles_taken(stored: StoredRules, workspace: str, edit: Edit) -> set[str]:

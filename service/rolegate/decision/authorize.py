@@ -7,7 +7,7 @@ lacks. These functions are for requests with `on_behalf_of`; the admin token is 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Set
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cache, cached_property
 
 from rolegate.decision import refusals
 from rolegate.decision.decide import caller_refusal, entry_refusal
@@ -19,6 +19,7 @@ from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
 from rolegate.model import limits
 from rolegate.model.callers import Caller
+from rolegate.model.cancellation import cancellable
 from rolegate.model.catalog import Catalog, Entry, Task
 from rolegate.model.decision import Refusal, Refused
 from rolegate.model.errors import FailedPrecondition
@@ -75,7 +76,7 @@ def authorize_edit(
         _require_few_roles(before.workspace, edited)
         _require_role_edits(admin, after, roles)
     given, taken = _by_subject(added), _by_subject(removed)
-    for subject in sorted(given.keys() | taken.keys()):
+    for subject in cancellable(sorted(given.keys() | taken.keys())):
         admin.require_peer(subject)
         if given[subject]:
             _require_given_lines(admin, after, subject, given[subject], taken[subject])
@@ -247,7 +248,7 @@ def _permission_refusal(
 
 
 def _require_few_roles(before: Workspace, after: Workspace) -> None:
-    """Limits custom roles, since each edit compares them all while other customers' edits wait."""
+    """Limits custom roles, since each edit compares them all."""
     old, new = (workspace.definitions.rules(workspace.name) for workspace in (before, after))
     for most, what, was, count in (
         (limits.CUSTOM_ROLES, "roles", len({r.role for r in old}), len({r.role for r in new})),
@@ -260,7 +261,7 @@ def _require_few_roles(before: Workspace, after: Workspace) -> None:
 def _require_role_edits(admin: AdminRights, after: WorkspaceRights, edited: Set[str]) -> None:
     """Compares every role, since an edit to one also changes the roles that include it."""
     before = admin.current
-    for role in sorted(before.workspace.roles() | after.workspace.roles()):
+    for role in cancellable(sorted(before.workspace.roles() | after.workspace.roles())):
         old, new = before.permissions((role,)), after.permissions((role,))
         if role in edited or not set(old) <= set(new):
             admin.require_roles((role,), f"the role {role}")
@@ -303,17 +304,27 @@ def _require_group_of_peers(admin: AdminRights, group: str, taken: list[Rule]) -
 
 def _require_dormant_grants(admin: AdminRights, after: WorkspaceRights) -> None:
     """Grants count only for members, so whoever extends a membership gives its grants too."""
-    workspace, judged = after.workspace, set()
-    for subject in sorted(workspace.subjects()):
+    workspace = after.workspace
+
+    def grants_in(lines: Iterable[Rule]) -> list[Right]:
+        return [right for right in after.rights(lines).ends if right.kind]
+
+    @cache
+    def held_until(group: str) -> datetime:
+        """Judges a group once, however many people are in it."""
+        grants = grants_in(workspace.rules_of([GROUP_PREFIX + group]))
+        return min((admin.own.until(grant) or after.now for grant in grants), default=FOREVER)
+
+    for subject in cancellable(sorted(workspace.subjects())):
         old, new = admin.current.membership_end(subject), after.membership_end(subject)
         for line in workspace.rules_of([subject]) if new > old else ():
             end = min(new, getattr(line, "until", None) or FOREVER)
-            same_for_others = line.cells()[2:], end
-            if isinstance(line, Membership) or end <= old or same_for_others in judged:
+            if isinstance(line, Membership) or end <= old:
                 continue
-            judged.add(same_for_others)
-            grants = (item for item in after.rights([line], end).ends.items() if item[0].kind)
-            admin.require_rights(grants, f"make {subject} a member", " while it is granted to them")
+            if isinstance(line, Grant) or held_until(line.group) < end:
+                given = ((grant, end) for grant in grants_in([line]))
+                action = f"make {subject} a member"
+                admin.require_rights(given, action, " while it is granted to them")
 
 
 def _require_nothing_stored_for_self(admin: AdminRights, after: WorkspaceRights) -> None:

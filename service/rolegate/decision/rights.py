@@ -62,6 +62,7 @@ class WorkspaceRights:
         self.workspace = workspace
         self.now = now
         self.permissions = cache(self._permissions)  # many members have the same roles
+        self._group_end = cache(self.membership_end)  # and the same groups
 
     def rights(self, lines: Iterable[Rule], at_most: datetime = FOREVER) -> Rights:
         """Returns what the lines give. A grant counts here even if its holder is not a member."""
@@ -85,7 +86,7 @@ class WorkspaceRights:
             if isinstance(line, Membership):
                 last = max(last, line.until or FOREVER)
             elif isinstance(line, GroupMembership):
-                its = self.membership_end(GROUP_PREFIX + line.group)
+                its = self._group_end(GROUP_PREFIX + line.group)
                 last = max(last, min(its, line.until or FOREVER))
         return last
 

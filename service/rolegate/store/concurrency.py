@@ -4,10 +4,12 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from contextvars import Context
 from typing import Generic, TypeVar
 
 from rolegate.model.cancellation import CANCELLATION, Cancellation
+from rolegate.store.fairness import TICKET, WORK, Semaphores
 
 _T = TypeVar("_T")
 
@@ -31,7 +33,8 @@ class Coalescer(Generic[_T]):
         if len(self._waiting) % 1024 == 0:  # a run is stuck, and callers have given up
             self._waiting = [waiting for waiting in self._waiting if not waiting.done()]
         if self._runner is None:
-            self._runner = asyncio.create_task(self._run())
+            # The run is for everyone, so it must not count as the first caller's work.
+            self._runner = asyncio.create_task(self._run(), context=Context())
         return outcome
 
     async def _run(self) -> None:
@@ -77,22 +80,37 @@ class SlowLoad(Coalescer[_T]):
 
 
 class Threads:
-    """A thread pool that drops waiting work when its caller is cancelled.
+    """A thread pool at which people and workspaces take turns. See `fairness.py`.
 
-    Running work then ends at its next SQL statement, or in its next `cancellable` loop. Work waits
-    at a semaphore, since the executor's own queue would keep it in memory.
+    One person's work gets at most half of the threads, and one workspace's all but one. When a
+    caller is cancelled, their waiting work is dropped, and their running work ends at its next SQL
+    statement or `cancellable` loop.
     """
 
     def __init__(self, count: int, name: str) -> None:
         self._pool = ThreadPoolExecutor(count, name)
+        # Work waits at three semaphores in turn. So however much one party has waiting, only its
+        # share is ever in the queue for the next.
+        self._people = Semaphores(max(1, count // 2))
+        self._workspaces = Semaphores(max(1, count - 1))
         self._free = asyncio.Semaphore(count)
 
     async def run(self, work: Callable[[], _T]) -> _T:
-        await self._free.acquire()
-        cancellation, context = Cancellation(), Context()
+        ticket, cancellation, context = TICKET.get(), Cancellation(), Context()
         context.run(CANCELLATION.set, cancellation)
-        loop, running = asyncio.get_running_loop(), self._pool.submit(context.run, work)
-        running.add_done_callback(lambda _: loop.call_soon_threadsafe(self._free.release))
+        with ExitStack() as taken:
+            if ticket:
+                await _take(self._people.of(ticket.party.person), taken)
+                await ticket.rest()
+                if workspace := ticket.party.workspace:
+                    await _take(self._workspaces.of(workspace), taken)
+            await _take(self._free, taken)
+            if ticket:
+                context.run(WORK.set, taken.enter_context(ticket.working()))
+            running = self._pool.submit(context.run, work)
+            # The thread stays taken until the work ends, which can be after its caller has gone.
+            loop, release = asyncio.get_running_loop(), taken.pop_all().close
+        running.add_done_callback(lambda _: loop.call_soon_threadsafe(release))
         try:
             return await asyncio.wrap_future(running)
         finally:
@@ -100,3 +118,8 @@ class Threads:
 
     def close(self) -> None:
         self._pool.shutdown()
+
+
+async def _take(semaphore: asyncio.Semaphore, taken: ExitStack) -> None:
+    await semaphore.acquire()
+    taken.callback(semaphore.release)

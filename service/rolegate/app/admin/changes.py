@@ -25,7 +25,7 @@ from rolegate.model.objects import ADDRESS
 from rolegate.model.request import ObjectAccess
 from rolegate.model.rules import storable_pattern
 from rolegate.store.source import RuleSource
-from rolegate.store.sql import rule_transaction
+from rolegate.store.sql import optimistic, rule_transaction
 from rolegate.store.sql.database import Database
 from rolegate.v1 import admin_pb2 as pb
 from rolegate.v1 import common_pb2, workspace_pb2
@@ -63,16 +63,14 @@ class Changes:
         database, change = self.require_database(request), read_change(request)
         author = context.author(request)
         caller = read_delegate(request) if isinstance(request, DelegableRequest) else None
-        if caller:  # only to record the use of a key; the transaction looks it up for itself
-            await self._checks.resolve(caller, change.workspace, context.deadline)
+        found = caller and await self._checks.resolve(caller, change.workspace, context.deadline)
         retry = read_retry(request, author.action)
         known_only = _known_people_only(request, caller)
         submission = Submission(
             change, caller, _if_revision(request), retry, known_people_only=known_only
         )
 
-        make = partial(make_change, submission=submission)
-        outcome = await rule_transaction.write(database, author, make)
+        outcome = await optimistic.make(database, author, submission, found)
 
         response_type = request.DESCRIPTOR.file.message_types_by_name[f"{author.action}Response"]
         response: Callable[..., Message] = GetMessageClass(response_type)

@@ -44,9 +44,8 @@ class Gate:
     def __init__(self, source: RuleSource, checks: Checks) -> None:
         self.source = source
         self._checks = checks
-        # Runs work that can take long, so that checks do not wait for it. There is one thread,
-        # since each busy thread takes a share of the interpreter from the checks.
-        self.in_thread = Threads(1, "analysis").run
+        # Runs work that can take long, so that checks do not wait for it.
+        self.in_thread = Threads(3, "analysis").run
 
     async def authorize(
         self,

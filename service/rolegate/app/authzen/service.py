@@ -27,6 +27,7 @@ from rolegate.model.names import ANY
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import Request, access_to, binds_one
 from rolegate.store.concurrency import Threads
+from rolegate.store.fairness import Party
 
 _PAGE = 1000
 # For each `evaluations_semantic`, the verdict at which a batch stops.
@@ -54,6 +55,7 @@ class _Results:
             raise Malformed("page.token is not one that this search gave out")
         token = token.removeprefix(self._digest)
         self._page = Page(SimpleNamespace(page_size=limit, page_token=token))
+        self.workspace = workspace
 
     def of(self, policy: PolicyView, search: _Search, deadline: float | None) -> Json:
         def found(candidate: str) -> bool:
@@ -176,7 +178,11 @@ class AuthzenService:
         context: CallContext,
     ) -> bytes:
         started = perf_counter()
-        async with self._waiting.slot(context.deadline):
+        party = Party(("search", results.workspace), results.workspace, paced=False)
+        async with (
+            self._waiting.slot(context.deadline, party.person) as deadline,
+            self._checks.fairness.ticket(party, deadline),
+        ):
             page = await self._searchers.run(lambda: results.of(policy, search(), context.deadline))
         self._checks.trace(method, context, started, policy)
         return messages.encoded(page)

@@ -15,6 +15,7 @@ from rolegate.model.errors import Error, Exhausted, Malformed, Outage, Unauthent
 from rolegate.store.concurrency import Threads
 from rolegate.store.credentials.secret import SECRET, digest
 from rolegate.store.credentials.store import CredentialStore
+from rolegate.store.fairness import Fairness, Party
 from rolegate.store.scim import tables, tokens
 from rolegate.store.scim.tables import Json, StoredToken
 from rolegate.store.sql.database import Database
@@ -83,11 +84,13 @@ def error_response(error: Error) -> Response:
 
 
 class ScimEndpoint:
-    def __init__(self, database: Database | None, store: CredentialStore | None) -> None:
+    def __init__(
+        self, database: Database | None, store: CredentialStore | None, fairness: Fairness
+    ) -> None:
+        self._fairness = fairness
         self._database = database
         self._store = store
-        # There is one thread, since each busy thread takes a share of the interpreter from checks.
-        self._thread = Threads(1, "scim")
+        self._thread = Threads(2, "scim")
         self._waiting = WaitLimit()
         self._running: Counter[str] = Counter()  # by workspace
         self._imported = False
@@ -98,8 +101,15 @@ class ScimEndpoint:
         """Answers a request. A transport gives any Error that this raises to `error_response`."""
         if self._database is None or self._store is None:
             raise ScimError(501, "", "SCIM needs a database, and this service has none")
-        async with self._waiting.slot(None):
-            key = request.workspace, _token_hash(request)
+        key = request.workspace, _token_hash(request)
+        # All unknown tokens share one turn, so that they use up no workspace's share.
+        party = Party(("scim",), paced=False)
+        if key in self._senders:
+            party = Party(("scim", request.workspace), request.workspace)
+        async with (
+            self._waiting.slot(None, party.person) as deadline,
+            self._fairness.ticket(party, deadline),
+        ):
             if (sender := self._senders.get(key)) is None or not _use_is_noted(sender):
                 sender = await self._authenticate(self._database, *key)
             if not self._imported:  # it takes long enough to stall the checks
@@ -121,8 +131,11 @@ class ScimEndpoint:
                 self._running -= {request.workspace: 1}
 
     async def _authenticate(self, database: Database, workspace: str, hashed: str) -> StoredToken:
-        self._senders.pop((workspace, hashed), None)
-        sender = await database.read(lambda c: tables.authenticate(c, workspace, hashed))
+        try:
+            sender = await database.read(lambda c: tables.authenticate(c, workspace, hashed))
+        except Error:
+            self._senders.pop((workspace, hashed), None)
+            raise
         if not _use_is_noted(sender):
             with suppress(Outage):
                 await database.write(partial(tokens.note_use, token_hash=hashed))

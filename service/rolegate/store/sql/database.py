@@ -20,6 +20,7 @@ from rolegate.model.cancellation import raise_if_cancelled
 from rolegate.model.errors import Outage
 from rolegate.store import migrations
 from rolegate.store.concurrency import Threads
+from rolegate.store.fairness import note_lock_taken
 from rolegate.store.sql import features, forks, locks, sqlite_files
 from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.sqlite_files import SqliteFiles
@@ -184,6 +185,7 @@ class Database:
 
         def run() -> tuple[_T, float]:
             with self.writing(lock, attempt) as connection:
+                note_lock_taken()
                 delay_return(connection, 0)
                 done, delay = work(connection), connection.info[_DELAY]
             return done, time.monotonic() + delay

@@ -16,12 +16,13 @@ _IS_HASH = re.compile("[0-9a-f]{64}").fullmatch
 def earlier_outcome(
     connection: sa.Connection, request_id: str, fingerprint: str
 ) -> tuple[str, bool] | None:
-    """Returns the outcome that was kept, if any. Call it under the change's lock."""
+    """Returns the outcome that was kept, if any. None is final only under the change's lock."""
     if not request_id:
         return None
-    connection.execute(requests.delete().where(requests.c.time < now() - _KEPT))
     named = requests.c.id.in_([request_id, _hashed(request_id)])
-    row = connection.execute(sa.select(requests).where(named)).first()
+    row = connection.execute(
+        sa.select(requests).where(named, requests.c.time >= now() - _KEPT)
+    ).first()
     if row is None:
         return None
     if row.fingerprint != fingerprint:
@@ -33,6 +34,7 @@ def keep_outcome(
     connection: sa.Connection, request_id: str, fingerprint: str, result: str, changed: bool
 ) -> None:
     if request_id:
+        connection.execute(requests.delete().where(requests.c.time < now() - _KEPT))
         outcome = {"fingerprint": fingerprint, "revision": result, "changed": changed}
         connection.execute(requests.insert().values(id=request_id, time=now(), **outcome))
 

@@ -17,6 +17,7 @@ from rolegate.decision.linking import link
 from rolegate.decision.partial import PartialPolicy
 from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import read_catalog
+from rolegate.model.cancellation import cancellable
 from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Malformed, Outage
 from rolegate.model.names import ANY, GROUP_PREFIX
@@ -67,7 +68,8 @@ def read_rows(connection: sa.Connection, *where: _Where, models: Iterable[Model]
         query = sa.select(RULE_WORKSPACE, RULE_USER, RULES[model]).where(*where)
         # A whole table is streamed, or its rows would stay in memory beside the policy.
         options = {} if where else {"yield_per": 5000}
-        for workspace, user, number, *cells in connection.execute(query, execution_options=options):
+        found = connection.execute(query, execution_options=options)
+        for workspace, user, number, *cells in cancellable(found):
             if isinstance(rule := _parse(model, number, cells), Problem):
                 rows.unreadable.append(UnreadableRow(workspace, user, rule))
             else:

@@ -43,16 +43,10 @@ _V0, _V1, _V2, _V3 = (sa.column(f"v{number}", sa.Text) for number in range(4))
 _MOST_NAMED = 1000  # subjects in one query
 
 
-async def write(database: Database, author: Author, work: Callable[[Transaction], _T]) -> _T:
-    """Runs `work` under the lock on the rules. If it raises, nothing is written."""
-    return await database.write(lambda c: work(begin(c, author)), Lock.RULES)
-
-
 def begin(connection: sa.Connection, author: Author) -> "RuleTransaction":
     """Prepares to change the rules on a connection that holds the lock on them."""
     transaction = RuleTransaction(connection, author)
-    if not transaction.catalog_text:
-        raise FailedPrecondition(rule_tables.NO_POLICY)
+    transaction.require_policy()
     revisions.mend_triggers(connection)
     return transaction
 
@@ -83,7 +77,12 @@ class RuleTransaction:
     def __init__(self, connection: sa.Connection, author: Author) -> None:
         self._connection = connection
         self._author = author
-        self._row_ids: dict[Rule, int] = {}  # of every rule that has been read
+        self.row_ids: dict[Rule, int] = {}  # of every rule that has been read
+        self.read = Selection()  # whose rules have been asked for, their groups' aside
+
+    def require_policy(self) -> None:
+        if not self.catalog_text:
+            raise FailedPrecondition(rule_tables.NO_POLICY)
 
     def commit(
         self, workspace: str, edit: Edit, caller: Caller | None, retry: Retry | None
@@ -91,7 +90,7 @@ class RuleTransaction:
         connection, catalog = self._connection, edit.catalog
         author = self._author.signed_by(caller) if caller else self._author
         catalog_before = self.catalog_text if catalog else None
-        rows = {rule: self._row_ids[rule] for rule in edit.removed}
+        rows = {rule: self.row_ids[rule] for rule in edit.removed}
         text = catalog.text if catalog else None
         revision = write_rules(connection, edit.added, rows, edit.invalid_rows, text)
 
@@ -148,15 +147,18 @@ class RuleTransaction:
         return rule_tables.stored_catalog(self._connection)
 
     def definition_of(self, role: str, workspace: str) -> set[Rule]:
+        self.read.add(workspace, ROLE_LINES)
         # Given the bare column, SQLite puts its value into RULE_USER, which then matches no index.
         own = RULE_USER == ROLE_LINES, _V0 + "" == ROLE_PREFIX + role
         return self._read("roles", *own, *_applying_in(workspace))
 
     def holdings_of(self, subject: str, workspace: str) -> set[Holding]:
+        self.read.add(workspace, subject)
         lines = self._read("roles", *_about(subject, workspace))
         return {line for line in lines if isinstance(line, Holding)}
 
     def grants_of(self, subject: str, workspace: str, kind: str, *patterns: str) -> set[Rule]:
+        self.read.add(workspace, subject)
         whose = _about(subject, workspace)
         if kind == ADDRESS:
             return self._read("addresses", *whose, _V2.in_(patterns))
@@ -165,10 +167,12 @@ class RuleTransaction:
     def links_to(
         self, targets: Collection[str], workspace: str, among: Collection[str] | None = None
     ) -> set[Rule]:
+        self.read[workspace] = None
         few = [RULE_USER.in_(among)] if among and len(among) <= _MOST_NAMED else []
         return self._read("roles", _V1.in_(targets), *_applying_in(workspace), *few)
 
     def rules_for(self, selection: Selection) -> set[Rule]:
+        self.read = self.read.union(selection)
         return self._noted(rule_tables.read_with_groups(self._connection, selection))
 
     def extended(self, policy: PartialPolicy, selection: Selection) -> PartialPolicy:
@@ -192,10 +196,12 @@ class RuleTransaction:
         return self._connection.scalar(query) is not None
 
     def whole_workspace(self, workspace: str) -> tuple[set[Rule], list[Problem]]:
+        self.read[workspace] = None
         rules, invalid = rule_tables.read_rows(self._connection, RULE_WORKSPACE == workspace)
         return self._noted(rules), [row.problem for row in invalid]
 
     def policy_for(self, selection: Selection) -> PartialPolicy:
+        self.read = self.read.union(selection)
         return rule_tables.read_policy(self._connection, selection)
 
     def roles_everywhere(self, *, with_members: bool) -> PartialPolicy:
@@ -207,7 +213,7 @@ class RuleTransaction:
         return self._noted(rule_tables.read_rules(self._connection, *where, models=[model]))
 
     def _noted(self, rules: dict[Rule, int]) -> set[Rule]:
-        self._row_ids |= rules
+        self.row_ids |= rules
         return set(rules)
 
 

@@ -26,11 +26,15 @@ class Client:
         self.revision = revision
         self._ids = count(1)
 
-    async def start(self):
+    async def start(self, capabilities=()):
         if self.revision == NEW:
             found = (await self.ask("server/discover"))["supportedVersions"]
         else:
-            hello = {"protocolVersion": OLD, "capabilities": {}, "clientInfo": _INFO}
+            hello = {
+                "protocolVersion": OLD,
+                "capabilities": dict(capabilities),
+                "clientInfo": _INFO,
+            }
             found = [(await self.ask("initialize", **hello))["protocolVersion"]]
             await self.notify({"jsonrpc": "2.0", "method": "notifications/initialized"})
         if self.revision not in found:
@@ -89,10 +93,24 @@ class HttpClient(Client):
     async def notify(self, message):
         await self.send(self.frame(message))
 
-    async def send(self, request):
-        if not self._idle:
-            await self.connect(1)
-        reader, writer = connection = self._idle.pop()
+    async def send(self, request, statuses=(b"20",)):
+        if self._idle:
+            connection = self._idle.pop()
+        else:
+            connection = await asyncio.open_connection("127.0.0.1", self._port, limit=LONGEST)
+        try:
+            head, body = await self._exchange(request, *connection)
+        except BaseException:
+            connection[1].close()
+            raise
+        self._idle.append(connection)
+        if not head[9:].startswith(statuses):
+            raise WrongAnswer(f"{head.splitlines()[0].decode()}: {body[:300]}")
+        if session := _header(head, b"mcp-session-id"):
+            self._headers["Mcp-Session-Id"] = session.decode()
+        return body
+
+    async def _exchange(self, request, reader, writer):
         writer.write(request)
         head = await reader.readuntil(b"\r\n\r\n")
         if length := _header(head, b"content-length"):
@@ -103,12 +121,7 @@ class HttpClient(Client):
                 chunks.append((await reader.readexactly(size + 2))[:-2])
             await reader.readline()
             body = b"".join(chunks)
-        self._idle.append(connection)
-        if not head.startswith(b"HTTP/1.1 20"):
-            raise WrongAnswer(f"{head.splitlines()[0].decode()}: {body[:300]}")
-        if session := _header(head, b"mcp-session-id"):
-            self._headers["Mcp-Session-Id"] = session.decode()
-        return body
+        return head, body
 
 
 class StdioClient(Client):

@@ -56,11 +56,11 @@ def answer(line, tools):
         case "ping":
             result = {}
         case _:
-            return _reply(message, error={"code": -32601, "message": "Method not found"})
-    return _reply(message, result=result | ({"resultType": "complete"} if is_new else {}))
+            return reply_to(message, error={"code": -32601, "message": "Method not found"})
+    return reply_to(message, result=result | ({"resultType": "complete"} if is_new else {}))
 
 
-def _reply(message, **fields):
+def reply_to(message, **fields):
     return json.dumps({"jsonrpc": "2.0", "id": message["id"]} | fields, ensure_ascii=False).encode()
 
 

@@ -8,7 +8,7 @@ from itertools import compress, islice, repeat
 from operator import contains
 from typing import TypeVar
 
-from rolegate.decision.holders import NO_HOLDER, Groups, Holder
+from rolegate.decision.holders import NO_HOLDER, Groups, Holder, Key
 from rolegate.model.rules import GroupMembership, Membership
 
 # The roles that someone holds, directly or through a stored group, each with its end or None.
@@ -28,13 +28,23 @@ class Roster:
     _folded: list[str]  # `_users`, for searching
     by_roles: dict[RoleEnds, list[str]]
     by_group: dict[str, list[str]]
+    by_role: dict[str, list[str]]  # held directly or through a stored group
+    by_grant: dict[Key, list[str]]  # their own grants only
+
+    @property
+    def everyone(self) -> list[str]:
+        return self._users
 
     @classmethod
     def of(cls, people: Mapping[str, Holder], groups: Groups) -> "Roster":
         users = sorted(people)
-        made = cls(people, groups, users, [*map(_fold, users)], {}, {})
+        made = cls(people, groups, users, [*map(_fold, users)], {}, {}, {}, {})
         for user in users:
-            made.by_roles.setdefault(role_ends(people[user], groups), []).append(user)
+            made.by_roles.setdefault(ends := role_ends(people[user], groups), []).append(user)
+            for role in {role for role, _ in ends}:
+                made.by_role.setdefault(role, []).append(user)
+            for key in people[user].granted:
+                made.by_grant.setdefault(key, []).append(user)
             for group in _groups_of(people[user]):
                 made.by_group.setdefault(group, []).append(user)
         return made
@@ -82,9 +92,16 @@ class Roster:
         def group_members(everyone: Mapping[str, Holder]) -> set[tuple[str, str]]:
             return {(g, user) for user in moved for g in _groups_of(everyone.get(user, NO_HOLDER))}
 
-        by_roles = _moved(self.by_roles, roles(self._people, self._groups), roles(people, groups))
+        def grants(everyone: Mapping[str, Holder]) -> set[tuple[Key, str]]:
+            return {(key, u) for u in edited_users for key in everyone.get(u, NO_HOLDER).granted}
+
+        old, new = roles(self._people, self._groups), roles(people, groups)
+        by_roles = _moved(self.by_roles, old, new)
+        each = ({(role, user) for ends, user in some for role, _ in ends} for some in (old, new))
+        by_role = _moved(self.by_role, *each)
+        by_grant = _moved(self.by_grant, grants(self._people), grants(people))
         by_group = _moved(self.by_group, group_members(self._people), group_members(people))
-        return Roster(people, groups, users, folded, by_roles, by_group)
+        return Roster(people, groups, users, folded, by_roles, by_group, by_role, by_grant)
 
 
 def role_ends(holder: Holder, groups: Groups) -> RoleEnds:

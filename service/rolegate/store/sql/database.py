@@ -107,6 +107,7 @@ class Database:
             sa.event.listen(self._log_engine, "connect", _configure_sqlite_log)
         # Separate pools, so that writers who wait for one lock delay nobody else.
         self._readers = Threads(4, "database-reader")
+        self._slow_reader = Threads(1, "database-slow-reader")
         self._writers = {
             Lock.RULES: Threads(1, "rule-writer"),
             Lock.CREDENTIALS: Threads(2, "credential-writer"),
@@ -168,15 +169,20 @@ class Database:
             self._require_usable(connection)
             yield connection
 
-    async def read(self, work: Callable[[sa.Connection], _T], *, rules: bool = False) -> _T:
-        """Runs `work` in a thread, on current data. `rules` is as for `reading`."""
+    async def read(
+        self, work: Callable[[sa.Connection], _T], *, rules: bool = False, slow: bool = False
+    ) -> _T:
+        """Runs `work` in a thread, on current data. `rules` is as for `reading`.
+
+        Work that can take seconds must be marked `slow`, so that it takes no thread from checks.
+        """
 
         def run() -> _T:
             with self.reading(rules=rules) as connection:
                 self._require_usable(connection)
                 return work(connection)
 
-        return await self._readers.run(run)
+        return await (self._slow_reader if slow else self._readers).run(run)
 
     async def write(self, work: Callable[[sa.Connection], _T], lock: Lock = Lock.CREDENTIALS) -> _T:
         """Runs `work` in a thread, under the lock. Cancelling the call rolls the work back."""
@@ -231,6 +237,7 @@ class Database:
     def close(self) -> None:
         """Waits for running work to finish, and closes the connections."""
         self._readers.close()
+        self._slow_reader.close()
         for writers in self._writers.values():
             writers.close()
         with forks.delayed() if self.is_sqlite else nullcontext():

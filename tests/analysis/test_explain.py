@@ -74,7 +74,7 @@ def test_who_can_names_exactly_those_whose_call_is_allowed(seed):
     bound = [tool for tool in policy.catalog.tools.values() if tool.addresses]
     for tool, workspace, address in product(bound, policy.workspaces, small.ADDRESSES):
         arguments = {"from": address, "box": address}
-        found = list(who_can(policy, tool, workspace, Target("address", address)))
+        found = list(who_can(policy, tool, workspace, Target("address", address)).holders)
         assert [able.subject.name for able in found] == [
             u
             for u in small.USERS
@@ -142,7 +142,7 @@ def test_who_can_leaves_out_nobody_who_could_and_says_until_when(seed):
             call = Request(caller, "acme", tool.name, arguments, resolved, selectors=None)
             return decide(replace(policy, at=at), replace(call, confirmed=True))
 
-        found = list(who_can(policy, tool, "acme", target))
+        found = list(who_can(policy, tool, "acme", target).holders)
         assert {one.subject: one.until for one in found if not one.conditional} == {
             subject: next(
                 (t for t in (companies.SOON, companies.LATER) if not can(caller, t)), None

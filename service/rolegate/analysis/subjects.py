@@ -47,6 +47,9 @@ class Subject(NamedTuple):
         return Member(workspace, self.name, also, at)
 
 
+FIRST = Subject("", True)  # sorts before every other subject
+
+
 class Issued(NamedTuple):
     """A key or an app, as seen from one workspace. `user`, `kind` and `id` identify it."""
 
@@ -57,11 +60,6 @@ class Issued(NamedTuple):
     addresses: frozenset[str] | None
     expire_time: datetime | None
     held: bool = False
-
-
-def rank(subject: Subject) -> tuple[bool, str]:
-    """Returns a sort key for the order in which `subjects_in` lists subjects."""
-    return not subject.is_group, subject.name
 
 
 def subjects_in(*workspaces: Workspace) -> list[Subject]:

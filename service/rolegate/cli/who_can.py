@@ -1,16 +1,19 @@
 """`rolegate who-can`."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import MAXYEAR, UTC, datetime, timedelta
+from itertools import groupby
 from typing import Annotated
 
 import typer
 
 from rolegate.analysis import who_can as analysis
-from rolegate.analysis.past import Past, who_could
+from rolegate.analysis.access_test import Allowed
+from rolegate.analysis.past import Past
 from rolegate.analysis.subjects import SOURCE_NAMES
-from rolegate.analysis.who_can import Allowed, Answer, Question
+from rolegate.analysis.who_can import Answer, Question
+from rolegate.analysis.who_could import PastSearch
 from rolegate.cli.shared.admin import past_time
 from rolegate.cli.shared.options import Csv, Json, flag, with_flag_groups
 from rolegate.cli.shared.output import errors, out, print_csv, print_json, print_table, working
@@ -25,7 +28,6 @@ from rolegate.model.objects import ADDRESS
 from rolegate.model.spelling import require_known
 from rolegate.model.wording import some_of
 from rolegate.store.credentials import listing
-from rolegate.store.shipped import enforcers
 from rolegate.store.sql import as_of, profiles
 from rolegate.store.sql.sqlite_files import paths_of
 from rolegate.store.sql.stored_policy import opened, require_workspace
@@ -86,7 +88,7 @@ def who_can(
     else:
         past = _past(source, names.workspace(workspace), at, include_former)
         protected = own_files(source.policies, *paths_of(source.database))
-        answer = who_could(past, question, enforcers(), protected=protected)
+        answer = PastSearch(past, question, protected).answer()
         doubts.update(past.doubts.items())
     with working("Asking about each member"):
         answer = answer._replace(holders=list(answer.holders))
@@ -109,8 +111,7 @@ def _present(source: AccessSource, question: Question, workspace: str) -> Answer
     if url := source.people_database:
         with opened(url) as connection:
             credentials = listing.issued(connection, workspace)
-    holders = analysis.who_can(policy, tool, workspace, target, credentials)
-    return analysis.answer_now(policy, tool, workspace, target, holders)
+    return analysis.who_can(policy, tool, workspace, target, credentials)
 
 
 def _past(source: AccessSource, workspace: str, at: str, former: bool) -> Past:
@@ -121,7 +122,8 @@ def _past(source: AccessSource, workspace: str, at: str, former: bool) -> Past:
         require_known("workspace", workspace, files.workspaces)
         return as_of.from_files(files, workspace, period)
     with working("Reading the history"), opened(source.database or "") as connection:
-        past = as_of.read_past(connection, workspace, period, former=former, files=files)
+        loaded = as_of.Loaded(files, from_files=True) if files else None
+        past = as_of.read_past(connection, workspace, period, loaded, former=former)
         require_workspace(connection, workspace, files.workspaces if files else ())
     return past
 
@@ -239,7 +241,7 @@ def _cells(one: Allowed, kinds: Sequence[str]) -> dict[str, str]:
         "email": one.profile.email if one.profile else "",
         "key or app": f"{issued.kind} {issued.id}" if issued else "",
         "roles": ", ".join(one.roles) or "none",
-        "through": ", ".join(_through(one, group) for group in one.through),
+        "through": ", ".join(_through(one)),
         "from": _written(one.start) or "",
         "to": _written(one.end) or "",
         "until": _written(one.until) or "",
@@ -251,10 +253,11 @@ def _cells(one: Allowed, kinds: Sequence[str]) -> dict[str, str]:
     }
 
 
-def _through(one: Allowed, group: str) -> str:
-    sources = [source for name, source in one.sources if name == group]
-    by = " and ".join(SOURCE_NAMES[source] for source in sources)
-    return GROUP_PREFIX + group + ("" if sources == ["rule"] else f" (by {by})")
+def _through(one: Allowed) -> Iterator[str]:
+    for group, places in groupby(one.sources, lambda place: place[0]):
+        sources = [source for _, source in places]
+        by = " and ".join(SOURCE_NAMES[source] for source in sources)
+        yield GROUP_PREFIX + group + ("" if sources == ["rule"] else f" (by {by})")
 
 
 def _grants(one: Allowed, kinds: Sequence[str]) -> str:

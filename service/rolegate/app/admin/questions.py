@@ -1,20 +1,20 @@
 """The RPCs that explain a workspace's policy. They can take long, so they work in a thread."""
 
-import asyncio
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
 from itertools import islice
 
+from rolegate.analysis.access_test import Allowed
 from rolegate.analysis.explain import explain
-from rolegate.analysis.past import FIRST, Past, who_could
 from rolegate.analysis.remedies import remedies
-from rolegate.analysis.subjects import Issued, Subject, entries_of, listed, rank, subjects_in
-from rolegate.analysis.who_can import Allowed, Answer, Question, answer_now, who_can
+from rolegate.analysis.subjects import Issued, Subject, entries_of, listed
+from rolegate.analysis.who_can import Answer, Question, Search
+from rolegate.analysis.who_could import PastSearch, Position
 from rolegate.app import answers, messages
 from rolegate.app.admin.credentials import allowlist_in
 from rolegate.app.admin.gate import Gate, WorkspaceRequest
+from rolegate.app.admin.past import PastQuestions
 from rolegate.app.context import CallContext
 from rolegate.app.paging import BAD_TOKEN, Page
 from rolegate.decision.decide import decide
@@ -23,32 +23,28 @@ from rolegate.decision.policy import Policy
 from rolegate.formats.rule_file import write_rule
 from rolegate.model import names
 from rolegate.model.callers import Caller, Credential
+from rolegate.model.cancellation import cancellable
 from rolegate.model.catalog import KINDS, Entry
 from rolegate.model.decision import Refused, UseStep
 from rolegate.model.errors import Malformed
 from rolegate.model.names import ANY
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import Request
-from rolegate.store.concurrency import Threads
 from rolegate.store.credentials.store import CredentialStore
-from rolegate.store.shipped import enforcers
-from rolegate.store.sql import as_of
 from rolegate.store.sql.database import Database
 from rolegate.v1 import analysis_pb2 as pb
 from rolegate.v1 import policy_pb2
+
+_STAMP = "%Y%m%d%H%M%S%f"
 
 
 class Questions:
     def __init__(
         self, gate: Gate, database: Database | None, store: CredentialStore | None
     ) -> None:
-        self._database = database
         self._store = store
         self._gate = gate
-        # A question about the past can take many seconds, so it has a thread of its own. Only one
-        # reads the history at a time, since checks need the database's readers too.
-        self._thread_for_the_past = Threads(1, "analysis-of-the-past")
-        self._reading_the_past = asyncio.Lock()
+        self._past = PastQuestions(gate, database)
 
     async def Explain(self, request: pb.ExplainRequest, context: CallContext) -> pb.ExplainResponse:
         call = _read_call(request)
@@ -71,35 +67,40 @@ class Questions:
         if request.object_kind and not request.object:
             raise Malformed("object_kind needs an object")
         question = Question(request.tool, request.object or None, request.object_kind)
-        first = _first_subject(page.after) if page.after else FIRST
+        first = _read_position(page.after) if page.after else Position()
         if request.HasField("time"):
-            past, protected = await self._past(request, context), self._gate.source.protected
-            response = await self._thread_for_the_past.run(
-                lambda: _page_of(who_could(past, question, enforcers(), first, protected), page)
-            )
-            for code, message in past.doubts.items():
-                response.uncertainties.add(code=code, message=message)
-            return response
+
+            def page_of(search: PastSearch) -> pb.WhoCanResponse:
+                response = _page_of(search.answer(first), page)
+                for code, message in search.doubts.items():
+                    response.uncertainties.add(code=code, message=message)
+                return response
+
+            return await self._past.answer(request, context, question, page_of)
         if request.HasField("end_time") or request.include_former:
             raise Malformed("end_time and include_former need a time")
 
         policy = _at_this_instant(await self._gate.whole_workspace(request, context, "view"))
-        tool, target = question.by(policy.catalog)
-        ask = partial(who_can, policy, tool, workspace, target)
 
-        def find() -> list[Subject]:
-            """Returns enough subjects for a page, even if the first was all on the page before."""
-            later = (s for s in subjects_in(policy.workspace(workspace)) if rank(s) >= rank(first))
-            return [one.subject for one in islice(ask(among=later), page.fetch + 1)]
+        def find() -> tuple[Search, list[Subject]]:
+            """Finds enough subjects for a page, even if the first was all on the page before."""
+            tool, target = question.by(policy.catalog)
+            search = Search(policy, tool, workspace, target)
+            return search, list(islice(search.subjects(first.subject), page.fetch + 1))
 
-        subjects = await self._gate.in_thread(find)
+        search, subjects = await self._gate.in_thread(find)
         users = [subject.name for subject in subjects if not subject.is_group]
         try:
             credentials, omitted = await self._credentials(request, context, users), False
         except Refused:
             credentials, omitted = [], True
-        answer = partial(answer_now, policy, tool, workspace, target, ask(credentials, subjects))
-        response = await self._gate.in_thread(lambda: _page_of(answer(), page))
+
+        def describe() -> pb.WhoCanResponse:
+            user = first.subject.name
+            later = (one for one in credentials if one.user != user or one[1:3] >= first.credential)
+            return _page_of(search.answer(subjects, later), page)
+
+        response = await self._gate.in_thread(describe)
         response.revision, response.credentials_omitted = policy.revision, omitted
         return response
 
@@ -119,35 +120,6 @@ class Questions:
             return await store.issued(request.workspace, users, held=held) if store else []
 
         return await self._gate.read(request, context, "credentials", read)
-
-    async def _past(self, request: pb.WhoCanRequest, context: CallContext) -> Past:
-        workspace = request.workspace
-        try:
-            end = request.end_time.ToDatetime(UTC) if request.HasField("end_time") else None
-            period = as_of.period_of(request.time.ToDatetime(UTC), end)
-        except ValueError:
-            raise Malformed("time or end_time is not a valid time") from None
-        files = None
-        if self._gate.source.kind == "files":
-            files = await self._gate.whole_workspace(request, context, "audit")
-        if self._database is None:
-            assert files is not None
-            return await self._gate.in_thread(partial(as_of.from_files, files, workspace, period))
-
-        query = partial(
-            as_of.read_past,
-            workspace=workspace,
-            period=period,
-            former=request.include_former,
-            own_only=request.HasField("on_behalf_of"),
-            files=files,
-        )
-        read = partial(self._database.read, query, rules=not files)
-        # The reading goes on if its caller gives up, so it keeps the lock until it is over.
-        await self._reading_the_past.acquire()
-        reading = asyncio.create_task(self._gate.read(request, context, "audit", read))
-        reading.add_done_callback(lambda _: self._reading_the_past.release())
-        return await asyncio.shield(reading)
 
 
 def _at_this_instant(policy: Policy) -> Policy:
@@ -220,14 +192,18 @@ def _page_of(answer: Answer, page: Page) -> pb.WhoCanResponse:
 def _position(one: pb.Holder) -> str:
     subject = f"group\t{one.group}" if one.group else f"user\t{one.user}"
     credential = f"key\t{one.key_id}" if one.key_id else one.app and f"app\t{one.app}"
-    return f"{subject}\t{credential}\t{one.start_time.ToDatetime():%Y%m%d%H%M%S%f}"
+    return f"{subject}\t{credential}\t{one.start_time.ToDatetime():{_STAMP}}"
 
 
-def _first_subject(position: str) -> Subject:
-    kind, *rest = position.split("\t")
-    if kind not in ("group", "user") or not rest:
+def _read_position(position: str) -> Position:
+    try:
+        kind, name, *credential, start = position.split("\t")
+        time = datetime.strptime(start, _STAMP).replace(tzinfo=UTC)
+    except ValueError:
+        raise Malformed(BAD_TOKEN) from None
+    if kind not in ("group", "user"):
         raise Malformed(BAD_TOKEN)
-    return Subject(rest[0], kind == "group")
+    return Position(Subject(name, kind == "group"), tuple(filter(None, credential)), time)
 
 
 def _explanation(policy: Policy, request: Request, for_remedies: Request) -> pb.ExplainResponse:
@@ -294,7 +270,7 @@ def _matrix(policy: PolicyView, workspace: str, search: str, page: Page) -> pb.G
         return message
 
     found = (name for name in sorted(shared | custom) if search in name.casefold())
-    later = (role(name) for name in found if name > page.after)
+    later = (role(name) for name in cancellable(found) if name > page.after)
     roles, token = page.fill(later, lambda role: role.name)
     response = pb.GetMatrixResponse(roles=roles, revision=policy.revision, next_page_token=token)
     response.permissions.extend(answers.permissions(catalog, catalog.permissions))

@@ -55,6 +55,11 @@ class DirectorySource:
     def protected(self) -> Protected:
         return self._rules.protected
 
+    @property
+    def directory_state(self) -> State | None:
+        """Every policy that is asked for from here on has a directory at least as new as this."""
+        return self._loaded.state if self._loaded else None
+
     def version(self) -> object:
         """Returns a value that differs once any answer has rested on a newer directory."""
         return self._probed, (loaded := self._loaded) and loaded.state

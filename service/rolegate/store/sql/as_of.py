@@ -22,11 +22,14 @@ from rolegate.analysis.past import (
     Past,
     Period,
     Span,
+    subject_of,
 )
 from rolegate.analysis.subjects import Issued
+from rolegate.decision.compiler import compile_policy
 from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import read_catalog
 from rolegate.model import events, expiry
+from rolegate.model.cancellation import cancellable
 from rolegate.model.catalog import Catalog, by_new_names
 from rolegate.model.errors import Malformed
 from rolegate.model.events import App, Event, Key, RenamedPermission, rules_among
@@ -34,18 +37,19 @@ from rolegate.model.names import ANY
 from rolegate.model.people import (
     EVERYWHERE,
     HASH_PREFIX,
-    DirectoryLink,
     InGroup,
     ManagedGroup,
     Suspension,
 )
 from rolegate.model.problems import InvalidPolicy
-from rolegate.model.selection import Selection
+from rolegate.model.selection import ROLE_LINES, Selection, user_of
 from rolegate.store.credentials import listing
+from rolegate.store.shipped import enforcers
 from rolegate.store.sql import directory, rule_tables
+from rolegate.store.sql.direct import State
 from rolegate.store.sql.history import Entry, may_contain, merged, newest_first, start_of
-from rolegate.store.sql.revisions import Cause, gaps_in
-from rolegate.store.sql.schema import RULE_WORKSPACE, history, now
+from rolegate.store.sql.revisions import Cause, gaps_in, touched_since
+from rolegate.store.sql.schema import history, now
 
 _LONGEST = timedelta(days=31)
 _CLOCK_SKEW = timedelta(minutes=1)
@@ -71,30 +75,41 @@ def period_of(start: datetime, end: datetime | None) -> Period:
     return Period(min(start, present), end and min(end, present))
 
 
+class Loaded(NamedTuple):
+    """A policy with all of one workspace, which spares reading whatever has not changed since."""
+
+    policy: Policy
+    from_files: bool
+    directory: State | None = None  # the policy's directory is at least as new as this
+
+
 def from_files(policy: Policy, workspace: str, period: Period) -> Past:
     """Returns the present rules as an uncertain past, since files have no history."""
-    lines = policy.rules_in(Selection({ANY: None, workspace: None}))
-    rules = {line for line in lines if not isinstance(line, DirectoryLink)}
-    catalog = policy.catalog
-    return Past(workspace, period, catalog, catalog, rules, [], [], {"files": FROM_FILES})
+    roles = set(policy.rules_in(Selection({ANY: {ROLE_LINES}, workspace: {ROLE_LINES}})))
+    past = Past(workspace, period, policy, policy.catalog, {ROLE_LINES: roles})
+    past.doubts["files"] = FROM_FILES
+    return past
 
 
 def read_past(
     connection: sa.Connection,
     workspace: str,
     period: Period,
+    loaded: Loaded | None = None,
     *,
     former: bool = False,
     own_only: bool = False,
-    files: Policy | None = None,
 ) -> Past:
     """Returns the workspace during the period, with the reasons to doubt that, if there are any.
 
     `former` includes deleted workspaces of the same name. `own_only` is for the workspace's own
-    admins, who must not learn that there was one. `files` is the policy, if rules come from files.
+    admins, who must not learn that there was one. `loaded` must have been loaded before the
+    connection's transaction began, and is needed if rules come from files.
     """
+    files = loaded.policy if loaded and loaded.from_files else None
     catalog = files.catalog if files else rule_tables.stored_catalog(connection)
-    past = from_files(files, workspace, period) if files else Past(workspace, period, catalog)
+    nothing = compile_policy(catalog, (), enforcers())
+    past = from_files(files, workspace, period) if files else Past(workspace, period, nothing)
     past.own_only = own_only
 
     # 1. Leave out the time before the present workspace began.
@@ -121,9 +136,12 @@ def read_past(
             past.doubts[cause] = _GAPS[cause].format(expiry.written(rounded_up))
 
     # 3. Undo the later changes to the directory, and to the rules.
-    _undo_directory(connection, past)
     if not files:
-        past.rules = set(rule_tables.read_rules(connection, RULE_WORKSPACE.in_((workspace, ANY))))
+        _read_rules(connection, past, loaded and loaded.policy)
+    _undo_directory(
+        connection, past, loaded.directory if loaded and past.present is loaded.policy else None
+    )
+    if not files:
         later = history.c.time > past.period.start
         entries = (
             newest_first(connection, history.c.workspace == name, later, with_catalog=True)
@@ -136,6 +154,30 @@ def read_past(
     deleted = "pruned" in gaps or connection.scalar(sa.select(sa.func.min(history.c.id))) != 1
     _add_credentials(connection, past, start.history_id if start else 0, deleted)
     return past
+
+
+def mark(connection: sa.Connection, workspace: str) -> object:
+    """Returns a value that differs after anything has been added to the workspace's history."""
+    newest = sa.select(sa.func.max(history.c.id))
+    queries = (newest.where(history.c.workspace == one) for one in (workspace, ANY, EVERYWHERE))
+    return start_of(connection, workspace), *map(connection.scalar, queries)
+
+
+def _read_rules(connection: sa.Connection, past: Past, loaded: Policy | None) -> None:
+    """Fills in the present rules. It reads the roles, and whatever `loaded` lacks or has wrong."""
+    workspace, stale = past.workspace, None
+    if loaded and (touched := touched_since(connection, int(loaded.revision), None)) is not None:
+        stale = touched.get(workspace, set())
+    if loaded and stale is not None and loaded.catalog == past.present.catalog:
+        past.present = loaded
+        invalid = (user_of(problem.rule) for problem in loaded.problems.get(workspace, ()))
+        stale = {ROLE_LINES, *stale, *invalid}
+    else:
+        stale = None
+    past.rules = {subject: set() for subject in stale or [ROLE_LINES]}
+    rows = rule_tables.read_selected(connection, Selection({ANY: None, workspace: stale}))
+    for rule in rows.rules:
+        past.rules.setdefault(user_of(rule), set()).add(rule)
 
 
 def _undo(past: Past, entries: Iterable[Entry]) -> None:
@@ -159,9 +201,13 @@ def _undo(past: Past, entries: Iterable[Entry]) -> None:
         if past.period.has_begun(earliest) and (added or removed or replaced is not None):
             catalog = None if replaced is None else _catalog(past, text)
             past.changes.append(Change(earliest, added, removed, catalog))
-        consistent = consistent and added <= past.rules and past.rules.isdisjoint(removed)
-        past.rules -= added
-        past.rules |= removed
+        for subject in {*map(user_of, added), *map(user_of, removed)}:
+            past.rules[subject] = past.rules_of(subject)
+        consistent &= all(rule in past.rules[user_of(rule)] for rule in added)
+        consistent &= not any(rule in past.rules[user_of(rule)] for rule in removed)
+        for edit, rules in ((set.discard, added), (set.add, removed)):
+            for rule in rules:
+                edit(past.rules[user_of(rule)], rule)
         text = text if replaced is None else replaced
     past.catalog = _catalog(past, text)
     past.changes.reverse()
@@ -169,23 +215,37 @@ def _undo(past: Past, entries: Iterable[Entry]) -> None:
         past.doubts["plain_sql"] = "the rules differ from what the history says of them"
 
 
-def _undo_directory(connection: sa.Connection, past: Past) -> None:
+def _undo_directory(connection: sa.Connection, past: Past, loaded: State | None) -> None:
     """Does for the directory what `_undo` does for the rules.
 
     A sign-in that only moves the end of a group leaves no entry. So facts are matched without their
     ends, and each keeps its latest, which is when it really ended.
     """
+    workspace, streams = past.workspace, []
     own: tuple[type[AccessFact], ...] = Suspension, InGroup, ManagedGroup
-    facts: dict[AccessFact, AccessFact] = {}
-    streams = []
-    for workspace, kinds in ((past.workspace, own), (EVERYWHERE, own[:1])):
-        for kind in kinds:
-            facts |= {_bare(fact): fact for fact in directory.about(connection, kind, workspace)}
-        later = history.c.workspace == workspace, history.c.time > past.period.start
+    for name, kinds in ((workspace, own), (EVERYWHERE, own[:1])):
+        later = history.c.workspace == name, history.c.time > past.period.start
         streams.append(newest_first(connection, *later, may_contain(*(k.type_name for k in kinds))))
+    entries = list(merged(streams))
+
+    # Places are most of a directory, so only those that may differ from the loaded ones are read.
+    touched = loaded and directory.touched_since(connection, loaded.revision, loaded.stamp)
+    stale = None if touched is None else touched.get(workspace, set())
+    named = (one for entry in entries for one in (*entry.added, *entry.removed))
+    past.placed = {one.user for one in named if isinstance(one, InGroup)}.union(stale or ())
+    present: list[AccessFact] = [
+        *directory.about(connection, Suspension, workspace),
+        *directory.about(connection, Suspension, EVERYWHERE),
+        *directory.about(connection, ManagedGroup, workspace),
+        *directory.about(connection, InGroup, workspace, None if stale is None else past.placed),
+    ]
+    facts = {_bare(fact): fact for fact in cancellable(present)}
+    if stale is None:
+        past.placed.update(past.present.directory.links.get(workspace, ()))
+        past.placed.update(fact.user for fact in present if isinstance(fact, InGroup))
 
     earliest, consistent = now(), True
-    for time, parts in groupby(merged(streams), lambda entry: entry.time):
+    for time, parts in groupby(cancellable(entries), lambda entry: entry.time):
         change, earliest = list(parts), min(earliest, time)
         new = [one for entry in change for one in entry.added if isinstance(one, AccessFact)]
         old = [one for entry in change for one in entry.removed if isinstance(one, AccessFact)]
@@ -198,7 +258,9 @@ def _undo_directory(connection: sa.Connection, past: Past) -> None:
         if past.period.has_begun(earliest):
             past.directory_changes.append(DirectoryChange(earliest, added, old))
     past.directory_changes.reverse()
-    past.facts, past.hash_key = list(facts.values()), directory.hash_key(connection)
+    for fact in facts.values():
+        past.facts.setdefault(subject_of(fact), set()).add(fact)
+    past.hash_key = directory.hash_key(connection)
     if not (consistent or past.doubts):
         past.doubts["plain_sql"] = "the directory differs from what the history says of it"
 
@@ -211,7 +273,7 @@ def _bare(fact: AccessFact) -> AccessFact:
 
 
 def _catalog(past: Past, text: str | None) -> Catalog:
-    return past.present_catalog if text is None else _parsed(text)
+    return past.present.catalog if text is None else _parsed(text)
 
 
 @lru_cache(maxsize=8)
@@ -235,14 +297,14 @@ def _add_credentials(connection: sa.Connection, past: Past, after: int, deleted:
     entries = list(merged(found))
 
     # 1. Go back to the renames that the catalog had before the first entry.
-    renamed = dict(past.present_catalog.renamed)
+    renamed = dict(past.present.catalog.renamed)
     for entry in entries:
         if entry.workspace == ANY:
             renamed = _edited(renamed, without=entry.added, plus=entry.removed)
 
     # 2. Replay the entries in order.
     timeline, time = _Timeline(past, renamed, deleted), _DISTANT_PAST
-    for entry in reversed(entries):
+    for entry in cancellable(reversed(entries)):
         time = max(time, entry.time)  # replicas' clocks can differ
         if entry.workspace == ANY:
             timeline.rename(_edited(timeline.renamed, entry.removed, entry.added), time)

@@ -7,7 +7,6 @@ from operator import itemgetter
 
 from rolegate.decision.holders import Holder, parts_of
 from rolegate.decision.roster import MOST_MOVED, containing, fold
-from rolegate.model.cancellation import cancellable
 from rolegate.model.objects import ADDRESS
 
 GrantKey = tuple[str, ...]  # a subject, a kind and a pattern
@@ -23,7 +22,7 @@ class GrantIndex:
     def of(cls, holders: Iterable[tuple[str, Holder]]) -> "GrantIndex":
         """Indexes some subjects, which must come in order."""
         keys: list[GrantKey] = []
-        for subject, holder in cancellable(holders):
+        for subject, holder in holders:
             keys += sorted((subject, *parts_of(key)) for key in holder.granted)
         return cls(keys, [fold(key[2]) for key in keys], [k for k in keys if k[1] == ADDRESS])
 

@@ -68,11 +68,11 @@ class SlowLoad(Coalescer[_T]):
 
         super().__init__(timed)
 
-    async def if_quick(self) -> _T | None:
+    async def if_quick(self, extra_seconds: float = 0) -> _T | None:
         """Starts a run, but returns None instead of waiting once the present run proves slow."""
         outcome, now = self(), time.monotonic()
         try:
-            if (left := (self._since or now) + _PATIENCE - now) > 0:
+            if (left := (self._since or now) + _PATIENCE + extra_seconds - now) > 0:
                 await asyncio.wait([outcome], timeout=left)
         finally:
             unfinished = outcome.cancel()  # which only ends this wait for it

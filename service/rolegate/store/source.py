@@ -16,6 +16,17 @@ Logger = FilteringBoundLogger
 # Returns the users whom a call concerns, or None if it needs the whole policy.
 Wanted = Callable[[], Selection | None]
 
+_SECONDS_PER_RULE = 1e-5
+
+
+def seconds_to_read(selection: Selection, known: Policy) -> float:
+    """Estimates how long it takes to read the workspaces that are selected whole.
+
+    A list waits as long for a load, since reading for it alone would also lose its indexes.
+    """
+    whole = (known.workspace(name) for name, users in selection.items() if users is None)
+    return sum(workspace.subject_rule_count for workspace in whole) * _SECONDS_PER_RULE
+
 
 class RuleSource(Protocol):
     """Returns policies that hold every change which was complete when they were asked for.

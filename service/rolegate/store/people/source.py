@@ -14,7 +14,7 @@ from rolegate.decision.policy import Policy
 from rolegate.model.problems import Problem
 from rolegate.model.selection import Selection
 from rolegate.store.concurrency import Coalescer, SlowLoad
-from rolegate.store.source import RuleSource, Wanted
+from rolegate.store.source import RuleSource, Wanted, seconds_to_read
 from rolegate.store.sql import directory
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.direct import DIRECTORY_QUERIES, Probe, State, state_in
@@ -96,8 +96,12 @@ class DirectorySource:
                 return policy
         if isinstance(rules, Policy) and (whole := await self._reload.if_quick()):
             return whole
-        selection = wanted()
-        return await (self._reload() if selection is None else self._excerpt(selection))
+        if (selection := wanted()) is None:
+            return await self._reload()
+        seconds = self._loaded and seconds_to_read(selection, self._loaded.linked.policy)
+        if seconds and (whole := await self._reload.if_quick(seconds)):
+            return whole
+        return await self._excerpt(selection)
 
     def problems(self) -> Awaitable[Sequence[Problem]]:
         return self._rules.problems()

@@ -24,7 +24,7 @@ from rolegate.model.rules import Rule, line_of, model_of
 from rolegate.model.selection import Selection
 from rolegate.store.concurrency import Coalescer, SlowLoad
 from rolegate.store.shipped import enforcers
-from rolegate.store.source import Logger, Wanted
+from rolegate.store.source import Logger, Wanted, seconds_to_read
 from rolegate.store.sql import revisions, rule_tables
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.direct import Lagging, Probe, State, state_in
@@ -161,8 +161,12 @@ class SqlSource:
         if isinstance(found, Policy):
             return found
         if found is not None and (selection := wanted()) is not None:
-            read = partial(_excerpt, known=found, wanted=selection)
-            policy = found.policy_for(selection) or await self._database.read(read, rules=True)
+            if (policy := found.policy_for(selection)) is None:
+                seconds = found.since and seconds_to_read(selection, found.since.policy)
+                if seconds and (whole := await self._reload.if_quick(seconds)):
+                    return whole
+                read = partial(_excerpt, known=found, wanted=selection)
+                policy = await self._database.read(read, rules=True)
             return PartialPolicy(replace(policy, protected=self.protected), selection)
         return await self._reload()
 

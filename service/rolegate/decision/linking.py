@@ -63,7 +63,4 @@ def _changed(was: Workspace, now: Workspace) -> Iterator[str]:
         (GROUP_PREFIX, was.groups.by_name, now.groups.by_name),
     ):
         if old is not new:
-            differing = [name for name, holder in new.items() if old.get(name) is not holder]
-            if len(new) - sum(name not in old for name in differing) < len(old):
-                differing += old.keys() - new.keys()
-            yield from (prefix + name for name in differing)
+            yield from (prefix + name for name, _ in old.items() ^ new.items())

@@ -146,11 +146,18 @@ def authorize_suspension(
 class AdminRights:
     """What a caller holds in a workspace, which is the most that they can give or take away.
 
-    `subjects` are the other users and groups that it will be asked about.
+    `subjects` are the other users and groups that it will be asked about. With
+    `unsafe_ignore_grants` it sees only permissions, so it must judge no grant, group or change.
     """
 
     def __init__(
-        self, policy: PolicyView, caller: Caller, workspace: str, subjects: Iterable[str] = ()
+        self,
+        policy: PolicyView,
+        caller: Caller,
+        workspace: str,
+        subjects: Iterable[str] = (),
+        *,
+        unsafe_ignore_grants: bool = False,
     ) -> None:
         index = policy.workspace_for(workspace, caller.user, *subjects)
         member = policy.member_for(caller, workspace)
@@ -158,7 +165,8 @@ class AdminRights:
         self.roles = member.roles if member else ()
         asserted = policy.directory.assertable(workspace, caller.groups)
         self.asserted_groups = [name for name in asserted if name in index.groups.by_name]
-        self.current = WorkspaceRights(policy.catalog, index, policy.at or datetime.now(UTC))
+        now = policy.at or datetime.now(UTC)
+        self.current = WorkspaceRights(policy.catalog, index, now, not unsafe_ignore_grants)
         self._catalog, self._directory = policy.catalog, policy.directory
         self._role_set = member.role_set() if member else None
         self._covered_roles: set[tuple[str, ...]] = set()
@@ -214,7 +222,7 @@ class AdminRights:
         """Their role's permissions within their scopes, and their grants within any allowlist."""
         caller, current, workspace = self.caller, self.current, self.current.workspace
         asserted = (GroupMembership(caller.user, g, workspace.name) for g in self.asserted_groups)
-        lines = [*workspace.rules_of([caller.user]), *asserted]
+        lines = [*current.lines_of(caller.user), *asserted]
         held = current.rights(lines, current.member_until(lines))
         allowlist = caller.credential.addresses if caller.credential else None
         own = Rights(self._catalog, current.now)

@@ -57,7 +57,10 @@ def permissions_of(catalog: Catalog, held: RoleSet) -> tuple[str, ...]:
 class WorkspaceRights:
     """Works out the rights that lines give in one state of a workspace, at one instant."""
 
-    def __init__(self, catalog: Catalog, workspace: Workspace, now: datetime) -> None:
+    def __init__(
+        self, catalog: Catalog, workspace: Workspace, now: datetime, with_grants: bool = True
+    ) -> None:
+        self._with_grants = with_grants
         self.catalog = catalog
         self.workspace = workspace
         self.now = now
@@ -71,6 +74,11 @@ class WorkspaceRights:
             for right, end in self._worth(line):
                 rights.add(right, min(end, at_most))
         return rights
+
+    def lines_of(self, subject: str) -> Iterable[Rule]:
+        if self._with_grants:
+            return self.workspace.rules_of([subject])
+        return self.workspace.holder(subject).holdings(subject, self.workspace.name)
 
     def roles(self, subject: str) -> tuple[str, ...]:
         """Returns the roles that a user or a group holds at present."""
@@ -104,5 +112,5 @@ class WorkspaceRights:
         elif isinstance(line, Membership):
             yield from ((Right(p), line.until or FOREVER) for p in self.permissions((line.role,)))
         elif isinstance(line, GroupMembership):
-            its_lines = self.workspace.rules_of([GROUP_PREFIX + line.group])
+            its_lines = self.lines_of(GROUP_PREFIX + line.group)
             yield from self.rights(its_lines, line.until or FOREVER).ends.items()

@@ -586,9 +586,14 @@ class GetAdminAccessRequest(_message.Message):
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
     USERS_FIELD_NUMBER: _builtins.int
+    OMIT_GRANTS_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Required."""
+    omit_grants: _builtins.bool
+    """Leaves `objects` and `groups` empty, so that the cost does not grow with the
+    caller's grants.
+    """
     @_builtins.property
     def users(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Users and "group:NAME"s to ask about, at most 1,000."""
@@ -602,11 +607,12 @@ class GetAdminAccessRequest(_message.Message):
         *,
         workspace: _builtins.str = ...,
         users: _abc.Iterable[_builtins.str] | None = ...,
+        omit_grants: _builtins.bool = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "users", b"users", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["omit_grants", b"omit_grants", "on_behalf_of", b"on_behalf_of", "users", b"users", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -76,7 +76,8 @@ class Previews:
         policy, caller = await self._gate.authorize(request, context, None, users)
         if not policy.knows(workspace):  # a partial policy may only have missed it
             policy = await self._gate.whole_workspace(request, context, None)
-        response = await self._gate.in_thread(lambda: _access(policy, workspace, caller, users))
+        access = partial(_access, policy, workspace, caller, users, request.omit_grants)
+        response = await self._gate.in_thread(access)
         response.rules_from_files = self._gate.source.kind == "files"
         if response.rules_from_files and {"members", "roles"}.intersection(response.tasks):
             response.policy_folder = self._gate.source.name
@@ -136,10 +137,16 @@ def _entries(held: Collection[Held]) -> list[pb.EntryName]:
 
 
 def _access(
-    policy: PolicyView, workspace: str, caller: Caller | None, users: Sequence[str]
+    policy: PolicyView,
+    workspace: str,
+    caller: Caller | None,
+    users: Sequence[str],
+    omit_grants: bool,
 ) -> workspace_pb2.GetAdminAccessResponse:
     """With no caller, it describes the admin token, which may do anything."""
-    admin = AdminRights(policy, caller, workspace, users) if caller else None
+    admin = caller and AdminRights(
+        policy, caller, workspace, users, unsafe_ignore_grants=omit_grants
+    )
     catalog = policy.catalog
     kinds = [ADDRESS, *catalog.objects]
     tasks = [t for t in TASKS if not (caller and task_refusal(policy, caller, workspace, t))]
@@ -167,7 +174,7 @@ def _access(
             response.roles.extend(givable(role, Membership("", role, workspace)))
     if "roles" in tasks:
         response.permissions.extend(right.name for right in rights if not right.kind)
-    if "members" in tasks:
+    if "members" in tasks and not omit_grants:
         held = sorted(ObjectAccess(r.kind, r.name, r.access) for r in rights if r.access)
         response.objects.extend(map(object_message, held[: limits.DELEGATED_LIST]))
         for subject in filter(names.is_group, users if catalog.groups else ()):

@@ -13,7 +13,14 @@ from rolegate.client import Caller, RolegateError, Unavailable
 from rolegate.client.interface import AccountClient
 from rolegate.mcp._failures import logger
 from rolegate.mcp.oauth._documents import publisher_of
-from rolegate.mcp.oauth._offers import MOST_WORKSPACES, BadChoice, Choice, Offer, needed_by, roles_in
+from rolegate.mcp.oauth._offers import (
+    MOST_WORKSPACES,
+    BadChoice,
+    Choice,
+    Offer,
+    needed_by,
+    roles_in,
+)
 from rolegate.mcp.oauth._urls import Destination, Resource, Urls
 from rolegate.pages.serving import Form, PageError, Visit, redirect
 from rolegate.pages.urls import with_query

@@ -12,6 +12,7 @@ from tests.bench.lab import SCALES, Lab
 from tests.bench.meter import run_pass
 from tests.bench.oracle import WrongAnswer
 from tests.bench.programs import running
+from tests.bench.scaling import __main__ as scaling
 from tests.bench.workload import MIX
 from tests.support.postgres import free_port
 from tests.support.processes import ROOT, clean_env, eventually, has_ended
@@ -43,6 +44,16 @@ def test_a_tiny_sync_by_scim_gives_everyone_the_right_access(tmp_path):
     assert "The sync of 200 people in 8 groups took" in (tmp_path / "scim.md").read_text()
     rows = json.loads((tmp_path / "scim.json").read_text())["sqlite"]["rows"]
     assert min(rows["CPU for a single check, against no directory"][1]) > 0
+
+
+@pytest.mark.soak
+def test_every_list_and_page_gives_the_right_answer_at_a_tiny_scale(tmp_path, monkeypatch):
+    monkeypatch.setattr(scaling, "ROUNDS", 1)
+    scaling.run("tiny", tmp_path, write_docs=False)
+
+    table = (tmp_path / "scaling-sqlite.md").read_text()
+    assert all(f"| {title}" in table for title in scaling.ALWAYS_SHOWN)
+    assert "timed out" not in table
 
 
 @pytest.mark.anyio

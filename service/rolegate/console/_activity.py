@@ -1,7 +1,9 @@
 """The Activity and History pages and their downloads: a workspace's calls, and its changes."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from typing import Any, NamedTuple
 
 from grpc import StatusCode
@@ -18,7 +20,7 @@ from rolegate.v1.admin_pb2 import ListHistoryResponse
 from rolegate.v1.decisions_pb2 import ListDecisionsResponse
 
 _Rows = Iterator[Sequence[str | datetime]]
-_EXPORT_PAGE = 1000
+_EXPORT_PAGE, _ROWS_AT_ONCE = 1000, 100
 _SEARCHES = 5  # each request scans a limited range, so a rare filter may need several
 
 
@@ -180,9 +182,14 @@ async def _download(
 
     async def text() -> AsyncIterator[str]:
         # Without a BOM, Excel reads anything beyond ASCII in a legacy code page.
-        yield "\N{BYTE ORDER MARK}" + csv_text([header, *rows(first)])
-        async for page in remaining:
-            yield csv_text(rows(page))
+        yield "\N{BYTE ORDER MARK}" + csv_text([header])
+        page = first
+        while page is not None:
+            left = rows(page)
+            while some := list(islice(left, _ROWS_AT_ONCE)):
+                yield csv_text(some)
+                await asyncio.sleep(0)  # in the gateway, tool calls share this event loop
+            page = await anext(remaining, None)
 
     headers = HEADERS | {"Content-Disposition": f'attachment; filename="{name}"'}
     return StreamingResponse(text(), headers=headers, media_type="text/csv")

@@ -43,6 +43,7 @@ class InvitePage(EditPage):
             return redirect(screen.url("new-member"))
         if "members" not in screen.access.tasks:
             return screen.refuse("Your role does not let you invite anyone.")
+        await screen.offer()
         return screen.render(
             "invite.html",
             status,

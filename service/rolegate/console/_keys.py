@@ -186,7 +186,7 @@ class CredentialsPage:
         paging, unused = screen.paging(), bool(screen.param("unused"))
         credentials = await screen.items(paging, "ListCredentials", "credentials", unused=unused)
         owners = [one.user for one in credentials]
-        locked = (await screen.ask("GetAdminAccess", users=owners)).beyond_own_access
+        locked = await screen.locked(owners)
         values = {"credentials": credentials, "locked": locked, "labels": labels}
         return screen.render("credentials.html", paging=paging, **values)
 

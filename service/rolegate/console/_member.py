@@ -80,7 +80,7 @@ class MemberPage(EditPage):
             others = await screen.ask("ListGroups", omit_members=True, page_size=_GROUPS_OFFERED)
         groups = [GROUP + one.name for one in others.groups] if others else []
         shown = [subject, *groups, *(one.user for one in people)]
-        offered = await screen.ask("GetAdminAccess", users=shown)
+        offered = await screen.offer(shown)
         own_groups = held.groups if isinstance(held, Member) else ()
         groups_paging = screen.paging("groups_")
         action = typed.get("action", "") if typed else ""

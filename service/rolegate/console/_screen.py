@@ -1,6 +1,6 @@
 """What the console's pages share: paging, requests to the service, and the `Screen`."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -141,7 +141,7 @@ class Site:
                 return redirect(self.url)
             admin, screen = await self.admin_for(visit), None
             try:
-                access = await admin.ask("GetAdminAccess", workspace=workspace)
+                access = await admin.ask("GetAdminAccess", workspace=workspace, omit_grants=True)
                 if access.unknown_workspace:  # otherwise a typo in the URL could create a workspace
                     return render(visit, "refused.html", 404, why="No rule names this workspace.")
                 screen = Screen(self, visit, admin, workspace, access)
@@ -164,7 +164,7 @@ class Screen:
     visit: Visit
     admin: Admin
     workspace: str
-    access: GetAdminAccessResponse
+    access: GetAdminAccessResponse  # its `objects` and `groups` are empty until `offer`
     error: str = ""  # what is wrong with the form or the search that was sent
     # The names and emails in every answer so far, by user. The macro `person` shows them.
     profiles: dict[str, Profile] = field(default_factory=dict)
@@ -204,6 +204,16 @@ class Screen:
             if item.HasField(name):
                 self.profiles[user] = getattr(item, name)
         return response
+
+    async def offer(self, subjects: Sequence[str] = ()) -> GetAdminAccessResponse:
+        """Completes `access` with the grants, and those of these groups, that they may give."""
+        self.access = await self.ask("GetAdminAccess", users=subjects)
+        return self.access
+
+    async def locked(self, users: Sequence[str]) -> Sequence[str]:
+        """Returns those of the people who have more access than the admin."""
+        access = await self.ask("GetAdminAccess", users=users, omit_grants=True)
+        return list(access.beyond_own_access)
 
     async def look_up(self, users: Iterable[str]) -> None:
         """Adds to `profiles` some people whom an answer named without their profiles."""

@@ -30,7 +30,7 @@ async def suspensions_page(screen: Screen) -> Response:
 async def rows_of(screen: Screen, found: Sequence[pb.Suspension]) -> list[Row]:
     locked: Collection[str] = ()
     if people := [one.user for one in found if one.user]:
-        locked = (await screen.ask("GetAdminAccess", users=people)).beyond_own_access
+        locked = await screen.locked(people)
     return [(one, _resume_url(screen, one, locked)) for one in found]
 
 

@@ -326,13 +326,13 @@ def _pages(d, c):
     yield page(f"Why?, about {WIDE_HAS}", "Script", path("why", user=WIDE, tool="pay"))
     yield page(f"API keys, for {WIDE_HAS}", c.wide_keys[0], "/admin/account/keys", WIDE)
     yield page(f"A new key, for {WIDE_HAS}", "Read", path("account/keys"), WIDE)
-    yield page(f"Connected apps, for {WIDE_HAS}", c.wide_apps[-1], "/account/apps", WIDE)
+    yield page(f"Connected apps, for {WIDE_HAS}", "app-0", "/account/apps", WIDE)
 
     app = d.call("RegisterClient", name="Assistant", redirect_uris=[CALLBACK], auth_method=1)
     asked = {"redirect_uri": CALLBACK, "code_challenge": CHALLENGE, "resource": f"{d.origin}/mcp"}
     url = f"/consent?request={d.call('StartAuthorization', client_id=app.client.id, **asked).id}"
     yield page("Consent", WORKSPACE, url)
-    yield page(f"Consent, for {WIDE_HAS}", c.wide_customers[-1], url, WIDE)
+    yield page(f"Consent, for {WIDE_HAS}", c.wide_customers[0], url, WIDE)
 
 
 def _reviews(d, c):

@@ -1,0 +1,37 @@
+"""The indexes behind the lists, kept up through changes, against sorting the rules afresh."""
+
+from random import Random
+
+from hypothesis import given
+
+from rolegate.decision.compiler import recompile
+from rolegate.decision.member import is_member
+from rolegate.model.rules import Grant, GroupMembership, Membership
+from rolegate.model.selection import Selection
+from tests.analysis import companies
+from tests.support.small_policies import seeds
+
+
+@given(seeds)
+def test_grants_groups_and_counts_follow_every_change(seed):
+    random = Random(seed)
+    rules = companies.some_rules(random) | {Membership("keeps-it-alive", "A", "acme")}
+    policy = companies.build(companies.some_catalog(random), rules)
+    for _ in range(6):
+        workspace = policy.workspace("acme")
+        index, roster = workspace.grant_index, workspace.roster
+        keys = sorted({(r.user, r.kind, r.pattern) for r in rules if isinstance(r, Grant)})
+        after = random.choice([(), *keys])
+        for subject in ("", "bo", "group:ops"):
+            later = [key for key in keys if key > after and subject in ("", key[0])]
+            assert [*index.grants(subject, "a", after)] == [k for k in later if "a" in k[2]]
+            assert [*index.addresses(subject, after)] == [k for k in later if k[1] == "address"]
+        groups = {rule.group for rule in rules if isinstance(rule, GroupMembership)}
+        assert [*roster.groups("", "")] == sorted({*groups, *workspace.groups.by_name})
+        for at in (companies.NOW, companies.SOON):
+            members = [user for user in workspace.people if is_member(workspace, user, at)]
+            assert roster.member_count(at) == len(members)
+
+        new = companies.edited(random, rules)
+        touched, rules = Selection.of(rules ^ new), new
+        policy = recompile(policy, touched, filter(touched.holds, rules))

@@ -1,5 +1,6 @@
 """A change costs in proportion to itself, and no call waits for a long load."""
 
+import time
 from contextlib import contextmanager
 from itertools import product
 from random import Random
@@ -81,6 +82,21 @@ def test_every_change_counts_on_the_next_call_while_a_load_goes_on(
         assert verdict(engine, "olga") == "unknown_tool"
         assert verdict(engine, key, tool="sendMail") == "allowed"
     assert engine.who_am_i(Caller("mina"), "acme").roles == ["Member"]
+
+
+def test_a_list_waits_for_a_load_that_is_quicker_than_reading_its_workspace(
+    engine, monkeypatch, rows_read
+):
+    call(engine, "ListMembers", workspace="acme")
+    monkeypatch.setattr("rolegate.store.source._SECONDS_PER_RULE", 1)
+    load = source.load
+    monkeypatch.setattr(source, "load", lambda *given: time.sleep(0.1) or load(*given))
+    call(engine, "SetMember", workspace="acme", user="mina", roles=["Viewer"])
+    rows_read.clear()
+    listed = call(engine, "ListMembers", workspace="acme").members
+    assert {member.user: member.roles for member in listed}["mina"] == ["Viewer"]
+    assert rows_read
+    assert all("mina" in str(row) for row in rows_read)
 
 
 @pytest.mark.parametrize("steps", [4, pytest.param(30, marks=pytest.mark.soak)])

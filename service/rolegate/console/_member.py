@@ -80,7 +80,8 @@ class MemberPage(EditPage):
             others = await screen.ask("ListGroups", omit_members=True, page_size=_GROUPS_OFFERED)
         groups = [GROUP + one.name for one in others.groups] if others else []
         shown = [subject, *groups, *(one.user for one in people)]
-        offered = await screen.offer(shown)
+        await screen.offer(shown)
+        offered = screen.access
         own_groups = held.groups if isinstance(held, Member) else ()
         groups_paging = screen.paging("groups_")
         action = typed.get("action", "") if typed else ""

@@ -205,10 +205,9 @@ class Screen:
                 self.profiles[user] = getattr(item, name)
         return response
 
-    async def offer(self, subjects: Sequence[str] = ()) -> GetAdminAccessResponse:
+    async def offer(self, subjects: Sequence[str] = ()) -> None:
         """Completes `access` with the grants, and those of these groups, that they may give."""
         self.access = await self.ask("GetAdminAccess", users=subjects)
-        return self.access
 
     async def locked(self, users: Sequence[str]) -> Sequence[str]:
         """Returns those of the people who have more access than the admin."""

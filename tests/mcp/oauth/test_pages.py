@@ -351,7 +351,12 @@ async def test_person_at_the_limit_sees_every_app_and_is_told_to_remove_one(host
     rows = [usual | {"id": f"id-{n}", "app": f"app-{n}"} for n in range(1000)]
     with Database(default_url(account_service.state)) as database, database.writing() as connection:
         connection.execute(schema.approvals.insert(), rows)
-    assert len(set(values(await host.browser().get(APPS), "app"))) == 1000
+    seen, later = set(), [APPS]
+    while later:
+        page = await host.browser().get(later[0])
+        seen.update(values(page, "app"))
+        later = re.findall(r'href="([^"]*)">Next<', page.text)
+    assert len(seen) == 1000
     page = await submit(host.browser(), await (await host.app()).consent_url(), **ALLOW)
     assert page.status_code == 409
     assert "too many connected apps" in words(page)

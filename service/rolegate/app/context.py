@@ -42,14 +42,15 @@ class CallContext:
 def party_of(request: Any, method: MethodDescriptor) -> Party:
     """Returns whose share of the worker a request uses."""
     workspace = getattr(request, "workspace", "")
+    urgent = method.name.startswith(("Remove", "Revoke", "Suspend"))
     if hasattr(request, "on_behalf_of") and request.HasField("on_behalf_of"):
         caller = request.on_behalf_of
-        return Party(caller.user or hash(caller.token), workspace)
+        return Party(caller.user or hash(caller.token), workspace, urgent=urgent)
     if method.containing_service.name == "AdminService":
         return Party(("operator", workspace), workspace, paced=False)
     # A request with no user, such as an app's refresh, is one of many people's.
     user = getattr(request, "user", "")
-    return Party(user) if user else Party(("anyone", method.name), paced=False)
+    return Party(user, urgent=urgent) if user else Party(("anyone", method.name), paced=False)
 
 
 class WaitLimit:

@@ -9,6 +9,7 @@ from rolegate.decision.partial import PartialPolicy
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Task
 from rolegate.model.events import Event
+from rolegate.model.names import is_group
 from rolegate.model.problems import Problem
 from rolegate.model.rules import Holding, Rule
 from rolegate.model.selection import Selection
@@ -35,6 +36,11 @@ class Edit:
     # its history so far, so that the next customer with this name inherits nothing.
     resets_workspace: bool = False
     deletes: bool = False  # the reset ends the workspace, and starts no new one
+
+    @property
+    def removes_person(self) -> bool:
+        """No limit may stop such an edit, or a person could make themselves irremovable."""
+        return bool(self.revoked_user) and not is_group(self.revoked_user)
 
     @classmethod
     def replacing(cls, old: Set[Rule], new: Set[Rule]) -> "Edit":

@@ -1,17 +1,16 @@
 """The one path that every change to the rules takes."""
 
 from collections.abc import Collection
-from datetime import UTC, datetime
 
 from rolegate.changes.base import Edit, Outcome, StoredRules, Submission, Transaction
 from rolegate.decision.authorize import AdminRights, authorize, authorize_edit, require_owner
 from rolegate.decision.member import is_member
 from rolegate.decision.partial import PartialPolicy
-from rolegate.decision.rights import WorkspaceRights
+from rolegate.decision.rights import FOREVER, WorkspaceRights
 from rolegate.decision.validation import Validator
 from rolegate.decision.workspace import Workspace
 from rolegate.formats.catalog_file import CATALOG
-from rolegate.model import rules
+from rolegate.model import limits, rules
 from rolegate.model.errors import Conflict, FailedPrecondition, Malformed
 from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, is_group
 from rolegate.model.rules import Definition, Grant, GroupMembership, Holding, Membership, Rule
@@ -39,6 +38,12 @@ def make_change(transaction: Transaction, submission: Submission) -> Outcome:
     if submission.if_revision is not None:
         _require_unchanged(transaction, workspace, submission.if_revision)
     edit = change.edit(transaction)
+    size = len(edit.added) + len(edit.removed)
+    if caller and size > limits.DELEGATED_EDIT and not edit.removes_person:
+        raise FailedPrecondition(
+            f"this would add and remove {size:,} rules, and a workspace's admins can change at "
+            f"most {limits.DELEGATED_EDIT:,} at once; do it in parts, or ask the operator"
+        )
 
     # 4. Refuse an edit that makes a rule invalid. A removal in one workspace cannot.
     if not all(map(_is_always_valid, edit.added)) or (edit.removed and workspace == ANY):
@@ -131,16 +136,21 @@ def _concerned(
 
     # The people in a group that loses a grant, or that makes them members for longer than it did.
     targets = {r.user for r in removed if isinstance(r, Grant) and is_group(r.user)}
-    if given := {r.user for r in added if isinstance(r, Membership) and is_group(r.user)}:
-        targets |= _extended(stored, policy, workspace, edit, given)
+    before = after = policy.workspace_for(workspace)
+    validator = Validator(policy.catalog, policy.shared)
+    old_roles = validator.roles_beside(before.definitions)
+    for line in added:
+        if isinstance(line, Membership) and is_group(line.user):
+            had = (r for r in stored.holdings_of(line.user, workspace) if isinstance(r, Membership))
+            end = line.until or FOREVER
+            if not any(r.role in old_roles and (r.until or FOREVER) >= end for r in had):
+                targets.add(line.user)
 
     # Those whose rows name a role that comes into being.
-    before = after = policy.workspace_for(workspace)
     if any(isinstance(rule, Definition) for rule in added | removed):
         after = policy.edited(added, removed).workspace_for(workspace)
-        validator = Validator(policy.catalog, policy.shared)
-        old, new = (validator.roles_beside(state.definitions) for state in (before, after))
-        targets |= {ROLE_PREFIX + role for role in new - old}
+        new_roles = validator.roles_beside(after.definitions) - old_roles
+        targets |= {ROLE_PREFIX + role for role in new_roles}
 
     # The owners, if one may go. Finding them scans the workspace, and most edits need not.
     if keeps_owner:
@@ -151,18 +161,6 @@ def _concerned(
 
     holders = _holders(stored, workspace, targets)
     return subjects | holders | _holders(stored, workspace, [*filter(is_group, holders)])
-
-
-def _extended(
-    stored: StoredRules, policy: PartialPolicy, workspace: str, edit: Edit, groups: set[str]
-) -> set[str]:
-    """Returns those of the groups whose last role ends later with the edit than without."""
-    policy, now = stored.extended(policy, Selection({workspace: groups})), datetime.now(UTC)
-    before, after = (
-        WorkspaceRights(policy.catalog, state.workspace_for(workspace, *groups), now)
-        for state in (policy, policy.edited(edit.added, edit.removed))
-    )
-    return {group for group in groups if after.membership_end(group) > before.membership_end(group)}
 
 
 def _roles_taken(stored: StoredRules, workspace: str, edit: Edit) -> set[str]:

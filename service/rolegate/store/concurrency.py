@@ -9,7 +9,7 @@ from contextvars import Context
 from typing import Generic, TypeVar
 
 from rolegate.model.cancellation import CANCELLATION, Cancellation
-from rolegate.store.fairness import TICKET, WORK, Semaphores
+from rolegate.store.fairness import TICKET, Semaphores, Work
 
 _T = TypeVar("_T")
 
@@ -82,17 +82,16 @@ class SlowLoad(Coalescer[_T]):
 class Threads:
     """A thread pool at which people and workspaces take turns. See `fairness.py`.
 
-    One person's work gets at most half of the threads, and one workspace's all but one. When a
-    caller is cancelled, their waiting work is dropped, and their running work ends at its next SQL
-    statement or `cancellable` loop.
+    One person's work gets one thread, and one workspace's all but one. When a caller is cancelled,
+    their waiting work is dropped, and their running work ends at its next SQL statement or
+    `cancellable` loop.
     """
 
     def __init__(self, count: int, name: str) -> None:
-        self._pool = ThreadPoolExecutor(count, name)
+        self._pool, self._count = ThreadPoolExecutor(count, name), count
         # Work waits at three semaphores in turn. So however much one party has waiting, only its
         # share is ever in the queue for the next.
-        self._people = Semaphores(max(1, count // 2))
-        self._workspaces = Semaphores(max(1, count - 1))
+        self._people, self._workspaces = Semaphores(), Semaphores()
         self._free = asyncio.Semaphore(count)
 
     async def run(self, work: Callable[[], _T]) -> _T:
@@ -100,14 +99,15 @@ class Threads:
         context.run(CANCELLATION.set, cancellation)
         with ExitStack() as taken:
             if ticket:
-                await _take(self._people.of(ticket.party.person), taken)
+                party, all_but_one = ticket.party, max(1, self._count - 1)
+                await _take(self._people.of(party.person, 1 if party.paced else all_but_one), taken)
                 await ticket.rest()
-                if workspace := ticket.party.workspace:
-                    await _take(self._workspaces.of(workspace), taken)
+                if party.workspace:
+                    await _take(self._workspaces.of(party.workspace, all_but_one), taken)
             await _take(self._free, taken)
+            running = self._pool.submit(context.run, (measured := Work()).run, work)
             if ticket:
-                context.run(WORK.set, taken.enter_context(ticket.working()))
-            running = self._pool.submit(context.run, work)
+                taken.callback(ticket.charge_for, measured)
             # The thread stays taken until the work ends, which can be after its caller has gone.
             loop, release = asyncio.get_running_loop(), taken.pop_all().close
         running.add_done_callback(lambda _: loop.call_soon_threadsafe(release))

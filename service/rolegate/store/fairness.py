@@ -11,23 +11,27 @@ A long hold on a lock is always charged, since it also delays other workers and 
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Hashable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from time import monotonic
+from time import monotonic, thread_time
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from rolegate.common.budgets import Budgets
 from rolegate.model.decision import Refused
 from rolegate.model.errors import Exhausted
 
+_T = TypeVar("_T")
+
 SHARE = 0.15  # of the time, for one person and for one workspace
 _SMALL_SHARE = 0.02  # which a person keeps when others have used up their workspace's
 _BURST = 0.25  # seconds of work that need no rest
 _LONGEST_REST = 3.0  # less than a client's usual timeout
+_GRACE = 1.0  # the rest that an urgent request may skip
 _REQUEST = 0.001  # seconds, roughly what a request costs outside the threads
-_LONG_HOLD = 0.03
+_QUICK = 0.05  # seconds, within which an ordinary transaction ends
 _MARGIN = 0.1  # a request gives up resting this long before its deadline, so that it can say why
 _BUSY_FOR = 10.0  # seconds for which a worker counts as shared, after two parties have met
 
@@ -39,24 +43,24 @@ class Party:
     person: Hashable
     workspace: str = ""
     paced: bool = True  # the operator and front ends take turns too, but never have to rest
+    urgent: bool = False  # the request takes access away
 
 
 class Semaphores:
     """A semaphore for each name, which lasts for as long as someone holds it or waits for it."""
 
-    def __init__(self, count: int) -> None:
-        self._count = count
+    def __init__(self) -> None:
         self._in_use: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 
-    def of(self, name: Hashable) -> asyncio.Semaphore:
-        return self._in_use.setdefault(name, asyncio.Semaphore(self._count))
+    def of(self, name: Hashable, count: int = 1) -> asyncio.Semaphore:
+        return self._in_use.setdefault(name, asyncio.Semaphore(count))
 
 
 class Fairness:
     def __init__(self) -> None:
         self.running: Counter[Hashable] = Counter()  # requests, by person
         self._shared_until = 0.0
-        self._entrances = Semaphores(1)
+        self._entrances = Semaphores()
         self._people = Budgets(SHARE, _BURST, _LONGEST_REST)
         self._workspaces = Budgets(SHARE, _BURST, _LONGEST_REST)
         self._small = Budgets(_SMALL_SHARE, _BURST / 4, _LONGEST_REST * 10)
@@ -101,7 +105,8 @@ class Fairness:
         if not (party := ticket.party).paced:
             return 0
         shared = min(self._workspaces.wait(party.workspace), self._small.wait(party.person))
-        return max(self._people.wait(party.person), shared) - ticket.spent / SHARE
+        due = max(self._people.wait(party.person), shared) - ticket.spent / SHARE
+        return due - _GRACE if party.urgent else due
 
 
 @dataclass(slots=True)
@@ -120,27 +125,38 @@ class Ticket:
                 )
             await asyncio.sleep(min(seconds, left))
 
-    @contextmanager
-    def working(self) -> Iterator["Work"]:
-        yield (work := Work(monotonic()))
-        seconds = monotonic() - work.began
-        self._fairness.charge(self, seconds, always=work.holds_lock and seconds > _LONG_HOLD)
+    def charge_for(self, work: "Work") -> None:
+        self._fairness.charge(self, work.cost, always=work.held_lock_long)
 
 
 @dataclass(slots=True)
 class Work:
-    began: float
-    holds_lock: bool = False
+    """Measures one piece of work in its thread."""
+
+    cost: float = 0.0  # seconds
+    held_lock_long: bool = False
+    locked_at: float | None = None
+
+    def run(self, function: Callable[[], _T]) -> _T:
+        _WORK.set(self)
+        began, cpu = monotonic(), thread_time()
+        try:
+            return function()
+        finally:
+            # Waiting for a lock is someone else's doing, and so are short delays. A long wait is
+            # for a query, which costs the database that time.
+            overtime = monotonic() - (self.locked_at or began) - _QUICK
+            self.cost = max(thread_time() - cpu, overtime)
+            self.held_lock_long = self.locked_at is not None and overtime > 0
 
 
 TICKET: ContextVar[Ticket | None] = ContextVar("ticket", default=None)  # in a request's task
-WORK: ContextVar[Work | None] = ContextVar("work", default=None)  # in the thread that does it
+_WORK: ContextVar[Work | None] = ContextVar("work", default=None)  # in the thread that does it
 
 
 def note_lock_taken() -> None:
-    """Starts the work's clock again, since the wait for a lock was someone else's doing."""
-    if work := WORK.get():
-        work.began, work.holds_lock = monotonic(), True
+    if work := _WORK.get():
+        work.locked_at = monotonic()
 
 
 def note_person(user: str) -> None:

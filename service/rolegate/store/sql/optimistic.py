@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from rolegate.changes.base import Edit, Outcome, Submission
 from rolegate.changes.make import make_change
 from rolegate.model.callers import Caller
+from rolegate.model.errors import Conflict
 from rolegate.model.names import ANY
 from rolegate.model.people import EVERYWHERE, Suspension
 from rolegate.model.rules import Rule
@@ -23,9 +24,8 @@ from rolegate.store.sql.history import Author
 from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.rule_transaction import RuleTransaction, begin
 
-# A change that is overtaken this often is judged under the lock. Otherwise an admin could put off
-# their own removal for good, by making one change after another.
 _TRIES = 2
+_FEW_RULES = 2000  # which are quick to judge
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,10 @@ class _Judged:
 async def make(
     database: Database, author: Author, submission: Submission, caller: Caller | None
 ) -> Outcome:
-    """Does what `make_change` does. `caller` is `on_behalf_of`, with any key or app looked up."""
+    """Does what `make_change` does. `caller` is `on_behalf_of`, with any key or app looked up.
+
+    A change that is overtaken twice is judged under the lock, unless it is a customer's slow one.
+    """
     for _ in range(_TRIES):
         judge = partial(_judge, author=author, submission=submission, caller=caller)
         judged = await database.read(judge, rules=True)
@@ -52,6 +55,9 @@ async def make(
         commit = partial(_commit, author=author, submission=submission, judged=judged)
         if outcome := await database.write(commit, Lock.RULES):
             return outcome
+        is_slow = len(judged.row_ids) > _FEW_RULES and not judged.edit.removes_person
+    if caller and is_slow:
+        raise Conflict("the rules kept changing while this large change was judged; try again")
     return await database.write(lambda c: make_change(begin(c, author), submission), Lock.RULES)
 
 

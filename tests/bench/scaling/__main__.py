@@ -2,18 +2,17 @@
 
     python -m tests.bench.scaling [--store postgresql] [--only WORDS…] [--write-docs]
 
-Each size has a database, a `rolegate serve` and a site of its own, and the two take turns. A round
-sends a request three times: by itself, straight after a change to the rules, and after another
-change while a second connection makes one check after another. For a page, those checks pass
-through the site's event loop too. A figure is the median of the rounds. Every answer is verified.
+Each size has a database, a `rolegate serve` and a site of its own, and the two take turns. A request
+is timed by itself, and straight after a change to the rules. It is then sent while a second
+connection makes one check after another. For a page, those checks pass through the site's event
+loop too. A figure is the median of the rounds. Every answer is verified.
 """
 
 import argparse
-import math
 import os
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -34,7 +33,7 @@ from tests.support.processes import ROOT
 STORES = {"sqlite": "SQLite", "postgresql": "PostgreSQL"}
 SIZES = {"full": (2000, 20_000), "quick": (400, 4000), "tiny": (200, 400)}
 ROUNDS = 5
-ROW_SECONDS = 2  # after which a row gets no further round
+ROW_SECONDS = 0.5  # after which a row gets no further round
 NOISE = 5  # ms: a smaller difference between the sizes does not count as growth
 # The manual shows these, and whichever others grow.
 ALWAYS_SHOWN = (
@@ -59,54 +58,80 @@ class Figures(NamedTuple):
     slowest_check: float
 
 
-TIMED_OUT = Figures(*[math.inf] * 4)
+def verified(deployment, row, answer, *figures):
+    if (found := row.read(answer)) != row.expected:
+        size = deployment.company.size
+        raise WrongAnswer(f"{row.title}, with {size:,} people: {found}, not {row.expected}")
+    return figures
 
 
-def one_round(deployment, row, is_first):
-    def verified(answer, *figures):
-        if (found := row.read(answer)) != row.expected:
-            size = deployment.company.size
-            raise WrongAnswer(f"{row.title}, with {size:,} people: {found}, not {row.expected}")
-        return figures
+def warm_up(deployment, row):
+    """A process compiles its templates and queries on first use."""
+    verified(deployment, row, row.prepare()())
+    return {}
 
-    try:
-        if is_first:  # a process compiles its templates and queries on first use
-            row.prepare()()
-        wait, cpu = verified(*deployment.timed(row.prepare()))
-        deployment.change()
-        after_change, _ = verified(*deployment.timed(row.prepare()))
-        deployment.change()
-        (slowest_check,) = verified(*deployment.slowest_check(row.prepare(), row.is_page))
-    except (Unavailable, TimeoutException):
-        return TIMED_OUT
-    return Figures(wait, cpu, after_change, slowest_check)
+
+def alone(deployment, row):
+    wait, cpu = verified(deployment, row, *deployment.timed(row.prepare()))
+    deployment.change()
+    after_change, _ = verified(deployment, row, *deployment.timed(row.prepare()))
+    return {"wait": wait, "cpu": cpu, "after_change": after_change}
+
+
+def beside_checks(deployment, row):
+    send = row.prepare()
+    deployment.change()
+    (slowest,) = verified(deployment, row, *deployment.slowest_check(send, row.is_page))
+    return {"slowest_check": slowest}
+
+
+def medians(pairs, sample, most_rounds):
+    """Returns each size's figures, or none if a request timed out."""
+    rounds, started = [], time.monotonic()
+    with suppress(Unavailable, TimeoutException):
+        while len(rounds) < most_rounds and time.monotonic() < started + ROW_SECONDS:
+            rounds.append([sample(*pair) for pair in pairs])
+        sizes = zip(*rounds, strict=True)
+        return [{name: median(one[name] for one in taken) for name in taken[0]} for taken in sizes]
+    return []
 
 
 def measure(deployments, only):
-    """Yields each row's title, and its figures at each size."""
-    for each in zip(*map(rows, deployments), strict=True):
-        title, pairs = each[0].title, list(zip(deployments, each, strict=True))
-        if only and not any(words.casefold() in title.casefold() for words in only):
-            continue
-        rounds, started = [], time.monotonic()
-        while len(rounds) < ROUNDS and time.monotonic() < started + ROW_SECONDS:
-            rounds.append([one_round(*pair, not rounds) for pair in pairs])
-        sizes = zip(*rounds, strict=True)
-        yield title, [Figures(*map(median, zip(*taken, strict=True))) for taken in sizes]
+    """Returns each row's figures at each size, by title. They are empty if it timed out."""
+    chosen = {
+        each[0].title: list(zip(deployments, each, strict=True))
+        for each in zip(*map(rows, deployments), strict=True)
+        if not only or any(words.casefold() in each[0].title.casefold() for words in only)
+    }
+    waits, results = {}, {}
+    for title, pairs in chosen.items():
+        say(f"timing {title}")
+        warmed = medians(pairs, warm_up, 1)
+        waits[title] = warmed and medians(pairs, alone, ROUNDS)
+    # This comes last, since a service that has met two callers at once holds each to a share.
+    for title, pairs in chosen.items():
+        checks = waits[title] and medians(pairs, beside_checks, (ROUNDS + 1) // 2)
+        results[title] = [Figures(**a, **b) for a, b in zip(waits[title], checks, strict=False)]
+        say(" | ".join(cells(title, results[title], True)))
+    return results
 
 
-def grows(usual, large):
+def say(words):
+    print(words, file=sys.stderr, flush=True)
+
+
+def grows(figures):
     """Returns whether a wait more than doubles."""
-    waits = zip(usual._replace(cpu=0), large._replace(cpu=0), strict=True)
-    return large == TIMED_OUT or any(more > max(2 * less, less + NOISE) for less, more in waits)
+    waits = zip(*(one._replace(cpu=0) for one in figures), strict=True)
+    return not figures or any(more > max(2 * less, less + NOISE) for less, more in waits)
 
 
-def cells(title, usual, large, with_cpu):
-    if TIMED_OUT in (usual, large):
-        waits = ("timed out" if one == TIMED_OUT else number(one.wait) for one in (usual, large))
-        return [title, *waits, *[""] * (3 + with_cpu)]
+def cells(title, figures, with_cpu):
+    if not figures:
+        return [title, "", "timed out", *[""] * (3 + with_cpu)]
+    usual, large = figures
     fields = ["after_change", "slowest_check"] + ["cpu"] * with_cpu
-    pairs = (" / ".join(number(getattr(one, f)) for one in (usual, large)) for f in fields)
+    pairs = (" / ".join(number(getattr(one, f)) for one in figures) for f in fields)
     return [title, number(usual.wait), number(large.wait), f"{large.wait / usual.wait:.1f}", *pairs]
 
 
@@ -114,9 +139,9 @@ def markdown(results, sizes, store, *, whole):
     """Returns every row with its CPU, or else the manual's rows."""
     head = ["Request", *(f"{size:,} people, ms" for size in sizes), "Ratio"]
     head += ["After a change, ms", "Slowest check, ms"] + ["CPU, ms"] * whole
-    growing = [title for title, figures in results.items() if grows(*figures)]
+    growing = [title for title, figures in results.items() if grows(figures)]
     shown = results if whole else [t for t in results if t in ALWAYS_SHOWN or t in growing]
-    body = [cells(t + " (grows)" * (t in growing), *results[t], whole) for t in shown]
+    body = [cells(t + " (grows)" * (t in growing), results[t], whole) for t in shown]
     return (
         f"{table(head, body)}\nOf {len(results)} requests, {len(growing)} grow. "
         f"Measured with {STORES[store]}, on {machine()}.\n"
@@ -124,20 +149,18 @@ def markdown(results, sizes, store, *, whole):
 
 
 def run(scale, out, write_docs, store="sqlite", only=(), keep=None):
-    sizes, results = SIZES[scale], {}
+    sizes = SIZES[scale]
     with ExitStack() as stack:
         postgres = stack.enter_context(Postgres()) if store == "postgresql" else None
         deployments = []
         for company in map(Company, sizes):
-            print(f"preparing {company.size:,} people", file=sys.stderr, flush=True)
+            say(f"preparing {company.size:,} people")
             home = Path(stack.enter_context(TemporaryDirectory()))
             url = database_of(company, home, postgres, keep)
             deployments.append(
                 stack.enter_context(Deployment(company, home, url, postgres)).start()
             )
-        for title, figures in measure(deployments, only):
-            results[title] = figures
-            print(*cells(title, *figures, True), sep=" | ", file=sys.stderr, flush=True)
+        results = measure(deployments, only)
     out.mkdir(parents=True, exist_ok=True)
     (out / f"scaling-{store}.md").write_text(markdown(results, sizes, store, whole=True))
     summary = markdown(results, sizes, store, whole=False)

@@ -2,17 +2,18 @@
 
     python -m tests.bench.scaling [--store postgresql] [--only WORDS…] [--write-docs]
 
-Each size has a database, a `rolegate serve` and a site of its own, and the two take turns. A request
-is timed by itself, and straight after a change to the rules. It is then sent while a second
+Each size has a database, a `rolegate serve` and a site of its own, and the two take turns. A
+request is timed by itself, and straight after a change to the rules. It is then sent while a second
 connection makes one check after another. For a page, those checks pass through the site's event
 loop too. A figure is the median of the rounds. Every answer is verified.
 """
 
 import argparse
+import gc
 import os
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -33,7 +34,7 @@ from tests.support.processes import ROOT
 STORES = {"sqlite": "SQLite", "postgresql": "PostgreSQL"}
 SIZES = {"full": (2000, 20_000), "quick": (400, 4000), "tiny": (200, 400)}
 ROUNDS = 5
-ROW_SECONDS = 0.5  # after which a row gets no further round
+ROW_SECONDS = 0.3  # after which a row gets no further round
 NOISE = 5  # ms: a smaller difference between the sizes does not count as growth
 # The manual shows these, and whichever others grow.
 ALWAYS_SHOWN = (
@@ -88,12 +89,16 @@ def beside_checks(deployment, row):
 def medians(pairs, sample, most_rounds):
     """Returns each size's figures, or none if a request timed out."""
     rounds, started = [], time.monotonic()
-    with suppress(Unavailable, TimeoutException):
+    gc.disable()  # a collection in this process would count as a wait
+    try:
         while len(rounds) < most_rounds and time.monotonic() < started + ROW_SECONDS:
             rounds.append([sample(*pair) for pair in pairs])
-        sizes = zip(*rounds, strict=True)
-        return [{name: median(one[name] for one in taken) for name in taken[0]} for taken in sizes]
-    return []
+    except (Unavailable, TimeoutException):
+        return []
+    finally:
+        gc.enable()
+    sizes = zip(*rounds, strict=True)
+    return [{name: median(one[name] for one in taken) for name in taken[0]} for taken in sizes]
 
 
 def measure(deployments, only):

@@ -359,7 +359,7 @@ def _reviews(d, c):
     yield review("a quarter of the people's role", role, "Review", permission="bill")
     yield review("deleting that role", role, "Delete this role", heir="Member")
 
-    url, roles = path("member", user=c.people[-1]), cycle(["Billing", "Admin"])
+    url, roles = path("member", user=c.people[-1]), cycle(["Member", "Admin"])
 
     def saving():
         return pressing(url, "Save", pressing(url, "Review roles", role=next(roles))())

@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from rolegate.client import AsyncClient
+from rolegate.common.garbage import freeze_what_is_loaded
 from rolegate.common.http_server import HttpServer
 from rolegate.console import Console
 from rolegate.mcp.oauth import AuthorizationServer
@@ -35,6 +36,7 @@ async def serve(address, port):
     console = Console(client, url=f"{origin}/admin", **sign_in)
     routes = [Route("/check", check, methods=["POST"]), *oauth.routes, *console.routes]
     HttpServer(Starlette(routes=routes)).start(socket.create_server(("127.0.0.1", port)))
+    freeze_what_is_loaded()
     await asyncio.Future()
 
 

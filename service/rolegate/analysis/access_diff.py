@@ -1,14 +1,17 @@
 """Compares one person's or group's tools and grants under two policies, at one instant."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from rolegate.analysis.subjects import NOBODY, Subject, access_to, entries_of, listed
+from rolegate.decision.holders import parts_of
 from rolegate.decision.member import Member
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
 from rolegate.model.addresses import READ, WRITE, Access
+from rolegate.model.cancellation import cancellable
 from rolegate.model.catalog import KINDS, Catalog, EntryName, by_new_names
 from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.objects import ADDRESS, ObjectType
@@ -43,7 +46,15 @@ class GrantChange(NamedTuple):
         return _RANK[self.after] > _RANK[self.before]
 
 
-GrantChanges = tuple[GrantChange, ...]
+class GrantChanges(tuple[GrantChange, ...]):
+    """All the people of a group share one of these, so it computes its hash only once."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 def plain_renames(old: Catalog, new: Catalog) -> dict[str, str]:
@@ -88,60 +99,103 @@ def _ordered(some: Iterable[EntryName]) -> tuple[EntryName, ...]:
     return tuple(sorted(some, key=lambda entry: (KINDS.index(entry.kind), entry.name)))
 
 
+class _Holder:
+    """One user's or group's grants before and after, or none for a side where they do not count.
+
+    A pattern includes its type, so a change of type loses all and gains all anew.
+    """
+
+    def __init__(self, sides: Sequence[dict[_Pattern, set[Access]]]) -> None:
+        self.sides, (was, now) = sides, sides
+        self.named = was.keys() | now.keys()
+        self.edited = {pattern for pattern in self.named if was.get(pattern) != now.get(pattern)}
+
+    @cached_property
+    def under(self) -> dict[_Pattern, list[_Pattern]]:
+        """Maps each pattern that would cover some of those that are named to them."""
+        under: dict[_Pattern, list[_Pattern]] = {}
+        for pattern in self.named:
+            for wider in _over([pattern]):
+                under.setdefault(wider, []).append(pattern)
+        return under
+
+    def overlaps(self, named: Set[_Pattern], over: Set[_Pattern]) -> bool:
+        """Returns whether a grant covers one of `named`, or is covered by one."""
+        return not (self.under.keys().isdisjoint(named) and over.isdisjoint(self.named))
+
+
 class GrantComparison:
-    """Compares grants in one workspace. People who are in the same groups share that work."""
+    """Compares grants in one workspace. It looks only at those that overlap an edited one, and
+    people share that work unless they differ in a group that has such a grant.
+    """
 
     def __init__(
         self, catalogs: tuple[Catalog, Catalog], workspaces: tuple[Workspace, Workspace]
     ) -> None:
         self._catalogs, self._workspaces = catalogs, workspaces
-        self._shared: dict[object, tuple[set[_Pattern], set[_Pattern], GrantChanges]] = {}
+        self._group = cache(self._holder)
+        self._edited_in = cache(_edited_in)
+        self._shared: dict[frozenset[_Holder], GrantChanges] = {}
 
     def changes(self, subject: Subject, members: _Members) -> list[GrantChanges]:
         """Returns the subject's changes, in parts that do not overlap.
 
         `members` is the subject before and after, or None where their grants do not count.
         """
-        own = self._granted([() if not m or subject.is_group else [subject.name] for m in members])
-        groups = tuple(frozenset(member.groups if member else ()) for member in members)
-        if not any(groups):
-            return [_changes(own, members)]
-        if groups not in self._shared:
-            shared = self._granted([[GROUP_PREFIX + name for name in some] for some in groups])
-            sides = zip(self._workspaces, groups, strict=True)
-            holders = [Member(workspace, NOBODY, some, None) for workspace, some in sides]
-            self._shared[groups] = (*_named_and_over(shared), _changes(shared, holders))
-        their_named, their_over, their_changes = self._shared[groups]
-        named, over = _named_and_over(own)
-        if named.isdisjoint(their_over) and over.isdisjoint(their_named):
-            return [their_changes, _changes(own, members)]
-        both = [[subject.name, *(GROUP_PREFIX + g for g in m.groups)] if m else () for m in members]
-        return [_changes(self._granted(both), members)]
+        own = self._holder(subject.name, *(bool(m and not subject.is_group) for m in members))
+        was, now = (member.groups if member else frozenset() for member in members)
+        groups = [self._group(GROUP_PREFIX + name, name in was, name in now) for name in was | now]
+        changed = frozenset(group for group in groups if group.edited)
+        if not (changed or own.edited):
+            return []
+        if any(group.overlaps(own.named, own.under.keys()) for group in groups):
+            return [_changes([own, *groups], members)]
+        edited = self._edited_in(changed)
+        key = frozenset(group for group in groups if group.overlaps(*edited))
+        if key not in self._shared:
+            sides = zip(self._workspaces, (was, now), strict=True)
+            self._shared[key] = _changes(
+                key, [Member(ws, NOBODY, some, None) for ws, some in sides]
+            )
+        return [self._shared[key], _changes([own], members)]
 
-    def _granted(self, holders: Sequence[Iterable[str]]) -> _Granted:
-        """Groups grants by kind and type, so a change of type loses all and gains all anew."""
-        granted: _Granted = {}
+    def _holder(self, name: str, *counts: bool) -> _Holder:
+        sides: list[dict[_Pattern, set[Access]]] = [{}, {}]
         for side, workspace in enumerate(self._workspaces):
-            for holder in holders[side]:
-                for grant in workspace.holder(holder).grants(holder, workspace.name):
-                    key = grant.kind, self._catalogs[side].type_of(grant.kind)
-                    granted.setdefault(key, (set(), set()))[side].add((grant.pattern, grant.access))
-        return granted
+            for key, granted in workspace.holder(name).granted.items() if counts[side] else ():
+                kind, pattern = parts_of(key)
+                sides[side][kind, self._catalogs[side].type_of(kind), pattern] = {*granted.accesses}
+        return _Holder(sides)
 
 
-def _named_and_over(granted: _Granted) -> tuple[set[_Pattern], set[_Pattern]]:
-    """Returns the granted patterns, and every pattern that would cover one of them."""
-    named = {(*key, pattern) for key, (was, now) in granted.items() for pattern, _ in was | now}
-    return named, {(kind, t, wider) for kind, t, p in named for wider in t.patterns_over(p)}
+def _over(patterns: Iterable[_Pattern]) -> set[_Pattern]:
+    """Returns every pattern that would cover one of these."""
+    return {(kind, t, wider) for kind, t, p in patterns for wider in t.patterns_over(p)}
 
 
-def _changes(granted: _Granted, members: _Members) -> GrantChanges:
+def _edited_in(holders: Collection[_Holder]) -> tuple[set[_Pattern], set[_Pattern]]:
+    """Returns the edited patterns, and every pattern that would cover one of them."""
+    edited = {pattern for holder in holders for pattern in holder.edited}
+    return edited, _over(edited)
+
+
+def _changes(holders: Collection[_Holder], members: _Members) -> GrantChanges:
+    edited, near = _edited_in(holders)
+    for holder in holders:
+        near.update(*(holder.under[pattern] for pattern in holder.under.keys() & edited))
+    granted: _Granted = {}
+    for holder in holders:
+        for pattern in holder.named & near:
+            both = granted.setdefault(pattern[:2], (set(), set()))
+            for grants, side in zip(both, holder.sides, strict=True):
+                grants.update((pattern[2], access) for access in side.get(pattern, ()))
     found: list[GrantChange] = []
     for (kind, type_), (was, now) in granted.items():
         if was != now:
             asked = members[0] if was else None, members[1] if now else None
             found += _changes_of_kind(kind, type_, was, now, asked)
-    return tuple(sorted(found, key=lambda change: (change.kind, _widest_first(change.pattern))))
+    found.sort(key=lambda change: (change.kind, _widest_first(change.pattern)))
+    return GrantChanges(found)
 
 
 def _changes_of_kind(
@@ -154,7 +208,9 @@ def _changes_of_kind(
         if not edited.isdisjoint(wider := type_.patterns_over(pattern))
     }
     # The access to a pattern is the access to every value under it that has no narrower grant.
-    moves = {p: [access_to(m, kind, type_, p) if m else None for m in members] for p in over}
+    moves = {
+        p: [access_to(m, kind, type_, p) if m else None for m in members] for p in cancellable(over)
+    }
     excepted: dict[str, list[str]] = {}
     for pattern in sorted(over, key=lambda p: len(over.keys() & over[p])):  # the widest first
         nearest = next((p for p in over[pattern] if p in excepted), None)

@@ -14,7 +14,7 @@ from itertools import groupby
 from typing import Literal, NamedTuple
 
 from rolegate.analysis import access_diff
-from rolegate.analysis.access_diff import GrantChange, GrantChanges, GrantComparison, ToolChange
+from rolegate.analysis.access_diff import GrantChanges, GrantComparison, ToolChange
 from rolegate.analysis.subjects import Subject, ends_of, entries_of, roles_of, subjects_in
 from rolegate.common import durations
 from rolegate.decision.compiler import compile_policy
@@ -157,6 +157,7 @@ class _Comparison:
         # These depend on the two sets of roles alone, which most members share.
         self._tools = cache(partial(access_diff.tool_change, self._old, self._new))
         self._partial = cache(partial(access_diff.partial_change, self._old, self._new))
+        self._by_section = cache(_by_section)  # and a group's people share its changes
 
     def add(self, sides: _Sides) -> None:
         old, new = sides
@@ -192,7 +193,7 @@ class _Comparison:
             who = Affected(sides[0].name, subject, was.roles, now.roles)
             effects = [
                 *self._tool_effects(was, now, has_groups),
-                *(_grant_effects(grants, subject, was, now, has_groups) if grants else ()),
+                *(self._grant_effects(grants, subject, was, now, has_groups) if grants else ()),
             ]
             periods.append((start, until, who, effects))
         for effect in dict.fromkeys(e for *_, effects in periods for e in effects):
@@ -212,24 +213,25 @@ class _Comparison:
         if has_groups and any(change := self._partial(*roles)):
             yield Effect("tools", change, conditional=True)
 
-
-def _grant_effects(
-    grants: GrantComparison, subject: Subject, was: Member, now: Member, has_groups: bool
-) -> Iterator[Effect]:
-    for changes in grants.changes(subject, [m if m.roles else None for m in (was, now)]):
-        yield from _by_section(changes, conditional=False)
-    if has_groups and not (was.roles and now.roles):
-        # Their grants count once an asserted group gives them a role.
-        for changes in grants.changes(subject, (was, now)):
-            unsaid = tuple(change for change in changes if not (now if change.gain else was).roles)
-            yield from _by_section(unsaid, conditional=True)
+    def _grant_effects(
+        self, grants: GrantComparison, subject: Subject, was: Member, now: Member, has_groups: bool
+    ) -> Iterator[Effect]:
+        for changes in grants.changes(subject, [m if m.roles else None for m in (was, now)]):
+            yield from self._by_section(changes)
+        if has_groups and not (was.roles and now.roles):
+            # Their grants count once an asserted group gives them a role.
+            for changes in grants.changes(subject, (was, now)):
+                yield from self._by_section(changes, not now.roles, not was.roles, conditional=True)
 
 
-def _by_section(changes: GrantChanges, conditional: bool) -> Iterator[Effect]:
-    if addresses := tuple(change for change in changes if change.kind == ADDRESS):
-        yield Effect("addresses", addresses, conditional)
-    if objects := tuple(change for change in changes if change.kind != ADDRESS):
-        yield Effect("objects", objects, conditional)
+def _by_section(
+    changes: GrantChanges, gains: bool = True, losses: bool = True, conditional: bool = False
+) -> list[Effect]:
+    wanted = [change for change in changes if (gains if change.gain else losses)]
+    addresses = GrantChanges(change for change in wanted if change.kind == ADDRESS)
+    objects = GrantChanges(change for change in wanted if change.kind != ADDRESS)
+    effects = Effect("addresses", addresses, conditional), Effect("objects", objects, conditional)
+    return [effect for effect in effects if effect.change]
 
 
 def _end_changes(workspace: str, subject: Subject, was: Member, now: Member) -> list[EndChange]:
@@ -306,6 +308,11 @@ def compare_credentials(
     """
     found, grants = CredentialDiff(), _grant_changes(diff)
     old_reach, new_reach = (cache(partial(_reach, policy.catalog)) for policy in (old, new))
+
+    @cache
+    def moves_in(changes: GrantChanges, allowlist: frozenset[str] | None) -> set[bool]:
+        return {one.gain for one in changes if within_allowlist(one.kind, one.pattern, allowlist)}
+
     for credential in credentials:
         was = credential.scopes
         now = was and by_new_names(was, rewritten)
@@ -315,11 +322,8 @@ def compare_credentials(
             if roles[0] is None:  # so it is on hold, or will be before its next call
                 continue
             before, after = old_reach(roles[0], was), new_reach(roles[1], now)
-            moves = {
-                change.gain
-                for change in grants.get((workspace, credential.user), ())
-                if within_allowlist(change.kind, change.pattern, credential.addresses)
-            }
+            theirs = grants.get((workspace, credential.user), ())
+            moves = {gain for some in theirs for gain in moves_in(some, credential.addresses)}
             named = Named(credential.kind, credential.user, credential.id)
             if not after <= before or True in moves:
                 found.gaining.add(named)
@@ -337,12 +341,12 @@ def _reach(catalog: Catalog, held: RoleSet | None, scopes: frozenset[str] | None
     return {name for name, entry in entries if not entry_refusal(catalog, caller, held, entry)}
 
 
-def _grant_changes(diff: Diff) -> dict[tuple[str, str], list[GrantChange]]:
+def _grant_changes(diff: Diff) -> dict[tuple[str, str], list[GrantChanges]]:
     """Returns the changes to grants by workspace and user, except those for asserted groups."""
-    changes: defaultdict[tuple[str, str], list[GrantChange]] = defaultdict(list)
+    changes: defaultdict[tuple[str, str], list[GrantChanges]] = defaultdict(list)
     for effect, people in diff.effects:
         if not (isinstance(effect.change, ToolChange) or effect.conditional or effect.start):
             for who in people:
                 if not who.subject.is_group:
-                    changes[who.workspace, who.subject.name] += effect.change
+                    changes[who.workspace, who.subject.name].append(effect.change)
     return changes

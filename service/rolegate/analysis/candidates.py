@@ -14,11 +14,17 @@ _MOST_MERGED = 200  # lists; if they also hold most people, it is quicker to try
 
 
 class Candidates:
-    """`role_parts` maps each role to the parts of the call that it gives."""
+    """`role_parts` maps each role to the parts that it gives, if not as in the workspace."""
 
     def __init__(
-        self, test: AccessTest, workspace: Workspace, role_parts: Mapping[str, Set[Part]]
+        self,
+        test: AccessTest,
+        workspace: Workspace,
+        role_parts: Mapping[str, Set[Part]] | None = None,
     ) -> None:
+        if role_parts is None:
+            role_set = workspace.definitions.role_set
+            role_parts = {role: test.parts_in(role_set((role,))) for role in workspace.roles()}
         self._workspace, self._role_parts, self._keys = workspace, role_parts, test.keys
         self._listed = test.listed
         self._granted: set[str] = set()  # the groups with a grant that bears on the target

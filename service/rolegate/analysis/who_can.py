@@ -95,9 +95,7 @@ class Search:
         self._directory, self._at = policy.directory, policy.at or datetime.now(UTC)
         self._workspace = compiled = policy.workspace(workspace)
         self._test = test = AccessTest(policy.catalog, policy.protected, tool, target)
-        role_set = compiled.definitions.role_set
-        role_parts = {role: test.parts_in(role_set((role,))) for role in compiled.roles()}
-        self._candidates = Candidates(test, compiled, role_parts)
+        self._candidates = Candidates(test, compiled)
         self._helps = cache(partial(test.helps, workspace=compiled, at=self._at))
 
     def subjects(self, first: Subject = FIRST) -> Iterator[Subject]:

@@ -3,7 +3,7 @@
 A search tries each of its candidates with `decide`, so it always agrees with checks.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
@@ -12,16 +12,22 @@ from time import monotonic, perf_counter
 from types import SimpleNamespace
 from typing import NamedTuple
 
+from rolegate.analysis.access_test import AccessTest, Target
+from rolegate.analysis.candidates import Candidates
 from rolegate.app.authzen import messages
 from rolegate.app.authzen.messages import ENTRY_METHODS, Action, Json, optional_object, question
 from rolegate.app.checks import Checks, Outcome, read_each
 from rolegate.app.context import CallContext, WaitLimit
 from rolegate.app.paging import Page
+from rolegate.common.protected import NOTHING
 from rolegate.decision.decide import caller_refusal, decide
 from rolegate.decision.identity import identify
 from rolegate.decision.partial import PolicyView
+from rolegate.decision.policy import Policy
 from rolegate.model.addresses import WRITE
 from rolegate.model.callers import Caller
+from rolegate.model.cancellation import cancellable
+from rolegate.model.catalog import Entry
 from rolegate.model.errors import Malformed, Outage, Unanswerable
 from rolegate.model.names import ANY
 from rolegate.model.objects import ADDRESS
@@ -35,7 +41,7 @@ _ENDS_AT = {"execute_all": None, "deny_on_first_deny": False, "permit_on_first_p
 
 
 class _Search(NamedTuple):
-    candidates: Iterable[str]
+    candidates: Callable[[str], Iterable[str]]  # in order; it may skip those before this name
     question: Callable[[str], Request]
     result: Callable[[str], Json]
     context: Json
@@ -63,7 +69,8 @@ class _Results:
                 raise Outage("the search took too long")
             return _is_open(policy, search.question(candidate))
 
-        later = sorted(name for name in search.candidates if name > self._page.after)
+        after = self._page.after
+        later = (name for name in cancellable(search.candidates(after)) if name > after)
         names, token = self._page.cut(filter(found, later), str)
         page = {"next_token": token and self._digest + token, "count": len(names)}
         answer = {"page": page, "results": [*map(search.result, names)]}
@@ -99,9 +106,8 @@ class AuthzenService:
         policy = await self._checks.workspace_snapshot(workspace, context.deadline)
         if type_ not in messages.USER_TYPES:
             return _no_results('only subjects of the type "user" or "identity" can be found')
-        people = policy.workspace(workspace).people
         search = _Search(
-            (user for user, held in people.items() if held.roles or policy.member(user, workspace)),
+            partial(_members, policy, question(Caller(""), workspace, action, *resource)),
             lambda user: question(Caller(user), workspace, action, *resource),
             lambda user: {"type": type_, "id": user},
             {},
@@ -124,7 +130,9 @@ class AuthzenService:
                 if wildcards := sorted(pattern for pattern in granted if ANY in pattern):
                     notes = {"patterns": wildcards}
             ask = partial(question, caller, workspace, action, type_)
-            return _Search(candidates, ask, lambda id_: {"type": type_, "id": id_}, notes)
+            return _Search(
+                partial(_later, candidates), ask, lambda id_: {"type": type_, "id": id_}, notes
+            )
 
         return await self._search_for_subject("SearchResource", search, workspace, body, context)
 
@@ -132,8 +140,9 @@ class AuthzenService:
         type_, id_ = messages.read_resource(body)
 
         def search(policy: PolicyView, caller: Caller) -> _Search:
+            methods = (method for method, of in ENTRY_METHODS if of == type_)
             return _Search(
-                {*policy.catalog.tools, *(method for method, of in ENTRY_METHODS if of == type_)},
+                partial(_later, {*policy.catalog.tools, *methods}),
                 lambda name: question(caller, workspace, Action(name), type_, id_),
                 lambda name: {"name": name},
                 _why_nothing(policy, caller, workspace),
@@ -183,9 +192,30 @@ class AuthzenService:
             self._waiting.slot(context.deadline, party.person) as deadline,
             self._checks.fairness.ticket(party, deadline),
         ):
-            page = await self._searchers.run(lambda: results.of(policy, search(), context.deadline))
+            page = await self._searchers.run(
+                lambda: messages.encoded(results.of(policy, search(), context.deadline))
+            )
         self._checks.trace(method, context, started, policy)
-        return messages.encoded(page)
+        return page
+
+
+def _later(names: Iterable[str], first: str) -> list[str]:
+    return sorted(name for name in names if name >= first)
+
+
+def _members(policy: Policy, call: Request, first: str) -> Iterator[str]:
+    """Yields at least the members who have the call's permissions, and a grant over its target."""
+    catalog, workspace, target = policy.catalog, policy.workspace(call.workspace), None
+    entry, _ = catalog.find(call.kind, call.name, call.arguments)
+    if entry is None:
+        return
+    if call.target and call.target[0] in (ADDRESS, *catalog.objects):
+        kind, value = call.target
+        if canonical := catalog.type_of(kind).canonical(value):
+            target = Target(kind, canonical)
+    test = AccessTest(catalog, NOTHING, Entry(entry.name, entry.requires), target)
+    people = Candidates(test, workspace).people(test.clues(frozenset()), first)
+    yield from (user for user in people if policy.member(user, workspace.name))
 
 
 def _no_results(why: str) -> bytes:

@@ -1,5 +1,6 @@
 """Puts the trace of a decision into words."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from rolegate.decision.policy import Policy
 from rolegate.decision.refusals import flaw_in
 from rolegate.decision.workspace import Workspace
 from rolegate.model import expiry, limits
+from rolegate.model.cancellation import cancellable
 from rolegate.model.catalog import Entry
 from rolegate.model.decision import About, Decision, Step, UseStep
 from rolegate.model.names import GROUP_PREFIX, quoted
@@ -42,7 +44,7 @@ def explain(policy: Policy, decision: Decision) -> Iterator[Finding]:
     # A public tool whose optional arguments are all absent needs no member.
     has_uses = any(isinstance(step, UseStep) for step in trace)
     needs_member = has_uses or entry is None or not entry.is_open_to_all
-    for step in trace:
+    for step in cancellable(trace):
         negation = "" if step.passed else "not "
         match step.about:
             case "credential":
@@ -97,8 +99,7 @@ def _membership(policy: Policy, request: Request, step: Step) -> Iterator[str]:
     caller, workspace = request.caller, request.workspace
     user, compiled = caller.user, policy.workspace(workspace)
     if step.passed:
-        roles = " and ".join(role + _through(user, role, step) for role in step.roles)
-        yield f"{user} is {roles} in {workspace}"
+        yield f"{user} is {' and '.join(_roles(user, step))} in {workspace}"
     elif workspace not in policy.workspaces:
         hint = Speller().did_you_mean(workspace, policy.workspaces)
         yield with_hint(f"{user} has no role in {workspace}, which no rule names", hint)
@@ -137,7 +138,8 @@ def _idle_groups(policy: Policy, request: Request, step: Step) -> Iterator[str]:
         return some_of([GROUP_PREFIX + group for group in groups], 3)
 
     known = policy.workspace(workspace).groups.by_name
-    idle = [group for group in caller.groups if group not in step.groups]
+    counted = set(step.groups)
+    idle = [group for group in caller.groups if group not in counted]
     unknown = list(directory.assertable(workspace, idle))
     if ignored := sorted(set(idle).difference(unknown)):
         yield f"SCIM manages {named(ignored)}, so the front end's assertion is ignored"
@@ -156,13 +158,16 @@ def _users_like(user: str, compiled: Workspace) -> Collection[str]:
     return list(islice(compiled.roster.users(user[:3].casefold()), _MOST_COMPARED))
 
 
-def _through(user: str, role: str, step: Step) -> str:
-    holders = {r.user for r in step.rules if isinstance(r, Membership) and r.role == role}
-    if user in holders:
-        return ""
+def _roles(user: str, step: Step) -> Iterator[str]:
+    """Yields each role with the groups that give it, unless it is the user's own."""
+    holders = defaultdict[str, set[str]](set)
+    for line in step.rules:
+        if isinstance(line, Membership):
+            holders[line.role].add(line.user)
     stored = {GROUP_PREFIX + line.group for line in step.rules if isinstance(line, GroupMembership)}
-    groups = (group if group in stored else f"the asserted {group}" for group in sorted(holders))
-    return f" (through {' and '.join(groups)})"
+    for role in step.roles:
+        groups = (one if one in stored else f"the asserted {one}" for one in sorted(holders[role]))
+        yield role if user in holders[role] else f"{role} (through {' and '.join(groups)})"
 
 
 def _permission(policy: Policy, step: Step) -> str:

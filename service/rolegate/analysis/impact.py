@@ -5,29 +5,28 @@ not look at each member.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from typing import Literal, NamedTuple
 
 from rolegate.analysis.access_diff import GrantChange, GrantComparison
 from rolegate.analysis.subjects import Subject, listed, loses_last_owner
 from rolegate.decision.policy import Policy
-from rolegate.decision.rights import permissions_of
+from rolegate.decision.rights import FOREVER, permissions_of
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.roster import RoleEnds, for_good, role_ends
 from rolegate.decision.workspace import Workspace
+from rolegate.model.cancellation import cancellable
 from rolegate.model.catalog import Kind
 from rolegate.model.names import GROUP_PREFIX, is_group
-from rolegate.model.rules import Definition, Membership, Rule
+from rolegate.model.rules import Definition, Grant, Rule
 
 MOST_NAMED = 50
 
 
 class Period(NamedTuple):
-    start: datetime | None  # None for now
-    until: datetime | None
     before: RoleSet | None  # None for no member
     after: RoleSet | None
 
@@ -38,7 +37,8 @@ class Cohort(NamedTuple):
     names: list[str]  # the first few, as rules write them
     size: int
     are_groups: bool
-    periods: list[Period]
+    ends: list[datetime]  # when each period but the last ends
+    periods: tuple[Period, ...]
 
 
 class Held(NamedTuple):
@@ -71,28 +71,33 @@ class Impact:
         roles = {line for line in lines if isinstance(line, Definition)}
         # Unlike `with_edit`, this validates nobody's lines again, and so looks at no other member.
         definitions = policy.pool.of(roles)
-        self._after = before.changed(definitions, edited, lines - roles, policy.catalog.groups)
+        # Only `before` is searched, so the edited copy need not keep its indexes up to date.
+        bare = Workspace(workspace, definitions, before.people, before.groups)
+        self._after = bare.changed(definitions, edited, lines - roles, policy.catalog.groups)
 
     def effects(self) -> list[tuple[Effect, list[str], int]]:
         """Returns each effect with a few names and a count. The soonest and widest come first."""
-        only_in = cache(self._only_in)
+        effects_of = cache(partial(_effects, only_in=cache(self._only_in)))
         names: defaultdict[Effect, list[str]] = defaultdict(list)
         counts: Counter[Effect] = Counter()
         for cohort in self.cohorts():
-            for effect in _effects(cohort.periods, only_in):
-                names[effect] += cohort.names
+            times = None, *cohort.ends, None
+            for gained, lost, start, until in effects_of(cohort.periods):
+                names[effect := Effect(gained, lost, times[start], times[until])] += cohort.names
                 counts[effect] += cohort.size
         found = [(effect, sorted(names[effect])[:MOST_NAMED], n) for effect, n in counts.items()]
         return sorted(found, key=lambda one: (one[0].start or self._at, -one[2], one[1]))
 
     def leaves_no_owner(self) -> bool:
-        def owners(workspace: Workspace) -> list[str]:
+        def owners(workspace: Workspace, also: Iterable[str] = ()) -> list[str]:
             roles = workspace.roles_including(self._catalog.admin.owner_role)
-            cohorts = workspace.roster.by_roles.items()
-            return [user for ends, users in cohorts if for_good(roles, ends) for user in users]
+            people = set(also).union(*(self._before.roster.by_role.get(r, ()) for r in roles))
+            return [one for one in cancellable(people) if for_good(roles, _ends(workspace, one))]
 
-        before, after = owners(self._before), owners(self._after)
-        return loses_last_owner(self._directory, self._before.name, before, after)
+        loses = partial(loses_last_owner, self._directory, self._before.name, owners(self._before))
+        # Only if all the present owners go is it worth looking for new ones.
+        touched = self._touched() & self._after.people.keys()
+        return loses(owners(self._after)) and loses(owners(self._after, touched))
 
     def grant_changes(self, name: str) -> list[GrantChange]:
         """Returns how one user's or "group:NAME"'s grants would change at once."""
@@ -108,37 +113,54 @@ class Impact:
     def cohorts(self, apart_from: str = "") -> Iterator[Cohort]:
         """Yields the cohorts whose roles, or whose roles' permissions, may change."""
         before, after = self._before, self._after
-        touched = {line.user for line in self._lines}
-        for name in {line.user for line in self._lines if isinstance(line, Membership)}:
-            if self._is_group(name):
-                touched.update(before.roster.users_in(name.removeprefix(GROUP_PREFIX)))
-        if everyone := not before.definitions.same_as(after.definitions):
-            touched.update(GROUP_PREFIX + name for name in before.groups.by_name)
+        touched, edited = self._touched(), self._edited_roles()
+        if edited:
+            groups = before.groups
+            named = (name for name, own in groups.roles.items() if not edited.isdisjoint(own))
+            touched.update(GROUP_PREFIX + name for name in (*named, *groups.timed))
 
         alike: defaultdict[tuple[RoleEnds, RoleEnds, bool], list[str]] = defaultdict(list)
-        for name in sorted(touched - {apart_from}):
+        for name in cancellable(sorted(touched - {apart_from})):
             alike[_ends(before, name), _ends(after, name), self._is_group(name)].append(name)
-        for (was, now, are_groups), names in alike.items():
-            yield Cohort(names[:MOST_NAMED], len(names), are_groups, self._periods(was, now))
-        if everyone:
-            yield from self._untouched(touched | {apart_from})
+        for (was, now, are_groups), names in cancellable(alike.items()):
+            yield Cohort(names[:MOST_NAMED], len(names), are_groups, *self._periods(was, now))
+        if edited:
+            yield from self._untouched(touched | {apart_from}, edited)
 
-    def _untouched(self, touched: Collection[str]) -> Iterator[Cohort]:
+    def _touched(self) -> set[str]:
+        """Returns the subjects whose roles may change, and the people of such groups."""
+        touched = {line.user for line in self._lines if not isinstance(line, Grant)}
+        for name in filter(self._is_group, list(touched)):
+            touched.update(self._before.roster.by_group.get(name.removeprefix(GROUP_PREFIX), ()))
+        return touched
+
+    def _edited_roles(self) -> set[str]:
+        """Returns the roles whose permissions change, perhaps by a role that they include."""
+        sides = self._before.definitions, self._after.definitions
+        if sides[0].same_as(sides[1]):
+            return set()
+        return {
+            role
+            for role in cancellable(self._before.roles() | self._after.roles())
+            if len({permissions_of(self._catalog, side.role_set((role,))) for side in sides}) > 1
+        }
+
+    def _untouched(self, touched: Collection[str], edited: Set[str]) -> Iterator[Cohort]:
         workspace = self._before
-        left_out = Counter(_ends(workspace, name) for name in touched if name in workspace.people)
-        for ends, users in workspace.roster.by_roles.items():
-            if count := len(users) - left_out[ends]:
+        people = (name for name in cancellable(touched) if name in workspace.people)
+        left_out = Counter(_ends(workspace, name) for name in people)
+        for ends, users in cancellable(workspace.roster.by_roles.items()):
+            if any(role in edited for role, _ in ends) and (count := len(users) - left_out[ends]):
                 names = list(islice((user for user in users if user not in touched), MOST_NAMED))
-                yield Cohort(names, count, False, self._periods(ends, ends))
+                yield Cohort(names, count, False, *self._periods(ends, ends))
 
-    def _periods(self, was: RoleEnds, now: RoleEnds) -> list[Period]:
-        ends = sorted({end for _, end in was | now if end and end > self._at})
-        periods = []
-        for start, until in zip([None, *ends], [*ends, None], strict=True):
-            at = start or self._at
-            before, after = _held(self._before, was, at), _held(self._after, now, at)
-            periods.append(Period(start, until, before, after))
-        return periods
+    def _periods(self, was: RoleEnds, now: RoleEnds) -> tuple[list[datetime], tuple[Period, ...]]:
+        before, after = _latest(was), _latest(now)
+        ends = sorted({e for e in (*before.values(), *after.values()) if self._at < e < FOREVER})
+        return ends, tuple(
+            Period(_held(self._before, before, at), _held(self._after, after, at))
+            for at in (self._at, *ends)
+        )
 
     def _only_in(self, roles: RoleSet | None, others: RoleSet | None) -> list[Held]:
         theirs = set(self._given_by(others))
@@ -156,27 +178,33 @@ class Impact:
 
 
 def _effects(
-    periods: Iterable[Period], only_in: Callable[[RoleSet | None, RoleSet | None], list[Held]]
-) -> Iterator[Effect]:
-    """Yields what is gained or lost. Rules only ever end, so each gain is one period."""
-    spans: dict[tuple[Held, bool], tuple[datetime | None, datetime | None]] = {}
-    for start, until, before, after in periods:
+    periods: Sequence[Period], only_in: Callable[[RoleSet | None, RoleSet | None], list[Held]]
+) -> list[tuple[tuple[Held, ...], tuple[Held, ...], int, int]]:
+    """Returns what is gained and lost together, with the number of its first period and of the one
+    after its last. Rules only ever end, so each gain is one span, and each loss lasts.
+    """
+    spans: dict[tuple[Held, bool], tuple[int, int]] = {}
+    for number, (before, after) in enumerate(periods):
         for one in only_in(after, before):
-            spans[one, True] = spans.get((one, True), (start,))[0], until
+            spans[one, True] = spans.get((one, True), (number,))[0], number + 1
         for one in only_in(before, after):
-            spans.setdefault((one, False), (start, None))
-    for span in dict.fromkeys(spans.values()):
-        gained, lost = (
-            tuple(one for (one, gains), when in spans.items() if (gains, when) == (side, span))
-            for side in (True, False)
-        )
-        yield Effect(gained, lost, *span)
+            spans.setdefault((one, False), (number, len(periods)))
+
+    def during(span: tuple[int, int], gains: bool) -> tuple[Held, ...]:
+        return tuple(one for (one, side), when in spans.items() if (side, when) == (gains, span))
+
+    return [(during(s, True), during(s, False), *s) for s in dict.fromkeys(spans.values())]
 
 
 def _ends(workspace: Workspace, subject: str) -> RoleEnds:
     return role_ends(workspace.holder(subject), workspace.groups)
 
 
-def _held(workspace: Workspace, ends: RoleEnds, at: datetime) -> RoleSet | None:
-    roles = tuple(sorted({role for role, end in ends if end is None or end > at}))
+def _latest(ends: RoleEnds) -> dict[str, datetime]:
+    """Returns when each role ends, in the order of their names."""
+    return dict(sorted((role, end or FOREVER) for role, end in ends))
+
+
+def _held(workspace: Workspace, ends: dict[str, datetime], at: datetime) -> RoleSet | None:
+    roles = tuple(role for role, end in ends.items() if end > at)
     return workspace.definitions.role_set(roles) if roles else None

@@ -13,6 +13,7 @@ from rolegate.analysis.subjects import Subject, listed, roles_of
 from rolegate.analysis.who_can import entries_by_role
 from rolegate.decision.compiler import compile_policy, with_edit
 from rolegate.decision.decide import decide
+from rolegate.decision.holders import key_of
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.validation import subject_problem
@@ -55,7 +56,7 @@ def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
     request = replace(request, caller=replace(request.caller, groups=asserted))
     wanted = EntryName(request.kind, entry.name)
     whole = replace(policy, at=policy.at or datetime.now(UTC))
-    policy = _callers_part(whole, request)
+    policy = _callers_part(whole, request, decision)
     found = []
     for roles in _role_lines(policy, request, entry):
         with_roles = decide(with_edit(policy, set(roles)), request, traced=True)
@@ -71,12 +72,23 @@ def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
     return sorted(found, key=lambda way: (way.groups, way.other_people, way.other_entries))
 
 
-def _callers_part(policy: Policy, request: Request) -> Policy:
-    """Returns a policy of only the rules that bear on the caller, which is quick to recompile."""
+def _callers_part(policy: Policy, request: Request, decision: Decision) -> Policy:
+    """Returns a policy of only the rules that bear on the call, which is quick to recompile."""
     user, compiled = request.caller.user, policy.workspace(request.workspace)
     groups = Subject(user).member(compiled, policy.at, request.caller.groups).groups
     rules: list[Rule] = [*policy.definitions(ANY), *policy.definitions(compiled.name)]
-    rules += compiled.rules_of([user, *(GROUP_PREFIX + name for name in groups)])
+    uses = (step.use for step in decision.trace if isinstance(step, UseStep))
+    keys = {
+        key_of(use.kind, pattern)
+        for use in uses
+        if use.value is not None
+        for value in (use.value, to_grant(use.value, use.depth))
+        for pattern in use.type.patterns_over(value)
+    }
+    for subject in (user, *(GROUP_PREFIX + name for name in groups)):
+        holder = compiled.holder(subject)
+        near = replace(holder, granted={k: holder.granted[k] for k in holder.granted.keys() & keys})
+        rules += (*near.holdings(subject, compiled.name), *near.grants(subject, compiled.name))
     part = compile_policy(policy.catalog, rules, policy.enforcers)
     return replace(part, at=policy.at, protected=policy.protected)
 

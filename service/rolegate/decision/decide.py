@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from rolegate.decision import refusals
+from rolegate.decision.holders import Key, key_of
 from rolegate.decision.member import Member
 from rolegate.decision.partial import PolicyView
 from rolegate.decision.roles import RoleSet
@@ -15,10 +17,10 @@ from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.decision import About, Decision, Obstacle, Refusal, Step, UseStep
 from rolegate.model.depth import to_grant
 from rolegate.model.errors import Malformed
-from rolegate.model.names import ANY
+from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.objects import ADDRESS, PATH_TYPE
 from rolegate.model.request import Request, Use, uses_of, with_target_as_object
-from rolegate.model.rules import Inclusion, PermissionGrant, Rule
+from rolegate.model.rules import Grant, Inclusion, PermissionGrant, Rule
 
 _Blocked = list[tuple[Use, Obstacle]]
 
@@ -230,6 +232,7 @@ class Trace:
         asserted = policy.directory.assertable(request.workspace, caller.groups)
         # This is kept even for someone with no role, since their lines may show what was meant.
         self._member = Member(workspace, caller.user, asserted, policy.at)
+        self._subjects = caller.user, *(GROUP_PREFIX + name for name in sorted(self._member.groups))
 
     def start(self, refusal: Refusal | None, entry: Entry | None) -> None:
         is_suspended = refusal is not None and refusal.code == "suspended"
@@ -257,17 +260,28 @@ class Trace:
 
     def use(self, use: Use, obstacle: Obstacle | None) -> None:
         """Cites the grant that allows the value or, failing that, those that come near."""
-        lines = [line for line in self._member.grants() if line.kind == use.kind]
+        lines: list[Grant] = []
         if use.value is not None:
             wanted = use.value if obstacle else to_grant(use.value, use.depth)
-            over = use.type.patterns_over(wanted)
-            lines = [line for line in lines if line.pattern in over]
-        elif obstacle != "absent":
-            lines = []
+            keys = {key_of(use.kind, pattern) for pattern in use.type.patterns_over(wanted)}
+            lines = [*self._grants_among(keys)]
+        elif obstacle == "absent":
+            lines = [line for line in self._member.grants() if line.kind == use.kind]
         if obstacle is None:
             lines = [line for line in lines if line.access in (use.access, WRITE)][:1]
         about: About = "address" if use.kind == ADDRESS else "object"
         self.steps.append(UseStep(about, not obstacle, tuple(lines), use=use, obstacle=obstacle))
+
+    def _grants_among(self, keys: set[Key]) -> Iterator[Grant]:
+        """Yields these grants of the member's in their usual order, and looks at no others."""
+        for subject in self._subjects:
+            holder = self._workspace.holder(subject)
+            found: Collection[Key] = holder.granted.keys() & keys
+            if len(found) > 1:
+                found = [*filter(found.__contains__, holder.granted)]
+            if found:
+                some = replace(holder, granted={key: holder.granted[key] for key in found})
+                yield from some.grants(subject, self._workspace.name)
 
     def _permission(self, held: RoleSet, permission: str) -> Step:
         """Cites a shortest chain of lines from a role that is held to the permission."""

@@ -1,6 +1,5 @@
 """The RPC that erases a person. It adds what the policy says to what the store reports."""
 
-import asyncio
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -12,7 +11,10 @@ from rolegate.app.admin.gate import Gate
 from rolegate.app.context import CallContext
 from rolegate.common.text import printable
 from rolegate.decision.policy import Policy
+from rolegate.decision.roster import for_good, role_ends
+from rolegate.decision.workspace import Workspace
 from rolegate.model import addresses, limits, names
+from rolegate.model.cancellation import cancellable
 from rolegate.model.errors import FailedPrecondition, Malformed
 from rolegate.model.names import GROUP_PREFIX, quoted
 from rolegate.model.people import EVERYWHERE, HASH_PREFIX
@@ -66,7 +68,7 @@ class Erasure:
         leftovers = [*report.leftovers]
         if files and (request.dry_run or report.finished):
             found = _in_folder(Path(self._rules.name), report.person)
-            leftovers[:0] = await asyncio.to_thread(list, found)
+            leftovers[:0] = await self._gate.in_thread(lambda: list(found))
         for place, text in leftovers:
             response.leftovers.add(place=printable(place, 1000), text=printable(text, 500))
         return response
@@ -94,11 +96,16 @@ def _read(request: pb.ErasePersonRequest) -> tuple[str, Aliases]:
 def _effects(policy: Policy, files: Policy | None, user: str) -> pb.PersonalData:
     """Returns the warnings that follow from the policy. `files` is the part that stays."""
     role, ownerless = policy.catalog.admin.owner_role, []
-    for name in policy.memberships(user) if role else ():
-        owners, _ = policy.workspace(name).permanent_holders(role)
-        stays = files and user in files.workspace(name).permanent_holders(role)[0]
-        if not stays and loses_last_owner(policy.directory, name, owners, owners - {user}):
-            ownerless.append(name)
+
+    def is_owner(workspace: Workspace) -> bool:
+        ends = role_ends(workspace.holder(user), workspace.groups)
+        return for_good(workspace.roles_including(role), ends)
+
+    for name in cancellable(policy.memberships(user) if role else ()):
+        if is_owner(policy.workspace(name)) and not (files and is_owner(files.workspace(name))):
+            owners, _ = policy.workspace(name).permanent_holders(role)
+            if loses_last_owner(policy.directory, name, owners, owners - {user}):
+                ownerless.append(name)
     is_out = policy.directory.suspenders(EVERYWHERE, user)
     return pb.PersonalData(
         ownerless_workspaces=ownerless,

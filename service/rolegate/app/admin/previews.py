@@ -16,6 +16,7 @@ from rolegate.decision.rights import FOREVER, Right
 from rolegate.model import limits, names
 from rolegate.model.addresses import WRITE
 from rolegate.model.callers import Caller
+from rolegate.model.cancellation import cancellable
 from rolegate.model.catalog import KINDS, TASKS
 from rolegate.model.errors import Malformed
 from rolegate.model.names import ANY, GROUP_PREFIX
@@ -50,7 +51,6 @@ class Previews:
         revision, _, edit = await self._gate.read(request, context, "view", dry_run)
         # This may be newer than the revision. If that matters, `if_revision` stops the change.
         policy = await self._gate.whole_workspace(request, context, "view")
-        await self._gate.roster(policy.workspace(workspace))  # the edited workspace inherits it
 
         def describe() -> pb.PreviewChangeResponse:
             added, removed = edit.added, edit.removed
@@ -163,14 +163,14 @@ def _access(
             yield workspace_pb2.Givable(name=name, expire_time=until)
 
     if "view" in tasks:
-        for role in sorted(policy.workspace_for(workspace).roles()):
+        for role in cancellable(sorted(policy.workspace_for(workspace).roles())):
             response.roles.extend(givable(role, Membership("", role, workspace)))
     if "roles" in tasks:
         response.permissions.extend(right.name for right in rights if not right.kind)
     if "members" in tasks:
         held = sorted(ObjectAccess(r.kind, r.name, r.access) for r in rights if r.access)
         response.objects.extend(map(object_message, held[: limits.DELEGATED_LIST]))
-        for subject in filter(names.is_group, users if catalog.groups else ()):
+        for subject in filter(names.is_group, cancellable(users) if catalog.groups else ()):
             group = subject.removeprefix(GROUP_PREFIX)
             response.groups.extend(givable(group, GroupMembership("", group, workspace)))
     if admin and {"view", "credentials"}.intersection(tasks):

@@ -61,7 +61,7 @@ async def preview(database: Database, user: str, given: Aliases) -> Report:
         left = [*survey.leftovers(connection, person)]
         return Report(person, survey.stored(connection, person), leftovers=left)
 
-    return await database.read(read, rules=True)
+    return await database.read(read, rules=True, slow=True)
 
 
 async def erase(

@@ -154,7 +154,7 @@ def test_the_demo_on_a_port_wants_a_token_and_refuses_an_oversized_header(office
     command = [sys.executable, "-m", "rolegate.demo", *flags]
     with subprocess.Popen(command, env=clean_env(), stderr=subprocess.PIPE, text=True) as demo:
         try:
-            assert any("running on" in line for line in demo.stderr)
+            assert any("Serving" in line for line in demo.stderr)
             url = f"http://127.0.0.1:{port}/mcp"
             assert httpx2.post(url, trust_env=False).status_code == 401
             assert status_of_oversized_header(url) == 400

@@ -1,18 +1,18 @@
 """`rolegate console` and `rolegate demo`, which serve pages that only this machine may reach."""
 
 import asyncio
-import logging
 import secrets
 import shlex
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from rolegate.cli.shared.admin import acting
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import DEFAULT_STATE, State, flag
+from rolegate.cli.shared.plain_log import plain_log
 from rolegate.cli.shared.upstreams import require_sdk
 from rolegate.client import AdminRefused, AsyncClient
 from rolegate.common.sockets import is_loopback
@@ -20,10 +20,6 @@ from rolegate.model.errors import Error
 from rolegate.server.listeners import Listener
 from rolegate.server.tokens import Level, TokenSource, generate_admin_token
 from rolegate.v1.workspace_pb2 import GetAdminAccessRequest
-
-if TYPE_CHECKING:
-    import uvicorn
-    from starlette.types import ASGIApp
 
 
 @connected(Level.ADMIN, delegable=True)
@@ -46,20 +42,20 @@ def console(
     # Make one call first, to report a wrong address or token here and not in the browser.
     with suppress(AdminRefused), connection.client as client:
         connection.call(client.admin.GetAdminAccess, GetAdminAccessRequest(workspace="any"))
-    with _listening(listen, "the console has no TLS") as (bound, origin):
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-        with suppress(KeyboardInterrupt):
-            asyncio.run(_serve_console(connection, bound, origin))
+    listening = _listening(listen, "the console has no TLS")
+    with listening as (bound, origin), plain_log(), suppress(KeyboardInterrupt):
+        asyncio.run(_serve_console(connection, bound, origin))
 
 
 async def _serve_console(connection: Connection, bound: socket.socket, origin: str) -> None:
+    from rolegate.common.http_server import HttpServer
     from rolegate.console._console import operator_site
 
     user, delegated = connection.as_user or acting("") or "operator", bool(connection.as_user)
     async with connection.async_client() as client:
         site, link = operator_site(client, origin, user, delegated=delegated)
         print(f"Open this link, which works once. Ctrl+C stops.\n\n  {link}\n", flush=True)
-        await _web_server(site).serve([bound])
+        await HttpServer(site).run(bound)
 
 
 def demo(
@@ -83,6 +79,7 @@ def demo(
 async def _serve_demo(bound: socket.socket, url: str, home: Path) -> None:
     """Runs the service and the site in one process, so that neither outlives the other."""
     from rolegate.app.logs.common import DATABASE, log_settings
+    from rolegate.common.http_server import HttpServer
     from rolegate.demo.site import site
     from rolegate.server.settings import Settings
     from rolegate.server.telemetry.logs import configure_logs
@@ -108,7 +105,6 @@ async def _serve_demo(bound: socket.socket, url: str, home: Path) -> None:
         plan.commit("")  # only on the first run, so that changes made in the console stay
     users = sorted({user for one in shipped.policy().workspaces.values() for user in one.people})
     configure_logs("warning")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
 
     ready: asyncio.Future[Ready] = asyncio.Future()
     service = asyncio.create_task(work(settings, ready.set_result, None))
@@ -117,8 +113,6 @@ async def _serve_demo(bound: socket.socket, url: str, home: Path) -> None:
     status = shlex.join(["rolegate", "status", "--server", address, "--state", str(home)])
 
     app = site(AsyncClient(address, token=token), url, users, home / "mail")
-    web = _web_server(app)
-    web.capture_signals = nullcontext  # type: ignore[assignment]  # the service handles them
     print(
         "This is a demo: anyone on this machine can sign in as any user.\n\n"
         f"  MCP URL         {url}/mcp\n"
@@ -128,8 +122,13 @@ async def _serve_demo(bound: socket.socket, url: str, home: Path) -> None:
         "\nAdd the MCP URL to an MCP client, which will open your browser. Ctrl+C stops.",
         flush=True,
     )
+
+    async def serve_site() -> None:
+        async with app.router.lifespan_context(app):
+            await HttpServer(app).run(bound)
+
     # Do not wait for the site to stop: it has no state to save, and its clients hold streams open.
-    await _first(service, asyncio.create_task(web.serve([bound])))
+    await _first(service, asyncio.create_task(serve_site()))
 
 
 async def _first(*futures: asyncio.Future[Any]) -> None:
@@ -149,10 +148,3 @@ def _listening(address: str, why: str) -> Iterator[tuple[socket.socket, str]]:
     with listener.bind() as bound:
         bound.listen()
         yield bound, f"http://{Listener(listener.host, bound.getsockname()[1])}"
-
-
-def _web_server(app: "ASGIApp") -> "uvicorn.Server":
-    import uvicorn
-
-    # Left to choose, uvicorn takes httptools if it is installed, which does not limit headers.
-    return uvicorn.Server(uvicorn.Config(app, http="h11", log_config=None, access_log=False))

@@ -10,7 +10,6 @@ import socket
 import ssl
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import nullcontext
-from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -19,11 +18,9 @@ import uvicorn
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import HEADER_VALUE_RE, STATUS_LINE, HttpToolsProtocol
 
-from rolegate.common.sockets import renewing
+from rolegate.common.acceptor import HEADER_BYTES, REQUEST_SECONDS, Acceptor, Connection
 
-_HEADER_BYTES = 64 * 1024
-_HEADERS_TOO_LARGE = f"the headers are over the limit of {_HEADER_BYTES:,} bytes"
-_REQUEST_SECONDS = 10.0  # from a request's first byte to its last
+_HEADERS_TOO_LARGE = f"the headers are over the limit of {HEADER_BYTES:,} bytes"
 _SLOWEST_UPLOAD = 100_000  # each time this many bytes of a body arrive, it gets another second
 _IDLE_SECONDS = 75  # longer than a load balancer's usual 60, so that the balancer closes first
 _CLOSE = b"connection: close\r\n"
@@ -87,7 +84,7 @@ class DirectRequest:
         """Is called if the connection closes before the response is complete."""
 
 
-class HttpConnection(HttpToolsProtocol):
+class HttpConnection(HttpToolsProtocol, Connection):
     """Limits the size of headers, and how long a client may take to send a request or to read."""
 
     cycle: Any  # the latest request, which may wait in the pipeline
@@ -112,7 +109,7 @@ class HttpConnection(HttpToolsProtocol):
 
     def data_received(self, data: bytes | memoryview) -> None:
         while data and not self.transport.is_closing():
-            part, data, room = data, b"", _HEADER_BYTES - self._overhead
+            part, data, room = data, b"", HEADER_BYTES - self._overhead
             if len(part) > room:
                 if room <= 0:
                     self.send_400_response(_HEADERS_TOO_LARGE)
@@ -146,7 +143,7 @@ class HttpConnection(HttpToolsProtocol):
         return b"\r\n".join([first, *lines, b"", b""])
 
     def on_message_begin(self) -> None:
-        self._receiving, self._expires = True, monotonic() + _REQUEST_SECONDS
+        self._receiving, self._expires = True, monotonic() + REQUEST_SECONDS
         self.url = b""
         self.fields: list[bytes] = []  # each header's name, and then its value
 
@@ -206,6 +203,12 @@ class HttpConnection(HttpToolsProtocol):
         if self.flow.read_paused and not (self.pipeline or self.transport.is_closing()):
             self.flow.resume_reading()
 
+    def is_busy(self) -> bool:
+        request = self._answering
+        if request is None or request.response_complete or request.more_body:
+            return False
+        return not self.flow.write_paused
+
     def is_overdue(self, now: float) -> bool:
         """Returns whether the client has stalled. The server may take any time to answer."""
         if (unsent := self.transport.get_write_buffer_size()) != self._unsent:
@@ -250,20 +253,29 @@ class HttpServer:
             timeout_notify=0,
         )
         config.load()
-        config.http_protocol_class = partial(HttpConnection, find_route)  # type: ignore[assignment]
-        config.ssl = renewing(tls) if tls else None
+        self._tls, self._find_route = tls, find_route
         self._server = uvicorn.Server(config)
         self._server.capture_signals = nullcontext  # type: ignore[assignment]
         self.running = self._server.server_state.tasks  # one for each request
 
     def start(self, bound: socket.socket) -> None:
-        # Connections inherit this. Without it, a response's second packet waits 40 ms for an ACK.
-        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        bound.listen(self._server.config.backlog)
-        self._serving = asyncio.create_task(self._server.serve([bound]))
+        shared = {"config": self._server.config, "server_state": self._server.server_state}
+        self._serving = asyncio.create_task(self._server.serve([]))
+        self._acceptor = Acceptor(
+            bound, lambda: HttpConnection(self._find_route, **shared, app_state={}), self._tls
+        )
+
+    async def run(self, bound: socket.socket) -> None:
+        """Serves until it is cancelled."""
+        self.start(bound)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await self.stop(1)
 
     async def stop(self, grace: float) -> None:
         """Stops listening, and cancels the requests that still run after `grace` seconds."""
+        self._acceptor.close()
         self._server.config.timeout_graceful_shutdown = math.ceil(grace)
         self._server.should_exit = True
         await self._serving

@@ -1,10 +1,8 @@
-"""Helpers for sockets: recognizing loopback, waiting on a descriptor, and renewing TLS."""
+"""Helpers for sockets: recognizing loopback, waiting on a descriptor, and TCP keepalive."""
 
 import asyncio
 import ipaddress
-import ssl
-from collections.abc import Callable
-from typing import Any
+import socket
 
 
 def is_loopback(host: str, *, strict: bool = False) -> bool:
@@ -22,24 +20,31 @@ def is_loopback(host: str, *, strict: bool = False) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-async def readable(descriptor: int) -> None:
-    """Waits until the descriptor can be read.
+async def readable(descriptor: int, seconds: float | None = None) -> bool:
+    """Waits until the descriptor can be read. Returns False if `seconds` pass first.
 
     Each wait registers a new reader, since uvloop stops watching a socket that has had an error.
     """
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(descriptor, ready.set)
+    loop = asyncio.get_running_loop()
+    ready: asyncio.Future[bool] = loop.create_future()
+
+    def end(outcome: bool) -> None:
+        if not ready.done():
+            ready.set_result(outcome)
+
+    loop.add_reader(descriptor, end, True)
+    timer = None if seconds is None else loop.call_later(seconds, end, False)
     try:
-        await ready.wait()
+        return await ready
     finally:
         loop.remove_reader(descriptor)
+        if timer:
+            timer.cancel()
 
 
-def renewing(newest: Callable[[], ssl.SSLContext]) -> ssl.SSLContext:
-    """Returns a TLS context that hands each new connection to the context that `newest` returns."""
-
-    class Renewing(ssl.SSLContext):
-        def wrap_bio(self, *arguments: Any, **settings: Any) -> ssl.SSLObject:
-            return newest().wrap_bio(*arguments, **settings)
-
-    return Renewing(ssl.PROTOCOL_TLS_SERVER)
+def keep_alive(connection: socket.socket) -> None:
+    """Has the system close a quiet TCP connection 30 seconds after its other end has vanished."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 15), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 3)):
+        if option := getattr(socket, name, None):  # macOS lacks the first
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)

@@ -1,17 +1,21 @@
 """`python -m rolegate.demo`: the mail server, on stdio or on a loopback port."""
 
+import asyncio
 import os
+import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import platformdirs
 import typer
-import uvicorn
 from mcp.server.auth.settings import AuthSettings
+from starlette.applications import Starlette
 from typer import Option
 
 from rolegate.client import AsyncClient
 from rolegate.common.flags import OnceOnlyCommand
+from rolegate.common.http_server import HttpServer
 from rolegate.demo import mail_server
 from rolegate.mcp import TokenVerifier
 
@@ -66,8 +70,19 @@ def main(
     mail = mail_server(
         client, maildir, smtp=relay, workspace=workspace, auth=auth, token_verifier=verifier
     )
-    # The SDK's `run` would take httptools if it is installed, which does not limit headers.
-    uvicorn.run(mail.streamable_http_app(), port=port, http="h11", loop="asyncio")
+    try:
+        bound = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise typer.BadParameter(f"cannot listen on port {port}: {error.strerror}") from None
+    typer.echo(f"Serving {url}", err=True)
+    with suppress(KeyboardInterrupt):
+        asyncio.run(_serve(mail.streamable_http_app(), bound))
+
+
+async def _serve(site: Starlette, bound: socket.socket) -> None:
+    """The SDK's `run` would put no limit on a request's headers, or on how long it takes."""
+    async with site.router.lifespan_context(site):
+        await HttpServer(site).run(bound)
 
 
 def _token(level: str) -> str | None:

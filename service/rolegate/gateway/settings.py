@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
+from rolegate.app.logs.stray_output import stderr_for_children
 from rolegate.gateway.setting_values import (
     Command,
     File,
@@ -65,6 +66,7 @@ class Server(_Table):
         from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamSettings
 
         return UpstreamSettings(
+            stderr=stderr_for_children(),
             command=self.command,
             url=self.url,
             headers={name: value.get_secret_value() for name, value in self.headers.items()},

@@ -14,6 +14,7 @@ from typing import NamedTuple, NoReturn
 import structlog
 
 from rolegate.app.application import Application
+from rolegate.app.logs.stray_output import finish_children_output
 from rolegate.common.garbage import freeze_what_is_loaded
 from rolegate.decision.policy import Policy
 from rolegate.server.grpc.dispatcher import Dispatcher
@@ -132,6 +133,7 @@ def run_then_exit(
     try:
         (loop or asyncio.new_event_loop()).run_until_complete(serving)
     finally:
+        finish_children_output()
         standard_error().finish()
     os._exit(0)
 

@@ -264,7 +264,7 @@ async def test_connections_send_small_packets_at_once(site):
 
 async def test_half_a_request_is_dropped_but_a_long_call_is_not(site, monkeypatch):
     ana = await site.client("ana")
-    monkeypatch.setattr(http_server, "_REQUEST_SECONDS", 0.2)
+    monkeypatch.setattr(http_server, "REQUEST_SECONDS", 0.2)
     monkeypatch.setattr(http_server, "_IDLE_SECONDS", 0.2)
     call = await ana.start(1)
     async with site.socket(b"POST /mcp HTTP/1.1\r\n") as half, site.socket(b"") as silent:

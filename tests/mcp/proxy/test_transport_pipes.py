@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import select
 import subprocess
 import sys
 
@@ -79,6 +80,42 @@ def test_a_log_that_nobody_reads_loses_lines_and_says_so(monkeypatch):
             log.emit(logging.makeLogRecord({"msg": "x" * 1000}))
         assert "lines of this log were lost" in next(each for each in reader if each[0] != "x")
         log._writer.close()
+
+
+NOISY = """
+import subprocess, threading, warnings
+from rolegate.app.logs.stray_output import stderr_for_children
+from rolegate.cli.shared.plain_log import plain_log
+
+class Faulty:
+    def __del__(self):
+        raise ValueError("in a finalizer")
+
+def child(script):
+    subprocess.run(["sh", "-c", script + " >&2"], stderr=stderr_for_children(), check=True)
+
+with plain_log():
+    child("seq 50000")
+    warnings.warn("a warning " * 1000)
+    Faulty()
+    (thread := threading.Thread(target=int, args=["in a thread"])).start()
+    thread.join()
+    child("printf 'last words'")
+    print("done", flush=True)
+"""
+
+
+def test_an_unread_standard_error_stops_neither_a_child_nor_a_library_and_loses_nothing():
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", NOISY], **pipes) as process:
+        try:
+            assert select.select([process.stdout], [], [], 30)[0]
+            written = process.stderr.read()
+        finally:
+            process.kill()
+    assert [int(each) for each in written.splitlines() if each.isdigit()] == [*range(1, 50_001)]
+    for words in ("a warning", "in a finalizer", "in a thread", "last words\n"):
+        assert words in written
 
 
 async def test_a_call_that_is_cancelled_while_the_pipe_is_full_is_never_sent(tmp_path):

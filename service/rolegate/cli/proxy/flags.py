@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from rolegate.cli.shared.options import flag, refuse_typed, typed
-from rolegate.cli.shared.output import errors
+from rolegate.cli.shared.plain_log import PlainLog
 from rolegate.cli.shared.upstreams import bearer
 from rolegate.gateway.checks import check_url, origin
 from rolegate.model import names
@@ -134,7 +134,7 @@ class HttpFlags:
                 scopes=scopes,
                 metrics_token=bearer("ROLEGATE_METRICS_TOKEN"),
             )
-            yield settings, partial(errors.print, f"Serving {url}")
+            yield settings, partial(PlainLog().write, f"Serving {url}")
 
 
 def _tls(cert: Path | None, key: Path | None) -> Callable[[], ssl.SSLContext]:

@@ -1,7 +1,6 @@
 """What `proxy` and `scan` share: the flags and secrets for the upstream MCP server."""
 
 import asyncio
-import logging
 import os
 import re
 import signal
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
+from rolegate.app.logs.stray_output import stderr_for_children
 from rolegate.cli.shared.options import flag
 from rolegate.gateway import checks
 from rolegate.model.errors import Error
@@ -98,7 +98,13 @@ class UpstreamFlags:
         if self.name is not None and not _NAME.fullmatch(self.name):
             raise Error('--name is up to 40 letters, digits, "_", "." and "-", such as files')
         return UpstreamSettings(
-            self.command or (), self.url or "", headers, not self.no_discover, largest, env
+            self.command or (),
+            self.url or "",
+            headers,
+            not self.no_discover,
+            largest,
+            env,
+            stderr=stderr_for_children(),
         )
 
 
@@ -126,14 +132,12 @@ def run(work: Coroutine[None, None, _T], name: str | None = None) -> _T:
     import uvloop
     from mcp import MCPError
 
-    from rolegate.cli.shared.plain_log import PlainLog
+    from rolegate.cli.shared.plain_log import plain_log
     from rolegate.mcp.proxy.upstream.settings import UpstreamError, one_line
 
-    server = f" [{name}]" if name else ""
-    layout = f"%(asctime)s %(levelname)s %(name)s{server}: %(message)s"
-    logging.basicConfig(format=layout, handlers=[log := PlainLog()])
     try:
-        return uvloop.run(_cancelled_by_sigterm(work))
+        with plain_log(name):
+            return uvloop.run(_cancelled_by_sigterm(work))
     except asyncio.CancelledError:
         signal.raise_signal(signal.SIGTERM)
         raise
@@ -141,8 +145,6 @@ def run(work: Coroutine[None, None, _T], name: str | None = None) -> _T:
         raise Error(str(error)) from None
     except MCPError as error:
         raise Error(f"the upstream answered with an error: {one_line(error)}") from None
-    finally:
-        log.flush()
 
 
 async def _cancelled_by_sigterm(work: Coroutine[None, None, _T]) -> _T:

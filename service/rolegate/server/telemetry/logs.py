@@ -12,6 +12,7 @@ from structlog.typing import EventDict, Processor
 
 from rolegate.app.logs.line_writer import LineWriter
 from rolegate.app.logs.losses import SERVICE_LOG
+from rolegate.app.logs.stray_output import catch_stray_output
 
 log = structlog.get_logger()
 
@@ -50,10 +51,7 @@ def configure_logs(level: str) -> None:
     )
     # Redirect whatever else writes to standard error, since it would block if nobody reads that.
     logging.basicConfig(handlers=[_Libraries(logging.WARNING)], force=True)
-    logging.captureWarnings(True)
-    sys.unraisablehook = lambda ignored: log.error("internal error", exc_info=ignored.exc_value)
-    # gRPC's core writes there for each failed handshake, and can only be silenced.
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    catch_stray_output()
 
 
 class _Libraries(logging.Handler):

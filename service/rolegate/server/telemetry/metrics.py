@@ -11,9 +11,10 @@ from rolegate.app.checks import Outcome
 from rolegate.app.logs.common import is_unenforced
 from rolegate.decision.partial import PolicyView
 from rolegate.model.decision import CALLER_CODES, RefusalCode
-from rolegate.model.errors import Error, Malformed
+from rolegate.model.errors import Malformed
 from rolegate.server.listeners import Listener
 from rolegate.server.telemetry.logs import standard_error
+from rolegate.server.telemetry.metrics_port import serve_in_thread
 
 _BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0)
 
@@ -120,8 +121,6 @@ def expose(listener: Listener, workers_folder: Path | None = None) -> Listener:
     if workers_folder is not None:
         registry = prometheus.CollectorRegistry()
         MultiProcessCollector(registry, str(workers_folder))  # type: ignore[no-untyped-call]
-    try:
-        server, _ = prometheus.start_http_server(listener.port, listener.host, registry)
-    except OSError as error:
-        raise Error(f"cannot serve metrics on {listener}: {error.strerror}") from None
-    return Listener(listener.host, server.server_port)
+    bound = listener.bind()
+    serve_in_thread(prometheus.make_wsgi_app(registry), bound)
+    return Listener(listener.host, bound.getsockname()[1])

@@ -2,12 +2,10 @@
 
 import asyncio
 import hmac
-import resource
 import signal
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Sized
-from contextlib import suppress
 from functools import lru_cache
 from urllib.parse import unquote
 
@@ -25,7 +23,6 @@ from rolegate.mcp.proxy.transport.exchange import Exchange
 from rolegate.mcp.proxy.transport.tokens import token_in
 
 GRACE_SECONDS = 10
-_OPEN_FILES = 65_536
 
 
 class Front:
@@ -73,7 +70,6 @@ async def serve(
     It then calls `stopping`, which must end the open streams, and gives requests time to finish.
     Before that, while it still listens, it awaits `drain` with the requests that are running.
     """
-    _allow_many_connections()
     server = HttpServer(others, tls, find_route=front.find)
     until = until or _catch_signals().wait
     server.start(listener)
@@ -93,15 +89,6 @@ def _catch_signals() -> asyncio.Event:
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, caught.set)
     return caught
-
-
-def _allow_many_connections() -> None:
-    """Raises the soft limit on open files, whose usual 1,024 is too few for 200 people."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 async def scrape(

@@ -1,4 +1,4 @@
-"""A TCP relay on loopback, whose connections a test can drop."""
+"""A TCP relay on loopback, whose connections a test can drop or silence."""
 
 import asyncio
 from contextlib import suppress
@@ -9,6 +9,7 @@ class Cable:
         self._host, _, self._port = target.rpartition(":")
         self._ends = set()
         self._joins = set()
+        self._silent = set()
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._join, "127.0.0.1", 0)
@@ -17,6 +18,7 @@ class Cable:
 
     async def __aexit__(self, *_):
         self._server.close()
+        self.cut()
         while self._joins:
             self.cut()
             await asyncio.wait(self._joins, timeout=0.1)
@@ -25,6 +27,10 @@ class Cable:
         """Whatever is on its way is lost. New connections still get through."""
         for end in self._ends:
             end.transport.abort()
+
+    def silence(self):
+        """The open connections take bytes, and pass on neither those nor a close. New ones work."""
+        self._silent |= self._ends
 
     def _carried(self, data):
         return data
@@ -41,7 +47,9 @@ class Cable:
         self._ends.add(writer)
         with suppress(OSError):
             while data := await reader.read(2**16):
-                writer.write(self._carried(data))
-                await writer.drain()
-        writer.close()
-        self._ends.discard(writer)
+                if writer not in self._silent:
+                    writer.write(self._carried(data))
+                    await writer.drain()
+        if writer not in self._silent:
+            writer.close()
+            self._ends.discard(writer)

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
@@ -25,9 +25,13 @@ from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.sqlite_files import SqliteFiles
 from rolegate.store.sql.urls import parse_url
 
+if TYPE_CHECKING:
+    from rolegate.store.sql.watchdog import Watchdog
+
 _T = TypeVar("_T")
 _LOG_WAIT = 1  # seconds that the decision log waits for a lock
 _DELAY = "rolegate_delay"
+_SQLITE_STEPS = 1_000_000  # some tens of milliseconds of a statement's work
 _MOST_SKEW = 300  # seconds by which this machine's clock may differ from the database's
 
 POSTGRESQL_TIME = "extract(epoch FROM clock_timestamp())"  # in seconds since 1970
@@ -61,40 +65,10 @@ def delay_return(connection: sa.Connection, seconds: float) -> None:
     connection.info[_DELAY] = seconds
 
 
-class _Attempt:
-    """Interrupts PostgreSQL's present statement when the caller of a write gives up.
-
-    If the write ran on, it would keep its lock, and could give access after the caller's next
-    request had revoked it.
-    """
-
-    def __init__(self) -> None:
-        self._postgresql: Any = None  # the driver's connection, while the write has it
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def on(self, connection: sa.Connection) -> Iterator[None]:
-        if connection.dialect.name == "postgresql":
-            self._postgresql = connection.connection.driver_connection
-        try:
-            yield
-        finally:
-            with self._lock:  # so that a cancellation cannot hit the connection's next user
-                self._postgresql = None
-
-    def abandon(self) -> None:
-        if self._postgresql is not None:
-            threading.Thread(target=self._cancel, name="database-cancel", daemon=True).start()
-
-    def _cancel(self) -> None:
-        # If this fails, the write still ends at its next statement.
-        with self._lock, suppress(Exception):
-            if self._postgresql is not None:
-                self._postgresql.cancel_safe(timeout=2)
-
-
 class Database:
     """Every method raises Outage if the database cannot be used."""
+
+    watchdog: "Watchdog"  # only on PostgreSQL
 
     def __init__(self, url: str) -> None:
         self.url = parse_url(url)
@@ -105,6 +79,12 @@ class Database:
         self._log_engine = self._new_engine(1, _LOG_WAIT)
         if self.is_sqlite:
             sa.event.listen(self._log_engine, "connect", _configure_sqlite_log)
+        else:
+            from rolegate.store.sql.watchdog import Watchdog
+
+            self.watchdog = Watchdog(dict(self.engine.dialect.create_connect_args(self.url)[1]))
+            for engine in (self.engine, self._log_engine):
+                sa.event.listen(engine, "do_connect", self.watchdog.connect)
         # Separate pools, so that writers who wait for one lock delay nobody else.
         self._readers = Threads(4, "database-reader")
         self._writers = {
@@ -142,7 +122,7 @@ class Database:
             if not self.files.has_wal:
                 self._close_files()  # the next use opens them with the new -wal and -shm files
         if not current:
-            with self._locked(Lock.RULES, _Attempt()) as connection:
+            with self._locked(Lock.RULES) as connection:
                 locks.take(connection, Lock.CREDENTIALS)
                 migrations.upgrade(connection)
 
@@ -160,11 +140,9 @@ class Database:
             yield connection
 
     @contextmanager
-    def writing(
-        self, lock: Lock = Lock.CREDENTIALS, attempt: _Attempt | None = None
-    ) -> Iterator[sa.Connection]:
+    def writing(self, lock: Lock = Lock.CREDENTIALS) -> Iterator[sa.Connection]:
         """Opens a transaction that holds the lock, and commits it durably when the block ends."""
-        with self._locked(lock, attempt or _Attempt()) as connection:
+        with self._locked(lock) as connection:
             self._require_usable(connection)
             yield connection
 
@@ -172,7 +150,7 @@ class Database:
         """Runs `work` in a thread, on current data. `rules` is as for `reading`."""
 
         def run() -> _T:
-            with self.reading(rules=rules) as connection:
+            with self.reading(rules=rules) as connection, _interruptible(connection):
                 self._require_usable(connection)
                 return work(connection)
 
@@ -180,18 +158,14 @@ class Database:
 
     async def write(self, work: Callable[[sa.Connection], _T], lock: Lock = Lock.CREDENTIALS) -> _T:
         """Runs `work` in a thread, under the lock. Cancelling the call rolls the work back."""
-        attempt = _Attempt()
 
         def run() -> tuple[_T, float]:
-            with self.writing(lock, attempt) as connection:
+            with self.writing(lock) as connection:
                 delay_return(connection, 0)
                 done, delay = work(connection), connection.info[_DELAY]
             return done, time.monotonic() + delay
 
-        try:
-            done, due = await self._writers[lock].run(run)
-        finally:
-            attempt.abandon()
+        done, due = await self._writers[lock].run(run)
         while (left := due - time.monotonic()) > 0:  # noqa: ASYNC110  a timer can be early
             await asyncio.sleep(left)
         return done
@@ -233,6 +207,8 @@ class Database:
         self._readers.close()
         for writers in self._writers.values():
             writers.close()
+        if not self.is_sqlite:
+            self.watchdog.close()
         with forks.delayed() if self.is_sqlite else nullcontext():
             self.engine.dispose()
             self._log_engine.dispose()
@@ -253,8 +229,7 @@ class Database:
             pool_size=connections,
             connect_args={"timeout": sqlite_wait, "isolation_level": None}
             if self.is_sqlite
-            # A pooler may give each transaction another session, which lacks what was prepared.
-            else {"prepare_threshold": None},
+            else {},
         )
         sa.event.listen(engine, "before_cursor_execute", lambda *_: raise_if_cancelled())
         if self.is_sqlite:
@@ -262,8 +237,8 @@ class Database:
         return engine
 
     @contextmanager
-    def _locked(self, lock: Lock, attempt: _Attempt) -> Iterator[sa.Connection]:
-        with self._connect(self.engine, writes=True) as connection, attempt.on(connection):
+    def _locked(self, lock: Lock) -> Iterator[sa.Connection]:
+        with self._connect(self.engine, writes=True) as connection:
             if not self.is_sqlite:
                 # Each statement must see what the last holder of the lock wrote.
                 connection.execution_options(isolation_level="READ COMMITTED")
@@ -310,6 +285,21 @@ class Database:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+@contextmanager
+def _interruptible(connection: sa.Connection) -> Iterator[None]:
+    """Ends a long SQLite statement when its caller has gone, as the watchdog does on PostgreSQL."""
+    driver = connection.connection.driver_connection
+    if not isinstance(driver, sqlite3.Connection):
+        yield
+        return
+    driver.set_progress_handler(raise_if_cancelled, _SQLITE_STEPS)
+    try:
+        yield
+    finally:
+        with suppress(sqlite3.ProgrammingError):  # it has been closed
+            driver.set_progress_handler(None, 0)
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:

@@ -38,6 +38,7 @@ DIRECTORY_QUERIES = {
 _NO_ROW: tuple[Any, ...] = (None,) * 5
 _PROBE_TIMEOUT = 2.0  # seconds
 _BUSY_PAUSE = 0.02
+_WATCH_PAUSE = 0.1
 
 
 class State(NamedTuple):
@@ -162,6 +163,7 @@ class _Postgresql:
         _, self._settings = database.engine.dialect.create_connect_args(database.url)
         self._settings = {**self._settings, "client_encoding": "UTF8"}
         self._connection: psycopg.AsyncConnection | None = None
+        self._watchdog = database.watchdog
         self._prepared: dict[str, bytes] | None = None  # each query's name; None behind a pooler
         self._clock_offset = 0.0  # the database's time, less `monotonic()`
 
@@ -178,18 +180,18 @@ class _Postgresql:
                     try:
                         return await self._query(self._connection.pgconn, query, values)
                     except self._driver.OperationalError:
-                        self.close()  # the connection may be stale although the server is up
+                        self._abandon()  # the connection may be stale although the server is up
                 return await self._query(await self._connect(), query, values)
         except (self._driver.Error, TimeoutError) as error:
-            self.close()
+            self._abandon()
             raise outage(error) from None
         except asyncio.CancelledError:
-            self.close()  # otherwise the next query would get this one's answer
+            self._abandon()  # otherwise the next query would get this one's answer
             raise
 
     async def _connect(self) -> "PGconn":
         self._connection = await self._driver.AsyncConnection.connect(**self._settings)
-        pgconn, self._prepared = self._connection.pgconn, None
+        pgconn, self._prepared, self._watch = self._connection.pgconn, None, self._watchdog.watch()
         # Planning a look-up costs more than running it, so statements are prepared. That is unsafe
         # behind a pooler, which we recognize because it reports a made-up process id.
         query = f"SELECT pg_backend_pid(), {POSTGRESQL_TIME}"
@@ -204,24 +206,33 @@ class _Postgresql:
     async def _query(self, pgconn: "PGconn", query: str, values: tuple[str, ...]) -> Rows:
         encoded = [value.encode() for value in values]
         if self._prepared is None:
-            pgconn.send_query_params(query.encode(), encoded)
+            pgconn.send_query_params(self._tagged(query), encoded)
             return await self._answer(pgconn)
         if query not in self._prepared:
             # Named by its text, so that a name could never run another client's query.
             name = self._prepared[query] = sha224(query.encode()).hexdigest().encode()
-            pgconn.send_prepare(name, query.encode())
+            pgconn.send_prepare(name, self._tagged(query))
             await self._answer(pgconn)
         pgconn.send_query_prepared(self._prepared[query], encoded)
         return await self._answer(pgconn)
 
+    def _tagged(self, query: str) -> bytes:
+        """A tag in the application_name would cost each query a further statement in pgbouncer."""
+        return f"/* {self._watch.tag} */ {query}".encode()
+
     async def _answer(self, pgconn: "PGconn") -> Rows:
-        while pgconn.flush():  # noqa: ASYNC110  only a very large batch fills the socket
+        self._watch.reset()
+        while pgconn.flush():  # only a very large batch fills the socket
             await asyncio.sleep(_BUSY_PAUSE)
+            self._watch.check()
         answer = None
         while True:
             while pgconn.is_busy():
-                await readable(pgconn.socket)
-                pgconn.consume_input()
+                if await readable(pgconn.socket, _WATCH_PAUSE):
+                    self._watch.reset()
+                pgconn.consume_input()  # in any case, since a busy loop may run the timer first
+                if pgconn.is_busy():
+                    self._watch.check()
             if (result := pgconn.get_result()) is None:
                 break
             answer = result
@@ -236,7 +247,11 @@ class _Postgresql:
             for row in range(answer.ntuples)
         ]
 
-    def close(self) -> None:
+    def _abandon(self) -> None:
+        self.close(cleanly=False)
+
+    def close(self, *, cleanly: bool = True) -> None:
         if self._connection is not None:
             self._connection.pgconn.finish()
+            self._watch.close(cleanly=cleanly)
             self._connection = None

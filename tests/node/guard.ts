@@ -10,6 +10,10 @@ const api: any = grpc.loadPackageDefinition(
 // Plaintext is for loopback, and must not go to an http_proxy. Elsewhere use createSsl().
 const policy = new api.rolegate.v1.PolicyService(ROLEGATE_SERVER, grpc.credentials.createInsecure(), {
   "grpc.enable_http_proxy": 0,
+  // Without pings, calls would keep timing out on a connection that has gone silent.
+  "grpc.keepalive_time_ms": 5000,
+  "grpc.keepalive_timeout_ms": 5000,
+  "grpc.keepalive_permit_without_calls": 1,
 });
 
 export type Actor = { caller: { user: string; groups?: string[] }; workspace: string };

@@ -21,9 +21,17 @@ RECONNECT_WAIT = 0.5
 _OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 250),
-    # Without pings, a stream to a host that vanished would stay open for good.
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
+    # An attempt to connect that gets no answer is given up after this long.
+    ("grpc.min_reconnect_backoff_ms", 5_000),
+    # A connection that has received nothing for 5 s is pinged, and closed after 5 s more. gRPC's
+    # core times the answer by ping_timeout, which is a minute by default, and TCP by the other.
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 5_000),
+    ("grpc.http2.ping_timeout_ms", 5_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    # The probe's pings have that time limit too, and their answers queue behind a large message.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 * 1024 * 1024),  # the window, which the probe would widen
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.max_receive_message_length", 64 * 1024 * 1024),
     ("grpc.use_local_subchannel_pool", 1),

@@ -16,6 +16,7 @@ from grpc_reflection.v1alpha import reflection
 
 from rolegate.app.application import POLICY_SERVICE, Application
 from rolegate.app.monitor import PATIENCE, Monitor
+from rolegate.common.acceptor import REQUEST_SECONDS, allow_open_files
 from rolegate.model import limits
 from rolegate.model.errors import Error, Exhausted, Outage
 from rolegate.server.grpc.dispatcher import LEVELS, Context, Dispatcher, NewerFrontEnds
@@ -36,8 +37,13 @@ OPTIONS = (
     # By default gRPC cancels calls at random, health checks too, once 1,000 wait to be started.
     ("grpc.server.max_pending_requests", 32_768),
     ("grpc.server.max_pending_requests_hard_limit", 32_768),
-    ("grpc.keepalive_time_ms", 60_000),
-    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    # See client/channel.py. A dead client holds up nobody, so this end is more patient.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # A client that keeps pinging more often than this is sent away. Ours ping every 5 s.
+    ("grpc.http2.min_ping_interval_without_data_ms", 2_000),
+    ("grpc.server_handshake_timeout_ms", round(REQUEST_SECONDS * 1000)),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.enable_channelz", 0),
     ("grpc.http2.bdp_probe", 0),
@@ -53,6 +59,8 @@ class GrpcServer:
     ) -> None:
         # Only workers share a port. Otherwise a server with another policy could join it unnoticed.
         options = [*OPTIONS, ("grpc.so_reuseport", settings.workers > 1)]
+        # The other descriptors are for HTTP, the database and the policy's files.
+        options.append(("grpc.max_allowed_incoming_connections", allow_open_files() // 2))
         if max_age := settings.max_connection_age:
             # No grace period is set, so an old connection stays open until its calls have ended.
             options.append(("grpc.max_connection_age_ms", ceil(max_age * 1000)))

@@ -3,10 +3,13 @@
 import asyncio
 import gzip
 import json
+import os
+import socket
 from contextlib import asynccontextmanager
 from itertools import count
 from typing import Annotated
 
+import psutil
 import pytest
 from mcp.server.mcpserver import MCPServer
 from pydantic import Field
@@ -14,7 +17,10 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, RedirectResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from rolegate.mcp.proxy.upstream.settings import MEBIBYTE
+from rolegate.common.http_server import HttpServer
+from rolegate.mcp.proxy.upstream.connection import Connection
+from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamSettings
+from rolegate.server.listeners import Listener
 from tests.cli.in_process import run
 from tests.mcp.proxies import proxied
 from tests.mcp.proxy.test_proxy_relaying import INVOICES, UPDATED, hears, log
@@ -81,6 +87,24 @@ def older():
 async def url(older):
     async with older.serving() as url:
         yield url
+
+
+async def test_both_ends_of_http_notice_a_host_that_has_vanished():
+    server = HttpServer(Response(status_code=202))
+    server.start(bound := Listener("127.0.0.1").bind())
+    address = bound.getsockname()
+    connection = Connection(UpstreamSettings(url="http://{}:{}".format(*address)), print, None)
+    await connection.open()
+    try:
+        await connection.notify("anything")
+        ends = [c for c in psutil.Process().net_connections() if address in (c.laddr, c.raddr)]
+        assert len(ends) == 3  # with the listener
+        for end in ends:
+            with socket.socket(fileno=os.dup(end.fd)) as each:
+                assert each.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+    finally:
+        await connection.close()
+        await server.stop(1)
 
 
 @pytest.mark.parametrize(

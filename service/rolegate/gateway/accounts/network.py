@@ -3,11 +3,11 @@
 import asyncio
 import json
 from contextlib import suppress
-from functools import cache
 from typing import Any, NamedTuple
 
 import httpx2
 
+from rolegate.common.http_client import tls_context
 from rolegate.common.sockets import is_loopback
 from rolegate.common.text import printable
 from rolegate.gateway.settings import Server
@@ -16,8 +16,6 @@ from rolegate.mcp.oauth._fetcher import PublicFetcher, read_body
 _SECONDS = 10  # for each request
 _MOST_BYTES = 64 * 1024
 _HEADERS = {"accept": "application/json", "accept-encoding": "identity", "user-agent": "rolegate"}
-
-_tls = cache(httpx2.create_ssl_context)
 
 
 class OAuthError(Exception):
@@ -70,7 +68,7 @@ class Network:
             async with (
                 asyncio.timeout(_SECONDS),
                 httpx2.AsyncClient(
-                    verify=_tls(),
+                    verify=tls_context(),
                     timeout=None,
                     trust_env=not is_loopback(target.host),
                 ) as http,

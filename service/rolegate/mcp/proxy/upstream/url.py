@@ -1,20 +1,18 @@
 """The transport to an upstream that serves Streamable HTTP."""
 
 import asyncio
-import os
-import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio
 import httpx2
 from mcp.shared._httpx_utils import stream_within_origin
 from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
 
-from rolegate.common.sockets import is_loopback
+from rolegate.common.http_client import tls_context
+from rolegate.common.sockets import is_loopback, keep_alive
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.upstream import messages, settings
 from rolegate.mcp.proxy.upstream.messages import too_large, unreadable
@@ -84,7 +82,7 @@ class HttpTransport:
     async def open(self) -> None:
         limits = httpx2.Limits(max_connections=None)
         local = is_loopback(httpx2.URL(self._source.url).host)
-        tls = _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+        tls = tls_context()
         self._http = httpx2.AsyncClient(
             verify=tls,
             headers={"User-Agent": settings.USER_AGENT},
@@ -93,7 +91,7 @@ class HttpTransport:
             limits=limits,
             # A transport of our own skips the environment's proxy, but not its SSL_CERT_FILE.
             transport=httpx2.AsyncHTTPTransport(verify=tls, limits=limits) if local else None,
-            event_hooks={"response": [_skip_body_of_redirect]},
+            event_hooks={"request": [_keep_alive], "response": [_skip_body_of_redirect]},
         )
         self._http.headers.update(self._source.headers)
 
@@ -237,12 +235,6 @@ class HttpTransport:
         return bytes(body)
 
 
-@lru_cache(1)
-def _tls_context(*trusted_paths: str | None) -> ssl.SSLContext:
-    """Returns one context for all upstreams, since each would load every trusted certificate."""
-    return httpx2.create_ssl_context()
-
-
 def _answer(response: httpx2.Response, body: bytes, request_id: int) -> object:
     """Returns the JSON-RPC message in a response, or raises UpstreamError with a likely cause."""
     status = response.status_code
@@ -273,6 +265,20 @@ def _answer(response: httpx2.Response, body: bytes, request_id: int) -> object:
 
 def _is_stream(response: httpx2.Response) -> bool:
     return bool(response.headers.get("content-type", "").lower().startswith("text/event-stream"))
+
+
+async def _keep_alive(request: httpx2.Request) -> None:
+    """A call may take any time, so only TCP can tell a quiet upstream from a vanished one.
+
+    A transport's `socket_options` would not apply to the environment's proxy.
+    """
+
+    async def trace(event: str, details: dict[str, Any]) -> None:
+        if event.endswith(".connect_tcp.complete"):
+            with suppress(OSError):  # it has been reset already
+                keep_alive(details["return_value"].get_extra_info("socket"))
+
+    request.extensions["trace"] = trace
 
 
 async def _skip_body_of_redirect(response: httpx2.Response) -> None:

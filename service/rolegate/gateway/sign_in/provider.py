@@ -10,6 +10,7 @@ from authlib.common.errors import AuthlibBaseError
 from authlib.integrations.starlette_client import OAuth, OAuthError, StarletteOAuth2App
 from joserfc.errors import JoseError
 
+from rolegate.common.http_client import tls_context
 from rolegate.common.sockets import is_loopback
 from rolegate.common.text import printable
 from rolegate.gateway.settings import SignIn as SignInSettings
@@ -48,7 +49,7 @@ class Provider:
         self._local = is_loopback(httpx2.URL(settings.issuer).host)
         self._http: dict[str, Any] = {
             # Authlib makes a client for each request, and each would load the certificates again.
-            "verify": httpx2.create_ssl_context(),
+            "verify": tls_context(),
             # The environment's HTTP proxy could forge the answers of a provider on loopback.
             "trust_env": not self._local,
             "timeout": _TIMEOUT / 2,

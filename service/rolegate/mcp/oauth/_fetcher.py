@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
 from ipaddress import IPv4Address, ip_address, ip_network
 from typing import TypeVar
 
 import httpx2
+
+from rolegate.common.http_client import tls_context
 
 _T = TypeVar("_T")
 _Read = Callable[[httpx2.Response], Awaitable[_T]]
@@ -26,7 +27,6 @@ _SPECIAL = [ip_network(block) for block in ("192.0.0.0/24", "2002::/16", "3fff::
 
 # A DNS look-up cannot be cancelled, so slow ones get their own pool and starve nothing else.
 _LOOKUPS = ThreadPoolExecutor(16, "rolegate-dns")
-_tls = cache(httpx2.create_ssl_context)
 
 
 async def _resolve(host: str) -> list[str]:
@@ -35,7 +35,7 @@ async def _resolve(host: str) -> list[str]:
 
 
 def _transport() -> httpx2.AsyncBaseTransport:
-    return httpx2.AsyncHTTPTransport(verify=_tls())
+    return httpx2.AsyncHTTPTransport(verify=tls_context())
 
 
 @dataclass(frozen=True, slots=True)

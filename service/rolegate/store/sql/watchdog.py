@@ -32,7 +32,7 @@ _LOOK_TIMEOUT = 2.0
 _BACKENDS = """
     SELECT pid, tag, state LIKE 'idle%%' OR wait_event_type IS NOT DISTINCT FROM 'Client',
         strpos(application_name, tag) > 0
-    FROM pg_stat_activity, substring(application_name || ' ' || query FROM %(tags)s) tag
+    FROM pg_stat_activity, substring(application_name || ' ' || left(query, 30) FROM %(tags)s) tag
     WHERE tag IS NOT NULL AND state <> 'disabled'
         AND (state <> 'idle' OR pg_backend_pid() = %(pid)s)
 """

@@ -40,7 +40,7 @@ class AdminServiceStub:
 
     The admin token may do anything in every workspace. A request with
     `on_behalf_of` needs only the account token, and is judged as that caller, a
-    change inside its own transaction:
+    change by the rules in force when it is written:
 
     - The caller (role ∩ scopes) needs the permission that the catalog's [admin]
     names for the task, in the request's workspace, which cannot be "*".
@@ -49,8 +49,9 @@ class AdminServiceStub:
     role whose permissions lie within their own.
     - A workspace that has a permanent holder of `owner_role` keeps one.
 
-    Such a request may have 1,000 items in a list, and make up to 200 roles of 5,000
-    lines in all. The history names its caller, and `actor` is not read.
+    Such a request may have 1,000 items in a list, add and remove 50,000 lines, and
+    make up to 200 roles of 5,000 lines in all. The history names its caller, and
+    `actor` is not read.
 
     With `known_people_only`, which needs `on_behalf_of`, a change cannot give a role
     or a group to anyone who is neither a member nor in the workspace's directory. It
@@ -79,7 +80,11 @@ class AdminServiceStub:
     FAILED_PRECONDITION  rules come from files (the message names the file to
     edit), the role to delete is in use, the role is also
     defined elsewhere, or the catalog has no groups to list
-    ABORTED              `if_revision` is out of date; read again, and retry
+    ABORTED              `if_revision` is out of date, or other changes kept
+    overtaking a large one with `on_behalf_of`; read again,
+    and retry
+    RESOURCE_EXHAUSTED   the caller or the workspace has used its share of the
+    service's time; retry in a few seconds
     UNAVAILABLE          the change may or may not have been made; retry it
     """
 
@@ -348,7 +353,7 @@ class AdminServiceServicer:
 
     The admin token may do anything in every workspace. A request with
     `on_behalf_of` needs only the account token, and is judged as that caller, a
-    change inside its own transaction:
+    change by the rules in force when it is written:
 
     - The caller (role ∩ scopes) needs the permission that the catalog's [admin]
     names for the task, in the request's workspace, which cannot be "*".
@@ -357,8 +362,9 @@ class AdminServiceServicer:
     role whose permissions lie within their own.
     - A workspace that has a permanent holder of `owner_role` keeps one.
 
-    Such a request may have 1,000 items in a list, and make up to 200 roles of 5,000
-    lines in all. The history names its caller, and `actor` is not read.
+    Such a request may have 1,000 items in a list, add and remove 50,000 lines, and
+    make up to 200 roles of 5,000 lines in all. The history names its caller, and
+    `actor` is not read.
 
     With `known_people_only`, which needs `on_behalf_of`, a change cannot give a role
     or a group to anyone who is neither a member nor in the workspace's directory. It
@@ -387,7 +393,11 @@ class AdminServiceServicer:
     FAILED_PRECONDITION  rules come from files (the message names the file to
     edit), the role to delete is in use, the role is also
     defined elsewhere, or the catalog has no groups to list
-    ABORTED              `if_revision` is out of date; read again, and retry
+    ABORTED              `if_revision` is out of date, or other changes kept
+    overtaking a large one with `on_behalf_of`; read again,
+    and retry
+    RESOURCE_EXHAUSTED   the caller or the workspace has used its share of the
+    service's time; retry in a few seconds
     UNAVAILABLE          the change may or may not have been made; retry it
     """
 
@@ -1035,7 +1045,7 @@ class AdminService:
 
     The admin token may do anything in every workspace. A request with
     `on_behalf_of` needs only the account token, and is judged as that caller, a
-    change inside its own transaction:
+    change by the rules in force when it is written:
 
     - The caller (role ∩ scopes) needs the permission that the catalog's [admin]
     names for the task, in the request's workspace, which cannot be "*".
@@ -1044,8 +1054,9 @@ class AdminService:
     role whose permissions lie within their own.
     - A workspace that has a permanent holder of `owner_role` keeps one.
 
-    Such a request may have 1,000 items in a list, and make up to 200 roles of 5,000
-    lines in all. The history names its caller, and `actor` is not read.
+    Such a request may have 1,000 items in a list, add and remove 50,000 lines, and
+    make up to 200 roles of 5,000 lines in all. The history names its caller, and
+    `actor` is not read.
 
     With `known_people_only`, which needs `on_behalf_of`, a change cannot give a role
     or a group to anyone who is neither a member nor in the workspace's directory. It
@@ -1074,7 +1085,11 @@ class AdminService:
     FAILED_PRECONDITION  rules come from files (the message names the file to
     edit), the role to delete is in use, the role is also
     defined elsewhere, or the catalog has no groups to list
-    ABORTED              `if_revision` is out of date; read again, and retry
+    ABORTED              `if_revision` is out of date, or other changes kept
+    overtaking a large one with `on_behalf_of`; read again,
+    and retry
+    RESOURCE_EXHAUSTED   the caller or the workspace has used its share of the
+    service's time; retry in a few seconds
     UNAVAILABLE          the change may or may not have been made; retry it
     """
 

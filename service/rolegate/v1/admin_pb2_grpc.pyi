@@ -41,7 +41,7 @@ class AdminServiceStub:
 
     The admin token may do anything in every workspace. A request with
     `on_behalf_of` needs only the account token, and is judged as that caller, a
-    change inside its own transaction:
+    change by the rules in force when it is written:
 
       - The caller (role ∩ scopes) needs the permission that the catalog's [admin]
         names for the task, in the request's workspace, which cannot be "*".
@@ -50,8 +50,9 @@ class AdminServiceStub:
         role whose permissions lie within their own.
       - A workspace that has a permanent holder of `owner_role` keeps one.
 
-    Such a request may have 1,000 items in a list, and make up to 200 roles of 5,000
-    lines in all. The history names its caller, and `actor` is not read.
+    Such a request may have 1,000 items in a list, add and remove 50,000 lines, and
+    make up to 200 roles of 5,000 lines in all. The history names its caller, and
+    `actor` is not read.
 
     With `known_people_only`, which needs `on_behalf_of`, a change cannot give a role
     or a group to anyone who is neither a member nor in the workspace's directory. It
@@ -80,7 +81,11 @@ class AdminServiceStub:
       FAILED_PRECONDITION  rules come from files (the message names the file to
                            edit), the role to delete is in use, the role is also
                            defined elsewhere, or the catalog has no groups to list
-      ABORTED              `if_revision` is out of date; read again, and retry
+      ABORTED              `if_revision` is out of date, or other changes kept
+                           overtaking a large one with `on_behalf_of`; read again,
+                           and retry
+      RESOURCE_EXHAUSTED   the caller or the workspace has used its share of the
+                           service's time; retry in a few seconds
       UNAVAILABLE          the change may or may not have been made; retry it
     """
 
@@ -241,7 +246,7 @@ class AdminServiceAsyncStub(AdminServiceStub):
 
     The admin token may do anything in every workspace. A request with
     `on_behalf_of` needs only the account token, and is judged as that caller, a
-    change inside its own transaction:
+    change by the rules in force when it is written:
 
       - The caller (role ∩ scopes) needs the permission that the catalog's [admin]
         names for the task, in the request's workspace, which cannot be "*".
@@ -250,8 +255,9 @@ class AdminServiceAsyncStub(AdminServiceStub):
         role whose permissions lie within their own.
       - A workspace that has a permanent holder of `owner_role` keeps one.
 
-    Such a request may have 1,000 items in a list, and make up to 200 roles of 5,000
-    lines in all. The history names its caller, and `actor` is not read.
+    Such a request may have 1,000 items in a list, add and remove 50,000 lines, and
+    make up to 200 roles of 5,000 lines in all. The history names its caller, and
+    `actor` is not read.
 
     With `known_people_only`, which needs `on_behalf_of`, a change cannot give a role
     or a group to anyone who is neither a member nor in the workspace's directory. It
@@ -280,7 +286,11 @@ class AdminServiceAsyncStub(AdminServiceStub):
       FAILED_PRECONDITION  rules come from files (the message names the file to
                            edit), the role to delete is in use, the role is also
                            defined elsewhere, or the catalog has no groups to list
-      ABORTED              `if_revision` is out of date; read again, and retry
+      ABORTED              `if_revision` is out of date, or other changes kept
+                           overtaking a large one with `on_behalf_of`; read again,
+                           and retry
+      RESOURCE_EXHAUSTED   the caller or the workspace has used its share of the
+                           service's time; retry in a few seconds
       UNAVAILABLE          the change may or may not have been made; retry it
     """
 
@@ -437,7 +447,7 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
 
     The admin token may do anything in every workspace. A request with
     `on_behalf_of` needs only the account token, and is judged as that caller, a
-    change inside its own transaction:
+    change by the rules in force when it is written:
 
       - The caller (role ∩ scopes) needs the permission that the catalog's [admin]
         names for the task, in the request's workspace, which cannot be "*".
@@ -446,8 +456,9 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         role whose permissions lie within their own.
       - A workspace that has a permanent holder of `owner_role` keeps one.
 
-    Such a request may have 1,000 items in a list, and make up to 200 roles of 5,000
-    lines in all. The history names its caller, and `actor` is not read.
+    Such a request may have 1,000 items in a list, add and remove 50,000 lines, and
+    make up to 200 roles of 5,000 lines in all. The history names its caller, and
+    `actor` is not read.
 
     With `known_people_only`, which needs `on_behalf_of`, a change cannot give a role
     or a group to anyone who is neither a member nor in the workspace's directory. It
@@ -476,7 +487,11 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
       FAILED_PRECONDITION  rules come from files (the message names the file to
                            edit), the role to delete is in use, the role is also
                            defined elsewhere, or the catalog has no groups to list
-      ABORTED              `if_revision` is out of date; read again, and retry
+      ABORTED              `if_revision` is out of date, or other changes kept
+                           overtaking a large one with `on_behalf_of`; read again,
+                           and retry
+      RESOURCE_EXHAUSTED   the caller or the workspace has used its share of the
+                           service's time; retry in a few seconds
       UNAVAILABLE          the change may or may not have been made; retry it
     """
 

@@ -48,7 +48,7 @@ def test_a_tiny_sync_by_scim_gives_everyone_the_right_access(tmp_path):
 
 @pytest.mark.soak
 def test_every_list_and_page_gives_the_right_answer_at_a_tiny_scale(tmp_path, monkeypatch):
-    monkeypatch.setattr(scaling, "ROUNDS", 1)
+    monkeypatch.setattr(scaling, "ROW_SECONDS", (60,))
     scaling.run("tiny", tmp_path, write_docs=False)
 
     table = (tmp_path / "scaling-sqlite.md").read_text()

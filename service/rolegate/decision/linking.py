@@ -1,13 +1,12 @@
 """Adds the directory to a compiled policy, so that its groups count as stored groups do."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from rolegate.decision.directory import NO_DIRECTORY, Directory
 from rolegate.decision.policy import Policy
 from rolegate.decision.workspace import Workspace
-from rolegate.model.names import GROUP_PREFIX
 from rolegate.model.people import DirectoryLink
 from rolegate.model.selection import Selection
 
@@ -38,7 +37,7 @@ def relink(earlier: Linked, rules: Policy, directory: Directory, touched: Select
         if had is None or had is was or users is None:
             workspaces[name] = _with_links(now, now, links.keys(), links)
         elif users or was is not now:
-            workspaces[name] = _with_links(had, now, {*users, *_changed(was, now)}, links)
+            workspaces[name] = _with_links(had, now, {*users, *now.changed_since(was)}, links)
         else:
             workspaces[name] = had
     return replace(rules, workspaces=workspaces, directory=directory)
@@ -54,13 +53,3 @@ def _with_links(
     lines = [line for line in stored.rules_of(subjects) if not isinstance(line, DirectoryLink)]
     lines += (line for subject in subjects for line in links.get(subject, ()))
     return linked.changed(stored.definitions, subjects, lines, has_groups=True)
-
-
-def _changed(was: Workspace, now: Workspace) -> Iterator[str]:
-    """Yields the subjects whose lines were compiled again. All others keep their Holder."""
-    for prefix, old, new in (
-        ("", was.people, now.people),
-        (GROUP_PREFIX, was.groups.by_name, now.groups.by_name),
-    ):
-        if old is not new:
-            yield from (prefix + name for name, _ in old.items() ^ new.items())

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from rolegate.decision.grant_index import GrantIndex
 from rolegate.decision.holders import NO_GROUPS, NO_HOLDER, Groups, Holder, holders_of
 from rolegate.decision.roles import RoleDefinitions
-from rolegate.decision.roster import Roster, for_good, role_ends
+from rolegate.decision.roster import MOST_MOVED, Roster, for_good, role_ends
 from rolegate.model.names import GROUP_PREFIX, is_group
 from rolegate.model.people import DirectoryLink
 from rolegate.model.rules import Grant, Holding, Membership, Rule
@@ -29,6 +29,8 @@ class Workspace:
     link_count: int = 0  # how many of those are the directory's links, which are no rules
     _roster: Roster | None = None
     _grant_index: GrantIndex | None = None
+    _version: object = None  # stands for these people and groups, without keeping them in memory
+    _last_edit: tuple[object, tuple[str, ...]] | None = None  # the version before, and who changed
 
     @property
     def roster(self) -> Roster:
@@ -112,6 +114,7 @@ class Workspace:
         count = self.subject_rule_count - len(old) + len(rules)
         links = self.link_count - _count_links(old) + _count_links(rules)
         new = dict.fromkeys(subjects, NO_HOLDER) | holders_of(rules)
+        edit = (self._version, tuple(new)) if self._version and len(new) <= MOST_MOVED else None
         grants = self._grant_index and self._grant_index.changed(
             {
                 s: one
@@ -127,8 +130,30 @@ class Workspace:
         all_groups = Groups(_updated(self.groups.by_name, groups)) if groups else self.groups
         roster = self._roster and self._roster.changed(people, all_groups, new, groups)
         return Workspace(
-            self.name, definitions, people, all_groups, tuple(timed), count, links, roster, grants
+            self.name,
+            definitions,
+            people,
+            all_groups,
+            tuple(timed),
+            count,
+            links,
+            roster,
+            grants,
+            object(),
+            edit,
         )
+
+    def changed_since(self, earlier: "Workspace") -> Iterator[str]:
+        """Yields the subjects whose lines were compiled again. All others keep their Holder."""
+        if self._last_edit and self._last_edit[0] is earlier._version:
+            yield from self._last_edit[1]
+            return
+        for prefix, old, new in (
+            ("", earlier.people, self.people),
+            (GROUP_PREFIX, earlier.groups.by_name, self.groups.by_name),
+        ):
+            if old is not new:
+                yield from (prefix + name for name, _ in old.items() ^ new.items())
 
 
 def _count_links(rules: Iterable[Rule]) -> int:

@@ -33,8 +33,7 @@ from tests.support.processes import ROOT
 
 STORES = {"sqlite": "SQLite", "postgresql": "PostgreSQL"}
 SIZES = {"full": (2000, 20_000), "quick": (400, 4000), "tiny": (200, 400)}
-ROUNDS = 5
-ROW_SECONDS = 0.3  # after which a row gets no further round
+ROW_SECONDS = (1, 1, 1, 0.3, 0.3)  # for each round: the time after which a row goes without it
 NOISE = 5  # ms: a smaller difference between the sizes does not count as growth
 # The manual shows these, and whichever others grow.
 ALWAYS_SHOWN = (
@@ -86,13 +85,14 @@ def beside_checks(deployment, row):
     return {"slowest_check": slowest}
 
 
-def medians(pairs, sample, most_rounds):
+def medians(pairs, sample, most_rounds=None):
     """Returns each size's figures, or none if a request timed out."""
     rounds, started = [], time.monotonic()
     gc.disable()  # a collection in this process would count as a wait
     try:
-        while len(rounds) < most_rounds and time.monotonic() < started + ROW_SECONDS:
-            rounds.append([sample(*pair) for pair in pairs])
+        for seconds in ROW_SECONDS[:most_rounds]:
+            if time.monotonic() < started + seconds:
+                rounds.append([sample(*pair) for pair in pairs])
     except (Unavailable, TimeoutException):
         return []
     finally:
@@ -112,10 +112,10 @@ def measure(deployments, only):
     for title, pairs in chosen.items():
         say(f"timing {title}")
         warmed = medians(pairs, warm_up, 1)
-        waits[title] = warmed and medians(pairs, alone, ROUNDS)
+        waits[title] = warmed and medians(pairs, alone)
     # This comes last, since a service that has met two callers at once holds each to a share.
     for title, pairs in chosen.items():
-        checks = waits[title] and medians(pairs, beside_checks, (ROUNDS + 1) // 2)
+        checks = waits[title] and medians(pairs, beside_checks, 3)
         results[title] = [Figures(**a, **b) for a, b in zip(waits[title], checks, strict=False)]
         say(" | ".join(cells(title, results[title], True)))
     return results

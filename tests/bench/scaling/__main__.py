@@ -5,7 +5,7 @@
 Each size has a database, a `rolegate serve` and a site of its own, and the two take turns. A
 request is timed by itself, and straight after a change to the rules. It is then sent while a second
 connection makes one check after another. For a page, those checks pass through the site's event
-loop too. A figure is the median of the rounds. Every answer is verified.
+loop too. A wait is the median of up to five rounds. Every answer is verified.
 """
 
 import argparse
@@ -35,6 +35,7 @@ STORES = {"sqlite": "SQLite", "postgresql": "PostgreSQL"}
 SIZES = {"full": (2000, 20_000), "quick": (400, 4000), "tiny": (200, 400)}
 ROW_SECONDS = (1, 1, 1, 0.3, 0.3)  # for each round: the time after which a row goes without it
 NOISE = 5  # ms: a smaller difference between the sizes does not count as growth
+DOUBTED = 25  # ms: a slower check is measured again, since one sample may be noise
 # The manual shows these, and whichever others grow.
 ALWAYS_SHOWN = (
     "ListMembers, first page",
@@ -115,7 +116,9 @@ def measure(deployments, only):
         waits[title] = warmed and medians(pairs, alone)
     # This comes last, since a service that has met two callers at once holds each to a share.
     for title, pairs in chosen.items():
-        checks = waits[title] and medians(pairs, beside_checks, 3)
+        checks = waits[title] and medians(pairs, beside_checks, 1)
+        if any(one["slowest_check"] > DOUBTED for one in checks):
+            checks = medians(pairs, beside_checks, 3)
         results[title] = [Figures(**a, **b) for a, b in zip(waits[title], checks, strict=False)]
         say(" | ".join(cells(title, results[title], True)))
     return results

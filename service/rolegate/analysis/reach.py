@@ -1,16 +1,22 @@
 """Works out what one person has in a workspace, and which role or group gives them each part."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
+from heapq import merge
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from rolegate.analysis.subjects import Source, entries_of, opens, roles_of, source_of
+from rolegate.decision.holders import key_of
 from rolegate.decision.member import Member
 from rolegate.decision.partial import PolicyView
 from rolegate.decision.rights import FOREVER
+from rolegate.decision.workspace import Workspace
+from rolegate.model.addresses import READ, WRITE, Access
+from rolegate.model.cancellation import cancellable
 from rolegate.model.catalog import Entry, EntryName
 from rolegate.model.names import GROUP_PREFIX
-from rolegate.model.rules import Grant, GroupMembership, Membership
+from rolegate.model.rules import GroupMembership, Membership
 
 _K = TypeVar("_K")
 
@@ -27,14 +33,21 @@ class Place(NamedTuple):
     until: datetime
 
 
+class HeldGrant(NamedTuple):
+    kind: str
+    pattern: str
+    group: str  # empty for a grant of their own
+    access: Access
+
+
 class Reach(NamedTuple):
-    """What someone has, suspensions aside. Without `roles`, none of the `grants` counts."""
+    """What someone has, suspensions aside. Without `roles`, none of their grants counts."""
 
     roles: list[HeldRole]
     places: list[Place]
     permissions: dict[str, list[HeldRole]]
     entries: list[tuple[EntryName, Entry, list[HeldRole]]]
-    grants: list[Grant]
+    holders: list[str]  # whose grants they have: their own id, and "group:NAME"s
 
 
 def reach_of(policy: PolicyView, workspace: str, user: str, asserted: Collection[str]) -> Reach:
@@ -50,15 +63,18 @@ def reach_of(policy: PolicyView, workspace: str, user: str, asserted: Collection
     in_group = _latest((place.group, place.until) for place in places)
 
     given = (line for line in lines if isinstance(line, Membership))
-    held = _latest(((group_of(line, user), line.role), line.until) for line in given)
+    held = _latest(((group_of(line.user, user), line.role), line.until) for line in given)
     roles = sorted(
         HeldRole(group, role, min(end, in_group.get(group, FOREVER)))
         for (group, role), end in held.items()
     )
 
+    role_names = {role.name for role in roles}
+
     def giving(permissions: Collection[str]) -> list[HeldRole]:
         role_set = index.definitions.role_set
-        return [role for role in roles if any(map(role_set((role.name,)).has, permissions))]
+        names = {name for name in role_names if any(map(role_set((name,)).has, permissions))}
+        return [role for role in roles if role.name in names] if names else []
 
     return Reach(
         roles,
@@ -66,16 +82,35 @@ def reach_of(policy: PolicyView, workspace: str, user: str, asserted: Collection
         {name: through for name in catalog.permissions if (through := giving([name]))},
         [
             (name, entry, giving(entry.requires))
-            for name, entry in entries_of(catalog)
+            for name, entry in cancellable(entries_of(catalog))
             if opens(catalog, roles_of(member), entry)
         ],
-        list(member.grants()),
+        [user, *(GROUP_PREFIX + group for group in member.groups)],
     )
 
 
-def group_of(line: Membership | Grant, user: str) -> str:
-    """Returns the group whose line it is, or "" if it is the user's own."""
-    return "" if line.user == user else line.user.removeprefix(GROUP_PREFIX)
+def grants_of(
+    index: Workspace, user: str, holders: Iterable[str], search: str, after: Sequence[str]
+) -> Iterator[HeldGrant]:
+    """Yields in order the grants whose pattern contains `search`, and which sort after `after`."""
+
+    def own(subject: str) -> Iterator[HeldGrant]:
+        granted, group = index.holder(subject).granted, group_of(subject, user)
+        start = (subject, *after[:2])
+        keys = index.grant_index.grants(subject, search, start)
+        # The last page may have ended at a pattern that this group has too.
+        if len(after) > 1 and key_of(*after[:2]) in granted:
+            keys = chain([start], keys)
+        for _, kind, pattern in keys:
+            access = WRITE if WRITE in granted[key_of(kind, pattern)].accesses else READ
+            yield HeldGrant(kind, pattern, group, access)
+
+    return (one for one in merge(*map(own, holders)) if one[:3] > tuple(after))
+
+
+def group_of(subject: str, user: str) -> str:
+    """Returns the name of a group that the user is in, or "" for the user themselves."""
+    return "" if subject == user else subject.removeprefix(GROUP_PREFIX)
 
 
 def _latest(ends: Iterable[tuple[_K, datetime | None]]) -> dict[_K, datetime]:

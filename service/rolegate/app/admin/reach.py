@@ -5,7 +5,7 @@ from functools import partial
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from rolegate.analysis.reach import HeldRole, Reach, group_of, reach_of
+from rolegate.analysis.reach import HeldRole, Reach, grants_of, reach_of
 from rolegate.app import messages
 from rolegate.app.admin.credentials import Credentials
 from rolegate.app.admin.gate import Gate, read_delegate
@@ -65,7 +65,7 @@ class Reaches:
             if own and (suspensions or task_refusal(policy, own, workspace, None)):
                 # Whoever is kept out must not go on watching what their groups are given.
                 reach = Reach([], [], {}, [] if suspensions else reach.entries, [])
-            return _response(policy, user, reach, search, page)
+            return _response(policy, workspace, user, reach, search, page)
 
         response = await self._gate.in_thread(describe)
         response.workspace = workspace
@@ -86,7 +86,9 @@ class Reaches:
     async def _overview(self, user: str) -> pb.GetReachResponse:
         suspensions = await self._suspensions(None, user)
         policy = await self._gate.source.refreshed()
-        found = {name for name, workspace in policy.workspaces.items() if user in workspace.people}
+        found = await self._gate.in_thread(
+            lambda: {name for name, index in policy.workspaces.items() if user in index.people}
+        )
         found.update(suspension.workspace for suspension, _ in suspensions)
         return pb.GetReachResponse(
             user=user,
@@ -103,7 +105,7 @@ class Reaches:
 
 
 def _response(
-    policy: PolicyView, user: str, reach: Reach, search: str, page: Page
+    policy: PolicyView, workspace: str, user: str, reach: Reach, search: str, page: Page
 ) -> pb.GetReachResponse:
     response = pb.GetReachResponse(
         user=user,
@@ -121,14 +123,12 @@ def _response(
         of_kind, roles = messages.KIND_NUMBERS[kind], map(_role, through)
         response.entries.add(name=name, kind=of_kind, confirm=entry.confirm, through=roles)
 
-    accesses = {
-        (grant.kind, grant.pattern, group_of(grant, user)): messages.ACCESS_NUMBERS[grant.access]
-        for grant in sorted(reach.grants, key=lambda grant: grant.access)  # "write" wins
-        if search in grant.pattern.casefold()
-    }
-    found, response.next_page_token = page.of(accesses, "\t".join)
-    for key in found:
-        response.grants.add(kind=key[0], object=key[1], group=key[2], access=accesses[key])
+    index, after = policy.workspace_for(workspace, user), page.after.split("\t")
+    later = grants_of(index, user, reach.holders, search, after)
+    found, response.next_page_token = page.cut(later, lambda grant: "\t".join(grant[:3]))
+    for kind, pattern, group, access in found:
+        number = messages.ACCESS_NUMBERS[access]
+        response.grants.add(kind=kind, object=pattern, group=group, access=number)
     return response
 
 

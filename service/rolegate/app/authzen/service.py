@@ -21,7 +21,6 @@ from rolegate.app.context import CallContext, WaitLimit
 from rolegate.app.paging import Page
 from rolegate.common.protected import NOTHING
 from rolegate.decision.decide import caller_refusal, decide
-from rolegate.decision.identity import identify
 from rolegate.decision.partial import PolicyView
 from rolegate.decision.policy import Policy
 from rolegate.model.addresses import WRITE
@@ -242,12 +241,12 @@ def _granted(
     entry = policy.catalog.tools.get(tool.name)
     call = question(caller, workspace, Action("tools/call", tool.arguments), "tool", tool.name)
     if entry and (tool.arguments is not None or binds_one(entry)) and _is_open(policy, call):
-        me = identify(policy, caller, workspace, False)
-        held = {use.object: use.access for use in me.objects if use.kind == kind}
+        member = policy.member_for(caller, workspace)
+        allowlist = caller.credential.addresses if caller.credential else None
         with suppress(Unanswerable):
-            needed = access_to(entry, kind)
-            patterns = me.addresses if kind == ADDRESS else held
-            return [pattern for pattern, access in patterns.items() if access in (needed, WRITE)]
+            enough = access_to(entry, kind), WRITE
+            patterns = member.granted(allowlist).get(kind, {}) if member else {}
+            return [pattern for pattern, access in patterns.items() if access in enough]
     return []
 
 

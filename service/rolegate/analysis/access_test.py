@@ -126,10 +126,6 @@ class AccessTest:
             return self._access(member) is not None
         return bool(self._usable(workspace.groups.by_name.get(group, NO_HOLDER)))
 
-    def bears_on_it(self, kind: str, pattern: str) -> bool:
-        """Returns False if such a grant could change nothing that `row` returns."""
-        return key_of(kind, pattern) in self.keys if self.target else kind in self._needs
-
     def row(
         self,
         subject: Subject,

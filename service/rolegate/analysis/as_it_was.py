@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, Literal
 
-from rolegate.analysis.access_test import AccessTest, Part, Target
+from rolegate.analysis.access_test import AccessTest, Part, Target, needs_of
 from rolegate.analysis.past import AccessFact, Past, subject_of
 from rolegate.analysis.subjects import Subject
 from rolegate.analysis.timelines import Edit, EditedSet, Steps, by_subject
@@ -21,7 +21,7 @@ from rolegate.analysis.who_can import Question
 from rolegate.common.protected import Protected
 from rolegate.decision.compiler import compile_policy
 from rolegate.decision.directory import Directory
-from rolegate.decision.holders import NO_GROUPS, NO_HOLDER, Groups, Holder, holders_of
+from rolegate.decision.holders import NO_GROUPS, NO_HOLDER, Groups, Holder, holders_of, key_of
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleDefinitions
 from rolegate.decision.validation import Validator, subject_problem
@@ -45,6 +45,9 @@ from rolegate.model.selection import ROLE_LINES, user_of
 from rolegate.model.spelling import Speller
 
 _Line = Rule | AccessFact
+# Which grants a record keeps: those that bear on the verdict, also those that a row lists, or also
+# every address, since an app's row shows what they leave of its allowlist.
+Detail = Literal["verdict", "row", "app"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +84,9 @@ class AsItWas:
         self.eras = Steps(self._eras(question, protected))
         self.tests = [*filter(None, dict.fromkeys(era.test for era in self.eras.values))]
         self._group = cache(self._record)
+        self._keys = {key for test in self.tests for key in test.keys}
+        shown = {kind for test in self.tests if not test.target for kind in needs_of(test.tool)}
+        self._kinds = {"verdict": set(), "row": shown, "app": {*shown, ADDRESS}}
 
         self._common_times = {past.period.start}
         self._role_times = defaultdict[str, list[datetime]](list)
@@ -90,9 +96,18 @@ class AsItWas:
             for role, _ in old.role_parts.items() ^ new.role_parts.items():
                 self._role_times[role].append(time)
 
-    def record(self, subject: Subject, *, with_addresses: bool = False) -> Record:
-        """`with_addresses` keeps every grant of an address, whether the tool uses it or not."""
-        return (self._group if subject.is_group else self._record)(subject, with_addresses)
+    def record(self, subject: Subject, detail: Detail = "verdict") -> Record:
+        return (self._group if subject.is_group else self._record)(subject, detail)
+
+    def is_as_at_present(self, subject: str) -> bool:
+        """Returns whether the subject's lines differed only in grants that decide no verdict."""
+        past = self._past
+        lines = past.rules_of(subject) ^ past.present_rules_of(subject)
+        lines.update(edit.item for edit in self._rule_edits.get(subject, ()))
+        return all(
+            isinstance(line, Grant) and key_of(line.kind, line.pattern) not in self._keys
+            for line in lines
+        )
 
     def times(self, record: Record, *more: Iterable[datetime | None]) -> list[datetime]:
         """Returns the period's start, and each later instant at which the subject may differ."""
@@ -145,14 +160,12 @@ class AsItWas:
             parts = {role: test.parts_in(held[role]) for role in roles} if test else {}
             yield time, Era(reading, parts, test, policy, definitions)
 
-    def _record(self, subject: Subject, with_addresses: bool) -> Record:
-        past, name = self._past, str(subject)
+    def _record(self, subject: Subject, detail: Detail) -> Record:
+        past, name, kinds = self._past, str(subject), self._kinds[detail]
 
         def matters(line: _Line) -> bool:
             if isinstance(line, Grant):
-                if with_addresses and line.kind == ADDRESS:
-                    return True
-                return any(test.bears_on_it(line.kind, line.pattern) for test in self.tests)
+                return line.kind in kinds or key_of(line.kind, line.pattern) in self._keys
             # Most of a directory's groups are named by no rule.
             return not isinstance(line, InGroup) or self._is_named(GROUP_PREFIX + line.group)
 
@@ -174,7 +187,7 @@ class AsItWas:
             elif isinstance(line, Suspension):
                 record.can_be_suspended = True
             elif isinstance(line, GroupMembership | InGroup) and not subject.is_group:
-                record.groups[line.group] = self._group(Subject(line.group, True), with_addresses)
+                record.groups[line.group] = self._group(Subject(line.group, True), detail)
         record.times.update(*(group.times for group in record.groups.values()))
         return record
 

@@ -5,10 +5,15 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from heapq import merge
 from itertools import groupby
 
-from rolegate.analysis.access_test import AccessTest, Part
+from rolegate.analysis.access_test import AccessTest, Part, Target
+from rolegate.common.protected import NOTHING
 from rolegate.decision.holders import parts_of
+from rolegate.decision.policy import Policy
 from rolegate.decision.workspace import Workspace
 from rolegate.model.cancellation import cancellable
+from rolegate.model.catalog import Entry
+from rolegate.model.objects import ADDRESS
+from rolegate.model.request import Request
 
 _MOST_MERGED = 200  # lists; if they also hold most people, it is quicker to try everyone
 
@@ -62,6 +67,21 @@ class Candidates:
 
     def _roles_with(self, parts: Set[Part]) -> set[str]:
         return {role for role, given in self._role_parts.items() if not parts.isdisjoint(given)}
+
+
+def members_who_might(policy: Policy, call: Request, first: str) -> Iterator[str]:
+    """Yields at least the members who have the call's permissions, and a grant over its target."""
+    catalog, workspace, target = policy.catalog, policy.workspace(call.workspace), None
+    entry, _ = catalog.find(call.kind, call.name, call.arguments)
+    if entry is None:
+        return
+    if call.target and call.target[0] in (ADDRESS, *catalog.objects):
+        kind, value = call.target
+        if canonical := catalog.type_of(kind).canonical(value):
+            target = Target(kind, canonical)
+    test = AccessTest(catalog, NOTHING, Entry(entry.name, entry.requires), target)
+    people = Candidates(test, workspace).people(test.clues(frozenset()), first)
+    yield from (user for user in people if policy.member(user, workspace.name))
 
 
 def merged(lists: Iterable[list[str]], first: str) -> Iterator[str]:

@@ -86,8 +86,9 @@ class Past:
     own_only: bool = False  # it is for the workspace's own admins
 
     def rules_of(self, subject: str) -> set[Rule]:
-        if (rules := self.rules.get(subject)) is not None:
-            return rules
+        return self.rules[subject] if subject in self.rules else self.present_rules_of(subject)
+
+    def present_rules_of(self, subject: str) -> set[Rule]:
         lines = self.present.workspace(self.workspace).rules_of([subject])
         return {line for line in lines if not isinstance(line, DirectoryLink)}
 

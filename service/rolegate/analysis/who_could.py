@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Set
 from datetime import UTC, datetime
 from functools import cached_property, lru_cache, partial
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import NamedTuple
 
 from rolegate.analysis.access_test import AccessTest, Allowed, Part
@@ -24,6 +24,7 @@ from rolegate.decision.workspace import Workspace
 from rolegate.model.cancellation import cancellable
 from rolegate.model.names import GROUP_PREFIX, is_group
 from rolegate.model.people import hashed_id
+from rolegate.model.selection import ROLE_LINES
 
 _NONE: frozenset[Part] = frozenset()
 
@@ -71,7 +72,8 @@ class PastSearch:
             for role, parts in era.role_parts.items():
                 role_parts[role] |= parts
         self._candidates = {t: Candidates(t, self._present, role_parts) for t in self._was.tests}
-        named = (past.rules.keys() | past.placed) - {NOBODY}
+        edited = cancellable(past.rules.keys() - {ROLE_LINES})
+        named = past.placed.union(filterfalse(self._was.is_as_at_present, edited))
         if not all(catalog.reads_rules_as(past.present.catalog) for catalog in catalogs):
             named.update(
                 self._present.subjects(), past.present.directory.links.get(past.workspace, ())
@@ -106,7 +108,7 @@ class PastSearch:
         """
         owned = {} if subject.is_group else self._spans.get(subject.name, {})
         limits = (s.issued.addresses for which in owned if which[0] == "app" for s in owned[which])
-        record = self._was.record(subject, with_addresses=any(limits))
+        record = self._was.record(subject, "app" if any(limits) else "row")
         times = self._times(record)
         own: Callable[[datetime], tuple[_Moment, Allowed] | None] = partial(self._own_row, record)
         own = lru_cache(maxsize=64)(own) if owned else own
@@ -155,9 +157,11 @@ class PastSearch:
 
     def _times(self, record: Record) -> list[datetime]:
         """Returns the instants at which the subject's own row may change."""
-        if record.subject.is_group and any(map(_has_only_a_part, self._moments(record))):
+        if not record.subject.is_group:
+            return self._was.times(record, self._spare.times)
+        if any(map(_has_only_a_part, self._moments(self._was.record(record.subject)))):
             return self._was.times(record, self._someone_is_completed.times)
-        return self._was.times(record, () if record.subject.is_group else self._spare.times)
+        return self._was.times(record)
 
     def _own_row(self, record: Record, time: datetime) -> tuple[_Moment, Allowed] | None:
         moment = self._moment(record, time)

@@ -3,7 +3,7 @@
 A search tries each of its candidates with `decide`, so it always agrees with checks.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
@@ -12,21 +12,17 @@ from time import monotonic, perf_counter
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from rolegate.analysis.access_test import AccessTest, Target
-from rolegate.analysis.candidates import Candidates
+from rolegate.analysis.candidates import members_who_might
 from rolegate.app.authzen import messages
 from rolegate.app.authzen.messages import ENTRY_METHODS, Action, Json, optional_object, question
 from rolegate.app.checks import Checks, Outcome, read_each
 from rolegate.app.context import CallContext, WaitLimit
 from rolegate.app.paging import Page
-from rolegate.common.protected import NOTHING
 from rolegate.decision.decide import caller_refusal, decide
 from rolegate.decision.partial import PolicyView
-from rolegate.decision.policy import Policy
 from rolegate.model.addresses import WRITE
 from rolegate.model.callers import Caller
 from rolegate.model.cancellation import cancellable
-from rolegate.model.catalog import Entry
 from rolegate.model.errors import Malformed, Outage, Unanswerable
 from rolegate.model.names import ANY
 from rolegate.model.objects import ADDRESS
@@ -106,7 +102,7 @@ class AuthzenService:
         if type_ not in messages.USER_TYPES:
             return _no_results('only subjects of the type "user" or "identity" can be found')
         search = _Search(
-            partial(_members, policy, question(Caller(""), workspace, action, *resource)),
+            partial(members_who_might, policy, question(Caller(""), workspace, action, *resource)),
             lambda user: question(Caller(user), workspace, action, *resource),
             lambda user: {"type": type_, "id": user},
             {},
@@ -200,21 +196,6 @@ class AuthzenService:
 
 def _later(names: Iterable[str], first: str) -> list[str]:
     return sorted(name for name in names if name >= first)
-
-
-def _members(policy: Policy, call: Request, first: str) -> Iterator[str]:
-    """Yields at least the members who have the call's permissions, and a grant over its target."""
-    catalog, workspace, target = policy.catalog, policy.workspace(call.workspace), None
-    entry, _ = catalog.find(call.kind, call.name, call.arguments)
-    if entry is None:
-        return
-    if call.target and call.target[0] in (ADDRESS, *catalog.objects):
-        kind, value = call.target
-        if canonical := catalog.type_of(kind).canonical(value):
-            target = Target(kind, canonical)
-    test = AccessTest(catalog, NOTHING, Entry(entry.name, entry.requires), target)
-    people = Candidates(test, workspace).people(test.clues(frozenset()), first)
-    yield from (user for user in people if policy.member(user, workspace.name))
 
 
 def _no_results(why: str) -> bytes:

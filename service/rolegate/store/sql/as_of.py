@@ -137,10 +137,9 @@ def read_past(
 
     # 3. Undo the later changes to the directory, and to the rules.
     if not files:
-        _read_rules(connection, past, loaded and loaded.policy)
-    _undo_directory(
-        connection, past, loaded.directory if loaded and past.present is loaded.policy else None
-    )
+        _read_rules(connection, past, loaded.policy if loaded else None)
+    known = loaded.directory if loaded and past.present is loaded.policy else None
+    _undo_directory(connection, past, known)
     if not files:
         later = history.c.time > past.period.start
         entries = (
@@ -166,17 +165,14 @@ def mark(connection: sa.Connection, workspace: str) -> object:
 def _read_rules(connection: sa.Connection, past: Past, loaded: Policy | None) -> None:
     """Fills in the present rules. It reads the roles, and whatever `loaded` lacks or has wrong."""
     workspace, stale = past.workspace, None
-    if loaded and (touched := touched_since(connection, int(loaded.revision), None)) is not None:
-        stale = touched.get(workspace, set())
-    if loaded and stale is not None and loaded.catalog == past.present.catalog:
-        past.present = loaded
-        invalid = (user_of(problem.rule) for problem in loaded.problems.get(workspace, ()))
-        stale = {ROLE_LINES, *stale, *invalid}
-    else:
-        stale = None
+    if loaded and loaded.catalog == past.present.catalog:
+        touched = touched_since(connection, int(loaded.revision), None)
+        if touched is not None and (users := touched.get(workspace, set())) is not None:
+            invalid = (user_of(problem.rule) for problem in loaded.problems.get(workspace, ()))
+            past.present, stale = loaded, {ROLE_LINES, *users, *invalid}
     past.rules = {subject: set() for subject in stale or [ROLE_LINES]}
     rows = rule_tables.read_selected(connection, Selection({ANY: None, workspace: stale}))
-    for rule in rows.rules:
+    for rule in cancellable(rows.rules):
         past.rules.setdefault(user_of(rule), set()).add(rule)
 
 
@@ -258,7 +254,7 @@ def _undo_directory(connection: sa.Connection, past: Past, loaded: State | None)
         if past.period.has_begun(earliest):
             past.directory_changes.append(DirectoryChange(earliest, added, old))
     past.directory_changes.reverse()
-    for fact in facts.values():
+    for fact in cancellable(facts.values()):
         past.facts.setdefault(subject_of(fact), set()).add(fact)
     past.hash_key = directory.hash_key(connection)
     if not (consistent or past.doubts):

@@ -25,7 +25,6 @@ from rolegate.model.callers import Caller
 from rolegate.model.cancellation import cancellable
 from rolegate.model.errors import Malformed, Outage, Unanswerable
 from rolegate.model.names import ANY
-from rolegate.model.objects import ADDRESS
 from rolegate.model.request import Request, access_to, binds_one
 from rolegate.store.concurrency import Threads
 from rolegate.store.fairness import Party

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from rolegate.analysis.subjects import NOBODY, Subject, access_to, entries_of, listed
-from rolegate.decision.holders import parts_of
+from rolegate.decision.holders import NO_HOLDER, Holder, parts_of
 from rolegate.decision.member import Member
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
@@ -105,10 +105,25 @@ class _Holder:
     A pattern includes its type, so a change of type loses all and gains all anew.
     """
 
-    def __init__(self, sides: Sequence[dict[_Pattern, set[Access]]]) -> None:
-        self.sides, (was, now) = sides, sides
-        self.named = was.keys() | now.keys()
-        self.edited = {pattern for pattern in self.named if was.get(pattern) != now.get(pattern)}
+    def __init__(self, catalogs: Sequence[Catalog], holders: Sequence[Holder]) -> None:
+        self._catalogs, self._holders = catalogs, holders
+        self.edited: set[_Pattern] = set()
+        if holders[0] is not holders[1] or catalogs[0] is not catalogs[1]:
+            was, now = self.sides
+            self.edited = {one for one in self.named if was.get(one) != now.get(one)}
+
+    @cached_property
+    def sides(self) -> list[dict[_Pattern, set[Access]]]:
+        sides: list[dict[_Pattern, set[Access]]] = [{}, {}]
+        for side, catalog, holder in zip(sides, self._catalogs, self._holders, strict=True):
+            for key, granted in holder.granted.items():
+                kind, pattern = parts_of(key)
+                side[kind, catalog.type_of(kind), pattern] = {*granted.accesses}
+        return sides
+
+    @cached_property
+    def named(self) -> set[_Pattern]:
+        return self.sides[0].keys() | self.sides[1].keys()
 
     @cached_property
     def under(self) -> dict[_Pattern, list[_Pattern]]:
@@ -160,12 +175,8 @@ class GrantComparison:
         return [self._shared[key], _changes([own], members)]
 
     def _holder(self, name: str, *counts: bool) -> _Holder:
-        sides: list[dict[_Pattern, set[Access]]] = [{}, {}]
-        for side, workspace in enumerate(self._workspaces):
-            for key, granted in workspace.holder(name).granted.items() if counts[side] else ():
-                kind, pattern = parts_of(key)
-                sides[side][kind, self._catalogs[side].type_of(kind), pattern] = {*granted.accesses}
-        return _Holder(sides)
+        sides = zip(self._workspaces, counts, strict=True)
+        return _Holder(self._catalogs, [ws.holder(name) if it else NO_HOLDER for ws, it in sides])
 
 
 def _over(patterns: Iterable[_Pattern]) -> set[_Pattern]:

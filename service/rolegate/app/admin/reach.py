@@ -126,9 +126,9 @@ def _response(
     index, after = policy.workspace_for(workspace, user), page.after.split("\t")
     later = grants_of(index, user, reach.holders, search, after)
     found, response.next_page_token = page.cut(later, lambda grant: "\t".join(grant[:3]))
-    for kind, pattern, group, access in found:
-        number = messages.ACCESS_NUMBERS[access]
-        response.grants.add(kind=kind, object=pattern, group=group, access=number)
+    for one in found:
+        access = messages.ACCESS_NUMBERS[one.access]
+        response.grants.add(kind=one.kind, object=one.pattern, group=one.group, access=access)
     return response
 
 

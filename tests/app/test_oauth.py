@@ -7,6 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from rolegate.client import Caller, InvalidRequest
+from rolegate.store.oauth import signed_ids
 from rolegate.store.shipped import SHIPPED
 from rolegate.store.sql import schema
 from rolegate.store.sql.database import Database
@@ -324,6 +325,10 @@ def test_flood_of_registrations_drops_only_the_oldest_strangers(client, service)
     (row,) = sql(service, clients.select().where(clients.c.id == stranger.id))
     flood = [row._asdict() | {"id": f"flood-{n}", "time": schema.now()} for n in range(10_000)]
     sql(service, clients.insert(), flood)
+    earlier = schema.now() - timedelta(minutes=100)
+    sql(service, clients.update().values(time=earlier))
+    oldest = clients.update().values(time=earlier - timedelta(minutes=1))
+    sql(service, oldest.where(clients.c.id == stranger.id))
     newest = App(client)
     assert sql(service, sa.select(sa.func.count()).where(clients.c.standing == "new")) == [
         (10_000,)
@@ -335,28 +340,14 @@ def test_flood_of_registrations_drops_only_the_oldest_strangers(client, service)
     sql(service, clients.delete().where(clients.c.id.like("flood-%")))
 
 
-def test_flood_of_requests_spares_those_of_approved_clients(app, client, service):
-    app.connect()
-    stranger, table = App(client), schema.authorizations
-    spared, dropped = app.ask(), stranger.ask()
-    (row,) = sql(service, table.select().where(table.c.client_id == stranger.id))
-    later = row._asdict() | {"expire_time": schema.now() + timedelta(minutes=30)}
-    sql(service, table.insert(), [later | {"id_hash": f"flood-{n}"} for n in range(10_000)])
-    stranger.ask()
-    assert sql(service, sa.select(sa.func.count()).where(~table.c.client_approved)) == [(10_000,)]
-    with fails("NOT_FOUND"):
-        stranger.code(dropped)
-    assert app.code(spared)
-    sql(service, table.delete())
-
-
-def test_strangers_past_the_queue_are_turned_away_while_it_waits(client, service):
-    with ThreadPoolExecutor(65) as pool:
-        with service.database.writing():
-            waiting = [pool.submit(App, client) for _ in range(65)]
-            with fails("RESOURCE_EXHAUSTED", "too many registrations"):
-                next(as_completed(waiting)).result()
-        assert sum(registration.exception() is None for registration in waiting) == 64
+def test_registrations_past_the_queue_do_not_wait_for_the_database(client, service):
+    with service.database.writing() as connection:
+        signed_ids.make_key(connection)
+    with ThreadPoolExecutor(65) as pool, service.database.writing():
+        waiting = [pool.submit(App, client) for _ in range(65)]
+        unstored = next(as_completed(waiting)).result()
+    assert len({registration.result().id for registration in waiting}) == 65
+    assert verdict(client, unstored.caller(unstored.connect())) == "allowed"
 
 
 def test_registration_is_bounded_and_redirects_are_safe(client):

@@ -53,21 +53,7 @@ class OAuthService:
     async def RegisterClient(
         self, request: pb.RegisterClientRequest, _: CallContext
     ) -> pb.RegisterClientResponse:
-        name = names.display_name(request.name).strip()
-        if len(name) > _LONGEST_NAME:
-            raise Malformed(f"name is over the limit of {_LONGEST_NAME} characters")
-        if not 1 <= len(request.redirect_uris) <= _MOST_URIS:
-            raise Malformed(f"a client has 1 to {_MOST_URIS} redirect URIs", _BAD_URI)
-        uris = list(dict.fromkeys(map(_read_redirect_uri, request.redirect_uris)))
-        if (method := _AUTH_METHODS.get(request.auth_method)) is None:
-            raise Malformed("auth_method is required")
-        if url := request.document_url:
-            if not names.name(url, "document_url").startswith("https://"):
-                raise Malformed("document_url must be an https URL")
-            if method != oauth_clients.PUBLIC:
-                raise Malformed("a client with a metadata document has no secret")
-        registration = oauth_clients.Registration(name, uris, method, request.refreshes, url)
-        secret, client = await self._store.register(registration)
+        secret, client = await self._store.register(_read_registration(request))
         return pb.RegisterClientResponse(client=_client_message(client), secret=secret)
 
     async def GetClient(self, request: pb.GetClientRequest, _: CallContext) -> pb.GetClientResponse:
@@ -95,11 +81,14 @@ class OAuthService:
             state=request.state if request.HasField("state") else None,
             scopes=None if scopes is None else sorted(scopes),
         )
-        client = await self._store.client(client_id)
-        if _without_loopback_port(uri) not in map(_without_loopback_port, client.redirect_uris):
+        document = _read_registration(request.document) if request.HasField("document") else None
+        if document and document.document_url != client_id:
+            raise Malformed("the document's document_url must be the client_id")
+        client = await self._store.client(client_id, document)
+        if not client.redirects_to(uri):
             message = f"redirect URI {quoted(uri)} is not one that this client registered"
             raise Malformed(message, _BAD_URI)
-        secret = await self._store.start_authorization(client, asked)
+        secret = await self._store.start_authorization(client, asked, document)
         return pb.StartAuthorizationResponse(id=secret)
 
     async def GetAuthorization(
@@ -210,6 +199,23 @@ class OAuthService:
         return asked.intersection(catalog.permissions) or None
 
 
+def _read_registration(request: pb.RegisterClientRequest) -> oauth_clients.Registration:
+    name = names.display_name(request.name).strip()
+    if len(name) > _LONGEST_NAME:
+        raise Malformed(f"name is over the limit of {_LONGEST_NAME} characters")
+    if not 1 <= len(request.redirect_uris) <= _MOST_URIS:
+        raise Malformed(f"a client has 1 to {_MOST_URIS} redirect URIs", _BAD_URI)
+    uris = list(dict.fromkeys(map(_read_redirect_uri, request.redirect_uris)))
+    if (method := _AUTH_METHODS.get(request.auth_method)) is None:
+        raise Malformed("auth_method is required")
+    if url := request.document_url:
+        if not names.name(url, "document_url").startswith("https://"):
+            raise Malformed("document_url must be an https URL")
+        if method != oauth_clients.PUBLIC:
+            raise Malformed("a client with a metadata document has no secret")
+    return oauth_clients.Registration(name, uris, method, request.refreshes, url)
+
+
 def _read_client(client: pb.ClientCredentials) -> ClientClaim:
     return ClientClaim(names.name(client.id, "the client's id"), client.secret)
 
@@ -228,6 +234,7 @@ def _client_message(client: oauth_clients.Client) -> pb.OAuthClient:
         redirect_uris=client.redirect_uris,
         auth_method=_AUTH_METHOD_NUMBERS[client.auth_method],
         refreshes=client.refreshes,
+        approved=client.approved,
     )
 
 
@@ -255,11 +262,3 @@ def _uri_problem(uri: str) -> str | None:
     if parts.scheme == "http" and not is_loopback(authority["host"], strict=True):
         return "must be https, unless it is on loopback"
     return None
-
-
-def _without_loopback_port(uri: str) -> str:
-    """Drops the port of an http URI, which is always on loopback.
-
-    A native app listens on whichever port is free (RFC 8252, section 7.3).
-    """
-    return re.sub(r"^(http://[^/?]+):[0-9]+(?=[/?]|$)", r"\1", uri)

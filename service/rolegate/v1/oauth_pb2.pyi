@@ -60,6 +60,7 @@ class OAuthClient(_message.Message):
     REDIRECT_URIS_FIELD_NUMBER: _builtins.int
     AUTH_METHOD_FIELD_NUMBER: _builtins.int
     REFRESHES_FIELD_NUMBER: _builtins.int
+    APPROVED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its client_id, which is the `app` of its approvals. It starts with https://
     only if it is the URL of the client's metadata document.
@@ -70,6 +71,8 @@ class OAuthClient(_message.Message):
     """How it authenticates."""
     refreshes: _builtins.bool
     """Whether it is given refresh tokens."""
+    approved: _builtins.bool
+    """Whether anyone has an approval for it."""
     @_builtins.property
     def redirect_uris(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Where its codes may be sent."""
@@ -82,10 +85,11 @@ class OAuthClient(_message.Message):
         redirect_uris: _abc.Iterable[_builtins.str] | None = ...,
         auth_method: Global___ClientAuthMethod.ValueType = ...,
         refreshes: _builtins.bool = ...,
+        approved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["auth_method", b"auth_method", "id", b"id", "name", b"name", "redirect_uris", b"redirect_uris", "refreshes", b"refreshes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approved", b"approved", "auth_method", b"auth_method", "id", b"id", "name", b"name", "redirect_uris", b"redirect_uris", "refreshes", b"refreshes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -258,6 +262,7 @@ class StartAuthorizationRequest(_message.Message):
     RESOURCE_FIELD_NUMBER: _builtins.int
     SCOPE_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    DOCUMENT_FIELD_NUMBER: _builtins.int
     client_id: _builtins.str
     """Required."""
     redirect_uri: _builtins.str
@@ -281,6 +286,12 @@ class StartAuthorizationRequest(_message.Message):
     """OAuth's `state`, which is returned to the client. Up to 2,000 printable
     characters.
     """
+    @_builtins.property
+    def document(self) -> Global___RegisterClientRequest:
+        """For a client with a metadata document, what was just sent to RegisterClient. It
+        is used if the service had no room to store that client.
+        """
+
     def __init__(
         self,
         *,
@@ -291,10 +302,11 @@ class StartAuthorizationRequest(_message.Message):
         resource: _builtins.str = ...,
         scope: _builtins.str = ...,
         state: _builtins.str | None = ...,
+        document: Global___RegisterClientRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_state", b"_state", "state", b"state"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_state", b"_state", "document", b"document", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_state", b"_state", "client_id", b"client_id", "code_challenge", b"code_challenge", "redirect_uri", b"redirect_uri", "redirect_uri_omitted", b"redirect_uri_omitted", "resource", b"resource", "scope", b"scope", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_state", b"_state", "client_id", b"client_id", "code_challenge", b"code_challenge", "document", b"document", "redirect_uri", b"redirect_uri", "redirect_uri_omitted", b"redirect_uri_omitted", "resource", b"resource", "scope", b"scope", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__state: _TypeAlias = _typing.Literal["state"]  # noqa: Y015
     _WhichOneofArgType__state: _TypeAlias = _typing.Literal["_state", b"_state"]  # noqa: Y015
@@ -304,13 +316,15 @@ Global___StartAuthorizationRequest: _TypeAlias = StartAuthorizationRequest  # no
 
 @_typing.final
 class StartAuthorizationResponse(_message.Message):
-    """The stored request."""
+    """The open request."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Identifies the request, and cannot be guessed."""
+    """Identifies the request, and cannot be guessed. A signed id usually has about 400
+    characters, and grows with the request.
+    """
     def __init__(
         self,
         *,

@@ -58,8 +58,10 @@ class OAuthServiceStub:
     of the grant's workspaces. The code or refresh token is
     not spent. Answer HTTP 503 and temporarily_unavailable,
     so that the client keeps it
-    RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
-    registrations and authorizations are waiting
+    RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or their apps have made
+    over 300 exchanges at once, or then 10 a second; or too
+    many clients are registering. Nothing is spent, so answer
+    HTTP 429
 
     The details of some statuses hold a google.rpc.ErrorInfo with a reason:
 
@@ -159,8 +161,10 @@ class OAuthServiceServicer:
     of the grant's workspaces. The code or refresh token is
     not spent. Answer HTTP 503 and temporarily_unavailable,
     so that the client keeps it
-    RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
-    registrations and authorizations are waiting
+    RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or their apps have made
+    over 300 exchanges at once, or then 10 a second; or too
+    many clients are registering. Nothing is spent, so answer
+    HTTP 429
 
     The details of some statuses hold a google.rpc.ErrorInfo with a reason:
 
@@ -173,6 +177,10 @@ class OAuthServiceServicer:
         """Registers a client (RFC 7591). A client is kept for as long as anyone has
         approved it. Beyond those, the service keeps the newest 10,000 clients that
         were never approved, and the newest 10,000 that have lost their last approval.
+
+        It stores at most 200 unapproved clients in 2 minutes, so each lasts at least 100
+        minutes. A further one gets a signed id of up to 255 characters, which holds its
+        fields until someone approves it. It is refused only if they do not fit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -186,9 +194,10 @@ class OAuthServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def StartAuthorization(self, request, context):
-        """Stores a client's request for 30 minutes, while a person signs in and decides.
-        It gives no access. The service keeps the newest 10,000 requests of approved
-        clients, and the newest 10,000 of other clients.
+        """Opens a client's request for 30 minutes, while a person signs in and decides.
+        It gives no access, and no other request can push it out. In 2 minutes the
+        service stores at most 200 requests of approved clients, and 200 of others. A
+        further one gets a signed id that holds its fields.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -347,8 +356,10 @@ class OAuthService:
     of the grant's workspaces. The code or refresh token is
     not spent. Answer HTTP 503 and temporarily_unavailable,
     so that the client keeps it
-    RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
-    registrations and authorizations are waiting
+    RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or their apps have made
+    over 300 exchanges at once, or then 10 a second; or too
+    many clients are registering. Nothing is spent, so answer
+    HTTP 429
 
     The details of some statuses hold a google.rpc.ErrorInfo with a reason:
 

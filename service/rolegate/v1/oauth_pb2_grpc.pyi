@@ -59,8 +59,10 @@ class OAuthServiceStub:
                            of the grant's workspaces. The code or refresh token is
                            not spent. Answer HTTP 503 and temporarily_unavailable,
                            so that the client keeps it
-      RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
-                           registrations and authorizations are waiting
+      RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or their apps have made
+                           over 300 exchanges at once, or then 10 a second; or too
+                           many clients are registering. Nothing is spent, so answer
+                           HTTP 429
 
     The details of some statuses hold a google.rpc.ErrorInfo with a reason:
 
@@ -77,13 +79,18 @@ class OAuthServiceStub:
     """Registers a client (RFC 7591). A client is kept for as long as anyone has
     approved it. Beyond those, the service keeps the newest 10,000 clients that
     were never approved, and the newest 10,000 that have lost their last approval.
+
+    It stores at most 200 unapproved clients in 2 minutes, so each lasts at least 100
+    minutes. A further one gets a signed id of up to 255 characters, which holds its
+    fields until someone approves it. It is refused only if they do not fit.
     """
     GetClient: _grpc.UnaryUnaryMultiCallable[_oauth_pb2.GetClientRequest, _oauth_pb2.GetClientResponse]
     """Returns a client, and says whether the given secret is correct."""
     StartAuthorization: _grpc.UnaryUnaryMultiCallable[_oauth_pb2.StartAuthorizationRequest, _oauth_pb2.StartAuthorizationResponse]
-    """Stores a client's request for 30 minutes, while a person signs in and decides.
-    It gives no access. The service keeps the newest 10,000 requests of approved
-    clients, and the newest 10,000 of other clients.
+    """Opens a client's request for 30 minutes, while a person signs in and decides.
+    It gives no access, and no other request can push it out. In 2 minutes the
+    service stores at most 200 requests of approved clients, and 200 of others. A
+    further one gets a signed id that holds its fields.
     """
     GetAuthorization: _grpc.UnaryUnaryMultiCallable[_oauth_pb2.GetAuthorizationRequest, _oauth_pb2.GetAuthorizationResponse]
     """Returns a request that awaits an answer."""
@@ -149,8 +156,10 @@ class OAuthServiceAsyncStub(OAuthServiceStub):
                            of the grant's workspaces. The code or refresh token is
                            not spent. Answer HTTP 503 and temporarily_unavailable,
                            so that the client keeps it
-      RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
-                           registrations and authorizations are waiting
+      RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or their apps have made
+                           over 300 exchanges at once, or then 10 a second; or too
+                           many clients are registering. Nothing is spent, so answer
+                           HTTP 429
 
     The details of some statuses hold a google.rpc.ErrorInfo with a reason:
 
@@ -164,13 +173,18 @@ class OAuthServiceAsyncStub(OAuthServiceStub):
     """Registers a client (RFC 7591). A client is kept for as long as anyone has
     approved it. Beyond those, the service keeps the newest 10,000 clients that
     were never approved, and the newest 10,000 that have lost their last approval.
+
+    It stores at most 200 unapproved clients in 2 minutes, so each lasts at least 100
+    minutes. A further one gets a signed id of up to 255 characters, which holds its
+    fields until someone approves it. It is refused only if they do not fit.
     """
     GetClient: _aio.UnaryUnaryMultiCallable[_oauth_pb2.GetClientRequest, _oauth_pb2.GetClientResponse]  # type: ignore[assignment]
     """Returns a client, and says whether the given secret is correct."""
     StartAuthorization: _aio.UnaryUnaryMultiCallable[_oauth_pb2.StartAuthorizationRequest, _oauth_pb2.StartAuthorizationResponse]  # type: ignore[assignment]
-    """Stores a client's request for 30 minutes, while a person signs in and decides.
-    It gives no access. The service keeps the newest 10,000 requests of approved
-    clients, and the newest 10,000 of other clients.
+    """Opens a client's request for 30 minutes, while a person signs in and decides.
+    It gives no access, and no other request can push it out. In 2 minutes the
+    service stores at most 200 requests of approved clients, and 200 of others. A
+    further one gets a signed id that holds its fields.
     """
     GetAuthorization: _aio.UnaryUnaryMultiCallable[_oauth_pb2.GetAuthorizationRequest, _oauth_pb2.GetAuthorizationResponse]  # type: ignore[assignment]
     """Returns a request that awaits an answer."""
@@ -235,8 +249,10 @@ class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
                            of the grant's workspaces. The code or refresh token is
                            not spent. Answer HTTP 503 and temporarily_unavailable,
                            so that the client keeps it
-      RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or too many
-                           registrations and authorizations are waiting
+      RESOURCE_EXHAUSTED   the user has 1,000 connected apps; or their apps have made
+                           over 300 exchanges at once, or then 10 a second; or too
+                           many clients are registering. Nothing is spent, so answer
+                           HTTP 429
 
     The details of some statuses hold a google.rpc.ErrorInfo with a reason:
 
@@ -254,6 +270,10 @@ class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
         """Registers a client (RFC 7591). A client is kept for as long as anyone has
         approved it. Beyond those, the service keeps the newest 10,000 clients that
         were never approved, and the newest 10,000 that have lost their last approval.
+
+        It stores at most 200 unapproved clients in 2 minutes, so each lasts at least 100
+        minutes. A further one gets a signed id of up to 255 characters, which holds its
+        fields until someone approves it. It is refused only if they do not fit.
         """
 
     @_abc_1.abstractmethod
@@ -270,9 +290,10 @@ class OAuthServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _oauth_pb2.StartAuthorizationRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_oauth_pb2.StartAuthorizationResponse, _abc.Awaitable[_oauth_pb2.StartAuthorizationResponse]]:
-        """Stores a client's request for 30 minutes, while a person signs in and decides.
-        It gives no access. The service keeps the newest 10,000 requests of approved
-        clients, and the newest 10,000 of other clients.
+        """Opens a client's request for 30 minutes, while a person signs in and decides.
+        It gives no access, and no other request can push it out. In 2 minutes the
+        service stores at most 200 requests of approved clients, and 200 of others. A
+        further one gets a signed id that holds its fields.
         """
 
     @_abc_1.abstractmethod

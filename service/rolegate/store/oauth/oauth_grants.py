@@ -97,6 +97,10 @@ class Exchange(CredentialChange[Tokens | Replay]):
         return grant
 
     @abstractmethod
+    def is_replay(self, grant: OAuthGrant) -> bool:
+        """Returns whether the secret is spent, so that presenting it ends the grant."""
+
+    @abstractmethod
     def _grant(self, connection: sa.Connection) -> OAuthGrant: ...
 
     def _renamed_grant(self, connection: sa.Connection, renamed: Renamed) -> OAuthGrant:
@@ -124,10 +128,13 @@ class CodeExchange(Exchange):
             raise NotFound("redirect_uri is not the one to which the code was sent")
         return grant
 
+    def is_replay(self, grant: OAuthGrant) -> bool:
+        return bool(grant.code_spent)
+
     def apply(self, write: Write) -> Tokens | Replay:
         connection, renamed = write.connection, write.renamed()
         grant = self._renamed_grant(connection, renamed)
-        if grant.code_spent:
+        if self.is_replay(grant):
             return _replayed(write, grant, "its code was used twice")
         refreshes = oauth_clients.get(connection, self.client.id).refreshes
         added = (TokensIssued(w, Restrictions.of(grant), grant.app, True) for w in grant.workspaces)
@@ -148,18 +155,26 @@ class RefreshExchange(Exchange):
             raise NotFound("the refresh token is unknown, expired or revoked")
         return grant
 
+    def is_replay(self, grant: OAuthGrant) -> bool:
+        if digest(self.token) == grant.refresh_hash:
+            return False
+        # An app's windows share a token and refresh it at once, and answers get lost.
+        successor = self._successor(grant.refresh_salt or "")
+        return bool(
+            digest(successor) != grant.refresh_hash or now() > grant.use_time + REFRESH_GRACE
+        )
+
     def apply(self, write: Write) -> Tokens | Replay:
         connection, renamed = write.connection, write.renamed()
         grant = self._renamed_grant(connection, renamed)
+        if self.is_replay(grant):
+            return _replayed(write, grant, "a refresh token was used twice")
         if digest(self.token) == grant.refresh_hash:
             salt = secrets.token_hex(32)
             successor = self._successor(salt)
             _advance(connection, grant, successor, salt)
         else:
-            # An app's windows share a token and refresh it at once, and answers get lost.
             successor = self._successor(grant.refresh_salt or "")
-            if digest(successor) != grant.refresh_hash or now() > grant.use_time + REFRESH_GRACE:
-                return _replayed(write, grant, "a refresh token was used twice")
         # No history: nothing that the app may do has changed, and it happens every hour.
         asked = renames.up_to_date(Restrictions(self.scopes), renamed)
         return _issue(connection, grant, successor, asked.scopes)
@@ -198,6 +213,8 @@ class Consent(CredentialChange[str]):
             access = _Access(first.workspaces, first.sole_workspace, Restrictions.of(first))
             return _start(connection, asked, first.approval_id, access)[1]
 
+        if not client.stored:
+            oauth_clients.store(connection, client)
         renamed = write.renamed()
         renames.rewrite_app(connection, renamed, user, client.id)
         ceiling = Restrictions(None if asked.scopes is None else frozenset(asked.scopes))
@@ -214,7 +231,9 @@ class Consent(CredentialChange[str]):
         limits = replace(Restrictions.of(approval), scopes=limits.scopes)
         access = _Access(list(self.workspaces), sole, limits)
         grant_id, code = _start(connection, asked, approval.id, access)
-        oauth_clients.close_authorization(connection, self.authorization, answer, grant_id)
+        oauth_clients.close_authorization(
+            connection, self.authorization, client, asked, answer, grant_id
+        )
         return code
 
     def _with_other_grants(

@@ -19,6 +19,7 @@ from rolegate.gateway.sign_in.claims import user_id
 from rolegate.gateway.sign_in.errors import SignInError
 from rolegate.gateway.vault import Vault
 from rolegate.mcp import TokenVerifier
+from rolegate.mcp.oauth import _limits
 from rolegate.model.people import Profile
 from tests.gateway.provider import CLIENT_SECRET
 from tests.support import tenants
@@ -172,7 +173,7 @@ async def test_abandoned_sign_ins_do_not_pile_up(gateway):
 
 async def test_next_leads_only_to_the_gateway(gateway, provider):
     browser = await gateway.signed_in("zoe")
-    for elsewhere in ("https://a.invalid/", f"{URL}@a.invalid/", f"{URL}0/", "/\n", "/" * 2000):
+    for elsewhere in ("https://a.invalid/", f"{URL}@a.invalid/", f"{URL}0/", "/\n", "/" * 2400):
         url = httpx2.URL("/sign-in", params={"next": elsewhere})
         assert (await provider.sign_in(browser, url, "zoe")).url == f"{URL}/"
 
@@ -434,3 +435,21 @@ async def test_the_providers_jwts_count_only_with_an_audience(replica, provider)
     assert owners == ["zoe@acme.example", None, None]
     provider.account("zoe", email_verified=False)
     assert await owner(gateway, MCP) is None
+
+
+async def test_a_refused_callback_can_be_reloaded(gateway, provider, monkeypatch):
+    browser = gateway.browser()
+    monkeypatch.setattr(_limits, "REFUSAL_SECONDS", 0)
+    with monkeypatch.context() as flood:
+        flood.setattr(_limits, "MOST_WAITING", 0)
+        refused = await provider.sign_in(browser, "/sign-in", "mina")
+    assert (refused.status_code, refused.headers["retry-after"]) == (429, "5")
+    assert (await browser.get(refused.url, follow_redirects=True)).json()[0] == "mina"
+
+
+async def test_long_consent_urls_survive_sign_in_within_a_balancers_limit(gateway, provider):
+    browser, page = gateway.browser(), f"{URL}/?request={'r' * 2300}"
+    for _ in range(4):
+        await browser.get("/sign-in", params={"next": page})
+    assert sum(len(cookie.value) for cookie in browser.cookies.jar) <= 7000
+    assert (await provider.sign_in(browser, f"/sign-in?next={page}", "mina")).url == page

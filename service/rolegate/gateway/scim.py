@@ -5,8 +5,11 @@ import re
 from collections.abc import Awaitable
 from functools import partial
 
+from starlette.types import Scope
+
 from rolegate.app.scim.endpoint import ScimError, error_response
 from rolegate.client import Unavailable
+from rolegate.common.brake import COUNTED
 from rolegate.embedded.runtime import Runtime
 from rolegate.gateway.endpoints import workspace_path
 from rolegate.model.errors import Outage
@@ -28,7 +31,7 @@ class Scim:
         self._engine = (runtime, ScimRoute(runtime.application, metrics)) if runtime else None
 
     async def serve(
-        self, path: re.Match[bytes], scope: Message, receive: Receive, send: Send
+        self, path: re.Match[bytes], scope: Scope, receive: Receive, send: Send
     ) -> None:
         if self._engine is None:
             await send_scim(error_response(ScimError(501, "", _ELSEWHERE)), send)
@@ -46,6 +49,8 @@ class Scim:
             response = await asyncio.wrap_future(runtime.submit("Scim", answer))
         except Unavailable as error:
             response = error_response(Outage(str(error)))
+        if response.status != 401:  # a workspace's SCIM client has limits of its own
+            scope[COUNTED] = True
         await send_scim(response, send)
 
     def _base_url(self, workspace: str) -> str:

@@ -13,6 +13,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rolegate.client import AsyncClient
+from rolegate.common.brake import SlowStrangers
 from rolegate.console._servers import Servers
 from rolegate.embedded import AsyncEngine
 from rolegate.embedded.runtime import runtime_of
@@ -94,11 +95,16 @@ class Site:
         path = "/mcp" if settings.workspace else "/w/{workspace}/mcp"
         self.front = Front(self._mcp, path, path + "/{server}")
         self._stopping = False
+        self._serve = SlowStrangers(self._route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._stopping and scope["path"] != "/healthz":
             await _STOPPING(scope, receive, send)
-        elif path := SCIM_PATH.fullmatch(scope["raw_path"]):
+        else:
+            await self._serve(scope, receive, send)
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if path := SCIM_PATH.fullmatch(scope["raw_path"]):
             await self._scim.serve(path, scope, receive, send)
         else:
             await self._pages(scope, receive, send)

@@ -9,10 +9,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rolegate.client import Caller, InvalidRequest, RolegateError
 from rolegate.client.interface import AccountClient, PolicyClient
 from rolegate.client.requests import describe
+from rolegate.common.brake import Brake
 from rolegate.mcp._failures import SUSPENDED, logging_report_errors, undecided
 from rolegate.v1.policy_pb2 import WhoAmIRequest, WhoAmIResponse
 
-_BEARER = re.compile(r"[!-~]{1,4096}")
+_BEARER = re.compile(r"rg[ka]_[!-~]{1,4096}")  # any other token needs no look-up
 KEY_PREFIX = "rgk_"
 _CLAIM = "rolegate/only_workspace"
 
@@ -64,6 +65,7 @@ class TokenVerifier:
     def __init__(self, client: PolicyClient, *, resource: str = "") -> None:
         self._client = client
         self._resource = resource
+        self._refusals = Brake(rate=100, burst=100, longest=2)
 
     async def verify_token(self, token: str) -> AccessToken | None:
         """Returns a token whose `subject` is the owner and `client_id` the app or the key's id.
@@ -86,6 +88,7 @@ class TokenVerifier:
             with logging_report_errors():
                 await self._client.report_outcome(caller, "", "", me.refusal.code)
         if (is_rejected(me) and me.refusal.code != SUSPENDED) or not me.user:
+            await self._refusals.wait()
             return None
         return RolegateToken(
             token=token,

@@ -36,7 +36,7 @@ SignedIn = Callable[[Request], Awaitable[str | None] | str | None]
 Show = Callable[["Visit"], Awaitable[Response]]
 Submit = Callable[["Visit", Form], Awaitable[Response]]
 ProblemName = Literal[
-    "bad_request", "forbidden", "expired", "too_many_apps", "misconfigured", "unavailable"
+    "bad_request", "forbidden", "expired", "too_many_apps", "busy", "misconfigured", "unavailable"
 ]
 
 _STATUS: dict[ProblemName, int] = {
@@ -44,9 +44,11 @@ _STATUS: dict[ProblemName, int] = {
     "forbidden": 403,
     "expired": 404,
     "too_many_apps": 409,
+    "busy": 429,
     "misconfigured": 500,
     "unavailable": 503,
 }
+RETRY_LATER = {"Retry-After": "5"}
 _BODY_BYTES = 64 * 1024
 _MOST_FIELDS = 2000
 _NOTICE_SECONDS = 60
@@ -136,7 +138,11 @@ class Pages:
 
     def problem(self, request: Request, name: ProblemName, **values: Any) -> Response:
         values = {"problem": name, "detail": "", "back_url": "", "destination": None} | values
-        return self.render(request, "problem.html", _STATUS[name], **values)
+        if name == "busy":  # the advice is the same, and a host's own template has it too
+            values["problem"] = "unavailable"
+        response = self.render(request, "problem.html", _STATUS[name], **values)
+        response.headers.update(RETRY_LATER if name == "busy" else {})
+        return response
 
     def cookie(self, request: Request, name: str) -> str:
         return request.cookies.get(self._cookie_prefix + name, "")

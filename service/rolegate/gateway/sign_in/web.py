@@ -25,6 +25,7 @@ from rolegate.gateway.sign_in.records import SESSION_LIFETIME, Records
 from rolegate.gateway.vault import Vault, WrongKey
 from rolegate.mcp._failures import Refused, ThrottledLog, logger, refused
 from rolegate.mcp._tokens import KEY_PREFIX, RolegateToken, TokenVerifier
+from rolegate.mcp.oauth._limits import PersonLimit, Queue
 from rolegate.mcp.proxy.auth import BearerVerifier, Issuer
 from rolegate.model.names import quoted
 from rolegate.pages.serving import Form, Pages, SessionCheck, Visit, redirect, same
@@ -33,9 +34,10 @@ from rolegate.pages.urls import origin_of, own_url, with_query
 _SESSION = "session"
 _ATTEMPT = "sign_in_"  # and the start of its state, so that each tab has a cookie of its own
 _ATTEMPT_LIFETIME = 15 * 60  # seconds
-# These two keep a browser's cookies within what servers and balancers accept.
+# These keep a browser's cookies within what browsers, servers and balancers accept.
 _MOST_ATTEMPTS = 4
-_LONGEST_NEXT = 1000
+_ATTEMPT_BYTES = 7000  # of all attempts together
+_LONGEST_NEXT = 2400  # the URL of a consent page can hold the app's whole request
 _STATUS: dict[Reason, int] = {"expired": 400, "misconfigured": 502, "unreachable": 503}
 
 
@@ -69,6 +71,9 @@ class SignIn:
         key = hmac.digest(keys.derive("cookies"), f"sign-in {url}".encode(), "sha256")
         self._cipher = Fernet(urlsafe_b64encode(key))
         self._log = ThrottledLog()
+        # Anyone can start an attempt, and each callback is a request to the provider.
+        self._callbacks = Queue("/sign-in/callback", rate=20)
+        self.signed_in = PersonLimit(self._user)
         pages = self._pages = Pages(origin_of(own_url("url", url)), None, logger, __package__)
         signing_out = SessionCheck(pages, self.signed_in, self._signed_out_url)
         self.routes = [
@@ -78,7 +83,7 @@ class SignIn:
             pages.route(self._signed_out_url, self._signed_out, "GET"),
         ]
 
-    async def signed_in(self, request: Request) -> str | None:
+    async def _user(self, request: Request) -> str | None:
         session = await self._session(request)
         return session.user if session else None
 
@@ -164,12 +169,14 @@ class SignIn:
         except SignInError as error:
             return self._failed(request, error, next_url)
         response = redirect(attempt.pop("url"))
+        name, value = _attempt_cookie(attempt["state"]), attempt | {"next": next_url}
+        size = self._set_cookie(response, name, value, _ATTEMPT_LIFETIME)
         # A browser sends its oldest cookies first.
-        earlier = [name.partition(_ATTEMPT)[2] for name in request.cookies if _ATTEMPT in name]
-        for name in filter(str.isalnum, earlier[: 1 - _MOST_ATTEMPTS]):
-            self._pages.set_cookie(response, _ATTEMPT + name, "", age=0)
-        name = _attempt_cookie(attempt["state"])
-        self._set_cookie(response, name, attempt | {"next": next_url}, _ATTEMPT_LIFETIME)
+        earlier = [cookie for cookie in request.cookies.items() if _ATTEMPT in cookie[0]]
+        for count, (name, sealed) in enumerate(reversed(earlier), 2):
+            size, name = size + len(sealed), name.partition(_ATTEMPT)[2]
+            if (count > _MOST_ATTEMPTS or size > _ATTEMPT_BYTES) and name.isalnum():
+                self._pages.set_cookie(response, _ATTEMPT + name, "", age=0)
         return response
 
     async def _finish(self, request: Request) -> Response:
@@ -179,11 +186,14 @@ class SignIn:
             cause = "it took over 15 minutes, was finished already, or began in another browser"
             error = SignInError("expired", f"{cause}. If all fail so, check `url`, and secret_key")
             return self._failed(request, error, self._own_page(""))
+        await self._callbacks.enter(request)  # if this refuses, the cookie stays for a reload
         try:
             session = await self._sign_in(request, attempt)
         except SignInError as error:
+            await self._callbacks.leave(proved=False)
             response = self._failed(request, error, attempt["next"])
         else:
+            await self._callbacks.leave(proved=True)
             response = redirect(attempt["next"])
             self._set_cookie(response, _SESSION, session, SESSION_LIFETIME)
         self._pages.set_cookie(response, _attempt_cookie(state), "", age=0)
@@ -258,10 +268,12 @@ class SignIn:
         status = _STATUS.get(error.reason, 403)
         return self._pages.render(request, "sign_in_failed.html", status, **values)
 
-    def _set_cookie(self, response: Response, name: str, value: dict[str, str], age: int) -> None:
+    def _set_cookie(self, response: Response, name: str, value: dict[str, str], age: int) -> int:
+        """Returns the size of the cookie's value."""
         # The name is inside too, so that one kind of cookie cannot pass for another.
         sealed = self._cipher.encrypt(json.dumps({name: value}).encode())
         self._pages.set_cookie(response, name, sealed.decode().rstrip("="), age)
+        return len(sealed)
 
     def _cookie(self, request: Request, name: str, age: int) -> Any:
         """Returns what `_set_cookie` stored, or None if it is missing, forged or too old."""

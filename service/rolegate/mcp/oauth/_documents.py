@@ -1,5 +1,6 @@
 """Reads Client ID Metadata Documents, by which a client's id is a URL that describes it."""
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable
 
@@ -7,12 +8,17 @@ import httpx2
 from mcp.server.auth.errors import stringify_pydantic_error
 from mcp.shared.auth import OAuthClientInformationFull
 from pydantic import ValidationError
+from starlette.requests import Request
 
+from rolegate.common.budgets import Budgets
+from rolegate.mcp.oauth._fetcher import PublicFetcher
+from rolegate.mcp.oauth._limits import Queue
 from rolegate.mcp.oauth._urls import as_the_sdk_spells, without_port
 from rolegate.v1 import oauth_pb2 as pb
 
 Fetch = Callable[[str], Awaitable[bytes]]
 
+_REUSE_SECONDS = 5
 _LONGEST_URL = 255  # the service's limit for an app's id
 # No user name, fragment or backslash, so that the host on the consent page is the one fetched.
 _URL = re.compile(
@@ -27,6 +33,38 @@ class BadDocument(Exception):
 
 class _Document(OAuthClientInformationFull):
     token_endpoint_auth_methods_supported: list[str] | None = None
+
+
+class Documents:
+    """Fetches documents, so that a flood neither reaches a publisher nor holds up approved apps."""
+
+    def __init__(self, fetch: Fetch | None) -> None:
+        # Each has its own slots, since anyone can name a host that is slow to answer.
+        self._fetch_approved, self._fetch_other = fetch or PublicFetcher(), fetch or PublicFetcher()
+        self._others = Queue("the metadata documents of new apps", rate=10)
+        self._fetches = Budgets(rate=1, burst=30)  # of each URL
+        self._recent: dict[str, asyncio.Future[bytes]] = {}
+
+    async def fetch(self, url: str, request: Request, *, approved: bool) -> bytes:
+        """Returns the URL's body. If many ask for it, they share a fetch of the last seconds."""
+        if not (approved or self._shared(url)):
+            await self._others.enter(request)
+        if not (fetching := self._shared(url)):
+            self._fetches.spend(url)
+            fetch = self._fetch_approved if approved else self._fetch_other
+            fetching = self._recent[url] = asyncio.ensure_future(fetch(url))
+            fetching.add_done_callback(
+                lambda done: done.get_loop().call_later(_REUSE_SECONDS, self._forget, url, done)
+            )
+        return await asyncio.shield(fetching)
+
+    def _shared(self, url: str) -> "asyncio.Future[bytes] | None":
+        last = self._recent.get(url)
+        return last if last and (not last.done() or self._fetches.wait(url)) else None
+
+    def _forget(self, url: str, fetching: "asyncio.Future[bytes]") -> None:
+        if self._recent.get(url) is fetching:
+            del self._recent[url]
 
 
 async def read_document(url: str, fetch: Fetch) -> pb.RegisterClientRequest:

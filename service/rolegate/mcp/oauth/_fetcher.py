@@ -24,14 +24,18 @@ _GLOBAL_UNICAST, _NAT64 = ip_network("2000::/3"), ip_network("64:ff9b::/96")
 # Some versions of Python count these as global.
 _SPECIAL = [ip_network(block) for block in ("192.0.0.0/24", "2002::/16", "3fff::/20")]
 
-# A DNS look-up cannot be cancelled, so slow ones get their own pool and starve nothing else.
-_LOOKUPS = ThreadPoolExecutor(16, "rolegate-dns")
 _tls = cache(httpx2.create_ssl_context)
 
 
-async def _resolve(host: str) -> list[str]:
-    lookup = _LOOKUPS.submit(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
-    return [str(found[4][0]) for found in await asyncio.wrap_future(lookup)]
+def _resolver() -> Callable[[str], Awaitable[list[str]]]:
+    # A DNS look-up cannot be cancelled, so slow ones get their own pool and starve nothing else.
+    pool = ThreadPoolExecutor(16, "rolegate-dns")
+
+    async def resolve(host: str) -> list[str]:
+        lookup = pool.submit(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
+        return [str(found[4][0]) for found in await asyncio.wrap_future(lookup)]
+
+    return resolve
 
 
 def _transport() -> httpx2.AsyncBaseTransport:
@@ -42,7 +46,7 @@ def _transport() -> httpx2.AsyncBaseTransport:
 class PublicFetcher:
     """Returns the body of an https URL. Raises OSError with a message that is safe to show."""
 
-    resolve: Callable[[str], Awaitable[Sequence[str]]] = _resolve
+    resolve: Callable[[str], Awaitable[Sequence[str]]] = field(default_factory=_resolver)
     transport: Callable[[], httpx2.AsyncBaseTransport] = _transport
     seconds: float = 5
     _slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_AT_ONCE))

@@ -3,6 +3,7 @@
 import math
 import secrets
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import Message
@@ -10,11 +11,13 @@ from grpc import StatusCode
 from mcp.server.auth import provider as sdk
 from mcp.shared.auth import OAuthClientInformationFull, OAuthToken
 from pydantic import AnyUrl
+from starlette.requests import Request
 
 from rolegate.client import InvalidRequest, RolegateError
 from rolegate.client.interface import AccountClient
-from rolegate.mcp.oauth._documents import BadDocument, Fetch, read_document
+from rolegate.mcp.oauth._documents import BadDocument, Documents, read_document
 from rolegate.mcp.oauth._urls import Urls, as_the_sdk_spells, without_port
+from rolegate.pages.serving import PageError
 from rolegate.pages.urls import with_query
 from rolegate.v1 import oauth_pb2 as pb
 
@@ -45,13 +48,16 @@ class Provider(sdk.OAuthAuthorizationServerProvider[sdk.AuthorizationCode, sdk.R
     """Serves a single request, because the service needs form fields that the SDK drops.
 
     A service error is stored in `failure` for the endpoint to raise. If it were raised here, the
-    SDK would log it as a bug and send it to the app.
+    SDK would log it as a bug and send it to the app. `proved` says that the request had a live code
+    or token.
     """
 
     def __init__(
         self, client: AccountClient, urls: Urls, fields: Mapping[str, str], basic_secret: str = ""
     ) -> None:
-        self.failure: RolegateError | None = None
+        self.failure: RolegateError | PageError | None = None
+        self.proved = False
+        self._document: pb.RegisterClientRequest | None = None
         self._client = client
         self._urls = urls
         self._fields = fields
@@ -120,6 +126,7 @@ class Provider(sdk.OAuthAuthorizationServerProvider[sdk.AuthorizationCode, sdk.R
             resource=resource.url,
             scope=" ".join(params.scopes or ()),
             state=params.state,
+            document=self._document,
         )
         try:
             started = await self._client.call(self._client.oauth.StartAuthorization, request)
@@ -194,6 +201,7 @@ class Provider(sdk.OAuthAuthorizationServerProvider[sdk.AuthorizationCode, sdk.R
             if error.code in _TOKEN_ERRORS:
                 raise sdk.TokenError(_TOKEN_ERRORS[error.code], str(error)) from None
             raise
+        self.proved = True
         return OAuthToken(
             access_token=tokens.access_token,
             expires_in=tokens.lifetime.seconds,
@@ -206,7 +214,7 @@ class Provider(sdk.OAuthAuthorizationServerProvider[sdk.AuthorizationCode, sdk.R
 
     async def revoke_token(self, token: sdk.RefreshToken) -> None:
         request = pb.RevokeTokenRequest(client=self._credentials, token=token.token)
-        await self._client.call(self._client.oauth.RevokeToken, request)
+        self.proved = (await self._client.call(self._client.oauth.RevokeToken, request)).changed
 
     def _resource(self) -> dict[str, Any]:
         """Returns the fields of an exchange that say which resource its grant must be for."""
@@ -229,26 +237,39 @@ class AuthorizingProvider(Provider):
     If the document cannot be used, `bad_document` says why.
     """
 
-    def __init__(self, client: AccountClient, urls: Urls, fetch: Fetch | None) -> None:
+    def __init__(
+        self, client: AccountClient, urls: Urls, documents: Documents | None, request: Request
+    ) -> None:
         super().__init__(client, urls, {})
         self.bad_document = ""
-        self._fetch = fetch
+        self._documents, self._request = documents, request
 
     async def get_client(self, client_id: str) -> OAuthClientInformationFull | None:
         if "://" not in client_id:
             return await super().get_client(client_id)
         try:
-            if self._fetch is None:
+            if self._documents is None:
                 raise BadDocument("this server takes only clients that register")
-            request = await read_document(client_id, self._fetch)
+            request = await read_document(client_id, partial(self._fetch, self._documents))
+            self._document = request
             registered = await self._client.call(self._client.oauth.RegisterClient, request)
         except (BadDocument, InvalidRequest) as error:
             self.bad_document = f"The app's metadata document cannot be used: {error}"
-        except RolegateError as error:
+        except (RolegateError, PageError) as error:
             self.failure = error
         else:
             return self._app(registered.client, authenticated=True)
         return None
+
+    async def _fetch(self, documents: Documents, url: str) -> bytes:
+        request, approved = pb.GetClientRequest(client=pb.ClientCredentials(id=url)), False
+        try:
+            found = await self._client.call(self._client.oauth.GetClient, request)
+            approved = found.client.approved
+        except RolegateError as error:
+            if error.code is not StatusCode.NOT_FOUND:
+                raise
+        return await documents.fetch(url, self._request, approved=approved)
 
 
 def _grant_types(client: pb.OAuthClient) -> list[str]:

@@ -1,4 +1,4 @@
-"""The OAuth endpoints: the SDK's handlers, with a tighter size limit and outage handling."""
+"""The OAuth endpoints: the SDK's handlers, with limits and outage handling."""
 
 import json
 from base64 import b64decode
@@ -8,6 +8,7 @@ from functools import partial
 from os import PathLike
 from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 
+from grpc import StatusCode
 from mcp.server.auth import routes
 from mcp.server.auth.handlers.authorize import AuthorizationHandler
 from mcp.server.auth.handlers.metadata import MetadataHandler
@@ -26,18 +27,29 @@ from starlette.types import ASGIApp, Message
 from rolegate.client import RolegateError, Unavailable
 from rolegate.client.interface import AccountClient, require_interface
 from rolegate.common.text import printable
-from rolegate.mcp._failures import logger, undecided
+from rolegate.mcp._failures import ThrottledLog, logger, undecided
 from rolegate.mcp._tokens import KEY_PREFIX, TokenVerifier
-from rolegate.mcp.oauth._documents import Fetch
-from rolegate.mcp.oauth._fetcher import PublicFetcher
+from rolegate.mcp.oauth._documents import Documents, Fetch
+from rolegate.mcp.oauth._limits import PersonLimit, Queue
 from rolegate.mcp.oauth._pages import AppsPage, ConsentPage
 from rolegate.mcp.oauth._provider import AuthorizingProvider, Provider
 from rolegate.mcp.oauth._urls import Destination, FindResource, Urls
-from rolegate.pages.serving import Form, Handle, Pages, SessionCheck, SignedIn, limited, read_form
+from rolegate.pages.serving import (
+    RETRY_LATER,
+    Form,
+    Handle,
+    PageError,
+    Pages,
+    SessionCheck,
+    SignedIn,
+    limited,
+    read_form,
+)
 from rolegate.pages.urls import path_of
 
 _REGISTRATION = ClientRegistrationOptions(enabled=True)
 _UNSET: tuple[object, ...] = (None, "", [])
+_log = ThrottledLog()
 
 
 class _Repeated(Exception):
@@ -85,8 +97,10 @@ class AuthorizationServer:
         self._urls = urls = Urls(resource, issuer, find_resource)
         links = {"apps_url": urls.apps, "keys_url": keys_url, "account_pages": account_pages}
         self._pages = Pages(urls.origin, templates, logger, "", **links)
-        self._fetch = PublicFetcher() if client_documents is True else client_documents or None
-        sessions = SessionCheck(self._pages, signed_in, sign_in_url)
+        fetch = client_documents if callable(client_documents) else None
+        self._documents = Documents(fetch) if client_documents else None
+        self._registrations, self._authorizations = Queue("/register"), Queue("/authorize")
+        sessions = SessionCheck(self._pages, PersonLimit(signed_in), sign_in_url)
         consent, apps = ConsentPage(client, urls), AppsPage(client, urls)
 
         self.settings: AuthSettings = urls.settings
@@ -104,13 +118,13 @@ class AuthorizationServer:
             issuer, None, _REGISTRATION, RevocationOptions(enabled=True)
         )
         metadata.authorization_response_iss_parameter_supported = True
-        metadata.client_id_metadata_document_supported = self._fetch is not None
+        metadata.client_id_metadata_document_supported = self._documents is not None
         discovery = routes.cors_middleware(MetadataHandler(metadata).handle, ["GET", "OPTIONS"])
         well_known = f"/.well-known/oauth-authorization-server{base}"
         for_apps: dict[str, Handle] = {
             routes.REGISTRATION_PATH: self._register,
-            routes.TOKEN_PATH: partial(self._as_client, TokenHandler),
-            routes.REVOCATION_PATH: partial(self._as_client, RevocationHandler),
+            routes.TOKEN_PATH: partial(self._as_client, TokenHandler, Queue("/token")),
+            routes.REVOCATION_PATH: partial(self._as_client, RevocationHandler, Queue("/revoke")),
         }
         return [
             Route(well_known, discovery, methods=["GET", "OPTIONS"]),
@@ -123,6 +137,7 @@ class AuthorizationServer:
 
     async def _register(self, request: Request) -> Response:
         """Registers a client. A null or empty field gets its default, as an absent one does."""
+        await self._registrations.enter(request)
         body, given = await request.body(), {}
         with suppress(ValueError):  # the SDK reports invalid JSON
             if isinstance(metadata := from_json(body), dict):
@@ -133,23 +148,35 @@ class AuthorizationServer:
         return await handler.handle(_with_body(request, body))
 
     async def _as_client(
-        self, handler: type[TokenHandler | RevocationHandler], request: Request
+        self, handler: type[TokenHandler | RevocationHandler], queue: Queue, request: Request
     ) -> Response:
         """Serves /token or /revoke, at which a client authenticates itself."""
+        await queue.enter(request)
+        try:
+            response, proved = await self._spend(handler, request)
+        except RolegateError as error:
+            response, proved = _no_answer(error), False
+        await queue.leave(proved=proved)
+        return response
+
+    async def _spend(
+        self, handler: type[TokenHandler | RevocationHandler], request: Request
+    ) -> tuple[Response, bool]:
+        """Returns the answer, and whether the request had a live code or token."""
         try:
             fields = self._parameters(await read_form(request))
         except _Repeated as error:
-            return _refusal("invalid_request", str(error))
+            return _refusal("invalid_request", str(error)), False
         # RFC 7009 says to ignore a wrong or unknown hint, but the SDK would refuse it.
         fields.pop("token_type_hint", None)
         if handler is RevocationHandler and fields.get("token", "").startswith(KEY_PREFIX):
-            return _refusal("unsupported_token_type", "an API key is revoked by its owner")
+            return _refusal("unsupported_token_type", "an API key is revoked by its owner"), False
         request = _with_body(request, urlencode(fields).encode())
         provider = Provider(self._client, self._urls, fields, _basic_secret(request))
         response: Response = await handler(provider, ClientAuthenticator(provider)).handle(request)
         if provider.failure:
             raise provider.failure
-        return response
+        return response, provider.proved
 
     def _parameters(self, form: Form) -> dict[str, str]:
         """Drops empty parameters, and raises _Repeated for conflicting ones (RFC 6749, 3.1).
@@ -170,12 +197,13 @@ class AuthorizationServer:
 
     async def _authorize(self, request: Request) -> Response:
         form = await read_form(request)
+        await self._authorizations.enter(request)
         try:
             fields = self._parameters(form if request.method == "POST" else request.query_params)
         except _Repeated as error:
             return self._pages.problem(request, "bad_request", detail=str(error))
         plain = {**request.scope, "method": "GET", "query_string": urlencode(fields).encode()}
-        provider = AuthorizingProvider(self._client, self._urls, self._fetch)
+        provider = AuthorizingProvider(self._client, self._urls, self._documents, request)
         response: Response = await AuthorizationHandler(provider).handle(Request(plain))
         if provider.failure:
             raise provider.failure
@@ -205,10 +233,16 @@ def _for_apps(handler: Handle) -> ASGIApp:
             return await handler(request)
         except RolegateError as error:
             return _no_answer(error)
+        except PageError:
+            return _too_many("too many requests are waiting")
 
     # These endpoints ignore cookies, so a browser app may call them from any origin.
     return CORSMiddleware(
-        limited(handle), allow_origins=["*"], allow_methods=["POST"], allow_headers=["*"]
+        limited(handle),
+        allow_origins=["*"],
+        allow_methods=["POST"],
+        allow_headers=["*"],
+        expose_headers=[*RETRY_LATER],
     )
 
 
@@ -229,6 +263,11 @@ def _refusal(error: str, description: str) -> Response:
     return JSONResponse(body, 400, {"Cache-Control": "no-store"})
 
 
+def _too_many(description: str) -> Response:
+    body = {"error": "temporarily_unavailable", "error_description": description}
+    return JSONResponse(body, 429, RETRY_LATER)
+
+
 def _basic_secret(request: Request) -> str:
     """Returns the secret in a Basic header, or "". The SDK rejects a malformed header itself."""
     scheme, _, encoded = request.headers.get("authorization", "").partition(" ")
@@ -239,10 +278,13 @@ def _basic_secret(request: Request) -> str:
 
 
 def _no_answer(error: RolegateError) -> Response:
-    """Answers 503 or 500. A 400 or 401 would make the client discard its tokens or registration."""
+    """Never answers 400 or 401, which would make the client discard its tokens or registration."""
     if error.reason == "SUSPENDED":  # the same code or refresh token works once it is lifted
         why = "Refused (suspended): your access is suspended"
         return JSONResponse({"error": "temporarily_unavailable", "error_description": why}, 503)
+    if isinstance(error, Unavailable) and error.code is StatusCode.RESOURCE_EXHAUSTED:
+        _log.warn("exhausted", f"an app was turned away: {error}")
+        return _too_many(str(error))
     body = {"error_description": undecided(error).message}
     if isinstance(error, Unavailable):
         return JSONResponse({"error": "temporarily_unavailable", **body}, 503, {"Retry-After": "1"})

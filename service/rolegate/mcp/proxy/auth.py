@@ -4,11 +4,13 @@ Each kind of invalid token is logged at most once a minute. The log never contai
 quotes `iss`, `aud` or `client_id` only if the signature is valid.
 """
 
+import asyncio
 import json
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import anyio.to_thread
@@ -34,6 +36,7 @@ from rolegate.v1 import policy_pb2
 _ALGORITHMS = [f"{family}{bits}" for family in ("RS", "PS", "ES") for bits in (256, 384, 512)]
 _ALGORITHMS += ["EdDSA"]
 _CLOCK_SKEW = 30
+_RETRY_SECONDS = 2  # after the key set could not be fetched
 _LONGEST_VALUE = 200
 # Balancers refuse large response headers. A client then takes the scopes from the metadata.
 _LONGEST_SCOPE_PARAMETER = 2000
@@ -114,7 +117,7 @@ class BearerVerifier:
     async def verify_token(self, token: str) -> AccessToken | None:
         try:
             if self._jwts and token.count(".") == 2:
-                return await anyio.to_thread.run_sync(self._jwts.verify, token)
+                return await self._jwts.verify(token)
             if (verified := await self._own.verify_token(token)) or not self._jwts:
                 return verified
             # Some issuers give an opaque or encrypted token when they do not know the audience.
@@ -133,9 +136,11 @@ class _Jwts:
         headers = {"User-Agent": USER_AGENT}
         keys = _LocalKeys if local else jwt.PyJWKClient
         self._keys = keys(issuer.jwks_url, headers=headers, timeout=5)
+        self._fetching = asyncio.Lock()
+        self._outage, self._retry_at = "", 0.0
 
-    def verify(self, token: str) -> AccessToken:
-        issuer, claims = self._issuer, self._signed_claims(token)
+    async def verify(self, token: str) -> AccessToken:
+        issuer, claims = self._issuer, await self._signed_claims(token)
         _require("iss", claims.get("iss"), [issuer.url])
         if issuer.client_ids:
             _require("client_id", claims.get("client_id"), issuer.client_ids)
@@ -155,14 +160,12 @@ class _Jwts:
             token=token, client_id=str(app), subject=user, scopes=scopes, claims=claims
         )
 
-    def _signed_claims(self, token: str) -> dict[str, Any]:
+    async def _signed_claims(self, token: str) -> dict[str, Any]:
+        decode = partial(jwt.decode, token, algorithms=_ALGORITHMS, leeway=_CLOCK_SKEW)
         try:
-            return jwt.decode(
-                token,
-                self._key(jwt.get_unverified_header(token).get("kid", "")),
-                algorithms=_ALGORITHMS,
-                leeway=_CLOCK_SKEW,
-                options={"require": ["exp"], "verify_aud": False},
+            key = await self._key(jwt.get_unverified_header(token).get("kid", ""))
+            return await anyio.to_thread.run_sync(
+                lambda: decode(key, options={"require": ["exp"], "verify_aud": False})
             )
         except jwt.MissingRequiredClaimError as error:
             raise _Invalid(error.claim, "is missing") from None
@@ -170,8 +173,22 @@ class _Jwts:
             fault = next(fault for kind, fault in _FAULTS.items() if isinstance(error, kind))
             raise _Invalid(*fault) from None
 
-    def _key(self, key_id: str) -> jwt.PyJWK:
-        """Returns the signing key. An unreadable key set is an outage; an unknown key is not."""
+    async def _key(self, key_id: str) -> jwt.PyJWK:
+        """Returns the signing key. A known one never waits for the fetches that others cause."""
+        cached = self._keys.jwk_set_cache and self._keys.jwk_set_cache.get()
+        for key in cached.keys if cached and key_id else ():
+            if key.key_id == key_id and key.public_key_use in ("sig", None):
+                return key
+        async with self._fetching:
+            if time.monotonic() >= self._retry_at:
+                try:
+                    return await anyio.to_thread.run_sync(self._fetch_key, key_id)
+                except Unavailable as error:
+                    self._outage, self._retry_at = str(error), time.monotonic() + _RETRY_SECONDS
+        raise Unavailable(self._outage)
+
+    def _fetch_key(self, key_id: str) -> jwt.PyJWK:
+        """An unreadable key set is an outage; an unknown key is not."""
         try:
             self._keys.get_signing_keys()
         except (jwt.PyJWTError, ValueError, OSError) as error:

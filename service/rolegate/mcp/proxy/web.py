@@ -15,6 +15,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route, Router
 
 from rolegate.client.interface import AccountClient
+from rolegate.common.brake import SlowStrangers
 from rolegate.common.garbage import freeze_what_is_loaded
 from rolegate.mcp._tokens import OutageResponses, ScopelessVerifier
 from rolegate.mcp.proxy.auth import BearerVerifier, Issuer, ScopeMode, SignIn
@@ -80,7 +81,7 @@ async def serve(
         endpoint.end_streams()
 
     # A balancer may strip the public path's prefix, or leave it. A redirect would trust Host.
-    others = Router(routes, redirect_slashes=False)
+    others = SlowStrangers(Router(routes, redirect_slashes=False))
     front = web.Front(endpoint, "/mcp", public.path or "/")
     freeze_what_is_loaded()
     async with aclosing(endpoint):

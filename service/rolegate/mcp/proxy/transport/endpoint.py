@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from starlette.datastructures import Headers
 
 from rolegate.client import RolegateError
+from rolegate.common.brake import Brake
 from rolegate.common.http_server import header_pairs
 from rolegate.mcp._failures import Failure, Refused, undecided
 from rolegate.mcp.guard.lists import OWN_TOOLS
@@ -71,6 +72,7 @@ class McpEndpoint:
         self._handle = handle
         self._tokens = Tokens(verify)
         self._challenge = challenge
+        self._strangers = Brake(rate=100, burst=100, longest=2)
         self._sessions = Sessions()
         self._shares: dict[str, Share] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -188,6 +190,7 @@ class McpEndpoint:
         sent, params = exchange.headers.get("authorization", ""), exchange.route.path_params
         if bearer := await self._tokens.verify(sent, params):
             return bearer
+        await self._strangers.wait()
         challenge = await self._challenge(params) if self._challenge else 'Bearer realm="mcp"'
         if token_in(sent):  # otherwise the challenge reports no error (RFC 6750, 3.1)
             scheme, _, rest = challenge.partition(" ")

@@ -188,9 +188,11 @@ class McpEndpoint:
 
     async def _verify(self, exchange: Exchange) -> Bearer:
         sent, params = exchange.headers.get("authorization", ""), exchange.route.path_params
+        was_good = self._tokens.recall(sent, params)
         if bearer := await self._tokens.verify(sent, params):
             return bearer
-        await self._strangers.wait()
+        if not was_good:
+            await self._strangers.wait()
         challenge = await self._challenge(params) if self._challenge else 'Bearer realm="mcp"'
         if token_in(sent):  # otherwise the challenge reports no error (RFC 6750, 3.1)
             scheme, _, rest = challenge.partition(" ")

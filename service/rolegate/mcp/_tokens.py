@@ -88,7 +88,7 @@ class TokenVerifier:
             with logging_report_errors():
                 await self._client.report_outcome(caller, "", "", me.refusal.code)
         if (is_rejected(me) and me.refusal.code != SUSPENDED) or not me.user:
-            await self._refusals.wait()
+            await self._slow_down()
             return None
         return RolegateToken(
             token=token,
@@ -103,6 +103,9 @@ class TokenVerifier:
     async def _who_am_i(self, caller: Caller) -> WhoAmIResponse:
         return await self._client.who_am_i(caller)
 
+    async def _slow_down(self) -> None:
+        await self._refusals.wait()
+
 
 class ScopelessVerifier(TokenVerifier):
     """Leaves out a token's `scopes`, which the guard never reads and a large catalog makes slow."""
@@ -112,6 +115,9 @@ class ScopelessVerifier(TokenVerifier):
     async def _who_am_i(self, caller: Caller) -> WhoAmIResponse:
         request = describe(WhoAmIRequest, caller, "", omit_memberships=True, omit_access=True)
         return await self._client.call(self._client.policy.WhoAmI, request)
+
+    async def _slow_down(self) -> None:
+        """The proxy's endpoint does this, for every kind of token."""
 
 
 class OutageResponses:

@@ -128,7 +128,7 @@ class PersonLimit:
 
     def __init__(self, signed_in: SignedIn) -> None:
         self._signed_in = signed_in
-        self._brake = Brake(rate=10, burst=50, longest=10)
+        self._brake = Brake(rate=10, burst=30, longest=10)
         self._log = ThrottledLog()
 
     async def __call__(self, request: Request) -> str | None:

@@ -322,7 +322,7 @@ class StartAuthorizationResponse(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Identifies the request, and cannot be guessed. A signed id usually has about 400
+    """Identifies the request, and cannot be guessed. A signed id has several hundred
     characters, and grows with the request.
     """
     def __init__(

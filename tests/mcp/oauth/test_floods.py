@@ -192,7 +192,7 @@ async def test_flooder_loses_a_place_and_another_source_goes_ahead(
     clock, monkeypatch, flooder, other
 ):
     monkeypatch.setattr(_limits, "MOST_WAITING", 20)
-    queue, served, refused = Queue("/register", rate=1024), [], []
+    queue, served, refused = Queue("/register", rate=1024, burst=1024), [], []
 
     async def ask(who, source):
         try:

@@ -72,7 +72,7 @@ class SignIn:
         self._cipher = Fernet(urlsafe_b64encode(key))
         self._log = ThrottledLog()
         # Anyone can start an attempt, and each callback is a request to the provider.
-        self._callbacks = Queue("/sign-in/callback", rate=20)
+        self._callbacks = Queue("/sign-in/callback")
         self.signed_in = PersonLimit(self._user)
         pages = self._pages = Pages(origin_of(own_url("url", url)), None, logger, __package__)
         signing_out = SessionCheck(pages, self.signed_in, self._signed_out_url)

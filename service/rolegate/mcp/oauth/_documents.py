@@ -41,7 +41,7 @@ class Documents:
     def __init__(self, fetch: Fetch | None) -> None:
         # Each has its own slots, since anyone can name a host that is slow to answer.
         self._fetch_approved, self._fetch_other = fetch or PublicFetcher(), fetch or PublicFetcher()
-        self._others = Queue("the metadata documents of new apps", rate=10)
+        self._others = Queue("the metadata documents of new apps", rate=10, burst=10)
         self._fetches = Budgets(rate=1, burst=30)  # of each URL
         self._recent: dict[str, asyncio.Future[bytes]] = {}
 

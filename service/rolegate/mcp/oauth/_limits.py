@@ -18,19 +18,18 @@ from rolegate.common.budgets import Budgets
 from rolegate.mcp._failures import ThrottledLog
 from rolegate.pages.serving import PageError, SignedIn
 
-RATE = 50  # requests a second to one endpoint, and as many may come at once
 MOST_WAITING = 500
 REFUSAL_SECONDS = 1  # without this wait, a refused sender would be back at once
 _HOPS = 3  # how many entries of X-Forwarded-For count
 
 
 class Queue:
-    """The requests to one endpoint. `name` is for the log."""
+    """The requests to one endpoint: `burst` at once, and then `rate` a second."""
 
-    def __init__(self, name: str, rate: float = RATE) -> None:
-        self._name, self._budget = name, Budgets(rate, burst=rate)
+    def __init__(self, name: str, rate: float = 20, burst: float = 50) -> None:
+        self._name, self._budget = name, Budgets(rate, burst)
         # Failures are answered more slowly than turns come, which keeps the queue empty for others.
-        self._failures = Brake(rate / 2, burst=rate / 2, longest=5)
+        self._failures = Brake(rate / 2, burst / 2, longest=5)
         self._waiting = _Share()
         self._timer: asyncio.TimerHandle | None = None
         self._log = ThrottledLog()

@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
 from ipaddress import IPv4Address, ip_address, ip_network
 from typing import TypeVar
 
 import httpx2
+
+from rolegate.common.http_client import tls_context
 
 _T = TypeVar("_T")
 _Read = Callable[[httpx2.Response], Awaitable[_T]]
@@ -23,8 +24,6 @@ _HEADERS = {"Accept": "application/json", "Accept-Encoding": "identity", "User-A
 _GLOBAL_UNICAST, _NAT64 = ip_network("2000::/3"), ip_network("64:ff9b::/96")
 # Some versions of Python count these as global.
 _SPECIAL = [ip_network(block) for block in ("192.0.0.0/24", "2002::/16", "3fff::/20")]
-
-_tls = cache(httpx2.create_ssl_context)
 
 
 def _resolver() -> Callable[[str], Awaitable[list[str]]]:
@@ -39,7 +38,7 @@ def _resolver() -> Callable[[str], Awaitable[list[str]]]:
 
 
 def _transport() -> httpx2.AsyncBaseTransport:
-    return httpx2.AsyncHTTPTransport(verify=_tls())
+    return httpx2.AsyncHTTPTransport(verify=tls_context())
 
 
 @dataclass(frozen=True, slots=True)

@@ -91,7 +91,7 @@ async def test_an_outage_is_503_however_the_verifier_is_wrapped_or_served(gate, 
     async with stopped(office_service), httpx2.AsyncClient() as http:
         for app in apps:
             async with listening(app) as url:
-                answer = await http.get(url, headers={"Authorization": "Bearer any"})
+                answer = await http.get(url, headers={"Authorization": "Bearer rgk_any"})
             assert answer.status_code == 503
             assert answer.json()["error"]["data"]["rolegate/error"]["retryable"]
 

@@ -121,10 +121,11 @@ class AuthorizationServer:
         metadata.client_id_metadata_document_supported = self._documents is not None
         discovery = routes.cors_middleware(MetadataHandler(metadata).handle, ["GET", "OPTIONS"])
         well_known = f"/.well-known/oauth-authorization-server{base}"
+        exchanges, revocations = Queue("/token", rate=50), Queue("/revoke", rate=50)
         for_apps: dict[str, Handle] = {
             routes.REGISTRATION_PATH: self._register,
-            routes.TOKEN_PATH: partial(self._as_client, TokenHandler, Queue("/token", rate=50)),
-            routes.REVOCATION_PATH: partial(self._as_client, RevocationHandler, Queue("/revoke", rate=50)),
+            routes.TOKEN_PATH: partial(self._as_client, TokenHandler, exchanges),
+            routes.REVOCATION_PATH: partial(self._as_client, RevocationHandler, revocations),
         }
         return [
             Route(well_known, discovery, methods=["GET", "OPTIONS"]),

@@ -98,11 +98,11 @@ class Reports:
         search = _read_search(request, page)
         if self._own_log and not page.after:
             await self._own_log.flush()
-        query = partial(decision_reader.list_calls, search=search, limit=page.fetch)
-        answer = await self._read(request, context, query)
         # A page can hold a megabyte of JSON, and checks must not wait while that is parsed.
-        response = await asyncio.to_thread(_page_message, answer.found, search, page)
-        response.recording, response.retention_days = bool(self._own_log), answer.retention_days
+        show = partial(_page_message, search=search, page=page)
+        query = partial(decision_reader.list_calls, search=search, limit=page.fetch, consume=show)
+        response, retention_days, _ = await self._read(request, context, query)
+        response.recording, response.retention_days = bool(self._own_log), retention_days
         return response
 
     async def SummarizeDecisions(

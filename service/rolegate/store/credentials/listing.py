@@ -151,14 +151,11 @@ def workspace_page(
             continue
         table, owner = id_.table, id_.table.c.user_id
         start = (after.user, after.id) if kind == after.kind else ("", "")
-        query = sa.select(table).where(tables.in_workspace(connection, table, where.workspace))
-        query = query.where(sa.tuple_(owner, id_) > start).order_by(owner, id_)
+        query = tables.in_order(connection, id_, where.workspace, where.user, start)
         if kind == "app":
             query = query.where(live(table))
         if where.unused:
             query = query.where(unused_keys())
-        if where.user:
-            query = query.where(owner == where.user)
         if where.search:
             hits = (c.icontains(where.search, autoescape=True) for c in (owner, id_, table.c.name))
             named = profiles.holds(where.search, where.workspace, owner)
@@ -189,9 +186,8 @@ def issued(
     for kind, id_ in _IDS.items():
         table = id_.table
         query = sa.select(id_.label("id"), *table.c["user_id", "holds", *_RESTRICTIONS])
-        query = query.where(tables.in_workspace(connection, table, workspace))
-        whose = [] if users is None else [table.c.user_id.in_(users)]
-        for row in connection.execute(query.where(*whose)):
+        query = query.where(tables.in_workspace(connection, table, workspace, users))
+        for row in connection.execute(query):
             limits, on_hold = Restrictions.of(row), workspace in (row.holds or ())
             if held or not on_hold:
                 values = limits.scopes, limits.addresses, limits.expire_time, on_hold

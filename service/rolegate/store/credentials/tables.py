@@ -5,7 +5,7 @@ still uses it. A remembered secret never allows a call.
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -61,16 +61,39 @@ def approvals_of(user: str) -> sa.Select[Any]:
     ).where(approvals.c.user_id == user)
 
 
-def in_workspace(connection: sa.Connection, table: sa.Table, workspace: str) -> _Where:
-    """Matches the keys, or the approvals, that reach the workspace."""
+def in_workspace(
+    connection: sa.Connection, table: sa.Table, workspace: str, users: Collection[str] | None = None
+) -> _Where:
+    """Matches the keys, or the approvals, that reach the workspace. None means every user's."""
+    whose = sa.true() if users is None else table.c.user_id.in_(users)
     if table is api_keys:
-        return api_keys.c.workspace == workspace
+        return whose & (api_keys.c.workspace == workspace)
     if connection.dialect.name == "postgresql":  # spelled as in the index that serves it
         from sqlalchemy.dialects.postgresql import JSONB  # late, to save memory on SQLite
 
-        return sa.cast(approvals.c.workspaces, JSONB).contains([workspace])
-    each = sa.func.json_each(approvals.c.workspaces).table_valued("value")
-    return sa.select(each.c.value).where(each.c.value == workspace).exists()
+        return whose & sa.cast(approvals.c.workspaces, JSONB).contains([workspace])
+    if users is None:
+        index = schema.approval_workspaces.c
+        whose = table.c.user_id.in_(sa.select(index.user_id).where(index.workspace == workspace))
+    return whose & _lists(workspace)
+
+
+def in_order(
+    connection: sa.Connection, id_: sa.Column[str], workspace: str, user: str, after: Sequence[str]
+) -> sa.Select[Any]:
+    """Selects a workspace's keys or approvals past a user and an id, in that order.
+
+    `id_` is the column of a key's id, or of an app's. An empty `user` matches everyone.
+    """
+    table, order = id_.table, (id_.table.c.user_id, id_)
+    if table is approvals and connection.dialect.name == "sqlite" and not user:
+        index = schema.approval_workspaces.c
+        order = index.user_id, index.app
+        where = [index.workspace == workspace, index.user_id == table.c.user_id, index.app == id_]
+        where.append(_lists(workspace))  # plain SQL's REPLACE fires no trigger for the old row
+    else:
+        where = [in_workspace(connection, table, workspace, [user] if user else None)]
+    return sa.select(table).where(*where, sa.tuple_(*order) > tuple(after)).order_by(*order)
 
 
 def require_room(connection: sa.Connection, table: sa.Table, user: str) -> None:
@@ -227,6 +250,12 @@ def app_event(approval: Approval, workspace: str) -> events.App:
 
 def app_events(some: Iterable[Approval]) -> list[Event]:
     return [app_event(approval, name) for approval in some for name in approval.workspaces]
+
+
+def _lists(workspace: str) -> _Where:
+    """Matches the approvals that reach the workspace, on SQLite and without an index."""
+    each = sa.func.json_each(approvals.c.workspaces).table_valued("value")
+    return sa.select(each.c.value).where(each.c.value == workspace).exists()
 
 
 def _delete_approvals(connection: sa.Connection, *where: _Where) -> list[Approval]:

@@ -135,6 +135,7 @@ ERASERS: dict[Callable[[sa.Connection, Author, Person], None], tuple[sa.Table, .
     _remove_credentials: (
         schema.api_keys,
         schema.approvals,
+        schema.approval_workspaces,
         schema.app_tokens,
         schema.grants,
         schema.authorizations,

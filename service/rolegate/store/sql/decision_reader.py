@@ -105,8 +105,12 @@ class Answer(NamedTuple, Generic[_T]):
     log_is_empty: bool
 
 
-async def list_calls(database: Database, search: Search, limit: int) -> Answer[Calls]:
-    def read(connection: sa.Connection) -> Calls:
+async def list_calls(
+    database: Database, search: Search, limit: int, consume: Callable[[Calls], _T]
+) -> Answer[_T]:
+    """Hands what it finds to `consume`, which runs in the reader's thread too."""
+
+    def read(connection: sa.Connection) -> _T:
         hides_former = search.workspace and not search.include_former
         start = start_of(connection, search.workspace) if hides_former else None
         rows, horizon = _find(connection, search, start, limit)
@@ -114,7 +118,7 @@ async def list_calls(database: Database, search: Search, limit: int) -> Answer[C
         for row in () if search.call_id else _earlier_objects(connection, rows):
             details[_call_of(row)].append(row.details)
         calls = [_call(row, search, details[_call_of(row)]) for row in rows]
-        return Calls(calls, horizon, _gaps_within(connection, search, start))
+        return consume(Calls(calls, horizon, _gaps_within(connection, search, start)))
 
     return await _answer(database, read)
 
@@ -147,6 +151,12 @@ def _count(connection: sa.Connection, search: Search, interval: int) -> Summary:
     newest = newest.order_by(_COLUMNS.workspace.desc(), time.desc())
     beyond = connection.scalar(newest.offset(MOST_COUNTED).limit(1))
     horizon = None if beyond is None else beyond + 1
+    if search.user_id:  # their own index is far shorter, unless they are busy in any workspace
+        own = _by_index("user_id", search.user_id)
+        theirs = sa.select(time).where(*own, time >= since, time < until)
+        theirs = theirs.order_by(_COLUMNS.user_id.desc(), time.desc())
+        if connection.scalar(theirs.offset(_MOST_READ).limit(1)) is None:
+            here = own
     wanted = *here, *shown, *_matching(search)
     counted = *wanted, time >= (horizon or since), time < until
 

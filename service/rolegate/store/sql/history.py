@@ -35,6 +35,8 @@ _INSERT = history.insert()
 
 _T = TypeVar("_T")
 
+Draft = dict[str, Any]  # the columns of an entry that come from its events
+
 
 @dataclass(frozen=True, slots=True)
 class Author:
@@ -109,16 +111,27 @@ def record(
     Rules, keys and apps name their users themselves, and all other events are filed under `user`.
     `catalog_before` is the catalog text that the change replaced, or "" for the first catalog.
     """
-    if not (grouped := _grouped(user, added, removed)):
+    write(connection, author, drafts(user, added, removed), catalog_before)
+
+
+def drafts(user: str, added: Iterable[Event], removed: Iterable[Event]) -> list[Draft]:
+    """Does the part of `record` that needs no lock, and takes long for a large change."""
+    return [
+        {"workspace": workspace, "user_id": owner, **columns}
+        for (workspace, owner), items in sorted(_grouped(user, added, removed).items())
+        for columns in _split(items, owner)
+    ]
+
+
+def write(
+    connection: sa.Connection, author: Author, some: list[Draft], catalog_before: str | None = None
+) -> None:
+    if not some:
         return
     revision = author.revision or str(revisions.newest(connection))
     common = {field.name: getattr(author, field.name) for field in fields(author)}
     common |= {"time": now(), "revision": revision, "catalog_before": None}
-    rows = [
-        common | {"workspace": workspace, "user_id": owner} | columns
-        for (workspace, owner), items in sorted(grouped.items())
-        for columns in _split(items, owner)
-    ]
+    rows = [common | draft for draft in some]
     if catalog_before is not None:
         next(row for row in rows if row["workspace"] == ANY)["catalog_before"] = catalog_before
     connection.execute(_INSERT, rows)
@@ -208,17 +221,21 @@ async def read(
 
 
 def newest_first(
-    connection: sa.Connection, *where: sa.ColumnElement[bool], with_catalog: bool = False
+    connection: sa.Connection,
+    *where: sa.ColumnElement[bool],
+    with_catalog: bool = False,
+    about: str = "",
 ) -> Iterator[Entry]:
     """Yields the matching entries, which it reads in small batches as they are consumed.
 
-    `catalog_before` can be large, so it is read only `with_catalog`.
+    `catalog_before` can be large, so it is read only `with_catalog`. With `about`, it skips other
+    users' rules and places in groups, which saves decoding them.
     """
     columns = (c for c in history.c if with_catalog or c is not history.c.catalog_before)
     query = sa.select(*columns).where(*where).order_by(history.c.id.desc()).limit(_BATCH)
     rows = connection.execute(query).all()
     while rows:
-        yield from map(_entry, rows)
+        yield from (_entry(row, about) for row in rows)
         older = query.where(history.c.id < rows[-1].id)
         rows = connection.execute(older).all() if len(rows) == _BATCH else []
 
@@ -254,11 +271,14 @@ def newest_id(connection: sa.Connection) -> int:
     return connection.scalar(sa.select(sa.func.max(history.c.id))) or 0
 
 
-def _entry(row: sa.Row[Any]) -> Entry:
+def _entry(row: sa.Row[Any], about: str) -> Entry:
+    def is_wanted(stored: event_json.Json) -> bool:
+        return not about or about in stored.get("cells", [stored.get("user", about)])
+
     values = row._asdict()
     user = values.pop("user_id")
     added, removed = (
-        [event_json.decode(stored, row.workspace, user) for stored in values.pop(column)]
+        [event_json.decode(one, row.workspace, user) for one in values.pop(column) if is_wanted(one)]
         for column in _EVENT_COLUMNS
     )
     return Entry(**values, user=user, added=added, removed=removed)
@@ -272,10 +292,10 @@ def _about_user(
     def own(some: list[Event]) -> list[Event]:
         return [event for event in some if user in (_subjects(event) or ())]
 
-    mentioned = may_contain(user, events.InvalidRow.type_name)
+    mentioned = history.c.user_id == "", may_contain(user, events.InvalidRow.type_name)
     narrowed = (
         replace(entry, user=user, added=own(entry.added), removed=own(entry.removed))
-        for entry in newest_first(connection, history.c.user_id == "", mentioned, *where)
+        for entry in newest_first(connection, *mentioned, *where, about=user)
     )
     shared = (entry for entry in narrowed if entry.added or entry.removed)
     return merged([newest_first(connection, history.c.user_id == user, *where), shared])

@@ -235,6 +235,12 @@ approvals = _table(
     _holds(),
 )
 
+# SQLite cannot index the items of a list, so there triggers keep a row for each of an approval's
+# workspaces. On PostgreSQL, which can, the table stays empty.
+approval_workspaces = _table(
+    "rolegate_approval_workspace", *map(_key, ("workspace", "user_id", "app"))
+)
+
 # `kind` is "key" or "app", and `id` is the key's or the app's. At `expire_time` it is forgotten.
 ended_secrets = _table(
     "rolegate_ended_secret",

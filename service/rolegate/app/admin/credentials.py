@@ -94,7 +94,7 @@ class Credentials:
         if self._store is None:
             return pb.RestoreCredentialsResponse()
         on_behalf = _on_behalf(caller, change.workspace, change.user)
-        restored, still_held = await self._store.commit(change, author, on_behalf)
+        restored, still_held = await change.commit(self._store, author, on_behalf)
         return pb.RestoreCredentialsResponse(restored=restored, still_held=still_held)
 
 

@@ -16,7 +16,7 @@ from rolegate.model.selection import Selection
 from rolegate.store.credentials.store import CredentialStore
 from rolegate.store.scim import tables
 from rolegate.store.scim.tables import StoredToken
-from rolegate.store.scim.tokens import CreateToken, Disconnect, RevokeToken, RotateToken
+from rolegate.store.scim.tokens import CreateToken, RevokeToken, RotateToken, disconnect
 from rolegate.store.sql.database import Database
 from rolegate.v1 import scim_pb2 as pb
 
@@ -76,8 +76,8 @@ class ScimTokens:
     async def DisconnectScim(
         self, request: pb.DisconnectScimRequest, context: CallContext
     ) -> pb.DisconnectScimResponse:
-        change = Disconnect(names.workspace(request.workspace), request.dry_run)
-        gone = await require_store(self._store).commit(change, context.author(request))
+        workspace, store = names.workspace(request.workspace), require_store(self._store)
+        gone = await disconnect(store, context.author(request), workspace, dry_run=request.dry_run)
         return pb.DisconnectScimResponse(**gone._asdict())
 
     async def _warnings(self, workspace: str) -> list[str]:

@@ -21,7 +21,8 @@ from rolegate.model import limits, names
 from rolegate.model.errors import Malformed
 from rolegate.model.people import HASH_PREFIX, Profile
 from rolegate.model.scim import ScimToken
-from rolegate.store.scim.changes import Draft, MemberEdit, SaveGroup, SaveUser
+from rolegate.store.scim.changes import Draft, SaveUser
+from rolegate.store.scim.groups import MemberEdit, SaveGroup
 from rolegate.store.scim.tables import Json, Kind, Resource, StoredToken
 
 BODY_BYTES = 64 * 1024
@@ -112,7 +113,7 @@ def _user_id(token: ScimToken, document: Json) -> str:
 
 
 def group_change(
-    sender: StoredToken, old: Resource | None, body: bytes, *, patch: bool, returns_members: bool
+    sender: StoredToken, old: Resource | None, body: bytes, *, patch: bool
 ) -> SaveGroup:
     """Members bypass the library, which would need the whole list in order to change one."""
     given, members = parse(body), MemberEdit()
@@ -124,7 +125,7 @@ def group_change(
         members.add(_member_ids(_take(given, *_MEMBERS)))
         document = _document(_whole("Group", given))
     draft = _draft(_group_name(document["displayName"]), document, "displayName")
-    return SaveGroup(sender, old, draft, members, returns_members)
+    return SaveGroup(sender, old, draft, members)
 
 
 def _group_name(display_name: str) -> str:

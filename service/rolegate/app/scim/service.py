@@ -14,7 +14,8 @@ from rolegate.model.errors import Conflict, NotFound
 from rolegate.store.concurrency import Threads
 from rolegate.store.credentials.store import CredentialStore
 from rolegate.store.scim import tables
-from rolegate.store.scim.changes import DeleteGroup, DeleteUser, ScimChange
+from rolegate.store.scim.changes import DeleteUser, ScimChange
+from rolegate.store.scim.groups import DeleteGroup
 from rolegate.store.scim.tables import Kind, Resource, StoredToken
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.history import Author
@@ -71,16 +72,20 @@ class Exchange:
 
         self._allow(*(("GET", "PUT", "PATCH", "DELETE") if id else ("GET", "POST")))
         if method == "DELETE":
-            await self._commit(
-                (DeleteUser if kind == "User" else DeleteGroup)(self.sender, id), kind
-            )
-            return Response(204)
+            return await self._delete(kind, id)
         if method != "GET":
             return await self._save(kind, id)
         if not id:
             return await self._search([kind], None)
         wanted, members = await self._parameters([kind])
         return await self._show(await self._get(kind, id, members=members), wanted)
+
+    async def _delete(self, kind: Kind, id: str) -> Response:
+        change = (DeleteUser if kind == "User" else DeleteGroup)(self.sender, id)
+        while True:
+            with suppress(Conflict):
+                await self._commit(change, kind)
+                return Response(204)
 
     async def _save(self, kind: Kind, id: str) -> Response:
         patch = self.request.method == "PATCH"
@@ -94,9 +99,7 @@ class Exchange:
         def read(old: Resource | None) -> ScimChange[Resource]:
             if kind == "User":
                 return requests.user_change(self.sender, old, body, patch=patch)
-            return requests.group_change(
-                self.sender, old, body, patch=patch, returns_members=members
-            )
+            return requests.group_change(self.sender, old, body, patch=patch)
 
         # The change is worked out before the lock is taken, and again if another came in between.
         while True:
@@ -104,6 +107,8 @@ class Exchange:
             change = await self._in_thread(partial(read, old))
             with suppress(Conflict):
                 saved = await self._commit(change, kind)
+                with suppress(NotFound):  # another request has deleted it already
+                    saved = await self._get(kind, saved.id, members=True) if members else saved
                 return Response(204) if is_silent else await self._show(saved, wanted)
 
     async def _search(self, kinds: Sequence[Kind], body: bytes | None) -> Response:

@@ -4,19 +4,23 @@ The comments in account.proto and workspace.proto say what each one does.
 """
 
 import secrets
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
+
+import sqlalchemy as sa
 
 from rolegate.model import events, key_age
 from rolegate.model.errors import FailedPrecondition
 from rolegate.model.restrictions import Restrictions
 from rolegate.model.selection import Selection
 from rolegate.store.credentials import holds, renames, tables
+from rolegate.store.credentials.holds import Owner, Reach
 from rolegate.store.credentials.listing import ApiKey, ConnectedApp
 from rolegate.store.credentials.secret import KEY_PREFIX, digest, new_secret
-from rolegate.store.credentials.store import CredentialChange, Write
+from rolegate.store.credentials.store import CredentialChange, CredentialStore, OnBehalf, Write
 from rolegate.store.credentials.tables import Approval
 from rolegate.store.oauth import oauth_clients
 from rolegate.store.people.suspensions import require_active
@@ -108,7 +112,7 @@ class RestoreKey(CredentialChange[bool]):
     def apply(self, write: Write) -> bool:
         workspace = tables.get_key(write.connection, self.user, self.key_id).workspace
         write.require_member(self.user, workspace)
-        held = holds.held(write.connection, workspace, self.user, key_id=self.key_id)
+        held = holds.held(write.connection, workspace, [self.user], key_id=self.key_id)
         return bool(holds.restore(write.connection, write.author, held))
 
 
@@ -246,7 +250,7 @@ class RestoreApp(CredentialChange[bool]):
     def apply(self, write: Write) -> bool:
         write.require_member(self.user, self.workspace)
         tables.get_approval(write.connection, self.user, self.app)  # raises if there is none
-        held = holds.held(write.connection, self.workspace, self.user, app=self.app)
+        held = holds.held(write.connection, self.workspace, [self.user], app=self.app)
         return bool(holds.restore(write.connection, write.author, held))
 
 
@@ -296,16 +300,41 @@ class RestoreHeld(CredentialChange[tuple[int, int]]):
     key_id: str
     app: str
     hold_id: str
+    among: Collection[Owner] | None = None  # the owners of one step
 
     needs_rules = True
 
+    async def commit(
+        self, store: CredentialStore, author: Author, on_behalf: OnBehalf | None
+    ) -> tuple[int, int]:
+        """Restores many people's in steps. If it is interrupted, a repeat restores the rest."""
+        if self.user:
+            return await store.commit(self, author, on_behalf)
+
+        def plan(connection: sa.Connection) -> list[list[Owner]]:
+            counts = Counter(one.owner for one in self._held(connection))
+            return holds.steps_of(counts, counts)
+
+        await store.catch_up(self.workspace)
+        restored = skipped = 0
+        async for some in holds.paced(await store.read(plan) or [[]]):
+            done = await store.commit(replace(self, among=set(some)), author, on_behalf)
+            restored, skipped = restored + done[0], skipped + done[1]
+        return restored, skipped
+
+    def _held(self, connection: sa.Connection) -> list[Reach]:
+        among, named = self.among, [self.user] if self.user else None
+        users = named if among is None else {owner.user for owner in among}
+        found = holds.held(connection, self.workspace, users, self.key_id, self.app, self.hold_id)
+        return [one for one in found if among is None or one.owner in among]
+
     def apply(self, write: Write) -> tuple[int, int]:
         connection, admin = write.connection, write.on_behalf
-        held = holds.held(
-            connection, self.workspace, self.user, self.key_id, self.app, self.hold_id
-        )
+        held = self._held(connection)
         owners = {one.owner for one in held}
         wanted = holds.selection_of(owners)
+        if self.workspace:  # so that the holds which are due there are placed first
+            wanted.add(self.workspace)
         if admin:
             wanted |= admin.selection(admin.caller, *(owner.user for owner in owners))
         policy = write.policy_for(wanted)

@@ -5,12 +5,14 @@ someone restores them, even if that user id becomes a member again. Their vault 
 deleted. Writes need the lock on credentials.
 """
 
+import asyncio
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple
+from time import monotonic
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -36,6 +38,10 @@ from rolegate.store.sql.schema import (
     vault_items,
 )
 
+_T = TypeVar("_T")
+
+STEP = 200  # keys and apps, or people, that one transaction deals with while it holds the lock
+_LONGEST_PAUSE = 0.1  # seconds between two steps
 _MOST_USERS, _MOST_WORKSPACES = 5000, 50  # past these, a query reads every row
 
 PolicyFor = Callable[[Selection], PolicyView]  # gives a policy that is right for the selection
@@ -67,7 +73,7 @@ class Reach(NamedTuple):
 
 
 class Departure(NamedTuple):
-    edit: int = 0  # those who left by the same edit share a hold
+    hold: str = ""  # the id that all who left by one edit share; by default, `Findings.hold`
     made_before: datetime | None = None  # if set, keys and apps that were made later get no hold
 
 
@@ -93,9 +99,41 @@ class Findings:
     ends: dict[Owner, datetime] = field(default_factory=dict)  # FOREVER for none
     seen: dict[Owner, dict[str, Any]] = field(default_factory=dict)  # new fields of a Presence
     lapsed: dict[Owner, datetime] = field(default_factory=dict)  # see `lapsed`
+    hold: str = field(default_factory=lambda: f"hold_{secrets.token_hex(8)}")
 
     def __bool__(self) -> bool:
         return bool(self.left or self.ends or self.seen)
+
+    def about(self, owners: Iterable[Owner]) -> "Findings":
+        """Returns the departures and ends of some owners, without the sightings."""
+        left = {owner: self.left[owner] for owner in owners if owner in self.left}
+        ends = {owner: self.ends[owner] for owner in owners if owner in self.ends}
+        return Findings(left, ends, {}, self.lapsed, self.hold)
+
+
+def steps_of(owners: Iterable[Owner], counts: Mapping[Owner, int]) -> list[list[Owner]]:
+    """Divides owners into lists with about STEP keys and apps. None is split between two."""
+    steps: list[list[Owner]] = []
+    room = 0
+    for owner in sorted(owners):
+        if (room := room - (count := counts.get(owner, 1))) < 0:
+            steps.append([])
+            room = STEP - count
+        steps[-1].append(owner)
+    return steps
+
+
+async def paced(steps: Iterable[_T]) -> AsyncIterator[_T]:
+    """Yields the steps of a long write, and pauses before each for as long as the last one took.
+
+    SQLite's waiting writers do not queue but try again, so without a pause they would starve.
+    """
+    pause = 0.0
+    for step in steps:
+        await asyncio.sleep(pause)
+        began = monotonic()
+        yield step
+        pause = min(monotonic() - began, _LONGEST_PAUSE)
 
 
 def member_until(policy: PolicyView, owner: Owner, at: datetime) -> datetime | None:
@@ -134,8 +172,8 @@ def selection_of(owners: Iterable[Owner]) -> Selection:
 
 def owners(
     connection: sa.Connection, users: Collection[str] | None, workspaces: Collection[str] = ()
-) -> set[Owner]:
-    """Returns the owners of live keys and apps that are not on hold, and those of vault items.
+) -> Counter[Owner]:
+    """Counts each owner's live keys and apps that are not on hold, and one for any vault items.
 
     They are those among `users`, together with all those in `workspaces`. None means every user.
     """
@@ -144,11 +182,11 @@ def owners(
     items = sa.select(item.workspace, item.user_id).where(item.workspace != "").distinct()
     if few:
         items = items.where(item.user_id.in_(users or ()) | item.workspace.in_(workspaces))
-    found = {
+    found = Counter(
         Owner(name, user)
         for name, user in connection.execute(items)
         if users is None or user in users or name in workspaces
-    }
+    )
     for table in (api_keys, approvals):
         is_key = table is api_keys
         query = sa.select(
@@ -161,13 +199,37 @@ def owners(
             for name in [reach] if is_key else reach:
                 asked = users is None or user in users or name in workspaces
                 if asked and name not in (holds or ()):
-                    found.add(Owner(name, user))
+                    found[Owner(name, user)] += 1
     return found
 
 
-def stored_ends(connection: sa.Connection, by: datetime = FOREVER) -> dict[Owner, datetime]:
-    rows = connection.execute(sa.select(membership_ends).where(membership_ends.c.time <= by))
-    return {Owner(row.workspace, row.user_id): row.time for row in rows}
+def are_few(
+    connection: sa.Connection, users: Collection[str], workspaces: Collection[str] = ()
+) -> bool:
+    """Returns whether one transaction may judge what `owners` would find. It reads few rows."""
+    if len(users) > STEP or len(workspaces) > _MOST_WORKSPACES:
+        return False
+    for table in (api_keys, approvals, vault_items):
+        within = (tables.in_workspace(connection, table, name) for name in workspaces)
+        query = sa.select(table.c.user_id).where(sa.or_(table.c.user_id.in_(users), *within))
+        if connection.scalar(query.offset(STEP).limit(1)) is not None:
+            return False
+    return True
+
+
+def stored_ends(
+    connection: sa.Connection,
+    by: datetime = FOREVER,
+    among: Collection[Owner] | None = None,
+    *where: sa.ColumnElement[bool],
+) -> dict[Owner, datetime]:
+    """Returns the ends up to `by`, of at least the owners `among`, or of everyone."""
+    end = membership_ends.c
+    query = sa.select(membership_ends).where(end.time <= by, *where)
+    if among is not None and len(among) <= _MOST_USERS:
+        query = query.where(end.workspace.in_({owner.workspace for owner in among}))
+        query = query.where(end.user_id.in_({owner.user for owner in among}))
+    return {Owner(row.workspace, row.user_id): row.time for row in connection.execute(query)}
 
 
 def stored_presence(connection: sa.Connection, owners: Collection[Owner]) -> dict[Owner, Presence]:
@@ -196,13 +258,12 @@ def record(
         return Counter()
     _clear_vaults(connection, findings)
     time = now().isoformat()
-    ids = {left.edit: f"hold_{secrets.token_hex(8)}" for left in findings.left.values()}
     users, placed = {owner.user for owner in findings.left}, []
     for one in _reaching(connection, users if len(users) <= _MOST_USERS else None):
         if (left := findings.left.get(one.owner)) and not one.hold_id:
             made = one.row.create_time if one.table is api_keys else one.row.approve_time
             if left.made_before is None or made < left.made_before:
-                placed.append((one, {"id": ids[left.edit], "time": time}))
+                placed.append((one, {"id": left.hold or findings.hold, "time": time}))
     if placed:
         features.require(connection, "holds")
     _set(connection, Author("HoldCredentials", "rolegate", revision=revision), placed)
@@ -232,15 +293,15 @@ def require_members(
 def held(
     connection: sa.Connection,
     workspace: str,
-    user: str,
+    users: Collection[str] | None,
     key_id: str = "",
     app: str = "",
     hold_id: str = "",
 ) -> list[Reach]:
-    """Returns the keys and apps that are on hold. An empty argument matches all."""
+    """Returns the keys and apps that are on hold. None or an empty string matches all."""
     return [
         one
-        for one in _reaching(connection, [user] if user else None, workspace, only_held=True)
+        for one in _reaching(connection, users, workspace, only_held=True)
         if one.hold_id
         and hold_id in ("", one.hold_id)
         and workspace in ("", one.owner.workspace)
@@ -279,8 +340,10 @@ def _reaching(
 ) -> Iterator[Reach]:
     for table in (api_keys, approvals):
         where = [live(table)]
-        where += [] if users is None else [table.c.user_id.in_(users)]
-        where += [tables.in_workspace(connection, table, workspace)] if workspace else []
+        if workspace:
+            where.append(tables.in_workspace(connection, table, workspace, users))
+        elif users is not None:
+            where.append(table.c.user_id.in_(users))
         where += [table.c.holds.is_not(None)] if only_held else []
         for row in connection.execute(sa.select(table).where(*where)).all():
             for name in [row.workspace] if table is api_keys else row.workspaces:

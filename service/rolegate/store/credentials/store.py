@@ -130,6 +130,14 @@ class CredentialStore:
             )
         return await self._database.write(lambda c: run(c, partial(read_policy, c)), Lock.RULES)
 
+    async def read(self, work: Callable[[sa.Connection], _T]) -> _T:
+        """Runs `work` without a lock, to prepare a large change."""
+        return await self._database.read(work)
+
+    async def catch_up(self, workspace: str) -> None:
+        """Places the holds that are due in a workspace or, if that is empty, in all."""
+        await self._tracker.catch_up([workspace] if workspace else None)
+
     async def list_keys(
         self, user: str, workspace: str, after: str, limit: int, *, unused: bool
     ) -> tuple[list[ApiKey], timedelta | None]:
@@ -143,31 +151,36 @@ class CredentialStore:
         if unused:
             query = query.where(listing.unused_keys())
         query = query.order_by(api_keys.c.id).limit(limit)
-        rows, catalog = await self._list(lambda c, catalog: (c.execute(query).all(), catalog))
-        return [ApiKey.of(row, catalog) for row in rows], catalog.max_key_age
+
+        def read(c: sa.Connection, catalog: Catalog) -> tuple[list[ApiKey], timedelta | None]:
+            return [ApiKey.of(row, catalog) for row in c.execute(query)], catalog.max_key_age
+
+        return await self._list(read, user=user)
 
     async def list_apps(self, user: str, after: str, limit: int) -> list[ConnectedApp]:
         """Returns a user's unexpired approvals in order of app id."""
         query = tables.approvals_of(user).where(approvals.c.app > after, live(approvals))
         query = query.order_by(approvals.c.app).limit(limit)
         return await self._list(
-            lambda c, catalog: [ConnectedApp.of(row, catalog.renamed) for row in c.execute(query)]
+            lambda c, catalog: [ConnectedApp.of(row, catalog.renamed) for row in c.execute(query)],
+            user=user,
         )
 
     async def list_in_workspace(
         self, where: WorkspaceFilter, after: Position, limit: int
     ) -> list[listing.WorkspaceCredential]:
         return await self._list(
-            lambda c, catalog: listing.workspace_page(c, catalog, where, after, limit)
+            lambda c, catalog: listing.workspace_page(c, catalog, where, after, limit),
+            workspace=where.workspace,
         )
 
     async def issued(self, workspace: str, users: list[str], *, held: bool) -> list[Issued]:
         """Returns some users' keys and apps in a workspace, with or without those on hold."""
-        await self._tracker.try_to_catch_up()
+        await self._tracker.try_to_catch_up(workspace=workspace)
         return await self._database.read(lambda c: listing.issued(c, workspace, users, held))
 
-    async def _list(self, read: Callable[[sa.Connection, Catalog], _T]) -> _T:
-        await self._tracker.try_to_catch_up()
+    async def _list(self, read: Callable[[sa.Connection, Catalog], _T], **whose: str) -> _T:
+        await self._tracker.try_to_catch_up(**whose)
         read_catalog = await self._catalog_reader()
         return await self._database.read(lambda c: read(c, read_catalog(c)))
 

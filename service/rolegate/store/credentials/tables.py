@@ -64,10 +64,10 @@ def approvals_of(user: str) -> sa.Select[Any]:
 def in_workspace(
     connection: sa.Connection, table: sa.Table, workspace: str, users: Collection[str] | None = None
 ) -> _Where:
-    """Matches the keys, or the approvals, that reach the workspace. None means every user's."""
+    """Matches the keys, approvals or vault items of a workspace. None means every user's."""
     whose = sa.true() if users is None else table.c.user_id.in_(users)
-    if table is api_keys:
-        return whose & (api_keys.c.workspace == workspace)
+    if table is not approvals:
+        return whose & (table.c.workspace == workspace)
     if connection.dialect.name == "postgresql":  # spelled as in the index that serves it
         from sqlalchemy.dialects.postgresql import JSONB  # late, to save memory on SQLite
 

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 
 from rolegate.model import limits
 from rolegate.model.errors import FailedPrecondition
+from rolegate.model.names import ANY
 from rolegate.store.credentials.store import CredentialChange, CredentialStore, Write
 from rolegate.store.membership.tracker import MembershipTracker
 from rolegate.store.sql.database import Database
@@ -38,7 +39,10 @@ class ItemId(NamedTuple):
 
 # Each call to a connected account reads an item, and building a statement costs more than running
 # it. `unreviewed` means that the rules have changed, and the item's owner may have left.
-_UNREVIEWED = sa.exists().where((undo.c.user_id == items.c.user_id) | (undo.c.user_id == ""))
+_UNREVIEWED = sa.exists().where(
+    undo.c.workspace.in_([items.c.workspace, sa.literal(ANY)]),
+    undo.c.user_id.in_([items.c.user_id, sa.literal("")]),
+)
 _ITEMS = sa.select(items, _UNREVIEWED.label("unreviewed"))
 _ITEM = _ITEMS.where(*(items.c[name] == sa.bindparam(name) for name in ItemId._fields))
 
@@ -145,7 +149,7 @@ class VaultStore:
         if user and self._tracker.probe() is None:
             await self._tracker.catch_up()
         found = await read()
-        if user and found and found[0].unreviewed and self._tracker.folder is None:
+        if user and any(item.unreviewed for item in found) and self._tracker.folder is None:
             await self._tracker.catch_up_for([user])
             return await read()
         return found

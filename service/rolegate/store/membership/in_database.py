@@ -2,21 +2,27 @@
 
 Triggers save the old value of each changed row in `rolegate_undo`, whoever changes it, so nothing
 is missed while no service runs. A saved row is deleted once its holds have been placed.
+
+One review usually covers every workspace. While a large one is under way, a workspace that needs
+its holds is reviewed by itself, so that no customer waits for another's.
 """
 
-import asyncio
+import secrets
+from asyncio import Future
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from itertools import count, groupby
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import sqlalchemy as sa
 
 from rolegate.decision.compiler import compile_policy, recompile
+from rolegate.decision.partial import PolicyView
 from rolegate.decision.policy import Policy
 from rolegate.decision.rights import FOREVER
 from rolegate.formats.catalog_file import read_catalog
@@ -26,33 +32,39 @@ from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.problems import InvalidPolicy
 from rolegate.model.rules import GroupMembership, Rule, model_of
 from rolegate.model.selection import Selection, user_of
-from rolegate.store.concurrency import Coalescer
+from rolegate.store.concurrency import Coalescer, SlowLoad
 from rolegate.store.credentials import holds
 from rolegate.store.credentials.holds import Departure, Findings, Owner, PolicyFor, member_until
+from rolegate.store.credentials.secret import digest
 from rolegate.store.membership.tracker import MembershipTracker
 from rolegate.store.shipped import enforcers
 from rolegate.store.source import Logger
-from rolegate.store.sql import directory, locks, rule_tables
+from rolegate.store.sql import directory, locks, revisions, rule_tables
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.rule_tables import read_policy, rules_about
-from rolegate.store.sql.schema import membership_ends, now, presence, undo
+from rolegate.store.sql.schema import chunks, membership_ends, now, presence, undo
 
 _T = TypeVar("_T")
 
-_PATIENCE = 0.03  # seconds that a look-up waits for all holds, before it looks only for its own
 _FEW_WORKSPACES = 200  # each needs its own queries, so beyond this it is quicker to read all
-_BELOW_ALL_IDS = -(2**64)
+_MOST_NAMED = 2000  # people; a change to more of them gets their whole workspace reviewed
+_NO_ROW, _BELOW_ALL_IDS = -(2**63), -(2**64)
 _CELLS = 7  # the last columns of `rolegate_undo`
 _UNSEEN = presence.c.in_database.is_(None)
 
 _Row = sa.Row[Any]
 
 
+class _Behind(Exception):
+    """Rolls back a write, since holds may be outstanding in the workspaces that are its `args`."""
+
+
 class DatabaseTracker(MembershipTracker):
     def __init__(self, database: Database, log: Logger) -> None:
         super().__init__(database, log)
-        self._caught_up = Coalescer(self._catch_up)
+        self._everywhere = SlowLoad(partial(self._catch_up, None))
+        self._alone: WeakValueDictionary[str, Coalescer[bool]] = WeakValueDictionary()
 
     def probe(self) -> object:
         """Never asks for a catch-up, since the look-up's own query detects unprocessed changes."""
@@ -63,79 +75,208 @@ class DatabaseTracker(MembershipTracker):
 
         A large change or a blocked write then delays nobody else's checks.
         """
-        with suppress(Outage, TimeoutError):
-            await asyncio.wait_for(self._caught_up(), _PATIENCE)
-            return
-        own = await self._database.read(partial(_review, users=users), rules=True)
-        if own.findings.left:
-            await self._caught_up()
 
-    async def catch_up(self) -> None:
-        await self._caught_up()
+        def look(connection: sa.Connection) -> tuple[set[str], set[str]]:
+            own = {owner.workspace for owner in holds.owners(connection, users)}
+            if not _waiting(connection, own):
+                return set(), set()
+            left = {owner.workspace for owner in _review(connection, own, users).findings.left}
+            return left, own if _is_little(connection, own) else set()
+
+        with suppress(Outage):
+            if await self._everywhere.if_quick():
+                return
+        left, little = await self._database.read(look, rules=True)
+        for workspace in little:  # in the background, so that later look-ups need not come here
+            self._within(workspace).cancel()
+        for workspace in left:
+            await self._within(workspace)
+
+    async def catch_up(self, workspaces: Collection[str] | None = None) -> None:
+        if workspaces is None:
+            await self._everywhere()
+        elif not await self._everywhere.if_quick():
+            for workspace in workspaces:
+                await self._within(workspace)
 
     async def write(self, work: Callable[[sa.Connection, PolicyFor], _T]) -> _T:
-        def run(connection: sa.Connection) -> tuple[Mapping[str, int] | None, _T]:
+        behind: set[str] = set()  # where an earlier attempt found something waiting
+
+        def run(connection: sa.Connection) -> tuple[Counter[str], _T]:
             locks.take(connection, Lock.CREDENTIALS)
-            placed = _review(connection).record(connection) if _any_waiting(connection) else None
-            return placed, work(connection, partial(read_policy, connection))
+            placed, clear = Counter[str](), set(behind)
+            if _waiting(connection, behind):  # they have changed again since the catch-up
+                if not _is_little(connection, behind):
+                    raise _Behind
+                review = _review(connection, behind)
+                for owners in review.steps:
+                    placed += review.record(connection, owners)
+                review.finish(connection)
 
-        await self._caught_up()  # so that little is left to do under the locks
-        # Without this lock, a key could be made just after RemoveMember deleted the others.
-        placed, done = await self._database.write(run, Lock.RULES)
-        self._report(placed)
-        return done
+            def policy_for(selection: Selection) -> PolicyView:
+                if _waiting(connection, unchecked := selection.keys() - clear):
+                    raise _Behind(*unchecked)
+                clear.update(unchecked)
+                return read_policy(connection, selection)
 
-    async def _catch_up(self) -> None:
-        while await self._database.read(_any_waiting):
-            review = await self._database.read(_review, rules=True)
-            if (placed := await self._database.write(review.record)) is not None:
+            return placed, work(connection, policy_for)
+
+        while True:
+            try:
+                # Without this lock, a key could be made just after RemoveMember deleted the others.
+                placed, done = await self._database.write(run, Lock.RULES)
+            except _Behind as error:
+                behind.update(error.args)
+                await self.catch_up(behind)
+            else:
                 self._report(placed)
-                return
+                return done
+
+    def _within(self, workspace: str) -> Future[bool]:
+        return self._alone.setdefault(workspace, Coalescer(partial(self._catch_up, [workspace])))()
+
+    async def _catch_up(self, workspaces: Collection[str] | None) -> bool:
+        """Returns True, which `if_quick` tells from None."""
+
+        def read(connection: sa.Connection) -> _Review | None:
+            if workspaces and _waiting(connection, [ANY]):
+                return None  # a change for every workspace is reviewed for all of them at once
+            return _review(connection, workspaces)
+
+        while await self._database.read(partial(_waiting, workspaces=workspaces)):
+            if (review := await self._database.read(read, rules=True)) is None:
+                return await self._everywhere()
+            placed = Counter[str]()
+            try:
+                async for owners in holds.paced(review.steps):
+                    placed += await self._database.write(partial(review.record, owners=owners))
+                await self._database.write(review.finish)
+            finally:
+                self._report(placed)
+            if not review.overtaken:
+                break
+        return True
+
+
+def review_later(connection: sa.Connection, workspace: str, users: Collection[str]) -> None:
+    """Makes the tracker judge these people, as it would after a change to their rules.
+
+    Until it has, a look-up of their keys judges them itself. Call it in `DatabaseTracker.write`,
+    after asking for the workspace's policy, and change their groups in the same transaction.
+    """
+    step, revision = str(secrets.randbits(63)), revisions.newest(connection)
+    insert = undo.insert().values(
+        step=step, workspace=workspace, time=now(), revision=revision, row_id=_NO_ROW
+    )
+    named = users if len(users) <= _MOST_NAMED else [""]
+    connection.execute(insert.returning(undo.c.id), [{"user_id": user} for user in named])
 
 
 @dataclass(slots=True)
 class _Review:
-    """The findings of one review, with the rows on which they are based."""
+    """The findings of one review, with the rows on which they are based.
 
-    ids: list[int]  # of the rows of `rolegate_undo`, in order
+    It is stored by `record` for each of its steps, and then by `finish`. The saved rows stay until
+    then, so look-ups stay wary, and a review that is interrupted is made again.
+    """
+
+    ids: dict[str, list[int]]  # of the rows of `rolegate_undo`, by workspace and in order
     due: dict[Owner, datetime]  # the stored ends that had passed
     unseen: set[Owner]  # owners whom only a service on a folder has judged
     findings: Findings = field(default_factory=Findings)
+    steps: list[list[Owner]] = field(default_factory=list)
+    overtaken: set[str] = field(default_factory=set)  # workspaces that another review dealt with
 
-    def record(self, connection: sa.Connection) -> Counter[str] | None:
-        """Stores the findings, and returns how many keys and apps each new hold has.
+    def record(self, connection: sa.Connection, owners: Collection[Owner]) -> Counter[str]:
+        """Stores what it found about some owners, and returns the size of each new hold."""
+        self._verify(connection, {ANY, *(owner.workspace for owner in owners)})
+        ends = holds.stored_ends(connection, FOREVER, owners)
+        seen = holds.stored_presence(connection, self.unseen.intersection(owners))
+        for owner in owners:
+            is_seen = owner in self.unseen and seen[owner].in_database is not None
+            if is_seen or self.due.get(owner) not in (None, ends.get(owner)):
+                self.overtaken.add(owner.workspace)
+        part = self.findings.about(one for one in owners if self._counts(one.workspace))
+        return holds.record(connection, part)
 
-        Returns None, and writes nothing, if another replica has processed any of the same rows.
-        """
-        seen = undo.c.id <= (self.ids[-1] if self.ids else 0)
-        still = connection.scalar(sa.select(sa.func.count()).where(seen))
-        if (
-            still != len(self.ids)
-            or not self.unseen <= _unseen(connection)
-            or self.due.items() - holds.stored_ends(connection, now()).items()
-        ):
-            return None
-        connection.execute(undo.delete().where(seen))
-        return holds.record(connection, self.findings)
+    def finish(self, connection: sa.Connection) -> None:
+        """Sightings come last, since they change how another review would judge the saved rows."""
+        self._verify(connection, None)
+        if self.unseen:
+            self.overtaken |= {one.workspace for one in self.unseen - _unseen(connection, None)}
+        ids = [id_ for name, own in self.ids.items() if self._counts(name) for id_ in own]
+        for some in chunks(ids):
+            connection.execute(undo.delete().where(undo.c.id.in_(some)))
+        seen = {o: new for o, new in self.findings.seen.items() if self._counts(o.workspace)}
+        holds.record(connection, Findings(seen=seen))
+
+    def _verify(self, connection: sa.Connection, workspaces: set[str] | None) -> None:
+        """Notes those of the workspaces, or of all, whose rows another review has processed."""
+        last = max((own[-1] for own in self.ids.values()), default=0)
+        query = sa.select(undo.c.workspace, sa.func.count()).where(undo.c.id <= last)
+        query = query.where(_among(undo, workspaces)).group_by(undo.c.workspace)
+        still = {row.workspace: row[1] for row in connection.execute(query)}
+        for name in self.ids.keys() & (workspaces or self.ids):
+            if still.get(name) != len(self.ids[name]):
+                self.overtaken.add(name)
+
+    def _counts(self, workspace: str) -> bool:
+        """A change for every workspace ties all the rows together, so they count only together."""
+        return not self.overtaken if ANY in self.ids else workspace not in self.overtaken
 
 
-def _any_waiting(connection: sa.Connection) -> bool:
-    """Returns whether `_review` has anything to do."""
-    due = sa.select(membership_ends).where(membership_ends.c.time <= now()).exists()
-    unseen = sa.exists().where(_UNSEEN)
-    return bool(connection.scalar(sa.select(sa.select(undo).exists() | due | unseen)))
+def _among(table: sa.Table, workspaces: Collection[str] | None) -> sa.ColumnElement[bool]:
+    """The `+ ""` makes the planner use a table's index of the few rows that wait."""
+    column = table.c.workspace if table is undo else table.c.workspace + ""
+    return sa.true() if workspaces is None else column.in_([*workspaces, ANY])
 
 
-def _review(connection: sa.Connection, users: Collection[str] | None = None) -> _Review:
-    """Finds who has left. With `users` it covers only them, and its result must not be recorded."""
+def _backlog(workspaces: Collection[str] | None) -> list[sa.Select[Any]]:
+    """Returns queries for the workspace and the user of each row that awaits a review."""
+    due = membership_ends.c.time <= now()
+    return [
+        sa.select(table.c.workspace, table.c.user_id).where(_among(table, workspaces), waits)
+        for table, waits in ((undo, sa.true()), (membership_ends, due), (presence, _UNSEEN))
+    ]
+
+
+def _waiting(connection: sa.Connection, workspaces: Collection[str] | None) -> bool:
+    """Returns whether `_review` has anything to do in these workspaces, or for None in any."""
+    if workspaces is not None and not workspaces:
+        return False
+    return bool(connection.scalar(sa.select(sa.or_(*map(sa.exists, _backlog(workspaces))))))
+
+
+def _is_little(connection: sa.Connection, workspaces: Collection[str]) -> bool:
+    """Returns whether these workspaces can be reviewed by themselves, and under the locks."""
+    rows = connection.execute(sa.union_all(*_backlog(workspaces)).limit(holds.STEP + 1)).all()
+    users, shared = {user for _, user in rows}, {name for name, user in rows if not user}
+    if len(rows) > holds.STEP or any(name == ANY for name, _ in rows):
+        return False
+    users = set(filter(_is_text, users)) - {""}
+    return (len(users) == 1 and not shared) or holds.are_few(connection, users, shared)
+
+
+def _review(
+    connection: sa.Connection,
+    workspaces: Collection[str] | None,
+    users: Collection[str] | None = None,
+) -> _Review:
+    """Finds who has left some workspaces, or any.
+
+    With `users` it covers only them, and its result must not be recorded.
+    """
     at, asked = now(), users
-    query = sa.select(undo).order_by(undo.c.id)
+    query = sa.select(undo).where(_among(undo, workspaces)).order_by(undo.c.id)
+    whose = [_among(membership_ends, workspaces)]
     if users is not None:
         query = query.where(undo.c.user_id.in_([*users, ""]))
+        whose.append(membership_ends.c.user_id.in_(users))
     rows = connection.execute(query).all()
-    found = _Review(
-        [row.id for row in rows], holds.stored_ends(connection, at), _unseen(connection)
-    )
+    due = holds.stored_ends(connection, at, None, *whose)
+    found = _Review({}, due, _unseen(connection, workspaces))
+    for row in rows:
+        found.ids.setdefault(row.workspace, []).append(row.id)
     catalog = rule_tables.stored_catalog(connection)
     steps = _steps(rows, catalog)
     touched = Selection()
@@ -145,25 +286,27 @@ def _review(connection: sa.Connection, users: Collection[str] | None = None) -> 
     shared = {name for name, some in touched.items() if "" in (some or ()) and _is_text(name)}
     if users is None and ANY not in shared:
         users = {*(row.user_id for row in rows), *(owner.user for owner in found.due)}
-        owners = holds.owners(connection, set(filter(_is_text, users)), shared)
+        counts = holds.owners(connection, set(filter(_is_text, users)), shared)
     else:
-        owners = holds.owners(connection, users)
+        counts = holds.owners(connection, users)
     owners = {
         owner
-        for owner in owners
+        for owner in counts
         if owner in found.due
         or not shared.isdisjoint((ANY, owner.workspace))
         or touched.has(*owner)
     }
-    found.findings.ends = dict.fromkeys(found.due, FOREVER)
+    findings = found.findings
+    findings.ends = dict.fromkeys(found.due, FOREVER)
     owners |= {owner for owner in found.unseen if asked is None or owner.user in asked}
     if owners:
-        _replay(connection, catalog, steps, owners, at, found.findings)
+        _replay(connection, catalog, steps, owners, at, findings)
+    found.steps = holds.steps_of({*findings.left, *findings.ends}, counts)
     return found
 
 
-def _unseen(connection: sa.Connection) -> set[Owner]:
-    rows = connection.execute(sa.select(presence).where(_UNSEEN))
+def _unseen(connection: sa.Connection, workspaces: Collection[str] | None) -> set[Owner]:
+    rows = connection.execute(sa.select(presence).where(_UNSEEN, _among(presence, workspaces)))
     return {Owner(row.workspace, row.user_id) for row in rows}
 
 
@@ -171,7 +314,7 @@ def _unseen(connection: sa.Connection) -> set[Owner]:
 class _Step:
     """Rows that changed together, so that nobody saw the rules with only some of them changed."""
 
-    edit: int  # shared by steps that may be parts of one SQL statement
+    hold: str  # its id, which is shared by steps that may be parts of one SQL statement
     rules: dict[int, Rule | None]  # by row id, what was there before
     catalog: Catalog | None  # as it was before; None if there was no valid one
     # When it last touched a user in a workspace. "" stands for all users, and "*" for everywhere.
@@ -182,10 +325,14 @@ def _steps(rows: Sequence[_Row], present: Catalog) -> list[_Step]:
     """Groups the saved rows into steps, newest first."""
     steps: list[_Step] = []
     catalog: Catalog | None = present
-    edit, kind = 0, ""
-    for name, together in groupby(reversed(rows), lambda row: str(row.step)):
-        edit, kind = edit + (name.split()[0] != kind), name.split()[0]
-        step, after, stored_at = _Step(edit, {}, catalog, {}), catalog, None
+    holds_by_id: dict[int, str] = {}
+    for kind, same in groupby(rows, lambda row: str(row.step).split()[0]):
+        edit = [*same]
+        holds_by_id |= dict.fromkeys((row.id for row in edit), _hold_id(kind, edit[0]))
+    for _, same in groupby(reversed(rows), lambda row: str(row.step)):
+        together = [*same]
+        step = _Step(holds_by_id[together[0].id], {}, catalog, {})
+        after, stored_at = catalog, None
         for row in together:
             if row.row_id is None:
                 catalog, stored_at = _catalog(row.v0), stored_at or row.time
@@ -197,6 +344,12 @@ def _steps(rows: Sequence[_Row], present: Catalog) -> list[_Step]:
             step.times.setdefault((ANY, ""), stored_at)
         steps.append(step)
     return steps
+
+
+def _hold_id(kind: str, first: _Row) -> str:
+    """Every review gives an edit the same id, since several may each place a part of its hold."""
+    edit = kind if kind.isdigit() else first.id  # only a number names a transaction
+    return f"hold_{digest(f'{kind} {edit} {first.time:%F}')[:16]}"
 
 
 def _replay(
@@ -232,7 +385,7 @@ def _replay(
                 times[owner] = max(time, times.get(owner, time))
         for owner in times if readable else ():
             if not member_until(policy, owner, stood_until[owner]):
-                findings.left[owner] = Departure(step.edit)
+                findings.left[owner] = Departure(step.hold)
         stood_until |= times
 
         changed = set()
@@ -264,7 +417,7 @@ def _judge_present(
     The others got their keys under a folder's rules, so earlier stored rules do not concern them.
     """
     stored, seen, own = (
-        holds.stored_ends(connection),
+        holds.stored_ends(connection, FOREVER, owners),
         holds.stored_presence(connection, owners),
         set(),
     )

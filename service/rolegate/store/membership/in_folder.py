@@ -2,8 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -55,7 +57,7 @@ class FolderTracker(MembershipTracker):
         policy = self._source.current()
         return None if self._source.readings else policy
 
-    async def catch_up(self) -> None:
+    async def catch_up(self, workspaces: Collection[str] | None = None) -> None:
         await self._source.refreshed()
         await self._recorded()
 
@@ -122,24 +124,46 @@ class FolderTracker(MembershipTracker):
             if self._last_whole:
                 among = await asyncio.to_thread(between, self._last_whole.policy, reading.policy)
         find = partial(self._find, reading, whole, among)
-        if await self._database.read(find):
-            revision = reading.policy.revision
-            placed = await self._database.write(lambda c: holds.record(c, find(c), revision))
+        hold, placed = Findings().hold, Counter[str]()
+
+        def plan(connection: sa.Connection) -> list[list[Owner]]:
+            found = find(connection)
+            owners = {*found.left, *found.ends, *found.seen}
+            counts = holds.owners(connection, {owner.user for owner in owners}) if owners else {}
+            return holds.steps_of(owners, counts)
+
+        def record(owners: Collection[Owner], connection: sa.Connection) -> Counter[str]:
+            found = replace(find(connection, owners), hold=hold)  # they are judged again, locked
+            return holds.record(connection, found, reading.policy.revision)
+
+        try:
+            async for some in holds.paced(await self._database.read(plan)):
+                placed += await self._database.write(partial(record, set(some)))
+        finally:
             self._report(placed)
         if whole and reading.valid:
             self._last_whole = reading
 
     def _find(
-        self, reading: Reading, whole: bool, among: AffectedLists, connection: sa.Connection
+        self,
+        reading: Reading,
+        whole: bool,
+        among: AffectedLists,
+        connection: sa.Connection,
+        only: Collection[Owner] | None = None,
     ) -> Findings:
         is_current = self._is_current(reading)
         at = now() if is_current else reading.time
         departure = Departure() if is_current else Departure(made_before=reading.time)
-        ends = holds.stored_ends(connection, FOREVER if among else at)
-        expired = {owner for owner, end in ends.items() if end <= at}
+        ends = holds.stored_ends(connection, FOREVER if among else at, only)
+        expired = {o for o, end in ends.items() if end <= at and (only is None or o in only)}
         found = Findings(ends=dict.fromkeys(expired, FOREVER))
-        users = None if among.everyone else among.users | {owner.user for owner in expired}
-        owners = holds.owners(connection, users, among.workspaces) if among or expired else set()
+        owners: set[Owner] = set()
+        if only is not None:
+            owners = holds.owners(connection, {owner.user for owner in only}).keys() & only
+        elif among or expired:
+            users = None if among.everyone else among.users | {owner.user for owner in expired}
+            owners = {*holds.owners(connection, users, among.workspaces)}
         seen = holds.stored_presence(connection, owners)
         known = directory.read(connection, holds.selection_of(owners))
         policy, last = link(reading.policy, known), self._last_whole

@@ -39,25 +39,29 @@ class MembershipTracker(ABC):
         """
 
     @abstractmethod
-    async def catch_up(self) -> None:
-        """Places the holds for everyone who has left so far."""
+    async def catch_up(self, workspaces: Collection[str] | None = None) -> None:
+        """Places the holds for everyone who has so far left these workspaces, or any."""
 
     @abstractmethod
     async def write(self, work: Callable[[sa.Connection, PolicyFor], _T]) -> _T:
-        """Runs `work` under the lock on credentials, at a moment when no hold is outstanding.
+        """Runs `work` under the lock on credentials, perhaps again after a rollback.
 
-        A key that `work` creates is thus never held because its owner left earlier, and is always
-        held if they leave later.
+        No hold is outstanding in a workspace whose policy `work` is given. A key that it creates is
+        thus never held because its owner left earlier, and is always held if they leave later.
         """
 
     async def catch_up_for(self, users: Collection[str]) -> None:
         """Places the holds of at least these users."""
         await self.catch_up()
 
-    async def try_to_catch_up(self) -> None:
+    async def try_to_catch_up(self, workspace: str = "", user: str = "") -> None:
         """Catches up if it can do so quickly. It raises nothing, so lists work during an outage."""
         with suppress(Outage, TimeoutError):
-            await asyncio.wait_for(self.catch_up(), _CATCH_UP_TIMEOUT)
+            async with asyncio.timeout(_CATCH_UP_TIMEOUT):
+                if user:
+                    await self.catch_up_for([user])
+                else:
+                    await self.catch_up([workspace] if workspace else None)
 
     async def finish(self) -> None:  # noqa: B027  the database keeps what the next start needs
         """Before shutdown, places any holds whose cause the next start could not see."""

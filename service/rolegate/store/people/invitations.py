@@ -142,7 +142,7 @@ class AcceptInvitation(CredentialChange[tuple[Pending, str]]):
         pending = self.invitee.find(connection)
         invitation, workspace = pending.invitation, pending.invitation.workspace
         rules = rule_transaction.begin(connection, write.author)
-        if scope := rules.policy_for(Selection({workspace: {user}})).suspension(workspace, user):
+        if scope := write.policy_for(Selection({workspace: {user}})).suspension(workspace, user):
             raise Refused(refusals.suspended(rules.catalog, scope))
 
         try:

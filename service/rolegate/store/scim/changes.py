@@ -1,11 +1,11 @@
-"""An identity provider's changes to users and groups, and how they are committed."""
+"""An identity provider's changes to users, and how its changes are committed."""
 
 import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Set
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NoReturn, TypeVar
 from uuid import UUID
 
@@ -14,9 +14,9 @@ import sqlalchemy as sa
 from rolegate.changes.base import Submission
 from rolegate.changes.make import make_change
 from rolegate.changes.members import RemoveMember
-from rolegate.model.errors import AlreadyExists, Conflict, Forbidden, Malformed
+from rolegate.model.errors import AlreadyExists, Conflict
 from rolegate.model.names import quoted
-from rolegate.model.people import Fact, GroupSource, InGroup, ManagedGroup, Profile, Suspension
+from rolegate.model.people import Fact, InGroup, Profile, Suspension
 from rolegate.model.scim import ScimToken
 from rolegate.model.selection import Selection
 from rolegate.store.credentials import holds
@@ -31,7 +31,6 @@ from rolegate.store.sql.history import Author
 from rolegate.store.sql.schema import (
     api_keys,
     approvals,
-    in_groups,
     now,
     scim_resources,
     scim_terms,
@@ -60,26 +59,6 @@ class Draft:
     document: Json
     terms: Set[Term]
     unique: Term  # no other resource of its kind in the workspace may have this one
-
-
-@dataclass
-class MemberEdit:
-    """What some operations, taken in order, do to a group's members. It holds resource ids."""
-
-    clears: bool = False  # all the members go, except for those in `added`
-    added: set[str] = field(default_factory=set)
-    removed: set[str] = field(default_factory=set)
-
-    def add(self, ids: Set[str]) -> None:
-        self.added |= ids
-        self.removed -= ids
-
-    def remove(self, ids: Set[str]) -> None:
-        self.added -= ids
-        self.removed |= ids
-
-    def clear(self) -> None:
-        self.clears, self.added, self.removed = True, set(), set()
 
 
 @dataclass(frozen=True)
@@ -144,7 +123,7 @@ class SaveUser(ScimChange[Resource]):
         if old is None and tables.user_id_attribute(connection, workspace) is None:
             # The first user closes the workspace at a gateway, which follows these revisions.
             directory.add_revision(connection, Selection({workspace: {user}}))
-        saved = _save(connection, token, "User", old, self.new)
+        saved = save(connection, token, "User", old, self.new)
 
         added: list[Fact] = [self.profile]
         suspension = tables.suspensions_of(connection, workspace, [user]).get(user)
@@ -179,65 +158,7 @@ class DeleteUser(ScimChange[None]):
         _leave(write, token.workspace, user, _DELETED)
 
 
-@dataclass(frozen=True)
-class SaveGroup(ScimChange[Resource]):
-    """Creates a group, or changes `old`. Raises Conflict if that has changed since it was read."""
-
-    old: Resource | None
-    new: Draft
-    members: MemberEdit
-    returns_members: bool
-
-    def make(self, write: Write, token: ScimToken) -> Resource:
-        connection, workspace, edit = write.connection, token.workspace, self.members
-        old, name = self.old, self.new.name
-
-        # 1. Find the people. A member that is a group gives no access, and is not kept.
-        known = tables.names_of(connection, token, edit.added | edit.removed)
-        unknown = edit.added.difference(*known.values())
-        if old and (edit.clears or edit.removed):
-            # A provider goes on listing someone who was erased. That must not block a removal.
-            unknown = {id for id in unknown if not tables.is_id(id)}
-        if unknown:
-            raise Malformed(f"the member {quoted(min(unknown))} is no user of this workspace")
-        joining = {user for id, user in known["User"].items() if id in edit.added}
-        leaving = {user for id, user in known["User"].items() if id in edit.removed}
-        saved = _save(connection, token, "Group", old, self.new)
-
-        # 2. Only a new name or a replacement reads the present members.
-        added: list[Fact] = []
-        removed: list[Fact] = []
-        if old is None or old.name != name:
-            added.append(ManagedGroup(workspace, name))
-            removed += _members(connection, workspace, name, "sign_in")
-        if old and old.name != name:
-            removed += (moving := _all_members(connection, token, old.name))
-            joining |= set() if edit.clears else {place.user for place in moving} - leaving
-        elif old and edit.clears:
-            present = {place.user for place in _members(connection, workspace, name)}
-            joining, leaving = joining - present, {*filter(token.allows, present - joining)}
-        added += (InGroup(workspace, user, name, "scim") for user in joining)
-        removed += (InGroup(workspace, user, name, "scim") for user in leaving)
-
-        if edit_directory(write, added, removed) and old:
-            saved = replace(saved, update_time=now())
-            connection.execute(_UPDATE, {"resource": saved.id, "update_time": saved.update_time})
-        if self.returns_members:
-            return tables.get(connection, token, "Group", saved.id, members=True)
-        return saved
-
-
-@dataclass(frozen=True)
-class DeleteGroup(ScimChange[None]):
-    id: str
-
-    def make(self, write: Write, token: ScimToken) -> None:
-        name = tables.get(write.connection, token, "Group", self.id).name
-        write.connection.execute(scim_resources.delete().where(scim_resources.c.id == self.id))
-        edit_directory(write, removed=_all_members(write.connection, token, name))
-
-
-def _save(
+def save(
     connection: sa.Connection, token: ScimToken, kind: Kind, old: Resource | None, new: Draft
 ) -> Resource:
     """Writes a resource's row and its terms. The result may lack its links and its suspension."""
@@ -265,6 +186,11 @@ def _save(
     terms = [{"digest": term.digest(workspace, kind), "resource_id": id} for term in new.terms]
     connection.execute(_INSERT_TERMS, terms)
     return Resource(id, kind, new.name, new.document, old.create_time if old else at, at)
+
+
+def mark_updated(connection: sa.Connection, resource: Resource) -> Resource:
+    connection.execute(_UPDATE, {"resource": resource.id, "update_time": (at := now())})
+    return replace(resource, update_time=at)
 
 
 def _new_id() -> str:
@@ -304,19 +230,3 @@ def _leave(write: Write, workspace: str, user: str, reason: str) -> None:
 def _places(connection: sa.Connection, workspace: str, user: str) -> list[InGroup]:
     found = directory.about(connection, InGroup, workspace, [user])
     return [place for place in found if place.source == "scim"]
-
-
-def _members(
-    connection: sa.Connection, workspace: str, group: str, source: GroupSource = "scim"
-) -> list[InGroup]:
-    table = in_groups.c
-    own = table.workspace == workspace, table.group_name == group, table.source == source
-    return [*directory.find(connection, InGroup, *own)]
-
-
-def _all_members(connection: sa.Connection, token: ScimToken, group: str) -> list[InGroup]:
-    """Raises Forbidden if the group has a member whom the token does not reach."""
-    found = _members(connection, token.workspace, group)
-    if not all(token.allows(place.user) for place in found):
-        raise Forbidden(f"this token is for {token.allowed_ids()}, and the group has others")
-    return found

@@ -271,10 +271,22 @@ def suspensions_of(
 
 def clear(connection: sa.Connection, workspace: str) -> list[ScimToken]:
     """Deletes a workspace's tokens and resources, and returns the tokens for the history."""
+    connection.execute(scim_resources.delete().where(_all(workspace, "User", "Group")))
+    return delete_tokens(connection, workspace)
+
+
+def delete_tokens(connection: sa.Connection, workspace: str) -> list[ScimToken]:
     gone = [stored.token for stored in tokens_of(connection, workspace)]
     connection.execute(scim_tokens.delete().where(scim_tokens.c.workspace == workspace))
-    connection.execute(scim_resources.delete().where(_all(workspace, "User", "Group")))
     return gone
+
+
+def delete_some(connection: sa.Connection, workspace: str, kind: Kind, most: int) -> list[str]:
+    """Deletes resources, and returns their names. It leaves the directory's facts to the caller."""
+    table = scim_resources.c
+    some = sa.select(table.id).where(_all(workspace, kind)).order_by(table.id).limit(most)
+    statement = scim_resources.delete().where(table.id.in_(connection.scalars(some).all()))
+    return [*connection.scalars(statement.returning(table.name))]
 
 
 def forget(connection: sa.Connection, user: str) -> int:

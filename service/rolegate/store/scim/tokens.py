@@ -1,6 +1,7 @@
 """The operator's changes to SCIM, for `CredentialStore.commit`. scim.proto says what each does."""
 
 from dataclasses import asdict, dataclass, replace
+from itertools import repeat
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -9,13 +10,15 @@ from rolegate.model.errors import Exhausted, FailedPrecondition, NotFound
 from rolegate.model.people import InGroup, ManagedGroup, Profile
 from rolegate.model.scim import ScimDisconnected, ScimToken, ScimTokenRotated
 from rolegate.model.selection import Selection
+from rolegate.store.credentials import holds
 from rolegate.store.credentials.secret import digest, new_secret
-from rolegate.store.credentials.store import CredentialChange, Write
-from rolegate.store.people.changes import edit_directory
+from rolegate.store.credentials.store import CredentialChange, CredentialStore, Write
+from rolegate.store.people.changes import commit_edit, edit_directory
 from rolegate.store.scim import tables
 from rolegate.store.scim.tables import StoredToken
 from rolegate.store.sql import directory
-from rolegate.store.sql.schema import now, scim_tokens
+from rolegate.store.sql.history import Author
+from rolegate.store.sql.schema import in_groups, managed_groups, now, scim_tokens
 
 TOKEN_PREFIX = "rgs_"  # noqa: S105
 MOST_TOKENS = 100  # in a workspace
@@ -83,28 +86,96 @@ class Disconnection(NamedTuple):
     managed_name_count: int
 
 
+async def disconnect(
+    store: CredentialStore, author: Author, workspace: str, *, dry_run: bool
+) -> Disconnection:
+    """Disconnects a large workspace in steps. If it is interrupted, a repeat does the rest."""
+
+    def count(connection: sa.Connection) -> Disconnection:
+        places = sa.select(sa.func.count()).where(*_scim_places(workspace))
+        managed = sa.select(sa.func.count()).where(managed_groups.c.workspace == workspace)
+        return Disconnection(
+            len(tables.tokens_of(connection, workspace)),
+            *tables.counts(connection, workspace),
+            *(connection.scalar(query) or 0 for query in (places, managed)),
+        )
+
+    def plan(connection: sa.Connection) -> _RemovePlaces:
+        places = [*directory.find(connection, InGroup, *_scim_places(workspace))]
+        difference = directory.difference(connection, (), places)
+        return _RemovePlaces(difference, directory.newest_revision(connection))
+
+    if not any(found := await store.read(count)) or dry_run:
+        return found
+    if found.membership_count > holds.STEP:  # everyone leaves at once, and so shares one hold
+        await store.commit(_RevokeTokens(workspace), author)
+        await store.catch_up(workspace)
+        await store.commit(await store.read(plan), author)
+    async for step in holds.paced(repeat(_DisconnectSome(workspace))):
+        if await store.commit(step, author):
+            break
+    return found
+
+
 @dataclass(frozen=True)
-class Disconnect(CredentialChange[Disconnection]):
+class _RevokeTokens(CredentialChange[None]):
     workspace: str
-    dry_run: bool
+
+    def apply(self, write: Write) -> None:
+        write.record("", removed=tables.delete_tokens(write.connection, self.workspace))
+
+
+@dataclass(frozen=True)
+class _RemovePlaces(CredentialChange[None]):
+    """With no token left, only an erasure can outdate the difference, and it touches everyone."""
+
+    difference: directory.Difference
+    revision: tuple[int, str]
 
     needs_rules = True
 
-    def apply(self, write: Write) -> Disconnection:
+    def apply(self, write: Write) -> None:
+        if directory.touched_since(write.connection, *self.revision) is not None:
+            commit_edit(write, self.difference)
+
+
+@dataclass(frozen=True)
+class _DisconnectSome(CredentialChange[bool]):
+    """Returns whether it has finished.
+
+    The groups' names go last, so that no front end can assert one while a place in it is left.
+    """
+
+    workspace: str
+
+    needs_rules = True
+
+    def apply(self, write: Write) -> bool:
         connection, workspace = write.connection, self.workspace
-        places = [f for f in directory.about(connection, InGroup, workspace) if f.source == "scim"]
-        managed = [*directory.about(connection, ManagedGroup, workspace)]
-        tokens = len(tables.tokens_of(connection, workspace))
-        found = Disconnection(
-            tokens, *tables.counts(connection, workspace), len(places), len(managed)
-        )
-        if any(found) and not self.dry_run:
-            profiles = directory.about(connection, Profile, workspace)
-            kept = [replace(profile, by_scim=False) for profile in profiles if profile.by_scim]
-            edit_directory(write, added=kept, removed=[*places, *managed])
-            revoked = tables.clear(connection, workspace)
-            write.record("", added=[ScimDisconnected(workspace)], removed=revoked)
-        return found
+        _RevokeTokens(workspace).apply(write)
+        places = [*directory.find(connection, InGroup, *_scim_places(workspace), limit=holds.STEP)]
+        edit_directory(write, removed=places)
+        if len(places) == holds.STEP:
+            return False
+
+        users = tables.delete_some(connection, workspace, "User", holds.STEP)
+        profiles = directory.about(connection, Profile, workspace, users)
+        edit_directory(write, added=[replace(profile, by_scim=False) for profile in profiles])
+        if len(users) == holds.STEP:
+            return False
+        if len(tables.delete_some(connection, workspace, "Group", holds.STEP)) == holds.STEP:
+            return False
+
+        own = managed_groups.c.workspace == workspace
+        names = [*directory.find(connection, ManagedGroup, own, limit=holds.STEP)]
+        edit_directory(write, removed=names)
+        if finished := len(names) < holds.STEP:
+            write.record("", added=[ScimDisconnected(workspace)])
+        return finished
+
+
+def _scim_places(workspace: str) -> tuple[sa.ColumnElement[bool], ...]:
+    return in_groups.c.workspace == workspace, in_groups.c.source == "scim"
 
 
 def require_agreement(connection: sa.Connection, token: ScimToken) -> None:

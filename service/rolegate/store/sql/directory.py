@@ -5,10 +5,12 @@ reads only their facts again. These revisions are apart from those of the rules,
 provider would make every `rolegate apply` and `if_revision` conflict.
 """
 
+import json
 import secrets
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import fields, replace
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
@@ -87,8 +89,25 @@ class Written(NamedTuple):
         return bool(self.added or self.removed)
 
 
-def find(connection: sa.Connection, kind: type[_F], *where: sa.ColumnElement[bool]) -> Iterator[_F]:
-    return (kind(*row) for row in connection.execute(_ALL[kind].where(*where)))
+class Difference(NamedTuple):
+    """A write that has been worked out. That takes most of its time, and needs no lock."""
+
+    written: Written
+    touched: Selection
+    moved: dict[str, set[str]]  # by workspace, the users whose places in groups change
+    bears_on_access: bool  # even if it changes nothing
+    deletions: list[tuple[type[Any], dict[str, Any]]]  # each with its parameters for `_DELETE`
+    places: list[dict[str, Any]]  # the parameters for `_add_places`
+    entries: list[history.Draft]
+
+
+def find(
+    connection: sa.Connection,
+    kind: type[_F],
+    *where: sa.ColumnElement[bool],
+    limit: int | None = None,
+) -> Iterator[_F]:
+    return (kind(*row) for row in connection.execute(_ALL[kind].where(*where).limit(limit)))
 
 
 def about(
@@ -143,21 +162,48 @@ def write(
     Facts are matched by their table's key, so adding a Profile replaces that person's earlier one.
     This places no holds. `store/people/changes.py` has `edit_directory` for changes to groups.
     """
+    return commit(connection, author, difference(connection, added, removed))
+
+
+def difference(
+    connection: sa.Connection, added: Collection[Fact], removed: Collection[Fact]
+) -> Difference:
     if any(isinstance(fact, Suspension) for fact in removed) and (key := hash_key(connection)):
         lifted = (fact for fact in removed if isinstance(fact, Suspension) and fact.user)
         removed = [*removed, *(replace(fact, user=hashed_id(fact.user, key)) for fact in lifted)]
-    written = _store(connection, added, removed)
-    if touched := _touched([*written.added, *written.removed]):
-        add_revision(connection, touched)
-    elif _touched([*added, *removed]):  # whoever made this change first may still be waiting
-        delay_return(connection, LEASE)
+    new, old = written = _compare(connection, added, removed)
+    touched = _touched([*new, *old])
+    bears_on_access = bool(touched or _touched([*added, *removed]))
+    deletions, places, moved = _deletions(old), _places(new), defaultdict(set)
+    for fact in (*new, *old):
+        if isinstance(fact, InGroup):
+            moved[fact.workspace].add(fact.user)
     # A sign-in only moves the ends of most groups. Recording that would flood the history.
-    running = {_key(f) for f in written.removed if isinstance(f, InGroup) and _is_running(f)}
-    new, old = written
+    running = {_key(f) for f in old if isinstance(f, InGroup) and _is_running(f)}
     if extended := running and running.intersection(map(_key, new)):
         new, old = ([fact for fact in some if _key(fact) not in extended] for some in written)
-    history.record(connection, author, added=new, removed=old)
-    return written
+    entries = history.drafts("", new, old)
+    return Difference(written, touched, dict(moved), bears_on_access, deletions, places, entries)
+
+
+def commit(connection: sa.Connection, author: Author, change: Difference) -> Written:
+    """Stores a difference. The facts that it was compared with must not have changed since."""
+    for kind, values in change.deletions:
+        connection.execute(_DELETE[kind], values)
+    if change.places:
+        connection.execute(_add_places(connection.dialect.name), change.places)
+    others = [fact for fact in change.written.added if type(fact) is not InGroup]
+    for kind, table in TABLES.items():
+        if facts := [fact for fact in others if type(fact) is kind]:
+            columns = table.c.keys()
+            rows = [dict(zip(columns, vars(fact).values(), strict=False)) for fact in facts]
+            connection.execute(_INSERT[kind], rows)
+    if change.touched:
+        add_revision(connection, change.touched)
+    elif change.bears_on_access:  # whoever made this change first may still be waiting
+        delay_return(connection, LEASE)
+    history.write(connection, author, change.entries)
+    return change.written
 
 
 def clear(connection: sa.Connection, workspace: str, *, by_operator: bool) -> list[Fact]:
@@ -171,7 +217,8 @@ def clear(connection: sa.Connection, workspace: str, *, by_operator: bool) -> li
         for fact in facts
         if by_operator or not (isinstance(fact, Suspension) and fact.source == "operator")
     ]
-    _delete(connection, gone)
+    for kind, values in _deletions(gone):
+        connection.execute(_DELETE[kind], values)
     if _touched(gone):
         add_revision(connection, Selection({workspace: None}))
     return gone
@@ -200,6 +247,13 @@ def add_revision(connection: sa.Connection, touched: Selection | None) -> None:
     delay_return(connection, LEASE)
 
 
+def newest_revision(connection: sa.Connection) -> tuple[int, str]:
+    """Returns the number and the stamp that `touched_since` takes."""
+    query = sa.select(_NUMBER, directory_revisions.c.stamp).order_by(_NUMBER.desc()).limit(1)
+    number, stamp = connection.execute(query).one()
+    return number, stamp
+
+
 def touched_since(connection: sa.Connection, revision: int, stamp: str) -> Selection | None:
     """Returns whose facts changed after a revision, or None if that may be anyone's."""
     rows = connection.execute(_SINCE, {"since": revision}).all()
@@ -215,7 +269,7 @@ def touched_since(connection: sa.Connection, revision: int, stamp: str) -> Selec
     return touched
 
 
-def _store(
+def _compare(
     connection: sa.Connection, added: Collection[Fact], removed: Collection[Fact]
 ) -> Written:
     new = {_key(fact): fact for fact in added}
@@ -224,29 +278,45 @@ def _store(
         names[kind, workspace].add(name)
     stored = (fact for where, some in names.items() for fact in about(connection, *where, some))
     old = {key: fact for fact in stored if (key := _key(fact)) in keys}
-    written = Written(
+    return Written(
         [fact for key, fact in new.items() if old.get(key) != fact],
         [fact for key, fact in old.items() if new.get(key) != fact],
     )
-    _delete(connection, written.removed)
-    for kind, table in TABLES.items():
-        if facts := [fact for fact in written.added if type(fact) is kind]:
-            columns = table.c.keys()
-            rows = [dict(zip(columns, vars(fact).values(), strict=False)) for fact in facts]
-            connection.execute(_INSERT[kind], rows)
-    return written
 
 
-def _delete(connection: sa.Connection, facts: Sequence[Fact]) -> None:
+def _deletions(facts: Sequence[Fact]) -> list[tuple[type[Any], dict[str, Any]]]:
     """Deletes together the facts whose keys differ only in the subject, such as a group's."""
-    alike = defaultdict(list)
+    alike, found = defaultdict(list), []
     for kind, workspace, name, *rest in map(_key, facts):
         alike[kind, workspace, *rest].append(name)
     for (kind, *values), names in alike.items():
         first, _, *others = TABLES[kind].primary_key.columns.keys()
         shared = dict(zip([first, *others], values, strict=True))
-        for some in chunks(names):
-            connection.execute(_DELETE[kind], shared | {"names": some})
+        found += [(kind, shared | {"names": some}) for some in chunks(sorted(names))]
+    return found
+
+
+def _places(facts: Iterable[Fact]) -> list[dict[str, Any]]:
+    alike = defaultdict(list)
+    for fact in facts:
+        if isinstance(fact, InGroup):
+            alike[fact.workspace, fact.group, fact.source, fact.until].append(fact.user)
+    return [
+        {"workspace": workspace, "group_name": group, "source": source, "expire_time": until}
+        | {"users": json.dumps(sorted(users), ensure_ascii=False)}
+        for (workspace, group, source, until), users in alike.items()
+    ]
+
+
+@cache
+def _add_places(dialect: str) -> sa.TextClause:
+    """Returns a statement that puts all the users of a JSON list into one group."""
+    each = "json_each" if dialect == "sqlite" else "json_array_elements_text"
+    users = ":users" if dialect == "sqlite" else "CAST(:users AS json)"
+    return sa.text(f"""
+        INSERT INTO rolegate_in_group (workspace, user_id, group_name, source, expire_time)
+        SELECT :workspace, value, :group_name, :source, :expire_time FROM {each}({users})
+    """).bindparams(sa.bindparam("expire_time", type_=schema.Moment))  # noqa: S608
 
 
 def _key(fact: Fact) -> tuple[Any, ...]:

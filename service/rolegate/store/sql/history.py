@@ -278,7 +278,11 @@ def _entry(row: sa.Row[Any], about: str) -> Entry:
     values = row._asdict()
     user = values.pop("user_id")
     added, removed = (
-        [event_json.decode(one, row.workspace, user) for one in values.pop(column) if is_wanted(one)]
+        [
+            event_json.decode(one, row.workspace, user)
+            for one in values.pop(column)
+            if is_wanted(one)
+        ]
         for column in _EVENT_COLUMNS
     )
     return Entry(**values, user=user, added=added, removed=removed)

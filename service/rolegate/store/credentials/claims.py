@@ -24,19 +24,21 @@ _CACHED_ROWS = 2048
 # $1 is the time. {first} and {second} compare with one value, or with a list that is sent as JSON.
 # The last three columns are the owner, a mark, and the time at which the row expires. The mark is
 # set if the rules have changed in a way that may call for a hold which has not been placed yet.
-_MARK = "c.user_id, (SELECT 1 FROM rolegate_undo u WHERE u.user_id IN (c.user_id, '') LIMIT 1)"
+_MARK = """c.user_id, (SELECT 1 FROM rolegate_undo u
+    WHERE u.user_id IN (c.user_id, '') AND (u.workspace = '*' OR u.workspace {}) LIMIT 1)"""
+_KEY_MARK, _APP_MARK = _MARK.format("= c.workspace"), _MARK.format("{approved}")
 _KEYS = f"""
-    SELECT token_hash, id, workspace, scopes, addresses, holds, {_MARK}, expire_time
+    SELECT token_hash, id, workspace, scopes, addresses, holds, {_KEY_MARK}, expire_time
     FROM rolegate_api_key c
     WHERE token_hash {{first}} AND (expire_time IS NULL OR expire_time > $1)"""  # noqa: S608
 _APPROVED = "c.app, c.workspaces, c.scopes, c.addresses, c.sole_workspace, c.holds"
 _APPROVALS = f"""
-    SELECT {_APPROVED}, {_MARK}, expire_time FROM rolegate_approval c
+    SELECT {_APPROVED}, {_APP_MARK}, expire_time FROM rolegate_approval c
     WHERE user_id {{first}} AND app {{second}}
         AND (expire_time IS NULL OR expire_time > $1)"""  # noqa: S608
 _TOKENS = f"""
     SELECT t.token_hash, t.resource, t.workspaces, t.scopes, t.addresses, t.sole_workspace,
-        {_APPROVED}, {_MARK},
+        {_APPROVED}, {_APP_MARK},
         CASE WHEN t.expire_time IS NULL OR c.expire_time < t.expire_time
             THEN c.expire_time ELSE t.expire_time END
     FROM rolegate_app_token t JOIN rolegate_approval c ON c.id = t.approval_id
@@ -233,8 +235,9 @@ def _bound_query(is_sqlite: bool, query: str, *lists: list[str]) -> tuple[str, l
 
 @cache
 def _text(query: str, several: bool, is_sqlite: bool) -> str:
-    among = (_AMONG_IN_SQLITE if is_sqlite else _AMONG_IN_POSTGRESQL) if several else "= {}"
-    return query.format(first=among.format("$2"), second=among.format("$3"))
+    listed = _AMONG_IN_SQLITE if is_sqlite else _AMONG_IN_POSTGRESQL
+    among, approved = listed if several else "= {}", listed.format("c.workspaces")
+    return query.format(first=among.format("$2"), second=among.format("$3"), approved=approved)
 
 
 @lru_cache(_CACHED_ROWS)

@@ -6,12 +6,12 @@ deleted. Writes need the lock on credentials.
 """
 
 import asyncio
+import json
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
@@ -31,6 +31,8 @@ from rolegate.store.sql.history import Author
 from rolegate.store.sql.schema import (
     api_keys,
     approvals,
+    chunks,
+    in_bulk,
     live,
     membership_ends,
     now,
@@ -41,7 +43,7 @@ from rolegate.store.sql.schema import (
 _T = TypeVar("_T")
 
 STEP = 200  # keys and apps, or people, that one transaction deals with while it holds the lock
-_LONGEST_PAUSE = 0.1  # seconds between two steps
+_PAUSE = 0.03  # seconds between two steps; SQLite's waiting writers try again about this often
 _MOST_USERS, _MOST_WORKSPACES = 5000, 50  # past these, a query reads every row
 
 PolicyFor = Callable[[Selection], PolicyView]  # gives a policy that is right for the selection
@@ -124,16 +126,11 @@ def steps_of(owners: Iterable[Owner], counts: Mapping[Owner, int]) -> list[list[
 
 
 async def paced(steps: Iterable[_T]) -> AsyncIterator[_T]:
-    """Yields the steps of a long write, and pauses before each for as long as the last one took.
-
-    SQLite's waiting writers do not queue but try again, so without a pause they would starve.
-    """
-    pause = 0.0
-    for step in steps:
-        await asyncio.sleep(pause)
-        began = monotonic()
+    """Yields the steps of a long write, with a pause between them for other writers."""
+    for number, step in enumerate(steps):
+        if number:
+            await asyncio.sleep(_PAUSE)
         yield step
-        pause = min(monotonic() - began, _LONGEST_PAUSE)
 
 
 def member_until(policy: PolicyView, owner: Owner, at: datetime) -> datetime | None:
@@ -368,18 +365,27 @@ def _set(
         removed.append(event)
         added.append(replace(event, held=bool(hold)))
     for table, rows in written.items():
-        update = table.update().where(table.c.id == sa.bindparam("row"))
-        connection.execute(update, [{"row": k, "holds": v or None} for k, v in rows.items()])
+        alike = defaultdict(list)
+        for id_, holds in rows.items():
+            alike[json.dumps(holds)].append(id_)
+        for ids in alike.values():
+            for some in chunks(ids):
+                update = table.update().where(table.c.id.in_(some))
+                connection.execute(update.values(holds=rows[ids[0]] or None))
     history.record(connection, author, added=added, removed=removed)
 
 
 def _store_ends(connection: sa.Connection, ends: Mapping[Owner, datetime]) -> None:
-    rows = [{"workspace": name, "user_id": user, "time": end} for (name, user), end in ends.items()]
-    own = (column == sa.bindparam(column.name) for column in membership_ends.primary_key)
-    if rows:
-        connection.execute(membership_ends.delete().where(*own), rows)
-    if timed := [row for row in rows if row["time"] != FOREVER]:
-        connection.execute(membership_ends.insert(), timed)
+    table, users = membership_ends, defaultdict(list)
+    for workspace, user in ends:
+        users[workspace].append(user)
+    for workspace, own in users.items():
+        for some in chunks(own):
+            those = table.c.workspace == workspace, table.c.user_id.in_(some)
+            connection.execute(table.delete().where(*those))
+    timed = ((owner, end) for owner, end in ends.items() if end != FOREVER)
+    if rows := [{"workspace": name, "user_id": user, "time": end} for (name, user), end in timed]:
+        connection.execute(in_bulk(table.insert()), rows)
 
 
 def _store_presence(connection: sa.Connection, changes: Mapping[Owner, dict[str, Any]]) -> None:
@@ -390,4 +396,4 @@ def _store_presence(connection: sa.Connection, changes: Mapping[Owner, dict[str,
     for fields, rows in alike.items():
         new = {name: insert.excluded[name] for name in fields}
         upsert = insert.on_conflict_do_update(index_elements=presence.primary_key, set_=new)
-        connection.execute(upsert, rows)
+        connection.execute(in_bulk(upsert), rows)

@@ -43,7 +43,7 @@ from rolegate.store.sql import directory, locks, revisions, rule_tables
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.rule_tables import read_policy, rules_about
-from rolegate.store.sql.schema import chunks, membership_ends, now, presence, undo
+from rolegate.store.sql.schema import chunks, in_bulk, membership_ends, now, presence, undo
 
 _T = TypeVar("_T")
 
@@ -169,7 +169,7 @@ def review_later(connection: sa.Connection, workspace: str, users: Collection[st
         step=step, workspace=workspace, time=now(), revision=revision, row_id=_NO_ROW
     )
     named = users if len(users) <= _MOST_NAMED else [""]
-    connection.execute(insert.returning(undo.c.id), [{"user_id": user} for user in named])
+    connection.execute(in_bulk(insert), [{"user_id": user} for user in named])
 
 
 @dataclass(slots=True)

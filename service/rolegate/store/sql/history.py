@@ -21,7 +21,7 @@ from rolegate.model.names import ANY
 from rolegate.model.people import InGroup
 from rolegate.store.sql import event_json, revisions
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.schema import history, now, workspace_starts
+from rolegate.store.sql.schema import history, in_bulk, now, workspace_starts
 
 APPLY = "Apply"  # the action of `rolegate apply`
 
@@ -32,6 +32,7 @@ _MOST_CHARACTERS = 100_000
 _BATCH = 100
 _EVENT_COLUMNS = ("added_events", "removed_events")
 _INSERT = history.insert()
+_INSERT_MANY = in_bulk(_INSERT)
 
 _T = TypeVar("_T")
 
@@ -134,7 +135,7 @@ def write(
     rows = [common | draft for draft in some]
     if catalog_before is not None:
         next(row for row in rows if row["workspace"] == ANY)["catalog_before"] = catalog_before
-    connection.execute(_INSERT, rows)
+    connection.execute(_INSERT_MANY if len(rows) > 1 else _INSERT, rows)
 
 
 class _Item(NamedTuple):

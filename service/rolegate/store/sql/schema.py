@@ -39,6 +39,11 @@ def chunks(values: Sequence[_T]) -> Iterator[Sequence[_T]]:
     return (values[start : start + _MOST_VALUES] for start in range(0, len(values), _MOST_VALUES))
 
 
+def in_bulk(insert: sa.Insert) -> sa.Insert:
+    """RETURNING makes SQLAlchemy send many rows in a statement, and not a statement for each."""
+    return insert.returning(insert.table.c[0])
+
+
 def keep_newest(
     connection: sa.Connection, time: sa.Column[datetime], most: int, among: sa.ColumnElement[bool]
 ) -> None:

@@ -16,7 +16,7 @@ from rolegate.model.errors import Conflict, Forbidden, Malformed
 from rolegate.model.names import GROUP_PREFIX, quoted
 from rolegate.model.people import Fact, GroupSource, InGroup, ManagedGroup
 from rolegate.model.scim import ScimToken
-from rolegate.store.credentials.holds import STEP
+from rolegate.store.credentials import holds
 from rolegate.store.credentials.store import CredentialStore, Write
 from rolegate.store.people.changes import commit_edit
 from rolegate.store.scim import tables
@@ -111,7 +111,7 @@ class _GroupChange(ScimChange[_T]):
         if self.plan:
             self.plan.verify(connection, token)
             return self.plan.difference
-        added, removed, *_ = self.edit(connection, token, STEP)
+        added, removed, *_ = self.edit(connection, token, holds.STEP)
         return directory.difference(connection, added, removed)
 
     def _planned(self, connection: sa.Connection) -> _Plan:

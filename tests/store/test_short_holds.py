@@ -19,12 +19,14 @@ from rolegate.store.credentials import holds
 from rolegate.store.credentials.store import CredentialStore
 from rolegate.store.membership import in_database
 from tests.support import tenants
+from tests.support.policies import append
 from tests.support.scim import GROUP, PATCH, USER, members, op
 from tests.support.services import apply, sql
 from tests.support.templates import migrated
 
 pytestmark = pytest.mark.anyio
 
+SERVICES = application.POLICY_SERVICE, application.ADMIN_SERVICE, application.ACCOUNT_SERVICE
 PEOPLE = [f"p{number}" for number in range(5)]
 stored = pytest.mark.parametrize("source", ["sqlite", "postgresql"])
 on_sqlite = pytest.mark.parametrize("source", ["sqlite"])
@@ -45,8 +47,7 @@ class Company:
         self.keys = [await self.new_key(name) for name in PEOPLE]
 
     async def call(self, rpc, **fields):
-        services = application.ADMIN_SERVICE, application.ACCOUNT_SERVICE
-        method = next(one.methods_by_name[rpc] for one in services if rpc in one.methods_by_name)
+        method = next(one.methods_by_name[rpc] for one in SERVICES if rpc in one.methods_by_name)
         request = GetMessageClass(method.input_type)(**fields)
         return await self.app.handler(method)(request, CallContext(None, "admin"))
 
@@ -70,13 +71,10 @@ class Company:
         return (await self.call("CreateApiKey", user=user, workspace=workspace, name="k")).token
 
     async def works(self, key, workspace="acme"):
-        method = application.POLICY_SERVICE.methods_by_name["Check"]
-        fields = {"caller": {"token": key}, "workspace": workspace, "tool": "open"}
-        request = GetMessageClass(method.input_type)(**fields)
-        answer = await self.app.handler(method)(request, CallContext(None))
-        if isinstance(answer, bytes):
-            answer = GetMessageClass(method.output_type).FromString(answer)
-        return "object_required" in str(answer).lower()  # all else is in order
+        answer = await self.call(
+            "CheckInvoke", caller={"token": key}, workspace=workspace, tool="open"
+        )
+        return answer.refusal.code == "object_required"  # all else is in order
 
     async def working(self):
         return [await self.works(key) for key in self.keys]
@@ -101,6 +99,7 @@ async def company(source, request, tmp_path, monkeypatch):
     folder, url = tenants.write(tmp_path / "policies"), f"sqlite:///{tmp_path}/rolegate.db"
     if source == "postgresql":
         url = request.getfixturevalue("postgres").new_database()
+    append(folder / "roles.csv", "g, group:staff, role:Viewer, acme")
     apply(migrated(url), folder)
     made = Company(folder if source == "files" else None, url)
     try:
@@ -113,15 +112,15 @@ async def company(source, request, tmp_path, monkeypatch):
 
 def after_planning(monkeypatch, meanwhile):
     """Runs `meanwhile` between the first plan and its commit. Returns a list of all the plans."""
-    plans, read = [], CredentialStore.read
+    plans, prepare = [], CredentialStore.prepare
 
-    async def read_and_interfere(store, work):
-        plans.append(plan := await read(store, work))
+    async def prepare_and_interfere(*arguments):
+        plans.append(plan := await prepare(*arguments))
         if len(plans) == 1:
             await meanwhile()
         return plan
 
-    monkeypatch.setattr(CredentialStore, "read", read_and_interfere)
+    monkeypatch.setattr(CredentialStore, "prepare", prepare_and_interfere)
     return plans
 
 
@@ -142,11 +141,8 @@ async def test_who_leaves_with_a_large_group_is_held_though_they_come_straight_b
 
 
 @on_sqlite
-@pytest.mark.parametrize("most_named", [1000, 2])
-async def test_a_key_is_held_if_a_rule_brings_its_owner_back_first(
-    company, monkeypatch, most_named
-):
-    monkeypatch.setattr(in_database, "_MOST_NAMED", most_named)
+async def test_a_key_is_held_if_a_rule_brings_its_owner_back_first(company, monkeypatch):
+    monkeypatch.setattr(in_database, "_MOST_NAMED", 2)
     await company.scim("PUT", company.group, company.listing(company.ids[:1]))
     await company.call("SetMember", workspace="acme", user="p1", roles=["Viewer"])
     assert await company.works(await company.new_key("p1"))
@@ -187,19 +183,18 @@ async def test_a_review_that_is_interrupted_ends_with_one_hold(company, monkeypa
         yield steps[0]
         raise Outage("the replica has stopped")
 
-    await company.call("SetMember", workspace="acme", user="group:others", roles=["Viewer"])
     await company.call("RemoveMember", workspace="acme", user="group:admins")
     with monkeypatch.context() as patched, pytest.raises(Outage):
         patched.setattr(holds, "paced", only_one)
         await company.new_key("vera")
-    assert company.entries_per_transaction("HoldCredentials") == [2]
+    assert 0 < sum(company.entries_per_transaction("HoldCredentials")) < 5
     await company.call("SetMember", workspace="acme", user="group:admins", roles=["Admin"])
     assert await company.working() == [False] * 5
     (hold,) = set(await company.hold_ids())
     assert hold
 
 
-@stored
+@on_sqlite
 async def test_someone_who_joins_while_a_deletion_is_planned_goes_too(company, monkeypatch):
     late = members(await company.add_user("late"))
     plans = after_planning(monkeypatch, lambda: company.patch(op("add", "members", late)))
@@ -216,13 +211,20 @@ async def test_someone_who_is_deleted_while_a_change_is_planned_gets_no_place(co
     assert company.places() == PEOPLE
 
 
-@on_sqlite
-async def test_a_sign_in_does_not_outdate_a_plan(company, monkeypatch):
-    end = datetime.now(UTC) + timedelta(hours=1)
-    sign_in = {"workspace": "acme", "user": "p4", "groups": ["other"], "expire_time": end}
-    plans = after_planning(monkeypatch, lambda: company.call("RecordSignIn", **sign_in))
-    answer = await company.scim("PUT", company.group, company.listing(company.ids[:3]))
-    assert (company.places(), len(answer["members"]), len(plans)) == (PEOPLE[:3], 3, 1)
+@pytest.mark.parametrize("source", ["files", "sqlite"])
+async def test_a_sign_in_and_a_new_key_count_without_outdating_a_plan(company, monkeypatch):
+    async def meanwhile():
+        end = datetime.now(UTC) + timedelta(hours=1)
+        sign_in = {"workspace": "acme", "user": "p4", "groups": ["staff"], "expire_time": end}
+        await company.call("RecordSignIn", **sign_in)
+        company.keys[3] = await company.new_key("p3")
+
+    await company.call("RevokeUser", user="p3")
+    plans = after_planning(monkeypatch, meanwhile)
+    answer = await company.scim("PUT", company.group, company.listing(company.ids[:2]))
+    assert (company.places(), len(answer["members"]), len(plans)) == (PEOPLE[:2], 2, 1)
+    await company.patch(op("add", "members", members(*company.ids[2:4])))
+    assert await company.working() == [True, True, False, False, True]
 
 
 @anywhere

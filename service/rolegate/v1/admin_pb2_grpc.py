@@ -580,6 +580,7 @@ class AdminServiceServicer:
 
     def DisconnectScim(self, request, context):
         """Deletes a workspace's SCIM tokens, users and groups. It lifts no suspension.
+        A large workspace takes several transactions, so repeat it after a timeout.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -674,7 +675,8 @@ class AdminServiceServicer:
 
     def RestoreCredentials(self, request, context):
         """Lifts the holds of owners who are members again. `on_behalf_of` must be a person,
-        and never a key or an app. Safe to repeat.
+        and never a key or an app. Safe to repeat. A large hold takes several
+        transactions, so after a timeout a repeat restores the rest.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -168,7 +168,9 @@ class AdminServiceStub:
     RevokeScimToken: _grpc.UnaryUnaryMultiCallable[_scim_pb2.RevokeScimTokenRequest, _scim_pb2.RevokeScimTokenResponse]
     """Deletes a SCIM token. People and groups stay as they are."""
     DisconnectScim: _grpc.UnaryUnaryMultiCallable[_scim_pb2.DisconnectScimRequest, _scim_pb2.DisconnectScimResponse]
-    """Deletes a workspace's SCIM tokens, users and groups. It lifts no suspension."""
+    """Deletes a workspace's SCIM tokens, users and groups. It lifts no suspension.
+    A large workspace takes several transactions, so repeat it after a timeout.
+    """
     GetScimStatus: _grpc.UnaryUnaryMultiCallable[_scim_pb2.GetScimStatusRequest, _scim_pb2.GetScimStatusResponse]
     """A workspace's SCIM tokens, without their secrets, and how much they have provisioned."""
     AddGroupMember: _grpc.UnaryUnaryMultiCallable[_admin_pb2.AddGroupMemberRequest, _admin_pb2.AddGroupMemberResponse]
@@ -201,7 +203,8 @@ class AdminServiceStub:
     """Deletes a key, or permanently takes this workspace from an app and its tokens."""
     RestoreCredentials: _grpc.UnaryUnaryMultiCallable[_workspace_pb2.RestoreCredentialsRequest, _workspace_pb2.RestoreCredentialsResponse]
     """Lifts the holds of owners who are members again. `on_behalf_of` must be a person,
-    and never a key or an app. Safe to repeat.
+    and never a key or an app. Safe to repeat. A large hold takes several
+    transactions, so after a timeout a repeat restores the rest.
     """
     Explain: _grpc.UnaryUnaryMultiCallable[_analysis_pb2.ExplainRequest, _analysis_pb2.ExplainResponse]
     """Each step of a decision, and the lines that would allow a refused call."""
@@ -365,7 +368,9 @@ class AdminServiceAsyncStub(AdminServiceStub):
     RevokeScimToken: _aio.UnaryUnaryMultiCallable[_scim_pb2.RevokeScimTokenRequest, _scim_pb2.RevokeScimTokenResponse]  # type: ignore[assignment]
     """Deletes a SCIM token. People and groups stay as they are."""
     DisconnectScim: _aio.UnaryUnaryMultiCallable[_scim_pb2.DisconnectScimRequest, _scim_pb2.DisconnectScimResponse]  # type: ignore[assignment]
-    """Deletes a workspace's SCIM tokens, users and groups. It lifts no suspension."""
+    """Deletes a workspace's SCIM tokens, users and groups. It lifts no suspension.
+    A large workspace takes several transactions, so repeat it after a timeout.
+    """
     GetScimStatus: _aio.UnaryUnaryMultiCallable[_scim_pb2.GetScimStatusRequest, _scim_pb2.GetScimStatusResponse]  # type: ignore[assignment]
     """A workspace's SCIM tokens, without their secrets, and how much they have provisioned."""
     AddGroupMember: _aio.UnaryUnaryMultiCallable[_admin_pb2.AddGroupMemberRequest, _admin_pb2.AddGroupMemberResponse]  # type: ignore[assignment]
@@ -398,7 +403,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Deletes a key, or permanently takes this workspace from an app and its tokens."""
     RestoreCredentials: _aio.UnaryUnaryMultiCallable[_workspace_pb2.RestoreCredentialsRequest, _workspace_pb2.RestoreCredentialsResponse]  # type: ignore[assignment]
     """Lifts the holds of owners who are members again. `on_behalf_of` must be a person,
-    and never a key or an app. Safe to repeat.
+    and never a key or an app. Safe to repeat. A large hold takes several
+    transactions, so after a timeout a repeat restores the rest.
     """
     Explain: _aio.UnaryUnaryMultiCallable[_analysis_pb2.ExplainRequest, _analysis_pb2.ExplainResponse]  # type: ignore[assignment]
     """Each step of a decision, and the lines that would allow a refused call."""
@@ -709,7 +715,9 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _scim_pb2.DisconnectScimRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_scim_pb2.DisconnectScimResponse, _abc.Awaitable[_scim_pb2.DisconnectScimResponse]]:
-        """Deletes a workspace's SCIM tokens, users and groups. It lifts no suspension."""
+        """Deletes a workspace's SCIM tokens, users and groups. It lifts no suspension.
+        A large workspace takes several transactions, so repeat it after a timeout.
+        """
 
     @_abc_1.abstractmethod
     def GetScimStatus(
@@ -820,7 +828,8 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_workspace_pb2.RestoreCredentialsResponse, _abc.Awaitable[_workspace_pb2.RestoreCredentialsResponse]]:
         """Lifts the holds of owners who are members again. `on_behalf_of` must be a person,
-        and never a key or an app. Safe to repeat.
+        and never a key or an app. Safe to repeat. A large hold takes several
+        transactions, so after a timeout a repeat restores the rest.
         """
 
     @_abc_1.abstractmethod

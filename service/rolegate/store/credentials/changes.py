@@ -311,13 +311,12 @@ class RestoreHeld(CredentialChange[tuple[int, int]]):
         if self.user:
             return await store.commit(self, author, on_behalf)
 
-        def plan(connection: sa.Connection) -> list[list[Owner]]:
+        def plan(connection: sa.Connection, _: object) -> list[list[Owner]]:
             counts = Counter(one.owner for one in self._held(connection))
             return holds.steps_of(counts, counts)
 
-        await store.catch_up(self.workspace)
         restored = skipped = 0
-        async for some in holds.paced(await store.read(plan) or [[]]):
+        async for some in holds.paced(await store.prepare(self.workspace, plan) or [[]]):
             done = await store.commit(replace(self, among=set(some)), author, on_behalf)
             restored, skipped = restored + done[0], skipped + done[1]
         return restored, skipped

@@ -125,10 +125,10 @@ def steps_of(owners: Iterable[Owner], counts: Mapping[Owner, int]) -> list[list[
     return steps
 
 
-async def paced(steps: Iterable[_T]) -> AsyncIterator[_T]:
-    """Yields the steps of a long write, with a pause between them for other writers."""
+async def paced(steps: Iterable[_T], hurry: Callable[[], object] = bool) -> AsyncIterator[_T]:
+    """Yields the steps of a long write, with a pause for other writers unless in a `hurry`."""
     for number, step in enumerate(steps):
-        if number:
+        if number and not hurry():
             await asyncio.sleep(_PAUSE)
         yield step
 

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from rolegate.analysis.past import NO_CATALOG
 from rolegate.analysis.subjects import Issued
 from rolegate.decision.partial import PolicyView
+from rolegate.decision.policy import Policy
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Outage
@@ -131,12 +132,18 @@ class CredentialStore:
         return await self._database.write(lambda c: run(c, partial(read_policy, c)), Lock.RULES)
 
     async def read(self, work: Callable[[sa.Connection], _T]) -> _T:
-        """Runs `work` without a lock, to prepare a large change."""
         return await self._database.read(work)
 
-    async def catch_up(self, workspace: str) -> None:
-        """Places the holds that are due in a workspace or, if that is empty, in all."""
+    async def prepare(
+        self, workspace: str, work: Callable[[sa.Connection, Policy | None], _T]
+    ) -> _T:
+        """Works out a large change without a lock, once the holds that are due have been placed.
+
+        An empty workspace stands for all. `work` gets the rules if they are in a folder.
+        """
         await self._tracker.catch_up([workspace] if workspace else None)
+        rules = await self._rules.refreshed() if self._tracker.folder else None
+        return await self._database.read(lambda c: work(c, rules))
 
     async def list_keys(
         self, user: str, workspace: str, after: str, limit: int, *, unused: bool

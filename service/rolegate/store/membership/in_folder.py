@@ -136,8 +136,9 @@ class FolderTracker(MembershipTracker):
             found = replace(find(connection, owners), hold=hold)  # they are judged again, locked
             return holds.record(connection, found, reading.policy.revision)
 
-        try:
-            async for some in holds.paced(await self._database.read(plan)):
+        steps = await self._database.read(plan)
+        try:  # checks by key wait while a reading does
+            async for some in holds.paced(steps, hurry=lambda: self._source.readings):
                 placed += await self._database.write(partial(record, set(some)))
         finally:
             self._report(placed)

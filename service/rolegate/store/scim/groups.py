@@ -12,18 +12,18 @@ from typing import NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
+from rolegate.decision.policy import Policy
 from rolegate.model.errors import Conflict, Forbidden, Malformed
 from rolegate.model.names import GROUP_PREFIX, quoted
 from rolegate.model.people import Fact, GroupSource, InGroup, ManagedGroup
 from rolegate.model.scim import ScimToken
 from rolegate.store.credentials import holds
 from rolegate.store.credentials.store import CredentialStore, Write
-from rolegate.store.people.changes import commit_edit
+from rolegate.store.people.changes import Prepared, commit_prepared, edit_directory, prepare
 from rolegate.store.scim import tables
 from rolegate.store.scim.changes import Draft, ScimChange, mark_updated, save
 from rolegate.store.scim.tables import Resource
 from rolegate.store.sql import directory
-from rolegate.store.sql.directory import Difference
 from rolegate.store.sql.history import Author
 from rolegate.store.sql.schema import in_groups, scim_resources
 
@@ -64,15 +64,14 @@ class _Edit(NamedTuple):
 class _Plan(NamedTuple):
     """A difference, with all that it was worked out from."""
 
-    difference: Difference
-    revision: tuple[int, str]  # of the directory
+    prepared: Prepared
     groups: Set[str]
     places: Mapping[str, Set[InGroup]]  # in those groups, by user
     ids: Mapping[str, str]  # the resource id of each user whom the request lists
 
     def verify(self, connection: sa.Connection, token: ScimToken) -> None:
         """Raises Conflict unless the difference would still come out the same."""
-        touched = directory.touched_since(connection, *self.revision)
+        touched = directory.touched_since(connection, *self.prepared.revision)
         users = None if touched is None else touched.get(token.workspace, set())
         if users is not None and len(users) <= _MOST_VERIFIED:
             found = directory.about(connection, InGroup, token.workspace, users)
@@ -100,30 +99,30 @@ class _GroupChange(ScimChange[_T]):
     async def commit(self, store: CredentialStore, author: Author) -> _T:
         with suppress(_TooLarge):
             return await super().commit(store, author)
-        await store.catch_up(self.sender.token.workspace)
-        return await store.commit(replace(self, plan=await store.read(self._planned)), author)
+        plan = await store.prepare(self.sender.token.workspace, self._planned)
+        return await store.commit(replace(self, plan=plan), author)
 
     @abstractmethod
     def edit(self, connection: sa.Connection, token: ScimToken, most: int | None) -> _Edit:
         """Raises _TooLarge before it reads more than about `most` people."""
 
-    def difference(self, connection: sa.Connection, token: ScimToken) -> Difference:
+    def move_members(self, write: Write, token: ScimToken) -> bool:
+        """Returns whether that has changed anything."""
         if self.plan:
-            self.plan.verify(connection, token)
-            return self.plan.difference
-        added, removed, *_ = self.edit(connection, token, holds.STEP)
-        return directory.difference(connection, added, removed)
+            self.plan.verify(write.connection, token)
+            return bool(commit_prepared(write, self.plan.prepared))
+        added, removed, *_ = self.edit(write.connection, token, holds.STEP)
+        return bool(edit_directory(write, added, removed))
 
-    def _planned(self, connection: sa.Connection) -> _Plan:
+    def _planned(self, connection: sa.Connection, rules: Policy | None) -> _Plan:
         token = self.sender.token
         added, removed, groups, users = self.edit(connection, token, None)
         own = in_groups.c.workspace == token.workspace, in_groups.c.group_name.in_(groups)
         places: dict[str, set[InGroup]] = {}
         for place in directory.find(connection, InGroup, *own):
             places.setdefault(place.user, set()).add(place)
-        difference = directory.difference(connection, added, removed)
         ids = {user: id for id, user in users.items()}
-        return _Plan(difference, directory.newest_revision(connection), groups, places, ids)
+        return _Plan(prepare(connection, rules, added, removed), groups, places, ids)
 
 
 @dataclass(frozen=True)
@@ -135,9 +134,8 @@ class SaveGroup(_GroupChange[Resource]):
     members: MemberEdit
 
     def make(self, write: Write, token: ScimToken) -> Resource:
-        difference = self.difference(write.connection, token)
         saved = save(write.connection, token, "Group", self.old, self.new)
-        if commit_edit(write, difference) and self.old:
+        if self.move_members(write, token) and self.old:
             return mark_updated(write.connection, saved)
         return saved
 
@@ -184,7 +182,7 @@ class DeleteGroup(_GroupChange[None]):
         connection = write.connection
         if self.plan and self.plan.groups != {tables.get(connection, token, "Group", self.id).name}:
             raise Conflict("another request has renamed it")
-        commit_edit(write, self.difference(connection, token))
+        self.move_members(write, token)
         connection.execute(scim_resources.delete().where(scim_resources.c.id == self.id))
 
     def edit(self, connection: sa.Connection, token: ScimToken, most: int | None) -> _Edit:

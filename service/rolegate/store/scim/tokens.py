@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from rolegate.decision.policy import Policy
 from rolegate.model.errors import Exhausted, FailedPrecondition, NotFound
 from rolegate.model.people import InGroup, ManagedGroup, Profile
 from rolegate.model.scim import ScimDisconnected, ScimToken, ScimTokenRotated
@@ -13,7 +14,7 @@ from rolegate.model.selection import Selection
 from rolegate.store.credentials import holds
 from rolegate.store.credentials.secret import digest, new_secret
 from rolegate.store.credentials.store import CredentialChange, CredentialStore, Write
-from rolegate.store.people.changes import commit_edit, edit_directory
+from rolegate.store.people.changes import Prepared, commit_prepared, edit_directory, prepare
 from rolegate.store.scim import tables
 from rolegate.store.scim.tables import StoredToken
 from rolegate.store.sql import directory
@@ -100,17 +101,15 @@ async def disconnect(
             *(connection.scalar(query) or 0 for query in (places, managed)),
         )
 
-    def plan(connection: sa.Connection) -> _RemovePlaces:
+    def plan(connection: sa.Connection, rules: Policy | None) -> _RemovePlaces:
         places = [*directory.find(connection, InGroup, *_scim_places(workspace))]
-        difference = directory.difference(connection, (), places)
-        return _RemovePlaces(difference, directory.newest_revision(connection))
+        return _RemovePlaces(prepare(connection, rules, (), places))
 
     if not any(found := await store.read(count)) or dry_run:
         return found
     if found.membership_count > holds.STEP:  # everyone leaves at once, and so shares one hold
         await store.commit(_RevokeTokens(workspace), author)
-        await store.catch_up(workspace)
-        await store.commit(await store.read(plan), author)
+        await store.commit(await store.prepare(workspace, plan), author)
     async for step in holds.paced(repeat(_DisconnectSome(workspace))):
         if await store.commit(step, author):
             break
@@ -129,14 +128,13 @@ class _RevokeTokens(CredentialChange[None]):
 class _RemovePlaces(CredentialChange[None]):
     """With no token left, only an erasure can outdate the difference, and it touches everyone."""
 
-    difference: directory.Difference
-    revision: tuple[int, str]
+    prepared: Prepared
 
     needs_rules = True
 
     def apply(self, write: Write) -> None:
-        if directory.touched_since(write.connection, *self.revision) is not None:
-            commit_edit(write, self.difference)
+        if directory.touched_since(write.connection, *self.prepared.revision) is not None:
+            commit_prepared(write, self.prepared)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from scim2_models import ScimFilter, SearchRequest
 
 from rolegate.app.scim import filters, models, requests
 from rolegate.app.scim.endpoint import Request, Response, ScimError
+from rolegate.model.cancellation import cancellable
 from rolegate.model.errors import Conflict, NotFound
 from rolegate.store.concurrency import Threads
 from rolegate.store.credentials.store import CredentialStore
@@ -126,7 +127,7 @@ class Exchange:
         found = await self._read(lambda c: tables.load(c, token, ids, members=members))
 
         def respond() -> Response:
-            documents = [models.document_of(one, base_url, wanted) for one in found]
+            documents = [models.document_of(one, base_url, wanted) for one in cancellable(found)]
             return Response.of(200, models.list_of(documents, total, start))
 
         return await self._in_thread(respond)
@@ -156,7 +157,9 @@ class Exchange:
             return []
         base_url = self.request.base_url
         return await self._in_thread(
-            lambda: [one.id for one in found if wanted.match(models.model_of(one, base_url))]
+            lambda: [
+                one.id for one in cancellable(found) if wanted.match(models.model_of(one, base_url))
+            ]
         )
 
     def _discover(self, endpoint: str, id: str) -> Response:

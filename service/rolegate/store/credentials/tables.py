@@ -5,6 +5,7 @@ still uses it. A remembered secret never allows a call.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -113,26 +114,7 @@ def update_approval(
 
     They stay narrowed even if the user later approves more again.
     """
-    values = {"workspaces": staying, **new.columns()}
-    for column in ("use_times", "holds"):
-        stored = getattr(before, column) or {}
-        values[column] = {name: stored[name] for name in staying if name in stored} or None
-    connection.execute(approvals.update().where(approvals.c.id == before.id).values(values | more))
-    # Tokens come first, since deleting a grant also deletes its tokens.
-    for table, key in ((app_tokens, app_tokens.c.token_hash), (grants, grants.c.id)):
-        own, ended = sa.select(table).where(table.c.approval_id == before.id), []
-        for row in connection.execute(own).all():
-            kept = [name for name in row.workspaces if name in staying]
-            values = {"workspaces": kept, **Restrictions.of(row).within(new).columns()}
-            if not kept:
-                ended.append(getattr(row, key.name))
-            elif any(getattr(row, column) != value for column, value in values.items()):
-                this = key == getattr(row, key.name)
-                connection.execute(table.update().where(this).values(values))
-        if ended and table is app_tokens:
-            remember_tokens(connection, before.user_id, key.in_(ended))
-        if ended:
-            connection.execute(table.delete().where(key.in_(ended)))
+    _update_approvals(connection, [(before, staying, new)], **more)
 
 
 def add_token(
@@ -177,16 +159,14 @@ def delete_apps(connection: sa.Connection, user: str, *where: _Where) -> list[Ap
 
 def revoke_apps(connection: sa.Connection, workspace: str, user: str, app: str = "") -> list[Event]:
     """Takes the workspace away from one of the user's apps, or from all of them."""
-    gone: list[Event] = []
-    for row in connection.execute(sa.select(approvals).where(approvals.c.user_id == user)).all():
-        if workspace not in row.workspaces or app not in ("", row.app):
-            continue
-        gone.append(app_event(row, workspace))
-        if rest := [name for name in row.workspaces if name != workspace]:
-            update_approval(connection, row, rest, Restrictions.of(row))
-        else:
-            delete_apps(connection, user, approvals.c.id == row.id)
-    return gone
+    where = in_workspace(connection, approvals, workspace, [user])
+    if app:
+        where &= approvals.c.app == app
+    gone = connection.execute(sa.select(approvals).where(where)).all()
+    if alone := [row.id for row in gone if row.workspaces == [workspace]]:
+        delete_apps(connection, user, approvals.c.id.in_(alone))
+    _take_away(connection, workspace, [row for row in gone if row.workspaces != [workspace]])
+    return [app_event(row, workspace) for row in gone]
 
 
 def revoke_member(connection: sa.Connection, workspace: str, user: str) -> list[Event]:
@@ -204,8 +184,9 @@ def revoke_workspace(connection: sa.Connection, workspace: str) -> list[Event]:
     here = in_workspace(connection, approvals, workspace)
     alone = sa.func.json_array_length(approvals.c.workspaces) == 1
     gone += app_events(_delete_approvals(connection, here, alone))
-    for user in connection.scalars(sa.select(approvals.c.user_id).where(here).distinct()).all():
-        gone += revoke_apps(connection, workspace, user)
+    shared = connection.execute(sa.select(approvals).where(here)).all()
+    _take_away(connection, workspace, shared)
+    gone += [app_event(row, workspace) for row in shared]
     # Forget its secrets, so that a later workspace of this name learns nothing from them.
     names = sa.cast(_ENDED.c.workspaces, sa.Text)
     named = sa.func.replace(names, json.dumps(workspace), "") != names  # LIKE would fold case
@@ -250,6 +231,53 @@ def app_event(approval: Approval, workspace: str) -> events.App:
 
 def app_events(some: Iterable[Approval]) -> list[Event]:
     return [app_event(approval, name) for approval in some for name in approval.workspaces]
+
+
+def _take_away(connection: sa.Connection, workspace: str, some: Iterable[Approval]) -> None:
+    """Takes a workspace from approvals that have others too."""
+    rest = ((row, [name for name in row.workspaces if name != workspace]) for row in some)
+    for changes in schema.chunks([(row, names, Restrictions.of(row)) for row, names in rest]):
+        _update_approvals(connection, changes)
+
+
+def _update_approvals(
+    connection: sa.Connection,
+    changes: Sequence[tuple[Approval, list[str], Restrictions]],
+    **more: Any,
+) -> None:
+    """Does what `update_approval` does for many, with a few statements for all of them."""
+
+    def update(key: sa.Column[str], rows: list[dict[str, Any]]) -> None:
+        if rows:
+            connection.execute(key.table.update().where(key == sa.bindparam("row")), rows)
+
+    rows = []
+    for before, staying, new in changes:
+        values = {"row": before.id, "workspaces": staying, **new.columns()}
+        for column in ("use_times", "holds"):
+            stored = getattr(before, column) or {}
+            values[column] = {name: stored[name] for name in staying if name in stored} or None
+        rows.append(values | more)
+    update(approvals.c.id, rows)
+
+    # Tokens come first, since deleting a grant also deletes its tokens.
+    by_id = {change[0].id: change for change in changes}
+    for table, key in ((app_tokens, app_tokens.c.token_hash), (grants, grants.c.id)):
+        rows, ended = [], defaultdict(list)
+        for row in connection.execute(sa.select(table).where(table.c.approval_id.in_(by_id))).all():
+            before, staying, new = by_id[row.approval_id]
+            kept = [name for name in row.workspaces if name in staying]
+            values = {"workspaces": kept, **Restrictions.of(row).within(new).columns()}
+            if not kept:
+                ended[before.user_id].append(getattr(row, key.name))
+            elif any(getattr(row, column) != value for column, value in values.items()):
+                rows.append(values | {"row": getattr(row, key.name)})
+        update(key, rows)
+        for user, own in ended.items():
+            for some in schema.chunks(own):
+                if table is app_tokens:
+                    remember_tokens(connection, user, key.in_(some))
+                connection.execute(table.delete().where(key.in_(some)))
 
 
 def _lists(workspace: str) -> _Where:

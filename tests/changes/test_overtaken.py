@@ -18,6 +18,7 @@ from rolegate.embedded import Engine
 from rolegate.model import limits
 from rolegate.model.cancellation import cancellable
 from rolegate.store.fairness import Fairness
+from rolegate.store.people import invitations
 from rolegate.store.sql import optimistic
 from rolegate.store.sql.database import Database
 from tests.support import tenants
@@ -94,7 +95,7 @@ def overtaken(by, times=1):
 
     async def read_and_wait(*arguments, **keywords):
         found = await read(*arguments, **keywords)
-        if isinstance(found, optimistic._Judged) and len(results) < times and not inside.locked():
+        if isinstance(found, optimistic.Judged) and len(results) < times and not inside.locked():
             with inside:
                 results.append(await asyncio.to_thread(Context().run, by))
         return found
@@ -174,6 +175,27 @@ def test_an_admin_who_loses_the_group_of_their_sign_in_meanwhile_is_refused(star
         assert outcome(engine, "one", ("sid", "remove_member", "carl")) == "not_a_member"
 
 
+def test_an_invitation_is_judged_again_if_its_sender_is_demoted_while_it_is_accepted(start):
+    engine, read = start(), Database.read
+    adam = engine.on_behalf_of(Caller("adam"), "one")
+    first, second = (adam.invite(user=user, roles=["Member"]).secret for user in ("ivy", "ian"))
+
+    async def read_and_demote(*arguments, **keywords):
+        found = await read(*arguments, **keywords)
+        if getattr(found, "verdict", None):
+            await asyncio.to_thread(Context().run, outcome, engine, "one", CHANGES[12])
+        return found
+
+    with patch.object(invitations, "make_change", side_effect=AssertionError("under the lock")):
+        engine.accept_invitation(first, "ivy")
+    with patch.object(Database, "read", read_and_demote), fails("FAILED_PRECONDITION", "any more"):
+        engine.accept_invitation(second, "ian")
+    assert [engine.who_am_i(Caller(user), "one").roles for user in ("ivy", "ian")] == [
+        ["Member"],
+        [],
+    ]
+
+
 def test_if_revision_covers_what_the_change_did_not_read(start):
     engine = start()
     revision = call(engine, "ListMembers", workspace="one").revision
@@ -225,7 +247,7 @@ def test_a_groups_grants_are_judged_once_however_its_places_end(start):
 
 
 def test_judging_stops_when_its_caller_has_gone(start):
-    engine, judge = start(), optimistic._judge
+    engine, judge = start(), optimistic.judge
 
     def judge_for_ever(*arguments, **keywords):
         try:
@@ -239,7 +261,7 @@ def test_judging_stops_when_its_caller_has_gone(start):
         return judge(*arguments, **keywords)
 
     errors, stopped = [], threading.Event()
-    with patch.object(optimistic, "_judge", judge_for_ever), fails("UNAVAILABLE", ""):
+    with patch.object(optimistic, "judge", judge_for_ever), fails("UNAVAILABLE", ""):
         call(engine, "RemoveMember", workspace="one", user="carl", timeout=0.5)
     assert stopped.wait(70)
     assert errors == ["the caller gave up"]

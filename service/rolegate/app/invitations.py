@@ -51,10 +51,12 @@ class Invitations:
     async def CreateInvitation(
         self, request: pb.CreateInvitationRequest, context: CallContext
     ) -> pb.CreateInvitationResponse:
-        self._require_database(request)
+        database = self._require_database(request)
         author, invitation = context.author(request), _read_invitation(request)
         change = changes.CreateInvitation(invitation, read_retry(request, author.action))
         on_behalf = await self._on_behalf(request, context)
+        judge = partial(change.judged, author=author, sender=read_delegate(request))
+        change = await database.read(judge, rules=True)
         secret, pending = await require_store(self._store).commit(change, author, on_behalf)
         return pb.CreateInvitationResponse(secret=secret, invitation=_message(pending))
 
@@ -93,9 +95,10 @@ class Invitations:
     async def AcceptInvitation(
         self, request: pb.AcceptInvitationRequest, context: CallContext
     ) -> pb.AcceptInvitationResponse:
-        self._require_database(request)
+        database = self._require_database(request)
         change, author = changes.AcceptInvitation(_read_invitee(request)), context.author(request)
         author = author if author.actor else replace(author, actor=request.user)
+        change = await database.read(partial(change.judged, author=author), rules=True)
         pending, revision = await require_store(self._store).commit(change, author)
         return pb.AcceptInvitationResponse(invitation=_message(pending), revision=revision)
 
@@ -111,7 +114,7 @@ class Invitations:
         policy, _ = await self._gate.authorize(request, context, None, ())
         remaining = _groups_with_roles(policy, caller, workspace)
         leaving = Submission(Leave(workspace, caller.user), caller)
-        outcome = await optimistic.make(database, context.author(request), leaving, caller)
+        outcome = await optimistic.make(database, context.author(request), leaving)
         return pb.LeaveWorkspaceResponse(
             revision=outcome.revision, changed=outcome.changed, remaining_groups=remaining
         )

@@ -63,14 +63,15 @@ class Changes:
         database, change = self.require_database(request), read_change(request)
         author = context.author(request)
         caller = read_delegate(request) if isinstance(request, DelegableRequest) else None
-        found = caller and await self._checks.resolve(caller, change.workspace, context.deadline)
+        if caller:  # only to record the use of a key; the transaction looks it up for itself
+            await self._checks.resolve(caller, change.workspace, context.deadline)
         retry = read_retry(request, author.action)
         known_only = _known_people_only(request, caller)
         submission = Submission(
             change, caller, _if_revision(request), retry, known_people_only=known_only
         )
 
-        outcome = await optimistic.make(database, author, submission, found)
+        outcome = await optimistic.make(database, author, submission)
 
         response_type = request.DESCRIPTOR.file.message_types_by_name[f"{author.action}Response"]
         response: Callable[..., Message] = GetMessageClass(response_type)

@@ -183,6 +183,11 @@ class CredentialLookup:
 def current(connection: sa.Connection, caller: Caller) -> Caller:
     """Looks up the caller's key or app, and locks out revocations and suspensions meanwhile."""
     locks.take(connection, locks.Lock.CREDENTIALS)
+    return look_up(connection, caller)
+
+
+def look_up(connection: sa.Connection, caller: Caller) -> Caller:
+    """Returns the caller with their key or app as the transaction sees it."""
     if (claim := caller.claim) is None:
         return caller
     for name_of, query, values in _queries([claim], connection.dialect.name == "sqlite"):

@@ -29,7 +29,7 @@ from rolegate.store.sql import directory, history, rule_tables
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.history import Author
 from rolegate.store.sql.locks import Lock
-from rolegate.store.sql.rule_tables import read_policy
+from rolegate.store.sql.rule_tables import read_roles
 from rolegate.store.sql.schema import api_keys, approvals, live
 
 _T = TypeVar("_T")
@@ -66,7 +66,7 @@ class Write:
     connection: sa.Connection
     author: Author
     on_behalf: OnBehalf | None
-    policy_for: PolicyFor  # only for a change that needs the rules
+    policy_for: PolicyFor  # only for a change that needs the rules; it may leave out grants
     renamed: Callable[[], Renamed]  # only for a change that has scopes
     folder: str | None  # the path of the rules, or None if they are in the database
 
@@ -129,7 +129,7 @@ class CredentialStore:
             return await self._database.write(
                 lambda c: run(c, partial(directory.added_to, c, policy))
             )
-        return await self._database.write(lambda c: run(c, partial(read_policy, c)), Lock.RULES)
+        return await self._database.write(lambda c: run(c, partial(read_roles, c)), Lock.RULES)
 
     async def read(self, work: Callable[[sa.Connection], _T]) -> _T:
         return await self._database.read(work)

@@ -30,7 +30,7 @@ from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Outage
 from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.problems import InvalidPolicy
-from rolegate.model.rules import GroupMembership, Rule, model_of
+from rolegate.model.rules import GroupMembership, Rule
 from rolegate.model.selection import Selection, user_of
 from rolegate.store.concurrency import Coalescer, SlowLoad
 from rolegate.store.credentials import holds
@@ -42,7 +42,7 @@ from rolegate.store.source import Logger
 from rolegate.store.sql import directory, locks, revisions, rule_tables
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.locks import Lock
-from rolegate.store.sql.rule_tables import read_policy, rules_about
+from rolegate.store.sql.rule_tables import read_roles, rules_about
 from rolegate.store.sql.schema import chunks, in_bulk, membership_ends, now, presence, undo
 
 _T = TypeVar("_T")
@@ -117,7 +117,7 @@ class DatabaseTracker(MembershipTracker):
                 if _waiting(connection, unchecked := selection.keys() - clear):
                     raise _Behind(*unchecked)
                 clear.update(unchecked)
-                return read_policy(connection, selection)
+                return read_roles(connection, selection)
 
             return placed, work(connection, policy_for)
 
@@ -453,8 +453,8 @@ def _present_rules(
     if len(wanted) > _FEW_WORKSPACES:
         rules = rule_tables.read_rules(connection, models=["roles"])
     else:
-        rules = rules_about(connection, wanted)
-    rows = {number: rule for rule, number in rules.items() if model_of(rule) == "roles"}
+        rules = rules_about(connection, wanted, ["roles"])
+    rows = {number: rule for rule, number in rules.items()}
     # The directory's groups change only when no step is waiting, so they held during every step.
     return rows | dict(zip(count(_BELOW_ALL_IDS, -1), known.all_links(), strict=False))
 

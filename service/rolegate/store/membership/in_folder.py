@@ -25,7 +25,7 @@ from rolegate.store.membership.tracker import MembershipTracker
 from rolegate.store.source import Logger
 from rolegate.store.sql import directory
 from rolegate.store.sql.database import Database
-from rolegate.store.sql.rule_tables import read_policy
+from rolegate.store.sql.rule_tables import read_roles
 from rolegate.store.sql.schema import now
 
 _T = TypeVar("_T")
@@ -213,6 +213,6 @@ def _is_member_in_database(connection: sa.Connection, owner: Owner, was: Presenc
     if was.folder or not was.in_database:
         return False
     with suppress(Outage):
-        policy = read_policy(connection, holds.selection_of([owner]))
+        policy = read_roles(connection, holds.selection_of([owner]))
         return holds.member_until(policy, owner, now()) is not None
     return False

@@ -4,8 +4,11 @@ An invitation holds a `Join`, which `make_change` judges as the sender twice: as
 invitation is made, and for real when it is accepted.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, Self
 
 import sqlalchemy as sa
 
@@ -25,11 +28,14 @@ from rolegate.model.people import Profile
 from rolegate.model.restrictions import Restrictions
 from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.store.credentials import claims, renames, tables
+from rolegate.store.credentials.holds import PolicyFor
 from rolegate.store.credentials.secret import digest, new_secret
 from rolegate.store.credentials.store import CredentialChange, Write
-from rolegate.store.sql import directory, invitations, retries, rule_transaction
+from rolegate.store.sql import directory, invitations, optimistic, retries, rule_transaction
+from rolegate.store.sql.history import Author
 from rolegate.store.sql.invitations import Pending, Sender
-from rolegate.store.sql.rule_tables import read_policy
+from rolegate.store.sql.optimistic import Judged
+from rolegate.store.sql.rule_tables import read_roles
 from rolegate.store.sql.rule_transaction import RuleTransaction
 from rolegate.store.sql.schema import now
 
@@ -43,8 +49,32 @@ class CreateInvitation(CredentialChange[tuple[str, Pending]]):
 
     invitation: Invitation
     retry: Retry | None
+    needs_groups: bool = (
+        False  # the sender's asserted groups are kept only if the change needs them
+    )
 
     needs_rules = True
+
+    def judged(self, connection: sa.Connection, author: Author, sender: Caller | None) -> Self:
+        """Judges the change as if it were made now. No lock is needed, since it is judged again."""
+        invitation, rules = self.invitation, RuleTransaction(connection, author)
+        if self.retry and rules.earlier_outcome(self.retry):
+            return self
+        rules.require_policy()
+        if not rules.has_workspace(invitation.workspace):
+            noun = rules.catalog.workspace_noun
+            raise NotFound(f"there is no {noun} {quoted(invitation.workspace)}")
+        caller = sender and claims.look_up(connection, sender)
+        trial = Submission(
+            _join(invitation, invitation.user or _UNKNOWN_USER), caller, dry_run=True
+        )
+        make_change(rules, trial)
+        if caller and caller.groups:
+            try:
+                make_change(rules, replace(trial, on_behalf_of=replace(caller, groups=())))
+            except Refused:
+                return replace(self, needs_groups=True)
+        return self
 
     def apply(self, write: Write) -> tuple[str, Pending]:
         connection, invitation = write.connection, self.invitation
@@ -53,30 +83,15 @@ class CreateInvitation(CredentialChange[tuple[str, Pending]]):
                 return "", first
             raise NotFound("this request made an invitation, which is not pending any more")
 
-        # 1. Judge the change as if it were made now.
-        rules = rule_transaction.begin(connection, write.author)
-        if not rules.has_workspace(invitation.workspace):
-            noun = rules.catalog.workspace_noun
-            raise NotFound(f"there is no {noun} {quoted(invitation.workspace)}")
         given = write.on_behalf.caller if write.on_behalf else None
-        caller = given and claims.current(connection, given)
-        trial = Submission(
-            _join(invitation, invitation.user or _UNKNOWN_USER), caller, dry_run=True
-        )
-        make_change(rules, trial)
-
-        # 2. Keep the sender's asserted groups only if the change needs them.
+        caller = given and claims.look_up(connection, given)
         ends = [end for _, end in (*invitation.roles, *invitation.groups) if end]
-        if caller and caller.groups:
-            try:
-                without = replace(caller, groups=())
-                make_change(rules, replace(trial, on_behalf_of=without))
-                caller = without
-            except Refused:
-                ends.append(now() + LIFE_WITH_ASSERTED_GROUPS)
+        if self.needs_groups:
+            ends.append(now() + LIFE_WITH_ASSERTED_GROUPS)
+        elif caller:
+            caller = replace(caller, groups=())
         expire_time = min([invitation.expire_time, *ends]).replace(microsecond=0)
 
-        # 3. Store it.
         sender = _sender(connection, caller, given.claim) if caller and given else Sender()
         pending = Pending(replace(invitation, expire_time=expire_time), sender, now())
         secret = new_secret(_SECRET_PREFIX)
@@ -122,7 +137,7 @@ def describe(connection: sa.Connection, invitee: Invitee) -> tuple[Pending, tupl
     invitation, workspace = pending.invitation, pending.invitation.workspace
     groups = [group for group, _ in invitation.groups]
     subjects = {ROLE_LINES, *(GROUP_PREFIX + group for group in groups)}
-    policy = read_policy(connection, Selection({workspace: subjects}))
+    policy = read_roles(connection, Selection({workspace: subjects}))
     index, catalog = policy.workspace_for(workspace, *subjects), policy.catalog
     roles = {*Member(index, "", groups, None).roles, *(role for role, _ in invitation.roles)}
     held = index.definitions.role_set(tuple(sorted(roles & index.roles())))
@@ -134,24 +149,27 @@ class AcceptInvitation(CredentialChange[tuple[Pending, str]]):
     """Returns the invitation and the new revision. The locks let only one acceptance find it."""
 
     invitee: Invitee
+    verdict: Judged | None = None
 
     needs_rules = True
 
+    def judged(self, connection: sa.Connection, author: Author) -> Self:
+        """Judges the change before any lock is taken, since that can take long."""
+        rules = RuleTransaction(connection, author)
+        pending = self._find(connection, rules, partial(read_roles, connection))
+        with _cause_hidden():
+            verdict = optimistic.judge(connection, author, self._join(connection, rules, pending))
+        return replace(self, verdict=verdict if isinstance(verdict, Judged) else None)
+
     def apply(self, write: Write) -> tuple[Pending, str]:
         connection, user = write.connection, self.invitee.user
-        pending = self.invitee.find(connection)
-        invitation, workspace = pending.invitation, pending.invitation.workspace
         rules = rule_transaction.begin(connection, write.author)
-        if scope := write.policy_for(Selection({workspace: {user}})).suspension(workspace, user):
-            raise Refused(refusals.suspended(rules.catalog, scope))
-
-        try:
-            revision = self._join(connection, rules, pending)
-        except (Refused, Malformed, FailedPrecondition):
-            # The cause would tell an outsider what the sender holds, or what became of them.
-            raise FailedPrecondition(
-                "this invitation cannot be accepted any more; ask for a new one"
-            ) from None
+        pending = self._find(connection, rules, write.policy_for)
+        invitation, workspace = pending.invitation, pending.invitation.workspace
+        with _cause_hidden():
+            join, verdict = self._join(connection, rules, pending), self.verdict
+            outcome = verdict and optimistic.commit(connection, write.author, join, verdict)
+            revision = (outcome or make_change(rules, join)).revision
 
         invitations.delete_one(connection, workspace, invitation.id)
         write.record(user, added=[InvitationAccepted(workspace, invitation.id, user)])
@@ -161,12 +179,34 @@ class AcceptInvitation(CredentialChange[tuple[Pending, str]]):
             directory.write(connection, write.author, added=[profile])
         return pending, revision
 
-    def _join(self, connection: sa.Connection, rules: RuleTransaction, pending: Pending) -> str:
+    def _find(
+        self, connection: sa.Connection, rules: RuleTransaction, policy_for: PolicyFor
+    ) -> Pending:
+        pending, user = self.invitee.find(connection), self.invitee.user
+        workspace = pending.invitation.workspace
+        if scope := policy_for(Selection({workspace: {user}})).suspension(workspace, user):
+            raise Refused(refusals.suspended(rules.catalog, scope))
+        return pending
+
+    def _join(
+        self, connection: sa.Connection, rules: RuleTransaction, pending: Pending
+    ) -> Submission:
         invitation, sender = pending.invitation, pending.sender
         if not rules.has_workspace(invitation.workspace):  # an apply or plain SQL has emptied it
             raise FailedPrecondition("the workspace is gone")
         caller = _caller(connection, sender, rules.catalog) if sender.user else None
-        return make_change(rules, Submission(_join(invitation, self.invitee.user), caller)).revision
+        return Submission(_join(invitation, self.invitee.user), caller)
+
+
+@contextmanager
+def _cause_hidden() -> Iterator[None]:
+    """The cause would tell an outsider what the sender holds, or what became of them."""
+    try:
+        yield
+    except (Refused, Malformed, FailedPrecondition):
+        raise FailedPrecondition(
+            "this invitation cannot be accepted any more; ask for a new one"
+        ) from None
 
 
 def _join(invitation: Invitation, user: str) -> Join:
@@ -196,7 +236,7 @@ def _caller(connection: sa.Connection, sender: Sender, catalog: Catalog) -> Call
     if not sender.app:
         return Caller(user, scopes, groups=sender.groups or ())
     claimed = Caller.claiming(Claim(scopes, user=user, app=sender.app))
-    app = claims.current(connection, claimed).credential
+    app = claims.look_up(connection, claimed).credential
     if app is None or tables.get_approval(connection, user, app.id).id != sender.approval_id:
         return replace(claimed, claim=None)
     token = Restrictions(_set(sender.token_scopes), _set(sender.token_addresses))

@@ -17,6 +17,7 @@ from rolegate.model.names import ANY
 from rolegate.model.people import EVERYWHERE, Suspension
 from rolegate.model.rules import Rule
 from rolegate.model.selection import Selection
+from rolegate.store.credentials import claims
 from rolegate.store.sql import directory, revisions
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.direct import DIRECTORY_QUERIES, State, state_in
@@ -29,7 +30,7 @@ _FEW_RULES = 2000  # which are quick to judge
 
 
 @dataclass(frozen=True, slots=True)
-class _Judged:
+class Judged:
     """An edit that was found to be allowed, and what that verdict rests on."""
 
     edit: Edit
@@ -40,45 +41,41 @@ class _Judged:
     directory: State
 
 
-async def make(
-    database: Database, author: Author, submission: Submission, caller: Caller | None
-) -> Outcome:
-    """Does what `make_change` does. `caller` is `on_behalf_of`, with any key or app looked up.
+async def make(database: Database, author: Author, submission: Submission) -> Outcome:
+    """Does what `make_change` does.
 
     A change that is overtaken twice is judged under the lock, unless it is a customer's slow one.
     """
     for _ in range(_TRIES):
-        judge = partial(_judge, author=author, submission=submission, caller=caller)
-        judged = await database.read(judge, rules=True)
+        judged = await database.read(lambda c: judge(c, author, submission), rules=True)
         if isinstance(judged, Outcome):
             return judged
-        commit = partial(_commit, author=author, submission=submission, judged=judged)
-        if outcome := await database.write(commit, Lock.RULES):
+        write = partial(commit, author=author, submission=submission, judged=judged)
+        if outcome := await database.write(write, Lock.RULES):
             return outcome
         is_slow = len(judged.row_ids) > _FEW_RULES and not judged.edit.removes_person
-    if caller and is_slow:
+    if submission.on_behalf_of and is_slow:
         raise Conflict("the rules kept changing while this large change was judged; try again")
     return await database.write(lambda c: make_change(begin(c, author), submission), Lock.RULES)
 
 
-def _judge(
-    connection: sa.Connection, author: Author, submission: Submission, caller: Caller | None
-) -> _Judged | Outcome:
-    """Returns the first outcome instead, if the submission is a retry."""
+def judge(connection: sa.Connection, author: Author, submission: Submission) -> Judged | Outcome:
+    """Needs no lock. Returns the first outcome instead, if the submission is a retry."""
     transaction = RuleTransaction(connection, author)
     transaction.require_policy()
     if submission.retry and (outcome := transaction.earlier_outcome(submission.retry)):
         return outcome
+    caller = submission.on_behalf_of and claims.look_up(connection, submission.on_behalf_of)
     dry_run = replace(submission, on_behalf_of=caller, retry=None, dry_run=True)
     edit = make_change(transaction, dry_run).edit
     states = state_in(connection), state_in(connection, DIRECTORY_QUERIES)
-    return _Judged(edit, caller, transaction.read, transaction.row_ids, *states)
+    return Judged(edit, caller, transaction.read, transaction.row_ids, *states)
 
 
-def _commit(
-    connection: sa.Connection, author: Author, submission: Submission, judged: _Judged
+def commit(
+    connection: sa.Connection, author: Author, submission: Submission, judged: Judged
 ) -> Outcome | None:
-    """Returns None, and writes nothing, if the change has to be judged again."""
+    """Needs the lock on the rules. Returns None, and writes nothing, if it was overtaken."""
     transaction, workspace = begin(connection, author), submission.change.workspace
     if submission.retry and (outcome := transaction.earlier_outcome(submission.retry)):
         return outcome
@@ -94,7 +91,7 @@ def _commit(
     return transaction.commit(workspace, judged.edit, judged.caller, submission.retry)
 
 
-def _rules_differ(connection: sa.Connection, workspace: str, judged: _Judged) -> bool:
+def _rules_differ(connection: sa.Connection, workspace: str, judged: Judged) -> bool:
     then, state = judged.rules, state_in(connection)
     if state == then:
         return False
@@ -105,7 +102,7 @@ def _rules_differ(connection: sa.Connection, workspace: str, judged: _Judged) ->
 
 
 def _directory_differs(
-    connection: sa.Connection, workspace: str, caller: Caller, judged: _Judged
+    connection: sa.Connection, workspace: str, caller: Caller, judged: Judged
 ) -> bool:
     """Returns whether the caller's facts have changed, or someone, perhaps an owner, was suspended.
 

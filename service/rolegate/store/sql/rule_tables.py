@@ -5,7 +5,7 @@ would read a user "eve, admin, victim" as three cells.
 """
 
 from collections.abc import Collection, Iterable, Mapping
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -83,53 +83,74 @@ def read_rules(
     return read_rows(connection, *where, models=models).rules
 
 
-def read_selected(connection: sa.Connection, selection: Selection) -> Rows:
+def read_selected(
+    connection: sa.Connection, selection: Selection, models: Collection[Model] = MODELS
+) -> Rows:
+    read = partial(read_rows, connection, models=models)
     whole = [_value(workspace) for workspace, users in selection.items() if users is None]
-    parts = [read_rows(connection, RULE_WORKSPACE.in_(some)) for some in chunks(whole)]
+    parts = [read(RULE_WORKSPACE.in_(some)) for some in chunks(whole)]
     for workspace, users in selection.items():
         for some in chunks([*map(_value, users or ())]):
-            where = RULE_WORKSPACE == _value(workspace), RULE_USER.in_(some)
-            parts.append(read_rows(connection, *where))
+            parts.append(read(RULE_WORKSPACE == _value(workspace), RULE_USER.in_(some)))
     rules = {rule: number for part in parts for rule, number in part.rules.items()}
     return Rows(rules, [row for part in parts for row in part.unreadable])
 
 
-def read_selected_rules(connection: sa.Connection, selection: Selection) -> dict[Rule, int]:
+def read_selected_rules(
+    connection: sa.Connection, selection: Selection, models: Collection[Model] = MODELS
+) -> dict[Rule, int]:
     """Does what `read_selected` does for rules, but reads the definitions of roles in one query."""
     roles = [name for name, users in selection.items() if users == {ROLE_LINES}]
     others = Selection({name: users for name, users in selection.items() if users != {ROLE_LINES}})
-    rules = read_selected(connection, others).rules
+    rules = read_selected(connection, others, models).rules
     for some in chunks(roles):
         where = RULE_WORKSPACE.in_([*map(_value, some)]), RULE_USER == ROLE_LINES
         rules |= read_rules(connection, *where, models=["roles"])
     return rules
 
 
-def read_with_groups(connection: sa.Connection, wanted: Selection) -> dict[Rule, int]:
+def read_with_groups(
+    connection: sa.Connection, wanted: Selection, models: Collection[Model] = MODELS
+) -> dict[Rule, int]:
     """Returns the selected rules, and those of the groups that the selected users are in."""
-    rules = read_selected_rules(connection, wanted)
+    rules = read_selected_rules(connection, wanted, models)
     groups = Selection()
     for rule in rules:
         if isinstance(rule, GroupMembership):
             groups.add(rule.workspace, GROUP_PREFIX + rule.group)
-    return rules | read_selected_rules(connection, groups)
+    return rules | read_selected_rules(connection, groups, models)
 
 
-def rules_about(connection: sa.Connection, wanted: Selection) -> dict[Rule, int]:
+def rules_about(
+    connection: sa.Connection, wanted: Selection, models: Collection[Model] = MODELS
+) -> dict[Rule, int]:
     """Returns what `read_with_groups` does, and the roles for "*"."""
-    return read_with_groups(connection, Selection(wanted | {ANY: {ROLE_LINES}}))
+    return read_with_groups(connection, Selection(wanted | {ANY: {ROLE_LINES}}), models)
 
 
-def compile_for(connection: sa.Connection, wanted: Selection, revision: str = "") -> Policy:
+def compile_for(
+    connection: sa.Connection,
+    wanted: Selection,
+    revision: str = "",
+    models: Collection[Model] = MODELS,
+) -> Policy:
     """Compiles only the rows that bear on `wanted`. The caller must wrap the result as partial."""
-    rules = rules_about(connection, wanted)
+    rules = rules_about(connection, wanted, models)
     return compile_policy(stored_catalog(connection), rules, enforcers(), revision)
 
 
-def read_policy(connection: sa.Connection, wanted: Selection) -> PartialPolicy:
+def read_policy(
+    connection: sa.Connection, wanted: Selection, models: Collection[Model] = MODELS
+) -> PartialPolicy:
     """Reads the rules and the part of the directory that bear on `wanted`."""
     known = directory.read(connection, wanted)
-    return PartialPolicy(link(compile_for(connection, known.with_groups(wanted)), known), wanted)
+    policy = compile_for(connection, known.with_groups(wanted), models=models)
+    return PartialPolicy(link(policy, known), wanted)
+
+
+def read_roles(connection: sa.Connection, wanted: Selection) -> PartialPolicy:
+    """Leaves out the grants, which can be many, and bear on no membership or permission."""
+    return read_policy(connection, wanted, ["roles"])
 
 
 def _value(cell: str | bytes) -> Any:

@@ -39,6 +39,11 @@ def chunks(values: Sequence[_T]) -> Iterator[Sequence[_T]]:
     return (values[start : start + _MOST_VALUES] for start in range(0, len(values), _MOST_VALUES))
 
 
+def in_bulk(insert: sa.Insert) -> sa.Insert:
+    """RETURNING makes SQLAlchemy send many rows in a statement, and not a statement for each."""
+    return insert.returning(insert.table.c[0])
+
+
 def keep_newest(
     connection: sa.Connection, time: sa.Column[datetime], most: int, among: sa.ColumnElement[bool]
 ) -> None:
@@ -233,6 +238,12 @@ approvals = _table(
     _required("redirect_uri", server_default=""),
     sa.Column("use_times", Words),  # for each workspace, in ISO 8601
     _holds(),
+)
+
+# SQLite cannot index the items of a list, so there triggers keep a row for each of an approval's
+# workspaces. On PostgreSQL, which can, the table stays empty.
+approval_workspaces = _table(
+    "rolegate_approval_workspace", *map(_key, ("workspace", "user_id", "app"))
 )
 
 # `kind` is "key" or "app", and `id` is the key's or the app's. At `expire_time` it is forgotten.

@@ -9,10 +9,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rolegate.client import Caller, InvalidRequest, RolegateError
 from rolegate.client.interface import AccountClient, PolicyClient
 from rolegate.client.requests import describe
+from rolegate.common.brake import Brake
 from rolegate.mcp._failures import SUSPENDED, logging_report_errors, undecided
 from rolegate.v1.policy_pb2 import WhoAmIRequest, WhoAmIResponse
 
-_BEARER = re.compile(r"[!-~]{1,4096}")
+_BEARER = re.compile(r"rg[ka]_[!-~]{1,4096}")  # any other token needs no look-up
 KEY_PREFIX = "rgk_"
 _CLAIM = "rolegate/only_workspace"
 
@@ -64,6 +65,7 @@ class TokenVerifier:
     def __init__(self, client: PolicyClient, *, resource: str = "") -> None:
         self._client = client
         self._resource = resource
+        self._refusals = Brake(rate=100, burst=100, longest=2)
 
     async def verify_token(self, token: str) -> AccessToken | None:
         """Returns a token whose `subject` is the owner and `client_id` the app or the key's id.
@@ -86,6 +88,7 @@ class TokenVerifier:
             with logging_report_errors():
                 await self._client.report_outcome(caller, "", "", me.refusal.code)
         if (is_rejected(me) and me.refusal.code != SUSPENDED) or not me.user:
+            await self._slow_down()
             return None
         return RolegateToken(
             token=token,
@@ -100,6 +103,9 @@ class TokenVerifier:
     async def _who_am_i(self, caller: Caller) -> WhoAmIResponse:
         return await self._client.who_am_i(caller)
 
+    async def _slow_down(self) -> None:
+        await self._refusals.wait()
+
 
 class ScopelessVerifier(TokenVerifier):
     """Leaves out a token's `scopes`, which the guard never reads and a large catalog makes slow."""
@@ -109,6 +115,9 @@ class ScopelessVerifier(TokenVerifier):
     async def _who_am_i(self, caller: Caller) -> WhoAmIResponse:
         request = describe(WhoAmIRequest, caller, "", omit_memberships=True, omit_access=True)
         return await self._client.call(self._client.policy.WhoAmI, request)
+
+    async def _slow_down(self) -> None:
+        """The proxy's endpoint does this, for every kind of token."""
 
 
 class OutageResponses:

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from rolegate.analysis.past import NO_CATALOG
 from rolegate.analysis.subjects import Issued
 from rolegate.decision.partial import PolicyView
+from rolegate.decision.policy import Policy
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Outage
@@ -28,7 +29,7 @@ from rolegate.store.sql import directory, history, rule_tables
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.history import Author
 from rolegate.store.sql.locks import Lock
-from rolegate.store.sql.rule_tables import read_policy
+from rolegate.store.sql.rule_tables import read_roles
 from rolegate.store.sql.schema import api_keys, approvals, live
 
 _T = TypeVar("_T")
@@ -65,7 +66,7 @@ class Write:
     connection: sa.Connection
     author: Author
     on_behalf: OnBehalf | None
-    policy_for: PolicyFor  # only for a change that needs the rules
+    policy_for: PolicyFor  # only for a change that needs the rules; it may leave out grants
     renamed: Callable[[], Renamed]  # only for a change that has scopes
     folder: str | None  # the path of the rules, or None if they are in the database
 
@@ -128,7 +129,21 @@ class CredentialStore:
             return await self._database.write(
                 lambda c: run(c, partial(directory.added_to, c, policy))
             )
-        return await self._database.write(lambda c: run(c, partial(read_policy, c)), Lock.RULES)
+        return await self._database.write(lambda c: run(c, partial(read_roles, c)), Lock.RULES)
+
+    async def read(self, work: Callable[[sa.Connection], _T]) -> _T:
+        return await self._database.read(work)
+
+    async def prepare(
+        self, workspace: str, work: Callable[[sa.Connection, Policy | None], _T]
+    ) -> _T:
+        """Works out a large change without a lock, once the holds that are due have been placed.
+
+        An empty workspace stands for all. `work` gets the rules if they are in a folder.
+        """
+        await self._tracker.catch_up([workspace] if workspace else None)
+        rules = await self._rules.refreshed() if self._tracker.folder else None
+        return await self._database.read(lambda c: work(c, rules))
 
     async def list_keys(
         self, user: str, workspace: str, after: str, limit: int, *, unused: bool
@@ -143,31 +158,36 @@ class CredentialStore:
         if unused:
             query = query.where(listing.unused_keys())
         query = query.order_by(api_keys.c.id).limit(limit)
-        rows, catalog = await self._list(lambda c, catalog: (c.execute(query).all(), catalog))
-        return [ApiKey.of(row, catalog) for row in rows], catalog.max_key_age
+
+        def read(c: sa.Connection, catalog: Catalog) -> tuple[list[ApiKey], timedelta | None]:
+            return [ApiKey.of(row, catalog) for row in c.execute(query)], catalog.max_key_age
+
+        return await self._list(read, user=user)
 
     async def list_apps(self, user: str, after: str, limit: int) -> list[ConnectedApp]:
         """Returns a user's unexpired approvals in order of app id."""
         query = tables.approvals_of(user).where(approvals.c.app > after, live(approvals))
         query = query.order_by(approvals.c.app).limit(limit)
         return await self._list(
-            lambda c, catalog: [ConnectedApp.of(row, catalog.renamed) for row in c.execute(query)]
+            lambda c, catalog: [ConnectedApp.of(row, catalog.renamed) for row in c.execute(query)],
+            user=user,
         )
 
     async def list_in_workspace(
         self, where: WorkspaceFilter, after: Position, limit: int
     ) -> list[listing.WorkspaceCredential]:
         return await self._list(
-            lambda c, catalog: listing.workspace_page(c, catalog, where, after, limit)
+            lambda c, catalog: listing.workspace_page(c, catalog, where, after, limit),
+            workspace=where.workspace,
         )
 
     async def issued(self, workspace: str, users: list[str], *, held: bool) -> list[Issued]:
         """Returns some users' keys and apps in a workspace, with or without those on hold."""
-        await self._tracker.try_to_catch_up()
+        await self._tracker.try_to_catch_up(workspace=workspace)
         return await self._database.read(lambda c: listing.issued(c, workspace, users, held))
 
-    async def _list(self, read: Callable[[sa.Connection, Catalog], _T]) -> _T:
-        await self._tracker.try_to_catch_up()
+    async def _list(self, read: Callable[[sa.Connection, Catalog], _T], **whose: str) -> _T:
+        await self._tracker.try_to_catch_up(**whose)
         read_catalog = await self._catalog_reader()
         return await self._database.read(lambda c: read(c, read_catalog(c)))
 

@@ -37,6 +37,16 @@ def test_grants_groups_and_counts_follow_every_change(seed):
         touched, rules = Selection.of(rules ^ new), new
         policy = recompile(policy, touched, filter(touched.holds, rules))
         later = policy.workspace("acme")
+        for version in (workspace, later):
+            kinds = version.groups.granted.items()
+            found = {
+                (g, kind, p) for kind, patterns in kinds for p in patterns for g in patterns[p]
+            }
+            assert found == {
+                (name, grant.kind, grant.pattern)
+                for name, group in version.groups.by_name.items()
+                for grant in group.grants(name, "acme")
+            }
         for earlier in (first, workspace):
             subjects = {*earlier.subjects(), *later.subjects()}
             differing = {one for one in subjects if earlier.holder(one) is not later.holder(one)}

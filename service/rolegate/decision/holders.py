@@ -85,15 +85,28 @@ class Groups:
 
     __slots__ = ("by_name", "granted", "roles", "timed")
 
-    def __init__(self, by_name: dict[str, Holder]) -> None:
+    def __init__(self, by_name: dict[str, Holder], earlier: "Groups | None" = None) -> None:
+        """The grants of the groups that are as in `earlier` are not indexed again."""
         self.by_name = by_name  # without the prefix
         self.roles = {name: group.roles for name, group in by_name.items() if group.roles}
         self.timed = frozenset(name for name, group in by_name.items() if group.links)
         self.granted: dict[str, dict[str, dict[str, Granted]]] = {}  # by kind, pattern and group
-        for name, group in by_name.items():
-            for key, granted in group.granted.items():
-                kind, pattern = parts_of(key)
-                self.granted.setdefault(kind, {}).setdefault(pattern, {})[name] = granted
+        if earlier:
+            self.granted = {kind: patterns.copy() for kind, patterns in earlier.granted.items()}
+        old = earlier.by_name if earlier else {}
+        changed = {name for name, _ in old.items() ^ by_name.items()}
+        holders: defaultdict[Key, dict[str, Granted]] = defaultdict(dict)
+        for name in sorted(changed):
+            for key in old.get(name, NO_HOLDER).granted:
+                holders.setdefault(key, {})
+            for key, granted in by_name.get(name, NO_HOLDER).granted.items():
+                holders[key][name] = granted
+        for key, groups in holders.items():
+            kind, pattern = parts_of(key)
+            patterns = self.granted.setdefault(kind, {})
+            groups.update(one for one in patterns.pop(pattern, {}).items() if one[0] not in changed)
+            if groups:
+                patterns[pattern] = groups
 
 
 NO_GROUPS = Groups({})

@@ -127,7 +127,9 @@ class Workspace:
         named = [subject for subject in new if is_group(subject)] if has_groups else []
         groups = {subject.removeprefix(GROUP_PREFIX): new.pop(subject) for subject in named}
         people = _updated(self.people, new) if new else self.people
-        all_groups = Groups(_updated(self.groups.by_name, groups)) if groups else self.groups
+        all_groups = self.groups
+        if groups:
+            all_groups = Groups(_updated(all_groups.by_name, groups), all_groups)
         roster = self._roster and self._roster.changed(people, all_groups, new, groups)
         return Workspace(
             self.name,

@@ -37,7 +37,8 @@ class PastQuestions:
         self._gate = gate
         self._database = database
         # A question about a long history can take seconds, which other questions need not wait for.
-        self._in_thread = Threads(1, "analysis-of-the-past").run
+        # A workspace gets only one of the two threads, so its kept search is never shared.
+        self._in_thread = Threads(2, "analysis-of-the-past").run
         self._kept: dict[str, _Kept] = {}
 
     async def answer(

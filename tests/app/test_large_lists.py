@@ -3,6 +3,7 @@
 import pytest
 
 from rolegate.decision import grant_index, roster
+from rolegate.store import concurrency
 from tests.support import tenants
 from tests.support.company import publish
 from tests.support.policies import append
@@ -42,6 +43,8 @@ def test_grants_are_paged_and_searched_across_the_slices_of_the_index(client, mo
 
 
 def test_a_change_indexes_only_the_grants_of_its_own_subject(client, monkeypatch):
+    # A list that gives up waiting for a load reads the workspace for itself.
+    monkeypatch.setattr(concurrency, "_PATIENCE", 20)
     assert objects(client, user="vera") == []
     seen, fold = [], grant_index.fold
     monkeypatch.setattr(grant_index, "fold", lambda pattern: seen.append(pattern) or fold(pattern))

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tests.bench import page, report, scim
 from tests.bench.chart import chart
+from tests.bench.flood import __main__ as flood
 from tests.bench.gateway import __main__ as gateway
 from tests.bench.lab import SCALES, SERVERS, Lab
 from tests.bench.measures import HEADLINE_SECTIONS, SECTIONS
@@ -149,6 +150,9 @@ def main():
             gateway.run(options.scale, options.out, options.write_docs)
             say("measuring lists and pages")
             scaling.run(options.scale, options.out, options.write_docs)
+            if options.scale == "full":
+                say("measuring floods")
+                flood.run(options.out, options.write_docs)
     except WrongAnswer as error:
         sys.exit(f"Wrong answer: {error}")
 

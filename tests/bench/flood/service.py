@@ -28,10 +28,9 @@ from tests.support.processes import Server
 from tests.support.rpc import call
 from tests.support.services import apply
 
-STORES = {"sqlite": "Two workers, on SQLite", "postgres": "Two workers, through pgbouncer"}
+STORES = {"sqlite": "The service, on SQLite", "postgres": "The service, through pgbouncer"}
 JUDGED = SHOWN = ["checks", "removals"]
 PEOPLE = 2000
-_SECONDS = 6.0  # of a phase, which has to span a party's longest rest twice
 
 
 def write_policy(folder, people):
@@ -92,7 +91,7 @@ class Globex:
         return time.perf_counter() - started
 
 
-async def measure(store, only="", *, people=PEOPLE, rounds=1, seconds=_SECONDS):
+async def measure(store, only="", *, people=PEOPLE, **phases):
     """Returns the Outcome of each flood whose name has `only` in it."""
     async with AsyncExitStack() as stack:
         home = Path(stack.enter_context(TemporaryDirectory()))
@@ -110,9 +109,9 @@ async def measure(store, only="", *, people=PEOPLE, rounds=1, seconds=_SECONDS):
         workers, outcomes = psutil.Process(server.process.pid).children, []
         for flood in all_floods(server):
             if any(word in flood.name.lower() for word in only.lower().split(",")):
-                print(f"{store}: {flood.name}", file=sys.stderr, flush=True)
-                phases = {"rounds": rounds, "seconds": seconds, "processes": workers}
-                outcomes.append(await timing.measure(flood, globex.probes, **phases))
+                outcome = timing.measure(flood, globex.probes, processes=workers, **phases)
+                outcomes.append(await outcome)
+                print(*timing.table(outcomes[-1:], SHOWN).splitlines()[2:], file=sys.stderr)
         return outcomes
 
 

@@ -19,6 +19,7 @@ import uvloop
 from tests.bench.meter import CpuClock
 
 WITHIN = 2  # the most that a flood may multiply a median by
+SECONDS = 6.0  # of a flooded phase, which has to span the flooder's longest rest
 _GIVE_UP_AFTER = 20  # seconds for one timed request
 _BUILD_UP = 0.5  # seconds of flood before anything is timed
 
@@ -76,7 +77,7 @@ async def repeat(count, send, in_flight):
     await asyncio.gather(*(sender() for _ in range(in_flight)))
 
 
-async def measure(flood, probes, *, rounds=3, seconds=1.0, processes=list):
+async def measure(flood, probes, *, rounds=1, seconds=SECONDS, processes=list):
     """Returns the Outcome. A quiet phase begins once `processes()` have finished with the flood."""
     outcome, context = Outcome(flood.name), multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
@@ -87,7 +88,7 @@ async def measure(flood, probes, *, rounds=3, seconds=1.0, processes=list):
         await asyncio.to_thread(ours.recv)
         for _ in range(rounds):
             await _until_idle(processes)
-            await _phase(outcome, probes, seconds, flooded=False)
+            await _phase(outcome, probes, seconds / 2, flooded=False)
             ours.send("start")
             # The probes go on meanwhile, as a party that is about does not fall silent.
             building = Outcome(flood.name, failures=outcome.failures)

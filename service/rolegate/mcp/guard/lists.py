@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple, TypeVar, get_args
 
 from rolegate.client import InvalidRequest
 from rolegate.client.interface import PolicyClient
+from rolegate.common.semaphores import Semaphores
+from rolegate.mcp._time_shares import wait_for_turn
 from rolegate.mcp._tokens import candidate_workspaces
 from rolegate.mcp.guard.drift import CatalogEntries, Drift, catalog_entries, schema_of
 from rolegate.mcp.guard.protocol import Json
@@ -44,6 +46,7 @@ SCANNING = "ROLEGATE_SCANNING"
 _CHECKS_AT_ONCE = 200
 # A user may have thousands of workspaces, and other callers' requests must not queue behind them.
 _LISTS_AT_ONCE = 16
+_BATCHES = Semaphores(1)  # for each loop and user, since a client has room for only so many checks
 _FASTMCP_PATH = re.compile(r"\{(\w+)\*\}")
 
 
@@ -88,16 +91,20 @@ async def readable(
             return False
         return decision.allowed
 
-    return found | {uri async for uri, ok in in_batches(may_read, unsure, _CHECKS_AT_ONCE) if ok}
+    answers = in_batches(may_read, unsure, _CHECKS_AT_ONCE, listed.user)
+    return found | {uri async for uri, ok in answers if ok}
 
 
 async def in_batches(
-    ask: Callable[[str], Awaitable[_T]], items: Sequence[str], size: int
+    ask: Callable[[str], Awaitable[_T]], items: Sequence[str], size: int, user: str
 ) -> AsyncIterator[tuple[str, _T]]:
-    """Yields each item with the result of `ask`, running at most `size` of them at once."""
+    """Yields each item with the result of `ask`, running at most `size` of a user's at once."""
     for start in range(0, len(items), size):
         batch = items[start : start + size]
-        for pair in zip(batch, await asyncio.gather(*map(ask, batch)), strict=True):
+        async with _BATCHES.of((asyncio.get_running_loop(), user)):
+            await wait_for_turn()
+            answers = await asyncio.gather(*map(ask, batch))
+        for pair in zip(batch, answers, strict=True):
             yield pair
 
 
@@ -163,7 +170,7 @@ async def _in_every_workspace(client: PolicyClient, requester: Requester) -> All
     workspaces_for: dict[Section, dict[str, list[str]]] = {"tools": {}, "prompts": {}}
     catalog: CatalogEntries = {}
     list_tools = partial(client.list_tools, requester.caller)
-    async for workspace, there in in_batches(list_tools, workspaces, _LISTS_AT_ONCE):
+    async for workspace, there in in_batches(list_tools, workspaces, _LISTS_AT_ONCE, me.user):
         if workspace == requester.workspace:
             listed = there
         catalog |= catalog_entries(there)

@@ -6,7 +6,7 @@ it only while it may read that resource.
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -18,7 +18,9 @@ from mcp.types import SubscriptionsListenRequestParams
 
 from rolegate.client import RolegateError, Unavailable
 from rolegate.client.interface import PolicyClient
+from rolegate.common.semaphores import Semaphores
 from rolegate.mcp._failures import Failure, logger
+from rolegate.mcp._time_shares import detached, wait_for_turn
 from rolegate.mcp.guard.call import CallChecker, Target
 from rolegate.mcp.guard.lists import AllowedLists, Section, allowed_lists, readable
 from rolegate.mcp.guard.protocol import Context
@@ -46,6 +48,7 @@ class ListChangeNotifier:
         self._listeners: set[Listener] = set()
         self._watch: asyncio.Task[None] | None = None
         self._slots = asyncio.Semaphore(_REFRESHES_AT_ONCE)
+        self._own_slots = Semaphores(1)  # or others would wait for all of one person's listeners
 
     def listener_of(self, session: Connection, requester: Requester) -> "Listener":
         """Returns the session's listener, creating one that lasts as long as the session."""
@@ -107,8 +110,8 @@ class ListChangeNotifier:
         if self._watch is None or self._watch.done():
             # A semaphore is tied to its event loop, which may be a new one.
             self._slots = asyncio.Semaphore(_REFRESHES_AT_ONCE)
-            self._watch = _detached(self._follow())
-        listener = Listener(self._client, requester, notify, self._slots)
+            self._watch = asyncio.create_task(self._follow(), context=contextvars.Context())
+        listener = Listener(self._client, requester, notify, self._slots, self._own_slots)
         self._listeners.add(listener)
         return listener
 
@@ -143,19 +146,24 @@ class Listener:
     """Notifies one session or listen stream, in its own task so that it delays no other."""
 
     def __init__(
-        self, client: PolicyClient, requester: Requester, notify: Notify, slots: asyncio.Semaphore
+        self,
+        client: PolicyClient,
+        requester: Requester,
+        notify: Notify,
+        slots: asyncio.Semaphore,
+        own_slots: Semaphores,
     ) -> None:
         self.requester = requester
         self.user: str | None = None  # known once a list has been fetched
         self._client = client
         self._notify = notify
-        self._slots = slots
+        self._slots, self._own_slots = slots, own_slots
         self.shown: dict[Section, int | None] = {}  # a fingerprint, or None if outdated
         self._wakeup = asyncio.Event()
         self._later: asyncio.TimerHandle | None = None
         # Held while a list is fetched, so that a concurrent change is compared with the new list.
         self._fetching = asyncio.Lock()
-        self._task = _detached(self._run())
+        self._task = detached(self._run())
 
     async def show(self, requester: Requester, sections: Sequence[Section]) -> AllowedLists:
         """Returns what the caller may use, and notifies them later if these sections change."""
@@ -189,9 +197,11 @@ class Listener:
             await self._wakeup.wait()
             self._wakeup.clear()
             try:
-                async with self._slots, self._fetching:
-                    allowed = await allowed_lists(self._client, self.requester)
-                    changed = self._remember(allowed, list(self.shown))
+                async with self._own_slots.of(self.user or self):
+                    await wait_for_turn()
+                    async with self._slots, self._fetching:
+                        allowed = await allowed_lists(self._client, self.requester)
+                        changed = self._remember(allowed, list(self.shown))
                 for section in changed:
                     await self._notify(section)
             except Unavailable:
@@ -209,11 +219,6 @@ class Listener:
             # Look again soon: the watch samples the policy, so it can miss a quick undo.
             self._wake_later()
         return changed
-
-
-def _detached(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-    """Starts a task that does not inherit the current request's context variables."""
-    return asyncio.create_task(work, context=contextvars.Context())
 
 
 def filtering_updates(

@@ -175,4 +175,4 @@ async def roles_in(
         return await client.call(client.policy.WhoAmI, request)
 
     names = list(dict.fromkeys(workspaces))
-    return {name: me async for name, me in in_batches(ask, names, _AT_ONCE)}
+    return {name: me async for name, me in in_batches(ask, names, _AT_ONCE, user)}

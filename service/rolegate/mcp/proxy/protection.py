@@ -5,11 +5,11 @@ proxy covers what only it can see: its own files, the server's command line, the
 unbound arguments, and symlinks on its disk. This module is enforced even in a dry run.
 """
 
-import asyncio
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -22,6 +22,7 @@ from rolegate.common.protected import Protected
 from rolegate.common.selectors import LONGEST_VALUE, Fault, Tree, fold, parse
 from rolegate.common.text import printable
 from rolegate.mcp._failures import Refused, refused
+from rolegate.mcp._time_shares import in_thread
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.settings import prefix_of
 from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings, warn_once
@@ -104,7 +105,7 @@ class Protection:
             others = {text: folder for text, folder in others.items() if text not in bound}
         # Resolving a path can block on a slow disk. For a few plain words, a thread costs more.
         if bound or len(others) > _FEW or any(map(_MAY_LEAD_ELSEWHERE, others)):
-            found = await asyncio.to_thread(self._reaching, bound, others)
+            found = await in_thread(partial(self._reaching, bound, others))
         else:
             found = self._reaching(bound, others)
         if found:

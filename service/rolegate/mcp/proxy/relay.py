@@ -17,6 +17,7 @@ from mcp.types.methods import INPUT_REQUIRED_METHODS
 
 from rolegate.client import RolegateError
 from rolegate.mcp._failures import Failure, Refused, Undecided, logger, refused, unknown_tool
+from rolegate.mcp._time_shares import current_person, has_company
 from rolegate.mcp.guard.call import rechecker
 from rolegate.mcp.guard.lists import LISTS, allowed_lists
 from rolegate.mcp.guard.protocol import Context, Json, as_json, session_of
@@ -68,7 +69,7 @@ class Relay:
         except UpstreamError as error:
             raise _failure(server, error) from None
 
-    async def call(self, ctx: Context, *, unsealed: bool = False) -> Json:
+    async def call(self, ctx: Context, *, unsealed: bool = False, placed: bool = False) -> Json:
         """Forwards `tools/call`, `prompts/get` or `resources/read`."""
         view, method, params = ctx.lifespan_context, ctx.method, ctx.params or {}
         if "requestState" in params and not unsealed:
@@ -79,6 +80,13 @@ class Relay:
         else:
             server, name = _route(view, params["name"])
             checked = {"name": name, "arguments": params.get("arguments") or {}}
+        if server.settings.pooling is None and not placed and has_company():
+            place = server.places.of(current_person())
+            has_to_wait = place.locked()
+            async with place:
+                if has_to_wait:
+                    await rechecker()()
+                return await self.call(ctx, unsealed=unsealed, placed=True)
         log_label.set(server.settings.source.label)
         await server.protection.check_call(method, checked)
         downstream, check = view.downstream or self._downstream(ctx, server), rechecker()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from mcp import MCPError, types
 from mcp.types.methods import serialize_server_result
 
+from rolegate.mcp._time_shares import wait_for_turn
 from rolegate.mcp.guard.confirmation import ANSWER_WITHIN
 from rolegate.mcp.guard.protocol import Context, Json
 from rolegate.mcp.proxy.downstream import Downstream
@@ -99,6 +100,7 @@ class RelayedCall:
         try:
             while not isinstance(item := await queue.next(), dict):
                 if isinstance(item, Notification):
+                    await wait_for_turn()
                     await self.downstream.tell(item, self.ctx)
                 elif not self._may_relay(item):
                     item.decline(f"The client does not support {item.method[:80]}")

@@ -12,6 +12,7 @@ from typing import get_args
 from mcp import MCPError
 
 from rolegate.client.interface import AccountClient
+from rolegate.common.semaphores import Semaphores
 from rolegate.mcp.guard.lists import LISTS, Section
 from rolegate.mcp.guard.protocol import Json, as_json
 from rolegate.mcp.guard.subscriptions import EVENTS
@@ -32,6 +33,9 @@ from rolegate.mcp.proxy.upstream.settings import (
 
 # Tells a person's clients, or with None everyone's, that a list has changed.
 Announce = Callable[[Section, Person | None], None]
+
+# A shared upstream may answer one call at a time, so others wait for this many of one person's.
+MOST_SHARED_CALLS = 8
 
 # These are all in seconds.
 _ANNOUNCE_EVERY, _ANNOUNCE_AT_LEAST_EVERY = 0.5, 30
@@ -61,6 +65,7 @@ class Server:
         # What it offers to a modern client and to an older one, once it has been reached.
         self.handshakes: tuple[Connection, Connection] | None = None
         self.info: Json = dict(CLIENT_INFO)  # its name and version
+        self.places = Semaphores(MOST_SHARED_CALLS)
         self._announce, self._on_event = announce, on_event
         self._forbidden: UpstreamError | None = None  # why its command must not be started
         self._watching: asyncio.Task[None] | None = None

@@ -10,6 +10,7 @@ from mcp.shared import subscriptions as sdk
 from mcp.types import SubscriptionFilter
 
 from rolegate.client import RolegateError
+from rolegate.mcp._time_shares import detached, wait_for_turn
 from rolegate.mcp.guard.protocol import Context, Json, session_of
 from rolegate.mcp.proxy.upstream.connection import Connection, Request
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
@@ -53,6 +54,7 @@ class Subscriber:
             self._wakeup.clear()
             events, self._events = self._events, {}
             for event in events:
+                await wait_for_turn()
                 yield event
 
 
@@ -219,7 +221,7 @@ class SessionSubscriber(Subscriber):
         if subscriber is None:
             subscriber = session.state[_STATE] = cls()
             session.exit_stack.callback(lambda: subscriber.unsubscribe(*subscriber.uris))
-            session.exit_stack.callback(asyncio.create_task(subscriber._relay()).cancel)
+            session.exit_stack.callback(detached(subscriber._relay()).cancel)
         return subscriber
 
     def lose(self, uri: str) -> None:

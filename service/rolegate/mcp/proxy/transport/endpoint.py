@@ -16,6 +16,7 @@ from starlette.datastructures import Headers
 from rolegate.client import RolegateError
 from rolegate.common.http_server import header_pairs
 from rolegate.mcp._failures import Failure, Refused, undecided
+from rolegate.mcp._time_shares import TimeShares
 from rolegate.mcp.guard.lists import OWN_TOOLS
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.metrics import Metrics, failure_code
@@ -67,6 +68,7 @@ class McpEndpoint:
         largest_message: int = 32 * MEBIBYTE,
     ) -> None:
         self.origins, self.largest_message = origins, largest_message
+        self._time_shares = TimeShares()
         self._metrics = metrics or Metrics()
         self._handle = handle
         self._tokens = Tokens(verify)
@@ -92,6 +94,7 @@ class McpEndpoint:
 
     async def serve(self, exchange: Exchange) -> None:
         """Answers one HTTP request."""
+        exchange.meter = self._time_shares.meter()
         try:
             try:
                 status, reply = await self._answer(exchange)
@@ -118,17 +121,22 @@ class McpEndpoint:
             return 200, None
         if exchange.method != b"POST":
             return await self._get_or_delete(exchange)
-        recalled = self._tokens.recall(headers.get("authorization", ""), route.path_params)
+        recalled = self._recall(exchange)
         bearer = recalled or await self._verify(exchange)
         (self._shares.get(bearer.person) or self._new_share(bearer.person)).add(exchange)
-        # 2. Read the message. Only a call that the guard checks may skip verification.
+        # 2. Read the message. A client has only so long to send it, so any wait comes afterwards.
         version = headers.get(_VERSION)
         modern = _is_modern(headers.get("accept"), headers.get("content-type"), version)
         if exchange.more_body or len(exchange.body) > LARGE:
             await exchange.read(self.largest_message)
+        if turn := exchange.meter.arrive(bearer.person):
+            await exchange.wait_for(turn)
+            recalled = self._recall(exchange)
+            bearer = recalled or await self._verify(exchange)
         request_id, method, params, _ = message = wire.parse(bytes(exchange.body))
         exchange.request_id = request_id
         exchange.body.clear()
+        # Only a call that the guard checks may skip verification.
         name = params.get("name") if params and method == "tools/call" else None
         if recalled and (request_id is None or type(name) is not str or name in OWN_TOOLS):
             recalled, bearer = None, await self._verify(exchange)
@@ -183,6 +191,10 @@ class McpEndpoint:
         asked = exchange.headers.get("access-control-request-headers", "")
         exchange.add_headers(preflight | {"access-control-allow-headers": asked})
         return True
+
+    def _recall(self, exchange: Exchange) -> Bearer | None:
+        sent = exchange.headers.get("authorization", "")
+        return self._tokens.recall(sent, exchange.route.path_params)
 
     async def _verify(self, exchange: Exchange) -> Bearer:
         sent, params = exchange.headers.get("authorization", ""), exchange.route.path_params
@@ -244,6 +256,9 @@ class McpEndpoint:
 
     async def _get_or_delete(self, exchange: Exchange) -> tuple[int, None]:
         bearer, headers = await self._verify(exchange), exchange.headers
+        if turn := exchange.meter.arrive(bearer.person):
+            await exchange.wait_for(turn)
+            bearer = await self._verify(exchange)
         modern = headers.get(_VERSION) not in _OLDER
         if modern or exchange.method not in (b"GET", b"DELETE"):
             allowed = {"allow": "POST" if modern else _METHODS}

@@ -8,9 +8,10 @@ from typing import Any
 from starlette.datastructures import QueryParams
 
 from rolegate.common.http_server import DirectRequest
+from rolegate.mcp._time_shares import Meter, Turn, charge
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.transport.session import MOST_CALLS, Call, Cancelled, evicted
-from rolegate.mcp.proxy.transport.wire import encode, too_large
+from rolegate.mcp.proxy.transport.wire import Rejected, encode, too_large
 
 LARGE = 64 * 1024  # bytes; a smaller body is limited only by the number of requests
 _MOST_UNSENT, _MOST_UNSENT_BYTES = 1000, 1024 * 1024  # beyond these, a stream drops notifications
@@ -59,6 +60,7 @@ class Exchange(DirectRequest):
 
     scope: dict[str, Any]
     path_params: Mapping[str, str]
+    meter: Meter
     request_id: int | str | None = None
     share: Share | None = None
     call: Call | None = None
@@ -68,6 +70,7 @@ class Exchange(DirectRequest):
     _unsent_bytes = 0
     _writer: asyncio.Task[None] | None = None
     _listening: asyncio.Event | None = None
+    _turn: Turn | None = None
 
     @property
     def query_params(self) -> QueryParams:
@@ -78,6 +81,7 @@ class Exchange(DirectRequest):
         declared, held = self.headers.get("content-length", "").lstrip("0"), 0
         while max(size := len(self.body), int(declared or 0)) <= limit:
             self._hold(size - held)
+            charge(size=size - held)
             if not self.more_body:
                 return
             if self.disconnected:
@@ -85,6 +89,13 @@ class Exchange(DirectRequest):
             held = size
             await self.wait_for_body()
         raise too_large(limit)
+
+    async def wait_for(self, turn: Turn) -> None:
+        """Raises Cancelled if the client leaves meanwhile, or Rejected if this has to make room."""
+        self._turn = turn
+        if self.disconnected:
+            self.lose()
+        await turn
 
     def put(self, message: Json) -> None:
         has_room = len(self._unsent) < _MOST_UNSENT and self._unsent_bytes < _MOST_UNSENT_BYTES
@@ -136,6 +147,10 @@ class Exchange(DirectRequest):
             self.write(b"0\r\n\r\n")
 
     def evict(self) -> None:
+        if self._turn and not self._turn.done():
+            message = "You have too many requests in flight, so this one did not run."
+            self._turn.set_exception(Rejected(429, message, headers={"retry-after": "1"}))
+            return
         running = self.call and self.call.task
         if self.call:
             self.call.stop(evicted())
@@ -144,7 +159,9 @@ class Exchange(DirectRequest):
 
     def lose(self) -> None:
         self.end()
-        if self.call and self.call.session:
+        if self._turn and not self._turn.done():
+            self._turn.set_exception(Cancelled())
+        elif self.call and self.call.session:
             self.call.close()  # before 2026-07-28, a lost connection does not cancel a call
         elif self.call:
             self.call.stop(Cancelled())

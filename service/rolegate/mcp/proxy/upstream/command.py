@@ -15,6 +15,8 @@ from typing import IO, TYPE_CHECKING, Any, cast
 
 from mcp.os.posix.utilities import terminate_posix_process_tree
 
+from rolegate.common.semaphores import Semaphores
+from rolegate.mcp._time_shares import current_person
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.upstream import messages
 from rolegate.mcp.proxy.upstream.messages import too_large, unreadable
@@ -101,6 +103,7 @@ class CommandTransport(asyncio.Protocol):
         self._source = source
         self._connection = connection
         self._writable, self._turn = asyncio.Event(), asyncio.Lock()
+        self._own_turn = Semaphores(1)  # so that people take turns at a shared pipe
         self._pipe_closed = asyncio.Event()
         self._waiting = 0  # messages that are waiting for room in the pipe
         self._line = bytearray()
@@ -134,7 +137,8 @@ class CommandTransport(asyncio.Protocol):
     async def send(self, message: Json, headers: Mapping[str, str]) -> None:
         self._waiting += 1
         try:
-            async with self._turn:  # or every sender would wake each time that one can write
+            # Without the lock, every sender would wake each time that one can write.
+            async with self._own_turn.of(current_person()), self._turn:
                 await self._writable.wait()
                 self._write(message)
         finally:

@@ -169,7 +169,7 @@ class Connection:
                 else:
                     self._on_notification(method, params, size, during)
             elif "result" in each or "error" in each:
-                self._on_response(_request_id(each.get("id")) or during, each)
+                self._on_response(_request_id(each.get("id")) or during, each, size)
             else:
                 warn_once("the upstream sent JSON that is not MCP")
 
@@ -210,13 +210,13 @@ class Connection:
         except UpstreamError as error:
             self.fail(request_id, error)
 
-    def _on_response(self, request_id: int | None, response: Json) -> None:
+    def _on_response(self, request_id: int | None, response: Json, size: int) -> None:
         if request_id is None or not (queue := self._running.pop(request_id, None)):
             return
         self.pace.note_answer()
         self.served_a_call |= queue.check is not None
         if type(result := response.get("result")) is dict and "error" not in response:
-            queue.end(result)
+            queue.end(result, size)
             return
         match response:
             case {"error": {"code": int(code)} as error}:

@@ -12,6 +12,7 @@ from mcp import MCPError
 from mcp.types import INVALID_REQUEST
 
 from rolegate.mcp._failures import Failure
+from rolegate.mcp._time_shares import charge
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.transport import wire
 from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamError, warn_once
@@ -92,10 +93,10 @@ class MessageQueue:
         elif not self.ended:
             warn_once("the upstream notifies faster than a caller reads, so some are dropped")
 
-    def end(self, outcome: Json | Exception) -> None:
+    def end(self, outcome: Json | Exception, size: int = 0) -> None:
         if not self.ended:
             self.ended = True
-            self._append(outcome, 0)
+            self._append(outcome, size)
             if self.on_end:
                 self.on_end()
 
@@ -106,6 +107,7 @@ class MessageQueue:
             await self._reader
         item, size = self._items.popleft()
         self._room += size
+        charge(size=size)
         if isinstance(item, Exception):
             raise item
         return item

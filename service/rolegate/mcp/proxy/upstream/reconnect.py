@@ -15,6 +15,7 @@ from typing import Any, Literal
 from mcp import MCPError
 from mcp.types import version as versions
 
+from rolegate.mcp._time_shares import charge
 from rolegate.mcp.guard.lists import Section
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.guard.subscriptions import EVENTS
@@ -36,6 +37,7 @@ _LONGEST_PAUSE = 30
 _LONGEST_WAIT = 2  # seconds; if the next start is further off, a request fails at once
 _CHANGES: dict[str, Section] = {f"notifications/{name}/list_changed": name for name in EVENTS}
 _START_TIMEOUT = 120  # seconds; npx and uvx may first have to download the server
+_COMMAND_COST, _URL_COST = 0.05, 0.005  # seconds that a start is charged, since it runs elsewhere
 _IGNORED_AFTER = 3  # seconds of silence after `server/discover`
 
 
@@ -95,6 +97,7 @@ class Upstream:
                 raise UpstreamError("keeps failing", why, sent=False)
             self._started = asyncio.get_running_loop().create_future()
             self._started.add_done_callback(lambda done: done.cancelled() or done.exception())
+            charge(_COMMAND_COST if self.source.command else _URL_COST)
             self.spawn(self._run_connection(self._started, pause))
         return await asyncio.shield(self._started)
 

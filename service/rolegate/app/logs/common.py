@@ -11,7 +11,7 @@ from typing import Final
 from rolegate.model import limits
 from rolegate.model.catalog import Catalog
 from rolegate.model.decision import CALLER_CODES, Decision
-from rolegate.model.errors import Error
+from rolegate.model.errors import Error, Malformed
 from rolegate.model.logged_call import REPORTED, objects_used
 from rolegate.store.credentials.secret import SECRET
 
@@ -38,6 +38,10 @@ def log_settings(target: str | None, objects: bool, days: int | None) -> LogSett
     if objects and target is None:
         raise Error("logging objects needs a decision log")
     return None if target is None else LogSettings(target, objects, days or RETENTION_DAYS)
+
+
+def user_of(outcome: Decision | Malformed) -> str:
+    return "" if isinstance(outcome, Malformed) else outcome.request.caller.user
 
 
 def is_unenforced(decision: Decision) -> bool:

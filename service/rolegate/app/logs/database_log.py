@@ -10,8 +10,8 @@ from time import monotonic, sleep, time_ns
 from typing import NamedTuple
 
 from rolegate.app.checks import Outcome
-from rolegate.app.logs.common import LogSettings, details, masked, name_of, part
-from rolegate.app.logs.losses import Losses
+from rolegate.app.logs.common import LogSettings, details, masked, name_of, part, user_of
+from rolegate.app.logs.losses import Losses, Reserve
 from rolegate.decision.partial import PolicyView
 from rolegate.model.errors import Malformed, Outage
 from rolegate.store.credentials.secret import SECRET
@@ -59,6 +59,7 @@ class DatabaseLog:
         self._shape_at = 1 if settings.objects else _SHAPED_AT_ONCE
         self._buffer: deque[_Batch] = deque()  # a batch stays until it is written
         self._size = 0
+        self._reserve = Reserve(BUFFER_BYTES // 4)
         self._gap: Gap | None = None  # the losses that are not yet recorded in the database
         self._failing = ""
         self._clean_up_at = 0.0
@@ -112,10 +113,14 @@ class DatabaseLog:
         """Turns the recorded checks into rows, and adds those to the buffer."""
         with self._lock:
             while self._unshaped:
-                batch = self._batch(*self._unshaped.popleft())
+                now, policy, outcomes = self._unshaped.popleft()
+                batch, room = self._batch(now, policy, outcomes), BUFFER_BYTES - self._size
                 if self._closed.is_set():
                     self._lose(batch, "it is closed")
-                elif self._size + batch.size > BUFFER_BYTES:
+                elif len(outcomes) > 1 and not self._reserve.is_spared(batch.size, room):
+                    # One request may hold many people's checks.
+                    self._unshaped.extendleft((now, policy, [one]) for one in reversed(outcomes))
+                elif outcomes and not self._reserve.admits(user_of(outcomes[0]), batch.size, room):
                     self._lose(batch, self._failing or "the database is not keeping up")
                 else:
                     self._buffer.append(batch)

@@ -12,8 +12,17 @@ from json.encoder import encode_basestring_ascii as _json
 from threading import Lock
 
 from rolegate.app.checks import Outcome
-from rolegate.app.logs.common import LogSettings, details, is_unenforced, masked, name_of, part
-from rolegate.app.logs.line_writer import LineWriter
+from rolegate.app.logs.common import (
+    LogSettings,
+    details,
+    is_unenforced,
+    masked,
+    name_of,
+    part,
+    user_of,
+)
+from rolegate.app.logs.line_writer import BUFFER_BYTES, LineWriter
+from rolegate.app.logs.losses import Reserve
 from rolegate.decision.partial import PolicyView
 from rolegate.model import limits
 from rolegate.model.addresses import unicode_domain
@@ -43,13 +52,24 @@ class FileLog(LineWriter):
         self._lock = Lock()  # so that no line overtakes the one that lists its groups
         self._listed: set[tuple[str, str]] = set()  # users, with the digests of their groups
         self._period = (0, 0)
+        self._reserve = Reserve(BUFFER_BYTES // 4)
 
     def record(self, policy: PolicyView, outcomes: Sequence[Outcome]) -> None:
         now = str(time.time_ns())
         head = f'{{"time":"{_second(now[:-9])}.{now[-9:-3]}Z","revision":"{policy.revision}"'
         with self._lock:
-            lines = "".join([self._line(head, policy.catalog, outcome) for outcome in outcomes])
-            self.write(masked(lines).encode())
+            lines = [self._line(head, policy.catalog, outcome) for outcome in outcomes]
+            text, waiting = "".join(lines), len(self._buffer)
+            if not waiting or self._reserve.is_spared(len(text), BUFFER_BYTES - waiting):
+                self.write(masked(text).encode())
+                return
+            for outcome, line in zip(outcomes, lines, strict=True):
+                with self._changed:
+                    room = BUFFER_BYTES - len(self._buffer)
+                    if self._reserve.admits(user_of(outcome), len(line), room):
+                        self.write(masked(line).encode())
+                    else:
+                        self._note(1, "its reader is not keeping up")
 
     async def reopen_if_rotated(self) -> None:
         self.follow_rotation()

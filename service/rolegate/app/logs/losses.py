@@ -1,5 +1,6 @@
-"""Counts the lines that a log has lost."""
+"""Decides whose lines a full log loses, and counts them."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -7,6 +8,30 @@ if TYPE_CHECKING:  # importing it would load Casbin, which a proxy does not need
     from rolegate.store.source import Logger
 
 SERVICE_LOG = "service log"  # the one log that cannot report its own failure to write
+
+
+class Reserve:
+    """The last `size` bytes of a log's buffer, of which one user may fill only an eighth.
+
+    Whoever floods the log then loses their own decisions, and nobody else's.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._taken: Counter[str] = Counter()
+
+    def is_spared(self, size: int, room: int) -> bool:
+        """Returns whether `size` bytes fit without it. `room` is what the whole buffer has free."""
+        if fits := room - size >= self._size:
+            self._taken.clear()
+        return fits
+
+    def admits(self, user: str, size: int, room: int) -> bool:
+        if not self.is_spared(size, room):
+            if size > room or self._taken[user] + size > self._size // 8:
+                return False
+            self._taken[user] += size
+        return True
 
 
 class Losses:

@@ -6,10 +6,12 @@ it only while it may read that resource.
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
+import anyio
 from mcp.server import OutgoingMiddleware
 from mcp.server.connection import Connection
 from mcp.server.context import CallNext, HandlerResult
@@ -29,6 +31,7 @@ from rolegate.v1.policy_pb2 import WatchPolicyResponse
 
 # A policy-wide change makes every listener refresh, and checks must not queue behind them all.
 _REFRESHES_AT_ONCE = 16
+MOST_STREAMS = 100  # of `subscriptions/listen` for one person, whose oldest then ends
 _PAUSE = 2.0  # seconds; longer than WatchPolicy lags
 
 Notify = Callable[[Section], Awaitable[None]]
@@ -46,6 +49,7 @@ class ListChangeNotifier:
     def __init__(self, client: PolicyClient) -> None:
         self._client = client
         self._listeners: set[Listener] = set()
+        self._streams: dict[str, list[anyio.CancelScope]] = {}  # by user, with the oldest first
         self._watch: asyncio.Task[None] | None = None
         self._slots = asyncio.Semaphore(_REFRESHES_AT_ONCE)
         self._own_slots = Semaphores(1)  # or others would wait for all of one person's listeners
@@ -94,9 +98,26 @@ class ListChangeNotifier:
                 narrowed = {"resourceSubscriptions": [uri for uri in uris if uri in kept]}
                 params["notifications"] = params["notifications"] | narrowed
             serve = filtering_updates(self._client, allowed.requester, call_next, acknowledged)
-            return await serve(replace(ctx, params=params))
+            with self._share_of_streams(allowed.user):
+                return await serve(replace(ctx, params=params))
+            return {"resultType": "complete", "_meta": meta}
         finally:
             self._drop(listener)
+
+    @contextmanager
+    def _share_of_streams(self, user: str) -> Iterator[None]:
+        """Ends the block early, if the same person opens too many streams after it."""
+        streams = self._streams.setdefault(user, [])
+        with anyio.CancelScope() as stream:
+            streams.append(stream)
+            for oldest in streams[:-MOST_STREAMS]:
+                oldest.cancel()
+            try:
+                yield
+            finally:
+                streams.remove(stream)
+                if not streams:
+                    del self._streams[user]
 
     def announce(self, section: Section, user: str | None = None, workspace: str = "") -> None:
         """Tells every listener, or one user's in a workspace, that a server's list has changed."""

@@ -124,7 +124,9 @@ class AuthorizationServer:
         for_apps: dict[str, Handle] = {
             routes.REGISTRATION_PATH: self._register,
             routes.TOKEN_PATH: partial(self._as_client, TokenHandler, Queue("/token", rate=50)),
-            routes.REVOCATION_PATH: partial(self._as_client, RevocationHandler, Queue("/revoke", rate=50)),
+            routes.REVOCATION_PATH: partial(
+                self._as_client, RevocationHandler, Queue("/revoke", rate=50)
+            ),
         }
         return [
             Route(well_known, discovery, methods=["GET", "OPTIONS"]),

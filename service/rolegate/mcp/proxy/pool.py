@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from statistics import median_high
 from time import monotonic
 from typing import NamedTuple, Self
 
@@ -13,9 +14,12 @@ from rolegate.mcp.proxy.downstream import Downstream
 from rolegate.mcp.proxy.listing import Definitions, PageReader
 from rolegate.mcp.proxy.settings import Person, Pooling
 from rolegate.mcp.proxy.subscriptions import ResourceUpdates
+from rolegate.mcp.proxy.upstream.memory import total_memory
 from rolegate.mcp.proxy.upstream.messages import Check, InputRequest, MessageQueue, Notification
 from rolegate.mcp.proxy.upstream.reconnect import HandshakeOptions, Upstream
-from rolegate.mcp.proxy.upstream.settings import UpstreamError
+from rolegate.mcp.proxy.upstream.settings import UpstreamError, warn_once
+
+_MEASURE_EVERY = 5.0  # seconds
 
 
 class CallerSession:
@@ -38,6 +42,7 @@ class CallerSession:
         self.last_check: Check | None = None  # checks the latest call again
         self.last_caller: Downstream | None = None  # who made that call
         self.last_used = monotonic()
+        self.memory = 0  # bytes, which are a guess until its process has been measured
         self.slow_until = 0.0  # until then, a list of several servers does not wait for it
         self.is_dropped = False  # if so, it takes no more requests
         self._requests = 0
@@ -49,6 +54,11 @@ class CallerSession:
     @property
     def busy(self) -> bool:
         return bool(self._requests or self.paused)
+
+    @property
+    def worth(self) -> tuple[bool, bool]:
+        """Orders evictions. With no subscription and no call so far, it has nothing to lose."""
+        return bool(self.updates), self.last_check is not None
 
     def used_by(self, downstream: Downstream) -> Self:
         if self.private and (session := downstream.session):
@@ -146,6 +156,47 @@ class _Owner(NamedTuple):
         return self.person.user if self.person else None
 
 
+class MemoryLimit:
+    """Keeps the processes of all servers within half of the memory, by stopping idle ones.
+
+    A count could not: 100 are too few of a small server, and too many of a browser.
+    """
+
+    def __init__(self) -> None:
+        self.most = total_memory() // 2
+        self.pools: set[PerUserPool] = set()
+
+    def make_room(self, user: str | None, size: int) -> list[asyncio.Task[None]] | None:
+        """Makes room for `size` more bytes. Returns what is closing, or None if too few are idle.
+
+        Someone who holds over half of the limit loses their own upstreams first, can evict nobody
+        else's, and does not keep others out with busy ones.
+        """
+        running = [(pool, *each) for pool in self.pools for each in pool._sessions.items()]
+        held, half = Counter[str | None](), self.most // 2
+        for _, owner, session in running:
+            held[owner.user] += session.memory
+        closing: list[asyncio.Task[None]] = []
+        idle = [each for each in running if each[2].memory and not each[2].busy]
+        while held.total() and held.total() + size > self.most:
+            choice = [each for each in idle if held[each[1].user] > half]
+            if not choice and held[user] <= half:
+                if sum(min(each, half) for each in held.values()) + size <= self.most:
+                    break
+                choice = idle
+            if not choice:
+                return None
+            pool, owner, session = oldest = min(choice, key=lambda e: (e[2].worth, e[2].last_used))
+            warn_once("upstreams hold half of the memory, so idle ones are stopped early")
+            idle.remove(oldest)
+            held[owner.user] -= session.memory
+            closing += filter(None, [pool._drop(owner)])
+        return closing
+
+    def is_passed(self) -> bool:
+        return sum(s.memory for pool in self.pools for s in pool._sessions.values()) > self.most
+
+
 class PerUserPool:
     """Starts an upstream for each person on demand, and stops it when idle or evicted.
 
@@ -154,8 +205,12 @@ class PerUserPool:
     """
 
     def __init__(
-        self, pooling: Pooling, start: Callable[[Person | None, HandshakeOptions], CallerSession]
+        self,
+        pooling: Pooling,
+        start: Callable[[Person | None, HandshakeOptions], CallerSession],
+        memory: MemoryLimit | None = None,
     ) -> None:
+        self.first_size = 0  # bytes to expect of an upstream while none is running
         self.modern = True  # whether the server may speak revision 2026-07-28
         self._pooling = pooling
         self._start = start
@@ -163,6 +218,8 @@ class PerUserPool:
         self._closing: set[asyncio.Task[None]] = set()
         self._promised: Counter[_Owner] = Counter()  # who waits for a closing upstream's place
         self._closed = False
+        self._memory = memory or MemoryLimit()
+        self._memory.pools.add(self)
 
     @property
     def busy(self) -> bool:
@@ -194,6 +251,7 @@ class PerUserPool:
 
     async def aclose(self) -> None:
         self._closed = True
+        self._memory.pools.discard(self)
         for owner in list(self._sessions):
             self._drop(owner)
         await asyncio.gather(*self._closing)
@@ -215,15 +273,18 @@ class PerUserPool:
             if self._closed:
                 raise UpstreamError("has been stopped", sent=False)
             if not self._make_room(owner):
-                if monotonic() >= deadline:
-                    limit = "--max-upstreams (max_upstreams in gateway.toml)"
-                    why = f"every upstream that this user may have is busy; see {limit}"
-                    raise UpstreamError("has no room for another caller", why, sent=False)
-                await asyncio.sleep(0.1)
-            elif len(self._sessions) + len(self._closing) < self._pooling.most:
-                self._open(owner, downstream)
-            else:
+                limit = "--max-upstreams (max_upstreams in gateway.toml)"
+                why = f"every upstream that this user may have is busy; see {limit}"
+            elif len(self._sessions) + len(self._closing) >= self._pooling.most:
                 await self._wait_for_one_to_close(owner)
+                continue
+            elif await self._open_within_memory(owner, downstream):
+                continue
+            else:
+                why = "busy upstreams hold half of the memory; add memory, or share the server"
+            if monotonic() >= deadline:
+                raise UpstreamError("has no room for another caller", why, sent=False)
+            await asyncio.sleep(0.1)
 
     async def _wait_for_one_to_close(self, owner: _Owner) -> None:
         self._promised[owner] += 1
@@ -232,12 +293,29 @@ class PerUserPool:
         finally:
             self._promised -= Counter([owner])
 
-    def _open(self, owner: _Owner, downstream: Downstream) -> None:
+    async def _open_within_memory(self, owner: _Owner, downstream: Downstream) -> bool:
+        size = median_high([each.memory for each in self._sessions.values()] or [self.first_size])
+        if (closing := self._memory.make_room(owner.user, size) if size else []) is None:
+            return False
         options = HandshakeOptions(owner.capabilities is None, downstream.capabilities)
         session = self._sessions[owner] = self._start(owner.person, options)
+        session.memory = size
         session.upstream.spawn(self._drop_when_idle(owner, session))
+        if size:
+            session.upstream.spawn(self._keep_measuring(session))
         if downstream.session and owner.session:
             downstream.session.exit_stack.callback(self._drop, owner)
+        if closing:
+            with session:  # its process starts with its first request
+                await asyncio.wait(closing)
+        return True
+
+    async def _keep_measuring(self, session: CallerSession) -> None:
+        while True:
+            await asyncio.sleep(_MEASURE_EVERY)
+            before, session.memory = session.memory, session.upstream.memory() or session.memory
+            if session.memory > before and self._memory.is_passed():
+                self._memory.make_room(None, 0)
 
     def _make_room(self, newcomer: _Owner) -> bool:
         """Evicts an upstream if a limit is reached. Returns False if all are busy."""
@@ -247,23 +325,23 @@ class PerUserPool:
         if not at_own_limit and len(others) < self._pooling.most:
             return True
 
-        def eviction_order(owner: _Owner) -> tuple[bool, bool, int, float]:
-            # An upstream with no subscription and no call so far goes first, as it loses nothing.
+        def eviction_order(owner: _Owner) -> tuple[object, ...]:
             session = self._sessions[owner]
-            has_state = session.last_check is not None
-            return (bool(session.updates), has_state, -held[owner.user], session.last_used)
+            return session.worth, -held[owner.user], session.last_used
 
         idle = [owner for owner, session in self._sessions.items() if not session.busy]
         if idle := [owner for owner in idle if owner.user == user or not at_own_limit]:
             self._drop(min(idle, key=eviction_order))
         return bool(idle)
 
-    def _drop(self, owner: _Owner) -> None:
-        if session := self._sessions.pop(owner, None):
-            session.is_dropped = True
-            closing = asyncio.create_task(session.aclose())
-            self._closing.add(closing)
-            closing.add_done_callback(self._closing.discard)
+    def _drop(self, owner: _Owner) -> asyncio.Task[None] | None:
+        if (session := self._sessions.pop(owner, None)) is None:
+            return None
+        session.is_dropped = True
+        closing = asyncio.create_task(session.aclose())
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.discard)
+        return closing
 
     async def _drop_when_idle(self, owner: _Owner, session: CallerSession) -> None:
         left = self._pooling.idle

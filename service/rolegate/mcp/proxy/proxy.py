@@ -33,6 +33,7 @@ from rolegate.mcp.guard.requesters import (
 )
 from rolegate.mcp.proxy import handshake
 from rolegate.mcp.proxy.naming import Naming, has_links, shown_name, with_given_name
+from rolegate.mcp.proxy.pool import MemoryLimit
 from rolegate.mcp.proxy.relay import Relay, changed
 from rolegate.mcp.proxy.server import Server
 from rolegate.mcp.proxy.settings import Person, ServerSettings, ServerStatus
@@ -88,6 +89,7 @@ class Proxy:
         self._client, self._workspace, self._alone = client, workspace, alone
         self._only_client, self._on_event = only_client, on_event
         self._servers: dict[str, Server] = {}
+        self._memory = MemoryLimit()
         self._local_routes: dict[object, _Route] = {}
         self._draining: dict[asyncio.Task[None], Server] = {}
         # A server knows nothing of workspaces, so every request is pinned to one.
@@ -128,7 +130,13 @@ class Proxy:
                 settings = replace(settings, lock=running.keeping_pins(settings.lock))
             on_event = partial(self._on_event, settings.name)
             self._servers[settings.name] = server = Server(
-                settings, self._client, self.own_files, self._announce, on_event, self._only_client
+                settings,
+                self._client,
+                self.own_files,
+                self._announce,
+                on_event,
+                self._memory,
+                self._only_client,
             )
             if not self._alone:
                 server.watch()

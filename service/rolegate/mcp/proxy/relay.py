@@ -21,7 +21,7 @@ from rolegate.mcp._time_shares import current_person, has_company
 from rolegate.mcp.guard.call import rechecker
 from rolegate.mcp.guard.lists import LISTS, allowed_lists
 from rolegate.mcp.guard.protocol import Context, Json, as_json, session_of
-from rolegate.mcp.guard.requesters import RequesterResolver, token_of
+from rolegate.mcp.guard.requesters import RequesterResolver
 from rolegate.mcp.proxy import handshake
 from rolegate.mcp.proxy.downstream import LOG_LEVEL, Downstream, meta_of
 from rolegate.mcp.proxy.health import ANSWER_WITHIN, LIST_WITHIN
@@ -234,9 +234,7 @@ class Relay:
         return fitted(ctx.method, ctx.protocol_version, result)
 
     async def _listen(self, ctx: Context, view: View, params: Json) -> Json:
-        token = token_of(ctx)
-        user = (token and token.subject) or ""
-        return await self.streams.serve(ctx, user, partial(self._add_subscriber, ctx, view))
+        return await self.streams.serve(ctx, partial(self._add_subscriber, ctx, view))
 
     async def _subscribe(self, ctx: Context, view: View, params: Json) -> Json:
         subscriber = SessionSubscriber.of(ctx)

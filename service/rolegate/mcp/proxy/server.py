@@ -20,13 +20,14 @@ from rolegate.mcp.proxy.downstream import Downstream, Roots
 from rolegate.mcp.proxy.health import ANSWER_WITHIN, LIST_WITHIN, Health
 from rolegate.mcp.proxy.listing import Page, PageReader
 from rolegate.mcp.proxy.lock import INSTRUCTIONS, Key, Locked, ServerLock
-from rolegate.mcp.proxy.pool import CallerSession, PerUserPool, Pool, SinglePool
+from rolegate.mcp.proxy.pool import CallerSession, MemoryLimit, PerUserPool, Pool, SinglePool
 from rolegate.mcp.proxy.protection import Protection
 from rolegate.mcp.proxy.settings import Person, ServerSettings, ServerStatus, prefix_of
 from rolegate.mcp.proxy.upstream.connection import Connection
 from rolegate.mcp.proxy.upstream.reconnect import Event, HandshakeOptions, Upstream
 from rolegate.mcp.proxy.upstream.settings import (
     CLIENT_INFO,
+    MEBIBYTE,
     UpstreamError,
     warn_once,
 )
@@ -36,6 +37,7 @@ Announce = Callable[[Section, Person | None], None]
 
 # A shared upstream may answer one call at a time, so others wait for this many of one person's.
 MOST_SHARED_CALLS = 8
+_UNMEASURED = 64 * MEBIBYTE  # what a command counts as, where its memory cannot be read
 
 # These are all in seconds.
 _ANNOUNCE_EVERY, _ANNOUNCE_AT_LEAST_EVERY = 0.5, 30
@@ -51,6 +53,7 @@ class Server:
         own_files: Sequence[Path],
         announce: Announce,
         on_event: Callable[[Event], None],
+        memory: MemoryLimit,
         only_client: HandshakeOptions | None = None,
     ) -> None:
         """`only_client` describes the client on stdio, to whom the one upstream then belongs."""
@@ -71,7 +74,8 @@ class Server:
         self._watching: asyncio.Task[None] | None = None
         self.pool: Pool
         if settings.pooling:
-            self.pool = PerUserPool(settings.pooling, self._new_session)
+            self.pool = PerUserPool(settings.pooling, self._new_session, memory)
+            self.pool.first_size = _UNMEASURED if settings.source.command else 0
         else:
             options = only_client or HandshakeOptions()
             self.pool = SinglePool(self._new_session(None, options, private=bool(only_client)))
@@ -247,6 +251,7 @@ class Server:
             )
             newer = older = await upstream.connection()
             self.pool.modern = newer.modern
+            self.pool.first_size = newer.memory() or self.pool.first_size
             if self.handshakes:
                 older = self.handshakes[1] if newer.modern else newer
             elif newer.modern:  # also learn what it offers to older clients

@@ -47,7 +47,7 @@ class UpstreamAuth(Protocol):
 class Pooling:
     """Limits the upstreams of a server that has one for each person."""
 
-    most: int = 100
+    most: int = 1000
     idle: float = 600  # seconds
     per_caller: bool = False  # also separate a user's sessions, keys and apps
     wait: float = 0  # seconds for which a request waits for room, if every upstream is busy

@@ -18,7 +18,6 @@ from rolegate.mcp.proxy.upstream.settings import UpstreamError
 
 _MOST_URIS = 200  # per subscriber
 _PAUSE = 1  # second
-_MOST_STREAMS = 100  # per person, whose oldest then ends
 _STATE = "rolegate.subscriptions"
 
 
@@ -157,19 +156,18 @@ async def _unsubscribe(connection: Connection, uri: str) -> None:
 
 
 class ListenStreams:
-    """Serves `subscriptions/listen`. The guard filters each stream and adds list changes."""
+    """Serves `subscriptions/listen`. The guard limits and filters streams, and adds list changes."""
 
     def __init__(self) -> None:
-        self._open: dict[str, list[Subscriber]] = {}  # by user, with the oldest first
+        self._open: set[Subscriber] = set()
 
     def end(self) -> None:
         """Ends all streams at shutdown. They would otherwise stay open for ever."""
-        for streams in self._open.values():
-            for subscriber in streams:
-                subscriber.end()
+        for subscriber in self._open:
+            subscriber.end()
 
     async def serve(
-        self, ctx: Context, user: str, subscribe: Callable[[Subscriber, str], Awaitable[None]]
+        self, ctx: Context, subscribe: Callable[[Subscriber, str], Awaitable[None]]
     ) -> Json:
         """Serves one stream until it ends."""
         given = (ctx.params or {})["notifications"]
@@ -182,10 +180,7 @@ class ListenStreams:
             with suppress(MCPError, RolegateError, TimeoutError):
                 await subscribe(subscriber, uri)
 
-        streams = self._open.setdefault(user, [])
-        streams.append(subscriber)
-        for oldest in streams[:-_MOST_STREAMS]:
-            oldest.end()
+        self._open.add(subscriber)
         try:
             async with asyncio.TaskGroup() as group:
                 for uri in list(dict.fromkeys(uris))[:_MOST_URIS]:
@@ -201,9 +196,7 @@ class ListenStreams:
                     await send(sdk.event_to_notification(event, meta), ctx.request_id)
         finally:
             subscriber.unsubscribe(*uris)
-            streams.remove(subscriber)
-            if not streams:
-                del self._open[user]
+            self._open.remove(subscriber)
         return {"resultType": "complete", "_meta": meta}
 
 

@@ -102,6 +102,8 @@ class McpEndpoint:
                 status, reply = await self._answer(exchange)
             except Exception as error:
                 status, reply = _response_to(error, exchange)
+                if exchange.meter.person is None and 401 < status < 500:  # it has had no turn
+                    await self._strangers.wait()
             self._metrics.responses[200 if exchange.streaming else status] += 1
             if exchange.respond(status, reply):
                 await exchange.finish()

@@ -19,6 +19,7 @@ from rolegate.common.semaphores import Semaphores
 from rolegate.mcp._time_shares import current_person
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.upstream import messages
+from rolegate.mcp.proxy.upstream.memory import memory_of
 from rolegate.mcp.proxy.upstream.messages import too_large, unreadable
 from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings, warn_once
 
@@ -127,6 +128,9 @@ class CommandTransport(asyncio.Protocol):
         except BaseException:
             await self.close()
             raise
+
+    def memory(self) -> int:
+        return memory_of(self._process.pid)
 
     def send_now(self, message: Json) -> bool:
         """Sends a message if that needs no waiting, and returns whether it did."""

@@ -75,6 +75,11 @@ class Connection:
     def modern(self) -> bool:
         return self.version in MODERN_PROTOCOL_VERSIONS
 
+    def memory(self) -> int:
+        """Returns the bytes that a command's processes hold, or 0 if that is not known."""
+        transport = self._transport
+        return transport.memory() if isinstance(transport, CommandTransport) else 0
+
     def instructions(self) -> str:
         text = self.handshake.get("instructions")
         return text if isinstance(text, str) else ""

@@ -83,6 +83,10 @@ class Upstream:
     def is_flooding(self) -> bool:
         return bool(self._connection and self._connection.pace.is_flooding)
 
+    def memory(self) -> int:
+        """Returns the bytes that its processes hold, or 0 if that is not known."""
+        return self._connection.memory() if self._connection and self.is_connected else 0
+
     async def connection(self) -> Connection:
         """Returns the connection, opening it once for all who wait. Raises UpstreamError."""
         if self._connection and not self._connection.lost.is_set():

@@ -6,6 +6,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 from copy import copy
 from itertools import chain, islice
 
@@ -49,7 +50,9 @@ class CheckStream:
         self._waiting: dict[_Answer, tuple[pb.CheckInvokeRequest, int]] = {}  # with sizes, in order
         self._sent: deque[tuple[float, list[_Answer]]] = deque()
         self._wake = asyncio.Event()
-        self._tasks = (asyncio.create_task(self._write()), asyncio.create_task(self._read()))
+        # They serve every caller, so they inherit nothing of the one who opened the stream.
+        works = self._write(), self._read()
+        self._tasks = [asyncio.create_task(work, context=Context()) for work in works]
         self._timer = self._loop.call_later(_LIFETIME, self._age)
 
     async def check(

@@ -52,7 +52,7 @@ class Server(_Table):
     scopes: Words | None = None
     issuer: _Text | None = None  # the only authorization server to use; it may be an internal one
     shared: bool = False
-    max_upstreams: _Count = 100
+    max_upstreams: _Count = 1000
     idle_seconds: Annotated[float, Field(ge=0.1, allow_inf_nan=False)] = 600
     max_message_mib: _Count = 32
     discover: bool = True

@@ -8,8 +8,9 @@ from contextlib import ExitStack
 from contextvars import Context
 from typing import Generic, TypeVar
 
+from rolegate.common.semaphores import Semaphores
 from rolegate.model.cancellation import CANCELLATION, Cancellation
-from rolegate.store.fairness import TICKET, Semaphores, Work
+from rolegate.store.fairness import TICKET, Work
 
 _T = TypeVar("_T")
 

@@ -17,9 +17,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from time import monotonic, thread_time
 from typing import TypeVar
-from weakref import WeakValueDictionary
 
 from rolegate.common.budgets import Budgets
+from rolegate.common.semaphores import Semaphores
 from rolegate.model.decision import Refused
 from rolegate.model.errors import Exhausted
 
@@ -44,16 +44,6 @@ class Party:
     workspace: str = ""
     paced: bool = True  # the operator and front ends take turns too, but never have to rest
     urgent: bool = False  # the request takes access away
-
-
-class Semaphores:
-    """A semaphore for each name, which lasts for as long as someone holds it or waits for it."""
-
-    def __init__(self) -> None:
-        self._in_use: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
-
-    def of(self, name: Hashable, count: int = 1) -> asyncio.Semaphore:
-        return self._in_use.setdefault(name, asyncio.Semaphore(count))
 
 
 class Fairness:

@@ -45,7 +45,7 @@ class PoolFlags:
     ] = False
     max_upstreams: Annotated[
         int, flag("--max-upstreams N", "With --http: the most upstreams to run at once.", min=1)
-    ] = 100
+    ] = 1000
     idle_seconds: Annotated[
         float,
         flag(

@@ -20,6 +20,7 @@ from rolegate.common.semaphores import Semaphores
 _T = TypeVar("_T")
 
 SHARE = 0.15  # of the time
+_THREADS = 2  # of the loop's own, which number five at least
 # These are in seconds.
 BURST = 0.25  # of work that needs no waiting
 _LONGEST_WAIT = 5.0  # for one turn
@@ -40,7 +41,7 @@ class TimeShares:
         self._loop.set_task_factory(_timed_task)
         self._budgets = Budgets(SHARE, BURST, _LONGEST_WAIT)
         self._queues: dict[Hashable, dict[Turn, None]] = {}
-        self.threads = Semaphores(2)  # of the loop's own, which number five at least
+        self.threads = Semaphores()
         # The last two people who came without a debt, and until when each is about.
         self._latest: Hashable = None
         self._latest_until = self._earlier_until = 0.0
@@ -154,7 +155,7 @@ async def in_thread(work: Callable[[], _T]) -> _T:
     """Runs blocking work, and charges for it. One person cannot hold every thread."""
     if (meter := _METER.get()) is None:
         return await asyncio.to_thread(work)
-    place, loop = meter.shares.threads.of(meter.person), asyncio.get_running_loop()
+    place, loop = meter.shares.threads.of(meter.person, _THREADS), asyncio.get_running_loop()
 
     def timed() -> _T:
         began = thread_time()

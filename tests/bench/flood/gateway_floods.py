@@ -123,7 +123,8 @@ async def made_up_keys(count, access):
 
 
 async def console_pages(count, access, path):
-    await _pages(count, access, lambda: _request(f"GET {path}", f"Cookie: {access.cookie}"), b"200")
+    request = _request(f"GET {path}", f"Cookie: {access.cookie}")
+    await _pages(count, access, lambda: request, b"200", b"429")
 
 
 async def registrations(count, access):

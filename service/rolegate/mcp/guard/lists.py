@@ -46,7 +46,7 @@ SCANNING = "ROLEGATE_SCANNING"
 _CHECKS_AT_ONCE = 200
 # A user may have thousands of workspaces, and other callers' requests must not queue behind them.
 _LISTS_AT_ONCE = 16
-_BATCHES = Semaphores(1)  # for each loop and user, since a client has room for only so many checks
+_BATCHES = Semaphores()  # for each loop and user, since a client has room for only so many checks
 _FASTMCP_PATH = re.compile(r"\{(\w+)\*\}")
 
 

@@ -52,7 +52,7 @@ class ListChangeNotifier:
         self._streams: dict[str, list[anyio.CancelScope]] = {}  # by user, with the oldest first
         self._watch: asyncio.Task[None] | None = None
         self._slots = asyncio.Semaphore(_REFRESHES_AT_ONCE)
-        self._own_slots = Semaphores(1)  # or others would wait for all of one person's listeners
+        self._own_slots = Semaphores()  # or others would wait for all of one person's listeners
 
     def listener_of(self, session: Connection, requester: Requester) -> "Listener":
         """Returns the session's listener, creating one that lasts as long as the session."""

@@ -36,6 +36,9 @@ from rolegate.mcp.proxy.upstream.repair import fitted
 from rolegate.mcp.proxy.upstream.settings import UpstreamError, log_label
 from rolegate.mcp.proxy.view import View, view_of
 
+# A shared upstream may answer one call at a time, so others wait for this many of one person's.
+MOST_SHARED_CALLS = 8
+
 
 class Relay:
     def __init__(self, requesters: RequesterResolver, sealing: RequestStateBoundary) -> None:
@@ -81,7 +84,7 @@ class Relay:
             server, name = _route(view, params["name"])
             checked = {"name": name, "arguments": params.get("arguments") or {}}
         if server.settings.pooling is None and not placed and has_company():
-            place = server.places.of(current_person())
+            place = server.places.of(current_person(), MOST_SHARED_CALLS)
             has_to_wait = place.locked()
             async with place:
                 if has_to_wait:

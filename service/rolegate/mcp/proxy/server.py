@@ -35,8 +35,6 @@ from rolegate.mcp.proxy.upstream.settings import (
 # Tells a person's clients, or with None everyone's, that a list has changed.
 Announce = Callable[[Section, Person | None], None]
 
-# A shared upstream may answer one call at a time, so others wait for this many of one person's.
-MOST_SHARED_CALLS = 8
 _UNMEASURED = 64 * MEBIBYTE  # what a command counts as, where its memory cannot be read
 
 # These are all in seconds.
@@ -68,7 +66,7 @@ class Server:
         # What it offers to a modern client and to an older one, once it has been reached.
         self.handshakes: tuple[Connection, Connection] | None = None
         self.info: Json = dict(CLIENT_INFO)  # its name and version
-        self.places = Semaphores(MOST_SHARED_CALLS)
+        self.places = Semaphores()  # for each person's calls, if the upstream is shared
         self._announce, self._on_event = announce, on_event
         self._forbidden: UpstreamError | None = None  # why its command must not be started
         self._watching: asyncio.Task[None] | None = None

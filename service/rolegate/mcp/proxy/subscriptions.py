@@ -156,7 +156,7 @@ async def _unsubscribe(connection: Connection, uri: str) -> None:
 
 
 class ListenStreams:
-    """Serves `subscriptions/listen`. The guard limits and filters streams, and adds list changes."""
+    """Serves `subscriptions/listen`. The guard limits and filters them, and adds list changes."""
 
     def __init__(self) -> None:
         self._open: set[Subscriber] = set()

@@ -104,7 +104,7 @@ class CommandTransport(asyncio.Protocol):
         self._source = source
         self._connection = connection
         self._writable, self._turn = asyncio.Event(), asyncio.Lock()
-        self._own_turn = Semaphores(1)  # so that people take turns at a shared pipe
+        self._own_turn = Semaphores()  # so that people take turns at a shared pipe
         self._pipe_closed = asyncio.Event()
         self._waiting = 0  # messages that are waiting for room in the pipe
         self._line = bytearray()

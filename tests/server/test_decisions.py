@@ -275,6 +275,18 @@ def test_decisions_wait_out_an_outage_and_those_that_do_not_fit_are_a_gap(url, m
     assert f"lines={gap.count}" in caplog.text
 
 
+def test_whoever_fills_the_buffer_loses_only_their_own_decisions(url, monkeypatch):
+    monkeypatch.setattr(database_log, "BUFFER_BYTES", 50_000)
+    checks = [{"caller": {"user": "olga"}, "workspace": "acme", "tool": "pay"}] * 200
+    checks += [checks[0] | {"caller": {"user": "adam"}, "call_id": "kept"}]
+    with unwritable(url):
+        engine = keeping(url)
+        call(engine, "BatchCheckInvoke", checks=checks)
+    with engine:
+        eventually(lambda: "kept" in ids(engine))
+        assert len(ids(engine)) < len(checks)
+
+
 def test_losses_reach_the_metric_and_those_at_exit_the_log(serve, url):
     server = serve("--rules", "database", "--database", url, *KEEP, "--metrics", "127.0.0.1:0")
     client, long = server.client(), "x" * 250

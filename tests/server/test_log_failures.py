@@ -115,9 +115,11 @@ def test_a_fifo_may_lack_a_reader_stall_and_close_and_each_lost_line_is_counted(
     client = server.client()
     flood(client)
     lost = scrape(server)[LOST]
-    lines = fifo.open().wait_for_lines(FLOOD - lost)
+    assert ask(client, "mina") == "allowed"  # the flood has left room for others
+    lines = fifo.open().wait_for_lines(FLOOD + 1 - lost)
+    assert json.loads(lines.pop())["caller"] == {"user": "mina"}
     assert {json.loads(line)["tool"] for line in lines} == {"whoAmI"}
-    assert BUFFER_BYTES - len(lines[0]) <= len(fifo.read()) <= BUFFER_BYTES
+    assert BUFFER_BYTES * 3 / 4 <= len(fifo.read()) <= BUFFER_BYTES
     (report,) = eventually(lambda: server.events("decision log lines lost"))
     assert report["lines"] == lost == FLOOD - len(lines)
 

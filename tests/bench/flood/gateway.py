@@ -182,10 +182,10 @@ async def measure(store, only="", **phases):
         others, outcomes = stack.enter_context(closing(Others(client, port))), []
         for flood in all_floods(access, await floods.register(port)):
             if any(word in flood.name.lower() for word in only.lower().split(",")):
-                print(f"{store}: {flood.name}", file=sys.stderr, flush=True)
                 probes = await others.probes(flood)
                 outcome = timing.measure(flood, probes, processes=lambda: [process], **phases)
                 outcomes.append(await outcome)
+                print(*timing.table(outcomes[-1:], SHOWN).splitlines()[2:], file=sys.stderr)
         return outcomes
 
 

@@ -49,12 +49,12 @@ async def large_calls(count, access, in_flight, tool, size):
 
 
 async def hanging_calls(count, access, tool):
-    """Keeps 250 calls open, and gives each up after a moment for a new one."""
+    """Keeps 250 calls open, and gives each up after a second for a new one."""
 
     async def send():
         with closing(HttpClient(NEW, access.port, access.keys[0])) as client:
             _, request = client.request("tools/call", name=tool, arguments={"text": HANG})
-            await asyncio.wait([task := asyncio.create_task(client.send(request))], timeout=0.25)
+            await asyncio.wait([task := asyncio.create_task(client.send(request))], timeout=1)
             if not task.cancel():
                 raise WrongAnswer(task.result()[:200])
 

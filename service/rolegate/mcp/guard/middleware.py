@@ -30,6 +30,7 @@ from rolegate.mcp.guard.drift import Drift, ServedSchemas
 from rolegate.mcp.guard.lists import LISTS, SCANNING, allowed_lists
 from rolegate.mcp.guard.protocol import Context, Json, from_server, session_of, uncacheable
 from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION, Requester, RequesterResolver
+from rolegate.mcp.guard.sessions import SessionShares
 from rolegate.mcp.guard.subscriptions import EVENTS, ListChangeNotifier, filtering_updates
 from rolegate.v1.policy_pb2 import WhoAmIResponse
 
@@ -86,6 +87,7 @@ class Guard:
         self._scanning = bool(os.environ.get(SCANNING))
         self._server_info = server_info
         self._requesters = requesters
+        self._sessions = SessionShares()
         self._pending = PendingConfirmations()
         self._also_open = set(also_open) - {"server/discover"}
         self._hides_tasks = "tasks/get" not in self._also_open
@@ -164,8 +166,9 @@ class Guard:
         if self._hides_tasks:
             result["capabilities"] = protocol.without_tasks(result["capabilities"])
         if session_of(ctx):
-            # Record the caller's workspaces now, to notice if they lose one later.
+            # Count the session, and record the caller's workspaces, to notice if they lose one later.
             with suppress(Failure, RolegateError):
+                await self._sessions.add(ctx)
                 await self._requesters.of(ctx)
             result["capabilities"] = {
                 name: offered | {"listChanged": True} if name in EVENTS else offered

@@ -125,7 +125,8 @@ class McpEndpoint:
             return 200, None
         if exchange.method != b"POST":
             return await self._get_or_delete(exchange)
-        recalled = self._recall(exchange)
+        token = headers.get("authorization", ""), route.path_params
+        recalled = self._tokens.recall(*token) or await self._tokens.recall_soon(*token)
         bearer = recalled or await self._verify(exchange)
         (self._shares.get(bearer.person) or self._new_share(bearer.person)).add(exchange)
         # 2. Read the message. A client has only so long to send it, so any wait comes afterwards.
@@ -135,7 +136,7 @@ class McpEndpoint:
             await exchange.read(self.largest_message)
         if turn := exchange.meter.arrive(bearer.person):
             await exchange.wait_for(turn)
-            recalled = self._recall(exchange)
+            recalled = await self._tokens.recall_soon(*token)
             bearer = recalled or await self._verify(exchange)
         request_id, method, params, _ = message = wire.parse(bytes(exchange.body))
         exchange.request_id = request_id
@@ -195,10 +196,6 @@ class McpEndpoint:
         asked = exchange.headers.get("access-control-request-headers", "")
         exchange.add_headers(preflight | {"access-control-allow-headers": asked})
         return True
-
-    def _recall(self, exchange: Exchange) -> Bearer | None:
-        sent = exchange.headers.get("authorization", "")
-        return self._tokens.recall(sent, exchange.route.path_params)
 
     async def _verify(self, exchange: Exchange) -> Bearer:
         sent, params = exchange.headers.get("authorization", ""), exchange.route.path_params

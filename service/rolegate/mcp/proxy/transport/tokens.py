@@ -4,6 +4,7 @@ Only a `tools/call` may rely on a remembered token, because the guard's check of
 the key, the app and the person up again. See `McpEndpoint`.
 """
 
+import asyncio
 import math
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from time import monotonic, time
@@ -32,18 +33,28 @@ class Tokens:
     def __init__(self, verify: Verify) -> None:
         self._verify = verify
         self._recent: dict[Hashable, Bearer] = {}  # the oldest is first
+        self._verifying: dict[Hashable, asyncio.Event] = {}
 
     def recall(self, authorization: str, params: PathParams) -> Bearer | None:
         bearer = self._recent.get((authorization, *params.items()))
         return bearer if bearer and monotonic() < bearer.until else None
 
+    async def recall_soon(self, authorization: str, params: PathParams) -> Bearer | None:
+        """Waits for a verification that is under way, so that a burst of calls needs only one."""
+        if verifying := self._verifying.get((authorization, *params.items())):
+            await verifying.wait()
+        return self.recall(authorization, params)
+
     async def verify(self, authorization: str, params: PathParams) -> Bearer | None:
         """Asks afresh. Returns None for a bad token, and raises what the verifier raises."""
         key, asked, token = (authorization, *params.items()), monotonic(), token_in(authorization)
+        self._verifying.setdefault(key, asyncio.Event())
         try:
             verified = await self._verify(token, params) if token else None
         finally:
             self._recent.pop(key, None)
+            if verifying := self._verifying.pop(key, None):
+                verifying.set()
         if verified is None or (verified.expires_at or math.inf) < int(time()):
             return None
         expires = verified.expires_at or (verified.claims or {}).get("exp")

@@ -139,8 +139,10 @@ def has_company() -> bool:
 
 async def wait_for_turn() -> None:
     """Call it before each piece of work that no new request has asked for."""
-    if (meter := _METER.get()) and (turn := meter.shares.turn(meter.person)):
-        await turn
+    if (meter := _METER.get()) and meter.shares.has_company(meter.person):
+        await asyncio.sleep(0)  # a step is charged when it ends
+        if turn := meter.shares.turn(meter.person):
+            await turn
 
 
 def detached(work: Coroutine[None, None, None]) -> asyncio.Task[None]:

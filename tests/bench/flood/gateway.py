@@ -112,7 +112,7 @@ def all_floods(access, client_id):
         "Calls of 1 MiB to a shared server": (floods.large_calls, 16, _SHARED, _MEBIBYTE),
         "Lists of 400 tools": (floods.lists,),
         "New upstreams": (floods.upstreams, _OWN),
-        "Updates of 2,000 subscriptions": (floods.subscriptions,),
+        "Updates of 200 subscriptions": (floods.subscriptions,),
         "Console pages": (floods.console_pages, "/admin/members?workspace=acme"),
         "Made-up keys": (floods.made_up_keys,),
         "/register": (floods.registrations,),

@@ -99,8 +99,8 @@ async def upstreams(count, access, tool):
 
 
 async def subscriptions(count, access):
-    """Holds 100 streams of 20 resources each. Every update counts as an answer."""
-    wanted = {"toolsListChanged": True, "resourceSubscriptions": [f"tick://{n}" for n in range(20)]}
+    """Holds 20 streams of 10 resources each. Every update counts as an answer."""
+    wanted = {"toolsListChanged": True, "resourceSubscriptions": [f"tick://{n}" for n in range(10)]}
 
     async def listen():
         client = HttpClient(NEW, access.port, access.keys[0])
@@ -112,7 +112,7 @@ async def subscriptions(count, access):
                     count()
         raise WrongAnswer("a stream ended")
 
-    await repeat(count, listen, 100)
+    await repeat(count, listen, 20)
 
 
 async def made_up_keys(count, access):

@@ -20,7 +20,8 @@ class SessionShares:
     async def add(self, ctx: Context) -> None:
         """Counts a new session. At the person's limit, it ends their oldest, an idle one if any."""
         session, token = session_of(ctx), token_of(ctx)
-        if not (session and token and (user := token.subject)):
+        user = token and (token.subject or (token.claims or {}).get("sub"))
+        if not (session and isinstance(user, str)):
             return
         if (transport := _transports(ctx).get(session.session_id)) is None:
             return

@@ -109,8 +109,9 @@ class ResourceUpdates:
 
     def _tell(self, uri: str) -> None:
         if subscription := self._subscriptions.get(uri):
+            event = sdk.ResourceUpdated(uri)
             for subscriber in subscription.subscribers:
-                subscriber.tell(sdk.ResourceUpdated(uri))
+                subscriber.tell(event)
 
     async def _stay_subscribed(self, uri: str, made: asyncio.Future[None]) -> None:
         while True:

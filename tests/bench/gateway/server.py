@@ -93,6 +93,7 @@ def serve_http(tools, port):
                 )
                 self.wfile.write(head % (status, len(reply)) + reply)
 
+    ThreadingTCPServer.request_queue_size = 1024  # or a crowd's connections would be reset
     ThreadingTCPServer(("127.0.0.1", port), Handler).serve_forever()
 
 

@@ -128,7 +128,7 @@ def as_request(shares, person, work):
 
 
 async def block():
-    time.sleep(0.01)  # noqa: ASYNC251
+    time.sleep(0.01)
 
 
 async def test_the_tasks_of_a_request_are_charged_only_while_it_lasts(shares):

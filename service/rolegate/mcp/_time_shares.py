@@ -25,7 +25,7 @@ _THREADS = 2  # of the loop's own, which number five at least
 BURST = 0.25  # of work that needs no waiting
 _LONGEST_WAIT = 5.0  # for one turn
 _ABOUT_FOR = 10.0  # after a person's last request
-_STEP = 30e-6  # what the loop spends on a step, outside its task
+_STEP = 100e-6  # roughly what a step costs outside its task: the I/O or the RPC that it waited for
 _BYTE = 4e-9  # what it spends to move and decode one
 _NEXT_TURN = 0.001  # lets a turn be charged before the next is given
 _DEBT_ALONE = 0.1  # enough to mark someone as busy, and soon paid once another person comes
@@ -193,6 +193,9 @@ class _Timed(Coroutine[Any, Any, Any]):
             return self._work.throw(*error)
         finally:
             charge(perf_counter() - began + _STEP)
+
+    def close(self) -> None:
+        self._work.close()
 
     def __await__(self) -> Any:
         return self._work.__await__()

@@ -20,7 +20,7 @@ from tests.bench.meter import CpuClock
 
 WITHIN = 2  # the most that a flood may multiply a median by
 _GIVE_UP_AFTER = 20  # seconds for one timed request
-_BUILD_UP = 0.5  # seconds of flood before anything is timed
+_BUILD_UP = 0.75  # seconds of flood before anything is timed
 
 
 class Flood(NamedTuple):

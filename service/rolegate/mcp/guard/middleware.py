@@ -166,7 +166,7 @@ class Guard:
         if self._hides_tasks:
             result["capabilities"] = protocol.without_tasks(result["capabilities"])
         if session_of(ctx):
-            # Count the session, and record the caller's workspaces, to notice if they lose one later.
+            # The caller's workspaces are recorded now, to notice if they lose one later.
             with suppress(Failure, RolegateError):
                 await self._sessions.add(ctx)
                 await self._requesters.of(ctx)

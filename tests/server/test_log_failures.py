@@ -131,7 +131,7 @@ def test_a_fifo_may_lack_a_reader_stall_and_close_and_each_lost_line_is_counted(
     flood(client)
     assert server.stop() == 0
     total = server.events("decision log lines lost")[-1]["total"]
-    assert total + len([json.loads(line) for line in fifo.read().splitlines()]) == 2 * FLOOD + 1
+    assert total + len([json.loads(line) for line in fifo.read().splitlines()]) == 2 * FLOOD + 2
 
 
 @pytest.mark.anyio

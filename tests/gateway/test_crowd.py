@@ -157,7 +157,7 @@ async def test_200_people_with_three_windows_each_keep_their_upstreams(tmp_path,
         first = await connections(gateway), {child.pid for child in process.children()}
         await asyncio.gather(*map(work, tokens * 3))
         assert (await connections(gateway), {child.pid for child in process.children()}) == first
-        assert first[0] == 200 + 1  # one lists for those who have none yet
+        assert first[0] in (200, 201)  # one more may list for those who have none yet
 
 
 async def connections(gateway):

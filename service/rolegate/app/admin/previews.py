@@ -16,6 +16,7 @@ from rolegate.decision.rights import FOREVER, Right
 from rolegate.model import limits, names
 from rolegate.model.addresses import WRITE
 from rolegate.model.callers import Caller
+from rolegate.model.cancellation import cancellable
 from rolegate.model.catalog import KINDS, TASKS
 from rolegate.model.errors import Malformed
 from rolegate.model.names import ANY, GROUP_PREFIX
@@ -50,7 +51,6 @@ class Previews:
         revision, _, edit = await self._gate.read(request, context, "view", dry_run)
         # This may be newer than the revision. If that matters, `if_revision` stops the change.
         policy = await self._gate.whole_workspace(request, context, "view")
-        await self._gate.roster(policy.workspace(workspace))  # the edited workspace inherits it
 
         def describe() -> pb.PreviewChangeResponse:
             added, removed = edit.added, edit.removed
@@ -76,7 +76,8 @@ class Previews:
         policy, caller = await self._gate.authorize(request, context, None, users)
         if not policy.knows(workspace):  # a partial policy may only have missed it
             policy = await self._gate.whole_workspace(request, context, None)
-        response = await self._gate.in_thread(lambda: _access(policy, workspace, caller, users))
+        access = partial(_access, policy, workspace, caller, users, request.omit_grants)
+        response = await self._gate.in_thread(access)
         response.rules_from_files = self._gate.source.kind == "files"
         if response.rules_from_files and {"members", "roles"}.intersection(response.tasks):
             response.policy_folder = self._gate.source.name
@@ -136,10 +137,16 @@ def _entries(held: Collection[Held]) -> list[pb.EntryName]:
 
 
 def _access(
-    policy: PolicyView, workspace: str, caller: Caller | None, users: Sequence[str]
+    policy: PolicyView,
+    workspace: str,
+    caller: Caller | None,
+    users: Sequence[str],
+    omit_grants: bool,
 ) -> workspace_pb2.GetAdminAccessResponse:
     """With no caller, it describes the admin token, which may do anything."""
-    admin = AdminRights(policy, caller, workspace, users) if caller else None
+    admin = caller and AdminRights(
+        policy, caller, workspace, users, unsafe_ignore_grants=omit_grants
+    )
     catalog = policy.catalog
     kinds = [ADDRESS, *catalog.objects]
     tasks = [t for t in TASKS if not (caller and task_refusal(policy, caller, workspace, t))]
@@ -163,14 +170,14 @@ def _access(
             yield workspace_pb2.Givable(name=name, expire_time=until)
 
     if "view" in tasks:
-        for role in sorted(policy.workspace_for(workspace).roles()):
+        for role in cancellable(sorted(policy.workspace_for(workspace).roles())):
             response.roles.extend(givable(role, Membership("", role, workspace)))
     if "roles" in tasks:
         response.permissions.extend(right.name for right in rights if not right.kind)
-    if "members" in tasks:
+    if "members" in tasks and not omit_grants:
         held = sorted(ObjectAccess(r.kind, r.name, r.access) for r in rights if r.access)
         response.objects.extend(map(object_message, held[: limits.DELEGATED_LIST]))
-        for subject in filter(names.is_group, users if catalog.groups else ()):
+        for subject in filter(names.is_group, cancellable(users) if catalog.groups else ()):
             group = subject.removeprefix(GROUP_PREFIX)
             response.groups.extend(givable(group, GroupMembership("", group, workspace)))
     if admin and {"view", "credentials"}.intersection(tasks):

@@ -14,7 +14,7 @@ from rolegate.decision.policy import Policy
 from rolegate.model.problems import Problem
 from rolegate.model.selection import Selection
 from rolegate.store.concurrency import Coalescer, SlowLoad
-from rolegate.store.source import RuleSource, Wanted
+from rolegate.store.source import RuleSource, Wanted, seconds_to_read
 from rolegate.store.sql import directory
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.direct import DIRECTORY_QUERIES, Probe, State, state_in
@@ -55,6 +55,11 @@ class DirectorySource:
     def protected(self) -> Protected:
         return self._rules.protected
 
+    @property
+    def directory_state(self) -> State | None:
+        """Every policy that is asked for from here on has a directory at least as new as this."""
+        return self._loaded.state if self._loaded else None
+
     def version(self) -> object:
         """Returns a value that differs once any answer has rested on a newer directory."""
         return self._probed, (loaded := self._loaded) and loaded.state
@@ -91,8 +96,12 @@ class DirectorySource:
                 return policy
         if isinstance(rules, Policy) and (whole := await self._reload.if_quick()):
             return whole
-        selection = wanted()
-        return await (self._reload() if selection is None else self._excerpt(selection))
+        if (selection := wanted()) is None:
+            return await self._reload()
+        seconds = self._loaded and seconds_to_read(selection, self._loaded.linked.policy)
+        if seconds and (whole := await self._reload.if_quick(seconds)):
+            return whole
+        return await self._excerpt(selection)
 
     def problems(self) -> Awaitable[Sequence[Problem]]:
         return self._rules.problems()

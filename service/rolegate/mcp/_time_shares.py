@@ -21,6 +21,7 @@ _T = TypeVar("_T")
 
 SHARE = 0.15  # of the time
 _THREADS = 2  # of the loop's own, which number five at least
+_AT_ONCE = 32  # requests that may start together; more take turns, since their cost is yet unknown
 # These are in seconds.
 BURST = 0.25  # of work that needs no waiting
 _LONGEST_WAIT = 5.0  # for one turn
@@ -40,6 +41,7 @@ class TimeShares:
         self._loop = asyncio.get_running_loop()
         self._loop.set_task_factory(_timed_task)
         self._budgets = Budgets(SHARE, BURST, _LONGEST_WAIT)
+        self._arrivals = Budgets(1 / _NEXT_TURN, _AT_ONCE, _NEXT_TURN * _AT_ONCE)
         self._queues: dict[Hashable, dict[Turn, None]] = {}
         self.threads = Semaphores()
         # The last two people who came without a debt, and until when each is about.
@@ -60,7 +62,8 @@ class TimeShares:
 
     def arrive(self, person: Hashable) -> Turn | None:
         """Like `turn`, but it also notes that the person is about."""
-        if person in self._queues or self._budgets.wait(person):
+        self._arrivals.spend(person)
+        if person in self._queues or self._is_busy(person):
             return self.turn(person)
         if person != self._latest:
             self._latest, self._earlier_until = person, self._latest_until
@@ -70,7 +73,7 @@ class TimeShares:
     def turn(self, person: Hashable) -> Turn | None:
         """Returns what to wait for, if the person must wait. Their turns come in order."""
         if (queue := self._queues.get(person)) is None:
-            if not (self._budgets.wait(person) and self.has_company(person)):
+            if not (self._is_busy(person) and self.has_company(person)):
                 return None
             queue = self._queues[person] = {}
             self._loop.call_soon(self._give_turn, person, context=Context())
@@ -78,6 +81,9 @@ class TimeShares:
         queue[turn] = None
         turn.add_done_callback(queue.pop)
         return turn
+
+    def _is_busy(self, person: Hashable) -> bool:
+        return bool(self._budgets.wait(person) or self._arrivals.wait(person))
 
     def _give_turn(self, person: Hashable) -> None:
         queue, has_company = self._queues[person], self.has_company(person)

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import secrets
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from itertools import combinations, cycle, product
 from typing import NamedTuple
 from urllib.parse import urlencode
@@ -54,9 +54,9 @@ async def hanging_calls(count, access, tool):
     async def send():
         with closing(HttpClient(NEW, access.port, access.keys[0])) as client:
             _, request = client.request("tools/call", name=tool, arguments={"text": HANG})
-            await asyncio.wait([task := asyncio.create_task(client.send(request))], timeout=1)
-            if not task.cancel():
-                raise WrongAnswer(task.result()[:200])
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    raise WrongAnswer((await client.send(request))[:200])
 
     await repeat(count, send, 250)
 

@@ -119,6 +119,12 @@ async def shares(monkeypatch):
     return made
 
 
+async def test_a_burst_takes_turns_before_its_cost_is_known(shares):
+    turns = [shares.arrive("ana") for _ in range(_time_shares._AT_ONCE + 10)]
+    assert turns[0] is None
+    await asyncio.gather(*turns[-9:])
+
+
 def as_request(shares, person, work):
     async def request():
         shares.meter().person = person

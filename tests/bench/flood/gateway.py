@@ -1,15 +1,11 @@
 """Floods a gateway in each way in turn, while another person calls and an admin removes members.
 
-    python -m tests.bench.flood.gateway [--store sqlite|postgres] [--only WORDS]
-
 With `sqlite`, the gateway runs its own engine. With `postgres`, it asks a service of two workers
-that reach PostgreSQL through pgbouncer. It exits 1 if the others fail, or wait twice as long.
+that reach PostgreSQL through pgbouncer.
 """
 
-import argparse
 import asyncio
 import json
-import os
 import secrets
 import sys
 import time
@@ -187,23 +183,3 @@ async def measure(store, only="", **phases):
                 outcomes.append(await outcome)
                 print(*timing.table(outcomes[-1:], SHOWN).splitlines()[2:], file=sys.stderr)
         return outcomes
-
-
-def main():
-    summary = __doc__.splitlines()[0]
-    parser = argparse.ArgumentParser("python -m tests.bench.flood.gateway", None, summary)
-    parser.add_argument("--store", choices=STORES, help="by default, both")
-    parser.add_argument("--only", default="", help="words of the floods' names, with commas")
-    parser.add_argument("--rounds", type=int, default=2)
-    options = parser.parse_args()
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children exec at once
-    holds = True
-    for store in [options.store] if options.store else STORES:
-        outcomes = asyncio.run(measure(store, options.only, rounds=options.rounds))
-        print(f"{STORES[store]}\n\n{timing.table(outcomes, SHOWN)}\n", flush=True)
-        holds &= all(outcome.holds(JUDGED) for outcome in outcomes)
-    sys.exit(0 if holds else 1)
-
-
-if __name__ == "__main__":
-    main()

@@ -4,7 +4,6 @@ The service has two workers and default settings. The flooding workspace has `pe
 as many guests in a group that has as many folders. Each guest's place ends at a time of its own.
 """
 
-import asyncio
 import sys
 import time
 from contextlib import AsyncExitStack
@@ -114,8 +113,3 @@ async def measure(store, only="", *, people=PEOPLE, rounds=1, seconds=_SECONDS):
                 phases = {"rounds": rounds, "seconds": seconds, "processes": workers}
                 outcomes.append(await timing.measure(flood, globex.probes, **phases))
         return outcomes
-
-
-if __name__ == "__main__":
-    found = asyncio.run(measure(sys.argv[1], sys.argv[2], people=int(sys.argv[3])))
-    print(timing.table(found, SHOWN))

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import secrets
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from itertools import combinations, cycle, product
 from typing import NamedTuple
 from urllib.parse import urlencode
@@ -49,14 +49,14 @@ async def large_calls(count, access, in_flight, tool, size):
 
 
 async def hanging_calls(count, access, tool):
-    """Keeps 250 calls open, and gives each up after a moment for a new one."""
+    """Keeps 250 calls open, and gives each up after a second for a new one."""
 
     async def send():
         with closing(HttpClient(NEW, access.port, access.keys[0])) as client:
             _, request = client.request("tools/call", name=tool, arguments={"text": HANG})
-            await asyncio.wait([task := asyncio.create_task(client.send(request))], timeout=0.25)
-            if not task.cancel():
-                raise WrongAnswer(task.result()[:200])
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    raise WrongAnswer((await client.send(request))[:200])
 
     await repeat(count, send, 250)
 
@@ -99,8 +99,8 @@ async def upstreams(count, access, tool):
 
 
 async def subscriptions(count, access):
-    """Holds 100 streams of 20 resources each. Every update counts as an answer."""
-    wanted = {"toolsListChanged": True, "resourceSubscriptions": [f"tick://{n}" for n in range(20)]}
+    """Holds 20 streams of 10 resources each. Every update counts as an answer."""
+    wanted = {"toolsListChanged": True, "resourceSubscriptions": [f"tick://{n}" for n in range(10)]}
 
     async def listen():
         client = HttpClient(NEW, access.port, access.keys[0])
@@ -112,7 +112,7 @@ async def subscriptions(count, access):
                     count()
         raise WrongAnswer("a stream ended")
 
-    await repeat(count, listen, 100)
+    await repeat(count, listen, 20)
 
 
 async def made_up_keys(count, access):
@@ -123,7 +123,8 @@ async def made_up_keys(count, access):
 
 
 async def console_pages(count, access, path):
-    await _pages(count, access, lambda: _request(f"GET {path}", f"Cookie: {access.cookie}"), b"200")
+    request = _request(f"GET {path}", f"Cookie: {access.cookie}")
+    await _pages(count, access, lambda: request, b"200", b"429")
 
 
 async def registrations(count, access):

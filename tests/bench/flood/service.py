@@ -4,7 +4,6 @@ The service has two workers and default settings. The flooding workspace has `pe
 as many guests in a group that has as many folders. Each guest's place ends at a time of its own.
 """
 
-import asyncio
 import sys
 import time
 from contextlib import AsyncExitStack
@@ -113,8 +112,3 @@ async def measure(store, only="", *, people=PEOPLE, **phases):
                 outcomes.append(await outcome)
                 print(*timing.table(outcomes[-1:], SHOWN).splitlines()[2:], file=sys.stderr)
         return outcomes
-
-
-if __name__ == "__main__":
-    found = asyncio.run(measure(sys.argv[1], sys.argv[2], people=int(sys.argv[3])))
-    print(timing.table(found, SHOWN))

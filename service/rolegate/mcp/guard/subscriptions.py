@@ -6,10 +6,12 @@ it only while it may read that resource.
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
+import anyio
 from mcp.server import OutgoingMiddleware
 from mcp.server.connection import Connection
 from mcp.server.context import CallNext, HandlerResult
@@ -18,7 +20,9 @@ from mcp.types import SubscriptionsListenRequestParams
 
 from rolegate.client import RolegateError, Unavailable
 from rolegate.client.interface import PolicyClient
+from rolegate.common.semaphores import Semaphores
 from rolegate.mcp._failures import Failure, logger
+from rolegate.mcp._time_shares import detached, wait_for_turn
 from rolegate.mcp.guard.call import CallChecker, Target
 from rolegate.mcp.guard.lists import AllowedLists, Section, allowed_lists, readable
 from rolegate.mcp.guard.protocol import Context
@@ -27,6 +31,7 @@ from rolegate.v1.policy_pb2 import WatchPolicyResponse
 
 # A policy-wide change makes every listener refresh, and checks must not queue behind them all.
 _REFRESHES_AT_ONCE = 16
+MOST_STREAMS = 100  # of `subscriptions/listen` for one person, whose oldest then ends
 _PAUSE = 2.0  # seconds; longer than WatchPolicy lags
 
 Notify = Callable[[Section], Awaitable[None]]
@@ -44,8 +49,10 @@ class ListChangeNotifier:
     def __init__(self, client: PolicyClient) -> None:
         self._client = client
         self._listeners: set[Listener] = set()
+        self._streams: dict[str, list[anyio.CancelScope]] = {}  # by user, with the oldest first
         self._watch: asyncio.Task[None] | None = None
         self._slots = asyncio.Semaphore(_REFRESHES_AT_ONCE)
+        self._own_slots = Semaphores()  # or others would wait for all of one person's listeners
 
     def listener_of(self, session: Connection, requester: Requester) -> "Listener":
         """Returns the session's listener, creating one that lasts as long as the session."""
@@ -91,9 +98,26 @@ class ListChangeNotifier:
                 narrowed = {"resourceSubscriptions": [uri for uri in uris if uri in kept]}
                 params["notifications"] = params["notifications"] | narrowed
             serve = filtering_updates(self._client, allowed.requester, call_next, acknowledged)
-            return await serve(replace(ctx, params=params))
+            with self._share_of_streams(allowed.user):
+                return await serve(replace(ctx, params=params))
+            return {"resultType": "complete", "_meta": meta}
         finally:
             self._drop(listener)
+
+    @contextmanager
+    def _share_of_streams(self, user: str) -> Iterator[None]:
+        """Ends the block early, if the same person opens too many streams after it."""
+        streams = self._streams.setdefault(user, [])
+        with anyio.CancelScope() as stream:
+            streams.append(stream)
+            for oldest in streams[:-MOST_STREAMS]:
+                oldest.cancel()
+            try:
+                yield
+            finally:
+                streams.remove(stream)
+                if not streams:
+                    del self._streams[user]
 
     def announce(self, section: Section, user: str | None = None, workspace: str = "") -> None:
         """Tells every listener, or one user's in a workspace, that a server's list has changed."""
@@ -107,8 +131,8 @@ class ListChangeNotifier:
         if self._watch is None or self._watch.done():
             # A semaphore is tied to its event loop, which may be a new one.
             self._slots = asyncio.Semaphore(_REFRESHES_AT_ONCE)
-            self._watch = _detached(self._follow())
-        listener = Listener(self._client, requester, notify, self._slots)
+            self._watch = asyncio.create_task(self._follow(), context=contextvars.Context())
+        listener = Listener(self._client, requester, notify, self._slots, self._own_slots)
         self._listeners.add(listener)
         return listener
 
@@ -143,19 +167,24 @@ class Listener:
     """Notifies one session or listen stream, in its own task so that it delays no other."""
 
     def __init__(
-        self, client: PolicyClient, requester: Requester, notify: Notify, slots: asyncio.Semaphore
+        self,
+        client: PolicyClient,
+        requester: Requester,
+        notify: Notify,
+        slots: asyncio.Semaphore,
+        own_slots: Semaphores,
     ) -> None:
         self.requester = requester
         self.user: str | None = None  # known once a list has been fetched
         self._client = client
         self._notify = notify
-        self._slots = slots
+        self._slots, self._own_slots = slots, own_slots
         self.shown: dict[Section, int | None] = {}  # a fingerprint, or None if outdated
         self._wakeup = asyncio.Event()
         self._later: asyncio.TimerHandle | None = None
         # Held while a list is fetched, so that a concurrent change is compared with the new list.
         self._fetching = asyncio.Lock()
-        self._task = _detached(self._run())
+        self._task = detached(self._run())
 
     async def show(self, requester: Requester, sections: Sequence[Section]) -> AllowedLists:
         """Returns what the caller may use, and notifies them later if these sections change."""
@@ -189,9 +218,11 @@ class Listener:
             await self._wakeup.wait()
             self._wakeup.clear()
             try:
-                async with self._slots, self._fetching:
-                    allowed = await allowed_lists(self._client, self.requester)
-                    changed = self._remember(allowed, list(self.shown))
+                async with self._own_slots.of(self.user or self):
+                    await wait_for_turn()
+                    async with self._slots, self._fetching:
+                        allowed = await allowed_lists(self._client, self.requester)
+                        changed = self._remember(allowed, list(self.shown))
                 for section in changed:
                     await self._notify(section)
             except Unavailable:
@@ -209,11 +240,6 @@ class Listener:
             # Look again soon: the watch samples the policy, so it can miss a quick undo.
             self._wake_later()
         return changed
-
-
-def _detached(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-    """Starts a task that does not inherit the current request's context variables."""
-    return asyncio.create_task(work, context=contextvars.Context())
 
 
 def filtering_updates(

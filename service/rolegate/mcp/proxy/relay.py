@@ -17,10 +17,11 @@ from mcp.types.methods import INPUT_REQUIRED_METHODS
 
 from rolegate.client import RolegateError
 from rolegate.mcp._failures import Failure, Refused, Undecided, logger, refused, unknown_tool
+from rolegate.mcp._time_shares import current_person, has_company
 from rolegate.mcp.guard.call import rechecker
 from rolegate.mcp.guard.lists import LISTS, allowed_lists
 from rolegate.mcp.guard.protocol import Context, Json, as_json, session_of
-from rolegate.mcp.guard.requesters import RequesterResolver, token_of
+from rolegate.mcp.guard.requesters import RequesterResolver
 from rolegate.mcp.proxy import handshake
 from rolegate.mcp.proxy.downstream import LOG_LEVEL, Downstream, meta_of
 from rolegate.mcp.proxy.health import ANSWER_WITHIN, LIST_WITHIN
@@ -34,6 +35,9 @@ from rolegate.mcp.proxy.upstream.connection import Request
 from rolegate.mcp.proxy.upstream.repair import fitted
 from rolegate.mcp.proxy.upstream.settings import UpstreamError, log_label
 from rolegate.mcp.proxy.view import View, view_of
+
+# A shared upstream may answer one call at a time, so others wait for this many of one person's.
+MOST_SHARED_CALLS = 8
 
 
 class Relay:
@@ -68,7 +72,7 @@ class Relay:
         except UpstreamError as error:
             raise _failure(server, error) from None
 
-    async def call(self, ctx: Context, *, unsealed: bool = False) -> Json:
+    async def call(self, ctx: Context, *, unsealed: bool = False, placed: bool = False) -> Json:
         """Forwards `tools/call`, `prompts/get` or `resources/read`."""
         view, method, params = ctx.lifespan_context, ctx.method, ctx.params or {}
         if "requestState" in params and not unsealed:
@@ -79,6 +83,13 @@ class Relay:
         else:
             server, name = _route(view, params["name"])
             checked = {"name": name, "arguments": params.get("arguments") or {}}
+        if server.settings.pooling is None and not placed and has_company():
+            place = server.places.of(current_person(), MOST_SHARED_CALLS)
+            has_to_wait = place.locked()
+            async with place:
+                if has_to_wait:
+                    await rechecker()()
+                return await self.call(ctx, unsealed=unsealed, placed=True)
         log_label.set(server.settings.source.label)
         await server.protection.check_call(method, checked)
         downstream, check = view.downstream or self._downstream(ctx, server), rechecker()
@@ -226,9 +237,7 @@ class Relay:
         return fitted(ctx.method, ctx.protocol_version, result)
 
     async def _listen(self, ctx: Context, view: View, params: Json) -> Json:
-        token = token_of(ctx)
-        user = (token and token.subject) or ""
-        return await self.streams.serve(ctx, user, partial(self._add_subscriber, ctx, view))
+        return await self.streams.serve(ctx, partial(self._add_subscriber, ctx, view))
 
     async def _subscribe(self, ctx: Context, view: View, params: Json) -> Json:
         subscriber = SessionSubscriber.of(ctx)

@@ -10,6 +10,7 @@ from mcp.shared import subscriptions as sdk
 from mcp.types import SubscriptionFilter
 
 from rolegate.client import RolegateError
+from rolegate.mcp._time_shares import detached, wait_for_turn
 from rolegate.mcp.guard.protocol import Context, Json, session_of
 from rolegate.mcp.proxy.upstream.connection import Connection, Request
 from rolegate.mcp.proxy.upstream.reconnect import Upstream
@@ -17,7 +18,6 @@ from rolegate.mcp.proxy.upstream.settings import UpstreamError
 
 _MOST_URIS = 200  # per subscriber
 _PAUSE = 1  # second
-_MOST_STREAMS = 100  # per person, whose oldest then ends
 _STATE = "rolegate.subscriptions"
 
 
@@ -53,6 +53,7 @@ class Subscriber:
             self._wakeup.clear()
             events, self._events = self._events, {}
             for event in events:
+                await wait_for_turn()
                 yield event
 
 
@@ -108,8 +109,9 @@ class ResourceUpdates:
 
     def _tell(self, uri: str) -> None:
         if subscription := self._subscriptions.get(uri):
+            event = sdk.ResourceUpdated(uri)
             for subscriber in subscription.subscribers:
-                subscriber.tell(sdk.ResourceUpdated(uri))
+                subscriber.tell(event)
 
     async def _stay_subscribed(self, uri: str, made: asyncio.Future[None]) -> None:
         while True:
@@ -155,19 +157,18 @@ async def _unsubscribe(connection: Connection, uri: str) -> None:
 
 
 class ListenStreams:
-    """Serves `subscriptions/listen`. The guard filters each stream and adds list changes."""
+    """Serves `subscriptions/listen`. The guard limits and filters them, and adds list changes."""
 
     def __init__(self) -> None:
-        self._open: dict[str, list[Subscriber]] = {}  # by user, with the oldest first
+        self._open: set[Subscriber] = set()
 
     def end(self) -> None:
         """Ends all streams at shutdown. They would otherwise stay open for ever."""
-        for streams in self._open.values():
-            for subscriber in streams:
-                subscriber.end()
+        for subscriber in self._open:
+            subscriber.end()
 
     async def serve(
-        self, ctx: Context, user: str, subscribe: Callable[[Subscriber, str], Awaitable[None]]
+        self, ctx: Context, subscribe: Callable[[Subscriber, str], Awaitable[None]]
     ) -> Json:
         """Serves one stream until it ends."""
         given = (ctx.params or {})["notifications"]
@@ -180,10 +181,7 @@ class ListenStreams:
             with suppress(MCPError, RolegateError, TimeoutError):
                 await subscribe(subscriber, uri)
 
-        streams = self._open.setdefault(user, [])
-        streams.append(subscriber)
-        for oldest in streams[:-_MOST_STREAMS]:
-            oldest.end()
+        self._open.add(subscriber)
         try:
             async with asyncio.TaskGroup() as group:
                 for uri in list(dict.fromkeys(uris))[:_MOST_URIS]:
@@ -199,9 +197,7 @@ class ListenStreams:
                     await send(sdk.event_to_notification(event, meta), ctx.request_id)
         finally:
             subscriber.unsubscribe(*uris)
-            streams.remove(subscriber)
-            if not streams:
-                del self._open[user]
+            self._open.remove(subscriber)
         return {"resultType": "complete", "_meta": meta}
 
 
@@ -219,7 +215,7 @@ class SessionSubscriber(Subscriber):
         if subscriber is None:
             subscriber = session.state[_STATE] = cls()
             session.exit_stack.callback(lambda: subscriber.unsubscribe(*subscriber.uris))
-            session.exit_stack.callback(asyncio.create_task(subscriber._relay()).cancel)
+            session.exit_stack.callback(detached(subscriber._relay()).cancel)
         return subscriber
 
     def lose(self, uri: str) -> None:

@@ -15,6 +15,7 @@ from typing import Any, Literal
 from mcp import MCPError
 from mcp.types import version as versions
 
+from rolegate.mcp._time_shares import charge
 from rolegate.mcp.guard.lists import Section
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.guard.subscriptions import EVENTS
@@ -36,6 +37,7 @@ _LONGEST_PAUSE = 30
 _LONGEST_WAIT = 2  # seconds; if the next start is further off, a request fails at once
 _CHANGES: dict[str, Section] = {f"notifications/{name}/list_changed": name for name in EVENTS}
 _START_TIMEOUT = 120  # seconds; npx and uvx may first have to download the server
+_COMMAND_COST, _URL_COST = 0.05, 0.005  # seconds that a start is charged, since it runs elsewhere
 _IGNORED_AFTER = 3  # seconds of silence after `server/discover`
 
 
@@ -81,6 +83,10 @@ class Upstream:
     def is_flooding(self) -> bool:
         return bool(self._connection and self._connection.pace.is_flooding)
 
+    def memory(self) -> int:
+        """Returns the bytes that its processes hold, or 0 if that is not known."""
+        return self._connection.memory() if self._connection and self.is_connected else 0
+
     async def connection(self) -> Connection:
         """Returns the connection, opening it once for all who wait. Raises UpstreamError."""
         if self._connection and not self._connection.lost.is_set():
@@ -95,6 +101,7 @@ class Upstream:
                 raise UpstreamError("keeps failing", why, sent=False)
             self._started = asyncio.get_running_loop().create_future()
             self._started.add_done_callback(lambda done: done.cancelled() or done.exception())
+            charge(_COMMAND_COST if self.source.command else _URL_COST)
             self.spawn(self._run_connection(self._started, pause))
         return await asyncio.shield(self._started)
 

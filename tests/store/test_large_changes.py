@@ -2,6 +2,7 @@
 
 import time
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from itertools import product
 from random import Random
 from threading import Event
@@ -15,12 +16,15 @@ from rolegate.embedded import Engine
 from rolegate.model.callers import Caller as User
 from rolegate.model.request import Request
 from rolegate.model.rules import Grant, Membership, line_of
+from rolegate.store import concurrency
+from rolegate.store.people.source import DirectorySource
 from rolegate.store.shipped import SHIPPED
 from rolegate.store.sql import rule_tables, source
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.stored_policy import read_stored
 from tests.support import small_policies as small
+from tests.support import tenants
 from tests.support.policies import edit
 from tests.support.rpc import call, new_key, tool_names, verdict
 from tests.support.services import apply, sql
@@ -163,3 +167,30 @@ def test_thousands_of_rows_go_in_a_few_statements_and_disturb_no_other_workspace
     for user in ("ada", "bo"):
         call(engine, "SetMember", workspace="acme", user=user, roles=["Viewer"])
     assert call(engine, "RemoveMember", workspace="globex", user="adam", if_revision=before).changed
+
+
+def test_a_check_waits_for_no_load_of_another_workspace(database, tmp_path, monkeypatch):
+    url, may_load = apply(database, tenants.write(tmp_path / "policy")), Event()
+    tomorrow = datetime.now(UTC) + timedelta(days=1)
+    with (
+        Engine(database=url, rules="database", timeout=20) as engine,
+        Engine(database=url, rules="database", timeout=20) as other,
+    ):
+        other.record_sign_in("sid", "globex", ["globex-staff"], until=tomorrow)
+        assert tool_names(engine, "sid", "globex") == ["open"]
+        monkeypatch.setattr(concurrency, "_PATIENCE", 3600)
+        for loader in (source.SqlSource, DirectorySource):
+            load = loader._load
+            monkeypatch.setattr(loader, "_load", lambda *a, load=load: may_load.wait() and load(*a))
+        try:
+            revision = call(other, "RemoveMember", workspace="acme", user="vera").revision
+            assert tool_names(engine, "sid", "globex") == ["open"]
+            other.suspend_person("bill", "acme")
+            assert tool_names(engine, "sid", "globex") == ["open"]
+            assert engine.check(Caller("globex-boss"), "globex", "pay").revision == revision
+        finally:
+            may_load.set()
+        assert verdict(engine, "vera", tool="pay") == "not_a_member"
+        assert verdict(engine, "bill", tool="pay") == "suspended"
+        other.suspend_person("globex-boss", "*")
+        assert verdict(engine, "globex-boss", "globex", "pay") == "suspended"

@@ -11,7 +11,7 @@ import traceback
 
 from rolegate.cli.app import app
 from rolegate.cli.ignored_settings import refuse_empty
-from rolegate.common.garbage import collect_rarely
+from rolegate.common.interpreter import collect_rarely
 from rolegate.model.errors import Error
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import shlex
+import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -55,7 +56,12 @@ async def _serve_console(connection: Connection, bound: socket.socket, origin: s
     async with connection.async_client() as client:
         site, link = operator_site(client, origin, user, delegated=delegated)
         print(f"Open this link, which works once. Ctrl+C stops.\n\n  {link}\n", flush=True)
-        await HttpServer(site).run(bound)
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        (server := HttpServer(site)).start(bound)
+        await stop.wait()
+        await server.stop(1)
 
 
 def demo(

@@ -1,10 +1,11 @@
 """A policy that was read for a few callers, and refuses to answer about anyone else.
 
 A change is judged by one, so that its cost does not grow with the workspace. Checks use one while a
-large change to someone else's rules is still being loaded.
+change to someone else's rules is still being loaded.
 """
 
 from collections.abc import Collection, Iterable, Set
+from dataclasses import replace
 
 from rolegate.decision.compiler import recompile, with_edit
 from rolegate.decision.directory import Directory, Scope
@@ -78,6 +79,16 @@ class PartialPolicy:
     def linked(self, directory: Directory) -> "PartialPolicy":
         """Adds a directory, whose groups must be among the subjects that were read."""
         return PartialPolicy(link(self._policy, directory), self._selection)
+
+    def linked_as(self, rules: Policy, linked: Policy) -> "PartialPolicy | None":
+        """`linked` is `rules` with a directory. It serves for this too, if those rules are ours."""
+        own = self._policy
+        if own.catalog is not rules.catalog or own.pool is not rules.pool:
+            return None
+        for name in self._selection:
+            if own.workspaces.get(name) is not rules.workspaces.get(name):
+                return None
+        return PartialPolicy(replace(linked, revision=self.revision), self._selection)
 
     def extended(
         self, selection: Selection, rules: Collection[Rule], directory: Directory

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import structlog
 import uvloop
 
-from rolegate.common.garbage import freeze_what_is_loaded
+from rolegate.common.interpreter import tune_for_serving
 from rolegate.common.sockets import is_loopback
 from rolegate.gateway.connection import open_client
 from rolegate.gateway.endpoints import Endpoints, public_url, scim_url
@@ -64,7 +64,7 @@ async def _serve(files: GatewayFiles, bound: socket.socket) -> None:
         aclosing(Site(files, client, url, local=local)) as site,
     ):
         await site.apply()
-        freeze_what_is_loaded()
+        tune_for_serving()
         bound.listen()
         serve = partial(web.serve, tls=(lambda: tls.context) if tls else None, ready=ready, grace=1)
         drain = partial(site.drain, web.GRACE_SECONDS)  # it still listens, so /readyz can say so

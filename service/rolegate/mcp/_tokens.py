@@ -65,7 +65,7 @@ class TokenVerifier:
     def __init__(self, client: PolicyClient, *, resource: str = "") -> None:
         self._client = client
         self._resource = resource
-        self._refusals = Brake(rate=100, burst=100, longest=2)
+        self._refusals = Brake(rate=30, burst=100, longest=2)
 
     async def verify_token(self, token: str) -> AccessToken | None:
         """Returns a token whose `subject` is the owner and `client_id` the app or the key's id.

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import sys
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from importlib import import_module
@@ -15,7 +14,7 @@ import structlog
 
 from rolegate.app.application import Application
 from rolegate.app.logs.stray_output import finish_children_output
-from rolegate.common.garbage import freeze_what_is_loaded
+from rolegate.common.interpreter import tune_for_serving
 from rolegate.decision.policy import Policy
 from rolegate.server.grpc.dispatcher import Dispatcher
 from rolegate.server.grpc.server import GrpcServer
@@ -94,9 +93,7 @@ async def work(
             log.info("TLS files renewed")
 
     await application.start(reload_secrets)
-    freeze_what_is_loaded()
-    # While a thread loads the policy, a call waits this long each time that it needs the GIL back.
-    sys.setswitchinterval(0.0005)
+    tune_for_serving()
 
     listeners = tuple(server.listen(listener, certificates) for listener in settings.listeners)
     for number in (signal.SIGTERM, signal.SIGINT):

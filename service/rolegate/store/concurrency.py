@@ -59,6 +59,7 @@ class SlowLoad(Coalescer[_T]):
 
     def __init__(self, work: Callable[[], Awaitable[_T]]) -> None:
         self._since: float | None = None  # when the present run began
+        self._timer: asyncio.TimerHandle | None = None
 
         async def timed() -> _T:
             self._since = time.monotonic()
@@ -68,6 +69,16 @@ class SlowLoad(Coalescer[_T]):
                 self._since = None
 
         super().__init__(timed)
+
+    def start_soon(self) -> None:
+        """Starts a run that nobody waits for, once the call at hand has had time to finish."""
+
+        def start() -> None:
+            self._timer = None
+            self().cancel()
+
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_PATIENCE / 3, start)
 
     async def if_quick(self, extra_seconds: float = 0) -> _T | None:
         """Starts a run, but returns None instead of waiting once the present run proves slow."""

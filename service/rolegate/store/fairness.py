@@ -133,10 +133,11 @@ class Work:
         try:
             return function()
         finally:
-            # Waiting for a lock is someone else's doing, and so are short delays. A long wait is
-            # for a query, which costs the database that time.
-            overtime = monotonic() - (self.locked_at or began) - _QUICK
-            self.cost = max(thread_time() - cpu, overtime)
+            # A short wait may be someone else's doing, but a long one is for a query. The time under
+            # a lock counts too, as far as the work's own statements can explain it.
+            used, elapsed = thread_time() - cpu, monotonic() - (self.locked_at or began)
+            held = min(elapsed, 2 * used) if self.locked_at else 0
+            self.cost = max(used, held, overtime := elapsed - _QUICK)
             self.held_lock_long = self.locked_at is not None and overtime > 0
 
 

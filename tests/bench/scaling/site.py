@@ -12,8 +12,8 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from rolegate.client import AsyncClient
-from rolegate.common.garbage import freeze_what_is_loaded
 from rolegate.common.http_server import HttpServer
+from rolegate.common.interpreter import tune_for_serving
 from rolegate.console import Console
 from rolegate.mcp.oauth import AuthorizationServer
 from rolegate.v1.policy_pb2 import CheckInvokeRequest
@@ -36,7 +36,7 @@ async def serve(address, port):
     console = Console(client, url=f"{origin}/admin", **sign_in)
     routes = [Route("/check", check, methods=["POST"]), *oauth.routes, *console.routes]
     HttpServer(Starlette(routes=routes)).start(socket.create_server(("127.0.0.1", port)))
-    freeze_what_is_loaded()
+    tune_for_serving()
     await asyncio.Future()
 
 

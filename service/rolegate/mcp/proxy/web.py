@@ -16,7 +16,7 @@ from starlette.routing import Route, Router
 
 from rolegate.client.interface import AccountClient
 from rolegate.common.brake import SlowStrangers
-from rolegate.common.garbage import freeze_what_is_loaded
+from rolegate.common.interpreter import tune_for_serving
 from rolegate.mcp._tokens import OutageResponses, ScopelessVerifier
 from rolegate.mcp.proxy.auth import BearerVerifier, Issuer, ScopeMode, SignIn
 from rolegate.mcp.proxy.metrics import Metrics
@@ -83,7 +83,7 @@ async def serve(
     # A balancer may strip the public path's prefix, or leave it. A redirect would trust Host.
     others = SlowStrangers(Router(routes, redirect_slashes=False))
     front = web.Front(endpoint, "/mcp", public.path or "/")
-    freeze_what_is_loaded()
+    tune_for_serving()
     async with aclosing(endpoint):
         await web.serve(
             front, others, http.listener, tls=http.tls, ready=ready, stopping=end_streams

@@ -1,7 +1,7 @@
 """Serves the rules of either source together with the directory."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Sequence, Set
 from functools import partial
 from time import monotonic
 from typing import Literal, NamedTuple
@@ -19,6 +19,8 @@ from rolegate.store.sql import directory
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.direct import DIRECTORY_QUERIES, Probe, State, state_in
 from rolegate.store.sql.directory import LEASE
+
+_NOTHING: Set[str] = frozenset()
 
 
 class _Loaded(NamedTuple):
@@ -76,24 +78,26 @@ class DirectorySource:
         return policy
 
     async def refreshed_for(self, wanted: Wanted) -> PolicyView:
+        changed: Set[str] | None
         if self._is_fresh():
-            rules, is_fresh = await self._rules.refreshed_for(wanted), True
+            rules, changed = await self._rules.refreshed_for(wanted), _NOTHING
         else:
             look = self._look()  # it runs while the rules are looked at
             try:
-                rules, is_fresh = await self._rules.refreshed_for(wanted), await look
+                rules, changed = await self._rules.refreshed_for(wanted), await look
             finally:
                 if not look.cancel():
                     look.exception()  # or asyncio would log it, after the rules raised first
 
-        if is_fresh and (loaded := self._loaded):
-            if loaded.linked.rules is rules:
-                return loaded.linked.policy
-            if not (known := loaded.linked.policy.directory).links:  # so linking takes no time
-                if isinstance(rules, PartialPolicy):
-                    return rules.linked(known)
-                self._loaded = loaded._replace(linked=Linked(rules, policy := link(rules, known)))
+        if changed is not None and (loaded := self._loaded):
+            if not changed and (policy := self._with_directory(rules, loaded)):
                 return policy
+            selection = wanted() if changed else None
+            if selection is not None and changed.isdisjoint(selection):
+                self._reload.start_soon()
+                part = PartialPolicy(rules, selection) if isinstance(rules, Policy) else rules
+                if policy := self._with_directory(part, loaded):
+                    return policy
         if isinstance(rules, Policy) and (whole := await self._reload.if_quick()):
             return whole
         if (selection := wanted()) is None:
@@ -118,12 +122,28 @@ class DirectorySource:
             self._leased_until = started + LEASE
         return is_fresh
 
-    async def _probe_and_lease(self) -> bool:
+    async def _probe_and_lease(self) -> Set[str] | None:
+        """Returns the workspaces whose loaded directory is out of date, or None if any may be."""
         started, state = monotonic(), await self._probe.ask()
         self._probed = state
-        if is_fresh := self._loaded is not None and self._loaded.state == state:
-            self._leased_until = started + LEASE
-        return is_fresh
+        if (loaded := self._loaded) is None:
+            return None
+        if loaded.state != state:
+            return await self._probe.workspaces_changed(loaded.state, state) or None
+        self._leased_until = started + LEASE
+        return _NOTHING
+
+    def _with_directory(self, rules: PolicyView, loaded: _Loaded) -> PolicyView | None:
+        """Adds the loaded directory to the rules, or returns None if that would take time."""
+        if loaded.linked.rules is rules:
+            return loaded.linked.policy
+        known = loaded.linked.policy.directory
+        if isinstance(rules, PartialPolicy):
+            return rules.linked_as(*loaded.linked) if known.links else rules.linked(known)
+        if known.links:
+            return None
+        self._loaded = loaded._replace(linked=Linked(rules, policy := link(rules, known)))
+        return policy
 
     async def _excerpt(self, selection: Selection) -> PartialPolicy:
         """Reads only the selected people, so that they need not wait for a large load."""

@@ -1,6 +1,7 @@
 """Small queries on the path of a check. For speed, they bypass SQLAlchemy and the threads."""
 
 import asyncio
+import json
 import sqlite3
 from collections.abc import Mapping
 from hashlib import sha224
@@ -12,6 +13,8 @@ import sqlalchemy as sa
 
 from rolegate.common.sockets import readable
 from rolegate.model.errors import Outage
+from rolegate.model.names import ANY
+from rolegate.model.people import EVERYWHERE
 from rolegate.store.sql import forks
 from rolegate.store.sql.database import POSTGRESQL_TIME, Database, clock_skew, outage
 from rolegate.store.sql.features import UNKNOWN, UnknownFeature
@@ -35,6 +38,10 @@ DIRECTORY_QUERIES = {
         FROM rolegate_directory_revision ORDER BY revision DESC LIMIT 1"""  # noqa: S608
     for dialect, lag in (("sqlite", "NULL"), ("postgresql", "rolegate_lag()"))
 }
+# The first revisions from $1 on, each with what it touched.
+_REVISIONS = "SELECT revision, stamp, {} FROM {} WHERE revision >= $1 ORDER BY revision LIMIT 200"
+_RULE_REVISIONS = _REVISIONS.format("workspace", "rolegate_revision")
+_DIRECTORY_REVISIONS = _REVISIONS.format("touched", "rolegate_directory_revision")
 _NO_ROW: tuple[Any, ...] = (None,) * 5
 _PROBE_TIMEOUT = 2.0  # seconds
 _BUSY_PAUSE = 0.02
@@ -58,6 +65,7 @@ class Lagging(Outage):
 
 class Probe:
     def __init__(self, database: Database, queries: Mapping[str, str] = STATE_QUERIES) -> None:
+        self._of_directory = queries is DIRECTORY_QUERIES
         self._query = queries[database.engine.dialect.name]
         self._direct = connect_directly(database, _PROBE_TIMEOUT)
 
@@ -68,6 +76,18 @@ class Probe:
     async def ask(self) -> State:
         """Returns the state, or raises Outage within seconds. Calls must not overlap."""
         return state_of(await self._direct.ask(self._query))
+
+    async def workspaces_changed(self, old: State, new: State) -> set[str] | None:
+        """Returns the workspaces that differ between two states, or None if any may."""
+        query = _DIRECTORY_REVISIONS if self._of_directory else _RULE_REVISIONS
+        rows = await self._direct.ask(query, str(old.revision))
+        seen = [(int(revision), stamp) for revision, stamp, _ in rows]
+        if old.layout != new.layout or seen[:1] != [old[:2]] or new[:2] not in seen:
+            return None
+        touched = [what for *_, what in rows[1:]]
+        if self._of_directory:
+            touched = [name for text in touched for name in json.loads(text or "null") or [ANY]]
+        return None if ANY in touched or EVERYWHERE in touched else set(touched)
 
     def close(self) -> None:
         self._direct.close()

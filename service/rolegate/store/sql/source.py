@@ -1,6 +1,7 @@
 """Serves the rules from the database.
 
-After a change it reads only what that touched, and calls do not wait while a large one is loaded.
+After a change it reads only what that touched. Calls about other workspaces do not wait for that,
+and no call waits while a large change is loaded.
 """
 
 import asyncio
@@ -70,6 +71,16 @@ class _Changes:
         if self.since is None or self.touched is None or ANY in self.touched:
             return None
         return None if wanted.affected_by(self.touched) else self.since.policy
+
+
+@dataclass(frozen=True, slots=True)
+class _Outdated:
+    """A loaded policy, which is still right for all but the `changed` workspaces."""
+
+    since: _Loaded
+    state: State
+    changed: set[str]
+    policy: Policy  # with the revision of `state`
 
 
 def _changes_since(connection: sa.Connection, old: _Loaded | None) -> _Changes:
@@ -144,7 +155,10 @@ class SqlSource:
         self._probe = Probe(database)
         self._loaded: _Loaded | None = None
         self._behind: _Changes | None = None
-        self._look = Coalescer(self._probe_and_wait)
+        self._outdated: _Outdated | None = None
+        self._probed: State | None = None
+        self._look = Coalescer(self._ask_probe)
+        self._wait = Coalescer(self._wait_for_load)
         self._reload = SlowLoad(self._load_in_a_thread)
 
     def current(self, probed: object = None) -> Policy | None:
@@ -157,10 +171,16 @@ class SqlSource:
         return found if isinstance(found, Policy) else await self._reload()
 
     async def refreshed_for(self, wanted: Wanted) -> PolicyView:
-        found = await self._look()
-        if isinstance(found, Policy):
+        if isinstance(seen := await self._look(), Policy):
+            return seen
+        if (selection := wanted()) is None:
+            return await self._reload()
+        if seen and seen.changed.isdisjoint(selection):
+            self._reload.start_soon()
+            return PartialPolicy(seen.policy, selection)
+        if isinstance(found := await self._wait(), Policy):
             return found
-        if found is not None and (selection := wanted()) is not None:
+        if found is not None:
             if (policy := found.policy_for(selection)) is None:
                 seconds = found.since and seconds_to_read(selection, found.since.policy)
                 if seconds and (whole := await self._reload.if_quick(seconds)):
@@ -176,19 +196,29 @@ class SqlSource:
     def close(self) -> None:
         self._probe.close()
 
-    async def _probe_and_wait(self) -> Policy | _Changes | None:
-        """Returns the policy or, while that is still being loaded, what has changed, if known."""
+    async def _ask_probe(self) -> Policy | _Outdated | None:
+        """Returns the loaded policy if it is current, or else where it is not, if that is known."""
         try:
-            state = await self._probe.ask()
+            state = self._probed = await self._probe.ask()
         except Lagging:
             self._loaded = None  # what is copied into a database fires no trigger
             raise
-        if self._loaded is not None and self._loaded.state == state:
-            return self._loaded.policy
+        if (loaded := self._loaded) is None or loaded.state == state:
+            return loaded.policy if loaded else None
+        if (known := self._outdated) and known.since is loaded and known.state == state:
+            return known
+        changed = await self._probe.workspaces_changed(loaded.state, state)
+        if changed is None:
+            return None
+        policy = replace(loaded.policy, revision=str(state.revision))
+        self._outdated = _Outdated(loaded, state, changed, policy)
+        return self._outdated
 
+    async def _wait_for_load(self) -> Policy | _Changes | None:
+        """Returns the policy or, while that is still being loaded, what has changed, if known."""
         if policy := await self._reload.if_quick():
             return policy
-        loaded, behind = self._loaded, self._behind
+        loaded, behind, state = self._loaded, self._behind, self._probed
         if behind is None or behind.since is not loaded or behind.state != state:
             behind = None
             with suppress(Bypassable):  # the load is repairing the triggers
@@ -206,7 +236,7 @@ class SqlSource:
                 self._log.warning("triggers were re-enabled, so the whole policy is read again")
                 loaded = await asyncio.to_thread(self._load, old)
         finally:
-            self._behind = None
+            self._behind = self._outdated = None
         self._loaded, self.revision = loaded, loaded.policy.revision
         if old is None or old.policy.pool is not loaded.policy.pool:
             count = loaded.policy.rule_count()

@@ -74,7 +74,7 @@ class McpEndpoint:
         self._handle = handle
         self._tokens = Tokens(verify)
         self._challenge = challenge
-        self._strangers = Brake(rate=100, burst=100, longest=2)
+        self._strangers = Brake(rate=30, burst=100, longest=2)
         self._sessions = Sessions()
         self._shares: dict[str, Share] = {}
         self._timer: asyncio.TimerHandle | None = None

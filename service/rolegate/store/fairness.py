@@ -133,8 +133,8 @@ class Work:
         try:
             return function()
         finally:
-            # A short wait may be someone else's doing, but a long one is for a query. The time under
-            # a lock counts too, as far as the work's own statements can explain it.
+            # A short wait may be someone else's doing, but a long one is for a query. Time under a
+            # lock counts too, as far as the work's own statements can explain it.
             used, elapsed = thread_time() - cpu, monotonic() - (self.locked_at or began)
             held = min(elapsed, 2 * used) if self.locked_at else 0
             self.cost = max(used, held, overtime := elapsed - _QUICK)

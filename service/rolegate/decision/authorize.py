@@ -286,7 +286,7 @@ def _require_given_lines(
     """
     before = admin.current
     replaced = before.rights(set(taken).intersection(before.workspace.rules_of([subject])))
-    for line in given:
+    for line in sorted(given, key=lambda line: line.cells()):
         action = "give it"
         if isinstance(line, Membership):
             action = f"give the role {line.role}"
@@ -348,7 +348,7 @@ def _require_nothing_stored_for_self(admin: AdminRights, after: WorkspaceRights)
 
 def _by_subject(rules: Iterable[Rule]) -> defaultdict[str, list[Rule]]:
     lines: defaultdict[str, list[Rule]] = defaultdict(list)
-    for rule in sorted(rules, key=lambda rule: rule.cells()):
+    for rule in rules:
         if not isinstance(rule, Definition):
             lines[rule.user].append(rule)
     return lines

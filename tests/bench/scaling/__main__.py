@@ -35,15 +35,22 @@ STORES = {"sqlite": "SQLite", "postgresql": "PostgreSQL"}
 SIZES = {"full": (2000, 20_000), "quick": (400, 4000), "tiny": (200, 400)}
 ROW_SECONDS = (1, 1, 1, 0.3, 0.3)  # for each round: the time after which a row goes without it
 NOISE = 5  # ms: a smaller difference between the sizes does not count as growth
+SLOW = 200  # ms: the manual shows each request that grows to this
 DOUBTED = 25  # ms: a slower check is measured again, since one sample may be noise
-# The manual shows these, and whichever others grow.
+# The manual shows these too.
 ALWAYS_SHOWN = (
     "ListMembers, first page",
+    "ListMembers, a search that finds one",
     "ListObjects, last page",
+    "ListHistory, first page",
+    "ListHistory, one person's",
+    "WhoCan, now, most people",
     "SCIM Users, by userName",
     "Page: Members",
     "Page: Members, a search that finds one",
+    "Page: A person",
     "Page: Everyone's group",
+    "Page: Activity",
     "Page: Keys and apps",
     "Page: Why?",
     "Review: a person's roles",
@@ -129,9 +136,8 @@ def say(words):
 
 
 def grows(figures):
-    """Returns whether a wait more than doubles."""
-    waits = zip(*(one._replace(cpu=0) for one in figures), strict=True)
-    return not figures or any(more > max(2 * less, less + NOISE) for less, more in waits)
+    """Returns whether the wait more than doubles."""
+    return not figures or figures[1].wait > max(2 * figures[0].wait, figures[0].wait + NOISE)
 
 
 def cells(title, figures, with_cpu):
@@ -148,10 +154,14 @@ def markdown(results, sizes, store, *, whole):
     head = ["Request", *(f"{size:,} people, ms" for size in sizes), "Ratio"]
     head += ["After a change, ms", "Slowest check, ms"] + ["CPU, ms"] * whole
     growing = [title for title, figures in results.items() if grows(figures)]
-    shown = results if whole else [t for t in results if t in ALWAYS_SHOWN or t in growing]
-    body = [cells(t + " (grows)" * (t in growing), results[t], whole) for t in shown]
+    slow = [title for title in growing if not results[title] or results[title][1].wait >= SLOW]
+    shown = results if whole else [t for t in results if t in ALWAYS_SHOWN or t in slow]
+    body = [cells(title, results[title], whole) for title in shown]
+    checks = [figures[1].slowest_check for figures in results.values() if figures]
     return (
-        f"{table(head, body)}\nOf {len(results)} requests, {len(growing)} grow. "
+        f"{table(head, body)}\nOf {len(results)} requests, {len(growing)} grow, and {len(slow)} of "
+        f"those to {SLOW} ms or more. In the larger workspace, the slowest check\nbeside a request "
+        f"took {number(median(checks))} ms in the median, and {number(max(checks))} ms at most. "
         f"Measured with {STORES[store]}, on {machine()}.\n"
     )
 

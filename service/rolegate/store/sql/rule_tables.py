@@ -35,7 +35,7 @@ from rolegate.model.rules import (
 from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.store.shipped import enforcers
 from rolegate.store.sql import directory
-from rolegate.store.sql.schema import RULE_USER, RULE_WORKSPACE, RULES, catalogs, chunks
+from rolegate.store.sql.schema import RULE_USER, RULE_WORKSPACE, RULES, catalogs, chunks, in_bulk
 
 TABLES: dict[Model, str] = {model: table.name for model, table in RULES.items()}
 NO_POLICY = "the database holds no policy yet; load one with `rolegate apply`"
@@ -116,8 +116,9 @@ def read_with_groups(
     rules = read_selected_rules(connection, wanted, models)
     groups = Selection()
     for rule in rules:
-        if isinstance(rule, GroupMembership):
-            groups.add(rule.workspace, GROUP_PREFIX + rule.group)
+        group = GROUP_PREFIX + rule.group if isinstance(rule, GroupMembership) else None
+        if group and not wanted.has(rule.workspace, group):
+            groups.add(rule.workspace, group)
     return rules | read_selected_rules(connection, groups, models)
 
 
@@ -227,8 +228,14 @@ def _insert_many(connection: sa.Connection, rules: Collection[Rule]) -> None:
         for some in chunks([rule for rule in rules if model_of(rule) == model]):
             # Every row names every column, since SQLAlchemy goes by the first, and "g2" is wider.
             rows = [dict(zip_longest(columns, rule.cells())) for rule in some]
-            # RETURNING makes SQLAlchemy send many rows a statement, and so fire few triggers.
-            connection.execute(table.insert().returning(table.c.id), rows)
+            if connection.dialect.name == "sqlite":
+                connection.execute(in_bulk(table.insert()), rows)
+                continue
+            # One parameter for them all, since psycopg is slow to bind thousands.
+            given = sa.func.json_populate_recordset(
+                sa.literal_column(f"NULL::{table.name}"), sa.literal(rows, sa.JSON)
+            ).table_valued(*columns)
+            connection.execute(table.insert().from_select(columns, sa.select(given)))
 
 
 def _adapter(connection: sa.Connection, model: Model) -> Any:

@@ -79,6 +79,7 @@ class RuleTransaction:
         self._author = author
         self.row_ids: dict[Rule, int] = {}  # of every rule that has been read
         self.read = Selection()  # whose rules have been asked for, their groups' aside
+        self._links: dict[object, set[Rule]] = {}  # they can be many, and are often wanted twice
 
     def require_policy(self) -> None:
         if not self.catalog_text:
@@ -92,6 +93,7 @@ class RuleTransaction:
         catalog_before = self.catalog_text if catalog else None
         rows = {rule: self.row_ids[rule] for rule in edit.removed}
         text = catalog.text if catalog else None
+        self._links.clear()
         revision = write_rules(connection, edit.added, rows, edit.invalid_rows, text)
 
         locks.take(connection, Lock.CREDENTIALS)
@@ -168,8 +170,12 @@ class RuleTransaction:
         self, targets: Collection[str], workspace: str, among: Collection[str] | None = None
     ) -> set[Rule]:
         self.read[workspace] = None
-        few = [RULE_USER.in_(among)] if among and len(among) <= _MOST_NAMED else []
-        return self._read("roles", _V1.in_(targets), *_applying_in(workspace), *few)
+        where = _V1.in_(targets), *_applying_in(workspace)
+        if among and len(among) <= _MOST_NAMED:
+            return self._read("roles", *where, RULE_USER.in_(among))
+        if (key := (frozenset(targets), workspace)) not in self._links:
+            self._links[key] = self._read("roles", *where)
+        return self._links[key].copy()
 
     def rules_for(self, selection: Selection) -> set[Rule]:
         self.read = self.read.union(selection)

@@ -18,6 +18,7 @@ from rolegate.model.errors import Malformed, Outage
 from rolegate.store.credentials import holds
 from rolegate.store.credentials.store import CredentialStore
 from rolegate.store.membership import in_database
+from rolegate.store.sql.database import Database
 from tests.support import tenants
 from tests.support.policies import append
 from tests.support.scim import GROUP, PATCH, USER, members, op
@@ -27,6 +28,7 @@ from tests.support.templates import migrated
 pytestmark = pytest.mark.anyio
 
 SERVICES = application.POLICY_SERVICE, application.ADMIN_SERVICE, application.ACCOUNT_SERVICE
+DAY = timedelta(days=1)
 PEOPLE = [f"p{number}" for number in range(5)]
 stored = pytest.mark.parametrize("source", ["sqlite", "postgresql"])
 on_sqlite = pytest.mark.parametrize("source", ["sqlite"])
@@ -236,3 +238,58 @@ async def test_a_large_workspace_is_disconnected_in_steps_with_one_hold(company)
     assert max(company.entries_per_transaction("DisconnectScim")) == 2
     (hold,) = set(await company.hold_ids())
     assert hold
+
+
+def stored_ends(company):
+    return sql(company.url, "SELECT user_id, CAST(time AS text) FROM rolegate_membership_end")
+
+
+async def give_until(company, user, end):
+    timed = [{"role": "Viewer", "expire_time": end}]
+    await company.call("SetMember", workspace="acme", user=user, timed_roles=timed)
+
+
+@stored
+async def test_a_role_that_is_given_an_end_later_puts_keys_on_hold_when_it_ends(company):
+    key, end = await company.new_key("vera"), datetime.now(UTC) + timedelta(seconds=2)
+    await give_until(company, "vera", end)
+    await company.hold_ids()
+    assert [user for user, _ in stored_ends(company)] == ["vera"]
+    await asyncio.sleep((end - datetime.now(UTC)).total_seconds())
+    assert sum(map(bool, await company.hold_ids())) == 1
+    assert stored_ends(company) == []
+    await company.call(
+        "RecordSignIn", workspace="acme", user="vera", groups=["staff"], expire_time=end + DAY
+    )
+    assert not await company.works(key)
+
+
+@stored
+async def test_a_slow_review_does_not_replace_the_end_that_a_later_one_stored(company):
+    await company.new_key("vera")
+    reviews = []
+    with Database(company.url) as database:
+        for year in (2900, 2800):
+            await give_until(company, "vera", datetime(year, 6, 1, tzinfo=UTC))
+            with database.reading() as connection:
+                reviews.append(in_database._review(connection, ["acme"]))
+        with database.writing() as connection:
+            for review in reversed(reviews):
+                review.record(connection, *review.steps)
+            reviews[1].finish(connection)
+    assert [time[:4] for _, time in stored_ends(company)] == ["2800"]
+
+
+@on_sqlite
+async def test_a_row_id_that_passes_to_another_workspace_puts_nobody_on_hold(company):
+    await company.call("SetMember", workspace="globex", user="gus", roles=["Viewer"])
+    key = await company.new_key("gus", "globex")
+    await company.call("SetMember", workspace="acme", user="p0", roles=["Viewer"])
+    await company.hold_ids()
+    await company.call("RemoveMember", workspace="acme", user="p0")
+    await company.call("SetMember", workspace="globex", user="gus", roles=["Viewer", "Member"])
+    await company.call("SetMember", workspace="globex", user="gus", roles=["Member"])
+    await company.app._tracker._within("globex")
+    await company.call("AddGroupMember", workspace="globex", user="gus", group="idle")
+    await company.hold_ids()
+    assert await company.works(key, "globex")

@@ -86,7 +86,9 @@ class PartialPolicy:
         if own.catalog is not rules.catalog or own.pool is not rules.pool:
             return None
         for name in self._selection:
-            if own.workspaces.get(name) is not rules.workspaces.get(name):
+            ours = own.workspaces.get(name)
+            # An excerpt lacks a workspace too if the caller has only a directory's groups there.
+            if ours is not rules.workspaces.get(name) or (not ours and name in linked.workspaces):
                 return None
         return PartialPolicy(replace(linked, revision=self.revision), self._selection)
 

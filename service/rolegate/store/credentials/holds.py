@@ -106,7 +106,7 @@ class Findings:
     def __bool__(self) -> bool:
         return bool(self.left or self.ends or self.seen)
 
-    def about(self, owners: Iterable[Owner]) -> "Findings":
+    def about(self, owners: Collection[Owner]) -> "Findings":
         """Returns the departures and ends of some owners, without the sightings."""
         left = {owner: self.left[owner] for owner in owners if owner in self.left}
         ends = {owner: self.ends[owner] for owner in owners if owner in self.ends}

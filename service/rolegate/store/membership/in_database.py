@@ -54,6 +54,8 @@ _CELLS = 7  # the last columns of `rolegate_undo`
 _UNSEEN = presence.c.in_database.is_(None)
 
 _Row = sa.Row[Any]
+# A workspace and a row id. SQLite reuses ids, and one workspace can be reviewed before another.
+_RowKey = tuple[str, int]
 
 
 class _Behind(Exception):
@@ -196,7 +198,12 @@ class _Review:
             is_seen = owner in self.unseen and seen[owner].in_database is not None
             if is_seen or self.due.get(owner) not in (None, ends.get(owner)):
                 self.overtaken.add(owner.workspace)
-        part = self.findings.about(one for one in owners if self._counts(one.workspace))
+        part = self.findings.about([one for one in owners if self._counts(one.workspace)])
+        # A later review may have stored a newer end already, which this one must not replace.
+        later = self._changed_since(connection, part.ends)
+        for owner in [*part.ends]:
+            if later.has(*owner) or later.has(owner.workspace, "") or ANY in later:
+                del part.ends[owner]
         return holds.record(connection, part)
 
     def finish(self, connection: sa.Connection) -> None:
@@ -209,6 +216,19 @@ class _Review:
             connection.execute(undo.delete().where(undo.c.id.in_(some)))
         seen = {o: new for o, new in self.findings.seen.items() if self._counts(o.workspace)}
         holds.record(connection, Findings(seen=seen))
+
+    def _changed_since(self, connection: sa.Connection, owners: Collection[Owner]) -> Selection:
+        """Returns whom the saved rows that this review has not seen are about, among others."""
+        last = max((own[-1] for own in self.ids.values()), default=0)
+        query = sa.select(undo.c.workspace, undo.c.user_id).where(
+            undo.c.id > last,
+            _among(undo, {owner.workspace for owner in owners}),
+            undo.c.user_id.in_({"", *(owner.user for owner in owners)}),
+        )
+        changed = Selection()
+        for workspace, user in connection.execute(query) if owners else ():
+            changed.add(workspace, user)
+        return changed
 
     def _verify(self, connection: sa.Connection, workspaces: set[str] | None) -> None:
         """Notes those of the workspaces, or of all, whose rows another review has processed."""
@@ -315,7 +335,7 @@ class _Step:
     """Rows that changed together, so that nobody saw the rules with only some of them changed."""
 
     hold: str  # its id, which is shared by steps that may be parts of one SQL statement
-    rules: dict[int, Rule | None]  # by row id, what was there before
+    rules: dict[_RowKey, Rule | None]  # what was there before
     catalog: Catalog | None  # as it was before; None if there was no valid one
     # When it last touched a user in a workspace. "" stands for all users, and "*" for everywhere.
     times: dict[tuple[str, str], datetime]
@@ -338,7 +358,7 @@ def _steps(rows: Sequence[_Row], present: Catalog) -> list[_Step]:
                 catalog, stored_at = _catalog(row.v0), stored_at or row.time
                 continue
             step.times.setdefault((row.workspace, row.user_id), row.time)
-            step.rules[row.row_id] = rule_tables.rule_in("roles", row[-_CELLS:])
+            step.rules[row.workspace, row.row_id] = rule_tables.rule_in("roles", row[-_CELLS:])
         step.catalog = catalog
         if stored_at and not _same_members(catalog, after):
             step.times.setdefault((ANY, ""), stored_at)
@@ -367,7 +387,7 @@ def _replay(
     """
     rules = _present_rules(connection, owners, steps)
     policy = compile_policy(catalog, rules.values(), enforcers())
-    by_subject: defaultdict[tuple[str, str], dict[int, Rule]] = defaultdict(dict)
+    by_subject: defaultdict[tuple[str, str], dict[_RowKey, Rule]] = defaultdict(dict)
     for number, rule in rules.items():
         by_subject[rule.workspace, user_of(rule)][number] = rule
     findings.lapsed = holds.lapsed(policy, owners, at)
@@ -442,8 +462,8 @@ def _judge_present(
 
 def _present_rules(
     connection: sa.Connection, owners: set[Owner], steps: Iterable[_Step]
-) -> dict[int, Rule]:
-    """Returns, by row id, the rules on which the owners' memberships depend or once depended."""
+) -> dict[_RowKey, Rule]:
+    """Returns, by row, the rules on which the owners' memberships depend or once depended."""
     known = directory.read(connection, wanted := holds.selection_of(owners))
     wanted = known.with_groups(wanted)
     for step in steps:
@@ -454,9 +474,9 @@ def _present_rules(
         rules = rule_tables.read_rules(connection, models=["roles"])
     else:
         rules = rules_about(connection, wanted, ["roles"])
-    rows = {number: rule for rule, number in rules.items()}
     # The directory's groups change only when no step is waiting, so they held during every step.
-    return rows | dict(zip(count(_BELOW_ALL_IDS, -1), known.all_links(), strict=False))
+    links = zip(known.all_links(), count(_BELOW_ALL_IDS, -1), strict=False)
+    return {(rule.workspace, number): rule for rule, number in (*rules.items(), *links)}
 
 
 def _same_members(one: Catalog | None, other: Catalog | None) -> bool:

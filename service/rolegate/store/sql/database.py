@@ -36,6 +36,8 @@ _SQLITE_STEPS = 1_000_000  # some tens of milliseconds of a statement's work
 _MOST_SKEW = 300  # seconds by which this machine's clock may differ from the database's
 
 POSTGRESQL_TIME = "extract(epoch FROM clock_timestamp())"  # in seconds since 1970
+# With this, a SQLite cell that is not UTF-8 makes one invalid row, and fails no query.
+lenient_text = partial(str, encoding="utf-8", errors="surrogateescape")
 
 
 def clock_skew(database_time: float) -> Outage | None:
@@ -312,8 +314,7 @@ def _interruptible(connection: sa.Connection) -> Iterator[None]:
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:
-    # A cell that is not UTF-8 then makes one invalid row, and does not fail the whole query.
-    connection.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
+    connection.text_factory = lenient_text
     connection.execute("PRAGMA foreign_keys = ON")
     connection.execute("PRAGMA synchronous = FULL")
     # Free pages would otherwise keep what was deleted, even after a person has been erased.

@@ -16,7 +16,7 @@ from rolegate.model.errors import Outage
 from rolegate.model.names import ANY
 from rolegate.model.people import EVERYWHERE
 from rolegate.store.sql import forks
-from rolegate.store.sql.database import POSTGRESQL_TIME, Database, clock_skew, outage
+from rolegate.store.sql.database import POSTGRESQL_TIME, Database, clock_skew, lenient_text, outage
 from rolegate.store.sql.features import UNKNOWN, UnknownFeature
 
 if TYPE_CHECKING:
@@ -133,6 +133,7 @@ class _Sqlite:
             self._cursor = sqlite3.connect(
                 database.file, timeout=0, isolation_level=None, check_same_thread=False
             ).cursor()
+        self._cursor.connection.text_factory = lenient_text
         # Threads that shared the cursor, or its view of the database, could read an old revision.
         self._lock = Lock()
         self._last: tuple[object, str, Rows] = None, "", []

@@ -18,6 +18,7 @@ from rolegate.mcp.proxy import health, server
 from rolegate.mcp.proxy.lock import ServerLock
 from rolegate.mcp.proxy.naming import merged_name
 from rolegate.mcp.proxy.pool import CallerSession, PerUserPool
+from rolegate.mcp.proxy.protection import Protection
 from rolegate.mcp.proxy.proxy import Proxy
 from rolegate.mcp.proxy.settings import Person, Pooling, ServerSettings
 from rolegate.mcp.proxy.upstream import pace
@@ -527,3 +528,22 @@ async def test_a_call_that_is_being_checked_outlasts_a_reload(engine, backends, 
     async with merged(engine, backends, NEW) as (client, proxy):
         monkeypatch.setattr(engine, "check", reloading)
         assert text(await client.call_tool("a_listContacts", {})) == "done"
+
+
+async def test_a_call_that_waits_for_its_paths_to_be_resolved_is_checked_again(
+    backends, tmp_path, monkeypatch
+):
+    policies, check_call = tmp_path / "policy", Protection.check_call
+    policies.mkdir()
+    (policies / "catalog.toml").write_text(CATALOG)
+    (policies / "roles.csv").write_text("p, role:User, *, use\ng, kim, role:User, acme\n")
+
+    async def remove_meanwhile(*arguments):
+        await check_call(*arguments)
+        (policies / "roles.csv").write_text("p, role:User, *, use\ng, lou, role:User, acme\n")
+        await asyncio.sleep(0.02)
+
+    async with AsyncEngine(policies) as own, merged(own, backends, OLD) as (client, _):
+        assert not (await client.call_tool("a_listContacts", {})).is_error
+        monkeypatch.setattr(Protection, "check_call", remove_meanwhile)
+        assert "not_a_member" in text(await client.call_tool("a_listContacts", {}))

@@ -293,3 +293,12 @@ async def test_a_row_id_that_passes_to_another_workspace_puts_nobody_on_hold(com
     await company.call("AddGroupMember", workspace="globex", user="gus", group="idle")
     await company.hold_ids()
     assert await company.works(key, "globex")
+
+
+@on_sqlite
+async def test_two_disconnections_at_once_record_each_removal_once(company, monkeypatch):
+    after_planning(monkeypatch, lambda: company.call("DisconnectScim", workspace="acme"))
+    await company.call("DisconnectScim", workspace="acme")
+    entries = (await company.call("ListHistory", workspace="acme", user="p0")).entries
+    removed = [line for one in entries if one.action == "DisconnectScim" for line in one.removed]
+    assert len(removed) == len(set(removed)) > 0

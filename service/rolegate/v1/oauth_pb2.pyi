@@ -549,7 +549,9 @@ Global___DenyAuthorizationRequest: _TypeAlias = DenyAuthorizationRequest  # noqa
 
 @_typing.final
 class DenyAuthorizationResponse(_message.Message):
-    """The request is closed."""
+    """The request is closed. During a flood, one whose client is not stored stays open
+    until it expires, since a denial stores no client.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from time import monotonic
 from typing import cast
 
 from mcp import MCPError, types
@@ -38,6 +39,7 @@ from rolegate.mcp.proxy.view import View, view_of
 
 # A shared upstream may answer one call at a time, so others wait for this many of one person's.
 MOST_SHARED_CALLS = 8
+_STALE_AFTER = 0.01  # seconds
 
 
 class Relay:
@@ -91,8 +93,11 @@ class Relay:
                     await rechecker()()
                 return await self.call(ctx, unsealed=unsealed, placed=True)
         log_label.set(server.settings.source.label)
+        began, check = monotonic(), rechecker()
         await server.protection.check_call(method, checked)
-        downstream, check = view.downstream or self._downstream(ctx, server), rechecker()
+        if monotonic() > began + _STALE_AFTER:  # it had to wait for a thread or a slow disk
+            await check()
+        downstream = view.downstream or self._downstream(ctx, server)
         answers = state = None
         if downstream.modern:
             answers, state = params.get("inputResponses"), params.get("requestState")

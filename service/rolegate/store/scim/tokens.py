@@ -103,7 +103,7 @@ async def disconnect(
 
     def plan(connection: sa.Connection, rules: Policy | None) -> _RemovePlaces:
         places = [*directory.find(connection, InGroup, *_scim_places(workspace))]
-        return _RemovePlaces(prepare(connection, rules, (), places))
+        return _RemovePlaces(workspace, prepare(connection, rules, (), places))
 
     if not any(found := await store.read(count)) or dry_run:
         return found
@@ -126,14 +126,19 @@ class _RevokeTokens(CredentialChange[None]):
 
 @dataclass(frozen=True)
 class _RemovePlaces(CredentialChange[None]):
-    """With no token left, only an erasure can outdate the difference, and it touches everyone."""
+    """Does nothing if a new token, an erasure or another disconnection has outdated it."""
 
+    workspace: str
     prepared: Prepared
 
     needs_rules = True
 
     def apply(self, write: Write) -> None:
-        if directory.touched_since(write.connection, *self.prepared.revision) is not None:
+        connection, planned = write.connection, len(self.prepared.difference.written.removed)
+        places = sa.select(sa.func.count()).where(*_scim_places(self.workspace))
+        if connection.scalar(places) == planned and not tables.tokens_of(
+            connection, self.workspace
+        ):
             commit_prepared(write, self.prepared)
 
 

@@ -1,11 +1,13 @@
 import asyncio
 import gc
 import os
+from collections import defaultdict
 from contextlib import ExitStack, closing
 from functools import cache, partialmethod
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from zlib import crc32
 
 import jinja2
 import pytest
@@ -26,6 +28,30 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+
+# What the gate takes only one of, for each test.
+_ALTERNATIVES = ("sqlite", "postgresql", "grpc", "embedded")
+
+
+def pytest_addoption(parser):
+    words = "run each test with only one of its databases and transports"
+    parser.addoption("--sample", action="store_true", help=words)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """With --sample, a test's name picks its variant, so the tests of a file still cover all."""
+    if not config.getoption("sample"):
+        return
+    variants = defaultdict(list)
+    for item in items:
+        name, _, parameters = item.nodeid.partition("[")
+        others = [one for one in parameters[:-1].split("-") if one not in _ALTERNATIVES]
+        variants["-".join([name, *others])].append(item)
+    chosen = {some[crc32(name.encode()) % len(some)] for name, some in variants.items()}
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
 
 
 def pytest_collection():

@@ -37,7 +37,7 @@ def test_a_tiny_run_agrees_with_the_oracle_and_names_the_peer_that_is_missing(tm
     assert "rolegate, files" in (tmp_path / "results.svg").read_text()
 
 
-@pytest.mark.soak(gate=True)
+@pytest.mark.soak
 def test_a_tiny_sync_by_scim_gives_everyone_the_right_access(tmp_path):
     scim.run(SCALES["tiny"], 1, tmp_path, write_docs=False, stores=["sqlite"])
 

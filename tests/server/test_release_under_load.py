@@ -57,7 +57,7 @@ def new_key(client, workspace):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "database",
-    ["sqlite", pytest.param("postgresql", marks=pytest.mark.soak(gate=True))],
+    ["sqlite", pytest.param("postgresql", marks=pytest.mark.soak)],
     indirect=True,
 )
 def test_no_call_fails_and_no_change_is_lost(database, serve, tmp_path):

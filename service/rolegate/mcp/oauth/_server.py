@@ -99,7 +99,8 @@ class AuthorizationServer:
         self._pages = Pages(urls.origin, templates, logger, "", **links)
         fetch = client_documents if callable(client_documents) else None
         self._documents = Documents(fetch) if client_documents else None
-        self._registrations, self._authorizations = Queue("/register"), Queue("/authorize")
+        self._registrations = Queue("/register")
+        self._authorizations = Queue("/authorize", rate=10)  # each costs twice as much
         sessions = SessionCheck(self._pages, PersonLimit(signed_in), sign_in_url)
         consent, apps = ConsentPage(client, urls), AppsPage(client, urls)
 

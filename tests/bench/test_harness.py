@@ -18,6 +18,7 @@ from tests.support.postgres import free_port
 from tests.support.processes import ROOT, clean_env, eventually, has_ended
 
 
+@pytest.mark.soak
 def test_a_tiny_run_agrees_with_the_oracle_and_names_the_peer_that_is_missing(tmp_path):
     command = [sys.executable, "-m", "tests.bench", "--scale", "tiny", "--out", tmp_path]
     command += ["--servers", "files", "opa", "files-rich", "engine-rich", "--sections", "checks"]

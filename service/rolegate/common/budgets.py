@@ -33,6 +33,3 @@ class Budgets:
         """Returns the seconds until the party is out of debt, which is 0 if it has none."""
         full_at = self._full_at.get(party)
         return 0 if full_at is None else max(0, full_at - self._refill_time - monotonic())
-
-    def forgive(self, party: Hashable) -> None:
-        self._full_at.pop(party, None)

@@ -144,7 +144,7 @@ async def test_the_tasks_of_a_request_are_charged_only_while_it_lasts(shares):
     await as_request(shares, "ana", lambda: asyncio.gather(block()))
     assert shares._budgets.wait("ana")
     left = await as_request(shares, "cat", leave_one_behind)
-    shares._budgets.forgive("cat")
+    shares._budgets._full_at.pop("cat", None)
     await left
     assert not shares._budgets.wait("cat")
 

@@ -93,12 +93,11 @@ async def disconnect(
     """Disconnects a large workspace in steps. If it is interrupted, a repeat does the rest."""
 
     def count(connection: sa.Connection) -> Disconnection:
-        places = sa.select(sa.func.count()).where(*_scim_places(workspace))
         managed = sa.select(sa.func.count()).where(managed_groups.c.workspace == workspace)
         return Disconnection(
             len(tables.tokens_of(connection, workspace)),
             *tables.counts(connection, workspace),
-            *(connection.scalar(query) or 0 for query in (places, managed)),
+            *(connection.scalar(query) or 0 for query in (_count_places(workspace), managed)),
         )
 
     def plan(connection: sa.Connection, rules: Policy | None) -> _RemovePlaces:
@@ -135,7 +134,7 @@ class _RemovePlaces(CredentialChange[None]):
 
     def apply(self, write: Write) -> None:
         connection, planned = write.connection, len(self.prepared.difference.written.removed)
-        places = sa.select(sa.func.count()).where(*_scim_places(self.workspace))
+        places = _count_places(self.workspace)
         if connection.scalar(places) == planned and not tables.tokens_of(
             connection, self.workspace
         ):
@@ -175,6 +174,10 @@ class _DisconnectSome(CredentialChange[bool]):
         if finished := len(names) < holds.STEP:
             write.record("", added=[ScimDisconnected(workspace)])
         return finished
+
+
+def _count_places(workspace: str) -> sa.Select[int]:
+    return sa.select(sa.func.count()).where(*_scim_places(workspace))
 
 
 def _scim_places(workspace: str) -> tuple[sa.ColumnElement[bool], ...]:

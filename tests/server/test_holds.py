@@ -488,3 +488,17 @@ def test_a_last_line_that_goes_counts_once_the_save_is_known_to_be_whole(
     save(folder, tenants.ROLES + "g, kim, role:Viewer, acme\n")
     with start() as engine:
         assert reads(engine, key) == KEY_HELD
+
+
+def test_a_removal_right_after_that_of_the_last_line_holds_at_once(folder, start, monkeypatch):
+    roles = folder / "roles.csv"
+    roles.write_text(tenants.ROLES + KIM)
+    for module in (partial_save, in_folder):
+        monkeypatch.setattr(module, "STILL", 600)
+    with start() as engine:
+        roles.write_text(tenants.ROLES)
+        key = new_key(engine)
+        roles.write_text(NO_MINA)
+        removed = reads(engine, key)
+        roles.write_text(NO_MINA + MINA)
+        assert (removed, reads(engine, key)) == (KEY_HELD, KEY_HELD)

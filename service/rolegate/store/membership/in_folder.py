@@ -98,8 +98,7 @@ class FolderTracker(MembershipTracker):
 
     async def _take(self, reading: Reading) -> None:
         """Settles the earlier uncertain readings in the light of this one, and then judges it."""
-        intact = self._last_whole is not None and reading.reaches_end_of(self._last_whole)
-        whole = intact or reading.is_trusted()
+        whole = self._is_whole(reading)
         for earlier in self._uncertain.copy():
             was_still = (reading.saved - earlier.time).total_seconds() >= STILL
             if was_still or not reading.roles.startswith(earlier.roles):  # else the save continued
@@ -107,6 +106,7 @@ class FolderTracker(MembershipTracker):
                     continue  # another save has begun, so it is too early to tell
                 await self._judge(earlier, whole=True)
             self._uncertain.remove(earlier)
+        whole = whole or self._is_whole(reading)  # it may reach the end of one just settled
         await self._judge(reading, whole=whole)
         if not whole:
             self._uncertain.append(reading)
@@ -203,6 +203,10 @@ class FolderTracker(MembershipTracker):
                     found.seen[owner] = {**holds.present_in(self.folder), **again}
         found.lapsed = holds.lapsed(policy, found.left, at)
         return found
+
+    def _is_whole(self, reading: Reading) -> bool:
+        last = self._last_whole
+        return reading.is_trusted() or (last is not None and reading.reaches_end_of(last))
 
     def _is_current(self, reading: Reading) -> bool:
         return self._source.current() is reading.policy

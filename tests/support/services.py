@@ -15,6 +15,7 @@ from rolegate.store.sql.database import Database
 from rolegate.store.sql.directory import LEASE
 from rolegate.store.sql.planning import plan_apply
 from tests.support.policies import copy_shipped
+from tests.support.rpc import call
 from tests.support.templates import migrated
 
 
@@ -52,6 +53,7 @@ class SharedService:
         self._database = Database(service.database)
         self._policy = None
         self._history_kept = 0
+        self._served = None  # what the last reset wrote into a folder of rules, and when
 
     def reset(self, policy=None):
         """Returns the service with no credentials, and with the shipped policy or `policy`.
@@ -59,7 +61,11 @@ class SharedService:
         `policy` is a module with a function `write(folder)`, such as `tenants`. The history is
         empty but for the change from the shipped policy to that one.
         """
-        if policy and policy is self._policy and self._service.url:
+        if not self._service.url:
+            self._clear()
+            self._swap_folder(policy.write if policy else copy_shipped)
+            return self._service
+        if policy and policy is self._policy:
             self._put_in_force(policy.write)
             self._clear()
             return self._service
@@ -74,12 +80,22 @@ class SharedService:
     def close(self):
         self._database.close()
 
+    def _swap_folder(self, write):
+        """Renames a new folder into place, since a save in place is doubted for some seconds."""
+        folder = self._service.policies
+        if self._served != (write, _change_times(folder)):
+            write(draft := folder.with_name("draft"))
+            shutil.rmtree(folder, ignore_errors=True)
+            draft.rename(folder)
+            call(self._service.client(), "GetStatus")  # it is read before the test can edit it
+            self._served = write, _change_times(folder)
+
     def _put_in_force(self, write):
         folder, url = self._service.policies, self._service.url
         if rewritten := _contents(folder) != _written_by(write):
             shutil.rmtree(folder, ignore_errors=True)
             write(folder)
-        if url and (rewritten or self._newest("revision", "revision") != self._service.applied):
+        if rewritten or self._newest("revision", "revision") != self._service.applied:
             apply(url, folder)
             self._service.applied = self._newest("revision", "revision")
 
@@ -110,6 +126,10 @@ class SharedService:
 def _written_by(write):
     with TemporaryDirectory() as folder:
         return _contents(write(Path(folder)))
+
+
+def _change_times(folder):
+    return {path.name: path.lstat().st_ctime_ns for path in folder.glob("*")}
 
 
 def _contents(folder):

@@ -12,9 +12,9 @@ from tests.support.rpc import SUPPORT, call, fails, tool_names, verdict
 MINA = {"caller": {"user": "mina"}, "workspace": "acme", "tool": "sendEmail"}
 
 
-@pytest.fixture(scope="module")
-def client(services, transport):
-    return services(transport, "files").client(token=None)
+@pytest.fixture
+def client(on_files):
+    return on_files.client(token=None)
 
 
 def refusal(client, user, tool="sendEmail", arguments=SUPPORT, workspace="acme", **caller):

@@ -65,7 +65,7 @@ def balanced(office_service, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-async def site():
+async def site(anyio_backend):
     async with listening(
         Starlette(routes=[Route("/", HTMLResponse("<title>An app</title>"))])
     ) as url:

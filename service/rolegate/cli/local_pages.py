@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 import shlex
-import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from rolegate.cli.shared.options import DEFAULT_STATE, State, flag
 from rolegate.cli.shared.plain_log import plain_log
 from rolegate.cli.shared.upstreams import require_sdk
 from rolegate.client import AdminRefused, AsyncClient
+from rolegate.common.signals import stop_on_signals
 from rolegate.common.sockets import is_loopback
 from rolegate.model.errors import Error
 from rolegate.server.listeners import Listener
@@ -56,9 +56,7 @@ async def _serve_console(connection: Connection, bound: socket.socket, origin: s
     async with connection.async_client() as client:
         site, link = operator_site(client, origin, user, delegated=delegated)
         print(f"Open this link, which works once. Ctrl+C stops.\n\n  {link}\n", flush=True)
-        stop = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        stop = stop_on_signals(asyncio.Event())
         (server := HttpServer(site)).start(bound)
         await stop.wait()
         await server.stop(1)

@@ -14,6 +14,7 @@ import structlog
 import uvloop
 
 from rolegate.common.interpreter import tune_for_serving
+from rolegate.common.signals import stop_on_signals
 from rolegate.common.sockets import is_loopback
 from rolegate.gateway.connection import open_client
 from rolegate.gateway.endpoints import Endpoints, public_url, scim_url
@@ -45,9 +46,8 @@ async def _serve(files: GatewayFiles, bound: socket.socket) -> None:
     local = listener.is_local and is_loopback(urlsplit(url).hostname or "")
     cert, key = settings.tls_cert, settings.tls_key
     tls = Certificates(cert, key) if cert and key else None
-    stop, reread = asyncio.Event(), asyncio.Event()
-    for number, event in ((signal.SIGTERM, stop), (signal.SIGINT, stop), (signal.SIGHUP, reread)):
-        loop.add_signal_handler(number, event.set)
+    stop, reread = stop_on_signals(asyncio.Event()), asyncio.Event()
+    loop.add_signal_handler(signal.SIGHUP, reread.set)
 
     def ready() -> None:
         log.info("listening", address=str(listener))

@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import os
 import shlex
-import signal
 import sys
 import tempfile
 from collections import deque
@@ -21,6 +20,7 @@ from typing import NoReturn
 import structlog
 
 from rolegate.app.logs.line_writer import LineWriter
+from rolegate.common.signals import stop_on_signals
 from rolegate.common.sockets import readable
 from rolegate.model.errors import Error
 from rolegate.model.problems import InvalidPolicy
@@ -77,9 +77,7 @@ def _announce(settings: Settings, ready: Ready) -> None:
 
 
 async def _supervise(settings: Settings) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = stop_on_signals(asyncio.Event())
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rolegate-")))
         listeners = tuple(_reserve(listener, cleanup) for listener in settings.listeners)

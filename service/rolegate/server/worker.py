@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from importlib import import_module
@@ -15,6 +14,7 @@ import structlog
 from rolegate.app.application import Application
 from rolegate.app.logs.stray_output import finish_children_output
 from rolegate.common.interpreter import tune_for_serving
+from rolegate.common.signals import stop_on_signals
 from rolegate.decision.policy import Policy
 from rolegate.server.grpc.dispatcher import Dispatcher
 from rolegate.server.grpc.server import GrpcServer
@@ -96,8 +96,7 @@ async def work(
     tune_for_serving()
 
     listeners = tuple(server.listen(listener, certificates) for listener in settings.listeners)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stop.set)
+    stop_on_signals(stop)
     if supervisor := group and parent_process():
         loop.add_reader(supervisor.sentinel, stop.set)  # readable once the supervisor is gone
     await server.start()

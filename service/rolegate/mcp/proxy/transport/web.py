@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import signal
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Sized
@@ -16,6 +15,7 @@ from starlette.routing import compile_path
 from starlette.types import ASGIApp
 
 from rolegate.common.http_server import HttpServer, Route
+from rolegate.common.signals import stop_on_signals
 from rolegate.common.sockets import is_loopback
 from rolegate.mcp.proxy.metrics import Metrics
 from rolegate.mcp.proxy.transport.endpoint import McpEndpoint
@@ -71,7 +71,7 @@ async def serve(
     Before that, while it still listens, it awaits `drain` with the requests that are running.
     """
     server = HttpServer(others, tls, find_route=front.find)
-    until = until or _catch_signals().wait
+    until = until or stop_on_signals(asyncio.Event()).wait
     server.start(listener)
     try:
         ready()
@@ -81,14 +81,6 @@ async def serve(
     finally:
         stopping()
         await server.stop(grace)
-
-
-def _catch_signals() -> asyncio.Event:
-    """The handlers stay, so that a second signal cannot end us before the upstreams are closed."""
-    caught, loop = asyncio.Event(), asyncio.get_running_loop()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, caught.set)
-    return caught
 
 
 async def scrape(

@@ -31,6 +31,10 @@ class Brake:
         return in_time
 
 
+def bad_token_brake() -> Brake:
+    return Brake(rate=30, burst=100, longest=2)
+
+
 class SlowStrangers:
     """ASGI middleware that puts a brake on the requests which nothing else has counted."""
 

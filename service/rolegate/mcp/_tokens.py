@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rolegate.client import Caller, InvalidRequest, RolegateError
 from rolegate.client.interface import AccountClient, PolicyClient
 from rolegate.client.requests import describe
-from rolegate.common.brake import Brake
+from rolegate.common.brake import bad_token_brake
 from rolegate.mcp._failures import SUSPENDED, logging_report_errors, undecided
 from rolegate.v1.policy_pb2 import WhoAmIRequest, WhoAmIResponse
 
@@ -65,7 +65,7 @@ class TokenVerifier:
     def __init__(self, client: PolicyClient, *, resource: str = "") -> None:
         self._client = client
         self._resource = resource
-        self._refusals = Brake(rate=30, burst=100, longest=2)
+        self._refusals = bad_token_brake()
 
     async def verify_token(self, token: str) -> AccessToken | None:
         """Returns a token whose `subject` is the owner and `client_id` the app or the key's id.

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from starlette.datastructures import Headers
 
 from rolegate.client import RolegateError
-from rolegate.common.brake import Brake
+from rolegate.common.brake import bad_token_brake
 from rolegate.common.http_server import header_pairs
 from rolegate.mcp._failures import Failure, Refused, undecided
 from rolegate.mcp._time_shares import TimeShares
@@ -74,7 +74,7 @@ class McpEndpoint:
         self._handle = handle
         self._tokens = Tokens(verify)
         self._challenge = challenge
-        self._strangers = Brake(rate=30, burst=100, longest=2)
+        self._strangers = bad_token_brake()
         self._sessions = Sessions()
         self._shares: dict[str, Share] = {}
         self._timer: asyncio.TimerHandle | None = None

@@ -15,9 +15,10 @@ from mcp import types
 from rolegate.client import Caller
 from rolegate.embedded import AsyncEngine
 from rolegate.mcp.proxy import health, server
+from rolegate.mcp.proxy.caller_session import CallerSession
 from rolegate.mcp.proxy.lock import ServerLock
 from rolegate.mcp.proxy.naming import merged_name
-from rolegate.mcp.proxy.pool import CallerSession, PerUserPool
+from rolegate.mcp.proxy.pool import PerUserPool
 from rolegate.mcp.proxy.protection import Protection
 from rolegate.mcp.proxy.proxy import Proxy
 from rolegate.mcp.proxy.settings import Person, Pooling, ServerSettings

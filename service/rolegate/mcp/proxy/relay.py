@@ -24,10 +24,10 @@ from rolegate.mcp.guard.lists import LISTS, allowed_lists
 from rolegate.mcp.guard.protocol import Context, Json, as_json, session_of
 from rolegate.mcp.guard.requesters import RequesterResolver
 from rolegate.mcp.proxy import handshake
+from rolegate.mcp.proxy.caller_session import CallerSession
 from rolegate.mcp.proxy.downstream import LOG_LEVEL, Downstream, meta_of
 from rolegate.mcp.proxy.health import ANSWER_WITHIN, LIST_WITHIN
 from rolegate.mcp.proxy.listing import Page
-from rolegate.mcp.proxy.pool import CallerSession
 from rolegate.mcp.proxy.relayed_call import RelayedCall
 from rolegate.mcp.proxy.relayed_list import ListRelay
 from rolegate.mcp.proxy.server import Server

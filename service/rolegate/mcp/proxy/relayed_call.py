@@ -12,8 +12,8 @@ from mcp.types.methods import serialize_server_result
 from rolegate.mcp._time_shares import wait_for_turn
 from rolegate.mcp.guard.confirmation import ANSWER_WITHIN
 from rolegate.mcp.guard.protocol import Context, Json
+from rolegate.mcp.proxy.caller_session import CallerSession
 from rolegate.mcp.proxy.downstream import Downstream
-from rolegate.mcp.proxy.pool import CallerSession
 from rolegate.mcp.proxy.upstream.connection import Request
 from rolegate.mcp.proxy.upstream.messages import Check, InputRequest, MessageQueue, Notification
 from rolegate.mcp.proxy.upstream.repair import fitted, is_valid_input_request

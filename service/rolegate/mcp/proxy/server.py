@@ -16,11 +16,12 @@ from rolegate.common.semaphores import Semaphores
 from rolegate.mcp.guard.lists import LISTS, Section
 from rolegate.mcp.guard.protocol import Json, as_json
 from rolegate.mcp.guard.subscriptions import EVENTS
+from rolegate.mcp.proxy.caller_session import CallerSession
 from rolegate.mcp.proxy.downstream import Downstream, Roots
 from rolegate.mcp.proxy.health import ANSWER_WITHIN, LIST_WITHIN, Health
 from rolegate.mcp.proxy.listing import Page, PageReader
 from rolegate.mcp.proxy.lock import INSTRUCTIONS, Key, Locked, ServerLock
-from rolegate.mcp.proxy.pool import CallerSession, MemoryLimit, PerUserPool, Pool, SinglePool
+from rolegate.mcp.proxy.pool import MemoryLimit, PerUserPool, Pool, SinglePool
 from rolegate.mcp.proxy.protection import Protection
 from rolegate.mcp.proxy.settings import Person, ServerSettings, ServerStatus, prefix_of
 from rolegate.mcp.proxy.upstream.connection import Connection

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from rolegate.mcp.guard.lists import AllowedLists
 from rolegate.mcp.guard.protocol import Context
+from rolegate.mcp.proxy.caller_session import CallerSession
 from rolegate.mcp.proxy.downstream import Downstream
-from rolegate.mcp.proxy.pool import CallerSession
 from rolegate.mcp.proxy.server import Server
 
 

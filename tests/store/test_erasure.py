@@ -13,7 +13,7 @@ from rolegate.client import Caller
 from rolegate.embedded import Engine
 from rolegate.model import events
 from rolegate.model.people import InGroup, ManagedGroup, Profile, Suspension
-from rolegate.store.erasure import tables, trail
+from rolegate.store.erasure import steps, tables, trail
 from rolegate.store.erasure.person import Aliases, Person
 from rolegate.store.files.folder import read_folder
 from rolegate.store.sql import schema
@@ -39,6 +39,22 @@ only_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 @pytest.fixture
 def transport():
     return "embedded"
+
+
+@pytest.fixture(autouse=True)
+def no_wait(request, monkeypatch):
+    """Skips the wait for buffered decisions, in the tests that log none."""
+    if "logged" not in request.fixturenames:
+        monkeypatch.setattr(steps, "LATE_ROWS", 0)
+
+
+@pytest.fixture
+def logged(database, tmp_path):
+    """The URL of a database, and an engine that has only just begun to log decisions there."""
+    url = apply(database, tenants.write(tmp_path / "policy"))
+    log = {"decision_log": "database", "decision_log_objects": True}
+    with Engine(database=url, rules="database", timeout=20, **log) as client:
+        yield url, client
 
 
 @pytest.fixture
@@ -115,53 +131,57 @@ def live_a_full_life(client, url):
     return callers
 
 
-def test_nothing_names_them_afterwards_and_the_trail_is_whole(database, tmp_path):
-    url = apply(database, tenants.write(tmp_path / "policy"))
-    log = {"decision_log": "database", "decision_log_objects": True}
-    with Engine(database=url, rules="database", timeout=20, **log) as client:
-        callers, then = live_a_full_life(client, url), datetime.now(UTC)
-        assert {verdict(client, one, "acme", "send", {"from": EMAIL}) for one in callers} == {
-            "allowed"
-        }
-        entries = history(client, user="mina")
-        before = who_could(url, then, "send", "acme", "ceo@acme.example")
-        decided = len(call(client, "ListDecisions", user="mina").decisions)
-        untouched = dump(url)
-        assert len(mentions(url, HER)) >= 16
+def test_nothing_names_them_afterwards_and_the_trail_is_whole(logged, tmp_path):
+    url, client = logged
+    callers, then = live_a_full_life(client, url), datetime.now(UTC)
+    assert {verdict(client, one, "acme", "send", {"from": EMAIL}) for one in callers} == {"allowed"}
+    entries = history(client, user="mina")
+    before = who_could(url, then, "send", "acme", "ceo@acme.example")
+    decided = len(call(client, "ListDecisions", user="mina").decisions)
+    untouched = dump(url)
+    assert len(mentions(url, HER)) >= 16
 
-        preview = client.erase_person("mina", dry_run=True)
-        found = preview.found
-        assert (found.rules, found.keys, found.apps, found.directory_facts) == (9, 1, 1, 2)
-        assert (found.suspensions, found.decisions, found.emails) == (
-            1,
-            decided,
-            [OLD_EMAIL, EMAIL],
-        )
-        assert (found.workspaces, found.scim_workspaces) == (["acme", "globex"],) * 2
-        assert (preview.finished, preview.pseudonym) == (False, "")
-        notes = ["rolegate_suspension", "rolegate_api_key"]
-        assert [one.place for one in preview.leftovers] == notes
-        assert dump(url)["rolegate_history"] == untouched["rolegate_history"]
+    preview = client.erase_person("mina", dry_run=True)
+    found = preview.found
+    assert (found.rules, found.keys, found.apps, found.directory_facts) == (9, 1, 1, 2)
+    assert (found.suspensions, found.decisions, found.emails) == (
+        1,
+        decided,
+        [OLD_EMAIL, EMAIL],
+    )
+    assert (found.workspaces, found.scim_workspaces) == (["acme", "globex"],) * 2
+    assert (preview.finished, preview.pseudonym) == (False, "")
+    notes = ["rolegate_suspension", "rolegate_api_key"]
+    assert [one.place for one in preview.leftovers] == notes
+    assert dump(url)["rolegate_history"] == untouched["rolegate_history"]
 
-        client.check(Caller("mina"), "acme", "pay")  # this is still in the buffer
-        erased = client.erase_person("mina", **CONFIRMED)
-        assert (erased.finished, erased.found.rules, erased.leftovers) == (True, 9, [])
-        assert mentions(url, HER) == {}
-        if url.startswith("sqlite"):
-            raw = b"".join(file.read_bytes() for file in tmp_path.glob("rules.db*"))
-            assert not HER.findall(raw.decode("latin-1"))
+    client.check(Caller("mina"), "acme", "pay")  # this is still in the buffer
+    erased = client.erase_person("mina", **CONFIRMED)
+    assert (erased.finished, erased.found.rules, erased.leftovers) == (True, 9, [])
+    assert mentions(url, HER) == {}
+    if url.startswith("sqlite"):
+        raw = b"".join(file.read_bytes() for file in tmp_path.glob("rules.db*"))
+        assert not HER.findall(raw.decode("latin-1"))
 
-        alias = erased.pseudonym
-        after = history(client, user=alias)
-        assert after[0][2] == [f"{alias} stands for an erased person"]
-        assert [one[0] for one in after if one[0] != "ErasePerson"] == [one[0] for one in entries]
-        assert len(call(client, "ListDecisions", user=alias).decisions) == decided + 1
-        assert dump(url)["rolegate_history_gap"] == untouched["rolegate_history_gap"]
-        now = who_could(url, then, "send", "acme", "ceo@acme.example")
-        assert alias in now and now.count(alias) == before.count('"mina"') == 2
-        assert alias in who_could(url, then, "send", "acme", f"{alias}.2@acme.example")
-        codes = [verdict(client, one, "acme", "pay") for one in callers]
-        assert codes == ["invalid_token", "invalid_token", "not_a_member"]
+    alias = erased.pseudonym
+    after = history(client, user=alias)
+    assert after[0][2] == [f"{alias} stands for an erased person"]
+    assert [one[0] for one in after if one[0] != "ErasePerson"] == [one[0] for one in entries]
+    assert len(call(client, "ListDecisions", user=alias).decisions) == decided + 1
+    assert dump(url)["rolegate_history_gap"] == untouched["rolegate_history_gap"]
+    now = who_could(url, then, "send", "acme", "ceo@acme.example")
+    assert alias in now and now.count(alias) == before.count('"mina"') == 2
+    assert alias in who_could(url, then, "send", "acme", f"{alias}.2@acme.example")
+    codes = [verdict(client, one, "acme", "pay") for one in callers]
+    assert codes == ["invalid_token", "invalid_token", "not_a_member"]
+
+
+def test_decisions_are_erased_that_a_new_log_has_not_yet_written(logged):
+    url, client = logged
+    client.check(Caller("mina"), "acme", "pay")
+    alias = client.erase_person("mina").pseudonym
+    assert len(call(client, "ListDecisions", user=alias).decisions) == 1
+    assert mentions(url, HER) == {}
 
 
 def test_every_table_has_a_treatment(database):

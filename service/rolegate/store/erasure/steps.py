@@ -111,9 +111,9 @@ def _remove(connection: sa.Connection, author: Author, person: Person) -> Person
     if not directory.hash_key(connection):
         directory.add_revision(connection, None)  # which makes the key
     if (progress := _load(connection, person.user)) is None:
-        progress = _Progress(PSEUDONYM_PREFIX + secrets.token_hex(8))
-        if decisions.retention(connection, now := decisions.database_time(connection)):
-            progress.quiet_at = now + round(LATE_ROWS * 10**6)
+        # Even if the log looks unused, since a replica that has just started has written nothing.
+        quiet_at = decisions.database_time(connection) + round(LATE_ROWS * 10**6)
+        progress = _Progress(PSEUDONYM_PREFIX + secrets.token_hex(8), quiet_at=quiet_at)
 
     aliases = Aliases(*progress.aliases).merged(person.aliases)
     if [*aliases] != progress.aliases:  # so every row is searched again

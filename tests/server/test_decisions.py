@@ -440,9 +440,11 @@ def test_old_decisions_are_pruned_by_the_longest_retention_in_use(url, monkeypat
 
 def test_a_program_that_never_closes_its_engine_loses_nothing(url):
     program = f"""
+import atexit, time
 from rolegate.client import Caller
 from rolegate.embedded import Engine
 engine = Engine(database={url!r}, rules="database", decision_log="database")
+atexit.register(time.sleep, 0.7)  # so that the engine's jobs come due while Python is exiting
 for _ in range(700):
     engine.check(Caller("olga"), "acme", "pay")"""
     ran = subprocess.run([sys.executable, "-c", program], env=clean_env(), capture_output=True)

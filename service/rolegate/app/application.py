@@ -210,8 +210,10 @@ class Application:
             await asyncio.sleep(_PAUSE)
             try:
                 await job()
-            except Exception:
-                self._log.exception("internal error")
+            except Exception as error:
+                # An exiting program shuts down its thread pools before it stops an engine.
+                if not str(error).startswith("cannot schedule new futures"):
+                    self._log.exception("internal error")
 
 
 def _open_rules(

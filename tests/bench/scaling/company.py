@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from unittest.mock import patch
 
 from rolegate.app.scim.requests import group_change, user_change
 from rolegate.embedded import Engine
@@ -12,6 +13,7 @@ from rolegate.model.people import Profile, Suspension
 from rolegate.model.restrictions import Restrictions
 from rolegate.model.rules import Grant
 from rolegate.model.selection import Selection
+from rolegate.store.credentials import holds
 from rolegate.store.credentials.changes import ApproveApp, CreateKey
 from rolegate.store.credentials.secret import digest
 from rolegate.store.credentials.store import Write
@@ -127,8 +129,8 @@ class Company:
         groups = {name: ids[number::count] for number, name in enumerate(self.synced_groups)}
         for name, some in (groups | {"synced": ids}).items():
             body = json.dumps({"schemas": [GROUP], "displayName": name, "members": members(*some)})
-            change = group_change(sender, None, body.encode(), patch=False, returns_members=False)
-            change.apply(write)
+            with patch.object(holds, "STEP", len(ids)):  # nobody waits for the lock here
+                group_change(sender, None, body.encode(), patch=False).apply(write)
 
     def _add_to_directory(self, write):
         others = self.people[len(self.synced) :]

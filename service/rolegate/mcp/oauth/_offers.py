@@ -7,10 +7,13 @@ from rolegate.client.interface import AccountClient
 from rolegate.mcp._failures import SUSPENDED
 from rolegate.mcp.guard.lists import in_batches
 from rolegate.pages.serving import Form
+from rolegate.v1 import account_pb2 as pb
 from rolegate.v1 import policy_pb2
+from rolegate.v1.oauth_pb2 import Authorization
 from rolegate.v1.policy_pb2 import Caller, WhoAmIRequest, WhoAmIResponse
 
 MOST_WORKSPACES = 100
+_MOST_APPS = 1000  # the service's limit per user, so one page holds them all
 _AT_ONCE = 16
 
 
@@ -176,3 +179,13 @@ async def roles_in(
 
     names = list(dict.fromkeys(workspaces))
     return {name: me async for name, me in in_batches(ask, names, _AT_ONCE, user)}
+
+
+async def approvals_of(client: AccountClient, user: str) -> dict[str, pb.ConnectedApp]:
+    request = pb.ListConnectedAppsRequest(user=user, page_size=_MOST_APPS)
+    listed = await client.call(client.accounts.ListConnectedApps, request)
+    return {approval.app: approval for approval in listed.apps}
+
+
+def scopes_of(holder: pb.ConnectedApp | Authorization) -> list[str] | None:
+    return list(holder.scopes.permissions) if holder.HasField("scopes") else None

@@ -29,9 +29,10 @@ from rolegate.client.interface import AccountClient, require_interface
 from rolegate.common.text import printable
 from rolegate.mcp._failures import ThrottledLog, logger, undecided
 from rolegate.mcp._tokens import KEY_PREFIX, TokenVerifier
+from rolegate.mcp.oauth._apps_page import AppsPage
+from rolegate.mcp.oauth._consent_page import ConsentPage
 from rolegate.mcp.oauth._documents import Documents, Fetch
 from rolegate.mcp.oauth._limits import PersonLimit, Queue
-from rolegate.mcp.oauth._pages import AppsPage, ConsentPage
 from rolegate.mcp.oauth._provider import AuthorizingProvider, Provider
 from rolegate.mcp.oauth._urls import Destination, FindResource, Urls
 from rolegate.pages.serving import (

@@ -1,6 +1,8 @@
 """The decision log, metrics and traces."""
 
 import json
+import subprocess
+import sys
 from datetime import datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -14,7 +16,7 @@ from rolegate.client import Caller
 from tests.support.metrics import scrape
 from tests.support.needs import need
 from tests.support.policies import append, copy_shipped
-from tests.support.processes import Server, eventually
+from tests.support.processes import ROOT, Server, eventually
 from tests.support.recording_proxy import RecordingProxy
 from tests.support.rpc import SUPPORT, call, fails, tool_names, verdict
 
@@ -104,6 +106,25 @@ def test_metrics_count_what_a_dry_run_lets_through_apart_as_well(server):
     }
     for code in ("tool_disabled", "object_not_granted", "confirmation_required"):
         assert {(name, code) for name, _ in risen} <= risen.keys()
+
+
+_SCRAPE_AFTER_START = """
+import asyncio, pathlib, sys, prometheus_client, structlog
+from rolegate.app.application import Application
+from rolegate.server.telemetry.metrics import Metrics
+
+application = Application(pathlib.Path(sys.argv[1]), None, structlog.get_logger())
+asyncio.run(application.start())  # which ends its background jobs, so no poll follows
+Metrics().follow(application)
+print(prometheus_client.generate_latest().decode())
+"""
+
+
+def test_metrics_of_an_engine_that_has_already_started_do_not_wait_for_its_next_poll():
+    command = [sys.executable, "-c", _SCRAPE_AFTER_START, ROOT / "policies"]
+    lines = set(subprocess.check_output(command, text=True, timeout=100).splitlines())
+    assert lines >= {"rolegate_policy_up 1.0", "rolegate_database_up 1.0"}
+    assert "rolegate_policy_rules 45.0" in lines
 
 
 def test_metrics_show_a_broken_edit_and_an_outage_with_no_call_made(server):

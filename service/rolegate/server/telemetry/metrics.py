@@ -9,6 +9,7 @@ from typing import get_args
 from rolegate.app.application import Application
 from rolegate.app.checks import Outcome
 from rolegate.app.logs.common import is_unenforced
+from rolegate.app.monitor import Monitor
 from rolegate.decision.partial import PolicyView
 from rolegate.model.decision import CALLER_CODES, RefusalCode
 from rolegate.model.errors import Malformed
@@ -58,6 +59,7 @@ class Metrics:
         self._database_up = lowest("rolegate_database_up", "1 if the database answers.")
         self._policy_errors = highest("rolegate_policy_errors", "Invalid lines or rows.")
         self._rules = highest("rolegate_policy_rules", "Rules in force.")
+        self._counted_revision: str | None = None
         prometheus.Gauge("rolegate_workers", "Live workers.", multiprocess_mode="livesum").set(1)
 
     def timer(self, method: str) -> Callable[[float], None]:
@@ -88,21 +90,23 @@ class Metrics:
             add(count)
 
     def follow(self, application: Application) -> None:
-        """Counts the decision log's losses, and updates the gauges after each poll of the store."""
+        """Counts the decision log's losses, and sets the gauges now and after each poll."""
         if application.decision_log:
             application.decision_log.count_losses(self._unlogged.inc)
-        monitor, counted = application.monitor, None
+        self._set_gauges(monitor := application.monitor)
 
-        async def update() -> None:
-            nonlocal counted
-            self._policy_up.set(not monitor.outages["policy"])
-            self._database_up.set(not monitor.outages["database"])
-            self._policy_errors.set(monitor.error_count)
-            if (policy := monitor.in_force) and policy.revision != counted:
-                counted = policy.revision
-                self._rules.set(policy.rule_count())
+        async def after_poll() -> None:
+            self._set_gauges(monitor)
 
-        monitor.listeners.append(update)
+        monitor.listeners.append(after_poll)
+
+    def _set_gauges(self, monitor: Monitor) -> None:
+        self._policy_up.set(not monitor.outages["policy"])
+        self._database_up.set(not monitor.outages["database"])
+        self._policy_errors.set(monitor.error_count)
+        if (policy := monitor.in_force) and policy.revision != self._counted_revision:
+            self._counted_revision = policy.revision
+            self._rules.set(policy.rule_count())
 
 
 def count_lost_log_lines() -> None:

@@ -2,15 +2,19 @@
 
 import asyncio
 import json
+from contextlib import aclosing
 
 import pytest
 from mcp import types
 
+from rolegate.client import Caller
+from rolegate.mcp.proxy.proxy import Proxy
+from rolegate.mcp.proxy.settings import Pooling, ServerSettings
 from rolegate.mcp.proxy.upstream import reconnect, settings
 from rolegate.mcp.proxy.upstream.inventory import read_inventory
 from rolegate.mcp.proxy.upstream.messages import decode, encode
 from rolegate.mcp.proxy.upstream.settings import MEBIBYTE, UpstreamSettings
-from tests.mcp.proxies import Backend, proxied
+from tests.mcp.proxies import Backend, connected, proxied
 from tests.mcp.support import NEW, OLD, both_revisions, refusal, text, tool_names
 
 pytestmark = pytest.mark.anyio
@@ -183,6 +187,26 @@ async def test_an_older_server_is_probed_once_however_it_reacts(
         await client.call_tool("listContacts", {"do": "crash"})
         assert text(await client.call_tool("listContacts")) == "done"
     assert len(backend.read("server/discover")) == 1
+
+
+@pytest.mark.parametrize("rolled_back", [False, True])
+async def test_a_slow_probe_costs_nobody_their_upstream_and_a_rollback_is_noticed(
+    gate, backend, monkeypatch, rolled_back
+):
+    backend.script({"server/discover": {"supportedVersions": [NEW], "capabilities": {"tools": {}}}})
+    proxy = Proxy(gate, workspace="acme", alone=True, local=Caller("mina"))
+    source = UpstreamSettings(backend.command)
+    proxy.use([ServerSettings(name="", source=source, pooling=Pooling())])
+    async with aclosing(proxy):
+        await proxy.start()
+        async with connected(proxy, NEW) as client:
+            before = await client.call_tool("listContacts")
+            monkeypatch.setattr(reconnect, "_IGNORED_AFTER", 0)  # every answer is now slow
+            if rolled_back:
+                backend.script({})
+            await proxy.start()  # which probes as a gateway does when it suspects trouble
+            after = await client.call_tool("listContacts")
+    assert (before.structured_content["pid"] != after.structured_content["pid"]) == rolled_back
 
 
 async def test_the_probe_can_be_skipped(backend):

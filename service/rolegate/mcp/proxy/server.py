@@ -244,7 +244,9 @@ class Server:
             upstream = self.pool.session.upstream
             newer = older = await upstream.connection()
         else:
-            options = HandshakeOptions(self.pool.modern)
+            # Taking it for an older server would move every modern client to a new upstream.
+            was_modern = self.pool.modern and self.handshakes is not None
+            options = HandshakeOptions(self.pool.modern, was_modern=was_modern)
             upstream = await stack.enter_async_context(
                 aclosing(self._upstream(None, options, False))
             )

@@ -47,6 +47,7 @@ class HandshakeOptions:
 
     modern: bool = True
     capabilities: Json = field(default_factory=dict)
+    was_modern: bool = False  # then silence means that the server is slow, not that it is older
 
 
 class Upstream:
@@ -267,7 +268,7 @@ async def _discover(connection: Connection, options: HandshakeOptions) -> None:
     """
     probe = asyncio.ensure_future(connection.start(Request("server/discover")).result())
     try:
-        await asyncio.wait([probe], timeout=_IGNORED_AFTER)
+        await asyncio.wait([probe], timeout=None if options.was_modern else _IGNORED_AFTER)
         if not _use_modern(connection, probe):
             try:
                 await _initialize(connection, options)

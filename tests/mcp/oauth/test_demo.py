@@ -21,9 +21,8 @@ from tests.support.processes import rolegate
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    demo = Demo(tmp_path_factory.mktemp("demo"))
+def running(home):
+    demo = Demo(home)
     try:
         demo.start()
         yield demo
@@ -31,7 +30,20 @@ def demo(tmp_path_factory):
         demo.stop()
 
 
-async def test_read_only_then_in_full_then_removed(demo, page):
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    yield from running(tmp_path_factory.mktemp("demo"))
+
+
+@pytest.fixture
+def unused_demo(tmp_path):
+    """One without the mail and the apps that other tests leave."""
+    yield from running(tmp_path)
+
+
+async def test_read_only_then_in_full_then_removed(unused_demo, page):
+    demo = unused_demo
+
     async def read_only():
         await expect(page.get_by_text("This is a demo")).to_be_visible()
         await button(page, "mina").click()

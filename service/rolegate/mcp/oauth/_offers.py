@@ -2,8 +2,10 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from rolegate.client.interface import AccountClient
+from rolegate.client.paging import all_pages
 from rolegate.mcp._failures import SUSPENDED
 from rolegate.mcp.guard.lists import in_batches
 from rolegate.pages.serving import Form
@@ -13,7 +15,6 @@ from rolegate.v1.oauth_pb2 import Authorization
 from rolegate.v1.policy_pb2 import Caller, WhoAmIRequest, WhoAmIResponse
 
 MOST_WORKSPACES = 100
-_MOST_APPS = 1000  # the service's limit per user, so one page holds them all
 _AT_ONCE = 16
 
 
@@ -182,8 +183,8 @@ async def roles_in(
 
 
 async def approvals_of(client: AccountClient, user: str) -> dict[str, pb.ConnectedApp]:
-    request = pb.ListConnectedAppsRequest(user=user, page_size=_MOST_APPS)
-    listed = await client.call(client.accounts.ListConnectedApps, request)
+    send = partial(client.call, client.accounts.ListConnectedApps)
+    listed = await all_pages(send, pb.ListConnectedAppsRequest(user=user), "apps")
     return {approval.app: approval for approval in listed.apps}
 
 

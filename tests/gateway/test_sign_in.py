@@ -142,6 +142,28 @@ async def test_a_sign_in_records_groups_and_a_profile(replica, provider, claims_
     assert [name for name in browser.cookies if "rolegate" in name] == ["rolegate_session"]
 
 
+@pytest.mark.parametrize("shape", [str, dict])
+async def test_groups_may_come_as_a_string_or_an_object(replica, provider, shape):
+    gateway = await replica(groups_separator=",")
+    await gateway.signed_in("zoe")
+    groups = ["former staff", *provider._accounts["zoe"]["groups"]]
+    for given, roles in ((groups[:1], []), (groups, ["Admin"])):
+        claim = ",".join(given) if shape is str else {name: {"7": "acme"} for name in given}
+        provider.account("zoe", groups=claim)
+        await gateway.signed_in("zoe")
+        assert gateway.client.who_am_i(Caller("zoe"), "acme").roles == roles
+
+
+@pytest.mark.parametrize("header", [{}, {"kid": None}, {"kid": "its own"}])
+async def test_keys_need_only_their_required_members(gateway, provider, header):
+    [key] = httpx2.get(f"{provider.issuer}/jwks", trust_env=False).json()["keys"]
+    bare = {name: key[name] for name in ("kty", "n", "e")}
+    other = bare | {"e": "Aw"}
+    for keys, status in (([other], 502), ([bare | {"use": "enc"}], 502), ([other, bare], 200)):
+        provider.set(forged={"jwks": {"keys": keys}, "id_token": {}}, header=header)
+        assert (await gateway.attempt("zoe")).status_code == status
+
+
 async def test_tenants_get_no_groups_and_learn_nothing_of_a_stranger(replica, provider):
     gateway = await replica(workspace=None)
     provider.account("mina", email_verified=False)

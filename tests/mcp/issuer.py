@@ -19,7 +19,7 @@ class _Handler(BaseHTTPRequestHandler):
             case "/keys":
                 self.server.agents.append(self.headers["User-Agent"])
                 key = jwt.algorithms.ECAlgorithm.to_jwk(SIGNING_KEY.public_key(), as_dict=True)
-                self._answer(200, {"keys": [key | {"kid": "one"}]})
+                self._answer(200, {"keys": self.server.keys or [key | {"kid": "one"}]})
             case "/.well-known/oauth-authorization-server":
                 names = {"authorization": "authorize", "token": "token", "registration": "register"}
                 metadata = {f"{name}_endpoint": f"{url}/{path}" for name, path in names.items()}
@@ -56,6 +56,7 @@ def identity_provider():
     """It has a `url`, the scopes `asked` at each sign-in, and the `agents` that fetched keys."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.url, server.asked, server.agents = f"http://127.0.0.1:{server.server_port}", [], []
+        server.keys = None  # to publish in place of the usual one
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
         server.shutdown()

@@ -13,7 +13,8 @@ const usual = () => ({
   down: false,
   refresh_tokens: true,
   claims_in: "userinfo", // or "id_token"
-  forged: {}, // claims that replace those of "id_token", "userinfo" or "discovery"
+  forged: {}, // claims that replace those of "id_token", "userinfo", "discovery" or "jwks"
+  header: {}, // the same for a forged ID token's header, where null removes a member
   refreshes: 0,
 });
 let state = usual();
@@ -99,8 +100,9 @@ provider.use(async (ctx, next) => {
   if (forged) ctx.body = { ...ctx.body, ...forged };
   const token = ctx.body?.id_token;
   if (token && state.forged.id_token) {
+    const header = Object.entries({ ...decodeProtectedHeader(token), ...state.header });
     ctx.body.id_token = await new SignJWT({ ...decodeJwt(token), ...state.forged.id_token })
-      .setProtectedHeader(decodeProtectedHeader(token))
+      .setProtectedHeader(Object.fromEntries(header.filter(([, value]) => value !== null)))
       .sign(privateKey);
   }
 });

@@ -36,6 +36,7 @@ class SignIn(_Table):
     client_secret: Secret | None = None
     user_claim: _Text = "sub"
     groups_claim: _Text | None = None
+    groups_separator: _Text | None = None
     scopes: Words | None = None  # to request; by default, the usual ones that it supports
     audience: Words = []
     jwt_scopes: Literal["narrow", "ignore"] = "narrow"

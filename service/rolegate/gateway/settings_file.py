@@ -218,6 +218,9 @@ class SettingsFile:
             fix = "set workspace, or let SCIM give each workspace its groups"
             message = "groups_claim would put people in groups of every workspace"
             self._toml.report(("sign_in", "groups_claim"), message, fix)
+        if sign_in.groups_separator and not sign_in.groups_claim:
+            message, fix = "groups_separator has no claim to split", "set groups_claim"
+            self._toml.report(("sign_in", "groups_separator"), message, fix)
 
     def _check_server(self, name: str, server: Server) -> None:
         keys, written = ("servers", name), self._written["servers"][name]

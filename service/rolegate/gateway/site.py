@@ -159,7 +159,7 @@ class Site:
         self._signing_in.push_async_callback(sign_in.aclose)
         self._signing_in.callback(asyncio.create_task(sign_in.keep_fresh()).cancel)
         narrow = settings.sign_in.jwt_scopes == "narrow"
-        self._proxy.read_jwts(narrow_by_scopes=narrow, groups_claim=settings.sign_in.groups_claim)
+        self._proxy.read_jwts(narrow_by_scopes=narrow, groups=sign_in.groups)
         return sign_in
 
     def _use_servers(self, locks: Mapping[str, ServerLock]) -> None:

@@ -12,8 +12,8 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.server.auth.provider import AccessToken
 
 from rolegate.client import Caller
+from rolegate.mcp._groups import TokenGroups
 from rolegate.mcp.guard import requesters
-from rolegate.mcp.guard.requesters import TokenGroups
 from tests.mcp.firm import DRAFT, Firm, token
 from tests.mcp.support import (
     NEW,
@@ -45,7 +45,9 @@ def groups_of(source, **claims):
         ("groups", {"groups": ["a", "b", "a"]}, ("a", "b")),
         ("groups", {"groups": "Sales Team"}, ("Sales Team",)),
         ("groups", {"groups": [1, None, ["a"], {"a": 1}, "", "\ud800", "x" * 256, "b"]}, ("b",)),
-        ("groups", {"groups": {"a": True}}, ()),
+        ("groups", {"groups": {"a": True, "b": False, "c": "false", "d": {}, "e": None}}, ("a",)),
+        ("roles", {"roles": {"a": {"71": "acme.example"}, "b": {"active": False}}}, ("a",)),
+        ("realm_access", {"realm_access": {"roles": ["a"]}}, ()),
         ("groups", {"roles": ["a"]}, ()),
         ("realm_access.roles", {"realm_access": {"roles": ["a"]}}, ("a",)),
         ("realm_access.roles", {"realm_access": ["roles"]}, ()),
@@ -57,6 +59,36 @@ def groups_of(source, **claims):
 )
 def test_groups_are_read_from_the_named_claim(name, claims, groups):
     assert groups_of(TokenGroups(name, ["all"]), **claims) == ("all", *groups)
+
+
+@pytest.mark.parametrize(
+    ("separator", "claim", "groups", "logged"),
+    [
+        (None, "ops", ("ops",), ""),
+        (None, "former ops", ("former ops",), "--jwt-groups-separator"),
+        (None, "sales,ops", ("sales,ops",), "--jwt-groups-separator"),
+        (" ", "sales  ops", ("sales", "ops"), ""),
+        (",", "former ops, sales,", ("former ops", "sales"), ""),
+        (",", ["sales,ops"], ("sales,ops",), ""),
+        (",", "CN=a,OU=ops", ("CN=a,OU=ops",), "is not split"),
+        (" ", "cn=former ops", ("cn=former ops",), "is not split"),
+        (",", '"a,ops,b",c', ('"a,ops,b",c',), "is not split"),
+        (";", "CN=a,OU=x;CN=b,OU=x", ("CN=a,OU=x", "CN=b,OU=x"), ""),
+        (";", r"CN=a\;ops", (r"CN=a\;ops",), "is not split"),
+        (None, [{"name": "ops"}, "a"], ("a",), "does not count"),
+        (None, {"ops": "yes"}, (), "does not count"),
+        (None, 7, (), "does not count"),
+        (None, {"ops": False}, (), ""),
+        (None, "", (), ""),
+    ],
+)
+def test_a_claim_is_split_only_on_request_and_what_is_lost_is_logged(
+    separator, claim, groups, logged, caplog
+):
+    source = TokenGroups("teams", separator=separator)
+    assert {groups_of(source, teams=claim) for _ in range(3)} == {groups}
+    named = [logged in line and "the claim 'teams' of 'zoe'" in line for line in caplog.messages]
+    assert named == [True] * bool(logged)
 
 
 @pytest.mark.parametrize("claims", [{"_claim_names": {"groups": "src1"}}, {"hasgroups": True}])

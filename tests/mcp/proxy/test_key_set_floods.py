@@ -7,7 +7,7 @@ import jwt
 import pytest
 
 from rolegate.client import Unavailable
-from rolegate.mcp.proxy import auth
+from rolegate.mcp.proxy import auth, key_set
 from tests.mcp.issuer import identity_provider
 from tests.mcp.proxy.test_proxy_http import AUDIENCE, ISSUER, SIGNING_KEY, signed
 from tests.mcp.support import until
@@ -30,9 +30,9 @@ async def test_unknown_keys_cause_one_fetch_and_hold_up_no_good_token(monkeypatc
         gives_up.wait(60)
         raise jwt.PyJWKClientConnectionError("timed out")
 
-    monkeypatch.setattr(auth._LocalKeys, "fetch_data", hang)
-    monkeypatch.setattr(auth, "_RETRY_SECONDS", 60)
-    verifier._jwts._keys.cooldown_duration = 0
+    monkeypatch.setattr(key_set._LocalFetcher, "fetch_data", hang)
+    monkeypatch.setattr(key_set, "_RETRY_AFTER", 60)
+    monkeypatch.setattr(key_set, "_REFETCH_AFTER", 0)
     flood = asyncio.gather(*map(verifier.verify_token, made_up), return_exceptions=True)
     await until(lambda: fetches)
     assert await verifier.verify_token(signed())

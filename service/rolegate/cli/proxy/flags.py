@@ -193,6 +193,13 @@ class JwtFlags:
             "The claim that lists the user's groups. Write a.b for a nested claim.",
         ),
     ] = None
+    groups_separator: Annotated[
+        str | None,
+        flag(
+            "--jwt-groups-separator TEXT",
+            "Split that claim at this text, such as a space or a comma, if it is one string.",
+        ),
+    ] = None
     groups: Annotated[
         list[str] | None,
         flag("--jwt-group NAME", "Put everyone who has a JWT in this group. May be repeated."),
@@ -229,6 +236,8 @@ class JwtFlags:
         """Returns None if the flags describe no issuer."""
         from rolegate.mcp.proxy.auth import Issuer, ScopeNames, is_scope
 
+        if self.groups_separator is not None and not (self.groups_separator and self.groups_claim):
+            raise Error("--jwt-groups-separator needs --jwt-groups-claim, and may not be empty")
         about_scopes = self.scopes == "step-up" or self.advertised or self.scope_prefix
         about_users = self.authorization_server or self.groups_claim or self.groups
         audiences = [audience for audience in self.audiences or () if audience]
@@ -259,6 +268,7 @@ class JwtFlags:
             authorization_server=self.authorization_server,
             user_claim=self.user_claim,
             groups_claim=self.groups_claim,
+            groups_separator=self.groups_separator,
             groups=[names.group(group) for group in self.groups or ()],
             scope_names=ScopeNames(self.scope_prefix or "", self.bare_scopes),
             advertised=self.advertised or [],

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import httpx2
 from authlib.common.errors import AuthlibBaseError
 from authlib.integrations.starlette_client import OAuth, OAuthError, StarletteOAuth2App
-from joserfc.errors import JoseError
+from joserfc import jwk, jws, jwt
+from joserfc.errors import BadSignatureError, JoseError
 
 from rolegate.common.http_client import tls_context
 from rolegate.common.sockets import is_loopback
@@ -17,6 +18,7 @@ from rolegate.gateway.settings import SignIn as SignInSettings
 from rolegate.gateway.sign_in.claims import Claims
 from rolegate.gateway.sign_in.errors import SignInError
 from rolegate.mcp._failures import ThrottledLog
+from rolegate.mcp.proxy.key_set import possible_signers, signing_keys
 from rolegate.mcp.proxy.upstream.settings import USER_AGENT
 
 Tokens = Mapping[str, Any]
@@ -38,6 +40,22 @@ _SETTINGS_TO_CHECK = {
     "invalid_scope": "sign_in.scopes",
     "access_denied": "who may use this client at the provider",
 }
+
+
+class _App(StarletteOAuth2App):
+    async def _decode_jwt(
+        self, value: str, metadata: Mapping[str, Any], algorithms: list[str] | None
+    ) -> jwt.Token:
+        """Checks an ID token's signature. Authlib's own method tells keys apart only by `kid`."""
+        registry = jws.JWSRegistry(algorithms=algorithms, strict_check_header=False)
+        header = jws.extract_compact(value.encode(), registry=registry).headers()
+        # Only the provider sends these tokens, so nobody else can cause the second fetch.
+        for again in (False, True):
+            keys = signing_keys(await self.fetch_jwk_set(force=again))
+            for signer in possible_signers(keys, header):
+                with suppress(BadSignatureError):
+                    return jwt.decode(value, jwk.import_key(signer), registry=registry)
+        raise BadSignatureError("none of the provider's keys has signed the token")
 
 
 class Provider:
@@ -170,6 +188,7 @@ class Provider:
         }
         app: StarletteOAuth2App = OAuth().register(
             "provider",
+            client_cls=_App,
             client_id=settings.client_id,
             client_secret=secret,
             client_kwargs=self._http | oauth,

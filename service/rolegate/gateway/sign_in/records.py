@@ -15,7 +15,6 @@ from hashlib import sha256
 from time import time
 
 from grpc import StatusCode
-from mcp.server.auth.provider import AccessToken
 
 from rolegate.client import AsyncClient, Caller, InvalidRequest, RolegateError, Unavailable
 from rolegate.client.paging import all_pages
@@ -26,7 +25,7 @@ from rolegate.gateway.sign_in.errors import SignInError
 from rolegate.gateway.sign_in.provider import Provider
 from rolegate.gateway.vault import Item, Vault, WrongKey
 from rolegate.mcp._failures import ThrottledLog, logger
-from rolegate.mcp.guard.requesters import TokenGroups
+from rolegate.mcp._groups import TokenGroups
 from rolegate.model import limits
 from rolegate.model.names import quoted
 from rolegate.v1 import account_pb2 as pb
@@ -80,7 +79,7 @@ class Records:
         # A `sub` and a refresh token are good for one client at one provider.
         client_digest = sha256(f"{settings.issuer} {settings.client_id}".encode()).hexdigest()
         self._name = f"sign-in:{client_digest[:16]}"
-        self._groups = TokenGroups(settings.groups_claim, ())
+        self.groups = TokenGroups(settings.groups_claim, separator=settings.groups_separator)
         self._refreshes: dict[str, asyncio.Task[bool]] = {}
         self._log = ThrottledLog()
 
@@ -232,8 +231,7 @@ class Records:
         logger.warning("the provider does not vouch for %s any more: %s", quoted(item.user), why)
 
     def _groups_in(self, user: str, claims: Claims) -> list[str]:
-        token = AccessToken(token="", client_id="", scopes=[], claims=dict(claims))
-        return sorted(self._groups.added_to(Caller(user), token).groups)
+        return sorted(set(self.groups.claimed(claims, user)))
 
     async def _record_groups(self, user: str, record: Record, claims: Claims) -> None:
         groups = self._groups_in(user, claims)

@@ -67,6 +67,7 @@ class SignIn:
         self._url = url
         self._provider = Provider(self._settings, callback_url)
         self._records = Records(client, vault, self._provider, self._settings, self._workspace)
+        self.groups = self._records.groups
         self._jwts: BearerVerifier | None = None
         key = hmac.digest(keys.derive("cookies"), f"sign-in {url}".encode(), "sha256")
         self._cipher = Fernet(urlsafe_b64encode(key))

@@ -4,17 +4,13 @@ Each kind of invalid token is logged at most once a minute. The log never contai
 quotes `iss`, `aud` or `client_id` only if the signature is valid.
 """
 
-import asyncio
 import json
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal
 
-import anyio.to_thread
-import httpx2
 import jwt
 from mcp.server.auth.handlers.metadata import ProtectedResourceMetadataHandler
 from mcp.server.auth.provider import AccessToken
@@ -24,19 +20,12 @@ from pydantic import AnyHttpUrl
 from starlette.requests import Request
 from starlette.responses import Response
 
-from rolegate.client import Unavailable
 from rolegate.client.interface import AccountClient
-from rolegate.common.sockets import is_loopback
 from rolegate.mcp._failures import ThrottledLog
 from rolegate.mcp._tokens import TokenVerifier
-from rolegate.mcp.proxy.upstream.settings import USER_AGENT
+from rolegate.mcp.proxy.key_set import KeySet
 from rolegate.v1 import policy_pb2
 
-# No HMAC: a key set is public, so anyone could sign with a secret found in it.
-_ALGORITHMS = [f"{family}{bits}" for family in ("RS", "PS", "ES") for bits in (256, 384, 512)]
-_ALGORITHMS += ["EdDSA"]
-_CLOCK_SKEW = 30
-_RETRY_SECONDS = 2  # after the key set could not be fetched
 _LONGEST_VALUE = 200
 # Balancers refuse large response headers. A client then takes the scopes from the metadata.
 _LONGEST_SCOPE_PARAMETER = 2000
@@ -85,6 +74,7 @@ class Issuer:
     jwks_url: str
     user_claim: str
     groups_claim: str | None = None
+    groups_separator: str | None = None
     groups: Sequence[str] = ()  # given to everyone who has a valid token
     client_ids: Sequence[str] = ()
     scope_names: ScopeNames = field(default_factory=ScopeNames)
@@ -131,13 +121,7 @@ class _Jwts:
     def __init__(self, issuer: Issuer, resource: str) -> None:
         self._issuer = issuer
         self._resource = resource.removesuffix("/")
-        local = is_loopback(httpx2.URL(issuer.jwks_url).host)
-        # Firewalls in front of some issuers turn away urllib's own User-Agent.
-        headers = {"User-Agent": USER_AGENT}
-        keys = _LocalKeys if local else jwt.PyJWKClient
-        self._keys = keys(issuer.jwks_url, headers=headers, timeout=5)
-        self._fetching = asyncio.Lock()
-        self._outage, self._retry_at = "", 0.0
+        self._keys = KeySet(issuer.jwks_url)
 
     async def verify(self, token: str) -> AccessToken:
         issuer, claims = self._issuer, await self._signed_claims(token)
@@ -161,57 +145,13 @@ class _Jwts:
         )
 
     async def _signed_claims(self, token: str) -> dict[str, Any]:
-        decode = partial(jwt.decode, token, algorithms=_ALGORITHMS, leeway=_CLOCK_SKEW)
         try:
-            key = await self._key(jwt.get_unverified_header(token).get("kid", ""))
-            return await anyio.to_thread.run_sync(
-                lambda: decode(key, options={"require": ["exp"], "verify_aud": False})
-            )
+            return await self._keys.claims(token)
         except jwt.MissingRequiredClaimError as error:
             raise _Invalid(error.claim, "is missing") from None
         except jwt.PyJWTError as error:
             fault = next(fault for kind, fault in _FAULTS.items() if isinstance(error, kind))
             raise _Invalid(*fault) from None
-
-    async def _key(self, key_id: str) -> jwt.PyJWK:
-        """Returns the signing key. A known one never waits for the fetches that others cause."""
-        cached = self._keys.jwk_set_cache and self._keys.jwk_set_cache.get()
-        for key in cached.keys if cached and key_id else ():
-            if key.key_id == key_id and key.public_key_use in ("sig", None):
-                return key
-        async with self._fetching:
-            if time.monotonic() >= self._retry_at:
-                try:
-                    return await anyio.to_thread.run_sync(self._fetch_key, key_id)
-                except Unavailable as error:
-                    self._outage, self._retry_at = str(error), time.monotonic() + _RETRY_SECONDS
-        raise Unavailable(self._outage)
-
-    def _fetch_key(self, key_id: str) -> jwt.PyJWK:
-        """An unreadable key set is an outage; an unknown key is not."""
-        try:
-            self._keys.get_signing_keys()
-        except (jwt.PyJWTError, ValueError, OSError) as error:
-            raise Unavailable(f"the issuer's keys cannot be read: {error}") from None
-        try:
-            # For a key that may be new, this fetches again, but at most every 30 seconds.
-            return self._keys.get_signing_key(key_id)
-        except (jwt.PyJWKClientConnectionError, ValueError, OSError) as error:
-            raise Unavailable(f"the issuer's keys cannot be read: {error}") from None
-
-
-class _LocalKeys(jwt.PyJWKClient):
-    """Fetches keys from loopback without the environment's HTTP proxy, which could forge them."""
-
-    def fetch_data(self) -> Any:
-        try:
-            with httpx2.Client(transport=httpx2.HTTPTransport(), timeout=self.timeout) as http:
-                keys = http.get(self.uri, headers=self.headers).raise_for_status().json()
-        except httpx2.HTTPError as error:
-            raise jwt.PyJWKClientConnectionError(str(error)) from None
-        if self.jwk_set_cache is not None and isinstance(keys, dict):
-            self.jwk_set_cache.put(keys)
-        return keys
 
 
 def _is_access_token(header: dict[str, Any], claims: dict[str, Any], resource: str) -> bool:

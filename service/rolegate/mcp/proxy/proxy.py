@@ -3,7 +3,7 @@
 import asyncio
 import json
 import secrets
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from rolegate.client import Caller, RolegateError
 from rolegate.client.interface import AccountClient, PolicyClient
 from rolegate.mcp._failures import Failure, undecided
+from rolegate.mcp._groups import TokenGroups
 from rolegate.mcp.guard import lists, own_tools
 from rolegate.mcp.guard.call import Target
 from rolegate.mcp.guard.confirmation import ANSWER_WITHIN
@@ -28,7 +29,6 @@ from rolegate.mcp.guard.requesters import (
     ACTIVE_CONNECTION,
     Requester,
     RequesterResolver,
-    TokenGroups,
     token_of,
 )
 from rolegate.mcp.proxy import handshake
@@ -63,6 +63,7 @@ class Proxy:
     own_files: those that no server may be led to, apart from the ones that the service knows.
     state_key: seals each `requestState`, and is the same on every replica.
     local: the caller on stdio. `only_client` is what that client has declared.
+    groups: reads the groups in another issuer's tokens.
     checks: a wrapper of `client` for the guard to use.
 
     The other arguments are those of `protect`.
@@ -80,8 +81,7 @@ class Proxy:
         local: Caller | None = None,
         only_client: HandshakeOptions | None = None,
         narrow_by_scopes: bool = True,
-        groups_claim: str | None = None,
-        groups: Collection[str] = (),
+        groups: TokenGroups | None = None,
         checks: PolicyClient | None = None,
         on_event: Callable[[str, Event], None] = lambda server, event: None,
     ) -> None:
@@ -98,7 +98,7 @@ class Proxy:
             local=local,
             identify=None,
             narrow_by_scopes=narrow_by_scopes,
-            groups=TokenGroups(groups_claim, groups),
+            groups=groups or TokenGroups(None),
             workspace=workspace,
             pinned=True,
             explicit=True,
@@ -147,10 +147,10 @@ class Proxy:
             self._draining[task] = server
             task.add_done_callback(self._draining.pop)
 
-    def read_jwts(self, *, narrow_by_scopes: bool, groups_claim: str | None) -> None:
+    def read_jwts(self, *, narrow_by_scopes: bool, groups: TokenGroups) -> None:
         """Changes how another issuer's tokens are read, from the next request on."""
         self._requesters.narrow_by_scopes = narrow_by_scopes
-        self._requesters.groups = TokenGroups(groups_claim, ())
+        self._requesters.groups = groups
 
     async def start(self) -> None:
         """Waits for a server that is `alone`. Raises UpstreamError if it cannot start."""

@@ -11,6 +11,7 @@ from pydantic_core import from_json
 
 from rolegate.client import Caller
 from rolegate.client.interface import AccountClient
+from rolegate.mcp._groups import TokenGroups
 from rolegate.mcp.proxy import web
 from rolegate.mcp.proxy.downstream import relayed_capabilities
 from rolegate.mcp.proxy.metrics import Metrics
@@ -52,8 +53,8 @@ async def serve_http(
     metrics = Metrics()
     if http.scopes == "step-up" and not options["audit_only"]:
         options["checks"] = StepUpClient(client)
-    if http.issuer:
-        options |= {"groups_claim": http.issuer.groups_claim, "groups": http.issuer.groups}
+    if issuer := http.issuer:
+        options["groups"] = TokenGroups(issuer.groups_claim, issuer.groups, issuer.groups_separator)
     proxy = Proxy(
         client,
         alone=True,

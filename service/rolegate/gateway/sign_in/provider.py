@@ -48,7 +48,7 @@ class _App(StarletteOAuth2App):
     ) -> jwt.Token:
         """Checks an ID token's signature. Authlib's own method tells keys apart only by `kid`."""
         registry = jws.JWSRegistry(algorithms=algorithms, strict_check_header=False)
-        header = jws.extract_compact(value.encode(), registry=registry).headers()
+        header = jws.extract_compact(str(value).encode(), registry=registry).headers()
         # Only the provider sends these tokens, so nobody else can cause the second fetch.
         for again in (False, True):
             keys = signing_keys(await self.fetch_jwk_set(force=again))

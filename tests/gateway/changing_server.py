@@ -1,7 +1,8 @@
 """A stdio MCP server that serves what a JSON file says at that moment. It needs no SDK.
 
 `modern` and `plain` in the file replace its other keys on revision 2026-07-28, and for a client
-with no capabilities. A call to any tool with {"notify": true} announces that the lists changed.
+with no capabilities, and `apps` for one with extensions. A call to any tool with {"notify": true}
+announces that the lists changed.
 """
 
 import json
@@ -24,12 +25,15 @@ def answer(method, params, capabilities):
     time.sleep(served.get("sleep", 0))
     if f"{META}protocolVersion" in meta:
         served |= served.get("modern", {})
-    if not meta.get(f"{META}clientCapabilities", capabilities):
+    if not (declared := meta.get(f"{META}clientCapabilities", capabilities)):
         served |= served.get("plain", {})
+    if "extensions" in declared:
+        served |= served.get("apps", {})
     handshake = {
         "capabilities": {"tools": {"listChanged": True}, "prompts": {"listChanged": True}},
         "instructions": served.get("instructions"),
     }
+    handshake["capabilities"] |= served.get("offers", {})
     match method.split("/"):
         case ["initialize"]:
             info = {"name": "changing", "version": "1"}

@@ -37,13 +37,15 @@ class Backend:
             hold.unlink()
 
     def script(self, answers):
-        """By method or cursor: a result, an error's code (and words), "exit", or None."""
+        """By method or cursor: a result, an error's code (with words and data), "exit", or None."""
 
         def scripted(answer):
             if isinstance(answer, int):
                 return {"reply": {"error": {"code": answer, "message": "No."}}}
             if isinstance(answer, tuple):
-                return {"reply": {"error": dict(zip(("code", "message"), answer, strict=True))}}
+                return {
+                    "reply": {"error": dict(zip(("code", "message", "data"), answer, strict=False))}
+                }
             return answer if answer == "exit" else {"reply": answer and {"result": answer}}
 
         draft = self._log.with_suffix(".draft")

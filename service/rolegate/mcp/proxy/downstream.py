@@ -10,6 +10,7 @@ from pydantic import RootModel, ValidationError
 
 from rolegate.mcp.guard.protocol import Context, Json, as_json, is_modern, session_of
 from rolegate.mcp.guard.requesters import token_of
+from rolegate.mcp.proxy import extensions
 from rolegate.mcp.proxy.settings import Person
 from rolegate.mcp.proxy.upstream.messages import Notification
 from rolegate.mcp.proxy.upstream.settings import warn_once
@@ -27,8 +28,8 @@ _NEEDS = {
 _FEATURES = {"elicitation": ("form", "url"), "sampling": ("context", "tools"), "roots": ()}
 
 
-def relayed_capabilities(declared: object, *, with_roots: bool) -> Json:
-    """Returns the client capabilities that the proxy relays: no tasks and no extensions."""
+def relayed_capabilities(declared: object, *, with_roots: bool, with_apps: bool = True) -> Json:
+    """Returns the client capabilities that the proxy relays."""
     found: Json = {}
     for name, features in _FEATURES.items():
         if isinstance(declared, dict) and isinstance(given := declared.get(name), dict):
@@ -37,6 +38,8 @@ def relayed_capabilities(declared: object, *, with_roots: bool) -> Json:
                 found[name] = {"listChanged": True}
     if not with_roots:
         found.pop("roots", None)
+    if with_apps and (relayed := extensions.of_client(declared)):
+        found["extensions"] = relayed
     return found
 
 
@@ -47,12 +50,16 @@ def meta_of(ctx: Context | None) -> Json:
 class Downstream:
     """A client as one server may know it. Its repeated calls of a tool share one."""
 
-    def __init__(self, ctx: Context, workspace: str, roots: Roots, groups: Sequence[str]) -> None:
+    def __init__(
+        self, ctx: Context, workspace: str, roots: Roots, groups: Sequence[str], *, with_apps: bool
+    ) -> None:
         self.modern = is_modern(ctx)
         self.version = ctx.protocol_version
         self.session = session_of(ctx)
         declared = as_json(ctx.session.client_capabilities)
-        self.capabilities = relayed_capabilities(declared, with_roots=roots is not None)
+        self.capabilities = relayed_capabilities(
+            declared, with_roots=roots is not None, with_apps=with_apps
+        )
         token = token_of(ctx)
         self.person = Person((token and token.subject) or "", workspace, tuple(groups))
         # Identifies one user with one key or app, and survives a token refresh.

@@ -10,6 +10,7 @@ from mcp.types.version import (
 )
 
 from rolegate.mcp.guard.protocol import Context, Json, is_modern
+from rolegate.mcp.proxy import extensions
 from rolegate.mcp.proxy.server import Server
 from rolegate.mcp.proxy.upstream.settings import CLIENT_INFO
 from rolegate.mcp.proxy.view import View
@@ -53,7 +54,22 @@ def result(ctx: Context, view: View, instructions: Mapping[Server, str]) -> Json
         wanted = (ctx.params or {})["protocolVersion"]
         version = wanted if wanted in HANDSHAKE_PROTOCOL_VERSIONS else LATEST_HANDSHAKE_VERSION
         found |= {"protocolVersion": version, "serverInfo": server_info(view)}
-    return serialize_server_result(ctx.method, version, found)
+    found = serialize_server_result(ctx.method, version, found)
+    if offered := _extensions(view, modern):  # added last, since the older schemas lack the field
+        found["capabilities"]["extensions"] = offered
+    return found
+
+
+def _extensions(view: View, modern: bool) -> Json:
+    """Returns what any of the servers offers, of those that the caller may use."""
+    offered: Json = {}
+    for server in view.usable():
+        if server.handshakes is None:  # then it may offer anything
+            offered = {extensions.APPS: {}} | offered
+        elif server.allows_views:
+            handshake = server.handshakes[0 if modern else 1].handshake
+            offered |= extensions.of_server(handshake.get("capabilities"))
+    return offered
 
 
 def _capabilities(view: View, modern: bool) -> Json:

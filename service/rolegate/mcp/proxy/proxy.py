@@ -31,13 +31,14 @@ from rolegate.mcp.guard.requesters import (
     RequesterResolver,
     token_of,
 )
-from rolegate.mcp.proxy import handshake
+from rolegate.mcp.proxy import errors, handshake
 from rolegate.mcp.proxy.naming import Naming, has_links, shown_name, with_given_name
 from rolegate.mcp.proxy.pool import MemoryLimit
 from rolegate.mcp.proxy.relay import Relay, changed
 from rolegate.mcp.proxy.server import Server
 from rolegate.mcp.proxy.settings import Person, ServerSettings, ServerStatus
 from rolegate.mcp.proxy.transport.session import Handle
+from rolegate.mcp.proxy.upstream.messages import ErrorResponse
 from rolegate.mcp.proxy.upstream.reconnect import Event, HandshakeOptions
 from rolegate.mcp.proxy.view import View, view_of
 
@@ -187,6 +188,8 @@ class Proxy:
             else:
                 ctx.lifespan_context = view = self._view(ctx)
                 result = await self._answer(ctx, view)
+        except ErrorResponse as error:
+            raise errors.for_client(error, ctx) from None
         except (Failure, RolegateError) as error:
             failure = error if isinstance(error, Failure) else undecided(error)
             if not is_call:

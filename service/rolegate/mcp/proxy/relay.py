@@ -190,7 +190,9 @@ class Relay:
         if view.downstream and server is view.server:
             return view.downstream
         groups = self._requesters.for_lists(ctx).caller.groups if server.settings.auth else ()
-        downstream = Downstream(ctx, view.workspace, server.roots, groups)
+        downstream = Downstream(
+            ctx, view.workspace, server.roots, groups, with_apps=server.allows_views
+        )
         if server is view.server:
             view.downstream = downstream
         return downstream

@@ -9,13 +9,21 @@ from dataclasses import dataclass, replace
 from mcp import MCPError, types
 from mcp.types.methods import serialize_server_result
 
+from rolegate.mcp._failures import refused
 from rolegate.mcp._time_shares import wait_for_turn
-from rolegate.mcp.guard.confirmation import ANSWER_WITHIN
+from rolegate.mcp.guard.confirmation import ANSWER_WITHIN, REQUIRED
 from rolegate.mcp.guard.protocol import Context, Json
 from rolegate.mcp.proxy.caller_session import CallerSession
 from rolegate.mcp.proxy.downstream import Downstream
+from rolegate.mcp.proxy.errors import URL_NEEDED, as_input_required
 from rolegate.mcp.proxy.upstream.connection import Request
-from rolegate.mcp.proxy.upstream.messages import Check, InputRequest, MessageQueue, Notification
+from rolegate.mcp.proxy.upstream.messages import (
+    Check,
+    ErrorResponse,
+    InputRequest,
+    MessageQueue,
+    Notification,
+)
 from rolegate.mcp.proxy.upstream.repair import fitted, is_valid_input_request
 from rolegate.mcp.proxy.upstream.settings import UpstreamError
 
@@ -46,12 +54,18 @@ class RelayedCall:
         """
         self.session.last_check = self.check
         answers = answers and {key: self.downstream.filter_roots(a) for key, a in answers.items()}
-        if state is not None and state.startswith(_PAUSED):
-            result = await self._resume(state, (answers or {}).get(_KEY))
-        else:
-            if self.level and self.session.private:
-                await self._set_log_level(self.level)
-            result = await self._ask(answers, state)
+        try:
+            if state is not None and state.startswith(_PAUSED):
+                result = await self._resume(state, (answers or {}).get(_KEY))
+            else:
+                if self.level and self.session.private:
+                    await self._set_log_level(self.level)
+                result = await self._ask(answers and _for_upstream(answers), state)
+        except ErrorResponse as error:
+            asking = self.downstream.modern and as_input_required(error, self.request.capabilities)
+            if not asking:
+                raise
+            result = asking
         rounds = 0
         while result.get("resultType") == "input_required":
             if (rounds := rounds + 1) > _MOST_ROUNDS:
@@ -84,7 +98,7 @@ class RelayedCall:
         """Asks an older client a modern upstream's questions, and repeats the call with answers."""
         requests = result.get("inputRequests") or {}
         answers = {
-            key: await self.downstream.ask(request["method"], request.get("params") or {}, self.ctx)
+            key: await self.downstream.ask(request["method"], _for_older_client(request), self.ctx)
             for key, request in requests.items()
         }
         if not requests:  # the upstream only wants to be polled
@@ -145,6 +159,23 @@ class RelayedCall:
             return self._pause(queue, input_request)
         input_request.ask(_given(answer))
         return await self._follow(queue)
+
+
+def _for_upstream(answers: Json) -> Json | None:
+    """Drops the answers to questions made from an error. Raises Refused if one is not a yes."""
+    if not (ours := [answer for key, answer in answers.items() if key.startswith(URL_NEEDED)]):
+        return answers
+    if any(answer.get("action") != "accept" for answer in ours):
+        raise refused(REQUIRED, "the person did not agree to open the link that the server needs")
+    return None
+
+
+def _for_older_client(request: Json) -> Json:
+    """Returns an input request's params. Before 2026-07-28, a URL to open needs an id."""
+    params: Json = request.get("params") or {}
+    if params.get("mode") == "url":
+        return {"elicitationId": secrets.token_urlsafe(16)} | params
+    return params
 
 
 def _input_required(input_request: InputRequest) -> Json:

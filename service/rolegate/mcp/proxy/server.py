@@ -88,6 +88,12 @@ class Server:
         return self._watching is not None or self.needs_person
 
     @property
+    def allows_views(self) -> bool:
+        """False if its lock has no view, since a tool that then gained one would be hidden."""
+        lock = self.reader.lock
+        return lock is None or not lock.covered or lock.has_views
+
+    @property
     def status(self) -> ServerStatus:
         lock, health = self.reader.lock, self.health
         # Every workspace sees this, so leave out a name that only one person's upstream has shown.

@@ -21,7 +21,13 @@ from rolegate.mcp._failures import logger
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.proxy.upstream import settings
 from rolegate.mcp.proxy.upstream.command import CommandTransport
-from rolegate.mcp.proxy.upstream.messages import Check, InputRequest, MessageQueue, Notification
+from rolegate.mcp.proxy.upstream.messages import (
+    Check,
+    ErrorResponse,
+    InputRequest,
+    MessageQueue,
+    Notification,
+)
 from rolegate.mcp.proxy.upstream.pace import Pace
 from rolegate.mcp.proxy.upstream.settings import UpstreamError, UpstreamSettings, warn_once
 from rolegate.mcp.proxy.upstream.url import HttpTransport
@@ -225,7 +231,8 @@ class Connection:
             return
         match response:
             case {"error": {"code": int(code)} as error}:
-                queue.end(MCPError(code, str(error.get("message", "")), error.get("data")))
+                words = str(error.get("message", ""))
+                queue.end(ErrorResponse(code, words, error.get("data"), modern=self.modern))
             case {"error": error} if error is not None:
                 queue.end(MCPError(types.INTERNAL_ERROR, str(_object(error).get("message", error))))
             case {"result": dict() | None as result}:
@@ -311,7 +318,7 @@ def _hints_at_session(error: Exception) -> bool:
     if isinstance(error, UpstreamError):
         by_words = error.status > 0 and _ABOUT_SESSION.search(error.why)
         return error.status in (400, 404, 409, 410, 422) or bool(by_words)
-    return type(error) is MCPError and bool(_ABOUT_SESSION.search(error.message))
+    return isinstance(error, ErrorResponse) and bool(_ABOUT_SESSION.search(error.message))
 
 
 def _routing_headers(request: Request) -> dict[str, str]:

@@ -13,6 +13,7 @@ from mcp.types.version import LATEST_PROTOCOL_VERSION
 
 from rolegate.mcp.guard.lists import LISTS, SCANNING, WITHHELD, Section
 from rolegate.mcp.guard.protocol import Json
+from rolegate.mcp.proxy.extensions import WITH_APPS
 from rolegate.mcp.proxy.lock import INSTRUCTIONS, ServerLock
 from rolegate.mcp.proxy.transport.wire import encode
 from rolegate.mcp.proxy.upstream.connection import Request
@@ -25,8 +26,9 @@ _MOST_PAGES = 1000
 _PAGE_TIMEOUT = 120  # seconds, for one page
 # Servers without an SDK often report an unknown method with another code, so match the text too.
 _NO_SUCH_METHOD = re.compile(r"(unknown|unsupported) method|method not |not implemented", re.I)
-# Some servers list a tool only to a client that can answer its questions.
+# Some servers list a tool only to a client that can answer its questions, or show its view.
 _ANY_CLIENT: Json = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}, "roots": {}}
+_ANY_CLIENT |= {"extensions": WITH_APPS}
 
 
 async def page(upstream: Upstream, request: Request) -> Json:

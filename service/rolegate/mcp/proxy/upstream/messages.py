@@ -25,6 +25,14 @@ _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECA
 _JSON_START = re.compile(rb'\s*(?:\[\s*)?\{\s*"')
 
 
+class ErrorResponse(MCPError):
+    """An error that the upstream sent. Its code's meaning depends on whether that is `modern`."""
+
+    def __init__(self, code: int, message: str, data: Any = None, *, modern: bool) -> None:
+        super().__init__(code, message, data)
+        self.modern = modern
+
+
 @dataclass(frozen=True, slots=True)
 class Notification:
     method: str

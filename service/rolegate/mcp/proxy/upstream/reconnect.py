@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from mcp import MCPError
+from mcp.types import HEADER_MISMATCH, UNSUPPORTED_PROTOCOL_VERSION
 from mcp.types import version as versions
 
 from rolegate.mcp._time_shares import charge
@@ -20,7 +21,7 @@ from rolegate.mcp.guard.lists import Section
 from rolegate.mcp.guard.protocol import Json
 from rolegate.mcp.guard.subscriptions import EVENTS
 from rolegate.mcp.proxy.upstream.connection import Connection, Request
-from rolegate.mcp.proxy.upstream.messages import MessageQueue, Notification
+from rolegate.mcp.proxy.upstream.messages import ErrorResponse, MessageQueue, Notification
 from rolegate.mcp.proxy.upstream.settings import (
     CLIENT_INFO,
     UpstreamError,
@@ -114,6 +115,8 @@ class Upstream:
         try:
             return await follow(connection.start(request))
         except (MCPError, UpstreamError) as error:
+            if isinstance(error, ErrorResponse) and error.modern:
+                self._catch_up(connection, error)
             if not await connection.session_is_lost(error):
                 raise
             if request.method == "tools/call" and getattr(error, "sent", True):
@@ -122,6 +125,15 @@ class Upstream:
         if request.check:
             await request.check()
         return await follow(connection.start(request))
+
+    def _catch_up(self, connection: Connection, error: ErrorResponse) -> None:
+        """Acts on the errors that mean that the server has changed since the proxy last asked."""
+        if error.code == HEADER_MISMATCH:  # a tool's schema has
+            self.changes += 1
+        elif error.code == UNSUPPORTED_PROTOCOL_VERSION:
+            self.options = replace(self.options, was_modern=False)
+            connection.lost.set()
+            raise UpstreamError("has changed its protocol revision", error.message, sent=False)
 
     def use_options(self, options: HandshakeOptions) -> None:
         """Changes the handshake options, and reconnects if they would change the handshake."""
@@ -266,7 +278,8 @@ async def _discover(connection: Connection, options: HandshakeOptions) -> None:
 
     Silence can mean an older server, or a modern one that is slow to start.
     """
-    probe = asyncio.ensure_future(connection.start(Request("server/discover")).result())
+    request = Request("server/discover", capabilities=options.capabilities)
+    probe = asyncio.ensure_future(connection.start(request).result())
     try:
         await asyncio.wait([probe], timeout=None if options.was_modern else _IGNORED_AFTER)
         if not _use_modern(connection, probe):

@@ -1,0 +1,44 @@
+"""A client with MCP Apps gets a tool's view, and no lock hides the tool for that."""
+
+import asyncio
+
+import pytest
+from mcp.client.extension import advertise
+
+from rolegate.mcp.proxy.extensions import APPS, WITH_APPS
+from tests.gateway.locking import LockedGateway, tool
+from tests.mcp.support import NEW, OLD
+
+pytestmark = pytest.mark.anyio
+
+VIEW = {"ui": {"resourceUri": "ui://notes/board"}}
+SHOWS_APPS = {"extensions": [advertise(APPS, WITH_APPS[APPS])]}
+
+
+def serve_view(gateway, meta=VIEW):
+    apps = {"tools": [tool("read", _meta=meta), tool("write")]}
+    gateway.serve(apps=apps, offers={"extensions": {APPS: {}, "com.example/other": {}}})
+
+
+@pytest.mark.parametrize("lock", ["with the view", "without the view", None])
+async def test_only_a_client_with_apps_gets_an_accepted_view(tmp_path, lock):
+    gateway = LockedGateway(tmp_path)
+    if lock == "with the view":
+        serve_view(gateway)
+    if lock:
+        await asyncio.to_thread(gateway.lock, "--yes")
+    serve_view(gateway)
+    key, has_view = gateway.key(), lock != "without the view"
+    with gateway:
+        for revision, path, name in ((NEW, "/mcp", "notes_read"), (OLD, "/mcp/notes", "read")):
+            for settings in (SHOWS_APPS, {}):
+                async with gateway.connect(key, path, revision, **settings) as client:
+                    listed = {each.name: each.meta for each in (await client.list_tools()).tools}
+                    assert listed[name] == (VIEW if settings and has_view else None)
+                    assert not (await client.call_tool(name, {})).is_error
+                    offered = client.server_capabilities.extensions
+                    assert offered == ({APPS: {}} if has_view else None)
+        serve_view(gateway, {"ui": {"resourceUri": "ui://notes/another"}})
+        async with gateway.connect(key, **SHOWS_APPS) as client:
+            names = {each.name for each in (await client.list_tools()).tools}
+            assert ("notes_read" in names) != has_view

@@ -20,7 +20,7 @@ from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.depth import Depth, to_grant
 from rolegate.model.names import ANY
-from rolegate.model.objects import PATH_TYPE, within_allowlist
+from rolegate.model.objects import within_allowlist
 from rolegate.model.people import Profile
 from rolegate.model.request import ObjectAccess
 from rolegate.model.rules import GroupMembership
@@ -87,7 +87,9 @@ class AccessTest:
             type_ = catalog.type_of(target.kind)
             for access, depth in needs:
                 shallow = depth == "shallow"
-                if not (type_ is PATH_TYPE and protected.is_reached(target.value, shallow=shallow)):
+                if not (
+                    type_.family == "path" and protected.is_reached(target.value, shallow=shallow)
+                ):
                     wanted = self._wanted[access, depth] = to_grant(target.value, depth)
                     self.keys.update(key_of(target.kind, p) for p in type_.patterns_over(wanted))
         self._target_needs = needs
@@ -224,7 +226,7 @@ class AccessTest:
         return any(
             access in (granted, READ) and (depth != "deep" or ANY in pattern)
             for access, depth in self._needs.get(kind, ())
-        ) and not (self._catalog.type_of(kind) is PATH_TYPE and self._protected.holds(pattern))
+        ) and not (self._catalog.type_of(kind).family == "path" and self._protected.holds(pattern))
 
 
 def _holders(subject: Subject, member: Member, workspace: Workspace) -> Iterator[Holder]:

@@ -200,7 +200,7 @@ def _use(user: str, step: UseStep, is_member: bool) -> str:
             return f"{user} may only read {what}{through}"
         case "not granted below":
             return f"{user} may {use.access} {what}{through}, but the call reaches all below it too"
-        case "protected":
+        case "own files":
             return f"{what} could reach rolegate's own files, which no line can grant"
         case "not granted":
             if is_member:

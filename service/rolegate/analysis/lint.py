@@ -19,7 +19,7 @@ from rolegate.model import expiry
 from rolegate.model.catalog import Catalog
 from rolegate.model.depth import to_grant
 from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, has_prefix, is_group, quoted
-from rolegate.model.objects import ADDRESS, PATH_TYPE
+from rolegate.model.objects import ADDRESS, TYPES
 from rolegate.model.problems import Problem, RuleProblem
 from rolegate.model.rules import (
     Definition,
@@ -240,11 +240,11 @@ def no_objects(rules: Iterable[Rule], catalog: Catalog, catalog_text: str) -> li
 def doubtful_paths(rules: Iterable[Rule], policy: Policy) -> Iterator[RuleProblem]:
     """Warns about path grants that give nothing, or that may give more than they seem to."""
     types = policy.catalog.objects
-    grants = [r for r in rules if isinstance(r, Grant) and types.get(r.kind) is PATH_TYPE]
+    grants = [r for r in rules if isinstance(r, Grant) and types.get(r.kind) == TYPES["path"]]
     folders = {
         (grant.workspace, grant.kind, wider)
         for grant in grants
-        for wider in PATH_TYPE.patterns_over(grant.pattern)
+        for wider in TYPES["path"].patterns_over(grant.pattern)
         if wider != to_grant(grant.pattern, "deep")
     }
     tools: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))

@@ -8,13 +8,14 @@ from typing import Literal, NamedTuple, get_args
 from rolegate.decision.decide import decide
 from rolegate.decision.policy import Policy
 from rolegate.model import limits, logged_call
-from rolegate.model.catalog import TEMPLATE_VARIABLE, Entry, EntryName, Kind
+from rolegate.model.catalog import Entry, EntryName, Kind
 from rolegate.model.decision import CREDENTIAL_CODES
 from rolegate.model.errors import Malformed
 from rolegate.model.logged_call import LoggedCall, Part, Verdict
 from rolegate.model.names import quoted
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import ObjectAccess, Request
+from rolegate.model.templates import TEMPLATE_VARIABLE
 
 # How a call's verdict changes, in the order that reports use.
 Change = Literal[

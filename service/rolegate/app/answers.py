@@ -12,7 +12,6 @@ from rolegate.model import names
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.decision import Decision
-from rolegate.model.objects import PATH_TYPE
 from rolegate.v1 import policy_pb2 as pb
 
 
@@ -24,6 +23,8 @@ def check(decision: Decision, response: pb.CheckInvokeResponse) -> pb.CheckInvok
     if request.resolved:
         response.resolved_object_count = len(request.resolved) - request.resolved_addresses
     response.revision = decision.revision
+    if request.empty and request.drops_empty:
+        response.empty_selectors.extend(request.empty)
     if decision.refusal is not None:
         messages.write_refusal(response.refusal, decision.refusal)
     return response
@@ -110,7 +111,7 @@ def path_protection(policy: PolicyView) -> pb.GetPathProtectionResponse:
     response = pb.GetPathProtectionResponse(protected_paths=paths)
     for (kind, name), entry in entries_of(policy.catalog):
         for binding in entry.objects:
-            if policy.catalog.type_of(binding.kind) is PATH_TYPE:
+            if policy.catalog.type_of(binding.kind).family == "path":
                 response.bindings.add(
                     kind=messages.KIND_NUMBERS[kind],
                     entry=name,

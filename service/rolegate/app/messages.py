@@ -5,11 +5,12 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from hashlib import sha256
-from typing import cast
+from typing import cast, get_args
 
+from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct, Value
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -17,7 +18,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from rolegate.model import limits, names
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.callers import Caller, Claim
-from rolegate.model.catalog import KINDS, Entry, Kind
+from rolegate.model.catalog import Entry, Kind
 from rolegate.model.decision import Refusal, RefusalCode
 from rolegate.model.errors import Malformed
 from rolegate.model.objects import ADDRESS
@@ -35,7 +36,7 @@ GROUP_SOURCE_NUMBERS = {
 }
 ACCESS_NUMBERS = {READ: common_pb2.ACCESS_READ, WRITE: common_pb2.ACCESS_WRITE}
 _ACCESS = {number: access for access, number in ACCESS_NUMBERS.items()}
-KIND_NUMBERS = {kind: policy_pb2.Kind.Value(f"KIND_{kind.upper()}") for kind in KINDS}
+KIND_NUMBERS = {kind: policy_pb2.Kind.Value(f"KIND_{kind.upper()}") for kind in get_args(Kind)}
 KINDS_BY_NUMBER: dict[int, Kind] = {number: kind for kind, number in KIND_NUMBERS.items()}
 KINDS_BY_NUMBER[policy_pb2.KIND_UNSPECIFIED] = "tool"
 
@@ -117,12 +118,15 @@ def read_check(message: policy_pb2.CheckInvokeRequest) -> Request:
     )
     request.pruned, request.confirmed = message.pruned, message.confirmed
     request.audit_only, request.probe = message.audit_only, message.probe
+    request.drops_empty = message.drops_empty
+    if message.recheck:
+        request.recheck = request.approved = True
     if call_id := message.call_id:
         request.call_id = call_id_of(call_id)
     if message.all_arguments:
         request.selectors = None
     elif selectors := message.selectors:
-        request.selectors = frozenset(selectors[:])
+        request.selectors, request.exact_booleans = frozenset(selectors[:]), message.exact_booleans
     return request
 
 
@@ -223,6 +227,9 @@ def refusal_message(refusal: Refusal) -> policy_pb2.Refusal:
         arguments=refusal.arguments,
         selectors=refusal.selectors,
         kind=refusal.kind,
+        all_arguments=refusal.all_arguments,
+        retry_after=_duration(refusal.retry_after) if refusal.retry_after else None,
+        approval_id=refusal.approval_id,
     )
 
 
@@ -231,7 +238,8 @@ def write_refusal(message: policy_pb2.Refusal, refusal: Refusal) -> None:
         message.CopyFrom(refusal_message(refusal))
         return
     # Addresses and objects seldom repeat, so only the other parts are cached.
-    code, _, roles, permission, missing, address, access, arguments, _, kind, value, used = refusal
+    code, _, roles, permission, missing, address, access, arguments = refusal[:8]
+    kind, value, used = refusal.kind, refusal.object, refusal.objects
     shared = Refusal(code, "", roles, permission, missing, "", access, arguments, (), kind)
     message.CopyFrom(refusal_message(shared))
     message.message, message.address, message.object = refusal.message, address, value
@@ -252,6 +260,12 @@ def time_message(time: datetime | None) -> Timestamp | None:
     return message
 
 
+def _duration(seconds: float) -> Duration:
+    message = Duration()
+    message.FromTimedelta(timedelta(seconds=seconds))
+    return message
+
+
 def scopes_message(scopes: Iterable[str] | None) -> common_pb2.Scopes | None:
     return None if scopes is None else common_pb2.Scopes(permissions=sorted(scopes))
 
@@ -267,4 +281,6 @@ def tool_message(entry: Entry) -> policy_pb2.Tool:
         requires=entry.requires,
         selectors=entry.selectors,
         confirm=entry.confirm,
+        limits=map(str, entry.rates),
+        approval=entry.approval is not None,
     )

@@ -6,7 +6,7 @@ They share this module, so that trimming never drops something that the service 
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 from unicodedata import normalize
 
 MOST_VALUES = 1000  # how many values the selectors of one call may find
@@ -20,7 +20,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _OBJECT, _LIST = (dict, Mapping), (list, tuple)
 
 # Why a selector found no value at some place.
-Fault = Literal["absent", "misshapen", "twin", "too many"]
+Fault = Literal["absent", "empty", "misshapen", "twin", "too many"]
 
 
 class Step(NamedTuple):
@@ -88,6 +88,9 @@ class Tree:
             if not optional:
                 found.append(("absent", held))
             return
+        if optional and held == "":
+            found.append(("empty", held))
+            return
         if not (rest or lists or is_list):
             found.append((None, held))
             return
@@ -119,17 +122,36 @@ class Tree:
         return kept
 
     def _pruned(self, value: object, depth: int) -> object:
-        """Trims one value. `False` replaces anything that is refused for its shape alone."""
-        if value is None:
-            return None
+        """Trims one value. A stand-in replaces anything that is refused for its shape alone."""
+        if value is None or (isinstance(value, str) and not value):
+            return value
         if isinstance(value, str):
-            sendable = self.holds_value and (value.isascii() or not _SURROGATE.search(value))
-            return sendable and value[: LONGEST_VALUE + 1]
-        if isinstance(value, _LIST):
-            items = value[: MOST_VALUES + 1]
-            return depth > 0 and [self._pruned(item, depth - 1) for item in items]
-        if isinstance(value, Mapping):
-            return bool(self.below) and self._pruned_object(value, depth - 1)
+            if self.holds_value and (value.isascii() or not _SURROGATE.search(value)):
+                return value[: LONGEST_VALUE + 1]
+        elif isinstance(value, _LIST):
+            if depth > 0:
+                return [self._pruned(item, depth - 1) for item in value[: MOST_VALUES + 1]]
+        elif isinstance(value, Mapping):
+            if self.below:
+                return self._pruned_object(value, depth - 1)
         # JSON's numbers are exact only up to here.
-        number = isinstance(value, int | float) and abs(value) < 2**53
-        return self.holds_value and number and value
+        elif self.holds_value and isinstance(value, int | float) and abs(value) < 2**53:
+            return value
+        return {} if self.holds_value else False
+
+
+def without_empty(selectors: Iterable[str], arguments: Mapping[str, object]) -> dict[str, object]:
+    """Returns a copy of the arguments without each "" that an optional step finds."""
+    for steps in filter(None, map(parse, selectors)):
+        arguments = cast(dict[str, object], _without_empty(steps, arguments))
+    return dict(arguments)
+
+
+def _without_empty(steps: tuple[Step, ...], value: object) -> object:
+    if steps and isinstance(value, _LIST):
+        return [_without_empty(steps, item) for item in value]
+    if not (steps and isinstance(value, _OBJECT) and (key := steps[0].key) in value):
+        return value
+    if steps[0].optional and value[key] == "":
+        return {name: held for name, held in value.items() if name != key}
+    return {**value, key: _without_empty(steps[1:], value[key])}

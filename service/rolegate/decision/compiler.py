@@ -18,7 +18,7 @@ from rolegate.decision.workspace import Workspace
 from rolegate.model.catalog import Catalog
 from rolegate.model.names import ANY
 from rolegate.model.problems import RuleProblem
-from rolegate.model.rules import Definition, Rule
+from rolegate.model.rules import Definition, Inclusion, Rule
 from rolegate.model.selection import ROLE_LINES, Selection, user_of
 
 _T = TypeVar("_T")
@@ -76,14 +76,16 @@ def _compile(
     revision: str,
 ) -> Policy:
     workspaces, problems, pool = dict(old.workspaces), dict(old.problems), old.pool
-    broken = [problem for problem in problems.get(ANY, ()) if not problem.unknown_role]
+    broken = [problem for problem in problems.get(ANY, ()) if not _is_dangling_link(problem)]
     # Every workspace depends on the shared roles and on the catalog's permissions.
     common = selection.has_role_lines(ANY) or catalog.permissions != old.catalog.permissions
     if common:
         shared = list(dict.fromkeys(rules[ANY]))
         if not selection.has_role_lines(ANY):
             shared = [*old.definitions(ANY), *_rules_of(broken)]
-        broken = Validator(catalog, None).definition_problems(shared)
+        alone = Validator(catalog, None)
+        broken = alone.definition_problems(shared)
+        broken += alone.role_grant_problems(_without(shared, broken))
         pool = RoleDefinitionsPool(_without(shared, broken), old.enforcers)
         pool = old.pool if pool.shared.same_as(old.shared) else pool
     validator = Validator(catalog, pool.shared)
@@ -137,6 +139,7 @@ def _patch(
         lines = [rule for rule in rules if isinstance(rule, Definition)]
         found = validator.definition_problems(lines)
         found += validator.unknown_links(_without(lines, found))
+        found += validator.role_grant_problems(_without(lines, found))
         definitions = pool.of(_without(lines, found))
         rules = [rule for rule in rules if not isinstance(rule, Definition)]
         roles = validator.roles_beside(definitions)
@@ -151,6 +154,10 @@ def _patch(
         wrong = validator.subject_problems(rules, validator.roles_beside(definitions))
         rules, found = _without(rules, wrong), found + wrong
     return workspace.changed(definitions, users, rules, validator.catalog.groups), found
+
+
+def _is_dangling_link(problem: RuleProblem) -> bool:
+    return isinstance(problem.rule, Inclusion) and bool(problem.unknown_role)
 
 
 def _put(mapping: dict[str, _T], name: str, value: _T | None) -> None:

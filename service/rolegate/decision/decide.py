@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from rolegate.decision import refusals
-from rolegate.decision.holders import Key, key_of
 from rolegate.decision.member import Member
 from rolegate.decision.partial import PolicyView
 from rolegate.decision.roles import RoleSet
@@ -17,10 +16,18 @@ from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.decision import About, Decision, Obstacle, Refusal, Step, UseStep
 from rolegate.model.depth import to_grant
 from rolegate.model.errors import Malformed
-from rolegate.model.names import ANY, GROUP_PREFIX
-from rolegate.model.objects import ADDRESS, PATH_TYPE
-from rolegate.model.request import Request, Use, uses_of, with_target_as_object
-from rolegate.model.rules import Grant, Inclusion, PermissionGrant, Rule
+from rolegate.model.names import ANY
+from rolegate.model.objects import ADDRESS
+from rolegate.model.request import (
+    ObjectAccess,
+    Request,
+    Use,
+    read_values,
+    resolved_uses,
+    uses_of,
+    with_target_as_object,
+)
+from rolegate.model.rules import AnyGrant, Inclusion, PermissionGrant, Rule
 
 _Blocked = list[tuple[Use, Obstacle]]
 
@@ -83,14 +90,36 @@ def _first_refusal(
     blocked = _blocked(policy, caller, member, uses, trace)
     if trace and entry.confirm:
         trace.steps.append(Step("confirmation", request.confirmed))
+    approval = entry.approval if entry.approval and entry.approval.applies_to(arguments) else None
+    if trace and approval:
+        trace.steps.append(Step("approval", request.approved))
     if refusal:
         return refusal
     roles = member.roles if member else ()
     if blocked:
-        return _use_refusal(catalog, caller, roles, entry, blocked)
+        return _use_refusal(catalog, caller, member, entry, blocked)
+    if request.lacks_arguments_for_approval(entry):
+        return refusals.all_arguments_wanted(roles, entry)
     if entry.confirm and not request.confirmed:
         return refusals.confirmation_required(roles, entry, uses)
+    if approval and not request.approved:
+        return refusals.approval_required(catalog, roles, entry.name, approval, arguments)
     return None
+
+
+def granted_among(
+    policy: PolicyView, caller: Caller, workspace: str, objects: Iterable[ObjectAccess]
+) -> tuple[Refusal | None, list[bool]]:
+    """Tells for each object whether a check would let the caller use it. Raises Malformed.
+
+    If they can use nothing in the workspace, it returns the reason and an empty list.
+    """
+    refusal = caller_refusal(policy, caller, names.workspace(workspace))
+    if refusal or (member := policy.member_for(caller, workspace)) is None:
+        return refusal or refusals.not_a_member(policy.catalog), []
+    groups = [resolved_uses(policy.catalog, one, "unknown") for one in objects]
+    read_values([use for uses in groups for use in uses])
+    return None, [not _blocked(policy, caller, member, uses, None) for uses in groups]
 
 
 def why_hidden(policy: PolicyView, caller: Caller, workspace: str, entry: Entry) -> Refusal | None:
@@ -163,18 +192,18 @@ def _blocked(
                 continue
             use.read()
         obstacle = _obstacle(caller, member, use)
-        protected = (obstacle is None or trace is not None) and _is_protected(policy, use)
+        own_files = (obstacle is None or trace is not None) and _reaches_own_files(policy, use)
         if trace:
-            trace.use(use, "protected" if protected else obstacle)
+            trace.use(use, "own files" if own_files else obstacle)
         # Only someone whose grant covers a path is told that rolegate's own files are there.
-        obstacle = obstacle or ("protected" if protected else None)
+        obstacle = obstacle or ("own files" if own_files else None)
         if obstacle and counts:
             blocked.append((use, obstacle))
     return blocked
 
 
-def _is_protected(policy: PolicyView, use: Use) -> bool:
-    if use.type is not PATH_TYPE or use.value is None:
+def _reaches_own_files(policy: PolicyView, use: Use) -> bool:
+    if use.type.family != "path" or use.value is None:
         return False
     return policy.protected.is_reached(use.value, shallow=use.depth == "shallow")
 
@@ -189,22 +218,36 @@ def _obstacle(caller: Caller, member: Member | None, use: Use) -> Obstacle | Non
         return "not on the allowlist"
     if member is None:
         return "not granted"
-    wanted = to_grant(value, use.depth)
-    if member.may_use(kind, use.type, wanted, use.access):
-        return None
-    if wanted != value and member.may_use(kind, use.type, value, use.access):
+    type_, access, wanted = use.type, use.access, to_grant(value, use.depth)
+    if member.may_use(kind, type_, wanted, access):
+        if type_.protections is None:
+            return None
+        shallow = use.depth == "shallow"
+        use.protection = member.protection_against(kind, type_, value, access, shallow=shallow)
+        return "protected" if use.protection else None
+    if wanted != value and member.may_use(kind, type_, value, access):
         return "not granted below"
-    readable = use.access == WRITE and member.may_use(kind, use.type, value, READ)
-    return "read only" if readable else "not granted"
+    if access == WRITE and member.may_use(kind, type_, value, READ):
+        return "read only"
+    # Only someone whose grant would cover the value is told that it is protected.
+    over = type_.protections.over(value) if type_.protections else ()
+    if over and member.may_use(kind, replace(type_, protections=None), value, access):
+        use.protection = over[-1]
+        return "protected"
+    return "not granted"
 
 
 def _use_refusal(
-    catalog: Catalog, caller: Caller, roles: tuple[str, ...], entry: Entry, blocked: _Blocked
+    catalog: Catalog, caller: Caller, member: Member | None, entry: Entry, blocked: _Blocked
 ) -> Refusal:
     """Returns the refusal for the obstacle whose code comes first."""
     use, obstacle = min(blocked, key=_rank) if len(blocked) > 1 else blocked[0]
+    roles = member.roles if member else ()
     if use.value is not None:
-        return refusals.not_granted(catalog, caller, roles, entry, use, obstacle)
+        extent = []
+        if member and use.kind != ADDRESS and obstacle in ("not granted", "read only"):
+            extent = member.extent(use.kind, use.type, use.access, refusals.MOST_NAMED + 1)
+        return refusals.not_granted(catalog, caller, roles, entry, use, obstacle, extent)
     if obstacle == "too many" and not use.selected:
         raise Malformed(f'"{use.argument}" is over the limit of {limits.ADDRESSES} addresses')
     if obstacle in ("absent", "unstated"):
@@ -232,7 +275,6 @@ class Trace:
         asserted = policy.directory.assertable(request.workspace, caller.groups)
         # This is kept even for someone with no role, since their lines may show what was meant.
         self._member = Member(workspace, caller.user, asserted, policy.at)
-        self._subjects = caller.user, *(GROUP_PREFIX + name for name in sorted(self._member.groups))
 
     def start(self, refusal: Refusal | None, entry: Entry | None) -> None:
         is_suspended = refusal is not None and refusal.code == "suspended"
@@ -260,28 +302,18 @@ class Trace:
 
     def use(self, use: Use, obstacle: Obstacle | None) -> None:
         """Cites the grant that allows the value or, failing that, those that come near."""
-        lines: list[Grant] = []
+        lines: list[AnyGrant] = []
         if use.value is not None:
             wanted = use.value if obstacle else to_grant(use.value, use.depth)
-            keys = {key_of(use.kind, pattern) for pattern in use.type.patterns_over(wanted)}
-            lines = [*self._grants_among(keys)]
+            lines = [*self._member.grants_over(use.kind, use.type, wanted)]
+            if obstacle is None:
+                enough = (line for line in lines if line.access in (use.access, WRITE))
+                user = self._caller.user
+                lines = [line for line in enough if use.type.opens(line.pattern, wanted, user)][:1]
         elif obstacle == "absent":
             lines = [line for line in self._member.grants() if line.kind == use.kind]
-        if obstacle is None:
-            lines = [line for line in lines if line.access in (use.access, WRITE)][:1]
         about: About = "address" if use.kind == ADDRESS else "object"
         self.steps.append(UseStep(about, not obstacle, tuple(lines), use=use, obstacle=obstacle))
-
-    def _grants_among(self, keys: set[Key]) -> Iterator[Grant]:
-        """Yields these grants of the member's in their usual order, and looks at no others."""
-        for subject in self._subjects:
-            holder = self._workspace.holder(subject)
-            found: Collection[Key] = holder.granted.keys() & keys
-            if len(found) > 1:
-                found = [*filter(found.__contains__, holder.granted)]
-            if found:
-                some = replace(holder, granted={key: holder.granted[key] for key in found})
-                yield from some.grants(subject, self._workspace.name)
 
     def _permission(self, held: RoleSet, permission: str) -> Step:
         """Cites a shortest chain of lines from a role that is held to the permission."""

@@ -16,6 +16,7 @@ import casbin
 
 from rolegate.model.addresses import Access
 from rolegate.model.names import ROLE_PREFIX
+from rolegate.model.numbers import in_range
 from rolegate.model.objects import ADDRESS
 
 _MEMBER, _HERE = "member", "here"
@@ -46,6 +47,7 @@ class Enforcers:
         self._roles = _Enforcer(casbin.Enforcer.new_model(text=roles_model))
         self._addresses = _Enforcer(casbin.Enforcer.new_model(text=addresses_model))
         self._objects = _Enforcer(casbin.Enforcer.new_model(text=objects_model))
+        self._objects.add_function("inRange", in_range)
         # The default matching function makes loading links quadratic.
         self._roles.get_role_manager().add_matching_func(None)
         # Workspaces whose roles differ still ask many of the same questions.
@@ -71,7 +73,7 @@ class Enforcers:
             return self._roles.judge(rules, _MEMBER, _HERE, permission)
 
     def _covers(
-        self, kind: str, type_: str, pattern: str, granted: Access, value: str, access: Access
+        self, kind: str, family: str, pattern: str, granted: Access, value: str, access: Access
     ) -> bool:
         """Asks whether one grant gives `access` to a canonical value."""
         with _LOCK:
@@ -79,4 +81,4 @@ class Enforcers:
                 rule = [_MEMBER, _HERE, pattern, granted]
                 return self._addresses.judge([rule], _MEMBER, _HERE, value, access)
             rule = [_MEMBER, _HERE, kind, pattern, granted]
-            return self._objects.judge([rule], _MEMBER, _HERE, kind, type_, value, access)
+            return self._objects.judge([rule], _MEMBER, _HERE, kind, family, value, access)

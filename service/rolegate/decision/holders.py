@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from rolegate.decision.enforcers import Enforcers
+from rolegate.decision.pattern_index import PatternIndex
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.names import ANY
 from rolegate.model.objects import ADDRESS, ObjectType
@@ -42,12 +43,14 @@ class Granted:
         access: Access,
         enforcers: Enforcers,
     ) -> bool:
-        asked = value if value == pattern else _beside_wildcard(pattern, value)
+        asked = (
+            value if value == pattern or ANY not in pattern else _beside_wildcard(pattern, value)
+        )
         question = value == pattern or asked
         if getattr(self, access) == question:
             return True
         for granted in self.accesses:
-            if enforcers.covers(kind, type_.name, pattern, granted, asked, access):
+            if enforcers.covers(kind, type_.family, pattern, granted, asked, access):
                 setattr(self, access, question)
                 return True
         return False
@@ -61,11 +64,26 @@ def _beside_wildcard(pattern: str, value: str) -> str:
 
 @dataclass(slots=True, eq=False)
 class Holder:
-    """The roles, groups and grants of one user or group."""
+    """The roles, groups and grants of one user or group, or the grants of one role."""
 
     roles: tuple[str, ...]  # those that have no end
     links: tuple[Holding, ...]  # the other `g` and `g2` lines: groups, and roles that end
     granted: Mapping[Key, Granted]
+    _indexes: dict[tuple[str, Access], PatternIndex] | None = None
+
+    def index(self, kind: str, type_: ObjectType, access: Access) -> PatternIndex:
+        """Indexes the ranges and the patterns with {user} that give this access, on first use."""
+        if (indexes := self._indexes) is None:
+            indexes = self._indexes = {}
+        if (made := indexes.get((kind, access))) is None:
+            patterns = (
+                key[1]
+                for key, granted in self.granted.items()
+                if isinstance(key, tuple) and key[0] == kind
+                if access == READ or WRITE in granted.accesses
+            )
+            made = indexes[kind, access] = PatternIndex(type_, patterns)
+        return made
 
     def holdings(self, subject: str, workspace: str) -> list[Holding]:
         return [*(Membership(subject, role, workspace) for role in self.roles), *self.links]

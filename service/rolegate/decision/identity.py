@@ -9,11 +9,12 @@ from rolegate.decision.decide import caller_refusal, entry_refusal, out_of_scope
 from rolegate.decision.partial import PolicyView
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleSet
-from rolegate.model.addresses import Access
+from rolegate.model.addresses import WRITE, Access
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import KINDS, Catalog, Entry, Kind
 from rolegate.model.decision import Refusal
 from rolegate.model.objects import ADDRESS
+from rolegate.model.personal import expanded
 from rolegate.model.request import ObjectAccess
 from rolegate.model.rules import Holding
 
@@ -83,8 +84,21 @@ def identify(
     if member and grants:
         kinds = member.granted(credential.addresses if credential else None)
         me.addresses = dict(sorted(kinds.pop(ADDRESS, {}).items()))
-        me.objects = sorted(ObjectAccess(k, *grant) for k in kinds for grant in kinds[k].items())
+        me.objects = _objects(policy.catalog, caller.user, kinds)
     return me
+
+
+def _objects(
+    catalog: Catalog, user: str, kinds: dict[str, dict[str, Access]]
+) -> list[ObjectAccess]:
+    """Fills in {user}, and keeps the highest access where that makes two patterns alike."""
+    found: dict[tuple[str, str], Access] = {}
+    for kind, patterns in kinds.items():
+        for pattern, access in patterns.items():
+            own = expanded(pattern, user) if catalog.type_of(kind).personal else pattern
+            if own and found.get((kind, own)) != WRITE:
+                found[kind, own] = access
+    return sorted(ObjectAccess(*key, access) for key, access in found.items())
 
 
 def size_of_identity(

@@ -3,16 +3,21 @@
 It is worked out again for each call, so that no cache can outlive a role that ends.
 """
 
-from collections.abc import Collection, Iterator, Set
+from collections.abc import Callable, Collection, Iterator, Sequence, Set
+from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import chain
 
-from rolegate.decision.holders import NO_HOLDER, Holder, key_of
+from rolegate.decision.holders import NO_HOLDER, Holder, Key, key_of
+from rolegate.decision.pattern_index import PatternIndex
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
-from rolegate.model.addresses import WRITE, Access
-from rolegate.model.names import GROUP_PREFIX
-from rolegate.model.objects import ObjectType, within_allowlist
-from rolegate.model.rules import Grant, Holding, Membership
+from rolegate.model.addresses import READ, WRITE, Access
+from rolegate.model.names import ANY, GROUP_PREFIX
+from rolegate.model.numbers import bounds
+from rolegate.model.objects import ADDRESS, ObjectType, within_allowlist
+from rolegate.model.personal import USER, expanded, spellings
+from rolegate.model.rules import AnyGrant, Holding, Membership, RoleGrant
 
 _NONE: Set[str] = frozenset()
 
@@ -36,31 +41,60 @@ class Member:
         return self._workspace.definitions.role_set(self.roles)
 
     def may_use(self, kind: str, type_: ObjectType, value: str, access: Access) -> bool:
-        """Returns whether a grant covers a canonical value, or all that a pattern matches."""
-        patterns, enforcers = type_.patterns_over(value), self._workspace.definitions.enforcers
-        if own := self._own.granted:
-            for pattern in patterns:
-                granted = own.get(key_of(kind, pattern))
-                if granted and granted.covers(kind, type_, pattern, value, access, enforcers):
-                    return True
-        if self.groups and (shared := self._workspace.groups.granted.get(kind)):
-            for pattern in filter(shared.__contains__, patterns):
-                holders = shared[pattern]
-                for group in holders.keys() & self.groups:
-                    if holders[group].covers(kind, type_, pattern, value, access, enforcers):
-                        return True
-        return False
+        """Returns whether a grant opens a canonical value, or all that a pattern matches.
 
-    def grants(self) -> Iterator[Grant]:
-        """Yields the user's own grants, and then those of their groups."""
-        for subject, holder in self._holders():
-            yield from holder.grants(subject, self._workspace.name)
+        {user} in `value` is plain text. It does not look at protections below a path.
+        """
+        if kind == ADDRESS:
+            return self._holds(kind, type_, type_.patterns_over(value), value, access)
+        if self._holds(kind, type_, type_.literal_patterns_opening(value), value, access):
+            return True
+        return any(
+            self._holds(kind, type_, patterns, spelled, access)
+            for patterns, spelled in self._indexed(kind, type_, value, access)
+        )
+
+    def protection_against(
+        self, kind: str, type_: ObjectType, value: str, access: Access, *, shallow: bool
+    ) -> str:
+        """Returns a protection that is not granted, though a tool could reach it by the value."""
+        within = type_.protections.within(value, shallow=shallow) if type_.protections else ()
+        for pattern, spelled_alike in within:
+            if not (spelled_alike and self.may_use(kind, type_, pattern, access)):
+                return pattern
+        return ""
+
+    def grants_over(self, kind: str, type_: ObjectType, value: str) -> Iterator[AnyGrant]:
+        """Yields the grants that match a value, in the order of `grants`, and looks at no others.
+
+        They may give too little access, or lie outside a protection.
+        """
+        plain = replace(type_, protections=None)
+        patterns = {*plain.literal_patterns_opening(value)}
+        for access in (READ, WRITE) if kind != ADDRESS else ():
+            patterns.update(*(some for some, _ in self._indexed(kind, plain, value, access)))
+        keys = {key_of(kind, pattern) for pattern in patterns}
+
+        def matching(holder: Holder) -> Holder:
+            found: Collection[Key] = holder.granted.keys() & keys
+            if len(found) > 1:
+                found = [*filter(found.__contains__, holder.granted)]
+            return Holder((), (), {key: holder.granted[key] for key in found})
+
+        return self._grants(matching)
+
+    def grants(self) -> Iterator[AnyGrant]:
+        """Yields the user's own grants, then those of their groups, and then of their roles."""
+        return self._grants(lambda holder: holder)
 
     def grant_count(self) -> int:
-        return sum(len(holder.granted) for _, holder in self._holders())
+        return sum(len(holder.granted) for holder in self._all_holders())
 
     def granted(self, allowlist: Collection[str] | None = None) -> dict[str, dict[str, Access]]:
-        """Maps each kind to its granted patterns, and each of those to the highest access."""
+        """Maps each kind to its granted patterns, and each of those to the highest access.
+
+        {user} stays as it is written.
+        """
         kinds: dict[str, dict[str, Access]] = {}
         for grant in self.grants():
             patterns = kinds.setdefault(grant.kind, {})
@@ -68,11 +102,78 @@ class Member:
                 patterns[pattern] = WRITE if patterns.get(pattern) == WRITE else grant.access
         return kinds
 
+    def extent(self, kind: str, type_: ObjectType, access: Access, most: int) -> list[str]:
+        """Returns up to `most` of the ranges, or of the patterns with {user}, filled in."""
+        indexes = self._indexes(kind, type_, access)
+        if type_.family == "number":
+            ranges = chain.from_iterable(index.patterns[:most] for index in indexes)
+            return PatternIndex(type_, ranges).patterns[:most]
+        own = (expanded(one, self._user) for index in indexes for one in index.patterns[:most])
+        return [*dict.fromkeys(filter(None, own))][:most]
+
     def holdings(self, *, ended: bool = False) -> list[Holding]:
         """Returns the lines that give the user roles and groups or, with `ended`, once did."""
         here = self._workspace.name
         lines = (line for who, holder in self._holders() for line in holder.holdings(who, here))
         return [line for line in lines if self._has_ended(line) == ended]
+
+    def _holds(
+        self, kind: str, type_: ObjectType, patterns: Sequence[str], value: str, access: Access
+    ) -> bool:
+        """Returns whether one of the patterns is granted, and Casbin agrees that it covers."""
+        definitions = self._workspace.definitions
+        enforcers, holders = definitions.enforcers, [self._own]
+        if kind != ADDRESS:
+            holders += [holder for _, _, holder in definitions.role_set(self.roles).holders]
+        for holder in holders:
+            for pattern in patterns if holder.granted else ():
+                granted = holder.granted.get(key_of(kind, pattern))
+                if granted and granted.covers(kind, type_, pattern, value, access, enforcers):
+                    return True
+        if self.groups and (shared := self._workspace.groups.granted.get(kind)):
+            for pattern in filter(shared.__contains__, patterns):
+                groups = shared[pattern]
+                for group in groups.keys() & self.groups:
+                    if groups[group].covers(kind, type_, pattern, value, access, enforcers):
+                        return True
+        return False
+
+    def _indexed(
+        self, kind: str, type_: ObjectType, value: str, access: Access
+    ) -> Iterator[tuple[list[str], str]]:
+        """Yields ranges or patterns with {user} that open the value, with its spelling there."""
+        user = self._user
+        if type_.family == "number":
+            low, high = bounds(value)
+            ranges = (index.range_over(low, high) for index in self._indexes(kind, type_, access))
+            yield [*filter(None, ranges)], value
+        elif type_.personal and user and user in value:
+            starts = [index.starts for index in self._indexes(kind, type_, access) if index.starts]
+            over = set(type_.patterns_over(value)) if starts else ()
+            for spelled in spellings(value, user, lambda start: any(start in s for s in starts)):
+                own = [p for p in type_.patterns_over(spelled) if USER in p]
+                own = [p for p in own if expanded(p, user) in over]
+                # The id plays no part in this, or a user named "payroll" would get that folder.
+                yield (
+                    [*type_.protections.admitted(own, value)] if type_.protections else own,
+                    spelled,
+                )
+
+    def _indexes(self, kind: str, type_: ObjectType, access: Access) -> list[PatternIndex]:
+        return [one.index(kind, type_, access) for one in self._all_holders() if one.granted]
+
+    def _all_holders(self) -> list[Holder]:
+        groups = self._workspace.groups.by_name
+        holders = [self._own, *(groups.get(name, NO_HOLDER) for name in self.groups)]
+        return holders + [holder for _, _, holder in self.role_set().holders]
+
+    def _grants(self, part_of: Callable[[Holder], Holder]) -> Iterator[AnyGrant]:
+        here = self._workspace.name
+        for subject, holder in self._holders():
+            yield from part_of(holder).grants(subject, here)
+        for role, is_shared, holder in self.role_set().holders:
+            for line in part_of(holder).grants(role, ANY if is_shared else here):
+                yield RoleGrant(role, line.workspace, line.kind, line.pattern, line.access)
 
     def _holders(self) -> Iterator[tuple[str, Holder]]:
         yield self._user, self._own

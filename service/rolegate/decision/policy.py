@@ -120,8 +120,7 @@ class Policy:
         return Selection(dict.fromkeys([ANY, *self.workspaces, *self.problems]))
 
     def rule_count(self) -> int:
-        shared = len(self.shared.grants) + len(self.shared.links)
-        return shared + sum(workspace.rule_count for workspace in self.workspaces.values())
+        return self.shared.line_count + sum(one.rule_count for one in self.workspaces.values())
 
     def all_problems(self) -> list[RuleProblem]:
         return [problem for found in self.problems.values() for problem in found]

@@ -1,6 +1,6 @@
 """The sentences of refusals. A model reads them, so each says enough to explain and stop."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 
@@ -9,13 +9,16 @@ from rolegate.decision.directory import Scope
 from rolegate.decision.rights import Right
 from rolegate.model import expiry, limits
 from rolegate.model.addresses import READ, WRITE
+from rolegate.model.approval_rule import ApprovalRule
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry, Kind, Task
 from rolegate.model.decision import Obstacle, Refusal, RefusalCode
 from rolegate.model.names import ANY, quoted
-from rolegate.model.objects import ADDRESS, ADDRESS_TYPE
+from rolegate.model.objects import ADDRESS
 from rolegate.model.people import SUSPENDER_NAMES, Suspender
 from rolegate.model.request import ObjectAccess, Use
+
+MOST_NAMED = 3  # grants that a refusal names, to say how far they go
 
 INVALID_TOKEN = Refusal("invalid_token", "this key or token is unknown, expired or revoked")
 APP_NOT_APPROVED = Refusal(
@@ -85,7 +88,16 @@ def missing_scope(
 def arguments_wanted(entry: Entry) -> Refusal:
     """Asks a front end that pruned the arguments to send them."""
     sentence = "the check needs the arguments that the catalog binds"
-    return _asking("object_required" if entry.objects else "address_required", sentence, (), entry)
+    is_object = entry.objects or entry.approval
+    return _asking("object_required" if is_object else "address_required", sentence, (), entry)
+
+
+def all_arguments_wanted(roles: tuple[str, ...], entry: Entry) -> Refusal:
+    sentence = (
+        f"a call of {quoted(entry.name)} may need approval, so this front end must send all of its "
+        "arguments, or may need a newer rolegate client"
+    )
+    return _asking("object_required", sentence, roles, entry)
 
 
 def required(roles: tuple[str, ...], entry: Entry, absent: Sequence[Use]) -> Refusal:
@@ -106,7 +118,8 @@ def required(roles: tuple[str, ...], entry: Entry, absent: Sequence[Use]) -> Ref
 
 def _asking(code: RefusalCode, sentence: str, roles: tuple[str, ...], entry: Entry) -> Refusal:
     bound = tuple(argument for argument, _ in entry.addresses)
-    return Refusal(code, sentence, roles, arguments=bound, selectors=entry.selectors)
+    refusal = Refusal(code, sentence, roles, arguments=bound, selectors=entry.selectors)
+    return refusal._replace(all_arguments=True) if entry.approval else refusal
 
 
 def invalid(roles: tuple[str, ...], use: Use) -> Refusal:
@@ -126,6 +139,10 @@ def flaw_in(use: Use) -> str:
         return f"{where} takes the call over the limit of {most:,} values"
     if use.flaw == "misshapen":
         return f"the call does not have the shape of {where}; JSON inside a string is not read"
+    if use.flaw == "empty":
+        return f"{where} is empty; leave it out instead"
+    if isinstance(use.given, float | int) and use.type.family == "number":
+        return f"{where} is not {use.type.described}"
     if isinstance(use.given, str):
         return f"{where} holds {quoted(use.given)}, which is not {use.type.described}"
     several = "addresses" if use.kind == ADDRESS else "them"
@@ -139,9 +156,12 @@ def not_granted(
     entry: Entry,
     use: Use,
     obstacle: Obstacle,
+    extent: Sequence[str] = (),
 ) -> Refusal:
+    """`extent` has some of the caller's ranges or own patterns that give the needed access."""
     kind, value, access = use.kind, use.value or "", use.access
-    what = f"the {kind} {printable(value, 80) if use.type is ADDRESS_TYPE else quoted(value)}"
+    is_bare = use.type.family in ("address", "number")
+    what = f"the {kind} {printable(value, 80) if is_bare else quoted(value)}"
     if obstacle == "not on the allowlist":
         sentence = f"this {_credential(caller)} may not use {what}"
     elif obstacle == "read only":
@@ -150,9 +170,17 @@ def not_granted(
         to = "writing" if access == WRITE else "reading"
         sentence = f"this call reaches all below {what}, which is not granted to you for {to}"
     elif obstacle == "protected":
+        protections, pattern = use.type.protections, use.protection
+        if pattern != value:
+            is_inside = protections and pattern in protections.over(value)
+            what += f" {'is in' if is_inside else 'could reach'} {quoted(pattern)}, which"
+        sentence = f"{what} is protected, and needs a grant of its own"
+    elif obstacle == "own files":
         sentence = f"{what} could reach rolegate's own files, which no grant opens"
     else:
         sentence = f"{what} is not granted to you{' for reading' if access == READ else ''}"
+    if extent:
+        sentence += f"; {_how_far(use, extent)}"
     permission = entry.requires[0] if entry.requires else ""
     if permission:
         sentence = f"{_which_includes(catalog, roles, permission)}, but {sentence}"
@@ -162,6 +190,30 @@ def not_granted(
     return Refusal(
         "object_not_granted", sentence, roles, permission, (), "", access, at, (), kind, value
     )
+
+
+def _how_far(use: Use, extent: Sequence[str]) -> str:
+    if use.type.family != "number":
+        return f"your own is {_listed([*map(quoted, extent[:MOST_NAMED])], 'or')}"
+    ranges = [pattern.replace("..", " to ") for pattern in extent[:MOST_NAMED]]
+    return f"you may use {_listed(ranges + ['other ranges'] * (len(extent) > MOST_NAMED), 'or')}"
+
+
+def approval_required(
+    catalog: Catalog,
+    roles: tuple[str, ...],
+    tool: str,
+    rule: ApprovalRule,
+    arguments: Mapping[str, object],
+) -> Refusal:
+    which = f"each call of {quoted(tool)}"
+    if over := next((one for one in rule.over if rule.is_over(one, arguments)), None):
+        which = (
+            f'a call of {quoted(tool)} unless "{over.selector}" is a number from 0 to {over.most}'
+        )
+    labels = _listed([f'"{catalog.permissions[permission]}"' for permission in rule.by])
+    sentence = f"another person who has {labels} must approve {which}"
+    return Refusal("approval_required", sentence, roles, rule.by[0])
 
 
 def confirmation_required(roles: tuple[str, ...], entry: Entry, uses: Sequence[Use]) -> Refusal:
@@ -190,8 +242,8 @@ def _your_roles(noun: str, roles: tuple[str, ...]) -> str:
     return f"your roles in this {noun} are {_listed(roles)}"
 
 
-def _listed(words: Sequence[str]) -> str:
-    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"
+def _listed(words: Sequence[str], last: str = "and") -> str:
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} {last} {words[-1]}"
 
 
 # For a workspace's admin. Each sentence says what they lack, and so cannot do.

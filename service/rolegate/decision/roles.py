@@ -5,17 +5,21 @@ Every cache is keyed by names from the policy, so no caller can make one grow.
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
 from weakref import WeakValueDictionary
 
 from rolegate.decision.enforcers import Enforcers
+from rolegate.decision.holders import Holder, holders_of
+from rolegate.model.addresses import Access
 from rolegate.model.names import ANY
-from rolegate.model.rules import Definition, Inclusion, PermissionGrant, Rule
+from rolegate.model.rules import Definition, Grant, Inclusion, PermissionGrant, RoleGrant, Rule
 
 Link = tuple[str, str]  # a role, and a role that it includes
 Pairs = tuple[tuple[str, str], ...]
+Objects = tuple[tuple[str, str, str, Access], ...]  # a role, a kind, a pattern and an access
+_Lines = tuple[Pairs, Pairs, Objects]
 
 _PERMISSION = itemgetter(1)
 _MOST_KEPT = 100_000
@@ -27,9 +31,18 @@ class RoleDefinitions:
 
     grants: Pairs  # (role, permission), sorted by permission
     links: Pairs  # (role, included role)
+    objects: Objects  # sorted
     shared: "RoleDefinitions | None"  # the definitions for "*"
     enforcers: Enforcers
+    holders: Mapping[str, Holder] = field(init=False)  # `objects`, indexed by role
     _role_sets: dict[tuple[str, ...], "RoleSet"] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.holders = holders_of(Grant(line[0], "", *line[1:]) for line in self.objects)
+
+    @property
+    def line_count(self) -> int:
+        return len(self.grants) + len(self.links) + len(self.objects)
 
     def role_set(self, roles: tuple[str, ...]) -> "RoleSet":
         role_set = self._role_sets.get(roles)
@@ -46,12 +59,16 @@ class RoleDefinitions:
         return self.grants + self.shared.grants, self.links + self.shared.links
 
     def same_as(self, other: "RoleDefinitions") -> bool:
-        return self is other or (self.grants == other.grants and self.links == other.links)
+        return self is other or self.lines() == other.lines()
+
+    def lines(self) -> _Lines:
+        return self.grants, self.links, self.objects
 
     def rules(self, workspace: str) -> list[Definition]:
         return [
             *(PermissionGrant(role, workspace, p) for role, p in sorted(self.grants)),
             *(Inclusion(role, included, workspace) for role, included in self.links),
+            *(RoleGrant(line[0], workspace, *line[1:]) for line in self.objects),
         ]
 
 
@@ -59,7 +76,7 @@ class RoleSet:
     """The roles that someone holds. Members with the same roles and definitions share one."""
 
     # It keeps no reference to its definitions, since that would be a cycle.
-    __slots__ = ("__weakref__", "_chains", "_enforcers", "_grants", "_verdicts", "roles")
+    __slots__ = ("__weakref__", "_chains", "_enforcers", "_grants", "_verdicts", "holders", "roles")
 
     def __init__(self, definitions: RoleDefinitions, roles: tuple[str, ...]) -> None:
         layers = [layer for layer in (definitions, definitions.shared) if layer is not None]
@@ -68,6 +85,13 @@ class RoleSet:
         self._chains = closure(roles, by_role(link for layer in layers for link in layer.links))
         self._enforcers = definitions.enforcers
         self._verdicts: dict[str, bool] = {}
+        # The grants of objects: each with its role, and whether it is for "*".
+        self.holders = tuple(
+            (role, layer.shared is None, layer.holders[role])
+            for layer in layers
+            for role in self._chains
+            if role in layer.holders
+        )
 
     def has(self, permission: str) -> bool:
         verdict = self._verdicts.get(permission)
@@ -124,32 +148,37 @@ def pairs_of(rules: Iterable[Rule]) -> tuple[set[tuple[str, str]], set[Link]]:
 class RoleDefinitionsPool:
     """Makes RoleDefinitions for one set of shared roles, and reuses equal ones."""
 
-    def __init__(self, shared_rules: Iterable[Rule], enforcers: Enforcers) -> None:
+    def __init__(self, shared_rules: Collection[Rule], enforcers: Enforcers) -> None:
         self._pairs: dict[tuple[str, str], tuple[str, str]] = {}
-        self._made = WeakValueDictionary[tuple[Pairs, Pairs], RoleDefinitions]()
+        self._made = WeakValueDictionary[_Lines, RoleDefinitions]()
         self.shared = RoleDefinitions(*self._sorted(shared_rules), None, enforcers)
 
-    def of(self, rules: Iterable[Rule]) -> RoleDefinitions:
+    def of(self, rules: Collection[Rule]) -> RoleDefinitions:
         return self._with(self._sorted(rules))
 
     def like(self, other: RoleDefinitions) -> RoleDefinitions:
         """Returns definitions with the same lines as `other`, and this pool's shared roles."""
-        return other if other.shared is self.shared else self._with((other.grants, other.links))
+        return other if other.shared is self.shared else self._with(other.lines())
 
-    def _with(self, key: tuple[Pairs, Pairs]) -> RoleDefinitions:
+    def _with(self, key: _Lines) -> RoleDefinitions:
         made = self._made.get(key)
         if made is None:
             made = self._made[key] = RoleDefinitions(*key, self.shared, self.shared.enforcers)
         return made
 
-    def _sorted(self, rules: Iterable[Rule]) -> tuple[Pairs, Pairs]:
+    def _sorted(self, rules: Collection[Rule]) -> _Lines:
         grants, links = pairs_of(rules)
+        objects = {(r.role, r.kind, r.pattern, r.access) for r in rules if isinstance(r, RoleGrant)}
         if len(self._pairs) > _MOST_KEPT:
             self._pairs.clear()
         # Most workspaces repeat the same pairs, and sharing them saves two thirds of the memory.
         once = self._pairs.setdefault
         in_order = sorted(grants, key=itemgetter(1, 0))
-        return tuple(once(pair, pair) for pair in in_order), tuple(sorted(links))
+        return (
+            tuple(once(pair, pair) for pair in in_order),
+            tuple(sorted(links)),
+            tuple(sorted(objects)),
+        )
 
 
 def closure(

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from rolegate.decision.roles import Link, RoleDefinitions, by_role, closure, pairs_of
 from rolegate.decision.workspace import Workspace
@@ -14,12 +14,14 @@ from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, has_prefix, quo
 from rolegate.model.objects import ADDRESS
 from rolegate.model.problems import RuleProblem
 from rolegate.model.rules import (
+    AnyGrant,
     Definition,
     Grant,
     GroupMembership,
     Inclusion,
     Membership,
     PermissionGrant,
+    RoleGrant,
     Rule,
 )
 from rolegate.model.spelling import Speller
@@ -49,7 +51,7 @@ class Validator:
 
     def definition_problems(self, rules: Iterable[Rule]) -> list[RuleProblem]:
         """Finds unknown permissions, wrong case, cycles, and chains too deep for Casbin."""
-        definitions = [rule for rule in rules if isinstance(rule, Definition)]
+        definitions = [rule for rule in rules if isinstance(rule, PermissionGrant | Inclusion)]
         links = [rule for rule in definitions if isinstance(rule, Inclusion)]
         return [
             *self._unknown_permissions(definitions),
@@ -67,6 +69,24 @@ class Validator:
             for rule in definitions
             if isinstance(rule, Inclusion) and rule.included not in roles
         ]
+
+    def role_grant_problems(self, definitions: Collection[Rule]) -> list[RuleProblem]:
+        """Validates the grants to roles among otherwise valid definitions, of one workspace or "*".
+
+        A line for "*" names only a shared role, or it would reach whatever role an admin makes.
+        """
+        if not (grants := [rule for rule in definitions if isinstance(rule, RoleGrant)]):
+            return []
+        pairs = pairs_of(definitions)
+        is_shared = grants[0].workspace == ANY
+        roles = frozenset(r for r, _ in chain(*pairs)) if is_shared else self._roles_with(*pairs)
+        found = []
+        for rule in grants:
+            if fault := _object_fault(rule, self.catalog, self._speller):
+                found.append(RuleProblem(rule, *fault))
+            elif rule.role not in roles:
+                found.append(self._unknown_role(rule, rule.role, roles))
+        return found
 
     def subject_problems(self, rules: Iterable[Rule], roles: frozenset[str]) -> list[RuleProblem]:
         """Validates lines about users and groups, in a workspace that has `roles`."""
@@ -98,7 +118,9 @@ class Validator:
     def accepts_as(self, other: "Validator", workspace: Workspace) -> bool:
         """Returns True if a workspace that `other` found valid is sure to be valid here too."""
         own = workspace.definitions
-        if self._open_links != other._open_links or (own.links and not self.has_roles_of(other)):
+        if self._open_links != other._open_links or (
+            (own.links or own.objects) and not self.has_roles_of(other)
+        ):
             return False
         if not self._permissions.keys() >= other._permissions.keys() and any(
             permission not in self._permissions and permission != ANY
@@ -116,7 +138,7 @@ class Validator:
     def _roles_with(self, grants: Iterable[Link], links: Iterable[Link]) -> frozenset[str]:
         return _existing_roles(self._roles, grants, [*links, *self._open_links])
 
-    def _unknown_permissions(self, definitions: list[Definition]) -> Iterator[RuleProblem]:
+    def _unknown_permissions(self, definitions: Collection[Definition]) -> Iterator[RuleProblem]:
         known = self._permissions
         for rule in (line for line in definitions if isinstance(line, PermissionGrant)):
             if rule.permission in known or rule.permission == ANY:
@@ -127,7 +149,7 @@ class Validator:
                 fix = self._speller.did_you_mean(rule.permission, known) or "add it to catalog.toml"
             yield RuleProblem(rule, f"unknown permission {quoted(rule.permission)}", fix)
 
-    def _wrongly_cased(self, definitions: list[Definition]) -> Iterator[RuleProblem]:
+    def _wrongly_cased(self, definitions: Collection[Definition]) -> Iterator[RuleProblem]:
         """Finds a line for "role:admin" that was meant for "role:Admin"."""
         own = _usual_spellings(Counter(rule.role for rule in definitions))
         if self._open_links:  # their roles count as shared only where they exist
@@ -175,9 +197,9 @@ def _broken_chains(
     for _ in range(_MOST_CHAINS):
         if not (found := _broken_chain(links, deepest)):
             return
-        chain, message = found
-        message += ": " + " → ".join(chain[:12]) + (" → …" if len(chain) > 12 else "")
-        for pair in pairwise(chain):
+        roles, message = found
+        message += ": " + " → ".join(roles[:12]) + (" → …" if len(roles) > 12 else "")
+        for pair in pairwise(roles):
             if pair not in sound:
                 del links[pair]
                 yield RuleProblem(blamable[pair], message, "remove one of these links")
@@ -231,7 +253,7 @@ def _group_fault(subject: str) -> tuple[str, str] | None:
     return f"{quoted(subject)} is neither a user nor a group", f"did you mean {quoted(meant)}?"
 
 
-def _object_fault(rule: Grant, catalog: Catalog, speller: Speller) -> tuple[str, str] | None:
+def _object_fault(rule: AnyGrant, catalog: Catalog, speller: Speller) -> tuple[str, str] | None:
     if (type_ := catalog.objects.get(rule.kind)) is None:
         fix = speller.did_you_mean(rule.kind, catalog.objects)
         return f"unknown kind {quoted(rule.kind)}", fix or "add it to [objects] in catalog.toml"

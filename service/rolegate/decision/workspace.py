@@ -54,8 +54,7 @@ class Workspace:
 
     @property
     def rule_count(self) -> int:
-        role_lines = len(self.definitions.grants) + len(self.definitions.links)
-        return role_lines + self.subject_rule_count - self.link_count
+        return self.definitions.line_count + self.subject_rule_count - self.link_count
 
     def subjects(self) -> list[str]:
         return [*self.people, *(GROUP_PREFIX + name for name in self.groups.by_name)]

@@ -1,25 +1,37 @@
 """Reads catalog.toml, and reports all of its problems at once."""
 
-import re
 from datetime import timedelta
 from typing import Any
 
 from rolegate.common import durations, selectors
 from rolegate.formats.toml_file import Keys, TomlFile
-from rolegate.model import limits, names
+from rolegate.model import names, numbers, rates
 from rolegate.model.addresses import READ, WRITE, Access
-from rolegate.model.catalog import TASKS, TEMPLATE_VARIABLE, Admin, Binding, Catalog, Entry, Task
+from rolegate.model.approval_rule import ApprovalRule, Threshold
+from rolegate.model.catalog import TASKS, Admin, Binding, Catalog, Entry, Task
 from rolegate.model.depth import Depth, implied_depth
 from rolegate.model.errors import Malformed
 from rolegate.model.names import quoted
-from rolegate.model.objects import ADDRESS, PATH_TYPE, TYPES, ObjectType
+from rolegate.model.objects import ADDRESS, ADDRESS_TYPE, TYPES, Family, ObjectType
 from rolegate.model.problems import InvalidPolicy
+from rolegate.model.protections import protectable
+from rolegate.model.rules import storable_pattern
+from rolegate.model.templates import TEMPLATE_VARIABLE, check_uri
 
 CATALOG = "catalog.toml"
 
 _SETTINGS = ("workspace_noun", "read_only", "groups")
 _TABLES = ("permissions", "objects", "tools", "prompts", "resources", "admin", "renamed", "keys")
-_ENTRY_KEYS = ("requires", "public", "addresses", "objects", "confirm", "disabled")
+_ENTRY_KEYS = (
+    "requires",
+    "public",
+    "addresses",
+    "objects",
+    "confirm",
+    "disabled",
+    "limit",
+    "approval",
+)
 _OBJECTS_EXAMPLE = 'write objects = { path = "file:read" }'
 _STATED_DEPTHS: dict[str, Depth] = {"shallow": "shallow", "deep": "deep"}
 
@@ -86,16 +98,32 @@ class _Reader(TomlFile):
             path = ("objects", kind)
             self.valid(path, names.name, kind, "kind")
             self._kinds.append(kind)
+            table = written if isinstance(written, dict) else {"type": written}
+            self.known_keys(path, table, ("type", "protected"))
+            name = table.get("type")
             if kind == ADDRESS:
                 self.report(path, f'the kind "{ADDRESS}" is built in', "remove the line")
-            elif isinstance(written, str) and written in TYPES:
-                types[kind] = TYPES[written]
+            elif isinstance(name, str) and name in TYPES:
+                types[kind] = self._protected(path, TYPES[name], table.get("protected", []))
             elif kind in _SETTINGS:
                 self.report(path, f"{kind} stands inside [objects]", "move it to the top")
             else:
-                fix = self.did_you_mean(str(written), TYPES) or f"the types are {', '.join(TYPES)}"
+                fix = self.did_you_mean(str(name), TYPES) or f"the types are {', '.join(TYPES)}"
                 self.report(path, f"kind {quoted(kind)} has an unknown type", fix)
         return types
+
+    def _protected(self, path: Keys, type_: ObjectType, written: object) -> ObjectType:
+        here, patterns = (*path, "protected"), []
+        for text in written if isinstance(written, list) else [written]:
+            try:
+                if not isinstance(text, str):
+                    raise Malformed("a protected pattern is not in quotes")
+                canonical = type_.pattern(storable_pattern(text))
+                patterns.append(protectable(type_.family, canonical))
+            except Malformed as error:
+                fix = f"write a pattern of the type {type_.name}, or remove it"
+                self.report(here, str(error), fix, str(text))
+        return type_.protecting(patterns)
 
     def _read_renamed(self, table: dict[str, Any]) -> None:
         steps = {old: new for old, new in table.items() if isinstance(new, str)}
@@ -157,7 +185,7 @@ class _Reader(TomlFile):
         for name, entry in self.table(document, section).items():
             path = (section, name)
             if section == "resources":
-                self.valid(path, _check_uri, name)
+                self.valid(path, check_uri, name)
             else:
                 self.valid(path, names.name, name, section[:-1])
             if not isinstance(entry, dict):
@@ -176,6 +204,8 @@ class _Reader(TomlFile):
                 self._bindings(path, entry),
                 self._confirm(path, entry),
                 self._disabled(path, entry),
+                self._rates(path, entry),
+                self._approval(path, entry),
             )
         return entries
 
@@ -215,7 +245,7 @@ class _Reader(TomlFile):
             return ()
         found = (self._binding((*path, "objects", key), key, use) for key, use in table.items())
         bindings = list(filter(None, found))
-        paths = [b for b in bindings if self._types.get(b.kind) is PATH_TYPE]
+        paths = [b for b in bindings if self._family(b.kind) == "path"]
         transfers = len(paths) > 1 and any(b.access == WRITE for b in paths)
         tool = str(path[1]) if path[0] == "tools" else ""
         return tuple(
@@ -246,13 +276,18 @@ class _Reader(TomlFile):
         elif kind not in self._kinds:
             fix = self.did_you_mean(kind, self._kinds) or "add it to [objects]"
             self.report(path, f"unknown kind {quoted(kind)}", fix)
-        elif depth and (kind == ADDRESS or self._types.get(kind, PATH_TYPE) is not PATH_TYPE):
+        elif depth and self._family(kind) not in ("path", None):
             message = f"only a path can be {depth}, and the kind {quoted(kind)} has another type"
             self.report(path, message, f'remove ":{depth}"')
         else:
             needed: Access = READ if access == READ else WRITE
             return Binding(selector, steps, kind, needed, depth or "unknown")
         return None
+
+    def _family(self, kind: str) -> Family | None:
+        """Returns None if the kind's type is invalid, which has been reported."""
+        type_ = ADDRESS_TYPE if kind == ADDRESS else self._types.get(kind)
+        return type_.family if type_ else None
 
     def _require_variable(self, path: Keys, argument: str) -> None:
         """Reports a resource's binding that does not name a variable in its URI template."""
@@ -265,6 +300,49 @@ class _Reader(TomlFile):
         if confirm and path[0] != "tools":
             self.report((*path, "confirm"), "only a tool can be confirmed", "remove the line")
         return confirm
+
+    def _rates(self, path: Keys, entry: dict[str, Any]) -> tuple[rates.Rate, ...]:
+        written = entry.get("limit", [])
+        texts = written if isinstance(written, list) else [written]
+        found = [rates.parse_rate(text) if isinstance(text, str) else None for text in texts]
+        if not all(found) or ("limit" in entry and not found):
+            message = f"limit is not 1 to {rates.MOST_CALLS:,} calls a second, minute, hour or day"
+            self.report((*path, "limit"), message, 'write "20/hour", or ["5/minute", "100/day"]')
+        return tuple(dict.fromkeys(filter(None, found)))
+
+    def _approval(self, path: Keys, entry: dict[str, Any]) -> ApprovalRule | None:
+        if (table := entry.get("approval")) is None:
+            return None
+        here, example = (*path, "approval"), 'write approval = { by = "PERMISSION" }'
+        if path[0] != "tools" or entry.get("public"):
+            message = "only a tool that is not public can need approval"
+            self.report(here, message, "remove the line")
+        if not isinstance(table, dict) or not table.get("by"):
+            self.report(here, "approval does not say who approves", example)
+            return None
+        self.known_keys(here, table, ("by", "over"))
+        by = self._list(
+            (*here, "by"), [table["by"]] if isinstance(table["by"], str) else table["by"]
+        )
+        return ApprovalRule(by, self._thresholds(here, table["over"]) if "over" in table else ())
+
+    def _thresholds(self, path: Keys, table: object) -> tuple[Threshold, ...]:
+        here, example = (
+            (*path, "over"),
+            'write over = { amount = 100 }, or { "order.total" = 99.5 }',
+        )
+        if not isinstance(table, dict) or not table:
+            self.report(here, "over is not a table of arguments and numbers", example)
+            return ()
+        found = []
+        for selector, written in table.items():
+            steps, most = selectors.parse(selector), numbers.number(written)
+            if steps is None or most is None or most.startswith("-"):
+                self.report(here, f"{quoted(selector)} is not an argument with a number", example)
+            else:  # an absent value needs approval, so no step is optional
+                required = tuple(step._replace(optional=False) for step in steps)
+                found.append(Threshold(selector, required, most))
+        return tuple(found)
 
     def _disabled(self, path: Keys, entry: dict[str, Any]) -> str:
         if entry.get("disabled", False) is False:
@@ -290,18 +368,3 @@ class _Reader(TomlFile):
             return ""
         self.valid(path, names.label, value, what)
         return value
-
-
-def _check_uri(uri: str) -> None:
-    if not uri or len(uri) > limits.URI or not uri.isprintable():
-        raise Malformed(f"a resource's URI is 1 to {limits.URI:,} printable characters")
-    variables = TEMPLATE_VARIABLE.findall(uri)
-    crowded = any(len(TEMPLATE_VARIABLE.findall(part)) > 1 for part in re.split("[/?#]", uri))
-    unread = re.search("[{}]", TEMPLATE_VARIABLE.sub("", uri))
-    if unread or crowded or len(set(variables)) < len(variables):
-        raise Malformed(
-            f"{quoted(uri)} is not a simple template: "
-            "use each {variable} only once, and at most one in each path segment"
-        )
-    if "{" in uri.partition("{+")[2]:
-        raise Malformed(f"{quoted(uri)} has a variable after its {{+path}}, which must be the last")

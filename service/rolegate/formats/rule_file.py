@@ -133,8 +133,10 @@ def _respelt(model: Model, cells: list[str], catalog: Catalog) -> list[str]:
     if len(cells) < 3:
         return cells
     # "role :x" is a valid user id, so where a user can stand it is left alone.
-    if (catalog.groups and has_prefix(cells[1], GROUP_PREFIX)) or (
-        model == "roles" and (cells[0] == "p" or has_prefix(cells[1], ROLE_PREFIX))
+    if (
+        (catalog.groups and has_prefix(cells[1], GROUP_PREFIX))
+        or (model != "addresses" and has_prefix(cells[1], ROLE_PREFIX))
+        or (model == "roles" and cells[0] == "p")
     ):
         cells[1] = _prefixed(cells[1])
     if model == "roles":

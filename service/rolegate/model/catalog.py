@@ -1,32 +1,30 @@
 """The catalog: which permissions exist, and what each tool, prompt and resource requires."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
 from typing import Literal, NamedTuple, get_args
-from urllib.parse import unquote
 
 from rolegate.common.selectors import Step, Tree
-from rolegate.common.text import loosely
-from rolegate.model import key_age, limits, paths
+from rolegate.model import key_age
 from rolegate.model.addresses import WRITE, Access
+from rolegate.model.approval_rule import ApprovalRule
 from rolegate.model.depth import DEPTHS, Depth
 from rolegate.model.errors import Malformed
 from rolegate.model.names import quoted
 from rolegate.model.objects import ADDRESS, ADDRESS_TYPE, ObjectType
-from rolegate.model.rules import Grant, Rule, names_a_group
+from rolegate.model.rates import Rate
+from rolegate.model.rules import AnyGrant, Rule, names_a_group
+from rolegate.model.templates import Templates
 
-Kind = Literal["tool", "prompt", "resource"]
-KINDS: tuple[Kind, ...] = ("tool", "prompt", "resource")
+# What a check can ask about. Code that is no tool, such as a REST route, asks about a permission.
+Kind = Literal["tool", "prompt", "resource", "permission"]
+KINDS: tuple[Kind, ...] = ("tool", "prompt", "resource")  # those that the catalog has entries for
 
 # What a workspace's own admins may be allowed to do.
 Task = Literal["view", "members", "roles", "credentials", "audit", "delete"]
 TASKS: tuple[Task, ...] = get_args(Task)
-
-# In a URI template, {name} matches one segment, and {+name} matches a path of several.
-TEMPLATE_VARIABLE = re.compile(r"\{\+?([A-Za-z_][A-Za-z0-9_]*)\}")
 
 
 class Binding(NamedTuple):
@@ -54,6 +52,8 @@ class Entry:
     objects: tuple[Binding, ...] = ()
     confirm: bool = False
     disabled: str = ""  # the reason, if it is
+    rates: tuple[Rate, ...] = ()  # its `limit`; a call must be within them all
+    approval: ApprovalRule | None = None
 
     @property
     def is_open_to_all(self) -> bool:
@@ -63,7 +63,7 @@ class Entry:
     @cached_property
     def looks_at_call(self) -> bool:
         """True if a check needs the call itself, because of its arguments or a confirmation."""
-        return bool(self.bindings or self.confirm)
+        return bool(self.bindings or self.confirm or self.approval)
 
     @cached_property
     def bindings(self) -> tuple[Binding, ...]:
@@ -94,6 +94,8 @@ class Entry:
             tuple(dict.fromkeys(self.objects + other.objects)),
             self.confirm or other.confirm,
             other.disabled or self.disabled,
+            tuple(dict.fromkeys(self.rates + other.rates)),
+            self.approval.narrowed_by(other.approval) if self.approval else other.approval,
         )
 
 
@@ -135,17 +137,26 @@ class Catalog:
         return found
 
     def reads_rules_as(self, other: "Catalog") -> bool:
-        """Returns whether every rule about users and groups means the same under both catalogs."""
-        return self.groups == other.groups and self.objects == other.objects
+        """Returns whether every rule about users and groups means the same under both catalogs.
+
+        Protections may differ: they change what a grant opens, and not how it is read.
+        """
+        return self.groups == other.groups and self._type_names == other._type_names
+
+    @cached_property
+    def _type_names(self) -> Mapping[str, str]:
+        return {kind: type_.name for kind, type_ in self.objects.items()}
 
     def reads_alike(self, other: "Catalog", rule: Rule) -> bool:
-        kind = rule.kind if isinstance(rule, Grant) else ""
-        same_type = self.objects.get(kind) is other.objects.get(kind)
+        kind = rule.kind if isinstance(rule, AnyGrant) else ""
+        same_type = self._type_names.get(kind) == other._type_names.get(kind)
         return same_type and (self.groups == other.groups or not names_a_group(rule))
 
     def section(self, kind: Kind) -> Mapping[str, Entry]:
         if kind == "tool":
             return self.tools
+        if kind == "permission":
+            return self._permission_entries
         return self.prompts if kind == "prompt" else self.resources
 
     def find(
@@ -154,41 +165,23 @@ class Catalog:
         """Returns the entry for a call, and its arguments. A resource's come from its URI."""
         if kind == "resource":
             return self.resource(name) or (None, {})
-        return (self.tools if kind == "tool" else self.prompts).get(name), arguments
+        return (self.tools if kind == "tool" else self.section(kind)).get(name), arguments
 
     def resource(self, uri: str) -> tuple[Entry, dict[str, str]] | None:
-        """Returns the entry whose template fits a URI, and the values of its variables.
-
-        Returns None if a server could read the URI as fitting another template too.
-        """
+        """Returns the entry for a URI, and the values of its template's variables."""
         if uri in self.resources:
             return self.resources[uri], {}
-        if len(uri) > limits.URI or uri != uri.strip():
-            return None
-        loose = loosely(uri)
-        fits = [(entry, exact) for entry, exact, wide in self._shapes if wide.fullmatch(loose)]
-        if len(fits) != 1 or not loose.isprintable():
-            return None
-        if any(_wide_shape(other).fullmatch(loose) for other in self.withheld):
-            return None
-        entry, exact = fits[0]
-        if not (match := exact.fullmatch(uri)):
-            return None
-        values = {}
-        for name, written in match.groupdict().items():
-            is_path = f"{{+{name}}}" in entry.name
-            value = _path(uri[: match.start(name)], written) if is_path else _segment(written)
-            if value is None:
-                return None
-            values[name] = value
-        return entry, values
+        found = self._templates.match(uri)
+        return found and (self.resources[found[0]], found[1])
 
     @cached_property
-    def _shapes(self) -> list[tuple[Entry, re.Pattern[str], re.Pattern[str]]]:
-        return [
-            (entry, _shape(uri, str, "[^/?#]+", "[^?#]+"), _wide_shape(uri))
-            for uri, entry in self.resources.items()
-        ]
+    def _templates(self) -> Templates:
+        return Templates(self.resources, self.withheld)
+
+    @cached_property
+    def _permission_entries(self) -> Mapping[str, Entry]:
+        names = {**self.renamed, **{name: name for name in self.permissions}}
+        return {name: Entry(present, (present,)) for name, present in names.items()}
 
     def narrowed_by(self, other: "Catalog") -> "Catalog":
         """Returns a catalog that allows only what both catalogs allow."""
@@ -203,50 +196,26 @@ class Catalog:
             workspace_noun=other.workspace_noun,
             withheld=self.withheld + other.withheld,
             groups=self.groups and other.groups,
-            objects={**self.objects, **other.objects},
+            objects=with_protections_of(self.objects, other.objects),
             admin=self.admin if self.admin == other.admin else Admin(),
             renamed=dict(self.renamed.items() & other.renamed.items()),
             max_key_age=key_age.shortest(self.max_key_age, other.max_key_age),
         )
 
 
+def with_protections_of(
+    earlier: Mapping[str, ObjectType], later: Mapping[str, ObjectType]
+) -> dict[str, ObjectType]:
+    """Returns the kinds of both. One that has kept its type has the protections of both."""
+    kinds = {**earlier, **later}
+    for kind, was in earlier.items():
+        if was.protections and kinds[kind].name == was.name:
+            kinds[kind] = kinds[kind].protecting(was.protections.patterns)
+    return kinds
+
+
 def by_new_names(permissions: Iterable[str], renamed: Mapping[str, str]) -> frozenset[str]:
     return frozenset(renamed.get(name, name) for name in permissions)
-
-
-def _segment(written: str) -> str | None:
-    """Decodes one segment of a URI. Returns None if it could escape, as ".." or "%2F" can."""
-    loose = loosely(value := unquote(written))
-    return None if loose in (".", "..") or "/" in loose or "\\" in loose else value
-
-
-def _path(before: str, written: str) -> str | None:
-    """Decodes a {+name} value as an absolute path, or returns None.
-
-    The slash before the variable counts as the root, except in "file://", where a host follows.
-    """
-    if loosely(written).count("/") != written.count("/"):
-        return None  # only a server that decodes it would see that slash
-    rooted = before.endswith("/") and not before.lower().endswith("file://")
-    return paths.path("/" * rooted + unquote(written))
-
-
-def _shape(
-    template: str, spelled: Callable[[str], str], segment: str, path: str
-) -> re.Pattern[str]:
-    return re.compile(
-        "".join(
-            f"(?P<{part}>{path if f'{{+{part}}}' in template else segment})"
-            if index % 2
-            else re.escape(spelled(part))
-            for index, part in enumerate(TEMPLATE_VARIABLE.split(template))
-        )
-    )
-
-
-def _wide_shape(template: str) -> re.Pattern[str]:
-    """Returns a pattern for every URI that a lenient server might match to the template."""
-    return _shape(template, loosely, "[^/]+", ".+")
 
 
 def _stricter(ours: Mapping[str, Entry], theirs: Mapping[str, Entry]) -> dict[str, Entry]:

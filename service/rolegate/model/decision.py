@@ -27,6 +27,10 @@ RefusalCode = Literal[
     "invalid_object",
     "object_not_granted",
     "confirmation_required",
+    "approval_required",
+    # These two depend on earlier calls, so `decide` never gives them.
+    "approval_denied",
+    "rate_limited",
     # Only admin requests with `on_behalf_of` get these three.
     "task_closed",
     "beyond_own_access",
@@ -40,7 +44,8 @@ CALLER_CODES = (*CREDENTIAL_CODES, "suspended")
 # Why a call cannot use an address or an object.
 Obstacle = (
     Flaw
-    | Literal["not on the allowlist", "read only", "not granted", "not granted below", "protected"]
+    | Literal["not on the allowlist", "read only", "not granted", "not granted below"]
+    | Literal["protected", "own files"]
 )
 
 
@@ -57,6 +62,9 @@ class Refusal(NamedTuple):
     kind: str = ""
     object: str = ""
     objects: tuple[ObjectAccess, ...] = ()
+    all_arguments: bool = False  # the check needs every argument, and not only the bound ones
+    retry_after: float = 0  # seconds, for rate_limited
+    approval_id: str = ""
 
     @property
     def message(self) -> str:
@@ -81,6 +89,7 @@ About = Literal[
     "address",
     "object",
     "confirmation",
+    "approval",
 ]
 
 

@@ -1,38 +1,90 @@
 """The types of object that can be granted. Each kind in a catalog has one of them."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from rolegate.model import addresses, paths, urls
+from rolegate.model import addresses, numbers, paths, urls
+from rolegate.model.names import ANY
+from rolegate.model.personal import USER, expanded
+from rolegate.model.protections import Protections
 
 # The one kind that every catalog has. Its grants are in addresses.csv.
 ADDRESS = "address"
 
+# How canonical values are matched. Types that differ only in their spellings share a family.
+Family = Literal["address", "path", "name", "url", "number"]
 
-@dataclass(frozen=True, slots=True, eq=False)
+
+@dataclass(frozen=True, slots=True)
 class ObjectType:
-    name: str
-    # Returns a value's canonical spelling, or None unless it is exactly one valid value.
-    canonical: Callable[[object], str | None]
-    # Returns a grant's pattern in its canonical spelling. Raises Malformed.
-    pattern: Callable[[str], str]
-    # Returns every pattern that could cover a canonical value or a pattern, the narrowest first.
-    patterns_over: Callable[[str], Sequence[str]]
-    # Completes a refusal's sentence that ends in "which is not".
-    described: str
+    """A type as one kind has it, with that kind's protected patterns."""
 
+    name: str
+    family: Family
+    # Returns a value's canonical spelling, or None unless it is exactly one valid value.
+    canonical: Callable[[object], str | None] = field(compare=False)
+    # Returns a grant's pattern in its canonical spelling. Raises Malformed.
+    pattern: Callable[[str], str] = field(compare=False)
+    # Returns the patterns that cover a canonical value or a pattern, the narrowest first. It leaves
+    # out ranges and {user}, and ignores protections; `opens` knows of all three.
+    patterns_over: Callable[[str], Sequence[str]] = field(compare=False)
+    # Completes a refusal's sentence that ends in "which is not".
+    described: str = field(compare=False)
+    # Splits a string that may hold several values into at least one part. Each is read as a value.
+    split: Callable[[str], Sequence[str]] | None = field(default=None, compare=False)
+    personal: bool = True  # whether {user} in a pattern stands for the caller
+    protections: Protections | None = None
+
+    def opens(self, pattern: str, inner: str, user: str = "") -> bool:
+        """Returns whether a grant of `pattern` gives all that a grant of `inner` would.
+
+        {user} in both stands for the same person. If that person is known, pass `user`: then
+        "/home/{user}/**" opens "/home/kim/a" too.
+        """
+        if self.family == "number":
+            return numbers.in_range(inner, pattern)
+        over = self.patterns_over(inner)
+        if pattern not in over and not (user and self.personal and expanded(pattern, user) in over):
+            return False
+        return not self.protections or bool(self.protections.admitted((pattern,), inner))
+
+    def literal_patterns_opening(self, value: str) -> Sequence[str]:
+        """Returns the patterns that open a call's value, but for ranges and those with {user}."""
+        patterns = self.patterns_over(value)
+        if USER in value and self.personal:
+            patterns = [pattern for pattern in patterns if USER not in pattern]
+        return self.protections.admitted(patterns, value) if self.protections else patterns
+
+    def protecting(self, patterns: Collection[str]) -> "ObjectType":
+        """Returns the type with these protections too, which must come from `protectable`."""
+        if not patterns:
+            return self
+        had = self.protections.patterns if self.protections else ()
+        return replace(self, protections=Protections(self.family, (*had, *patterns)))
+
+
+# The type of the built-in kind. A mail address never follows from a user's id or a role.
+ADDRESS_TYPE = ObjectType(
+    "address",
+    "address",
+    lambda given: addresses.address(given) if isinstance(given, str) else None,
+    addresses.pattern,
+    addresses.patterns_over,
+    "exactly one address",
+    personal=False,
+)
 
 TYPES = {
     type_.name: type_
     for type_ in (
-        ObjectType(
-            "address",
-            lambda given: addresses.address(given) if isinstance(given, str) else None,
-            addresses.pattern,
-            addresses.patterns_over,
-            "exactly one address",
+        replace(
+            ADDRESS_TYPE,
+            pattern=lambda text: text if text == USER else addresses.pattern(text),
+            personal=True,
         ),
         ObjectType(
+            "path",
             "path",
             paths.path,
             paths.path_pattern,
@@ -41,6 +93,7 @@ TYPES = {
         ),
         ObjectType(
             "name",
+            "name",
             paths.name,
             paths.name_pattern,
             paths.patterns_over_name,
@@ -48,14 +101,24 @@ TYPES = {
         ),
         ObjectType(
             "url",
+            "url",
             urls.origin,
             urls.pattern,
             urls.patterns_over,
             "an absolute URL with an ASCII host and no user part, backslash or space",
+            personal=False,
+        ),
+        ObjectType(
+            "number",
+            "number",
+            numbers.number,
+            numbers.pattern,
+            lambda canonical: (canonical, ANY),
+            "a plain number of at most 15 digits",
+            personal=False,
         ),
     )
 }
-ADDRESS_TYPE, PATH_TYPE = TYPES["address"], TYPES["path"]
 
 
 def within_allowlist(kind: str, pattern: str, allowlist: Collection[str] | None) -> Collection[str]:

@@ -10,6 +10,7 @@ from rolegate.common.text import loosely
 from rolegate.model import limits
 from rolegate.model.errors import Malformed
 from rolegate.model.names import ANY, quoted
+from rolegate.model.numbers import EXACT_IN_JSON
 
 _SEGMENT = r"\.?+[A-Za-z0-9_@+-][A-Za-z0-9_.@+-]*+"
 # Most values are this plain, and so need no closer look.
@@ -24,7 +25,6 @@ _GOES_NOWHERE_OR_UP = re.compile(
 _VARIABLE = re.compile(r"\$(?:\w++|\{[^$}]*+\})", re.ASCII)
 _NAME_START = re.compile(r"^(?:[a-z][a-z0-9+.-]*+:/)?/")  # as in s3://bucket or /aws/lambda
 _LIKE_JSON = re.compile(r'\s*+(?:[\[{"]|null)').match
-_EXACT_IN_JSON = 2**53
 
 
 def path(given: object) -> str | None:
@@ -42,9 +42,11 @@ def name(given: object) -> str | None:
         if len(given) > limits.OBJECT_TEXT or _is_json(given):
             return None
         return given if _PLAIN_NAME(given) or _goes_only_down(_NAME_START.sub("", given)) else None
-    if isinstance(given, bool) or not isinstance(given, int | float):
+    if isinstance(given, bool):
+        return "true" if given else "false"
+    if not isinstance(given, int | float):
         return None
-    return str(int(given)) if abs(given) < _EXACT_IN_JSON and given == int(given) else None
+    return str(int(given)) if abs(given) < EXACT_IN_JSON and given == int(given) else None
 
 
 def path_pattern(text: str) -> str:

@@ -1,7 +1,8 @@
 """The question that `decide` answers, and the addresses and objects that its call would use."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from rolegate.common.selectors import Fault, Step, fold
@@ -37,7 +38,12 @@ class Request:
     pruned: bool = False  # the front end holds more arguments, and sends them if it is asked to
     selectors: Collection[str] | None = ()  # what `arguments` was pruned for; None if it is whole
     confirmed: bool = False
+    approved: bool = False  # a second person has agreed to this call
+    recheck: bool = False  # an earlier check allowed this call, and used up its count and approval
     audit_only: bool = False
+    exact_booleans: bool = True  # if not, `false` may stand in for a value that was pruned
+    drops_empty: bool = True  # the front end leaves out the arguments that `empty` will name
+    empty: tuple[str, ...] = ()  # set by `uses_of`: the selectors with an optional step that is ""
     resolved_addresses: int = 0  # how many of `resolved` came as addresses, and not as objects
     call_id: str = ""  # for the log; the checks of one call share it
     probe: bool = False  # nothing runs on the answer, so it is not logged
@@ -50,10 +56,15 @@ class Request:
             return True
         return all(selector in self.selectors for selector in entry.selectors)
 
+    def lacks_arguments_for_approval(self, entry: Entry) -> bool:
+        """An approver sees the whole call, so its check needs every argument."""
+        return entry.approval is not None and not self.approved and self.selectors is not None
+
     def holds_back(self, entry: Entry) -> bool:
         """Returns whether the front end pruned arguments that the entry binds."""
         return self.pruned and not (
             self.covers_selectors(entry)
+            and not self.lacks_arguments_for_approval(entry)
             and all(name in self.arguments for name, _ in entry.addresses)
         )
 
@@ -71,6 +82,7 @@ class Use:
     flaw: Flaw = "invalid"  # why `value` is None, if it is
     selected: bool = False  # by a selector, and not as one of the entry's `addresses`
     depth: Depth = "unknown"
+    protection: str = ""  # set by the check: the protected pattern that keeps the caller out
     unread: bool = False  # its domain is not ASCII, so `value` is None until `read` is called
 
     def read(self) -> None:
@@ -86,16 +98,30 @@ def uses_of(
     """
     uses = _addresses(entry, arguments) if entry.addresses else []
     if entry.objects:
-        uses += _selected(catalog, entry, arguments, request.covers_selectors(entry))
-    for kind, given, access in request.resolved:
-        type_, depth = catalog.type_of(kind), entry.depth_of(kind)
-        uses.append(Use(kind, type_, None, access, given, depth=depth))
+        uses += _selected(catalog, entry, request, arguments)
+    for resolved in request.resolved:
+        uses += resolved_uses(catalog, resolved, entry.depth_of(resolved.kind))
+    read_values(uses)
+    return uses
 
+
+def resolved_uses(catalog: Catalog, resolved: ObjectAccess, depth: Depth) -> list[Use]:
+    """Returns the uses of a value that is in no argument, for `read_values`. Raises Malformed."""
+    kind, given, access = resolved
+    type_ = catalog.type_of(kind)
+    parts = type_.split(given) if type_.split else (given,)
+    return [Use(kind, type_, None, access, part, depth=depth) for part in parts]
+
+
+def read_values(uses: list[Use]) -> None:
+    """Gives each use its canonical value, unless that is slow. Raises Malformed."""
     domains = set()
     for use in uses:
         if use.flaw != "invalid":
             continue
-        given_text = use.given if use.type is ADDRESS_TYPE and isinstance(use.given, str) else ""
+        given_text = (
+            use.given if use.type.family == "address" and isinstance(use.given, str) else ""
+        )
         if given_text.isascii() or (domain := unicode_domain(given_text)) is None:
             use.value = use.type.canonical(use.given)
         else:
@@ -106,7 +132,6 @@ def uses_of(
             f"the domains that are not ASCII are over the limit of {limits.UNICODE_DOMAINS:,} "
             'characters in all; write them in their "xn--" form'
         )
-    return uses
 
 
 def _addresses(entry: Entry, arguments: Mapping[str, object]) -> list[Use]:
@@ -127,9 +152,10 @@ def _addresses(entry: Entry, arguments: Mapping[str, object]) -> list[Use]:
 
 
 def _selected(
-    catalog: Catalog, entry: Entry, arguments: Mapping[str, object], stated: bool
+    catalog: Catalog, entry: Entry, request: Request, arguments: Mapping[str, object]
 ) -> list[Use]:
     uses: list[Use] = []
+    stated = request.covers_selectors(entry)
     for selector, steps, kind, access, depth in entry.objects:
         type_ = catalog.type_of(kind)
         if not stated:
@@ -137,12 +163,28 @@ def _selected(
             continue
         found: list[tuple[Fault | None, object]] = []
         entry.tree.select(steps, arguments, found)
+        if type_.split:
+            found = [*islice(_split(type_.split, found), limits.OBJECTS + 1)]
         if len(uses) + len(found) > limits.OBJECTS:
             found = [("too many", None)]
         for flaw, given in found:
+            # A server may take an empty path for the root, but an empty address names nobody.
+            if flaw == "empty" and (request.drops_empty or type_.family == "address"):
+                request.empty = tuple(dict.fromkeys((*request.empty, selector)))
+                continue
             why: Flaw = flaw or "invalid"
+            if given is False and not request.exact_booleans:
+                given = None
             uses.append(Use(kind, type_, selector, access, given, None, why, True, depth))
     return uses
+
+
+def _split(
+    split: Callable[[str], Sequence[str]], found: list[tuple[Fault | None, object]]
+) -> Iterator[tuple[Fault | None, object]]:
+    for flaw, given in found:
+        parts = split(given) if flaw is None and isinstance(given, str) else (given,)
+        yield from ((flaw, part) for part in parts)
 
 
 def with_target_as_object(entry: Entry, request: Request, kind: str, value: str) -> Request:

@@ -86,7 +86,22 @@ class Grant:
         return "p", self.user, self.workspace, *kind, self.pattern, self.access
 
 
-Definition = PermissionGrant | Inclusion  # the lines that define a role
+@dataclass(frozen=True, slots=True)
+class RoleGrant:
+    """A grant of objects to all who have a role. The kind `address` cannot be granted so."""
+
+    role: str
+    workspace: str
+    kind: str
+    pattern: str
+    access: Access
+
+    def cells(self) -> tuple[str, ...]:
+        return "p", ROLE_PREFIX + self.role, self.workspace, self.kind, self.pattern, self.access
+
+
+AnyGrant = Grant | RoleGrant
+Definition = PermissionGrant | Inclusion | RoleGrant  # the lines that define a role
 Holding = Membership | GroupMembership  # the lines that give a role or a group, and may end
 Rule = Definition | Holding | Grant
 
@@ -95,7 +110,7 @@ _SHAPES = {
     ("roles", "g"): "g, USER or role:NAME, role:NAME, WORKSPACE",
     ("roles", "g2"): "g2, USER, role:NAME or group:NAME, WORKSPACE, YYYY-MM-DD",
     ("addresses", "p"): "p, USER, WORKSPACE, ADDRESS or *@DOMAIN or *, read or write",
-    ("objects", "p"): "p, USER or group:NAME, WORKSPACE, KIND, PATTERN, read or write",
+    ("objects", "p"): "p, USER or group:NAME or role:NAME, WORKSPACE, KIND, PATTERN, read or write",
 }
 _WIDTHS = {key: shape.count(",") + 1 for key, shape in _SHAPES.items()}
 
@@ -113,7 +128,7 @@ class BadRule(Malformed):
 
 
 def model_of(rule: Rule) -> Model:
-    if isinstance(rule, Grant):
+    if isinstance(rule, AnyGrant):
         return "addresses" if rule.kind == ADDRESS else "objects"
     return "roles"
 
@@ -158,11 +173,14 @@ def parse_rule(model: Model, cells: Sequence[str]) -> Rule:
 def _rule(model: Model, cells: Sequence[str]) -> Rule:
     if model == "addresses":
         _, user, workspace, pattern, access = cells
-        who, where = _grantee(user, model), _one_workspace(workspace)
+        who, where = _address_holder(user), _one_workspace(workspace)
         return Grant(who, where, ADDRESS, _pattern(pattern), _access(access))
     if model == "objects":
         _, user, workspace, kind, pattern, access = cells
-        who, where = _grantee(user, model), _one_workspace(workspace)
+        if has_prefix(user, ROLE_PREFIX):
+            who, where = _role(user), intern(names.workspace_or_any(workspace))
+            return RoleGrant(who, where, _kind(kind), _object_pattern(pattern), _access(access))
+        who, where = _user(user), _one_workspace(workspace)
         return Grant(who, where, _kind(kind), _object_pattern(pattern), _access(access))
     if cells[0] == "p":
         _, role, workspace, permission = cells
@@ -221,9 +239,9 @@ def _user(cell: str) -> str:
     return intern(names.user(cell))
 
 
-def _grantee(cell: str, model: Model) -> str:
+def _address_holder(cell: str) -> str:
     if has_prefix(cell, ROLE_PREFIX):
-        message = f"{quoted(cell)} is a role, and {model} are granted to users"
+        message = f"{quoted(cell)} is a role, and addresses are granted to users"
         raise BadRule(message, "write a line for each user, or for a group")
     return _user(cell)
 

@@ -19,9 +19,9 @@ SHIPPED = _INCLUDED if _INCLUDED.is_dir() else _PACKAGE.parents[1] / "policies"
 
 # In a checkout the shipped models are easy to edit, so they are checked against these too.
 _FINGERPRINTS = {
-    "roles.conf": "b4f965093cad3b3d",
-    "addresses.conf": "4203a3d0f380b9f7",
-    "objects.conf": "d18fc50d6df9e1b0",
+    "roles.conf": {"b4f965093cad3b3d"},
+    "addresses.conf": {"4203a3d0f380b9f7"},
+    "objects.conf": {"53ccc7b7ff7602a2", "d18fc50d6df9e1b0"},  # a folder may hold an earlier one
 }
 MODEL_FILES = tuple(_FINGERPRINTS)
 
@@ -30,7 +30,7 @@ def model_problems(name: str, text: str) -> list[Problem]:
     """Reports a model that differs from the shipped one in more than comments and spacing."""
     lines = (line for line in text.splitlines() if not line.lstrip().startswith("#"))
     bare = "".join("".join(lines).split())
-    if sha256(bare.encode()).hexdigest()[:16] == _FINGERPRINTS[name]:
+    if sha256(bare.encode()).hexdigest()[:16] in _FINGERPRINTS[name]:
         return []
     message = "this differs from the shipped Casbin model, on which sharding and diff depend"
     return [Problem(name, 0, message, fix="restore it; a folder of your own needs no copy")]

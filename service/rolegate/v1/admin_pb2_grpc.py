@@ -11,6 +11,7 @@ from rolegate.v1 import invitation_pb2 as rolegate_dot_v1_dot_invitation__pb2
 from rolegate.v1 import reach_pb2 as rolegate_dot_v1_dot_reach__pb2
 from rolegate.v1 import scim_pb2 as rolegate_dot_v1_dot_scim__pb2
 from rolegate.v1 import suspension_pb2 as rolegate_dot_v1_dot_suspension__pb2
+from rolegate.v1 import waiting_call_pb2 as rolegate_dot_v1_dot_waiting__call__pb2
 from rolegate.v1 import workspace_pb2 as rolegate_dot_v1_dot_workspace__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -283,6 +284,21 @@ class AdminServiceStub:
                 '/rolegate.v1.AdminService/RestoreCredentials',
                 request_serializer=rolegate_dot_v1_dot_workspace__pb2.RestoreCredentialsRequest.SerializeToString,
                 response_deserializer=rolegate_dot_v1_dot_workspace__pb2.RestoreCredentialsResponse.FromString,
+                _registered_method=True)
+        self.ListWaitingCalls = channel.unary_unary(
+                '/rolegate.v1.AdminService/ListWaitingCalls',
+                request_serializer=rolegate_dot_v1_dot_waiting__call__pb2.ListWaitingCallsRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_waiting__call__pb2.ListWaitingCallsResponse.FromString,
+                _registered_method=True)
+        self.ApproveCall = channel.unary_unary(
+                '/rolegate.v1.AdminService/ApproveCall',
+                request_serializer=rolegate_dot_v1_dot_waiting__call__pb2.ApproveCallRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_waiting__call__pb2.ApproveCallResponse.FromString,
+                _registered_method=True)
+        self.DenyCall = channel.unary_unary(
+                '/rolegate.v1.AdminService/DenyCall',
+                request_serializer=rolegate_dot_v1_dot_waiting__call__pb2.DenyCallRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_waiting__call__pb2.DenyCallResponse.FromString,
                 _registered_method=True)
         self.Explain = channel.unary_unary(
                 '/rolegate.v1.AdminService/Explain',
@@ -692,6 +708,29 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListWaitingCalls(self, request, context):
+        """The calls in a workspace that wait for a second person's approval. This and the
+        next two work with rules from either source.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ApproveCall(self, request, context):
+        """Lets a waiting call run once. It is NOT_FOUND if the call no longer waits, but
+        the same person can safely repeat it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DenyCall(self, request, context):
+        """Refuses a waiting call, and tells its agent why. It fails as ApproveCall does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Explain(self, request, context):
         """Each step of a decision, and the lines that would allow a refused call.
         """
@@ -971,6 +1010,21 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.RestoreCredentials,
                     request_deserializer=rolegate_dot_v1_dot_workspace__pb2.RestoreCredentialsRequest.FromString,
                     response_serializer=rolegate_dot_v1_dot_workspace__pb2.RestoreCredentialsResponse.SerializeToString,
+            ),
+            'ListWaitingCalls': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListWaitingCalls,
+                    request_deserializer=rolegate_dot_v1_dot_waiting__call__pb2.ListWaitingCallsRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_waiting__call__pb2.ListWaitingCallsResponse.SerializeToString,
+            ),
+            'ApproveCall': grpc.unary_unary_rpc_method_handler(
+                    servicer.ApproveCall,
+                    request_deserializer=rolegate_dot_v1_dot_waiting__call__pb2.ApproveCallRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_waiting__call__pb2.ApproveCallResponse.SerializeToString,
+            ),
+            'DenyCall': grpc.unary_unary_rpc_method_handler(
+                    servicer.DenyCall,
+                    request_deserializer=rolegate_dot_v1_dot_waiting__call__pb2.DenyCallRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_waiting__call__pb2.DenyCallResponse.SerializeToString,
             ),
             'Explain': grpc.unary_unary_rpc_method_handler(
                     servicer.Explain,
@@ -2111,6 +2165,87 @@ class AdminService:
             '/rolegate.v1.AdminService/RestoreCredentials',
             rolegate_dot_v1_dot_workspace__pb2.RestoreCredentialsRequest.SerializeToString,
             rolegate_dot_v1_dot_workspace__pb2.RestoreCredentialsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListWaitingCalls(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/ListWaitingCalls',
+            rolegate_dot_v1_dot_waiting__call__pb2.ListWaitingCallsRequest.SerializeToString,
+            rolegate_dot_v1_dot_waiting__call__pb2.ListWaitingCallsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ApproveCall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/ApproveCall',
+            rolegate_dot_v1_dot_waiting__call__pb2.ApproveCallRequest.SerializeToString,
+            rolegate_dot_v1_dot_waiting__call__pb2.ApproveCallResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DenyCall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/DenyCall',
+            rolegate_dot_v1_dot_waiting__call__pb2.DenyCallRequest.SerializeToString,
+            rolegate_dot_v1_dot_waiting__call__pb2.DenyCallResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -13,6 +13,7 @@ from rolegate.v1 import invitation_pb2 as _invitation_pb2
 from rolegate.v1 import reach_pb2 as _reach_pb2
 from rolegate.v1 import scim_pb2 as _scim_pb2
 from rolegate.v1 import suspension_pb2 as _suspension_pb2
+from rolegate.v1 import waiting_call_pb2 as _waiting_call_pb2
 from rolegate.v1 import workspace_pb2 as _workspace_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -211,6 +212,16 @@ class AdminServiceStub:
     and never a key or an app. Safe to repeat. A large hold takes several
     transactions, so after a timeout a repeat restores the rest.
     """
+    ListWaitingCalls: _grpc.UnaryUnaryMultiCallable[_waiting_call_pb2.ListWaitingCallsRequest, _waiting_call_pb2.ListWaitingCallsResponse]
+    """The calls in a workspace that wait for a second person's approval. This and the
+    next two work with rules from either source.
+    """
+    ApproveCall: _grpc.UnaryUnaryMultiCallable[_waiting_call_pb2.ApproveCallRequest, _waiting_call_pb2.ApproveCallResponse]
+    """Lets a waiting call run once. It is NOT_FOUND if the call no longer waits, but
+    the same person can safely repeat it.
+    """
+    DenyCall: _grpc.UnaryUnaryMultiCallable[_waiting_call_pb2.DenyCallRequest, _waiting_call_pb2.DenyCallResponse]
+    """Refuses a waiting call, and tells its agent why. It fails as ApproveCall does."""
     Explain: _grpc.UnaryUnaryMultiCallable[_analysis_pb2.ExplainRequest, _analysis_pb2.ExplainResponse]
     """Each step of a decision, and the lines that would allow a refused call."""
     WhoCan: _grpc.UnaryUnaryMultiCallable[_analysis_pb2.WhoCanRequest, _analysis_pb2.WhoCanResponse]
@@ -416,6 +427,16 @@ class AdminServiceAsyncStub(AdminServiceStub):
     and never a key or an app. Safe to repeat. A large hold takes several
     transactions, so after a timeout a repeat restores the rest.
     """
+    ListWaitingCalls: _aio.UnaryUnaryMultiCallable[_waiting_call_pb2.ListWaitingCallsRequest, _waiting_call_pb2.ListWaitingCallsResponse]  # type: ignore[assignment]
+    """The calls in a workspace that wait for a second person's approval. This and the
+    next two work with rules from either source.
+    """
+    ApproveCall: _aio.UnaryUnaryMultiCallable[_waiting_call_pb2.ApproveCallRequest, _waiting_call_pb2.ApproveCallResponse]  # type: ignore[assignment]
+    """Lets a waiting call run once. It is NOT_FOUND if the call no longer waits, but
+    the same person can safely repeat it.
+    """
+    DenyCall: _aio.UnaryUnaryMultiCallable[_waiting_call_pb2.DenyCallRequest, _waiting_call_pb2.DenyCallResponse]  # type: ignore[assignment]
+    """Refuses a waiting call, and tells its agent why. It fails as ApproveCall does."""
     Explain: _aio.UnaryUnaryMultiCallable[_analysis_pb2.ExplainRequest, _analysis_pb2.ExplainResponse]  # type: ignore[assignment]
     """Each step of a decision, and the lines that would allow a refused call."""
     WhoCan: _aio.UnaryUnaryMultiCallable[_analysis_pb2.WhoCanRequest, _analysis_pb2.WhoCanResponse]  # type: ignore[assignment]
@@ -846,6 +867,34 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         and never a key or an app. Safe to repeat. A large hold takes several
         transactions, so after a timeout a repeat restores the rest.
         """
+
+    @_abc_1.abstractmethod
+    def ListWaitingCalls(
+        self,
+        request: _waiting_call_pb2.ListWaitingCallsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_waiting_call_pb2.ListWaitingCallsResponse, _abc.Awaitable[_waiting_call_pb2.ListWaitingCallsResponse]]:
+        """The calls in a workspace that wait for a second person's approval. This and the
+        next two work with rules from either source.
+        """
+
+    @_abc_1.abstractmethod
+    def ApproveCall(
+        self,
+        request: _waiting_call_pb2.ApproveCallRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_waiting_call_pb2.ApproveCallResponse, _abc.Awaitable[_waiting_call_pb2.ApproveCallResponse]]:
+        """Lets a waiting call run once. It is NOT_FOUND if the call no longer waits, but
+        the same person can safely repeat it.
+        """
+
+    @_abc_1.abstractmethod
+    def DenyCall(
+        self,
+        request: _waiting_call_pb2.DenyCallRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_waiting_call_pb2.DenyCallResponse, _abc.Awaitable[_waiting_call_pb2.DenyCallResponse]]:
+        """Refuses a waiting call, and tells its agent why. It fails as ApproveCall does."""
 
     @_abc_1.abstractmethod
     def Explain(

@@ -22,72 +22,81 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from rolegate.v1 import common_pb2 as rolegate_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rolegate/v1/policy.proto\x12\x0brolegate.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18rolegate/v1/common.proto\"\x86\x01\n\x06\x43\x61ller\x12\x0c\n\x04user\x18\x01 \x01(\t\x12#\n\x06scopes\x18\x02 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x10\n\x03\x61pp\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05token\x18\x04 \x01(\t\x12\x10\n\x08resource\x18\x05 \x01(\t\x12\x0e\n\x06groups\x18\x06 \x03(\tB\x06\n\x04_app\"\xaa\x03\n\x12\x43heckInvokeRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12*\n\targuments\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x36\n\x12resolved_addresses\x18\x05 \x03(\x0b\x32\x1a.rolegate.v1.AddressAccess\x12\x1f\n\x04kind\x18\x06 \x01(\x0e\x32\x11.rolegate.v1.Kind\x12\x13\n\x0btraceparent\x18\x07 \x01(\t\x12\x0e\n\x06pruned\x18\x08 \x01(\x08\x12\x15\n\rall_arguments\x18\t \x01(\x08\x12\x11\n\tselectors\x18\n \x03(\t\x12\x33\n\x10resolved_objects\x18\x0b \x03(\x0b\x32\x19.rolegate.v1.ObjectAccess\x12\x11\n\tconfirmed\x18\x0c \x01(\x08\x12\x12\n\naudit_only\x18\r \x01(\x08\x12\x0f\n\x07\x63\x61ll_id\x18\x0e \x01(\t\x12\r\n\x05probe\x18\x0f \x01(\x08\"\xc5\x01\n\x13\x43heckInvokeResponse\x12\x14\n\x07\x61llowed\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x10\n\x08revision\x18\x04 \x01(\t\x12&\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x17.rolegate.v1.CheckError\x12\x1d\n\x15resolved_object_count\x18\x06 \x01(\x05\x42\n\n\x08_allowed\"+\n\nCheckError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xba\x02\n\x07Refusal\x12\x0f\n\x07message\x18\x01 \x01(\t\x12*\n\x06reason\x18\x02 \x01(\x0e\x32\x1a.rolegate.v1.RefusalReason\x12\x0c\n\x04\x63ode\x18\x03 \x01(\t\x12\r\n\x05roles\x18\x04 \x03(\t\x12\x12\n\npermission\x18\x05 \x01(\t\x12\x1b\n\x13missing_permissions\x18\x06 \x03(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x07 \x01(\t\x12#\n\x06\x61\x63\x63\x65ss\x18\x08 \x01(\x0e\x32\x13.rolegate.v1.Access\x12\x11\n\targuments\x18\t \x03(\t\x12\x11\n\tselectors\x18\n \x03(\t\x12\x0c\n\x04kind\x18\x0b \x01(\t\x12\x0e\n\x06object\x18\x0c \x01(\t\x12*\n\x07objects\x18\r \x03(\x0b\x32\x19.rolegate.v1.ObjectAccess\"\xb1\x01\n\x14ReportOutcomeRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12\x1f\n\x04kind\x18\x04 \x01(\x0e\x32\x11.rolegate.v1.Kind\x12\x0f\n\x07\x63\x61ll_id\x18\x05 \x01(\t\x12\x0f\n\x07outcome\x18\x06 \x01(\t\x12\x10\n\x08\x61rgument\x18\x07 \x01(\t\"\x17\n\x15ReportOutcomeResponse\"J\n\x17\x42\x61tchCheckInvokeRequest\x12/\n\x06\x63hecks\x18\x01 \x03(\x0b\x32\x1f.rolegate.v1.CheckInvokeRequest\"M\n\x18\x42\x61tchCheckInvokeResponse\x12\x31\n\x07results\x18\x01 \x03(\x0b\x32 .rolegate.v1.CheckInvokeResponse\"Q\n\x17ListAllowedToolsRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tworkspace\x18\x02 \x01(\t\"e\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x19\n\x11\x61\x64\x64ress_arguments\x18\x02 \x03(\t\x12\x10\n\x08requires\x18\x03 \x03(\t\x12\x11\n\tselectors\x18\x04 \x03(\t\x12\x0f\n\x07\x63onfirm\x18\x05 \x01(\x08\"\xcd\x01\n\x18ListAllowedToolsResponse\x12 \n\x05tools\x18\x01 \x03(\x0b\x32\x11.rolegate.v1.Tool\x12\x10\n\x08revision\x18\x02 \x01(\t\x12%\n\x07refusal\x18\x03 \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\"\n\x07prompts\x18\x05 \x03(\x0b\x32\x11.rolegate.v1.Tool\x12$\n\tresources\x18\x06 \x03(\x0b\x32\x11.rolegate.v1.Tool\"\x8b\x01\n\rWhoAmIRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x18\n\x10omit_memberships\x18\x03 \x01(\x08\x12\x13\n\x0bomit_access\x18\x04 \x01(\x08\x12\x13\n\x0bomit_grants\x18\x05 \x01(\x08\"R\n\nPermission\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05label\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\x12\x14\n\x0c\x66ormer_names\x18\x04 \x03(\t\"A\n\nMembership\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\r\n\x05roles\x18\x02 \x03(\t\x12\x11\n\tsuspended\x18\x03 \x01(\x08\"W\n\x06\x45xpiry\x12\x0e\n\x06holder\x18\x01 \x01(\t\x12\x0c\n\x04held\x18\x02 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"e\n\nHiddenTool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\x11\n\tselectors\x18\x03 \x03(\t\x12\x0f\n\x07\x63onfirm\x18\x04 \x01(\x08\"\x88\x04\n\x0eWhoAmIResponse\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\r\n\x05roles\x18\x03 \x03(\t\x12,\n\x0bpermissions\x18\x04 \x03(\x0b\x32\x17.rolegate.v1.Permission\x12-\n\taddresses\x18\x05 \x03(\x0b\x32\x1a.rolegate.v1.AddressAccess\x12,\n\x0bmemberships\x18\x06 \x03(\x0b\x32\x17.rolegate.v1.Membership\x12 \n\x05tools\x18\x07 \x03(\x0b\x32\x11.rolegate.v1.Tool\x12-\n\x0chidden_tools\x18\x08 \x03(\x0b\x32\x17.rolegate.v1.HiddenTool\x12\x10\n\x08revision\x18\t \x01(\t\x12%\n\x07refusal\x18\n \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\x19\n\x11\x64\x65\x66\x61ult_workspace\x18\x0b \x01(\t\x12\x0b\n\x03\x61pp\x18\x0c \x01(\t\x12\x0e\n\x06key_id\x18\r \x01(\t\x12\x16\n\x0eworkspace_noun\x18\x0e \x01(\t\x12\x0e\n\x06groups\x18\x0f \x03(\t\x12*\n\x07objects\x18\x10 \x03(\x0b\x32\x19.rolegate.v1.ObjectAccess\x12%\n\x08\x65xpiries\x18\x11 \x03(\x0b\x32\x13.rolegate.v1.Expiry\"\x18\n\x16ListPermissionsRequest\"G\n\x17ListPermissionsResponse\x12,\n\x0bpermissions\x18\x01 \x03(\x0b\x32\x17.rolegate.v1.Permission\"\x1a\n\x18GetPathProtectionRequest\"`\n\x0bPathBinding\x12\x1f\n\x04kind\x18\x01 \x01(\x0e\x32\x11.rolegate.v1.Kind\x12\r\n\x05\x65ntry\x18\x02 \x01(\t\x12\x10\n\x08selector\x18\x03 \x01(\t\x12\x0f\n\x07shallow\x18\x04 \x01(\x08\"`\n\x19GetPathProtectionResponse\x12\x17\n\x0fprotected_paths\x18\x01 \x03(\t\x12*\n\x08\x62indings\x18\x02 \x03(\x0b\x32\x18.rolegate.v1.PathBinding\"\x14\n\x12WatchPolicyRequest\"\\\n\x13WatchPolicyResponse\x12\x10\n\x08revision\x18\x01 \x01(\t\x12\x10\n\x08\x65veryone\x18\x02 \x01(\x08\x12\x12\n\nworkspaces\x18\x03 \x03(\t\x12\r\n\x05users\x18\x04 \x03(\t*O\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tKIND_TOOL\x10\x01\x12\x0f\n\x0bKIND_PROMPT\x10\x02\x12\x11\n\rKIND_RESOURCE\x10\x03*\xd9\x05\n\rRefusalReason\x12\x1e\n\x1aREFUSAL_REASON_UNSPECIFIED\x10\x00\x12 \n\x1cREFUSAL_REASON_INVALID_TOKEN\x10\x01\x12#\n\x1fREFUSAL_REASON_APP_NOT_APPROVED\x10\x02\x12(\n$REFUSAL_REASON_WORKSPACE_NOT_ALLOWED\x10\x03\x12\x1c\n\x18REFUSAL_REASON_SUSPENDED\x10\x13\x12\x1f\n\x1bREFUSAL_REASON_NOT_A_MEMBER\x10\x05\x12\x1f\n\x1bREFUSAL_REASON_UNKNOWN_TOOL\x10\x04\x12 \n\x1cREFUSAL_REASON_TOOL_DISABLED\x10\x0b\x12%\n!REFUSAL_REASON_MISSING_PERMISSION\x10\x06\x12 \n\x1cREFUSAL_REASON_MISSING_SCOPE\x10\x07\x12#\n\x1fREFUSAL_REASON_ADDRESS_REQUIRED\x10\x08\x12\"\n\x1eREFUSAL_REASON_INVALID_ADDRESS\x10\t\x12&\n\"REFUSAL_REASON_ADDRESS_NOT_GRANTED\x10\n\x12\"\n\x1eREFUSAL_REASON_OBJECT_REQUIRED\x10\x0c\x12!\n\x1dREFUSAL_REASON_INVALID_OBJECT\x10\r\x12%\n!REFUSAL_REASON_OBJECT_NOT_GRANTED\x10\x0e\x12(\n$REFUSAL_REASON_CONFIRMATION_REQUIRED\x10\x0f\x12\x1e\n\x1aREFUSAL_REASON_TASK_CLOSED\x10\x10\x12$\n REFUSAL_REASON_BEYOND_OWN_ACCESS\x10\x11\x12\x1d\n\x19REFUSAL_REASON_LAST_OWNER\x10\x12\x32\xba\x06\n\rPolicyService\x12_\n\x10ListAllowedTools\x12$.rolegate.v1.ListAllowedToolsRequest\x1a%.rolegate.v1.ListAllowedToolsResponse\x12P\n\x0b\x43heckInvoke\x12\x1f.rolegate.v1.CheckInvokeRequest\x1a .rolegate.v1.CheckInvokeResponse\x12_\n\x10\x42\x61tchCheckInvoke\x12$.rolegate.v1.BatchCheckInvokeRequest\x1a%.rolegate.v1.BatchCheckInvokeResponse\x12\x64\n\x11StreamCheckInvoke\x12$.rolegate.v1.BatchCheckInvokeRequest\x1a%.rolegate.v1.BatchCheckInvokeResponse(\x01\x30\x01\x12V\n\rReportOutcome\x12!.rolegate.v1.ReportOutcomeRequest\x1a\".rolegate.v1.ReportOutcomeResponse\x12\x41\n\x06WhoAmI\x12\x1a.rolegate.v1.WhoAmIRequest\x1a\x1b.rolegate.v1.WhoAmIResponse\x12\\\n\x0fListPermissions\x12#.rolegate.v1.ListPermissionsRequest\x1a$.rolegate.v1.ListPermissionsResponse\x12\x62\n\x11GetPathProtection\x12%.rolegate.v1.GetPathProtectionRequest\x1a&.rolegate.v1.GetPathProtectionResponse\x12R\n\x0bWatchPolicy\x12\x1f.rolegate.v1.WatchPolicyRequest\x1a .rolegate.v1.WatchPolicyResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rolegate/v1/policy.proto\x12\x0brolegate.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18rolegate/v1/common.proto\"\x86\x01\n\x06\x43\x61ller\x12\x0c\n\x04user\x18\x01 \x01(\t\x12#\n\x06scopes\x18\x02 \x01(\x0b\x32\x13.rolegate.v1.Scopes\x12\x10\n\x03\x61pp\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05token\x18\x04 \x01(\t\x12\x10\n\x08resource\x18\x05 \x01(\t\x12\x0e\n\x06groups\x18\x06 \x03(\tB\x06\n\x04_app\"\xe8\x03\n\x12\x43heckInvokeRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12*\n\targuments\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x36\n\x12resolved_addresses\x18\x05 \x03(\x0b\x32\x1a.rolegate.v1.AddressAccess\x12\x1f\n\x04kind\x18\x06 \x01(\x0e\x32\x11.rolegate.v1.Kind\x12\x13\n\x0btraceparent\x18\x07 \x01(\t\x12\x0e\n\x06pruned\x18\x08 \x01(\x08\x12\x15\n\rall_arguments\x18\t \x01(\x08\x12\x11\n\tselectors\x18\n \x03(\t\x12\x33\n\x10resolved_objects\x18\x0b \x03(\x0b\x32\x19.rolegate.v1.ObjectAccess\x12\x11\n\tconfirmed\x18\x0c \x01(\x08\x12\x12\n\naudit_only\x18\r \x01(\x08\x12\x0f\n\x07\x63\x61ll_id\x18\x0e \x01(\t\x12\r\n\x05probe\x18\x0f \x01(\x08\x12\x0f\n\x07recheck\x18\x10 \x01(\x08\x12\x16\n\x0e\x65xact_booleans\x18\x11 \x01(\x08\x12\x13\n\x0b\x64rops_empty\x18\x12 \x01(\x08\"\xde\x01\n\x13\x43heckInvokeResponse\x12\x14\n\x07\x61llowed\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x10\n\x08revision\x18\x04 \x01(\t\x12&\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x17.rolegate.v1.CheckError\x12\x1d\n\x15resolved_object_count\x18\x06 \x01(\x05\x12\x17\n\x0f\x65mpty_selectors\x18\x07 \x03(\tB\n\n\x08_allowed\"\x95\x01\n\nCanRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x12\n\npermission\x18\x03 \x01(\t\x12*\n\x07objects\x18\x04 \x03(\x0b\x32\x19.rolegate.v1.ObjectAccess\x12\x0f\n\x07\x63\x61ll_id\x18\x05 \x01(\t\"v\n\x0b\x43\x61nResponse\x12\x14\n\x07\x61llowed\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x10\n\x08revision\x18\x04 \x01(\tB\n\n\x08_allowed\"\x8a\x01\n\rFilterRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0e\n\x06values\x18\x04 \x03(\t\x12#\n\x06\x61\x63\x63\x65ss\x18\x05 \x01(\x0e\x32\x13.rolegate.v1.Access\"g\n\x0e\x46ilterResponse\x12\x0e\n\x06values\x18\x01 \x03(\t\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x10\n\x08revision\x18\x04 \x01(\t\"+\n\nCheckError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x96\x03\n\x07Refusal\x12\x0f\n\x07message\x18\x01 \x01(\t\x12*\n\x06reason\x18\x02 \x01(\x0e\x32\x1a.rolegate.v1.RefusalReason\x12\x0c\n\x04\x63ode\x18\x03 \x01(\t\x12\r\n\x05roles\x18\x04 \x03(\t\x12\x12\n\npermission\x18\x05 \x01(\t\x12\x1b\n\x13missing_permissions\x18\x06 \x03(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x07 \x01(\t\x12#\n\x06\x61\x63\x63\x65ss\x18\x08 \x01(\x0e\x32\x13.rolegate.v1.Access\x12\x11\n\targuments\x18\t \x03(\t\x12\x11\n\tselectors\x18\n \x03(\t\x12\x0c\n\x04kind\x18\x0b \x01(\t\x12\x0e\n\x06object\x18\x0c \x01(\t\x12*\n\x07objects\x18\r \x03(\x0b\x32\x19.rolegate.v1.ObjectAccess\x12\x15\n\rall_arguments\x18\x0e \x01(\x08\x12.\n\x0bretry_after\x18\x0f \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x13\n\x0b\x61pproval_id\x18\x10 \x01(\t\"\xb1\x01\n\x14ReportOutcomeRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12\x1f\n\x04kind\x18\x04 \x01(\x0e\x32\x11.rolegate.v1.Kind\x12\x0f\n\x07\x63\x61ll_id\x18\x05 \x01(\t\x12\x0f\n\x07outcome\x18\x06 \x01(\t\x12\x10\n\x08\x61rgument\x18\x07 \x01(\t\"\x17\n\x15ReportOutcomeResponse\"J\n\x17\x42\x61tchCheckInvokeRequest\x12/\n\x06\x63hecks\x18\x01 \x03(\x0b\x32\x1f.rolegate.v1.CheckInvokeRequest\"M\n\x18\x42\x61tchCheckInvokeResponse\x12\x31\n\x07results\x18\x01 \x03(\x0b\x32 .rolegate.v1.CheckInvokeResponse\"Q\n\x17ListAllowedToolsRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tworkspace\x18\x02 \x01(\t\"\x87\x01\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x19\n\x11\x61\x64\x64ress_arguments\x18\x02 \x03(\t\x12\x10\n\x08requires\x18\x03 \x03(\t\x12\x11\n\tselectors\x18\x04 \x03(\t\x12\x0f\n\x07\x63onfirm\x18\x05 \x01(\x08\x12\x0e\n\x06limits\x18\x06 \x03(\t\x12\x10\n\x08\x61pproval\x18\x07 \x01(\x08\"\xcd\x01\n\x18ListAllowedToolsResponse\x12 \n\x05tools\x18\x01 \x03(\x0b\x32\x11.rolegate.v1.Tool\x12\x10\n\x08revision\x18\x02 \x01(\t\x12%\n\x07refusal\x18\x03 \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\"\n\x07prompts\x18\x05 \x03(\x0b\x32\x11.rolegate.v1.Tool\x12$\n\tresources\x18\x06 \x03(\x0b\x32\x11.rolegate.v1.Tool\"\x8b\x01\n\rWhoAmIRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.rolegate.v1.Caller\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x18\n\x10omit_memberships\x18\x03 \x01(\x08\x12\x13\n\x0bomit_access\x18\x04 \x01(\x08\x12\x13\n\x0bomit_grants\x18\x05 \x01(\x08\"R\n\nPermission\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05label\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\x12\x14\n\x0c\x66ormer_names\x18\x04 \x03(\t\"A\n\nMembership\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\r\n\x05roles\x18\x02 \x03(\t\x12\x11\n\tsuspended\x18\x03 \x01(\x08\"W\n\x06\x45xpiry\x12\x0e\n\x06holder\x18\x01 \x01(\t\x12\x0c\n\x04held\x18\x02 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"e\n\nHiddenTool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\x11\n\tselectors\x18\x03 \x03(\t\x12\x0f\n\x07\x63onfirm\x18\x04 \x01(\x08\"\x88\x04\n\x0eWhoAmIResponse\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\r\n\x05roles\x18\x03 \x03(\t\x12,\n\x0bpermissions\x18\x04 \x03(\x0b\x32\x17.rolegate.v1.Permission\x12-\n\taddresses\x18\x05 \x03(\x0b\x32\x1a.rolegate.v1.AddressAccess\x12,\n\x0bmemberships\x18\x06 \x03(\x0b\x32\x17.rolegate.v1.Membership\x12 \n\x05tools\x18\x07 \x03(\x0b\x32\x11.rolegate.v1.Tool\x12-\n\x0chidden_tools\x18\x08 \x03(\x0b\x32\x17.rolegate.v1.HiddenTool\x12\x10\n\x08revision\x18\t \x01(\t\x12%\n\x07refusal\x18\n \x01(\x0b\x32\x14.rolegate.v1.Refusal\x12\x19\n\x11\x64\x65\x66\x61ult_workspace\x18\x0b \x01(\t\x12\x0b\n\x03\x61pp\x18\x0c \x01(\t\x12\x0e\n\x06key_id\x18\r \x01(\t\x12\x16\n\x0eworkspace_noun\x18\x0e \x01(\t\x12\x0e\n\x06groups\x18\x0f \x03(\t\x12*\n\x07objects\x18\x10 \x03(\x0b\x32\x19.rolegate.v1.ObjectAccess\x12%\n\x08\x65xpiries\x18\x11 \x03(\x0b\x32\x13.rolegate.v1.Expiry\"\x18\n\x16ListPermissionsRequest\"G\n\x17ListPermissionsResponse\x12,\n\x0bpermissions\x18\x01 \x03(\x0b\x32\x17.rolegate.v1.Permission\"\x1a\n\x18GetPathProtectionRequest\"`\n\x0bPathBinding\x12\x1f\n\x04kind\x18\x01 \x01(\x0e\x32\x11.rolegate.v1.Kind\x12\r\n\x05\x65ntry\x18\x02 \x01(\t\x12\x10\n\x08selector\x18\x03 \x01(\t\x12\x0f\n\x07shallow\x18\x04 \x01(\x08\"`\n\x19GetPathProtectionResponse\x12\x17\n\x0fprotected_paths\x18\x01 \x03(\t\x12*\n\x08\x62indings\x18\x02 \x03(\x0b\x32\x18.rolegate.v1.PathBinding\"\x14\n\x12WatchPolicyRequest\"\\\n\x13WatchPolicyResponse\x12\x10\n\x08revision\x18\x01 \x01(\t\x12\x10\n\x08\x65veryone\x18\x02 \x01(\x08\x12\x12\n\nworkspaces\x18\x03 \x03(\t\x12\r\n\x05users\x18\x04 \x03(\t*d\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tKIND_TOOL\x10\x01\x12\x0f\n\x0bKIND_PROMPT\x10\x02\x12\x11\n\rKIND_RESOURCE\x10\x03\x12\x13\n\x0fKIND_PERMISSION\x10\x04*\xc4\x06\n\rRefusalReason\x12\x1e\n\x1aREFUSAL_REASON_UNSPECIFIED\x10\x00\x12 \n\x1cREFUSAL_REASON_INVALID_TOKEN\x10\x01\x12#\n\x1fREFUSAL_REASON_APP_NOT_APPROVED\x10\x02\x12(\n$REFUSAL_REASON_WORKSPACE_NOT_ALLOWED\x10\x03\x12\x1c\n\x18REFUSAL_REASON_SUSPENDED\x10\x13\x12\x1f\n\x1bREFUSAL_REASON_NOT_A_MEMBER\x10\x05\x12\x1f\n\x1bREFUSAL_REASON_UNKNOWN_TOOL\x10\x04\x12 \n\x1cREFUSAL_REASON_TOOL_DISABLED\x10\x0b\x12%\n!REFUSAL_REASON_MISSING_PERMISSION\x10\x06\x12 \n\x1cREFUSAL_REASON_MISSING_SCOPE\x10\x07\x12#\n\x1fREFUSAL_REASON_ADDRESS_REQUIRED\x10\x08\x12\"\n\x1eREFUSAL_REASON_INVALID_ADDRESS\x10\t\x12&\n\"REFUSAL_REASON_ADDRESS_NOT_GRANTED\x10\n\x12\"\n\x1eREFUSAL_REASON_OBJECT_REQUIRED\x10\x0c\x12!\n\x1dREFUSAL_REASON_INVALID_OBJECT\x10\r\x12%\n!REFUSAL_REASON_OBJECT_NOT_GRANTED\x10\x0e\x12(\n$REFUSAL_REASON_CONFIRMATION_REQUIRED\x10\x0f\x12$\n REFUSAL_REASON_APPROVAL_REQUIRED\x10\x14\x12\"\n\x1eREFUSAL_REASON_APPROVAL_DENIED\x10\x15\x12\x1f\n\x1bREFUSAL_REASON_RATE_LIMITED\x10\x16\x12\x1e\n\x1aREFUSAL_REASON_TASK_CLOSED\x10\x10\x12$\n REFUSAL_REASON_BEYOND_OWN_ACCESS\x10\x11\x12\x1d\n\x19REFUSAL_REASON_LAST_OWNER\x10\x12\x32\xb7\x07\n\rPolicyService\x12_\n\x10ListAllowedTools\x12$.rolegate.v1.ListAllowedToolsRequest\x1a%.rolegate.v1.ListAllowedToolsResponse\x12P\n\x0b\x43heckInvoke\x12\x1f.rolegate.v1.CheckInvokeRequest\x1a .rolegate.v1.CheckInvokeResponse\x12_\n\x10\x42\x61tchCheckInvoke\x12$.rolegate.v1.BatchCheckInvokeRequest\x1a%.rolegate.v1.BatchCheckInvokeResponse\x12\x64\n\x11StreamCheckInvoke\x12$.rolegate.v1.BatchCheckInvokeRequest\x1a%.rolegate.v1.BatchCheckInvokeResponse(\x01\x30\x01\x12\x38\n\x03\x43\x61n\x12\x17.rolegate.v1.CanRequest\x1a\x18.rolegate.v1.CanResponse\x12\x41\n\x06\x46ilter\x12\x1a.rolegate.v1.FilterRequest\x1a\x1b.rolegate.v1.FilterResponse\x12V\n\rReportOutcome\x12!.rolegate.v1.ReportOutcomeRequest\x1a\".rolegate.v1.ReportOutcomeResponse\x12\x41\n\x06WhoAmI\x12\x1a.rolegate.v1.WhoAmIRequest\x1a\x1b.rolegate.v1.WhoAmIResponse\x12\\\n\x0fListPermissions\x12#.rolegate.v1.ListPermissionsRequest\x1a$.rolegate.v1.ListPermissionsResponse\x12\x62\n\x11GetPathProtection\x12%.rolegate.v1.GetPathProtectionRequest\x1a&.rolegate.v1.GetPathProtectionResponse\x12R\n\x0bWatchPolicy\x12\x1f.rolegate.v1.WatchPolicyRequest\x1a .rolegate.v1.WatchPolicyResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rolegate.v1.policy_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_KIND']._serialized_start=3459
-  _globals['_KIND']._serialized_end=3538
-  _globals['_REFUSALREASON']._serialized_start=3541
-  _globals['_REFUSALREASON']._serialized_end=4270
-  _globals['_CALLER']._serialized_start=131
-  _globals['_CALLER']._serialized_end=265
-  _globals['_CHECKINVOKEREQUEST']._serialized_start=268
-  _globals['_CHECKINVOKEREQUEST']._serialized_end=694
-  _globals['_CHECKINVOKERESPONSE']._serialized_start=697
-  _globals['_CHECKINVOKERESPONSE']._serialized_end=894
-  _globals['_CHECKERROR']._serialized_start=896
-  _globals['_CHECKERROR']._serialized_end=939
-  _globals['_REFUSAL']._serialized_start=942
-  _globals['_REFUSAL']._serialized_end=1256
-  _globals['_REPORTOUTCOMEREQUEST']._serialized_start=1259
-  _globals['_REPORTOUTCOMEREQUEST']._serialized_end=1436
-  _globals['_REPORTOUTCOMERESPONSE']._serialized_start=1438
-  _globals['_REPORTOUTCOMERESPONSE']._serialized_end=1461
-  _globals['_BATCHCHECKINVOKEREQUEST']._serialized_start=1463
-  _globals['_BATCHCHECKINVOKEREQUEST']._serialized_end=1537
-  _globals['_BATCHCHECKINVOKERESPONSE']._serialized_start=1539
-  _globals['_BATCHCHECKINVOKERESPONSE']._serialized_end=1616
-  _globals['_LISTALLOWEDTOOLSREQUEST']._serialized_start=1618
-  _globals['_LISTALLOWEDTOOLSREQUEST']._serialized_end=1699
-  _globals['_TOOL']._serialized_start=1701
-  _globals['_TOOL']._serialized_end=1802
-  _globals['_LISTALLOWEDTOOLSRESPONSE']._serialized_start=1805
-  _globals['_LISTALLOWEDTOOLSRESPONSE']._serialized_end=2010
-  _globals['_WHOAMIREQUEST']._serialized_start=2013
-  _globals['_WHOAMIREQUEST']._serialized_end=2152
-  _globals['_PERMISSION']._serialized_start=2154
-  _globals['_PERMISSION']._serialized_end=2236
-  _globals['_MEMBERSHIP']._serialized_start=2238
-  _globals['_MEMBERSHIP']._serialized_end=2303
-  _globals['_EXPIRY']._serialized_start=2305
-  _globals['_EXPIRY']._serialized_end=2392
-  _globals['_HIDDENTOOL']._serialized_start=2394
-  _globals['_HIDDENTOOL']._serialized_end=2495
-  _globals['_WHOAMIRESPONSE']._serialized_start=2498
-  _globals['_WHOAMIRESPONSE']._serialized_end=3018
-  _globals['_LISTPERMISSIONSREQUEST']._serialized_start=3020
-  _globals['_LISTPERMISSIONSREQUEST']._serialized_end=3044
-  _globals['_LISTPERMISSIONSRESPONSE']._serialized_start=3046
-  _globals['_LISTPERMISSIONSRESPONSE']._serialized_end=3117
-  _globals['_GETPATHPROTECTIONREQUEST']._serialized_start=3119
-  _globals['_GETPATHPROTECTIONREQUEST']._serialized_end=3145
-  _globals['_PATHBINDING']._serialized_start=3147
-  _globals['_PATHBINDING']._serialized_end=3243
-  _globals['_GETPATHPROTECTIONRESPONSE']._serialized_start=3245
-  _globals['_GETPATHPROTECTIONRESPONSE']._serialized_end=3341
-  _globals['_WATCHPOLICYREQUEST']._serialized_start=3343
-  _globals['_WATCHPOLICYREQUEST']._serialized_end=3363
-  _globals['_WATCHPOLICYRESPONSE']._serialized_start=3365
-  _globals['_WATCHPOLICYRESPONSE']._serialized_end=3457
-  _globals['_POLICYSERVICE']._serialized_start=4273
-  _globals['_POLICYSERVICE']._serialized_end=5099
+  _globals['_KIND']._serialized_start=4223
+  _globals['_KIND']._serialized_end=4323
+  _globals['_REFUSALREASON']._serialized_start=4326
+  _globals['_REFUSALREASON']._serialized_end=5162
+  _globals['_CALLER']._serialized_start=163
+  _globals['_CALLER']._serialized_end=297
+  _globals['_CHECKINVOKEREQUEST']._serialized_start=300
+  _globals['_CHECKINVOKEREQUEST']._serialized_end=788
+  _globals['_CHECKINVOKERESPONSE']._serialized_start=791
+  _globals['_CHECKINVOKERESPONSE']._serialized_end=1013
+  _globals['_CANREQUEST']._serialized_start=1016
+  _globals['_CANREQUEST']._serialized_end=1165
+  _globals['_CANRESPONSE']._serialized_start=1167
+  _globals['_CANRESPONSE']._serialized_end=1285
+  _globals['_FILTERREQUEST']._serialized_start=1288
+  _globals['_FILTERREQUEST']._serialized_end=1426
+  _globals['_FILTERRESPONSE']._serialized_start=1428
+  _globals['_FILTERRESPONSE']._serialized_end=1531
+  _globals['_CHECKERROR']._serialized_start=1533
+  _globals['_CHECKERROR']._serialized_end=1576
+  _globals['_REFUSAL']._serialized_start=1579
+  _globals['_REFUSAL']._serialized_end=1985
+  _globals['_REPORTOUTCOMEREQUEST']._serialized_start=1988
+  _globals['_REPORTOUTCOMEREQUEST']._serialized_end=2165
+  _globals['_REPORTOUTCOMERESPONSE']._serialized_start=2167
+  _globals['_REPORTOUTCOMERESPONSE']._serialized_end=2190
+  _globals['_BATCHCHECKINVOKEREQUEST']._serialized_start=2192
+  _globals['_BATCHCHECKINVOKEREQUEST']._serialized_end=2266
+  _globals['_BATCHCHECKINVOKERESPONSE']._serialized_start=2268
+  _globals['_BATCHCHECKINVOKERESPONSE']._serialized_end=2345
+  _globals['_LISTALLOWEDTOOLSREQUEST']._serialized_start=2347
+  _globals['_LISTALLOWEDTOOLSREQUEST']._serialized_end=2428
+  _globals['_TOOL']._serialized_start=2431
+  _globals['_TOOL']._serialized_end=2566
+  _globals['_LISTALLOWEDTOOLSRESPONSE']._serialized_start=2569
+  _globals['_LISTALLOWEDTOOLSRESPONSE']._serialized_end=2774
+  _globals['_WHOAMIREQUEST']._serialized_start=2777
+  _globals['_WHOAMIREQUEST']._serialized_end=2916
+  _globals['_PERMISSION']._serialized_start=2918
+  _globals['_PERMISSION']._serialized_end=3000
+  _globals['_MEMBERSHIP']._serialized_start=3002
+  _globals['_MEMBERSHIP']._serialized_end=3067
+  _globals['_EXPIRY']._serialized_start=3069
+  _globals['_EXPIRY']._serialized_end=3156
+  _globals['_HIDDENTOOL']._serialized_start=3158
+  _globals['_HIDDENTOOL']._serialized_end=3259
+  _globals['_WHOAMIRESPONSE']._serialized_start=3262
+  _globals['_WHOAMIRESPONSE']._serialized_end=3782
+  _globals['_LISTPERMISSIONSREQUEST']._serialized_start=3784
+  _globals['_LISTPERMISSIONSREQUEST']._serialized_end=3808
+  _globals['_LISTPERMISSIONSRESPONSE']._serialized_start=3810
+  _globals['_LISTPERMISSIONSRESPONSE']._serialized_end=3881
+  _globals['_GETPATHPROTECTIONREQUEST']._serialized_start=3883
+  _globals['_GETPATHPROTECTIONREQUEST']._serialized_end=3909
+  _globals['_PATHBINDING']._serialized_start=3911
+  _globals['_PATHBINDING']._serialized_end=4007
+  _globals['_GETPATHPROTECTIONRESPONSE']._serialized_start=4009
+  _globals['_GETPATHPROTECTIONRESPONSE']._serialized_end=4105
+  _globals['_WATCHPOLICYREQUEST']._serialized_start=4107
+  _globals['_WATCHPOLICYREQUEST']._serialized_end=4127
+  _globals['_WATCHPOLICYRESPONSE']._serialized_start=4129
+  _globals['_WATCHPOLICYRESPONSE']._serialized_end=4221
+  _globals['_POLICYSERVICE']._serialized_start=5165
+  _globals['_POLICYSERVICE']._serialized_end=6116
 # @@protoc_insertion_point(module_scope)

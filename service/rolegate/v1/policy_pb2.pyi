@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
@@ -36,6 +37,8 @@ class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Kind.ValueType],
     """An MCP prompt."""
     KIND_RESOURCE: _Kind.ValueType  # 3
     """An MCP resource, named by its URI."""
+    KIND_PERMISSION: _Kind.ValueType  # 4
+    """A permission. Such a check is the same as Can, and fits in a batch or stream."""
 
 class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
     """Which section of the catalog a name belongs to."""
@@ -48,6 +51,8 @@ KIND_PROMPT: Kind.ValueType  # 2
 """An MCP prompt."""
 KIND_RESOURCE: Kind.ValueType  # 3
 """An MCP resource, named by its URI."""
+KIND_PERMISSION: Kind.ValueType  # 4
+"""A permission. Such a check is the same as Can, and fits in a batch or stream."""
 Global___Kind: _TypeAlias = Kind  # noqa: Y015
 
 class _RefusalReason:
@@ -93,7 +98,8 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     REFUSAL_REASON_OBJECT_REQUIRED: _RefusalReason.ValueType  # 12
     """A selector without "?" finds nothing. Or the request does not set
     `all_arguments`, and its `selectors` lack one of the tool's. The refusal's
-    `selectors` names them all.
+    `selectors` names them all. Or the tool can need approval, and the refusal's
+    `all_arguments` asks for every argument.
     """
     REFUSAL_REASON_INVALID_OBJECT: _RefusalReason.ValueType  # 13
     """A selector finds a value that is invalid for its kind, or a key that a
@@ -105,6 +111,14 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     """The call is allowed once the person confirms it. Show them `objects`, and if
     they agree, ask again with `confirmed`.
     """
+    REFUSAL_REASON_APPROVAL_REQUIRED: _RefusalReason.ValueType  # 20
+    """The call waits for a second person. Once they approve, the same call by the same
+    caller is allowed once.
+    """
+    REFUSAL_REASON_APPROVAL_DENIED: _RefusalReason.ValueType  # 21
+    """The second person denied this very call. The sentence gives their reason."""
+    REFUSAL_REASON_RATE_LIMITED: _RefusalReason.ValueType  # 22
+    """The person has used up the tool's limit in this workspace. See `retry_after`."""
     REFUSAL_REASON_TASK_CLOSED: _RefusalReason.ValueType  # 16
     """Only from AdminService: the catalog's [admin] section does not open this task
     to anyone.
@@ -159,7 +173,8 @@ REFUSAL_REASON_ADDRESS_NOT_GRANTED: RefusalReason.ValueType  # 10
 REFUSAL_REASON_OBJECT_REQUIRED: RefusalReason.ValueType  # 12
 """A selector without "?" finds nothing. Or the request does not set
 `all_arguments`, and its `selectors` lack one of the tool's. The refusal's
-`selectors` names them all.
+`selectors` names them all. Or the tool can need approval, and the refusal's
+`all_arguments` asks for every argument.
 """
 REFUSAL_REASON_INVALID_OBJECT: RefusalReason.ValueType  # 13
 """A selector finds a value that is invalid for its kind, or a key that a
@@ -171,6 +186,14 @@ REFUSAL_REASON_CONFIRMATION_REQUIRED: RefusalReason.ValueType  # 15
 """The call is allowed once the person confirms it. Show them `objects`, and if
 they agree, ask again with `confirmed`.
 """
+REFUSAL_REASON_APPROVAL_REQUIRED: RefusalReason.ValueType  # 20
+"""The call waits for a second person. Once they approve, the same call by the same
+caller is allowed once.
+"""
+REFUSAL_REASON_APPROVAL_DENIED: RefusalReason.ValueType  # 21
+"""The second person denied this very call. The sentence gives their reason."""
+REFUSAL_REASON_RATE_LIMITED: RefusalReason.ValueType  # 22
+"""The person has used up the tool's limit in this workspace. See `retry_after`."""
 REFUSAL_REASON_TASK_CLOSED: RefusalReason.ValueType  # 16
 """Only from AdminService: the catalog's [admin] section does not open this task
 to anyone.
@@ -263,6 +286,9 @@ class CheckInvokeRequest(_message.Message):
     AUDIT_ONLY_FIELD_NUMBER: _builtins.int
     CALL_ID_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
+    RECHECK_FIELD_NUMBER: _builtins.int
+    EXACT_BOOLEANS_FIELD_NUMBER: _builtins.int
+    DROPS_EMPTY_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Required. The workspace in which the tool will run."""
     tool: _builtins.str
@@ -289,7 +315,8 @@ class CheckInvokeRequest(_message.Message):
     """Marks a dry run: the front end will run the call even if it is refused, unless
     the refusal is invalid_token, app_not_approved, workspace_not_allowed or
     suspended. This changes no verdict. The decision log marks any other call
-    `"enforced": false`, and keeps its bound arguments.
+    `"enforced": false`, and keeps its bound arguments. A dry run counts towards no
+    limit, and neither asks for an approval nor uses one up.
     """
     call_id: _builtins.str
     """Identifies the call in the decision log. Give every check of one call, such as
@@ -299,7 +326,22 @@ class CheckInvokeRequest(_message.Message):
     """
     probe: _builtins.bool
     """Set this if the answer only decides what to show, such as which resources to
-    list, and nothing will run. The check is then not logged, counted or traced.
+    list, and nothing will run. The check is then not logged, counted or traced,
+    and it uses up nothing.
+    """
+    recheck: _builtins.bool
+    """Set this if an earlier check allowed this very call, with these arguments. The
+    call has then used up its count and its approval, and needs neither again. All
+    else is checked anew. A repeated `call_id` alone does not say this.
+    """
+    exact_booleans: _builtins.bool
+    """With `selectors`: set this if trimming never put false where a selector ends.
+    Otherwise false is taken for a stand-in there, and refused.
+    """
+    drops_empty: _builtins.bool
+    """Set this if you will act on the response's `empty_selectors`. An empty string at
+    an optional step then counts as absent. Otherwise it is refused, unless it is
+    bound to an address, since a server may take an empty path for its root.
     """
     @_builtins.property
     def caller(self) -> Global___Caller:
@@ -309,7 +351,8 @@ class CheckInvokeRequest(_message.Message):
     def arguments(self) -> _struct_pb2.Struct:
         """The tool's arguments. Only those that the catalog binds to addresses and
         objects are read. For a tool that binds objects, also set `all_arguments` or
-        `selectors`.
+        `selectors`; one that can need approval needs `all_arguments`. Send a number as
+        a string if a double would round it.
         """
 
     @_builtins.property
@@ -324,7 +367,8 @@ class CheckInvokeRequest(_message.Message):
         the tool's selectors is missing here, the answer is object_required. Trimming
         must keep:
           - each value that a selector reaches
-          - a stand-in, such as false, for a value of the wrong shape
+          - a stand-in for a value of the wrong shape: {} where a selector ends, and
+            false where it goes on
           - each key that differs from a selector's step only in letter case, Unicode
             form or punctuation, such as "To" beside "to"
         """
@@ -353,10 +397,13 @@ class CheckInvokeRequest(_message.Message):
         audit_only: _builtins.bool = ...,
         call_id: _builtins.str = ...,
         probe: _builtins.bool = ...,
+        recheck: _builtins.bool = ...,
+        exact_booleans: _builtins.bool = ...,
+        drops_empty: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "caller", b"caller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_arguments", b"all_arguments", "arguments", b"arguments", "audit_only", b"audit_only", "call_id", b"call_id", "caller", b"caller", "confirmed", b"confirmed", "kind", b"kind", "probe", b"probe", "pruned", b"pruned", "resolved_addresses", b"resolved_addresses", "resolved_objects", b"resolved_objects", "selectors", b"selectors", "tool", b"tool", "traceparent", b"traceparent", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_arguments", b"all_arguments", "arguments", b"arguments", "audit_only", b"audit_only", "call_id", b"call_id", "caller", b"caller", "confirmed", b"confirmed", "drops_empty", b"drops_empty", "exact_booleans", b"exact_booleans", "kind", b"kind", "probe", b"probe", "pruned", b"pruned", "recheck", b"recheck", "resolved_addresses", b"resolved_addresses", "resolved_objects", b"resolved_objects", "selectors", b"selectors", "tool", b"tool", "traceparent", b"traceparent", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -374,6 +421,7 @@ class CheckInvokeResponse(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     RESOLVED_OBJECT_COUNT_FIELD_NUMBER: _builtins.int
+    EMPTY_SELECTORS_FIELD_NUMBER: _builtins.int
     allowed: _builtins.bool
     """Always present. True is the only value that lets a tool run."""
     user: _builtins.str
@@ -394,6 +442,12 @@ class CheckInvokeResponse(_message.Message):
         there is no `refusal`.
         """
 
+    @_builtins.property
+    def empty_selectors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With `drops_empty`: the selectors that found "" at a step with "?". Remove each
+        such key from the arguments before the tool runs.
+        """
+
     def __init__(
         self,
         *,
@@ -403,16 +457,179 @@ class CheckInvokeResponse(_message.Message):
         revision: _builtins.str = ...,
         error: Global___CheckError | None = ...,
         resolved_object_count: _builtins.int = ...,
+        empty_selectors: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_allowed", b"_allowed", "allowed", b"allowed", "error", b"error", "refusal", b"refusal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allowed", b"_allowed", "allowed", b"allowed", "error", b"error", "refusal", b"refusal", "resolved_object_count", b"resolved_object_count", "revision", b"revision", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allowed", b"_allowed", "allowed", b"allowed", "empty_selectors", b"empty_selectors", "error", b"error", "refusal", b"refusal", "resolved_object_count", b"resolved_object_count", "revision", b"revision", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allowed: _TypeAlias = _typing.Literal["allowed"]  # noqa: Y015
     _WhichOneofArgType__allowed: _TypeAlias = _typing.Literal["_allowed", b"_allowed"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__allowed) -> _WhichOneofReturnType__allowed | None: ...
 
 Global___CheckInvokeResponse: _TypeAlias = CheckInvokeResponse  # noqa: Y015
+
+@_typing.final
+class CanRequest(_message.Message):
+    """Asks whether a caller has a permission in a workspace."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALLER_FIELD_NUMBER: _builtins.int
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    PERMISSION_FIELD_NUMBER: _builtins.int
+    OBJECTS_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    """Required."""
+    permission: _builtins.str
+    """Required. A permission of the catalog. Any other is refused as unknown_tool."""
+    call_id: _builtins.str
+    """As in CheckInvokeRequest."""
+    @_builtins.property
+    def caller(self) -> Global___Caller:
+        """Required."""
+
+    @_builtins.property
+    def objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
+        """Objects that must be granted too. The kind "address" is one. At most 100."""
+
+    def __init__(
+        self,
+        *,
+        caller: Global___Caller | None = ...,
+        workspace: _builtins.str = ...,
+        permission: _builtins.str = ...,
+        objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
+        call_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "caller", b"caller", "objects", b"objects", "permission", b"permission", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CanRequest: _TypeAlias = CanRequest  # noqa: Y015
+
+@_typing.final
+class CanResponse(_message.Message):
+    """The verdict."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALLOWED_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    allowed: _builtins.bool
+    """Always present. True is the only value that allows."""
+    user: _builtins.str
+    """The user who was checked: for a token, its owner. Empty for an invalid token."""
+    revision: _builtins.str
+    """The version of the policy that answered. Opaque."""
+    @_builtins.property
+    def refusal(self) -> Global___Refusal:
+        """Why it is refused."""
+
+    def __init__(
+        self,
+        *,
+        allowed: _builtins.bool | None = ...,
+        refusal: Global___Refusal | None = ...,
+        user: _builtins.str = ...,
+        revision: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_allowed", b"_allowed", "allowed", b"allowed", "refusal", b"refusal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allowed", b"_allowed", "allowed", b"allowed", "refusal", b"refusal", "revision", b"revision", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__allowed: _TypeAlias = _typing.Literal["allowed"]  # noqa: Y015
+    _WhichOneofArgType__allowed: _TypeAlias = _typing.Literal["_allowed", b"_allowed"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__allowed) -> _WhichOneofReturnType__allowed | None: ...
+
+Global___CanResponse: _TypeAlias = CanResponse  # noqa: Y015
+
+@_typing.final
+class FilterRequest(_message.Message):
+    """Asks which of some values are granted to a caller."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALLER_FIELD_NUMBER: _builtins.int
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    ACCESS_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    """Required."""
+    kind: _builtins.str
+    """Required. A kind of object of the catalog, or "address"."""
+    access: _common_pb2.Access.ValueType
+    """Required."""
+    @_builtins.property
+    def caller(self) -> Global___Caller:
+        """Required."""
+
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """At most 1,000. One that is invalid for its kind is not granted."""
+
+    def __init__(
+        self,
+        *,
+        caller: Global___Caller | None = ...,
+        workspace: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        values: _abc.Iterable[_builtins.str] | None = ...,
+        access: _common_pb2.Access.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "caller", b"caller", "kind", b"kind", "values", b"values", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FilterRequest: _TypeAlias = FilterRequest  # noqa: Y015
+
+@_typing.final
+class FilterResponse(_message.Message):
+    """The granted values."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    """The user who was checked: for a token, its owner."""
+    revision: _builtins.str
+    """The version of the policy that answered. Opaque."""
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As they were sent, in the same order."""
+
+    @_builtins.property
+    def refusal(self) -> Global___Refusal:
+        """Set, with no values, when the caller can use nothing in the workspace:
+        invalid_token, app_not_approved, workspace_not_allowed, suspended or not_a_member.
+        """
+
+    def __init__(
+        self,
+        *,
+        values: _abc.Iterable[_builtins.str] | None = ...,
+        refusal: Global___Refusal | None = ...,
+        user: _builtins.str = ...,
+        revision: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal", "revision", b"revision", "user", b"user", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FilterResponse: _TypeAlias = FilterResponse  # noqa: Y015
 
 @_typing.final
 class CheckError(_message.Message):
@@ -459,6 +676,9 @@ class Refusal(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     OBJECT_FIELD_NUMBER: _builtins.int
     OBJECTS_FIELD_NUMBER: _builtins.int
+    ALL_ARGUMENTS_FIELD_NUMBER: _builtins.int
+    RETRY_AFTER_FIELD_NUMBER: _builtins.int
+    APPROVAL_ID_FIELD_NUMBER: _builtins.int
     message: _builtins.str
     """"Refused (CODE): SENTENCE". Show it to the model as it is."""
     reason: Global___RefusalReason.ValueType
@@ -477,6 +697,12 @@ class Refusal(_message.Message):
     """For invalid_object and object_not_granted: the kind, such as "file"."""
     object: _builtins.str
     """For object_not_granted: the object, in its canonical spelling."""
+    all_arguments: _builtins.bool
+    """For address_required and object_required: ask again with `all_arguments`."""
+    approval_id: _builtins.str
+    """For approval_required and approval_denied: the id by which an approver knows the
+    call. Empty for a probe or a dry run.
+    """
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The user's roles in the workspace, sorted. Set for missing_permission and the
@@ -502,6 +728,10 @@ class Refusal(_message.Message):
     def objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
         """For confirmation_required: every address and object that the call would use."""
 
+    @_builtins.property
+    def retry_after(self) -> _duration_pb2.Duration:
+        """For rate_limited: how long it is until the limit allows another call."""
+
     def __init__(
         self,
         *,
@@ -518,10 +748,13 @@ class Refusal(_message.Message):
         kind: _builtins.str = ...,
         object: _builtins.str = ...,
         objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
+        all_arguments: _builtins.bool = ...,
+        retry_after: _duration_pb2.Duration | None = ...,
+        approval_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["retry_after", b"retry_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "address", b"address", "arguments", b"arguments", "code", b"code", "kind", b"kind", "message", b"message", "missing_permissions", b"missing_permissions", "object", b"object", "objects", b"objects", "permission", b"permission", "reason", b"reason", "roles", b"roles", "selectors", b"selectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "address", b"address", "all_arguments", b"all_arguments", "approval_id", b"approval_id", "arguments", b"arguments", "code", b"code", "kind", b"kind", "message", b"message", "missing_permissions", b"missing_permissions", "object", b"object", "objects", b"objects", "permission", b"permission", "reason", b"reason", "retry_after", b"retry_after", "roles", b"roles", "selectors", b"selectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -683,10 +916,16 @@ class Tool(_message.Message):
     REQUIRES_FIELD_NUMBER: _builtins.int
     SELECTORS_FIELD_NUMBER: _builtins.int
     CONFIRM_FIELD_NUMBER: _builtins.int
+    LIMITS_FIELD_NUMBER: _builtins.int
+    APPROVAL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name; for a resource, its URI or URI template."""
     confirm: _builtins.bool
     """Whether the person is asked before each call."""
+    approval: _builtins.bool
+    """Whether a call can need a second person's approval, so that CheckInvoke needs
+    `all_arguments`.
+    """
     @_builtins.property
     def address_arguments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The arguments that are bound to addresses, which CheckInvoke needs."""
@@ -699,6 +938,10 @@ class Tool(_message.Message):
     def selectors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The selectors of the objects that CheckInvoke needs."""
 
+    @_builtins.property
+    def limits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """How often one person may call it, such as "20/hour". All of them apply."""
+
     def __init__(
         self,
         *,
@@ -707,10 +950,12 @@ class Tool(_message.Message):
         requires: _abc.Iterable[_builtins.str] | None = ...,
         selectors: _abc.Iterable[_builtins.str] | None = ...,
         confirm: _builtins.bool = ...,
+        limits: _abc.Iterable[_builtins.str] | None = ...,
+        approval: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address_arguments", b"address_arguments", "confirm", b"confirm", "name", b"name", "requires", b"requires", "selectors", b"selectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address_arguments", b"address_arguments", "approval", b"approval", "confirm", b"confirm", "limits", b"limits", "name", b"name", "requires", b"requires", "selectors", b"selectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1030,7 +1275,9 @@ class WhoAmIResponse(_message.Message):
 
     @_builtins.property
     def objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
-        """The objects that are granted to the user and their groups, sorted."""
+        """The objects that are granted to the user, their groups and their roles, sorted,
+        with the user's id in place of "{user}".
+        """
 
     @_builtins.property
     def expiries(self) -> _containers.RepeatedCompositeFieldContainer[Global___Expiry]:

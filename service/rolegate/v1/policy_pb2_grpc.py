@@ -68,6 +68,16 @@ class PolicyServiceStub:
                 request_serializer=rolegate_dot_v1_dot_policy__pb2.BatchCheckInvokeRequest.SerializeToString,
                 response_deserializer=rolegate_dot_v1_dot_policy__pb2.BatchCheckInvokeResponse.FromString,
                 _registered_method=True)
+        self.Can = channel.unary_unary(
+                '/rolegate.v1.PolicyService/Can',
+                request_serializer=rolegate_dot_v1_dot_policy__pb2.CanRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_policy__pb2.CanResponse.FromString,
+                _registered_method=True)
+        self.Filter = channel.unary_unary(
+                '/rolegate.v1.PolicyService/Filter',
+                request_serializer=rolegate_dot_v1_dot_policy__pb2.FilterRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_policy__pb2.FilterResponse.FromString,
+                _registered_method=True)
         self.ReportOutcome = channel.unary_unary(
                 '/rolegate.v1.PolicyService/ReportOutcome',
                 request_serializer=rolegate_dot_v1_dot_policy__pb2.ReportOutcomeRequest.SerializeToString,
@@ -121,7 +131,9 @@ class PolicyServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CheckInvoke(self, request, context):
-        """Decides one call. Run the tool only if `allowed` is true.
+        """Decides one call. Run the tool only if `allowed` is true. An allowed check
+        counts towards the tool's limit and uses up its approval, so set `recheck` on
+        any further check of the same call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -140,6 +152,22 @@ class PolicyServiceServicer:
         is as fresh as that of a separate call. An outage ends the stream with
         UNAVAILABLE. If the client stops reading responses, the service stops reading
         requests.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Can(self, request, context):
+        """Decides whether the caller has a permission, and may use some objects. It is for
+        code that is no tool, such as a REST route, and is logged like any other check.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Filter(self, request, context):
+        """Returns those of up to 1,000 values that are granted to the caller, such as the
+        rows to show on a page. It tests no permission, and logs nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -212,6 +240,16 @@ def add_PolicyServiceServicer_to_server(servicer, server):
                     servicer.StreamCheckInvoke,
                     request_deserializer=rolegate_dot_v1_dot_policy__pb2.BatchCheckInvokeRequest.FromString,
                     response_serializer=rolegate_dot_v1_dot_policy__pb2.BatchCheckInvokeResponse.SerializeToString,
+            ),
+            'Can': grpc.unary_unary_rpc_method_handler(
+                    servicer.Can,
+                    request_deserializer=rolegate_dot_v1_dot_policy__pb2.CanRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_policy__pb2.CanResponse.SerializeToString,
+            ),
+            'Filter': grpc.unary_unary_rpc_method_handler(
+                    servicer.Filter,
+                    request_deserializer=rolegate_dot_v1_dot_policy__pb2.FilterRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_policy__pb2.FilterResponse.SerializeToString,
             ),
             'ReportOutcome': grpc.unary_unary_rpc_method_handler(
                     servicer.ReportOutcome,
@@ -361,6 +399,60 @@ class PolicyService:
             '/rolegate.v1.PolicyService/StreamCheckInvoke',
             rolegate_dot_v1_dot_policy__pb2.BatchCheckInvokeRequest.SerializeToString,
             rolegate_dot_v1_dot_policy__pb2.BatchCheckInvokeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Can(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.PolicyService/Can',
+            rolegate_dot_v1_dot_policy__pb2.CanRequest.SerializeToString,
+            rolegate_dot_v1_dot_policy__pb2.CanResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Filter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.PolicyService/Filter',
+            rolegate_dot_v1_dot_policy__pb2.FilterRequest.SerializeToString,
+            rolegate_dot_v1_dot_policy__pb2.FilterResponse.FromString,
             options,
             channel_credentials,
             insecure,

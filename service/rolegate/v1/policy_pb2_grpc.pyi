@@ -52,7 +52,10 @@ class PolicyServiceStub:
     CheckInvoke before every tool runs.
     """
     CheckInvoke: _grpc.UnaryUnaryMultiCallable[_policy_pb2.CheckInvokeRequest, _policy_pb2.CheckInvokeResponse]
-    """Decides one call. Run the tool only if `allowed` is true."""
+    """Decides one call. Run the tool only if `allowed` is true. An allowed check
+    counts towards the tool's limit and uses up its approval, so set `recheck` on
+    any further check of the same call.
+    """
     BatchCheckInvoke: _grpc.UnaryUnaryMultiCallable[_policy_pb2.BatchCheckInvokeRequest, _policy_pb2.BatchCheckInvokeResponse]
     """Decides up to 1,000 checks against one revision of the policy. A malformed
     check does not fail the others.
@@ -62,6 +65,14 @@ class PolicyServiceStub:
     is as fresh as that of a separate call. An outage ends the stream with
     UNAVAILABLE. If the client stops reading responses, the service stops reading
     requests.
+    """
+    Can: _grpc.UnaryUnaryMultiCallable[_policy_pb2.CanRequest, _policy_pb2.CanResponse]
+    """Decides whether the caller has a permission, and may use some objects. It is for
+    code that is no tool, such as a REST route, and is logged like any other check.
+    """
+    Filter: _grpc.UnaryUnaryMultiCallable[_policy_pb2.FilterRequest, _policy_pb2.FilterResponse]
+    """Returns those of up to 1,000 values that are granted to the caller, such as the
+    rows to show on a page. It tests no permission, and logs nothing.
     """
     ReportOutcome: _grpc.UnaryUnaryMultiCallable[_policy_pb2.ReportOutcomeRequest, _policy_pb2.ReportOutcomeResponse]
     """Tells the decision log how a call ended, if that differs from what its last
@@ -113,7 +124,10 @@ class PolicyServiceAsyncStub(PolicyServiceStub):
     CheckInvoke before every tool runs.
     """
     CheckInvoke: _aio.UnaryUnaryMultiCallable[_policy_pb2.CheckInvokeRequest, _policy_pb2.CheckInvokeResponse]  # type: ignore[assignment]
-    """Decides one call. Run the tool only if `allowed` is true."""
+    """Decides one call. Run the tool only if `allowed` is true. An allowed check
+    counts towards the tool's limit and uses up its approval, so set `recheck` on
+    any further check of the same call.
+    """
     BatchCheckInvoke: _aio.UnaryUnaryMultiCallable[_policy_pb2.BatchCheckInvokeRequest, _policy_pb2.BatchCheckInvokeResponse]  # type: ignore[assignment]
     """Decides up to 1,000 checks against one revision of the policy. A malformed
     check does not fail the others.
@@ -123,6 +137,14 @@ class PolicyServiceAsyncStub(PolicyServiceStub):
     is as fresh as that of a separate call. An outage ends the stream with
     UNAVAILABLE. If the client stops reading responses, the service stops reading
     requests.
+    """
+    Can: _aio.UnaryUnaryMultiCallable[_policy_pb2.CanRequest, _policy_pb2.CanResponse]  # type: ignore[assignment]
+    """Decides whether the caller has a permission, and may use some objects. It is for
+    code that is no tool, such as a REST route, and is logged like any other check.
+    """
+    Filter: _aio.UnaryUnaryMultiCallable[_policy_pb2.FilterRequest, _policy_pb2.FilterResponse]  # type: ignore[assignment]
+    """Returns those of up to 1,000 values that are granted to the caller, such as the
+    rows to show on a page. It tests no permission, and logs nothing.
     """
     ReportOutcome: _aio.UnaryUnaryMultiCallable[_policy_pb2.ReportOutcomeRequest, _policy_pb2.ReportOutcomeResponse]  # type: ignore[assignment]
     """Tells the decision log how a call ended, if that differs from what its last
@@ -183,7 +205,10 @@ class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _policy_pb2.CheckInvokeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_policy_pb2.CheckInvokeResponse, _abc.Awaitable[_policy_pb2.CheckInvokeResponse]]:
-        """Decides one call. Run the tool only if `allowed` is true."""
+        """Decides one call. Run the tool only if `allowed` is true. An allowed check
+        counts towards the tool's limit and uses up its approval, so set `recheck` on
+        any further check of the same call.
+        """
 
     @_abc_1.abstractmethod
     def BatchCheckInvoke(
@@ -205,6 +230,26 @@ class PolicyServiceServicer(metaclass=_abc_1.ABCMeta):
         is as fresh as that of a separate call. An outage ends the stream with
         UNAVAILABLE. If the client stops reading responses, the service stops reading
         requests.
+        """
+
+    @_abc_1.abstractmethod
+    def Can(
+        self,
+        request: _policy_pb2.CanRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_policy_pb2.CanResponse, _abc.Awaitable[_policy_pb2.CanResponse]]:
+        """Decides whether the caller has a permission, and may use some objects. It is for
+        code that is no tool, such as a REST route, and is logged like any other check.
+        """
+
+    @_abc_1.abstractmethod
+    def Filter(
+        self,
+        request: _policy_pb2.FilterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_policy_pb2.FilterResponse, _abc.Awaitable[_policy_pb2.FilterResponse]]:
+        """Returns those of up to 1,000 values that are granted to the caller, such as the
+        rows to show on a page. It tests no permission, and logs nothing.
         """
 
     @_abc_1.abstractmethod

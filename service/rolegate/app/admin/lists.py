@@ -29,7 +29,7 @@ from rolegate.model.errors import FailedPrecondition, Malformed
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.model.objects import ADDRESS
 from rolegate.model.people import EVERYWHERE, DirectoryLink
-from rolegate.model.rules import GroupMembership, Inclusion, Membership, has_ended
+from rolegate.model.rules import GroupMembership, Inclusion, Membership, PermissionGrant, has_ended
 from rolegate.store.sql import profiles
 from rolegate.store.sql.database import Database
 from rolegate.v1 import admin_pb2 as pb
@@ -254,7 +254,7 @@ def _roles(policy: PolicyView, workspace: str, page: Page) -> tuple[list[pb.Role
         for rule in some:
             if isinstance(rule, Inclusion):
                 role.includes.append(rule.included)
-            else:
+            elif isinstance(rule, PermissionGrant):
                 role.permissions.append(rule.permission)
     return roles, token
 

@@ -11,7 +11,8 @@ from rolegate.mcp.guard.lists import OWN_TOOLS
 from rolegate.mcp.guard.shapes import Schema, Shape, schema_of_arguments
 from rolegate.mcp.proxy.settings import prefix_of
 from rolegate.mcp.proxy.upstream.inventory import Inventory
-from rolegate.model.catalog import TEMPLATE_VARIABLE, Catalog, Entry, Kind
+from rolegate.model.catalog import Catalog, Entry, Kind
+from rolegate.model.templates import TEMPLATE_VARIABLE
 
 _MOST_FIELDS = 2000
 _NESTING = {"properties", "additionalProperties", "items", "prefixItems"}

@@ -27,9 +27,10 @@ from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import FILES
 from rolegate.formats.toml_file import TomlFile
 from rolegate.model import key_age
-from rolegate.model.catalog import KINDS, TEMPLATE_VARIABLE, Catalog, Entry, EntryName
+from rolegate.model.catalog import KINDS, Catalog, Entry, EntryName
 from rolegate.model.objects import ObjectType
 from rolegate.model.problems import Problem
+from rolegate.model.templates import TEMPLATE_VARIABLE
 
 STILL = 5.0
 _LONGEST_LINE = 2000

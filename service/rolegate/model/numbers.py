@@ -1,0 +1,68 @@
+"""Reads numbers, and the ranges that grant them. Both are compared as exact decimals.
+
+A number is refused if rolegate and the server could read it as different values.
+"""
+
+import re
+from decimal import Decimal
+
+from rolegate.model.errors import Malformed
+from rolegate.model.names import ANY, quoted
+
+EXACT_IN_JSON = 2**53  # whole numbers from here on may have been rounded on the way
+_DIGITS = 15  # a decimal with this many survives the trip through a float
+
+# No sign but "-", exponent, separator or leading zero, since servers disagree on those.
+_PLAIN = re.compile(r"-?(?:0|[1-9][0-9]{0,15})(?:\.[0-9]{1,30})?").fullmatch
+_RANGE = re.compile(r"(?:(?:<=|\u2264)|(?P<low>[^.\s]\S*?)\s*\.\.)\s*(?P<high>\S+)").fullmatch
+# "1.000" is a thousand to half of the world.
+_GROUPED = re.compile(r"(?<![0-9.])[1-9][0-9]{0,2}\.[0-9]{3}$").search
+_EVERY = Decimal("-Infinity"), Decimal("Infinity")
+
+
+def number(given: object) -> str | None:
+    """Returns a number as plain digits with no needless zeros, or None if it is doubtful."""
+    if isinstance(given, bool):
+        return None
+    if isinstance(given, int) or (isinstance(given, float) and given.is_integer()):
+        return str(int(given)) if abs(given) < EXACT_IN_JSON else None
+    text = format(Decimal(repr(given)), "f") if isinstance(given, float) else given
+    if not isinstance(text, str) or not _PLAIN(text):
+        return None
+    whole, _, fraction = text.partition(".")
+    if not (fraction := fraction.rstrip("0")):
+        return number(int(whole))
+    return f"{whole}.{fraction}" if len((whole + fraction).lstrip("-0")) <= _DIGITS else None
+
+
+def pattern(text: str) -> str:
+    """Returns a grant's pattern in canonical form: a number, `LOW..HIGH` or `*`."""
+    if text == ANY:
+        return text
+    parts = _RANGE(text)
+    written = (parts["low"] or "0", parts["high"]) if parts else (text, text)
+    low, high = map(number, written)
+    if low is None or high is None:
+        raise Malformed(
+            f"{quoted(text)} is not a number, LOW..HIGH, <=HIGH or *; "
+            f"write plain digits, at most {_DIGITS}, with a dot before any decimals"
+        )
+    if doubtful := next((end for end in written if _GROUPED(end) and end.endswith("00")), None):
+        meant = f"{doubtful.replace('.', '')} or {number(doubtful)}"
+        raise Malformed(f"{quoted(doubtful)} could be read in two ways; write {meant}")
+    if Decimal(low) > Decimal(high):
+        raise Malformed(f"{quoted(text)} holds no number, since {low} is above {high}")
+    return low if low == high else f"{low}..{high}"
+
+
+def bounds(canonical: str) -> tuple[Decimal, Decimal]:
+    """Returns the least and the greatest number that a value or a pattern stands for."""
+    if canonical == ANY:
+        return _EVERY
+    low, _, high = canonical.partition("..")
+    return Decimal(low), Decimal(high or low)
+
+
+def in_range(inner: str, outer: str) -> bool:
+    (low, high), (least, most) = bounds(inner), bounds(outer)
+    return least <= low and high <= most

@@ -100,7 +100,7 @@ def uses_of(
     if entry.objects:
         uses += _selected(catalog, entry, request, arguments)
     for resolved in request.resolved:
-        uses += resolved_uses(catalog, resolved, entry.depth_of(resolved.kind))
+        uses += resolved_uses(catalog, resolved, entry.depth_of(resolved[0]))
     read_values(uses)
     return uses
 

@@ -1318,12 +1318,19 @@ class ListPermissionsRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    ENTRY_PREFIX_FIELD_NUMBER: _builtins.int
+    entry_prefix: _builtins.str
+    """If set, only the permissions that are required by a tool, prompt or resource whose
+    name begins with this, such as "files/".
+    """
     def __init__(
         self,
+        *,
+        entry_prefix: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry_prefix", b"entry_prefix"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,10 +3,11 @@
 A writer that saves in place can pause anywhere, and what it has written so far may be valid. Lost
 lines mostly take access away. Where their loss would give some, that waits until the file is still.
 
-There are four such cases, and no other edit is delayed:
+There are five such cases, and no other edit is delayed:
 
-- The catalog's last entry has lost an address argument, a selector, `confirm`, `disabled` or some
-  of its permissions. It keeps its old restrictions too.
+- The catalog's last entry has lost an address argument, a selector, `confirm`, `disabled`, its
+  `limit`, some of its `approval` or some of its permissions. It keeps its old restrictions too.
+- A kind of object has lost all of its protected patterns. It keeps them.
 - Resources are gone from the end of the catalog. No template stands in for their URIs.
 - The catalog has lost `max_age`. New keys keep the old limit.
 - A CSV file ends, with no newline, partway through a line that it had. That line is left out.
@@ -27,7 +28,8 @@ from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import FILES
 from rolegate.formats.toml_file import TomlFile
 from rolegate.model import key_age
-from rolegate.model.catalog import KINDS, Catalog, Entry, EntryName
+from rolegate.model.approval_rule import ApprovalRule
+from rolegate.model.catalog import KINDS, Catalog, Entry, EntryName, with_protections_of
 from rolegate.model.objects import ObjectType
 from rolegate.model.problems import Problem
 from rolegate.model.templates import TEMPLATE_VARIABLE
@@ -48,6 +50,7 @@ class _Save:
     # What the file had, back to the last save that was trusted.
     earlier_texts: tuple[str, ...] = ()
     earlier_entries: dict[EntryName, Entry] = field(default_factory=dict)
+    earlier_protected: dict[str, ObjectType] = field(default_factory=dict)
     earlier_max_key_age: timedelta | None = None
     # The catalog as it is written, and as it is in force.
     written: Catalog | None = None
@@ -107,6 +110,10 @@ class PartialSaveGuard:
         if lost := _lost_resources(had, catalog):
             catalog = replace(catalog, withheld=lost)
             self._hold(CATALOG, "resources are gone from its end, and a template might cover them")
+        for kind in (save.earlier_protected.keys() & catalog.objects) - _protected(catalog).keys():
+            kinds = with_protections_of({kind: save.earlier_protected[kind]}, catalog.objects)
+            catalog = replace(catalog, objects=kinds)
+            self._hold(CATALOG, f"the kind {printable(kind, 80)} has lost its protected patterns")
         if save.earlier_max_key_age and not catalog.max_key_age:
             catalog = replace(catalog, max_key_age=save.earlier_max_key_age)
             self._hold(CATALOG, "max_age is gone")
@@ -123,7 +130,7 @@ class PartialSaveGuard:
             last.earlier_texts = ()
             if last.written:  # an invalid catalog says nothing of what the next may have lost
                 last.earlier_entries, last.in_force = {}, last.written
-                last.earlier_max_key_age = None
+                last.earlier_protected, last.earlier_max_key_age = {}, None
         if last and last.signature == signature and last.text == text:
             return last
         save = self._saves[name] = _Save(signature, None, text)
@@ -135,6 +142,7 @@ class PartialSaveGuard:
             save.trusted_from = self._now + STILL
             save.earlier_texts = (*last.earlier_texts[:1], last.whole_lines)
             save.earlier_entries = last.earlier_entries | _entries(last.in_force)
+            save.earlier_protected = last.earlier_protected | _protected(last.in_force)
             in_force = last.in_force.max_key_age if last.in_force else None
             save.earlier_max_key_age = key_age.shortest(last.earlier_max_key_age, in_force)
         return save
@@ -183,7 +191,21 @@ def _laxer(entry: Entry, before: Entry) -> bool:
         or not set(entry.selectors).issuperset(before.selectors)
         or entry.confirm < before.confirm
         or bool(entry.disabled) < bool(before.disabled)
+        or bool(entry.rates) < bool(before.rates)
+        or _approves_more(entry.approval, before.approval)
     )
+
+
+def _approves_more(rule: ApprovalRule | None, before: ApprovalRule | None) -> bool:
+    """The lines of an `over` table can be cut off. So can digits, but that only lowers a number."""
+    if rule is None or before is None:
+        return before is not None
+    return bool(rule.over) and len(rule.over) < len(before.over)
+
+
+def _protected(catalog: Catalog | None) -> dict[str, ObjectType]:
+    kinds = catalog.objects if catalog else {}
+    return {kind: type_ for kind, type_ in kinds.items() if type_.protections}
 
 
 def _last_entry(catalog: Catalog, text: str) -> EntryName:

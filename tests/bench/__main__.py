@@ -93,11 +93,10 @@ def read_options():
     options = parser.parse_args()
     if options.headline and (options.sections or options.servers):
         parser.error("--headline chooses its own sections and servers")
-    part = options.servers or options.sections not in (None, [page.DECISIONS])
+    part = options.servers or not page.ALONE.issuperset(options.sections or ())
     if options.write_docs and (part or options.scale != "full"):
-        parser.error(
-            f"--write-docs needs full scale, and a whole run, --headline or {page.DECISIONS}"
-        )
+        alone = " or ".join(sorted(page.ALONE))
+        parser.error(f"--write-docs needs full scale, and a whole run, --headline, {alone}")
     if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be at least 1")
     return options

@@ -20,6 +20,7 @@ from tests.bench import (
     credentials,
     decision_log,
     extremes,
+    forms,
     groups,
     mcp_calls,
     startup,
@@ -217,6 +218,7 @@ SECTIONS = HEADLINE_SECTIONS | {
         groups.cost("batch", 4, BATCH),
         "files",
     ),
+    "forms": Section("Protections and grants to roles, in batches of 100", forms.cost, "files"),
     "decisions": Section(
         "`--decision-log database`, server CPU", decision_log.cost, "sqlite postgresql"
     ),

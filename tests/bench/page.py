@@ -6,13 +6,15 @@ a selection of a run's figures. report.py writes them all, with their targets.
 
 import re
 
+from tests.bench import forms
 from tests.bench.lab import SERVERS, Scale
 from tests.bench.report import number, set_up, table
 from tests.bench.targets import WAYS
 from tests.support.processes import ROOT
 
 PAGE = ROOT / "docs/reference/performance.md"
-DECISIONS = "decisions"  # the only section whose table can be refreshed by itself
+DECISIONS = "decisions"
+ALONE = {DECISIONS, "forms"}  # the sections whose tables can be refreshed by themselves
 
 # Figures are named "section server field". Each of these is compared as its target says.
 _HEADLINE = {
@@ -73,9 +75,10 @@ def headline(results):
 
 
 def details(results):
-    """Returns the other tables, by name, for a whole run or for the decision log's section."""
-    parts = {DECISIONS: _decision_log(results)}
-    if results["samples"].keys() - {DECISIONS}:
+    """Returns the other tables, by name, for a whole run or for sections of `ALONE`."""
+    own = {DECISIONS: _decision_log, "forms": _forms}
+    parts = {name: write(results) for name, write in own.items() if name in results["samples"]}
+    if results["samples"].keys() - ALONE:
         parts |= {"grpc": _grpc(results), "groups": _groups(results), "scaling": _scaling(results)}
     return parts
 
@@ -92,6 +95,14 @@ def _grpc(results):
         if server == "postgresql":
             rows.append(row("plus PostgreSQL's own CPU", server, "database_"))
     return f"{table(['Server', *_GRPC_COLUMNS.values()], rows)}\n{set_up(results)}"
+
+
+def _forms(results):
+    rows = [
+        [words, *(number(results["medians"][f"forms files {form}_{n}"]) for n in forms.SIZES)]
+        for form, words in forms.FORMS.items()
+    ]
+    return table(["CPU for a check, µs", *(f"With {n:,}" for n in forms.SIZES)], rows)
 
 
 def _groups(results):

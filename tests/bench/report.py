@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.bench import oracle
+from tests.bench import forms, oracle
 from tests.bench.lab import SERVERS, Scale
 from tests.bench.measures import HEADLINE_SECTIONS, SECTIONS
 from tests.bench.targets import TARGETS
@@ -41,6 +41,7 @@ COLUMNS = {
     "plain_cpu": "With no group or argument, server CPU, µs",
     "groups_cpu": "With groups and objects, µs",
     "grants_cpu": "With 100 times the grants, µs",
+    **{f"{form}_{n}": f"{form}, {n:,}, µs" for form in forms.FORMS for n in forms.SIZES},
     "user_cpu": "By a user, CPU, µs",
     "key_cpu": "By a key",
     "app_cpu": "By an app token",

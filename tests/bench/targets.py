@@ -19,6 +19,8 @@ from itertools import repeat
 from operator import truediv
 from statistics import median
 
+from tests.bench import forms
+
 WAYS = {"unary": "Unary checks", "stream": "32 at a time", "batch": "Batches of 100"}
 
 
@@ -86,6 +88,11 @@ def _with_groups(how, section, usual):
     yield Target(f"50 groups and two objects, {how}, against the usual checks", groups, usual, 2.5)
     yield Target("The same, against checks with no argument", groups, plain, 2.5)
     yield Target("With 100 times the grants, against without", grants, groups, 1.2)
+
+
+def _with_many(form, words):
+    few, many = (f"forms files {form}_{size}" for size in forms.SIZES)
+    return Target(f"{words.replace('`{user}`', 'the user')}, 1,000 against 10", many, few, 1.2)
 
 
 def _with_decisions_in(store, name):
@@ -188,6 +195,7 @@ TARGETS = [
     Target("{rules:,} rules, against {few_rules:,}", "size files cpu", "size files-small cpu", 1.5),
     *_with_groups("32 in flight", "groups", _OURS),
     *_with_groups("in batches", "group-batches", "batches files cpu"),
+    *(_with_many(form, words) for form, words in forms.FORMS.items()),
     Target(
         "Memory, against OPA tuned for speed",
         "memory files megabytes",

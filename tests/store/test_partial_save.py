@@ -156,3 +156,21 @@ def test_a_last_line_that_was_already_in_force_stays_in_force(engine, policies):
     for text in (roles.read_text() + lines, f"# a comment\n{roles.read_text()}{lines}"):
         roles.write_text(text)
         assert verdict(engine, "zoe", tool="listRules") == "allowed"
+
+
+@pytest.mark.parametrize(
+    ("lines", "code"),
+    [
+        (['approval = { by = "audit:read" }'], "approval_required"),
+        (['limit = "1/day"'], "rate_limited"),
+        (['protected = ["main"]'], "object_not_granted"),
+    ],
+)
+def test_a_restriction_on_the_last_line_is_kept(engine, catalog, policies, lines, code):
+    tool = ["[tools.push]", 'requires = ["emails:read"]', 'objects = { to = "branch:write" }']
+    kind = ["[objects.branch]", 'type = "name"']
+    append(catalog, *(tool + kind if code == "object_not_granted" else kind + tool), *lines)
+    append(policies / "objects.csv", "p, mina, acme, branch, *, write")
+    verdict(engine, "mina", tool="push", arguments={"to": "main"})
+    cut_before(catalog, lines[0])
+    assert verdict(engine, "mina", tool="push", arguments={"to": "main"}) == code

@@ -198,12 +198,16 @@ def _scopes(claims: dict[str, Any]) -> list[str]:
 class SignIn:
     """Tells a client without a valid token where to get one, and which scopes to request."""
 
-    def __init__(self, url: str, issuer: Issuer, mode: ScopeMode, client: AccountClient) -> None:
+    def __init__(
+        self, url: str, issuer: Issuer, mode: ScopeMode, client: AccountClient, prefix: str
+    ) -> None:
+        """`prefix` begins the names of the server's entries in the catalog, if it has a name."""
         self.metadata_url = build_resource_metadata_url(AnyHttpUrl(url))
         self._url = url
         self._issuer = issuer
         self._mode = mode
         self._client = client
+        self._prefix = prefix
 
     async def metadata(self, request: Request) -> Response:
         """Serves the protected resource metadata of RFC 9728."""
@@ -227,7 +231,7 @@ class SignIn:
         """Returns the scopes that a client should request when it first signs in."""
         if self._issuer.advertised or self._mode == "ignore":
             return list(self._issuer.advertised)
-        request = policy_pb2.ListPermissionsRequest()
+        request = policy_pb2.ListPermissionsRequest(entry_prefix=self._prefix)
         catalog = await self._client.call(self._client.policy.ListPermissions, request)
         permissions = catalog.permissions
         first = [p for p in permissions if p.read_only and self._mode == "step-up"]

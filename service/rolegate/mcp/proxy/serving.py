@@ -16,7 +16,7 @@ from rolegate.mcp.proxy import web
 from rolegate.mcp.proxy.downstream import relayed_capabilities
 from rolegate.mcp.proxy.metrics import Metrics
 from rolegate.mcp.proxy.proxy import Proxy
-from rolegate.mcp.proxy.settings import ServerSettings
+from rolegate.mcp.proxy.settings import ServerSettings, prefix_of
 from rolegate.mcp.proxy.step_up import StepUpClient
 from rolegate.mcp.proxy.transport import stdio
 from rolegate.mcp.proxy.upstream.reconnect import HandshakeOptions
@@ -70,6 +70,7 @@ async def serve_http(
             client,
             http,
             metrics,
+            prefix=prefix_of(server.name),
             largest_message=server.source.largest_message,
             ready=ready,
             stopping=proxy.end_streams,

@@ -49,17 +49,18 @@ async def serve(
     http: Http,
     metrics: Metrics,
     *,
+    prefix: str,
     largest_message: int,
     ready: Callable[[], None],
     stopping: Callable[[], None],
 ) -> None:
-    """Serves until SIGINT or SIGTERM."""
+    """Serves until SIGINT or SIGTERM. `prefix` begins the server's names in the catalog."""
     public = AnyHttpUrl(http.url)
     scrape = partial(
         web.scrape, metrics, http.metrics_token, http.local, setting="ROLEGATE_METRICS_TOKEN"
     )
     routes = [Route("/healthz", _health), Route("/metrics", scrape)]
-    sign_in = http.issuer and SignIn(http.url, http.issuer, http.scopes, client)
+    sign_in = http.issuer and SignIn(http.url, http.issuer, http.scopes, client, prefix)
     if sign_in and http.issuer:  # otherwise there is nowhere to sign in, and so no metadata
         if http.scopes == "step-up":
             handle = step_up(handle, http.issuer.scope_names, str(sign_in.metadata_url))

@@ -23,6 +23,7 @@ from mcp.server import OutgoingMiddleware
 from mcp.types import INVALID_PARAMS
 
 from rolegate.client import InvalidRequest
+from rolegate.common.uri_templates import entry_for
 from rolegate.mcp._failures import REFUSED, unknown_tool
 from rolegate.mcp.guard import lists
 from rolegate.mcp.guard.lists import LISTS, OWN_TOOLS, WITHHELD
@@ -153,7 +154,7 @@ class Naming:
     async def _complete(self, ctx: Context, view: View, params: Json) -> Json:
         ref = params["ref"]
         is_prompt = ref["type"] == "ref/prompt"
-        key, route = ("name", self._route_name) if is_prompt else ("uri", self._route_uri)
+        key, route = ("name", self._route_name) if is_prompt else ("uri", self._route_template)
         params["ref"] = ref | {key: await route(ctx, view, ref[key])}
         return await self._checked(ctx, params["ref"][key], ref[key])
 
@@ -218,6 +219,15 @@ class Naming:
         for name in (*lists.names(listed, "tools"), *lists.names(listed, "prompts"), *hidden):
             if "/" in name and _HAS_DIGEST(shown := shown_name(view, name)):
                 self._digested.setdefault(shown, name)
+
+    async def _route_template(self, ctx: Context, view: View, given: str) -> str:
+        """Like `_route_uri`, for a template that the catalog may spell in another way."""
+        if view.server is None:
+            listed = await lists.list_allowed(self._client, self._requesters.for_lists(ctx))
+            entries = lists.names(listed, "resources")
+            owners = [s for s in view.servers.values() if entry_for(s.prefix + given, entries)]
+            view.server = owners[0] if len(owners) == 1 else None
+        return await self._route_uri(ctx, view, given)
 
     async def _route_uri(self, ctx: Context, view: View, given: str) -> str:
         name = await self._catalog_uri(ctx, view, given)

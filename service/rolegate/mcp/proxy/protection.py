@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from rolegate.client import RolegateError
 from rolegate.client.interface import AccountClient
@@ -87,7 +87,9 @@ class Protection:
             await self._read()
         if "uri" in params:
             bound: dict[str, bool] = {}
-            others = dict.fromkeys((params["uri"], params["uri"].partition("://")[2]), True)
+            uri, (stem, _, query) = params["uri"], params["uri"].partition("?")
+            others = dict.fromkeys((value for _, value in parse_qsl(query)), False)
+            others |= dict.fromkeys((uri, uri.partition("://")[2], stem.partition("://")[2]), True)
         else:
             name, arguments = params["name"], params["arguments"]
             selectors = self._bound.get((method, name), {})

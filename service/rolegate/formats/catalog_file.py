@@ -4,6 +4,7 @@ from datetime import timedelta
 from typing import Any
 
 from rolegate.common import durations, selectors
+from rolegate.common.uri_templates import parameters_of, variables_of
 from rolegate.formats.toml_file import Keys, TomlFile
 from rolegate.model import names, numbers, rates
 from rolegate.model.addresses import READ, WRITE, Access
@@ -16,7 +17,7 @@ from rolegate.model.objects import ADDRESS, ADDRESS_TYPE, TYPES, Family, ObjectT
 from rolegate.model.problems import InvalidPolicy
 from rolegate.model.protections import protectable
 from rolegate.model.rules import storable_pattern
-from rolegate.model.templates import TEMPLATE_VARIABLE, check_uri
+from rolegate.model.templates import check_uri
 
 CATALOG = "catalog.toml"
 
@@ -291,7 +292,11 @@ class _Reader(TomlFile):
 
     def _require_variable(self, path: Keys, argument: str) -> None:
         """Reports a resource's binding that does not name a variable in its URI template."""
-        if path[0] == "resources" and argument not in TEMPLATE_VARIABLE.findall(str(path[1])):
+        if path[0] != "resources" or argument in variables_of(uri := str(path[1])):
+            return
+        # A query's parameter may be absent, or a list.
+        name = argument.removesuffix("[]").removesuffix("?") if "objects" in path else argument
+        if name not in parameters_of(uri):
             message = f"the URI has no variable {quoted(argument)}"
             self.report(path, message, "name one of its {variables}")
 

@@ -167,7 +167,7 @@ class Catalog:
             return self.resource(name) or (None, {})
         return (self.tools if kind == "tool" else self.section(kind)).get(name), arguments
 
-    def resource(self, uri: str) -> tuple[Entry, dict[str, str]] | None:
+    def resource(self, uri: str) -> tuple[Entry, dict[str, object]] | None:
         """Returns the entry for a URI, and the values of its template's variables."""
         if uri in self.resources:
             return self.resources[uri], {}

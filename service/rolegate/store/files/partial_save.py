@@ -24,6 +24,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from rolegate.common.text import printable
+from rolegate.common.uri_templates import variables_of
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import FILES
 from rolegate.formats.toml_file import TomlFile
@@ -32,7 +33,6 @@ from rolegate.model.approval_rule import ApprovalRule
 from rolegate.model.catalog import KINDS, Catalog, Entry, EntryName, with_protections_of
 from rolegate.model.objects import ObjectType
 from rolegate.model.problems import Problem
-from rolegate.model.templates import TEMPLATE_VARIABLE
 
 STILL = 5.0
 _LONGEST_LINE = 2000
@@ -216,7 +216,7 @@ def _last_entry(catalog: Catalog, text: str) -> EntryName:
 
 def _lost_resources(had: Mapping[EntryName, Entry], catalog: Catalog) -> tuple[str, ...]:
     """Returns the resources that are gone from the end, if a laxer template could match them."""
-    if not any(map(TEMPLATE_VARIABLE.search, catalog.resources)):
+    if not any(map(variables_of, catalog.resources)):
         return ()
     uris = [name.name for name in had if name.kind == "resource"]
     return tuple(takewhile(lambda uri: uri not in catalog.resources, reversed(uris)))

@@ -6,6 +6,7 @@ They share this module, so that trimming never drops something that the service 
 
 import re
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from typing import Literal, NamedTuple, cast
 from unicodedata import normalize
 
@@ -42,6 +43,11 @@ def fold(key: str) -> str:
     if key.isascii() and key.isalnum():
         return key.lower()
     return "".join(filter(str.isalnum, normalize("NFKD", key).upper().casefold()))
+
+
+def as_float(value: Decimal) -> float | None:
+    """Returns the float that JSON writes with the same digits, or None if there is none."""
+    return near if value.is_finite() and Decimal(repr(near := float(value))) == value else None
 
 
 class Tree:
@@ -134,6 +140,9 @@ class Tree:
         elif isinstance(value, Mapping):
             if self.below:
                 return self._pruned_object(value, depth - 1)
+        elif isinstance(value, Decimal):
+            if (near := as_float(value)) is not None:
+                return self._pruned(near, depth)
         # JSON's numbers are exact only up to here.
         elif self.holds_value and isinstance(value, int | float) and abs(value) < 2**53:
             return value

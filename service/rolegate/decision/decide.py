@@ -41,6 +41,9 @@ def decide(policy: PolicyView, request: Request, *, traced: bool = False) -> Dec
     if not policy.knows(request.workspace):
         names.workspace(request.workspace)
     entry, arguments = policy.catalog.find(request.kind, request.name, request.arguments)
+    if request.preliminary:
+        request.preliminary = bool(entry and (entry.rates or entry.approval))
+        request.probe |= request.preliminary
     if request.target and entry and _may_learn_of(policy, request, entry):
         request = with_target_as_object(entry, request, *request.target)
         arguments = request.arguments

@@ -6,6 +6,7 @@ A number is refused if rolegate and the server could read it as different values
 import re
 from decimal import Decimal
 
+from rolegate.common.selectors import as_float
 from rolegate.model.errors import Malformed
 from rolegate.model.names import ANY, quoted
 
@@ -22,6 +23,8 @@ _EVERY = Decimal("-Infinity"), Decimal("Infinity")
 
 def number(given: object) -> str | None:
     """Returns a number as plain digits with no needless zeros, or None if it is doubtful."""
+    if isinstance(given, Decimal):
+        given = as_float(given)
     if isinstance(given, bool):
         return None
     if isinstance(given, int) or (isinstance(given, float) and given.is_integer()):

@@ -47,6 +47,7 @@ class Request:
     resolved_addresses: int = 0  # how many of `resolved` came as addresses, and not as objects
     call_id: str = ""  # for the log; the checks of one call share it
     probe: bool = False  # nothing runs on the answer, so it is not logged
+    preliminary: bool = False  # makes it a probe, if an allowed call would use something up
     reported: bool = False  # a front end's report of a call's outcome, and not a check
     target: tuple[str, str] | None = None  # the kind and id of an object that the tool is used on
 

@@ -289,6 +289,7 @@ class CheckInvokeRequest(_message.Message):
     RECHECK_FIELD_NUMBER: _builtins.int
     EXACT_BOOLEANS_FIELD_NUMBER: _builtins.int
     DROPS_EMPTY_FIELD_NUMBER: _builtins.int
+    PRELIMINARY_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Required. The workspace in which the tool will run."""
     tool: _builtins.str
@@ -342,6 +343,10 @@ class CheckInvokeRequest(_message.Message):
     """Set this if you will act on the response's `empty_selectors`. An empty string at
     an optional step then counts as absent. Otherwise it is refused, unless it is
     bound to an address, since a server may take an empty path for its root.
+    """
+    preliminary: _builtins.bool
+    """Set this if you may yet refuse the call yourself, and will act on the response's
+    `preliminary`. For a tool with a limit or an approval, the check is then a probe.
     """
     @_builtins.property
     def caller(self) -> Global___Caller:
@@ -400,10 +405,11 @@ class CheckInvokeRequest(_message.Message):
         recheck: _builtins.bool = ...,
         exact_booleans: _builtins.bool = ...,
         drops_empty: _builtins.bool = ...,
+        preliminary: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "caller", b"caller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_arguments", b"all_arguments", "arguments", b"arguments", "audit_only", b"audit_only", "call_id", b"call_id", "caller", b"caller", "confirmed", b"confirmed", "drops_empty", b"drops_empty", "exact_booleans", b"exact_booleans", "kind", b"kind", "probe", b"probe", "pruned", b"pruned", "recheck", b"recheck", "resolved_addresses", b"resolved_addresses", "resolved_objects", b"resolved_objects", "selectors", b"selectors", "tool", b"tool", "traceparent", b"traceparent", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_arguments", b"all_arguments", "arguments", b"arguments", "audit_only", b"audit_only", "call_id", b"call_id", "caller", b"caller", "confirmed", b"confirmed", "drops_empty", b"drops_empty", "exact_booleans", b"exact_booleans", "kind", b"kind", "preliminary", b"preliminary", "probe", b"probe", "pruned", b"pruned", "recheck", b"recheck", "resolved_addresses", b"resolved_addresses", "resolved_objects", b"resolved_objects", "selectors", b"selectors", "tool", b"tool", "traceparent", b"traceparent", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -422,6 +428,7 @@ class CheckInvokeResponse(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     RESOLVED_OBJECT_COUNT_FIELD_NUMBER: _builtins.int
     EMPTY_SELECTORS_FIELD_NUMBER: _builtins.int
+    PRELIMINARY_FIELD_NUMBER: _builtins.int
     allowed: _builtins.bool
     """Always present. True is the only value that lets a tool run."""
     user: _builtins.str
@@ -431,6 +438,10 @@ class CheckInvokeResponse(_message.Message):
     resolved_object_count: _builtins.int
     """How many `resolved_objects` the service read. A front end that states no
     ApiVersion should compare it with the number that it sent.
+    """
+    preliminary: _builtins.bool
+    """The request set `preliminary`, and this answer was only a probe. Make your own
+    tests, and then check again without it, before the tool runs.
     """
     @_builtins.property
     def refusal(self) -> Global___Refusal:
@@ -458,10 +469,11 @@ class CheckInvokeResponse(_message.Message):
         error: Global___CheckError | None = ...,
         resolved_object_count: _builtins.int = ...,
         empty_selectors: _abc.Iterable[_builtins.str] | None = ...,
+        preliminary: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_allowed", b"_allowed", "allowed", b"allowed", "error", b"error", "refusal", b"refusal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allowed", b"_allowed", "allowed", b"allowed", "empty_selectors", b"empty_selectors", "error", b"error", "refusal", b"refusal", "resolved_object_count", b"resolved_object_count", "revision", b"revision", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allowed", b"_allowed", "allowed", b"allowed", "empty_selectors", b"empty_selectors", "error", b"error", "preliminary", b"preliminary", "refusal", b"refusal", "resolved_object_count", b"resolved_object_count", "revision", b"revision", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allowed: _TypeAlias = _typing.Literal["allowed"]  # noqa: Y015
     _WhichOneofArgType__allowed: _TypeAlias = _typing.Literal["_allowed", b"_allowed"]  # noqa: Y015

@@ -75,6 +75,10 @@ def serve(
             "How many days the database keeps a decision. Default: 30.",
         ),
     ] = None,
+    console_url: Annotated[
+        str | None,
+        flag("--webhook-console-url URL", "The console's URL, for the webhook to link to."),
+    ] = None,
     otel: Annotated[
         bool, flag("--otel", "Export OpenTelemetry traces, configured by the OTEL_… variables.")
     ] = False,
@@ -85,13 +89,16 @@ def serve(
 ) -> None:
     """Caller tokens come from ROLEGATE_FRONTEND_TOKEN, ROLEGATE_ACCOUNT_TOKEN and
     ROLEGATE_ADMIN_TOKEN. To read one from a file, add _FILE to the variable's name.
+
+    ROLEGATE_WEBHOOK_URL and ROLEGATE_WEBHOOK_SECRET, which can be files too, name a webhook that
+    is told of each call that waits for approval.
     """
     if rules == "files" and policies is None:
         raise options.no_policy("--rules database")
     from rolegate.app.logs.common import log_settings
     from rolegate.server import main
     from rolegate.server.listeners import Listener
-    from rolegate.server.settings import Settings
+    from rolegate.server.settings import Settings, configured_webhook
     from rolegate.server.tokens import configured_tokens
     from rolegate.store.sql.urls import default_url
 
@@ -112,6 +119,7 @@ def serve(
             max_connection_age=max_connection_age,
             metrics=Listener.parse(metrics) if metrics else None,
             decision_log=log_settings(decision_log, decision_log_objects, decision_retention_days),
+            webhook=configured_webhook(console_url),
             otel=otel,
             log_level=log_level,
         )

@@ -21,6 +21,7 @@ from rolegate.app.application import Application
 from rolegate.app.checks import Outcome
 from rolegate.app.logs.common import LogSettings
 from rolegate.app.messages import call_id_of, caller_of, request_of, write_refusal
+from rolegate.app.webhook import Webhook, WebhookSender
 from rolegate.client import Caller, Decision
 from rolegate.client.errors import AdminRefused, RolegateError, Unavailable, error_of
 from rolegate.client.requests import Check, allowed_decision
@@ -61,10 +62,16 @@ class Runtime:
         decision_log: LogSettings | None,
         *,
         needs_policy: bool,
+        webhook: Webhook | None = None,
     ) -> None:
+        self._webhook = webhook and WebhookSender(webhook, log)
         try:
             self.application = Application(
-                policies, database, log, decision_log=decision_log, needs_policy=needs_policy
+                policies,
+                database,
+                log,
+                decision_log=decision_log,
+                needs_policy=needs_policy,
             )
         except InvalidPolicy as error:
             message = f"the policy is invalid: {error}; `rolegate validate` lists every problem"
@@ -106,7 +113,7 @@ class Runtime:
         return error_of(grpc.StatusCode[error.code], str(error), error.reason)
 
     def stop(self) -> None:
-        """Fails the calls in flight, lets the thread end, and flushes the decision log."""
+        """Fails the calls in flight, lets the thread end, and flushes the log and the webhook."""
         if os.getpid() != self.process:
             return
         with self._closing_lock:
@@ -116,6 +123,8 @@ class Runtime:
             self._loop.call_soon_threadsafe(self._stopped.set)
         if self.application.decision_log:
             self.application.decision_log.close()
+        if self._webhook:
+            self._webhook.close()
 
     def close(self) -> None:
         self.stop()

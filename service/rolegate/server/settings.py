@@ -5,9 +5,23 @@ from pathlib import Path
 from typing import Literal
 
 from rolegate.app.logs.common import LogSettings
+from rolegate.app.webhook import Webhook
 from rolegate.model.errors import Error
 from rolegate.server.listeners import Certificates, Listener, Pem
-from rolegate.server.tokens import Level, TokenSource
+from rolegate.server.tokens import Level, TokenSource, source_of
+
+
+def configured_webhook(console_url: str | None) -> Webhook | None:
+    """Returns the webhook that the environment names. It has no flags, which `ps` would show."""
+    url, secret = source_of("ROLEGATE_WEBHOOK_URL"), source_of("ROLEGATE_WEBHOOK_SECRET")
+    if not (url or secret or console_url):
+        return None
+    if not (url and secret):
+        raise Error("a webhook needs both ROLEGATE_WEBHOOK_URL and ROLEGATE_WEBHOOK_SECRET")
+    try:
+        return Webhook(url.whole().strip(), secret.whole().strip(), console_url or "")
+    except ValueError as error:
+        raise Error(str(error)) from None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,6 +41,7 @@ class Settings:
     max_connection_age: float = 300  # seconds; 0 is never
     metrics: Listener | None = None
     decision_log: LogSettings | None = None
+    webhook: Webhook | None = None
     otel: bool = False
     log_level: str = "info"
 

@@ -51,17 +51,19 @@ class TokenSource:
         return tokens
 
 
+def source_of(variable: str, environment: Mapping[str, str] = os.environ) -> TokenSource | None:
+    """Finds a secret in a variable, or in the file that VARIABLE_FILE names."""
+    file_form = f"{variable}_FILE"
+    if variable in environment and file_form in environment:
+        raise Error(f"set {variable} or {file_form}, not both")
+    if file_form in environment:
+        return TokenSource(file_form, file=Path(environment[file_form]))
+    return TokenSource(variable, environment[variable]) if variable in environment else None
+
+
 def configured_tokens(environment: Mapping[str, str] = os.environ) -> dict[Level, TokenSource]:
-    sources = {}
-    for level in Level:
-        variable, file_form = level.variable, f"{level.variable}_FILE"
-        if variable in environment and file_form in environment:
-            raise Error(f"set {variable} or {file_form}, not both")
-        if variable in environment:
-            sources[level] = TokenSource(variable, environment[variable])
-        elif file_form in environment:
-            sources[level] = TokenSource(file_form, file=Path(environment[file_form]))
-    return sources
+    found = {level: source_of(level.variable, environment) for level in Level}
+    return {level: source for level, source in found.items() if source}
 
 
 def stored_admin_token(state: Path) -> TokenSource:

@@ -13,6 +13,7 @@ import structlog
 
 from rolegate.app.application import Application
 from rolegate.app.logs.stray_output import finish_children_output
+from rolegate.app.webhook import WebhookSender
 from rolegate.common.interpreter import tune_for_serving
 from rolegate.common.signals import stop_on_signals
 from rolegate.decision.policy import Policy
@@ -62,6 +63,7 @@ async def work(
 
         tracing = Tracing()
     own = settings.state, settings.policies, settings.tls_key, settings.tls_client_ca
+    webhook = settings.webhook and WebhookSender(settings.webhook, log)
     application = Application(
         settings.policies if settings.rules == "files" else None,
         settings.database,
@@ -113,6 +115,8 @@ async def work(
     application.stop()
     await asyncio.gather(*(transport.stop(GRACE) for transport in (server, web) if transport))
     await application.finish()
+    if webhook:
+        webhook.close()
     if tracing:
         tracing.close()
     if application.decision_log:

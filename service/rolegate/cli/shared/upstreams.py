@@ -8,7 +8,6 @@ import threading
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
@@ -17,7 +16,7 @@ from rolegate.app.logs.stray_output import stderr_for_children
 from rolegate.cli.shared.options import flag
 from rolegate.gateway import checks
 from rolegate.model.errors import Error
-from rolegate.server.tokens import TokenSource
+from rolegate.server.tokens import source_of
 
 if TYPE_CHECKING:
     from rolegate.mcp.proxy.upstream.settings import UpstreamSettings
@@ -169,7 +168,7 @@ def secret(variable: str) -> str | None:
 
     Secrets have no flags, because `ps` would show them.
     """
-    if not (given := _token_source(variable)):
+    if not (given := source_of(variable)):
         return None
     first = given.whole().strip().partition("\n")[0].strip()
     if not checks.is_header_value(first):
@@ -189,17 +188,8 @@ def bearer(variable: str) -> str | None:
 
 def frontend_token() -> str | None:
     """Returns the first token in ROLEGATE_FRONTEND_TOKEN, which the service reads as a list."""
-    given = _token_source("ROLEGATE_FRONTEND_TOKEN")
+    given = source_of("ROLEGATE_FRONTEND_TOKEN")
     return next((t for t in given.read() if t.lower() != "bearer"), None) if given else None
-
-
-def _token_source(variable: str) -> TokenSource | None:
-    given, file = os.environ.get(variable), os.environ.get(f"{variable}_FILE")
-    if given and file:
-        raise Error(f"set {variable} or {variable}_FILE, not both")
-    if file:
-        return TokenSource(f"{variable}_FILE", file=Path(file))
-    return TokenSource(variable, given) if given else None
 
 
 def _headers(names: list[str]) -> dict[str, str]:

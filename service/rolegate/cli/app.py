@@ -72,6 +72,7 @@ COMMANDS = {
     "roles": Command("roles", "List and change roles."),
     "members": Command("members", "List and change who holds which role."),
     "invitations": Command("invitations", "Invite people, and list and withdraw invitations."),
+    "approvals": Command("approvals", "List, approve and deny the calls that wait."),
     "groups": Command("members", "List and change groups, their roles and their members."),
     "addresses": Command("grants", "List and change who may use which address."),
     "objects": Command("grants", "List and change who may use which object."),

@@ -35,9 +35,12 @@ def complain(message: str) -> None:
     errors.print(Text.assemble(("rolegate: ", "bold red"), printable(message, 2000)))
 
 
-def print_json(report: object) -> None:
-    """Prints JSON. Problems and protobuf messages in `report` keep their field names."""
-    print(json.dumps(report, indent=2, ensure_ascii=False, default=_fields))
+def print_json(report: object, *, ascii_only: bool = False) -> None:
+    """Prints JSON. Problems and protobuf messages in `report` keep their field names.
+
+    Use `ascii_only` for a model's text, which may hold characters that steer a terminal.
+    """
+    print(json.dumps(report, indent=2, ensure_ascii=ascii_only, default=_fields))
 
 
 def _fields(value: Message | Problem) -> object:

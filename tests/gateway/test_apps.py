@@ -15,9 +15,21 @@ VIEW = {"ui": {"resourceUri": "ui://notes/board"}}
 SHOWS_APPS = {"extensions": [advertise(APPS, WITH_APPS[APPS])]}
 
 
-def serve_view(gateway, meta=VIEW):
+def serve_view(gateway, meta=VIEW, **served):
     apps = {"tools": [tool("read", _meta=meta), tool("write")]}
-    gateway.serve(apps=apps, offers={"extensions": {APPS: {}, "com.example/other": {}}})
+    gateway.serve(apps=apps, offers={"extensions": {APPS: {}, "com.example/other": {}}}, **served)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+async def test_an_unlocked_modern_server_has_its_views_pinned(tmp_path, shared):
+    gateway = LockedGateway(tmp_path)
+    gateway.set("notes", shared=shared)
+    serve_view(gateway, modern={})
+    key = gateway.key()
+    with gateway:
+        for revision in (NEW, OLD):
+            async with gateway.connect(key, revision=revision, **SHOWS_APPS) as client:
+                assert VIEW in [each.meta for each in (await client.list_tools()).tools]
 
 
 @pytest.mark.parametrize("lock", ["with the view", "without the view", None])

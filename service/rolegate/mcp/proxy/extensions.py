@@ -9,7 +9,6 @@ from rolegate.mcp.guard.protocol import Json
 
 APPS = "io.modelcontextprotocol/ui"
 _VIEW_TYPE = "text/html;profile=mcp-app"
-_VIEW_KEYS = ("ui", "ui/resourceUri")  # in a tool's `_meta`; the second is the older spelling
 WITH_APPS: Json = {APPS: {"mimeTypes": [_VIEW_TYPE]}}
 
 
@@ -31,11 +30,11 @@ def of_server(capabilities: object) -> Json:
     return {APPS: settings} if isinstance(settings := _apps_settings(capabilities), dict) else {}
 
 
-def split_view(tool: Json) -> tuple[Json, Json]:
-    """Returns a tool as a client without MCP Apps may get it, and what names its view, if any."""
-    meta = tool.get("_meta") or {}
-    rest = {key: value for key, value in meta.items() if key not in _VIEW_KEYS}
-    return tool | {"_meta": rest}, {key: meta[key] for key in _VIEW_KEYS if key in meta}
+def has_view(definition: object) -> bool:
+    match definition:
+        case {"_meta": {"ui": _} | {"ui/resourceUri": _}}:  # the second is the older spelling
+            return True
+    return False
 
 
 def _apps_settings(capabilities: object) -> object:

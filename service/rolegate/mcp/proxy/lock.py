@@ -5,7 +5,7 @@ of an object's keys does not.
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Literal
 
 from rolegate.mcp.guard.protocol import Json
-from rolegate.mcp.proxy.extensions import split_view
+from rolegate.mcp.proxy.extensions import has_view
 
 Locked = Literal["tools", "prompts"]
 # A section and a name. A server's instructions have no name.
@@ -36,8 +36,7 @@ class ServerLock:
     @cached_property
     def has_views(self) -> bool:
         """Whether a tool was accepted with a view of MCP Apps. Read it only once all are added."""
-        tools = (texts for key, texts in self.variants.items() if key[0] == "tools")
-        return any(split_view(json.loads(text))[1] for texts in tools for text in texts)
+        return any(has_view(json.loads(text)) for texts in self.variants.values() for text in texts)
 
     def accepts(self, section: Locked, entry: Json) -> bool:
         """Returns whether a listed tool or prompt is as it was accepted."""
@@ -47,8 +46,8 @@ class ServerLock:
         """Pins all the variants that a server first shows, unless it is pinned already."""
         if not (self.covered or self._pins):
             for key, definition in islice(definitions, _MOST_PINS):
-                for name, digest in _pins_of(key, definition):
-                    self._pins.setdefault(name, set()).add(digest)
+                self._pins.setdefault(_digest(key), set()).add(_digest(definition))
+                self.has_views |= has_view(definition)
 
     def accepts_instructions(self, text: str) -> bool:
         return not text or self._accepts(INSTRUCTIONS, text)
@@ -77,23 +76,10 @@ class ServerLock:
     def _accepts(self, key: Key, definition: Json | str) -> bool:
         if self.covered:
             return _canonical(definition) in self.variants.get(key, ())
-        for name, digest in _pins_of(key, definition):
-            # Dropping a pin to make room would let a change through.
-            if len(self._pins) < _MOST_PINS:
-                self._pins.setdefault(name, {digest})
-            if digest not in self._pins.get(name, ()):
-                return False
-        return True
-
-
-def _pins_of(key: Key, definition: Json | str) -> Iterator[tuple[bytes, bytes]]:
-    """A tool's view has a pin of its own, since a server may show it only to some clients."""
-    view: Json = {}
-    if key[0] == "tools" and isinstance(definition, dict):
-        definition, view = split_view(definition)
-    yield _digest(key), _digest(definition)
-    if view:
-        yield _digest([*key, "view"]), _digest(view)
+        name, digest = _digest(key), _digest(definition)
+        if len(self._pins) < _MOST_PINS:  # dropping a pin to make room would let a change through
+            self._pins.setdefault(name, {digest})
+        return digest in self._pins.get(name, ())
 
 
 def _digest(value: object) -> bytes:

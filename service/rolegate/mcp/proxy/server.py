@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from time import monotonic
 from typing import get_args
@@ -16,6 +17,7 @@ from rolegate.common.semaphores import Semaphores
 from rolegate.mcp.guard.lists import LISTS, Section
 from rolegate.mcp.guard.protocol import Json, as_json
 from rolegate.mcp.guard.subscriptions import EVENTS
+from rolegate.mcp.proxy import extensions
 from rolegate.mcp.proxy.caller_session import CallerSession
 from rolegate.mcp.proxy.downstream import Downstream, Roots
 from rolegate.mcp.proxy.health import ANSWER_WITHIN, LIST_WITHIN, Health
@@ -36,6 +38,7 @@ from rolegate.mcp.proxy.upstream.settings import (
 # Tells a person's clients, or with None everyone's, that a list has changed.
 Announce = Callable[[Section, Person | None], None]
 
+_WITH_APPS = {"extensions": extensions.WITH_APPS}  # a client's capabilities
 _UNMEASURED = 64 * MEBIBYTE  # what a command counts as, where its memory cannot be read
 
 # These are all in seconds.
@@ -91,7 +94,7 @@ class Server:
     def allows_views(self) -> bool:
         """False if its lock has no view, since a tool that then gained one would be hidden."""
         lock = self.reader.lock
-        return lock is None or not lock.covered or lock.has_views
+        return lock is None or lock.has_views
 
     @property
     def status(self) -> ServerStatus:
@@ -249,6 +252,8 @@ class Server:
         if isinstance(self.pool, SinglePool):
             upstream = self.pool.session.upstream
             newer = older = await upstream.connection()
+            if (lock := self.reader.lock) and newer.modern and self._needs_views_pinned(newer):
+                lock.pin(await self._definitions(upstream))
         else:
             # Taking it for an older server would move every modern client to a new upstream.
             was_modern = self.pool.modern and self.handshakes is not None
@@ -261,9 +266,13 @@ class Server:
             self.pool.first_size = newer.memory() or self.pool.first_size
             if self.handshakes:
                 older = self.handshakes[1] if newer.modern else newer
-            elif newer.modern:  # also learn what it offers to older clients
+            elif newer.modern or self._needs_views_pinned(newer):  # also ask as other clients
                 shown = await self._definitions(upstream)
                 await upstream.aclose()  # it may hold a port or a lock
+                if self._needs_views_pinned(newer):
+                    with_apps = self._upstream(None, HandshakeOptions(False, _WITH_APPS), False)
+                    async with aclosing(with_apps):
+                        shown += await self._definitions(with_apps)
                 again = self._upstream(None, HandshakeOptions(modern=False), False)
                 upstream = await stack.enter_async_context(aclosing(again))
                 older = await upstream.connection()
@@ -272,17 +281,27 @@ class Server:
         self.handshakes, self.info = (newer, older), as_json(newer.server_info())
         return upstream
 
+    def _needs_views_pinned(self, connection: Connection) -> bool:
+        """Whether the lock does not cover a server that offers MCP Apps, and is new to us."""
+        lock, offered = self.reader.lock, connection.handshake.get("capabilities")
+        return bool(
+            lock and not (lock.covered or self.handshakes) and extensions.of_server(offered)
+        )
+
     async def _definitions(self, upstream: Upstream) -> list[tuple[Key, Json | str]]:
         """Returns what to pin of a server that the lock does not cover, in one revision."""
         if self.reader.lock is None or self.reader.lock.covered:
             return []
         found: list[tuple[Key, Json | str]] = []
-        found.append((INSTRUCTIONS, (await upstream.connection()).instructions()))
+        connection, clients = await upstream.connection(), [Json()]
+        found.append((INSTRUCTIONS, connection.instructions()))
+        if connection.modern and self._needs_views_pinned(connection):
+            clients.append(_WITH_APPS)
         unlocked = PageReader(self.prefix, None, lambda: None)
-        for section in get_args(Locked):
+        for section, capabilities in product(get_args(Locked), clients):
             with suppress(MCPError, UpstreamError, TimeoutError):
                 async with asyncio.timeout(ANSWER_WITHIN):
-                    pages = await unlocked.read_all(upstream, f"{section}/list", {})
+                    pages = await unlocked.read_all(upstream, f"{section}/list", capabilities)
                 found += (((section, e["name"]), e) for page in pages for e in page.entries)
         return found
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from rolegate.formats.cells import split_cells
 from rolegate.formats.lines import CONFLICT, is_conflict_marker, is_title, split_lines
 from rolegate.model.errors import Error
-from rolegate.model.names import ANY, quoted
+from rolegate.model.names import ANY, escaped, quoted
 from rolegate.model.rules import BadRule
 
 _ALLOW = "some(where(p.eft==allow))"
@@ -125,6 +125,10 @@ def read_policy(text: str, layout: Layout | None) -> CasbinPolicy:
     for number in odd:
         if 2 * len(odd) <= len(rows) or re.search(r"\s#", lines[number - 1]):
             why = "Casbin reads it otherwise, for a comment, a separator or an invisible character"
+            faults.setdefault(number, why)
+    for number, cells in rows.items():
+        if any(escaped(cell) != cell for cell in cells):
+            why = "Casbin's ports disagree on a cell with a comma, a quote or an unbalanced bracket"
             faults.setdefault(number, why)
     policy.faults = faults
     return policy

@@ -6,7 +6,9 @@ silently, or rejects a space next to a quote.
 """
 
 import re
+from collections.abc import Mapping
 
+from rolegate.common.rule_lines import LONE_HASH
 from rolegate.model.rules import BadRule
 
 # All whitespace, and the invisible characters that pasting and joining files leave. No name starts
@@ -26,14 +28,18 @@ _COMMENT = re.compile(r"(?:^|\s)#")
 _QUOTED_COMMENT = re.compile(r"^\s*+#|\s#(?!\S)")
 _ONLY_SEPARATORS = re.compile(rf'(?:[,;{BLANK}]|"{_ANY_SPACE}*+")*+').fullmatch
 _OTHER_LINE_BREAK = re.compile("[\v\f\x85\u2028\u2029]").search
+_QUOTE_FIX = 'put quotes around the whole cell, and double any inside it, as in "27"" monitors"'
 
 # A fast path for the usual line: plain words, with all of them quoted or none.
 _WORD = re.compile(r"[\w.@|+*:-]++")
 _PLAIN = re.compile(rf'("?)(?:p|g2?)\1(?=([,;\t]))(?:\2 ?\1{_WORD.pattern}\1)++\2*+').fullmatch
 
 
-def split_cells(line: str) -> list[str]:
+def split_cells(line: str, widths: Mapping[str, int] | None = None) -> list[str]:
     """Returns the cells without padding, quotes, a comment or trailing empty cells.
+
+    `widths` has the number of cells in each type of line. Before the last of them a comment would
+    cut the rule short, so there "#general" is a name. It needs no quotes, which spreadsheets drop.
 
     Raises BadRule if the line is ambiguous.
     """
@@ -47,17 +53,17 @@ def split_cells(line: str) -> list[str]:
         raise BadRule("the line holds a line break that is not CR or LF", "type the break again")
     if _ONLY_SEPARATORS(line):
         return []
-    cells = _split(line)
+    cells = _split(line, widths or {})
     if len(cells) == 1 and line.startswith('"'):
         # A spreadsheet that expects another separator keeps the whole line in one cell.
-        return _split(cells[0])
+        return _split(cells[0], widths or {})
     return cells
 
 
-def _split(line: str) -> list[str]:
+def _split(line: str, widths: Mapping[str, int]) -> list[str]:
     found = _SEPARATOR.match(line)
     separator = (found[1] or "\t") if found else ","
-    cells = []
+    cells: list[str] = []
     last_is_bare = False
     position = 0
     while position < len(line):
@@ -66,7 +72,12 @@ def _split(line: str) -> list[str]:
             raise BadRule("a quote is not closed", 'close it on this line, or remove the "')
         bare = cell[1] is None
         text = cell[2] if bare else cell[1].replace('""', '"')
-        comment = (_COMMENT if bare else _QUOTED_COMMENT).search(text)
+        if cells and len(cells) + 1 < widths.get(cells[0].lower(), 0):
+            comment = LONE_HASH.search(text) if bare else None
+            if bare and '"' in text and not comment:
+                raise BadRule("a double quote is inside a cell that has none around it", _QUOTE_FIX)
+        else:
+            comment = (_COMMENT if bare else _QUOTED_COMMENT).search(text)
         cells.append(text[: comment.start() if comment else None].strip(BLANK))
         last_is_bare = bare if cells[-1] else last_is_bare
         position = cell.end() + 1

@@ -14,13 +14,23 @@ from operator import ne
 from sys import intern
 from typing import get_args
 
+from rolegate.common.rule_lines import in_quotes, join_line
 from rolegate.formats import lines
 from rolegate.formats.cells import BLANK, split_cells
 from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Malformed
-from rolegate.model.names import GROUP_PREFIX, ROLE_PREFIX, has_prefix
+from rolegate.model.names import ESCAPE, GROUP_PREFIX, ROLE_PREFIX, has_prefix, unescaped
 from rolegate.model.problems import Problem
-from rolegate.model.rules import MODELS, BadRule, Model, Rule, model_of, parse_rule
+from rolegate.model.rules import (
+    MODELS,
+    WIDTHS,
+    BadRule,
+    Model,
+    Rule,
+    model_of,
+    parse_rule,
+    stored_cells,
+)
 
 FILES: dict[Model, str] = {model: f"{model}.csv" for model in MODELS}
 
@@ -94,7 +104,9 @@ def _parse(
     model: Model, line: str, catalog: Catalog, faults: dict[str, tuple[str, str]]
 ) -> Rule | None:
     try:
-        if cells := split_cells(line):
+        if cells := split_cells(line, WIDTHS[model]):
+            if ESCAPE in line:
+                cells = [*map(unescaped, cells)]
             return parse_rule(model, _respelt(model, cells, catalog))
     except Malformed as error:
         fix = error.fix if isinstance(error, BadRule) else "correct it"
@@ -161,12 +173,20 @@ def _prefixed(cell: str) -> str:
 
 
 def write_rule(rule: Rule) -> str:
-    *cells, last = rule.cells()
-    return ", ".join([*cells, f'"{last}"' if last.endswith(";") else last])
+    """Returns a line for a person to read, or to paste into a file."""
+    return _line(rule.cells())
+
+
+def _line(cells: Sequence[str]) -> str:
+    *others, last = cells
+    return f"{join_line(others)}, {in_quotes(last)}" if last.endswith(";") else join_line(cells)
 
 
 def write_rules(model: Model, rules: Iterable[Rule]) -> str:
-    """Returns a file's text, with the rules that belong to `model`, sorted by workspace."""
+    """Returns a file's text, with the rules that belong to `model`, sorted by workspace.
+
+    It has escapes in place of quotes, so that Casbin's own file adapter can load it.
+    """
     own = [rule for rule in rules if model_of(rule) == model]
     own.sort(key=lambda rule: (rule.workspace, _ORDER.index(type(rule)), rule.cells()))
-    return "".join(write_rule(rule) + "\n" for rule in own)
+    return "".join(_line(stored_cells(rule)) + "\n" for rule in own)

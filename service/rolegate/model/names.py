@@ -1,10 +1,12 @@
 """Validates the names of users, roles, groups and workspaces, wherever they come from.
 
-A name is valid only if a CSV file and a database row both give it back unchanged.
+Users, groups and objects get their names elsewhere, as in LDAP, and so may hold any punctuation but
+"*". Names that are chosen here, as those of roles are, may hold only what needs no quotes.
 """
 
 import re
 
+from rolegate.common.rule_lines import LONE_HASH
 from rolegate.common.text import printable
 from rolegate.model import limits
 from rolegate.model.errors import Malformed
@@ -20,21 +22,55 @@ _INVISIBLE = "\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff"
 # The same, with control characters and surrogates.
 _CONTROL = re.compile(f"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff{_INVISIBLE}]")
 _STRIPPED = re.compile(f"[{_INVISIBLE}\u061c]")  # with the Arabic mark, which a name may hold
-_FORBIDDEN = {",": "a comma", '"': "a double quote", "*": 'a "*"'}
+_NEED_QUOTES = {",": "a comma", '"': "a double quote"}
 _COMMENT = re.compile(r"(?:^|\s)#")
 _CLOSING = {"(": ")", "[": "]"}
+
+# No name holds a "*", and no pattern one before a "%", so an escape is never literal text.
+ESCAPE = "*%"
+_PUNCTUATION = re.compile(r'[][(),"#]').search
+_MISREAD = re.compile(f'[,"]|{LONE_HASH.pattern}')
+_MISREAD_OR_BRACKET = re.compile(f"[][()]|{_MISREAD.pattern}")
+_ESCAPED = re.compile(re.escape(ESCAPE) + "(2[2389C]|5[BD])")
 
 
 def name(text: str, what: str) -> str:
     """Returns `text` if it is a valid name. Otherwise raises Malformed, calling it `what`."""
-    if not _PLAIN_OR_PREFIXED(text) and (fault := _fault(text)):
-        raise Malformed(f"{what} {quoted(text)} {fault}" if text else f"{what} is empty")
+    if not _PLAIN_OR_PREFIXED(text):
+        _refuse(what, text, _fault(text) or _punctuation_fault(text))
     return text
+
+
+def punctuated(text: str, what: str) -> str:
+    """Does what `name` does, but allows commas, quotes, "#" and any brackets."""
+    if not _PLAIN_OR_PREFIXED(text):
+        _refuse(what, text, _fault(text) or _escaped_fault(text))
+    return text
+
+
+def escaped(cell: str) -> str:
+    """Returns a cell as it is stored and exported, such as "Sales*%2C EMEA" for "Sales, EMEA".
+
+    Casbin's own adapters know no quotes. They split a cell at a comma, which would let a name forge
+    a rule, and fail on an unbalanced bracket.
+    """
+    if not _PUNCTUATION(cell):
+        return cell
+    misread = _MISREAD if _balanced(cell) else _MISREAD_OR_BRACKET
+    return misread.sub(lambda found: f"{ESCAPE}{ord(found[0]):X}", cell)
+
+
+def unescaped(cell: str) -> str:
+    """Undoes `escaped`. What that would not have written stays as it is, and so is no name."""
+    if not isinstance(cell, str) or ESCAPE not in cell:  # a row's cell may also be bytes
+        return cell
+    text = _ESCAPED.sub(lambda found: chr(int(found[1], 16)), cell)
+    return text if escaped(text) == cell else cell
 
 
 def user(text: str) -> str:
     if not _PLAIN(text):
-        _unprefixed(name(text, "user"), "user")
+        _unprefixed(punctuated(text, "user"), "user")
     return text
 
 
@@ -46,8 +82,9 @@ def role(text: str) -> str:
 
 
 def group(text: str) -> str:
-    """Validates a group's name, as `role` does a role's."""
-    name(GROUP_PREFIX + _unprefixed(name(text, "group"), "group", GROUP_PREFIX), "group")
+    """Validates a group's name. It has no prefix, but must still fit a column with one."""
+    _unprefixed(punctuated(text, "group"), "group", GROUP_PREFIX)
+    punctuated(GROUP_PREFIX + text, "group")
     return text
 
 
@@ -93,6 +130,11 @@ def _unprefixed(text: str, what: str, prefix: str = ROLE_PREFIX) -> str:
     return text
 
 
+def _refuse(what: str, text: str, fault: str | None) -> None:
+    if fault:
+        raise Malformed(f"{what} {quoted(text)} {fault}" if text else f"{what} is empty")
+
+
 def _fault(text: str) -> str | None:
     if not text:
         return "is empty"
@@ -102,7 +144,17 @@ def _fault(text: str) -> str | None:
         return "holds a control or invisible character"
     if text != text.strip():
         return "is padded with spaces"
-    for character, words in _FORBIDDEN.items():
+    return 'holds a "*"' if ANY in text else None
+
+
+def _escaped_fault(text: str) -> str | None:
+    if len(escaped(text)) <= limits.NAME:
+        return None
+    return f"is over the limit of {limits.NAME} characters, where a comma or the like counts as 4"
+
+
+def _punctuation_fault(text: str) -> str | None:
+    for character, words in _NEED_QUOTES.items():
         if character in text:
             return f"holds {words}"
     if _COMMENT.search(text):

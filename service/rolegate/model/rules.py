@@ -7,6 +7,7 @@ from datetime import datetime
 from sys import intern
 from typing import Literal
 
+from rolegate.common.rule_lines import join_line
 from rolegate.model import addresses, expiry, names
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.errors import Malformed
@@ -112,10 +113,15 @@ _SHAPES = {
     ("addresses", "p"): "p, USER, WORKSPACE, ADDRESS or *@DOMAIN or *, read or write",
     ("objects", "p"): "p, USER or group:NAME or role:NAME, WORKSPACE, KIND, PATTERN, read or write",
 }
-_WIDTHS = {key: shape.count(",") + 1 for key, shape in _SHAPES.items()}
+# How many cells each type of line has.
+WIDTHS = {
+    model: {type_: shape.count(",") + 1 for (m, type_), shape in _SHAPES.items() if m == model}
+    for model in MODELS
+}
 
 _DENY = "deny rules do not exist", "policy only allows, so remove the grant instead"
 _ONE_WORKSPACE = 'a user\'s line names one workspace, never "*"'
+_QUOTE_FIX = 'if a name or pattern holds a comma, put straight quotes (") around its whole cell'
 _NAME_FIX = "type the name again without that, or use another"
 
 
@@ -145,21 +151,28 @@ def names_a_group(rule: Rule) -> bool:
 
 
 def storable_pattern(pattern: str) -> str:
-    """Returns `pattern` if a CSV file and a row can hold it unchanged. Raises Malformed."""
+    """Returns `pattern` if a CSV file and a row can hold it. Raises Malformed."""
+    if names.ESCAPE in pattern:
+        raise Malformed(f'pattern {quoted(pattern)} holds "{names.ESCAPE}"')
     try:
-        names.name(pattern.replace(ANY, "\u2217"), "pattern")  # a look-alike that a name may hold
+        names.punctuated(pattern.replace(ANY, "\u2217"), "pattern")  # a look-alike of "*"
     except Malformed as error:
         raise Malformed(str(error).replace("\u2217", ANY)) from None
     return pattern
 
 
 def line_of(rule: Rule) -> str:
-    return ", ".join(rule.cells())
+    return join_line(rule.cells())
+
+
+def stored_cells(rule: Rule) -> list[str]:
+    """Returns the cells of a row or an exported line, which Casbin's own adapters can load."""
+    return [*map(names.escaped, rule.cells())]
 
 
 def parse_rule(model: Model, cells: Sequence[str]) -> Rule:
     """Parses the trimmed cells of a line or row. Raises BadRule."""
-    if len(cells) != _WIDTHS.get((model, cells[0])):
+    if len(cells) != WIDTHS[model].get(cells[0]):
         raise _misshapen(model, cells)
     try:
         return _rule(model, cells)
@@ -204,7 +217,7 @@ def _rule(model: Model, cells: Sequence[str]) -> Rule:
 
 def _misshapen(model: Model, cells: Sequence[str]) -> BadRule:
     kind = (model, cells[0])
-    if kind not in _WIDTHS:
+    if kind not in _SHAPES:
         shapes = " or as: ".join(shape for (m, _), shape in _SHAPES.items() if m == model)
         if not cells[0]:
             return BadRule("the first cell is empty", f"write it as: {shapes}")
@@ -213,7 +226,7 @@ def _misshapen(model: Model, cells: Sequence[str]) -> BadRule:
             return BadRule(f'a "{cells[0]}" line gives a role, not {what}', "move it to roles.csv")
         fix = f'write it as: {shapes} (or start a comment with "#")'
         return BadRule(f"{quoted(cells[0])} does not start a rule", fix)
-    width = _WIDTHS[kind]
+    width = WIDTHS[model][cells[0]]
     fix = f"write it as: {_SHAPES[kind]}"
     if len(cells) < width:
         if any(" " in cell or "\t" in cell or ";" in cell for cell in cells):
@@ -228,10 +241,10 @@ def _misshapen(model: Model, cells: Sequence[str]) -> BadRule:
         fix += " (a grant of an address belongs in addresses.csv)"
     elif kind == ("addresses", "p") and last in (READ, WRITE) and len(cells) == width + 1:
         fix += " (a grant of an object belongs in objects.csv)"
-    elif kind == ("objects", "p") and last in (READ, WRITE):
-        fix += " (a pattern cannot hold a comma)"
     elif kind[0] == "roles" and kind[1] != "p" and last[:1].isdigit():
         fix = f"write a line that ends as: {_SHAPES['roles', 'g2']}"
+    if last != "allow" and kind != ("roles", "p"):
+        fix += f"; {_QUOTE_FIX}"
     return BadRule(f"a cell is extra: there are {len(cells)}, not {width}", fix)
 
 

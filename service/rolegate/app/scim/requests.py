@@ -129,7 +129,7 @@ def group_change(
 
 
 def _group_name(display_name: str) -> str:
-    """Percent-encodes a name that no rule could hold, such as "Sales, EMEA".
+    """Percent-encodes a name that no rule could hold, such as "Sales*".
 
     Refusing it would also refuse the removals that come with it, and leave the old name in force.
     """

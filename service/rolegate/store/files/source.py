@@ -21,6 +21,7 @@ from rolegate.decision.policy import Policy
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.rule_file import FILES
 from rolegate.model.errors import Error, Outage
+from rolegate.model.names import escaped
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
 from rolegate.model.selection import Selection
 from rolegate.store.concurrency import Coalescer
@@ -339,7 +340,8 @@ def _coarse(signature: _Signature) -> bool:
 def _names(line: str, name: str) -> bool:
     """Returns whether the line has the name as a whole word, even if a comma is missing."""
     apart = r"""[^\s,;"']"""
-    return name in line and bool(re.search(f"(?<!{apart}){re.escape(name)}(?!{apart})", line))
+    spellings = (one for one in {name, name.replace('"', '""'), escaped(name)} if one in line)
+    return any(re.search(f"(?<!{apart}){re.escape(one)}(?!{apart})", line) for one in spellings)
 
 
 def _last_change(folder: Path) -> datetime | None:

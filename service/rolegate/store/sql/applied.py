@@ -16,11 +16,12 @@ from typing import Any, Literal, NamedTuple
 import sqlalchemy as sa
 
 from rolegate.analysis.merge import Base
+from rolegate.common.rule_lines import split_line
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.export_file import Exported
 from rolegate.model import addresses
 from rolegate.model.events import NewCatalog, rules_among
-from rolegate.model.names import ANY
+from rolegate.model.names import ANY, unescaped
 from rolegate.model.people import hashed_id
 from rolegate.model.rules import Grant, Rule, line_of
 from rolegate.model.selection import ROLE_LINES, Selection, user_of
@@ -57,7 +58,7 @@ def text_of(rules: Iterable[Rule]) -> str:
 
 
 def _rules_in(text: str) -> set[Rule]:
-    return {rule for line in text.split("\n") if (rule := rule_of(line.split(", ")))}
+    return {rule for line in text.split("\n") if (rule := rule_of(split_line(line)))}
 
 
 def is_stored(connection: sa.Connection, record: Record) -> bool:
@@ -246,7 +247,7 @@ def _with_gaps(connection: sa.Connection, base: Base, revision: int, time: datet
         if user is None:
             unknown[workspace] = None
         else:
-            unknown.add(workspace, user)
+            unknown.add(workspace, unescaped(user))
         if (workspace, user) == (ANY, ROLE_LINES):  # a change to the catalog is logged so too
             catalog = None
     return replace(base, catalog=catalog, unknown=unknown)

@@ -12,7 +12,7 @@ from typing import Literal
 import sqlalchemy as sa
 
 from rolegate.model.errors import Outage
-from rolegate.model.names import ANY
+from rolegate.model.names import ANY, unescaped
 from rolegate.model.selection import Selection
 from rolegate.store.sql import locks
 from rolegate.store.sql.direct import State, state_in
@@ -84,7 +84,7 @@ def touched_since(connection: sa.Connection, revision: int, stamp: str | None) -
         elif user is None:
             touched[workspace] = None
         else:
-            touched.add(workspace, user)
+            touched.add(workspace, unescaped(user))
     return touched if known and touched.get(ANY, ()) is not None else None
 
 

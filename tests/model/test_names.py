@@ -24,16 +24,12 @@ def test_real_user_ids_are_valid(user):
         ("x" * 256, "limit of 255"),
         (" ana", "padded"),
         ("ana\xa0", "padded"),
-        ("eve, role:Owner, acme", "a comma"),
-        ('a"b', "double quote"),
+        ("," + "x" * 252, "counts as 4"),
+        ("a*%2Cb", 'a "*"'),
         ("*", 'a "*"'),
-        ("ana #1", "comment"),
-        ("#ana", "comment"),
         ("ana\n", "control"),
         ("ana\x00", "control"),
         ("an\u200ba", "invisible"),
-        ("a)", "unbalanced"),
-        ("[a)", "unbalanced"),
         ("role:Owner", "may not start"),
         ("ROLE:Owner", "may not start"),
     ],
@@ -43,6 +39,23 @@ def test_an_invalid_user_id_is_refused_with_its_cause(user, cause):
         names.user(user)
     assert cause in str(caught.value)
     assert str(caught.value).isprintable()
+
+
+@pytest.mark.parametrize("validate", [names.role, names.workspace])
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a, b", "a comma"),
+        ('a"b', "double quote"),
+        ("a #1", "comment"),
+        ("#a", "comment"),
+        ("a)", "unbalanced"),
+        ("[a)", "unbalanced"),
+    ],
+)
+def test_roles_and_workspaces_hold_nothing_that_needs_quotes(validate, text, cause):
+    with pytest.raises(Malformed, match=cause):
+        validate(text)
 
 
 @settings(max_examples=300)

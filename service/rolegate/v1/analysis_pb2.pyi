@@ -23,12 +23,95 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class ExplainRequest(_message.Message):
+class ApprovalRule(_message.Message):
     """The messages of AdminService that explain one workspace's policy. The answers
     name only that workspace and the roles that all share.
 
-    A call to explain. Nothing is run, and no decision is logged. With `on_behalf_of`,
-    it needs the admin task "view".
+    Which calls of a tool need a second person's approval, and whose.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BY_FIELD_NUMBER: _builtins.int
+    OVER_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The permissions that an approver needs, all of them."""
+
+    @_builtins.property
+    def over(self) -> _containers.RepeatedCompositeFieldContainer[Global___Threshold]:
+        """If empty, every call needs approval. Otherwise a call does if it is over one of these."""
+
+    def __init__(
+        self,
+        *,
+        by: _abc.Iterable[_builtins.str] | None = ...,
+        over: _abc.Iterable[Global___Threshold] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "over", b"over"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ApprovalRule: _TypeAlias = ApprovalRule  # noqa: Y015
+
+@_typing.final
+class Threshold(_message.Message):
+    """The most that an argument may be without approval."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SELECTOR_FIELD_NUMBER: _builtins.int
+    MOST_FIELD_NUMBER: _builtins.int
+    selector: _builtins.str
+    """The argument's path."""
+    most: _builtins.str
+    """An exact decimal. A value that is absent, negative or no number counts as over it."""
+    def __init__(
+        self,
+        *,
+        selector: _builtins.str = ...,
+        most: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["most", b"most", "selector", b"selector"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Threshold: _TypeAlias = Threshold  # noqa: Y015
+
+@_typing.final
+class ProtectedPattern(_message.Message):
+    """A pattern that the catalog protects. Only a grant inside it opens what it matches."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    PATTERN_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """A kind from the catalog's [objects]."""
+    pattern: _builtins.str
+    """The pattern."""
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        pattern: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "pattern", b"pattern"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProtectedPattern: _TypeAlias = ProtectedPattern  # noqa: Y015
+
+@_typing.final
+class ExplainRequest(_message.Message):
+    """A call to explain. Nothing is run, logged or used up, and earlier calls are not
+    counted. With `on_behalf_of`, it needs the admin task "view".
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -45,14 +128,17 @@ class ExplainRequest(_message.Message):
     APP_FIELD_NUMBER: _builtins.int
     RESOLVED_OBJECTS_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
+    APPROVED_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Required."""
     user: _builtins.str
     """Required. The user whose call it would be."""
     tool: _builtins.str
-    """Required. The tool's name; or, by `kind`, a prompt's name or a resource's URI."""
+    """Required. The tool's name; or, by `kind`, a prompt's name, a resource's URI or a
+    permission.
+    """
     kind: _policy_pb2.Kind.ValueType
-    """Whether `tool` is a tool, a prompt or a resource."""
+    """Whether `tool` is a tool, a prompt, a resource or a permission."""
     confirmed: _builtins.bool
     """Assumes that the person has confirmed the call."""
     key_id: _builtins.str
@@ -61,6 +147,8 @@ class ExplainRequest(_message.Message):
     """
     app: _builtins.str
     """Like `key_id`, for one of the user's connected apps."""
+    approved: _builtins.bool
+    """Assumes that a second person has approved the call."""
     @_builtins.property
     def arguments(self) -> _struct_pb2.Struct:
         """All of the call's arguments."""
@@ -96,10 +184,11 @@ class ExplainRequest(_message.Message):
         app: _builtins.str = ...,
         resolved_objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
+        approved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "on_behalf_of", b"on_behalf_of", "scopes", b"scopes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "arguments", b"arguments", "confirmed", b"confirmed", "groups", b"groups", "key_id", b"key_id", "kind", b"kind", "on_behalf_of", b"on_behalf_of", "resolved_objects", b"resolved_objects", "scopes", b"scopes", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "approved", b"approved", "arguments", b"arguments", "confirmed", b"confirmed", "groups", b"groups", "key_id", b"key_id", "kind", b"kind", "on_behalf_of", b"on_behalf_of", "resolved_objects", b"resolved_objects", "scopes", b"scopes", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -118,7 +207,7 @@ class ExplainStep(_message.Message):
     ABSENT_FIELD_NUMBER: _builtins.int
     about: _builtins.str
     """"credential", "suspension", "catalog", "membership", "permission", "scope",
-    "address", "object" or "confirmation".
+    "address", "object", "confirmation", "approval" or "limit".
     """
     passed: _builtins.bool
     """False if this alone would refuse the call."""
@@ -161,6 +250,7 @@ class Remedy(_message.Message):
     OTHER_MEMBER_COUNT_FIELD_NUMBER: _builtins.int
     GROUP_COUNT_FIELD_NUMBER: _builtins.int
     WIDE_PATTERNS_FIELD_NUMBER: _builtins.int
+    ROLE_GRANT_COUNT_FIELD_NUMBER: _builtins.int
     sufficient: _builtins.bool
     """False if the call would still lack what no rule can give, such as a scope."""
     other_tool_count: _builtins.int
@@ -169,6 +259,8 @@ class Remedy(_message.Message):
     """How many other members would gain by them."""
     group_count: _builtins.int
     """How many groups would gain by them."""
+    role_grant_count: _builtins.int
+    """How many grants of objects would come with a role that they give."""
     @_builtins.property
     def lines(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The rules to add, as lines of a policy file."""
@@ -186,10 +278,11 @@ class Remedy(_message.Message):
         other_member_count: _builtins.int = ...,
         group_count: _builtins.int = ...,
         wide_patterns: _abc.Iterable[_builtins.str] | None = ...,
+        role_grant_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group_count", b"group_count", "lines", b"lines", "other_member_count", b"other_member_count", "other_tool_count", b"other_tool_count", "sufficient", b"sufficient", "wide_patterns", b"wide_patterns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group_count", b"group_count", "lines", b"lines", "other_member_count", b"other_member_count", "other_tool_count", b"other_tool_count", "role_grant_count", b"role_grant_count", "sufficient", b"sufficient", "wide_patterns", b"wide_patterns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -256,6 +349,7 @@ class WhoCanRequest(_message.Message):
     TIME_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
     INCLUDE_FORMER_FIELD_NUMBER: _builtins.int
+    IS_PERMISSION_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
@@ -276,6 +370,8 @@ class WhoCanRequest(_message.Message):
     """With `time`: also looks into deleted workspaces of this name. Not allowed
     with `on_behalf_of`.
     """
+    is_permission: _builtins.bool
+    """`tool` is a permission, as in Can."""
     page_size: _builtins.int
     """100 if unset, and 1,000 at most."""
     page_token: _builtins.str
@@ -306,13 +402,14 @@ class WhoCanRequest(_message.Message):
         time: _timestamp_pb2.Timestamp | None = ...,
         end_time: _timestamp_pb2.Timestamp | None = ...,
         include_former: _builtins.bool = ...,
+        is_permission: _builtins.bool = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "on_behalf_of", b"on_behalf_of", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "include_former", b"include_former", "object", b"object", "object_kind", b"object_kind", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "time", b"time", "tool", b"tool", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "include_former", b"include_former", "is_permission", b"is_permission", "object", b"object", "object_kind", b"object_kind", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "time", b"time", "tool", b"tool", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -402,7 +499,10 @@ class Holder(_message.Message):
 
     @_builtins.property
     def granted(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
-        """Their access to `object`; or, without one, their grants that the tool can use."""
+        """Their access to `object`; or, without one, the grants that the tool can use, with
+        those of their roles. A person's id stands in place of "{user}". A group that has
+        `object` only for the person whose id is in it is `conditional`, and shows that grant.
+        """
 
     @_builtins.property
     def scopes(self) -> _common_pb2.Scopes:
@@ -510,6 +610,9 @@ class WhoCanResponse(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     SUSPENDED_COUNT_FIELD_NUMBER: _builtins.int
     WORKSPACE_SUSPENDED_FIELD_NUMBER: _builtins.int
+    LIMITS_FIELD_NUMBER: _builtins.int
+    APPROVAL_FIELD_NUMBER: _builtins.int
+    PROTECTED_PATTERNS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     anyone: _builtins.bool
     """The tool is public, so those who are not members have it too, unless suspended."""
@@ -539,6 +642,20 @@ class WhoCanResponse(_message.Message):
     def uncertainties(self) -> _containers.RepeatedCompositeFieldContainer[Global___Uncertainty]:
         """Empty if the answer is certain."""
 
+    @_builtins.property
+    def limits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """How often one person may call, such as "20/hour". For a period, those that applied
+        throughout.
+        """
+
+    @_builtins.property
+    def approval(self) -> Global___ApprovalRule:
+        """Set if a call can need approval; for a period, if that was so throughout."""
+
+    @_builtins.property
+    def protected_patterns(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProtectedPattern]:
+        """Without `object`: the first 100 protected patterns of the kinds that the tool binds."""
+
     def __init__(
         self,
         *,
@@ -551,11 +668,14 @@ class WhoCanResponse(_message.Message):
         revision: _builtins.str = ...,
         suspended_count: _builtins.int = ...,
         workspace_suspended: _builtins.bool = ...,
+        limits: _abc.Iterable[_builtins.str] | None = ...,
+        approval: Global___ApprovalRule | None = ...,
+        protected_patterns: _abc.Iterable[Global___ProtectedPattern] | None = ...,
         next_page_token: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anyone", b"anyone", "confirm", b"confirm", "credentials_omitted", b"credentials_omitted", "disabled", b"disabled", "holders", b"holders", "next_page_token", b"next_page_token", "revision", b"revision", "suspended_count", b"suspended_count", "uncertainties", b"uncertainties", "workspace_suspended", b"workspace_suspended"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anyone", b"anyone", "approval", b"approval", "confirm", b"confirm", "credentials_omitted", b"credentials_omitted", "disabled", b"disabled", "holders", b"holders", "limits", b"limits", "next_page_token", b"next_page_token", "protected_patterns", b"protected_patterns", "revision", b"revision", "suspended_count", b"suspended_count", "uncertainties", b"uncertainties", "workspace_suspended", b"workspace_suspended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -647,6 +767,8 @@ class MatrixEntry(_message.Message):
     CONFIRM_FIELD_NUMBER: _builtins.int
     DISABLED_FIELD_NUMBER: _builtins.int
     BINDINGS_FIELD_NUMBER: _builtins.int
+    LIMITS_FIELD_NUMBER: _builtins.int
+    APPROVAL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """As the catalog writes it."""
     kind: _policy_pb2.Kind.ValueType
@@ -663,6 +785,14 @@ class MatrixEntry(_message.Message):
     def bindings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Binding]:
         """Its arguments that hold addresses and objects."""
 
+    @_builtins.property
+    def limits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """How often one person may call it, such as "20/hour"."""
+
+    @_builtins.property
+    def approval(self) -> Global___ApprovalRule:
+        """Set if a call can need a second person's approval."""
+
     def __init__(
         self,
         *,
@@ -672,10 +802,12 @@ class MatrixEntry(_message.Message):
         confirm: _builtins.bool = ...,
         disabled: _builtins.str = ...,
         bindings: _abc.Iterable[Global___Binding] | None = ...,
+        limits: _abc.Iterable[_builtins.str] | None = ...,
+        approval: Global___ApprovalRule | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bindings", b"bindings", "confirm", b"confirm", "disabled", b"disabled", "kind", b"kind", "name", b"name", "requires", b"requires"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "bindings", b"bindings", "confirm", b"confirm", "disabled", b"disabled", "kind", b"kind", "limits", b"limits", "name", b"name", "requires", b"requires"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -694,12 +826,16 @@ class MatrixRole(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     PROMPTS_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
+    OBJECTS_FIELD_NUMBER: _builtins.int
+    OBJECT_COUNT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Without the "role:" prefix."""
     shared: _builtins.bool
     """Whether it is defined for "*"."""
     custom: _builtins.bool
     """Whether this workspace defines it, or adds to it."""
+    object_count: _builtins.int
+    """How many of those there are."""
     @_builtins.property
     def permissions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its permissions, with those of the roles that it includes, and "*" spelled out."""
@@ -716,6 +852,12 @@ class MatrixRole(_message.Message):
     def resources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The resources that it allows."""
 
+    @_builtins.property
+    def objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
+        """The first 100 of its grants of objects, with those of the roles that it includes,
+        sorted by kind and pattern.
+        """
+
     def __init__(
         self,
         *,
@@ -726,10 +868,12 @@ class MatrixRole(_message.Message):
         tools: _abc.Iterable[_builtins.str] | None = ...,
         prompts: _abc.Iterable[_builtins.str] | None = ...,
         resources: _abc.Iterable[_builtins.str] | None = ...,
+        objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
+        object_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["custom", b"custom", "name", b"name", "permissions", b"permissions", "prompts", b"prompts", "resources", b"resources", "shared", b"shared", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["custom", b"custom", "name", b"name", "object_count", b"object_count", "objects", b"objects", "permissions", b"permissions", "prompts", b"prompts", "resources", b"resources", "shared", b"shared", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -745,6 +889,7 @@ class GetMatrixResponse(_message.Message):
     PERMISSIONS_FIELD_NUMBER: _builtins.int
     ENTRIES_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    PROTECTED_PATTERNS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     revision: _builtins.str
     """The revision that was read, for `if_revision`."""
@@ -762,6 +907,10 @@ class GetMatrixResponse(_message.Message):
     def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___MatrixEntry]:
         """The tools, then the prompts and the resources, in catalog order."""
 
+    @_builtins.property
+    def protected_patterns(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProtectedPattern]:
+        """The first 100 patterns that the catalog protects."""
+
     def __init__(
         self,
         *,
@@ -769,11 +918,12 @@ class GetMatrixResponse(_message.Message):
         permissions: _abc.Iterable[_policy_pb2.Permission] | None = ...,
         entries: _abc.Iterable[Global___MatrixEntry] | None = ...,
         revision: _builtins.str = ...,
+        protected_patterns: _abc.Iterable[Global___ProtectedPattern] | None = ...,
         next_page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "next_page_token", b"next_page_token", "permissions", b"permissions", "revision", b"revision", "roles", b"roles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "next_page_token", b"next_page_token", "permissions", b"permissions", "protected_patterns", b"protected_patterns", "revision", b"revision", "roles", b"roles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -807,7 +957,7 @@ Global___EntryName: _TypeAlias = EntryName  # noqa: Y015
 
 @_typing.final
 class RoleEffect(_message.Message):
-    """A change in tools and permissions that is the same for several people or groups."""
+    """A change in what roles give that is the same for several people or groups."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -821,6 +971,7 @@ class RoleEffect(_message.Message):
     LOST_PERMISSIONS_FIELD_NUMBER: _builtins.int
     JOINS_FIELD_NUMBER: _builtins.int
     LEAVES_FIELD_NUMBER: _builtins.int
+    OBJECTS_FIELD_NUMBER: _builtins.int
     user_count: _builtins.int
     """How many there are."""
     joins: _builtins.bool
@@ -859,6 +1010,12 @@ class RoleEffect(_message.Message):
     def lost_permissions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The permissions that they would lose."""
 
+    @_builtins.property
+    def objects(self) -> _containers.RepeatedCompositeFieldContainer[Global___ObjectEffect]:
+        """Up to 100 changes in the objects that their roles give. They may hold the same
+        objects by a grant of their own or of a group, too.
+        """
+
     def __init__(
         self,
         *,
@@ -872,10 +1029,11 @@ class RoleEffect(_message.Message):
         lost_permissions: _abc.Iterable[_builtins.str] | None = ...,
         joins: _builtins.bool = ...,
         leaves: _builtins.bool = ...,
+        objects: _abc.Iterable[Global___ObjectEffect] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "gained", b"gained", "gained_permissions", b"gained_permissions", "joins", b"joins", "leaves", b"leaves", "lost", b"lost", "lost_permissions", b"lost_permissions", "start_time", b"start_time", "user_count", b"user_count", "users", b"users"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "gained", b"gained", "gained_permissions", b"gained_permissions", "joins", b"joins", "leaves", b"leaves", "lost", b"lost", "lost_permissions", b"lost_permissions", "objects", b"objects", "start_time", b"start_time", "user_count", b"user_count", "users", b"users"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -883,7 +1041,7 @@ Global___RoleEffect: _TypeAlias = RoleEffect  # noqa: Y015
 
 @_typing.final
 class ObjectEffect(_message.Message):
-    """An immediate change in the grants of the user or group that the request names."""
+    """A change of access to some addresses or objects."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -895,7 +1053,7 @@ class ObjectEffect(_message.Message):
     kind: _builtins.str
     """A kind from the catalog's [objects], or "address"."""
     object: _builtins.str
-    """An object or a pattern."""
+    """An object or a pattern, which may hold "{user}" or be a range."""
     before: _common_pb2.Access.ValueType
     """The access without the change. Unspecified: none."""
     after: _common_pb2.Access.ValueType
@@ -959,7 +1117,9 @@ class PreviewChangeResponse(_message.Message):
 
     @_builtins.property
     def object_effects(self) -> _containers.RepeatedCompositeFieldContainer[Global___ObjectEffect]:
-        """Up to 100."""
+        """Up to 100 immediate changes for the user or group that the request names, by their
+        grants, groups and roles together.
+        """
 
     def __init__(
         self,

@@ -150,6 +150,8 @@ class HeldEntry(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     CONFIRM_FIELD_NUMBER: _builtins.int
     THROUGH_FIELD_NUMBER: _builtins.int
+    LIMITS_FIELD_NUMBER: _builtins.int
+    APPROVAL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """As the catalog writes it."""
     kind: _policy_pb2.Kind.ValueType
@@ -160,6 +162,14 @@ class HeldEntry(_message.Message):
     def through(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeldRole]:
         """Each role that gives a permission which it requires. Empty if it is public."""
 
+    @_builtins.property
+    def limits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """How often they may call it, such as "20/hour"."""
+
+    @_builtins.property
+    def approval(self) -> _analysis_pb2.ApprovalRule:
+        """Set if a call can need a second person's approval."""
+
     def __init__(
         self,
         *,
@@ -167,10 +177,12 @@ class HeldEntry(_message.Message):
         kind: _policy_pb2.Kind.ValueType = ...,
         confirm: _builtins.bool = ...,
         through: _abc.Iterable[Global___HeldRole] | None = ...,
+        limits: _abc.Iterable[_builtins.str] | None = ...,
+        approval: _analysis_pb2.ApprovalRule | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm", "kind", b"kind", "name", b"name", "through", b"through"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "confirm", b"confirm", "kind", b"kind", "limits", b"limits", "name", b"name", "through", b"through"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -186,14 +198,27 @@ class HeldGrant(_message.Message):
     OBJECT_FIELD_NUMBER: _builtins.int
     ACCESS_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    EXPANDED_FIELD_NUMBER: _builtins.int
+    EXCEPTED_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """A kind from the catalog's [objects], or "address"."""
     object: _builtins.str
-    """An object or a pattern."""
+    """An object or a pattern, as the line has it."""
     access: _common_pb2.Access.ValueType
     """The highest access that this holder is granted to it."""
     group: _builtins.str
-    """The group whose grant it is, without "group:". Empty if it is their own."""
+    """The group whose grant it is, without "group:". Empty if it is their own, or a role's."""
+    role: _builtins.str
+    """The role whose grant it is, without "role:". They hold it, or a role that includes it."""
+    expanded: _builtins.str
+    """If `object` holds "{user}": the same with their id in its place. A grant that gives
+    nothing to an id such as theirs is not listed.
+    """
+    @_builtins.property
+    def excepted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first 10 protected patterns that the grant reaches into, but does not open."""
+
     def __init__(
         self,
         *,
@@ -201,10 +226,13 @@ class HeldGrant(_message.Message):
         object: _builtins.str = ...,
         access: _common_pb2.Access.ValueType = ...,
         group: _builtins.str = ...,
+        role: _builtins.str = ...,
+        expanded: _builtins.str = ...,
+        excepted: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "group", b"group", "kind", b"kind", "object", b"object"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "excepted", b"excepted", "expanded", b"expanded", "group", b"group", "kind", b"kind", "object", b"object", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -281,7 +309,7 @@ class GetReachResponse(_message.Message):
 
     @_builtins.property
     def grants(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeldGrant]:
-        """One page of them, sorted by kind, pattern and group."""
+        """One page of them, sorted by kind, pattern, group and role."""
 
     @_builtins.property
     def credentials(self) -> _containers.RepeatedCompositeFieldContainer[_workspace_pb2.Credential]:

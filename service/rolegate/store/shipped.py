@@ -21,7 +21,7 @@ SHIPPED = _INCLUDED if _INCLUDED.is_dir() else _PACKAGE.parents[1] / "policies"
 _FINGERPRINTS = {
     "roles.conf": {"b4f965093cad3b3d"},
     "addresses.conf": {"4203a3d0f380b9f7"},
-    "objects.conf": {"53ccc7b7ff7602a2", "d18fc50d6df9e1b0"},  # a folder may hold an earlier one
+    "objects.conf": {"47c1747bd103a06d", "d18fc50d6df9e1b0"},  # a folder may hold an earlier one
 }
 MODEL_FILES = tuple(_FINGERPRINTS)
 

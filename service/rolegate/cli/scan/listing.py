@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rolegate.common.selectors import Step
+from rolegate.common.uri_templates import VARIABLE, entry_for, parameters_of
 from rolegate.mcp.guard.lists import OWN_TOOLS
 from rolegate.mcp.guard.shapes import Schema, Shape, schema_of_arguments
 from rolegate.mcp.proxy.settings import prefix_of
 from rolegate.mcp.proxy.upstream.inventory import Inventory
 from rolegate.model.catalog import Catalog, Entry, Kind
-from rolegate.model.templates import TEMPLATE_VARIABLE
 
 _MOST_FIELDS = 2000
 _NESTING = {"properties", "additionalProperties", "items", "prefixItems"}
@@ -39,6 +39,8 @@ class ListedEntry:
     def entry_in(self, catalog: Catalog) -> Entry | None:
         if self.kind == "resource" and "{" not in self.name:
             return (catalog.resource(self.name) or (None,))[0]
+        if self.kind == "resource":
+            return catalog.resources.get(entry_for(self.name, catalog.resources) or "")
         return catalog.section(self.kind).get(self.name)
 
 
@@ -62,7 +64,8 @@ def entries(offering: Inventory, server: str | None) -> list[ListedEntry]:
     ]
     uris = offering.entries["resources"] | offering.entries["resourceTemplates"]
     for uri, each in uris.items():
-        variables = [{"name": name, "required": True} for name in TEMPLATE_VARIABLE.findall(uri)]
+        variables = [{"name": name, "required": True} for name in VARIABLE.findall(uri)]
+        variables += [{"name": name} for name in parameters_of(uri)]
         found.append(entry("resource", uri, each, schema_of_arguments(variables)))
     return found
 

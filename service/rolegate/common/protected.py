@@ -5,14 +5,20 @@ The decision and the proxy share this module. It does no I/O.
 
 import re
 from collections.abc import Iterable
+from functools import cached_property
 
 from rolegate.common.text import loosely
 
-_PLAIN = re.compile(r"(?:/[A-Za-z0-9_.@+-]++(?<!\.))++").fullmatch
+_PLAIN = re.compile(r"(?:/[A-Za-z0-9_.@*+-]++(?<!\.))++").fullmatch
 # Some servers cut a name at ";" or "#". Some file systems ignore invisible characters.
-_IGNORED = re.compile(r"(?<!/)[;#][^/]*+|[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
-_TRIMMED = ". \t\"'"  # from the end of a name, by some servers and by Windows
-EXPANDED = re.compile(r"[*?\[{$]").search  # a wildcard or a variable
+_IGNORED = re.compile(r"(?<!/)[;#][^/]*+|[\xad\u200b-\u200f\u202a-\u202e\u2060-\u206f\ufeff]")
+_TRIMMED = ". \t\u1680\"'"  # from the end of a name, by some servers and by Windows
+EXPANDED = re.compile(r"[*?\[{$]|[!@+]\(").search  # a wildcard or a variable
+_LONG_PATH = re.compile(r"//\?/(?:unc/)?")  # a prefix that Windows allows before any path
+_ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:").match
+# WSL has Windows's drives in /mnt, and shows its own files to Windows as a share.
+_WSL_DRIVE = re.compile(r"^/mnt/([a-z])(?=/)")
+_WSL_SHARE = re.compile(r"^/wsl(?:\$|\.localhost)/[^/]++")
 # A process's folder has its environment, and links to its open files and to the root.
 _PROCESS = re.compile(r"/proc/(?:\d++|self|thread-self)/").match
 
@@ -22,20 +28,26 @@ class Protected:
 
     def __init__(self, paths: Iterable[str] = ()) -> None:
         self.paths = tuple(dict.fromkeys(paths))
-        self._folded = tuple(map(folded_path, self.paths))
+        folded = [*map(folded_path, self.paths)]
+        self._folded = tuple({*folded, *(_WSL_DRIVE.sub(r"/\1:", path) for path in folded)})
         self._above = frozenset(
             path[: slash.end()] for path in self._folded for slash in re.finditer("/", path)
         )
 
     def is_reached(self, path: str, *, shallow: bool) -> bool:
-        """Returns whether a tool that is given this absolute path could reach a protected one.
+        """Returns whether a tool that is given this path could reach a protected one.
 
         A path counts with everything below it, unless it is `shallow`. So if /etc/rolegate is
-        protected, /etc reaches it, but a shallow /etc does not.
+        protected, /etc reaches it, but a shallow /etc does not. A relative path
+        may start in any folder, so "rolegate" and "etc/rolegate" both reach it.
         """
         if not self.paths:
             return False
-        if (special := EXPANDED(folded := folded_path(path))) and any(
+        if not _ABSOLUTE(path):
+            return self._endings.is_reached(f"/{path}", shallow=shallow)
+        if (folded := folded_path(path)).startswith("/wsl"):
+            folded = _WSL_SHARE.sub("", folded)
+        if (special := EXPANDED(folded)) and any(
             own.startswith(folded[: special.start()]) for own in self._folded
         ):
             return True
@@ -45,7 +57,8 @@ class Protected:
 
     def holds(self, pattern: str) -> bool:
         """Returns whether a path, or everything that a grant's pattern covers, is protected."""
-        return folded_path(pattern.removesuffix("/**")).startswith(self._folded)
+        own = self if _ABSOLUTE(pattern) else self._endings
+        return folded_path(pattern.removesuffix("/**")).startswith(own._folded)
 
     def is_inside(self, path: str) -> bool:
         """Returns whether a path is protected, or lies in a process's folder under /proc."""
@@ -55,12 +68,20 @@ class Protected:
         """Returns whether a path is protected, or has something protected below it."""
         return folded_path(path) in self._above
 
+    @cached_property
+    def _endings(self) -> "Protected":
+        """The protected paths as seen from each folder above them."""
+        starts = ((path, found) for path in self._folded for found in re.finditer("/.", path))
+        return Protected(path[found.start() :] for path, found in starts)
+
 
 def folded_path(path: str) -> str:
     """Returns one spelling, ending with a slash, for all paths that could name the same file."""
-    if _PLAIN(path):
-        return path.lower() + "/"
-    names = (name.rstrip(_TRIMMED) for name in _IGNORED.sub("", loosely(path)).split("/"))
+    if _PLAIN(rooted := path if path[:1] == "/" else f"/{path}"):
+        return rooted.lower() + "/"
+    # A dotless i has the capital I, so some servers take it for a plain one.
+    loose = _LONG_PATH.sub("/", loosely(rooted).replace("\\", "/").replace("\u0131", "i"))
+    names = (name.rstrip(_TRIMMED) for name in _IGNORED.sub("", loose).split("/"))
     return "/" + "".join(f"{name}/" for name in names if name)
 
 

@@ -32,6 +32,7 @@ _CANONICAL = re.compile(
 ).fullmatch
 _WORD = r'[^@<>,;:"\\()\[\]]'
 _NAMED = re.compile(rf'(?:{_WORD}|"[^@<>"\\]*"|\({_WORD}*\))*<([^<>]*)>')
+_LIST_ITEMS = re.compile(r'(?:"[^"]*+"|[^,;])++').findall
 _ASCII_LOWER = {c: c + 32 for c in range(ord("A"), ord("Z") + 1)}
 
 
@@ -43,6 +44,13 @@ def address(text: str) -> str | None:
         return None
     named = _NAMED.fullmatch(text)
     return _bare(named[1] if named else text)
+
+
+def split(text: str) -> list[str]:
+    """Cuts a list of addresses at each comma or semicolon that is not in a quoted name."""
+    if len(text) > limits.OBJECT_TEXT:  # a front end may have cut it short
+        return [text]
+    return [part for found in _LIST_ITEMS(text) if (part := found.strip(" "))] or [text]
 
 
 def unicode_domain(text: str) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from rolegate.model import addresses, numbers, paths, urls
+from rolegate.model import addresses, numbers, path_spellings, paths, urls
 from rolegate.model.names import ANY
 from rolegate.model.personal import USER, expanded
 from rolegate.model.protections import Protections
@@ -75,13 +75,34 @@ ADDRESS_TYPE = ObjectType(
     personal=False,
 )
 
+_ADDRESS_OBJECT = replace(
+    ADDRESS_TYPE,
+    pattern=lambda text: text if text == USER else addresses.pattern(text),
+    personal=True,
+)
+_PLAIN_SEGMENTS = 'with no ".", ".." or empty segment'
+
+
+def _path_type(
+    name: str,
+    read: Callable[[object], str | None],
+    forms: str,
+    described: str,
+    patterns_over: Callable[[str], Sequence[str]] = paths.patterns_over_path,
+) -> ObjectType:
+    pattern = path_spellings.pattern_reader(read, forms)
+    return ObjectType(name, "path", read, pattern, patterns_over, described)
+
+
 TYPES = {
     type_.name: type_
     for type_ in (
+        _ADDRESS_OBJECT,
         replace(
-            ADDRESS_TYPE,
-            pattern=lambda text: text if text == USER else addresses.pattern(text),
-            personal=True,
+            _ADDRESS_OBJECT,
+            name="address-list",
+            described="an address; put commas between addresses, and quotes around a name with one",
+            split=addresses.split,
         ),
         ObjectType(
             "path",
@@ -89,7 +110,35 @@ TYPES = {
             paths.path,
             paths.path_pattern,
             paths.patterns_over_path,
-            'an absolute path with no ".", ".." or empty segment and no backslash',
+            f"an absolute path {_PLAIN_SEGMENTS} and no backslash",
+        ),
+        _path_type(
+            "macos-path",
+            path_spellings.macos_path,
+            "an absolute path, /FOLDER/**",
+            f"an absolute path {_PLAIN_SEGMENTS} and no backslash, outside /System/Volumes",
+        ),
+        _path_type(
+            "windows-path",
+            path_spellings.windows_path,
+            "a full path, C:/FOLDER/**, //SERVER/SHARE/**",
+            f"a full Windows path {_PLAIN_SEGMENTS}, and no short name such as PROGRA~1, "
+            "wildcard, variable, stream, device, or dot or space at the end of a name",
+            path_spellings.patterns_over_windows_path,
+        ),
+        _path_type(
+            "relative-path",
+            path_spellings.relative_path,
+            "a relative path, FOLDER/**",
+            f"a relative path {_PLAIN_SEGMENTS}, backslash or short name such as PROGRA~1, and no "
+            '"~", "$", "-" or drive at its start',
+            path_spellings.patterns_over_relative_path,
+        ),
+        _path_type(
+            "file-uri",
+            path_spellings.file_uri,
+            "an absolute path, /FOLDER/**",
+            f"a file:/// URI {_PLAIN_SEGMENTS}, and no host, drive, query, fragment or needless %",
         ),
         ObjectType(
             "name",

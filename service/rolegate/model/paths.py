@@ -39,7 +39,7 @@ def path(given: object) -> str | None:
 
 def name(given: object) -> str | None:
     if isinstance(given, str):
-        if len(given) > limits.OBJECT_TEXT or _is_json(given):
+        if len(given) > limits.OBJECT_TEXT or is_json(given):
             return None
         return given if _PLAIN_NAME(given) or _goes_only_down(_NAME_START.sub("", given)) else None
     if isinstance(given, bool):
@@ -74,7 +74,7 @@ def patterns_over_name(canonical: str) -> list[str]:
     return _patterns(canonical, canonical, "/*")
 
 
-def _is_json(text: str) -> bool:
+def is_json(text: str) -> bool:
     """Detects text that the MCP SDKs would parse after the check, such as '["a"]' or 'null'."""
     if not _LIKE_JSON(text):
         return False

@@ -7,9 +7,12 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
+from functools import lru_cache
 
 from rolegate.common.protected import EXPANDED, folded_path
 from rolegate.common.text import loosely
+from rolegate.model import limits
+from rolegate.model.depth import to_grant
 from rolegate.model.errors import Malformed
 from rolegate.model.names import ANY, quoted
 from rolegate.model.personal import USER
@@ -17,7 +20,15 @@ from rolegate.model.personal import USER
 Steps = tuple[str, ...]  # the parts of a value or a pattern, the most general first
 
 _GLOB = re.compile(r"[*?]").search
-_NUMERAL = re.compile(r"[+-]?[0-9][0-9_]{0,40}(?:\.[0-9]*)?").fullmatch
+_PLAIN = re.compile(r"[A-Za-z/*_-]*+").fullmatch  # such a text has one reading, and no number
+_NUMERAL = re.compile(r"[+-]?(?:\d[\d_]*+(?:\.\d*+)?|\.\d++)(?:e[+-]?0*\d{1,2})?")
+_HEXADECIMAL = re.compile(r"0x[0-9a-f]{1,32}").fullmatch
+_UUID = re.compile(r"(?:urn:uuid:)?\{?((?:[0-9a-f]-?){32})\}?").fullmatch
+# Git reads "+topic:refs/heads/main" as the branch main, and "shop.git" as the repository shop.
+_GIT_AFFIXES = re.compile(r"^\+?(?:[^:]*+:(?!/))?(?:(?:refs/)?(?:heads|tags)/)?|\.git$")
+# A server that puts a path in a URL drops a segment that starts with ";", and all after a "#".
+_DROPPED_IN_A_URL = re.compile(r"/;[^/]*+|#.*")
+_LOOPBACK = re.compile(r"127(?:\.\d++){3}|0\.0\.0\.0|\[::1?\]").fullmatch
 _ORIGIN = re.compile(r"\w+://(?P<host>\[.*\]|[^:]*)(?P<port>:.*)?").fullmatch
 
 
@@ -27,7 +38,7 @@ class Protections:
     def __init__(self, family: str, patterns: Iterable[str]) -> None:
         """The patterns must come from `protectable`."""
         self.patterns = tuple(dict.fromkeys(patterns))
-        self._is_path, self._steps = family == "path", _STEPS[family]
+        self._family, self._is_path, self._steps = family, family == "path", _STEPS[family]
         self._wildcard = EXPANDED if self._is_path else _GLOB if family == "name" else None
         self._exact: dict[Steps, str] = {}
         self._below: dict[Steps, str] = {}
@@ -39,6 +50,7 @@ class Protections:
                 self._exact[steps] = pattern
         self._depths = sorted({len(steps) for steps in self._below})
         self._sorted = sorted((_joined(self._steps(one)), one) for one in self.patterns)
+        self._remembered = lru_cache(maxsize=1024)(self._over)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Protections) and set(self.patterns) == set(other.patterns)
@@ -46,11 +58,17 @@ class Protections:
     def __hash__(self) -> int:
         return hash(frozenset(self.patterns))
 
-    def over(self, text: str) -> list[str]:
+    def over(self, text: str) -> Sequence[str]:
         """Returns the protections that a value, or a whole pattern, lies in, the widest first."""
-        steps = self._steps(text)
-        found = [self._below.get(steps[:depth]) for depth in self._depths if depth < len(steps)]
-        return [*filter(None, found), *filter(None, [self._exact.get(steps)])]
+        return self._remembered(text) if len(text) <= limits.NAME else self._over(text)
+
+    def cut_from(self, pattern: str) -> list[str]:
+        """Returns the protections that a grant's wildcard reaches into, but does not open."""
+        steps = self._steps(pattern)
+        if pattern != ANY and not (steps and ANY in steps[-1]):
+            return []
+        stem, inside = "" if pattern == ANY else _joined(steps[:-1]), self.over(pattern)
+        return [one for key, one in self._starting_with(stem) if key != stem and one not in inside]
 
     def admitted(self, patterns: Sequence[str], value: str) -> Sequence[str]:
         """Keeps the patterns that lie inside every protection that the value lies in."""
@@ -66,18 +84,31 @@ class Protections:
         """
         if self._wildcard is None:
             return
-        folded, stem = _joined(self._steps(value)), value.removesuffix("/") + "/"
-        if wildcard := self._wildcard(folded):
-            written = self._wildcard(value)
-            folded, stem = folded[: wildcard.start()], value[: written.start() if written else None]
-        elif shallow or not self._is_path:
-            return
+        for text in _readings(self._family, value):
+            folded = _joined(self._steps(text))
+            stem = "" if text == "." else text.removesuffix("/") + "/"
+            if wildcard := self._wildcard(folded):
+                written = self._wildcard(text)
+                folded = folded[: wildcard.start()]
+                stem = text[: written.start() if written else None]
+            elif shallow or not self._is_path:
+                continue
+            for key, pattern in self._starting_with(folded):
+                if wildcard or key != folded + "**/":
+                    yield pattern, pattern.startswith(stem)
+
+    def _over(self, text: str) -> Sequence[str]:
+        found: list[str | None] = []
+        for steps in map(self._steps, _readings(self._family, text)):
+            found += [self._below.get(steps[:n]) for n in self._depths if n < len(steps)]
+            found.append(self._exact.get(steps))
+        return tuple(dict.fromkeys(filter(None, found)))
+
+    def _starting_with(self, folded: str) -> Iterator[tuple[str, str]]:
         for at in range(bisect_left(self._sorted, (folded,)), len(self._sorted)):
-            key, pattern = self._sorted[at]
-            if not key.startswith(folded):
+            if not self._sorted[at][0].startswith(folded):
                 return
-            if wildcard or key != folded + "**/":
-                yield pattern, pattern.startswith(stem)
+            yield self._sorted[at]
 
 
 def protectable(family: str, pattern: str) -> str:
@@ -94,35 +125,61 @@ def protectable(family: str, pattern: str) -> str:
     if family == "url" and (origin := _ORIGIN(pattern)) and origin["port"]:
         raise Malformed(f"{quoted(pattern)} has a port, but a host is protected on every port")
     # A path stands for all that is below it.
-    return pattern.removesuffix("/**") + "/**" if family == "path" else pattern
+    return to_grant(pattern.removesuffix("/**"), "deep") if family == "path" else pattern
+
+
+def _readings(family: str, text: str) -> Iterable[str]:
+    """Returns the text, and the other values that some servers would make of it."""
+    if family == "path":
+        if "#" in text or ";" in text or "%" in text:
+            return text, _DROPPED_IN_A_URL.sub("", loosely(text)) or "/"
+    elif family == "name":
+        loose = text.lower() if _PLAIN(text) else loosely(text).strip()
+        number = _NUMERAL.match(loose)  # parseInt and MySQL read "42abc" as 42
+        others = (_GIT_AFFIXES.sub("", loose), number[0] if number else loose)
+        return text, *(other for other in others if other and other != loose)
+    return (text,)
 
 
 def _path_steps(text: str) -> Steps:
-    return tuple(step.lstrip(" \"'") for step in folded_path(text).split("/")[1:-1])
+    steps = folded_path(text).split("/")[1:-1]
+    return tuple(steps if _PLAIN(text) else [step.lstrip(" \"'") for step in steps])
 
 
 def _name_steps(text: str) -> Steps:
-    """Servers read "042" and "42.0" as 42."""
-    return tuple(
-        format(Decimal(step.replace("_", "")).normalize(), "f") if _NUMERAL(step) else step
-        for step in _path_steps(text)
-    )
+    steps = _path_steps(text)
+    return steps if _PLAIN(text) else tuple(map(_name_step, steps))
+
+
+def _name_step(step: str) -> str:
+    """Servers read "042", "42.0" and "0x2a" as 42, and "#ops" as the channel ops."""
+    step = step.lstrip("#@") or step
+    if uuid := _UUID(step):
+        step = uuid[1].replace("-", "")
+    if _HEXADECIMAL(step):
+        return str(int(step, 16))
+    is_number = _NUMERAL.fullmatch(step)
+    return format(Decimal(step.replace("_", "")).normalize(), "f") if is_number else step
 
 
 def _address_steps(text: str) -> Steps:
-    """Mail to kim+tag@ reaches kim@."""
+    """Mail to kim+tag@ reaches kim@, and Gmail ignores dots."""
     local, _, domain = text.rpartition("@")
-    return domain, loosely(local).partition("+")[0]
+    local = loosely(local).partition("+")[0]
+    if domain in ("gmail.com", "googlemail.com"):
+        return "gmail.com", local.replace(".", "")
+    return domain, local
 
 
 def _url_steps(text: str) -> Steps:
     """Only the host counts, since the same server may answer on another scheme or port."""
     origin = _ORIGIN(text)
-    return tuple(reversed((origin["host"] if origin else text).split(".")))
+    host = origin["host"] if origin else text
+    return ("localhost",) if _LOOPBACK(host) else tuple(reversed(host.split(".")))
 
 
-def _joined(steps: Steps) -> str:
-    return "".join(f"{step}/" for step in steps)
+def _joined(steps: Sequence[str]) -> str:
+    return "/".join(steps) + "/" if steps else ""
 
 
 _STEPS: dict[str, Callable[[str], Steps]] = {

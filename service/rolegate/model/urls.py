@@ -17,7 +17,9 @@ _URL = re.compile(
     _ORIGIN.format(host=r"(?P<host>[\w.-]++|\[[0-9A-Fa-f:]++\])") + r"(?:[/?#][^\\ ]*+)?", re.ASCII
 ).fullmatch
 _PATTERN = re.compile(
-    _ORIGIN.format(host=r"(?P<wide>\*\.)?(?P<host>[^/:@\[]++|\[[0-9A-Fa-f:]++\])") + "/?", re.ASCII
+    _ORIGIN.format(host=r"(?P<wide>\*\.)?(?P<host>[^/:@\[]++|\[[0-9A-Fa-f:]++\])")
+    + r"(?(port)|(?P<any_port>:\*)?)/?",
+    re.ASCII,
 ).fullmatch
 # A browser reads a host that ends in a number as an IPv4 address, even 0x7f.1 or 2130706433.
 _ENDS_IN_A_NUMBER = re.compile(r"(?:^|\.)(?:[0-9]++|0x[0-9a-f]*+)$").search
@@ -36,17 +38,23 @@ def pattern(text: str) -> str:
         return text
     if (parts := _PATTERN(text)) and (canonical := _canonical(parts)):
         if not parts["wide"]:
-            return canonical
-        if not _is_ip(parts["host"]):
+            return canonical + (parts["any_port"] or "")
+        if not (_is_ip(parts["host"]) or parts["any_port"]):
             return canonical.replace("://", "://*.")
     raise Malformed(
-        f"{quoted(text)} is not https://HOST, https://*.HOST or *; a grant has no path or user"
+        f"{quoted(text)} is not https://HOST, https://HOST:*, https://*.HOST or *; "
+        "a grant has no path or user"
     )
 
 
 def patterns_over(canonical: str) -> list[str]:
     scheme, _, rest = canonical.partition("://")
     found = [canonical]
+    if rest and ANY not in rest:
+        host, _, port = rest.rpartition(":")
+        found.append(f"{scheme}://{host if host and port.isdigit() else rest}:*")
+    elif rest.endswith(":*"):
+        return [canonical, ANY]
     while rest := rest.partition(".")[2]:
         found.append(f"{scheme}://*.{rest}")
     return [*found, ANY]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
+from rolegate.common.uri_templates import variables_of
 from rolegate.decision.decide import decide
 from rolegate.decision.policy import Policy
 from rolegate.model import limits, logged_call
@@ -15,7 +16,6 @@ from rolegate.model.logged_call import LoggedCall, Part, Verdict
 from rolegate.model.names import quoted
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import ObjectAccess, Request
-from rolegate.model.templates import TEMPLATE_VARIABLE
 
 # How a call's verdict changes, in the order that reports use.
 Change = Literal[
@@ -198,7 +198,7 @@ class Draft:
             return Answer(call.verdict, "the key or app itself was refused, whatever the policy")
         if "names" in call.lacks or self._may_be_cut_short(request.kind, request.name):
             return Answer(None, _LACKS["names"])
-        is_template = request.kind == "resource" and TEMPLATE_VARIABLE.search(request.name)
+        is_template = request.kind == "resource" and variables_of(request.name)
         if is_template or (request.kind == "resource" and not request.name):
             if call.templates != self._templates:
                 return Answer(None, _NO_URI)
